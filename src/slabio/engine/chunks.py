@@ -1,0 +1,193 @@
+"""Arrays stored as chunks of one shape, each behind a chain of filters."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from slabio.engine import kernels
+from slabio.engine.files import bytes_of
+from slabio.engine.filters import Filter, bound
+from slabio.engine.source import Source
+from slabio.engine.threads import Scratch, batch_size, batched, run
+from slabio.errors import FormatError
+from slabio.geometry.grid import Cell, Grid, Overlap, Span, cell_of, inner_of, outer_of
+from slabio.geometry.index import Array, Indices, Shape, put, take
+
+Stored: TypeAlias = tuple[Array, int]
+"""A chunk's stored bytes, and a mask with bit ``i`` set if filter ``i`` was skipped."""
+Fetch: TypeAlias = Callable[[Sequence[Cell], Scratch], Iterable[Stored | None]]
+"""Gives the chunks in turn, None for a missing one. Each need last only until the next."""
+
+
+@dataclass(frozen=True, eq=False)
+class ChunkCodec:
+    """How the values of a chunk become its stored bytes."""
+
+    shape: Shape
+    dtype: np.dtype[Any]
+    """As stored, byte order included."""
+    filters: tuple[Filter, ...]
+    """In the order of encoding."""
+    fill: Array
+    """0-d: the value of missing chunks, and of the cells of a chunk beyond the array's end."""
+    axes: tuple[int, ...] | None = None
+    """The axes from slowest to fastest, if not in C order."""
+
+    @cached_property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @cached_property
+    def _strides(self) -> Shape:
+        strides, step = [0] * len(self.shape), self.dtype.itemsize
+        for axis in reversed(self.axes or range(len(self.shape))):
+            strides[axis], step = step, step * self.shape[axis]
+        return tuple(strides)
+
+    def _is_stored_form(self, array: Array) -> bool:
+        return (
+            self.axes is None
+            and array.flags.c_contiguous
+            and array.shape == self.shape
+            and array.dtype == self.dtype
+        )
+
+    def _view(self, data: Array) -> Array:
+        return np.ndarray(self.shape, self.dtype, data, 0, self._strides)
+
+    def _unfilter(self, stored: Stored, scratch: Scratch, out: Array | None = None) -> Array:
+        data, skipped = stored
+        for position in range(len(self.filters) - 1, -1, -1):
+            if not skipped >> position & 1:
+                if position or out is None:
+                    room = scratch.bytes(position, bound(self.nbytes))
+                else:
+                    room = out
+                data = self.filters[position].decode(data, room)
+        if len(data) != self.nbytes:
+            raise ValueError(f"it holds {len(data)} bytes where {self.nbytes} are expected")
+        return data
+
+    def decode(self, stored: Stored, scratch: Scratch) -> Array:
+        """The whole chunk, valid until `scratch` is used again. Raises as `Filter.decode`."""
+        return self._view(self._unfilter(stored, scratch))
+
+    def place(self, stored: Stored | None, overlap: Overlap, out: Array, scratch: Scratch) -> None:
+        """Decode a chunk, and copy its part of a selection to `out`."""
+        target = out[(*outer_of(overlap), ...)]
+        if stored is None:
+            target[...] = self.fill
+        elif self._is_stored_form(target):
+            room = bytes_of(target)
+            data = self._unfilter(stored, scratch, room)
+            if not np.may_share_memory(data, room):
+                room[:] = data
+        elif target.shape == self.shape:
+            kernels.copy(target, self.decode(stored, scratch))
+        else:
+            kernels.copy(target, take(self.decode(stored, scratch), inner_of(overlap)))
+
+    def assemble(self, unit: Overlap, block: Array, old: Stored | None, scratch: Scratch) -> Array:
+        """The unfiltered bytes of the chunk that holds `block`, and `old` or fill around it."""
+        if self._is_stored_form(block):
+            return bytes_of(block)
+        data = scratch.bytes("chunk", self.nbytes)
+        chunk = self._view(data)
+        if block.shape == self.shape:
+            kernels.copy(chunk, block)
+        else:
+            chunk[...] = self.fill if old is None else self.decode(old, scratch)
+            put(chunk, inner_of(unit), block)
+        return data
+
+    def encode(self, data: Array, scratch: Scratch) -> Array:
+        """Filter what `assemble` gave. The result is valid until `scratch` is used again."""
+        for position, step in enumerate(self.filters):
+            data = step.encode(data, scratch.bytes(position, bound(len(data))))
+        return data
+
+
+def covers(grid: Grid, unit: Overlap) -> bool:
+    """Whether `unit` is all of its block that lies inside the array."""
+    box = grid.box(cell_of(unit))
+    return all(span.size == part.stop - part.start for span, part in zip(unit, box, strict=True))
+
+
+def damaged(where: str, error: Exception) -> FormatError:
+    return FormatError(f"{where} is damaged: {error}")
+
+
+class ChunkedSource(Source):
+    """A format says how to fetch chunks; decoding and placing them is the same for all."""
+
+    codec: ChunkCodec
+    workers: int | None = None
+    """The number of threads, where it should not follow the cores."""
+
+    @abstractmethod
+    def open(self, indices: Indices) -> AbstractContextManager[Fetch]:
+        """Prepare for one read. Threads share the function."""
+
+    @abstractmethod
+    def describe(self, cell: Cell) -> str:
+        """Name a chunk and its file, for an error message."""
+
+    def batches(self, spans: Sequence[Sequence[Span]]) -> Iterable[Sequence[Overlap]]:
+        """Group the touched chunks into tasks, each fetched with one call."""
+        count = math.prod(map(len, spans))
+        return batched(itertools.product(*spans), batch_size(count, self.codec.nbytes))
+
+    def grain(self) -> Grid:
+        return Grid.regular(self.schema.shape, self.codec.shape)
+
+    def read(self, indices: Indices, out: Array) -> None:
+        codec = self.codec
+        spans = Grid.regular(self.schema.shape, codec.shape).project(indices)
+
+        def work(batch: Sequence[Overlap], scratch: Scratch) -> None:
+            chunks = fetch([cell_of(overlap) for overlap in batch], scratch)
+            for overlap, stored in zip(batch, chunks, strict=True):
+                try:
+                    codec.place(stored, overlap, out, scratch)
+                except (ValueError, RuntimeError) as error:
+                    raise damaged(self.describe(cell_of(overlap)), error) from error
+
+        with self.open(indices) as fetch:
+            nbytes = math.prod(map(len, spans)) * codec.nbytes
+            run(work, self.batches(spans), nbytes=nbytes, workers=self.workers)
+
+
+def read_extents(
+    read_into: Callable[[Array, int], None],
+    offsets: Sequence[int],
+    sizes: Sequence[int],
+    scratch: Scratch,
+) -> list[Array | None]:
+    """Read extents, those that follow one another as one. A negative offset gives None."""
+    runs: list[list[int]] = []
+    starts, total, end = [0] * len(offsets), 0, -1
+    for number in sorted(range(len(offsets)), key=offsets.__getitem__):
+        offset = offsets[number]
+        if offset < 0:
+            continue
+        if offset != end:
+            runs.append([offset, total, total])
+        starts[number] = total
+        total, end = total + sizes[number], offset + sizes[number]
+        runs[-1][2] = total
+    buffer = scratch.bytes("stored", total)
+    for offset, start, stop in runs:
+        read_into(buffer[start:stop], offset)
+    return [
+        None if offset < 0 else buffer[start : start + size]
+        for offset, start, size in zip(offsets, starts, sizes, strict=True)
+    ]

@@ -1,0 +1,64 @@
+"""The collective read: every rank gets its slab of a source."""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+
+from slabio.engine.source import Source, allocate, read, read_into
+from slabio.geometry.grid import Grid, outer_of
+from slabio.geometry.index import Array, Box, cells_of
+from slabio.geometry.partition import Partition
+from slabio.parallel.comm import Steps
+from slabio.parallel.exchange import ROUND_BYTES, Streams, transfer
+
+_TOLERATED_AMPLIFICATION = 1.5
+_SMALL = 2**16
+
+
+def read_slab(steps: Steps, source: Source, partition: Partition) -> Array:
+    """Each rank reads its own slab, unless slabs cut across the way the data is stored.
+
+    Then every rank would read and decode most blocks only to keep a sliver. Instead each block
+    is read once, by the ranks in turn, and its cells are sent to where they belong.
+    """
+    schema = source.schema
+
+    def start() -> tuple[Array, Grid | None]:
+        slab = allocate(partition.local_shape(steps.rank), schema)
+        if steps.size > 1 and partition.axes and schema.nbytes > _SMALL:
+            grain = source.grain()
+            if partition.read_amplification(grain) > _TOLERATED_AMPLIFICATION:
+                nbytes = min(ROUND_BYTES, -(-schema.nbytes // steps.size))
+                return slab, grain.coarsened(max(nbytes // schema.dtype.itemsize, 1))
+        read_into(source, cells_of(partition.box(steps.rank)), slab)
+        return slab, None
+
+    slab, tiles = steps.agree(start)
+    if tiles is not None:
+        count = math.prod(tiles.counts)
+        for first in range(0, count, steps.size):
+            boxes = [tiles.nth_box(n) for n in range(first, min(first + steps.size, count))]
+            deal = partial(_read_and_deal, source, partition, boxes, steps.rank, slab)
+            transfer(steps, schema.dtype, deal)
+    return slab
+
+
+def _read_and_deal(
+    source: Source, partition: Partition, boxes: list[Box], rank: int, slab: Array
+) -> tuple[Streams, Streams]:
+    """One round, in which rank ``r`` reads ``boxes[r]``."""
+    outgoing, incoming = {}, {}
+    if rank < len(boxes):
+        tile = read(source, cells_of(boxes[rank]))
+        for holder, overlap in partition.holders(cells_of(boxes[rank])):
+            outgoing[holder] = [tile[outer_of(overlap)]]
+    mine = partition.box(rank)
+    for reader, box in enumerate(boxes):
+        common = tuple(
+            slice(max(a.start, b.start) - b.start, max(min(a.stop, b.stop) - b.start, 0))
+            for a, b in zip(box, mine, strict=True)
+        )
+        if slab[common].size:
+            incoming[reader] = [slab[common]]
+    return outgoing, incoming

@@ -1,0 +1,60 @@
+"""A sink: one variable of a file being written, cut into units with one writer each.
+
+The engine gives each unit to one rank and thread, as an `Overlap` with the sink's grid and a
+block of values. The block has the sink's type in native byte order, any strides, and must not
+be changed. In an append or a region it may cover only part of the unit.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Protocol
+
+from slabio.engine.files import Buffer
+from slabio.engine.output import Output, Outputs
+from slabio.engine.threads import Scratch
+from slabio.geometry.grid import Cell, Grid, Overlap
+from slabio.geometry.index import Array
+
+
+class Sink:
+    """Made by one rank and sent to all, so it holds no open files and can be pickled."""
+
+    grid: Grid
+    workers: int | None = None
+    """The number of threads, where it should not follow the cores."""
+
+
+class DirectSink(Sink, ABC):
+    """Each unit has its place before it is encoded: an extent, or a file of its own."""
+
+    @abstractmethod
+    def write(self, unit: Overlap, block: Array, files: Outputs, scratch: Scratch) -> None: ...
+
+
+class PackedSink(Sink, ABC):
+    """Units are encoded first; `Allocator.reserve` then finds each a place in `output`."""
+
+    output: Output
+    ordered: bool = False
+    """Whether places must be reserved in the C order of the grid."""
+
+    @abstractmethod
+    def encode(self, unit: Overlap, block: Array, files: Outputs, scratch: Scratch) -> Buffer:
+        """The unit's bytes. They are kept for a while, so they must not lie in `scratch`."""
+
+
+class LibrarySink(Sink):
+    """Only the format's library can write it: rank 0 gets the units, for `Allocator.put`."""
+
+    def __init__(self, grid: Grid) -> None:
+        self.grid = grid
+
+
+class Allocator(Protocol):
+    """What sinks need from the rank that lays out the file."""
+
+    def reserve(self, name: str, cells: Sequence[Cell], sizes: Sequence[int]) -> Sequence[int]: ...
+
+    def put(self, name: str, unit: Overlap, block: Array) -> None: ...

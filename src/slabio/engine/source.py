@@ -1,0 +1,121 @@
+"""A source: one stored variable that any rank can read any part of."""
+
+from __future__ import annotations
+
+import math
+import os
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import numpy as np
+
+from slabio.geometry.grid import Grid, row_block
+from slabio.geometry.index import (
+    Array,
+    Indices,
+    Key,
+    as_array,
+    as_key,
+    cells_of,
+    compose,
+    lengths,
+    put,
+    simplify,
+    sort_for_reading,
+    take,
+    whole,
+)
+from slabio.schema import Schema
+
+TILE_BYTES = 8 * 2**20
+"""The size of the temporary array of a read that cannot go straight to its place."""
+
+
+class Source(ABC):
+    """Sources hold no open files and can be pickled: one rank makes them, all ranks use them."""
+
+    schema: Schema
+
+    @abstractmethod
+    def read(self, indices: Indices, out: Array) -> None:
+        """Fill `out` with the cells at `indices`.
+
+        Callers go through `read_into`, so each index is strictly ascending and not empty.
+        `out` has the schema's type and one axis an index, but any strides.
+        """
+
+    def grain(self) -> Grid:
+        """The blocks that cost about as much to read in part as in whole."""
+        schema = self.schema
+        block = schema.chunks or row_block(schema.shape, 2**15 // max(schema.dtype.itemsize, 1))
+        return Grid.regular(schema.shape, block)
+
+    def located(self, indices: Indices) -> Source:
+        """This source, with whatever reads within `indices` would look up in the file.
+
+        One rank calls this, so that the others need not open the file with its library.
+        """
+        return self
+
+
+def read_into(source: Source, indices: Indices, out: Array) -> None:
+    """Read any cells of `source`: in any order, and with repeats."""
+    if not out.size:
+        return
+    ascending, back = zip(*map(sort_for_reading, indices), strict=True) if indices else ((), ())
+    if all(isinstance(order, range) for order in back):
+        source.read(ascending, take(out, [as_key(order) for order in back]))
+        return
+    for box in tiles(source, ascending).boxes():
+        tile = np.empty(lengths(cells_of(box)), out.dtype)
+        source.read(tuple(map(compose, ascending, cells_of(box))), tile)
+        places: list[Key] = []
+        picks: list[Key] = []
+        for order, part in zip(back, box, strict=True):
+            positions = as_array(order)
+            place = np.flatnonzero((part.start <= positions) & (positions < part.stop))
+            places.append(as_key(simplify(place)))
+            picks.append(as_key(simplify(positions[place] - part.start)))
+        put(out, places, take(tile, picks))
+
+
+def read(source: Source, indices: Indices | None = None) -> Array:
+    """The cells at `indices`, or all, as a new array."""
+    if indices is None:
+        indices = whole(source.schema.shape)
+    out = allocate(lengths(indices), source.schema)
+    read_into(source, indices, out)
+    return out
+
+
+def tiles(source: Source, indices: Indices, nbytes: int = TILE_BYTES) -> Grid:
+    """The positions of `indices`, cut along the source's grain into blocks of about `nbytes`."""
+    cells = max(nbytes // max(source.schema.dtype.itemsize, 1), 1)
+    shape = lengths(indices)
+    if math.prod(shape) <= cells:
+        return Grid.regular(shape, shape)
+    return source.grain().within(indices).coarsened(cells)
+
+
+def allocate(shape: tuple[int, ...], schema: Schema) -> Array:
+    """An uninitialised array, unless it cannot fit in this machine."""
+    nbytes = math.prod(shape) * schema.dtype.itemsize
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if nbytes > memory:
+        raise MemoryError(
+            f"a slab of shape {shape} takes {nbytes / 2**30:,.1f} GiB, and this machine has "
+            f"{memory / 2**30:,.1f} GiB; select a part, split it over more hosts, or stream it "
+            "with slabio.convert"
+        )
+    return np.empty(shape, schema.dtype)
+
+
+@dataclass(eq=False)
+class MemorySource(Source):
+    """Values that are already at hand, such as computed coordinates."""
+
+    schema: Schema
+    values: Array
+
+    def read(self, indices: Indices, out: Array) -> None:
+        out[...] = take(self.values, [as_key(index) for index in indices])

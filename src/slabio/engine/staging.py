@@ -1,0 +1,190 @@
+"""Atomic commit: whatever a save writes becomes visible at once, or not at all."""
+
+from __future__ import annotations
+
+import errno
+import os
+import stat
+from contextlib import suppress
+from types import TracebackType
+from typing import Self
+
+from slabio.engine import moves, undo
+from slabio.engine.journal import Journal, remove_work
+from slabio.engine.locks import LockFile, patience, retry, try_flock, unlock_and_close
+from slabio.engine.output import Output
+
+_WAIT_FOR_READER = 3.0
+
+
+class Stage:
+    """One save of one path, on the rank that lays it out.
+
+    Write through `new_file`, `new_path` and `in_place`, then `commit`. Leaving the ``with``
+    block without a commit puts everything back. A symbolic link is followed, and stays.
+
+    Parameters
+    ----------
+    update
+        The save reads what is there, so other writers are kept out from start to end.
+    exclusive
+        Refuse an existing target.
+    wait
+        Seconds to wait for a lock.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        update: bool = False,
+        exclusive: bool = False,
+        durable: bool = False,
+        mpiio: bool = False,
+        wait: float | None = None,
+    ) -> None:
+        self._journal = Journal(os.fspath(path))
+        self.path = self._journal.path
+        self.update, self.exclusive, self.durable = update, exclusive, durable
+        self.mpiio, self._wait = mpiio, wait
+        self._work = os.path.join(self._journal.folder, f"work-{os.urandom(6).hex()}")
+        self._owner = LockFile(os.path.join(self._work, "owner"))
+        self._moves: list[moves.Move] = []
+        self._names = 0
+        self._in_place: Output | None = None
+        self._held: int | None = None
+
+    def __enter__(self) -> Self:
+        if not os.path.isdir(self._journal.home):
+            raise FileNotFoundError(
+                errno.ENOENT, f"cannot write {self.path}: there is no folder {self._journal.home}"
+            )
+        try:
+            self._journal.lock(self._wait)
+            self.check_target(self.path)
+            os.mkdir(self._work)
+            self._owner.try_acquire()
+            if not self.update:
+                self._journal.unlock()
+        except BaseException as error:
+            self.close()
+            if isinstance(error, OSError) and error.filename:
+                raise OSError(error.errno, error.strerror, self.path) from error
+            raise
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
+    ) -> None:
+        self.close()
+
+    def exists(self) -> bool:
+        return os.path.lexists(self.path)
+
+    def needs_sync(self, target: str | None = None) -> bool:
+        """Old data is given up only for new data that is on disk."""
+        return self.durable or os.path.lexists(target or self.path)
+
+    def check_target(self, target: str) -> None:
+        if not os.path.lexists(target):
+            return
+        if self.exclusive:
+            raise FileExistsError(errno.EEXIST, f'{target} exists; mode="w" would replace it')
+        if not (os.path.isfile(target) or os.path.isdir(target)):
+            raise ValueError(f"{target} is not a regular file")
+        if not os.access(target, os.W_OK):
+            raise PermissionError(errno.EACCES, f"{target} is read-only")
+
+    def new_path(self) -> str:
+        """An unused path on the target's file system, removed at the end unless it is moved."""
+        self._names += 1
+        return os.path.join(self._work, str(self._names))
+
+    def move(self, source: str | None, target: str, *, companion: bool = False) -> None:
+        """Have the commit rename `source` to `target`, after the moves asked for before."""
+        self._moves.append(moves.Move(source, target, companion))
+
+    def new_file(self, target: str | None = None, *, companion: bool = False) -> Output:
+        """An empty file that becomes `target`, by default the stage's path."""
+        target = target or self.path
+        if os.path.isdir(target):
+            raise IsADirectoryError(errno.EISDIR, f"{target} is a folder; a file cannot replace it")
+        if not companion:
+            self.check_target(target)
+        path = self.new_path()
+        os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666))
+        self.move(path, target, companion=companion)
+        return Output(path, target, self.needs_sync(target), self.mpiio)
+
+    def in_place(self) -> Output:
+        """The existing file, under an undo journal. Needs ``update=True``."""
+        if self._in_place is None:
+            self._keep_libraries_out()
+            size = os.path.getsize(self.path)
+            self._in_place = Output(
+                self.path, self.path, True, self.mpiio, size, self._journal.undo
+            )
+            undo.begin(self._journal.undo, self.path)
+        return self._in_place
+
+    def commit(self) -> None:
+        """Call when every rank has closed its files."""
+        self._journal.lock(self._wait)
+        if self._in_place is not None:
+            done = self.new_path()
+            os.rename(self._journal.undo, done)
+            try:
+                if self.durable:
+                    undo.sync_path(self._journal.folder)
+            except BaseException:
+                os.rename(done, self._journal.undo)
+                raise
+            self._in_place = None
+        for move in self._moves:
+            if move.source is not None and os.path.lexists(move.target):
+                if not move.companion:
+                    self.check_target(move.target)
+                _copy_permissions(move.target, move.source)
+        if self._moves:
+            sync = self.needs_sync(self._moves[0].target)
+            moves.apply(self._moves, self._work, sync=sync)
+
+    def close(self) -> None:
+        try:
+            if self._in_place is not None and os.path.isdir(self._journal.undo):
+                self._journal.roll_back()
+                if os.path.getsize(self.path) > self._in_place.kept:
+                    os.truncate(self.path, self._in_place.kept)
+        finally:
+            self._in_place = None
+            if self._held is not None:
+                unlock_and_close(self._held)
+                self._held = None
+            with suppress(OSError):
+                os.unlink(os.path.join(self._work, moves.MANIFEST))
+            self._owner.release()
+            remove_work(self._work)
+            self._journal.unlock()
+
+    def _keep_libraries_out(self) -> None:
+        """HDF5 holds a ``flock`` on each file that it has open, and respects ours."""
+        descriptor = self._held = os.open(self.path, os.O_RDWR)
+        seconds = patience(_WAIT_FOR_READER) if self._wait is None else self._wait
+        if not retry(lambda: try_flock(descriptor) is not False, seconds):
+            raise BlockingIOError(
+                errno.EWOULDBLOCK,
+                f"cannot update {self.path}: this or another program holds it open; close it there",
+            )
+        if self.mpiio:
+            # On NFS this lock would block the byte-range locks of MPI-IO.
+            self._held = None
+            unlock_and_close(descriptor)
+
+
+def _copy_permissions(old: str, new: str) -> None:
+    status = os.stat(old)
+    for owner, group in ((-1, status.st_gid), (status.st_uid, -1)):
+        with suppress(OSError):
+            os.chown(new, owner, group)
+    with suppress(PermissionError):
+        os.chmod(new, stat.S_IMODE(status.st_mode))

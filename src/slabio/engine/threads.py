@@ -1,0 +1,138 @@
+"""Running tasks on this rank's threads, each with buffers of its own."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import numpy as np
+
+from slabio.geometry.index import Array
+from slabio.parallel.cores import threads
+
+T = TypeVar("T")
+
+_WORTH_A_THREAD = 128 * 1024
+_KEPT_BYTES = 6 * 2**20
+
+
+class Scratch:
+    """Named buffers that a thread reuses, since fresh ones cost page faults."""
+
+    def __init__(self) -> None:
+        self._buffers: dict[object, Array] = {}
+
+    def bytes(self, name: object, size: int) -> Array:
+        """Uninitialised bytes, valid until `name` is asked for again."""
+        buffer = self._buffers.get(name)
+        if buffer is None or len(buffer) < size:
+            buffer = self._buffers[name] = np.empty(size + size // 16, np.uint8)
+        return buffer[:size]
+
+    def array(self, name: object, shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
+        if dtype.hasobject:
+            return np.empty(shape, dtype)
+        return np.ndarray(shape, dtype, self.bytes(name, math.prod(shape) * dtype.itemsize))
+
+    @property
+    def nbytes(self) -> int:
+        return sum(map(len, self._buffers.values()))
+
+
+class _State(threading.local):
+    crowded = False
+    """Whether this thread already works beside others."""
+
+
+_state = _State()
+_spare: list[Scratch] = []
+
+
+@contextmanager
+def borrowed_scratch() -> Iterator[Scratch]:
+    try:
+        scratch = _spare.pop()
+    except IndexError:
+        scratch = Scratch()
+    yield scratch
+    if scratch.nbytes <= _KEPT_BYTES and len(_spare) < 4:
+        _spare.append(scratch)
+
+
+def run(
+    work: Callable[[T, Scratch], object],
+    tasks: Iterable[T],
+    *,
+    nbytes: int | None = None,
+    workers: int | None = None,
+) -> None:
+    """Call `work` on every task. After an error no task starts, and the earliest is raised.
+
+    Threads live for one call, so none leaks and a fork finds none. `nbytes` tells how much data
+    the tasks handle; little is not worth a thread. `workers` overrides the rank's thread count,
+    for tasks that wait more than they compute.
+    """
+    remaining = iter(tasks)
+    if _state.crowded or (workers is None and nbytes is not None and nbytes < _WORTH_A_THREAD):
+        workers = 1
+    first = list(itertools.islice(remaining, workers or threads()))
+    queue = enumerate(itertools.chain(first, remaining))
+    if len(first) <= 1:
+        with borrowed_scratch() as scratch:
+            for _, task in queue:
+                work(task, scratch)
+        return
+
+    turn = threading.Lock()
+    errors: list[tuple[int, BaseException]] = []
+
+    def serve() -> None:
+        number, _state.crowded = -1, True
+        try:
+            with borrowed_scratch() as scratch:
+                while not errors:
+                    with turn:
+                        item = next(queue, None)
+                    if item is None:
+                        return
+                    number = item[0]
+                    work(item[1], scratch)
+        except BaseException as error:
+            errors.append((number if isinstance(error, Exception) else -1, error))
+        finally:
+            _state.crowded = False
+
+    helpers = []
+    try:
+        for _ in first[1:]:
+            helper = threading.Thread(target=serve, name="slabio")
+            try:
+                helper.start()
+            except RuntimeError:
+                break  # No more threads are to be had; those we have do the work.
+            helpers.append(helper)
+        serve()
+        for helper in helpers:
+            helper.join()
+    except BaseException as error:
+        # An interrupt must not leave threads writing while the caller cleans up.
+        errors.append((-1, error))
+        for helper in helpers:
+            helper.join()
+    if errors:
+        raise min(errors, key=lambda entry: entry[0])[1]
+
+
+def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    remaining = iter(items)
+    while batch := list(itertools.islice(remaining, size)):
+        yield batch
+
+
+def batch_size(count: int, item_bytes: int, batch_bytes: int = 2**20) -> int:
+    """How many items make a task: enough to hide its cost, few enough to share the work."""
+    return max(min(batch_bytes // max(item_bytes, 1), count // (4 * threads()), 256), 1)

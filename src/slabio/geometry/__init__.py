@@ -1,0 +1,1 @@
+"""Pure index arithmetic: selections, grids, and the partition of an array among ranks."""

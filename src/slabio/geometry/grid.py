@@ -1,0 +1,214 @@
+"""Grids as per-axis boundaries. One intersection, `project`, serves ranks, chunks and files."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from slabio.geometry.index import Box, Index, Key, Shape, as_array, as_key, shift, simplify
+
+Edges: TypeAlias = Index
+"""Block ``b`` covers ``edges[b]:edges[b + 1]``. Blocks may be empty, or reach past the array."""
+Cell: TypeAlias = tuple[int, ...]
+"""The position of a block in its grid."""
+
+
+class Span(NamedTuple):
+    """The part of an ascending index that falls in one block."""
+
+    block: int
+    inner: Key
+    """The cells, counted from the block's start."""
+    outer: slice
+    """Their positions in the index."""
+    size: int
+
+
+Overlap: TypeAlias = tuple[Span, ...]
+"""The part of a selection that falls in one block of a grid: a span for each axis."""
+
+
+def cell_of(overlap: Overlap) -> Cell:
+    return tuple([span.block for span in overlap])
+
+
+def inner_of(overlap: Overlap) -> tuple[Key, ...]:
+    return tuple([span.inner for span in overlap])
+
+
+def outer_of(overlap: Overlap) -> Box:
+    return tuple([span.outer for span in overlap])
+
+
+def block_at(edges: Edges, cell: int) -> int:
+    if isinstance(edges, range):
+        return (cell - edges.start) // edges.step
+    return bisect_right(edges, cell) - 1
+
+
+def project(index: Index, edges: Edges) -> list[Span]:
+    """Cut a strictly ascending index at the edges. The cost follows the blocks touched."""
+    spans, position, count = [], 0, len(index)
+    while position < count:
+        cell = int(index[position])
+        block = block_at(edges, cell)
+        start, stop = int(edges[block]), int(edges[block + 1])
+        inner: Key
+        if isinstance(index, range):
+            size = min(count - position, -((cell - stop) // index.step))
+            step = index.step if size > 1 else 1
+            inner = slice(cell - start, cell - start + (size - 1) * step + 1, step)
+        else:
+            size = bisect_left(index, stop) - position
+            inner = as_key(simplify(shift(index[position : position + size], -start)))
+        spans.append(Span(block, inner, slice(position, position + size), size))
+        position += size
+    return spans
+
+
+def even_edges(length: int, parts: int) -> Edges:
+    """Cut into `parts` blocks, of which the first ``length % parts`` are one cell longer."""
+    steps = np.arange(parts + 1, dtype=np.int64)
+    return steps * (length // parts) + np.minimum(steps, length % parts)
+
+
+def edges_of(counts: Sequence[int]) -> Edges:
+    return np.concatenate([[0], np.cumsum(counts, dtype=np.int64)])
+
+
+def regular_edges(length: int, step: int) -> range:
+    return range(0, length + step, step)
+
+
+def edges_within(index: Index, edges: Edges) -> Edges:
+    """The edges as they appear in the cells `index`, counted in positions of the index."""
+    if isinstance(index, range) and index.step == 1:
+        if index.start == 0 and isinstance(edges, range):
+            return regular_edges(len(index), edges.step)
+        between = edges[bisect_right(edges, index.start) : bisect_left(edges, index.stop)]
+        inner = as_array(between) - index.start
+    else:
+        cells = as_array(index)
+        if isinstance(edges, range):
+            blocks = cells // edges.step
+        else:
+            blocks = np.searchsorted(edges, cells, side="right")
+        inner = np.flatnonzero(np.diff(blocks)) + 1
+    return np.concatenate([[0], inner, [len(index)]])
+
+
+@dataclass(frozen=True, eq=False)
+class Grid:
+    """An array of `shape`, cut into blocks along each axis."""
+
+    shape: Shape
+    edges: tuple[Edges, ...]
+
+    @classmethod
+    def regular(cls, shape: Shape, block: Sequence[int]) -> Grid:
+        pairs = zip(shape, block, strict=True)
+        return cls(shape, tuple(regular_edges(n, max(step, 1)) for n, step in pairs))
+
+    @property
+    def counts(self) -> Shape:
+        """The number of blocks along each axis."""
+        return tuple(len(edges) - 1 for edges in self.edges)
+
+    @property
+    def largest_block(self) -> Shape:
+        return tuple(
+            min(n, edges.step if isinstance(edges, range) else int(np.diff(edges).max(initial=0)))
+            for n, edges in zip(self.shape, self.edges, strict=True)
+        )
+
+    def box(self, cell: Sequence[int]) -> Box:
+        """The cells of one block that lie inside the array."""
+        return tuple(
+            slice(int(edges[block]), min(int(edges[block + 1]), n))
+            for block, edges, n in zip(cell, self.edges, self.shape, strict=True)
+        )
+
+    def nth_box(self, number: int) -> Box:
+        return self.box([int(block) for block in np.unravel_index(number, self.counts)])
+
+    def boxes(self) -> Iterator[Box]:
+        return map(self.box, itertools.product(*map(range, self.counts)))
+
+    def project(self, indices: Sequence[Index]) -> list[list[Span]]:
+        return [project(index, edges) for index, edges in zip(indices, self.edges, strict=True)]
+
+    def overlaps(self, indices: Sequence[Index]) -> Iterator[Overlap]:
+        """Every block that the ascending `indices` touch, in C order."""
+        return itertools.product(*self.project(indices))
+
+    def within(self, indices: Sequence[Index]) -> Grid:
+        """This grid as it appears in the array that `indices` select."""
+        edges = tuple(edges_within(i, e) for i, e in zip(indices, self.edges, strict=True))
+        return Grid(tuple(len(index) for index in indices), edges)
+
+    def refined(self, block: Sequence[int]) -> Grid:
+        """Cut each block, from its start, into blocks of at most `block`."""
+        axes: list[Edges] = []
+        for n, edges, step in zip(self.shape, self.edges, block, strict=True):
+            if len(edges) <= 2:
+                axes.append(regular_edges(n, step))
+            else:
+                starts = [np.arange(a, min(b, n), step) for a, b in itertools.pairwise(edges)]
+                axes.append(np.concatenate([*starts, [n]]))
+        return Grid(self.shape, tuple(axes))
+
+    def coarsened(self, cells: int) -> Grid:
+        """Join neighbours, last axis first, into blocks of at most `cells` where possible."""
+        return self.covering(self.shape, cells)
+
+    def covering(self, block: Sequence[int], cells: int) -> Grid:
+        """Join neighbours, last axis first, until they span `block` or would exceed `cells`."""
+        sizes = [max(n, 1) for n in self.largest_block]
+        axes = list(self.edges)
+        for axis in reversed(range(len(axes))):
+            n, edges, size = max(self.shape[axis], 1), axes[axis], sizes[axis]
+            room = cells // (math.prod(sizes) // size)
+            if min(room, block[axis]) >= n:
+                axes[axis], sizes[axis] = regular_edges(self.shape[axis], n), n
+                continue
+            joined = max(min(room // size, -(-block[axis] // size)), 1)
+            if isinstance(edges, range):
+                axes[axis] = regular_edges(self.shape[axis], edges.step * joined)
+            else:
+                axes[axis] = np.append(edges[:-1:joined], edges[-1])
+            sizes[axis] = min(size * joined, n)
+        return Grid(self.shape, tuple(axes))
+
+
+def row_block(shape: Sequence[int], cells: int) -> Shape:
+    """The largest block of at most `cells` that is one run of a C-ordered array."""
+    block = []
+    for n in reversed(shape):
+        block.append(max(min(n, cells), 1))
+        cells //= max(n, 1)
+    return tuple(reversed(block))
+
+
+def default_chunks(shape: Shape, itemsize: int, growing: Sequence[bool], size: int) -> Shape:
+    """Chunks of at most `size` bytes, as near to cubes as `shape` allows.
+
+    An axis that is `growing` gets one cell a chunk, so that an append rewrites nothing, unless
+    a step is so small that the chunk index would outweigh the data.
+    """
+    fixed = [1 if grows else max(n, 1) for n, grows in zip(shape, growing, strict=True)]
+    parts, chunks = [1] * len(shape), list(fixed)
+    while math.prod(chunks) * itemsize > size and max(chunks, default=1) > 1:
+        # Long rows copy and compress faster, so the last axis is cut less readily.
+        weights = [*chunks[:-1], max(chunks[-1] / 4, min(chunks[-1], 1.5))]
+        axis = weights.index(max(weights))
+        parts[axis] *= 2
+        chunks[axis] = -(-fixed[axis] // parts[axis])
+    if any(growing):
+        chunks[list(growing).index(True)] = max(4096 // (math.prod(chunks) * itemsize), 1)
+    return tuple(chunks)

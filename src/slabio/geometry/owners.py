@@ -1,0 +1,85 @@
+"""One owner for each stored unit, worked out by every rank alone."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from slabio.geometry.grid import Edges, Grid, Overlap, Span, block_at, project
+from slabio.geometry.index import Index, Indices, as_array
+from slabio.geometry.partition import Partition
+
+# The fractional part of the golden ratio in 32 bits: its multiples spread evenly.
+_GOLDEN = 0x9E3779B9
+
+
+@dataclass(frozen=True, eq=False)
+class Units:
+    """Some blocks of a grid, kept as numbers until they are needed."""
+
+    spans: list[list[Span]]
+    numbers: NDArray[np.int64]
+    """Positions in the C-ordered product of `spans`."""
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def share(self, part: int, parts: int) -> list[Overlap]:
+        """One of `parts` nearly equal runs of the units."""
+        numbers = self.numbers[len(self) * part // parts : len(self) * (part + 1) // parts]
+        if not len(numbers):
+            return []
+        positions = np.unravel_index(numbers, [len(spans) for spans in self.spans])
+        columns = zip(self.spans, positions, strict=True)
+        return list(zip(*([spans[i] for i in at.tolist()] for spans, at in columns), strict=True))
+
+
+def spans_between(index: Index, edges: Edges, start: int, stop: int) -> list[Span]:
+    """The whole spans of `index` in the blocks that its positions ``start:stop`` touch."""
+    if start >= stop:
+        return []
+    first = bisect_left(index, edges[block_at(edges, int(index[start]))])
+    last = bisect_left(index, edges[block_at(edges, int(index[stop - 1])) + 1])
+    return [
+        Span(block, inner, slice(outer.start + first, outer.stop + first), size)
+        for block, inner, outer, size in project(index[first:last], edges)
+    ]
+
+
+def owned_units(
+    grid: Grid, target: Indices, order: Indices, partition: Partition, rank: int
+) -> Units:
+    """The blocks of `grid` that `rank` writes, when cell ``target[i]`` gets ``data[order[i]]``.
+
+    A block belongs to the rank that holds one of its cells, picked by a hash of the block's
+    position. So a block inside a slab stays there, and blocks that straddle slabs are dealt out
+    in proportion to the overlap, even when all of them straddle all ranks.
+    """
+    slab = partition.box(rank)
+    spans = []
+    for index, source, edges, part in zip(target, order, grid.edges, slab, strict=True):
+        in_order = isinstance(source, range) and source == range(len(index))
+        start, stop = (part.start, part.stop) if in_order else (0, len(index))
+        spans.append(spans_between(index, edges, start, stop))
+
+    def along(axis: int, values: list[int]) -> NDArray[np.int64]:
+        return np.array(values, np.int64).reshape([-1] + [1] * (len(spans) - axis - 1))
+
+    number = np.zeros((), np.int64)
+    for axis, count in enumerate(grid.counts):
+        number = number * (count | 1) + along(axis, [span.block for span in spans[axis]])
+    mine = np.ones(number.shape, bool)
+    for turn, axis in enumerate(partition.axes):
+        fraction = (number * pow(_GOLDEN, turn + 1, 2**32) + 2**30) & 0xFFFFFFFF
+        sizes = along(axis, [span.size for span in spans[axis]])
+        picked = along(axis, [span.outer.start for span in spans[axis]]) + (fraction * sizes >> 32)
+        source = order[axis]
+        if isinstance(source, range):
+            picked = source.start + source.step * picked
+        else:
+            picked = as_array(source)[picked]
+        mine &= (slab[axis].start <= picked) & (picked < slab[axis].stop)
+    return Units(spans, np.flatnonzero(mine))

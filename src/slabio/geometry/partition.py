@@ -1,0 +1,123 @@
+"""Which rank holds which slab."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from slabio.geometry.grid import Grid, Overlap, edges_of, even_edges
+from slabio.geometry.index import Box, Index, Shape
+from slabio.geometry.selection import find_axis
+
+
+def parse_split(split: Any, dims: Sequence[str]) -> tuple[int, ...]:
+    """The axes that `split` names: none for a full copy on each rank, and for a 0-d array."""
+    if split is None or not dims:
+        return ()
+    items = split if isinstance(split, tuple | list) else (split,)
+    axes = tuple(find_axis(item, dims, "split") for item in items)
+    if len(set(axes)) < len(axes):
+        raise ValueError(f"split={split!r} names an axis twice")
+    return axes
+
+
+def process_grid(ranks: int, ndim: int) -> Shape:
+    """Factor `ranks` into `ndim` counts, as nearly equal as possible, the larger first."""
+    if ndim <= 1:
+        return (ranks,) * ndim
+    candidates = (
+        (first, *process_grid(ranks // first, ndim - 1))
+        for first in range(1, ranks + 1)
+        if ranks % first == 0 and first**ndim >= ranks
+    )
+    return next(counts for counts in candidates if counts[0] >= counts[1])
+
+
+@dataclass(frozen=True, eq=False)
+class Partition:
+    """A grid with one block a rank. Ranks count through `axes`, the last varying fastest."""
+
+    grid: Grid
+    axes: tuple[int, ...]
+
+    @classmethod
+    def balanced(cls, shape: Shape, axes: tuple[int, ...], ranks: int) -> Partition:
+        parts = dict(zip(axes, process_grid(ranks, len(axes)), strict=True))
+        edges = tuple(even_edges(n, parts.get(axis, 1)) for axis, n in enumerate(shape))
+        return cls(Grid(shape, edges), axes)
+
+    @classmethod
+    def of_blocks(cls, shapes: Sequence[Shape], axes: tuple[int, ...], parts: Shape) -> Partition:
+        """The partition in which rank ``r`` holds a block of ``shapes[r]``."""
+        counts = [[n] for n in shapes[0]]
+        for position, axis in enumerate(axes):
+            stride = math.prod(parts[position + 1 :])
+            counts[axis] = [shapes[i * stride][axis] for i in range(parts[position])]
+        grid = Grid(tuple(sum(c) for c in counts), tuple(edges_of(c) for c in counts))
+        partition = cls(grid, axes)
+        for rank, shape in enumerate(shapes):
+            if shape != (expected := partition.local_shape(rank)):
+                raise ValueError(
+                    f"the blocks do not join along {axes}: rank {rank} has shape {shape} "
+                    f"where its neighbours call for {expected}"
+                )
+        return partition
+
+    @property
+    def shape(self) -> Shape:
+        return self.grid.shape
+
+    @property
+    def is_balanced(self) -> bool:
+        return all(
+            np.array_equal(edges, even_edges(n, len(edges) - 1))
+            for n, edges in zip(self.shape, self.grid.edges, strict=True)
+        )
+
+    def cell(self, rank: int) -> list[int]:
+        cell = [0] * len(self.shape)
+        for axis in reversed(self.axes):
+            rank, cell[axis] = divmod(rank, len(self.grid.edges[axis]) - 1)
+        return cell
+
+    def box(self, rank: int) -> Box:
+        return self.grid.box(self.cell(rank))
+
+    def local_shape(self, rank: int) -> Shape:
+        return tuple(part.stop - part.start for part in self.box(rank))
+
+    def holders(self, indices: Sequence[Index]) -> Iterator[tuple[int, Overlap]]:
+        """The ranks that hold some of the ascending `indices`, each with its part."""
+        counts = self.grid.counts
+        for overlap in self.grid.overlaps(indices):
+            rank = 0
+            for axis in self.axes:
+                rank = rank * counts[axis] + overlap[axis].block
+            yield rank, overlap
+
+    def with_axis(self, axis: int, length: int) -> Partition:
+        """The same slabs with a new, unsplit axis."""
+        shape, edges = list(self.shape), list(self.grid.edges)
+        shape.insert(axis, length)
+        edges.insert(axis, even_edges(length, 1))
+        axes = tuple(a + (a >= axis) for a in self.axes)
+        return Partition(Grid(tuple(shape), tuple(edges)), axes)
+
+    def read_amplification(self, stored: Grid) -> float:
+        """How many times the array is read, if each rank reads every block that it touches."""
+        factor = 1.0
+        for axis in self.axes:
+            n, blocks = self.shape[axis], stored.edges[axis]
+            cuts = np.unique(self.grid.edges[axis])[1:-1]
+            if isinstance(blocks, range):
+                starts = cuts - cuts % blocks.step
+                stops = starts + blocks.step
+            else:
+                after = np.searchsorted(blocks, cuts, side="right")
+                starts, stops = blocks[after - 1], blocks[after]
+            factor *= 1 + int((np.minimum(stops, n) - starts)[starts < cuts].sum()) / max(n, 1)
+        return factor

@@ -1,0 +1,111 @@
+"""What users write as ``select=``, turned into one canonical value."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from slabio.geometry.index import Index, Indices, Shape, compose, simplify, whole
+
+
+@dataclass(frozen=True, eq=False)
+class Selection:
+    """The cells chosen on each axis. An axis chosen by an integer is not `kept`."""
+
+    indices: Indices
+    kept: tuple[bool, ...]
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(len(i) for i, kept in zip(self.indices, self.kept, strict=True) if kept)
+
+    def is_whole(self, shape: Shape) -> bool:
+        return all(self.kept) and all(
+            isinstance(index, range) and index == range(n)
+            for index, n in zip(self.indices, shape, strict=True)
+        )
+
+    def narrow(self, inner: Indices) -> Indices:
+        """The cells of the original array that lie at `inner` in the selected one."""
+        remaining = iter(inner)
+        return tuple(
+            compose(index, next(remaining)) if kept else index
+            for index, kept in zip(self.indices, self.kept, strict=True)
+        )
+
+
+def parse_selection(select: Any, shape: Shape, dims: Sequence[str]) -> Selection:
+    """Check `select` against an array and bring it to canonical form."""
+    if select is None:
+        return Selection(whole(shape), (True,) * len(shape))
+    if isinstance(select, Mapping):
+        for name in select:
+            if name not in dims:
+                raise KeyError(f"there is no dimension {name!r}; the dimensions are {tuple(dims)}")
+        items = [select.get(name, slice(None)) for name in dims]
+    else:
+        items = _expand_ellipsis(select if isinstance(select, tuple) else (select,), len(shape))
+    axes = [_parse_axis(item, n, name) for item, n, name in zip(items, shape, dims, strict=True)]
+    return Selection(tuple(index for index, _ in axes), tuple(kept for _, kept in axes))
+
+
+def find_axis(axis: Any, dims: Sequence[str], role: str) -> int:
+    """The number of an axis given by number or by name. `role` names the argument."""
+    if isinstance(axis, str):
+        if axis not in dims:
+            raise ValueError(f"{role}={axis!r} is not among the dimensions {tuple(dims)}")
+        return list(dims).index(axis)
+    if isinstance(axis, bool) or not isinstance(axis, int | np.integer):
+        raise TypeError(f"{role} takes an axis number or a dimension name, not {axis!r}")
+    if not -len(dims) <= axis < len(dims):
+        raise ValueError(f"{role}={axis} is out of range for an array of {len(dims)} dimensions")
+    return int(axis) % len(dims)
+
+
+def _expand_ellipsis(items: tuple[Any, ...], ndim: int) -> list[Any]:
+    dots = [position for position, item in enumerate(items) if item is Ellipsis]
+    if len(dots) > 1:
+        raise IndexError("a selection can hold only one '...'")
+    missing = ndim - len(items) + len(dots)
+    if missing < 0:
+        raise IndexError(f"{len(items) - len(dots)} indices for an array of {ndim} dimensions")
+    at = dots[0] if dots else len(items)
+    return [*items[:at], *[slice(None)] * missing, *items[at + 1 :]]
+
+
+def _parse_axis(item: Any, length: int, name: str) -> tuple[Index, bool]:
+    if item is Ellipsis:
+        return range(length), True
+    if isinstance(item, slice):
+        try:
+            return simplify(range(length)[item]), True
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"bad slice {item} for dimension {name!r}: {error}") from None
+    cells = np.asarray(item, dtype=object if type(item) is int else None)
+    if cells.ndim == 0 and (type(item) is int or cells.dtype.kind in "iu"):
+        cell = operator.index(cells.item())
+        _check_bounds(cell, cell, length, name)
+        return range(cell % length, cell % length + 1), False
+    if cells.ndim != 1 or (cells.size and cells.dtype.kind not in "biu"):
+        raise IndexError(
+            f"dimension {name!r} takes an integer, a slice, or a 1-D array of integers or "
+            f"booleans, not {item!r}"
+        )
+    if cells.dtype.kind == "b":
+        if len(cells) != length:
+            raise IndexError(f"a mask of {len(cells)} for dimension {name!r} of length {length}")
+        return simplify(np.flatnonzero(cells)), True
+    if not cells.size:
+        return range(0), True
+    _check_bounds(int(cells.min()), int(cells.max()), length, name)
+    return simplify(cells.astype(np.int64) % length), True
+
+
+def _check_bounds(lowest: int, highest: int, length: int, name: str) -> None:
+    if lowest < -length or highest >= length:
+        cell = highest if highest >= length else lowest
+        raise IndexError(f"index {cell} is out of range for dimension {name!r} of length {length}")

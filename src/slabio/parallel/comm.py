@@ -1,0 +1,114 @@
+"""Collective steps that succeed on every rank or raise on every rank.
+
+Each method takes the local work as a function. The work must not communicate: it runs, the
+ranks learn whether any of them failed, and only then do results travel. Code that may raise
+belongs inside such a function, and then no rank can be left waiting for another.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+from slabio.geometry.index import Array
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+
+class Comm:
+    """A group of ranks. This base class is the group of one process, which needs no MPI.
+
+    Attributes
+    ----------
+    rank : int
+        This process's number, from 0.
+    size : int
+        The number of ranks.
+    mpi : mpi4py.MPI.Intracomm or None
+        The communicator behind it; None for a process that runs without MPI.
+    """
+
+    rank: int = 0
+    size: int = 1
+    mpi: Any = None
+
+    def __repr__(self) -> str:
+        return f"<slabio communicator: rank {self.rank} of {self.size}>"
+
+    def __reduce__(self) -> str:
+        if self.size > 1:
+            raise TypeError("a communicator of several ranks cannot be pickled")
+        return "SELF"
+
+    @property
+    def _steps(self) -> Steps:
+        return _ALONE
+
+
+class Steps:
+    """The collective steps of a group. With one rank, each is a plain call."""
+
+    rank: int = 0
+    size: int = 1
+    hosts: int = 1
+
+    def agree(self, work: Callable[[], T]) -> T:
+        """Run `work` on every rank. Each keeps its own result."""
+        return work()
+
+    def most(self, work: Callable[[], int]) -> int:
+        """Run `work` on every rank, and give all of them the largest result."""
+        return work()
+
+    def from_root(self, work: Callable[[], T]) -> T:
+        """Run `work` on rank 0, and give every rank its result."""
+        return work()
+
+    def from_all(self, work: Callable[[], T]) -> list[T]:
+        """Run `work` on every rank, and give every rank all results."""
+        return [work()]
+
+    def route(self, work: Callable[[], Mapping[int, T]]) -> dict[int, T]:
+        """Deliver the messages that `work` addresses to ranks. The result is by sender."""
+        return dict(work())
+
+    def swap(
+        self, sent: Array, sent_counts: Sequence[int], received: Array, counts: Sequence[int]
+    ) -> None:
+        """Send consecutive runs of bytes to the ranks in turn, and receive theirs likewise."""
+        received[: counts[0]] = sent[: sent_counts[0]]
+
+    def ask_root(self, work: Callable[[], T], answer: Callable[[list[T]], Sequence[U]]) -> U:
+        """Send each rank's result to rank 0, which gives each its own answer."""
+        asked = self.route(lambda: {0: work()})
+        return self.route(
+            lambda: dict(enumerate(answer(list(asked.values())))) if self.rank == 0 else {}
+        )[0]
+
+    def same(self, work: Callable[[], Mapping[str, Any]]) -> None:
+        """Raise `ValueError` unless `work` gives equal facts, by name, on every rank."""
+        if self.size == 1:
+            work()
+            return
+        mine = self.agree(work)
+        first = self.from_root(lambda: mine)
+
+        def compare() -> None:
+            for name in {**first, **mine}:
+                if mine.get(name) != first.get(name):
+                    raise ValueError(
+                        f"the ranks disagree on {name}: rank 0 has {first.get(name)}, rank "
+                        f"{self.rank} has {mine.get(name)}; every rank must make the same call"
+                    )
+
+        self.agree(compare)
+
+
+def steps_of(comm: Comm) -> Steps:
+    """The collective steps of `comm`. The first use is itself collective."""
+    return comm._steps
+
+
+_ALONE = Steps()
+SELF = Comm()

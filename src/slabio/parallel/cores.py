@@ -1,0 +1,51 @@
+"""How many threads a rank may use."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+_LOCAL_SIZE_VARIABLES = ("MPI_LOCALNRANKS", "OMPI_COMM_WORLD_LOCAL_SIZE", "PALS_LOCAL_SIZE")
+
+_fair_share: int | None = None
+
+
+def usable() -> frozenset[int]:
+    """The cores on which this process may run."""
+    if hasattr(os, "sched_getaffinity"):
+        return frozenset(os.sched_getaffinity(0))
+    return frozenset(range(os.cpu_count() or 1))
+
+
+def share_with(ranks: Sequence[frozenset[int]]) -> None:
+    """Take note of the cores that each rank on this host, this one included, may use."""
+    global _fair_share
+    users = Counter(core for rank in ranks for core in rank)
+    share = int(sum(1 / users[core] for core in usable()) + 1e-6)
+    _fair_share = share if _fair_share is None else min(share, _fair_share)
+
+
+def threads() -> int:
+    """``SLABIO_THREADS``, or this rank's fair share of the cores."""
+    if setting := os.environ.get("SLABIO_THREADS"):
+        if not setting.isdigit() or int(setting) < 1:
+            raise ValueError(f"SLABIO_THREADS must be a positive integer, not {setting!r}")
+        return int(setting)
+    # A sub-communicator shows only some of the neighbours; the launcher knows of all.
+    neighbours = max(int(os.environ.get(name) or 1) for name in _LOCAL_SIZE_VARIABLES)
+    count = min(len(usable()), _host_cores() // neighbours)
+    return max(count if _fair_share is None else min(count, _fair_share), 1)
+
+
+@functools.cache
+def _host_cores() -> int:
+    """The cores of this host, or the CPU quota of its container."""
+    count = os.cpu_count() or 1
+    try:
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return min(count, -(-int(quota) // int(period)))
+    except (OSError, ValueError):
+        return count

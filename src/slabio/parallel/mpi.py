@@ -1,0 +1,163 @@
+"""The collective steps over mpi4py.
+
+Only collective operations are used, so no message can be mistaken for one of the caller's and
+no communicator has to be duplicated.
+"""
+
+from __future__ import annotations
+
+import os
+import pickle
+import time
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from typing import Any, TypeVar
+
+import numpy as np
+from mpi4py import MPI
+
+from slabio.geometry.index import Array
+from slabio.parallel import cores
+from slabio.parallel.comm import Comm, Steps
+from slabio.parallel.failure import Failure
+
+T = TypeVar("T")
+
+_LARGEST_MESSAGE = 2**30
+_SPIN_SECONDS = 0.002
+_STEPS_KEY = MPI.Comm.Create_keyval()
+
+
+class MpiComm(Comm):
+    def __init__(self, mpi: MPI.Intracomm) -> None:
+        self.mpi, self.rank, self.size = mpi, mpi.Get_rank(), mpi.Get_size()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, MpiComm) and bool(self.mpi == other.mpi)
+
+    def __hash__(self) -> int:
+        return hash(self.mpi.handle)
+
+    @cached_property
+    def _steps(self) -> Steps:
+        if self.size == 1:
+            return Steps()
+        # MPI drops the attribute when the communicator is freed.
+        hosts = self.mpi.Get_attr(_STEPS_KEY)
+        if hosts is None:
+            hosts = _survey_hosts(self.mpi)
+            self.mpi.Set_attr(_STEPS_KEY, hosts)
+        return MpiSteps(self.mpi, hosts)
+
+
+def _survey_hosts(mpi: MPI.Intracomm) -> int:
+    """Count the hosts, and note with how many ranks this one shares its cores."""
+    _wait(mpi.Ibarrier())
+    host = mpi.Split_type(MPI.COMM_TYPE_SHARED)
+    try:
+        cores.share_with(host.allgather(cores.usable()))
+        return int(mpi.allreduce(int(host.Get_rank() == 0)))
+    finally:
+        host.Free()
+
+
+def _wait(request: MPI.Request, *, nap: bool = True) -> None:
+    """Wait without holding on to a core that a late rank, or its threads, may need."""
+    start = time.monotonic()
+    while not request.Test():
+        waited = time.monotonic() - start
+        if nap and waited > _SPIN_SECONDS:
+            time.sleep(min(waited / 50, 0.002))
+        else:
+            os.sched_yield()
+
+
+def _layout(counts: Sequence[int] | Array) -> tuple[Any, Any]:
+    sizes = np.asarray(counts, np.int64)
+    return sizes, np.cumsum(sizes) - sizes
+
+
+def _dumps(value: Any) -> bytes:
+    return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+
+
+class MpiSteps(Steps):
+    def __init__(self, mpi: MPI.Intracomm, hosts: int) -> None:
+        self._mpi, self.rank, self.size, self.hosts = mpi, mpi.Get_rank(), mpi.Get_size(), hosts
+
+    def agree(self, work: Callable[[], T]) -> T:
+        return self._settle(work, lambda _: 0)[0]
+
+    def most(self, work: Callable[[], int]) -> int:
+        return self._settle(work, int)[1]
+
+    def from_root(self, work: Callable[[], T]) -> T:
+        def prepare() -> tuple[Any, bytes]:
+            result = work() if self.rank == 0 else None
+            return result, _dumps(result) if self.rank == 0 else b""
+
+        (result, pickled), size = self._settle(prepare, lambda prepared: len(prepared[1]))
+        received = self._broadcast(pickled, size, 0)
+        return self.agree(lambda: result if self.rank == 0 else pickle.loads(received))
+
+    def from_all(self, work: Callable[[], T]) -> list[T]:
+        pickled = self.agree(lambda: _dumps(work()))
+        mine, sizes = np.array([len(pickled)], np.int64), np.empty(self.size, np.int64)
+        _wait(self._mpi.Iallgather(mine, sizes))
+        received = self.agree(lambda: np.empty(sizes.sum(), np.uint8))
+        _wait(self._mpi.Iallgatherv(pickled, [received, _layout(sizes), MPI.BYTE]), nap=False)
+        parts = np.split(received, np.cumsum(sizes)[:-1])
+        return self.agree(lambda: [pickle.loads(part.data) for part in parts])
+
+    def route(self, work: Callable[[], Mapping[int, T]]) -> dict[int, T]:
+        sent_sizes, sizes = np.zeros(self.size, np.int64), np.empty(self.size, np.int64)
+
+        def prepare() -> Array:
+            pickles = {rank: _dumps(message) for rank, message in work().items()}
+            sent_sizes[list(pickles)] = [len(pickled) for pickled in pickles.values()]
+            return np.frombuffer(b"".join(pickles[rank] for rank in sorted(pickles)), np.uint8)
+
+        sent = self.agree(prepare)
+        _wait(self._mpi.Ialltoall(sent_sizes, sizes))
+        received = self.agree(lambda: np.empty(sizes.sum(), np.uint8))
+        self.swap(sent, sent_sizes.tolist(), received, sizes.tolist())
+        ends = np.cumsum(sizes)
+        return self.agree(
+            lambda: {
+                rank: pickle.loads(received[ends[rank] - sizes[rank] : ends[rank]].data)
+                for rank in np.flatnonzero(sizes).tolist()
+            }
+        )
+
+    def swap(
+        self, sent: Array, sent_counts: Sequence[int], received: Array, counts: Sequence[int]
+    ) -> None:
+        request = self._mpi.Ialltoallv(
+            [sent, _layout(sent_counts), MPI.BYTE], [received, _layout(counts), MPI.BYTE]
+        )
+        _wait(request, nap=False)
+
+    def _settle(self, work: Callable[[], T], measure: Callable[[T], int]) -> tuple[T, int]:
+        """Run `work`. Raise the lowest failed rank's error, or give the largest measure."""
+        error, number = None, 0
+        try:
+            result = work()
+            number = measure(result)
+        except BaseException as caught:
+            error = caught
+        outcome = np.array([0 if error is None else self.size - self.rank, number], np.int64)
+        _wait(self._mpi.Iallreduce(MPI.IN_PLACE, outcome, MPI.MAX))
+        if outcome[0] == 0:
+            return result, int(outcome[1])
+        failed = self.size - int(outcome[0])
+        pickled = b"" if error is None else _dumps(Failure.of(error, self.rank))
+        size = np.array([len(pickled)], np.int64)
+        _wait(self._mpi.Ibcast(size, failed))
+        failure: Failure = pickle.loads(self._broadcast(pickled, int(size[0]), failed))
+        raise failure.rebuild() from error
+
+    def _broadcast(self, data: bytes, size: int, root: int) -> memoryview:
+        view = memoryview(data if self.rank == root else bytearray(size))
+        for start in range(0, size, _LARGEST_MESSAGE):
+            _wait(self._mpi.Ibcast(view[start : start + _LARGEST_MESSAGE], root), nap=False)
+        return view

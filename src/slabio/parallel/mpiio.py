@@ -1,0 +1,71 @@
+"""A file written through MPI-IO, which knows how to share it among hosts."""
+
+from __future__ import annotations
+
+import errno
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from mpi4py import MPI
+
+_LARGEST_CALL = 2**30
+_ERRNO = {
+    MPI.ERR_NO_SUCH_FILE: errno.ENOENT,
+    MPI.ERR_ACCESS: errno.EACCES,
+    MPI.ERR_NO_SPACE: errno.ENOSPC,
+    MPI.ERR_QUOTA: errno.EDQUOT,
+    MPI.ERR_READ_ONLY: errno.EROFS,
+}
+# MPI-IO libraries are not reliably thread-safe, whatever level MPI grants.
+_TURN = threading.Lock()
+
+
+def allows_threads() -> bool:
+    return MPI.Query_thread() >= MPI.THREAD_SERIALIZED
+
+
+class MpiFile:
+    """Opened by each rank alone, so that a failure on one rank cannot block another.
+
+    MPI guarantees that what one handle wrote is seen through another after sync, barrier, sync,
+    or after closing and reopening. Ranks write disjoint ranges and close before the commit.
+    """
+
+    def __init__(self, path: str, descriptor: int) -> None:
+        self._path = path
+        # ROMIO takes what precedes a colon for the name of a file system driver.
+        name = f"/dev/fd/{descriptor}" if ":" in path or not path.isascii() else path
+        with self._call():
+            self._file = MPI.File.Open(MPI.COMM_SELF, name, MPI.MODE_RDWR)
+
+    def read(self, buffer: memoryview, offset: int) -> int:
+        status = MPI.Status()
+        with self._call():
+            self._file.Read_at(offset, [buffer[:_LARGEST_CALL], MPI.BYTE], status)
+            return status.Get_count(MPI.BYTE)
+
+    def write(self, buffer: memoryview, offset: int) -> int:
+        status = MPI.Status()
+        with self._call():
+            self._file.Write_at(offset, [buffer[:_LARGEST_CALL], MPI.BYTE], status)
+            return status.Get_count(MPI.BYTE)
+
+    def sync(self) -> None:
+        with self._call():
+            self._file.Sync()
+
+    def close(self) -> None:
+        with self._call():
+            self._file.Close()
+
+    @contextmanager
+    def _call(self) -> Iterator[None]:
+        try:
+            with _TURN:
+                yield
+        except MPI.Exception as error:
+            code = _ERRNO.get(error.Get_error_class(), errno.EIO)
+            detail = " ".join(error.Get_error_string().split())
+            raise OSError(code, f"{os.strerror(code)} (MPI-IO: {detail})", self._path) from error

@@ -1,0 +1,346 @@
+"""The public face of the cache."""
+
+import functools
+import inspect
+import math
+import numbers
+import operator
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, ParamSpec, Self
+
+from slabio.cache import layout, maintenance, matching
+from slabio.cache.records import Entry, Record, freeze_inputs, freeze_record, hash_of
+from slabio.cache.storage import Storage
+from slabio.cache.values import Value
+
+if TYPE_CHECKING:
+    from slabio.array import DistArray
+
+_P = ParamSpec("_P")
+
+
+class Cache:
+    """What an expensive function returned for given inputs, kept in an HDF5 file.
+
+    Any number of threads, processes and MPI ranks may use one file at once, and each sees
+    the entries of the others. An entry whose `store` has returned survives a kill. No call is
+    collective but `load`.
+
+    Parameters
+    ----------
+    path : str or os.PathLike
+        The file, created if it does not exist. It has the layout of GEMSEO 6's ``HDF5Cache``.
+    node : str
+        The group that holds the entries, perhaps nested. Use one node for each function.
+    tolerance : float
+        Inputs match when ``|query - stored| <= tolerance * (1 + |stored|)`` for every float
+        element, and all else is equal. An exact match wins, then the nearest.
+    readonly : bool
+        Change nothing on disk. Implied for a file or folder that cannot be written.
+    durable : bool
+        Sync each `store` to disk, so that it also survives a power cut.
+    locking : bool
+        False lets one process at a time use a file system that has no locks.
+
+    Raises
+    ------
+    FormatError
+        If the file is damaged, or is not a cache of version 2.
+
+    Examples
+    --------
+    >>> with slabio.Cache("study.h5", node="wing/aero") as cache:
+    ...     index = cache.store({"x": np.array([1.0, 2.0])}, {"lift": 0.5})
+    ...     cache.lookup({"x": np.array([1.0, 2.0])}).outputs
+    {'lift': 0.5}
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        node: str = "node",
+        tolerance: float = 0.0,
+        *,
+        readonly: bool = False,
+        durable: bool = False,
+        locking: bool = True,
+    ) -> None:
+        if not isinstance(tolerance, int | float | numbers.Real):
+            raise TypeError(f"tolerance must be a number, not {tolerance!r}")
+        if not 0 <= tolerance < math.inf:
+            raise ValueError(f"tolerance must be finite and not negative, not {tolerance}")
+        self._node = layout.node_path(node)
+        self._tolerance = float(tolerance)
+        self._storage = Storage(path, readonly=readonly, durable=durable, locking=locking)
+        self._storage.attach(self._node)
+
+    @property
+    def path(self) -> str:
+        """The absolute path of the HDF5 file."""
+        return self._storage.path
+
+    @property
+    def node(self) -> str:
+        """The group that holds the entries."""
+        return self._node
+
+    @property
+    def tolerance(self) -> float:
+        """How far inputs may lie from stored ones and still match."""
+        return self._tolerance
+
+    def store(
+        self,
+        inputs: Mapping[str, Any],
+        outputs: Mapping[str, Any] | None = None,
+        jacobian: Mapping[str, Mapping[str, Any]] | None = None,
+    ) -> int:
+        """Remember an evaluation, and return the index of its entry.
+
+        If exactly these inputs have an entry, it gains the outputs and Jacobian blocks that it
+        lacks; what it has is never replaced.
+
+        Parameters
+        ----------
+        inputs, outputs : dict
+            Numbers, booleans and strings by name: scalars, arrays or lists.
+        jacobian : dict
+            Blocks as ``jacobian[output][input]``, dense or SciPy sparse.
+
+        Raises
+        ------
+        TypeError, ValueError
+            If a value would not come back as it was given. Nothing is stored then.
+
+        Examples
+        --------
+        >>> with slabio.Cache("study.h5") as cache:
+        ...     cache.store({"x": 3.0}, outputs={"y": 9.0})
+        ...     cache.store({"x": 3.0}, jacobian={"y": {"x": np.array([[6.0]])}})
+        1
+        1
+        """
+        record = freeze_record(self.path, freeze_inputs(self.path, inputs), outputs, jacobian)
+        return self._storage.store(self._node, record)
+
+    def lookup(self, inputs: Mapping[str, Any]) -> Entry | None:
+        """Return the entry that matches the inputs, or None.
+
+        Examples
+        --------
+        >>> with slabio.Cache("study.h5", tolerance=1e-6) as cache:
+        ...     index = cache.store({"x": 3.0}, {"y": 9.0})
+        ...     cache.lookup({"x": 3.000001}).outputs, cache.lookup({"x": 3.1})
+        ({'y': 9.0}, None)
+        """
+        found = self._match(freeze_inputs(self.path, inputs), Record._fields)
+        return None if found is None else found[1].entry(found[0])
+
+    def entry(self, index: int) -> Entry:
+        """Return the entry with this index, counted from 1, or raise `IndexError`.
+
+        Examples
+        --------
+        >>> with slabio.Cache("study.h5") as cache:
+        ...     cache.entry(cache.store({"mode": "cruise"})).inputs
+        {'mode': 'cruise'}
+        """
+        index = operator.index(index)
+        with self._storage.reading(self._node) as node:
+            if not (0 < index <= node.last and node.indices(index, index)):
+                raise IndexError(
+                    f"{self.path}: node {self._node!r} has no entry {index}; "
+                    f"it has {len(node)}, counted from 1"
+                )
+            record = node.read(index)
+        return record.entry(index)
+
+    def memoize(self, function: Callable[_P, Mapping[str, Any]]) -> Callable[_P, dict[str, Any]]:
+        """Decorate a function so that it runs only for inputs that the cache has no outputs for.
+
+        Its arguments by name, defaults included, are the inputs. It must return a dict of
+        outputs, which are stored unless the cache is read-only.
+
+        Examples
+        --------
+        >>> with slabio.Cache("study.h5") as cache:
+        ...     @cache.memoize
+        ...     def aero(x, mach=0.8):
+        ...         print("computing")
+        ...         return {"lift": x * mach}
+        ...     aero(2.0), aero(mach=0.8, x=2.0)
+        computing
+        ({'lift': 1.6}, {'lift': 1.6})
+        """
+        signature = inspect.signature(function)
+        kinds = {parameter.kind: name for name, parameter in signature.parameters.items()}
+        label = f"{self.path}: {getattr(function, '__name__', function)}"
+        if rest := kinds.get(inspect.Parameter.VAR_POSITIONAL):
+            raise TypeError(f"{label} takes *{rest}, but inputs need names; name each argument")
+        keywords = kinds.get(inspect.Parameter.VAR_KEYWORD)
+
+        @functools.wraps(function)
+        def memoized(*args: _P.args, **kwargs: _P.kwargs) -> dict[str, Any]:
+            bound = signature.bind(*args, **kwargs)
+            bound.apply_defaults()
+            named = dict(bound.arguments)
+            extra = named.pop(keywords) if keywords else {}
+            if twice := named.keys() & extra.keys():
+                raise TypeError(f"{label} was given two inputs named {min(twice)!r}")
+            # Frozen before the call, which may change its arguments.
+            inputs = freeze_inputs(self.path, named | extra)
+            found = self._match(inputs, ("inputs", "outputs"))
+            if found and found[1].outputs:
+                return Record({}, found[1].outputs, {}).entry(found[0]).outputs
+            outputs = function(*args, **kwargs)
+            if not isinstance(outputs, Mapping):
+                raise TypeError(
+                    f"{label} must return a dict of outputs by name, not a {type(outputs).__name__}"
+                )
+            if not self._storage.readonly:
+                self._storage.store(self._node, freeze_record(self.path, inputs, outputs, None))
+            return dict(outputs)
+
+        return memoized
+
+    def update(self, other: Iterable[Entry]) -> None:
+        """Store every entry of another cache, or of any iterable of entries.
+
+        Examples
+        --------
+        >>> with slabio.Cache("mine.h5") as mine, slabio.Cache("yours.h5") as yours:
+        ...     index = yours.store({"x": 1}, {"y": 2})
+        ...     mine.update(yours)
+        ...     {"x": 1} in mine
+        True
+        """
+        for entry in other:
+            if not isinstance(entry, Entry):
+                raise TypeError(
+                    f"{self.path}: update takes a Cache or its entries, not {type(other).__name__}"
+                )
+            self.store(entry.inputs, entry.outputs, entry.jacobian)
+
+    def load(
+        self, name: str, split: Any = 0, *, fill_value: Any = None, comm: Any = None
+    ) -> "DistArray":
+        """Return one variable over all entries, in index order. This call is collective.
+
+        Parameters
+        ----------
+        name : str
+            ``"inputs/NAME"``, ``"outputs/NAME"`` or ``"jacobian/OUTPUT/INPUT"``.
+        split : int, str, tuple or None
+            As for `slabio.load`. The first dimension is ``"entry"``, and its coordinate holds
+            the indices. Each rank reads its share of the entries and no others.
+        fill_value : scalar, optional
+            What stands for the variable in entries that lack it. By default they are an error.
+        comm : communicator, optional
+            As for `slabio.load`.
+
+        Examples
+        --------
+        >>> with slabio.Cache("study.h5") as cache:
+        ...     for x in 1.0, 2.0, 3.0:
+        ...         index = cache.store({"x": x}, {"y": x * x})
+        ...     cache.load("outputs/y").gather()
+        array([1., 4., 9.])
+        """
+        from slabio.cache.columns import load_column
+
+        return load_column(self._storage, self._node, name, split, fill_value, comm)
+
+    def clear(self) -> None:
+        """Delete the entries of this node, and of no other.
+
+        Examples
+        --------
+        >>> with slabio.Cache("study.h5") as cache:
+        ...     index = cache.store({"x": 1})
+        ...     cache.clear()
+        ...     len(cache)
+        0
+        """
+        self._storage.clear(self._node)
+
+    def flush(self) -> None:
+        """Move the journal's entries, of all nodes and processes, into the HDF5 file.
+
+        They are safe without this. It is for other programs, and for copying the file.
+
+        Examples
+        --------
+        >>> import h5py
+        >>> with slabio.Cache("study.h5") as cache:
+        ...     index = cache.store({"x": 1.5})
+        ...     cache.flush()
+        ...     with h5py.File("study.h5") as file:
+        ...         file["node/1/inputs/x"][:]
+        array([1.5])
+        """
+        self._storage.flush(self._node)
+
+    def close(self) -> None:
+        """Flush, and end the use of this object. Closing again does nothing.
+
+        Examples
+        --------
+        >>> cache = slabio.Cache("study.h5")
+        >>> cache.close()
+        """
+        self._storage.close(self._node)
+
+    @staticmethod
+    def upgrade(path: str | os.PathLike[str]) -> None:
+        """Convert a cache older than version 2 in place, wholly or not at all.
+
+        Examples
+        --------
+        >>> import h5py
+        >>> with h5py.File("old.h5", "w") as file:
+        ...     file["node/1/hash"], file["node/1/inputs/x"] = [b"7"], [1.5]
+        >>> slabio.Cache.upgrade("old.h5")
+        >>> with slabio.Cache("old.h5") as cache:
+        ...     {"x": 1.5} in cache
+        True
+        """
+        maintenance.upgrade(path)
+
+    def __contains__(self, inputs: Mapping[str, Any]) -> bool:
+        return self._match(freeze_inputs(self.path, inputs), ("inputs",)) is not None
+
+    def __len__(self) -> int:
+        with self._storage.reading(self._node) as node:
+            return len(node)
+
+    def __iter__(self) -> Iterator[Entry]:
+        """Yield the entries that exist now, in index order."""
+        with self._storage.reading(self._node) as node:
+            indices = node.indices()
+        return (record.entry(index) for index, record in self._storage.records(self._node, indices))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        storage = self._storage
+        options = {name: getattr(storage, name) for name in ("readonly", "durable", "locking")}
+        return functools.partial(type(self), **options), (self.path, self._node, self._tolerance)
+
+    def __repr__(self) -> str:
+        return f"slabio.Cache({self.path!r}, node={self._node!r}, tolerance={self._tolerance})"
+
+    def _match(self, inputs: dict[str, Value], parts: tuple[str, ...]) -> tuple[int, Record] | None:
+        digest = hash_of(inputs)
+        with self._storage.reading(self._node) as node:
+            found = node.find(inputs, digest, parts)
+        # NaN has many bit patterns, which the hash tells apart.
+        if found or not (self._tolerance or matching.has_nan(inputs)):
+            return found
+        with self._storage.reading(self._node, placed=True) as node:
+            index = node.nearest(inputs, self._tolerance)
+            return None if index is None else (index, node.read(index, parts))

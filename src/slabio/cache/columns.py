@@ -1,0 +1,128 @@
+"""One variable over all the entries of a node, as a distributed array."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from slabio.array import DistArray, from_local
+from slabio.cache.records import Record
+from slabio.cache.storage import Storage
+from slabio.cache.values import SCALAR_FORMS, Value, freeze
+from slabio.geometry.grid import even_edges
+from slabio.parallel import as_comm
+from slabio.parallel.comm import steps_of
+
+
+class _Kind(NamedTuple):
+    dtype: str
+    shape: tuple[int, ...]
+    scalar: bool
+
+
+def load_column(
+    storage: Storage, node: str, name: str, split: Any, fill_value: Any, comm: Any
+) -> DistArray:
+    comm = as_comm(comm)
+    steps = steps_of(comm)
+    label = f"{storage.path}: {name!r} of node {node!r}"
+
+    def facts() -> dict[str, Any]:
+        if not isinstance(name, str) or name.partition("/")[0] not in Record._fields:
+            raise KeyError(
+                f"{label} names no variable; write 'inputs/NAME', 'outputs/NAME' "
+                "or 'jacobian/OUTPUT/INPUT'"
+            )
+        given = {"name": name, "split": split, "fill_value": fill_value}
+        return {"path": storage.path, "node": node} | {k: repr(v) for k, v in given.items()}
+
+    def list_entries() -> NDArray[np.int64]:
+        with storage.reading(node) as current:
+            return np.array(current.indices(), np.int64)
+
+    def read_share() -> dict[_Kind, int]:
+        edges = even_edges(len(indices), comm.size)
+        share = indices[edges[comm.rank] : edges[comm.rank + 1]].tolist()
+        part, _, wanted = name.partition("/")
+        kinds: dict[_Kind, int] = {}
+        for index, record in storage.records(node, share, (part,)):
+            values.append(value := _pick(label, index, getattr(record, part), wanted, fill_value))
+            if value is not None:
+                kinds.setdefault(_Kind(value.dtype, value.shape, value.form in SCALAR_FORMS), index)
+        return kinds
+
+    # Agreeing also waits for every rank, so what they stored before this call is listed.
+    steps.same(facts)
+    indices = steps.from_root(list_entries)
+    values: list[Value | None] = []
+    kinds = {kind: i for found in steps.from_all(read_share) for kind, i in found.items()}
+    block = steps.agree(lambda: _stack(label, values, kinds, fill_value))
+    column = from_local(
+        block,
+        0,
+        name=name.partition("/")[2],
+        dims=("entry", *(f"dim_{axis}" for axis in range(1, block.ndim))),
+        coords={"entry": indices},
+        comm=comm,
+    )
+    return column if split in (0, "entry") else column.resplit(split)
+
+
+def _pick(
+    label: str, index: int, values: dict[Any, Value], wanted: str, fill_value: Any
+) -> Value | None:
+    names = [key if isinstance(key, str) else "/".join(key) for key in values]
+    found = [value for name, value in zip(names, values.values(), strict=True) if name == wanted]
+    if len(found) > 1:
+        raise ValueError(f"{label} fits several blocks of entry {index}; iterate over the cache")
+    if not found and fill_value is None:
+        raise KeyError(
+            f"{label} is not in entry {index}, which has {names or 'nothing there'}; "
+            "pass fill_value to stand in for it"
+        )
+    return found[0] if found else None
+
+
+def _stack(
+    label: str, values: list[Value | None], kinds: dict[_Kind, int], fill_value: Any
+) -> NDArray[Any]:
+    if not kinds:
+        raise KeyError(f"{label} is in no entry")
+    first, *others = kinds
+    for kind in others:
+        text = {k.dtype[1] if k.dtype[1] in "SU" else "" for k in (first, kind)}
+        if kind.shape != first.shape or len(text) > 1:
+            raise ValueError(
+                f"{label} is {np.dtype(first.dtype)} of shape {first.shape} in entry "
+                f"{kinds[first]} but {np.dtype(kind.dtype)} of shape {kind.shape} in entry "
+                f"{kinds[kind]}; iterate over the cache instead"
+            )
+    dtype = np.result_type(*(kind.dtype for kind in kinds))
+    if fill_value is not None:
+        dtype = _widened(label, dtype, fill_value)
+    block = np.empty((len(values), *first.shape), dtype)
+    # Emptied on the way, so that the slab is not held twice.
+    while values:
+        value = values.pop()
+        block[len(values)] = fill_value if value is None else _exactly(label, value.dense(), dtype)
+    return block[:, 0] if all(kind.scalar for kind in kinds) else block
+
+
+def _widened(label: str, dtype: np.dtype[Any], fill_value: Any) -> np.dtype[Any]:
+    fill = freeze(fill_value)
+    if fill.form not in SCALAR_FORMS or (fill.dtype[1] in "SU") != (dtype.kind in "SU"):
+        raise TypeError(f"{label} is {dtype}, which fill_value={fill_value!r} does not suit")
+    # A Python number widens the type only to another kind, as NaN does integers.
+    dtype = np.result_type(dtype, fill.dtype if dtype.kind in "SU" else fill_value)
+    if dtype.kind in "iu" and not np.iinfo(dtype).min <= fill_value <= np.iinfo(dtype).max:
+        raise ValueError(f"{label} is {dtype}, which cannot hold fill_value={fill_value}")
+    return dtype
+
+
+def _exactly(label: str, array: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+    widened = array.astype(dtype, copy=False)
+    if array.dtype.kind in "iu" and dtype.kind in "fc" and widened.tolist() != array.tolist():
+        raise ValueError(
+            f"{label} has integers that {dtype} would round; iterate over the cache instead"
+        )
+    return widened

@@ -1,0 +1,209 @@
+"""The files of a cache, and the locks on them."""
+
+import errno
+import fcntl
+import os
+import stat
+import threading
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
+
+import h5py
+
+from slabio.cache import layout
+from slabio.engine import journal, locks
+from slabio.engine.staging import Stage
+from slabio.formats.hdf5.editing import Editor, edit
+
+_WAIT_FOR_OTHER_PROGRAM = 10.0
+
+# One session at a time in a process; HDF5 runs one thread at a time anyway. A fork waits its
+# turn, or the child would inherit locks that it can never release. Handlers run last first, so
+# this one, registered after the import of h5py, takes its lock before h5py's does.
+TURN = threading.RLock()
+os.register_at_fork(before=TURN.acquire, after_in_parent=TURN.release, after_in_child=TURN.release)
+_holding = False
+
+
+class Files:
+    """The HDF5 file and, in its hidden folder, the journal and the lock."""
+
+    def __init__(self, path: str | os.PathLike[str], *, locking: bool = True) -> None:
+        # All names of one file must lead to one lock.
+        self.path = os.path.realpath(os.fsdecode(path))
+        self._undo = journal.Journal(self.path)
+        self._folder = self._undo.folder
+        self.journal = os.path.join(self._folder, "cache.sqlite")
+        self._lock = os.path.join(self._folder, "cache.lock")
+        self._locking = locking
+
+    def is_writable(self) -> bool:
+        if self.is_gone():
+            return True
+        folder = self._folder if os.path.exists(self._folder) else self._undo.home
+        needed = [self.path, folder, *filter(os.path.exists, (self.journal, self._lock))]
+        # The mode is looked at too, so that root respects a file that was made read-only.
+        return all(os.access(path, os.W_OK) and os.stat(path).st_mode & 0o222 for path in needed)
+
+    def is_gone(self) -> bool:
+        return not os.path.exists(self.path)
+
+    def is_blank(self) -> bool:
+        return self.is_gone() or (os.path.isfile(self.path) and not os.path.getsize(self.path))
+
+    def stamp(self) -> str:
+        """Return what changes whenever the HDF5 file does."""
+        try:
+            # NFS may answer a plain stat from its cache, but not an open.
+            descriptor = os.open(self.path, os.O_RDONLY)
+        except FileNotFoundError:
+            return "gone"
+        try:
+            facts = os.fstat(descriptor)
+        finally:
+            os.close(descriptor)
+        return f"{facts.st_ino} {facts.st_size} {facts.st_mtime_ns} {facts.st_ctime_ns}"
+
+    @contextmanager
+    def lock(self, *, exclusive: bool, writer: bool) -> Iterator[None]:
+        """Hold the cache's lock. One who is no writer makes do where there are no locks."""
+        global _holding
+        with TURN:
+            if _holding:
+                raise OSError(
+                    errno.EDEADLK,
+                    f"{self.path}: a cache was used in the middle of another call, as from a "
+                    "signal handler; set a flag there instead, for stored entries are safe",
+                )
+            descriptor = None
+            try:
+                _holding = True
+                descriptor = self._open_lock(exclusive)
+                if descriptor is not None and self._locking:
+                    self._acquire(descriptor, exclusive, writer)
+                yield
+            finally:
+                _holding = False
+                if descriptor is not None:
+                    os.close(descriptor)
+
+    def recover(self, *, writer: bool) -> None:
+        """See that the HDF5 file is not between two versions."""
+        if writer:
+            journal.recover(self.path)
+        elif not locks.retry(lambda: not self._undo.is_unfinished(), locks.patience(2.0)):
+            raise PermissionError(
+                f"{self.path}: a flush was interrupted, and reading alone cannot undo it; "
+                "open the cache once with the right to write"
+            )
+
+    def read(self) -> h5py.File:
+        """Open the HDF5 file, waiting a while for another program that is writing it."""
+        opened: list[h5py.File] = []
+
+        def attempt() -> bool:
+            try:
+                opened.append(h5py.File(self.path, "r"))
+            except BlockingIOError:
+                return False
+            except OSError as error:
+                if error.errno not in locks.NO_LOCKS:
+                    raise
+                opened.append(h5py.File(self.path, "r", locking=False))
+            return True
+
+        seconds = locks.patience(_WAIT_FOR_OTHER_PROGRAM)
+        with layout.damage_reported(self.path):
+            if locks.retry(attempt, seconds):
+                return opened[0]
+        raise BlockingIOError(
+            errno.EWOULDBLOCK,
+            f"cannot read {self.path}: another program holds it open for writing; close it there",
+        )
+
+    def edit(self) -> AbstractContextManager[h5py.File]:
+        return edit(self.path, locks.patience(_WAIT_FOR_OTHER_PROGRAM))
+
+    def create(self) -> None:
+        with Stage(self.path, durable=True) as stage:
+            with closing(Editor(stage.new_file())) as editor:
+                layout.set_version(editor.h5)
+                editor.finish()
+            stage.commit()
+
+    def create_journal(self) -> int:
+        """Create an empty journal, and return its inode."""
+        os.close(self._create(self.journal))
+        return os.stat(self.journal).st_ino
+
+    def delete_journal(self) -> None:
+        for suffix in ("", "-journal"):
+            with suppress(FileNotFoundError):
+                os.unlink(self.journal + suffix)
+
+    def _open_lock(self, exclusive: bool) -> int | None:
+        try:
+            return os.open(self._lock, os.O_RDWR if exclusive else os.O_RDONLY)
+        except FileNotFoundError:
+            # Without a lock file nobody is writing, and a reader is to leave nothing behind.
+            return self._create(self._lock) if exclusive else None
+
+    def _create(self, path: str) -> int:
+        while True:
+            try:
+                os.mkdir(self._folder)
+                self._share(self._folder)
+            except FileExistsError:
+                pass
+            except OSError as error:
+                raise OSError(error.errno, error.strerror, self.path) from None
+            try:
+                descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+                self._share(path)
+                return descriptor
+            except FileNotFoundError:
+                # A save of the same path removes the folder when it finds it empty.
+                if os.path.islink(self._folder):
+                    raise
+
+    def _share(self, path: str) -> None:
+        """Open a new file or folder to those who may use the HDF5 file, and to no others."""
+        with suppress(OSError):
+            facts = os.stat(self.path)
+            mode = facts.st_mode & 0o666
+            if path == self._folder:
+                mode |= (mode & 0o444) >> 2 | os.stat(path).st_mode & stat.S_ISGID
+            os.chmod(path, mode)
+            os.chown(path, -1, facts.st_gid)
+
+    def _acquire(self, descriptor: int, exclusive: bool, writer: bool) -> None:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH)
+        except OSError as error:
+            if error.errno not in locks.NO_LOCKS:
+                raise
+            if writer:
+                raise OSError(
+                    error.errno,
+                    f"{self.path}: the file system has no locks, so processes cannot share a cache "
+                    "on it; use one that has (Lustre: mount option flock), or give each process "
+                    "its own file with locking=False and join them with Cache.update",
+                ) from None
+
+
+class LazyFile:
+    """The HDF5 file, opened for reading only if and when it is called for."""
+
+    def __init__(self, files: Files) -> None:
+        self._files = files
+        self._file: h5py.File | None = None
+
+    def __call__(self) -> h5py.File:
+        if self._file is None:
+            self._file = self._files.read()
+        return self._file
+
+    def close(self) -> None:
+        file, self._file = self._file, None
+        if file is not None:
+            file.close()

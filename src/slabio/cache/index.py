@@ -1,0 +1,270 @@
+"""The SQLite file beside a cache: its journal of new entries, and an index of all of them.
+
+Only the *pending* rows are data. All else can be rebuilt from the HDF5 file, and is whenever
+that file's *stamp* is not the one recorded here.
+
+The rollback journal is used rather than WAL, which needs memory shared by all processes and so
+fails between hosts; also, no lock outlives a transaction, which makes a fork harmless.
+"""
+
+import errno
+import os
+import shutil
+import sqlite3
+import tempfile
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+from urllib.parse import quote
+
+from slabio.cache.matching import Point
+from slabio.errors import FormatError
+
+_VERSION = 1
+_SCHEMA = (
+    "CREATE TABLE file (stamp TEXT NOT NULL)",
+    "INSERT INTO file VALUES ('')",
+    "CREATE TABLE nodes (id INTEGER PRIMARY KEY, name TEXT NOT NULL UNIQUE,"
+    " gaps INTEGER NOT NULL DEFAULT 0, placed INTEGER NOT NULL DEFAULT 0)",
+    "CREATE TABLE entries (node INTEGER NOT NULL, idx INTEGER NOT NULL, hash INTEGER NOT NULL,"
+    " pending INTEGER NOT NULL, packed BLOB)",
+    "CREATE UNIQUE INDEX by_index ON entries (node, idx)",
+    "CREATE INDEX by_hash ON entries (node, hash)",
+    "CREATE INDEX unfolded ON entries (node, idx) WHERE pending",
+    "CREATE TABLE points (node INTEGER, family BLOB, position REAL, idx INTEGER, floats BLOB,"
+    " PRIMARY KEY (node, family, position, idx)) WITHOUT ROWID",
+    f"PRAGMA user_version = {_VERSION}",
+)
+# SQLite's integers are signed.
+_BIAS = 1 << 63
+# A small entry keeps its copy after the fold: opening its datasets costs more than all else.
+_KEPT_BYTES = 4000
+_BUSY_SECONDS = 600.0
+_ROWS_AT_ONCE = 1024
+
+
+class NodeState(NamedTuple):
+    """What is known of a node: `placed` is the last index that has its point."""
+
+    id: int
+    last: int
+    gaps: int
+    placed: int
+
+
+class Index:
+    """A connection to the journal. The caller holds the cache's lock around all use."""
+
+    def __init__(self, uri: str, *, durable: bool = False) -> None:
+        self._db = sqlite3.connect(
+            uri, _BUSY_SECONDS, uri=True, isolation_level=None, check_same_thread=False
+        )
+        self.close = weakref.finalize(self, self._db.close)
+        # An exit handler of the user's may still want to flush.
+        self.close.atexit = False
+        self._db.execute(f"PRAGMA synchronous = {'FULL' if durable else 'OFF'}")
+        self._db.execute("PRAGMA journal_mode = PERSIST")
+        self._db.execute("PRAGMA journal_size_limit = 1000000")
+        self._db.execute("PRAGMA secure_delete = OFF")
+        self._ready = False
+
+    @classmethod
+    def open(cls, path: str, *, readonly: bool, locking: bool, durable: bool) -> "Index":
+        options = f"mode={'ro' if readonly else 'rwc'}&nolock={int(not locking)}"
+        return cls(f"file://{quote(os.fsencode(path))}?{options}", durable=durable)
+
+    @classmethod
+    def private_copy(cls, path: str) -> "Index":
+        """Return a temporary index, filled from the journal at `path` if there is one."""
+        copy = cls("")
+        if os.path.exists(path):
+            # Copied as files, because a killed transaction can only be undone by writing.
+            with tempfile.TemporaryDirectory(prefix="slabio-") as folder:
+                for suffix in ("", "-journal"):
+                    if os.path.exists(path + suffix):
+                        shutil.copyfile(path + suffix, f"{folder}/copy{suffix}")
+                source = cls.open(f"{folder}/copy", readonly=False, locking=False, durable=False)
+                source._db.backup(copy._db)
+                source.close()
+        return copy
+
+    def is_ready(self) -> bool:
+        """Tell whether the tables exist."""
+        if not self._ready:
+            (version,) = self._db.execute("PRAGMA user_version").fetchone()
+            if version > _VERSION:
+                raise NewerJournalError(version)
+            self._ready = version == _VERSION
+        return self._ready
+
+    def prepare(self) -> None:
+        if not self.is_ready():
+            self._db.execute("PRAGMA auto_vacuum = INCREMENTAL")
+            with self:
+                for statement in _SCHEMA:
+                    self._db.execute(statement)
+
+    def __enter__(self) -> "Index":
+        self._db.execute("BEGIN")
+        return self
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        try:
+            if kind is None:
+                self._db.commit()
+        finally:
+            self._db.rollback()
+
+    def stamp(self) -> str:
+        return str(self._db.execute("SELECT stamp FROM file").fetchone()[0])
+
+    def commit_stamp(self, stamp: str) -> None:
+        """Record the stamp, commit, and go on in a new transaction."""
+        self._db.execute("UPDATE file SET stamp = ?", (stamp,))
+        self._db.commit()
+        self._db.execute("BEGIN")
+
+    def state(self, name: str, stamp: str) -> NodeState | None:
+        """Return the state of a node, if it is indexed for the file with this stamp."""
+        row = self._db.execute(
+            "SELECT id, ifnull((SELECT max(idx) FROM entries WHERE node = id), 0), gaps, placed"
+            " FROM nodes, file WHERE name = ? AND stamp = ?",
+            (name, stamp),
+        ).fetchone()
+        return None if row is None else NodeState(*row)
+
+    def occupied_nodes(self) -> list[str]:
+        query = "SELECT name FROM nodes WHERE EXISTS (SELECT 1 FROM entries WHERE node = id)"
+        return [name for (name,) in self._db.execute(query)]
+
+    def pending_nodes(self) -> list[tuple[int, str]]:
+        return self._db.execute(
+            "SELECT id, name FROM nodes WHERE EXISTS"
+            " (SELECT 1 FROM entries INDEXED BY unfolded WHERE node = id AND pending)"
+        ).fetchall()
+
+    def add_node(self, name: str, hashes: list[tuple[int, int]]) -> NodeState:
+        """Index a node from the sorted indices and hashes that the HDF5 file holds."""
+        last = hashes[-1][0] if hashes else 0
+        gaps = last - len(hashes)
+        node = self._db.execute("INSERT INTO nodes (name, gaps) VALUES (?, ?)", (name, gaps))
+        state = NodeState(node.lastrowid or 0, last, gaps, 0)
+        rows = ((state.id, index, digest - _BIAS) for index, digest in hashes)
+        self._db.executemany("INSERT INTO entries VALUES (?, ?, ?, 0, NULL)", rows)
+        return state
+
+    def drop_node(self, node: int) -> None:
+        self._db.execute("DELETE FROM entries WHERE node = ?", (node,))
+        self._db.execute("DELETE FROM points WHERE node = ?", (node,))
+        self._db.execute("DELETE FROM nodes WHERE id = ?", (node,))
+
+    def set_aside(self) -> list[tuple[int, str]]:
+        """Forget all but the pending entries, and return the temporary nodes that hold those."""
+        nodes = [(-node, name) for node, name in self.pending_nodes()]
+        self._db.execute("DELETE FROM entries WHERE NOT pending")
+        self._db.execute("UPDATE entries SET node = -node")
+        self._db.execute("DELETE FROM points")
+        self._db.execute("DELETE FROM nodes")
+        return nodes
+
+    def put(self, node: int, index: int, digest: int, packed: bytes | None) -> None:
+        """Add or replace an entry: a pending one, or with None one that is in the HDF5 file."""
+        row = (node, index, digest - _BIAS, packed is not None, packed)
+        self._db.execute("REPLACE INTO entries VALUES (?, ?, ?, ?, ?)", row)
+
+    def with_hash(self, node: int, digest: int) -> list[int]:
+        query = "SELECT idx FROM entries INDEXED BY by_hash WHERE node = ? AND hash = ?"
+        return sorted([index for (index,) in self._db.execute(query, (node, digest - _BIAS))])
+
+    def indices(self, node: int, first: int, last: int) -> list[int]:
+        query = "SELECT idx FROM entries WHERE node = ? AND idx BETWEEN ? AND ? ORDER BY idx"
+        return [index for (index,) in self._db.execute(query, (node, first, last))]
+
+    def packed(self, node: int, index: int) -> bytes | None:
+        """Return the copy of an entry, or None if it has none; `KeyError` if there is no entry."""
+        query = "SELECT packed FROM entries WHERE node = ? AND idx = ?"
+        row: tuple[bytes | None] | None = self._db.execute(query, (node, index)).fetchone()
+        if row is None:
+            raise KeyError(index)
+        return row[0]
+
+    def pending(self, node: int) -> Iterator[tuple[int, int, bytes]]:
+        """Yield the index, hash and copy of each entry that the HDF5 file lacks, in order."""
+        for index, digest, packed in self._db.execute(
+            "SELECT idx, hash, packed FROM entries INDEXED BY unfolded"
+            " WHERE node = ? AND pending ORDER BY idx",
+            (node,),
+        ):
+            yield index, digest + _BIAS, packed
+
+    def settle(self) -> None:
+        """Note that the HDF5 file now holds every entry."""
+        self._db.execute(
+            "UPDATE entries INDEXED BY unfolded SET pending = 0,"
+            " packed = CASE WHEN length(packed) <= ? THEN packed END WHERE pending",
+            (_KEPT_BYTES,),
+        )
+
+    def shrink(self) -> None:
+        """Commit, and give free pages back to the file system."""
+        # Only a script runs this statement to its end.
+        self._db.executescript("PRAGMA incremental_vacuum; BEGIN")
+
+    def place(self, node: int, points: Iterable[tuple[int, Point]], last: int) -> None:
+        rows = ((node, family, position, i, floats) for i, (family, position, floats) in points)
+        self._db.executemany("INSERT INTO points VALUES (?, ?, ?, ?, ?)", rows)
+        self._db.execute("UPDATE nodes SET placed = ? WHERE id = ?", (last, node))
+
+    def around(self, node: int, point: Point, reach: float) -> Iterator[list[tuple[int, bytes]]]:
+        """Yield batches of the index and floats of the points within reach of a position."""
+        cursor = self._db.execute(
+            "SELECT idx, floats FROM points"
+            " WHERE node = ? AND family = ? AND position BETWEEN ? AND ?",
+            (node, point.family, point.position - reach, point.position + reach),
+        )
+        count = max(1, min(_ROWS_AT_ONCE, (1 << 22) // max(1, len(point.floats))))
+        while rows := cursor.fetchmany(count):
+            yield rows
+
+
+class NewerJournalError(sqlite3.Error):
+    """The journal has a layout that this version does not know."""
+
+
+def explain(error: sqlite3.Error, cache: str, journal: str) -> Exception:
+    """Return the error that a user should see for one of SQLite's."""
+    if isinstance(error, NewerJournalError):
+        return FormatError(
+            f"{cache}: its journal {journal} has version {error}, newer than {_VERSION}; "
+            "upgrade slabio"
+        )
+    code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+    number = {
+        sqlite3.SQLITE_FULL: errno.ENOSPC,
+        sqlite3.SQLITE_IOERR: errno.EIO,
+        sqlite3.SQLITE_BUSY: errno.EAGAIN,
+        sqlite3.SQLITE_READONLY: errno.EACCES,
+        sqlite3.SQLITE_PERM: errno.EACCES,
+        sqlite3.SQLITE_CANTOPEN: errno.EACCES,
+        sqlite3.SQLITE_NOMEM: errno.ENOMEM,
+    }.get(code)
+    if number:
+        return OSError(
+            number,
+            f"{cache}: cannot use its journal {journal} ({error}); check the free space, "
+            "the quota and the permissions there",
+        )
+    return FormatError(
+        f"{cache}: its journal {journal} is damaged ({error}); delete the journal to go on "
+        "with all that was flushed"
+    )
+
+
+def generation(path: str) -> tuple[int, bytes] | None:
+    """Return a value that changes with every commit to a journal."""
+    try:
+        with open(path, "rb", buffering=0) as file:
+            # The header of a SQLite file counts its changes.
+            return os.fstat(file.fileno()).st_ino, file.read(32)
+    except FileNotFoundError:
+        return None

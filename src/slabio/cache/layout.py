@@ -1,0 +1,350 @@
+"""Nodes and entries in an open HDF5 file, in version 2 of GEMSEO's layout."""
+
+import errno
+import itertools
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import h5py
+import numpy as np
+from h5py import h5a, h5d, h5g, h5l, h5o, h5p, h5s, h5t
+
+from slabio.cache import datasets
+from slabio.cache.records import Key, Record, dump_json, hash_of, load_json
+from slabio.cache.values import Value
+from slabio.errors import FormatError
+
+VERSION = 2
+_SEPARATOR = "!d$_$d!"
+_INDEX = re.compile(r"[1-9][0-9]{0,17}")
+_UNSAFE = re.compile(r"[/\0!\ud800-\udfff]|^\.$")
+# Notes are JSON on the group of a part, cut up because an attribute holds under 64 KiB.
+_NOTES = b"slabio.%d"
+_NOTE_BYTES = 60_000
+_ONE = h5s.create_simple((1,))
+_HASH_TEXT = h5t.py_create(np.dtype("S24"))
+
+
+class StaleError(Exception):
+    """Another program has changed the file since it was indexed."""
+
+
+@contextmanager
+def damage_reported(path: str, where: str = "") -> Iterator[None]:
+    """Turn the many errors that HDF5 raises on a bad file into one."""
+    try:
+        yield
+    except (OSError, RuntimeError, LookupError, ValueError, TypeError, AttributeError) as error:
+        # The system's own errors pass, but for those that a wild offset causes.
+        from_system = getattr(error, "errno", None) not in (None, errno.EINVAL, errno.EOVERFLOW)
+        if from_system or isinstance(error, FormatError | TimeoutError):
+            raise
+        if where:
+            raise FormatError(
+                f"{path}: {where} is damaged ({error}); restore the file from a copy, "
+                "or delete that group with h5py"
+            ) from error
+        raise FormatError(
+            f"{path} is damaged or is not HDF5 ({error}); restore it from a copy, "
+            "or use another path"
+        ) from error
+
+
+def node_path(node: object) -> str:
+    """Return the name of a node in its one canonical form."""
+    if not isinstance(node, str):
+        raise TypeError(f"node must be a string, not {node!r}")
+    parts = [part for part in node.split("/") if part not in ("", ".")]
+    if not parts or re.search(r"[\0\ud800-\udfff]", node):
+        raise ValueError(f"{node!r} cannot name a node; give a group's path such as 'wing/aero'")
+    return "/".join(parts)
+
+
+def is_inside_entry(inner: str, outer: str) -> bool:
+    """Tell whether the node `inner` lies where `outer` would put an entry."""
+    below = inner.removeprefix(outer + "/")
+    return below != inner and bool(_INDEX.fullmatch(below.partition("/")[0]))
+
+
+def clash(path: str, inner: str, outer: str) -> ValueError:
+    return ValueError(
+        f"{path}: {outer!r} and {inner!r} cannot both be nodes, because a node numbers its "
+        "entries; choose another name"
+    )
+
+
+def version_of(file: h5py.File) -> int | None:
+    version = file.attrs.get("version")
+    return int(version) if isinstance(version, np.integer) else None
+
+
+def check_version(path: str, file: h5py.File, *, oldest: int | None = VERSION) -> None:
+    """Refuse a newer file, and an older one unless `oldest` is None."""
+    version = version_of(file)
+    if version is not None and version > VERSION:
+        raise FormatError(
+            f"{path} is a cache of version {version}, newer than version {VERSION}, which "
+            "slabio reads; open it with the program that wrote it, or use another path"
+        )
+    if oldest is not None and version != oldest and len(file):
+        found = "has no version attribute" if version is None else f"has version {version}"
+        raise FormatError(
+            f"{path} {found}, so it is no cache of version {VERSION}; if it is an older cache, "
+            "convert it with slabio.Cache.upgrade(path)"
+        )
+
+
+def set_version(file: h5py.File) -> None:
+    if version_of(file) != VERSION:
+        file.attrs["version"] = VERSION
+
+
+def find_nodes(file: h5py.File) -> dict[str, list[int]]:
+    """Return the indices of the entries of every node."""
+    nodes, seen, groups = {}, {file["/"].id}, [("", file["/"].id)]
+    while groups:
+        name, group = groups.pop()
+        indices = []
+        for link in _links(group):
+            if _INDEX.fullmatch(link) and _is_entry(group, link):
+                indices.append(int(link))
+                continue
+            if group.links.get_info(link.encode()).type != h5l.TYPE_HARD:
+                continue
+            child = h5o.open(group, link.encode())
+            if isinstance(child, h5g.GroupID) and child not in seen:
+                seen.add(child)
+                groups.append((f"{name}/{link}".lstrip("/"), child))
+        if indices and name:
+            nodes[name] = sorted(indices)
+    return dict(sorted(nodes.items()))
+
+
+def read_hashes(path: str, file: h5py.File, node: str) -> list[tuple[int, int]]:
+    """Return the index and the hash of each entry of a node."""
+    group = _open_node(path, file, node)
+    with damage_reported(path):
+        indices = [] if group is None else _indices(group)
+    hashes = []
+    for index in indices:
+        try:
+            hashes.append((index, _read_hash(group, index)))
+        except Exception:
+            with damage_reported(path, f"/{node}/{index}"):
+                inner = h5o.open(group, b"%d" % index)
+                if _is_entry(group, str(index)) or not _links(inner):
+                    raise
+            raise clash(path, f"{node}/{index}", node) from None
+    return hashes
+
+
+def read_entry(
+    path: str, file: h5py.File, node: str, index: int, parts: tuple[str, ...] = Record._fields
+) -> Record:
+    """Read some parts of an entry; the others are left empty."""
+    where = f"/{node}/{index}"
+    with damage_reported(path, where):
+        entry = h5g.open(file.id, where.encode())
+        record = Record(
+            *(
+                _read_part(h5g.open(entry, part.encode()), part == "jacobian")
+                if part in parts and entry.links.exists(part.encode())
+                else {}
+                for part in Record._fields
+            )
+        )
+        # GEMSEO writes the hash first, so that is all it leaves when it fails or is killed.
+        if "inputs" in parts and not record.inputs and _read_hash(entry) != hash_of({}):
+            raise ValueError("it has no inputs")
+        return record
+
+
+def require_node(file: h5py.File, node: str) -> Any:
+    """Return the low-level group of a node, creating it if need be."""
+    group = file.id
+    for name in node.split("/"):
+        group, _ = _require_group(group, name.encode())
+    return group
+
+
+def write_entry(node: Any, index: int, digest: int, record: Record) -> None:
+    """Write an entry into a node's group, or add what the entry in it lacks."""
+    entry, created = _require_group(node, b"%d" % index)
+    if created:
+        _write_hash(entry, digest)
+    elif not entry.links.exists(b"hash") or _read_hash(entry) != digest:
+        raise StaleError
+    for part, values in record._asdict().items():
+        if values or part == "inputs":
+            group, created = _require_group(entry, part.encode())
+            _write_part(group, created, values, part == "jacobian")
+
+
+def delete_entries(file: h5py.File, node: str) -> None:
+    """Delete the entries of a node, but not the nodes nested in it."""
+    if node not in file:
+        return
+    group = file[node]
+    for index in _indices(group.id):
+        del group[str(index)]
+    while node and not len(file[node]) and not file[node].attrs:
+        del file[node]
+        node = node.rpartition("/")[0]
+
+
+def rehash(path: str, file: h5py.File, node: str, index: int) -> None:
+    with damage_reported(path, f"/{node}/{index}"):
+        entry = file[f"{node}/{index}"]
+        digest = hash_of(_read_part(entry["inputs"].id, False))
+    if "hash" in entry:
+        del entry["hash"]
+    _write_hash(entry.id, digest)
+
+
+def _open_node(path: str, file: h5py.File, node: str) -> Any:
+    group, outer = file.id, ""
+    for name in node.split("/"):
+        with damage_reported(path):
+            numbered = outer and _INDEX.fullmatch(name)
+            taken = numbered and any(_is_entry(group, str(index)) for index in _indices(group))
+            exists = group.links.exists(name.encode())
+            group = h5o.open(group, name.encode()) if exists else None
+        if taken:
+            raise clash(path, node, outer)
+        if group is None:
+            return None
+        outer = f"{outer}/{name}".lstrip("/")
+        if not isinstance(group, h5g.GroupID):
+            raise ValueError(f"{path}: {outer!r} is not a group; choose another node")
+    return group
+
+
+def _links(group: Any, order: int = h5py.h5.INDEX_NAME) -> list[str]:
+    links: list[bytes] = []
+    group.links.iterate(links.append, idx_type=order)
+    return [link.decode() for link in links]
+
+
+def _indices(group: Any) -> list[int]:
+    return sorted(int(link) for link in _links(group) if _INDEX.fullmatch(link))
+
+
+def _is_entry(group: Any, link: str) -> bool:
+    child = h5o.open(group, link.encode())
+    return isinstance(child, h5g.GroupID) and any(map(child.links.exists, (b"hash", b"inputs")))
+
+
+def _require_group(parent: Any, link: bytes) -> tuple[Any, bool]:
+    if parent.links.exists(link):
+        return h5g.open(parent, link), False
+    return h5g.create(parent, link, lcpl=datasets.utf8_links(), gcpl=_ordered_group()), True
+
+
+@cache
+def _ordered_group() -> Any:
+    # Tracking keeps names in the order given, and selects the group storage whose cost of
+    # adding a link does not grow with the group.
+    properties = h5p.create(h5p.GROUP_CREATE)
+    properties.set_obj_track_times(False)
+    properties.set_link_creation_order(h5p.CRT_ORDER_TRACKED)
+    return properties
+
+
+def _read_hash(group: Any, index: int | None = None) -> int:
+    dataset = h5d.open(group, b"hash" if index is None else b"%d/hash" % index)
+    text = np.zeros(1, "S24")
+    # With the size of the buffer given, HDF5 refuses a dataset of any other size.
+    dataset.read(_ONE, h5s.ALL, text, _HASH_TEXT)
+    if not text[0].isdigit() or int(text[0]) >> 64:
+        raise ValueError(f"its hash is {bytes(text[0])!r}")
+    return int(text[0])
+
+
+def _write_hash(entry: Any, digest: int) -> None:
+    datasets.write_array(entry, b"hash", np.array([b"%d" % digest]))
+
+
+def _read_part(group: Any, paired: bool) -> dict[Any, Value]:
+    notes = _read_notes(group)
+    values = {}
+    for link, dataset in _datasets(group):
+        note = notes.get(link, {})
+        values[_key(link, note, paired)] = datasets.read_value(dataset, note)
+    return values
+
+
+def _write_part(group: Any, created: bool, values: Mapping[Any, Value], paired: bool) -> None:
+    notes = {} if created else _read_notes(group)
+    links = set() if created else {link for link, _ in _datasets(group)}
+    present = {_key(link, notes.get(link, {}), paired) for link in links}
+    taken = {link.partition("/")[0] for link in links}
+    added = {}
+    for key, value in values.items():
+        if key in present:
+            continue
+        link = plain = _SEPARATOR.join(key) if paired else key
+        if _needs_escape(key, plain):
+            names = key if paired else (key,)
+            link = _SEPARATOR.join(_UNSAFE.sub(lambda m: f"%{ord(m[0]):02X}", n) for n in names)
+        while not link or link in taken:
+            link += "_"
+        taken.add(link)
+        note = datasets.write_value(group, link.encode(), value)
+        if link != plain:
+            note["name"] = key
+        if note:
+            added[link] = note
+    if added:
+        _write_notes(group, notes | added)
+
+
+def _needs_escape(key: Key, link: str) -> bool:
+    if isinstance(key, tuple) and tuple(link.split(_SEPARATOR)) != key:
+        return True
+    return _UNSAFE.search(link.replace("!", "_")) is not None
+
+
+def _key(link: str, note: datasets.Note, paired: bool) -> Key:
+    if not paired:
+        return str(note.get("name", link))
+    output, name = note.get("name", link.split(_SEPARATOR, 1))
+    return str(output), str(name)
+
+
+def _datasets(group: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    tracked = group.get_create_plist().get_link_creation_order()
+    for link in _links(group, h5py.h5.INDEX_CRT_ORDER if tracked else h5py.h5.INDEX_NAME):
+        child = h5o.open(group, link.encode())
+        if isinstance(child, h5g.GroupID):
+            # GEMSEO writes a name with a slash as nested groups.
+            yield from _datasets(child, f"{prefix}{link}/")
+        else:
+            yield prefix + link, child
+
+
+def _note_names(group: Any) -> list[bytes]:
+    names = (_NOTES % number for number in itertools.count())
+    return list(itertools.takewhile(lambda name: h5a.exists(group, name), names))
+
+
+def _read_notes(group: Any) -> dict[str, datasets.Note]:
+    text = b""
+    for name in _note_names(group):
+        attribute = h5a.open(group, name)
+        piece = np.zeros(attribute.shape, f"S{min(attribute.get_type().get_size(), _NOTE_BYTES)}")
+        attribute.read(piece)
+        text += piece.item()
+    return load_json(text) if text else {}
+
+
+def _write_notes(group: Any, notes: dict[str, datasets.Note]) -> None:
+    for name in _note_names(group):
+        h5a.delete(group, name)
+    text = dump_json(notes)
+    for number, start in enumerate(range(0, len(text), _NOTE_BYTES)):
+        piece = np.array([text[start : start + _NOTE_BYTES]])
+        stored = h5t.py_create(piece.dtype)
+        h5a.create(group, _NOTES % number, stored, _ONE).write(piece, stored)

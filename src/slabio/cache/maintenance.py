@@ -1,0 +1,55 @@
+"""Operations on a cache file as a whole."""
+
+import os
+
+import h5py
+
+from slabio.cache import layout
+from slabio.cache.files import Files
+from slabio.cache.storage import Storage
+from slabio.errors import FormatError
+
+
+def describe(path: str | os.PathLike[str]) -> dict[str, int] | None:
+    """Return the number of entries by node, or None if the HDF5 file is no cache of version 2.
+
+    Entries that wait in the journal are counted. Nothing on disk is changed or created.
+    """
+    files = Files(path)
+    if not h5py.is_hdf5(files.path):
+        os.stat(files.path)
+        return None
+    with files.lock(exclusive=False, writer=False):
+        files.recover(writer=False)
+        with files.read() as file, layout.damage_reported(files.path):
+            if layout.version_of(file) != layout.VERSION:
+                return None
+            empty = not len(file)
+    counts = Storage(path, readonly=True).counts()
+    # Other programs call an attribute "version" too.
+    return counts if counts or empty else None
+
+
+def upgrade(path: str | os.PathLike[str]) -> None:
+    files = Files(path)
+    # The edit has a lock of its own, and no cache can be open on a file of an older version.
+    with files.lock(exclusive=False, writer=False):
+        files.recover(writer=True)
+        with files.read() as file:
+            if not _entries_to_upgrade(files.path, file):
+                return
+    with files.lock(exclusive=False, writer=False), files.edit() as file:
+        for node, index in _entries_to_upgrade(files.path, file):
+            layout.rehash(files.path, file, node, index)
+        layout.set_version(file)
+
+
+def _entries_to_upgrade(path: str, file: h5py.File) -> list[tuple[str, int]]:
+    with layout.damage_reported(path):
+        layout.check_version(path, file, oldest=None)
+        if layout.version_of(file) == layout.VERSION or not len(file):
+            return []
+        nodes = layout.find_nodes(file)
+    if not nodes:
+        raise FormatError(f"{path} holds no cache entries, so there is nothing to upgrade")
+    return [(node, index) for node, indices in nodes.items() for index in indices]

@@ -1,0 +1,85 @@
+"""One node as it stands while the lock is held: the journal laid over the HDF5 file."""
+
+import math
+import sqlite3
+from collections.abc import Mapping
+
+from slabio.cache import layout, matching
+from slabio.cache.files import LazyFile
+from slabio.cache.index import Index, NodeState
+from slabio.cache.records import Record, pack, unpack
+from slabio.cache.values import Value
+
+
+class Node:
+    """Reads and journals the entries of a node, inside one transaction of the index."""
+
+    def __init__(
+        self, path: str, name: str, index: Index, state: NodeState, file: LazyFile
+    ) -> None:
+        self.name, self.index = name, index
+        self.id, self.last, self._gaps, self._placed = state
+        self._path, self.file = path, file
+
+    def __len__(self) -> int:
+        return self.last - self._gaps
+
+    def indices(self, first: int = 1, last: int | None = None) -> list[int]:
+        return self.index.indices(self.id, first, self.last if last is None else last)
+
+    def read(self, index: int, parts: tuple[str, ...] = Record._fields) -> Record:
+        """Return an entry with at least these parts, or raise `KeyError`."""
+        packed = self.index.packed(self.id, index)
+        if packed is None:
+            return layout.read_entry(self._path, self.file(), self.name, index, parts)
+        return unpack_row(packed)
+
+    def find(
+        self, inputs: Mapping[str, Value], digest: int, parts: tuple[str, ...] = Record._fields
+    ) -> tuple[int, Record] | None:
+        """Return the entry with exactly these inputs."""
+        for index in self.index.with_hash(self.id, digest):
+            record = self.read(index, parts)
+            if matching.identical(record.inputs, inputs):
+                return index, record
+        return None
+
+    def nearest(self, inputs: Mapping[str, Value], tolerance: float) -> int | None:
+        """Return the index of the best match within a tolerance. Needs `place` first."""
+        point = matching.point_of(inputs)
+        batches = self.index.around(self.id, point, matching.reach(tolerance))
+        matches = (matching.nearest(point, rows, tolerance) for rows in batches)
+        distance, index = min(matches, default=(math.inf, 0))
+        return index if distance < math.inf else None
+
+    def place(self) -> None:
+        """Give a point to each entry that has none yet."""
+        if self._placed < self.last:
+            points = (
+                (index, matching.point_of(self.read(index, ("inputs",)).inputs))
+                for index in self.indices(self._placed + 1)
+            )
+            self.index.place(self.id, points, self.last)
+            self._placed = self.last
+
+    def plan(self, record: Record, digest: int) -> tuple[int, Record | None]:
+        """Return the index for a record, and the whole entry to put there if any of it is new."""
+        if found := self.find(record.inputs, digest):
+            return found[0], found[1].completed(record)
+        if not self.last:
+            for other in self.index.occupied_nodes():
+                for inner, outer in (self.name, other), (other, self.name):
+                    if layout.is_inside_entry(inner, outer):
+                        raise layout.clash(self._path, inner, outer)
+        return self.last + 1, record
+
+    def journal(self, index: int, digest: int, record: Record) -> None:
+        self.index.put(self.id, index, digest, pack(record))
+        self.last = max(self.last, index)
+
+
+def unpack_row(packed: bytes) -> Record:
+    try:
+        return unpack(packed)
+    except (ValueError, TypeError, AttributeError) as error:
+        raise sqlite3.DatabaseError(error) from error

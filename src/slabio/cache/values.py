@@ -1,0 +1,209 @@
+"""Users' values, frozen into plain bytes and thawed as they were given."""
+
+import sys
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from slabio.errors import require
+
+ARRAY = "array"
+CSR = "csr_array"
+SPARSE_FORMS = frozenset(
+    f"{scheme}_{family}"
+    for scheme in ("bsr", "coo", "csc", "csr", "dia", "dok", "lil")
+    for family in ("array", "matrix")
+)
+# NumPy pads text with NULs, so it cannot itself remember that a string ended with some.
+_NUL_ENDED = "nul-ended"
+SCALAR_FORMS = frozenset({"python", "numpy", "0-d", _NUL_ENDED})
+DENSE_FORMS = SCALAR_FORMS | {ARRAY, "list", "tuple", "stringdtype"}
+KINDS = "biufcSU"
+
+_HDF5_MAX_DIMENSIONS = 32
+_PLAIN = {dtype: dtype.str for dtype in map(np.dtype, "?bhilqBHILQefdFD")}
+
+
+class Value(NamedTuple):
+    """An immutable array, and the kind of object that it came as.
+
+    A scalar has the shape ``(1,)``. The data of a sparse matrix are its CSR row pointers and
+    column indices, as little-endian int64, followed by its non-zeros.
+    """
+
+    dtype: str
+    shape: tuple[int, ...]
+    form: str
+    data: bytes
+
+    def array(self) -> NDArray[Any]:
+        """Return a read-only view of a dense value."""
+        return np.frombuffer(self.data, self.dtype).reshape(self.shape)
+
+    def csr(self) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
+        """Return the non-zeros, column indices and row pointers of a sparse value."""
+        indptr = np.frombuffer(self.data, "<i8", self.shape[0] + 1)
+        count = int(indptr[-1])
+        indices = np.frombuffer(self.data, "<i8", count, indptr.nbytes)
+        nonzeros = np.frombuffer(self.data, self.dtype, count, indptr.nbytes + indices.nbytes)
+        narrow = np.int32 if max(count, *self.shape) < 2**31 else np.int64
+        return nonzeros, indices.astype(narrow), indptr.astype(narrow)
+
+    def dense(self) -> NDArray[Any]:
+        """Return any value as an array."""
+        if self.form not in SPARSE_FORMS:
+            return self.array()
+        nonzeros, columns, indptr = self.csr()
+        result = np.zeros(self.shape, self.dtype)
+        np.add.at(result, (np.repeat(np.arange(self.shape[0]), np.diff(indptr)), columns), nonzeros)
+        return result
+
+    def identity(self) -> tuple[str, tuple[int, ...], bool, bytes]:
+        """Return what two inputs must share to be the same: ``1.5`` is ``array([1.5])``."""
+        return self.dtype, self.shape, self.form == _NUL_ENDED, self.data
+
+
+def freeze(given: object) -> Value:
+    """Copy a user's value, or raise `TypeError` or `ValueError` if it would not come back."""
+    if type(given) is np.ndarray:
+        code = _PLAIN.get(given.dtype)
+        if code and 0 < given.ndim <= _HDF5_MAX_DIMENSIONS:
+            return Value(code, given.shape, ARRAY, given.tobytes())
+    if type(given) in (np.ndarray, np.matrix, np.memmap):
+        return _freeze_array(np.asarray(given))
+    if isinstance(given, np.generic) and not isinstance(given, str | bytes):
+        return from_array(np.asarray(given), "numpy")
+    if isinstance(given, str | bytes):
+        return _freeze_string(given)
+    if isinstance(given, int) and not -(2**63) <= given < 2**64:
+        raise ValueError("the integer does not fit in 64 bits; store it as text")
+    if isinstance(given, int | float | complex):
+        return from_array(np.asarray(given), "python")
+    if isinstance(given, list | tuple):
+        return _freeze_sequence(given)
+    sparse = sys.modules.get("scipy.sparse")
+    if sparse is not None and sparse.issparse(given):
+        return _freeze_sparse(given)
+    raise TypeError(
+        f"a {type(given).__name__} cannot be stored; give a number, a string, or a plain "
+        "NumPy array of either"
+    )
+
+
+def thaw(value: Value) -> Any:
+    """Return a new object like the one that was frozen."""
+    form = value.form
+    if form == ARRAY:
+        return value.array().copy()
+    if form in SPARSE_FORMS:
+        sparse = require("scipy.sparse", "sparse")
+        nonzeros, indices, indptr = value.csr()
+        matrix = sparse.csr_array((nonzeros.copy(), indices, indptr), shape=value.shape)
+        return matrix if form == CSR else getattr(sparse, form)(matrix)
+    array = value.array()
+    match form:
+        case "python":
+            return array.item()
+        case "numpy":
+            return array[0]
+        case "0-d":
+            return array.reshape(()).copy()
+        case "list":
+            return array.tolist()
+        case "tuple":
+            return _tuples(array.tolist())
+        case "stringdtype":
+            return array.astype(np.dtypes.StringDType())
+    if array.dtype.kind == "S":
+        return value.data
+    return array.item().ljust(array.itemsize // 4, "\0")
+
+
+def from_array(array: NDArray[Any], form: str) -> Value:
+    """Freeze an array, having checked that HDF5 can hold it."""
+    dtype = array.dtype
+    if dtype.kind not in KINDS:
+        raise TypeError(
+            f"an array of type {dtype} cannot be stored; convert it to numbers or strings"
+        )
+    if array.ndim > _HDF5_MAX_DIMENSIONS:
+        raise ValueError(f"HDF5 holds at most {_HDF5_MAX_DIMENSIONS} dimensions, not {array.ndim}")
+    data = array.tobytes()
+    if dtype.kind == "U":
+        if np.frombuffer(data, dtype.str[0] + "u4").max(initial=0) > sys.maxunicode:
+            raise ValueError("the text array holds numbers that are not Unicode characters")
+    elif dtype.char in "gG" and np.finfo(dtype).nmant == 63 and dtype.isnative:
+        # An x87 long double fills 10 bytes; the rest is arbitrary and would upset the hash.
+        cells = np.frombuffer(data, np.uint8).reshape(-1, np.dtype("g").itemsize).copy()
+        cells[:, 10:] = 0
+        data = cells.tobytes()
+    return Value(dtype.str, array.shape or (1,), form, data)
+
+
+def from_csr(
+    nonzeros: NDArray[Any],
+    indices: NDArray[Any],
+    indptr: NDArray[Any],
+    shape: tuple[int, ...],
+    form: str,
+) -> Value:
+    """Freeze a CSR matrix. SciPy trusts the indices, so they are checked here."""
+    if not (
+        len(shape) == 2
+        and min(shape) >= 0
+        and nonzeros.dtype.kind not in "SU"
+        and indptr.shape == (shape[0] + 1,)
+        and nonzeros.shape == indices.shape == (indptr[-1],)
+        and indptr[0] == 0
+        and (indptr[1:] >= indptr[:-1]).all()
+        and ((indices >= 0) & (indices < shape[1])).all()
+    ):
+        raise ValueError("the indices of the sparse matrix do not fit its shape")
+    dense = from_array(nonzeros, form)
+    pattern = indptr.astype("<i8").tobytes() + indices.astype("<i8").tobytes()
+    return Value(dense.dtype, shape, form, pattern + dense.data)
+
+
+def _freeze_array(array: NDArray[Any]) -> Value:
+    if array.dtype.kind == "T" and array.ndim:
+        return _freeze_sequence(array.tolist())._replace(form="stringdtype")
+    return from_array(array, ARRAY if array.ndim else "0-d")
+
+
+def _freeze_string(given: str | bytes) -> Value:
+    # Slicing strips a subclass, such as an enumeration, whose str() is not its text.
+    plain = given[:]
+    nul_ended = plain[-1:] in ("\0" if isinstance(plain, str) else b"\0",)
+    form = _NUL_ENDED if nul_ended else "numpy" if isinstance(given, np.generic) else "python"
+    return from_array(np.asarray(plain), form)
+
+
+def _freeze_sequence(given: list[Any] | tuple[Any, ...]) -> Value:
+    try:
+        array = np.asarray(given)
+    except ValueError:
+        raise ValueError("the sequence is ragged; store its parts under separate names") from None
+    value = from_array(array, "list" if isinstance(given, list) else "tuple")
+    # NumPy turns [1, "a"] into text, and rounds a large integer that stands beside a float.
+    items = np.asarray(given, dtype=object).ravel().tolist()
+    if any(a != b and a == a for a, b in zip(items, array.ravel().tolist(), strict=True)):
+        raise ValueError(
+            f"the items of the sequence would change as an array of {array.dtype}; "
+            "store them under separate names"
+        )
+    return value
+
+
+def _freeze_sparse(given: Any) -> Value:
+    if given.ndim != 2:
+        raise ValueError("a sparse array must have two dimensions; store it dense")
+    csr = given.tocsr()
+    form = type(given).__name__
+    shape = (int(csr.shape[0]), int(csr.shape[1]))
+    nonzeros, indices = csr.data[: csr.nnz], csr.indices[: csr.nnz]
+    return from_csr(nonzeros, indices, csr.indptr, shape, form if form in SPARSE_FORMS else CSR)
+
+
+def _tuples(item: Any) -> Any:
+    return tuple(map(_tuples, item)) if isinstance(item, list) else item

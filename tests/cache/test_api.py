@@ -1,0 +1,349 @@
+"""The interface, in one process."""
+
+import copy
+import os
+import pickle
+import shutil
+import tracemalloc
+
+import h5py
+import numpy as np
+import pytest
+
+from slabio.cache import Cache
+from slabio.cache.maintenance import describe
+from tests.cache.support import alone, fill, folder_of, snapshot, xs
+
+
+def test_entries_are_counted_listed_and_indexed(path):
+    with Cache(path) as cache:
+        assert (len(cache), list(cache), cache.lookup({"x": 0.0})) == (0, [], None)
+        fill(cache, range(70))
+        cache.flush()
+        fill(cache, range(60, 140))
+        assert len(cache) == 140
+        assert [entry.index for entry in cache] == list(range(1, 141))
+        assert cache.entry(np.int64(12)).outputs == {"y": 22.0}
+        for index in 0, -1, 141, 2**70:
+            with pytest.raises(IndexError, match="it has 140, counted from 1"):
+                cache.entry(index)
+    with Cache(alone(path)) as cache:
+        assert xs(cache) == list(range(140))
+
+
+def test_the_file_has_the_stated_layout(path):
+    with Cache(path, "wing/aero") as cache:
+        inputs = {"x": np.array([1.0, 2.0]), "y": 3.0}
+        cache.store(inputs, {"s": "ok"}, {"s": {"x": np.eye(2)}})
+    with h5py.File(path) as file:
+        assert dict(file.attrs) == {"version": 2}
+        entry = file["wing/aero/1"]
+        assert set(entry) == {"hash", "inputs", "outputs", "jacobian"}
+        assert entry["hash"][:].tolist() == [b"13252388834746642440"]
+        assert entry["inputs/y"][:].tolist() == [3.0]
+        assert (entry["outputs/s"].dtype, entry["outputs/s"][:].tolist()) == ("S2", [b"ok"])
+        assert list(entry["jacobian"]) == ["s!d$_$d!x"]
+
+
+@pytest.mark.parametrize("flush", [False, True])
+def test_a_later_store_adds_and_never_replaces(path, flush):
+    with Cache(path) as cache:
+        for parts in (
+            {},
+            {"jacobian": {"y": {"x": 1.0}}},
+            {"outputs": {"y": 2.0}},
+            {"outputs": {"y": -1.0, "z": "3"}, "jacobian": {"y": {"x": -1.0, "w": 4}}},
+        ):
+            assert cache.store({"x": 1.0}, **parts) == 1
+            if flush:
+                cache.flush()
+    for name in path, alone(path):
+        (entry,) = Cache(name)
+        assert (entry.outputs, entry.jacobian) == ({"y": 2.0, "z": "3"}, {"y": {"x": 1.0, "w": 4}})
+
+
+def test_clear_takes_one_node_only(path):
+    caches = {node: Cache(path, node) for node in ("wing", "wing/aero", "tail/é")}
+    for cache in caches.values():
+        fill(cache, [1, 2])
+        cache.flush()
+    for cache in caches.values():
+        fill(cache, [3])
+    other = Cache(path, "/wing/", tolerance=0.1)
+    assert {"x": 1.01} in other
+    caches["wing"].clear()
+    assert len(other) == 0
+    assert {"x": 1.01} not in other
+    assert other.store({"x": 9.0}) == 1
+    caches["tail/é"].clear()
+    caches["tail/é"].clear()
+    other.close()
+    assert describe(alone(path)) == {"wing": 1, "wing/aero": 3}
+
+
+def test_storing_while_iterating_ends_and_clearing_is_noticed(path):
+    with Cache(path) as cache:
+        fill(cache, range(100))
+        for entry in cache:
+            cache.store({"x": entry.inputs["x"] + 100})
+        assert len(cache) == 200
+        with pytest.raises(RuntimeError, match="cleared"):
+            for _ in cache:
+                cache.clear()
+
+
+def test_update_merges(path):
+    with Cache(path, "a") as a, Cache(path, "b") as b:
+        fill(a, [1, 2])
+        fill(b, [2, 3])
+        b.store({"x": 2.0}, jacobian={"y": {"x": 2.0}})
+        a.update(b)
+        a.update(a)
+        assert xs(a) == [1, 2, 3]
+        assert a.entry(2).jacobian == {"y": {"x": 2.0}}
+        with pytest.raises(TypeError, match="takes a Cache"):
+            a.update({"x": 1})
+
+
+def test_memoize_binds_arguments_by_name(path):
+    calls = []
+    cache = Cache(path)
+
+    @cache.memoize
+    def aero(x, /, mach=0.8, **options):
+        """Lift."""
+        calls.append(mach)
+        x *= mach
+        return {"lift": x, "options": len(options)}
+
+    assert aero(np.ones(1)) == aero(np.ones(1), 0.8) == aero(np.ones(1), mach=0.8)
+    assert aero(np.ones(1), 0.5, flap="up") == {"lift": [0.5], "options": 1}
+    assert {"x": np.ones(1), "mach": 0.5, "flap": "up"} in cache
+    cache.store({"x": np.ones(1), "mach": 0.1}, jacobian={"lift": {"x": 0.1}})
+    assert aero(np.ones(1), 0.1) == aero(np.ones(1), 0.1) == {"lift": [0.1], "options": 0}
+    assert (calls, len(cache), aero.__doc__) == ([0.8, 0.5, 0.1], 3, "Lift.")
+    with pytest.raises(TypeError, match="two inputs named 'x'"):
+        aero(1.0, x=2.0)
+
+
+def test_memoize_may_recurse_and_stores_no_failure(path):
+    cache = Cache(path)
+
+    @cache.memoize
+    def fibonacci(n):
+        return {"f": n if n < 2 else fibonacci(n - 1)["f"] + fibonacci(n - 2)["f"]}
+
+    assert fibonacci(60) == {"f": 1548008755920}
+    with pytest.raises(ZeroDivisionError):
+        cache.memoize(lambda x: {"y": 1 / x})(0)
+    with pytest.raises(TypeError, match="must return a dict"):
+        cache.memoize(lambda x: x)(0)
+    with pytest.raises(TypeError, match=r"takes \*args"):
+        cache.memoize(lambda *args: {})
+    assert len(cache) == 61
+
+
+def test_a_pickle_is_another_handle_on_the_file(path, monkeypatch):
+    monkeypatch.chdir(path.parent)
+    with Cache(path.name, "a/b", 0.5) as cache:
+        monkeypatch.chdir("/")
+        for number, twin in enumerate([pickle.loads(pickle.dumps(cache)), copy.deepcopy(cache)]):
+            assert (twin.path, twin.node, twin.tolerance) == (str(path), "a/b", 0.5)
+            fill(twin, [number])
+            twin.close()
+        assert xs(cache) == [0, 1]
+
+
+def test_a_closed_cache_says_so(path):
+    with Cache(path) as cache:
+        pass
+    cache.close()
+    for call in cache.flush, cache.clear, cache.__len__, lambda: cache.store({"x": 1}):
+        with pytest.raises(ValueError, match="closed"):
+            call()
+
+
+@pytest.mark.parametrize(
+    ("options", "error"),
+    [
+        ({"tolerance": -1}, ValueError),
+        ({"tolerance": float("nan")}, ValueError),
+        ({"tolerance": "0.1"}, TypeError),
+        ({"node": "/"}, ValueError),
+        ({"node": "a\0b"}, ValueError),
+        ({"node": 1}, TypeError),
+        ({"readonly": True}, FileNotFoundError),
+    ],
+)
+def test_bad_arguments_create_nothing(path, options, error):
+    with pytest.raises(error):
+        Cache(path, **options)
+    assert not os.listdir(path.parent)
+
+
+def test_bad_paths(tmp_path):
+    with pytest.raises(FileNotFoundError, match=r"nowhere/c\.h5"):
+        Cache(tmp_path / "nowhere" / "c.h5")
+    with pytest.raises(IsADirectoryError):
+        Cache(tmp_path)
+
+
+@pytest.mark.parametrize("flush", [False, True])
+@pytest.mark.parametrize("nodes", [("run", "run/2"), ("run/2", "run"), ("run", "run/1/inputs")])
+def test_a_node_cannot_lie_among_the_entries_of_another(path, nodes, flush):
+    first = Cache(path, nodes[0])
+    fill(first, [1])
+    if flush:
+        first.close()
+        path = alone(path)
+    with pytest.raises(ValueError, match="cannot both be nodes"):
+        fill(Cache(path, nodes[1]), [2])
+    with Cache(path, nodes[0]) as cache:
+        assert xs(cache) == [1]
+
+
+def test_links_and_odd_paths_lead_to_one_cache(tmp_path):
+    path = tmp_path / "é [1] 100%?#.h5"
+    (tmp_path / "link.h5").symlink_to(path)
+    first, second = Cache(tmp_path / "link.h5"), Cache(path, durable=True)
+    fill(first, [1])
+    fill(second, [1, 2])
+    assert xs(first) == [1, 2]
+    first.close()
+    assert (tmp_path / "link.h5").is_symlink()
+
+
+@pytest.mark.parametrize(("mode", "folder_mode"), [(0o600, 0o700), (0o660, 0o770)])
+def test_the_journal_is_as_private_or_shared_as_the_file(path, mode, folder_mode):
+    Cache(path).close()
+    copy = alone(path)
+    copy.chmod(mode)
+    with Cache(copy) as cache:
+        fill(cache, [1])
+    assert folder_of(copy).stat().st_mode & 0o777 == folder_mode
+    assert {item.stat().st_mode & 0o777 for item in [copy, *folder_of(copy).iterdir()]} == {mode}
+
+
+def test_a_deleted_file_starts_afresh(path):
+    fill(Cache(path), [1])
+    path.unlink()
+    with pytest.warns(RuntimeWarning, match="dropped"), Cache(path) as cache:
+        assert len(cache) == 0
+
+
+def test_the_hidden_folder_may_go_after_a_flush(path):
+    with Cache(path) as cache:
+        fill(cache, [1])
+        cache.flush()
+        shutil.rmtree(folder_of(path))
+        fill(Cache(path), [2])
+        fill(cache, [1, 2, 3])
+        assert xs(cache) == [1, 2, 3]
+
+
+@pytest.mark.parametrize("journal", [False, True])
+@pytest.mark.parametrize("how", ["asked", "file", "folder"])
+def test_a_read_only_cache_is_looked_up_and_left_alone(path, how, journal):
+    with Cache(path) as cache:
+        fill(cache, [1, 2])
+    if journal:
+        fill(Cache(path), [3])
+    else:
+        shutil.rmtree(folder_of(path))
+    locked = {"asked": [], "file": [path], "folder": [path.parent, *path.parent.glob(".*")]}[how]
+    for item in locked:
+        item.chmod(0o555)
+    before = snapshot(path.parent)
+    with Cache(path, tolerance=0.01, readonly=how == "asked") as cache:
+        assert xs(cache) == [1, 2, 3][: 2 + journal]
+        assert cache.lookup({"x": 2.001}).outputs == {"y": 4.0}
+        assert cache.memoize(lambda x: {"y": -x})(7.0) == {"y": -7.0}
+        for call in cache.clear, lambda: cache.store({"x": 1}):
+            with pytest.raises(PermissionError, match="read-only"):
+                call()
+    assert snapshot(path.parent) == before
+    for item in locked:
+        item.chmod(0o755)
+
+
+def test_a_read_only_cache_follows_a_writer(path):
+    with Cache(path) as writer:
+        reader = Cache(path, tolerance=0.01, readonly=True)
+        for number in range(1, 5):
+            fill(writer, [number])
+            if number % 2:
+                writer.flush()
+            assert reader.lookup({"x": number + 0.001}).index == len(reader) == number
+
+
+def test_outputs_are_not_held_in_memory_nor_kept_twice(path):
+    field = np.ones(1 << 17)
+    tracemalloc.start()
+    try:
+        with Cache(path) as cache:
+            for number in range(40):
+                cache.store({"x": number}, {"field": field})
+            assert sum(entry.outputs["field"][0] for entry in cache) == 40
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 16 * field.nbytes
+    assert sum(item.stat().st_size for item in folder_of(path).iterdir()) < field.nbytes
+
+
+def bytes_moved():
+    with open("/proc/self/io") as file:
+        counters = dict(line.split(": ") for line in file)
+    return int(counters["rchar"]) + int(counters["wchar"])
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/io"), reason="needs Linux's I/O counters")
+def test_the_io_of_an_entry_does_not_grow_with_the_cache(path):
+    costs, count = [], 0
+    for size in 500, 50_000 if os.environ.get("SLABIO_SOAK") else 4000:
+        with Cache(path, tolerance=1e-9) as cache:
+            fill(cache, range(count, size))
+            assert {"x": -1.0} not in cache
+        before, count = bytes_moved(), size + 10
+        for number in range(size, count):
+            with Cache(path, tolerance=1e-9) as cache:
+                assert {"x": float(number)} not in cache
+                fill(cache, [number])
+        costs.append(bytes_moved() - before)
+    assert costs[1] < 1.6 * costs[0]
+
+
+def test_no_descriptor_stays_open(path):
+    before = len(os.listdir("/dev/fd"))
+    for number in range(10):
+        with Cache(path) as cache:
+            fill(cache, [number])
+        assert len(Cache(path, readonly=True)) == number + 1
+    assert len(os.listdir("/dev/fd")) <= before
+
+
+def test_describe_counts_every_node_and_changes_nothing(path):
+    Cache(path).close()
+    assert describe(path) == {}
+    with Cache(path, "wing/aero") as cache:
+        fill(cache, [1, 2])
+    fill(Cache(path, "wing/aero"), [2, 3])
+    fill(Cache(path, "tail"), [1])
+    copied = alone(path)
+    before = snapshot(path.parent)
+    assert describe(path) == {"tail": 1, "wing/aero": 3}
+    assert describe(copied) == {"wing/aero": 2}
+    assert snapshot(path.parent) == before
+
+
+@pytest.mark.parametrize("version", [None, 2, "2", [2, 0]])
+def test_describe_knows_other_files(path, version):
+    with h5py.File(path, "w") as file:
+        file["steps/1/pressure"] = [1.0]
+        file["steps/loop"] = file["steps"]
+        file["dangling"] = h5py.SoftLink("/nowhere")
+        if version:
+            file.attrs["version"] = version
+    assert describe(path) is None
+    path.write_text("a,b\n")
+    assert describe(path) is None

@@ -1,0 +1,105 @@
+"""Threads, processes and other programs on one file."""
+
+import errno
+import fcntl
+import os
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import h5py
+import pytest
+
+from slabio.cache import Cache, layout
+from slabio.cache.files import Files
+from tests.cache.support import alone, fill, xs
+from tests.cache.workers import COUNT, WORKERS
+
+
+def check_workers(path):
+    entries = {entry.inputs["x"]: entry for entry in Cache(alone(path))}
+    assert sorted(e.index for e in entries.values()) == list(range(1, COUNT * (WORKERS + 1) + 1))
+    for x, entry in entries.items():
+        authors = range(WORKERS) if x < 1000 else [int(x) // 1000 - 1]
+        assert set(entry.outputs) == {"y", *(f"by{worker}" for worker in authors)}
+        assert entry.outputs["y"].tolist() == [x] * 3
+
+
+@pytest.mark.parametrize("how", ["threads", "fork", "spawn"])
+def test_workers_lose_and_double_nothing(program, path, how):
+    program("workers", how, path)
+    check_workers(path)
+
+
+def test_unrelated_jobs_create_and_share_a_file(program, path):
+    with ThreadPoolExecutor(WORKERS) as pool:
+        list(pool.map(lambda worker: program("workers", worker, path), range(WORKERS)))
+    check_workers(path)
+
+
+def test_a_viewer_delays_the_flush_but_not_the_work(path, monkeypatch):
+    monkeypatch.setenv("SLABIO_LOCK_TIMEOUT", "0.05")
+    cache = Cache(path)
+    with h5py.File(path):
+        fill(cache, [1, 2])
+        with pytest.raises(BlockingIOError, match="holds it open"):
+            cache.close()
+    Cache(path).close()
+    assert xs(Cache(alone(path))) == [1, 2]
+
+
+def test_a_program_that_keeps_writing_is_named(path, monkeypatch):
+    monkeypatch.setenv("SLABIO_LOCK_TIMEOUT", "0.05")
+    Cache(path).close()
+    copy = alone(path)
+    with open(copy) as held:
+        fcntl.flock(held, fcntl.LOCK_EX)
+        with pytest.raises(BlockingIOError, match="open for writing"):
+            Cache(copy)
+
+
+@pytest.mark.parametrize("stamps", ["exact", "blind"])
+def test_a_program_that_writes_just_before_a_flush_loses_nothing(path, monkeypatch, stamps):
+    with Cache(path.with_name("other.h5")) as other:
+        fill(other, [7])
+    edit = Files.edit
+
+    @contextmanager
+    def overtaken(files):
+        monkeypatch.setattr(Files, "edit", edit)
+        with h5py.File(other.path) as source, h5py.File(path, "r+") as file:
+            source.copy("node", file)
+        with edit(files) as file:
+            yield file
+
+    monkeypatch.setattr(Files, "edit", overtaken)
+    if stamps == "blind":
+        monkeypatch.setattr(Files, "stamp", lambda files: "unchanged")
+    with Cache(path) as cache:
+        fill(cache, [1, 2])
+    assert xs(Cache(alone(path))) == [7, 1, 2]
+
+
+def test_a_call_from_within_a_call_is_refused_and_undone(path, monkeypatch):
+    cache = Cache(path)
+    fill(cache, [1])
+    with monkeypatch.context() as patch:
+        patch.setattr(layout, "write_entry", lambda *args: len(cache))
+        with pytest.raises(OSError, match="signal handler"):
+            cache.flush()
+    cache.close()
+    assert xs(Cache(alone(path))) == [1]
+
+
+@pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK])
+def test_a_file_system_without_locks_is_named_with_the_remedy(path, monkeypatch, number):
+    def refuse(*args):
+        raise OSError(number, os.strerror(number))
+
+    monkeypatch.setattr(fcntl, "flock", refuse)
+    with pytest.raises(OSError, match=r"has no locks.*locking=False"):
+        Cache(path)
+    with Cache(path, locking=False) as cache:
+        fill(cache, [1])
+    with pytest.raises(OSError, match="has no locks"):
+        Cache(path)
+    assert xs(Cache(path, readonly=True)) == [1]

@@ -1,0 +1,146 @@
+"""The reader's options, and the description of a file that they and the guesses add up to."""
+
+import codecs
+import operator
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from slabio.formats.csv.cells import ALIGNED
+from slabio.formats.csv.notation import MISSING, is_number
+from slabio.geometry.index import Index
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """What the caller has settled; None is left to be guessed."""
+
+    sep: str | None = None
+    decimal: str | None = None
+    encoding: str | None = None
+    header_lines: int | None = None
+    columns: tuple[int | str, ...] | None = None
+    missing: frozenset[str] = MISSING
+    transform: Callable[[Any], Any] | None = None
+
+    @classmethod
+    def check(
+        cls,
+        sep: str | None = None,
+        decimal: str | None = None,
+        encoding: str | None = None,
+        header_lines: int | None = None,
+        columns: Iterable[int | str] | int | str | None = None,
+        missing: Iterable[str] | str = (),
+        transform: Callable[[Any], Any] | None = None,
+    ) -> "ReadOptions":
+        """Validate the caller's options and bring them into one form."""
+        if transform is not None and not callable(transform):
+            raise TypeError(f"transform must be a function of a polars table, not {transform!r}")
+        if (
+            header_lines is not None
+            and (header_lines := check_integer(header_lines, "header_lines")) < 0
+        ):
+            raise ValueError(f"header_lines must not be negative, but is {header_lines}")
+        return cls(
+            None if sep is None else check_separator(sep),
+            None if decimal is None else check_decimal(decimal),
+            None if encoding is None else check_encoding(encoding),
+            header_lines,
+            None if columns is None else _check_columns(columns),
+            MISSING | _check_missing(missing),
+            transform,
+        )
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """Where a file's table starts and how its rows are built."""
+
+    sep: str
+    start: int
+    """The offset of the first row of data."""
+    first_line: int
+    """The line number of that row, from 1."""
+    width: int
+    """The cells in a row, not counting empty ones after a trailing separator."""
+    labels: tuple[str, ...] | None
+    used: tuple[int, ...] | None = None
+    """The columns to read, in order; None for all."""
+
+    @property
+    def columns(self) -> Index:
+        """The columns to read."""
+        return range(self.width) if self.used is None else np.array(self.used)
+
+    def label(self, column: int) -> str:
+        """Name a column in a message."""
+        name = self.labels[column] if self.labels and column < self.width else ""
+        return f"column {column + 1}" + (f" ({name[:40]!r})" if name else "")
+
+
+def check_separator(sep: str) -> str:
+    """Return the separator as one character."""
+    if sep in (r"\s+", "whitespace"):
+        return ALIGNED
+    if sep == r"\t":
+        return "\t"
+    if isinstance(sep, str) and len(sep.strip(" ")) == 1:
+        sep = sep.strip(" ")
+    if not isinstance(sep, str) or len(sep) != 1 or sep not in "\t !$%&*,/:;<=>@\\^_`|~":
+        raise ValueError(
+            f'sep must be one punctuation mark that no number contains, such as "," or "\\t", '
+            f'or " " for aligned columns, not {sep!r}'
+        )
+    return sep
+
+
+def check_decimal(decimal: str) -> str:
+    """Return the decimal mark."""
+    if decimal not in (".", ","):
+        raise ValueError(f'decimal must be "." or ",", not {decimal!r}')
+    return decimal
+
+
+def check_encoding(encoding: str) -> str:
+    """Return the standard name of an encoding in which digits and line ends can be found."""
+    probe = '\n\r\t "#+,-.0;e|'
+    try:
+        name = codecs.lookup(encoding).name
+        encoded = probe.encode(name)
+    except LookupError:
+        raise ValueError(f"unknown text encoding {encoding!r}") from None
+    if not name.startswith(("utf-16", "utf-32")) and (
+        not encoded.endswith(probe.encode()) or name.startswith(("iso2022", "hz"))
+    ):
+        raise ValueError(f"encoding {encoding!r} is not supported; convert the file to UTF-8")
+    return name
+
+
+def check_integer(value: Any, option: str) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{option} takes whole numbers, not {value!r}")
+    return operator.index(value)
+
+
+def _check_columns(columns: Iterable[int | str] | int | str) -> tuple[int | str, ...]:
+    if isinstance(columns, str) or not isinstance(columns, Iterable):
+        columns = [columns]
+    checked = tuple(str(c) if isinstance(c, str) else check_integer(c, "columns") for c in columns)
+    if not checked:
+        raise ValueError("columns must name at least one column")
+    return checked
+
+
+def _check_missing(missing: Iterable[str] | str) -> frozenset[str]:
+    words = [missing] if isinstance(missing, str) or not isinstance(missing, Iterable) else missing
+    words = list(words)
+    for word in words:
+        if not isinstance(word, str) or is_number(word.strip()):
+            raise ValueError(
+                f"missing takes words that are not numbers, not {word!r}; "
+                "replace a number in the loaded array instead"
+            )
+    return frozenset(word.strip() for word in words)

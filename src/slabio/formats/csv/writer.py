@@ -1,0 +1,162 @@
+"""Write a table: ranks encode blocks of rows side by side, and one rank lines them up."""
+
+import codecs
+import csv
+import gzip
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from slabio.engine.files import Buffer
+from slabio.engine.output import Output, OutputFile, Outputs
+from slabio.engine.sink import PackedSink, Sink
+from slabio.engine.staging import Stage
+from slabio.engine.threads import Scratch
+from slabio.formats.base import Plan, Writer
+from slabio.formats.csv.dialect import check_decimal, check_encoding, check_integer, check_separator
+from slabio.formats.csv.encode import RowFormat
+from slabio.formats.csv.labels import header_line
+from slabio.geometry.grid import Cell, Grid, Overlap, row_block
+from slabio.geometry.index import Array
+from slabio.schema import Schema
+
+UNIT_CELLS = 2**17
+# The smallest double has this many digits after the point.
+_MOST_DECIMALS = 1074
+_GZIP_LEVEL = 4
+
+
+@dataclass(frozen=True)
+class _Packing:
+    encoding: str
+    gzipped: bool
+
+    def header(self, line: str) -> bytes:
+        """Encode the start of the file, with the byte order mark if the encoding has one."""
+        return self._compressed(line.encode(self.encoding))
+
+    def rows(self, ascii: bytes) -> bytes:
+        if self.encoding.startswith(("utf-16", "utf-32")):
+            encoder = codecs.getincrementalencoder(self.encoding)()
+            encoder.encode("")  # Takes the byte order mark away.
+            ascii = encoder.encode(ascii.decode())
+        return self._compressed(ascii)
+
+    def _compressed(self, data: bytes) -> bytes:
+        # Gzip members may follow one another, so each block is compressed where it is made.
+        return gzip.compress(data, _GZIP_LEVEL, mtime=0) if self.gzipped else data
+
+
+@dataclass(eq=False)
+class _RowSink(PackedSink):
+    """A unit is some whole rows, or a part of one very long row."""
+
+    grid: Grid
+    output: Output
+    rows: RowFormat
+    packing: _Packing
+    ordered = True
+
+    def encode(self, unit: Overlap, block: Array, files: Outputs, scratch: Scratch) -> Buffer:
+        text = self.rows.render(block.reshape(len(block), -1))
+        if len(unit) == 2 and unit[1].block < self.grid.counts[1] - 1:
+            text = text[:-1] + self.rows.sep.encode()
+        return self.packing.rows(text)
+
+
+@dataclass
+class CsvWriter(Writer):
+    """Writes the header, and then gives out offsets."""
+
+    stage: Stage
+    plan: Plan
+    _end: int = 0
+
+    def lay_out(self) -> Mapping[str, Sink]:
+        path, options = self.stage.path, self.plan.options
+        name, schema = self.plan.only
+        try:
+            _check_array(schema)
+            rows = _row_format(path, options)
+            packing = _Packing(
+                check_encoding(options.get("encoding") or "utf-8"), path.lower().endswith(".gz")
+            )
+            labels = self._labels(name, schema, rows.sep)
+            header = packing.header(header_line(labels, rows.sep) if labels else "")
+        except UnicodeEncodeError as error:
+            raise ValueError(
+                f"{path}: the header's {error.object[error.start : error.end]!r} cannot be "
+                f'written in {options["encoding"]}; pass encoding="utf-8"'
+            ) from None
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"{path}: {error}") from None
+        output = self.stage.new_file()
+        with OutputFile(output) as file:
+            file.write(header, 0)
+        self._end = len(header)
+        grid = Grid.regular(schema.shape, row_block(schema.shape, UNIT_CELLS))
+        return {name: _RowSink(grid, output, rows, packing)}
+
+    def reserve(self, name: str, cells: Sequence[Cell], sizes: Sequence[int]) -> Sequence[int]:
+        *offsets, self._end = itertools.accumulate(sizes, initial=self._end)
+        return offsets
+
+    def _labels(self, name: str, schema: Schema, sep: str) -> list[str] | None:
+        header = self.plan.options.get("header")
+        width = schema.shape[1] if schema.ndim == 2 else 1
+        if header is None or isinstance(header, bool):
+            return None if header is False else self._own_labels(name, schema, width, bool(header))
+        if isinstance(header, str):
+            header = [header] if width == 1 else next(csv.reader([header], delimiter=sep))
+        if not isinstance(header, Iterable):
+            raise TypeError(f"header must be True, False or a list of names, not {header!r}")
+        labels = [_text(label) for label in header]
+        if len(labels) != width:
+            raise ValueError(f"header has {len(labels)} names, but the table has {width} columns")
+        return labels
+
+    def _own_labels(self, name: str, schema: Schema, width: int, wanted: bool) -> list[str] | None:
+        """Take the names from the columns' coordinate; numbers become names only on request."""
+        if schema.ndim == 2:
+            for coordinate, values in self.plan.coordinates.items():
+                along = self.plan.created[coordinate].dims == schema.dims[1:]
+                if along and (wanted or values.dtype.kind in "OSUT"):
+                    return [_text(label) for label in values]
+        if not wanted:
+            return None
+        return [name] if schema.ndim == 1 else [f"column_{index}" for index in range(width)]
+
+
+def _text(label: object) -> str:
+    return label.decode(errors="replace") if isinstance(label, bytes) else str(label)
+
+
+def _check_array(schema: Schema) -> None:
+    if schema.ndim not in (1, 2):
+        raise ValueError(
+            f"CSV holds 1 or 2 dimensions, but the array has shape {schema.shape}; "
+            "select or reshape it, or use HDF5, netCDF, Zarr or NPY"
+        )
+    if schema.dtype.kind not in "biuf" or schema.dtype.itemsize > 8:
+        raise TypeError(
+            f"CSV holds integers and floats of up to 64 bits, not {schema.dtype}; "
+            "convert the array, or use HDF5, Zarr or NPY"
+        )
+    if schema.ndim == 2 and schema.shape[0] and not schema.shape[1]:
+        raise ValueError(f"CSV cannot hold rows without columns, as in shape {schema.shape}")
+
+
+def _row_format(path: str, options: Mapping[str, Any]) -> RowFormat:
+    decimal = check_decimal(options.get("decimal") or ".")
+    sep = options.get("sep")
+    if sep is None:
+        tabs = path.lower().removesuffix(".gz").endswith((".tsv", ".tab"))
+        sep = "\t" if tabs else ";" if decimal == "," else ","
+    sep = check_separator(sep)
+    if sep == decimal:
+        raise ValueError('a comma cannot be both sep and decimal; pass sep=";"')
+    decimals = options.get("decimals")
+    if decimals is not None and not 0 <= check_integer(decimals, "decimals") <= _MOST_DECIMALS:
+        raise ValueError(f"decimals must be from 0 to {_MOST_DECIMALS}, not {decimals}")
+    return RowFormat(sep, decimal, None if decimals is None else int(decimals))

@@ -1,10 +1,9 @@
-"""Helpers that need NumPy and SciPy only, so that GEMSEO's side can use them too."""
+"""Helpers that need NumPy only, so that GEMSEO's side can use them too."""
 
 import shutil
 from pathlib import Path
 
 import numpy as np
-import scipy.sparse
 
 
 def assert_same(found, given):
@@ -14,7 +13,7 @@ def assert_same(found, given):
         assert list(found) == list(given)
         for name in given:
             assert_same(found[name], given[name])
-    elif scipy.sparse.issparse(given):
+    elif hasattr(given, "tocsr"):
         assert (found.shape, found.dtype) == (given.shape, given.dtype)
         assert (found.tocsr() != given.tocsr()).nnz == 0
     elif isinstance(given, np.ndarray | np.generic):

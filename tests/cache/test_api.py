@@ -10,7 +10,7 @@ import h5py
 import numpy as np
 import pytest
 
-from slabio.cache import Cache
+from slabio.cache import Cache, storage
 from slabio.cache.maintenance import describe
 from tests.cache.support import alone, fill, folder_of, snapshot, xs
 
@@ -291,6 +291,16 @@ def test_outputs_are_not_held_in_memory_nor_kept_twice(path):
     assert sum(item.stat().st_size for item in folder_of(path).iterdir()) < field.nbytes
 
 
+def test_a_large_journal_is_flushed_unasked(path, monkeypatch):
+    monkeypatch.setattr(storage, "_UNFLUSHED_BYTES", 40)
+    monkeypatch.setenv("SLABIO_LOCK_TIMEOUT", "0")
+    cache = Cache(path)
+    with h5py.File(path):
+        fill(cache, range(3))
+    fill(cache, range(3, 7))
+    assert (len(cache), describe(alone(path))) == (7, {"node": 6})
+
+
 def bytes_moved():
     with open("/proc/self/io") as file:
         counters = dict(line.split(": ") for line in file)
@@ -310,7 +320,8 @@ def test_the_io_of_an_entry_does_not_grow_with_the_cache(path):
                 assert {"x": float(number)} not in cache
                 fill(cache, [number])
         costs.append(bytes_moved() - before)
-    assert costs[1] < 1.6 * costs[0]
+    # The B-trees gain a level or two.
+    assert costs[1] < 2 * costs[0]
 
 
 def test_no_descriptor_stays_open(path):

@@ -1,8 +1,11 @@
 """Threads, processes and other programs on one file."""
 
-import errno
 import fcntl
-import os
+import itertools
+import re
+import shutil
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -79,6 +82,16 @@ def test_a_program_that_writes_just_before_a_flush_loses_nothing(path, monkeypat
     assert xs(Cache(alone(path))) == [7, 1, 2]
 
 
+def test_a_file_that_never_rests_is_an_error_not_a_hang(path, monkeypatch):
+    cache, ticks = Cache(path), itertools.count()
+    fill(cache, [1])
+    with monkeypatch.context() as patch:
+        patch.setattr(Files, "stamp", lambda files: str(next(ticks)))
+        with pytest.raises(BlockingIOError, match="keeps changing"):
+            cache.flush()
+    assert xs(cache) == [1]
+
+
 def test_a_call_from_within_a_call_is_refused_and_undone(path, monkeypatch):
     cache = Cache(path)
     fill(cache, [1])
@@ -90,16 +103,26 @@ def test_a_call_from_within_a_call_is_refused_and_undone(path, monkeypatch):
     assert xs(Cache(alone(path))) == [1]
 
 
-@pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK])
-def test_a_file_system_without_locks_is_named_with_the_remedy(path, monkeypatch, number):
-    def refuse(*args):
-        raise OSError(number, os.strerror(number))
+# Preloaded, this refuses locks to Python, HDF5 and SQLite alike. 5 to 7 are the lock commands.
+NO_LOCKS = """
+#include <dlfcn.h>
+#include <errno.h>
+int flock(int fd, int how) { errno = ENOLCK; return -1; }
+int fcntl(int fd, int command, void *argument) {
+    if (command >= 5 && command <= 7) return flock(fd, 0);
+    return ((int (*)(int, int, void *))dlsym(RTLD_NEXT, "fcntl"))(fd, command, argument);
+}
+int fcntl64(int fd, int command, void *argument) { return fcntl(fd, command, argument); }
+"""
 
-    monkeypatch.setattr(fcntl, "flock", refuse)
-    with pytest.raises(OSError, match=r"has no locks.*locking=False"):
-        Cache(path)
-    with Cache(path, locking=False) as cache:
-        fill(cache, [1])
-    with pytest.raises(OSError, match="has no locks"):
-        Cache(path)
-    assert xs(Cache(path, readonly=True)) == [1]
+
+@pytest.mark.skipif(sys.platform != "linux" or not shutil.which("cc"), reason="needs Linux and cc")
+def test_a_file_system_without_locks_is_named_and_the_remedy_works(program, path, monkeypatch):
+    library = path.with_name("nolocks.so")
+    command = ["cc", "-D_GNU_SOURCE", "-shared", "-fPIC", "-xc", "-", "-ldl", "-o", library]
+    subprocess.run(command, input=NO_LOCKS, text=True, check=True)
+    monkeypatch.setenv("LD_PRELOAD", str(library))
+    *errors, seen = program("workers", "unlocked", path).splitlines()
+    assert len(errors) == 2
+    assert all(re.search(r"study\.h5.*has no locks.*locking=False", error) for error in errors)
+    assert seen == "[1.0, 2.0]"

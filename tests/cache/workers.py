@@ -8,6 +8,7 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 import numpy as np
 
 from slabio.cache import Cache
+from tests.cache.support import fill, xs
 
 WORKERS, COUNT = 3, 40
 
@@ -50,7 +51,23 @@ def forks(cache):
     return [results.get() for _ in children]
 
 
+def unlocked(path):
+    """Print what each way of opening gives where there are no locks."""
+    for x in 1, 2:
+        try:
+            Cache(path)
+        except OSError as error:
+            print(error)
+        cache = Cache(path, locking=False)
+        cache.flush()
+        fill(cache, [x])
+    print(xs(Cache(path, readonly=True)))
+
+
 def main(how, path):
+    if how == "unlocked":
+        unlocked(path)
+        return
     with Cache(path, tolerance=1e-8) as cache:
         if how.isdigit():
             work(cache, int(how))

@@ -35,7 +35,7 @@ class Files:
         self._folder = self._undo.folder
         self.journal = os.path.join(self._folder, "cache.sqlite")
         self._lock = os.path.join(self._folder, "cache.lock")
-        self._locking = locking
+        self.locking = locking
 
     def is_writable(self) -> bool:
         if self.is_gone():
@@ -79,7 +79,7 @@ class Files:
             try:
                 _holding = True
                 descriptor = self._open_lock(exclusive)
-                if descriptor is not None and self._locking:
+                if descriptor is not None and self.locking:
                     self._acquire(descriptor, exclusive, writer)
                 yield
             finally:
@@ -189,6 +189,7 @@ class Files:
                     "on it; use one that has (Lustre: mount option flock), or give each process "
                     "its own file with locking=False and join them with Cache.update",
                 ) from None
+            self.locking = False
 
 
 class LazyFile:

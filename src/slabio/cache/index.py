@@ -39,7 +39,8 @@ _SCHEMA = (
 _BIAS = 1 << 63
 # A small entry keeps its copy after the fold: opening its datasets costs more than all else.
 _KEPT_BYTES = 4000
-_BUSY_SECONDS = 600.0
+# The cache's own lock leaves SQLite nothing to wait for but another reader's rollback.
+_BUSY_SECONDS = 60.0
 _ROWS_AT_ONCE = 1024
 
 
@@ -70,7 +71,8 @@ class Index:
 
     @classmethod
     def open(cls, path: str, *, readonly: bool, locking: bool, durable: bool) -> "Index":
-        options = f"mode={'ro' if readonly else 'rwc'}&nolock={int(not locking)}"
+        # With nolock=1 instead, SQLite would still ask whether another holds a lock.
+        options = f"mode={'ro' if readonly else 'rwc'}&vfs={'unix' if locking else 'unix-none'}"
         return cls(f"file://{quote(os.fsencode(path))}?{options}", durable=durable)
 
     @classmethod

@@ -9,11 +9,13 @@ stamp in one commit. Whoever finds a wrong stamp rescans the file and replays th
 entries over it, which is right whether the edit landed or not, and whoever made it.
 """
 
+import errno
 import os
 import sqlite3
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
+from typing import TypeVar
 
 import h5py
 
@@ -23,9 +25,13 @@ from slabio.cache.index import Index, NodeState, explain, generation
 from slabio.cache.node import Node, unpack_row
 from slabio.cache.records import Record, hash_of
 
-# A larger entry goes straight to the HDF5 file: SQLite limits a row, and twice is too slow.
+# A larger entry goes straight to the HDF5 file: SQLite limits a row, and it is written once.
 _JOURNAL_BYTES = 32 << 20
+# Flushing now and then keeps a long run from needing twice its size on disk.
+_UNFLUSHED_BYTES = 256 << 20
 _BATCH_ENTRIES, _BATCH_BYTES = 64, 4 << 20
+_ATTEMPTS = 10
+_T = TypeVar("_T")
 
 
 class Storage:
@@ -44,6 +50,7 @@ class Storage:
         self.readonly = readonly or not self._files.is_writable()
         self.durable, self.locking = durable, locking
         self._closed = False
+        self._unflushed = 0
         self._shared: tuple[object, Index] | None = None
         self._private: tuple[object, Index] | None = None
 
@@ -51,8 +58,9 @@ class Storage:
         """Check the file, and create it if there is none."""
         if self._files.is_blank() and not self.readonly:
             with self._locked(exclusive=True):
-                if self._files.is_blank():
+                if self._files.is_gone():
                     self._discard_journal()
+                if self._files.is_blank():
                     self._files.create()
         elif not os.path.exists(self._files.journal):
             # Before anything is put beside a file that may be no cache.
@@ -113,35 +121,47 @@ class Storage:
     def store(self, name: str, record: Record) -> int:
         self._require_writable()
         digest = hash_of(record.inputs)
-        while True:
-            with suppress(layout.StaleError), self._updating(name) as node:
-                index, whole = node.plan(record, digest)
-                if whole is not None and whole.nbytes() <= _JOURNAL_BYTES:
-                    node.journal(index, digest, whole)
-                elif whole is not None:
-                    with self._folding(node) as file:
-                        layout.write_entry(layout.require_node(file, name), index, digest, whole)
-                        node.index.put(node.id, index, digest, None)
+
+        def add(node: Node) -> int:
+            index, whole = node.plan(record, digest)
+            if whole is None:
                 return index
+            if (nbytes := whole.nbytes()) <= _JOURNAL_BYTES:
+                node.journal(index, digest, whole)
+                self._unflushed += nbytes
+            else:
+                with self._folding(node) as file:
+                    layout.write_entry(layout.require_node(file, name), index, digest, whole)
+                    node.index.put(node.id, index, digest, None)
+            return index
+
+        index = self._change(name, add)
+        if self._unflushed > _UNFLUSHED_BYTES:
+            self._unflushed = 0
+            # The entry is safe, so a viewer that holds the file is no reason to fail.
+            with suppress(BlockingIOError):
+                self.flush(name)
+        return index
 
     def flush(self, name: str) -> None:
+        def fold(node: Node) -> None:
+            if node.index.pending_nodes():
+                with self._folding(node):
+                    self._unflushed = 0
+
         self._require_open()
-        while not self.readonly:
-            with suppress(layout.StaleError), self._updating(name) as node:
-                if node.index.pending_nodes():
-                    with self._folding(node):
-                        pass
-                return
+        if not self.readonly:
+            self._change(name, fold)
 
     def clear(self, name: str) -> None:
+        def delete(node: Node) -> None:
+            if len(node):
+                node.index.drop_node(node.id)
+                with self._folding(node) as file:
+                    layout.delete_entries(file, name)
+
         self._require_writable()
-        while True:
-            with suppress(layout.StaleError), self._updating(name) as node:
-                if len(node):
-                    node.index.drop_node(node.id)
-                    with self._folding(node) as file:
-                        layout.delete_entries(file, name)
-                return
+        self._change(name, delete)
 
     def close(self, name: str) -> None:
         with TURN:
@@ -173,6 +193,16 @@ class Storage:
             with index:
                 state = index.state(name, self._files.stamp()) or self._catch_up(index, name, file)
                 yield Node(self.path, name, index, state, file)
+
+    def _change(self, name: str, action: Callable[[Node], _T]) -> _T:
+        """Run an action in a session, and again if another program got to the file first."""
+        for _ in range(_ATTEMPTS):
+            with suppress(layout.StaleError), self._updating(name) as node:
+                return action(node)
+        raise BlockingIOError(
+            errno.EWOULDBLOCK,
+            f"cannot update {self.path}: another program keeps changing it; let that one finish",
+        )
 
     def _catch_up(self, index: Index, name: str, file: LazyFile) -> NodeState:
         self._files.recover(writer=not self.readonly)
@@ -243,8 +273,9 @@ class Storage:
         identity = os.getpid(), inode
         if not self._shared or self._shared[0] != identity:
             self._shared = None
-            options = {"readonly": self.readonly, "locking": self.locking, "durable": self.durable}
-            self._shared = identity, Index.open(path, **options)
+            locking = self._files.locking
+            index = Index.open(path, readonly=self.readonly, locking=locking, durable=self.durable)
+            self._shared = identity, index
         return self._shared[1]
 
     def _private_index(self) -> Index:

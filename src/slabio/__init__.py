@@ -1,0 +1,54 @@
+"""Parallel I/O of large N-dimensional arrays: each MPI rank loads and saves its slab.
+
+The public interface is what ``__all__`` lists, `slabio.heat` and `slabio.zarr_pipeline`. The
+other modules are internal and may change.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from slabio.array import DistArray
+from slabio.construct import distribute, from_local
+from slabio.convert import convert
+from slabio.dataset import Dataset, Variable, open
+from slabio.errors import FormatError
+from slabio.formats.registry import formats
+from slabio.load import load
+from slabio.parallel import SELF, world
+from slabio.save import save
+from slabio.schema import Coordinate
+
+if TYPE_CHECKING:
+    from slabio.cache import Cache
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "SELF",
+    "Cache",
+    "Coordinate",
+    "Dataset",
+    "DistArray",
+    "FormatError",
+    "Variable",
+    "convert",
+    "distribute",
+    "formats",
+    "from_local",
+    "load",
+    "open",
+    "save",
+    "world",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "Cache":
+        return importlib.import_module("slabio.cache").Cache
+    if name in ("heat", "zarr_pipeline"):
+        return importlib.import_module(f"slabio.{name}")
+    raise AttributeError(f"module 'slabio' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -23,3 +23,10 @@ def require(module: str, extra: str) -> ModuleType:
             f"this needs {module}, which cannot be imported ({error}); "
             f'install it with: pip install "slabio[{extra}]"'
         ) from error
+
+
+def naming(path: str, error: Exception) -> Exception:
+    """The error, with the file named in its message."""
+    if error.args and isinstance(error.args[0], str) and path not in error.args[0]:
+        error.args = (f"{path}: {error.args[0]}", *error.args[1:])
+    return error

@@ -78,6 +78,8 @@ class Coordinate:
     values: Array
     dims: tuple[str, ...]
     attrs: dict[str, Any] = field(default_factory=dict)
+    _dropped: frozenset[str] = field(default=frozenset(), repr=False)
+    """The dimensions that it ran along before a selection, so an append can extend it."""
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.array(self.values, dtype=dtype, copy=copy)

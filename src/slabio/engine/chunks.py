@@ -20,7 +20,7 @@ from slabio.engine.source import Source
 from slabio.engine.threads import Scratch, batch_size, batched, run
 from slabio.errors import FormatError
 from slabio.geometry.grid import Cell, Grid, Overlap, Span, cell_of, inner_of, outer_of
-from slabio.geometry.index import Array, Indices, Shape, put, take
+from slabio.geometry.index import Array, Indices, Shape, put, take, view
 
 Stored: TypeAlias = tuple[Array, int]
 """A chunk's stored bytes, and a mask with bit ``i`` set if filter ``i`` was skipped."""
@@ -83,7 +83,7 @@ class ChunkCodec:
 
     def place(self, stored: Stored | None, overlap: Overlap, out: Array, scratch: Scratch) -> None:
         """Decode a chunk, and copy its part of a selection to `out`."""
-        target = out[(*outer_of(overlap), ...)]
+        target = view(out, outer_of(overlap))
         if stored is None:
             target[...] = self.fill
         elif self._is_stored_form(target):

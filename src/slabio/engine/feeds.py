@@ -9,10 +9,22 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TypeAlias
 
+import numpy as np
+
 from slabio.engine.sink import LibrarySink, PackedSink, Sink
 from slabio.engine.source import MemorySource, Source, read
 from slabio.geometry.grid import Grid, Overlap, outer_of
-from slabio.geometry.index import Array, Box, Indices, as_key, cells_of, compose, lengths, take
+from slabio.geometry.index import (
+    Array,
+    Box,
+    Indices,
+    as_key,
+    cells_of,
+    compose,
+    lengths,
+    take,
+    view,
+)
 from slabio.geometry.owners import owned_units
 from slabio.geometry.partition import Partition
 from slabio.parallel.comm import Steps
@@ -30,6 +42,12 @@ class Slabs:
 
     partition: Partition
     local: Array
+    box: Box
+    """Where `local` lies in the whole."""
+
+    def with_axis(self, axis: int) -> Slabs:
+        box = (*self.box[:axis], slice(0, 1), *self.box[axis:])
+        return Slabs(self.partition.with_axis(axis, 1), np.expand_dims(self.local, axis), box)
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,14 +65,46 @@ class Placement:
 def feed(
     steps: Steps, data: Slabs | Source, sink: Sink, placement: Placement, nbytes: int
 ) -> Iterator[Batch]:
-    """This rank's units with their values. Collective: all ranks get as many batches."""
+    """This rank's units with their values, at most about `nbytes` at a time.
+
+    Collective: all ranks get as many batches.
+    """
     if 0 in lengths(placement.target):
         return iter(())
-    in_turn = isinstance(sink, LibrarySink) or (isinstance(sink, PackedSink) and sink.ordered)
+    in_turn = isinstance(sink, LibrarySink) or _is_ordered(sink)
     if isinstance(data, Slabs) and not in_turn:
         return _feed_in_place(steps, data, sink.grid, placement, nbytes)
-    writers = 1 if isinstance(sink, LibrarySink) else steps.size
-    return _feed_in_turn(steps, data, sink.grid, placement, nbytes, writers)
+    return _feed_in_turn(steps, data, sink, placement, nbytes)
+
+
+def tiles_for(
+    data: Slabs | Source, sink: Sink, placement: Placement, nbytes: int, ranks: int
+) -> Grid:
+    """Boxes of whole units. They grow to `nbytes` only where that saves reading chunks twice."""
+    itemsize = max(
+        data.local.itemsize if isinstance(data, Slabs) else data.schema.dtype.itemsize, 1
+    )
+    units = sink.grid.within(placement.target)
+    most = min(nbytes // itemsize, -(-math.prod(units.shape) // _writers(sink, ranks)))
+    tiles = units.coarsened(min(most, ROUND_BYTES // itemsize))
+    if isinstance(data, Slabs | MemorySource) or _is_ordered(sink):
+        return tiles
+    grain = data.grain().within(placement.order)
+    covering = units.covering(grain.largest_block, most)
+    choices = [
+        tiles,
+        covering.coarsened(min(most, ROUND_BYTES // itemsize)),
+        covering.coarsened(most),
+    ]
+    return min(choices, key=lambda choice: max(choice.amplification(grain), 1.1))
+
+
+def _is_ordered(sink: Sink) -> bool:
+    return isinstance(sink, PackedSink) and sink.ordered
+
+
+def _writers(sink: Sink, ranks: int) -> int:
+    return 1 if isinstance(sink, LibrarySink) else ranks
 
 
 def _feed_in_place(
@@ -77,27 +127,16 @@ def _cells_of_units(placement: Placement, units: Sequence[Overlap]) -> list[Indi
 
 
 def _feed_in_turn(
-    steps: Steps, data: Slabs | Source, grid: Grid, placement: Placement, nbytes: int, writers: int
+    steps: Steps, data: Slabs | Source, sink: Sink, placement: Placement, nbytes: int
 ) -> Iterator[Batch]:
     """Boxes of whole units are dealt to the writers in C order, and each is got in one piece."""
-    tiles = steps.agree(partial(_tiles, data, grid, placement, nbytes, writers))
-    count = math.prod(tiles.counts)
+    tiles = steps.agree(partial(tiles_for, data, sink, placement, nbytes, steps.size))
+    count, writers = math.prod(tiles.counts), _writers(sink, steps.size)
     for first in range(0, count, writers):
         mine = steps.rank < writers and first + steps.rank < count
         boxes = [tiles.nth_box(first + steps.rank)] if mine else []
         # No name holds the tile here, so it is freed before the next is read.
-        yield _get_tiles(steps, data, grid, placement, boxes)
-
-
-def _tiles(
-    data: Slabs | Source, grid: Grid, placement: Placement, nbytes: int, writers: int
-) -> Grid:
-    itemsize = data.local.itemsize if isinstance(data, Slabs) else data.schema.dtype.itemsize
-    units = grid.within(placement.target)
-    cells = min(nbytes // max(itemsize, 1), -(-math.prod(units.shape) // writers))
-    if isinstance(data, Source) and not isinstance(data, MemorySource):
-        units = units.covering(data.grain().within(placement.order).largest_block, cells)
-    return units.coarsened(cells)
+        yield _get_tiles(steps, data, sink.grid, placement, boxes)
 
 
 def _get_tiles(
@@ -114,7 +153,7 @@ def _get_tiles(
         tiles = steps.agree(lambda: [read(data, indices) for indices in wanted()])
     return steps.agree(
         lambda: [
-            (unit, tile[(*outer_of(unit), ...)])
+            (unit, view(tile, outer_of(unit)))
             for box, tile in zip(boxes, tiles, strict=True)
             for unit in itertools.product(
                 *grid.project(tuple(map(compose, placement.target, cells_of(box))))

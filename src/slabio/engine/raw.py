@@ -32,6 +32,7 @@ from slabio.geometry.index import (
     put,
     shift,
     take,
+    view,
 )
 from slabio.schema import Schema
 
@@ -73,6 +74,17 @@ class RawLayout:
             np.full(counts, offset, np.int64),
             np.array(steps, np.int64).reshape(*counts, len(shape)),
         )
+
+    @classmethod
+    def packed(cls, grid: Grid, dtype: np.dtype[Any], start: int = 0, gap: int = 0) -> RawLayout:
+        """C-ordered blocks that follow one another in C order, each behind a header of `gap`."""
+        sizes = np.full(grid.counts, dtype.itemsize, np.int64)
+        strides = np.empty((*grid.counts, len(grid.shape)), np.int64)
+        for axis in reversed(range(len(grid.shape))):
+            strides[..., axis] = sizes
+            sizes *= np.diff(grid.edges[axis]).reshape([-1] + [1] * (sizes.ndim - axis - 1))
+        ends = start + np.cumsum(sizes + gap).reshape(grid.counts)
+        return cls(grid, dtype, ends - sizes, strides)
 
     def runs(self, nbytes: int) -> Grid:
         """The grid, cut into blocks of at most `nbytes` that are each one extent."""
@@ -129,7 +141,7 @@ class RawSource(Source):
         # Subgrids come in a few shapes, so their plans repeat.
         plans: dict[object, list[_Piece]] = {}
         for overlap in layout.grid.overlaps(indices):
-            cell, target = cell_of(overlap), out[(*outer_of(overlap), ...)]
+            cell, target = cell_of(overlap), view(out, outer_of(overlap))
             inner, strides = cells_of(inner_of(overlap)), layout.strides[cell].tolist()
             direct = target.dtype == layout.dtype and target.flags.c_contiguous
             pieces: Iterator[_Piece] | list[_Piece] = _plan(
@@ -140,7 +152,7 @@ class RawSource(Source):
                 pieces = plans.get(key) or plans.setdefault(key, list(pieces))
             offset = int(layout.offsets[cell])
             for piece in pieces:
-                yield offset, piece, target[(*piece.place, ...)]
+                yield offset, piece, view(target, piece.place)
 
 
 def _read_piece(

@@ -6,7 +6,7 @@ import math
 from functools import partial
 
 from slabio.engine.source import Source, allocate, read, read_into
-from slabio.geometry.grid import Grid, outer_of
+from slabio.geometry.grid import Grid, common_part, outer_of
 from slabio.geometry.index import Array, Box, cells_of
 from slabio.geometry.partition import Partition
 from slabio.parallel.comm import Steps
@@ -25,10 +25,10 @@ def read_slab(steps: Steps, source: Source, partition: Partition) -> Array:
     schema = source.schema
 
     def start() -> tuple[Array, Grid | None]:
-        slab = allocate(partition.local_shape(steps.rank), schema)
+        slab = allocate(partition.local_shape(steps.rank), schema.dtype)
         if steps.size > 1 and partition.axes and schema.nbytes > _SMALL:
             grain = source.grain()
-            if partition.read_amplification(grain) > _TOLERATED_AMPLIFICATION:
+            if partition.grid.amplification(grain) > _TOLERATED_AMPLIFICATION:
                 nbytes = min(ROUND_BYTES, -(-schema.nbytes // steps.size))
                 return slab, grain.coarsened(max(nbytes // schema.dtype.itemsize, 1))
         read_into(source, cells_of(partition.box(steps.rank)), slab)
@@ -55,10 +55,6 @@ def _read_and_deal(
             outgoing[holder] = [tile[outer_of(overlap)]]
     mine = partition.box(rank)
     for reader, box in enumerate(boxes):
-        common = tuple(
-            slice(max(a.start, b.start) - b.start, max(min(a.stop, b.stop) - b.start, 0))
-            for a, b in zip(box, mine, strict=True)
-        )
-        if slab[common].size:
-            incoming[reader] = [slab[common]]
+        if (part := slab[common_part(box, mine)]).size:
+            incoming[reader] = [part]
     return outgoing, incoming

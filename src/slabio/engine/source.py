@@ -6,6 +6,7 @@ import math
 import os
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -83,7 +84,7 @@ def read(source: Source, indices: Indices | None = None) -> Array:
     """The cells at `indices`, or all, as a new array."""
     if indices is None:
         indices = whole(source.schema.shape)
-    out = allocate(lengths(indices), source.schema)
+    out = allocate(lengths(indices), source.schema.dtype)
     read_into(source, indices, out)
     return out
 
@@ -97,9 +98,9 @@ def tiles(source: Source, indices: Indices, nbytes: int = TILE_BYTES) -> Grid:
     return source.grain().within(indices).coarsened(cells)
 
 
-def allocate(shape: tuple[int, ...], schema: Schema) -> Array:
+def allocate(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
     """An uninitialised array, unless it cannot fit in this machine."""
-    nbytes = math.prod(shape) * schema.dtype.itemsize
+    nbytes = math.prod(shape) * dtype.itemsize
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     if nbytes > memory:
         raise MemoryError(
@@ -107,7 +108,7 @@ def allocate(shape: tuple[int, ...], schema: Schema) -> Array:
             f"{memory / 2**30:,.1f} GiB; select a part, split it over more hosts, or stream it "
             "with slabio.convert"
         )
-    return np.empty(shape, schema.dtype)
+    return np.empty(shape, dtype)
 
 
 @dataclass(eq=False)

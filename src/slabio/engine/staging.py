@@ -111,10 +111,15 @@ class Stage:
             raise IsADirectoryError(errno.EISDIR, f"{target} is a folder; a file cannot replace it")
         if not companion:
             self.check_target(target)
-        path = self.new_path()
-        os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666))
+        path = self.scratch_file().path
         self.move(path, target, companion=companion)
         return Output(path, target, self.needs_sync(target), self.mpiio)
+
+    def scratch_file(self) -> Output:
+        """An empty file that all ranks can use, and that is removed at the end."""
+        path = self.new_path()
+        os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666))
+        return Output(path, self.path, mpiio=self.mpiio)
 
     def in_place(self) -> Output:
         """The existing file, under an undo journal. Needs ``update=True``."""

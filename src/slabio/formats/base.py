@@ -11,6 +11,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
+import numpy as np
+
 from slabio.engine.sink import Sink
 from slabio.engine.source import Source
 from slabio.engine.staging import Stage
@@ -90,6 +92,8 @@ class Plan:
     """What the file holds, if it is updated and not replaced."""
     nameless: bool = False
     """The one data variable was given no name."""
+    coordinates: Mapping[str, Source] = field(default_factory=dict)
+    """The values of the coordinates, for formats that keep them in a header."""
 
     @property
     def only(self) -> tuple[str, Schema]:
@@ -150,6 +154,10 @@ class Format(ABC):
     read_options: ClassVar[frozenset[str]] = frozenset()
     write_options: ClassVar[frozenset[str]] = frozenset()
     default_compression: ClassVar[str] = "none"
+    shares_dims: ClassVar[bool] = False
+    """Whether a dimension's name stands for one length in a whole group."""
+    missing_as_nan: ClassVar[bool] = True
+    """For a format without attributes: whether a conversion turns missing cells into NaN."""
     remote: ClassVar[bool] = False
     """Whether paths may be URLs."""
 
@@ -163,6 +171,10 @@ class Format(ABC):
 
         `name` is a hint: if such a variable exists, the catalog needs only it and its coordinates.
         """
+
+    def stored_type(self, dtype: np.dtype[Any], path: str) -> np.dtype[Any]:
+        """The type that values of `dtype` are stored in. The cast to it must be exact."""
+        return dtype
 
     def stage(self, path: str, **settings: Any) -> Stage:
         """The stage for a save; `settings` are those of `Stage`."""

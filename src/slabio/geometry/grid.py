@@ -72,6 +72,14 @@ def project(index: Index, edges: Edges) -> list[Span]:
     return spans
 
 
+def common_part(box: Box, frame: Box) -> Box:
+    """The cells of `box` that lie in `frame`, counted from the frame's corner."""
+    return tuple(
+        slice(max(a.start - b.start, 0), max(min(a.stop, b.stop) - b.start, 0))
+        for a, b in zip(box, frame, strict=True)
+    )
+
+
 def even_edges(length: int, parts: int) -> Edges:
     """Cut into `parts` blocks, of which the first ``length % parts`` are one cell longer."""
     steps = np.arange(parts + 1, dtype=np.int64)
@@ -151,6 +159,21 @@ class Grid:
         """This grid as it appears in the array that `indices` select."""
         edges = tuple(edges_within(i, e) for i, e in zip(indices, self.edges, strict=True))
         return Grid(tuple(len(index) for index in indices), edges)
+
+    def amplification(self, stored: Grid) -> float:
+        """How often the array is read, if each block reads every stored block that it touches."""
+        factor = 1.0
+        for n, edges, blocks in zip(self.shape, self.edges, stored.edges, strict=True):
+            cuts = np.unique(as_array(edges))
+            cuts = cuts[(cuts > 0) & (cuts < n)]
+            if isinstance(blocks, range):
+                starts = cuts - cuts % blocks.step
+                stops = starts + blocks.step
+            else:
+                after = np.searchsorted(blocks, cuts, side="right")
+                starts, stops = blocks[after - 1], blocks[after]
+            factor *= 1 + int((np.minimum(stops, n) - starts)[starts < cuts].sum()) / max(n, 1)
+        return factor
 
     def refined(self, block: Sequence[int]) -> Grid:
         """Cut each block, from its start, into blocks of at most `block`."""

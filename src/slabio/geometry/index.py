@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -106,13 +106,20 @@ def sort_for_writing(index: Index) -> tuple[Index, Index]:
     return simplify(cells), simplify(len(index) - 1 - from_end)
 
 
+def view(array: Array, box: Iterable[slice]) -> Array:
+    """``array[box]``, which stays a view when the array is 0-d."""
+    key: Any = (*box, ...)
+    part: Array = array[key]
+    return part
+
+
 def take(array: Array, keys: Sequence[Key]) -> Array:
     """Apply each key to its own axis: a view if all are slices, else a copy."""
-    view: Array = array[(*(k if isinstance(k, slice) else slice(None) for k in keys), ...)]
+    part = view(array, [key if isinstance(key, slice) else slice(None) for key in keys])
     for axis, key in enumerate(keys):
         if not isinstance(key, slice):
-            view = view[(slice(None),) * axis + (key,)]
-    return view
+            part = part[(slice(None),) * axis + (key,)]
+    return part
 
 
 def put(array: Array, keys: Sequence[Key], values: Array) -> None:

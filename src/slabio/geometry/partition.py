@@ -106,18 +106,3 @@ class Partition:
         edges.insert(axis, even_edges(length, 1))
         axes = tuple(a + (a >= axis) for a in self.axes)
         return Partition(Grid(tuple(shape), tuple(edges)), axes)
-
-    def read_amplification(self, stored: Grid) -> float:
-        """How many times the array is read, if each rank reads every block that it touches."""
-        factor = 1.0
-        for axis in self.axes:
-            n, blocks = self.shape[axis], stored.edges[axis]
-            cuts = np.unique(self.grid.edges[axis])[1:-1]
-            if isinstance(blocks, range):
-                starts = cuts - cuts % blocks.step
-                stops = starts + blocks.step
-            else:
-                after = np.searchsorted(blocks, cuts, side="right")
-                starts, stops = blocks[after - 1], blocks[after]
-            factor *= 1 + int((np.minimum(stops, n) - starts)[starts < cuts].sum()) / max(n, 1)
-        return factor

@@ -79,6 +79,10 @@ class Steps:
         """Send consecutive runs of bytes to the ranks in turn, and receive theirs likewise."""
         received[: counts[0]] = sent[: sent_counts[0]]
 
+    def is_agreed(self, error: BaseException) -> bool:
+        """Whether every rank is raising this error, so that they may still take steps together."""
+        return True
+
     def ask_root(self, work: Callable[[], T], answer: Callable[[list[T]], Sequence[U]]) -> U:
         """Send each rank's result to rank 0, which gives each its own answer."""
         asked = self.route(lambda: {0: work()})

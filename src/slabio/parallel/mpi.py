@@ -98,7 +98,8 @@ class MpiSteps(Steps):
 
         (result, pickled), size = self._settle(prepare, lambda prepared: len(prepared[1]))
         received = self._broadcast(pickled, size, 0)
-        return self.agree(lambda: result if self.rank == 0 else pickle.loads(received))
+        value: T = self.agree(lambda: result if self.rank == 0 else pickle.loads(received))
+        return value
 
     def from_all(self, work: Callable[[], T]) -> list[T]:
         pickled = self.agree(lambda: _dumps(work()))
@@ -137,6 +138,9 @@ class MpiSteps(Steps):
         )
         _wait(request, nap=False)
 
+    def is_agreed(self, error: BaseException) -> bool:
+        return "_agreed" in vars(error)
+
     def _settle(self, work: Callable[[], T], measure: Callable[[T], int]) -> tuple[T, int]:
         """Run `work`. Raise the lowest failed rank's error, or give the largest measure."""
         error, number = None, 0
@@ -154,7 +158,9 @@ class MpiSteps(Steps):
         size = np.array([len(pickled)], np.int64)
         _wait(self._mpi.Ibcast(size, failed))
         failure: Failure = pickle.loads(self._broadcast(pickled, int(size[0]), failed))
-        raise failure.rebuild() from error
+        agreed = failure.rebuild()
+        vars(agreed)["_agreed"] = True
+        raise agreed from error
 
     def _broadcast(self, data: bytes, size: int, root: int) -> memoryview:
         view = memoryview(data if self.rank == root else bytearray(size))

@@ -1,0 +1,46 @@
+"""``python -m benchmarks [MODULE ...]``: run the benchmarks, print a table, and draw a chart."""
+
+import argparse
+import importlib
+import json
+import tempfile
+from dataclasses import asdict
+from pathlib import Path
+
+from benchmarks import report
+
+MODULES = [
+    "hdf5",
+    "parallel",
+    "pfb",
+    "zarr_rows",
+    "pipeline",
+    "csv_rows",
+    "many",
+    "heat_rows",
+    "cache",
+    "scale",
+]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("modules", nargs="*", metavar="MODULE", help=", ".join(MODULES))
+    parser.add_argument("--folder", help="where the files go; by default the temporary folder")
+    parser.add_argument("--out", type=Path, default=Path("out"), help="for the table and the chart")
+    arguments = parser.parse_args()
+    rows = []
+    print(report.HEADER, flush=True)
+    for name in arguments.modules or MODULES:
+        with tempfile.TemporaryDirectory(prefix="slabio-bench-", dir=arguments.folder) as folder:
+            for row in importlib.import_module(f"benchmarks.{name}").rows(Path(folder)):
+                print(report.line(row), flush=True)
+                rows.append(row)
+    arguments.out.mkdir(exist_ok=True)
+    (arguments.out / "bench.json").write_text(json.dumps([asdict(row) for row in rows], indent=1))
+    (arguments.out / "bench.md").write_text("\n".join([report.HEADER, *map(report.line, rows), ""]))
+    report.draw(rows, arguments.out / "bench.png")
+    print(f"\nThe table and the chart are in {arguments.out}/")
+
+
+main()

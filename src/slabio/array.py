@@ -1,0 +1,257 @@
+"""An array spread over ranks, with its labels."""
+
+from __future__ import annotations
+
+import importlib
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from slabio.engine.source import allocate
+from slabio.errors import require
+from slabio.geometry.grid import Grid, common_part, edges_of, outer_of
+from slabio.geometry.index import Array, Box, Shape, cells_of, view
+from slabio.geometry.partition import Partition, parse_split
+from slabio.labels import Labels, as_numpy
+from slabio.loading.digest import summary
+from slabio.parallel.comm import Comm, Steps, steps_of
+from slabio.parallel.exchange import Streams, transfer
+from slabio.schema import Coordinate
+
+Split: TypeAlias = int | str | Sequence[int | str] | None
+
+
+class DistArray:
+    """An array of which each rank holds one slab. It carries data and has no arithmetic.
+
+    Made by `load`, `from_local` and `distribute`. Its attributes need no communication.
+
+    Examples
+    --------
+    >>> a = slabio.distribute(np.arange(6).reshape(2, 3), split="x", dims=("y", "x"))
+    >>> a.shape, a.split, a.region
+    ((2, 3), 1, (slice(0, 2, None), slice(0, 3, None)))
+    """
+
+    __module__ = "slabio"
+
+    def __init__(self, local: Array, partition: Partition, labels: Labels, comm: Comm) -> None:
+        self._local, self._partition, self._labels, self._comm = local, partition, labels, comm
+
+    @property
+    def local(self) -> Array:
+        """This rank's slab, in C order. It may be changed in place."""
+        return self._local
+
+    @local.setter
+    def local(self, block: Array) -> None:
+        # This is what ``a.local *= 2`` ends with.
+        if block is not self._local:
+            raise AttributeError(
+                "local cannot be replaced; use with_local, or assign to local[...]"
+            )
+
+    @property
+    def region(self) -> Box:
+        """The slices of the whole that `local` covers."""
+        return self._partition.box(self._comm.rank)
+
+    @property
+    def regions(self) -> tuple[Box, ...]:
+        """The `region` of every rank."""
+        return tuple(map(self._partition.box, range(self._comm.size)))
+
+    @property
+    def shape(self) -> Shape:
+        """Of the whole."""
+        return self._partition.shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._local.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def split(self) -> int | tuple[int, ...] | None:
+        """The split axis, the axes of a process grid, or None if every rank holds all."""
+        axes = self._partition.axes
+        return axes if len(axes) > 1 else axes[0] if axes else None
+
+    @property
+    def comm(self) -> Comm:
+        return self._comm
+
+    @property
+    def is_balanced(self) -> bool:
+        """Whether the slabs are those that `balance` would give."""
+        return self._partition.is_balanced
+
+    @property
+    def name(self) -> str | None:
+        return self._labels.name
+
+    @property
+    def dims(self) -> tuple[str, ...]:
+        """The names of the axes: ``dim_0``, ``dim_1``, ... where nobody has named them."""
+        return self._labels.dims
+
+    @property
+    def attrs(self) -> dict[str, Any]:
+        return self._labels.attrs
+
+    @property
+    def coords(self) -> Mapping[str, Coordinate]:
+        """Coordinates of the whole array, by name."""
+        return self._labels.coords
+
+    def __repr__(self) -> str:
+        axes = ", ".join(f"{dim}: {n}" for dim, n in zip(self.dims, self.shape, strict=True))
+        region = ", ".join(f"{part.start}:{part.stop}" for part in self.region)
+        return (
+            f"<DistArray{f' {self.name!r}' if self.name else ''} ({axes}) {self.dtype}, "
+            f"split={self.split}; rank {self._comm.rank} of {self._comm.size} holds [{region}]>"
+        )
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        raise TypeError("a DistArray is spread over ranks; use .local for the slab, or .gather()")
+
+    def gather(self, root: int | None = None) -> Array | None:
+        """The whole array as a new NumPy array, on every rank or on `root` alone. Collective.
+
+        Examples
+        --------
+        >>> slabio.from_local(np.arange(3)).gather()
+        array([0, 1, 2])
+        """
+        steps = steps_of(self._comm)
+
+        def receivers() -> Sequence[int]:
+            if root is not None and not 0 <= operator.index(root) < steps.size:
+                raise ValueError(f"root={root} is not one of the {steps.size} ranks")
+            return range(steps.size) if root is None else [root]
+
+        ranks = steps.agree(receivers)
+        everything = tuple(slice(0, n) for n in self.shape)
+        return self._moved(steps, dict.fromkeys(ranks, everything), root=root)
+
+    def resplit(self, split: Split) -> DistArray:
+        """The same array, balanced along other axes. Collective.
+
+        Examples
+        --------
+        >>> slabio.from_local(np.eye(2), split=0).resplit(1).split
+        1
+        """
+        size = self._comm.size
+        return self._spread(
+            lambda: Partition.balanced(self.shape, parse_split(split, self.dims), size)
+        )
+
+    def balance(self) -> DistArray:
+        """The same array, with slabs as equal as they can be. Collective."""
+        return self.resplit(self._partition.axes)
+
+    def redistribute(self, counts: Sequence[int]) -> DistArray:
+        """The same array, with ``counts[r]`` cells of the split axis on rank ``r``. Collective."""
+
+        def partition() -> Partition:
+            if not isinstance(axis := self.split, int):
+                raise ValueError(f"redistribute needs one split axis, not split={axis}")
+            sizes = [operator.index(count) for count in counts]
+            if len(sizes) != self._comm.size or min(sizes) < 0 or sum(sizes) != self.shape[axis]:
+                raise ValueError(
+                    f"counts must share {self.shape[axis]} cells among {self._comm.size} ranks, "
+                    f"which {sizes} does not"
+                )
+            edges = list(self._partition.grid.edges)
+            edges[axis] = edges_of(sizes)
+            return Partition(Grid(self.shape, tuple(edges)), (axis,))
+
+        return self._spread(partition)
+
+    def with_local(self, block: Any) -> DistArray:
+        """The same layout and labels around new values, of any type. Collective.
+
+        Examples
+        --------
+        >>> a = slabio.from_local(np.arange(3), name="n")
+        >>> a.with_local(a.local / 2).gather()
+        array([0. , 0.5, 1. ])
+        """
+
+        def check() -> Array:
+            local = as_numpy(block, contiguous=True)
+            if local.shape != self._local.shape:
+                raise ValueError(
+                    f"the block has shape {local.shape}, not the slab's {self._local.shape}"
+                )
+            return local
+
+        steps = steps_of(self._comm)
+        local = steps.agree(check)
+        steps.same(lambda: {"the type": local.dtype})
+        return DistArray(local, self._partition, self._labels.copy(), self._comm)
+
+    def to_torch(self, device: Any = None) -> Any:
+        """The slab as a PyTorch tensor, which on the CPU shares its memory. Not collective."""
+        try:
+            torch = importlib.import_module("torch")
+        except ImportError as error:
+            raise ImportError("this needs PyTorch; install it with: pip install torch") from error
+        local = self._local if self._local.flags.writeable else self._local.copy()
+        return torch.from_numpy(local).to(device or "cpu")
+
+    def to_xarray(self) -> Any:
+        """The slab with its labels, as a `xarray.DataArray` on the same memory. Not collective."""
+        region = dict(zip(self.dims, self.region, strict=True))
+        coords = {
+            name: (coord.dims, view(coord.values, [region[dim] for dim in coord.dims]), coord.attrs)
+            for name, coord in self.coords.items()
+        }
+        return require("xarray", "xarray").DataArray(
+            self._local, coords, self.dims, self.name, self.attrs
+        )
+
+    def to_heat(self, device: Any = None) -> Any:
+        """The whole as a Heat array, with no copy on the CPU. Collective for a process grid."""
+        # Adapters build on this module, so this one is found by name.
+        return importlib.import_module("slabio.heat")._wrap(self, device)
+
+    def _spread(self, make: Callable[[], Partition]) -> DistArray:
+        steps = steps_of(self._comm)
+        partition = steps.agree(make)
+        boxes = {rank: partition.box(rank) for rank in range(steps.size)}
+        local = self._moved(steps, boxes, split=partition.axes, counts=partition.grid.edges)
+        assert local is not None
+        return DistArray(local, partition, self._labels.copy(), self._comm)
+
+    def _moved(self, steps: Steps, boxes: Mapping[int, Box], **arguments: Any) -> Array | None:
+        """Give each rank in `boxes` the cells of its box."""
+        facts = {"shape": self.shape, "type": self.dtype, "slabs": self._partition.grid.edges}
+        steps.same(lambda: {key: summary(value) for key, value in (facts | arguments).items()})
+        mine, result = boxes.get(steps.rank), None
+
+        def plan() -> tuple[Streams, Streams]:
+            nonlocal result
+            incoming: dict[int, list[Array]] = {}
+            if mine is not None:
+                result = allocate(tuple(part.stop - part.start for part in mine), self.dtype)
+                if not self._partition.axes:
+                    result[...] = view(self._local, mine)
+                    return {}, {}
+                holders = self._partition.holders(cells_of(mine))
+                incoming = {rank: [result[outer_of(overlap)]] for rank, overlap in holders}
+            parts = {
+                rank: self._local[common_part(box, self.region)] for rank, box in boxes.items()
+            }
+            return {
+                rank: [p] for rank, p in parts.items() if p.size and self._partition.axes
+            }, incoming
+
+        transfer(steps, self.dtype, plan)
+        return result

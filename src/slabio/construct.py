@@ -1,0 +1,154 @@
+"""Making a `DistArray` from arrays in memory."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from slabio.array import DistArray, Split
+from slabio.geometry.index import Array, view
+from slabio.geometry.partition import Partition, parse_split, process_grid
+from slabio.labels import Labels, as_numpy, labels_of, make_labels
+from slabio.parallel.comm import Steps, steps_of
+from slabio.parallel.launch import as_comm
+from slabio.schema import Coordinate
+
+
+def from_local(
+    block: Any,
+    split: Split = 0,
+    *,
+    name: str | None = None,
+    dims: Sequence[str] | None = None,
+    attrs: Mapping[str, Any] | None = None,
+    coords: Mapping[str, Any] | None = None,
+    comm: Any = None,
+    grid: Sequence[int] | None = None,
+) -> DistArray:
+    """Join each rank's block, of any length, in the order of the ranks. Collective.
+
+    Parameters
+    ----------
+    block
+        A NumPy, PyTorch, CuPy, JAX or xarray array. A C-ordered one on the CPU is not copied.
+    split
+        The axis, or the axes of a process grid. None means that every rank holds the whole.
+    name, dims, attrs
+        Labels; those of rank 0 count.
+    coords
+        By name: values, ``(values, attrs)``, ``(dims, values)`` or ``(dims, values, attrs)``.
+        The values are those of the whole array, or those of this rank's block.
+    comm
+        An mpi4py communicator, `SELF`, or None for `world()`.
+    grid
+        How many ranks lie along each split axis, the last varying fastest. By default the counts
+        are as equal as can be, the larger first, as ``MPI_Dims_create`` gives them.
+
+    Examples
+    --------
+    >>> rank = slabio.world().rank
+    >>> slabio.from_local(np.full((2, 3), rank), dims=("y", "x"), name="rank")
+    <DistArray 'rank' (y: 2, x: 3) int64, split=0; rank 0 of 1 holds [0:2, 0:3]>
+    """
+    communicator = as_comm(comm)
+    steps = steps_of(communicator)
+
+    def prepare() -> tuple[Array, Labels, tuple[int, ...]]:
+        values, own = labels_of(block)
+        local = as_numpy(values, contiguous=True)
+        labels = make_labels(local.shape, own, name, dims, attrs, coords, checked=False)
+        return local, labels, parse_split(split, labels.dims)
+
+    local, labels, axes = steps.agree(prepare)
+    lengths = {key: coord.values.shape for key, coord in labels.coords.items()}
+    facts = {"the type": local.dtype, "dims": labels.dims, "split": axes, "grid": grid}
+    steps.same(lambda: {**facts, "coords": sorted(lengths)})
+    shapes, coord_shapes = zip(*steps.from_all(lambda: (local.shape, lengths)), strict=True)
+
+    def join() -> Partition:
+        parts = process_grid(steps.size, len(axes)) if grid is None else tuple(grid)
+        if axes and (len(parts) != len(axes) or np.prod(parts) != steps.size or min(parts) < 1):
+            raise ValueError(f"grid={parts} does not arrange {steps.size} ranks along {axes}")
+        return Partition.of_blocks(shapes, axes, parts)
+
+    partition = steps.agree(join)
+    whole = dict(zip(labels.dims, partition.shape, strict=True))
+    joined = {
+        key: coord
+        if all(found[key] == tuple(whole[dim] for dim in coord.dims) for found in coord_shapes)
+        else _join_coordinate(steps, key, coord, labels.dims, partition)
+        for key, coord in labels.coords.items()
+    }
+    name, attrs = steps.from_root(lambda: (labels.name, labels.attrs))
+    return DistArray(local, partition, Labels(name, labels.dims, dict(attrs), joined), communicator)
+
+
+def _join_coordinate(
+    steps: Steps, name: str, coord: Coordinate, dims: tuple[str, ...], partition: Partition
+) -> Coordinate:
+    """The coordinate of the whole, from those of the blocks."""
+    axes = [dims.index(dim) for dim in coord.dims]
+    parts = steps.from_all(lambda: coord.values)
+
+    def join() -> Coordinate:
+        shape = tuple(partition.shape[axis] for axis in axes)
+        values = np.empty(shape, np.result_type(*(part for part in parts if part.size), parts[0]))
+        for rank, part in enumerate(parts):
+            place = view(values, [partition.box(rank)[axis] for axis in axes])
+            if part.shape != place.shape:
+                raise ValueError(
+                    f"the coordinate {name!r} has shape {part.shape} on rank {rank}; it needs "
+                    f"{shape} for the whole array, or {place.shape} for that rank's block"
+                )
+            place[...] = part
+        return replace(coord, values=values)
+
+    return steps.agree(join)
+
+
+def distribute(
+    whole: Any,
+    split: Split = 0,
+    *,
+    name: str | None = None,
+    dims: Sequence[str] | None = None,
+    attrs: Mapping[str, Any] | None = None,
+    coords: Mapping[str, Any] | None = None,
+    comm: Any = None,
+) -> DistArray:
+    """Cut up an array that every rank holds; each keeps a copy of its slab. Collective.
+
+    The arguments are those of `from_local`. A `xarray.DataArray` brings its own labels, and
+    only the slab of a lazy one is read.
+
+    Examples
+    --------
+    >>> a = slabio.distribute(np.zeros(3), dims=["x"], coords={"x": ([0, 5, 10], {"units": "m"})})
+    >>> a.coords["x"].values
+    array([ 0,  5, 10])
+    """
+    communicator = as_comm(comm)
+    steps = steps_of(communicator)
+
+    def cut() -> DistArray:
+        values, own = labels_of(whole)
+        values = values if len(getattr(values, "shape", ())) else as_numpy(values)
+        shape = tuple(values.shape)
+        labels = make_labels(shape, own, name, dims, attrs, coords)
+        partition = Partition.balanced(shape, parse_split(split, labels.dims), steps.size)
+        slab = values[partition.box(steps.rank)] if shape else values
+        return DistArray(as_numpy(slab).copy(), partition, labels, communicator)
+
+    array = steps.agree(cut)
+    steps.same(
+        lambda: {
+            "shape": array.shape,
+            "type": array.dtype,
+            "dims": array.dims,
+            "split": array.split,
+        }
+    )
+    return array

@@ -1,0 +1,283 @@
+"""Looking into a file without reading its values."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property, partial
+from types import TracebackType
+from typing import Any, Self
+
+import numpy as np
+
+from slabio.array import DistArray, Split
+from slabio.engine.reading import read_slab
+from slabio.engine.source import Source, read
+from slabio.errors import naming
+from slabio.formats.base import Catalog
+from slabio.formats.conventions import data_variables
+from slabio.geometry.index import Array, Shape
+from slabio.geometry.partition import Partition, parse_split
+from slabio.geometry.selection import parse_selection
+from slabio.labels import Labels
+from slabio.loading.catalogs import agree_on, open_catalog
+from slabio.loading.digest import summary
+from slabio.loading.paths import Sources
+from slabio.loading.request import Request, no_such_variable
+from slabio.parallel.comm import Comm, steps_of
+from slabio.parallel.launch import as_comm
+from slabio.schema import Coordinate
+from slabio.views.cast import cast
+from slabio.views.cf import decoded
+from slabio.views.labelled import Labelled
+
+
+def load_variable(comm: Comm, choose: Callable[[], tuple[Labelled, Split]], path: str) -> DistArray:
+    """Collective: rank 0 finds the labels and the bytes, and every rank reads its slab."""
+    steps = steps_of(comm)
+
+    def prepare() -> tuple[Source, Labels, tuple[int, ...]]:
+        try:
+            variable, split = choose()
+            schema = variable.source.schema
+            axes = parse_split(split, schema.dims)
+        except (IndexError, KeyError, ValueError) as error:
+            raise naming(path, error) from None
+        labels = Labels(variable.name, schema.dims, dict(schema.attrs), variable.read_coords())
+        return variable.located(), labels, axes
+
+    source, labels, axes = steps.from_root(prepare)
+    partition = Partition.balanced(source.schema.shape, axes, steps.size)
+    return DistArray(read_slab(steps, source, partition), partition, labels, comm)
+
+
+class Variable:
+    """One variable of a `Dataset`. Nothing is read until it is indexed or loaded.
+
+    Examples
+    --------
+    >>> slabio.save(np.arange(12).reshape(3, 4), "grid.h5", "n")
+    >>> with slabio.open("grid.h5") as dataset:
+    ...     dataset["n"][1:, [3, 0]]
+    array([[ 7,  4],
+           [11,  8]])
+    """
+
+    __module__ = "slabio"
+
+    def __init__(self, dataset: Dataset, name: str) -> None:
+        self._dataset, self.name = dataset, name
+        self._source = dataset._catalog.variables[name]
+
+    @property
+    def shape(self) -> Shape:
+        return self._source.schema.shape
+
+    @property
+    def ndim(self) -> int:
+        return self._source.schema.ndim
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._source.schema.dtype
+
+    @property
+    def dims(self) -> tuple[str, ...]:
+        return self._source.schema.dims
+
+    @property
+    def attrs(self) -> dict[str, Any]:
+        return dict(self._source.schema.attrs)
+
+    @property
+    def chunks(self) -> Shape | None:
+        """The shape of the stored chunks, if it has any."""
+        return self._source.schema.chunks
+
+    @property
+    def compression(self) -> str | None:
+        return self._source.schema.compression
+
+    @cached_property
+    def coords(self) -> dict[str, Coordinate]:
+        """Read on first use. Not collective."""
+        return self._labelled().read_coords()
+
+    def __repr__(self) -> str:
+        axes = ", ".join(f"{dim}: {n}" for dim, n in zip(self.dims, self.shape, strict=True))
+        return f"<Variable {self.name!r} ({axes}) {self.dtype}>"
+
+    def __getitem__(self, select: Any) -> Array:
+        """Read any ``select=`` form as NumPy. Not collective."""
+        self._dataset._check_open()
+        try:
+            selection = parse_selection(select, self.shape, self.dims)
+        except (IndexError, KeyError, ValueError) as error:
+            raise naming(self._dataset._path, error) from None
+        return read(self._source, selection.indices).reshape(selection.shape)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.asarray(self[...], dtype)
+
+    def load(self, split: Split = 0, *, select: Any = None, dtype: Any = None) -> DistArray:
+        """Read it into a `DistArray`; the arguments are those of `slabio.load`. Collective."""
+        self._dataset._agree_on(name=self.name, split=split, select=select, dtype=dtype)
+        return self._load(lambda: (self._labelled(dtype).select(select), split))
+
+    def _load(self, choose: Callable[[], tuple[Labelled, Split]]) -> DistArray:
+        return load_variable(self._dataset.comm, choose, self._dataset._path)
+
+    def _labelled(self, dtype: Any = None) -> Labelled:
+        dataset, source = self._dataset, self._source
+        dataset._check_open()
+        what = f"{dataset._path}: {self.name}"
+        if dtype is not None and dataset._decodes:
+            source = decoded(source, what, dtype)
+        name = None if dataset._catalog.nameless else self.name
+        return Labelled.of(dataset._catalog, name, cast(source, dtype, what))
+
+
+class Dataset(Mapping[str, Variable]):
+    """The variables of a source by name, coordinates included. Made by `slabio.open`.
+
+    It holds no file open, and one that was opened on `SELF` can be pickled.
+
+    Attributes
+    ----------
+    attrs : dict
+        The file's global attributes.
+    groups : dict
+        The attributes of each group, by its path. The root is ``""``.
+    """
+
+    __module__ = "slabio"
+
+    def __init__(self, catalog: Catalog, path: str, comm: Comm, decodes: bool) -> None:
+        self._catalog, self._path, self.comm, self._decodes = catalog, path, comm, decodes
+        self.groups = {name: dict(attrs) for name, attrs in catalog.groups.items()}
+        self.attrs = self.groups.setdefault("", {})
+        self._closed = False
+
+    __eq__ = object.__eq__
+    __hash__ = object.__hash__
+
+    def __getitem__(self, name: str) -> Variable:
+        key = name.strip("/") if isinstance(name, str) else name
+        if key not in self._catalog.variables:
+            raise no_such_variable(self._catalog, name, self._path)
+        return Variable(self, key)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._catalog.variables)
+
+    def __len__(self) -> int:
+        return len(self._catalog.variables)
+
+    def __repr__(self) -> str:
+        return "\n  ".join([f"<Dataset {self._path!r}>", *map(repr, self.values())])
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
+    ) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Refuse further reads. Not collective."""
+        self._closed = True
+
+    @property
+    def data_variables(self) -> list[str]:
+        """The names of the variables that are not coordinates or cell bounds."""
+        return data_variables(self._catalog)
+
+    def load(
+        self, names: Sequence[str] | None = None, split: Split = 0, *, select: Any = None
+    ) -> dict[str, DistArray]:
+        """Read several variables, by default all data variables. Collective.
+
+        A variable that lacks the split dimension is copied to every rank, and one that lacks a
+        dimension of a `select` dict is not selected along it.
+
+        Examples
+        --------
+        >>> u = slabio.distribute(np.ones((2, 3)), dims=("y", "x"))
+        >>> slabio.save({"u": u, "depth": slabio.distribute([5, 6], dims=["y"])}, "two.nc")
+        >>> {name: a.split for name, a in slabio.open("two.nc").load(split="x").items()}
+        {'u': 1, 'depth': None}
+        """
+        self._agree_on(names=names, split=split, select=select)
+        wanted = split if isinstance(split, tuple | list) else () if split is None else (split,)
+
+        def choose_all() -> list[Variable]:
+            listed = (
+                self.data_variables
+                if names is None
+                else [names]
+                if isinstance(names, str)
+                else names
+            )
+            variables = [self[name] for name in listed]
+            dims = {dim for variable in variables for dim in variable.dims}
+            for dim in [*wanted, *(select if isinstance(select, Mapping) else ())]:
+                if isinstance(dim, str) and dim not in dims:
+                    raise ValueError(
+                        f"{self._path}: {dim!r} is not among the dimensions {sorted(dims)}"
+                    )
+            return variables
+
+        def choose(variable: Variable) -> tuple[Labelled, Split]:
+            labelled = variable._labelled().select(select, lenient=True)
+            dims = labelled.source.schema.dims
+            return labelled, [
+                axis
+                for axis in wanted
+                if (axis in dims if isinstance(axis, str) else -len(dims) <= axis < len(dims))
+            ]
+
+        return {v.name: v._load(partial(choose, v)) for v in steps_of(self.comm).agree(choose_all)}
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise ValueError(f"the dataset of {self._path} is closed")
+
+    def _agree_on(self, **arguments: Any) -> None:
+        def facts() -> dict[str, str]:
+            self._check_open()
+            return {
+                key: summary(value) for key, value in {"source": self._path, **arguments}.items()
+            }
+
+        steps_of(self.comm).same(facts)
+
+
+def open(
+    source: Sources,
+    name: str | None = None,
+    *,
+    dtype: Any = None,
+    decode: bool = True,
+    concat: int | str | None = None,
+    stack: str | None = None,
+    format: str | None = None,
+    comm: Any = None,
+    **options: Any,
+) -> Dataset:
+    """Read the metadata of a source, for lazy access to its variables. Collective.
+
+    The arguments are those of `load`. With a `name`, the dataset may hold only that variable
+    and its coordinates.
+
+    Examples
+    --------
+    >>> slabio.save({"a": np.zeros((2, 3))}, "one.h5", attrs={"title": "zeros"})
+    >>> with slabio.open("one.h5") as dataset:
+    ...     dataset.attrs, dataset["a"].shape
+    ({'title': 'zeros'}, (2, 3))
+    """
+    communicator = as_comm(comm)
+    steps = steps_of(communicator)
+    make = partial(Request.of, source, name, dtype, decode, concat, stack, format, options)
+    request = agree_on(steps, make)
+    return Dataset(open_catalog(steps, request), request.label, communicator, bool(decode))

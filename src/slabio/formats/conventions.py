@@ -1,0 +1,63 @@
+"""Which variables are coordinates of which, by the netCDF and CF conventions."""
+
+from __future__ import annotations
+
+import posixpath
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+
+from slabio.engine.source import Source
+from slabio.formats.base import Catalog
+from slabio.schema import Attrs, Schema, group_of
+
+
+def named_in(attrs: Attrs, *keys: str) -> list[str]:
+    """The variables that attributes such as ``coordinates`` list."""
+    texts = [attrs.get(key) for key in keys]
+    return [word.rstrip(":") for text in texts if isinstance(text, str) for word in text.split()]
+
+
+def places_of(reference: str, name: str) -> Iterator[str]:
+    """Where the variable `name` may mean `reference` to be: in its group, then further up."""
+    group = name
+    while group:
+        group = group_of(group)
+        yield posixpath.normpath(posixpath.join("/", group, reference)).lstrip("/")
+
+
+def coordinates_of(name: str, schema: Schema, find: Callable[[str], Schema | None]) -> Schema:
+    """`schema` with its coordinates. `find` gives the schema under a full name, if there is one."""
+    lengths = dict(zip(schema.dims, schema.shape, strict=True))
+
+    def fits(candidate: str) -> bool:
+        other = None if candidate == name else find(candidate)
+        return other is not None and all(
+            lengths.get(dim) == n for dim, n in zip(other.dims, other.shape, strict=True)
+        )
+
+    found = [candidate for candidate in schema.coords if fits(candidate)]
+    for reference in (*schema.dims, *named_in(schema.attrs, "coordinates", "grid_mapping")):
+        found += [place for place in places_of(reference, name) if fits(place)][:1]
+    return replace(schema, coords=tuple(dict.fromkeys(found)))
+
+
+def link_coordinates(variables: Mapping[str, Source]) -> None:
+    """Give each source's schema its coordinates among `variables`."""
+
+    def find(name: str) -> Schema | None:
+        return variables[name].schema if name in variables else None
+
+    for name, source in variables.items():
+        source.schema = coordinates_of(name, source.schema, find)
+
+
+def data_variables(catalog: Catalog) -> list[str]:
+    """The variables that are not coordinates or cell bounds; all, if there are no others."""
+    labels: set[str] = set()
+    for name, source in catalog.variables.items():
+        labels.update(source.schema.coords)
+        for reference in named_in(source.schema.attrs, "bounds", "climatology"):
+            labels.update(places_of(reference, name))
+        if source.schema.dims == (posixpath.basename(name),):
+            labels.add(name)
+    return [name for name in catalog.variables if name not in labels] or list(catalog.variables)

@@ -1,0 +1,131 @@
+"""Attributes between HDF5 and plain Python values."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import h5py
+import numpy as np
+
+from slabio.schema import Attrs
+
+RESERVED = frozenset(
+    {
+        "DIMENSION_LABELS",
+        "DIMENSION_LIST",
+        "REFERENCE_LIST",
+        "_NCProperties",
+        "_Netcdf4Coordinates",
+        "_Netcdf4Dimid",
+        "_nc3_strict",
+    }
+)
+"""How HDF5 and netCDF keep their dimensions. ``CLASS`` and ``NAME`` join them on a scale."""
+
+
+def text_of(value: bytes) -> str | bytes:
+    try:
+        return value.decode()
+    except UnicodeDecodeError:
+        return bytes(value)
+
+
+def read_attrs(node: h5py.HLObject, *, netcdf: bool) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The user's attributes, and the reserved ones that describe dimensions.
+
+    References are left out: they mean nothing outside their file.
+    """
+    attrs, reserved = {}, {}
+    stored = node.attrs
+    for name in stored:
+        if name == "REFERENCE_LIST":
+            continue
+        try:
+            value = stored[name]
+        except (TypeError, OSError):
+            continue  # h5py has no NumPy type for it.
+        if name in RESERVED:
+            reserved[name] = value
+        elif (value := _plain(value, netcdf, name)) is not None:
+            attrs[name] = value
+    if isinstance(attrs.get("CLASS"), str) and attrs["CLASS"] == "DIMENSION_SCALE":
+        reserved["CLASS"], reserved["NAME"] = attrs.pop("CLASS"), attrs.pop("NAME", "")
+    return attrs, reserved
+
+
+def _plain(value: Any, netcdf: bool, name: str) -> Any:
+    if isinstance(value, h5py.Empty):
+        return "" if value.dtype.kind in "SO" else np.empty(0, value.dtype)
+    if isinstance(value, np.ndarray):
+        if netcdf and value.shape == (1,):
+            return _plain(value[0], netcdf, name)
+        if value.dtype.kind == "S" or h5py.check_string_dtype(value.dtype):
+            return [_plain(item, False, name) for item in value]
+        if value.dtype.hasobject and not isinstance(h5py.check_vlen_dtype(value.dtype), np.dtype):
+            return None
+        if value.dtype.hasobject and any(item.dtype.hasobject for item in value.flat):
+            return None
+    if isinstance(value, bytes):
+        return bytes(value) if name == "_FillValue" else text_of(value)
+    if isinstance(value, h5py.Reference) or (isinstance(value, np.void) and value.dtype.hasobject):
+        return None
+    return value
+
+
+def write_attrs(node: h5py.HLObject, attrs: Attrs, *, netcdf: bool) -> None:
+    for name, value in attrs.items():
+        if not isinstance(name, str) or not name or name in RESERVED:
+            raise ValueError(f"{name!r} cannot be the name of an attribute")
+        try:
+            node.attrs[name] = _storable(value, netcdf)
+        except (TypeError, ValueError) as error:
+            raise TypeError(f"the attribute {name!r} cannot be stored: {error}") from error
+
+
+def _storable(value: Any, netcdf: bool) -> Any:
+    if isinstance(value, str | bytes):
+        if not netcdf:
+            return str(value) if isinstance(value, str) else np.bytes_(value)
+        # netCDF's char attributes are scalars of fixed length.
+        data = value.encode() if isinstance(value, str) else value
+        return np.bytes_(data) if data else h5py.Empty("S1")
+    if value is None or isinstance(value, Mapping) or _is_mixed(value):
+        # Zarr's attributes may be any JSON; HDF5 has no type for these but their text.
+        return _storable(json.dumps(value, ensure_ascii=False), netcdf)
+    array = np.asarray(value)
+    if array.dtype.kind in "UT" or (array.size and isinstance(array.flat[0], str)):
+        return np.array(array.tolist(), h5py.string_dtype())
+    if not netcdf:
+        return array
+    if array.dtype.kind == "b":
+        array = array.astype(np.int8)
+    if array.ndim > 1 or array.dtype.str[1:] not in NETCDF_TYPES:
+        raise TypeError(f"netCDF has no attributes of {array.dtype} in {array.ndim} dimensions")
+    return array.reshape(-1) if array.size else h5py.Empty(array.dtype)
+
+
+def _is_mixed(value: Any) -> bool:
+    """Whether a list would not survive as one array: ragged, nested, or text among numbers."""
+    if not isinstance(value, list | tuple):
+        return False
+    cells = np.array(value, dtype=object).ravel()
+    numbers = all(isinstance(cell, int | float | complex | np.number | np.bool_) for cell in cells)
+    return not (numbers or all(isinstance(cell, str) for cell in cells))
+
+
+NETCDF_TYPES = {
+    "i1": -127,
+    "u1": 255,
+    "i2": -32767,
+    "u2": 65535,
+    "i4": -2147483647,
+    "u4": 4294967295,
+    "i8": -9223372036854775806,
+    "u8": 18446744073709551614,
+    "f4": 9.969209968386869e36,
+    "f8": 9.969209968386869e36,
+    "S1": b"",
+}
+"""With the value that netCDF gives to unwritten cells."""

@@ -1,0 +1,220 @@
+"""The catalog of an HDF5 file, netCDF-4's conventions included."""
+
+from __future__ import annotations
+
+import math
+import posixpath
+from dataclasses import dataclass, replace
+from typing import Any
+
+import h5py
+import numpy as np
+
+from slabio.engine.files import FileRef
+from slabio.engine.raw import RawSource, check_extent
+from slabio.engine.source import Source
+from slabio.formats.base import Catalog
+from slabio.formats.conventions import coordinates_of
+from slabio.formats.hdf5.attributes import read_attrs, text_of
+from slabio.formats.hdf5.opening import opened
+from slabio.formats.hdf5.sources import ChunkedDataset, LibraryDataset
+from slabio.formats.hdf5.storage import check_dataset, storage_of
+from slabio.schema import Schema, default_dims, group_of, leaf_of, native
+
+BARE_DIMENSION = "This is a netCDF dimension but not a netCDF variable."
+NOT_A_COORDINATE = "_nc4_non_coord_"
+"""The prefix of a variable that has a dimension's name without being its coordinate."""
+_LISTED_AT_ONCE = 64
+
+
+def inspect(path: str, name: str | None, *, netcdf: bool = False) -> Catalog:
+    with opened(path) as (h5, file):
+        return _Inspection(h5, file, netcdf).catalog(name)
+
+
+@dataclass
+class _Node:
+    dataset: h5py.Dataset
+    attrs: dict[str, Any]
+    reserved: dict[str, Any]
+
+    @property
+    def is_scale(self) -> bool:
+        return "CLASS" in self.reserved
+
+    @property
+    def is_bare_dimension(self) -> bool:
+        return str(self.reserved.get("NAME", "")).startswith(BARE_DIMENSION)
+
+
+class _Inspection:
+    """Looks at each object once, and only when it is asked for."""
+
+    def __init__(self, h5: h5py.File, file: FileRef, netcdf: bool) -> None:
+        self._h5, self._file = h5, file
+        self._written_by_netcdf = "_NCProperties" in h5.attrs or "_nc3_strict" in h5.attrs
+        self._netcdf = netcdf or self._written_by_netcdf
+        self._nodes: dict[str, _Node | None] = {}
+        self._sources: dict[str, Source | None] = {}
+        self._names: dict[Any, str] = {}
+        self._scale_dims: dict[str, str] = {}
+        self._lengths: dict[str, int] = {}
+
+    def catalog(self, wanted: str | None) -> Catalog:
+        groups = {"": read_attrs(self._h5, netcdf=self._netcdf)[0]}
+        wanted = wanted and wanted.strip("/")
+        if wanted and self._source(wanted) is not None:
+            names = [wanted]
+        else:
+            names = self._walk(self._h5, "", groups, {self._h5.id})
+        # Scales learn the name of their dimension from the datasets that use them.
+        for name in sorted(names, key=lambda name: bool((n := self._node(name)) and n.is_scale)):
+            self._source(name)
+        variables: dict[str, Source] = {}
+        for name in names:
+            if name not in variables and (source := self._source(name)) is not None:
+                source.schema = coordinates_of(name, source.schema, self._schema)
+                variables[name] = source
+                names += source.schema.coords
+        numbered = any(node and "_Netcdf4Dimid" in node.reserved for node in self._nodes.values())
+        details = {"netcdf": True} if self._written_by_netcdf or numbered else {}
+        return Catalog(variables, groups, details=details)
+
+    def _walk(
+        self, group: h5py.Group, path: str, groups: dict[str, Any], seen: set[Any]
+    ) -> list[str]:
+        names = []
+        for leaf in group:
+            if not isinstance(leaf, str):
+                continue  # Not UTF-8, so nobody could ask for it.
+            name, member = posixpath.join(path, leaf), group.get(leaf)
+            if isinstance(member, h5py.Dataset):
+                self._adopt(name, member)
+                names.append(posixpath.join(path, leaf.removeprefix(NOT_A_COORDINATE)))
+            elif isinstance(member, h5py.Group) and member.id not in seen:
+                seen.add(member.id)
+                groups[name] = read_attrs(member, netcdf=self._netcdf)[0]
+                names += self._walk(member, name, groups, seen)
+        return names
+
+    def _adopt(self, name: str, dataset: h5py.Dataset) -> None:
+        self._nodes[name] = _Node(dataset, *read_attrs(dataset, netcdf=self._netcdf))
+        self._names.setdefault(dataset.id, name)
+
+    def _node(self, name: str) -> _Node | None:
+        if name not in self._nodes:
+            self._nodes[name] = None
+            member = self._h5.get(name) if name and "\0" not in name else None
+            if isinstance(member, h5py.Dataset):
+                self._adopt(name, member)
+        return self._nodes[name]
+
+    def _schema(self, name: str) -> Schema | None:
+        source = self._source(name)
+        return None if source is None else source.schema
+
+    def _source(self, name: str) -> Source | None:
+        if name not in self._sources:
+            self._sources[name] = None
+            stored, node = name, self._node(name)
+            if node is None or node.is_scale:
+                other = posixpath.join(group_of(name), NOT_A_COORDINATE + leaf_of(name))
+                if self._node(other) is not None:
+                    stored, node = other, self._node(other)
+            if node is not None and not node.is_bare_dimension and node.dataset.shape is not None:
+                self._sources[name] = self._describe(stored, node)
+        return self._sources[name]
+
+    def _describe(self, name: str, node: _Node) -> Source:
+        dataset, file = node.dataset, self._file
+        try:
+            dtype = dataset.dtype
+        except TypeError as error:
+            raise OSError(f"{name} has a type that h5py cannot read: {error}") from error
+        check_dataset(dataset, file.path)
+        scales = self._scales(name, node)
+        dims = self._dims(name, node, scales, len(dataset.shape + dtype.shape))
+        growing = [limit is None for limit in dataset.maxshape]
+        shape = tuple(
+            self._length(found[0]) if grows and found and self._netcdf else n
+            for n, grows, found in zip(dataset.shape, growing, scales, strict=True)
+        )
+        storage = storage_of(dataset)
+        schema = Schema(
+            shape + dtype.shape,
+            np.dtype(object) if dtype.base.kind == "O" else native(dtype.base),
+            dims,
+            node.attrs,
+            tuple(scale for found in scales for scale in found if scale != name),
+            storage.chunks and storage.chunks + dtype.shape,
+            storage.compression,
+            unlimited=frozenset(dim for dim, grows in zip(dims, growing, strict=False) if grows),
+        )
+        if dataset.id.fileno != self._h5.id.fileno:
+            return LibraryDataset(schema, file, name)  # An external link.
+        if storage.layout is not None:
+            check_extent(file, int(storage.layout.offsets.max()) + schema.nbytes, name)
+            return RawSource(schema, file, storage.layout)
+        if storage.codec is None:
+            return LibraryDataset(schema, file, name)
+        schema = replace(schema, fill_value=storage.codec.fill[()])
+        source = ChunkedDataset(schema, file, name, storage.codec)
+        if math.prod(source.grain().counts) <= _LISTED_AT_ONCE:
+            source.list_chunks(dataset)
+        return source
+
+    def _scales(self, name: str, node: _Node) -> list[list[str]]:
+        """For each axis, the names of its dimension scales."""
+        ndim = node.dataset.ndim
+        lists = node.reserved.get("DIMENSION_LIST")
+        if lists is not None and np.shape(lists) == (ndim,):
+            return [[found for ref in refs if (found := self._resolve(ref))] for refs in lists]
+        scales: list[list[str]] = [[] for _ in range(ndim)]
+        if node.is_scale and ndim:
+            scales[0] = [name]
+            # A scale cannot have scales, so netCDF lists the further dimensions by number.
+            for axis, number in enumerate(node.reserved.get("_Netcdf4Coordinates", ())[1:ndim], 1):
+                scales[axis] = self._numbered_dimension(group_of(name), number)
+        return scales
+
+    def _numbered_dimension(self, group: str, number: int) -> list[str]:
+        for leaf in self._h5[group or "/"]:
+            node = self._node(name := posixpath.join(group, leaf))
+            if node and node.is_scale and node.reserved.get("_Netcdf4Dimid") == number:
+                return [name]
+        return self._numbered_dimension(group_of(group), number) if group else []
+
+    def _resolve(self, reference: h5py.Reference) -> str | None:
+        """HDF5 finds the name behind a reference by searching the file, so names are kept."""
+        try:
+            identifier = h5py.h5r.dereference(reference, self._h5.id)
+        except (KeyError, ValueError):
+            return None  # The scale was deleted.
+        if identifier is not None and identifier not in self._names:
+            self._names[identifier] = (h5py.h5i.get_name(identifier) or b"").decode().lstrip("/")
+        return self._names.get(identifier)
+
+    def _dims(self, name: str, node: _Node, scales: list[list[str]], ndim: int) -> tuple[str, ...]:
+        dims = list(default_dims(ndim))
+        labels = node.reserved.get("DIMENSION_LABELS", ())
+        for axis, found in enumerate(scales):
+            label = labels[axis] if axis < len(labels) else ""
+            label = text_of(label) if isinstance(label, bytes) else label
+            if isinstance(label, str) and label:
+                dims[axis] = label
+            elif found:
+                dims[axis] = self._scale_dims.get(found[0], leaf_of(found[0]))
+            for scale in found:
+                self._scale_dims.setdefault(scale, dims[axis])
+        return tuple(dims)
+
+    def _length(self, scale: str) -> int:
+        """An unlimited netCDF dimension is as long as the longest of its variables."""
+        if scale not in self._lengths:
+            node = self._node(scale)
+            assert node is not None
+            own = 0 if node.is_bare_dimension else node.dataset.shape[0]
+            users = node.dataset.attrs.get("REFERENCE_LIST", ())
+            others = [h5py.h5r.dereference(ref, self._h5.id).shape[axis] for ref, axis in users]
+            self._lengths[scale] = max([own, *others])
+        return self._lengths[scale]

@@ -1,0 +1,132 @@
+"""Reading datasets: chunks through the engine, and whatever it cannot address through h5py."""
+
+from __future__ import annotations
+
+import importlib
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+
+import h5py
+import numpy as np
+
+from slabio.engine.chunks import ChunkCodec, ChunkedSource, Fetch
+from slabio.engine.files import FileRef
+from slabio.engine.source import TILE_BYTES, Source
+from slabio.formats.hdf5.opening import opened
+from slabio.formats.hdf5.storage import ChunkIndex, all_chunks
+from slabio.geometry.grid import Cell, Grid, cell_of, outer_of
+from slabio.geometry.index import (
+    Array,
+    Indices,
+    Key,
+    as_index,
+    compose,
+    sort_for_reading,
+    take,
+    view,
+)
+from slabio.schema import Schema
+
+# Looking up one chunk walks the index too, but about twenty times as fast as listing it.
+_FEW_CHUNKS = 16
+
+
+@dataclass(eq=False)
+class ChunkedDataset(ChunkedSource):
+    schema: Schema
+    file: FileRef
+    name: str
+    codec: ChunkCodec
+    index: ChunkIndex | None = None
+
+    def describe(self, cell: Cell) -> str:
+        return f"{self.file.path}: chunk {cell} of {self.name}"
+
+    def located(self, indices: Indices) -> ChunkedDataset:
+        if self.index is not None:
+            return self
+        with opened(self.file.path) as (h5, _):
+            self.file.check()
+            dataset, chunks = h5[self.name], self.codec.shape
+            corners = _few_corners(self.grain(), indices)
+            if corners is None:
+                self.list_chunks(dataset)
+                return self
+            inside = [
+                c for c in corners if all(a < n for a, n in zip(c, dataset.shape, strict=True))
+            ]
+            found = map(dataset.id.get_chunk_info_by_coord, inside)
+            rows = [(corner, *info[1:]) for corner, info in zip(inside, found, strict=True)]
+            return replace(
+                self, index=ChunkIndex.of(self.schema.shape, chunks, rows, self.file.size)
+            )
+
+    def list_chunks(self, dataset: h5py.Dataset) -> None:
+        """Keep the whole index for all later reads."""
+        found = all_chunks(dataset)
+        self.index = ChunkIndex.of(self.schema.shape, self.codec.shape, found, self.file.size)
+
+    @contextmanager
+    def open(self, indices: Indices) -> Iterator[Fetch]:
+        index = self.located(indices).index
+        assert index is not None
+        with self.file.open() as reader:
+            yield partial(index.fetch, reader.read_into)
+
+
+def _few_corners(grid: Grid, indices: Indices) -> list[tuple[int, ...]] | None:
+    """The first cell of each touched chunk, unless there are many."""
+    if not all(map(len, indices)):
+        return []
+    ascending = [sort_for_reading(index)[0] for index in indices]
+    if math.prod(grid.within(ascending).counts) > _FEW_CHUNKS:
+        return None
+    boxes = (grid.box(cell_of(overlap)) for overlap in grid.overlaps(ascending))
+    return [tuple(part.start for part in box) for box in boxes]
+
+
+@dataclass(eq=False)
+class LibraryDataset(Source):
+    schema: Schema
+    file: FileRef
+    name: str
+
+    def read(self, indices: Indices, out: Array) -> None:
+        importlib.import_module("hdf5plugin")  # It registers the filters of other projects.
+        tiles = self.grain().coarsened(max(TILE_BYTES // max(out.itemsize, 1), 1))
+        with opened(self.file.path) as (h5, _):
+            self.file.check()
+            dataset = h5[self.name]
+            for overlap in tiles.overlaps(indices):
+                box = outer_of(overlap)
+                cells = tuple(
+                    compose(i, as_index(part)) for i, part in zip(indices, box, strict=True)
+                )
+                self._read_tile(dataset, cells, view(out, box))
+
+    def _read_tile(self, dataset: h5py.Dataset, cells: Indices, out: Array) -> None:
+        # A netCDF variable may be shorter than its unlimited dimension.
+        stored = dataset.shape + dataset.dtype.shape
+        cells = tuple(
+            index if index[-1] < n else index[: np.searchsorted(index, n)]
+            for index, n in zip(cells, stored, strict=True)
+        )
+        if tuple(map(len, cells)) != out.shape:
+            out[...] = "" if out.dtype.hasobject else dataset.fillvalue
+            out = view(out, [slice(len(index)) for index in cells])
+        if not out.size:
+            return
+        box = [slice(int(index[0]), int(index[-1]) + 1) for index in cells]
+        picks: list[Key] = [
+            slice(None, None, index.step) if isinstance(index, range) else index - index[0]
+            for index in cells
+        ]
+        string = h5py.check_string_dtype(dataset.dtype)
+        is_text = string is not None and string.length is None
+        reader = dataset.asstr("utf-8", "surrogateescape") if is_text else dataset
+        values = np.asarray(reader[(*box[: dataset.ndim], ...)], out.dtype)
+        # The axes of an array type come last, and h5py gives them whole.
+        out[...] = take(view(values, [slice(None)] * dataset.ndim + box[dataset.ndim :]), picks)

@@ -1,0 +1,285 @@
+"""Laying out HDF5 datasets so that every rank can write its own bytes."""
+
+from __future__ import annotations
+
+import importlib
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import h5py
+import numpy as np
+
+from slabio.engine.chunks import ChunkCodec, covers, damaged
+from slabio.engine.files import Buffer
+from slabio.engine.output import Output, Outputs
+from slabio.engine.raw import RawSink
+from slabio.engine.sink import LibrarySink, PackedSink, Sink
+from slabio.engine.staging import Stage
+from slabio.engine.threads import Scratch
+from slabio.formats.base import Change, Plan, Writer
+from slabio.formats.hdf5.attributes import write_attrs
+from slabio.formats.hdf5.editing import Editor
+from slabio.formats.hdf5.storage import ChunkIndex, all_chunks, storage_of
+from slabio.geometry.grid import Cell, Grid, Overlap, cell_of, default_chunks, row_block
+from slabio.geometry.index import Array, Shape, as_index, as_key, put, shift
+from slabio.schema import Schema, group_of, leaf_of
+
+_CHUNK_BYTES = 2**20
+_LARGEST_CHUNK = 2**31 - 2**26
+_PROBED_BYTES = 2**24
+
+
+@dataclass(eq=False)
+class ChunkSink(PackedSink):
+    grid: Grid
+    output: Output
+    name: str
+    codec: ChunkCodec
+    old: ChunkIndex | None
+    """The chunks that keep some of their cells."""
+
+    def encode(self, unit: Overlap, block: Array, files: Outputs, scratch: Scratch) -> Buffer:
+        old = None
+        if self.old is not None and not covers(self.grid, unit):
+            (old,) = self.old.fetch(files.get(self.output).read_into, [cell_of(unit)], scratch)
+        try:
+            data = self.codec.assemble(unit, block, old, scratch)
+        except (ValueError, RuntimeError) as error:
+            where = f"{self.output.target}: chunk {cell_of(unit)} of {self.name}"
+            raise damaged(where, error) from error
+        data = self.codec.encode(data, scratch)
+        return data if np.may_share_memory(data, block) else data.tobytes()
+
+
+class Hdf5Writer(Writer):
+    netcdf = False
+
+    def __init__(self, stage: Stage, plan: Plan) -> None:
+        self.path, self.plan = stage.path, plan
+        self._output = stage.new_file() if plan.existing is None else stage.in_place()
+        self._editor = Editor(self._output, track_order=self.netcdf)
+        self.h5 = self._editor.h5
+        self.datasets: dict[str, h5py.Dataset] = {}
+
+    def lay_out(self) -> Mapping[str, Sink]:
+        for name, attrs in self.plan.groups.items():
+            write_attrs(self.group(name), attrs, netcdf=self.netcdf)
+        self.define(self.plan.created)
+        sinks = {name: self._sink(name) for name in self.plan.created}
+        for name, change in self.plan.changed.items():
+            self.datasets[name] = self.find(name)
+            before = self.datasets[name].shape
+            self.resize(name, change.shape)
+            sinks[name] = self._sink(name, change, before)
+        self._editor.overlay.check()
+        return sinks
+
+    def reserve(self, name: str, cells: Sequence[Cell], sizes: Sequence[int]) -> Sequence[int]:
+        dataset, reserve = self.datasets[name], self._editor.overlay.reserve_chunk
+        corners = (np.array(cells, np.int64).reshape(-1, dataset.ndim) * dataset.chunks).tolist()
+        identifier = dataset.id
+        return [reserve(identifier, corner, n) for corner, n in zip(corners, sizes, strict=True)]
+
+    def put(self, name: str, unit: Overlap, block: Array) -> None:
+        dataset = self.datasets[name]
+        corner = _library_grid(dataset).box(cell_of(unit))
+        cells = [shift(as_index(s.inner), p.start) for s, p in zip(unit, corner, strict=True)]
+        box = (*(slice(int(index[0]), int(index[-1]) + 1) for index in cells), ...)
+        if dataset.dtype.kind == "O" and h5py.check_string_dtype(dataset.dtype):
+            block = self._encoded_text(name, block)
+        if any(index[-1] - index[0] >= len(index) for index in cells):
+            around = dataset[box]
+            put(around, [as_key(shift(index, -int(index[0]))) for index in cells], block)
+            block = around
+        dataset[box] = block
+        self._editor.overlay.check()
+
+    def finish(self) -> None:
+        self._editor.finish()
+
+    def close(self) -> None:
+        self._editor.close()
+
+    def group(self, name: str) -> h5py.Group:
+        if not name:
+            return self.h5
+        parent = self.group(group_of(name))
+        if leaf_of(name) not in parent:
+            return parent.create_group(leaf_of(name), track_order=self.netcdf)
+        if not isinstance(found := parent[leaf_of(name)], h5py.Group):
+            raise ValueError(f"{self.path}: {name!r} is a variable, so it cannot be a group")
+        return found
+
+    def find(self, name: str) -> h5py.Dataset:
+        dataset = self.h5[name]
+        if dataset.id.fileno != self.h5.id.fileno or dataset.is_virtual or dataset.external:
+            raise ValueError(
+                f"{self.path}: the values of {name!r} lie in another file; update that"
+            )
+        return dataset
+
+    def define(self, created: Mapping[str, Schema]) -> None:
+        """Create the datasets, with their dimensions as labels and scales."""
+        for name, schema in created.items():
+            dataset = self.datasets[name] = self.create(name, schema)
+            if schema.has_named_dims:
+                for axis, dim in enumerate(schema.dims):
+                    dataset.dims[axis].label = dim
+            if schema.dims == (leaf_of(name),):
+                dataset.make_scale(leaf_of(name))
+        for name, schema in created.items():
+            scales = {leaf_of(coord): self.h5[coord] for coord in schema.coords}
+            for axis, dim in enumerate(schema.dims):
+                if dim in scales and scales[dim].is_scale and not self.datasets[name].is_scale:
+                    self.datasets[name].dims[axis].attach_scale(scales[dim])
+
+    def create(self, name: str, schema: Schema) -> h5py.Dataset:
+        dtype = self.stored_type(name, schema)
+        group = self.group(group_of(name))
+        if leaf_of(name) in group:
+            raise ValueError(f"{self.path} already has something named {name!r}")
+        settings = self._chunk_settings(name, schema, dtype)
+        properties = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+        if not settings and not dtype.hasobject:
+            # The ranks write every cell, and need the offset now.
+            properties.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
+            settings["fill_time"] = "never"
+        dataset = group.create_dataset(
+            leaf_of(name),
+            schema.shape,
+            dtype,
+            dcpl=properties,
+            fillvalue=None if dtype.hasobject else self.fill_value(schema),
+            track_order=self.netcdf,
+            **settings,
+        )
+        write_attrs(dataset, schema.attrs, netcdf=self.netcdf)
+        return dataset
+
+    def stored_type(self, name: str, schema: Schema) -> np.dtype[Any]:
+        dtype = schema.dtype
+        if dtype.kind in "OUT":
+            dtype = h5py.string_dtype()
+        try:
+            h5py.h5t.py_create(dtype, logical=True)
+        except TypeError:
+            raise TypeError(
+                f"{self.path}: HDF5 has no type for {dtype}, that of {name!r}"
+            ) from None
+        return dtype
+
+    def fill_value(self, schema: Schema) -> Any:
+        return schema.fill_value
+
+    def resize(self, name: str, shape: Shape) -> None:
+        dataset = self.datasets[name]
+        if dataset.shape != shape:
+            limits = zip(shape, dataset.maxshape, strict=True)
+            if any(limit is not None and n > limit for n, limit in limits):
+                raise ValueError(
+                    f"{self.path}: {name!r} cannot grow beyond {dataset.maxshape}; write it with "
+                    "append= from the first step, or with unlimited="
+                )
+            dataset.resize(shape)
+
+    def _chunk_settings(self, name: str, schema: Schema, dtype: np.dtype[Any]) -> dict[str, Any]:
+        options = self.plan.options
+        growing = [dim in schema.unlimited for dim in schema.dims]
+        settings: dict[str, Any] = {}
+        if schema.ndim and not dtype.hasobject:
+            settings = _compression_settings(schema)
+            for option, default in (
+                ("shuffle", schema.compression == "gzip"),
+                ("fletcher32", False),
+            ):
+                if options.get(option, default):
+                    settings[option] = True
+        if not (settings or schema.chunks or any(growing)):
+            return {}
+        limits = [
+            None if grows or not n else n for n, grows in zip(schema.shape, growing, strict=True)
+        ]
+        chunks = schema.chunks or default_chunks(
+            schema.shape, dtype.itemsize, growing, _CHUNK_BYTES
+        )
+        chunks = tuple(min(c, limit or c) for c, limit in zip(chunks, limits, strict=True))
+        if math.prod(chunks) * dtype.itemsize > _LARGEST_CHUNK:
+            raise ValueError(f"{self.path}: the chunks {chunks} of {name!r} must stay below 2 GiB")
+        return {**settings, "chunks": chunks, "maxshape": tuple(limits)}
+
+    def _sink(self, name: str, change: Change | None = None, before: Shape = ()) -> Sink:
+        dataset = self.datasets[name]
+        storage = storage_of(dataset)
+        if storage.layout is not None:
+            if change is None:
+                extent = dataset.id.get_offset(), dataset.nbytes
+                self._editor.overlay.yield_extent(*extent)
+                self._editor.overlay.file.allocate(*extent)
+            return RawSink(self._output, storage.layout)
+        if storage.codec is None:
+            importlib.import_module("hdf5plugin")
+            return LibrarySink(_library_grid(dataset))
+        grid = Grid.regular(dataset.shape, storage.codec.shape)
+        old = None if change is None else self._kept_chunks(dataset, grid, change, before)
+        return ChunkSink(grid, self._output, name, storage.codec, old)
+
+    def _kept_chunks(
+        self, dataset: h5py.Dataset, grid: Grid, change: Change, before: Shape
+    ) -> ChunkIndex | None:
+        """Where the chunks lie that `change` covers only in part."""
+        chunks = dataset.chunks
+        starts = [
+            {
+                span.block * size: span.size < min(size, n - span.block * size)
+                for span in spans
+                if span.block * size < old
+            }
+            for spans, size, n, old in zip(
+                grid.project(change.target), chunks, grid.shape, before, strict=True
+            )
+        ]
+        if not all(starts) or not any(any(axis.values()) for axis in starts):
+            return None
+        if math.prod(map(len, starts)) * math.prod(chunks) * dataset.dtype.itemsize > _PROBED_BYTES:
+            found = all_chunks(dataset)
+        else:
+            found = [self._probe(dataset, corner) for corner in itertools.product(*starts)]
+        return ChunkIndex.of(grid.shape, chunks, found, self._output.kept)
+
+    def _probe(self, dataset: h5py.Dataset, corner: tuple[int, ...]) -> tuple[Any, ...]:
+        """Watch HDF5 read a chunk. Asking for its place would take longer with every append."""
+        try:
+            mask, _ = dataset.id.read_direct_chunk(corner)
+        except (OSError, RuntimeError, MemoryError):
+            return (corner, *dataset.id.get_chunk_info_by_coord(corner)[1:])
+        return (corner, mask, *self._editor.overlay.last_read)
+
+    def _encoded_text(self, name: str, block: Array) -> Array:
+        encoded = np.empty(block.size, object)
+        for position, cell in enumerate(block.ravel().tolist()):
+            if not isinstance(cell, str | bytes):
+                raise TypeError(f"{self.path}: {name!r} holds a {type(cell).__name__}, not text")
+            encoded[position] = (
+                cell.encode(errors="surrogateescape") if isinstance(cell, str) else cell
+            )
+        return encoded.reshape(block.shape)
+
+
+def _library_grid(dataset: h5py.Dataset) -> Grid:
+    return Grid.regular(dataset.shape, dataset.chunks or row_block(dataset.shape, 2**16))
+
+
+def _compression_settings(schema: Schema) -> dict[str, Any]:
+    level = schema.level
+    if schema.compression in (None, "none"):
+        return {}
+    if schema.compression == "gzip":
+        return {"compression": "gzip", "compression_opts": 4 if level is None else level}
+    import hdf5plugin
+
+    if schema.compression == "zstd":
+        return dict(hdf5plugin.Zstd(3 if level is None else level))
+    return dict(hdf5plugin.Blosc("lz4", 5 if level is None else level))

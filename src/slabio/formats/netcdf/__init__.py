@@ -1,0 +1,35 @@
+"""netCDF: version 4 is HDF5 with conventions, and the classic formats have their own header."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from slabio.engine.staging import Stage
+from slabio.formats.base import Ability, Catalog, Format, Plan, Writer
+from slabio.formats.hdf5 import has_signature
+
+
+class Netcdf(Format):
+    name = "netcdf"
+    suffixes = (".nc", ".nc4", ".cdf", ".netcdf")
+    libraries = ("h5py", "hdf5plugin", "imagecodecs")
+    abilities = Ability.ALL
+    write_options = frozenset({"shuffle", "fletcher32", "unlimited", "least_significant_digit"})
+    shares_dims = True
+
+    def recognises(self, path: str, head: bytes) -> bool:
+        return has_signature(path, head)
+
+    def inspect(self, path: str, name: str | None, options: Mapping[str, Any]) -> Catalog:
+        from slabio.formats.hdf5.inspection import inspect
+
+        return inspect(path, name, netcdf=True)
+
+    def writer(self, stage: Stage, plan: Plan) -> Writer:
+        from slabio.formats.hdf5.netcdf4 import NetcdfWriter
+
+        return NetcdfWriter(stage, plan)
+
+
+FORMAT = Netcdf()

@@ -1,0 +1,37 @@
+"""ParFlow's binary files: ``.pfb``, its ``.dist`` companion, and the sparse ``.pfsb``."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from slabio.engine.staging import Stage
+from slabio.formats.base import Ability, Catalog, Format, Plan, Writer
+from slabio.formats.pfb.reader import inspect
+from slabio.formats.pfb.writer import PfbWriter
+
+
+class Pfb(Format):
+    """It has no signature, so it is known by its suffix alone."""
+
+    name = "pfb"
+    suffixes = (".pfb", ".pfsb")
+    abilities = Ability.WRITE
+    write_options = frozenset({"topology", "origin", "spacing"})
+    missing_as_nan = False
+
+    def inspect(self, path: str, name: str | None, options: Mapping[str, Any]) -> Catalog:
+        return inspect(path)
+
+    def stored_type(self, dtype: np.dtype[Any], path: str) -> np.dtype[Any]:
+        if dtype.kind not in "biuf":
+            raise TypeError(f"{path}: PFB holds real numbers, not {dtype}")
+        return np.dtype(np.float64)
+
+    def writer(self, stage: Stage, plan: Plan) -> Writer:
+        return PfbWriter(stage, plan)
+
+
+FORMAT = Pfb()

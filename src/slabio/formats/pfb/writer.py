@@ -1,0 +1,178 @@
+"""Laying out a PFB file, and its ``.dist``, for a topology."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from slabio.engine.output import Output, OutputFile, Outputs
+from slabio.engine.raw import RawLayout, RawSink
+from slabio.engine.sink import DirectSink, Sink
+from slabio.engine.source import read
+from slabio.engine.staging import Stage
+from slabio.engine.threads import Scratch
+from slabio.formats.base import Plan, Writer
+from slabio.formats.pfb.headers import FILE_HEADER, SUBGRID_HEADER, VALUE
+from slabio.geometry.grid import Grid, Overlap, even_edges
+from slabio.geometry.index import Array, Shape
+from slabio.schema import Schema, leaf_of
+
+
+@dataclass
+class PfbWriter(Writer):
+    stage: Stage
+    plan: Plan
+
+    def lay_out(self) -> Mapping[str, Sink]:
+        path = self.stage.path
+        name, schema = self.plan.only
+        if path.lower().endswith(".pfsb"):
+            raise ValueError(f"{path}: sparse files can be read but not written; use .pfb")
+        if schema.ndim not in (2, 3) or not all(0 < n < 2**31 for n in schema.shape):
+            raise ValueError(
+                f"{path}: a PFB file holds a 2-D or 3-D array with at least one cell, "
+                f"not the shape {schema.shape}"
+            )
+        axes = spatial_axes(schema.dims, path)
+        field = Field.of(self.plan, schema, axes, path)
+        output = field.create(self.stage, path)
+        return {name: FieldSink(output, field.layouts(axes))}
+
+
+class FieldSink(DirectSink):
+    """Writes each unit to every copy of the field."""
+
+    def __init__(self, output: Output, layouts: Sequence[RawLayout]) -> None:
+        self._copies = [RawSink(output, layout) for layout in layouts]
+        self.grid = self._copies[0].grid
+
+    def write(self, unit: Overlap, block: Array, files: Outputs, scratch: Scratch) -> None:
+        for copy in self._copies:
+            copy.write(unit, block, files, scratch)
+
+
+def spatial_axes(dims: tuple[str, ...], path: str) -> tuple[int, ...]:
+    """For each axis of an array, which of the file's (z, y, x) it is."""
+    if not set(dims) <= {"z", "y", "x"}:
+        return (0, 1, 2)[-len(dims) :]
+    axes = tuple("zyx".index(dim) for dim in dims)
+    if list(axes) != sorted(set(axes)):
+        raise ValueError(f"{path}: PFB stores (z, y, x) in this order, not {dims}; transpose it")
+    return axes
+
+
+@dataclass(frozen=True)
+class Field:
+    """What the headers of a file will say."""
+
+    shape: Shape
+    origin: tuple[float, ...]
+    spacing: tuple[float, ...]
+    topology: Shape
+    """(P, Q, R)."""
+
+    @classmethod
+    def of(cls, plan: Plan, schema: Schema, axes: tuple[int, ...], path: str) -> Field:
+        """`axes` places the last axes of `schema` in the file's three."""
+        sizes = dict(zip(axes, schema.shape[-len(axes) :], strict=True))
+        shape = tuple(sizes.get(axis, 1) for axis in range(3))
+        topology = plan.options.get("topology", (1, 1, 1))
+        if np.shape(topology) != (3,) or not all(
+            isinstance(n, int | np.integer) and n > 0 for n in topology
+        ):
+            raise ValueError(
+                f"{path}: topology takes three positive integers (P, Q, R), not {topology!r}"
+            )
+        p, q, r = map(int, topology)
+        if p > shape[2] or q > shape[1] or r > shape[0] > 1:
+            raise ValueError(
+                f"{path}: the topology {(p, q, r)} has more blocks than the "
+                f"{shape[2]} x {shape[1]} x {shape[0]} cells"
+            )
+        given = {key: plan.options.get(key, schema.attrs.get(key)) for key in ("origin", "spacing")}
+        if any(value is None for value in given.values()):
+            found = _from_coordinates(plan, schema, path, given["spacing"])
+            given = {key: found[key] if value is None else value for key, value in given.items()}
+        origin, spacing = (_triple(value, key, path) for key, value in given.items())
+        return cls(shape, origin, spacing, (p, q, r))
+
+    @property
+    def copies(self) -> int:
+        """Every layer of ranks reads its own copy of a 2-D field."""
+        return self.topology[2] if self.shape[0] == 1 else 1
+
+    def _blocks(self) -> RawLayout:
+        """The subgrids, with the copies of a 2-D field as layers."""
+        shape = (self.shape[0] * self.copies, *self.shape[1:])
+        edges = tuple(map(even_edges, shape, self.topology[::-1]))
+        return RawLayout.packed(Grid(shape, edges), VALUE, FILE_HEADER.size, SUBGRID_HEADER.size)
+
+    def layouts(self, axes: tuple[int, ...]) -> list[RawLayout]:
+        """Where the cells of an array with these axes go: once for each copy."""
+        blocks = self._blocks()
+        edges = (even_edges(1, 1), *blocks.grid.edges[1:]) if self.copies > 1 else blocks.grid.edges
+        grid = Grid(tuple(self.shape[a] for a in axes), tuple(edges[a] for a in axes))
+        offsets = blocks.offsets.reshape(self.copies, *grid.counts)
+        strides = blocks.strides[..., axes].reshape(self.copies, *grid.counts, len(axes))
+        return [RawLayout(grid, VALUE, *copy) for copy in zip(offsets, strides, strict=True)]
+
+    def create(self, stage: Stage, target: str) -> Output:
+        """A file with its headers and room for its values, and the ``.dist`` beside it."""
+        blocks = self._blocks()
+        starts = (blocks.offsets.ravel() - SUBGRID_HEADER.size).tolist()
+        output = stage.new_file(target)
+        with OutputFile(output) as file:
+            file.allocate(
+                0,
+                FILE_HEADER.size
+                + SUBGRID_HEADER.size * len(starts)
+                + VALUE.itemsize * math.prod(blocks.grid.shape),
+            )
+            file.write(
+                FILE_HEADER.pack(*self.origin, *self.shape[::-1], *self.spacing, len(starts)), 0
+            )
+            for start, (z, y, x) in zip(starts, blocks.grid.boxes(), strict=True):
+                corner = (x.start, y.start, z.start if self.copies == 1 else 0)
+                sizes = (part.stop - part.start for part in (x, y, z))
+                file.write(SUBGRID_HEADER.pack(*corner, *sizes, 0, 0, 0), start)
+        with OutputFile(stage.new_file(f"{target}.dist", companion=True)) as file:
+            # The first rank reads the file's header too.
+            file.write("".join(f"{start}\n" for start in [0, *starts[1:]]).encode(), 0)
+        return output
+
+
+def _triple(value: Any, key: str, path: str) -> tuple[float, ...]:
+    try:
+        x, y, z = (float(number) for number in value)
+    except (TypeError, ValueError):
+        raise ValueError(f"{path}: {key} takes three numbers (x, y, z), not {value!r}") from None
+    return x, y, z
+
+
+def _from_coordinates(plan: Plan, schema: Schema, path: str, given_spacing: Any) -> dict[str, Any]:
+    """The origin and spacing that cell centres x, y and z imply: 0 and 1 where there are none."""
+    origin, spacing = [0.0] * 3, [1.0] * 3
+    if given_spacing is not None:
+        spacing = list(_triple(given_spacing, "spacing", path))
+    for name in schema.coords:
+        coordinate = plan.coordinates[name]
+        if (
+            leaf_of(name) not in ("x", "y", "z")
+            or coordinate.schema.ndim > 1
+            or coordinate.schema.dtype.kind not in "iuf"
+        ):
+            continue
+        axis, values = "xyz".index(leaf_of(name)), read(coordinate).astype(float).ravel()
+        if given_spacing is None and len(values) > 1:
+            spacing[axis] = (values[-1] - values[0]) / (len(values) - 1)
+            if spacing[axis] < 0 or not np.allclose(np.diff(values), spacing[axis], rtol=1e-3):
+                raise ValueError(
+                    f"{path}: PFB describes evenly rising coordinates only, which {name} is not; "
+                    "pass origin= and spacing="
+                )
+        origin[axis] = values[0] - spacing[axis] / 2
+    return {"origin": origin, "spacing": spacing}

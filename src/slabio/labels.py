@@ -1,0 +1,166 @@
+"""Arrays and labels as users hand them in, brought to one form."""
+
+from __future__ import annotations
+
+import itertools
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from slabio.geometry.index import Array, Shape
+from slabio.schema import Coordinate, default_dims, native
+
+# NumPy counts these among its types only through a package of its own, and files have none.
+_WIDENED = ("bfloat16", "float8")
+
+
+@dataclass(frozen=True, eq=False)
+class Labels:
+    name: str | None
+    dims: tuple[str, ...]
+    attrs: dict[str, Any]
+    coords: Mapping[str, Coordinate]
+
+    def copy(self) -> Labels:
+        return replace(self, attrs=dict(self.attrs), coords=dict(self.coords))
+
+
+def as_numpy(block: Any, *, contiguous: bool = False) -> Array:
+    """On the CPU and in native byte order, copied only where it must be."""
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(block, torch.Tensor):
+        block = block.float() if any(name in str(block.dtype) for name in _WIDENED) else block
+        block = block.numpy(force=True)
+    elif hasattr(block, "__cuda_array_interface__") and hasattr(block, "get"):
+        block = block.get()  # CuPy refuses to leave the device unasked.
+    elif isinstance(block, np.ma.MaskedArray):
+        if np.ma.is_masked(block) and block.dtype.kind not in "fc":
+            raise TypeError(f"{block.dtype} has no NaN for masked cells; pass block.filled(value)")
+        block = block.filled(np.nan) if np.ma.is_masked(block) else block.data
+    array = np.asarray(block)
+    if array.dtype.name.startswith(_WIDENED):
+        array = array.astype(np.float32)
+    if (
+        array.dtype.kind == "O"
+        and array.size
+        and not isinstance(array.flat[0], str | bytes | np.ndarray)
+    ):
+        raise TypeError(f"an array must hold numbers or text, not {type(array.flat[0]).__name__}")
+    return np.asarray(array, native(array.dtype), order="C" if contiguous else None)
+
+
+def is_xarray(value: Any, kind: str) -> bool:
+    xarray = sys.modules.get("xarray")
+    return xarray is not None and isinstance(value, getattr(xarray, kind))
+
+
+def labels_of(block: Any) -> tuple[Any, Labels | None]:
+    """The values of an array, and the labels that it carries if it is xarray's."""
+    if not is_xarray(block, "DataArray"):
+        return block, None
+    variable = _encoded_times(block.variable)
+    coords = {}
+    for name, coord in block.coords.items():
+        encoded = _encoded_times(coord.variable)
+        coords[str(name)] = Coordinate(
+            as_numpy(encoded), tuple(map(str, coord.dims)), dict(encoded.attrs)
+        )
+    name = None if block.name is None else str(block.name)
+    return variable, Labels(name, tuple(map(str, block.dims)), dict(variable.attrs), coords)
+
+
+def _encoded_times(variable: Any) -> Any:
+    """Dates that xarray decoded, in the units that they came in; calendar dates, in any."""
+    is_calendar = (
+        variable.dtype.kind == "O"
+        and variable.size
+        and hasattr(variable.values.flat[0], "calendar")
+    )
+    if is_calendar or (variable.dtype.kind == "M" and "units" in variable.encoding):
+        return sys.modules["xarray"].coders.CFDatetimeCoder().encode(variable)
+    return variable
+
+
+def make_labels(
+    shape: Shape,
+    own: Labels | None,
+    name: str | None = None,
+    dims: Sequence[str] | None = None,
+    attrs: Mapping[str, Any] | None = None,
+    coords: Mapping[str, Any] | None = None,
+    *,
+    checked: bool = True,
+) -> Labels:
+    """The labels that were given, and for the rest the array's `own`.
+
+    Unless `checked`, the coordinates need not have the lengths of `shape`.
+    """
+    own = own or Labels(None, default_dims(len(shape)), {}, {})
+    if name is not None and not isinstance(name, str):
+        raise TypeError(f"name must be a str, not {name!r}")
+    names = own.dims if dims is None else (dims,) if isinstance(dims, str) else tuple(dims)
+    if len(names) != len(shape) or not all(isinstance(dim, str) and dim for dim in names):
+        raise ValueError(f"dims={names} must give a name to each of the {len(shape)} axes")
+    if dims is not None and len(set(names)) < len(names):
+        raise ValueError(f"dims={names} names two axes alike")
+    renamed = dict(zip(own.dims, names, strict=True))
+    found = {
+        key: replace(c, dims=tuple(map(renamed.__getitem__, c.dims)))
+        for key, c in own.coords.items()
+    }
+    found |= {key: _coordinate(key, value, names, shape) for key, value in (coords or {}).items()}
+    for key, coord in found.items():
+        if not set(coord.dims) <= set(names) or len(coord.dims) != coord.values.ndim:
+            raise ValueError(
+                f"the coordinate {key!r} has {coord.values.ndim} axes and the dimensions "
+                f"{coord.dims}, which must be among {names}"
+            )
+        expected = tuple(shape[names.index(dim)] for dim in coord.dims)
+        if checked and coord.values.shape != expected:
+            raise ValueError(
+                f"the coordinate {key!r} has shape {coord.values.shape}, not {expected}"
+            )
+    return Labels(name or own.name, names, {**own.attrs, **(attrs or {})}, found)
+
+
+def _coordinate(name: str, given: Any, dims: tuple[str, ...], shape: Shape) -> Coordinate:
+    if not isinstance(name, str) or not name or "/" in name:
+        raise ValueError(f"{name!r} cannot be the name of a coordinate")
+    if isinstance(given, Coordinate):
+        return given
+    values, labels = labels_of(given)
+    if labels is not None:
+        return Coordinate(as_numpy(values), labels.dims, labels.attrs)
+    attrs: Mapping[str, Any] = {}
+    if isinstance(given, tuple) and len(given) in (2, 3) and isinstance(given[-1], Mapping):
+        attrs, given = given[-1], given[0] if len(given) == 2 else given[:2]
+    if isinstance(given, tuple) and len(given) == 2 and _names_dims(*given):
+        own = (given[0],) if isinstance(given[0], str) else tuple(given[0])
+        return Coordinate(as_numpy(given[1]), own, dict(attrs))
+    values = as_numpy(given)
+    return Coordinate(values, _guess_dims(name, values.shape, dims, shape), dict(attrs))
+
+
+def _names_dims(first: Any, second: Any) -> bool:
+    if isinstance(first, str):
+        return not isinstance(second, str)
+    return isinstance(first, tuple | list) and all(isinstance(dim, str) for dim in first)
+
+
+def _guess_dims(name: str, lengths: Shape, dims: tuple[str, ...], shape: Shape) -> tuple[str, ...]:
+    if len(lengths) == 1 and name in dims:
+        return (name,)
+    fits = [
+        tuple(dims[axis] for axis in axes)
+        for axes in itertools.combinations(range(len(dims)), len(lengths))
+        if tuple(shape[axis] for axis in axes) == lengths or len(lengths) == len(dims)
+    ]
+    if len(fits) != 1:
+        raise ValueError(
+            f"cannot tell along which of {dims} the coordinate {name!r} of shape {lengths} runs; "
+            "give it as (dims, values)"
+        )
+    return fits[0]

@@ -1,0 +1,92 @@
+"""Reading one variable into a distributed array."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from slabio.array import DistArray, Split
+from slabio.dataset import load_variable
+from slabio.errors import FileChangedError
+from slabio.formats.base import Catalog
+from slabio.loading.catalogs import agree_on, open_catalog
+from slabio.loading.paths import Sources
+from slabio.loading.request import Request, find_variable
+from slabio.parallel.comm import steps_of
+from slabio.parallel.launch import as_comm
+from slabio.views.labelled import Labelled
+
+_ATTEMPTS = 5
+
+
+def load(
+    source: Sources,
+    name: str | None = None,
+    *,
+    split: Split = 0,
+    select: Any = None,
+    dtype: Any = None,
+    decode: bool = True,
+    concat: int | str | None = None,
+    stack: str | None = None,
+    format: str | None = None,
+    comm: Any = None,
+    **options: Any,
+) -> DistArray:
+    """Read a variable, each rank its own slab. Collective.
+
+    Parameters
+    ----------
+    source
+        A file or store; or many, as a list (in its order), a glob or a folder (in natural order).
+    name
+        The variable, ``group/name`` for a nested one, or a wildcard over several. It may be left
+        out where there is one data variable.
+    split
+        The axis or dimension of the result to spread over the ranks, a tuple of them for a
+        process grid, or None for a full copy on each rank.
+    select
+        Integers, slices, ``...`` and 1-D integer or boolean arrays, each applied to its own axis:
+        as a tuple, or as a dict by dimension name.
+    dtype
+        By default the stored type. A cast may round, but one that would wrap, overflow or turn
+        NaN into an integer is an error.
+    decode
+        Apply ``scale_factor``, ``add_offset`` and ``_Unsigned``, and turn ``_FillValue`` and
+        ``missing_value`` into NaN in floats.
+    concat, stack
+        For many sources: the existing axis or dimension to join along, or the name of a new one.
+    format
+        By default from the file's signature, then its extension.
+    comm
+        An mpi4py communicator, `SELF`, or None for `world()`.
+    **options
+        ``order``, a sort key for the paths of many files; and the options of the format.
+
+    Examples
+    --------
+    >>> slabio.save(np.arange(12.0).reshape(3, 4), "field.npy")
+    >>> slabio.load("field.npy", split=1, select=(slice(1, None), [0, 3])).gather()
+    array([[ 4.,  7.],
+           [ 8., 11.]])
+    """
+    communicator = as_comm(comm)
+    steps = steps_of(communicator)
+    make = partial(Request.of, source, name, dtype, decode, concat, stack, format, options)
+    request = agree_on(steps, make, split=split, select=select)
+
+    def choose(catalog: Catalog) -> tuple[Labelled, Split]:
+        found = find_variable(catalog, request.name, request.label)
+        return Labelled.of(catalog, *found).select(select), split
+
+    def attempt() -> DistArray:
+        return load_variable(
+            communicator, partial(choose, open_catalog(steps, request)), request.label
+        )
+
+    # A running simulation may replace or extend the file between our look and our read.
+    for _ in range(_ATTEMPTS - 1):
+        with suppress(FileChangedError):
+            return attempt()
+    return attempt()

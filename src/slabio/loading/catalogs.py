@@ -1,0 +1,106 @@
+"""The collective opening of a source."""
+
+from __future__ import annotations
+
+import sys
+import traceback
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from slabio.formats.base import Catalog, Survey
+from slabio.formats.conventions import data_variables
+from slabio.geometry.grid import even_edges
+from slabio.loading import many
+from slabio.loading.digest import summary
+from slabio.loading.paths import expand
+from slabio.loading.request import Request
+from slabio.parallel.comm import Steps
+from slabio.views.cast import cast
+
+
+def agree_on(steps: Steps, make: Callable[[], Request], **others: Any) -> Request:
+    """The request, once all ranks are known to make the same one."""
+    request = steps.agree(make)
+    if steps.size > 1:
+        steps.same(lambda: {key: summary(value) for key, value in (vars(request) | others).items()})
+    return request
+
+
+def open_catalog(steps: Steps, request: Request) -> Catalog:
+    """The catalog of the source, joined, decoded and cast as asked, on every rank."""
+    found = steps.from_root(partial(_start, request))
+    if isinstance(found, list):
+        # Each rank builds this survey itself: the request may hold functions of the user's.
+        catalog = _share(steps, many.Files(replace(request, source=found), found))
+    else:
+        single = _share(steps, found)
+        catalog = steps.agree(partial(_interpret, request, single))
+    if catalog.warnings:
+        # A filter may turn warnings into errors on some ranks only.
+        steps.agree(partial(_warn, catalog))
+    return catalog
+
+
+def _warn(catalog: Catalog) -> None:
+    for message in dict.fromkeys(catalog.warnings):
+        warnings.warn(message, UserWarning, stacklevel=_user_stacklevel())
+
+
+def _user_stacklevel() -> int:
+    frames = enumerate(traceback.walk_stack(sys._getframe(1)), 1)
+    return next(
+        (n for n, (f, _) in frames if not f.f_globals.get("__name__", "").startswith("slabio")), 1
+    )
+
+
+def _start(request: Request) -> list[str] | Catalog | Survey:
+    paths = expand(request.source, request.format, request.order)
+    if request.joins:
+        return paths if isinstance(paths, list) else [paths]
+    if isinstance(paths, list) and len(paths) > 1:
+        raise _needs_a_join(f"{request.label} stands for {len(paths)} files")
+    return request.inspect(paths[0] if isinstance(paths, list) else paths)
+
+
+def _needs_a_join(what: str) -> ValueError:
+    return ValueError(
+        f"{what}; pass concat= to join them along an existing dimension, or stack= to add a new one"
+    )
+
+
+def _share(steps: Steps, found: Catalog | Survey) -> Catalog:
+    while isinstance(found, Survey):
+        shares = steps.from_all(partial(_scan_share, found, steps.rank, steps.size))
+        found = steps.agree(partial(found.finish, [item for share in shares for item in share]))
+    return found
+
+
+def _scan_share(survey: Survey, rank: int, ranks: int) -> list[Any]:
+    parts = survey.parts
+    start, stop = even_edges(len(parts), ranks)[rank : rank + 2]
+    return survey.scan_all(parts[start:stop])
+
+
+def _interpret(request: Request, catalog: Catalog) -> Catalog:
+    variables: Mapping[str, Any] = catalog.variables
+    if matches := request.wildcard_matches(catalog):
+        if len(matches) > 1:
+            raise _needs_a_join(
+                f"{request.name!r} matches {len(matches)} variables of {request.label}"
+            )
+        variables = {**variables, str(request.name): variables[matches[0]]}
+    data = {request.name} if request.name in variables else set(data_variables(catalog))
+
+    def interpreted(name: str, source: Any, is_data: bool) -> Any:
+        what = f"{request.label}: {name}"
+        source = request.decoded(source, what, is_data=is_data)
+        return cast(source, request.dtype, what) if is_data else source
+
+    return replace(
+        catalog,
+        variables={name: interpreted(name, s, name in data) for name, s in variables.items()},
+        plain=catalog.plain and interpreted("data", catalog.plain, True),
+    )

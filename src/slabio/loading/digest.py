@@ -1,0 +1,49 @@
+"""Short stand-ins for values that ranks, or files, must have in common."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from slabio.engine.files import bytes_of
+from slabio.geometry.grid import Grid, row_block
+from slabio.geometry.index import Array, view
+
+
+def digest(values: Array, *, by_value: bool = False) -> int:
+    """Of the shape and bits; `by_value`, equal numbers of different types give the same."""
+    import xxhash
+
+    state = xxhash.xxh3_64(repr(values.shape).encode())
+    for box in Grid.regular(values.shape, row_block(values.shape, 2**17)).boxes():
+        part = view(values, box)
+        # Records and long doubles have padding, which may hold anything.
+        if part.dtype.kind in "OUTV":
+            state.update(ascii(part.tolist()).encode())
+            continue
+        if part.dtype.char in "gG" or (by_value and part.dtype.kind in "iuf"):
+            part = part.astype(np.complex128 if part.dtype.kind == "c" else np.float64)
+        state.update(bytes_of(np.ascontiguousarray(part)).data)
+    return state.intdigest()
+
+
+def summary(value: Any) -> str:
+    """An argument as text that is equal on ranks that were given the same."""
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(sorted(f"{k!r}: {summary(v)}" for k, v in value.items())) + "}"
+    if isinstance(value, np.ndarray):
+        return (
+            summary(value.tolist())
+            if value.size <= 8
+            else f"an array with digest {digest(value):x}"
+        )
+    if isinstance(value, list | tuple):
+        items = [summary(item) for item in value]
+        return f"({', '.join(items)})" if len(items) <= 8 else summary(np.array(items, object))
+    if callable(value) and not isinstance(value, type):
+        return getattr(value, "__qualname__", type(value).__name__)
+    if isinstance(value, set | frozenset):
+        return summary(sorted(value))
+    return repr(value.item() if isinstance(value, np.generic) else value)

@@ -1,0 +1,104 @@
+"""Writing arrays, each rank its own slab."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from slabio.loading.paths import PathLike
+from slabio.parallel.comm import steps_of
+from slabio.parallel.launch import as_comm
+from slabio.saving.items import Contents, arrays_in, collect
+from slabio.saving.settings import Settings
+from slabio.saving.storing import store
+
+
+def save(
+    data: Any,
+    path: PathLike,
+    name: str | None = None,
+    *,
+    mode: str = "w",
+    append: str | None = None,
+    region: Any = None,
+    dtype: Any = None,
+    chunks: int | Sequence[int | None] | Mapping[str, int] | None = None,
+    compression: str | None = None,
+    level: int | None = None,
+    fill_value: Any = None,
+    attrs: Mapping[str, Any] | None = None,
+    durable: bool = False,
+    format: str | None = None,
+    comm: Any = None,
+    **options: Any,
+) -> None:
+    """Write one array or several. If it fails or is killed, the old file stays. Collective.
+
+    Parameters
+    ----------
+    data
+        A `DistArray`; an array that every rank holds alike (NumPy, PyTorch, xarray); or a dict
+        of those by name, or a `xarray.Dataset`.
+    path
+        The file or store.
+    name
+        The variable, by default the array's own name. With a dict, the group to put it into.
+    mode
+        ``"w"`` replaces the file, ``"x"`` refuses an existing one, ``"a"`` adds variables to it.
+    append
+        A dimension to extend; the first call creates it. Data without it is one step.
+    region
+        The cells of an existing variable to overwrite, in any form of ``select=``. The data is
+        broadcast to them.
+    dtype
+        The type to store. The cast may round, but not wrap, overflow or turn NaN into an integer.
+    chunks
+        A length for each axis, or a dict of some by dimension. -1 and None take the whole axis.
+    compression, level
+        ``"gzip"``, ``"zstd"``, ``"blosc"`` or ``"none"``. By default zstd for Zarr, else none.
+    fill_value
+        The value that marks missing cells, stored as ``_FillValue``.
+    attrs
+        The file's global attributes.
+    durable
+        Sync a new file to disk too. One that replaces or updates another always is.
+    format
+        By default from the extension.
+    comm
+        For data without a `DistArray`: the ranks that hold it. By default `world()`.
+    **options
+        Those of the format.
+
+    Examples
+    --------
+    >>> for hour in range(3):
+    ...     field = slabio.from_local(np.full((2, 4), hour), dims=("y", "x"), coords={"time": hour})
+    ...     slabio.save(field, "run.nc", "rain", append="time", compression="gzip")
+    >>> slabio.open("run.nc")["rain"]
+    <Variable 'rain' (time: 3, y: 2, x: 4) int64>
+    """
+    arrays = arrays_in(data)
+    communicator = arrays[0].comm if arrays else as_comm(comm)
+    steps = steps_of(communicator)
+
+    def check() -> tuple[Contents, Settings]:
+        others = [array.comm for array in arrays] + ([] if comm is None else [as_comm(comm)])
+        if any(other != communicator and other.size * communicator.size > 1 for other in others):
+            raise ValueError("the arrays of one save, and its comm=, must share one communicator")
+        settings = Settings(
+            path,
+            mode,
+            append,
+            region,
+            dtype,
+            chunks,
+            compression,
+            level,
+            fill_value,
+            durable,
+            format,
+            options,
+        )
+        return collect(data, name, attrs), settings.normalised()
+
+    store(steps, *steps.agree(check))

@@ -1,0 +1,1 @@
+"""From what a user hands to `save` to a committed file."""

@@ -1,0 +1,181 @@
+"""The variables of a save, each under its full name and with its coordinates beside it."""
+
+from __future__ import annotations
+
+import posixpath
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from slabio.array import DistArray
+from slabio.engine.feeds import Slabs
+from slabio.engine.source import MemorySource, Source
+from slabio.formats.base import UNNAMED
+from slabio.formats.conventions import named_in
+from slabio.labels import Labels, as_numpy, is_xarray, labels_of, make_labels
+from slabio.loading.digest import digest, summary
+from slabio.schema import Attrs, Coordinate, Schema, group_of, leaf_of
+from slabio.views.cf import as_cf_times
+from slabio.views.joined import same_value
+from slabio.views.reshaped import expanded
+
+
+@dataclass(frozen=True, eq=False)
+class Item:
+    schema: Schema
+    data: Slabs | Source
+    is_label: bool = False
+    """A coordinate, or its bounds: it keeps its type, and is shared with what the file holds."""
+    dropped: frozenset[str] = frozenset()
+    is_literal: bool = False
+    """Plain Python numbers, which take the type of the variable that they go into."""
+
+    def with_axis(self, axis: int, dim: str) -> Item:
+        old = self.schema
+        shape = (*old.shape[:axis], 1, *old.shape[axis:])
+        schema = replace(old, shape=shape, dims=(*old.dims[:axis], dim, *old.dims[axis:]))
+        if isinstance(self.data, Source):
+            return replace(self, schema=schema, data=expanded(self.data, axis, dim))
+        data = self.data.with_axis(axis)
+        return replace(self, schema=schema, data=data)
+
+    def facts(self) -> str:
+        """What every rank must have alike."""
+        schema, data = self.schema, self.data
+        text = f"shape {schema.shape}, type {schema.dtype}, dimensions {schema.dims}"
+        if isinstance(data, Slabs):
+            return (
+                f"{text}, split along {data.partition.axes} at {summary(data.partition.grid.edges)}"
+            )
+        if isinstance(data, MemorySource):
+            return f"{text}, not split, values with digest {digest(data.values):x}"
+        return text
+
+
+@dataclass(frozen=True, eq=False)
+class Contents:
+    items: Mapping[str, Item]
+    groups: Mapping[str, Attrs]
+    nameless: bool = False
+
+    @property
+    def data(self) -> list[str]:
+        return [name for name, item in self.items.items() if not item.is_label]
+
+
+def arrays_in(data: Any) -> list[DistArray]:
+    values = data.values() if isinstance(data, Mapping) else [data]
+    return [value for value in values if isinstance(value, DistArray)]
+
+
+def collect(data: Any, name: str | None, attrs: Attrs | None) -> Contents:
+    """With a dict, `name` is the group that its variables go into."""
+    if name is not None and not isinstance(name, str):
+        raise TypeError(f"name must be a str, not {name!r}")
+    groups: dict[str, dict[str, Any]] = {"": {}}
+    items: dict[str, Item] = {}
+    nameless = False
+    if isinstance(data, Mapping):
+        group = check_name(name) if name else ""
+        if not data and not attrs:
+            raise ValueError("there is nothing to save: the dict of variables is empty")
+        for key, value in data.items():
+            _add(
+                items, check_name(f"{group}/{key}" if isinstance(key, str) else key), *_item(value)
+            )
+        if is_xarray(data, "Dataset"):
+            dataset: Any = data
+            groups[group] = dict(dataset.attrs)
+            for key, coord in dataset.coords.items():
+                for leaf, found in _item(coord)[1].coords.items():
+                    if leaf == key:
+                        _add_coordinate(items, posixpath.join(group, leaf), found)
+    else:
+        item, labels = _item(data)
+        nameless = not (name or labels.name)
+        _add(items, check_name(name or labels.name or UNNAMED), item, labels)
+    groups[""].update(attrs or {})
+    return Contents(items, groups, nameless)
+
+
+def check_name(name: Any) -> str:
+    if not isinstance(name, str):
+        raise TypeError(f"the name of a variable must be a str, not {name!r}")
+    if any(part in ("", ".", "..") or "\0" in part for part in name.strip("/").split("/")):
+        raise ValueError(f"{name!r} cannot be the name of a variable")
+    return name.strip("/")
+
+
+def _item(value: Any) -> tuple[Item, Labels]:
+    if isinstance(value, DistArray):
+        labels = value._labels
+        schema = Schema(value.shape, value.dtype, labels.dims, labels.attrs)
+        if value.split is None or value.comm.size == 1:
+            return Item(schema, MemorySource(schema, value.local)), labels
+        return Item(schema, Slabs(value._partition, value.local, value.region)), labels
+    values, own = labels_of(value)
+    array = as_numpy(values)
+    labels = make_labels(array.shape, own)
+    schema = Schema(array.shape, array.dtype, labels.dims, labels.attrs)
+    literal = type(value) in (int, float, complex, list, tuple)
+    return Item(schema, MemorySource(schema, array), is_literal=literal), labels
+
+
+def _add(items: dict[str, Item], name: str, item: Item, labels: Labels) -> None:
+    coords = {posixpath.join(group_of(name), leaf): c for leaf, c in labels.coords.items()}
+    coords.pop(name, None)
+    for full, coord in coords.items():
+        _add_coordinate(items, full, coord)
+    if name in items and not (
+        items[name].is_label and items[name].schema.shape == item.schema.shape
+    ):
+        raise ValueError(f"two variables of this save are named {name!r}")
+    schema = with_coordinates(item.schema, {full: coord.dims for full, coord in coords.items()})
+    _check_same_values(name, items.get(name), item)
+    items[name] = replace(item, schema=schema, is_label=name in items)
+
+
+def _add_coordinate(items: dict[str, Item], name: str, coord: Coordinate) -> None:
+    values, attrs = coord.values, coord.attrs
+    if values.dtype.kind in "Mm":
+        values, units = as_cf_times(values)
+        attrs = {**attrs, **units}
+    schema = Schema(values.shape, values.dtype, coord.dims, attrs)
+    item = Item(schema, MemorySource(schema, values), True, coord._dropped)
+    _check_same_values(name, items.get(name), item)
+    items[name] = replace(items[name], is_label=True) if name in items else item
+
+
+def _check_same_values(name: str, known: Item | None, item: Item) -> None:
+    """A coordinate is stored once, so whatever else has its name must be the same."""
+    if known is None:
+        return
+    held = [other.data for other in (known, item) if isinstance(other.data, MemorySource)]
+    same = known.schema.shape == item.schema.shape and known.schema.dims == item.schema.dims
+    if len(held) == 2:
+        same = same and same_value(held[0].values, held[1].values)
+    elif held and same:
+        (slabs,) = (other.data for other in (known, item) if isinstance(other.data, Slabs))
+        same = same_value(held[0].values[slabs.box], slabs.local)
+    if not same:
+        raise ValueError(
+            f"the variables of this save disagree on the coordinate {name!r}; rename one, or put "
+            "the variables into different groups"
+        )
+
+
+def with_coordinates(schema: Schema, coords: Mapping[str, tuple[str, ...]]) -> Schema:
+    """Those that no dimension is named after are listed in an attribute, as CF has it."""
+    attrs = dict(schema.attrs)
+    mappings = named_in(attrs, "grid_mapping")
+    extra = [
+        leaf
+        for name, dims in coords.items()
+        if dims != (leaf := leaf_of(name),) and leaf not in mappings
+    ]
+    if (
+        listed := [leaf for leaf in named_in(attrs, "coordinates") if leaf in map(leaf_of, coords)]
+        + extra
+    ):
+        attrs["coordinates"] = " ".join(dict.fromkeys(listed))
+    return replace(schema, attrs=attrs, coords=tuple(coords))

@@ -1,0 +1,40 @@
+"""What the ranks are told to do with each variable."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from slabio.engine.feeds import Placement
+from slabio.geometry.index import Array
+from slabio.views.cast import Cast
+from slabio.views.cf import Packing, quantized
+
+
+@dataclass(frozen=True, eq=False)
+class Conversion:
+    """From the values of the data to those that are stored."""
+
+    dtype: np.dtype[Any]
+    casts: tuple[tuple[Cast, np.dtype[Any]], ...] = ()
+    packing: Packing | None = None
+    digits: int | None = None
+
+    def __call__(self, block: Array) -> Array:
+        if self.digits is not None:
+            block = quantized(block, self.digits)
+        for cast, dtype in self.casts:
+            block = cast.to(block, dtype)
+        return block if self.packing is None else self.packing.pack(block)
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    item: str
+    """The variable's name in the save, which may differ from that in the file."""
+    new_axes: tuple[int, ...]
+    """Axes of length one to insert in the data, in this order, so that it matches the variable."""
+    placement: Placement
+    conversion: Conversion

@@ -1,0 +1,92 @@
+"""The arguments of a save, checked against what its format can do."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from slabio.formats import registry
+from slabio.formats.base import Ability, Format
+from slabio.loading.paths import as_path
+from slabio.views.cast import parse_dtype
+
+_LEVELS = {"gzip": range(10), "zstd": range(-7, 23), "blosc": range(10), "none": range(0)}
+
+
+@dataclass(frozen=True)
+class Settings:
+    path: Any
+    mode: str = "w"
+    append: str | None = None
+    region: Any = None
+    dtype: Any = None
+    chunks: Any = None
+    compression: str | None = None
+    level: int | None = None
+    fill_value: Any = None
+    durable: bool = False
+    format: str | None = None
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def updates(self) -> bool:
+        """Whether what the file holds is kept."""
+        return self.mode == "a" or self.append is not None or self.region is not None
+
+    def normalised(self) -> Settings:
+        """Checked as far as that needs no file."""
+        path = as_path(self.path)
+        if self.mode not in ("w", "x", "a"):
+            raise ValueError(f'{path}: mode must be "w", "x" or "a", not {self.mode!r}')
+        if self.append is not None and not (isinstance(self.append, str) and self.append):
+            raise TypeError(f"{path}: append takes the name of a dimension, not {self.append!r}")
+        if self.region is not None and (self.append is not None or self.mode == "x"):
+            raise ValueError(f'{path}: region= goes with neither append= nor mode="x"')
+        if self.compression is not None and self.compression not in _LEVELS:
+            raise ValueError(
+                f"{path}: compression must be one of {', '.join(_LEVELS)}, not {self.compression!r}"
+            )
+        return replace(
+            self, path=path, dtype=None if self.dtype is None else parse_dtype(self.dtype)
+        )
+
+    def choose_format(self) -> Format:
+        """An update goes by what the file is; a new file by its name, or else by the old one."""
+        exists = not registry.is_url(self.path) and os.path.exists(self.path)
+        by_content = exists and (self.updates or registry.by_suffix(self.path) is None)
+        return registry.choose(self.path, self.format, existing=by_content)
+
+    def check(self, format: Format, variables: int, has_attrs: bool) -> None:
+        needs = {
+            "be written": (True, Ability.WRITE),
+            "hold several variables": (variables > 1, Ability.LABELS),
+            "hold attrs=": (has_attrs, Ability.LABELS),
+            "hold a fill_value=": (self.fill_value is not None, Ability.LABELS),
+            'take further variables with mode="a"': (
+                self.mode == "a" and self.region is None,
+                Ability.LABELS,
+            ),
+            "be chunked": (self.chunks is not None, Ability.CHUNKS),
+            "be compressed": (
+                self.compression not in (None, "none") or self.level is not None,
+                Ability.CHUNKS,
+            ),
+            "be extended with append=": (self.append is not None, Ability.APPEND),
+            "be updated with region=": (self.region is not None, Ability.REGION),
+        }
+        for what, (asked, ability) in needs.items():
+            if asked and ability not in format.abilities:
+                raise ValueError(
+                    f"{self.path}: {format.name} cannot {what}; HDF5, netCDF and Zarr can"
+                )
+        registry.check_options(self.path, format, self.options, format.write_options)
+        compression = self.compression or format.default_compression
+        if self.level is not None and self.level not in (levels := _LEVELS[compression]):
+            allowed = (
+                f"is from {levels[0]} to {levels[-1]} for {compression}"
+                if levels
+                else "needs compression="
+            )
+            raise ValueError(f"{self.path}: level={self.level!r} is not possible; it {allowed}")

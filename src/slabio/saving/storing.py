@@ -1,0 +1,173 @@
+"""The collective steps of a save: plan and lay out, write, commit."""
+
+from __future__ import annotations
+
+import errno
+import math
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+
+from slabio.engine import feeds, restaging
+from slabio.engine.output import Output, Outputs, uses_mpiio
+from slabio.engine.sink import Sink
+from slabio.engine.source import MemorySource, Source
+from slabio.engine.staging import Stage
+from slabio.engine.writing import Writing
+from slabio.formats.base import Writer, finish_alone
+from slabio.geometry.index import lengths, whole
+from slabio.loading.digest import summary
+from slabio.parallel.comm import Steps
+from slabio.saving.items import Contents, Item
+from slabio.saving.jobs import Job
+from slabio.saving.planning import make_plan
+from slabio.saving.settings import Settings
+
+Progress = Callable[[int, int], object]
+
+
+def store(
+    steps: Steps,
+    contents: Contents,
+    settings: Settings,
+    *,
+    nbytes: int = feeds.ROUND_BYTES,
+    progress: Progress | None = None,
+) -> None:
+    """Write `contents`, with about `nbytes` of values in hand at a time on each rank."""
+    mpiio = steps.agree(lambda: uses_mpiio(steps.size, steps.hosts))
+    if steps.size > 1:
+        steps.same(lambda: _facts(contents, settings) | {"SLABIO_IO": str(mpiio)})
+    root = _Root(contents, settings, mpiio)
+    with _closing(steps, root.close):
+        jobs = steps.from_root(root.lay_out)
+        meter = _Meter(steps, progress, sum(_size(job) for job, _ in jobs.values()))
+        with Outputs() as files:
+            for name, (job, sink) in jobs.items():
+                data = _data(steps, contents.items[job.item], job, sink, nbytes, root.scratch_file)
+                writing = Writing(steps, name, sink, files, root.writer, job.conversion)
+                _write(writing, data, job, nbytes, meter)
+            steps.agree(files.close)
+        steps.from_root(root.commit)
+
+
+def _facts(contents: Contents, settings: Settings) -> dict[str, str]:
+    facts = {key: summary(value) for key, value in vars(settings).items()}
+    facts["the variables"] = summary(list(contents.items))
+    return facts | {repr(name): item.facts() for name, item in contents.items.items()}
+
+
+@contextmanager
+def _closing(steps: Steps, close: Callable[[], None]) -> Iterator[None]:
+    """No rank returns, with an error or without, before rank 0 has cleared up."""
+    try:
+        yield
+    except BaseException as error:
+        if not steps.is_agreed(error):
+            close()
+            raise
+        steps.agree(lambda: None)  # Every rank has let go of the files.
+        steps.agree(close)
+        raise
+    steps.agree(close)
+
+
+@dataclass
+class _Root:
+    """What rank 0 holds during a save. On the other ranks it stays empty."""
+
+    contents: Contents
+    settings: Settings
+    mpiio: bool
+    writer: Writer | None = None
+    _stage: Stage | None = None
+    _exits: ExitStack = field(default_factory=ExitStack)
+
+    def lay_out(self) -> dict[str, tuple[Job, Sink]]:
+        settings, contents = self.settings, self.contents
+        format = settings.choose_format()
+        settings.check(format, len(contents.data), bool(contents.groups.get("")))
+        stage = self._stage = self._exits.enter_context(
+            format.stage(
+                settings.path,
+                update=settings.updates,
+                exclusive=settings.mode == "x",
+                durable=settings.durable,
+                mpiio=self.mpiio,
+            )
+        )
+        existing = None
+        if settings.updates and stage.exists():
+            existing = finish_alone(format.inspect(stage.path, None, {}))
+        elif settings.region is not None:
+            raise FileNotFoundError(
+                errno.ENOENT, f"region= needs an existing file, and there is no {settings.path}"
+            )
+        plan, jobs = make_plan(contents, settings, format, existing)
+        self.writer = format.writer(stage, plan)
+        self._exits.callback(self.writer.close)
+        return {name: (jobs[name], sink) for name, sink in self.writer.lay_out().items()}
+
+    def scratch_file(self) -> Output:
+        assert self._stage is not None
+        return self._stage.scratch_file()
+
+    def commit(self) -> None:
+        assert self.writer is not None and self._stage is not None
+        self.writer.finish()
+        self._stage.commit()
+
+    def close(self) -> None:
+        self._exits.close()
+
+
+def _size(job: Job) -> int:
+    return math.prod(lengths(job.placement.target)) * job.conversion.dtype.itemsize
+
+
+def _data(
+    steps: Steps, item: Item, job: Job, sink: Sink, nbytes: int, scratch_file: Callable[[], Output]
+) -> feeds.Slabs | Source:
+    """The item's values, with the variable's axes, in a form that is cheap to read by units."""
+    for axis in job.new_axes:
+        item = item.with_axis(axis, f"_{axis}")
+    source = item.data
+    if isinstance(source, feeds.Slabs | MemorySource) or not _size(job):
+        return source
+    cells = whole(source.schema.shape)
+    located = steps.from_root(lambda: source.located(cells))
+    tiles = steps.agree(partial(feeds.tiles_for, located, sink, job.placement, nbytes, steps.size))
+    in_order = all(
+        isinstance(a, range) and a == b for a, b in zip(job.placement.order, cells, strict=True)
+    )
+    if in_order and source.schema.nbytes > nbytes and not source.schema.dtype.hasobject:
+        waste = steps.agree(lambda: tiles.amplification(located.grain()))
+        if waste > restaging.TOLERATED_AMPLIFICATION:
+            return restaging.restage(steps, located, tiles, nbytes, scratch_file)
+    return located
+
+
+def _write(
+    writing: Writing, data: feeds.Slabs | Source, job: Job, nbytes: int, meter: _Meter
+) -> None:
+    given = data.local.dtype if isinstance(data, feeds.Slabs) else data.schema.dtype
+    widening = max(job.conversion.dtype.itemsize // max(given.itemsize, 1), 1)
+    for batch in feeds.feed(writing.steps, data, writing.sink, job.placement, nbytes // widening):
+        writing.write(batch)
+        meter.add(sum(block.size for _, block in batch) * job.conversion.dtype.itemsize)
+        del batch  # Or its values would live on while the next are read.
+
+
+class _Meter:
+    """Tells the user's callback, on each rank that has one, how far all ranks have got."""
+
+    def __init__(self, steps: Steps, progress: Progress | None, total: int) -> None:
+        self._steps, self._progress, self._done, self._total = steps, progress, 0, total
+        self._wanted = steps.most(lambda: progress is not None)
+        self.add(0)
+
+    def add(self, nbytes: int) -> None:
+        if self._wanted:
+            self._done += sum(self._steps.from_all(lambda: nbytes))
+            self._steps.agree(lambda: self._progress and self._progress(self._done, self._total))

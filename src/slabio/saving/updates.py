@@ -1,0 +1,236 @@
+"""Checking appends and regions against the variables that they change."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+import numpy as np
+
+from slabio.engine.feeds import Placement
+from slabio.engine.source import Source, read
+from slabio.errors import naming
+from slabio.formats.base import Catalog, Change, Format
+from slabio.geometry.index import Index, Shape, sort_for_writing, whole
+from slabio.geometry.selection import parse_selection
+from slabio.loading.request import find_variable
+from slabio.saving.items import Contents, Item
+from slabio.saving.jobs import Conversion, Job
+from slabio.saving.settings import Settings
+from slabio.schema import Schema, group_of, leaf_of
+from slabio.views import cf
+from slabio.views.cast import Cast
+from slabio.views.joined import same_value
+
+Updates = tuple[dict[str, Change], dict[str, Job]]
+
+
+def is_one_step(name: str, item: Item, dim: str) -> bool:
+    """Whether an append gives this variable a new first axis."""
+    if dim in item.schema.dims:
+        return False
+    return (
+        not item.is_label or dim in item.dropped or (leaf_of(name) == dim and not item.schema.ndim)
+    )
+
+
+def extends(contents: Contents, settings: Settings, existing: Catalog) -> bool:
+    """Whether this is an append to variables that are there, and not their first step."""
+    if settings.append is None:
+        return False
+    if contents.nameless:
+        return bool(existing.variables)
+    return any(name in existing.variables for name in contents.data)
+
+
+def check_already_there(name: str, item: Item, existing: Catalog, path: str) -> None:
+    """A coordinate may be in the file already, with the same values. Nothing else may."""
+    if not item.is_label:
+        raise ValueError(
+            f'{path} already has a variable {name!r}; use region= to overwrite it, or mode="w"'
+        )
+    stored = existing.variables[name]
+    same = stored.schema.shape == item.schema.shape
+    if same and isinstance(item.data, Source):
+        values = read(item.data)
+        same = same_value(read(stored), values) or same_value(
+            read(cf.decoded(stored, path)), values
+        )
+    if not same:
+        raise ValueError(f"{path}: the coordinate {name!r} differs from the one in the file")
+    _check_units(f"{path}: {name}", item.schema, stored.schema)
+
+
+def _stored_names(contents: Contents, existing: Catalog, path: str) -> dict[str, str]:
+    """For each data variable of the save, its name in the file."""
+    if contents.nameless or (existing.nameless and len(contents.data) == 1):
+        source = find_variable(existing, None, path)[1]
+        return {contents.data[0]: next(n for n, s in existing.variables.items() if s is source)}
+    for name in contents.data:
+        find_variable(replace(existing, nameless=False), name, path)
+    return {name: name for name in contents.data}
+
+
+def plan_append(
+    contents: Contents, settings: Settings, format: Format, existing: Catalog
+) -> Updates:
+    path, dim = settings.path, str(settings.append)
+    names = _stored_names(contents, existing, path)
+    for name, item in contents.items.items():
+        if not item.is_label:
+            continue
+        if name in existing.variables and dim not in existing.variables[name].schema.dims:
+            check_already_there(name, item, existing, path)
+        elif name in existing.variables:
+            names[name] = name
+        elif not existing.nameless and (dim in item.schema.dims or is_one_step(name, item, dim)):
+            raise ValueError(
+                f"{path} has no coordinate {name!r} for its earlier steps; append without it"
+            )
+    changes, jobs, extents = {}, {}, {}
+    for name, stored_name in names.items():
+        item, stored = contents.items[name], existing.variables[stored_name].schema
+        what = f"{path}: {stored_name}"
+        axis = _growing_axis(item.schema, stored, dim, what)
+        new_axes = (axis,) if item.schema.ndim < stored.ndim else ()
+        shape = (item.with_axis(axis, dim) if new_axes else item).schema.shape
+        _check_step(what, item.schema, shape, stored, axis)
+        start, stop = stored.shape[axis], stored.shape[axis] + shape[axis]
+        extents[stored_name] = (start, stop)
+        target = tuple(range(start, stop) if a == axis else range(n) for a, n in enumerate(shape))
+        changes[stored_name] = Change((*shape[:axis], stop, *shape[axis + 1 :]), target)
+        conversion = _conversion(item, stored, settings, what)
+        jobs[stored_name] = Job(name, new_axes, Placement(target, whole(shape)), conversion)
+    _check_in_step(extents, dim, format.shares_dims or "netcdf" in existing.details, existing, path)
+    return changes, jobs
+
+
+def _growing_axis(given: Schema, stored: Schema, dim: str, what: str) -> int:
+    if dim in stored.dims:
+        return stored.dims.index(dim)
+    if (
+        not stored.has_named_dims
+        and stored.ndim
+        and given.ndim == stored.ndim - (dim not in given.dims)
+    ):
+        return given.dims.index(dim) if dim in given.dims else 0
+    raise ValueError(f"{what} has the dimensions {stored.dims}, so it cannot grow along {dim!r}")
+
+
+def _check_step(what: str, given: Schema, shape: Shape, stored: Schema, axis: int) -> None:
+    step = stored.shape[:axis] + stored.shape[axis + 1 :]
+    if len(shape) != stored.ndim or shape[:axis] + shape[axis + 1 :] != step:
+        raise ValueError(
+            f"{what}: a step has shape {step}, so data of shape {given.shape} does not fit"
+        )
+    dims = (
+        stored.dims if given.ndim == stored.ndim else stored.dims[:axis] + stored.dims[axis + 1 :]
+    )
+    _check_dims(what, given.dims, dims)
+
+
+def _check_dims(what: str, given: Iterable[str], stored: Iterable[str]) -> None:
+    given, stored = tuple(given), tuple(stored)
+    if any(a != b and "dim_" not in a + b for a, b in zip(given[::-1], stored[::-1], strict=False)):
+        raise ValueError(f"{what} has the dimensions {stored} there, but the data has {given}")
+
+
+def _check_in_step(
+    extents: dict[str, tuple[int, int]], dim: str, shared: bool, existing: Catalog, path: str
+) -> None:
+    """Variables that share the dimension must all grow, and by as much."""
+    groups = {group_of(name) for name in extents}
+    coords = {coord for name in extents for coord in existing.variables[name].schema.coords}
+    for name, source in existing.variables.items():
+        tied = (
+            (shared and group_of(name) in groups)
+            or name in coords
+            or any(coord in extents for coord in source.schema.coords)
+        )
+        if tied and dim in source.schema.dims and name not in extents:
+            raise ValueError(
+                f"{path}: {name!r} runs along {dim!r} too, so this append must include it"
+            )
+    if (shared or coords & set(extents)) and len(set(extents.values())) > 1:
+        ranges = ", ".join(f"{name!r} {start}:{stop}" for name, (start, stop) in extents.items())
+        raise ValueError(f"{path}: the variables would get different steps of {dim!r}: {ranges}")
+
+
+def plan_region(contents: Contents, settings: Settings, existing: Catalog) -> Updates:
+    """Only the data variables are written; the file keeps its coordinates."""
+    changes, jobs = {}, {}
+    for name, stored_name in _stored_names(contents, existing, settings.path).items():
+        item, stored = contents.items[name], existing.variables[stored_name].schema
+        what = f"{settings.path}: {stored_name}"
+        try:
+            selection = parse_selection(settings.region, stored.shape, stored.dims)
+        except (IndexError, KeyError, ValueError) as error:
+            raise naming(what, error) from None
+        # Axes that an integer picks may be left out of the data, or be there with length one.
+        present = (
+            selection.kept if item.schema.ndim <= sum(selection.kept) else (True,) * stored.ndim
+        )
+        axes = [axis for axis, is_there in enumerate(present) if is_there]
+        lengths = dict(zip(axes[::-1], item.schema.shape[::-1], strict=False))
+        if len(lengths) < item.schema.ndim or any(
+            n not in (1, len(selection.indices[a])) for a, n in lengths.items()
+        ):
+            raise ValueError(
+                f"{what}: data of shape {item.schema.shape} does not fit a region of shape {selection.shape}"
+            )
+        _check_dims(what, item.schema.dims, [stored.dims[axis] for axis in axes])
+        target: list[Index] = []
+        order: list[Index] = []
+        for axis, index in enumerate(selection.indices):
+            cells, positions = sort_for_writing(index)
+            repeated = lengths.get(axis, 1) != len(index)
+            target.append(cells)
+            order.append(np.zeros(len(cells), np.int64) if repeated else positions)
+        new_axes = tuple(axis for axis in range(stored.ndim) if axis not in lengths)
+        changes[stored_name] = Change(stored.shape, tuple(target))
+        conversion = _conversion(item, stored, settings, what)
+        jobs[stored_name] = Job(name, new_axes, Placement(tuple(target), tuple(order)), conversion)
+    return changes, jobs
+
+
+def _check_units(what: str, given: Schema, stored: Schema) -> None:
+    for key in ("units", "calendar"):
+        new, old = given.attrs.get(key), stored.attrs.get(key)
+        if new is not None and old is not None and not same_value(new, old):
+            raise ValueError(f"{what} has the {key} {old!r} in the file, but the data has {new!r}")
+
+
+def _conversion(item: Item, stored: Schema, settings: Settings, what: str) -> Conversion:
+    """Data goes into a variable unchanged, or packed as the variable says, or not at all."""
+    given = item.schema
+    _check_units(what, given, stored)
+    asked = settings.dtype is not None and not item.is_label
+    dtype = settings.dtype if asked else given.dtype
+    Cast(what).check_types(dtype, stored.dtype)
+    digits = None if item.is_label else settings.options.get("least_significant_digit")
+    is_packed = any(key in given.attrs for key in cf.PACKING)
+    _check_same_meaning(what, given, stored, is_packed)
+    packing = None if is_packed else cf.Packing.of(stored, what)
+    if packing and (packing.is_scaled or (stored.dtype.kind != "f" and dtype != stored.dtype)):
+        return Conversion(stored.dtype, ((Cast(what), dtype),), packing, digits)
+    exact = not (item.is_literal and stored.dtype.kind in "fc")
+    return Conversion(
+        stored.dtype, ((Cast(what), dtype), (Cast(what, exact), stored.dtype)), None, digits
+    )
+
+
+def _check_same_meaning(what: str, given: Schema, stored: Schema, is_packed: bool) -> None:
+    """Values that were not decoded must mean in the file what they mean in the data."""
+    wrong = [
+        key
+        for key in cf.PACKING
+        if is_packed and not same_value(given.attrs.get(key), stored.attrs.get(key))
+    ]
+    new, old = cf.Packing.of(given, what), cf.Packing.of(stored, what)
+    if new and not set(new.missing) <= set(old.missing if old else ()):
+        wrong += [key for key in cf.MISSING if key in given.attrs]
+    if wrong:
+        raise ValueError(
+            f"{what} has {wrong[0]}={stored.attrs.get(wrong[0])} in the file, but the data has "
+            f"{given.attrs.get(wrong[0])}; load the data decoded"
+        )

@@ -1,0 +1,1 @@
+"""Sources that wrap sources: selections, joins, CF decoding and casts."""

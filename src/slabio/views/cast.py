@@ -1,0 +1,127 @@
+"""Changes of type that never wrap, overflow or turn NaN into a number."""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from slabio.engine.source import Source
+from slabio.geometry.index import Array
+from slabio.schema import Attrs, native
+from slabio.views.mapped import Mapped
+
+_NUMBERS = "biufc"
+_TEXT = "OUT"
+# CF wants these in the type of their variable.
+_TYPED_ATTRS = ("_FillValue", "missing_value", "valid_min", "valid_max", "valid_range")
+
+
+@dataclass(frozen=True)
+class Cast:
+    """Fractions are rounded to the nearest value of the new type, unless it must be `exact`."""
+
+    what: str
+    """Names the values in an error."""
+    exact: bool = False
+
+    def check_types(self, old: np.dtype[Any], new: np.dtype[Any]) -> None:
+        kinds = old.kind + new.kind
+        related = any(set(kinds) <= set(family) for family in (_NUMBERS, _TEXT, "S", "M", "m"))
+        if old != new and not related:
+            raise TypeError(f"{self.what}: {old} cannot be cast to {new}")
+
+    def to(self, values: Array, dtype: np.dtype[Any]) -> Array:
+        if values.dtype == dtype:
+            return values
+        out = np.empty(values.shape, dtype)
+        self(values, out)
+        return out
+
+    def __call__(self, values: Array, out: Array) -> None:
+        old, new = values.dtype, out.dtype
+        self.check_types(old, new)
+        if old.kind == "c" and new.kind != "c":
+            self._refuse(values.imag != 0, values, new, "has an imaginary part")
+            values, old = values.real, values.real.dtype
+        rounded = values
+        if new.kind in "biu" and not np.can_cast(old, new):
+            rounded = np.rint(values) if old.kind == "f" else values
+            self._check_range(rounded, values, new)
+        with np.errstate(all="ignore"):
+            np.copyto(out, rounded, casting="unsafe")
+        if new.kind in "fc" and not np.can_cast(old, new) and np.isinf(out).any():
+            self._refuse(np.isinf(out) & ~np.isinf(values), values, new, "is out of its range")
+        if (self.exact or new.kind in "SU") and not is_lossless(old, new):
+            self._refuse(_differ(values, out), values, new, "would change; cast it explicitly")
+
+    def _check_range(self, rounded: Array, values: Array, new: np.dtype[Any]) -> None:
+        if not rounded.size:
+            return
+        low, high = (0, 1) if new.kind == "b" else (np.iinfo(new).min, np.iinfo(new).max)
+        for extreme in (rounded.min(), rounded.max()):
+            if np.isnan(extreme):
+                self._refuse(np.isnan(values), values, new, "is not a number")
+            # Python's integers compare exactly, whatever the two types.
+            if np.isinf(extreme) or not low <= int(extreme) <= high:
+                self._refuse(rounded == extreme, values, new, "is out of its range")
+
+    def _refuse(self, wrong: Any, values: Array, new: np.dtype[Any], reason: str) -> None:
+        if np.any(wrong):
+            value = np.asarray(values)[np.asarray(wrong)].flat[0]
+            raise ValueError(f"{self.what}: cannot cast to {new}: the value {value} {reason}")
+
+
+def is_lossless(old: np.dtype[Any], new: np.dtype[Any]) -> bool:
+    """NumPy calls int64 to float64 safe, although it drops digits."""
+    if old.kind in "iu" and new.kind in "fc":
+        return bool(old.itemsize * 8 <= np.finfo(new).nmant + 1)
+    return new.kind in "OT" or bool(np.can_cast(old, new))
+
+
+def _differ(values: Array, result: Array) -> Any:
+    with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
+        back = result.astype(values.dtype)
+        differ = (back != values) & (values == values)
+        if values.dtype.kind in "iu" and result.dtype.kind in "fc":
+            # A float just above the largest integer may come back as that integer.
+            differ |= result.real >= float(np.iinfo(values.dtype).max + 1)
+    return differ
+
+
+def cast_attrs(attrs: Attrs, dtype: np.dtype[Any], what: str) -> dict[str, Any]:
+    """The attributes of a variable that gets a new type.
+
+    A marker that the type cannot hold is dropped: no cell that was cast can equal it.
+    """
+    result = dict(attrs)
+    for key in _TYPED_ATTRS:
+        if (
+            key in result
+            and dtype.kind in _NUMBERS
+            and np.asarray(result[key]).dtype.kind in _NUMBERS
+        ):
+            try:
+                result[key] = Cast(what, dtype.kind in "biu").to(np.asarray(result[key]), dtype)[()]
+            except ValueError:
+                del result[key]
+    return result
+
+
+def cast(source: Source, dtype: Any, what: str, *, exact: bool = False) -> Source:
+    schema = source.schema
+    if dtype is None or (new := parse_dtype(dtype)) == schema.dtype:
+        return source
+    function = Cast(what, exact)
+    function.check_types(schema.dtype, new)
+    attrs = cast_attrs(schema.attrs, new, what)
+    return Mapped(replace(schema, dtype=new, attrs=attrs, fill_value=None), source, function)
+
+
+def parse_dtype(dtype: Any) -> np.dtype[Any]:
+    result = native(dtype)
+    if result.subdtype or not result.itemsize:
+        raise TypeError(f"dtype={dtype!r} is not the type of a cell; give text a width, as in 'U8'")
+    return result

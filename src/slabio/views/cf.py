@@ -1,0 +1,197 @@
+"""The CF conventions for packed and missing values."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from slabio.engine.source import Source
+from slabio.errors import FormatError
+from slabio.geometry.index import Array
+from slabio.schema import Schema
+from slabio.views.cast import Cast
+from slabio.views.mapped import Mapped
+
+PACKING = ("scale_factor", "add_offset", "_Unsigned")
+MISSING = ("_FillValue", "missing_value")
+_VALID = ("valid_min", "valid_max", "valid_range")
+
+
+@dataclass(frozen=True, eq=False)
+class Packing:
+    """What the attributes of a variable say about its stored values."""
+
+    what: str
+    stored: np.dtype[Any]
+    signed: np.dtype[Any]
+    """How the stored bits are meant, after ``_Unsigned``."""
+    scale: Array | None
+    offset: Array | None
+    missing: tuple[Any, ...]
+    """In the type `signed`."""
+
+    @classmethod
+    def of(cls, schema: Schema, what: str) -> Packing | None:
+        attrs, stored = schema.attrs, schema.dtype
+        if stored.kind not in "iuf" or not any(key in attrs for key in PACKING + MISSING):
+            return None
+        kind = {"true": "u", "false": "i"}.get(str(attrs.get("_Unsigned")).lower())
+        signed = np.dtype(f"{kind}{stored.itemsize}") if kind and stored.kind != "f" else stored
+        scale, offset = (_factor(attrs, key, what) for key in PACKING[:2])
+        markers = [cell for key in MISSING for cell in _numbers(attrs.get(key, ()))]
+        found = [_as_stored(marker, stored, signed) for marker in markers]
+        return cls(what, stored, signed, scale, offset, tuple(m for m in found if m is not None))
+
+    @property
+    def is_scaled(self) -> bool:
+        return self.scale is not None or self.offset is not None
+
+    def result_type(self, wants_float: bool) -> np.dtype[Any]:
+        factors = [factor.dtype for factor in (self.scale, self.offset) if factor is not None]
+        if not factors:
+            masks = wants_float and self.missing and self.signed.kind != "f"
+            return np.dtype(np.float64) if masks else self.signed
+        result = np.result_type(self.signed, *factors)
+        if result.kind == "f":
+            return result
+        return np.dtype(np.float64 if self.missing or self.signed.itemsize > 4 else np.int64)
+
+    def __call__(self, values: Array, out: Array) -> None:
+        values = values.view(self.signed)
+        masks = [values == marker for marker in self.missing] if out.dtype.kind == "f" else []
+        if not np.may_share_memory(values, out):
+            out[...] = values
+        with np.errstate(all="ignore"):
+            if self.scale is not None:
+                out *= self.scale.astype(out.dtype)
+            if self.offset is not None:
+                out += self.offset.astype(out.dtype)
+        for mask in masks:
+            if mask.any():
+                out[mask] = np.nan
+
+    def pack(self, values: Array) -> Array:
+        """The stored form of decoded values. Packing rounds, but never wraps."""
+        missing = np.isnan(values) if self.missing and values.dtype.kind == "f" else None
+        if self.is_scaled:
+            values = values.astype(np.float64)
+            values -= 0 if self.offset is None else self.offset
+            values /= 1 if self.scale is None else self.scale
+        if missing is not None:
+            values = np.where(missing, 0, values)
+        packed = Cast(self.what, exact=not self.is_scaled).to(values, self.signed)
+        if self.is_scaled:
+            clash = np.isin(packed, self.missing) & (True if missing is None else ~missing)
+            if clash.any():
+                raise ValueError(
+                    f"{self.what}: a value would be packed as the one that means missing"
+                )
+        if missing is not None:
+            packed[missing] = self.missing[0]
+        return packed.view(self.stored)
+
+
+def _numbers(value: Any) -> Array:
+    array = np.asarray(value).ravel()
+    if array.dtype.kind in "US":
+        try:
+            return array.astype(np.float64)
+        except ValueError:
+            return np.empty(0)
+    return array if array.dtype.kind in "iuf" else np.empty(0)
+
+
+def _factor(attrs: Any, key: str, what: str) -> Array | None:
+    if key not in attrs:
+        return None
+    numbers = _numbers(attrs[key])
+    if numbers.size != 1:
+        raise FormatError(f"{what}: {key} is {attrs[key]!r}, not a number; pass decode=False")
+    return numbers.reshape(())
+
+
+def _as_stored(marker: Any, stored: np.dtype[Any], signed: np.dtype[Any]) -> Any:
+    """A marker as a cell would hold it, or None if no cell can, or it is NaN already."""
+    for dtype in (signed, stored):
+        try:
+            value = Cast("", exact=dtype.kind != "f").to(np.asarray(marker), dtype)
+        except ValueError:
+            continue
+        return None if np.isnan(value) else value.view(signed)[()]
+    return None
+
+
+def decoded(source: Source, what: str, dtype: Any = None) -> Source:
+    """With the meaning that its attributes give. Those that were applied are dropped.
+
+    Integers that are not scaled stay integers and keep their markers, unless `dtype` asks for
+    floats, which can be NaN.
+    """
+    schema = source.schema
+    packing = Packing.of(schema, what)
+    if packing is None:
+        return source
+    result = packing.result_type(dtype is not None and np.dtype(dtype).kind in "fc")
+    if not packing.is_scaled and not packing.missing and result == schema.dtype:
+        return source
+    attrs = {key: value for key, value in schema.attrs.items() if key not in PACKING}
+    for key in MISSING:
+        markers = [
+            _as_stored(m, schema.dtype, packing.signed) for m in _numbers(attrs.get(key, ()))
+        ]
+        if result.kind == "f":
+            attrs.pop(key, None)
+        elif markers and result != schema.dtype and None not in markers:
+            attrs[key] = np.array(markers, result).squeeze()[()]
+    if result != schema.dtype or packing.is_scaled:
+        attrs = _unpacked_limits(attrs, packing, result)
+    elif result.kind != "f":
+        return source
+    return Mapped(replace(schema, dtype=result, attrs=attrs, fill_value=None), source, packing)
+
+
+def _unpacked_limits(
+    attrs: dict[str, Any], packing: Packing, result: np.dtype[Any]
+) -> dict[str, Any]:
+    """Limits in the stored type are packed too, and would otherwise hide good values later."""
+    flipped = packing.scale is not None and packing.scale < 0
+    unpacked = {key: value for key, value in attrs.items() if key not in _VALID}
+    for key in (key for key in _VALID if key in attrs):
+        limits = np.asarray(attrs[key])
+        if limits.dtype.kind not in ("f" if packing.stored.kind == "f" else "iu"):
+            unpacked[key] = attrs[key]
+            continue
+        out = np.empty(limits.shape, result)
+        replace(packing, missing=())(limits.astype(packing.stored), out)
+        name = (
+            {"valid_min": "valid_max", "valid_max": "valid_min"}.get(key, key) if flipped else key
+        )
+        unpacked[name] = np.sort(out) if out.ndim else out[()]
+    return unpacked
+
+
+def quantized(values: Array, digits: int) -> Array:
+    """Rounded to a power of two finer than ``10**-digits``, which compresses well."""
+    if values.dtype.kind != "f":
+        return values
+    scale = 2.0 ** np.ceil(np.log2(10.0**digits))
+    with np.errstate(all="ignore"):
+        rounded = np.rint(values * scale) / scale
+    return np.where(np.isfinite(rounded), rounded, values).astype(values.dtype)
+
+
+def as_cf_times(values: Array) -> tuple[Array, dict[str, Any]]:
+    """NumPy's dates and durations as the integers with ``units`` that every format can hold."""
+    names = {"D": "days", "h": "hours", "m": "minutes", "s": "seconds", "ms": "milliseconds"}
+    names |= {"us": "microseconds", "ns": "nanoseconds"}
+    unit = np.datetime_data(values.dtype)[0]
+    unit = unit if unit in names else "D" if unit in ("Y", "M", "W") else "ns"
+    numbers = values.astype(f"{values.dtype.kind}8[{unit}]").view(np.int64)
+    attrs: dict[str, Any] = {"units": names[unit]}
+    if values.dtype.kind == "M":
+        attrs = {"units": f"{names[unit]} since 1970-01-01", "calendar": "proleptic_gregorian"}
+    if np.isnat(values).any():
+        attrs["_FillValue"] = np.int64(np.iinfo(np.int64).min)
+    return numbers, attrs

@@ -1,0 +1,181 @@
+"""Many sources as one array."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from slabio.engine.source import MemorySource, Source, read
+from slabio.engine.threads import run
+from slabio.geometry.grid import Edges, Grid, Span, edges_of, project
+from slabio.geometry.index import Array, Indices, as_array, as_index
+from slabio.schema import Attrs, Schema, default_dims
+from slabio.views.cast import cast
+from slabio.views.cf import MISSING, PACKING
+from slabio.views.labelled import relabelled
+from slabio.views.reshaped import expanded
+
+_MEANING = (*PACKING, *MISSING, "units", "calendar")
+"""Attributes that say what the numbers mean, so that all parts must agree on them."""
+
+
+@dataclass(eq=False)
+class Joined(Source):
+    schema: Schema
+    parts: Sequence[Source]
+    axis: int
+    edges: Edges
+
+    def read(self, indices: Indices, out: Array) -> None:
+        axis = self.axis
+        spans = project(indices[axis], self.edges)
+
+        def read_part(span: Span, _: object = None) -> None:
+            inner = (*indices[:axis], as_index(span.inner), *indices[axis + 1 :])
+            self.parts[span.block].read(inner, out[(slice(None),) * axis + (span.outer,)])
+
+        # Parts of middling size share the threads. Large ones use them by themselves, and for
+        # tiny ones threads would only queue for the interpreter.
+        if len(spans) >= 8 and 2**17 <= out.nbytes // len(spans) <= 2**23:
+            run(read_part, spans)
+        else:
+            for span in spans:
+                read_part(span)
+
+    def grain(self) -> Grid:
+        first = self.parts[0].grain()
+        along = np.concatenate(
+            [
+                _starts(part, self.axis) + start
+                for part, start in zip(self.parts, self.edges, strict=False)
+            ]
+        )
+        edges = list(first.edges)
+        edges[self.axis] = np.append(along, self.edges[-1])
+        return Grid(self.schema.shape, tuple(edges))
+
+
+def _starts(part: Source, axis: int) -> Array:
+    """Where the blocks of a part start along the joined axis."""
+    length = part.schema.shape[axis]
+    if length <= 1:
+        return np.zeros(length, np.int64)
+    starts = as_array(part.grain().edges[axis])
+    return starts[starts < length]
+
+
+def stacked(parts: Sequence[Source], names: Sequence[str], dim: str, dtype: Any = None) -> Source:
+    """Along a new first dimension. `names` tell the parts apart in errors."""
+    _check_shapes(parts, names, None)
+    dims = parts[0].schema.dims
+    if dim in dims:
+        raise ValueError(f"{names[0]} has a dimension {dim!r} already; use concat= to extend it")
+    source = concatenated([expanded(part, 0, dim) for part in parts], names, 0, dtype)
+    if not parts[0].schema.has_named_dims:
+        source = relabelled(source, dims=(dim, *default_dims(len(dims) + 1)[1:]))
+    return source
+
+
+def concatenated(
+    parts: Sequence[Source], names: Sequence[str], axis: int, dtype: Any = None
+) -> Source:
+    """Along an existing axis, in `dtype` or else the smallest type that holds every value."""
+    _check_shapes(parts, names, axis)
+    parts = _in_common_time_units(parts)
+    if dtype is None:
+        try:
+            common = np.result_type(*{part.schema.dtype for part in parts})
+        except TypeError as error:
+            raise TypeError(f"{names[0]} and the others have no common type: {error}") from None
+    parts = [
+        cast(part, common if dtype is None else dtype, name, exact=dtype is None)
+        for part, name in zip(parts, names, strict=True)
+    ]
+    first = parts[0].schema
+    edges = edges_of([part.schema.shape[axis] for part in parts])
+    shape = (*first.shape[:axis], int(edges[-1]), *first.shape[axis + 1 :])
+    schema = replace(first, shape=shape, attrs=_common_attrs(parts, names), chunks=None)
+    if all(isinstance(part, MemorySource) for part in parts):
+        values = [part.values for part in parts if isinstance(part, MemorySource)]
+        return MemorySource(schema, np.concatenate(values, axis))
+    return Joined(schema, parts, axis, edges)
+
+
+def _check_shapes(parts: Sequence[Source], names: Sequence[str], axis: int | None) -> None:
+    first = parts[0].schema
+    for part, name in zip(parts, names, strict=True):
+        schema = part.schema
+        if schema.shape != first.shape and (
+            schema.ndim != first.ndim
+            or any(
+                a != b
+                for i, (a, b) in enumerate(zip(schema.shape, first.shape, strict=True))
+                if i != axis
+            )
+        ):
+            raise ValueError(
+                f"{name} does not fit: its shape is {schema.shape}, but that of {names[0]} is {first.shape}"
+            )
+        if schema.dims != first.dims and schema.has_named_dims and first.has_named_dims:
+            raise ValueError(
+                f"{name} does not fit: its dimensions are {schema.dims}, but those of {names[0]} are {first.dims}"
+            )
+
+
+def same_value(a: Any, b: Any) -> bool:
+    """Equality of attributes or arrays, with NaN equal to itself."""
+    if type(a) is type(b) and isinstance(a, str | int | dict | None):
+        return bool(a == b)
+    a, b = (
+        np.asarray(a, object if isinstance(a, list) else None),
+        np.asarray(b, object if isinstance(b, list) else None),
+    )
+    return a.shape == b.shape and bool(np.all((a == b) | ((a != a) & (b != b))))
+
+
+def _common_attrs(parts: Sequence[Source], names: Sequence[str]) -> Attrs:
+    """The first part's attributes. A difference in meaning is an error."""
+    first = parts[0].schema.attrs
+    for part, name in zip(parts, names, strict=True):
+        attrs = part.schema.attrs
+        for key in _MEANING:
+            a, b = first.get(key), attrs.get(key)
+            if a is b or same_value(a, b):
+                continue
+            if key in ("units", "calendar") and (a is None or b is None):
+                continue
+            # Decoded floats use NaN for missing cells, whether or not they say so.
+            if key in MISSING and all(v is None or same_value(v, np.nan) for v in (a, b)):
+                continue
+            remedy = "" if key in ("units", "calendar") else "; load it decoded, with a float dtype"
+            raise ValueError(
+                f"{name} does not fit: its {key} is {b!r}, but that of {names[0]} is {a!r}{remedy}"
+            )
+    return first
+
+
+def _in_common_time_units(parts: Sequence[Source]) -> Sequence[Source]:
+    """Files often count their times from their own start. Count all from the first's."""
+    units = [str(part.schema.attrs.get("units")) for part in parts]
+    if not all(" since " in text for text in units) or len(set(units)) == 1:
+        return parts
+    import cftime
+
+    rebased = []
+    for part, own in zip(parts, units, strict=True):
+        if own != units[0]:
+            calendar = str(part.schema.attrs.get("calendar", "standard"))
+            start, second = cftime.num2date([0, 1], own, calendar)
+            base, unit = cftime.num2date([0, 1], units[0], calendar)
+            values = read(part) * ((second - start) / (unit - base)) + (start - base) / (
+                unit - base
+            )
+            attrs = {**part.schema.attrs, "units": units[0]}
+            part = MemorySource(
+                replace(part.schema, dtype=values.dtype, attrs=attrs), np.asarray(values)
+            )
+        rebased.append(part)
+    return rebased

@@ -1,0 +1,104 @@
+"""A source together with its coordinates, which follow it through selections."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from slabio.engine.source import Source, read
+from slabio.formats.base import Catalog
+from slabio.geometry.index import whole
+from slabio.geometry.selection import Selection, parse_selection
+from slabio.schema import Attrs, Coordinate, Schema, leaf_of
+from slabio.views.reshaped import selected
+
+
+def relabelled(source: Source, **changes: Any) -> Source:
+    """The same values under a changed schema."""
+    twin = copy.copy(source)
+    twin.schema = replace(source.schema, **changes)
+    return twin
+
+
+@dataclass(frozen=True, eq=False)
+class Labelled:
+    name: str | None
+    source: Source
+    coords: Mapping[str, Source]
+    dropped: Mapping[str, frozenset[str]] = field(default_factory=dict)
+    """For each coordinate, the dimensions that selections took from it."""
+
+    @classmethod
+    def of(cls, catalog: Catalog, name: str | None, source: Source) -> Labelled:
+        coords = {leaf_of(coord): catalog.variables[coord] for coord in source.schema.coords}
+        return cls(name, source, coords)
+
+    def select(self, select: Any, *, lenient: bool = False) -> Labelled:
+        """`lenient` passes over the names of dimensions that this variable lacks."""
+        schema = self.source.schema
+        if select is None:
+            return self
+        if lenient and isinstance(select, Mapping):
+            select = {dim: item for dim, item in select.items() if dim in schema.dims}
+        selection = parse_selection(select, schema.shape, schema.dims)
+        source = selected(self.source, selection)
+        if source is self.source:
+            return self
+        if (attrs := _grid_attrs(schema, selection)) is not schema.attrs:
+            source = relabelled(source, attrs=attrs)
+        renamed = dict(
+            zip(
+                np.array(schema.dims)[list(selection.kept)].tolist(),
+                source.schema.dims,
+                strict=True,
+            )
+        )
+        coords, dropped = {}, {}
+        for name, coord in self.coords.items():
+            axes = [schema.dims.index(dim) for dim in coord.schema.dims]
+            part = Selection(
+                tuple(selection.indices[axis] for axis in axes),
+                tuple(selection.kept[axis] for axis in axes),
+            )
+            dims = tuple(renamed[schema.dims[axis]] for axis in axes if selection.kept[axis])
+            coords[name] = relabelled(selected(coord, part), dims=dims)
+            dropped[name] = frozenset(schema.dims[a] for a in axes if not selection.kept[a])
+        return Labelled(self.name, source, coords, dropped)
+
+    def located(self) -> Source:
+        return self.source.located(whole(self.source.schema.shape))
+
+    def read_coords(self) -> dict[str, Coordinate]:
+        return {
+            name: Coordinate(
+                read(coord),
+                coord.schema.dims,
+                dict(coord.schema.attrs),
+                self.dropped.get(name, frozenset()),
+            )
+            for name, coord in self.coords.items()
+        }
+
+
+def _grid_attrs(schema: Schema, selection: Selection) -> Attrs:
+    """``origin`` and ``spacing`` (x, y, z) of a selection, such that cell centres stay put."""
+    attrs = schema.attrs
+    if not all(np.shape(attrs.get(key, ())) == (3,) for key in ("origin", "spacing")):
+        return attrs
+    try:
+        origin, spacing = ([float(v) for v in attrs[key]] for key in ("origin", "spacing"))
+    except (TypeError, ValueError):
+        return attrs
+    for dim, index in zip(schema.dims, selection.indices, strict=True):
+        if dim not in ("x", "y", "z") or not len(index):
+            continue
+        if not isinstance(index, range) or index.step < 0:
+            return {key: value for key, value in attrs.items() if key not in ("origin", "spacing")}
+        axis = "xyz".index(dim)
+        origin[axis] += (index.start + (1 - index.step) / 2) * spacing[axis]
+        spacing[axis] *= index.step
+    return {**attrs, "origin": tuple(origin), "spacing": tuple(spacing)}

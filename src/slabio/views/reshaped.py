@@ -1,0 +1,81 @@
+"""Sources with cells left out, or with axes added."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from slabio.engine.source import MemorySource, Source, read_into
+from slabio.geometry.grid import Grid, regular_edges
+from slabio.geometry.index import Array, Indices, as_key, take
+from slabio.geometry.selection import Selection
+from slabio.schema import Schema, default_dims
+
+
+def selected(source: Source, selection: Selection) -> Source:
+    schema = source.schema
+    if selection.is_whole(schema.shape):
+        return source
+    dims = tuple(dim for dim, kept in zip(schema.dims, selection.kept, strict=True) if kept)
+    dims = dims if schema.has_named_dims else default_dims(len(dims))
+    schema = replace(schema, shape=selection.shape, dims=dims, chunks=None)
+    if isinstance(source, MemorySource):
+        values = take(source.values, [as_key(index) for index in selection.indices])
+        return MemorySource(schema, values.reshape(schema.shape))
+    return _Selected(schema, source, selection)
+
+
+def expanded(source: Source, axis: int, dim: str) -> Source:
+    """With a new axis of length one."""
+    old = source.schema
+    schema = replace(
+        old, shape=_inserted(old.shape, axis, 1), dims=_inserted(old.dims, axis, dim), chunks=None
+    )
+    if isinstance(source, MemorySource):
+        return MemorySource(schema, np.expand_dims(source.values, axis))
+    return _Expanded(schema, source, axis)
+
+
+def _inserted(items: tuple[Any, ...], at: int, item: Any) -> tuple[Any, ...]:
+    return (*items[:at], item, *items[at:])
+
+
+@dataclass(eq=False)
+class _Selected(Source):
+    schema: Schema
+    base: Source
+    selection: Selection
+
+    def read(self, indices: Indices, out: Array) -> None:
+        dropped = tuple(axis for axis, kept in enumerate(self.selection.kept) if not kept)
+        read_into(self.base, self.selection.narrow(indices), np.expand_dims(out, dropped))
+
+    def grain(self) -> Grid:
+        edges = self.base.grain().within(self.selection.indices).edges
+        kept = tuple(e for e, keep in zip(edges, self.selection.kept, strict=True) if keep)
+        return Grid(self.schema.shape, kept)
+
+    def located(self, indices: Indices) -> Source:
+        return replace(self, base=self.base.located(self.selection.narrow(indices)))
+
+
+@dataclass(eq=False)
+class _Expanded(Source):
+    schema: Schema
+    base: Source
+    axis: int
+
+    def read(self, indices: Indices, out: Array) -> None:
+        self.base.read(indices[: self.axis] + indices[self.axis + 1 :], out.squeeze(self.axis))
+
+    def grain(self) -> Grid:
+        return Grid(
+            self.schema.shape, _inserted(self.base.grain().edges, self.axis, regular_edges(1, 1))
+        )
+
+    def located(self, indices: Indices) -> Source:
+        return replace(
+            self, base=self.base.located(indices[: self.axis] + indices[self.axis + 1 :])
+        )

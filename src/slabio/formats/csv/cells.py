@@ -46,7 +46,7 @@ class Cells:
         """Return a cell without its padding and quotes."""
         start = int(self.starts[cell])
         flat = self.flat[start : self.ends[cell]].tobytes().rstrip(b" ")
-        text = self.piece.text(start, start + len(flat)).strip()
+        text = self.piece.text(start, start + len(flat)).replace("\x1a", " ").strip()
         if flat.endswith(b"\1") and text.startswith('"'):
             return text[1:-1].replace('""', '"').strip()
         return text

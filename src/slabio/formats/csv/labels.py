@@ -2,9 +2,10 @@
 
 import re
 
-from slabio.formats.csv.notation import is_number, is_text
+from slabio.formats.csv.notation import is_error, is_number, is_text
 
-_FORMULA = ("=", "+", "-", "@")
+# What starts a formula, and the line that tells Excel the separator.
+_ACTIVE = ("=", "+", "-", "@", "sep=")
 _BARE = re.compile(r"[^\W\d][^\x00-\x1f\",;|#=]*(?<!\s)")
 
 
@@ -13,12 +14,11 @@ def header_line(labels: list[str], sep: str) -> str:
 
     Quotes alone do not stop a spreadsheet from evaluating a cell; its apostrophe does.
     """
-    like_data = not any(map(is_text, (label.strip() for label in labels)))
+    all_missing = not any(is_text(label.strip()) for label in labels)
     cells = []
     for label in labels:
-        bare = label.lstrip("'").strip()
-        guarded = label != unguard(label) or bare.startswith(_FORMULA) or is_number(bare)
-        cell = "'" + label if guarded or like_data else label
+        guarded = all_missing or _is_misleading(label) or label != unguard(label)
+        cell = "'" + label if guarded else label
         if (sep in cell or not _BARE.fullmatch(cell)) if cell else sep == " ":
             cell = '"' + cell.replace('"', '""') + '"'
         cells.append(cell)
@@ -27,7 +27,11 @@ def header_line(labels: list[str], sep: str) -> str:
 
 def unguard(cell: str) -> str:
     """Remove the apostrophe that `header_line` adds."""
-    bare = cell.lstrip("'").strip()
-    if cell.startswith("'") and (bare.startswith(_FORMULA) or not is_text(bare)):
-        return cell[1:]
-    return cell
+    bare = cell.lstrip("'")
+    guarded = cell != bare and (_is_misleading(bare) or not is_text(bare.strip()))
+    return cell[1:] if guarded else cell
+
+
+def _is_misleading(label: str) -> bool:
+    label = label.strip()
+    return label.lower().startswith(_ACTIVE) or is_number(label) or is_error(label)

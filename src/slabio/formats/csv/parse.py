@@ -81,18 +81,20 @@ def fill_odd(
     spans = (unit * cells.starts[odd_cells]).tolist(), (unit * cells.ends[odd_cells]).tolist()
     for place, cell, start, end in zip(odd.tolist(), odd_cells.tolist(), *spans, strict=True):
         if (key := raw[start:end]) not in known:
-            known[key] = _as(dtype, notation.value(cells.text(cell)))
+            known[key] = _value(cells.text(cell), notation, dtype)
         if known[key] is None:
             return int(place)
         values[place] = known[key]
     return None
 
 
-def _as(dtype: np.dtype[Any], value: int | float | None) -> int | float | None:
+def _value(text: str, notation: Notation, dtype: np.dtype[Any]) -> int | float | None:
+    value = notation.value(text)
     if value is None or isinstance(value, float):
         return value if dtype.kind == "f" else None
     if dtype.kind == "f":
-        return float(str(value))
+        # By way of text, -0 keeps its sign and a huge integer becomes infinite.
+        return float(str(value) if value or text[0] != "-" else "-0")
     return value if np.iinfo(dtype).min <= value <= np.iinfo(dtype).max else None
 
 

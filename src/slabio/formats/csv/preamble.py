@@ -125,7 +125,7 @@ def _is_damaged_data(rows: Rows, row: Row, typical: Row, below_header: bool) -> 
             or (under_text and any(map(is_number, cell.split())))
         )
     if not row.numbers:
-        return False
+        return below_header and _lacks_only_its_numbers(rows, row, typical)
     if is_number(row.cells[0]) and row.numbers >= max(len(row.text), 2):
         return True
     if not below_header or (row.index > 0 and _is_units(row.cells)):
@@ -133,6 +133,18 @@ def _is_damaged_data(rows: Rows, row: Row, typical: Row, below_header: bool) -> 
     return row.width == typical.width or any(
         not rows[above].numbers and rows[above].width == typical.width and _adjacent(rows, above)
         for above in range(row.index)[-1:]
+    )
+
+
+def _lacks_only_its_numbers(rows: Rows, row: Row, typical: Row) -> bool:
+    """Recognise words and missing values right under a fuller row, which no header is."""
+    if row.index == 0 or _is_units(row.cells):
+        return False
+    above = rows[row.index - 1]
+    return (
+        row.width == above.width == typical.width
+        and sum(map(bool, above.cells)) > len(row.text)
+        and (above.numbers > 0 or _adjacent(rows, above.index))
     )
 
 

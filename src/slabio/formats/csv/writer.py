@@ -11,6 +11,7 @@ from typing import Any
 from slabio.engine.files import Buffer
 from slabio.engine.output import Output, OutputFile, Outputs
 from slabio.engine.sink import PackedSink, Sink
+from slabio.engine.source import read
 from slabio.engine.staging import Stage
 from slabio.engine.threads import Scratch
 from slabio.formats.base import Plan, Writer
@@ -19,7 +20,7 @@ from slabio.formats.csv.encode import RowFormat
 from slabio.formats.csv.labels import header_line
 from slabio.geometry.grid import Cell, Grid, Overlap, row_block
 from slabio.geometry.index import Array
-from slabio.schema import Schema
+from slabio.schema import Schema, leaf_of
 
 UNIT_CELLS = 2**17
 # The smallest double has this many digits after the point.
@@ -118,14 +119,17 @@ class CsvWriter(Writer):
 
     def _own_labels(self, name: str, schema: Schema, width: int, wanted: bool) -> list[str] | None:
         """Take the names from the columns' coordinate; numbers become names only on request."""
-        if schema.ndim == 2:
-            for coordinate, values in self.plan.coordinates.items():
-                along = self.plan.created[coordinate].dims == schema.dims[1:]
-                if along and (wanted or values.dtype.kind in "OSUT"):
-                    return [_text(label) for label in values]
+        coordinates = self.plan.coordinates if schema.ndim == 2 else {}
+        # The coordinate that is named after the dimension comes before any other along it.
+        for key in sorted(coordinates, key=lambda key: leaf_of(key) != schema.dims[-1]):
+            found = coordinates[key].schema
+            if found.dims == schema.dims[1:] and (wanted or found.dtype.kind in "OSUT"):
+                return [_text(label) for label in read(coordinates[key])]
         if not wanted:
             return None
-        return [name] if schema.ndim == 1 else [f"column_{index}" for index in range(width)]
+        return (
+            [leaf_of(name)] if schema.ndim == 1 else [f"column_{index}" for index in range(width)]
+        )
 
 
 def _text(label: object) -> str:

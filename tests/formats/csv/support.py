@@ -1,0 +1,19 @@
+import os
+
+import numpy as np
+
+
+def examples(count):
+    return count * (60 if os.environ.get("SLABIO_SOAK") == "1" else 1)
+
+
+def labels(array):
+    return list(array.coords["column"].values) if "column" in array.coords else None
+
+
+def assert_identical(actual, expected):
+    """Equal in type, shape and value, with NaN equal to NaN and -0.0 unlike 0.0."""
+    expected = np.asarray(expected)
+    np.testing.assert_array_equal(actual, expected, strict=True)
+    known = expected == expected
+    np.testing.assert_array_equal(np.signbit(actual[known]), np.signbit(expected[known]))

@@ -1,0 +1,136 @@
+import csv
+import gzip
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+import slabio
+from slabio.formats.csv import writer
+from tests.formats.csv.support import assert_identical, examples, labels
+
+SPECIAL = [0.1, -0.0, np.nan, np.inf, -np.inf, 5e-324, 1.7976931348623157e308, 1e22, 1 / 3]
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "out.csv"
+
+
+def named(values, names):
+    return slabio.distribute(values, dims=("row", "column"), coords={"column": np.array(names)})
+
+
+@pytest.mark.parametrize("width", [1, 3, 100])
+def test_every_double_comes_back(path, engine, width):
+    values = np.random.default_rng(0).integers(0, 2**64, 3000, np.uint64).view(np.float64)
+    values[: len(SPECIAL)] = SPECIAL
+    values = values.reshape(-1, width)
+    slabio.save(values, path)
+    assert_identical(np.loadtxt(path, delimiter=",", ndmin=2), values)
+    assert_identical(slabio.load(path).local, values)
+
+
+@pytest.mark.parametrize(
+    ("values", "options", "expected"),
+    [
+        ([[0.1, -0.0], [np.nan, -np.inf]], {}, "0.1,-0.0\nNaN,-inf\n"),
+        (np.float32([0.1, 2]), {}, "0.1\n2.0\n"),
+        (np.float16([0.5]), {}, "0.5\n"),
+        (np.array([[1.5, 2]], ">f8"), {}, "1.5,2.0\n"),
+        ([[2**63 - 1, -(2**63)]], {"decimals": 2}, f"{2**63 - 1},{-(2**63)}\n"),
+        (np.uint64([2**64 - 1]), {}, f"{2**64 - 1}\n"),
+        ([[True, False]], {}, "1,0\n"),
+        ([[2.675, 1 / 3, np.nan]], {"decimals": 2}, "2.67,0.33,NaN\n"),
+        ([[1.5, 2.5]], {"decimals": 0, "sep": " "}, "2 2\n"),
+        ([[1.5, 2]], {"decimal": ","}, "1,5;2,0\n"),
+        ([[1, 2]], {"header": ["a", "b"], "sep": "|"}, "a|b\n1|2\n"),
+        ([[1, 2]], {"header": "a,b"}, "a,b\n1,2\n"),
+        ([[1, 2]], {"header": True}, "column_0,column_1\n1,2\n"),
+        (np.arange(6).reshape(2, 3).T[::-1], {}, "2,5\n1,4\n0,3\n"),
+        (np.empty((0, 2)), {"header": ["a", "b"]}, "a,b\n"),
+    ],
+)
+def test_text(path, engine, values, options, expected):
+    slabio.save(np.asarray(values), path, **options)
+    assert path.read_text() == expected
+
+
+@pytest.mark.parametrize("cells", [3, 7, 15])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("name", ["out.tsv", "out.TSV.gz"])
+def test_blocks_join_into_one_text(tmp_path, monkeypatch, cells, encoding, name):
+    monkeypatch.setattr(writer, "UNIT_CELLS", cells)
+    values, names = np.arange(35).reshape(5, 7), list("éabcdef")
+    slabio.save(named(values, names), tmp_path / name, encoding=encoding)
+    data = (tmp_path / name).read_bytes()
+    expected = pd.DataFrame(values, columns=names).to_csv(index=False, sep="\t")
+    assert (gzip.decompress(data) if "gz" in name else data) == expected.encode(encoding)
+
+
+def test_header_follows_the_coordinate(path):
+    slabio.save(named([[1, 2]], ["a", "b"]), path, header=False)
+    assert path.read_text() == "1,2\n"
+    slabio.save(named([[1, 2]], [0.5, 1.5]), path)
+    assert path.read_text() == "1,2\n"
+    slabio.save(named([[1, 2]], [0.5, 1.5]), path, header=True)
+    assert labels(slabio.load(path)) == ["0.5", "1.5"]
+
+
+def test_names_are_quoted_and_never_formulas(path):
+    names = ["=1+1", "+a", "-b", "@SUM(A1)", "\t=c", 'say "x", y', "two\nlines", "#n", "2024"]
+    slabio.save(named([range(9)], names), path)
+    with path.open(newline="") as file:
+        header, row = csv.reader(file)
+    assert header == ["'" + name for name in names[:5]] + names[5:8] + ["'2024"]
+    assert row == list("012345678")
+
+
+@settings(
+    max_examples=examples(80),
+    deadline=None,
+    derandomize=True,
+    suppress_health_check=list(HealthCheck),
+)
+@given(
+    st.lists(
+        st.lists(
+            st.sampled_from([*"a1=-.,;|\t \n\"'#é/", "NA", "sep=", "N/A"]), min_size=1, max_size=4
+        )
+        .map(lambda parts: "".join(parts).strip())
+        .filter(bool),
+        min_size=1,
+        max_size=3,
+    ),
+    st.sampled_from(",;\t| "),
+)
+def test_any_names_come_back(path, names, sep):
+    values = np.arange(2 * len(names)).reshape(2, -1)
+    slabio.save(values, path, header=names, sep=sep)
+    loaded = slabio.load(path)
+    assert_identical(loaded.local, values)
+    assert labels(loaded) == names
+
+
+@pytest.mark.parametrize(
+    ("values", "options", "error", "message"),
+    [
+        (np.zeros((2, 2, 2)), {}, ValueError, "1 or 2 dimensions"),
+        (np.zeros(()), {}, ValueError, "1 or 2 dimensions"),
+        (np.zeros((2, 0)), {}, ValueError, "without columns"),
+        (np.zeros(2, complex), {}, TypeError, "complex128"),
+        (np.array(["a"]), {}, TypeError, "integers and floats"),
+        (np.zeros((1, 2)), {"header": ["a"]}, ValueError, "1 names"),
+        (np.zeros(1), {"header": ["я"], "encoding": "cp1252"}, ValueError, "cannot be written"),
+        (np.zeros(1), {"sep": "."}, ValueError, "sep must be"),
+        (np.zeros(1), {"sep": ",", "decimal": ","}, ValueError, "both"),
+        (np.zeros(1), {"decimals": -1}, ValueError, "decimals"),
+    ],
+)
+def test_a_refused_save_keeps_the_old_file(path, values, options, error, message):
+    path.write_text("1\n")
+    with pytest.raises(error, match=f"out.csv.*{message}"):
+        slabio.save(values, path, **options)
+    assert [file.read_text() for file in path.parent.iterdir()] == ["1\n"]

@@ -75,7 +75,8 @@ def _check_named_dims(contents: Contents, settings: Settings) -> None:
         counts = {s.ndim + (settings.append not in (None, *s.dims)) for s in schemas}
         if len(chunks) not in counts:
             raise ValueError(
-                f"{settings.path}: chunks={chunks} does not have one length for each of the {max(counts, default=0)} axes"
+                f"{settings.path}: chunks={chunks} does not have one length for each of the "
+                f"{max(counts, default=0)} axes"
             )
 
 
@@ -163,7 +164,8 @@ def _with_shared_dims(
             length, owner = known.setdefault(posixpath.join(group_of(name), dim), (n, name))
             if length != n and not _UNNAMED_DIM.fullmatch(dim):
                 raise ValueError(
-                    f"{path}: the dimension {dim!r} has length {length} in {owner!r}, but {n} in {name!r}"
+                    f"{path}: the dimension {dim!r} has length {length} in {owner!r}, but {n} "
+                    f"in {name!r}"
                 )
             dims.append(dim if length == n else f"{leaf_of(name)}_{dim}")
         result[name] = replace(schema, dims=tuple(dims))

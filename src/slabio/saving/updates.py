@@ -176,7 +176,8 @@ def plan_region(contents: Contents, settings: Settings, existing: Catalog) -> Up
             n not in (1, len(selection.indices[a])) for a, n in lengths.items()
         ):
             raise ValueError(
-                f"{what}: data of shape {item.schema.shape} does not fit a region of shape {selection.shape}"
+                f"{what}: data of shape {item.schema.shape} does not fit a region of shape "
+                f"{selection.shape}"
             )
         _check_dims(what, item.schema.dims, [stored.dims[axis] for axis in axes])
         target: list[Index] = []

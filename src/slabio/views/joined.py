@@ -117,11 +117,13 @@ def _check_shapes(parts: Sequence[Source], names: Sequence[str], axis: int | Non
             )
         ):
             raise ValueError(
-                f"{name} does not fit: its shape is {schema.shape}, but that of {names[0]} is {first.shape}"
+                f"{name} does not fit: its shape is {schema.shape}, but that of {names[0]} is "
+                f"{first.shape}"
             )
         if schema.dims != first.dims and schema.has_named_dims and first.has_named_dims:
             raise ValueError(
-                f"{name} does not fit: its dimensions are {schema.dims}, but those of {names[0]} are {first.dims}"
+                f"{name} does not fit: its dimensions are {schema.dims}, but those of "
+                f"{names[0]} are {first.dims}"
             )
 
 

@@ -60,7 +60,8 @@ def read_headers(reader: Reader, size: int, *, sparse: bool = False) -> Headers:
     x, y, z, nx, ny, nz, dx, dy, dz, count = FILE_HEADER.unpack(reader.read(0, FILE_HEADER.size))
     if min(nx, ny, nz, count) < 1 or nx * ny * nz >= 2**59:
         raise FormatError(
-            f"{path} is not a ParFlow file: its header gives {nx} x {ny} x {nz} cells in {count} subgrids"
+            f"{path} is not a ParFlow file: its header gives {nx} x {ny} x {nz} cells in "
+            f"{count} subgrids"
         )
     head = SUBGRID_HEADER.size + 4 * sparse
     subgrids, at = [], FILE_HEADER.size

@@ -1,8 +1,12 @@
+import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+
+from tests.cache.support import SOAK
 
 
 @pytest.fixture
@@ -14,15 +18,21 @@ def path(tmp_path):
 def program():
     """Run a module of this folder as a program, and return what it printed."""
 
-    def run(module, *args, python=sys.executable, timeout=200):
-        result = subprocess.run(
+    def run(module, *args, python=sys.executable):
+        with subprocess.Popen(
             [python, "-m", f"tests.cache.{module}", *map(str, args)],
             cwd=Path(__file__).parents[2],
-            capture_output=True,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
             text=True,
-            timeout=timeout,
-        )
-        assert result.returncode == 0, result.stdout + result.stderr
-        return result.stdout
+            start_new_session=True,
+        ) as process:
+            try:
+                output, errors = process.communicate(timeout=200 if SOAK else 90)
+            except BaseException:
+                os.killpg(process.pid, signal.SIGKILL)
+                raise
+        assert process.returncode == 0, output + errors
+        return output
 
     return run

@@ -1,9 +1,12 @@
 """Helpers that need NumPy only, so that GEMSEO's side can use them too."""
 
+import os
 import shutil
 from pathlib import Path
 
 import numpy as np
+
+SOAK = os.environ.get("SLABIO_SOAK") == "1"
 
 
 def assert_same(found, given):

@@ -1,6 +1,5 @@
 """Files that are damaged, foreign or of another version are refused and left as they are."""
 
-import os
 import sqlite3
 from contextlib import closing
 
@@ -11,7 +10,7 @@ import scipy.sparse as sp
 
 from slabio.cache import Cache
 from slabio.errors import FormatError
-from tests.cache.support import alone, fill, folder_of, snapshot, xs
+from tests.cache.support import SOAK, alone, fill, folder_of, snapshot, xs
 
 
 @pytest.fixture
@@ -126,7 +125,7 @@ def test_a_node_must_be_a_group(bare):
 
 
 def test_overwritten_bytes_give_the_same_entries_or_a_format_error(bare, program):
-    count = 3000 if os.environ.get("SLABIO_SOAK") else 60
+    count = 3000 if SOAK else 60
     read, refused = map(int, program("spoiler", bare, count).split())
     assert read + refused == count
     assert refused

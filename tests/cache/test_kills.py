@@ -1,9 +1,8 @@
 """No entry whose store returned is lost, and none is served in half."""
 
 import json
-import os
 
-SOAK = os.environ.get("SLABIO_SOAK") == "1"
+from tests.cache.support import SOAK
 
 
 def test_kills_at_random_moments(program, tmp_path):

@@ -3,6 +3,7 @@
 import fcntl
 import itertools
 import re
+import runpy
 import shutil
 import subprocess
 import sys
@@ -14,8 +15,10 @@ import pytest
 
 from slabio.cache import Cache, layout
 from slabio.cache.files import Files
-from tests.cache.support import alone, fill, xs
+from slabio.cache.maintenance import describe
+from tests.cache.support import alone, assert_same, fill, xs
 from tests.cache.workers import COUNT, WORKERS
+from tests.support import ROOT
 
 
 def check_workers(path):
@@ -37,6 +40,23 @@ def test_unrelated_jobs_create_and_share_a_file(program, path):
     with ThreadPoolExecutor(WORKERS) as pool:
         list(pool.map(lambda worker: program("workers", worker, path), range(WORKERS)))
     check_workers(path)
+
+
+def test_ranks_share_a_file_and_each_loads_its_own_entries(mpi, path):
+    mpi(WORKERS, "-m", "mpi4py", "-m", "tests.cache.ranks", path)
+    check_workers(path)
+
+
+def test_the_sweep_resumes_after_a_kill(mpi, path):
+    assert mpi(2, "examples/sweep.py", path, "--kill-after", 4, check=False).returncode != 0
+    kept = describe(path)["pendulum"]
+    assert 4 <= kept < 36
+    assert f"computed {36 - kept} of 36" in mpi(3, "examples/sweep.py", path).stdout
+    settle = runpy.run_path(str(ROOT / "examples/sweep.py"))["settle"]
+    entries = list(Cache(alone(path), "pendulum"))
+    assert len({tuple(entry.inputs.values()) for entry in entries}) == len(entries) == 36
+    for entry in entries[0], entries[-1]:
+        assert_same(entry.outputs, settle(**entry.inputs))
 
 
 def test_a_viewer_delays_the_flush_but_not_the_work(path, monkeypatch):

@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from slabio.array import DistArray, from_local
+from slabio.array import DistArray
 from slabio.cache.records import Record
 from slabio.cache.storage import Storage
 from slabio.cache.values import SCALAR_FORMS, Value, freeze
+from slabio.construct import from_local
 from slabio.geometry.grid import even_edges
 from slabio.parallel import as_comm
 from slabio.parallel.comm import steps_of

@@ -1,5 +1,6 @@
 """Whole entries: as users see them, as frozen records, and as bytes in the journal."""
 
+import codecs
 import json
 import struct
 from collections.abc import Mapping
@@ -111,7 +112,8 @@ def _by_name(path: str, label: str, values: object) -> Mapping[str, object]:
 def hash_of(inputs: Mapping[str, Value]) -> int:
     """Hash inputs as version 2 of the format does."""
     digests = [_digest(name) + xxh3_64_hexdigest(inputs[name].data) for name in sorted(inputs)]
-    return xxh3_64_intdigest("".join(digests).encode("utf-32-le"))
+    # str.encode would import the codec, and a fork during that import hangs the child.
+    return xxh3_64_intdigest(codecs.utf_32_le_encode("".join(digests))[0])
 
 
 @lru_cache(maxsize=4096)

@@ -1,10 +1,10 @@
-import os
-
 import numpy as np
+
+from tests.support import SOAK
 
 
 def examples(count):
-    return count * (60 if os.environ.get("SLABIO_SOAK") == "1" else 1)
+    return count * (60 if SOAK else 1)
 
 
 def labels(array):

@@ -10,19 +10,13 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import slabio
 from slabio.formats.csv import parse, runtime
 from tests.formats.csv.support import assert_identical, examples, labels
 
-fuzz = settings(
-    max_examples=examples(80),
-    deadline=None,
-    derandomize=True,
-    suppress_health_check=list(HealthCheck),
-)
 pieces = st.sampled_from([2**20, 5, 17])
 
 
@@ -58,7 +52,6 @@ def saved_tables(draw):
     return gzip.compress(data) if draw(st.booleans()) else data, np.array(rows), names
 
 
-@fuzz
 @given(saved_tables(), pieces)
 def test_any_saved_table_is_read_exactly(load_text, table, piece):
     content, values, names = table
@@ -82,7 +75,6 @@ def outcome(load_text, content, piece, **options):
     return array.dtype, array.shape, np.where(np.isnan(array.local), 7, array.local).tobytes()
 
 
-@fuzz
 @given(garbage | st.binary(max_size=40))
 def test_garbage_has_one_outcome_whatever_the_engine_and_the_borders(load_text, content):
     expected = outcome(load_text, content, 2**20)
@@ -95,7 +87,6 @@ def test_garbage_has_one_outcome_whatever_the_engine_and_the_borders(load_text, 
         assert outcome(load_text, content, 2**20) == expected
 
 
-@fuzz
 @given(st.lists(soup, min_size=1, max_size=4), pieces)
 def test_rows_are_those_of_the_csv_module(load_text, notes, piece):
     stream = io.StringIO()
@@ -104,7 +95,6 @@ def test_rows_are_those_of_the_csv_module(load_text, notes, piece):
     assert_identical(array.local, np.arange(len(notes))[:, None])
 
 
-@fuzz
 @given(st.integers(0, 3), st.integers(0, 2), st.sampled_from(["x", "1x", "?", None]), st.booleans())
 def test_no_damaged_row_is_dropped(load_text, row, column, damage, header):
     rows = [[f"{3 * i + j}.5" for j in range(3)] for i in range(4)]

@@ -3,12 +3,13 @@ import gzip
 
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import slabio
-from slabio.formats.csv import writer
+from slabio.formats.csv import runtime, writer
 from tests.formats.csv.support import assert_identical, examples, labels
 
 SPECIAL = [0.1, -0.0, np.nan, np.inf, -np.inf, 5e-324, 1.7976931348623157e308, 1e22, 1 / 3]
@@ -88,12 +89,6 @@ def test_names_are_quoted_and_never_formulas(path):
     assert row == list("012345678")
 
 
-@settings(
-    max_examples=examples(80),
-    deadline=None,
-    derandomize=True,
-    suppress_health_check=list(HealthCheck),
-)
 @given(
     st.lists(
         st.lists(
@@ -134,3 +129,19 @@ def test_a_refused_save_keeps_the_old_file(path, values, options, error, message
     with pytest.raises(error, match=f"out.csv.*{message}"):
         slabio.save(values, path, **options)
     assert [file.read_text() for file in path.parent.iterdir()] == ["1\n"]
+
+
+@pytest.mark.skipif(runtime.kernel is None, reason="the CSV kernel was not compiled")
+@pytest.mark.parametrize("dtype", ["f8", "f4", "i8", "u8"])
+def test_the_kernel_spells_numbers_as_polars_does(path, dtype):
+    random, count = np.random.default_rng(0), examples(20_000)
+    bits = random.integers(0, 2**64, count, np.uint64) >> random.integers(0, 64, count, np.uint64)
+    parts = [bits.view(dtype), (~bits).view(dtype)]
+    if dtype[0] == "f":
+        limits = np.finfo(dtype)
+        parts.append(2.0 ** np.arange(limits.minexp - limits.nmant, limits.maxexp))
+        parts.append(random.integers(0, 9999, count) * 10.0 ** random.integers(-12, 22, count))
+    values = np.concatenate(parts, dtype=dtype)
+    slabio.save(values, path)
+    expected = pl.DataFrame(values).write_csv(include_header=False)
+    assert path.read_text().split() == expected.split()

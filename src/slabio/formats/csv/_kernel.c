@@ -13,6 +13,10 @@
 #include <stdlib.h>
 #include <string.h>
 
+#if __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
+#error "digits are packed into words with the lowest byte first"
+#endif
+
 enum { MIN_POWER = -342, MAX_POWER = 308, EXACT_DIGITS = 19, LONGEST_NUMBER = 400 };
 
 typedef const unsigned char *Text;
@@ -52,7 +56,6 @@ static inline uint32_t eight_digits(uint64_t word)
 static inline Text read_digits(Text p, Text end, uint64_t *number)
 {
     uint64_t n = *number;
-#if __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__
     static const uint32_t scale[] = {1, 10, 100, 1000, 10000, 100000, 1000000, 10000000, 100000000};
     /* Eight bytes at a time, which spares a mispredicted branch for each number. */
     for (; end - p >= 8; p += 8) {
@@ -67,7 +70,6 @@ static inline Text read_digits(Text p, Text end, uint64_t *number)
         }
         n = n * scale[8] + eight_digits(word);
     }
-#endif
     for (; is_digit(*p); p++) n = n * 10 + (*p - '0');
     *number = n;
     return p;
@@ -326,9 +328,12 @@ static PyObject *parse(PyObject *self, PyObject *args)
     return PyBool_FromLong(done);
 }
 
+PyObject *slabio_render(PyObject *self, PyObject *args);
+
 static PyMethodDef methods[] = {
     {"count", count, METH_VARARGS, NULL},
     {"parse", parse, METH_VARARGS, NULL},
+    {"render", slabio_render, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 

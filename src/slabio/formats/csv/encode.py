@@ -2,15 +2,18 @@
 
 import io
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from slabio.engine.files import Buffer
 from slabio.formats.csv import runtime
 
 # polars pays for each column; wider blocks are faster as one long column of cells.
 _MAX_TABLE_WIDTH = 64
+_LONGEST_CELL, _KERNEL_SLACK = 25, 64
 
 
 @dataclass(frozen=True)
@@ -22,11 +25,17 @@ class RowFormat:
     decimals: int | None = None
     """Digits after the decimal mark; None for the fewest that give the same value back."""
 
-    def render(self, block: NDArray[Any]) -> bytes:
+    def render(self, block: NDArray[Any]) -> Buffer:
         """Return the rows of a 2-D block as ASCII, each with its line end."""
-        if not block.size:
-            return b""
-        block = block.astype(_written_type(block.dtype), copy=False)
+        block = np.require(block, _written_type(block.dtype), ["C_CONTIGUOUS", "ALIGNED"])
+        if runtime.kernel and (self.decimals is None or block.dtype.kind != "f"):
+            code = block.dtype.char if block.dtype.kind == "f" else block.dtype.kind
+            out = np.empty(_LONGEST_CELL * block.size + _KERNEL_SLACK, np.uint8)
+            size = runtime.kernel.render(
+                block, code, block.shape[1], self.sep, self.decimal, _powers_of_ten(), out
+            )
+            out.resize(size, refcheck=False)
+            return out
         pl = runtime.polars()
         if pl is None:
             text = self._render_slowly(block)
@@ -60,10 +69,14 @@ class RowFormat:
 
 
 def _written_type(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    if dtype.kind == "b":
-        return np.dtype(np.uint8)
-    return (
-        np.dtype(np.float32)
-        if dtype.kind == "f" and dtype.itemsize < 4
-        else dtype.newbyteorder("=")
-    )
+    if dtype.kind == "f":
+        return np.dtype(np.float64 if dtype.itemsize == 8 else np.float32)
+    return np.dtype(np.uint64 if dtype.kind == "u" else np.int64)
+
+
+@cache
+def _powers_of_ten() -> NDArray[np.uint64]:
+    """Return the leading 128 bits, rounded up, of each power that a double can need."""
+    powers = [10**p << 128 if p >= 0 else (1 << 1200) // 10**-p for p in range(-292, 325)]
+    leading = [-(-power >> (power.bit_length() - 128)) for power in powers]
+    return np.array([divmod(power, 2**64) for power in leading], np.uint64)

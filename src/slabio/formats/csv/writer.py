@@ -33,20 +33,20 @@ class _Packing:
     encoding: str
     gzipped: bool
 
-    def header(self, line: str) -> bytes:
+    def header(self, line: str) -> Buffer:
         """Encode the start of the file, with the byte order mark if the encoding has one."""
         return self._compressed(line.encode(self.encoding))
 
-    def rows(self, ascii: bytes) -> bytes:
+    def rows(self, ascii: Buffer) -> Buffer:
         if self.encoding.startswith(("utf-16", "utf-32")):
             encoder = codecs.getincrementalencoder(self.encoding)()
             encoder.encode("")  # Takes the byte order mark away.
-            ascii = encoder.encode(ascii.decode())
+            ascii = encoder.encode(bytes(ascii).decode())
         return self._compressed(ascii)
 
-    def _compressed(self, data: bytes) -> bytes:
+    def _compressed(self, data: Buffer) -> Buffer:
         # Gzip members may follow one another, so each block is compressed where it is made.
-        return gzip.compress(data, _GZIP_LEVEL, mtime=0) if self.gzipped else data
+        return gzip.compress(bytes(data), _GZIP_LEVEL, mtime=0) if self.gzipped else data
 
 
 @dataclass(eq=False)
@@ -62,7 +62,7 @@ class _RowSink(PackedSink):
     def encode(self, unit: Overlap, block: Array, files: Outputs, scratch: Scratch) -> Buffer:
         text = self.rows.render(block.reshape(len(block), -1))
         if len(unit) == 2 and unit[1].block < self.grid.counts[1] - 1:
-            text = text[:-1] + self.rows.sep.encode()
+            text = bytes(text[:-1]) + self.rows.sep.encode()
         return self.packing.rows(text)
 
 

@@ -84,6 +84,17 @@ def read_pfb(path):
     return read_pfb(str(path))
 
 
+def write_csv(path, array, **options):
+    np.savetxt(path, array, "%d" if array.dtype.kind == "i" else "%.17g", **options)
+
+
+def read_csv(path):
+    try:
+        return np.loadtxt(path, np.int64, delimiter=",", ndmin=2)
+    except ValueError:
+        return np.loadtxt(path, delimiter=",", ndmin=2)
+
+
 _FULL = {"labels": True, "append": True, "region": True}
 _hdf5 = partial(Case, suffix=".h5", read=read_hdf5, **_FULL)
 _netcdf = partial(Case, suffix=".nc", read=read_netcdf, dtypes=REAL, **_FULL)
@@ -114,6 +125,15 @@ CASES = [
         "netcdf-gzip",
         write=partial(write_netcdf, unlimited=True, zlib=True, fletcher32=True),
         options={"compression": "gzip", "chunks": 3},
+    ),
+    Case(
+        "csv",
+        ".csv",
+        partial(write_csv, delimiter=","),
+        read_csv,
+        dtypes=("i8", "f8"),
+        ndims=(2,),
+        empty=False,
     ),
     Case("npy", ".npy", write_npy, np.load, region=True),
     Case(

@@ -9,7 +9,7 @@ from tests.support import assert_holds, assert_same, on_root, orthogonal, sample
 
 pytestmark = pytest.mark.collective
 
-SHAPES = {0: (), 1: (11,), 2: (7, 10), 3: (5, 7, 8), 4: (2, 3, 4, 5)}
+SHAPES = {0: (), 1: (11,), 2: (11, 10), 3: (5, 7, 8), 4: (2, 3, 4, 5)}
 SELECTIONS = [
     (2,),
     (-1, ...),

@@ -19,13 +19,13 @@ import slabio
 
 def settle(damping, frequency, seconds=20.0):
     """Stand in for a costly simulation: a driven pendulum, let go from rest."""
-    step, angle, speed = 0.002, 0.0, 0.0
+    step, angle, speed = 0.005, 0.0, 0.0
     angles = []
     for time in np.arange(0, seconds, step):
         speed += step * (0.5 * np.cos(frequency * time) - damping * speed - np.sin(angle))
         angle += step * speed
         angles.append(angle)
-    return {"swing": float(np.ptp(angles)), "trace": np.array(angles[::100])}
+    return {"swing": float(np.ptp(angles)), "trace": np.array(angles[::40])}
 
 
 def main():

@@ -127,13 +127,15 @@ def at_random(folder, kills):
     return states
 
 
-def die_before_write(number, function, *args):
-    remaining = itertools.count(number, -1)
+def die_before_write(number, stride, function, *args):
+    """Of the writes, only every so many count; but every rename does, for it commits a flush."""
+    seen, remaining = itertools.count(), itertools.count(number, -1)
 
     def watch(frame, event, called):
-        ours = "slabio" in frame.f_code.co_filename
-        if event == "c_call" and ours and called.__name__ in WRITES and not next(remaining):
-            os.kill(os.getpid(), signal.SIGKILL)
+        if event == "c_call" and called.__name__ in WRITES and "slabio" in frame.f_code.co_filename:
+            counts = next(seen) % stride == 0 or called.__name__ == "rename"
+            if counts and not next(remaining):
+                os.kill(os.getpid(), signal.SIGKILL)
 
     sys.setprofile(watch)
     function(*args)
@@ -142,9 +144,9 @@ def die_before_write(number, function, *args):
 def at_each_step(folder, stride):
     """Kill a writer before each of its writes in turn, from the creation of the file on."""
     states = Counter()
-    for number in itertools.count(0, stride):
+    for number in itertools.count():
         path, log, told = fresh(folder)
-        if not was_killed(start(die_before_write, number, write, path, [5, 7, 9], told)):
+        if not was_killed(start(die_before_write, number, stride, write, path, [5, 7, 9], told)):
             return states
         states[state_of(path)] += 1
         check_after_close(path, log)

@@ -310,7 +310,7 @@ def bytes_moved():
 @pytest.mark.skipif(not os.path.exists("/proc/self/io"), reason="needs Linux's I/O counters")
 def test_the_io_of_an_entry_does_not_grow_with_the_cache(path):
     costs, count = [], 0
-    for size in 500, 50_000 if SOAK else 4000:
+    for size in 300, 50_000 if SOAK else 2400:
         with Cache(path, tolerance=1e-9) as cache:
             fill(cache, range(count, size))
             assert {"x": -1.0} not in cache

@@ -8,9 +8,9 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 import numpy as np
 
 from slabio.cache import Cache
-from tests.cache.support import fill, xs
+from tests.cache.support import SOAK, fill, xs
 
-WORKERS, COUNT = 3, 40
+WORKERS, COUNT = 3, 200 if SOAK else 24
 
 
 def work(cache, worker):

@@ -85,6 +85,7 @@ def tiles_for(
         data.local.itemsize if isinstance(data, Slabs) else data.schema.dtype.itemsize, 1
     )
     units = sink.grid.within(placement.target)
+    itemsize *= sink.growth if isinstance(sink, PackedSink) else 1
     most = min(nbytes // itemsize, -(-math.prod(units.shape) // _writers(sink, ranks)))
     tiles = units.coarsened(min(most, ROUND_BYTES // itemsize))
     if isinstance(data, Slabs | MemorySource) or _is_ordered(sink):

@@ -39,6 +39,8 @@ class PackedSink(Sink, ABC):
     output: Output
     ordered: bool = False
     """Whether places must be reserved in the C order of the grid."""
+    growth: int = 1
+    """How many times larger than its values a unit may be once encoded, as text is."""
 
     @abstractmethod
     def encode(self, unit: Overlap, block: Array, files: Outputs, scratch: Scratch) -> Buffer:

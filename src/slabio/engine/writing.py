@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -34,7 +35,9 @@ class Writing:
     def write(self, batch: Batch) -> None:
         """Collective: write one round's units."""
         sink = self.sink
-        if isinstance(sink, PackedSink):
+        if isinstance(sink, PackedSink) and sink.ordered and self.steps.size == 1:
+            self.steps.agree(lambda: self._write_as_encoded(sink, batch))
+        elif isinstance(sink, PackedSink):
             self._write_packed(sink, batch)
         elif isinstance(sink, DirectSink):
             self.steps.agree(lambda: self._write_direct(sink, batch))
@@ -60,6 +63,27 @@ class Writing:
         for unit, block in batch:
             assert self.allocator is not None
             self.allocator.put(self.name, unit, self.convert(block))
+
+    def _write_as_encoded(self, sink: PackedSink, batch: Batch) -> None:
+        """With no rank to wait for, a unit is written as soon as those before it have a size."""
+        ready: dict[int, Buffer] = {}
+        turn, placed = threading.Lock(), 0
+
+        def encode(number: int, block: Array, scratch: Scratch) -> None:
+            nonlocal placed
+            assert self.allocator is not None
+            encoded = sink.encode(batch[number][0], block, self.files, scratch)
+            with turn:
+                ready[number], first = encoded, placed
+                while placed in ready:
+                    placed += 1
+                due = [ready.pop(n) for n in range(first, placed)]
+                cells = [cell_of(unit) for unit, _ in batch[first:placed]]
+                offsets = self.allocator.reserve(self.name, cells, list(map(len, due)))
+            for offset, data in _joined(offsets, due):
+                self.files.get(sink.output).write(data, offset)
+
+        self._each(batch, encode)
 
     def _write_packed(self, sink: PackedSink, batch: Batch) -> None:
         encoded: list[Buffer] = [b""] * len(batch)

@@ -28,9 +28,10 @@ static const Kind DOUBLE = {52, 11, -4, 16}, SINGLE = {23, 8, -5, 13};
 /* The integer part of a product, made odd if a fraction was cut off. */
 static inline uint64_t scale_to_odd(Power power, uint64_t number)
 {
-    unsigned __int128 product = (unsigned __int128)power.high * number
-                                + (((unsigned __int128)power.low * number) >> 64);
-    return (uint64_t)(product >> 64) | ((uint64_t)product > 1);
+    uint64_t carry = ((unsigned __int128)power.low * number) >> 64;
+    uint64_t whole = ((unsigned __int128)power.high * number) >> 64;
+    uint64_t fraction = power.high * number + carry;
+    return (whole + (fraction < carry)) | (fraction > 1);
 }
 
 /* Find digits × 10^power nearest to significand × 2^exponent, among the shortest that round to it.
@@ -57,25 +58,32 @@ static inline uint64_t shortest(uint64_t significand, int exponent, bool narrow,
     return (coarse & use_coarse) | (fine & ~use_coarse);
 }
 
-/* The eight digit values of a number below 10^8, the first in the lowest byte. */
+/* The digit values of each number below 10^4, the first in the lowest byte. */
+static uint32_t fours[10000];
+
+static void fill_fours(void)
+{
+    for (uint32_t n = 0; n < 10000; n++)
+        fours[n] = n / 1000 | n / 100 % 10 << 8 | n / 10 % 10 << 16 | n % 10 << 24;
+}
+
+/* The same for a number below 10^8. */
 static inline uint64_t spread(uint32_t number)
 {
-    uint64_t fours = number / 10000 | (uint64_t)(number % 10000) << 32;
-    uint64_t hundreds = (fours * 10486 >> 20) & 0x0000007F0000007F;
-    uint64_t twos = hundreds | (fours - 100 * hundreds) << 16;
-    uint64_t tens = (twos * 103 >> 10) & 0x000F000F000F000F;
-    return tens | (twos - 10 * tens) << 8;
+    return fours[number / 10000] | (uint64_t)fours[number % 10000] << 32;
 }
 
 /* Write a positive number into PLACES places; tell where its nonzero digits start and stop. */
 static inline void spell(uint64_t number, char *places, int *start, int *stop)
 {
     uint64_t upper = number / 100000000;
-    uint64_t words[] = {spread(upper / 100000000), spread(upper % 100000000),
+    uint64_t top = upper / 100000000;
+    uint64_t words[] = {(uint64_t)fours[top] << 32, spread(upper % 100000000),
                         spread(number % 100000000)};
-    int first = !words[0] + !(words[0] | words[1]), last = words[2] ? 2 : words[1] != 0;
-    *start = 8 * first + __builtin_ctzll(words[first]) / 8;
-    *stop = 8 * last + 8 - __builtin_clzll(words[last]) / 8;
+    uint64_t first = words[0] ? words[0] : words[1] ? words[1] : words[2];
+    uint64_t last = words[2] ? words[2] : words[1] ? words[1] : words[0];
+    *start = 8 * (!top + !upper) + __builtin_ctzll(first) / 8;
+    *stop = (words[2] ? 24 : words[1] ? 16 : 8) - __builtin_clzll(last) / 8;
     for (int i = 0; i < 3; i++) {
         uint64_t text = words[i] + ZEROS;
         memcpy(places + 8 * i, &text, 8);
@@ -202,6 +210,7 @@ PyObject *slabio_render(PyObject *self, PyObject *args)
     Py_ssize_t width;
     if (!PyArg_ParseTuple(args, "y*CnCCy*w*", &values, &type, &width, &sep, &mark, &powers, &out))
         return NULL;
+    if (!fours[1]) fill_fours(); /* The interpreter's lock is still held. */
     Py_ssize_t count = values.len / (type == 'f' ? 4 : 8), size = -1;
     if (powers.len == sizeof(Power) * (MAX_POWER - MIN_POWER + 1)
         && out.len >= count * CELL + SLACK) {

@@ -25,6 +25,12 @@ class RowFormat:
     decimals: int | None = None
     """Digits after the decimal mark; None for the fewest that give the same value back."""
 
+    def usual_length(self, dtype: np.dtype[Any]) -> int:
+        """Return the characters of a cell, at most, unless a huge float is given `decimals`."""
+        if dtype.kind == "f":
+            return _LONGEST_CELL + (self.decimals or 0)
+        return 2 + 3 * dtype.itemsize
+
     def render(self, block: NDArray[Any]) -> Buffer:
         """Return the rows of a 2-D block as ASCII, each with its line end."""
         block = np.require(block, _written_type(block.dtype), ["C_CONTIGUOUS", "ALIGNED"])

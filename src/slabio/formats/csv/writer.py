@@ -22,7 +22,7 @@ from slabio.geometry.grid import Cell, Grid, Overlap, row_block
 from slabio.geometry.index import Array
 from slabio.schema import Schema, leaf_of
 
-UNIT_CELLS = 2**17
+UNIT_CELLS = 2**15
 # The smallest double has this many digits after the point.
 _MOST_DECIMALS = 1074
 _GZIP_LEVEL = 4
@@ -33,12 +33,17 @@ class _Packing:
     encoding: str
     gzipped: bool
 
+    @property
+    def character(self) -> int:
+        """The bytes of a digit."""
+        return len("00".encode(self.encoding)) - len("0".encode(self.encoding))
+
     def header(self, line: str) -> Buffer:
         """Encode the start of the file, with the byte order mark if the encoding has one."""
         return self._compressed(line.encode(self.encoding))
 
     def rows(self, ascii: Buffer) -> Buffer:
-        if self.encoding.startswith(("utf-16", "utf-32")):
+        if self.character > 1:
             encoder = codecs.getincrementalencoder(self.encoding)()
             encoder.encode("")  # Takes the byte order mark away.
             ascii = encoder.encode(bytes(ascii).decode())
@@ -57,6 +62,7 @@ class _RowSink(PackedSink):
     output: Output
     rows: RowFormat
     packing: _Packing
+    growth: int
     ordered = True
 
     def encode(self, unit: Overlap, block: Array, files: Outputs, scratch: Scratch) -> Buffer:
@@ -97,7 +103,8 @@ class CsvWriter(Writer):
             file.write(header, 0)
         self._end = len(header)
         grid = Grid.regular(schema.shape, row_block(schema.shape, UNIT_CELLS))
-        return {name: _RowSink(grid, output, rows, packing)}
+        growth = -(-rows.usual_length(schema.dtype) * packing.character // schema.dtype.itemsize)
+        return {name: _RowSink(grid, output, rows, packing, growth)}
 
     def reserve(self, name: str, cells: Sequence[Cell], sizes: Sequence[int]) -> Sequence[int]:
         *offsets, self._end = itertools.accumulate(sizes, initial=self._end)

@@ -15,7 +15,7 @@ from slabio.engine.sink import Sink
 from slabio.engine.source import MemorySource, Source
 from slabio.engine.staging import Stage
 from slabio.engine.writing import Writing
-from slabio.formats.base import Writer, finish_alone
+from slabio.formats.base import Catalog, Format, Plan, Writer, finish_alone
 from slabio.geometry.index import lengths, whole
 from slabio.loading.digest import summary
 from slabio.parallel.comm import Steps
@@ -25,6 +25,7 @@ from slabio.saving.planning import make_plan
 from slabio.saving.settings import Settings
 
 Progress = Callable[[int, int], object]
+Planner = Callable[[Contents, Settings, Format, Catalog | None], tuple[Plan, dict[str, Job]]]
 
 
 def store(
@@ -34,12 +35,13 @@ def store(
     *,
     nbytes: int = feeds.ROUND_BYTES,
     progress: Progress | None = None,
+    planner: Planner = make_plan,
 ) -> None:
     """Write `contents`, with about `nbytes` of values in hand at a time on each rank."""
     mpiio = steps.agree(lambda: uses_mpiio(steps.size, steps.hosts))
     if steps.size > 1:
         steps.same(lambda: _facts(contents, settings) | {"SLABIO_IO": str(mpiio)})
-    root = _Root(contents, settings, mpiio)
+    root = _Root(contents, settings, mpiio, planner)
     with _closing(steps, root.close):
         jobs = steps.from_root(root.lay_out)
         meter = _Meter(steps, progress, sum(_size(job) for job, _ in jobs.values()))
@@ -80,6 +82,7 @@ class _Root:
     contents: Contents
     settings: Settings
     mpiio: bool
+    planner: Planner
     writer: Writer | None = None
     _stage: Stage | None = None
     _exits: ExitStack = field(default_factory=ExitStack)
@@ -104,7 +107,7 @@ class _Root:
             raise FileNotFoundError(
                 errno.ENOENT, f"region= needs an existing file, and there is no {settings.path}"
             )
-        plan, jobs = make_plan(contents, settings, format, existing)
+        plan, jobs = self.planner(contents, settings, format, existing)
         self.writer = format.writer(stage, plan)
         self._exits.callback(self.writer.close)
         return {name: (jobs[name], sink) for name, sink in self.writer.lay_out().items()}

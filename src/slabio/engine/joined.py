@@ -1,0 +1,59 @@
+"""Sources that follow one another along an axis."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from slabio.engine.source import Source
+from slabio.engine.threads import run
+from slabio.geometry.grid import Edges, Grid, Span, project
+from slabio.geometry.index import Array, Indices, as_array, as_index
+from slabio.schema import Schema
+
+
+@dataclass(eq=False)
+class Joined(Source):
+    schema: Schema
+    parts: Sequence[Source]
+    axis: int
+    edges: Edges
+
+    def read(self, indices: Indices, out: Array) -> None:
+        axis = self.axis
+        spans = project(indices[axis], self.edges)
+
+        def read_part(span: Span, _: object = None) -> None:
+            inner = (*indices[:axis], as_index(span.inner), *indices[axis + 1 :])
+            self.parts[span.block].read(inner, out[(slice(None),) * axis + (span.outer,)])
+
+        # Parts of middling size share the threads. Large ones use them by themselves, and for
+        # tiny ones threads would only queue for the interpreter.
+        if len(spans) >= 8 and 2**17 <= out.nbytes // len(spans) <= 2**23:
+            run(read_part, spans)
+        else:
+            for span in spans:
+                read_part(span)
+
+    def grain(self) -> Grid:
+        first = self.parts[0].grain()
+        along = np.concatenate(
+            [
+                _starts(part, self.axis) + start
+                for part, start in zip(self.parts, self.edges, strict=False)
+            ]
+        )
+        edges = list(first.edges)
+        edges[self.axis] = np.append(along, self.edges[-1])
+        return Grid(self.schema.shape, tuple(edges))
+
+
+def _starts(part: Source, axis: int) -> Array:
+    """Where the blocks of a part start along the joined axis."""
+    length = part.schema.shape[axis]
+    if length <= 1:
+        return np.zeros(length, np.int64)
+    starts = as_array(part.grain().edges[axis])
+    return starts[starts < length]

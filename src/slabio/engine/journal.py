@@ -7,6 +7,7 @@ the ``undo`` journal of an update in place, and one ``work-*`` folder for each w
 from __future__ import annotations
 
 import errno
+import glob
 import hashlib
 import os
 import shutil
@@ -109,3 +110,9 @@ def recover(path: str | os.PathLike[str]) -> None:
             ) from error
     finally:
         journal.unlock()
+
+
+def recover_series(folder: str) -> None:
+    """Likewise for numbered files, whose one journal is named after their pattern."""
+    for name in glob.glob(".*%*.slabio", root_dir=folder):
+        recover(os.path.join(folder, name[1:].removesuffix(".slabio")))

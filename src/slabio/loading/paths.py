@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
-from slabio.engine.journal import recover
+from slabio.engine.journal import recover, recover_series
 from slabio.formats import registry
 
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -82,6 +82,7 @@ def _matches(pattern: str) -> list[str]:
     root = os.path.dirname(pattern)
     while not os.path.isdir(root):
         root = os.path.dirname(root)
+    recover_series(root)
     found = glob.glob(os.path.relpath(pattern, root), root_dir=root, recursive=True)
     present = set(found)
     names = [name for name in found if not (name.endswith(".dist") and name[:-5] in present)]
@@ -91,6 +92,7 @@ def _matches(pattern: str) -> list[str]:
 
 
 def _files_in(folder: str, format: str | None) -> list[str]:
+    recover_series(folder)
     by_format: dict[str, list[str]] = {}
     for name in os.listdir(folder):
         if not name.startswith(".") and (found := registry.by_suffix(name)):

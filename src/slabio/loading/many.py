@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from slabio.engine.source import MemorySource, Source, read
-from slabio.formats.base import Catalog, Survey, finish_alone
+from slabio.formats.base import UNNAMED, Catalog, Survey, finish_alone
 from slabio.formats.conventions import data_variables
 from slabio.geometry.selection import find_axis
 from slabio.loading.digest import digest
@@ -78,8 +78,25 @@ def parts_of(
 
 def _narrowed(request: Request, catalog: Catalog, path: str) -> Catalog:
     if request.name is None or catalog.nameless:
-        return catalog
+        return _joinable(request, catalog)
     return _alone(catalog, find_variable(catalog, request.name, path)[1], request.name)
+
+
+def _joinable(request: Request, catalog: Catalog) -> Catalog:
+    """A stored block, the variables cut from it, or both: whichever the join applies to."""
+    if catalog.plain is None:
+        return catalog
+    data = [catalog.variables[name].schema for name in data_variables(catalog)]
+    in_block = request.concat in catalog.plain.schema.dims
+    in_data = any(request.concat in schema.dims for schema in data)
+    if request.stack is not None:
+        if "steps" not in catalog.details:
+            return catalog
+    elif in_block and in_data:
+        return catalog
+    elif in_data or (not in_block and len(data) == 1):
+        return replace(catalog, plain=None)
+    return replace(_alone(catalog, catalog.plain, UNNAMED), nameless=True)
 
 
 def _alone(catalog: Catalog, source: Source, name: str) -> Catalog:
@@ -153,6 +170,14 @@ def join(request: Request, parts: Sequence[Part]) -> Catalog:
         )
         for source in [*(variables[name] for name in first.data), *([plain] if plain else [])]:
             source.schema = replace(source.schema, coords=(first.dim, *source.schema.coords))
+    for before, after in itertools.pairwise(parts):
+        ranges = before.catalog.details.get("steps"), after.catalog.details.get("steps")
+        if ranges[0] and ranges[1] and ranges[1][0] > ranges[0][1] + 1:
+            warnings.append(
+                f"the series has a gap: step {ranges[1][0]} ({after.label}) follows step "
+                f"{ranges[0][1]}"
+            )
+            break
     details = {"files": len(parts)}
     return replace(
         first.catalog, variables=variables, plain=plain, details=details, warnings=tuple(warnings)

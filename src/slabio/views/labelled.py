@@ -94,11 +94,11 @@ def _grid_attrs(schema: Schema, selection: Selection) -> Attrs:
     except (TypeError, ValueError):
         return attrs
     for dim, index in zip(schema.dims, selection.indices, strict=True):
-        if dim not in ("x", "y", "z") or not len(index):
+        if dim.removesuffix("_face") not in ("x", "y", "z") or not len(index):
             continue
         if not isinstance(index, range) or index.step < 0:
             return {key: value for key, value in attrs.items() if key not in ("origin", "spacing")}
-        axis = "xyz".index(dim)
-        origin[axis] += (index.start + (1 - index.step) / 2) * spacing[axis]
+        axis, within = "xyz".index(dim[0]), 0 if dim.endswith("_face") else 0.5
+        origin[axis] += (index.start + (1 - index.step) * within) * spacing[axis]
         spacing[axis] *= index.step
     return {**attrs, "origin": tuple(origin), "spacing": tuple(spacing)}

@@ -10,6 +10,7 @@ import numpy as np
 from slabio.engine.staging import Stage
 from slabio.formats.base import Ability, Catalog, Format, Plan, Writer
 from slabio.formats.pfb.reader import inspect
+from slabio.formats.pfb.series import SeriesWriter, is_series
 from slabio.formats.pfb.writer import PfbWriter
 
 
@@ -31,7 +32,9 @@ class Pfb(Format):
         return np.dtype(np.float64)
 
     def writer(self, stage: Stage, plan: Plan) -> Writer:
-        return PfbWriter(stage, plan)
+        if stage.path.lower().endswith(".pfsb"):
+            raise ValueError(f"{stage.path}: sparse files can be read but not written; use .pfb")
+        return (SeriesWriter if is_series(stage.path) else PfbWriter)(stage, plan)
 
 
 FORMAT = Pfb()

@@ -24,6 +24,7 @@ FILE_HEADER = struct.Struct(">3d3i3di")
 SUBGRID_HEADER = struct.Struct(">9i")
 VALUE = np.dtype(">f8")
 SPARSE_RECORD = np.dtype([("i", ">i4"), ("j", ">i4"), ("k", ">i4"), ("value", VALUE)])
+MOST_SUBGRIDS = 2**22
 MOST_BLOCKS = 2**24
 """Into how many blocks the borders of the subgrids may cut the grid."""
 
@@ -63,6 +64,8 @@ def read_headers(reader: Reader, size: int, *, sparse: bool = False) -> Headers:
             f"{path} is not a ParFlow file: its header gives {nx} x {ny} x {nz} cells in "
             f"{count} subgrids"
         )
+    if count > MOST_SUBGRIDS:
+        raise FormatError(f"{path} claims {count} subgrids, and the limit is {MOST_SUBGRIDS}")
     head = SUBGRID_HEADER.size + 4 * sparse
     subgrids, at = [], FILE_HEADER.size
     for number in range(count):
@@ -79,6 +82,11 @@ def read_headers(reader: Reader, size: int, *, sparse: bool = False) -> Headers:
                 f"({i}, {j}, {k}), outside the header's grid of {nx} x {ny} x {nz}"
             )
         records = int.from_bytes(data[-4:]) if sparse else ni * nj * nk
+        if records > ni * nj * nk:
+            raise FormatError(
+                f"{path} is inconsistent: subgrid {number + 1} has {ni * nj * nk} cells, but "
+                f"{records} records"
+            )
         subgrids.append(Subgrid((k, j, i), (nk, nj, ni), at + head, records))
         at += head + records * (SPARSE_RECORD if sparse else VALUE).itemsize
     if at > size:
@@ -88,6 +96,16 @@ def read_headers(reader: Reader, size: int, *, sparse: bool = False) -> Headers:
             f"{path} is inconsistent: {size - at} bytes are left after its {count} subgrids"
         )
     return Headers((nz, ny, nx), (x, y, z), (dx, dy, dz), tuple(subgrids))
+
+
+def check_coverage(headers: Headers, path: str) -> None:
+    """For a sparse file, whose size says nothing about that of its grid."""
+    covered, cells = sum(math.prod(s.shape) for s in headers.subgrids), math.prod(headers.shape)
+    if covered < cells:
+        raise FormatError(
+            f"{path} is inconsistent: its subgrids leave {cells - covered} of {cells} cells "
+            "uncovered"
+        )
 
 
 def layout_of(headers: Headers, path: str) -> RawLayout:
@@ -106,7 +124,11 @@ def _layout(shape: Shape, subgrids: tuple[Subgrid, ...]) -> RawLayout:
     starts = np.array([s.corner for s in subgrids], np.int64)
     sizes = np.array([s.shape for s in subgrids], np.int64)
     edges = [np.unique([0, n, *starts[:, a], *(starts + sizes)[:, a]]) for a, n in enumerate(shape)]
-    if math.prod(len(e) - 1 for e in edges) > MOST_BLOCKS:
+    blocks, stored = math.prod(len(e) - 1 for e in edges), sum(s.records for s in subgrids)
+    if blocks > max(stored, 4096):
+        # The table of owners below must not outgrow the file.
+        raise FormatError(f"its subgrids hold only {stored} of {math.prod(shape)} cells")
+    if blocks > MOST_BLOCKS:
         raise FormatError(f"its subgrids cut the grid into more than {MOST_BLOCKS} blocks")
     first, last = (
         np.column_stack([np.searchsorted(e, cells[:, a]) for a, e in enumerate(edges)])

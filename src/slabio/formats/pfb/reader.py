@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,13 +15,22 @@ from slabio.engine.raw import RawSource
 from slabio.engine.source import Source
 from slabio.errors import FormatError
 from slabio.formats.base import UNNAMED, Catalog
-from slabio.formats.pfb.headers import SPARSE_RECORD, Headers, Subgrid, layout_of, read_headers
+from slabio.formats.pfb.headers import (
+    SPARSE_RECORD,
+    Headers,
+    Subgrid,
+    check_coverage,
+    layout_of,
+    read_headers,
+)
+from slabio.formats.pfb.planes import CLM_PLANES, clm_variables, forcing_variable, step_numbers
 from slabio.geometry.index import Array, Indices, as_array
 from slabio.schema import Schema
 
 DIMS = ("z", "y", "x")
 _FLOAT = np.dtype(np.float64)
-_STEP = re.compile(r"\.(\d{5,})(\.C)?\.pfs?b$", re.IGNORECASE)
+_STEP = re.compile(r"\.(\d{5,18})(\.C)?\.pfs?b$", re.IGNORECASE)
+_FORCING = re.compile(r"(?:^|\.)(\w+)\.(\d{1,12})_to_(\d{1,12})\.pfb$", re.IGNORECASE)
 _RECORDS_AT_ONCE = 2**18
 
 
@@ -33,6 +42,7 @@ def open_field(path: str) -> tuple[Source, Headers]:
     attrs = {"origin": headers.origin, "spacing": headers.spacing}
     schema = Schema(headers.shape, _FLOAT, DIMS, attrs, coords=DIMS)
     if sparse:
+        check_coverage(headers, path)
         return _Sparse(schema, file, headers.subgrids), headers
     return RawSource(schema, file, layout_of(headers, path)), headers
 
@@ -42,25 +52,49 @@ def inspect(path: str) -> Catalog:
     axes = zip(DIMS, headers.shape, headers.origin[::-1], headers.spacing[::-1], strict=True)
     variables = {UNNAMED: source} | {dim: centres(dim, *axis) for dim, *axis in axes}
     details: dict[str, Any] = {"subgrids": len(headers.subgrids), "topology": headers.topology}
-    if step := _STEP.search(os.path.basename(path)):
+    name, planes = os.path.basename(path), headers.shape[0]
+    if step := _STEP.search(name):
         details["step"] = int(step[1])
+        if step[2] and planes > len(CLM_PLANES):
+            return _with_meaning(variables, clm_variables(source), details)
+    elif forcing := _FORCING.search(name):
+        steps = range(int(forcing[2]), int(forcing[3]) + 1)
+        if len(steps) != planes:
+            problem = f"{path} is named for {len(steps)} steps but holds {planes}, so z is not time"
+            return Catalog(variables, nameless=True, details=details, warnings=(problem,))
+        field = UNNAMED if forcing[1] in ("time", *DIMS) else forcing[1]
+        named = {field: forcing_variable(source, field), "time": step_numbers("time", steps)}
+        return _with_meaning(variables, named, details | {"steps": [steps[0], steps[-1]]})
     return Catalog(variables, nameless=True, details=details)
+
+
+def _with_meaning(
+    stored: dict[str, Source], named: dict[str, Source], details: dict[str, Any]
+) -> Catalog:
+    """A file whose planes are not layers of the ground, and so have no z coordinate."""
+    block = stored[UNNAMED]
+    block.schema = replace(block.schema, coords=DIMS[1:])
+    return Catalog(named | {dim: stored[dim] for dim in DIMS[1:]}, plain=block, details=details)
 
 
 @functools.lru_cache(maxsize=16)
 def centres(dim: str, count: int, origin: float, spacing: float) -> Source:
-    return _Centres(Schema((count,), _FLOAT, (dim,)), origin, spacing)
+    return Positions(Schema((count,), _FLOAT, (dim,)), origin, spacing, 0.5)
 
 
 @dataclass(eq=False)
-class _Centres(Source):
+class Positions(Source):
+    """An evenly spaced coordinate."""
+
     schema: Schema
     origin: float
     spacing: float
+    within: float
+    """Where in its cell each position lies: 0 on the lower face, 0.5 in the centre."""
 
     def read(self, indices: Indices, out: Array) -> None:
         with np.errstate(all="ignore"):
-            out[...] = self.origin + (as_array(indices[0]) + 0.5) * self.spacing
+            out[...] = self.origin + (as_array(indices[0]) + self.within) * self.spacing
 
 
 @dataclass(eq=False)
@@ -84,14 +118,17 @@ class _Sparse(Source):
                 for first in range(0, subgrid.records, _RECORDS_AT_ONCE):
                     size = min(subgrid.records - first, _RECORDS_AT_ONCE) * SPARSE_RECORD.itemsize
                     data = reader.read(subgrid.offset + first * SPARSE_RECORD.itemsize, size)
-                    self._place(np.frombuffer(data, SPARSE_RECORD), wanted, out)
+                    self._place(np.frombuffer(data, SPARSE_RECORD), bounds, wanted, out)
 
-    def _place(self, records: Array, wanted: list[Array], out: Array) -> None:
+    def _place(
+        self, records: Array, bounds: list[tuple[int, int]], wanted: list[Array], out: Array
+    ) -> None:
         keep, positions = np.ones(len(records), bool), []
-        for field, cells, n in zip("kji", wanted, self.schema.shape, strict=True):
-            if records[field].min() < 0 or records[field].max() >= n:
+        for field, cells, (start, stop) in zip("kji", wanted, bounds, strict=True):
+            if records[field].min() < start or records[field].max() >= stop:
                 raise FormatError(
-                    f"{self.file.path} is inconsistent: a record's {field} is outside 0 to {n - 1}"
+                    f"{self.file.path} is inconsistent: a record's {field} is outside its "
+                    f"subgrid's {start} to {stop - 1}"
                 )
             positions.append(np.searchsorted(cells, records[field]).clip(max=len(cells) - 1))
             keep &= cells[positions[-1]] == records[field]

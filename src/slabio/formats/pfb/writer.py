@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -16,10 +18,12 @@ from slabio.engine.source import read
 from slabio.engine.staging import Stage
 from slabio.engine.threads import Scratch
 from slabio.formats.base import Plan, Writer
-from slabio.formats.pfb.headers import FILE_HEADER, SUBGRID_HEADER, VALUE
+from slabio.formats.pfb.headers import FILE_HEADER, MOST_SUBGRIDS, SUBGRID_HEADER, VALUE
 from slabio.geometry.grid import Grid, Overlap, even_edges
 from slabio.geometry.index import Array, Shape
 from slabio.schema import Schema, leaf_of
+
+AXES = {"z": 0, "y": 1, "x": 2, "z_face": 0, "y_face": 1, "x_face": 2}
 
 
 @dataclass
@@ -30,12 +34,10 @@ class PfbWriter(Writer):
     def lay_out(self) -> Mapping[str, Sink]:
         path = self.stage.path
         name, schema = self.plan.only
-        if path.lower().endswith(".pfsb"):
-            raise ValueError(f"{path}: sparse files can be read but not written; use .pfb")
-        if schema.ndim not in (2, 3) or not all(0 < n < 2**31 for n in schema.shape):
+        if schema.ndim == 4:
             raise ValueError(
-                f"{path}: a PFB file holds a 2-D or 3-D array with at least one cell, "
-                f"not the shape {schema.shape}"
+                f"{path}: a PFB file holds a 2-D or 3-D array, not the shape {schema.shape}; "
+                'for one file a step, put the number in the name, as in "press.%05d.pfb"'
             )
         axes = spatial_axes(schema.dims, path)
         field = Field.of(self.plan, schema, axes, path)
@@ -57,9 +59,11 @@ class FieldSink(DirectSink):
 
 def spatial_axes(dims: tuple[str, ...], path: str) -> tuple[int, ...]:
     """For each axis of an array, which of the file's (z, y, x) it is."""
-    if not set(dims) <= {"z", "y", "x"}:
+    if len(dims) not in (2, 3):
+        raise ValueError(f"{path}: a PFB file holds a 2-D or 3-D array, not {len(dims)}-D")
+    if not set(dims) <= set(AXES):
         return (0, 1, 2)[-len(dims) :]
-    axes = tuple("zyx".index(dim) for dim in dims)
+    axes = tuple(AXES[dim] for dim in dims)
     if list(axes) != sorted(set(axes)):
         raise ValueError(f"{path}: PFB stores (z, y, x) in this order, not {dims}; transpose it")
     return axes
@@ -80,14 +84,21 @@ class Field:
         """`axes` places the last axes of `schema` in the file's three."""
         sizes = dict(zip(axes, schema.shape[-len(axes) :], strict=True))
         shape = tuple(sizes.get(axis, 1) for axis in range(3))
-        topology = plan.options.get("topology", (1, 1, 1))
-        if np.shape(topology) != (3,) or not all(
-            isinstance(n, int | np.integer) and n > 0 for n in topology
-        ):
+        if not all(0 < n < 2**31 for n in shape):
             raise ValueError(
-                f"{path}: topology takes three positive integers (P, Q, R), not {topology!r}"
+                f"{path}: a PFB file holds 1 to {2**31 - 1} cells along each axis, not the shape "
+                f"{schema.shape}"
             )
-        p, q, r = map(int, topology)
+        topology = plan.options.get("topology", (1, 1, 1))
+        try:
+            p, q, r = map(operator.index, topology)
+        except (TypeError, ValueError):
+            p = q = r = 0
+        if min(p, q, r) < 1 or p * q * r > MOST_SUBGRIDS:
+            raise ValueError(
+                f"{path}: topology takes three positive integers (P, Q, R) for at most "
+                f"{MOST_SUBGRIDS} ranks, not {topology!r}"
+            )
         if p > shape[2] or q > shape[1] or r > shape[0] > 1:
             raise ValueError(
                 f"{path}: the topology {(p, q, r)} has more blocks than the "
@@ -105,6 +116,7 @@ class Field:
         """Every layer of ranks reads its own copy of a 2-D field."""
         return self.topology[2] if self.shape[0] == 1 else 1
 
+    @cached_property
     def _blocks(self) -> RawLayout:
         """The subgrids, with the copies of a 2-D field as layers."""
         shape = (self.shape[0] * self.copies, *self.shape[1:])
@@ -113,7 +125,7 @@ class Field:
 
     def layouts(self, axes: tuple[int, ...]) -> list[RawLayout]:
         """Where the cells of an array with these axes go: once for each copy."""
-        blocks = self._blocks()
+        blocks = self._blocks
         edges = (even_edges(1, 1), *blocks.grid.edges[1:]) if self.copies > 1 else blocks.grid.edges
         grid = Grid(tuple(self.shape[a] for a in axes), tuple(edges[a] for a in axes))
         offsets = blocks.offsets.reshape(self.copies, *grid.counts)
@@ -122,7 +134,7 @@ class Field:
 
     def create(self, stage: Stage, target: str) -> Output:
         """A file with its headers and room for its values, and the ``.dist`` beside it."""
-        blocks = self._blocks()
+        blocks = self._blocks
         starts = (blocks.offsets.ravel() - SUBGRID_HEADER.size).tolist()
         output = stage.new_file(target)
         with OutputFile(output) as file:
@@ -147,7 +159,7 @@ class Field:
 
 def _triple(value: Any, key: str, path: str) -> tuple[float, ...]:
     try:
-        x, y, z = (float(number) for number in value)
+        x, y, z = np.array(value, float).reshape(3).tolist()
     except (TypeError, ValueError):
         raise ValueError(f"{path}: {key} takes three numbers (x, y, z), not {value!r}") from None
     return x, y, z

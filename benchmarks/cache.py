@@ -71,7 +71,7 @@ def store_all(cache, evaluations):
 
 
 def hit_seconds(cache, count, shift=0.0):
-    """The mean time of up to 300 hits spread over the entries; fewer once 20 s have gone."""
+    """The median time of up to 300 hits spread over the entries; fewer once 20 s have gone."""
     times = []
     for step in range(300):
         inputs, expected = evaluation(int((0.5 + step * 0.618034) % 1 * count))
@@ -82,7 +82,7 @@ def hit_seconds(cache, count, shift=0.0):
         times.append(seconds)
         if sum(times) > 20:
             break
-    return float(np.mean(times))
+    return float(np.median(times))
 
 
 def speed(library, folder, count):

@@ -8,10 +8,12 @@ from dataclasses import dataclass, field
 from functools import partial
 
 import h5py
-import hdf5plugin
 import netCDF4
 import numpy as np
 
+from slabio.formats.hdf5.storage import plugins
+
+hdf5plugin = plugins()
 REAL = ("i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "f4", "f8")
 NUMERIC = ("?", *REAL, "f2", "c8", "c16")
 

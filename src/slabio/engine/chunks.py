@@ -13,7 +13,6 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from slabio.engine import kernels
 from slabio.engine.files import bytes_of
 from slabio.engine.filters import Filter, bound
 from slabio.engine.source import Source
@@ -92,9 +91,9 @@ class ChunkCodec:
             if not np.may_share_memory(data, room):
                 room[:] = data
         elif target.shape == self.shape:
-            kernels.copy(target, self.decode(stored, scratch))
+            target[...] = self.decode(stored, scratch)
         else:
-            kernels.copy(target, take(self.decode(stored, scratch), inner_of(overlap)))
+            target[...] = take(self.decode(stored, scratch), inner_of(overlap))
 
     def assemble(self, unit: Overlap, block: Array, old: Stored | None, scratch: Scratch) -> Array:
         """The unfiltered bytes of the chunk that holds `block`, and `old` or fill around it."""
@@ -103,7 +102,7 @@ class ChunkCodec:
         data = scratch.bytes("chunk", self.nbytes)
         chunk = self._view(data)
         if block.shape == self.shape:
-            kernels.copy(chunk, block)
+            chunk[...] = block
         else:
             chunk[...] = self.fill if old is None else self.decode(old, scratch)
             put(chunk, inner_of(unit), block)

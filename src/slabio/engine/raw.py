@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from slabio.engine import kernels
 from slabio.engine.files import FileRef, Reader, bytes_of
 from slabio.engine.output import Output, Outputs
 from slabio.engine.sink import DirectSink
@@ -166,7 +165,7 @@ def _read_piece(
         reader.read_runs(buffer, [offset + start for start in piece.starts], piece.size)
     if not direct:
         cells = np.ndarray(piece.shape, dtype, buffer, 0, piece.strides)
-        kernels.copy(out, cells if piece.picks is None else take(cells, piece.picks))
+        out[...] = cells if piece.picks is None else take(cells, piece.picks)
 
 
 def _plan(
@@ -282,7 +281,7 @@ class RawSink(DirectSink):
         buffer = scratch.bytes("raw", size)
         extent = np.ndarray(reach, dtype, buffer, 0, strides)
         if covered:
-            kernels.copy(extent, block)
+            extent[...] = block
         else:
             file.read_into(buffer, offset)
             put(extent, [as_key(shift(index, -int(index[0]))) for index in cells], block)

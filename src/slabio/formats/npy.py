@@ -95,8 +95,10 @@ def _read_header(file: FileRef) -> tuple[Shape, np.dtype[Any], bool, int]:
         start = reader.read(0, min(12, file.size))
         if len(start) < 12 or not start.startswith(_MAGIC):
             raise FormatError(f"{file.path} does not start with an NPY header")
-        if start[6] not in _VERSIONS:
-            raise FormatError(f"{file.path} has NPY version {start[6]}; versions 1 to 3 are known")
+        if start[6] not in _VERSIONS or start[7]:
+            raise FormatError(
+                f"{file.path} has NPY version {start[6]}.{start[7]}; versions 1 to 3 are known"
+            )
         field, encoding = _VERSIONS[start[6]]
         (length,), at = struct.unpack_from(field, start, 8), 8 + struct.calcsize(field)
         if length > _LONGEST_HEADER:

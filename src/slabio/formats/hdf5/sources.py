@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,7 +15,7 @@ from slabio.engine.chunks import ChunkCodec, ChunkedSource, Fetch
 from slabio.engine.files import FileRef
 from slabio.engine.source import TILE_BYTES, Source
 from slabio.formats.hdf5.opening import opened
-from slabio.formats.hdf5.storage import ChunkIndex, all_chunks
+from slabio.formats.hdf5.storage import ChunkIndex, all_chunks, plugins
 from slabio.geometry.grid import Cell, Grid, cell_of, outer_of
 from slabio.geometry.index import (
     Array,
@@ -95,7 +94,7 @@ class LibraryDataset(Source):
     name: str
 
     def read(self, indices: Indices, out: Array) -> None:
-        importlib.import_module("hdf5plugin")  # It registers the filters of other projects.
+        plugins()
         tiles = self.grain().coarsened(max(TILE_BYTES // max(out.itemsize, 1), 1))
         with opened(self.file.path) as (h5, _):
             self.file.check()

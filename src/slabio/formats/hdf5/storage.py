@@ -82,6 +82,18 @@ def _filter(code: int, values: tuple[int, ...], itemsize: int) -> filters.Filter
 
 
 @functools.cache
+def plugins() -> Any:
+    """hdf5plugin, with its filters registered in h5py's HDF5.
+
+    By force: importing netCDF4 first points HDF5 at filters built for that wheel's own HDF5.
+    """
+    import hdf5plugin
+
+    hdf5plugin.register(force=True)
+    return hdf5plugin
+
+
+@functools.cache
 def _get_chunk_options() -> Any:
     return ctypes.CDLL(h5py.h5p.__file__).H5Pget_chunk_opts
 

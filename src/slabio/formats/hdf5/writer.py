@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import itertools
 import math
 from collections.abc import Mapping, Sequence
@@ -22,7 +21,7 @@ from slabio.engine.threads import Scratch
 from slabio.formats.base import Change, Plan, Writer
 from slabio.formats.hdf5.attributes import write_attrs
 from slabio.formats.hdf5.editing import Editor
-from slabio.formats.hdf5.storage import ChunkIndex, all_chunks, storage_of
+from slabio.formats.hdf5.storage import ChunkIndex, all_chunks, plugins, storage_of
 from slabio.geometry.grid import Cell, Grid, Overlap, cell_of, default_chunks, row_block
 from slabio.geometry.index import Array, Shape, as_index, as_key, put, shift
 from slabio.schema import Schema, group_of, leaf_of
@@ -220,7 +219,7 @@ class Hdf5Writer(Writer):
                 self._editor.overlay.file.allocate(*extent)
             return RawSink(self._output, storage.layout)
         if storage.codec is None:
-            importlib.import_module("hdf5plugin")
+            plugins()
             return LibrarySink(_library_grid(dataset))
         grid = Grid.regular(dataset.shape, storage.codec.shape)
         old = None if change is None else self._kept_chunks(dataset, grid, change, before)
@@ -278,8 +277,6 @@ def _compression_settings(schema: Schema) -> dict[str, Any]:
         return {}
     if schema.compression == "gzip":
         return {"compression": "gzip", "compression_opts": 4 if level is None else level}
-    import hdf5plugin
-
     if schema.compression == "zstd":
-        return dict(hdf5plugin.Zstd(3 if level is None else level))
-    return dict(hdf5plugin.Blosc("lz4", 5 if level is None else level))
+        return dict(plugins().Zstd(3 if level is None else level))
+    return dict(plugins().Blosc("lz4", 5 if level is None else level))

@@ -1,0 +1,62 @@
+# Every target installs what it needs into $(VENV). Only Python 3.11+ and make are assumed.
+PYTHON ?= python3
+VENV ?= .venv
+MPI ?= mpich
+BIN := $(abspath $(VENV))/bin
+INSTALL := $(BIN)/python -m pip install --quiet
+KERNELS := $(shell find src -name '*.c')
+export PATH := $(BIN):$(PATH)
+
+.PHONY: demo test soak lint bench clean
+
+demo: $(VENV)/.demo
+	$(BIN)/mpiexec -n 2 $(BIN)/python examples/demo.py $(if $(FILE),"$(FILE)")
+
+test: $(VENV)/.test
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal $(ARGS)
+
+soak: $(VENV)/.test
+	SLABIO_SOAK=1 $(BIN)/python -m pytest -q --timeout 7200 $(ARGS)
+
+lint: $(VENV)/.test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Peers that need an environment of their own are skipped where it is absent; see `make peers`.
+bench: export SLABIO_PHDF5_PYTHON ?= $(CURDIR)/.venv-phdf5/bin/python
+bench: export SLABIO_GEMSEO_PYTHON ?= $(wildcard $(CURDIR)/.venv-gemseo/bin/python)
+bench: export SLABIO_HEAT_PYTHON ?= $(wildcard $(CURDIR)/.venv-heat/bin/python)
+bench: export SLABIO_PYTHON312 ?= $(wildcard $(CURDIR)/.venv-3.12/bin/python)
+bench: $(VENV)/.bench
+	$(BIN)/python -m benchmarks $(ARGS)
+
+.venv-phdf5/bin/python:
+	micromamba create --quiet --yes --prefix $(CURDIR)/.venv-phdf5 --channel conda-forge \
+		python=3.12 mpi4py 'h5py=*=mpi_mpich*'
+
+.venv-gemseo/.ready:
+	$(PYTHON) -m venv .venv-gemseo
+	.venv-gemseo/bin/python -m pip install --quiet gemseo==6.3.3
+	touch $@
+
+$(VENV)/.pip:
+	$(PYTHON) -m venv $(VENV)
+	$(INSTALL) 'pip>=25.1'
+	touch $@
+
+$(VENV)/.demo: $(VENV)/.pip pyproject.toml $(KERNELS)
+	$(INSTALL) --editable '.[$(MPI),plot]'
+	touch $@
+
+$(VENV)/.test: $(VENV)/.demo
+	$(INSTALL) --editable '.[$(MPI),plot,remote,sparse,xarray]' --group test --group lint
+	touch $@
+
+$(VENV)/.bench: $(VENV)/.test
+	$(INSTALL) --group bench
+	touch $@
+
+clean:
+	rm -rf build dist out .venv .venv-*

@@ -1,0 +1,3 @@
+from slabio.geometry.index import Array
+
+def shuffle(target: Array, source: Array, itemsize: int, forward: bool, /) -> bool: ...

@@ -1,0 +1,106 @@
+"""DistArray, from_local and distribute."""
+
+import numpy as np
+import pytest
+
+import slabio
+from slabio.parallel import exchange
+from tests.support import assert_holds, assert_same, from_all, sample
+
+pytestmark = pytest.mark.collective
+
+
+def test_from_local_joins_blocks_of_any_length(comm):
+    lengths = [(3 * rank + 2) % 5 for rank in range(comm.size)]
+    values, start = sample((4, sum(lengths))), sum(lengths[: comm.rank])
+    mine = slice(start, start + lengths[comm.rank])
+    block, x = values[:, mine].copy(), np.arange(sum(lengths)) * 10
+    coords = {"x": (x[mine], {"units": "m"}), "y": [1, 2, 3, 4]}
+    array = slabio.from_local(block, "x", dims=("y", "x"), coords=coords, attrs={"rank": comm.rank})
+    assert array.local is block
+    assert (array.shape, array.split, array.region) == (values.shape, 1, (slice(0, 4), mine))
+    assert list(array.regions) == from_all(array.region)
+    assert (array.is_balanced, array.attrs) == (comm.size == 1, {"rank": 0})
+    assert_same(array.coords["x"].values, x)
+    assert_same(array.gather(), values)
+    assert array.balance().is_balanced
+    assert_holds(array.balance(), values)
+
+
+def test_from_local_on_a_process_grid(comm):
+    values = sample((5, 6, 7))
+    array = slabio.distribute(values, (2, 0))
+    assert slabio.from_local(array.local, (2, 0)).regions == array.regions
+    along_one = slabio.distribute(values, 1)
+    assert (
+        slabio.from_local(along_one.local, (0, 1), grid=(1, comm.size)).regions == along_one.regions
+    )
+
+
+@pytest.mark.parametrize("dtype", ["?", "f2", "c16", "U3", "M8[s]", "i2,f8", object])
+def test_respreading_keeps_every_cell(dtype, comm, monkeypatch):
+    monkeypatch.setattr(exchange, "ROUND_BYTES", 200)
+    numbers = np.arange(3 * 5 * 7).reshape(3, 5, 7)
+    values = numbers.astype(str).astype(object) if dtype is object else numbers.astype(dtype)
+    array = slabio.distribute(values, 0)
+    for split in (2, (0, 1), None, 1):
+        array = array.resplit(split)
+        assert array.split == split
+        assert_holds(array, values)
+    array = array.redistribute([0] * (comm.size - 1) + [5])
+    assert_holds(array, values)
+    whole = array.gather(root=0)
+    assert whole is None if comm.rank else (whole == values).all()
+
+
+def test_zero_dimensions_and_zero_lengths():
+    scalar = slabio.distribute(2.5)
+    assert (scalar.split, scalar.region, scalar.gather(), scalar.resplit(0).local) == (
+        None,
+        (),
+        2.5,
+        2.5,
+    )
+    assert slabio.from_local(np.empty((0, 3))).resplit(1).gather().shape == (0, 3)
+
+
+def test_with_local_keeps_layout_and_labels():
+    array = slabio.distribute(np.arange(7), name="n", dims=["x"], attrs={"units": "m"})
+    halves = array.with_local(array.local / 2)
+    halves.attrs["units"] = "km"
+    halves.local *= 4
+    assert_same(halves.gather(), np.arange(7) * 2.0)
+    assert (halves.name, halves.dims, array.attrs) == ("n", ("x",), {"units": "m"})
+
+
+def test_masked_cells_become_nan_or_an_error():
+    assert_same(slabio.distribute(np.ma.masked_equal([1.0, 2.0], 2)).gather(), [1.0, np.nan])
+    with pytest.raises(TypeError, match="masked"):
+        slabio.distribute(np.ma.masked_equal([1, 2], 2))
+
+
+def test_one_ranks_mistake_is_every_ranks_error(comm):
+    last = comm.rank == comm.size - 1
+    array = slabio.distribute(np.zeros((6, 2)))
+    named = rf"on rank {comm.size - 1}" if comm.size > 1 else "shape"
+    with pytest.raises(ValueError, match=named):
+        array.with_local(np.zeros(99) if last else array.local)
+    with pytest.raises(ValueError, match="counts"):
+        array.redistribute([1] * comm.size)
+    with pytest.raises(ValueError, match="root"):
+        array.gather(root=comm.size)
+    with pytest.raises(ValueError, match="coordinate 'x'"):
+        slabio.from_local(np.zeros(2), dims=["x"], coords={"x": np.arange(99)})
+    with pytest.raises(TypeError, match="gather"):
+        np.asarray(array)
+    if comm.size > 1:
+        for block in (
+            np.zeros((1, 2 + last)),
+            np.zeros((1, 2), "f4" if last else "f8"),
+            np.zeros((1,) * (2 + last)),
+        ):
+            with pytest.raises(ValueError, match="rank"):
+                slabio.from_local(block)
+        with pytest.raises(ValueError, match="disagree on split"):
+            array.resplit(int(last))
+    assert_same(array.gather(), np.zeros((6, 2)))

@@ -1,0 +1,84 @@
+import netCDF4
+import numpy as np
+import pytest
+import xarray
+
+import slabio
+from slabio.engine import restaging
+from tests.support import assert_same, on_root, sample
+
+
+def write_source(path):
+    with netCDF4.Dataset(path, "w") as file:
+        file.title = "source"
+        for dim, n in (("time", None), ("x", 5), ("ends", 2)):
+            file.createDimension(dim, n)
+        time = file.createVariable("time", "f8", ("time",))
+        time[:], time.units, time.bounds = [0, 1, 2], "days since 2001-01-01", "time_bounds"
+        file.createVariable("time_bounds", "f8", ("time", "ends"))[:] = [[0, 1], [1, 2], [2, 3]]
+        packed = file.createVariable("packed", "i2", ("time", "x"), fill_value=-1, zlib=True)
+        packed.scale_factor, packed.units = 0.25, "K"
+        packed[:] = np.ma.masked_equal(np.arange(15.0).reshape(3, 5), 7)
+        group = file.createGroup("deep")
+        group.purpose = "nesting"
+        group.createVariable("mask", "u1", ("x",))[:] = [1, 0, 1, 1, 0]
+
+
+@pytest.mark.collective
+@pytest.mark.parametrize("suffix", [".h5", ".zarr"])
+def test_everything_is_kept_there_and_back(folder, suffix):
+    on_root(lambda: write_source(folder / "a.nc"))
+    slabio.convert(folder / "a.nc", folder / f"b{suffix}", compression="gzip", memory="1KiB")
+    slabio.convert(folder / f"b{suffix}", folder / "c.nc")
+
+    def check():
+        for group in (None, "deep"):
+            a, c = (
+                xarray.load_dataset(folder / name, group=group, decode_cf=False)
+                for name in ("a.nc", "c.nc")
+            )
+            xarray.testing.assert_identical(a, c)
+            assert a.dtypes == c.dtypes
+
+    on_root(check)
+
+
+def test_selection_cast_and_chunks(tmp_path):
+    write_source(tmp_path / "a.nc")
+    options = {"select": {"x": slice(1, None, 2)}, "dtype": "f4", "chunks": {"time": 2}}
+    slabio.convert(tmp_path / "a.nc", tmp_path / "b.nc", attrs={"history": "thinned"}, **options)
+    with netCDF4.Dataset(tmp_path / "b.nc") as file:
+        assert_same(file["packed"][:].data, np.arange(15, dtype="f4").reshape(3, 5)[:, 1::2])
+        assert (file["packed"].chunking(), file["time"].dtype) == ([2, 2], "f8")
+        assert (file.title, file.history, file["deep/mask"][:].tolist()) == (
+            "source",
+            "thinned",
+            [0, 1],
+        )
+        assert file.dimensions["time"].isunlimited()
+
+
+def test_a_format_without_attributes_gets_decoded_values(tmp_path):
+    write_source(tmp_path / "a.nc")
+    slabio.convert(tmp_path / "a.nc", tmp_path / "b.npy", "packed", select=(1,))
+    assert_same(np.load(tmp_path / "b.npy"), [5, 6, np.nan, 8, 9])
+    with pytest.raises(ValueError, match="several variables"):
+        slabio.convert(tmp_path / "a.nc", tmp_path / "b.npy")
+    with pytest.raises(ValueError, match="memory takes a size"):
+        slabio.convert(tmp_path / "b.npy", tmp_path / "c.npy", memory="lots")
+    with pytest.raises(TypeError, match="no option 'colour'"):
+        slabio.convert(tmp_path / "b.npy", tmp_path / "c.npy", colour="red")
+
+
+@pytest.mark.collective
+def test_rows_become_columns_through_a_temporary_file(folder, monkeypatch):
+    values, calls, seen = sample((90, 100)), [], []
+    slabio.save(values, folder / "rows.h5", "v", chunks=(1, 100), compression="gzip")
+    restage = restaging.restage
+    monkeypatch.setattr(restaging, "restage", lambda *args: calls.append(args) or restage(*args))
+    options = {"chunks": (90, 1), "memory": 30000, "progress": lambda *state: seen.append(state)}
+    slabio.convert(folder / "rows.h5", folder / "columns.nc", **options)
+    assert len(calls) == 1
+    assert seen == sorted(seen) and len(seen) > 2
+    assert (seen[0], seen[-1]) == ((0, values.nbytes), (values.nbytes, values.nbytes))
+    on_root(lambda: assert_same(xarray.load_dataset(folder / "columns.nc").v.values, values))

@@ -1,0 +1,126 @@
+"""Many sources as one array."""
+
+import h5py
+import numpy as np
+import pytest
+
+import slabio
+from tests.support import assert_holds, assert_same, on_root, sample
+
+
+def day(values, start=0, units="days since 2000-01-01", x=(1, 2, 3), **attrs):
+    coords = {"time": (np.arange(len(values)) + start, {"units": units}), "x": list(x)}
+    return slabio.distribute(values, dims=("time", "x"), coords=coords, attrs=attrs)
+
+
+@pytest.mark.collective
+@pytest.mark.parametrize("count", [2, 11])
+def test_any_split_whichever_axis_is_joined(folder, count):
+    parts = [sample((3, n % 3, 2), seed=n) for n in range(1, count + 1)]
+    for number, part in enumerate(parts):
+        on_root(
+            lambda number=number, part=part: np.save(
+                folder / f"f{number}.npy", np.asfortranarray(part) if number % 2 else part
+            )
+        )
+    for split in (0, 1, (2, 1), None):
+        assert_holds(slabio.load(folder, concat=-2, split=split), np.concatenate(parts, 1))
+
+
+def test_orders(tmp_path):
+    (folder := tmp_path / "run [1]").mkdir()
+    for number in (1, 2, 10):
+        np.save(folder / f"f{number}.npy", number)
+    (folder / "README").write_text("not an array")
+
+    def values(source, **options):
+        return slabio.load(source, stack="n", **options).local.tolist()
+
+    assert values(folder) == values(folder / "f*.npy") == [1, 2, 10]
+    assert values([folder / "f2.npy", folder / "f1.npy", folder / "f2.npy"]) == [2, 1, 2]
+    assert values(folder, order=lambda path: -np.load(path)) == [10, 2, 1]
+    np.save(folder / "f[12].npy", 7)
+    assert values(folder / "f[12].npy") == [7]
+    with pytest.raises(ValueError, match=r"4 files.*concat=.*stack="):
+        slabio.load(folder)
+    with pytest.raises(FileNotFoundError, match="matches"):
+        slabio.load(folder / "g*.npy", stack="n")
+
+
+@pytest.mark.collective
+def test_each_file_keeps_its_format_packing_and_time_origin(folder):
+    slabio.save(
+        day(np.full((2, 3), 10, "i2"), scale_factor=0.5), folder / "a.nc", "v", compression="gzip"
+    )
+    slabio.save(
+        day(np.full((1, 3), 10, "i1"), 12, "hours since 2000-01-03", add_offset=1.0),
+        folder / "b.h5",
+        "v",
+    )
+    paths = [folder / "a.nc", folder / "b.h5"]
+    expected = np.array([[5.0] * 3, [5.0] * 3, [11.0] * 3])
+    array = slabio.load(paths, concat="time", split="x")
+    assert_holds(array, expected)
+    assert array.coords["time"].values.tolist() == [0, 1, 2.5]
+    with pytest.raises(ValueError, match=r"b\.h5 does not fit: its scale_factor"):
+        slabio.load(paths, concat="time", decode=False)
+    slabio.convert(paths, folder / "joined.nc", concat="time")
+    assert_holds(slabio.load(folder / "joined.nc"), expected)
+
+
+def test_types_are_promoted_without_loss(tmp_path):
+    def joined(*parts):
+        for number, part in enumerate(parts):
+            np.save(tmp_path / f"{number}.npy", part)
+        return slabio.load(tmp_path, concat=0).local
+
+    assert_same(joined(np.array([-1], "i1"), np.array([255], "u1")), np.array([-1, 255], "i2"))
+    assert_same(joined(np.array([3]), np.array([0.5], "f4")), [3, 0.5])
+    with pytest.raises(ValueError, match=r"0\.npy.*would change"):
+        joined(np.array([2**53 + 1]), np.array([0.5]))
+
+
+@pytest.mark.collective
+def test_a_file_that_does_not_fit_is_named(folder):
+    slabio.save(day(np.zeros((2, 3)), units_="K"), folder / "a.nc", "v")
+    for odd, message in [
+        (day(np.zeros((2, 4)), x=range(4)), r"b\.nc does not fit.*\(2, 4\).*a\.nc is \(2, 3\)"),
+        (day(np.zeros((2, 3)), x=(1, 2, 4)), r"coordinate 'x' of .*b\.nc differs"),
+    ]:
+        slabio.save(odd, folder / "b.nc", "v")
+        with pytest.raises(ValueError, match=message):
+            slabio.load(folder, concat="time")
+    slabio.save(np.zeros((2, 3)), folder / "b.nc", "other")
+    with pytest.raises(KeyError, match=r"b\.nc has no variable 'v'"):
+        slabio.load(folder, "v", stack="run")
+
+
+@pytest.mark.collective
+def test_a_wildcard_over_variables(folder):
+    def write():
+        with h5py.File(folder / "a.h5", "w") as file:
+            for number in (10, 1, 2):
+                file[f"RECEIVER_{number}/DATA"] = np.full(4, number)
+                file[f"RECEIVER_{number}/deeper/DATA"] = [0]
+
+    on_root(write)
+    array = slabio.load(folder / "a.h5", "RECEIVER_*/DATA", stack="receiver", split=1)
+    assert_holds(array, np.repeat([[1], [2], [10]], 4, axis=1))
+    with pytest.raises(ValueError, match="matches 3 variables"):
+        slabio.load(folder / "a.h5", "RECEIVER_*/DATA")
+    with pytest.raises(KeyError, match="SENDER"):
+        slabio.load(folder / "a.h5", "SENDER_*/DATA", concat=0)
+
+
+def test_scalar_coordinates_run_along_a_stack(tmp_path):
+    for hour in range(3):
+        coords = {"time": hour * 6.0, "height": 2}
+        slabio.save(
+            slabio.distribute(np.zeros(2), dims=["x"], coords=coords), tmp_path / f"{hour}.nc", "v"
+        )
+    coords = slabio.open(tmp_path, stack="time")["v"].coords
+    assert (coords["time"].values.tolist(), coords["time"].dims, coords["height"].dims) == (
+        [0, 6, 12],
+        ("time",),
+        (),
+    )

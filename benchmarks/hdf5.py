@@ -1,0 +1,116 @@
+"""HDF5, netCDF and NPY in one process, beside h5py, netCDF4-python and NumPy."""
+
+from functools import partial
+
+import h5py
+import netCDF4
+import numpy as np
+
+import slabio
+from benchmarks.harness import equal_to, evict, field, race, remove
+from benchmarks.limits import bare_read, bare_write, deflate_alone
+
+CHUNKS = {"1 MiB": (32, 64, 64), "64 KiB": (8, 32, 32)}
+LEVEL = 4
+
+
+def write_h5py(path, values, chunks=None):
+    filters = {"compression": "gzip", "compression_opts": LEVEL, "shuffle": True} if chunks else {}
+    with h5py.File(path, "w") as file:
+        file.create_dataset("v", data=values, chunks=chunks, **filters)
+
+
+def read_h5py(path):
+    with h5py.File(path) as file:
+        return file["v"][...]
+
+
+def write_netcdf4(path, values, chunks):
+    with netCDF4.Dataset(path, "w") as file:
+        for dim, n in zip("zyx", values.shape, strict=True):
+            file.createDimension(dim, n)
+        variable = file.createVariable(
+            "v", values.dtype, tuple("zyx"), "zlib", complevel=LEVEL, chunksizes=chunks
+        )
+        variable[...] = values
+
+
+def read_netcdf4(path):
+    with netCDF4.Dataset(path) as file:
+        file.set_auto_mask(False)
+        return file["v"][...]
+
+
+def reads(name, path, values, peers, target, limit, cold=True):
+    def ours():
+        return slabio.load(path, "v").local
+
+    peers = {label: partial(read, path) for label, read in peers.items()}
+    common = {"check": equal_to(values), "nbytes": values.nbytes}
+    yield race(name, ours, peers, target=target, limit=limit, **common)
+    if cold:
+        yield race(f"{name}, cold", ours, peers, before=partial(evict, path), turns=3, **common)
+
+
+def writes(name, path, values, peers, read, target, limit, **options):
+    sizes = []
+
+    def check(_):
+        equal_to(values)(read(path))
+        sizes.append(path.stat().st_size)
+
+    def note():
+        growth = sizes[0] / min(sizes[1:]) - 1
+        return f"file {growth:+.1%}" if "compression" in options else ""
+
+    return race(
+        name,
+        partial(slabio.save, values, path, "v", **options),
+        {label: partial(write, path, values) for label, write in peers.items()},
+        check=check,
+        before=partial(remove, path),
+        nbytes=values.nbytes,
+        target=target,
+        limit=limit,
+        note=note,
+        turns=3 if "compression" in options else 9,
+    )
+
+
+def rows(folder):
+    values = field()
+    libraries = [
+        ("HDF5", ".h5", "h5py", write_h5py, read_h5py),
+        ("netCDF", ".nc", "netCDF4", write_netcdf4, read_netcdf4),
+    ]
+    for format, suffix, peer, write, read in libraries:
+        for size, chunks in CHUNKS.items():
+            source, target = folder / f"source{suffix}", folder / f"target{suffix}"
+            write(source, values, chunks)
+            with h5py.File(source) as file:
+                inflate, deflate = deflate_alone(file["v"], LEVEL)
+            name, large = f"{format} gzip, {size} chunks", size == "1 MiB"
+            yield from reads(
+                f"{name}: read", source, values, {peer: read}, 3 if large else 2.5, inflate, large
+            )
+            options = {"compression": "gzip", "level": LEVEL, "chunks": chunks}
+            peers = {peer: partial(write, chunks=chunks)}
+            yield writes(f"{name}: write", target, values, peers, read, 3.5, deflate, **options)
+    for format, suffix, peer, write, read in [
+        ("HDF5 contiguous", ".h5", "h5py", write_h5py, read_h5py),
+        ("NPY", ".npy", "NumPy", np.save, np.load),
+    ]:
+        source, target = folder / f"plain{suffix}", folder / f"target{suffix}"
+        write(source, values)
+        yield from reads(
+            f"{format}: read", source, values, {peer: read}, 1, partial(bare_read, source)
+        )
+        yield writes(
+            f"{format}: write",
+            target,
+            values,
+            {peer: write},
+            read,
+            1,
+            partial(bare_write, target, values),
+        )

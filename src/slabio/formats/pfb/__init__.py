@@ -20,7 +20,7 @@ class Pfb(Format):
     name = "pfb"
     suffixes = (".pfb", ".pfsb")
     abilities = Ability.WRITE
-    write_options = frozenset({"topology", "origin", "spacing"})
+    write_options = frozenset({"topology", "origin", "spacing", "faces"})
     missing_as_nan = False
 
     def inspect(self, path: str, name: str | None, options: Mapping[str, Any]) -> Catalog:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -78,6 +78,8 @@ class Field:
     spacing: tuple[float, ...]
     topology: Shape
     """(P, Q, R)."""
+    faces: int | None = None
+    """The axis with one more face than cells, as a velocity has. Neighbours share a face."""
 
     @classmethod
     def of(cls, plan: Plan, schema: Schema, axes: tuple[int, ...], path: str) -> Field:
@@ -99,17 +101,23 @@ class Field:
                 f"{path}: topology takes three positive integers (P, Q, R) for at most "
                 f"{MOST_SUBGRIDS} ranks, not {topology!r}"
             )
-        if p > shape[2] or q > shape[1] or r > shape[0] > 1:
+        faces = plan.options.get("faces")
+        if faces not in (None, *(dim for dim, n in zip("zyx", shape, strict=True) if n > 1)):
+            raise ValueError(
+                f'{path}: faces takes "x", "y" or "z", an axis of two or more, not {faces!r}'
+            )
+        nz, ny, nx = (n - (dim == faces) for dim, n in zip("zyx", shape, strict=True))
+        if p > nx or q > ny or (r > nz and shape[0] > 1):
             raise ValueError(
                 f"{path}: the topology {(p, q, r)} has more blocks than the "
-                f"{shape[2]} x {shape[1]} x {shape[0]} cells"
+                f"{nx} x {ny} x {nz} cells"
             )
         given = {key: plan.options.get(key, schema.attrs.get(key)) for key in ("origin", "spacing")}
         if any(value is None for value in given.values()):
             found = _from_coordinates(plan, schema, path, given["spacing"])
             given = {key: found[key] if value is None else value for key, value in given.items()}
         origin, spacing = (_triple(value, key, path) for key, value in given.items())
-        return cls(shape, origin, spacing, (p, q, r))
+        return cls(shape, origin, spacing, (p, q, r), faces and "zyx".index(faces))
 
     @property
     def copies(self) -> int:
@@ -117,20 +125,40 @@ class Field:
         return self.topology[2] if self.shape[0] == 1 else 1
 
     @cached_property
+    def subgrids(self) -> list[tuple[Shape, Shape]]:
+        """The corner and shape of each rank's subgrid, as the simulator cuts them."""
+        grid, found = self._blocks.grid, []
+        for cell in np.ndindex(grid.counts):
+            box = grid.box(cell)
+            corner = [part.start for part in box]
+            if self.copies > 1:
+                corner[0] = 0
+            if self.faces is not None:
+                corner[self.faces] -= cell[self.faces]
+            found.append((tuple(corner), tuple(part.stop - part.start for part in box)))
+        return found
+
+    @cached_property
     def _blocks(self) -> RawLayout:
-        """The subgrids, with the copies of a 2-D field as layers."""
-        shape = (self.shape[0] * self.copies, *self.shape[1:])
-        edges = tuple(map(even_edges, shape, self.topology[::-1]))
-        return RawLayout.packed(Grid(shape, edges), VALUE, FILE_HEADER.size, SUBGRID_HEADER.size)
+        """The subgrids side by side: copies of a 2-D field as layers, and shared faces twice."""
+        lengths, parts = (self.shape[0] * self.copies, *self.shape[1:]), self.topology[::-1]
+        edges = list(map(even_edges, lengths, parts))
+        if (axis := self.faces) is not None:
+            edges[axis] = even_edges(lengths[axis] - 1 + parts[axis], parts[axis])
+        grid = Grid(tuple(int(e[-1]) for e in edges), tuple(edges))
+        return RawLayout.packed(grid, VALUE, FILE_HEADER.size, SUBGRID_HEADER.size)
 
     def layouts(self, axes: tuple[int, ...]) -> list[RawLayout]:
         """Where the cells of an array with these axes go: once for each copy."""
         blocks = self._blocks
         edges = (even_edges(1, 1), *blocks.grid.edges[1:]) if self.copies > 1 else blocks.grid.edges
-        grid = Grid(tuple(self.shape[a] for a in axes), tuple(edges[a] for a in axes))
+        grid = Grid(tuple(int(edges[a][-1]) for a in axes), tuple(edges[a] for a in axes))
         offsets = blocks.offsets.reshape(self.copies, *grid.counts)
         strides = blocks.strides[..., axes].reshape(self.copies, *grid.counts, len(axes))
-        return [RawLayout(grid, VALUE, *copy) for copy in zip(offsets, strides, strict=True)]
+        copies = [RawLayout(grid, VALUE, *copy) for copy in zip(offsets, strides, strict=True)]
+        if self.faces is None or self.topology[2 - self.faces] == 1:
+            return copies
+        return [side for copy in copies for side in _sharing_faces(copy, axes.index(self.faces))]
 
     def create(self, stage: Stage, target: str) -> Output:
         """A file with its headers and room for its values, and the ``.dist`` beside it."""
@@ -147,14 +175,25 @@ class Field:
             file.write(
                 FILE_HEADER.pack(*self.origin, *self.shape[::-1], *self.spacing, len(starts)), 0
             )
-            for start, (z, y, x) in zip(starts, blocks.grid.boxes(), strict=True):
-                corner = (x.start, y.start, z.start if self.copies == 1 else 0)
-                sizes = (part.stop - part.start for part in (x, y, z))
-                file.write(SUBGRID_HEADER.pack(*corner, *sizes, 0, 0, 0), start)
+            for start, (corner, shape) in zip(starts, self.subgrids, strict=True):
+                file.write(SUBGRID_HEADER.pack(*corner[::-1], *shape[::-1], 0, 0, 0), start)
         with OutputFile(stage.new_file(f"{target}.dist", companion=True)) as file:
             # The first rank reads the file's header too.
             file.write("".join(f"{start}\n" for start in [0, *starts[1:]]).encode(), 0)
         return output
+
+
+def _sharing_faces(stored: RawLayout, axis: int) -> Iterator[RawLayout]:
+    """Two layouts on one grid: each shared face goes to its lower subgrid, then to its upper."""
+    firsts = np.asarray(stored.grid.edges[axis]) - np.arange(stored.grid.counts[axis] + 1)
+    shared, edges = firsts[1:-1], list(stored.grid.edges)
+    edges[axis] = cuts = np.unique([0, *shared, *(shared + 1), firsts[-1] + 1])
+    grid = Grid(tuple(int(e[-1]) for e in edges), tuple(edges))
+    for owners in (shared.searchsorted(cuts[:-1]), shared.searchsorted(cuts[:-1], "right")):
+        strides = stored.strides.take(owners, axis)
+        inside = (cuts[:-1] - firsts[owners]).reshape(-1, *[1] * (len(edges) - axis - 1))
+        offsets = stored.offsets.take(owners, axis) + inside * strides[..., axis]
+        yield RawLayout(grid, VALUE, offsets, strides)
 
 
 def _triple(value: Any, key: str, path: str) -> tuple[float, ...]:

@@ -40,6 +40,7 @@ def convert(
     format: str | None = None,
     source_format: str | None = None,
     source_options: Mapping[str, Any] | None = None,
+    target_options: Mapping[str, Any] | None = None,
     progress: Callable[[int, int], object] | None = None,
     comm: Any = None,
     **options: Any,
@@ -61,8 +62,8 @@ def convert(
         the target's format would lose their meaning.
     rename
         The name in the target, for a single variable.
-    source_format, source_options
-        For the source alone, where its format and the target's have options of the same name.
+    source_format, source_options, target_options
+        For one side alone, where the two formats have options of the same name.
     progress
         Called after each round with the bytes written so far by all ranks, and the total.
     **options
@@ -98,6 +99,7 @@ def convert(
         for k, v in options.items()
         if k not in reading or (k in reader and k in writer.write_options)
     }
+    writing |= target_options or {}
     request = agree_on(
         steps,
         lambda: make({**reading, **(source_options or {})}),

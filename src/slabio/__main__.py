@@ -1,0 +1,7 @@
+"""``python -m slabio``."""
+
+import sys
+
+from slabio.cli import main
+
+sys.exit(main())

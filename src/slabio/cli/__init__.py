@@ -1,0 +1,60 @@
+"""The ``slabio`` command.
+
+``app`` declares the subcommands and ``arguments`` parses their values. Each subcommand has a module
+that is imported when it runs. All ranks run the same code, and only rank 0 is heard.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from contextlib import suppress
+
+from slabio.cli import output, running
+
+ERROR = 2
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command, and give its exit status."""
+    with output.from_first_rank(), running.signals_handled(), warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: output.warn(str(message))
+        try:
+            status = _dispatch(sys.argv[1:] if arguments is None else arguments)
+            sys.stdout.flush()
+        except running.Stopped as stop:
+            output.complain(stop.word)
+            return 128 + stop.signal
+        except BrokenPipeError:
+            # The reader has seen enough. Python would complain again as it flushes at exit.
+            with suppress(OSError), open(os.devnull, "w") as nowhere:
+                os.dup2(nowhere.fileno(), sys.stdout.fileno())
+            return 141
+        except Exception as error:
+            if os.environ.get("SLABIO_TRACEBACK"):
+                raise
+            running.abort_unless_shared(error, ERROR)
+            output.complain(f"error: {output.explain(error)}")
+            return ERROR
+        return status
+
+
+def _dispatch(arguments: Sequence[str]) -> int:
+    import typer
+
+    from slabio.cli.app import app
+
+    command = typer.main.get_command(app)
+    try:
+        return int(command.main(list(arguments) or ["--help"], "slabio", standalone_mode=False))
+    except Exception as error:
+        # Where the class of usage errors lives depends on typer's version.
+        if not hasattr(error, "format_message"):
+            raise
+        context = getattr(error, "ctx", None)
+        path = context.command_path if context else "slabio"
+        output.complain(f"error: {error.format_message().rstrip('.')}; see {path} --help")
+        # MPI has not started, and some launchers kill all ranks as soon as one of them fails.
+        return ERROR if output.launched_rank() == 0 else 0

@@ -1,0 +1,283 @@
+"""The subcommands and their options. Each gives its exit status."""
+
+import enum
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+import slabio
+from slabio.cli import arguments
+from slabio.cli.sources import Wanted
+
+app = typer.Typer(
+    add_completion=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+pfb = typer.Typer(rich_markup_mode=None, help="Check and redistribute ParFlow's input files.")
+app.add_typer(pfb, name="pfb")
+
+
+def _parsed(parse: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    def callback(value: Any) -> Any:
+        try:
+            return None if value is None else parse(value)
+        except ValueError as error:
+            raise typer.BadParameter(str(error)) from None
+
+    return callback
+
+
+def _option(name: str, metavar: str, parse: Callable[[Any], Any], help: str) -> Any:
+    return Option(name, metavar=metavar, callback=_parsed(parse), help=help)
+
+
+def _pairs(items: list[str]) -> list[str]:
+    arguments.parse_options(items)
+    return items
+
+
+def _tolerance(value: float) -> float:
+    if not value >= 0:
+        raise ValueError(f"{value} is not a tolerance; it must be 0 or more")
+    return value
+
+
+class Axis(enum.StrEnum):
+    x = "x"
+    y = "y"
+    z = "z"
+    none = "none"
+
+
+# typer reads these as text, and the callbacks give what the subcommands take.
+Select = Annotated[
+    str | None,
+    _option(
+        "--select",
+        "CELLS",
+        arguments.parse_select,
+        "Cells by dimension, as 'time=0:48:2,z=-1,x=[1,5]', or by position, as '0,:,::2'.",
+    ),
+]
+Concat = Annotated[
+    str | None,
+    _option("--concat", "DIM", arguments.parse_axis, "Join files along this dimension or axis."),
+]
+_TOPOLOGY = _option(
+    "--topology", "P,Q,R", arguments.parse_topology, "ParFlow's ranks along x, y and z."
+)
+Read = Annotated[
+    list[str] | None,
+    _option("--read", "KEY=VALUE", _pairs, "An option of the source's format. Repeatable."),
+]
+Stack = Annotated[
+    str | None, Option(metavar="DIM", help="Join files along a new first dimension of this name.")
+]
+Variable = Annotated[
+    str | None, Option("--variable", "-v", metavar="NAME", help="Only this variable.")
+]
+Format = Annotated[
+    str | None, Option(metavar="NAME", help="The source's format, where it cannot be told.")
+]
+Missing = Annotated[
+    list[float] | None, Option(metavar="VALUE", help="A further value that marks missing cells.")
+]
+Progress = Annotated[
+    bool | None, Option(help="Draw a progress bar. By default on a terminal.", show_default=False)
+]
+Faces = Annotated[
+    Axis | None,
+    Option(help="The axis on whose faces a velocity lies. By default told from the file."),
+]
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"slabio {slabio.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _slabio(
+    version: Annotated[
+        bool, Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Inspect, convert, compare and plot large arrays, alone or under mpiexec.
+
+    Exit status: 0 for success, 1 for a difference or a failed check, 2 for an error.
+    """
+
+
+@app.command()
+def info(
+    paths: Annotated[list[str], Argument(metavar="PATH", help="A file, store, run or series.")],
+    json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+    stats: Annotated[
+        bool, Option("--stats", help="Read all values for minimum, mean, maximum, missing cells.")
+    ] = False,
+    variable: Variable = None,
+    missing: Missing = None,
+    stack: Stack = None,
+    concat: Concat = None,
+    format: Format = None,
+    read: Read = None,
+    progress: Progress = None,
+) -> int:
+    """Show the variables of a source, or the nodes of a cache."""
+    from slabio.cli.info import run
+
+    wanted = Wanted(paths, variable, stack, concat, format, read or ())
+    return run(wanted, as_json=json, stats=stats, missing=missing or (), progress=progress)
+
+
+@app.command()
+def convert(
+    sources: Annotated[list[str], Argument(metavar="SRC", help="Files, a glob or a folder.")],
+    target: Annotated[str, Argument(metavar="DST", help="Its extension gives the format.")],
+    variable: Variable = None,
+    rename: Annotated[str | None, Option(metavar="NAME", help="Its name in DST.")] = None,
+    select: Select = None,
+    stack: Stack = None,
+    concat: Concat = None,
+    dtype: Annotated[str | None, Option(metavar="TYPE", help="Cast, as to float32.")] = None,
+    decode: Annotated[
+        bool | None,
+        Option(help="Unpack values and turn missing ones into NaN. By default only where needed."),
+    ] = None,
+    chunks: Annotated[
+        str | None,
+        _option("--chunks", "LENGTHS", arguments.parse_chunks, "As '1,64,64' or 'time=1,y=64'."),
+    ] = None,
+    compression: Annotated[
+        str | None, Option(metavar="NAME", help="gzip, zstd, blosc or none.")
+    ] = None,
+    level: Annotated[int | None, Option(metavar="N", help="Of the compression.")] = None,
+    topology: Annotated[str | None, _TOPOLOGY] = None,
+    memory: Annotated[str, Option(metavar="SIZE", help="The budget of each rank.")] = "1GiB",
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace DST if it exists.")] = False,
+    format: Format = None,
+    to: Annotated[
+        str | None, Option(metavar="NAME", help="The format of DST, whatever its extension.")
+    ] = None,
+    read: Read = None,
+    write: Annotated[
+        list[str] | None,
+        _option("--write", "KEY=VALUE", _pairs, "An option of DST's format. Repeatable."),
+    ] = None,
+    progress: Progress = None,
+) -> int:
+    """Copy variables into any format, within a memory budget."""
+    from slabio.cli.convert import run
+
+    options = arguments.parse_options(write or ())
+    return run(
+        Wanted(sources, variable, stack, concat, format, read or ()),
+        target,
+        progress,
+        mode="w" if overwrite else "x",
+        rename=rename,
+        select=select,
+        dtype=dtype,
+        decode=decode,
+        chunks=chunks,
+        compression=compression,
+        level=level,
+        memory=memory,
+        format=to,
+        target_options=options | ({"topology": topology} if topology else {}),
+    )
+
+
+@app.command()
+def diff(
+    a: Annotated[str, Argument(metavar="A", help="A file, store, run, quoted glob or folder.")],
+    b: Annotated[str, Argument(metavar="B", help="The reference, in any format.")],
+    rtol: Annotated[
+        float, _option("--rtol", "X", _tolerance, "Cells agree if |A - B| <= atol + rtol * |B|.")
+    ] = 0,
+    atol: Annotated[float, _option("--atol", "X", _tolerance, "The absolute tolerance.")] = 0,
+    variable: Annotated[
+        list[str] | None,
+        Option("--variable", "-v", metavar="NAME", help="Only this one. Twice: in A, then in B."),
+    ] = None,
+    select: Select = None,
+    decode: Annotated[bool, Option(help="Compare unpacked values, not stored ones.")] = True,
+    stack: Stack = None,
+    concat: Concat = None,
+    read: Read = None,
+    progress: Progress = None,
+) -> int:
+    """Count the cells in which two sources differ, and find the worst."""
+    from slabio.cli.diff import run
+    from slabio.cli.measures import Tolerance
+
+    names: list[str | None] = [*variable] if variable else [None]
+    if len(names) > 2:
+        raise typer.BadParameter("give it once, or once for each source", param_hint="--variable")
+    first = Wanted([a], names[0], stack, concat, None, read or ())
+    second = Wanted([b], names[-1], stack, concat, None, read or ())
+    return run(first, second, select, Tolerance(rtol, atol), decode=decode, progress=progress)
+
+
+@app.command()
+def plot(
+    paths: Annotated[list[str], Argument(metavar="PATH", help="A file, store, run or series.")],
+    output: Annotated[
+        str, Option("--output", "-o", metavar="FILE", help="The picture: .png, .svg or .pdf.")
+    ],
+    variable: Variable = None,
+    select: Select = None,
+    vmin: Annotated[float | None, Option(metavar="X", help="The scale's lower end.")] = None,
+    vmax: Annotated[float | None, Option(metavar="X", help="The scale's upper end.")] = None,
+    cmap: Annotated[str, Option(metavar="NAME", help="A Matplotlib colour map.")] = "viridis",
+    missing: Missing = None,
+    stack: Stack = None,
+    concat: Concat = None,
+    format: Format = None,
+    read: Read = None,
+) -> int:
+    """Draw a 2-D slice as a map, or a 1-D one as a line.
+
+    Of further leading dimensions the last cell is taken: the last step, ParFlow's top layer.
+    """
+    from slabio.cli.drawing import Scale
+    from slabio.cli.plot import run
+
+    wanted = Wanted(paths, variable, stack, concat, format, read or ())
+    return run(wanted, output, select, Scale(vmin, vmax, cmap), missing or ())
+
+
+@pfb.command()
+def check(
+    files: Annotated[list[str], Argument(metavar="FILE")],
+    topology: Annotated[str, _TOPOLOGY],
+    faces: Faces = None,
+) -> int:
+    """Tell whether ParFlow would read files and their .dist rightly on a topology."""
+    from slabio.cli.pfb import run_check
+
+    return run_check(files, topology, faces)
+
+
+@pfb.command()
+def dist(
+    files: Annotated[list[str], Argument(metavar="FILE")],
+    topology: Annotated[str, _TOPOLOGY],
+    faces: Faces = None,
+) -> int:
+    """Rewrite files and their .dist for a topology, in place and atomically."""
+    from slabio.cli.pfb import run_dist
+
+    return run_dist(files, topology, faces)
+
+
+@app.command()
+def doctor() -> int:
+    """Show the set-up, and what is wrong with it."""
+    from slabio.cli.doctor import run
+
+    return run()

@@ -1,0 +1,101 @@
+"""The small languages of the options. Each parser raises `ValueError` for what it cannot read."""
+
+from __future__ import annotations
+
+import ast
+import re
+import warnings
+from collections.abc import Callable, Iterable
+from types import EllipsisType
+from typing import Any, TypeAlias, TypeVar
+
+T = TypeVar("T")
+Pick: TypeAlias = int | slice | list[int] | EllipsisType
+Select: TypeAlias = dict[str, Pick] | tuple[Pick, ...]
+Topology: TypeAlias = tuple[int, int, int]
+
+_INTEGER = re.compile(r"\s*[+-]?[0-9]{1,18}\s*")
+_COMMA_OUTSIDE_BRACKETS = re.compile(r",(?![^\[\]]*\])")
+
+
+def parse_select(text: str) -> Select:
+    """``time=0:48:2,z=-1,x=[1,5]`` by dimension, or ``0,...,::2`` by position."""
+    select = _by_name_or_position(text, _pick)
+    if isinstance(select, tuple) and select.count(...) > 1:
+        raise ValueError("a selection can hold only one '...'")
+    return select
+
+
+def parse_chunks(text: str) -> int | tuple[int, ...] | dict[str, int]:
+    """``64`` for every axis, ``1,64,64`` by position, or ``time=1,y=64``."""
+    chunks = _by_name_or_position(text, _integer)
+    return chunks[0] if isinstance(chunks, tuple) and len(chunks) == 1 else chunks
+
+
+def parse_topology(text: str) -> Topology:
+    parts = re.split("[,x]", text)
+    if len(parts) != 3 or not all(_INTEGER.fullmatch(n) and int(n) > 0 for n in parts):
+        raise ValueError(f"{text!r} is not three positive integers P,Q,R, such as 4,2,1")
+    p, q, r = map(int, parts)
+    return p, q, r
+
+
+def parse_axis(text: str) -> int | str:
+    return int(text) if _INTEGER.fullmatch(text) else text
+
+
+def parse_options(items: Iterable[str]) -> dict[str, Any]:
+    """``KEY=VALUE`` pairs. A value is a Python literal if it reads as one, and otherwise text."""
+    options = {}
+    for item in items:
+        key, equals, value = item.partition("=")
+        if not equals or not key.isidentifier():
+            raise ValueError(f"{item!r} is not KEY=VALUE")
+        options[key] = _literal(value)
+    return options
+
+
+def _literal(text: str) -> Any:
+    spelled = {"true": True, "false": False, r"\t": "\t"}
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return spelled[text] if text in spelled else ast.literal_eval(text)
+    except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+        return text
+
+
+def _by_name_or_position(text: str, parse: Callable[[str], T]) -> dict[str, T] | tuple[T, ...]:
+    items = [item.rpartition("=") for item in _COMMA_OUTSIDE_BRACKETS.split(text)]
+    if not any(equals for _, equals, _ in items):
+        return tuple(parse(value) for _, _, value in items)
+    named: dict[str, T] = {}
+    for name, equals, value in items:
+        if not name.strip():
+            raise ValueError(f"{name + equals + value!r} names no dimension; name all or none")
+        if name.strip() in named:
+            raise ValueError(f"the dimension {name.strip()!r} is given twice")
+        named[name.strip()] = parse(value)
+    return named
+
+
+def _pick(text: str) -> Pick:
+    text = text.strip()
+    if text == "...":
+        return ...
+    if text.startswith("[") and text.endswith("]"):
+        return [_integer(cell) for cell in text[1:-1].split(",")] if text[1:-1].strip() else []
+    parts = text.split(":")
+    if len(parts) == 1 and _INTEGER.fullmatch(text):
+        return _integer(text)
+    if len(parts) not in (2, 3):
+        raise ValueError(f"{text!r} is not an index, START:STOP:STEP or a list such as [1,5,7]")
+    picked = slice(*(_integer(part) if part.strip() else None for part in parts))
+    if picked.step == 0:
+        raise ValueError(f"the step of {text!r} is zero")
+    return picked
+
+
+def _integer(text: str) -> int:
+    if not _INTEGER.fullmatch(text):
+        raise ValueError(f"{text.strip()!r} is not an integer")
+    return int(text.strip())

@@ -1,0 +1,75 @@
+"""``slabio convert``."""
+
+from __future__ import annotations
+
+import os
+import time
+from typing import Any
+
+from slabio.cli import output, running
+from slabio.cli.sources import Wanted
+from slabio.convert import convert
+from slabio.formats import registry
+from slabio.loading.paths import as_path, natural
+from slabio.parallel.comm import steps_of
+
+
+def run(wanted: Wanted, target: str, progress: bool | None, **settings: Any) -> int:
+    comm = running.ranks(writes=True)
+    steps = steps_of(comm)
+    steps.from_root(lambda: _check_target(target, settings["format"]))
+    paths = list(wanted.paths)
+    if paths == sorted(paths) and paths != sorted(paths, key=natural):
+        output.warn(
+            "the files are joined as given, in alphabetical order (10 before 2); "
+            "quote the pattern to have them ordered by number"
+        )
+    start, written = time.monotonic(), 0
+    with output.progress_bar(os.path.basename(target.rstrip("/")), progress) as advance:
+
+        def report(done: int, total: int) -> None:
+            nonlocal written
+            written = done
+            advance(done, total)
+
+        convert(
+            wanted.source,
+            target,
+            wanted.variable,
+            stack=wanted.stack,
+            concat=wanted.concat,
+            source_format=wanted.format,
+            source_options=wanted.options,
+            progress=report,
+            comm=comm,
+            **settings,
+        )
+    seconds = time.monotonic() - start
+    stored = steps.from_root(lambda: _size_on_disk(as_path(target)))
+    output.say(
+        f"wrote {target}: {output.size(written)} of values in {seconds:.1f} s "
+        f"({output.size(written / seconds)}/s) on {output.counted(comm.size, 'rank')}"
+        + (f", {output.size(stored)} on disk" if stored else "")
+    )
+    return 0
+
+
+def _check_target(target: str, format: str | None) -> None:
+    path = as_path(target)
+    if not (format or registry.by_suffix(path) or registry.is_url(path) or os.path.exists(path)):
+        names = ", ".join(registry.formats())
+        raise ValueError(
+            f"cannot tell the format of {target}; give it an extension such as .nc, .h5 or .zarr, "
+            f"or pass --to ({names})"
+        )
+
+
+def _size_on_disk(path: str) -> int:
+    """Zero for what is not one local file or folder."""
+    if os.path.isfile(path):
+        return os.path.getsize(path)
+    return sum(
+        os.path.getsize(os.path.join(folder, name))
+        for folder, _, names in os.walk(path)
+        for name in names
+    )

@@ -1,0 +1,209 @@
+"""``slabio diff``."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from slabio.cli import output, running
+from slabio.cli.measures import Difference, Tolerance, Worst, are_comparable
+from slabio.cli.sources import Wanted
+from slabio.cli.streaming import Stream
+from slabio.engine.source import Source
+from slabio.formats.base import UNNAMED, Catalog
+from slabio.formats.conventions import data_variables
+from slabio.geometry.selection import Selection, parse_selection
+from slabio.loading.paths import as_paths, expand, is_pattern
+from slabio.loading.request import Decoding, find_variable
+from slabio.parallel.comm import Steps, steps_of
+from slabio.schema import leaf_of
+from slabio.views.reshaped import expanded, selected
+
+
+@dataclass(frozen=True)
+class _Side:
+    wanted: Wanted
+    catalog: Catalog
+
+    @property
+    def data(self) -> list[str]:
+        return data_variables(self.catalog)
+
+    def only(self) -> tuple[str | None, Source]:
+        name = self.wanted.variable and self.wanted.variable.strip("/")
+        return find_variable(self.catalog, name, self.wanted.label)
+
+
+@dataclass(frozen=True)
+class _Pair:
+    name: str
+    a: Source
+    b: Source
+    is_label: bool = False
+
+
+def run(
+    first: Wanted,
+    second: Wanted,
+    select: Any,
+    tolerance: Tolerance,
+    *,
+    decode: bool,
+    progress: bool | None,
+) -> int:
+    steps = steps_of(running.ranks())
+    a, b = _open(steps, [first, second], Decoding.ALL if decode else Decoding.NONE)
+    pairs, findings = steps.agree(lambda: _match(a, b))
+    pairs = steps.agree(lambda: [_aligned(pair) for pair in pairs])
+    selections = steps.agree(lambda: _selections(pairs, select))
+    sound = []
+    for pair, selection in zip(pairs, selections, strict=True):
+        if mismatch := _mismatch(pair):
+            findings.append(f"{pair.name}: {mismatch}")
+        else:
+            sound.append((pair, selection, [selected(s, selection) for s in (pair.a, pair.b)]))
+    with output.progress_bar("comparing", progress) as advance:
+        stream = Stream(steps, [s for _, _, sources in sound for s in sources], advance)
+        for pair, selection, sources in sound:
+            parts = stream.scan(sources, lambda box, t: Difference.of(box, t[0], t[1], tolerance))
+            if (difference := sum(parts, Difference())).count:
+                findings.append(_describe(pair, selection, difference))
+    for finding in findings:
+        output.say(finding)
+    if not findings:
+        sizes = [math.prod(selection.shape) for pair, selection, _ in sound if not pair.is_label]
+        output.say(
+            f"no difference{'' if tolerance == Tolerance() else ' beyond the tolerance'} in "
+            f"{output.counted(sum(sizes), 'cell')} of {output.counted(len(sizes), 'variable')}"
+        )
+    return 1 if findings else 0
+
+
+def _open(steps: Steps, both: list[Wanted], decoding: Decoding) -> list[_Side]:
+    return [
+        _Side(wanted, wanted.open(steps, decoding))
+        for wanted in steps.from_root(lambda: _each_with_its_options(both))
+    ]
+
+
+def _each_with_its_options(both: list[Wanted]) -> list[Wanted]:
+    """A join is for the sources that are series, and an option for the formats that have it."""
+    known = [wanted.request().format_of(wanted.files()[0]).read_options for wanted in both]
+    result = []
+    for wanted, options in zip(both, known, strict=True):
+        others = frozenset().union(*known) - options
+        read = [item for item in wanted.read if item.partition("=")[0] not in others]
+        is_series = isinstance(expand(as_paths(wanted.source), None, None), list)
+        joins = is_series or is_pattern(wanted.variable or "")
+        result.append(replace(wanted, read=read, **{} if joins else _NO_JOIN))
+    return result
+
+
+_NO_JOIN: dict[str, Any] = {"stack": None, "concat": None}
+
+
+def _match(a: _Side, b: _Side) -> tuple[list[_Pair], list[str]]:
+    """The variables to compare, and a line for each data variable that has no counterpart."""
+    sides = (a, b)
+    single = [len(side.data) == 1 for side in sides]
+    if (
+        a.wanted.variable
+        or all(single)
+        or any(one and side.catalog.nameless for one, side in zip(single, sides, strict=True))
+        or (any(single) and any(side.catalog.plain for side in sides))
+    ):
+        (left, x), (right, y) = a.only(), b.only()
+        names = [name for name in (left, right) if name not in (None, UNNAMED)] or [UNNAMED]
+        pairs = [_Pair(" and ".join(map(str, dict.fromkeys(names))), x, y)]
+        theirs = {leaf_of(name): name for name in y.schema.coords}
+        labels = {name: theirs.get(leaf_of(name)) for name in x.schema.coords}
+        unmatched = []
+    else:
+        ours, others = a.catalog.variables, b.catalog.variables
+        data = dict.fromkeys(a.data + b.data)
+        pairs = [_Pair(n, ours[n], others[n]) for n in data if n in ours and n in others]
+        labels = {name: name for name in ours if name in others and name not in data}
+        unmatched = [
+            f"{name}: only in {(a if name in ours else b).wanted.label}"
+            for name in data
+            if name not in ours or name not in others
+        ]
+    # A format without names has no coordinates, or computes them with a rounding of its own.
+    if not a.catalog.nameless and not b.catalog.nameless:
+        pairs += [
+            _Pair(name, a.catalog.variables[name], b.catalog.variables[other], True)
+            for name, other in labels.items()
+            if other is not None
+        ]
+    return pairs, unmatched
+
+
+def _aligned(pair: _Pair) -> _Pair:
+    """With the same axes of length one on both sides: PFB and CSV add them where they need to."""
+    a, b = pair.a.schema, pair.b.schema
+    if a.shape == b.shape or [n for n in a.shape if n != 1] != [n for n in b.shape if n != 1]:
+        return pair
+    other = selected(
+        pair.b,
+        parse_selection(tuple(0 if n == 1 else slice(None) for n in b.shape), b.shape, b.dims),
+    )
+    for axis, n in enumerate(a.shape):
+        other = expanded(other, axis, a.dims[axis]) if n == 1 else other
+    return replace(pair, b=other)
+
+
+def _dims(pair: _Pair) -> tuple[str, ...]:
+    a, b = pair.a.schema, pair.b.schema
+    return a.dims if a.has_named_dims or a.ndim != b.ndim else b.dims
+
+
+def _selections(pairs: list[_Pair], select: Any) -> list[Selection]:
+    data = [pair for pair in pairs if not pair.is_label]
+    if isinstance(select, tuple):
+        if len(data) != 1:
+            raise ValueError("with several variables, --select takes dimension names, as in x=0:5")
+        whole = parse_selection(select, data[0].a.schema.shape, _dims(data[0]))
+        picks = zip(_dims(data[0]), whole.indices, whole.kept, strict=True)
+        select = {dim: np.asarray(cells, int) if kept else cells[0] for dim, cells, kept in picks}
+    chosen: Mapping[str, Any] = select or {}
+    dims = {dim for pair in pairs for dim in _dims(pair)}
+    if unknown := sorted(set(chosen) - dims):
+        raise KeyError(f"there is no dimension {unknown[0]!r}; the dimensions are {sorted(dims)}")
+    return [
+        parse_selection(
+            {dim: pick for dim, pick in chosen.items() if dim in _dims(pair)},
+            pair.a.schema.shape,
+            _dims(pair),
+        )
+        for pair in pairs
+    ]
+
+
+def _mismatch(pair: _Pair) -> str | None:
+    a, b = pair.a.schema, pair.b.schema
+    if a.shape != b.shape:
+        return f"the shapes differ: {a.shape} and {b.shape}"
+    if not are_comparable(a.dtype, b.dtype):
+        return f"the types cannot be compared: {a.dtype} and {b.dtype}"
+    return None
+
+
+def _describe(pair: _Pair, selection: Selection, difference: Difference) -> str:
+    worst, cells = difference.worst, math.prod(selection.shape)
+    assert worst is not None
+    line = f"{pair.name}: {difference.count:,} of {output.counted(cells, 'cell')} differ"
+    line += "s" if difference.count == 1 else ""
+    if difference.one_sided:
+        line += f", {difference.one_sided:,} of them missing on one side only"
+    place = selection.narrow(tuple(range(n, n + 1) for n in worst.cell))
+    where = ",".join(f"{dim}={at[0]}" for dim, at in zip(_dims(pair), place, strict=True))
+    return f"{line}; the worst{f' is at {where}' if where else ''}: {_contrast(worst)}"
+
+
+def _contrast(worst: Worst) -> str:
+    a, b = (repr(str(v)) if isinstance(v, str) else str(v) for v in (worst.a, worst.b))
+    return f"{a} against {b}" + (f", off by {worst.gap:.6g}" if math.isfinite(worst.gap) else "")

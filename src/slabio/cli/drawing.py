@@ -1,0 +1,138 @@
+"""A map or a line, drawn with Matplotlib and without a display."""
+
+from __future__ import annotations
+
+import io
+import math
+import textwrap
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from slabio.cli.output import printable
+from slabio.errors import require
+from slabio.geometry.index import Array
+
+_MISSING_COLOUR = "0.85"
+_ACROSS = ("x", "lon", "longitude", "time")
+"""Dimensions that readers expect from left to right."""
+# Names and units are text: a dollar sign in them starts no formula.
+_STYLE = {"text.parse_math": False, "text.usetex": False, "date.converter": "concise"}
+
+
+@dataclass(frozen=True, eq=False)
+class Axis:
+    dim: str
+    label: str
+    centres: Array
+    units: str = ""
+    downwards: bool = False
+    ticks: Sequence[str] = ()
+    """The name of each cell, where the centres only count them."""
+
+
+@dataclass(frozen=True, eq=False)
+class Picture:
+    values: np.ma.MaskedArray[Any, Any]
+    axes: Sequence[Axis]
+    label: str
+    title: str
+
+
+@dataclass(frozen=True)
+class Scale:
+    lowest: float | None = None
+    highest: float | None = None
+    colours: str = "viridis"
+
+    def check(self) -> None:
+        if self.colours not in require("matplotlib", "plot").colormaps:
+            raise ValueError(f"there is no colour map {self.colours!r}; try viridis or RdBu_r")
+        ends = [end for end in (self.lowest, self.highest) if end is not None]
+        if not all(map(math.isfinite, ends)) or ends != sorted(set(ends)):
+            raise ValueError("--vmin and --vmax must be finite, and --vmin the smaller")
+
+
+def render(picture: Picture, scale: Scale, kind: str) -> bytes:
+    matplotlib, data = require("matplotlib", "plot"), io.BytesIO()
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph|The input coordinates to pcolormesh")
+        draw(picture, scale).savefig(data, format=kind, dpi=150, bbox_inches="tight")
+    return data.getvalue()
+
+
+def draw(picture: Picture, scale: Scale) -> Any:
+    figure = require("matplotlib.figure", "plot").Figure(figsize=(8, 5.5), layout="compressed")
+    plot = figure.add_subplot()
+    (_line if picture.values.ndim == 1 else _map)(plot, picture, scale)
+    missing = np.count_nonzero(picture.values.mask)
+    note = f"\n{missing:,} of {picture.values.size:,} cells missing" if missing else ""
+    plot.set_title(_wrapped(picture.title, 80) + note, fontsize="medium")
+    return figure
+
+
+def _line(plot: Any, picture: Picture, scale: Scale) -> None:
+    (axis,) = picture.axes
+    # A line does not show a cell between two missing ones.
+    gaps = np.pad(np.ma.getmaskarray(picture.values), 1, constant_values=True)
+    marked = (gaps[:-2] & gaps[2:]) | (picture.values.size <= 60)
+    plot.plot(axis.centres, picture.values, linewidth=1, marker=".", markevery=marked)
+    plot.set_ylabel(_wrapped(picture.label))
+    plot.set_ylim(scale.lowest, scale.highest)
+    plot.grid(alpha=0.3)
+    _annotate(plot.xaxis, axis)
+
+
+def _map(plot: Any, picture: Picture, scale: Scale) -> None:
+    values, (up, across) = picture.values, picture.axes
+    if up.dim in _ACROSS and (across.dim not in _ACROSS or up.dim == "time"):
+        values, up, across = values.T, across, up
+    plot.set_facecolor(_MISSING_COLOUR)
+    mesh = plot.pcolormesh(
+        across.centres,
+        up.centres,
+        values,
+        shading="nearest",
+        cmap=scale.colours,
+        vmin=scale.lowest,
+        vmax=scale.highest,
+        rasterized=True,
+    )
+    if up.centres.ndim == 2:
+        plot.set_facecolor("white")
+        mesh.set_cmap(mesh.get_cmap().with_extremes(bad=_MISSING_COLOUR))
+    below = scale.lowest is not None and bool((values < scale.lowest).any())
+    above = scale.highest is not None and bool((values > scale.highest).any())
+    extend = ("neither", "min", "max", "both")[below + 2 * above]
+    plot.figure.colorbar(mesh, label=_wrapped(picture.label), extend=extend)
+    _annotate(plot.xaxis, across)
+    _annotate(plot.yaxis, up)
+    plot.yaxis.set_inverted(up.downwards)
+    if _is_to_scale(up, across):
+        plot.set_aspect("equal")
+
+
+def _is_to_scale(up: Axis, across: Axis) -> bool:
+    """Whether both axes measure the same, and the map would not become a sliver."""
+    if any(axis.ticks or axis.centres.dtype.kind == "M" for axis in (up, across)):
+        return False
+    alike = up.units.partition("_")[0] == across.units.partition("_")[0]
+    height, width = (np.ptp(axis.centres.astype(float)) for axis in (up, across))
+    return bool(alike and "time" not in (up.dim, across.dim) and width / 4 <= height <= width * 2)
+
+
+def _annotate(side: Any, axis: Axis) -> None:
+    side.set_label_text(_wrapped(axis.label))
+    if axis.ticks:
+        shown = range(0, len(axis.ticks), -(-len(axis.ticks) // 20))
+        slant = {"rotation": 45, "ha": "right"} if side.axis_name == "x" else {}
+        side.set_ticks(list(shown), [printable(axis.ticks[n])[:24] for n in shown], **slant)
+    elif axis.centres.dtype.kind in "iu":
+        side.get_major_locator().set_params(integer=True)
+
+
+def _wrapped(text: str, width: int = 50) -> str:
+    return textwrap.fill(printable(text), width, max_lines=3, placeholder=" ...")

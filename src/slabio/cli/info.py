@@ -1,0 +1,186 @@
+"""``slabio info``: one report of JSON types, printed as it is or laid out for people."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from slabio.cli import output, running
+from slabio.cli.measures import Summary, markers_of
+from slabio.cli.sources import Wanted
+from slabio.cli.streaming import Stream
+from slabio.engine.source import Source
+from slabio.formats.base import UNNAMED, Catalog
+from slabio.formats.conventions import data_variables
+from slabio.geometry.index import Array, Box
+from slabio.loading.request import Decoding, find_variable
+from slabio.parallel.comm import Steps, steps_of
+from slabio.schema import Schema
+from slabio.views.cf import decoded
+
+Report = dict[str, Any]
+
+_LONGEST_VALUE = 120
+
+
+def run(
+    wanted: Wanted, *, as_json: bool, stats: bool, missing: Sequence[float], progress: bool | None
+) -> int:
+    steps = steps_of(running.ranks())
+    report = steps.from_root(partial(_identify, wanted))
+    if "nodes" not in report:
+        catalog = wanted.open(steps, Decoding.WHERE_NEEDED)
+        catalog = steps.agree(partial(_narrowed, catalog, wanted))
+        report |= steps.agree(partial(_contents, catalog))
+        if stats:
+            with output.progress_bar("reading", progress) as advance:
+                for name, found in _statistics(steps, catalog, missing, advance):
+                    report["variables"][name]["stats"] = found
+    if as_json:
+        print(json.dumps(report, indent=2, allow_nan=False))
+    else:
+        for line in _lines(report):
+            output.say(line)
+    return 0
+
+
+def _identify(wanted: Wanted) -> Report:
+    files = wanted.files()
+    format = wanted.request().format_of(files[0]).name
+    # A cache has a group for each entry, and a list of those would tell nobody anything.
+    if format == "hdf5" and len(files) == 1 and not wanted.variable and not wanted.format:
+        from slabio.cache.maintenance import describe
+
+        if (nodes := describe(files[0])) is not None:
+            return {"path": wanted.label, "format": "cache", "nodes": nodes}
+    return {"path": wanted.label, "format": format}
+
+
+def _narrowed(catalog: Catalog, wanted: Wanted) -> Catalog:
+    if wanted.variable is None:
+        return catalog
+    name, source = find_variable(catalog, wanted.variable.strip("/"), wanted.label)
+    coords = {coord: catalog.variables[coord] for coord in source.schema.coords}
+    return replace(catalog, variables={name or UNNAMED: source} | coords)
+
+
+def _contents(catalog: Catalog) -> Report:
+    data = set(data_variables(catalog))
+    return {
+        "details": _plain(catalog.details),
+        "attrs": _plain(catalog.groups.get("", {})),
+        "groups": _plain({name: attrs for name, attrs in catalog.groups.items() if name}),
+        "variables": {
+            name: _variable(source.schema, name in data)
+            for name, source in catalog.variables.items()
+        },
+    }
+
+
+def _variable(schema: Schema, is_data: bool) -> Report:
+    return {
+        "role": "data" if is_data else "coordinate",
+        "shape": _plain(schema.shape),
+        "dims": list(schema.dims),
+        "dtype": str(schema.dtype),
+        "nbytes": int(schema.nbytes),
+        "chunks": _plain(schema.chunks),
+        "compression": None if schema.compression == "none" else schema.compression,
+        "level": _plain(schema.level),
+        "unlimited": sorted(schema.unlimited),
+        "coords": list(schema.coords),
+        "attrs": _plain(schema.attrs),
+    }
+
+
+def _statistics(
+    steps: Steps, catalog: Catalog, missing: Sequence[float], advance: output.Progress
+) -> Iterator[tuple[str, Report]]:
+    def real_numbers() -> dict[str, Source]:
+        variables = catalog.variables.items()
+        return {name: decoded(s, name) for name, s in variables if s.schema.dtype.kind in "biuf"}
+
+    sources = steps.agree(real_numbers)
+    stream = Stream(steps, sources.values(), advance)
+    for name, source in sources.items():
+        measure = partial(_summarise, markers_of(source.schema, missing))
+        found = sum(stream.scan([source], measure), Summary())
+        facts = {"min": found.minimum, "mean": found.mean, "max": found.maximum}
+        yield name, _plain(facts | {"missing": found.missing})
+
+
+def _summarise(markers: Sequence[Any], _: Box, tiles: list[Array]) -> Summary:
+    return Summary.of(tiles[0], markers)
+
+
+def _plain(value: Any) -> Any:
+    """In JSON's types. It has no NaN or infinity, so those become text."""
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, np.ndarray):
+        return [_plain(item) for item in value] if value.ndim else _plain(value[()])
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, bytes):
+        return value.decode("utf-8", "backslashreplace")
+    if isinstance(value, float | np.floating):
+        # By way of text, a float32 keeps the few digits that it was written with.
+        return float(str(value)) if math.isfinite(value) else str(value)
+    if isinstance(value, np.generic) and value.dtype.kind not in "Mm":
+        return _plain(value.item()) if value.dtype.kind != "c" else str(value)
+    return value if isinstance(value, int | str | None) else str(value)
+
+
+def _lines(report: Report) -> Iterator[str]:
+    yield f"{report['path']}: {report['format']}"
+    if "nodes" in report:
+        nodes = report["nodes"].items()
+        rows = [(name, output.counted(n, "entry", "entries")) for name, n in nodes]
+        yield from output.table(rows, "  ") or ["  no entries"]
+        return
+    details = {key: value for key, value in report["details"].items() if key != "netcdf"}
+    yield from _attributes(details, "  ")
+    for title, role in (("variables", "data"), ("coordinates", "coordinate")):
+        variables = {n: v for n, v in report["variables"].items() if v["role"] == role}
+        yield from ["", title] if variables else []
+        heads = output.table([(name, *_heading(v)) for name, v in variables.items()], "  ")
+        for head, variable in zip(heads, variables.values(), strict=True):
+            yield head
+            if "stats" in variable:
+                yield f"      {_stats_line(variable['stats'], math.prod(variable['shape']))}"
+            yield from _attributes(variable["attrs"], "      ")
+    groups = {f"attributes of {name}": attrs for name, attrs in report["groups"].items()}
+    for title, attrs in {"attributes": report["attrs"], **groups}.items():
+        yield from ["", title, *_attributes(attrs, "  ")] if attrs else []
+
+
+def _heading(variable: Report) -> tuple[str, ...]:
+    axes = ", ".join(
+        f"{dim}: {n}{' unlimited' if dim in variable['unlimited'] else ''}"
+        for dim, n in zip(variable["dims"], variable["shape"], strict=True)
+    )
+    storage = [f"chunks {'x'.join(map(str, variable['chunks']))}"] if variable["chunks"] else []
+    if variable["compression"]:
+        level = "" if variable["level"] is None else f" {variable['level']}"
+        storage.append(f"{variable['compression']}{level}")
+    dtype = "text" if variable["dtype"] == "object" else variable["dtype"]
+    return f"({axes})", dtype, output.size(variable["nbytes"]), ", ".join(storage)
+
+
+def _stats_line(stats: Report, cells: int) -> str:
+    known = [(key, stats[key]) for key in ("min", "mean", "max") if stats[key] is not None]
+    figures = [f"{key} {f'{v:.7g}' if isinstance(v, float) else v}" for key, v in known]
+    return ", ".join([*figures, f"{stats['missing']:,} of {output.counted(cells, 'cell')} missing"])
+
+
+def _attributes(attrs: Report, indent: str) -> Iterator[str]:
+    for key, value in attrs.items():
+        text = value if isinstance(value, str) and value.strip() else repr(value)
+        cut = text[:_LONGEST_VALUE] + "..." if len(text) > _LONGEST_VALUE else text
+        yield f"{indent}{key}: {cut}"

@@ -1,0 +1,134 @@
+"""What the command prints. Text from files passes through `printable`, and never through markup."""
+
+from __future__ import annotations
+
+import io
+import os
+import re
+import sys
+import unicodedata
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+
+from slabio.parallel.failure import describe
+from slabio.parallel.launch import launcher
+
+Progress = Callable[[int, int], None]
+
+_RANK_VARIABLES = (
+    "OMPI_COMM_WORLD_RANK",
+    "PMI_RANK",
+    "PMIX_RANK",
+    "MV2_COMM_WORLD_RANK",
+    "PALS_RANKID",
+    "ALPS_APP_PE",
+    "SLURM_PROCID",
+)
+# The library's messages give remedies as keyword arguments; here they are flags.
+_FLAGS = {
+    'mode="w"': "--overwrite",
+    "decode=False": "--no-decode",
+    **{f"{key}=": f"--{key}" for key in ("concat", "stack", "format", "compression", "dtype")},
+}
+_REMEDY = re.compile(rf"(?<= )({'|'.join(map(re.escape, _FLAGS))})(?![^ ,;])")
+
+
+def launched_rank() -> int:
+    """This process's rank by the launcher's word, which is known without starting MPI."""
+    given = (os.environ.get(name, "") for name in _RANK_VARIABLES)
+    return next((int(rank) for rank in given if rank.isdecimal()), 0) if launcher() else 0
+
+
+@contextmanager
+def from_first_rank() -> Iterator[None]:
+    with ExitStack() as stack:
+        if launched_rank():
+            nowhere = stack.enter_context(open(os.devnull, "w"))
+            stack.enter_context(redirect_stdout(nowhere))
+            stack.enter_context(redirect_stderr(nowhere))
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")
+        yield
+
+
+def printable(text: object) -> str:
+    """On one line, with control and direction characters spelled out."""
+    return "".join(
+        c if c.isprintable() or unicodedata.category(c) == "Zs" else ascii(c)[1:-1]
+        for c in str(text)
+    )
+
+
+def say(line: str = "") -> None:
+    print(printable(line))
+
+
+def complain(message: str) -> None:
+    print(f"slabio: {printable(message)}", file=sys.stderr, flush=True)
+
+
+def warn(message: str) -> None:
+    complain(f"warning: {message}")
+
+
+def explain(error: BaseException) -> str:
+    if isinstance(error, OSError) and error.filename and error.strerror:
+        return f"{error.filename}: {error.strerror}"
+    message = re.sub(r"^\[Errno \d+\] | \(on rank 0\)$", "", describe(error))
+    return _REMEDY.sub(lambda found: _FLAGS[found[0]], message)
+
+
+def table(rows: Sequence[Sequence[object]], indent: str = "") -> list[str]:
+    """Lines with aligned columns. Nothing is cut or wrapped, so they can be searched."""
+    from rich.cells import cell_len
+
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+    padded = (
+        [cell + " " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)]
+        for row in cells
+    )
+    return [indent + "  ".join(row).rstrip() for row in padded]
+
+
+def size(nbytes: float) -> str:
+    power = min(max(int(nbytes).bit_length() - 1, 0) // 10, 5)
+    return f"{nbytes / 1024**power:.1f} {' KMGTP'[power]}iB" if power else f"{nbytes:.0f} B"
+
+
+def counted(count: int, noun: str, plural: str = "") -> str:
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+@contextmanager
+def progress_bar(label: str, shown: bool | None) -> Iterator[Progress]:
+    """A callback for the bytes done and their total. By default it draws only on a terminal."""
+    if launched_rank() or not (sys.stderr.isatty() if shown is None else shown):
+        yield lambda done, total: None
+        return
+    from rich import progress
+    from rich.console import Console
+    from rich.table import Column
+
+    bar = progress.Progress(
+        progress.TextColumn(
+            "{task.description}", markup=False, table_column=Column(max_width=24, no_wrap=True)
+        ),
+        progress.BarColumn(bar_width=None),
+        progress.DownloadColumn(binary_units=True),
+        progress.TextColumn("{task.fields[speed]}"),
+        progress.TimeRemainingColumn(),
+        progress.TextColumn("left"),
+        console=Console(stderr=True, force_terminal=True),
+        transient=True,
+        redirect_stdout=False,
+    )
+    task = bar.add_task(printable(label), total=None, speed="")
+
+    def advance(done: int, total: int) -> None:
+        bar.update(task, completed=done, total=total)
+        if speed := bar.tasks[0].speed:
+            bar.update(task, speed=f"{size(speed)}/s")
+
+    with bar:
+        yield advance

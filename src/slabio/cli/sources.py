@@ -1,0 +1,57 @@
+"""The source that a command line names."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from slabio.cli.arguments import parse_options
+from slabio.formats.base import Catalog
+from slabio.loading.catalogs import agree_on, open_catalog
+from slabio.loading.paths import as_paths, expand
+from slabio.loading.request import Decoding, Request
+from slabio.parallel.comm import Steps
+
+
+@dataclass(frozen=True)
+class Wanted:
+    paths: Sequence[str]
+    variable: str | None = None
+    stack: str | None = None
+    concat: int | str | None = None
+    format: str | None = None
+    read: Sequence[str] = ()
+    """Options of the format, as ``KEY=VALUE``."""
+
+    @property
+    def source(self) -> str | list[str]:
+        """A single path may be a glob or a folder."""
+        return self.paths[0] if len(self.paths) == 1 else list(self.paths)
+
+    @property
+    def label(self) -> str:
+        return self.paths[0] + (", ..." if len(self.paths) > 1 else "")
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return parse_options(self.read)
+
+    def files(self) -> list[str]:
+        found = expand(as_paths(self.source), self.format, None)
+        return found if isinstance(found, list) else [found]
+
+    def request(self, decoding: Decoding = Decoding.ALL) -> Request:
+        return Request.of(
+            self.source,
+            self.variable,
+            None,
+            decoding,
+            self.concat,
+            self.stack,
+            self.format,
+            self.options,
+        )
+
+    def open(self, steps: Steps, decoding: Decoding = Decoding.ALL) -> Catalog:
+        return open_catalog(steps, agree_on(steps, lambda: self.request(decoding)))

@@ -1,0 +1,62 @@
+"""Going through variables tile by tile, with the tiles dealt to the ranks."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from typing import TypeVar
+
+from slabio.cli.output import Progress
+from slabio.engine.source import TILE_BYTES, Source, read
+from slabio.geometry.grid import Grid
+from slabio.geometry.index import Array, Box, cells_of, whole
+from slabio.parallel.comm import Steps
+
+T = TypeVar("T")
+
+# Tiles grow up to this where two sources are chunked differently, to spare reading chunks twice.
+_LARGEST_TILE = 64 * 2**20
+
+
+class Stream:
+    """One pass over `sources`, which count towards the progress as they are scanned."""
+
+    def __init__(self, steps: Steps, sources: Iterable[Source], progress: Progress) -> None:
+        self._steps, self._progress = steps, progress
+        self._done, self._total = 0, sum(source.schema.nbytes for source in sources)
+
+    def scan(
+        self, sources: Sequence[Source], measure: Callable[[Box, list[Array]], T]
+    ) -> Iterator[T]:
+        """`measure` of each tile of sources of one shape, in C order, on every rank. Collective.
+
+        The tiles do not depend on the number of ranks, so neither does the rounding of a sum.
+        """
+        steps, shape = self._steps, sources[0].schema.shape
+        if not math.prod(shape):
+            return
+        located = steps.from_root(lambda: [source.located(whole(shape)) for source in sources])
+        tiles = steps.agree(partial(_tiles, located))
+        count, start = math.prod(tiles.counts), self._done
+        nbytes = sum(source.schema.nbytes for source in sources)
+
+        def work(number: int) -> list[T]:
+            if number >= count:
+                return []
+            box = tiles.nth_box(number)
+            return [measure(box, [read(source, cells_of(box)) for source in located])]
+
+        for first in range(0, count, steps.size):
+            for results in steps.from_all(partial(work, first + steps.rank)):
+                yield from results
+            self._done = start + nbytes * min(first + steps.size, count) // count
+            self._progress(self._done, self._total)
+
+
+def _tiles(sources: Sequence[Source]) -> Grid:
+    itemsize = max(8, *(source.schema.dtype.itemsize for source in sources))
+    tiles = sources[0].grain()
+    for other in sources[1:]:
+        tiles = tiles.covering(other.grain().largest_block, _LARGEST_TILE // itemsize)
+    return tiles.coarsened(max(TILE_BYTES // itemsize, 1))

@@ -1,0 +1,212 @@
+"""``xarray.open_dataset(path, engine="slabio")``: every format, lazily.
+
+slabio supplies the stored values and xarray decodes them, so the result is what its other engines
+give. xarray imports this module whenever it lists its engines, so it loads no format library.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import xarray
+from xarray.backends import AbstractDataStore, BackendArray, BackendEntrypoint
+from xarray.backends.store import StoreBackendEntrypoint
+from xarray.core import indexing
+
+from slabio.engine.joined import Joined
+from slabio.engine.source import Source, read
+from slabio.formats import registry
+from slabio.formats.base import UNNAMED, Catalog
+from slabio.formats.conventions import named_in
+from slabio.geometry.index import Array
+from slabio.geometry.selection import parse_selection
+from slabio.loading.catalogs import open_catalog
+from slabio.loading.paths import as_path, is_pattern
+from slabio.loading.request import Decoding, Request, find_variable
+from slabio.parallel.comm import Steps
+from slabio.schema import Schema, group_of, leaf_of
+from slabio.views.cast import cast
+
+__all__ = ["SlabioBackend"]
+
+_DECODERS = (
+    "mask_and_scale",
+    "decode_times",
+    "concat_characters",
+    "decode_coords",
+    "use_cftime",
+    "decode_timedelta",
+    "drop_variables",
+)
+_CLAIMED_SUFFIXES = (".pfb", ".pfsb", ".pfmetadata", ".npy")
+"""Of the formats that xarray cannot open itself, those that are arrays beyond doubt."""
+
+
+class SlabioBackend(BackendEntrypoint):
+    """The engine ``"slabio"``. Not collective: each process that calls it works alone.
+
+    Besides xarray's own arguments it takes ``group``, and ``name``, ``concat``, ``stack``,
+    ``format`` and the format's options as `slabio.open` does.
+
+    Examples
+    --------
+    >>> import xarray as xr
+    >>> slabio.save(np.ones((2, 3, 4)), "porosity.pfb")
+    >>> dict(xr.open_dataset("porosity.pfb", engine="slabio", name="porosity").porosity.sizes)
+    {'z': 2, 'y': 3, 'x': 4}
+    """
+
+    description = "HDF5, netCDF, Zarr, NPY, CSV, and ParFlow's files and runs, through slabio"
+    open_dataset_parameters = ("filename_or_obj", *_DECODERS)
+    supports_groups = True
+
+    def guess_can_open(self, filename_or_obj: Any) -> bool:
+        try:
+            path = as_path(filename_or_obj)
+        except (TypeError, ValueError):
+            return False
+        return path.lower().endswith(_CLAIMED_SUFFIXES) and not registry.is_url(path)
+
+    def open_dataset(
+        self, filename_or_obj: Any, *, group: str | None = None, **arguments: Any
+    ) -> xarray.Dataset:
+        stores, decoders = _open(filename_or_obj, group, arguments)
+        if not stores[""].variables and len(stores) > 1 and not stores[""].attrs:
+            names = ", ".join([name for name, store in stores.items() if store.variables][:10])
+            if names:
+                raise ValueError(
+                    f"{stores[''].path} has its variables in groups ({names}); pass group=, or "
+                    "use xarray.open_datatree"
+                )
+        return StoreBackendEntrypoint().open_dataset(stores[""], **decoders)
+
+    def open_groups_as_dict(
+        self, filename_or_obj: Any, *, group: str | None = None, **arguments: Any
+    ) -> dict[str, xarray.Dataset]:
+        stores, decoders = _open(filename_or_obj, group, arguments)
+        return {
+            f"/{name}": StoreBackendEntrypoint().open_dataset(store, **decoders)
+            for name, store in stores.items()
+        }
+
+    def open_datatree(self, filename_or_obj: Any, **arguments: Any) -> xarray.DataTree:
+        return xarray.DataTree.from_dict(self.open_groups_as_dict(filename_or_obj, **arguments))
+
+
+def _open(
+    source: Any, group: str | None, arguments: Mapping[str, Any]
+) -> tuple[dict[str, _Group], dict[str, Any]]:
+    """`group` and the groups below it by relative path, and the arguments that are xarray's."""
+    options = dict(arguments)
+    decoders = {key: options.pop(key) for key in _DECODERS if key in options}
+    name, concat, stack, format = (
+        options.pop(k, None) for k in ("name", "concat", "stack", "format")
+    )
+    if hasattr(source, "read"):
+        raise TypeError("the slabio engine takes paths, not open files")
+    request = Request.of(source, name, None, Decoding.WHERE_NEEDED, concat, stack, format, options)
+    catalog = open_catalog(Steps(), request)
+    variables = _chosen(catalog, request)
+    names = {"", *catalog.groups, *map(group_of, variables)} if request.name is None else {""}
+    top = (group or "").strip("/")
+    below = {
+        n[len(top) :].strip("/"): n
+        for n in sorted(names)
+        if not top or f"{n}/".startswith(f"{top}/")
+    }
+    if not below:
+        known = ", ".join(f"/{name}" for name in sorted(names))
+        raise KeyError(f"{request.label} has no group {group!r}; it has {known}")
+    members: dict[str, dict[str, Source]] = {full: {} for full in (top, *names)}
+    for full, variable in variables.items():
+        members[group_of(full)][leaf_of(full)] = variable
+    return {
+        relative: _Group(request.label, members[full], catalog.groups.get(full, {}))
+        for relative, full in ({"": top} | below).items()
+    }, decoders
+
+
+def _chosen(catalog: Catalog, request: Request) -> Mapping[str, Source]:
+    """All variables; or the named one with its coordinates, as if they were alone in the file."""
+    if request.name is None:
+        return catalog.variables
+    name, source = find_variable(catalog, request.name, request.label)
+    leaf = leaf_of(name or UNNAMED)
+    coords = {leaf_of(coord): catalog.variables[coord] for coord in source.schema.coords}
+    return {UNNAMED if is_pattern(leaf) else leaf: source} | coords
+
+
+class _Group(AbstractDataStore):
+    def __init__(
+        self, path: str, variables: Mapping[str, Source], attrs: Mapping[str, Any]
+    ) -> None:
+        self.path, self.variables, self.attrs = path, variables, attrs
+
+    def get_attrs(self) -> dict[str, Any]:
+        return dict(self.attrs)
+
+    def get_encoding(self) -> dict[str, Any]:
+        unlimited = {dim for source in self.variables.values() for dim in source.schema.unlimited}
+        return {"source": self.path, "unlimited_dims": unlimited}
+
+    def get_variables(self) -> dict[str, xarray.Variable]:
+        lengths: dict[str, int] = {}
+        variables = {}
+        for name, source in self.variables.items():
+            dims = _shared_dims(name, source.schema, lengths)
+            encoding = {"source": self.path, **_chunking(source, dims)}
+            lazy = indexing.LazilyIndexedArray(_Array(source, f"{self.path}: {name}"))
+            variables[name] = xarray.Variable(dims, lazy, self._attrs(source.schema), encoding)
+        return variables
+
+    def _attrs(self, schema: Schema) -> dict[str, Any]:
+        """xarray knows of a coordinate without a dimension of its name only from an attribute."""
+        attrs = dict(schema.attrs)
+        listed = named_in(attrs, "coordinates")
+        known = {*listed, *schema.dims, *named_in(attrs, "grid_mapping")}
+        if more := [
+            c for c in map(leaf_of, schema.coords) if c in self.variables and c not in known
+        ]:
+            attrs["coordinates"] = " ".join(listed + more)
+        return attrs
+
+
+def _shared_dims(name: str, schema: Schema, lengths: dict[str, int]) -> list[str]:
+    """A dimension has one length in a dataset; HDF5 and Zarr know no such rule."""
+    dims = []
+    for dim, n in zip(schema.dims, schema.shape, strict=True):
+        if lengths.setdefault(dim, n) != n:
+            dim = f"{dim}_{n}" if re.fullmatch(r"dim_\d+", dim) else f"{name}_{dim}"
+        dims.append(dim)
+    return dims
+
+
+def _chunking(source: Source, dims: list[str]) -> dict[str, Any]:
+    """What ``chunks={}`` gives: the stored chunks, or the files of a series."""
+    if source.schema.chunks is not None:
+        return {"preferred_chunks": dict(zip(dims, source.schema.chunks, strict=True))}
+    if isinstance(source, Joined):
+        lengths = tuple(n for part in source.parts if (n := part.schema.shape[source.axis]))
+        return {"preferred_chunks": {dims[source.axis]: lengths}} if lengths else {}
+    return {}
+
+
+class _Array(BackendArray):
+    """Holds no open file and no lock, so it can go to any thread or process."""
+
+    def __init__(self, source: Source, what: str) -> None:
+        dtype = source.schema.dtype
+        if dtype.kind in "Mm" and np.datetime_data(dtype)[0] not in ("s", "ms", "us", "ns"):
+            source = cast(source, np.dtype(f"{dtype.kind}8[s]"), what)  # xarray has no others.
+        self._source, self.shape, self.dtype = source, source.schema.shape, source.schema.dtype
+
+    def __getitem__(self, key: indexing.ExplicitIndexer) -> Any:
+        support = indexing.IndexingSupport.OUTER
+        return indexing.explicit_indexing_adapter(key, self.shape, support, self._read)
+
+    def _read(self, key: tuple[Any, ...]) -> Array:
+        selection = parse_selection(key, self.shape, self._source.schema.dims)
+        return read(self._source, selection.indices).reshape(selection.shape)

@@ -117,6 +117,11 @@ def test_an_endless_preamble_is_refused(load_text, monkeypatch):
         load_text("# more\n" * 2**15 + "1,2\n")
 
 
+def test_endless_blank_lines_are_refused(load_text):
+    with pytest.raises(slabio.FormatError, match="1,000,000 lines"):
+        load_text(gzip.compress(b"\n" * 2**22))
+
+
 def test_a_quote_reaches_only_so_far(load_text, monkeypatch):
     monkeypatch.setattr(pieces, "MAX_QUOTED", 2**17)
     with pytest.raises(slabio.FormatError, match="line 4001, column 2"):

@@ -48,6 +48,8 @@ def test_every_double_comes_back(path, engine, width):
         ([[1.5, 2.5]], {"decimals": 0, "sep": " "}, "2 2\n"),
         ([[1.5, 2]], {"decimal": ","}, "1,5;2,0\n"),
         ([[1, 2]], {"header": ["a", "b"], "sep": "|"}, "a|b\n1|2\n"),
+        ([1.5, 2], {"decimal": ","}, "sep=;\n1,5\n2,0\n"),
+        ([1], {"preamble": ["# a", "b\n"], "header": "n"}, "# a\nb\nn\n1\n"),
         ([[1, 2]], {"header": "a,b"}, "a,b\n1,2\n"),
         ([[1, 2]], {"header": True}, "column_0,column_1\n1,2\n"),
         (np.arange(6).reshape(2, 3).T[::-1], {}, "2,5\n1,4\n0,3\n"),

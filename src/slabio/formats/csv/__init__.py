@@ -22,7 +22,7 @@ class Csv(Format):
     read_options = frozenset(
         {"sep", "decimal", "encoding", "header_lines", "columns", "missing", "transform"}
     )
-    write_options = frozenset({"sep", "decimal", "encoding", "header", "decimals"})
+    write_options = frozenset({"sep", "decimal", "encoding", "header", "decimals", "preamble"})
 
     def inspect(self, path: str, name: str | None, options: Mapping[str, Any]) -> Catalog | Survey:
         from slabio.formats.csv.dialect import ReadOptions

@@ -60,9 +60,9 @@ class Cells:
         """Count the line ends before a cell."""
         return self.piece.lines(int(self.starts[cell]))
 
-    def holding(self, byte: bytes) -> NDArray[np.bool_]:
-        """Tell for each cell whether it contains a character."""
-        return np.logical_or.reduceat(self.flat == ord(byte), self.starts)
+    def holding(self, first: str, count: int = 1) -> NDArray[np.bool_]:
+        """Tell for each cell whether it contains a character, or one of `count` from it on."""
+        return np.logical_or.reduceat(self.flat - np.uint8(ord(first)) < count, self.starts)
 
 
 def split_cells(piece: Piece, sep: str, *, single_column: bool = False) -> Cells:

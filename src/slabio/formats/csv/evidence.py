@@ -62,9 +62,11 @@ def examine(cells: Cells, table: Offsets, sep: str) -> Evidence:
     chosen = table.ravel()
     if not len(chosen):
         return Evidence()
-    commas, points = (chosen[cells.holding(mark)[chosen]] for mark in (b",", b"."))
+    commas, points = (chosen[cells.holding(mark)[chosen]] for mark in ",.")
     # Where semicolons separate, `1.200` beside bare integers may well be a thousand.
-    points_are_decimal = not len(commas) and (sep != ";" or len(points) == len(chosen))
+    points_are_decimal = not len(commas) and (
+        sep != ";" or len(points) >= int(cells.holding("0", 10)[chosen].sum())
+    )
     evidence = _examine_marks(cells, commas, points, points_are_decimal)
     # One fraction settles the type, and saves parsing the rest.
     found = _examine_values(cells, np.concatenate((commas[:1], points[:1])), evidence)

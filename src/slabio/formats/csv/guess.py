@@ -3,6 +3,8 @@
 import re
 from dataclasses import replace
 
+import numpy as np
+
 from slabio.errors import FormatError
 from slabio.formats.csv.cells import ALIGNED, Cells, split_cells
 from slabio.formats.csv.dialect import Dialect, ReadOptions, check_separator
@@ -16,6 +18,7 @@ SAMPLE = 16 * 2**10
 MAX_TITLES = 2**20
 """How much text, comments aside, may precede the table unless `header_lines` says so."""
 MAX_PREAMBLE = 64 * 2**20
+MAX_PREAMBLE_LINES = 10**6
 _ENOUGH_ROWS = 8
 _BINARY = re.compile(rb"[\x00-\x08\x0e-\x19\x1c-\x1f]")
 
@@ -29,10 +32,10 @@ def guess_dialect(text: Text, options: ReadOptions) -> tuple[Dialect, Piece]:
         whole = text.ends_by(text.start + len(head.data))
         if found := _guess_from(text, head, options, whole):
             return found
-        if size >= MAX_PREAMBLE:
+        if size >= MAX_PREAMBLE or head.lines(len(head.data)) > MAX_PREAMBLE_LINES:
             raise FormatError(
-                f"{text.name} has no data within its first {MAX_PREAMBLE // 2**20} MiB, "
-                "which is the limit for titles and comments"
+                f"{text.name} has no data within its first {MAX_PREAMBLE // 2**20} MiB or "
+                f"{MAX_PREAMBLE_LINES:,} lines, which is the limit for what precedes a table"
             )
         size = max(min(4 * size, MAX_PREAMBLE), len(head.data) + 1)
 
@@ -69,9 +72,8 @@ def _guess_from(
     if not whole and not _is_enough(rows, first):
         return None
 
-    start = body + (int(rows.cells.starts[rows.cells.first[first]]) if first < len(rows) else 0)
-    if first == len(rows):
-        start = len(head.data)
+    has_data = first < len(rows)
+    start = body + int(rows.cells.starts[rows.cells.first[first]]) if has_data else len(head.data)
     above = split_cells(head[skipped:start], sep)
     width, labels = _find_columns(rows, first, above, sep, options)
     if not width:
@@ -81,7 +83,7 @@ def _guess_from(
     comma_is_a_guess = sep == "," and options.sep is None and options.decimal is None
     if comma_is_a_guess and _is_decimal_column(text, dialect, rows, first, above):
         return _guess_from(text, head, replace(options, sep=";"), whole)
-    if options.header_lines is None and first < len(rows):
+    if options.header_lines is None and has_data:
         _refuse_doubtful_header(text, dialect, rows, first)
     return replace(dialect, used=_resolve(text, dialect, options)), head[start:]
 
@@ -145,9 +147,8 @@ def _possible_widths(rows: Rows, first: int, written: int, options: ReadOptions)
     cells = rows.cells
     firsts = cells.first[first:][cells.widths[first:] == written]
     wanted = max((c + 1 for c in options.columns or () if isinstance(c, int)), default=1)
-    least = written
-    while least > max(wanted, 1) and cells.empty[firsts + least - 1].all():
-        least -= 1
+    filled = np.flatnonzero(~cells.empty[firsts[:, None] + np.arange(written)].all(axis=0))
+    least = max(int(filled.max(initial=0)) + 1, min(wanted, written))
     return range(least, written + 1)
 
 

@@ -66,7 +66,7 @@ def _ragged(cells: Cells, row: int, dialect: Dialect) -> Fault:
     )
 
 
-def fill_odd(
+def _fill_odd(
     cells: Cells, chosen: Offsets, notation: Notation, values: NDArray[Any], odd: Offsets
 ) -> int | None:
     """Parse the cells at positions `odd` into `values`; return the first that is no number."""
@@ -81,14 +81,15 @@ def fill_odd(
     spans = (unit * cells.starts[odd_cells]).tolist(), (unit * cells.ends[odd_cells]).tolist()
     for place, cell, start, end in zip(odd.tolist(), odd_cells.tolist(), *spans, strict=True):
         if (key := raw[start:end]) not in known:
-            known[key] = _value(cells.text(cell), notation, dtype)
+            known[key] = cell_value(cells.text(cell), notation, dtype)
         if known[key] is None:
             return int(place)
         values[place] = known[key]
     return None
 
 
-def _value(text: str, notation: Notation, dtype: np.dtype[Any]) -> int | float | None:
+def cell_value(text: str, notation: Notation, dtype: np.dtype[Any]) -> int | float | None:
+    """Return the number in a stripped cell, if the type can hold it."""
     value = notation.value(text)
     if value is None or isinstance(value, float):
         return value if dtype.kind == "f" else None
@@ -139,7 +140,7 @@ def parse(
     cells, table, ragged = tabulate(piece, dialect)
     chosen = table.ravel()
     values, odd = easy_values(cells, chosen, notation.decimal, dtype)
-    failed = fill_odd(cells, chosen, notation, values, odd)
+    failed = _fill_odd(cells, chosen, notation, values, odd)
     if failed is not None:
         return cell_fault(cells, int(chosen[failed]), notation)
     return ragged or values.reshape(table.shape)

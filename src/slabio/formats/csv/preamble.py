@@ -216,7 +216,7 @@ def _fit(cells: list[str], line: str, sep: str, widths: range) -> list[str] | No
             if len(cells := re.split(pattern, line.strip())) in widths:
                 break
     while len(cells) > widths[0] and not cells[-1]:
-        cells = cells[:-1]
+        cells.pop()
     return cells if len(cells) in widths else None
 
 

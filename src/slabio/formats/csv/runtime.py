@@ -1,4 +1,4 @@
-"""The two engines that parse numbers: the optional compiled kernel, and polars."""
+"""The two engines that parse and spell numbers: the optional compiled kernel, and polars."""
 
 import importlib
 import os
@@ -17,6 +17,7 @@ try:
 except ImportError:
     kernel = None
 
+_THREADS = "POLARS_MAX_THREADS"
 _lock = threading.Lock()
 _inherited = False
 
@@ -34,11 +35,17 @@ def polars() -> ModuleType | None:
     if _inherited:
         return None
     with _lock:
-        # polars sizes its thread pool once, at import, and by default for the whole host.
-        if "polars" not in sys.modules:
-            os.environ.setdefault("POLARS_MAX_THREADS", str(cores.threads()))
-        import polars
+        # polars sizes its thread pool once, and by default for the whole host.
+        sized = "polars" in sys.modules or _THREADS in os.environ
+        if not sized:
+            os.environ[_THREADS] = str(cores.threads())
+        try:
+            import polars
 
+            polars.thread_pool_size()
+        finally:
+            if not sized:
+                del os.environ[_THREADS]
     return polars
 
 

@@ -13,8 +13,10 @@ from slabio.formats.csv.pieces import whole_rows
 from slabio.formats.csv.text import Piece, Text
 
 PIECE = 2**20 if runtime.kernel else 4 * 2**20
-"""The most text in a piece, but for the end of its last row. polars needs large pieces."""
-_CELLS_IN_PIECE = 2**19
+"""The text in a piece, but for the end of its last row. polars needs large pieces."""
+_CELLS_IN_PIECE = PIECE // 8
+# Every rank holds a tally of each piece, so in a huge file the pieces grow instead.
+_MOST_PIECES = 2**16
 # Cutting irregular text into cells takes several times the memory.
 _IRREGULAR_PIECE = 2**20
 
@@ -57,17 +59,16 @@ class Scanner:
         count = plain.count_rows(sample.data, dialect.sep)
         cells = max(dialect.width * (count.rows if count else sample.lines(len(sample.data))), 1)
         size = min(PIECE, len(sample.data) * _CELLS_IN_PIECE // cells)
-        blank = cls(
-            dialect, options, Evidence(), max(size if count else min(size, _IRREGULAR_PIECE), 1)
-        )
-        return replace(blank, known=blank._tally(dialect.start, sample).evidence)
+        size = max(size if count else min(size, _IRREGULAR_PIECE), 1)
+        scanner = cls(dialect, options, Evidence(), size)
+        return replace(scanner, known=scanner._tally(dialect.start, sample).evidence)
 
     def parts(self, end: int | None) -> list[Part]:
         """Divide the data evenly. A stream, whose `end` is unknown, is one part."""
         start = self.dialect.start
         if end is None:
             return [Part(start, None, exact=True)]
-        count = -(-(end - start) // self.piece_size)
+        count = min(-(-(end - start) // self.piece_size), _MOST_PIECES)
         borders = [start + (end - start) * i // count for i in range(count)] + [end]
         return [Part(borders[i], borders[i + 1], exact=i == 0) for i in range(count)]
 

@@ -12,7 +12,7 @@ from slabio.formats.csv import runtime
 from slabio.formats.csv.cells import Cells, Offsets
 from slabio.formats.csv.dialect import Dialect
 from slabio.formats.csv.notation import Notation, is_number
-from slabio.formats.csv.parse import Fault, cell_fault, easy_values, fill_odd, tabulate
+from slabio.formats.csv.parse import Fault, cell_fault, cell_value, easy_values, tabulate
 from slabio.formats.csv.scan import Scanner
 from slabio.formats.csv.source import table_catalog, table_schema
 from slabio.formats.csv.survey import conclude, describe
@@ -102,14 +102,19 @@ def _column(
 ) -> Any:
     """Make a column of integers, floats or text, with nulls for missing cells."""
     for values, is_odd in parsed:
-        odd = np.flatnonzero(is_odd)
-        missing = [place for place in odd if cells.text(chosen[place]) in notation.missing]
-        failed = fill_odd(cells, chosen, notation, values, np.setdiff1d(odd, missing))
-        if failed is None:
+        missing = []
+        for place in np.flatnonzero(is_odd):
+            if (text := cells.text(chosen[place])) in notation.missing:
+                missing.append(place)
+            elif (value := cell_value(text, notation, values.dtype)) is not None:
+                values[place] = value
+            else:
+                break
+        else:
             return pl.Series(values).scatter(missing, None) if missing else pl.Series(values)
-    texts = [cells.text(cell) for cell in chosen]
-    if failed is not None and all(is_number(text) or text in notation.missing for text in texts):
-        return cell_fault(cells, int(chosen[failed]), notation)
+    texts = [cells.text(cell) for cell in chosen.tolist()]
+    if all(is_number(text) or text in notation.missing for text in texts):
+        return cell_fault(cells, int(chosen[place]), notation)
     return pl.Series([text or None for text in texts], dtype=pl.String)
 
 

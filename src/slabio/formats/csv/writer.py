@@ -90,7 +90,9 @@ class CsvWriter(Writer):
                 check_encoding(options.get("encoding") or "utf-8"), path.lower().endswith(".gz")
             )
             labels = self._labels(name, schema, rows.sep)
-            header = packing.header(header_line(labels, rows.sep) if labels else "")
+            above = _preamble(options.get("preamble") or ())
+            names = header_line(labels, rows.sep) if labels else ""
+            header = packing.header(above + names if names else _sep_line(schema, rows) + above)
         except UnicodeEncodeError as error:
             raise ValueError(
                 f"{path}: the header's {error.object[error.start : error.end]!r} cannot be "
@@ -137,6 +139,19 @@ class CsvWriter(Writer):
         return (
             [leaf_of(name)] if schema.ndim == 1 else [f"column_{index}" for index in range(width)]
         )
+
+
+def _preamble(lines: Any) -> str:
+    lines = list(lines) if isinstance(lines, Iterable) and not isinstance(lines, str) else [lines]
+    if not all(isinstance(line, str) for line in lines):
+        raise TypeError(f"preamble takes lines of text, not {lines!r}")
+    return "".join(line.removesuffix("\n") + "\n" for line in lines)
+
+
+def _sep_line(schema: Schema, rows: RowFormat) -> str:
+    """A bare column with decimal commas would read back as two columns of integers."""
+    lone = schema.shape[1:] in ((), (1,)) and schema.dtype.kind == "f"
+    return f"sep={rows.sep}\n" if lone and rows.decimal == "," else ""
 
 
 def _text(label: object) -> str:

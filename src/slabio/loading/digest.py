@@ -42,6 +42,8 @@ def summary(value: Any) -> str:
     if isinstance(value, list | tuple):
         items = [summary(item) for item in value]
         return f"({', '.join(items)})" if len(items) <= 8 else summary(np.array(items, object))
+    if isinstance(value, np.dtype):
+        return str(value)  # Its repr spells out a native byte order, but not after pickling.
     if callable(value) and not isinstance(value, type):
         return getattr(value, "__qualname__", type(value).__name__)
     if isinstance(value, set | frozenset):

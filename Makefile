@@ -6,6 +6,7 @@ BIN := $(abspath $(VENV))/bin
 INSTALL := $(BIN)/python -m pip install --quiet
 KERNELS := $(shell find src -name '*.c')
 export PATH := $(BIN):$(PATH)
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test soak lint bench clean
 

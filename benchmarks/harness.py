@@ -46,6 +46,8 @@ class Row:
     share: float | None = None
     """The time of the limit (the codec alone, or bare system calls) divided by slabio's."""
     note: str = ""
+    counted: bool = False
+    """The row has counts in its note, and no time."""
 
 
 def field(shape=SHAPE, dtype="f8", seed=0):

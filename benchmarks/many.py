@@ -13,12 +13,14 @@ from benchmarks.hdf5 import read_netcdf4
 
 
 def rows(folder):
-    yield small_files(folder)
+    yield small_files(folder, alike=True)
+    yield small_files(folder, alike=False)
     yield series_to_netcdf(folder)
     yield rows_to_columns(folder)
 
 
-def small_files(folder, count=2000):
+def small_files(folder, alike, count=2000):
+    """slabio parses a header only if it is not, byte for byte, that of the file before."""
     values = field((count, 18, 36), "f4")
     paths = [folder / f"day{number}.nc" for number in range(count)]
     for number, path in enumerate(paths):
@@ -26,6 +28,7 @@ def small_files(folder, count=2000):
         array = xarray.DataArray(
             values[number : number + 1], coords, name="v", attrs={"units": "K"}
         )
+        array.attrs["history"] = f"run {0 if alike else number}"
         array.to_netcdf(path, engine="netcdf4")
     # xarray's quickest settings, which take the files' order and coordinates on trust.
     trusting = {
@@ -35,7 +38,7 @@ def small_files(folder, count=2000):
         "join": "override",
     }
     return race(
-        f"Open {count:,} small netCDF files",
+        f"Open {count:,} small netCDF files, {'equal' if alike else 'differing'} headers",
         partial(slabio.open, paths, concat="time"),
         {
             "xarray": partial(
@@ -44,7 +47,7 @@ def small_files(folder, count=2000):
         },
         check=lambda dataset: equal_to(values[::97])(np.asarray(dataset["v"][::97])),
         target=5,
-        turns=3,
+        turns=2,
     )
 
 

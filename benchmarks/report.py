@@ -18,7 +18,7 @@ def _times(ratio):
 
 def line(row):
     if row.seconds is None:
-        speed = "" if row.ratio else "skipped"
+        speed = "" if row.ratio or row.counted else "skipped"
     elif row.nbytes:
         speed = f"{row.nbytes / MIB / row.seconds:,.0f} MiB/s"
     else:

@@ -25,7 +25,7 @@ from slabio.loading.paths import Sources
 from slabio.loading.request import Request, no_such_variable
 from slabio.parallel.comm import Comm, steps_of
 from slabio.parallel.launch import as_comm
-from slabio.schema import Coordinate
+from slabio.schema import Coordinate, own_copy
 from slabio.views.cast import cast
 from slabio.views.cf import decoded
 from slabio.views.labelled import Labelled
@@ -42,7 +42,7 @@ def load_variable(comm: Comm, choose: Callable[[], tuple[Labelled, Split]], path
             axes = parse_split(split, schema.dims)
         except (IndexError, KeyError, ValueError) as error:
             raise naming(path, error) from None
-        labels = Labels(variable.name, schema.dims, dict(schema.attrs), variable.read_coords())
+        labels = Labels(variable.name, schema.dims, own_copy(schema.attrs), variable.read_coords())
         return variable.located(), labels, axes
 
     source, labels, axes = steps.from_root(prepare)
@@ -86,7 +86,7 @@ class Variable:
 
     @property
     def attrs(self) -> dict[str, Any]:
-        return dict(self._source.schema.attrs)
+        return own_copy(self._source.schema.attrs)
 
     @property
     def chunks(self) -> Shape | None:
@@ -153,7 +153,7 @@ class Dataset(Mapping[str, Variable]):
 
     def __init__(self, catalog: Catalog, path: str, comm: Comm, decodes: bool) -> None:
         self._catalog, self._path, self.comm, self._decodes = catalog, path, comm, decodes
-        self.groups = {name: dict(attrs) for name, attrs in catalog.groups.items()}
+        self.groups = {name: own_copy(attrs) for name, attrs in catalog.groups.items()}
         self.attrs = self.groups.setdefault("", {})
         self._closed = False
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import posixpath
 from collections.abc import Mapping
@@ -23,6 +24,11 @@ def default_dims(ndim: int) -> tuple[str, ...]:
 def native(dtype: Any) -> np.dtype[Any]:
     result: np.dtype[Any] = np.dtype(dtype)
     return result if result.isnative else result.newbyteorder("=")
+
+
+def own_copy(attrs: Attrs) -> dict[str, Any]:
+    """Attributes for a user, who may change them; schemas are shared."""
+    return copy.deepcopy(dict(attrs))
 
 
 def group_of(name: str) -> str:

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Self, TypeAlias
 
 import numpy as np
 
@@ -40,22 +38,29 @@ class FileRef:
         if (status.st_size, status.st_mtime_ns) != (self.size, self.modified):
             raise FileChangedError(f"{self.path} has changed since it was opened; open it again")
 
-    @contextmanager
-    def open(self) -> Iterator[Reader]:
+    def open(self) -> Reader:
+        """To be used in a ``with`` block."""
         descriptor = os.open(self.path, os.O_RDONLY)
         try:
             self.check(descriptor)
-            yield Reader(self.path, descriptor)
-        finally:
+        except BaseException:
             os.close(descriptor)
+            raise
+        return Reader(self.path, descriptor)
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Reader:
     """Positional reads, which threads may share. A read is whole or raises."""
 
     path: str
     descriptor: int
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        os.close(self.descriptor)
 
     def read_into(self, buffer: Array, offset: int) -> None:
         done, size = 0, len(buffer)

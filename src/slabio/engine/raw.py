@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from slabio.engine.sink import DirectSink
 from slabio.engine.source import Source
 from slabio.engine.threads import Scratch, run
 from slabio.errors import FormatError
-from slabio.geometry.grid import Grid, Overlap, block_at, cell_of, inner_of, outer_of, row_block
+from slabio.geometry.grid import Grid, Overlap, block_at, cell_of, inner_of, row_block
 from slabio.geometry.index import (
     Array,
     Box,
@@ -28,6 +29,7 @@ from slabio.geometry.index import (
     as_index,
     as_key,
     cells_of,
+    lengths,
     put,
     shift,
     take,
@@ -127,31 +129,53 @@ class RawSource(Source):
         return self.layout.runs(_GRAIN)
 
     def read(self, indices: Indices, out: Array) -> None:
-        dtype = self.layout.dtype
-        with self.file.open() as reader:
-            run(
-                lambda task, scratch: _read_piece(reader, dtype, *task, scratch),
-                self._tasks(indices, out),
-                nbytes=out.nbytes,
-            )
+        layout, direct = self.layout, out.dtype == self.layout.dtype
+        tasks: Iterable[tuple[int, _Piece, Box]]
+        if out.nbytes <= _GRAIN and all(isinstance(index, range) for index in indices):
+            tasks = _small_read(layout, indices, direct)
+        else:
+            tasks = _tasks(layout, indices, direct and out.flags.c_contiguous)
 
-    def _tasks(self, indices: Indices, out: Array) -> Iterator[tuple[int, _Piece, Array]]:
-        layout = self.layout
-        # Subgrids come in a few shapes, so their plans repeat.
-        plans: dict[object, list[_Piece]] = {}
-        for overlap in layout.grid.overlaps(indices):
-            cell, target = cell_of(overlap), view(out, outer_of(overlap))
-            inner, strides = cells_of(inner_of(overlap)), layout.strides[cell].tolist()
-            direct = target.dtype == layout.dtype and target.flags.c_contiguous
-            pieces: Iterator[_Piece] | list[_Piece] = _plan(
-                inner, strides, layout.dtype.itemsize, direct
-            )
-            if target.nbytes <= _DIRECT_PIECE and all(isinstance(i, range) for i in inner):
-                key = (inner, tuple(strides), direct)
-                pieces = plans.get(key) or plans.setdefault(key, list(pieces))
-            offset = int(layout.offsets[cell])
-            for piece in pieces:
-                yield offset, piece, view(target, piece.place)
+        def work(task: tuple[int, _Piece, Box], scratch: Scratch) -> None:
+            offset, piece, box = task
+            _read_piece(reader, layout.dtype, offset, piece, view(out, box), scratch)
+
+        with self.file.open() as reader:
+            run(work, tasks, nbytes=out.nbytes)
+
+
+def _tasks(layout: RawLayout, indices: Indices, direct: bool) -> Iterator[tuple[int, _Piece, Box]]:
+    """Each piece, with the offset of its block and its place in the result.
+
+    `direct` tells that the result is one run of memory in the stored type.
+    """
+    # Subgrids come in a few shapes, so their plans repeat.
+    plans: dict[object, list[_Piece]] = {}
+    itemsize, counts = layout.dtype.itemsize, lengths(indices)
+    for overlap in layout.grid.overlaps(indices):
+        cell, inner = cell_of(overlap), cells_of(inner_of(overlap))
+        strides, offset = layout.strides[cell].tolist(), int(layout.offsets[cell])
+        shape = lengths(inner)
+        pieces: Iterable[_Piece] = _plan(
+            inner, strides, itemsize, direct and shape[1:] == counts[1:]
+        )
+        if math.prod(shape) * itemsize <= _DIRECT_PIECE and all(
+            isinstance(i, range) for i in inner
+        ):
+            key = (inner, *strides)
+            pieces = plans.get(key) or plans.setdefault(key, list(pieces))
+        for piece in pieces:
+            box = [
+                slice(span.outer.start + part.start, span.outer.start + part.stop)
+                for span, part in zip(overlap, piece.place, strict=True)
+            ]
+            yield offset, piece, tuple(box)
+
+
+@functools.lru_cache(maxsize=8)
+def _small_read(layout: RawLayout, indices: Indices, direct: bool) -> list[tuple[int, _Piece, Box]]:
+    """The files of a series share their layout, and get asked for the same few cells."""
+    return list(_tasks(layout, indices, direct))
 
 
 def _read_piece(

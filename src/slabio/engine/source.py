@@ -83,7 +83,10 @@ def read_into(source: Source, indices: Indices, out: Array) -> None:
 def read(source: Source, indices: Indices | None = None) -> Array:
     """The cells at `indices`, or all, as a new array."""
     if indices is None:
-        indices = whole(source.schema.shape)
+        out = allocate(source.schema.shape, source.schema.dtype)
+        if out.size:
+            source.read(whole(out.shape), out)
+        return out
     out = allocate(lengths(indices), source.schema.dtype)
     read_into(source, indices, out)
     return out
@@ -98,11 +101,14 @@ def tiles(source: Source, indices: Indices, nbytes: int = TILE_BYTES) -> Grid:
     return source.grain().within(indices).coarsened(cells)
 
 
+def _physical_memory() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
 def allocate(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
     """An uninitialised array, unless it cannot fit in this machine."""
     nbytes = math.prod(shape) * dtype.itemsize
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    if nbytes > memory:
+    if nbytes > TILE_BYTES and nbytes > (memory := _physical_memory()):
         raise MemoryError(
             f"a slab of shape {shape} takes {nbytes / 2**30:,.1f} GiB, and this machine has "
             f"{memory / 2**30:,.1f} GiB; select a part, split it over more hosts, or stream it "

@@ -25,22 +25,20 @@ class Scratch:
 
     def __init__(self) -> None:
         self._buffers: dict[object, Array] = {}
+        self.nbytes = 0
 
     def bytes(self, name: object, size: int) -> Array:
         """Uninitialised bytes, valid until `name` is asked for again."""
         buffer = self._buffers.get(name)
         if buffer is None or len(buffer) < size:
             buffer = self._buffers[name] = np.empty(size + size // 16, np.uint8)
+            self.nbytes = sum(map(len, self._buffers.values()))
         return buffer[:size]
 
     def array(self, name: object, shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
         if dtype.hasobject:
             return np.empty(shape, dtype)
         return np.ndarray(shape, dtype, self.bytes(name, math.prod(shape) * dtype.itemsize))
-
-    @property
-    def nbytes(self) -> int:
-        return sum(map(len, self._buffers.values()))
 
 
 class _State(threading.local):
@@ -52,15 +50,23 @@ _state = _State()
 _spare: list[Scratch] = []
 
 
-@contextmanager
-def borrowed_scratch() -> Iterator[Scratch]:
+def _borrow() -> Scratch:
     try:
-        scratch = _spare.pop()
+        return _spare.pop()
     except IndexError:
-        scratch = Scratch()
-    yield scratch
+        return Scratch()
+
+
+def _give_back(scratch: Scratch) -> None:
     if scratch.nbytes <= _KEPT_BYTES and len(_spare) < 4:
         _spare.append(scratch)
+
+
+@contextmanager
+def borrowed_scratch() -> Iterator[Scratch]:
+    scratch = _borrow()
+    yield scratch
+    _give_back(scratch)
 
 
 def run(
@@ -76,17 +82,13 @@ def run(
     the tasks handle; little is not worth a thread. `workers` overrides the rank's thread count,
     for tasks that wait more than they compute.
     """
-    remaining = iter(tasks)
     if _state.crowded or (workers is None and nbytes is not None and nbytes < _WORTH_A_THREAD):
-        workers = 1
+        return _run_here(work, tasks)
+    remaining = iter(tasks)
     first = list(itertools.islice(remaining, workers or threads()))
-    queue = enumerate(itertools.chain(first, remaining))
     if len(first) <= 1:
-        with borrowed_scratch() as scratch:
-            for _, task in queue:
-                work(task, scratch)
-        return
-
+        return _run_here(work, itertools.chain(first, remaining))
+    queue = enumerate(itertools.chain(first, remaining))
     turn = threading.Lock()
     errors: list[tuple[int, BaseException]] = []
 
@@ -125,6 +127,13 @@ def run(
             helper.join()
     if errors:
         raise min(errors, key=lambda entry: entry[0])[1]
+
+
+def _run_here(work: Callable[[T, Scratch], object], tasks: Iterable[T]) -> None:
+    scratch = _borrow()
+    for task in tasks:
+        work(task, scratch)
+    _give_back(scratch)
 
 
 def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:

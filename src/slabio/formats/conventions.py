@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import posixpath
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
@@ -53,11 +54,17 @@ def link_coordinates(variables: Mapping[str, Source]) -> None:
 
 def data_variables(catalog: Catalog) -> list[str]:
     """The variables that are not coordinates or cell bounds; all, if there are no others."""
+    return list(_data_among(tuple([(name, s.schema) for name, s in catalog.variables.items()])))
+
+
+@functools.lru_cache(maxsize=1)
+def _data_among(schemas: tuple[tuple[str, Schema], ...]) -> list[str]:
+    """Kept, because the files of a series may share their schemas."""
     labels: set[str] = set()
-    for name, source in catalog.variables.items():
-        labels.update(source.schema.coords)
-        for reference in named_in(source.schema.attrs, "bounds", "climatology"):
+    for name, schema in schemas:
+        labels.update(schema.coords)
+        for reference in named_in(schema.attrs, "bounds", "climatology"):
             labels.update(places_of(reference, name))
-        if source.schema.dims == (posixpath.basename(name),):
+        if schema.dims == (posixpath.basename(name),):
             labels.add(name)
-    return [name for name in catalog.variables if name not in labels] or list(catalog.variables)
+    return [name for name, _ in schemas if name not in labels] or [name for name, _ in schemas]

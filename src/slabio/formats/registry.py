@@ -7,6 +7,7 @@ import importlib.metadata
 import importlib.util
 import os
 import re
+import stat
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -30,6 +31,7 @@ def _registered() -> dict[str, Format | Exception]:
     return found
 
 
+@functools.cache
 def _loaded() -> list[Format]:
     return [format for format in _registered().values() if isinstance(format, Format)]
 
@@ -69,12 +71,12 @@ def by_suffix(path: str, among: Iterable[Format] | None = None) -> Format | None
 
 def by_signature(path: str) -> Format | None:
     """Where two formats share a signature, as HDF5 and netCDF-4 do, the suffix decides."""
-    head = b""
-    if not os.path.isdir(path):
-        if not os.path.isfile(path) and os.path.exists(path):
-            raise FormatError(f"{path} is not a regular file")
+    head, mode = b"", os.stat(path).st_mode
+    if stat.S_ISREG(mode):
         with open(path, "rb", buffering=0) as file:
             head = file.read(_HEAD_BYTES)
+    elif not stat.S_ISDIR(mode):
+        raise FormatError(f"{path} is not a regular file")
     matches = [format for format in _loaded() if format.recognises(path, head)]
     return (by_suffix(path, matches) or matches[0]) if matches else None
 

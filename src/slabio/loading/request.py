@@ -83,7 +83,8 @@ class Request:
     def format_of(self, path: str) -> Format:
         if not registry.is_url(path):
             recover(path)
-            os.stat(path)
+            if self.format is not None:
+                os.stat(path)  # Else the look at its signature shows that it is missing.
         return registry.choose(path, self.format, existing=True)
 
     def inspect(self, path: str) -> Catalog | Survey:

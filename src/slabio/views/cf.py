@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -129,13 +130,24 @@ def decoded(source: Source, what: str, dtype: Any = None) -> Source:
     Integers that are not scaled stay integers and keep their markers, unless `dtype` asks for
     floats, which can be NaN.
     """
-    schema = source.schema
-    packing = Packing.of(schema, what)
+    if not source.schema.attrs:
+        return source
+    try:
+        decoding = _decoding(source.schema, dtype is not None and np.dtype(dtype).kind in "fc")
+    except FormatError as error:
+        raise FormatError(f"{what}{error}") from None
+    return source if decoding is None else Mapped(decoding[0], source, decoding[1])
+
+
+@functools.lru_cache(maxsize=64)
+def _decoding(schema: Schema, wants_float: bool) -> tuple[Schema, Packing] | None:
+    """Kept, because the files of a series may share their schemas."""
+    packing = Packing.of(schema, "")
     if packing is None:
-        return source
-    result = packing.result_type(dtype is not None and np.dtype(dtype).kind in "fc")
+        return None
+    result = packing.result_type(wants_float)
     if not packing.is_scaled and not packing.missing and result == schema.dtype:
-        return source
+        return None
     attrs = {key: value for key, value in schema.attrs.items() if key not in PACKING}
     for key in MISSING:
         markers = [
@@ -148,8 +160,8 @@ def decoded(source: Source, what: str, dtype: Any = None) -> Source:
     if result != schema.dtype or packing.is_scaled:
         attrs = _unpacked_limits(attrs, packing, result)
     elif result.kind != "f":
-        return source
-    return Mapped(replace(schema, dtype=result, attrs=attrs, fill_value=None), source, packing)
+        return None
+    return replace(schema, dtype=result, attrs=attrs, fill_value=None), packing
 
 
 def _unpacked_limits(

@@ -13,7 +13,7 @@ from slabio.engine.source import Source, read
 from slabio.formats.base import Catalog
 from slabio.geometry.index import whole
 from slabio.geometry.selection import Selection, parse_selection
-from slabio.schema import Attrs, Coordinate, Schema, leaf_of
+from slabio.schema import Attrs, Coordinate, Schema, leaf_of, own_copy
 from slabio.views.reshaped import selected
 
 
@@ -48,7 +48,7 @@ class Labelled:
         source = selected(self.source, selection)
         if source is self.source:
             return self
-        if (attrs := _grid_attrs(schema, selection)) is not schema.attrs:
+        if (attrs := grid_attrs(schema, selection)) is not schema.attrs:
             source = relabelled(source, attrs=attrs)
         renamed = dict(
             zip(
@@ -77,14 +77,14 @@ class Labelled:
             name: Coordinate(
                 read(coord),
                 coord.schema.dims,
-                dict(coord.schema.attrs),
+                own_copy(coord.schema.attrs),
                 self.dropped.get(name, frozenset()),
             )
             for name, coord in self.coords.items()
         }
 
 
-def _grid_attrs(schema: Schema, selection: Selection) -> Attrs:
+def grid_attrs(schema: Schema, selection: Selection) -> Attrs:
     """``origin`` and ``spacing`` (x, y, z) of a selection, such that cell centres stay put."""
     attrs = schema.attrs
     if not all(np.shape(attrs.get(key, ())) == (3,) for key in ("origin", "spacing")):

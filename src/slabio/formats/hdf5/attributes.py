@@ -40,7 +40,8 @@ def read_attrs(node: h5py.HLObject, *, netcdf: bool) -> tuple[dict[str, Any], di
     attrs, reserved = {}, {}
     stored = node.attrs
     for name in stored:
-        if name == "REFERENCE_LIST":
+        if name in RESERVED and not name.startswith("DIMENSION_"):
+            reserved[name] = None  # Its value is seldom needed, and each costs a call.
             continue
         try:
             value = stored[name]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import posixpath
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,6 +12,7 @@ import h5py
 import numpy as np
 
 from slabio.engine.files import FileRef
+from slabio.engine.likeness import LastInspection
 from slabio.engine.raw import RawSource, check_extent
 from slabio.engine.source import Source
 from slabio.formats.base import Catalog
@@ -26,10 +28,47 @@ NOT_A_COORDINATE = "_nc4_non_coord_"
 """The prefix of a variable that has a dimension's name without being its coordinate."""
 _LISTED_AT_ONCE = 64
 
+_last: LastInspection[Catalog] = LastInspection()
+
 
 def inspect(path: str, name: str | None, *, netcdf: bool = False) -> Catalog:
+    file = FileRef.of(path)
+    if (twin := _last.recall(file, (name, netcdf))) is not None:
+        return _for_file(twin, file)
     with opened(path) as (h5, file):
-        return _Inspection(h5, file, netcdf).catalog(name)
+        catalog = _Inspection(h5, file, netcdf).catalog(name)
+    if (values := _extents_of_values(catalog)) is not None:
+        _last.remember(file, (name, netcdf), values, _for_file(catalog, file))
+    return catalog
+
+
+def _for_file(catalog: Catalog, file: FileRef) -> Catalog:
+    sources: Mapping[str, Any] = catalog.variables
+    return replace(catalog, variables={n: replace(s, file=file) for n, s in sources.items()})
+
+
+def _extents_of_values(catalog: Catalog) -> list[tuple[int, int]] | None:
+    """None if the catalog may rest on other files, or does not know where all values lie."""
+    extents = set()
+    for source in catalog.variables.values():
+        if isinstance(source, RawSource):
+            extents.add((int(source.layout.offsets.max()), source.schema.nbytes))
+        elif isinstance(source, ChunkedDataset) and source.index is not None:
+            extents.update(map(tuple, source.index.entries[1:3, :-1].T.tolist()))
+        else:
+            return None
+    return list(extents)
+
+
+def _member(group: h5py.Group, name: str) -> h5py.Dataset | h5py.Group | None:
+    """``group.get(name)``, without the cost of an `h5py.File` for every dataset."""
+    try:
+        identifier = h5py.h5o.open(group.id, name.encode())
+    except KeyError:
+        return None
+    if isinstance(identifier, h5py.h5d.DatasetID):
+        return h5py.Dataset(identifier, readonly=True)
+    return h5py.Group(identifier) if isinstance(identifier, h5py.h5g.GroupID) else None
 
 
 @dataclass
@@ -87,7 +126,7 @@ class _Inspection:
         for leaf in group:
             if not isinstance(leaf, str):
                 continue  # Not UTF-8, so nobody could ask for it.
-            name, member = posixpath.join(path, leaf), group.get(leaf)
+            name, member = posixpath.join(path, leaf), _member(group, leaf)
             if isinstance(member, h5py.Dataset):
                 self._adopt(name, member)
                 names.append(posixpath.join(path, leaf.removeprefix(NOT_A_COORDINATE)))
@@ -104,7 +143,7 @@ class _Inspection:
     def _node(self, name: str) -> _Node | None:
         if name not in self._nodes:
             self._nodes[name] = None
-            member = self._h5.get(name) if name and "\0" not in name else None
+            member = _member(self._h5, name) if name and "\0" not in name else None
             if isinstance(member, h5py.Dataset):
                 self._adopt(name, member)
         return self._nodes[name]
@@ -173,14 +212,15 @@ class _Inspection:
         if node.is_scale and ndim:
             scales[0] = [name]
             # A scale cannot have scales, so netCDF lists the further dimensions by number.
-            for axis, number in enumerate(node.reserved.get("_Netcdf4Coordinates", ())[1:ndim], 1):
+            numbers = node.dataset.attrs.get("_Netcdf4Coordinates", ()) if ndim > 1 else ()
+            for axis, number in enumerate(numbers[1:ndim], 1):
                 scales[axis] = self._numbered_dimension(group_of(name), number)
         return scales
 
     def _numbered_dimension(self, group: str, number: int) -> list[str]:
         for leaf in self._h5[group or "/"]:
             node = self._node(name := posixpath.join(group, leaf))
-            if node and node.is_scale and node.reserved.get("_Netcdf4Dimid") == number:
+            if node and node.is_scale and node.dataset.attrs.get("_Netcdf4Dimid") == number:
                 return [name]
         return self._numbered_dimension(group_of(group), number) if group else []
 

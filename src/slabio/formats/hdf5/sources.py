@@ -15,7 +15,7 @@ from slabio.engine.chunks import ChunkCodec, ChunkedSource, Fetch
 from slabio.engine.files import FileRef
 from slabio.engine.source import TILE_BYTES, Source
 from slabio.formats.hdf5.opening import opened
-from slabio.formats.hdf5.storage import ChunkIndex, all_chunks, plugins
+from slabio.formats.hdf5.storage import ChunkIndex, ChunkList, all_chunks, plugins
 from slabio.geometry.grid import Cell, Grid, cell_of, outer_of
 from slabio.geometry.index import (
     Array,
@@ -58,7 +58,9 @@ class ChunkedDataset(ChunkedSource):
                 c for c in corners if all(a < n for a, n in zip(c, dataset.shape, strict=True))
             ]
             found = map(dataset.id.get_chunk_info_by_coord, inside)
-            rows = [(corner, *info[1:]) for corner, info in zip(inside, found, strict=True)]
+            rows = ChunkList(
+                (corner, *info[1:]) for corner, info in zip(inside, found, strict=True)
+            )
             return replace(
                 self, index=ChunkIndex.of(self.schema.shape, chunks, rows, self.file.size)
             )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import ctypes
 import functools
 import math
@@ -106,6 +107,20 @@ def _leaves_edges_unfiltered(properties: Any) -> bool:
     return bool(options.value)
 
 
+class ChunkList:
+    """Chunks as h5py describes them, packed: millions of its tuples would take gigabytes."""
+
+    def __init__(self, chunks: Iterable[Any] = ()) -> None:
+        self.numbers = array.array("Q")
+        for chunk in chunks:
+            self.add(chunk)
+
+    def add(self, chunk: Any) -> None:
+        corner, mask, offset, size = chunk
+        if size:
+            self.numbers.extend((*corner, offset, size, mask))
+
+
 @dataclass(frozen=True, eq=False)
 class ChunkIndex:
     """The extents of some chunks. Those that it does not list were never written."""
@@ -116,14 +131,13 @@ class ChunkIndex:
     """The rows are numbers (ascending), offsets, sizes and masks. The last column is "missing"."""
 
     @classmethod
-    def of(cls, shape: Shape, chunks: Shape, found: Iterable[Any], end: int) -> ChunkIndex:
-        """From rows of corner, filter mask, offset and size, as h5py gives them."""
+    def of(cls, shape: Shape, chunks: Shape, found: ChunkList, end: int) -> ChunkIndex:
+        """`end` is the size of the file."""
         counts = [-(-n // c) for n, c in zip(shape, chunks, strict=True)]
         if math.prod(counts) >= 2**62:
             raise OSError(f"a grid of {counts} chunks cannot be real")
         strides = np.array([math.prod(counts[axis + 1 :]) for axis in range(len(counts))])
-        rows = [(*corner, offset, size, mask) for corner, mask, offset, size in found if size]
-        table = np.array(rows, np.uint64).reshape(-1, len(shape) + 3)
+        table = np.frombuffer(found.numbers, np.uint64).reshape(-1, len(shape) + 3)
         table = table[(table[:, :-3] < np.array(shape, np.uint64)).all(axis=1)]
         if (table[:, -3:-1] > end).any() or (table[:, -3] + table[:, -2] > end).any():
             raise OSError(f"a chunk lies beyond the file's {end} bytes")
@@ -143,9 +157,9 @@ class ChunkIndex:
         return [None if data is None else (data, m) for data, m in zip(extents, masks, strict=True)]
 
 
-def all_chunks(dataset: h5py.Dataset) -> list[Any]:
-    found: list[Any] = []
-    dataset.id.chunk_iter(found.append)
+def all_chunks(dataset: h5py.Dataset) -> ChunkList:
+    found = ChunkList()
+    dataset.id.chunk_iter(found.add)
     return found
 
 

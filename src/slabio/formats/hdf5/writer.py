@@ -21,7 +21,7 @@ from slabio.engine.threads import Scratch
 from slabio.formats.base import Change, Plan, Writer
 from slabio.formats.hdf5.attributes import write_attrs
 from slabio.formats.hdf5.editing import Editor
-from slabio.formats.hdf5.storage import ChunkIndex, all_chunks, plugins, storage_of
+from slabio.formats.hdf5.storage import ChunkIndex, ChunkList, all_chunks, plugins, storage_of
 from slabio.geometry.grid import Cell, Grid, Overlap, cell_of, default_chunks, row_block
 from slabio.geometry.index import Array, Shape, as_index, as_key, put, shift
 from slabio.schema import Schema, group_of, leaf_of
@@ -245,7 +245,7 @@ class Hdf5Writer(Writer):
         if math.prod(map(len, starts)) * math.prod(chunks) * dataset.dtype.itemsize > _PROBED_BYTES:
             found = all_chunks(dataset)
         else:
-            found = [self._probe(dataset, corner) for corner in itertools.product(*starts)]
+            found = ChunkList(self._probe(dataset, corner) for corner in itertools.product(*starts))
         return ChunkIndex.of(grid.shape, chunks, found, self._output.kept)
 
     def _probe(self, dataset: h5py.Dataset, corner: tuple[int, ...]) -> tuple[Any, ...]:
@@ -277,6 +277,8 @@ def _compression_settings(schema: Schema) -> dict[str, Any]:
         return {}
     if schema.compression == "gzip":
         return {"compression": "gzip", "compression_opts": 4 if level is None else level}
+    if schema.compression == "lzf":
+        return {"compression": "lzf"}
     if schema.compression == "zstd":
         return dict(plugins().Zstd(3 if level is None else level))
     return dict(plugins().Blosc("lz4", 5 if level is None else level))

@@ -45,7 +45,7 @@ class Headers:
     spacing: tuple[float, ...]
     subgrids: tuple[Subgrid, ...]
 
-    @property
+    @functools.cached_property
     def topology(self) -> tuple[int, ...] | None:
         """(P, Q, R), if the subgrids form a grid."""
         p, q, r = (len({s.corner[axis] for s in self.subgrids}) for axis in (2, 1, 0))

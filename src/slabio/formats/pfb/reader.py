@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from slabio.engine.files import FileRef
-from slabio.engine.raw import RawSource
+from slabio.engine.likeness import LastInspection
+from slabio.engine.raw import RawLayout, RawSource
 from slabio.engine.source import Source
 from slabio.errors import FormatError
 from slabio.formats.base import UNNAMED, Catalog
@@ -33,10 +34,14 @@ _STEP = re.compile(r"\.(\d{5,18})(\.C)?\.pfs?b$", re.IGNORECASE)
 _FORCING = re.compile(r"(?:^|\.)(\w+)\.(\d{1,12})_to_(\d{1,12})\.pfb$", re.IGNORECASE)
 _RECORDS_AT_ONCE = 2**18
 
+_last: LastInspection[tuple[Schema, RawLayout, Headers]] = LastInspection()
+
 
 def open_field(path: str) -> tuple[Source, Headers]:
     """The stored block, with dimensions (z, y, x)."""
     file, sparse = FileRef.of(path), path.lower().endswith(".pfsb")
+    if not sparse and (twin := _last.recall(file, None)) is not None:
+        return RawSource(twin[0], file, twin[1]), twin[2]
     with file.open() as reader:
         headers = read_headers(reader, file.size, sparse=sparse)
     attrs = {"origin": headers.origin, "spacing": headers.spacing}
@@ -44,7 +49,10 @@ def open_field(path: str) -> tuple[Source, Headers]:
     if sparse:
         check_coverage(headers, path)
         return _Sparse(schema, file, headers.subgrids), headers
-    return RawSource(schema, file, layout_of(headers, path)), headers
+    layout = layout_of(headers, path)
+    values = [(s.offset, s.records * _FLOAT.itemsize) for s in headers.subgrids]
+    _last.remember(file, None, values, (schema, layout, headers))
+    return RawSource(schema, file, layout), headers
 
 
 def inspect(path: str) -> Catalog:

@@ -176,8 +176,8 @@ class Format(ABC):
         """The type that values of `dtype` are stored in. The cast to it must be exact."""
         return dtype
 
-    def stage(self, path: str, **settings: Any) -> Stage:
-        """The stage for a save; `settings` are those of `Stage`."""
+    def stage(self, path: str, options: Mapping[str, Any], **settings: Any) -> Stage:
+        """The stage for a save with the format's `options`; `settings` are those of `Stage`."""
         return Stage(path, **settings)
 
     def writer(self, stage: Stage, plan: Plan) -> Writer:

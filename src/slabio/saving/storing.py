@@ -5,19 +5,22 @@ from __future__ import annotations
 import errno
 import math
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 
 from slabio.engine import feeds, restaging
-from slabio.engine.output import Output, Outputs, uses_mpiio
+from slabio.engine.output import Output, Outputs, may_use_threads, uses_mpiio
+from slabio.engine.probing import is_folder
 from slabio.engine.sink import Sink
 from slabio.engine.source import MemorySource, Source
 from slabio.engine.staging import Stage
+from slabio.engine.threads import unthreaded
 from slabio.engine.writing import Writing
 from slabio.formats.base import Catalog, Format, Plan, Writer, finish_alone
 from slabio.geometry.index import lengths, whole
 from slabio.loading.digest import summary
+from slabio.parallel import interrupts
 from slabio.parallel.comm import Steps
 from slabio.saving.items import Contents, Item
 from slabio.saving.jobs import Job
@@ -43,9 +46,11 @@ def store(
         steps.same(lambda: _facts(contents, settings) | {"SLABIO_IO": str(mpiio)})
     root = _Root(contents, settings, mpiio, planner)
     with _closing(steps, root.close):
-        jobs = steps.from_root(root.lay_out)
+        jobs, folder = steps.from_root(root.lay_out)
+        if steps.size > 1 and folder is not None:
+            steps.agree(partial(_check_visible, folder, settings.path))
         meter = _Meter(steps, progress, sum(_size(job) for job, _ in jobs.values()))
-        with Outputs() as files:
+        with nullcontext() if may_use_threads(mpiio) else unthreaded(), Outputs() as files:
             for name, (job, sink) in jobs.items():
                 data = _data(steps, contents.items[job.item], job, sink, nbytes, root.scratch_file)
                 writing = Writing(steps, name, sink, files, root.writer, job.conversion)
@@ -60,19 +65,32 @@ def _facts(contents: Contents, settings: Settings) -> dict[str, str]:
     return facts | {repr(name): item.facts() for name, item in contents.items.items()}
 
 
+def _check_visible(folder: str, path: str) -> None:
+    """On a disk of its own, a rank would create a store's folders anew and fill them unseen."""
+    if not is_folder(folder):
+        raise FileNotFoundError(
+            errno.ENOENT,
+            f"cannot write {path}: this rank does not see the folder that rank 0 writes to; use a "
+            "file system that all ranks share",
+        )
+
+
 @contextmanager
 def _closing(steps: Steps, close: Callable[[], None]) -> Iterator[None]:
     """No rank returns, with an error or without, before rank 0 has cleared up."""
-    try:
-        yield
-    except BaseException as error:
-        if not steps.is_agreed(error):
-            close()
+    with interrupts.held():
+        try:
+            with steps.together():
+                yield
+        except BaseException:
+            try:
+                steps.agree(lambda: None)  # Every rank has let go of the files.
+            finally:
+                with steps.together():
+                    close()
             raise
-        steps.agree(lambda: None)  # Every rank has let go of the files.
-        steps.agree(close)
-        raise
-    steps.agree(close)
+        with steps.together():
+            close()
 
 
 @dataclass
@@ -87,13 +105,16 @@ class _Root:
     _stage: Stage | None = None
     _exits: ExitStack = field(default_factory=ExitStack)
 
-    def lay_out(self) -> dict[str, tuple[Job, Sink]]:
+    @interrupts.held()
+    def lay_out(self) -> tuple[dict[str, tuple[Job, Sink]], str | None]:
+        """The jobs with their sinks, and the folder that all ranks must see."""
         settings, contents = self.settings, self.contents
         format = settings.choose_format()
         settings.check(format, len(contents.data), bool(contents.groups.get("")))
         stage = self._stage = self._exits.enter_context(
             format.stage(
                 settings.path,
+                settings.options,
                 update=settings.updates,
                 exclusive=settings.mode == "x",
                 durable=settings.durable,
@@ -102,7 +123,8 @@ class _Root:
         )
         existing = None
         if settings.updates and stage.exists():
-            existing = finish_alone(format.inspect(stage.path, None, {}))
+            options = {k: v for k, v in settings.options.items() if k in format.read_options}
+            existing = finish_alone(format.inspect(stage.path, None, options))
         elif settings.region is not None:
             raise FileNotFoundError(
                 errno.ENOENT, f"region= needs an existing file, and there is no {settings.path}"
@@ -110,12 +132,14 @@ class _Root:
         plan, jobs = self.planner(contents, settings, format, existing)
         self.writer = format.writer(stage, plan)
         self._exits.callback(self.writer.close)
-        return {name: (jobs[name], sink) for name, sink in self.writer.lay_out().items()}
+        sinks = self.writer.lay_out()
+        return {name: (jobs[name], sink) for name, sink in sinks.items()}, stage.shared_folder
 
     def scratch_file(self) -> Output:
         assert self._stage is not None
         return self._stage.scratch_file()
 
+    @interrupts.held()
     def commit(self) -> None:
         assert self.writer is not None and self._stage is not None
         self.writer.finish()

@@ -124,7 +124,7 @@ def take(array: Array, keys: Sequence[Key]) -> Array:
 
 def put(array: Array, keys: Sequence[Key], values: Array) -> None:
     """Assign to the cells that `take` would give."""
-    if all(isinstance(key, slice) for key in keys):
+    if sum([not isinstance(key, slice) for key in keys]) <= 1:
         array[(*keys, ...)] = values
     else:
         array[np.ix_(*(np.arange(n)[k] for k, n in zip(keys, array.shape, strict=True)))] = values

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import io
 import struct
+import zlib
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from dataclasses import dataclass
+from typing import Any
 
 import imagecodecs
 import numpy as np
+import zstandard
 
 from slabio.engine import kernels
 from slabio.geometry.index import Array
@@ -67,21 +72,125 @@ class Gzip(Filter):
     level: int = 4
 
     def decode(self, data: Array, out: Array) -> Array:
-        return _array(imagecodecs.gzip_decode(data, out=out))
+        result = _array(imagecodecs.gzip_decode(data, out=out))
+        trailer = struct.pack("<II", imagecodecs.deflate_crc32(result), len(result) % 2**32)
+        if data[-8:].tobytes() == trailer:
+            return result
+        # libdeflate stops after the first member, and a gzip stream may have several.
+        import gzip
+
+        return _drained(gzip.GzipFile(fileobj=io.BytesIO(data.data)), out)
 
     def encode(self, data: Array, out: Array) -> Array:
         return _array(imagecodecs.gzip_encode(data, self.level, out=out))
 
 
+def _drained(stream: io.BufferedIOBase, out: Array) -> Array:
+    try:
+        size = stream.readinto(out.data)
+        if stream.read(1):
+            raise ValueError(f"it inflates past {len(out)} bytes")
+    except (EOFError, OSError, zlib.error) as error:
+        raise ValueError(str(error)) from error
+    return out[:size]
+
+
+_HAS_CHECKSUM = 4
+"""In the fifth byte of a zstd frame."""
+_POOLED_BYTES = 4 * 2**20
+# Setting up a context costs as much as a small chunk, so idle ones wait here.
+_decompressors: list[zstandard.ZstdDecompressor] = []
+_compressors: defaultdict[Zstd, list[zstandard.ZstdCompressor]] = defaultdict(list)
+
+
 @dataclass(frozen=True)
 class Zstd(Filter):
     level: int = 3
+    checksum: bool = False
 
     def decode(self, data: Array, out: Array) -> Array:
+        if len(data) > 4 and not data[4] & _HAS_CHECKSUM:
+            try:
+                context = _decompressors.pop()
+            except IndexError:
+                context = zstandard.ZstdDecompressor()
+            try:
+                size = zstandard.frame_content_size(data.data)
+                if 0 < size <= len(out):
+                    stream, room = context.stream_reader(data.data, len(data)), out[:size]
+                    if stream.readinto(room.data) == size and not stream.read(1):
+                        return room
+            except zstandard.ZstdError:
+                pass
+            finally:
+                _decompressors.append(context)
+        # A stream cannot tell that its end is missing, so all that is in doubt is decoded here.
         return _array(imagecodecs.zstd_decode(data, out=out))
 
     def encode(self, data: Array, out: Array) -> Array:
-        return _array(imagecodecs.zstd_encode(data, self.level, out=out))
+        idle = _compressors[self]
+        try:
+            context = idle.pop()
+        except IndexError:
+            context = zstandard.ZstdCompressor(self.level, write_checksum=self.checksum)
+        encoded = context.compress(data.data)
+        if context.memory_size() <= _POOLED_BYTES:
+            idle.append(context)
+        return _array(encoded)
+
+
+@dataclass(frozen=True)
+class Lz4(Filter):
+    """One block behind its decoded size, as numcodecs stores it."""
+
+    def decode(self, data: Array, out: Array) -> Array:
+        size = int.from_bytes(data[:4].tobytes(), "little")
+        if not 0 < size <= len(out):
+            raise ValueError(f"it claims {size} bytes where at most {len(out)} are expected")
+        return _array(imagecodecs.lz4_decode(data[4:], header=False, out=out[:size]))
+
+    def encode(self, data: Array, out: Array) -> Array:
+        return _array(imagecodecs.lz4_encode(data, header=True, out=out))
+
+
+@dataclass(frozen=True)
+class Bz2(Filter):
+    level: int = 1
+
+    def decode(self, data: Array, out: Array) -> Array:
+        import bz2
+
+        return _drained(bz2.BZ2File(io.BytesIO(data.data)), out)
+
+    def encode(self, data: Array, out: Array) -> Array:
+        import bz2
+
+        return _array(bz2.compress(data.data, self.level))
+
+
+@dataclass(frozen=True)
+class Lzma(Filter):
+    """The fields are the arguments of `lzma.compress`."""
+
+    format: int = 1
+    check: int = -1
+    preset: int | None = None
+    filters: Any = None
+
+    def decode(self, data: Array, out: Array) -> Array:
+        import lzma
+
+        chain = self.filters if self.format == lzma.FORMAT_RAW else None
+        try:
+            with lzma.LZMAFile(io.BytesIO(data.data), format=self.format, filters=chain) as stream:
+                return _drained(stream, out)
+        except lzma.LZMAError as error:
+            raise ValueError(str(error)) from error
+
+    def encode(self, data: Array, out: Array) -> Array:
+        import lzma
+
+        return _array(lzma.compress(data.data, self.format, self.check, self.preset, self.filters))
 
 
 @dataclass(frozen=True)
@@ -99,13 +208,14 @@ class Blosc(Filter):
         return _array(imagecodecs.blosc_decode(data, numthreads=1, out=out))
 
     def encode(self, data: Array, out: Array) -> Array:
+        # imagecodecs shuffles by the buffer's item size, whatever its typesize= says.
+        items = data if len(data) % self.itemsize else data.view(f"V{self.itemsize}")
         return _array(
             imagecodecs.blosc_encode(
-                data,
+                items,
                 self.level,
                 compressor=self.compressor,
                 shuffle=self.shuffle,
-                typesize=self.itemsize,
                 blocksize=self.blocksize,
                 numthreads=1,
                 out=out,
@@ -143,3 +253,11 @@ class Fletcher32(Checksum):
         # Before 1.6.3, HDF5 on little-endian machines swapped the bytes of each half.
         swapped = (computed & 0x00FF00FF) << 8 | (computed & 0xFF00FF00) >> 8
         return stored in (computed, swapped)
+
+
+@dataclass(frozen=True)
+class Crc32c(Checksum):
+    def checksum(self, data: Array) -> int:
+        import google_crc32c
+
+        return int(google_crc32c.value(data))

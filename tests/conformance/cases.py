@@ -97,9 +97,32 @@ def read_csv(path):
         return np.loadtxt(path, delimiter=",", ndmin=2)
 
 
+def write_zarr(path, array, byteorder="=", sharded=False, **options):
+    import zarr
+
+    chunks = tuple(max(min(3, n), 1) for n in array.shape)
+    shards = tuple(2 * n for n in chunks) if sharded and array.ndim else None
+    group = zarr.open_group(path, mode="w", zarr_format=options.pop("zarr_format", 3))
+    dtype = array.dtype.newbyteorder(byteorder)
+    stored = group.create_array(
+        "v", shape=array.shape, dtype=dtype, chunks=chunks, shards=shards, **options
+    )
+    stored[...] = array
+
+
+def read_zarr(path):
+    import zarr
+
+    return np.asarray(zarr.open_group(path, mode="r")["v"][...])
+
+
 _FULL = {"labels": True, "append": True, "region": True}
 _hdf5 = partial(Case, suffix=".h5", read=read_hdf5, **_FULL)
 _netcdf = partial(Case, suffix=".nc", read=read_netcdf, dtypes=REAL, **_FULL)
+_zarr = partial(Case, suffix=".zarr", read=read_zarr, **_FULL)
+_classic = partial(
+    _netcdf, dtypes=("i1", "i2", "i4", "f4", "f8"), empty=False, labels=False, append=False
+)
 _pfb = partial(Case, suffix=".pfb", read=read_pfb, dtypes=("f8",), ndims=(3,), empty=False)
 
 CASES = [
@@ -136,6 +159,25 @@ CASES = [
         dtypes=("i8", "f8"),
         ndims=(2,),
         empty=False,
+    ),
+    _zarr("zarr", write=write_zarr, options={"chunks": 4}),
+    _zarr(
+        "zarr-shards",
+        write=partial(write_zarr, sharded=True),
+        options={"compression": "gzip", "chunks": 3, "shards": -1},
+    ),
+    _zarr(
+        "zarr-v2",
+        write=partial(write_zarr, zarr_format=2, byteorder=">", order="F"),
+        options={"zarr_format": 2, "compression": "blosc"},
+    ),
+    # New files are netCDF-4, so these differ from the cases above in reads and regions only.
+    _classic("cdf-1", write=partial(write_netcdf, format="NETCDF3_CLASSIC", unlimited=True)),
+    _classic("cdf-2", write=partial(write_netcdf, format="NETCDF3_64BIT_OFFSET")),
+    _classic(
+        "cdf-5",
+        write=partial(write_netcdf, format="NETCDF3_64BIT_DATA", unlimited=True),
+        dtypes=REAL,
     ),
     Case("npy", ".npy", write_npy, np.load, region=True),
     Case(

@@ -1,0 +1,325 @@
+"""Stores: many objects under keys such as ``temp/c/0/1``, each written whole."""
+
+from __future__ import annotations
+
+import ctypes
+import errno
+import os
+import stat
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from slabio.engine.chunks import read_extents
+from slabio.engine.files import Reader
+from slabio.engine.probing import exists
+from slabio.engine.threads import Scratch, run
+from slabio.engine.undo import sync_path
+from slabio.errors import FormatError
+from slabio.geometry.index import Array
+from slabio.parallel.cores import threads
+
+_SYNCED_ONE_BY_ONE = 64
+_BYTES_IN_FLIGHT = 64 * 2**20
+_BRIDGED_GAP = 64 * 1024
+# Without it, opening a named pipe would wait for a writer.
+_READING = os.O_RDONLY | os.O_NONBLOCK
+
+
+class Opened(Protocol):
+    """One version of an object, for reading parts of it. Threads may share it."""
+
+    size: int
+    edge: Array
+    """The bytes asked for at the opening; fewer if the object is shorter."""
+
+    def read(
+        self, offsets: Sequence[int], sizes: Sequence[int], scratch: Scratch
+    ) -> list[Array | None]:
+        """Extents, valid until `scratch` reads again. A negative offset gives None."""
+
+    def close(self) -> None: ...
+
+
+class Upload(Protocol):
+    """An object while it is written. Threads may share it, for disjoint extents."""
+
+    def write(self, data: Array, offset: int) -> None: ...
+
+
+class Store(ABC):
+    """Holds nothing open, so it can be sent to other ranks."""
+
+    requests: int | None = None
+    """How many requests are best made at once, where they wait more than they compute."""
+    can_list = True
+
+    def workers(self, nbytes: int) -> int | None:
+        """The number of threads for objects of `nbytes`, where it should not follow the cores."""
+        return self.requests and max(min(self.requests, _BYTES_IN_FLIGHT // nbytes), threads())
+
+    @abstractmethod
+    def name(self, key: str) -> str:
+        """The path or URL of an object."""
+
+    @abstractmethod
+    def fetch(self, keys: Sequence[str], limit: int, scratch: Scratch) -> Iterable[Array | None]:
+        """Whole objects in turn, None for a missing one. Each need last only until the next.
+
+        An object of more than `limit` bytes is a `FormatError`.
+        """
+
+    @abstractmethod
+    def open(self, key: str, edge: int) -> Opened | None:
+        """An object with its first `edge` bytes, or its last if `edge` is negative."""
+
+    @abstractmethod
+    def create(self, key: str) -> AbstractContextManager[Upload]:
+        """The object appears when the block ends without an error, unless nothing was written."""
+
+    @abstractmethod
+    def remove(self, key: str) -> None:
+        """Remove an object, if it is there."""
+
+    def put(self, key: str, data: Array) -> None:
+        with self.create(key) as upload:
+            upload.write(data, 0)
+
+    def children(self, key: str) -> list[str]:
+        """The names of the folders directly under `key`."""
+        raise NotImplementedError
+
+    def parent(self) -> tuple[Store, str] | None:
+        """The store one level up, and the name of this one in it."""
+        return None
+
+    def too_large(self, key: str, size: int, limit: int) -> FormatError:
+        return FormatError(
+            f"{self.name(key)} is damaged: it has {size} bytes where at most {limit} are expected"
+        )
+
+
+@dataclass(frozen=True)
+class Folder(Store):
+    """Objects as files. Each is replaced atomically."""
+
+    path: str
+
+    def name(self, key: str) -> str:
+        return f"{self.path}/{key}" if key else self.path
+
+    def fetch(self, keys: Sequence[str], limit: int, scratch: Scratch) -> Iterator[Array | None]:
+        for key in keys:
+            path = self.name(key)
+            if (found := _open(path)) is None:
+                yield None
+                continue
+            descriptor, size = found
+            try:
+                if size > limit:
+                    raise self.too_large(key, size, limit)
+                data = scratch.bytes("stored", size)
+                Reader(path, descriptor).read_into(data, 0)
+            finally:
+                os.close(descriptor)
+            yield data
+
+    def open(self, key: str, edge: int) -> Opened | None:
+        path = self.name(key)
+        found = _open(path)
+        return None if found is None else _OpenFile(Reader(path, found[0]), found[1], edge)
+
+    @contextmanager
+    def create(self, key: str) -> Iterator[Upload]:
+        path = self.name(key)
+        draft = f"{path}.{os.urandom(6).hex()}.partial"
+        try:
+            with NewFile(draft, path) as file:
+                yield file
+            if file.exists:
+                os.rename(draft, path)
+        except BaseException:
+            with suppress(OSError):
+                os.unlink(draft)
+            raise
+
+    def remove(self, key: str) -> None:
+        with suppress(FileNotFoundError):
+            os.unlink(self.name(key))
+
+    def children(self, key: str) -> list[str]:
+        with os.scandir(self.name(key)) as entries:
+            return sorted(entry.name for entry in entries if entry.is_dir())
+
+    def parent(self) -> tuple[Store, str] | None:
+        above, name = os.path.split(os.path.realpath(self.path))
+        return (Folder(above), name) if name else None
+
+
+@dataclass(frozen=True)
+class Draft(Folder):
+    """A folder whose new files are written under `hidden`, to be moved into it later.
+
+    There, an empty file stands for a removal.
+    """
+
+    hidden: str
+
+    def create(self, key: str) -> AbstractContextManager[Upload]:  # type: ignore[override]
+        return NewFile(f"{self.hidden}/{key}", self.name(key))
+
+    def remove(self, key: str) -> None:
+        if exists(self.name(key)):
+            os.close(_create(f"{self.hidden}/{key}"))
+
+
+def _open(path: str) -> tuple[int, int] | None:
+    """A descriptor and the file's size."""
+    try:
+        descriptor = os.open(path, _READING)
+    except FileNotFoundError:
+        return None
+    except NotADirectoryError:
+        raise FormatError(f"{path} is damaged: one of its folders is a file") from None
+    status = os.fstat(descriptor)
+    if not stat.S_ISREG(status.st_mode):
+        os.close(descriptor)
+        raise FormatError(f"{path} is damaged: it is not a regular file")
+    return descriptor, status.st_size
+
+
+def _create(path: str) -> int:
+    flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+    try:
+        return os.open(path, flags, 0o666)
+    except FileNotFoundError:
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        return os.open(path, flags, 0o666)
+
+
+class _OpenFile:
+    def __init__(self, reader: Reader, size: int, edge: int) -> None:
+        self._reader, self.size = reader, size
+        try:
+            self.edge = np.empty(min(abs(edge), size), np.uint8)
+            reader.read_into(self.edge, size - len(self.edge) if edge < 0 else 0)
+        except BaseException:
+            self.close()
+            raise
+
+    def read(
+        self, offsets: Sequence[int], sizes: Sequence[int], scratch: Scratch
+    ) -> list[Array | None]:
+        return read_extents(self._reader.read_into, offsets, sizes, scratch)
+
+    def close(self) -> None:
+        os.close(self._reader.descriptor)
+
+
+class NewFile:
+    """A file that is created by its first write. Errors name `target`."""
+
+    def __init__(self, path: str, target: str) -> None:
+        self._path, self._target, self._descriptor = path, target, -1
+        self._turn = threading.Lock()
+
+    @property
+    def exists(self) -> bool:
+        return self._descriptor >= 0
+
+    def __enter__(self) -> NewFile:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self.exists:
+            os.close(self._descriptor)
+
+    def write(self, data: Array, offset: int) -> None:
+        try:
+            with self._turn:
+                if not self.exists:
+                    self._descriptor = _create(self._path)
+            view = data.data
+            while view:
+                count = os.pwrite(self._descriptor, view, offset)
+                if not count:
+                    raise OSError(errno.EIO, "nothing was written")
+                view, offset = view[count:], offset + count
+        except OSError as error:
+            raise OSError(error.errno, error.strerror or str(error), self._target) from error
+
+
+class Assembly:
+    """An upload in memory, for stores that take an object in one piece."""
+
+    def __init__(self) -> None:
+        self._parts: dict[int, Array] = {}
+
+    def write(self, data: Array, offset: int) -> None:
+        self._parts[offset] = data.copy()
+
+    def joined(self) -> Array | None:
+        parts, self._parts = self._parts, {}
+        return np.concatenate([parts[offset] for offset in sorted(parts)]) if parts else None
+
+
+def read_ranges(
+    get: Callable[[Sequence[tuple[int, int]]], Sequence[Array | None]],
+    offsets: Sequence[int],
+    sizes: Sequence[int],
+    name: str,
+) -> list[Array | None]:
+    """`Opened.read` for stores where a request costs more than the bytes between two extents."""
+    found: list[Array | None] = [None if at < 0 else np.empty(0, np.uint8) for at in offsets]
+    ranges: list[tuple[int, int]] = []
+    members: list[list[int]] = []
+    for number in sorted((n for n, size in enumerate(sizes) if size), key=offsets.__getitem__):
+        start, stop = offsets[number], offsets[number] + sizes[number]
+        if not ranges or start > ranges[-1][1] + _BRIDGED_GAP:
+            ranges.append((start, stop))
+            members.append([])
+        ranges[-1] = ranges[-1][0], max(ranges[-1][1], stop)
+        members[-1].append(number)
+    fetched = get(ranges) if ranges else []
+    for (start, stop), numbers, data in zip(ranges, members, fetched, strict=True):
+        if data is None or len(data) != stop - start:
+            raise FormatError(f"{name} is cut short: bytes {start} to {stop} are needed")
+        for number in numbers:
+            found[number] = data[offsets[number] - start :][: sizes[number]]
+    return found
+
+
+def sync_files(folder: str, keys: Sequence[str]) -> None:
+    """Put those of some files that exist on disk, with the folders that lead to them."""
+    if len(keys) > _SYNCED_ONE_BY_ONE and _sync_file_system(folder):
+        return
+    names = set(keys)
+    for key in keys:
+        while key and (key := os.path.dirname(key)) not in names:
+            names.add(key)
+
+    def sync(name: str, _: Scratch) -> None:
+        with suppress(FileNotFoundError):
+            sync_path(os.path.join(folder, name))
+
+    # A file system commits the syncs that wait side by side as one.
+    run(sync, sorted(names), workers=8)
+
+
+def _sync_file_system(folder: str) -> bool:
+    syncfs = getattr(ctypes.CDLL(None, use_errno=True), "syncfs", None)
+    if syncfs is None:
+        return False
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        code = ctypes.get_errno() if syncfs(descriptor) else 0
+    finally:
+        os.close(descriptor)
+    if code not in (0, errno.ENOSYS):
+        raise OSError(code, os.strerror(code), folder)
+    return not code

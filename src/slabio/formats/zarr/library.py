@@ -1,0 +1,100 @@
+"""Chunks whose codecs the engine lacks: zarr-python turns their bytes into values."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from zarr.abc.codec import Codec
+from zarr.core.array_spec import ArraySpec
+from zarr.core.codec_pipeline import BatchedCodecPipeline
+from zarr.core.sync import sync
+
+from slabio.engine.chunks import ChunkCodec, Stored
+from slabio.engine.files import bytes_of
+from slabio.engine.filters import Filter, bound
+from slabio.engine.threads import Scratch
+from slabio.geometry.grid import Overlap, inner_of, outer_of
+from slabio.geometry.index import Array, put, take, view
+
+_WIDEST_CELL = 32
+"""More bytes than any codec makes of a number, with its share of a shard's index."""
+_MOST_TEXT = 2**31
+
+
+@dataclass(frozen=True, eq=False)
+class LibraryCodec(ChunkCodec):
+    """The engine still runs the `filters` that end the chain, so that none inflates unchecked."""
+
+    codecs: tuple[Codec, ...] = ()
+    spec: ArraySpec = None  # type: ignore[assignment]
+
+    @cached_property
+    def _pipeline(self) -> BatchedCodecPipeline:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Combining a `sharding_indexed`")
+            return BatchedCodecPipeline.from_codecs(self.codecs)
+
+    def _inflate(self, step: Filter, data: Array) -> Array:
+        room = bound(math.prod(self.shape) * max(self.dtype.itemsize, _WIDEST_CELL))
+        while True:
+            try:
+                return step.decode(data, np.empty(room, np.uint8))
+            except (ValueError, RuntimeError):
+                # Text declares no size, so its room grows up to a fixed limit.
+                if not self.dtype.hasobject or room >= _MOST_TEXT:
+                    raise
+                room = min(room * 8, _MOST_TEXT)
+
+    def decode(self, stored: Stored, scratch: Scratch) -> Array:
+        data = stored[0]
+        for step in reversed(self.filters):
+            data = self._inflate(step, data)
+        if self._counts_cells:
+            count = int.from_bytes(data[:4].tobytes(), "little")
+            if count != math.prod(self.shape):
+                raise ValueError(f"it holds {count} cells where {self.shape} are expected")
+        buffer = self.spec.prototype.buffer.from_bytes(data.tobytes())
+        try:
+            (chunk,) = sync(self._pipeline.decode([(buffer, self.spec)]))
+        except Exception as error:  # A codec may raise anything for bytes that are not its own.
+            raise ValueError(f"{type(error).__name__}: {error}") from error
+        assert chunk is not None
+        return np.asarray(chunk.as_numpy_array(), self.dtype).reshape(self.shape)
+
+    @cached_property
+    def _counts_cells(self) -> bool:
+        """The vlen codecs start with the number of cells, and allocate by it."""
+        last: Any = self.codecs[-1]
+        last = (getattr(last, "filters", None) or [last])[-1]
+        return type(last).__name__.startswith("VLen")
+
+    def place(self, stored: Stored | None, overlap: Overlap, out: Array, scratch: Scratch) -> None:
+        view(out, outer_of(overlap))[...] = (
+            self.fill if stored is None else take(self.decode(stored, scratch), inner_of(overlap))
+        )
+
+    def assemble(self, unit: Overlap, block: Array, old: Stored | None, scratch: Scratch) -> Array:
+        chunk = np.empty(self.shape, self.dtype)
+        chunk[...] = self.fill if old is None else self.decode(old, scratch)
+        put(chunk, inner_of(unit), block)
+        return chunk.reshape(-1) if self.dtype.hasobject else bytes_of(chunk)
+
+    def encode(self, data: Array, scratch: Scratch) -> Array:
+        if self.dtype.hasobject:
+            kind = type(self.fill[()])
+            for cell in data:
+                if not isinstance(cell, kind):
+                    raise TypeError(f"its cells must be {kind.__name__}, not {type(cell).__name__}")
+            chunk = data.astype(self.spec.dtype.to_native_dtype())
+        else:
+            chunk = data.view(self.dtype)
+        values = self.spec.prototype.nd_buffer.from_numpy_array(chunk.reshape(self.shape))
+        (buffer,) = sync(self._pipeline.encode([(values, self.spec)]))
+        if buffer is None:
+            return np.empty(0, np.uint8)  # A shard of nothing but the fill value.
+        return super().encode(buffer.as_numpy_array().view(np.uint8), scratch)

@@ -1,0 +1,65 @@
+"""The sink of a Zarr array: its units are the objects."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from dataclasses import dataclass, field
+
+from slabio.engine.chunks import covers
+from slabio.engine.objects import sync_files
+from slabio.engine.output import Outputs
+from slabio.engine.sink import DirectSink
+from slabio.engine.threads import Scratch
+from slabio.formats.zarr.storing import Edit, Storing
+from slabio.geometry.grid import Grid, Overlap, cell_of, project, regular_edges
+from slabio.geometry.index import Array, as_index
+
+
+@dataclass(eq=False)
+class ObjectSink(DirectSink):
+    grid: Grid
+    keys: str
+    """``keys % cell`` is the key of an object."""
+    storing: Storing
+    synced: str | None
+    """The folder in which each rank syncs its files at the end."""
+    _written: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        layout = self.storing.layout
+        nbytes = math.prod(layout.object_shape) * layout.codec.dtype.itemsize
+        self.workers = self.storing.target.workers(nbytes)
+
+    def write(self, unit: Overlap, block: Array, files: Outputs, scratch: Scratch) -> None:
+        key = self.keys % cell_of(unit)
+        whole = self.storing.old is None or covers(self.grid, unit)
+        if self.storing.layout.sharding is None:
+            self.storing.write_chunk(key, Edit(unit, block, whole), scratch)
+        else:
+            self.storing.write_shard(key, self._edits(unit, block), whole, scratch)
+        if self.synced is not None:
+            self._written.append(key)
+            if self._written[0] is key:
+                files.push(self._sync)
+
+    def _sync(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is None and self.synced is not None:
+            sync_files(self.synced, self._written)
+
+    def _edits(self, unit: Overlap, block: Array) -> dict[int, Edit]:
+        layout = self.storing.layout
+        assert layout.sharding is not None
+        counts, spans, slots, whole = layout.sharding.counts, [], [], []
+        for axis, (span, box) in enumerate(zip(unit, self.grid.box(cell_of(unit)), strict=True)):
+            step, length = layout.codec.shape[axis], box.stop - box.start
+            parts = project(as_index(span.inner), regular_edges(length, step))
+            spans.append(parts)
+            slots.append([part.block * math.prod(counts[axis + 1 :]) for part in parts])
+            whole.append([part.size == min(step, length - part.block * step) for part in parts])
+        boxes = [[part.outer for part in parts] for parts in spans]
+        columns = (itertools.product(*column) for column in (slots, spans, boxes, whole))
+        return {
+            sum(slot): Edit(where, block[box], all(flags))
+            for slot, where, box, flags in zip(*columns, strict=True)
+        }

@@ -1,0 +1,89 @@
+"""zarr-python's stores as the engine's."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Coroutine, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from zarr.abc.store import RangeByteRequest, SuffixByteRequest
+from zarr.abc.store import Store as ZarrStore
+from zarr.core.buffer.cpu import buffer_prototype
+from zarr.core.config import config
+from zarr.storage import LocalStore, MemoryStore
+
+from slabio.engine.objects import Assembly, Folder, Opened, Store, Upload, read_ranges
+from slabio.engine.threads import Scratch
+from slabio.geometry.index import Array
+
+
+def adopt(store: ZarrStore) -> Store:
+    """Call it on the event loop that the store is used from."""
+    # A subclass may do anything in its methods, so it is asked like any other store.
+    return Folder(str(store.root)) if type(store) is LocalStore else _Bridge(store)
+
+
+class _Bridge(Store):
+    """The engine's threads hand their requests to the event loop, and wait."""
+
+    def __init__(self, store: ZarrStore) -> None:
+        self._store, self._loop = store, asyncio.get_running_loop()
+        if not isinstance(store, MemoryStore):
+            self.requests = config.get("async.concurrency") or 32
+
+    def name(self, key: str) -> str:
+        return f"{str(self._store).rstrip('/')}/{key}"
+
+    def _wait(self, *calls: Coroutine[Any, Any, Any]) -> list[Any]:
+        async def together() -> list[Any]:
+            return await asyncio.gather(*calls)
+
+        return asyncio.run_coroutine_threadsafe(together(), self._loop).result()
+
+    def get(self, requests: Sequence[tuple[str, Any]]) -> list[Array | None]:
+        calls = [self._store.get(key, buffer_prototype, part) for key, part in requests]
+        return [
+            None if found is None else found.as_numpy_array().view(np.uint8)
+            for found in self._wait(*calls)
+        ]
+
+    def fetch(self, keys: Sequence[str], limit: int, scratch: Scratch) -> list[Array | None]:
+        return self.get([(key, None) for key in keys])
+
+    def open(self, key: str, edge: int) -> Opened | None:
+        (data,) = self.get(
+            [(key, SuffixByteRequest(-edge) if edge < 0 else RangeByteRequest(0, edge))]
+        )
+        return None if data is None else _BridgedObject(self, key, data, len(data) < abs(edge))
+
+    def put(self, key: str, data: Array) -> None:
+        self._wait(self._store.set(key, buffer_prototype.buffer.from_bytes(data.tobytes())))
+
+    @contextmanager
+    def create(self, key: str) -> Iterator[Upload]:
+        yield (assembly := Assembly())
+        if (data := assembly.joined()) is not None:
+            self.put(key, data)
+
+    def remove(self, key: str) -> None:
+        self._wait(self._store.delete(key))
+
+
+class _BridgedObject:
+    def __init__(self, store: _Bridge, key: str, edge: Array, is_all: bool) -> None:
+        self._store, self._key, self.edge = store, key, edge
+        # Many stores fetch all of an object to tell its size, so each extent is checked instead.
+        self.size = len(edge) if is_all else 2**62
+
+    def read(
+        self, offsets: Sequence[int], sizes: Sequence[int], scratch: Scratch
+    ) -> list[Array | None]:
+        def get(ranges: Sequence[tuple[int, int]]) -> list[Array | None]:
+            return self._store.get([(self._key, RangeByteRequest(*ends)) for ends in ranges])
+
+        return read_ranges(get, offsets, sizes, self._store.name(self._key))
+
+    def close(self) -> None:
+        pass

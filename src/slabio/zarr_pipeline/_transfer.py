@@ -1,0 +1,215 @@
+"""One read or write of zarr-python's, as work for the engine's threads."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from zarr.abc.codec import Codec
+
+from slabio.engine.chunks import damaged
+from slabio.engine.objects import Folder
+from slabio.engine.threads import Scratch, batch_size, batched, run
+from slabio.errors import FormatError
+from slabio.formats.zarr.layout import Layout, PickledError, layout_of
+from slabio.formats.zarr.shards import Shard, chunks_per_fetch
+from slabio.formats.zarr.storing import Edit, Storing
+from slabio.geometry.grid import inner_of, outer_of
+from slabio.geometry.index import Array, Shape, put, take
+from slabio.schema import native
+from slabio.zarr_pipeline._selections import Part, Translator, split
+from slabio.zarr_pipeline._stores import adopt
+
+_BRIEF_BYTES = 128 * 1024
+_locks: list[threading.Lock] = []
+"""Threads that write parts of one object take turns, or one would undo the other's cells."""
+
+
+def _renew_locks() -> None:
+    _locks[:] = [threading.Lock() for _ in range(256)]
+
+
+_renew_locks()
+os.register_at_fork(after_in_child=_renew_locks)
+
+
+class UnsupportedError(Exception):
+    """Raised before anything is read or written."""
+
+
+class _Request(NamedTuple):
+    key: str
+    part: Part
+    covers: bool
+
+
+class Transfer:
+    """Make it on the event loop; `read` and `write` must run elsewhere, unless it `is_brief`."""
+
+    def __init__(
+        self,
+        codecs: Sequence[Codec],
+        batch: Sequence[Any],
+        values: Any,
+        drop_axes: tuple[int, ...],
+        *,
+        writes: bool,
+    ) -> None:
+        path, spec, cells, places, _ = batch[0]
+        if not isinstance(values, np.ndarray):
+            raise UnsupportedError("arrays that are not NumPy's")
+        self._store = adopt(path.store)
+        self._translator = translator = Translator(cells, places, drop_axes, writes=writes)
+        self.keys = [entry[0].path for entry in batch]
+        # Chunks differ in shape only on a rectilinear grid.
+        groups: dict[Shape, list[_Request]] = {}
+        for key, (_, own, cells, places, covers) in zip(self.keys, batch, strict=True):
+            part = translator.part(cells, places, own.shape)
+            groups.setdefault(own.shape, []).append(_Request(key, part, covers))
+        self._groups = [
+            (self._layout(codecs, spec, shape), requests) for shape, requests in groups.items()
+        ]
+        codec = self._groups[0][0].codec
+        if native(values.dtype) != native(codec.dtype):
+            raise UnsupportedError(f"values of {values.dtype} with chunks of {codec.dtype}")
+        values = np.asarray(values)
+        if writes:
+            values = self._broadcast(values)
+        self._values = np.expand_dims(values, translator.dropped)
+        self.is_brief = (
+            isinstance(self._store, Folder)
+            and sum(
+                len(requests) * int(np.prod(layout.object_shape)) * codec.dtype.itemsize
+                for layout, requests in self._groups
+            )
+            <= _BRIEF_BYTES
+        )
+
+    def _layout(self, codecs: Sequence[Codec], spec: Any, shape: Shape) -> Layout:
+        own = type(spec)(shape, spec.dtype, spec.fill_value, spec.config, spec.prototype)
+        try:
+            layout = layout_of(codecs, own)
+        except PickledError as error:
+            raise FormatError(f"{self._store.name(self.keys[0])} is not used: {error}") from None
+        except ValueError as error:
+            raise UnsupportedError(f"this array ({error})") from None
+        if not layout.is_direct:
+            raise UnsupportedError(f"{layout.codec.dtype} with the codecs {list(codecs)}")
+        return replace(layout, omits_fill=False) if spec.config.write_empty_chunks else layout
+
+    def _broadcast(self, values: Array) -> Array:
+        extent, dropped = self._translator.extent, self._translator.dropped
+        shape = tuple(n for axis, n in enumerate(extent) if axis not in dropped)
+        try:
+            return np.broadcast_to(values, shape)
+        except ValueError:
+            raise UnsupportedError(f"values of shape {values.shape} for {shape} cells") from None
+
+    def read(self) -> set[str]:
+        """Tells which objects are missing."""
+        missing: set[str] = set()
+        for layout, requests in self._groups:
+            if layout.sharding is None:
+                self._read_chunks(layout, requests, missing)
+            else:
+                self._read_shards(layout, requests, missing)
+        return missing
+
+    def _read_chunks(self, layout: Layout, requests: list[_Request], missing: set[str]) -> None:
+        store, nbytes = self._store, layout.codec.nbytes
+
+        def work(batch: list[_Request], scratch: Scratch) -> None:
+            chunks = store.fetch([request.key for request in batch], layout.limit, scratch)
+            for (key, part, _), data in zip(batch, chunks, strict=True):
+                if data is None:
+                    missing.add(key)
+                try:
+                    self._place(layout, data, part, scratch)
+                except (ValueError, RuntimeError) as error:
+                    raise damaged(f"the chunk {store.name(key)}", error) from error
+
+        workers = store.workers(nbytes)
+        size = 1 if workers else batch_size(len(requests), nbytes)
+        run(work, batched(requests, size), nbytes=len(requests) * nbytes, workers=workers)
+
+    def _read_shards(self, layout: Layout, requests: list[_Request], missing: set[str]) -> None:
+        store, codec, sharding = self._store, layout.codec, layout.sharding
+        assert sharding is not None
+        shards: list[Shard] = []
+
+        def tasks() -> Iterator[tuple[Shard, list[tuple[int, Part]]]]:
+            for key, part, _ in requests:
+                parts = split(part, codec.shape, sharding.counts)
+                size = chunks_per_fetch(store, len(parts) * len(requests), codec.nbytes)
+                shards.append(shard := Shard(store, key, layout, -(-len(parts) // size)))
+                for batch in batched(parts.items(), size):
+                    yield shard, batch
+
+        def work(task: tuple[Shard, list[tuple[int, Part]]], scratch: Scratch) -> None:
+            shard, batch = task
+            chunks = shard.fetch([slot for slot, _ in batch], scratch)
+            for (slot, part), data in zip(batch, chunks, strict=True):
+                try:
+                    self._place(layout, data, part, scratch)
+                except (ValueError, RuntimeError) as error:
+                    raise damaged(shard.describe(slot), error) from error
+
+        nbytes = len(requests) * int(np.prod(sharding.counts)) * codec.nbytes
+        try:
+            run(work, tasks(), nbytes=nbytes, workers=store.workers(codec.nbytes))
+        finally:
+            for shard in shards:
+                shard.close()
+        missing.update(shard.key for shard in shards if shard.is_missing)
+
+    def _place(self, layout: Layout, data: Array | None, part: Part, scratch: Scratch) -> None:
+        codec, where, out = layout.codec, part.where, self._values
+        if part.is_box:
+            codec.place(None if data is None else (data, 0), where, out, scratch)
+        elif part.points:
+            found = (
+                codec.fill if data is None else codec.decode((data, 0), scratch)[inner_of(where)]
+            )
+            out[where[0].outer] = found
+        elif data is None:
+            put(out, outer_of(where), codec.fill)
+        else:
+            put(out, outer_of(where), take(codec.decode((data, 0), scratch), inner_of(where)))
+
+    def write(self) -> None:
+        for layout, requests in self._groups:
+            self._write(Storing(layout, self._store, self._store), requests)
+
+    def _write(self, storing: Storing, requests: list[_Request]) -> None:
+        codec, sharding = storing.layout.codec, storing.layout.sharding
+
+        def work(batch: list[_Request], scratch: Scratch) -> None:
+            for key, part, covers in batch:
+                with self._turn(key, covers):
+                    if sharding is None:
+                        storing.write_chunk(key, self._edit(part, covers, codec.shape), scratch)
+                        continue
+                    parts = split(part, codec.shape, sharding.counts)
+                    edits = {n: self._edit(p, covers, codec.shape) for n, p in parts.items()}
+                    storing.write_shard(key, edits, covers, scratch)
+
+        nbytes = int(np.prod(storing.layout.object_shape)) * codec.dtype.itemsize
+        workers = self._store.workers(nbytes)
+        size = 1 if workers else batch_size(len(requests), nbytes)
+        run(work, batched(requests, size), nbytes=len(requests) * nbytes, workers=workers)
+
+    def _turn(self, key: str, covers: bool) -> AbstractContextManager[Any]:
+        return nullcontext() if covers else _locks[hash(key) % len(_locks)]
+
+    def _edit(self, part: Part, covers: bool, shape: Shape) -> Edit:
+        where = part.where
+        if part.points:
+            return Edit(where, self._values[where[0].outer], False, True)
+        outer: Any = outer_of(where)
+        block = self._values[(*outer, ...)] if part.is_box else take(self._values, outer)
+        return Edit(where, block, covers or block.shape == shape)

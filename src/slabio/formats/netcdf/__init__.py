@@ -8,6 +8,8 @@ from typing import Any
 from slabio.engine.staging import Stage
 from slabio.formats.base import Ability, Catalog, Format, Plan, Writer
 from slabio.formats.hdf5 import has_signature
+from slabio.formats.netcdf import classic
+from slabio.formats.netcdf.header import SIGNATURES
 
 
 class Netcdf(Format):
@@ -19,14 +21,20 @@ class Netcdf(Format):
     shares_dims = True
 
     def recognises(self, path: str, head: bytes) -> bool:
-        return has_signature(path, head)
+        return head.startswith(SIGNATURES) or has_signature(path, head)
 
     def inspect(self, path: str, name: str | None, options: Mapping[str, Any]) -> Catalog:
+        if classic.is_classic(path):
+            return classic.inspect(path, name)
         from slabio.formats.hdf5.inspection import inspect
 
         return inspect(path, name, netcdf=True)
 
     def writer(self, stage: Stage, plan: Plan) -> Writer:
+        if plan.existing is not None and classic.is_classic(stage.path):
+            from slabio.formats.netcdf.updating import ClassicWriter
+
+            return ClassicWriter(stage, plan)
         from slabio.formats.hdf5.netcdf4 import NetcdfWriter
 
         return NetcdfWriter(stage, plan)

@@ -48,13 +48,15 @@ def _dispatch(arguments: Sequence[str]) -> int:
 
     command = typer.main.get_command(app)
     try:
-        return int(command.main(list(arguments) or ["--help"], "slabio", standalone_mode=False))
+        with command.make_context("slabio", list(arguments) or ["--help"]) as context:
+            return int(command.invoke(context))
+    except typer.Exit as done:
+        return done.exit_code
     except Exception as error:
         # Where the class of usage errors lives depends on typer's version.
         if not hasattr(error, "format_message"):
             raise
-        context = getattr(error, "ctx", None)
-        path = context.command_path if context else "slabio"
+        path = getattr(getattr(error, "ctx", None), "command_path", "slabio")
         output.complain(f"error: {error.format_message().rstrip('.')}; see {path} --help")
         # MPI has not started, and some launchers kill all ranks as soon as one of them fails.
         return ERROR if output.launched_rank() == 0 else 0

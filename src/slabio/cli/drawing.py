@@ -32,6 +32,17 @@ class Axis:
     downwards: bool = False
     ticks: Sequence[str] = ()
     """The name of each cell, where the centres only count them."""
+    widths: Array | None = None
+
+    @property
+    def edges(self) -> Array:
+        """By the cells' widths if they then touch, and otherwise halfway between centres."""
+        centres = self.centres if self.centres.dtype.kind == "M" else self.centres.astype(float)
+        steps = np.diff(centres)
+        if self.widths is not None and np.allclose(steps, (self.widths[1:] + self.widths[:-1]) / 2):
+            return np.append(centres - self.widths / 2, centres[-1] + self.widths[-1] / 2)
+        before = np.append(steps[:1], steps)
+        return np.append(centres - before / 2, centres[-1] + steps[-1] / 2)
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,20 +101,16 @@ def _map(plot: Any, picture: Picture, scale: Scale) -> None:
     values, (up, across) = picture.values, picture.axes
     if up.dim in _ACROSS and (across.dim not in _ACROSS or up.dim == "time"):
         values, up, across = values.T, across, up
-    plot.set_facecolor(_MISSING_COLOUR)
+    colours = require("matplotlib", "plot").colormaps[scale.colours]
     mesh = plot.pcolormesh(
-        across.centres,
-        up.centres,
+        *(axis.edges if axis.centres.ndim == 1 else axis.centres for axis in (across, up)),
         values,
-        shading="nearest",
-        cmap=scale.colours,
+        shading="auto",
+        cmap=colours.with_extremes(bad=_MISSING_COLOUR),
         vmin=scale.lowest,
         vmax=scale.highest,
         rasterized=True,
     )
-    if up.centres.ndim == 2:
-        plot.set_facecolor("white")
-        mesh.set_cmap(mesh.get_cmap().with_extremes(bad=_MISSING_COLOUR))
     below = scale.lowest is not None and bool((values < scale.lowest).any())
     above = scale.highest is not None and bool((values > scale.highest).any())
     extend = ("neither", "min", "max", "both")[below + 2 * above]

@@ -92,7 +92,6 @@ def _variable(schema: Schema, is_data: bool) -> Report:
         "nbytes": int(schema.nbytes),
         "chunks": _plain(schema.chunks),
         "compression": None if schema.compression == "none" else schema.compression,
-        "level": _plain(schema.level),
         "unlimited": sorted(schema.unlimited),
         "coords": list(schema.coords),
         "attrs": _plain(schema.attrs),
@@ -166,9 +165,7 @@ def _heading(variable: Report) -> tuple[str, ...]:
         for dim, n in zip(variable["dims"], variable["shape"], strict=True)
     )
     storage = [f"chunks {'x'.join(map(str, variable['chunks']))}"] if variable["chunks"] else []
-    if variable["compression"]:
-        level = "" if variable["level"] is None else f" {variable['level']}"
-        storage.append(f"{variable['compression']}{level}")
+    storage += [variable["compression"]] if variable["compression"] else []
     dtype = "text" if variable["dtype"] == "object" else variable["dtype"]
     return f"({axes})", dtype, output.size(variable["nbytes"]), ", ".join(storage)
 

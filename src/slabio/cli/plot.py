@@ -109,11 +109,12 @@ def _cells_to_draw(schema: Schema, select: Any, what: str) -> tuple[list[Index |
 def _axes(kept: list[tuple[str, Any]], coords: dict[str, Coordinate]) -> list[Axis]:
     if not any(dim in coords for dim, _ in kept) and (geographic := _geographic(coords)):
         return geographic
-    return [_axis(dim, as_array(index), coords.get(dim)) for dim, index in kept]
+    return [_axis(dim, as_array(index), coords) for dim, index in kept]
 
 
-def _axis(dim: str, cells: Array, coord: Coordinate | None) -> Axis:
+def _axis(dim: str, cells: Array, coords: dict[str, Coordinate]) -> Axis:
     """By its coordinate if that can place cells, and otherwise by their numbers."""
+    coord = coords.get(dim)
     if coord is not None and coord.values.ndim == 1:
         if coord.values.dtype.kind in "OSUT":
             return Axis(dim, dim, np.arange(len(cells)), ticks=[_text(v) for v in coord.values])
@@ -122,10 +123,17 @@ def _axis(dim: str, cells: Array, coord: Coordinate | None) -> Axis:
                 return Axis(dim, dim, dates)
             downwards = str(coord.attrs.get("positive")).lower() == "down"
             units = _text(coord.attrs.get("units", ""))
-            return Axis(dim, _label(dim, coord.attrs), coord.values, units, downwards)
+            widths = _widths(coords.get(f"d{dim}"), coord)
+            return Axis(dim, _label(dim, coord.attrs), coord.values, units, downwards, (), widths)
     if _is_monotonic(cells):
         return Axis(dim, f"{dim} (index)", cells, downwards=dim == "row")
     return Axis(dim, f"{dim} (index)", np.arange(len(cells)), ticks=[str(n) for n in cells])
+
+
+def _widths(thickness: Coordinate | None, coord: Coordinate) -> Array | None:
+    """From a coordinate such as ParFlow's ``dz``."""
+    fits = thickness and thickness.dims == coord.dims and thickness.values.dtype.kind == "f"
+    return thickness.values if thickness and fits else None
 
 
 def _geographic(coords: dict[str, Coordinate]) -> list[Axis]:
@@ -150,7 +158,7 @@ def _is_monotonic(values: Array) -> bool:
 def _dates(coord: Coordinate) -> Array | None:
     """CF times as NumPy's, unless their calendar is a model's own."""
     if coord.values.dtype.kind == "M":
-        return coord.values
+        return coord.values.astype("M8[ms]")
     if " since " not in (units := _text(coord.attrs.get("units", ""))):
         return None
     import cftime

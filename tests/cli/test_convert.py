@@ -1,0 +1,99 @@
+import re
+from pathlib import Path
+
+import h5py
+import netCDF4
+import numpy as np
+import pytest
+import zarr
+from parflow.tools.io import read_pfb
+
+from tests.support import assert_same
+
+
+def test_select_cast_and_compress(cli, climate):
+    result = cli(
+        "convert climate.nc out.h5 --variable tas --select 'time=0:6:2,y=-1,x=[4,0]' "
+        "--dtype float64 --chunks time=1 --compression gzip --level 2 --memory 1MiB"
+    )
+    pattern = r"wrote out.h5: \d+ B of values in [\d.]+ s \(.+B/s\) on 1 rank, .+B on disk\n"
+    assert re.fullmatch(pattern, result.out) and not result.err
+    with h5py.File("out.h5") as file:
+        tas = file["tas"]
+        assert_same(tas[...], climate[0:6:2, -1][:, [4, 0]].astype("f8"))
+        assert (tas.chunks, tas.compression, tas.compression_opts) == ((1, 2), "gzip", 2)
+        assert file["time"][...].tolist() == [0, 20, 40] and "height" not in file
+
+
+def test_all_variables_keep_their_packing(cli, climate):
+    cli("convert climate.nc out.zarr --write zarr_format=2")
+    group = zarr.open_group("out.zarr", mode="r")
+    assert group.metadata.zarr_format == 2 and group.attrs["title"] == "A small climate"
+    assert group["height"].dtype == "i2" and group["height"].attrs["scale_factor"] == 0.5
+    cli("convert climate.nc plain.h5 --decode")
+    with h5py.File("plain.h5") as file:
+        assert file["height"][3, 4] == 19
+
+
+def test_joins(cli):
+    for n in (1, 2, 10):
+        np.save(f"f{n}.npy", np.full((2, 3), n))
+    assert not cli("convert 'f*.npy' a.nc --stack time --rename n").err
+    with netCDF4.Dataset("a.nc") as file:
+        assert file["n"].dimensions[0] == "time" and file["n"][:, 0, 0].tolist() == [1, 2, 10]
+    assert "quote the pattern" in cli("convert f1.npy f10.npy f2.npy b.npy --concat -1").err
+    assert np.load("b.npy")[0, ::3].tolist() == [1, 10, 2]
+    assert "pass --concat to join" in cli("convert f1.npy f2.npy c.npy", status=2).err
+
+
+def test_pfb(cli, climate):
+    cli("convert climate.nc a.pfb -v tas --select time=:3 --topology 2,2,1")
+    assert_same(read_pfb("a.pfb"), climate[:3].astype("f8"))
+    assert len(Path("a.pfb.dist").read_text().split()) == 4
+
+
+def test_each_side_has_its_own_options(cli):
+    Path("a.csv").write_text("1;2\n3;4\n")
+    cli("convert a.csv b.csv --write 'sep=|'")
+    cli("convert b.csv c.data --read 'sep=|' --to npy")
+    assert Path("b.csv").read_text() == "1|2\n3|4\n"
+    assert np.load("c.data").tolist() == [[1, 2], [3, 4]]
+
+
+@pytest.mark.parametrize("target", ["b.npy", "b.nc", "b.zarr"])
+def test_overwrites_only_when_told(cli, target):
+    np.save("old.npy", [1])
+    np.save("new.npy", [2])
+    cli("convert old.npy", target)
+    assert "exists; --overwrite would replace it" in cli("convert new.npy", target, status=2).err
+    cli("diff old.npy", target)
+    cli("convert --overwrite new.npy", target)
+    cli("diff new.npy", target)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("absent.nc b.h5", "absent.nc: No such file or directory"),
+        ("climate.nc b.what", "pass --to"),
+        ("climate.nc no/b.h5", "there is no folder"),
+        ("climate.nc b.h5 -v tos", "has no variable 'tos'; it has"),
+        ("climate.nc b.npy", "several variables"),
+        ("climate.nc b.h5 --select level=0", "no dimension 'level'"),
+        ("climate.nc b.h5 --select time=6", "index 6 is out of range"),
+        ("climate.nc b.h5 --select time=a", "'--select': 'a' is not an index"),
+        ("climate.nc b.h5 --dtype real", "'real'"),
+        ("climate.nc b.h5 -v tas --dtype uint8", "cannot cast to uint8"),
+        ("climate.nc b.h5 --compression zip", "must be one of gzip"),
+        ("climate.nc b.h5 --chunks 0", "positive lengths"),
+        ("climate.nc b.h5 --memory lots", "256MiB"),
+        ("climate.nc b.h5 --topology 1,1,1", "hdf5 has no option 'topology'"),
+        ("climate.nc b.h5 --write shuffle", "not KEY=VALUE"),
+        ("climate.nc b.h5 --colour", "see slabio convert --help"),
+        ("climate.nc", "Missing argument"),
+    ],
+)
+def test_errors_are_one_line_and_write_nothing(cli, climate, line, message):
+    result = cli(f"convert {line}", status=2)
+    assert message in result.err and not result.out
+    assert [path.name for path in Path().iterdir()] == ["climate.nc"]

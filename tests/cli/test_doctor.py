@@ -1,0 +1,58 @@
+import os
+import sys
+
+import numpy as np
+import pytest
+
+from slabio.cli import doctor
+
+DOCTOR = ("-m", "slabio", "doctor")
+
+
+def facts(result):
+    return dict(line.split(None, 1) for line in result.stdout.splitlines() if line)
+
+
+def test_a_sound_set_up(mpi):
+    result = mpi(2, *DOCTOR, env={"SLABIO_THREADS": "1", "SLABIO_IO": "mpiio"})
+    found = facts(result)
+    assert (found["ranks"], found["transport"]) == ("2", "mpiio")
+    assert (found["threads"], found["numpy"]) == ("1 on each rank", np.__version__)
+    assert "MPI" in found["MPI"] and found["hosts"].startswith("1: ")
+    assert result.stdout.count("no problems found") == 1
+
+
+def test_a_launcher_that_mpi_does_not_see(mpi):
+    env = {"SLURM_STEP_NUM_TASKS": "4", "SLABIO_THREADS": "many", "SLABIO_IO": "fast"}
+    result = mpi(0, *DOCTOR, env=env, check=False)
+    assert result.returncode == 1 and result.stdout.count("problem: ") == 3
+    for problem in ("sees only this one", "SLABIO_THREADS must be", "SLABIO_IO must be"):
+        assert problem in result.stdout
+
+
+def test_the_mpiexec_of_another_library(mpi, tmp_path):
+    script = "import mpi4py.MPI as m; print(m.get_vendor()[0])"
+    is_open = "Open MPI" in mpi(0, "-c", script).stdout
+    banner = "HYDRA build details" if is_open else "mpiexec (Open MPI) 5.0.8"
+    (tmp_path / "mpiexec").write_text(f"#!{sys.executable}\nprint({banner!r})\n")
+    (tmp_path / "mpiexec").chmod(0o755)
+    result = mpi(0, *DOCTOR, env={"PATH": f"{tmp_path}:{os.environ['PATH']}"}, check=False)
+    assert result.returncode == 1 and f"{tmp_path}/mpiexec belongs to" in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("second", "hosts", "problem"),
+    [
+        ({}, 1, None),
+        ({"versions": {"numpy": "2.2"}}, 1, "numpy is 2.1 on rank 0, but 2.2 on rank 1"),
+        ({"transport": "mpiio"}, 1, "SLABIO_IO differs"),
+        ({"threads": 4}, 1, "a would run 5 threads on 2 cores"),
+        ({"host": "b"}, 2, "can lose data on NFS"),
+    ],
+)
+def test_ranks_that_do_not_fit_together(monkeypatch, second, hosts, problem):
+    monkeypatch.setenv("SLABIO_IO", "posix")
+    first = {"host": "a", "cores": frozenset({0, 1}), "versions": {"numpy": "2.1"}, "threads": 1}
+    first["transport"] = "posix"
+    found = list(doctor._between([doctor._Rank(**first), doctor._Rank(**first | second)], hosts))
+    assert [problem in line for line in found] == [True] * bool(problem)

@@ -204,7 +204,10 @@ class DistArray:
         except ImportError as error:
             raise ImportError("this needs PyTorch; install it with: pip install torch") from error
         local = self._local if self._local.flags.writeable else self._local.copy()
-        return torch.from_numpy(local).to(device or "cpu")
+        # NumPy has two names for uint64, and PyTorch knows only the one that this spelling gives.
+        tensor = torch.from_numpy(local.view(local.dtype.str) if local.dtype.kind == "u" else local)
+        # Moving to "cpu:0" would copy.
+        return tensor if device is None or torch.device(device).type == "cpu" else tensor.to(device)
 
     def to_xarray(self) -> Any:
         """The slab with its labels, as a `xarray.DataArray` on the same memory. Not collective."""
@@ -232,26 +235,27 @@ class DistArray:
 
     def _moved(self, steps: Steps, boxes: Mapping[int, Box], **arguments: Any) -> Array | None:
         """Give each rank in `boxes` the cells of its box."""
-        facts = {"shape": self.shape, "type": self.dtype, "slabs": self._partition.grid.edges}
-        steps.same(lambda: {key: summary(value) for key, value in (facts | arguments).items()})
-        mine, result = boxes.get(steps.rank), None
+        with steps.together():
+            facts = {"shape": self.shape, "type": self.dtype, "slabs": self._partition.grid.edges}
+            steps.same(lambda: {key: summary(value) for key, value in (facts | arguments).items()})
+            mine, result = boxes.get(steps.rank), None
 
-        def plan() -> tuple[Streams, Streams]:
-            nonlocal result
-            incoming: dict[int, list[Array]] = {}
-            if mine is not None:
-                result = allocate(tuple(part.stop - part.start for part in mine), self.dtype)
-                if not self._partition.axes:
-                    result[...] = view(self._local, mine)
-                    return {}, {}
-                holders = self._partition.holders(cells_of(mine))
-                incoming = {rank: [result[outer_of(overlap)]] for rank, overlap in holders}
-            parts = {
-                rank: self._local[common_part(box, self.region)] for rank, box in boxes.items()
-            }
-            return {
-                rank: [p] for rank, p in parts.items() if p.size and self._partition.axes
-            }, incoming
+            def plan() -> tuple[Streams, Streams]:
+                nonlocal result
+                incoming: dict[int, list[Array]] = {}
+                if mine is not None:
+                    result = allocate(tuple(part.stop - part.start for part in mine), self.dtype)
+                    if not self._partition.axes:
+                        result[...] = view(self._local, mine)
+                        return {}, {}
+                    holders = self._partition.holders(cells_of(mine))
+                    incoming = {rank: [result[outer_of(overlap)]] for rank, overlap in holders}
+                parts = {
+                    rank: self._local[common_part(box, self.region)] for rank, box in boxes.items()
+                }
+                return {
+                    rank: [p] for rank, p in parts.items() if p.size and self._partition.axes
+                }, incoming
 
-        transfer(steps, self.dtype, plan)
-        return result
+            transfer(steps, self.dtype, plan)
+            return result

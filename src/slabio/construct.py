@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 
 from slabio.array import DistArray, Split
 from slabio.geometry.index import Array, view
 from slabio.geometry.partition import Partition, parse_split, process_grid
-from slabio.labels import Labels, as_numpy, labels_of, make_labels
+from slabio.labels import Labels, as_numpy, is_xarray, labels_of, make_labels
 from slabio.parallel.comm import Steps, steps_of
 from slabio.parallel.launch import as_comm
 from slabio.schema import Coordinate
@@ -62,28 +62,35 @@ def from_local(
         labels = make_labels(local.shape, own, name, dims, attrs, coords, checked=False)
         return local, labels, parse_split(split, labels.dims)
 
-    local, labels, axes = steps.agree(prepare)
-    lengths = {key: coord.values.shape for key, coord in labels.coords.items()}
-    facts = {"the type": local.dtype, "dims": labels.dims, "split": axes, "grid": grid}
-    steps.same(lambda: {**facts, "coords": sorted(lengths)})
-    shapes, coord_shapes = zip(*steps.from_all(lambda: (local.shape, lengths)), strict=True)
+    with steps.together():
+        local, labels, axes = steps.agree(prepare)
+        lengths = {key: coord.values.shape for key, coord in labels.coords.items()}
+        facts = {"the type": local.dtype, "dims": labels.dims, "split": axes, "grid": grid}
+        # Numbers in different units cannot be joined; xarray picks those of dates by the block.
+        facts |= {
+            f"the units of {key!r}": str(c.attrs.get("units")) for key, c in labels.coords.items()
+        }
+        steps.same(lambda: {**facts, "coords": sorted(lengths)})
+        shapes, coord_shapes = zip(*steps.from_all(lambda: (local.shape, lengths)), strict=True)
 
-    def join() -> Partition:
-        parts = process_grid(steps.size, len(axes)) if grid is None else tuple(grid)
-        if axes and (len(parts) != len(axes) or np.prod(parts) != steps.size or min(parts) < 1):
-            raise ValueError(f"grid={parts} does not arrange {steps.size} ranks along {axes}")
-        return Partition.of_blocks(shapes, axes, parts)
+        def join() -> Partition:
+            parts = process_grid(steps.size, len(axes)) if grid is None else tuple(grid)
+            if axes and (len(parts) != len(axes) or np.prod(parts) != steps.size or min(parts) < 1):
+                raise ValueError(f"grid={parts} does not arrange {steps.size} ranks along {axes}")
+            return Partition.of_blocks(shapes, axes, parts)
 
-    partition = steps.agree(join)
-    whole = dict(zip(labels.dims, partition.shape, strict=True))
-    joined = {
-        key: coord
-        if all(found[key] == tuple(whole[dim] for dim in coord.dims) for found in coord_shapes)
-        else _join_coordinate(steps, key, coord, labels.dims, partition)
-        for key, coord in labels.coords.items()
-    }
-    name, attrs = steps.from_root(lambda: (labels.name, labels.attrs))
-    return DistArray(local, partition, Labels(name, labels.dims, dict(attrs), joined), communicator)
+        partition = steps.agree(join)
+        whole = dict(zip(labels.dims, partition.shape, strict=True))
+        joined = {
+            key: coord
+            if all(found[key] == tuple(whole[dim] for dim in coord.dims) for found in coord_shapes)
+            else _join_coordinate(steps, key, coord, labels.dims, partition)
+            for key, coord in labels.coords.items()
+        }
+        name, attrs = steps.from_root(lambda: (labels.name, labels.attrs))
+        return DistArray(
+            local, partition, Labels(name, labels.dims, dict(attrs), joined), communicator
+        )
 
 
 def _join_coordinate(
@@ -109,6 +116,21 @@ def _join_coordinate(
     return steps.agree(join)
 
 
+@overload
+def distribute(
+    whole: Mapping[Any, Any], split: Split = ..., *, comm: Any = ...
+) -> dict[str, DistArray]: ...
+@overload
+def distribute(
+    whole: Any,
+    split: Split = ...,
+    *,
+    name: str | None = ...,
+    dims: Sequence[str] | None = ...,
+    attrs: Mapping[str, Any] | None = ...,
+    coords: Mapping[str, Any] | None = ...,
+    comm: Any = ...,
+) -> DistArray: ...
 def distribute(
     whole: Any,
     split: Split = 0,
@@ -118,11 +140,12 @@ def distribute(
     attrs: Mapping[str, Any] | None = None,
     coords: Mapping[str, Any] | None = None,
     comm: Any = None,
-) -> DistArray:
+) -> DistArray | dict[str, DistArray]:
     """Cut up an array that every rank holds; each keeps a copy of its slab. Collective.
 
     The arguments are those of `from_local`. A `xarray.DataArray` brings its own labels, and
-    only the slab of a lazy one is read.
+    only the slab of a lazy one is read. A `xarray.Dataset` gives a dict of its data variables,
+    of which those that lack the split dimension are copied to every rank.
 
     Examples
     --------
@@ -132,6 +155,13 @@ def distribute(
     """
     communicator = as_comm(comm)
     steps = steps_of(communicator)
+    if is_xarray(whole, "Dataset"):
+        splits = steps.agree(lambda: _splits_in(whole, split, name or dims or attrs or coords))
+        steps.same(lambda: {"the variables": list(splits)})
+        return {
+            key: distribute(whole[key], axes, name=key, comm=communicator)
+            for key, axes in splits.items()
+        }
 
     def cut() -> DistArray:
         values, own = labels_of(whole)
@@ -152,3 +182,16 @@ def distribute(
         }
     )
     return array
+
+
+def _splits_in(dataset: Any, split: Split, labels: object) -> dict[str, Split]:
+    """For each variable of an `xarray.Dataset`, those of the split axes that it has."""
+    if labels:
+        raise TypeError("a Dataset has its own labels; pass no name, dims, attrs or coords")
+    wanted = split if isinstance(split, tuple | list) else () if split is None else (split,)
+    if unknown := [dim for dim in wanted if isinstance(dim, str) and dim not in dataset.dims]:
+        raise ValueError(f"split={unknown[0]!r} is not among the dimensions {tuple(dataset.dims)}")
+    return {
+        key: [a for a in wanted if (a in v.dims if isinstance(a, str) else -v.ndim <= a < v.ndim)]
+        for key, v in dataset.items()
+    }

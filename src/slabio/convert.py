@@ -77,39 +77,42 @@ def convert(
     <Variable 'n' (dim_0: 2, dim_1: 3) float32>
     """
     steps = steps_of(as_comm(comm))
-    given = {key: options.pop(key) for key in _SETTINGS & set(options)}
-    settings = steps.agree(lambda: Settings(target, format=format, **given).normalised())
-    # A tile of values, its encoded form, and what the reader and the threads hold besides.
-    nbytes = steps.agree(lambda: parse_size(memory) // 3)
-    writer = registry.by_name(steps.from_root(lambda: settings.choose_format().name))
-    make = partial(
-        Request.of,
-        source,
-        name,
-        dtype,
-        _decoding(decode, dtype, writer),
-        concat,
-        stack,
-        source_format,
-    )
-    reader = steps.from_root(lambda: _read_options(make({})))
-    reading = {k: v for k, v in options.items() if k in reader or (k == "order" and callable(v))}
-    writing = {
-        k: v
-        for k, v in options.items()
-        if k not in reading or (k in reader and k in writer.write_options)
-    }
-    writing |= target_options or {}
-    request = agree_on(
-        steps,
-        lambda: make({**reading, **(source_options or {})}),
-        select=select,
-        memory=nbytes,
-        rename=rename,
-    )
-    catalog = open_catalog(steps, request)
-    contents = steps.agree(lambda: contents_of(catalog, request, select, rename, attrs, writer))
-    store(steps, contents, replace(settings, options=writing), nbytes=nbytes, progress=progress)
+    with steps.together():
+        given = {key: options.pop(key) for key in _SETTINGS & set(options)}
+        settings = steps.agree(lambda: Settings(target, format=format, **given).normalised())
+        # A tile of values, its encoded form, and what the reader and the threads hold besides.
+        nbytes = steps.agree(lambda: parse_size(memory) // 3)
+        writer = registry.by_name(steps.from_root(lambda: settings.choose_format().name))
+        make = partial(
+            Request.of,
+            source,
+            name,
+            dtype,
+            _decoding(decode, dtype, writer),
+            concat,
+            stack,
+            source_format,
+        )
+        reader = steps.from_root(lambda: _read_options(make({})))
+        reading = {
+            k: v for k, v in options.items() if k in reader or (k == "order" and callable(v))
+        }
+        writing = {
+            k: v
+            for k, v in options.items()
+            if k not in reading or (k in reader and k in writer.write_options)
+        }
+        writing |= target_options or {}
+        request = agree_on(
+            steps,
+            lambda: make({**reading, **(source_options or {})}),
+            select=select,
+            memory=nbytes,
+            rename=rename,
+        )
+        catalog = open_catalog(steps, request)
+        contents = steps.agree(lambda: contents_of(catalog, request, select, rename, attrs, writer))
+        store(steps, contents, replace(settings, options=writing), nbytes=nbytes, progress=progress)
 
 
 def parse_size(size: int | str) -> int:

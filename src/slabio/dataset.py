@@ -120,8 +120,9 @@ class Variable:
 
     def load(self, split: Split = 0, *, select: Any = None, dtype: Any = None) -> DistArray:
         """Read it into a `DistArray`; the arguments are those of `slabio.load`. Collective."""
-        self._dataset._agree_on(name=self.name, split=split, select=select, dtype=dtype)
-        return self._load(lambda: (self._labelled(dtype).select(select), split))
+        with steps_of(self._dataset.comm).together():
+            self._dataset._agree_on(name=self.name, split=split, select=select, dtype=dtype)
+            return self._load(lambda: (self._labelled(dtype).select(select), split))
 
     def _load(self, choose: Callable[[], tuple[Labelled, Split]]) -> DistArray:
         return load_variable(self._dataset.comm, choose, self._dataset._path)
@@ -207,36 +208,39 @@ class Dataset(Mapping[str, Variable]):
         >>> {name: a.split for name, a in slabio.open("two.nc").load(split="x").items()}
         {'u': 1, 'depth': None}
         """
-        self._agree_on(names=names, split=split, select=select)
-        wanted = split if isinstance(split, tuple | list) else () if split is None else (split,)
+        with steps_of(self.comm).together():
+            self._agree_on(names=names, split=split, select=select)
+            wanted = split if isinstance(split, tuple | list) else () if split is None else (split,)
 
-        def choose_all() -> list[Variable]:
-            listed = (
-                self.data_variables
-                if names is None
-                else [names]
-                if isinstance(names, str)
-                else names
-            )
-            variables = [self[name] for name in listed]
-            dims = {dim for variable in variables for dim in variable.dims}
-            for dim in [*wanted, *(select if isinstance(select, Mapping) else ())]:
-                if isinstance(dim, str) and dim not in dims:
-                    raise ValueError(
-                        f"{self._path}: {dim!r} is not among the dimensions {sorted(dims)}"
-                    )
-            return variables
+            def choose_all() -> list[Variable]:
+                listed = (
+                    self.data_variables
+                    if names is None
+                    else [names]
+                    if isinstance(names, str)
+                    else names
+                )
+                variables = [self[name] for name in listed]
+                dims = {dim for variable in variables for dim in variable.dims}
+                for dim in [*wanted, *(select if isinstance(select, Mapping) else ())]:
+                    if isinstance(dim, str) and dim not in dims:
+                        raise ValueError(
+                            f"{self._path}: {dim!r} is not among the dimensions {sorted(dims)}"
+                        )
+                return variables
 
-        def choose(variable: Variable) -> tuple[Labelled, Split]:
-            labelled = variable._labelled().select(select, lenient=True)
-            dims = labelled.source.schema.dims
-            return labelled, [
-                axis
-                for axis in wanted
-                if (axis in dims if isinstance(axis, str) else -len(dims) <= axis < len(dims))
-            ]
+            def choose(variable: Variable) -> tuple[Labelled, Split]:
+                labelled = variable._labelled().select(select, lenient=True)
+                dims = labelled.source.schema.dims
+                return labelled, [
+                    axis
+                    for axis in wanted
+                    if (axis in dims if isinstance(axis, str) else -len(dims) <= axis < len(dims))
+                ]
 
-        return {v.name: v._load(partial(choose, v)) for v in steps_of(self.comm).agree(choose_all)}
+            return {
+                v.name: v._load(partial(choose, v)) for v in steps_of(self.comm).agree(choose_all)
+            }
 
     def _check_open(self) -> None:
         if self._closed:
@@ -278,6 +282,7 @@ def open(
     """
     communicator = as_comm(comm)
     steps = steps_of(communicator)
-    make = partial(Request.of, source, name, dtype, decode, concat, stack, format, options)
-    request = agree_on(steps, make)
-    return Dataset(open_catalog(steps, request), request.label, communicator, bool(decode))
+    with steps.together():
+        make = partial(Request.of, source, name, dtype, decode, concat, stack, format, options)
+        request = agree_on(steps, make)
+        return Dataset(open_catalog(steps, request), request.label, communicator, bool(decode))

@@ -73,20 +73,21 @@ def load(
     """
     communicator = as_comm(comm)
     steps = steps_of(communicator)
-    make = partial(Request.of, source, name, dtype, decode, concat, stack, format, options)
-    request = agree_on(steps, make, split=split, select=select)
+    with steps.together():
+        make = partial(Request.of, source, name, dtype, decode, concat, stack, format, options)
+        request = agree_on(steps, make, split=split, select=select)
 
-    def choose(catalog: Catalog) -> tuple[Labelled, Split]:
-        found = find_variable(catalog, request.name, request.label)
-        return Labelled.of(catalog, *found).select(select), split
+        def choose(catalog: Catalog) -> tuple[Labelled, Split]:
+            found = find_variable(catalog, request.name, request.label)
+            return Labelled.of(catalog, *found).select(select), split
 
-    def attempt() -> DistArray:
-        return load_variable(
-            communicator, partial(choose, open_catalog(steps, request)), request.label
-        )
+        def attempt() -> DistArray:
+            return load_variable(
+                communicator, partial(choose, open_catalog(steps, request)), request.label
+            )
 
-    # A running simulation may replace or extend the file between our look and our read.
-    for _ in range(_ATTEMPTS - 1):
-        with suppress(FileChangedError):
-            return attempt()
-    return attempt()
+        # A running simulation may replace or extend the file between our look and our read.
+        for _ in range(_ATTEMPTS - 1):
+            with suppress(FileChangedError):
+                return attempt()
+        return attempt()

@@ -38,7 +38,7 @@ def save(
     ----------
     data
         A `DistArray`; an array that every rank holds alike (NumPy, PyTorch, xarray); or a dict
-        of those by name, or a `xarray.Dataset`.
+        of those by name, or a `xarray.Dataset` or `DataTree`.
     path
         The file or store.
     name
@@ -101,4 +101,5 @@ def save(
         )
         return collect(data, name, attrs), settings.normalised()
 
-    store(steps, *steps.agree(check))
+    with steps.together():
+        store(steps, *steps.agree(check))

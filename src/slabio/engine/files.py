@@ -46,7 +46,7 @@ class FileRef:
         except BaseException:
             os.close(descriptor)
             raise
-        return Reader(self.path, descriptor)
+        return Reader(self.path, descriptor, self)
 
 
 @dataclass(slots=True)
@@ -55,12 +55,18 @@ class Reader:
 
     path: str
     descriptor: int
+    version: FileRef | None = None
+    """Checked at the end of the ``with`` block: a file changed meanwhile gives mixed values."""
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        os.close(self.descriptor)
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        try:
+            if self.version is not None and (kind is None or issubclass(kind, FormatError)):
+                self.version.check(self.descriptor)
+        finally:
+            os.close(self.descriptor)
 
     def read_into(self, buffer: Array, offset: int) -> None:
         done, size = 0, len(buffer)

@@ -11,17 +11,25 @@ import glob
 import hashlib
 import os
 import shutil
+from collections.abc import Callable
 from contextlib import suppress
+from typing import TypeVar
 
 from slabio.engine import moves, undo
-from slabio.engine.locks import LockFile, patience, retry
+from slabio.engine.locks import LockFile, patience, remove, retry
+from slabio.engine.probing import exists, followed, is_folder, status
+from slabio.errors import FileChangedError, FormatError
+from slabio.parallel import interrupts
+
+T = TypeVar("T")
 
 WAIT_FOR_WRITER = 60.0
+_LOOKS = 20
 
 
 class Journal:
     def __init__(self, path: str) -> None:
-        self.path = os.path.realpath(path) if os.path.islink(path) else os.path.abspath(path)
+        self.path = followed(path)
         self.home, name = os.path.split(self.path)
         if len(os.fsencode(name)) > 240:
             name = hashlib.sha256(os.fsencode(name)).hexdigest()
@@ -40,25 +48,31 @@ class Journal:
                 f"another process has been writing {self.path} for {seconds:g} s; try again, or "
                 "raise SLABIO_LOCK_TIMEOUT",
             )
-        if os.path.isdir(self.undo):
+        if is_folder(self.undo):
             self.roll_back()
-        for work in self._work_folders():
-            owner = LockFile(os.path.join(work, "owner"))
-            with suppress(FileNotFoundError):
-                if owner.try_acquire():
-                    try:
-                        moves.resume(work, self.home)
-                        remove_work(work)
-                    finally:
-                        owner.release()
+        for path in self._work_folders():
+            work = Work(path)
+            if work.try_own():
+                try:
+                    moves.resume(path, self.home)
+                    work.remove()
+                finally:
+                    work.release()
 
     def unlock(self) -> None:
         self._lock.release()
-        with suppress(OSError):
-            os.rmdir(self.folder)
+        _remove_if_empty(self.folder)
 
-    def roll_back(self) -> None:
-        undo.roll_back(self.undo, self.path)
+    @interrupts.held()
+    def mend(self) -> None:
+        """Wait for a live writer's commit, or clear up after a dead one."""
+        try:
+            self.lock()
+        finally:
+            self.unlock()
+
+    def roll_back(self, *, own: bool = False) -> None:
+        undo.roll_back(self.undo, self.path, own=own)
         # The logs go first: without them, what is left means that there is nothing to undo.
         for name in sorted(os.listdir(self.undo), reverse=True):
             os.unlink(os.path.join(self.undo, name))
@@ -67,39 +81,81 @@ class Journal:
     def is_unfinished(self) -> bool:
         """Whether the path may be between two versions."""
         try:
-            return (os.path.isdir(self.undo) and undo.has_records(self.undo)) or any(
-                os.path.exists(os.path.join(work, moves.MANIFEST)) for work in self._work_folders()
+            return (is_folder(self.undo) and undo.has_records(self.undo)) or any(
+                exists(os.path.join(work, moves.MANIFEST)) for work in self._work_folders()
             )
-        except FileNotFoundError:
+        except (FileNotFoundError, NotADirectoryError):
             return False
+        except PermissionError:
+            return False  # Closed only to those who may not read the file either.
 
     def _work_folders(self) -> list[str]:
         names = os.listdir(self.folder)
         return [os.path.join(self.folder, name) for name in names if name.startswith("work-")]
 
     def _try_lock(self) -> bool:
-        with suppress(FileExistsError):
-            os.mkdir(self.folder)
+        for _ in range(3):
+            with suppress(FileExistsError):
+                os.mkdir(self.folder)
+            try:
+                return self._lock.try_acquire()
+            except FileNotFoundError:
+                continue  # The last holder has just removed it.
+            except OSError:
+                # Only its holder may remove the file that this attempt has left.
+                with suppress(OSError):
+                    self._lock.try_acquire()
+                self._lock.release()
+                raise
+        return False
+
+
+class Work:
+    """One writer's folder. It is known to be alive by the lock on the file ``owner`` in it."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self._owner = LockFile(os.path.join(path, "owner"))
+
+    def try_own(self) -> bool:
         try:
-            return self._lock.try_acquire()
+            return self._owner.try_acquire()
         except FileNotFoundError:
-            return False  # The last holder has just removed it.
+            return False  # Its writer is just removing it.
+
+    def release(self) -> None:
+        self._owner.release()
+
+    def remove(self) -> None:
+        """Never fails: the outcome of the save is settled, and the next one clears what stays."""
+        # The manifest goes first, or it could be resumed with some of its files missing.
+        remove(os.path.join(self.path, moves.MANIFEST))
+        # The lock goes next, since NFS keeps a folder while a file in it is open. Whoever takes
+        # the folder for a dead writer's from here on can only help to remove it.
+        self.release()
+        for _ in range(2):
+            with suppress(OSError):
+                shutil.rmtree(self.path, ignore_errors=True)
+                if not exists(self.path):
+                    return
 
 
-def remove_work(work: str) -> None:
-    # The manifest goes first, or it could be resumed with some of its files missing.
-    with suppress(OSError):
-        os.unlink(os.path.join(work, moves.MANIFEST))
-    shutil.rmtree(work, ignore_errors=True)
+def _remove_if_empty(folder: str) -> None:
+    for _ in range(2):
+        try:
+            return os.rmdir(folder)
+        except OSError as error:
+            if error.errno in (errno.ENOTEMPTY, errno.ENOENT):
+                return
 
 
 def recover(path: str | os.PathLike[str]) -> None:
     """Make `path` whole before it is read: wait for a commit, or mend what a kill left."""
     journal = Journal(os.fspath(path))
-    if not os.path.isdir(journal.folder) or not journal.is_unfinished():
+    if not journal.is_unfinished():
         return
     try:
-        journal.lock()
+        journal.mend()
     except OSError as error:
         if error.errno not in (errno.EACCES, errno.EROFS):
             raise
@@ -108,8 +164,31 @@ def recover(path: str | os.PathLike[str]) -> None:
                 f"a save of {journal.path} is unfinished; someone who may write there must open "
                 "it once with slabio, which completes or undoes the save"
             ) from error
-    finally:
-        journal.unlock()
+
+
+def settled(path: str, look: Callable[[], T]) -> T:
+    """What `look` finds in `path` at a time when no update is half made.
+
+    A reader notes the file's version before it reads and checks it afterwards. That misses only
+    an update that began before the look and pauses during the read, which is caught here.
+    """
+    journal = Journal(path)
+    for _ in range(_LOOKS):
+        before = _version(path)
+        try:
+            found = look()
+        except (FormatError, KeyError, FileNotFoundError):
+            if not journal.is_unfinished() and _version(path) == before:
+                raise
+        else:
+            if not journal.is_unfinished():
+                return found
+    raise FileChangedError(f"{path} is changed faster than it can be opened; try again later")
+
+
+def _version(path: str) -> tuple[int, int, int] | None:
+    found = status(path, follow=True)
+    return None if found is None else (found.st_ino, found.st_size, found.st_mtime_ns)
 
 
 def recover_series(folder: str) -> None:

@@ -4,24 +4,29 @@ from __future__ import annotations
 
 import errno
 import fcntl
+import math
 import os
 import socket
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
+
+from slabio.parallel import interrupts
 
 # 524 is the kernel's own ENOTSUPP, which some cluster file systems let out.
 NO_LOCKS = frozenset({errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, 524})
 _SILENT_OWNER_SECONDS = 24 * 3600
+_UNSIGNED_CLAIM_SECONDS = 10
 
 
 def patience(default: float) -> float:
     """How many seconds to wait for a lock: ``SLABIO_LOCK_TIMEOUT``, or `default`."""
     setting = os.environ.get("SLABIO_LOCK_TIMEOUT")
-    try:
-        return float(setting) if setting else default
-    except ValueError:
-        raise ValueError(f"SLABIO_LOCK_TIMEOUT must be seconds, not {setting!r}") from None
+    with suppress(ValueError):
+        if not math.isnan(seconds := float(setting) if setting else default):
+            return seconds
+    raise ValueError(f"SLABIO_LOCK_TIMEOUT must be seconds, not {setting!r}")
 
 
 def retry(attempt: Callable[[], bool], seconds: float) -> bool:
@@ -30,7 +35,7 @@ def retry(attempt: Callable[[], bool], seconds: float) -> bool:
     while not attempt():
         if time.monotonic() >= deadline:
             return False
-        time.sleep(pause)
+        interrupts.allowing(partial(time.sleep, pause))
         pause = min(pause * 1.5, 0.02)
     return True
 
@@ -52,18 +57,29 @@ def unlock_and_close(descriptor: int) -> None:
     # A forked child shares the lock, which closing alone would leave to it.
     with suppress(OSError):
         fcntl.flock(descriptor, fcntl.LOCK_UN)
-    os.close(descriptor)
+    with suppress(OSError):  # The descriptor is gone all the same, and nothing was written.
+        os.close(descriptor)
+
+
+def remove(path: str) -> None:
+    """Unlink a file that means nothing once its writer is gone, so no error matters."""
+    for _ in range(2):
+        with suppress(OSError):
+            with suppress(FileNotFoundError):
+                os.unlink(path)
+            return
 
 
 class LockFile:
     """A lock whose file exists only while it is held, or after its holder was killed.
 
-    Where the file system has no locks, the file names its holder's host and process instead.
+    Where the file system has no locks, a claim beside it names the holder's host and process.
     """
 
     def __init__(self, path: str) -> None:
         self.path = path
         self._descriptor: int | None = None
+        self._claims: list[str] = []
 
     @property
     def held(self) -> bool:
@@ -74,9 +90,11 @@ class LockFile:
         try:
             locked = try_flock(descriptor)
             if locked is None:
-                locked = _claim(descriptor)
+                self._claims = _claim(self.path)
+                if self._claims:
+                    self._descriptor = descriptor
             # The last holder unlinks the file, and a lock on an unlinked file excludes nobody.
-            if locked and os.path.samestat(os.fstat(descriptor), os.stat(self.path)):
+            elif locked and os.path.samestat(os.fstat(descriptor), os.stat(self.path)):
                 self._descriptor = descriptor
         finally:
             if self._descriptor is None:
@@ -86,20 +104,56 @@ class LockFile:
     def release(self) -> None:
         if self._descriptor is not None:
             descriptor, self._descriptor = self._descriptor, None
-            with suppress(OSError):
-                os.unlink(self.path)
+            for path in (self.path, *self._claims):
+                remove(path)
+            self._claims = []
             unlock_and_close(descriptor)
 
 
-def _claim(descriptor: int) -> bool:
-    host, _, process = os.pread(descriptor, 512, 0).decode(errors="replace").rpartition(" ")
-    if host == socket.gethostname() and process.isdigit():
-        with suppress(ProcessLookupError):
-            with suppress(PermissionError):
-                os.kill(int(process), 0)
-            return False
-    elif host and time.time() - os.fstat(descriptor).st_mtime < _SILENT_OWNER_SECONDS:
-        return False
-    os.ftruncate(descriptor, 0)
-    os.pwrite(descriptor, f"{socket.gethostname()} {os.getpid()}".encode(), 0)
-    return True
+def _claim(path: str) -> list[str]:
+    """Create the first of ``path.0``, ``path.1``, ... that follows only those of dead holders.
+
+    A dead holder's claim is passed over and not replaced, which two processes could do at once.
+    The result lists the claims to remove afterwards, and is empty if the lock is taken.
+    """
+    dead: dict[str, str] = {}
+    while True:
+        claim = f"{path}.{len(dead)}"
+        try:
+            file = open(claim, "x", encoding="utf-8")  # noqa: SIM115
+        except FileExistsError:
+            if (holder := _dead_holder(claim)) is None:
+                return []
+            dead[claim] = holder
+            continue
+        claims = []
+        try:
+            with file:
+                file.write(f"{socket.gethostname()} {os.getpid()}\n")
+            # Another process may have held the lock and removed those claims meanwhile.
+            if all(_dead_holder(earlier) == holder for earlier, holder in dead.items()):
+                claims = [*dead, claim]
+        finally:
+            if not claims:
+                remove(claim)
+        return claims
+
+
+def _dead_holder(claim: str) -> str | None:
+    """The text of a claim, if its holder is known or presumed to be dead."""
+    try:
+        with open(claim, encoding="utf-8", errors="replace") as file:
+            text, age = file.read(512), time.time() - os.fstat(file.fileno()).st_mtime
+    except FileNotFoundError:
+        return None
+    host, _, process = text.removesuffix("\n").rpartition(" ")
+    if not text.endswith("\n") or not process.isdecimal():
+        return text if age > _UNSIGNED_CLAIM_SECONDS else None
+    if host != socket.gethostname():
+        return text if age > _SILENT_OWNER_SECONDS else None
+    try:
+        with suppress(PermissionError):
+            os.kill(int(process), 0)
+    except ProcessLookupError:
+        return text
+    return None

@@ -186,10 +186,13 @@ def _open(path: str) -> tuple[int, int] | None:
         return None
     except NotADirectoryError:
         raise FormatError(f"{path} is damaged: one of its folders is a file") from None
-    status = os.fstat(descriptor)
-    if not stat.S_ISREG(status.st_mode):
+    try:
+        status = os.fstat(descriptor)
+        if not stat.S_ISREG(status.st_mode):
+            raise FormatError(f"{path} is damaged: it is not a regular file")
+    except BaseException:
         os.close(descriptor)
-        raise FormatError(f"{path} is damaged: it is not a regular file")
+        raise
     return descriptor, status.st_size
 
 
@@ -198,7 +201,8 @@ def _create(path: str) -> int:
     try:
         return os.open(path, flags, 0o666)
     except FileNotFoundError:
-        os.makedirs(os.path.dirname(path), exist_ok=True)
+        with suppress(FileExistsError):  # Another thread or rank was first.
+            os.makedirs(os.path.dirname(path))
         return os.open(path, flags, 0o666)
 
 

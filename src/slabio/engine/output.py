@@ -29,6 +29,14 @@ def uses_mpiio(ranks: int, hosts: int) -> bool:
     return ranks > 1 and (setting == "mpiio" if setting else hosts > 1)
 
 
+def may_use_threads(mpiio: bool) -> bool:
+    if not mpiio:
+        return True
+    from slabio.parallel.mpiio import allows_threads
+
+    return allows_threads()
+
+
 @dataclass(frozen=True)
 class Output:
     """An existing file to write into, as every rank is told of it."""
@@ -83,7 +91,10 @@ class OutputFile:
         self._pending: list[tuple[int, memoryview]] = []
         self._pending_bytes = 0
         self._turn = threading.Lock()
-        self._descriptor = os.open(output.path, os.O_RDWR)
+        try:
+            self._descriptor = os.open(output.path, os.O_RDWR)
+        except OSError as error:
+            raise self._named(error) from error
         self._transport: _Transport = _Posix(self._descriptor)
         if output.mpiio:
             try:
@@ -150,10 +161,11 @@ class OutputFile:
             self._overwrite()
             if self.output.sync:
                 self._transport.sync()
-        except BaseException:
+            self._release()
+        except OSError as error:
+            raise self._named(error) from error
+        finally:
             self.abandon()
-            raise
-        self._release()
 
     def abandon(self) -> None:
         with suppress(OSError):
@@ -184,11 +196,13 @@ class OutputFile:
             for offset, view in pending:
                 self._write(view, offset)
 
-    def _old_bytes(self, extents: list[tuple[int, memoryview]]) -> Iterator[tuple[int, memoryview]]:
+    def _old_bytes(
+        self, extents: list[tuple[int, memoryview]]
+    ) -> Iterator[tuple[int, memoryview, memoryview]]:
         for offset, view in extents:
             old = np.empty(len(view), np.uint8)
             self.read_into(old, offset)
-            yield offset, old.data
+            yield offset, old.data, view
 
     def _named(self, error: OSError) -> OSError:
         return OSError(error.errno, error.strerror or str(error), self.output.target)

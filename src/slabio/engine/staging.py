@@ -10,9 +10,11 @@ from types import TracebackType
 from typing import Self
 
 from slabio.engine import moves, undo
-from slabio.engine.journal import Journal, remove_work
-from slabio.engine.locks import LockFile, patience, retry, try_flock, unlock_and_close
+from slabio.engine.journal import Journal, Work
+from slabio.engine.locks import patience, retry, try_flock, unlock_and_close
 from slabio.engine.output import Output
+from slabio.engine.probing import exists, is_folder, privacy, status
+from slabio.parallel import interrupts
 
 _WAIT_FOR_READER = 3.0
 
@@ -33,6 +35,9 @@ class Stage:
         Seconds to wait for a lock.
     """
 
+    shared_folder: str | None = None
+    """What every rank must be able to see, if it writes through the file system."""
+
     def __init__(
         self,
         path: str | os.PathLike[str],
@@ -48,24 +53,28 @@ class Stage:
         self.update, self.exclusive, self.durable = update, exclusive, durable
         self.mpiio, self._wait = mpiio, wait
         self._work = os.path.join(self._journal.folder, f"work-{os.urandom(6).hex()}")
-        self._owner = LockFile(os.path.join(self._work, "owner"))
+        self.shared_folder = self._work
+        self._own = Work(self._work)
+        self._is_half_made = False
         self._moves: list[moves.Move] = []
         self._names = 0
         self._in_place: Output | None = None
         self._held: int | None = None
 
+    @interrupts.held()
     def __enter__(self) -> Self:
-        if not os.path.isdir(self._journal.home):
+        if not is_folder(self._journal.home):
             raise FileNotFoundError(
                 errno.ENOENT, f"cannot write {self.path}: there is no folder {self._journal.home}"
             )
         try:
             self._journal.lock(self._wait)
             self.check_target(self.path)
-            os.mkdir(self._work)
-            self._owner.try_acquire()
+            os.mkdir(self._work, privacy(self._journal.path))
+            self._own.try_own()
             if not self.update:
                 self._journal.unlock()
+            interrupts.deliver()
         except BaseException as error:
             self.close()
             if isinstance(error, OSError) and error.filename:
@@ -79,18 +88,19 @@ class Stage:
         self.close()
 
     def exists(self) -> bool:
-        return os.path.lexists(self.path)
+        return exists(self.path)
 
     def needs_sync(self, target: str | None = None) -> bool:
         """Old data is given up only for new data that is on disk."""
-        return self.durable or os.path.lexists(target or self.path)
+        return self.durable or exists(target or self.path)
 
     def check_target(self, target: str) -> None:
-        if not os.path.lexists(target):
+        if not exists(target):
             return
         if self.exclusive:
             raise FileExistsError(errno.EEXIST, f'{target} exists; mode="w" would replace it')
-        if not (os.path.isfile(target) or os.path.isdir(target)):
+        found = status(target, follow=True)
+        if found is None or not (stat.S_ISREG(found.st_mode) or stat.S_ISDIR(found.st_mode)):
             raise ValueError(f"{target} is not a regular file")
         if not os.access(target, os.W_OK):
             raise PermissionError(errno.EACCES, f"{target} is read-only")
@@ -107,7 +117,7 @@ class Stage:
     def new_file(self, target: str | None = None, *, companion: bool = False) -> Output:
         """An empty file that becomes `target`, by default the stage's path."""
         target = target or self.path
-        if os.path.isdir(target):
+        if is_folder(target):
             raise IsADirectoryError(errno.EISDIR, f"{target} is a folder; a file cannot replace it")
         if not companion:
             self.check_target(target)
@@ -121,6 +131,7 @@ class Stage:
         os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666))
         return Output(path, self.path, mpiio=self.mpiio)
 
+    @interrupts.held()
     def in_place(self) -> Output:
         """The existing file, under an undo journal. Needs ``update=True``."""
         if self._in_place is None:
@@ -132,9 +143,11 @@ class Stage:
             undo.begin(self._journal.undo, self.path)
         return self._in_place
 
+    @interrupts.held()
     def commit(self) -> None:
         """Call when every rank has closed its files."""
         self._journal.lock(self._wait)
+        interrupts.deliver()
         if self._in_place is not None:
             done = self.new_path()
             os.rename(self._journal.undo, done)
@@ -146,18 +159,23 @@ class Stage:
                 raise
             self._in_place = None
         for move in self._moves:
-            if move.source is not None and os.path.lexists(move.target):
+            if move.source is not None and exists(move.target):
                 if not move.companion:
                     self.check_target(move.target)
                 _copy_permissions(move.target, move.source)
         if self._moves:
             sync = self.needs_sync(self._moves[0].target)
-            moves.apply(self._moves, self._work, sync=sync)
+            try:
+                moves.apply(self._moves, self._work, sync=sync)
+            except moves.HalfMadeError:
+                self._is_half_made = True
+                raise
 
+    @interrupts.held()
     def close(self) -> None:
         try:
-            if self._in_place is not None and os.path.isdir(self._journal.undo):
-                self._journal.roll_back()
+            if self._in_place is not None and is_folder(self._journal.undo):
+                self._journal.roll_back(own=True)
                 if os.path.getsize(self.path) > self._in_place.kept:
                     os.truncate(self.path, self._in_place.kept)
         finally:
@@ -165,10 +183,10 @@ class Stage:
             if self._held is not None:
                 unlock_and_close(self._held)
                 self._held = None
-            with suppress(OSError):
-                os.unlink(os.path.join(self._work, moves.MANIFEST))
-            self._owner.release()
-            remove_work(self._work)
+            if self._is_half_made:
+                self._own.release()
+            else:
+                self._own.remove()
             self._journal.unlock()
 
     def _keep_libraries_out(self) -> None:
@@ -187,9 +205,9 @@ class Stage:
 
 
 def _copy_permissions(old: str, new: str) -> None:
-    status = os.stat(old)
-    for owner, group in ((-1, status.st_gid), (status.st_uid, -1)):
+    before = os.stat(old)
+    for owner, group in ((-1, before.st_gid), (before.st_uid, -1)):
         with suppress(OSError):
             os.chown(new, owner, group)
     with suppress(PermissionError):
-        os.chmod(new, stat.S_IMODE(status.st_mode))
+        os.chmod(new, stat.S_IMODE(before.st_mode))

@@ -69,6 +69,16 @@ def borrowed_scratch() -> Iterator[Scratch]:
     _give_back(scratch)
 
 
+@contextmanager
+def unthreaded() -> Iterator[None]:
+    """Within the block, `run` does all work on the calling thread."""
+    crowded, _state.crowded = _state.crowded, True
+    try:
+        yield
+    finally:
+        _state.crowded = crowded
+
+
 def run(
     work: Callable[[T, Scratch], object],
     tasks: Iterable[T],

@@ -4,7 +4,8 @@ The journal is a folder. ``head`` holds a signature and the file's first bytes; 
 entry is one writer's log of records, each a little-endian header (offset u64, length u64,
 CRC-32 u32 of both and the data) and the bytes that were there. A record is on disk before its
 extent is overwritten, and no byte is overwritten twice, so records may be undone in any order
-and a torn one may be ignored.
+and a torn one may be ignored. A record whose offset has the top bit set is a witness: it holds
+the first of the new bytes, by which a half-written file is told from one changed since.
 """
 
 from __future__ import annotations
@@ -15,11 +16,16 @@ import struct
 import tempfile
 import zlib
 from collections.abc import Iterable, Iterator
+from typing import BinaryIO
 
+import numpy as np
+
+from slabio.engine.probing import exists, privacy
 from slabio.errors import FormatError
 
 _SIGNATURE = b"slabio undo 1\n"
 _HEAD_BYTES = 4096
+_WITNESS, _WITNESS_BYTES = 2**63, 4096
 _EXTENT = struct.Struct("<QQ")
 _CHECKSUM = struct.Struct("<I")
 
@@ -39,20 +45,21 @@ def sync_path(path: str) -> None:
 def begin(folder: str, path: str) -> None:
     with open(path, "rb") as file:
         head = file.read(_HEAD_BYTES)
-    os.mkdir(folder)
+    os.mkdir(folder, privacy(path))
     with open(os.path.join(folder, "head"), "wb") as file:
         file.write(_SIGNATURE + head)
 
 
-def record(folder: str, extents: Iterable[tuple[int, memoryview]]) -> None:
-    """Put the old bytes of some extents safely on disk."""
+def record(folder: str, extents: Iterable[tuple[int, memoryview, memoryview]]) -> None:
+    """Put the old bytes of some extents safely on disk. Each is an offset, old and new bytes."""
     descriptor, _ = tempfile.mkstemp(prefix="log-", dir=folder)
     with open(descriptor, "wb") as log:
         os.fchmod(descriptor, os.stat(os.path.join(folder, "head")).st_mode & 0o666)
-        for offset, old in extents:
-            extent = _EXTENT.pack(offset, len(old))
-            log.write(extent + _CHECKSUM.pack(zlib.crc32(old, zlib.crc32(extent))))
-            log.write(old)
+        for offset, old, new in extents:
+            for place, data in ((offset, old), (offset | _WITNESS, new[:_WITNESS_BYTES])):
+                extent = _EXTENT.pack(place, len(data))
+                log.write(extent + _CHECKSUM.pack(zlib.crc32(data, zlib.crc32(extent))))
+                log.write(data)
         log.flush()
         os.fsync(descriptor)
     hidden = os.path.dirname(folder)
@@ -64,30 +71,47 @@ def has_records(folder: str) -> bool:
     return next(_records(folder), None) is not None
 
 
-def roll_back(folder: str, path: str) -> None:
-    """Restore every recorded extent. Doing so twice does no harm."""
-    if not has_records(folder) or not os.path.exists(path):
+def roll_back(folder: str, path: str, *, own: bool = False) -> None:
+    """Restore every recorded extent. Doing so twice does no harm.
+
+    Unless the journal is our `own`, the file must still be the one that its writer left.
+    """
+    if not has_records(folder) or not exists(path):
         return
     with open(os.path.join(folder, "head"), "rb") as file:
-        expected = file.read(len(_SIGNATURE) + _HEAD_BYTES)
-    if not expected.startswith(_SIGNATURE):
+        head = file.read(len(_SIGNATURE) + _HEAD_BYTES)
+    if not head.startswith(_SIGNATURE):
         raise FormatError(f"{folder} is the journal of a newer slabio; upgrade to open {path}")
-    expected = expected[len(_SIGNATURE) :]
     with open(path, "r+b") as file:
-        head = bytearray(file.read(len(expected)))
-        for offset, old in _records(folder):
-            if offset < len(head):
-                head[offset : offset + len(old)] = old
-        if head[: len(expected)] != expected:
+        if not own and not _is_as_left(file, folder, head[len(_SIGNATURE) :]):
             raise FormatError(
                 f"an update of {path} was interrupted, and another program has changed the file "
                 f"since; check the file, then delete {folder} to use it as it is"
             )
         for offset, old in _records(folder):
-            file.seek(offset)
-            file.write(old)
+            if offset < _WITNESS:
+                file.seek(offset)
+                file.write(old)
         file.flush()
         os.fsync(file.fileno())
+
+
+def _is_as_left(file: BinaryIO, folder: str, old_head: bytes) -> bool:
+    """Whether the file's head, and each witnessed byte, is either the old or the new one."""
+    head, old = bytearray(file.read(len(old_head))), b""
+    for offset, data in _records(folder):
+        if offset < _WITNESS:
+            old = data
+            if offset < len(head):
+                head[offset : offset + len(old)] = old
+            continue
+        file.seek(offset - _WITNESS)
+        now, before, after = (
+            np.frombuffer(part, np.uint8) for part in (file.read(len(data)), old[: len(data)], data)
+        )
+        if len(now) < len(after) or not np.all((now == before) | (now == after)):
+            return False
+    return head[: len(old_head)] == old_head
 
 
 def _records(folder: str) -> Iterator[tuple[int, bytes]]:

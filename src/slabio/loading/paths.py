@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
 from slabio.engine.journal import recover, recover_series
+from slabio.engine.probing import exists, is_folder
 from slabio.formats import registry
 
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -56,15 +57,15 @@ def expand(
         return sorted(source, key=order) if order else source
     if registry.is_url(source):
         return source
-    if not os.path.lexists(source):
+    if not exists(source):
         recover(source)
     if (
-        os.path.isdir(source)
+        is_folder(source)
         and registry.by_signature(source) is None
         and not _is_store(source, format)
     ):
         paths = _files_in(source, format)
-    elif os.path.lexists(source) or not is_pattern(source):
+    elif exists(source) or not is_pattern(source):
         return source
     else:
         paths = _matches(source)
@@ -80,7 +81,7 @@ def _is_store(folder: str, format: str | None) -> bool:
 def _matches(pattern: str) -> list[str]:
     # The folders that exist are meant by the letter, brackets and all.
     root = os.path.dirname(pattern)
-    while not os.path.isdir(root):
+    while not is_folder(root):
         root = os.path.dirname(root)
     recover_series(root)
     found = glob.glob(os.path.relpath(pattern, root), root_dir=root, recursive=True)

@@ -7,9 +7,10 @@ import fnmatch
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from slabio.engine.journal import recover
+from slabio.engine.journal import recover, settled
 from slabio.engine.source import Source
 from slabio.formats import registry
 from slabio.formats.base import Catalog, Format, Survey
@@ -88,6 +89,10 @@ class Request:
         return registry.choose(path, self.format, existing=True)
 
     def inspect(self, path: str) -> Catalog | Survey:
+        look = partial(self._inspect, path)
+        return look() if registry.is_url(path) else settled(path, look)
+
+    def _inspect(self, path: str) -> Catalog | Survey:
         format = self.format_of(path)
         registry.check_options(path, format, self.options, format.read_options)
         return format.inspect(path, self.name, self.options)

@@ -2,15 +2,20 @@
 
 Each method takes the local work as a function. The work must not communicate: it runs, the
 ranks learn whether any of them failed, and only then do results travel. Code that may raise
-belongs inside such a function, and then no rank can be left waiting for another.
+belongs inside such a function, and then no rank can be left waiting for another. What raises
+between the steps all the same, as any allocation may, is passed on by `Steps.together`.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NoReturn, TypeVar
 
 from slabio.geometry.index import Array
+from slabio.parallel import interrupts
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -55,33 +60,59 @@ class Steps:
 
     def agree(self, work: Callable[[], T]) -> T:
         """Run `work` on every rank. Each keeps its own result."""
-        return work()
+        return interrupts.allowing(work)
 
     def most(self, work: Callable[[], int]) -> int:
         """Run `work` on every rank, and give all of them the largest result."""
-        return work()
+        return interrupts.allowing(work)
 
     def from_root(self, work: Callable[[], T]) -> T:
         """Run `work` on rank 0, and give every rank its result."""
-        return work()
+        return interrupts.allowing(work)
 
     def from_all(self, work: Callable[[], T]) -> list[T]:
         """Run `work` on every rank, and give every rank all results."""
-        return [work()]
+        return [interrupts.allowing(work)]
 
     def route(self, work: Callable[[], Mapping[int, T]]) -> dict[int, T]:
         """Deliver the messages that `work` addresses to ranks. The result is by sender."""
-        return dict(work())
+        return dict(interrupts.allowing(work))
 
     def swap(
         self, sent: Array, sent_counts: Sequence[int], received: Array, counts: Sequence[int]
     ) -> None:
-        """Send consecutive runs of bytes to the ranks in turn, and receive theirs likewise."""
+        """Send consecutive runs of bytes to the ranks in turn, and receive theirs likewise.
+
+        It cannot report a failure, so it must directly follow another step.
+        """
         received[: counts[0]] = sent[: sent_counts[0]]
 
     def is_agreed(self, error: BaseException) -> bool:
         """Whether every rank is raising this error, so that they may still take steps together."""
         return True
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """A block of steps that all ranks leave alike, wherever in it one of them raises.
+
+        Every step begins with the same message, so a rank that fails between two steps can tell
+        the others in whichever they take next. Ctrl-C waits for the work of a step.
+        """
+        earlier = sys.exception()
+        with interrupts.held():
+            try:
+                yield
+            except BaseException as error:
+                if self.is_agreed(error):
+                    raise
+                # Clearing up after an error of all ranks may have failed on this one.
+                cause = error.__context__
+                while cause is not None and cause is not earlier:
+                    if self.is_agreed(cause):
+                        raise cause from error
+                    cause = cause.__context__
+                self.agree(partial(_raise, error))
+            self.agree(lambda: None)
 
     def ask_root(self, work: Callable[[], T], answer: Callable[[list[T]], Sequence[U]]) -> U:
         """Send each rank's result to rank 0, which gives each its own answer."""
@@ -107,6 +138,10 @@ class Steps:
                     )
 
         self.agree(compare)
+
+
+def _raise(error: BaseException) -> NoReturn:
+    raise error
 
 
 def steps_of(comm: Comm) -> Steps:

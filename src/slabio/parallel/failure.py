@@ -45,7 +45,10 @@ def describe(error: BaseException) -> str:
     """The message of an error, without the quotes that `KeyError` adds."""
     if isinstance(error, KeyError) and len(error.args) == 1:
         return str(error.args[0])
-    return str(error) or type(error).__name__
+    try:
+        return str(error) or type(error).__name__
+    except Exception:
+        return type(error).__name__
 
 
 def _takes_message(kind: type[BaseException]) -> bool:

@@ -17,13 +17,14 @@ import numpy as np
 from mpi4py import MPI
 
 from slabio.geometry.index import Array
-from slabio.parallel import cores
+from slabio.parallel import cores, interrupts
 from slabio.parallel.comm import Comm, Steps
 from slabio.parallel.failure import Failure
 
 T = TypeVar("T")
 
 _LARGEST_MESSAGE = 2**30
+_SMALL_MESSAGE = 2**16
 _SPIN_SECONDS = 0.002
 _STEPS_KEY = MPI.Comm.Create_keyval()
 
@@ -97,7 +98,12 @@ class MpiSteps(Steps):
             return result, _dumps(result) if self.rank == 0 else b""
 
         (result, pickled), size = self._settle(prepare, lambda prepared: len(prepared[1]))
-        received = self._broadcast(pickled, size, 0)
+
+        def make_room() -> bytes | bytearray:
+            return pickled if self.rank == 0 else bytearray(size)
+
+        received = self.agree(make_room) if size > _SMALL_MESSAGE else make_room()
+        self._broadcast(received, 0)
         value: T = self.agree(lambda: result if self.rank == 0 else pickle.loads(received))
         return value
 
@@ -145,7 +151,7 @@ class MpiSteps(Steps):
         """Run `work`. Raise the lowest failed rank's error, or give the largest measure."""
         error, number = None, 0
         try:
-            result = work()
+            result = interrupts.allowing(work)
             number = measure(result)
         except BaseException as caught:
             error = caught
@@ -157,13 +163,14 @@ class MpiSteps(Steps):
         pickled = b"" if error is None else _dumps(Failure.of(error, self.rank))
         size = np.array([len(pickled)], np.int64)
         _wait(self._mpi.Ibcast(size, failed))
-        failure: Failure = pickle.loads(self._broadcast(pickled, int(size[0]), failed))
+        received = pickled if self.rank == failed else bytearray(int(size[0]))
+        self._broadcast(received, failed)
+        failure: Failure = pickle.loads(received)
         agreed = failure.rebuild()
         vars(agreed)["_agreed"] = True
         raise agreed from error
 
-    def _broadcast(self, data: bytes, size: int, root: int) -> memoryview:
-        view = memoryview(data if self.rank == root else bytearray(size))
-        for start in range(0, size, _LARGEST_MESSAGE):
+    def _broadcast(self, data: bytes | bytearray, root: int) -> None:
+        view = memoryview(data)
+        for start in range(0, len(view), _LARGEST_MESSAGE):
             _wait(self._mpi.Ibcast(view[start : start + _LARGEST_MESSAGE], root), nap=False)
-        return view

@@ -23,6 +23,7 @@ _TURN = threading.Lock()
 
 
 def allows_threads() -> bool:
+    """Whether other threads than the main one may call MPI."""
     return MPI.Query_thread() >= MPI.THREAD_SERIALIZED
 
 
@@ -30,11 +31,12 @@ class MpiFile:
     """Opened by each rank alone, so that a failure on one rank cannot block another.
 
     MPI guarantees that what one handle wrote is seen through another after sync, barrier, sync,
-    or after closing and reopening. Ranks write disjoint ranges and close before the commit.
+    or after closing and reopening. Ranks write disjoint ranges, read only what no rank has
+    written in this save, and close before the commit.
     """
 
     def __init__(self, path: str, descriptor: int) -> None:
-        self._path = path
+        self._path, self._descriptor = path, descriptor
         # ROMIO takes what precedes a colon for the name of a file system driver.
         name = f"/dev/fd/{descriptor}" if ":" in path or not path.isascii() else path
         with self._call():
@@ -55,6 +57,8 @@ class MpiFile:
     def sync(self) -> None:
         with self._call():
             self._file.Sync()
+        # MPI promises only that other handles see the bytes, not that they outlast a power cut.
+        os.fsync(self._descriptor)
 
     def close(self) -> None:
         with self._call():

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from slabio.engine.probing import status
 from slabio.formats import registry
 from slabio.formats.base import Ability, Format
 from slabio.loading.paths import as_path
@@ -54,7 +54,7 @@ class Settings:
 
     def choose_format(self) -> Format:
         """An update goes by what the file is; a new file by its name, or else by the old one."""
-        exists = not registry.is_url(self.path) and os.path.exists(self.path)
+        exists = not registry.is_url(self.path) and status(self.path, follow=True) is not None
         by_content = exists and (self.updates or registry.by_suffix(self.path) is None)
         return registry.choose(self.path, self.format, existing=by_content)
 

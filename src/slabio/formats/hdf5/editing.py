@@ -70,7 +70,6 @@ class Overlay(io.RawIOBase):
         self._size = max(self._size, self._position)
         if size == self._awaited and view[:16] == self._token[:size]:
             self._reserved = offset
-            self.yield_extent(offset, size)
         elif self.error is None:
             # HDF5 cannot close a file after a failed write, so it is not told; `check` raises.
             try:
@@ -81,6 +80,16 @@ class Overlay(io.RawIOBase):
 
     def reserve_chunk(self, dataset: Any, corner: tuple[int, ...], size: int) -> int:
         """Have HDF5 allocate and index a chunk whose bytes another rank will write."""
+        offset = self._place(dataset, corner, size)
+        if offset < self._kept and dataset.get_create_plist().get_nfilters():
+            # Over a chunk of the same size HDF5 leaves the index alone, and with it a filter mask
+            # that may say that the old bytes skipped a filter. Another size makes it start afresh.
+            self._place(dataset, corner, size + 1)
+            offset = self._place(dataset, corner, size)
+        self.yield_extent(offset, size)
+        return offset
+
+    def _place(self, dataset: Any, corner: tuple[int, ...], size: int) -> int:
         if len(self._placeholder) < size:
             self._placeholder = np.zeros(2 * size, np.uint8)
             self._placeholder[:16] = np.frombuffer(self._token, np.uint8)

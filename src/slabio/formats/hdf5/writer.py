@@ -24,6 +24,7 @@ from slabio.formats.hdf5.editing import Editor
 from slabio.formats.hdf5.storage import ChunkIndex, ChunkList, all_chunks, plugins, storage_of
 from slabio.geometry.grid import Cell, Grid, Overlap, cell_of, default_chunks, row_block
 from slabio.geometry.index import Array, Shape, as_index, as_key, put, shift
+from slabio.parallel import interrupts
 from slabio.schema import Schema, group_of, leaf_of
 
 _CHUNK_BYTES = 2**20
@@ -76,12 +77,14 @@ class Hdf5Writer(Writer):
         self._editor.overlay.check()
         return sinks
 
+    @interrupts.held()
     def reserve(self, name: str, cells: Sequence[Cell], sizes: Sequence[int]) -> Sequence[int]:
         dataset, reserve = self.datasets[name], self._editor.overlay.reserve_chunk
         corners = (np.array(cells, np.int64).reshape(-1, dataset.ndim) * dataset.chunks).tolist()
         identifier = dataset.id
         return [reserve(identifier, corner, n) for corner, n in zip(corners, sizes, strict=True)]
 
+    @interrupts.held()
     def put(self, name: str, unit: Overlap, block: Array) -> None:
         dataset = self.datasets[name]
         corner = _library_grid(dataset).box(cell_of(unit))

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from slabio.engine.probing import is_file
 from slabio.engine.staging import Stage
 from slabio.formats.base import Ability, Catalog, Format, Plan, Writer
 
@@ -16,7 +17,7 @@ MARKS = ("zarr.json", ".zarray", ".zgroup")
 
 
 def is_node(folder: str) -> bool:
-    return any(os.path.isfile(os.path.join(folder, name)) for name in MARKS)
+    return any(is_file(os.path.join(folder, name)) for name in MARKS)
 
 
 class Zarr(Format):

@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from slabio.engine.objects import Folder, Store
+from slabio.engine.probing import is_folder
 from slabio.engine.threads import Scratch, borrowed_scratch, run
 from slabio.errors import FormatError
 from slabio.formats.zarr import MARKS
@@ -107,7 +108,7 @@ def _v3_node(document: Json, where: str) -> Node:
 
 def read_node(store: Store, name: str, version: int | None = None) -> Node | None:
     """The node under a name. Knowing its `version` saves requests."""
-    if isinstance(store, Folder) and not os.path.isdir(store.name(name)):
+    if isinstance(store, Folder) and not is_folder(store.name(name)):
         return None
     if version != 2 and (found := read_document(store, key := join(name, "zarr.json"))) is not None:
         return _v3_node(found, store.name(key))

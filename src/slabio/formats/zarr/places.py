@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping
 from typing import Any
 
 from slabio.engine.objects import Folder, Store
+from slabio.engine.probing import is_file
 from slabio.errors import FormatError
 from slabio.formats.registry import is_url
 from slabio.formats.zarr.nodes import join, read_node
@@ -17,7 +17,7 @@ def store_at(path: str, options: Mapping[str, Any] | None) -> Store:
         from slabio.engine.remote import Remote
 
         return Remote.at(path, options)
-    if os.path.exists(path) and not os.path.isdir(path):
+    if is_file(path):
         raise FormatError(f"{path} is a file, and a Zarr store is a folder")
     return Folder(path)
 

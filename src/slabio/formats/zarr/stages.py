@@ -6,6 +6,7 @@ import errno
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 from slabio.engine.objects import Draft, Folder, Store, sync_files
@@ -108,7 +109,8 @@ class FolderStage(StoreStage):
         return self._made_draft()
 
     def _made_draft(self) -> Draft:
-        os.makedirs(self._draft.hidden, exist_ok=True)
+        with suppress(FileExistsError):
+            os.mkdir(self._draft.hidden)
         return self._draft
 
     def publish(self, documents: Mapping[str, Json]) -> None:
@@ -132,8 +134,8 @@ class FolderStage(StoreStage):
             return
         with os.scandir(os.path.join(self._draft.hidden, key)) as entries:
             found = [(e.name, e.is_dir(), not e.stat().st_size) for e in entries]
-        for name, is_folder, is_empty in sorted(found):
-            if is_folder:
+        for name, has_parts, is_empty in sorted(found):
+            if has_parts:
                 yield from self._entries(join(key, name))
             else:
                 yield join(key, name), is_empty

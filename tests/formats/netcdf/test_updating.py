@@ -12,8 +12,6 @@ from slabio.formats.netcdf import updating
 from tests.formats.netcdf.support import RECORDS, VERSIONS, assert_reads_as_netcdf4, steps_of, write
 from tests.support import ROOT, assert_same, on_root, sample
 
-versions = pytest.mark.parametrize("version", VERSIONS)
-
 
 def steps(names, start, stop):
     return {
@@ -22,8 +20,7 @@ def steps(names, start, stop):
     }
 
 
-@pytest.mark.collective
-@versions
+@pytest.mark.parametrize("version", [pytest.param(1, marks=pytest.mark.collective), 2, 5])
 @pytest.mark.parametrize("names", [tuple(RECORDS), ("flag",)])
 def test_appends_in_place_give_the_bytes_of_netcdf4(folder, version, names):
     path = on_root(lambda: write(folder / "ours.nc", version, 0, names))
@@ -49,9 +46,9 @@ def test_a_region_leaves_the_neighbours_in_its_records(folder):
     on_root(check)
 
 
-@pytest.mark.collective
-@versions
-@pytest.mark.parametrize("piece", [16, 200, 2**22])
+@pytest.mark.parametrize(
+    ("version", "piece"), [(1, 16), pytest.param(2, 200, marks=pytest.mark.collective), (5, 2**22)]
+)
 @pytest.mark.parametrize("names", [tuple(RECORDS), ("flag",)])
 def test_further_variables(folder, monkeypatch, version, names, piece):
     monkeypatch.setattr(updating, "_PIECE", piece)

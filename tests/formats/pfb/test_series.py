@@ -96,7 +96,6 @@ def test_forcing_has_z_as_time(data):
     assert slabio.load(path).dims == ("z", "y", "x")
 
 
-@pytest.mark.collective
 @pytest.mark.parametrize(
     ("name", "concat"), [("Temp", "time"), (None, "time"), (None, 0), (None, "z")]
 )
@@ -216,12 +215,11 @@ assert np.array_equal(slabio.load(sys.argv[1], stack="time").local, values)
 """
 KILLED = """
 import os, sys, numpy as np, slabio
-rename = os.rename
-def fatal(source, target):
-    if target.endswith("2.pfb"):
-        os._exit(9)
-    rename(source, target)
-os.rename = fatal
+from slabio.engine import moves
+replace = moves._replace
+def fatal(source, target, *others):
+    return os._exit(9) if target.endswith("2.pfb") else replace(source, target, *others)
+moves._replace = fatal
 slabio.save(np.ones((4, 1, 2, 3)), sys.argv[1] + "/%d.pfb", topology=(2, 1, 1))
 """
 

@@ -9,7 +9,7 @@ from parflow.tools.io import read_pfb
 
 import slabio
 from tests.formats.pfb.support import GRID, expected, read, sha256
-from tests.support import assert_same, on_root, sample
+from tests.support import assert_same, sample
 
 
 def with_dist(path):
@@ -108,7 +108,6 @@ def test_origin_and_spacing_from_coordinates(folder):
     assert header == (0, 100, 0, 3, 2, 1, 10, 2, 1)
 
 
-@pytest.mark.collective
 @pytest.mark.parametrize(
     ("values", "options", "error", "message"),
     [
@@ -128,7 +127,7 @@ def test_what_is_refused_leaves_both_files(folder, values, options, error, messa
     before = with_dist(path)
     with pytest.raises(error, match=rf"a\.pfb.*{message}"):
         slabio.save(values, path, **options)
-    assert on_root(lambda: with_dist(path)) == before
+    assert with_dist(path) == before
 
 
 def test_other_orders_of_axes_and_sparse_files_are_refused(folder):

@@ -1,0 +1,320 @@
+"""Heat's loaders."""
+
+from __future__ import annotations
+
+import errno
+import glob
+import itertools
+import os
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from slabio.errors import FormatError, naming, require
+from slabio.geometry.index import Array
+from slabio.heat.arguments import Default, check_zarr_path
+from slabio.heat.arrays import DNDarray
+from slabio.heat.reading import Reading, unpacked
+from slabio.loading.paths import PathLike, is_pattern
+from slabio.parallel.failure import describe
+
+
+def load_hdf5(
+    path: PathLike,
+    dataset: str,
+    dtype: Any = None,
+    slices: Iterable[slice | None] | None = None,
+    split: int | None = None,
+    device: Any = None,
+    comm: Any = None,
+) -> DNDarray:
+    """Read an HDF5 dataset as it is stored, without decoding. Collective.
+
+    Parameters
+    ----------
+    path, dataset
+        The file, and the dataset's name in it.
+    dtype
+        None keeps the stored type. A cast to integers cuts fractions off, and one that would
+        wrap or overflow is an error.
+    slices
+        A slice with any step, or None, for each of the leading axes.
+    split
+        The axis to spread over the ranks, or None for a full copy on each.
+    device, comm
+        Heat's device and communicator; by default those that are set in Heat.
+
+    Examples
+    --------
+    >>> slabio.save(np.arange(10), "count.h5", "n")
+    >>> slabio.heat.load_hdf5("count.h5", "n", slices=[slice(1, None, 4)], split=0).numpy()
+    array([1, 5, 9])
+    """
+    reading = Reading(path, dtype, split, device, comm, dataset=dataset)
+    select = reading.select(slices)
+    with _raising({FormatError: OSError}):
+        source = reading.one("hdf5", dataset)
+        return reading.read(source, select[: source.schema.ndim])
+
+
+def load_multiple_hdf5(
+    folder: PathLike,
+    dataset: str,
+    dtype: Any = None,
+    sorting_func: Callable[[list[Path]], list[Path]] | None = None,
+) -> DNDarray:
+    """Join a dataset of a folder's ``.h5`` and ``.hdf5`` files along split axis 0. Collective.
+
+    Parameters
+    ----------
+    dtype
+        None takes the smallest type that holds the values of all files.
+    sorting_func
+        Gets the paths on rank 0, and returns those to read, in order. By default they are sorted
+        as text, so ``f10`` comes before ``f2``.
+
+    Examples
+    --------
+    >>> for day in (1, 2):
+    ...     slabio.save(np.full(2, day), f"day{day}.h5", "n")
+    >>> slabio.heat.load_multiple_hdf5(".", "n").numpy()
+    array([1, 1, 2, 2])
+    """
+    reading = Reading(folder, dtype, 0, None, None, dataset=dataset, sorting_func=sorting_func)
+
+    def find() -> list[str]:
+        if not os.path.isdir(reading.path):
+            raise ValueError(f"{reading.path} is not a folder")
+        paths = [Path(folder, os.path.basename(p)) for p in _files(reading.path, ".h5", ".hdf5")]
+        if not (chosen := list(map(os.path.abspath, (sorting_func or list)(paths)))):
+            raise ValueError(f"sorting_func kept none of the files in {reading.path}")
+        return chosen
+
+    with _raising({FormatError: OSError}):
+        return reading.read(reading.many(reading.steps.from_root(find), "hdf5", dataset))
+
+
+def load_netcdf(
+    path: PathLike,
+    variable: str,
+    dtype: Any = Default.FLOAT32,
+    split: int | None = None,
+    device: Any = None,
+    comm: Any = None,
+) -> DNDarray:
+    """Read a netCDF variable. Collective.
+
+    Packed values are unpacked, and missing cells hold the file's fill value. The arguments are
+    as for `load_hdf5`; the default `dtype` warns if it drops fractions or integer digits.
+
+    Examples
+    --------
+    >>> slabio.save(np.array([0.5, 1.5]), "level.nc", "h")
+    >>> slabio.heat.load_netcdf("level.nc", "h").numpy()
+    array([0.5, 1.5], dtype=float32)
+    """
+    reading = Reading(path, dtype, split, device, comm, variable=variable)
+    with _raising({FormatError: OSError, KeyError: IndexError}):
+        source = reading.one("netcdf", variable)
+        return reading.read(reading.steps.agree(lambda: unpacked(source, reading.path)))
+
+
+def load_csv(
+    path: PathLike,
+    header_lines: int = 0,
+    sep: str = ",",
+    dtype: Any = Default.FLOAT32,
+    encoding: str = "utf-8",
+    split: int | None = None,
+    device: Any = None,
+    comm: Any = None,
+) -> DNDarray:
+    """Read a table of numbers. Collective.
+
+    Parameters
+    ----------
+    header_lines
+        How many lines to skip.
+    sep, encoding
+        What stands between two cells, and the file's text encoding.
+    dtype, split, device, comm
+        As for `load_netcdf`.
+
+    Examples
+    --------
+    >>> slabio.save(np.eye(2), "eye.csv", header=["a", "b"])
+    >>> slabio.heat.load_csv("eye.csv", header_lines=1, split=0).shape
+    (2, 2)
+    """
+    from slabio.formats.csv.dialect import check_separator
+
+    options: dict[str, Any] = {"header_lines": header_lines, "sep": sep, "encoding": encoding}
+    reading = Reading(path, dtype, split, device, comm, splits=(0, 1, None), **options)
+    try:
+        check_separator(sep)
+    except ValueError:
+        return reading.from_blocks(lambda: _rows_between(reading, **options), axis=0)
+    return reading.read(reading.one("csv", decimal=".", **options))
+
+
+def _rows_between(reading: Reading, header_lines: int, sep: str, encoding: str) -> list[Array]:
+    """This rank's rows, for the separators that the CSV reader lacks, such as ``::``."""
+
+    def lines() -> Iterator[str]:
+        with open(reading.path, encoding=encoding) as file:
+            yield from filter(str.strip, itertools.islice(file, header_lines, None))
+
+    count = sum(1 for _ in lines())
+    rows = reading.share(range(count))
+    if not rows:
+        return [] if count else [np.empty((0, 0))]
+    mine = itertools.islice(lines(), rows[0], rows[-1] + 1)
+    try:
+        return [np.array([line.split(sep) for line in mine], np.float64)]
+    except ValueError as error:
+        raise naming(reading.path, error) from None
+
+
+def load_csv_from_folder(
+    path: PathLike,
+    dtype: Any = Default.INT32,
+    split: int | None = 0,
+    device: Any = None,
+    comm: Any = None,
+    func: Callable[[Any], Any] | None = None,
+) -> DNDarray:
+    """Join a folder's ``.csv`` files, below their first lines, along the split axis. Collective.
+
+    Parameters
+    ----------
+    dtype, split, device, comm
+        As for `load_npy_from_path`.
+    func
+        Gets each file once, on one of the ranks, as a pandas DataFrame, and returns the table to
+        use in its place.
+
+    Examples
+    --------
+    >>> for day in (1, 2):
+    ...     slabio.save(np.array([[day, 7]]), f"day{day}.csv", header=["day", "level"])
+    >>> slabio.heat.load_csv_from_folder(".", func=lambda table: table[["day"]]).numpy().T
+    array([[1, 2]], dtype=int32)
+    """
+    reading = Reading(path, dtype, split, device, comm, func=func)
+    paths = reading.steps.from_root(lambda: _files(reading.path, ".csv"))
+    if func is None:
+        return reading.read(reading.many(paths, "csv", sep=",", decimal=".", header_lines=1))
+    return reading.from_blocks(lambda: [_transformed(p, func) for p in reading.share(paths)])
+
+
+def _transformed(path: str, func: Callable[[Any], Any]) -> Array:
+    try:
+        values = np.asarray(func(require("pandas", "heat").read_csv(path)))
+    except Exception as error:
+        raise naming(path, error) from None
+    # pandas turns a table into Python objects if it has booleans beside numbers.
+    if values.dtype.kind == "O":
+        values = np.array(values.ravel().tolist()).reshape(values.shape)
+    if values.dtype.kind not in "biufc":
+        raise TypeError(f"{path}: func must return a table of numbers; drop the other columns")
+    return values
+
+
+def load_npy_from_path(
+    path: PathLike,
+    dtype: Any = Default.INT32,
+    split: int | None = 0,
+    device: Any = None,
+    comm: Any = None,
+) -> DNDarray:
+    """Join a folder's ``.npy`` files, sorted as text, along the split axis. Collective.
+
+    With ``split=None`` they are joined along axis 0. The other arguments are as for
+    `load_hdf5`; the default `dtype` warns if it drops fractions.
+
+    Examples
+    --------
+    >>> np.save("a.npy", [1, 2]); np.save("b.npy", [3])
+    >>> slabio.heat.load_npy_from_path(".").numpy()
+    array([1, 2, 3], dtype=int32)
+    """
+    reading = Reading(path, dtype, split, device, comm)
+    return reading.read(
+        reading.many(reading.steps.from_root(lambda: _files(reading.path, ".npy")), "npy")
+    )
+
+
+def load_zarr(
+    path: PathLike,
+    variable: str | None = None,
+    split: int | None = 0,
+    device: Any = None,
+    comm: Any = None,
+    slices: slice | Iterable[slice | None] | None = None,
+    **kwargs: Any,
+) -> DNDarray:
+    """Read a Zarr array as it is stored, without decoding. Collective.
+
+    Parameters
+    ----------
+    variable
+        The array's path in a group. With wildcards, the matches are sorted as text and joined
+        along the split axis, or axis 0 if there is none.
+    split, device, comm, slices
+        As for `load_hdf5`. The slices apply to the joined array.
+    **kwargs
+        ``mode`` and ``zarr_format``, which a read does not need.
+
+    Examples
+    --------
+    >>> slabio.save({"r1/n": np.array([1, 2]), "r2/n": np.array([3])}, "runs.zarr")
+    >>> slabio.heat.load_zarr("runs.zarr", "r*/n").numpy()
+    array([1, 2, 3])
+    """
+    name = "" if variable is None else variable
+    reading = Reading(path, None, split, device, comm, variable=name, options=sorted(kwargs))
+    select = reading.select(slices)
+    check_zarr_path(reading.path)
+    if unknown := sorted(set(kwargs) - {"mode", "zarr_format"}):
+        raise TypeError(f"{path}: load_zarr has no option {unknown[0]!r}")
+    paths = reading.steps.from_root(lambda: _zarr_arrays(reading.path, name.strip("/")))
+    source = reading.many(paths, "zarr")
+    if len(select) > source.schema.ndim:
+        raise ValueError(f"{path}: {len(select)} slices for {source.schema.ndim} axes")
+    return reading.read(source, select)
+
+
+def _zarr_arrays(store: str, name: str) -> list[str]:
+    """The folders of the arrays that `name` means, or the error that zarr has for the case."""
+    import zarr
+
+    if os.path.exists(os.path.join(store, name)) or not is_pattern(name):
+        paths = [os.path.join(store, name)]
+        if not os.path.isdir(paths[0]):
+            raise zarr.errors.ArrayNotFoundError(f"there is no array at {paths[0]}")
+        zarr.open_array(paths[0], mode="r")
+        return paths
+    paths = [os.path.join(store, found) for found in sorted(glob.glob(name, root_dir=store))]
+    if not (paths := list(filter(os.path.isdir, paths))):
+        raise FileNotFoundError(errno.ENOENT, f"no array in {store} matches {name!r}")
+    return paths
+
+
+def _files(folder: str, *extensions: str) -> list[str]:
+    names = sorted(name for name in os.listdir(folder) if name.endswith(extensions))
+    if not names:
+        raise ValueError(f"the folder {folder} holds no {' or '.join(extensions)} files")
+    return [os.path.join(folder, name) for name in names]
+
+
+@contextmanager
+def _raising(kinds: dict[type[Exception], type[Exception]]) -> Iterator[None]:
+    """Give errors the types that scripts written for Heat catch."""
+    try:
+        yield
+    except tuple(kinds) as error:
+        kind = next(new for old, new in kinds.items() if isinstance(error, old))
+        raise kind(describe(error)) from error

@@ -124,3 +124,17 @@ def test_scalar_coordinates_run_along_a_stack(tmp_path):
         ("time",),
         (),
     )
+
+
+def test_time_bounds_move_with_their_time_and_extra_variables_are_reported(tmp_path):
+    for number in (1, 2):
+        time = ([0.5], {"units": f"days since 2000-01-0{number}", "bounds": "ends"})
+        v = slabio.distribute([1], dims=["time"], coords={"time": time})
+        data = {"v": v, "ends": slabio.distribute([[0.0, 1.0]], dims=("time", "end"))}
+        slabio.save(data | ({"w": v} if number == 2 else {}), tmp_path / f"{number}.nc")
+    with pytest.warns(UserWarning, match=r"w of .*2\.nc is left out"):
+        dataset = slabio.open(tmp_path, concat="time")
+    assert (dataset["time"][:].tolist(), dataset["ends"][:].tolist()) == (
+        [0.5, 1.5],
+        [[0, 1], [1, 2]],
+    )

@@ -12,6 +12,7 @@ import numpy as np
 
 from slabio.geometry.index import Array, Shape
 from slabio.schema import Coordinate, default_dims, native
+from slabio.views import xarrays
 
 # NumPy counts these among its types only through a package of its own, and files have none.
 _WIDENED = ("bfloat16", "float8")
@@ -33,7 +34,7 @@ def as_numpy(block: Any, *, contiguous: bool = False) -> Array:
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(block, torch.Tensor):
         block = block.float() if any(name in str(block.dtype) for name in _WIDENED) else block
-        block = block.numpy(force=True)
+        block = (block.cfloat() if block.dtype == torch.complex32 else block).numpy(force=True)
     elif hasattr(block, "__cuda_array_interface__") and hasattr(block, "get"):
         block = block.get()  # CuPy refuses to leave the device unasked.
     elif isinstance(block, np.ma.MaskedArray):
@@ -59,29 +60,25 @@ def is_xarray(value: Any, kind: str) -> bool:
 
 def labels_of(block: Any) -> tuple[Any, Labels | None]:
     """The values of an array, and the labels that it carries if it is xarray's."""
+    if is_xarray(block, "Dataset") or is_xarray(block, "DataTree"):
+        raise TypeError(f"one array is needed, not a {type(block).__name__}; pick one by its name")
+    if is_xarray(block, "Variable"):
+        block = sys.modules["xarray"].DataArray(block)
     if not is_xarray(block, "DataArray"):
         return block, None
-    variable = _encoded_times(block.variable)
-    coords = {}
-    for name, coord in block.coords.items():
-        encoded = _encoded_times(coord.variable)
-        coords[str(name)] = Coordinate(
-            as_numpy(encoded), tuple(map(str, coord.dims)), dict(encoded.attrs)
-        )
+    variable = xarrays.encoded(block.variable)
+    coords = {str(name): coordinate_of(name, coord) for name, coord in block.coords.items()}
+    attrs = xarrays.with_true_grid(variable.attrs, {name: c.values for name, c in coords.items()})
     name = None if block.name is None else str(block.name)
-    return variable, Labels(name, tuple(map(str, block.dims)), dict(variable.attrs), coords)
+    return variable, Labels(name, tuple(map(str, block.dims)), dict(attrs), coords)
 
 
-def _encoded_times(variable: Any) -> Any:
-    """Dates that xarray decoded, in the units that they came in; calendar dates, in any."""
-    is_calendar = (
-        variable.dtype.kind == "O"
-        and variable.size
-        and hasattr(variable.values.flat[0], "calendar")
-    )
-    if is_calendar or (variable.dtype.kind == "M" and "units" in variable.encoding):
-        return sys.modules["xarray"].coders.CFDatetimeCoder().encode(variable)
-    return variable
+def coordinate_of(name: Any, coord: Any) -> Coordinate:
+    """From one of xarray's."""
+    if coord.variable.ndim == 1 and getattr(coord.variable, "level_names", None):
+        raise TypeError(f"no file can hold the MultiIndex {name!r}; call reset_index({name!r})")
+    variable = xarrays.encoded(coord.variable)
+    return Coordinate(as_numpy(variable), tuple(map(str, coord.dims)), dict(variable.attrs))
 
 
 def make_labels(

@@ -9,12 +9,13 @@ from typing import Any
 
 from slabio.array import DistArray
 from slabio.engine.feeds import Slabs
-from slabio.engine.source import MemorySource, Source
+from slabio.engine.source import MemorySource, Source, read
 from slabio.formats.base import UNNAMED
 from slabio.formats.conventions import named_in
-from slabio.labels import Labels, as_numpy, is_xarray, labels_of, make_labels
+from slabio.labels import Labels, as_numpy, coordinate_of, is_xarray, labels_of, make_labels
 from slabio.loading.digest import digest, summary
-from slabio.schema import Attrs, Coordinate, Schema, group_of, leaf_of
+from slabio.schema import Attrs, Coordinate, Schema, group_of, leaf_of, native
+from slabio.views import xarrays
 from slabio.views.cf import as_cf_times
 from slabio.views.joined import same_value
 from slabio.views.reshaped import expanded
@@ -77,25 +78,45 @@ def collect(data: Any, name: str | None, attrs: Attrs | None) -> Contents:
     nameless = False
     if isinstance(data, Mapping):
         group = check_name(name) if name else ""
-        if not data and not attrs:
+        if not data and not attrs and not getattr(data, "coords", None):
             raise ValueError("there is nothing to save: the dict of variables is empty")
-        for key, value in data.items():
-            _add(
-                items, check_name(f"{group}/{key}" if isinstance(key, str) else key), *_item(value)
-            )
-        if is_xarray(data, "Dataset"):
-            dataset: Any = data
-            groups[group] = dict(dataset.attrs)
-            for key, coord in dataset.coords.items():
-                for leaf, found in _item(coord)[1].coords.items():
-                    if leaf == key:
-                        _add_coordinate(items, posixpath.join(group, leaf), found)
+        if is_xarray(data, "DataTree"):
+            tree: Any = data
+            for node in tree.subtree:
+                path = posixpath.normpath(f"/{group}/{node.relative_to(tree)}").strip("/")
+                groups[path] = _add_dataset(items, path, node.to_dataset())
+        elif is_xarray(data, "Dataset"):
+            groups[group] = _add_dataset(items, group, data)
+        else:
+            for key, value in data.items():
+                _add(items, _name_in(group, key), *_item(value))
     else:
         item, labels = _item(data)
         nameless = not (name or labels.name)
         _add(items, check_name(name or labels.name or UNNAMED), item, labels)
     groups[""].update(attrs or {})
     return Contents(items, groups, nameless)
+
+
+def _add_dataset(items: dict[str, Item], group: str, dataset: Any) -> dict[str, Any]:
+    """Add the variables of an `xarray.Dataset`, and give the attributes of its group."""
+    attached: set[str] = set()
+    for key, value in dataset.items():
+        if value.dtype.kind in "Mm" and (value.dtype.kind == "m" or "units" not in value.encoding):
+            numbers, units = as_cf_times(value.values)
+            value = value.copy(deep=False, data=numbers).assign_attrs(units)
+        _add(items, _name_in(group, key), *_item(value))
+        attached.update(value.coords)
+    loose = [key for key in dataset.coords if key not in attached]
+    for key in loose:
+        _add_coordinate(items, _name_in(group, key), coordinate_of(key, dataset[key]))
+    # This is how xarray tells a coordinate that belongs to no variable from data.
+    listed = [key for key in loose if key not in dataset.dims]
+    return {**dataset.attrs, **({"coordinates": " ".join(listed)} if listed else {})}
+
+
+def _name_in(group: str, key: Any) -> str:
+    return check_name(f"{group}/{key}" if isinstance(key, str) else key)
 
 
 def check_name(name: Any) -> str:
@@ -114,6 +135,9 @@ def _item(value: Any) -> tuple[Item, Labels]:
             return Item(schema, MemorySource(schema, value.local)), labels
         return Item(schema, Slabs(value._partition, value.local, value.region)), labels
     values, own = labels_of(value)
+    if own is not None and own.name not in own.coords and xarrays.is_worth_streaming(values):
+        schema = Schema(values.shape, native(values.dtype), own.dims, own.attrs)
+        return Item(schema, xarrays.LazyVariable(schema, values)), own
     array = as_numpy(values)
     labels = make_labels(array.shape, own)
     schema = Schema(array.shape, array.dtype, labels.dims, labels.attrs)
@@ -154,9 +178,11 @@ def _check_same_values(name: str, known: Item | None, item: Item) -> None:
     same = known.schema.shape == item.schema.shape and known.schema.dims == item.schema.dims
     if len(held) == 2:
         same = same and same_value(held[0].values, held[1].values)
-    elif held and same:
+    elif held and same and any(isinstance(other.data, Slabs) for other in (known, item)):
         (slabs,) = (other.data for other in (known, item) if isinstance(other.data, Slabs))
         same = same_value(held[0].values[slabs.box], slabs.local)
+    elif same and isinstance(known.data, Source) and isinstance(item.data, Source):
+        same = same_value(read(known.data), read(item.data))
     if not same:
         raise ValueError(
             f"the variables of this save disagree on the coordinate {name!r}; rename one, or put "

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -74,14 +75,13 @@ class SlabioBackend(BackendEntrypoint):
         self, filename_or_obj: Any, *, group: str | None = None, **arguments: Any
     ) -> xarray.Dataset:
         stores, decoders = _open(filename_or_obj, group, arguments)
-        if not stores[""].variables and len(stores) > 1 and not stores[""].attrs:
-            names = ", ".join([name for name, store in stores.items() if store.variables][:10])
-            if names:
-                raise ValueError(
-                    f"{stores[''].path} has its variables in groups ({names}); pass group=, or "
-                    "use xarray.open_datatree"
-                )
-        return StoreBackendEntrypoint().open_dataset(stores[""], **decoders)
+        top, filled = stores[""], [name for name, store in stores.items() if store.variables]
+        if filled and not top.variables and not top.attrs:
+            raise ValueError(
+                f"{top.path} has its variables in groups ({', '.join(filled[:10])}); pass group=, "
+                "or use xarray.open_datatree"
+            )
+        return StoreBackendEntrypoint().open_dataset(top, **decoders)
 
     def open_groups_as_dict(
         self, filename_or_obj: Any, *, group: str | None = None, **arguments: Any
@@ -102,31 +102,27 @@ def _open(
     """`group` and the groups below it by relative path, and the arguments that are xarray's."""
     options = dict(arguments)
     decoders = {key: options.pop(key) for key in _DECODERS if key in options}
-    name, concat, stack, format = (
-        options.pop(k, None) for k in ("name", "concat", "stack", "format")
-    )
+    name, format = options.pop("name", None), options.pop("format", None)
+    concat, stack = options.pop("concat", None), options.pop("stack", None)
     if hasattr(source, "read"):
         raise TypeError("the slabio engine takes paths, not open files")
     request = Request.of(source, name, None, Decoding.WHERE_NEEDED, concat, stack, format, options)
     catalog = open_catalog(Steps(), request)
-    variables = _chosen(catalog, request)
-    names = {"", *catalog.groups, *map(group_of, variables)} if request.name is None else {""}
+    members: dict[str, dict[str, Source]] = {"": {}}
+    members |= {name: {} for name in catalog.groups if request.name is None}
+    for full, variable in _chosen(catalog, request).items():
+        members.setdefault(group_of(full), {})[leaf_of(full)] = variable
     top = (group or "").strip("/")
-    below = {
-        n[len(top) :].strip("/"): n
-        for n in sorted(names)
-        if not top or f"{n}/".startswith(f"{top}/")
-    }
+    below = [name for name in sorted(members) if not top or f"{name}/".startswith(f"{top}/")]
     if not below:
-        known = ", ".join(f"/{name}" for name in sorted(names))
+        known = ", ".join(f"/{name}" for name in sorted(members))
         raise KeyError(f"{request.label} has no group {group!r}; it has {known}")
-    members: dict[str, dict[str, Source]] = {full: {} for full in (top, *names)}
-    for full, variable in variables.items():
-        members[group_of(full)][leaf_of(full)] = variable
-    return {
-        relative: _Group(request.label, members[full], catalog.groups.get(full, {}))
-        for relative, full in ({"": top} | below).items()
-    }, decoders
+    stores, unnamed = {}, dict[str, int]()
+    for full in dict.fromkeys([top, *below]):
+        variables, attrs = members.get(full, {}), catalog.groups.get(full, {})
+        dims = _shared_dims(variables, unnamed)
+        stores[full.removeprefix(top).strip("/")] = _Group(request.label, variables, dims, attrs)
+    return stores, decoders
 
 
 def _chosen(catalog: Catalog, request: Request) -> Mapping[str, Source]:
@@ -139,11 +135,12 @@ def _chosen(catalog: Catalog, request: Request) -> Mapping[str, Source]:
     return {UNNAMED if is_pattern(leaf) else leaf: source} | coords
 
 
+@dataclass
 class _Group(AbstractDataStore):
-    def __init__(
-        self, path: str, variables: Mapping[str, Source], attrs: Mapping[str, Any]
-    ) -> None:
-        self.path, self.variables, self.attrs = path, variables, attrs
+    path: str
+    variables: Mapping[str, Source]
+    dims: Mapping[str, list[str]]
+    attrs: Mapping[str, Any]
 
     def get_attrs(self) -> dict[str, Any]:
         return dict(self.attrs)
@@ -153,10 +150,9 @@ class _Group(AbstractDataStore):
         return {"source": self.path, "unlimited_dims": unlimited}
 
     def get_variables(self) -> dict[str, xarray.Variable]:
-        lengths: dict[str, int] = {}
         variables = {}
         for name, source in self.variables.items():
-            dims = _shared_dims(name, source.schema, lengths)
+            dims = self.dims[name]
             encoding = {"source": self.path, **_chunking(source, dims)}
             lazy = indexing.LazilyIndexedArray(_Array(source, f"{self.path}: {name}"))
             variables[name] = xarray.Variable(dims, lazy, self._attrs(source.schema), encoding)
@@ -174,14 +170,22 @@ class _Group(AbstractDataStore):
         return attrs
 
 
-def _shared_dims(name: str, schema: Schema, lengths: dict[str, int]) -> list[str]:
-    """A dimension has one length in a dataset; HDF5 and Zarr know no such rule."""
-    dims = []
-    for dim, n in zip(schema.dims, schema.shape, strict=True):
-        if lengths.setdefault(dim, n) != n:
-            dim = f"{dim}_{n}" if re.fullmatch(r"dim_\d+", dim) else f"{name}_{dim}"
-        dims.append(dim)
-    return dims
+def _shared_dims(variables: Mapping[str, Source], unnamed: dict[str, int]) -> dict[str, list[str]]:
+    """Names that each stand for one length, as xarray demands and HDF5 and Zarr do not.
+
+    `unnamed` has the lengths of ``dim_0``, ``dim_1``, ..., which must hold in a whole tree.
+    """
+    named: dict[str, int] = {}
+
+    def shared(variable: str, dim: str, n: int) -> str:
+        if re.fullmatch(r"dim_\d+", dim):
+            return dim if unnamed.setdefault(dim, n) == n else f"{dim}_{n}"
+        return dim if named.setdefault(dim, n) == n else f"{variable}_{dim}"
+
+    return {
+        name: [shared(name, *axis) for axis in zip(s.schema.dims, s.schema.shape, strict=True)]
+        for name, s in variables.items()
+    }
 
 
 def _chunking(source: Source, dims: list[str]) -> dict[str, Any]:
@@ -204,6 +208,8 @@ class _Array(BackendArray):
         self._source, self.shape, self.dtype = source, source.schema.shape, source.schema.dtype
 
     def __getitem__(self, key: indexing.ExplicitIndexer) -> Any:
+        if not isinstance(key, indexing.VectorizedIndexer):
+            return self._read(key.tuple)  # Any order and step; xarray need not take the key apart.
         support = indexing.IndexingSupport.OUTER
         return indexing.explicit_indexing_adapter(key, self.shape, support, self._read)
 

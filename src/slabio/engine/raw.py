@@ -131,8 +131,9 @@ class RawSource(Source):
     def read(self, indices: Indices, out: Array) -> None:
         layout, direct = self.layout, out.dtype == self.layout.dtype
         tasks: Iterable[tuple[int, _Piece, Box]]
-        if out.nbytes <= _GRAIN and all(isinstance(index, range) for index in indices):
-            tasks = _small_read(layout, indices, direct)
+        ranges = tuple([index for index in indices if isinstance(index, range)])
+        if out.nbytes <= _GRAIN and len(ranges) == len(indices):
+            tasks = _small_read(layout, ranges, direct)
         else:
             tasks = _tasks(layout, indices, direct and out.flags.c_contiguous)
 

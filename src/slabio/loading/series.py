@@ -31,7 +31,10 @@ def gaps(steps: Array, labels: Sequence[str]) -> list[str]:
         return []
     usual = jumps.min() if len(jumps) > 1 else 1
     return _warning(
-        [(steps[at], steps[at + 1], labels[at + 1]) for at in np.flatnonzero(jumps > usual)]
+        [
+            (steps[at], steps[at + 1], labels[at + 1])
+            for at in np.flatnonzero(jumps > usual).tolist()
+        ]
     )
 
 

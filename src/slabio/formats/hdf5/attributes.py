@@ -37,7 +37,8 @@ def read_attrs(node: h5py.HLObject, *, netcdf: bool) -> tuple[dict[str, Any], di
 
     References are left out: they mean nothing outside their file.
     """
-    attrs, reserved = {}, {}
+    attrs: dict[str, Any] = {}
+    reserved: dict[str, Any] = {}
     stored = node.attrs
     for name in stored:
         if name in RESERVED and not name.startswith("DIMENSION_"):

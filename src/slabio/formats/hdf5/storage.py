@@ -74,7 +74,7 @@ def _filter(code: int, values: tuple[int, ...], itemsize: int) -> filters.Filter
     if code == h5z.FILTER_FLETCHER32:
         return filters.Fletcher32()
     if code == _ZSTD:
-        return filters.Zstd(*(ctypes.c_int32(value).value for value in values[:1]))
+        return filters.Zstd(ctypes.c_int32(values[0]).value if values else 3)
     if code == _BLOSC:
         level, shuffle, compressor = (*values[4:7], *(5, 1, 0)[len(values[4:7]) :])
         if compressor in _BLOSC_COMPRESSORS:

@@ -11,7 +11,7 @@ import numpy as np
 
 from slabio.array import DistArray, Split
 from slabio.engine.reading import read_slab
-from slabio.engine.source import Source, read
+from slabio.engine.source import Source, check_fits, read
 from slabio.errors import naming
 from slabio.formats.base import Catalog
 from slabio.formats.conventions import data_variables
@@ -42,6 +42,7 @@ def load_variable(comm: Comm, choose: Callable[[], tuple[Labelled, Split]], path
             axes = parse_split(split, schema.dims)
         except (IndexError, KeyError, ValueError) as error:
             raise naming(path, error) from None
+        check_fits(Partition.balanced(schema.shape, axes, steps.size).local_shape(0), schema.dtype)
         labels = Labels(variable.name, schema.dims, own_copy(schema.attrs), variable.read_coords())
         return variable.located(), labels, axes
 

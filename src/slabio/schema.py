@@ -40,6 +40,11 @@ def leaf_of(name: str) -> str:
     return posixpath.basename(name)
 
 
+MOST_DIMS = 32
+"""HDF5's limit, kept in all formats so that any saved array can be converted."""
+DEEPEST_GROUP = 64
+
+
 @dataclass(frozen=True, eq=False)
 class Schema:
     """A variable without its values: as found in a file, or as it is to be stored.

@@ -107,6 +107,11 @@ def _physical_memory() -> int:
 
 def allocate(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
     """An uninitialised array, unless it cannot fit in this machine."""
+    check_fits(shape, dtype)
+    return np.empty(shape, dtype)
+
+
+def check_fits(shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
     nbytes = math.prod(shape) * dtype.itemsize
     if nbytes > TILE_BYTES and nbytes > (memory := _physical_memory()):
         raise MemoryError(
@@ -114,7 +119,6 @@ def allocate(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
             f"{memory / 2**30:,.1f} GiB; select a part, split it over more hosts, or stream it "
             "with slabio.convert"
         )
-    return np.empty(shape, dtype)
 
 
 @dataclass(eq=False)

@@ -13,7 +13,6 @@ from __future__ import annotations
 import errno
 import os
 import struct
-import tempfile
 import zlib
 from collections.abc import Iterable, Iterator
 from typing import BinaryIO
@@ -52,16 +51,14 @@ def begin(folder: str, path: str) -> None:
 
 def record(folder: str, extents: Iterable[tuple[int, memoryview, memoryview]]) -> None:
     """Put the old bytes of some extents safely on disk. Each is an offset, old and new bytes."""
-    descriptor, _ = tempfile.mkstemp(prefix="log-", dir=folder)
-    with open(descriptor, "wb") as log:
-        os.fchmod(descriptor, os.stat(os.path.join(folder, "head")).st_mode & 0o666)
+    with open(os.path.join(folder, f"log-{os.urandom(8).hex()}"), "xb") as log:
         for offset, old, new in extents:
             for place, data in ((offset, old), (offset | _WITNESS, new[:_WITNESS_BYTES])):
                 extent = _EXTENT.pack(place, len(data))
                 log.write(extent + _CHECKSUM.pack(zlib.crc32(data, zlib.crc32(extent))))
                 log.write(data)
         log.flush()
-        os.fsync(descriptor)
+        os.fsync(log.fileno())
     hidden = os.path.dirname(folder)
     for path in (os.path.join(folder, "head"), folder, hidden, os.path.dirname(hidden)):
         sync_path(path)

@@ -19,7 +19,7 @@ from slabio.saving import updates
 from slabio.saving.items import Contents, Item
 from slabio.saving.jobs import Conversion, Job
 from slabio.saving.settings import Settings
-from slabio.schema import Schema, group_of, leaf_of
+from slabio.schema import DEEPEST_GROUP, MOST_DIMS, Schema, group_of, leaf_of
 from slabio.views.cast import Cast, cast_attrs
 
 _UNNAMED_DIM = re.compile(r"dim_\d+")
@@ -84,6 +84,13 @@ def _new_variable(name: str, item: Item, settings: Settings, format: Format) -> 
     what, dim = f"{settings.path}: {name}", settings.append
     new_axes = (0,) if dim is not None and updates.is_one_step(name, item, dim) else ()
     schema = (item.with_axis(0, str(dim)) if new_axes else item).schema
+    if schema.ndim > MOST_DIMS:
+        raise ValueError(f"{what} has {schema.ndim} dimensions, and a file holds {MOST_DIMS}")
+    if (depth := name.count("/")) > DEEPEST_GROUP:
+        raise ValueError(
+            f"{settings.path}: a variable is nested {depth} groups deep, and a file holds "
+            f"{DEEPEST_GROUP}"
+        )
     asked = schema.dtype if item.is_label or settings.dtype is None else settings.dtype
     Cast(what).check_types(schema.dtype, asked)
     stored = asked if item.is_label else format.stored_type(asked, settings.path)

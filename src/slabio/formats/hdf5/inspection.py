@@ -15,6 +15,7 @@ from slabio.engine.files import FileRef
 from slabio.engine.likeness import LastInspection
 from slabio.engine.raw import RawSource, check_extent
 from slabio.engine.source import Source
+from slabio.errors import FormatError
 from slabio.formats.base import Catalog
 from slabio.formats.conventions import coordinates_of
 from slabio.formats.hdf5.attributes import read_attrs, text_of
@@ -26,6 +27,7 @@ from slabio.schema import Schema, default_dims, group_of, leaf_of, native
 BARE_DIMENSION = "This is a netCDF dimension but not a netCDF variable."
 NOT_A_COORDINATE = "_nc4_non_coord_"
 """The prefix of a variable that has a dimension's name without being its coordinate."""
+_DEEPEST_WALK = 100
 _LISTED_AT_ONCE = 64
 
 _last: LastInspection[Catalog] = LastInspection()
@@ -122,6 +124,11 @@ class _Inspection:
     def _walk(
         self, group: h5py.Group, path: str, groups: dict[str, Any], seen: set[Any]
     ) -> list[str]:
+        if path.count("/") >= _DEEPEST_WALK:
+            raise FormatError(
+                f"{self._file.path} has groups nested more than {_DEEPEST_WALK} deep; name the "
+                "variable"
+            )
         names = []
         for leaf in group:
             if not isinstance(leaf, str):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -15,11 +16,22 @@ from slabio.engine.staging import Stage
 from slabio.formats.base import Plan, Writer
 from slabio.formats.netcdf import defining
 from slabio.formats.netcdf.header import Header, Variable, padded, read_header
+from slabio.geometry.index import as_array, lengths
 
 _PIECE = 2**22
 _COUNT_AT = 4
-# Only these types ever need padding.
-_DEFAULT_FILLS = {"i1": -127, "u1": 255, "S1": b"", "i2": -32767, "u2": 65535}
+_DEFAULT_FILLS = {
+    "S1": b"",
+    "i1": -127,
+    "i2": -32767,
+    "i4": -(2**31) + 1,
+    "i8": -(2**63) + 2,
+    "u1": 255,
+    "u2": 65535,
+    "u4": 2**32 - 1,
+    "u8": 2**64 - 2,
+    **dict.fromkeys(("f4", "f8"), 15.0 * 2**119),
+}
 
 
 class ClassicWriter(Writer):
@@ -46,6 +58,9 @@ class ClassicWriter(Writer):
                     with self._file.open() as reader:
                         _copy_values(reader, old, file, new)
                 _pad(file, new, None if self._copies else old.records)
+                for name, variable in new.variables.items():
+                    for offset in self._unwritten(name, variable):
+                        _fill(file, variable, offset)
         return {
             name: RawSink(self._output, new.layout(new.variables[name]))
             for name in (*self._plan.created, *self._plan.changed)
@@ -56,6 +71,19 @@ class ClassicWriter(Writer):
         if self._copies or self._new.records > self._old.records:
             with OutputFile(self._output) as file:
                 file.write(self._count, _COUNT_AT)
+
+    def _unwritten(self, name: str, variable: Variable) -> list[int]:
+        """The offsets of its new records, or of all of it, that the save does not wholly write."""
+        created, change = self._plan.created.get(name), self._plan.changed.get(name)
+        if not variable.has_records:
+            in_part = created and change and lengths(change.target) != change.shape
+            return [variable.begin] if in_part else []
+        written: Any = range(created.shape[0] if created and not change else 0)
+        if change and lengths(change.target)[1:] == change.shape[1:]:
+            written = change.target[0]
+        records = np.arange(0 if created else self._old.records, self._new.records)
+        gaps = np.setdiff1d(records, as_array(written), assume_unique=True)
+        return [variable.begin + int(record) * self._new.record_size for record in gaps]
 
     def _records(self, header: Header) -> int:
         records = header.records
@@ -139,8 +167,19 @@ def _pad(file: OutputFile, header: Header, first_record: int | None) -> None:
             file.write(padding, end)
 
 
+def _fill(file: OutputFile, variable: Variable, offset: int) -> None:
+    cell = _fill_value(variable)
+    piece = cell * (min(_PIECE, variable.size) // len(cell))
+    for at in range(0, variable.size, _PIECE):
+        file.write(piece[: variable.size - at], offset + at)
+
+
 def _padding(variable: Variable) -> bytes:
+    return (_fill_value(variable) * 3)[: padded(variable.size) - variable.size]
+
+
+def _fill_value(variable: Variable) -> bytes:
     fill = variable.attrs.get("_FillValue")
     if fill is None or fill.dtype != variable.dtype or len(fill) != 1:
         fill = np.array([_DEFAULT_FILLS[variable.dtype.str[1:]]], variable.dtype)
-    return (fill.tobytes() * 3)[: padded(variable.size) - variable.size]
+    return bytes(fill.tobytes())

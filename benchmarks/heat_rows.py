@@ -16,10 +16,11 @@ import netCDF4
 import numpy as np
 import zarr
 
-from benchmarks.harness import Row, Timing, elsewhere, equal_to, field, measure, race, remove
+from benchmarks.harness import TURNS, Row, Timing, elsewhere, equal_to, field, measure, race, remove
 
 RANKS = 2
 FILES = 10
+FEW = min(TURNS, 3)
 GZIP = {"compression": "gzip", "compression_opts": 4, "shuffle": True, "chunks": (32, 64, 64)}
 TABLE = (20_011, 23)
 """Heat writes text cell by cell, so this much takes it seconds."""
@@ -89,7 +90,7 @@ def _races(folder, world):
                 timing, result = measure(work, world.Barrier)
                 if library not in checked:
                     checked.add(library)
-                    check(result)
+                    check(result, library)
                 seconds, peaks = zip(
                     *world.allgather((timing.seconds, timing.peak or 0)), strict=True
                 )
@@ -109,15 +110,13 @@ def _races(folder, world):
             **more,
         )
 
-    def loading(name, call, expected=values, **more):
-        def check(array):
+    def loading(name, call, expected=values, reordered=None, **more):
+        def check(array, library):
+            wanted = reordered if library is ht and reordered is not None else expected
             lengths = world.allgather(array.lshape[0])
             start = sum(lengths[: world.rank])
             equal_to(expected.shape)(array.shape)
-            # pandas, which Heat uses for a folder of tables, may miss the last bit.
-            np.testing.assert_allclose(
-                array.larray.numpy(), expected[start : start + array.lshape[0]], rtol=1e-15
-            )
+            _check_close(array.larray.numpy(), wanted[start : start + array.lshape[0]])
 
         return row(f"load {name}", call, check, **{"nbytes": expected.nbytes, **more})
 
@@ -134,16 +133,15 @@ def _races(folder, world):
         def call(library):
             library.save(array, path, *names, **(options or {}))
 
-        def check(_):
-            # Heat's text has 15 decimals.
-            np.testing.assert_allclose(read(path, box), expected[box], rtol=1e-15)
+        def check(*_):
+            _check_close(read(path, box), expected[box])
 
         return row(f"save {name}", call, check, **{"nbytes": expected.nbytes, **more}, before=clear)
 
     yield loading("HDF5", lambda io: io.load_hdf5("plain.h5", "v", split=0))
     yield saving("HDF5", "out.h5", _from_hdf5, "v")
     yield loading("HDF5 gzip", lambda io: io.load_hdf5("gzip.h5", "v", split=0), target=1.7)
-    yield saving("HDF5 gzip", "out.h5", _from_hdf5, "v", options=GZIP, target=2.2, turns=3)
+    yield saving("HDF5 gzip", "out.h5", _from_hdf5, "v", options=GZIP, target=2.2, turns=FEW)
     yield loading(f"{FILES} HDF5 files", lambda io: io.load_multiple_hdf5("parts", "v", ht.float64))
     yield loading("netCDF", lambda io: io.load_netcdf("plain.nc", "v", ht.float64, 0))
     yield loading(
@@ -154,8 +152,14 @@ def _races(folder, world):
     yield saving("netCDF", "out.nc", _from_hdf5, "v")
     yield loading("Zarr zstd", lambda io: io.load_zarr("zstd.zarr"))
     yield saving("Zarr zstd", "out.zarr", lambda path, box: zarr.open_array(path, mode="r")[box])
-    yield loading(f"{FILES} NPY files", lambda io: io.load_npy_from_path("parts", ht.float64))
-    text = {"nbytes": os.path.getsize("table.csv"), "target": 25, "turns": 3}
+    # Heat takes these files as the file system lists them.
+    listed = [np.load(f"parts/{name}") for name in os.listdir("parts") if name.endswith(".npy")]
+    yield loading(
+        f"{FILES} NPY files",
+        lambda io: io.load_npy_from_path("parts", ht.float64),
+        reordered=np.concatenate(listed),
+    )
+    text = {"nbytes": os.path.getsize("table.csv"), "target": 25, "turns": FEW}
     yield loading(
         "CSV", lambda io: io.load_csv("table.csv", dtype=ht.float64, split=0), table, **text
     )
@@ -173,6 +177,12 @@ def _races(folder, world):
         nbytes=FILES * text["nbytes"],
         note="Heat parses these with pandas",
     )
+
+
+def _check_close(actual, expected):
+    """Heat writes 15 decimals, and pandas, with which it reads folders, may miss the last bit."""
+    if not np.array_equal(actual, expected):
+        np.testing.assert_allclose(actual, expected, rtol=1e-15)
 
 
 def _from_hdf5(path, box):

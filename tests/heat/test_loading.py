@@ -12,7 +12,7 @@ import zarr
 
 import slabio.heat as sh
 from tests.heat.support import TABLE, assert_holds, ht
-from tests.support import from_all, on_root
+from tests.support import assert_same, from_all, on_root
 
 NUMBERS = (1, 2, 10)
 
@@ -91,10 +91,6 @@ ALIKE = [
     ("load_zarr", "a.zarr", {"slices": [None, slice(1, 4)]}),
     ("load_zarr", "g.zarr", {"variable": "r2/v"}),
     ("load_zarr", "g.zarr", {"variable": "r*/v"}),
-    ("load_npy_from_path", "npy", {"dtype": ht.float64}),
-    ("load_npy_from_path", "npy", {"dtype": ht.int32}),
-    ("load_csv_from_folder", "csv", {"dtype": ht.float32}),
-    ("load_csv_from_folder", "csv", {"dtype": ht.int32, "func": lambda t: t[["b", "a"]] * 3}),
 ]
 
 
@@ -103,11 +99,31 @@ def test_the_result_is_heats(function, path, options):
     def theirs(split):
         return getattr(ht, function)(path, split=split, **options).numpy()
 
-    joins = "." not in path or "*" in options.get("variable", "")
+    joins = "*" in options.get("variable", "")
     whole = theirs(0 if joins else None)
     for split in (None, *range(whole.ndim)):
         result = getattr(sh, function)(path, split=split, **options)
         assert_holds(result, theirs(split) if split and joins else whole, split)
+
+
+@pytest.mark.parametrize("split", [0, 1])
+@pytest.mark.parametrize(
+    ("function", "path", "dtype", "options", "part"),
+    [
+        ("load_npy_from_path", "npy", "f8", {}, ...),
+        ("load_npy_from_path", "npy", "i4", {}, ...),
+        ("load_csv_from_folder", "csv", "f4", {}, ...),
+        ("load_csv_from_folder", "csv", "i4", {"func": lambda t: t[["b", "a"]]}, (..., [1, 0])),
+    ],
+)
+def test_folders_give_heats_values_in_natural_order(function, path, dtype, options, part, split):
+    parts = [(TABLE + n)[part].astype(dtype) for n in NUMBERS]
+    expected = np.concatenate(parts, split)
+    assert_holds(getattr(sh, function)(path, dtype, split, **options), expected, split)
+    assert_holds(getattr(sh, function)(path, dtype, None, **options), np.concatenate(parts), None)
+    # Heat takes the files as the file system lists them.
+    theirs = getattr(ht, function)(path, dtype, split, **options).numpy()
+    assert_same(np.sort(theirs, split), np.sort(expected, split))
 
 
 def test_files_of_a_folder_are_promoted_and_sorted_as_in_heat():
@@ -156,9 +172,9 @@ def test_func_gets_each_file_once_as_a_dataframe():
         return table["a"]
 
     result = sh.load_csv_from_folder("csv", ht.float64, func=first_column)
-    assert_holds(result, np.concatenate([TABLE[:, 0] + n for n in (1, 10, 2)]), 0)
+    assert_holds(result, np.concatenate([TABLE[:, 0] + n for n in NUMBERS]), 0)
     assert [call for calls in from_all(seen) for call in calls] == [
-        (pd.DataFrame, n) for n in "102"
+        (pd.DataFrame, n) for n in "120"
     ]
 
 

@@ -138,7 +138,7 @@ def test_netcdf(case, folder, split):
     compare(folder, "a.nc", netcdf_contents, NETCDF[case], split)
 
 
-@pytest.mark.parametrize("format", ["NETCDF4", "NETCDF4_CLASSIC"])
+@pytest.mark.parametrize("format", ["NETCDF4", "NETCDF3_64BIT_OFFSET"])
 def test_netcdf_into_a_template(format, folder, split):
     def prepare(path):
         with netCDF4.Dataset(path, "w", format=format) as file:

@@ -18,7 +18,7 @@ from slabio.geometry.index import Array
 from slabio.heat.arguments import Default, check_zarr_path
 from slabio.heat.arrays import DNDarray
 from slabio.heat.reading import Reading, unpacked
-from slabio.loading.paths import PathLike, is_pattern
+from slabio.loading.paths import PathLike, is_pattern, natural
 from slabio.parallel.failure import describe
 
 
@@ -89,7 +89,7 @@ def load_multiple_hdf5(
         if not os.path.isdir(reading.path):
             raise ValueError(f"{reading.path} is not a folder")
         paths = [Path(folder, os.path.basename(p)) for p in _files(reading.path, ".h5", ".hdf5")]
-        if not (chosen := list(map(os.path.abspath, (sorting_func or list)(paths)))):
+        if not (chosen := list(map(os.path.abspath, (sorting_func or list)(sorted(paths))))):
             raise ValueError(f"sorting_func kept none of the files in {reading.path}")
         return chosen
 
@@ -230,7 +230,7 @@ def load_npy_from_path(
     device: Any = None,
     comm: Any = None,
 ) -> DNDarray:
-    """Join a folder's ``.npy`` files, sorted as text, along the split axis. Collective.
+    """Join a folder's ``.npy`` files, ``f2`` before ``f10``, along the split axis. Collective.
 
     With ``split=None`` they are joined along axis 0. The other arguments are as for
     `load_hdf5`; the default `dtype` warns if it drops fractions.
@@ -304,7 +304,7 @@ def _zarr_arrays(store: str, name: str) -> list[str]:
 
 
 def _files(folder: str, *extensions: str) -> list[str]:
-    names = sorted(name for name in os.listdir(folder) if name.endswith(extensions))
+    names = sorted((name for name in os.listdir(folder) if name.endswith(extensions)), key=natural)
     if not names:
         raise ValueError(f"the folder {folder} holds no {' or '.join(extensions)} files")
     return [os.path.join(folder, name) for name in names]

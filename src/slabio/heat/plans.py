@@ -12,6 +12,7 @@ import numpy as np
 from slabio.engine.source import MemorySource
 from slabio.errors import naming
 from slabio.formats.base import Catalog, Format, Plan
+from slabio.formats.netcdf.classic import is_classic
 from slabio.geometry.grid import default_chunks
 from slabio.geometry.index import Shape, lengths
 from slabio.geometry.selection import _expand_ellipsis
@@ -94,11 +95,12 @@ class NetcdfAssignment:
         blank = replace(item, schema=replace(after, shape=tuple(sizes)))
         plan, _ = make_plan(replace(contents, items={name: blank}), settings, format, existing)
         schema = plan.created[name]
-        # Chunks read as the fill value where nothing is written; contiguous bytes would not.
-        if after.unlimited or lengths(changed[name].target) != shape:
+        in_part = lengths(changed[name].target) != shape
+        # HDF5 gives the fill value for unwritten chunks, but not for unwritten contiguous bytes.
+        if (after.unlimited or in_part) and not (existing and is_classic(path)):
             schema = _chunked(schema, shape)
-        grown = changed if schema.shape != shape else {}
-        return replace(plan, created={name: schema}, changed=grown), jobs
+        changed = changed if in_part or schema.shape != shape else {}
+        return replace(plan, created={name: schema}, changed=changed), jobs
 
     def _new_variable(self, data: Schema, known: dict[str, tuple[int, bool]], path: str) -> Schema:
         dims = _checked_dims(self.dims, data.ndim, path)

@@ -5,6 +5,7 @@ Importing Heat takes longer than most rows, so one launch runs all turns of all 
 """
 
 import functools
+import gc
 import json
 import os
 import warnings
@@ -20,6 +21,7 @@ from benchmarks.harness import TURNS, Row, Timing, elsewhere, equal_to, field, m
 
 RANKS = 2
 FILES = 10
+SHAPE = (70, 500, 516)
 FEW = min(TURNS, 3)
 GZIP = {"compression": "gzip", "compression_opts": 4, "shuffle": True, "chunks": (32, 64, 64)}
 TABLE = (20_011, 23)
@@ -37,7 +39,7 @@ def rows(folder):
 
 
 def _write_inputs(folder):
-    values = field()
+    values = field(SHAPE)
     np.save(folder / "values.npy", values)
     for name, options in (("plain.h5", {}), ("gzip.h5", GZIP)):
         with h5py.File(folder / name, "w") as file:
@@ -75,6 +77,7 @@ def _races(folder, world):
 
     import slabio.heat
 
+    gc.freeze()  # Or the collection before each call would walk through all of PyTorch.
     os.chdir(folder)
     warnings.simplefilter("ignore", DeprecationWarning)
     values, table = np.load("values.npy", mmap_mode="r"), field(TABLE)

@@ -174,6 +174,7 @@ def settled(path: str, look: Callable[[], T]) -> T:
     """
     journal = Journal(path)
     for _ in range(_LOOKS):
+        recover(path)
         before = _version(path)
         try:
             found = look()

@@ -46,6 +46,22 @@ def test_variables_are_matched_by_name(cli, climate):
     assert "no dimension 'q'" in cli("diff climate.nc b.nc --select q=0", status=2).err
 
 
+def test_equal_numbers_in_other_units_differ(cli, climate):
+    cli("convert climate.nc b.nc")
+    with netCDF4.Dataset("b.nc", "a") as file:
+        file["x"].units = "km"
+    assert cli("diff climate.nc b.nc", status=1).out == "x: the units differ: 'm' and 'km'\n"
+
+
+def test_format_and_options_go_to_the_source_that_needs_them(cli):
+    np.save("a.npy", [[1.5, 2]])
+    with open("b.table", "w") as file:
+        file.write("1,500;2\n")
+    assert "pass --format" in cli("diff a.npy b.table", status=2).err
+    cli("diff a.npy b.table --format csv --read decimal=,")
+    assert "no option 'x'" in cli("diff a.npy a.npy --read x=1", status=2).err
+
+
 def test_a_series_against_its_conversion(cli):
     for n in range(3):
         slabio.save(np.full((2, 3, 4), n), f"run.out.press.{n:05}.pfb")

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from slabio.cli import doctor
+from tests import support
 
 DOCTOR = ("-m", "slabio", "doctor")
 
@@ -31,8 +32,7 @@ def test_a_launcher_that_mpi_does_not_see(mpi):
 
 
 def test_the_mpiexec_of_another_library(mpi, tmp_path):
-    script = "import mpi4py.MPI as m; print(m.get_vendor()[0])"
-    is_open = "Open MPI" in mpi(0, "-c", script).stdout
+    is_open = "HYDRA" not in doctor._version_text(support.launcher())
     banner = "HYDRA build details" if is_open else "mpiexec (Open MPI) 5.0.8"
     (tmp_path / "mpiexec").write_text(f"#!{sys.executable}\nprint({banner!r})\n")
     (tmp_path / "mpiexec").chmod(0o755)

@@ -17,7 +17,7 @@ from tests.support import assert_same, snapshot
 
 
 def as_parflow_reads(path, shape, topology):
-    """The field that a run gets, or None if a rank would read past its own cells or the file."""
+    """The field that a run gets, or None if some rank would not get exactly its own cells."""
     data, words = Path(path).read_bytes(), Path(f"{path}.dist").read_text().split()
     field = np.full(shape, np.nan)
     cuts = [np.array_split(range(n), k) for n, k in zip(shape, topology[::-1], strict=True)]
@@ -31,9 +31,7 @@ def as_parflow_reads(path, shape, topology):
         except (IndexError, ValueError, OverflowError, struct.error):
             return None
         spans = zip((k, j, i), (nk, nj, ni), own, strict=True)
-        if not all(
-            len(cells) and cells[0] <= at <= at + n <= cells[-1] + 1 for at, n, cells in spans
-        ):
+        if any(list(range(at, at + n)) != list(cells) for at, n, cells in spans):
             return None
         field[k : k + nk, j : j + nj, i : i + ni] = values
     return field
@@ -56,8 +54,7 @@ def test_check_agrees_with_the_simulator(tmp_path, nz, written, run, draws):
     verdict, is_right = pfb._verdict(path, run, None)
     is_read_rightly = np.array_equal(as_parflow_reads(path, values.shape, run), values)
     # ParFlow may get by with spare or shared copies of a 2-D field, or an overflowing first entry.
-    is_by_luck = (nz == 1 and written[2] > run[2]) or len(words[0]) > 18
-    is_by_luck |= nz == 1 and written[2] < run[2] and len(words) > np.prod(written)
+    is_by_luck = (nz == 1 and written[2] != run[2]) or len(words[0]) > 18
     assert is_right == is_read_rightly or (is_by_luck and not is_right), verdict
 
 

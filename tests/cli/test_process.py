@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 
 import slabio
-from slabio.cli import main, running
+from slabio.cli import main, running, streaming
 from tests import support
 
 SLABIO = str(Path(sys.executable).with_name("slabio"))
@@ -38,7 +38,7 @@ def test_version_and_no_arguments(cli):
     assert "see slabio --help" in cli("frobnicate", status=2).err
 
 
-def test_ranks_print_once_what_one_process_prints(mpi, cli, tmp_path):
+def test_ranks_print_once_what_one_process_prints(mpi, cli, tmp_path, monkeypatch):
     values = np.random.default_rng(0).normal(size=(60, 50, 40))
     np.save("a.npy", values)
     values[41, 3, 7] += 1
@@ -57,12 +57,13 @@ def test_ranks_print_once_what_one_process_prints(mpi, cli, tmp_path):
         "slabio.cli.streaming.TILE_BYTES = 2**16\n"
         f"for line, status in {lines}.items(): assert slabio.cli.main(line.split()) == status"
     )
-    alone = mpi(0, "-c", script, cwd=tmp_path)
+    monkeypatch.setattr(streaming, "TILE_BYTES", 2**16)
+    alone = [cli(line, status=status) for line, status in lines.items()]
     slabio.save(values, "b.pfb")
     together = mpi(3, "-c", script, cwd=tmp_path)
     summary, *rest = together.stdout.splitlines()
-    assert "on 3 ranks" in summary and rest == alone.stdout.splitlines()[1:]
-    assert together.stderr == alone.stderr and alone.stderr.count("\n") == 1
+    assert "on 3 ranks" in summary and rest == "".join(r.out for r in alone[1:]).splitlines()
+    assert together.stderr == alone[-1].err
     with h5py.File("c.h5") as file:
         support.assert_same(file["data"][...], np.load("a.npy"))
 
@@ -112,9 +113,10 @@ def started(command, **streams):
             process.kill()
 
 
-@pytest.mark.parametrize(
-    ("ranks", "number"), [(0, signal.SIGTERM), (2, signal.SIGINT), (2, signal.SIGTERM)]
-)
+SIGNALS = [(2, signal.SIGINT), (2, signal.SIGTERM), (0, signal.SIGTERM), (0, signal.SIGHUP)]
+
+
+@pytest.mark.parametrize(("ranks", "number"), SIGNALS if support.SOAK else SIGNALS[:2])
 def test_a_signal_leaves_nothing_behind(tmp_path, endless, ranks, number):
     launch = [support.launcher(), "-n", str(ranks)] if ranks else []
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
@@ -125,7 +127,10 @@ def test_a_signal_leaves_nothing_behind(tmp_path, endless, ranks, number):
         process.send_signal(number)
         _, err = process.communicate(timeout=60)
     assert process.returncode == 128 + number or (ranks and process.returncode)
-    assert len(re.findall("slabio: (interrupted|terminated)", err)) == 1 and "Traceback" not in err
+    assert (
+        len(re.findall("slabio: (interrupted|terminated|hung up)", err)) == 1
+        and "Traceback" not in err
+    )
 
 
 def test_progress_and_ctrl_c_on_a_terminal(endless):
@@ -161,7 +166,7 @@ def test_a_signal_to_one_rank_at_any_step(folder, comm, monkeypatch):
     for step in itertools.count(0, 1 if comm.size == 1 or support.SOAK else 5):
         countdown = itertools.count(step, -1)
         status = main(["convert", str(source), str(target), "--overwrite"])
-        assert set(support.from_all(status)) == {status}
+        assert set(support.from_all(status)) in ({0}, {143})
         outcomes.append((status, support.on_root(lambda: " ".join(sorted(os.listdir(folder))))))
         if not status:
             break

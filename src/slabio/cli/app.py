@@ -20,10 +20,10 @@ pfb = typer.Typer(rich_markup_mode=None, help="Check and redistribute ParFlow's 
 app.add_typer(pfb, name="pfb")
 
 
-def _parsed(parse: Callable[[Any], Any]) -> Callable[[Any], Any]:
+def _parsed(parse: Callable[[Any], Any], absent: Any = None) -> Callable[[Any], Any]:
     def callback(value: Any) -> Any:
         try:
-            return None if value is None else parse(value)
+            return absent if value is None else parse(value)
         except ValueError as error:
             raise typer.BadParameter(str(error)) from None
 
@@ -34,9 +34,13 @@ def _option(name: str, metavar: str, parse: Callable[[Any], Any], help: str) -> 
     return Option(name, metavar=metavar, callback=_parsed(parse), help=help)
 
 
-def _pairs(items: list[str]) -> list[str]:
-    arguments.parse_options(items)
-    return items
+def _format_options(name: str, whose: str) -> Any:
+    def check(items: list[str]) -> list[str]:
+        arguments.parse_options(items)
+        return items
+
+    help = f"An option of {whose} format. Repeatable."
+    return Option(name, metavar="KEY=VALUE", callback=_parsed(check, []), help=help)
 
 
 def _tolerance(value: float) -> float:
@@ -69,10 +73,7 @@ Concat = Annotated[
 _TOPOLOGY = _option(
     "--topology", "P,Q,R", arguments.parse_topology, "ParFlow's ranks along x, y and z."
 )
-Read = Annotated[
-    list[str] | None,
-    _option("--read", "KEY=VALUE", _pairs, "An option of the source's format. Repeatable."),
-]
+Read = Annotated[list[str] | None, _format_options("--read", "the source's")]
 Stack = Annotated[
     str | None, Option(metavar="DIM", help="Join files along a new first dimension of this name.")
 ]
@@ -164,10 +165,7 @@ def convert(
         str | None, Option(metavar="NAME", help="The format of DST, whatever its extension.")
     ] = None,
     read: Read = None,
-    write: Annotated[
-        list[str] | None,
-        _option("--write", "KEY=VALUE", _pairs, "An option of DST's format. Repeatable."),
-    ] = None,
+    write: Annotated[list[str] | None, _format_options("--write", "DST's")] = None,
     progress: Progress = None,
 ) -> int:
     """Copy variables into any format, within a memory budget."""
@@ -208,6 +206,7 @@ def diff(
     decode: Annotated[bool, Option(help="Compare unpacked values, not stored ones.")] = True,
     stack: Stack = None,
     concat: Concat = None,
+    format: Format = None,
     read: Read = None,
     progress: Progress = None,
 ) -> int:
@@ -218,8 +217,8 @@ def diff(
     names: list[str | None] = [*variable] if variable else [None]
     if len(names) > 2:
         raise typer.BadParameter("give it once, or once for each source", param_hint="--variable")
-    first = Wanted([a], names[0], stack, concat, None, read or ())
-    second = Wanted([b], names[-1], stack, concat, None, read or ())
+    first = Wanted([a], names[0], stack, concat, format, read or ())
+    second = Wanted([b], names[-1], stack, concat, format, read or ())
     return run(first, second, select, Tolerance(rtol, atol), decode=decode, progress=progress)
 
 

@@ -14,7 +14,7 @@ from slabio.cli.measures import Difference, Tolerance, Worst, are_comparable
 from slabio.cli.sources import Wanted
 from slabio.cli.streaming import Stream
 from slabio.engine.source import Source
-from slabio.formats.base import UNNAMED, Catalog
+from slabio.formats.base import UNNAMED, Catalog, Format
 from slabio.formats.conventions import data_variables
 from slabio.geometry.selection import Selection, parse_selection
 from slabio.loading.paths import as_paths, expand, is_pattern
@@ -91,19 +91,26 @@ def _open(steps: Steps, both: list[Wanted], decoding: Decoding) -> list[_Side]:
 
 
 def _each_with_its_options(both: list[Wanted]) -> list[Wanted]:
-    """A join is for the sources that are series, and an option for the formats that have it."""
-    known = [wanted.request().format_of(wanted.files()[0]).read_options for wanted in both]
+    """One command line serves two sources, so each takes only what it has a use for."""
+    formats = [_format_of(wanted) for wanted in both]
+    known = formats[0].read_options | formats[1].read_options
     result = []
-    for wanted, options in zip(both, known, strict=True):
-        others = frozenset().union(*known) - options
-        read = [item for item in wanted.read if item.partition("=")[0] not in others]
-        is_series = isinstance(expand(as_paths(wanted.source), None, None), list)
-        joins = is_series or is_pattern(wanted.variable or "")
-        result.append(replace(wanted, read=read, **{} if joins else _NO_JOIN))
+    for wanted, format in zip(both, formats, strict=True):
+        foreign = known - format.read_options
+        read = [item for item in wanted.read if item.partition("=")[0] not in foreign]
+        is_series = isinstance(expand(as_paths(wanted.source), format.name, None), list)
+        if not is_series and not is_pattern(wanted.variable or ""):
+            wanted = replace(wanted, stack=None, concat=None)
+        result.append(replace(wanted, read=read, format=format.name))
     return result
 
 
-_NO_JOIN: dict[str, Any] = {"stack": None, "concat": None}
+def _format_of(wanted: Wanted) -> Format:
+    """The one that was named, only if the source does not show its own."""
+    try:
+        return replace(wanted, format=None).find_format()
+    except ValueError:
+        return wanted.find_format()
 
 
 def _match(a: _Side, b: _Side) -> tuple[list[_Pair], list[str]]:
@@ -187,6 +194,9 @@ def _mismatch(pair: _Pair) -> str | None:
     a, b = pair.a.schema, pair.b.schema
     if a.shape != b.shape:
         return f"the shapes differ: {a.shape} and {b.shape}"
+    units = [str(schema.attrs["units"]) for schema in (a, b) if "units" in schema.attrs]
+    if len(set(units)) > 1:
+        return f"the units differ: {units[0]!r} and {units[1]!r}"
     if not are_comparable(a.dtype, b.dtype):
         return f"the types cannot be compared: {a.dtype} and {b.dtype}"
     return None

@@ -51,8 +51,7 @@ def run(
 
 
 def _identify(wanted: Wanted) -> Report:
-    files = wanted.files()
-    format = wanted.request().format_of(files[0]).name
+    files, format = wanted.files(), wanted.find_format().name
     # A cache has a group for each entry, and a list of those would tell nobody anything.
     if format == "hdf5" and len(files) == 1 and not wanted.variable and not wanted.format:
         from slabio.cache.maintenance import describe

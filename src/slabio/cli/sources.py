@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from slabio.cli.arguments import parse_options
-from slabio.formats.base import Catalog
+from slabio.formats.base import Catalog, Format
 from slabio.loading.catalogs import agree_on, open_catalog
 from slabio.loading.paths import as_paths, expand
 from slabio.loading.request import Decoding, Request
@@ -40,6 +40,9 @@ class Wanted:
     def files(self) -> list[str]:
         found = expand(as_paths(self.source), self.format, None)
         return found if isinstance(found, list) else [found]
+
+    def find_format(self) -> Format:
+        return self.request().format_of(self.files()[0])
 
     def request(self, decoding: Decoding = Decoding.ALL) -> Request:
         return Request.of(

@@ -151,7 +151,10 @@ def _remove_if_empty(folder: str) -> None:
 
 def recover(path: str | os.PathLike[str]) -> None:
     """Make `path` whole before it is read: wait for a commit, or mend what a kill left."""
-    journal = Journal(os.fspath(path))
+    _recover(Journal(os.fspath(path)))
+
+
+def _recover(journal: Journal) -> None:
     if not journal.is_unfinished():
         return
     try:
@@ -174,7 +177,7 @@ def settled(path: str, look: Callable[[], T]) -> T:
     """
     journal = Journal(path)
     for _ in range(_LOOKS):
-        recover(path)
+        _recover(journal)
         before = _version(path)
         try:
             found = look()

@@ -192,7 +192,10 @@ class OutputFile:
     def _overwrite(self) -> None:
         pending, self._pending, self._pending_bytes = self._pending, [], 0
         if pending:
-            undo.record(self.output.journal, self._old_bytes(pending))
+            try:
+                undo.record(self.output.journal, self._old_bytes(pending))
+            except OSError as error:
+                raise self._named(error) from error
             for offset, view in pending:
                 self._write(view, offset)
 

@@ -84,8 +84,11 @@ class Request:
     def format_of(self, path: str) -> Format:
         if not registry.is_url(path):
             recover(path)
-            if self.format is not None:
-                os.stat(path)  # Else the look at its signature shows that it is missing.
+        return self._format_as_it_is(path)
+
+    def _format_as_it_is(self, path: str) -> Format:
+        if self.format is not None and not registry.is_url(path):
+            os.stat(path)  # Else the look at its signature shows that it is missing.
         return registry.choose(path, self.format, existing=True)
 
     def inspect(self, path: str) -> Catalog | Survey:
@@ -93,7 +96,7 @@ class Request:
         return look() if registry.is_url(path) else settled(path, look)
 
     def _inspect(self, path: str) -> Catalog | Survey:
-        format = self.format_of(path)
+        format = self._format_as_it_is(path)
         registry.check_options(path, format, self.options, format.read_options)
         return format.inspect(path, self.name, self.options)
 

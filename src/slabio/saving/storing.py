@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import math
+import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -46,17 +47,18 @@ def store(
         steps.same(lambda: _facts(contents, settings) | {"SLABIO_IO": str(mpiio)})
     root = _Root(contents, settings, mpiio, planner)
     with _closing(steps, root.close):
-        jobs, folder = steps.from_root(root.lay_out)
+        jobs, folder = steps.from_root(_naming(settings.path)(root.lay_out))
         if steps.size > 1 and folder is not None:
             steps.agree(partial(_check_visible, folder, settings.path))
+        scratch_file = None if folder is None else root.scratch_file
         meter = _Meter(steps, progress, sum(_size(job) for job, _ in jobs.values()))
         with nullcontext() if may_use_threads(mpiio) else unthreaded(), Outputs() as files:
             for name, (job, sink) in jobs.items():
-                data = _data(steps, contents.items[job.item], job, sink, nbytes, root.scratch_file)
+                data = _data(steps, contents.items[job.item], job, sink, nbytes, scratch_file)
                 writing = Writing(steps, name, sink, files, root.writer, job.conversion)
                 _write(writing, data, job, nbytes, meter)
-            steps.agree(files.close)
-        steps.from_root(root.commit)
+            steps.agree(_naming(settings.path)(files.close))
+        steps.from_root(_naming(settings.path)(root.commit))
 
 
 def _facts(contents: Contents, settings: Settings) -> dict[str, str]:
@@ -73,6 +75,18 @@ def _check_visible(folder: str, path: str) -> None:
             f"cannot write {path}: this rank does not see the folder that rank 0 writes to; use a "
             "file system that all ranks share",
         )
+
+
+@contextmanager
+def _naming(path: str) -> Iterator[None]:
+    """The system's errors name no file, or one in the hidden folder, which the user never sees."""
+    try:
+        yield
+    except OSError as error:
+        is_bare = error.errno and error.strerror == os.strerror(error.errno)
+        if is_bare and (error.filename is None or ".slabio" in str(error.filename)):
+            raise OSError(error.errno, error.strerror, path) from error
+        raise
 
 
 @contextmanager
@@ -154,7 +168,12 @@ def _size(job: Job) -> int:
 
 
 def _data(
-    steps: Steps, item: Item, job: Job, sink: Sink, nbytes: int, scratch_file: Callable[[], Output]
+    steps: Steps,
+    item: Item,
+    job: Job,
+    sink: Sink,
+    nbytes: int,
+    scratch_file: Callable[[], Output] | None,
 ) -> feeds.Slabs | Source:
     """The item's values, with the variable's axes, in a form that is cheap to read by units."""
     for axis in job.new_axes:
@@ -170,7 +189,7 @@ def _data(
     )
     if in_order and source.schema.nbytes > nbytes and not source.schema.dtype.hasobject:
         waste = steps.agree(lambda: tiles.amplification(located.grain()))
-        if waste > restaging.TOLERATED_AMPLIFICATION:
+        if scratch_file is not None and waste > restaging.TOLERATED_AMPLIFICATION:
             return restaging.restage(steps, located, tiles, nbytes, scratch_file)
     return located
 

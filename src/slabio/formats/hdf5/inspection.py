@@ -17,7 +17,7 @@ from slabio.engine.raw import RawSource, check_extent
 from slabio.engine.source import Source
 from slabio.errors import FormatError
 from slabio.formats.base import Catalog
-from slabio.formats.conventions import coordinates_of
+from slabio.formats.conventions import bounds_of, coordinates_of
 from slabio.formats.hdf5.attributes import read_attrs, text_of
 from slabio.formats.hdf5.opening import opened
 from slabio.formats.hdf5.sources import ChunkedDataset, LibraryDataset
@@ -67,6 +67,9 @@ def _member(group: h5py.Group, name: str) -> h5py.Dataset | h5py.Group | None:
     try:
         identifier = h5py.h5o.open(group.id, name.encode())
     except KeyError:
+        # h5py says the same of a damaged object as of a missing one or a dangling link.
+        if name in group and isinstance(group.get(name, getlink=True), h5py.HardLink):
+            raise
         return None
     if isinstance(identifier, h5py.h5d.DatasetID):
         return h5py.Dataset(identifier, readonly=True)
@@ -105,7 +108,9 @@ class _Inspection:
         groups = {"": read_attrs(self._h5, netcdf=self._netcdf)[0]}
         wanted = wanted and wanted.strip("/")
         if wanted and self._source(wanted) is not None:
-            names = [wanted]
+            names, group = [wanted], wanted
+            while group := group_of(group):
+                groups[group] = read_attrs(self._h5[group], netcdf=self._netcdf)[0]
         else:
             names = self._walk(self._h5, "", groups, {self._h5.id})
         # Scales learn the name of their dimension from the datasets that use them.
@@ -116,7 +121,7 @@ class _Inspection:
             if name not in variables and (source := self._source(name)) is not None:
                 source.schema = coordinates_of(name, source.schema, self._schema)
                 variables[name] = source
-                names += source.schema.coords
+                names += [*source.schema.coords, *bounds_of(name, source.schema)]
         numbered = any(node and "_Netcdf4Dimid" in node.reserved for node in self._nodes.values())
         details = {"netcdf": True} if self._written_by_netcdf or numbered else {}
         return Catalog(variables, groups, details=details)
@@ -175,7 +180,7 @@ class _Inspection:
         dataset, file = node.dataset, self._file
         try:
             dtype = dataset.dtype
-        except TypeError as error:
+        except (TypeError, ValueError) as error:
             raise OSError(f"{name} has a type that h5py cannot read: {error}") from error
         check_dataset(dataset, file.path)
         scales = self._scales(name, node)

@@ -20,12 +20,16 @@ _WAIT_FOR_STRANGER = 3.0
 @contextmanager
 def opened(path: str) -> Iterator[tuple[h5py.File, FileRef]]:
     """The file and its version. HDF5's complaints inside the block become `FormatError`."""
+    patience(0)  # A bad setting is no damage to the file.
     try:
         h5, file = _open_when_free(path)
         with h5:
             yield h5, file
         file.check()
-    except (OSError, KeyError, RuntimeError, UnicodeDecodeError) as error:
+    except FormatError:
+        raise
+    except (OSError, LookupError, RuntimeError, ValueError, TypeError, OverflowError) as error:
+        # h5py sorts HDF5's errors into these types by what was being done, not by their cause.
         if isinstance(error, OSError) and (error.errno or type(error) is not OSError):
             raise
         raise FormatError(f"{path} is damaged or not HDF5: {error}") from error
@@ -33,7 +37,6 @@ def opened(path: str) -> Iterator[tuple[h5py.File, FileRef]]:
 
 def _open_when_free(path: str) -> tuple[h5py.File, FileRef]:
     results: list[tuple[h5py.File, FileRef]] = []
-    journal = Journal(path)
 
     def attempt() -> bool:
         file = FileRef.of(path)
@@ -53,7 +56,7 @@ def _open_when_free(path: str) -> tuple[h5py.File, FileRef]:
         return attempt()
 
     if not attempt():
-        ours = os.path.isdir(journal.folder)
+        ours = os.path.isdir(Journal(path).folder)
         if not retry(attempt_again, patience(WAIT_FOR_WRITER if ours else _WAIT_FOR_STRANGER)):
             raise BlockingIOError(
                 errno.EWOULDBLOCK, f"another process holds {path} open for writing; close it there"

@@ -6,6 +6,7 @@ no communicator has to be duplicated.
 
 from __future__ import annotations
 
+import enum
 import os
 import pickle
 import time
@@ -82,22 +83,33 @@ def _dumps(value: Any) -> bytes:
     return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
 
 
+def _agreed(error: BaseException) -> BaseException:
+    vars(error)["_agreed"] = True
+    return error
+
+
+class _Kind(enum.IntEnum):
+    """Steps begin alike and go on differently, so the ranks first check that they take the same."""
+
+    AGREE, MOST, FROM_ROOT, FROM_ALL, ROUTE = range(5)
+
+
 class MpiSteps(Steps):
     def __init__(self, mpi: MPI.Intracomm, hosts: int) -> None:
         self._mpi, self.rank, self.size, self.hosts = mpi, mpi.Get_rank(), mpi.Get_size(), hosts
 
     def agree(self, work: Callable[[], T]) -> T:
-        return self._settle(work, lambda _: 0)[0]
+        return self._settle(_Kind.AGREE, work)[0]
 
     def most(self, work: Callable[[], int]) -> int:
-        return self._settle(work, int)[1]
+        return self._settle(_Kind.MOST, work, int)[1]
 
     def from_root(self, work: Callable[[], T]) -> T:
         def prepare() -> tuple[Any, bytes]:
             result = work() if self.rank == 0 else None
             return result, _dumps(result) if self.rank == 0 else b""
 
-        (result, pickled), size = self._settle(prepare, lambda prepared: len(prepared[1]))
+        (result, pickled), size = self._settle(_Kind.FROM_ROOT, prepare, lambda both: len(both[1]))
 
         def make_room() -> bytes | bytearray:
             return pickled if self.rank == 0 else bytearray(size)
@@ -108,7 +120,7 @@ class MpiSteps(Steps):
         return value
 
     def from_all(self, work: Callable[[], T]) -> list[T]:
-        pickled = self.agree(lambda: _dumps(work()))
+        pickled, _ = self._settle(_Kind.FROM_ALL, lambda: _dumps(work()))
         mine, sizes = np.array([len(pickled)], np.int64), np.empty(self.size, np.int64)
         _wait(self._mpi.Iallgather(mine, sizes))
         received = self.agree(lambda: np.empty(sizes.sum(), np.uint8))
@@ -124,7 +136,7 @@ class MpiSteps(Steps):
             sent_sizes[list(pickles)] = [len(pickled) for pickled in pickles.values()]
             return np.frombuffer(b"".join(pickles[rank] for rank in sorted(pickles)), np.uint8)
 
-        sent = self.agree(prepare)
+        sent, _ = self._settle(_Kind.ROUTE, prepare)
         _wait(self._mpi.Ialltoall(sent_sizes, sizes))
         received = self.agree(lambda: np.empty(sizes.sum(), np.uint8))
         self.swap(sent, sent_sizes.tolist(), received, sizes.tolist())
@@ -147,7 +159,9 @@ class MpiSteps(Steps):
     def is_agreed(self, error: BaseException) -> bool:
         return "_agreed" in vars(error)
 
-    def _settle(self, work: Callable[[], T], measure: Callable[[T], int]) -> tuple[T, int]:
+    def _settle(
+        self, kind: _Kind, work: Callable[[], T], measure: Callable[[T], int] = lambda _: 0
+    ) -> tuple[T, int]:
         """Run `work`. Raise the lowest failed rank's error, or give the largest measure."""
         error, number = None, 0
         try:
@@ -155,20 +169,27 @@ class MpiSteps(Steps):
             number = measure(result)
         except BaseException as caught:
             error = caught
-        outcome = np.array([0 if error is None else self.size - self.rank, number], np.int64)
+        precedence = 0 if error is None else self.size - self.rank
+        outcome = np.array([precedence, number, kind, -kind], np.int64)
         _wait(self._mpi.Iallreduce(MPI.IN_PLACE, outcome, MPI.MAX))
-        if outcome[0] == 0:
-            return result, int(outcome[1])
-        failed = self.size - int(outcome[0])
+        precedence, number, highest, negated_lowest = outcome.tolist()
+        if not precedence and highest == -negated_lowest:
+            return result, number
+        if not precedence:
+            raise _agreed(
+                ValueError(
+                    "the ranks disagree on which call they make; every rank must make the same "
+                    "collective calls in the same order, or pass comm=slabio.SELF to work alone"
+                )
+            )
+        failed = self.size - precedence
         pickled = b"" if error is None else _dumps(Failure.of(error, self.rank))
         size = np.array([len(pickled)], np.int64)
         _wait(self._mpi.Ibcast(size, failed))
         received = pickled if self.rank == failed else bytearray(int(size[0]))
         self._broadcast(received, failed)
         failure: Failure = pickle.loads(received)
-        agreed = failure.rebuild()
-        vars(agreed)["_agreed"] = True
-        raise agreed from error
+        raise _agreed(failure.rebuild()) from error
 
     def _broadcast(self, data: bytes | bytearray, root: int) -> None:
         view = memoryview(data)

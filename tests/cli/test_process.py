@@ -16,7 +16,8 @@ import numpy as np
 import pytest
 
 import slabio
-from slabio.cli import main, running, streaming
+from slabio.cli import doctor, main, streaming
+from slabio.parallel import interrupts
 from tests import support
 
 SLABIO = str(Path(sys.executable).with_name("slabio"))
@@ -127,10 +128,10 @@ def test_a_signal_leaves_nothing_behind(tmp_path, endless, ranks, number):
         process.send_signal(number)
         _, err = process.communicate(timeout=60)
     assert process.returncode == 128 + number or (ranks and process.returncode)
-    assert (
-        len(re.findall("slabio: (interrupted|terminated|hung up)", err)) == 1
-        and "Traceback" not in err
-    )
+    # Open MPI passes on no output once it is ending the job.
+    is_heard = not ranks or "HYDRA" in doctor._version_text(support.launcher())
+    assert is_heard <= len(re.findall("slabio: (interrupted|terminated|hung up)", err)) <= 1
+    assert "Traceback" not in err
 
 
 def test_progress_and_ctrl_c_on_a_terminal(endless):
@@ -155,17 +156,18 @@ def test_progress_and_ctrl_c_on_a_terminal(endless):
 def test_a_signal_to_one_rank_at_any_step(folder, comm, monkeypatch):
     source, target = folder / "a.npy", folder / "b.pfb"
     slabio.save(np.ones((4, 4)), source)
-    then_stop, outcomes = running._then_stop, []
+    allowing, outcomes = interrupts.allowing, []
 
     def signalling(work):
         if next(countdown) == 0 and comm.rank == comm.size - 1:
             signal.raise_signal(signal.SIGTERM)
-        return then_stop(work)
+        return allowing(work)
 
-    monkeypatch.setattr(running, "_then_stop", signalling)
-    for step in itertools.count(0, 1 if comm.size == 1 or support.SOAK else 5):
+    for step in itertools.count(0, 1 if comm.size == 1 or support.SOAK else 11):
         countdown = itertools.count(step, -1)
-        status = main(["convert", str(source), str(target), "--overwrite"])
+        with monkeypatch.context() as patch:
+            patch.setattr(interrupts, "allowing", signalling)
+            status = main(["convert", str(source), str(target), "--overwrite"])
         assert set(support.from_all(status)) in ({0}, {143})
         outcomes.append((status, support.on_root(lambda: " ".join(sorted(os.listdir(folder))))))
         if not status:

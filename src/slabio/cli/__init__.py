@@ -19,10 +19,11 @@ ERROR = 2
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command, and give its exit status."""
-    with output.from_first_rank(), running.signals_handled(), warnings.catch_warnings():
+    with output.from_first_rank(), warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: output.warn(str(message))
         try:
-            status = _dispatch(sys.argv[1:] if arguments is None else arguments)
+            with running.command():
+                status = _dispatch(sys.argv[1:] if arguments is None else arguments)
             sys.stdout.flush()
         except running.Stopped as stop:
             output.complain(stop.word)
@@ -35,7 +36,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
         except Exception as error:
             if os.environ.get("SLABIO_TRACEBACK"):
                 raise
-            running.abort_unless_shared(error, ERROR)
             output.complain(f"error: {output.explain(error)}")
             return ERROR
         return status

@@ -15,7 +15,7 @@ from slabio.parallel.comm import steps_of
 
 
 def run(wanted: Wanted, target: str, progress: bool | None, **settings: Any) -> int:
-    comm = running.ranks(writes=True)
+    comm = running.ranks()
     steps = steps_of(comm)
     steps.from_root(lambda: _check_target(target, settings["format"]))
     paths = list(wanted.paths)

@@ -48,7 +48,7 @@ def run_check(names: Sequence[str], topology: Any, faces: str | None) -> int:
 
 
 def run_dist(names: Sequence[str], topology: Any, faces: str | None) -> int:
-    comm = running.ranks(writes=True)
+    comm = running.ranks()
     steps = steps_of(comm)
     # Every file is vetted before the first is touched.
     plans = steps.from_root(lambda: [_plan(name, topology, faces) for name in _files(names)])

@@ -51,7 +51,7 @@ def run(wanted: Wanted, path: str, select: Any, scale: Scale, missing: Sequence[
         return f"{picture.title}; {cells} cells", drawing.render(picture, scale, kind)
 
     caption, data = steps.from_root(render)
-    steps_of(running.ranks(writes=True)).from_root(partial(_write, path, data))
+    steps.from_root(partial(_write, path, data))
     output.say(f"wrote {path}: {caption}")
     return 0
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import fields, replace
 from functools import partial
 from typing import Any
 
+from slabio.engine.probing import is_file
 from slabio.formats import registry
 from slabio.formats.base import Ability, Format
 from slabio.loading.catalogs import agree_on, open_catalog
@@ -110,6 +112,8 @@ def convert(
             memory=nbytes,
             rename=rename,
         )
+        if settings.updates:
+            steps.from_root(partial(_check_apart, request, settings.path))
         catalog = open_catalog(steps, request)
         contents = steps.agree(lambda: contents_of(catalog, request, select, rename, attrs, writer))
         store(steps, contents, replace(settings, options=writing), nbytes=nbytes, progress=progress)
@@ -129,6 +133,19 @@ def _decoding(decode: bool | None, dtype: Any, target: Format) -> Decoding:
     if Ability.LABELS not in target.abilities:
         return Decoding.ALL if target.missing_as_nan else Decoding.PACKED
     return Decoding.WHERE_NEEDED if dtype is None else Decoding.PACKED
+
+
+def _check_apart(request: Request, target: str) -> None:
+    """A file that is updated in place would change under its own reader."""
+    if registry.is_url(target) or not is_file(target):
+        return
+    paths = expand(request.source, request.format, None)
+    for path in [paths] if isinstance(paths, str) else paths:
+        if not registry.is_url(path) and os.path.samefile(path, target):
+            raise ValueError(
+                f"{target} cannot be updated while it is read; load the data and then save it, "
+                "or convert it to another file first"
+            )
 
 
 def _read_options(request: Request) -> frozenset[str]:

@@ -60,12 +60,16 @@ def test_the_target_is_the_source(folder, suffix):
 
 @each_appendable
 def test_an_update_reads_its_own_target(folder, suffix):
-    """The file changes under the reader, but not in the cells that it reads."""
     slabio.save(values := field(suffix), path := folder / f"a{suffix}", "v", append="dim_0")
-    slabio.convert(path, path, "v", append="dim_0")
-    holds(path, values := np.concatenate([values, values]))
-    slabio.convert(path, path, "v", rename="w", mode="a")
-    assert_same(slabio.load(path, "w").local, values)
+    (link := folder / f"link{suffix}").symlink_to(path)
+    if suffix == ".zarr":  # A store keeps its old chunks until the commit.
+        slabio.convert(link, path, "v", append="dim_0")
+        values = np.concatenate([values, values])
+    else:
+        with pytest.raises(ValueError, match="cannot be updated while it is read"):
+            slabio.convert(link, path, "v", append="dim_0")
+    slabio.save(slabio.load(path), path, append="dim_0")
+    holds(path, np.concatenate([values, values]))
 
 
 @each_format

@@ -81,13 +81,17 @@ class Journal:
     def is_unfinished(self) -> bool:
         """Whether the path may be between two versions."""
         try:
-            return (is_folder(self.undo) and undo.has_records(self.undo)) or any(
-                exists(os.path.join(work, moves.MANIFEST)) for work in self._work_folders()
+            return any(
+                undo.has_records(self.undo)
+                if name == "undo"
+                else exists(os.path.join(self.folder, name, moves.MANIFEST))
+                for name in os.listdir(self.folder)
+                if name == "undo" or name.startswith("work-")
             )
         except (FileNotFoundError, NotADirectoryError):
             return False
         except PermissionError:
-            return False  # Closed only to those who may not read the file either.
+            return exists(self.folder)  # Another user's, so there is no telling.
 
     def _work_folders(self) -> list[str]:
         names = os.listdir(self.folder)

@@ -84,9 +84,9 @@ class NetcdfAssignment:
             raise naming(f"{path}: {name}", error) from None
         after = replace(before, shape=shape)
         described = MemorySource(after, np.empty(0))  # Only its schema is looked at.
-        changed, jobs = plan_region(
-            contents, replace(settings, region=region), Catalog({name: described})
-        )
+        # The other settings are for a new variable; Heat passes over them if it is there.
+        update = Settings(path, region=region, options=settings.options)
+        changed, jobs = plan_region(contents, update, Catalog({name: described}))
         jobs = {name: _cast(jobs[name], f"{path}: {name}")}
         if not is_new:
             return Plan({}, changed, {}, settings.options, existing), jobs

@@ -109,15 +109,16 @@ class Zstd(Filter):
     checksum: bool = False
 
     def decode(self, data: Array, out: Array) -> Array:
-        if len(data) > 4 and not data[4] & _HAS_CHECKSUM:
+        frame = data.data
+        if len(frame) > 4 and not frame[4] & _HAS_CHECKSUM:
             try:
                 context = _decompressors.pop()
             except IndexError:
                 context = zstandard.ZstdDecompressor()
             try:
-                size = zstandard.frame_content_size(data.data)
+                size = zstandard.frame_content_size(frame)
                 if 0 < size <= len(out):
-                    stream, room = context.stream_reader(data.data, len(data)), out[:size]
+                    stream, room = context.stream_reader(frame, len(data)), out[:size]
                     if stream.readinto(room.data) == size and not stream.read(1):
                         return room
             except zstandard.ZstdError:

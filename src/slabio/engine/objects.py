@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import errno
 import os
+import random
 import stat
 import threading
 from abc import ABC, abstractmethod
@@ -24,9 +25,22 @@ from slabio.errors import FormatError
 from slabio.geometry.index import Array
 from slabio.parallel.cores import threads
 
+try:
+    from slabio.engine import _objects
+
+    compiled = True
+except ImportError:
+    compiled = False
+
+_names = random.Random()
+os.register_at_fork(after_in_child=_names.seed)
+
+_BATCHED_LIMIT = 2**20
+"""With larger objects, the calls cost nothing beside the bytes."""
 _SYNCED_ONE_BY_ONE = 64
 _BYTES_IN_FLIGHT = 64 * 2**20
-_BRIDGED_GAP = 64 * 1024
+BRIDGED_GAP = 64 * 1024
+"""Remote extents that lie closer than this are fetched as one."""
 # Without it, opening a named pipe would wait for a writer.
 _READING = os.O_RDONLY | os.O_NONBLOCK
 
@@ -114,20 +128,40 @@ class Folder(Store):
         return f"{self.path}/{key}" if key else self.path
 
     def fetch(self, keys: Sequence[str], limit: int, scratch: Scratch) -> Iterator[Array | None]:
-        for key in keys:
-            path = self.name(key)
-            if (found := _open(path)) is None:
-                yield None
-                continue
-            descriptor, size = found
-            try:
-                if size > limit:
-                    raise self.too_large(key, size, limit)
-                data = scratch.bytes("stored", size)
-                Reader(path, descriptor).read_into(data, 0)
-            finally:
-                os.close(descriptor)
-            yield data
+        done = 0
+        while done < len(keys):
+            sizes: list[int] = []
+            if compiled and limit <= _BATCHED_LIMIT:
+                paths = "".join([f"{self.path}/{key}\0" for key in keys[done:]])
+                room = scratch.bytes("files", min(limit * len(keys), _BATCHED_LIMIT))
+                sizes, start = _objects.read_files(os.fsencode(paths), room, limit), 0
+                for size in sizes:
+                    yield None if size < 0 else room[start : (start := start + size)]
+            if not sizes:
+                yield self._read(keys[done], limit, scratch)
+            done += len(sizes) or 1
+
+    def _read(self, key: str, limit: int, scratch: Scratch) -> Array | None:
+        path = self.name(key)
+        if (found := _open(path)) is None:
+            return None
+        descriptor, size = found
+        try:
+            if size > limit:
+                raise self.too_large(key, size, limit)
+            data = scratch.bytes("stored", size)
+            Reader(path, descriptor).read_into(data, 0)
+        finally:
+            os.close(descriptor)
+        return data
+
+    def put(self, key: str, data: Array) -> None:
+        if not (compiled and self._put_at_once(key, data)):
+            super().put(key, data)
+
+    def _put_at_once(self, key: str, data: Array) -> bool:
+        path = self.name(key)
+        return _objects.write_file(os.fsencode(_beside(path)), data, os.fsencode(path))
 
     def open(self, key: str, edge: int) -> Opened | None:
         path = self.name(key)
@@ -137,7 +171,7 @@ class Folder(Store):
     @contextmanager
     def create(self, key: str) -> Iterator[Upload]:
         path = self.name(key)
-        draft = f"{path}.{os.urandom(6).hex()}.partial"
+        draft = _beside(path)
         try:
             with NewFile(draft, path) as file:
                 yield file
@@ -173,9 +207,17 @@ class Draft(Folder):
     def create(self, key: str) -> AbstractContextManager[Upload]:  # type: ignore[override]
         return NewFile(f"{self.hidden}/{key}", self.name(key))
 
+    def _put_at_once(self, key: str, data: Array) -> bool:
+        return _objects.write_file(os.fsencode(f"{self.hidden}/{key}"), data, b"")
+
     def remove(self, key: str) -> None:
         if exists(self.name(key)):
             os.close(_create(f"{self.hidden}/{key}"))
+
+
+def _beside(path: str) -> str:
+    """The name of a file until it is whole. zarr-python's end in the same word."""
+    return f"{path}.{_names.getrandbits(48):012x}.partial"
 
 
 def _open(path: str) -> tuple[int, int] | None:
@@ -284,7 +326,7 @@ def read_ranges(
     members: list[list[int]] = []
     for number in sorted((n for n, size in enumerate(sizes) if size), key=offsets.__getitem__):
         start, stop = offsets[number], offsets[number] + sizes[number]
-        if not ranges or start > ranges[-1][1] + _BRIDGED_GAP:
+        if not ranges or start > ranges[-1][1] + BRIDGED_GAP:
             ranges.append((start, stop))
             members.append([])
         ranges[-1] = ranges[-1][0], max(ranges[-1][1], stop)

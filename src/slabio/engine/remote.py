@@ -17,7 +17,7 @@ from urllib.parse import quote, unquote
 
 import numpy as np
 
-from slabio.engine.objects import Assembly, Opened, Store, Upload, read_ranges
+from slabio.engine.objects import BRIDGED_GAP, Assembly, Opened, Store, Upload, read_ranges
 from slabio.engine.threads import Scratch
 from slabio.errors import FileChangedError, require
 from slabio.geometry.index import Array
@@ -25,7 +25,17 @@ from slabio.geometry.index import Array
 _KEPT_CLIENTS = 16
 _clients: dict[str, Any] = {}
 """A client keeps its connections and credentials, so it is worth reusing."""
-os.register_at_fork(after_in_child=_clients.clear)
+_first_user: list[int] = []
+
+
+def check_process(name: str) -> None:
+    """obstore's threads start at its first request, and a forked child would wait for them."""
+    _first_user[:] = _first_user or [os.getpid()]
+    if _first_user[0] != os.getpid():
+        raise RuntimeError(
+            f"{name}: obstore cannot be used in a process that was forked after its first use; "
+            'start workers with "spawn" or "forkserver"'
+        )
 
 
 @dataclass(frozen=True)
@@ -69,6 +79,7 @@ class Remote(Store):
 
     @property
     def client(self) -> Any:
+        check_process(self.name(""))
         settings = sorted(item for item in os.environ.items() if item[0].startswith("AWS_"))
         identity = repr((self.origin, self.options, settings))
         if (client := _clients.get(identity)) is None:
@@ -181,7 +192,7 @@ class _RemoteObject:
                 self.edge: Array = np.frombuffer(answer.bytes(), np.uint8)
         except OSError as error:
             # Some web servers ignore ranges, and none can give a range of an empty object.
-            if not re.search("non-partial|416 Range", str(error)):
+            if not re.search("Range request not supported|non-partial|416 Range", str(error)):
                 raise
             with store.asking(key) as (client, path):
                 whole = self._whole = np.frombuffer(client.get(path).bytes(), np.uint8)
@@ -201,7 +212,7 @@ class _RemoteObject:
                 meta, parts = answer.meta, [answer.bytes()]
             else:
                 starts, ends = zip(*ranges, strict=True)
-                parts = client.get_ranges(path, starts=starts, ends=ends)
+                parts = client.get_ranges(path, starts=starts, ends=ends, coalesce=BRIDGED_GAP)
                 meta = client.head(path)
         if (meta["size"], meta["e_tag"]) != (self.size, self._tag):
             raise FileChangedError(f"{self._store.name(self._key)} changed while it was read")

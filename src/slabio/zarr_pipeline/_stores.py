@@ -12,15 +12,18 @@ from zarr.abc.store import RangeByteRequest, SuffixByteRequest
 from zarr.abc.store import Store as ZarrStore
 from zarr.core.buffer.cpu import buffer_prototype
 from zarr.core.config import config
-from zarr.storage import LocalStore, MemoryStore
+from zarr.storage import LocalStore, MemoryStore, ObjectStore
 
 from slabio.engine.objects import Assembly, Folder, Opened, Store, Upload, read_ranges
+from slabio.engine.remote import check_process
 from slabio.engine.threads import Scratch
 from slabio.geometry.index import Array
 
 
 def adopt(store: ZarrStore) -> Store:
     """Call it on the event loop that the store is used from."""
+    if isinstance(store, ObjectStore):
+        check_process(str(store))
     # A subclass may do anything in its methods, so it is asked like any other store.
     return Folder(str(store.root)) if type(store) is LocalStore else _Bridge(store)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import threading
 from collections.abc import Iterator, Sequence
@@ -84,7 +85,7 @@ class Transfer:
         self.is_brief = (
             isinstance(self._store, Folder)
             and sum(
-                len(requests) * int(np.prod(layout.object_shape)) * codec.dtype.itemsize
+                len(requests) * math.prod(layout.object_shape) * codec.dtype.itemsize
                 for layout, requests in self._groups
             )
             <= _BRIEF_BYTES
@@ -105,10 +106,15 @@ class Transfer:
     def _broadcast(self, values: Array) -> Array:
         extent, dropped = self._translator.extent, self._translator.dropped
         shape = tuple(n for axis, n in enumerate(extent) if axis not in dropped)
+        while values.ndim > len(shape) and len(values) == 1:
+            values = values[0, ...]
         try:
             return np.broadcast_to(values, shape)
         except ValueError:
-            raise UnsupportedError(f"values of shape {values.shape} for {shape} cells") from None
+            raise ValueError(
+                f"{self._store.name(self.keys[0])}: values of shape {values.shape} do not fit a "
+                f"selection of shape {shape}"
+            ) from None
 
     def read(self) -> set[str]:
         """Tells which objects are missing."""
@@ -159,7 +165,7 @@ class Transfer:
                 except (ValueError, RuntimeError) as error:
                     raise damaged(shard.describe(slot), error) from error
 
-        nbytes = len(requests) * int(np.prod(sharding.counts)) * codec.nbytes
+        nbytes = len(requests) * math.prod(sharding.counts) * codec.nbytes
         try:
             run(work, tasks(), nbytes=nbytes, workers=store.workers(codec.nbytes))
         finally:
@@ -198,7 +204,7 @@ class Transfer:
                     edits = {n: self._edit(p, covers, codec.shape) for n, p in parts.items()}
                     storing.write_shard(key, edits, covers, scratch)
 
-        nbytes = int(np.prod(storing.layout.object_shape)) * codec.dtype.itemsize
+        nbytes = math.prod(storing.layout.object_shape) * codec.dtype.itemsize
         workers = self._store.workers(nbytes)
         size = 1 if workers else batch_size(len(requests), nbytes)
         run(work, batched(requests, size), nbytes=len(requests) * nbytes, workers=workers)

@@ -54,16 +54,15 @@ def _describe(node: Node, name: str) -> Description:
     if node.version == 2:
         metadata = ArrayV2Metadata.from_dict(document)
         codecs = (V2Codec(metadata.filters, metadata.compressor),)
-        chunks, order, kind = node.document["chunks"], metadata.order, metadata.dtype
+        order, kind = metadata.order, metadata.dtype
     else:
         metadata = ArrayV3Metadata.from_dict(document)
         if (grid := node.document["chunk_grid"])["name"] != "regular":
             raise ValueError(f"a {grid['name']} chunk grid is not supported")
         codecs, order, kind = metadata.codecs, "C", metadata.data_type
-        chunks = grid["configuration"]["chunk_shape"]
     shape = tuple(map(int, metadata.shape))
     # zarr-python gives an empty axis chunks of length zero.
-    chunks = tuple(int(c) or int(not n) for c, n in zip(chunks, shape, strict=True))
+    chunks = tuple(int(c) or int(not n) for c, n in zip(node.object_shape, shape, strict=True))
     config = ArrayConfig.from_dict({"order": order, "write_empty_chunks": True})
     layout = layout_of(
         codecs, ArraySpec(chunks, kind, metadata.fill_value, config, buffer_prototype)

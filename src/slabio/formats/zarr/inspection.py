@@ -6,17 +6,17 @@ import errno
 from collections.abc import Mapping
 from typing import Any
 
-from slabio.engine.journal import recover
+from slabio.engine.journal import recover, settled
 from slabio.engine.objects import Folder, Store
 from slabio.errors import FormatError
 from slabio.formats.base import UNNAMED, Catalog
-from slabio.formats.conventions import coordinates_of
+from slabio.formats.conventions import bounds_of, coordinates_of
 from slabio.formats.zarr import nodes
 from slabio.formats.zarr.arrays import describe
 from slabio.formats.zarr.nodes import Node, is_inside, join
 from slabio.formats.zarr.places import enclosing, store_at
 from slabio.formats.zarr.source import ShardedArray, Version, ZarrArray
-from slabio.schema import Schema
+from slabio.schema import Schema, group_of
 
 
 def inspect(path: str, name: str | None, options: Mapping[str, Any] | None) -> Catalog:
@@ -24,7 +24,13 @@ def inspect(path: str, name: str | None, options: Mapping[str, Any] | None) -> C
     if isinstance(store, Folder):
         outer, prefix = enclosing(store)
         if prefix:
-            recover(outer.name(""))
+
+            def look() -> Catalog:
+                recover(outer.name(""))
+                return _Inspection(store).catalog(name)
+
+            # Saves keep their journal beside the outermost group.
+            return settled(outer.name(""), look)
     return _Inspection(store).catalog(name)
 
 
@@ -48,7 +54,9 @@ class _Inspection:
         if root is not None and not self._store.can_list:
             self._adopt(nodes.read_consolidated(self._store, "", root))
         if wanted and self._source(wanted) is not None:
-            names = [wanted]
+            names, group = [wanted], wanted
+            while group := group_of(group):
+                self._node(group)  # For its attributes.
         else:
             self._list(wanted)
             names = [name for name, node in self._nodes.items() if node and node.is_array]
@@ -57,7 +65,7 @@ class _Inspection:
             if name not in variables and (source := self._source(name)) is not None:
                 source.schema = coordinates_of(name, source.schema, self._schema)
                 variables[name] = source
-                names += source.schema.coords
+                names += [*source.schema.coords, *bounds_of(name, source.schema)]
         groups = {n: node.attrs for n, node in self._nodes.items() if node and not node.is_array}
         return Catalog(variables, {"": {}, **groups}, details=self._details())
 

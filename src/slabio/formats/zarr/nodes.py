@@ -57,6 +57,13 @@ class Node:
         """The name of its main document."""
         return "zarr.json" if self.version == 3 else ".zarray" if self.is_array else ".zgroup"
 
+    @property
+    def object_shape(self) -> list[int]:
+        """Of an array's chunks, or of its shards if it has them."""
+        if self.version == 2:
+            return list(self.document["chunks"])
+        return list(self.document["chunk_grid"]["configuration"]["chunk_shape"])
+
     def documents(self, name: str) -> dict[str, Json]:
         """By key. The one that makes it exist comes last."""
         if self.version == 3:

@@ -16,7 +16,6 @@ from typing import Any, Self
 import numpy as np
 
 from slabio.engine.objects import Store
-from slabio.engine.output import Output
 from slabio.engine.remote import Remote
 from slabio.engine.threads import run
 from slabio.formats.zarr import MARKS
@@ -73,8 +72,10 @@ class RemoteStage(StoreStage):
 
     def _was_interrupted(self) -> bool:
         """Whether objects that belong to no array may be what a killed save left."""
-        found = (join(self.prefix, name) for name in self.store.children(self.prefix))
-        return any(key.rpartition("/")[2].startswith(_WORK) and key != self._work for key in found)
+        return any(
+            name.startswith(_WORK) and join(self.prefix, name) != self._work
+            for name in self.store.children(self.prefix)
+        )
 
     def _begin(self) -> Store:
         if not self._is_begun:
@@ -104,15 +105,9 @@ class RemoteStage(StoreStage):
         self._added.append(name)
         return self.store
 
-    def change(self, *, appends: bool) -> Store:
+    def change(self, document: str, *, appends: bool) -> Store:
         # A chunk that an append rewrites keeps the cells that readers can see.
         return self.store if appends else self._begin()
-
-    def scratch_file(self) -> Output:
-        raise ValueError(
-            f"{self.path}: chunks so unlike the source's need a temporary file, which a remote "
-            "store cannot hold; raise memory=, or convert to a local store first"
-        )
 
     def publish(self, documents: Mapping[str, Json]) -> None:
         self._documents = documents

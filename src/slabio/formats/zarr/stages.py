@@ -9,6 +9,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
+
 from slabio.engine.objects import Draft, Folder, Store, sync_files
 from slabio.engine.probing import exists, is_folder
 from slabio.engine.staging import Stage
@@ -34,8 +36,8 @@ class StoreStage(Stage, ABC):
         """Where to write the objects of a new array within the existing node."""
 
     @abstractmethod
-    def change(self, *, appends: bool) -> Store:
-        """Where to write new versions of an existing array's objects."""
+    def change(self, document: str, *, appends: bool) -> Store:
+        """Where to write new versions of the objects of the array that `document` describes."""
 
     @abstractmethod
     def publish(self, documents: Mapping[str, Json]) -> None:
@@ -73,6 +75,7 @@ class FolderStage(StoreStage):
         self.path = self.store.name(self.prefix)
         self._draft = Draft(self._root, self.new_path())
         self._whole: set[str] = set()
+        self._overwritten: list[str] = []
 
     def exists(self) -> bool:
         """An empty folder counts as nothing."""
@@ -105,7 +108,9 @@ class FolderStage(StoreStage):
             raise FileExistsError(errno.EEXIST, f"{path} exists and is not a Zarr array")
         return self._made_draft()
 
-    def change(self, *, appends: bool) -> Store:
+    def change(self, document: str, *, appends: bool) -> Store:
+        if not appends:
+            self._overwritten.append(document)
         return self._made_draft()
 
     def _made_draft(self) -> Draft:
@@ -120,9 +125,14 @@ class FolderStage(StoreStage):
             self._check_replaceable()
         for key, document in documents.items():
             draft.put(key, encoded(document))
-        if self.needs_sync():
-            sync_files(draft.hidden, list(documents))
         order = {key: number for number, key in enumerate(documents)}
+        # A fresh copy of an array's document goes ahead of its chunks, and so tells whoever is
+        # reading them to start again.
+        for key in set(self._overwritten) - set(documents):
+            draft.put(key, np.fromfile(self.store.name(key), np.uint8))
+            order[key] = -2
+        if self.needs_sync():
+            sync_files(draft.hidden, list(order))
         for key, removes in sorted(self._entries(""), key=lambda e: order.get(e[0], -1)):
             source = os.path.join(draft.hidden, key) if key else draft.hidden
             self.move(None if removes else source, self.store.name(key))

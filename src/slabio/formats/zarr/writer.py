@@ -76,11 +76,13 @@ class ZarrWriter(Writer):
         fresh = None if plan.existing else self._stage.replace()
         sinks = {}
         for name, key in names.items():
+            node = self._node(key)
+            assert node is not None
             if name in plan.changed:
-                target = self._stage.change(appends=key in self._grown)
+                target = self._stage.change(join(key, node.mark), appends=key in self._grown)
             else:
                 target = fresh or self._stage.add(key)
-            sinks[name] = self._sink(key, target, is_new=name in plan.created)
+            sinks[name] = self._sink(key, node, target, is_new=name in plan.created)
         return sinks
 
     def _shards(self) -> dict[str, Shape | None]:
@@ -126,6 +128,8 @@ class ZarrWriter(Writer):
         node = self._node(name)
         assert node is not None
         if list(change.shape) != node.document["shape"]:
+            if 0 in node.object_shape:
+                raise ValueError(f"{self._store.name(name)} has empty chunks, so it cannot grow")
             self._edited[name] = node.with_fields(shape=list(change.shape))
             self._grown.add(name)
 
@@ -134,9 +138,7 @@ class ZarrWriter(Writer):
         node = node or self._group(name)
         self._edited[name] = replace(node, attrs=node.attrs | to_json(attrs, self._path))
 
-    def _sink(self, name: str, target: Store, *, is_new: bool) -> Sink:
-        node = self._node(name)
-        assert node is not None
+    def _sink(self, name: str, node: Node, target: Store, *, is_new: bool) -> Sink:
         found = describe(node, name, self._store.name(join(name, node.mark)))
         return ObjectSink(
             Grid.regular(found.schema.shape, found.layout.object_shape),

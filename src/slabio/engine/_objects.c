@@ -1,0 +1,135 @@
+/* Whole small files, read and written with one release of the interpreter's lock.
+ *
+ * This module is optional, and takes only the common case. Whatever goes wrong here is tried
+ * again by objects.py, which raises the error.
+ */
+#define Py_LIMITED_API 0x030B0000
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <sys/uio.h>
+#include <unistd.h>
+
+#define MISSING (-1)
+#define MOST_FILES 256
+#define MOST_WAITING 16
+
+typedef struct {
+    int descriptor;
+    Py_ssize_t number, start;
+} Waiting;
+
+/* Reads what the page cache has. For the rest, this only starts the disk. */
+static ssize_t read_cached(int descriptor, char *room, size_t size)
+{
+#ifdef RWF_NOWAIT
+    struct iovec part = {room, size};
+    return preadv2(descriptor, &part, 1, 0, RWF_NOWAIT);
+#else
+    return pread(descriptor, room, size, 0);
+#endif
+}
+
+/* Tells how many of the files were read. Those that wait for the disk do so side by side. */
+static Py_ssize_t read_all(const char *path, Py_ssize_t count, char *room, Py_ssize_t free_bytes,
+                           Py_ssize_t limit, Py_ssize_t *sizes)
+{
+    Waiting waiting[MOST_WAITING];
+    Py_ssize_t done = 0, end = 0;
+    int waits = 0;
+    for (; done < count && waits < MOST_WAITING; done++, path += strlen(path) + 1) {
+        struct stat status;
+        int descriptor = open(path, O_RDONLY | O_NONBLOCK | O_CLOEXEC);
+        if (descriptor < 0) {
+            if (errno != ENOENT)
+                break;
+            sizes[done] = MISSING;
+            continue;
+        }
+        if (fstat(descriptor, &status) || !S_ISREG(status.st_mode) || status.st_size > limit
+            || status.st_size > free_bytes - end) {
+            close(descriptor);
+            break;
+        }
+        sizes[done] = status.st_size;
+        if (read_cached(descriptor, room + end, sizes[done]) == sizes[done])
+            close(descriptor);
+        else
+            waiting[waits++] = (Waiting){descriptor, done, end};
+        end += sizes[done];
+    }
+    for (Waiting *file = waiting; file < waiting + waits; file++) {
+        Py_ssize_t size = sizes[file->number];
+        if (file->number < done && pread(file->descriptor, room + file->start, size, 0) != size)
+            done = file->number;
+        close(file->descriptor);
+    }
+    return done;
+}
+
+static PyObject *read_files(PyObject *module, PyObject *arguments)
+{
+    const char *paths;
+    Py_ssize_t length, limit, count = 0, sizes[MOST_FILES];
+    Py_buffer room;
+    if (!PyArg_ParseTuple(arguments, "y#w*n", &paths, &length, &room, &limit))
+        return NULL;
+    for (Py_ssize_t i = 0; i < length && count < MOST_FILES; i++)
+        count += !paths[i];
+    Py_BEGIN_ALLOW_THREADS
+    count = read_all(paths, count, room.buf, room.len, limit, sizes);
+    Py_END_ALLOW_THREADS
+    PyBuffer_Release(&room);
+    PyObject *result = PyList_New(count);
+    for (Py_ssize_t i = 0; result && i < count; i++) {
+        PyObject *size = PyLong_FromSsize_t(sizes[i]);
+        if (!size || PyList_SetItem(result, i, size))
+            Py_CLEAR(result);
+    }
+    return result;
+}
+
+/* On a failure, no file is left under `path`, and `target` is as it was. */
+static int write_one(const char *path, const char *target, const char *data, Py_ssize_t size)
+{
+    int descriptor = open(path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+    if (descriptor < 0)
+        return 0;
+    int whole = write(descriptor, data, size) == size;
+    if (!close(descriptor) && whole && (!*target || !rename(path, target)))
+        return 1;
+    unlink(path);
+    return 0;
+}
+
+static PyObject *write_file(PyObject *module, PyObject *arguments)
+{
+    const char *path, *target;
+    Py_buffer data;
+    int done;
+    if (!PyArg_ParseTuple(arguments, "yy*y", &path, &data, &target))
+        return NULL;
+    Py_BEGIN_ALLOW_THREADS
+    done = write_one(path, target, data.buf, data.len);
+    Py_END_ALLOW_THREADS
+    PyBuffer_Release(&data);
+    return PyBool_FromLong(done);
+}
+
+static PyMethodDef methods[] = {
+    {"read_files", read_files, METH_VARARGS, NULL},
+    {"write_file", write_file, METH_VARARGS, NULL},
+    {NULL, NULL, 0, NULL},
+};
+
+static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_objects", NULL, 0, methods};
+
+PyMODINIT_FUNC PyInit__objects(void)
+{
+    return PyModuleDef_Init(&definition);
+}

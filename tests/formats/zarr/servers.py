@@ -1,0 +1,111 @@
+"""What the tests of remote stores talk to."""
+
+import re
+import sys
+import threading
+import zlib
+from dataclasses import dataclass
+from datetime import timedelta
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote
+
+_PAUSE = timedelta(milliseconds=1)
+IMPATIENT = {
+    "retry_config": {
+        "max_retries": 2,
+        "retry_timeout": timedelta(seconds=60),
+        "backoff": {"init_backoff": _PAUSE, "max_backoff": 2 * _PAUSE, "base": 2},
+    }
+}
+
+
+@dataclass
+class Bucket:
+    endpoint: str
+    name: str
+
+    def url(self, prefix):
+        return f"s3://{self.name}/{prefix}"
+
+    def client(self, prefix=None):
+        from obstore.store import S3Store
+
+        return S3Store(
+            self.name,
+            prefix=prefix,
+            endpoint=self.endpoint,
+            region="us-east-1",
+            access_key_id="dummy",
+            secret_access_key="dummy",
+            client_options={"allow_http": True},
+        )
+
+    def store(self, prefix):
+        """For zarr-python."""
+        from zarr.storage import ObjectStore
+
+        return ObjectStore(self.client(prefix))
+
+    def listing(self):
+        """The checksum of each object."""
+        return {entry["path"]: entry["e_tag"] for entry in self.client().list().collect()}
+
+
+class _Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def do_GET(self):
+        server, key = self.server, unquote(self.path).lstrip("/")
+        path, wanted = server.folder / key, self.headers.get("Range")
+        server.requests.append((key, wanted))
+        status, body, headers = server.fault(key, wanted) or 200, b"", {}
+        if status == 200 and not path.is_file():
+            status = 404
+        if status == 200:
+            body = path.read_bytes()
+            headers["ETag"] = f'"{zlib.crc32(body)}"'
+            if wanted and server.gives_ranges:
+                first, last = re.fullmatch(r"bytes=(\d*)-(\d*)", wanted).groups()
+                size = len(body)
+                start = int(first) if first else max(size - int(last), 0)
+                stop = min(int(last) + 1, size) if first and last else size
+                status, body = 206 if start < size else 416, body[start:stop]
+                headers["Content-Range"] = f"bytes {start}-{stop - 1}/{size}"
+        self.send_response(status)
+        for name, value in {**headers, "Content-Length": len(body)}.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        if self.command == "GET":
+            server.sent.append(len(body))
+            self.wfile.write(body)
+
+    do_HEAD = do_GET
+
+    def log_message(self, *_):
+        pass
+
+
+class WebServer(ThreadingHTTPServer):
+    """``fault(key, range)`` sees every request, and may give a status to answer it with."""
+
+    request_queue_size = 128
+
+    def __init__(self, folder):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.folder, self.url = folder, f"http://127.0.0.1:{self.server_port}"
+        self.requests, self.sent, self.gives_ranges = [], [], True
+        self.fault = lambda key, wanted: None
+
+    def handle_error(self, request, client_address):
+        """A client hangs up on an answer that it does not want."""
+        if not isinstance(sys.exception(), ConnectionError):
+            super().handle_error(request, client_address)
+
+    def __enter__(self):
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        self.shutdown()
+        self.server_close()

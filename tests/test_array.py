@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import xarray
 
 import slabio
 from slabio.parallel import exchange
@@ -104,3 +105,44 @@ def test_one_ranks_mistake_is_every_ranks_error(comm):
         with pytest.raises(ValueError, match="disagree on split"):
             array.resplit(int(last))
     assert_same(array.gather(), np.zeros((6, 2)))
+
+
+def test_a_set_of_names_loads_each_under_its_own(folder):
+    names = [f"v{number}" for number in range(8)]
+    slabio.save({name: np.full(3, n) for n, name in enumerate(names)}, folder / "a.h5")
+    loaded = slabio.open(folder / "a.h5").load(set(names))
+    assert list(loaded) == names
+    for number, name in enumerate(names):
+        assert_holds(loaded[name], np.full(3, number))
+
+
+def test_a_save_overwrites_no_coordinate(folder):
+    def along_x(units):
+        return slabio.distribute([5, 6], dims=["x"], coords={"x": ([1, 2], {"units": units})})
+
+    for data in ({"a": along_x("m"), "b": along_x("km")}, {"x": along_x("m")}):
+        with pytest.raises(ValueError, match="disagree on the coordinate 'x'"):
+            slabio.save(data, folder / "a.nc")
+
+
+def test_a_save_keeps_references_to_its_other_variables(folder):
+    u = slabio.distribute([5, 6], coords={"height": 2}, attrs={"coordinates": "lon"})
+    slabio.save({"u": u, "lon": np.array([1, 2])}, folder / "a.nc")
+    assert set(slabio.load(folder / "a.nc").coords) == {"lon", "height"}
+
+
+def test_a_dimension_that_a_matrix_has_twice(folder):
+    with pytest.warns(UserWarning, match="Duplicate dimension"):
+        matrix = xarray.DataArray(np.eye(3), dims=("n", "n")).assign_coords(n=[4, 5, 6])
+        slabio.save(matrix, path := folder / "a.nc", "m")
+    assert slabio.load(path, select=(0, [2, 1])).coords["n"].values.tolist() == [6, 5]
+    assert slabio.load(path, select={"n": [2, 1]}).coords["n"].values.tolist() == [6, 5]
+    assert not slabio.load(path, select=([0, 1], [1, 2])).coords
+
+
+@pytest.mark.parametrize(
+    ("chunks", "stored"), [(True, (3, 4)), (False, None), (np.array([2, -1]), (2, 4))]
+)
+def test_chunks_as_h5py_takes_them(folder, chunks, stored):
+    slabio.save(np.ones((3, 4)), folder / "a.h5", "v", chunks=chunks)
+    assert slabio.open(folder / "a.h5")["v"].chunks == stored

@@ -82,3 +82,38 @@ def test_rows_become_columns_through_a_temporary_file(folder, monkeypatch):
     assert seen == sorted(seen) and len(seen) > 2
     assert (seen[0], seen[-1]) == ((0, values.nbytes), (values.nbytes, values.nbytes))
     on_root(lambda: assert_same(xarray.load_dataset(folder / "columns.nc").v.values, values))
+
+
+@pytest.mark.parametrize("suffix", [".nc", ".zarr"])
+def test_one_variable_takes_its_bounds_and_its_groups_attributes(tmp_path, suffix):
+    write_source(tmp_path / "a.nc")
+    slabio.convert(tmp_path / "a.nc", source := tmp_path / f"b{suffix}")
+    slabio.convert(source, tmp_path / "c.nc", "packed", select=(slice(None, 0, -1), 0))
+    slabio.convert(source, tmp_path / "c.nc", "deep/mask", mode="a")
+    with netCDF4.Dataset(tmp_path / "c.nc") as file:
+        assert file["time_bounds"][:].tolist() == [[2, 3], [1, 2]]
+        assert file["deep"].purpose == "nesting"
+
+
+@pytest.mark.collective
+@pytest.mark.parametrize("suffix", [".nc", ".h5", ".zarr"])
+def test_appending_a_file_leaves_its_static_variables_alone(folder, suffix):
+    on_root(lambda: write_source(folder / "a.nc"))
+    for select in (None, {"time": 1}):
+        slabio.convert(folder / "a.nc", folder / f"b{suffix}", select=select, append="time")
+    shapes = {name: v.shape for name, v in slabio.open(folder / f"b{suffix}").items()}
+    assert shapes == {"time": (4,), "time_bounds": (4, 2), "packed": (4, 5), "deep/mask": (5,)}
+
+
+def test_text_and_the_references_to_it_survive(tmp_path):
+    write_source(tmp_path / "a.nc")
+    with netCDF4.Dataset(tmp_path / "a.nc", "a") as file:
+        file.createVariable("label", "S1", ("x", "ends"))[:] = np.full((5, 2), b"a")
+        file.createVariable("note", str, ("x",), fill_value="none")[0] = "first"
+        file["packed"].coordinates = "label /deep/mask"
+    slabio.convert(tmp_path / "a.nc", tmp_path / "b.nc", dtype="f4")
+    with netCDF4.Dataset(tmp_path / "b.nc") as file:
+        assert (file["packed"].dtype, file["packed"].coordinates) == ("f4", "label /deep/mask")
+        assert (file["note"]._FillValue, file["label"].dtype) == ("none", "S1")
+    joined = slabio.open([tmp_path / "a.nc"] * 2, concat="time", dtype="f4")
+    assert (joined["packed"].dtype, joined["label"].dtype) == ("f4", "S1")

@@ -1,8 +1,12 @@
 """Appends and regions: what is refused, and what a step costs."""
 
+import datetime
+
 import h5py
+import netCDF4
 import numpy as np
 import pytest
+import xarray
 
 import slabio
 from tests.counting import io_counters
@@ -97,3 +101,60 @@ def test_a_step_does_not_read_more_after_many(tmp_path, suffix):
 
     bytes_read_by_a_step_after(3)  # Imports count as reading too.
     assert bytes_read_by_a_step_after(1001) < 2 * bytes_read_by_a_step_after(101)
+
+
+@each_format
+def test_dates_of_any_resolution_follow_each_other(tmp_path, suffix):
+    dates = [np.datetime64("2000-01-01"), np.datetime64("2000-01-01T06")]
+    dates.append(datetime.datetime(2000, 1, 1, 6, 0, 1))
+    for date in dates:
+        field = slabio.distribute(np.ones(2), dims=["x"], coords={"time": date})
+        slabio.save(field, tmp_path / f"a{suffix}", "v", append="time")
+    time = slabio.load(tmp_path / f"a{suffix}").coords["time"]
+    found = netCDF4.num2date(time.values, time.attrs["units"], only_use_cftime_datetimes=False)
+    assert_same(np.array(found, "M8[s]"), np.array(dates, "M8[s]"))
+
+
+@pytest.mark.collective
+def test_dates_and_their_bounds_are_counted_as_the_file_counts(folder):
+    def day(number):
+        edges = np.datetime64("2000-01-01", "ns") + np.timedelta64(1, "D") * (number + np.r_[0:2])
+        variables = {"v": ("time", [1.0]), "edges": (("time", "n"), [edges]), "depth": ("x", [4])}
+        noon = edges[:1] + np.timedelta64(12, "h")
+        return xarray.Dataset(variables, {"time": ("time", noon, {"bounds": "edges"})})
+
+    path, encoding = folder / "a.nc", {"time": {"units": "days since 1999-12-01", "dtype": "f8"}}
+    on_root(lambda: day(0).to_netcdf(path, unlimited_dims=["time"], encoding=encoding))
+    slabio.save(day(1), path, append="time")
+    both = xarray.concat([day(0), day(1)], "time", data_vars="minimal")
+    on_root(lambda: xarray.testing.assert_equal(xarray.load_dataset(path), both))
+    slabio.save(both.v, path, "w", mode="a")
+    with pytest.raises(ValueError, match="variable 'depth' differs"):
+        slabio.save(day(2).assign(depth=("x", [5])), path, append="time")
+    slabio.save(step(), folder / "b.nc", "v", append="time")
+    with pytest.raises(ValueError, match="dates cannot be counted"):
+        slabio.save(step(time=np.datetime64("2000-01-01")), folder / "b.nc", "v", append="time")
+
+
+def test_appending_in_a_group_whose_coordinates_are_above_it(tmp_path):
+    slabio.save(step(), path := tmp_path / "a.nc", "u", append="time")
+    with netCDF4.Dataset(path, "a") as file:
+        file.createGroup("g").createVariable("v", "f4", ("time", "x"))[:] = [[1, 2, 3]]
+    with pytest.raises(ValueError, match="coordinate 'x' differs"):
+        slabio.save({"g/v": step(x=(1, 2, 4)), "u": step()}, path, append="time")
+    with pytest.raises(ValueError, match="disagree on the coordinate 'time'"):
+        slabio.save({"g/v": step(time=2.0), "u": step(time=3.0)}, path, append="time")
+    slabio.save({"g/v": step(time=2.0), "u": step(time=2.0)}, path, append="time")
+    with netCDF4.Dataset(path) as file:
+        assert (file["time"][:].tolist(), file["g/v"][1].tolist()) == ([1, 2], [0, 0, 0])
+
+
+def test_updates_that_would_change_the_meaning_are_refused(tmp_path):
+    path, square = tmp_path / "a.nc", np.eye(2)
+    for _ in range(2):
+        slabio.save(square, path, "v", append="time", fill_value=-9)
+    with pytest.raises(ValueError, match="not fill_value=-1"):
+        slabio.save(square, path, "v", append="time", fill_value=-1)
+    slabio.save(slabio.distribute(square, dims=("dim_y", "dim_x")), path, "v")
+    with pytest.raises(ValueError, match="has the dimensions"):
+        slabio.save(slabio.distribute(square, dims=("dim_x", "dim_y")), path, "v", region=...)

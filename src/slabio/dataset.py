@@ -221,7 +221,9 @@ class Dataset(Mapping[str, Variable]):
                     if isinstance(names, str)
                     else names
                 )
-                variables = [self[name] for name in listed]
+                # A set has another order in each process.
+                ordered = sorted(listed) if isinstance(listed, set | frozenset) else listed
+                variables = [self[name] for name in ordered]
                 dims = {dim for variable in variables for dim in variable.dims}
                 for dim in [*wanted, *(select if isinstance(select, Mapping) else ())]:
                     if isinstance(dim, str) and dim not in dims:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import datetime
 import itertools
 import sys
 from collections.abc import Mapping, Sequence
@@ -44,6 +45,10 @@ def as_numpy(block: Any, *, contiguous: bool = False) -> Array:
     array = np.asarray(block)
     if array.dtype.name.startswith(_WIDENED):
         array = array.astype(np.float32)
+    if array.dtype.kind == "O" and array.size and all(map(_is_local_date, array.flat)):
+        # pandas' own conversion keeps nanoseconds.
+        dates = [np.datetime64(getattr(date, "asm8", date)) for date in array.flat]
+        array = np.array(dates).reshape(array.shape)
     if (
         array.dtype.kind == "O"
         and array.size
@@ -51,6 +56,10 @@ def as_numpy(block: Any, *, contiguous: bool = False) -> Array:
     ):
         raise TypeError(f"an array must hold numbers or text, not {type(array.flat[0]).__name__}")
     return np.asarray(array, native(array.dtype), order="C" if contiguous else None)
+
+
+def _is_local_date(value: Any) -> bool:
+    return isinstance(value, datetime.date) and getattr(value, "tzinfo", None) is None
 
 
 def is_xarray(value: Any, kind: str) -> bool:

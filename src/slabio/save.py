@@ -54,6 +54,7 @@ def save(
         The type to store. The cast may round, but not wrap, overflow or turn NaN into an integer.
     chunks
         A length for each axis, or a dict of some by dimension. -1 and None take the whole axis.
+        True asks for the default chunks.
     compression, level
         ``"gzip"``, ``"zstd"``, ``"blosc"`` or ``"none"``. By default zstd for Zarr, else none.
     fill_value

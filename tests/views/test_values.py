@@ -164,3 +164,30 @@ def test_text_stays_text(tmp_path):
 def test_a_format_that_widens_may_not_drop_digits(tmp_path):
     with pytest.raises(ValueError, match="would change"):
         slabio.save(np.full((1, 1), 2**53 + 1), tmp_path / "a.pfb")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "attrs"),
+    [
+        ("i2", {**PACKED, "valid_range": np.float32([0, 200])}),
+        ("i2", {**PACKED, "valid_range": np.float32([85.5, 322.25])}),
+        ("i1", {"_Unsigned": "true", "missing_value": np.int16(255), "valid_max": np.int16(254)}),
+        ("f4", {"valid_range": np.float64([0, 0.1])}),
+    ],
+)
+def test_limits_and_markers_are_saved_as_they_were(tmp_path, dtype, attrs):
+    with netCDF4.Dataset(stored(tmp_path, np.ones(2, dtype), attrs)) as file:
+        for key, value in attrs.items():
+            assert_same(np.asarray(file["v"].getncattr(key)), np.asarray(value))
+
+
+def test_unsigned_meaning_is_not_lost_on_the_way(tmp_path):
+    path = stored(tmp_path, np.int8([-1, -2]), {"_Unsigned": "true", "_FillValue": 255})
+    assert_same(slabio.load(path, dtype="f8").local, np.array([np.nan, 254]))
+    with pytest.raises(ValueError, match="undo _Unsigned"):
+        slabio.save(slabio.load(path, decode=False), tmp_path / "wide.nc", dtype="i4")
+
+
+def test_limits_wider_than_the_stored_type_do_not_wrap(tmp_path):
+    path = stored(tmp_path, np.int16([1]), {**PACKED, "valid_max": np.int32(40000)})
+    assert slabio.load(path).attrs["valid_max"] == 20100

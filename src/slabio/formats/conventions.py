@@ -26,6 +26,12 @@ def places_of(reference: str, name: str) -> Iterator[str]:
         yield posixpath.normpath(posixpath.join("/", group, reference)).lstrip("/")
 
 
+def bounds_of(name: str, schema: Schema) -> list[str]:
+    """Where the cell bounds of the coordinate `name` may be."""
+    references = named_in(schema.attrs, "bounds", "climatology")
+    return [place for reference in references for place in places_of(reference, name)]
+
+
 def coordinates_of(name: str, schema: Schema, find: Callable[[str], Schema | None]) -> Schema:
     """`schema` with its coordinates. `find` gives the schema under a full name, if there is one."""
     lengths = dict(zip(schema.dims, schema.shape, strict=True))
@@ -63,8 +69,7 @@ def _data_among(schemas: tuple[tuple[str, Schema], ...]) -> list[str]:
     labels: set[str] = set()
     for name, schema in schemas:
         labels.update(schema.coords)
-        for reference in named_in(schema.attrs, "bounds", "climatology"):
-            labels.update(places_of(reference, name))
+        labels.update(bounds_of(name, schema))
         if schema.dims == (posixpath.basename(name),):
             labels.add(name)
     return [name for name, _ in schemas if name not in labels] or [name for name, _ in schemas]

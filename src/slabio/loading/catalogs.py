@@ -18,7 +18,7 @@ from slabio.loading.digest import summary
 from slabio.loading.paths import expand
 from slabio.loading.request import Request
 from slabio.parallel.comm import Steps
-from slabio.views.cast import cast
+from slabio.views.cast import applicable, cast
 
 
 def agree_on(steps: Steps, make: Callable[[], Request], **others: Any) -> Request:
@@ -97,7 +97,8 @@ def _interpret(request: Request, catalog: Catalog) -> Catalog:
     def interpreted(name: str, source: Any, is_data: bool) -> Any:
         what = f"{request.label}: {name}"
         source = request.decoded(source, what, is_data=is_data)
-        return cast(source, request.dtype, what) if is_data else source
+        dtype = applicable(request.dtype, source.schema.dtype, len(data))
+        return cast(source, dtype, what) if is_data else source
 
     return replace(
         catalog,

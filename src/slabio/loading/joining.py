@@ -13,6 +13,7 @@ from slabio.loading import series
 from slabio.loading.request import Decoding, Request
 from slabio.schema import leaf_of
 from slabio.views import cf
+from slabio.views.cast import applicable, cast
 from slabio.views.joined import concatenated, same_value, stacked
 from slabio.views.labelled import relabelled
 
@@ -42,7 +43,8 @@ def join(request: Request, parts: Sequence[Part]) -> Catalog:
             warnings += _check_shared(name, parts)
             variables[name] = sources[0]
         elif name in first.data:
-            variables[name] = _join_data(request, sources, labels, first.dim)
+            dtype = applicable(request.dtype, sources[0].schema.dtype, len(first.data))
+            variables[name] = _join_data(replace(request, dtype=dtype), sources, labels, first.dim)
         elif joined := _join_labels(request, name, sources, labels, first.dim):
             variables[name] = joined
         else:
@@ -98,7 +100,7 @@ def _join_data(
     if request.stack is not None:
         return stacked(sources, labels, dim, request.dtype)
     if dim not in sources[0].schema.dims:
-        return sources[0]
+        return cast(sources[0], request.dtype, labels[0])
     return concatenated(sources, labels, sources[0].schema.dims.index(dim), request.dtype)
 
 

@@ -10,13 +10,14 @@ from typing import Any
 
 from slabio.engine.source import MemorySource, Source, read
 from slabio.formats.base import UNNAMED, Catalog, Survey, finish_alone
-from slabio.formats.conventions import data_variables, named_in, places_of
+from slabio.formats.conventions import data_variables
 from slabio.geometry.selection import find_axis
 from slabio.loading.digest import digest
 from slabio.loading.joining import Part, join
 from slabio.loading.request import Request, find_variable, no_such_variable
-from slabio.schema import Schema, group_of, leaf_of
+from slabio.schema import group_of, leaf_of
 from slabio.views.labelled import relabelled
+from slabio.views.times import with_time_units
 
 
 @dataclass(eq=False)
@@ -116,21 +117,10 @@ def _part(
             continue
         if dim in source.schema.dims or not source.schema.ndim:
             variables[name] = MemorySource(
-                _with_time_units(name, source.schema, catalog), read(source)
+                with_time_units(name, source.schema, catalog.variables), read(source)
             )
         else:
             if id(stored) not in known:
                 known[id(stored)] = stored, digest(read(source), by_value=True)
             digests[name] = known[id(stored)][1]
     return Part(label, replace(catalog, variables=variables), data, dim, digests)
-
-
-def _with_time_units(name: str, schema: Schema, catalog: Catalog) -> Schema:
-    """The bounds of a time have its units unsaid, and must move with it to another origin."""
-    for owner, source in catalog.variables.items() if schema.ndim > 1 else ():
-        attrs = source.schema.attrs
-        bounded = any(name in places_of(bounds, owner) for bounds in named_in(attrs, "bounds"))
-        if bounded and " since " in str(attrs.get("units")):
-            inherited = {key: attrs[key] for key in ("units", "calendar") if key in attrs}
-            return replace(schema, attrs={**inherited, **schema.attrs})
-    return schema

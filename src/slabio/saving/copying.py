@@ -7,9 +7,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from slabio.engine.source import Source
 from slabio.errors import naming
 from slabio.formats.base import UNNAMED, Ability, Catalog, Format
-from slabio.formats.conventions import data_variables
+from slabio.formats.conventions import bounds_of, data_variables
+from slabio.geometry.index import as_key
+from slabio.geometry.selection import parse_selection
 from slabio.loading.paths import is_pattern
 from slabio.loading.request import Request, find_variable
 from slabio.saving.items import Contents, Item, check_name, with_coordinates
@@ -34,16 +37,18 @@ def contents_of(
     )
     try:
         if single or catalog.nameless:
-            contents = _one(catalog, request, select, rename)
+            contents = _one(catalog, request, select, rename, has_labels)
         else:
-            contents = Contents(_all(catalog, select), catalog.groups)
+            contents = Contents(_all(catalog, select), catalog.groups, is_dataset=True)
     except (IndexError, KeyError, ValueError) as error:
         raise naming(request.label, error) from None
     groups = dict(contents.groups) if has_labels else {}
     return replace(contents, groups={**groups, "": {**groups.get("", {}), **(attrs or {})}})
 
 
-def _one(catalog: Catalog, request: Request, select: Any, rename: str | None) -> Contents:
+def _one(
+    catalog: Catalog, request: Request, select: Any, rename: str | None, has_labels: bool
+) -> Contents:
     found, source = find_variable(catalog, request.name, request.label)
     if found is not None and request.joins and is_pattern(found):
         found = UNNAMED if is_pattern(leaf_of(found)) else leaf_of(found)
@@ -63,12 +68,34 @@ def _one(catalog: Catalog, request: Request, select: Any, rename: str | None) ->
         )
         for full, coord in coords.items()
     }
-    schema = with_coordinates(
-        variable.source.schema, {full: c.schema.dims for full, c in coords.items()}
-    )
-    items[name] = Item(schema, variable.source)
+    if has_labels:
+        items |= _bounds(catalog, source, group_of(name), select, items)
+    items[name] = Item(replace(variable.source.schema, coords=tuple(coords)), variable.source)
     groups = {g: a for g, a in catalog.groups.items() if not g or name.startswith(f"{g}/")}
-    return Contents(items, groups, nameless=not (rename or found))
+    return Contents(with_coordinates(items), groups, nameless=not (rename or found))
+
+
+def _bounds(
+    catalog: Catalog, source: Source, group: str, select: Any, coords: Mapping[str, Item]
+) -> dict[str, Item]:
+    """The cell bounds of a variable's coordinates, selected like them."""
+    schema = source.schema
+    selection = parse_selection(select, schema.shape, schema.dims)
+    by_dim = {
+        dim: as_key(index) if kept else index[0]
+        for dim, index, kept in zip(schema.dims, selection.indices, selection.kept, strict=True)
+    }
+    items: dict[str, Item] = {}
+    for coord in schema.coords:
+        if posixpath.join(group, leaf_of(coord)) not in coords:
+            continue
+        for name in bounds_of(coord, catalog.variables[coord].schema):
+            if (stored := catalog.variables.get(name)) is not None:
+                part = Labelled(name, stored, {}).select(by_dim, lenient=True).source
+                dropped = frozenset(stored.schema.dims) - set(part.schema.dims)
+                item = Item(replace(part.schema, coords=()), part, True, dropped)
+                items.setdefault(posixpath.join(group, leaf_of(name)), item)
+    return items
 
 
 def _all(catalog: Catalog, select: Any) -> dict[str, Item]:
@@ -85,9 +112,6 @@ def _all(catalog: Catalog, select: Any) -> dict[str, Item]:
     }
     items = {}
     for name, source in chosen.items():
-        schema = with_coordinates(
-            source.schema, {c: chosen[c].schema.dims for c in source.schema.coords}
-        )
-        dropped = frozenset(catalog.variables[name].schema.dims) - set(schema.dims)
-        items[name] = Item(schema, source, name not in data, dropped)
-    return items
+        dropped = frozenset(catalog.variables[name].schema.dims) - set(source.schema.dims)
+        items[name] = Item(source.schema, source, name not in data, dropped)
+    return with_coordinates(items)

@@ -11,7 +11,7 @@ from slabio.array import DistArray
 from slabio.engine.feeds import Slabs
 from slabio.engine.source import MemorySource, Source, read
 from slabio.formats.base import UNNAMED
-from slabio.formats.conventions import named_in
+from slabio.formats.conventions import named_in, places_of
 from slabio.labels import Labels, as_numpy, coordinate_of, is_xarray, labels_of, make_labels
 from slabio.loading.digest import digest, summary
 from slabio.schema import Attrs, Coordinate, Schema, group_of, leaf_of, native
@@ -30,6 +30,10 @@ class Item:
     dropped: frozenset[str] = frozenset()
     is_literal: bool = False
     """Plain Python numbers, which take the type of the variable that they go into."""
+    is_dates: bool = False
+    """NumPy's dates, whose ``units`` are ours and give way to those of a file."""
+    is_static: bool = False
+    """It lacks the dimension of an append, which the rest of its dataset has."""
 
     def with_axis(self, axis: int, dim: str) -> Item:
         old = self.schema
@@ -58,6 +62,8 @@ class Contents:
     items: Mapping[str, Item]
     groups: Mapping[str, Attrs]
     nameless: bool = False
+    is_dataset: bool = False
+    """The variables come from one file or `xarray.Dataset`, so they share their dimensions."""
 
     @property
     def data(self) -> list[str]:
@@ -95,17 +101,21 @@ def collect(data: Any, name: str | None, attrs: Attrs | None) -> Contents:
         nameless = not (name or labels.name)
         _add(items, check_name(name or labels.name or UNNAMED), item, labels)
     groups[""].update(attrs or {})
-    return Contents(items, groups, nameless)
+    is_dataset = is_xarray(data, "Dataset") or is_xarray(data, "DataTree")
+    return Contents(with_coordinates(items), groups, nameless, is_dataset)
 
 
 def _add_dataset(items: dict[str, Item], group: str, dataset: Any) -> dict[str, Any]:
     """Add the variables of an `xarray.Dataset`, and give the attributes of its group."""
     attached: set[str] = set()
     for key, value in dataset.items():
+        is_dates = False
         if value.dtype.kind in "Mm" and (value.dtype.kind == "m" or "units" not in value.encoding):
             numbers, units = as_cf_times(value.values)
+            is_dates = value.dtype.kind == "M"
             value = value.copy(deep=False, data=numbers).assign_attrs(units)
-        _add(items, _name_in(group, key), *_item(value))
+        item, labels = _item(value)
+        _add(items, _name_in(group, key), replace(item, is_dates=is_dates), labels)
         attached.update(value.coords)
     loose = [key for key in dataset.coords if key not in attached]
     for key in loose:
@@ -147,15 +157,14 @@ def _item(value: Any) -> tuple[Item, Labels]:
 
 def _add(items: dict[str, Item], name: str, item: Item, labels: Labels) -> None:
     coords = {posixpath.join(group_of(name), leaf): c for leaf, c in labels.coords.items()}
-    coords.pop(name, None)
+    if leaf_of(name) == labels.name:
+        coords.pop(name, None)  # xarray's coordinates are their own coordinates.
     for full, coord in coords.items():
         _add_coordinate(items, full, coord)
-    if name in items and not (
-        items[name].is_label and items[name].schema.shape == item.schema.shape
-    ):
+    if name in items and not items[name].is_label:
         raise ValueError(f"two variables of this save are named {name!r}")
-    schema = with_coordinates(item.schema, {full: coord.dims for full, coord in coords.items()})
-    _check_same_values(name, items.get(name), item)
+    schema = replace(item.schema, coords=tuple(full for full in coords if full != name))
+    check_same_values(name, items.get(name), item)
     items[name] = replace(item, schema=schema, is_label=name in items)
 
 
@@ -166,16 +175,20 @@ def _add_coordinate(items: dict[str, Item], name: str, coord: Coordinate) -> Non
         attrs = {**attrs, **units}
     schema = Schema(values.shape, values.dtype, coord.dims, attrs)
     item = Item(schema, MemorySource(schema, values), True, coord._dropped)
-    _check_same_values(name, items.get(name), item)
+    item = replace(item, is_dates=coord.values.dtype.kind == "M")
+    check_same_values(name, items.get(name), item)
     items[name] = replace(items[name], is_label=True) if name in items else item
 
 
-def _check_same_values(name: str, known: Item | None, item: Item) -> None:
+def check_same_values(name: str, known: Item | None, item: Item) -> None:
     """A coordinate is stored once, so whatever else has its name must be the same."""
-    if known is None:
+    if known is None or known is item:
         return
     held = [other.data for other in (known, item) if isinstance(other.data, MemorySource)]
     same = known.schema.shape == item.schema.shape and known.schema.dims == item.schema.dims
+    for key in ("units", "calendar"):
+        said = [other.schema.attrs[key] for other in (known, item) if key in other.schema.attrs]
+        same = same and (len(said) < 2 or same_value(*said))
     if len(held) == 2:
         same = same and same_value(held[0].values, held[1].values)
     elif held and same and any(isinstance(other.data, Slabs) for other in (known, item)):
@@ -190,18 +203,25 @@ def _check_same_values(name: str, known: Item | None, item: Item) -> None:
         )
 
 
-def with_coordinates(schema: Schema, coords: Mapping[str, tuple[str, ...]]) -> Schema:
+def with_coordinates(items: Mapping[str, Item]) -> dict[str, Item]:
     """Those that no dimension is named after are listed in an attribute, as CF has it."""
-    attrs = dict(schema.attrs)
-    mappings = named_in(attrs, "grid_mapping")
-    extra = [
-        leaf
-        for name, dims in coords.items()
-        if dims != (leaf := leaf_of(name),) and leaf not in mappings
+    return {
+        name: replace(item, schema=_with_listed_coordinates(name, item.schema, items))
+        for name, item in items.items()
+    }
+
+
+def _with_listed_coordinates(name: str, schema: Schema, items: Mapping[str, Item]) -> Schema:
+    def meant_by(reference: str) -> str | None:
+        return next((place for place in places_of(reference, name) if place in items), None)
+
+    listed = [word for word in named_in(schema.attrs, "coordinates") if meant_by(word)]
+    known = set(map(meant_by, listed + named_in(schema.attrs, "grid_mapping")))
+    listed += [
+        leaf_of(coord) if meant_by(leaf_of(coord)) == coord else f"/{coord}"
+        for coord in schema.coords
+        if coord not in known and items[coord].schema.dims != (leaf_of(coord),)
     ]
-    if (
-        listed := [leaf for leaf in named_in(attrs, "coordinates") if leaf in map(leaf_of, coords)]
-        + extra
-    ):
-        attrs["coordinates"] = " ".join(dict.fromkeys(listed))
-    return replace(schema, attrs=attrs, coords=tuple(coords))
+    if not listed or listed == named_in(schema.attrs, "coordinates"):
+        return schema
+    return replace(schema, attrs={**schema.attrs, "coordinates": " ".join(listed)})

@@ -11,6 +11,7 @@ from slabio.engine.feeds import Placement
 from slabio.geometry.index import Array
 from slabio.views.cast import Cast
 from slabio.views.cf import Packing, quantized
+from slabio.views.times import Recount
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,8 +22,11 @@ class Conversion:
     casts: tuple[tuple[Cast, np.dtype[Any]], ...] = ()
     packing: Packing | None = None
     digits: int | None = None
+    recount: Recount | None = None
 
     def __call__(self, block: Array) -> Array:
+        if self.recount is not None:
+            block = self.recount(block)
         if self.digits is not None:
             block = quantized(block, self.digits)
         for cast, dtype in self.casts:

@@ -14,6 +14,7 @@ import numpy as np
 from slabio.engine.feeds import Placement
 from slabio.engine.source import Source
 from slabio.formats.base import Catalog, Change, Format, Plan
+from slabio.geometry.grid import default_chunks
 from slabio.geometry.index import Shape, whole
 from slabio.saving import updates
 from slabio.saving.items import Contents, Item
@@ -21,6 +22,7 @@ from slabio.saving.jobs import Conversion, Job
 from slabio.saving.settings import Settings
 from slabio.schema import DEEPEST_GROUP, MOST_DIMS, Schema, group_of, leaf_of
 from slabio.views.cast import Cast, cast_attrs
+from slabio.views.times import Recount, at_least_seconds
 
 _UNNAMED_DIM = re.compile(r"dim_\d+")
 
@@ -30,6 +32,7 @@ def make_plan(
 ) -> tuple[Plan, dict[str, Job]]:
     """The plan for the format, and a job for each variable to write, by its name in the file."""
     path = settings.path
+    contents = updates.with_static_variables(contents, settings.append)
     created: dict[str, Schema] = {}
     changed: dict[str, Change] = {}
     jobs: dict[str, Job] = {}
@@ -91,10 +94,14 @@ def _new_variable(name: str, item: Item, settings: Settings, format: Format) -> 
             f"{settings.path}: a variable is nested {depth} groups deep, and a file holds "
             f"{DEEPEST_GROUP}"
         )
+    recount = None
+    if item.is_dates and dim in schema.dims:
+        schema = replace(schema, attrs=at_least_seconds(schema.attrs))
+        recount = Recount.between(item.schema.attrs, schema.attrs, what)
     asked = schema.dtype if item.is_label or settings.dtype is None else settings.dtype
     Cast(what).check_types(schema.dtype, asked)
     stored = asked if item.is_label else format.stored_type(asked, settings.path)
-    attrs = cast_attrs(schema.attrs, stored, what)
+    attrs = cast_attrs(schema.attrs, schema.dtype, stored, what)
     digits = None if item.is_label else settings.options.get("least_significant_digit")
     if digits is not None and stored.kind == "f":
         attrs["least_significant_digit"] = np.int32(operator.index(digits))
@@ -104,14 +111,14 @@ def _new_variable(name: str, item: Item, settings: Settings, format: Format) -> 
         )
     # An index along one axis is read whole and often, so it is not worth compressing.
     plain = item.is_label and schema.ndim < 2
+    unlimited = frozenset(schema.dims) & {*schema.unlimited, *_unlimited(settings), dim}
+    schema = replace(schema, dtype=stored, unlimited=unlimited)
     schema = replace(
         schema,
-        dtype=stored,
         attrs=attrs,
         chunks=_chunks(schema, settings, item.is_label),
         compression=(None if plain else settings.compression) or format.default_compression,
         level=None if plain else settings.level,
-        unlimited=frozenset(schema.dims) & {*schema.unlimited, *_unlimited(settings), dim},
         fill_value=attrs.get("_FillValue")
         if stored.kind in "iuf" and np.isscalar(attrs.get("_FillValue"))
         else None,
@@ -119,7 +126,7 @@ def _new_variable(name: str, item: Item, settings: Settings, format: Format) -> 
     casts = ((Cast(what), asked), (Cast(what, exact=True), stored))
     cells = whole(schema.shape)
     return schema, Job(
-        name, new_axes, Placement(cells, cells), Conversion(stored, casts, None, digits)
+        name, new_axes, Placement(cells, cells), Conversion(stored, casts, None, digits, recount)
     )
 
 
@@ -139,6 +146,9 @@ def _chunks(schema: Schema, settings: Settings, is_label: bool) -> Shape | None:
     asked = settings.chunks
     if asked is None or is_label or not schema.ndim:
         return None
+    if asked is True:
+        growing = [dim in schema.unlimited for dim in schema.dims]
+        return default_chunks(schema.shape, schema.dtype.itemsize, growing, 2**20)
     if isinstance(asked, Mapping):
         asked = [asked.get(dim) for dim in schema.dims]
     elif not isinstance(asked, tuple | list):

@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
+
 from slabio.engine.probing import status
 from slabio.formats import registry
 from slabio.formats.base import Ability, Format
@@ -48,9 +50,9 @@ class Settings:
             raise ValueError(
                 f"{path}: compression must be one of {', '.join(_LEVELS)}, not {self.compression!r}"
             )
-        return replace(
-            self, path=path, dtype=None if self.dtype is None else parse_dtype(self.dtype)
-        )
+        dtype = None if self.dtype is None else parse_dtype(self.dtype)
+        chunks = self.chunks.tolist() if isinstance(self.chunks, np.ndarray) else self.chunks
+        return replace(self, path=path, dtype=dtype, chunks=None if chunks is False else chunks)
 
     def choose_format(self) -> Format:
         """An update goes by what the file is; a new file by its name, or else by the old one."""

@@ -2,35 +2,52 @@
 
 from __future__ import annotations
 
+import posixpath
+import re
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from slabio.engine.feeds import Placement
-from slabio.engine.source import Source, read
+from slabio.engine.source import Source, read, tiles
 from slabio.errors import naming
 from slabio.formats.base import Catalog, Change, Format
-from slabio.geometry.index import Index, Shape, sort_for_writing, whole
+from slabio.geometry.index import Index, Shape, cells_of, sort_for_writing, whole
 from slabio.geometry.selection import parse_selection
 from slabio.loading.request import find_variable
-from slabio.saving.items import Contents, Item
+from slabio.saving.items import Contents, Item, check_same_values
 from slabio.saving.jobs import Conversion, Job
 from slabio.saving.settings import Settings
 from slabio.schema import Schema, group_of, leaf_of
 from slabio.views import cf
 from slabio.views.cast import Cast
 from slabio.views.joined import same_value
+from slabio.views.times import Recount, with_time_units
 
 Updates = tuple[dict[str, Change], dict[str, Job]]
+_MADE_UP = re.compile(r"(.+_)?dim_\d+")
 
 
 def is_one_step(name: str, item: Item, dim: str) -> bool:
     """Whether an append gives this variable a new first axis."""
-    if dim in item.schema.dims:
+    if dim in item.schema.dims or item.is_static:
         return False
     return (
         not item.is_label or dim in item.dropped or (leaf_of(name) == dim and not item.schema.ndim)
+    )
+
+
+def with_static_variables(contents: Contents, dim: str | None) -> Contents:
+    """Where a dataset has the dimension, a variable without it is no step, but stays as it is."""
+    items = contents.items
+    lacking = [n for n in contents.data if dim not in {*items[n].schema.dims, *items[n].dropped}]
+    if not contents.is_dataset or len(lacking) == len(contents.data):
+        return contents
+    return replace(
+        contents, items={**items, **{n: replace(items[n], is_static=True) for n in lacking}}
     )
 
 
@@ -40,25 +57,26 @@ def extends(contents: Contents, settings: Settings, existing: Catalog) -> bool:
         return False
     if contents.nameless:
         return bool(existing.variables)
-    return any(name in existing.variables for name in contents.data)
+    return any(n in existing.variables and not contents.items[n].is_static for n in contents.data)
 
 
 def check_already_there(name: str, item: Item, existing: Catalog, path: str) -> None:
-    """A coordinate may be in the file already, with the same values. Nothing else may."""
-    if not item.is_label:
+    """What does not change may be in the file already, with the same values. Nothing else may."""
+    if not (item.is_label or item.is_static):
         raise ValueError(
             f'{path} already has a variable {name!r}; use region= to overwrite it, or mode="w"'
         )
-    stored = existing.variables[name]
+    stored, what = existing.variables[name], f"{path}: {name}"
+    recount = _recount(item, with_time_units(name, stored.schema, existing.variables), what)
     same = stored.schema.shape == item.schema.shape
-    if same and isinstance(item.data, Source):
-        values = read(item.data)
-        same = same_value(read(stored), values) or same_value(
-            read(cf.decoded(stored, path)), values
-        )
+    if same and isinstance(given := item.data, Source):
+        forms = stored, cf.decoded(stored, what)
+        for cells in map(cells_of, tiles(stored, whole(stored.schema.shape)).boxes()):
+            values = read(given, cells) if recount is None else recount(read(given, cells))
+            same = same and any(same_value(read(form, cells), values) for form in forms)
     if not same:
-        raise ValueError(f"{path}: the coordinate {name!r} differs from the one in the file")
-    _check_units(f"{path}: {name}", item.schema, stored.schema)
+        kind = "coordinate" if item.is_label else "variable"
+        raise ValueError(f"{path}: the {kind} {name!r} differs from the one in the file")
 
 
 def _stored_names(contents: Contents, existing: Catalog, path: str) -> dict[str, str]:
@@ -76,13 +94,25 @@ def plan_append(
 ) -> Updates:
     path, dim = settings.path, str(settings.append)
     names = _stored_names(contents, existing, path)
+    # The file may keep a coordinate in another group than the variable's.
+    places = {
+        posixpath.join(group_of(name), leaf_of(coord)): coord
+        for name, stored_name in names.items()
+        for coord in existing.variables[stored_name].schema.coords
+    }
+    labels: dict[str, Item] = {}
     for name, item in contents.items.items():
+        if item.is_static:
+            check_already_there(names.pop(name), item, existing, path)
         if not item.is_label:
             continue
-        if name in existing.variables and dim not in existing.variables[name].schema.dims:
-            check_already_there(name, item, existing, path)
-        elif name in existing.variables:
-            names[name] = name
+        place = name if name in existing.variables else places.get(name)
+        if place is not None and dim not in existing.variables[place].schema.dims:
+            check_already_there(place, item, existing, path)
+        elif place is not None:
+            check_same_values(place, labels.setdefault(place, item), item)
+            if place not in names.values():
+                names[name] = place
         elif not existing.nameless and (dim in item.schema.dims or is_one_step(name, item, dim)):
             raise ValueError(
                 f"{path} has no coordinate {name!r} for its earlier steps; append without it"
@@ -99,6 +129,7 @@ def plan_append(
         extents[stored_name] = (start, stop)
         target = tuple(range(start, stop) if a == axis else range(n) for a, n in enumerate(shape))
         changes[stored_name] = Change((*shape[:axis], stop, *shape[axis + 1 :]), target)
+        stored = with_time_units(stored_name, stored, existing.variables)
         conversion = _conversion(item, stored, settings, what)
         jobs[stored_name] = Job(name, new_axes, Placement(target, whole(shape)), conversion)
     _check_in_step(extents, dim, format.shares_dims or "netcdf" in existing.details, existing, path)
@@ -131,7 +162,8 @@ def _check_step(what: str, given: Schema, shape: Shape, stored: Schema, axis: in
 
 def _check_dims(what: str, given: Iterable[str], stored: Iterable[str]) -> None:
     given, stored = tuple(given), tuple(stored)
-    if any(a != b and "dim_" not in a + b for a, b in zip(given[::-1], stored[::-1], strict=False)):
+    pairs = zip(given[::-1], stored[::-1], strict=False)
+    if any(a != b and not (_MADE_UP.fullmatch(a) or _MADE_UP.fullmatch(b)) for a, b in pairs):
         raise ValueError(f"{what} has the dimensions {stored} there, but the data has {given}")
 
 
@@ -189,28 +221,47 @@ def plan_region(contents: Contents, settings: Settings, existing: Catalog) -> Up
             order.append(np.zeros(len(cells), np.int64) if repeated else positions)
         new_axes = tuple(axis for axis in range(stored.ndim) if axis not in lengths)
         changes[stored_name] = Change(stored.shape, tuple(target))
+        stored = with_time_units(stored_name, stored, existing.variables)
         conversion = _conversion(item, stored, settings, what)
         jobs[stored_name] = Job(name, new_axes, Placement(tuple(target), tuple(order)), conversion)
     return changes, jobs
 
 
-def _check_units(what: str, given: Schema, stored: Schema) -> None:
+def _recount(item: Item, stored: Schema, what: str) -> Recount | None:
+    """Dates are counted in the file's units. Numbers must be in them already."""
+    if item.is_dates:
+        return Recount.between(item.schema.attrs, stored.attrs, what)
     for key in ("units", "calendar"):
-        new, old = given.attrs.get(key), stored.attrs.get(key)
+        new, old = item.schema.attrs.get(key), stored.attrs.get(key)
         if new is not None and old is not None and not same_value(new, old):
             raise ValueError(f"{what} has the {key} {old!r} in the file, but the data has {new!r}")
+    return None
+
+
+def _check_fill_value(asked: Any, stored: Schema, what: str) -> None:
+    known = stored.attrs.get("_FillValue", stored.fill_value)
+    with suppress(TypeError, ValueError):
+        if same_value(Cast(what).to(np.asarray(asked), stored.dtype), np.squeeze(known)):
+            return
+    raise ValueError(f"{what} has _FillValue={known} in the file, not fill_value={asked}")
 
 
 def _conversion(item: Item, stored: Schema, settings: Settings, what: str) -> Conversion:
     """Data goes into a variable unchanged, or packed as the variable says, or not at all."""
     given = item.schema
-    _check_units(what, given, stored)
+    recount = _recount(item, stored, what)
+    if settings.fill_value is not None and not item.is_label and stored.dtype.kind in "iuf":
+        _check_fill_value(settings.fill_value, stored, what)
     asked = settings.dtype is not None and not item.is_label
     dtype = settings.dtype if asked else given.dtype
     Cast(what).check_types(dtype, stored.dtype)
     digits = None if item.is_label else settings.options.get("least_significant_digit")
     is_packed = any(key in given.attrs for key in cf.PACKING)
     _check_same_meaning(what, given, stored, is_packed)
+    what += ", whose type its first step fixed" if item.is_label else ""
+    if recount is not None:
+        counted = Cast(f"{what}, in {stored.attrs['units']}", exact=True)
+        return Conversion(stored.dtype, ((counted, stored.dtype),), recount=recount)
     packing = None if is_packed else cf.Packing.of(stored, what)
     if packing and (packing.is_scaled or (stored.dtype.kind != "f" and dtype != stored.dtype)):
         return Conversion(stored.dtype, ((Cast(what), dtype),), packing, digits)

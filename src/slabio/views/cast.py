@@ -91,23 +91,48 @@ def _differ(values: Array, result: Array) -> Any:
     return differ
 
 
-def cast_attrs(attrs: Attrs, dtype: np.dtype[Any], what: str) -> dict[str, Any]:
-    """The attributes of a variable that gets a new type.
+def cast_attrs(attrs: Attrs, old: np.dtype[Any], new: np.dtype[Any], what: str) -> dict[str, Any]:
+    """The attributes of a variable of type `old` that is cast to, or stored as, `new`.
 
-    A marker that the type cannot hold is dropped: no cell that was cast can equal it.
+    A marker that a new type cannot hold is dropped: no cell that was cast can equal it.
     """
     result = dict(attrs)
-    for key in _TYPED_ATTRS:
-        if (
-            key in result
-            and dtype.kind in _NUMBERS
-            and np.asarray(result[key]).dtype.kind in _NUMBERS
-        ):
-            try:
-                result[key] = Cast(what, dtype.kind in "biu").to(np.asarray(result[key]), dtype)[()]
-            except ValueError:
+    if new.kind not in _NUMBERS:
+        return result
+    flipped = {"true": "u", "false": "i"}.get(str(attrs.get("_Unsigned")).lower(), old.kind)
+    is_flipped = old.kind in "iu" and flipped != old.kind
+    if is_flipped and new.kind in "iu" and new.itemsize != old.itemsize:
+        raise ValueError(f"{what}: a cast to {new} would undo _Unsigned; load the data decoded")
+    is_scaled = old.kind in "iu" and ("scale_factor" in attrs or "add_offset" in attrs)
+    for key in (key for key in _TYPED_ATTRS if key in attrs):
+        value, is_fill = np.asarray(attrs[key]), key == "_FillValue"
+        has_a_type = isinstance(attrs[key], np.ndarray | np.generic)
+        # Floats that limit packed integers are meant unpacked, and only their type says so.
+        is_unpacked = is_scaled and key.startswith("valid_") and value.dtype.kind == "f"
+        if value.dtype.kind not in _NUMBERS or is_unpacked:
+            continue
+        if is_fill and value.size == 1:
+            value = value.reshape(())
+        elif has_a_type and old == new:
+            continue
+        try:
+            if is_flipped and old == new and is_fill and (value < 0).any() == (flipped == "i"):
+                result[key] = (
+                    Cast(what).to(value, np.dtype(f"{flipped}{new.itemsize}")).view(new)[()]
+                )
+            else:
+                result[key] = Cast(what, new.kind in "biu").to(value, new)[()]
+        except ValueError:
+            if is_fill or old != new:
                 del result[key]
     return result
+
+
+def applicable(dtype: Any, stored: np.dtype[Any], variables: int) -> Any:
+    """A type of numbers that is asked of several variables passes over those of text."""
+    is_text = stored.kind in f"{_TEXT}S"
+    passed = variables > 1 and is_text and dtype is not None and dtype.kind in _NUMBERS
+    return None if passed else dtype
 
 
 def cast(source: Source, dtype: Any, what: str, *, exact: bool = False) -> Source:
@@ -116,7 +141,7 @@ def cast(source: Source, dtype: Any, what: str, *, exact: bool = False) -> Sourc
         return source
     function = Cast(what, exact)
     function.check_types(schema.dtype, new)
-    attrs = cast_attrs(schema.attrs, new, what)
+    attrs = cast_attrs(schema.attrs, schema.dtype, new, what)
     return Mapped(replace(schema, dtype=new, attrs=attrs, fill_value=None), source, function)
 
 

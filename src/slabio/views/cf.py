@@ -176,7 +176,9 @@ def _unpacked_limits(
             unpacked[key] = attrs[key]
             continue
         out = np.empty(limits.shape, result)
-        replace(packing, missing=())(limits.astype(packing.stored), out)
+        if packing.signed != packing.stored:
+            limits = limits.astype(packing.signed)
+        replace(packing, signed=limits.dtype, missing=())(limits, out)
         name = (
             {"valid_min": "valid_max", "valid_max": "valid_min"}.get(key, key) if flipped else key
         )

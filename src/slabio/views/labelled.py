@@ -59,7 +59,10 @@ class Labelled:
         )
         coords, dropped = {}, {}
         for name, coord in self.coords.items():
-            axes = [schema.dims.index(dim) for dim in coord.schema.dims]
+            found = [_axis_of(dim, schema, selection) for dim in coord.schema.dims]
+            axes = [axis for axis in found if axis is not None]
+            if len(axes) < len(found):
+                continue
             part = Selection(
                 tuple(selection.indices[axis] for axis in axes),
                 tuple(selection.kept[axis] for axis in axes),
@@ -82,6 +85,14 @@ class Labelled:
             )
             for name, coord in self.coords.items()
         }
+
+
+def _axis_of(dim: str, schema: Schema, selection: Selection) -> int | None:
+    """A matrix may have a dimension twice. Cut differently, its axes have no common labels."""
+    named = [axis for axis, name in enumerate(schema.dims) if name == dim]
+    first, *others = [axis for axis in named if selection.kept[axis]] or named
+    alike = (np.array_equal(selection.indices[first], selection.indices[a]) for a in others)
+    return first if all(alike) else None
 
 
 def grid_attrs(schema: Schema, selection: Selection) -> Attrs:

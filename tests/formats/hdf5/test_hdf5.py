@@ -212,3 +212,12 @@ def test_cut_off_files(folder, suffix):
         on_root(lambda size=size: path.write_bytes(whole[:size]))
         with pytest.raises(slabio.FormatError, match=f"cut{suffix}"):
             slabio.load(path)
+
+
+def test_what_hdf5_would_spoil_is_kept_or_refused_by_name(tmp_path):
+    slabio.save(np.ones(1), path := tmp_path / "a.h5", "v", attrs={"mixed": [2**60 + 1, 0.5]})
+    assert slabio.open(path).attrs == {"mixed": f"[{2**60 + 1}, 0.5]"}
+    with pytest.raises(TypeError, match=r"a\.h5.*'odd' cannot be stored"):
+        slabio.save(np.ones(1), path, "v", attrs={"odd": object()})
+    with pytest.raises(ValueError, match=r"a\.h5.*NUL"):
+        slabio.save(np.array(["a\0b"]), path, "v")

@@ -114,7 +114,11 @@ def _is_mixed(value: Any) -> bool:
         return False
     cells = np.array(value, dtype=object).ravel()
     numbers = all(isinstance(cell, int | float | complex | np.number | np.bool_) for cell in cells)
-    return not (numbers or all(isinstance(cell, str) for cell in cells))
+    if numbers:
+        # Among floats, or integers of the other signedness, NumPy would round a large integer.
+        pairs = zip(cells, np.asarray(value).ravel().tolist(), strict=True)
+        return any(isinstance(cell, int) and cell != held for cell, held in pairs)
+    return not all(isinstance(cell, str) for cell in cells)
 
 
 NETCDF_TYPES = {

@@ -63,7 +63,7 @@ class NetcdfWriter(Hdf5Writer):
         if schema.dtype.kind not in "OUTS" and schema.dtype.str[1:] not in NETCDF_TYPES:
             raise TypeError(
                 f"{self.path}: netCDF has no type for {schema.dtype}, that of {name!r}; "
-                "pass dtype=, or use HDF5 or Zarr"
+                + ("use Zarr" if schema.dtype.kind in "Mm" else "pass dtype=, or use HDF5 or Zarr")
             )
         # An enumeration would need a named type beside it; its values are plain integers.
         dtype = np.dtype(schema.dtype.str) if schema.dtype.kind in "iu" else schema.dtype

@@ -18,6 +18,7 @@ from slabio.engine.raw import RawSink
 from slabio.engine.sink import LibrarySink, PackedSink, Sink
 from slabio.engine.staging import Stage
 from slabio.engine.threads import Scratch
+from slabio.errors import naming
 from slabio.formats.base import Change, Plan, Writer
 from slabio.formats.hdf5.attributes import write_attrs
 from slabio.formats.hdf5.editing import Editor
@@ -25,7 +26,7 @@ from slabio.formats.hdf5.storage import ChunkIndex, ChunkList, all_chunks, plugi
 from slabio.geometry.grid import Cell, Grid, Overlap, cell_of, default_chunks, row_block
 from slabio.geometry.index import Array, Shape, as_index, as_key, put, shift
 from slabio.parallel import interrupts
-from slabio.schema import Schema, group_of, leaf_of
+from slabio.schema import Attrs, Schema, group_of, leaf_of
 
 _CHUNK_BYTES = 2**20
 _LARGEST_CHUNK = 2**31 - 2**26
@@ -66,7 +67,7 @@ class Hdf5Writer(Writer):
 
     def lay_out(self) -> Mapping[str, Sink]:
         for name, attrs in self.plan.groups.items():
-            write_attrs(self.group(name), attrs, netcdf=self.netcdf)
+            self._write_attrs(self.group(name), attrs)
         self.define(self.plan.created)
         sinks = {name: self._sink(name) for name in self.plan.created}
         for name, change in self.plan.changed.items():
@@ -158,8 +159,17 @@ class Hdf5Writer(Writer):
             track_order=self.netcdf,
             **settings,
         )
-        write_attrs(dataset, schema.attrs, netcdf=self.netcdf)
+        attrs = dict(schema.attrs)
+        if self.netcdf and dtype.hasobject and isinstance(fill := attrs.get("_FillValue"), str):
+            attrs["_FillValue"] = [fill]  # netCDF wants a string here, not characters.
+        self._write_attrs(dataset, attrs)
         return dataset
+
+    def _write_attrs(self, node: h5py.HLObject, attrs: Attrs) -> None:
+        try:
+            write_attrs(node, attrs, netcdf=self.netcdf)
+        except (TypeError, ValueError) as error:
+            raise naming(f"{self.path}: {node.name}", error) from None
 
     def stored_type(self, name: str, schema: Schema) -> np.dtype[Any]:
         dtype = schema.dtype
@@ -264,6 +274,8 @@ class Hdf5Writer(Writer):
         for position, cell in enumerate(block.ravel().tolist()):
             if not isinstance(cell, str | bytes):
                 raise TypeError(f"{self.path}: {name!r} holds a {type(cell).__name__}, not text")
+            if (b"\0" in cell) if isinstance(cell, bytes) else ("\0" in cell):
+                raise ValueError(f"{self.path}: text in HDF5 cannot hold NUL, as {name!r} does")
             encoded[position] = (
                 cell.encode(errors="surrogateescape") if isinstance(cell, str) else cell
             )

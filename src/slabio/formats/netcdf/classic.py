@@ -9,7 +9,7 @@ from slabio.engine.files import FileRef
 from slabio.engine.raw import RawSource
 from slabio.engine.source import Source
 from slabio.formats.base import Catalog
-from slabio.formats.conventions import coordinates_of
+from slabio.formats.conventions import bounds_of, coordinates_of
 from slabio.formats.netcdf.header import SIGNATURES, read_header
 from slabio.geometry.index import Array
 from slabio.schema import Schema, native
@@ -44,7 +44,7 @@ def inspect(path: str, wanted: str | None) -> Catalog:
         if name not in variables and (schema := describe(name)) is not None:
             variables[name] = found[name]
             variables[name].schema = coordinates_of(name, schema, describe)
-            names += variables[name].schema.coords
+            names += [*variables[name].schema.coords, *bounds_of(name, schema)]
     details = {"version": f"CDF-{header.version}"}
     return Catalog(variables, {"": plain_attrs(header.attrs)}, details=details)
 

@@ -1,0 +1,81 @@
+"""NumPy's dates, counted in the units that a file has chosen."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from datetime import timedelta
+
+import numpy as np
+
+from slabio.engine.source import Source
+from slabio.formats.conventions import named_in, places_of
+from slabio.geometry.index import Array
+from slabio.schema import Attrs, Schema
+
+_NANOSECONDS = {"nanosecond": 1, "microsecond": 10**3, "millisecond": 10**6, "second": 10**9}
+_NANOSECONDS |= {"minute": 60 * 10**9, "hour": 3600 * 10**9, "day": 86400 * 10**9}
+_NUMPY_CALENDARS = ("standard", "gregorian", "proleptic_gregorian")
+_NOT_A_TIME = np.iinfo(np.int64).min
+
+
+@dataclass(frozen=True)
+class Recount:
+    """From whole steps since one origin to steps since another. All lengths are nanoseconds."""
+
+    old_step: int
+    shift: int
+    new_step: int
+
+    @classmethod
+    def between(cls, given: Attrs, stored: Attrs, what: str) -> Recount:
+        try:
+            (old_step, old_origin), (new_step, new_origin) = _scale(given), _scale(stored)
+        except (KeyError, ValueError):
+            raise ValueError(
+                f"{what} has the units {stored.get('units')!r} and the calendar "
+                f"{stored.get('calendar')!r} in the file, which NumPy's dates cannot be counted "
+                "in; give the times as numbers"
+            ) from None
+        return cls(old_step, old_origin - new_origin, new_step)
+
+    def __call__(self, values: Array) -> Array:
+        # Python's integers, because nanoseconds overflow 64 bits within three centuries.
+        counts = [
+            (n, 0) if n == _NOT_A_TIME else divmod(n * self.old_step + self.shift, self.new_step)
+            for n in values.ravel().tolist()
+        ]
+        numbers = [whole + rest / self.new_step if rest else whole for whole, rest in counts]
+        return np.array(numbers).reshape(values.shape)
+
+
+def at_least_seconds(attrs: Attrs) -> Attrs:
+    """A first date may be a whole day, and the next one not."""
+    unit, _, origin = attrs["units"].partition(" since ")
+    is_coarse = _NANOSECONDS[unit.removesuffix("s")] > 10**9
+    return {**attrs, "units": f"seconds since {origin}"} if is_coarse else attrs
+
+
+def _scale(attrs: Attrs) -> tuple[int, int]:
+    """The length of a step, and the origin after 1970, in nanoseconds."""
+    import cftime
+
+    unit, _, origin = str(attrs.get("units")).partition(" since ")
+    calendar = str(attrs.get("calendar", "standard")).lower()
+    if calendar not in _NUMPY_CALENDARS:
+        raise ValueError(calendar)
+    step = _NANOSECONDS[unit.strip().lower().removesuffix("s")]
+    start = cftime.num2date(0, f"seconds since {origin}", calendar)
+    epoch = cftime.num2date(0, "seconds since 1970-01-01", calendar)
+    return step, (start - epoch) // timedelta(microseconds=1) * 1000
+
+
+def with_time_units(name: str, schema: Schema, variables: Mapping[str, Source]) -> Schema:
+    """The bounds of a time have its units unsaid."""
+    for owner, source in variables.items() if schema.ndim > 1 else ():
+        attrs = source.schema.attrs
+        bounded = any(name in places_of(bounds, owner) for bounds in named_in(attrs, "bounds"))
+        if bounded and " since " in str(attrs.get("units")):
+            inherited = {key: attrs[key] for key in ("units", "calendar") if key in attrs}
+            return replace(schema, attrs={**inherited, **schema.attrs})
+    return schema

@@ -132,7 +132,7 @@ def test_dates_and_their_bounds_are_counted_as_the_file_counts(folder):
     with pytest.raises(ValueError, match="variable 'depth' differs"):
         slabio.save(day(2).assign(depth=("x", [5])), path, append="time")
     slabio.save(step(), folder / "b.nc", "v", append="time")
-    with pytest.raises(ValueError, match="dates cannot be counted"):
+    with pytest.raises(ValueError, match="cannot be counted in 's'"):
         slabio.save(step(time=np.datetime64("2000-01-01")), folder / "b.nc", "v", append="time")
 
 

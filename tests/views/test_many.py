@@ -138,3 +138,38 @@ def test_time_bounds_move_with_their_time_and_extra_variables_are_reported(tmp_p
         [0.5, 1.5],
         [[0, 1], [1, 2]],
     )
+
+
+def files_with(folder, name, *coords):
+    paths = [folder / f"{number}.nc" for number in range(len(coords))]
+    for path, coord in zip(paths, coords, strict=True):
+        array = slabio.distribute(np.ones((2, 2)), dims=("time", "x"), coords={name: coord})
+        slabio.save(array, path, "v")
+    return paths
+
+
+@pytest.mark.parametrize(
+    ("dtype", "unit", "year"), [("f4", "seconds", 31536000), ("i8", "nanoseconds", 31536 * 10**12)]
+)
+def test_times_from_another_origin_keep_their_digits(tmp_path, dtype, unit, year):
+    coords = [(np.array([0, 1], dtype), {"units": f"{unit} since {y}-01-01"}) for y in (2001, 2002)]
+    time = slabio.load(files_with(tmp_path, "time", *coords), concat="time").coords["time"]
+    assert time.values.tolist() == [0, 1, year, year + 1]
+
+
+def test_equal_numbers_in_other_units_are_not_equal_labels(tmp_path):
+    days = [{"units": f"days since 2000-01-0{day}"} for day in (1, 3)]
+    paths = files_with(tmp_path, "start", (0, days[0]), (0, days[1]))
+    assert slabio.load(paths, stack="run").coords["start"].values.tolist() == [0, 2]
+    paths = files_with(tmp_path, "x", ([1, 2], {"units": "m"}), ([1, 2], {"units": "km"}))
+    with pytest.raises(ValueError, match=r"coordinate 'x' of .* differs"):
+        slabio.load(paths, concat="time")
+    noleap = {**days[0], "calendar": "noleap"}
+    with pytest.raises(ValueError, match="noleap calendar"):
+        slabio.load(files_with(tmp_path, "time", ([0, 1], days[0]), ([2, 3], noleap)), concat=0)
+
+
+def test_marked_integers_join_floats_as_nan(tmp_path):
+    slabio.save(np.int16([1, -1]), tmp_path / "a.nc", "v", fill_value=-1)
+    slabio.save(np.float32([-1, np.nan]), tmp_path / "b.nc", "v")
+    assert_same(slabio.load(tmp_path, concat=0).local, np.array([1, np.nan, -1, np.nan]))

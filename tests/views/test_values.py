@@ -191,3 +191,21 @@ def test_unsigned_meaning_is_not_lost_on_the_way(tmp_path):
 def test_limits_wider_than_the_stored_type_do_not_wrap(tmp_path):
     path = stored(tmp_path, np.int16([1]), {**PACKED, "valid_max": np.int32(40000)})
     assert slabio.load(path).attrs["valid_max"] == 20100
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"least_significant_digit": 1}, {"dtype": "i2"}, {"dtype": "f8"}],
+    ids=lambda options: str(*options.values()),
+)
+def test_missing_cells_stay_missing_when_values_are_rounded(tmp_path, options):
+    path = stored(tmp_path, np.float32([1, -999.9]), {"missing_value": np.float64(-999.9)})
+    slabio.convert(path, tmp_path / "b.nc", **options)
+    assert_same(slabio.load(tmp_path / "b.nc", dtype="f8").local, np.array([1, np.nan]))
+
+
+def test_an_update_does_not_round_the_marker(tmp_path):
+    options = {"append": "time", "fill_value": -999.9, "least_significant_digit": 1}
+    for _ in range(2):
+        slabio.save(np.float32([1.01, -999.9]), tmp_path / "a.nc", "v", **options)
+    assert_same(by_netcdf4(tmp_path / "a.nc"), np.array([[1, np.nan]] * 2))

@@ -207,4 +207,4 @@ def _cast(job: Job, what: str) -> Job:
     if old.packing is not None and old.packing.is_scaled:
         return job
     casts = ((HeatCast(what), old.dtype if old.packing is None else old.packing.signed),)
-    return replace(job, conversion=Conversion(old.dtype, casts, old.packing, old.digits))
+    return replace(job, conversion=Conversion(old.dtype, casts, old.packing, old.rounding))

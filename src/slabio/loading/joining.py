@@ -14,7 +14,7 @@ from slabio.loading.request import Decoding, Request
 from slabio.schema import leaf_of
 from slabio.views import cf
 from slabio.views.cast import applicable, cast
-from slabio.views.joined import concatenated, same_value, stacked
+from slabio.views.joined import concatenated, other_units, same_value, stacked
 from slabio.views.labelled import relabelled
 
 
@@ -93,7 +93,12 @@ def _counterpart(part: Part, name: str, first: Part) -> Source:
 def _join_data(
     request: Request, sources: Sequence[Source], labels: Sequence[str], dim: str
 ) -> Source:
-    if request.decoding in (Decoding.WHERE_NEEDED, Decoding.PACKED) and not _packed_alike(sources):
+    # Decoded integers keep their markers, which beside floats must become NaN too.
+    mixed = (
+        request.decoding is Decoding.ALL and len({s.schema.dtype.kind == "f" for s in sources}) > 1
+    )
+    partly = request.decoding in (Decoding.WHERE_NEEDED, Decoding.PACKED)
+    if (mixed or partly) and not _packed_alike(sources):
         sources = [
             cf.decoded(s, label, np.float64) for s, label in zip(sources, labels, strict=True)
         ]
@@ -122,7 +127,9 @@ def _join_labels(
     if first.schema.ndim:
         return _join_data(replace(request, dtype=None), sources, labels, dim)
     values = [read(source) for source in sources]
-    differ = not all(same_value(values[0], value) for value in values)
+    differ = not all(same_value(values[0], value) for value in values) or any(
+        other_units(first.schema.attrs, source.schema.attrs) for source in sources
+    )
     if request.stack is not None and (differ or leaf_of(name) == dim):
         return stacked(sources, labels, dim)
     return None if differ else first
@@ -131,7 +138,8 @@ def _join_labels(
 def _check_shared(name: str, parts: Sequence[Part]) -> list[str]:
     first = parts[0]
     for part in parts:
-        if part.digests.get(name) != first.digests[name]:
+        attrs = (one.catalog.variables[name].schema.attrs for one in (first, part))
+        if part.digests.get(name) != first.digests[name] or other_units(*attrs):
             problem = f"the coordinate {name!r} of {part.label} differs from that of {first.label}"
             if "spacing" not in first.catalog.variables[first.data[0]].schema.attrs:
                 raise ValueError(f"{problem}, so they cannot be joined along {first.dim!r}")

@@ -17,7 +17,7 @@ from slabio.loading.digest import digest, summary
 from slabio.schema import Attrs, Coordinate, Schema, group_of, leaf_of, native
 from slabio.views import xarrays
 from slabio.views.cf import as_cf_times
-from slabio.views.joined import same_value
+from slabio.views.joined import other_units, same_value
 from slabio.views.reshaped import expanded
 
 
@@ -186,9 +186,7 @@ def check_same_values(name: str, known: Item | None, item: Item) -> None:
         return
     held = [other.data for other in (known, item) if isinstance(other.data, MemorySource)]
     same = known.schema.shape == item.schema.shape and known.schema.dims == item.schema.dims
-    for key in ("units", "calendar"):
-        said = [other.schema.attrs[key] for other in (known, item) if key in other.schema.attrs]
-        same = same and (len(said) < 2 or same_value(*said))
+    same = same and not other_units(known.schema.attrs, item.schema.attrs)
     if len(held) == 2:
         same = same and same_value(held[0].values, held[1].values)
     elif held and same and any(isinstance(other.data, Slabs) for other in (known, item)):

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from slabio.engine.feeds import Placement
 from slabio.geometry.index import Array
+from slabio.schema import Attrs
 from slabio.views.cast import Cast
 from slabio.views.cf import Packing, quantized
 from slabio.views.times import Recount
@@ -21,17 +24,21 @@ class Conversion:
     dtype: np.dtype[Any]
     casts: tuple[tuple[Cast, np.dtype[Any]], ...] = ()
     packing: Packing | None = None
-    digits: int | None = None
+    rounding: Callable[[Array], Array] | None = None
     recount: Recount | None = None
 
     def __call__(self, block: Array) -> Array:
         if self.recount is not None:
             block = self.recount(block)
-        if self.digits is not None:
-            block = quantized(block, self.digits)
+        if self.rounding is not None:
+            block = self.rounding(block)
         for cast, dtype in self.casts:
             block = cast.to(block, dtype)
         return block if self.packing is None else self.packing.pack(block)
+
+
+def rounding(digits: int | None, attrs: Attrs) -> Callable[[Array], Array] | None:
+    return None if digits is None else partial(quantized, digits=digits, attrs=attrs)
 
 
 @dataclass(frozen=True, eq=False)

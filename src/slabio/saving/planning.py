@@ -18,7 +18,7 @@ from slabio.geometry.grid import default_chunks
 from slabio.geometry.index import Shape, whole
 from slabio.saving import updates
 from slabio.saving.items import Contents, Item
-from slabio.saving.jobs import Conversion, Job
+from slabio.saving.jobs import Conversion, Job, rounding
 from slabio.saving.settings import Settings
 from slabio.schema import DEEPEST_GROUP, MOST_DIMS, Schema, group_of, leaf_of
 from slabio.views.cast import Cast, cast_attrs
@@ -126,7 +126,10 @@ def _new_variable(name: str, item: Item, settings: Settings, format: Format) -> 
     casts = ((Cast(what), asked), (Cast(what, exact=True), stored))
     cells = whole(schema.shape)
     return schema, Job(
-        name, new_axes, Placement(cells, cells), Conversion(stored, casts, None, digits, recount)
+        name,
+        new_axes,
+        Placement(cells, cells),
+        Conversion(stored, casts, None, rounding(digits, attrs), recount),
     )
 
 

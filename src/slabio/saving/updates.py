@@ -19,12 +19,12 @@ from slabio.geometry.index import Index, Shape, cells_of, sort_for_writing, whol
 from slabio.geometry.selection import parse_selection
 from slabio.loading.request import find_variable
 from slabio.saving.items import Contents, Item, check_same_values
-from slabio.saving.jobs import Conversion, Job
+from slabio.saving.jobs import Conversion, Job, rounding
 from slabio.saving.settings import Settings
 from slabio.schema import Schema, group_of, leaf_of
 from slabio.views import cf
 from slabio.views.cast import Cast
-from slabio.views.joined import same_value
+from slabio.views.joined import other_units, same_value
 from slabio.views.times import Recount, with_time_units
 
 Updates = tuple[dict[str, Change], dict[str, Job]]
@@ -231,10 +231,9 @@ def _recount(item: Item, stored: Schema, what: str) -> Recount | None:
     """Dates are counted in the file's units. Numbers must be in them already."""
     if item.is_dates:
         return Recount.between(item.schema.attrs, stored.attrs, what)
-    for key in ("units", "calendar"):
-        new, old = item.schema.attrs.get(key), stored.attrs.get(key)
-        if new is not None and old is not None and not same_value(new, old):
-            raise ValueError(f"{what} has the {key} {old!r} in the file, but the data has {new!r}")
+    if key := other_units(item.schema.attrs, stored.attrs):
+        new, old = item.schema.attrs[key], stored.attrs[key]
+        raise ValueError(f"{what} has the {key} {old!r} in the file, but the data has {new!r}")
     return None
 
 
@@ -256,6 +255,7 @@ def _conversion(item: Item, stored: Schema, settings: Settings, what: str) -> Co
     dtype = settings.dtype if asked else given.dtype
     Cast(what).check_types(dtype, stored.dtype)
     digits = None if item.is_label else settings.options.get("least_significant_digit")
+    rounded = rounding(digits, stored.attrs)
     is_packed = any(key in given.attrs for key in cf.PACKING)
     _check_same_meaning(what, given, stored, is_packed)
     what += ", whose type its first step fixed" if item.is_label else ""
@@ -264,10 +264,10 @@ def _conversion(item: Item, stored: Schema, settings: Settings, what: str) -> Co
         return Conversion(stored.dtype, ((counted, stored.dtype),), recount=recount)
     packing = None if is_packed else cf.Packing.of(stored, what)
     if packing and (packing.is_scaled or (stored.dtype.kind != "f" and dtype != stored.dtype)):
-        return Conversion(stored.dtype, ((Cast(what), dtype),), packing, digits)
+        return Conversion(stored.dtype, ((Cast(what), dtype),), packing, rounded)
     exact = not (item.is_literal and stored.dtype.kind in "fc")
     return Conversion(
-        stored.dtype, ((Cast(what), dtype), (Cast(what, exact), stored.dtype)), None, digits
+        stored.dtype, ((Cast(what), dtype), (Cast(what, exact), stored.dtype)), None, rounded
     )
 
 

@@ -120,6 +120,9 @@ def cast_attrs(attrs: Attrs, old: np.dtype[Any], new: np.dtype[Any], what: str) 
                 result[key] = (
                     Cast(what).to(value, np.dtype(f"{flipped}{new.itemsize}")).view(new)[()]
                 )
+            elif old.kind == "f" and not key.startswith("valid_"):
+                # A marker must be rounded just as the cells that hold it are.
+                result[key] = Cast(what).to(Cast(what).to(value, old), new)[()]
             else:
                 result[key] = Cast(what, new.kind in "biu").to(value, new)[()]
         except ValueError:

@@ -11,7 +11,7 @@ import numpy as np
 from slabio.engine.source import Source
 from slabio.errors import FormatError
 from slabio.geometry.index import Array
-from slabio.schema import Schema
+from slabio.schema import Attrs, Schema
 from slabio.views.cast import Cast
 from slabio.views.mapped import Mapped
 
@@ -104,6 +104,12 @@ def _numbers(value: Any) -> Array:
     return array if array.dtype.kind in "iuf" else np.empty(0)
 
 
+def markers_in(attrs: Attrs, dtype: np.dtype[Any]) -> Array:
+    """The values that mean a missing cell, as cells of `dtype` hold them."""
+    found = [_as_stored(m, dtype, dtype) for key in MISSING for m in _numbers(attrs.get(key, ()))]
+    return np.array([marker for marker in found if marker is not None], dtype)
+
+
 def _factor(attrs: Any, key: str, what: str) -> Array | None:
     if key not in attrs:
         return None
@@ -186,14 +192,15 @@ def _unpacked_limits(
     return unpacked
 
 
-def quantized(values: Array, digits: int) -> Array:
-    """Rounded to a power of two finer than ``10**-digits``, which compresses well."""
+def quantized(values: Array, digits: int, attrs: Attrs) -> Array:
+    """Rounded to a power of two finer than ``10**-digits``, but for the markers in `attrs`."""
     if values.dtype.kind != "f":
         return values
     scale = 2.0 ** np.ceil(np.log2(10.0**digits))
     with np.errstate(all="ignore"):
         rounded = np.rint(values * scale) / scale
-    return np.where(np.isfinite(rounded), rounded, values).astype(values.dtype)
+    kept = ~np.isfinite(rounded) | np.isin(values, markers_in(attrs, values.dtype))
+    return np.where(kept, values, rounded).astype(values.dtype)
 
 
 def as_cf_times(values: Array) -> tuple[Array, dict[str, Any]]:

@@ -13,9 +13,10 @@ from slabio.engine.source import MemorySource, Source, read
 from slabio.geometry.grid import edges_of
 from slabio.schema import Attrs, default_dims
 from slabio.views.cast import cast
-from slabio.views.cf import MISSING, PACKING
+from slabio.views.cf import MISSING, PACKING, markers_in
 from slabio.views.labelled import relabelled
 from slabio.views.reshaped import expanded
+from slabio.views.times import Recount, calendar_of
 
 _MEANING = (*PACKING, *MISSING, "units", "calendar")
 """Attributes that say what the numbers mean, so that all parts must agree on them."""
@@ -38,7 +39,7 @@ def concatenated(
 ) -> Source:
     """Along an existing axis, in `dtype` or else the smallest type that holds every value."""
     _check_shapes(parts, names, axis)
-    parts = _in_common_time_units(parts)
+    parts = _in_common_time_units(parts, names)
     if dtype is None:
         try:
             common = np.result_type(*{part.schema.dtype for part in parts})
@@ -92,6 +93,12 @@ def same_value(a: Any, b: Any) -> bool:
     return a.shape == b.shape and bool(np.all((a == b) | ((a != a) & (b != b))))
 
 
+def other_units(a: Attrs, b: Attrs) -> str | None:
+    """The attribute, if any, by which the same numbers mean different things."""
+    differ = (k for k in ("units", "calendar") if k in a and k in b and not same_value(a[k], b[k]))
+    return next(differ, None)
+
+
 def _common_attrs(parts: Sequence[Source], names: Sequence[str]) -> Attrs:
     """The first part's attributes. A difference in meaning is an error."""
     first = parts[0].schema.attrs
@@ -113,25 +120,21 @@ def _common_attrs(parts: Sequence[Source], names: Sequence[str]) -> Attrs:
     return first
 
 
-def _in_common_time_units(parts: Sequence[Source]) -> Sequence[Source]:
+def _in_common_time_units(parts: Sequence[Source], names: Sequence[str]) -> Sequence[Source]:
     """Files often count their times from their own start. Count all from the first's."""
-    units = [str(part.schema.attrs.get("units")) for part in parts]
-    if not all(" since " in text for text in units) or len(set(units)) == 1:
+    first = parts[0].schema.attrs
+    if not all(" since " in str(part.schema.attrs.get("units")) for part in parts):
         return parts
-    import cftime
-
-    rebased = []
-    for part, own in zip(parts, units, strict=True):
-        if own != units[0]:
-            calendar = str(part.schema.attrs.get("calendar", "standard"))
-            start, second = cftime.num2date([0, 1], own, calendar)
-            base, unit = cftime.num2date([0, 1], units[0], calendar)
-            values = read(part) * ((second - start) / (unit - base)) + (start - base) / (
-                unit - base
+    recounted = []
+    for part, name in zip(parts, names, strict=True):
+        attrs = part.schema.attrs
+        if attrs["units"] != first["units"] or calendar_of(attrs) != calendar_of(first):
+            old = read(part)
+            new = Recount.between(attrs, first, f"{name} does not fit {names[0]}")(old)
+            values = np.where(
+                np.isin(old, markers_in(attrs, old.dtype)), old.astype(new.dtype), new
             )
-            attrs = {**part.schema.attrs, "units": units[0]}
-            part = MemorySource(
-                replace(part.schema, dtype=values.dtype, attrs=attrs), np.asarray(values)
-            )
-        rebased.append(part)
-    return rebased
+            schema = replace(part.schema, dtype=new.dtype, attrs={**attrs, "units": first["units"]})
+            part = MemorySource(schema, values)
+        recounted.append(part)
+    return recounted

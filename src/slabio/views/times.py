@@ -1,8 +1,9 @@
-"""NumPy's dates, counted in the units that a file has chosen."""
+"""Times, counted anew in the units that a file has chosen."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import timedelta
 
@@ -15,38 +16,47 @@ from slabio.schema import Attrs, Schema
 
 _NANOSECONDS = {"nanosecond": 1, "microsecond": 10**3, "millisecond": 10**6, "second": 10**9}
 _NANOSECONDS |= {"minute": 60 * 10**9, "hour": 3600 * 10**9, "day": 86400 * 10**9}
-_NUMPY_CALENDARS = ("standard", "gregorian", "proleptic_gregorian")
+_SYNONYMS = {"gregorian": "standard", "proleptic_gregorian": "standard"}
+_SYNONYMS |= {"365_day": "noleap", "366_day": "all_leap"}
 _NOT_A_TIME = np.iinfo(np.int64).min
 
 
 @dataclass(frozen=True)
 class Recount:
-    """From whole steps since one origin to steps since another. All lengths are nanoseconds."""
+    """From steps since one origin to steps since another. All lengths are nanoseconds."""
 
     old_step: int
     shift: int
     new_step: int
 
     @classmethod
-    def between(cls, given: Attrs, stored: Attrs, what: str) -> Recount:
-        try:
-            (old_step, old_origin), (new_step, new_origin) = _scale(given), _scale(stored)
-        except (KeyError, ValueError):
-            raise ValueError(
-                f"{what} has the units {stored.get('units')!r} and the calendar "
-                f"{stored.get('calendar')!r} in the file, which NumPy's dates cannot be counted "
-                "in; give the times as numbers"
-            ) from None
-        return cls(old_step, old_origin - new_origin, new_step)
+    def between(cls, given: Attrs, wanted: Attrs, what: str) -> Recount:
+        with suppress(ValueError):
+            if calendar_of(given) == calendar_of(wanted):
+                (old_step, old_origin), (new_step, new_origin) = _scale(given), _scale(wanted)
+                return cls(old_step, old_origin - new_origin, new_step)
+        old, new = (f"{a.get('units')!r} ({calendar_of(a)} calendar)" for a in (given, wanted))
+        raise ValueError(f"{what}: times in {old} cannot be counted in {new}")
 
     def __call__(self, values: Array) -> Array:
+        """Integers stay integers if all of them come out whole."""
+        if values.dtype.kind == "f":
+            steps = values.astype(np.float64) * (self.old_step / self.new_step)
+            return np.asarray(steps + self.shift / self.new_step)
         # Python's integers, because nanoseconds overflow 64 bits within three centuries.
         counts = [
             (n, 0) if n == _NOT_A_TIME else divmod(n * self.old_step + self.shift, self.new_step)
             for n in values.ravel().tolist()
         ]
         numbers = [whole + rest / self.new_step if rest else whole for whole, rest in counts]
-        return np.array(numbers).reshape(values.shape)
+        exact = all(isinstance(n, int) and -(2**63) <= n < 2**63 for n in numbers)
+        return np.array(numbers, np.int64 if exact else np.float64).reshape(values.shape)
+
+
+def calendar_of(attrs: Attrs) -> str:
+    """One name for the calendars that agree on the dates of today."""
+    calendar = str(attrs.get("calendar", "standard")).lower()
+    return _SYNONYMS.get(calendar, calendar)
 
 
 def at_least_seconds(attrs: Attrs) -> Attrs:
@@ -61,10 +71,13 @@ def _scale(attrs: Attrs) -> tuple[int, int]:
     import cftime
 
     unit, _, origin = str(attrs.get("units")).partition(" since ")
+    if not origin:
+        raise ValueError(f"{unit} are not the units of a time")
     calendar = str(attrs.get("calendar", "standard")).lower()
-    if calendar not in _NUMPY_CALENDARS:
-        raise ValueError(calendar)
-    step = _NANOSECONDS[unit.strip().lower().removesuffix("s")]
+    step = _NANOSECONDS.get(unit.strip().lower().removesuffix("s"))
+    if step is None:
+        first, second = cftime.num2date([0, 1], f"{unit} since {origin}", calendar)
+        step = (second - first) // timedelta(microseconds=1) * 1000
     start = cftime.num2date(0, f"seconds since {origin}", calendar)
     epoch = cftime.num2date(0, "seconds since 1970-01-01", calendar)
     return step, (start - epoch) // timedelta(microseconds=1) * 1000

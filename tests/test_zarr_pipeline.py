@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import xarray as xr
 import zarr
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 from zarr.codecs import BloscCodec, BytesCodec, Crc32cCodec, GzipCodec, TransposeCodec
@@ -19,7 +19,7 @@ from zarr.storage import LocalStore, MemoryStore, WrapperStore, ZipStore
 
 import slabio
 from slabio.zarr_pipeline import Pipeline
-from tests.support import assert_same, sample, snapshot
+from tests.support import SOAK, assert_same, sample, snapshot
 
 pytestmark = pytest.mark.filterwarnings("ignore::zarr.errors.ZarrUserWarning")
 STRICT = {"codec_pipeline.path": "slabio.zarr_pipeline.Pipeline", "codec_pipeline.strict": True}
@@ -93,6 +93,7 @@ def selections(draw, shape):
     return "oindex" if kind == "orthogonal" else "", tuple(key), cells
 
 
+@settings(max_examples=3000 if SOAK else 60)
 @given(options=layouts(), in_memory=st.booleans(), data=st.data())
 def test_any_selection_is_read_and_written_as_numpy_does(options, in_memory, data):
     with tempfile.TemporaryDirectory() as folder:
@@ -136,7 +137,8 @@ def test_large_enough_for_threads(tmp_path, monkeypatch, shards, wrapped):
 @pytest.mark.parametrize("empty", [False, True])
 def test_write_empty_chunks(tmp_path, shards, empty):
     options = {"chunks": (2,), "shards": shards, "config": {"write_empty_chunks": empty}}
-    array = zarr.create_array(tmp_path, data=np.array([0, 0, 0, -0.0, 0, 1]), **options)
+    array = zarr.create_array(tmp_path, shape=(6,), dtype="f8", **options)
+    array[...] = [0, 0, 0, -0.0, 0, 1]
     array[5] = 0
     assert sorted(os.listdir(tmp_path / "c")) == (["0", "1", "2"] if empty else ["1"])
 
@@ -179,14 +181,16 @@ def test_reader_sees_only_whole_chunks(tmp_path, shards):
     done = threading.Event()
 
     def overwrite():
-        for number in range(2, 60):
-            array[...] = number
-        done.set()
+        try:
+            for number in range(2, 60):
+                array[...] = number
+        finally:
+            done.set()
 
     threading.Thread(target=overwrite).start()
     while not done.is_set():
         assert len(np.unique(slabio.load(tmp_path).local)) == 1
-    assert sorted(snapshot(tmp_path)) == ["c/0", "zarr.json"]
+    assert (array[0], sorted(snapshot(tmp_path))) == (59, ["c/0", "zarr.json"])
 
 
 def test_failed_write_keeps_the_old_chunk(tmp_path, mpi):

@@ -9,6 +9,7 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <limits.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -94,10 +95,24 @@ static PyObject *read_files(PyObject *module, PyObject *arguments)
     return result;
 }
 
+/* Makes the file's own folder if that is missing, but none further up. */
+static int create(const char *path)
+{
+    const int flags = O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC;
+    const char *slash = strrchr(path, '/');
+    char folder[PATH_MAX];
+    int descriptor = open(path, flags, 0666);
+    if (descriptor >= 0 || errno != ENOENT || !slash || slash - path >= PATH_MAX)
+        return descriptor;
+    memcpy(folder, path, slash - path);
+    folder[slash - path] = '\0';
+    return mkdir(folder, 0777) && errno != EEXIST ? -1 : open(path, flags, 0666);
+}
+
 /* On a failure, no file is left under `path`, and `target` is as it was. */
 static int write_one(const char *path, const char *target, const char *data, Py_ssize_t size)
 {
-    int descriptor = open(path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+    int descriptor = create(path);
     if (descriptor < 0)
         return 0;
     int whole = write(descriptor, data, size) == size;

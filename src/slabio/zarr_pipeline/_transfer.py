@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import posixpath
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -15,6 +16,7 @@ from zarr.abc.codec import Codec
 
 from slabio.engine.chunks import damaged
 from slabio.engine.objects import Folder
+from slabio.engine.probing import exists
 from slabio.engine.threads import Scratch, batch_size, batched, run
 from slabio.errors import FormatError
 from slabio.formats.zarr.layout import Layout, PickledError, layout_of
@@ -189,7 +191,19 @@ class Transfer:
 
     def write(self) -> None:
         for layout, requests in self._groups:
-            self._write(Storing(layout, self._store, self._store), requests)
+            store, keys = self._store, [request.key for request in requests]
+            folder = posixpath.commonpath([min(keys), max(keys)])
+            if (
+                isinstance(store, Folder)
+                and folder
+                and len(keys) > 1
+                and all(request.covers for request in requests)
+                and not exists(store.name(folder))
+            ):
+                with store.building(folder) as draft:
+                    self._write(Storing(layout, draft, None), requests)
+            else:
+                self._write(Storing(layout, store, store), requests)
 
     def _write(self, storing: Storing, requests: list[_Request]) -> None:
         codec, sharding = storing.layout.codec, storing.layout.sharding

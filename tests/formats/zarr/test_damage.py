@@ -10,13 +10,13 @@ import numcodecs
 import numpy as np
 import pytest
 import zarr
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from zarr.codecs import BytesCodec, Crc32cCodec, ShardingCodec, ZstdCodec
 
 import slabio
 from slabio import FormatError
-from tests.support import assert_same, on_root, sample, snapshot
+from tests.support import SOAK, assert_same, on_root, sample, snapshot
 
 VALUES = sample((4, 6))
 ABSENT = 2**64 - 1
@@ -197,6 +197,7 @@ numbers = st.one_of(st.integers(0, 80), st.sampled_from([2**63 - 1, 2**63, ABSEN
 entries = st.one_of(st.just((ABSENT, ABSENT)), st.tuples(numbers, st.just(4) | numbers))
 
 
+@settings(max_examples=3000 if SOAK else 60)
 @given(data=st.data(), size=st.integers(0, 20), cut=st.sampled_from([0, 0, 0, 1, 60]))
 def test_any_shard_index(shard, data, size, cut):
     path, index_first = shard

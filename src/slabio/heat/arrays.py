@@ -71,13 +71,11 @@ def wrap(array: DistArray, device: Any = None, comm: Any = None) -> DNDarray:
 
 
 def _heat_comm(comm: Comm) -> Any:
-    from mpi4py import MPI
-
     heat = library()
     # Heat's own communicators are duplicates of MPI's.
-    if comm.mpi == MPI.COMM_WORLD or (comm.mpi is None and heat.MPI_WORLD.size == 1):
+    if comm.mpi == heat.MPI.COMM_WORLD or (comm.mpi is None and heat.MPI_WORLD.size == 1):
         return heat.MPI_WORLD
-    if comm.mpi is None or comm.mpi == MPI.COMM_SELF:
+    if comm.mpi is None or comm.mpi == heat.MPI.COMM_SELF:
         return heat.MPI_SELF
     known = (c for c in (heat.get_comm(), heat.MPI_WORLD, heat.MPI_SELF) if c.handle == comm.mpi)
     return next(known, None) or heat.MPICommunication(comm.mpi)

@@ -158,3 +158,12 @@ def test_updates_that_would_change_the_meaning_are_refused(tmp_path):
     slabio.save(slabio.distribute(square, dims=("dim_y", "dim_x")), path, "v")
     with pytest.raises(ValueError, match="has the dimensions"):
         slabio.save(slabio.distribute(square, dims=("dim_x", "dim_y")), path, "v", region=...)
+
+
+@pytest.mark.collective
+def test_a_split_coordinate_is_compared_with_the_file_too(folder):
+    slabio.save(step(), folder / "a.nc", "u")
+    x, v = slabio.distribute([1, 2, 4], dims=["x"]), step(x=(1, 2, 4))
+    for data in ({"x": x, "v": v}, {"v": v, "x": x}):
+        with pytest.raises(ValueError, match="coordinate 'x' differs"):
+            slabio.save(data, folder / "a.nc", mode="a")

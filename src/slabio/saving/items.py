@@ -165,7 +165,8 @@ def _add(items: dict[str, Item], name: str, item: Item, labels: Labels) -> None:
         raise ValueError(f"two variables of this save are named {name!r}")
     schema = replace(item.schema, coords=tuple(full for full in coords if full != name))
     check_same_values(name, items.get(name), item)
-    items[name] = replace(item, schema=schema, is_label=name in items)
+    item = replace(item, schema=schema)
+    items[name] = _as_label(item, items[name]) if name in items else item
 
 
 def _add_coordinate(items: dict[str, Item], name: str, coord: Coordinate) -> None:
@@ -177,7 +178,15 @@ def _add_coordinate(items: dict[str, Item], name: str, coord: Coordinate) -> Non
     item = Item(schema, MemorySource(schema, values), True, coord._dropped)
     item = replace(item, is_dates=coord.values.dtype.kind == "M")
     check_same_values(name, items.get(name), item)
-    items[name] = replace(items[name], is_label=True) if name in items else item
+    items[name] = _as_label(items[name], item) if name in items else item
+
+
+def _as_label(variable: Item, coord: Item) -> Item:
+    """With the values that every rank has in whole, so that one can compare them with a file's."""
+    if isinstance(variable.data, Slabs) and isinstance(coord.data, MemorySource):
+        values = coord.data.values.astype(variable.schema.dtype, copy=False)
+        variable = replace(variable, data=MemorySource(variable.schema, values))
+    return replace(variable, is_label=True)
 
 
 def check_same_values(name: str, known: Item | None, item: Item) -> None:

@@ -3,6 +3,7 @@
 A benchmark module has a function ``rows(folder)`` that yields `Row` objects, mostly from `race`.
 """
 
+import ctypes
 import gc
 import json
 import os
@@ -71,6 +72,8 @@ def measure(work, ready=lambda: None):
     gc.collect()
     linux = sys.platform == "linux"
     if linux:
+        # Memory that the C library has kept from an earlier row would cost no page faults.
+        getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
         Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
         before = _memory("VmRSS")
     ready()

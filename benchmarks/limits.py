@@ -6,6 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import imagecodecs
 import numpy as np
 
+from slabio.engine.filters import Zlib
+
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
 
 
@@ -42,6 +44,7 @@ def deflate_alone(dataset, level):
     dataset.id.chunk_iter(lambda chunk: corners.append(chunk.chunk_offset))
     stored = [dataset.id.read_direct_chunk(corner)[1] for corner in corners]
     plain = [imagecodecs.deflate_decode(data) for data in stored]
+    level = Zlib(level).for_values(dataset.dtype).level
     rooms = [bytearray(2 * len(plain[0])) for _ in range(CORES)]
     return (
         lambda: on_all_cores(

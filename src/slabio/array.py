@@ -18,6 +18,7 @@ from slabio.labels import Labels, as_numpy
 from slabio.loading.digest import summary
 from slabio.parallel.comm import Comm, Steps, steps_of
 from slabio.parallel.exchange import Streams, transfer
+from slabio.parallel.scratch import Scratch
 from slabio.schema import Coordinate
 
 Split: TypeAlias = int | str | Sequence[int | str] | None
@@ -257,5 +258,5 @@ class DistArray:
                     rank: [p] for rank, p in parts.items() if p.size and self._partition.axes
                 }, incoming
 
-            transfer(steps, self.dtype, plan)
+            transfer(steps, self.dtype, plan, Scratch())
             return result

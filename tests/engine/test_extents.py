@@ -2,19 +2,16 @@
 
 import math
 import tempfile
-import zlib
 from pathlib import Path
 from unittest import mock
 
 import h5py
-import numcodecs
 import numpy as np
-import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import slabio
-from slabio.engine import filters, kernels, raw, source
+from slabio.engine import kernels, raw, raw_sink, source
 from tests.strategies import selections, shapes
 from tests.support import assert_same, orthogonal, sample
 
@@ -25,11 +22,13 @@ def test_raw_reads_and_regions_match_numpy(data, order, dtype):
     values = np.asarray(sample(shape, dtype[-2:]), dtype, order=order)
     sizes = {
         name: data.draw(st.integers(8, 300))
-        for name in ("_PIECE", "_DIRECT_PIECE", "_UNIT", "_GRAIN")
+        for name in ("_PIECE", "_DIRECT_PIECE", "_TASK", "_GRAIN")
     }
     with (
         tempfile.TemporaryDirectory() as folder,
         mock.patch.multiple(raw, _GAP=data.draw(st.integers(0, 40)), **sizes),
+        mock.patch.multiple(raw_sink, _UNIT=data.draw(st.integers(8, 300)), _GATHERED=100),
+        mock.patch.object(kernels, "compiled", kernels.compiled and data.draw(st.booleans())),
         mock.patch.object(source.tiles, "__defaults__", (64,)),
     ):
         np.save(path := Path(folder, "a.npy"), values)
@@ -60,36 +59,3 @@ def test_chunked_reads_and_regions_match_h5py(data):
         values.flat[cells.ravel()] = -cells.ravel()
         with h5py.File(path) as file:
             np.testing.assert_array_equal(file["v"], values)
-
-
-@pytest.mark.parametrize("compiled", [False, True])
-@pytest.mark.parametrize("itemsize", [1, 2, 3, 4, 8, 16])
-def test_shuffle_matches_numcodecs(monkeypatch, compiled, itemsize):
-    if compiled and not kernels.compiled:
-        pytest.skip("the kernel was not built")
-    monkeypatch.setattr(kernels, "compiled", compiled)
-    for items, tail in [(1, 0), (31, 0), (1000, 0), (77, itemsize - 1)]:
-        data = sample(items * itemsize + tail, "u1")
-        body = items * itemsize
-        expected = np.append(numcodecs.Shuffle(itemsize).encode(data[:body]), data[body:])
-        shuffled, back = np.empty_like(data), np.empty_like(data)
-        kernels.shuffle(shuffled, data, itemsize)
-        kernels.unshuffle(back, shuffled, itemsize)
-        assert_same(shuffled, expected)
-        assert_same(back, data)
-
-
-@pytest.mark.parametrize(
-    ("codec", "compress"),
-    [
-        (filters.Zlib(), zlib.compress),
-        (filters.Gzip(), numcodecs.GZip().encode),
-        (filters.Zstd(), numcodecs.Zstd().encode),
-        (filters.Blosc(), numcodecs.Blosc().encode),
-    ],
-)
-def test_a_chunk_never_inflates_past_its_room(codec, compress):
-    data, memory = np.frombuffer(compress(bytes(10**6)), np.uint8), np.ones(2000, np.uint8)
-    with pytest.raises((ValueError, RuntimeError)):
-        codec.decode(data, memory[:1000])
-    assert memory[1000:].all()

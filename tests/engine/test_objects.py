@@ -8,7 +8,7 @@ import pytest
 from slabio import FormatError
 from slabio.engine import objects
 from slabio.engine.objects import Draft, Folder
-from slabio.engine.threads import Scratch
+from slabio.parallel.scratch import Scratch
 from tests.support import sample, snapshot
 
 

@@ -14,11 +14,11 @@ import numpy as np
 from slabio.engine import moves
 
 _CALLS = (
-    "open close stat lstat fstat pread preadv pwrite fsync ftruncate truncate posix_fallocate "
-    "rename link unlink mkdir rmdir listdir scandir chmod fchmod"
+    "open close stat lstat fstat pread preadv pwrite pwritev fsync ftruncate truncate "
+    "posix_fallocate rename link unlink mkdir rmdir listdir scandir chmod fchmod"
 )
 CHANGING = {"open", "pwrite", "fsync", "ftruncate", "truncate", "posix_fallocate", "rename"}
-CHANGING |= {"link", "unlink", "mkdir", "rmdir", "_exchange"}
+CHANGING |= {"pwritev", "link", "unlink", "mkdir", "rmdir", "_exchange"}
 
 
 class Injector:
@@ -87,6 +87,9 @@ def kill(name, call, arguments):
     if name == "pwrite":
         descriptor, data, offset = arguments
         call(descriptor, data[: len(data) // 2], offset)
+    elif name == "pwritev":
+        descriptor, parts, offset = arguments
+        call(descriptor, parts[: len(parts) // 2], offset)
     os.kill(os.getpid(), signal.SIGKILL)
 
 

@@ -147,6 +147,7 @@ def test_short_reads_and_writes(scratch, monkeypatch):
     monkeypatch.setattr(os, "pread", lambda file, size, at: pread(file, min(size, 37), at))
     monkeypatch.setattr(os, "preadv", lambda file, to, at: preadv(file, [to[0][:37]], at))
     monkeypatch.setattr(os, "pwrite", lambda file, data, at: pwrite(file, data[:37], at))
+    monkeypatch.setattr(os, "pwritev", lambda file, parts, at: os.pwrite(file, parts[0], at))
     for scene in [Scene(*scene, scratch / "-".join(scene)).build() for scene in WRITES]:
         scene.run()
         assert (scene.version(), scene.library_view()) == ("new", "new"), scene

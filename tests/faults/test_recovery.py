@@ -229,7 +229,8 @@ def test_new_data_is_on_disk_before_the_old_is_given_up(tmp_path, monkeypatch):
     if not os.path.isdir("/proc/self/fd"):
         pytest.skip("needs /proc")
     note("fsync", lambda descriptor: f"sync {name_of(descriptor)}")
-    note("pwrite", lambda descriptor, *_: f"write {name_of(descriptor)}")
+    for call in ("pwrite", "pwritev"):
+        note(call, lambda descriptor, *_: f"write {name_of(descriptor)}")
     note("rename", lambda *_: "commit")
     path, home = tmp_path / "a.npy", f"sync {tmp_path.name}"
     slabio.save(np.zeros(2), path)

@@ -1,4 +1,4 @@
-/* The byte shuffle, which NumPy has no fast form of. It runs without the interpreter's lock.
+/* The byte shuffle, which NumPy has no fast form of.
  *
  * This module is optional: kernels.py has the same loops in NumPy.
  */
@@ -7,15 +7,10 @@
 
 #include <stdint.h>
 
-/* The plain loops below are left to the vectoriser, once for each instruction set. */
-#if defined(__x86_64__) && defined(__GLIBC__) && defined(__has_attribute)
-#if __has_attribute(target_clones)
-#define VECTORISED __attribute__((target_clones("avx2", "default")))
-#endif
-#endif
-#ifndef VECTORISED
-#define VECTORISED
-#endif
+#include "vectorised.h"
+
+/* Below this, handing over the interpreter's lock would take longer than the work. */
+#define WORTH_A_RELEASE (128 * 1024)
 
 #define DEFINE_SHUFFLES(size)                                                                   \
     VECTORISED static void shuffle##size(uint8_t *restrict to, const uint8_t *restrict from,    \
@@ -51,9 +46,9 @@ static PyObject *shuffle(PyObject *module, PyObject *args)
                                 : NULL;
     int fits = loop && target.len == source.len && source.len % size == 0;
     if (fits) {
-        Py_BEGIN_ALLOW_THREADS
+        PyThreadState *state = source.len >= WORTH_A_RELEASE ? PyEval_SaveThread() : NULL;
         loop(target.buf, source.buf, (size_t)(source.len / size));
-        Py_END_ALLOW_THREADS
+        if (state) PyEval_RestoreThread(state);
     }
     PyBuffer_Release(&target);
     PyBuffer_Release(&source);

@@ -10,6 +10,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
+#include <stdbool.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -122,23 +123,35 @@ static int write_one(const char *path, const char *target, const char *data, Py_
     return 0;
 }
 
-static PyObject *write_file(PyObject *module, PyObject *arguments)
-{
+typedef struct {
     const char *path, *target;
     Py_buffer data;
-    int done;
-    if (!PyArg_ParseTuple(arguments, "yy*y", &path, &data, &target))
-        return NULL;
+} File;
+
+static PyObject *write_files(PyObject *module, PyObject *list)
+{
+    File files[MOST_FILES];
+    Py_ssize_t wanted = PyList_Size(list), count = 0, done = 0;
+    for (; count < wanted && count < MOST_FILES; count++) {
+        File *file = &files[count];
+        PyObject *item = PyList_GetItem(list, count);
+        if (!PyArg_ParseTuple(item, "yyy*", &file->path, &file->target, &file->data))
+            break;
+    }
+    bool parsed = !PyErr_Occurred();
     Py_BEGIN_ALLOW_THREADS
-    done = write_one(path, target, data.buf, data.len);
+    for (File *file = files; parsed && done < count; file++, done++)
+        if (!write_one(file->path, file->target, file->data.buf, file->data.len))
+            break;
     Py_END_ALLOW_THREADS
-    PyBuffer_Release(&data);
-    return PyBool_FromLong(done);
+    while (count)
+        PyBuffer_Release(&files[--count].data);
+    return parsed ? PyLong_FromSsize_t(done) : NULL;
 }
 
 static PyMethodDef methods[] = {
     {"read_files", read_files, METH_VARARGS, NULL},
-    {"write_file", write_file, METH_VARARGS, NULL},
+    {"write_files", write_files, METH_O, NULL},
     {NULL, NULL, 0, NULL},
 };
 

@@ -6,5 +6,8 @@ def read_files(paths: bytes, room: Array, limit: int, /) -> list[int]:
     Each path ends in a null byte.
     """
 
-def write_file(path: bytes, data: Array, target: bytes, /) -> bool:
-    """Create a file, and rename it to `target` unless that is empty. Tells if all went well."""
+def write_files(files: list[tuple[bytes, bytes, Array]], /) -> int:
+    """Create the first few files, and tell how many.
+
+    Each has a path, a target to which it is renamed unless that is empty, and its bytes.
+    """

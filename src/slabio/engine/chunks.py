@@ -6,25 +6,30 @@ import itertools
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from slabio.engine import kernels
 from slabio.engine.files import bytes_of
 from slabio.engine.filters import Filter, bound
+from slabio.engine.sink import Batch
 from slabio.engine.source import Source
-from slabio.engine.threads import Scratch, batch_size, batched, run
+from slabio.engine.threads import batch_size, batched, run
 from slabio.errors import FormatError
 from slabio.geometry.grid import Cell, Grid, Overlap, Span, cell_of, inner_of, outer_of
 from slabio.geometry.index import Array, Indices, Shape, put, take, view
+from slabio.parallel.scratch import Scratch
 
 Stored: TypeAlias = tuple[Array, int]
 """A chunk's stored bytes, and a mask with bit ``i`` set if filter ``i`` was skipped."""
-Fetch: TypeAlias = Callable[[Sequence[Cell], Scratch], Iterable[Stored | None]]
-"""Gives the chunks in turn, None for a missing one. Each need last only until the next."""
+Fetch: TypeAlias = Callable[[Sequence[Cell], Scratch], Sequence[Stored | None]]
+"""Gives the chunks, None for a missing one. They last until the next fetch with that scratch."""
+
+_SMALL = 2**17
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,19 +86,69 @@ class ChunkCodec:
         return self._view(self._unfilter(stored, scratch))
 
     def place(self, stored: Stored | None, overlap: Overlap, out: Array, scratch: Scratch) -> None:
-        """Decode a chunk, and copy its part of a selection to `out`."""
-        target = view(out, outer_of(overlap))
+        """Decode a chunk, and copy its part of a selection to `out`, by keys of any kind."""
+        places = outer_of(overlap)
         if stored is None:
-            target[...] = self.fill
-        elif self._is_stored_form(target):
+            put(out, places, self.fill)
+        elif _is_box(overlap) and self._is_stored_form(target := view(out, places)):
             room = bytes_of(target)
             data = self._unfilter(stored, scratch, room)
             if not np.may_share_memory(data, room):
                 room[:] = data
-        elif target.shape == self.shape:
-            target[...] = self.decode(stored, scratch)
         else:
-            target[...] = take(self.decode(stored, scratch), inner_of(overlap))
+            put(out, places, take(self.decode(stored, scratch), inner_of(overlap)))
+
+    def goes_together(self, count: int) -> bool:
+        """Whether so many chunks are best taken through each step side by side.
+
+        Threads that let go of the interpreter several times for every small chunk spend more time
+        waiting for it than working.
+        """
+        return count > 1 and self.nbytes <= _SMALL
+
+    def place_all(
+        self,
+        chunks: Sequence[Stored | None],
+        overlaps: Sequence[Overlap],
+        out: Array,
+        scratch: Scratch,
+        describe: Callable[[int], str],
+    ) -> None:
+        """`place` for each. A damaged chunk is a `FormatError`, with `describe` of its position."""
+        if self.goes_together(len(chunks)) and not any(stored and stored[1] for stored in chunks):
+            # After an error, the loop below finds the chunk.
+            with suppress(ValueError, RuntimeError):
+                return self._place_together(chunks, overlaps, out, scratch)
+        for position, (stored, overlap) in enumerate(zip(chunks, overlaps, strict=True)):
+            try:
+                self.place(stored, overlap, out, scratch)
+            except (ValueError, RuntimeError) as error:
+                raise damaged(describe(position), error) from error
+
+    def _place_together(
+        self,
+        chunks: Sequence[Stored | None],
+        overlaps: Sequence[Overlap],
+        out: Array,
+        scratch: Scratch,
+    ) -> None:
+        found = [stored[0] for stored in chunks if stored is not None]
+        for position in reversed(range(len(self.filters))):
+            rooms = _rooms(scratch, position, len(found), bound(self.nbytes))
+            found = self.filters[position].decode_all(found, rooms)
+        if any(len(data) != self.nbytes for data in found):
+            raise ValueError("a chunk has the wrong size")
+        decoded = map(self._view, found)
+        kernels.copy_all(
+            [
+                (out, outer_of(o), self._missing if stored is None else next(decoded), inner_of(o))
+                for stored, o in zip(chunks, overlaps, strict=True)
+            ]
+        )
+
+    @cached_property
+    def _missing(self) -> Array:
+        return np.broadcast_to(np.asarray(self.fill, self.dtype), self.shape)
 
     def assemble(self, unit: Overlap, block: Array, old: Stored | None, scratch: Scratch) -> Array:
         """The unfiltered bytes of the chunk that holds `block`, and `old` or fill around it."""
@@ -108,11 +163,50 @@ class ChunkCodec:
             put(chunk, inner_of(unit), block)
         return data
 
+    def assemble_all(self, batch: Batch, scratch: Scratch) -> list[Array]:
+        """`assemble` for chunks that go together, and have no old values."""
+        rooms = list(_rooms(scratch, "chunk", len(batch), self.nbytes))
+        copies: list[kernels.Copy] = []
+        for room, (unit, block) in zip(rooms, batch, strict=True):
+            chunk, is_whole = self._view(room), block.shape == self.shape
+            if not is_whole:
+                room.data[:] = self._filled
+            copies.append((chunk, None if is_whole else inner_of(unit), block, None))
+        kernels.copy_all(copies)
+        return rooms
+
+    @cached_property
+    def _filled(self) -> bytes:
+        return np.asarray(self.fill, self.dtype).tobytes() * math.prod(self.shape)
+
+    @cached_property
+    def _encoders(self) -> list[Filter]:
+        return [step.for_values(self.dtype) for step in self.filters]
+
     def encode(self, data: Array, scratch: Scratch) -> Array:
         """Filter what `assemble` gave. The result is valid until `scratch` is used again."""
-        for position, step in enumerate(self.filters):
+        for position, step in enumerate(self._encoders):
             data = step.encode(data, scratch.bytes(position, bound(len(data))))
         return data
+
+    def encode_all(self, chunks: list[Array], scratch: Scratch) -> list[Array]:
+        for position, step in enumerate(self._encoders):
+            size = bound(max(map(len, chunks), default=0))
+            chunks = step.encode_all(chunks, _rooms(scratch, position, len(chunks), size))
+        return chunks
+
+
+def _rooms(scratch: Scratch, name: object, count: int, size: int) -> Array:
+    return scratch.bytes(name, count * size).reshape(count, size)
+
+
+def _is_box(overlap: Overlap) -> bool:
+    return all(type(span.inner) is type(span.outer) is slice for span in overlap)
+
+
+def unmasked(chunks: Iterable[Array | None]) -> list[Stored | None]:
+    """Chunks that went through all their filters."""
+    return [None if data is None else (data, 0) for data in chunks]
 
 
 def covers(grid: Grid, unit: Overlap) -> bool:
@@ -153,12 +247,9 @@ class ChunkedSource(Source):
         spans = Grid.regular(self.schema.shape, codec.shape).project(indices)
 
         def work(batch: Sequence[Overlap], scratch: Scratch) -> None:
-            chunks = fetch([cell_of(overlap) for overlap in batch], scratch)
-            for overlap, stored in zip(batch, chunks, strict=True):
-                try:
-                    codec.place(stored, overlap, out, scratch)
-                except (ValueError, RuntimeError) as error:
-                    raise damaged(self.describe(cell_of(overlap)), error) from error
+            cells = [cell_of(overlap) for overlap in batch]
+            chunks = fetch(cells, scratch)
+            codec.place_all(chunks, batch, out, scratch, lambda n: self.describe(cells[n]))
 
         with self.open(indices) as fetch:
             nbytes = math.prod(map(len, spans)) * codec.nbytes

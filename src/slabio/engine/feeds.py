@@ -7,12 +7,12 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeAlias
 
 import numpy as np
 
-from slabio.engine.sink import LibrarySink, PackedSink, Sink
+from slabio.engine.sink import Batch, LibrarySink, PackedSink, Sink
 from slabio.engine.source import MemorySource, Source, read
+from slabio.engine.threads import batched
 from slabio.geometry.grid import Grid, Overlap, outer_of
 from slabio.geometry.index import (
     Array,
@@ -29,11 +29,11 @@ from slabio.geometry.owners import owned_units
 from slabio.geometry.partition import Partition
 from slabio.parallel.comm import Steps
 from slabio.parallel.exchange import fetch
+from slabio.parallel.scratch import Scratch
 
 ROUND_BYTES = 32 * 2**20
 """The values that a rank has in hand, encoded or not, at a time."""
-
-Batch: TypeAlias = list[tuple[Overlap, Array]]
+_VIEWS_AT_ONCE = 4096
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,6 +71,10 @@ def feed(
     """
     if 0 in lengths(placement.target):
         return iter(())
+    is_view = all(isinstance(index, range) for index in placement.order)
+    if steps.size == 1 and is_view and isinstance(data, Slabs | MemorySource):
+        values = data.local if isinstance(data, Slabs) else data.values
+        return _feed_views(values, sink.grid, placement)
     in_turn = isinstance(sink, LibrarySink) or _is_ordered(sink)
     if isinstance(data, Slabs) and not in_turn:
         return _feed_in_place(steps, data, sink.grid, placement, nbytes)
@@ -108,6 +112,13 @@ def _writers(sink: Sink, ranks: int) -> int:
     return 1 if isinstance(sink, LibrarySink) else ranks
 
 
+def _feed_views(values: Array, grid: Grid, placement: Placement) -> Iterator[Batch]:
+    """Views take no memory, so a round can be long, and threads seldom wait at the end of one."""
+    wanted = take(values, [as_key(index) for index in placement.order])
+    units = grid.overlaps(placement.target)
+    return batched(((unit, view(wanted, outer_of(unit))) for unit in units), _VIEWS_AT_ONCE)
+
+
 def _feed_in_place(
     steps: Steps, data: Slabs, grid: Grid, placement: Placement, nbytes: int
 ) -> Iterator[Batch]:
@@ -117,10 +128,12 @@ def _feed_in_place(
     )
     per_round = max(nbytes // max(math.prod(grid.largest_block) * data.local.itemsize, 1), 1)
     rounds = steps.most(lambda: -(-len(units) // per_round))
+    scratch = Scratch()
     for turn in range(rounds):
         share = steps.agree(partial(units.share, turn, rounds))
         wanted = partial(_cells_of_units, placement, share)
-        yield list(zip(share, fetch(steps, data.partition, data.local, wanted), strict=True))
+        blocks = fetch(steps, data.partition, data.local, wanted, scratch)
+        yield list(zip(share, blocks, strict=True))
 
 
 def _cells_of_units(placement: Placement, units: Sequence[Overlap]) -> list[Indices]:
@@ -133,21 +146,27 @@ def _feed_in_turn(
     """Boxes of whole units are dealt to the writers in C order, and each is got in one piece."""
     tiles = steps.agree(partial(tiles_for, data, sink, placement, nbytes, steps.size))
     count, writers = math.prod(tiles.counts), _writers(sink, steps.size)
+    scratch = Scratch()
     for first in range(0, count, writers):
         mine = steps.rank < writers and first + steps.rank < count
         boxes = [tiles.nth_box(first + steps.rank)] if mine else []
         # No name holds the tile here, so it is freed before the next is read.
-        yield _get_tiles(steps, data, sink.grid, placement, boxes)
+        yield _get_tiles(steps, data, sink.grid, placement, boxes, scratch)
 
 
 def _get_tiles(
-    steps: Steps, data: Slabs | Source, grid: Grid, placement: Placement, boxes: list[Box]
+    steps: Steps,
+    data: Slabs | Source,
+    grid: Grid,
+    placement: Placement,
+    boxes: list[Box],
+    scratch: Scratch,
 ) -> Batch:
     def wanted() -> list[Indices]:
         return [placement.data_at(box) for box in boxes]
 
     if isinstance(data, Slabs):
-        tiles = fetch(steps, data.partition, data.local, wanted)
+        tiles = fetch(steps, data.partition, data.local, wanted, scratch)
     elif isinstance(data, MemorySource):
         tiles = steps.agree(lambda: [take(data.values, list(map(as_key, i))) for i in wanted()])
     else:

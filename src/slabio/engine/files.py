@@ -88,8 +88,3 @@ class Reader:
         buffer = np.empty(size, np.uint8)
         self.read_into(buffer, offset)
         return buffer.tobytes()
-
-    def read_runs(self, buffer: Array, offsets: list[int], size: int) -> None:
-        """Read `size` bytes from each offset, back to back."""
-        for position, offset in enumerate(offsets):
-            self.read_into(buffer[position * size : (position + 1) * size], offset)

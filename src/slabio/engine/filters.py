@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import array
 import io
 import struct
 import zlib
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import imagecodecs
@@ -33,6 +34,17 @@ class Filter(ABC):
     def encode(self, data: Array, out: Array) -> Array:
         """`out` has at least ``bound(len(data))`` bytes."""
 
+    def decode_all(self, chunks: list[Array], rooms: Array) -> list[Array]:
+        """`decode` for small chunks, each with a row of `rooms`."""
+        return list(map(self.decode, chunks, rooms))
+
+    def encode_all(self, chunks: list[Array], rooms: Array) -> list[Array]:
+        return list(map(self.encode, chunks, rooms))
+
+    def for_values(self, dtype: np.dtype[Any]) -> Filter:
+        """The filter that encodes values of this type best, in the same format."""
+        return self
+
 
 def bound(size: int) -> int:
     """More than any filter makes of `size` bytes."""
@@ -55,10 +67,18 @@ class Shuffle(Filter):
 
 
 @dataclass(frozen=True)
-class Zlib(Filter):
-    """Deflate in a zlib wrapper, which is what HDF5 calls gzip."""
-
+class _Deflate(Filter):
     level: int = 4
+
+    def for_values(self, dtype: np.dtype[Any]) -> Filter:
+        # Levels are zlib's. Floats have few long matches, and there libdeflate reaches the sizes
+        # of zlib's levels 3 and 4 at its own level 2, with a shorter search.
+        return replace(self, level=2) if dtype.kind in "fc" and self.level in (3, 4) else self
+
+
+@dataclass(frozen=True)
+class Zlib(_Deflate):
+    """Deflate in a zlib wrapper, which is what HDF5 calls gzip."""
 
     def decode(self, data: Array, out: Array) -> Array:
         return _array(imagecodecs.deflate_decode(data, out=out))
@@ -68,9 +88,7 @@ class Zlib(Filter):
 
 
 @dataclass(frozen=True)
-class Gzip(Filter):
-    level: int = 4
-
+class Gzip(_Deflate):
     def decode(self, data: Array, out: Array) -> Array:
         result = _array(imagecodecs.gzip_decode(data, out=out))
         trailer = struct.pack("<II", imagecodecs.deflate_crc32(result), len(result) % 2**32)
@@ -97,6 +115,10 @@ def _drained(stream: io.BufferedIOBase, out: Array) -> Array:
 
 _HAS_CHECKSUM = 4
 """In the fifth byte of a zstd frame."""
+_ONE_BYTE_REPEATED = 1
+_TAKES_MANY = {"multi_compress_to_buffer", "multi_decompress_to_buffer"} <= set(
+    zstandard.backend_features
+)
 _POOLED_BYTES = 4 * 2**20
 # Setting up a context costs as much as a small chunk, so idle ones wait here.
 _decompressors: list[zstandard.ZstdDecompressor] = []
@@ -111,10 +133,7 @@ class Zstd(Filter):
     def decode(self, data: Array, out: Array) -> Array:
         frame = data.data
         if len(frame) > 4 and not frame[4] & _HAS_CHECKSUM:
-            try:
-                context = _decompressors.pop()
-            except IndexError:
-                context = zstandard.ZstdDecompressor()
+            context = _decompressor()
             try:
                 size = zstandard.frame_content_size(frame)
                 if 0 < size <= len(out):
@@ -128,16 +147,64 @@ class Zstd(Filter):
         # A stream cannot tell that its end is missing, so all that is in doubt is decoded here.
         return _array(imagecodecs.zstd_decode(data, out=out))
 
-    def encode(self, data: Array, out: Array) -> Array:
-        idle = _compressors[self]
+    def decode_all(self, chunks: list[Array], rooms: Array) -> list[Array]:
+        frames = [data.data for data in chunks]
+        sizes = array.array("Q", [_size_of_lone_frame(frame, rooms.shape[1]) for frame in frames])
+        if not (_TAKES_MANY and sizes and all(sizes)):
+            return super().decode_all(chunks, rooms)
+        context: Any = _decompressor()
         try:
-            context = idle.pop()
-        except IndexError:
-            context = zstandard.ZstdCompressor(self.level, write_checksum=self.checksum)
+            decoded = context.multi_decompress_to_buffer(frames, sizes)
+        except zstandard.ZstdError as error:
+            raise ValueError(str(error)) from error
+        _decompressors.append(context)
+        return [_array(decoded[number]) for number in range(len(frames))]
+
+    def encode(self, data: Array, out: Array) -> Array:
+        context = self._compressor()
         encoded = context.compress(data.data)
-        if context.memory_size() <= _POOLED_BYTES:
-            idle.append(context)
+        self._keep(context)
         return _array(encoded)
+
+    def encode_all(self, chunks: list[Array], rooms: Array) -> list[Array]:
+        if not (_TAKES_MANY and chunks):
+            return super().encode_all(chunks, rooms)
+        context: Any = self._compressor()
+        encoded = context.multi_compress_to_buffer([data.data for data in chunks])
+        self._keep(context)
+        return [_array(encoded[number]) for number in range(len(chunks))]
+
+    def _compressor(self) -> zstandard.ZstdCompressor:
+        try:
+            return _compressors[self].pop()
+        except IndexError:
+            return zstandard.ZstdCompressor(self.level, write_checksum=self.checksum)
+
+    def _keep(self, context: zstandard.ZstdCompressor) -> None:
+        if context.memory_size() <= _POOLED_BYTES:
+            _compressors[self].append(context)
+
+
+def _decompressor() -> zstandard.ZstdDecompressor:
+    try:
+        return _decompressors.pop()
+    except IndexError:
+        return zstandard.ZstdDecompressor()
+
+
+def _size_of_lone_frame(frame: memoryview, limit: int) -> int:
+    """The decoded size if these bytes are exactly one frame that declares it, else 0."""
+    try:
+        size, at = zstandard.frame_content_size(frame), zstandard.frame_header_size(frame)
+    except zstandard.ZstdError:
+        return 0
+    while 0 < size <= limit and at + 3 <= len(frame):
+        # A block's header: a bit for the last one, two for its kind, and its length.
+        header = int.from_bytes(frame[at : at + 3], "little")
+        at += 3 + (1 if header >> 1 & 3 == _ONE_BYTE_REPEATED else header >> 3)
+        if header & 1:
+            return size if at + (4 if frame[4] & _HAS_CHECKSUM else 0) == len(frame) else 0
+    return 0
 
 
 @dataclass(frozen=True)

@@ -1,18 +1,63 @@
-"""The byte shuffle, in a compiled form where a compiler built it, and in NumPy.
+"""Moving bytes, in a compiled form where a compiler built it, and in NumPy.
 
-Strided copies and byte swaps need no kernel: NumPy's are as fast. No source may overlap its target.
+No source may overlap its target.
 """
 
 from __future__ import annotations
 
-from slabio.geometry.index import Array
+from typing import Any, TypeAlias
+
+from slabio.engine.files import Reader
+from slabio.geometry.index import Array, Key, put, take
 
 try:
-    from slabio.engine import _kernels
+    from slabio.engine import _copies, _kernels
 
     compiled = True
 except ImportError:
     compiled = False
+
+Copy: TypeAlias = tuple[Array, tuple[Key, ...] | None, Array, tuple[Key, ...] | None]
+"""A target with the keys of its cells, and a source with those of its own. None means all."""
+Read: TypeAlias = tuple[Array, int, list[int]]
+"""Room for runs of equal size, an offset in a file, and where the runs start from there."""
+
+
+def copy_all(copies: list[Copy]) -> None:
+    """Make the copies in turn. Their targets share one type, and their sources one."""
+    if not (len(copies) > 1 and _copy_compiled(copies)):
+        for copy in copies:
+            _copy(*copy)
+
+
+def read_all(reader: Reader, reads: list[Read], copies: list[Copy | None]) -> None:
+    """Make each read and then its copy, so all of them may use the same room."""
+    is_one_call = len(reads) == len(reads[0][2]) == 1
+    if is_one_call or not _copy_compiled(copies, reader.descriptor, reads):
+        for (room, offset, starts), copy in zip(reads, copies, strict=True):
+            size = len(room) // len(starts)
+            for number, start in enumerate(starts):
+                reader.read_into(room[number * size : (number + 1) * size], offset + start)
+            if copy is not None:
+                _copy(*copy)
+
+
+def _copy_compiled(copies: list[Copy] | list[Copy | None], *reading: Any) -> bool:
+    first = next(filter(None, copies), None)
+    swap = first is not None and first[0].dtype != first[2].dtype
+    if first is not None:
+        target, source = first[0].dtype, first[2].dtype
+        if target.hasobject or target.kind == "T":
+            return False
+        if swap and not (target.kind in "iuf" and target == source.newbyteorder()):
+            return False
+    return compiled and _copies.copy_all(copies, swap, *reading)
+
+
+def _copy(
+    target: Array, places: tuple[Key, ...] | None, source: Array, picks: tuple[Key, ...] | None
+) -> None:
+    put(target, places or (), source if picks is None else take(source, picks))
 
 
 def shuffle(target: Array, source: Array, itemsize: int) -> None:

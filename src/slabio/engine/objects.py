@@ -20,11 +20,12 @@ import numpy as np
 from slabio.engine.chunks import read_extents
 from slabio.engine.files import Reader
 from slabio.engine.probing import exists
-from slabio.engine.threads import Scratch, run
+from slabio.engine.threads import run
 from slabio.engine.undo import sync_path
 from slabio.errors import FormatError
 from slabio.geometry.index import Array
 from slabio.parallel.cores import threads
+from slabio.parallel.scratch import Scratch
 
 try:
     from slabio.engine import _objects
@@ -36,8 +37,8 @@ except ImportError:
 _names = random.Random()
 os.register_at_fork(after_in_child=_names.seed)
 
-_BATCHED_LIMIT = 2**20
-"""With larger objects, the calls cost nothing beside the bytes."""
+_ROOM = 2**20 + 2**16
+"""For the objects of one fetch. One that is larger gets a buffer of its own."""
 _SYNCED_ONE_BY_ONE = 64
 _BYTES_IN_FLIGHT = 64 * 2**20
 BRIDGED_GAP = 64 * 1024
@@ -84,7 +85,7 @@ class Store(ABC):
 
     @abstractmethod
     def fetch(self, keys: Sequence[str], limit: int, scratch: Scratch) -> Iterable[Array | None]:
-        """Whole objects in turn, None for a missing one. Each need last only until the next.
+        """Whole objects in turn, None for a missing one. They last until `scratch` fetches again.
 
         An object of more than `limit` bytes is a `FormatError`.
         """
@@ -104,6 +105,10 @@ class Store(ABC):
     def put(self, key: str, data: Array) -> None:
         with self.create(key) as upload:
             upload.write(data, 0)
+
+    def put_all(self, objects: Sequence[tuple[str, Array]]) -> None:
+        for key, data in objects:
+            self.put(key, data)
 
     def children(self, key: str) -> list[str]:
         """The names of the folders directly under `key`."""
@@ -128,19 +133,19 @@ class Folder(Store):
     def name(self, key: str) -> str:
         return f"{self.path}/{key}" if key else self.path
 
-    def fetch(self, keys: Sequence[str], limit: int, scratch: Scratch) -> Iterator[Array | None]:
-        done = 0
-        while done < len(keys):
-            sizes: list[int] = []
-            if compiled and limit <= _BATCHED_LIMIT:
-                paths = "".join([f"{self.path}/{key}\0" for key in keys[done:]])
-                room = scratch.bytes("files", min(limit * len(keys), _BATCHED_LIMIT))
-                sizes, start = _objects.read_files(os.fsencode(paths), room, limit), 0
-                for size in sizes:
-                    yield None if size < 0 else room[start : (start := start + size)]
+    def fetch(self, keys: Sequence[str], limit: int, scratch: Scratch) -> list[Array | None]:
+        found: list[Array | None] = []
+        room, start = scratch.bytes("files", min(limit * len(keys), _ROOM)), 0
+        while len(found) < len(keys):
+            rest, sizes = keys[len(found) :], []
+            if compiled:
+                paths = os.fsencode("".join([f"{self.path}/{key}\0" for key in rest]))
+                sizes = _objects.read_files(paths, room[start:], limit)
+            for size in sizes:
+                found.append(None if size < 0 else room[start : (start := start + size)])
             if not sizes:
-                yield self._read(keys[done], limit, scratch)
-            done += len(sizes) or 1
+                found.append(self._read(rest[0], limit, scratch if len(keys) == 1 else Scratch()))
+        return found
 
     def _read(self, key: str, limit: int, scratch: Scratch) -> Array | None:
         path = self.name(key)
@@ -157,12 +162,22 @@ class Folder(Store):
         return data
 
     def put(self, key: str, data: Array) -> None:
-        if not (compiled and self._put_at_once(key, data)):
-            super().put(key, data)
+        self.put_all([(key, data)])
 
-    def _put_at_once(self, key: str, data: Array) -> bool:
+    def put_all(self, objects: Sequence[tuple[str, Array]]) -> None:
+        done = 0
+        while done < len(objects):
+            if compiled:
+                files = [(*self._paths(key), data) for key, data in objects[done:]]
+                done += _objects.write_files(files)
+            if done < len(objects):
+                super().put(*objects[done])
+                done += 1
+
+    def _paths(self, key: str) -> tuple[bytes, bytes]:
+        """Where an object is written, and what it is then renamed to, if anything."""
         path = self.name(key)
-        return _objects.write_file(os.fsencode(_beside(path)), data, os.fsencode(path))
+        return os.fsencode(_beside(path)), os.fsencode(path)
 
     def open(self, key: str, edge: int) -> Opened | None:
         path = self.name(key)
@@ -219,8 +234,8 @@ class Draft(Folder):
     def create(self, key: str) -> AbstractContextManager[Upload]:  # type: ignore[override]
         return NewFile(f"{self.hidden}/{key}", self.name(key))
 
-    def _put_at_once(self, key: str, data: Array) -> bool:
-        return _objects.write_file(os.fsencode(f"{self.hidden}/{key}"), data, b"")
+    def _paths(self, key: str) -> tuple[bytes, bytes]:
+        return os.fsencode(f"{self.hidden}/{key}"), b""
 
     def remove(self, key: str) -> None:
         if exists(self.name(key)):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import errno
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from types import TracebackType
@@ -19,6 +19,7 @@ from slabio.errors import FormatError
 from slabio.geometry.index import Array
 
 _PENDING_BYTES = 16 * 2**20
+_MOST_PARTS = 1024
 
 
 def uses_mpiio(ranks: int, hosts: int) -> bool:
@@ -155,6 +156,21 @@ class OutputFile:
                 if self._pending_bytes >= _PENDING_BYTES:
                     self._overwrite()
         self._write(view[old:], offset + old)
+
+    def write_parts(self, parts: Sequence[Buffer], offset: int) -> None:
+        """Write bytes that follow one another, with as few calls as the system allows."""
+        is_plain = not self.output.mpiio and offset >= self.output.kept
+        for first in range(0, len(parts), _MOST_PARTS):
+            some, done = [_view(part) for part in parts[first : first + _MOST_PARTS]], 0
+            if is_plain and len(some) > 1:
+                try:
+                    done = os.pwritev(self._descriptor, some, offset)
+                except OSError as error:
+                    raise self._named(error) from error
+            for part in some:
+                if done < len(part):
+                    self.write(part[done:], offset + done)
+                offset, done = offset + len(part), max(done - len(part), 0)
 
     def close(self) -> None:
         try:

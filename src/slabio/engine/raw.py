@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import functools
+import heapq
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from slabio.engine import kernels
 from slabio.engine.files import FileRef, Reader, bytes_of
-from slabio.engine.output import Output, Outputs
-from slabio.engine.sink import DirectSink
 from slabio.engine.source import Source
-from slabio.engine.threads import Scratch, run
+from slabio.engine.threads import batched, run
 from slabio.errors import FormatError
-from slabio.geometry.grid import Grid, Overlap, block_at, cell_of, inner_of, row_block
+from slabio.geometry.grid import Grid, Overlap, cell_of, inner_of, row_block
 from slabio.geometry.index import (
     Array,
     Box,
@@ -26,15 +26,12 @@ from slabio.geometry.index import (
     Key,
     Shape,
     as_array,
-    as_index,
-    as_key,
     cells_of,
     lengths,
-    put,
-    shift,
-    take,
     view,
 )
+from slabio.parallel.cores import threads
+from slabio.parallel.scratch import Scratch
 from slabio.schema import Schema
 
 _GAP = 4096
@@ -42,7 +39,10 @@ _GAP = 4096
 _PIECE = 2**19
 """What passes through a buffer does so in pieces that stay in the core's cache."""
 _DIRECT_PIECE = 2**22
-_UNIT = 2**20
+_TASK = 2**23
+"""Two threads that fill one fresh huge page both clear it, so each takes several at a time."""
+_PLANNED_ONCE = 2**25
+_MERGED_BLOCKS = 64
 _GRAIN = 2**15
 
 
@@ -91,7 +91,7 @@ class RawLayout:
         """The grid, cut into blocks of at most `nbytes` that are each one extent."""
         shape = self.grid.largest_block
         strides = self.strides.max(axis=tuple(range(len(shape))), initial=0).tolist()
-        axes = _slowest_first(strides)
+        axes = slowest_first(strides)
         dense, run_bytes = list(shape), self.dtype.itemsize
         for axis in reversed(axes):
             if strides[axis] > run_bytes:
@@ -101,7 +101,7 @@ class RawLayout:
         return self.grid.refined([block[axes.index(axis)] for axis in range(len(shape))])
 
 
-def _slowest_first(strides: Sequence[int]) -> list[int]:
+def slowest_first(strides: Sequence[int]) -> list[int]:
     return sorted(range(len(strides)), key=lambda axis: -strides[axis])
 
 
@@ -119,6 +119,10 @@ class _Piece(NamedTuple):
     """Whether the runs hold the wanted cells in C order, and nothing else."""
 
 
+_Placed: TypeAlias = tuple[int, _Piece, Box]
+"""A piece, with the offset of its block and its place in the result."""
+
+
 @dataclass(eq=False)
 class RawSource(Source):
     schema: Schema
@@ -130,39 +134,38 @@ class RawSource(Source):
 
     def read(self, indices: Indices, out: Array) -> None:
         layout, direct = self.layout, out.dtype == self.layout.dtype
-        tasks: Iterable[tuple[int, _Piece, Box]]
+        tasks: Iterable[list[_Placed]]
         ranges = tuple([index for index in indices if isinstance(index, range)])
         if out.nbytes <= _GRAIN and len(ranges) == len(indices):
             tasks = _small_read(layout, ranges, direct)
         else:
-            tasks = _tasks(layout, indices, direct and out.flags.c_contiguous)
+            pieces = _pieces(layout, indices, direct and out.flags.c_contiguous)
+            tasks = _tasks(pieces, min(_TASK, max(out.nbytes // (4 * threads()), _PIECE)))
 
-        def work(task: tuple[int, _Piece, Box], scratch: Scratch) -> None:
-            offset, piece, box = task
-            _read_piece(reader, layout.dtype, offset, piece, view(out, box), scratch)
+        def work(task: list[_Placed], scratch: Scratch) -> None:
+            _read_pieces(reader, layout.dtype, task, out, scratch)
 
         with self.file.open() as reader:
             run(work, tasks, nbytes=out.nbytes)
 
 
-def _tasks(layout: RawLayout, indices: Indices, direct: bool) -> Iterator[tuple[int, _Piece, Box]]:
-    """Each piece, with the offset of its block and its place in the result.
+def _pieces(layout: RawLayout, indices: Indices, direct: bool) -> Iterator[_Placed]:
+    """In the order of the result's first axis, so that its fresh pages are filled while cached.
 
     `direct` tells that the result is one run of memory in the stored type.
     """
     # Subgrids come in a few shapes, so their plans repeat.
     plans: dict[object, list[_Piece]] = {}
     itemsize, counts = layout.dtype.itemsize, lengths(indices)
-    for overlap in layout.grid.overlaps(indices):
+
+    def of_block(overlap: Overlap) -> Iterator[_Placed]:
         cell, inner = cell_of(overlap), cells_of(inner_of(overlap))
         strides, offset = layout.strides[cell].tolist(), int(layout.offsets[cell])
-        shape = lengths(inner)
+        shape = tuple([span.size for span in overlap])
         pieces: Iterable[_Piece] = _plan(
             inner, strides, itemsize, direct and shape[1:] == counts[1:]
         )
-        if math.prod(shape) * itemsize <= _DIRECT_PIECE and all(
-            isinstance(i, range) for i in inner
-        ):
+        if math.prod(shape) * itemsize <= _PLANNED_ONCE and all(type(i) is range for i in inner):
             key = (inner, *strides)
             pieces = plans.get(key) or plans.setdefault(key, list(pieces))
         for piece in pieces:
@@ -172,25 +175,50 @@ def _tasks(layout: RawLayout, indices: Indices, direct: bool) -> Iterator[tuple[
             ]
             yield offset, piece, tuple(box)
 
+    for _, layer in itertools.groupby(layout.grid.overlaps(indices), lambda o: cell_of(o[:1])):
+        for neighbours in batched(layer, _MERGED_BLOCKS):
+            yield from heapq.merge(*map(of_block, neighbours), key=_first_row)
+
+
+def _first_row(placed: _Placed) -> int:
+    return placed[2][0].start if placed[2] else 0
+
+
+def _tasks(pieces: Iterable[_Placed], nbytes: int) -> Iterator[list[_Placed]]:
+    task, size = [], 0
+    for placed in pieces:
+        task.append(placed)
+        # Every call costs about as much as a page, which also bounds the length of a task.
+        size += (placed[1].size + _GAP) * len(placed[1].starts)
+        if size >= nbytes:
+            yield task
+            task, size = [], 0
+    if task:
+        yield task
+
 
 @functools.lru_cache(maxsize=8)
-def _small_read(layout: RawLayout, indices: Indices, direct: bool) -> list[tuple[int, _Piece, Box]]:
+def _small_read(layout: RawLayout, indices: Indices, direct: bool) -> list[list[_Placed]]:
     """The files of a series share their layout, and get asked for the same few cells."""
-    return list(_tasks(layout, indices, direct))
+    return list(_tasks(_pieces(layout, indices, direct), _TASK))
 
 
-def _read_piece(
-    reader: Reader, dtype: np.dtype[Any], offset: int, piece: _Piece, out: Array, scratch: Scratch
+def _read_pieces(
+    reader: Reader, dtype: np.dtype[Any], task: list[_Placed], out: Array, scratch: Scratch
 ) -> None:
-    direct = piece.dense and out.dtype == dtype and out.flags.c_contiguous
-    buffer = bytes_of(out) if direct else scratch.bytes("raw", piece.size * len(piece.starts))
-    if len(piece.starts) == 1:
-        reader.read_into(buffer, offset + piece.starts[0])
-    else:
-        reader.read_runs(buffer, [offset + start for start in piece.starts], piece.size)
-    if not direct:
-        cells = np.ndarray(piece.shape, dtype, buffer, 0, piece.strides)
-        out[...] = cells if piece.picks is None else take(cells, piece.picks)
+    reads: list[kernels.Read] = []
+    copies: list[kernels.Copy | None] = []
+    is_stored_type = out.dtype == dtype
+    for offset, piece, box in task:
+        if piece.dense and is_stored_type and (place := view(out, box)).flags.c_contiguous:
+            room = bytes_of(place)
+            copies.append(None)
+        else:
+            room = scratch.bytes("raw", piece.size * len(piece.starts))
+            cells = np.ndarray(piece.shape, dtype, room, 0, piece.strides)
+            copies.append((out, box, cells, piece.picks))
+        reads.append((room, offset, piece.starts))
+    kernels.read_all(reader, reads, copies)
 
 
 def _plan(
@@ -201,7 +229,7 @@ def _plan(
     From the fastest axis outwards, cells join one run while gaps are small and the run is not
     too long. On the axes beyond, each cell starts a run of its own, and several make a piece.
     """
-    axes = _slowest_first(strides)
+    axes = slowest_first(strides)
     parts: list[list[slice]] = [[slice(0, len(index))] for index in indices]
     run_bytes, wanted_bytes = itemsize, itemsize
     outer = list(axes)
@@ -282,42 +310,3 @@ def check_extent(file: FileRef, end: int, what: str) -> None:
         raise FormatError(
             f"{file.path} is cut short: {what} needs {end} bytes, but the file has {file.size}"
         )
-
-
-class RawSink(DirectSink):
-    """Units are single extents, so no two writers' bytes interleave."""
-
-    def __init__(self, output: Output, layout: RawLayout) -> None:
-        self.output, self.layout = output, layout
-        self.grid = layout.runs(_UNIT)
-
-    def write(self, unit: Overlap, block: Array, files: Outputs, scratch: Scratch) -> None:
-        file, dtype = files.get(self.output), self.layout.dtype
-        offset, strides = self._locate(unit)
-        axes = _slowest_first(strides)
-        cells = [as_index(span.inner) for span in unit]
-        offset += sum(int(index[0]) * stride for index, stride in zip(cells, strides, strict=True))
-        reach = [int(index[-1] - index[0]) + 1 for index in cells]
-        size = dtype.itemsize + sum((n - 1) * s for n, s in zip(reach, strides, strict=True))
-        covered = size == block.nbytes
-        if covered and block.dtype == dtype and block.transpose(axes).flags.c_contiguous:
-            file.write(bytes_of(block.transpose(axes)), offset)
-            return
-        buffer = scratch.bytes("raw", size)
-        extent = np.ndarray(reach, dtype, buffer, 0, strides)
-        if covered:
-            extent[...] = block
-        else:
-            file.read_into(buffer, offset)
-            put(extent, [as_key(shift(index, -int(index[0]))) for index in cells], block)
-        file.write(buffer, offset)
-
-    def _locate(self, unit: Overlap) -> tuple[int, list[int]]:
-        """The offset of the unit's first cell, and its strides."""
-        stored = self.layout.grid.edges
-        corner = [int(edges[span.block]) for span, edges in zip(unit, self.grid.edges, strict=True)]
-        cell = tuple(map(block_at, stored, corner))
-        strides: list[int] = self.layout.strides[cell].tolist()
-        inside = zip(corner, stored, cell, strides, strict=True)
-        offset = sum((at - int(edges[block])) * stride for at, edges, block, stride in inside)
-        return int(self.layout.offsets[cell]) + offset, strides

@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 from functools import partial
 
-from slabio.engine.source import Source, allocate, read, read_into
+from slabio.engine.source import Source, allocate, check_fits, read_into
 from slabio.geometry.grid import Grid, common_part, outer_of
-from slabio.geometry.index import Array, Box, cells_of
+from slabio.geometry.index import Array, Box, cells_of, lengths
 from slabio.geometry.partition import Partition
 from slabio.parallel.comm import Steps
 from slabio.parallel.exchange import ROUND_BYTES, Streams, transfer
+from slabio.parallel.scratch import Scratch
 
 _TOLERATED_AMPLIFICATION = 1.5
 _SMALL = 2**16
@@ -36,22 +37,24 @@ def read_slab(steps: Steps, source: Source, partition: Partition) -> Array:
 
     slab, tiles = steps.agree(start)
     if tiles is not None:
-        count = math.prod(tiles.counts)
+        count, scratch = math.prod(tiles.counts), Scratch()
         for first in range(0, count, steps.size):
             boxes = [tiles.nth_box(n) for n in range(first, min(first + steps.size, count))]
-            deal = partial(_read_and_deal, source, partition, boxes, steps.rank, slab)
-            transfer(steps, schema.dtype, deal)
+            deal = partial(_read_and_deal, source, partition, boxes, steps.rank, slab, scratch)
+            transfer(steps, schema.dtype, deal, scratch)
     return slab
 
 
 def _read_and_deal(
-    source: Source, partition: Partition, boxes: list[Box], rank: int, slab: Array
+    source: Source, partition: Partition, boxes: list[Box], rank: int, slab: Array, scratch: Scratch
 ) -> tuple[Streams, Streams]:
     """One round, in which rank ``r`` reads ``boxes[r]``."""
     outgoing, incoming = {}, {}
     if rank < len(boxes):
-        tile = read(source, cells_of(boxes[rank]))
-        for holder, overlap in partition.holders(cells_of(boxes[rank])):
+        cells = cells_of(boxes[rank])
+        check_fits(lengths(cells), slab.dtype)
+        read_into(source, cells, tile := scratch.array("tile", lengths(cells), slab.dtype))
+        for holder, overlap in partition.holders(cells):
             outgoing[holder] = [tile[outer_of(overlap)]]
     mine = partition.box(rank)
     for reader, box in enumerate(boxes):

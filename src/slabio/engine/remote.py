@@ -18,9 +18,9 @@ from urllib.parse import quote, unquote
 import numpy as np
 
 from slabio.engine.objects import BRIDGED_GAP, Assembly, Opened, Store, Upload, read_ranges
-from slabio.engine.threads import Scratch
 from slabio.errors import FileChangedError, require
 from slabio.geometry.index import Array
+from slabio.parallel.scratch import Scratch
 
 _KEPT_CLIENTS = 16
 _clients: dict[str, Any] = {}

@@ -9,7 +9,8 @@ import numpy as np
 
 from slabio.engine.files import FileRef
 from slabio.engine.output import Output, Outputs
-from slabio.engine.raw import RawLayout, RawSink, RawSource
+from slabio.engine.raw import RawLayout, RawSource
+from slabio.engine.raw_sink import RawSink
 from slabio.engine.source import Source, read, tiles
 from slabio.engine.threads import run
 from slabio.geometry.grid import Grid, outer_of
@@ -54,6 +55,6 @@ def restage(
 def _copy_tile(source: Source, box: Box, sink: RawSink, files: Outputs) -> None:
     tile = read(source, cells_of(box))
     run(
-        lambda unit, scratch: sink.write(unit, tile[outer_of(unit)], files, scratch),
+        lambda unit, scratch: sink.write([(unit, tile[outer_of(unit)])], files, scratch),
         sink.grid.overlaps(cells_of(box)),
     )

@@ -9,13 +9,15 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Protocol, TypeAlias
 
 from slabio.engine.files import Buffer
 from slabio.engine.output import Output, Outputs
-from slabio.engine.threads import Scratch
 from slabio.geometry.grid import Cell, Grid, Overlap
 from slabio.geometry.index import Array
+from slabio.parallel.scratch import Scratch
+
+Batch: TypeAlias = Sequence[tuple[Overlap, Array]]
 
 
 class Sink:
@@ -24,13 +26,19 @@ class Sink:
     grid: Grid
     workers: int | None = None
     """The number of threads, where it should not follow the cores."""
+    task_bytes: int = 2**19
+    """How much a thread takes at a time, where units are smaller."""
 
 
 class DirectSink(Sink, ABC):
     """Each unit has its place before it is encoded: an extent, or a file of its own."""
 
     @abstractmethod
-    def write(self, unit: Overlap, block: Array, files: Outputs, scratch: Scratch) -> None: ...
+    def write(self, batch: Batch, files: Outputs, scratch: Scratch) -> None: ...
+
+    def takes_as_it_is(self, unit: Overlap, block: Array) -> bool:
+        """Whether nothing but a write to a shared file is left, which threads would queue for."""
+        return False
 
 
 class PackedSink(Sink, ABC):
@@ -43,8 +51,8 @@ class PackedSink(Sink, ABC):
     """How many times larger than its values a unit may be once encoded, as text is."""
 
     @abstractmethod
-    def encode(self, unit: Overlap, block: Array, files: Outputs, scratch: Scratch) -> Buffer:
-        """The unit's bytes. They are kept for a while, so they must not lie in `scratch`."""
+    def encode(self, batch: Batch, files: Outputs, scratch: Scratch) -> list[Buffer]:
+        """Each unit's bytes. They are kept for a while, so they must not lie in `scratch`."""
 
 
 class LibrarySink(Sink):

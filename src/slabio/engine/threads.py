@@ -3,42 +3,18 @@
 from __future__ import annotations
 
 import itertools
-import math
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import TypeVar
 
-import numpy as np
-
-from slabio.geometry.index import Array
 from slabio.parallel.cores import threads
+from slabio.parallel.scratch import Scratch
 
 T = TypeVar("T")
 
 _WORTH_A_THREAD = 128 * 1024
 _KEPT_BYTES = 6 * 2**20
-
-
-class Scratch:
-    """Named buffers that a thread reuses, since fresh ones cost page faults."""
-
-    def __init__(self) -> None:
-        self._buffers: dict[object, Array] = {}
-        self.nbytes = 0
-
-    def bytes(self, name: object, size: int) -> Array:
-        """Uninitialised bytes, valid until `name` is asked for again."""
-        buffer = self._buffers.get(name)
-        if buffer is None or len(buffer) < size:
-            buffer = self._buffers[name] = np.empty(size + size // 16, np.uint8)
-            self.nbytes = sum(map(len, self._buffers.values()))
-        return buffer[:size]
-
-    def array(self, name: object, shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
-        if dtype.hasobject:
-            return np.empty(shape, dtype)
-        return np.ndarray(shape, dtype, self.bytes(name, math.prod(shape) * dtype.itemsize))
 
 
 class _State(threading.local):

@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import itertools
+import math
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from slabio.engine.feeds import Batch
 from slabio.engine.files import Buffer
 from slabio.engine.output import Outputs
-from slabio.engine.sink import Allocator, DirectSink, PackedSink, Sink
-from slabio.engine.threads import Scratch, batch_size, batched, run
+from slabio.engine.sink import Allocator, Batch, DirectSink, PackedSink, Sink
+from slabio.engine.threads import batch_size, run
 from slabio.geometry.grid import Cell, cell_of
 from slabio.geometry.index import Array
 from slabio.parallel.comm import Steps
-
-_JOINED_WRITE = 2**19
+from slabio.parallel.scratch import Scratch
 
 
 @dataclass(frozen=True)
@@ -35,7 +33,7 @@ class Writing:
     def write(self, batch: Batch) -> None:
         """Collective: write one round's units."""
         sink = self.sink
-        if isinstance(sink, PackedSink) and sink.ordered and self.steps.size == 1:
+        if isinstance(sink, PackedSink) and self.steps.size == 1:
             self.steps.agree(lambda: self._write_as_encoded(sink, batch))
         elif isinstance(sink, PackedSink):
             self._write_packed(sink, batch)
@@ -44,20 +42,29 @@ class Writing:
         else:
             self.steps.agree(lambda: self._put(batch))
 
-    def _each(self, batch: Batch, work: Callable[[int, Array, Scratch], None]) -> None:
-        def serve(numbers: list[int], scratch: Scratch) -> None:
-            for number in numbers:
-                work(number, self.convert(batch[number][1]), scratch)
+    def _each(
+        self, batch: Batch, work: Callable[[int, Batch, Scratch], None], size: int | None = None
+    ) -> None:
+        """Share out tasks of `size` units. `work` is told where in the batch each starts."""
+
+        def serve(first: int, scratch: Scratch) -> None:
+            task = batch[first : first + step]
+            work(first, [(unit, self.convert(block)) for unit, block in task], scratch)
 
         if batch:
-            nbytes = sum(block.nbytes for _, block in batch)
-            size = 1 if self.sink.workers else batch_size(len(batch), nbytes // len(batch), 2**18)
-            run(serve, batched(range(len(batch)), size), nbytes=nbytes, workers=self.sink.workers)
+            sink, nbytes = self.sink, sum(block.nbytes for _, block in batch)
+            unit_bytes = math.prod(sink.grid.largest_block) * batch[0][1].itemsize
+            step = 1 if sink.workers else batch_size(len(batch), unit_bytes, sink.task_bytes)
+            step = size or step
+            run(serve, range(0, len(batch), step), nbytes=nbytes, workers=sink.workers)
 
     def _write_direct(self, sink: DirectSink, batch: Batch) -> None:
-        self._each(
-            batch, lambda n, block, scratch: sink.write(batch[n][0], block, self.files, scratch)
+        is_ready = any(
+            sink.takes_as_it_is(unit, block) and self.convert(block) is block
+            for unit, block in batch[:1]
         )
+        size = len(batch) if is_ready else None
+        self._each(batch, lambda _, task, scratch: sink.write(task, self.files, scratch), size)
 
     def _put(self, batch: Batch) -> None:
         for unit, block in batch:
@@ -66,30 +73,29 @@ class Writing:
 
     def _write_as_encoded(self, sink: PackedSink, batch: Batch) -> None:
         """With no rank to wait for, a unit is written as soon as those before it have a size."""
-        ready: dict[int, Buffer] = {}
+        ready: dict[int, list[Buffer]] = {}
         turn, placed = threading.Lock(), 0
 
-        def encode(number: int, block: Array, scratch: Scratch) -> None:
+        def encode(number: int, task: Batch, scratch: Scratch) -> None:
             nonlocal placed
             assert self.allocator is not None
-            encoded = sink.encode(batch[number][0], block, self.files, scratch)
+            encoded, due = sink.encode(task, self.files, scratch), []
             with turn:
                 ready[number], first = encoded, placed
                 while placed in ready:
-                    placed += 1
-                due = [ready.pop(n) for n in range(first, placed)]
+                    due += ready.pop(placed)
+                    placed = first + len(due)
                 cells = [cell_of(unit) for unit, _ in batch[first:placed]]
                 offsets = self.allocator.reserve(self.name, cells, list(map(len, due)))
-            for offset, data in _joined(offsets, due):
-                self.files.get(sink.output).write(data, offset)
+            self._write_at(sink, offsets, due)
 
         self._each(batch, encode)
 
     def _write_packed(self, sink: PackedSink, batch: Batch) -> None:
         encoded: list[Buffer] = [b""] * len(batch)
 
-        def encode(number: int, block: Array, scratch: Scratch) -> None:
-            encoded[number] = sink.encode(batch[number][0], block, self.files, scratch)
+        def encode(first: int, task: Batch, scratch: Scratch) -> None:
+            encoded[first : first + len(task)] = sink.encode(task, self.files, scratch)
 
         def request() -> tuple[list[Cell], list[int]]:
             self._each(batch, encode)
@@ -99,22 +105,13 @@ class Writing:
             assert self.allocator is not None
             return [self.allocator.reserve(self.name, *request) for request in requests]
 
-        def write() -> None:
-            for offset, data in _joined(offsets, encoded):
-                self.files.get(sink.output).write(data, offset)
-
         offsets = self.steps.ask_root(request, reserve)
-        self.steps.agree(write)
+        self.steps.agree(lambda: self._write_at(sink, offsets, encoded))
 
-
-def _joined(offsets: Sequence[int], encoded: Sequence[Buffer]) -> Iterator[tuple[int, Buffer]]:
-    """Small units that follow one another in the file, as one write."""
-    cuts, end, size = [], -1, 0
-    for number, (offset, data) in enumerate(zip(offsets, encoded, strict=True)):
-        if offset != end or size + len(data) > _JOINED_WRITE:
-            cuts.append(number)
-            size = 0
-        end, size = offset + len(data), size + len(data)
-    for start, stop in itertools.pairwise([*cuts, len(encoded)]):
-        parts = encoded[start:stop]
-        yield offsets[start], parts[0] if len(parts) == 1 else b"".join(parts)  # type: ignore[arg-type]
+    def _write_at(self, sink: PackedSink, offsets: Sequence[int], encoded: list[Buffer]) -> None:
+        """Units that follow one another in the file make one write."""
+        start = 0
+        for stop, (offset, data) in enumerate(zip(offsets, encoded, strict=True), 1):
+            if stop == len(encoded) or offsets[stop] != offset + len(data):
+                self.files.get(sink.output).write_parts(encoded[start:stop], offsets[start])
+                start = stop

@@ -15,7 +15,8 @@ from numpy.lib import format as npy
 
 from slabio.engine.files import FileRef
 from slabio.engine.output import OutputFile
-from slabio.engine.raw import RawLayout, RawSink, RawSource, c_strides, check_extent
+from slabio.engine.raw import RawLayout, RawSource, c_strides, check_extent
+from slabio.engine.raw_sink import RawSink
 from slabio.engine.sink import Sink
 from slabio.engine.staging import Stage
 from slabio.errors import FormatError

@@ -28,8 +28,18 @@ class Units:
         return len(self.numbers)
 
     def share(self, part: int, parts: int) -> list[Overlap]:
-        """One of `parts` nearly equal runs of the units."""
-        numbers = self.numbers[len(self) * part // parts : len(self) * (part + 1) // parts]
+        """One of `parts` nearly equal shares of the units.
+
+        Each takes a run from every quarter, so that no rank has only cheap units, such as those
+        on an edge, in a round in which another has only costly ones.
+        """
+        size, longer = divmod(len(self), 4 * parts)
+        numbers = np.concatenate(
+            [
+                self.numbers[run * size + min(run, longer) :][: size + (run < longer)]
+                for run in range(part, 4 * parts, parts)
+            ]
+        )
         if not len(numbers):
             return []
         positions = np.unravel_index(numbers, [len(spans) for spans in self.spans])

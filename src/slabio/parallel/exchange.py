@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -12,6 +14,7 @@ from slabio.geometry.grid import inner_of, outer_of
 from slabio.geometry.index import Array, Indices, Key, as_key, lengths, sort_for_reading, take
 from slabio.geometry.partition import Partition
 from slabio.parallel.comm import Steps
+from slabio.parallel.scratch import Scratch
 
 ROUND_BYTES = 8 * 2**20
 """The most that a rank sends, and receives, at a time."""
@@ -21,7 +24,10 @@ Streams: TypeAlias = Mapping[int, Sequence[Array]]
 
 
 def transfer(
-    steps: Steps, dtype: np.dtype[Any], plan: Callable[[], tuple[Streams, Streams]]
+    steps: Steps,
+    dtype: np.dtype[Any],
+    plan: Callable[[], tuple[Streams, Streams]],
+    scratch: Scratch,
 ) -> None:
     """Copy what `plan` lists as outgoing into what the other ranks list as incoming."""
     outgoing: Streams = {}
@@ -44,15 +50,22 @@ def transfer(
         return -(-busier // ROUND_BYTES)
 
     rounds = steps.most(count_rounds)
-    send = _send_objects if dtype.hasobject else _send_bytes
+    send = _send_objects if dtype.hasobject else partial(_send_bytes, scratch=scratch)
     for turn in range(rounds):
-        send(steps, dtype, _share(outgoing, turn, rounds), _share(incoming, turn, rounds))
+        send(steps, _share(outgoing, turn, rounds), _share(incoming, turn, rounds))
 
 
 def fetch(
-    steps: Steps, partition: Partition, local: Array, wanted: Callable[[], Sequence[Indices]]
+    steps: Steps,
+    partition: Partition,
+    local: Array,
+    wanted: Callable[[], Sequence[Indices]],
+    scratch: Scratch,
 ) -> list[Array]:
-    """Give each rank the cells that it asks for. Those inside its own slab come as views."""
+    """Give each rank the cells that it asks for.
+
+    Those inside its own slab come as views, and the others last until `scratch` fetches again.
+    """
     blocks: list[Array] = []
     reorders: dict[int, list[Key]] = {}
     incoming: dict[int, list[Array]] = defaultdict(list)
@@ -60,13 +73,18 @@ def fetch(
 
     def ask() -> dict[int, list[tuple[Key, ...]]]:
         requests = defaultdict(list)
-        for indices in wanted():
-            if (keys := _inside(indices, slab)) is not None:
+        asked = [(indices, _inside(indices, slab)) for indices in wanted()]
+        cells = sum(math.prod(lengths(indices)) for indices, keys in asked if keys is None)
+        room = scratch.array("fetched", (cells,), local.dtype)
+        for indices, keys in asked:
+            if keys is not None:
                 blocks.append(local[keys])
                 continue
             ascending, back = zip(*map(sort_for_reading, indices), strict=True)
             reorders[len(blocks)] = [as_key(index) for index in back]
-            blocks.append(np.empty(lengths(ascending), local.dtype))
+            size = math.prod(lengths(ascending))
+            blocks.append(room[:size].reshape(lengths(ascending)))
+            room = room[size:]
             for rank, overlap in partition.holders(ascending):
                 requests[rank].append(inner_of(overlap))
                 incoming[rank].append(blocks[-1][outer_of(overlap)])
@@ -80,6 +98,7 @@ def fetch(
             {r: [take(local, keys) for keys in parts] for r, parts in asked.items()},
             incoming,
         ),
+        scratch,
     )
     return steps.agree(
         lambda: [take(b, reorders[i]) if i in reorders else b for i, b in enumerate(blocks)]
@@ -139,25 +158,36 @@ def _packed(buffer: Array, streams: Streams) -> Iterator[tuple[Array, Array]]:
             start += array.nbytes
 
 
-def _send_bytes(steps: Steps, dtype: np.dtype[Any], outgoing: Streams, incoming: Streams) -> None:
+def _one_run(streams: Streams) -> Array | None:
+    """The bytes of the streams, if they need no packing."""
+    arrays = [array for stream in streams.values() for array in stream]
+    is_run = len(arrays) == 1 and arrays[0].flags.c_contiguous
+    return arrays[0].reshape(-1).view(np.uint8) if is_run else None
+
+
+def _send_bytes(steps: Steps, outgoing: Streams, incoming: Streams, scratch: Scratch) -> None:
     sent_counts, counts = (
         [sum(array.nbytes for array in side.get(rank, ())) for rank in range(steps.size)]
         for side in (outgoing, incoming)
     )
 
+    direct = _one_run(incoming)
+
     def pack() -> tuple[Array, Array]:
-        sent = np.empty(sum(sent_counts), np.uint8)
-        for array, place in _packed(sent, outgoing):
-            place[...] = array
-        return sent, np.empty(sum(counts), np.uint8)
+        if (sent := _one_run(outgoing)) is None:
+            sent = scratch.bytes("sent", sum(sent_counts))
+            for array, place in _packed(sent, outgoing):
+                place[...] = array
+        return sent, scratch.bytes("received", sum(counts)) if direct is None else direct
 
     sent, received = steps.agree(pack)
     steps.swap(sent, sent_counts, received, counts)
-    for array, place in _packed(received, incoming):
-        array[...] = place
+    if direct is None:
+        for array, place in _packed(received, incoming):
+            array[...] = place
 
 
-def _send_objects(steps: Steps, dtype: np.dtype[Any], outgoing: Streams, incoming: Streams) -> None:
+def _send_objects(steps: Steps, outgoing: Streams, incoming: Streams) -> None:
     """Text of any length has no raw form; its cells travel as Python objects."""
     received = steps.route(
         lambda: {r: [cell for a in arrays for cell in a.flat] for r, arrays in outgoing.items()}

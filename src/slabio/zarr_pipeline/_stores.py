@@ -16,8 +16,8 @@ from zarr.storage import LocalStore, MemoryStore, ObjectStore
 
 from slabio.engine.objects import Assembly, Folder, Opened, Store, Upload, read_ranges
 from slabio.engine.remote import check_process
-from slabio.engine.threads import Scratch
 from slabio.geometry.index import Array
+from slabio.parallel.scratch import Scratch
 
 
 def adopt(store: ZarrStore) -> Store:

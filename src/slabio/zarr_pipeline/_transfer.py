@@ -6,7 +6,7 @@ import math
 import os
 import posixpath
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -14,16 +14,17 @@ from typing import Any, NamedTuple
 import numpy as np
 from zarr.abc.codec import Codec
 
-from slabio.engine.chunks import damaged
+from slabio.engine.chunks import damaged, unmasked
 from slabio.engine.objects import Folder
 from slabio.engine.probing import exists
-from slabio.engine.threads import Scratch, batch_size, batched, run
+from slabio.engine.threads import batch_size, batched, run
 from slabio.errors import FormatError
 from slabio.formats.zarr.layout import Layout, PickledError, layout_of
 from slabio.formats.zarr.shards import Shard, chunks_per_fetch
 from slabio.formats.zarr.storing import Edit, Storing
 from slabio.geometry.grid import inner_of, outer_of
-from slabio.geometry.index import Array, Shape, put, take
+from slabio.geometry.index import Array, Shape, take
+from slabio.parallel.scratch import Scratch
 from slabio.schema import native
 from slabio.zarr_pipeline._selections import Part, Translator, split
 from slabio.zarr_pipeline._stores import adopt
@@ -132,14 +133,12 @@ class Transfer:
         store, nbytes = self._store, layout.codec.nbytes
 
         def work(batch: list[_Request], scratch: Scratch) -> None:
-            chunks = store.fetch([request.key for request in batch], layout.limit, scratch)
-            for (key, part, _), data in zip(batch, chunks, strict=True):
-                if data is None:
-                    missing.add(key)
-                try:
-                    self._place(layout, data, part, scratch)
-                except (ValueError, RuntimeError) as error:
-                    raise damaged(f"the chunk {store.name(key)}", error) from error
+            keys, parts, _ = zip(*batch, strict=True)
+            chunks = list(store.fetch(keys, layout.limit, scratch))
+            missing.update(key for key, data in zip(keys, chunks, strict=True) if data is None)
+            self._place(
+                layout, chunks, parts, scratch, lambda n: f"the chunk {store.name(keys[n])}"
+            )
 
         workers = store.workers(nbytes)
         size = 1 if workers else batch_size(len(requests), nbytes)
@@ -160,12 +159,9 @@ class Transfer:
 
         def work(task: tuple[Shard, list[tuple[int, Part]]], scratch: Scratch) -> None:
             shard, batch = task
-            chunks = shard.fetch([slot for slot, _ in batch], scratch)
-            for (slot, part), data in zip(batch, chunks, strict=True):
-                try:
-                    self._place(layout, data, part, scratch)
-                except (ValueError, RuntimeError) as error:
-                    raise damaged(shard.describe(slot), error) from error
+            slots = [slot for slot, _ in batch]
+            chunks, parts = shard.fetch(slots, scratch), [part for _, part in batch]
+            self._place(layout, chunks, parts, scratch, lambda n: shard.describe(slots[n]))
 
         nbytes = len(requests) * math.prod(sharding.counts) * codec.nbytes
         try:
@@ -175,19 +171,24 @@ class Transfer:
                 shard.close()
         missing.update(shard.key for shard in shards if shard.is_missing)
 
-    def _place(self, layout: Layout, data: Array | None, part: Part, scratch: Scratch) -> None:
-        codec, where, out = layout.codec, part.where, self._values
-        if part.is_box:
-            codec.place(None if data is None else (data, 0), where, out, scratch)
-        elif part.points:
-            found = (
-                codec.fill if data is None else codec.decode((data, 0), scratch)[inner_of(where)]
-            )
-            out[where[0].outer] = found
-        elif data is None:
-            put(out, outer_of(where), codec.fill)
-        else:
-            put(out, outer_of(where), take(codec.decode((data, 0), scratch), inner_of(where)))
+    def _place(
+        self,
+        layout: Layout,
+        chunks: Sequence[Array | None],
+        parts: Sequence[Part],
+        scratch: Scratch,
+        describe: Callable[[int], str],
+    ) -> None:
+        codec, out = layout.codec, self._values
+        if not parts[0].points:
+            codec.place_all(unmasked(chunks), [p.where for p in parts], out, scratch, describe)
+            return
+        for position, (data, (where, _, _)) in enumerate(zip(chunks, parts, strict=True)):
+            try:
+                chunk = None if data is None else codec.decode((data, 0), scratch)
+            except (ValueError, RuntimeError) as error:
+                raise damaged(describe(position), error) from error
+            out[where[0].outer] = codec.fill if chunk is None else chunk[inner_of(where)]
 
     def write(self) -> None:
         for layout, requests in self._groups:
@@ -209,10 +210,16 @@ class Transfer:
         codec, sharding = storing.layout.codec, storing.layout.sharding
 
         def work(batch: list[_Request], scratch: Scratch) -> None:
+            if sharding is None and all(request.covers for request in batch):
+                whole = [self._edit(request.part, True, codec.shape) for request in batch]
+                storing.write_chunks([request.key for request in batch], whole, scratch)
+                return
             for key, part, covers in batch:
                 with self._turn(key, covers):
                     if sharding is None:
-                        storing.write_chunk(key, self._edit(part, covers, codec.shape), scratch)
+                        storing.write_chunks(
+                            [key], [self._edit(part, covers, codec.shape)], scratch
+                        )
                         continue
                     parts = split(part, codec.shape, sharding.counts)
                     edits = {n: self._edit(p, covers, codec.shape) for n, p in parts.items()}

@@ -16,6 +16,7 @@ from slabio.formats.csv.parse import Fault, parse
 from slabio.formats.csv.text import Piece, Text, TextFile
 from slabio.geometry.grid import Grid, Span, project, regular_edges
 from slabio.geometry.index import Array, Index, Indices, as_key, take
+from slabio.parallel.scratch import Scratch
 from slabio.schema import Schema
 
 DIMS = ROW, COLUMN = ("row", "column")
@@ -57,7 +58,7 @@ class CsvSource(Source):
     def read(self, indices: Indices, out: Array) -> None:
         spans = project(indices[0], self.rows)
 
-        def work(task: tuple[Span, Piece | None], scratch: threads.Scratch) -> None:
+        def work(task: tuple[Span, Piece | None], scratch: Scratch) -> None:
             span, piece = task
             self._place(
                 piece or self._piece(text, span), span, indices[1], out[span.outer], scratch
@@ -77,7 +78,7 @@ class CsvSource(Source):
         return text.piece(start, stop)
 
     def _place(
-        self, piece: Piece, span: Span, columns: Index, out: Array, scratch: threads.Scratch
+        self, piece: Piece, span: Span, columns: Index, out: Array, scratch: Scratch
     ) -> None:
         number, dtype = span.block, self.schema.dtype
         shape = (int(self.rows[number + 1] - self.rows[number]), self.schema.shape[1])

@@ -15,6 +15,7 @@ from slabio.formats.csv.source import CsvSource, table_catalog, table_schema
 from slabio.formats.csv.text import TextFile
 from slabio.geometry.grid import edges_of
 from slabio.geometry.index import as_array
+from slabio.parallel.scratch import Scratch
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +38,7 @@ class CsvSurvey(Survey):
     def scan_all(self, parts: Sequence[Part]) -> list[list[Tally]]:
         results: list[list[Tally]] = [[] for _ in parts]
 
-        def work(index: int, _: threads.Scratch) -> None:
+        def work(index: int, _: Scratch) -> None:
             results[index] = self.scanner.scan(text, parts[index])
 
         if parts:

@@ -10,16 +10,16 @@ from typing import Any
 
 from slabio.engine.files import Buffer
 from slabio.engine.output import Output, OutputFile, Outputs
-from slabio.engine.sink import PackedSink, Sink
+from slabio.engine.sink import Batch, PackedSink, Sink
 from slabio.engine.source import read
 from slabio.engine.staging import Stage
-from slabio.engine.threads import Scratch
 from slabio.formats.base import Plan, Writer
 from slabio.formats.csv.dialect import check_decimal, check_encoding, check_integer, check_separator
 from slabio.formats.csv.encode import RowFormat
 from slabio.formats.csv.labels import header_line
 from slabio.geometry.grid import Cell, Grid, Overlap, row_block
 from slabio.geometry.index import Array
+from slabio.parallel.scratch import Scratch
 from slabio.schema import Schema, leaf_of
 
 UNIT_CELLS = 2**15
@@ -65,7 +65,10 @@ class _RowSink(PackedSink):
     growth: int
     ordered = True
 
-    def encode(self, unit: Overlap, block: Array, files: Outputs, scratch: Scratch) -> Buffer:
+    def encode(self, batch: Batch, files: Outputs, scratch: Scratch) -> list[Buffer]:
+        return [self._encode(unit, block) for unit, block in batch]
+
+    def _encode(self, unit: Overlap, block: Array) -> Buffer:
         text = self.rows.render(block.reshape(len(block), -1))
         if len(unit) == 2 and unit[1].block < self.grid.counts[1] - 1:
             text = bytes(text[:-1]) + self.rows.sep.encode()

@@ -17,10 +17,10 @@ from h5py import h5d, h5t, h5z
 from slabio.engine import filters
 from slabio.engine.chunks import ChunkCodec, Stored, read_extents
 from slabio.engine.raw import RawLayout
-from slabio.engine.threads import Scratch
 from slabio.errors import FormatError
 from slabio.geometry.grid import Cell
 from slabio.geometry.index import Array, Shape
+from slabio.parallel.scratch import Scratch
 
 _BLOSC, _ZSTD = 32001, 32015
 _COMPRESSION = {h5z.FILTER_DEFLATE: "gzip", _BLOSC: "blosc", _ZSTD: "zstd"}

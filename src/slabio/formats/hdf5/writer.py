@@ -14,10 +14,9 @@ import numpy as np
 from slabio.engine.chunks import ChunkCodec, covers, damaged
 from slabio.engine.files import Buffer
 from slabio.engine.output import Output, Outputs
-from slabio.engine.raw import RawSink
-from slabio.engine.sink import LibrarySink, PackedSink, Sink
+from slabio.engine.raw_sink import RawSink
+from slabio.engine.sink import Batch, LibrarySink, PackedSink, Sink
 from slabio.engine.staging import Stage
-from slabio.engine.threads import Scratch
 from slabio.errors import naming
 from slabio.formats.base import Change, Plan, Writer
 from slabio.formats.hdf5.attributes import write_attrs
@@ -26,6 +25,7 @@ from slabio.formats.hdf5.storage import ChunkIndex, ChunkList, all_chunks, plugi
 from slabio.geometry.grid import Cell, Grid, Overlap, cell_of, default_chunks, row_block
 from slabio.geometry.index import Array, Shape, as_index, as_key, put, shift
 from slabio.parallel import interrupts
+from slabio.parallel.scratch import Scratch
 from slabio.schema import Attrs, Schema, group_of, leaf_of
 
 _CHUNK_BYTES = 2**20
@@ -42,7 +42,14 @@ class ChunkSink(PackedSink):
     old: ChunkIndex | None
     """The chunks that keep some of their cells."""
 
-    def encode(self, unit: Overlap, block: Array, files: Outputs, scratch: Scratch) -> Buffer:
+    def encode(self, batch: Batch, files: Outputs, scratch: Scratch) -> list[Buffer]:
+        codec = self.codec
+        if self.old is None and codec.goes_together(len(batch)):
+            encoded = codec.encode_all(codec.assemble_all(batch, scratch), scratch)
+            return [data.tobytes() for data in encoded]
+        return [self._encode(unit, block, files, scratch) for unit, block in batch]
+
+    def _encode(self, unit: Overlap, block: Array, files: Outputs, scratch: Scratch) -> Buffer:
         old = None
         if self.old is not None and not covers(self.grid, unit):
             (old,) = self.old.fetch(files.get(self.output).read_into, [cell_of(unit)], scratch)

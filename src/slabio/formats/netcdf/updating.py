@@ -10,7 +10,7 @@ import numpy as np
 
 from slabio.engine.files import FileRef, Reader
 from slabio.engine.output import OutputFile
-from slabio.engine.raw import RawSink
+from slabio.engine.raw_sink import RawSink
 from slabio.engine.sink import Sink
 from slabio.engine.staging import Stage
 from slabio.formats.base import Plan, Writer

@@ -11,15 +11,15 @@ import numpy as np
 
 from slabio.engine.output import Output, Outputs
 from slabio.engine.raw import RawLayout
-from slabio.engine.sink import DirectSink, Sink
+from slabio.engine.sink import Batch, DirectSink, Sink
 from slabio.engine.source import read
 from slabio.engine.staging import Stage
-from slabio.engine.threads import Scratch
 from slabio.formats.base import Plan, Writer
 from slabio.formats.pfb.planes import STEP_NUMBER
 from slabio.formats.pfb.writer import AXES, Field, FieldSink, spatial_axes
-from slabio.geometry.grid import Grid, Overlap, cell_of, outer_of, regular_edges
-from slabio.geometry.index import Array, cells_of, view
+from slabio.geometry.grid import Grid, cell_of, outer_of, regular_edges
+from slabio.geometry.index import cells_of, view
+from slabio.parallel.scratch import Scratch
 from slabio.schema import Schema, leaf_of
 
 NUMBER = re.compile(r"%(0\d{1,2})?d")
@@ -107,9 +107,9 @@ class _SeriesSink(DirectSink):
         steps = regular_edges(len(outputs), 1)
         self.grid = Grid((len(outputs), *bands.shape), (steps, *bands.edges))
 
-    def write(self, unit: Overlap, block: Array, files: Outputs, scratch: Scratch) -> None:
-        sink = FieldSink(self._outputs[unit[0].block], self._layouts)
-        band = cells_of(self.grid.box(cell_of(unit))[1:])
-        with Outputs() as own:
-            for part in sink.grid.overlaps(band):
-                sink.write(part, view(block[0], outer_of(part)), own, scratch)
+    def write(self, batch: Batch, files: Outputs, scratch: Scratch) -> None:
+        for unit, block in batch:
+            sink = FieldSink(self._outputs[unit[0].block], self._layouts)
+            parts = sink.grid.overlaps(cells_of(self.grid.box(cell_of(unit))[1:]))
+            with Outputs() as own:
+                sink.write([(part, view(block[0], outer_of(part))) for part in parts], own, scratch)

@@ -12,15 +12,16 @@ from typing import Any
 import numpy as np
 
 from slabio.engine.output import Output, OutputFile, Outputs
-from slabio.engine.raw import RawLayout, RawSink
-from slabio.engine.sink import DirectSink, Sink
+from slabio.engine.raw import RawLayout
+from slabio.engine.raw_sink import RawSink
+from slabio.engine.sink import Batch, DirectSink, Sink
 from slabio.engine.source import read
 from slabio.engine.staging import Stage
-from slabio.engine.threads import Scratch
 from slabio.formats.base import Plan, Writer
 from slabio.formats.pfb.headers import FILE_HEADER, MOST_SUBGRIDS, SUBGRID_HEADER, VALUE
-from slabio.geometry.grid import Grid, Overlap, even_edges
-from slabio.geometry.index import Array, Shape
+from slabio.geometry.grid import Grid, even_edges
+from slabio.geometry.index import Shape
+from slabio.parallel.scratch import Scratch
 from slabio.schema import Schema, leaf_of
 
 AXES = {"z": 0, "y": 1, "x": 2, "z_face": 0, "y_face": 1, "x_face": 2}
@@ -48,13 +49,15 @@ class PfbWriter(Writer):
 class FieldSink(DirectSink):
     """Writes each unit to every copy of the field."""
 
+    task_bytes = RawSink.task_bytes
+
     def __init__(self, output: Output, layouts: Sequence[RawLayout]) -> None:
         self._copies = [RawSink(output, layout) for layout in layouts]
         self.grid = self._copies[0].grid
 
-    def write(self, unit: Overlap, block: Array, files: Outputs, scratch: Scratch) -> None:
+    def write(self, batch: Batch, files: Outputs, scratch: Scratch) -> None:
         for copy in self._copies:
-            copy.write(unit, block, files, scratch)
+            copy.write(batch, files, scratch)
 
 
 def spatial_axes(dims: tuple[str, ...], path: str) -> tuple[int, ...]:

@@ -17,9 +17,9 @@ from zarr.core.sync import sync
 from slabio.engine.chunks import ChunkCodec, Stored
 from slabio.engine.files import bytes_of
 from slabio.engine.filters import Filter, bound
-from slabio.engine.threads import Scratch
-from slabio.geometry.grid import Overlap, inner_of, outer_of
-from slabio.geometry.index import Array, put, take, view
+from slabio.geometry.grid import Overlap, inner_of
+from slabio.geometry.index import Array, put
+from slabio.parallel.scratch import Scratch
 
 _WIDEST_CELL = 32
 """More bytes than any codec makes of a number, with its share of a shard's index."""
@@ -73,10 +73,11 @@ class LibraryCodec(ChunkCodec):
         last = (getattr(last, "filters", None) or [last])[-1]
         return type(last).__name__.startswith("VLen")
 
-    def place(self, stored: Stored | None, overlap: Overlap, out: Array, scratch: Scratch) -> None:
-        view(out, outer_of(overlap))[...] = (
-            self.fill if stored is None else take(self.decode(stored, scratch), inner_of(overlap))
-        )
+    def _is_stored_form(self, array: Array) -> bool:
+        return False
+
+    def goes_together(self, count: int) -> bool:
+        return False
 
     def assemble(self, unit: Overlap, block: Array, old: Stored | None, scratch: Scratch) -> Array:
         chunk = np.empty(self.shape, self.dtype)

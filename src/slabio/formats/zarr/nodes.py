@@ -12,10 +12,11 @@ import numpy as np
 
 from slabio.engine.objects import Folder, Store
 from slabio.engine.probing import is_folder
-from slabio.engine.threads import Scratch, borrowed_scratch, run
+from slabio.engine.threads import borrowed_scratch, run
 from slabio.errors import FormatError
 from slabio.formats.zarr import MARKS
 from slabio.geometry.index import Array
+from slabio.parallel.scratch import Scratch
 
 Json: TypeAlias = dict[str, Any]
 DOCUMENTS = frozenset({*MARKS, ".zattrs", ".zmetadata"})

@@ -10,9 +10,10 @@ import numpy as np
 
 from slabio.engine.chunks import damaged
 from slabio.engine.objects import Opened, Store, Upload
-from slabio.engine.threads import Scratch, batch_size
+from slabio.engine.threads import batch_size
 from slabio.formats.zarr.layout import Layout, Sharding
 from slabio.geometry.index import Array
+from slabio.parallel.scratch import Scratch
 
 _ABSENT = 2**64 - 1
 _REQUEST_BYTES = 2 * 2**20

@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 from slabio.engine.chunks import covers
 from slabio.engine.objects import sync_files
 from slabio.engine.output import Outputs
-from slabio.engine.sink import DirectSink
-from slabio.engine.threads import Scratch
+from slabio.engine.sink import Batch, DirectSink
 from slabio.formats.zarr.storing import Edit, Storing
 from slabio.geometry.grid import Grid, Overlap, cell_of, project, regular_edges
 from slabio.geometry.index import Array, as_index
+from slabio.parallel.scratch import Scratch
 
 
 @dataclass(eq=False)
@@ -31,16 +31,21 @@ class ObjectSink(DirectSink):
         nbytes = math.prod(layout.object_shape) * layout.codec.dtype.itemsize
         self.workers = self.storing.target.workers(nbytes)
 
-    def write(self, unit: Overlap, block: Array, files: Outputs, scratch: Scratch) -> None:
-        key = self.keys % cell_of(unit)
-        whole = self.storing.old is None or covers(self.grid, unit)
-        if self.storing.layout.sharding is None:
-            self.storing.write_chunk(key, Edit(unit, block, whole), scratch)
+    def write(self, batch: Batch, files: Outputs, scratch: Scratch) -> None:
+        storing = self.storing
+        keys = [self.keys % cell_of(unit) for unit, _ in batch]
+        edits = [
+            Edit(unit, block, storing.old is None or covers(self.grid, unit))
+            for unit, block in batch
+        ]
+        if storing.layout.sharding is None:
+            storing.write_chunks(keys, edits, scratch)
         else:
-            self.storing.write_shard(key, self._edits(unit, block), whole, scratch)
+            for key, (unit, block, whole, _) in zip(keys, edits, strict=True):
+                storing.write_shard(key, self._edits(unit, block), whole, scratch)
         if self.synced is not None:
-            self._written.append(key)
-            if self._written[0] is key:
+            self._written += keys
+            if self._written[0] is keys[0]:
                 files.push(self._sync)
 
     def _sync(self, kind: type[BaseException] | None, *_: object) -> None:

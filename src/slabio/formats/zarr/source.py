@@ -12,14 +12,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from slabio.engine.chunks import ChunkedSource, Fetch, Stored
+from slabio.engine.chunks import ChunkedSource, Fetch, Stored, unmasked
 from slabio.engine.objects import Store
-from slabio.engine.threads import Scratch, batched
+from slabio.engine.threads import batched
 from slabio.errors import FileChangedError, FormatError
 from slabio.formats.zarr.layout import Layout
 from slabio.formats.zarr.shards import Shard, chunks_per_fetch
 from slabio.geometry.grid import Cell, Overlap, Span
 from slabio.geometry.index import Array, Indices, Shape
+from slabio.parallel.scratch import Scratch
 from slabio.schema import Schema
 
 
@@ -82,10 +83,9 @@ class ZarrArray(ChunkedSource):
 
     @contextmanager
     def open(self, indices: Indices) -> Iterator[Fetch]:
-        def fetch(cells: Sequence[Cell], scratch: Scratch) -> Iterator[Stored | None]:
+        def fetch(cells: Sequence[Cell], scratch: Scratch) -> list[Stored | None]:
             keys = [self.keys % cell for cell in cells]
-            for data in self.store.fetch(keys, self.layout.limit, scratch):
-                yield None if data is None else (data, 0)
+            return unmasked(self.store.fetch(keys, self.layout.limit, scratch))
 
         yield fetch
 
@@ -129,8 +129,7 @@ class ShardedArray(ZarrArray):
             chunks = math.prod(len(axis[block]) for axis, block in zip(axes, cell, strict=True))
             new = Shard(self.store, self.keys % cell, self.layout, -(-chunks // size))
             slots = np.ravel_multi_index(tuple(np.array(cells).T), counts, mode="wrap").tolist()
-            found = shards.setdefault(cell, new).fetch(slots, scratch)
-            return [None if data is None else (data, 0) for data in found]
+            return unmasked(shards.setdefault(cell, new).fetch(slots, scratch))
 
         try:
             yield fetch

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
 
 from slabio.engine.chunks import damaged
 from slabio.engine.objects import Store
-from slabio.engine.threads import Scratch, batch_size, batched, run
+from slabio.engine.threads import batch_size, batched, run
 from slabio.errors import naming
 from slabio.formats.zarr.layout import Layout
 from slabio.formats.zarr.shards import Shard, ShardWriter
 from slabio.geometry.grid import Overlap, Span
 from slabio.geometry.index import Array
+from slabio.parallel.scratch import Scratch
 
 _BATCH_BYTES = 2**20
 
@@ -38,7 +40,33 @@ class Storing:
     old: Store | None
     """Where the cells that an edit leaves alone are; None if the array is new."""
 
-    def write_chunk(self, key: str, edit: Edit, scratch: Scratch) -> None:
+    def write_chunks(self, keys: Sequence[str], edits: Sequence[Edit], scratch: Scratch) -> None:
+        if self._go_together(edits):
+            self._store(keys, self._encode_together(edits, scratch))
+        else:
+            for key, edit in zip(keys, edits, strict=True):
+                self._store([key], [self._rewrite(key, edit, scratch)])
+
+    def _store(self, keys: Sequence[str], encoded: Sequence[Array | None]) -> None:
+        objects = list(zip(keys, encoded, strict=True))
+        self.target.put_all([(key, data) for key, data in objects if data is not None])
+        for key, data in objects:
+            if data is None and self.old is not None:
+                self.target.remove(key)
+
+    def _go_together(self, edits: Sequence[Edit]) -> bool:
+        return self.layout.codec.goes_together(len(edits)) and all(
+            not edit.points and (edit.covers or self.old is None) for edit in edits
+        )
+
+    def _encode_together(self, edits: Sequence[Edit], scratch: Scratch) -> list[Array | None]:
+        layout = self.layout
+        chunks = layout.codec.assemble_all([edit[:2] for edit in edits], scratch)
+        kept = [not (layout.omits_fill and layout.is_fill(chunk)) for chunk in chunks]
+        encoded = iter(layout.codec.encode_all(list(compress(chunks, kept)), scratch))
+        return [next(encoded) if is_kept else None for is_kept in kept]
+
+    def _rewrite(self, key: str, edit: Edit, scratch: Scratch) -> Array | None:
         old = None
         if self.old is not None and not edit.covers:
             (old,) = self.old.fetch([key], self.layout.limit, scratch)
@@ -48,10 +76,7 @@ class Storing:
             if self.old is None or old is None:
                 raise
             raise damaged(f"the chunk {self.old.name(key)}", error) from error
-        if (data := self._encode(key, chunk, scratch)) is not None:
-            self.target.put(key, data)
-        elif self.old is not None:
-            self.target.remove(key)
+        return self._encode(key, chunk, scratch)
 
     def write_shard(
         self, key: str, edits: Mapping[int, Edit], covers: bool, scratch: Scratch
@@ -90,6 +115,11 @@ class Storing:
         """The chunks that are to be stored, their sizes, and their bytes back to back."""
         needed = [slot for slot in slots if slot not in edits or not edits[slot].covers]
         stored = dict(zip(needed, old.fetch(needed, scratch), strict=True)) if old else {}
+        if not needed or old is None:
+            changes = [edits[slot] for slot in slots]
+            if self._go_together(changes):
+                stored = dict(zip(slots, self._encode_together(changes, scratch), strict=True))
+                edits = {}
         room = scratch.bytes("shard", len(slots) * (self.layout.codec.nbytes + 64))
         kept, sizes, end = [], [], 0
         for slot in slots:
@@ -105,7 +135,7 @@ class Storing:
             if data is not None:
                 if end + len(data) > len(room):
                     room = np.concatenate([room[:end], np.empty(end + len(data), np.uint8)])
-                room[end : end + len(data)] = data
+                room.data[end : end + len(data)] = data.data
                 end += len(data)
                 kept.append(slot)
                 sizes.append(len(data))

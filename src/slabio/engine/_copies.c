@@ -1,0 +1,214 @@
+/* Many small reads and copies with one release of the interpreter's lock.
+ *
+ * Handing the lock to another thread and back takes longer than copying a small chunk. This
+ * module is optional and takes only the common case: where it gives up, kernels.py does the same
+ * work with NumPy, and raises the error if there is one.
+ */
+#define Py_LIMITED_API 0x030B0000
+#include <Python.h>
+
+#include <stdbool.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "vectorised.h"
+
+enum { MOST_AXES = 8 };
+
+/* The cells that one key picks, as distances in bytes from the first cell of its array. */
+typedef struct {
+    Py_ssize_t count, start, step, *listed;
+} Axis;
+
+typedef struct {
+    Py_buffer view;
+    Axis axes[MOST_AXES];
+} Cells;
+
+typedef struct {
+    Py_buffer room;
+    Py_ssize_t runs;
+    off_t *offsets;
+    Cells target, source;
+} Job;
+
+static inline Py_ssize_t distance(const Axis *axis, Py_ssize_t i)
+{
+    return axis->listed ? axis->listed[i] : axis->start + i * axis->step;
+}
+
+static bool parse_list(PyObject *key, Py_ssize_t length, Axis *axis)
+{
+    Py_buffer cells;
+    if (PyObject_GetBuffer(key, &cells, PyBUF_ND | PyBUF_FORMAT)) return false;
+    bool fits = cells.ndim == 1 && cells.itemsize == 8
+                && (!strcmp(cells.format, "l") || !strcmp(cells.format, "q"))
+                && (axis->listed = malloc((size_t)cells.shape[0] * sizeof *axis->listed));
+    for (; fits && axis->count < cells.shape[0]; axis->count++) {
+        int64_t cell = ((const int64_t *)cells.buf)[axis->count];
+        if ((fits = 0 <= cell && cell < length)) axis->listed[axis->count] = cell * axis->step;
+    }
+    PyBuffer_Release(&cells);
+    return fits;
+}
+
+/* `keys` has a slice or an array of positions for each axis, or is None for all cells. */
+static bool parse_cells(PyObject *array, PyObject *keys, int flags, Cells *cells)
+{
+    Py_buffer *view = &cells->view;
+    if (PyObject_GetBuffer(array, view, PyBUF_STRIDES | flags)) return false;
+    if (!view->ndim || view->ndim > MOST_AXES) return false;
+    if (keys != Py_None && PyTuple_Size(keys) != view->ndim) return false;
+    for (int i = 0; i < view->ndim; i++) {
+        Axis *axis = &cells->axes[i];
+        PyObject *key = keys == Py_None ? NULL : PyTuple_GetItem(keys, i);
+        Py_ssize_t start, stop, step;
+        axis->step = view->strides[i];
+        if (!key) {
+            axis->count = view->shape[i];
+        } else if (PySlice_Check(key)) {
+            if (PySlice_Unpack(key, &start, &stop, &step)) return false;
+            axis->count = PySlice_AdjustIndices(view->shape[i], &start, &stop, step);
+            axis->start = start * axis->step;
+            axis->step *= axis->count > 1 ? step : 1;
+        } else if (!parse_list(key, view->shape[i], axis)) {
+            return false;
+        }
+    }
+    return true;
+}
+
+static bool parse_copy(PyObject *copy, bool swap, Job *job)
+{
+    PyObject *target, *places, *source, *picks;
+    const Py_buffer *to = &job->target.view, *from = &job->source.view;
+    if (copy == Py_None) return true;
+    if (!PyArg_UnpackTuple(copy, "copy", 4, 4, &target, &places, &source, &picks)
+        || !parse_cells(target, places, PyBUF_WRITABLE, &job->target)
+        || !parse_cells(source, picks, 0, &job->source) || to->ndim != from->ndim
+        || to->itemsize != from->itemsize)
+        return false;
+    for (int i = 0; i < to->ndim; i++)
+        if (job->target.axes[i].count != job->source.axes[i].count) return false;
+    return !swap || to->itemsize == 2 || to->itemsize == 4 || to->itemsize == 8;
+}
+
+static bool parse_read(PyObject *read, Job *job)
+{
+    PyObject *room, *starts;
+    long long offset;
+    if (!PyArg_ParseTuple(read, "OLO!", &room, &offset, &PyList_Type, &starts)
+        || PyObject_GetBuffer(room, &job->room, PyBUF_WRITABLE))
+        return false;
+    job->runs = PyList_Size(starts);
+    if (!job->runs || !(job->offsets = malloc((size_t)job->runs * sizeof(off_t)))) return false;
+    for (Py_ssize_t i = 0; i < job->runs; i++)
+        job->offsets[i] = offset + PyLong_AsLongLong(PyList_GetItem(starts, i));
+    return !PyErr_Occurred();
+}
+
+static void release(Job *job)
+{
+    for (int i = 0; i < MOST_AXES; i++) {
+        free(job->target.axes[i].listed);
+        free(job->source.axes[i].listed);
+    }
+    free(job->offsets);
+    PyBuffer_Release(&job->room);
+    PyBuffer_Release(&job->target.view);
+    PyBuffer_Release(&job->source.view);
+}
+
+#define MOVE(bits, to, from, swap)                                                              \
+    {                                                                                           \
+        uint##bits##_t value;                                                                   \
+        memcpy(&value, from, sizeof value);                                                     \
+        if (swap) value = __builtin_bswap##bits(value);                                         \
+        memcpy(to, &value, sizeof value);                                                       \
+    }
+
+#define COPY_ROW(bits)                                                                          \
+    if (is_run)                                                                                 \
+        for (Py_ssize_t i = 0; i < bytes; i += bits / 8) MOVE(bits, to + i, from + i, true)     \
+    else                                                                                        \
+        for (Py_ssize_t i = 0; i < a.count; i++)                                                \
+            MOVE(bits, to + distance(&a, i), from + distance(&b, i), swap)
+
+VECTORISED static void copy_row(char *restrict to, const char *restrict from, const Axis *places,
+                                const Axis *picks, Py_ssize_t size, bool swap)
+{
+    const Axis a = *places, b = *picks;
+    const bool is_run = !a.listed && !b.listed && a.step == size && b.step == size;
+    const Py_ssize_t bytes = a.count * size;
+    if (is_run) {
+        to += a.start;
+        from += b.start;
+    }
+    if (is_run && !swap) {
+        memcpy(to, from, (size_t)bytes);
+    } else if (size == 8) {
+        COPY_ROW(64)
+    } else if (size == 4) {
+        COPY_ROW(32)
+    } else if (size == 2) {
+        COPY_ROW(16)
+    } else {
+        for (Py_ssize_t i = 0; i < a.count; i++)
+            memcpy(to + distance(&a, i), from + distance(&b, i), (size_t)size);
+    }
+}
+
+static void copy_from(int axis, const Job *job, char *to, const char *from, bool swap)
+{
+    const Axis *places = &job->target.axes[axis], *picks = &job->source.axes[axis];
+    if (axis == job->target.view.ndim - 1)
+        copy_row(to, from, places, picks, job->target.view.itemsize, swap);
+    else
+        for (Py_ssize_t i = 0; i < places->count; i++)
+            copy_from(axis + 1, job, to + distance(places, i), from + distance(picks, i), swap);
+}
+
+static bool perform(const Job *job, int descriptor, bool swap)
+{
+    for (Py_ssize_t i = 0; i < job->runs; i++) {
+        Py_ssize_t size = job->room.len / job->runs;
+        char *room = (char *)job->room.buf + i * size;
+        if (pread(descriptor, room, (size_t)size, job->offsets[i]) != size) return false;
+    }
+    if (job->target.view.obj) copy_from(0, job, job->target.view.buf, job->source.view.buf, swap);
+    return true;
+}
+
+/* copy_all(copies, swap, descriptor, reads) tells whether all of them were made. */
+static PyObject *copy_all(PyObject *module, PyObject *args)
+{
+    PyObject *copies, *reads = NULL;
+    int swap, descriptor = -1;
+    if (!PyArg_ParseTuple(args, "O!p|iO!", &PyList_Type, &copies, &swap, &descriptor, &PyList_Type,
+                          &reads))
+        return NULL;
+    Py_ssize_t count = PyList_Size(copies);
+    Job *jobs = calloc((size_t)count, sizeof *jobs);
+    bool done = jobs && (!reads || PyList_Size(reads) == count);
+    for (Py_ssize_t i = 0; done && i < count; i++)
+        done = parse_copy(PyList_GetItem(copies, i), swap, &jobs[i])
+               && (!reads || parse_read(PyList_GetItem(reads, i), &jobs[i]));
+    PyErr_Clear();
+    Py_BEGIN_ALLOW_THREADS
+    for (Py_ssize_t i = 0; done && i < count; i++) done = perform(&jobs[i], descriptor, swap);
+    Py_END_ALLOW_THREADS
+    for (Py_ssize_t i = 0; jobs && i < count; i++) release(&jobs[i]);
+    free(jobs);
+    return PyBool_FromLong(done);
+}
+
+static PyMethodDef methods[] = {
+    {"copy_all", copy_all, METH_VARARGS, NULL},
+    {NULL, NULL, 0, NULL},
+};
+
+static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_copies", NULL, 0, methods};
+
+PyMODINIT_FUNC PyInit__copies(void) { return PyModuleDef_Init(&definition); }

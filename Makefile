@@ -8,7 +8,7 @@ KERNELS := $(shell find src -name '*.[ch]')
 export PATH := $(BIN):$(PATH)
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test soak lint bench clean
+.PHONY: demo test soak lint bench peers clean
 
 demo: $(VENV)/.demo
 	$(BIN)/mpiexec -n 2 $(BIN)/python examples/demo.py $(if $(FILE),"$(FILE)")
@@ -25,7 +25,7 @@ lint: $(VENV)/.test
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Peers that need an environment of their own are skipped where it is absent; see `make peers`.
+# The rows of a peer that `make peers` installs are skipped where it is absent.
 bench: export SLABIO_PHDF5_PYTHON ?= $(CURDIR)/.venv-phdf5/bin/python
 bench: export SLABIO_GEMSEO_PYTHON ?= $(wildcard $(CURDIR)/.venv-gemseo/bin/python)
 bench: export SLABIO_HEAT_PYTHON ?= $(wildcard $(CURDIR)/.venv-heat/bin/python)
@@ -33,9 +33,20 @@ bench: export SLABIO_PYTHON312 ?= $(wildcard $(CURDIR)/.venv-3.12/bin/python)
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
+# The peers that need an environment of their own. This takes micromamba, and several GB for Heat.
+peers: .venv-phdf5/bin/python .venv-gemseo/.ready .venv-heat/.ready
+	$(MAKE) .venv-3.12/.bench PYTHON=$(CURDIR)/.venv-phdf5/bin/python VENV=.venv-3.12 MPI=openmpi
+
+# Compiling all of PyTorch would take longer than Heat's tests.
+.venv-heat/.ready: pyproject.toml $(KERNELS)
+	$(PYTHON) -m venv .venv-heat
+	.venv-heat/bin/python -m pip install --quiet --no-compile --editable '.[mpich,heat]' \
+		heat==1.8.0 hypothesis pytest pytest-timeout
+	touch $@
+
 .venv-phdf5/bin/python:
 	micromamba create --quiet --yes --prefix $(CURDIR)/.venv-phdf5 --channel conda-forge \
-		python=3.12 mpi4py 'h5py=*=mpi_mpich*'
+		python=3.12 mpi4py 'h5py=*=mpi_mpich*' 'netcdf4=*=mpi_mpich*'
 
 .venv-gemseo/.ready:
 	$(PYTHON) -m venv .venv-gemseo

@@ -1,14 +1,15 @@
-"""HDF5 on two ranks, beside h5py built on parallel HDF5.
+"""HDF5 and netCDF on two ranks, beside h5py and netCDF4-python built on parallel HDF5.
 
-SLABIO_PHDF5_PYTHON names the Python of an environment with that build; ``make bench`` makes one
-from conda-forge where micromamba is installed.
+SLABIO_PHDF5_PYTHON names the Python of an environment with those; ``make peers`` makes one.
 """
 
 import os
 from contextlib import nullcontext
 from functools import partial
+from pathlib import Path
 
 import h5py
+import netCDF4
 import numpy as np
 
 from benchmarks.harness import Row, elsewhere, equal_to, field, race, remove
@@ -45,7 +46,14 @@ def read(library, path, axis, collective=False):
             with _transfer(dataset, collective):
                 return dataset[box]
 
-    return with_slabio if library == "slabio" else with_h5py, equal_to(values[box])
+    def with_netcdf4():
+        with netCDF4.Dataset(path, parallel=True, comm=world) as file:
+            file.set_auto_mask(False)
+            file["v"].set_collective(collective)
+            return file["v"][box]
+
+    work = {"slabio": with_slabio, "h5py": with_h5py, "netCDF4": with_netcdf4}[library]
+    return work, equal_to(values[box])
 
 
 def write(library, path, axis, compressed, collective=True):
@@ -53,7 +61,7 @@ def write(library, path, axis, compressed, collective=True):
 
     values = np.load(f"{path}.npy", mmap_mode="r")
     box = _slab(values.shape, axis)
-    local, path = np.array(values[box]), f"{path}.written.h5"
+    local, path = np.array(values[box]), f"{path}.written{Path(path).suffix}"
 
     def with_slabio():
         import slabio
@@ -68,11 +76,22 @@ def write(library, path, axis, compressed, collective=True):
             with _transfer(dataset, collective):
                 dataset[box] = local
 
+    def with_netcdf4():
+        with netCDF4.Dataset(path, "w", parallel=True, comm=world) as file:
+            for dim, n in zip("zyx", values.shape, strict=True):
+                file.createDimension(dim, n)
+            variable = file.createVariable(
+                "v", values.dtype, tuple("zyx"), "zlib", complevel=4, chunksizes=CHUNKS
+            )
+            variable.set_collective(collective)
+            variable[box] = local
+
     def check(_):
         with h5py.File(path) as file:
             equal_to(local)(file["v"][box])
 
-    return with_slabio if library == "slabio" else with_h5py, check, partial(remove, path)
+    work = {"slabio": with_slabio, "h5py": with_h5py, "netCDF4": with_netcdf4}[library]
+    return work, check, partial(remove, path)
 
 
 def rows(folder):
@@ -82,21 +101,22 @@ def rows(folder):
             "HDF5 on 2 ranks", note="SLABIO_PHDF5_PYTHON does not name a Python with parallel h5py"
         )
         return
+    from benchmarks.hdf5 import write_h5py, write_netcdf4  # The peers' Python has no slabio.
+
     values = field()
-    plain, packed = folder / "plain.h5", folder / "packed.h5"
-    for path, options in (
-        (plain, {}),
-        (packed, {"compression": 4, "shuffle": True, "chunks": CHUNKS}),
-    ):
+    plain, packed, netcdf = (folder / name for name in ("plain.h5", "packed.h5", "packed.nc"))
+    write_h5py(plain, values)
+    write_h5py(packed, values, CHUNKS)
+    write_netcdf4(netcdf, values, CHUNKS)
+    for path in plain, packed, netcdf:
         np.save(f"{path}.npy", values)
-        with h5py.File(path, "w") as file:
-            file.create_dataset("v", data=values, **options)
 
     def row(name, target, task, *arguments, modes=(True, False)):
         task = f"benchmarks.parallel:{task}"
+        library = "netCDF4" if netcdf in arguments else "h5py"
         peers = {
-            f"parallel HDF5, {'collective' if mode else 'independent'}": elsewhere(
-                task, "h5py", *arguments, mode, ranks=RANKS, python=python
+            f"parallel {library}, {'collective' if mode else 'independent'}": elsewhere(
+                task, library, *arguments, mode, ranks=RANKS, python=python
             )
             for mode in modes
         }
@@ -109,11 +129,14 @@ def rows(folder):
             check=bool,
             nbytes=values.nbytes,
             target=target,
-            turns=3 if packed in arguments else None,
+            turns=None if plain in arguments else 3,
         )
 
-    yield row("HDF5 gzip, 2 ranks: read", 1.7, "read", packed, 0)
-    yield row("HDF5 gzip, 2 ranks: write", 2.2, "write", packed, 0, True, modes=[True])
+    for format, path in (("HDF5", packed), ("netCDF", netcdf)):
+        # netCDF refuses independent access to a compressed variable.
+        modes = [True] if path is netcdf else [True, False]
+        yield row(f"{format} gzip, 2 ranks: read", 1.7, "read", path, 0, modes=modes)
+        yield row(f"{format} gzip, 2 ranks: write", 2.2, "write", path, 0, True, modes=[True])
     for axis, which, target in ((0, "first", 0.95), (2, "last", 1.3)):
         name = f"HDF5 contiguous, 2 ranks, {which} axis"
         yield row(f"{name}: read", target, "read", plain, axis)

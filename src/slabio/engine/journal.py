@@ -33,9 +33,9 @@ class Journal:
         self.home, name = os.path.split(self.path)
         if len(os.fsencode(name)) > 240:
             name = hashlib.sha256(os.fsencode(name)).hexdigest()
-        self.folder = os.path.join(self.home, f".{name}.slabio")
-        self.undo = os.path.join(self.folder, "undo")
-        self._lock = LockFile(os.path.join(self.folder, "lock"))
+        self.folder = f"{self.home.rstrip('/')}/.{name}.slabio"
+        self.undo = f"{self.folder}/undo"
+        self._lock = LockFile(f"{self.folder}/lock")
 
     def lock(self, wait: float | None = None) -> None:
         """Exclude other writers of this path, and clear up after dead ones."""

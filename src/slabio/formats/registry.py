@@ -51,7 +51,7 @@ def formats() -> dict[str, bool]:
 
 
 def is_url(path: str) -> bool:
-    return re.match(r"[a-z][a-z0-9+]+://", path) is not None
+    return "://" in path and re.match(r"[a-z][a-z0-9+]+://", path) is not None
 
 
 def by_name(name: str) -> Format:
@@ -66,15 +66,21 @@ def by_name(name: str) -> Format:
 
 def by_suffix(path: str, among: Iterable[Format] | None = None) -> Format | None:
     name = path.rstrip("/").lower()
-    return next((f for f in among or _loaded() if name.endswith(f.suffixes)), None)
+    for format in among or _loaded():
+        if name.endswith(format.suffixes):
+            return format
+    return None
 
 
 def by_signature(path: str) -> Format | None:
     """Where two formats share a signature, as HDF5 and netCDF-4 do, the suffix decides."""
     head, mode = b"", os.stat(path).st_mode
     if stat.S_ISREG(mode):
-        with open(path, "rb", buffering=0) as file:
-            head = file.read(_HEAD_BYTES)
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            head = os.read(descriptor, _HEAD_BYTES)
+        finally:
+            os.close(descriptor)
     elif not stat.S_ISDIR(mode):
         raise FormatError(f"{path} is not a regular file")
     matches = [format for format in _loaded() if format.recognises(path, head)]

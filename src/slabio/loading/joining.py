@@ -138,6 +138,8 @@ def _join_labels(
 def _check_shared(name: str, parts: Sequence[Part]) -> list[str]:
     first = parts[0]
     for part in parts:
+        if part.catalog.variables[name] is first.catalog.variables[name]:
+            continue
         attrs = (one.catalog.variables[name].schema.attrs for one in (first, part))
         if part.digests.get(name) != first.digests[name] or other_units(*attrs):
             problem = f"the coordinate {name!r} of {part.label} differs from that of {first.label}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -29,13 +30,17 @@ def selected(source: Source, selection: Selection) -> Source:
 
 def expanded(source: Source, axis: int, dim: str) -> Source:
     """With a new axis of length one."""
-    old = source.schema
-    schema = replace(
-        old, shape=_inserted(old.shape, axis, 1), dims=_inserted(old.dims, axis, dim), chunks=None
-    )
+    schema = _with_axis(source.schema, axis, dim)
     if isinstance(source, MemorySource):
         return MemorySource(schema, np.expand_dims(source.values, axis))
     return _Expanded(schema, source, axis)
+
+
+@functools.lru_cache(maxsize=1)
+def _with_axis(old: Schema, axis: int, dim: str) -> Schema:
+    """Kept, because the files of a series may share their schemas."""
+    shape, dims = _inserted(old.shape, axis, 1), _inserted(old.dims, axis, dim)
+    return replace(old, shape=shape, dims=dims, chunks=None)
 
 
 def _inserted(items: tuple[Any, ...], at: int, item: Any) -> tuple[Any, ...]:

@@ -185,6 +185,17 @@ static inline Text skip_cell(Text p, const Syntax *syntax)
     return p == start && syntax->sep == ' ' ? NULL : p;
 }
 
+/* Return the end of an integer of up to seven digits that a separator follows, or NULL. */
+static inline Text read_short_integer(Text p, const Syntax *syntax, Value *value)
+{
+    uint64_t digits = 0;
+    bool negative = *p == '-';
+    if (!syntax->integers || syntax->end - p < 9) return NULL;
+    Text stop = read_digits(p + negative, syntax->end, &digits);
+    value->bits = negative ? -digits : digits;
+    return (size_t)(stop - p - negative - 1) < 7 && *stop == syntax->sep ? stop : NULL;
+}
+
 /* Parse exactly `rows` rows. `wanted` has a byte for each column. `out` may be NULL. */
 static bool parse_rows(Text p, const Syntax rules, Text wanted, Py_ssize_t width,
                        Py_ssize_t rows, Value *restrict out)
@@ -197,6 +208,13 @@ static bool parse_rows(Text p, const Syntax rules, Text wanted, Py_ssize_t width
             if (!rows--) return false;
             for (Py_ssize_t column = 0; column < width; column++) {
                 Value value;
+                Text stop = out && wanted[column] ? read_short_integer(p, syntax, &value) : NULL;
+                if (stop) {
+                    *out++ = value;
+                    filled = true;
+                    p = stop + 1;
+                    continue;
+                }
                 p = skip_padding(p, syntax);
                 if (wanted[column]) {
                     if (!(p = read_cell(p, syntax, &value, &filled))) return false;

@@ -14,7 +14,7 @@ SIGNATURE = b"\x89HDF\r\n\x1a\n"
 
 def has_signature(path: str, head: bytes) -> bool:
     """The signature lies at 0, or behind a user block of 512, 1024, 2048, ... bytes."""
-    if any(head.startswith(SIGNATURE, offset) for offset in (0, 512, 1024, 2048)):
+    if SIGNATURE in (head[:8], head[512:520], head[1024:1032], head[2048:2056]):
         return True
     if len(head) < 4096 or path.lower().endswith((".pfb", ".npy", ".csv")):
         return False

@@ -1,4 +1,4 @@
-"""CSV beside polars, from a file to a NumPy array and back; and two ranks beside one process."""
+"""CSV beside polars, from a file to a NumPy array and back; and in one process and on two ranks."""
 
 from functools import partial
 from pathlib import Path
@@ -48,6 +48,13 @@ def write_task(path):
     return partial(slabio.save, array, path), check, partial(remove, path)
 
 
+def polars_task(verb, path):
+    values = table("floats")
+    if verb == "read":
+        return partial(polars_read, path), equal_to(values)
+    return partial(polars_write, values, path), holds(path, values), partial(remove, path)
+
+
 def rows(folder: Path):
     target = folder / "written.csv"
     for kind in TABLES:
@@ -73,12 +80,14 @@ def rows(folder: Path):
         )
     source = folder / "floats.csv"
     for verb, path in (("read", source), ("write", target)):
-        task = partial(elsewhere, f"{TASK}:{verb}_task", path)
-        yield race(
-            f"CSV {verb}, floats, 2 ranks",
-            task(ranks=2),
-            {"slabio in one process": task()},
-            check=lambda _: None,  # Each task checks its own result.
-            nbytes=source.stat().st_size,
-            target=1,
-        )
+        ours = partial(elsewhere, f"{TASK}:{verb}_task", path)
+        peers = {"polars": elsewhere(f"{TASK}:polars_task", verb, path), "slabio": ours()}
+        for peer, work in peers.items():
+            yield race(
+                f"CSV {verb}, floats, 2 ranks",
+                ours(ranks=2),
+                {f"{peer} in one process": work},
+                check=lambda _: None,  # Each task checks its own result.
+                nbytes=source.stat().st_size,
+                target=1,
+            )

@@ -8,7 +8,8 @@ import numpy as np
 
 import slabio
 from benchmarks.harness import equal_to, evict, field, race, remove
-from benchmarks.limits import bare_read, bare_write, deflate_alone
+from benchmarks.limits import bare_read, bare_write, chunks_of, codec_alone
+from slabio.engine.filters import Zlib
 
 CHUNKS = {"1 MiB": (32, 64, 64), "64 KiB": (8, 32, 32)}
 LEVEL = 4
@@ -73,7 +74,7 @@ def writes(name, path, values, peers, read, target, limit, **options):
         target=target,
         limit=limit,
         note=note,
-        turns=3 if "compression" in options else 9,
+        turns=3 if "compression" in options else 15,
     )
 
 
@@ -87,8 +88,8 @@ def rows(folder):
         for size, chunks in CHUNKS.items():
             source, target = folder / f"source{suffix}", folder / f"target{suffix}"
             write(source, values, chunks)
-            with h5py.File(source) as file:
-                inflate, deflate = deflate_alone(file["v"], LEVEL)
+            codec = Zlib(LEVEL).for_values(values.dtype)
+            inflate, deflate = codec_alone(codec, chunks_of(values, chunks, shuffle=True))
             name, large = f"{format} gzip, {size} chunks", size == "1 MiB"
             yield from reads(
                 f"{name}: read", source, values, {peer: read}, 3 if large else 2.5, inflate, large

@@ -3,10 +3,10 @@
 import os
 from concurrent.futures import ThreadPoolExecutor
 
-import imagecodecs
 import numpy as np
 
-from slabio.engine.filters import Zlib
+from slabio.engine.filters import bound
+from slabio.geometry.grid import Grid
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
 
@@ -38,19 +38,20 @@ def bare_write(path, values):
             os.pwrite(file.fileno(), data[at : at + 2**22], at)
 
 
-def deflate_alone(dataset, level):
-    """Two functions that inflate, and deflate, an h5py dataset's chunks from memory."""
-    corners = []
-    dataset.id.chunk_iter(lambda chunk: corners.append(chunk.chunk_offset))
-    stored = [dataset.id.read_direct_chunk(corner)[1] for corner in corners]
-    plain = [imagecodecs.deflate_decode(data) for data in stored]
-    level = Zlib(level).for_values(dataset.dtype).level
-    rooms = [bytearray(2 * len(plain[0])) for _ in range(CORES)]
+def codec_alone(codec, plain):
+    """Two functions that decode, and encode, chunks in memory with one of the engine's filters."""
+    rooms = np.empty((CORES, bound(max(map(len, plain)))), np.uint8)
+    stored = [codec.encode(data, rooms[0]).copy() for data in plain]
     return (
-        lambda: on_all_cores(
-            lambda data, core: imagecodecs.deflate_decode(data, out=rooms[core]), stored
-        ),
-        lambda: on_all_cores(
-            lambda data, core: imagecodecs.deflate_encode(data, level, out=rooms[core]), plain
-        ),
+        lambda: on_all_cores(lambda data, core: codec.decode(data, rooms[core]), stored),
+        lambda: on_all_cores(lambda data, core: codec.encode(data, rooms[core]), plain),
     )
+
+
+def chunks_of(values, shape, shuffle=False):
+    """The bytes of each chunk, with zeros beyond the array's end."""
+    padded = np.pad(values, [(0, -n % c) for n, c in zip(values.shape, shape, strict=True)])
+    chunks = (
+        padded[box].ravel().view(np.uint8) for box in Grid.regular(padded.shape, shape).boxes()
+    )
+    return [data.reshape(-1, values.itemsize).T.ravel() if shuffle else data for data in chunks]

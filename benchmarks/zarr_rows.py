@@ -9,6 +9,8 @@ from zarr.codecs import BloscCodec, ZstdCodec
 
 import slabio
 from benchmarks.harness import Row, equal_to, evict, field, race, remove
+from benchmarks.limits import bare_read, bare_write, chunks_of, codec_alone
+from slabio.engine.filters import Blosc, Zstd
 
 SHAPE = (66, 500, 516)
 """130 MiB of float64, which none of the chunks divide."""
@@ -92,6 +94,14 @@ def geometric_mean(name, rows, target):
     return Row(name, seconds, "the fastest in each row", mean, target, note=f"{len(rows)} rows")
 
 
+def _limits(folder, values, compression, chunks):
+    if compression == "none":
+        bare_write(folder / "whole", values)
+        return partial(bare_read, folder / "whole"), partial(bare_write, folder / "bare", values)
+    codec = Zstd() if compression == "zstd" else Blosc(values.itemsize)
+    return codec_alone(codec, chunks_of(values, chunks))
+
+
 def _layout_rows(folder, values, layout):
     compression, size, sharded = layout
     source, path = folder / "source.zarr", folder / "written.zarr"
@@ -99,6 +109,7 @@ def _layout_rows(folder, values, layout):
     write_through(ZARRS, source, values, *layout)
     metadata = zarr.open_array(source).metadata.to_dict()
     shards = SHARDS if sharded else None
+    decode, encode = _limits(folder, values, compression, CHUNKS[size])
     yield race(
         f"Zarr write, {label(*layout)}",
         partial(
@@ -109,9 +120,10 @@ def _layout_rows(folder, values, layout):
             "TensorStore": partial(write_tensorstore, path, values, metadata),
         },
         check=lambda _: equal_to(values)(read_tensorstore(path)),
-        before=partial(remove, path),
+        before=partial(remove, path, folder / "bare"),
         nbytes=values.nbytes,
         target=1,
+        limit=encode,
     )
     for is_cold in (False, True)[: 1 + (layout in COLD)]:
         yield race(
@@ -125,6 +137,7 @@ def _layout_rows(folder, values, layout):
             before=partial(evict, source) if is_cold else None,
             nbytes=values.nbytes,
             target=1,
+            limit=None if is_cold else decode,
         )
 
 

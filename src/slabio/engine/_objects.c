@@ -1,7 +1,7 @@
 /* Whole small files, read and written with one release of the interpreter's lock.
  *
  * This module is optional, and takes only the common case. Whatever goes wrong here is tried
- * again by objects.py, which raises the error.
+ * again by folders.py, which raises the error.
  */
 #define Py_LIMITED_API 0x030B0000
 #define PY_SSIZE_T_CLEAN

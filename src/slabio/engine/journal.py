@@ -2,6 +2,7 @@
 
 ``.NAME.slabio/`` exists only during a save of ``NAME``, or after a kill. It holds ``lock``,
 the ``undo`` journal of an update in place, and one ``work-*`` folder for each writer.
+A cache keeps its index there too, so its folder stays.
 """
 
 from __future__ import annotations

@@ -39,8 +39,9 @@ _GAP = 4096
 _PIECE = 2**19
 """What passes through a buffer does so in pieces that stay in the core's cache."""
 _DIRECT_PIECE = 2**22
-_TASK = 2**23
-"""Two threads that fill one fresh huge page both clear it, so each takes several at a time."""
+_TASK = 2**25
+"""Long tasks keep the disk reading ahead, and two threads from clearing the same fresh page."""
+_PIECES_IN_A_TASK = 64
 _PLANNED_ONCE = 2**25
 _MERGED_BLOCKS = 64
 _GRAIN = 2**15
@@ -140,7 +141,7 @@ class RawSource(Source):
             tasks = _small_read(layout, ranges, direct)
         else:
             pieces = _pieces(layout, indices, direct and out.flags.c_contiguous)
-            tasks = _tasks(pieces, min(_TASK, max(out.nbytes // (4 * threads()), _PIECE)))
+            tasks = _tasks(pieces, min(_TASK, max(out.nbytes // threads(), _PIECE)))
 
         def work(task: list[_Placed], scratch: Scratch) -> None:
             _read_pieces(reader, layout.dtype, task, out, scratch)
@@ -190,7 +191,7 @@ def _tasks(pieces: Iterable[_Placed], nbytes: int) -> Iterator[list[_Placed]]:
         task.append(placed)
         # Every call costs about as much as a page, which also bounds the length of a task.
         size += (placed[1].size + _GAP) * len(placed[1].starts)
-        if size >= nbytes:
+        if size >= nbytes or len(task) == _PIECES_IN_A_TASK:
             yield task
             task, size = [], 0
     if task:

@@ -17,7 +17,7 @@ from urllib.parse import quote, unquote
 
 import numpy as np
 
-from slabio.engine.objects import BRIDGED_GAP, Assembly, Opened, Store, Upload, read_ranges
+from slabio.engine.objects import BRIDGED_GAP, Opened, Store, read_ranges
 from slabio.errors import FileChangedError, require
 from slabio.geometry.index import Array
 from slabio.parallel.scratch import Scratch
@@ -135,12 +135,6 @@ class Remote(Store):
     def put(self, key: str, data: Array) -> None:
         with self.asking(key) as (client, path):
             client.put(path, data.tobytes())
-
-    @contextmanager
-    def create(self, key: str) -> Iterator[Upload]:
-        yield (assembly := Assembly())
-        if (data := assembly.joined()) is not None:
-            self.put(key, data)
 
     def remove(self, key: str) -> None:
         self.remove_all([key])

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Coroutine, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Coroutine, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,8 @@ from zarr.core.buffer.cpu import buffer_prototype
 from zarr.core.config import config
 from zarr.storage import LocalStore, MemoryStore, ObjectStore
 
-from slabio.engine.objects import Assembly, Folder, Opened, Store, Upload, read_ranges
+from slabio.engine.folders import Folder
+from slabio.engine.objects import Opened, Store, read_ranges
 from slabio.engine.remote import check_process
 from slabio.geometry.index import Array
 from slabio.parallel.scratch import Scratch
@@ -63,12 +63,6 @@ class _Bridge(Store):
 
     def put(self, key: str, data: Array) -> None:
         self._wait(self._store.set(key, buffer_prototype.buffer.from_bytes(data.tobytes())))
-
-    @contextmanager
-    def create(self, key: str) -> Iterator[Upload]:
-        yield (assembly := Assembly())
-        if (data := assembly.joined()) is not None:
-            self.put(key, data)
 
     def remove(self, key: str) -> None:
         self._wait(self._store.delete(key))

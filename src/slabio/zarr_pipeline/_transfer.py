@@ -15,7 +15,7 @@ import numpy as np
 from zarr.abc.codec import Codec
 
 from slabio.engine.chunks import damaged, unmasked
-from slabio.engine.objects import Folder
+from slabio.engine.folders import Folder
 from slabio.engine.probing import exists
 from slabio.engine.threads import batch_size, batched, run
 from slabio.errors import FormatError

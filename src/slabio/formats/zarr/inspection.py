@@ -6,8 +6,9 @@ import errno
 from collections.abc import Mapping
 from typing import Any
 
+from slabio.engine.folders import Folder
 from slabio.engine.journal import recover, settled
-from slabio.engine.objects import Folder, Store
+from slabio.engine.objects import Store
 from slabio.errors import FormatError
 from slabio.formats.base import UNNAMED, Catalog
 from slabio.formats.conventions import bounds_of, coordinates_of

@@ -10,7 +10,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from slabio.engine.objects import Folder, Store
+from slabio.engine.folders import Folder
+from slabio.engine.objects import Store
 from slabio.engine.probing import is_folder
 from slabio.engine.threads import borrowed_scratch, run
 from slabio.errors import FormatError

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from slabio.engine.objects import Folder, Store
+from slabio.engine.folders import Folder
+from slabio.engine.objects import Store
 from slabio.engine.probing import is_file
 from slabio.errors import FormatError
 from slabio.formats.registry import is_url

@@ -7,7 +7,7 @@ import math
 from dataclasses import dataclass, field
 
 from slabio.engine.chunks import covers
-from slabio.engine.objects import sync_files
+from slabio.engine.folders import sync_files
 from slabio.engine.output import Outputs
 from slabio.engine.sink import Batch, DirectSink
 from slabio.formats.zarr.storing import Edit, Storing

@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from slabio.engine.objects import Draft, Folder, Store, sync_files
+from slabio.engine.folders import Draft, Folder, sync_files
+from slabio.engine.objects import Store
 from slabio.engine.probing import exists, is_folder
 from slabio.engine.staging import Stage
 from slabio.formats.registry import is_url

@@ -6,17 +6,17 @@ import numpy as np
 import pytest
 
 from slabio import FormatError
-from slabio.engine import objects
-from slabio.engine.objects import Draft, Folder
+from slabio.engine import folders
+from slabio.engine.folders import Draft, Folder
 from slabio.parallel.scratch import Scratch
 from tests.support import sample, snapshot
 
 
 @pytest.fixture(autouse=True, params=["compiled", "python"])
 def implementation(request, monkeypatch):
-    if request.param == "compiled" and not objects.compiled:
+    if request.param == "compiled" and not folders.compiled:
         pytest.skip("slabio was installed without a compiler")
-    monkeypatch.setattr(objects, "compiled", request.param == "compiled")
+    monkeypatch.setattr(folders, "compiled", request.param == "compiled")
 
 
 def fetched(store, keys, limit):

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import slabio
-from slabio.engine import files, moves, output
+from slabio.engine import files, kernels, moves, output
 from slabio.engine.staging import Stage
 from tests.faults.children import Child
 from tests.faults.scenes import Scene
@@ -178,6 +178,7 @@ def test_an_update_during_a_read_makes_the_reader_start_again(tmp_path, monkeypa
             slabio.save(updates.pop(), path, region=...)
 
     monkeypatch.setattr(files.Reader, "read_into", then_update)
+    monkeypatch.setattr(kernels, "compiled", False)  # The kernel makes both reads in one call.
     assert slabio.load(path, select=(..., 0)).local.tolist() == [1, 1]
 
 

@@ -4,7 +4,7 @@ VENV ?= .venv
 MPI ?= mpich
 BIN := $(abspath $(VENV))/bin
 INSTALL := $(BIN)/python -m pip install --quiet
-KERNELS := $(shell find src -name '*.[ch]')
+KERNELS := setup.py $(shell find src -name '*.[ch]')
 export PATH := $(BIN):$(PATH)
 unexport PYTHONDONTWRITEBYTECODE
 

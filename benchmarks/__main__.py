@@ -36,7 +36,7 @@ def main():
             for row in importlib.import_module(f"benchmarks.{name}").rows(Path(folder)):
                 print(report.line(row), flush=True)
                 rows.append(row)
-    arguments.out.mkdir(exist_ok=True)
+    arguments.out.mkdir(parents=True, exist_ok=True)
     (arguments.out / "bench.json").write_text(json.dumps([asdict(row) for row in rows], indent=1))
     (arguments.out / "bench.md").write_text("\n".join([report.HEADER, *map(report.line, rows), ""]))
     report.draw(rows, arguments.out / "bench.png")

@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+import time
 from collections import Counter
 from contextlib import contextmanager
 from functools import partial
@@ -137,6 +138,7 @@ def rows(folder):
         timing, _ = measure(partial(plan, shape, chunks, axes))
         name = f"Plan 10 million chunks, 4,096 ranks, {len(shape)}-D, split={axes}"
         yield Row(name, timing.seconds, peak=timing.peak, note="bound: 1 s, 200 MiB")
+    yield from _indexing(folder)
     yield from _growth(folder)
     counts = {ranks: _counts(folder, ranks) for ranks in (2, 4, 8, 16)}
     for operation in counts[2]:
@@ -145,6 +147,33 @@ def rows(folder):
         columns |= {key: [str(c[key]) for c in found] for key in ("opens", "calls")}
         note = "; ".join(f"{key} {' / '.join(values)}" for key, values in columns.items())
         yield Row(f"{operation}, 128 MiB on 2 / 4 / 8 / 16 ranks", note=note, counted=True)
+
+
+def _indexing(folder, count=200_000):
+    """The work on HDF5's index of chunks, which rank 0 does alone."""
+    from slabio.formats.hdf5.sources import ChunkedDataset
+    from slabio.formats.hdf5.writer import Hdf5Writer
+
+    path, values, spent = folder / "index.h5", np.ones((count // 100, 100)), []
+
+    def clocked(method):
+        def call(*arguments):
+            start = time.perf_counter()
+            result = method(*arguments)
+            spent.append(time.perf_counter() - start)
+            return result
+
+        return call
+
+    for name, owner, method, work in [
+        ("Enter", Hdf5Writer, "reserve", partial(slabio.save, values, path, "v", chunks=1)),
+        ("List", ChunkedDataset, "list_chunks", partial(slabio.load, path)),
+    ]:
+        spent.clear()
+        with mock.patch.object(owner, method, clocked(getattr(owner, method))):
+            work()
+        note = f"{sum(spent) / count * 1e6:.1f} µs a chunk"
+        yield Row(f"{name} {count:,} chunks of HDF5's index", sum(spent), note=note)
 
 
 def _growth(folder):

@@ -1,5 +1,6 @@
 """What the kernel counts of this process."""
 
+import resource
 import sys
 from contextlib import contextmanager
 from pathlib import Path
@@ -33,3 +34,16 @@ def memory_growth():
     Path("/proc/self/clear_refs").write_text("5")
     yield counted
     counted["peak"] = (int(_fields("status")["VmHWM"]) - before) / 1024
+
+
+@contextmanager
+def memory_cap():
+    """Makes asking for a further GiB a `MemoryError`, even if it is never touched. A decorator."""
+    limits = resource.getrlimit(resource.RLIMIT_DATA)
+    if sys.platform == "linux" and limits[0] == resource.RLIM_INFINITY:
+        in_use = int(_fields("status")["VmData"]) * 1024
+        resource.setrlimit(resource.RLIMIT_DATA, (in_use + 2**30, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_DATA, limits)

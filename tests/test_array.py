@@ -1,5 +1,7 @@
 """DistArray, from_local and distribute."""
 
+import pickle
+
 import numpy as np
 import pytest
 import xarray
@@ -146,3 +148,36 @@ def test_a_dimension_that_a_matrix_has_twice(folder):
 def test_chunks_as_h5py_takes_them(folder, chunks, stored):
     slabio.save(np.ones((3, 4)), folder / "a.h5", "v", chunks=chunks)
     assert slabio.open(folder / "a.h5")["v"].chunks == stored
+
+
+def test_cells_travel_raw_and_in_bounded_pieces(comm, monkeypatch):
+    values, pickles, pieces = sample((96, 96)), [0], [0]
+    array, dumps = slabio.distribute(values), pickle.dumps
+    monkeypatch.setattr(exchange, "ROUND_BYTES", 2**12)
+    monkeypatch.setattr(pickle, "dumps", lambda *a: pickles.append(len(data := dumps(*a))) or data)
+    if comm.size > 1:
+        from slabio.parallel.mpi import MpiSteps
+
+        def swap(steps, sent, *rest, real=MpiSteps.swap):
+            pieces.append(sent.nbytes)
+            real(steps, sent, *rest)
+
+        monkeypatch.setattr(MpiSteps, "swap", swap)
+    columns = array.resplit(1)
+    assert_holds(columns, values)
+    assert sum(pieces) == array.local.nbytes - array.local[:, columns.region[1]].nbytes
+    assert max(pieces) <= 2**12 and sum(pickles) < 2**10
+
+
+def test_an_unknown_format_is_every_ranks_error(folder):
+    slabio.save(np.arange(3), path := folder / "a.npy")
+    for call in (
+        lambda: slabio.load(path, format="grib"),
+        lambda: slabio.save(np.ones(2), path, format="grib"),
+        lambda: slabio.convert(path, folder / "b.npy", format="grib"),
+    ):
+        with pytest.raises(ValueError, match=r"unknown format 'grib'.*hdf5, netcdf"):
+            call()
+    with pytest.raises(ValueError, match=r"cannot tell the format of .*a\.grib; pass format="):
+        slabio.save(np.ones(2), folder / "a.grib")
+    assert_same(np.load(path), np.arange(3))

@@ -1,3 +1,6 @@
+import tracemalloc
+
+import h5py
 import netCDF4
 import numpy as np
 import pytest
@@ -43,11 +46,12 @@ def test_everything_is_kept_there_and_back(folder, suffix):
     on_root(check)
 
 
-def test_selection_cast_and_chunks(tmp_path):
-    write_source(tmp_path / "a.nc")
+@pytest.mark.collective
+def test_selection_cast_and_chunks(folder):
+    on_root(lambda: write_source(folder / "a.nc"))
     options = {"select": {"x": slice(1, None, 2)}, "dtype": "f4", "chunks": {"time": 2}}
-    slabio.convert(tmp_path / "a.nc", tmp_path / "b.nc", attrs={"history": "thinned"}, **options)
-    with netCDF4.Dataset(tmp_path / "b.nc") as file:
+    slabio.convert(folder / "a.nc", folder / "b.nc", attrs={"history": "thinned"}, **options)
+    with netCDF4.Dataset(folder / "b.nc") as file:
         assert_same(file["packed"][:].data, np.arange(15, dtype="f4").reshape(3, 5)[:, 1::2])
         assert (file["packed"].chunking(), file["time"].dtype) == ([2, 2], "f8")
         assert (file.title, file.history, file["deep/mask"][:].tolist()) == (
@@ -117,3 +121,39 @@ def test_text_and_the_references_to_it_survive(tmp_path):
         assert (file["note"]._FillValue, file["label"].dtype) == ("none", "S1")
     joined = slabio.open([tmp_path / "a.nc"] * 2, concat="time", dtype="f4")
     assert (joined["packed"].dtype, joined["label"].dtype) == ("f4", "S1")
+
+
+def test_memory_does_not_grow_with_the_number_of_variables(tmp_path, monkeypatch):
+    monkeypatch.setenv("SLABIO_THREADS", "2")
+    values, names = sample((128, 256)), [f"v{number}" for number in range(32)]
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.update(dict.fromkeys(names, values))
+    slabio.convert(tmp_path / "a.h5", tmp_path / "first.h5", "v0")  # Imports take memory too.
+    tracemalloc.start()
+    try:
+        slabio.convert(tmp_path / "a.h5", tmp_path / "b.h5", memory="1MiB")
+        assert tracemalloc.get_traced_memory()[1] < 1.5 * 2**20  # The values take 8 MiB.
+    finally:
+        tracemalloc.stop()
+    with h5py.File(tmp_path / "b.h5") as file:
+        for name in names:
+            assert_same(file[name][...], values)
+
+
+@pytest.mark.collective
+def test_ranks_that_disagree_convert_nothing(folder, comm):
+    if comm.size == 1:
+        pytest.skip("needs several ranks")
+    on_root(lambda: [np.save(folder / name, np.ones((2, 2))) for name in ("a.npy", "b.npy")])
+    usual = {"source": folder / "a.npy", "target": folder / "a.h5"}
+    for difference in [
+        {"source": folder / "b.npy"},
+        {"target": folder / "b.h5"},
+        {"select": 0},
+        {"dtype": "f4"},
+        {"memory": "1MiB"},
+        {"compression": "gzip"},
+    ]:
+        with pytest.raises(ValueError, match="the ranks disagree"):
+            slabio.convert(**usual | (difference if comm.rank == 1 else {}))
+    assert not list(folder.glob("*.h5"))

@@ -3,13 +3,14 @@
 import json
 import sys
 
+import h5py
 import numpy as np
 import pytest
 
 import slabio
 from benchmarks import scale
 from tests.counting import io_counters, memory_growth
-from tests.support import SOAK, assert_holds, sample
+from tests.support import SOAK, assert_holds, assert_same, sample
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="this needs Linux's counters")
 
@@ -129,3 +130,15 @@ def test_files_that_differ_in_one_byte_of_metadata_are_not_confused(tmp_path):
         assert (array.attrs["units"], array.attrs["range"][0], array.local[0]) == (units, 0, number)
         assert (field.attrs["spacing"][2], field.local[0, 0, 0]) == (ord(units), number)
         array.attrs["range"][0] = 5
+
+
+@pytest.mark.parametrize("chunks", [None, (1, 64)])
+def test_extents_that_lie_close_are_read_together(tmp_path, chunks):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("v", data=(values := sample((1000, 64))), chunks=chunks)
+    variable = slabio.open(tmp_path / "a.h5")["v"]
+    variable[...]  # Imports count as reading too.
+    with io_counters() as counted:
+        found = variable[:, 8:40]
+    assert_same(found, values[:, 8:40])
+    assert counted["syscr"] < 100  # There are 1,000 extents.

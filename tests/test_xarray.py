@@ -336,6 +336,7 @@ def test_append_steps_with_dates(tmp_path, encoded):
         xr.testing.assert_identical(stored, whole)
 
 
+@pytest.mark.collective
 def test_distribute_a_dataset():
     arrays = slabio.distribute(weather(), "x")
     splits = {name: array.split for name, array in arrays.items()}
@@ -364,3 +365,9 @@ def test_a_multi_index_is_refused_with_the_remedy(tmp_path):
         slabio.save(stacked, tmp_path / "a.nc")
     slabio.save(stacked.reset_index("cell"), tmp_path / "a.nc")
     assert slabio.open(tmp_path / "a.nc")["tas"].shape == (6, 20)
+
+
+@pytest.mark.collective
+def test_a_dataset_that_every_rank_holds_is_saved(folder):
+    slabio.save(weather(), folder / "a.nc")
+    xr.testing.assert_identical(xr.load_dataset(folder / "a.nc", engine="netcdf4"), weather())

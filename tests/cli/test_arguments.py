@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from slabio.cli.arguments import parse_chunks, parse_options, parse_select, parse_topology
 from slabio.geometry.selection import parse_selection
+from tests.counting import memory_cap
 
 integers = st.integers(-12, 12)
 steps = st.none() | integers.filter(bool)
@@ -43,6 +44,7 @@ def test_select_by_position_reads_as_python_does(select, space):
 
 
 @given(noise)
+@memory_cap()
 def test_any_text_is_a_selection_or_a_plain_error(text):
     try:
         selection = parse_selection(parse_select(text), (3, 4, 5), ("z", "y", "x"))

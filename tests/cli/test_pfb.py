@@ -1,6 +1,8 @@
 """``pfb check`` against a model of how the simulator reads, and ``pfb dist`` against its files."""
 
+import errno
 import itertools
+import os
 import shutil
 import struct
 from pathlib import Path
@@ -13,6 +15,8 @@ from parflow.tools.io import read_pfb, write_pfb
 
 import slabio
 from slabio.cli import pfb
+from slabio.engine.output import OutputFile
+from tests.counting import memory_cap
 from tests.support import assert_same, snapshot
 
 
@@ -59,6 +63,7 @@ def test_check_agrees_with_the_simulator(tmp_path, nz, written, run, draws):
 
 
 @given(st.binary() | st.text("0123456789+- \n\r\t\0.x_").map(str.encode), st.integers(1, 4))
+@memory_cap()
 def test_any_dist_gives_offsets_or_a_format_error(text, ranks):
     try:
         offsets = pfb.parse_dist(text, ranks)
@@ -150,3 +155,17 @@ def test_there_and_back_gives_the_simulators_bytes(cli, data, run, topology):
     changed = [p.name for p in originals if p.read_bytes() != Path(p.name).read_bytes()]
     assert changed == ["LW.out.top_zindex.pfb"] * (run == "run-1x1x2")
     assert [line.split()[2] for line in warnings.splitlines()] == changed
+
+
+def test_a_dist_that_fails_half_way_leaves_both_files(cli, monkeypatch):
+    write_pfb("a.pfb", np.ones((2, 4, 6)), p=1, q=2, r=1)
+    before, write = snapshot("."), OutputFile._write
+
+    def run_full(file, view, offset):
+        write(file, view, offset)
+        if offset + len(view) > 300:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(OutputFile, "_write", run_full)
+    assert "No space left" in cli("pfb dist a.pfb --topology 3,1,1", status=2).err
+    assert snapshot(".") == before

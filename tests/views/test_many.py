@@ -1,11 +1,14 @@
 """Many sources as one array."""
 
 import h5py
+import netCDF4
 import numpy as np
 import pytest
+import zarr
 
 import slabio
-from tests.support import assert_holds, assert_same, on_root, sample
+from slabio.engine.files import FileRef
+from tests.support import assert_holds, assert_same, from_all, on_root, sample
 
 
 def day(values, start=0, units="days since 2000-01-01", x=(1, 2, 3), **attrs):
@@ -173,3 +176,37 @@ def test_marked_integers_join_floats_as_nan(tmp_path):
     slabio.save(np.int16([1, -1]), tmp_path / "a.nc", "v", fill_value=-1)
     slabio.save(np.float32([-1, np.nan]), tmp_path / "b.nc", "v")
     assert_same(slabio.load(tmp_path, concat=0).local, np.array([1, np.nan, -1, np.nan]))
+
+
+@pytest.mark.collective
+def test_ranks_share_the_headers_and_open_only_the_files_they_need(folder, comm, monkeypatch):
+    paths, opened, real = [folder / f"{n}.npy" for n in range(3 * comm.size)], set(), FileRef.open
+    on_root(lambda: [np.save(path, np.full(4, n)) for n, path in enumerate(paths)])
+    monkeypatch.setattr(FileRef, "open", lambda file: opened.add(file.path) or real(file))
+    dataset = slabio.open(folder, stack="n", order=lambda path: -int(np.load(path)[0]))
+    shares = from_all(opened)
+    assert list(map(len, shares)) == [3] * comm.size
+    assert set.union(*shares) == set(map(str, paths))
+    opened.clear()
+    array = dataset["data"].load(select=slice(None, None, -3))
+    assert_holds(array, np.repeat(np.arange(0, len(paths), 3)[:, None], 4, axis=1))
+    assert opened == {str(paths[3 * comm.rank])}
+
+
+@pytest.mark.collective
+@pytest.mark.parametrize("suffix", [".nc", ".zarr"])
+def test_a_wildcard_in_the_other_formats_with_groups(folder, suffix):
+    path, parts = folder / f"a{suffix}", {f"r{n}/v": np.full(2, n) for n in (10, 1, 2)}
+
+    def write():
+        if suffix == ".zarr":
+            for name, values in parts.items():
+                zarr.create_array(path, name=name, data=values)
+            return
+        with netCDF4.Dataset(path, "w") as file:
+            file.createDimension("x", 2)
+            for name, values in parts.items():
+                file.createVariable(name, "i8", ("x",))[:] = values
+
+    on_root(write)
+    assert_holds(slabio.load(path, "r*/v", concat=0), np.repeat([1, 2, 10], 2))

@@ -209,3 +209,34 @@ def test_an_update_does_not_round_the_marker(tmp_path):
     for _ in range(2):
         slabio.save(np.float32([1.01, -999.9]), tmp_path / "a.nc", "v", **options)
     assert_same(by_netcdf4(tmp_path / "a.nc"), np.array([[1, np.nan]] * 2))
+
+
+def written_by_netcdf4(path, raw, attrs):
+    with netCDF4.Dataset(path, "w") as file:
+        file.createDimension("x", len(raw))
+        variable = file.createVariable("v", raw.dtype, ("x",), fill_value=-1)
+        variable[:] = raw
+        variable.setncatts(attrs)
+    return path
+
+
+@pytest.mark.parametrize("factor", [np.float32, np.float64])
+@pytest.mark.parametrize("dtype", ["i1", "i2"])
+def test_markers_are_packed_values_and_the_factors_give_the_type(tmp_path, dtype, factor):
+    """The second cell unpacks to the marker's number, and is not missing."""
+    attrs = {"scale_factor": factor(0.5), "add_offset": factor(-3)}
+    path = written_by_netcdf4(tmp_path / "a.nc", np.array([-1, 4, 7], dtype), attrs)
+    assert_same(slabio.load(path).local, np.array([np.nan, -1, 0.5], factor))
+    assert_same(slabio.load(path).local, by_netcdf4(path).astype(factor))
+
+
+@pytest.mark.parametrize(
+    "limits", [{"valid_min": np.int16(2)}, {"valid_range": np.int16([2, 6])}], ids=str
+)
+def test_a_negative_scale_turns_the_limits_round(tmp_path, limits):
+    path = written_by_netcdf4(
+        tmp_path / "a.nc", np.int16([1, 2, 6]), {"scale_factor": -0.5} | limits
+    )
+    slabio.save(slabio.load(path), tmp_path / "b.nc")
+    for each in (path, tmp_path / "b.nc"):
+        assert_same(by_netcdf4(each), [np.nan, -1, -3])

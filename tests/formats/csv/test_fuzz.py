@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 
 import slabio
 from slabio.formats.csv import parse, runtime
+from tests.counting import memory_cap
 from tests.formats.csv.support import assert_identical, examples, labels
 
 pieces = st.sampled_from([2**20, 5, 17])
@@ -76,6 +77,7 @@ def outcome(load_text, content, piece, **options):
 
 
 @given(garbage | st.binary(max_size=40))
+@memory_cap()
 def test_garbage_has_one_outcome_whatever_the_engine_and_the_borders(load_text, content):
     expected = outcome(load_text, content, 2**20)
     assert outcome(load_text, content, 2) == expected

@@ -1,5 +1,6 @@
 """CSV on several ranks, and what a read costs."""
 
+import csv
 import gzip
 import os
 import tracemalloc
@@ -146,3 +147,14 @@ child.join(60)
 print(child.exitcode)
 """
     assert mpi(0, "-c", script, cwd=tmp_path).stdout == "0\n"
+
+
+@pytest.mark.collective
+@pytest.mark.parametrize(("name", "unpack"), [("a.csv", bytes), ("a.csv.gz", gzip.decompress)])
+def test_header_and_byte_order_mark_are_written_once(folder, monkeypatch, name, unpack):
+    monkeypatch.setattr(writer, "UNIT_CELLS", 6)
+    options = {"header": ["é", "a,b", "=c"], "decimals": 1, "encoding": "utf-16"}
+    slabio.save(slabio.distribute(VALUES), folder / name, **options)
+    header, *rows = csv.reader(unpack((folder / name).read_bytes()).decode("utf-16").splitlines())
+    assert header == ["é", "a,b", "'=c"]
+    assert rows == [[f"{cell:.1f}" for cell in row] for row in VALUES]

@@ -8,11 +8,12 @@ import numpy as np
 import pytest
 
 import slabio
+from slabio.engine import filters
 from slabio.engine.raw import RawSource
 from slabio.formats.hdf5.inspection import inspect
 from slabio.formats.hdf5.sources import ChunkedDataset
 from slabio.formats.hdf5.storage import plugins
-from tests.support import assert_holds, assert_same, on_root, sample
+from tests.support import assert_holds, assert_same, from_all, on_root, sample
 
 
 @pytest.fixture
@@ -82,20 +83,24 @@ def test_written_filters_are_the_registered_ones(path):
             assert file["v"].id.get_storage_size() < 500
 
 
+@pytest.mark.collective
 def test_skipped_filters_and_unwritten_chunks(path):
-    with h5py.File(path, "w") as file:
-        dataset = file.create_dataset(
-            "v", (400,), "<i4", chunks=(4,), compression=4, shuffle=True, fillvalue=-7
-        )
-        plain = np.arange(4, dtype="<i4").tobytes()
-        dataset.id.write_direct_chunk((0,), plain, filter_mask=3)
-        dataset.id.write_direct_chunk((8,), zlib.compress(plain), filter_mask=1)
-        dataset[390:] = 5
-        file.create_dataset("never", (3,), "f4", fillvalue=2.5)
+    def write():
+        with h5py.File(path, "w") as file:
+            dataset = file.create_dataset(
+                "v", (400,), "<i4", chunks=(4,), compression=4, shuffle=True, fillvalue=-7
+            )
+            plain = np.arange(4, dtype="<i4").tobytes()
+            dataset.id.write_direct_chunk((0,), plain, filter_mask=3)
+            dataset.id.write_direct_chunk((8,), zlib.compress(plain), filter_mask=1)
+            dataset[390:] = 5
+            file.create_dataset("never", (3,), "f4", fillvalue=2.5)
+
+    on_root(write)
     expected = np.array([0, 1, 2, 3, *[-7] * 4, 0, 1, 2, 3, *[-7] * 378, *[5] * 10], "i4")
-    assert_same(slabio.load(path, "v").local, expected)
-    assert_same(slabio.load(path, "v", select=slice(2, 11)).local, expected[2:11])
-    assert_same(slabio.load(path, "never").local, np.full(3, 2.5, "f4"))
+    assert_holds(slabio.load(path, "v"), expected)
+    assert_holds(slabio.load(path, "v", select=slice(2, 11)), expected[2:11])
+    assert_holds(slabio.load(path, "never"), np.full(3, 2.5, "f4"))
 
 
 @pytest.mark.collective
@@ -184,13 +189,13 @@ def test_adding_keeps_the_user_block_and_the_rest(path):
 
 @pytest.mark.collective
 @pytest.mark.parametrize(
-    ("filters", "message"),
+    ("options", "message"),
     [({"fletcher32": True}, "checksum is wrong"), ({"compression": 1}, "damaged")],
 )
-def test_a_damaged_chunk_is_named_on_every_rank(path, filters, message):
+def test_a_damaged_chunk_is_named_on_every_rank(path, options, message):
     def write():
         with h5py.File(path, "w") as file:
-            dataset = file.create_dataset("v", data=sample(120), chunks=(10,), **filters)
+            dataset = file.create_dataset("v", data=sample(120), chunks=(10,), **options)
             offset = dataset.id.get_chunk_info(11).byte_offset
         data = bytearray(path.read_bytes())
         data[offset + 20] ^= 0xFF
@@ -221,3 +226,21 @@ def test_what_hdf5_would_spoil_is_kept_or_refused_by_name(tmp_path):
         slabio.save(np.ones(1), path, "v", attrs={"odd": object()})
     with pytest.raises(ValueError, match=r"a\.h5.*NUL"):
         slabio.save(np.array(["a\0b"]), path, "v")
+
+
+@pytest.mark.collective
+@pytest.mark.parametrize("suffix", [".h5", ".nc"])
+def test_each_rank_encodes_and_decodes_its_own_chunks(folder, comm, monkeypatch, suffix):
+    values, path, calls = sample((4 * comm.size, 6)), folder / f"a{suffix}", []
+
+    def note(name):
+        real = getattr(filters.Zlib, name)
+        monkeypatch.setattr(filters.Zlib, name, lambda *a: calls.append(name) or real(*a))
+
+    note("encode")
+    note("decode")
+    slabio.save(slabio.distribute(values), path, "v", compression="gzip", chunks=(2, 6))
+    assert_holds(slabio.load(path), values)
+    assert from_all(calls) == [["encode"] * 2 + ["decode"] * 2] * comm.size
+    with h5py.File(path) as file:
+        assert_same(file["v"][...], values)

@@ -1,5 +1,6 @@
 """Classic netCDF against its specification, netCDF4 and SciPy."""
 
+import h5py
 import netCDF4
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from hypothesis import strategies as st
 from scipy.io import netcdf_file
 
 import slabio
+from tests.counting import memory_cap
 from tests.formats.netcdf.support import RECORDS, VERSIONS, assert_reads_as_netcdf4, steps_of, write
 from tests.formats.pfb.support import renew
 from tests.support import assert_holds, assert_same
@@ -126,6 +128,7 @@ WORDS = st.sampled_from([0, 1, 2, 3, 6, 11, 12, 33, 2**31 - 1, 2**31, 2**32 - 1]
 
 
 @given(st.integers(0, 2), st.lists(st.tuples(st.integers(1, 200), WORDS), min_size=1, max_size=3))
+@memory_cap()
 def test_fuzzed_headers_give_netcdf4s_values_or_a_format_error(originals, which, changes):
     folder, files = originals
     data, path = bytearray(files[which]), folder / "fuzzed.nc"
@@ -148,3 +151,18 @@ def test_fuzzed_headers_give_netcdf4s_values_or_a_format_error(originals, which,
         theirs.set_auto_maskandscale(False)
         for name, values in ours.items():
             assert_same(values, np.asarray(theirs[name][...], theirs[name].dtype))
+
+
+@pytest.mark.parametrize("format", ["NETCDF4", *VERSIONS.values()])
+def test_values_are_read_by_the_engine_and_not_by_a_library(folder, monkeypatch, format):
+    values = steps_of("v", 4)
+    with netCDF4.Dataset(folder / "a.nc", "w", format=format) as file:
+        for dim, n in (("t", None), ("y", 4), ("x", 5)):
+            file.createDimension(dim, n)
+        file.createVariable("fixed", "f4", ("y", "x"))[:] = values
+        file.createVariable("records", "f4", ("t", "x"), zlib=format == "NETCDF4")[:] = values
+    dataset = slabio.open(folder / "a.nc")
+    monkeypatch.delattr(h5py.File, "__init__")
+    monkeypatch.delattr(netCDF4, "Dataset")
+    for name in ("fixed", "records"):
+        assert_holds(dataset[name].load(), values)

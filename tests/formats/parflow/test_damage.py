@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import slabio
 from slabio.formats.parflow.log import read_times
+from tests.counting import memory_cap
 from tests.formats.parflow.support import HEADING, field, log_of, make_run, metadata, values
 from tests.formats.pfb.support import renew, write
 from tests.support import assert_holds
@@ -114,6 +115,7 @@ JSON = st.recursive(
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @given(st.sampled_from(list(places_in(full_metadata()))), st.sampled_from([*NAMES, ...]) | JSON)
+@memory_cap()
 def test_fuzzed_metadata(home, place, value):
     parent = document = full_metadata()
     for key in place[:-1]:
@@ -158,6 +160,7 @@ def test_a_garbled_row_is_named(home, time):
 
 
 @given(st.integers(0, 500), st.binary(min_size=1, max_size=9))
+@memory_cap()
 def test_fuzzed_logs(home, at, noise):
     """A changed digit cannot be noticed, but the rows that are left alone must stay right."""
     text = log_of(ROWS).encode()

@@ -1,5 +1,7 @@
 """ParFlow's Little Washita run on 2 x 2 x 1 ranks."""
 
+import re
+
 import numpy as np
 import pytest
 import xarray
@@ -107,3 +109,17 @@ def test_the_example(run, folder, mpi, ranks):
             np.testing.assert_allclose(dataset.mean_pressure[step], pressure.mean((1, 2)))
             np.testing.assert_allclose(dataset.mean_saturation[step], saturation.mean((1, 2)))
             assert_same(dataset.pressure[step], pressure)
+
+
+def test_the_examples_of_the_manual_that_need_a_run(run, folder, monkeypatch):
+    for file in run.parent.iterdir():
+        (folder / file.name).symlink_to(file)
+    monkeypatch.chdir(folder)
+    names = {"slabio": slabio, "xr": xarray}
+    for page in ("parflow.md", "xarray.md"):
+        (block,) = re.findall(r"```py\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+        exec(block, names)
+    last = read(folder / "LW.out.press.00002.pfb")
+    assert_same(read(folder / "restart.00002.pfb"), last)
+    assert_same(names["surface"][-1], last[-1])
+    assert_same(names["run"].pressure[-1].values, last)

@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import slabio
+from tests.counting import memory_cap
 from tests.formats.pfb.support import (
     GRID,
     expected,
@@ -131,6 +132,7 @@ WORDS = st.sampled_from([-(2**31), -1, 2**31 - 1, 2**20]) | st.integers(0, 7)
     changes=st.lists(st.tuples(st.integers(6, 30) | st.integers(0, 999), WORDS), max_size=2),
     resize=st.sampled_from([0, 0, 0, -1, -8, -36, 1, 36]),
 )
+@memory_cap()
 def test_fuzzed_files_give_right_data_or_a_format_error(scratch, sparse, layout, changes, resize):
     path = scratch / ("b.pfsb" if sparse else "b.pfb")
     data = bytearray((pack_sparse if sparse else pack)(*layout))

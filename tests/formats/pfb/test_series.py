@@ -36,6 +36,7 @@ def test_a_series_whose_topology_changes(data, split):
         assert sha256(values) == expected(data)[name]["sha256"]
 
 
+@pytest.mark.collective
 def test_a_gap_warns_and_even_thinning_does_not(data):
     paths = sorted(data.glob("parflow/topology-changes/*.pfb"))
     with pytest.warns(UserWarning, match=r"gap: step 3 .* follows step 1"):
@@ -87,6 +88,7 @@ def test_clm_series(data, folder):
     on_root(check)
 
 
+@pytest.mark.collective
 def test_forcing_has_z_as_time(data):
     path = data / (FORCING % "000025_to_000048")
     array = slabio.load(path, "Temp")

@@ -135,3 +135,11 @@ def test_other_orders_of_axes_and_sparse_files_are_refused(folder):
         slabio.save(slabio.distribute(np.ones((2, 3)), dims=("x", "y")), folder / "a.pfb")
     with pytest.raises(ValueError, match="read but not written"):
         slabio.save(np.ones((2, 3)), folder / "a.pfsb")
+
+
+@pytest.mark.collective
+@pytest.mark.parametrize(("dtype", "shape"), [("i2", (5, 7)), ("f4", (3, 5, 7))])
+def test_narrow_types_and_uneven_topologies_from_any_rank(folder, dtype, shape):
+    values, topology = sample(shape, dtype), (3, 4, len(shape) - 1)
+    slabio.save(slabio.distribute(values, -1), folder / "a.pfb", topology=topology)
+    assert_same(read_pfb(str(folder / "a.pfb")), values.astype("f8").reshape(-1, 5, 7))

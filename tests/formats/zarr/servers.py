@@ -1,6 +1,8 @@
 """What the tests of remote stores talk to."""
 
 import re
+import ssl
+import subprocess
 import sys
 import threading
 import zlib
@@ -9,6 +11,7 @@ from datetime import timedelta
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote
 
+DROP, CUT = "hang up without an answer", "hang up in the middle of the body"
 _PAUSE = timedelta(milliseconds=1)
 IMPATIENT = {
     "retry_config": {
@@ -60,6 +63,11 @@ class _Handler(BaseHTTPRequestHandler):
         path, wanted = server.folder / key, self.headers.get("Range")
         server.requests.append((key, wanted))
         status, body, headers = server.fault(key, wanted) or 200, b"", {}
+        is_cut = status == CUT
+        status = 200 if is_cut else status
+        self.close_connection |= is_cut or status == DROP
+        if status == DROP:
+            return
         if status == 200 and not path.is_file():
             status = 404
         if status == 200:
@@ -78,7 +86,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.end_headers()
         if self.command == "GET":
             server.sent.append(len(body))
-            self.wfile.write(body)
+            self.wfile.write(body[: len(body) // 2] if is_cut else body)
 
     do_HEAD = do_GET
 
@@ -87,13 +95,18 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 class WebServer(ThreadingHTTPServer):
-    """``fault(key, range)`` sees every request, and may give a status to answer it with."""
+    """``fault(key, range)`` sees every request, and may give a status, `DROP` or `CUT`."""
 
     request_queue_size = 128
 
-    def __init__(self, folder):
+    def __init__(self, folder, tls=None):
         super().__init__(("127.0.0.1", 0), _Handler)
-        self.folder, self.url = folder, f"http://127.0.0.1:{self.server_port}"
+        if tls:
+            self.socket = tls.wrap_socket(self.socket, server_side=True)
+        self.folder, self.url = (
+            folder,
+            f"{'https' if tls else 'http'}://127.0.0.1:{self.server_port}",
+        )
         self.requests, self.sent, self.gives_ranges = [], [], True
         self.fault = lambda key, wanted: None
 
@@ -109,3 +122,17 @@ class WebServer(ThreadingHTTPServer):
     def __exit__(self, *_):
         self.shutdown()
         self.server_close()
+
+
+def self_signed(folder):
+    """A server's TLS context for loopback, and the certificate that a client must trust."""
+    key, certificate = folder / "key.pem", folder / "certificate.pem"
+    command = (
+        "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -subj /CN=test "
+        "-addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=critical,CA:FALSE"
+    )
+    arguments = [*command.split(), "-keyout", key, "-out", certificate]
+    subprocess.run(arguments, check=True, capture_output=True)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(certificate, key)
+    return context, certificate.read_text()

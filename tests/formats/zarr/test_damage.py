@@ -16,6 +16,7 @@ from zarr.codecs import BytesCodec, Crc32cCodec, ShardingCodec, ZstdCodec
 
 import slabio
 from slabio import FormatError
+from tests.counting import memory_cap
 from tests.support import SOAK, assert_same, on_root, sample, snapshot
 
 VALUES = sample((4, 6))
@@ -199,6 +200,7 @@ entries = st.one_of(st.just((ABSENT, ABSENT)), st.tuples(numbers, st.just(4) | n
 
 @settings(max_examples=3000 if SOAK else 60)
 @given(data=st.data(), size=st.integers(0, 20), cut=st.sampled_from([0, 0, 0, 1, 60]))
+@memory_cap()
 def test_any_shard_index(shard, data, size, cut):
     path, index_first = shard
     start = 52 * index_first
@@ -219,3 +221,19 @@ def test_any_shard_index(shard, data, size, cut):
     else:
         with pytest.raises(FormatError, match=r"shard \S*a\.zarr/c/0 is damaged"):
             slabio.load(path)
+
+
+@pytest.mark.collective
+def test_wrong_checksum_and_broken_metadata_are_named_on_every_rank(folder):
+    path = folder / "a.zarr"
+
+    def write():
+        zarr.create_array(path, data=VALUES, chunks=(1, 6), compressors=Crc32cCodec())
+        (path / "c/3/0").write_bytes(bytes(8) + (path / "c/3/0").read_bytes()[8:])
+
+    on_root(write)
+    with pytest.raises(FormatError, match=r"a\.zarr/c/3/0 is damaged"):
+        slabio.load(path)
+    on_root(lambda: edit(path / "zarr.json", data_type="float63"))
+    with pytest.raises(FormatError, match=r"a\.zarr/zarr\.json"):
+        slabio.load(path)

@@ -21,7 +21,7 @@ from zarr.codecs import (
 
 import slabio
 from slabio.formats.zarr.inspection import inspect
-from tests.support import assert_same, orthogonal, sample
+from tests.support import assert_holds, assert_same, on_root, orthogonal, sample
 
 pytestmark = pytest.mark.filterwarnings("ignore::zarr.errors.ZarrUserWarning")
 
@@ -188,3 +188,35 @@ def test_links_that_lead_in_circles(tmp_path):
     (path / "g/up").symlink_to("..")
     (path / "g/here").symlink_to(".")
     assert list(slabio.open(path)) == ["g/v"]
+
+
+@pytest.mark.collective
+@pytest.mark.parametrize("name", ["v2-delta", "compressed-shards"])
+def test_codecs_of_zarr_python_and_missing_chunks_on_any_rank(folder, name):
+    path, expected = folder / "a.zarr", sample((5, 3, 4), "i2").astype("i4")
+    expected[4:] = 0
+    options = {"data": expected, "chunks": (4, 3, 4), **THROUGH_ZARR[name]}
+    on_root(lambda: bool(zarr.create_array(path, **options).shape))
+    assert_holds(slabio.load(path), expected)
+    slabio.save(slabio.distribute(-expected[1:], 2), path, region=slice(1, None))
+    expected[1:] *= -1
+    assert_same(zarr.open_array(path, mode="r")[...], expected)
+
+
+@pytest.mark.parametrize(
+    ("version", "dtype", "spelled", "value"),
+    [
+        (2, ">f4", "NaN", np.nan),
+        (2, "<f8", "-Infinity", -np.inf),
+        (2, "|S3", "YWIA", b"ab"),
+        (3, "f2", "Infinity", np.inf),
+        (3, "c8", ["NaN", -0.0], complex(np.nan, -0.0)),
+        (3, "u8", 2**64 - 1, 2**64 - 1),
+        (3, "?", True, True),
+    ],
+)
+def test_fill_values_as_the_specifications_spell_them(tmp_path, version, dtype, spelled, value):
+    zarr.create_array(path := tmp_path / "a.zarr", shape=(3,), dtype=dtype, zarr_format=version)
+    mark = path / {2: ".zarray", 3: "zarr.json"}[version]
+    mark.write_text(json.dumps(json.loads(mark.read_text()) | {"fill_value": spelled}))
+    assert_same(slabio.load(path).local, np.full(3, value, dtype))

@@ -1,6 +1,7 @@
 """Stores on S3 and on a web server, for load, save and the pipeline."""
 
 import json
+import shutil
 import threading
 
 import numpy as np
@@ -10,7 +11,7 @@ import zarr
 
 import slabio
 from slabio.engine.remote import Remote
-from tests.formats.zarr.servers import IMPATIENT
+from tests.formats.zarr.servers import CUT, DROP, IMPATIENT, WebServer, self_signed
 from tests.support import assert_same, sample
 
 PIPELINE = {"codec_pipeline.path": "slabio.zarr_pipeline.Pipeline", "codec_pipeline.strict": True}
@@ -253,3 +254,30 @@ def test_forked_child_gets_an_error_where_obstore_would_hang(web, mpi):
             os.wait()
     """
     assert "forked after its first use" in mpi(0, "-c", script, f"{web.url}/a.zarr").stderr
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="openssl is not installed")
+@pytest.mark.usefixtures("web")
+def test_https_is_read_only_from_a_trusted_server(tmp_path):
+    zarr.create_array(tmp_path / "a.zarr", data=VALUES, chunks=(2, 2), shards=(4, 8))
+    context, certificate = self_signed(tmp_path)
+    with WebServer(tmp_path, context) as server:
+        with pytest.raises(OSError, match=r"https://127\.0\.0\.1:\d+/a\.zarr"):
+            slabio.load(f"{server.url}/a.zarr", storage_options=IMPATIENT)
+        assert not server.requests
+        options = IMPATIENT | {"client_options": {"root_certificate": certificate}}
+        array = slabio.load(f"{server.url}/a.zarr", select=slice(1, 5), storage_options=options)
+    assert_same(array.local, VALUES[1:5])
+
+
+@pytest.mark.parametrize("shards", [None, (4, 4)])
+@pytest.mark.parametrize("fault", [DROP, CUT, 429])
+def test_a_broken_answer_is_retried_and_never_a_missing_chunk(web, shards, fault):
+    zarr.create_array(web.folder / "a.zarr", data=VALUES, chunks=(4, 4), shards=shards)
+    url, faults = f"{web.url}/a.zarr", iter([fault])
+    web.fault = lambda key, _: next(faults, None) if key.endswith("c/0/1") else None
+    assert_same(slabio.load(url, storage_options=IMPATIENT).local, VALUES)
+    assert not list(faults)
+    faults = iter([fault] * 99)
+    with pytest.raises(OSError, match=r"a\.zarr/c/0/1"):
+        slabio.load(url, storage_options=IMPATIENT)

@@ -297,3 +297,20 @@ def test_killed_save_leaves_one_whole_version(tmp_path, how):
         assert_same(zarr.open_consolidated(path, mode="r")["w"][...], w)
     save_version(path, how, last + 1)
     assert os.listdir(tmp_path) == ["a.zarr"]
+
+
+@versions
+@pytest.mark.parametrize(("fill", "spelled"), [(np.nan, "NaN"), (-np.inf, "-Infinity")])
+def test_documents_and_edge_chunks_are_as_specified(tmp_path, version, fill, spelled):
+    """JSON has no NaN, and a chunk that overhangs the array is stored whole."""
+    options = {"chunks": 2, "compression": "none", "fill_value": fill, "zarr_format": version}
+    slabio.save(np.array([1.0, 2, 3]), path := tmp_path / "a.zarr", "v", **options)
+    files = snapshot(path)
+    documents = {
+        key: json.loads(data, parse_constant=pytest.fail)
+        for key, data in files.items()
+        if not key[-1].isdigit()
+    }
+    mark, edge = ("v/.zarray", "v/1") if version == 2 else ("v/zarr.json", "v/c/1")
+    assert documents[mark]["fill_value"] == spelled
+    assert files[edge] == np.array([3, fill], "<f8").tobytes()

@@ -2,12 +2,15 @@
 
 import doctest
 import importlib
+import inspect
 import re
+import shlex
 
 import numpy as np
 import pytest
 
 import slabio
+from slabio.cli import main
 from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -43,6 +46,43 @@ def test_the_examples_of_the_docstrings(path, tmp_path, monkeypatch):
             monkeypatch.chdir(tmp_path / str(number))
             test = doctest.DocTestParser().get_doctest(text, dict(names), name, str(path), 0)
             assert doctest.DocTestRunner().run(test).failed == 0
+
+
+def test_the_commands_of_the_manual(mpi, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    field = np.arange(48.0).reshape(2, 4, 6)
+    for step in range(25):
+        slabio.save(field + step, f"LW.out.press.{step:05d}.pfb")
+    for name in ("slope_x.pfb", "slope_y.pfb", "porosity.pfb"):
+        slabio.save(field, name, topology=(1, 2, 1))
+    tas = slabio.distribute(np.arange(120.0).reshape(6, 4, 5), dims=("time", "y", "x"))
+    slabio.save(tas, "run.nc", "tas")
+    slabio.save(tas, "new.zarr", "tas")
+    tas.local[[0, 4], [0, 2], [1, 3]] += [1, 2]
+    slabio.save({"tas": tas, "depth": field}, "reference.nc")
+    page = (ROOT / "docs/cli.md").read_text()
+    for line in re.search(r"```sh\n(.*?)```", page, re.DOTALL)[1].splitlines():
+        launch, arguments = line.split("slabio ", 1)
+        if launch:
+            mpi(2, "-m", "slabio", *shlex.split(arguments), cwd=tmp_path)
+        else:
+            assert main(shlex.split(arguments)) == 0, line
+    exchanges = re.findall(r"^\$ slabio (.*)\n((?:[^$`].*\n)+)", page, re.MULTILINE)
+    assert len(exchanges) == page.count("\n$ ")
+    for arguments, answer in exchanges:
+        capsys.readouterr()
+        main(shlex.split(arguments))
+        assert capsys.readouterr().out == answer
+
+
+def test_the_reference_says_of_each_call_whether_it_is_collective():
+    page = (ROOT / "docs/reference.md").read_text()
+    rows = re.findall(r"^\| (`.*?) \| (?:yes|no|for a)\b", page, re.MULTILINE)
+    listed = set(re.findall(r"`(?:\w*\.)?(\w+)", " ".join(rows)))
+    names = {name for name in slabio.__all__ if inspect.isfunction(getattr(slabio, name))}
+    for kind in (slabio.DistArray, slabio.Dataset, slabio.Variable):
+        names |= {name for name in vars(kind) if not name.startswith("_")}
+    assert names - listed == set()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

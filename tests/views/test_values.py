@@ -240,3 +240,24 @@ def test_a_negative_scale_turns_the_limits_round(tmp_path, limits):
     slabio.save(slabio.load(path), tmp_path / "b.nc")
     for each in (path, tmp_path / "b.nc"):
         assert_same(by_netcdf4(each), [np.nan, -1, -3])
+
+
+def test_an_integer_limit_of_packed_floats_is_unpacked_too(tmp_path):
+    attrs = {"scale_factor": 10.0, "valid_max": np.int32(5)}
+    path = written_by_netcdf4(tmp_path / "a.nc", np.float32([1, 2]), attrs)
+    slabio.save(slabio.load(path), tmp_path / "b.nc")
+    assert_same(by_netcdf4(tmp_path / "b.nc"), by_netcdf4(path))
+
+
+def test_integer_factors_keep_every_digit_or_raise(tmp_path):
+    with netCDF4.Dataset(path := tmp_path / "a.nc", "w") as file:
+        file.createDimension("x", 2)
+        file.createVariable("v", "i8", "x")[:] = [2**53 + 1, 2**62]
+        file["v"].setncatts({"scale_factor": np.int64(3), "add_offset": np.int64(-1)})
+    assert slabio.load(path, select=slice(1)).local.tolist() == [3 * 2**53 + 2]
+    with pytest.raises(ValueError, match="int64 cannot hold; pass a float dtype"):
+        slabio.load(path)
+    assert slabio.load(path, dtype="f8").local[1] == 3.0 * 2**62
+    slabio.save(np.int64(3 * 2**53 + 8), path, "v", region=1)
+    with netCDF4.Dataset(path) as file:
+        assert file["v"][:].tolist() == [3 * 2**53 + 2, 3 * 2**53 + 8]

@@ -166,7 +166,10 @@ def _pieces(layout: RawLayout, indices: Indices, direct: bool) -> Iterator[_Plac
         pieces: Iterable[_Piece] = _plan(
             inner, strides, itemsize, direct and shape[1:] == counts[1:]
         )
-        if math.prod(shape) * itemsize <= _PLANNED_ONCE and all(type(i) is range for i in inner):
+        if all(
+            isinstance(index, range) and (index.stop - index.start) * stride <= _PLANNED_ONCE
+            for index, stride in zip(inner, strides, strict=True)
+        ):
             key = (inner, *strides)
             pieces = plans.get(key) or plans.setdefault(key, list(pieces))
         for piece in pieces:
@@ -239,9 +242,11 @@ def _plan(
         index = indices[axis]
         packed = isinstance(index, range) and index.step * strides[axis] == wanted_bytes
         limit = _DIRECT_PIECE if direct and packed and axes == sorted(axes) else _PIECE
-        parts[axis] = _neighbours(index, strides[axis], run_bytes, limit)
-        if len(parts[axis]) == len(index) > 1:
+        starts = _neighbours(index, strides[axis], run_bytes, limit)
+        if len(starts) == len(index) > 1:
             break
+        edges = [*as_array(starts).tolist(), len(index)]
+        parts[axis] = [slice(start, stop) for start, stop in itertools.pairwise(edges)]
         outer.pop()
         run_bytes += (
             max(int(index[p.stop - 1] - index[p.start]) for p in parts[axis]) * strides[axis]
@@ -258,16 +263,14 @@ def _plan(
         yield _piece(place, cells, strides, itemsize, outer)
 
 
-def _neighbours(index: Index, stride: int, run_bytes: int, limit: int) -> list[slice]:
-    """Group the positions of `index` whose runs are best read as one."""
+def _neighbours(index: Index, stride: int, run_bytes: int, limit: int) -> Index:
+    """Where each group of the positions of `index` starts, whose runs are best read as one."""
     reach = max((limit - run_bytes) // max(stride, 1), 0)
     if isinstance(index, range):
         step = reach // index.step + 1 if index.step * stride - run_bytes <= _GAP else 1
-        starts = list(range(0, len(index), step))
-    else:
-        far = np.diff(index) * stride - run_bytes > _GAP
-        starts = [0, *(np.flatnonzero(far | (np.diff(index // (reach + 1)) > 0)) + 1).tolist()]
-    return [slice(start, stop) for start, stop in itertools.pairwise([*starts, len(index)])]
+        return range(0, len(index), step)
+    far = np.diff(index) * stride - run_bytes > _GAP
+    return np.flatnonzero(np.append(True, far | (np.diff(index // (reach + 1)) > 0)))
 
 
 def _piece(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -72,7 +73,7 @@ def run(
         return _run_here(work, tasks)
     remaining = iter(tasks)
     first = list(itertools.islice(remaining, workers or threads()))
-    if len(first) <= 1:
+    if len(first) <= 1 or _holds_hdf5():
         return _run_here(work, itertools.chain(first, remaining))
     queue = enumerate(itertools.chain(first, remaining))
     turn = threading.Lock()
@@ -113,6 +114,12 @@ def run(
             helper.join()
     if errors:
         raise min(errors, key=lambda entry: entry[0])[1]
+
+
+def _holds_hdf5() -> bool:
+    """Within a callback of h5py's, such as `visititems`, other threads would wait for ever."""
+    lock = getattr(sys.modules.get("h5py._objects"), "phil", None)
+    return lock is not None and bool(lock._is_owned())
 
 
 def _run_here(work: Callable[[T, Scratch], object], tasks: Iterable[T]) -> None:

@@ -29,6 +29,8 @@ class Writing:
     """On rank 0 only."""
     convert: Callable[[Array], Array]
     """From the data's values to the stored ones."""
+    itemsize: int
+    """Of the wider of those."""
 
     def write(self, batch: Batch) -> None:
         """Collective: write one round's units."""
@@ -53,7 +55,7 @@ class Writing:
 
         if batch:
             sink, nbytes = self.sink, sum(block.nbytes for _, block in batch)
-            unit_bytes = math.prod(sink.grid.largest_block) * batch[0][1].itemsize
+            unit_bytes = math.prod(sink.grid.largest_block) * self.itemsize
             step = 1 if sink.workers else batch_size(len(batch), unit_bytes, sink.task_bytes)
             step = size or step
             run(serve, range(0, len(batch), step), nbytes=nbytes, workers=sink.workers)

@@ -55,7 +55,8 @@ def store(
         with nullcontext() if may_use_threads(mpiio) else unthreaded(), Outputs() as files:
             for name, (job, sink) in jobs.items():
                 data = _data(steps, contents.items[job.item], job, sink, nbytes, scratch_file)
-                writing = Writing(steps, name, sink, files, root.writer, job.conversion)
+                itemsize = max(_itemsize(data), job.conversion.dtype.itemsize)
+                writing = Writing(steps, name, sink, files, root.writer, job.conversion, itemsize)
                 _write(writing, data, job, nbytes, meter)
             steps.agree(_naming(settings.path)(files.close))
         steps.from_root(_naming(settings.path)(root.commit))
@@ -194,11 +195,15 @@ def _data(
     return located
 
 
+def _itemsize(data: feeds.Slabs | Source) -> int:
+    given = data.local.dtype if isinstance(data, feeds.Slabs) else data.schema.dtype
+    return max(given.itemsize, 1)
+
+
 def _write(
     writing: Writing, data: feeds.Slabs | Source, job: Job, nbytes: int, meter: _Meter
 ) -> None:
-    given = data.local.dtype if isinstance(data, feeds.Slabs) else data.schema.dtype
-    widening = max(job.conversion.dtype.itemsize // max(given.itemsize, 1), 1)
+    widening = max(writing.itemsize // _itemsize(data), 1)
     for batch in feeds.feed(writing.steps, data, writing.sink, job.placement, nbytes // widening):
         writing.write(batch)
         meter.add(sum(block.size for _, block in batch) * job.conversion.dtype.itemsize)

@@ -54,14 +54,17 @@ class Packing:
         if not factors:
             masks = wants_float and self.missing and self.signed.kind != "f"
             return np.dtype(np.float64) if masks else self.signed
-        result = np.result_type(self.signed, *factors)
-        if result.kind == "f":
-            return result
-        return np.dtype(np.float64 if self.missing or self.signed.itemsize > 4 else np.int64)
+        if any(dtype.kind == "f" for dtype in (self.signed, *factors)):
+            return np.result_type(self.signed, *factors)
+        if self.missing or wants_float:
+            return np.dtype(np.float64)
+        return self.signed if self.signed.itemsize == 8 else np.dtype(np.int64)
 
     def __call__(self, values: Array, out: Array) -> None:
         values = values.view(self.signed)
         masks = [values == marker for marker in self.missing] if out.dtype.kind == "f" else []
+        if self.is_scaled and out.dtype.kind != "f" and values.size:
+            self._check_range(values, out.dtype)
         if not np.may_share_memory(values, out):
             out[...] = values
         with np.errstate(all="ignore"):
@@ -73,11 +76,22 @@ class Packing:
             if mask.any():
                 out[mask] = np.nan
 
+    def _check_range(self, values: Array, result: np.dtype[Any]) -> None:
+        scale = 1 if self.scale is None else int(self.scale)
+        offset = 0 if self.offset is None else int(self.offset)
+        for stored in (int(values.min()), int(values.max())):
+            if not np.iinfo(result).min <= stored * scale + offset <= np.iinfo(result).max:
+                raise ValueError(
+                    f"the stored value {stored} unpacks to {stored * scale + offset}, which "
+                    f"{result} cannot hold; pass a float dtype, or decode=False"
+                )
+
     def pack(self, values: Array) -> Array:
         """The stored form of decoded values. Packing rounds, but never wraps."""
         missing = np.isnan(values) if self.missing and values.dtype.kind == "f" else None
         if self.is_scaled:
-            values = values.astype(np.float64)
+            # A double would round the last digits of a 64-bit integer.
+            values = values.astype(np.float64 if values.dtype.kind == "f" else np.longdouble)
             values -= 0 if self.offset is None else self.offset
             values /= 1 if self.scale is None else self.scale
         if missing is not None:
@@ -178,7 +192,7 @@ def _unpacked_limits(
     unpacked = {key: value for key, value in attrs.items() if key not in _VALID}
     for key in (key for key in _VALID if key in attrs):
         limits = np.asarray(attrs[key])
-        if limits.dtype.kind not in ("f" if packing.stored.kind == "f" else "iu"):
+        if limits.dtype.kind not in ("iuf" if packing.stored.kind == "f" else "iu"):
             unpacked[key] = attrs[key]
             continue
         out = np.empty(limits.shape, result)

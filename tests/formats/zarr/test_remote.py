@@ -1,6 +1,7 @@
 """Stores on S3 and on a web server, for load, save and the pipeline."""
 
 import json
+import re
 import shutil
 import threading
 
@@ -12,7 +13,7 @@ import zarr
 import slabio
 from slabio.engine.remote import Remote
 from tests.formats.zarr.servers import CUT, DROP, IMPATIENT, WebServer, self_signed
-from tests.support import assert_same, sample
+from tests.support import ROOT, assert_same, sample
 
 PIPELINE = {"codec_pipeline.path": "slabio.zarr_pipeline.Pipeline", "codec_pipeline.strict": True}
 VALUES = sample((6, 8))
@@ -45,6 +46,17 @@ def test_s3_is_written_updated_and_read(bucket, options):
     assert_same(slabio.load(url, "v", select=([5, 0], slice(1, 7))).local, expected[[5, 0], 1:7])
     assert sorted(slabio.open(url)) == ["t", "v", "w"]
     assert not any(".slabio" in key for key in bucket.listing())
+
+
+def test_the_example_of_the_manual(web, bucket, tmp_path):
+    (block,) = re.findall(r"```py\n(.*?)```", (ROOT / "docs/zarr.md").read_text(), re.DOTALL)
+    block = block.replace("s3://bucket/", bucket.url("")).replace("https://example.org", web.url)
+    assert "s3://bucket/" not in block and "https:" not in block
+    for path in (bucket.url("run.zarr"), tmp_path / "run.zarr"):
+        slabio.save(slabio.distribute(VALUES, dims=("time", "x")), path, "rain", chunks=2)
+    exec(block, names := {"slabio": slabio})
+    assert_same(zarr.open_group(bucket.store("copy.zarr"), mode="r")["rain"][...], VALUES)
+    assert_same(names["b"].local, VALUES[-1])
 
 
 def test_s3_replacement_leaves_nothing_of_the_old_store(bucket):

@@ -93,7 +93,10 @@ class ZarrArray(ChunkedSource):
         return f"the chunk {self.store.name(self.keys % cell)}"
 
     def batches(self, spans: Sequence[Sequence[Span]]) -> Iterable[Sequence[Overlap]]:
-        return batched(itertools.product(*spans), 1) if self.workers else super().batches(spans)
+        # Each request needs a thread, and chunks that zarr-python decodes may have any size.
+        if self.workers or not self.layout.is_direct:
+            return batched(itertools.product(*spans), 1)
+        return super().batches(spans)
 
 
 @dataclass(eq=False)

@@ -114,6 +114,16 @@ def test_any_selection_is_read_and_written_as_numpy_does(options, in_memory, dat
         assert_same(read_by_zarr(store).astype(dtype), expected)
 
 
+@pytest.mark.parametrize("shards", [None, (2, 6)])
+def test_a_slice_that_ends_before_it_starts_picks_nothing(tmp_path, shards):
+    array = zarr.create_array(
+        tmp_path, data=(values := sample((2, 3))), chunks=(1, 3), shards=shards
+    )
+    array[0, -1:1] = 0
+    assert array[:, 2:1].shape == (2, 0)
+    assert_same(read_by_zarr(tmp_path), values)
+
+
 @pytest.mark.parametrize("shards", [None, (64, 512)])
 @pytest.mark.parametrize("wrapped", [False, True])
 def test_large_enough_for_threads(tmp_path, monkeypatch, shards, wrapped):

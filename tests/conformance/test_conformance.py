@@ -5,7 +5,7 @@ import pytest
 
 import slabio
 from tests.conformance.cases import CASES
-from tests.support import assert_holds, assert_same, on_root, orthogonal, sample, snapshot
+from tests.support import SOAK, assert_holds, assert_same, on_root, orthogonal, sample, snapshot
 
 pytestmark = pytest.mark.collective
 
@@ -25,8 +25,16 @@ SELECTIONS = [
 ]
 
 
+def is_due(number, case):
+    """Outside the soak, 2 and 4 ranks take each format's first case, and share the others."""
+    ranks = slabio.world().size
+    is_first = case is next(other for other in CASES if other.suffix == case.suffix)
+    return SOAK or is_first or ranks % 2 or number % 2 == (ranks == 4)
+
+
 def cases(keep=lambda case: True):
-    return pytest.mark.parametrize("case", [c for c in CASES if keep(c)], ids=lambda c: c.id)
+    chosen = [case for number, case in enumerate(CASES) if keep(case) and is_due(number, case)]
+    return pytest.mark.parametrize("case", chosen, ids=lambda case: case.id)
 
 
 def usual_shape(case):

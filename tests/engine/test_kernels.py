@@ -1,5 +1,7 @@
 """The compiled kernels and their NumPy forms, against plain NumPy and numcodecs."""
 
+import functools
+import itertools
 from unittest import mock
 
 import numcodecs
@@ -35,14 +37,14 @@ def test_shuffle_matches_numcodecs(itemsize):
         assert_same(back, data)
 
 
+@functools.cache
 def key_of(count, length):
     """`count` distinct cells of `length`."""
-    listed = st.permutations(range(length)).map(lambda cells: np.array(cells[:count], np.int64))
-    return (
-        listed
-        | st.slices(length).filter(lambda key: len(range(length)[key]) == count)
-        | st.just(slice(count))
-    )
+    ends = [None, *range(length)]
+    slices = itertools.starmap(slice, itertools.product(ends, ends, [1, 2, -1, -3]))
+    lists = [np.array(cells, np.int64) for cells in itertools.permutations(range(length), count)]
+    fitting = [key for key in slices if len(range(length)[key]) == count]
+    return st.sampled_from(fitting) | st.sampled_from(lists)
 
 
 @given(st.data(), st.sampled_from(["u1", "i2", "f4", "f8", "c16"]), st.booleans())

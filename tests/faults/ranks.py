@@ -204,14 +204,16 @@ def mpi_is_called_as_its_thread_level_allows(folder):
         time.sleep(0.002)
         return write(self, *arguments)
 
-    values = np.arange(3 * 2**19.0).reshape(-1, 2**10)
+    values = np.arange(3 * 2**20.0).reshape(-1, 2**10)
     on_root(folder.mkdir)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SLABIO_THREADS", "3")
         patch.setenv("SLABIO_IO", "mpiio")
         patch.setattr(mpiio.MpiFile, "write", noted)
+        # Threads share the work only where there is some, such as a cast.
+        array = slabio.distribute(values.astype("f4"))
         # ROMIO would take the start of this name for a file system's driver.
-        slabio.save(slabio.distribute(values), path := folder / "nfs:é.npy")
+        slabio.save(array, path := folder / "nfs:é.npy", dtype="f8")
     assert (len(callers) > 1) == (MPI.Query_thread() >= MPI.THREAD_SERIALIZED), callers
     assert_holds(slabio.load(path), values)
 

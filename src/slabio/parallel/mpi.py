@@ -120,11 +120,13 @@ class MpiSteps(Steps):
         return value
 
     def from_all(self, work: Callable[[], T]) -> list[T]:
+        # Allocated first: a rank that failed between two messages could not tell the others.
+        mine, sizes = np.empty(1, np.int64), np.empty(self.size, np.int64)
         pickled, _ = self._settle(_Kind.FROM_ALL, lambda: _dumps(work()))
-        mine, sizes = np.array([len(pickled)], np.int64), np.empty(self.size, np.int64)
+        mine[0] = len(pickled)
         _wait(self._mpi.Iallgather(mine, sizes))
-        received = self.agree(lambda: np.empty(sizes.sum(), np.uint8))
-        _wait(self._mpi.Iallgatherv(pickled, [received, _layout(sizes), MPI.BYTE]), nap=False)
+        received, layout = self.agree(lambda: (np.empty(sizes.sum(), np.uint8), _layout(sizes)))
+        _wait(self._mpi.Iallgatherv(pickled, [received, layout, MPI.BYTE]), nap=False)
         parts = np.split(received, np.cumsum(sizes)[:-1])
         return self.agree(lambda: [pickle.loads(part.data) for part in parts])
 

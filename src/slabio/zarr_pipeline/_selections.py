@@ -95,7 +95,9 @@ class Translator:
 
     def _axis(self, axis: int, cells: Any, places: Any, length: int) -> Span:
         """Cells come out ascending. Of a cell that is written twice, the last place counts."""
-        inner, outer = _cells(cells, length), _cells(places, _ANY_LENGTH)
+        inner = _cells(cells, length)
+        # For a slice that ends before it starts, zarr gives places with a negative end.
+        outer = _cells(places, _ANY_LENGTH) if len(inner) else range(0)
         if len(outer):
             last = outer[-1] if isinstance(outer, range) else outer.max()
             self.extent[axis] = max(self.extent[axis], int(last) + 1)

@@ -21,7 +21,6 @@ import numpy as np
 ROOT = Path(__file__).resolve().parent.parent
 TURNS = int(os.environ.get("SLABIO_BENCH_TURNS", "5"))
 MIB = 2**20
-_WARMED = 512 * MIB
 SHAPE = (130, 500, 516)
 """256 MiB of float64, which no power of two divides."""
 
@@ -68,7 +67,7 @@ def _memory(key):
             return int(line.split()[1]) * 1024
 
 
-def measure(work, ready=lambda: None):
+def measure(work, ready=lambda: None, warmed=512 * MIB):
     """The `Timing` of one call, and its result."""
     gc.collect()
     linux = sys.platform == "linux"
@@ -76,7 +75,7 @@ def measure(work, ready=lambda: None):
         # Memory that the C library has kept from an earlier row would cost no page faults.
         getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
         # A virtual machine hands idle pages back to its host, and their next use costs far more.
-        np.empty(_WARMED, np.uint8)[::4096] = 1
+        np.empty(warmed, np.uint8)[::4096] = 1
         Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
         before = _memory("VmRSS")
     ready()

@@ -182,12 +182,16 @@ def _growth(folder):
     for storage, (suffix, options) in STORAGE.items():
         path, timings = folder / f"growth{suffix}", {}
         options = {key: value for key, value in options.items() if key != "chunks"}
-        for values in (usual, large, usual, large):  # The first pair warms the page cache's memory.
+        for values in (usual, large) * 3:
             remove(path)
-            timings["save", len(values)] = measure(
-                partial(slabio.save, values, path, "v", **options)
-            )[0]
-            timings["load", len(values)] = measure(partial(slabio.load, path))[0]
+            verbs = {
+                "save": partial(slabio.save, values, path, "v", **options),
+                "load": partial(slabio.load, path),
+            }
+            for verb, work in verbs.items():
+                timing = measure(work, warmed=2 * values.nbytes)[0]
+                timings.setdefault((verb, len(values)), []).append(timing)
+        timings = {key: sorted(runs, key=lambda t: t.seconds)[1] for key, runs in timings.items()}
         remove(path)
         for verb in ("save", "load"):
             small, big = timings[verb, SHAPE[0]], timings[verb, len(large)]

@@ -42,6 +42,8 @@ class ChunkSink(PackedSink):
     old: ChunkIndex | None
     """The chunks that keep some of their cells."""
 
+    task_bytes = 2**20  # Each task ends with a turn at HDF5's index.
+
     def encode(self, batch: Batch, files: Outputs, scratch: Scratch) -> list[Buffer]:
         codec = self.codec
         if self.old is None and codec.goes_together(len(batch)):
@@ -88,7 +90,8 @@ class Hdf5Writer(Writer):
     @interrupts.held()
     def reserve(self, name: str, cells: Sequence[Cell], sizes: Sequence[int]) -> Sequence[int]:
         dataset, reserve = self.datasets[name], self._editor.overlay.reserve_chunk
-        corners = (np.array(cells, np.int64).reshape(-1, dataset.ndim) * dataset.chunks).tolist()
+        chunks = dataset.chunks
+        corners = (np.array(cells, np.int64).reshape(-1, len(chunks)) * chunks).tolist()
         identifier = dataset.id
         return [reserve(identifier, corner, n) for corner, n in zip(corners, sizes, strict=True)]
 

@@ -44,8 +44,10 @@ def draw(rows, path):
     axes = figure.add_subplot()
     colours = ["#d1731f" if _missed(row) else "#2a6fb0" for row in rows]
     positions = range(len(rows))
-    bars = axes.barh(positions, [row.ratio - 1 for row in rows], left=1, color=colours)
-    axes.bar_label(bars, [f"{_times(row.ratio)} {row.peer}" for row in rows], padding=6, fontsize=7)
+    axes.barh(positions, [row.ratio - 1 for row in rows], left=1, color=colours)
+    for at, row in enumerate(rows):
+        end = 1.06 * max(row.ratio, row.target or 1, 1)
+        axes.text(end, at, f"{_times(row.ratio)} {row.peer}", fontsize=7, va="center")
     aims = [(row.target, at) for at, row in enumerate(rows) if row.target]
     axes.scatter([x for x, _ in aims], [y for _, y in aims], marker="|", color="black", zorder=3)
     axes.set_yticks(positions, [row.name for row in rows], fontsize=8)
@@ -53,7 +55,7 @@ def draw(rows, path):
     axes.set(
         xscale="log",
         ylim=(-1, len(rows)),
-        xlim=(0.2, 8 * max((row.ratio for row in rows), default=1)),
+        xlim=(0.4, 4 * max((row.ratio for row in rows), default=1)),
     )
     axes.set_xlabel("speed relative to the fastest peer (tick: target; orange: missed)")
     figure.savefig(path, dpi=110)

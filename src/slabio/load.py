@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -17,7 +18,8 @@ from slabio.parallel.comm import steps_of
 from slabio.parallel.launch import as_comm
 from slabio.views.labelled import Labelled
 
-_ATTEMPTS = 5
+_PAUSES = (0, *(2**n / 250 for n in range(9)))
+"""Seconds before each further attempt. They grow, so that a burst of saves can end."""
 
 
 def load(
@@ -87,7 +89,8 @@ def load(
             )
 
         # A running simulation may replace or extend the file between our look and our read.
-        for _ in range(_ATTEMPTS - 1):
+        for pause in _PAUSES:
             with suppress(FileChangedError):
                 return attempt()
+            steps.agree(partial(time.sleep, pause))
         return attempt()

@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 import threading
+import time
 
 import h5py
 import numpy as np
@@ -180,6 +181,27 @@ def test_an_update_during_a_read_makes_the_reader_start_again(tmp_path, monkeypa
     monkeypatch.setattr(files.Reader, "read_into", then_update)
     monkeypatch.setattr(kernels, "compiled", False)  # The kernel makes both reads in one call.
     assert slabio.load(path, select=(..., 0)).local.tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("saves", [10, 11])
+def test_a_load_outlasts_a_burst_of_saves_but_not_an_endless_one(tmp_path, monkeypatch, saves):
+    path, read_into, pauses = tmp_path / "a.npy", files.Reader.read_into, []
+    slabio.save(np.zeros(1), path)
+    lengths = list(range(saves + 1, 1, -1))
+
+    def then_rewrite(*arguments):
+        read_into(*arguments)
+        if lengths:
+            np.save(path, np.ones(lengths.pop()))
+
+    monkeypatch.setattr(files.Reader, "read_into", then_rewrite)
+    monkeypatch.setattr(time, "sleep", pauses.append)
+    if saves == 10:
+        assert slabio.load(path).local.tolist() == [1] * 11
+    else:
+        with pytest.raises(OSError, match="has changed"):
+            slabio.load(path)
+    assert 2 < sum(pauses) < 2.1
 
 
 def test_a_reader_waits_for_an_update_that_began_as_it_looked(tmp_path, monkeypatch):

@@ -20,7 +20,7 @@ from slabio.engine.sink import Batch
 from slabio.engine.source import Source
 from slabio.engine.threads import batch_size, batched, run
 from slabio.errors import FormatError
-from slabio.geometry.grid import Cell, Grid, Overlap, Span, cell_of, inner_of, outer_of
+from slabio.geometry.grid import Cell, Grid, Overlap, Span, cell_of, inner_of, is_box, outer_of
 from slabio.geometry.index import Array, Indices, Shape, put, take, view
 from slabio.parallel.scratch import Scratch
 
@@ -90,7 +90,7 @@ class ChunkCodec:
         places = outer_of(overlap)
         if stored is None:
             put(out, places, self.fill)
-        elif _is_box(overlap) and self._is_stored_form(target := view(out, places)):
+        elif is_box(overlap) and self._is_stored_form(target := view(out, places)):
             room = bytes_of(target)
             data = self._unfilter(stored, scratch, room)
             if not np.may_share_memory(data, room):
@@ -198,10 +198,6 @@ class ChunkCodec:
 
 def _rooms(scratch: Scratch, name: object, count: int, size: int) -> Array:
     return scratch.bytes(name, count * size).reshape(count, size)
-
-
-def _is_box(overlap: Overlap) -> bool:
-    return all(type(span.inner) is type(span.outer) is slice for span in overlap)
 
 
 def unmasked(chunks: Iterable[Array | None]) -> list[Stored | None]:

@@ -85,9 +85,7 @@ def tiles_for(
     data: Slabs | Source, sink: Sink, placement: Placement, nbytes: int, ranks: int
 ) -> Grid:
     """Boxes of whole units. They grow to `nbytes` only where that saves reading chunks twice."""
-    itemsize = max(
-        data.local.itemsize if isinstance(data, Slabs) else data.schema.dtype.itemsize, 1
-    )
+    itemsize = itemsize_of(data)
     units = sink.grid.within(placement.target)
     itemsize *= sink.growth if isinstance(sink, PackedSink) else 1
     most = min(nbytes // itemsize, -(-math.prod(units.shape) // _writers(sink, ranks)))
@@ -102,6 +100,10 @@ def tiles_for(
         covering.coarsened(most),
     ]
     return min(choices, key=lambda choice: max(choice.amplification(grain), 1.1))
+
+
+def itemsize_of(data: Slabs | Source) -> int:
+    return max(data.local.itemsize if isinstance(data, Slabs) else data.schema.dtype.itemsize, 1)
 
 
 def _is_ordered(sink: Sink) -> bool:

@@ -46,6 +46,11 @@ def outer_of(overlap: Overlap) -> Box:
     return tuple([span.outer for span in overlap])
 
 
+def is_box(overlap: Overlap) -> bool:
+    """Whether all its keys are slices."""
+    return all(type(span.inner) is type(span.outer) is slice for span in overlap)
+
+
 def block_at(edges: Edges, cell: int) -> int:
     if isinstance(edges, range):
         return (cell - edges.start) // edges.step

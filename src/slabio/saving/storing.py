@@ -55,7 +55,7 @@ def store(
         with nullcontext() if may_use_threads(mpiio) else unthreaded(), Outputs() as files:
             for name, (job, sink) in jobs.items():
                 data = _data(steps, contents.items[job.item], job, sink, nbytes, scratch_file)
-                itemsize = max(_itemsize(data), job.conversion.dtype.itemsize)
+                itemsize = max(feeds.itemsize_of(data), job.conversion.dtype.itemsize)
                 writing = Writing(steps, name, sink, files, root.writer, job.conversion, itemsize)
                 _write(writing, data, job, nbytes, meter)
             steps.agree(_naming(settings.path)(files.close))
@@ -195,15 +195,10 @@ def _data(
     return located
 
 
-def _itemsize(data: feeds.Slabs | Source) -> int:
-    given = data.local.dtype if isinstance(data, feeds.Slabs) else data.schema.dtype
-    return max(given.itemsize, 1)
-
-
 def _write(
     writing: Writing, data: feeds.Slabs | Source, job: Job, nbytes: int, meter: _Meter
 ) -> None:
-    widening = max(writing.itemsize // _itemsize(data), 1)
+    widening = max(writing.itemsize // feeds.itemsize_of(data), 1)
     for batch in feeds.feed(writing.steps, data, writing.sink, job.placement, nbytes // widening):
         writing.write(batch)
         meter.add(sum(block.size for _, block in batch) * job.conversion.dtype.itemsize)

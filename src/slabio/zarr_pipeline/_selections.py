@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from slabio.geometry.grid import Overlap, Span, project, regular_edges
+from slabio.geometry.grid import Overlap, Span, is_box, project, regular_edges
 from slabio.geometry.index import (
     Array,
     Index,
@@ -39,8 +39,7 @@ def _span(block: int, inner: Key, outer: Key, size: int) -> Span:
 
 
 def _boxed(where: Overlap) -> Part:
-    is_box = all(type(span.inner) is slice and type(span.outer) is slice for span in where)
-    return Part(where, False, is_box)
+    return Part(where, False, is_box(where))
 
 
 def _cells(key: Any, length: int) -> Index:

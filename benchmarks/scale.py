@@ -57,9 +57,9 @@ def counting():
         counts["calls"] += 1
         wait(*arguments, **options)
 
-    def counted_swap(steps, sent, sent_counts, *rest):
-        counts["sent"] += sum(sent_counts)
-        swap(steps, sent, sent_counts, *rest)
+    def counted_swap(steps, sent, received):
+        counts["sent"] += int(sent.sizes.sum())
+        swap(steps, sent, received)
 
     def bytes_read():
         return int(Path("/proc/self/io").read_text().split()[1])

@@ -159,7 +159,7 @@ def test_cells_travel_raw_and_in_bounded_pieces(comm, monkeypatch):
         from slabio.parallel.mpi import MpiSteps
 
         def swap(steps, sent, *rest, real=MpiSteps.swap):
-            pieces.append(sent.nbytes)
+            pieces.append(sent.sizes.sum())
             real(steps, sent, *rest)
 
         monkeypatch.setattr(MpiSteps, "swap", swap)

@@ -93,3 +93,15 @@ def test_reads_share_their_room_and_are_whole_or_raise(tmp_path):
         assert out.tolist() == [[1, 2, 5, 6], [6, 7, 8, 9]]
         with pytest.raises(FormatError, match="cut short"):
             kernels.read_all(reader, [(room, 0, [0]), (room, 25, [0])], copies)
+
+
+def test_an_extent_is_scattered_whole_or_reported(tmp_path):
+    rows = sample((700, 12), "u1")  # More runs than one system call takes.
+    (path := tmp_path / "rows").write_bytes(b"head" + rows.tobytes())
+    rooms = [np.zeros(700 * width, np.uint8) for width in (5, 3, 4)]
+    with FileRef.of(str(path)).open() as reader:
+        assert not kernels.scatter(reader, 5, 700, rooms)
+        assert not kernels.scatter(reader, 4, 699, rooms)
+        assert kernels.scatter(reader, 4, 700, rooms) == kernels.compiled
+    if kernels.compiled:
+        assert_same(np.hstack([room.reshape(700, -1) for room in rooms]), rows)

@@ -11,11 +11,12 @@
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/uio.h>
 #include <unistd.h>
 
 #include "vectorised.h"
 
-enum { MOST_AXES = 8 };
+enum { MOST_AXES = 8, MOST_RUNS = 1024 };
 
 /* The cells that one key picks, as distances in bytes from the first cell of its array. */
 typedef struct {
@@ -204,7 +205,52 @@ static PyObject *copy_all(PyObject *module, PyObject *args)
     return PyBool_FromLong(done);
 }
 
+static bool read_rows(int descriptor, off_t offset, Py_ssize_t rows, const Py_buffer *rooms,
+                      Py_ssize_t count)
+{
+    struct iovec runs[MOST_RUNS];
+    Py_ssize_t bytes = 0;
+    int listed = 0;
+    for (Py_ssize_t row = 0; row < rows; row++) {
+        for (Py_ssize_t i = 0; i < count; i++) {
+            Py_ssize_t size = rooms[i].len / rows;
+            runs[listed++] = (struct iovec){(char *)rooms[i].buf + row * size, (size_t)size};
+            bytes += size;
+            if (listed < MOST_RUNS && (row < rows - 1 || i < count - 1)) continue;
+            if (preadv(descriptor, runs, listed, offset) != bytes) return false;
+            offset += bytes;
+            bytes = listed = 0;
+        }
+    }
+    return true;
+}
+
+/* scatter(descriptor, offset, rows, rooms) tells whether all rows were read. */
+static PyObject *scatter(PyObject *module, PyObject *args)
+{
+    PyObject *list;
+    long long offset;
+    Py_ssize_t rows;
+    int descriptor;
+    if (!PyArg_ParseTuple(args, "iLnO!", &descriptor, &offset, &rows, &PyList_Type, &list))
+        return NULL;
+    Py_ssize_t count = PyList_Size(list);
+    Py_buffer *rooms = calloc((size_t)count, sizeof *rooms);
+    bool done = rooms && rows > 0;
+    for (Py_ssize_t i = 0; done && i < count; i++)
+        done = !PyObject_GetBuffer(PyList_GetItem(list, i), &rooms[i], PyBUF_WRITABLE)
+               && rooms[i].len % rows == 0;
+    PyErr_Clear();
+    Py_BEGIN_ALLOW_THREADS
+    done = done && read_rows(descriptor, offset, rows, rooms, count);
+    Py_END_ALLOW_THREADS
+    for (Py_ssize_t i = 0; rooms && i < count; i++) PyBuffer_Release(&rooms[i]);
+    free(rooms);
+    return PyBool_FromLong(done);
+}
+
 static PyMethodDef methods[] = {
+    {"scatter", scatter, METH_VARARGS, NULL},
     {"copy_all", copy_all, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };

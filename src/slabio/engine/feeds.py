@@ -7,9 +7,11 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import TypeAlias
 
 import numpy as np
 
+from slabio.engine.fetching import Patchwork, fetch, joined
 from slabio.engine.sink import Batch, LibrarySink, PackedSink, Sink
 from slabio.engine.source import MemorySource, Source, read
 from slabio.engine.threads import batched
@@ -18,6 +20,7 @@ from slabio.geometry.index import (
     Array,
     Box,
     Indices,
+    as_array,
     as_key,
     cells_of,
     compose,
@@ -25,15 +28,16 @@ from slabio.geometry.index import (
     take,
     view,
 )
-from slabio.geometry.owners import owned_units
+from slabio.geometry.owners import Units, owned_units
 from slabio.geometry.partition import Partition
 from slabio.parallel.comm import Steps
-from slabio.parallel.exchange import fetch
 from slabio.parallel.scratch import Scratch
 
 ROUND_BYTES = 32 * 2**20
 """The values that a rank has in hand, encoded or not, at a time."""
 _VIEWS_AT_ONCE = 4096
+
+Round: TypeAlias = Sequence[tuple[Overlap, Array | Patchwork]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,7 +68,7 @@ class Placement:
 
 def feed(
     steps: Steps, data: Slabs | Source, sink: Sink, placement: Placement, nbytes: int
-) -> Iterator[Batch]:
+) -> Iterator[Round]:
     """This rank's units with their values, at most about `nbytes` at a time.
 
     Collective: all ranks get as many batches.
@@ -77,7 +81,7 @@ def feed(
         return _feed_views(values, sink.grid, placement)
     in_turn = isinstance(sink, LibrarySink) or _is_ordered(sink)
     if isinstance(data, Slabs) and not in_turn:
-        return _feed_in_place(steps, data, sink.grid, placement, nbytes)
+        return _feed_in_place(steps, data, sink, placement, nbytes)
     return _feed_in_turn(steps, data, sink, placement, nbytes)
 
 
@@ -121,14 +125,22 @@ def _feed_views(values: Array, grid: Grid, placement: Placement) -> Iterator[Bat
     return batched(((unit, view(wanted, outer_of(unit))) for unit in units), _VIEWS_AT_ONCE)
 
 
+def _own_units(sink: Sink, partition: Partition, placement: Placement, rank: int) -> Units:
+    # A unit that ends where a slab does needs no cell from another rank.
+    for axis in sorted(partition.axes):
+        target, order = placement.target[axis], placement.order[axis]
+        if isinstance(order, range) and order == range(len(target)):
+            edges = as_array(partition.grid.edges[axis])
+            sink.cut_at(axis, as_array(compose(target, edges[edges < len(target)])))
+    return owned_units(sink.grid, placement.target, placement.order, partition, rank)
+
+
 def _feed_in_place(
-    steps: Steps, data: Slabs, grid: Grid, placement: Placement, nbytes: int
-) -> Iterator[Batch]:
+    steps: Steps, data: Slabs, sink: Sink, placement: Placement, nbytes: int
+) -> Iterator[Round]:
     """Units stay with a rank that holds their cells; only the cells of straddlers travel."""
-    units = steps.agree(
-        lambda: owned_units(grid, placement.target, placement.order, data.partition, steps.rank)
-    )
-    per_round = max(nbytes // max(math.prod(grid.largest_block) * data.local.itemsize, 1), 1)
+    units = steps.agree(partial(_own_units, sink, data.partition, placement, steps.rank))
+    per_round = max(nbytes // max(math.prod(sink.grid.largest_block) * data.local.itemsize, 1), 1)
     rounds = steps.most(lambda: -(-len(units) // per_round))
     scratch = Scratch()
     for turn in range(rounds):
@@ -168,7 +180,8 @@ def _get_tiles(
         return [placement.data_at(box) for box in boxes]
 
     if isinstance(data, Slabs):
-        tiles = fetch(steps, data.partition, data.local, wanted, scratch)
+        fetched = fetch(steps, data.partition, data.local, wanted, scratch)
+        tiles = steps.agree(lambda: joined(fetched, scratch))
     elif isinstance(data, MemorySource):
         tiles = steps.agree(lambda: [take(data.values, list(map(as_key, i))) for i in wanted()])
     else:

@@ -42,6 +42,11 @@ def read_all(reader: Reader, reads: list[Read], copies: list[Copy | None]) -> No
                 _copy(*copy)
 
 
+def scatter(reader: Reader, offset: int, rows: int, rooms: list[Array]) -> bool:
+    """Read one extent into the first row of each room, then the second. Tells whether it did."""
+    return compiled and _copies.scatter(reader.descriptor, offset, rows, rooms)
+
+
 def _copy_compiled(copies: list[Copy] | list[Copy | None], *reading: Any) -> bool:
     first = next(filter(None, copies), None)
     swap = first is not None and first[0].dtype != first[2].dtype

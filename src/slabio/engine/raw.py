@@ -45,10 +45,17 @@ _PIECES_IN_A_TASK = 64
 _PLANNED_ONCE = 2**25
 _MERGED_BLOCKS = 64
 _GRAIN = 2**15
+_SCATTERED_RUN = 512
+"""The system takes longer over shorter runs than a second copy does."""
 
 
 def c_strides(shape: Sequence[int], itemsize: int) -> Shape:
     return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def _is_dense(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> bool:
+    packed = c_strides(shape, itemsize)
+    return all(n == 1 or a == b for n, a, b in zip(shape, strides, packed, strict=True))
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,10 +95,23 @@ class RawLayout:
         ends = start + np.cumsum(sizes + gap).reshape(grid.counts)
         return cls(grid, dtype, ends - sizes, strides)
 
+    @property
+    def largest_strides(self) -> Shape:
+        return tuple(self.strides.max(axis=tuple(range(len(self.grid.shape))), initial=0).tolist())
+
+    def offset_of(self, box: Box) -> int | None:
+        """Where the cells of a box start, if they are one extent in C order."""
+        overlap, *others = itertools.islice(self.grid.overlaps(cells_of(box)), 2)
+        cell, shape = cell_of(overlap), [span.size for span in overlap]
+        strides: list[int] = self.strides[cell].tolist()
+        if others or not _is_dense(shape, strides, self.dtype.itemsize):
+            return None
+        corner = [index[0] for index in cells_of(inner_of(overlap))]
+        return int(self.offsets[cell] + np.dot(corner, strides))
+
     def runs(self, nbytes: int) -> Grid:
         """The grid, cut into blocks of at most `nbytes` that are each one extent."""
-        shape = self.grid.largest_block
-        strides = self.strides.max(axis=tuple(range(len(shape))), initial=0).tolist()
+        shape, strides = self.grid.largest_block, self.largest_strides
         axes = slowest_first(strides)
         dense, run_bytes = list(shape), self.dtype.itemsize
         for axis in reversed(axes):
@@ -148,6 +168,31 @@ class RawSource(Source):
 
         with self.file.open() as reader:
             run(work, tasks, nbytes=out.nbytes)
+
+    def deal(self, box: Box, parts: Sequence[tuple[Box, Array]], scratch: Scratch) -> None:
+        """Where the parts take turns in one extent, the system scatters it with no further copy."""
+        offset, rows = self.layout.offset_of(box), _rows_of_turns([place for place, _ in parts])
+        outs = [out for _, out in parts]
+        if (
+            offset is not None
+            and rows
+            and all(out.dtype == self.layout.dtype and out.flags.c_contiguous for out in outs)
+            and sum(out.nbytes for out in outs) >= rows * len(outs) * _SCATTERED_RUN
+        ):
+            with self.file.open() as reader:
+                if kernels.scatter(reader, offset, rows, list(map(bytes_of, outs))):
+                    return
+        super().deal(box, parts, scratch)
+
+
+def _rows_of_turns(places: list[Box]) -> int:
+    """How often boxes that lie in order along one axis each get a turn in C order; else 0."""
+    first, last = places[0], places[-1]
+    axes = [axis for axis in range(len(first)) if first[axis] != last[axis]]
+    starts = [place[axis].start for place in places for axis in axes]
+    if len(axes) > 1 or starts != sorted(starts):
+        return 0
+    return math.prod(lengths(cells_of(first[: max(axes, default=0)])))
 
 
 def _pieces(layout: RawLayout, indices: Indices, direct: bool) -> Iterator[_Placed]:
@@ -293,10 +338,6 @@ def _piece(
         steps[axis] = size * len(starts)
         starts = (as_array(cells[axis])[:, None] * strides[axis] + starts).ravel()
     picked = not all(isinstance(key, slice) for key in picks)
-    dense = not picked and all(
-        n == 1 or step == packed
-        for n, step, packed in zip(shape, steps, c_strides(shape, itemsize), strict=True)
-    )
     return _Piece(
         place,
         starts.tolist(),
@@ -304,7 +345,7 @@ def _piece(
         tuple(shape),
         tuple(steps),
         tuple(picks) if picked else None,
-        dense,
+        not picked and _is_dense(shape, steps, itemsize),
     )
 
 

@@ -12,13 +12,12 @@ from slabio.engine.files import bytes_of
 from slabio.engine.output import Output, OutputFile, Outputs
 from slabio.engine.raw import RawLayout, slowest_first
 from slabio.engine.sink import Batch, DirectSink
-from slabio.geometry.grid import Overlap, block_at
-from slabio.geometry.index import Array, Index, as_index, as_key, put, shift
+from slabio.geometry.grid import Grid, Overlap, block_at
+from slabio.geometry.index import Array, Index, as_array, as_index, as_key, put, shift
 from slabio.parallel.scratch import Scratch
 
-_UNIT = 2**20
 # The page cache fills faster from large writes, which it can keep in large pages.
-_GATHERED = 2**22
+_UNIT = _GATHERED = 2**22
 _AS_IT_IS = 2**26
 
 
@@ -40,6 +39,14 @@ class RawSink(DirectSink):
     def __init__(self, output: Output, layout: RawLayout) -> None:
         self.output, self.layout = output, layout
         self.grid = layout.runs(_UNIT)
+
+    def cut_at(self, axis: int, cells: Array) -> None:
+        axes, grid = slowest_first(self.layout.largest_strides), self.grid
+        # Only across the slowest axis that it spans does a unit fall into two extents.
+        if axis == next((a for a in axes if grid.largest_block[a] > 1), None):
+            edges = list(grid.edges)
+            edges[axis] = np.union1d(np.minimum(as_array(edges[axis]), grid.shape[axis]), cells)
+            self.grid = Grid(grid.shape, tuple(edges))
 
     def takes_as_it_is(self, unit: Overlap, block: Array) -> bool:
         return self._stored_bytes(self._locate(unit, block)) is not None

@@ -49,15 +49,19 @@ def _read_and_deal(
     source: Source, partition: Partition, boxes: list[Box], rank: int, slab: Array, scratch: Scratch
 ) -> tuple[Streams, Streams]:
     """One round, in which rank ``r`` reads ``boxes[r]``."""
-    outgoing, incoming = {}, {}
+    outgoing, incoming, mine = {}, {}, partition.box(rank)
     if rank < len(boxes):
         cells = cells_of(boxes[rank])
         check_fits(lengths(cells), slab.dtype)
-        read_into(source, cells, tile := scratch.array("tile", lengths(cells), slab.dtype))
-        for holder, overlap in partition.holders(cells):
-            outgoing[holder] = [tile[outer_of(overlap)]]
-    mine = partition.box(rank)
+        parts = dict(partition.holders(cells))
+        shapes = {r: [span.size for span in part] for r, part in parts.items() if r != rank}
+        rooms = dict(
+            zip(shapes, scratch.arrays("dealt", [*shapes.values()], slab.dtype), strict=True)
+        )
+        outgoing = {holder: [room] for holder, room in rooms.items()}
+        rooms[rank] = slab[common_part(boxes[rank], mine)]
+        source.deal(boxes[rank], [(outer_of(part), rooms[r]) for r, part in parts.items()], scratch)
     for reader, box in enumerate(boxes):
-        if (part := slab[common_part(box, mine)]).size:
+        if reader != rank and (part := slab[common_part(box, mine)]).size:
             incoming[reader] = [part]
     return outgoing, incoming

@@ -2,7 +2,8 @@
 
 The engine gives each unit to one rank and thread, as an `Overlap` with the sink's grid and a
 block of values. The block has the sink's type in native byte order, any strides, and must not
-be changed. In an append or a region it may cover only part of the unit.
+be changed; it may lie in the thread's scratch. In an append or a region it may cover only
+part of the unit.
 """
 
 from __future__ import annotations
@@ -28,6 +29,9 @@ class Sink:
     """The number of threads, where it should not follow the cores."""
     task_bytes: int = 2**19
     """How much a thread takes at a time, where units are smaller."""
+
+    def cut_at(self, axis: int, cells: Array) -> None:
+        """Let units also start at these cells, where slabs do, if the storage allows it."""
 
 
 class DirectSink(Sink, ABC):

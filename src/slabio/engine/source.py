@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,7 @@ import numpy as np
 from slabio.geometry.grid import Grid, row_block
 from slabio.geometry.index import (
     Array,
+    Box,
     Indices,
     Key,
     as_array,
@@ -26,6 +28,7 @@ from slabio.geometry.index import (
     take,
     whole,
 )
+from slabio.parallel.scratch import Scratch
 from slabio.schema import Schema
 
 TILE_BYTES = 8 * 2**20
@@ -44,6 +47,13 @@ class Source(ABC):
         Callers go through `read_into`, so each index is strictly ascending and not empty.
         `out` has the schema's type and one axis an index, but any strides.
         """
+
+    def deal(self, box: Box, parts: Sequence[tuple[Box, Array]], scratch: Scratch) -> None:
+        """Read a box once, into an array for each of its parts, which count from its corner."""
+        cells = cells_of(box)
+        read_into(self, cells, tile := scratch.array("tile", lengths(cells), self.schema.dtype))
+        for place, out in parts:
+            out[...] = tile[place]
 
     def grain(self) -> Grid:
         """The blocks that cost about as much to read in part as in whole."""

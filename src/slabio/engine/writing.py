@@ -7,6 +7,8 @@ import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from slabio.engine.feeds import Round
+from slabio.engine.fetching import Patchwork, joined
 from slabio.engine.files import Buffer
 from slabio.engine.output import Outputs
 from slabio.engine.sink import Allocator, Batch, DirectSink, PackedSink, Sink
@@ -32,7 +34,7 @@ class Writing:
     itemsize: int
     """Of the wider of those."""
 
-    def write(self, batch: Batch) -> None:
+    def write(self, batch: Round) -> None:
         """Collective: write one round's units."""
         sink = self.sink
         if isinstance(sink, PackedSink) and self.steps.size == 1:
@@ -45,13 +47,12 @@ class Writing:
             self.steps.agree(lambda: self._put(batch))
 
     def _each(
-        self, batch: Batch, work: Callable[[int, Batch, Scratch], None], size: int | None = None
+        self, batch: Round, work: Callable[[int, Batch, Scratch], None], size: int | None = None
     ) -> None:
         """Share out tasks of `size` units. `work` is told where in the batch each starts."""
 
         def serve(first: int, scratch: Scratch) -> None:
-            task = batch[first : first + step]
-            work(first, [(unit, self.convert(block)) for unit, block in task], scratch)
+            work(first, self._stored(batch[first : first + step], scratch), scratch)
 
         if batch:
             sink, nbytes = self.sink, sum(block.nbytes for _, block in batch)
@@ -60,20 +61,27 @@ class Writing:
             step = size or step
             run(serve, range(0, len(batch), step), nbytes=nbytes, workers=sink.workers)
 
-    def _write_direct(self, sink: DirectSink, batch: Batch) -> None:
+    def _stored(self, task: Round, scratch: Scratch) -> Batch:
+        blocks = joined([block for _, block in task], scratch)
+        return [(unit, self.convert(block)) for (unit, _), block in zip(task, blocks, strict=True)]
+
+    def _write_direct(self, sink: DirectSink, batch: Round) -> None:
         is_ready = any(
-            sink.takes_as_it_is(unit, block) and self.convert(block) is block
+            not isinstance(block, Patchwork)
+            and sink.takes_as_it_is(unit, block)
+            and self.convert(block) is block
             for unit, block in batch[:1]
         )
         size = len(batch) if is_ready else None
         self._each(batch, lambda _, task, scratch: sink.write(task, self.files, scratch), size)
 
-    def _put(self, batch: Batch) -> None:
-        for unit, block in batch:
+    def _put(self, batch: Round) -> None:
+        scratch = Scratch()
+        for item in batch:
             assert self.allocator is not None
-            self.allocator.put(self.name, unit, self.convert(block))
+            self.allocator.put(self.name, *self._stored([item], scratch)[0])
 
-    def _write_as_encoded(self, sink: PackedSink, batch: Batch) -> None:
+    def _write_as_encoded(self, sink: PackedSink, batch: Round) -> None:
         """With no rank to wait for, a unit is written as soon as those before it have a size."""
         ready: dict[int, list[Buffer]] = {}
         turn, placed = threading.Lock(), 0
@@ -93,7 +101,7 @@ class Writing:
 
         self._each(batch, encode)
 
-    def _write_packed(self, sink: PackedSink, batch: Batch) -> None:
+    def _write_packed(self, sink: PackedSink, batch: Round) -> None:
         encoded: list[Buffer] = [b""] * len(batch)
 
         def encode(first: int, task: Batch, scratch: Scratch) -> None:

@@ -12,7 +12,9 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeVar
+
+import numpy as np
 
 from slabio.geometry.index import Array
 from slabio.parallel import interrupts
@@ -51,6 +53,21 @@ class Comm:
         return _ALONE
 
 
+class Runs(NamedTuple):
+    """A run of the bytes of `buffer` for each rank."""
+
+    buffer: Array
+    sizes: Array
+    starts: Array
+
+    @classmethod
+    def in_turn(cls, buffer: Array, sizes: Array) -> Runs:
+        return cls(buffer, sizes, np.cumsum(sizes) - sizes)
+
+    def of(self, rank: int) -> Array:
+        return self.buffer[self.starts[rank] :][: self.sizes[rank]]
+
+
 class Steps:
     """The collective steps of a group. With one rank, each is a plain call."""
 
@@ -78,14 +95,12 @@ class Steps:
         """Deliver the messages that `work` addresses to ranks. The result is by sender."""
         return dict(interrupts.allowing(work))
 
-    def swap(
-        self, sent: Array, sent_counts: Sequence[int], received: Array, counts: Sequence[int]
-    ) -> None:
-        """Send consecutive runs of bytes to the ranks in turn, and receive theirs likewise.
+    def swap(self, sent: Runs, received: Runs) -> None:
+        """Send each rank its run of bytes, and receive one from each.
 
         It cannot report a failure, so it must directly follow another step.
         """
-        received[: counts[0]] = sent[: sent_counts[0]]
+        received.of(0)[:] = sent.of(0)
 
     def is_agreed(self, error: BaseException) -> bool:
         """Whether every rank is raising this error, so that they may still take steps together."""

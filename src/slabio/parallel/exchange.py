@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-import math
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from slabio.geometry.grid import inner_of, outer_of
-from slabio.geometry.index import Array, Indices, Key, as_key, lengths, sort_for_reading, take
-from slabio.geometry.partition import Partition
-from slabio.parallel.comm import Steps
+from slabio.geometry.index import Array
+from slabio.parallel.comm import Runs, Steps
 from slabio.parallel.scratch import Scratch
 
 ROUND_BYTES = 8 * 2**20
 """The most that a rank sends, and receives, at a time."""
+_FARTHEST = 2**30
+"""Before version 4, MPI counts places in a buffer in 32 bits."""
 
 Streams: TypeAlias = Mapping[int, Sequence[Array]]
 """For each other rank, the arrays whose cells go to it or come from it, in C order."""
@@ -55,67 +53,6 @@ def transfer(
         send(steps, _share(outgoing, turn, rounds), _share(incoming, turn, rounds))
 
 
-def fetch(
-    steps: Steps,
-    partition: Partition,
-    local: Array,
-    wanted: Callable[[], Sequence[Indices]],
-    scratch: Scratch,
-) -> list[Array]:
-    """Give each rank the cells that it asks for.
-
-    Those inside its own slab come as views, and the others last until `scratch` fetches again.
-    """
-    blocks: list[Array] = []
-    reorders: dict[int, list[Key]] = {}
-    incoming: dict[int, list[Array]] = defaultdict(list)
-    slab = partition.box(steps.rank)
-
-    def ask() -> dict[int, list[tuple[Key, ...]]]:
-        requests = defaultdict(list)
-        asked = [(indices, _inside(indices, slab)) for indices in wanted()]
-        cells = sum(math.prod(lengths(indices)) for indices, keys in asked if keys is None)
-        room = scratch.array("fetched", (cells,), local.dtype)
-        for indices, keys in asked:
-            if keys is not None:
-                blocks.append(local[keys])
-                continue
-            ascending, back = zip(*map(sort_for_reading, indices), strict=True)
-            reorders[len(blocks)] = [as_key(index) for index in back]
-            size = math.prod(lengths(ascending))
-            blocks.append(room[:size].reshape(lengths(ascending)))
-            room = room[size:]
-            for rank, overlap in partition.holders(ascending):
-                requests[rank].append(inner_of(overlap))
-                incoming[rank].append(blocks[-1][outer_of(overlap)])
-        return requests
-
-    asked = steps.route(ask)
-    transfer(
-        steps,
-        local.dtype,
-        lambda: (
-            {r: [take(local, keys) for keys in parts] for r, parts in asked.items()},
-            incoming,
-        ),
-        scratch,
-    )
-    return steps.agree(
-        lambda: [take(b, reorders[i]) if i in reorders else b for i, b in enumerate(blocks)]
-    )
-
-
-def _inside(indices: Indices, slab: Sequence[slice]) -> tuple[slice, ...] | None:
-    keys = []
-    for index, part in zip(indices, slab, strict=True):
-        if not isinstance(index, range) or index.step != 1:
-            return None
-        if index.start < part.start or index.stop > part.stop:
-            return None
-        keys.append(slice(index.start - part.start, index.stop - part.start))
-    return tuple(keys)
-
-
 def _share(streams: Streams, turn: int, rounds: int) -> dict[int, list[Array]]:
     """One round's fraction of every stream. Both ends of a stream cut it at the same cells."""
     shares: dict[int, list[Array]] = {}
@@ -135,6 +72,9 @@ def _flat_run(array: Array, start: int, stop: int) -> Iterator[Array]:
         return
     if stop - start == array.size:
         yield array
+        return
+    if array.flags.c_contiguous:
+        yield array.reshape(-1)[start:stop]
         return
     row = array.size // len(array)
     first, last = -(-start // row), stop // row
@@ -158,33 +98,52 @@ def _packed(buffer: Array, streams: Streams) -> Iterator[tuple[Array, Array]]:
             start += array.nbytes
 
 
-def _one_run(streams: Streams) -> Array | None:
-    """The bytes of the streams, if they need no packing."""
-    arrays = [array for stream in streams.values() for array in stream]
-    is_run = len(arrays) == 1 and arrays[0].flags.c_contiguous
-    return arrays[0].reshape(-1).view(np.uint8) if is_run else None
+def _sizes(streams: Streams, ranks: int) -> Array:
+    sizes = np.zeros(ranks, np.int64)
+    sizes[list(streams)] = [sum(array.nbytes for array in arrays) for arrays in streams.values()]
+    return sizes
+
+
+def _as_they_lie(streams: Streams, ranks: int) -> Runs | None:
+    """The streams need no packing if each is one run of the same array."""
+    runs = {rank: arrays[0] for rank, arrays in streams.items() if arrays}
+    if not runs or any(len(streams[r]) > 1 or not runs[r].flags.c_contiguous for r in runs):
+        return None
+    first, *others = runs.values()
+    whole = first.base if others else first
+    if not (
+        isinstance(whole, np.ndarray)
+        and whole.flags.c_contiguous
+        and not whole.dtype.hasobject
+        and all(run.base is whole for run in others)
+    ):
+        return None
+    places = np.array([run.ctypes.data for run in runs.values()]) - whole.ctypes.data
+    starts, sizes = np.zeros(ranks, np.int64), _sizes(streams, ranks)
+    starts[list(runs)] = places - places.min()
+    end = int((starts + sizes).max())
+    buffer = whole.reshape(-1).view(np.uint8)[places.min() :][:end]
+    return Runs(buffer, sizes, starts) if end <= _FARTHEST else None
 
 
 def _send_bytes(steps: Steps, outgoing: Streams, incoming: Streams, scratch: Scratch) -> None:
-    sent_counts, counts = (
-        [sum(array.nbytes for array in side.get(rank, ())) for rank in range(steps.size)]
-        for side in (outgoing, incoming)
-    )
+    def room(name: str, streams: Streams) -> Runs:
+        sizes = _sizes(streams, steps.size)
+        return Runs.in_turn(scratch.bytes(name, int(sizes.sum())), sizes)
 
-    direct = _one_run(incoming)
-
-    def pack() -> tuple[Array, Array]:
-        if (sent := _one_run(outgoing)) is None:
-            sent = scratch.bytes("sent", sum(sent_counts))
-            for array, place in _packed(sent, outgoing):
+    def pack() -> tuple[Runs, Runs, Streams]:
+        if (sent := _as_they_lie(outgoing, steps.size)) is None:
+            sent = room("sent", outgoing)
+            for array, place in _packed(sent.buffer, outgoing):
                 place[...] = array
-        return sent, scratch.bytes("received", sum(counts)) if direct is None else direct
+        if (received := _as_they_lie(incoming, steps.size)) is None:
+            return sent, room("received", incoming), incoming
+        return sent, received, {}
 
-    sent, received = steps.agree(pack)
-    steps.swap(sent, sent_counts, received, counts)
-    if direct is None:
-        for array, place in _packed(received, incoming):
-            array[...] = place
+    sent, received, to_unpack = steps.agree(pack)
+    steps.swap(sent, received)
+    for array, place in _packed(received.buffer, to_unpack):
+        array[...] = place
 
 
 def _send_objects(steps: Steps, outgoing: Streams, incoming: Streams) -> None:

@@ -10,7 +10,7 @@ import enum
 import os
 import pickle
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -19,7 +19,7 @@ from mpi4py import MPI
 
 from slabio.geometry.index import Array
 from slabio.parallel import cores, interrupts
-from slabio.parallel.comm import Comm, Steps
+from slabio.parallel.comm import Comm, Runs, Steps
 from slabio.parallel.failure import Failure
 
 T = TypeVar("T")
@@ -74,9 +74,12 @@ def _wait(request: MPI.Request, *, nap: bool = True) -> None:
             os.sched_yield()
 
 
-def _layout(counts: Sequence[int] | Array) -> tuple[Any, Any]:
-    sizes = np.asarray(counts, np.int64)
-    return sizes, np.cumsum(sizes) - sizes
+def _room_for(sizes: Array) -> Runs:
+    return Runs.in_turn(np.empty(sizes.sum(), np.uint8), sizes)
+
+
+def _message(runs: Runs) -> Any:
+    return [runs.buffer, (runs.sizes, runs.starts), MPI.BYTE]
 
 
 def _dumps(value: Any) -> bytes:
@@ -125,38 +128,29 @@ class MpiSteps(Steps):
         pickled, _ = self._settle(_Kind.FROM_ALL, lambda: _dumps(work()))
         mine[0] = len(pickled)
         _wait(self._mpi.Iallgather(mine, sizes))
-        received, layout = self.agree(lambda: (np.empty(sizes.sum(), np.uint8), _layout(sizes)))
-        _wait(self._mpi.Iallgatherv(pickled, [received, layout, MPI.BYTE]), nap=False)
-        parts = np.split(received, np.cumsum(sizes)[:-1])
-        return self.agree(lambda: [pickle.loads(part.data) for part in parts])
+        received = self.agree(lambda: _room_for(sizes))
+        _wait(self._mpi.Iallgatherv(pickled, _message(received)), nap=False)
+        return self.agree(lambda: [pickle.loads(received.of(r).data) for r in range(self.size)])
 
     def route(self, work: Callable[[], Mapping[int, T]]) -> dict[int, T]:
         sent_sizes, sizes = np.zeros(self.size, np.int64), np.empty(self.size, np.int64)
 
-        def prepare() -> Array:
+        def prepare() -> Runs:
             pickles = {rank: _dumps(message) for rank, message in work().items()}
             sent_sizes[list(pickles)] = [len(pickled) for pickled in pickles.values()]
-            return np.frombuffer(b"".join(pickles[rank] for rank in sorted(pickles)), np.uint8)
+            joined = b"".join(pickles[rank] for rank in sorted(pickles))
+            return Runs.in_turn(np.frombuffer(joined, np.uint8), sent_sizes)
 
         sent, _ = self._settle(_Kind.ROUTE, prepare)
         _wait(self._mpi.Ialltoall(sent_sizes, sizes))
-        received = self.agree(lambda: np.empty(sizes.sum(), np.uint8))
-        self.swap(sent, sent_sizes.tolist(), received, sizes.tolist())
-        ends = np.cumsum(sizes)
+        received = self.agree(lambda: _room_for(sizes))
+        self.swap(sent, received)
         return self.agree(
-            lambda: {
-                rank: pickle.loads(received[ends[rank] - sizes[rank] : ends[rank]].data)
-                for rank in np.flatnonzero(sizes).tolist()
-            }
+            lambda: {r: pickle.loads(received.of(r).data) for r in np.flatnonzero(sizes).tolist()}
         )
 
-    def swap(
-        self, sent: Array, sent_counts: Sequence[int], received: Array, counts: Sequence[int]
-    ) -> None:
-        request = self._mpi.Ialltoallv(
-            [sent, _layout(sent_counts), MPI.BYTE], [received, _layout(counts), MPI.BYTE]
-        )
-        _wait(request, nap=False)
+    def swap(self, sent: Runs, received: Runs) -> None:
+        _wait(self._mpi.Ialltoallv(_message(sent), _message(received)), nap=False)
 
     def is_agreed(self, error: BaseException) -> bool:
         return "_agreed" in vars(error)

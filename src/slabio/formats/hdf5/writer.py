@@ -61,7 +61,7 @@ class ChunkSink(PackedSink):
             where = f"{self.output.target}: chunk {cell_of(unit)} of {self.name}"
             raise damaged(where, error) from error
         data = self.codec.encode(data, scratch)
-        return data if np.may_share_memory(data, block) else data.tobytes()
+        return data.tobytes() if scratch.holds(data) else data
 
 
 class Hdf5Writer(Writer):

@@ -20,7 +20,7 @@ from slabio.engine.staging import Stage
 from slabio.formats.base import Plan, Writer
 from slabio.formats.pfb.headers import FILE_HEADER, MOST_SUBGRIDS, SUBGRID_HEADER, VALUE
 from slabio.geometry.grid import Grid, even_edges
-from slabio.geometry.index import Shape
+from slabio.geometry.index import Array, Shape
 from slabio.parallel.scratch import Scratch
 from slabio.schema import Schema, leaf_of
 
@@ -53,6 +53,11 @@ class FieldSink(DirectSink):
 
     def __init__(self, output: Output, layouts: Sequence[RawLayout]) -> None:
         self._copies = [RawSink(output, layout) for layout in layouts]
+        self.grid = self._copies[0].grid
+
+    def cut_at(self, axis: int, cells: Array) -> None:
+        for copy in self._copies:
+            copy.cut_at(axis, cells)
         self.grid = self._copies[0].grid
 
     def write(self, batch: Batch, files: Outputs, scratch: Scratch) -> None:

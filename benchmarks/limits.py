@@ -7,6 +7,7 @@ import numpy as np
 
 from slabio.engine.filters import bound
 from slabio.geometry.grid import Grid
+from slabio.parallel.scratch import Scratch
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
 
@@ -22,7 +23,7 @@ def on_all_cores(work, items):
 
 def bare_read(path):
     """The whole file into fresh memory."""
-    buffer = np.empty(os.path.getsize(path), np.uint8)
+    buffer = Scratch().bytes("file", os.path.getsize(path))  # At an address that copies fast.
     with open(path, "rb") as file:
         on_all_cores(
             lambda at, _: os.preadv(file.fileno(), [buffer[at : at + 2**22]], at),

@@ -17,6 +17,7 @@
 #include "vectorised.h"
 
 enum { MOST_AXES = 8, MOST_RUNS = 1024 };
+enum { CACHE_LINE = 64, SHORT_ROW = 2048, AHEAD = 2048 };
 
 /* The cells that one key picks, as distances in bytes from the first cell of its array. */
 typedef struct {
@@ -33,6 +34,7 @@ typedef struct {
     Py_ssize_t runs;
     off_t *offsets;
     Cells target, source;
+    int last_axis;
 } Job;
 
 static inline Py_ssize_t distance(const Axis *axis, Py_ssize_t i)
@@ -81,6 +83,16 @@ static bool parse_cells(PyObject *array, PyObject *keys, int flags, Cells *cells
     return true;
 }
 
+static bool rows_abut(const Axis *rows)
+{
+    return !rows[0].listed && !rows[1].listed && rows[0].step == rows[1].count * rows[1].step;
+}
+
+static void join_rows(Axis *rows)
+{
+    rows[0] = (Axis){rows[0].count * rows[1].count, rows[0].start + rows[1].start, rows[1].step};
+}
+
 static bool parse_copy(PyObject *copy, bool swap, Job *job)
 {
     PyObject *target, *places, *source, *picks;
@@ -93,6 +105,13 @@ static bool parse_copy(PyObject *copy, bool swap, Job *job)
         return false;
     for (int i = 0; i < to->ndim; i++)
         if (job->target.axes[i].count != job->source.axes[i].count) return false;
+    for (job->last_axis = to->ndim - 1; job->last_axis; job->last_axis--) {
+        Axis *places = &job->target.axes[job->last_axis - 1];
+        Axis *picks = &job->source.axes[job->last_axis - 1];
+        if (!rows_abut(places) || !rows_abut(picks)) break;
+        join_rows(places);
+        join_rows(picks);
+    }
     return !swap || to->itemsize == 2 || to->itemsize == 4 || to->itemsize == 8;
 }
 
@@ -161,11 +180,44 @@ VECTORISED static void copy_row(char *restrict to, const char *restrict from, co
     }
 }
 
+/* The bytes in each row, if rows are short runs with gaps between them, and else 0. The processor
+ * does not foresee such jumps, and would wait for memory at the start of every row. */
+static Py_ssize_t short_rows(const Axis *rows, Py_ssize_t size)
+{
+    Py_ssize_t bytes = rows[1].count * size;
+    bool is_run = !rows[1].listed && rows[1].step == size;
+    return is_run && CACHE_LINE <= bytes && bytes <= SHORT_ROW && !rows_abut(rows) ? bytes : 0;
+}
+
+static inline void ask_for(const char *plane, const Axis *rows, Py_ssize_t i, Py_ssize_t bytes)
+{
+    const char *row = plane + distance(rows, i) + rows[1].start;
+    for (Py_ssize_t at = 0; at < bytes; at += CACHE_LINE) __builtin_prefetch(row + at);
+    __builtin_prefetch(row + bytes - 1);
+}
+
+static void copy_plane(int axis, const Job *job, char *to, const char *from, bool swap)
+{
+    const Axis *places = &job->target.axes[axis], *picks = &job->source.axes[axis];
+    const Py_ssize_t size = job->target.view.itemsize;
+    const Py_ssize_t written = short_rows(places, size), read = short_rows(picks, size);
+    const Py_ssize_t ahead = written || read ? 1 + AHEAD / (written ? written : read) : 0;
+    for (Py_ssize_t i = -ahead; i < places->count; i++) {
+        if (written && i + ahead < places->count) ask_for(to, places, i + ahead, written);
+        if (read && i + ahead < places->count) ask_for(from, picks, i + ahead, read);
+        if (i >= 0)
+            copy_row(to + distance(places, i), from + distance(picks, i), places + 1, picks + 1,
+                     size, swap);
+    }
+}
+
 static void copy_from(int axis, const Job *job, char *to, const char *from, bool swap)
 {
     const Axis *places = &job->target.axes[axis], *picks = &job->source.axes[axis];
-    if (axis == job->target.view.ndim - 1)
+    if (axis == job->last_axis)
         copy_row(to, from, places, picks, job->target.view.itemsize, swap);
+    else if (axis == job->last_axis - 1)
+        copy_plane(axis, job, to, from, swap);
     else
         for (Py_ssize_t i = 0; i < places->count; i++)
             copy_from(axis + 1, job, to + distance(places, i), from + distance(picks, i), swap);

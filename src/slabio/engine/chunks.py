@@ -21,7 +21,7 @@ from slabio.engine.source import Source
 from slabio.engine.threads import batch_size, batched, run
 from slabio.errors import FormatError
 from slabio.geometry.grid import Cell, Grid, Overlap, Span, cell_of, inner_of, is_box, outer_of
-from slabio.geometry.index import Array, Indices, Shape, put, take, view
+from slabio.geometry.index import Array, Indices, Shape, put, view
 from slabio.parallel.scratch import Scratch
 
 Stored: TypeAlias = tuple[Array, int]
@@ -96,7 +96,7 @@ class ChunkCodec:
             if not np.may_share_memory(data, room):
                 room[:] = data
         else:
-            put(out, places, take(self.decode(stored, scratch), inner_of(overlap)))
+            kernels.copy_all([(out, places, self.decode(stored, scratch), inner_of(overlap))])
 
     def goes_together(self, count: int) -> bool:
         """Whether so many chunks are best taken through each step side by side.
@@ -156,11 +156,9 @@ class ChunkCodec:
             return bytes_of(block)
         data = scratch.bytes("chunk", self.nbytes)
         chunk = self._view(data)
-        if block.shape == self.shape:
-            chunk[...] = block
-        else:
+        if not (is_whole := block.shape == self.shape):
             chunk[...] = self.fill if old is None else self.decode(old, scratch)
-            put(chunk, inner_of(unit), block)
+        kernels.copy_all([(chunk, None if is_whole else inner_of(unit), block, None)])
         return data
 
     def assemble_all(self, batch: Batch, scratch: Scratch) -> list[Array]:

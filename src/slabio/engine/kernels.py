@@ -22,17 +22,19 @@ Copy: TypeAlias = tuple[Array, tuple[Key, ...] | None, Array, tuple[Key, ...] | 
 Read: TypeAlias = tuple[Array, int, list[int]]
 """Room for runs of equal size, an offset in a file, and where the runs start from there."""
 
+_FEW_BYTES = 4096
+
 
 def copy_all(copies: list[Copy]) -> None:
     """Make the copies in turn. Their targets share one type, and their sources one."""
-    if not (len(copies) > 1 and _copy_compiled(copies)):
+    if not (copies and _copy_compiled(copies)):
         for copy in copies:
             _copy(*copy)
 
 
 def read_all(reader: Reader, reads: list[Read], copies: list[Copy | None]) -> None:
     """Make each read and then its copy, so all of them may use the same room."""
-    is_one_call = len(reads) == len(reads[0][2]) == 1
+    is_one_call = len(reads) == len(reads[0][2]) == 1 and len(reads[0][0]) <= _FEW_BYTES
     if is_one_call or not _copy_compiled(copies, reader.descriptor, reads):
         for (room, offset, starts), copy in zip(reads, copies, strict=True):
             size = len(room) // len(starts)

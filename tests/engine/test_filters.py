@@ -1,6 +1,7 @@
 """The filters, against the libraries that other programs use."""
 
 import zlib
+from unittest import mock
 
 import numcodecs
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 import zstandard
 
 from benchmarks.harness import field
-from slabio.engine import filters
+from slabio.engine import filters, kernels
 from tests.support import sample
 
 
@@ -26,6 +27,38 @@ def test_a_chunk_never_inflates_past_its_room(codec, compress):
     with pytest.raises((ValueError, RuntimeError)):
         codec.decode(data, memory[:1000])
     assert memory[1000:].all()
+
+
+@pytest.mark.parametrize("compiled", [kernels.compiled, False])
+@pytest.mark.parametrize(
+    ("codec", "theirs"),
+    [
+        (filters.Shuffle(8), numcodecs.Shuffle(8)),
+        (filters.Zlib(1), numcodecs.Zlib()),
+        (filters.Gzip(9), numcodecs.GZip()),
+        (filters.Blosc(8), numcodecs.Blosc()),
+        (filters.Blosc(4, 2, "zstd", 2, 4096), numcodecs.Blosc()),
+    ],
+)
+def test_a_batch_is_filtered_as_its_chunks_are(monkeypatch, codec, theirs, compiled):
+    monkeypatch.setattr(kernels, "compiled", compiled)
+    plain = [sample(1000, "u1"), np.zeros(90_000, np.uint8), field((9, 999)).ravel().view("u1")]
+    rooms, more = np.empty((2, 3, filters.bound(90_000)), np.uint8)
+    alone = [bytes(codec.encode(data, rooms[0])) for data in plain]
+    with mock.patch.object(type(codec), "encode", wraps=codec.encode) as one_by_one:
+        encoded = codec.encode_all(plain, rooms)
+    assert one_by_one.called != compiled
+    assert list(map(bytes, encoded)) == alone
+    assert [bytes(theirs.decode(data)) for data in alone] == list(map(bytes, plain))
+    with mock.patch.object(type(codec), "decode", wraps=codec.decode) as one_by_one:
+        assert list(map(bytes, codec.decode_all(encoded, more))) == list(map(bytes, plain))
+    assert one_by_one.called != (compiled and not isinstance(codec, filters.Gzip))
+
+    with pytest.raises((ValueError, RuntimeError)):
+        codec.decode_all(encoded, np.empty((3, 80_000), np.uint8))
+    for end in [] if isinstance(codec, filters.Shuffle) else [0, 10, -5]:
+        with pytest.raises((ValueError, RuntimeError)):
+            codec.decode_all([encoded[0], encoded[2][:end], encoded[1]], more)
 
 
 @pytest.mark.parametrize("dtype", ["f4", "f8", "i2", "u1"])

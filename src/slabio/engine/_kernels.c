@@ -1,16 +1,35 @@
-/* The byte shuffle, which NumPy has no fast form of.
+/* Filters for a batch of chunks, with one release of the interpreter's lock.
  *
- * This module is optional: kernels.py has the same loops in NumPy.
+ * The byte shuffle is done here, since NumPy has no fast form of it. The codecs are those that
+ * imagecodecs has loaded, given by their functions' addresses, so nothing has to be linked.
+ *
+ * This module is optional and reports no errors: where it gives up, filters.py takes the chunks
+ * one by one.
  */
 #define Py_LIMITED_API 0x030B0000
 #include <Python.h>
 
+#include <limits.h>
+#include <stdbool.h>
 #include <stdint.h>
+#include <stdlib.h>
 
 #include "vectorised.h"
 
 /* Below this, handing over the interpreter's lock would take longer than the work. */
 #define WORTH_A_RELEASE (128 * 1024)
+
+typedef struct {
+    int level, itemsize, shuffle, blocksize;
+    const char *compressor;
+    unsigned long long create, code, destroy;
+    void *state;
+} Settings;
+
+/* Tells the size of the result, or 0 if there is none. */
+typedef size_t Step(Settings *, const uint8_t *from, size_t size, uint8_t *to, size_t room);
+
+#define CALL(address, result, ...) ((result(*)(__VA_ARGS__))(uintptr_t)(address))
 
 #define DEFINE_SHUFFLES(size)                                                                   \
     VECTORISED static void shuffle##size(uint8_t *restrict to, const uint8_t *restrict from,    \
@@ -32,32 +51,112 @@ DEFINE_SHUFFLES(2)
 DEFINE_SHUFFLES(4)
 DEFINE_SHUFFLES(8)
 
-typedef void Shuffle(uint8_t *restrict, const uint8_t *restrict, size_t);
-
-/* shuffle(target, source, itemsize, forward), for whole items of 2, 4 or 8 bytes. */
-static PyObject *shuffle(PyObject *module, PyObject *args)
+static size_t shuffle_one(Settings *s, const uint8_t *from, size_t size, uint8_t *to, size_t room)
 {
-    Py_buffer target, source;
-    int size, forward;
-    if (!PyArg_ParseTuple(args, "w*y*ip", &target, &source, &size, &forward)) return NULL;
-    Shuffle *loop = size == 2   ? (forward ? shuffle2 : unshuffle2)
-                    : size == 4 ? (forward ? shuffle4 : unshuffle4)
-                    : size == 8 ? (forward ? shuffle8 : unshuffle8)
-                                : NULL;
-    int fits = loop && target.len == source.len && source.len % size == 0;
-    if (fits) {
-        PyThreadState *state = source.len >= WORTH_A_RELEASE ? PyEval_SaveThread() : NULL;
-        loop(target.buf, source.buf, (size_t)(source.len / size));
-        if (state) PyEval_RestoreThread(state);
-    }
-    PyBuffer_Release(&target);
-    PyBuffer_Release(&source);
-    return PyBool_FromLong(fits);
+    void (*loop)(uint8_t *restrict, const uint8_t *restrict, size_t) =
+        s->itemsize == 2   ? (s->shuffle ? shuffle2 : unshuffle2)
+        : s->itemsize == 4 ? (s->shuffle ? shuffle4 : unshuffle4)
+        : s->itemsize == 8 ? (s->shuffle ? shuffle8 : unshuffle8)
+                           : NULL;
+    if (!loop || size > room || size % (size_t)s->itemsize) return 0;
+    loop(to, from, size / (size_t)s->itemsize);
+    return size;
 }
 
+static size_t deflate_one(Settings *s, const uint8_t *from, size_t size, uint8_t *to, size_t room)
+{
+    if (!s->state && !(s->state = CALL(s->create, void *, int)(s->level))) return 0;
+    return CALL(s->code, size_t, void *, const void *, size_t, void *, size_t)(s->state, from, size,
+                                                                               to, room);
+}
+
+static size_t inflate_one(Settings *s, const uint8_t *from, size_t size, uint8_t *to, size_t room)
+{
+    size_t made = 0;
+    if (!s->state && !(s->state = CALL(s->create, void *, void)())) return 0;
+    int failure = CALL(s->code, int, void *, const void *, size_t, void *, size_t,
+                       size_t *)(s->state, from, size, to, room, &made);
+    return failure ? 0 : made;
+}
+
+static size_t blosc_one(Settings *s, const uint8_t *from, size_t size, uint8_t *to, size_t room)
+{
+    if (s->itemsize < 1 || size % (size_t)s->itemsize || room > INT_MAX) return 0;
+    int made = CALL(s->code, int, int, int, size_t, size_t, const void *, void *, size_t,
+                    const char *, size_t, int)(s->level, s->shuffle, (size_t)s->itemsize, size,
+                                               from, to, room, s->compressor,
+                                               (size_t)s->blocksize, 1);
+    return made > 0 ? (size_t)made : 0;
+}
+
+static size_t unblosc_one(Settings *s, const uint8_t *from, size_t size, uint8_t *to, size_t room)
+{
+    /* Blosc trusts the size in its header, and would read past a chunk that is cut short. */
+    if (size < 16 || room > INT_MAX
+        || (from[12] | from[13] << 8 | from[14] << 16 | (size_t)from[15] << 24) > size)
+        return 0;
+    int made = CALL(s->code, int, const void *, void *, size_t, int)(from, to, room, 1);
+    return made > 0 ? (size_t)made : 0;
+}
+
+static PyObject *as_list(const size_t *sizes, Py_ssize_t count)
+{
+    PyObject *list = PyList_New(count);
+    for (Py_ssize_t i = 0; list && i < count; i++) {
+        PyObject *size = PyLong_FromSize_t(sizes[i]);
+        if (!size || PyList_SetItem(list, i, size)) Py_CLEAR(list);
+    }
+    return list;
+}
+
+/* Each chunk gets an equal part of `memory`. Gives the sizes of all results, or an empty list. */
+static PyObject *for_each(Step *step, Settings *settings, PyObject *list, PyObject *memory)
+{
+    Py_ssize_t count = PyList_Size(list), bytes = 0;
+    Py_buffer rooms = {0}, *chunks = calloc((size_t)count, sizeof *chunks);
+    size_t *sizes = calloc((size_t)count, sizeof *sizes);
+    bool done = count && chunks && sizes && !PyObject_GetBuffer(memory, &rooms, PyBUF_WRITABLE);
+    for (Py_ssize_t i = 0; done && i < count; bytes += chunks[i++].len)
+        done = !PyObject_GetBuffer(PyList_GetItem(list, i), &chunks[i], PyBUF_SIMPLE);
+    PyErr_Clear();
+    bool is_brief = step == shuffle_one && bytes < WORTH_A_RELEASE;
+    PyThreadState *thread = is_brief ? NULL : PyEval_SaveThread();
+    for (Py_ssize_t i = 0; done && i < count; i++) {
+        size_t room = (size_t)(rooms.len / count);
+        uint8_t *to = (uint8_t *)rooms.buf + (size_t)i * room;
+        done = (sizes[i] = step(settings, chunks[i].buf, (size_t)chunks[i].len, to, room));
+    }
+    if (settings->state) CALL(settings->destroy, void, void *)(settings->state);
+    if (thread) PyEval_RestoreThread(thread);
+    for (Py_ssize_t i = 0; chunks && i < count; i++) PyBuffer_Release(&chunks[i]);
+    PyBuffer_Release(&rooms);
+    PyObject *result = as_list(sizes, done ? count : 0);
+    free(chunks);
+    free(sizes);
+    return result;
+}
+
+#define DEFINE_FILTER(name, format, ...)                                                        \
+    static PyObject *name##_all(PyObject *module, PyObject *args)                               \
+    {                                                                                           \
+        PyObject *chunks, *rooms;                                                               \
+        Settings s = {0};                                                                       \
+        if (!PyArg_ParseTuple(args, "O!O" format, &PyList_Type, &chunks, &rooms, __VA_ARGS__))  \
+            return NULL;                                                                        \
+        return for_each(name##_one, &s, chunks, rooms);                                         \
+    }
+
+DEFINE_FILTER(shuffle, "ip", &s.itemsize, &s.shuffle)
+DEFINE_FILTER(deflate, "KKKi", &s.create, &s.code, &s.destroy, &s.level)
+DEFINE_FILTER(inflate, "KKK", &s.create, &s.code, &s.destroy)
+DEFINE_FILTER(blosc, "Kiisii", &s.code, &s.itemsize, &s.level, &s.compressor, &s.shuffle,
+              &s.blocksize)
+DEFINE_FILTER(unblosc, "K", &s.code)
+
 static PyMethodDef methods[] = {
-    {"shuffle", shuffle, METH_VARARGS, NULL},
-    {NULL, NULL, 0, NULL},
+    {"shuffle", shuffle_all, METH_VARARGS, NULL}, {"deflate", deflate_all, METH_VARARGS, NULL},
+    {"inflate", inflate_all, METH_VARARGS, NULL}, {"blosc", blosc_all, METH_VARARGS, NULL},
+    {"unblosc", unblosc_all, METH_VARARGS, NULL}, {NULL, NULL, 0, NULL},
 };
 
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_kernels", NULL, 0, methods};

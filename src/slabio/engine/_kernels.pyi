@@ -1,3 +1,8 @@
-from slabio.geometry.index import Array
+from collections.abc import Callable
 
-def shuffle(target: Array, source: Array, itemsize: int, forward: bool, /) -> bool: ...
+# Each takes a list of chunks, their rooms, the addresses of the codec's functions and its settings.
+shuffle: Callable[..., list[int]]
+deflate: Callable[..., list[int]]
+inflate: Callable[..., list[int]]
+blosc: Callable[..., list[int]]
+unblosc: Callable[..., list[int]]

@@ -163,19 +163,22 @@ class ChunkCodec:
 
     def assemble_all(self, batch: Batch, scratch: Scratch) -> list[Array]:
         """`assemble` for chunks that go together, and have no old values."""
-        rooms = list(_rooms(scratch, "chunk", len(batch), self.nbytes))
+        rooms = _rooms(scratch, "chunk", len(batch), self.nbytes)
+        strides = (self.nbytes, *self._strides)
+        chunks = np.ndarray((len(batch), *self.shape), self.dtype, rooms, 0, strides)
         copies: list[kernels.Copy] = []
-        for room, (unit, block) in zip(rooms, batch, strict=True):
-            chunk, is_whole = self._view(room), block.shape == self.shape
-            if not is_whole:
-                room.data[:] = self._filled
-            copies.append((chunk, None if is_whole else inner_of(unit), block, None))
+        fills: list[kernels.Copy] = []
+        for number, (unit, block) in enumerate(batch):
+            if not (is_whole := block.shape == self.shape):
+                fills.append((rooms[number], None, self._filled, None))
+            copies.append((chunks[number, ...], None if is_whole else inner_of(unit), block, None))
+        kernels.copy_all(fills)
         kernels.copy_all(copies)
-        return rooms
+        return list(rooms)
 
     @cached_property
-    def _filled(self) -> bytes:
-        return np.asarray(self.fill, self.dtype).tobytes() * math.prod(self.shape)
+    def _filled(self) -> Array:
+        return bytes_of(np.ascontiguousarray(self._missing))
 
     @cached_property
     def _encoders(self) -> list[Filter]:

@@ -9,7 +9,7 @@ import zlib
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import imagecodecs
 import numpy as np
@@ -17,6 +17,10 @@ import zstandard
 
 from slabio.engine import kernels
 from slabio.geometry.index import Array
+
+
+Kernel: TypeAlias = tuple[Any, ...]
+"""The name of a compiled filter, and its settings."""
 
 
 def _array(data: bytes | bytearray | memoryview | Array) -> Array:
@@ -36,10 +40,20 @@ class Filter(ABC):
 
     def decode_all(self, chunks: list[Array], rooms: Array) -> list[Array]:
         """`decode` for small chunks, each with a row of `rooms`."""
-        return list(map(self.decode, chunks, rooms))
+        done = self._decoder and kernels.filter_all(chunks, rooms, *self._decoder)
+        return done or list(map(self.decode, chunks, rooms))
 
     def encode_all(self, chunks: list[Array], rooms: Array) -> list[Array]:
-        return list(map(self.encode, chunks, rooms))
+        done = self._encoder and kernels.filter_all(chunks, rooms, *self._encoder)
+        return done or list(map(self.encode, chunks, rooms))
+
+    @property
+    def _decoder(self) -> Kernel | None:
+        return None
+
+    @property
+    def _encoder(self) -> Kernel | None:
+        return None
 
     def for_values(self, dtype: np.dtype[Any]) -> Filter:
         """The filter that encodes values of this type best, in the same format."""
@@ -65,6 +79,18 @@ class Shuffle(Filter):
         kernels.shuffle(out[: len(data)], data, self.itemsize)
         return out[: len(data)]
 
+    @property
+    def _decoder(self) -> Kernel:
+        return "shuffle", self.itemsize, False
+
+    @property
+    def _encoder(self) -> Kernel:
+        return "shuffle", self.itemsize, True
+
+
+def _libdeflate(*names: str) -> list[int | None]:
+    return [kernels.address_of(f"libdeflate_{name}", "imagecodecs._deflate") for name in names]
+
 
 @dataclass(frozen=True)
 class _Deflate(Filter):
@@ -74,6 +100,9 @@ class _Deflate(Filter):
         # Levels are zlib's. Floats have few long matches, and there libdeflate reaches the sizes
         # of zlib's levels 3 and 4 at its own level 2, with a shorter search.
         return replace(self, level=2) if dtype.kind in "fc" and self.level in (3, 4) else self
+
+    def _deflater(self, function: str) -> Kernel:
+        return "deflate", *_libdeflate("alloc_compressor", function, "free_compressor"), self.level
 
 
 @dataclass(frozen=True)
@@ -85,6 +114,14 @@ class Zlib(_Deflate):
 
     def encode(self, data: Array, out: Array) -> Array:
         return _array(imagecodecs.deflate_encode(data, self.level, out=out))
+
+    @property
+    def _decoder(self) -> Kernel:
+        return "inflate", *_libdeflate("alloc_decompressor", "zlib_decompress", "free_decompressor")
+
+    @property
+    def _encoder(self) -> Kernel:
+        return self._deflater("zlib_compress")
 
 
 @dataclass(frozen=True)
@@ -101,6 +138,10 @@ class Gzip(_Deflate):
 
     def encode(self, data: Array, out: Array) -> Array:
         return _array(imagecodecs.gzip_encode(data, self.level, out=out))
+
+    @property
+    def _encoder(self) -> Kernel:
+        return self._deflater("gzip_compress")
 
 
 def _drained(stream: io.BufferedIOBase, out: Array) -> Array:
@@ -288,6 +329,23 @@ class Blosc(Filter):
                 numthreads=1,
                 out=out,
             )
+        )
+
+    @property
+    def _decoder(self) -> Kernel:
+        return "unblosc", kernels.address_of("blosc_decompress_ctx", "imagecodecs._blosc")
+
+    @property
+    def _encoder(self) -> Kernel:
+        function = kernels.address_of("blosc_compress_ctx", "imagecodecs._blosc")
+        return (
+            "blosc",
+            function,
+            self.itemsize,
+            self.level,
+            self.compressor,
+            self.shuffle,
+            self.blocksize,
         )
 
 

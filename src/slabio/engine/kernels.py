@@ -5,6 +5,9 @@ No source may overlap its target.
 
 from __future__ import annotations
 
+import ctypes
+import functools
+import importlib
 from typing import Any, TypeAlias
 
 from slabio.engine.files import Reader
@@ -67,9 +70,27 @@ def _copy(
     put(target, places or (), source if picks is None else take(source, picks))
 
 
+def filter_all(chunks: list[Array], rooms: Array, name: str, *settings: Any) -> list[Array]:
+    """Take each chunk through a filter of _kernels.c, into a row of `rooms`. Gives all or none."""
+    if not compiled or None in settings:
+        return []
+    sizes = getattr(_kernels, name)(chunks, rooms, *settings)
+    return [rooms[number, :size] for number, size in enumerate(sizes)]
+
+
+@functools.cache
+def address_of(symbol: str, module: str) -> int | None:
+    """A C function of a library that an extension module uses, if it is exported."""
+    try:
+        library = ctypes.CDLL(importlib.import_module(module).__file__)
+        return ctypes.cast(getattr(library, symbol), ctypes.c_void_p).value
+    except (AttributeError, ImportError, OSError):
+        return None
+
+
 def shuffle(target: Array, source: Array, itemsize: int) -> None:
     """Gather the first byte of every item, then the second, and so on."""
-    if compiled and _kernels.shuffle(target, source, itemsize, True):
+    if compiled and _kernels.shuffle([source], target, itemsize, True):
         return
     items = len(source) // itemsize
     for plane in range(itemsize if items else 0):
@@ -78,7 +99,7 @@ def shuffle(target: Array, source: Array, itemsize: int) -> None:
 
 
 def unshuffle(target: Array, source: Array, itemsize: int) -> None:
-    if compiled and _kernels.shuffle(target, source, itemsize, False):
+    if compiled and _kernels.shuffle([source], target, itemsize, False):
         return
     items = len(source) // itemsize
     for plane in range(itemsize if items else 0):

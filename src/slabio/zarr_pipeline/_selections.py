@@ -76,6 +76,7 @@ class Translator:
         """The shape of that array, as far as the parts so far have shown it."""
         self._writes = writes
         self._known: dict[Any, Span] = {}
+        self._only_boxes = True
 
     def part(self, cells: Any, places: Any, shape: Shape) -> Part:
         if self.points:
@@ -89,8 +90,9 @@ class Translator:
             token = (axis, length, _token(cells[axis]), _token(places[axis]))
             if (span := self._known.get(token)) is None:
                 span = self._known[token] = self._axis(axis, cells[axis], places[axis], length)
+                self._only_boxes = self._only_boxes and is_box((span,))
             spans.append(span)
-        return _boxed(tuple(spans))
+        return Part(tuple(spans), False, True) if self._only_boxes else _boxed(tuple(spans))
 
     def _axis(self, axis: int, cells: Any, places: Any, length: int) -> Span:
         """Cells come out ascending. Of a cell that is written twice, the last place counts."""

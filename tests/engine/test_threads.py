@@ -1,12 +1,15 @@
 """The engine's threads, and what they hold in memory."""
 
+import itertools
 import sys
+import threading
 import tracemalloc
 
 import numpy as np
 import pytest
 
 import slabio
+from slabio.engine import threads
 
 WITHIN_A_CALLBACK = """
 import sys, h5py, numpy as np, slabio
@@ -24,6 +27,29 @@ with h5py.File("out.h5") as file:
 
 def test_no_thread_waits_for_the_lock_that_a_callback_of_h5py_holds(mpi, tmp_path):
     mpi(0, "-c", WITHIN_A_CALLBACK, cwd=tmp_path, env={"SLABIO_THREADS": "2"}, timeout=60)
+
+
+@pytest.mark.parametrize(
+    ("cores", "blocks_a_task", "setting", "expected"),
+    [(1, 0, "", 1), (1, 8, "", 2), (3, 0, "", 3), (3, 8, "", 6), (3, 8, "3", 3)],
+)
+def test_threads_double_when_reads_wait(monkeypatch, cores, blocks_a_task, setting, expected):
+    monkeypatch.setenv("SLABIO_THREADS", setting)
+    monkeypatch.setattr(threads, "threads", lambda: cores)
+    monkeypatch.setattr(threads, "_blocks_read", itertools.count(0, blocks_a_task).__next__)
+    caller, all_there = threading.current_thread(), threading.Barrier(expected, timeout=30)
+    visits, done = [], []
+
+    def work(task, _):
+        visits.append(me := threading.current_thread())
+        # The caller looks at the disk only after its first task.
+        if visits.count(me) == (2 if me is caller else 1):
+            all_there.wait()
+        done.append(task)
+
+    threads.run(work, range(50), decodes=True)
+    assert sorted(done) == list(range(50))
+    assert len(set(visits)) == expected
 
 
 def peak_mib(work):

@@ -30,6 +30,7 @@ Fetch: TypeAlias = Callable[[Sequence[Cell], Scratch], Sequence[Stored | None]]
 """Gives the chunks, None for a missing one. They last until the next fetch with that scratch."""
 
 _SMALL = 2**17
+_LIGHT = 2**22
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,6 +98,11 @@ class ChunkCodec:
                 room[:] = data
         else:
             kernels.copy_all([(out, places, self.decode(stored, scratch), inner_of(overlap))])
+
+    @property
+    def is_light(self) -> bool:
+        """Whether a thread's buffers are so small that further threads cost little memory."""
+        return self.nbytes <= _LIGHT
 
     def goes_together(self, count: int) -> bool:
         """Whether so many chunks are best taken through each step side by side.
@@ -250,7 +256,13 @@ class ChunkedSource(Source):
 
         with self.open(indices) as fetch:
             nbytes = math.prod(map(len, spans)) * codec.nbytes
-            run(work, self.batches(spans), nbytes=nbytes, workers=self.workers)
+            run(
+                work,
+                self.batches(spans),
+                nbytes=nbytes,
+                workers=self.workers,
+                decodes=codec.is_light,
+            )
 
 
 def read_extents(

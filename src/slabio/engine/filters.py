@@ -18,7 +18,6 @@ import zstandard
 from slabio.engine import kernels
 from slabio.geometry.index import Array
 
-
 Kernel: TypeAlias = tuple[Any, ...]
 """The name of a compiled filter, and its settings."""
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import itertools
+import resource
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TypeVar
 
-from slabio.parallel.cores import threads
+from slabio.parallel.cores import threads, threads_are_set
 from slabio.parallel.scratch import Scratch
 
 T = TypeVar("T")
@@ -62,24 +63,37 @@ def run(
     *,
     nbytes: int | None = None,
     workers: int | None = None,
+    decodes: bool = False,
 ) -> None:
     """Call `work` on every task. After an error no task starts, and the earliest is raised.
 
     Threads live for one call, so none leaks and a fork finds none. `nbytes` tells how much data
     the tasks handle; little is not worth a thread. `workers` overrides the rank's thread count,
-    for tasks that wait more than they compute.
+    for tasks that wait more than they compute. If a task `decodes` what it has read, further
+    threads keep the cores busy once reads turn out to wait for a disk.
     """
     if _state.crowded or (workers is None and nbytes is not None and nbytes < _WORTH_A_THREAD):
         return _run_here(work, tasks)
+    count = workers or threads()
+    is_watched = decodes and not workers and not threads_are_set()
     remaining = iter(tasks)
-    first = list(itertools.islice(remaining, workers or threads()))
+    first = list(itertools.islice(remaining, count * 2 if is_watched else count))
     if len(first) <= 1 or _holds_hdf5():
         return _run_here(work, itertools.chain(first, remaining))
     queue = enumerate(itertools.chain(first, remaining))
     turn = threading.Lock()
     errors: list[tuple[int, BaseException]] = []
+    helpers: list[threading.Thread] = []
 
-    def serve() -> None:
+    def hire(total: int) -> None:
+        # If no more threads are to be had, those we have do the work.
+        with suppress(RuntimeError):
+            while len(helpers) + 1 < min(total, len(first)):
+                helper = threading.Thread(target=serve, name="slabio")
+                helper.start()
+                helpers.append(helper)
+
+    def serve(blocks_read: int | None = None) -> None:
         number, _state.crowded = -1, True
         try:
             with borrowed_scratch() as scratch:
@@ -90,21 +104,17 @@ def run(
                         return
                     number = item[0]
                     work(item[1], scratch)
+                    if blocks_read is not None and _blocks_read() > blocks_read:
+                        blocks_read = None
+                        hire(2 * count)
         except BaseException as error:
             errors.append((number if isinstance(error, Exception) else -1, error))
         finally:
             _state.crowded = False
 
-    helpers = []
     try:
-        for _ in first[1:]:
-            helper = threading.Thread(target=serve, name="slabio")
-            try:
-                helper.start()
-            except RuntimeError:
-                break  # No more threads are to be had; those we have do the work.
-            helpers.append(helper)
-        serve()
+        hire(count)
+        serve(_blocks_read() if is_watched else None)
         for helper in helpers:
             helper.join()
     except BaseException as error:
@@ -114,6 +124,11 @@ def run(
             helper.join()
     if errors:
         raise min(errors, key=lambda entry: entry[0])[1]
+
+
+def _blocks_read() -> int:
+    """What this process has read from storage, and not from the page cache."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_inblock
 
 
 def _holds_hdf5() -> bool:

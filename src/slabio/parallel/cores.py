@@ -28,6 +28,10 @@ def share_with(ranks: Sequence[frozenset[int]]) -> None:
     _fair_share = share if _fair_share is None else min(share, _fair_share)
 
 
+def threads_are_set() -> bool:
+    return bool(os.environ.get("SLABIO_THREADS"))
+
+
 def threads() -> int:
     """``SLABIO_THREADS``, or this rank's fair share of the cores."""
     if setting := os.environ.get("SLABIO_THREADS"):

@@ -142,7 +142,8 @@ class Transfer:
 
         workers = store.workers(nbytes)
         size = 1 if workers else batch_size(len(requests), nbytes)
-        run(work, batched(requests, size), nbytes=len(requests) * nbytes, workers=workers)
+        tasks, total = batched(requests, size), len(requests) * nbytes
+        run(work, tasks, nbytes=total, workers=workers, decodes=layout.codec.is_light)
 
     def _read_shards(self, layout: Layout, requests: list[_Request], missing: set[str]) -> None:
         store, codec, sharding = self._store, layout.codec, layout.sharding
@@ -165,7 +166,13 @@ class Transfer:
 
         nbytes = len(requests) * math.prod(sharding.counts) * codec.nbytes
         try:
-            run(work, tasks(), nbytes=nbytes, workers=store.workers(codec.nbytes))
+            run(
+                work,
+                tasks(),
+                nbytes=nbytes,
+                workers=store.workers(codec.nbytes),
+                decodes=codec.is_light,
+            )
         finally:
             for shard in shards:
                 shard.close()

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import slabio
-from slabio.engine import kernels, raw, raw_sink, source
+from slabio.engine import kernels, pieces, raw, raw_sink, source
 from tests.strategies import selections, shapes
 from tests.support import assert_same, orthogonal, sample
 
@@ -20,13 +20,12 @@ from tests.support import assert_same, orthogonal, sample
 def test_raw_reads_and_regions_match_numpy(data, order, dtype):
     shape = data.draw(shapes(shortest=1))
     values = np.asarray(sample(shape, dtype[-2:]), dtype, order=order)
-    sizes = {
-        name: data.draw(st.integers(8, 300))
-        for name in ("_PIECE", "_DIRECT_PIECE", "_TASK", "_GRAIN")
-    }
+    piece, direct, task, grain = (data.draw(st.integers(8, 300)) for _ in range(4))
+    shared = {"PIECE": piece, "GAP": data.draw(st.integers(0, 40))}
     with (
         tempfile.TemporaryDirectory() as folder,
-        mock.patch.multiple(raw, _GAP=data.draw(st.integers(0, 40)), **sizes),
+        mock.patch.multiple(pieces, _DIRECT_PIECE=direct, **shared),
+        mock.patch.multiple(raw, _TASK=task, _GRAIN=grain, **shared),
         mock.patch.multiple(raw_sink, _UNIT=data.draw(st.integers(8, 300)), _GATHERED=100),
         mock.patch.object(kernels, "compiled", kernels.compiled and data.draw(st.booleans())),
         mock.patch.object(source.tiles, "__defaults__", (64,)),

@@ -9,8 +9,8 @@ import numpy as np
 
 from slabio.engine import kernels
 from slabio.engine.files import bytes_of
+from slabio.engine.layout import RawLayout, slowest_first
 from slabio.engine.output import Output, OutputFile, Outputs
-from slabio.engine.raw import RawLayout, slowest_first
 from slabio.engine.sink import Batch, DirectSink
 from slabio.geometry.grid import Grid, Overlap, block_at
 from slabio.geometry.index import Array, Index, as_array, as_index, as_key, put, shift

@@ -8,8 +8,9 @@ from collections.abc import Callable
 import numpy as np
 
 from slabio.engine.files import FileRef
+from slabio.engine.layout import RawLayout
 from slabio.engine.output import Output, Outputs
-from slabio.engine.raw import RawLayout, RawSource
+from slabio.engine.raw import RawSource
 from slabio.engine.raw_sink import RawSink
 from slabio.engine.source import Source, read, tiles
 from slabio.engine.threads import run

@@ -14,8 +14,9 @@ import numpy as np
 from numpy.lib import format as npy
 
 from slabio.engine.files import FileRef
+from slabio.engine.layout import RawLayout, c_strides
 from slabio.engine.output import OutputFile
-from slabio.engine.raw import RawLayout, RawSource, c_strides, check_extent
+from slabio.engine.raw import RawSource, check_extent
 from slabio.engine.raw_sink import RawSink
 from slabio.engine.sink import Sink
 from slabio.engine.staging import Stage

@@ -16,7 +16,7 @@ from h5py import h5d, h5t, h5z
 
 from slabio.engine import filters
 from slabio.engine.chunks import ChunkCodec, Stored, read_extents
-from slabio.engine.raw import RawLayout
+from slabio.engine.layout import RawLayout
 from slabio.errors import FormatError
 from slabio.geometry.grid import Cell
 from slabio.geometry.index import Array, Shape

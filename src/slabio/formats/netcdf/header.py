@@ -16,7 +16,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from slabio.engine.files import FileRef, Reader
-from slabio.engine.raw import RawLayout, c_strides, check_extent
+from slabio.engine.layout import RawLayout, c_strides
+from slabio.engine.raw import check_extent
 from slabio.errors import FormatError
 from slabio.geometry.index import Array, Shape
 

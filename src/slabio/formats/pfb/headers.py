@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from slabio.engine.files import Reader
-from slabio.engine.raw import RawLayout
+from slabio.engine.layout import RawLayout
 from slabio.errors import FormatError
 from slabio.geometry.grid import Grid
 from slabio.geometry.index import Shape

@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 
 from slabio.engine.files import FileRef
+from slabio.engine.layout import RawLayout
 from slabio.engine.likeness import LastInspection
-from slabio.engine.raw import RawLayout, RawSource
+from slabio.engine.raw import RawSource
 from slabio.engine.source import Source
 from slabio.errors import FormatError
 from slabio.formats.base import UNNAMED, Catalog

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from slabio.engine.layout import RawLayout
 from slabio.engine.output import Output, Outputs
-from slabio.engine.raw import RawLayout
 from slabio.engine.sink import Batch, DirectSink, Sink
 from slabio.engine.source import read
 from slabio.engine.staging import Stage

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from slabio.engine.layout import RawLayout
 from slabio.engine.output import Output, OutputFile, Outputs
-from slabio.engine.raw import RawLayout
 from slabio.engine.raw_sink import RawSink
 from slabio.engine.sink import Batch, DirectSink, Sink
 from slabio.engine.source import read

@@ -13,13 +13,14 @@ import numpy as np
 
 from slabio.engine.fetching import Patchwork, fetch, joined
 from slabio.engine.sink import Batch, LibrarySink, PackedSink, Sink
-from slabio.engine.source import MemorySource, Source, read
+from slabio.engine.source import MemorySource, Source, read_tile
 from slabio.engine.threads import batched
 from slabio.geometry.grid import Grid, Overlap, outer_of
 from slabio.geometry.index import (
     Array,
     Box,
     Indices,
+    are_ranges,
     as_array,
     as_key,
     cells_of,
@@ -75,8 +76,7 @@ def feed(
     """
     if 0 in lengths(placement.target):
         return iter(())
-    is_view = all(isinstance(index, range) for index in placement.order)
-    if steps.size == 1 and is_view and isinstance(data, Slabs | MemorySource):
+    if steps.size == 1 and are_ranges(placement.order) and isinstance(data, Slabs | MemorySource):
         values = data.local if isinstance(data, Slabs) else data.values
         return _feed_views(values, sink.grid, placement)
     in_turn = isinstance(sink, LibrarySink) or _is_ordered(sink)
@@ -164,7 +164,6 @@ def _feed_in_turn(
     for first in range(0, count, writers):
         mine = steps.rank < writers and first + steps.rank < count
         boxes = [tiles.nth_box(first + steps.rank)] if mine else []
-        # No name holds the tile here, so it is freed before the next is read.
         yield _get_tiles(steps, data, sink.grid, placement, boxes, scratch)
 
 
@@ -185,7 +184,7 @@ def _get_tiles(
     elif isinstance(data, MemorySource):
         tiles = steps.agree(lambda: [take(data.values, list(map(as_key, i))) for i in wanted()])
     else:
-        tiles = steps.agree(lambda: [read(data, indices) for indices in wanted()])
+        tiles = steps.agree(lambda: [read_tile(data, indices, scratch) for indices in wanted()])
     return steps.agree(
         lambda: [
             (unit, view(tile, outer_of(unit)))

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self, TypeAlias
+from itertools import repeat
+from operator import eq
+from typing import NamedTuple, Self, TypeAlias
 
 import numpy as np
 
@@ -20,8 +23,7 @@ def bytes_of(array: Array) -> Array:
     return array.reshape(-1).view(np.uint8)
 
 
-@dataclass(frozen=True)
-class FileRef:
+class FileRef(NamedTuple):
     """A file as it was when its metadata was read. Offsets are good for that version only."""
 
     path: str
@@ -80,6 +82,10 @@ class Reader:
                     f"but it has {os.fstat(self.descriptor).st_size}"
                 )
             done += count
+
+    def holds(self, offsets: Sequence[int], parts: Sequence[bytes]) -> bool:
+        """Whether the file has these bytes at these offsets."""
+        return all(map(eq, map(os.pread, repeat(self.descriptor), map(len, parts), offsets), parts))
 
     def read(self, offset: int, size: int) -> bytes:
         data = os.pread(self.descriptor, size, offset)

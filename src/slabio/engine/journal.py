@@ -31,10 +31,10 @@ _LOOKS = 20
 class Journal:
     def __init__(self, path: str) -> None:
         self.path = followed(path)
-        self.home, name = os.path.split(self.path)
+        home, _, name = self.path.rpartition("/")
         if len(os.fsencode(name)) > 240:
             name = hashlib.sha256(os.fsencode(name)).hexdigest()
-        self.folder = f"{self.home.rstrip('/')}/.{name}.slabio"
+        self.home, self.folder = home or "/", f"{home}/.{name}.slabio"
         self.undo = f"{self.folder}/undo"
         self._lock = LockFile(f"{self.folder}/lock")
 

@@ -48,7 +48,7 @@ def read_all(reader: Reader, reads: list[Read], copies: list[Copy | None]) -> No
 
 
 def scatter(reader: Reader, offset: int, rows: int, rooms: list[Array]) -> bool:
-    """Read one extent into the first row of each room, then the second. Tells whether it did."""
+    """Read an extent into the first of `rows` parts of each room, and so on. True if it did."""
     return compiled and _copies.scatter(reader.descriptor, offset, rows, rooms)
 
 

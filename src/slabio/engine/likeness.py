@@ -6,7 +6,6 @@ the same, parsing them again would give the same result, so the last one is reus
 
 from __future__ import annotations
 
-import os
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
@@ -21,7 +20,8 @@ _MOST_BYTES = 2**18
 @dataclass(frozen=True)
 class _Entry(Generic[T]):
     key: tuple[int, Hashable]
-    extents: list[tuple[int, int, bytes]]
+    offsets: list[int]
+    parts: list[bytes]
     found: T
 
 
@@ -36,11 +36,7 @@ class LastInspection(Generic[T]):
         if entry is None or entry.key != (file.size, key):
             return None
         with file.open() as reader:
-            descriptor = reader.descriptor
-            for offset, size, data in entry.extents:
-                if os.pread(descriptor, size, offset) != data:
-                    return None
-        return entry.found
+            return entry.found if reader.holds(entry.offsets, entry.parts) else None
 
     def remember(
         self, file: FileRef, key: Hashable, values: Iterable[tuple[int, int]], found: T
@@ -56,5 +52,5 @@ class LastInspection(Generic[T]):
             at = offset + size
         if sum(size for _, size in gaps) <= _MOST_BYTES:
             with file.open() as reader:
-                extents = [(offset, size, reader.read(offset, size)) for offset, size in gaps]
-            self._entry = _Entry((file.size, key), extents, found)
+                parts = [reader.read(offset, size) for offset, size in gaps]
+            self._entry = _Entry((file.size, key), [offset for offset, _ in gaps], parts, found)

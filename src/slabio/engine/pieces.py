@@ -18,6 +18,7 @@ from slabio.geometry.index import (
     Indices,
     Key,
     Shape,
+    are_ranges,
     as_array,
     as_index,
     lengths,
@@ -57,7 +58,7 @@ def pieces_of(layout: RawLayout, indices: Indices, direct: bool) -> Iterator[Pla
     # Subgrids come in a few shapes, so their plans repeat.
     plans: dict[object, list[Placed]] = {}
     itemsize, counts = layout.dtype.itemsize, lengths(indices)
-    is_regular = all(isinstance(index, range) for index in indices)
+    is_regular = are_ranges(indices)
 
     def plan(inner: Indices, strides: list[int]) -> Iterable[Placed]:
         if is_regular and (known := plans.get(key := (inner, *strides))):
@@ -125,7 +126,7 @@ def _plan(
         parts[axis] = [slice(at, min(at + step, count)) for at in range(0, count, step)]
     # Evenly spaced cells make pieces of a few sizes, which differ in nothing else.
     alike: dict[Shape, Piece] = {}
-    is_regular = all(isinstance(index, range) for index in indices)
+    is_regular = are_ranges(indices)
     for place in itertools.product(*parts):
         cells = [index[part] for index, part in zip(indices, place, strict=True)]
         if (piece := alike.get(shape := tuple(map(len, cells)))) is None:

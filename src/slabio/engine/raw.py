@@ -22,6 +22,7 @@ from slabio.geometry.index import (
     Array,
     Box,
     Indices,
+    are_ranges,
     cells_of,
     lengths,
     view,
@@ -47,34 +48,36 @@ class RawSource(Source):
     def grain(self) -> Grid:
         return self.layout.runs(_GRAIN)
 
-    def read(self, indices: Indices, out: Array) -> None:
-        layout, direct = self.layout, out.dtype == self.layout.dtype
-        tasks: Iterable[list[Placed]]
-        ranges = tuple([index for index in indices if isinstance(index, range)])
-        if out.nbytes <= _GRAIN and len(ranges) == len(indices):
-            tasks = _small_read(layout, ranges, direct)
-        else:
-            pieces = pieces_of(layout, indices, direct and out.flags.c_contiguous)
-            tasks = _tasks(pieces, min(_TASK, max(out.nbytes // threads(), PIECE)))
+    def layout_for(self, reader: Reader, indices: Indices) -> RawLayout:
+        """Where these cells lie, for a format that checks that only when they are read."""
+        return self.layout
 
+    def read(self, indices: Indices, out: Array) -> None:
         def work(task: list[Placed], scratch: Scratch) -> None:
             _read_pieces(reader, layout.dtype, task, out, scratch)
 
         with self.file.open() as reader:
+            layout = self.layout_for(reader, indices)
+            direct = out.dtype == layout.dtype
+            tasks: Iterable[list[Placed]]
+            if out.nbytes <= _GRAIN and are_ranges(indices):
+                tasks = _small_read(layout, indices, direct)
+            else:
+                pieces = pieces_of(layout, indices, direct and out.flags.c_contiguous)
+                tasks = _tasks(pieces, min(_TASK, max(out.nbytes // threads(), PIECE)))
             run(work, tasks, nbytes=out.nbytes)
 
     def deal(self, box: Box, parts: Sequence[tuple[Box, Array]], scratch: Scratch) -> None:
         """Where the parts take turns in one extent, the system scatters it with no further copy."""
-        offset, rows = self.layout.offset_of(box), _rows_of_turns([place for place, _ in parts])
-        outs = [out for _, out in parts]
+        rows, outs = _rows_of_turns([place for place, _ in parts]), [out for _, out in parts]
         if (
-            offset is not None
-            and rows
+            rows
             and all(out.dtype == self.layout.dtype and out.flags.c_contiguous for out in outs)
             and sum(out.nbytes for out in outs) >= rows * len(outs) * _SCATTERED_RUN
         ):
             with self.file.open() as reader:
-                if kernels.scatter(reader, offset, rows, list(map(bytes_of, outs))):
+                offset = self.layout_for(reader, cells_of(box)).offset_of(box)
+                if offset is not None and kernels.scatter(reader, offset, rows, outs):
                     return
         super().deal(box, parts, scratch)
 

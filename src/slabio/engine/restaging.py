@@ -12,11 +12,12 @@ from slabio.engine.layout import RawLayout
 from slabio.engine.output import Output, Outputs
 from slabio.engine.raw import RawSource
 from slabio.engine.raw_sink import RawSink
-from slabio.engine.source import Source, read, tiles
+from slabio.engine.source import Source, read_tile, tiles
 from slabio.engine.threads import run
 from slabio.geometry.grid import Grid, outer_of
-from slabio.geometry.index import Box, as_array, cells_of, whole
+from slabio.geometry.index import Array, Box, as_array, cells_of, whole
 from slabio.parallel.comm import Steps
+from slabio.parallel.scratch import Scratch
 
 TOLERATED_AMPLIFICATION = 3.0
 """Beyond this, reading chunks again costs more than writing and reading a copy."""
@@ -44,17 +45,17 @@ def restage(
     output = steps.from_root(scratch_file)
 
     def copy() -> None:
-        sink = RawSink(output, layout)
+        sink, scratch = RawSink(output, layout), Scratch()
         with Outputs() as files:
             for number in range(steps.rank, math.prod(stored.counts), steps.size):
-                _copy_tile(source, stored.nth_box(number), sink, files)
+                box = stored.nth_box(number)
+                _write_tile(read_tile(source, cells_of(box), scratch), box, sink, files)
 
     steps.agree(copy)
     return steps.agree(lambda: RawSource(schema, FileRef.of(output.path), layout))
 
 
-def _copy_tile(source: Source, box: Box, sink: RawSink, files: Outputs) -> None:
-    tile = read(source, cells_of(box))
+def _write_tile(tile: Array, box: Box, sink: RawSink, files: Outputs) -> None:
     run(
         lambda unit, scratch: sink.write([(unit, tile[outer_of(unit)])], files, scratch),
         sink.grid.overlaps(cells_of(box)),

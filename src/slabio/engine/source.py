@@ -50,8 +50,7 @@ class Source(ABC):
 
     def deal(self, box: Box, parts: Sequence[tuple[Box, Array]], scratch: Scratch) -> None:
         """Read a box once, into an array for each of its parts, which count from its corner."""
-        cells = cells_of(box)
-        read_into(self, cells, tile := scratch.array("tile", lengths(cells), self.schema.dtype))
+        tile = read_tile(self, cells_of(box), scratch)
         for place, out in parts:
             out[...] = tile[place]
 
@@ -100,6 +99,13 @@ def read(source: Source, indices: Indices | None = None) -> Array:
     out = allocate(lengths(indices), source.schema.dtype)
     read_into(source, indices, out)
     return out
+
+
+def read_tile(source: Source, indices: Indices, scratch: Scratch) -> Array:
+    """The cells at `indices`, valid until `scratch` takes the next tile."""
+    check_fits(shape := lengths(indices), source.schema.dtype)
+    read_into(source, indices, tile := scratch.array("tile", shape, source.schema.dtype))
+    return tile
 
 
 def tiles(source: Source, indices: Indices, nbytes: int = TILE_BYTES) -> Grid:

@@ -172,6 +172,12 @@ class Format(ABC):
         `name` is a hint: if such a variable exists, the catalog needs only it and its coordinates.
         """
 
+    def inspect_in_series(
+        self, path: str, name: str | None, options: Mapping[str, Any]
+    ) -> Catalog | Survey:
+        """`inspect` for one of many files. It may put off checks until the values are read."""
+        return self.inspect(path, name, options)
+
     def stored_type(self, dtype: np.dtype[Any], path: str) -> np.dtype[Any]:
         """The type that values of `dtype` are stored in. The cast to it must be exact."""
         return dtype

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeGuard
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,6 +25,10 @@ def whole(shape: Sequence[int]) -> tuple[range, ...]:
 
 def lengths(indices: Sequence[Index]) -> Shape:
     return tuple(len(index) for index in indices)
+
+
+def are_ranges(indices: Indices) -> TypeGuard[tuple[range, ...]]:
+    return set(map(type, indices)) <= {range}
 
 
 def simplify(index: Index) -> Index:

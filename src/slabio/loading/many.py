@@ -6,6 +6,7 @@ import itertools
 import posixpath
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from slabio.engine.source import MemorySource, Source, read
@@ -36,10 +37,8 @@ class Files(Survey):
     def scan_all(self, parts: Sequence[str]) -> list[Any]:
         # The files of a series may share the very object that gives a coordinate.
         known: dict[int, tuple[Source, int]] = {}
-        return [
-            parts_of(self.request, finish_alone(self.request.inspect(path)), path, known)
-            for path in parts
-        ]
+        inspect = partial(self.request.inspect, in_series=True)
+        return [parts_of(self.request, finish_alone(inspect(path)), path, known) for path in parts]
 
     def finish(self, results: Sequence[list[Part]]) -> Catalog:
         return join(self.request, list(itertools.chain.from_iterable(results)))
@@ -123,4 +122,6 @@ def _part(
             if id(stored) not in known:
                 known[id(stored)] = stored, digest(read(source), by_value=True)
             digests[name] = known[id(stored)][1]
-    return Part(label, replace(catalog, variables=variables), data, dim, digests)
+    if variables != catalog.variables:
+        catalog = replace(catalog, variables=variables)
+    return Part(label, catalog, data, dim, digests)

@@ -91,14 +91,15 @@ class Request:
             os.stat(path)  # Else the look at its signature shows that it is missing.
         return registry.choose(path, self.format, existing=True)
 
-    def inspect(self, path: str) -> Catalog | Survey:
-        look = partial(self._inspect, path)
+    def inspect(self, path: str, *, in_series: bool = False) -> Catalog | Survey:
+        look = partial(self._inspect, path, in_series)
         return look() if registry.is_url(path) else settled(path, look)
 
-    def _inspect(self, path: str) -> Catalog | Survey:
+    def _inspect(self, path: str, in_series: bool) -> Catalog | Survey:
         format = self._format_as_it_is(path)
         registry.check_options(path, format, self.options, format.read_options)
-        return format.inspect(path, self.name, self.options)
+        inspect = format.inspect_in_series if in_series else format.inspect
+        return inspect(path, self.name, self.options)
 
     def decoded(self, source: Source, what: str, *, is_data: bool) -> Source:
         attrs = source.schema.attrs

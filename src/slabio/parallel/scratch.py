@@ -10,6 +10,7 @@ import numpy as np
 
 from slabio.geometry.index import Array
 
+_NOTHING = np.empty(0, np.uint8)
 _PAGE = 4096
 _PLACE_IN_PAGE = 1024
 """AMD's cores copy up to five times slower to 1 to 31 bytes past the source's place in its page.
@@ -36,6 +37,7 @@ class Scratch:
         """Uninitialised bytes, valid until `name` is asked for again."""
         buffer = self._buffers.get(name)
         if buffer is None or len(buffer) < size:
+            buffer = self._buffers[name] = _NOTHING  # The old one is freed first.
             buffer = self._buffers[name] = _placed(size + size // 16)
             self.nbytes = sum(map(len, self._buffers.values()))
         return buffer[:size]

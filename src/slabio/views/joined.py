@@ -10,7 +10,7 @@ import numpy as np
 
 from slabio.engine.joined import Joined
 from slabio.engine.source import MemorySource, Source, read
-from slabio.geometry.grid import edges_of
+from slabio.geometry.grid import edges_of, regular_edges
 from slabio.schema import Attrs, default_dims
 from slabio.views.cast import cast
 from slabio.views.cf import MISSING, PACKING, markers_in
@@ -50,7 +50,9 @@ def concatenated(
         for part, name in zip(parts, names, strict=True)
     ]
     first = parts[0].schema
-    edges = edges_of([part.schema.shape[axis] for part in parts])
+    counts = [part.schema.shape[axis] for part in parts]
+    is_even = min(counts) == max(counts) > 0
+    edges = regular_edges(sum(counts), counts[0]) if is_even else edges_of(counts)
     shape = (*first.shape[:axis], int(edges[-1]), *first.shape[axis + 1 :])
     schema = replace(first, shape=shape, attrs=_common_attrs(parts, names), chunks=None)
     if all(isinstance(part, MemorySource) for part in parts):

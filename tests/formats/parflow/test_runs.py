@@ -51,7 +51,9 @@ def test_ranks_share_the_headers_of_just_the_field_asked_for(folder, monkeypatch
         [],
         run_module.open_field,
     )
-    monkeypatch.setattr(run_module, "open_field", lambda p: opened.append(p) or open_field(p))
+    monkeypatch.setattr(
+        run_module, "open_field", lambda p, **how: opened.append(p) or open_field(p, **how)
+    )
     slabio.load(path, "saturation")
     assert from_all(len(opened)) == [12 // comm.size] * comm.size
     assert all("satur" in name for name in opened)

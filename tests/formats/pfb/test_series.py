@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from pathlib import Path
 
 import netCDF4
 import numpy as np
@@ -9,7 +10,8 @@ import pytest
 
 import slabio
 from slabio.formats.pfb import series
-from tests.formats.pfb.support import GRID, expected, read, sha256, write
+from tests.counting import io_counters
+from tests.formats.pfb.support import GRID, expected, pack, read, sha256, write
 from tests.support import assert_holds, assert_same, on_root, sample
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -34,6 +36,48 @@ def test_a_series_whose_topology_changes(data, split):
     for step, values in enumerate(array.gather()):
         name = f"topology-changes/clm_slope.out.press.{step:05d}.pfb"
         assert sha256(values) == expected(data)[name]["sha256"]
+
+
+def in_columns(values, order):
+    return pack(values.shape, [((0, 0, x), values[..., x : x + 1]) for x in order])
+
+
+@pytest.mark.collective
+@pytest.mark.parametrize("x", [slice(None), 0, 2, [3, 1, 0]])
+def test_files_that_start_alike_may_order_their_subgrids_differently(folder, x):
+    values, orders = sample((4, 2, 3, 4)), [(0, 1, 2, 3), (0, 2, 1, 3), (0, 3, 1, 2), (0, 1, 2, 3)]
+    paths = [folder / f"{number}.pfb" for number in range(4)]
+    on_root(lambda: list(map(Path.write_bytes, paths, map(in_columns, values, orders))))
+    assert_holds(slabio.load(paths, stack="time", select={"x": x}), values[..., x])
+
+
+def test_of_overlapping_subgrids_the_last_counts_in_every_file(tmp_path):
+    for number, starts in enumerate([(0, 2, 2), (0, 2, 0)]):
+        subgrids = [((0, 0, x), np.full((1, 1, 2), n)) for n, x in enumerate(starts)]
+        (tmp_path / f"{number}.pfb").write_bytes(pack((1, 1, 4), subgrids))
+    assert slabio.load(tmp_path, stack="time", select={"x": 0}).local.ravel().tolist() == [0, 2]
+
+
+def test_a_damaged_header_in_a_series_is_found_with_its_cells(tmp_path):
+    values = sample((2, 2, 3, 4))
+    (tmp_path / "0.pfb").write_bytes(in_columns(values[0], (0, 1, 2, 3)))
+    (tmp_path / "1.pfb").write_bytes(in_columns(values[1], (0, 1, 1, 3)))
+    for select in (None, {"x": 2}):
+        with pytest.raises(slabio.FormatError, match=r"1\.pfb is inconsistent.* uncovered"):
+            slabio.load(tmp_path, stack="time", select=select)
+    with pytest.raises(slabio.FormatError, match="uncovered"):
+        slabio.open(tmp_path / "1.pfb")
+
+
+def test_one_cells_series_does_not_read_every_header(tmp_path):
+    values = sample((20, 1, 2, 500))
+    for number, step in enumerate(values):
+        (tmp_path / f"{number}.pfb").write_bytes(in_columns(step, range(500)))
+    slabio.load(tmp_path / "0.pfb")  # Imports count as reading too.
+    with io_counters() as counted:
+        array = slabio.load(tmp_path, stack="time", select={"x": 321})
+    assert_holds(array, values[..., 321])
+    assert counted["syscr"] < 500 + 10 * 20
 
 
 @pytest.mark.collective

@@ -72,7 +72,7 @@ class Run(Survey):
 
     def scan(self, part: str) -> Source | FormatError:
         try:
-            return open_field(part)[0]
+            return open_field(part, in_series=True)[0]
         except FormatError as error:
             return error  # Whether that spoils the run depends on the field.
 

@@ -26,6 +26,9 @@ class Pfb(Format):
     def inspect(self, path: str, name: str | None, options: Mapping[str, Any]) -> Catalog:
         return inspect(path)
 
+    def inspect_in_series(self, path: str, name: str | None, options: Mapping[str, Any]) -> Catalog:
+        return inspect(path, in_series=True)
+
     def stored_type(self, dtype: np.dtype[Any], path: str) -> np.dtype[Any]:
         if dtype.kind not in "biuf":
             raise TypeError(f"{path}: PFB holds real numbers, not {dtype}")

@@ -18,7 +18,7 @@ from slabio.engine.files import Reader
 from slabio.engine.layout import RawLayout
 from slabio.errors import FormatError
 from slabio.geometry.grid import Grid
-from slabio.geometry.index import Shape
+from slabio.geometry.index import Array, Shape
 
 FILE_HEADER = struct.Struct(">3d3i3di")
 SUBGRID_HEADER = struct.Struct(">9i")
@@ -38,12 +38,16 @@ class Subgrid(NamedTuple):
     """The number of its values."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Headers:
     shape: Shape
     origin: tuple[float, ...]
     spacing: tuple[float, ...]
     subgrids: tuple[Subgrid, ...]
+
+    @functools.cached_property
+    def offsets(self) -> Array:
+        return np.array([s.offset for s in self.subgrids], np.int64)
 
     @functools.cached_property
     def topology(self) -> tuple[int, ...] | None:

@@ -26,6 +26,7 @@ from slabio.formats.pfb.headers import (
     read_headers,
 )
 from slabio.formats.pfb.planes import CLM_PLANES, clm_variables, forcing_variable, step_numbers
+from slabio.formats.pfb.presumed import Presumed, unchecked_extents
 from slabio.geometry.index import Array, Indices, as_array
 from slabio.schema import Schema
 
@@ -38,11 +39,11 @@ _RECORDS_AT_ONCE = 2**18
 _last: LastInspection[tuple[Schema, RawLayout, Headers]] = LastInspection()
 
 
-def open_field(path: str) -> tuple[Source, Headers]:
+def open_field(path: str, *, in_series: bool = False) -> tuple[Source, Headers]:
     """The stored block, with dimensions (z, y, x)."""
     file, sparse = FileRef.of(path), path.lower().endswith(".pfsb")
-    if not sparse and (twin := _last.recall(file, None)) is not None:
-        return RawSource(twin[0], file, twin[1]), twin[2]
+    if in_series and not sparse and (twin := _last.recall(file, None)) is not None:
+        return Presumed(twin[0], file, twin[1], twin[2]), twin[2]
     with file.open() as reader:
         headers = read_headers(reader, file.size, sparse=sparse)
     attrs = {"origin": headers.origin, "spacing": headers.spacing}
@@ -51,15 +52,14 @@ def open_field(path: str) -> tuple[Source, Headers]:
         check_coverage(headers, path)
         return _Sparse(schema, file, headers.subgrids), headers
     layout = layout_of(headers, path)
-    values = [(s.offset, s.records * _FLOAT.itemsize) for s in headers.subgrids]
-    _last.remember(file, None, values, (schema, layout, headers))
+    if in_series:
+        _last.remember(file, None, unchecked_extents(headers), (schema, layout, headers))
     return RawSource(schema, file, layout), headers
 
 
-def inspect(path: str) -> Catalog:
-    source, headers = open_field(path)
-    axes = zip(DIMS, headers.shape, headers.origin[::-1], headers.spacing[::-1], strict=True)
-    variables = {UNNAMED: source} | {dim: centres(dim, *axis) for dim, *axis in axes}
+def inspect(path: str, *, in_series: bool = False) -> Catalog:
+    source, headers = open_field(path, in_series=in_series)
+    variables = {UNNAMED: source, **_coordinates(headers)}
     details: dict[str, Any] = {"subgrids": len(headers.subgrids), "topology": headers.topology}
     name, planes = os.path.basename(path), headers.shape[0]
     if step := _STEP.search(name):
@@ -75,6 +75,12 @@ def inspect(path: str) -> Catalog:
         named = {field: forcing_variable(source, field), "time": step_numbers("time", steps)}
         return _with_meaning(variables, named, details | {"steps": [steps[0], steps[-1]]})
     return Catalog(variables, nameless=True, details=details)
+
+
+@functools.lru_cache(maxsize=1)
+def _coordinates(headers: Headers) -> dict[str, Source]:
+    axes = zip(DIMS, headers.shape, headers.origin[::-1], headers.spacing[::-1], strict=True)
+    return {dim: centres(dim, *axis) for dim, *axis in axes}
 
 
 def _with_meaning(

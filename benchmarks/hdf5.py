@@ -8,8 +8,7 @@ import numpy as np
 
 import slabio
 from benchmarks.harness import equal_to, evict, field, race, remove
-from benchmarks.limits import bare_read, bare_write, chunks_of, codec_alone
-from slabio.engine.filters import Zlib
+from benchmarks.limits import bare_read, bare_write, gzip_alone
 
 CHUNKS = {"1 MiB": (32, 64, 64), "64 KiB": (8, 32, 32)}
 LEVEL = 4
@@ -88,8 +87,7 @@ def rows(folder):
         for size, chunks in CHUNKS.items():
             source, target = folder / f"source{suffix}", folder / f"target{suffix}"
             write(source, values, chunks)
-            codec = Zlib(LEVEL).for_values(values.dtype)
-            inflate, deflate = codec_alone(codec, chunks_of(values, chunks, shuffle=True))
+            inflate, deflate = gzip_alone(values, chunks, LEVEL)
             name, large = f"{format} gzip, {size} chunks", size == "1 MiB"
             yield from reads(
                 f"{name}: read", source, values, {peer: read}, 3 if large else 2.5, inflate, large

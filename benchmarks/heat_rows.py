@@ -18,6 +18,8 @@ import numpy as np
 import zarr
 
 from benchmarks.harness import TURNS, Row, Timing, elsewhere, equal_to, field, measure, race, remove
+from benchmarks.limits import bare_write
+from slabio.engine.filters import Zstd, bound
 
 RANKS = 2
 FILES = 10
@@ -82,16 +84,27 @@ def _races(folder, world):
     warnings.simplefilter("ignore", DeprecationWarning)
     values, table = np.load("values.npy", mmap_mode="r"), field(TABLE)
 
-    def row(name, call, check, nbytes, target=1.5, before=None, **more):
+    mine = np.array(values[ht.MPI_WORLD.chunk(values.shape, 0)[2]])
+
+    def write_bare():
+        bare_write("bare", mine, sum(world.allgather(mine.nbytes)[: world.rank]))
+
+    def zstd_alone():
+        """This rank's share of the cells, in pieces of the size of slabio's chunks."""
+        data, room = mine.ravel().view("u1"), np.empty(bound(2**20), "u1")
+        for start in range(0, len(data), 2**20):
+            Zstd().encode(data[start : start + 2**20], room)
+
+    def row(name, call, check, nbytes, target=1.5, before=None, limit=None, **more):
         def contender(library):
             def work():
-                result = call(library)
+                result = call(library) if library else limit()
                 world.Barrier()
                 return result
 
             def run():
                 timing, result = measure(work, world.Barrier)
-                if library not in checked:
+                if library and library not in checked:
                     checked.add(library)
                     check(result, library)
                 seconds, peaks = zip(
@@ -110,6 +123,7 @@ def _races(folder, world):
             before=before,
             nbytes=nbytes,
             target=target,
+            limit=limit and contender(None),
             **more,
         )
 
@@ -130,7 +144,7 @@ def _races(folder, world):
         def clear():
             world.Barrier()
             if world.rank == 0:
-                remove(path)
+                remove(path, "bare")
             world.Barrier()
 
         def call(library):
@@ -142,7 +156,7 @@ def _races(folder, world):
         return row(f"save {name}", call, check, **{"nbytes": expected.nbytes, **more}, before=clear)
 
     yield loading("HDF5", lambda io: io.load_hdf5("plain.h5", "v", split=0))
-    yield saving("HDF5", "out.h5", _from_hdf5, "v")
+    yield saving("HDF5", "out.h5", _from_hdf5, "v", limit=write_bare)
     yield loading("HDF5 gzip", lambda io: io.load_hdf5("gzip.h5", "v", split=0), target=1.7)
     yield saving("HDF5 gzip", "out.h5", _from_hdf5, "v", options=GZIP, target=2.2, turns=FEW)
     yield loading(f"{FILES} HDF5 files", lambda io: io.load_multiple_hdf5("parts", "v", ht.float64))
@@ -152,9 +166,14 @@ def _races(folder, world):
         lambda io: io.load_netcdf("plain.nc", "v", split=0),
         values.astype("f4"),
     )
-    yield saving("netCDF", "out.nc", _from_hdf5, "v")
+    yield saving("netCDF", "out.nc", _from_hdf5, "v", limit=write_bare)
     yield loading("Zarr zstd", lambda io: io.load_zarr("zstd.zarr"))
-    yield saving("Zarr zstd", "out.zarr", lambda path, box: zarr.open_array(path, mode="r")[box])
+    yield saving(
+        "Zarr zstd",
+        "out.zarr",
+        lambda path, box: zarr.open_array(path, mode="r")[box],
+        limit=zstd_alone,
+    )
     # Heat takes these files as the file system lists them.
     listed = [np.load(f"parts/{name}") for name in os.listdir("parts") if name.endswith(".npy")]
     yield loading(

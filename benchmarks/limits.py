@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from slabio.engine.filters import bound
+from slabio.engine.filters import Zlib, bound
 from slabio.geometry.grid import Grid
 from slabio.parallel.scratch import Scratch
 
@@ -31,12 +31,12 @@ def bare_read(path):
         )
 
 
-def bare_write(path, values):
+def bare_write(path, values, offset=0):
     data = values.reshape(-1).view(np.uint8)
-    with open(path, "wb") as file:
-        os.posix_fallocate(file.fileno(), 0, len(data))
+    with open(os.open(path, os.O_WRONLY | os.O_CREAT), "wb") as file:
+        os.posix_fallocate(file.fileno(), offset, len(data))
         for at in range(0, len(data), 2**22):
-            os.pwrite(file.fileno(), data[at : at + 2**22], at)
+            os.pwrite(file.fileno(), data[at : at + 2**22], offset + at)
 
 
 def codec_alone(codec, plain):
@@ -46,6 +46,12 @@ def codec_alone(codec, plain):
     return (
         lambda: on_all_cores(lambda data, core: codec.decode(data, rooms[core]), stored),
         lambda: on_all_cores(lambda data, core: codec.encode(data, rooms[core]), plain),
+    )
+
+
+def gzip_alone(values, chunks, level=4):
+    return codec_alone(
+        Zlib(level).for_values(values.dtype), chunks_of(values, chunks, shuffle=True)
     )
 
 

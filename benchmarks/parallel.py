@@ -101,7 +101,9 @@ def rows(folder):
             "HDF5 on 2 ranks", note="SLABIO_PHDF5_PYTHON does not name a Python with parallel h5py"
         )
         return
-    from benchmarks.hdf5 import write_h5py, write_netcdf4  # The peers' Python has no slabio.
+    # The peers' Python has no slabio.
+    from benchmarks.hdf5 import write_h5py, write_netcdf4
+    from benchmarks.limits import bare_read, bare_write, gzip_alone
 
     values = field()
     plain, packed, netcdf = (folder / name for name in ("plain.h5", "packed.h5", "packed.nc"))
@@ -111,7 +113,7 @@ def rows(folder):
     for path in plain, packed, netcdf:
         np.save(f"{path}.npy", values)
 
-    def row(name, target, task, *arguments, modes=(True, False)):
+    def row(name, target, limit, task, *arguments, modes=(True, False)):
         task = f"benchmarks.parallel:{task}"
         library = "netCDF4" if netcdf in arguments else "h5py"
         peers = {
@@ -129,15 +131,21 @@ def rows(folder):
             check=bool,
             nbytes=values.nbytes,
             target=target,
+            limit=limit,
+            before=partial(remove, folder / "bare"),
             turns=None if plain in arguments else 3,
         )
 
+    inflate, deflate = gzip_alone(values, CHUNKS)
+    pread, pwrite = partial(bare_read, plain), partial(bare_write, folder / "bare", values)
     for format, path in (("HDF5", packed), ("netCDF", netcdf)):
         # netCDF refuses independent access to a compressed variable.
         modes = [True] if path is netcdf else [True, False]
-        yield row(f"{format} gzip, 2 ranks: read", 1.7, "read", path, 0, modes=modes)
-        yield row(f"{format} gzip, 2 ranks: write", 2.2, "write", path, 0, True, modes=[True])
+        yield row(f"{format} gzip, 2 ranks: read", 1.7, inflate, "read", path, 0, modes=modes)
+        yield row(
+            f"{format} gzip, 2 ranks: write", 2.2, deflate, "write", path, 0, True, modes=[True]
+        )
     for axis, which, target in ((0, "first", 0.95), (2, "last", 1.3)):
         name = f"HDF5 contiguous, 2 ranks, {which} axis"
-        yield row(f"{name}: read", target, "read", plain, axis)
-        yield row(f"{name}: write", 1.5, "write", plain, axis, False)
+        yield row(f"{name}: read", target, pread, "read", plain, axis)
+        yield row(f"{name}: write", 1.5, pwrite, "write", plain, axis, False)

@@ -16,7 +16,7 @@ import numpy as np
 import zarr
 
 from benchmarks.harness import ROOT, Row, equal_to, evict, field, race, remove
-from benchmarks.zarr_rows import SHAPE, ZARRS, geometric_mean, label, write_through
+from benchmarks.zarr_rows import CHUNKS, SHAPE, ZARRS, geometric_mean, label, limits, write_through
 
 OURS = {"codec_pipeline.path": "slabio.zarr_pipeline.Pipeline", "codec_pipeline.strict": True}
 PEERS = {"zarrs": ZARRS}
@@ -59,15 +59,17 @@ def _layout_rows(folder, values, layout):
     remove(source)
     write_through(ZARRS, source, values, *layout)
     everything = partial(_read, source, lambda array: array[...])
+    decode, encode = limits(folder, values, layout[0], CHUNKS[layout[1]])
     same = {"nbytes": values.nbytes, "target": 1}
     yield _race(
         f"write, {label(*layout)}",
         lambda config: write_through(config, path, values, *layout),
         check=lambda _: equal_to(values)(_read(path, lambda array: array[...], ZARRS)),
-        before=partial(remove, path),
+        before=partial(remove, path, folder / "bare"),
+        limit=encode,
         **same,
     )
-    yield _race(f"read, {label(*layout)}", everything, check=equal_to(values), **same)
+    yield _race(f"read, {label(*layout)}", everything, check=equal_to(values), limit=decode, **same)
     if layout == SELECTED:
         name, cold = f"read, {label(*layout)}, cold", partial(evict, source)
         yield _race(name, everything, check=equal_to(values), before=cold, **same)

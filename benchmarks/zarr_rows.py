@@ -94,7 +94,7 @@ def geometric_mean(name, rows, target):
     return Row(name, seconds, "the fastest in each row", mean, target, note=f"{len(rows)} rows")
 
 
-def _limits(folder, values, compression, chunks):
+def limits(folder, values, compression, chunks):
     if compression == "none":
         bare_write(folder / "whole", values)
         return partial(bare_read, folder / "whole"), partial(bare_write, folder / "bare", values)
@@ -109,7 +109,7 @@ def _layout_rows(folder, values, layout):
     write_through(ZARRS, source, values, *layout)
     metadata = zarr.open_array(source).metadata.to_dict()
     shards = SHARDS if sharded else None
-    decode, encode = _limits(folder, values, compression, CHUNKS[size])
+    decode, encode = limits(folder, values, compression, CHUNKS[size])
     yield race(
         f"Zarr write, {label(*layout)}",
         partial(

@@ -73,7 +73,10 @@ class Overlay(io.RawIOBase):
         elif self.error is None:
             # HDF5 cannot close a file after a failed write, so it is not told; `check` raises.
             try:
-                self._store(np.frombuffer(view, np.uint8), offset)
+                if offset < self._kept:
+                    self._store(np.frombuffer(view, np.uint8), offset)
+                else:
+                    self.file.write(view, offset)
             except BaseException as error:
                 self.error = error
         return size

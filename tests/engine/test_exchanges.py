@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import slabio
-from slabio.engine import kernels, raw_sink, reading
+from slabio.engine import fetching, kernels, raw_sink, reading
 from slabio.formats.hdf5.writer import ChunkSink
 from slabio.parallel import exchange
 from tests.support import assert_holds, assert_same, from_all, on_root, sample
@@ -19,6 +19,7 @@ pytestmark = pytest.mark.collective
 def small_rounds(monkeypatch):
     monkeypatch.setattr(reading, "ROUND_BYTES", 100_000)
     monkeypatch.setattr(exchange, "ROUND_BYTES", 70_000)
+    monkeypatch.setattr(fetching, "ROUND_BYTES", 70_000)
     monkeypatch.setattr(raw_sink, "_UNIT", 20_000)
     monkeypatch.setattr(ChunkSink, "task_bytes", 1)
 
@@ -47,7 +48,7 @@ def test_rows_are_read_once_and_dealt(folder, comm, shape, dtype, order, split, 
         assert any(from_all(scatter.called)) == (scatters and comm.size > 1)
 
 
-@pytest.mark.parametrize("chunks", [None, (2, 3, 601), (1, 5, 250)])
+@pytest.mark.parametrize("chunks", [None, (2, 3, 601), (1, 5, 250), (4, 11, 400)])
 @pytest.mark.parametrize("split", [2, (1, 2)])
 def test_units_that_straddle_slabs_keep_their_values(folder, chunks, split):
     values, path = sample((7, 11, 601)), folder / "a.h5"

@@ -1,9 +1,11 @@
 """The engine's threads, and what they hold in memory."""
 
+import gc
 import itertools
 import sys
 import threading
 import tracemalloc
+import weakref
 
 import numpy as np
 import pytest
@@ -50,6 +52,20 @@ def test_threads_double_when_reads_wait(monkeypatch, cores, blocks_a_task, setti
     threads.run(work, range(50), decodes=True)
     assert sorted(done) == list(range(50))
     assert len(set(visits)) == expected
+
+
+@pytest.mark.parametrize("name", ["a.npy", "a.h5", "a.zarr"])
+def test_arrays_are_freed_without_the_garbage_collector(tmp_path, monkeypatch, name):
+    monkeypatch.setenv("SLABIO_THREADS", "2")
+    values = np.ones((1024, 1024))
+    gc.disable()
+    try:
+        slabio.save(values, tmp_path / name, "v", compression="gzip" if name == "a.h5" else None)
+        arrays = weakref.ref(values), weakref.ref(slabio.load(tmp_path / name).local)
+        del values
+        assert [array() is None for array in arrays] == [True, True]
+    finally:
+        gc.enable()
 
 
 def peak_mib(work):

@@ -6,7 +6,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -25,7 +25,7 @@ from slabio.geometry.index import (
 )
 from slabio.geometry.partition import Partition
 from slabio.parallel.comm import Steps
-from slabio.parallel.exchange import Streams, transfer
+from slabio.parallel.exchange import ROUND_BYTES, Streams, transfer
 from slabio.parallel.scratch import Scratch, cut
 
 
@@ -53,14 +53,28 @@ class Patchwork:
         return self.size * self.dtype.itemsize
 
 
+_Awaited: TypeAlias = dict[int, list[tuple[Patchwork, Overlap]]]
+"""For each other rank, the parts of blocks that it is to send."""
+
+
 def joined(blocks: Sequence[Array | Patchwork], scratch: Scratch) -> list[Array]:
     """The blocks as arrays, which last until `scratch` joins again."""
-    loose = [block for block in blocks if isinstance(block, Patchwork)]
-    rooms = scratch.arrays("joined", [b.shape for b in loose], loose[0].dtype) if loose else []
-    pairs = list(zip(loose, rooms, strict=True))
+    loose = [block for block in blocks if isinstance(block, Patchwork) and len(block.patches) > 1]
+    rooms = dict(zip(loose, _copied(loose, "joined", scratch), strict=True))
+    return [
+        take(rooms.get(block, block.patches[0][1]), [*map(as_key, block.order)])
+        if isinstance(block, Patchwork)
+        else block
+        for block in blocks
+    ]
+
+
+def _copied(blocks: list[Patchwork], name: str, scratch: Scratch) -> list[Array]:
+    """An array for each block, with the patches that it has."""
+    rooms = scratch.arrays(name, [b.shape for b in blocks], blocks[0].dtype) if blocks else []
+    pairs = zip(blocks, rooms, strict=True)
     kernels.copy_all([(room, *patch, None) for block, room in pairs for patch in block.patches])
-    whole = (take(room, [*map(as_key, block.order)]) for block, room in pairs)
-    return [next(whole) if isinstance(block, Patchwork) else block for block in blocks]
+    return rooms
 
 
 def fetch(
@@ -75,7 +89,7 @@ def fetch(
     Those inside its own slab come as views, and the others last until `scratch` fetches again.
     """
     blocks: list[Array | Patchwork] = []
-    awaited: dict[int, list[tuple[Patchwork, Overlap]]] = defaultdict(list)
+    awaited: _Awaited = defaultdict(list)
     slab = partition.box(steps.rank)
 
     def ask() -> dict[int, list[tuple[Key, ...]]]:
@@ -93,18 +107,35 @@ def fetch(
         return {rank: [inner_of(o) for _, o in parts] for rank, parts in awaited.items()}
 
     def plan() -> tuple[Streams, Streams]:
-        shapes = {r: [tuple(s.size for s in o) for _, o in parts] for r, parts in awaited.items()}
-        sizes = [(sum(map(math.prod, of_rank)),) for of_rank in shapes.values()]
-        rooms = dict(zip(shapes, scratch.arrays("fetched", sizes, local.dtype), strict=True))
-        for rank, parts in awaited.items():
-            for (block, overlap), patch in zip(parts, cut(rooms[rank], shapes[rank]), strict=True):
-                block.patches.append((outer_of(overlap), patch))
         outgoing = {rank: [take(local, keys) for keys in parts] for rank, parts in asked.items()}
-        return outgoing, {rank: [room] for rank, room in rooms.items()}
+        loose = [block for block in blocks if isinstance(block, Patchwork)]
+        # Joining a large block later would take twice its memory.
+        if any(block.nbytes > ROUND_BYTES for block in loose):
+            return outgoing, _into_blocks(loose, awaited, scratch)
+        return outgoing, _as_patches(awaited, local.dtype, scratch)
 
     asked = steps.route(ask)
     transfer(steps, local.dtype, plan, scratch)
     return blocks
+
+
+def _as_patches(awaited: _Awaited, dtype: np.dtype[Any], scratch: Scratch) -> Streams:
+    """What comes from each rank stays as it arrives, in one run."""
+    shapes = {r: [[span.size for span in o] for _, o in parts] for r, parts in awaited.items()}
+    sizes = [[sum(map(math.prod, of_rank))] for of_rank in shapes.values()]
+    rooms = dict(zip(shapes, scratch.arrays("fetched", sizes, dtype), strict=True))
+    for rank, parts in awaited.items():
+        for (block, overlap), patch in zip(parts, cut(rooms[rank], shapes[rank]), strict=True):
+            block.patches.append((outer_of(overlap), patch))
+    return {rank: [room] for rank, room in rooms.items()}
+
+
+def _into_blocks(blocks: list[Patchwork], awaited: _Awaited, scratch: Scratch) -> Streams:
+    """What comes from each rank goes to its place, and each block is a single patch."""
+    rooms = dict(zip(blocks, _copied(blocks, "fetched", scratch), strict=True))
+    for block, room in rooms.items():
+        block.patches[:] = [(tuple(map(slice, block.shape)), room)]
+    return {r: [rooms[block][outer_of(o)] for block, o in parts] for r, parts in awaited.items()}
 
 
 def _inside(indices: Indices, slab: Sequence[slice]) -> tuple[slice, ...] | None:

@@ -67,19 +67,24 @@ class RawSource(Source):
                 tasks = _tasks(pieces, min(_TASK, max(out.nbytes // threads(), PIECE)))
             run(work, tasks, nbytes=out.nbytes)
 
-    def deal(self, box: Box, parts: Sequence[tuple[Box, Array]], scratch: Scratch) -> None:
+    def deal(
+        self, box: Box, parts: Sequence[tuple[Box, Array | None]], scratch: Scratch
+    ) -> list[Array]:
         """Where the parts take turns in one extent, the system scatters it with no further copy."""
-        rows, outs = _rows_of_turns([place for place, _ in parts]), [out for _, out in parts]
+        cells, dtype = cells_of(box), self.schema.dtype
+        rows = _rows_of_turns([place for place, _ in parts])
         if (
-            rows
-            and all(out.dtype == self.layout.dtype and out.flags.c_contiguous for out in outs)
-            and sum(out.nbytes for out in outs) >= rows * len(outs) * _SCATTERED_RUN
+            0 < rows * len(parts) * _SCATTERED_RUN <= math.prod(lengths(cells)) * dtype.itemsize
+            and dtype == self.layout.dtype
         ):
+            shapes = [lengths(cells_of(place)) for place, out in parts if out is None]
+            rooms = iter(scratch.arrays("tile", shapes, dtype))
+            outs = [next(rooms) if out is None else out for _, out in parts]
             with self.file.open() as reader:
-                offset = self.layout_for(reader, cells_of(box)).offset_of(box)
+                offset = self.layout_for(reader, cells).offset_of(box)
                 if offset is not None and kernels.scatter(reader, offset, rows, outs):
-                    return
-        super().deal(box, parts, scratch)
+                    return outs
+        return super().deal(box, parts, scratch)
 
 
 def _rows_of_turns(places: list[Box]) -> int:

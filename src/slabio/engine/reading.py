@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from functools import partial
 
-from slabio.engine.source import Source, allocate, check_fits, read_into
+from slabio.engine.source import Source, allocate, read_into
 from slabio.geometry.grid import Grid, common_part, outer_of
-from slabio.geometry.index import Array, Box, cells_of, lengths
+from slabio.geometry.index import Array, Box, cells_of
 from slabio.geometry.partition import Partition
 from slabio.parallel.comm import Steps
 from slabio.parallel.exchange import ROUND_BYTES, Streams, transfer
@@ -49,19 +49,12 @@ def _read_and_deal(
     source: Source, partition: Partition, boxes: list[Box], rank: int, slab: Array, scratch: Scratch
 ) -> tuple[Streams, Streams]:
     """One round, in which rank ``r`` reads ``boxes[r]``."""
-    outgoing, incoming, mine = {}, {}, partition.box(rank)
-    if rank < len(boxes):
-        cells = cells_of(boxes[rank])
-        check_fits(lengths(cells), slab.dtype)
-        parts = dict(partition.holders(cells))
-        shapes = {r: [span.size for span in part] for r, part in parts.items() if r != rank}
-        rooms = dict(
-            zip(shapes, scratch.arrays("dealt", [*shapes.values()], slab.dtype), strict=True)
-        )
-        outgoing = {holder: [room] for holder, room in rooms.items()}
-        rooms[rank] = slab[common_part(boxes[rank], mine)]
-        source.deal(boxes[rank], [(outer_of(part), rooms[r]) for r, part in parts.items()], scratch)
-    for reader, box in enumerate(boxes):
-        if reader != rank and (part := slab[common_part(box, mine)]).size:
-            incoming[reader] = [part]
-    return outgoing, incoming
+    mine = partition.box(rank)
+    awaited = {reader: slab[common_part(box, mine)] for reader, box in enumerate(boxes)}
+    incoming = {reader: [part] for reader, part in awaited.items() if part.size}
+    if rank >= len(boxes):
+        return {}, incoming
+    holders = dict(partition.holders(cells_of(boxes[rank])))
+    parts = [(outer_of(o), awaited[rank] if r == rank else None) for r, o in holders.items()]
+    dealt = source.deal(boxes[rank], parts, scratch)
+    return {holder: [part] for holder, part in zip(holders, dealt, strict=True)}, incoming

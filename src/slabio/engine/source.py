@@ -48,11 +48,15 @@ class Source(ABC):
         `out` has the schema's type and one axis an index, but any strides.
         """
 
-    def deal(self, box: Box, parts: Sequence[tuple[Box, Array]], scratch: Scratch) -> None:
-        """Read a box once, into an array for each of its parts, which count from its corner."""
+    def deal(
+        self, box: Box, parts: Sequence[tuple[Box, Array | None]], scratch: Scratch
+    ) -> list[Array]:
+        """Read a box once, and give its parts, which last until `scratch` deals again.
+
+        Their boxes count from its corner. A part that comes with an array may be read into that.
+        """
         tile = read_tile(self, cells_of(box), scratch)
-        for place, out in parts:
-            out[...] = tile[place]
+        return [tile[place] for place, _ in parts]
 
     def grain(self) -> Grid:
         """The blocks that cost about as much to read in part as in whole."""

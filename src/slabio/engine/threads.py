@@ -8,7 +8,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from typing import TypeVar
+from typing import Generic, TypeVar
 
 from slabio.parallel.cores import threads, threads_are_set
 from slabio.parallel.scratch import Scratch
@@ -80,50 +80,59 @@ def run(
     first = list(itertools.islice(remaining, count * 2 if is_watched else count))
     if len(first) <= 1 or _holds_hdf5():
         return _run_here(work, itertools.chain(first, remaining))
-    queue = enumerate(itertools.chain(first, remaining))
-    turn = threading.Lock()
-    errors: list[tuple[int, BaseException]] = []
-    helpers: list[threading.Thread] = []
+    _Crew(work, itertools.chain(first, remaining), len(first)).finish(min(count, len(first)))
 
-    def hire(total: int) -> None:
+
+class _Crew(Generic[T]):
+    """The calling thread and its helpers, `most` in all, on one queue of tasks."""
+
+    def __init__(self, work: Callable[[T, Scratch], object], tasks: Iterable[T], most: int) -> None:
+        self._work, self._queue, self._most = work, enumerate(tasks), most
+        self._turn = threading.Lock()
+        self._errors: list[tuple[int, BaseException]] = []
+        self._helpers: list[threading.Thread] = []
+
+    def finish(self, size: int) -> None:
+        """Start with `size` threads. The others join if reads wait."""
+        try:
+            self._grow(size)
+            self._serve(_blocks_read() if size < self._most else None)
+            for helper in self._helpers:
+                helper.join()
+        except BaseException as error:
+            # An interrupt must not leave threads writing while the caller cleans up.
+            self._errors.append((-1, error))
+            for helper in self._helpers:
+                helper.join()
+        if self._errors:
+            raise min(self._errors, key=lambda entry: entry[0])[1]
+
+    def _grow(self, size: int) -> None:
         # If no more threads are to be had, those we have do the work.
         with suppress(RuntimeError):
-            while len(helpers) + 1 < min(total, len(first)):
-                helper = threading.Thread(target=serve, name="slabio")
+            while len(self._helpers) + 1 < size:
+                helper = threading.Thread(target=self._serve, name="slabio")
                 helper.start()
-                helpers.append(helper)
+                self._helpers.append(helper)
 
-    def serve(blocks_read: int | None = None) -> None:
+    def _serve(self, blocks_read: int | None = None) -> None:
         number, _state.crowded = -1, True
         try:
             with borrowed_scratch() as scratch:
-                while not errors:
-                    with turn:
-                        item = next(queue, None)
+                while not self._errors:
+                    with self._turn:
+                        item = next(self._queue, None)
                     if item is None:
                         return
                     number = item[0]
-                    work(item[1], scratch)
+                    self._work(item[1], scratch)
                     if blocks_read is not None and _blocks_read() > blocks_read:
                         blocks_read = None
-                        hire(2 * count)
+                        self._grow(self._most)
         except BaseException as error:
-            errors.append((number if isinstance(error, Exception) else -1, error))
+            self._errors.append((number if isinstance(error, Exception) else -1, error))
         finally:
             _state.crowded = False
-
-    try:
-        hire(count)
-        serve(_blocks_read() if is_watched else None)
-        for helper in helpers:
-            helper.join()
-    except BaseException as error:
-        # An interrupt must not leave threads writing while the caller cleans up.
-        errors.append((-1, error))
-        for helper in helpers:
-            helper.join()
-    if errors:
-        raise min(errors, key=lambda entry: entry[0])[1]
 
 
 def _blocks_read() -> int:

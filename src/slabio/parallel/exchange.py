@@ -37,7 +37,8 @@ def transfer(
         for source, target in zip(
             outgoing.get(steps.rank, ()), incoming.get(steps.rank, ()), strict=True
         ):
-            target[...] = source
+            if target is not source:
+                target[...] = source
         outgoing, incoming = (
             {rank: arrays for rank, arrays in sorted(side.items()) if rank != steps.rank}
             for side in (outgoing, incoming)

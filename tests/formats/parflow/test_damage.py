@@ -11,7 +11,7 @@ import slabio
 from slabio.formats.parflow.log import read_times
 from tests.counting import memory_cap
 from tests.formats.parflow.support import HEADING, field, log_of, make_run, metadata, values
-from tests.formats.pfb.support import renew, write
+from tests.formats.pfb.support import pack, renew, write
 from tests.support import assert_holds
 
 SECRET = values(1234)
@@ -171,3 +171,11 @@ def test_fuzzed_logs(home, at, noise):
         return
     assert len(times.items() - TIMES.items()) <= 1, data
     assert np.isfinite(list(times.values())).all()
+
+
+def test_an_unlisted_field_with_a_damaged_subgrid_is_left_out(home):
+    for step, corners in enumerate([(0, 1, 2, 3), (0, 1, 1, 3), (0, 1, 2, 3)]):
+        subgrids = [((0, 0, x), np.ones((2, 3, 1))) for x in corners]
+        (home / f"r.out.extra.{step:05d}.pfb").write_bytes(pack((2, 3, 4), subgrids))
+    with pytest.warns(UserWarning, match="'extra' is left out: .* uncovered"):
+        assert "extra" not in slabio.open(home / "r.out.pfmetadata")

@@ -61,7 +61,8 @@ class ChunkSink(PackedSink):
             where = f"{self.output.target}: chunk {cell_of(unit)} of {self.name}"
             raise damaged(where, error) from error
         data = self.codec.encode(data, scratch)
-        return data.tobytes() if scratch.holds(data) else data
+        is_callers = np.may_share_memory(data, block) and not scratch.holds(data)
+        return data if is_callers else data.tobytes()
 
 
 class Hdf5Writer(Writer):

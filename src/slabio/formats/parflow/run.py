@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -70,9 +71,15 @@ class Run(Survey):
     def parts(self) -> list[str]:
         return list(dict.fromkeys(path for field in self.fields for path in field.files.values()))
 
+    @cached_property
+    def _dispensable(self) -> set[str]:
+        """The files of fields that are left out if they are damaged, which must show at once."""
+        unlisted = [field for field in self.fields if field.entry is None and len(self.fields) > 1]
+        return {path for field in unlisted for path in field.files.values()}
+
     def scan(self, part: str) -> Source | FormatError:
         try:
-            return open_field(part, in_series=True)[0]
+            return open_field(part, in_series=part not in self._dispensable)[0]
         except FormatError as error:
             return error  # Whether that spoils the run depends on the field.
 

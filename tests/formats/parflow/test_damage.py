@@ -173,9 +173,9 @@ def test_fuzzed_logs(home, at, noise):
     assert np.isfinite(list(times.values())).all()
 
 
-def test_an_unlisted_field_with_a_damaged_subgrid_is_left_out(home):
+def test_an_unlisted_field_with_a_damaged_subgrid_is_left_out(tmp_path):
     for step, corners in enumerate([(0, 1, 2, 3), (0, 1, 1, 3), (0, 1, 2, 3)]):
         subgrids = [((0, 0, x), np.ones((2, 3, 1))) for x in corners]
-        (home / f"r.out.extra.{step:05d}.pfb").write_bytes(pack((2, 3, 4), subgrids))
+        (tmp_path / f"r.out.extra.{step:05d}.pfb").write_bytes(pack((2, 3, 4), subgrids))
     with pytest.warns(UserWarning, match="'extra' is left out: .* uncovered"):
-        assert "extra" not in slabio.open(home / "r.out.pfmetadata")
+        assert "extra" not in slabio.open(make_run(tmp_path))

@@ -12,6 +12,8 @@ from hypothesis import strategies as st
 
 import slabio
 from slabio.engine import kernels, pieces, raw, raw_sink, source
+from slabio.engine.layout import RawLayout
+from slabio.geometry.grid import Grid
 from tests.strategies import selections, shapes
 from tests.support import assert_same, orthogonal, sample
 
@@ -24,8 +26,8 @@ def test_raw_reads_and_regions_match_numpy(data, order, dtype):
     shared = {"PIECE": piece, "GAP": data.draw(st.integers(0, 40))}
     with (
         tempfile.TemporaryDirectory() as folder,
-        mock.patch.multiple(pieces, _DIRECT_PIECE=direct, **shared),
-        mock.patch.multiple(raw, _TASK=task, _GRAIN=grain, **shared),
+        mock.patch.multiple(pieces, **shared),
+        mock.patch.multiple(raw, _SHORTEST_CALL=direct, _TASK=task, _GRAIN=grain, **shared),
         mock.patch.multiple(raw_sink, _UNIT=data.draw(st.integers(8, 300)), _GATHERED=100),
         mock.patch.object(kernels, "compiled", kernels.compiled and data.draw(st.booleans())),
         mock.patch.object(source.tiles, "__defaults__", (64,)),
@@ -58,3 +60,10 @@ def test_chunked_reads_and_regions_match_h5py(data):
         values.flat[cells.ravel()] = -cells.ravel()
         with h5py.File(path) as file:
             np.testing.assert_array_equal(file["v"], values)
+
+
+def test_rows_go_into_place_by_long_calls_and_through_a_buffer_by_short_ones():
+    layout = RawLayout.packed(Grid.regular((4096, 1024), (4096, 1024)), np.dtype("f8"))
+    for columns, longest in (range(1024), 2**24), (range(1023), pieces.PIECE - 8):
+        placed = pieces.pieces_of(layout, (range(4096), columns), 2**24)
+        assert {piece.size * len(piece.starts) for _, piece, _ in placed} == {longest}

@@ -28,7 +28,6 @@ GAP = 4096
 """Unwanted bytes up to a page are read over: the kernel fetches them anyway."""
 PIECE = 2**19
 """What passes through a buffer does so in pieces that stay in the core's cache."""
-_DIRECT_PIECE = 2**22
 _PLANNED_ONCE = 2**25
 _MERGED_BLOCKS = 64
 
@@ -50,10 +49,11 @@ Placed: TypeAlias = tuple[int, Piece, Box]
 """A piece, with the offset of its first run and its place in the result."""
 
 
-def pieces_of(layout: RawLayout, indices: Indices, direct: bool) -> Iterator[Placed]:
+def pieces_of(layout: RawLayout, indices: Indices, direct: int) -> Iterator[Placed]:
     """In the order of the result's first axis, so that its fresh pages are filled while cached.
 
-    `direct` tells that the result is one run of memory in the stored type.
+    `direct` is the most bytes to read straight into the result with one call, or 0 unless that is
+    one run of memory in the stored type.
     """
     # Subgrids come in a few shapes, so their plans repeat.
     plans: dict[object, list[Placed]] = {}
@@ -63,7 +63,7 @@ def pieces_of(layout: RawLayout, indices: Indices, direct: bool) -> Iterator[Pla
     def plan(inner: Indices, strides: list[int]) -> Iterable[Placed]:
         if is_regular and (known := plans.get(key := (inner, *strides))):
             return known
-        pieces = _plan(inner, strides, itemsize, direct and lengths(inner)[1:] == counts[1:])
+        pieces = _plan(inner, strides, itemsize, direct if lengths(inner)[1:] == counts[1:] else 0)
         if is_regular and all(
             (index[-1] - index[0]) * stride < _PLANNED_ONCE
             for index, stride in zip(inner, strides, strict=True)
@@ -91,9 +91,7 @@ def _first_row(placed: Placed) -> int:
     return placed[2][0].start if placed[2] else 0
 
 
-def _plan(
-    indices: Indices, strides: Sequence[int], itemsize: int, direct: bool
-) -> Iterator[Placed]:
+def _plan(indices: Indices, strides: Sequence[int], itemsize: int, direct: int) -> Iterator[Placed]:
     """Cut the cells of one block into pieces.
 
     From the fastest axis outwards, cells join one run while gaps are small and the run is not
@@ -107,7 +105,7 @@ def _plan(
         axis = outer[-1]
         index = indices[axis]
         packed = isinstance(index, range) and index.step * strides[axis] == wanted_bytes
-        limit = _DIRECT_PIECE if direct and packed and axes == sorted(axes) else PIECE
+        limit = direct if direct and packed and axes == sorted(axes) else PIECE
         starts = _neighbours(index, strides[axis], run_bytes, limit)
         if len(starts) == len(index) > 1:
             break

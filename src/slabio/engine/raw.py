@@ -31,8 +31,10 @@ from slabio.parallel.cores import threads
 from slabio.parallel.scratch import Scratch
 from slabio.schema import Schema
 
-_TASK = 2**25
-"""Long tasks keep the disk reading ahead, and two threads from clearing the same fresh page."""
+_TASK = 2**26
+"""Long calls keep the disk reading ahead, and two threads from clearing the same fresh page."""
+_SHORTEST_CALL = 2**22
+"""Of a read straight into place, less is not worth a thread."""
 _PIECES_IN_A_TASK = 64
 _GRAIN = 2**15
 _SCATTERED_RUN = 512
@@ -63,8 +65,9 @@ class RawSource(Source):
             if out.nbytes <= _GRAIN and are_ranges(indices):
                 tasks = _small_read(layout, indices, direct)
             else:
-                pieces = pieces_of(layout, indices, direct and out.flags.c_contiguous)
-                tasks = _tasks(pieces, min(_TASK, max(out.nbytes // threads(), PIECE)))
+                share = min(_TASK, max(-(-out.nbytes // threads()), PIECE))
+                call = max(share, _SHORTEST_CALL) if direct and out.flags.c_contiguous else 0
+                tasks = _tasks(pieces_of(layout, indices, call), share)
             run(work, tasks, nbytes=out.nbytes)
 
     def deal(
@@ -98,14 +101,16 @@ def _rows_of_turns(places: list[Box]) -> int:
 
 
 def _tasks(pieces: Iterable[Placed], nbytes: int) -> Iterator[list[Placed]]:
-    task, size = [], 0
+    task: list[Placed] = []
+    size = 0
     for placed in pieces:
-        task.append(placed)
         # Every call costs about as much as a page, which also bounds the length of a task.
-        size += (placed[1].size + GAP) * len(placed[1].starts)
-        if size >= nbytes or len(task) == _PIECES_IN_A_TASK:
+        cost = (placed[1].size + GAP) * len(placed[1].starts)
+        if task and (size + cost // 2 > nbytes or len(task) == _PIECES_IN_A_TASK):
             yield task
             task, size = [], 0
+        task.append(placed)
+        size += cost
     if task:
         yield task
 
@@ -113,7 +118,7 @@ def _tasks(pieces: Iterable[Placed], nbytes: int) -> Iterator[list[Placed]]:
 @functools.lru_cache(maxsize=8)
 def _small_read(layout: RawLayout, indices: Indices, direct: bool) -> list[list[Placed]]:
     """The files of a series share their layout, and get asked for the same few cells."""
-    return list(_tasks(pieces_of(layout, indices, direct), _TASK))
+    return list(_tasks(pieces_of(layout, indices, _GRAIN if direct else 0), _TASK))
 
 
 def _read_pieces(

@@ -77,6 +77,36 @@ def writes(name, path, values, peers, read, target, limit, **options):
     )
 
 
+def changed_reads(folder, values):
+    """Values that are cast, or unpacked, on their way into the slab."""
+    plain, packed = folder / "doubles.h5", folder / "packed.nc"
+    write_h5py(plain, values)
+    with netCDF4.Dataset(packed, "w") as file:
+        for dim, n in zip("zyx", values.shape, strict=True):
+            file.createDimension(dim, n)
+        variable = file.createVariable("v", "i2", tuple("zyx"), "zlib", chunksizes=CHUNKS["1 MiB"])
+        variable.scale_factor, variable.add_offset = np.float32(0.001), np.float32(280)
+        variable[...] = values
+
+    def cast_by_h5py():
+        with h5py.File(plain) as file:
+            return file["v"].astype("f4")[...]
+
+    casts = {"h5py": cast_by_h5py, "h5py and NumPy": lambda: read_h5py(plain).astype("f4")}
+    unpacks = {"netCDF4": partial(read_netcdf4, packed)}
+    for name, path, peers, expected in [
+        ("HDF5 contiguous: read as float32", plain, casts, values.astype("f4")),
+        ("netCDF gzip, packed in 16 bits: read", packed, unpacks, read_netcdf4(packed)),
+    ]:
+        yield race(
+            name,
+            lambda path=path: slabio.load(path, "v", dtype="f4").local,
+            peers,
+            check=equal_to(expected),
+            nbytes=expected.nbytes,
+        )
+
+
 def rows(folder):
     values = field()
     libraries = [
@@ -113,3 +143,4 @@ def rows(folder):
             1,
             partial(bare_write, target, values),
         )
+    yield from changed_reads(folder, values)

@@ -245,6 +245,9 @@ class ChunkedSource(Source):
     def grain(self) -> Grid:
         return Grid.regular(self.schema.shape, self.codec.shape)
 
+    def suits_tiles(self) -> bool:
+        return self.workers is None
+
     def read(self, indices: Indices, out: Array) -> None:
         codec = self.codec
         spans = Grid.regular(self.schema.shape, codec.shape).project(indices)

@@ -37,6 +37,9 @@ class Joined(Source):
             for span in spans:
                 read_part(span)
 
+    def suits_tiles(self) -> bool:
+        return all(part.suits_tiles() for part in self.parts)
+
     def grain(self) -> Grid:
         first = self.parts[0].grain()
         along = np.concatenate(

@@ -50,6 +50,9 @@ class RawSource(Source):
     def grain(self) -> Grid:
         return self.layout.runs(_GRAIN)
 
+    def suits_tiles(self) -> bool:
+        return True
+
     def layout_for(self, reader: Reader, indices: Indices) -> RawLayout:
         """Where these cells lie, for a format that checks that only when they are read."""
         return self.layout

@@ -64,6 +64,10 @@ class Source(ABC):
         block = schema.chunks or row_block(schema.shape, 2**15 // max(schema.dtype.itemsize, 1))
         return Grid.regular(schema.shape, block)
 
+    def suits_tiles(self) -> bool:
+        """Whether threads that each read tiles of their own lose nothing to one large read."""
+        return False
+
     def located(self, indices: Indices) -> Source:
         """This source, with whatever reads within `indices` would look up in the file.
 

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-
-import numpy as np
 
 from slabio.engine.source import TILE_BYTES, Source, tiles
 from slabio.engine.threads import run
 from slabio.geometry.grid import Grid, row_block
-from slabio.geometry.index import Array, Indices, cells_of, compose, view
+from slabio.geometry.index import Array, Box, Indices, cells_of, compose, lengths, view
+from slabio.parallel.cores import threads
+from slabio.parallel.scratch import Scratch
 from slabio.schema import Schema
 
-_CELLS_IN_CACHE = 2**16
+_CELLS_IN_CACHE = 2**18
+"""With fewer, threads queue for the interpreter between NumPy's calls."""
+_SMALLEST_TILE = 2**20
 
 
 @dataclass(eq=False)
@@ -24,19 +27,31 @@ class Mapped(Source):
     """Fills its second argument from its first, which may be the same array. Can be pickled."""
 
     def read(self, indices: Indices, out: Array) -> None:
+        def read_box(box: Box, scratch: Scratch) -> None:
+            target = view(out, box)
+            stored = scratch.array("unmapped", target.shape, dtype)
+            self.base.read(tuple(map(compose, indices, cells_of(box))), stored)
+            self._apply(stored, target)
+
         dtype = self.base.schema.dtype
         if dtype == out.dtype:
             self.base.read(indices, out)
             self._apply(out, out)
-            return
-        buffer = np.empty(0, dtype)
-        for box in tiles(self.base, indices, TILE_BYTES).boxes():
-            target = view(out, box)
-            if buffer.size < target.size:
-                buffer = np.empty(target.size, dtype)
-            stored = buffer[: target.size].reshape(target.shape)
-            self.base.read(tuple(map(compose, indices, cells_of(box))), stored)
-            self._apply(stored, target)
+        elif (shared := self._tiles_for_threads(indices)) is not None:
+            run(read_box, shared.boxes(), decodes=True)
+        else:
+            scratch = Scratch()
+            for box in tiles(self.base, indices).boxes():
+                read_box(box, scratch)
+
+    def _tiles_for_threads(self, indices: Indices) -> Grid | None:
+        """Tiles that one thread reads and maps, with no wait for the others in between."""
+        itemsize = self.base.schema.dtype.itemsize
+        share = math.prod(lengths(indices)) * itemsize // (4 * threads())
+        if share < _SMALLEST_TILE or not self.base.suits_tiles():
+            return None
+        grid = tiles(self.base, indices, nbytes := min(share, TILE_BYTES))
+        return grid if math.prod(grid.largest_block) * itemsize <= nbytes else None
 
     def _apply(self, values: Array, out: Array) -> None:
         pieces = Grid.regular(out.shape, row_block(out.shape, _CELLS_IN_CACHE)).boxes()
@@ -44,6 +59,9 @@ class Mapped(Source):
 
     def grain(self) -> Grid:
         return self.base.grain()
+
+    def suits_tiles(self) -> bool:
+        return self.base.suits_tiles()
 
     def located(self, indices: Indices) -> Source:
         return replace(self, base=self.base.located(indices))

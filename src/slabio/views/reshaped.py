@@ -62,6 +62,9 @@ class _Selected(Source):
         kept = tuple(e for e, keep in zip(edges, self.selection.kept, strict=True) if keep)
         return Grid(self.schema.shape, kept)
 
+    def suits_tiles(self) -> bool:
+        return self.base.suits_tiles()
+
     def located(self, indices: Indices) -> Source:
         return replace(self, base=self.base.located(self.selection.narrow(indices)))
 
@@ -79,6 +82,9 @@ class _Expanded(Source):
         return Grid(
             self.schema.shape, _inserted(self.base.grain().edges, self.axis, regular_edges(1, 1))
         )
+
+    def suits_tiles(self) -> bool:
+        return self.base.suits_tiles()
 
     def located(self, indices: Indices) -> Source:
         return replace(

@@ -63,6 +63,9 @@ class Planes(Source):
             out = out[(0,) * (out.ndim - 3)]
         self.block.read(wanted, out)
 
+    def suits_tiles(self) -> bool:
+        return self.block.suits_tiles()
+
     def grain(self) -> Grid:
         shape = self.schema.shape
         stored = self.block.grain().within((self.planes, *whole(shape[-2:])))

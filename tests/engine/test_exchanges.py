@@ -7,9 +7,13 @@ import numpy as np
 import pytest
 
 import slabio
-from slabio.engine import fetching, kernels, raw_sink, reading
+from slabio.engine import feeds, fetching, kernels, raw_sink, reading
+from slabio.engine.layout import RawLayout
 from slabio.formats.hdf5.writer import ChunkSink
+from slabio.geometry.grid import Grid
+from slabio.geometry.index import whole
 from slabio.parallel import exchange
+from slabio.parallel.comm import steps_of
 from tests.support import assert_holds, assert_same, from_all, on_root, sample
 
 pytestmark = pytest.mark.collective
@@ -63,3 +67,19 @@ def test_units_that_straddle_slabs_keep_their_values(folder, chunks, split):
     slabio.save(slabio.distribute(new, split), path, "v", region=(rows, ..., slice(None, None, -1)))
     values[rows] = new[..., ::-1]
     on_root(check)
+
+
+@pytest.mark.parametrize(("split", "longest"), [(0, 8 * 40_000), (2, 40_000)])
+def test_rounds_are_long_only_where_no_cell_travels(comm, split, longest):
+    if comm.size == 1:
+        pytest.skip("needs several ranks")
+    values = sample((96, 5, 500))
+    array, cells = slabio.distribute(values, split), whole(values.shape)
+    slabs = feeds.Slabs(array._partition, array.local, array.region)
+    layout = RawLayout.packed(Grid.regular(values.shape, values.shape), values.dtype)
+    rounds = feeds.feed(
+        steps_of(comm), slabs, raw_sink.RawSink(None, layout), feeds.Placement(cells, cells), 40_000
+    )
+    sizes = [sum(block.nbytes for _, block in batch) for batch in rounds]
+    assert longest / 2 < max(from_all(max(sizes))) <= longest
+    assert sum(from_all(sum(sizes))) == values.nbytes

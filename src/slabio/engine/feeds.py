@@ -12,7 +12,7 @@ from typing import TypeAlias
 import numpy as np
 
 from slabio.engine.fetching import Patchwork, fetch, joined
-from slabio.engine.sink import Batch, LibrarySink, PackedSink, Sink
+from slabio.engine.sink import Batch, DirectSink, LibrarySink, PackedSink, Sink
 from slabio.engine.source import MemorySource, Source, read_tile
 from slabio.engine.threads import batched
 from slabio.geometry.grid import Grid, Overlap, outer_of
@@ -37,6 +37,8 @@ from slabio.parallel.scratch import Scratch
 ROUND_BYTES = 32 * 2**20
 """The values that a rank has in hand, encoded or not, at a time."""
 _VIEWS_AT_ONCE = 4096
+_LONGER_FOR_VIEWS = 8
+"""Such rounds take no memory. They end only so that ranks hear of progress, and of failures."""
 
 Round: TypeAlias = Sequence[tuple[Overlap, Array | Patchwork]]
 
@@ -140,6 +142,8 @@ def _feed_in_place(
 ) -> Iterator[Round]:
     """Units stay with a rank that holds their cells; only the cells of straddlers travel."""
     units = steps.agree(partial(_own_units, sink, data.partition, placement, steps.rank))
+    if isinstance(sink, DirectSink) and _are_views(units, placement, data.box):
+        nbytes *= _LONGER_FOR_VIEWS
     per_round = max(nbytes // max(math.prod(sink.grid.largest_block) * data.local.itemsize, 1), 1)
     rounds = steps.most(lambda: -(-len(units) // per_round))
     scratch = Scratch()
@@ -148,6 +152,16 @@ def _feed_in_place(
         wanted = partial(_cells_of_units, placement, share)
         blocks = fetch(steps, data.partition, data.local, wanted, scratch)
         yield list(zip(share, blocks, strict=True))
+
+
+def _are_views(units: Units, placement: Placement, slab: Box) -> bool:
+    """Whether no unit that this rank's slab touches reaches beyond it."""
+    return all(
+        isinstance(order, range)
+        and order == range(len(order))
+        and all(part.start <= span.outer.start and span.outer.stop <= part.stop for span in spans)
+        for order, spans, part in zip(placement.order, units.spans, slab, strict=True)
+    )
 
 
 def _cells_of_units(placement: Placement, units: Sequence[Overlap]) -> list[Indices]:

@@ -41,15 +41,16 @@ def read_netcdf4(path):
         return file["v"][...]
 
 
-def reads(name, path, values, peers, target, limit, cold=True):
+def reads(name, path, values, peers, target, limit, cold=True, turns=None):
     def ours():
         return slabio.load(path, "v").local
 
     peers = {label: partial(read, path) for label, read in peers.items()}
     common = {"check": equal_to(values), "nbytes": values.nbytes}
-    yield race(name, ours, peers, target=target, limit=limit, **common)
+    yield race(name, ours, peers, target=target, limit=limit, turns=turns, **common)
     if cold:
-        yield race(f"{name}, cold", ours, peers, before=partial(evict, path), turns=3, **common)
+        before = partial(evict, path)
+        yield race(f"{name}, cold", ours, peers, before=before, turns=turns or 3, **common)
 
 
 def writes(name, path, values, peers, read, target, limit, **options):
@@ -131,9 +132,8 @@ def rows(folder):
     ]:
         source, target = folder / f"plain{suffix}", folder / f"target{suffix}"
         write(source, values)
-        yield from reads(
-            f"{format}: read", source, values, {peer: read}, 1, partial(bare_read, source)
-        )
+        pread = partial(bare_read, source)
+        yield from reads(f"{format}: read", source, values, {peer: read}, 1, pread, turns=15)
         yield writes(
             f"{format}: write",
             target,

@@ -133,7 +133,7 @@ def rows(folder):
             target=target,
             limit=limit,
             before=partial(remove, folder / "bare"),
-            turns=None if plain in arguments else 3,
+            turns=11 if plain in arguments else 3,
         )
 
     inflate, deflate = gzip_alone(values, CHUNKS)

@@ -143,6 +143,13 @@ def test_the_kernel_spells_numbers_as_polars_does(path, dtype):
         limits = np.finfo(dtype)
         parts.append(2.0 ** np.arange(limits.minexp - limits.nmant, limits.maxexp))
         parts.append(random.integers(0, 9999, count) * 10.0 ** random.integers(-12, 22, count))
+        # Short significands tie for the nearest digit, or put a rounding boundary on a ten.
+        cut = random.integers(0, limits.nmant, count)
+        short = random.integers(2**limits.nmant, 2 ** (limits.nmant + 1), count) >> cut << cut
+        parts.append(short * 2.0 ** random.integers(-limits.nmant - 20, 20, count))
+        parts.append(np.array([0.0, -0.0, np.inf, -np.inf, limits.max, limits.smallest_normal]))
+    else:
+        parts.append(np.array([10**n + d for n in range(19) for d in (-1, 0)], dtype))
     values = np.concatenate(parts, dtype=dtype)
     slabio.save(values, path)
     expected = pl.DataFrame(values).write_csv(include_header=False)

@@ -9,10 +9,17 @@
 #include <stdint.h>
 #include <string.h>
 
-/* A cell takes at most CELL bytes, but copies of fixed size may reach SLACK bytes further. */
-enum { MIN_POWER = -292, MAX_POWER = 324, CELL = 25, SLACK = 64, PLACES = 24, BATCH = 32 };
+#include "../../engine/vectorised.h"
 
-static const uint64_t ZEROS = 0x3030303030303030;
+/* A cell takes at most CELL bytes, but copies of fixed size may reach SLACK bytes further. */
+enum { MIN_POWER = -292, MAX_POWER = 324, CELL = 25, SLACK = 64, BATCH = 64 };
+
+/* A float is spelled with DIGITS digits, padded on the right, in the last of PLACES places. */
+enum { DIGITS = 17, PLACES = 24 };
+
+static const uint64_t ZEROS = 0x3030303030303030, E8 = 100000000, E16 = 10000000000000000;
+
+#define INLINE static inline __attribute__((always_inline))
 
 typedef struct {
     uint64_t high, low;
@@ -25,37 +32,106 @@ typedef struct {
 
 static const Kind DOUBLE = {52, 11, -4, 16}, SINGLE = {23, 8, -5, 13};
 
-/* The integer part of a product, made odd if a fraction was cut off. */
-static inline uint64_t scale_to_odd(Power power, uint64_t number)
+typedef struct {
+    uint64_t digits;
+    int power;
+} Decimal;
+
+typedef struct {
+    uint64_t whole, fraction;
+} Product;
+
+INLINE Product multiply(Power power, uint64_t number)
 {
-    uint64_t carry = ((unsigned __int128)power.low * number) >> 64;
-    uint64_t whole = ((unsigned __int128)power.high * number) >> 64;
-    uint64_t fraction = power.high * number + carry;
-    return (whole + (fraction < carry)) | (fraction > 1);
+    unsigned __int128 product = (unsigned __int128)power.high * number;
+    product += (uint64_t)(((unsigned __int128)power.low * number) >> 64);
+    return (Product){product >> 64, product};
 }
 
-/* Find digits × 10^power nearest to significand × 2^exponent, among the shortest that round to it.
- * At a power of two, the gap to the neighbour below is `narrow`. */
-static inline uint64_t shortest(uint64_t significand, int exponent, bool narrow,
-                                const Power *powers, int *power)
+/* The integer part, made odd if a fraction was cut off. */
+INLINE uint64_t to_odd(Product product) { return product.whole | (product.fraction > 1); }
+
+/* Multiplying by `factor` after a `shift` turns units of 2^exponent into units of 10^power. */
+typedef struct {
+    Power factor;
+    int shift, power;
+} Scale;
+
+INLINE Scale scale_for(int exponent, bool narrow, const Power *powers)
 {
     /* These fractions are log10(2), log10(4/3) and log2(10). */
-    *power = (exponent * 1262611 - narrow * 524031) >> 22;
-    int shift = exponent + ((-*power * 1741647) >> 19) + 1;
-    Power scale = powers[-*power - MIN_POWER];
+    int power = (exponent * 1262611 - narrow * 524031) >> 22;
+    return (Scale){powers[-power - MIN_POWER], exponent + ((-power * 1741647) >> 19) + 1, power};
+}
+
+/* The decimal nearest to significand × 2^exponent, among the shortest that round to it.
+ * At a power of two, the gap to the neighbour below is `narrow`. */
+static Decimal shortest(uint64_t significand, int exponent, bool narrow, const Power *powers)
+{
+    Scale scale = scale_for(exponent, narrow, powers);
     /* The value and the ends of its rounding interval, in quarters of the last digit. */
     uint64_t quarters = 4 * significand, open = significand & 1;
-    uint64_t low = scale_to_odd(scale, (quarters - 2 + narrow) << shift) + open;
-    uint64_t value = scale_to_odd(scale, quarters << shift);
-    uint64_t high = scale_to_odd(scale, (quarters + 2) << shift) - open;
+    uint64_t low = to_odd(multiply(scale.factor, (quarters - 2 + narrow) << scale.shift)) + open;
+    uint64_t value = to_odd(multiply(scale.factor, quarters << scale.shift));
+    uint64_t high = to_odd(multiply(scale.factor, (quarters + 2) << scale.shift)) - open;
 
     uint64_t units = value / 4, tens = units / 10 * 10;
-    bool below = low <= 4 * units, above = 4 * units + 4 <= high;
+    bool below = low <= 4 * tens, above = 4 * tens + 40 <= high;
+    if (below != above && units >= 10) return (Decimal){tens + 10 * above, scale.power};
+    below = low <= 4 * units, above = 4 * units + 4 <= high;
     bool nearer_above = value + (units & 1) > 4 * units + 2;
-    uint64_t fine = units + (above & (!below | nearer_above));
-    below = low <= 4 * tens, above = 4 * tens + 40 <= high;
-    uint64_t coarse = tens + 10 * above, use_coarse = -(uint64_t)((below != above) & (units >= 10));
-    return (coarse & use_coarse) | (fine & ~use_coarse);
+    return (Decimal){units + (above & (!below | nearer_above)), scale.power};
+}
+
+/* The same for a normal float that is no power of two, from one product in place of three.
+ * The interval's ends are only estimated, so this fails where one is too close to a ten. */
+INLINE bool shortest_quickly(uint64_t significand, int exponent, const Power *powers, Decimal *out)
+{
+    Scale scale = scale_for(exponent, false, powers);
+    Product value = multiply(scale.factor, 4 * significand << scale.shift);
+    uint64_t tens = value.whole / 40 * 10;
+    /* Distances in quarters, with 57 bits of fraction. Each is off by less than 2 in the last. */
+    int64_t past_ten = (value.whole - 4 * tens) << 57 | value.fraction >> 7;
+    int64_t reach = scale.factor.high >> (6 - scale.shift);
+    int64_t short_of_below = past_ten - reach, short_of_above = (40LL << 57) - past_ten - reach;
+    /* The interval is at least a unit wide, so it holds the nearest one. Ties go to the even. */
+    uint64_t fine = (to_odd(value) + 1 + (value.whole >> 2 & 1)) / 4;
+    uint64_t coarse = tens + (short_of_above < 0 ? 10 : 0);
+    uint64_t use_coarse = (short_of_below | short_of_above) >> 63;
+    *out = (Decimal){fine ^ ((fine ^ coarse) & use_coarse), scale.power};
+    return (uint64_t)(short_of_below + 4) > 8 && (uint64_t)(short_of_above + 4) > 8;
+}
+
+/* With exactly DIGITS digits. Zero, infinity and NaN have none. */
+static Decimal any_decimal(uint64_t fraction, int biased, Kind kind, const Power *powers)
+{
+    int most = (1 << kind.exponent_bits) - 1;
+    if (biased == most || !(biased || fraction)) return (Decimal){0, 1 - DIGITS};
+    int exponent = (biased ? biased : 1) - most / 2 - kind.fraction_bits;
+    uint64_t significand = fraction | (uint64_t)(biased > 0) << kind.fraction_bits;
+    Decimal found = shortest(significand, exponent, !fraction && biased > 1, powers);
+    if (found.digits < 10 * E8) found.digits *= E8, found.power -= 8;
+    while (found.digits < E16) found.digits *= 10, found.power--;
+    return found;
+}
+
+INLINE Decimal decimal_of(uint64_t bits, Kind kind, const Power *powers)
+{
+    uint64_t leading = (uint64_t)1 << kind.fraction_bits, fraction = bits & (leading - 1);
+    int most = (1 << kind.exponent_bits) - 1, biased = (bits >> kind.fraction_bits) & most;
+    int exponent = biased - most / 2 - kind.fraction_bits;
+    Decimal found;
+    if (__builtin_expect(!fraction || !biased || biased == most
+                             || !shortest_quickly(leading | fraction, exponent, powers, &found), 0))
+        return any_decimal(fraction, biased, kind, powers);
+    /* A double now has 16 or 17 digits, and a single 7 to 9. */
+    bool is_single = kind.fraction_bits < 32;
+    if (is_single) found.digits *= E8, found.power -= 8;
+    for (int i = 0; i <= is_single; i++) {
+        bool is_short = found.digits < E16;
+        found.digits *= 1 + 9 * is_short, found.power -= is_short;
+    }
+    return found;
 }
 
 /* The digit values of each number below 10^4, the first in the lowest byte. */
@@ -73,79 +149,75 @@ static inline uint64_t spread(uint32_t number)
     return fours[number / 10000] | (uint64_t)fours[number % 10000] << 32;
 }
 
-/* Write a positive number into PLACES places; tell where its nonzero digits start and stop. */
-static inline void spell(uint64_t number, char *places, int *start, int *stop)
+/* Write a number below 10^8. */
+static inline char *write_small(char *p, uint32_t number)
 {
-    uint64_t upper = number / 100000000;
-    uint64_t top = upper / 100000000;
-    uint64_t words[] = {(uint64_t)fours[top] << 32, spread(upper % 100000000),
-                        spread(number % 100000000)};
-    uint64_t first = words[0] ? words[0] : words[1] ? words[1] : words[2];
-    uint64_t last = words[2] ? words[2] : words[1] ? words[1] : words[0];
-    *start = 8 * (!top + !upper) + __builtin_ctzll(first) / 8;
-    *stop = (words[2] ? 24 : words[1] ? 16 : 8) - __builtin_clzll(last) / 8;
-    for (int i = 0; i < 3; i++) {
-        uint64_t text = words[i] + ZEROS;
-        memcpy(places + 8 * i, &text, 8);
-    }
+    uint64_t word = spread(number);
+    int skipped = __builtin_ctzll(word | (uint64_t)1 << 56) / 8;
+    word = (word + ZEROS) >> 8 * skipped;
+    memcpy(p, &word, 8);
+    return p + 8 - skipped;
+}
+
+static inline char *write_eight(char *p, uint32_t number)
+{
+    uint64_t word = spread(number) + ZEROS;
+    memcpy(p, &word, 8);
+    return p + 8;
 }
 
 static inline char *write_unsigned(char *p, uint64_t number)
 {
-    if (number < 100000000) {
-        uint64_t word = spread(number);
-        int skipped = __builtin_ctzll(word | (uint64_t)1 << 56) / 8;
-        word = (word + ZEROS) >> 8 * skipped;
-        memcpy(p, &word, 8);
-        return p + 8 - skipped;
-    }
-    char places[2 * PLACES] = {0};
-    int start, stop;
-    spell(number, places, &start, &stop);
-    memcpy(p, places + start, PLACES);
-    return p + PLACES - start;
+    if (number < E8) return write_small(p, number);
+    if (number < E16) p = write_small(p, number / E8);
+    else p = write_eight(write_small(p, number / E16), number / E8 % E8);
+    return write_eight(p, number % E8);
 }
 
-/* A float on its way to text. */
-typedef struct {
-    uint64_t digits; /* 0 for zero, infinity and NaN. */
-    int power, start, stop;
-    char places[3 * PLACES]; /* Zeros follow the digits, and pad whole numbers. */
-} Real;
-
-static inline void find_digits(uint64_t bits, Kind kind, const Power *powers, Real *real)
+/* Give numbers below 10^8 eight places each, by halving them until digits are left. */
+INLINE void spell_batch(const uint32_t *restrict eights, uint16_t *restrict text)
 {
-    uint64_t leading = (uint64_t)1 << kind.fraction_bits, fraction = bits & (leading - 1);
-    int most = (1 << kind.exponent_bits) - 1, biased = (bits >> kind.fraction_bits) & most;
-    int exponent = (biased ? biased : 1) - most / 2 - kind.fraction_bits;
-    real->digits = 0;
-    if (biased != most && (biased || fraction))
-        real->digits = shortest(biased ? leading | fraction : fraction, exponent,
-                                !fraction && biased > 1, powers, &real->power);
+    enum { COUNT = BATCH * PLACES / 8 };
+    uint16_t quads[2 * COUNT], pairs[4 * COUNT];
+    for (int i = 0; i < COUNT; i++)
+        quads[2 * i] = eights[i] / 10000, quads[2 * i + 1] = eights[i] % 10000;
+    for (int i = 0; i < 2 * COUNT; i++)
+        pairs[2 * i] = quads[i] / 100, pairs[2 * i + 1] = quads[i] % 100;
+    for (int i = 0; i < 4 * COUNT; i++) text[i] = pairs[i] / 10 + (pairs[i] % 10 << 8) + 0x3030;
 }
 
-static inline char *write_real(char *p, uint64_t bits, Kind kind, char mark, Real *real)
+/* How many digits are left without the zeros on the right; at least one. */
+INLINE int count_digits(const char *first)
 {
-    bool is_nan = !real->digits && bits << (64 - kind.fraction_bits);
+    uint64_t middle, last;
+    memcpy(&middle, first + 1, 8);
+    memcpy(&last, first + 9, 8);
+    middle ^= ZEROS, last ^= ZEROS;
+    /* A digit's value leaves its byte's upper bits free, so the shift loses none. */
+    int zeros = (__builtin_clzll((last ? last : middle) << 1 | 1) + 1) / 8;
+    return (last ? DIGITS : DIGITS - 8) - zeros;
+}
+
+/* `point` digits, from the `first`, come before the decimal mark. */
+INLINE char *write_real(char *p, uint64_t bits, Kind kind, char mark, const char *first, int point)
+{
+    uint64_t sign = (uint64_t)1 << (kind.fraction_bits + kind.exponent_bits);
+    uint64_t infinity = sign - ((uint64_t)1 << kind.fraction_bits), size = bits & (sign - 1);
+    if (size > infinity) return (char *)memcpy(p, "NaN", 3) + 3;
     *p = '-';
-    p += (bits >> (kind.fraction_bits + kind.exponent_bits)) & !is_nan;
-    if (!real->digits) {
-        const char zero[] = {'0', mark, '0'};
-        memcpy(p, is_nan ? "NaN" : (bits >> kind.fraction_bits) & 1 ? "inf" : zero, 3);
-        return p + 3;
-    }
-    const char *first = real->places + real->start;
-    int count = real->stop - real->start, point = PLACES - real->start + real->power;
+    p += bits >= sign;
+    if (size == infinity) return (char *)memcpy(p, "inf", 3) + 3;
+    int count = count_digits(first);
     if (point < kind.first_point || point > kind.last_point) {
         p[0] = *first, p[1] = mark;
         memcpy(p + 2, first + 1, 16);
         p += count + (count > 1);
         *p++ = 'e';
         *p++ = point > 0 ? '+' : '-';
-        return write_unsigned(p, point > 0 ? point - 1 : 1 - point);
+        return write_small(p, point > 0 ? point - 1 : 1 - point);
     }
     /* A fraction takes its leading zeros from the places before its first digit. */
-    int whole = point > 0 ? point : 1, decimals = count > point ? count - point : 1;
+    int whole = point > 0 ? point : 1, decimals = count - point > 0 ? count - point : 1;
     memcpy(p, first + point - whole, 16);
     p[whole] = mark;
     memcpy(p + whole + 1, first + point, PLACES);
@@ -169,27 +241,35 @@ static inline uint64_t bits_at(const void *values, Py_ssize_t i, Kind kind)
 }
 
 /* Each step runs over a batch: its values are independent, so the processor overlaps them. */
-static inline __attribute__((always_inline)) char *
-write_reals(char *p, const void *values, Py_ssize_t count, Kind kind, Row row, const Power *powers)
+INLINE char *write_reals(char *p, const void *values, Py_ssize_t count, Kind kind, Row row,
+                         const Power *powers)
 {
-    Real batch[BATCH];
-    memset(batch, '0', sizeof batch);
+    uint32_t eights[BATCH * PLACES / 8] = {0};
+    uint16_t text[(BATCH + 1) * PLACES / 2] = {0}; /* Copies of fixed size read past the last. */
+    int points[BATCH];
     for (Py_ssize_t done = 0; done < count; done += BATCH) {
         int size = count - done < BATCH ? (int)(count - done) : BATCH;
+        Decimal found[BATCH];
         for (int i = 0; i < size; i++)
-            find_digits(bits_at(values, done + i, kind), kind, powers, batch + i);
-        for (Real *real = batch; real < batch + size; real++)
-            if (real->digits) spell(real->digits, real->places, &real->start, &real->stop);
+            found[i] = decimal_of(bits_at(values, done + i, kind), kind, powers);
         for (int i = 0; i < size; i++) {
-            p = write_real(p, bits_at(values, done + i, kind), kind, row.mark, batch + i);
+            uint32_t upper = found[i].digits / E8;
+            eights[3 * i] = upper / E8, eights[3 * i + 1] = upper % E8;
+            eights[3 * i + 2] = found[i].digits % E8;
+            points[i] = found[i].power + DIGITS;
+        }
+        spell_batch(eights, text);
+        const char *first = (const char *)text + PLACES - DIGITS;
+        for (int i = 0; i < size; i++, first += PLACES) {
+            p = write_real(p, bits_at(values, done + i, kind), kind, row.mark, first, points[i]);
             *p++ = end_cell(&row);
         }
     }
     return p;
 }
 
-static char *write_rows(char *p, const void *values, Py_ssize_t count, int type, Row row,
-                        const Power *powers)
+VECTORISED static char *write_rows(char *p, const void *values, Py_ssize_t count, int type, Row row,
+                                   const Power *powers)
 {
     if (type == 'f') return write_reals(p, values, count, SINGLE, row, powers);
     if (type == 'd') return write_reals(p, values, count, DOUBLE, row, powers);

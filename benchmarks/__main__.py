@@ -29,6 +29,8 @@ def main():
     parser.add_argument("--folder", help="where the files go; by default the temporary folder")
     parser.add_argument("--out", type=Path, default=Path("out"), help="for the table and the chart")
     arguments = parser.parse_args()
+    if unknown := sorted(set(arguments.modules) - set(MODULES)):
+        parser.error(f"there is no module {unknown[0]}; choose from {', '.join(MODULES)}")
     rows = []
     print(report.HEADER, flush=True)
     for name in arguments.modules or MODULES:

@@ -24,10 +24,10 @@ from slabio.engine.filters import Zstd, bound
 RANKS = 2
 FILES = 10
 SHAPE = (70, 500, 516)
-FEW = min(TURNS, 3)
+FEW, MANY = min(TURNS, 3), 3 * TURNS
 GZIP = {"compression": "gzip", "compression_opts": 4, "shuffle": True, "chunks": (32, 64, 64)}
 TABLE = (20_011, 23)
-"""Heat writes text cell by cell, so this much takes it seconds."""
+"""Heat writes text cell by cell, so this much takes it half a second."""
 
 
 def rows(folder):
@@ -124,7 +124,7 @@ def _races(folder, world):
             nbytes=nbytes,
             target=target,
             limit=limit and contender(None),
-            **more,
+            **{"turns": MANY, **more},
         )
 
     def loading(name, call, expected=values, reordered=None, **more):
@@ -181,7 +181,7 @@ def _races(folder, world):
         lambda io: io.load_npy_from_path("parts", ht.float64),
         reordered=np.concatenate(listed),
     )
-    text = {"nbytes": os.path.getsize("table.csv"), "target": 25, "turns": FEW}
+    text = {"nbytes": os.path.getsize("table.csv"), "target": 25}
     yield loading(
         "CSV", lambda io: io.load_csv("table.csv", dtype=ht.float64, split=0), table, **text
     )

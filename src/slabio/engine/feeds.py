@@ -90,10 +90,15 @@ def feed(
 def tiles_for(
     data: Slabs | Source, sink: Sink, placement: Placement, nbytes: int, ranks: int
 ) -> Grid:
-    """Boxes of whole units. They grow to `nbytes` only where that saves reading chunks twice."""
+    """Boxes of units. They grow to `nbytes` only where that saves reading chunks twice."""
     itemsize = itemsize_of(data)
     units = sink.grid.within(placement.target)
     itemsize *= sink.growth if isinstance(sink, PackedSink) else 1
+    if isinstance(data, Slabs) and _is_ordered(sink) and _follow_in_order(data, placement):
+        slabs = data.partition.grid
+        # Slabs that fit in one round need not travel.
+        if math.prod(slabs.largest_block) * itemsize <= min(nbytes, ROUND_BYTES):
+            return slabs
     most = min(nbytes // itemsize, -(-math.prod(units.shape) // _writers(sink, ranks)))
     tiles = units.coarsened(min(most, ROUND_BYTES // itemsize))
     if isinstance(data, Slabs | MemorySource) or _is_ordered(sink):
@@ -114,6 +119,14 @@ def itemsize_of(data: Slabs | Source) -> int:
 
 def _is_ordered(sink: Sink) -> bool:
     return isinstance(sink, PackedSink) and sink.ordered
+
+
+def _follow_in_order(data: Slabs, placement: Placement) -> bool:
+    """Whether the slabs, rank after rank, are the cells to be written, in C order."""
+    return data.partition.axes == (0,) and all(
+        isinstance(order, range) and order == range(n)
+        for order, n in zip(placement.order, data.partition.shape, strict=True)
+    )
 
 
 def _writers(sink: Sink, ranks: int) -> int:
@@ -171,13 +184,14 @@ def _cells_of_units(placement: Placement, units: Sequence[Overlap]) -> list[Indi
 def _feed_in_turn(
     steps: Steps, data: Slabs | Source, sink: Sink, placement: Placement, nbytes: int
 ) -> Iterator[Batch]:
-    """Boxes of whole units are dealt to the writers in C order, and each is got in one piece."""
+    """Boxes of units are dealt to the writers in C order, and each is got in one piece."""
     tiles = steps.agree(partial(tiles_for, data, sink, placement, nbytes, steps.size))
     count, writers = math.prod(tiles.counts), _writers(sink, steps.size)
     scratch = Scratch()
     for first in range(0, count, writers):
         mine = steps.rank < writers and first + steps.rank < count
         boxes = [tiles.nth_box(first + steps.rank)] if mine else []
+        boxes = [box for box in boxes if 0 not in lengths(cells_of(box))]  # A slab may be empty.
         yield _get_tiles(steps, data, sink.grid, placement, boxes, scratch)
 
 

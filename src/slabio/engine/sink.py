@@ -50,7 +50,7 @@ class PackedSink(Sink, ABC):
 
     output: Output
     ordered: bool = False
-    """Whether places must be reserved in the C order of the grid."""
+    """Whether places must be reserved in C order. Such a sink must take any rows of a unit."""
     growth: int = 1
     """How many times larger than its values a unit may be once encoded, as text is."""
 

@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 
 import slabio
+from benchmarks.scale import counting
+from slabio.engine import feeds
 from slabio.engine.files import Reader
 from slabio.formats.csv import scan, writer
 from tests.formats.csv.support import labels
@@ -84,7 +86,9 @@ def test_a_lambda_transforms_files_on_any_rank(folder):
 
 @pytest.mark.collective
 @pytest.mark.parametrize("cells", [4, 20])
-def test_the_file_is_the_same_from_any_split(folder, monkeypatch, cells):
+@pytest.mark.parametrize("round_bytes", [200, feeds.ROUND_BYTES])
+def test_the_file_is_the_same_from_any_split(folder, monkeypatch, cells, round_bytes):
+    monkeypatch.setattr(feeds, "ROUND_BYTES", round_bytes)
     monkeypatch.setattr(writer, "UNIT_CELLS", cells)
     values = np.arange(77).reshape(11, 7) ** 3
     for array, splits in [(values, [0, 1, (0, 1), None]), (values[:, 0], [0])]:
@@ -92,6 +96,21 @@ def test_the_file_is_the_same_from_any_split(folder, monkeypatch, cells):
         for split in splits:
             slabio.save(slabio.distribute(array, split), folder / "out.csv")
             assert on_root((folder / "out.csv").read_text) == expected
+
+
+@pytest.mark.collective
+@pytest.mark.parametrize("name", ["a.csv", "a.csv.gz"])
+@pytest.mark.parametrize("lengths", [(2000, 2001, 1999), (0, 5000, 1), (3000, 0, 4000), (9, 9, 0)])
+def test_rows_that_fit_in_a_round_do_not_travel(folder, comm, name, lengths):
+    if comm.size == 1:
+        pytest.skip("rows travel only between ranks")
+    edges = np.cumsum([0, *np.resize(lengths, comm.size)])
+    values = sample((edges[-1], 23))
+    array = slabio.from_local(values[edges[comm.rank] : edges[comm.rank + 1]])
+    with counting() as counts:
+        slabio.save(array, folder / name)
+    assert counts["sent"] < values[0].nbytes * 4  # The units' sizes and offsets.
+    np.testing.assert_array_equal(on_root(lambda: np.loadtxt(folder / name, delimiter=",")), values)
 
 
 @pytest.mark.collective

@@ -102,7 +102,8 @@ def endless(tmp_path):
 @contextlib.contextmanager
 def started(command, **streams):
     def as_in_a_shell():
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        for number in (signal.SIGINT, signal.SIGHUP):  # `&` and nohup have them ignored.
+            signal.signal(number, signal.SIG_DFL)
 
     environment = {**os.environ, **support._LAUNCHER_ENV, "TERM": "xterm", "COLUMNS": "80"}
     with subprocess.Popen(

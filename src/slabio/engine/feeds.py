@@ -25,6 +25,7 @@ from slabio.geometry.index import (
     as_key,
     cells_of,
     compose,
+    is_whole,
     lengths,
     take,
     view,
@@ -124,8 +125,7 @@ def _is_ordered(sink: Sink) -> bool:
 def _follow_in_order(data: Slabs, placement: Placement) -> bool:
     """Whether the slabs, rank after rank, are the cells to be written, in C order."""
     return data.partition.axes == (0,) and all(
-        isinstance(order, range) and order == range(n)
-        for order, n in zip(placement.order, data.partition.shape, strict=True)
+        is_whole(order, n) for order, n in zip(placement.order, data.partition.shape, strict=True)
     )
 
 
@@ -144,7 +144,7 @@ def _own_units(sink: Sink, partition: Partition, placement: Placement, rank: int
     # A unit that ends where a slab does needs no cell from another rank.
     for axis in sorted(partition.axes):
         target, order = placement.target[axis], placement.order[axis]
-        if isinstance(order, range) and order == range(len(target)):
+        if is_whole(order, len(target)):
             edges = as_array(partition.grid.edges[axis])
             sink.cut_at(axis, as_array(compose(target, edges[edges < len(target)])))
     return owned_units(sink.grid, placement.target, placement.order, partition, rank)
@@ -170,8 +170,7 @@ def _feed_in_place(
 def _are_views(units: Units, placement: Placement, slab: Box) -> bool:
     """Whether no unit that this rank's slab touches reaches beyond it."""
     return all(
-        isinstance(order, range)
-        and order == range(len(order))
+        is_whole(order, len(order))
         and all(part.start <= span.outer.start and span.outer.stop <= part.stop for span in spans)
         for order, spans, part in zip(placement.order, units.spans, slab, strict=True)
     )

@@ -23,6 +23,11 @@ def whole(shape: Sequence[int]) -> tuple[range, ...]:
     return tuple(range(n) for n in shape)
 
 
+def is_whole(index: Index, length: int) -> bool:
+    """Whether a canonical index is every cell of an axis, in order."""
+    return isinstance(index, range) and index == range(length)
+
+
 def lengths(indices: Sequence[Index]) -> Shape:
     return tuple(len(index) for index in indices)
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slabio.geometry.grid import Edges, Grid, Overlap, Span, block_at, project
-from slabio.geometry.index import Index, Indices, as_array
+from slabio.geometry.index import Index, Indices, as_array, is_whole
 from slabio.geometry.partition import Partition
 
 # The fractional part of the golden ratio in 32 bits: its multiples spread evenly.
@@ -71,7 +71,7 @@ def owned_units(
     slab = partition.box(rank)
     spans = []
     for index, source, edges, part in zip(target, order, grid.edges, slab, strict=True):
-        in_order = isinstance(source, range) and source == range(len(index))
+        in_order = is_whole(source, len(index))
         start, stop = (part.start, part.stop) if in_order else (0, len(index))
         spans.append(spans_between(index, edges, start, stop))
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from slabio.geometry.index import Index, Indices, Shape, compose, simplify, whole
+from slabio.geometry.index import Index, Indices, Shape, compose, is_whole, simplify, whole
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,8 +25,7 @@ class Selection:
 
     def is_whole(self, shape: Shape) -> bool:
         return all(self.kept) and all(
-            isinstance(index, range) and index == range(n)
-            for index, n in zip(self.indices, shape, strict=True)
+            is_whole(index, n) for index, n in zip(self.indices, shape, strict=True)
         )
 
     def narrow(self, inner: Indices) -> Indices:

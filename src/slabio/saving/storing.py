@@ -19,7 +19,7 @@ from slabio.engine.staging import Stage
 from slabio.engine.threads import unthreaded
 from slabio.engine.writing import Writing
 from slabio.formats.base import Catalog, Format, Plan, Writer, finish_alone
-from slabio.geometry.index import lengths, whole
+from slabio.geometry.index import is_whole, lengths, whole
 from slabio.loading.digest import summary
 from slabio.parallel import interrupts
 from slabio.parallel.comm import Steps
@@ -186,7 +186,7 @@ def _data(
     located = steps.from_root(lambda: source.located(cells))
     tiles = steps.agree(partial(feeds.tiles_for, located, sink, job.placement, nbytes, steps.size))
     in_order = all(
-        isinstance(a, range) and a == b for a, b in zip(job.placement.order, cells, strict=True)
+        is_whole(a, n) for a, n in zip(job.placement.order, source.schema.shape, strict=True)
     )
     if in_order and source.schema.nbytes > nbytes and not source.schema.dtype.hasobject:
         waste = steps.agree(lambda: tiles.amplification(located.grain()))

@@ -13,6 +13,7 @@ from slabio.engine.raw import RawSource
 from slabio.formats.hdf5.inspection import inspect
 from slabio.formats.hdf5.sources import ChunkedDataset
 from slabio.formats.hdf5.storage import plugins
+from slabio.formats.hdf5.writer import Hdf5Writer
 from tests.support import assert_holds, assert_same, from_all, on_root, sample
 
 
@@ -101,6 +102,20 @@ def test_skipped_filters_and_unwritten_chunks(path):
     assert_holds(slabio.load(path, "v"), expected)
     assert_holds(slabio.load(path, "v", select=slice(2, 11)), expected[2:11])
     assert_holds(slabio.load(path, "never"), np.full(3, 2.5, "f4"))
+
+
+def test_a_region_probes_chunks_only_once_one_is_stored(path, monkeypatch):
+    """Before that, h5py's answer to a probe depends on uninitialised memory."""
+    probed, probe = [], Hdf5Writer._probe
+    monkeypatch.setattr(Hdf5Writer, "_probe", lambda *a: probed.append(a[-1]) or probe(*a))
+    with h5py.File(path, "w") as file:
+        file.create_dataset("v", (8,), "i4", chunks=(4,), compression=1, fillvalue=-7)
+    slabio.save(np.array([1], "i4"), path, region=slice(1, 2))
+    assert probed == []
+    slabio.save(np.array([3, 4], "i4"), path, region=slice(3, 5))
+    assert probed == [(0,), (4,)]
+    with h5py.File(path) as file:
+        assert file["v"][...].tolist() == [-7, 1, -7, 3, 4, -7, -7, -7]
 
 
 @pytest.mark.collective

@@ -266,6 +266,9 @@ class Hdf5Writer(Writer):
         ]
         if not all(starts) or not any(any(axis.values()) for axis in starts):
             return None
+        # Until a first chunk is stored, h5py takes uninitialised memory for a probed chunk's size.
+        if not dataset.id.chunk_iter(lambda _: True):
+            return None
         if math.prod(map(len, starts)) * math.prod(chunks) * dataset.dtype.itemsize > _PROBED_BYTES:
             found = all_chunks(dataset)
         else:

@@ -4,17 +4,21 @@ VENV ?= .venv
 MPI ?= mpich
 BIN := $(abspath $(VENV))/bin
 INSTALL := $(BIN)/python -m pip install --quiet
+PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal
 KERNELS := setup.py $(shell find src -name '*.[ch]')
 export PATH := $(BIN):$(PATH)
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test soak lint bench peers clean
+.PHONY: demo test sweeps soak lint bench peers clean
 
 demo: $(VENV)/.demo
 	$(BIN)/mpiexec -n 2 $(BIN)/python examples/demo.py $(if $(FILE),"$(FILE)")
 
 test: $(VENV)/.test
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal $(ARGS)
+	$(PYTEST) -m "not sweep" $(ARGS)
+
+sweeps: $(VENV)/.test
+	$(PYTEST) -m sweep $(ARGS)
 
 soak: $(VENV)/.test
 	SLABIO_SOAK=1 $(BIN)/python -m pytest -q --timeout 7200 $(ARGS)

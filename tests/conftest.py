@@ -29,6 +29,7 @@ settings.load_profile("seeded")
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "collective: also runs on several ranks under mpiexec")
+    config.addinivalue_line("markers", "sweep: too long for `make test`; `make sweeps` runs it")
 
 
 @pytest.hookimpl(wrapper=True)

@@ -17,8 +17,9 @@ FULL = [(ranks, transport) for ranks in (2, 3, 4) for transport in TRANSPORTS]
 
 
 @pytest.mark.timeout(1800)
+@pytest.mark.parametrize("tier", ["not sweep", pytest.param("sweep", marks=pytest.mark.sweep)])
 @pytest.mark.parametrize(("ranks", "transport"), FULL if SOAK else QUICK)
-def test_collective(mpi, ranks, transport):
+def test_collective(mpi, ranks, transport, tier):
     files = [
         path
         for path in sorted(ROOT.glob("tests/**/test_*.py"))
@@ -29,7 +30,7 @@ def test_collective(mpi, ranks, transport):
         "-m",
         "pytest",
         "-m",
-        "collective",
+        f"collective and {tier}",
         "-q",
         "-s",
         "-p",

@@ -44,7 +44,7 @@ class Hdf5(Format):
         from slabio.formats.hdf5.writer import Hdf5Writer
 
         if plan.existing is not None and plan.existing.details.get("netcdf"):
-            from slabio.formats.hdf5.netcdf4 import NetcdfWriter
+            from slabio.formats.netcdf.netcdf4 import NetcdfWriter
 
             return NetcdfWriter(stage, plan)
         return Hdf5Writer(stage, plan)

@@ -35,7 +35,7 @@ class Netcdf(Format):
             from slabio.formats.netcdf.updating import ClassicWriter
 
             return ClassicWriter(stage, plan)
-        from slabio.formats.hdf5.netcdf4 import NetcdfWriter
+        from slabio.formats.netcdf.netcdf4 import NetcdfWriter
 
         return NetcdfWriter(stage, plan)
 

@@ -1,6 +1,8 @@
 """Appends and regions: what is refused, and what a step costs."""
 
+import cProfile
 import datetime
+import pstats
 
 import h5py
 import netCDF4
@@ -9,6 +11,9 @@ import pytest
 import xarray
 
 import slabio
+from slabio.saving.aliasing import detached_from
+from slabio.saving.items import collect
+from slabio.saving.storing import store
 from tests.counting import io_counters
 from tests.support import assert_holds, assert_same, on_root, sample, snapshot
 
@@ -167,3 +172,85 @@ def test_a_split_coordinate_is_compared_with_the_file_too(folder):
     for data in ({"x": x, "v": v}, {"v": v, "x": x}):
         with pytest.raises(ValueError, match="coordinate 'x' differs"):
             slabio.save(data, folder / "a.nc", mode="a")
+
+
+@each_format
+def test_an_integer_type_never_rounds_values_that_are_to_be_packed(tmp_path, suffix):
+    path, kelvin = tmp_path / f"a{suffix}", np.array([271.37, 288.49, 301.26])
+    packing, packed = {"scale_factor": 0.01, "add_offset": 280.0}, [-863, 849, 2126]
+    with pytest.raises(ValueError, match=r"271\.37 would change.*packed already"):
+        slabio.save(step(kelvin, **packing), path, "T", append="time", dtype="i2")
+    assert not path.exists()
+    slabio.save(step(np.array(packed, float), **packing), path, "T", append="time", dtype="i2")
+    slabio.save(step(kelvin, time=2.0), path, "T", append="time", dtype="i2")
+    slabio.save(kelvin, path, "T", region=0, dtype="i4")
+    before = snapshot(path)
+    with pytest.raises(ValueError, match="packed already"):
+        slabio.save(step(kelvin, **packing), path, "T", region=0, dtype="i2")
+    assert snapshot(path) == before
+    assert_same(slabio.load(path, "T", decode=False).local, np.array([packed] * 2, "i2"))
+
+
+@pytest.mark.collective
+@pytest.mark.parametrize("is_split", [False, True])
+def test_a_region_may_come_from_a_memory_map_of_its_own_file(folder, monkeypatch, comm, is_split):
+    monkeypatch.setattr("slabio.engine.output._PENDING_BYTES", 1)
+    monkeypatch.setitem(store.__kwdefaults__, "nbytes", 2**12)
+    path, values = folder / "a.npy", np.arange(2**20 + 1.0)
+    on_root(lambda: (np.save(path, values), (folder / "link.npy").hardlink_to(path)))
+    mapped = np.load(folder / "link.npy", mmap_mode="r")[:-1]
+    data = slabio.from_local(np.array_split(mapped, comm.size)[comm.rank]) if is_split else mapped
+    slabio.save(data, path, region=slice(None, 0, -1))
+    assert_same(np.load(path)[1:], values[-2::-1])
+
+
+def test_a_memory_map_of_another_file_is_not_copied(tmp_path):
+    for name in ("a.npy", "b.npy"):
+        np.save(tmp_path / name, np.zeros(9))
+    mapped = np.load(tmp_path / "b.npy", mmap_mode="r")
+    for name, is_shared in (("a.npy", True), ("b.npy", False)):
+        contents = detached_from(str(tmp_path / name), collect(mapped, "v", None))
+        assert np.shares_memory(contents.items["v"].data.values, mapped) == is_shared
+
+
+def test_masks_within_lists_and_of_netcdf4_variables_become_nan(tmp_path):
+    row, expected = np.ma.array([1.0, -999.0], mask=[0, 1]), [1, np.nan]
+    with netCDF4.Dataset(tmp_path / "a.nc", "w") as file:
+        file.createVariable("v", "f8", [file.createDimension("x", 2)])[:] = row
+        slabio.save(file["v"], tmp_path / "v.npy")
+    assert_same(np.load(tmp_path / "v.npy"), expected)
+    slabio.save([(row, row), [[1, np.ma.masked], row]], tmp_path / "m.npy")
+    assert_same(np.load(tmp_path / "m.npy"), [[expected] * 2] * 2)
+    with pytest.raises(TypeError, match="no NaN for masked cells"):
+        slabio.save([row.astype(int)], tmp_path / "m.npy")
+
+
+@each_format
+def test_the_name_of_a_coordinate_may_hold_blanks(tmp_path, suffix):
+    def labelled(*names):
+        coords = {name: ("station", [n, 9]) for n, name in enumerate(names)}
+        return slabio.from_local(np.ones(2), dims=["station"], coords=coords)
+
+    path, array = tmp_path / f"a{suffix}", labelled("station", "station id", "lat", "a  b c")
+    for _ in range(2):
+        slabio.save(array, path, "v")
+        array = slabio.load(path)
+    assert {name: c.values[0] for name, c in array.coords.items()} == {
+        "station": 0,
+        "station id": 1,
+        "lat": 2,
+        "a  b c": 3,
+    }
+    with pytest.raises(ValueError, match="cannot list the coordinate 'a b'"):
+        slabio.save(labelled("a", "b", "a b"), path, "v")
+
+
+def test_the_calls_of_an_append_are_linear_in_the_number_of_variables(tmp_path):
+    def calls(count):
+        path, data = tmp_path / f"{count}.nc", {f"v{n}": step() for n in range(count)}
+        slabio.save(data, path, append="time")
+        with cProfile.Profile() as profile:
+            slabio.save({name: step(time=2.0) for name in data}, path, append="time")
+        return pstats.Stats(profile).total_calls
+
+    assert calls(150) < 10.5 * calls(15)

@@ -31,18 +31,15 @@ class Labels:
 
 
 def as_numpy(block: Any, *, contiguous: bool = False) -> Array:
-    """On the CPU and in native byte order, copied only where it must be."""
+    """`block` as NumPy, on the CPU and in native byte order. It is copied only if it must be."""
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(block, torch.Tensor):
         block = block.float() if any(name in str(block.dtype) for name in _WIDENED) else block
         block = (block.cfloat() if block.dtype == torch.complex32 else block).numpy(force=True)
     elif hasattr(block, "__cuda_array_interface__") and hasattr(block, "get"):
         block = block.get()  # CuPy refuses to leave the device unasked.
-    elif isinstance(block, np.ma.MaskedArray):
-        if np.ma.is_masked(block) and block.dtype.kind not in "fc":
-            raise TypeError(f"{block.dtype} has no NaN for masked cells; pass block.filled(value)")
-        block = block.filled(np.nan) if np.ma.is_masked(block) else block.data
-    array = np.asarray(block)
+    # Besides a list's rows, the result of ``__array__`` may be masked, as netCDF4's is.
+    array = np.asarray(_unmasked(np.asanyarray(_unmasked(block))))
     if array.dtype.name.startswith(_WIDENED):
         array = array.astype(np.float32)
     if array.dtype.kind == "O" and array.size and all(map(_is_local_date, array.flat)):
@@ -56,6 +53,21 @@ def as_numpy(block: Any, *, contiguous: bool = False) -> Array:
     ):
         raise TypeError(f"an array must hold numbers or text, not {type(array.flat[0]).__name__}")
     return np.asarray(array, native(array.dtype), order="C" if contiguous else None)
+
+
+def _unmasked(block: Any) -> Any:
+    """`block` with NaN in its masked cells, also in those of arrays within nested lists."""
+    if isinstance(block, list | tuple):
+        kinds = set(map(type, block))
+        is_nested = any(issubclass(kind, list | tuple | np.ma.MaskedArray) for kind in kinds)
+        return [_unmasked(row) for row in block] if is_nested else block
+    if not isinstance(block, np.ma.MaskedArray):
+        return block
+    if not np.ma.is_masked(block):
+        return block.data
+    if block.dtype.kind not in "fc":
+        raise TypeError(f"{block.dtype} has no NaN for masked cells; pass block.filled(value)")
+    return block.filled(np.nan)
 
 
 def _is_local_date(value: Any) -> bool:
@@ -83,7 +95,7 @@ def labels_of(block: Any) -> tuple[Any, Labels | None]:
 
 
 def coordinate_of(name: Any, coord: Any) -> Coordinate:
-    """From one of xarray's."""
+    """Convert a coordinate of xarray."""
     if coord.variable.ndim == 1 and getattr(coord.variable, "level_names", None):
         raise TypeError(f"no file can hold the MultiIndex {name!r}; call reset_index({name!r})")
     variable = xarrays.encoded(coord.variable)

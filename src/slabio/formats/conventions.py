@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import posixpath
+import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
@@ -11,11 +12,32 @@ from slabio.engine.source import Source
 from slabio.formats.base import Catalog
 from slabio.schema import Attrs, Schema, group_of
 
+_WORDS_IN_A_NAME = 16
+
 
 def named_in(attrs: Attrs, *keys: str) -> list[str]:
     """The variables that attributes such as ``coordinates`` list."""
     texts = [attrs.get(key) for key in keys]
     return [word.rstrip(":") for text in texts if isinstance(text, str) for word in text.split()]
+
+
+def listed_coordinates(attrs: Attrs, exists: Callable[[str], object]) -> list[str]:
+    """The existing variables that the attribute ``coordinates`` lists.
+
+    Blanks separate the names, but a name may hold blanks too. So where a word names no variable,
+    the longest runs of words that do name one are taken.
+    """
+    words = named_in(attrs, "coordinates")
+    if all(map(exists, words)):
+        return words
+    text, names, first = attrs["coordinates"], [], 0
+    spans = [word.span() for word in re.finditer(r"\S+", text)]
+    while first < len(spans):
+        runs = [text[spans[first][0] : end] for _, end in spans[first : first + _WORDS_IN_A_NAME]]
+        name = next(filter(exists, [*reversed(runs), words[first]]), None)
+        names += [name] if name else []
+        first += len(name.split()) if name else 1
+    return names
 
 
 def places_of(reference: str, name: str) -> Iterator[str]:
@@ -43,7 +65,8 @@ def coordinates_of(name: str, schema: Schema, find: Callable[[str], Schema | Non
         )
 
     found = [candidate for candidate in schema.coords if fits(candidate)]
-    for reference in (*schema.dims, *named_in(schema.attrs, "coordinates", "grid_mapping")):
+    listed = listed_coordinates(schema.attrs, lambda word: any(map(fits, places_of(word, name))))
+    for reference in (*schema.dims, *listed, *named_in(schema.attrs, "grid_mapping")):
         found += [place for place in places_of(reference, name) if fits(place)][:1]
     return replace(schema, coords=tuple(dict.fromkeys(found)))
 
@@ -65,7 +88,7 @@ def data_variables(catalog: Catalog) -> list[str]:
 
 @functools.lru_cache(maxsize=1)
 def _data_among(schemas: tuple[tuple[str, Schema], ...]) -> list[str]:
-    """Kept, because the files of a series may share their schemas."""
+    """The result is cached, because the files of a series may share their schemas."""
     labels: set[str] = set()
     for name, schema in schemas:
         labels.update(schema.coords)

@@ -18,7 +18,7 @@ from slabio.loading.joining import Part, join
 from slabio.loading.request import Request, find_variable, no_such_variable
 from slabio.schema import group_of, leaf_of
 from slabio.views.labelled import relabelled
-from slabio.views.times import with_time_units
+from slabio.views.times import units_of_bounds
 
 
 @dataclass(eq=False)
@@ -109,15 +109,16 @@ def _part(
             dim = dims[find_axis(request.concat, dims, "concat")]
         except ValueError as error:
             raise ValueError(f"{label}: {error}") from None
-    variables, digests = {}, {}
+    variables, digests, inherited = {}, {}, units_of_bounds(catalog.variables)
     for name, stored in catalog.variables.items():
         source = variables[name] = request.decoded(stored, f"{label}: {name}", is_data=name in data)
         if name in data:
             continue
         if dim in source.schema.dims or not source.schema.ndim:
-            variables[name] = MemorySource(
-                with_time_units(name, source.schema, catalog.variables), read(source)
-            )
+            schema = source.schema
+            if name in inherited:
+                schema = replace(schema, attrs={**inherited[name], **schema.attrs})
+            variables[name] = MemorySource(schema, read(source))
         else:
             if id(stored) not in known:
                 known[id(stored)] = stored, digest(read(source), by_value=True)

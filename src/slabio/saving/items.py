@@ -11,7 +11,7 @@ from slabio.array import DistArray
 from slabio.engine.feeds import Slabs
 from slabio.engine.source import MemorySource, Source, read
 from slabio.formats.base import UNNAMED
-from slabio.formats.conventions import named_in, places_of
+from slabio.formats.conventions import coordinates_of, listed_coordinates, named_in, places_of
 from slabio.labels import Labels, as_numpy, coordinate_of, is_xarray, labels_of, make_labels
 from slabio.loading.digest import digest, summary
 from slabio.schema import Attrs, Coordinate, Schema, group_of, leaf_of, native
@@ -45,7 +45,7 @@ class Item:
         return replace(self, schema=schema, data=data)
 
     def facts(self) -> str:
-        """What every rank must have alike."""
+        """A description of the variable, which must be equal on all ranks."""
         schema, data = self.schema, self.data
         text = f"shape {schema.shape}, type {schema.dtype}, dimensions {schema.dims}"
         if isinstance(data, Slabs):
@@ -182,7 +182,7 @@ def _add_coordinate(items: dict[str, Item], name: str, coord: Coordinate) -> Non
 
 
 def _as_label(variable: Item, coord: Item) -> Item:
-    """With the values that every rank has in whole, so that one can compare them with a file's."""
+    """Mark `variable` as a coordinate, unsplit so that rank 0 can compare it with a file's."""
     if isinstance(variable.data, Slabs) and isinstance(coord.data, MemorySource):
         values = coord.data.values.astype(variable.schema.dtype, copy=False)
         variable = replace(variable, data=MemorySource(variable.schema, values))
@@ -211,7 +211,7 @@ def check_same_values(name: str, known: Item | None, item: Item) -> None:
 
 
 def with_coordinates(items: Mapping[str, Item]) -> dict[str, Item]:
-    """Those that no dimension is named after are listed in an attribute, as CF has it."""
+    """List each variable's auxiliary coordinates in its attribute ``coordinates``, as in CF."""
     return {
         name: replace(item, schema=_with_listed_coordinates(name, item.schema, items))
         for name, item in items.items()
@@ -222,13 +222,28 @@ def _with_listed_coordinates(name: str, schema: Schema, items: Mapping[str, Item
     def meant_by(reference: str) -> str | None:
         return next((place for place in places_of(reference, name) if place in items), None)
 
-    listed = [word for word in named_in(schema.attrs, "coordinates") if meant_by(word)]
+    listed = listed_coordinates(schema.attrs, meant_by)
     known = set(map(meant_by, listed + named_in(schema.attrs, "grid_mapping")))
     listed += [
         leaf_of(coord) if meant_by(leaf_of(coord)) == coord else f"/{coord}"
         for coord in schema.coords
         if coord not in known and items[coord].schema.dims != (leaf_of(coord),)
     ]
-    if not listed or listed == named_in(schema.attrs, "coordinates"):
+    text = " ".join(listed)
+    if not listed or text.split() == named_in(schema.attrs, "coordinates"):
         return schema
-    return replace(schema, attrs={**schema.attrs, "coordinates": " ".join(listed)})
+    return replace(schema, attrs={**schema.attrs, "coordinates": text})
+
+
+def check_listed_coordinates(name: str, items: Mapping[str, Item], path: str) -> None:
+    """Refuse a coordinate whose name a reader would not find again in ``coordinates``."""
+    schema = items[name].schema
+    if unclear := [c for c in schema.coords if leaf_of(c).split() != [leaf_of(c)]]:
+        found = coordinates_of(
+            name, replace(schema, coords=()), lambda n: items[n].schema if n in items else None
+        )
+        if lost := [coord for coord in unclear if coord not in found.coords]:
+            raise ValueError(
+                f"{path}: the attribute 'coordinates' separates names by blanks, so it cannot "
+                f"list the coordinate {lost[0]!r} of {name!r}; rename it"
+            )

@@ -11,7 +11,7 @@ import numpy as np
 
 from slabio.engine.feeds import Placement
 from slabio.geometry.index import Array
-from slabio.schema import Attrs
+from slabio.schema import Attrs, Schema
 from slabio.views.cast import Cast
 from slabio.views.cf import Packing, quantized
 from slabio.views.times import Recount
@@ -35,6 +35,21 @@ class Conversion:
         for cast, dtype in self.casts:
             block = cast.to(block, dtype)
         return block if self.packing is None else self.packing.pack(block)
+
+
+def requested_cast(given: Schema, dtype: np.dtype[Any], what: str) -> Cast:
+    """The cast that ``dtype=`` asks for.
+
+    Values that come with ``scale_factor`` or ``add_offset`` are packed already. A fraction among
+    them shows that the caller expects them to be packed here, so it is refused and not rounded.
+    """
+    neutral = {"scale_factor": 1, "add_offset": 0}
+    is_scaled = any(np.any(given.attrs.get(key, value) != value) for key, value in neutral.items())
+    remedy = (
+        "with scale_factor or add_offset among its attributes, the data counts as packed already. "
+        "To have it packed, drop them and pass pack=(dtype, scale, offset)"
+    )
+    return Cast(what, exact=True, remedy=remedy) if is_scaled and dtype.kind in "iu" else Cast(what)
 
 
 def rounding(digits: int | None, attrs: Attrs) -> Callable[[Array], Array] | None:

@@ -13,12 +13,12 @@ import numpy as np
 
 from slabio.engine.feeds import Placement
 from slabio.engine.source import Source
-from slabio.formats.base import Catalog, Change, Format, Plan
+from slabio.formats.base import Ability, Catalog, Change, Format, Plan
 from slabio.geometry.grid import default_chunks
 from slabio.geometry.index import Shape, whole
 from slabio.saving import updates
-from slabio.saving.items import Contents, Item
-from slabio.saving.jobs import Conversion, Job, rounding
+from slabio.saving.items import Contents, Item, check_listed_coordinates
+from slabio.saving.jobs import Conversion, Job, requested_cast, rounding
 from slabio.saving.settings import Settings
 from slabio.schema import DEEPEST_GROUP, MOST_DIMS, Schema, group_of, leaf_of
 from slabio.views.cast import Cast, cast_attrs
@@ -36,18 +36,21 @@ def make_plan(
     created: dict[str, Schema] = {}
     changed: dict[str, Change] = {}
     jobs: dict[str, Job] = {}
+    stored = existing and updates.with_inherited_units(existing)
     if settings.region is not None:
-        assert existing is not None
-        changed, jobs = updates.plan_region(contents, settings, existing)
-    elif existing is not None and updates.extends(contents, settings, existing):
-        changed, jobs = updates.plan_append(contents, settings, format, existing)
+        assert stored is not None
+        changed, jobs = updates.plan_region(contents, settings, stored)
+    elif stored is not None and updates.extends(contents, settings, stored):
+        changed, jobs = updates.plan_append(contents, settings, format, stored)
     else:
         _check_named_dims(contents, settings)
         for name, item in contents.items.items():
-            if existing is not None and name in existing.variables:
-                updates.check_already_there(name, item, existing, path)
+            if stored is not None and name in stored.variables:
+                updates.check_already_there(name, item, stored, path)
             else:
                 created[name], jobs[name] = _new_variable(name, item, settings, format)
+            if Ability.LABELS in format.abilities:
+                check_listed_coordinates(name, contents.items, path)
         if format.shares_dims:
             created = _with_shared_dims(created, existing, path)
     labels = {
@@ -67,7 +70,7 @@ def _unlimited(settings: Settings) -> set[str]:
 
 
 def _check_named_dims(contents: Contents, settings: Settings) -> None:
-    """Arguments that apply to no variable are mistakes."""
+    """Refuse ``chunks=`` or ``unlimited=`` if it applies to no variable."""
     schemas = [contents.items[name].schema for name in contents.data]
     dims = {dim for schema in schemas for dim in schema.dims}
     chunks = settings.chunks
@@ -123,7 +126,7 @@ def _new_variable(name: str, item: Item, settings: Settings, format: Format) -> 
         if stored.kind in "iuf" and np.isscalar(attrs.get("_FillValue"))
         else None,
     )
-    casts = ((Cast(what), asked), (Cast(what, exact=True), stored))
+    casts = ((requested_cast(item.schema, asked, what), asked), (Cast(what, exact=True), stored))
     cells = whole(schema.shape)
     return schema, Job(
         name,
@@ -145,7 +148,7 @@ def _fill_value(value: Any, dtype: np.dtype[Any], known: Any, what: str) -> Any:
 
 
 def _chunks(schema: Schema, settings: Settings, is_label: bool) -> Shape | None:
-    """From a length for all axes, one for each, or some by name. -1 and None mean all cells."""
+    """The chunk shape that ``chunks=`` asks for, in which -1 and None mean a whole axis."""
     asked = settings.chunks
     if asked is None or is_label or not schema.ndim:
         return None

@@ -23,6 +23,7 @@ from slabio.geometry.index import is_whole, lengths, whole
 from slabio.loading.digest import summary
 from slabio.parallel import interrupts
 from slabio.parallel.comm import Steps
+from slabio.saving.aliasing import detached_from
 from slabio.saving.items import Contents, Item
 from slabio.saving.jobs import Job
 from slabio.saving.planning import make_plan
@@ -45,6 +46,8 @@ def store(
     mpiio = steps.agree(lambda: uses_mpiio(steps.size, steps.hosts))
     if steps.size > 1:
         steps.same(lambda: _facts(contents, settings) | {"SLABIO_IO": str(mpiio)})
+    if settings.region is not None:
+        contents = steps.agree(partial(detached_from, settings.path, contents))
     root = _Root(contents, settings, mpiio, planner)
     with _closing(steps, root.close):
         jobs, folder = steps.from_root(_naming(settings.path)(root.lay_out))

@@ -19,13 +19,14 @@ from slabio.geometry.index import Index, Shape, cells_of, sort_for_writing, whol
 from slabio.geometry.selection import parse_selection
 from slabio.loading.request import find_variable
 from slabio.saving.items import Contents, Item, check_same_values
-from slabio.saving.jobs import Conversion, Job, rounding
+from slabio.saving.jobs import Conversion, Job, requested_cast, rounding
 from slabio.saving.settings import Settings
 from slabio.schema import Schema, group_of, leaf_of
 from slabio.views import cf
 from slabio.views.cast import Cast
 from slabio.views.joined import other_units, same_value
-from slabio.views.times import Recount, with_time_units
+from slabio.views.labelled import relabelled
+from slabio.views.times import Recount, units_of_bounds
 
 Updates = tuple[dict[str, Change], dict[str, Job]]
 _MADE_UP = re.compile(r"(.+_)?dim_\d+")
@@ -51,6 +52,15 @@ def with_static_variables(contents: Contents, dim: str | None) -> Contents:
     )
 
 
+def with_inherited_units(existing: Catalog) -> Catalog:
+    """The catalog, with the units of each time also on its cell bounds."""
+    variables = dict(existing.variables)
+    for name, units in units_of_bounds(variables).items():
+        attrs = {**units, **variables[name].schema.attrs}
+        variables[name] = relabelled(variables[name], attrs=attrs)
+    return replace(existing, variables=variables)
+
+
 def extends(contents: Contents, settings: Settings, existing: Catalog) -> bool:
     """Whether this is an append to variables that are there, and not their first step."""
     if settings.append is None:
@@ -61,13 +71,13 @@ def extends(contents: Contents, settings: Settings, existing: Catalog) -> bool:
 
 
 def check_already_there(name: str, item: Item, existing: Catalog, path: str) -> None:
-    """What does not change may be in the file already, with the same values. Nothing else may."""
+    """Refuse a name that the file has, but for an equal coordinate or static variable."""
     if not (item.is_label or item.is_static):
         raise ValueError(
             f'{path} already has a variable {name!r}; use region= to overwrite it, or mode="w"'
         )
     stored, what = existing.variables[name], f"{path}: {name}"
-    recount = _recount(item, with_time_units(name, stored.schema, existing.variables), what)
+    recount = _recount(item, stored.schema, what)
     same = stored.schema.shape == item.schema.shape
     if same and isinstance(given := item.data, Source):
         forms = stored, cf.decoded(stored, what)
@@ -101,6 +111,7 @@ def plan_append(
         for coord in existing.variables[stored_name].schema.coords
     }
     labels: dict[str, Item] = {}
+    planned = set(names.values())
     for name, item in contents.items.items():
         if item.is_static:
             check_already_there(names.pop(name), item, existing, path)
@@ -111,7 +122,8 @@ def plan_append(
             check_already_there(place, item, existing, path)
         elif place is not None:
             check_same_values(place, labels.setdefault(place, item), item)
-            if place not in names.values():
+            if place not in planned:
+                planned.add(place)
                 names[name] = place
         elif not existing.nameless and (dim in item.schema.dims or is_one_step(name, item, dim)):
             raise ValueError(
@@ -129,7 +141,6 @@ def plan_append(
         extents[stored_name] = (start, stop)
         target = tuple(range(start, stop) if a == axis else range(n) for a, n in enumerate(shape))
         changes[stored_name] = Change((*shape[:axis], stop, *shape[axis + 1 :]), target)
-        stored = with_time_units(stored_name, stored, existing.variables)
         conversion = _conversion(item, stored, settings, what)
         jobs[stored_name] = Job(name, new_axes, Placement(target, whole(shape)), conversion)
     _check_in_step(extents, dim, format.shares_dims or "netcdf" in existing.details, existing, path)
@@ -221,7 +232,6 @@ def plan_region(contents: Contents, settings: Settings, existing: Catalog) -> Up
             order.append(np.zeros(len(cells), np.int64) if repeated else positions)
         new_axes = tuple(axis for axis in range(stored.ndim) if axis not in lengths)
         changes[stored_name] = Change(stored.shape, tuple(target))
-        stored = with_time_units(stored_name, stored, existing.variables)
         conversion = _conversion(item, stored, settings, what)
         jobs[stored_name] = Job(name, new_axes, Placement(tuple(target), tuple(order)), conversion)
     return changes, jobs
@@ -264,11 +274,13 @@ def _conversion(item: Item, stored: Schema, settings: Settings, what: str) -> Co
         return Conversion(stored.dtype, ((counted, stored.dtype),), recount=recount)
     packing = None if is_packed else cf.Packing.of(stored, what)
     if packing and (packing.is_scaled or (stored.dtype.kind != "f" and dtype != stored.dtype)):
-        return Conversion(stored.dtype, ((Cast(what), dtype),), packing, rounded)
+        # An integer ``dtype=`` is the type after packing; a cast before it would lose the fraction.
+        is_packed_type = packing.is_scaled and dtype.kind in "iu"
+        casts = () if is_packed_type else ((Cast(what), dtype),)
+        return Conversion(stored.dtype, casts, packing, rounded)
     exact = not (item.is_literal and stored.dtype.kind in "fc")
-    return Conversion(
-        stored.dtype, ((Cast(what), dtype), (Cast(what, exact), stored.dtype)), None, rounded
-    )
+    requested = (requested_cast(given, dtype, what), dtype)
+    return Conversion(stored.dtype, (requested, (Cast(what, exact), stored.dtype)), None, rounded)
 
 
 def _check_same_meaning(what: str, given: Schema, stored: Schema, is_packed: bool) -> None:

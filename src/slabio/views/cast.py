@@ -26,6 +26,8 @@ class Cast:
     what: str
     """Names the values in an error."""
     exact: bool = False
+    remedy: str = "cast it explicitly"
+    """Ends the error for a value that an exact cast would change."""
 
     def check_types(self, old: np.dtype[Any], new: np.dtype[Any]) -> None:
         kinds = old.kind + new.kind
@@ -55,7 +57,7 @@ class Cast:
         if new.kind in "fc" and not np.can_cast(old, new) and np.isinf(out).any():
             self._refuse(np.isinf(out) & ~np.isinf(values), values, new, "is out of its range")
         if (self.exact or new.kind in "SU") and not is_lossless(old, new):
-            self._refuse(_differ(values, out), values, new, "would change; cast it explicitly")
+            self._refuse(_differ(values, out), values, new, f"would change; {self.remedy}")
 
     def _check_range(self, rounded: Array, values: Array, new: np.dtype[Any]) -> None:
         if not rounded.size:

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import timedelta
 
 import numpy as np
 
 from slabio.engine.source import Source
-from slabio.formats.conventions import named_in, places_of
+from slabio.formats.conventions import bounds_of
 from slabio.geometry.index import Array
-from slabio.schema import Attrs, Schema
+from slabio.schema import Attrs
 
 _NANOSECONDS = {"nanosecond": 1, "microsecond": 10**3, "millisecond": 10**6, "second": 10**9}
 _NANOSECONDS |= {"minute": 60 * 10**9, "hour": 3600 * 10**9, "day": 86400 * 10**9}
@@ -83,12 +83,15 @@ def _scale(attrs: Attrs) -> tuple[int, int]:
     return step, (start - epoch) // timedelta(microseconds=1) * 1000
 
 
-def with_time_units(name: str, schema: Schema, variables: Mapping[str, Source]) -> Schema:
-    """The bounds of a time have its units unsaid."""
-    for owner, source in variables.items() if schema.ndim > 1 else ():
+def units_of_bounds(variables: Mapping[str, Source]) -> dict[str, Attrs]:
+    """The ``units`` and ``calendar`` that cell bounds inherit from their time, by their name."""
+    found: dict[str, Attrs] = {}
+    for owner, source in variables.items():
         attrs = source.schema.attrs
-        bounded = any(name in places_of(bounds, owner) for bounds in named_in(attrs, "bounds"))
-        if bounded and " since " in str(attrs.get("units")):
-            inherited = {key: attrs[key] for key in ("units", "calendar") if key in attrs}
-            return replace(schema, attrs={**inherited, **schema.attrs})
-    return schema
+        if " since " not in str(attrs.get("units")):
+            continue
+        inherited = {key: attrs[key] for key in ("units", "calendar") if key in attrs}
+        for name in bounds_of(owner, source.schema):
+            if name in variables and variables[name].schema.ndim > 1:
+                found.setdefault(name, inherited)
+    return found

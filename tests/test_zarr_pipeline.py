@@ -169,6 +169,15 @@ def test_other_codecs_fall_back_unless_strict(tmp_path, options):
         array[...]
 
 
+@pytest.mark.parametrize("chunks", [(1,), (4,)])
+def test_cells_of_a_shard_beyond_a_shrunk_shape_are_kept(tmp_path, chunks):
+    array = zarr.create_array(tmp_path, data=np.arange(1, 5), chunks=chunks, shards=(4,))
+    array.resize((2,))
+    array[:] = 9
+    array.resize((4,))
+    assert read_by_zarr(tmp_path).tolist() == [9, 9, 3, 4]
+
+
 def test_bad_input_changes_nothing(tmp_path):
     array = zarr.create_array(tmp_path, data=np.ones((4, 4)), chunks=(2, 2))
     (tmp_path / "c/1/1").write_bytes(b"spoilt")

@@ -155,11 +155,13 @@ class Remote(Store):
         return sorted(name.rstrip("/").rpartition("/")[2] for name in found)
 
     def objects(self, key: str) -> Iterator[tuple[str, int]]:
-        """The keys and sizes of all objects under `key`."""
+        """The keys and sizes of all objects under `key`, without its own folder marker."""
         with self.asking(key) as (client, path):
             for page in client.list(path or None, chunk_size=1000):
                 for entry in page:
-                    yield entry["path"].removeprefix(self.prefix).lstrip("/"), entry["size"]
+                    # obstore lists the marker "a/b/" under the name "a/b".
+                    if entry["path"] != path:
+                        yield entry["path"].removeprefix(self.prefix).lstrip("/"), entry["size"]
 
     def within(self, key: str) -> Remote:
         return replace(self, prefix=self._path(key))

@@ -222,6 +222,9 @@ class Transfer:
                 storing.write_chunks([request.key for request in batch], whole, scratch)
                 return
             for key, part, covers in batch:
+                if sharding is not None:
+                    # zarr keeps the cells of a shard beyond the array's end, for a later resize.
+                    covers = covers and tuple(span.size for span in part.where) == sharding.shape
                 with self._turn(key, covers):
                     if sharding is None:
                         storing.write_chunks(

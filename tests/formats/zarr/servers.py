@@ -49,6 +49,14 @@ class Bucket:
 
         return ObjectStore(self.client(prefix))
 
+    def make_folder(self, key):
+        """Create the empty object, named with a final slash, that consoles show as a folder."""
+        import boto3
+
+        keys = {"aws_access_key_id": "dummy", "aws_secret_access_key": "dummy"}
+        client = boto3.client("s3", "us-east-1", endpoint_url=self.endpoint, **keys)
+        client.put_object(Bucket=self.name, Key=key)
+
     def listing(self):
         """The checksum of each object."""
         return {entry["path"]: entry["e_tag"] for entry in self.client().list().collect()}

@@ -123,6 +123,35 @@ def test_s3_save_that_dies_leaves_no_array_and_the_next_clears_up(bucket, monkey
     assert sorted(bucket.listing()) == ["a.zarr/v/zarr.json", "a.zarr/zarr.json"]
 
 
+@pytest.mark.parametrize(("version", "node"), [(2, ""), (3, "/inner")])
+def test_s3_replacement_whose_commit_fails_keeps_a_complete_copy(
+    bucket, monkeypatch, version, node
+):
+    def refuse(self, source, target):
+        raise OSError("slow down")
+
+    url, options = bucket.url(f"a.zarr{node}"), {"chunks": 4, "format": "zarr"}
+    slabio.save(labelled(VALUES + 1), bucket.url("a.zarr"), "inner/old", zarr_format=version)
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="slow down") as caught:
+        patch.setattr(Remote, "copy", refuse)
+        slabio.save(labelled(), url, "v", zarr_format=version, **options)
+    kept = caught.value.__notes__[0].split()[-1].removeprefix(bucket.url(""))
+    assert_same(zarr.open_group(bucket.store(kept), mode="r")["v"][...], VALUES)
+    slabio.save(labelled(VALUES[:1], 6), url, "v", append="t", **options)
+    found = zarr.open_group(bucket.store("a.zarr"), mode="r")[f"{node}/v".lstrip("/")]
+    assert_same(found[...], np.concatenate([VALUES, VALUES[:1]]))
+    assert not any(".slabio" in key or "old" in key for key in bucket.listing())
+
+
+def test_s3_folder_marker_is_an_empty_folder(bucket):
+    for key in ("a.zarr/", "a.zarr/w/"):
+        bucket.make_folder(key)
+        slabio.save(VALUES, bucket.url("a.zarr"), "w" if "w" in key else "v", mode="a")
+    assert sorted(slabio.open(bucket.url("a.zarr"))) == ["v", "w"]
+    slabio.save(VALUES, bucket.url("a.zarr"), "w")
+    assert_same(zarr.open_group(bucket.store("a.zarr"), mode="r")["w"][...], VALUES)
+
+
 def test_s3_from_several_ranks_with_storage_options(bucket, mpi):
     script = """if True:
         import sys, numpy as np, slabio

@@ -6,6 +6,7 @@ import signal
 import time
 from pathlib import Path
 
+import numcodecs
 import numpy as np
 import pytest
 import xarray as xr
@@ -314,3 +315,35 @@ def test_documents_and_edge_chunks_are_as_specified(tmp_path, version, fill, spe
     mark, edge = ("v/.zarray", "v/1") if version == 2 else ("v/zarr.json", "v/c/1")
     assert documents[mark]["fill_value"] == spelled
     assert files[edge] == np.array([3, fill], "<f8").tobytes()
+
+
+@pytest.mark.parametrize(
+    ("codec", "inexact"),
+    [
+        (numcodecs.FixedScaleOffset(0, 2, "<f8", "u1"), 1000),
+        (numcodecs.Quantize(1, "<f8"), 0.123),
+        (numcodecs.BitRound(3), 1.01),
+        (numcodecs.AsType("<f4", "<f8"), 0.1),
+        (numcodecs.Delta("<f8"), 1e300),
+    ],
+    ids=lambda value: getattr(value, "codec_id", ""),
+)
+@pytest.mark.parametrize("version", [2, 3, "sharded"])
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_value_that_the_codecs_would_change_is_refused(tmp_path, codec, inexact, version):
+    options = {"zarr_format": 2, "filters": [codec]}
+    if version != 2:
+        config = codec.get_config()
+        named = {"name": f"numcodecs.{config.pop('id')}", "configuration": config}
+        options = {"filters": [named], "shards": (8,) if version == "sharded" else None}
+    path, values = tmp_path / "a.zarr", np.array([1.0, 2, 3, 4, 5])
+    # Some of the codecs cannot hold the fill value, which does not matter beyond the array's end.
+    zarr.create_array(path, data=values, chunks=(4,), fill_value=np.nan, **options)
+    before = snapshot(tmp_path)
+    for update in ({"region": slice(0, 2)}, {"append": "dim_0"}):
+        with pytest.raises(ValueError, match=r"a\.zarr.*cannot store .* exactly"):
+            slabio.save(np.array([inexact, 1.0]), path, **update)
+    assert snapshot(tmp_path) == before
+    slabio.save(np.array([0.5, 6]), path, region=slice(3, 5))
+    slabio.save(np.array([7.0]), path, append="dim_0")
+    assert zarr.open_array(path)[...].tolist() == [1, 2, 3, 0.5, 6, 7]

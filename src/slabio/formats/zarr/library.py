@@ -18,7 +18,7 @@ from slabio.engine.chunks import ChunkCodec, Stored
 from slabio.engine.files import bytes_of
 from slabio.engine.filters import Filter, bound
 from slabio.geometry.grid import Overlap, inner_of
-from slabio.geometry.index import Array, put
+from slabio.geometry.index import Array, Box, put
 from slabio.parallel.scratch import Scratch
 
 _WIDEST_CELL = 32
@@ -93,9 +93,25 @@ class LibraryCodec(ChunkCodec):
                     raise TypeError(f"its cells must be {kind.__name__}, not {type(cell).__name__}")
             chunk = data.astype(self.spec.dtype.to_native_dtype())
         else:
-            chunk = data.view(self.dtype)
+            chunk = data.view(self.dtype).copy()  # Some codecs round in place.
         values = self.spec.prototype.nd_buffer.from_numpy_array(chunk.reshape(self.shape))
         (buffer,) = sync(self._pipeline.encode([(values, self.spec)]))
         if buffer is None:
             return np.empty(0, np.uint8)  # A shard of nothing but the fill value.
         return super().encode(buffer.as_numpy_array().view(np.uint8), scratch)
+
+    def check_exact(self, data: Array, encoded: Array, inside: Box) -> None:
+        """Raise `ValueError` unless the cells at `inside` are decoded as they were given.
+
+        Codecs such as ``fixedscaleoffset``, ``quantize`` and ``delta`` round or wrap silently.
+        """
+        if self.dtype.kind not in "biufcMm":
+            return
+        given = data.view(self.dtype).reshape(self.shape)[(*inside, ...)]
+        stored = self.decode((encoded, 0), Scratch())[(*inside, ...)]
+        changed = (given != stored) & ((given == given) | (stored == stored))
+        if changed.any():
+            raise ValueError(
+                f"the array's codecs cannot store {given[changed][0]} exactly, and would turn it "
+                f"into {stored[changed][0]}; round the values as the codecs do, or save a new array"
+            )

@@ -1,7 +1,9 @@
 """Saving to an object store, which has neither renames nor locks.
 
 What no reader can see yet goes straight to its place. What would overwrite visible data waits
-under ``.slabio-ID/`` within the store, and the commit has the server copy it.
+under ``.slabio-ID/`` within the store, and the commit has the server copy it. A replacement is
+complete there, metadata included, before the old store is touched. If its commit then fails, that
+copy is kept, and the next update puts it in place.
 """
 
 from __future__ import annotations
@@ -47,19 +49,24 @@ class RemoteStage(StoreStage):
         self.path, self.update, self.exclusive = url, update, exclusive
         self._documents: Mapping[str, Json] = {}
         self._added: list[str] = []
-        self._is_begun = self._replaces = False
+        self._is_begun = self._replaces = self._holds_only_copy = False
 
     def __enter__(self) -> Self:
         store, self.prefix = enclosing(self._node)
         assert isinstance(store, Remote)
         self.store = store
         self._work = join(self.prefix, _WORK + os.urandom(6).hex())
+        if (self.update or self.exclusive) and not self.exists():
+            self._finish_interrupted()
         if self.exclusive and self.exists():
             raise FileExistsError(errno.EEXIST, f'{self.path} exists; mode="w" would replace it')
         return self
 
     def exists(self) -> bool:
-        return any(self._has(join(self.prefix, mark)) for mark in MARKS)
+        return self._is_node(self.prefix)
+
+    def _is_node(self, name: str) -> bool:
+        return any(self._has(join(name, mark)) for mark in MARKS)
 
     def _has(self, key: str) -> bool:
         with suppress(FileNotFoundError), self.store.asking(key) as (client, path):
@@ -70,12 +77,20 @@ class RemoteStage(StoreStage):
     def _is_empty(self, key: str) -> bool:
         return next(self.store.objects(key), None) is None
 
-    def _was_interrupted(self) -> bool:
-        """Whether objects that belong to no array may be what a killed save left."""
-        return any(
-            name.startswith(_WORK) and join(self.prefix, name) != self._work
-            for name in self.store.children(self.prefix)
-        )
+    def _other_work(self) -> list[str]:
+        """The work folders that interrupted saves left."""
+        names = [name for name in self.store.children(self.prefix) if name.startswith(_WORK)]
+        return [work for name in names if (work := join(self.prefix, name)) != self._work]
+
+    def _finish_interrupted(self) -> None:
+        """Install a complete replacement whose commit failed."""
+        for work in self._other_work():
+            if self._is_node(join(work, "new", self.prefix)):
+                documents = self._install(work, replaces=True)
+                for key in sorted(documents, key=_writing_order):
+                    self.store.copy(f"{work}/new/{key}", key)
+                self._remove_work(work)
+                return
 
     def _begin(self) -> Store:
         if not self._is_begun:
@@ -89,18 +104,18 @@ class RemoteStage(StoreStage):
             self._begin()
             self._added.append(self.prefix)
             return self.store
-        if not (self.exists() or self._was_interrupted()):
+        if not (self.exists() or self._other_work()):
             raise self.not_a_store(self.path)
         self._replaces = True
         return self._begin()
 
     def add(self, name: str) -> Store:
         if not self._is_empty(name):
-            if not self._was_interrupted():
+            if not self._other_work():
                 raise FileExistsError(
                     errno.EEXIST, f"{self.store.name(name)} exists and is not a Zarr array"
                 )
-            self._remove(self._keys(name))
+            self._remove(self._keys(name, self._work))
         self._begin()
         self._added.append(name)
         return self.store
@@ -113,37 +128,66 @@ class RemoteStage(StoreStage):
         self._documents = documents
 
     def commit(self) -> None:
-        store, new = self.store, f"{self._work}/new/"
-        found = store.objects(new) if self._is_begun else ()
-        waiting = {key.removeprefix(new): size for key, size in found}
         if self._replaces:
-            # Without its metadata, no reader takes the mix of old and new chunks for an array.
-            old = [key for key in self._keys(self.prefix) if key not in waiting]
-            self._remove([join(self.prefix, name) for name in DOCUMENTS])
-            self._added.append(self.prefix)
-            self._remove(old)
-        store.remove_all([key for key, size in waiting.items() if not size])
-        copied = [key for key, size in waiting.items() if size]
-        run(lambda key, _: store.copy(new + key, key), copied, workers=store.requests)
-        for key, document in self._documents.items():
-            store.put(key, encoded(document))
+            waiting = self._begin()
+            for key in sorted(self._documents, key=_writing_order):
+                if not self.prefix or key.startswith(f"{self.prefix}/"):
+                    waiting.put(key, encoded(self._documents[key]))
+            self._holds_only_copy = True
+        try:
+            if self._is_begun:
+                self._install(self._work, replaces=self._replaces)
+            for key, document in self._documents.items():
+                self.store.put(key, encoded(document))
+        except OSError as error:
+            if self._replaces:
+                copy = self.store.name(join(self._work, "new", self.prefix))
+                error.add_note(f"{self.path} is incomplete; all the new data is kept at {copy}")
+            raise
         self._added.clear()
+        self._holds_only_copy = False
 
-    def _keys(self, name: str) -> list[str]:
-        """All under a name but this save's work."""
-        return [key for key, _ in self.store.objects(name) if not key.startswith(self._work)]
+    def _install(self, work: str, *, replaces: bool) -> list[str]:
+        """Copy the chunks that wait in `work` into place, and list the documents that wait."""
+        store, new = self.store, f"{work}/new/"
+        waiting = {key.removeprefix(new): size for key, size in store.objects(new)}
+        chunks = {key: size for key, size in waiting.items() if not _is_document(key)}
+        if replaces:
+            # Without its metadata, no reader takes the mix of old and new chunks for an array.
+            self._remove([join(self.prefix, name) for name in DOCUMENTS])
+            self._remove(key for key in self._keys(self.prefix, work) if key not in chunks)
+        store.remove_all([key for key, size in chunks.items() if not size])
+        copied = [key for key, size in chunks.items() if size]
+        run(lambda key, _: store.copy(new + key, key), copied, workers=store.requests)
+        return [key for key in waiting if key not in chunks]
+
+    def _keys(self, name: str, work: str) -> list[str]:
+        """The keys under `name`, apart from those in the work folder `work`."""
+        return [key for key, _ in self.store.objects(name) if not key.startswith(work)]
 
     def _remove(self, keys: Iterable[str]) -> None:
-        """Metadata goes first, or an array would be left that reads as its fill value."""
+        """Remove metadata first, or an array would be left that reads as its fill value."""
         keys = list(keys)
-        self.store.remove_all([key for key in keys if key.rpartition("/")[2] in DOCUMENTS])
-        self.store.remove_all([key for key in keys if key.rpartition("/")[2] not in DOCUMENTS])
+        self.store.remove_all([key for key in keys if _is_document(key)])
+        self.store.remove_all([key for key in keys if not _is_document(key)])
+
+    def _remove_work(self, work: str) -> None:
+        self._remove(key for key, _ in self.store.objects(work))
 
     def close(self) -> None:
-        # Where the server is what failed, the mark of this save stays for the next one to find.
+        # If the server is what failed, the work folder stays for the next save to find.
         with suppress(OSError):
             for name in self._added:
-                self._remove(self._keys(name))
-            if self._is_begun:
-                self.store.remove_all([key for key, _ in self.store.objects(self._work)])
+                self._remove(self._keys(name, self._work))
+            if self._is_begun and not self._holds_only_copy:
+                self._remove_work(self._work)
         self._added, self._is_begun = [], False
+
+
+def _is_document(key: str) -> bool:
+    return key.rpartition("/")[2] in DOCUMENTS
+
+
+def _writing_order(key: str) -> tuple[int, bool]:
+    """Sorts members before their group, and last the document that makes a node exist."""
+    return -key.count("/"), key.rpartition("/")[2] in MARKS

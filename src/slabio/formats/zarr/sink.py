@@ -12,7 +12,7 @@ from slabio.engine.output import Outputs
 from slabio.engine.sink import Batch, DirectSink
 from slabio.formats.zarr.storing import Edit, Storing
 from slabio.geometry.grid import Grid, Overlap, cell_of, project, regular_edges
-from slabio.geometry.index import Array, as_index
+from slabio.geometry.index import Array, Box, as_index
 from slabio.parallel.scratch import Scratch
 
 
@@ -35,18 +35,23 @@ class ObjectSink(DirectSink):
         storing = self.storing
         keys = [self.keys % cell_of(unit) for unit, _ in batch]
         edits = [
-            Edit(unit, block, storing.old is None or covers(self.grid, unit))
+            Edit(unit, block, True)
+            if storing.old is None
+            else Edit(unit, block, covers(self.grid, unit), inside=self._inside(unit))
             for unit, block in batch
         ]
         if storing.layout.sharding is None:
             storing.write_chunks(keys, edits, scratch)
         else:
-            for key, (unit, block, whole, _) in zip(keys, edits, strict=True):
+            for key, (unit, block, whole, *_) in zip(keys, edits, strict=True):
                 storing.write_shard(key, self._edits(unit, block), whole, scratch)
         if self.synced is not None:
             self._written += keys
             if self._written[0] is keys[0]:
                 files.push(self._sync)
+
+    def _inside(self, unit: Overlap) -> Box:
+        return tuple([slice(part.stop - part.start) for part in self.grid.box(cell_of(unit))])
 
     def _sync(self, kind: type[BaseException] | None, *_: object) -> None:
         if kind is None and self.synced is not None:
@@ -55,16 +60,20 @@ class ObjectSink(DirectSink):
     def _edits(self, unit: Overlap, block: Array) -> dict[int, Edit]:
         layout = self.storing.layout
         assert layout.sharding is not None
-        counts, spans, slots, whole = layout.sharding.counts, [], [], []
+        counts, spans, slots, ends = layout.sharding.counts, [], [], []
         for axis, (span, box) in enumerate(zip(unit, self.grid.box(cell_of(unit)), strict=True)):
             step, length = layout.codec.shape[axis], box.stop - box.start
             parts = project(as_index(span.inner), regular_edges(length, step))
             spans.append(parts)
             slots.append([part.block * math.prod(counts[axis + 1 :]) for part in parts])
-            whole.append([part.size == min(step, length - part.block * step) for part in parts])
+            ends.append([slice(min(step, length - part.block * step)) for part in parts])
         boxes = [[part.outer for part in parts] for parts in spans]
-        columns = (itertools.product(*column) for column in (slots, spans, boxes, whole))
+        whole = [
+            [part.size == end.stop for part, end in zip(parts, along, strict=True)]
+            for parts, along in zip(spans, ends, strict=True)
+        ]
+        columns = (itertools.product(*column) for column in (slots, spans, boxes, whole, ends))
         return {
-            sum(slot): Edit(where, block[box], all(flags))
-            for slot, where, box, flags in zip(*columns, strict=True)
+            sum(slot): Edit(where, block[box], all(flags), False, inside)
+            for slot, where, box, flags, inside in zip(*columns, strict=True)
         }

@@ -14,9 +14,10 @@ from slabio.engine.objects import Store
 from slabio.engine.threads import batch_size, batched, run
 from slabio.errors import naming
 from slabio.formats.zarr.layout import Layout
+from slabio.formats.zarr.library import LibraryCodec
 from slabio.formats.zarr.shards import Shard, ShardWriter
 from slabio.geometry.grid import Overlap, Span
-from slabio.geometry.index import Array
+from slabio.geometry.index import Array, Box
 from slabio.parallel.scratch import Scratch
 
 _BATCH_BYTES = 2**20
@@ -31,6 +32,8 @@ class Edit(NamedTuple):
     covers: bool
     """Whether the chunk's old values are not needed."""
     points: bool = False
+    inside: Box = ()
+    """The part of the chunk that lies inside the array. All of it by default."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,7 +79,7 @@ class Storing:
             if self.old is None or old is None:
                 raise
             raise damaged(f"the chunk {self.old.name(key)}", error) from error
-        return self._encode(key, chunk, scratch)
+        return self._encode(key, chunk, edit, scratch)
 
     def write_shard(
         self, key: str, edits: Mapping[int, Edit], covers: bool, scratch: Scratch
@@ -131,7 +134,7 @@ class Storing:
                     if old is None or data is None:
                         raise
                     raise damaged(old.describe(slot), error) from error
-                data = self._encode(key, chunk, scratch)
+                data = self._encode(key, chunk, edits[slot], scratch)
             if data is not None:
                 if end + len(data) > len(room):
                     room = np.concatenate([room[:end], np.empty(end + len(data), np.uint8)])
@@ -151,11 +154,13 @@ class Storing:
         whole = tuple(Span(0, slice(0, n), slice(0, n), n) for n in codec.shape)
         return codec.assemble(whole, chunk, None, scratch)
 
-    def _encode(self, key: str, chunk: Array, scratch: Scratch) -> Array | None:
+    def _encode(self, key: str, chunk: Array, edit: Edit, scratch: Scratch) -> Array | None:
         if self.layout.omits_fill and self.layout.is_fill(chunk):
             return None
         try:
             data = self.layout.codec.encode(chunk, scratch)
+            if isinstance(self.layout.codec, LibraryCodec) and len(data):
+                self.layout.codec.check_exact(chunk, data, edit.inside)
         except (TypeError, ValueError) as error:
             raise naming(self.target.name(key), error) from None
         return data if len(data) else None

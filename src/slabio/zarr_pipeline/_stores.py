@@ -7,10 +7,10 @@ from collections.abc import Coroutine, Sequence
 from typing import Any
 
 import numpy as np
+from zarr import config
 from zarr.abc.store import RangeByteRequest, SuffixByteRequest
 from zarr.abc.store import Store as ZarrStore
-from zarr.core.buffer.cpu import buffer_prototype
-from zarr.core.config import config
+from zarr.buffer.cpu import buffer_prototype
 from zarr.storage import LocalStore, MemoryStore, ObjectStore
 
 from slabio.engine.folders import Folder
@@ -21,7 +21,7 @@ from slabio.parallel.scratch import Scratch
 
 
 def adopt(store: ZarrStore) -> Store:
-    """Call it on the event loop that the store is used from."""
+    """Wrap a store of zarr's. This must run on the event loop that the store is used from."""
     if isinstance(store, ObjectStore):
         check_process(str(store))
     # A subclass may do anything in its methods, so it is asked like any other store.

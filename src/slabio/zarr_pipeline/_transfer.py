@@ -19,6 +19,7 @@ from slabio.engine.folders import Folder
 from slabio.engine.probing import exists
 from slabio.engine.threads import batch_size, batched, run
 from slabio.errors import FormatError
+from slabio.formats.zarr.internals import IncompatibleZarrError
 from slabio.formats.zarr.layout import Layout, PickledError, layout_of
 from slabio.formats.zarr.shards import Shard, chunks_per_fetch
 from slabio.formats.zarr.storing import Edit, Storing
@@ -64,6 +65,8 @@ class Transfer:
         *,
         writes: bool,
     ) -> None:
+        if len(batch[0]) != 5:
+            raise UnsupportedError("the form in which this version of zarr describes a chunk")
         path, spec, cells, places, _ = batch[0]
         if not isinstance(values, np.ndarray):
             raise UnsupportedError("arrays that are not NumPy's")
@@ -100,7 +103,7 @@ class Transfer:
             layout = layout_of(codecs, own)
         except PickledError as error:
             raise FormatError(f"{self._store.name(self.keys[0])} is not used: {error}") from None
-        except ValueError as error:
+        except (ValueError, IncompatibleZarrError) as error:
             raise UnsupportedError(f"this array ({error})") from None
         if not layout.is_direct:
             raise UnsupportedError(f"{layout.codec.dtype} with the codecs {list(codecs)}")

@@ -148,6 +148,8 @@ def test_bytes_depend_on_neither_ranks_nor_threads(folder, monkeypatch, shards):
         (np.ones(2, np.longdouble), {}, TypeError, "Zarr cannot hold"),
         (np.ones(2, np.dtype("i1,f8", align=True)), {}, TypeError, "Zarr cannot hold"),
         (np.array(["a", 1], object), {}, TypeError, "must be str, not int"),
+        (np.array(["\udc80"], object), {}, ValueError, "UTF-8, which cannot hold"),
+        ({"\ud800": [1]}, {}, ValueError, "name"),
         (np.ones(4), {"attrs": {"z": 1j}}, TypeError, "attribute 'z'"),
         (np.ones(4), {"zarr_format": 4}, ValueError, "must be 2 or 3"),
         (np.ones(4), {"zarr_format": 2, "shards": 2}, ValueError, "needs zarr_format=3"),

@@ -9,12 +9,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from zarr.codecs._v2 import V2Codec
-from zarr.core.array_spec import ArrayConfig, ArraySpec
-from zarr.core.buffer.cpu import buffer_prototype
-from zarr.core.metadata import ArrayV2Metadata, ArrayV3Metadata
+from zarr.buffer.cpu import buffer_prototype
 
 from slabio.errors import FormatError
+from slabio.formats.zarr import internals
 from slabio.formats.zarr.attributes import DIMENSIONS, FILL, marker_from_json
 from slabio.formats.zarr.layout import Layout, layout_of, refuse_pickle
 from slabio.formats.zarr.nodes import Node, join
@@ -40,6 +38,8 @@ def describe(node: Node, name: str, where: str) -> Description:
             # They tell writers that a type or codec is not in the specification.
             warnings.simplefilter("ignore")
             return _describe(node, name)
+    except internals.IncompatibleZarrError:
+        raise
     except Exception as error:  # zarr-python raises all kinds for metadata that it cannot use.
         cause = f"{error} is missing or unknown" if isinstance(error, KeyError) else error
         raise FormatError(f"{where} cannot be used: {cause}") from error
@@ -52,20 +52,20 @@ def _describe(node: Node, name: str) -> Description:
         raise ValueError("storage transformers are not supported")
     metadata: Any
     if node.version == 2:
-        metadata = ArrayV2Metadata.from_dict(document)
-        codecs = (V2Codec(metadata.filters, metadata.compressor),)
+        metadata = internals.ArrayV2Metadata.from_dict(document)
+        codecs = (internals.V2Codec(metadata.filters, metadata.compressor),)
         order, kind = metadata.order, metadata.dtype
     else:
-        metadata = ArrayV3Metadata.from_dict(document)
+        metadata = internals.ArrayV3Metadata.from_dict(document)
         if (grid := node.document["chunk_grid"])["name"] != "regular":
             raise ValueError(f"a {grid['name']} chunk grid is not supported")
         codecs, order, kind = metadata.codecs, "C", metadata.data_type
     shape = tuple(map(int, metadata.shape))
     # zarr-python gives an empty axis chunks of length zero.
     chunks = tuple(int(c) or int(not n) for c, n in zip(node.object_shape, shape, strict=True))
-    config = ArrayConfig.from_dict({"order": order, "write_empty_chunks": True})
+    config = internals.ArrayConfig.from_dict({"order": order, "write_empty_chunks": True})
     layout = layout_of(
-        codecs, ArraySpec(chunks, kind, metadata.fill_value, config, buffer_prototype)
+        codecs, internals.ArraySpec(chunks, kind, metadata.fill_value, config, buffer_prototype)
     )
     dtype = native(layout.codec.dtype)
     if len(shape) > _MOST_DIMENSIONS or math.prod(n or 1 for n in shape) * dtype.itemsize >= 2**62:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+import re
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -21,6 +22,8 @@ _CHUNK_BYTES = 2**20
 _LARGEST_CHUNK = 2**31 - 2**26
 _BYTES = {"name": "bytes", "configuration": {"endian": "little"}}
 _XARRAY_UNNAMED = "__xarray_dataarray_variable__"
+_UNENCODABLE = re.compile("[\ud800-\udc7f\udd00-\udfff]")
+"""The surrogates that stand for no byte of a file name."""
 
 
 def data_type(dtype: np.dtype[Any], where: str) -> Any:
@@ -47,7 +50,8 @@ def check_name(name: str, version: int, path: str) -> None:
     for part in name.split("/"):
         reserved = version == 3 and part.startswith("__") and part != _XARRAY_UNNAMED
         # zarr-python takes a backslash for a slash.
-        if reserved or part in DOCUMENTS or "\\" in part or not is_inside(part):
+        is_path = "\\" in part or not is_inside(part)
+        if reserved or part in DOCUMENTS or is_path or _UNENCODABLE.search(part):
             raise ValueError(f"{path}: Zarr does not allow the name {name!r}; choose another")
 
 

@@ -13,11 +13,13 @@ import numpy as np
 from slabio.engine import filters
 from slabio.engine.chunks import ChunkCodec
 from slabio.engine.filters import Filter
+from slabio.formats.zarr import internals
 from slabio.geometry.index import Array, Shape
 
 if TYPE_CHECKING:
     from zarr.abc.codec import Codec
-    from zarr.core.array_spec import ArraySpec
+
+    from slabio.formats.zarr.internals import ArraySpec
 
 _LARGEST_CHUNK = 2**35
 _MOST_CHUNKS_IN_A_SHARD = 2**24
@@ -126,15 +128,14 @@ def _sharding(codec: Any, shape: Shape) -> Sharding | None:
 
 
 def _chunk_codec(codecs: Sequence[Codec], spec: ArraySpec) -> ChunkCodec:
-    from zarr.codecs._v2 import V2Codec
-
     dtype = spec.dtype.to_native_dtype()
     if not 0 < math.prod(spec.shape) * dtype.itemsize <= _LARGEST_CHUNK:
         raise ValueError(f"chunks of {dtype} with the shape {spec.shape} cannot be real")
     fill = np.empty((), object if dtype.hasobject else dtype)
     fill[()] = spec.dtype.default_scalar() if spec.fill_value is None else spec.fill_value
     rest: Sequence[Codec]
-    if isinstance(first := codecs[0], V2Codec):
+    first: Any = codecs[0]
+    if hasattr(first, "compressor"):  # All the codecs of version 2 come as one.
         steps = [*(first.filters or ()), *([first.compressor] if first.compressor else [])]
         configs = [dict(step.get_config()) for step in steps]
         refuse_pickle(configs)
@@ -142,7 +143,7 @@ def _chunk_codec(codecs: Sequence[Codec], spec: ArraySpec) -> ChunkCodec:
         if len(known) == len(steps) and not dtype.hasobject:
             axes = tuple(reversed(range(len(spec.shape)))) if spec.order == "F" else None
             return ChunkCodec(spec.shape, dtype, known, fill, axes or None)
-        rest = [V2Codec(tuple(steps[: len(steps) - len(known)]), None)]
+        rest = [internals.V2Codec(tuple(steps[: len(steps) - len(known)]), None)]
     else:
         if (codec := _direct(codecs, spec.shape, fill)) is not None:
             return codec

@@ -10,13 +10,11 @@ from typing import Any
 
 import numpy as np
 from zarr.abc.codec import Codec
-from zarr.core.array_spec import ArraySpec
-from zarr.core.codec_pipeline import BatchedCodecPipeline
-from zarr.core.sync import sync
 
 from slabio.engine.chunks import ChunkCodec, Stored
 from slabio.engine.files import bytes_of
 from slabio.engine.filters import Filter, bound
+from slabio.formats.zarr import internals
 from slabio.geometry.grid import Overlap, inner_of
 from slabio.geometry.index import Array, Box, put
 from slabio.parallel.scratch import Scratch
@@ -31,13 +29,13 @@ class LibraryCodec(ChunkCodec):
     """The engine still runs the `filters` that end the chain, so that none inflates unchecked."""
 
     codecs: tuple[Codec, ...] = ()
-    spec: ArraySpec = None  # type: ignore[assignment]
+    spec: internals.ArraySpec = None  # type: ignore[assignment]
 
     @cached_property
-    def _pipeline(self) -> BatchedCodecPipeline:
+    def _pipeline(self) -> internals.BatchedCodecPipeline:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Combining a `sharding_indexed`")
-            return BatchedCodecPipeline.from_codecs(self.codecs)
+            return internals.BatchedCodecPipeline.from_codecs(self.codecs)
 
     def _inflate(self, step: Filter, data: Array) -> Array:
         room = bound(math.prod(self.shape) * max(self.dtype.itemsize, _WIDEST_CELL))
@@ -59,8 +57,9 @@ class LibraryCodec(ChunkCodec):
             if count != math.prod(self.shape):
                 raise ValueError(f"it holds {count} cells where {self.shape} are expected")
         buffer = self.spec.prototype.buffer.from_bytes(data.tobytes())
+        sync, pipeline = internals.sync, self._pipeline
         try:
-            (chunk,) = sync(self._pipeline.decode([(buffer, self.spec)]))
+            (chunk,) = sync(pipeline.decode([(buffer, self.spec)]))
         except Exception as error:  # A codec may raise anything for bytes that are not its own.
             raise ValueError(f"{type(error).__name__}: {error}") from error
         assert chunk is not None
@@ -91,11 +90,17 @@ class LibraryCodec(ChunkCodec):
             for cell in data:
                 if not isinstance(cell, kind):
                     raise TypeError(f"its cells must be {kind.__name__}, not {type(cell).__name__}")
-            chunk = data.astype(self.spec.dtype.to_native_dtype())
+            chunk = data
         else:
-            chunk = data.view(self.dtype).copy()  # Some codecs round in place.
-        values = self.spec.prototype.nd_buffer.from_numpy_array(chunk.reshape(self.shape))
-        (buffer,) = sync(self._pipeline.encode([(values, self.spec)]))
+            chunk = data.view(self.dtype)
+        try:
+            chunk = chunk.astype(self.spec.dtype.to_native_dtype())  # Some codecs round in place.
+            values = self.spec.prototype.nd_buffer.from_numpy_array(chunk.reshape(self.shape))
+            (buffer,) = internals.sync(self._pipeline.encode([(values, self.spec)]))
+        except UnicodeEncodeError as error:
+            raise ValueError(
+                f"Zarr's text is UTF-8, which cannot hold {error.object!r:.80}"
+            ) from None
         if buffer is None:
             return np.empty(0, np.uint8)  # A shard of nothing but the fill value.
         return super().encode(buffer.as_numpy_array().view(np.uint8), scratch)

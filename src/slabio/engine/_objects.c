@@ -4,7 +4,6 @@
  * again by folders.py, which raises the error.
  */
 #define Py_LIMITED_API 0x030B0000
-#define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
 #include <errno.h>
@@ -76,16 +75,19 @@ static Py_ssize_t read_all(const char *path, Py_ssize_t count, char *room, Py_ss
 
 static PyObject *read_files(PyObject *module, PyObject *arguments)
 {
-    const char *paths;
-    Py_ssize_t length, limit, count = 0, sizes[MOST_FILES];
-    Py_buffer room;
-    if (!PyArg_ParseTuple(arguments, "y#w*n", &paths, &length, &room, &limit))
+    Py_ssize_t limit, count = 0, sizes[MOST_FILES];
+    Py_buffer names, room;
+    /* Formats with '#' need PY_SSIZE_T_CLEAN on Python 3.11. The headers of 3.13 and later ignore
+     * that macro, so a wheel built with them would fail on 3.11. */
+    if (!PyArg_ParseTuple(arguments, "y*w*n", &names, &room, &limit))
         return NULL;
-    for (Py_ssize_t i = 0; i < length && count < MOST_FILES; i++)
+    const char *paths = names.buf;
+    for (Py_ssize_t i = 0; i < names.len && count < MOST_FILES; i++)
         count += !paths[i];
     Py_BEGIN_ALLOW_THREADS
     count = read_all(paths, count, room.buf, room.len, limit, sizes);
     Py_END_ALLOW_THREADS
+    PyBuffer_Release(&names);
     PyBuffer_Release(&room);
     PyObject *result = PyList_New(count);
     for (Py_ssize_t i = 0; result && i < count; i++) {

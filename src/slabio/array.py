@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -20,6 +19,7 @@ from slabio.parallel.comm import Comm, Steps, steps_of
 from slabio.parallel.exchange import Streams, transfer
 from slabio.parallel.scratch import Scratch
 from slabio.schema import Coordinate
+from slabio.tensors import as_dndarray, as_tensor
 
 Split: TypeAlias = int | str | Sequence[int | str] | None
 
@@ -200,15 +200,7 @@ class DistArray:
 
     def to_torch(self, device: Any = None) -> Any:
         """The slab as a PyTorch tensor, which on the CPU shares its memory. Not collective."""
-        try:
-            torch = importlib.import_module("torch")
-        except ImportError as error:
-            raise ImportError("this needs PyTorch; install it with: pip install torch") from error
-        local = self._local if self._local.flags.writeable else self._local.copy()
-        # NumPy has two names for uint64, and PyTorch knows only the one that this spelling gives.
-        tensor = torch.from_numpy(local.view(local.dtype.str) if local.dtype.kind == "u" else local)
-        # Moving to "cpu:0" would copy.
-        return tensor if device is None or torch.device(device).type == "cpu" else tensor.to(device)
+        return as_tensor(self._local, device)
 
     def to_xarray(self) -> Any:
         """The slab with its labels, as a `xarray.DataArray` on the same memory. Not collective."""
@@ -223,8 +215,12 @@ class DistArray:
 
     def to_heat(self, device: Any = None) -> Any:
         """The whole as a Heat array, with no copy on the CPU. Collective for a process grid."""
-        # Adapters build on this module, so this one is found by name.
-        return importlib.import_module("slabio.heat")._wrap(self, device)
+        if isinstance(split := self.split, tuple):
+            return self.resplit(split[0]).to_heat(device)
+        what = self.name or "the array"
+        return as_dndarray(
+            self._local, self.shape, split, self.is_balanced, self._comm, device, what
+        )
 
     def _spread(self, make: Callable[[], Partition]) -> DistArray:
         steps = steps_of(self._comm)

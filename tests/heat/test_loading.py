@@ -91,6 +91,7 @@ ALIKE = [
     ("load_zarr", "a.zarr", {"slices": [None, slice(1, 4)]}),
     ("load_zarr", "g.zarr", {"variable": "r2/v"}),
     ("load_zarr", "g.zarr", {"variable": "r*/v"}),
+    ("load_zarr", "g.zarr", {"variable": "r*/v", "dtype": ht.int16, "unheard_of": 1}),
 ]
 
 
@@ -147,6 +148,8 @@ def test_slices_may_have_steps():
     slices = (slice(None, None, -2), slice(1, None, 3))
     assert_holds(sh.load("a.h5", "v", slices=slices, split=-1), TABLE[slices], 1)
     assert_holds(sh.load("a.zarr", slices=slices), TABLE[slices], 0)
+    cast = sh.load("a.zarr", slices=slices, dtype=ht.int32, unheard_of=1)
+    assert_holds(cast, TABLE[slices].astype("i4"), 0)
     joined = np.concatenate([TABLE + n for n in (1, 10, 2)])
     assert_holds(sh.load("g.zarr", "r*/v", slices=slices), joined[slices], 0)
 
@@ -242,6 +245,10 @@ WRONG = [
     (KeyError, "load_multiple_hdf5", ["h5", "x"], {}),
     (ValueError, "load_zarr", ["a.h5"], {}),
     (TypeError, "load_zarr", ["a.zarr"], {"slices": [1]}),
+    (TypeError, "load_zarr", [None], {}),
+    (TypeError, "load_zarr", [""], {"slices": 0}),
+    (ValueError, "load_zarr", ["", ""], {"split": ""}),
+    (ValueError, "load_zarr", ["a.h5", 1], {}),
     (ValueError, "load_zarr", ["a.zarr"], {"slices": [None] * 3}),
     (zarr.errors.ArrayNotFoundError, "load_zarr", ["x.zarr"], {}),
     (zarr.errors.ArrayNotFoundError, "load_zarr", ["g.zarr", "r1/x"], {}),

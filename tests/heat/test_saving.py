@@ -106,6 +106,16 @@ NETCDF = {
         cells(np.float32(7), (..., 1)),
         cells(TABLE[:2], np.arange(7) > 4),
     ],
+    "extra axes of length one": [
+        (TABLE, {"variable": "v"}),
+        cells(ROW.reshape(1, 5, 1), 2),
+        cells(ROW.reshape(5, 1) + 1, 3),
+        cells(ROW.reshape(1, 5, 1) + 2, slice(4, 5)),
+        cells(TABLE.reshape(1, 7, 1, 5) / 2, ALL),
+        cells(np.ones((1, 1, 1)), (0, 0)),
+        (ROW[:2], {"variable": "pair", "mode": "a"}),
+        cells(np.ones((1, 2, 1), "i1"), ALL, variable="pair"),
+    ],
     "into integers": [(TABLE.astype("i2"), {"variable": "v"}), cells(TABLE[::-1].copy(), ALL)],
     "steps": [
         cells(ROW[None], 0, dimension_names=["t", "x"], is_unlimited=True),
@@ -264,6 +274,30 @@ def test_errors_have_heats_types_and_change_nothing(
     if comm.size == 1:  # On more, Heat leaves ranks waiting.
         with pytest.raises(kind):
             getattr(ht, function)(array, *arguments, **options)
+
+
+@pytest.mark.parametrize(("kind", "path"), [(TypeError, None), (ValueError, "a.npy")])
+def test_save_zarr_checks_the_path_before_the_array(kind, path):
+    for library in (sh, ht):
+        with pytest.raises(kind, match=r"path must be|[Zz]arr"):
+            library.save_zarr(None, path)
+
+
+def test_netcdf_variables_use_the_dimensions_of_parent_groups(folder):
+    def prepare():
+        with netCDF4.Dataset(folder / "a.nc", "w") as file:
+            file.createDimension("t", None)
+            file.createDimension("x", 9)
+            file.createGroup("g").createDimension("x", 5)
+
+    on_root(prepare)
+    sh.save(spread(ROW[None], 1), folder / "a.nc", "g/h/v", "a", ("t", "x"), file_slices=2)
+
+    def contents():
+        with netCDF4.Dataset(folder / "a.nc") as file:
+            return len(file.dimensions["t"]), file["g/h/v"][...].tolist()
+
+    assert on_root(contents) == (3, [[None] * 5, [None] * 5, ROW.tolist()])
 
 
 def test_only_heat_arrays_are_taken(folder):

@@ -22,7 +22,7 @@ from slabio.parallel import cores
 from slabio.parallel.comm import Steps, steps_of
 from slabio.parallel.launch import launcher
 
-_LIBRARIES = ("numpy", "h5py", "netCDF4", "zarr", "numcodecs", "imagecodecs", "polars")
+_LIBRARIES = ("numpy", "h5py", "zarr", "numcodecs", "imagecodecs", "polars")
 _EXTRAS = {"mpi4py": "mpi", "xarray": "xarray", "matplotlib": "plot", "obstore": "remote"}
 # What a library and its launcher say of themselves. Intel MPI and MVAPICH derive from MPICH.
 _FAMILIES = {

@@ -153,6 +153,8 @@ class Format(ABC):
     abilities: ClassVar[Ability] = Ability.NONE
     read_options: ClassVar[frozenset[str]] = frozenset()
     write_options: ClassVar[frozenset[str]] = frozenset()
+    compressions: ClassVar[tuple[str, ...]] = ("gzip", "zstd", "blosc", "none")
+    """What ``compression=`` may name, if the format has `Ability.CHUNKS`."""
     default_compression: ClassVar[str] = "none"
     shares_dims: ClassVar[bool] = False
     """Whether a dimension's name stands for one length in a whole group."""

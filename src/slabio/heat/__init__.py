@@ -1,4 +1,4 @@
-"""The I/O functions of Heat 1.8, the Helmholtz Analytics Toolkit, on slabio's engine.
+"""The I/O functions of Heat 1.8 and 1.9, the Helmholtz Analytics Toolkit, on slabio's engine.
 
 They have Heat's names, arguments and defaults, and take and return Heat arrays. Heat itself is
 imported by the first call that needs it.
@@ -13,8 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 from slabio.formats.registry import formats
-from slabio.heat.arrays import DNDarray, library
-from slabio.heat.arrays import wrap as _wrap  # noqa: F401 (for DistArray.to_heat)
+from slabio.heat.arrays import DNDarray
 from slabio.heat.loaders import (
     load_csv,
     load_csv_from_folder,
@@ -26,6 +25,7 @@ from slabio.heat.loaders import (
 )
 from slabio.heat.savers import save_csv, save_hdf5, save_netcdf, save_zarr
 from slabio.loading.paths import PathLike, as_path
+from slabio.tensors import import_heat
 
 __all__ = [
     "install",
@@ -74,7 +74,7 @@ def install() -> None:
     >>> ht.load is slabio.heat.load
     True
     """
-    heat = library()
+    heat = import_heat()
     for owner in (heat, heat.core, heat.io, heat.DNDarray):
         for name in __all__:
             if hasattr(owner, name):
@@ -99,7 +99,7 @@ def save(data: DNDarray, path: PathLike, *args: Any, **kwargs: Any) -> None:
     Examples
     --------
     >>> import heat as ht
-    >>> slabio.heat.save(ht.arange(3, split=0), "count.nc", "n")
+    >>> slabio.heat.save(ht.arange(3, dtype=ht.int32, split=0), "count.nc", "n")
     >>> slabio.load("count.nc").gather()
     array([0, 1, 2], dtype=int32)
     """
@@ -107,7 +107,7 @@ def save(data: DNDarray, path: PathLike, *args: Any, **kwargs: Any) -> None:
 
 
 def _functions_for(path: PathLike) -> _Pair:
-    library()
+    import_heat()
     extension = os.path.splitext(as_path(path))[1].lower()
     if extension not in _BY_EXTENSION:
         raise ValueError(

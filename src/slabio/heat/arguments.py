@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import enum
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from numbers import Integral
 from types import NoneType
 from typing import Any
 
-from slabio.heat.arrays import library
 from slabio.loading.digest import summary
 from slabio.parallel.comm import Steps
+from slabio.tensors import import_heat
 
 _PATH = ("a str or os.PathLike", (str, os.PathLike))
 _TEXT = ("a str", (str,))
@@ -33,14 +33,17 @@ _EXPECTED: dict[str, tuple[str, tuple[Any, ...]]] = {
 
 
 class Default(enum.Enum):
-    """A default type. Heat's own would need its import, and could not be told from a choice."""
+    """Stands for a Heat type as the default of ``dtype=``.
+
+    It needs no import of Heat, and tells a default from the same type named by the caller.
+    """
 
     FLOAT32 = "float32"
     INT32 = "int32"
 
     @property
     def heat_type(self) -> Any:
-        return getattr(library(), self.value)
+        return getattr(import_heat(), self.value)
 
     def __repr__(self) -> str:
         return f"ht.{self.value}"
@@ -52,16 +55,20 @@ class Default(enum.Enum):
 
 
 def check(steps: Steps, **arguments: Any) -> None:
-    """Collective: each argument has the type that its name calls for, and all ranks pass it."""
+    """Check the types of the arguments, and that all ranks pass the same values. Collective."""
 
     def facts() -> dict[str, str]:
-        for name, value in arguments.items():
-            wanted, kinds = _EXPECTED.get(name, ("", (object,)))
-            if not isinstance(value, kinds):
-                raise TypeError(f"{name} must be {wanted}, not {type(value).__name__}")
+        _check_types(**arguments)
         return {name: summary(value) for name, value in arguments.items()}
 
     steps.same(facts)
+
+
+def _check_types(**arguments: Any) -> None:
+    for name, value in arguments.items():
+        wanted, kinds = _EXPECTED.get(name, ("", (object,)))
+        if not isinstance(value, kinds):
+            raise TypeError(f"{name} must be {wanted}, not {type(value).__name__}")
 
 
 def as_slices(slices: Any) -> tuple[slice, ...]:
@@ -72,6 +79,16 @@ def as_slices(slices: Any) -> tuple[slice, ...]:
     return tuple(slice(None) if item is None else item for item in items)
 
 
-def check_zarr_path(path: str) -> None:
-    if not path.lower().rstrip("/").endswith(".zarr"):
+def checked_dims(dims: Sequence[str], ndim: int, path: str) -> tuple[str, ...]:
+    if len(dims) != ndim or not all(isinstance(dim, str) for dim in dims):
+        raise ValueError(f"{path}: dimension_names={dims!r} must name each of the {ndim} axes")
+    return tuple(dims)
+
+
+def check_zarr_call(path: Any, slices: Any = None) -> tuple[slice, ...]:
+    """Make the checks that come first in Heat's Zarr functions, and return the slices."""
+    _check_types(path=path)
+    select = as_slices(slices)
+    if not os.fsdecode(path).lower().rstrip("/").endswith(".zarr"):
         raise ValueError(f"{path} does not end in .zarr")
+    return select

@@ -1,92 +1,45 @@
-"""Heat's arrays and communicators as slabio's, and back."""
+"""Heat's arrays as `DistArray`s that are ready to be saved."""
 
 from __future__ import annotations
 
-from types import ModuleType
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from slabio.array import DistArray
 from slabio.construct import from_local
-from slabio.errors import require
 from slabio.geometry.index import Array
-from slabio.labels import Labels, as_numpy
+from slabio.heat.casts import HeatCast
+from slabio.labels import as_numpy
 from slabio.parallel.comm import Comm, steps_of
 from slabio.parallel.launch import as_comm
-from slabio.views.cast import Cast
+from slabio.tensors import import_heat
 
 DNDarray: TypeAlias = Any
 """Heat's array, which cannot be named without importing PyTorch and starting MPI."""
 
-_HEAT_TYPES = ("b1", "u1", "i1", "i2", "i4", "i8", "f2", "f4", "f8", "c8", "c16")
-_WIDER = {"u2": "i4", "u4": "i8", "u8": "i8"}
+_DIFFERENT_CASTS = ("fi", "fu", "ci", "cu", "ib", "ub", "fb", "cb")
 
 
-def library() -> ModuleType:
-    return require("heat", "heat")
-
-
-def holding_type(dtype: np.dtype[Any], what: str) -> np.dtype[Any]:
-    """The type in which Heat can hold values of `dtype`."""
-    code = _WIDER.get(dtype.str[1:], dtype.str[1:])
-    if code not in _HEAT_TYPES:
-        raise TypeError(f"{what}: Heat has no type for {dtype}")
-    return np.dtype(code)
+def ranks_of(heat_comm: Any) -> Comm:
+    """slabio's communicator for one of Heat's. None stands for Heat's default."""
+    return as_comm(import_heat().sanitize_comm(heat_comm).handle)
 
 
 def numpy_type(dtype: Any) -> np.dtype[Any]:
-    """What Heat takes a ``dtype=`` argument for; its ``float`` and ``int`` have 32 bits."""
-    kind = library().canonical_heat_type(dtype).torch_type()
+    """The NumPy type for a ``dtype=`` argument. In Heat, ``float`` and ``int`` have 32 bits."""
+    kind = import_heat().canonical_heat_type(dtype).torch_type()
     result: np.dtype[Any] = np.dtype(str(kind).removeprefix("torch."))
     return result
 
 
-def wrap(array: DistArray, device: Any = None, comm: Any = None) -> DNDarray:
-    """A Heat array around the slabs. `comm` is Heat's name for the array's communicator."""
-    heat = library()
-    device = heat.sanitize_device(device)
-    if isinstance(array.split, tuple):
-        array = array.resplit(array.split[0])
-    what = array.name or "the array"
-    dtype = holding_type(array.dtype, what)
-
-    def widen() -> Array:
-        return Cast(what).to(array.local, dtype)
-
-    if dtype != array.dtype:
-        # Only these values can fail to fit, and they may do so on some ranks only.
-        local = steps_of(array.comm).agree(widen) if array.dtype == np.uint64 else widen()
-        array = DistArray(local, array._partition, Labels(None, array.dims, {}, {}), array.comm)
-    tensor = array.to_torch(device.torch_device)
-    return heat.DNDarray(
-        tensor,
-        array.shape,
-        heat.canonical_heat_type(tensor.dtype),
-        array.split,
-        device,
-        _heat_comm(array.comm) if comm is None else comm,
-        array.is_balanced,
-    )
-
-
-def _heat_comm(comm: Comm) -> Any:
-    heat = library()
-    # Heat's own communicators are duplicates of MPI's.
-    if comm.mpi == heat.MPI.COMM_WORLD or (comm.mpi is None and heat.MPI_WORLD.size == 1):
-        return heat.MPI_WORLD
-    if comm.mpi is None or comm.mpi == heat.MPI.COMM_SELF:
-        return heat.MPI_SELF
-    known = (c for c in (heat.get_comm(), heat.MPI_WORLD, heat.MPI_SELF) if c.handle == comm.mpi)
-    return next(known, None) or heat.MPICommunication(comm.mpi)
-
-
 def unwrap(data: DNDarray, comm: Any = None) -> DistArray:
-    """Collective: the blocks as they are, balanced or not, without a copy on the CPU."""
-    heat = library()
+    """A `DistArray` of the slabs, balanced or not, without a copy on the CPU. Collective."""
+    heat = import_heat()
     if not isinstance(data, heat.DNDarray):
         raise TypeError(f"data must be a Heat array, not {type(data).__name__}")
-    communicator = as_comm((data.comm if comm is None else heat.sanitize_comm(comm)).handle)
+    communicator = ranks_of(data.comm if comm is None else comm)
     steps = steps_of(communicator)
 
     def block() -> Array:
@@ -107,3 +60,25 @@ def unwrap(data: DNDarray, comm: Any = None) -> DistArray:
     array = from_local(steps.agree(block), data.split, comm=communicator)
     steps.agree(check)
     return array
+
+
+def truncated(array: DistArray, dtype: np.dtype[Any] | None, what: str) -> DistArray:
+    """The array cast to `dtype` by Heat's rules, where they differ from `save`'s. Collective.
+
+    That is so from floats to integers, which `save` would round, and to booleans.
+    """
+    if dtype is None or array.dtype.kind + dtype.kind not in _DIFFERENT_CASTS:
+        return array
+    steps = steps_of(array.comm)
+    return array.with_local(steps.agree(lambda: HeatCast(what).to(array.local, dtype)))
+
+
+def squeezed(array: DistArray, axes: Sequence[int]) -> DistArray:
+    """The array without these axes, each of which has length one. Collective."""
+    if not axes:
+        return array
+    kept = [axis for axis in range(array.ndim) if axis not in axes]
+    if array.split in axes:
+        array = array.resplit(kept[0] if kept else None)
+    split = kept.index(array.split) if isinstance(array.split, int) else None
+    return from_local(array.local.squeeze(tuple(axes)), split, comm=array.comm)

@@ -1,4 +1,4 @@
-"""Changes of type as Heat makes them, short of those that would turn values into nonsense."""
+"""Casts by Heat's rules, except that one which would wrap or overflow is an error."""
 
 from __future__ import annotations
 
@@ -10,12 +10,12 @@ from slabio.geometry.index import Array
 from slabio.views.cast import Cast, is_lossless
 
 _WHOLE_IN_FLOAT32 = 2**23
-"""From here on a float32 has no fractions, and from twice this it skips integers."""
+"""A float32 of at least this magnitude has no fraction. From twice this, it skips integers."""
 
 
 @dataclass(frozen=True)
 class HeatCast(Cast):
-    """Cuts fractions off where `Cast` rounds, and takes whatever is not zero for True."""
+    """A cast that truncates floats to integers, and turns every nonzero value into True."""
 
     def __call__(self, values: Array, out: Array) -> None:
         self.check_types(values.dtype, out.dtype)
@@ -29,7 +29,10 @@ class HeatCast(Cast):
 
 @dataclass(frozen=True)
 class WatchedCast(HeatCast):
-    """Notes a value that loses its fraction or integer digits. Ordinary rounding is no loss."""
+    """A cast that records the first value to lose its fraction or integer digits, for a warning.
+
+    Ordinary rounding, such as that of 0.1 to float32, does not count.
+    """
 
     losses: list[str] = field(default_factory=list)
 

@@ -15,10 +15,11 @@ import numpy as np
 
 from slabio.errors import FormatError, naming, require
 from slabio.geometry.index import Array
-from slabio.heat.arguments import Default, check_zarr_path
-from slabio.heat.arrays import DNDarray
+from slabio.heat.arguments import Default, check_zarr_call
+from slabio.heat.arrays import DNDarray, ranks_of
 from slabio.heat.reading import Reading, unpacked
 from slabio.loading.paths import PathLike, is_pattern, natural
+from slabio.parallel.comm import steps_of
 from slabio.parallel.failure import describe
 
 
@@ -266,7 +267,7 @@ def load_zarr(
     split, device, comm, slices
         As for `load_hdf5`. The slices apply to the joined array.
     **kwargs
-        ``mode`` and ``zarr_format``, which a read does not need.
+        ``dtype``, as for `load_hdf5`. Other keywords, which Heat hands to zarr, are ignored.
 
     Examples
     --------
@@ -274,12 +275,9 @@ def load_zarr(
     >>> slabio.heat.load_zarr("runs.zarr", "r*/n").numpy()
     array([1, 2, 3])
     """
+    select = steps_of(ranks_of(comm)).agree(lambda: check_zarr_call(path, slices))
     name = "" if variable is None else variable
-    reading = Reading(path, None, split, device, comm, variable=name, options=sorted(kwargs))
-    select = reading.select(slices)
-    check_zarr_path(reading.path)
-    if unknown := sorted(set(kwargs) - {"mode", "zarr_format"}):
-        raise TypeError(f"{path}: load_zarr has no option {unknown[0]!r}")
+    reading = Reading(path, kwargs.get("dtype"), split, device, comm, variable=name, slices=select)
     paths = reading.steps.from_root(lambda: _zarr_arrays(reading.path, name.strip("/")))
     source = reading.many(paths, "zarr")
     if len(select) > source.schema.ndim:
@@ -288,7 +286,7 @@ def load_zarr(
 
 
 def _zarr_arrays(store: str, name: str) -> list[str]:
-    """The folders of the arrays that `name` means, or the error that zarr has for the case."""
+    """The folders of the arrays that `name` matches. Errors have the types that zarr raises."""
     import zarr
 
     if os.path.exists(os.path.join(store, name)) or not is_pattern(name):

@@ -21,15 +21,15 @@ from slabio.geometry.index import Array
 from slabio.geometry.partition import Partition, parse_split
 from slabio.geometry.selection import find_axis
 from slabio.heat.arguments import Default, as_slices, check
-from slabio.heat.arrays import DNDarray, holding_type, library, numpy_type, wrap
+from slabio.heat.arrays import DNDarray, numpy_type, ranks_of
 from slabio.heat.casts import HeatCast, WatchedCast
 from slabio.labels import make_labels
 from slabio.loading.catalogs import _user_stacklevel, open_catalog
 from slabio.loading.paths import PathLike, as_path
 from slabio.loading.request import Request, find_variable
 from slabio.parallel.comm import steps_of
-from slabio.parallel.launch import as_comm
 from slabio.schema import default_dims
+from slabio.tensors import as_dndarray, holding_type, import_heat
 from slabio.views import cf
 from slabio.views.joined import concatenated
 from slabio.views.labelled import Labelled, relabelled
@@ -37,7 +37,7 @@ from slabio.views.mapped import Mapped
 
 
 class Reading:
-    """One call of a loader. Making it is collective, and so is each method."""
+    """The state of one call of a loader. Creating it is collective, and so are its methods."""
 
     def __init__(
         self,
@@ -49,12 +49,12 @@ class Reading:
         splits: Sequence[int | None] = (),
         **others: Any,
     ) -> None:
-        heat = library()
+        heat = import_heat()
         self._heat_comm = heat.sanitize_comm(comm)
-        self._comm = as_comm(self._heat_comm.handle)
+        self._comm = ranks_of(self._heat_comm)
         self.steps = steps_of(self._comm)
 
-        def settle() -> tuple[str, np.dtype[Any] | None, Any]:
+        def normalise() -> tuple[str, np.dtype[Any] | None, Any]:
             if splits and split not in splits:
                 raise ValueError(f"{path}: split must be one of {splits}, not {split!r}")
             if not isinstance(split, Integral | None):
@@ -63,7 +63,7 @@ class Reading:
             kind = None if named is None else numpy_type(named)
             return as_path(path), kind, heat.sanitize_device(device)
 
-        self.path, self._dtype, self._device = self.steps.agree(settle)
+        self.path, self._dtype, self._device = self.steps.agree(normalise)
         check(self.steps, path=self.path, dtype=self._dtype, split=split, **others)
         self._split = split
         self._cast = (WatchedCast if isinstance(dtype, Default) else HeatCast)(self.path)
@@ -98,7 +98,7 @@ class Reading:
         )
 
     def share(self, items: Sequence[Any]) -> Sequence[Any]:
-        """This rank's run of `items`. Not collective."""
+        """The consecutive part of `items` that falls to this rank. Not collective."""
         start, stop = even_edges(len(items), self.steps.size)[self.steps.rank :][:2]
         return items[start:stop]
 
@@ -155,7 +155,11 @@ class Reading:
             if losses:
                 # A filter may turn warnings into errors on some ranks only.
                 self.steps.agree(partial(self._warn, losses[0]))
-        return self.steps.agree(partial(wrap, array, self._device, self._heat_comm))
+        assert not isinstance(array.split, tuple)
+        slabs = array.local, array.shape, array.split, array.is_balanced
+        return self.steps.agree(
+            lambda: as_dndarray(*slabs, self._comm, self._device, self.path, self._heat_comm)
+        )
 
     def _warn(self, loss: str) -> None:
         warnings.warn(
@@ -167,7 +171,7 @@ class Reading:
 
 
 def unpacked(source: Source, what: str) -> Source:
-    """With CF's scale and offset applied. Missing cells keep their marker, as Heat has it."""
+    """The source with CF's scale and offset applied. As in Heat, missing cells keep their value."""
     packing = cf.Packing.of(source.schema, what)
     if packing is None or not (packing.is_scaled or packing.signed != packing.stored):
         return source

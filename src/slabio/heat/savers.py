@@ -3,22 +3,23 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import fields, replace
+from collections.abc import Iterable, Sequence
 from typing import Any
+
+import numpy as np
 
 from slabio.array import DistArray
 from slabio.heat import options
-from slabio.heat.arguments import check, check_zarr_path
-from slabio.heat.arrays import DNDarray, numpy_type, unwrap
-from slabio.heat.plans import NetcdfAssignment, NewArray
+from slabio.heat.arguments import check, check_zarr_call, checked_dims
+from slabio.heat.arrays import DNDarray, numpy_type, ranks_of, squeezed, truncated, unwrap
+from slabio.heat.assignment import Assignment
+from slabio.labels import Labels
 from slabio.loading.paths import PathLike, as_path
-from slabio.parallel.comm import steps_of
+from slabio.parallel.comm import Steps, steps_of
 from slabio.save import save
-from slabio.saving.items import Contents, collect
-from slabio.saving.settings import Settings
-from slabio.saving.storing import Planner, store
 from slabio.schema import leaf_of
+from slabio.tensors import import_heat
+from slabio.views.cast import parse_dtype
 
 _EVERYTHING = slice(None)
 
@@ -47,21 +48,17 @@ def save_hdf5(
     'gzip'
     """
     array = unwrap(data)
-    check(steps_of(array.comm), path=path, dataset=dataset, mode=mode)
+    steps = steps_of(array.comm)
+    check(steps, path=path, dataset=dataset, mode=mode)
 
-    def settings() -> dict[str, Any]:
+    def translate() -> dict[str, Any]:
         if mode == "r+":
             os.stat(as_path(path))
-        stored = None if dtype is None else numpy_type(dtype)
-        given = options.for_hdf5(str(path), kwargs, array.dims)
-        return {"format": "hdf5", "mode": _mode(mode, path), "dtype": stored, **given}
+        stored = array.dtype if dtype is None else numpy_type(dtype)
+        given = options.for_hdf5(str(path), kwargs, array.shape, array.dims, stored)
+        return {"mode": _mode(mode, path), "dtype": stored, **given}
 
-    planner = NewArray(
-        kwargs.get("fillvalue"),
-        kwargs.get("chunks") is True,
-        lzf=kwargs.get("compression") == "lzf",
-    )
-    _store(array, path, dataset, settings, planner)
+    _save(array, path, dataset, format="hdf5", **steps.agree(translate))
 
 
 def save_netcdf(
@@ -86,7 +83,7 @@ def save_netcdf(
         Whether the dimensions that this call creates can grow.
     file_slices
         The cells to write, in any form that indexes a netCDF4 variable. The data is broadcast
-        to them, and unlimited dimensions grow to reach them.
+        to them, even with extra axes of length one, and unlimited dimensions grow to reach them.
     **kwargs
         For a new variable, netCDF4's ``zlib``, ``compression``, ``complevel``, ``shuffle``,
         ``fletcher32``, ``chunksizes``, ``fill_value`` and ``least_significant_digit``.
@@ -101,24 +98,29 @@ def save_netcdf(
     <Variable 'rain' (time: 3, x: 4) float32>
     """
     array = unwrap(data)
+    steps = steps_of(array.comm)
     check(
-        steps_of(array.comm),
+        steps,
         path=path,
         variable=variable,
         mode=mode,
         dimension_names=dimension_names,
         is_unlimited=is_unlimited,
         file_slices=file_slices,
+        keywords=kwargs,
     )
     if dimension_names is None:
         dimension_names = [f"{leaf_of(variable)}_dim_{axis}" for axis in range(array.ndim)]
     dims = [dimension_names] if isinstance(dimension_names, str) else dimension_names
 
-    def settings() -> dict[str, Any]:
-        given = options.for_netcdf(str(path), kwargs)
-        return {"format": "netcdf", "mode": _mode(mode, path), **given}
+    def translate() -> tuple[list[int], dict[str, Any]]:
+        target = as_path(path), variable.strip("/"), _mode(mode, path)
+        assignment = Assignment(*target, file_slices, dims, is_unlimited, kwargs)
+        return assignment.translate(array.shape, array.dtype)
 
-    _store(array, path, variable, settings, NetcdfAssignment(dims, is_unlimited, file_slices))
+    dropped, arguments = steps.from_root(translate)
+    data = squeezed(array, dropped)
+    _save(data, path, variable, format="netcdf", mode=_mode(mode, path), **arguments)
 
 
 def save_csv(
@@ -181,20 +183,23 @@ def save_zarr(dndarray: DNDarray, path: PathLike, overwrite: bool = False, **kwa
     >>> slabio.heat.load_zarr("ones.zarr").shape
     (4, 3)
     """
+    is_array = isinstance(dndarray, import_heat().DNDarray)
+    steps = steps_of(ranks_of(dndarray.comm)) if is_array else Steps()
+    steps.agree(lambda: check_zarr_call(path))
     array = unwrap(dndarray)
-    check(steps_of(array.comm), path=path)
 
-    def settings() -> dict[str, Any]:
-        check_zarr_path(target := as_path(path))
-        if not overwrite and os.path.lexists(target):
+    def translate() -> tuple[tuple[str, ...], dict[str, Any]]:
+        if not overwrite and os.path.lexists(target := as_path(path)):
             raise RuntimeError(f"{target} exists; overwrite=True would replace it")
-        array.attrs.update(kwargs.get("attributes") or {})
-        given = options.for_zarr(target, kwargs)
-        mode = "w" if overwrite else "x"
-        return {"format": "zarr", "mode": mode, "dtype": kwargs.get("dtype"), **given}
+        names, dtype = kwargs.get("dimension_names"), kwargs.get("dtype")
+        dims = array.dims if names is None else checked_dims(names, array.ndim, str(path))
+        stored = array.dtype if dtype is None else parse_dtype(dtype)
+        return dims, {"dtype": stored, **options.for_zarr(str(path), kwargs, stored)}
 
-    planner = NewArray(kwargs.get("fill_value"), dims=kwargs.get("dimension_names"))
-    _store(array, path, None, settings, planner)
+    dims, arguments = steps.agree(translate)
+    labels = Labels(None, dims, dict(kwargs.get("attributes") or {}), {})
+    labelled = DistArray(array.local, array._partition, labels, array.comm)
+    _save(labelled, path, None, format="zarr", mode="w" if overwrite else "x", **arguments)
 
 
 def _mode(mode: str, path: PathLike) -> str:
@@ -203,20 +208,9 @@ def _mode(mode: str, path: PathLike) -> str:
     return "w" if mode == "w" else "a"
 
 
-def _store(
-    array: DistArray,
-    path: PathLike,
-    name: str | None,
-    keywords: Callable[[], dict[str, Any]],
-    planner: Planner,
+def _save(
+    array: DistArray, path: PathLike, name: str | None, dtype: np.dtype[Any] | None, **given: Any
 ) -> None:
-    """`slabio.save` with the arguments that `keywords` gives, and another planner."""
-
-    def prepare() -> tuple[Contents, Settings]:
-        given = keywords()
-        common = {f.name: given.pop(f.name) for f in fields(Settings) if f.name in given}
-        settings = replace(Settings(path, **common), options=given)
-        return collect(array, name, None), settings.normalised()
-
-    steps = steps_of(array.comm)
-    store(steps, *steps.agree(prepare), planner=planner)
+    """`slabio.save`, with the cast to `dtype` made by Heat's rules."""
+    what = f"{path}: {name}" if name else str(path)
+    save(truncated(array, dtype, what), path, name, dtype=dtype, **given)

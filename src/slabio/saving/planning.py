@@ -12,14 +12,14 @@ from typing import Any
 import numpy as np
 
 from slabio.engine.feeds import Placement
-from slabio.engine.source import Source
+from slabio.engine.source import MemorySource, Source
 from slabio.formats.base import Ability, Catalog, Change, Format, Plan
 from slabio.geometry.grid import default_chunks
-from slabio.geometry.index import Shape, whole
+from slabio.geometry.index import Shape, lengths, whole
 from slabio.saving import updates
 from slabio.saving.items import Contents, Item, check_listed_coordinates
 from slabio.saving.jobs import Conversion, Job, requested_cast, rounding
-from slabio.saving.settings import Settings
+from slabio.saving.settings import GrowingRegion, Settings, UnmarkedFill
 from slabio.schema import DEEPEST_GROUP, MOST_DIMS, Schema, group_of, leaf_of
 from slabio.views.cast import Cast, cast_attrs
 from slabio.views.times import Recount, at_least_seconds
@@ -31,6 +31,8 @@ def make_plan(
     contents: Contents, settings: Settings, format: Format, existing: Catalog | None
 ) -> tuple[Plan, dict[str, Job]]:
     """The plan for the format, and a job for each variable to write, by its name in the file."""
+    if isinstance(settings.region, GrowingRegion):
+        return _plan_growing_region(contents, settings, format, existing)
     path = settings.path
     contents = updates.with_static_variables(contents, settings.append)
     created: dict[str, Schema] = {}
@@ -60,6 +62,28 @@ def make_plan(
     return Plan(
         created, changed, groups, settings.options, existing, contents.nameless, labels
     ), jobs
+
+
+def _plan_growing_region(
+    contents: Contents, settings: Settings, format: Format, existing: Catalog | None
+) -> tuple[Plan, dict[str, Job]]:
+    """Create the variable if it is missing, lengthen it, and then plan a plain region."""
+    region: GrowingRegion = settings.region
+    ((name, item),) = contents.items.items()
+    if existing is not None and name in existing.variables:
+        plan = Plan({}, {}, {}, settings.options, existing)
+        before = existing.variables[name].schema
+    else:
+        blank = replace(item.schema, shape=region.initial_shape, dims=region.dims)
+        alone = replace(contents, items={name: replace(item, schema=blank)})
+        plan, _ = make_plan(alone, replace(settings, region=None), format, existing)
+        before = plan.created[name]
+    after = replace(before, shape=tuple(map(max, before.shape, region.shape)))
+    grown = Catalog({name: MemorySource(after, np.empty(0))})  # Only the schema is used.
+    changed, jobs = updates.plan_region(contents, replace(settings, region=region.cells), grown)
+    if plan.created and before.shape == after.shape == lengths(changed[name].target):
+        return plan, jobs
+    return replace(plan, changed=changed), jobs
 
 
 def _unlimited(settings: Settings) -> set[str]:
@@ -108,10 +132,14 @@ def _new_variable(name: str, item: Item, settings: Settings, format: Format) -> 
     digits = None if item.is_label else settings.options.get("least_significant_digit")
     if digits is not None and stored.kind == "f":
         attrs["least_significant_digit"] = np.int32(operator.index(digits))
-    if settings.fill_value is not None and not item.is_label:
-        attrs["_FillValue"] = _fill_value(
-            settings.fill_value, stored, attrs.get("_FillValue"), what
-        )
+    asked_fill = None if item.is_label else settings.fill_value
+    if isinstance(asked_fill, UnmarkedFill):
+        fill = asked_fill.value
+    else:
+        if asked_fill is not None:
+            attrs["_FillValue"] = _fill_value(asked_fill, stored, attrs.get("_FillValue"), what)
+        marker = attrs.get("_FillValue")
+        fill = marker if stored.kind in "iuf" and np.isscalar(marker) else None
     # An index along one axis is read whole and often, so it is not worth compressing.
     plain = item.is_label and schema.ndim < 2
     unlimited = frozenset(schema.dims) & {*schema.unlimited, *_unlimited(settings), dim}
@@ -122,9 +150,7 @@ def _new_variable(name: str, item: Item, settings: Settings, format: Format) -> 
         chunks=_chunks(schema, settings, item.is_label),
         compression=(None if plain else settings.compression) or format.default_compression,
         level=None if plain else settings.level,
-        fill_value=attrs.get("_FillValue")
-        if stored.kind in "iuf" and np.isscalar(attrs.get("_FillValue"))
-        else None,
+        fill_value=fill,
     )
     casts = ((requested_cast(item.schema, asked, what), asked), (Cast(what, exact=True), stored))
     cells = whole(schema.shape)

@@ -18,7 +18,7 @@ from slabio.engine.source import MemorySource, Source
 from slabio.engine.staging import Stage
 from slabio.engine.threads import unthreaded
 from slabio.engine.writing import Writing
-from slabio.formats.base import Catalog, Format, Plan, Writer, finish_alone
+from slabio.formats.base import Writer, finish_alone
 from slabio.geometry.index import is_whole, lengths, whole
 from slabio.loading.digest import summary
 from slabio.parallel import interrupts
@@ -30,7 +30,6 @@ from slabio.saving.planning import make_plan
 from slabio.saving.settings import Settings
 
 Progress = Callable[[int, int], object]
-Planner = Callable[[Contents, Settings, Format, Catalog | None], tuple[Plan, dict[str, Job]]]
 
 
 def store(
@@ -40,7 +39,6 @@ def store(
     *,
     nbytes: int = feeds.ROUND_BYTES,
     progress: Progress | None = None,
-    planner: Planner = make_plan,
 ) -> None:
     """Write `contents`, with about `nbytes` of values in hand at a time on each rank."""
     mpiio = steps.agree(lambda: uses_mpiio(steps.size, steps.hosts))
@@ -48,7 +46,7 @@ def store(
         steps.same(lambda: _facts(contents, settings) | {"SLABIO_IO": str(mpiio)})
     if settings.region is not None:
         contents = steps.agree(partial(detached_from, settings.path, contents))
-    root = _Root(contents, settings, mpiio, planner)
+    root = _Root(contents, settings, mpiio)
     with _closing(steps, root.close):
         jobs, folder = steps.from_root(_naming(settings.path)(root.lay_out))
         if steps.size > 1 and folder is not None:
@@ -118,7 +116,6 @@ class _Root:
     contents: Contents
     settings: Settings
     mpiio: bool
-    planner: Planner
     writer: Writer | None = None
     _stage: Stage | None = None
     _exits: ExitStack = field(default_factory=ExitStack)
@@ -143,11 +140,11 @@ class _Root:
         if settings.updates and stage.exists():
             options = {k: v for k, v in settings.options.items() if k in format.read_options}
             existing = finish_alone(format.inspect(stage.path, None, options))
-        elif settings.region is not None:
+        elif settings.needs_file:
             raise FileNotFoundError(
                 errno.ENOENT, f"region= needs an existing file, and there is no {settings.path}"
             )
-        plan, jobs = self.planner(contents, settings, format, existing)
+        plan, jobs = make_plan(contents, settings, format, existing)
         self.writer = format.writer(stage, plan)
         self._exits.callback(self.writer.close)
         sinks = self.writer.lay_out()

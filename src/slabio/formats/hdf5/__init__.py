@@ -31,6 +31,7 @@ class Hdf5(Format):
     libraries = ("h5py", "hdf5plugin", "imagecodecs")
     abilities = Ability.ALL
     write_options = frozenset({"shuffle", "fletcher32", "unlimited"})
+    compressions = (*Format.compressions, "lzf")
 
     def recognises(self, path: str, head: bytes) -> bool:
         return has_signature(path, head)

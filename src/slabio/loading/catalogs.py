@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import traceback
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -40,12 +40,13 @@ def open_catalog(steps: Steps, request: Request) -> Catalog:
         catalog = steps.agree(partial(_interpret, request, single))
     if catalog.warnings:
         # A filter may turn warnings into errors on some ranks only.
-        steps.agree(partial(_warn, catalog))
+        steps.agree(partial(warn, catalog.warnings))
     return catalog
 
 
-def _warn(catalog: Catalog) -> None:
-    for message in dict.fromkeys(catalog.warnings):
+def warn(messages: Iterable[str]) -> None:
+    """Warn once with each message, pointing at the user's call."""
+    for message in dict.fromkeys(messages):
         warnings.warn(message, UserWarning, stacklevel=_user_stacklevel())
 
 

@@ -32,7 +32,8 @@ class Cast:
     def check_types(self, old: np.dtype[Any], new: np.dtype[Any]) -> None:
         kinds = old.kind + new.kind
         related = any(set(kinds) <= set(family) for family in (_NUMBERS, _TEXT, "S", "M", "m"))
-        if old != new and not related:
+        # netCDF stores byte strings as text.
+        if old != new and not related and kinds != "SO":
             raise TypeError(f"{self.what}: {old} cannot be cast to {new}")
 
     def to(self, values: Array, dtype: np.dtype[Any]) -> Array:
@@ -45,6 +46,8 @@ class Cast:
     def __call__(self, values: Array, out: Array) -> None:
         old, new = values.dtype, out.dtype
         self.check_types(old, new)
+        if old.kind + new.kind == "SO":
+            values = np.char.decode(values, errors="surrogateescape")
         if old.kind == "c" and new.kind != "c":
             self._refuse(values.imag != 0, values, new, "has an imaginary part")
             values, old = values.real, values.real.dtype

@@ -92,6 +92,12 @@ def same_value(a: Any, b: Any) -> bool:
         np.asarray(a, object if isinstance(a, list) else None),
         np.asarray(b, object if isinstance(b, list) else None),
     )
+    if {a.dtype.kind, b.dtype.kind} == {"S", "O"}:
+        # netCDF stores byte strings as text.
+        a, b = (
+            np.char.decode(x, errors="surrogateescape") if x.dtype.kind == "S" else x
+            for x in (a, b)
+        )
     return a.shape == b.shape and bool(np.all((a == b) | ((a != a) & (b != b))))
 
 

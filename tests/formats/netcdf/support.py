@@ -1,7 +1,11 @@
 """Classic files made by netCDF4, and comparisons with what it reads."""
 
+import shutil
+import subprocess
+
 import netCDF4
 import numpy as np
+import pytest
 
 import slabio
 from tests.support import assert_same, sample
@@ -9,6 +13,15 @@ from tests.support import assert_same, sample
 VERSIONS = {1: "NETCDF3_CLASSIC", 2: "NETCDF3_64BIT_OFFSET", 5: "NETCDF3_64BIT_DATA"}
 RECORDS = {"t": ("f8", ()), "flag": ("i1", ("x",)), "u": ("i2", ("y", "x")), "v": ("f4", ("x",))}
 LENGTHS = {"y": 3, "x": 5}
+
+
+def ncdump(path, *flags):
+    """The output of the netCDF library's own tool, which must read the whole file."""
+    if not shutil.which("ncdump"):
+        pytest.skip("ncdump is not installed")
+    run = subprocess.run(["ncdump", *flags, path], capture_output=True)
+    assert (run.returncode, run.stderr) == (0, b""), path
+    return run.stdout.decode(errors="replace")
 
 
 def steps_of(name, count):

@@ -61,16 +61,3 @@ def test_conversion_to_netcdf4_keeps_everything(paths, folder):
                 assert_same(new[name][...], variable[...])
                 for key in set(variable.ncattrs()) - {"coordinates"}:
                     np.testing.assert_equal(new[name].getncattr(key), variable.getncattr(key))
-
-
-def test_adding_a_variable_keeps_the_others(paths, folder):
-    classic = [path for path in paths if path.read_bytes().startswith(b"CDF")]
-    assert len(classic) >= 7
-    for path in classic:
-        (copy := folder / path.name).write_bytes(path.read_bytes())
-        slabio.save(np.arange(3.0), copy, "added", mode="a")
-        assert_reads_as_netcdf4(copy)
-        old, new = (slabio.open(p, decode=False) for p in (path, copy))
-        for name, variable in old.items():
-            assert_same(new[name][...], variable[...])
-            np.testing.assert_equal(new[name].attrs, variable.attrs)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -23,6 +24,7 @@ RESERVED = frozenset(
     }
 )
 """How HDF5 and netCDF keep their dimensions. ``CLASS`` and ``NAME`` join them on a scale."""
+_LONGEST_NAME = 2**16 - 2
 
 
 def text_of(value: bytes) -> str | bytes:
@@ -76,10 +78,23 @@ def _plain(value: Any, netcdf: bool, name: str) -> Any:
     return value
 
 
+def check_name(name: Any, of: str) -> None:
+    """Refuse a name that HDF5 would cut short, or could not encode."""
+    if not isinstance(name, str) or not name or re.search(r"[\0\ud800-\udfff]", name):
+        rule = "HDF5 takes Unicode text that is not empty and has no NUL"
+    elif (size := len(name.encode())) > _LONGEST_NAME:
+        rule = f"it has {size} bytes, and HDF5's limit is {_LONGEST_NAME}"
+    else:
+        return
+    raise ValueError(f"{name!r:.100} cannot be the name of {of}: {rule}")
+
+
 def write_attrs(node: h5py.HLObject, attrs: Attrs, *, netcdf: bool) -> None:
     for name, value in attrs.items():
-        if not isinstance(name, str) or not name or name in RESERVED:
-            raise ValueError(f"{name!r} cannot be the name of an attribute")
+        check_name(name, "an attribute")
+        is_scale_mark = name == "CLASS" and isinstance(value, str) and value == "DIMENSION_SCALE"
+        if name in RESERVED or is_scale_mark:
+            raise ValueError(f"{name!r} cannot be the name of an attribute: it marks dimensions")
         try:
             node.attrs[name] = _storable(value, netcdf)
         except (TypeError, ValueError) as error:
@@ -101,6 +116,8 @@ def _storable(value: Any, netcdf: bool) -> Any:
         return np.array(array.tolist(), h5py.string_dtype())
     if not netcdf:
         return array
+    if array.dtype.kind == "S" and array.ndim == 1:
+        return np.array(array.tolist(), h5py.string_dtype())
     if array.dtype.kind == "b":
         array = array.astype(np.int8)
     if array.ndim > 1 or array.dtype.str[1:] not in NETCDF_TYPES:

@@ -19,8 +19,9 @@ from slabio.engine.sink import Batch, LibrarySink, PackedSink, Sink
 from slabio.engine.staging import Stage
 from slabio.errors import naming
 from slabio.formats.base import Change, Plan, Writer
-from slabio.formats.hdf5.attributes import write_attrs
+from slabio.formats.hdf5.attributes import check_name, write_attrs
 from slabio.formats.hdf5.editing import Editor
+from slabio.formats.hdf5.scales import attach_scales
 from slabio.formats.hdf5.storage import ChunkIndex, ChunkList, all_chunks, plugins, storage_of
 from slabio.geometry.grid import Cell, Grid, Overlap, cell_of, default_chunks, row_block
 from slabio.geometry.index import Array, Shape, as_index, as_key, put, shift
@@ -121,6 +122,7 @@ class Hdf5Writer(Writer):
         if not name:
             return self.h5
         parent = self.group(group_of(name))
+        check_name(leaf_of(name), f"a group in {self.path}")
         if leaf_of(name) not in parent:
             return parent.create_group(leaf_of(name), track_order=self.netcdf)
         if not isinstance(found := parent[leaf_of(name)], h5py.Group):
@@ -141,18 +143,28 @@ class Hdf5Writer(Writer):
             dataset = self.datasets[name] = self.create(name, schema)
             if schema.has_named_dims:
                 for axis, dim in enumerate(schema.dims):
+                    check_name(dim, f"a dimension in {self.path}")
                     dataset.dims[axis].label = dim
             if schema.dims == (leaf_of(name),):
+                if taken := {"CLASS", "NAME"}.intersection(schema.attrs):
+                    raise ValueError(
+                        f"{self.path}: {name!r} is a dimension scale, and HDF5 needs its attribute "
+                        f"{min(taken)!r} to say so; rename the attribute"
+                    )
                 dataset.make_scale(leaf_of(name))
+        coords = {coord for schema in created.values() for coord in schema.coords}
+        scales = {coord: found for coord in coords if (found := self.h5[coord]).is_scale}
+        uses = []
         for name, schema in created.items():
-            scales = {leaf_of(coord): self.h5[coord] for coord in schema.coords}
-            for axis, dim in enumerate(schema.dims):
-                if dim in scales and scales[dim].is_scale and not self.datasets[name].is_scale:
-                    self.datasets[name].dims[axis].attach_scale(scales[dim])
+            own = {leaf_of(coord): scales.get(coord) for coord in schema.coords}
+            if schema.dims != (leaf_of(name),):
+                uses.append((self.datasets[name], [own.get(dim) for dim in schema.dims]))
+        attach_scales(uses)
 
     def create(self, name: str, schema: Schema) -> h5py.Dataset:
         dtype = self.stored_type(name, schema)
         group = self.group(group_of(name))
+        check_name(leaf_of(name), f"a variable in {self.path}")
         if leaf_of(name) in group:
             raise ValueError(f"{self.path} already has something named {name!r}")
         settings = self._chunk_settings(name, schema, dtype)
@@ -171,7 +183,8 @@ class Hdf5Writer(Writer):
             **settings,
         )
         attrs = dict(schema.attrs)
-        if self.netcdf and dtype.hasobject and isinstance(fill := attrs.get("_FillValue"), str):
+        fill = attrs.get("_FillValue")
+        if self.netcdf and dtype.hasobject and isinstance(fill, str | bytes):
             attrs["_FillValue"] = [fill]  # netCDF wants a string here, not characters.
         self._write_attrs(dataset, attrs)
         return dataset

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import json
-import re
-import unicodedata
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -12,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from slabio.formats.base import Plan
+from slabio.formats.netcdf.classic_model import ClassicModel
 from slabio.formats.netcdf.header import (
     ATTRIBUTES,
     DIMENSIONS,
@@ -24,24 +22,25 @@ from slabio.formats.netcdf.header import (
     types_of,
     widths_of,
 )
+from slabio.formats.netcdf.names import check_names
 from slabio.geometry.index import Array
-from slabio.schema import Attrs, Schema
+from slabio.schema import Schema
 
 REMEDY = "slabio.convert makes a netCDF-4 copy, which has no such limit"
-_LEGAL_NAME = re.compile(r"[\w\x80-\U0010ffff]([^\x00-\x1f/\x7f]*[^\x00-\x20/\x7f])?")
 
 
 def extended(header: Header, plan: Plan, path: str) -> Header:
-    """With the plan's new variables and attributes; `header` itself if there are none."""
-    if groups := [g for g, a in plan.groups.items() if g] + [n for n in plan.created if "/" in n]:
-        raise ValueError(f"{path}: classic netCDF has no groups for {groups[0]!r}; {REMEDY}")
-    attrs = _stored_attrs(plan.groups.get("", {}), header.version, path)
+    """`header` with the plan's new variables and attributes, or itself if there are none."""
+    model = ClassicModel(f"CDF-{header.version}", types_of(header.version), REMEDY)
+    model.check(plan, path)
+    check_names(plan, path)
+    attrs = model.stored_attrs(plan.groups.get("", {}), path)
     attrs = {name: new for name, new in attrs.items() if not _same(header.attrs.get(name), new)}
     if not attrs and not plan.created:
         return header
     header = replace(header, attrs={**header.attrs, **attrs})
     for name, schema in plan.created.items():
-        header = _with_variable(header, name, schema, f"{path}: {name}")
+        header = _with_variable(header, name, schema, model, f"{path}: {name}")
     return header
 
 
@@ -52,13 +51,9 @@ def _same(old: Array | None, new: Array) -> bool:
     return old.tobytes().rstrip(ending) == new.tobytes().rstrip(ending)
 
 
-def _with_variable(header: Header, name: str, schema: Schema, what: str) -> Header:
-    dtype = schema.dtype.newbyteorder(">")
-    if dtype not in types_of(header.version):
-        raise TypeError(
-            f"{what}: CDF-{header.version} has no type for {schema.dtype}; cast the values, or "
-            f"use netCDF-4: {REMEDY}"
-        )
+def _with_variable(
+    header: Header, name: str, schema: Schema, model: ClassicModel, what: str
+) -> Header:
     if schema.chunks is not None or schema.compression not in (None, "none"):
         raise ValueError(f"{what}: classic netCDF has neither chunks nor compression; {REMEDY}")
     if schema.ndim > MOST_AXES:
@@ -66,58 +61,17 @@ def _with_variable(header: Header, name: str, schema: Schema, what: str) -> Head
     dims, records = dict(header.dims), header.records
     for axis, (dim, length) in enumerate(zip(schema.dims, schema.shape, strict=True)):
         if dim not in dims:
-            dims[_legal(dim, what)] = 0 if dim in schema.unlimited else length
+            dims[dim] = 0 if dim in schema.unlimited else length
         if not dims[dim] and (axis or list(dims.values()).count(0) > 1):
-            raise ValueError(
-                f"{what}: classic netCDF has one unlimited dimension, which comes first, so "
-                f"{dim!r} cannot be unlimited or empty here; {REMEDY}"
-            )
+            raise model.not_unlimited(dim, what)
         if not dims[dim] and not header.record_variables:
             records = length
         if length != (known := dims[dim] or records):
             raise ValueError(f"{what}: the dimension {dim!r} has length {known}, not {length}")
-    attrs = _stored_attrs(schema.attrs, header.version, what)
+    attrs, dtype = model.stored_attrs(schema.attrs, what), schema.dtype.newbyteorder(">")
     variable = Variable(schema.dims, tuple(dims[dim] for dim in schema.dims), attrs, dtype, 0)
-    variables = {**header.variables, _legal(name, what): variable}
+    variables = {**header.variables, name: variable}
     return replace(header, records=records, dims=dims, variables=variables)
-
-
-def _legal(name: Any, what: str) -> str:
-    if (
-        not isinstance(name, str)
-        or not _LEGAL_NAME.fullmatch(name)
-        or not unicodedata.is_normalized("NFC", name)
-        or len(name.encode()) > 255
-    ):
-        raise ValueError(f"{what}: netCDF does not allow the name {name!r}")
-    return name
-
-
-def _stored_attrs(attrs: Attrs, version: int, what: str) -> dict[str, Array]:
-    return {
-        _legal(name, what): _stored(value, version, f"{what}: the attribute {name!r}")
-        for name, value in attrs.items()
-    }
-
-
-def _stored(value: Any, version: int, what: str) -> Array:
-    if value is None or isinstance(value, Mapping):
-        value = json.dumps(value, ensure_ascii=False)
-    if isinstance(value, str | bytes):
-        return np.frombuffer(value.encode() if isinstance(value, str) else value, "S1")
-    try:
-        values = np.asarray(value)
-    except ValueError as error:
-        raise TypeError(f"{what} cannot be stored: {error}") from None
-    if values.dtype.kind == "b":
-        values = values.astype(np.int8)
-    # Python's integers have no width of their own to lose.
-    if values.dtype == np.int64 and version != 5 and np.all(values == values.astype(np.int32)):
-        values = values.astype(np.int32)
-    dtype = values.dtype.newbyteorder(">") if values.dtype.kind in "iuf" else None
-    if dtype is None or dtype not in types_of(version) or values.ndim > 1:
-        raise TypeError(f"{what} cannot be stored in CDF-{version}: it is {value!r:.60}; {REMEDY}")
-    return values.astype(dtype).reshape(-1)
 
 
 def packed(header: Header, path: str) -> Header:

@@ -6,7 +6,6 @@ Going through h5py keeps one HDF5 library on the file, and puts every write unde
 from __future__ import annotations
 
 import posixpath
-import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -14,19 +13,43 @@ from typing import Any
 import h5py
 import numpy as np
 
+from slabio.engine.sink import Sink
+from slabio.engine.staging import Stage
+from slabio.formats.base import Plan
 from slabio.formats.conventions import places_of
 from slabio.formats.hdf5.attributes import NETCDF_TYPES
 from slabio.formats.hdf5.inspection import BARE_DIMENSION, NOT_A_COORDINATE
+from slabio.formats.hdf5.scales import attach_scales
 from slabio.formats.hdf5.writer import Hdf5Writer
+from slabio.formats.netcdf.classic_model import ClassicModel
+from slabio.formats.netcdf.header import types_of
+from slabio.formats.netcdf.names import HIDDEN_ATTRS, check_names
+from slabio.formats.netcdf.numbering import DIMENSION_ID, number_all_scales
 from slabio.geometry.index import Shape
-from slabio.schema import Schema, group_of, leaf_of
+from slabio.schema import Attrs, Schema, group_of, leaf_of
 
-_LEGAL_NAME = re.compile(r"[\w\x80-\U0010ffff]([^\x00-\x1f/\x7f]*[^\x00-\x20/\x7f])?")
-_NUMBER = "_Netcdf4Dimid"
+_CLASSIC = ClassicModel(
+    "netCDF-4 classic model",
+    types_of(1),
+    "slabio.convert makes a full netCDF-4 copy, which has no such limit",
+)
 
 
 class NetcdfWriter(Hdf5Writer):
     netcdf = True
+
+    def __init__(self, stage: Stage, plan: Plan) -> None:
+        check_names(plan, stage.path)
+        _check_visible(plan, stage.path)
+        super().__init__(stage, plan)
+        self._next_id: int | None = None
+        self._is_classic = False
+
+    def lay_out(self) -> Mapping[str, Sink]:
+        self._is_classic = "_nc3_strict" in self.h5.attrs
+        if self._is_classic:
+            self.plan = _in_classic_model(self.plan, self.path)
+        return super().lay_out()
 
     def define(self, created: Mapping[str, Schema]) -> None:
         if self.plan.existing is None:
@@ -34,8 +57,6 @@ class NetcdfWriter(Hdf5Writer):
             self.h5.attrs["_NCProperties"] = np.bytes_(provenance)
         if not created:
             return
-        self._check_names(created)
-        self._numbers = self._highest_number() + 1
         # A dimension can grow for all its variables or for none, and an empty one always can.
         self._growing = {
             (group_of(name), dim)
@@ -55,6 +76,9 @@ class NetcdfWriter(Hdf5Writer):
         for name, schema in created.items():
             if name in scales:
                 self._define_variable(name, schema, scales[name])
+        attach_scales((self.datasets[name], found) for name, found in scales.items())
+        if self._is_classic:
+            self._check_unlimited(created)
 
     def find(self, name: str) -> h5py.Dataset:
         return super().find(other if (other := _not_a_coordinate(name)) in self.h5 else name)
@@ -65,6 +89,9 @@ class NetcdfWriter(Hdf5Writer):
                 f"{self.path}: netCDF has no type for {schema.dtype}, that of {name!r}; "
                 + ("use Zarr" if schema.dtype.kind in "Mm" else "pass dtype=, or use HDF5 or Zarr")
             )
+        if schema.dtype.kind == "S" and schema.dtype.itemsize > 1:
+            # netCDF has single characters and strings of any length, and nothing between.
+            return super().stored_type(name, replace(schema, dtype=np.dtype(object)))
         # An enumeration would need a named type beside it; its values are plain integers.
         dtype = np.dtype(schema.dtype.str) if schema.dtype.kind in "iu" else schema.dtype
         return super().stored_type(name, replace(schema, dtype=dtype))
@@ -81,40 +108,43 @@ class NetcdfWriter(Hdf5Writer):
                 if _is_bare(scale) and scale.maxshape == (None,) and len(scale) < length:
                     scale.resize((length,))
 
-    def _check_names(self, created: Mapping[str, Schema]) -> None:
+    def _check_unlimited(self, created: Mapping[str, Schema]) -> None:
+        """The classic model allows one unlimited dimension, and only as a first axis."""
+        members = (self.h5.get(name) for name in self.h5)
+        count = sum(_is_scale(node) and node.maxshape[:1] == (None,) for node in members)
         for name, schema in created.items():
-            for part in (*name.split("/"), *schema.dims, *schema.attrs):
-                if (
-                    not isinstance(part, str)
-                    or not _LEGAL_NAME.fullmatch(part)
-                    or len(part.encode()) > 255
-                ):
-                    raise ValueError(f"{self.path}: netCDF does not allow the name {part!r}")
+            for axis, limit in enumerate(self.datasets[name].maxshape):
+                if limit is None and (axis or count > 1):
+                    raise _CLASSIC.not_unlimited(schema.dims[axis], f"{self.path}: {name}")
 
-    def _highest_number(self) -> int:
-        numbers = [-1]
-        self.h5.visititems(lambda _, node: numbers.append(int(node.attrs.get(_NUMBER, -1))))
-        return max(numbers)
+    def _number_old_scales(self) -> int:
+        """Make sure that every scale has an id, and return the next free one."""
+        if self._next_id is None:
+            self._next_id = 0 if self.plan.existing is None else number_all_scales(self.h5)
+        return self._next_id
 
-    def _number(self, scale: h5py.Dataset, label: str, number: int | None = None) -> None:
-        scale.make_scale(label)
-        scale.attrs[_NUMBER] = np.int32(self._numbers if number is None else number)
-        self._numbers += number is None
+    def _new_id(self) -> int:
+        number = self._number_old_scales()
+        self._next_id = number + 1
+        return number
 
     def _define_coordinate(self, name: str, schema: Schema) -> None:
         """A coordinate is its dimension's scale, so it takes the place of a bare one."""
-        bare, users, number = self.h5.get(name), [], None
+        bare, users = self.h5.get(name), []
         grows = (group_of(name), leaf_of(name)) in self._growing
         if isinstance(bare, h5py.Dataset) and _is_bare(bare):
             self._check_length(bare, name, leaf_of(name), schema.shape[0])
-            number, grows = bare.attrs.get(_NUMBER), bare.maxshape == (None,)
+            self._number_old_scales()
+            number, grows = bare.attrs[DIMENSION_ID], bare.maxshape == (None,)
             users = [(self.h5[ref], axis) for ref, axis in bare.attrs.get("REFERENCE_LIST", ())]
             for user, axis in users:
                 user.dims[axis].detach_scale(bare)
             del self.h5[name]
+        else:
+            number = self._new_id()
         unlimited = frozenset(schema.dims if grows else ())
         scale = self.datasets[name] = self.create(name, replace(schema, unlimited=unlimited))
-        self._number(scale, leaf_of(name), number)
+        _make_dimension(scale, leaf_of(name), number)
         for user, axis in users:
             user.dims[axis].attach_scale(scale)
 
@@ -123,13 +153,13 @@ class NetcdfWriter(Hdf5Writer):
         own = posixpath.join(group_of(name), dim)
         for place in places_of(dim, name):
             scale = self.h5.get(place)
-            if isinstance(scale, h5py.Dataset) and scale.is_scale:
+            if _is_scale(scale):
                 if place == own:
                     self._check_length(scale, name, dim, length)
                 if self._length(scale) == length:
                     return scale
                 break
-        group = self.group(group_of(name))
+        group, number = self.group(group_of(name)), self._new_id()
         if dim in group:
             group.move(dim, NOT_A_COORDINATE + dim)
         growing = (
@@ -138,7 +168,7 @@ class NetcdfWriter(Hdf5Writer):
             else {}
         )
         scale = group.create_dataset(dim, (length,), ">f4", track_order=True, **growing)
-        self._number(scale, f"{BARE_DIMENSION}{length:10d}")
+        _make_dimension(scale, f"{BARE_DIMENSION}{length:10d}", number)
         return scale
 
     def _length(self, scale: h5py.Dataset) -> int:
@@ -158,11 +188,48 @@ class NetcdfWriter(Hdf5Writer):
         is_dimension = isinstance(namesake, h5py.Dataset) and _is_bare(namesake)
         stored = _not_a_coordinate(name) if is_dimension else name
         dataset = self.datasets[name] = self.create(stored, replace(schema, unlimited=unlimited))
-        for axis, scale in enumerate(scales):
-            dataset.dims[axis].attach_scale(scale)
-        if scales and all(_NUMBER in scale.attrs for scale in scales):
-            numbers = [scale.attrs[_NUMBER] for scale in scales]
+        if scales and all(DIMENSION_ID in scale.attrs for scale in scales):
+            numbers = [scale.attrs[DIMENSION_ID] for scale in scales]
             dataset.attrs["_Netcdf4Coordinates"] = np.array(numbers, np.int32)
+
+
+def _check_visible(plan: Plan, path: str) -> None:
+    owners = {**plan.groups, **{name: schema.attrs for name, schema in plan.created.items()}}
+    for owner, attrs in owners.items():
+        if hidden := HIDDEN_ATTRS.intersection(attrs):
+            raise ValueError(
+                f"{path}: /{owner}: netCDF-4 keeps the attribute name {min(hidden)!r} for itself; "
+                "rename the attribute"
+            )
+
+
+def _in_classic_model(plan: Plan, path: str) -> Plan:
+    """`plan` with its attributes in the classic model's types."""
+
+    def converted(attrs: Attrs, what: str) -> Attrs:
+        return {
+            key: value.tobytes() if value.dtype.kind == "S" else value.astype(value.dtype.type)
+            for key, value in _CLASSIC.stored_attrs(attrs, what).items()
+        }
+
+    _CLASSIC.check(plan, path)
+    return replace(
+        plan,
+        groups={group: converted(attrs, path) for group, attrs in plan.groups.items()},
+        created={
+            name: replace(schema, attrs=converted(schema.attrs, f"{path}: {name}"))
+            for name, schema in plan.created.items()
+        },
+    )
+
+
+def _make_dimension(scale: h5py.Dataset, label: str, number: int) -> None:
+    scale.make_scale(label)
+    scale.attrs[DIMENSION_ID] = np.int32(number)
+
+
+def _is_scale(node: Any) -> bool:
+    return isinstance(node, h5py.Dataset) and node.is_scale
 
 
 def _not_a_coordinate(name: str) -> str:

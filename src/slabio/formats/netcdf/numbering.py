@@ -1,0 +1,62 @@
+"""The ids of a netCDF-4 file's dimensions, which are unique in the whole file.
+
+A dimension scale states its id in ``_Netcdf4Dimid``. Older libraries left the attribute out, and
+a reader then counts the scales as it meets them. In a file with both kinds, two dimensions may get
+one id, and variables appear with the wrong shape. So before a dimension is added, every scale is
+given the id that a reader counts for it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import h5py
+import numpy as np
+from h5py import h5, h5a, h5d, h5ds, h5g, h5l, h5o
+
+DIMENSION_ID = "_Netcdf4Dimid"
+
+
+def number_all_scales(file: h5py.File) -> int:
+    """Give an id to each scale that lacks one, and return the lowest id above all in use."""
+    stated: set[int] = set()
+    counted: list[tuple[h5py.Dataset, int]] = []
+    following = 0
+    for scale in _scales(h5g.open(file.id, b"/"), set()):
+        if h5a.exists(scale, DIMENSION_ID.encode()):
+            value = np.empty((), np.int64)
+            h5a.open(scale, DIMENSION_ID.encode()).read(value)
+            stated.add(number := int(value))
+        else:
+            counted.append((h5py.Dataset(scale), number := following))
+        following = max(following, number + 1)
+    for dataset, number in counted:
+        if number in stated:
+            # The file is mixed already, and variables refer to this id as the other scale's.
+            number, following = following, following + 1
+        dataset.attrs[DIMENSION_ID] = np.int32(number)
+    return following
+
+
+def _scales(group: h5g.GroupID, seen: set[int]) -> Iterator[h5d.DatasetID]:
+    """In the netCDF library's order: a group's own scales, and then those of its subgroups."""
+    is_ordered = group.get_create_plist().get_link_creation_order()
+    names: list[bytes] = []
+
+    def note(name: bytes, link: h5l.LinkInfo) -> None:
+        if link.type == h5l.TYPE_HARD and link.u not in seen:
+            seen.add(link.u)
+            names.append(name)
+
+    group.links.iterate(
+        note, info=True, idx_type=h5.INDEX_CRT_ORDER if is_ordered else h5.INDEX_NAME
+    )
+    subgroups = []
+    for name in names:
+        member = h5o.open(group, name)
+        if isinstance(member, h5g.GroupID):
+            subgroups.append(name)
+        elif isinstance(member, h5d.DatasetID) and h5ds.is_scale(member):
+            yield member
+    for name in subgroups:
+        yield from _scales(h5g.open(group, name), seen)

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import ast
+import io
 import math
-import re
-import struct
 from collections.abc import Mapping
 from dataclasses import dataclass
+from tokenize import TokenError
 from typing import Any
 
 import numpy as np
@@ -25,10 +24,16 @@ from slabio.formats.base import UNNAMED, Ability, Catalog, Format, Plan, Writer
 from slabio.geometry.index import Shape
 from slabio.schema import Schema, default_dims, native
 
-_MAGIC = b"\x93NUMPY"
 _LONGEST_HEADER = 2**20
-# By version: the field that holds the header's length, and the header's encoding.
-_VERSIONS = {1: ("<H", "latin1"), 2: ("<I", "latin1"), 3: ("<I", "utf8")}
+_PARSING_ERRORS = (
+    SyntaxError,
+    TokenError,
+    ValueError,
+    TypeError,
+    LookupError,
+    RecursionError,
+    MemoryError,
+)
 
 
 class Npy(Format):
@@ -38,7 +43,7 @@ class Npy(Format):
     write_options = frozenset({"order"})
 
     def recognises(self, path: str, head: bytes) -> bool:
-        return head.startswith(_MAGIC)
+        return head.startswith(npy.MAGIC_PREFIX)
 
     def inspect(self, path: str, name: str | None, options: Mapping[str, Any]) -> Catalog:
         file = FileRef.of(path)
@@ -92,50 +97,48 @@ def _layout(shape: Shape, dtype: np.dtype[Any], fortran: bool, offset: int) -> R
 
 
 def _read_header(file: FileRef) -> tuple[Shape, np.dtype[Any], bool, int]:
-    """NumPy's own header readers are public for versions 1 and 2 only."""
+    """The shape, the type, whether the order is Fortran's, and the offset of the values."""
     with file.open() as reader:
         start = reader.read(0, min(12, file.size))
-        if len(start) < 12 or not start.startswith(_MAGIC):
+        if len(start) < 12 or not start.startswith(npy.MAGIC_PREFIX):
             raise FormatError(f"{file.path} does not start with an NPY header")
-        if start[6] not in _VERSIONS or start[7]:
+        major, minor = npy.read_magic(io.BytesIO(start))
+        if major not in (1, 2, 3) or minor:
             raise FormatError(
-                f"{file.path} has NPY version {start[6]}.{start[7]}; versions 1 to 3 are known"
+                f"{file.path} has NPY version {major}.{minor}; versions 1 to 3 are known"
             )
-        field, encoding = _VERSIONS[start[6]]
-        (length,), at = struct.unpack_from(field, start, 8), 8 + struct.calcsize(field)
+        at = 10 if major == 1 else 12
+        length = int.from_bytes(start[npy.MAGIC_LEN : at], "little")
         if length > _LONGEST_HEADER:
             raise FormatError(f"{file.path} claims a header of {length} bytes")
         text = reader.read(at, length)
     try:
-        header = _evaluate(text.decode(encoding))
-        shape, fortran = header["shape"], header["fortran_order"]
-        dtype = npy.descr_to_dtype(header["descr"])
-        if not isinstance(fortran, bool) or not isinstance(shape, tuple) or dtype.subdtype:
-            raise ValueError("a field has the wrong type")
+        # NumPy has no public reader for version 3, which is version 2 in UTF-8.
+        text = text.decode().encode("latin1", "backslashreplace") if major == 3 else text
+        stream = io.BytesIO(len(text).to_bytes(4, "little") + text)
+        shape, fortran, dtype = npy.read_array_header_2_0(stream, max_header_size=len(text))
         if len(shape) > 64 or not all(type(n) is int and 0 <= n < 2**62 for n in shape):
             raise ValueError(f"the shape is {shape}")
-        if math.prod(n or 1 for n in shape) * (dtype.itemsize or 1) >= 2**62:
-            raise ValueError(f"the shape {shape} is too large")
-    except (SyntaxError, ValueError, TypeError, LookupError, RecursionError, MemoryError) as error:
+        if dtype.subdtype or math.prod(n or 1 for n in shape) * (dtype.itemsize or 1) >= 2**62:
+            raise ValueError(f"no array has the shape {shape} and the type {dtype}")
+    except _PARSING_ERRORS as error:
         raise FormatError(f"{file.path} has a damaged NPY header: {error}") from error
     return shape, dtype, fortran, at + length
 
 
-def _evaluate(text: str) -> Any:
-    try:
-        return ast.literal_eval(text.strip())
-    except SyntaxError:
-        # Python 2 wrote long integers as 3L.
-        return ast.literal_eval(re.sub(r"(?<=\d)L(?=[,)])", "", text.strip()))
+class _Verbatim(str):
+    """Text that NumPy puts into a header as it is."""
+
+    __repr__ = str.__str__
 
 
 def _header(shape: Shape, dtype: np.dtype[Any], fortran: bool) -> bytes:
-    text = repr({"descr": npy.dtype_to_descr(dtype), "fortran_order": fortran, "shape": shape})
-    version = 3 if not text.isascii() else 1 if len(text) < 65000 else 2
-    field, encoding = _VERSIONS[version]
-    body = text.encode(encoding)
-    body += b" " * (-(9 + struct.calcsize(field) + len(body)) % 64) + b"\n"
-    return _MAGIC + bytes([version, 0]) + struct.pack(field, len(body)) + body
+    # NumPy has no public writer for version 3, so it gets the UTF-8 as Latin-1 for version 2.
+    descr = _Verbatim(repr(npy.dtype_to_descr(dtype)).encode().decode("latin1"))
+    major = 3 if not descr.isascii() else 1 if len(descr) < 64000 else 2
+    write = npy.write_array_header_1_0 if major == 1 else npy.write_array_header_2_0
+    write(stream := io.BytesIO(), {"descr": descr, "fortran_order": fortran, "shape": shape})
+    return npy.magic(major, 0) + stream.getvalue()[npy.MAGIC_LEN :]
 
 
 FORMAT = Npy()

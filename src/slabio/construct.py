@@ -13,7 +13,7 @@ from slabio.geometry.index import Array, view
 from slabio.geometry.partition import Partition, parse_split, process_grid
 from slabio.labels import Labels, as_numpy, is_xarray, labels_of, make_labels
 from slabio.parallel.comm import Steps, steps_of
-from slabio.parallel.launch import as_comm
+from slabio.parallel.launch import as_comm, warn_if_presumed_alone
 from slabio.schema import Coordinate
 
 
@@ -44,8 +44,9 @@ def from_local(
     comm
         An mpi4py communicator, `SELF`, or None for `world()`.
     grid
-        How many ranks lie along each split axis, the last varying fastest. By default the counts
-        are as equal as can be, the larger first, as ``MPI_Dims_create`` gives them.
+        How many ranks lie along each split axis, the last varying fastest. By default the shape
+        of a Cartesian communicator; or else counts as equal as can be, the larger first, as
+        ``MPI_Dims_create`` gives them.
 
     Examples
     --------
@@ -54,6 +55,8 @@ def from_local(
     <DistArray 'rank' (y: 2, x: 3) int64, split=0; rank 0 of 1 holds [0:2, 0:3]>
     """
     communicator = as_comm(comm)
+    if comm is None:
+        warn_if_presumed_alone(communicator)
     steps = steps_of(communicator)
 
     def prepare() -> tuple[Array, Labels, tuple[int, ...]]:
@@ -74,7 +77,8 @@ def from_local(
         shapes, coord_shapes = zip(*steps.from_all(lambda: (local.shape, lengths)), strict=True)
 
         def join() -> Partition:
-            parts = process_grid(steps.size, len(axes)) if grid is None else tuple(grid)
+            default = process_grid(steps.size, len(axes), steps.topology)
+            parts = default if grid is None else tuple(grid)
             if axes and (len(parts) != len(axes) or np.prod(parts) != steps.size or min(parts) < 1):
                 raise ValueError(f"grid={parts} does not arrange {steps.size} ranks along {axes}")
             return Partition.of_blocks(shapes, axes, parts)
@@ -168,7 +172,7 @@ def distribute(
         values = values if len(getattr(values, "shape", ())) else as_numpy(values)
         shape = tuple(values.shape)
         labels = make_labels(shape, own, name, dims, attrs, coords)
-        partition = Partition.balanced(shape, parse_split(split, labels.dims), steps.size)
+        partition = steps.balanced(shape, parse_split(split, labels.dims))
         slab = values[partition.box(steps.rank)] if shape else values
         return DistArray(as_numpy(slab).copy(), partition, labels, communicator)
 

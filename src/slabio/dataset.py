@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from types import TracebackType
 from typing import Any, Self
@@ -13,10 +14,10 @@ from slabio.array import DistArray, Split
 from slabio.engine.reading import read_slab
 from slabio.engine.source import Source, check_fits, read
 from slabio.errors import naming
-from slabio.formats.base import Catalog
+from slabio.formats.base import UNNAMED, Catalog
 from slabio.formats.conventions import data_variables
 from slabio.geometry.index import Array, Shape
-from slabio.geometry.partition import Partition, parse_split
+from slabio.geometry.partition import parse_split
 from slabio.geometry.selection import parse_selection
 from slabio.labels import Labels
 from slabio.loading.catalogs import agree_on, open_catalog
@@ -42,12 +43,12 @@ def load_variable(comm: Comm, choose: Callable[[], tuple[Labelled, Split]], path
             axes = parse_split(split, schema.dims)
         except (IndexError, KeyError, ValueError) as error:
             raise naming(path, error) from None
-        check_fits(Partition.balanced(schema.shape, axes, steps.size).local_shape(0), schema.dtype)
+        check_fits(steps.balanced(schema.shape, axes).local_shape(0), schema.dtype)
         labels = Labels(variable.name, schema.dims, own_copy(schema.attrs), variable.read_coords())
         return variable.located(), labels, axes
 
     source, labels, axes = steps.from_root(prepare)
-    partition = Partition.balanced(source.schema.shape, axes, steps.size)
+    partition = steps.balanced(source.schema.shape, axes)
     return DistArray(read_slab(steps, source, partition), partition, labels, comm)
 
 
@@ -67,7 +68,7 @@ class Variable:
 
     def __init__(self, dataset: Dataset, name: str) -> None:
         self._dataset, self.name = dataset, name
-        self._source = dataset._catalog.variables[name]
+        self._source = dataset._catalog.variables[dataset._aliases.get(name, name)]
 
     @property
     def shape(self) -> Shape:
@@ -134,7 +135,8 @@ class Variable:
         what = f"{dataset._path}: {self.name}"
         if dtype is not None and dataset._decodes:
             source = decoded(source, what, dtype)
-        name = None if dataset._catalog.nameless else self.name
+        is_named = not dataset._catalog.nameless or self.name in dataset._aliases.values()
+        name = self.name if is_named else None
         return Labelled.of(dataset._catalog, name, cast(source, dtype, what))
 
 
@@ -153,7 +155,15 @@ class Dataset(Mapping[str, Variable]):
 
     __module__ = "slabio"
 
-    def __init__(self, catalog: Catalog, path: str, comm: Comm, decodes: bool) -> None:
+    def __init__(
+        self, catalog: Catalog, path: str, comm: Comm, decodes: bool, name: str | None = None
+    ) -> None:
+        # A format that stores no name takes the caller's, and its default name stays valid.
+        self._aliases: dict[str, str] = {}
+        if name and catalog.nameless and name not in catalog.variables:
+            self._aliases = {UNNAMED: name} if UNNAMED in catalog.variables else {}
+            renamed = {self._aliases.get(key, key): v for key, v in catalog.variables.items()}
+            catalog = replace(catalog, variables=renamed)
         self._catalog, self._path, self.comm, self._decodes = catalog, path, comm, decodes
         self.groups = {name: own_copy(attrs) for name, attrs in catalog.groups.items()}
         self.attrs = self.groups.setdefault("", {})
@@ -164,7 +174,7 @@ class Dataset(Mapping[str, Variable]):
 
     def __getitem__(self, name: str) -> Variable:
         key = name.strip("/") if isinstance(name, str) else name
-        if key not in self._catalog.variables:
+        if key not in self._catalog.variables and key not in self._aliases:
             raise no_such_variable(self._catalog, name, self._path)
         return Variable(self, key)
 
@@ -288,4 +298,5 @@ def open(
     with steps.together():
         make = partial(Request.of, source, name, dtype, decode, concat, stack, format, options)
         request = agree_on(steps, make)
-        return Dataset(open_catalog(steps, request), request.label, communicator, bool(decode))
+        catalog = open_catalog(steps, request)
+        return Dataset(catalog, request.label, communicator, bool(decode), request.name)

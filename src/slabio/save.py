@@ -7,7 +7,7 @@ from typing import Any
 
 from slabio.loading.paths import PathLike
 from slabio.parallel.comm import steps_of
-from slabio.parallel.launch import as_comm
+from slabio.parallel.launch import as_comm, warn_if_presumed_alone
 from slabio.saving.items import Contents, arrays_in, collect
 from slabio.saving.settings import Settings
 from slabio.saving.storing import store
@@ -80,6 +80,8 @@ def save(
     """
     arrays = arrays_in(data)
     communicator = arrays[0].comm if arrays else as_comm(comm)
+    if comm is None:
+        warn_if_presumed_alone(communicator)
     steps = steps_of(communicator)
 
     def check() -> tuple[Contents, Settings]:

@@ -104,3 +104,13 @@ def test_unknown_versions_are_refused(tmp_path, version):
     path.write_bytes(np.lib.format.magic(*version) + path.read_bytes()[8:])
     with pytest.raises(slabio.FormatError, match=r"a\.npy has NPY version"):
         slabio.load(path)
+
+
+def test_an_opened_array_takes_the_name_that_is_asked_for(tmp_path):
+    np.save(tmp_path / "a.npy", values := np.arange(3))
+    dataset = slabio.open(tmp_path / "a.npy", "A")
+    assert list(dataset) == dataset.data_variables == ["A"]
+    assert dataset["A"].load().name == dataset.load()["A"].name == "A"
+    assert_same(dataset["A"][...], values)
+    assert_same(dataset["data"][...], values)
+    assert "B" not in dataset

@@ -1,10 +1,15 @@
 """Finding the world, and refusing one in which every process believes it is alone."""
 
 import os
+import subprocess
+import sys
 
+import numpy as np
 import pytest
 
+import slabio
 from slabio.parallel import cores
+from tests.support import assert_holds, launcher
 
 SAVE = "import numpy, slabio; slabio.save(numpy.arange(3), 'a.npy')"
 
@@ -23,8 +28,13 @@ def test_a_launcher_without_mpi4py(mpi, tmp_path):
     assert result.returncode and not os.listdir(tmp_path)
 
 
-def test_a_launcher_of_another_mpi(mpi, tmp_path):
-    result = mpi(0, "-c", SAVE, env={"SLURM_STEP_NUM_TASKS": "4"}, cwd=tmp_path, check=False)
+@pytest.mark.parametrize(
+    "env",
+    [{"SLURM_STEP_NUM_TASKS": "4"}, {"PALS_RANKID": "0", "PALS_LOCAL_SIZE": "2"}],
+    ids=["Slurm", "PALS"],
+)
+def test_a_launcher_of_another_mpi(mpi, tmp_path, env):
+    result = mpi(0, "-c", SAVE, env=env, cwd=tmp_path, check=False)
     assert "sees only this one" in result.stderr
     assert result.returncode and not os.listdir(tmp_path)
 
@@ -68,3 +78,82 @@ def test_thread_setting(monkeypatch):
     monkeypatch.setenv("SLABIO_THREADS", "many")
     with pytest.raises(ValueError, match="SLABIO_THREADS"):
         cores.threads()
+
+
+SIZE = "import slabio; print(slabio.world().size, end='')"
+
+
+def needs_hydra():
+    if (
+        "HYDRA"
+        not in subprocess.run([launcher(), "--version"], capture_output=True, text=True).stdout
+    ):
+        pytest.skip("this needs MPICH's mpiexec")
+
+
+def test_ranks_that_reach_the_launcher_by_a_port_are_one_world(mpi):
+    needs_hydra()
+    command = [launcher(), "-pmi-port", "-n", "2", sys.executable, "-c", SIZE]
+    assert subprocess.check_output(command, stdin=subprocess.DEVNULL, timeout=60) == b"22"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+def test_a_subprocess_of_a_rank_is_alone_but_a_wrapped_rank_is_not(mpi, tmp_path):
+    (tmp_path / "child.py").write_text(f"{SAVE}; {SIZE}")
+    (tmp_path / "rank.py").write_text(f"""
+import os, sys
+from mpi4py import MPI
+if MPI.COMM_WORLD.rank == 1:
+    assert os.system(sys.executable + " -W error child.py; exit $?") == 0
+MPI.COMM_WORLD.Barrier()
+{SIZE}
+""")
+    wrapper = "import os, sys; sys.exit(bool(os.system(sys.executable + ' rank.py')))"
+    assert sorted(mpi(2, "-c", wrapper, cwd=tmp_path).stdout) == ["1", "2", "2"]
+
+
+@pytest.mark.sweep
+def test_a_job_that_a_rank_launches_is_a_world_of_its_own(mpi):
+    needs_hydra()
+    inner = [launcher(), "-n", "2", sys.executable, "-c", SIZE]
+    script = f"import slabio, subprocess; slabio.world().rank or subprocess.run({inner})"
+    assert mpi(2, "-c", script).stdout == "22"
+
+
+@pytest.mark.sweep
+def test_a_wrapper_that_closes_the_launchers_socket_is_warned_of(mpi, tmp_path):
+    needs_hydra()
+    script = f"import subprocess, sys; subprocess.run([sys.executable, '-c', {SAVE!r}], check=True)"
+    assert mpi(2, "-c", script, cwd=tmp_path).stderr.count("closed the connection") == 2
+
+
+def test_under_torchrun_a_missing_comm_is_warned_of_once(mpi, tmp_path):
+    script = """
+import slabio, sys
+slabio.save(slabio.from_local([1], comm=slabio.SELF), "a.npy")
+slabio.save(slabio.load("a.npy"), "b.npy", comm=slabio.SELF)
+slabio.save(slabio.load("a.npy"), "b.npy")
+slabio.from_local([1])
+"""
+    env = {"RANK": "1", "WORLD_SIZE": "2", "TORCHELASTIC_RUN_ID": "x"}
+    (warning,) = mpi(0, "-W", "always", "-c", script, env=env, cwd=tmp_path).stderr.split("\n<")
+    assert warning.startswith("<string>:5: UserWarning") and "comm=torch.distributed" in warning
+
+
+@pytest.mark.collective
+def test_a_cartesian_communicator_gives_the_process_grid(folder, comm):
+    if comm.size == 1:
+        pytest.skip("needs several ranks")
+    whole = np.arange(24.0).reshape(2, 12)
+    block = np.split(whole, comm.size, axis=1)[comm.rank]
+    cart = comm.mpi.Create_cart([1, comm.size])
+    joined = slabio.from_local(block, (0, 1), comm=cart)
+    slabio.save(joined, folder / "a.npy")
+    for array in (
+        joined,
+        slabio.distribute(whole, (0, 1), comm=cart),
+        slabio.load(folder / "a.npy", split=(0, 1), comm=cart),
+    ):
+        assert array.local.shape == block.shape
+        assert_holds(array, whole)
+    cart.Free()

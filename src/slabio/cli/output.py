@@ -18,6 +18,7 @@ Progress = Callable[[int, int], None]
 _RANK_VARIABLES = (
     "OMPI_COMM_WORLD_RANK",
     "PMI_RANK",
+    "PMI_ID",
     "PMIX_RANK",
     "MV2_COMM_WORLD_RANK",
     "PALS_RANKID",
@@ -34,7 +35,7 @@ _REMEDY = re.compile(rf"(?<= )({'|'.join(map(re.escape, _FLAGS))})(?![^ ,;])")
 
 
 def launched_rank() -> int:
-    """This process's rank by the launcher's word, which is known without starting MPI."""
+    """This process's rank, from the launcher's variables and without starting MPI."""
     given = (os.environ.get(name, "") for name in _RANK_VARIABLES)
     return next((int(rank) for rank in given if rank.isdecimal()), 0) if launcher() else 0
 

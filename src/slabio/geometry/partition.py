@@ -25,8 +25,15 @@ def parse_split(split: Any, dims: Sequence[str]) -> tuple[int, ...]:
     return axes
 
 
-def process_grid(ranks: int, ndim: int) -> Shape:
-    """Factor `ranks` into `ndim` counts, as nearly equal as possible, the larger first."""
+def process_grid(ranks: int, ndim: int, topology: Shape = ()) -> Shape:
+    """Factor `ranks` into `ndim` counts, as nearly equal as possible, the larger first.
+
+    The `topology` of a Cartesian communicator is taken instead if it has `ndim` counts, with or
+    without those that are 1.
+    """
+    for counts in (topology, tuple(count for count in topology if count > 1)):
+        if counts and len(counts) == ndim:
+            return counts
     if ndim <= 1:
         return (ranks,) * ndim
     candidates = (
@@ -45,8 +52,10 @@ class Partition:
     axes: tuple[int, ...]
 
     @classmethod
-    def balanced(cls, shape: Shape, axes: tuple[int, ...], ranks: int) -> Partition:
-        parts = dict(zip(axes, process_grid(ranks, len(axes)), strict=True))
+    def balanced(
+        cls, shape: Shape, axes: tuple[int, ...], ranks: int, topology: Shape = ()
+    ) -> Partition:
+        parts = dict(zip(axes, process_grid(ranks, len(axes), topology), strict=True))
         edges = tuple(even_edges(n, parts.get(axis, 1)) for axis, n in enumerate(shape))
         return cls(Grid(shape, edges), axes)
 

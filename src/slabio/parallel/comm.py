@@ -16,7 +16,8 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import numpy as np
 
-from slabio.geometry.index import Array
+from slabio.geometry.index import Array, Shape
+from slabio.geometry.partition import Partition
 from slabio.parallel import interrupts
 
 T = TypeVar("T")
@@ -74,6 +75,12 @@ class Steps:
     rank: int = 0
     size: int = 1
     hosts: int = 1
+    topology: Shape = ()
+    """The number of ranks along each axis of a Cartesian communicator."""
+
+    def balanced(self, shape: Shape, axes: tuple[int, ...]) -> Partition:
+        """The default partition of an array among these ranks. Not collective."""
+        return Partition.balanced(shape, axes, self.size, self.topology)
 
     def agree(self, work: Callable[[], T]) -> T:
         """Run `work` on every rank. Each keeps its own result."""

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
+import warnings
 from typing import Any
 
+from slabio.parallel import ancestry
 from slabio.parallel.comm import SELF, Comm
 
 # The variables in which launchers give the number of ranks. SLURM_NTASKS is not among them:
@@ -16,32 +19,85 @@ _SIZE_VARIABLES = (
     "MV2_COMM_WORLD_SIZE",
     "SLURM_STEP_NUM_TASKS",
 )
-_RANK_VARIABLES = ("PMIX_RANK", "PMI_RANK", "PALS_RANKID", "ALPS_APP_PE")
+# Other launchers give only the rank, and perhaps the number of ranks on this host.
+_RANK_VARIABLES = ("PMIX_RANK", "PMI_RANK", "PMI_ID", "PALS_RANKID", "ALPS_APP_PE")
+_LOCAL_SIZE_VARIABLES = ("MPI_LOCALNRANKS", "PALS_LOCAL_SIZE")
+_JOB_VARIABLES = ("PMIX_NAMESPACE", "PMI_PORT", "PMI_FD", "PALS_APID", "SLURM_STEP_ID")
 _SLURM_INTERACTIVE_STEP = "4294967290"
 
 _world: Comm | None = None
+_PRESUMED_ALONE = Comm()
+"""What ``comm=None`` stands for in a process that has siblings which MPI does not know."""
 
 
 def launcher() -> tuple[str, int | None] | None:
-    """The variable that shows a launcher and the fewest ranks it implies, if it tells."""
-    if os.environ.get("SLURM_STEP_ID") == _SLURM_INTERACTIVE_STEP and "PMI_SIZE" not in os.environ:
-        names: tuple[str, ...] = _SIZE_VARIABLES[:-1]
-    else:
-        names = _SIZE_VARIABLES
-    for name in names:
-        if os.environ.get(name, "").isdigit():
-            return name, int(os.environ[name])
-    for name in _RANK_VARIABLES:
-        if os.environ.get(name, "").isdigit():
-            return name, int(os.environ[name]) + 1 if int(os.environ[name]) else None
+    """The variable that shows an MPI launcher, and the fewest ranks that it implies, if any.
+
+    The result is None without a launcher, and in a subprocess of a rank.
+    """
+    found = _launcher_in_environment()
+    return None if found is None or _is_subprocess() or ancestry.is_cut_off() else found
+
+
+def _numbers_in(names: tuple[str, ...]) -> list[tuple[str, int]]:
+    return [(name, int(os.environ[name])) for name in names if os.environ.get(name, "").isdigit()]
+
+
+def _launcher_in_environment() -> tuple[str, int | None] | None:
+    is_shell = os.environ.get("SLURM_STEP_ID") == _SLURM_INTERACTIVE_STEP
+    if sizes := _numbers_in(_SIZE_VARIABLES[:-1] if is_shell else _SIZE_VARIABLES):
+        return sizes[0]
+    if not (ranks := _numbers_in(_RANK_VARIABLES)):
+        return None
+    bounds = [(name, rank + 1) for name, rank in ranks[:1]] + _numbers_in(_LOCAL_SIZE_VARIABLES)
+    name, size = max(bounds, key=lambda bound: bound[1])
+    return name, size if size > 1 else None
+
+
+@functools.cache
+def _is_subprocess() -> bool:
+    names = (*_SIZE_VARIABLES, *_RANK_VARIABLES, *_JOB_VARIABLES)
+    return ancestry.descends_from_rank(name for name in names if name in os.environ)
+
+
+def _unreachable_siblings() -> str | None:
+    """Why other processes may be running the same program, and how to work with them."""
+    size = os.environ.get("WORLD_SIZE", "")
+    if size.isdigit() and int(size) > 1 and "RANK" in os.environ:
+        return (
+            f"torchrun or a similar launcher started {size} processes. To work together, pass "
+            "comm=torch.distributed.group.WORLD"
+        )
+    found = _launcher_in_environment() if "PMI_FD" in os.environ else None
+    if found and found[1] != 1 and ancestry.is_cut_off() and not _is_subprocess():
+        return (
+            "a parent process has closed the connection to the MPI launcher. To work together, "
+            "have the launcher start this program directly"
+        )
     return None
+
+
+def warn_if_presumed_alone(comm: Comm) -> None:
+    """Warn, once, the caller of a public function that was given no ``comm=``."""
+    if comm is _PRESUMED_ALONE:
+        _warn_once()
+
+
+@functools.cache
+def _warn_once() -> None:
+    warnings.warn(
+        "each process takes itself for the whole world, and saves to one path overwrite each "
+        f"other: {_unreachable_siblings()}. To work alone, pass comm=slabio.SELF",
+        UserWarning,
+        stacklevel=4,
+    )
 
 
 def world() -> Comm:
     """All launched ranks, or this process alone when there is no launcher.
 
     Not collective, but the first call under a launcher starts MPI on every rank. In a process
-    forked or spawned from a rank, the world is that process alone.
+    that a rank has forked, spawned or run as a subprocess, the world is that process alone.
 
     Raises
     ------
@@ -67,7 +123,8 @@ def world() -> Comm:
 def as_comm(comm: Any) -> Comm:
     """The communicator that a ``comm=`` argument stands for."""
     if comm is None:
-        return world()
+        found = world()
+        return _PRESUMED_ALONE if found.size == 1 and _unreachable_siblings() else found
     if isinstance(comm, Comm):
         return comm
     mpi = sys.modules.get("mpi4py.MPI")
@@ -115,7 +172,7 @@ def _find_world() -> Comm:
 def _leave_world() -> None:
     """A forked child shares its parent's MPI connections and must not use them."""
     global _world
-    if _world is not None or launcher():
+    if _world is not None or _launcher_in_environment():
         _world = SELF
 
 

@@ -1,0 +1,152 @@
+"""The collective steps of several ranks, on top of five collective operations.
+
+Every step begins with one reduction, which tells all ranks whether any has failed and whether they
+take the same kind of step. MPI and PyTorch each supply the operations.
+"""
+
+from __future__ import annotations
+
+import enum
+import pickle
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import numpy as np
+
+from slabio.geometry.index import Array
+from slabio.parallel import interrupts
+from slabio.parallel.comm import Runs, Steps
+from slabio.parallel.failure import Failure
+
+T = TypeVar("T")
+
+_LARGEST_MESSAGE = 2**30
+_SMALL_MESSAGE = 2**16
+
+
+def _buffer_for(sizes: Array) -> Runs:
+    return Runs.in_turn(np.empty(sizes.sum(), np.uint8), sizes)
+
+
+def _dumps(value: Any) -> bytes:
+    return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+
+
+def _agreed(error: BaseException) -> BaseException:
+    vars(error)["_agreed"] = True
+    return error
+
+
+class _Kind(enum.IntEnum):
+    """Steps begin alike and go on differently, so the ranks first check that they take the same."""
+
+    AGREE, MOST, FROM_ROOT, FROM_ALL, ROUTE = range(5)
+
+
+class GroupSteps(Steps, ABC):
+    """A subclass supplies `swap` and the abstract operations."""
+
+    @abstractmethod
+    def _maximum(self, numbers: Array) -> None:
+        """Replace each of some int64 by the largest that any rank has in its place."""
+
+    @abstractmethod
+    def _send_from(self, root: int, data: memoryview) -> None:
+        """Copy the bytes of `root` into `data` on all other ranks."""
+
+    @abstractmethod
+    def _swap_sizes(self, sent: Array, received: Array) -> None:
+        """Send each rank one int64, and receive one from each."""
+
+    @abstractmethod
+    def _gather(self, data: bytes, received: Runs) -> None:
+        """Send `data` to all ranks, and receive that of each."""
+
+    def agree(self, work: Callable[[], T]) -> T:
+        return self._settle(_Kind.AGREE, work)[0]
+
+    def most(self, work: Callable[[], int]) -> int:
+        return self._settle(_Kind.MOST, work, int)[1]
+
+    def from_root(self, work: Callable[[], T]) -> T:
+        def prepare() -> tuple[Any, bytes]:
+            result = work() if self.rank == 0 else None
+            return result, _dumps(result) if self.rank == 0 else b""
+
+        (result, pickled), size = self._settle(_Kind.FROM_ROOT, prepare, lambda both: len(both[1]))
+
+        def allocate() -> bytes | bytearray:
+            return pickled if self.rank == 0 else bytearray(size)
+
+        received = self.agree(allocate) if size > _SMALL_MESSAGE else allocate()
+        self._broadcast(received, 0)
+        value: T = self.agree(lambda: result if self.rank == 0 else pickle.loads(received))
+        return value
+
+    def from_all(self, work: Callable[[], T]) -> list[T]:
+        # Allocated first: a rank that failed between two messages could not tell the others.
+        sizes = np.zeros(self.size, np.int64)
+        pickled, _ = self._settle(_Kind.FROM_ALL, lambda: _dumps(work()))
+        sizes[self.rank] = len(pickled)
+        self._maximum(sizes)
+        received = self.agree(lambda: _buffer_for(sizes))
+        self._gather(pickled, received)
+        return self.agree(lambda: [pickle.loads(received.of(r).data) for r in range(self.size)])
+
+    def route(self, work: Callable[[], Mapping[int, T]]) -> dict[int, T]:
+        sent_sizes, sizes = np.zeros(self.size, np.int64), np.empty(self.size, np.int64)
+
+        def prepare() -> Runs:
+            pickles = {rank: _dumps(message) for rank, message in work().items()}
+            sent_sizes[list(pickles)] = [len(pickled) for pickled in pickles.values()]
+            joined = b"".join(pickles[rank] for rank in sorted(pickles))
+            return Runs.in_turn(np.frombuffer(joined, np.uint8), sent_sizes)
+
+        sent, _ = self._settle(_Kind.ROUTE, prepare)
+        self._swap_sizes(sent_sizes, sizes)
+        received = self.agree(lambda: _buffer_for(sizes))
+        self.swap(sent, received)
+        return self.agree(
+            lambda: {r: pickle.loads(received.of(r).data) for r in np.flatnonzero(sizes).tolist()}
+        )
+
+    def is_agreed(self, error: BaseException) -> bool:
+        return "_agreed" in vars(error)
+
+    def _settle(
+        self, kind: _Kind, work: Callable[[], T], measure: Callable[[T], int] = lambda _: 0
+    ) -> tuple[T, int]:
+        """Run `work`. Raise the lowest failed rank's error, or give the largest measure."""
+        error, number = None, 0
+        try:
+            result = interrupts.allowing(work)
+            number = measure(result)
+        except BaseException as caught:
+            error = caught
+        precedence = 0 if error is None else self.size - self.rank
+        outcome = np.array([precedence, number, kind, -kind], np.int64)
+        self._maximum(outcome)
+        precedence, number, highest, negated_lowest = outcome.tolist()
+        if not precedence and highest == -negated_lowest:
+            return result, number
+        if not precedence:
+            raise _agreed(
+                ValueError(
+                    "the ranks disagree on which call they make; every rank must make the same "
+                    "collective calls in the same order, or pass comm=slabio.SELF to work alone"
+                )
+            )
+        failed = self.size - precedence
+        pickled = b"" if error is None else _dumps(Failure.of(error, self.rank))
+        size = np.array([len(pickled)], np.int64)
+        self._send_from(failed, size.view(np.uint8).data)
+        received = pickled if self.rank == failed else bytearray(int(size[0]))
+        self._broadcast(received, failed)
+        failure: Failure = pickle.loads(received)
+        raise _agreed(failure.rebuild()) from error
+
+    def _broadcast(self, data: bytes | bytearray, root: int) -> None:
+        view = memoryview(data)
+        for start in range(0, len(view), _LARGEST_MESSAGE):
+            self._send_from(root, view[start : start + _LARGEST_MESSAGE])

@@ -162,8 +162,9 @@ def test_read_only_folders_and_files(scratch):
             os.setgid(NOBODY)
             os.setuid(NOBODY)
         for scene in scenes:
-            with pytest.raises(PermissionError, match=r"home/v\."):
+            with pytest.raises(PermissionError, match=r"home/v\.") as caught:
                 scene.run()
+            assert ("home is read-only" in str(caught.value)) == (folder_mode == 0o555)
             assert scene.version() == "old"
             assert_untouched(scene)
 
@@ -219,6 +220,29 @@ def test_a_full_disk(scratch):
     if (refused := in_child(attempt, seconds=3000 if SOAK else 200)) is None:
         pytest.skip("a private tmpfs cannot be mounted here")
     print(f"\n{refused} saves refused on a full disk")
+
+
+def test_a_full_disk_under_mpiio(scratch, mpi):
+    script = """
+import errno, os, sys
+from tests.faults.test_hazards import mount_small_disk
+if not mount_small_disk(os.fsencode(sys.argv[1]), 2**20):
+    sys.exit(print("no disk"))
+from mpi4py import MPI
+from slabio.parallel.mpiio import MpiFile
+path = sys.argv[1] + "/a"
+file = MpiFile(path, os.open(path, os.O_RDWR | os.O_CREAT))
+try:
+    for offset in range(0, 2**22, 2**20):
+        file.write(memoryview(bytes(2**20)), offset)
+except OSError as error:
+    print(MPI.get_vendor()[0], errno.errorcode[error.errno])
+file.close()
+"""
+    result = mpi(0, "-c", script, scratch).stdout
+    if result.startswith(("no disk", "Open MPI")):
+        pytest.skip("this needs a private tmpfs, and an MPI that reports the cause")
+    assert result == "MPICH ENOSPC\n"
 
 
 @pytest.fixture(params=["flock", "no locks"])

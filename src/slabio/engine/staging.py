@@ -78,7 +78,7 @@ class Stage:
         except BaseException as error:
             self.close()
             if isinstance(error, OSError) and error.filename:
-                raise OSError(error.errno, error.strerror, self.path) from error
+                raise OSError(error.errno, self._cause(error), self.path) from error
             raise
         return self
 
@@ -86,6 +86,15 @@ class Stage:
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
     ) -> None:
         self.close()
+
+    def _cause(self, error: OSError) -> str | None:
+        """The system's message, and the folder if that is what refused the hidden files."""
+        if error.errno not in (errno.EACCES, errno.EROFS) or error.filename != self._journal.folder:
+            return error.strerror
+        return (
+            f"{error.strerror}; the folder {self._journal.home} is read-only, and a save needs "
+            "to create files beside its target"
+        )
 
     def exists(self) -> bool:
         return exists(self.path)

@@ -70,6 +70,10 @@ class MpiFile:
             with _TURN:
                 yield
         except MPI.Exception as error:
-            code = _ERRNO.get(error.Get_error_class(), errno.EIO)
             detail = " ".join(error.Get_error_string().split())
+            # ROMIO gives most failures the class ERR_IO, and the system's cause only as text.
+            causes = (
+                code for code in (*_ERRNO.values(), errno.EFBIG) if os.strerror(code) in detail
+            )
+            code = _ERRNO.get(error.Get_error_class()) or next(causes, errno.EIO)
             raise OSError(code, f"{os.strerror(code)} (MPI-IO: {detail})", self._path) from error

@@ -158,6 +158,8 @@ class Format(ABC):
     default_compression: ClassVar[str] = "none"
     shares_dims: ClassVar[bool] = False
     """Whether a dimension's name stands for one length in a whole group."""
+    hidden_attrs: ClassVar[frozenset[str]] = frozenset()
+    """Attribute names that the format keeps for itself. A conversion leaves them out and warns."""
     missing_as_nan: ClassVar[bool] = True
     """For a format without attributes: whether a conversion turns missing cells into NaN."""
     remote: ClassVar[bool] = False

@@ -13,6 +13,7 @@ from slabio.formats.base import UNNAMED, Ability, Catalog, Format
 from slabio.formats.conventions import bounds_of, data_variables
 from slabio.geometry.index import as_key
 from slabio.geometry.selection import parse_selection
+from slabio.loading.catalogs import warn
 from slabio.loading.paths import is_pattern
 from slabio.loading.request import Request, find_variable
 from slabio.saving.items import Contents, Item, check_name, with_coordinates
@@ -42,8 +43,29 @@ def contents_of(
             contents = Contents(_all(catalog, select), catalog.groups, is_dataset=True)
     except (IndexError, KeyError, ValueError) as error:
         raise naming(request.label, error) from None
+    contents = _without_hidden_attrs(contents, target, request.label)
     groups = dict(contents.groups) if has_labels else {}
     return replace(contents, groups={**groups, "": {**groups.get("", {}), **(attrs or {})}})
+
+
+def _without_hidden_attrs(contents: Contents, target: Format, label: str) -> Contents:
+    """Leave out, with a warning, the attributes whose names the target keeps for itself."""
+    lost: set[str] = set()
+
+    def visible(attrs: Attrs) -> Attrs:
+        lost.update(target.hidden_attrs.intersection(attrs))
+        return {key: value for key, value in attrs.items() if key not in target.hidden_attrs}
+
+    groups = {name: visible(attrs) for name, attrs in contents.groups.items()}
+    items = {
+        name: replace(item, schema=replace(item.schema, attrs=visible(item.schema.attrs)))
+        for name, item in contents.items.items()
+    }
+    warn(
+        f"{label}: the attribute {key!r} is left out, because {target.name} reserves that name"
+        for key in sorted(lost)
+    )
+    return replace(contents, items=items, groups=groups)
 
 
 def _one(

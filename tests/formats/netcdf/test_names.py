@@ -60,12 +60,16 @@ def test_attributes_that_netcdf_would_hide_are_refused(folder, place, name):
         slabio.save(path=folder / "a.nc", **PLACES[place](name))
 
 
-def test_class_is_kept_in_hdf5(folder):
+def test_class_is_kept_in_hdf5_and_left_out_of_a_conversion_to_netcdf(folder):
     attrs = {"CLASS": "ARRAY", "units": "m"}
     array = slabio.distribute(np.ones(2), dims=["x"], coords={"x": [1, 2]}, attrs=attrs)
     slabio.save(array, folder / "a.h5", "v")
     with h5py.File(folder / "a.h5") as file:
         assert (file["v"].attrs["CLASS"], file["v"].dims[0].keys()) == ("ARRAY", ["x"])
+    with pytest.warns(UserWarning, match="'CLASS' is left out"):
+        slabio.convert(folder / "a.h5", folder / "a.nc")
+    with netCDF4.Dataset(folder / "a.nc") as file:
+        assert (vars(file["v"]), file["v"].dimensions) == ({"units": "m"}, ("x",))
 
 
 def test_a_scale_cannot_give_up_its_own_attributes(folder):

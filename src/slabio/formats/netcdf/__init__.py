@@ -10,6 +10,7 @@ from slabio.formats.base import Ability, Catalog, Format, Plan, Writer
 from slabio.formats.hdf5 import has_signature
 from slabio.formats.netcdf import classic
 from slabio.formats.netcdf.header import SIGNATURES
+from slabio.formats.netcdf.names import HIDDEN_ATTRS
 
 
 class Netcdf(Format):
@@ -19,6 +20,7 @@ class Netcdf(Format):
     abilities = Ability.ALL
     write_options = frozenset({"shuffle", "fletcher32", "unlimited", "least_significant_digit"})
     shares_dims = True
+    hidden_attrs = HIDDEN_ATTRS
 
     def recognises(self, path: str, head: bytes) -> bool:
         return head.startswith(SIGNATURES) or has_signature(path, head)

@@ -91,9 +91,9 @@ def _races(folder, world):
 
     def zstd_alone():
         """This rank's share of the cells, in pieces of the size of slabio's chunks."""
-        data, room = mine.ravel().view("u1"), np.empty(bound(2**20), "u1")
+        data, buffers = mine.ravel().view("u1"), np.empty((1, bound(2**20)), "u1")
         for start in range(0, len(data), 2**20):
-            Zstd().encode(data[start : start + 2**20], room)
+            Zstd().encode([data[start : start + 2**20]], buffers)
 
     def row(name, call, check, nbytes, target=1.5, before=None, limit=None, **more):
         def contender(library):

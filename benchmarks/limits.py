@@ -2,6 +2,7 @@
 
 import os
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 
@@ -41,11 +42,18 @@ def bare_write(path, values, offset=0):
 
 def codec_alone(codec, plain):
     """Two functions that decode, and encode, chunks in memory with one of the engine's filters."""
-    rooms = np.empty((CORES, bound(max(map(len, plain)))), np.uint8)
-    stored = [codec.encode(data, rooms[0]).copy() for data in plain]
+    size = bound(max(map(len, plain)))
+    step = max(2**20 // size, 1)
+    buffers = np.empty((CORES, step, size), np.uint8)
+    plain = [plain[start : start + step] for start in range(0, len(plain), step)]
+
+    def apply(method, batch, core):
+        return method(batch, buffers[core, : len(batch)])
+
+    stored = [[data.copy() for data in apply(codec.encode, batch, 0)] for batch in plain]
     return (
-        lambda: on_all_cores(lambda data, core: codec.decode(data, rooms[core]), stored),
-        lambda: on_all_cores(lambda data, core: codec.encode(data, rooms[core]), plain),
+        partial(on_all_cores, partial(apply, codec.decode), stored),
+        partial(on_all_cores, partial(apply, codec.encode), plain),
     )
 
 

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from slabio import FormatError
-from slabio.engine import kernels
+from slabio.engine import filters, kernels
 from slabio.engine.files import FileRef
 from tests.strategies import shapes
 from tests.support import assert_same, sample
@@ -30,9 +30,9 @@ def test_shuffle_matches_numcodecs(itemsize):
         data = sample(items * itemsize + tail, "u1")
         body = items * itemsize
         expected = np.append(numcodecs.Shuffle(itemsize).encode(data[:body]), data[body:])
-        shuffled, back = np.empty_like(data), np.empty_like(data)
-        kernels.shuffle(shuffled, data, itemsize)
-        kernels.unshuffle(back, shuffled, itemsize)
+        codec, buffers = filters.Shuffle(itemsize), np.empty((2, 1, len(data)), np.uint8)
+        (shuffled,) = codec.encode([data], buffers[0])
+        (back,) = codec.decode([shuffled], buffers[1])
         assert_same(shuffled, expected)
         assert_same(back, data)
 

@@ -1,10 +1,10 @@
-/* Filters for a batch of chunks, with one release of the interpreter's lock.
+/* Filters for a batch of chunks, with one release of the GIL.
  *
  * The byte shuffle is done here, since NumPy has no fast form of it. The codecs are those that
  * imagecodecs has loaded, given by their functions' addresses, so nothing has to be linked.
  *
- * This module is optional and reports no errors: where it gives up, filters.py takes the chunks
- * one by one.
+ * This module is optional and reports no errors: where it gives up, the filter's Python
+ * code takes the chunks one by one.
  */
 #define Py_LIMITED_API 0x030B0000
 #include <Python.h>
@@ -16,7 +16,7 @@
 
 #include "vectorised.h"
 
-/* Below this, handing over the interpreter's lock would take longer than the work. */
+/* Below this, handing over the GIL would take longer than the work. */
 #define WORTH_A_RELEASE (128 * 1024)
 
 typedef struct {
@@ -27,7 +27,7 @@ typedef struct {
 } Settings;
 
 /* Tells the size of the result, or 0 if there is none. */
-typedef size_t Step(Settings *, const uint8_t *from, size_t size, uint8_t *to, size_t room);
+typedef size_t Step(Settings *, const uint8_t *from, size_t size, uint8_t *to, size_t space);
 
 #define CALL(address, result, ...) ((result(*)(__VA_ARGS__))(uintptr_t)(address))
 
@@ -51,51 +51,68 @@ DEFINE_SHUFFLES(2)
 DEFINE_SHUFFLES(4)
 DEFINE_SHUFFLES(8)
 
-static size_t shuffle_one(Settings *s, const uint8_t *from, size_t size, uint8_t *to, size_t room)
+static size_t shuffle_one(Settings *s, const uint8_t *from, size_t size, uint8_t *to, size_t space)
 {
     void (*loop)(uint8_t *restrict, const uint8_t *restrict, size_t) =
         s->itemsize == 2   ? (s->shuffle ? shuffle2 : unshuffle2)
         : s->itemsize == 4 ? (s->shuffle ? shuffle4 : unshuffle4)
         : s->itemsize == 8 ? (s->shuffle ? shuffle8 : unshuffle8)
                            : NULL;
-    if (!loop || size > room || size % (size_t)s->itemsize) return 0;
+    if (!loop || size > space || size % (size_t)s->itemsize) return 0;
     loop(to, from, size / (size_t)s->itemsize);
     return size;
 }
 
-static size_t deflate_one(Settings *s, const uint8_t *from, size_t size, uint8_t *to, size_t room)
+static size_t deflate_one(Settings *s, const uint8_t *from, size_t size, uint8_t *to, size_t space)
 {
     if (!s->state && !(s->state = CALL(s->create, void *, int)(s->level))) return 0;
     return CALL(s->code, size_t, void *, const void *, size_t, void *, size_t)(s->state, from, size,
-                                                                               to, room);
+                                                                               to, space);
 }
 
-static size_t inflate_one(Settings *s, const uint8_t *from, size_t size, uint8_t *to, size_t room)
+static size_t inflate_one(Settings *s, const uint8_t *from, size_t size, uint8_t *to, size_t space)
 {
     size_t made = 0;
     if (!s->state && !(s->state = CALL(s->create, void *, void)())) return 0;
     int failure = CALL(s->code, int, void *, const void *, size_t, void *, size_t,
-                       size_t *)(s->state, from, size, to, room, &made);
+                       size_t *)(s->state, from, size, to, space, &made);
     return failure ? 0 : made;
 }
 
-static size_t blosc_one(Settings *s, const uint8_t *from, size_t size, uint8_t *to, size_t room)
+/* zstd reports an error as a size that no buffer has. */
+static size_t zstd_one(Settings *s, const uint8_t *from, size_t size, uint8_t *to, size_t space)
 {
-    if (s->itemsize < 1 || size % (size_t)s->itemsize || room > INT_MAX) return 0;
+    if (!s->state && !(s->state = CALL(s->create, void *, void)())) return 0;
+    size_t made = CALL(s->code, size_t, void *, void *, size_t, const void *, size_t,
+                       int)(s->state, to, space, from, size, s->level);
+    return made > space ? 0 : made;
+}
+
+static size_t unzstd_one(Settings *s, const uint8_t *from, size_t size, uint8_t *to, size_t space)
+{
+    if (!s->state && !(s->state = CALL(s->create, void *, void)())) return 0;
+    size_t made = CALL(s->code, size_t, void *, void *, size_t, const void *,
+                       size_t)(s->state, to, space, from, size);
+    return made > space ? 0 : made;
+}
+
+static size_t blosc_one(Settings *s, const uint8_t *from, size_t size, uint8_t *to, size_t space)
+{
+    if (s->itemsize < 1 || size % (size_t)s->itemsize || space > INT_MAX) return 0;
     int made = CALL(s->code, int, int, int, size_t, size_t, const void *, void *, size_t,
                     const char *, size_t, int)(s->level, s->shuffle, (size_t)s->itemsize, size,
-                                               from, to, room, s->compressor,
+                                               from, to, space, s->compressor,
                                                (size_t)s->blocksize, 1);
     return made > 0 ? (size_t)made : 0;
 }
 
-static size_t unblosc_one(Settings *s, const uint8_t *from, size_t size, uint8_t *to, size_t room)
+static size_t unblosc_one(Settings *s, const uint8_t *from, size_t size, uint8_t *to, size_t space)
 {
     /* Blosc trusts the size in its header, and would read past a chunk that is cut short. */
-    if (size < 16 || room > INT_MAX
+    if (size < 16 || space > INT_MAX
         || (from[12] | from[13] << 8 | from[14] << 16 | (size_t)from[15] << 24) > size)
         return 0;
-    int made = CALL(s->code, int, const void *, void *, size_t, int)(from, to, room, 1);
+    int made = CALL(s->code, int, const void *, void *, size_t, int)(from, to, space, 1);
     return made > 0 ? (size_t)made : 0;
 }
 
@@ -113,23 +130,23 @@ static PyObject *as_list(const size_t *sizes, Py_ssize_t count)
 static PyObject *for_each(Step *step, Settings *settings, PyObject *list, PyObject *memory)
 {
     Py_ssize_t count = PyList_Size(list), bytes = 0;
-    Py_buffer rooms = {0}, *chunks = calloc((size_t)count, sizeof *chunks);
+    Py_buffer buffers = {0}, *chunks = calloc((size_t)count, sizeof *chunks);
     size_t *sizes = calloc((size_t)count, sizeof *sizes);
-    bool done = count && chunks && sizes && !PyObject_GetBuffer(memory, &rooms, PyBUF_WRITABLE);
+    bool done = count && chunks && sizes && !PyObject_GetBuffer(memory, &buffers, PyBUF_WRITABLE);
     for (Py_ssize_t i = 0; done && i < count; bytes += chunks[i++].len)
         done = !PyObject_GetBuffer(PyList_GetItem(list, i), &chunks[i], PyBUF_SIMPLE);
     PyErr_Clear();
     bool is_brief = step == shuffle_one && bytes < WORTH_A_RELEASE;
     PyThreadState *thread = is_brief ? NULL : PyEval_SaveThread();
     for (Py_ssize_t i = 0; done && i < count; i++) {
-        size_t room = (size_t)(rooms.len / count);
-        uint8_t *to = (uint8_t *)rooms.buf + (size_t)i * room;
-        done = (sizes[i] = step(settings, chunks[i].buf, (size_t)chunks[i].len, to, room));
+        size_t space = (size_t)(buffers.len / count);
+        uint8_t *to = (uint8_t *)buffers.buf + (size_t)i * space;
+        done = (sizes[i] = step(settings, chunks[i].buf, (size_t)chunks[i].len, to, space));
     }
     if (settings->state) CALL(settings->destroy, void, void *)(settings->state);
     if (thread) PyEval_RestoreThread(thread);
     for (Py_ssize_t i = 0; chunks && i < count; i++) PyBuffer_Release(&chunks[i]);
-    PyBuffer_Release(&rooms);
+    PyBuffer_Release(&buffers);
     PyObject *result = as_list(sizes, done ? count : 0);
     free(chunks);
     free(sizes);
@@ -139,24 +156,27 @@ static PyObject *for_each(Step *step, Settings *settings, PyObject *list, PyObje
 #define DEFINE_FILTER(name, format, ...)                                                        \
     static PyObject *name##_all(PyObject *module, PyObject *args)                               \
     {                                                                                           \
-        PyObject *chunks, *rooms;                                                               \
+        PyObject *chunks, *buffers;                                                               \
         Settings s = {0};                                                                       \
-        if (!PyArg_ParseTuple(args, "O!O" format, &PyList_Type, &chunks, &rooms, __VA_ARGS__))  \
+        if (!PyArg_ParseTuple(args, "O!O" format, &PyList_Type, &chunks, &buffers, __VA_ARGS__))  \
             return NULL;                                                                        \
-        return for_each(name##_one, &s, chunks, rooms);                                         \
+        return for_each(name##_one, &s, chunks, buffers);                                         \
     }
 
 DEFINE_FILTER(shuffle, "ip", &s.itemsize, &s.shuffle)
-DEFINE_FILTER(deflate, "KKKi", &s.create, &s.code, &s.destroy, &s.level)
-DEFINE_FILTER(inflate, "KKK", &s.create, &s.code, &s.destroy)
-DEFINE_FILTER(blosc, "Kiisii", &s.code, &s.itemsize, &s.level, &s.compressor, &s.shuffle,
+DEFINE_FILTER(deflate, "(KKK)i", &s.create, &s.code, &s.destroy, &s.level)
+DEFINE_FILTER(inflate, "(KKK)", &s.create, &s.code, &s.destroy)
+DEFINE_FILTER(zstd, "(KKK)i", &s.create, &s.code, &s.destroy, &s.level)
+DEFINE_FILTER(unzstd, "(KKK)", &s.create, &s.code, &s.destroy)
+DEFINE_FILTER(blosc, "(K)iisii", &s.code, &s.itemsize, &s.level, &s.compressor, &s.shuffle,
               &s.blocksize)
-DEFINE_FILTER(unblosc, "K", &s.code)
+DEFINE_FILTER(unblosc, "(K)", &s.code)
 
 static PyMethodDef methods[] = {
     {"shuffle", shuffle_all, METH_VARARGS, NULL}, {"deflate", deflate_all, METH_VARARGS, NULL},
     {"inflate", inflate_all, METH_VARARGS, NULL}, {"blosc", blosc_all, METH_VARARGS, NULL},
-    {"unblosc", unblosc_all, METH_VARARGS, NULL}, {NULL, NULL, 0, NULL},
+    {"unblosc", unblosc_all, METH_VARARGS, NULL}, {"zstd", zstd_all, METH_VARARGS, NULL},
+    {"unzstd", unzstd_all, METH_VARARGS, NULL},   {NULL, NULL, 0, NULL},
 };
 
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_kernels", NULL, 0, methods};

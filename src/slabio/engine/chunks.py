@@ -6,10 +6,10 @@ import itertools
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -21,21 +21,34 @@ from slabio.engine.source import Source
 from slabio.engine.threads import batch_size, batched, run
 from slabio.errors import FormatError
 from slabio.geometry.grid import Cell, Grid, Overlap, Span, cell_of, inner_of, is_box, outer_of
-from slabio.geometry.index import Array, Indices, Shape, put, view
+from slabio.geometry.index import Array, Indices, Shape, view
 from slabio.parallel.scratch import Scratch
 
 Stored: TypeAlias = tuple[Array, int]
 """A chunk's stored bytes, and a mask with bit ``i`` set if filter ``i`` was skipped."""
 Fetch: TypeAlias = Callable[[Sequence[Cell], Scratch], Sequence[Stored | None]]
 """Gives the chunks, None for a missing one. They last until the next fetch with that scratch."""
+Describe: TypeAlias = Callable[[int], str]
+"""Names the chunk at a position of a batch, for an error message."""
+Address = TypeVar("Address")
 
-_SMALL = 2**17
-_LIGHT = 2**22
+_SMALL_BUFFERS = 2**22
+
+
+class Points(tuple[Span, ...]):
+    """An overlap whose spans list single cells, and not the product of their indices.
+
+    The other array has one axis, and every span has the cells' places along it.
+    """
 
 
 @dataclass(frozen=True, eq=False)
 class ChunkCodec:
-    """How the values of a chunk become its stored bytes."""
+    """How the values of a chunk become its stored bytes.
+
+    Every method takes a batch, so that small chunks share each release of the GIL. Results are
+    valid until `scratch` is used again.
+    """
 
     shape: Shape
     dtype: np.dtype[Any]
@@ -69,141 +82,120 @@ class ChunkCodec:
     def _view(self, data: Array) -> Array:
         return np.ndarray(self.shape, self.dtype, data, 0, self._strides)
 
-    def _unfilter(self, stored: Stored, scratch: Scratch, out: Array | None = None) -> Array:
-        data, skipped = stored
-        for position in range(len(self.filters) - 1, -1, -1):
-            if not skipped >> position & 1:
-                if position or out is None:
-                    room = scratch.bytes(position, bound(self.nbytes))
-                else:
-                    room = out
-                data = self.filters[position].decode(data, room)
-        if len(data) != self.nbytes:
-            raise ValueError(f"it holds {len(data)} bytes where {self.nbytes} are expected")
-        return data
-
-    def decode(self, stored: Stored, scratch: Scratch) -> Array:
-        """The whole chunk, valid until `scratch` is used again. Raises as `Filter.decode`."""
-        return self._view(self._unfilter(stored, scratch))
-
-    def place(self, stored: Stored | None, overlap: Overlap, out: Array, scratch: Scratch) -> None:
-        """Decode a chunk, and copy its part of a selection to `out`, by keys of any kind."""
-        places = outer_of(overlap)
-        if stored is None:
-            put(out, places, self.fill)
-        elif is_box(overlap) and self._is_stored_form(target := view(out, places)):
-            room = bytes_of(target)
-            data = self._unfilter(stored, scratch, room)
-            if not np.may_share_memory(data, room):
-                room[:] = data
-        else:
-            kernels.copy_all([(out, places, self.decode(stored, scratch), inner_of(overlap))])
-
-    @property
-    def is_light(self) -> bool:
-        """Whether a thread's buffers are so small that further threads cost little memory."""
-        return self.nbytes <= _LIGHT
-
-    def goes_together(self, count: int) -> bool:
-        """Whether so many chunks are best taken through each step side by side.
-
-        Threads that let go of the interpreter several times for every small chunk spend more time
-        waiting for it than working.
-        """
-        return count > 1 and self.nbytes <= _SMALL
-
-    def place_all(
-        self,
-        chunks: Sequence[Stored | None],
-        overlaps: Sequence[Overlap],
-        out: Array,
-        scratch: Scratch,
-        describe: Callable[[int], str],
-    ) -> None:
-        """`place` for each. A damaged chunk is a `FormatError`, with `describe` of its position."""
-        if self.goes_together(len(chunks)) and not any(stored and stored[1] for stored in chunks):
-            # After an error, the loop below finds the chunk.
-            with suppress(ValueError, RuntimeError):
-                return self._place_together(chunks, overlaps, out, scratch)
-        for position, (stored, overlap) in enumerate(zip(chunks, overlaps, strict=True)):
-            try:
-                self.place(stored, overlap, out, scratch)
-            except (ValueError, RuntimeError) as error:
-                raise damaged(describe(position), error) from error
-
-    def _place_together(
-        self,
-        chunks: Sequence[Stored | None],
-        overlaps: Sequence[Overlap],
-        out: Array,
-        scratch: Scratch,
-    ) -> None:
-        found = [stored[0] for stored in chunks if stored is not None]
+    def _unfilter(
+        self, chunks: Sequence[Stored], scratch: Scratch, out: Array | None
+    ) -> list[Array]:
+        found = [data for data, _ in chunks]
         for position in reversed(range(len(self.filters))):
-            rooms = _rooms(scratch, position, len(found), bound(self.nbytes))
-            found = self.filters[position].decode_all(found, rooms)
-        if any(len(data) != self.nbytes for data in found):
-            raise ValueError("a chunk has the wrong size")
-        decoded = map(self._view, found)
-        kernels.copy_all(
-            [
-                (out, outer_of(o), self._missing if stored is None else next(decoded), inner_of(o))
-                for stored, o in zip(chunks, overlaps, strict=True)
-            ]
-        )
+            numbers = [n for n, (_, skipped) in enumerate(chunks) if not skipped >> position & 1]
+            if position or out is None:
+                buffers = _buffers(scratch, position, len(numbers), bound(self.nbytes))
+            else:
+                buffers = out
+            decoded = self.filters[position].decode([found[n] for n in numbers], buffers)
+            for number, data in zip(numbers, decoded, strict=True):
+                found[number] = data
+        for data in found:
+            if len(data) != self.nbytes:
+                raise ValueError(f"it holds {len(data)} bytes where {self.nbytes} are expected")
+        return found
+
+    def _decode(self, chunks: Sequence[Stored], scratch: Scratch, out: Array | None) -> list[Array]:
+        return list(map(self._view, self._unfilter(chunks, scratch, out)))
+
+    def decode(
+        self,
+        chunks: Sequence[Stored | None],
+        scratch: Scratch,
+        describe: Describe,
+        out: Array | None = None,
+    ) -> list[Array]:
+        """The values of whole chunks. A damaged one is a `FormatError`.
+
+        `out` has a row of bytes for each stored chunk, which the last filter may decode into.
+        """
+        present = {n: stored for n, stored in enumerate(chunks) if stored is not None}
+        if not present:
+            return [self._missing] * len(chunks)
+        try:
+            decoded = iter(self._decode(list(present.values()), scratch, out))
+        except (ValueError, RuntimeError):
+            for position, stored in present.items():
+                try:
+                    self._decode([stored], scratch, None)
+                except (ValueError, RuntimeError) as error:
+                    raise damaged(describe(position), error) from error
+            raise
+        return [self._missing if stored is None else next(decoded) for stored in chunks]
+
+    def place(
+        self,
+        chunks: Sequence[Stored | None],
+        overlaps: Sequence[Overlap],
+        out: Array,
+        scratch: Scratch,
+        describe: Describe,
+    ) -> None:
+        """Decode chunks, and copy their parts of a selection to `out`, by keys of any kind."""
+        if isinstance(overlaps[0], Points):
+            for chunk, points in zip(self.decode(chunks, scratch, describe), overlaps, strict=True):
+                out[points[0].outer] = chunk[inner_of(points)]
+            return
+        target = None
+        if len(chunks) == 1 and is_box(overlaps[0]):
+            box = view(out, outer_of(overlaps[0]))
+            target = bytes_of(box)[None] if self._is_stored_form(box) else None
+        decoded = self.decode(chunks, scratch, describe, target)
+        if target is None or not np.may_share_memory(decoded[0], target):
+            pairs = zip(decoded, overlaps, strict=True)
+            kernels.copy_all([(out, outer_of(o), chunk, inner_of(o)) for chunk, o in pairs])
 
     @cached_property
     def _missing(self) -> Array:
         return np.broadcast_to(np.asarray(self.fill, self.dtype), self.shape)
 
-    def assemble(self, unit: Overlap, block: Array, old: Stored | None, scratch: Scratch) -> Array:
-        """The unfiltered bytes of the chunk that holds `block`, and `old` or fill around it."""
-        if self._is_stored_form(block):
-            return bytes_of(block)
-        data = scratch.bytes("chunk", self.nbytes)
-        chunk = self._view(data)
-        if not (is_whole := block.shape == self.shape):
-            chunk[...] = self.fill if old is None else self.decode(old, scratch)
-        kernels.copy_all([(chunk, None if is_whole else inner_of(unit), block, None)])
-        return data
-
-    def assemble_all(self, batch: Batch, scratch: Scratch) -> list[Array]:
-        """`assemble` for chunks that go together, and have no old values."""
-        rooms = _rooms(scratch, "chunk", len(batch), self.nbytes)
-        strides = (self.nbytes, *self._strides)
-        chunks = np.ndarray((len(batch), *self.shape), self.dtype, rooms, 0, strides)
-        copies: list[kernels.Copy] = []
-        fills: list[kernels.Copy] = []
+    def assemble(
+        self,
+        batch: Batch,
+        scratch: Scratch,
+        old: Sequence[Stored | None] | None = None,
+        describe: Describe = str,
+    ) -> list[Array]:
+        """The unfiltered bytes of chunks that hold the blocks, amid `old` values or the fill."""
+        around = self.decode(old or [None] * len(batch), scratch, describe)
+        assembled = list(_buffers(scratch, "chunk", len(batch), self.nbytes))
+        backgrounds: list[kernels.Copy] = []
+        blocks: list[kernels.Copy] = []
         for number, (unit, block) in enumerate(batch):
-            if not (is_whole := block.shape == self.shape):
-                fills.append((rooms[number], None, self._filled, None))
-            copies.append((chunks[number, ...], None if is_whole else inner_of(unit), block, None))
-        kernels.copy_all(fills)
-        kernels.copy_all(copies)
-        return list(rooms)
-
-    @cached_property
-    def _filled(self) -> Array:
-        return bytes_of(np.ascontiguousarray(self._missing))
+            if isinstance(unit, Points):
+                chunk = self._view(assembled[number])
+                chunk[...] = around[number]
+                chunk[inner_of(unit)] = block
+            elif self._is_stored_form(block):
+                assembled[number] = bytes_of(block)
+            elif block.shape == self.shape:
+                blocks.append((self._view(assembled[number]), None, block, None))
+            else:
+                chunk = self._view(assembled[number])
+                backgrounds.append((chunk, None, around[number], None))
+                blocks.append((chunk, inner_of(unit), block, None))
+        kernels.copy_all(backgrounds)
+        kernels.copy_all(blocks)
+        return assembled
 
     @cached_property
     def _encoders(self) -> list[Filter]:
         return [step.for_values(self.dtype) for step in self.filters]
 
-    def encode(self, data: Array, scratch: Scratch) -> Array:
-        """Filter what `assemble` gave. The result is valid until `scratch` is used again."""
-        for position, step in enumerate(self._encoders):
-            data = step.encode(data, scratch.bytes(position, bound(len(data))))
-        return data
-
-    def encode_all(self, chunks: list[Array], scratch: Scratch) -> list[Array]:
+    def encode(self, chunks: list[Array], scratch: Scratch) -> list[Array]:
+        """Take what `assemble` gave through the filters."""
         for position, step in enumerate(self._encoders):
             size = bound(max(map(len, chunks), default=0))
-            chunks = step.encode_all(chunks, _rooms(scratch, position, len(chunks), size))
+            chunks = step.encode(chunks, _buffers(scratch, position, len(chunks), size))
         return chunks
 
 
-def _rooms(scratch: Scratch, name: object, count: int, size: int) -> Array:
+def _buffers(scratch: Scratch, name: object, count: int, size: int) -> Array:
     return scratch.bytes(name, count * size).reshape(count, size)
 
 
@@ -222,12 +214,32 @@ def damaged(where: str, error: Exception) -> FormatError:
     return FormatError(f"{where} is damaged: {error}")
 
 
+def read_chunks(
+    codec: ChunkCodec,
+    batches: Iterable[Sequence[tuple[Address, Overlap]]],
+    out: Array,
+    *,
+    fetch: Callable[[Sequence[Address], Scratch], Sequence[Stored | None]],
+    describe: Callable[[Address], str],
+    count: int,
+    workers: int | None = None,
+) -> None:
+    """Fetch, decode and place about `count` chunks on the threads, a batch at a time."""
+
+    def work(batch: Sequence[tuple[Address, Overlap]], scratch: Scratch) -> None:
+        addresses, overlaps = zip(*batch, strict=True)
+        chunks = fetch(addresses, scratch)
+        codec.place(chunks, overlaps, out, scratch, lambda n: describe(addresses[n]))
+
+    # Further threads are worth starting only if the buffers of each take little memory.
+    may_grow = codec.nbytes <= _SMALL_BUFFERS
+    run(work, batches, nbytes=count * codec.nbytes, workers=workers, decodes=may_grow)
+
+
 class ChunkedSource(Source):
-    """A format says how to fetch chunks; decoding and placing them is the same for all."""
+    """An array whose chunks lie in one file, which the format says how to fetch them from."""
 
     codec: ChunkCodec
-    workers: int | None = None
-    """The number of threads, where it should not follow the cores."""
 
     @abstractmethod
     def open(self, indices: Indices) -> AbstractContextManager[Fetch]:
@@ -237,35 +249,19 @@ class ChunkedSource(Source):
     def describe(self, cell: Cell) -> str:
         """Name a chunk and its file, for an error message."""
 
-    def batches(self, spans: Sequence[Sequence[Span]]) -> Iterable[Sequence[Overlap]]:
-        """Group the touched chunks into tasks, each fetched with one call."""
-        count = math.prod(map(len, spans))
-        return batched(itertools.product(*spans), batch_size(count, self.codec.nbytes))
-
     def grain(self) -> Grid:
         return Grid.regular(self.schema.shape, self.codec.shape)
 
     def suits_tiles(self) -> bool:
-        return self.workers is None
+        return True
 
     def read(self, indices: Indices, out: Array) -> None:
-        codec = self.codec
-        spans = Grid.regular(self.schema.shape, codec.shape).project(indices)
-
-        def work(batch: Sequence[Overlap], scratch: Scratch) -> None:
-            cells = [cell_of(overlap) for overlap in batch]
-            chunks = fetch(cells, scratch)
-            codec.place_all(chunks, batch, out, scratch, lambda n: self.describe(cells[n]))
-
+        spans = self.grain().project(indices)
+        count = math.prod(map(len, spans))
+        chunks = ((cell_of(overlap), overlap) for overlap in itertools.product(*spans))
+        batches = batched(chunks, batch_size(count, self.codec.nbytes))
         with self.open(indices) as fetch:
-            nbytes = math.prod(map(len, spans)) * codec.nbytes
-            run(
-                work,
-                self.batches(spans),
-                nbytes=nbytes,
-                workers=self.workers,
-                decodes=codec.is_light,
-            )
+            read_chunks(self.codec, batches, out, fetch=fetch, describe=self.describe, count=count)
 
 
 def read_extents(

@@ -5,9 +5,6 @@ No source may overlap its target.
 
 from __future__ import annotations
 
-import ctypes
-import functools
-import importlib
 from typing import Any, TypeAlias
 
 from slabio.engine.files import Reader
@@ -23,7 +20,7 @@ except ImportError:
 Copy: TypeAlias = tuple[Array, tuple[Key, ...] | None, Array, tuple[Key, ...] | None]
 """A target with the keys of its cells, and a source with those of its own. None means all."""
 Read: TypeAlias = tuple[Array, int, list[int]]
-"""Room for runs of equal size, an offset in a file, and where the runs start from there."""
+"""A buffer for runs of equal size, an offset in a file, and where the runs start from there."""
 
 _FEW_BYTES = 4096
 
@@ -36,20 +33,20 @@ def copy_all(copies: list[Copy]) -> None:
 
 
 def read_all(reader: Reader, reads: list[Read], copies: list[Copy | None]) -> None:
-    """Make each read and then its copy, so all of them may use the same room."""
+    """Make each read and then its copy, so all of them may use the same buffer."""
     is_one_call = len(reads) == len(reads[0][2]) == 1 and len(reads[0][0]) <= _FEW_BYTES
     if is_one_call or not _copy_compiled(copies, reader.descriptor, reads):
-        for (room, offset, starts), copy in zip(reads, copies, strict=True):
-            size = len(room) // len(starts)
+        for (buffer, offset, starts), copy in zip(reads, copies, strict=True):
+            size = len(buffer) // len(starts)
             for number, start in enumerate(starts):
-                reader.read_into(room[number * size : (number + 1) * size], offset + start)
+                reader.read_into(buffer[number * size : (number + 1) * size], offset + start)
             if copy is not None:
                 _copy(*copy)
 
 
-def scatter(reader: Reader, offset: int, rows: int, rooms: list[Array]) -> bool:
-    """Read an extent into the first of `rows` parts of each room, and so on. True if it did."""
-    return compiled and _copies.scatter(reader.descriptor, offset, rows, rooms)
+def scatter(reader: Reader, offset: int, rows: int, buffers: list[Array]) -> bool:
+    """Read an extent into the first of `rows` parts of each buffer, and so on. True if it did."""
+    return compiled and _copies.scatter(reader.descriptor, offset, rows, buffers)
 
 
 def _copy_compiled(copies: list[Copy] | list[Copy | None], *reading: Any) -> bool:
@@ -70,38 +67,12 @@ def _copy(
     put(target, places or (), source if picks is None else take(source, picks))
 
 
-def filter_all(chunks: list[Array], rooms: Array, name: str, *settings: Any) -> list[Array]:
-    """Take each chunk through a filter of _kernels.c, into a row of `rooms`. Gives all or none."""
+def run_filter(name: str, chunks: list[Array], buffers: Array, *settings: Any) -> list[Array]:
+    """Take each chunk through a filter of _kernels.c, into a row of `buffers`.
+
+    The result is empty if the kernel gives up, is not compiled, or has None for a setting.
+    """
     if not compiled or None in settings:
         return []
-    sizes = getattr(_kernels, name)(chunks, rooms, *settings)
-    return [rooms[number, :size] for number, size in enumerate(sizes)]
-
-
-@functools.cache
-def address_of(symbol: str, module: str) -> int | None:
-    """A C function of a library that an extension module uses, if it is exported."""
-    try:
-        library = ctypes.CDLL(importlib.import_module(module).__file__)
-        return ctypes.cast(getattr(library, symbol), ctypes.c_void_p).value
-    except (AttributeError, ImportError, OSError):
-        return None
-
-
-def shuffle(target: Array, source: Array, itemsize: int) -> None:
-    """Gather the first byte of every item, then the second, and so on."""
-    if compiled and _kernels.shuffle([source], target, itemsize, True):
-        return
-    items = len(source) // itemsize
-    for plane in range(itemsize if items else 0):
-        target[plane * items : (plane + 1) * items] = source[plane : items * itemsize : itemsize]
-    target[items * itemsize :] = source[items * itemsize :]
-
-
-def unshuffle(target: Array, source: Array, itemsize: int) -> None:
-    if compiled and _kernels.shuffle([source], target, itemsize, False):
-        return
-    items = len(source) // itemsize
-    for plane in range(itemsize if items else 0):
-        target[plane : items * itemsize : itemsize] = source[plane * items : (plane + 1) * items]
-    target[items * itemsize :] = source[items * itemsize :]
+    sizes = getattr(_kernels, name)(chunks, buffers, *settings)
+    return [buffers[number, :size] for number, size in enumerate(sizes)]

@@ -6,7 +6,7 @@ import math
 import os
 import posixpath
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -14,20 +14,21 @@ from typing import Any, NamedTuple
 import numpy as np
 from zarr.abc.codec import Codec
 
-from slabio.engine.chunks import damaged, unmasked
+from slabio.engine.chunks import Points
 from slabio.engine.folders import Folder
 from slabio.engine.probing import exists
 from slabio.engine.threads import batch_size, batched, run
 from slabio.errors import FormatError
 from slabio.formats.zarr.internals import IncompatibleZarrError
 from slabio.formats.zarr.layout import Layout, PickledError, layout_of
-from slabio.formats.zarr.shards import Shard, chunks_per_fetch
+from slabio.formats.zarr.parts import split
+from slabio.formats.zarr.reading import read_objects
 from slabio.formats.zarr.storing import Edit, Storing
-from slabio.geometry.grid import inner_of, outer_of
+from slabio.geometry.grid import Overlap, is_box, outer_of
 from slabio.geometry.index import Array, Shape, take
 from slabio.parallel.scratch import Scratch
 from slabio.schema import native
-from slabio.zarr_pipeline._selections import Part, Translator, split
+from slabio.zarr_pipeline._selections import Translator
 from slabio.zarr_pipeline._stores import adopt
 
 _BRIEF_BYTES = 128 * 1024
@@ -49,12 +50,12 @@ class UnsupportedError(Exception):
 
 class _Request(NamedTuple):
     key: str
-    part: Part
+    part: Overlap
     covers: bool
 
 
 class Transfer:
-    """Make it on the event loop; `read` and `write` must run elsewhere, unless it `is_brief`."""
+    """Is created on the event loop. Its work must run on another thread, unless it `is_brief`."""
 
     def __init__(
         self,
@@ -123,82 +124,12 @@ class Transfer:
             ) from None
 
     def read(self) -> set[str]:
-        """Tells which objects are missing."""
+        """Fill the values, and tell the keys of the missing objects."""
         missing: set[str] = set()
         for layout, requests in self._groups:
-            if layout.sharding is None:
-                self._read_chunks(layout, requests, missing)
-            else:
-                self._read_shards(layout, requests, missing)
+            parts = (request[:2] for request in requests)
+            missing |= read_objects(self._store, layout, parts, len(requests), self._values)
         return missing
-
-    def _read_chunks(self, layout: Layout, requests: list[_Request], missing: set[str]) -> None:
-        store, nbytes = self._store, layout.codec.nbytes
-
-        def work(batch: list[_Request], scratch: Scratch) -> None:
-            keys, parts, _ = zip(*batch, strict=True)
-            chunks = list(store.fetch(keys, layout.limit, scratch))
-            missing.update(key for key, data in zip(keys, chunks, strict=True) if data is None)
-            self._place(
-                layout, chunks, parts, scratch, lambda n: f"the chunk {store.name(keys[n])}"
-            )
-
-        workers = store.workers(nbytes)
-        size = 1 if workers else batch_size(len(requests), nbytes)
-        tasks, total = batched(requests, size), len(requests) * nbytes
-        run(work, tasks, nbytes=total, workers=workers, decodes=layout.codec.is_light)
-
-    def _read_shards(self, layout: Layout, requests: list[_Request], missing: set[str]) -> None:
-        store, codec, sharding = self._store, layout.codec, layout.sharding
-        assert sharding is not None
-        shards: list[Shard] = []
-
-        def tasks() -> Iterator[tuple[Shard, list[tuple[int, Part]]]]:
-            for key, part, _ in requests:
-                parts = split(part, codec.shape, sharding.counts)
-                size = chunks_per_fetch(store, len(parts) * len(requests), codec.nbytes)
-                shards.append(shard := Shard(store, key, layout, -(-len(parts) // size)))
-                for batch in batched(parts.items(), size):
-                    yield shard, batch
-
-        def work(task: tuple[Shard, list[tuple[int, Part]]], scratch: Scratch) -> None:
-            shard, batch = task
-            slots = [slot for slot, _ in batch]
-            chunks, parts = shard.fetch(slots, scratch), [part for _, part in batch]
-            self._place(layout, chunks, parts, scratch, lambda n: shard.describe(slots[n]))
-
-        nbytes = len(requests) * math.prod(sharding.counts) * codec.nbytes
-        try:
-            run(
-                work,
-                tasks(),
-                nbytes=nbytes,
-                workers=store.workers(codec.nbytes),
-                decodes=codec.is_light,
-            )
-        finally:
-            for shard in shards:
-                shard.close()
-        missing.update(shard.key for shard in shards if shard.is_missing)
-
-    def _place(
-        self,
-        layout: Layout,
-        chunks: Sequence[Array | None],
-        parts: Sequence[Part],
-        scratch: Scratch,
-        describe: Callable[[int], str],
-    ) -> None:
-        codec, out = layout.codec, self._values
-        if not parts[0].points:
-            codec.place_all(unmasked(chunks), [p.where for p in parts], out, scratch, describe)
-            return
-        for position, (data, (where, _, _)) in enumerate(zip(chunks, parts, strict=True)):
-            try:
-                chunk = None if data is None else codec.decode((data, 0), scratch)
-            except (ValueError, RuntimeError) as error:
-                raise damaged(describe(position), error) from error
-            out[where[0].outer] = codec.fill if chunk is None else chunk[inner_of(where)]
 
     def write(self) -> None:
         for layout, requests in self._groups:
@@ -227,7 +158,7 @@ class Transfer:
             for key, part, covers in batch:
                 if sharding is not None:
                     # zarr keeps the cells of a shard beyond the array's end, for a later resize.
-                    covers = covers and tuple(span.size for span in part.where) == sharding.shape
+                    covers = covers and tuple(span.size for span in part) == sharding.shape
                 with self._turn(key, covers):
                     if sharding is None:
                         storing.write_chunks(
@@ -246,10 +177,9 @@ class Transfer:
     def _turn(self, key: str, covers: bool) -> AbstractContextManager[Any]:
         return nullcontext() if covers else _locks[hash(key) % len(_locks)]
 
-    def _edit(self, part: Part, covers: bool, shape: Shape) -> Edit:
-        where = part.where
-        if part.points:
-            return Edit(where, self._values[where[0].outer], False, True)
-        outer: Any = outer_of(where)
-        block = self._values[(*outer, ...)] if part.is_box else take(self._values, outer)
-        return Edit(where, block, covers or block.shape == shape)
+    def _edit(self, part: Overlap, covers: bool, shape: Shape) -> Edit:
+        if isinstance(part, Points):
+            return Edit(part, self._values[part[0].outer], False)
+        outer = outer_of(part)
+        block = self._values[(*outer, ...)] if is_box(part) else take(self._values, outer)
+        return Edit(part, block, covers or block.shape == shape)

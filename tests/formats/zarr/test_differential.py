@@ -103,6 +103,7 @@ def comparable(values):
     return values if values.dtype.isnative else values.astype(values.dtype.newbyteorder("="))
 
 
+@pytest.mark.timeout(1800)
 @settings(max_examples=400 if SOAK else 15)
 @given(drawn=arguments(), consolidated=st.booleans(), data=st.data())
 def test_reads_and_updates_agree_with_zarr_python(drawn, consolidated, data):

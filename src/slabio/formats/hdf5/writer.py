@@ -11,7 +11,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from slabio.engine.chunks import ChunkCodec, covers, damaged
+from slabio.engine.chunks import ChunkCodec, covers
 from slabio.engine.files import Buffer
 from slabio.engine.output import Output, Outputs
 from slabio.engine.raw_sink import RawSink
@@ -46,24 +46,20 @@ class ChunkSink(PackedSink):
     task_bytes = 2**20  # Each task ends with a turn at HDF5's index.
 
     def encode(self, batch: Batch, files: Outputs, scratch: Scratch) -> list[Buffer]:
-        codec = self.codec
-        if self.old is None and codec.goes_together(len(batch)):
-            encoded = codec.encode_all(codec.assemble_all(batch, scratch), scratch)
-            return [data.tobytes() for data in encoded]
-        return [self._encode(unit, block, files, scratch) for unit, block in batch]
-
-    def _encode(self, unit: Overlap, block: Array, files: Outputs, scratch: Scratch) -> Buffer:
-        old = None
-        if self.old is not None and not covers(self.grid, unit):
-            (old,) = self.old.fetch(files.get(self.output).read_into, [cell_of(unit)], scratch)
-        try:
-            data = self.codec.assemble(unit, block, old, scratch)
-        except (ValueError, RuntimeError) as error:
-            where = f"{self.output.target}: chunk {cell_of(unit)} of {self.name}"
-            raise damaged(where, error) from error
-        data = self.codec.encode(data, scratch)
-        is_callers = np.may_share_memory(data, block) and not scratch.holds(data)
-        return data if is_callers else data.tobytes()
+        cells, old = [cell_of(unit) for unit, _ in batch], None
+        if self.old is not None:
+            kept = [cell_of(unit) for unit, _ in batch if not covers(self.grid, unit)]
+            found = self.old.fetch(files.get(self.output).read_into, kept, scratch) if kept else []
+            old = list(map(dict(zip(kept, found, strict=True)).get, cells))
+        chunks = self.codec.assemble(
+            batch, scratch, old, lambda n: f"{self.output.target}: chunk {cells[n]} of {self.name}"
+        )
+        # An unfiltered chunk may be the caller's own memory, which needs no copy.
+        is_filtered = bool(self.codec.filters)
+        return [
+            data.tobytes() if is_filtered or scratch.holds(data) else data
+            for data in self.codec.encode(chunks, scratch)
+        ]
 
 
 class Hdf5Writer(Writer):

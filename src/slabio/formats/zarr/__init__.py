@@ -23,7 +23,7 @@ def is_node(folder: str) -> bool:
 class Zarr(Format):
     name = "zarr"
     suffixes = (".zarr",)
-    libraries = ("zarr", "imagecodecs", "zstandard")
+    libraries = ("zarr", "imagecodecs")
     abilities = Ability.ALL
     read_options = frozenset({"storage_options"})
     write_options = frozenset({"shards", "zarr_format", "consolidated", "storage_options"})

@@ -16,7 +16,7 @@ from slabio.formats.zarr import nodes
 from slabio.formats.zarr.arrays import describe
 from slabio.formats.zarr.nodes import Node, is_inside, join
 from slabio.formats.zarr.places import enclosing, store_at
-from slabio.formats.zarr.source import ShardedArray, Version, ZarrArray
+from slabio.formats.zarr.source import Version, ZarrArray
 from slabio.schema import Schema, group_of
 
 
@@ -121,6 +121,7 @@ class _Inspection:
                 version = Version.of(where)
                 node = nodes.read_node(self._store, name, node.version) or node
             found = describe(node, name, where)
-            kind = ShardedArray if found.layout.sharding else ZarrArray
-            self._sources[name] = kind(found.schema, self._store, found.keys, found.layout, version)
+            self._sources[name] = ZarrArray(
+                found.schema, self._store, found.keys, found.layout, version
+            )
         return self._sources[name]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -11,11 +12,12 @@ from typing import Any
 import numpy as np
 from zarr.abc.codec import Codec
 
-from slabio.engine.chunks import ChunkCodec, Stored
+from slabio.engine.chunks import ChunkCodec, Describe, Stored
 from slabio.engine.files import bytes_of
 from slabio.engine.filters import Filter, bound
+from slabio.engine.sink import Batch
 from slabio.formats.zarr import internals
-from slabio.geometry.grid import Overlap, inner_of
+from slabio.geometry.grid import inner_of
 from slabio.geometry.index import Array, Box, put
 from slabio.parallel.scratch import Scratch
 
@@ -38,18 +40,20 @@ class LibraryCodec(ChunkCodec):
             return internals.BatchedCodecPipeline.from_codecs(self.codecs)
 
     def _inflate(self, step: Filter, data: Array) -> Array:
-        room = bound(math.prod(self.shape) * max(self.dtype.itemsize, _WIDEST_CELL))
+        size = bound(math.prod(self.shape) * max(self.dtype.itemsize, _WIDEST_CELL))
         while True:
             try:
-                return step.decode(data, np.empty(room, np.uint8))
+                return step.decode([data], np.empty((1, size), np.uint8))[0]
             except (ValueError, RuntimeError):
-                # Text declares no size, so its room grows up to a fixed limit.
-                if not self.dtype.hasobject or room >= _MOST_TEXT:
+                # Text declares no size, so its buffer grows up to a fixed limit.
+                if not self.dtype.hasobject or size >= _MOST_TEXT:
                     raise
-                room = min(room * 8, _MOST_TEXT)
+                size = min(size * 8, _MOST_TEXT)
 
-    def decode(self, stored: Stored, scratch: Scratch) -> Array:
-        data = stored[0]
+    def _decode(self, chunks: Sequence[Stored], scratch: Scratch, out: Array | None) -> list[Array]:
+        return [self._values(data) for data, _ in chunks]
+
+    def _values(self, data: Array) -> Array:
         for step in reversed(self.filters):
             data = self._inflate(step, data)
         if self._counts_cells:
@@ -75,16 +79,27 @@ class LibraryCodec(ChunkCodec):
     def _is_stored_form(self, array: Array) -> bool:
         return False
 
-    def goes_together(self, count: int) -> bool:
-        return False
+    def assemble(
+        self,
+        batch: Batch,
+        scratch: Scratch,
+        old: Sequence[Stored | None] | None = None,
+        describe: Describe = str,
+    ) -> list[Array]:
+        around = self.decode(old or [None] * len(batch), scratch, describe)
+        chunks = [np.array(values, order="C") for values in around]
+        for chunk, (unit, block) in zip(chunks, batch, strict=True):
+            put(chunk, inner_of(unit), block)
+        return [chunk.reshape(-1) if self.dtype.hasobject else bytes_of(chunk) for chunk in chunks]
 
-    def assemble(self, unit: Overlap, block: Array, old: Stored | None, scratch: Scratch) -> Array:
-        chunk = np.empty(self.shape, self.dtype)
-        chunk[...] = self.fill if old is None else self.decode(old, scratch)
-        put(chunk, inner_of(unit), block)
-        return chunk.reshape(-1) if self.dtype.hasobject else bytes_of(chunk)
+    def encode(self, chunks: list[Array], scratch: Scratch) -> list[Array]:
+        """A result is empty for a shard of nothing but the fill value."""
+        found = list(map(self._serialised, chunks))
+        # The scratch is fresh, because chunks of text differ too much in size to share buffers.
+        encode = super().encode
+        return [encode([data], Scratch())[0] if len(data) else data for data in found]
 
-    def encode(self, data: Array, scratch: Scratch) -> Array:
+    def _serialised(self, data: Array) -> Array:
         if self.dtype.hasobject:
             kind = type(self.fill[()])
             for cell in data:
@@ -101,9 +116,7 @@ class LibraryCodec(ChunkCodec):
             raise ValueError(
                 f"Zarr's text is UTF-8, which cannot hold {error.object!r:.80}"
             ) from None
-        if buffer is None:
-            return np.empty(0, np.uint8)  # A shard of nothing but the fill value.
-        return super().encode(buffer.as_numpy_array().view(np.uint8), scratch)
+        return np.empty(0, np.uint8) if buffer is None else buffer.as_numpy_array().view(np.uint8)
 
     def check_exact(self, data: Array, encoded: Array, inside: Box) -> None:
         """Raise `ValueError` unless the cells at `inside` are decoded as they were given.
@@ -113,7 +126,7 @@ class LibraryCodec(ChunkCodec):
         if self.dtype.kind not in "biufcMm":
             return
         given = data.view(self.dtype).reshape(self.shape)[(*inside, ...)]
-        stored = self.decode((encoded, 0), Scratch())[(*inside, ...)]
+        stored = self._values(encoded)[(*inside, ...)]
         changed = (given != stored) & ((given == given) | (stored == stored))
         if changed.any():
             raise ValueError(

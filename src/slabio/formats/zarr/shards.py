@@ -10,18 +10,12 @@ import numpy as np
 
 from slabio.engine.chunks import damaged
 from slabio.engine.objects import Opened, Store, Upload
-from slabio.engine.threads import batch_size
+from slabio.errors import FormatError
 from slabio.formats.zarr.layout import Layout, Sharding
 from slabio.geometry.index import Array
 from slabio.parallel.scratch import Scratch
 
 _ABSENT = 2**64 - 1
-_REQUEST_BYTES = 2 * 2**20
-
-
-def chunks_per_fetch(store: Store, count: int, nbytes: int) -> int:
-    """How many of the `count` chunks of a read, each of `nbytes`, one thread takes at a time."""
-    return max(_REQUEST_BYTES // nbytes, 1) if store.requests else batch_size(count, nbytes)
 
 
 def parse_index(sharding: Sharding, data: Array, size: int, limit: int) -> Array:
@@ -32,9 +26,10 @@ def parse_index(sharding: Sharding, data: Array, size: int, limit: int) -> Array
     if len(data) < sharding.index_bytes:
         raise ValueError(f"it has {size} bytes, and its index alone takes {sharding.index_bytes}")
     try:
-        index = sharding.index.decode((data, 0), Scratch()).astype(np.uint64).reshape(-1, 2)
-    except ValueError as error:
-        raise ValueError(f"it is cut short, or its index is wrong ({error})") from error
+        (table,) = sharding.index.decode([(data, 0)], Scratch(), lambda _: "its index")
+    except FormatError as error:
+        raise ValueError(f"it is cut short, or {error}") from error
+    index = table.astype(np.uint64).reshape(-1, 2)
     offsets, sizes = index.T
     absent = (offsets == _ABSENT) & (sizes == _ABSENT)
     start = sharding.index_bytes if sharding.index_first else 0
@@ -151,6 +146,6 @@ class ShardWriter:
             return False
         codec = self._sharding.index
         index = self._index.astype(codec.dtype).transpose(codec.axes or range(len(codec.shape)))
-        data = codec.encode(np.frombuffer(index.tobytes(), np.uint8), scratch)
+        (data,) = codec.encode([np.frombuffer(index.tobytes(), np.uint8)], scratch)
         self._upload.write(data, 0 if self._sharding.index_first else self._end)
         return True

@@ -74,6 +74,6 @@ class ObjectSink(DirectSink):
         ]
         columns = (itertools.product(*column) for column in (slots, spans, boxes, whole, ends))
         return {
-            sum(slot): Edit(where, block[box], all(flags), False, inside)
+            sum(slot): Edit(where, block[box], all(flags), inside)
             for slot, where, box, flags, inside in zip(*columns, strict=True)
         }

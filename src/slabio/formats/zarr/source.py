@@ -6,21 +6,16 @@ import itertools
 import json
 import math
 import os
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 
-import numpy as np
-
-from slabio.engine.chunks import ChunkedSource, Fetch, Stored, unmasked
 from slabio.engine.objects import Store
-from slabio.engine.threads import batched
+from slabio.engine.source import Source
 from slabio.errors import FileChangedError, FormatError
 from slabio.formats.zarr.layout import Layout
-from slabio.formats.zarr.shards import Shard, chunks_per_fetch
-from slabio.geometry.grid import Cell, Overlap, Span
+from slabio.formats.zarr.reading import read_objects
+from slabio.geometry.grid import Grid, cell_of
 from slabio.geometry.index import Array, Indices, Shape
-from slabio.parallel.scratch import Scratch
 from slabio.schema import Schema
 
 
@@ -55,9 +50,7 @@ class Version:
 
 
 @dataclass(eq=False)
-class ZarrArray(ChunkedSource):
-    """An array with an object for each chunk."""
-
+class ZarrArray(Source):
     schema: Schema
     store: Store
     keys: str
@@ -65,13 +58,17 @@ class ZarrArray(ChunkedSource):
     layout: Layout
     version: Version | None
 
-    def __post_init__(self) -> None:
-        self.codec = self.layout.codec
-        self.workers = self.store.workers(self.codec.nbytes)
+    def grain(self) -> Grid:
+        return Grid.regular(self.schema.shape, self.layout.codec.shape)
+
+    def suits_tiles(self) -> bool:
+        return self.store.requests is None
 
     def read(self, indices: Indices, out: Array) -> None:
+        spans = Grid.regular(self.schema.shape, self.layout.object_shape).project(indices)
+        parts = ((self.keys % cell_of(part), part) for part in itertools.product(*spans))
         try:
-            super().read(indices, out)
+            read_objects(self.store, self.layout, parts, math.prod(map(len, spans)), out)
         except FormatError:
             self._check_version()
             raise
@@ -80,66 +77,3 @@ class ZarrArray(ChunkedSource):
     def _check_version(self) -> None:
         if self.version is not None:
             self.version.check(self.schema.shape)
-
-    @contextmanager
-    def open(self, indices: Indices) -> Iterator[Fetch]:
-        def fetch(cells: Sequence[Cell], scratch: Scratch) -> list[Stored | None]:
-            keys = [self.keys % cell for cell in cells]
-            return unmasked(self.store.fetch(keys, self.layout.limit, scratch))
-
-        yield fetch
-
-    def describe(self, cell: Cell) -> str:
-        return f"the chunk {self.store.name(self.keys % cell)}"
-
-    def batches(self, spans: Sequence[Sequence[Span]]) -> Iterable[Sequence[Overlap]]:
-        # Each request needs a thread, and chunks that zarr-python decodes may have any size.
-        if self.workers or not self.layout.is_direct:
-            return batched(itertools.product(*spans), 1)
-        return super().batches(spans)
-
-
-@dataclass(eq=False)
-class ShardedArray(ZarrArray):
-    @property
-    def _counts(self) -> Shape:
-        assert self.layout.sharding is not None
-        return self.layout.sharding.counts
-
-    def _by_shard(self, spans: Sequence[Sequence[Span]]) -> list[dict[int, list[Span]]]:
-        axes: list[dict[int, list[Span]]] = [{} for _ in spans]
-        for shards, along, count in zip(axes, spans, self._counts, strict=True):
-            for span in along:
-                shards.setdefault(span.block // count, []).append(span)
-        return axes
-
-    def _batch_size(self, spans: Sequence[Sequence[Span]]) -> int:
-        return chunks_per_fetch(self.store, math.prod(map(len, spans)), self.codec.nbytes)
-
-    def batches(self, spans: Sequence[Sequence[Span]]) -> Iterator[Sequence[Overlap]]:
-        size = self._batch_size(spans)
-        for shard in itertools.product(*(axis.values() for axis in self._by_shard(spans))):
-            yield from batched(itertools.product(*shard), size)
-
-    @contextmanager
-    def open(self, indices: Indices) -> Iterator[Fetch]:
-        spans, counts = self.grain().project(indices), self._counts
-        axes, size = self._by_shard(spans), self._batch_size(spans)
-        shards: dict[Cell, Shard] = {}
-
-        def fetch(cells: Sequence[Cell], scratch: Scratch) -> list[Stored | None]:
-            cell = tuple([block // n for block, n in zip(cells[0], counts, strict=True)])
-            chunks = math.prod(len(axis[block]) for axis, block in zip(axes, cell, strict=True))
-            new = Shard(self.store, self.keys % cell, self.layout, -(-chunks // size))
-            slots = np.ravel_multi_index(tuple(np.array(cells).T), counts, mode="wrap").tolist()
-            return unmasked(shards.setdefault(cell, new).fetch(slots, scratch))
-
-        try:
-            yield fetch
-        finally:
-            for shard in shards.values():
-                shard.close()
-
-    def describe(self, cell: Cell) -> str:
-        shard, inner = zip(*map(divmod, cell, self._counts), strict=True)
-        return f"chunk {inner} of the shard {self.store.name(self.keys % shard)}"

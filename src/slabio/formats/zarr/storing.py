@@ -4,19 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import compress
 from typing import NamedTuple
 
-import numpy as np
-
-from slabio.engine.chunks import damaged
+from slabio.engine.chunks import Describe, unmasked
 from slabio.engine.objects import Store
 from slabio.engine.threads import batch_size, batched, run
 from slabio.errors import naming
 from slabio.formats.zarr.layout import Layout
 from slabio.formats.zarr.library import LibraryCodec
 from slabio.formats.zarr.shards import Shard, ShardWriter
-from slabio.geometry.grid import Overlap, Span
+from slabio.geometry.grid import Overlap
 from slabio.geometry.index import Array, Box
 from slabio.parallel.scratch import Scratch
 
@@ -27,11 +24,9 @@ class Edit(NamedTuple):
     """New values for some cells of one chunk."""
 
     where: Overlap
-    """With `points`, the spans' `inner` arrays list single cells, and not their product."""
     values: Array
     covers: bool
     """Whether the chunk's old values are not needed."""
-    points: bool = False
     inside: Box = ()
     """The part of the chunk that lies inside the array. All of it by default."""
 
@@ -44,42 +39,23 @@ class Storing:
     """Where the cells that an edit leaves alone are; None if the array is new."""
 
     def write_chunks(self, keys: Sequence[str], edits: Sequence[Edit], scratch: Scratch) -> None:
-        if self._go_together(edits):
-            self._store(keys, self._encode_together(edits, scratch))
-        else:
-            for key, edit in zip(keys, edits, strict=True):
-                self._store([key], [self._rewrite(key, edit, scratch)])
-
-    def _store(self, keys: Sequence[str], encoded: Sequence[Array | None]) -> None:
+        old, stored = self.old, dict[str, Array | None]()
+        if old is not None:
+            needed = [key for key, edit in zip(keys, edits, strict=True) if not edit.covers]
+            stored = dict(zip(needed, old.fetch(needed, self.layout.limit, scratch), strict=True))
+        name = (old or self.target).name
+        encoded = self._encode(
+            keys[0],
+            edits,
+            list(map(stored.get, keys)),
+            scratch,
+            lambda n: f"the chunk {name(keys[n])}",
+        )
         objects = list(zip(keys, encoded, strict=True))
         self.target.put_all([(key, data) for key, data in objects if data is not None])
         for key, data in objects:
-            if data is None and self.old is not None:
+            if data is None and old is not None:
                 self.target.remove(key)
-
-    def _go_together(self, edits: Sequence[Edit]) -> bool:
-        return self.layout.codec.goes_together(len(edits)) and all(
-            not edit.points and (edit.covers or self.old is None) for edit in edits
-        )
-
-    def _encode_together(self, edits: Sequence[Edit], scratch: Scratch) -> list[Array | None]:
-        layout = self.layout
-        chunks = layout.codec.assemble_all([edit[:2] for edit in edits], scratch)
-        kept = [not (layout.omits_fill and layout.is_fill(chunk)) for chunk in chunks]
-        encoded = iter(layout.codec.encode_all(list(compress(chunks, kept)), scratch))
-        return [next(encoded) if is_kept else None for is_kept in kept]
-
-    def _rewrite(self, key: str, edit: Edit, scratch: Scratch) -> Array | None:
-        old = None
-        if self.old is not None and not edit.covers:
-            (old,) = self.old.fetch([key], self.layout.limit, scratch)
-        try:
-            chunk = self._assemble(edit, old, scratch)
-        except (ValueError, RuntimeError) as error:
-            if self.old is None or old is None:
-                raise
-            raise damaged(f"the chunk {self.old.name(key)}", error) from error
-        return self._encode(key, chunk, edit, scratch)
 
     def write_shard(
         self, key: str, edits: Mapping[int, Edit], covers: bool, scratch: Scratch
@@ -118,49 +94,43 @@ class Storing:
         """The chunks that are to be stored, their sizes, and their bytes back to back."""
         needed = [slot for slot in slots if slot not in edits or not edits[slot].covers]
         stored = dict(zip(needed, old.fetch(needed, scratch), strict=True)) if old else {}
-        if not needed or old is None:
-            changes = [edits[slot] for slot in slots]
-            if self._go_together(changes):
-                stored = dict(zip(slots, self._encode_together(changes, scratch), strict=True))
-                edits = {}
-        room = scratch.bytes("shard", len(slots) * (self.layout.codec.nbytes + 64))
-        kept, sizes, end = [], [], 0
-        for slot in slots:
-            data = stored.get(slot)
-            if slot in edits:
-                try:
-                    chunk = self._assemble(edits[slot], data, scratch)
-                except (ValueError, RuntimeError) as error:
-                    if old is None or data is None:
-                        raise
-                    raise damaged(old.describe(slot), error) from error
-                data = self._encode(key, chunk, edits[slot], scratch)
-            if data is not None:
-                if end + len(data) > len(room):
-                    room = np.concatenate([room[:end], np.empty(end + len(data), np.uint8)])
-                room.data[end : end + len(data)] = data.data
-                end += len(data)
-                kept.append(slot)
-                sizes.append(len(data))
-        return kept, sizes, room[:end]
+        changed = [slot for slot in slots if slot in edits]
+        encoded = self._encode(
+            key,
+            [edits[slot] for slot in changed],
+            list(map(stored.get, changed)),
+            scratch,
+            lambda n: old.describe(changed[n]) if old else key,
+        )
+        stored.update(zip(changed, encoded, strict=True))
+        kept = {slot: data for slot in slots if (data := stored[slot]) is not None}
+        sizes, end = list(map(len, kept.values())), 0
+        packed = scratch.bytes("shard", sum(sizes))
+        for data in kept.values():
+            packed.data[end : end + len(data)] = data.data  # NumPy would release the GIL.
+            end += len(data)
+        return list(kept), sizes, packed
 
-    def _assemble(self, edit: Edit, old: Array | None, scratch: Scratch) -> Array:
-        codec, stored = self.layout.codec, None if old is None else (old, 0)
-        if not edit.points:
-            return codec.assemble(edit.where, edit.values, stored, scratch)
-        chunk = scratch.array("points", codec.shape, codec.dtype)
-        chunk[...] = codec.fill if stored is None else codec.decode(stored, scratch)
-        chunk[tuple(span.inner for span in edit.where)] = edit.values
-        whole = tuple(Span(0, slice(0, n), slice(0, n), n) for n in codec.shape)
-        return codec.assemble(whole, chunk, None, scratch)
-
-    def _encode(self, key: str, chunk: Array, edit: Edit, scratch: Scratch) -> Array | None:
-        if self.layout.omits_fill and self.layout.is_fill(chunk):
-            return None
+    def _encode(
+        self,
+        key: str,
+        edits: Sequence[Edit],
+        old: Sequence[Array | None],
+        scratch: Scratch,
+        describe: Describe,
+    ) -> list[Array | None]:
+        """The stored bytes of each edited chunk, or None if it is left out. Errors name `key`."""
+        layout, codec = self.layout, self.layout.codec
+        chunks = codec.assemble([edit[:2] for edit in edits], scratch, unmasked(old), describe)
+        kept = [
+            n for n, data in enumerate(chunks) if not (layout.omits_fill and layout.is_fill(data))
+        ]
         try:
-            data = self.layout.codec.encode(chunk, scratch)
-            if isinstance(self.layout.codec, LibraryCodec) and len(data):
-                self.layout.codec.check_exact(chunk, data, edit.inside)
+            pairs = zip(kept, codec.encode([chunks[n] for n in kept], scratch), strict=True)
+            encoded = {number: data for number, data in pairs if len(data)}
+            if isinstance(codec, LibraryCodec):
+                for number, data in encoded.items():
+                    codec.check_exact(chunks[number], data, edits[number].inside)
         except (TypeError, ValueError) as error:
             raise naming(self.target.name(key), error) from None
-        return data if len(data) else None
+        return list(map(encoded.get, range(len(edits))))

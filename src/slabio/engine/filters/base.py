@@ -1,0 +1,64 @@
+"""What a filter is: a codec from bytes to bytes that takes chunks by the batch."""
+
+from __future__ import annotations
+
+import io
+import zlib
+from abc import ABC, abstractmethod
+from typing import Any
+
+import numpy as np
+
+from slabio.geometry.index import Array
+
+
+class Filter(ABC):
+    """Chunks are 1-D uint8 arrays. Each comes with a row of `buffers` that may hold its result.
+
+    A filter with a kernel takes the whole batch through it in one call. If there is no kernel, or
+    the kernel gives up, the chunks go through the codec's Python functions, which report errors.
+    """
+
+    def decode(self, chunks: list[Array], buffers: Array) -> list[Array]:
+        """Raises `ValueError` or `RuntimeError` for damaged data, or for too short a buffer."""
+        return self._decode_in_kernel(chunks, buffers) or list(map(self._decode, chunks, buffers))
+
+    def encode(self, chunks: list[Array], buffers: Array) -> list[Array]:
+        """Each buffer has at least ``bound(len(chunk))`` bytes."""
+        return self._encode_in_kernel(chunks, buffers) or list(map(self._encode, chunks, buffers))
+
+    def for_values(self, dtype: np.dtype[Any]) -> Filter:
+        """The filter that encodes values of this type best, in the same format."""
+        return self
+
+    @abstractmethod
+    def _decode(self, data: Array, out: Array) -> Array: ...
+
+    @abstractmethod
+    def _encode(self, data: Array, out: Array) -> Array: ...
+
+    def _decode_in_kernel(self, chunks: list[Array], buffers: Array) -> list[Array]:
+        return []
+
+    def _encode_in_kernel(self, chunks: list[Array], buffers: Array) -> list[Array]:
+        return []
+
+
+def bound(size: int) -> int:
+    """An upper limit on the number of bytes that any filter makes of `size` bytes."""
+    return size + size // 64 + 1024
+
+
+def as_bytes(data: bytes | bytearray | memoryview | Array) -> Array:
+    return data if isinstance(data, np.ndarray) else np.frombuffer(data, np.uint8)
+
+
+def read_stream(stream: io.BufferedIOBase, out: Array) -> Array:
+    """Read a decompressing stream to its end, which must come before `out` overflows."""
+    try:
+        size = stream.readinto(out.data)
+        if stream.read(1):
+            raise ValueError(f"it inflates past {len(out)} bytes")
+    except (EOFError, OSError, zlib.error) as error:
+        raise ValueError(str(error)) from error
+    return out[:size]

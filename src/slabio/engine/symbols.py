@@ -1,0 +1,52 @@
+"""The C functions that the kernels borrow from libraries that other packages have loaded.
+
+No package promises to export them, or to keep the private modules through which they are found.
+Where one is missing, the filter that wanted it calls the package's public Python functions instead.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import importlib
+
+# For each job, an extension module and the functions that it links to.
+_JOBS = {
+    "blosc decoding": ("imagecodecs._blosc", "blosc_decompress_ctx"),
+    "blosc encoding": ("imagecodecs._blosc", "blosc_compress_ctx"),
+    "gzip encoding": (
+        "imagecodecs._deflate",
+        "libdeflate_alloc_compressor libdeflate_gzip_compress libdeflate_free_compressor",
+    ),
+    "zlib decoding": (
+        "imagecodecs._deflate",
+        "libdeflate_alloc_decompressor libdeflate_zlib_decompress libdeflate_free_decompressor",
+    ),
+    "zlib encoding": (
+        "imagecodecs._deflate",
+        "libdeflate_alloc_compressor libdeflate_zlib_compress libdeflate_free_compressor",
+    ),
+    "zstd decoding": ("imagecodecs._zstd", "ZSTD_createDCtx ZSTD_decompressDCtx ZSTD_freeDCtx"),
+    "zstd encoding": ("imagecodecs._zstd", "ZSTD_createCCtx ZSTD_compressCCtx ZSTD_freeCCtx"),
+}
+
+
+@functools.cache
+def addresses(job: str) -> tuple[int, ...] | None:
+    """The addresses of the functions for a job, or None unless all of them are found."""
+    module, names = _JOBS[job]
+    try:
+        library = ctypes.CDLL(importlib.import_module(module).__file__)
+        functions = [getattr(library, name) for name in names.split()]
+    except (AttributeError, ImportError, OSError):
+        return None
+    return tuple(ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions)
+
+
+def lost_fast_paths() -> list[str]:
+    """A sentence for each job that must do without its functions."""
+    return [
+        f"{job} is slower, since {module} is missing or does not export its C functions"
+        for job, (module, _) in _JOBS.items()
+        if addresses(job) is None
+    ]

@@ -6,7 +6,7 @@ KERNELS = {
     "engine._copies": ["engine/_copies.c"],
     "engine._kernels": ["engine/_kernels.c"],
     "engine._objects": ["engine/_objects.c"],
-    "formats.csv._kernel": ["formats/csv/_kernel.c", "formats/csv/_render.c"],
+    "formats.csv._kernel": ["formats/csv/_parse.c", "formats/csv/_format.c"],
 }
 
 setup(

@@ -1,7 +1,8 @@
 import pytest
 
 import slabio
-from slabio.formats.csv import parse, runtime, scan
+from slabio.formats.csv import lazy_polars as runtime
+from slabio.formats.csv import parse, scan
 
 
 @pytest.fixture(params=["kernel", "polars", "python"])

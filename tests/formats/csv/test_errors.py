@@ -5,7 +5,9 @@ import gzip
 import pytest
 
 import slabio
-from slabio.formats.csv import guess, pieces, text
+from slabio.formats.csv import row_ends as pieces
+from slabio.formats.csv import sniff as guess
+from slabio.formats.csv import text
 
 ROWS = "1.5,2\n" * 4000
 

@@ -14,7 +14,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import slabio
-from slabio.formats.csv import parse, runtime
+from slabio.formats.csv import lazy_polars as runtime
+from slabio.formats.csv import parse
 from tests.counting import memory_cap
 from tests.formats.csv.support import assert_identical, examples, labels
 

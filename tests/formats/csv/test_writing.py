@@ -9,7 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import slabio
-from slabio.formats.csv import runtime, writer
+from slabio.formats.csv import lazy_polars as runtime
+from slabio.formats.csv import writer
 from tests.formats.csv.support import assert_identical, examples, labels
 
 SPECIAL = [0.1, -0.0, np.nan, np.inf, -np.inf, 5e-324, 1.7976931348623157e308, 1e22, 1 / 3]

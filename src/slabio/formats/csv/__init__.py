@@ -26,8 +26,8 @@ class Csv(Format):
 
     def inspect(self, path: str, name: str | None, options: Mapping[str, Any]) -> Catalog | Survey:
         from slabio.formats.csv.dialect import ReadOptions
-        from slabio.formats.csv.guess import guess_dialect
         from slabio.formats.csv.scan import Scanner
+        from slabio.formats.csv.sniff import guess_dialect
         from slabio.formats.csv.survey import CsvSurvey
         from slabio.formats.csv.text import TextFile
         from slabio.formats.csv.transform import inspect_transformed

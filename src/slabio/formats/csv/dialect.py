@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from slabio.formats.csv.cells import ALIGNED
+from slabio.formats.csv.fields import ALIGNED
 from slabio.formats.csv.notation import MISSING, is_number
 from slabio.geometry.index import Index
 

@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slabio.errors import FormatError
-from slabio.formats.csv import runtime
-from slabio.formats.csv.cells import ALIGNED, QUOTE_MARK, SPACE, Cells, Offsets, split_cells
+from slabio.formats.csv import lazy_polars as runtime
 from slabio.formats.csv.dialect import Dialect
+from slabio.formats.csv.fields import ALIGNED, QUOTE_MARK, SPACE, Cells, Offsets, split_cells
 from slabio.formats.csv.notation import COMMA, POINT, Notation, is_number
 from slabio.formats.csv.text import Piece
 from slabio.geometry.index import as_array

@@ -3,13 +3,14 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from slabio.formats.csv import plain, runtime
-from slabio.formats.csv.cells import split_cells
+from slabio.formats.csv import kernel as plain
+from slabio.formats.csv import lazy_polars as runtime
 from slabio.formats.csv.dialect import Dialect, ReadOptions
-from slabio.formats.csv.evidence import Evidence, examine
+from slabio.formats.csv.fields import split_cells
+from slabio.formats.csv.inference import Evidence, examine
 from slabio.formats.csv.notation import MISSING
 from slabio.formats.csv.parse import tabulate
-from slabio.formats.csv.pieces import whole_rows
+from slabio.formats.csv.row_ends import whole_rows
 from slabio.formats.csv.text import Piece, Text
 
 PIECE = 2**20 if runtime.kernel else 4 * 2**20

@@ -9,7 +9,7 @@ from slabio.engine import threads
 from slabio.engine.source import MemorySource, Source
 from slabio.errors import FileChangedError
 from slabio.formats.base import UNNAMED, Catalog
-from slabio.formats.csv import plain
+from slabio.formats.csv import kernel as plain
 from slabio.formats.csv.dialect import Dialect
 from slabio.formats.csv.notation import Notation
 from slabio.formats.csv.parse import Fault, parse

@@ -8,7 +8,7 @@ import numpy as np
 
 from slabio.engine import threads
 from slabio.formats.base import Catalog, Survey
-from slabio.formats.csv.evidence import Evidence
+from slabio.formats.csv.inference import Evidence
 from slabio.formats.csv.notation import Notation
 from slabio.formats.csv.scan import Part, Scanner, Tally, misaligned
 from slabio.formats.csv.source import CsvSource, table_catalog, table_schema

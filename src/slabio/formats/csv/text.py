@@ -14,7 +14,7 @@ import numpy as np
 
 from slabio.engine.files import FileRef
 from slabio.errors import FormatError
-from slabio.formats.csv.content import GZIP_MAGIC, Content, open_content
+from slabio.formats.csv.streams import GZIP_MAGIC, Content, open_content
 
 MAX_ROW = 256 * 2**20
 

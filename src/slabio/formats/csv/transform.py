@@ -8,9 +8,9 @@ import numpy as np
 
 from slabio.engine.source import Source
 from slabio.formats.base import Catalog
-from slabio.formats.csv import runtime
-from slabio.formats.csv.cells import Cells, Offsets
+from slabio.formats.csv import lazy_polars as runtime
 from slabio.formats.csv.dialect import Dialect
+from slabio.formats.csv.fields import Cells, Offsets
 from slabio.formats.csv.notation import Notation, is_number
 from slabio.formats.csv.parse import Fault, cell_fault, cell_value, easy_values, tabulate
 from slabio.formats.csv.scan import Scanner

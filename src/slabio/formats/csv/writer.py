@@ -14,9 +14,9 @@ from slabio.engine.sink import Batch, PackedSink, Sink
 from slabio.engine.source import read
 from slabio.engine.staging import Stage
 from slabio.formats.base import Plan, Writer
+from slabio.formats.csv.column_names import header_line
 from slabio.formats.csv.dialect import check_decimal, check_encoding, check_integer, check_separator
-from slabio.formats.csv.encode import RowFormat
-from slabio.formats.csv.labels import header_line
+from slabio.formats.csv.formatting import RowFormat
 from slabio.geometry.grid import Cell, Grid, Overlap, row_block
 from slabio.geometry.index import Array
 from slabio.parallel.scratch import Scratch

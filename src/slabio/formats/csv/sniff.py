@@ -6,12 +6,12 @@ from dataclasses import replace
 import numpy as np
 
 from slabio.errors import FormatError
-from slabio.formats.csv.cells import ALIGNED, Cells, split_cells
 from slabio.formats.csv.dialect import Dialect, ReadOptions, check_separator
+from slabio.formats.csv.fields import ALIGNED, Cells, split_cells
 from slabio.formats.csv.notation import is_number
-from slabio.formats.csv.pieces import whole_rows
-from slabio.formats.csv.preamble import Rows, find_data, find_header, may_be_data
-from slabio.formats.csv.separator import excel_separator, guess_separator
+from slabio.formats.csv.row_ends import whole_rows
+from slabio.formats.csv.sniff_header import Rows, find_data, find_header, may_be_data
+from slabio.formats.csv.sniff_separator import excel_separator, guess_separator
 from slabio.formats.csv.text import LINE_END, Piece, Text
 
 SAMPLE = 16 * 2**10

@@ -8,9 +8,9 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 
-from slabio.formats.csv.cells import ALIGNED, Cells, split_cells
+from slabio.formats.csv.column_names import unguard
 from slabio.formats.csv.dialect import ReadOptions
-from slabio.formats.csv.labels import unguard
+from slabio.formats.csv.fields import ALIGNED, Cells, split_cells
 from slabio.formats.csv.notation import is_error, is_number, is_text
 from slabio.formats.csv.text import Piece
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from slabio.formats.csv.cells import Cells, Offsets
 from slabio.formats.csv.dialect import ReadOptions
+from slabio.formats.csv.fields import Cells, Offsets
 from slabio.formats.csv.notation import COMMA, POINT, Notation, is_number
 from slabio.formats.csv.parse import Fault, cell_fault, easy_values
 

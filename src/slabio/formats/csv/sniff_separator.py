@@ -3,8 +3,8 @@
 import re
 from collections import Counter
 
-from slabio.formats.csv.cells import ALIGNED, Cells, split_cells
 from slabio.formats.csv.dialect import ReadOptions
+from slabio.formats.csv.fields import ALIGNED, Cells, split_cells
 from slabio.formats.csv.notation import is_number, is_text
 from slabio.formats.csv.text import Piece
 

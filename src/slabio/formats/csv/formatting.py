@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slabio.engine.files import Buffer
-from slabio.formats.csv import runtime
+from slabio.formats.csv import lazy_polars as runtime
 
 # polars pays for each column; wider blocks are faster as one long column of cells.
 _MAX_TABLE_WIDTH = 64

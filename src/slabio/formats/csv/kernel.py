@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from slabio.formats.csv import runtime
-from slabio.formats.csv.cells import ALIGNED, CR, LF
+from slabio.formats.csv import lazy_polars as runtime
 from slabio.formats.csv.dialect import Dialect
+from slabio.formats.csv.fields import ALIGNED, CR, LF
 from slabio.geometry.index import Array, as_key, is_ascending
 
 _BLOCK = 2**17

@@ -1,8 +1,8 @@
 """Find where rows end, even if quotes hold line breaks."""
 
 from slabio.errors import FormatError
-from slabio.formats.csv import plain
-from slabio.formats.csv.cells import open_quote, quoted_length
+from slabio.formats.csv import kernel as plain
+from slabio.formats.csv.fields import open_quote, quoted_length
 from slabio.formats.csv.text import MAX_ROW, Piece, Text
 
 MAX_QUOTED = 16 * 2**20

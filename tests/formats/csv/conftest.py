@@ -1,18 +1,17 @@
 import pytest
 
 import slabio
-from slabio.formats.csv import lazy_polars as runtime
-from slabio.formats.csv import parse, scan
+from slabio.formats.csv import kernel, lazy_polars, parse, scan
 
 
-@pytest.fixture(params=["kernel", "polars", "python"])
+@pytest.fixture(params=["kernel", "general", "forked"])
 def engine(request, monkeypatch):
-    """Each way to parse: the compiled kernel, polars alone, and neither, as after a fork."""
-    if request.param == "kernel" and runtime.kernel is None:
+    """The C kernel, the general path, and the general path without polars, as after a fork."""
+    if request.param == "kernel" and kernel.compiled is None:
         pytest.skip("the CSV kernel was not compiled")
     if request.param != "kernel":
-        monkeypatch.setattr(runtime, "kernel", None)
-    monkeypatch.setattr(runtime, "_inherited", request.param == "python")
+        monkeypatch.setattr(kernel, "compiled", None)
+    monkeypatch.setattr(lazy_polars, "_forked_after_import", request.param == "forked")
     monkeypatch.setattr(parse, "_WORTH_POLARS", 0)
     return request.param
 

@@ -23,7 +23,7 @@ def each_cell(template, sep=",", text=CLEAN):
     )
 
 
-SPELLINGS = {
+VARIANTS = {
     "clean": CLEAN,
     "semicolon": CLEAN.replace(",", ";"),
     "tab": CLEAN.replace(",", "\t"),
@@ -80,18 +80,18 @@ SPELLINGS = {
 }
 
 
-@pytest.mark.parametrize("spelling", SPELLINGS)
-def test_reads_like_the_clean_file(load_text, engine, spelling):
-    array = load_text(SPELLINGS[spelling])
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_reads_like_the_clean_file(load_text, engine, variant):
+    array = load_text(VARIANTS[variant])
     assert_identical(array.local, VALUES)
     assert labels(array) == NAMES
     assert array.dims == ("row", "column")
 
 
-@pytest.mark.parametrize("spelling", SPELLINGS)
-def test_borders_may_fall_anywhere(load_text, spelling):
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_borders_may_fall_anywhere(load_text, variant):
     for piece in (1, 2, 7):
-        assert_identical(load_text(SPELLINGS[spelling], piece).local, VALUES)
+        assert_identical(load_text(VARIANTS[variant], piece).local, VALUES)
 
 
 @pytest.mark.parametrize("name", ["a.CSV", "a.tsv", "a.Txt", "a.dat", "a.csv.gz", "a.DAT.GZ"])

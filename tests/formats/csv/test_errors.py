@@ -5,9 +5,7 @@ import gzip
 import pytest
 
 import slabio
-from slabio.formats.csv import row_ends as pieces
-from slabio.formats.csv import sniff as guess
-from slabio.formats.csv import text
+from slabio.formats.csv import row_ends, sniff, text
 
 ROWS = "1.5,2\n" * 4000
 
@@ -91,7 +89,7 @@ def test_damaged_files(load_text, content, message):
         ({"sep": "-"}, ValueError, "sep must be"),
         ({"decimal": ";"}, ValueError, "decimal must be"),
         ({"encoding": "klingon"}, ValueError, "unknown text encoding"),
-        ({"encoding": "cp500"}, ValueError, "not supported"),
+        ({"encoding": "hex"}, ValueError, "unknown text encoding"),
         ({"header_lines": -1}, ValueError, "negative"),
         ({"header_lines": True}, TypeError, "whole numbers"),
         ({"header_lines": 5}, slabio.FormatError, "past the end"),
@@ -114,7 +112,7 @@ def test_an_endless_line_is_refused(load_text, monkeypatch):
 
 
 def test_an_endless_preamble_is_refused(load_text, monkeypatch):
-    monkeypatch.setattr(guess, "MAX_PREAMBLE", 2**16)
+    monkeypatch.setattr(sniff, "MAX_PREAMBLE", 2**16)
     with pytest.raises(slabio.FormatError, match="no data within"):
         load_text("# more\n" * 2**15 + "1,2\n")
 
@@ -125,6 +123,6 @@ def test_endless_blank_lines_are_refused(load_text):
 
 
 def test_a_quote_reaches_only_so_far(load_text, monkeypatch):
-    monkeypatch.setattr(pieces, "MAX_QUOTED", 2**17)
+    monkeypatch.setattr(row_ends, "MAX_QUOTED", 2**17)
     with pytest.raises(slabio.FormatError, match="line 4001, column 2"):
         load_text(ROWS + '1,"2\n' + ROWS * 8 + '3,4"\n', 5000)

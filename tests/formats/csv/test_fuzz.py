@@ -14,8 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import slabio
-from slabio.formats.csv import lazy_polars as runtime
-from slabio.formats.csv import parse
+from slabio.formats.csv import kernel, lazy_polars, parse
 from tests.counting import memory_cap
 from tests.formats.csv.support import assert_identical, examples, labels
 
@@ -83,10 +82,10 @@ def test_garbage_has_one_outcome_whatever_the_engine_and_the_borders(load_text, 
     expected = outcome(load_text, content, 2**20)
     assert outcome(load_text, content, 2) == expected
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(runtime, "kernel", None)
+        patch.setattr(kernel, "compiled", None)
         patch.setattr(parse, "_WORTH_POLARS", 0)
         assert outcome(load_text, content, 2**20) == expected
-        patch.setattr(runtime, "_inherited", True)
+        patch.setattr(lazy_polars, "_forked_after_import", True)
         assert outcome(load_text, content, 2**20) == expected
 
 

@@ -12,7 +12,7 @@ import slabio
 from benchmarks.scale import counting
 from slabio.engine import feeds
 from slabio.engine.files import Reader
-from slabio.formats.csv import scan, writer
+from slabio.formats.csv import scan, sniff_header, writer
 from tests.formats.csv.support import labels
 from tests.support import assert_holds, on_root, sample
 
@@ -177,3 +177,22 @@ def test_header_and_byte_order_mark_are_written_once(folder, monkeypatch, name, 
     header, *rows = csv.reader(unpack((folder / name).read_bytes()).decode("utf-16").splitlines())
     assert header == ["é", "a,b", "'=c"]
     assert rows == [[f"{cell:.1f}" for cell in row] for row in VALUES]
+
+
+def test_columns_by_name_cost_the_same_each_at_ten_times_the_width(tmp_path, monkeypatch):
+    class Name(str):
+        __hash__ = str.__hash__
+
+        def __eq__(self, other):
+            comparisons.append(1)
+            return str.__eq__(self, other)
+
+    monkeypatch.setattr(sniff_header, "unguard", Name)
+    counts = []
+    for width in (200, 2000):
+        names, comparisons = [f"c{i}" for i in range(width)], []
+        slabio.save(np.arange(width)[None], tmp_path / "wide.csv", header=names)
+        loaded = slabio.load(tmp_path / "wide.csv", columns=names[::-2])
+        counts.append(len(comparisons))
+        assert loaded.local[0].tolist() == list(range(width))[::-2]
+    assert 0 < counts[1] <= 11 * counts[0]

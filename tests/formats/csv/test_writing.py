@@ -3,14 +3,12 @@ import gzip
 
 import numpy as np
 import pandas as pd
-import polars as pl
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import slabio
-from slabio.formats.csv import lazy_polars as runtime
-from slabio.formats.csv import writer
+from slabio.formats.csv import kernel, writer
 from tests.formats.csv.support import assert_identical, examples, labels
 
 SPECIAL = [0.1, -0.0, np.nan, np.inf, -np.inf, 5e-324, 1.7976931348623157e308, 1e22, 1 / 3]
@@ -63,7 +61,9 @@ def test_text(path, engine, values, options, expected):
 
 
 @pytest.mark.parametrize("cells", [3, 7, 15])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252", "cp500"]
+)
 @pytest.mark.parametrize("name", ["out.tsv", "out.TSV.gz"])
 def test_blocks_join_into_one_text(tmp_path, monkeypatch, cells, encoding, name):
     monkeypatch.setattr(writer, "UNIT_CELLS", cells)
@@ -122,6 +122,7 @@ def test_any_names_come_back(path, names, sep):
         (np.array(["a"]), {}, TypeError, "integers and floats"),
         (np.zeros((1, 2)), {"header": ["a"]}, ValueError, "1 names"),
         (np.zeros(1), {"header": ["я"], "encoding": "cp1252"}, ValueError, "cannot be written"),
+        (np.zeros(1), {"header": ["\udc80"]}, ValueError, "lone surrogate"),
         (np.zeros(1), {"sep": "."}, ValueError, "sep must be"),
         (np.zeros(1), {"sep": ",", "decimal": ","}, ValueError, "both"),
         (np.zeros(1), {"decimals": -1}, ValueError, "decimals"),
@@ -134,10 +135,10 @@ def test_a_refused_save_keeps_the_old_file(path, values, options, error, message
     assert [file.read_text() for file in path.parent.iterdir()] == ["1\n"]
 
 
-@pytest.mark.skipif(runtime.kernel is None, reason="the CSV kernel was not compiled")
+@pytest.mark.skipif(kernel.compiled is None, reason="the CSV kernel was not compiled")
 @pytest.mark.parametrize("dtype", ["f8", "f4", "i8", "u8"])
-def test_the_kernel_spells_numbers_as_polars_does(path, dtype):
-    random, count = np.random.default_rng(0), examples(20_000)
+def test_the_kernel_and_the_general_path_write_the_same_text(path, monkeypatch, dtype):
+    random, count = np.random.default_rng(0), examples(8000)
     bits = random.integers(0, 2**64, count, np.uint64) >> random.integers(0, 64, count, np.uint64)
     parts = [bits.view(dtype), (~bits).view(dtype)]
     if dtype[0] == "f":
@@ -149,9 +150,33 @@ def test_the_kernel_spells_numbers_as_polars_does(path, dtype):
         short = random.integers(2**limits.nmant, 2 ** (limits.nmant + 1), count) >> cut << cut
         parts.append(short * 2.0 ** random.integers(-limits.nmant - 20, 20, count))
         parts.append(np.array([0.0, -0.0, np.inf, -np.inf, limits.max, limits.smallest_normal]))
+        tens = np.array([f"1e{n}" for n in range(-9, 19)], dtype)
+        parts += [tens, np.nextafter(tens, 0), np.nextafter(tens, np.inf)]
     else:
         parts.append(np.array([10**n + d for n in range(19) for d in (-1, 0)], dtype))
     values = np.concatenate(parts, dtype=dtype)
     slabio.save(values, path)
-    expected = pl.DataFrame(values).write_csv(include_header=False)
-    assert path.read_text().split() == expected.split()
+    by_kernel = path.read_text().split()
+    monkeypatch.setattr(kernel, "compiled", None)
+    slabio.save(values, path)
+    assert path.read_text().split() == by_kernel
+
+
+@pytest.mark.parametrize("dtype", ["f8", "f4"])
+@pytest.mark.parametrize("decimals", [0, 1, 3, 9, 18, 30])
+def test_fixed_decimals_are_rounded_as_printf_rounds_them(path, engine, dtype, decimals):
+    random = np.random.default_rng(0)
+    ties = random.integers(-999, 999, 300) / 2.0 ** random.integers(0, 20, 300) / 128
+    small = random.normal(size=300) * 10.0 ** random.integers(-25, 1, 300)
+    for values in (ties, small, [0, -0.0, 1e-40, np.nan, -np.inf, 0.5, 2.5], [2.0**53, 1e30]):
+        values = np.array(values, dtype)
+        slabio.save(values, path, decimals=decimals)
+        expected = [f"{value:.{decimals}f}".replace("nan", "NaN") for value in values.tolist()]
+        assert path.read_text().split() == expected
+
+
+@pytest.mark.parametrize("names", [["z", ""], ["", "z"], ["a", "", ""]])
+@pytest.mark.parametrize("sep", ",\t ")
+def test_empty_names_come_back(path, names, sep):
+    slabio.save(np.ones((2, len(names))), path, header=names, sep=sep)
+    assert labels(slabio.load(path)) == names

@@ -1,7 +1,9 @@
 """Tables of numbers as delimited text.
 
-A read guesses the dialect from a sample (`guess`), counts the rows of bounded pieces on all
-ranks (`scan`, `survey`), and parses the pieces that a slab touches (`source`, `parse`).
+A read guesses the dialect from a sample (`sniff`), counts the rows on all ranks (`scan`,
+`survey`), and parses the rows that a slab needs (`source`). Both passes work on *pieces*: runs of
+whole rows of about a megabyte. Rows are parsed and formatted by the C `kernel` if they are of a
+common form, and otherwise by `parse` and `formatting`.
 """
 
 from collections.abc import Mapping
@@ -33,16 +35,16 @@ class Csv(Format):
         from slabio.formats.csv.transform import inspect_transformed
 
         try:
-            settled = ReadOptions.check(**options)
+            checked = ReadOptions.check(**options)
         except (TypeError, ValueError) as error:
             raise type(error)(f"{path}: {error}") from None
-        file = TextFile.detect(path, settled.encoding)
+        file = TextFile.detect(path, checked.encoding)
         with file.open() as text:
-            dialect, sample = guess_dialect(text, settled)
-        scanner = Scanner.from_sample(dialect, replace(settled, transform=None), sample)
-        if settled.transform is not None:
-            return inspect_transformed(file, scanner, settled.transform)
-        survey = CsvSurvey(file, scanner, scanner.parts(file.end))
+            dialect, sample = guess_dialect(text, checked)
+        scanner = Scanner.from_sample(dialect, replace(checked, transform=None), sample)
+        if checked.transform is not None:
+            return inspect_transformed(file, scanner, checked.transform)
+        survey = CsvSurvey(file, scanner, scanner.segments(file.end))
         return survey if len(survey.parts) > 1 else finish_alone(survey)
 
     def writer(self, stage: Stage, plan: Plan) -> Writer:

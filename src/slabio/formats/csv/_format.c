@@ -1,6 +1,7 @@
-/* Spell rows of numbers with the fewest digits that read back exactly, as polars spells them.
+/* Format rows of numbers, with fixed decimals or with the fewest digits that read back exactly.
  *
- * The digits come from the method of R. Giulietti's "The Schubfach way to render doubles".
+ * The text is that of formatting.py. The shortest digits come from
+ * the method of R. Giulietti's "The Schubfach way to render doubles".
  */
 #define Py_LIMITED_API 0x030B0000
 #include <Python.h>
@@ -11,10 +12,10 @@
 
 #include "../../engine/vectorised.h"
 
-/* A cell takes at most CELL bytes, but copies of fixed size may reach SLACK bytes further. */
-enum { MIN_POWER = -292, MAX_POWER = 324, CELL = 25, SLACK = 64, BATCH = 64 };
+/* A field takes at most FIELD bytes, but copies of fixed size may reach OVERRUN bytes further. */
+enum { MIN_POWER = -292, MAX_POWER = 324, FIELD = 25, OVERRUN = 64, BATCH = 64 };
 
-/* A float is spelled with DIGITS digits, padded on the right, in the last of PLACES places. */
+/* A float's digits are padded with zeros to DIGITS, and right-aligned in PLACES bytes. */
 enum { DIGITS = 17, PLACES = 24 };
 
 static const uint64_t ZEROS = 0x3030303030303030, E8 = 100000000, E16 = 10000000000000000;
@@ -83,7 +84,7 @@ static Decimal shortest(uint64_t significand, int exponent, bool narrow, const P
     return (Decimal){units + (above & (!below | nearer_above)), scale.power};
 }
 
-/* The same for a normal float that is no power of two, from one product in place of three.
+/* Like `shortest`, for a normal float that is no power of two, with one product in place of three.
  * The interval's ends are only estimated, so this fails where one is too close to a ten. */
 INLINE bool shortest_quickly(uint64_t significand, int exponent, const Power *powers, Decimal *out)
 {
@@ -102,7 +103,7 @@ INLINE bool shortest_quickly(uint64_t significand, int exponent, const Power *po
     return (uint64_t)(short_of_below + 4) > 8 && (uint64_t)(short_of_above + 4) > 8;
 }
 
-/* With exactly DIGITS digits. Zero, infinity and NaN have none. */
+/* The shortest decimal of any float, padded to DIGITS digits; 0 for zero, infinity and NaN. */
 static Decimal any_decimal(uint64_t fraction, int biased, Kind kind, const Power *powers)
 {
     int most = (1 << kind.exponent_bits) - 1;
@@ -143,7 +144,7 @@ static void fill_fours(void)
         fours[n] = n / 1000 | n / 100 % 10 << 8 | n / 10 % 10 << 16 | n % 10 << 24;
 }
 
-/* The same for a number below 10^8. */
+/* The eight digit values of a number below 10^8, the first in the lowest byte. */
 static inline uint64_t spread(uint32_t number)
 {
     return fours[number / 10000] | (uint64_t)fours[number % 10000] << 32;
@@ -174,8 +175,8 @@ static inline char *write_unsigned(char *p, uint64_t number)
     return write_eight(p, number % E8);
 }
 
-/* Give numbers below 10^8 eight places each, by halving them until digits are left. */
-INLINE void spell_batch(const uint32_t *restrict eights, uint16_t *restrict text)
+/* Write each number below 10^8 as eight ASCII digits, by splitting it into halves three times. */
+INLINE void digits_of_batch(const uint32_t *restrict eights, uint16_t *restrict text)
 {
     enum { COUNT = BATCH * PLACES / 8 };
     uint16_t quads[2 * COUNT], pairs[4 * COUNT];
@@ -198,7 +199,7 @@ INLINE int count_digits(const char *first)
     return (last ? DIGITS : DIGITS - 8) - zeros;
 }
 
-/* `point` digits, from the `first`, come before the decimal mark. */
+/* Write a float whose digits start at `first`; `point` of them come before the decimal mark. */
 INLINE char *write_real(char *p, uint64_t bits, Kind kind, char mark, const char *first, int point)
 {
     uint64_t sign = (uint64_t)1 << (kind.fraction_bits + kind.exponent_bits);
@@ -229,7 +230,7 @@ typedef struct {
     char sep, mark;
 } Row;
 
-static inline char end_cell(Row *row)
+static inline char end_field(Row *row)
 {
     row->column = row->column + 1 < row->width ? row->column + 1 : 0;
     return row->column ? row->sep : '\n';
@@ -258,12 +259,47 @@ INLINE char *write_reals(char *p, const void *values, Py_ssize_t count, Kind kin
             eights[3 * i + 2] = found[i].digits % E8;
             points[i] = found[i].power + DIGITS;
         }
-        spell_batch(eights, text);
+        digits_of_batch(eights, text);
         const char *first = (const char *)text + PLACES - DIGITS;
         for (int i = 0; i < size; i++, first += PLACES) {
             p = write_real(p, bits_at(values, done + i, kind), kind, row.mark, first, points[i]);
-            *p++ = end_cell(&row);
+            *p++ = end_field(&row);
         }
+    }
+    return p;
+}
+
+/* Write floats rounded to `decimals` places, ties to even. Return NULL if one is too long. */
+static char *write_fixed(char *p, const void *values, Py_ssize_t count, int type, Row row,
+                         int decimals)
+{
+    if (decimals > 18) return NULL;
+    uint64_t scale = 1;
+    for (int i = 0; i < decimals; i++) scale *= 10;
+    for (Py_ssize_t i = 0; i < count; i++) {
+        double value = type == 'f' ? ((const float *)values)[i] : ((const double *)values)[i];
+        uint64_t bits;
+        memcpy(&bits, &value, 8);
+        int biased = bits >> 52 & 2047, shift = 1075 - biased;
+        if (biased == 2047) {
+            const char *word = bits << 12 ? "NaN" : bits >> 63 ? "-inf" : "inf";
+            p = (char *)memcpy(p, word, 4) + strlen(word);
+        } else {
+            if (shift < 1) return NULL;
+            if (shift > 120) shift = 120; /* Such a value rounds to zero either way. */
+            unsigned __int128 one = 1, scaled = (bits << 12 >> 12 | 1ULL << 52) * one * scale;
+            scaled = (scaled + (one << (shift - 1)) - 1 + (scaled >> shift & 1)) >> shift;
+            if (scaled >> 63) return NULL;
+            *p = '-';
+            p = write_unsigned(p + (bits >> 63), (uint64_t)scaled / scale);
+            if (decimals) {
+                /* A leading 1 keeps the fraction's zeros, and the mark overwrites it. */
+                char *mark = p;
+                p = write_unsigned(p, (uint64_t)scaled % scale + scale);
+                *mark = row.mark;
+            }
+        }
+        *p++ = end_field(&row);
     }
     return p;
 }
@@ -277,32 +313,36 @@ VECTORISED static char *write_rows(char *p, const void *values, Py_ssize_t count
         uint64_t bits = ((const uint64_t *)values)[i], negative = type == 'i' ? bits >> 63 : 0;
         *p = '-';
         p = write_unsigned(p + negative, (bits ^ -negative) + negative);
-        *p++ = end_cell(&row);
+        *p++ = end_field(&row);
     }
     return p;
 }
 
-/* The type is 'f' for float32, 'd' for float64, 'i' for int64 or 'u' for uint64. */
-PyObject *slabio_render(PyObject *self, PyObject *args)
+/* The type is 'f' for float32, 'd' for float64, 'i' for int64 or 'u' for uint64.
+ * Return the length of the text, or None if the kernel gives up. */
+PyObject *slabio_format(PyObject *self, PyObject *args)
 {
     Py_buffer values, powers, out;
-    int type, sep, mark;
+    int type, sep, mark, decimals;
     Py_ssize_t width;
-    if (!PyArg_ParseTuple(args, "y*CnCCy*w*", &values, &type, &width, &sep, &mark, &powers, &out))
+    if (!PyArg_ParseTuple(args, "y*CnCCiy*w*", &values, &type, &width, &sep, &mark, &decimals,
+                          &powers, &out))
         return NULL;
-    if (!fours[1]) fill_fours(); /* The interpreter's lock is still held. */
+    if (!fours[1]) fill_fours(); /* The GIL is still held. */
     Py_ssize_t count = values.len / (type == 'f' ? 4 : 8), size = -1;
     if (powers.len == sizeof(Power) * (MAX_POWER - MIN_POWER + 1)
-        && out.len >= count * CELL + SLACK) {
+        && out.len >= count * FIELD + OVERRUN) {
         Py_BEGIN_ALLOW_THREADS
         char *text = out.buf;
         Row row = {width, 0, sep, mark};
-        size = write_rows(text, values.buf, count, type, row, powers.buf) - text;
+        char *end = decimals >= 0 && (type == 'f' || type == 'd')
+                        ? write_fixed(text, values.buf, count, type, row, decimals)
+                        : write_rows(text, values.buf, count, type, row, powers.buf);
+        if (end) size = end - text;
         Py_END_ALLOW_THREADS
     }
     PyBuffer_Release(&values);
     PyBuffer_Release(&powers);
     PyBuffer_Release(&out);
-    return size < 0 ? PyErr_Format(PyExc_ValueError, "a buffer has the wrong size")
-                    : PyLong_FromSsize_t(size);
+    return size < 0 ? Py_BuildValue("") : PyLong_FromSsize_t(size);
 }

@@ -1,4 +1,4 @@
-/* Count and parse the commonest rows of numbers in one pass, without the interpreter's lock.
+/* Count and parse the commonest rows of numbers in one pass, without the GIL.
  *
  * This module is optional. It gives up at anything unusual, and the general code, which alone
  * decides what is an error, takes over. Text must end with a line feed: no loop reads past one.
@@ -44,7 +44,7 @@ static inline Text skip_padding(Text p, const Syntax *syntax)
 
 static inline bool is_line_end(Text p) { return *p == '\n' || (*p == '\r' && p[1] == '\n'); }
 
-/* The number that eight digit values spell, the lowest byte first. */
+/* Combine eight digit values, the first in the lowest byte, into a number. */
 static inline uint32_t eight_digits(uint64_t word)
 {
     word = (word * 10 + (word >> 8)) & 0x00FF00FF00FF00FF;
@@ -57,7 +57,7 @@ static inline Text read_digits(Text p, Text end, uint64_t *number)
 {
     uint64_t n = *number;
     static const uint32_t scale[] = {1, 10, 100, 1000, 10000, 100000, 1000000, 10000000, 100000000};
-    /* Eight bytes at a time, which spares a mispredicted branch for each number. */
+    /* Eight bytes at a time, which avoids a mispredicted branch for each number. */
     for (; end - p >= 8; p += 8) {
         uint64_t word;
         memcpy(&word, p, 8);
@@ -86,13 +86,13 @@ static inline bool scale_quickly(uint64_t digits, int power, const uint64_t *pow
     int zeros = __builtin_clzll(digits);
     /* The true product lies in [top, top + 2), since both steps truncate by less than 1. */
     uint64_t top = ((unsigned __int128)(digits << zeros) * powers[power - MIN_POWER]) >> 64;
-    int spare = 10 + (int)(top >> 63);
-    uint64_t half = (uint64_t)1 << (spare - 1), rest = top & (2 * half - 1);
+    int extra_bits = 10 + (int)(top >> 63);
+    uint64_t half = (uint64_t)1 << (extra_bits - 1), rest = top & (2 * half - 1);
     /* 217706 / 2^16 is log2(10). */
-    int exponent = ((power * 217706) >> 16) - zeros + spare + 1076;
+    int exponent = ((power * 217706) >> 16) - zeros + extra_bits + 1076;
     if (rest - (half - 1) < 2 || exponent < 1 || exponent > 2045) return false;
     /* The leading bit of the significand adds one to the exponent, and so may rounding. */
-    value->bits = ((uint64_t)(exponent - 1) << 52) + (top >> spare) + (rest > half);
+    value->bits = ((uint64_t)(exponent - 1) << 52) + (top >> extra_bits) + (rest > half);
     return true;
 }
 
@@ -163,8 +163,8 @@ static inline Text read_number(Text p, const Syntax *syntax, Value *value)
     return p;
 }
 
-/* Return the end of the cell at `p`, whose padding has been skipped, or NULL. */
-static inline Text read_cell(Text p, const Syntax *syntax, Value *value, bool *filled)
+/* Return the end of the field at `p`, whose padding has been skipped, or NULL. */
+static inline Text read_field(Text p, const Syntax *syntax, Value *value, bool *filled)
 {
     bool quoted = *p == '"';
     p += quoted;
@@ -177,11 +177,18 @@ static inline Text read_cell(Text p, const Syntax *syntax, Value *value, bool *f
     return !p || !quoted ? p : *p == '"' ? p + 1 : NULL;
 }
 
-static inline Text skip_cell(Text p, const Syntax *syntax)
+/* Return the end of a field that is not wanted, or NULL. */
+static inline Text skip_field(Text p, const Syntax *syntax, bool *filled)
 {
     Text start = p;
+    if (*p == '"') {
+        while (*++p != '"')
+            if (*p < ' ') return NULL;
+        return p + 1;
+    }
     for (; *p != syntax->sep && *p != '\n' && *p != '\r'; p++)
         if (*p == '"' || *p == '#' || *p < ' ') return NULL;
+    *filled |= p > start;
     return p == start && syntax->sep == ' ' ? NULL : p;
 }
 
@@ -217,9 +224,9 @@ static bool parse_rows(Text p, const Syntax rules, Text wanted, Py_ssize_t width
                 }
                 p = skip_padding(p, syntax);
                 if (wanted[column]) {
-                    if (!(p = read_cell(p, syntax, &value, &filled))) return false;
+                    if (!(p = read_field(p, syntax, &value, &filled))) return false;
                     if (out) *out++ = value;
-                } else if (!(p = skip_cell(p, syntax))) {
+                } else if (!(p = skip_field(p, syntax, &filled))) {
                     return false;
                 }
                 if (*p == syntax->sep) {
@@ -246,7 +253,7 @@ static inline bool is_edge(unsigned char c, unsigned char sep)
     return c == sep || c == '\n' || c == '\r' || c == ' ' || c == '\t';
 }
 
-/* Tell whether every quote opens or closes a cell within one line. */
+/* Tell whether every quote opens or closes a field within one line. */
 static bool has_simple_quotes(Text start, Text end, unsigned char sep)
 {
     Text line_end = start;
@@ -280,8 +287,8 @@ static bool count_rows(Text p, Text end, unsigned char sep, Py_ssize_t *rows, Py
 typedef unsigned char Bytes __attribute__((vector_size(16)));
 typedef uint64_t Words __attribute__((vector_size(16)));
 
-/* Tell, far faster than by parsing, that all cells are short runs of digits and minus signs.
- * A misplaced sign passes, since its cell is an error whatever the type. */
+/* Tell, far faster than by parsing, that all fields are short runs of digits and minus signs.
+ * A misplaced sign passes, since its field is an error whatever the type. */
 static bool has_short_integers(Text p, Text end, unsigned char sep)
 {
     if (*p == sep) return false;
@@ -293,9 +300,9 @@ static bool has_short_integers(Text p, Text end, unsigned char sep)
         memcpy(&here, from, 16);
         memcpy(&next, from + 1, 16);
         Words digit = (Words)(here - '0' < 10), minus = (Words)(here == '-');
-        Words starts_cell = (Words)((next - '0' < 10) | (next == '-'));
+        Words starts_field = (Words)((next - '0' < 10) | (next == '-'));
         Words line_end = (Words)(((here == '\n') | (here == '\r')) & (next != sep));
-        Words fine = digit | minus | line_end | ((Words)(here == sep) & starts_cell);
+        Words fine = digit | minus | line_end | ((Words)(here == sep) & starts_field);
         /* A number too long for 64 bits fills one of the words. */
         if (~(fine[0] & fine[1]) || !~digit[0] || !~digit[1]) return false;
     }
@@ -346,12 +353,12 @@ static PyObject *parse(PyObject *self, PyObject *args)
     return PyBool_FromLong(done);
 }
 
-PyObject *slabio_render(PyObject *self, PyObject *args);
+PyObject *slabio_format(PyObject *self, PyObject *args);
 
 static PyMethodDef methods[] = {
     {"count", count, METH_VARARGS, NULL},
     {"parse", parse, METH_VARARGS, NULL},
-    {"render", slabio_render, METH_VARARGS, NULL},
+    {"format", slabio_format, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 

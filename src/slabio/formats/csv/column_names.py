@@ -12,24 +12,24 @@ _BARE = re.compile(r"[^\W\d][^\x00-\x1f\",;|#=]*(?<!\s)")
 def header_line(labels: list[str], sep: str) -> str:
     """Join names, with an apostrophe before any that would pass for a formula or for data.
 
-    Quotes alone do not stop a spreadsheet from evaluating a cell; its apostrophe does.
+    Quotes alone do not stop a spreadsheet from evaluating a field; its apostrophe does.
     """
     all_missing = not any(is_text(label.strip()) for label in labels)
-    cells = []
+    fields = []
     for label in labels:
         guarded = all_missing or _is_misleading(label) or label != unguard(label)
-        cell = "'" + label if guarded else label
-        if (sep in cell or not _BARE.fullmatch(cell)) if cell else sep == " ":
-            cell = '"' + cell.replace('"', '""') + '"'
-        cells.append(cell)
-    return sep.join(cells) + "\n"
+        field = "'" + label if guarded else label
+        if sep in field or not _BARE.fullmatch(field):
+            field = '"' + field.replace('"', '""') + '"'
+        fields.append(field)
+    return sep.join(fields) + "\n"
 
 
-def unguard(cell: str) -> str:
+def unguard(field: str) -> str:
     """Remove the apostrophe that `header_line` adds."""
-    bare = cell.lstrip("'")
-    guarded = cell != bare and (_is_misleading(bare) or not is_text(bare.strip()))
-    return cell[1:] if guarded else cell
+    bare = field.lstrip("'")
+    guarded = field != bare and (_is_misleading(bare) or not is_text(bare.strip()))
+    return field[1:] if guarded else field
 
 
 def _is_misleading(label: str) -> bool:

@@ -1,4 +1,4 @@
-"""The reader's options, and the description of a file that they and the guesses add up to."""
+"""The reader's options, and the dialect of a file, which follows from them and from guesses."""
 
 import codecs
 import operator
@@ -15,7 +15,7 @@ from slabio.geometry.index import Index
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """What the caller has settled; None is left to be guessed."""
+    """The caller's options. Those that are None are guessed from the file."""
 
     sep: str | None = None
     decimal: str | None = None
@@ -65,7 +65,7 @@ class Dialect:
     first_line: int
     """The line number of that row, from 1."""
     width: int
-    """The cells in a row, not counting empty ones after a trailing separator."""
+    """The fields in a row, not counting empty ones after a trailing separator."""
     labels: tuple[str, ...] | None
     used: tuple[int, ...] | None = None
     """The columns to read, in order; None for all."""
@@ -98,25 +98,19 @@ def check_separator(sep: str) -> str:
 
 
 def check_decimal(decimal: str) -> str:
-    """Return the decimal mark."""
+    """Return the decimal mark, if it is a point or a comma."""
     if decimal not in (".", ","):
         raise ValueError(f'decimal must be "." or ",", not {decimal!r}')
     return decimal
 
 
 def check_encoding(encoding: str) -> str:
-    """Return the standard name of an encoding in which digits and line ends can be found."""
-    probe = '\n\r\t "#+,-.0;e|'
+    """Return Python's standard name for an encoding."""
     try:
-        name = codecs.lookup(encoding).name
-        encoded = probe.encode(name)
+        "".encode(encoding)
+        return codecs.lookup(encoding).name
     except LookupError:
         raise ValueError(f"unknown text encoding {encoding!r}") from None
-    if not name.startswith(("utf-16", "utf-32")) and (
-        not encoded.endswith(probe.encode()) or name.startswith(("iso2022", "hz"))
-    ):
-        raise ValueError(f"encoding {encoding!r} is not supported; convert the file to UTF-8")
-    return name
 
 
 def check_integer(value: Any, option: str) -> int:

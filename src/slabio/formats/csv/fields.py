@@ -1,8 +1,7 @@
-"""Cut whole lines of text into rows and cells, with array operations and no loop over cells."""
+"""Split whole lines of text into rows and fields, with array operations and no loop over fields."""
 
 import re
 from dataclasses import dataclass
-from functools import cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,59 +14,61 @@ ALIGNED = " "
 
 LF, CR, SPACE, QUOTE = b'\n\r "'
 QUOTE_MARK = 1
-"""Stands in `Cells.flat` for a quote around a cell, as opposed to one within it."""
+"""The byte in `Fields.flat` for a quote that encloses a field; other quotes are kept."""
 
 # A spreadsheet's error in the first column must not turn its row into a comment.
-_ERROR_CELL = rb"N/?A\b|" + SPREADSHEET_ERROR[1:].encode()
+_ERROR_FIELD = rb"N/?A\b|" + SPREADSHEET_ERROR[1:].encode()
 _QUOTED_BODY = rb'"[^"]*+(?:""[^"]*+)*+'
 _BEFORE_INLINE_COMMENT = re.compile(rb"[-+\d.,;|eEdD \t]*[\d.][ \t]* ")
+# CRLF becomes a line and a blank one. DOS ends a file with Ctrl-Z.
+_LINE_FEEDS = bytes.maketrans(b"\r\x1a", b"\n ")
 
 Offsets = NDArray[np.intp]
 
 
 @dataclass(frozen=True)
-class Cells:
-    """Every cell of a piece, and the rows that are neither blank nor a comment."""
+class Fields:
+    """Every field of a piece, and the rows that are neither blank nor a comment."""
 
     piece: Piece
     flat: NDArray[np.uint8]
-    """The text as ASCII with one cell a line, at the offsets that it has in the piece."""
+    """The text as ASCII with one field a line, at the offsets that it has in the piece."""
     starts: Offsets
     ends: Offsets
     empty: NDArray[np.bool_]
     first: Offsets
-    """Each row's first cell."""
+    """The index of each row's first field."""
     widths: Offsets
-    """Each row's number of cells."""
+    """Each row's number of fields."""
     comments: list[tuple[int, int]]
     """Where the comments that fill a line start and end."""
 
-    def text(self, cell: int) -> str:
-        """Return a cell without its padding and quotes."""
-        start = int(self.starts[cell])
-        flat = self.flat[start : self.ends[cell]].tobytes().rstrip(b" ")
+    def text(self, field: int) -> str:
+        """Return a field without its padding and quotes."""
+        start = int(self.starts[field])
+        flat = self.flat[start : self.ends[field]].tobytes().rstrip(b" ")
         text = self.piece.text(start, start + len(flat)).replace("\x1a", " ").strip()
         if flat.endswith(b"\1") and text.startswith('"'):
             return text[1:-1].replace('""', '"').strip()
         return text
 
     def row(self, row: int, limit: int | None = None) -> list[str]:
-        """Return the cells of a row, up to a limit."""
+        """Return the fields of a row, up to a limit."""
         first = int(self.first[row])
-        return [self.text(cell) for cell in range(first, first + int(self.widths[row]))[:limit]]
+        return [self.text(field) for field in range(first, first + int(self.widths[row]))[:limit]]
 
-    def line(self, cell: int) -> int:
-        """Count the line ends before a cell."""
-        return self.piece.lines(int(self.starts[cell]))
+    def line(self, field: int) -> int:
+        """Count the line ends before a field."""
+        return self.piece.lines(int(self.starts[field]))
 
     def holding(self, first: str, count: int = 1) -> NDArray[np.bool_]:
-        """Tell for each cell whether it contains a character, or one of `count` from it on."""
+        """Tell for each field whether it contains `first` or one of the next `count` - 1 codes."""
         return np.logical_or.reduceat(self.flat - np.uint8(ord(first)) < count, self.starts)
 
 
-def split_cells(piece: Piece, sep: str, *, single_column: bool = False) -> Cells:
-    """Find the cells and rows of a piece that starts at a row's border."""
-    text = piece.data.translate(_line_feeds()) + b"\n"
+def split_fields(piece: Piece, sep: str, *, single_column: bool = False) -> Fields:
+    """Find the fields and rows of a piece that starts where a row does."""
+    text = piece.data.translate(_LINE_FEEDS) + b"\n"
     quoted, comments, _ = _find_spans(text, sep)
     flat = np.frombuffer(bytearray(text.translate(_plain_ascii(sep))), np.uint8)
     for start, stop in comments:
@@ -104,18 +105,21 @@ def split_cells(piece: Piece, sep: str, *, single_column: bool = False) -> Cells
     whole_lines = [
         span for span in comments if not text[_line_start(text, span[0]) : span[0]].strip()
     ]
-    return Cells(piece, flat, starts, ends, ~filled, first[keep], widths[keep], whole_lines)
+    return Fields(piece, flat, starts, ends, ~filled, first[keep], widths[keep], whole_lines)
 
 
 def open_quote(data: bytes, sep: str) -> int | None:
     """Return the offset of a quote that whole lines leave open, if there is one."""
     if b'"' not in data:
         return None
-    return _find_spans(data.translate(_line_feeds()) + b"\n", sep)[2]
+    return _find_spans(data.translate(_LINE_FEEDS) + b"\n", sep)[2]
 
 
 def quoted_length(data: bytes, sep: str) -> int | None:
-    """Measure the quoted cell that starts `data`: 0 if it is none, None if more text must tell."""
+    """Return the length of the quoted field that starts `data`; 0 if its quote is stray.
+
+    Return None if `data` ends before that can be told.
+    """
     match = re.match(_QUOTED_BODY, data)
     if match is None or match.end() >= len(data) - 1:
         return None
@@ -130,7 +134,7 @@ def _neighbours(sep: str) -> bytes:
 def _find_spans(text: bytes, sep: str) -> tuple[Offsets, list[tuple[int, int]], int | None]:
     """Find pairs of quotes, comments, and a quote that is left open.
 
-    A quote that does not stand at the edges of a cell (5" pipe) is an ordinary character.
+    A quote that does not stand at the edges of a field (5" pipe) is an ordinary character.
     """
     if b"#" not in text and (pairs := _regular_quotes(text, sep)) is not None:
         return pairs, [], None
@@ -157,15 +161,14 @@ def _line_start(text: bytes, offset: int) -> int:
     return text.rfind(b"\n", 0, offset) + 1
 
 
-@cache
 def _span_pattern(sep: str) -> re.Pattern[bytes]:
     edge = re.escape(_neighbours(sep))
     quoted = rb'"(?<![^%b]")%b(?:"(?=[%b])|\Z)' % (edge, _QUOTED_BODY[1:], edge)
-    return re.compile(quoted + rb"|#(?<![^\n \t]#)(?!%b)" % _ERROR_CELL)
+    return re.compile(quoted + rb"|#(?<![^\n \t]#)(?!%b)" % _ERROR_FIELD)
 
 
 def _regular_quotes(text: bytes, sep: str) -> Offsets | None:
-    """Pair the quotes in one step if all of them stand at the edges of cells."""
+    """Pair the quotes in one step if all of them stand at the edges of fields."""
     if b'"' not in text:
         return np.empty((0, 2), np.intp)
     codes = np.frombuffer(text, np.uint8)
@@ -186,15 +189,9 @@ def _inside(switches: Offsets, size: int) -> NDArray[np.bool_]:
     return np.repeat(states, np.diff(switches, prepend=0, append=size))
 
 
-@cache
-def _line_feeds() -> bytes:
-    # CRLF becomes a line and a blank one. DOS ends a file with Ctrl-Z.
-    return bytes.maketrans(b"\r\x1a", b"\n ")
-
-
-@cache
 def _plain_ascii(sep: str) -> bytes:
-    table = bytearray(code if 32 <= code < 127 else ord("?") for code in range(256))
+    """Return a translation table that turns padding into spaces, and non-ASCII bytes into `?`."""
+    table = bytearray(b"?" * 32 + bytes(range(32, 127)) + b"?" * 129)
     table[LF], table[ord("\t")], table[ord("\f")] = LF, SPACE, SPACE
     table[ord(sep)] = ord(sep)
     return bytes(table)

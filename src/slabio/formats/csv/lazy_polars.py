@@ -1,38 +1,28 @@
-"""The two engines that parse and spell numbers: the optional compiled kernel, and polars."""
+"""Import polars on first use, with a thread pool no larger than this rank's share of the cores."""
 
-import importlib
 import os
 import sys
 import threading
 from types import ModuleType
-from typing import Any
-
-import numpy as np
 
 from slabio.parallel import cores
 
-kernel: ModuleType | None
-try:
-    kernel = importlib.import_module("slabio.formats.csv._kernel")
-except ImportError:
-    kernel = None
-
 _THREADS = "POLARS_MAX_THREADS"
 _lock = threading.Lock()
-_inherited = False
+_forked_after_import = False
 
 
 def _note_fork() -> None:
-    global _inherited, _lock
-    _inherited, _lock = "polars" in sys.modules, threading.Lock()
+    global _forked_after_import, _lock
+    _forked_after_import, _lock = "polars" in sys.modules, threading.Lock()
 
 
 os.register_at_fork(after_in_child=_note_fork)
 
 
-def polars() -> ModuleType | None:
+def import_polars() -> ModuleType | None:
     """Return polars, or None in a forked child, where its threads are gone and it would hang."""
-    if _inherited:
+    if _forked_after_import:
         return None
     with _lock:
         # polars sizes its thread pool once, and by default for the whole host.
@@ -47,8 +37,3 @@ def polars() -> ModuleType | None:
             if not sized:
                 del os.environ[_THREADS]
     return polars
-
-
-def polars_type(dtype: np.dtype[Any]) -> Any:
-    """Return the polars type of float64, int64 or uint64."""
-    return getattr(polars(), {"f": "Float64", "i": "Int64", "u": "UInt64"}[dtype.kind])

@@ -1,4 +1,4 @@
-"""What counts as a number in a cell. The vectorised parsers must agree with this module."""
+"""What counts as a number in a field. The kernel and polars must agree with this module."""
 
 import math
 import re
@@ -43,29 +43,29 @@ _GRAMMARS = {
 
 @dataclass(frozen=True)
 class Notation:
-    """How a file spells its numbers."""
+    """The number format of a file."""
 
     decimal: str = "."
     grouped: bool = False
     """Whether the other of point and comma may stand between thousands."""
     missing: frozenset[str] = MISSING
 
-    def value(self, cell: str) -> int | float | None:
-        """Return the number in a stripped cell: NaN if it is missing, None if it is text."""
-        if cell in self.missing:
+    def value(self, field: str) -> int | float | None:
+        """Return the number in a stripped field: NaN if it is missing, None if it is text."""
+        if field in self.missing:
             return math.nan
-        if not cell.isascii():
+        if not field.isascii():
             # No-break spaces and full-width digits, but not superscripts: 10² is not 102.
-            if any(unicodedata.category(letter) == "No" for letter in cell):
+            if any(unicodedata.category(letter) == "No" for letter in field):
                 return None
-            cell = unicodedata.normalize("NFKC", cell).translate(_MINUS).strip()
-        if match := _GRAMMARS[self.decimal, self.grouped].fullmatch(cell):
+            field = unicodedata.normalize("NFKC", field).translate(_MINUS).strip()
+        if match := _GRAMMARS[self.decimal, self.grouped].fullmatch(field):
             return _convert(match)
-        if _NOT_FINITE.fullmatch(cell):
-            return float(cell)
-        if match := _WINDOWS.fullmatch(cell):
+        if _NOT_FINITE.fullmatch(field):
+            return float(field)
+        if match := _WINDOWS.fullmatch(field):
             return float(match[1] + "inf") if match[2] == "INF" else math.nan
-        return None if cell else math.nan
+        return None if field else math.nan
 
 
 def _convert(match: re.Match[str]) -> int | float | None:
@@ -84,18 +84,18 @@ def _convert(match: re.Match[str]) -> int | float | None:
 POINT, COMMA = Notation(".", grouped=True), Notation(",", grouped=True)
 
 
-def is_number(cell: str) -> bool:
-    """Tell whether a cell is digits that make a number, with either decimal mark."""
-    return _DIGIT.search(cell) is not None and (
-        POINT.value(cell) is not None or COMMA.value(cell) is not None
+def is_number(field: str) -> bool:
+    """Tell whether a field is digits that make a number, with either decimal mark."""
+    return _DIGIT.search(field) is not None and (
+        POINT.value(field) is not None or COMMA.value(field) is not None
     )
 
 
-def is_error(cell: str) -> bool:
-    """Tell whether a cell is a spreadsheet's error, such as #DIV/0!."""
-    return re.fullmatch(SPREADSHEET_ERROR, cell) is not None
+def is_error(field: str) -> bool:
+    """Tell whether a field is a spreadsheet's error, such as #DIV/0!."""
+    return re.fullmatch(SPREADSHEET_ERROR, field) is not None
 
 
-def is_text(cell: str, missing: frozenset[str] = MISSING) -> bool:
-    """Tell whether a cell is neither a number nor missing, with either decimal mark."""
-    return cell not in missing and POINT.value(cell) is None and COMMA.value(cell) is None
+def is_text(field: str, missing: frozenset[str] = MISSING) -> bool:
+    """Tell whether a field is neither a number nor missing, with either decimal mark."""
+    return field not in missing and POINT.value(field) is None and COMMA.value(field) is None

@@ -1,27 +1,32 @@
-"""Turn whole rows of text into an array, or into an error that says where and why not."""
+"""The general parser: it turns rows of any form into an array, or says where and why it cannot.
+
+The rows are split into fields, polars converts in bulk those that are ordinary numbers, and
+`Notation` decides on the rest.
+"""
 
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from slabio.errors import FormatError
-from slabio.formats.csv import lazy_polars as runtime
 from slabio.formats.csv.dialect import Dialect
-from slabio.formats.csv.fields import ALIGNED, QUOTE_MARK, SPACE, Cells, Offsets, split_cells
+from slabio.formats.csv.fields import ALIGNED, QUOTE_MARK, SPACE, Fields, Offsets, split_fields
+from slabio.formats.csv.lazy_polars import import_polars
 from slabio.formats.csv.notation import COMMA, POINT, Notation, is_number
 from slabio.formats.csv.text import Piece
 from slabio.geometry.index import as_array
 
-# Fewer cells are parsed in less time than a call of polars takes, let alone its import.
+# Fewer fields are parsed in less time than a call of polars takes, let alone its import.
 _WORTH_POLARS = 128
+# By decimal mark, the translation of a number into the form that polars reads.
+_TO_STANDARD = {".": bytes.maketrans(b"dD", b"ee"), ",": bytes.maketrans(b"dD,.", b"ee.?")}
 
 
 @dataclass(frozen=True)
 class Fault:
-    """Something wrong in a piece, which does not know its place in the file."""
+    """An error within a piece. It becomes an exception once the piece's first line is known."""
 
     line: int
     """Counted from the piece's first line, from 0."""
@@ -37,59 +42,60 @@ class Fault:
         return FormatError(message)
 
 
-def tabulate(piece: Piece, dialect: Dialect) -> tuple[Cells, Offsets, Fault | None]:
-    """Return the cells, those to be read by row and column, and the first ragged row.
+def tabulate(piece: Piece, dialect: Dialect) -> tuple[Fields, Offsets, Fault | None]:
+    """Split a piece into fields, and index those to be read by row and column.
 
-    The table stops before that row.
+    The index stops before the first ragged row, which is returned as a fault.
     """
-    cells = split_cells(piece, dialect.sep, single_column=dialect.width == 1)
-    ragged = cells.widths < dialect.width
-    if (cells.widths > dialect.width).any():
-        filled = np.concatenate(([0], np.cumsum(~cells.empty)))
-        wanted = np.minimum(cells.widths, dialect.width)
-        ragged |= filled[cells.first + cells.widths] > filled[cells.first + wanted]
+    fields = split_fields(piece, dialect.sep, single_column=dialect.width == 1)
+    ragged = fields.widths < dialect.width
+    if (fields.widths > dialect.width).any():
+        filled = np.concatenate(([0], np.cumsum(~fields.empty)))
+        wanted = np.minimum(fields.widths, dialect.width)
+        ragged |= filled[fields.first + fields.widths] > filled[fields.first + wanted]
     good = int(ragged.argmax()) if ragged.any() else len(ragged)
-    fault = _ragged(cells, good, dialect) if good < len(ragged) else None
-    return cells, cells.first[:good, None] + as_array(dialect.columns), fault
+    fault = _ragged(fields, good, dialect) if good < len(ragged) else None
+    return fields, fields.first[:good, None] + as_array(dialect.columns), fault
 
 
-def _ragged(cells: Cells, row: int, dialect: Dialect) -> Fault:
-    width, first = int(cells.widths[row]), int(cells.first[row])
-    shown = cells.piece.text(int(cells.starts[first]), int(cells.ends[first + width - 1]))
+def _ragged(fields: Fields, row: int, dialect: Dialect) -> Fault:
+    width, first = int(fields.widths[row]), int(fields.first[row])
+    shown = fields.piece.text(int(fields.starts[first]), int(fields.ends[first + width - 1]))
     name = "spaces" if dialect.sep == ALIGNED else repr(dialect.sep)
     return Fault(
-        cells.line(first),
+        fields.line(first),
         min(width, dialect.width),
-        f"the row {_shorten(shown)} has {width} cell{'s' * (width != 1)}, but the table has "
-        f"{dialect.width}; mend the row or start it with #, or pass sep= if cells are not "
+        f"the row {_shorten(shown)} has {width} field{'s' * (width != 1)}, but the table has "
+        f"{dialect.width}; mend the row or start it with #, or pass sep= if fields are not "
         f"separated by {name}",
     )
 
 
-def _fill_odd(
-    cells: Cells, chosen: Offsets, notation: Notation, values: NDArray[Any], odd: Offsets
+def _fill_unusual(
+    fields: Fields, chosen: Offsets, notation: Notation, values: NDArray[Any], unusual: Offsets
 ) -> int | None:
-    """Parse the cells at positions `odd` into `values`; return the first that is no number."""
+    """Parse the fields at positions `unusual` into `values`; return the first that is no number."""
     dtype = values.dtype
     if dtype.kind == "f":
-        empty = cells.empty[chosen[odd]]
-        values[odd[empty]] = np.nan
-        odd = odd[~empty]
+        empty = fields.empty[chosen[unusual]]
+        values[unusual[empty]] = np.nan
+        unusual = unusual[~empty]
     known: dict[bytes, int | float | None] = {}
-    raw, unit = cells.piece.raw, len(cells.piece.raw) // max(len(cells.piece.data), 1)
-    odd_cells = chosen[odd]
-    spans = (unit * cells.starts[odd_cells]).tolist(), (unit * cells.ends[odd_cells]).tolist()
-    for place, cell, start, end in zip(odd.tolist(), odd_cells.tolist(), *spans, strict=True):
-        if (key := raw[start:end]) not in known:
-            known[key] = cell_value(cells.text(cell), notation, dtype)
+    data, unusual_fields = fields.piece.data, chosen[unusual]
+    spans = fields.starts[unusual_fields].tolist(), fields.ends[unusual_fields].tolist()
+    for place, field, start, end in zip(
+        unusual.tolist(), unusual_fields.tolist(), *spans, strict=True
+    ):
+        if (key := data[start:end]) not in known:
+            known[key] = field_value(fields.text(field), notation, dtype)
         if known[key] is None:
             return int(place)
         values[place] = known[key]
     return None
 
 
-def cell_value(text: str, notation: Notation, dtype: np.dtype[Any]) -> int | float | None:
-    """Return the number in a stripped cell, if the type can hold it."""
+def field_value(text: str, notation: Notation, dtype: np.dtype[Any]) -> int | float | None:
+    """Return the number in a stripped field, if the type can hold it."""
     value = notation.value(text)
     if value is None or isinstance(value, float):
         return value if dtype.kind == "f" else None
@@ -99,77 +105,70 @@ def cell_value(text: str, notation: Notation, dtype: np.dtype[Any]) -> int | flo
     return value if np.iinfo(dtype).min <= value <= np.iinfo(dtype).max else None
 
 
-def easy_values(
-    cells: Cells, chosen: Offsets, decimal: str, dtype: np.dtype[Any]
+def bulk_values(
+    fields: Fields, chosen: Offsets, decimal: str, dtype: np.dtype[Any]
 ) -> tuple[NDArray[Any], Offsets]:
-    """Let polars parse some cells; return the values and the positions where it could not."""
-    pl = runtime.polars() if len(chosen) > _WORTH_POLARS else None
+    """Convert the `chosen` fields with polars; return the values, and where it could not."""
+    pl = import_polars() if len(chosen) > _WORTH_POLARS else None
     if pl is None:
         return np.zeros(len(chosen), dtype), np.arange(len(chosen))
-    number = runtime.polars_type(dtype)
+    number = {"f": pl.Float64, "i": pl.Int64, "u": pl.UInt64}[dtype.kind]
     # polars skips spaces before a number but not after it.
-    padded = ((cells.flat[cells.ends[chosen] - 1] == SPACE) & ~cells.empty[chosen]).any()
+    padded = ((fields.flat[fields.ends[chosen] - 1] == SPACE) & ~fields.empty[chosen]).any()
     # The first line keeps polars from taking the text for an archive or a table of no columns.
-    flat = cells.flat.tobytes()
-    lines = b"0\n" + flat.translate(_spelling(decimal), bytes([QUOTE_MARK]))
+    flat = fields.flat.tobytes()
+    lines = b"0\n" + flat.translate(_TO_STANDARD[decimal], bytes([QUOTE_MARK]))
     column = pl.read_csv(
         lines,
         has_header=False,
-        schema={"cell": pl.String if padded or b" \1" in flat else number},
+        schema={"field": pl.String if padded or b" \1" in flat else number},
         separator="\2",
         quote_char=None,
         ignore_errors=True,
     ).to_series()[1:]
     if column.dtype == pl.String:
         column = column.str.strip_chars().cast(number, strict=False)
-    odd = np.flatnonzero(column.is_null().to_numpy()[chosen])
-    return column.fill_null(0).to_numpy()[chosen], odd
-
-
-@cache
-def _spelling(decimal: str) -> bytes:
-    return bytes.maketrans(
-        b"dD,." if decimal == "," else b"dD", b"ee.?" if decimal == "," else b"ee"
-    )
+    unusual = np.flatnonzero(column.is_null().to_numpy()[chosen])
+    return column.fill_null(0).to_numpy()[chosen], unusual
 
 
 def parse(
     piece: Piece, dialect: Dialect, notation: Notation, dtype: np.dtype[Any]
 ) -> NDArray[Any] | Fault:
     """Parse rows of any form."""
-    cells, table, ragged = tabulate(piece, dialect)
+    fields, table, ragged = tabulate(piece, dialect)
     chosen = table.ravel()
-    values, odd = easy_values(cells, chosen, notation.decimal, dtype)
-    failed = _fill_odd(cells, chosen, notation, values, odd)
+    values, unusual = bulk_values(fields, chosen, notation.decimal, dtype)
+    failed = _fill_unusual(fields, chosen, notation, values, unusual)
     if failed is not None:
-        return cell_fault(cells, int(chosen[failed]), notation)
+        return field_fault(fields, int(chosen[failed]), notation)
     return ragged or values.reshape(table.shape)
 
 
-def cell_fault(cells: Cells, cell: int, notation: Notation) -> Fault:
-    """Describe a cell that cannot be read as a number."""
-    row = np.searchsorted(cells.first, cell, side="right") - 1
-    return Fault(
-        cells.line(cell), cell - int(cells.first[row]), _explain(cells.text(cell), notation)
-    )
+def field_fault(fields: Fields, field: int, notation: Notation) -> Fault:
+    """Describe a field that cannot be read as a number."""
+    row = np.searchsorted(fields.first, field, side="right") - 1
+    text = fields.text(field)
+    cause = fields.piece.decoding_fault(text) or _explain(text, notation)
+    return Fault(fields.line(field), field - int(fields.first[row]), cause)
 
 
-def _explain(cell: str, notation: Notation) -> str:
-    """Say why a cell is no number, and which option would settle it."""
-    shown = _shorten(cell)
-    if not is_number(cell):
+def _explain(field: str, notation: Notation) -> str:
+    """Say why a field is no number, and which option would settle it."""
+    shown = _shorten(field)
+    if not is_number(field):
         return (
             f"{shown} is not a number; mend it, leave the column out with columns=[...], "
             f"or read it as NaN with missing=[{shown}]"
         )
-    if POINT.value(cell) is not None and COMMA.value(cell) is not None:
-        mark = "," if "," in cell else "."
+    if POINT.value(field) is not None and COMMA.value(field) is not None:
+        mark = "," if "," in field else "."
         other = "." if mark == "," else ","
         return (
             f'{shown} may be a thousand or a fraction; pass decimal="{other}" if "{mark}" stands '
             f'between thousands, or decimal="{mark}" if it is the decimal mark'
         )
-    fitting = "." if POINT.value(cell) is not None else ","
+    fitting = "." if POINT.value(field) is not None else ","
     if fitting == notation.decimal:
         return f'{shown} has marks between thousands; pass decimal="{fitting}" to confirm that'
     return (

@@ -1,7 +1,7 @@
 """Find where rows end, even if quotes hold line breaks."""
 
 from slabio.errors import FormatError
-from slabio.formats.csv import kernel as plain
+from slabio.formats.csv import kernel
 from slabio.formats.csv.fields import open_quote, quoted_length
 from slabio.formats.csv.text import MAX_ROW, Piece, Text
 
@@ -10,10 +10,10 @@ MAX_QUOTED = 16 * 2**20
 
 
 def whole_rows(text: Text, start: int, offset: int, sep: str) -> Piece:
-    """Read from the border of a row to the first such border at or after `offset`."""
+    """Read from the start of a row up to the first row that starts at or after `offset`."""
     stop = text.line_border(offset)
     piece = text.piece(start, stop)
-    if b'"' not in piece.data or plain.count_rows(piece.data, sep):
+    if b'"' not in piece.data or kernel.count_rows(piece.data, sep):
         return piece
     checked, rest = start, piece.data
     while (quote := open_quote(rest, sep)) is not None:
@@ -24,10 +24,10 @@ def whole_rows(text: Text, start: int, offset: int, sep: str) -> Piece:
         stop = text.line_border(checked + 1)
         if stop - offset > MAX_ROW:
             raise FormatError(
-                f"{text.name}: the row at byte {offset * text.unit} is longer than the limit of "
+                f"{text.name}: the row at byte {offset} is longer than the limit of "
                 f"{MAX_ROW // 2**20} MiB"
             )
-        # The stand-in for the closing quote keeps the rest from starting a line.
+        # A placeholder for the closing quote keeps the rest from being taken for a new line.
         checked, rest = checked - 1, b"?" + text.piece(checked, stop).data
     return piece if stop <= start + len(piece.data) else text.piece(start, stop)
 

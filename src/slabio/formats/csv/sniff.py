@@ -7,7 +7,7 @@ import numpy as np
 
 from slabio.errors import FormatError
 from slabio.formats.csv.dialect import Dialect, ReadOptions, check_separator
-from slabio.formats.csv.fields import ALIGNED, Cells, split_cells
+from slabio.formats.csv.fields import ALIGNED, Fields, split_fields
 from slabio.formats.csv.notation import is_number
 from slabio.formats.csv.row_ends import whole_rows
 from slabio.formats.csv.sniff_header import Rows, find_data, find_header, may_be_data
@@ -29,7 +29,7 @@ def guess_dialect(text: Text, options: ReadOptions) -> tuple[Dialect, Piece]:
     while True:
         head = text.piece(text.start, text.line_border(text.start + size))
         _refuse_binary(text, head)
-        whole = text.ends_by(text.start + len(head.data))
+        whole = not text.piece(end := text.start + len(head.data), end + 1).data
         if found := _guess_from(text, head, options, whole):
             return found
         if size >= MAX_PREAMBLE or head.lines(len(head.data)) > MAX_PREAMBLE_LINES:
@@ -63,9 +63,9 @@ def _guess_from(
         head = text.piece(text.start, text.start + body + len(rest.data))
     skipped = min(skipped, body)
 
-    rows = Rows(split_cells(head[body:], sep, single_column=True), options)
+    rows = Rows(split_fields(head[body:], sep, single_column=True), options)
     if options.header_lines is None:
-        names = [column for column in options.columns or () if isinstance(column, str)]
+        names = {column for column in options.columns or () if isinstance(column, str)}
         first = find_data(rows, names) if len(rows) else 0
     else:
         first = 0
@@ -73,11 +73,13 @@ def _guess_from(
         return None
 
     has_data = first < len(rows)
-    start = body + int(rows.cells.starts[rows.cells.first[first]]) if has_data else len(head.data)
-    above = split_cells(head[skipped:start], sep)
+    start = body + int(rows.fields.starts[rows.fields.first[first]]) if has_data else len(head.data)
+    above = split_fields(head[skipped:start], sep)
     width, labels = _find_columns(rows, first, above, sep, options)
     if not width:
         raise FormatError(f"{text.name}: the file is empty, or has only comments and blank lines")
+    if fault := above.piece.decoding_fault(",".join(labels or ())):
+        raise FormatError(f"{text.name}: the header {fault}")
     dialect = Dialect(sep, text.start + start, 1 + head.lines(start), width, labels)
 
     comma_is_a_guess = sep == "," and options.sep is None and options.decimal is None
@@ -111,8 +113,8 @@ def _is_enough(rows: Rows, first: int) -> bool:
     """Tell whether the sample reaches far enough into the table."""
     if first == len(rows):
         return False
-    cells = rows.cells
-    size = len(cells.flat) - sum(stop - start for start, stop in cells.comments)
+    fields = rows.fields
+    size = len(fields.flat) - sum(stop - start for start, stop in fields.comments)
     if size >= MAX_TITLES:
         return len(rows) > 1 or size >= MAX_PREAMBLE
     typical = rows.typical(first)
@@ -120,7 +122,7 @@ def _is_enough(rows: Rows, first: int) -> bool:
 
 
 def _find_columns(
-    rows: Rows, first: int, above: Cells, sep: str, options: ReadOptions
+    rows: Rows, first: int, above: Fields, sep: str, options: ReadOptions
 ) -> tuple[int, tuple[str, ...] | None]:
     """Return the number of columns and their names."""
     if first < len(rows):
@@ -143,26 +145,26 @@ def _find_columns(
 
 
 def _possible_widths(rows: Rows, first: int, written: int, options: ReadOptions) -> range:
-    """Allow for trailing separators: columns at the end that are empty in the whole sample."""
-    cells = rows.cells
-    firsts = cells.first[first:][cells.widths[first:] == written]
+    """Return the table's possible widths: empty last columns may be mere trailing separators."""
+    fields = rows.fields
+    firsts = fields.first[first:][fields.widths[first:] == written]
     wanted = max((c + 1 for c in options.columns or () if isinstance(c, int)), default=1)
-    filled = np.flatnonzero(~cells.empty[firsts[:, None] + np.arange(written)].all(axis=0))
+    filled = np.flatnonzero(~fields.empty[firsts[:, None] + np.arange(written)].all(axis=0))
     least = max(int(filled.max(initial=0)) + 1, min(wanted, written))
     return range(least, written + 1)
 
 
-def _is_decimal_column(text: Text, dialect: Dialect, rows: Rows, first: int, above: Cells) -> bool:
+def _is_decimal_column(text: Text, dialect: Dialect, rows: Rows, first: int, above: Fields) -> bool:
     """Tell one column with decimal commas from two columns of integers, or refuse to."""
-    cells = rows.cells
+    fields = rows.fields
     if dialect.width > 2 or (dialect.labels and dialect.width == 2) or first == len(rows):
         return False
-    lines = [",".join(cells.row(index, 3)) for index in range(first, len(rows))[:256]]
-    split = [line for line, width in zip(lines, cells.widths[first:], strict=False) if width > 1]
+    lines = [",".join(fields.row(index, 3)) for index in range(first, len(rows))[:256]]
+    split = [line for line, width in zip(lines, fields.widths[first:], strict=False) if width > 1]
     if (
         not split
         or not all(map(is_number, lines))
-        or b", " in cells.piece.data[cells.starts[cells.first[first]] :]
+        or b", " in fields.piece.data[fields.starts[fields.first[first]] :]
     ):
         return False
     one_name = len(above.first) > 0 and above.widths[-1] == 1
@@ -183,10 +185,10 @@ def _refuse_doubtful_header(text: Text, dialect: Dialect, rows: Rows, first: int
     below = [rows[index] for index in range(first + 1, len(rows))[:4]]
     if (
         first == 0
-        and len(row.cells) > 1
-        and row.cells == list(map(str, range(len(row.cells))))
+        and len(row.fields) > 1
+        and row.fields == list(map(str, range(len(row.fields))))
         and len(below) > 1
-        and all(re.search(r"[.,]", cell) for other in below for cell in other.cells)
+        and all(re.search(r"[.,]", field) for other in below for field in other.fields)
     ):
         raise FormatError(
             f"{text.name}, line {line}, column 1: this row counts the columns, so it may be a "
@@ -195,12 +197,12 @@ def _refuse_doubtful_header(text: Text, dialect: Dialect, rows: Rows, first: int
     if first == 0 or dialect.sep == ALIGNED:
         return
     names = rows[first - 1]
-    header = line - rows.cells.line(rows.cells.first[first])
-    header += rows.cells.line(rows.cells.first[first - 1])
+    header = line - rows.fields.line(rows.fields.first[first])
+    header += rows.fields.line(rows.fields.first[first - 1])
     if dialect.labels:
         if may_be_data(rows, first - 1):
             raise FormatError(
-                f"{text.name}, line {header}, column 1: {names.cells[0][:60]!r} is not a number, "
+                f"{text.name}, line {header}, column 1: {names.fields[0][:60]!r} is not a number, "
                 f"and the line above is a header too; pass header_lines={line - 1} to skip both"
             )
         return
@@ -209,14 +211,14 @@ def _refuse_doubtful_header(text: Text, dialect: Dialect, rows: Rows, first: int
     if count > 1 and not is_prose:
         raise FormatError(
             f"{text.name}, line {line}, column {min(count, dialect.width) + 1}: the row has "
-            f"{dialect.width} cells, but the header in line {header} has {count}; mend the file, "
+            f"{dialect.width} fields, but the header in line {header} has {count}; mend the file, "
             f"or pass header_lines={line - 1} to read it without names"
         )
 
 
 def _raw_row(rows: Rows, index: int) -> bytes:
-    start, stop = rows.cells.starts[rows.cells.first[index : index + 2]]
-    return rows.cells.piece.data[start:stop]
+    start, stop = rows.fields.starts[rows.fields.first[index : index + 2]]
+    return rows.fields.piece.data[start:stop]
 
 
 def _resolve(text: Text, dialect: Dialect, options: ReadOptions) -> tuple[int, ...] | None:
@@ -224,6 +226,9 @@ def _resolve(text: Text, dialect: Dialect, options: ReadOptions) -> tuple[int, .
     if options.columns is None:
         return None
     labels, used = dialect.labels or (), []
+    positions: dict[str, list[int]] = {}
+    for position, label in enumerate(labels):
+        positions.setdefault(label, []).append(position)
     for column in options.columns:
         if isinstance(column, int):
             if not -dialect.width <= column < dialect.width:
@@ -231,9 +236,9 @@ def _resolve(text: Text, dialect: Dialect, options: ReadOptions) -> tuple[int, .
                     f"{text.name} has {dialect.width} columns, so none at position {column}"
                 )
             used.append(column % dialect.width)
-        elif labels.count(column) == 1:
-            used.append(labels.index(column))
-        elif column in labels:
+        elif len(positions.get(column, ())) == 1:
+            used += positions[column]
+        elif column in positions:
             raise KeyError(f"{text.name} has several columns named {column!r}; give a position")
         else:
             present = ", ".join(map(repr, labels[:30])) + ", ..." * (len(labels) > 30)

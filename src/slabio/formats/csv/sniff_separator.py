@@ -4,13 +4,13 @@ import re
 from collections import Counter
 
 from slabio.formats.csv.dialect import ReadOptions
-from slabio.formats.csv.fields import ALIGNED, Cells, split_cells
+from slabio.formats.csv.fields import ALIGNED, Fields, split_fields
 from slabio.formats.csv.notation import is_number, is_text
 from slabio.formats.csv.text import Piece
 
 # In order of precedence: a comma may be a decimal mark and a space may be padding.
 _CANDIDATES = ("\t", ";", "|", ",", ALIGNED)
-_ROWS, _CELLS = 16, 24
+_ROWS, _FIELDS = 16, 24
 _EXCEL_LINE = re.compile(rb'"?sep=(.)"?[,;\t ]*(?:\r\n?|\n|\Z)', re.IGNORECASE)
 
 
@@ -36,31 +36,32 @@ def guess_separator(sample: Piece, options: ReadOptions) -> str:
     ]
     if len(present) == 1:
         return lone
-    return max(present, key=lambda sep: _score(split_cells(sample, sep), sep, lone, options))
+    return max(present, key=lambda sep: _score(split_fields(sample, sep), sep, lone, options))
 
 
-def _score(cells: Cells, sep: str, lone: str, options: ReadOptions) -> tuple[int, ...]:
+def _score(fields: Fields, sep: str, lone: str, options: ReadOptions) -> tuple[int, ...]:
     numeric: Counter[int] = Counter()
     digits: Counter[int] = Counter()
     rows: Counter[int] = Counter()
-    top = range(len(cells.first))[:_ROWS]
-    headed = {int(cells.widths[i]) for i in top if not any(map(is_number, cells.row(i, 4)))}
-    for index in range(len(cells.first))[-_ROWS:]:
-        row = cells.row(index, _CELLS)
-        width = int(cells.widths[index])
+    top = range(len(fields.first))[:_ROWS]
+    headed = {int(fields.widths[i]) for i in top if not any(map(is_number, fields.row(i, 4)))}
+    for index in range(len(fields.first))[-_ROWS:]:
+        row = fields.row(index, _FIELDS)
+        width = int(fields.widths[index])
         if width == 1 and sep != lone:
             continue
         # Spaces between thousands would make one number of two aligned columns,
         # so they count only under a header that fits.
         numeric[width] += not any(
-            is_text(cell, options.missing) or (" " in cell and (width == 1 or width not in headed))
-            for cell in row
+            is_text(field, options.missing)
+            or (" " in field and (width == 1 or width not in headed))
+            for field in row
         )
-        digits[width] += sum(sum(map(str.isdigit, cell)) for cell in row if is_number(cell))
+        digits[width] += sum(sum(map(str.isdigit, field)) for field in row if is_number(field))
         rows[width] += 1
     if not rows:
         return (-1,)
     width = max(rows, key=lambda width: (numeric[width], digits[width], rows[width], width))
-    mostly = 2 * rows[width] > min(len(cells.first), _ROWS)
+    mostly = 2 * rows[width] > min(len(fields.first), _ROWS)
     marked = width > 1 and sep != ALIGNED and (mostly or numeric[width] > 0)
     return numeric[width], marked, digits[width] > 0, digits[width], rows[width], width > 1

@@ -1,4 +1,4 @@
-"""A surveyed file as a source: it parses only the pieces that a read touches."""
+"""The second pass: a source that parses only the pieces that a read touches."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from slabio.engine import threads
 from slabio.engine.source import MemorySource, Source
 from slabio.errors import FileChangedError
 from slabio.formats.base import UNNAMED, Catalog
-from slabio.formats.csv import kernel as plain
+from slabio.formats.csv import kernel
 from slabio.formats.csv.dialect import Dialect
 from slabio.formats.csv.notation import Notation
 from slabio.formats.csv.parse import Fault, parse
@@ -30,7 +30,7 @@ def table_schema(shape: tuple[int, int], dtype: np.dtype[np.generic], labelled: 
 def table_catalog(
     source: Source, labels: Sequence[str] | None, details: dict[str, object]
 ) -> Catalog:
-    """Put a table beside its column names."""
+    """Make the catalog of a table and its column names."""
     variables = {UNNAMED: source}
     if labels is not None:
         names = np.array(labels, object)
@@ -65,16 +65,16 @@ class CsvSource(Source):
             )
 
         def tasks() -> Iterator[tuple[Span, Piece | None]]:
-            # Tasks are drawn one at a time and in order, which is how gzip must be read.
+            # Tasks are drawn one at a time and in order, which is how a stream must be read.
             for span in spans:
-                yield span, self._piece(text, span) if self.file.gzipped else None
+                yield span, self._piece(text, span) if self.file.end is None else None
 
         with self.file.open() as text:
             threads.run(work, tasks())
 
     def _piece(self, text: Text, span: Span) -> Piece:
         start, stop = self.offsets[span.block : span.block + 2].tolist()
-        text.keep_from(start)
+        text.content.keep_from(start)
         return text.piece(start, stop)
 
     def _place(
@@ -86,7 +86,7 @@ class CsvSource(Source):
         if self.plain[number]:
             direct = out.shape == shape and out.flags.c_contiguous and out.flags.aligned
             values = out if direct else scratch.array("csv", shape, dtype)
-            if not plain.parse_rows(piece.data, self.dialect, self.notation.decimal, values):
+            if not kernel.parse_rows(piece.data, self.dialect, self.notation.decimal, values):
                 values = None
         if values is None:
             values = parse(piece, self.dialect, self.notation, dtype)

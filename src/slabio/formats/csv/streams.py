@@ -1,24 +1,23 @@
-"""The bytes of a file, inflated on the way if it is gzipped."""
+"""Read by offset from a file that can only be decoded from its start, such as a gzipped one."""
 
+import codecs
+import gzip
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from typing import Any
 
 from slabio.engine.files import FileRef, Reader
 from slabio.errors import FormatError
 
-GZIP_MAGIC = b"\x1f\x8b"
 _STEP = 2**18
 
 
-@dataclass
-class Content:
-    """The bytes of an uncompressed file."""
+class Seekable:
+    """A file whose stored bytes are its content."""
 
-    file: FileRef
-    reader: Reader
+    def __init__(self, file: FileRef, reader: Reader) -> None:
+        self.file, self.reader = file, reader
 
     def read(self, start: int, stop: int) -> bytes:
         """Return a range, cut short by the end of the content."""
@@ -26,89 +25,93 @@ class Content:
         return self.reader.read(start, size) if size > 0 else b""
 
     def keep_from(self, start: int) -> None:
-        """Announce that the next reads lie at or after an offset."""
+        """Promise that the next reads lie at or after an offset."""
 
 
-@dataclass
-class _Cursor:
-    """How far a gzip file has been inflated."""
+class _FileObject:
+    """The sequential `read` that the standard library's decoders expect."""
 
-    inflater: Any = None
-    """None between members."""
-    consumed: int = 0
-    pending: bytes = b""
-    start: int = 0
-    window: bytearray = field(default_factory=bytearray)
-    """The content from `start` on."""
+    def __init__(self, stored: Seekable) -> None:
+        self.stored, self.position = stored, 0
+
+    def read(self, size: int) -> bytes:
+        data = self.stored.read(self.position, self.position + size)
+        self.position += len(data)
+        return data
 
 
-@dataclass
-class _Inflated(Content):
-    """Gzip can be read only forwards, so a window of it is kept. One thread at a time."""
+class Stream:
+    """A moving window on a file that is inflated, recoded to UTF-8, or both. Not thread-safe."""
 
-    cursor: _Cursor
+    def __init__(self, stored: Seekable, gzipped: bool, recoded_from: str | None) -> None:
+        self.stored, self.form = stored, (stored.file, gzipped, recoded_from)
+        self._rewind()
+
+    def _rewind(self) -> None:
+        _, gzipped, encoding = self.form
+        file: Any = _FileObject(self.stored)
+        file = gzip.GzipFile(fileobj=file, mode="rb") if gzipped else file
+        chunks = iter(lambda: file.read(_STEP), b"")
+        self._chunks = map(str.encode, codecs.iterdecode(chunks, encoding)) if encoding else chunks
+        self._window, self._start = bytearray(), 0
 
     def read(self, start: int, stop: int) -> bytes:
-        if start < self.cursor.start:
+        """Return a range, cut short by the end of the content."""
+        if start < self._start:
             self.keep_from(start)
-        cursor = self.cursor
-        while cursor.start + len(cursor.window) < stop and self._inflate():
+        while self._start + len(self._window) < stop and self._extend():
             pass
-        return bytes(memoryview(cursor.window)[start - cursor.start : stop - cursor.start])
+        return bytes(memoryview(self._window)[start - self._start : stop - self._start])
 
     def keep_from(self, start: int) -> None:
-        if start < self.cursor.start:
-            self.cursor = _Cursor()
-        cursor = self.cursor
+        """Move the window's start to an offset. Going back decodes the file again."""
+        if start < self._start:
+            self._rewind()
         while True:
-            dropped = min(start - cursor.start, len(cursor.window))
-            del cursor.window[:dropped]
-            cursor.start += dropped
-            if cursor.start == start or not self._inflate():
+            dropped = min(start - self._start, len(self._window))
+            del self._window[:dropped]
+            self._start += dropped
+            if self._start == start or not self._extend():
                 return
 
-    def _inflate(self) -> bool:
-        """Take one bounded step; False at the end."""
-        cursor = self.cursor
-        if not cursor.pending:
-            cursor.pending = super().read(cursor.consumed, cursor.consumed + _STEP // 4)
-            cursor.consumed += len(cursor.pending)
-        starved = not cursor.pending
-        if cursor.inflater is None:
-            # Members follow one another, and tape archives pad them with zeros.
-            cursor.pending = cursor.pending.lstrip(b"\0")
-            if not cursor.pending:
-                return not starved
-            cursor.inflater = zlib.decompressobj(wbits=31)
+    def _extend(self) -> bool:
+        """Add the next decoded bytes to the window; return False at the end of the file."""
+        file, _, encoding = self.form
         try:
-            data = cursor.inflater.decompress(cursor.pending, _STEP)
-        except zlib.error as error:
-            raise FormatError(f"{self.file.path} is a damaged gzip file: {error}") from None
-        cursor.window += data
-        if cursor.inflater.eof:
-            cursor.pending, cursor.inflater = cursor.inflater.unused_data, None
-        elif starved and not data:
-            raise FormatError(f"{self.file.path} is a gzip file that is cut short")
-        else:
-            cursor.pending = cursor.inflater.unconsumed_tail
-        return True
+            chunk = next(self._chunks, b"")
+        except EOFError:
+            raise FormatError(f"{file.path} is a gzip file that is cut short") from None
+        except (gzip.BadGzipFile, zlib.error) as error:
+            raise FormatError(f"{file.path} is a damaged gzip file: {error}") from None
+        except UnicodeError as error:
+            raise FormatError(
+                f"{file.path} is cut off or is not {encoding} ({getattr(error, 'reason', error)}); "
+                "if it has another encoding, name that with encoding="
+            ) from None
+        self._window += chunk
+        return bool(chunk)
 
 
-_parked: list[tuple[FileRef, _Cursor]] = []
-"""Where the last read stopped, so that reading a file block by block inflates it only once."""
+_last_stream: list[Stream] = []
+"""Kept between reads, so that reading a file block by block decodes it only once."""
 
 
 @contextmanager
-def open_content(file: FileRef, gzipped: bool) -> Iterator[Content]:
-    """Open a file for reading its content."""
+def open_content(
+    file: FileRef, gzipped: bool = False, recoded_from: str | None = None
+) -> Iterator[Seekable | Stream]:
+    """Open a file for reading its content by offset."""
     with file.open() as reader:
-        if not gzipped:
-            yield Content(file, reader)
+        stored = Seekable(file, reader)
+        if not (gzipped or recoded_from):
+            yield stored
             return
         try:
-            last, cursor = _parked.pop()
+            stream = _last_stream.pop()
         except IndexError:
-            last = None
-        content = _Inflated(file, reader, cursor if last == file else _Cursor())
-        yield content
-        _parked[:] = [(file, content.cursor)] if content.cursor.start else []
+            stream = None
+        if stream is None or stream.form != (file, gzipped, recoded_from):
+            stream = Stream(stored, gzipped, recoded_from)
+        stream.stored.reader = reader
+        yield stream
+        _last_stream[:] = [stream]

@@ -10,7 +10,7 @@ from slabio.engine import threads
 from slabio.formats.base import Catalog, Survey
 from slabio.formats.csv.inference import Evidence
 from slabio.formats.csv.notation import Notation
-from slabio.formats.csv.scan import Part, Scanner, Tally, misaligned
+from slabio.formats.csv.scan import Scanner, Segment, Tally, misaligned
 from slabio.formats.csv.source import CsvSource, table_catalog, table_schema
 from slabio.formats.csv.text import TextFile
 from slabio.geometry.grid import edges_of
@@ -24,18 +24,18 @@ class CsvSurvey(Survey):
 
     file: TextFile
     scanner: Scanner
-    division: list[Part]
+    segments: list[Segment]
     found: dict[int, list[Tally]] = field(default_factory=dict)
-    """What earlier rounds have found, by position in `division`."""
+    """What earlier rounds have found, by position in `segments`."""
 
     @property
-    def parts(self) -> Sequence[Part]:
-        return [part for index, part in enumerate(self.division) if index not in self.found]
+    def parts(self) -> Sequence[Segment]:
+        return [part for index, part in enumerate(self.segments) if index not in self.found]
 
-    def scan(self, part: Part) -> list[Tally]:
+    def scan(self, part: Segment) -> list[Tally]:
         return self.scan_all([part])[0]
 
-    def scan_all(self, parts: Sequence[Part]) -> list[list[Tally]]:
+    def scan_all(self, parts: Sequence[Segment]) -> list[list[Tally]]:
         results: list[list[Tally]] = [[] for _ in parts]
 
         def work(index: int, _: Scratch) -> None:
@@ -49,12 +49,12 @@ class CsvSurvey(Survey):
     def finish(self, results: Sequence[list[Tally]]) -> Catalog | Survey:
         fresh = iter(results)
         found = [
-            self.found[i] if i in self.found else next(fresh) for i in range(len(self.division))
+            self.found[i] if i in self.found else next(fresh) for i in range(len(self.segments))
         ]
-        if corrected := misaligned(self.division, found):
+        if corrected := misaligned(self.segments, found):
             return replace(
                 self,
-                division=[corrected.get(index, part) for index, part in enumerate(self.division)],
+                segments=[corrected.get(index, part) for index, part in enumerate(self.segments)],
                 found={i: tallies for i, tallies in enumerate(found) if i not in corrected},
             )
         return self._catalog([tally for tallies in found for tally in tallies])
@@ -94,7 +94,7 @@ def conclude(
 
 
 def describe(file: TextFile, scanner: Scanner, notation: Notation) -> dict[str, object]:
-    """Tell people how the file was read, in terms of the options."""
+    """Return the options that would read the file as it was read, for `Catalog.details`."""
     return {
         "sep": scanner.dialect.sep,
         "decimal": notation.decimal,

@@ -8,11 +8,11 @@ import numpy as np
 
 from slabio.engine.source import Source
 from slabio.formats.base import Catalog
-from slabio.formats.csv import lazy_polars as runtime
 from slabio.formats.csv.dialect import Dialect
-from slabio.formats.csv.fields import Cells, Offsets
+from slabio.formats.csv.fields import Fields, Offsets
+from slabio.formats.csv.lazy_polars import import_polars
 from slabio.formats.csv.notation import Notation, is_number
-from slabio.formats.csv.parse import Fault, cell_fault, cell_value, easy_values, tabulate
+from slabio.formats.csv.parse import Fault, bulk_values, field_fault, field_value, tabulate
 from slabio.formats.csv.scan import Scanner
 from slabio.formats.csv.source import table_catalog, table_schema
 from slabio.formats.csv.survey import conclude, describe
@@ -47,7 +47,9 @@ def _unpickle(data: bytes) -> _Function:
 
 
 @dataclass(frozen=True)
-class _Recipe:
+class _Transformation:
+    """The user's function, with what it takes to read the table that it is given."""
+
     file: TextFile
     dialect: Dialect
     notation: Notation
@@ -57,7 +59,7 @@ class _Recipe:
     def evaluate(self) -> tuple[Array, list[str]]:
         """Return the transformed table's values and names."""
         path = self.file.file.path
-        pl = runtime.polars()
+        pl = import_polars()
         if pl is None:
             raise RuntimeError(
                 f"{path}: transform needs polars, which hangs in a forked process; "
@@ -79,18 +81,18 @@ class _Recipe:
     def _table(self, pl: Any) -> Any:
         dialect, notation = self.dialect, self.notation
         with self.file.open() as text:
-            cells, table, ragged = tabulate(text.piece(dialect.start, self.end), dialect)
+            fields, table, ragged = tabulate(text.piece(dialect.start, self.end), dialect)
         by_column = np.ascontiguousarray(table.T)
         attempts = []
         for dtype in map(np.dtype, (np.int64, np.float64)):
-            values, odd = easy_values(cells, by_column.ravel(), notation.decimal, dtype)
-            is_odd = np.zeros(by_column.shape, bool)
-            is_odd.flat[odd] = True
-            attempts.append((values.reshape(by_column.shape), is_odd))
+            values, unusual = bulk_values(fields, by_column.ravel(), notation.decimal, dtype)
+            is_unusual = np.zeros(by_column.shape, bool)
+            is_unusual.flat[unusual] = True
+            attempts.append((values.reshape(by_column.shape), is_unusual))
         columns = {}
         for place, name in enumerate(_names(dialect)):
-            parsed = [(values[place], is_odd[place]) for values, is_odd in attempts]
-            column = ragged or _column(pl, cells, by_column[place], notation, parsed)
+            parsed = [(values[place], is_unusual[place]) for values, is_unusual in attempts]
+            column = ragged or _column(pl, fields, by_column[place], notation, parsed)
             if isinstance(column, Fault):
                 raise column.error(self.file.file.path, dialect, dialect.first_line)
             columns[name] = column
@@ -98,23 +100,26 @@ class _Recipe:
 
 
 def _column(
-    pl: Any, cells: Cells, chosen: Offsets, notation: Notation, parsed: list[tuple[Array, Array]]
+    pl: Any, fields: Fields, chosen: Offsets, notation: Notation, parsed: list[tuple[Array, Array]]
 ) -> Any:
-    """Make a column of integers, floats or text, with nulls for missing cells."""
-    for values, is_odd in parsed:
+    """Make a column of integers, floats or text, with nulls for missing fields."""
+    for values, is_unusual in parsed:
         missing = []
-        for place in np.flatnonzero(is_odd):
-            if (text := cells.text(chosen[place])) in notation.missing:
+        for place in np.flatnonzero(is_unusual):
+            if (text := fields.text(chosen[place])) in notation.missing:
                 missing.append(place)
-            elif (value := cell_value(text, notation, values.dtype)) is not None:
+            elif (value := field_value(text, notation, values.dtype)) is not None:
                 values[place] = value
             else:
                 break
         else:
             return pl.Series(values).scatter(missing, None) if missing else pl.Series(values)
-    texts = [cells.text(cell) for cell in chosen.tolist()]
+    texts = [fields.text(field) for field in chosen.tolist()]
     if all(is_number(text) or text in notation.missing for text in texts):
-        return cell_fault(cells, int(chosen[place]), notation)
+        return field_fault(fields, int(chosen[place]), notation)
+    for field, text in zip(chosen.tolist(), texts, strict=True):
+        if fields.piece.decoding_fault(text):
+            return field_fault(fields, field, notation)
     return pl.Series([text or None for text in texts], dtype=pl.String)
 
 
@@ -149,17 +154,17 @@ class _TransformedSource(Source):
     """The table is made anew for each read: keeping it would hold all files on all ranks."""
 
     schema: Schema
-    recipe: _Recipe
+    transformation: _Transformation
 
     def grain(self) -> Grid:
         return Grid.regular(self.schema.shape, self.schema.shape)
 
     def read(self, indices: Indices, out: Array) -> None:
-        values, _ = self.recipe.evaluate()
+        values, _ = self.transformation.evaluate()
         if (values.shape, values.dtype) != (self.schema.shape, self.schema.dtype):
             raise ValueError(
-                f"{self.recipe.file.file.path}: transform gave {self.schema.dtype} of shape "
-                f"{self.schema.shape}, and then {values.dtype} of shape {values.shape}; "
+                f"{self.transformation.file.file.path}: transform gave {self.schema.dtype} of "
+                f"shape {self.schema.shape}, and then {values.dtype} of shape {values.shape}; "
                 "it must give the same table each time"
             )
         out[...] = take(values, [as_key(index) for index in indices])
@@ -171,11 +176,11 @@ def inspect_transformed(
     """Run the function once to learn the shape, type and names of its table."""
     dialect = scanner.dialect
     with file.open() as text:
-        tallies = scanner.scan(text, *scanner.parts(None))
+        tallies = scanner.scan(text, *scanner.segments(None))
     notation, _ = conclude(file, scanner, tallies)
     end = tallies[-1].stop if tallies else dialect.start
-    recipe = _Recipe(file, dialect, notation, end, _Function(function))
-    values, names = recipe.evaluate()
+    transformation = _Transformation(file, dialect, notation, end, _Function(function))
+    values, names = transformation.evaluate()
     labelled = dialect.labels is not None or not set(names) <= set(_names(dialect))
-    source = _TransformedSource(table_schema(values.shape, values.dtype, labelled), recipe)
+    source = _TransformedSource(table_schema(values.shape, values.dtype, labelled), transformation)
     return table_catalog(source, names if labelled else None, describe(file, scanner, notation))

@@ -1,4 +1,4 @@
-"""Write a table: ranks encode blocks of rows side by side, and one rank lines them up."""
+"""Write a table: ranks encode blocks of rows side by side, and one rank assigns their offsets."""
 
 import codecs
 import csv
@@ -29,13 +29,15 @@ _GZIP_LEVEL = 4
 
 
 @dataclass(frozen=True)
-class _Packing:
+class _Encoder:
+    """Turns text into the bytes of the file: it encodes, and compresses for ``.gz``."""
+
     encoding: str
     gzipped: bool
 
     @property
-    def character(self) -> int:
-        """The bytes of a digit."""
+    def digit_size(self) -> int:
+        """The number of bytes in an encoded digit."""
         return len("00".encode(self.encoding)) - len("0".encode(self.encoding))
 
     def header(self, line: str) -> Buffer:
@@ -43,7 +45,8 @@ class _Packing:
         return self._compressed(line.encode(self.encoding))
 
     def rows(self, ascii: Buffer) -> Buffer:
-        if self.character > 1:
+        """Encode formatted rows, which follow the header."""
+        if not "0".encode(self.encoding).endswith(b"0") or self.digit_size > 1:
             encoder = codecs.getincrementalencoder(self.encoding)()
             encoder.encode("")  # Takes the byte order mark away.
             ascii = encoder.encode(bytes(ascii).decode())
@@ -61,7 +64,7 @@ class _RowSink(PackedSink):
     grid: Grid
     output: Output
     rows: RowFormat
-    packing: _Packing
+    encoder: _Encoder
     growth: int
     ordered = True
 
@@ -69,10 +72,10 @@ class _RowSink(PackedSink):
         return [self._encode(unit, block) for unit, block in batch]
 
     def _encode(self, unit: Overlap, block: Array) -> Buffer:
-        text = self.rows.render(block.reshape(len(block), -1))
+        text = self.rows.format(block.reshape(len(block), -1))
         if len(unit) == 2 and unit[1].block < self.grid.counts[1] - 1:
             text = bytes(text[:-1]) + self.rows.sep.encode()
-        return self.packing.rows(text)
+        return self.encoder.rows(text)
 
 
 @dataclass
@@ -89,17 +92,17 @@ class CsvWriter(Writer):
         try:
             _check_array(schema)
             rows = _row_format(path, options)
-            packing = _Packing(
+            encoder = _Encoder(
                 check_encoding(options.get("encoding") or "utf-8"), path.lower().endswith(".gz")
             )
             labels = self._labels(name, schema, rows.sep)
             above = _preamble(options.get("preamble") or ())
             names = header_line(labels, rows.sep) if labels else ""
-            header = packing.header(above + names if names else _sep_line(schema, rows) + above)
+            header = encoder.header(above + names if names else _sep_line(schema, rows) + above)
         except UnicodeEncodeError as error:
             raise ValueError(
                 f"{path}: the header's {error.object[error.start : error.end]!r} cannot be "
-                f'written in {options["encoding"]}; pass encoding="utf-8"'
+                f"written in {encoder.encoding}; {_remedy(error)}"
             ) from None
         except (TypeError, ValueError) as error:
             raise type(error)(f"{path}: {error}") from None
@@ -108,8 +111,8 @@ class CsvWriter(Writer):
             file.write(header, 0)
         self._end = len(header)
         grid = Grid.regular(schema.shape, row_block(schema.shape, UNIT_CELLS))
-        growth = -(-rows.usual_length(schema.dtype) * packing.character // schema.dtype.itemsize)
-        return {name: _RowSink(grid, output, rows, packing, growth)}
+        growth = -(-rows.usual_length(schema.dtype) * encoder.digit_size // schema.dtype.itemsize)
+        return {name: _RowSink(grid, output, rows, encoder, growth)}
 
     def reserve(self, name: str, cells: Sequence[Cell], sizes: Sequence[int]) -> Sequence[int]:
         *offsets, self._end = itertools.accumulate(sizes, initial=self._end)
@@ -144,6 +147,11 @@ class CsvWriter(Writer):
         )
 
 
+def _remedy(error: UnicodeEncodeError) -> str:
+    is_surrogate = "\ud800" <= error.object[error.start] <= "\udfff"
+    return "it is a lone surrogate, so mend the name" if is_surrogate else 'pass encoding="utf-8"'
+
+
 def _preamble(lines: Any) -> str:
     lines = list(lines) if isinstance(lines, Iterable) and not isinstance(lines, str) else [lines]
     if not all(isinstance(line, str) for line in lines):
@@ -152,7 +160,7 @@ def _preamble(lines: Any) -> str:
 
 
 def _sep_line(schema: Schema, rows: RowFormat) -> str:
-    """A bare column with decimal commas would read back as two columns of integers."""
+    """Return Excel's ``sep=`` line for one column with decimal commas, which looks like two."""
     lone = schema.shape[1:] in ((), (1,)) and schema.dtype.kind == "f"
     return f"sep={rows.sep}\n" if lone and rows.decimal == "," else ""
 

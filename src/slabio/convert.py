@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import fields, replace
 from functools import partial
 from typing import Any
@@ -14,7 +14,7 @@ from slabio.formats import registry
 from slabio.formats.base import Ability, Format
 from slabio.loading.catalogs import agree_on, open_catalog
 from slabio.loading.paths import PathLike, Sources, expand
-from slabio.loading.request import Decoding, Request
+from slabio.loading.request import Concat, Decoding, Request, is_file_order
 from slabio.parallel.comm import steps_of
 from slabio.parallel.launch import as_comm
 from slabio.saving.copying import contents_of
@@ -35,7 +35,7 @@ def convert(
     select: Any = None,
     dtype: Any = None,
     decode: bool | None = None,
-    concat: int | str | None = None,
+    concat: Concat = None,
     stack: str | None = None,
     rename: str | None = None,
     attrs: Mapping[str, Any] | None = None,
@@ -69,7 +69,7 @@ def convert(
     progress
         Called after each round with the bytes written so far by all ranks, and the total.
     **options
-        Any other argument of `save`, and the options of both formats.
+        Any other argument of `save`, the options of a join, and those of both formats.
 
     Examples
     --------
@@ -85,6 +85,8 @@ def convert(
         # A tile of values, its encoded form, and what the reader and the threads hold besides.
         nbytes = steps.agree(lambda: parse_size(memory) // 3)
         writer = registry.by_name(steps.from_root(lambda: settings.choose_format().name))
+        # Listed once, because an iterator of paths would be used up by the first request.
+        source = steps.agree(lambda: list(source) if isinstance(source, Iterator) else source)
         make = partial(
             Request.of,
             source,
@@ -97,7 +99,9 @@ def convert(
         )
         reader = steps.from_root(lambda: _read_options(make({})))
         reading = {
-            k: v for k, v in options.items() if k in reader or (k == "order" and callable(v))
+            k: v
+            for k, v in options.items()
+            if k in reader or k in ("duplicates", "join") or (k == "order" and is_file_order(v))
         }
         writing = {
             k: v

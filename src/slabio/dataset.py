@@ -23,7 +23,7 @@ from slabio.labels import Labels
 from slabio.loading.catalogs import agree_on, open_catalog
 from slabio.loading.digest import summary
 from slabio.loading.paths import Sources
-from slabio.loading.request import Request, no_such_variable
+from slabio.loading.request import Concat, Request, no_such_variable
 from slabio.parallel.comm import Comm, steps_of
 from slabio.parallel.launch import as_comm
 from slabio.schema import Coordinate, own_copy
@@ -275,7 +275,7 @@ def open(
     *,
     dtype: Any = None,
     decode: bool = True,
-    concat: int | str | None = None,
+    concat: Concat = None,
     stack: str | None = None,
     format: str | None = None,
     comm: Any = None,

@@ -13,7 +13,7 @@ from slabio.errors import FileChangedError
 from slabio.formats.base import Catalog
 from slabio.loading.catalogs import agree_on, open_catalog
 from slabio.loading.paths import Sources
-from slabio.loading.request import Request, find_variable
+from slabio.loading.request import Concat, Request, find_variable
 from slabio.parallel.comm import steps_of
 from slabio.parallel.launch import as_comm
 from slabio.views.labelled import Labelled
@@ -30,7 +30,7 @@ def load(
     select: Any = None,
     dtype: Any = None,
     decode: bool = True,
-    concat: int | str | None = None,
+    concat: Concat = None,
     stack: str | None = None,
     format: str | None = None,
     comm: Any = None,
@@ -59,12 +59,17 @@ def load(
         ``missing_value`` into NaN in floats.
     concat, stack
         For many sources: the existing axis or dimension to join along, or the name of a new one.
+        A tuple of dimensions, such as ``("y", "x")``, joins tiles: by their coordinates, or by
+        their places in a nested list of sources.
     format
         By default from the file's signature, then its extension.
     comm
         An mpi4py communicator, `SELF`, or None for `world()`.
     **options
-        ``order``, a sort key for the paths of many files; and the options of the format.
+        Those of the format, and for many sources: ``order``, which is ``"coords"`` or a sort key
+        for the paths; ``duplicates``, ``"first"`` or ``"last"``, to keep one of the steps with
+        the same coordinate; and ``join="override"``, to take what is not joined from the first
+        file unchecked.
 
     Examples
     --------
@@ -88,7 +93,7 @@ def load(
                 communicator, partial(choose, open_catalog(steps, request)), request.label
             )
 
-        # A running simulation may replace or extend the file between our look and our read.
+        # A running simulation may replace or extend the file between inspecting and reading it.
         for pause in _PAUSES:
             with suppress(FileChangedError):
                 return attempt()

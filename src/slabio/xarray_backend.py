@@ -30,6 +30,7 @@ from slabio.loading.request import Decoding, Request, find_variable
 from slabio.parallel.comm import Steps
 from slabio.schema import Schema, group_of, leaf_of
 from slabio.views.cast import cast
+from slabio.views.mosaic import Mosaic
 
 __all__ = ["SlabioBackend"]
 
@@ -50,7 +51,7 @@ class SlabioBackend(BackendEntrypoint):
     """The engine ``"slabio"``. Not collective: each process that calls it works alone.
 
     Besides xarray's own arguments it takes ``group``, and ``name``, ``concat``, ``stack``,
-    ``format`` and the format's options as `slabio.open` does.
+    ``format``, and the options of a join and of the format, as `slabio.open` does.
 
     Examples
     --------
@@ -189,12 +190,15 @@ def _shared_dims(variables: Mapping[str, Source], unnamed: dict[str, int]) -> di
 
 
 def _chunking(source: Source, dims: list[str]) -> dict[str, Any]:
-    """What ``chunks={}`` gives: the stored chunks, or the files of a series."""
+    """What ``chunks={}`` gives: the stored chunks, the files of a series, or the tiles."""
     if source.schema.chunks is not None:
         return {"preferred_chunks": dict(zip(dims, source.schema.chunks, strict=True))}
     if isinstance(source, Joined):
         lengths = tuple(n for part in source.parts if (n := part.schema.shape[source.axis]))
         return {"preferred_chunks": {dims[source.axis]: lengths}} if lengths else {}
+    if isinstance(source, Mosaic):
+        pairs = zip(source.axes, source.cover.edges, strict=True)
+        return {"preferred_chunks": {dims[a]: tuple(np.diff(edges).tolist()) for a, edges in pairs}}
     return {}
 
 

@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 from typer import Argument, Option
@@ -43,6 +43,10 @@ def _format_options(name: str, whose: str) -> Any:
     return Option(name, metavar="KEY=VALUE", callback=_parsed(check, []), help=help)
 
 
+def _given(**options: str | None) -> dict[str, str]:
+    return {key: value for key, value in options.items() if value is not None}
+
+
 def _tolerance(value: float) -> float:
     if not value >= 0:
         raise ValueError(f"{value} is not a tolerance; it must be 0 or more")
@@ -68,7 +72,23 @@ Select = Annotated[
 ]
 Concat = Annotated[
     str | None,
-    _option("--concat", "DIM", arguments.parse_axis, "Join files along this dimension or axis."),
+    _option(
+        "--concat",
+        "DIM",
+        arguments.parse_concat,
+        "Join files along this dimension or axis, or tiles along several, as 'y,x'.",
+    ),
+]
+Order = Annotated[
+    Literal["coords"] | None, Option(help="Join files in the order of their coordinate.")
+]
+Duplicates = Annotated[
+    Literal["first", "last"] | None,
+    Option(help="Of joined steps with the same coordinate, keep this one."),
+]
+Join = Annotated[
+    Literal["exact", "override"] | None,
+    Option(help="With override, take what is not joined from the first file unchecked."),
 ]
 _TOPOLOGY = _option(
     "--topology", "P,Q,R", arguments.parse_topology, "ParFlow's ranks along x, y and z."
@@ -124,6 +144,9 @@ def info(
     missing: Missing = None,
     stack: Stack = None,
     concat: Concat = None,
+    order: Order = None,
+    duplicates: Duplicates = None,
+    join: Join = None,
     format: Format = None,
     read: Read = None,
     progress: Progress = None,
@@ -131,7 +154,8 @@ def info(
     """Show the variables of a source, or the nodes of a cache."""
     from slabio.cli.info import run
 
-    wanted = Wanted(paths, variable, stack, concat, format, read or ())
+    joining = _given(order=order, duplicates=duplicates, join=join)
+    wanted = Wanted(paths, variable, stack, concat, format, read or (), joining)
     return run(wanted, as_json=json, stats=stats, missing=missing or (), progress=progress)
 
 
@@ -144,6 +168,9 @@ def convert(
     select: Select = None,
     stack: Stack = None,
     concat: Concat = None,
+    order: Order = None,
+    duplicates: Duplicates = None,
+    join: Join = None,
     dtype: Annotated[str | None, Option(metavar="TYPE", help="Cast, as to float32.")] = None,
     decode: Annotated[
         bool | None,
@@ -171,9 +198,10 @@ def convert(
     """Copy variables into any format, within a memory budget."""
     from slabio.cli.convert import run
 
+    joining = _given(order=order, duplicates=duplicates, join=join)
     options = arguments.parse_options(write or ())
     return run(
-        Wanted(sources, variable, stack, concat, format, read or ()),
+        Wanted(sources, variable, stack, concat, format, read or (), joining),
         target,
         progress,
         mode="w" if overwrite else "x",
@@ -206,6 +234,9 @@ def diff(
     decode: Annotated[bool, Option(help="Compare unpacked values, not stored ones.")] = True,
     stack: Stack = None,
     concat: Concat = None,
+    order: Order = None,
+    duplicates: Duplicates = None,
+    join: Join = None,
     format: Format = None,
     read: Read = None,
     progress: Progress = None,
@@ -217,8 +248,9 @@ def diff(
     names: list[str | None] = [*variable] if variable else [None]
     if len(names) > 2:
         raise typer.BadParameter("give it once, or once for each source", param_hint="--variable")
-    first = Wanted([a], names[0], stack, concat, format, read or ())
-    second = Wanted([b], names[-1], stack, concat, format, read or ())
+    joining = _given(order=order, duplicates=duplicates, join=join)
+    first = Wanted([a], names[0], stack, concat, format, read or (), joining)
+    second = Wanted([b], names[-1], stack, concat, format, read or (), joining)
     return run(first, second, select, Tolerance(rtol, atol), decode=decode, progress=progress)
 
 
@@ -236,6 +268,9 @@ def plot(
     missing: Missing = None,
     stack: Stack = None,
     concat: Concat = None,
+    order: Order = None,
+    duplicates: Duplicates = None,
+    join: Join = None,
     format: Format = None,
     read: Read = None,
 ) -> int:
@@ -246,7 +281,8 @@ def plot(
     from slabio.cli.drawing import Scale
     from slabio.cli.plot import run
 
-    wanted = Wanted(paths, variable, stack, concat, format, read or ())
+    joining = _given(order=order, duplicates=duplicates, join=join)
+    wanted = Wanted(paths, variable, stack, concat, format, read or (), joining)
     return run(wanted, output, select, Scale(vmin, vmax, cmap), missing or ())
 
 

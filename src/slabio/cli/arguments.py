@@ -40,8 +40,12 @@ def parse_topology(text: str) -> Topology:
     return p, q, r
 
 
-def parse_axis(text: str) -> int | str:
-    return int(text) if _INTEGER.fullmatch(text) else text
+def parse_concat(text: str) -> int | str | tuple[int | str, ...]:
+    """A dimension or an axis number, or several with commas between them for tiles."""
+    axes = tuple(int(item) if _INTEGER.fullmatch(item) else item for item in text.split(","))
+    if "" in axes:
+        raise ValueError(f"{text!r} is not a dimension, or several such as y,x")
+    return axes if len(axes) > 1 else axes[0]
 
 
 def parse_options(items: Iterable[str]) -> dict[str, Any]:

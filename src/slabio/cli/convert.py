@@ -19,7 +19,8 @@ def run(wanted: Wanted, target: str, progress: bool | None, **settings: Any) -> 
     steps = steps_of(comm)
     steps.from_root(lambda: _check_target(target, settings["format"]))
     paths = list(wanted.paths)
-    if paths == sorted(paths) and paths != sorted(paths, key=natural):
+    is_placed = isinstance(wanted.concat, tuple) or "order" in wanted.joining
+    if not is_placed and paths == sorted(paths) and paths != sorted(paths, key=natural):
         output.warn(
             "the files are joined as given, in alphabetical order (10 before 2); "
             "quote the pattern to have them ordered by number"

@@ -100,7 +100,7 @@ def _each_with_its_options(both: list[Wanted]) -> list[Wanted]:
         read = [item for item in wanted.read if item.partition("=")[0] not in foreign]
         is_series = isinstance(expand(as_paths(wanted.source), format.name, None), list)
         if not is_series and not is_pattern(wanted.variable or ""):
-            wanted = replace(wanted, stack=None, concat=None)
+            wanted = replace(wanted, stack=None, concat=None, joining={})
         result.append(replace(wanted, read=read, format=format.name))
     return result
 

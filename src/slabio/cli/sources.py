@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from slabio.cli.arguments import parse_options
 from slabio.formats.base import Catalog, Format
 from slabio.loading.catalogs import agree_on, open_catalog
 from slabio.loading.paths import as_paths, expand
-from slabio.loading.request import Decoding, Request
+from slabio.loading.request import Concat, Decoding, Request
 from slabio.parallel.comm import Steps
 
 
@@ -19,10 +19,12 @@ class Wanted:
     paths: Sequence[str]
     variable: str | None = None
     stack: str | None = None
-    concat: int | str | None = None
+    concat: Concat = None
     format: str | None = None
     read: Sequence[str] = ()
     """Options of the format, as ``KEY=VALUE``."""
+    joining: Mapping[str, str] = field(default_factory=dict)
+    """The options of a join, such as ``duplicates``."""
 
     @property
     def source(self) -> str | list[str]:
@@ -35,7 +37,7 @@ class Wanted:
 
     @property
     def options(self) -> dict[str, Any]:
-        return parse_options(self.read)
+        return {**parse_options(self.read), **self.joining}
 
     def files(self) -> list[str]:
         found = expand(as_paths(self.source), self.format, None)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 
@@ -12,6 +13,8 @@ from slabio.engine.threads import run
 from slabio.geometry.grid import Edges, Grid, Span, project
 from slabio.geometry.index import Array, Indices, as_array, as_index
 from slabio.schema import Schema
+
+T = TypeVar("T")
 
 
 @dataclass(eq=False)
@@ -25,17 +28,11 @@ class Joined(Source):
         axis = self.axis
         spans = project(indices[axis], self.edges)
 
-        def read_part(span: Span, _: object = None) -> None:
+        def read_part(span: Span) -> None:
             inner = (*indices[:axis], as_index(span.inner), *indices[axis + 1 :])
             self.parts[span.block].read(inner, out[(slice(None),) * axis + (span.outer,)])
 
-        # Parts of middling size share the threads. Large ones use them by themselves, and for
-        # tiny ones threads would only queue for the interpreter.
-        if len(spans) >= 8 and 2**17 <= out.nbytes // len(spans) <= 2**23:
-            run(read_part, spans)
-        else:
-            for span in spans:
-                read_part(span)
+        read_parts(read_part, spans, out.nbytes)
 
     def suits_tiles(self) -> bool:
         return all(part.suits_tiles() for part in self.parts)
@@ -44,7 +41,7 @@ class Joined(Source):
         first = self.parts[0].grain()
         along = np.concatenate(
             [
-                _starts(part, self.axis) + start
+                block_starts(part, self.axis) + start
                 for part, start in zip(self.parts, self.edges, strict=False)
             ]
         )
@@ -53,7 +50,20 @@ class Joined(Source):
         return Grid(self.schema.shape, tuple(edges))
 
 
-def _starts(part: Source, axis: int) -> Array:
+def read_parts(read_part: Callable[[T], None], parts: Sequence[T], nbytes: int) -> None:
+    """Call `read_part` on each of `parts`, which hold `nbytes` in all.
+
+    Parts of middling size share the threads. Large ones use the threads by themselves, and for
+    tiny ones the threads would only queue for the GIL.
+    """
+    if len(parts) >= 8 and 2**17 <= nbytes // len(parts) <= 2**23:
+        run(lambda part, _: read_part(part), parts)
+    else:
+        for part in parts:
+            read_part(part)
+
+
+def block_starts(part: Source, axis: int) -> Array:
     """Where the blocks of a part start along the joined axis."""
     length = part.schema.shape[axis]
     if length <= 1:

@@ -72,8 +72,8 @@ def by_suffix(path: str, among: Iterable[Format] | None = None) -> Format | None
     return None
 
 
-def by_signature(path: str) -> Format | None:
-    """Where two formats share a signature, as HDF5 and netCDF-4 do, the suffix decides."""
+def head_of(path: str) -> bytes:
+    """The first bytes of a file, as `Format.recognises` takes them. A folder has none."""
     head, mode = b"", os.stat(path).st_mode
     if stat.S_ISREG(mode):
         descriptor = os.open(path, os.O_RDONLY)
@@ -83,6 +83,12 @@ def by_signature(path: str) -> Format | None:
             os.close(descriptor)
     elif not stat.S_ISDIR(mode):
         raise FormatError(f"{path} is not a regular file")
+    return head
+
+
+def by_signature(path: str) -> Format | None:
+    """Where two formats share a signature, as HDF5 and netCDF-4 do, the suffix decides."""
+    head = head_of(path)
     matches = [format for format in _loaded() if format.recognises(path, head)]
     return (by_suffix(path, matches) or matches[0]) if matches else None
 

@@ -1,150 +1,167 @@
-"""Joining the catalogs of many parts into one."""
+"""Joining the catalogs of many inputs into one."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from slabio.engine.source import Source, read
-from slabio.formats.base import Catalog
-from slabio.loading import series
+from slabio.engine.source import MemorySource, Source, read
+from slabio.formats.base import Catalog, Survey
+from slabio.loading import ordering, series
+from slabio.loading.comparing import Comparison, Pair
+from slabio.loading.inputs import JoinInput
+from slabio.loading.placement import place
 from slabio.loading.request import Decoding, Request
 from slabio.schema import leaf_of
 from slabio.views import cf
 from slabio.views.cast import applicable, cast
-from slabio.views.joined import concatenated, other_units, same_value, stacked
+from slabio.views.closeness import are_close
+from slabio.views.joined import concatenated, other_units, packed_alike, stacked
 from slabio.views.labelled import relabelled
 
-
-@dataclass(frozen=True, eq=False)
-class Part:
-    """One of the things to be joined."""
-
-    label: str
-    catalog: Catalog
-    data: Sequence[str]
-    """The data variables; the others are labels."""
-    dim: str
-    """The dimension to join along."""
-    digests: dict[str, int]
-    """Stands in for the values of the labels that all parts must share."""
+_PLAIN = ""
+"""Stands for a catalog's `plain` among the names of its variables."""
 
 
-def join(request: Request, parts: Sequence[Part]) -> Catalog:
-    first, labels = parts[0], [part.label for part in parts]
-    warnings = [warning for part in parts for warning in part.catalog.warnings]
-    warnings += _left_out(parts)
-    variables: dict[str, Source] = {}
-    for name in sorted(first.catalog.variables, key=lambda name: name not in first.data):
-        sources = [_counterpart(part, name, first) for part in parts]
-        if name in first.digests:
-            warnings += _check_shared(name, parts)
-            variables[name] = sources[0]
-        elif name in first.data:
-            dtype = applicable(request.dtype, sources[0].schema.dtype, len(first.data))
-            variables[name] = _join_data(replace(request, dtype=dtype), sources, labels, first.dim)
-        elif joined := _join_labels(request, name, sources, labels, first.dim):
-            variables[name] = joined
+def join(request: Request, inputs: Sequence[JoinInput]) -> Catalog | Survey:
+    """The joined catalog, or the comparison of the inputs that ends in it."""
+    joiner = _Joiner(request, inputs)
+    catalog = joiner.catalog()
+    return Comparison(catalog, joiner.pairs) if joiner.pairs else catalog
+
+
+class _Joiner:
+    """Joins the variables one by one, and collects the warnings and the pairs to compare."""
+
+    def __init__(self, request: Request, inputs: Sequence[JoinInput]) -> None:
+        self._request = request
+        self._placement = place(request, inputs) if request.joins_tiles else None
+        if self._placement:
+            inputs = self._placement.tiles
+        elif request.order == "coords":
+            inputs = ordering.in_coordinate_order(inputs)
+        self._inputs, self._first = inputs, inputs[0]
+        self._labels = [one.label for one in inputs]
+        self._warnings = [warning for one in inputs for warning in one.catalog.warnings]
+        self._warnings += _left_out(inputs)
+        self.pairs: list[Pair] = []
+
+    def catalog(self) -> Catalog:
+        first = self._first
+        names = sorted(first.catalog.variables, key=lambda name: name not in first.data)
+        variables = {name: source for name in names if (source := self._variable(name))}
+        for name, source in variables.items():
+            coords = tuple(coord for coord in source.schema.coords if coord in variables)
+            variables[name] = relabelled(source, coords=coords)
+        plains = [one.catalog.plain for one in self._inputs if one.catalog.plain]
+        if len(plains) == len(self._inputs):
+            variables[_PLAIN] = self._joined(plains, self._request.dtype)
+        if self._placement:
+            self._warnings += self._placement.warnings()
         else:
-            warnings.append(f"{name!r} is left out: it differs among {labels[0]} and the others")
-    for name, source in variables.items():
-        coords = tuple(coord for coord in source.schema.coords if coord in variables)
-        variables[name] = relabelled(source, coords=coords)
-    plains = [part.catalog.plain for part in parts if part.catalog.plain]
-    plain = _join_data(request, plains, labels, first.dim) if len(plains) == len(parts) else None
-    facts = [part.catalog.details for part in parts]
-    warnings += series.gaps_between_ranges(facts, labels)
-    steps = series.step_numbers(facts, first.dim) if request.stack is not None else None
-    if steps is not None and first.dim not in variables:
-        warnings += series.gaps(steps.values, labels)
-        variables[first.dim] = steps
-        for source in [*(variables[name] for name in first.data), *([plain] if plain else [])]:
-            source.schema = replace(source.schema, coords=(first.dim, *source.schema.coords))
-    details = {"files": len(parts)}
-    return replace(
-        first.catalog, variables=variables, plain=plain, details=details, warnings=tuple(warnings)
-    )
+            variables = self._as_series(variables)
+        return replace(
+            first.catalog,
+            plain=variables.pop(_PLAIN, None),
+            variables=variables,
+            details={"files": len(self._inputs)},
+            warnings=tuple(self._warnings),
+        )
+
+    def _variable(self, name: str) -> Source | None:
+        """The variable as a whole, or None if it is left out."""
+        first = self._first
+        sources = [one.counterpart(name, first) for one in self._inputs]
+        schema, is_data = sources[0].schema, name in first.data
+        if not is_data and not schema.ndim:
+            return self._scalar(name, sources)
+        dtype = applicable(self._request.dtype, schema.dtype, len(first.data)) if is_data else None
+        is_stacked = is_data and self._request.stack is not None
+        if is_stacked or not set(first.dims).isdisjoint(schema.dims):
+            if self._placement and name not in self._placement.coordinates:
+                self._compare_peers(name, schema.dims)
+            joined = self._joined(sources, dtype)
+            is_index = not is_data and schema.ndim == 1
+            return MemorySource(joined.schema, read(joined)) if is_index else joined
+        self._compare(name, self._inputs)
+        return cast(sources[0], dtype, first.label)
+
+    def _compare(self, name: str, inputs: Sequence[JoinInput]) -> None:
+        if self._request.join != "override":
+            self.pairs += [Pair(name, inputs[0], other) for other in inputs[1:]]
+
+    def _compare_peers(self, name: str, dims: Sequence[str]) -> None:
+        """Tiles that hold the same cells of a variable, as for a depth at each time, must agree."""
+        assert self._placement is not None
+        if not self._placement.drops_duplicates(dims):
+            for numbers in self._placement.peers(dims):
+                self._compare(name, [self._inputs[number] for number in numbers])
+
+    def _joined(self, sources: Sequence[Source], dtype: Any) -> Source:
+        request, labels, dims = self._request, self._labels, sources[0].schema.dims
+        # Decoded integers keep their markers, which beside floats must become NaN too.
+        mixed = (
+            request.decoding is Decoding.ALL
+            and len({source.schema.dtype.kind == "f" for source in sources}) > 1
+        )
+        partly = request.decoding in (Decoding.WHERE_NEEDED, Decoding.PACKED)
+        if (mixed or partly) and not packed_alike(sources):
+            pairs = zip(sources, labels, strict=True)
+            sources = [cf.decoded(source, label, np.float64) for source, label in pairs]
+        if request.stack is not None:
+            return stacked(sources, labels, request.stack, dtype)
+        if self._placement:
+            return self._placement.join(sources, dtype)
+        return concatenated(sources, labels, dims.index(self._first.dims[0]), dtype)
+
+    def _scalar(self, name: str, sources: Sequence[Source]) -> Source | None:
+        """A scalar coordinate that differs runs along a stack, and is left out of a concat."""
+        first, stack = sources[0], self._request.stack
+        if stack is None and self._request.join == "override":
+            return first
+        value = read(first)
+        differs = any(
+            other_units(first.schema.attrs, source.schema.attrs)
+            or not are_close(value, read(source))
+            for source in sources
+        )
+        if stack is not None and (differs or leaf_of(name) == stack):
+            return stacked(sources, self._labels, stack)
+        if differs:
+            self._warnings.append(
+                f"{name!r} is left out: it differs among {self._first.label} and the others"
+            )
+        return None if differs else first
+
+    def _as_series(self, variables: dict[str, Source]) -> dict[str, Source]:
+        """The variables of a join along one dimension, with their steps numbered and checked."""
+        request, (dim,) = self._request, self._first.dims
+        facts = [one.catalog.details for one in self._inputs]
+        self._warnings += series.gaps_between_ranges(facts, self._labels)
+        is_unlabelled = request.stack is not None and dim not in variables
+        steps = series.step_numbers(facts, dim) if is_unlabelled else None
+        if steps is not None:
+            self._warnings += series.gaps(steps.values, self._labels)
+            for name in {*self._first.data, _PLAIN}.intersection(variables):
+                coords = (dim, *variables[name].schema.coords)
+                variables[name] = relabelled(variables[name], coords=coords)
+            variables[dim] = steps
+        if request.duplicates is not None:
+            variables = ordering.without_duplicates(
+                variables, dim, request.duplicates, self._first.label
+            )
+        if steps is None:  # Step numbers are in the files' names, so their order was chosen.
+            self._warnings += ordering.order_warnings(variables, dim, request.label)
+        return variables
 
 
-def _left_out(parts: Sequence[Part]) -> list[str]:
-    first = parts[0]
-    for part in parts:
-        if len(part.data) > len(first.data):
-            extra = ", ".join(name for name in part.data if name not in first.data)
-            return [f"{extra} of {part.label} is left out, because {first.label} lacks it"]
-    return []
-
-
-def _counterpart(part: Part, name: str, first: Part) -> Source:
-    variables = part.catalog.variables
-    if name in variables:
-        return variables[name]
-    if (
-        name in first.data
-        and len(part.data) == len(first.data) == 1
-        and (part.catalog.nameless or first.catalog.nameless)
-    ):
-        return variables[part.data[0]]
-    raise ValueError(f"{part.label} does not fit: it lacks {name!r}, which {first.label} has")
-
-
-def _join_data(
-    request: Request, sources: Sequence[Source], labels: Sequence[str], dim: str
-) -> Source:
-    # Decoded integers keep their markers, which beside floats must become NaN too.
-    mixed = (
-        request.decoding is Decoding.ALL and len({s.schema.dtype.kind == "f" for s in sources}) > 1
-    )
-    partly = request.decoding in (Decoding.WHERE_NEEDED, Decoding.PACKED)
-    if (mixed or partly) and not _packed_alike(sources):
-        sources = [
-            cf.decoded(s, label, np.float64) for s, label in zip(sources, labels, strict=True)
-        ]
-    if request.stack is not None:
-        return stacked(sources, labels, dim, request.dtype)
-    if dim not in sources[0].schema.dims:
-        return cast(sources[0], request.dtype, labels[0])
-    return concatenated(sources, labels, sources[0].schema.dims.index(dim), request.dtype)
-
-
-def _packed_alike(sources: Sequence[Source]) -> bool:
-    first = sources[0].schema.attrs
-    return all(
-        first.get(key) is source.schema.attrs.get(key)
-        or same_value(first.get(key), source.schema.attrs.get(key))
-        for source in sources
-        for key in cf.PACKING + cf.MISSING
-    )
-
-
-def _join_labels(
-    request: Request, name: str, sources: Sequence[Source], labels: Sequence[str], dim: str
-) -> Source | None:
-    """In a stack, scalars that differ come to run along the new dimension. Else they go."""
-    first = sources[0]
-    if first.schema.ndim:
-        return _join_data(replace(request, dtype=None), sources, labels, dim)
-    values = [read(source) for source in sources]
-    differ = not all(same_value(values[0], value) for value in values) or any(
-        other_units(first.schema.attrs, source.schema.attrs) for source in sources
-    )
-    if request.stack is not None and (differ or leaf_of(name) == dim):
-        return stacked(sources, labels, dim)
-    return None if differ else first
-
-
-def _check_shared(name: str, parts: Sequence[Part]) -> list[str]:
-    first = parts[0]
-    for part in parts:
-        if part.catalog.variables[name] is first.catalog.variables[name]:
-            continue
-        attrs = (one.catalog.variables[name].schema.attrs for one in (first, part))
-        if part.digests.get(name) != first.digests[name] or other_units(*attrs):
-            problem = f"the coordinate {name!r} of {part.label} differs from that of {first.label}"
-            if "spacing" not in first.catalog.variables[first.data[0]].schema.attrs:
-                raise ValueError(f"{problem}, so they cannot be joined along {first.dim!r}")
-            # Tools that write ParFlow files often leave origin and spacing unset.
-            return [f"{problem}, which is used"]
+def _left_out(inputs: Sequence[JoinInput]) -> list[str]:
+    first = inputs[0]
+    for one in inputs:
+        if len(one.data) > len(first.data):
+            extra = ", ".join(name for name in one.data if name not in first.data)
+            return [f"{extra} of {one.label} is left out, because {first.label} lacks it"]
     return []

@@ -1,4 +1,4 @@
-"""Inspecting many files, or many variables of one store, as the parts of one catalog."""
+"""Inspecting many files, or many variables of one store, as the inputs of a join."""
 
 from __future__ import annotations
 
@@ -6,15 +6,13 @@ import itertools
 import posixpath
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
 
 from slabio.engine.source import MemorySource, Source, read
 from slabio.formats.base import UNNAMED, Catalog, Survey, finish_alone
 from slabio.formats.conventions import data_variables
 from slabio.geometry.selection import find_axis
-from slabio.loading.digest import digest
-from slabio.loading.joining import Part, join
+from slabio.loading.inputs import JoinInput
+from slabio.loading.joining import join
 from slabio.loading.request import Request, find_variable, no_such_variable
 from slabio.schema import group_of, leaf_of
 from slabio.views.labelled import relabelled
@@ -30,31 +28,23 @@ class Files(Survey):
     def parts(self) -> Sequence[str]:
         return self.paths
 
-    def scan(self, part: str) -> list[Part]:
-        parts: list[Part] = self.scan_all([part])[0]
-        return parts
+    def scan(self, part: str) -> list[JoinInput]:
+        catalog = finish_alone(self.request.inspect(part, in_series=True))
+        return _inputs_of(self.request, catalog, part)
 
-    def scan_all(self, parts: Sequence[str]) -> list[Any]:
-        # The files of a series may share the very object that gives a coordinate.
-        known: dict[int, tuple[Source, int]] = {}
-        inspect = partial(self.request.inspect, in_series=True)
-        return [parts_of(self.request, finish_alone(inspect(path)), path, known) for path in parts]
-
-    def finish(self, results: Sequence[list[Part]]) -> Catalog:
+    def finish(self, results: Sequence[list[JoinInput]]) -> Catalog | Survey:
         return join(self.request, list(itertools.chain.from_iterable(results)))
 
 
-def parts_of(
-    request: Request, catalog: Catalog, path: str, known: dict[int, tuple[Source, int]]
-) -> list[Part]:
+def _inputs_of(request: Request, catalog: Catalog, path: str) -> list[JoinInput]:
     matches = request.wildcard_matches(catalog)
     if matches is None:
-        return [_part(request, _narrowed(request, catalog, path), path, known)]
+        return [_input(request, _narrowed(request, catalog, path), path)]
     if not matches:
         raise no_such_variable(catalog, str(request.name), path)
     name = str(request.name)
     return [
-        _part(request, _alone(catalog, catalog.variables[match], name), f"{path}: {match}", known)
+        _input(request, _alone(catalog, catalog.variables[match], name), f"{path}: {match}")
         for match in matches
     ]
 
@@ -70,8 +60,8 @@ def _joinable(request: Request, catalog: Catalog) -> Catalog:
     if catalog.plain is None:
         return catalog
     data = [catalog.variables[name].schema for name in data_variables(catalog)]
-    in_block = request.concat in catalog.plain.schema.dims
-    in_data = any(request.concat in schema.dims for schema in data)
+    in_block = all(axis in catalog.plain.schema.dims for axis in request.axes)
+    in_data = any(set(request.axes) <= set(schema.dims) for schema in data)
     if request.stack is not None:
         if "steps" not in catalog.details:
             return catalog
@@ -96,33 +86,31 @@ def _alone(catalog: Catalog, source: Source, name: str) -> Catalog:
     )
 
 
-def _part(
-    request: Request, catalog: Catalog, label: str, known: dict[int, tuple[Source, int]]
-) -> Part:
+def _input(request: Request, catalog: Catalog, label: str) -> JoinInput:
+    """The catalog decoded, and with the coordinates that the join itself needs in memory."""
     data = [str(request.name)] if request.name in catalog.variables else data_variables(catalog)
-    dim = request.stack
-    if dim is None:
-        sources = [catalog.plain] if catalog.plain else [catalog.variables[name] for name in data]
-        having = [source for source in sources if request.concat in source.schema.dims]
-        dims = (having or sources)[0].schema.dims if sources else ()
-        try:
-            dim = dims[find_axis(request.concat, dims, "concat")]
-        except ValueError as error:
-            raise ValueError(f"{label}: {error}") from None
-    variables, digests, inherited = {}, {}, units_of_bounds(catalog.variables)
+    sources = [catalog.plain] if catalog.plain else [catalog.variables[name] for name in data]
+    try:
+        dims = tuple(_dimension(axis, sources) for axis in request.axes) or (str(request.stack),)
+    except ValueError as error:
+        raise ValueError(f"{label}: {error}") from None
+    if len(set(dims)) < len(dims):
+        raise ValueError(f"concat={request.concat} names a dimension twice")
+    variables, inherited = {}, units_of_bounds(catalog.variables)
     for name, stored in catalog.variables.items():
         source = variables[name] = request.decoded(stored, f"{label}: {name}", is_data=name in data)
-        if name in data:
-            continue
-        if dim in source.schema.dims or not source.schema.ndim:
-            schema = source.schema
+        schema = source.schema
+        if name not in data and (not schema.ndim or sum(d in dims for d in schema.dims) == 1):
             if name in inherited:
                 schema = replace(schema, attrs={**inherited[name], **schema.attrs})
             variables[name] = MemorySource(schema, read(source))
-        else:
-            if id(stored) not in known:
-                known[id(stored)] = stored, digest(read(source), by_value=True)
-            digests[name] = known[id(stored)][1]
     if variables != catalog.variables:
         catalog = replace(catalog, variables=variables)
-    return Part(label, catalog, data, dim, digests)
+    return JoinInput(label, catalog, data, dims)
+
+
+def _dimension(axis: int | str, sources: Sequence[Source]) -> str:
+    """The dimension that one item of ``concat=`` names or numbers."""
+    having = [source for source in sources if axis in source.schema.dims]
+    dims = (having or sources)[0].schema.dims if sources else ()
+    return dims[find_axis(axis, dims, "concat")]

@@ -7,14 +7,16 @@ import glob
 import os
 import re
 from collections.abc import Callable, Iterable
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from slabio.engine.journal import recover, recover_series
-from slabio.engine.probing import exists, is_folder
+from slabio.engine.probing import exists, is_file, is_folder
 from slabio.formats import registry
 
 PathLike: TypeAlias = str | os.PathLike[str]
-Sources: TypeAlias = PathLike | Iterable[PathLike]
+Sources: TypeAlias = "PathLike | Iterable[Sources | None]"
+Order: TypeAlias = Callable[[str], Any] | Literal["coords"] | None
+Nesting: TypeAlias = tuple[tuple[int, ...], ...]
 
 
 def as_path(path: Any) -> str:
@@ -27,14 +29,42 @@ def as_path(path: Any) -> str:
     if registry.is_url(text):
         return text
     text = os.path.expanduser(text)
-    # Dropping "link/.." by the letter would lead elsewhere than the system goes.
+    # `abspath` cancels "link/..", whereas the system follows the link first.
     return os.path.realpath(text) if ".." in text.split(os.sep) else os.path.abspath(text)
 
 
 def as_paths(source: Any) -> str | list[str]:
-    if isinstance(source, str | os.PathLike | bytes) or not isinstance(source, Iterable):
-        return as_path(source)
-    return [as_path(path) for path in source]
+    return [as_path(path) for path in source] if _is_list(source) else as_path(source)
+
+
+def _is_list(source: Any) -> bool:
+    return isinstance(source, Iterable) and not isinstance(source, str | os.PathLike | bytes)
+
+
+def nesting_of(source: Any, depth: int) -> tuple[Any, Nesting | None]:
+    """A nested list as a flat one, and the position of each file; any other source as it is.
+
+    The lists must be `depth` deep and of equal lengths. None stands for a missing tile.
+    """
+    if not _is_list(source):
+        return source, None
+    source = list(source)
+    if not any(map(_is_list, source)):
+        return source, None
+    level: dict[tuple[int, ...], Any] = {(): source}
+    for _ in range(depth):
+        rows = {at: list(row) for at, row in level.items() if _is_list(row)}
+        if len(rows) < len(level) or len(set(map(len, rows.values()))) > 1:
+            break
+        level = {(*at, n): item for at, row in rows.items() for n, item in enumerate(row)}
+    else:
+        if not any(map(_is_list, level.values())):
+            files = {at: path for at, path in level.items() if path is not None}
+            return list(files.values()), tuple(files)
+    raise ValueError(
+        "a nested list needs one level for each dimension in concat=, as [[a, b], [c, d]] has "
+        'for concat=("y", "x"), and rows of equal length; None stands for a missing tile'
+    )
 
 
 def is_pattern(text: str) -> bool:
@@ -47,10 +77,9 @@ def natural(name: str) -> tuple[Any, ...]:
     return [int(part) if odd % 2 else part for odd, part in enumerate(parts)], name
 
 
-def expand(
-    source: str | list[str], format: str | None, order: Callable[[str], Any] | None
-) -> str | list[str]:
-    """One file or store, or a list of them. `order` is a sort key, given each file's path."""
+def expand(source: str | list[str], format: str | None, order: Order) -> str | list[str]:
+    """One file or store, or a list of them, sorted by `order` if that is a function of a path."""
+    order = order if callable(order) else None
     if isinstance(source, list):
         if not source:
             raise ValueError("the list of sources is empty")
@@ -79,35 +108,63 @@ def _is_store(folder: str, format: str | None) -> bool:
 
 
 def _matches(pattern: str) -> list[str]:
-    # The folders that exist are meant by the letter, brackets and all.
+    # The folders that exist are taken literally, even if their names hold brackets.
     root = os.path.dirname(pattern)
     while not is_folder(root):
         root = os.path.dirname(root)
     recover_series(root)
     found = glob.glob(os.path.relpath(pattern, root), root_dir=root, recursive=True)
-    present = set(found)
-    names = [name for name in found if not (name.endswith(".dist") and name[:-5] in present)]
+    names = _without_sidecars(found)
     if not names:
         raise FileNotFoundError(errno.ENOENT, f"no file is named {pattern}, or matches it")
     return [os.path.join(root, name) for name in names]
 
 
+def _without_sidecars(names: list[str]) -> list[str]:
+    present = set(names)
+    return [name for name in names if not (name.endswith(".dist") and name[:-5] in present)]
+
+
 def _files_in(folder: str, format: str | None) -> list[str]:
     recover_series(folder)
     by_format: dict[str, list[str]] = {}
+    unknown = []
     for name in os.listdir(folder):
-        if not name.startswith(".") and (found := registry.by_suffix(name)):
-            by_format.setdefault(found.name, []).append(os.path.join(folder, name))
+        if not name.startswith("."):
+            found = registry.by_suffix(name)
+            paths = by_format.setdefault(found.name, []) if found else unknown
+            paths.append(os.path.join(folder, name))
     if format is not None:
         wanted = registry.by_name(format).name
-        by_format = {name: paths for name, paths in by_format.items() if name == wanted}
+        if paths := by_format.get(wanted) or _of_format(_without_sidecars(unknown), wanted):
+            return paths
+        raise FileNotFoundError(errno.ENOENT, f"the folder {folder} holds no {format} files")
     if not by_format:
-        raise FileNotFoundError(
-            errno.ENOENT, f"the folder {folder} holds no {format or 'array'} files"
-        )
+        hint = "; for files without a known extension, pass format=" if unknown else ""
+        raise FileNotFoundError(errno.ENOENT, f"the folder {folder} holds no array files{hint}")
     if len(by_format) > 1:
         raise ValueError(
             f"the folder {folder} holds files of several formats ({', '.join(sorted(by_format))}); "
             "pass format=, or use a glob"
         )
     return next(iter(by_format.values()))
+
+
+def _of_format(paths: list[str], name: str) -> list[str]:
+    """Among files without a known extension, those of one format.
+
+    They are the files with its signature, and all that are named like one of those but for the
+    digits: a damaged file of a series must be an error, and not a gap. If no file has the
+    signature, as for CSV, all count.
+    """
+    format = registry.by_name(name)
+    series: dict[str, list[str]] = {}
+    for path in paths:
+        series.setdefault(re.sub(r"[0-9]+", "0", os.path.basename(path)), []).append(path)
+    signed = [
+        path
+        for members in series.values()
+        if any(format.recognises(member, registry.head_of(member)) for member in members)
+        for path in members
+    ]
+    return signed or list(filter(is_file, paths))

@@ -5,21 +5,23 @@ from __future__ import annotations
 import enum
 import fnmatch
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 from slabio.engine.journal import recover, settled
 from slabio.engine.source import Source
 from slabio.formats import registry
 from slabio.formats.base import Catalog, Format, Survey
 from slabio.formats.conventions import data_variables
-from slabio.loading.paths import as_paths, is_pattern, natural
+from slabio.loading.paths import Nesting, Order, as_paths, is_pattern, natural, nesting_of
 from slabio.schema import leaf_of
 from slabio.views import cf
 from slabio.views.cast import parse_dtype
 
+Concat: TypeAlias = int | str | tuple[int | str, ...] | None
+"""The axis or dimension to join along, or several of them for tiles."""
 _LISTED_NAMES = 30
 
 
@@ -38,11 +40,16 @@ class Request:
     name: str | None
     dtype: Any
     decoding: Decoding
-    concat: int | str | None
+    concat: Concat
     stack: str | None
     format: str | None
-    order: Callable[[str], Any] | None
+    order: Order
     options: Mapping[str, Any]
+    """The format's own."""
+    duplicates: str | None = None
+    join: str | None = None
+    nesting: Nesting | None = None
+    """If `source` was a nested list, the position of each of its files there."""
 
     @classmethod
     def of(
@@ -51,7 +58,7 @@ class Request:
         name: str | None,
         dtype: Any,
         decode: bool | Decoding,
-        concat: int | str | None,
+        concat: Concat,
         stack: str | None,
         format: str | None,
         options: Mapping[str, Any],
@@ -66,15 +73,41 @@ class Request:
             decode = Decoding.ALL if decode else Decoding.NONE
         options = dict(options)
         order = options.pop("order", None)
-        if order is not None and not callable(order):
-            raise TypeError(f"order takes a function that gives a path's sort key, not {order!r}")
+        if order is not None and not is_file_order(order):
+            raise TypeError(
+                f'order takes "coords", or a function that gives a path\'s sort key, not {order!r}'
+            )
+        duplicates = _choice(options, "duplicates", "first", "last")
+        join = _choice(options, "join", "exact", "override")
+        concat = tuple(concat) if isinstance(concat, list) else concat
+        if concat == ():
+            raise ValueError("concat=() names no dimension")
+        if concat is None and stack is None and (duplicates or order == "coords"):
+            raise ValueError('duplicates= and order="coords" need concat= or stack=')
+        source, nesting = nesting_of(source, len(concat) if isinstance(concat, tuple) else 1)
+        if nesting is not None and order is not None:
+            raise ValueError("a nested list places its files itself, so it takes no order=")
         dtype = None if dtype is None else parse_dtype(dtype)
         name = name and name.strip("/")
-        return cls(as_paths(source), name, dtype, decode, concat, stack, format, order, options)
+        joining = duplicates, join, nesting
+        return cls(
+            as_paths(source), name, dtype, decode, concat, stack, format, order, options, *joining
+        )
 
     @property
     def joins(self) -> bool:
         return self.concat is not None or self.stack is not None
+
+    @property
+    def joins_tiles(self) -> bool:
+        return isinstance(self.concat, tuple)
+
+    @property
+    def axes(self) -> tuple[int | str, ...]:
+        """The axes or dimensions that `concat` names."""
+        if self.concat is None:
+            return ()
+        return self.concat if isinstance(self.concat, tuple) else (self.concat,)
 
     @property
     def label(self) -> str:
@@ -88,7 +121,7 @@ class Request:
 
     def _format_as_it_is(self, path: str) -> Format:
         if self.format is not None and not registry.is_url(path):
-            os.stat(path)  # Else the look at its signature shows that it is missing.
+            os.stat(path)  # Without a format, reading the signature reports a missing file.
         return registry.choose(path, self.format, existing=True)
 
     def inspect(self, path: str, *, in_series: bool = False) -> Catalog | Survey:
@@ -121,6 +154,19 @@ class Request:
             and all(map(fnmatch.fnmatchcase, levels, parts))
         ]
         return sorted(matches, key=natural)
+
+
+def is_file_order(order: Any) -> bool:
+    """Whether ``order=`` is meant for the files of a join, and not for the cells of an NPY file."""
+    return callable(order) or (isinstance(order, str) and order == "coords")
+
+
+def _choice(options: dict[str, Any], key: str, *allowed: str) -> str | None:
+    """Take the option `key` out of `options`, and check its value."""
+    value = options.pop(key, None)
+    if value is None or (isinstance(value, str) and value in allowed):
+        return value
+    raise ValueError(f"{key} takes {' or '.join(map(repr, allowed))}, not {value!r}")
 
 
 def find_variable(catalog: Catalog, name: str | None, path: str) -> tuple[str | None, Source]:

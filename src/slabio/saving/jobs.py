@@ -64,3 +64,5 @@ class Job:
     """Axes of length one to insert in the data, in this order, so that it matches the variable."""
     placement: Placement
     conversion: Conversion
+    warnings: tuple[str, ...] = ()
+    """What every rank is to warn of before it writes."""

@@ -17,6 +17,7 @@ from slabio.errors import naming
 from slabio.formats.base import Catalog, Change, Format
 from slabio.geometry.index import Index, Shape, cells_of, sort_for_writing, whole
 from slabio.geometry.selection import parse_selection
+from slabio.loading.inputs import index_coordinate
 from slabio.loading.request import find_variable
 from slabio.saving.items import Contents, Item, check_same_values
 from slabio.saving.jobs import Conversion, Job, requested_cast, rounding
@@ -26,6 +27,7 @@ from slabio.views import cf
 from slabio.views.cast import Cast
 from slabio.views.joined import other_units, same_value
 from slabio.views.labelled import relabelled
+from slabio.views.time_order import is_time, time_order_warning
 from slabio.views.times import Recount, units_of_bounds
 
 Updates = tuple[dict[str, Change], dict[str, Job]]
@@ -144,7 +146,23 @@ def plan_append(
         conversion = _conversion(item, stored, settings, what)
         jobs[stored_name] = Job(name, new_axes, Placement(target, whole(shape)), conversion)
     _check_in_step(extents, dim, format.shares_dims or "netcdf" in existing.details, existing, path)
+    if (index := index_coordinate(existing.variables, dim)) in jobs:
+        job, what = jobs[index], f"{path}: {index}"
+        found = _order_warnings(
+            index, existing.variables[index], contents.items[job.item], job, what
+        )
+        jobs[index] = replace(job, warnings=found)
     return changes, jobs
+
+
+def _order_warnings(name: str, stored: Source, item: Item, job: Job, what: str) -> tuple[str, ...]:
+    """A warning if the coordinate `name` is a time, and the appended ones do not follow on."""
+    if not is_time(name, stored.schema) or not isinstance(item.data, Source):
+        return ()
+    (count,) = stored.schema.shape
+    last = read(stored, (range(count - 1, count),))[0] if count else None
+    warning = time_order_warning(last, job.conversion(read(item.data)), what)
+    return () if warning is None else (warning,)
 
 
 def _growing_axis(given: Schema, stored: Schema, dim: str, what: str) -> int:

@@ -11,10 +11,11 @@ import numpy as np
 from slabio.engine.joined import Joined
 from slabio.engine.source import MemorySource, Source, read
 from slabio.geometry.grid import edges_of, regular_edges
-from slabio.schema import Attrs, default_dims
+from slabio.schema import Attrs, Schema, default_dims
 from slabio.views.cast import cast
 from slabio.views.cf import MISSING, PACKING, markers_in
 from slabio.views.labelled import relabelled
+from slabio.views.limits import LIMITS, with_widest_limits
 from slabio.views.reshaped import expanded
 from slabio.views.times import Recount, calendar_of
 
@@ -24,7 +25,7 @@ _MEANING = (*PACKING, *MISSING, "units", "calendar")
 
 def stacked(parts: Sequence[Source], names: Sequence[str], dim: str, dtype: Any = None) -> Source:
     """Along a new first dimension. `names` tell the parts apart in errors."""
-    _check_shapes(parts, names, None)
+    check_shapes(parts, names, ())
     dims = parts[0].schema.dims
     if dim in dims:
         raise ValueError(f"{names[0]} has a dimension {dim!r} already; use concat= to extend it")
@@ -37,9 +38,28 @@ def stacked(parts: Sequence[Source], names: Sequence[str], dim: str, dtype: Any 
 def concatenated(
     parts: Sequence[Source], names: Sequence[str], axis: int, dtype: Any = None
 ) -> Source:
-    """Along an existing axis, in `dtype` or else the smallest type that holds every value."""
-    _check_shapes(parts, names, axis)
-    parts = _in_common_time_units(parts, names)
+    """Join `parts` along an existing axis. The other arguments are those of `harmonised`."""
+    check_shapes(parts, names, (axis,))
+    parts, schema = harmonised(parts, names, dtype)
+    counts = [part.schema.shape[axis] for part in parts]
+    is_even = min(counts) == max(counts) > 0
+    edges = regular_edges(sum(counts), counts[0]) if is_even else edges_of(counts)
+    shape = (*schema.shape[:axis], int(edges[-1]), *schema.shape[axis + 1 :])
+    schema = replace(schema, shape=shape)
+    if all(isinstance(part, MemorySource) for part in parts):
+        values = [part.values for part in parts if isinstance(part, MemorySource)]
+        return MemorySource(schema, np.concatenate(values, axis))
+    return Joined(schema, parts, axis, edges)
+
+
+def harmonised(
+    parts: Sequence[Source], names: Sequence[str], dtype: Any
+) -> tuple[Sequence[Source], Schema]:
+    """The parts in one type and the same units, and the schema of their join but for its shape.
+
+    The type is `dtype`, or else the smallest that holds every value.
+    """
+    parts = in_common_time_units(parts, names)
     if dtype is None:
         try:
             common = np.result_type(*{part.schema.dtype for part in parts})
@@ -49,19 +69,11 @@ def concatenated(
         cast(part, common if dtype is None else dtype, name, exact=dtype is None)
         for part, name in zip(parts, names, strict=True)
     ]
-    first = parts[0].schema
-    counts = [part.schema.shape[axis] for part in parts]
-    is_even = min(counts) == max(counts) > 0
-    edges = regular_edges(sum(counts), counts[0]) if is_even else edges_of(counts)
-    shape = (*first.shape[:axis], int(edges[-1]), *first.shape[axis + 1 :])
-    schema = replace(first, shape=shape, attrs=_common_attrs(parts, names), chunks=None)
-    if all(isinstance(part, MemorySource) for part in parts):
-        values = [part.values for part in parts if isinstance(part, MemorySource)]
-        return MemorySource(schema, np.concatenate(values, axis))
-    return Joined(schema, parts, axis, edges)
+    return parts, replace(parts[0].schema, attrs=_common_attrs(parts, names), chunks=None)
 
 
-def _check_shapes(parts: Sequence[Source], names: Sequence[str], axis: int | None) -> None:
+def check_shapes(parts: Sequence[Source], names: Sequence[str], axes: Sequence[int]) -> None:
+    """Refuse parts that differ in their dimensions, or in a length other than along `axes`."""
     first = parts[0].schema
     for part, name in zip(parts, names, strict=True):
         schema = part.schema
@@ -70,7 +82,7 @@ def _check_shapes(parts: Sequence[Source], names: Sequence[str], axis: int | Non
             or any(
                 a != b
                 for i, (a, b) in enumerate(zip(schema.shape, first.shape, strict=True))
-                if i != axis
+                if i not in axes
             )
         ):
             raise ValueError(
@@ -107,8 +119,19 @@ def other_units(a: Attrs, b: Attrs) -> str | None:
     return next(differ, None)
 
 
+def packed_alike(parts: Sequence[Source]) -> bool:
+    """Whether all parts have the same packing and the same markers for missing cells."""
+    first = parts[0].schema.attrs
+    return all(
+        first.get(key) is attrs.get(key) or same_value(first.get(key), attrs.get(key))
+        for attrs in (part.schema.attrs for part in parts)
+        if attrs is not first
+        for key in PACKING + MISSING
+    )
+
+
 def _common_attrs(parts: Sequence[Source], names: Sequence[str]) -> Attrs:
-    """The first part's attributes. A difference in meaning is an error."""
+    """The first part's attributes, with the widest limits. A difference in meaning is an error."""
     first = parts[0].schema.attrs
     for part, name in zip(parts, names, strict=True):
         attrs = part.schema.attrs
@@ -125,10 +148,10 @@ def _common_attrs(parts: Sequence[Source], names: Sequence[str]) -> Attrs:
             raise ValueError(
                 f"{name} does not fit: its {key} is {b!r}, but that of {names[0]} is {a!r}{remedy}"
             )
-    return first
+    return with_widest_limits([part.schema.attrs for part in parts])
 
 
-def _in_common_time_units(parts: Sequence[Source], names: Sequence[str]) -> Sequence[Source]:
+def in_common_time_units(parts: Sequence[Source], names: Sequence[str]) -> Sequence[Source]:
     """Files often count their times from their own start. Count all from the first's."""
     first = parts[0].schema.attrs
     if not all(" since " in str(part.schema.attrs.get("units")) for part in parts):
@@ -142,6 +165,7 @@ def _in_common_time_units(parts: Sequence[Source], names: Sequence[str]) -> Sequ
             values = np.where(
                 np.isin(old, markers_in(attrs, old.dtype)), old.astype(new.dtype), new
             )
+            attrs = {key: value for key, value in attrs.items() if key not in LIMITS}
             schema = replace(part.schema, dtype=new.dtype, attrs={**attrs, "units": first["units"]})
             part = MemorySource(schema, values)
         recounted.append(part)

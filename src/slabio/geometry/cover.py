@@ -1,0 +1,72 @@
+"""Which of many boxes supplies each cell, where the boxes may overlap or leave holes."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import numpy as np
+
+from slabio.geometry.index import Array
+
+HOLE = -1
+
+
+@dataclass(frozen=True, eq=False)
+class Cover:
+    """A grid of blocks, each of which is supplied by one box or by none."""
+
+    edges: tuple[Array, ...]
+    suppliers: Array
+    """For each block, the number of its box, or `HOLE`."""
+
+    @classmethod
+    def of(cls, boxes: Array, by_order: Collection[int] = ()) -> Cover:
+        """`boxes` has a start and a stop for each box and axis: its shape is (boxes, axes, 2).
+
+        A cell in several boxes comes from the one that it lies deepest in, so the ghost cells of
+        a model's tile give way to their owner. Among equals the earlier box wins, and along the
+        axes `by_order` depth does not count.
+        """
+        axes = range(boxes.shape[1])
+        middles = [np.empty(0, int) if a in by_order else _middles(boxes[:, a]) for a in axes]
+        edges = [np.union1d(boxes[:, a], middles[a]) for a in axes]
+        blocks = np.stack([np.searchsorted(edges[a], boxes[:, a]) for a in axes], 1)
+        suppliers = np.full([len(cuts) - 1 for cuts in edges], HOLE)
+        best = np.full(suppliers.shape, -1.0)
+        # Blocks differ in depth by at least a half, so the sum of depths only settles ties.
+        weight = 1 / (4 * len(axes) * max(int(boxes.max()), 1))
+        for number, ranges in enumerate(blocks.tolist()):
+            depths = [
+                _depths(edges[a][start : stop + 1]).reshape(-1, *[1] * (len(axes) - 1 - a))
+                for a, (start, stop) in enumerate(ranges)
+                if len(middles[a])
+            ]
+            score = functools.reduce(np.minimum, depths) + weight * sum(depths) if depths else 0
+            place = tuple(slice(*bounds) for bounds in ranges)
+            suppliers[place][score > best[place]] = number
+            best[place] = np.maximum(best[place], score)
+        for axis in axes:
+            others = tuple(a for a in axes if a != axis)
+            changes = np.flatnonzero(np.diff(suppliers, axis=axis, prepend=HOLE - 1).any(others))
+            suppliers = suppliers.take(changes, axis)
+            edges[axis] = np.append(edges[axis][changes], edges[axis][-1])
+        return cls(tuple(edges), suppliers)
+
+
+def _middles(intervals: Array) -> Array:
+    """The middle of every overlap between two of the intervals."""
+    distinct = np.unique(intervals, axis=0)
+    found = [np.empty(0, int)]
+    for later, (_, stop) in enumerate(distinct, 1):
+        overlapping = distinct[later : np.searchsorted(distinct[:, 0], stop)]
+        found.append((overlapping[:, 0] + np.minimum(overlapping[:, 1], stop) + 1) // 2)
+    return np.concatenate(found)
+
+
+def _depths(edges: Array) -> Array:
+    """How far the centre of each block lies from the nearer end of all of them."""
+    centres = (edges[1:] + edges[:-1]) / 2
+    depths: Array = np.minimum(centres - edges[0], edges[-1] - centres)
+    return depths

@@ -1,0 +1,86 @@
+"""Checking that the variables which a join takes from one input are the same in the others."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from slabio.engine.source import Source, read, tiles
+from slabio.formats.base import Catalog, Survey
+from slabio.geometry.index import cells_of, whole
+from slabio.loading.inputs import JoinInput
+from slabio.views import cf
+from slabio.views.closeness import are_close
+from slabio.views.joined import other_units, packed_alike
+
+
+class Pair(NamedTuple):
+    """A variable, the input that it is taken from, and another input that should have the same."""
+
+    name: str
+    used: JoinInput
+    other: JoinInput
+
+
+@dataclass(eq=False)
+class Comparison(Survey):
+    """The last stage of a join, in which the ranks share the reading of the pairs."""
+
+    joined: Catalog
+    pairs: Sequence[Pair]
+
+    @property
+    def parts(self) -> Sequence[Pair]:
+        return self.pairs
+
+    def scan(self, part: Pair) -> bool:
+        return self.scan_all([part])[0]
+
+    def scan_all(self, parts: Sequence[Pair]) -> list[bool]:
+        """For each pair, whether the values are the same."""
+        results: list[bool] = []
+        for (name, used), pairs in itertools.groupby(parts, lambda pair: pair[:2]):
+            others = [pair.other.counterpart(name, used) for pair in pairs]
+            results += _same_as(used.catalog.variables[name], others, f"{used.label}: {name}")
+        return results
+
+    def finish(self, results: Sequence[bool]) -> Catalog:
+        differing: dict[str, Pair] = {}
+        for pair, is_same in zip(self.pairs, results, strict=True):
+            if not is_same:
+                differing.setdefault(pair.name, pair)
+        warnings = [_warning(*pair) for pair in differing.values()]
+        return replace(self.joined, warnings=(*self.joined.warnings, *warnings))
+
+
+def _same_as(used: Source, others: Sequence[Source], what: str) -> list[bool]:
+    """For each of `others`, whether it means the same as `used`, which is read once."""
+    if not packed_alike([used, *others]):
+        used, *others = (cf.decoded(source, what, float) for source in (used, *others))
+    schema = used.schema
+    same = [
+        other.schema.shape == schema.shape and not other_units(schema.attrs, other.schema.attrs)
+        for other in others
+    ]
+    for cells in map(cells_of, tiles(used, whole(schema.shape)).boxes()):
+        values, part = read(used, cells), None if cells == whole(schema.shape) else cells
+        same = [
+            so_far and (other is used or are_close(values, read(other, part)))
+            for so_far, other in zip(same, others, strict=True)
+        ]
+    return same
+
+
+def _warning(name: str, used: JoinInput, other: JoinInput) -> str:
+    """The warning for a variable that differs. For a coordinate, that is an error."""
+    kind = "variable" if name in used.data else "coordinate"
+    problem = f"the {kind} {name!r} of {other.label} differs from that of {used.label}"
+    # Tools that write ParFlow files often leave origin and spacing unset.
+    if name in used.data or "spacing" in used.catalog.variables[used.data[0]].schema.attrs:
+        return f"{problem}, which is used"
+    raise ValueError(
+        f"{problem}, so they cannot be joined along {', '.join(map(repr, used.dims))}; if they "
+        'are tiles, name all their dimensions in concat=, or pass join="override" to use the first'
+    )

@@ -1,0 +1,61 @@
+"""The inputs of a join: files, or the variables that a wildcard matches."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from slabio.engine.source import Source, read
+from slabio.formats.base import Catalog
+from slabio.geometry.index import Array
+from slabio.schema import leaf_of
+from slabio.views.joined import in_common_time_units
+from slabio.views.time_order import is_time, is_time_name
+
+
+@dataclass(frozen=True, eq=False)
+class JoinInput:
+    """One inspected file, or one variable that a wildcard matches, as an input of a join."""
+
+    label: str
+    """Names it in a message."""
+    catalog: Catalog
+    data: Sequence[str]
+    """The data variables; the others are coordinates and cell bounds."""
+    dims: tuple[str, ...]
+    """The dimensions to join along: several for tiles, and otherwise one."""
+
+    def counterpart(self, name: str, first: JoinInput) -> Source:
+        """This input's share of the variable that the `first` input calls `name`."""
+        variables = self.catalog.variables
+        if name in variables:
+            return variables[name]
+        if (
+            name in first.data
+            and len(self.data) == len(first.data) == 1
+            and (self.catalog.nameless or first.catalog.nameless)
+        ):
+            return variables[self.data[0]]
+        raise ValueError(f"{self.label} does not fit: it lacks {name!r}, which {first.label} has")
+
+
+def index_coordinate(variables: Mapping[str, Source], dim: str) -> str | None:
+    """The variable whose values label the steps along `dim`, if there is one.
+
+    That is the one of the dimension's name, or for a dimension of time its only time coordinate,
+    such as WRF's ``XTIME``. Before a stack adds the dimension, the variable is a scalar.
+    """
+    along = [name for name, s in variables.items() if s.schema.dims in ((dim,), ())]
+    if named := [name for name in along if leaf_of(name) == dim]:
+        return named[0]
+    coords = {coord for source in variables.values() for coord in source.schema.coords}
+    times = [n for n in along if n in coords and is_time(n, variables[n].schema)]
+    times = [n for n in times if variables[n].schema.ndim] or times
+    return times[0] if is_time_name(dim) and len(times) == 1 else None
+
+
+def coordinate_values(inputs: Sequence[JoinInput], name: str) -> list[Array]:
+    """A coordinate in each input, as 1-D arrays, with times counted in the same units."""
+    sources = [one.counterpart(name, inputs[0]) for one in inputs]
+    sources = list(in_common_time_units(sources, [one.label for one in inputs]))
+    return [read(source).ravel() for source in sources]

@@ -1,0 +1,194 @@
+"""Where each tile lies in the whole, from its coordinates or its place in a nested list."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from slabio.engine.source import Source
+from slabio.geometry.cover import HOLE, Cover
+from slabio.geometry.grid import edges_of
+from slabio.geometry.index import Array
+from slabio.loading.inputs import JoinInput, coordinate_values, index_coordinate
+from slabio.loading.request import Request
+from slabio.views.closeness import ranks_of, tolerance
+from slabio.views.mosaic import mosaic
+from slabio.views.time_order import is_time, is_time_name
+
+
+@dataclass(frozen=True, eq=False)
+class Placement:
+    """The tiles of a join, sorted by their first corner, and their boxes in the whole."""
+
+    tiles: Sequence[JoinInput]
+    boxes: Array
+    """The start and stop of each tile along each joined dimension."""
+    coordinates: frozenset[str]
+    """The variables by which the tiles were placed."""
+    times: frozenset[str]
+    """The joined dimensions that are times."""
+    duplicates: str | None
+    _covers: dict[tuple[str, ...], tuple[list[int], Array, Cover]] = field(default_factory=dict)
+
+    @property
+    def dims(self) -> tuple[str, ...]:
+        return self.tiles[0].dims
+
+    def peers(self, dims: Sequence[str]) -> list[list[int]]:
+        """The tiles by number, in groups that hold the same cells of a variable with `dims`."""
+        groups: dict[bytes, list[int]] = {}
+        for number, box in enumerate(self._boxes_along(dims)):
+            groups.setdefault(box.tobytes(), []).append(number)
+        return list(groups.values())
+
+    def drops_duplicates(self, dims: Sequence[str]) -> bool:
+        """Whether ``duplicates=`` chooses among the tiles of a variable with `dims`."""
+        return self.duplicates is not None and not set(dims).isdisjoint(self.times or self.dims)
+
+    def join(self, sources: Sequence[Source], dtype: Any) -> Source:
+        """One variable as a whole, from its share in each tile."""
+        all_dims = sources[0].schema.dims
+        dims = tuple(dim for dim in all_dims if dim in self.dims)
+        numbers, boxes, cover = self._cover(dims)
+        axes = [axis for axis, dim in enumerate(all_dims) if dim in dims]
+        sources, labels = [sources[n] for n in numbers], [self.tiles[n].label for n in numbers]
+        for source, label, lengths in zip(sources, labels, np.diff(boxes)[..., 0], strict=True):
+            shape = source.schema.shape
+            if len(shape) != len(all_dims) or [shape[a] for a in axes] != lengths.tolist():
+                raise ValueError(
+                    f"{label} does not fit: it has a variable of shape {shape}, where its place "
+                    f"along {dims} has the lengths {tuple(lengths.tolist())}"
+                )
+        return mosaic(sources, labels, axes, boxes, cover, dtype)
+
+    def warnings(self) -> list[str]:
+        """Tiles may overlap or be missing in space. In time, either is likely an accident."""
+        found, label = [], self.tiles[0].label
+        for dim in (dim for dim in self.dims if dim in self.times):
+            steps = np.unique(self._boxes_along([dim])[:, 0], axis=0)
+            if self.duplicates is None and (steps[1:, 0] < steps[:-1, 1]).any():
+                found.append(
+                    f"{label}, ...: the tiles repeat some times along {dim!r}, and the first of "
+                    'each is kept; pass duplicates="first" or "last" to choose'
+                )
+            holes, axis = self._cover(self.dims)[2].suppliers == HOLE, self.dims.index(dim)
+            if (holes.any(axis) != holes.all(axis)).any():
+                found.append(
+                    f"{label}, ...: a tile is there at some times along {dim!r} but not at others, "
+                    "where its cells are missing"
+                )
+        return found
+
+    def _boxes_along(self, dims: Sequence[str]) -> Array:
+        return self.boxes[:, [self.dims.index(dim) for dim in dims if dim in self.dims]]
+
+    def _cover(self, dims: tuple[str, ...]) -> tuple[list[int], Array, Cover]:
+        """The tiles that a variable with the joined `dims` needs, their boxes and their cover."""
+        if dims not in self._covers:
+            numbers = [group[0] for group in self.peers(dims)]
+            if self.duplicates == "last" and self.drops_duplicates(dims):
+                numbers = [group[-1] for group in reversed(self.peers(dims))]
+            by_order = [
+                axis
+                for axis, dim in enumerate(dims)
+                if dim in self.times or self.drops_duplicates([dim])
+            ]
+            boxes = self._boxes_along(dims)[numbers]
+            self._covers[dims] = numbers, boxes, Cover.of(boxes, by_order)
+        return self._covers[dims]
+
+
+def place(request: Request, tiles: Sequence[JoinInput]) -> Placement:
+    """Place each tile along each joined dimension."""
+    first, nesting = tiles[0], request.nesting
+    if nesting is not None and len(nesting) != len(tiles):
+        raise ValueError(f"{request.name!r} must match one variable in each file of a nested list")
+    intervals, coordinates, times = [], set(), set()
+    for axis, dim in enumerate(first.dims):
+        name = index_coordinate(first.catalog.variables, dim)
+        name = name if name and first.catalog.variables[name].schema.ndim else None
+        if is_time(name, first.catalog.variables[name].schema) if name else is_time_name(dim):
+            times.add(dim)
+        if nesting is not None:
+            slots = np.array([position[axis] for position in nesting])
+            found = _by_coordinate_in_order(tiles, name, slots) if name else None
+        elif name is not None:
+            found = _by_coordinate(tiles, name)
+        else:
+            raise ValueError(
+                f"{first.label} has no coordinate along {dim!r} that would place it among the "
+                f"tiles; pass the files as a list that is nested as {first.dims}"
+            )
+        if found is not None:
+            coordinates.add(str(name))
+        intervals.append(_end_to_end(tiles, axis, slots) if found is None else found)
+    boxes = np.stack(intervals, 1)
+    order = np.lexsort(boxes[:, ::-1, 0].T)
+    return Placement(
+        [tiles[number] for number in order],
+        boxes[order],
+        frozenset(coordinates),
+        frozenset(times),
+        request.duplicates,
+    )
+
+
+def _by_coordinate(tiles: Sequence[JoinInput], name: str) -> Array:
+    """The start and stop of each tile among the distinct values that any has for a coordinate."""
+    values = coordinate_values(tiles, name)
+    keys = [(part.dtype, part.tobytes()) for part in values]
+    # A row of tiles has one coordinate, which is looked at once.
+    distinct = {key: (part, tile) for key, part, tile in zip(keys, values, tiles, strict=True)}
+    parts = [part for part, _ in distinct.values()]
+    ranks = ranks_of(np.concatenate(parts), tolerance(parts))
+    if next((part[-1] < part[0] for part in parts if len(part) > 1), False):
+        ranks = ranks.max() - ranks
+    intervals, own = {}, np.split(ranks, edges_of([len(part) for part in parts])[1:-1])
+    for (key, (part, tile)), cells in zip(distinct.items(), own, strict=True):
+        if (np.diff(cells) != 1).any() or (part != part).any():
+            raise ValueError(
+                f"{tile.label} cannot be placed by its coordinate {name!r}: the values must run "
+                "in one direction in all tiles, with none of another tile in between; pass the "
+                "files as a nested list"
+            )
+        intervals[key] = (cells[0], cells[-1] + 1) if len(cells) else (0, 0)
+    return np.array([intervals[key] for key in keys])
+
+
+def _by_coordinate_in_order(tiles: Sequence[JoinInput], name: str, slots: Array) -> Array | None:
+    """The places by a coordinate, which show overlapping edges, if they follow the nested list.
+
+    They do not where each tile counts its cells from its own corner.
+    """
+    try:
+        intervals = _by_coordinate(tiles, name)
+    except ValueError:
+        return None
+    rows = np.unique(np.column_stack([slots, intervals[:, 0]]), axis=0)
+    return intervals if (np.diff(rows, axis=0) > 0).all() else None
+
+
+def _end_to_end(tiles: Sequence[JoinInput], axis: int, slots: Array) -> Array:
+    """The start and stop of each tile, where `slots` are their positions in the nested list."""
+    lengths: dict[int, tuple[int, str]] = {}
+    dim = tiles[0].dims[axis]
+    for tile, slot in zip(tiles, slots.tolist(), strict=True):
+        sources = [tile.catalog.plain, *tile.catalog.variables.values()]
+        schemas = (source.schema for source in sources if source)
+        length = next(s.shape[s.dims.index(d)] for s in schemas if (d := tile.dims[axis]) in s.dims)
+        known, label = lengths.setdefault(slot, (length, tile.label))
+        if length != known:
+            raise ValueError(
+                f"{tile.label} does not fit: it has {length} cells along {dim!r}, but {label} "
+                f"beside it has {known}"
+            )
+    if unknown := set(range(max(lengths))) - set(lengths):
+        raise ValueError(
+            f"the nested list has no file at position {min(unknown)} along {dim!r}, so the "
+            "length of the tiles there is unknown"
+        )
+    edges = np.asarray(edges_of([lengths[slot][0] for slot in sorted(lengths)]))
+    return np.column_stack([edges[slots], edges[slots + 1]])

@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Callable
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
@@ -80,15 +80,15 @@ Concat = Annotated[
     ),
 ]
 Order = Annotated[
-    Literal["coords"] | None, Option(help="Join files in the order of their coordinate.")
+    str | None, Option(metavar="coords", help="Join files in the order of their coordinate.")
 ]
 Duplicates = Annotated[
-    Literal["first", "last"] | None,
-    Option(help="Of joined steps with the same coordinate, keep this one."),
+    str | None,
+    Option(metavar="first|last", help="Of joined steps with the same coordinate, keep this one."),
 ]
 Join = Annotated[
-    Literal["exact", "override"] | None,
-    Option(help="With override, take what is not joined from the first file unchecked."),
+    str | None,
+    Option(metavar="override", help="Take what is not joined from the first file, unchecked."),
 ]
 _TOPOLOGY = _option(
     "--topology", "P,Q,R", arguments.parse_topology, "ParFlow's ranks along x, y and z."

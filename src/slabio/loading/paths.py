@@ -128,7 +128,7 @@ def _without_sidecars(names: list[str]) -> list[str]:
 def _files_in(folder: str, format: str | None) -> list[str]:
     recover_series(folder)
     by_format: dict[str, list[str]] = {}
-    unknown = []
+    unknown: list[str] = []
     for name in os.listdir(folder):
         if not name.startswith("."):
             found = registry.by_suffix(name)

@@ -76,8 +76,8 @@ class Mosaic(Source):
                 box[axis] = span.outer
             supplier = int(self.cover.suppliers[tuple([span.block for span in overlap])])
             wanted.setdefault(supplier, []).append(tuple(box))
-        for box in wanted.pop(HOLE, ()):
-            out[box] = self.fill
+        for hole in wanted.pop(HOLE, ()):
+            out[hole] = self.fill
         read_parts(lambda n: self._read_tile(n, wanted[n], indices, out), list(wanted), out.nbytes)
 
     def _read_tile(self, number: int, boxes: list[Box], indices: Indices, out: Array) -> None:

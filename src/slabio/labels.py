@@ -40,7 +40,7 @@ def as_numpy(block: Any, *, contiguous: bool = False) -> Array:
         block = block.get()  # CuPy refuses to leave the device unasked.
     # Besides a list's rows, the result of ``__array__`` may be masked, as netCDF4's is.
     array = np.asarray(_unmasked(np.asanyarray(_unmasked(block))))
-    if array.dtype.name.startswith(_WIDENED):
+    if array.dtype.type.__name__.startswith(_WIDENED):
         array = array.astype(np.float32)
     if array.dtype.kind == "O" and array.size and all(map(_is_local_date, array.flat)):
         # pandas' own conversion keeps nanoseconds.

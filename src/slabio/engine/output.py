@@ -12,6 +12,7 @@ from types import TracebackType
 from typing import Protocol, Self
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from slabio.engine import undo
 from slabio.engine.files import Buffer
@@ -20,6 +21,10 @@ from slabio.geometry.index import Array
 
 _PENDING_BYTES = 16 * 2**20
 _MOST_PARTS = 1024
+_READ_OVER = 2**14
+"""Extents that start fewer bytes apart than this are read with one call, gaps included."""
+_OFFSET_BYTES = 40
+"""The memory that one offset takes in a list."""
 
 
 def uses_mpiio(ranks: int, hosts: int) -> bool:
@@ -89,7 +94,7 @@ class OutputFile:
 
     def __init__(self, output: Output) -> None:
         self.output = output
-        self._pending: list[tuple[int, memoryview]] = []
+        self._pending: list[tuple[Sequence[int], memoryview]] = []
         self._pending_bytes = 0
         self._turn = threading.Lock()
         try:
@@ -150,12 +155,17 @@ class OutputFile:
         view = _view(buffer)
         old = min(max(self.output.kept - offset, 0), len(view))
         if old:
-            with self._turn:
-                self._pending.append((offset, memoryview(bytes(view[:old]))))
-                self._pending_bytes += old
-                if self._pending_bytes >= _PENDING_BYTES:
-                    self._overwrite()
+            self.overwrite([offset], view[:old])
         self._write(view[old:], offset + old)
+
+    def overwrite(self, offsets: Sequence[int], buffer: Buffer) -> None:
+        """Replace old bytes: ascending extents of one size, which `buffer` has back to back."""
+        view = memoryview(bytes(_view(buffer)))
+        with self._turn:
+            self._pending.append((offsets, view))
+            self._pending_bytes += len(view) + _OFFSET_BYTES * len(offsets)
+            if self._pending_bytes >= _PENDING_BYTES:
+                self._write_pending()
 
     def write_parts(self, parts: Sequence[Buffer], offset: int) -> None:
         """Write bytes that follow one another, with as few calls as the system allows."""
@@ -174,7 +184,7 @@ class OutputFile:
 
     def close(self) -> None:
         try:
-            self._overwrite()
+            self._write_pending()
             if self.output.sync:
                 self._transport.sync()
             self._release()
@@ -205,23 +215,32 @@ class OutputFile:
         except OSError as error:
             raise self._named(error) from error
 
-    def _overwrite(self) -> None:
+    def _write_pending(self) -> None:
         pending, self._pending, self._pending_bytes = self._pending, [], 0
         if pending:
             try:
                 undo.record(self.output.journal, self._old_bytes(pending))
             except OSError as error:
                 raise self._named(error) from error
-            for offset, view in pending:
-                self._write(view, offset)
+            for offsets, view in pending:
+                size = len(view) // len(offsets)
+                for number, offset in enumerate(offsets):
+                    self._write(view[number * size : (number + 1) * size], offset)
 
     def _old_bytes(
-        self, extents: list[tuple[int, memoryview]]
-    ) -> Iterator[tuple[int, memoryview, memoryview]]:
-        for offset, view in extents:
-            old = np.empty(len(view), np.uint8)
-            self.read_into(old, offset)
-            yield offset, old.data, view
+        self, pending: list[tuple[Sequence[int], memoryview]]
+    ) -> Iterator[tuple[Sequence[int], memoryview, memoryview]]:
+        for offsets, view in pending:
+            size, first = len(view) // len(offsets), offsets[0]
+            if len(offsets) > 1 and offsets[-1] - first < _READ_OVER * (len(offsets) - 1):
+                span = np.empty(offsets[-1] - first + size, np.uint8)
+                self.read_into(span, first)
+                old = sliding_window_view(span, size)[np.subtract(offsets, first)]
+            else:
+                old = np.empty((len(offsets), size), np.uint8)
+                for offset, extent in zip(offsets, old, strict=True):
+                    self.read_into(extent, offset)
+            yield offsets, old.reshape(-1).data, view
 
     def _named(self, error: OSError) -> OSError:
         return OSError(error.errno, error.strerror or str(error), self.output.target)

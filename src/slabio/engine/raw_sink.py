@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from slabio.engine import kernels
 from slabio.engine.files import bytes_of
-from slabio.engine.layout import RawLayout, slowest_first
+from slabio.engine.layout import RawLayout, is_dense, slowest_first
 from slabio.engine.output import Output, OutputFile, Outputs
 from slabio.engine.sink import Batch, DirectSink
 from slabio.geometry.grid import Grid, Overlap, block_at
@@ -19,6 +20,8 @@ from slabio.parallel.scratch import Scratch
 # The page cache fills faster from large writes, which it can keep in large pages.
 _UNIT = _GATHERED = 2**22
 _AS_IT_IS = 2**26
+_SPACING, _SPACING_WITH_MPIIO = 2**8, 2**16
+"""Runs of cells that start at least this many bytes apart are worth a system call each."""
 
 
 class _Extent(NamedTuple):
@@ -38,7 +41,23 @@ class RawSink(DirectSink):
 
     def __init__(self, output: Output, layout: RawLayout) -> None:
         self.output, self.layout = output, layout
-        self.grid = layout.runs(_UNIT)
+
+    @cached_property
+    def grid(self) -> Grid:  # type: ignore[override]
+        return self.layout.runs(_UNIT)
+
+    @property
+    def is_one_extent(self) -> bool:
+        """Whether all cells lie back to back in C order, as `write_whole` needs them."""
+        layout = self.layout
+        return layout.offsets.size == 1 and is_dense(
+            layout.grid.shape, layout.strides.ravel().tolist(), layout.dtype.itemsize
+        )
+
+    def write_whole(self, values: Array, files: Outputs) -> None:
+        """Write all cells of a small variable with one call, without cutting it into units."""
+        stored = np.ascontiguousarray(values, self.layout.dtype)
+        files.get(self.output).write(bytes_of(stored), self.layout.offsets.item())
 
     def cut_at(self, axis: int, cells: Array) -> None:
         axes, grid = slowest_first(self.layout.largest_strides), self.grid
@@ -60,7 +79,7 @@ class RawSink(DirectSink):
                 ready.append(extent._replace(block=data))
             elif extent.size == block.nbytes:
                 gathered.append(extent)
-            else:
+            elif not self._scatter(file, extent):
                 self._patch(file, extent, scratch)
         for run in _runs(ready, _AS_IT_IS):
             file.write_parts([extent.block for extent in run], run[0].offset)
@@ -74,22 +93,50 @@ class RawSink(DirectSink):
 
     def _gather(self, file: OutputFile, run: list[_Extent], scratch: Scratch) -> None:
         start, dtype = run[0].offset, self.layout.dtype
-        room = scratch.bytes("raw", run[-1].offset + run[-1].size - start)
+        buffer = scratch.bytes("raw", run[-1].offset + run[-1].size - start)
         kernels.copy_all(
             [
-                (np.ndarray(block.shape, dtype, room, offset - start, strides), None, block, None)
+                (np.ndarray(block.shape, dtype, buffer, offset - start, strides), None, block, None)
                 for offset, _, strides, _, block in run
             ]
         )
-        file.write(room, start)
+        file.write(buffer, start)
+
+    def _scatter(self, file: OutputFile, extent: _Extent) -> bool:
+        """Overwrite each run of adjacent cells by itself, or return False if they lie too densely.
+
+        The bytes between the runs are then neither written nor copied to the undo log.
+        """
+        is_old = extent.offset + extent.size <= self.output.kept
+        if not is_old or 4 * extent.block.nbytes > 3 * extent.size:
+            return False
+        axes = slowest_first(extent.strides)
+        outer, run_bytes = list(axes), self.layout.dtype.itemsize
+        while True:
+            index = extent.cells[outer[-1]]
+            if (index[-1] - index[0]) * extent.strides[outer[-1]] != (len(index) - 1) * run_bytes:
+                break
+            run_bytes *= len(index)
+            outer.pop()
+        spacing = _SPACING_WITH_MPIIO if self.output.mpiio else _SPACING
+        if (extent.block.nbytes // run_bytes - 1) * spacing > extent.size:
+            return False
+        offsets = np.array(extent.offset)
+        for axis in outer:
+            index = as_array(extent.cells[axis])
+            offsets = np.add.outer(offsets, (index - index[0]) * extent.strides[axis])
+        stored = np.ascontiguousarray(extent.block.transpose(axes), self.layout.dtype)
+        file.overwrite(offsets.ravel().tolist(), bytes_of(stored))
+        return True
 
     def _patch(self, file: OutputFile, extent: _Extent, scratch: Scratch) -> None:
-        room = scratch.bytes("raw", extent.size)
-        file.read_into(room, extent.offset)
+        """Read the whole extent, put the new cells into it, and write it back."""
+        buffer = scratch.bytes("raw", extent.size)
+        file.read_into(buffer, extent.offset)
         reach = [int(index[-1] - index[0]) + 1 for index in extent.cells]
         keys = [as_key(shift(index, -int(index[0]))) for index in extent.cells]
-        put(np.ndarray(reach, self.layout.dtype, room, 0, extent.strides), keys, extent.block)
-        file.write(room, extent.offset)
+        put(np.ndarray(reach, self.layout.dtype, buffer, 0, extent.strides), keys, extent.block)
+        file.write(buffer, extent.offset)
 
     def _locate(self, unit: Overlap, block: Array) -> _Extent:
         stored = self.layout.grid.edges

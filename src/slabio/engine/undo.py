@@ -14,7 +14,7 @@ import errno
 import os
 import struct
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import BinaryIO
 
 import numpy as np
@@ -49,14 +49,25 @@ def begin(folder: str, path: str) -> None:
         file.write(_SIGNATURE + head)
 
 
-def record(folder: str, extents: Iterable[tuple[int, memoryview, memoryview]]) -> None:
-    """Put the old bytes of some extents safely on disk. Each is an offset, old and new bytes."""
-    with open(os.path.join(folder, f"log-{os.urandom(8).hex()}"), "xb") as log:
-        for offset, old, new in extents:
-            for place, data in ((offset, old), (offset | _WITNESS, new[:_WITNESS_BYTES])):
-                extent = _EXTENT.pack(place, len(data))
-                log.write(extent + _CHECKSUM.pack(zlib.crc32(data, zlib.crc32(extent))))
-                log.write(data)
+def record(folder: str, changes: Iterable[tuple[Sequence[int], memoryview, memoryview]]) -> None:
+    """Put the old bytes of some extents safely on disk.
+
+    A change has the offsets of extents of equal size, and their old and new bytes back to back.
+    Only its first extent gets a witness.
+    """
+    with open(os.path.join(folder, f"log-{os.urandom(8).hex()}"), "xb", 2**18) as log:
+
+        def append(offset: int, data: memoryview) -> None:
+            extent = _EXTENT.pack(offset, len(data))
+            log.write(extent + _CHECKSUM.pack(zlib.crc32(data, zlib.crc32(extent))))
+            log.write(data)
+
+        for offsets, old, new in changes:
+            size = len(old) // len(offsets)
+            for number, offset in enumerate(offsets):
+                append(offset, old[number * size : (number + 1) * size])
+                if not number:
+                    append(offset | _WITNESS, new[: min(size, _WITNESS_BYTES)])
         log.flush()
         os.fsync(log.fileno())
     hidden = os.path.dirname(folder)

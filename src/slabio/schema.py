@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import copy
+import functools
 import math
-import posixpath
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
@@ -16,6 +16,7 @@ from slabio.geometry.index import Array, Shape
 Attrs: TypeAlias = Mapping[str, Any]
 
 
+@functools.cache
 def default_dims(ndim: int) -> tuple[str, ...]:
     """The names of dimensions that nobody has named."""
     return tuple(f"dim_{axis}" for axis in range(ndim))
@@ -33,11 +34,11 @@ def own_copy(attrs: Attrs) -> dict[str, Any]:
 
 def group_of(name: str) -> str:
     """The group that holds the variable `name`; the root is ``""``."""
-    return posixpath.dirname(name)
+    return name.rpartition("/")[0]
 
 
 def leaf_of(name: str) -> str:
-    return posixpath.basename(name)
+    return name.rpartition("/")[2]
 
 
 MOST_DIMS = 32

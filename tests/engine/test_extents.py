@@ -7,13 +7,16 @@ from unittest import mock
 
 import h5py
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import slabio
 from slabio.engine import kernels, pieces, raw, raw_sink, source
 from slabio.engine.layout import RawLayout
+from slabio.engine.staging import Stage
 from slabio.geometry.grid import Grid
+from tests.counting import io_counters
 from tests.strategies import selections, shapes
 from tests.support import assert_same, orthogonal, sample
 
@@ -29,6 +32,7 @@ def test_raw_reads_and_regions_match_numpy(data, order, dtype):
         mock.patch.multiple(pieces, **shared),
         mock.patch.multiple(raw, _SHORTEST_CALL=direct, _TASK=task, _GRAIN=grain, **shared),
         mock.patch.multiple(raw_sink, _UNIT=data.draw(st.integers(8, 300)), _GATHERED=100),
+        mock.patch.object(raw_sink, "_SPACING", data.draw(st.sampled_from([1, 512]))),
         mock.patch.object(kernels, "compiled", kernels.compiled and data.draw(st.booleans())),
         mock.patch.object(source.tiles, "__defaults__", (64,)),
     ):
@@ -40,6 +44,35 @@ def test_raw_reads_and_regions_match_numpy(data, order, dtype):
         slabio.save(new, path, region=select)
         values.flat[cells.ravel()] = new.ravel()
         assert np.load(path).tobytes() == values.tobytes()
+
+
+@pytest.mark.parametrize("axis", range(3))
+@pytest.mark.parametrize("name", ["a.h5", "a.npy"])
+def test_filling_by_bands_writes_at_most_three_times_the_size(folder, name, axis):
+    values = sample((8, 16, 512), "f4")
+    slabio.save(np.zeros_like(values), path := folder / name, "v")
+    width = values.shape[axis] // 8
+    with io_counters() as counted:
+        for start in range(0, values.shape[axis], width):
+            band = (slice(None),) * axis + (slice(start, start + width),)
+            slabio.save(values[band], path, "v", region=band)
+    # Each update also copies the first 4 KiB of the file, and up to 4 KiB of new bytes.
+    assert 2 * values.nbytes < counted["wchar"] <= 3 * values.nbytes
+    assert values.tobytes() in path.read_bytes()
+
+
+def test_a_band_that_is_not_committed_is_taken_back(folder, monkeypatch):
+    np.save(path := folder / "a.npy", sample((8, 16, 512), "f4"))
+    before = path.read_bytes()
+
+    def fail(_):
+        assert np.all(np.load(path)[..., 5:9] == 7)
+        raise OSError("no commit")
+
+    monkeypatch.setattr(Stage, "commit", fail)
+    with pytest.raises(OSError, match="no commit"):
+        slabio.save(7, path, region=np.s_[..., 5:9])
+    assert path.read_bytes() == before
 
 
 @given(st.data())

@@ -20,7 +20,7 @@ from slabio.parallel.scratch import Scratch
 # The page cache fills faster from large writes, which it can keep in large pages.
 _UNIT = _GATHERED = 2**22
 _AS_IT_IS = 2**26
-_SPACING, _SPACING_WITH_MPIIO = 2**8, 2**16
+_SPACING, _SPACING_WITH_MPIIO = 2**9, 2**16
 """Runs of cells that start at least this many bytes apart are worth a system call each."""
 
 

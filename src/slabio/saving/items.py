@@ -163,9 +163,10 @@ def _add(items: dict[str, Item], name: str, item: Item, labels: Labels) -> None:
         _add_coordinate(items, full, coord)
     if name in items and not items[name].is_label:
         raise ValueError(f"two variables of this save are named {name!r}")
-    schema = replace(item.schema, coords=tuple(full for full in coords if full != name))
     check_same_values(name, items.get(name), item)
-    item = replace(item, schema=schema)
+    if coords:
+        listed = tuple(full for full in coords if full != name)
+        item = replace(item, schema=replace(item.schema, coords=listed))
     items[name] = _as_label(item, items[name]) if name in items else item
 
 
@@ -214,6 +215,8 @@ def with_coordinates(items: Mapping[str, Item]) -> dict[str, Item]:
     """List each variable's auxiliary coordinates in its attribute ``coordinates``, as in CF."""
     return {
         name: replace(item, schema=_with_listed_coordinates(name, item.schema, items))
+        if item.schema.coords or "coordinates" in item.schema.attrs
+        else item
         for name, item in items.items()
     }
 

@@ -10,6 +10,7 @@ from typing import Any
 import h5py
 import numpy as np
 
+from slabio.geometry.index import Array
 from slabio.schema import Attrs
 
 RESERVED = frozenset(
@@ -87,6 +88,13 @@ def check_name(name: Any, of: str) -> None:
     else:
         return
     raise ValueError(f"{name!r:.100} cannot be the name of {of}: {rule}")
+
+
+def create_attr(node: h5py.HLObject, name: str, values: Array) -> None:
+    """Add an attribute that `node` lacks, at a fraction of the cost of h5py's ``attrs``."""
+    stored_type = h5py.h5t.py_create(values.dtype, logical=True)
+    space = h5py.h5s.create_simple(values.shape)
+    h5py.h5a.create(node.id, name.encode(), stored_type, space).write(values)
 
 
 def write_attrs(node: h5py.HLObject, attrs: Attrs, *, netcdf: bool) -> None:

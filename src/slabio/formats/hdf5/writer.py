@@ -13,6 +13,7 @@ import numpy as np
 
 from slabio.engine.chunks import ChunkCodec, covers
 from slabio.engine.files import Buffer
+from slabio.engine.layout import RawLayout
 from slabio.engine.output import Output, Outputs
 from slabio.engine.raw_sink import RawSink
 from slabio.engine.sink import Batch, LibrarySink, PackedSink, Sink
@@ -20,6 +21,7 @@ from slabio.engine.staging import Stage
 from slabio.errors import naming
 from slabio.formats.base import Change, Plan, Writer
 from slabio.formats.hdf5.attributes import check_name, write_attrs
+from slabio.formats.hdf5.contiguous import ContiguousDatasets
 from slabio.formats.hdf5.editing import Editor
 from slabio.formats.hdf5.scales import attach_scales
 from slabio.formats.hdf5.storage import ChunkIndex, ChunkList, all_chunks, plugins, storage_of
@@ -71,12 +73,21 @@ class Hdf5Writer(Writer):
         self._editor = Editor(self._output, track_order=self.netcdf)
         self.h5 = self._editor.h5
         self.datasets: dict[str, h5py.Dataset] = {}
+        self._groups: dict[str, h5py.Group] = {"": self.h5["/"]}
+        self._contiguous = ContiguousDatasets(track_order=self.netcdf)
+        self._layouts: dict[str, RawLayout] = {}
 
     def lay_out(self) -> Mapping[str, Sink]:
         for name, attrs in self.plan.groups.items():
             self._write_attrs(self.group(name), attrs)
         self.define(self.plan.created)
-        sinks = {name: self._sink(name) for name in self.plan.created}
+        self._allocate(list(self._layouts.values()))
+        sinks = {
+            name: RawSink(self._output, self._layouts[name])
+            if name in self._layouts
+            else self._sink(name)
+            for name in self.plan.created
+        }
         for name, change in self.plan.changed.items():
             self.datasets[name] = self.find(name)
             before = self.datasets[name].shape
@@ -115,15 +126,17 @@ class Hdf5Writer(Writer):
         self._editor.close()
 
     def group(self, name: str) -> h5py.Group:
-        if not name:
-            return self.h5
-        parent = self.group(group_of(name))
-        check_name(leaf_of(name), f"a group in {self.path}")
-        if leaf_of(name) not in parent:
-            return parent.create_group(leaf_of(name), track_order=self.netcdf)
-        if not isinstance(found := parent[leaf_of(name)], h5py.Group):
-            raise ValueError(f"{self.path}: {name!r} is a variable, so it cannot be a group")
-        return found
+        """The group of this full name, which is created if it is missing."""
+        if name not in self._groups:
+            parent, leaf = self.group(group_of(name)), leaf_of(name)
+            check_name(leaf, f"a group in {self.path}")
+            if not has_link(parent, leaf):
+                self._groups[name] = parent.create_group(leaf, track_order=self.netcdf)
+            elif isinstance(found := parent.get(leaf), h5py.Group):
+                self._groups[name] = found
+            else:
+                raise ValueError(f"{self.path}: {name!r} is a variable, so it cannot be a group")
+        return self._groups[name]
 
     def find(self, name: str) -> h5py.Dataset:
         dataset = self.h5[name]
@@ -151,33 +164,32 @@ class Hdf5Writer(Writer):
         coords = {coord for schema in created.values() for coord in schema.coords}
         scales = {coord: found for coord in coords if (found := self.h5[coord]).is_scale}
         uses = []
-        for name, schema in created.items():
+        for name, schema in created.items() if scales else ():
             own = {leaf_of(coord): scales.get(coord) for coord in schema.coords}
             if schema.dims != (leaf_of(name),):
                 uses.append((self.datasets[name], [own.get(dim) for dim in schema.dims]))
         attach_scales(uses)
 
-    def create(self, name: str, schema: Schema) -> h5py.Dataset:
-        dtype = self.stored_type(name, schema)
+    def create(self, name: str, schema: Schema, leaf: str | None = None) -> h5py.Dataset:
+        """Create the variable's dataset, under the name `leaf` in its group if that is given."""
+        dtype, leaf = self.stored_type(name, schema), leaf or leaf_of(name)
         group = self.group(group_of(name))
-        check_name(leaf_of(name), f"a variable in {self.path}")
-        if leaf_of(name) in group:
+        check_name(leaf, f"a variable in {self.path}")
+        if has_link(group, leaf):
             raise ValueError(f"{self.path} already has something named {name!r}")
         settings = self._chunk_settings(name, schema, dtype)
-        properties = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
-        if not settings and not dtype.hasobject:
-            # The ranks write every cell, and need the offset now.
-            properties.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
-            settings["fill_time"] = "never"
-        dataset = group.create_dataset(
-            leaf_of(name),
-            schema.shape,
-            dtype,
-            dcpl=properties,
-            fillvalue=None if dtype.hasobject else self.fill_value(schema),
-            track_order=self.netcdf,
-            **settings,
-        )
+        fill = None if dtype.hasobject else self.fill_value(schema)
+        if not settings and self._contiguous.can_hold(schema.shape, dtype):
+            dataset, layout = self._contiguous.create(group, leaf, schema.shape, dtype, fill)
+            self._layouts[name] = layout
+        else:
+            properties = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+            if not settings and not dtype.hasobject:
+                # The ranks write every cell, and need the offset now.
+                properties.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
+                settings["fill_time"] = "never"
+            settings |= {"dcpl": properties, "fillvalue": fill, "track_order": self.netcdf}
+            dataset = group.create_dataset(leaf, schema.shape, dtype, **settings)
         attrs = dict(schema.attrs)
         fill = attrs.get("_FillValue")
         if self.netcdf and dtype.hasobject and isinstance(fill, str | bytes):
@@ -195,6 +207,8 @@ class Hdf5Writer(Writer):
         dtype = schema.dtype
         if dtype.kind in "OUT":
             dtype = h5py.string_dtype()
+        if dtype.kind in "biufc":
+            return dtype
         try:
             h5py.h5t.py_create(dtype, logical=True)
         except TypeError:
@@ -242,14 +256,24 @@ class Hdf5Writer(Writer):
             raise ValueError(f"{self.path}: the chunks {chunks} of {name!r} must stay below 2 GiB")
         return {**settings, "chunks": chunks, "maxshape": tuple(limits)}
 
+    def _allocate(self, layouts: Sequence[RawLayout]) -> None:
+        """Take the extents of new contiguous datasets over from HDF5, and reserve them on disk."""
+        extents = [
+            (layout.offsets.item(), math.prod(layout.grid.shape) * layout.dtype.itemsize)
+            for layout in layouts
+        ]
+        for extent in extents:
+            self._editor.overlay.yield_extent(*extent)
+        if extents:
+            start = max(min(extents)[0], self._output.kept)
+            self._editor.overlay.file.allocate(start, max(sum(max(extents)) - start, 0))
+
     def _sink(self, name: str, change: Change | None = None, before: Shape = ()) -> Sink:
         dataset = self.datasets[name]
         storage = storage_of(dataset)
         if storage.layout is not None:
             if change is None:
-                extent = dataset.id.get_offset(), dataset.nbytes
-                self._editor.overlay.yield_extent(*extent)
-                self._editor.overlay.file.allocate(*extent)
+                self._allocate([storage.layout])
             return RawSink(self._output, storage.layout)
         if storage.codec is None:
             plugins()
@@ -303,6 +327,11 @@ class Hdf5Writer(Writer):
                 cell.encode(errors="surrogateescape") if isinstance(cell, str) else cell
             )
         return encoded.reshape(block.shape)
+
+
+def has_link(group: h5py.Group, leaf: str) -> bool:
+    """Whether the name is taken in `group`, even by a link that leads nowhere."""
+    return bool(group.id.links.exists(leaf.encode()))
 
 
 def _library_grid(dataset: h5py.Dataset) -> Grid:

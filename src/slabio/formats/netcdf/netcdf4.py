@@ -8,7 +8,7 @@ from __future__ import annotations
 import posixpath
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
@@ -17,10 +17,10 @@ from slabio.engine.sink import Sink
 from slabio.engine.staging import Stage
 from slabio.formats.base import Plan
 from slabio.formats.conventions import places_of
-from slabio.formats.hdf5.attributes import NETCDF_TYPES
+from slabio.formats.hdf5.attributes import NETCDF_TYPES, create_attr
 from slabio.formats.hdf5.inspection import BARE_DIMENSION, NOT_A_COORDINATE
 from slabio.formats.hdf5.scales import attach_scales
-from slabio.formats.hdf5.writer import Hdf5Writer
+from slabio.formats.hdf5.writer import Hdf5Writer, has_link
 from slabio.formats.netcdf.classic_model import ClassicModel
 from slabio.formats.netcdf.header import types_of
 from slabio.formats.netcdf.names import HIDDEN_ATTRS, check_names
@@ -33,6 +33,16 @@ _CLASSIC = ClassicModel(
     types_of(1),
     "slabio.convert makes a full netCDF-4 copy, which has no such limit",
 )
+
+
+class _Dimension(NamedTuple):
+    scale: h5py.Dataset
+    grows: bool
+    number: int | None
+
+    @classmethod
+    def of(cls, scale: h5py.Dataset) -> _Dimension:
+        return cls(scale, scale.maxshape[0] is None, scale.attrs.get(DIMENSION_ID))
 
 
 class NetcdfWriter(Hdf5Writer):
@@ -68,15 +78,21 @@ class NetcdfWriter(Hdf5Writer):
         for name in by_depth:
             if created[name].dims == (leaf_of(name),):
                 self._define_coordinate(name, created[name])
-        scales = {
-            name: [self._dimension(name, *axis) for axis in zip(s.dims, s.shape, strict=True)]
-            for name in by_depth
-            if name not in self.datasets and (s := created[name])
-        }
+        # The variables of a group share the search for each dimension.
+        dimensions: dict[tuple[str, str, int], _Dimension] = {}
+        along: dict[str, list[_Dimension]] = {}
+        for name in (name for name in by_depth if name not in self.datasets):
+            along[name] = []
+            for dim, length in zip(created[name].dims, created[name].shape, strict=True):
+                if (key := (group_of(name), dim, length)) not in dimensions:
+                    dimensions[key] = _Dimension.of(self._dimension(name, dim, length))
+                along[name].append(dimensions[key])
         for name, schema in created.items():
-            if name in scales:
-                self._define_variable(name, schema, scales[name])
-        attach_scales((self.datasets[name], found) for name, found in scales.items())
+            if name in along:
+                self._define_variable(name, schema, along[name])
+        attach_scales(
+            (self.datasets[name], [d.scale for d in dims]) for name, dims in along.items()
+        )
         if self._is_classic:
             self._check_unlimited(created)
 
@@ -181,16 +197,18 @@ class NetcdfWriter(Hdf5Writer):
                 f"{self.path}: the dimension {dim!r} has length {stored}, but {length} in {name!r}"
             )
 
-    def _define_variable(self, name: str, schema: Schema, scales: list[h5py.Dataset]) -> None:
-        pairs = zip(schema.dims, scales, strict=True)
-        unlimited = frozenset(dim for dim, scale in pairs if scale.maxshape[0] is None)
-        namesake = self.h5.get(name)
-        is_dimension = isinstance(namesake, h5py.Dataset) and _is_bare(namesake)
-        stored = _not_a_coordinate(name) if is_dimension else name
-        dataset = self.datasets[name] = self.create(stored, replace(schema, unlimited=unlimited))
-        if scales and all(DIMENSION_ID in scale.attrs for scale in scales):
-            numbers = [scale.attrs[DIMENSION_ID] for scale in scales]
-            dataset.attrs["_Netcdf4Coordinates"] = np.array(numbers, np.int32)
+    def _define_variable(self, name: str, schema: Schema, dims: list[_Dimension]) -> None:
+        unlimited = frozenset(n for n, dim in zip(schema.dims, dims, strict=True) if dim.grows)
+        group, leaf = self.group(group_of(name)), leaf_of(name)
+        namesake = group.get(leaf) if has_link(group, leaf) else None
+        if isinstance(namesake, h5py.Dataset) and _is_bare(namesake):
+            leaf = NOT_A_COORDINATE + leaf
+        dataset = self.datasets[name] = self.create(
+            name, replace(schema, unlimited=unlimited), leaf
+        )
+        if dims and all(dim.number is not None for dim in dims):
+            numbers = np.array([dim.number for dim in dims], np.int32)
+            create_attr(dataset, "_Netcdf4Coordinates", numbers)
 
 
 def _check_visible(plan: Plan, path: str) -> None:

@@ -24,7 +24,7 @@ def bare(path):
 
 @pytest.mark.parametrize(
     ("version", "message"),
-    [(None, "no version.*upgrade"), (1, "version 1.*upgrade"), (3, "version 3, newer")],
+    [(None, "no version.*upgrade"), (1, "version 1.*upgrade"), (4, "version 4, newer")],
 )
 def test_other_versions_are_refused(bare, version, message):
     with h5py.File(bare, "r+") as file:
@@ -41,9 +41,9 @@ def test_a_version_that_changes_under_an_open_cache_is_noticed(path):
     cache = Cache(path)
     fill(cache, [1])
     with h5py.File(path, "r+") as file:
-        file.attrs["version"] = 3
+        file.attrs["version"] = 4
     before = path.read_bytes()
-    with pytest.raises(FormatError, match="version 3"):
+    with pytest.raises(FormatError, match="version 4"):
         cache.flush()
     assert path.read_bytes() == before
 
@@ -177,7 +177,7 @@ def test_upgrade_rehashes_every_node(path):
 @pytest.mark.parametrize(
     ("contents", "version", "message"),
     [
-        (["n/1/inputs/x"], 3, "newer"),
+        (["n/1/inputs/x"], 4, "newer"),
         (["pressure"], 1, "no cache entries"),
         (["n/1/inputs/x", "n/2/hash"], 1, "/n/2 is damaged"),
     ],

@@ -1,4 +1,4 @@
-"""One file serves slabio and GEMSEO 6.3.3."""
+"""One file serves slabio and GEMSEO 6.3.3, or slabio and GEMSEO 7."""
 
 import json
 import os
@@ -11,8 +11,8 @@ import scipy.sparse as sp
 
 from slabio.cache import Cache
 from slabio.cache.maintenance import describe
-from tests.cache.gemseo_side import NODE, by_name, case, check
-from tests.cache.support import assert_same, fill, xs
+from tests.cache.gemseo_side import NODE, VARIED, by_name, case, check
+from tests.cache.support import alone, assert_same, fill, xs
 
 
 def arrays(described):
@@ -46,14 +46,38 @@ def test_the_shared_file_is_read_and_rewritten_entry_for_entry(data, path):
     assert source.read_bytes() == (data / "cache/cache_v2.h5").read_bytes()
 
 
-@pytest.fixture(scope="module")
-def exchanged(tmp_path_factory, program):
-    """A file that GEMSEO wrote, and one of ours that it has read, hit and extended."""
-    python = os.environ.get("SLABIO_GEMSEO_PYTHON")
+PYTHONS = {2: "SLABIO_GEMSEO_PYTHON", 3: "SLABIO_GEMSEO7_PYTHON"}
+# GEMSEO sees these under another name, or as other text.
+UNUSUAL = {"a/b": 1, "": 2.0, "text": "\udc80"}
+
+
+def version_of(path):
+    with h5py.File(path) as file:
+        return file.attrs["version"]
+
+
+def empty_cache(path, version):
+    with h5py.File(path, "w") as file:
+        file.attrs["version"] = version
+    return path
+
+
+@pytest.fixture(
+    scope="module",
+    params=[
+        pytest.param((2, 2), id="6"),
+        pytest.param((3, 2), id="7 upgrades", marks=pytest.mark.sweep),
+        pytest.param((3, 3), id="7 in version 3", marks=pytest.mark.sweep),
+    ],
+)
+def exchanged(request, tmp_path_factory, program):
+    """A file that GEMSEO wrote, one of ours that it has hit and extended, and their version."""
+    version, our_version = request.param
+    python = os.environ.get(PYTHONS[version])
     if not python:
-        pytest.skip("SLABIO_GEMSEO_PYTHON does not name the Python of a GEMSEO environment")
+        pytest.skip(f"{PYTHONS[version]} does not name the Python of a GEMSEO environment")
     folder = tmp_path_factory.mktemp("gemseo")
-    theirs, ours = folder / "theirs.h5", folder / "ours.h5"
+    theirs, ours = folder / "theirs.h5", empty_cache(folder / "ours.h5", our_version)
     with Cache(ours, NODE) as cache:
         for number in range(1, 13):
             cache.store(*case(number))
@@ -61,24 +85,73 @@ def exchanged(tmp_path_factory, program):
         cache.store({"x": 1.5, "n": 2, "mode": "up"}, {"y": -1.0})
     with Cache(ours, "large") as cache:
         cache.store({"x": 1.0}, {"y": 1.0}, {"y": {"x": sp.eye_array(100_000)}})
+    with Cache(ours, "varied") as cache:
+        for number, inputs in enumerate([*VARIED, UNUSUAL]):
+            cache.store(inputs, {"y": np.array([number])})
+    assert version_of(ours) == our_version
     program("gemseo_side", theirs, ours, python=os.path.abspath(shutil.which(python) or python))
-    return theirs, ours
+    return theirs, ours, version
 
 
 def test_what_gemseo_wrote_is_hit_and_extended(exchanged):
-    with Cache(exchanged[0], NODE) as cache:
+    theirs, _, version = exchanged
+    with Cache(theirs, NODE) as cache:
         for number in range(1, 13):
-            check(cache.lookup(case(number)[0]), number)
+            check(cache.lookup(case(number)[0]), number, narrow_text=version == 3)
         assert [cache.store(*case(number)) for number in (12, 13)] == [12, 13]
-    with Cache(exchanged[0], "scalars") as cache:
+    with Cache(theirs, "scalars") as cache:
         assert cache.lookup({"x": 1.5, "n": 2, "mode": "up"}).outputs == {"y": [3.0]}
+    if version == 3:
+        with Cache(theirs, "varied") as cache:
+            assert [cache.lookup(inputs).index for inputs in VARIED] == [*range(1, len(VARIED) + 1)]
+    assert version_of(theirs) == version
 
 
 def test_gemseo_hits_and_extends_what_we_wrote(exchanged):
-    with Cache(exchanged[1], NODE) as cache:
+    _, ours, version = exchanged
+    with Cache(ours, NODE) as cache:
         assert len(cache) == 15
-        check(cache.lookup(case(15)[0]), 15)
+        check(cache.lookup(case(15)[0]), 15, narrow_text=version == 3)
         assert_same(by_name(cache.entry(2).jacobian), case(3)[2])
+    with Cache(ours, "varied") as cache:
+        for index, inputs in enumerate([*VARIED, UNUSUAL], 1):
+            assert cache.store(inputs, {"z": 1}) == index
+    assert version_of(ours) == version
+
+
+def test_version_3_is_kept_and_has_its_own_hashes(path):
+    with Cache(empty_cache(path, 3)) as cache:
+        cache.store({"x": [1.0, 2.0], "y": [3.0]})
+        cache.store({"x": [-0.0, 2.5], "y": [4]})
+        # These have the same hash, but are other inputs.
+        assert cache.store({"x": [0.0, 2.5], "y": [4.0]}) == 3
+    Cache.upgrade(path)
+    with h5py.File(path) as file:
+        assert file.attrs["version"] == 3
+        hashes = [int(entry["hash"][0]) for entry in file["node"].values()]
+    assert hashes == [13252388834746642440, 8108412811470742504, 8108412811470742504]
+    assert describe(path) == {"node": 3}
+    assert Cache(alone(path), readonly=True).lookup({"x": [0.0, 2.5], "y": [4.0]}).index == 3
+
+
+def test_the_width_of_text_does_not_count_in_version_3(path):
+    with Cache(empty_cache(path, 3), tolerance=1e-6) as cache:
+        cache.store({"mode": np.array(["up"], "U9"), "x": 1.0})
+        assert cache.store({"mode": "up", "x": 1.0}) == 1
+        assert {"mode": "up", "x": 1 + 1e-9} in cache
+        assert {"mode": "up\0", "x": 1.0} not in cache
+        assert {"mode": b"up", "x": 1.0} not in cache
+
+
+def test_pending_entries_follow_a_file_that_becomes_version_3(path):
+    cache = Cache(path)
+    cache.store({"x": [-0.0, 2.5], "y": [4]}, {"z": 1})
+    with h5py.File(path, "r+") as file:
+        file.attrs["version"] = 3
+    assert cache.lookup({"x": [-0.0, 2.5], "y": [4]}).outputs == {"z": 1}
+    cache.close()
+    with h5py.File(path) as file:
+        assert (file.attrs["version"], file["node/1/hash"][0]) == (3, b"8108412811470742504")
 
 
 def test_a_name_with_a_slash_is_read_from_nested_groups(path):

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, ParamSpec, Self
 
 from slabio.cache import layout, maintenance, matching
-from slabio.cache.records import Entry, Record, freeze_inputs, freeze_record, hash_of
+from slabio.cache.records import Entry, Record, freeze_inputs, freeze_record
 from slabio.cache.storage import Storage
 from slabio.cache.values import Value
 
@@ -30,7 +30,8 @@ class Cache:
     Parameters
     ----------
     path : str or os.PathLike
-        The file, created if it does not exist. It has the layout of GEMSEO 6's ``HDF5Cache``.
+        The file, created if it does not exist. It has the layout of GEMSEO's ``HDF5Cache``:
+        version 2 if it is new, and otherwise the version that it has.
     node : str
         The group that holds the entries, perhaps nested. Use one node for each function.
     tolerance : float
@@ -46,7 +47,7 @@ class Cache:
     Raises
     ------
     FormatError
-        If the file is damaged, or is not a cache of version 2.
+        If the file is damaged, or is not a cache of version 2 or 3.
 
     Examples
     --------
@@ -335,9 +336,8 @@ class Cache:
         return f"slabio.Cache({self.path!r}, node={self._node!r}, tolerance={self._tolerance})"
 
     def _match(self, inputs: dict[str, Value], parts: tuple[str, ...]) -> tuple[int, Record] | None:
-        digest = hash_of(inputs)
         with self._storage.reading(self._node) as node:
-            found = node.find(inputs, digest, parts)
+            found = node.find(inputs, node.hash_of(inputs), parts)
         # NaN has many bit patterns, which the hash tells apart.
         if found or not (self._tolerance or matching.has_nan(inputs)):
             return found

@@ -35,7 +35,10 @@ _SCHEMA = (
     " PRIMARY KEY (node, family, position, idx)) WITHOUT ROWID",
     f"PRAGMA user_version = {_VERSION}",
 )
-# SQLite's integers are signed.
+# The stamp of a file of version 3 is recorded with a suffix. A slabio that knows only version 2
+# then takes the journal for out of date, looks at the file, and refuses it.
+_STAMP_SUFFIXES = {2: "", 3: " v3"}
+# SQLite's integers are signed, so this is subtracted from each hash.
 _BIAS = 1 << 63
 # A small entry keeps its copy after the fold: opening its datasets costs more than all else.
 _KEPT_BYTES = 4000
@@ -45,12 +48,17 @@ _ROWS_AT_ONCE = 1024
 
 
 class NodeState(NamedTuple):
-    """What is known of a node: `placed` is the last index that has its point."""
+    """What the journal knows of a node."""
 
     id: int
     last: int
+    """The highest index of an entry."""
     gaps: int
+    """How many indices below `last` have no entry."""
     placed: int
+    """The highest index whose inputs are in the table of points, for lookups with a tolerance."""
+    version: int
+    """The version of the HDF5 file, which decides how inputs are hashed."""
 
 
 class Index:
@@ -117,23 +125,28 @@ class Index:
         finally:
             self._db.rollback()
 
-    def stamp(self) -> str:
-        return str(self._db.execute("SELECT stamp FROM file").fetchone()[0])
+    def describes(self, stamp: str, version: int) -> bool:
+        """Tell whether the rows were made for the HDF5 file with this stamp and version."""
+        (recorded,) = self._db.execute("SELECT stamp FROM file").fetchone()
+        return bool(recorded == stamp + _STAMP_SUFFIXES[version])
 
-    def commit_stamp(self, stamp: str) -> None:
-        """Record the stamp, commit, and go on in a new transaction."""
-        self._db.execute("UPDATE file SET stamp = ?", (stamp,))
+    def commit_stamp(self, stamp: str, version: int) -> None:
+        """Record the HDF5 file's stamp and version, commit, and go on in a new transaction."""
+        self._db.execute("UPDATE file SET stamp = ?", (stamp + _STAMP_SUFFIXES[version],))
         self._db.commit()
         self._db.execute("BEGIN")
 
     def state(self, name: str, stamp: str) -> NodeState | None:
         """Return the state of a node, if it is indexed for the file with this stamp."""
         row = self._db.execute(
-            "SELECT id, ifnull((SELECT max(idx) FROM entries WHERE node = id), 0), gaps, placed"
-            " FROM nodes, file WHERE name = ? AND stamp = ?",
-            (name, stamp),
+            "SELECT id, ifnull((SELECT max(idx) FROM entries WHERE node = id), 0), gaps, placed,"
+            " stamp FROM nodes, file WHERE name = ?",
+            (name,),
         ).fetchone()
-        return None if row is None else NodeState(*row)
+        for version, suffix in _STAMP_SUFFIXES.items():
+            if row is not None and row[4] == stamp + suffix:
+                return NodeState(row[0], row[1], row[2], row[3], version)
+        return None
 
     def occupied_nodes(self) -> list[str]:
         query = "SELECT name FROM nodes WHERE EXISTS (SELECT 1 FROM entries WHERE node = id)"
@@ -145,12 +158,12 @@ class Index:
             " (SELECT 1 FROM entries INDEXED BY unfolded WHERE node = id AND pending)"
         ).fetchall()
 
-    def add_node(self, name: str, hashes: list[tuple[int, int]]) -> NodeState:
+    def add_node(self, name: str, hashes: list[tuple[int, int]], version: int) -> NodeState:
         """Index a node from the sorted indices and hashes that the HDF5 file holds."""
         last = hashes[-1][0] if hashes else 0
         gaps = last - len(hashes)
         node = self._db.execute("INSERT INTO nodes (name, gaps) VALUES (?, ?)", (name, gaps))
-        state = NodeState(node.lastrowid or 0, last, gaps, 0)
+        state = NodeState(node.lastrowid or 0, last, gaps, 0, version)
         rows = ((state.id, index, digest - _BIAS) for index, digest in hashes)
         self._db.executemany("INSERT INTO entries VALUES (?, ?, ?, 0, NULL)", rows)
         return state

@@ -1,4 +1,4 @@
-"""Nodes and entries in an open HDF5 file, in version 2 of GEMSEO's layout."""
+"""Nodes and entries in an open HDF5 file, in versions 2 and 3 of GEMSEO's layout."""
 
 import errno
 import itertools
@@ -13,17 +13,21 @@ import numpy as np
 from h5py import h5a, h5d, h5g, h5l, h5o, h5p, h5s, h5t
 
 from slabio.cache import datasets
-from slabio.cache.records import Key, Record, dump_json, hash_of, load_json
+from slabio.cache.hashing import hash_of
+from slabio.cache.links import SEPARATOR, new_links, plain_link
+from slabio.cache.records import Key, Record, dump_json, load_json
 from slabio.cache.values import Value
 from slabio.errors import FormatError
 
-VERSION = 2
-_SEPARATOR = "!d$_$d!"
+VERSIONS = (2, 3)
+"""The versions of the file format that can be read and extended."""
+NEW_VERSION = 2
+"""The version of new files, which both GEMSEO 6 and GEMSEO 7 open."""
 _INDEX = re.compile(r"[1-9][0-9]{0,17}")
-_UNSAFE = re.compile(r"[/\0!\ud800-\udfff]|^\.$")
 # Notes are JSON on the group of a part, cut up because an attribute holds under 64 KiB.
 _NOTES = b"slabio.%d"
 _NOTE_BYTES = 60_000
+_HASH_OF_NOTHING = hash_of({}, NEW_VERSION)
 _ONE = h5s.create_simple((1,))
 _HASH_TEXT = h5t.py_create(np.dtype("S24"))
 
@@ -81,25 +85,34 @@ def version_of(file: h5py.File) -> int | None:
     return int(version) if isinstance(version, np.integer) else None
 
 
-def check_version(path: str, file: h5py.File, *, oldest: int | None = VERSION) -> None:
-    """Refuse a newer file, and an older one unless `oldest` is None."""
+def refuse_newer(path: str, file: h5py.File) -> None:
     version = version_of(file)
-    if version is not None and version > VERSION:
+    if version is not None and version > VERSIONS[-1]:
         raise FormatError(
-            f"{path} is a cache of version {version}, newer than version {VERSION}, which "
+            f"{path} is a cache of version {version}, newer than version {VERSIONS[-1]}, which "
             "slabio reads; open it with the program that wrote it, or use another path"
         )
-    if oldest is not None and version != oldest and len(file):
+
+
+def checked_version(path: str, file: h5py.File) -> int:
+    """Return the version to use for a file, or refuse the file as too old or too new."""
+    refuse_newer(path, file)
+    version = version_of(file)
+    if version is not None and version in VERSIONS:
+        return version
+    if len(file):
         found = "has no version attribute" if version is None else f"has version {version}"
         raise FormatError(
-            f"{path} {found}, so it is no cache of version {VERSION}; if it is an older cache, "
+            f"{path} {found}, so it is no cache of version 2 or 3; if it is an older cache, "
             "convert it with slabio.Cache.upgrade(path)"
         )
+    return NEW_VERSION
 
 
 def set_version(file: h5py.File) -> None:
-    if version_of(file) != VERSION:
-        file.attrs["version"] = VERSION
+    """Give a new or upgraded file its version. One that has a supported version keeps it."""
+    if version_of(file) not in VERSIONS:
+        file.attrs["version"] = NEW_VERSION
 
 
 def find_nodes(file: h5py.File) -> dict[str, list[int]]:
@@ -157,7 +170,7 @@ def read_entry(
             )
         )
         # GEMSEO writes the hash first, so that is all it leaves when it fails or is killed.
-        if "inputs" in parts and not record.inputs and _read_hash(entry) != hash_of({}):
+        if "inputs" in parts and not record.inputs and _read_hash(entry) != _HASH_OF_NOTHING:
             raise ValueError("it has no inputs")
         return record
 
@@ -198,7 +211,7 @@ def delete_entries(file: h5py.File, node: str) -> None:
 def rehash(path: str, file: h5py.File, node: str, index: int) -> None:
     with damage_reported(path, f"/{node}/{index}"):
         entry = file[f"{node}/{index}"]
-        digest = hash_of(_read_part(entry["inputs"].id, False))
+        digest = hash_of(_read_part(entry["inputs"].id, False), NEW_VERSION)
     if "hash" in entry:
         del entry["hash"]
     _write_hash(entry.id, digest)
@@ -280,20 +293,11 @@ def _write_part(group: Any, created: bool, values: Mapping[Any, Value], paired: 
     notes = {} if created else _read_notes(group)
     links = set() if created else {link for link, _ in _datasets(group)}
     present = {_key(link, notes.get(link, {}), paired) for link in links}
-    taken = {link.partition("/")[0] for link in links}
+    missing = [key for key in values if key not in present]
     added = {}
-    for key, value in values.items():
-        if key in present:
-            continue
-        link = plain = _SEPARATOR.join(key) if paired else key
-        if _needs_escape(key, plain):
-            names = key if paired else (key,)
-            link = _SEPARATOR.join(_UNSAFE.sub(lambda m: f"%{ord(m[0]):02X}", n) for n in names)
-        while not link or link in taken:
-            link += "_"
-        taken.add(link)
-        note = datasets.write_value(group, link.encode(), value)
-        if link != plain:
+    for key, link in zip(missing, new_links(missing, links), strict=True):
+        note = datasets.write_value(group, link.encode(), values[key])
+        if link != plain_link(key):
             note["name"] = key
         if note:
             added[link] = note
@@ -301,16 +305,10 @@ def _write_part(group: Any, created: bool, values: Mapping[Any, Value], paired: 
         _write_notes(group, notes | added)
 
 
-def _needs_escape(key: Key, link: str) -> bool:
-    if isinstance(key, tuple) and tuple(link.split(_SEPARATOR)) != key:
-        return True
-    return _UNSAFE.search(link.replace("!", "_")) is not None
-
-
 def _key(link: str, note: datasets.Note, paired: bool) -> Key:
     if not paired:
         return str(note.get("name", link))
-    output, name = note.get("name", link.split(_SEPARATOR, 1))
+    output, name = note.get("name", link.split(SEPARATOR, 1))
     return str(output), str(name)
 
 

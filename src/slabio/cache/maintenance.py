@@ -11,7 +11,7 @@ from slabio.errors import FormatError
 
 
 def describe(path: str | os.PathLike[str]) -> dict[str, int] | None:
-    """Return the number of entries by node, or None if the HDF5 file is no cache of version 2.
+    """Return the number of entries by node, or None if the HDF5 file is no usable cache.
 
     Entries that wait in the journal are counted. Nothing on disk is changed or created.
     """
@@ -22,7 +22,7 @@ def describe(path: str | os.PathLike[str]) -> dict[str, int] | None:
     with files.lock(exclusive=False, writer=False):
         files.recover(writer=False)
         with files.read() as file, layout.damage_reported(files.path):
-            if layout.version_of(file) != layout.VERSION:
+            if layout.version_of(file) not in layout.VERSIONS:
                 return None
             empty = not len(file)
     counts = Storage(path, readonly=True).counts()
@@ -46,8 +46,8 @@ def upgrade(path: str | os.PathLike[str]) -> None:
 
 def _entries_to_upgrade(path: str, file: h5py.File) -> list[tuple[str, int]]:
     with layout.damage_reported(path):
-        layout.check_version(path, file, oldest=None)
-        if layout.version_of(file) == layout.VERSION or not len(file):
+        layout.refuse_newer(path, file)
+        if layout.version_of(file) in layout.VERSIONS or not len(file):
             return []
         nodes = layout.find_nodes(file)
     if not nodes:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 from slabio.cache import layout, matching
 from slabio.cache.files import LazyFile
+from slabio.cache.hashing import hash_of
 from slabio.cache.index import Index, NodeState
 from slabio.cache.records import Record, pack, unpack
 from slabio.cache.values import Value
@@ -18,7 +19,7 @@ class Node:
         self, path: str, name: str, index: Index, state: NodeState, file: LazyFile
     ) -> None:
         self.name, self.index = name, index
-        self.id, self.last, self._gaps, self._placed = state
+        self.id, self.last, self._gaps, self._placed, self.version = state
         self._path, self.file = path, file
 
     def __len__(self) -> int:
@@ -34,19 +35,27 @@ class Node:
             return layout.read_entry(self._path, self.file(), self.name, index, parts)
         return unpack_row(packed)
 
+    def hash_of(self, inputs: Mapping[str, Value]) -> int:
+        return hash_of(inputs, self.version)
+
     def find(
         self, inputs: Mapping[str, Value], digest: int, parts: tuple[str, ...] = Record._fields
     ) -> tuple[int, Record] | None:
-        """Return the entry with exactly these inputs."""
+        """Return the index and the record of the entry with these inputs, whose hash is given."""
+        others = []
         for index in self.index.with_hash(self.id, digest):
             record = self.read(index, parts)
             if matching.identical(record.inputs, inputs):
+                return index, record
+            others.append((index, record))
+        for index, record in others:
+            if matching.identical(self._comparable(record.inputs), self._comparable(inputs)):
                 return index, record
         return None
 
     def nearest(self, inputs: Mapping[str, Value], tolerance: float) -> int | None:
         """Return the index of the best match within a tolerance. Needs `place` first."""
-        point = matching.point_of(inputs)
+        point = matching.point_of(self._comparable(inputs))
         batches = self.index.around(self.id, point, matching.reach(tolerance))
         matches = (matching.nearest(point, rows, tolerance) for rows in batches)
         distance, index = min(matches, default=(math.inf, 0))
@@ -56,7 +65,7 @@ class Node:
         """Give a point to each entry that has none yet."""
         if self._placed < self.last:
             points = (
-                (index, matching.point_of(self.read(index, ("inputs",)).inputs))
+                (index, matching.point_of(self._comparable(self.read(index, ("inputs",)).inputs)))
                 for index in self.indices(self._placed + 1)
             )
             self.index.place(self.id, points, self.last)
@@ -76,6 +85,10 @@ class Node:
     def journal(self, index: int, digest: int, record: Record) -> None:
         self.index.put(self.id, index, digest, pack(record))
         self.last = max(self.last, index)
+
+    def _comparable(self, inputs: Mapping[str, Value]) -> Mapping[str, Value]:
+        """In version 3 the width of a text type does not count, for GEMSEO 7 does not store it."""
+        return inputs if self.version == 2 else matching.narrowed(inputs)
 
 
 def unpack_row(packed: bytes) -> Record:

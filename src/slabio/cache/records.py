@@ -1,6 +1,5 @@
 """Whole entries: as users see them, as frozen records, and as bytes in the journal."""
 
-import codecs
 import json
 import struct
 from collections.abc import Mapping
@@ -8,7 +7,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
+from xxhash import xxh3_64_intdigest
 
 from slabio.cache.values import SPARSE_FORMS, Value, freeze, thaw
 
@@ -107,18 +106,6 @@ def _by_name(path: str, label: str, values: object) -> Mapping[str, object]:
         if not isinstance(name, str):
             raise TypeError(f"{path}: the names in {label} must be strings, but one is {name!r}")
     return values
-
-
-def hash_of(inputs: Mapping[str, Value]) -> int:
-    """Hash inputs as version 2 of the format does."""
-    digests = [_digest(name) + xxh3_64_hexdigest(inputs[name].data) for name in sorted(inputs)]
-    # str.encode would import the codec, and a fork during that import hangs the child.
-    return xxh3_64_intdigest(codecs.utf_32_le_encode("".join(digests))[0])
-
-
-@lru_cache(maxsize=4096)
-def _digest(name: str) -> str:
-    return xxh3_64_hexdigest(name.encode("utf-8", "surrogatepass"))
 
 
 def pack(record: Record) -> bytes:

@@ -23,7 +23,7 @@ from slabio.cache import layout
 from slabio.cache.files import TURN, Files, LazyFile
 from slabio.cache.index import Index, NodeState, explain, generation
 from slabio.cache.node import Node, unpack_row
-from slabio.cache.records import Record, hash_of
+from slabio.cache.records import Record
 
 # A larger entry goes straight to the HDF5 file: SQLite limits a row, and it is written once.
 _JOURNAL_BYTES = 32 << 20
@@ -120,9 +120,9 @@ class Storage:
 
     def store(self, name: str, record: Record) -> int:
         self._require_writable()
-        digest = hash_of(record.inputs)
 
         def add(node: Node) -> int:
+            digest = node.hash_of(record.inputs)
             index, whole = node.plan(record, digest)
             if whole is None:
                 return index
@@ -209,24 +209,29 @@ class Storage:
         if self._files.is_blank() and not self.readonly:
             self._files.create()
         stamp = self._files.stamp()
-        self._check(file())
-        if index.stamp() != stamp:
+        version = self._check(file())
+        if not index.describes(stamp, version):
             for aside, other in index.set_aside():
-                node = Node(self.path, other, index, self._scan(index, other, file()), file)
-                for _, digest, packed in index.pending(aside):
-                    position, whole = node.plan(unpack_row(packed), digest)
+                state = self._scan(index, other, file(), version)
+                node = Node(self.path, other, index, state, file)
+                for _, _, packed in index.pending(aside):
+                    # The recorded hash may be for a version that the file has since left behind.
+                    record = unpack_row(packed)
+                    digest = node.hash_of(record.inputs)
+                    position, whole = node.plan(record, digest)
                     if whole is not None:
                         node.journal(position, digest, whole)
                 index.drop_node(aside)
-            index.commit_stamp(stamp)
-        return index.state(name, stamp) or self._scan(index, name, file())
+            index.commit_stamp(stamp, version)
+        return index.state(name, stamp) or self._scan(index, name, file(), version)
 
-    def _scan(self, index: Index, name: str, file: h5py.File) -> NodeState:
-        return index.add_node(name, layout.read_hashes(self.path, file, name))
+    def _scan(self, index: Index, name: str, file: h5py.File, version: int) -> NodeState:
+        return index.add_node(name, layout.read_hashes(self.path, file, name), version)
 
-    def _check(self, file: h5py.File) -> None:
+    def _check(self, file: h5py.File) -> int:
+        """Return the version of the file, or refuse it."""
         with layout.damage_reported(self.path):
-            layout.check_version(self.path, file)
+            return layout.checked_version(self.path, file)
 
     @contextmanager
     def _folding(self, node: Node) -> Iterator[h5py.File]:
@@ -234,9 +239,9 @@ class Storage:
         index = node.index
         node.file.close()
         with self._files.edit() as file, layout.damage_reported(self.path):
-            if self._files.stamp() != index.stamp():
+            if not index.describes(self._files.stamp(), node.version):
                 raise layout.StaleError
-            index.commit_stamp("")
+            index.commit_stamp("", node.version)
             layout.set_version(file)
             for number, name in index.pending_nodes():
                 group = layout.require_node(file, name)
@@ -244,7 +249,7 @@ class Storage:
                     layout.write_entry(group, position, digest, unpack_row(packed))
             yield file
         index.settle()
-        index.commit_stamp(self._files.stamp())
+        index.commit_stamp(self._files.stamp(), node.version)
         index.shrink()
 
     def _look(self, name: str, stack: ExitStack) -> tuple[Index | None, NodeState | None]:

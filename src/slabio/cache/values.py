@@ -59,6 +59,13 @@ class Value(NamedTuple):
         np.add.at(result, (np.repeat(np.arange(self.shape[0]), np.diff(indptr)), columns), nonzeros)
         return result
 
+    def narrowed(self) -> "Value":
+        """Return text in the narrowest type that holds it, and any other value as it is."""
+        if self.dtype[1] != "U" or self.form == _NUL_ENDED:
+            return self
+        array = np.array(self.array().ravel().tolist(), str)
+        return self._replace(dtype=array.dtype.str, data=array.tobytes())
+
     def identity(self) -> tuple[str, tuple[int, ...], bool, bytes]:
         """Return what two inputs must share to be the same: ``1.5`` is ``array([1.5])``."""
         return self.dtype, self.shape, self.form == _NUL_ENDED, self.data

@@ -64,6 +64,7 @@ def check_saved(case, path, expected):
     on_root(lambda: assert_same(case.read(path).astype(expected.dtype, casting="equiv"), expected))
 
 
+@pytest.mark.sweep
 @cases()
 def test_every_type_both_ways(case, folder):
     for number, dtype in enumerate(case.dtypes):

@@ -13,6 +13,7 @@ from slabio.convert import convert
 from slabio.dataset import Dataset, Variable, open
 from slabio.errors import FormatError
 from slabio.formats.registry import formats
+from slabio.layout import Layout
 from slabio.load import load
 from slabio.parallel import SELF, world
 from slabio.save import save
@@ -30,6 +31,7 @@ __all__ = [
     "Dataset",
     "DistArray",
     "FormatError",
+    "Layout",
     "Variable",
     "convert",
     "distribute",

@@ -27,7 +27,8 @@ Split: TypeAlias = int | str | Sequence[int | str] | None
 class DistArray:
     """An array of which each rank holds one slab. It carries data and has no arithmetic.
 
-    Made by `load`, `from_local` and `distribute`. Its attributes need no communication.
+    Made by `load`, `from_local`, `distribute` and `Layout.wrap`. Its attributes need no
+    communication.
 
     Examples
     --------
@@ -43,7 +44,10 @@ class DistArray:
 
     @property
     def local(self) -> Array:
-        """This rank's slab, in C order. It may be changed in place."""
+        """This rank's slab, which may be changed in place.
+
+        It is in C order, unless it is a view of the block that `Layout.wrap` was given.
+        """
         return self._local
 
     @local.setter
@@ -148,10 +152,8 @@ class DistArray:
         >>> slabio.from_local(np.eye(2), split=0).resplit(1).split
         1
         """
-        size = self._comm.size
-        return self._spread(
-            lambda: Partition.balanced(self.shape, parse_split(split, self.dims), size)
-        )
+        steps = steps_of(self._comm)
+        return self._spread(lambda: steps.balanced(self.shape, parse_split(split, self.dims)))
 
     def balance(self) -> DistArray:
         """The same array, with slabs as equal as they can be. Collective."""
@@ -217,6 +219,8 @@ class DistArray:
         """The whole as a Heat array, with no copy on the CPU. Collective for a process grid."""
         if isinstance(split := self.split, tuple):
             return self.resplit(split[0]).to_heat(device)
+        if self._partition.ranks is not None:  # Heat's blocks lie in the order of the ranks.
+            return self.balance().to_heat(device)
         what = self.name or "the array"
         return as_dndarray(
             self._local, self.shape, split, self.is_balanced, self._comm, device, what
@@ -233,7 +237,12 @@ class DistArray:
     def _moved(self, steps: Steps, boxes: Mapping[int, Box], **arguments: Any) -> Array | None:
         """Give each rank in `boxes` the cells of its box."""
         with steps.together():
-            facts = {"shape": self.shape, "type": self.dtype, "slabs": self._partition.grid.edges}
+            facts: dict[str, Any] = {
+                "shape": self.shape,
+                "type": self.dtype,
+                "slabs": self._partition.grid.edges,
+            }
+            facts["the order of the slabs"] = self._partition.ranks
             steps.same(lambda: {key: summary(value) for key, value in (facts | arguments).items()})
             mine, result = boxes.get(steps.rank), None
 

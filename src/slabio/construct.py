@@ -9,7 +9,7 @@ from typing import Any, overload
 import numpy as np
 
 from slabio.array import DistArray, Split
-from slabio.geometry.index import Array, view
+from slabio.geometry.index import Array, Box, Shape, view
 from slabio.geometry.partition import Partition, parse_split, process_grid
 from slabio.labels import Labels, as_numpy, is_xarray, labels_of, make_labels
 from slabio.parallel.comm import Steps, steps_of
@@ -67,14 +67,9 @@ def from_local(
 
     with steps.together():
         local, labels, axes = steps.agree(prepare)
-        lengths = {key: coord.values.shape for key, coord in labels.coords.items()}
         facts = {"the type": local.dtype, "dims": labels.dims, "split": axes, "grid": grid}
-        # Numbers in different units cannot be joined; xarray picks those of dates by the block.
-        facts |= {
-            f"the units of {key!r}": str(c.attrs.get("units")) for key, c in labels.coords.items()
-        }
-        steps.same(lambda: {**facts, "coords": sorted(lengths)})
-        shapes, coord_shapes = zip(*steps.from_all(lambda: (local.shape, lengths)), strict=True)
+        steps.same(lambda: facts)
+        shapes = steps.from_all(lambda: local.shape)
 
         def join() -> Partition:
             default = process_grid(steps.size, len(axes), steps.topology)
@@ -84,31 +79,48 @@ def from_local(
             return Partition.of_blocks(shapes, axes, parts)
 
         partition = steps.agree(join)
-        whole = dict(zip(labels.dims, partition.shape, strict=True))
-        joined = {
-            key: coord
-            if all(found[key] == tuple(whole[dim] for dim in coord.dims) for found in coord_shapes)
-            else _join_coordinate(steps, key, coord, labels.dims, partition)
-            for key, coord in labels.coords.items()
-        }
+        boxes = [partition.box(rank) for rank in range(steps.size)] if labels.coords else []
+        joined = joined_coordinates(steps, labels, partition.shape, boxes)
         name, attrs = steps.from_root(lambda: (labels.name, labels.attrs))
         return DistArray(
             local, partition, Labels(name, labels.dims, dict(attrs), joined), communicator
         )
 
 
+def joined_coordinates(
+    steps: Steps, labels: Labels, shape: Shape, boxes: Sequence[Box]
+) -> dict[str, Coordinate]:
+    """The coordinates of the whole, where a rank may have only those of its box. Collective."""
+    # Numbers in different units cannot be joined; xarray picks those of dates by the block.
+    facts = {
+        f"the units of {key!r}": str(coord.attrs.get("units"))
+        for key, coord in labels.coords.items()
+    }
+    steps.same(lambda: {**facts, "coords": sorted(labels.coords)})
+    whole, joined = dict(zip(labels.dims, shape, strict=True)), dict(labels.coords)
+    partial = [k for k, c in joined.items() if c.values.shape != tuple(map(whole.get, c.dims))]
+    for key in sorted(set().union(*steps.from_all(lambda: partial))) if joined else ():
+        joined[key] = _join_coordinate(steps, key, joined[key], labels.dims, shape, boxes)
+    return joined
+
+
 def _join_coordinate(
-    steps: Steps, name: str, coord: Coordinate, dims: tuple[str, ...], partition: Partition
+    steps: Steps,
+    name: str,
+    coord: Coordinate,
+    dims: tuple[str, ...],
+    whole: Shape,
+    boxes: Sequence[Box],
 ) -> Coordinate:
     """The coordinate of the whole, from those of the blocks."""
     axes = [dims.index(dim) for dim in coord.dims]
     parts = steps.from_all(lambda: coord.values)
 
     def join() -> Coordinate:
-        shape = tuple(partition.shape[axis] for axis in axes)
+        shape = tuple(whole[axis] for axis in axes)
         values = np.empty(shape, np.result_type(*(part for part in parts if part.size), parts[0]))
         for rank, part in enumerate(parts):
-            place = view(values, [partition.box(rank)[axis] for axis in axes])
+            place = view(values, [boxes[rank][axis] for axis in axes])
             if part.shape != place.shape:
                 raise ValueError(
                     f"the coordinate {name!r} has shape {part.shape} on rank {rank}; it needs "

@@ -151,6 +151,7 @@ def test_a_cartesian_communicator_gives_the_process_grid(folder, comm):
     slabio.save(joined, folder / "a.npy")
     for array in (
         joined,
+        joined.resplit(0).resplit((0, 1)),
         slabio.distribute(whole, (0, 1), comm=cart),
         slabio.load(folder / "a.npy", split=(0, 1), comm=cart),
     ):

@@ -17,16 +17,19 @@ _TOLERATED_AMPLIFICATION = 1.5
 _SMALL = 2**16
 
 
-def read_slab(steps: Steps, source: Source, partition: Partition) -> Array:
+def read_slab(
+    steps: Steps, source: Source, partition: Partition, out: Array | None = None
+) -> Array:
     """Each rank reads its own slab, unless slabs cut across the way the data is stored.
 
     Then every rank would read and decode most blocks only to keep a sliver. Instead each block
-    is read once, by the ranks in turn, and its cells are sent to where they belong.
+    is read once, by the ranks in turn, and its cells are sent to where they belong. The slab is
+    `out`, with any strides, or else a new array.
     """
     schema = source.schema
 
     def start() -> tuple[Array, Grid | None]:
-        slab = allocate(partition.local_shape(steps.rank), schema.dtype)
+        slab = allocate(partition.local_shape(steps.rank), schema.dtype) if out is None else out
         if steps.size > 1 and partition.axes and schema.nbytes > _SMALL:
             grain = source.grain()
             if partition.grid.amplification(grain) > _TOLERATED_AMPLIFICATION:

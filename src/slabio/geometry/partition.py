@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,9 @@ import numpy as np
 from slabio.geometry.grid import Grid, Overlap, edges_of, even_edges
 from slabio.geometry.index import Box, Index, Shape
 from slabio.geometry.selection import find_axis
+
+_CELLS_A_RANK = 8
+"""An axis with this many cells for each rank can be cut evenly enough."""
 
 
 def parse_split(split: Any, dims: Sequence[str]) -> tuple[int, ...]:
@@ -46,10 +51,12 @@ def process_grid(ranks: int, ndim: int, topology: Shape = ()) -> Shape:
 
 @dataclass(frozen=True, eq=False)
 class Partition:
-    """A grid with one block a rank. Ranks count through `axes`, the last varying fastest."""
+    """A grid with one block a rank. Blocks count through `axes`, the last varying fastest."""
 
     grid: Grid
     axes: tuple[int, ...]
+    ranks: tuple[int, ...] | None = None
+    """The rank that holds each block, unless rank ``r`` holds block ``r``. The rest are empty."""
 
     @classmethod
     def balanced(
@@ -76,25 +83,62 @@ class Partition:
                 )
         return partition
 
+    @classmethod
+    def of_boxes(cls, shape: Shape, boxes: Sequence[Box]) -> Partition | None:
+        """The partition in which rank ``r`` holds ``boxes[r]``, if those tile `shape` as a grid."""
+        if 0 in shape:
+            return cls.balanced(shape, (0,), len(boxes))
+        held = {r: box for r, box in enumerate(boxes) if all(p.start < p.stop for p in box)}
+        edges = [
+            np.unique(
+                [0, n, *(end for box in held.values() for end in (box[a].start, box[a].stop))]
+            )
+            for a, n in enumerate(shape)
+        ]
+        grid = Grid(shape, tuple(edges))
+        if math.prod(grid.counts) != len(held):
+            return None
+        by_bounds = {_bounds(box): rank for rank, box in held.items()}
+        ranks = tuple(by_bounds.get(_bounds(box), -1) for box in grid.boxes())
+        if -1 in ranks:
+            return None
+        axes = tuple(axis for axis, count in enumerate(grid.counts) if count > 1) or (0,)
+        return cls(grid, axes, None if ranks == tuple(range(len(boxes))) else ranks)
+
+    @classmethod
+    def weighted(cls, shape: Shape, weights: Sequence[int], axis: int | None) -> Partition:
+        """Slabs in proportion to `weights`, by default along the first axis that is long enough."""
+        if axis is None:
+            enough = min(_CELLS_A_RANK * len(weights), max(shape))
+            axis = next(axis for axis, n in enumerate(shape) if n >= enough)
+        sums = [0, *itertools.accumulate(weights if any(weights) else [1] * len(weights))]
+        edges = [even_edges(n, 1) for n in shape]
+        edges[axis] = np.array([shape[axis] * some // sums[-1] for some in sums], np.int64)
+        return cls(Grid(shape, tuple(edges)), (axis,))
+
     @property
     def shape(self) -> Shape:
         return self.grid.shape
 
     @property
     def is_balanced(self) -> bool:
-        return all(
+        return self.ranks is None and all(
             np.array_equal(edges, even_edges(n, len(edges) - 1))
             for n, edges in zip(self.shape, self.grid.edges, strict=True)
         )
 
-    def cell(self, rank: int) -> list[int]:
-        cell = [0] * len(self.shape)
-        for axis in reversed(self.axes):
-            rank, cell[axis] = divmod(rank, len(self.grid.edges[axis]) - 1)
-        return cell
+    @cached_property
+    def _block_of_rank(self) -> dict[int, int]:
+        return {rank: block for block, rank in enumerate(self.ranks or ())}
 
     def box(self, rank: int) -> Box:
-        return self.grid.box(self.cell(rank))
+        block = rank if self.ranks is None else self._block_of_rank.get(rank)
+        if block is None:
+            return tuple(slice(0, 0 if a in self.axes else n) for a, n in enumerate(self.shape))
+        position = [0] * len(self.shape)
+        for axis in reversed(self.axes):
+            block, position[axis] = divmod(block, len(self.grid.edges[axis]) - 1)
+        return self.grid.box(position)
 
     def local_shape(self, rank: int) -> Shape:
         return tuple(part.stop - part.start for part in self.box(rank))
@@ -103,10 +147,10 @@ class Partition:
         """The ranks that hold some of the ascending `indices`, each with its part."""
         counts = self.grid.counts
         for overlap in self.grid.overlaps(indices):
-            rank = 0
+            block = 0
             for axis in self.axes:
-                rank = rank * counts[axis] + overlap[axis].block
-            yield rank, overlap
+                block = block * counts[axis] + overlap[axis].block
+            yield block if self.ranks is None else self.ranks[block], overlap
 
     def with_axis(self, axis: int, length: int) -> Partition:
         """The same slabs with a new, unsplit axis."""
@@ -114,4 +158,8 @@ class Partition:
         shape.insert(axis, length)
         edges.insert(axis, even_edges(length, 1))
         axes = tuple(a + (a >= axis) for a in self.axes)
-        return Partition(Grid(tuple(shape), tuple(edges)), axes)
+        return Partition(Grid(tuple(shape), tuple(edges)), axes, self.ranks)
+
+
+def _bounds(box: Box) -> tuple[tuple[int, int], ...]:
+    return tuple((part.start, part.stop) for part in box)

@@ -1,0 +1,43 @@
+"""Reading a variable of a file that another process may be changing."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any, TypeVar
+
+from slabio.errors import FileChangedError
+from slabio.formats.base import Catalog
+from slabio.loading.catalogs import open_catalog
+from slabio.loading.request import Request, find_variable
+from slabio.parallel.comm import Steps
+from slabio.views.labelled import Labelled
+
+T = TypeVar("T")
+
+_PAUSES = (0, *(2**n / 250 for n in range(9)))
+"""Seconds before each further attempt. They grow, so that a burst of saves can end."""
+
+
+def read_latest(
+    steps: Steps, request: Request, select: Any, read: Callable[[Callable[[], Labelled]], T]
+) -> T:
+    """Open the source, and call `read` with a function that selects from its variable. Collective.
+
+    A running simulation may replace or extend the file between the two, and then both are repeated.
+    """
+
+    def choose(catalog: Catalog) -> Labelled:
+        found = find_variable(catalog, request.name, request.label)
+        return Labelled.of(catalog, *found).select(select)
+
+    def attempt() -> T:
+        return read(partial(choose, open_catalog(steps, request)))
+
+    for pause in _PAUSES:
+        with suppress(FileChangedError):
+            return attempt()
+        steps.agree(partial(time.sleep, pause))
+    return attempt()

@@ -27,7 +27,7 @@ def examples(page):
     "page", [page for page in PAGES if examples(page)], ids=lambda page: page.name
 )
 def test_the_examples_of_a_page(page, mpi, tmp_path):
-    ranks = 3 if page.name in ("README.md", "getting-started.md", "migrating.md") else 0
+    ranks = 3 if page.stem in ("README", "getting-started", "migrating", "simulations") else 0
     (tmp_path / "page.py").write_text(examples(page))
     mpi(ranks, "page.py", cwd=tmp_path)
 
@@ -77,10 +77,10 @@ def test_the_commands_of_the_manual(mpi, tmp_path, monkeypatch, capsys):
 
 def test_the_reference_says_of_each_call_whether_it_is_collective():
     page = (ROOT / "docs/reference.md").read_text()
-    rows = re.findall(r"^\| (`.*?) \| (?:yes|no|for a)\b", page, re.MULTILINE)
+    rows = re.findall(r"^\| (`.*?) \| (?:yes|no|for a|for all)\b", page, re.MULTILINE)
     listed = set(re.findall(r"`(?:\w*\.)?(\w+)", " ".join(rows)))
     names = {name for name in slabio.__all__ if inspect.isfunction(getattr(slabio, name))}
-    for kind in (slabio.DistArray, slabio.Dataset, slabio.Variable):
+    for kind in (slabio.DistArray, slabio.Dataset, slabio.Variable, slabio.Layout):
         names |= {name for name in vars(kind) if not name.startswith("_")}
     assert names - listed == set()
 

@@ -134,7 +134,10 @@ def test_every_format(folder, comm, suffix, options, is_scattered):
 
 def test_steps_regions_and_labels(folder, comm):
     path, width = folder / "run.nc", 2 * comm.size
-    whole, mine = sample((3, width), "i2") * 1.0, slice(width - 2 * comm.rank - 2, width - 2 * comm.rank)
+    whole, mine = (
+        sample((3, width), "i2") * 1.0,
+        slice(width - 2 * comm.rank - 2, width - 2 * comm.rank),
+    )
     coords = {"x": np.arange(width)[mine] * 10, "y": [5, 6, 7]}
     layout = slabio.Layout(whole.shape, {"x": mine}, dims=("y", "x"), coords=coords, halo=1)
     block = with_ghosts(whole, layout, 0)

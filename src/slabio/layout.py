@@ -28,7 +28,7 @@ from slabio.labels import Labels, as_numpy, make_labels
 from slabio.loading.catalogs import agree_on
 from slabio.loading.latest import read_latest
 from slabio.loading.paths import Sources
-from slabio.loading.request import Request
+from slabio.loading.request import Concat, Request
 from slabio.parallel.comm import Comm, steps_of
 from slabio.parallel.launch import as_comm, warn_if_presumed_alone
 from slabio.parallel.rearrangement import Rearrangement
@@ -199,7 +199,7 @@ class Layout:
         select: Any = None,
         dtype: Any = None,
         decode: bool = True,
-        concat: Any = None,
+        concat: Concat = None,
         stack: str | None = None,
         format: str | None = None,
         **options: Any,

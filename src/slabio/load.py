@@ -2,24 +2,19 @@
 
 from __future__ import annotations
 
-import time
-from contextlib import suppress
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from slabio.array import DistArray, Split
 from slabio.dataset import load_variable
-from slabio.errors import FileChangedError
-from slabio.formats.base import Catalog
-from slabio.loading.catalogs import agree_on, open_catalog
+from slabio.loading.catalogs import agree_on
+from slabio.loading.latest import read_latest
 from slabio.loading.paths import Sources
-from slabio.loading.request import Concat, Request, find_variable
+from slabio.loading.request import Concat, Request
 from slabio.parallel.comm import steps_of
 from slabio.parallel.launch import as_comm
 from slabio.views.labelled import Labelled
-
-_PAUSES = (0, *(2**n / 250 for n in range(9)))
-"""Seconds before each further attempt. They grow, so that a burst of saves can end."""
 
 
 def load(
@@ -84,18 +79,7 @@ def load(
         make = partial(Request.of, source, name, dtype, decode, concat, stack, format, options)
         request = agree_on(steps, make, split=split, select=select)
 
-        def choose(catalog: Catalog) -> tuple[Labelled, Split]:
-            found = find_variable(catalog, request.name, request.label)
-            return Labelled.of(catalog, *found).select(select), split
+        def read(choose: Callable[[], Labelled]) -> DistArray:
+            return load_variable(communicator, lambda: (choose(), split), request.label)
 
-        def attempt() -> DistArray:
-            return load_variable(
-                communicator, partial(choose, open_catalog(steps, request)), request.label
-            )
-
-        # A running simulation may replace or extend the file between inspecting and reading it.
-        for pause in _PAUSES:
-            with suppress(FileChangedError):
-                return attempt()
-            steps.agree(partial(time.sleep, pause))
-        return attempt()
+        return read_latest(steps, request, select, read)

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import slabio
-from slabio.formats.hdf5.storage import plugins
+from slabio.formats.hdf5.pipeline import plugins
 from tests.formats.netcdf.support import ncdump
 
 pytestmark = pytest.mark.sweep

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import itertools
 import resource
-import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Generic, TypeVar
 
+from slabio.engine import h5py_internals
 from slabio.parallel.cores import threads, threads_are_set
 from slabio.parallel.scratch import Scratch
 
@@ -78,7 +78,7 @@ def run(
     is_watched = decodes and not workers and not threads_are_set()
     remaining = iter(tasks)
     first = list(itertools.islice(remaining, count * 2 if is_watched else count))
-    if len(first) <= 1 or _holds_hdf5():
+    if len(first) <= 1 or h5py_internals.holds_lock():
         return _run_here(work, itertools.chain(first, remaining))
     _Crew(work, itertools.chain(first, remaining), len(first)).finish(min(count, len(first)))
 
@@ -138,12 +138,6 @@ class _Crew(Generic[T]):
 def _blocks_read() -> int:
     """What this process has read from storage, and not from the page cache."""
     return resource.getrusage(resource.RUSAGE_SELF).ru_inblock
-
-
-def _holds_hdf5() -> bool:
-    """Within a callback of h5py's, such as `visititems`, other threads would wait for ever."""
-    lock = getattr(sys.modules.get("h5py._objects"), "phil", None)
-    return lock is not None and bool(lock._is_owned())
 
 
 def _run_here(work: Callable[[T, Scratch], object], tasks: Iterable[T]) -> None:

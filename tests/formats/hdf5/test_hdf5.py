@@ -11,8 +11,8 @@ import slabio
 from slabio.engine import filters
 from slabio.engine.raw import RawSource
 from slabio.formats.hdf5.inspection import inspect
+from slabio.formats.hdf5.pipeline import plugins
 from slabio.formats.hdf5.sources import ChunkedDataset
-from slabio.formats.hdf5.storage import plugins
 from slabio.formats.hdf5.writer import Hdf5Writer
 from tests.support import assert_holds, assert_same, from_all, on_root, sample
 

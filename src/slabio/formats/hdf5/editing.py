@@ -16,15 +16,15 @@ import numpy as np
 
 from slabio.engine.output import Output, OutputFile
 from slabio.engine.staging import Stage
-from slabio.geometry.index import Array
+from slabio.formats.hdf5.held import HeldWrites
+from slabio.formats.hdf5.opening import refuse_other_writers
 
-_PAGE = 4096
 # Files stay readable by HDF5 1.8, unless they use newer features already.
 _VERSIONS = ("v108", "latest")
 
 
 class Overlay(io.RawIOBase):
-    """The file as HDF5 sees it. Writes over old bytes stay in memory until `finish`.
+    """The file as HDF5 sees it. Writes over old bytes are held back until `finish`.
 
     So a file is inconsistent only during the last moment of an update, under the undo journal.
     """
@@ -33,12 +33,13 @@ class Overlay(io.RawIOBase):
         self.file = file
         self._kept = file.output.kept
         self._size, self._position = self._kept, 0
-        self._pages: dict[int, tuple[Array, Array]] = {}
+        self._held = HeldWrites(file.output.journal or None)
         self._token = os.urandom(16)
         self._placeholder = np.frombuffer(self._token, np.uint8)
         self._awaited = -1
         self._reserved = -1
         self.last_read = (-1, 0)
+        """The offset and size of what HDF5 read last."""
         self.error: BaseException | None = None
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
@@ -56,10 +57,7 @@ class Overlay(io.RawIOBase):
         out = np.frombuffer(buffer, np.uint8)
         self.last_read = (self._position, len(out))
         out[self.file.read_some(out, self._position) :] = 0
-        for number, on_page, on_buffer in self._on_pages(self._position, len(out)):
-            if number in self._pages:
-                data, written = self._pages[number]
-                np.copyto(out[on_buffer], data[on_page], where=written[on_page])
+        self._held.patch(out.data, self._position)
         self._position += len(out)
         return len(out)
 
@@ -73,10 +71,9 @@ class Overlay(io.RawIOBase):
         elif self.error is None:
             # HDF5 cannot close a file after a failed write, so it is not told; `check` raises.
             try:
-                if offset < self._kept:
-                    self._store(np.frombuffer(view, np.uint8), offset)
-                else:
-                    self.file.write(view, offset)
+                if old := min(max(self._kept - offset, 0), size):
+                    self._held.write(view[:old], offset)
+                self.file.write(view[old:], offset + old)
             except BaseException as error:
                 self.error = error
         return size
@@ -108,10 +105,8 @@ class Overlay(io.RawIOBase):
 
     def yield_extent(self, offset: int, size: int) -> None:
         """Forget what HDF5 wrote to space that it has since freed and given to values."""
-        if self._pages:
-            for number, on_page, _ in self._on_pages(offset, size):
-                if number in self._pages:
-                    self._pages[number][1][on_page] = False
+        if offset < self._kept:
+            self._held.forget(offset, offset + size)
 
     def check(self) -> None:
         if self.error is not None:
@@ -122,43 +117,32 @@ class Overlay(io.RawIOBase):
         self.check()
         if self._size > self._kept:
             self.file.truncate(self._size)
-        for number, (data, written) in sorted(self._pages.items(), reverse=True):
-            borders = np.flatnonzero(np.diff(written, prepend=False, append=False)).tolist()
-            for start, stop in zip(borders[::2], borders[1::2], strict=True):
-                self.file.write(data[start:stop], number * _PAGE + start)
+        for data, offset in self._held.drain():
+            self.file.write(data, offset)
         self.file.close()
 
-    def _store(self, data: Array, offset: int) -> None:
-        for number, on_page, on_buffer in self._on_pages(offset, len(data)):
-            if number not in self._pages:
-                self._pages[number] = np.empty(_PAGE, np.uint8), np.zeros(_PAGE, bool)
-            self._pages[number][0][on_page] = data[on_buffer]
-            self._pages[number][1][on_page] = True
-        old = min(max(self._kept - offset, 0), len(data))
-        self.file.write(data[old:], offset + old)
-
-    def _on_pages(self, offset: int, size: int) -> Iterator[tuple[int, slice, slice]]:
-        """The part of an extent that lies over old bytes, page by page."""
-        at, end = offset, min(offset + size, self._kept)
-        while at < end:
-            number, start = divmod(at, _PAGE)
-            count = min(_PAGE - start, end - at)
-            yield number, slice(start, start + count), slice(at - offset, at - offset + count)
-            at += count
+    def abandon(self) -> None:
+        with suppress(OSError):
+            self._held.close()
+        self.file.abandon()
 
 
 class Editor:
     """An `h5py.File` on a stage's output: a new file, or an existing one under its journal."""
 
-    def __init__(self, output: Output, *, track_order: bool = False) -> None:
+    def __init__(self, output: Output, *, track_order: bool = False, **settings: Any) -> None:
+        """`settings` are further arguments of `h5py.File`."""
         self.overlay = Overlay(OutputFile(output))
         try:
             if output.journal:
-                self.h5 = h5py.File(self.overlay, "r+", libver=_VERSIONS)
+                refuse_other_writers(output.path)
+                self.h5 = h5py.File(self.overlay, "r+", libver=_VERSIONS, **settings)
             else:
-                self.h5 = h5py.File(self.overlay, "w", libver=_VERSIONS, track_order=track_order)
+                self.h5 = h5py.File(
+                    self.overlay, "w", libver=_VERSIONS, track_order=track_order, **settings
+                )
         except BaseException:
-            self.overlay.file.abandon()
+            self.overlay.abandon()
             raise
 
     def finish(self) -> None:
@@ -170,7 +154,7 @@ class Editor:
         self.overlay.error = self.overlay.error or OSError("the update was abandoned")
         with suppress(Exception):
             self.h5.close()
-        self.overlay.file.abandon()
+        self.overlay.abandon()
 
 
 @contextmanager

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import posixpath
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -13,33 +12,35 @@ import numpy as np
 
 from slabio.engine.files import FileRef
 from slabio.engine.likeness import LastInspection
-from slabio.engine.raw import RawSource, check_extent
+from slabio.engine.raw import RawSource
 from slabio.engine.source import Source
 from slabio.errors import FormatError
 from slabio.formats.base import Catalog
 from slabio.formats.conventions import bounds_of, coordinates_of
 from slabio.formats.hdf5.attributes import read_attrs, text_of
-from slabio.formats.hdf5.opening import opened
-from slabio.formats.hdf5.sources import ChunkedDataset, LibraryDataset
-from slabio.formats.hdf5.storage import check_dataset, storage_of
-from slabio.schema import Schema, default_dims, group_of, leaf_of, native
+from slabio.formats.hdf5.mosaic import padded
+from slabio.formats.hdf5.opening import flush_writers, opened
+from slabio.formats.hdf5.resolving import Resolver
+from slabio.formats.hdf5.sources import ChunkedDataset
+from slabio.formats.hdf5.storage import check_dataset, netcdf_padding
+from slabio.schema import Schema, default_dims, group_of, leaf_of
 
 BARE_DIMENSION = "This is a netCDF dimension but not a netCDF variable."
 NOT_A_COORDINATE = "_nc4_non_coord_"
 """The prefix of a variable that has a dimension's name without being its coordinate."""
 _DEEPEST_WALK = 100
-_LISTED_AT_ONCE = 64
 
 _last: LastInspection[Catalog] = LastInspection()
 
 
 def inspect(path: str, name: str | None, *, netcdf: bool = False) -> Catalog:
-    file = FileRef.of(path)
-    if (twin := _last.recall(file, (name, netcdf))) is not None:
+    is_closed, file = not flush_writers(path), FileRef.of(path)
+    if is_closed and (twin := _last.recall(file, (name, netcdf))) is not None:
         return _for_file(twin, file)
     with opened(path) as (h5, file):
-        catalog = _Inspection(h5, file, netcdf).catalog(name)
-    if (values := _extents_of_values(catalog)) is not None:
+        inspection = _Inspection(h5, file, netcdf)
+        catalog = inspection.catalog(name)
+    if inspection.is_self_contained and (values := _extents_of_values(catalog)) is not None:
         _last.remember(file, (name, netcdf), values, _for_file(catalog, file))
     return catalog
 
@@ -50,7 +51,7 @@ def _for_file(catalog: Catalog, file: FileRef) -> Catalog:
 
 
 def _extents_of_values(catalog: Catalog) -> list[tuple[int, int]] | None:
-    """None if the catalog may rest on other files, or does not know where all values lie."""
+    """The offsets and sizes of all values, or None if the catalog does not know them all."""
     extents = set()
     for source in catalog.variables.values():
         if isinstance(source, RawSource):
@@ -103,6 +104,9 @@ class _Inspection:
         self._names: dict[Any, str] = {}
         self._scale_dims: dict[str, str] = {}
         self._lengths: dict[str, int] = {}
+        self._resolver = Resolver()
+        self.is_self_contained = True
+        """False once a link has led to another file, or to nothing."""
 
     def catalog(self, wanted: str | None) -> Catalog:
         groups = {"": read_attrs(self._h5, netcdf=self._netcdf)[0]}
@@ -124,7 +128,7 @@ class _Inspection:
                 names += [*source.schema.coords, *bounds_of(name, source.schema)]
         numbered = any(node and "_Netcdf4Dimid" in node.reserved for node in self._nodes.values())
         details = {"netcdf": True} if self._written_by_netcdf or numbered else {}
-        return Catalog(variables, groups, details=details)
+        return Catalog(variables, groups, details=details, warnings=tuple(self._resolver.warnings))
 
     def _walk(
         self, group: h5py.Group, path: str, groups: dict[str, Any], seen: set[Any]
@@ -139,6 +143,9 @@ class _Inspection:
             if not isinstance(leaf, str):
                 continue  # Not UTF-8, so nobody could ask for it.
             name, member = posixpath.join(path, leaf), _member(group, leaf)
+            self._note_link(name, member)
+            if member is None:
+                self._resolver.warn_if_dangling(group, leaf, f"{self._file.path}: {name}")
             if isinstance(member, h5py.Dataset):
                 self._adopt(name, member)
                 names.append(posixpath.join(path, leaf.removeprefix(NOT_A_COORDINATE)))
@@ -148,6 +155,12 @@ class _Inspection:
                 names += self._walk(member, name, groups, seen)
         return names
 
+    def _note_link(self, name: str, member: h5py.HLObject | None) -> None:
+        if member is None:
+            self.is_self_contained &= not name or "\0" in name or name not in self._h5
+        elif member.id.fileno != self._h5.id.fileno:
+            self.is_self_contained = False
+
     def _adopt(self, name: str, dataset: h5py.Dataset) -> None:
         self._nodes[name] = _Node(dataset, *read_attrs(dataset, netcdf=self._netcdf))
         self._names.setdefault(dataset.id, name)
@@ -156,6 +169,7 @@ class _Inspection:
         if name not in self._nodes:
             self._nodes[name] = None
             member = _member(self._h5, name) if name and "\0" not in name else None
+            self._note_link(name, member)
             if isinstance(member, h5py.Dataset):
                 self._adopt(name, member)
         return self._nodes[name]
@@ -190,34 +204,24 @@ class _Inspection:
             self._length(found[0]) if grows and found and self._netcdf else n
             for n, grows, found in zip(dataset.shape, growing, scales, strict=True)
         )
-        storage = storage_of(dataset)
-        schema = Schema(
-            shape + dtype.shape,
-            np.dtype(object) if dtype.base.kind == "O" else native(dtype.base),
-            dims,
-            node.attrs,
-            tuple(scale for found in scales for scale in found if scale != name),
-            storage.chunks and storage.chunks + dtype.shape,
-            storage.compression,
+        source = self._resolver.source(dataset, self._h5, file, name)
+        if shape != dataset.shape:
+            source = padded(source, shape + dtype.shape, netcdf_padding(dataset))
+        source.schema = replace(
+            source.schema,
+            dims=dims,
+            attrs=node.attrs,
+            coords=tuple(scale for found in scales for scale in found if scale != name),
             unlimited=frozenset(dim for dim, grows in zip(dims, growing, strict=False) if grows),
         )
-        if dataset.id.fileno != self._h5.id.fileno:
-            return LibraryDataset(schema, file, name)  # An external link.
-        if storage.layout is not None:
-            check_extent(file, int(storage.layout.offsets.max()) + schema.nbytes, name)
-            return RawSource(schema, file, storage.layout)
-        if storage.codec is None:
-            return LibraryDataset(schema, file, name)
-        schema = replace(schema, fill_value=storage.codec.fill[()])
-        source = ChunkedDataset(schema, file, name, storage.codec)
-        if math.prod(source.grain().counts) <= _LISTED_AT_ONCE:
-            source.list_chunks(dataset)
         return source
 
     def _scales(self, name: str, node: _Node) -> list[list[str]]:
         """For each axis, the names of its dimension scales."""
         ndim = node.dataset.ndim
         lists = node.reserved.get("DIMENSION_LIST")
+        if lists is not None and node.dataset.id.fileno != self._h5.id.fileno:
+            lists = None  # Behind an external link, references are addresses in the other file.
         if lists is not None and np.shape(lists) == (ndim,):
             return [[found for ref in refs if (found := self._resolve(ref))] for refs in lists]
         scales: list[list[str]] = [[] for _ in range(ndim)]

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import array
-import ctypes
-import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -12,19 +10,21 @@ from typing import Any
 
 import h5py
 import numpy as np
-from h5py import h5d, h5t, h5z
+from h5py import h5d, h5t
 
-from slabio.engine import filters
+from slabio.engine import h5py_internals
 from slabio.engine.chunks import ChunkCodec, Stored, read_extents
 from slabio.engine.layout import RawLayout
 from slabio.errors import FormatError
+from slabio.formats.hdf5.attributes import NETCDF_TYPES
+from slabio.formats.hdf5.pipeline import Pipeline
+from slabio.formats.hdf5.pipeline import plugins as plugins
 from slabio.geometry.grid import Cell
 from slabio.geometry.index import Array, Shape
 from slabio.parallel.scratch import Scratch
 
-_BLOSC, _ZSTD = 32001, 32015
-_COMPRESSION = {h5z.FILTER_DEFLATE: "gzip", _BLOSC: "blosc", _ZSTD: "zstd"}
-_BLOSC_COMPRESSORS = {0: "blosclz", 1: "lz4", 2: "lz4hc", 4: "zlib", 5: "zstd"}
+_ADDRESSES_COUNT_USER_BLOCK = (1, 14, 4)
+"""Older versions of HDF5 report a chunk's address from the end of the user block."""
 
 
 @dataclass(frozen=True)
@@ -35,76 +35,86 @@ class Storage:
     codec: ChunkCodec | None = None
     chunks: Shape | None = None
     compression: str | None = None
+    can_encode: bool = False
+    """Whether the codec can write chunks as well as read them."""
 
 
 def storage_of(dataset: h5py.Dataset) -> Storage:
     properties, dtype = dataset.id.get_create_plist(), dataset.dtype
-    # Only if the stored type is exactly NumPy's are stored bytes and values the same thing.
-    plain = (
-        not dtype.hasobject
-        and not dtype.subdtype
-        and dataset.id.get_type() == h5t.py_create(dtype, logical=True)
-    )
     kind = properties.get_layout()
-    if kind == h5d.CONTIGUOUS and plain and not properties.get_external_count():
+    if kind == h5d.CONTIGUOUS and has_plain_type(dataset) and not properties.get_external_count():
         if dataset.id.get_storage_size():
             return Storage(RawLayout.single(dataset.shape, dtype, dataset.id.get_offset()))
     elif kind == h5d.CHUNKED:
-        chunks = properties.get_chunk()
-        stored = [properties.get_filter(n) for n in range(properties.get_nfilters())]
-        chain = [_filter(code, values, dtype.itemsize) for code, _, values, _ in stored]
-        names = [
-            _COMPRESSION.get(code) or name.decode(errors="replace").split(";")[0] or str(code)
-            for code, _, _, name in stored
-            if code not in (h5z.FILTER_SHUFFLE, h5z.FILTER_FLETCHER32)
-        ]
-        codec = None
-        if plain and None not in chain and not (chain and _leaves_edges_unfiltered(properties)):
-            fill = np.array(dataset.fillvalue, dtype)
-            codec = ChunkCodec(chunks, dtype, tuple(step for step in chain if step), fill)
-        return Storage(None, codec, chunks, names[0] if names else None)
+        chunks, pipeline, codec = properties.get_chunk(), Pipeline.of(properties), None
+        chain = pipeline.filters(dtype.itemsize) if has_plain_type(dataset) else None
+        if chain is not None and not (
+            chain and h5py_internals.may_skip_filters_at_edges(properties)
+        ):
+            codec = ChunkCodec(chunks, dtype, chain, unwritten_value(dataset))
+        return Storage(None, codec, chunks, pipeline.compression, pipeline.can_encode)
     return Storage()
 
 
-def _filter(code: int, values: tuple[int, ...], itemsize: int) -> filters.Filter | None:
-    if code == h5z.FILTER_DEFLATE:
-        return filters.Zlib(*values[:1])
-    if code == h5z.FILTER_SHUFFLE:
-        return filters.Shuffle(values[0] if values and values[0] else itemsize)
-    if code == h5z.FILTER_FLETCHER32:
-        return filters.Fletcher32()
-    if code == _ZSTD:
-        return filters.Zstd(ctypes.c_int32(values[0]).value if values else 3)
-    if code == _BLOSC:
-        level, shuffle, compressor = (*values[4:7], *(5, 1, 0)[len(values[4:7]) :])
-        if compressor in _BLOSC_COMPRESSORS:
-            return filters.Blosc(itemsize, level, _BLOSC_COMPRESSORS[compressor], shuffle)
-    return None
+def has_plain_type(dataset: h5py.Dataset) -> bool:
+    """Whether the stored type is exactly NumPy's, so that stored bytes are the values."""
+    dtype, stored = dataset.dtype, dataset.id.get_type()
+    if dtype == "S1":
+        # netCDF's characters are declared as ending in NUL, though they have no byte left for it.
+        return bool(stored.get_strpad() != h5t.STR_SPACEPAD)
+    if dtype.hasobject or dtype.subdtype:
+        return False
+    return bool(stored == h5t.py_create(dtype, logical=True))
 
 
-@functools.cache
-def plugins() -> Any:
-    """hdf5plugin, with its filters registered in h5py's HDF5.
+def is_filled(dataset: h5py.Dataset) -> bool:
+    """Whether HDF5 gives unwritten cells the fill value. If not, h5py reads them as zero bytes."""
+    properties = dataset.id.get_create_plist()
+    return bool(
+        properties.get_fill_time() != h5d.FILL_TIME_NEVER
+        and properties.fill_value_defined() != h5d.FILL_VALUE_UNDEFINED
+    )
 
-    By force: importing netCDF4 first points HDF5 at filters built for that wheel's own HDF5.
+
+def unwritten_value(dataset: h5py.Dataset) -> Array:
+    """What h5py reads in cells that were never written, as a 0-d array."""
+    dtype = dataset.dtype
+    return np.array(dataset.fillvalue, dtype) if is_filled(dataset) else np.zeros((), dtype)
+
+
+def netcdf_padding(dataset: h5py.Dataset) -> Array:
+    """What netCDF reads where an unlimited dimension is longer than the variable, as a 0-d array.
+
+    That is HDF5's fill value if one was set, and else the type's default, whatever the fill mode
+    and the attribute ``_FillValue`` say.
     """
-    import hdf5plugin
+    value = np.zeros((), dataset.dtype.base)
+    is_set = dataset.id.get_create_plist().fill_value_defined() == h5d.FILL_VALUE_USER_DEFINED
+    if value.dtype.kind == "O" and h5py.check_string_dtype(value.dtype):
+        value[()] = dataset.fillvalue.decode(errors="surrogateescape") if is_set else ""
+    elif isinstance(cell_type := h5py.check_vlen_dtype(value.dtype), np.dtype):
+        value[()] = np.empty(0, cell_type)
+    elif is_set:
+        value[()] = dataset.fillvalue
+    elif value.dtype.str[1:] in NETCDF_TYPES:
+        value[()] = NETCDF_TYPES[value.dtype.str[1:]]
+    return value
 
-    hdf5plugin.register(force=True)
-    return hdf5plugin
 
-
-@functools.cache
-def _get_chunk_options() -> Any:
-    return ctypes.CDLL(h5py.h5p.__file__).H5Pget_chunk_opts
-
-
-def _leaves_edges_unfiltered(properties: Any) -> bool:
-    """An option that no filter mask shows, and that h5py has no call for."""
-    options = ctypes.c_uint()
-    with h5py._objects.phil:
-        _get_chunk_options()(ctypes.c_int64(properties.id), ctypes.byref(options))
-    return bool(options.value)
+def can_list_chunks(dataset: h5py.Dataset) -> bool:
+    """Whether HDF5 is known to report the right coordinates and addresses of these chunks."""
+    if not h5py_internals.has_chunk_iter():
+        return False
+    if (
+        h5py.version.hdf5_version_tuple < _ADDRESSES_COUNT_USER_BLOCK
+        and dataset.file.userblock_size
+    ):
+        return False
+    # An extensible array numbers the chunks with the unlimited axis first, and HDF5 does not put
+    # that axis back when it turns the numbers into coordinates.
+    limits = dataset.maxshape
+    is_reordered = limits.count(None) == 1 and limits[0] is not None
+    return not (is_reordered and h5py_internals.may_have_extensible_array(dataset.id))
 
 
 class ChunkList:
@@ -126,7 +136,7 @@ class ChunkIndex:
     """The extents of some chunks. Those that it does not list were never written."""
 
     strides: Array
-    """Turns a cell into its number."""
+    """A chunk's position in the grid, times these, is its number in C order."""
     entries: Array
     """The rows are numbers (ascending), offsets, sizes and masks. The last column is "missing"."""
 

@@ -1,0 +1,87 @@
+"""Everything that slabio takes from h5py beyond the interface that every h5py has.
+
+That is h5py's global lock, two functions of HDF5 that h5py does not wrap, and `chunk_iter`, which
+builds on an old HDF5 lack. Where one is missing, the answer here is the cautious one: the work
+goes through h5py or stays on one thread, which is slower and gives the same result.
+
+Only `lost_fast_paths` imports h5py, so that programs which use no HDF5 do not pay for it.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import importlib
+import sys
+from typing import Any
+
+_EXTENSIBLE_ARRAY = 4
+"""``H5D_CHUNK_IDX_EARRAY``."""
+
+
+def holds_lock() -> bool:
+    """Whether this thread may hold h5py's lock, as it does in a callback of `visititems`.
+
+    Other threads that call h5py would then wait for ever.
+    """
+    if "h5py" not in sys.modules:
+        return False
+    lock = _lock()
+    return lock is None or bool(lock._is_owned())
+
+
+def has_chunk_iter() -> bool:
+    return hasattr(sys.modules["h5py"].h5d.DatasetID, "chunk_iter")
+
+
+def may_skip_filters_at_edges(properties: Any) -> bool:
+    """Whether a dataset with these creation properties may store partial chunks unfiltered.
+
+    No filter mask shows that option.
+    """
+    return _get("H5Pget_chunk_opts", properties) != 0
+
+
+def may_have_extensible_array(dataset: Any) -> bool:
+    """Whether the chunk index of the dataset with this `DatasetID` may be an extensible array."""
+    return _get("H5Dget_chunk_index_type", dataset) in (_EXTENSIBLE_ARRAY, None)
+
+
+def lost_fast_paths() -> list[str]:
+    """A sentence for each thing that the installed h5py lacks, with what that costs."""
+    importlib.import_module("h5py")
+    checks = [
+        (_lock(), "h5py's lock was not found: one thread works, and h5py runs all filters"),
+        (has_chunk_iter(), "h5py has no chunk_iter: it reads all chunked datasets itself"),
+        (_function("H5Pget_chunk_opts"), "H5Pget_chunk_opts was not found: h5py runs all filters"),
+        (
+            _function("H5Dget_chunk_index_type"),
+            "H5Dget_chunk_index_type was not found: h5py reads the datasets whose only unlimited "
+            "axis is not the first",
+        ),
+    ]
+    return [loss for found, loss in checks if not found]
+
+
+def _lock() -> Any:
+    lock = getattr(sys.modules.get("h5py._objects"), "phil", None)
+    return lock if hasattr(lock, "_is_owned") and hasattr(lock, "__enter__") else None
+
+
+@functools.cache
+def _function(name: str) -> Any:
+    """A function of the HDF5 library that h5py is linked to, or None."""
+    try:
+        return getattr(ctypes.CDLL(sys.modules["h5py"].h5p.__file__), name)
+    except (AttributeError, OSError):
+        return None
+
+
+def _get(name: str, identifier: Any) -> int | None:
+    """The integer that an HDF5 function reports of an object, or None if it cannot be asked."""
+    lock, function, value = _lock(), _function(name), ctypes.c_int()
+    if lock is None or function is None:
+        return None
+    with lock:
+        status = function(ctypes.c_int64(identifier.id), ctypes.byref(value))
+    return None if status < 0 else value.value

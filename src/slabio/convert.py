@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import fields, replace
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 from slabio.engine.probing import is_file
 from slabio.formats import registry
@@ -34,7 +34,7 @@ def convert(
     memory: int | str = "1GiB",
     select: Any = None,
     dtype: Any = None,
-    decode: bool | None = None,
+    decode: bool | Literal["mask"] | None = None,
     concat: Concat = None,
     stack: str | None = None,
     rename: str | None = None,
@@ -131,9 +131,9 @@ def parse_size(size: int | str) -> int:
     return nbytes
 
 
-def _decoding(decode: bool | None, dtype: Any, target: Format) -> Decoding:
+def _decoding(decode: bool | str | None, dtype: Any, target: Format) -> bool | str | Decoding:
     if decode is not None:
-        return Decoding.ALL if decode else Decoding.NONE
+        return decode
     if Ability.LABELS not in target.abilities:
         return Decoding.ALL if target.missing_as_nan else Decoding.PACKED
     return Decoding.WHERE_NEEDED if dtype is None else Decoding.PACKED

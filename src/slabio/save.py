@@ -26,6 +26,10 @@ def save(
     compression: str | None = None,
     level: int | None = None,
     fill_value: Any = None,
+    keepbits: int | None = None,
+    max_error: float | None = None,
+    pack: Any = None,
+    variables: Mapping[str, Mapping[str, Any]] | None = None,
     attrs: Mapping[str, Any] | None = None,
     durable: bool = False,
     format: str | None = None,
@@ -58,7 +62,17 @@ def save(
     compression, level
         ``"gzip"``, ``"zstd"``, ``"blosc"`` or ``"none"``. By default zstd for Zarr, else none.
     fill_value
-        The value that marks missing cells, stored as ``_FillValue``.
+        What NaN and masked cells are stored as; it becomes ``_FillValue``. Floats in netCDF
+        declare NaN by default, and nothing with False.
+    keepbits, max_error
+        Round floats so that they compress better: to this many bits of mantissa, or so that no
+        cell is off by more than this. Coordinates are never rounded.
+    pack
+        Store floats as integers with ``scale_factor`` and ``add_offset``: a type such as
+        ``"int16"`` to span the data's own range, or ``(type, scale, offset)``.
+    variables
+        Options for single variables, by name, over those of the call: `dtype`, `chunks`,
+        `compression`, `level`, ``shuffle``, `fill_value`, `keepbits`, `max_error` and `pack`.
     attrs
         The file's global attributes.
     durable
@@ -101,6 +115,10 @@ def save(
             durable,
             format,
             options,
+            keepbits=keepbits,
+            max_error=max_error,
+            pack=pack,
+            variables=variables,
         )
         return collect(data, name, attrs), settings.normalised()
 

@@ -77,6 +77,11 @@ class Schema:
         return math.prod(self.shape) * self.dtype.itemsize
 
     @property
+    def is_masked(self) -> bool:
+        """Whether missing cells read as NaN, as they do after decoding."""
+        return isinstance(self.fill_value, float | np.floating) and math.isnan(self.fill_value)
+
+    @property
     def has_named_dims(self) -> bool:
         return self.dims != default_dims(self.ndim)
 

@@ -1,3 +1,5 @@
+import json
+import os
 import re
 from pathlib import Path
 
@@ -8,6 +10,7 @@ import pytest
 import zarr
 from parflow.tools.io import read_pfb
 
+import slabio
 from tests.support import assert_same
 
 
@@ -97,3 +100,31 @@ def test_errors_are_one_line_and_write_nothing(cli, climate, line, message):
     result = cli(f"convert {line}", status=2)
     assert message in result.err and not result.out
     assert [path.name for path in Path().iterdir()] == ["climate.nc"]
+
+
+def test_lossy_options_and_their_summary(cli):
+    values = np.random.default_rng(0).normal(280, 10, (200, 200))
+    slabio.save({"a": values, "b": values, "c": values}, "in.nc", fill_value=1e20)
+    result = cli(
+        "convert in.nc out.nc --compression gzip --keepbits 12 --variables b:pack=int16,0.5,280 "
+        "--variables c:max-error=0.01 --variables c:chunks=50,50"
+    )
+    with netCDF4.Dataset("out.nc") as file:
+        errors = [np.abs(file[name][:] - values).max() for name in "abc"]
+        assert file["b"].dtype == "i2" and file["c"].chunking() == [50, 50]
+    assert errors == pytest.approx([2**-5, 0.25, 2**-7], rel=0.01)
+    ratio = 3 * values.nbytes / os.path.getsize("out.nc")
+    assert f"largest error {errors[1]:.3g} in b, size ratio {ratio:.2f}," in result.out
+    assert "NAME:KEY=VALUE" in cli("convert in.nc new.nc --variables keepbits=3", status=2).err
+
+
+def test_default_fill_values_are_missing(cli):
+    with netCDF4.Dataset("in.nc", "w") as file:
+        file.createVariable("v", "f4", [file.createDimension("x", 3)])[:2] = [1, 3]
+    (stats,) = (
+        variable["stats"]
+        for variable in json.loads(cli("info in.nc --stats --json").out)["variables"].values()
+    )
+    assert (stats["mean"], stats["missing"]) == (2, 1)
+    cli("convert in.nc out.npy --mask")
+    np.testing.assert_array_equal(np.load("out.npy"), [1, 3, np.nan])

@@ -176,6 +176,9 @@ def convert(
         bool | None,
         Option(help="Unpack values and turn missing ones into NaN. By default only where needed."),
     ] = None,
+    mask: Annotated[
+        bool, Option("--mask", help="Decode, and mask default fill values and invalid cells too.")
+    ] = False,
     chunks: Annotated[
         str | None,
         _option("--chunks", "LENGTHS", arguments.parse_chunks, "As '1,64,64' or 'time=1,y=64'."),
@@ -184,6 +187,24 @@ def convert(
         str | None, Option(metavar="NAME", help="gzip, zstd, blosc or none.")
     ] = None,
     level: Annotated[int | None, Option(metavar="N", help="Of the compression.")] = None,
+    keepbits: Annotated[
+        int | None, Option(metavar="N", help="Round floats to N bits of mantissa.")
+    ] = None,
+    max_error: Annotated[
+        float | None, Option(metavar="E", help="Round floats so that none is off by more than E.")
+    ] = None,
+    pack: Annotated[
+        str | None,
+        _option("--pack", "TYPE", arguments.parse_pack, "As 'int16' or 'int16,SCALE,OFFSET'."),
+    ] = None,
+    variables: Annotated[
+        list[str] | None,
+        Option(
+            "--variables",
+            metavar="NAME:KEY=VALUE",
+            help="A storage option of one variable, as 'T:keepbits=10'. Repeatable.",
+        ),
+    ] = None,
     topology: Annotated[str | None, _TOPOLOGY] = None,
     memory: Annotated[str, Option(metavar="SIZE", help="The budget of each rank.")] = "1GiB",
     overwrite: Annotated[bool, Option("--overwrite", help="Replace DST if it exists.")] = False,
@@ -200,6 +221,8 @@ def convert(
 
     joining = _given(order=order, duplicates=duplicates, join=join)
     options = arguments.parse_options(write or ())
+    if mask and decode is False:
+        raise ValueError("--mask decodes the values, so it does not go with --no-decode")
     return run(
         Wanted(sources, variable, stack, concat, format, read or (), joining),
         target,
@@ -208,10 +231,14 @@ def convert(
         rename=rename,
         select=select,
         dtype=dtype,
-        decode=decode,
+        decode="mask" if mask else decode,
         chunks=chunks,
         compression=compression,
         level=level,
+        keepbits=keepbits,
+        max_error=max_error,
+        pack=pack,
+        variables=arguments.parse_variables(variables) if variables else None,
         memory=memory,
         format=to,
         target_options=options | ({"topology": topology} if topology else {}),

@@ -59,6 +59,28 @@ def parse_options(items: Iterable[str]) -> dict[str, Any]:
     return options
 
 
+def parse_pack(text: str) -> str | tuple[str, float, float]:
+    """``int16``, or ``int16,0.01,273.15`` with a scale and an offset."""
+    name, *factors = text.split(",")
+    if len(factors) not in (0, 2):
+        raise ValueError(f"{text!r} is not TYPE or TYPE,SCALE,OFFSET")
+    return (name, float(factors[0]), float(factors[1])) if factors else name
+
+
+def parse_variables(items: Iterable[str]) -> dict[str, dict[str, Any]]:
+    """``NAME:KEY=VALUE`` triples. A value is written as for the flag of that name, or ``None``."""
+    parsers: dict[str, Callable[[str], Any]] = {"chunks": parse_chunks, "pack": parse_pack}
+    parsers["fill_value"] = lambda text: float(text) if text == "nan" else _literal(text)
+    variables: dict[str, dict[str, Any]] = {}
+    for item in items:
+        if not (match := re.fullmatch(r"([^=]+):([\w-]+)=(.*)", item)):
+            raise ValueError(f"{item!r} is not NAME:KEY=VALUE")
+        name, key, text = match[1], match[2].replace("-", "_"), match[3]
+        parse = _literal if text == "None" else parsers.get(key, _literal)
+        variables.setdefault(name, {})[key] = parse(text)
+    return variables
+
+
 def _literal(text: str) -> Any:
     spelled = {"true": True, "false": False, r"\t": "\t"}
     try:

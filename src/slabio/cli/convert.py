@@ -12,6 +12,7 @@ from slabio.convert import convert
 from slabio.formats import registry
 from slabio.loading.paths import as_path, natural
 from slabio.parallel.comm import steps_of
+from slabio.saving.losses import Losses
 
 
 def run(wanted: Wanted, target: str, progress: bool | None, **settings: Any) -> int:
@@ -25,7 +26,7 @@ def run(wanted: Wanted, target: str, progress: bool | None, **settings: Any) -> 
             "the files are joined as given, in alphabetical order (10 before 2); "
             "quote the pattern to have them ordered by number"
         )
-    start, written = time.monotonic(), 0
+    start, written, losses = time.monotonic(), 0, Losses()
     with output.progress_bar(os.path.basename(target.rstrip("/")), progress) as advance:
 
         def report(done: int, total: int) -> None:
@@ -42,6 +43,7 @@ def run(wanted: Wanted, target: str, progress: bool | None, **settings: Any) -> 
             source_format=wanted.format,
             source_options=wanted.options,
             progress=report,
+            losses=losses,
             comm=comm,
             **settings,
         )
@@ -50,9 +52,18 @@ def run(wanted: Wanted, target: str, progress: bool | None, **settings: Any) -> 
     output.say(
         f"wrote {target}: {output.size(written)} of values in {seconds:.1f} s "
         f"({output.size(written / seconds)}/s) on {output.counted(comm.size, 'rank')}"
+        + _largest_error(losses)
+        + (f", size ratio {losses.given_bytes / stored:.2f}" if stored else "")
         + (f", {output.size(stored)} on disk" if stored else "")
     )
     return 0
+
+
+def _largest_error(losses: Losses) -> str:
+    if not losses.errors:
+        return ""
+    name = max(losses.errors, key=losses.errors.__getitem__)
+    return f", largest error {losses.errors[name]:.3g} in {name}"
 
 
 def _check_target(target: str, format: str | None) -> None:

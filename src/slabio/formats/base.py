@@ -94,6 +94,11 @@ class Plan:
     """The one data variable was given no name."""
     coordinates: Mapping[str, Source] = field(default_factory=dict)
     """The values of the coordinates, for formats that keep them in a header."""
+    variable_options: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    """What takes the place of `options` for single new variables, by full name."""
+
+    def options_of(self, name: str) -> Mapping[str, Any]:
+        return self.variable_options.get(name, self.options)
 
     @property
     def only(self) -> tuple[str, Schema]:
@@ -160,6 +165,10 @@ class Format(ABC):
     """Whether a dimension's name stands for one length in a whole group."""
     hidden_attrs: ClassVar[frozenset[str]] = frozenset()
     """Attribute names that the format keeps for itself. A conversion leaves them out and warns."""
+    has_netcdf_types: ClassVar[bool] = False
+    """Whether booleans, dates, byte strings and NaN need netCDF's conventions to be understood."""
+    grows_anywhere: ClassVar[bool] = False
+    """Whether an append can extend any dimension, also one that was not created unlimited."""
     missing_as_nan: ClassVar[bool] = True
     """For a format without attributes: whether a conversion turns missing cells into NaN."""
     remote: ClassVar[bool] = False

@@ -14,6 +14,21 @@ from slabio.schema import Attrs, Schema, group_of
 
 _WORDS_IN_A_NAME = 16
 
+DEFAULT_FILLS = {
+    "i1": -127,
+    "u1": 255,
+    "i2": -32767,
+    "u2": 65535,
+    "i4": -2147483647,
+    "u4": 4294967295,
+    "i8": -9223372036854775806,
+    "u8": 18446744073709551614,
+    "f4": 9.969209968386869e36,
+    "f8": 9.969209968386869e36,
+    "S1": b"",
+}
+"""netCDF's types, each with the value that its unwritten cells hold."""
+
 
 def named_in(attrs: Attrs, *keys: str) -> list[str]:
     """The variables that attributes such as ``coordinates`` list."""

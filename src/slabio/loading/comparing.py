@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from slabio.geometry.index import cells_of, whole
 from slabio.loading.inputs import JoinInput
 from slabio.views import cf
 from slabio.views.closeness import are_close
-from slabio.views.joined import other_units, packed_alike
+from slabio.views.joined import in_common_time_units, other_units, packed_alike
 
 
 class Pair(NamedTuple):
@@ -59,6 +60,8 @@ def _same_as(used: Source, others: Sequence[Source], what: str) -> list[bool]:
     """For each of `others`, whether it means the same as `used`, which is read once."""
     if not packed_alike([used, *others]):
         used, *others = (cf.decoded(source, what, float) for source in (used, *others))
+    with suppress(ValueError):  # Times that cannot be recounted differ in their units below.
+        used, *others = in_common_time_units([used, *others], [what] * (len(others) + 1))
     schema = used.schema
     same = [
         other.schema.shape == schema.shape and not other_units(schema.attrs, other.schema.attrs)

@@ -10,6 +10,7 @@ import numpy as np
 
 from slabio.engine.source import MemorySource, Source, read
 from slabio.formats.base import Catalog, Survey
+from slabio.formats.conventions import bounds_of
 from slabio.loading import ordering, series
 from slabio.loading.comparing import Comparison, Pair
 from slabio.loading.inputs import JoinInput
@@ -47,12 +48,16 @@ class _Joiner:
         self._labels = [one.label for one in inputs]
         self._warnings = [warning for one in inputs for warning in one.catalog.warnings]
         self._warnings += _left_out(inputs)
+        self._stacked_bounds: set[str] = set()
         self.pairs: list[Pair] = []
 
     def catalog(self) -> Catalog:
         first = self._first
         names = sorted(first.catalog.variables, key=lambda name: name not in first.data)
-        variables = {name: source for name in names if (source := self._variable(name))}
+        # Whether bounds are stacked depends on their scalar coordinate, so scalars go first.
+        in_turn = sorted(names, key=lambda name: first.catalog.variables[name].schema.ndim > 0)
+        found = {name: self._variable(name) for name in in_turn}
+        variables = {name: source for name in names if (source := found[name])}
         for name, source in variables.items():
             coords = tuple(coord for coord in source.schema.coords if coord in variables)
             variables[name] = relabelled(source, coords=coords)
@@ -79,7 +84,7 @@ class _Joiner:
         if not is_data and not schema.ndim:
             return self._scalar(name, sources)
         dtype = applicable(self._request.dtype, schema.dtype, len(first.data)) if is_data else None
-        is_stacked = is_data and self._request.stack is not None
+        is_stacked = (is_data or name in self._stacked_bounds) and self._request.stack is not None
         if is_stacked or not set(first.dims).isdisjoint(schema.dims):
             if self._placement and name not in self._placement.coordinates:
                 self._compare_peers(name, schema.dims)
@@ -129,6 +134,7 @@ class _Joiner:
             for source in sources
         )
         if stack is not None and (differs or leaf_of(name) == stack):
+            self._stacked_bounds.update(bounds_of(name, first.schema))
             return stacked(sources, self._labels, stack)
         if differs:
             self._warnings.append(

@@ -98,11 +98,11 @@ def _input(request: Request, catalog: Catalog, label: str) -> JoinInput:
         raise ValueError(f"concat={request.concat} names a dimension twice")
     variables, inherited = {}, units_of_bounds(catalog.variables)
     for name, stored in catalog.variables.items():
-        source = variables[name] = request.decoded(stored, f"{label}: {name}", is_data=name in data)
-        schema = source.schema
+        source = request.decoded(stored, f"{label}: {name}", is_data=name in data)
+        if name in inherited:
+            source = relabelled(source, attrs={**inherited[name], **source.schema.attrs})
+        variables[name], schema = source, source.schema
         if name not in data and (not schema.ndim or sum(d in dims for d in schema.dims) == 1):
-            if name in inherited:
-                schema = replace(schema, attrs={**inherited[name], **schema.attrs})
             variables[name] = MemorySource(schema, read(source))
     if variables != catalog.variables:
         catalog = replace(catalog, variables=variables)

@@ -19,6 +19,7 @@ from slabio.loading.paths import Nesting, Order, as_paths, is_pattern, natural, 
 from slabio.schema import leaf_of
 from slabio.views import cf
 from slabio.views.cast import parse_dtype
+from slabio.views.validity import with_invalid_marked
 
 Concat: TypeAlias = int | str | tuple[int | str, ...] | None
 """The axis or dimension to join along, or several of them for tiles."""
@@ -50,6 +51,8 @@ class Request:
     join: str | None = None
     nesting: Nesting | None = None
     """If `source` was a nested list, the position of each of its files there."""
+    masks: bool = False
+    """Whether decoding also masks default fill values, and cells outside the valid range."""
 
     @classmethod
     def of(
@@ -57,7 +60,7 @@ class Request:
         source: Any,
         name: str | None,
         dtype: Any,
-        decode: bool | Decoding,
+        decode: bool | str | Decoding,
         concat: Concat,
         stack: str | None,
         format: str | None,
@@ -69,6 +72,8 @@ class Request:
             raise ValueError("pass concat= or stack=, not both")
         if stack is not None and not (isinstance(stack, str) and stack):
             raise TypeError(f"stack takes the name of the new dimension, not {stack!r}")
+        if (masks := isinstance(decode, str)) and decode != "mask":
+            raise ValueError(f'decode takes True, False or "mask", not {decode!r}')
         if not isinstance(decode, Decoding):
             decode = Decoding.ALL if decode else Decoding.NONE
         options = dict(options)
@@ -89,9 +94,9 @@ class Request:
             raise ValueError("a nested list places its files itself, so it takes no order=")
         dtype = None if dtype is None else parse_dtype(dtype)
         name = name and name.strip("/")
-        joining = duplicates, join, nesting
+        rest = duplicates, join, nesting, masks
         return cls(
-            as_paths(source), name, dtype, decode, concat, stack, format, order, options, *joining
+            as_paths(source), name, dtype, decode, concat, stack, format, order, options, *rest
         )
 
     @property
@@ -136,6 +141,9 @@ class Request:
 
     def decoded(self, source: Source, what: str, *, is_data: bool) -> Source:
         attrs = source.schema.attrs
+        # Integer coordinates cannot be NaN, and would only gain a fill value.
+        if self.masks and (is_data or source.schema.dtype.kind == "f"):
+            source = with_invalid_marked(source)
         if self.decoding is Decoding.ALL or (
             self.decoding is Decoding.PACKED and any(key in attrs for key in cf.PACKING)
         ):

@@ -3,22 +3,31 @@
 from __future__ import annotations
 
 import posixpath
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
+
+import numpy as np
 
 from slabio.array import DistArray
 from slabio.engine.feeds import Slabs
 from slabio.engine.source import MemorySource, Source, read
 from slabio.formats.base import UNNAMED
-from slabio.formats.conventions import coordinates_of, listed_coordinates, named_in, places_of
+from slabio.formats.conventions import (
+    DEFAULT_FILLS,
+    coordinates_of,
+    listed_coordinates,
+    named_in,
+    places_of,
+)
 from slabio.labels import Labels, as_numpy, coordinate_of, is_xarray, labels_of, make_labels
 from slabio.loading.digest import digest, summary
+from slabio.saving import encodings
 from slabio.schema import Attrs, Coordinate, Schema, group_of, leaf_of, native
 from slabio.views import xarrays
-from slabio.views.cf import as_cf_times
 from slabio.views.joined import other_units, same_value
 from slabio.views.reshaped import expanded
+from slabio.views.times import as_cf_times
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +43,36 @@ class Item:
     """NumPy's dates, whose ``units`` are ours and give way to those of a file."""
     is_static: bool = False
     """It lacks the dimension of an append, which the rest of its dataset has."""
+    is_decoded: bool = False
+    """It is a caller's array, in which NaN means missing, and not a copy of stored values."""
+    is_exact: bool = False
+    """It holds coordinates, bounds or times, so it is never rounded. The planner sets this."""
+    masked: Any = None
+    """The integer that stands in the masked cells of a masked array, and in no other."""
+    encoding: Attrs = field(default_factory=dict)
+    """Attributes for a new variable that xarray remembers from the file that it read."""
+    characters: MemorySource | None = None
+    """xarray's text as netCDF stores it: single characters, along one more axis."""
+    span: tuple[float, float] | None = None
+    """The least and the greatest value on all ranks, where ``pack=`` needs them."""
+
+    def with_attrs(self, attrs: Attrs) -> Item:
+        return replace(self, schema=replace(self.schema, attrs=attrs))
+
+    def as_characters(self, dim: str, width: int) -> Item:
+        """The text as `characters`, padded or cut to `width` along the dimension `dim`."""
+        assert self.characters is not None
+        old, own = self.schema, self.characters.values[..., :width]
+        values = np.zeros((*old.shape, width), "S1")
+        values[..., : own.shape[-1]] = own
+        attrs = {**old.attrs, **self.characters.schema.attrs}
+        for key in {"_FillValue", "missing_value"} & set(attrs):
+            marker = attrs.pop(key)
+            if len(marker := marker.encode() if isinstance(marker, str) else bytes(marker)) < 2:
+                attrs[key] = marker
+        dims = (*old.dims, dim)
+        schema = replace(old, shape=values.shape, dtype=values.dtype, dims=dims, attrs=attrs)
+        return replace(self, schema=schema, data=MemorySource(schema, values))
 
     def with_axis(self, axis: int, dim: str) -> Item:
         old = self.schema
@@ -90,27 +129,38 @@ def collect(data: Any, name: str | None, attrs: Attrs | None) -> Contents:
             tree: Any = data
             for node in tree.subtree:
                 path = posixpath.normpath(f"/{group}/{node.relative_to(tree)}").strip("/")
-                groups[path] = _add_dataset(items, path, node.to_dataset())
+                groups[path] = _add_dataset(items, path, node.to_dataset(), node.encoding)
         elif is_xarray(data, "Dataset"):
-            groups[group] = _add_dataset(items, group, data)
+            groups[group] = _add_dataset(items, group, data, data.encoding)
         else:
             for key, value in data.items():
-                _add(items, _name_in(group, key), *_item(value))
+                _add_array(items, _name_in(group, key), value, *_item(value))
     else:
         item, labels = _item(data)
         nameless = not (name or labels.name)
-        _add(items, check_name(name or labels.name or UNNAMED), item, labels)
+        _add_array(items, check_name(name or labels.name or UNNAMED), data, item, labels)
     groups[""].update(attrs or {})
     is_dataset = is_xarray(data, "Dataset") or is_xarray(data, "DataTree")
     return Contents(with_coordinates(items), groups, nameless, is_dataset)
 
 
-def _add_dataset(items: dict[str, Item], group: str, dataset: Any) -> dict[str, Any]:
+def _add_array(items: dict[str, Item], name: str, array: Any, item: Item, labels: Labels) -> None:
+    _add(items, name, item, labels)
+    if is_xarray(array, "DataArray"):
+        _note_encodings(
+            items, group_of(name), {**array.coords.variables, leaf_of(name): array.variable}, ()
+        )
+
+
+def _add_dataset(
+    items: dict[str, Item], group: str, dataset: Any, encoding: Attrs
+) -> dict[str, Any]:
     """Add the variables of an `xarray.Dataset`, and give the attributes of its group."""
+    dataset = encodings.with_encoded_bounds(dataset)
     attached: set[str] = set()
     for key, value in dataset.items():
-        is_dates = False
-        if value.dtype.kind in "Mm" and (value.dtype.kind == "m" or "units" not in value.encoding):
+        value, is_dates = encodings.without_foreign_coordinates(value, dataset), False
+        if value.dtype.kind in "Mm" and "units" not in value.encoding:
             numbers, units = as_cf_times(value.values)
             is_dates = value.dtype.kind == "M"
             value = value.copy(deep=False, data=numbers).assign_attrs(units)
@@ -120,9 +170,28 @@ def _add_dataset(items: dict[str, Item], group: str, dataset: Any) -> dict[str, 
     loose = [key for key in dataset.coords if key not in attached]
     for key in loose:
         _add_coordinate(items, _name_in(group, key), coordinate_of(key, dataset[key]))
+    unlimited = encoding.get("unlimited_dims") or ()
+    _note_encodings(
+        items, group, dataset.variables, {unlimited} if isinstance(unlimited, str) else unlimited
+    )
     # This is how xarray tells a coordinate that belongs to no variable from data.
     listed = [key for key in loose if key not in dataset.dims]
     return {**dataset.attrs, **({"coordinates": " ".join(listed)} if listed else {})}
+
+
+def _note_encodings(
+    items: dict[str, Item], group: str, variables: Mapping[Any, Any], unlimited: Collection[str]
+) -> None:
+    """Note on the items of xarray's `variables` how ``to_netcdf`` would store them."""
+    numeric = encodings.numeric_dims(variables)
+    for key, variable in variables.items():
+        item = items[name := _name_in(group, str(key))]
+        items[name] = replace(
+            item,
+            schema=replace(item.schema, unlimited=frozenset(unlimited) & set(item.schema.dims)),
+            encoding=encodings.encoded_attrs(variable, item.schema),
+            characters=encodings.characters_of(str(key), variable, numeric),
+        )
 
 
 def _name_in(group: str, key: Any) -> str:
@@ -142,17 +211,32 @@ def _item(value: Any) -> tuple[Item, Labels]:
         labels = value._labels
         schema = Schema(value.shape, value.dtype, labels.dims, labels.attrs)
         if value.split is None or value.comm.size == 1:
-            return Item(schema, MemorySource(schema, value.local)), labels
-        return Item(schema, Slabs(value._partition, value.local, value.region)), labels
+            return Item(schema, MemorySource(schema, value.local), is_decoded=True), labels
+        slabs = Slabs(value._partition, value.local, value.region)
+        return Item(schema, slabs, is_decoded=True), labels
     values, own = labels_of(value)
     if own is not None and own.name not in own.coords and xarrays.is_worth_streaming(values):
         schema = Schema(values.shape, native(values.dtype), own.dims, own.attrs)
-        return Item(schema, xarrays.LazyVariable(schema, values)), own
-    array = as_numpy(values)
+        return Item(schema, xarrays.LazyVariable(schema, values), is_decoded=True), own
+    masked = _unused_integer(values)
+    array = as_numpy(values if masked is None else values.filled(masked))
     labels = make_labels(array.shape, own)
     schema = Schema(array.shape, array.dtype, labels.dims, labels.attrs)
     literal = type(value) in (int, float, complex, list, tuple)
-    return Item(schema, MemorySource(schema, array), is_literal=literal), labels
+    data = MemorySource(schema, array)
+    return Item(schema, data, is_literal=literal, is_decoded=True, masked=masked), labels
+
+
+def _unused_integer(values: Any) -> Any:
+    """For integers with masked cells, a value that no other cell has; if it can be, netCDF's."""
+    if not np.ma.isMaskedArray(values) or values.dtype.kind not in "iu" or not values.mask.any():
+        return None
+    dtype, used = native(values.dtype), values.compressed()
+    if (default := dtype.type(DEFAULT_FILLS[dtype.str[1:]])) not in used:
+        return default
+    least, greatest = np.iinfo(dtype).min, np.iinfo(dtype).max
+    candidates = np.arange(least, min(least + used.size, greatest) + 1, dtype=dtype)
+    return next(iter(np.setdiff1d(candidates, used)), None)
 
 
 def _add(items: dict[str, Item], name: str, item: Item, labels: Labels) -> None:
@@ -177,7 +261,7 @@ def _add_coordinate(items: dict[str, Item], name: str, coord: Coordinate) -> Non
         attrs = {**attrs, **units}
     schema = Schema(values.shape, values.dtype, coord.dims, attrs)
     item = Item(schema, MemorySource(schema, values), True, coord._dropped)
-    item = replace(item, is_dates=coord.values.dtype.kind == "M")
+    item = replace(item, is_dates=coord.values.dtype.kind == "M", is_decoded=True)
     check_same_values(name, items.get(name), item)
     items[name] = _as_label(items[name], item) if name in items else item
 

@@ -2,27 +2,26 @@
 
 from __future__ import annotations
 
-import operator
 import posixpath
 import re
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from slabio.engine.feeds import Placement
 from slabio.engine.source import MemorySource, Source
 from slabio.formats.base import Ability, Catalog, Change, Format, Plan
-from slabio.geometry.grid import default_chunks
-from slabio.geometry.index import Shape, lengths, whole
+from slabio.geometry.index import lengths, whole
 from slabio.saving import updates
+from slabio.saving.adapting import adapted
+from slabio.saving.conversion import ErrorMeter
 from slabio.saving.items import Contents, Item, check_listed_coordinates
-from slabio.saving.jobs import Conversion, Job, requested_cast, rounding
-from slabio.saving.settings import GrowingRegion, Settings, UnmarkedFill
+from slabio.saving.jobs import Job
+from slabio.saving.settings import GrowingRegion, Settings
+from slabio.saving.variables import new_variable
 from slabio.schema import DEEPEST_GROUP, MOST_DIMS, Schema, group_of, leaf_of
-from slabio.views.cast import Cast, cast_attrs
-from slabio.views.times import Recount, at_least_seconds
+from slabio.views.cf import Packing
 
 _UNNAMED_DIM = re.compile(r"dim_\d+")
 
@@ -34,11 +33,13 @@ def make_plan(
     if isinstance(settings.region, GrowingRegion):
         return _plan_growing_region(contents, settings, format, existing)
     path = settings.path
-    contents = updates.with_static_variables(contents, settings.append)
+    settings.check_names({*contents.items, *(existing.variables if existing else ())})
+    given = contents.items
+    stored = existing and updates.with_inherited_units(existing)
+    contents = adapted(updates.with_static_variables(contents, settings.append), format, stored)
     created: dict[str, Schema] = {}
     changed: dict[str, Change] = {}
     jobs: dict[str, Job] = {}
-    stored = existing and updates.with_inherited_units(existing)
     if settings.region is not None:
         assert stored is not None
         changed, jobs = updates.plan_region(contents, settings, stored)
@@ -46,21 +47,33 @@ def make_plan(
         changed, jobs = updates.plan_append(contents, settings, format, stored)
     else:
         _check_named_dims(contents, settings)
+        shaped = {name: _shaped(name, item, settings) for name, item in contents.items.items()}
         for name, item in contents.items.items():
             if stored is not None and name in stored.variables:
-                updates.check_already_there(name, item, stored, path)
+                updates.check_already_there(name, item, stored, settings)
             else:
-                created[name], jobs[name] = _new_variable(name, item, settings, format)
+                created[name], conversion = new_variable(name, shaped, settings, format)
+                new_axes = (0,) if created[name].ndim > item.schema.ndim else ()
+                cells = whole(created[name].shape)
+                jobs[name] = Job(name, new_axes, Placement(cells, cells), conversion)
             if Ability.LABELS in format.abilities:
                 check_listed_coordinates(name, contents.items, path)
         if format.shares_dims:
             created = _with_shared_dims(created, existing, path)
+    for name, job in jobs.items():
+        if (schema := contents.items[job.item].schema).ndim > given[job.item].schema.ndim:
+            jobs[name] = replace(job, width=schema.shape[-1])
+        if settings.losses is not None and (job.conversion.rounding or job.conversion.packing):
+            target = stored.variables[name].schema if stored and name in changed else created[name]
+            meter = ErrorMeter(Packing.of(target, f"{path}: {name}"))
+            jobs[name] = replace(job, conversion=replace(job.conversion, meter=meter))
+    own = {n: settings.of(n, contents.items[n]).options for n in created if settings.variables}
     labels = {
         n: i.data for n, i in contents.items.items() if i.is_label and isinstance(i.data, Source)
     }
     groups = {name: attrs for name, attrs in contents.groups.items() if attrs or existing is None}
     return Plan(
-        created, changed, groups, settings.options, existing, contents.nameless, labels
+        created, changed, groups, settings.options, existing, contents.nameless, labels, own
     ), jobs
 
 
@@ -76,11 +89,16 @@ def _plan_growing_region(
     else:
         blank = replace(item.schema, shape=region.initial_shape, dims=region.dims)
         alone = replace(contents, items={name: replace(item, schema=blank)})
-        plan, _ = make_plan(alone, replace(settings, region=None), format, existing)
+        fill = False if settings.fill_value is None else settings.fill_value
+        plan, _ = make_plan(
+            alone, replace(settings, region=None, fill_value=fill), format, existing
+        )
         before = plan.created[name]
     after = replace(before, shape=tuple(map(max, before.shape, region.shape)))
     grown = Catalog({name: MemorySource(after, np.empty(0))})  # Only the schema is used.
     changed, jobs = updates.plan_region(contents, replace(settings, region=region.cells), grown)
+    # netCDF's library stores NaN as it is, whatever the fill value.
+    jobs[name] = replace(jobs[name], conversion=replace(jobs[name].conversion, filling=None))
     if plan.created and before.shape == after.shape == lengths(changed[name].target):
         return plan, jobs
     return replace(plan, changed=changed), jobs
@@ -110,10 +128,12 @@ def _check_named_dims(contents: Contents, settings: Settings) -> None:
             )
 
 
-def _new_variable(name: str, item: Item, settings: Settings, format: Format) -> tuple[Schema, Job]:
+def _shaped(name: str, item: Item, settings: Settings) -> Item:
+    """The item with the axes of the variable that it creates, and their limits checked."""
     what, dim = f"{settings.path}: {name}", settings.append
-    new_axes = (0,) if dim is not None and updates.is_one_step(name, item, dim) else ()
-    schema = (item.with_axis(0, str(dim)) if new_axes else item).schema
+    if dim is not None and updates.is_one_step(name, item, dim):
+        item = item.with_axis(0, dim)
+    schema = item.schema
     if schema.ndim > MOST_DIMS:
         raise ValueError(f"{what} has {schema.ndim} dimensions, and a file holds {MOST_DIMS}")
     if (depth := name.count("/")) > DEEPEST_GROUP:
@@ -121,81 +141,21 @@ def _new_variable(name: str, item: Item, settings: Settings, format: Format) -> 
             f"{settings.path}: a variable is nested {depth} groups deep, and a file holds "
             f"{DEEPEST_GROUP}"
         )
-    recount = None
-    if item.is_dates and dim in schema.dims:
-        schema = replace(schema, attrs=at_least_seconds(schema.attrs))
-        recount = Recount.between(item.schema.attrs, schema.attrs, what)
-    asked = schema.dtype if item.is_label or settings.dtype is None else settings.dtype
-    Cast(what).check_types(schema.dtype, asked)
-    stored = asked if item.is_label else format.stored_type(asked, settings.path)
-    attrs = cast_attrs(schema.attrs, schema.dtype, stored, what)
-    digits = None if item.is_label else settings.options.get("least_significant_digit")
-    if digits is not None and stored.kind == "f":
-        attrs["least_significant_digit"] = np.int32(operator.index(digits))
-    asked_fill = None if item.is_label else settings.fill_value
-    if isinstance(asked_fill, UnmarkedFill):
-        fill = asked_fill.value
-    else:
-        if asked_fill is not None:
-            attrs["_FillValue"] = _fill_value(asked_fill, stored, attrs.get("_FillValue"), what)
-        marker = attrs.get("_FillValue")
-        fill = marker if stored.kind in "iuf" and np.isscalar(marker) else None
-    # An index along one axis is read whole and often, so it is not worth compressing.
-    plain = item.is_label and schema.ndim < 2
     unlimited = frozenset(schema.dims) & {*schema.unlimited, *_unlimited(settings), dim}
-    schema = replace(schema, dtype=stored, unlimited=unlimited)
-    schema = replace(
-        schema,
-        attrs=attrs,
-        chunks=_chunks(schema, settings, item.is_label),
-        compression=(None if plain else settings.compression) or format.default_compression,
-        level=None if plain else settings.level,
-        fill_value=fill,
-    )
-    casts = ((requested_cast(item.schema, asked, what), asked), (Cast(what, exact=True), stored))
-    cells = whole(schema.shape)
-    return schema, Job(
-        name,
-        new_axes,
-        Placement(cells, cells),
-        Conversion(stored, casts, None, rounding(digits, attrs), recount),
-    )
+    item = replace(item, schema=replace(schema, unlimited=unlimited))
+    if settings.variables:
+        _check_own_chunks(what, schema, settings.of(name, item).chunks, settings.chunks)
+    return item
 
 
-def _fill_value(value: Any, dtype: np.dtype[Any], known: Any, what: str) -> Any:
-    if np.ndim(value):
-        raise ValueError(f"{what}: fill_value must be one value, not {value!r}")
-    fill = Cast(f"{what}: fill_value", dtype.kind in "biu").to(np.asarray(value), dtype)[()]
-    if known is not None and known == known and known != fill:
+def _check_own_chunks(what: str, schema: Schema, chunks: object, of_the_call: object) -> None:
+    """The call's ``chunks=`` passes over a variable that it does not fit, but its own must fit."""
+    is_unknown = isinstance(chunks, Mapping) and not set(chunks) <= set(schema.dims)
+    is_miscounted = isinstance(chunks, tuple | list) and len(chunks) != schema.ndim
+    if chunks is not of_the_call and (is_unknown or is_miscounted):
         raise ValueError(
-            f"{what} marks missing cells with {known}, so fill_value={value} would unmask them"
+            f"{what} has the dimensions {schema.dims}, so chunks={chunks} does not fit"
         )
-    return fill
-
-
-def _chunks(schema: Schema, settings: Settings, is_label: bool) -> Shape | None:
-    """The chunk shape that ``chunks=`` asks for, in which -1 and None mean a whole axis."""
-    asked = settings.chunks
-    if asked is None or is_label or not schema.ndim:
-        return None
-    if asked is True:
-        growing = [dim in schema.unlimited for dim in schema.dims]
-        return default_chunks(schema.shape, schema.dtype.itemsize, growing, 2**20)
-    if isinstance(asked, Mapping):
-        asked = [asked.get(dim) for dim in schema.dims]
-    elif not isinstance(asked, tuple | list):
-        asked = [asked] * schema.ndim
-    if len(asked) != schema.ndim:
-        return None
-    if not all(
-        c is None
-        or (isinstance(c, int | np.integer) and not isinstance(c, bool) and (c > 0 or c == -1))
-        for c in asked
-    ):
-        raise ValueError(f"{settings.path}: chunks takes positive lengths, not {settings.chunks!r}")
-    return tuple(
-        max(n, 1) if c in (None, -1) else int(c) for c, n in zip(asked, schema.shape, strict=True)
-    )
 
 
 def _with_shared_dims(

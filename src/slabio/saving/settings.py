@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import math
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
+from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
@@ -13,9 +15,17 @@ from slabio.formats import registry
 from slabio.formats.base import Ability, Format
 from slabio.geometry.index import Shape
 from slabio.loading.paths import as_path
+from slabio.saving.items import Item
+from slabio.saving.losses import Losses
+from slabio.saving.packing import Pack
+from slabio.schema import leaf_of
 from slabio.views.cast import parse_dtype
+from slabio.views.cf import is_scaled
 
 _LEVELS = {"gzip": range(10), "zstd": range(-7, 23), "blosc": range(10)}
+_LOSSY = ("keepbits", "max_error", "pack", "least_significant_digit")
+_PER_VARIABLE = ("dtype", "chunks", "compression", "level", "shuffle", "fill_value", *_LOSSY)
+_FORMAT_OPTIONS = ("shuffle", "least_significant_digit")
 
 
 @dataclass(frozen=True)
@@ -56,6 +66,12 @@ class Settings:
     durable: bool = False
     format: str | None = None
     options: Mapping[str, Any] = field(default_factory=dict)
+    keepbits: int | None = None
+    max_error: float | None = None
+    pack: Any = None
+    variables: Mapping[str, Mapping[str, Any]] | None = None
+    """The options of single variables. `of` puts them in the place of the call's."""
+    losses: Losses | None = None
 
     @property
     def updates(self) -> bool:
@@ -76,9 +92,64 @@ class Settings:
             raise TypeError(f"{path}: append takes the name of a dimension, not {self.append!r}")
         if self.region is not None and (self.append is not None or self.mode == "x"):
             raise ValueError(f'{path}: region= goes with neither append= nor mode="x"')
-        dtype = None if self.dtype is None else parse_dtype(self.dtype)
-        chunks = self.chunks.tolist() if isinstance(self.chunks, np.ndarray) else self.chunks
-        return replace(self, path=path, dtype=dtype, chunks=None if chunks is False else chunks)
+        storage = {key: getattr(self, key) for key in _PER_VARIABLE if key not in _FORMAT_OPTIONS}
+        variables = _checked_variables(self.variables, path)
+        return replace(self, path=path, variables=variables, **_checked_storage(storage, path))
+
+    @property
+    def rounding(self) -> tuple[str, Any] | None:
+        """The option that asks for floats to be rounded, with its value."""
+        return next((asked for asked in self._lossy().items() if asked[0] != "pack"), None)
+
+    @property
+    def fits_a_packing(self) -> bool:
+        """Whether some variable may have to be packed over the range of its own values."""
+        packs = [self.pack, *(own.get("pack") for own in (self.variables or {}).values())]
+        return any(pack is not None and pack.factors is None for pack in packs)
+
+    def of(self, name: str, item: Item) -> Settings:
+        """The settings of one variable: its own, over those of the call that apply to it."""
+        variables = self.variables or {}
+        own = variables.get(name, variables.get(leaf_of(name), {}))
+        passed: tuple[str, ...] = ("dtype", "fill_value") if item.is_label or item.is_dates else ()
+        if item.is_label:
+            # An index along one axis is read whole and often, so it is not worth compressing.
+            passed += ("chunks",) if item.schema.ndim > 1 else ("chunks", "compression", "level")
+        settings = self._with(dict.fromkeys(passed))._with_own(own)
+        for option in settings._lossy():
+            if reason := _obstacle(option, item, settings):
+                if option in own:
+                    raise ValueError(f"{self.path}: {name} cannot take {option}=: {reason}")
+                settings = settings._with({option: None})
+        return settings
+
+    def check_names(self, names: Collection[str]) -> None:
+        """Refuse a key of ``variables=`` that means none of the variables with these names."""
+        for name in self.variables or ():
+            if name not in names and name not in map(leaf_of, names):
+                raise ValueError(
+                    f"{self.path}: variables= names {name!r}, but the variables are "
+                    f"{', '.join(sorted(names))}"
+                )
+
+    def _lossy(self) -> dict[str, Any]:
+        asked = {k: self.options.get(k) if k in _FORMAT_OPTIONS else vars(self)[k] for k in _LOSSY}
+        return {key: value for key, value in asked.items() if value is not None}
+
+    def _with_own(self, own: Mapping[str, Any]) -> Settings:
+        """A variable's own way of losing digits, or its own codec, replaces the call's whole."""
+        dropped: tuple[str, ...] = _LOSSY if any(key in own for key in _LOSSY) else ()
+        if own.get("compression", self.compression) != self.compression:
+            dropped += ("level",)
+        return self._with({**dict.fromkeys(dropped), **own})
+
+    def _with(self, changes: Mapping[str, Any]) -> Settings:
+        if not changes:
+            return self
+        fields = {key: value for key, value in changes.items() if key not in _FORMAT_OPTIONS}
+        options = {key: value for key, value in self.options.items() if key not in changes}
+        options |= {key: changes[key] for key in _FORMAT_OPTIONS if changes.get(key) is not None}
+        return replace(self, options=options, **fields)
 
     def choose_format(self) -> Format:
         """The format of the existing file for an update, and otherwise that of the extension.
@@ -90,8 +161,18 @@ class Settings:
         return registry.choose(self.path, self.format, existing=by_content)
 
     def check(self, format: Format, variables: int, has_attrs: bool) -> None:
+        """Refuse what the format cannot do, for the call or for any one variable."""
+        self._check(format, variables, has_attrs)
+        for name, own in (self.variables or {}).items():
+            one = replace(self._with_own(own), path=f"{self.path}: {name}")
+            one._check(format, variables, has_attrs)
+
+    def _check(self, format: Format, variables: int, has_attrs: bool) -> None:
+        if len(lossy := self._lossy()) > 1:
+            raise ValueError(f"{self.path}: pass only one of {'= and '.join(lossy)}=")
         needs = {
             "be written": (True, Ability.WRITE),
+            f"record {''.join(lossy)}=": (bool(lossy), Ability.LABELS),
             "hold several variables": (variables > 1, Ability.LABELS),
             "hold attrs=": (has_attrs, Ability.LABELS),
             "hold a fill_value=": (self.fill_value is not None, Ability.LABELS),
@@ -126,3 +207,62 @@ class Settings:
                 else "needs compression= gzip, zstd or blosc"
             )
             raise ValueError(f"{self.path}: level={self.level!r} is not possible; it {allowed}")
+
+
+def _checked_variables(variables: Any, path: str) -> dict[str, dict[str, Any]] | None:
+    if variables is None:
+        return None
+    if not isinstance(variables, Mapping) or not all(
+        isinstance(name, str) and isinstance(own, Mapping) for name, own in variables.items()
+    ):
+        raise TypeError(
+            f"{path}: variables takes options by name, as in {{'T': {{'keepbits': 10}}}}, not "
+            f"{variables!r}"
+        )
+    for name, own in variables.items():
+        if unknown := [key for key in own if key not in _PER_VARIABLE]:
+            raise ValueError(
+                f"{path}: {name} has no option {unknown[0]!r}; a variable's options are "
+                f"{', '.join(_PER_VARIABLE)}"
+            )
+    return {n.strip("/"): _checked_storage(own, f"{path}: {n}") for n, own in variables.items()}
+
+
+def _checked_storage(given: Mapping[str, Any], what: str) -> dict[str, Any]:
+    """The storage options of a call or of one variable, in canonical form."""
+    checked = dict(given)
+    if given.get("dtype") is not None:
+        checked["dtype"] = parse_dtype(given["dtype"])
+    if isinstance(chunks := given.get("chunks"), np.ndarray) or chunks is False:
+        checked["chunks"] = None if chunks is False else chunks.tolist()
+    if (bits := given.get("keepbits")) is not None:
+        if not isinstance(bits, Integral) or isinstance(bits, bool) or int(bits) < 0:
+            raise ValueError(f"{what}: keepbits takes a number of bits, from 0 up, not {bits!r}")
+        checked["keepbits"] = int(bits)
+    if (error := given.get("max_error")) is not None:
+        if (
+            not isinstance(error, Real)
+            or isinstance(error, bool)
+            or not 0 < float(error) < math.inf
+        ):
+            raise ValueError(f"{what}: max_error takes a positive number, not {error!r}")
+        checked["max_error"] = float(error)
+    if given.get("pack") is not None:
+        pack = checked["pack"] = Pack.parse(given["pack"], what)
+        dtype = checked.get("dtype")
+        if dtype is not None and dtype.kind != "f" and dtype != pack.dtype:
+            raise ValueError(f"{what}: pack= stores {pack.dtype}, but dtype= asks for {dtype}")
+    return checked
+
+
+def _obstacle(option: str, item: Item, settings: Settings) -> str | None:
+    """Why an option that loses digits does not apply to a variable, or None if it does."""
+    given = item.schema.dtype
+    if item.is_exact or item.is_label:
+        return "coordinates, their bounds and times are never rounded"
+    if option == "least_significant_digit":
+        return None
+    if is_scaled(item.schema.attrs):
+        return "it is packed already; decode it first"
+    dtype = given if option == "pack" or settings.dtype is None else settings.dtype
+    return None if dtype.kind == "f" and given.kind in "iuf" else f"it holds {dtype}, not floats"

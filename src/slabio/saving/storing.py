@@ -27,6 +27,7 @@ from slabio.saving.aliasing import detached_from
 from slabio.saving.items import Contents, Item
 from slabio.saving.jobs import Job
 from slabio.saving.planning import make_plan
+from slabio.saving.ranges import with_ranges
 from slabio.saving.settings import Settings
 
 Progress = Callable[[int, int], object]
@@ -46,6 +47,7 @@ def store(
         steps.same(lambda: _facts(contents, settings) | {"SLABIO_IO": str(mpiio)})
     if settings.region is not None:
         contents = steps.agree(partial(detached_from, settings.path, contents))
+    contents = with_ranges(steps, contents, settings)
     root = _Root(contents, settings, mpiio)
     with _closing(steps, root.close):
         jobs, folder = steps.from_root(_naming(settings.path)(root.lay_out))
@@ -61,6 +63,8 @@ def store(
                 _write(writing, data, job, nbytes, meter)
             steps.agree(_naming(settings.path)(files.close))
         steps.from_root(_naming(settings.path)(root.commit))
+        if settings.losses is not None:
+            settings.losses.gather(steps, contents, {name: job for name, (job, _) in jobs.items()})
 
 
 def _facts(contents: Contents, settings: Settings) -> dict[str, str]:
@@ -177,9 +181,7 @@ def _data(
     scratch_file: Callable[[], Output] | None,
 ) -> feeds.Slabs | Source:
     """The item's values, with the variable's axes, in a form that is cheap to read by units."""
-    for axis in job.new_axes:
-        item = item.with_axis(axis, f"_{axis}")
-    source = item.data
+    source = job.data_of(item)
     if isinstance(source, feeds.Slabs | MemorySource) or not _size(job):
         return source
     cells = whole(source.schema.shape)

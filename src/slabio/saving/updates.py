@@ -15,15 +15,17 @@ from slabio.engine.feeds import Placement
 from slabio.engine.source import Source, read, tiles
 from slabio.errors import naming
 from slabio.formats.base import Catalog, Change, Format
-from slabio.geometry.index import Index, Shape, cells_of, sort_for_writing, whole
+from slabio.geometry.index import Array, Index, Indices, Shape, cells_of, sort_for_writing, whole
 from slabio.geometry.selection import parse_selection
 from slabio.loading.inputs import index_coordinate
 from slabio.loading.request import find_variable
+from slabio.saving.conversion import Conversion, Filling, requested_cast, rounding_for
 from slabio.saving.items import Contents, Item, check_same_values
-from slabio.saving.jobs import Conversion, Job, requested_cast, rounding
+from slabio.saving.jobs import Job
+from slabio.saving.rounding import RECORDS, recorded_in
 from slabio.saving.settings import Settings
 from slabio.schema import Schema, group_of, leaf_of
-from slabio.views import cf
+from slabio.views import cf, times
 from slabio.views.cast import Cast
 from slabio.views.joined import other_units, same_value
 from slabio.views.labelled import relabelled
@@ -72,20 +74,33 @@ def extends(contents: Contents, settings: Settings, existing: Catalog) -> bool:
     return any(n in existing.variables and not contents.items[n].is_static for n in contents.data)
 
 
-def check_already_there(name: str, item: Item, existing: Catalog, path: str) -> None:
+def check_already_there(name: str, item: Item, existing: Catalog, settings: Settings) -> None:
     """Refuse a name that the file has, but for an equal coordinate or static variable."""
+    path = settings.path
     if not (item.is_label or item.is_static):
         raise ValueError(
             f'{path} already has a variable {name!r}; use region= to overwrite it, or mode="w"'
         )
     stored, what = existing.variables[name], f"{path}: {name}"
     recount = _recount(item, stored.schema, what)
+    settings = settings.of(name, item)
+
+    def is_stored_alike(values: Array, cells: Indices) -> bool:
+        with suppress(TypeError, ValueError):
+            conversion = _conversion(item, stored.schema, settings, what)
+            return same_value(read(stored, cells), conversion(values))
+        return False
+
     same = stored.schema.shape == item.schema.shape
     if same and isinstance(given := item.data, Source):
         forms = stored, cf.decoded(stored, what)
         for cells in map(cells_of, tiles(stored, whole(stored.schema.shape)).boxes()):
-            values = read(given, cells) if recount is None else recount(read(given, cells))
-            same = same and any(same_value(read(form, cells), values) for form in forms)
+            values = read(given, cells)
+            counted = values if recount is None else recount(values)
+            same = same and (
+                any(same_value(read(form, cells), counted) for form in forms)
+                or is_stored_alike(values, cells)
+            )
     if not same:
         kind = "coordinate" if item.is_label else "variable"
         raise ValueError(f"{path}: the {kind} {name!r} differs from the one in the file")
@@ -116,12 +131,12 @@ def plan_append(
     planned = set(names.values())
     for name, item in contents.items.items():
         if item.is_static:
-            check_already_there(names.pop(name), item, existing, path)
+            check_already_there(names.pop(name), item, existing, settings)
         if not item.is_label:
             continue
         place = name if name in existing.variables else places.get(name)
         if place is not None and dim not in existing.variables[place].schema.dims:
-            check_already_there(place, item, existing, path)
+            check_already_there(place, item, existing, settings)
         elif place is not None:
             check_same_values(place, labels.setdefault(place, item), item)
             if place not in planned:
@@ -143,7 +158,7 @@ def plan_append(
         extents[stored_name] = (start, stop)
         target = tuple(range(start, stop) if a == axis else range(n) for a, n in enumerate(shape))
         changes[stored_name] = Change((*shape[:axis], stop, *shape[axis + 1 :]), target)
-        conversion = _conversion(item, stored, settings, what)
+        conversion = _conversion(item, stored, settings.of(name, item), what)
         jobs[stored_name] = Job(name, new_axes, Placement(target, whole(shape)), conversion)
     _check_in_step(extents, dim, format.shares_dims or "netcdf" in existing.details, existing, path)
     if (index := index_coordinate(existing.variables, dim)) in jobs:
@@ -250,18 +265,24 @@ def plan_region(contents: Contents, settings: Settings, existing: Catalog) -> Up
             order.append(np.zeros(len(cells), np.int64) if repeated else positions)
         new_axes = tuple(axis for axis in range(stored.ndim) if axis not in lengths)
         changes[stored_name] = Change(stored.shape, tuple(target))
-        conversion = _conversion(item, stored, settings, what)
+        conversion = _conversion(item, stored, settings.of(name, item), what)
         jobs[stored_name] = Job(name, new_axes, Placement(tuple(target), tuple(order)), conversion)
     return changes, jobs
 
 
 def _recount(item: Item, stored: Schema, what: str) -> Recount | None:
-    """Dates are counted in the file's units. Numbers must be in them already."""
-    if item.is_dates:
-        return Recount.between(item.schema.attrs, stored.attrs, what)
-    if key := other_units(item.schema.attrs, stored.attrs):
-        new, old = item.schema.attrs[key], stored.attrs[key]
-        raise ValueError(f"{what} has the {key} {old!r} in the file, but the data has {new!r}")
+    """Times are counted in the file's units. Other numbers must be in them already."""
+    new, old = item.schema.attrs, stored.attrs
+    if item.is_dates or (item.schema.dtype.kind == "m" and stored.dtype.kind != "m"):
+        return Recount.between(new, old, what)
+    are_times = (times.is_time(new) and times.is_time(old)) or times.is_duration(new)
+    is_plain = item.schema.dtype.kind in "iuf" and not cf.is_scaled(new) and "units" in old
+    if are_times and is_plain and not times.same_times(new, old):
+        return Recount.between(new, old, what)
+    if key := other_units(new, old):
+        raise ValueError(
+            f"{what} has the {key} {old.get(key)!r} in the file, but the data has {new.get(key)!r}"
+        )
     return None
 
 
@@ -274,31 +295,56 @@ def _check_fill_value(asked: Any, stored: Schema, what: str) -> None:
 
 
 def _conversion(item: Item, stored: Schema, settings: Settings, what: str) -> Conversion:
-    """Data goes into a variable unchanged, or packed as the variable says, or not at all."""
+    """Data goes into a variable unchanged, or as the variable's attributes say, or not at all.
+
+    `settings` are the variable's own, from `Settings.of`.
+    """
     given = item.schema
     recount = _recount(item, stored, what)
-    if settings.fill_value is not None and not item.is_label and stored.dtype.kind in "iuf":
-        _check_fill_value(settings.fill_value, stored, what)
-    asked = settings.dtype is not None and not item.is_label
-    dtype = settings.dtype if asked else given.dtype
-    Cast(what).check_types(dtype, stored.dtype)
-    digits = None if item.is_label else settings.options.get("least_significant_digit")
-    rounded = rounding(digits, stored.attrs)
-    is_packed = any(key in given.attrs for key in cf.PACKING)
-    _check_same_meaning(what, given, stored, is_packed)
-    what += ", whose type its first step fixed" if item.is_label else ""
-    if recount is not None:
-        counted = Cast(f"{what}, in {stored.attrs['units']}", exact=True)
-        return Conversion(stored.dtype, ((counted, stored.dtype),), recount=recount)
+    if (
+        (fill := settings.fill_value) is not None
+        and fill is not False
+        and stored.dtype.kind in "iuf"
+    ):
+        _check_fill_value(fill, stored, what)
+    if settings.pack is not None:
+        settings.pack.check_stored(stored, what)
+    dtype = given.dtype if settings.dtype is None else settings.dtype
+    Cast(what).check_types(dtype if recount is None else np.dtype(np.int64), stored.dtype)
+    is_packed = any(key in given.attrs for key in cf.PACKING) and settings.pack is None
     packing = None if is_packed else cf.Packing.of(stored, what)
-    if packing and (packing.is_scaled or (stored.dtype.kind != "f" and dtype != stored.dtype)):
+    is_scaled = packing is not None and packing.is_scaled
+    is_recoded = recount is not None or (is_scaled and given.dtype.kind == "f")
+    if not is_recoded:
+        _check_same_meaning(what, given, stored, is_packed)
+    filling = Filling.of(item, stored, what, is_recoded=is_recoded)
+    rounding = rounding_for(_rounding(item, stored, settings, what), given, dtype, stored, what)
+    what += ", whose type its first step fixed" if item.is_label else ""
+    if recount is not None and not is_scaled:
+        counted = Cast(f"{what}, in {stored.attrs['units']}", exact=True)
+        return Conversion(stored.dtype, ((counted, stored.dtype),), None, None, recount, filling)
+    if is_scaled or (packing and stored.dtype.kind != "f" and dtype != stored.dtype):
         # An integer ``dtype=`` is the type after packing; a cast before it would lose the fraction.
-        is_packed_type = packing.is_scaled and dtype.kind in "iu"
-        casts = () if is_packed_type else ((Cast(what), dtype),)
-        return Conversion(stored.dtype, casts, packing, rounded)
-    exact = not (item.is_literal and stored.dtype.kind in "fc")
-    requested = (requested_cast(given, dtype, what), dtype)
-    return Conversion(stored.dtype, (requested, (Cast(what, exact), stored.dtype)), None, rounded)
+        is_cast = not is_scaled or (dtype.kind == "f" and recount is None and not settings.pack)
+        casts = ((Cast(what), dtype),) if is_cast else ()
+        return Conversion(stored.dtype, casts, packing, rounding, recount, filling)
+    is_lossy = rounding is not None and rounding.option in RECORDS
+    exact = not (is_lossy or (item.is_literal and stored.dtype.kind in "fc"))
+    both = ((requested_cast(given, dtype, what), dtype), (Cast(what, exact), stored.dtype))
+    return Conversion(stored.dtype, both, None, rounding, None, filling)
+
+
+def _rounding(item: Item, stored: Schema, settings: Settings, what: str) -> tuple[str, Any] | None:
+    """The rounding that the variable's attributes record, by option and amount."""
+    asked, recorded = settings.rounding, recorded_in(stored.attrs)
+    if item.is_exact or item.schema.dtype.kind not in "iuf":
+        return None
+    if asked is None or (recorded is None and asked[0] not in RECORDS):
+        return asked or recorded
+    if asked != recorded and rounding_for(asked, item.schema, stored.dtype, stored, what):
+        found = "is not rounded" if recorded is None else "is rounded with {}={}".format(*recorded)
+        raise ValueError(f"{what} {found} in the file, which {asked[0]}={asked[1]} cannot change")
+    return recorded
 
 
 def _check_same_meaning(what: str, given: Schema, stored: Schema, is_packed: bool) -> None:

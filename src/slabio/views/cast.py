@@ -150,7 +150,8 @@ def cast(source: Source, dtype: Any, what: str, *, exact: bool = False) -> Sourc
     function = Cast(what, exact)
     function.check_types(schema.dtype, new)
     attrs = cast_attrs(schema.attrs, schema.dtype, new, what)
-    return Mapped(replace(schema, dtype=new, attrs=attrs, fill_value=None), source, function)
+    fill = new.type(np.nan) if new.kind == "f" and schema.is_masked else None
+    return Mapped(replace(schema, dtype=new, attrs=attrs, fill_value=fill), source, function)
 
 
 def parse_dtype(dtype: Any) -> np.dtype[Any]:

@@ -13,11 +13,12 @@ from slabio.errors import FormatError
 from slabio.geometry.index import Array
 from slabio.schema import Attrs, Schema
 from slabio.views.cast import Cast
+from slabio.views.labelled import relabelled
 from slabio.views.mapped import Mapped
 
 PACKING = ("scale_factor", "add_offset", "_Unsigned")
 MISSING = ("_FillValue", "missing_value")
-_VALID = ("valid_min", "valid_max", "valid_range")
+VALID = ("valid_min", "valid_max", "valid_range")
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,8 +39,7 @@ class Packing:
         attrs, stored = schema.attrs, schema.dtype
         if stored.kind not in "iuf" or not any(key in attrs for key in PACKING + MISSING):
             return None
-        kind = {"true": "u", "false": "i"}.get(str(attrs.get("_Unsigned")).lower())
-        signed = np.dtype(f"{kind}{stored.itemsize}") if kind and stored.kind != "f" else stored
+        signed = meant_type(attrs, stored)
         scale, offset = (_factor(attrs, key, what) for key in PACKING[:2])
         markers = [cell for key in MISSING for cell in _numbers(attrs.get(key, ()))]
         found = [_as_stored(marker, stored, signed) for marker in markers]
@@ -92,11 +92,21 @@ class Packing:
         if self.is_scaled:
             # A double would round the last digits of a 64-bit integer.
             values = values.astype(np.float64 if values.dtype.kind == "f" else np.longdouble)
-            values -= 0 if self.offset is None else self.offset
-            values /= 1 if self.scale is None else self.scale
+            with np.errstate(all="ignore"):
+                values -= 0 if self.offset is None else self.offset
+                values /= 1 if self.scale is None else self.scale
         if missing is not None:
             values = np.where(missing, 0, values)
-        packed = Cast(self.what, exact=not self.is_scaled).to(values, self.signed)
+        try:
+            packed = Cast(self.what, exact=not self.is_scaled).to(values, self.signed)
+        except ValueError as error:
+            if not self.is_scaled or self.signed.kind == "f":
+                raise
+            ends = np.array([np.iinfo(self.signed).min, np.iinfo(self.signed).max], self.signed)
+            replace(self, missing=())(ends, span := np.empty(2))
+            raise ValueError(
+                f"{error} once packed; this packing holds {span.min():.7g} to {span.max():.7g}"
+            ) from None
         if self.is_scaled:
             clash = np.isin(packed, self.missing) & (True if missing is None else ~missing)
             if clash.any():
@@ -106,6 +116,18 @@ class Packing:
         if missing is not None:
             packed[missing] = self.missing[0]
         return packed.view(self.stored)
+
+
+def meant_type(attrs: Attrs, stored: np.dtype[Any]) -> np.dtype[Any]:
+    """The type that stored integers are meant in, which ``_Unsigned`` may change."""
+    kind = {"true": "u", "false": "i"}.get(str(attrs.get("_Unsigned")).lower())
+    return np.dtype(f"{kind}{stored.itemsize}") if kind and stored.kind in "iu" else stored
+
+
+def is_scaled(attrs: Attrs) -> bool:
+    """Whether ``scale_factor`` or ``add_offset`` makes the values differ from the stored ones."""
+    neutral = {"scale_factor": 1, "add_offset": 0}
+    return any(key in attrs and np.any(attrs[key] != value) for key, value in neutral.items())
 
 
 def _numbers(value: Any) -> Array:
@@ -122,6 +144,16 @@ def markers_in(attrs: Attrs, dtype: np.dtype[Any]) -> Array:
     """The values that mean a missing cell, as cells of `dtype` hold them."""
     found = [_as_stored(m, dtype, dtype) for key in MISSING for m in _numbers(attrs.get(key, ()))]
     return np.array([marker for marker in found if marker is not None], dtype)
+
+
+def declared_fill(attrs: Attrs, dtype: np.dtype[Any]) -> Any:
+    """What a missing cell is stored as: ``_FillValue``, or else ``missing_value``, or else None."""
+    for marker in (m for key in MISSING if key in attrs for m in _numbers(attrs[key])):
+        if dtype.kind == "f" and np.isnan(marker):
+            return dtype.type(np.nan)
+        if (held := _as_stored(marker, dtype, meant_type(attrs, dtype))) is not None:
+            return held.view(dtype)
+    return None
 
 
 def _factor(attrs: Any, key: str, what: str) -> Array | None:
@@ -145,10 +177,10 @@ def _as_stored(marker: Any, stored: np.dtype[Any], signed: np.dtype[Any]) -> Any
 
 
 def decoded(source: Source, what: str, dtype: Any = None) -> Source:
-    """With the meaning that its attributes give. Those that were applied are dropped.
+    """The source unpacked and masked as its attributes say, and without those attributes.
 
     Integers that are not scaled stay integers and keep their markers, unless `dtype` asks for
-    floats, which can be NaN.
+    floats, which can be NaN. Where cells may have become NaN, that is the schema's `fill_value`.
     """
     if not source.schema.attrs:
         return source
@@ -156,17 +188,23 @@ def decoded(source: Source, what: str, dtype: Any = None) -> Source:
         decoding = _decoding(source.schema, dtype is not None and np.dtype(dtype).kind in "fc")
     except FormatError as error:
         raise FormatError(f"{what}{error}") from None
-    return source if decoding is None else Mapped(decoding[0], source, decoding[1])
+    if decoding is None:
+        return source
+    schema, packing = decoding
+    if packing.is_scaled or packing.missing or schema.dtype != packing.stored:
+        return Mapped(schema, source, packing)
+    return relabelled(source, attrs=schema.attrs, fill_value=schema.fill_value)
 
 
 @functools.lru_cache(maxsize=64)
 def _decoding(schema: Schema, wants_float: bool) -> tuple[Schema, Packing] | None:
-    """Kept, because the files of a series may share their schemas."""
+    """The decoded schema. It is cached, because the files of a series may share their schemas."""
     packing = Packing.of(schema, "")
     if packing is None:
         return None
     result = packing.result_type(wants_float)
-    if not packing.is_scaled and not packing.missing and result == schema.dtype:
+    is_masked = result.kind == "f" and declared_fill(schema.attrs, schema.dtype) is not None
+    if not (packing.is_scaled or packing.missing or is_masked) and result == schema.dtype:
         return None
     attrs = {key: value for key, value in schema.attrs.items() if key not in PACKING}
     for key in MISSING:
@@ -178,19 +216,18 @@ def _decoding(schema: Schema, wants_float: bool) -> tuple[Schema, Packing] | Non
         elif markers and result != schema.dtype and None not in markers:
             attrs[key] = np.array(markers, result).squeeze()[()]
     if result != schema.dtype or packing.is_scaled:
-        attrs = _unpacked_limits(attrs, packing, result)
+        attrs = with_unpacked_limits(attrs, packing, result)
     elif result.kind != "f":
         return None
-    return replace(schema, dtype=result, attrs=attrs, fill_value=None), packing
+    fill = result.type(np.nan) if is_masked else None
+    return replace(schema, dtype=result, attrs=attrs, fill_value=fill), packing
 
 
-def _unpacked_limits(
-    attrs: dict[str, Any], packing: Packing, result: np.dtype[Any]
-) -> dict[str, Any]:
-    """Limits in the stored type are packed too, and would otherwise hide good values later."""
+def with_unpacked_limits(attrs: Attrs, packing: Packing, result: np.dtype[Any]) -> dict[str, Any]:
+    """`attrs` with the valid range unpacked; left packed, it would hide good values."""
     flipped = packing.scale is not None and packing.scale < 0
-    unpacked = {key: value for key, value in attrs.items() if key not in _VALID}
-    for key in (key for key in _VALID if key in attrs):
+    unpacked = {key: value for key, value in attrs.items() if key not in VALID}
+    for key in (key for key in VALID if key in attrs):
         limits = np.asarray(attrs[key])
         if limits.dtype.kind not in ("iuf" if packing.stored.kind == "f" else "iu"):
             unpacked[key] = attrs[key]
@@ -204,29 +241,3 @@ def _unpacked_limits(
         )
         unpacked[name] = np.sort(out) if out.ndim else out[()]
     return unpacked
-
-
-def quantized(values: Array, digits: int, attrs: Attrs) -> Array:
-    """Rounded to a power of two finer than ``10**-digits``, but for the markers in `attrs`."""
-    if values.dtype.kind != "f":
-        return values
-    scale = 2.0 ** np.ceil(np.log2(10.0**digits))
-    with np.errstate(all="ignore"):
-        rounded = np.rint(values * scale) / scale
-    kept = ~np.isfinite(rounded) | np.isin(values, markers_in(attrs, values.dtype))
-    return np.where(kept, values, rounded).astype(values.dtype)
-
-
-def as_cf_times(values: Array) -> tuple[Array, dict[str, Any]]:
-    """NumPy's dates and durations as the integers with ``units`` that every format can hold."""
-    names = {"D": "days", "h": "hours", "m": "minutes", "s": "seconds", "ms": "milliseconds"}
-    names |= {"us": "microseconds", "ns": "nanoseconds"}
-    unit = np.datetime_data(values.dtype)[0]
-    unit = unit if unit in names else "D" if unit in ("Y", "M", "W") else "ns"
-    numbers = values.astype(f"{values.dtype.kind}8[{unit}]").view(np.int64)
-    attrs: dict[str, Any] = {"units": names[unit]}
-    if values.dtype.kind == "M":
-        attrs = {"units": f"{names[unit]} since 1970-01-01", "calendar": "proleptic_gregorian"}
-    if np.isnat(values).any():
-        attrs["_FillValue"] = np.int64(np.iinfo(np.int64).min)
-    return numbers, attrs

@@ -17,7 +17,7 @@ from slabio.views.cf import MISSING, PACKING, markers_in
 from slabio.views.labelled import relabelled
 from slabio.views.limits import LIMITS, with_widest_limits
 from slabio.views.reshaped import expanded
-from slabio.views.times import Recount, calendar_of
+from slabio.views.times import Recount, calendar_of, is_time, same_times
 
 _MEANING = (*PACKING, *MISSING, "units", "calendar")
 """Attributes that say what the numbers mean, so that all parts must agree on them."""
@@ -69,7 +69,9 @@ def harmonised(
         cast(part, common if dtype is None else dtype, name, exact=dtype is None)
         for part, name in zip(parts, names, strict=True)
     ]
-    return parts, replace(parts[0].schema, attrs=_common_attrs(parts, names), chunks=None)
+    fill = next((part for part in parts if part.schema.is_masked), parts[0]).schema.fill_value
+    attrs = _common_attrs(parts, names)
+    return parts, replace(parts[0].schema, attrs=attrs, chunks=None, fill_value=fill)
 
 
 def check_shapes(parts: Sequence[Source], names: Sequence[str], axes: Sequence[int]) -> None:
@@ -115,6 +117,10 @@ def same_value(a: Any, b: Any) -> bool:
 
 def other_units(a: Attrs, b: Attrs) -> str | None:
     """The attribute, if any, by which the same numbers mean different things."""
+    if is_time(a) and is_time(b):
+        is_same_calendar = calendar_of(a) == calendar_of(b)
+        in_units = is_same_calendar and a["units"] != b["units"]
+        return None if same_times(a, b) else "units" if in_units else "calendar"
     differ = (k for k in ("units", "calendar") if k in a and k in b and not same_value(a[k], b[k]))
     return next(differ, None)
 
@@ -139,7 +145,9 @@ def _common_attrs(parts: Sequence[Source], names: Sequence[str]) -> Attrs:
             a, b = first.get(key), attrs.get(key)
             if a is b or same_value(a, b):
                 continue
-            if key in ("units", "calendar") and (a is None or b is None):
+            if key in ("units", "calendar") and (
+                a is None or b is None or not other_units(first, attrs)
+            ):
                 continue
             # Decoded floats use NaN for missing cells, whether or not they say so.
             if key in MISSING and all(v is None or same_value(v, np.nan) for v in (a, b)):
@@ -154,19 +162,20 @@ def _common_attrs(parts: Sequence[Source], names: Sequence[str]) -> Attrs:
 def in_common_time_units(parts: Sequence[Source], names: Sequence[str]) -> Sequence[Source]:
     """Files often count their times from their own start. Count all from the first's."""
     first = parts[0].schema.attrs
-    if not all(" since " in str(part.schema.attrs.get("units")) for part in parts):
+    if not all(is_time(part.schema.attrs) for part in parts):
         return parts
     recounted = []
     for part, name in zip(parts, names, strict=True):
         attrs = part.schema.attrs
-        if attrs["units"] != first["units"] or calendar_of(attrs) != calendar_of(first):
+        if not same_times(attrs, first):
             old = read(part)
             new = Recount.between(attrs, first, f"{name} does not fit {names[0]}")(old)
             values = np.where(
                 np.isin(old, markers_in(attrs, old.dtype)), old.astype(new.dtype), new
             )
-            attrs = {key: value for key, value in attrs.items() if key not in LIMITS}
-            schema = replace(part.schema, dtype=new.dtype, attrs={**attrs, "units": first["units"]})
+            attrs = {key: v for key, v in attrs.items() if key not in (*LIMITS, "calendar")}
+            attrs |= {key: first[key] for key in ("units", "calendar") if key in first}
+            schema = replace(part.schema, dtype=new.dtype, attrs=attrs)
             part = MemorySource(schema, values)
         recounted.append(part)
     return recounted

@@ -12,6 +12,7 @@ import numpy as np
 
 from slabio.engine.joined import block_starts, read_parts
 from slabio.engine.source import Source
+from slabio.formats.conventions import DEFAULT_FILLS
 from slabio.geometry.cover import HOLE, Cover
 from slabio.geometry.grid import Grid, project
 from slabio.geometry.index import Array, Box, Indices, as_index, compose, shift, view
@@ -49,9 +50,7 @@ def _with_missing_value(schema: Schema) -> tuple[Schema, Any]:
     if dtype.kind in "iuf" and len(markers := markers_in(schema.attrs, dtype)):
         return schema, markers[0]
     if dtype.kind in "iu":
-        from slabio.formats.hdf5.attributes import NETCDF_TYPES
-
-        fill = dtype.type(NETCDF_TYPES[dtype.str[1:]])
+        fill = dtype.type(DEFAULT_FILLS[dtype.str[1:]])
         return replace(schema, attrs={**schema.attrs, "_FillValue": fill}), fill
     by_kind = {"f": np.nan, "c": np.nan, "M": "NaT", "m": "NaT", "O": ""}
     return schema, by_kind.get(dtype.kind, np.zeros((), dtype))

@@ -1,29 +1,52 @@
-"""Times, counted anew in the units that a file has chosen."""
+"""CF times: numbers that count a unit since an origin, in some calendar."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import functools
+import math
+import re
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
+from typing import Any
 
 import numpy as np
 
-from slabio.engine.source import Source
 from slabio.formats.conventions import bounds_of
 from slabio.geometry.index import Array
 from slabio.schema import Attrs
 
-_NANOSECONDS = {"nanosecond": 1, "microsecond": 10**3, "millisecond": 10**6, "second": 10**9}
-_NANOSECONDS |= {"minute": 60 * 10**9, "hour": 3600 * 10**9, "day": 86400 * 10**9}
+NOT_A_TIME = np.int64(np.iinfo(np.int64).min)
+"""The integer that NumPy's NaT is stored as."""
+
+_SECOND = 10**9
+_NANOSECONDS = {"days": 86400 * _SECOND, "hours": 3600 * _SECOND, "minutes": 60 * _SECOND}
+_NANOSECONDS |= {"seconds": _SECOND, "milliseconds": 10**6, "microseconds": 10**3, "nanoseconds": 1}
+_NUMPY_UNITS = dict(zip(("D", "h", "m", "s", "ms", "us", "ns"), _NANOSECONDS, strict=True))
 _SYNONYMS = {"gregorian": "standard", "proleptic_gregorian": "standard"}
 _SYNONYMS |= {"365_day": "noleap", "366_day": "all_leap"}
-_NOT_A_TIME = np.iinfo(np.int64).min
+_SINCE = re.compile(r"\s+since\s+", re.IGNORECASE)
+_ORIGIN = re.compile(
+    r"""
+    (?P<year>[+-]?\d{4}(?=\d{4}(?!\d))|[+-]?\d{1,4}(?!\d)|[+-]?\d{5,6}(?=-))
+    (?:-?(?P<month>\d\d?)(?:-?(?P<day>\d\d?))?)?
+    (?:
+        (?:T|\s+)(?P<hour>\d\d?)
+        (?:(?::|(?=\d\d))(?P<minute>\d\d?)
+            (?:(?::|(?=\d\d))(?P<second>\d\d?)(?:\.(?P<fraction>\d*))?)?
+        )?
+        (?:\s*(?:UTC|GMT)?(?P<sign>[+-]|\s)(?P<zone_hour>\d\d?)(?::?(?P<zone_minute>\d\d))?)?
+    )?
+    \s*(?:Z|UTC|GMT)?
+    """,
+    re.VERBOSE | re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)
 class Recount:
-    """From steps since one origin to steps since another. All lengths are nanoseconds."""
+    """Turns counts since one origin into counts since another. All lengths are nanoseconds."""
 
     old_step: int
     shift: int
@@ -31,67 +54,163 @@ class Recount:
 
     @classmethod
     def between(cls, given: Attrs, wanted: Attrs, what: str) -> Recount:
-        with suppress(ValueError):
-            if calendar_of(given) == calendar_of(wanted):
+        reason = ""
+        if calendar_of(given) == calendar_of(wanted) and is_time(given) == is_time(wanted):
+            try:
                 (old_step, old_origin), (new_step, new_origin) = _scale(given), _scale(wanted)
                 return cls(old_step, old_origin - new_origin, new_step)
+            except ValueError as error:
+                reason = f": {error}"
         old, new = (f"{a.get('units')!r} ({calendar_of(a)} calendar)" for a in (given, wanted))
-        raise ValueError(f"{what}: times in {old} cannot be counted in {new}")
+        raise ValueError(f"{what}: times in {old} cannot be counted in {new}{reason}")
 
     def __call__(self, values: Array) -> Array:
-        """Integers stay integers if all of them come out whole."""
+        """Integers stay integers if all of them come out whole. NaT stays what it is."""
+        common = math.gcd(self.old_step, self.shift, self.new_step)
+        factor, shift, divisor = (n // common for n in (self.old_step, self.shift, self.new_step))
         if values.dtype.kind == "f":
-            steps = values.astype(np.float64) * (self.old_step / self.new_step)
-            return np.asarray(steps + self.shift / self.new_step)
-        # Python's integers, because nanoseconds overflow 64 bits within three centuries.
-        counts = [
-            (n, 0) if n == _NOT_A_TIME else divmod(n * self.old_step + self.shift, self.new_step)
-            for n in values.ravel().tolist()
-        ]
-        numbers = [whole + rest / self.new_step if rest else whole for whole, rest in counts]
-        exact = all(isinstance(n, int) and -(2**63) <= n < 2**63 for n in numbers)
-        return np.array(numbers, np.int64 if exact else np.float64).reshape(values.shape)
+            return np.asarray((values.astype(np.float64) * float(factor) + float(shift)) / divisor)
+        counts = (_counts(values) if values.dtype.kind in "Mm" else values).ravel()
+        known = counts != NOT_A_TIME
+        counts = np.where(known, counts, 0)
+        largest = max(int(counts.max(initial=1)), -int(counts.min(initial=0)))
+        # Nanoseconds overflow 64 bits within three centuries, and Python's integers do not.
+        fits = largest * factor + abs(shift) < 2**63
+        scaled = (counts.astype(np.int64 if fits else object) * factor + shift) * known
+        whole, rest = scaled // divisor, scaled % divisor
+        is_exact = not rest.any() and (fits or np.abs(whole).max(initial=0) < 2**63)
+        result = whole.astype(np.int64) if is_exact else (whole + rest / divisor).astype(np.float64)
+        return np.where(known, result, NOT_A_TIME).reshape(values.shape)
+
+
+def is_time(attrs: Attrs) -> bool:
+    """Whether the units count from an origin, as ``days since 2000-01-01`` does."""
+    return isinstance(units := attrs.get("units"), str) and _SINCE.search(units) is not None
+
+
+def is_duration(attrs: Attrs) -> bool:
+    """Whether the numbers were NumPy's durations, by the attribute that xarray gives those."""
+    return str(attrs.get("dtype")).startswith("timedelta64")
 
 
 def calendar_of(attrs: Attrs) -> str:
-    """One name for the calendars that agree on the dates of today."""
-    calendar = str(attrs.get("calendar", "standard")).lower()
+    """One name for the calendars that agree on the dates of today. None is the standard one."""
+    calendar = _calendar_name(attrs)
     return _SYNONYMS.get(calendar, calendar)
 
 
-def at_least_seconds(attrs: Attrs) -> Attrs:
-    """A first date may be a whole day, and the next one not."""
-    unit, _, origin = attrs["units"].partition(" since ")
-    is_coarse = _NANOSECONDS[unit.removesuffix("s")] > 10**9
-    return {**attrs, "units": f"seconds since {origin}"} if is_coarse else attrs
+def same_times(a: Attrs, b: Attrs) -> bool:
+    """Whether equal numbers are equal times, however the units and the calendars are written."""
+    if a.get("units") == b.get("units") and _calendar_name(a) == _calendar_name(b):
+        return True
+    with suppress(ValueError):
+        return calendar_of(a) == calendar_of(b) and _scale(a) == _scale(b)
+    return a.get("units") == b.get("units") and calendar_of(a) == calendar_of(b)
+
+
+def _calendar_name(attrs: Attrs) -> str:
+    return str(attrs.get("calendar", "standard")).strip().lower()
 
 
 def _scale(attrs: Attrs) -> tuple[int, int]:
-    """The length of a step, and the origin after 1970, in nanoseconds."""
+    """The length of a step, and the origin after 1970, in nanoseconds. A duration has 0."""
+    return _parse_units(str(attrs.get("units")).strip(), _calendar_name(attrs))
+
+
+@functools.lru_cache(maxsize=256)
+def _parse_units(units: str, calendar: str) -> tuple[int, int]:
+    unit, *origin = _SINCE.split(units, maxsplit=1)
+    step = _NANOSECONDS.get(unit.lower().removesuffix("s") + "s")
+    if step is None:
+        import cftime
+
+        first, second = cftime.num2date([0, 1], f"{unit} since 1970-01-01", calendar)
+        step = (second - first) // timedelta(microseconds=1) * 1000
+    return step, _parse_origin(origin[0], calendar) if origin else 0
+
+
+def _parse_origin(text: str, calendar: str) -> int:
+    """Nanoseconds after 1970. cftime gets only the day, for it drops what it cannot parse."""
     import cftime
 
-    unit, _, origin = str(attrs.get("units")).partition(" since ")
-    if not origin:
-        raise ValueError(f"{unit} are not the units of a time")
-    calendar = str(attrs.get("calendar", "standard")).lower()
-    step = _NANOSECONDS.get(unit.strip().lower().removesuffix("s"))
-    if step is None:
-        first, second = cftime.num2date([0, 1], f"{unit} since {origin}", calendar)
-        step = (second - first) // timedelta(microseconds=1) * 1000
-    start = cftime.num2date(0, f"seconds since {origin}", calendar)
-    epoch = cftime.num2date(0, "seconds since 1970-01-01", calendar)
-    return step, (start - epoch) // timedelta(microseconds=1) * 1000
+    match = _ORIGIN.fullmatch(text)
+    if match is None:
+        raise ValueError(f"the origin {text!r} is not a date such as '2020-01-31 06:00:00 +01:00'")
+    hour, minute, second, zone_hour, zone_minute = (
+        int(match[key] or 0) for key in ("hour", "minute", "second", "zone_hour", "zone_minute")
+    )
+    if max(hour, zone_hour) > 24 or max(minute, zone_minute) > 59 or second > 60:
+        raise ValueError(f"the origin {text!r} has no valid time of day")
+    day = f"{int(match['year']):04}-{match['month'] or 1}-{match['day'] or 1}"
+    start, epoch = (cftime.num2date(0, f"days since {d}", calendar) for d in (day, "1970-01-01"))
+    zone = (zone_hour * 60 + zone_minute) * (-1 if match["sign"] == "-" else 1)
+    seconds = (((start - epoch).days * 24 + hour) * 60 + minute - zone) * 60 + second
+    return int(seconds * _SECOND + int((match["fraction"] or "").ljust(9, "0")[:9]))
 
 
-def units_of_bounds(variables: Mapping[str, Source]) -> dict[str, Attrs]:
-    """The ``units`` and ``calendar`` that cell bounds inherit from their time, by their name."""
+def _resolution(dtype: np.dtype[Any]) -> str:
+    unit = np.datetime_data(dtype)[0]
+    return unit if unit in _NUMPY_UNITS else "D" if unit in ("Y", "M", "W") else "ns"
+
+
+def _counts(values: Array) -> Array:
+    return values.astype(f"{values.dtype.kind}8[{_resolution(values.dtype)}]").view(np.int64)
+
+
+def time_attrs(dtype: np.dtype[Any]) -> dict[str, Any]:
+    """The CF attributes of NumPy's dates or durations, counted in their own resolution."""
+    resolution = _resolution(dtype)
+    unit = _NUMPY_UNITS[resolution]
+    if dtype.kind == "M":
+        return {"units": f"{unit} since 1970-01-01", "calendar": "proleptic_gregorian"}
+    # xarray decodes only durations that name their type, and has none coarser than seconds.
+    is_coarse = _NANOSECONDS[unit] > _SECOND
+    return {"units": unit, "dtype": f"timedelta64[{'s' if is_coarse else resolution}]"}
+
+
+def as_cf_times(values: Array) -> tuple[Array, dict[str, Any]]:
+    """NumPy's dates and durations as the integers with ``units`` that every format can hold."""
+    attrs = time_attrs(values.dtype)
+    if np.isnat(values).any():
+        attrs["_FillValue"] = NOT_A_TIME
+    return _counts(values), attrs
+
+
+def units_to_store(
+    dates: Sequence[tuple[Attrs, Array | None]], can_grow: bool
+) -> tuple[str, np.dtype[Any]]:
+    """The units and the type for arrays of dates that must be counted alike.
+
+    Each comes with the attributes of `time_attrs`, and with its values if they are at hand. Fixed
+    dates become integers of the coarsest unit that is exact. Dates that can grow become seconds in
+    float64, which is the finest unit that CDO reads, and which holds any later microsecond.
+    """
+    spacing = latest = 0
+    for attrs, values in dates:
+        step = _scale(attrs)[0]
+        counts = np.ones(1, np.int64) if values is None else values.ravel()
+        counts = _counts(counts) if counts.dtype.kind == "M" else counts
+        counts = np.abs(counts[counts != NOT_A_TIME])
+        spacing = math.gcd(spacing, int(np.gcd.reduce(counts)) * step)
+        latest = max(latest, int(counts.max(initial=0)) * step)
+    if can_grow and spacing % (1000 if latest < 2**33 * _SECOND else _SECOND) == 0:
+        return "seconds since 1970-01-01", np.dtype(np.float64)
+    unit = next(unit for unit, step in _NANOSECONDS.items() if spacing % step == 0)
+    return f"{unit} since 1970-01-01", np.dtype(np.int64)
+
+
+def units_of_bounds(variables: Mapping[str, Any]) -> dict[str, Attrs]:
+    """The ``units`` and ``calendar`` that cell bounds inherit from their time, by their name.
+
+    `variables` holds anything with a ``schema``.
+    """
     found: dict[str, Attrs] = {}
-    for owner, source in variables.items():
-        attrs = source.schema.attrs
-        if " since " not in str(attrs.get("units")):
+    for owner, variable in variables.items():
+        schema = variable.schema
+        if not is_time(schema.attrs):
             continue
-        inherited = {key: attrs[key] for key in ("units", "calendar") if key in attrs}
-        for name in bounds_of(owner, source.schema):
-            if name in variables and variables[name].schema.ndim > 1:
+        inherited = {key: schema.attrs[key] for key in ("units", "calendar") if key in schema.attrs}
+        for name in bounds_of(owner, schema):
+            if name in variables and variables[name].schema.ndim > schema.ndim:
                 found.setdefault(name, inherited)
     return found

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,29 +11,98 @@ from slabio.engine.source import Source
 from slabio.geometry.grid import Grid, edges_of
 from slabio.geometry.index import Array, Index, Indices, as_key, simplify
 from slabio.geometry.selection import Selection
-from slabio.schema import Attrs, Schema
+from slabio.schema import Attrs, Schema, native
+from slabio.views import cf
 from slabio.views.labelled import grid_attrs
+from slabio.views.times import NOT_A_TIME
 
-# With decode_coords="all", xarray moves these from the attributes to the encoding.
-_REFERENCES = ("bounds", "climatology", "grid_mapping", "cell_measures", "formula_terms")
 _WORTH_STREAMING = 2**20
 
 
 def encoded(variable: Any) -> Any:
-    """An `xarray.Variable` with decoded dates in the units that they came in."""
-    result = variable.copy(deep=False)
-    result.attrs |= {key: variable.encoding[key] for key in _REFERENCES if key in variable.encoding}
-    has_calendar = (
-        variable.dtype.kind == "O"
-        and variable.size
-        and hasattr(variable[(0,) * variable.ndim].values.item(), "calendar")
-    )
-    if has_calendar:
-        # xarray would count from the first date, which differs between ranks and between steps.
-        result.encoding.setdefault("units", "seconds since 1970-01-01")
-    if has_calendar or (variable.dtype.kind == "M" and "units" in variable.encoding):
-        return sys.modules["xarray"].coders.CFDatetimeCoder().encode(result.compute())
+    """An `xarray.Variable` in a form that files can hold, by xarray's own coders.
+
+    Times go back to the units that they came in, and masked text to its fill value. Numbers stay
+    unpacked, so a valid range that was given in packed counts is unpacked too.
+    """
+    from xarray.conventions import CF_RELATED_DATA
+
+    result, encoding = variable.copy(deep=False), variable.encoding
+    # With decode_coords="all", xarray moves these from the attributes to the encoding.
+    result.attrs |= {key: encoding[key] for key in CF_RELATED_DATA if key in encoding}
+    kind = variable.dtype.kind
+    if kind == "O" and variable.size:
+        first = variable[(0,) * variable.ndim].values.item()
+        if hasattr(first, "calendar"):
+            # xarray would count from the first date, which differs between ranks and steps.
+            result.encoding.setdefault("units", "seconds since 1970-01-01")
+            result = _encoded_times(result)
+        else:
+            result = _encoded_text(result)
+    elif kind in "Mm" and "units" in encoding:
+        result = _encoded_times(result)
+    if result.dtype.kind in "iuf" and any(key in encoding for key in cf.PACKING):
+        stored = native(encoding.get("dtype", result.dtype))
+        if packing := cf.Packing.of(Schema((), stored, (), encoding), "the encoding"):
+            result.attrs = cf.with_unpacked_limits(result.attrs, packing, result.dtype)
     return result
+
+
+def _encoded_times(variable: Any) -> Any:
+    from xarray.coding.times import CFDatetimeCoder, CFTimedeltaCoder
+
+    coder = CFTimedeltaCoder() if variable.dtype.kind == "m" else CFDatetimeCoder()
+    result = coder.encode(variable.compute())
+    if result.dtype.kind == "f":
+        return result
+    is_missing = result.values == NOT_A_TIME
+    if np.dtype(variable.encoding.get("dtype", result.dtype)).kind == "f":
+        # Whole numbers that came as floats must stay floats, for later steps may have fractions.
+        return result.copy(data=np.where(is_missing, np.nan, result.values))
+    if is_missing.any():
+        result.attrs["_FillValue"] = NOT_A_TIME
+    return result
+
+
+def _encoded_text(variable: Any) -> Any:
+    """Text with its fill value, or else empty text, for NaN and None. Other objects stay."""
+    from xarray import Variable
+
+    values, attrs = variable.to_numpy(), variable.attrs
+    present = np.asarray(variable.notnull().values)
+    markers = {key: variable.encoding[key] for key in cf.MISSING if key in variable.encoding}
+    markers = {key: value for key, value in markers.items() if isinstance(value, str | bytes)}
+    fill = next(iter(markers.values()), None)
+    sample = next(iter(values[present]), fill)
+    if not isinstance(sample, str | bytes):
+        return variable
+    if fill is not None and isinstance(fill, str) == isinstance(sample, str):
+        attrs = {**markers, **attrs}
+    else:
+        fill = sample[:0]
+    values = np.where(present, values, np.array(np.asarray(fill).item(), object))
+    values = values.astype(bytes) if isinstance(sample, bytes) else values
+    return Variable(variable.dims, values, attrs, variable.encoding)
+
+
+def as_characters(name: str, variable: Any) -> Any:
+    """Encoded text as the characters that ``to_netcdf`` stores, with one more dimension.
+
+    The result is None for text that it stores as strings.
+    """
+    from xarray.coding import strings
+
+    text, encoding = variable.to_base_variable(), variable.encoding
+    if text.dtype.kind != "S" and encoding.get("dtype") != "S1":
+        return None
+    text.attrs = {}
+    if text.dtype.kind == "O":
+        text = text.copy(data=text.values.astype(str))
+    text = strings.EncodedStringCoder().encode(text, name)
+    # Decoding strips the padding, which the character dimension of the source still counts.
+    width = encoding.get("original_shape", (0,))[-1] if "char_dim_name" in encoding else 0
+    text = text.copy(data=text.values.astype(f"S{max(width, text.dtype.itemsize)}"))
+    return strings.CharacterArrayCoder().encode(text, name)
 
 
 def with_true_grid(attrs: Attrs, coords: dict[str, Array]) -> Attrs:

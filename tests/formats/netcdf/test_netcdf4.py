@@ -150,7 +150,7 @@ def test_unnamed_dimensions_of_other_lengths_get_names_of_their_own(path):
         )
 
 
-@pytest.mark.parametrize("dtype", ["?", "f2", "c8", "M8[s]"])
+@pytest.mark.parametrize("dtype", ["f2", "c8"])
 def test_types_that_netcdf_lacks(path, dtype):
     with pytest.raises(TypeError, match="netCDF has no type"):
         slabio.save(np.zeros(2, dtype), path)

@@ -232,7 +232,7 @@ class Hdf5Writer(Writer):
             dataset.resize(shape)
 
     def _chunk_settings(self, name: str, schema: Schema, dtype: np.dtype[Any]) -> dict[str, Any]:
-        options = self.plan.options
+        options = self.plan.options_of(name)
         growing = [dim in schema.unlimited for dim in schema.dims]
         settings: dict[str, Any] = {}
         if schema.ndim and not dtype.hasobject:

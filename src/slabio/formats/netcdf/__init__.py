@@ -20,6 +20,7 @@ class Netcdf(Format):
     abilities = Ability.ALL
     write_options = frozenset({"shuffle", "fletcher32", "unlimited", "least_significant_digit"})
     shares_dims = True
+    has_netcdf_types = True
     hidden_attrs = HIDDEN_ATTRS
 
     def recognises(self, path: str, head: bytes) -> bool:

@@ -25,6 +25,7 @@ class Zarr(Format):
     suffixes = (".zarr",)
     libraries = ("zarr", "imagecodecs")
     abilities = Ability.ALL
+    grows_anywhere = True
     read_options = frozenset({"storage_options"})
     write_options = frozenset({"shards", "zarr_format", "consolidated", "storage_options"})
     default_compression = "zstd"

@@ -1,0 +1,81 @@
+"""What xarray remembers of the file that a variable came from, as notes on a save's items.
+
+Values stay as they are in memory. The planner uses the notes where the target has a use for them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
+
+from slabio.engine.source import MemorySource
+from slabio.formats.conventions import named_in
+from slabio.saving.rounding import RECORDS
+from slabio.schema import Schema
+from slabio.views import cf, xarrays
+
+
+def with_encoded_bounds(dataset: Any) -> Any:
+    """A shallow copy of an `xarray.Dataset` whose bounds will be counted as their times are."""
+    dataset = dataset.copy(deep=False)
+    for time in dataset.variables.values():
+        for name in named_in({**time.encoding, **time.attrs}, "bounds", "climatology"):
+            bounds = dataset.variables.get(name)
+            if bounds is not None and time.dtype.kind in "MO" and bounds.dtype.kind in "MO":
+                own = {k: v for k, v in bounds.encoding.items() if k not in ("units", "calendar")}
+                shared = {k: v for k, v in time.encoding.items() if k in ("units", "calendar")}
+                bounds.encoding = own | shared
+    return dataset
+
+
+def without_foreign_coordinates(array: Any, dataset: Any) -> Any:
+    """`array` without the coordinates that its file listed for other variables only.
+
+    xarray attaches each coordinate to every variable whose dimensions allow it.
+    """
+    if "coordinates" not in array.encoding:
+        return array
+    listed = {n for v in dataset.variables.values() for n in named_in(v.encoding, "coordinates")}
+    foreign = listed - {*named_in(array.encoding, "coordinates"), *array.dims}
+    return array.drop_vars([name for name in array.coords if name in foreign])
+
+
+def encoded_attrs(variable: Any, schema: Schema) -> dict[str, Any]:
+    """The attributes that ``to_netcdf`` would restore, as far as they fit unpacked values."""
+    encoding, found = variable.encoding, {}
+    if schema.dtype.kind != "f":
+        return {}
+    for key in (key for key in cf.MISSING if key in encoding):
+        markers = cf.markers_in({key: encoding[key]}, schema.dtype)
+        if encoding[key] is None:
+            found[key] = None
+        elif len(markers) and not any(factor in encoding for factor in cf.PACKING):
+            found[key] = markers if len(markers) > 1 else markers[0]
+        elif key == "_FillValue":
+            found[key] = schema.dtype.type(np.nan)
+    if "original_shape" in encoding:
+        # Arithmetic drops the encoding, so these values are still as their file had rounded them.
+        found |= {key: schema.attrs[key] for key in RECORDS.values() if key in schema.attrs}
+    return found
+
+
+def numeric_dims(variables: Mapping[Any, Any]) -> set[str]:
+    """The dimensions that xarray cannot take for the length of a string."""
+    return {dim for v in variables.values() if v.dtype.kind not in "OSUT" for dim in v.dims}
+
+
+def characters_of(name: str, variable: Any, numeric: Collection[str]) -> MemorySource | None:
+    """A text variable as netCDF's characters, unless it is stored well as it is."""
+    if variable.dtype.kind not in "OSUT":
+        return None
+    text = xarrays.encoded(variable)
+    is_single = text.dtype == "S1" and "char_dim_name" not in text.encoding
+    if is_single and (not text.ndim or text.dims[-1] in numeric):
+        return None
+    characters = xarrays.as_characters(name, text)
+    if characters is None:
+        return None
+    values, dims = characters.values, tuple(map(str, characters.dims))
+    return MemorySource(Schema(values.shape, values.dtype, dims, characters.attrs), values)

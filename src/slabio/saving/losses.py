@@ -1,0 +1,27 @@
+"""What a save has cost in accuracy and saved in size, for the summary of ``slabio convert``."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from slabio.parallel.comm import Steps
+from slabio.saving.items import Contents
+from slabio.saving.jobs import Job
+
+
+@dataclass
+class Losses:
+    """The save that gets this among its settings fills it in, alike on every rank."""
+
+    given_bytes: int = 0
+    """The size of the values before they were cast or packed."""
+    errors: dict[str, float] = field(default_factory=dict)
+    """The largest absolute error in each variable that was rounded or packed."""
+
+    def gather(self, steps: Steps, contents: Contents, jobs: Mapping[str, Job]) -> None:
+        """Collective, once the jobs have been carried out."""
+        meters = {name: job.conversion.meter for name, job in jobs.items()}
+        found = steps.from_all(lambda: {name: m.largest for name, m in meters.items() if m})
+        self.errors = {name: max(share[name] for share in found) for name in found[0]}
+        self.given_bytes = sum(contents.items[job.item].schema.nbytes for job in jobs.values())

@@ -16,12 +16,12 @@ from pathlib import Path
 import h5py
 import numpy as np
 
-from slabio.cache import Cache, storage
+from slabio.cache import Cache, handle
 from slabio.engine.journal import Journal
 from tests.cache.support import alone, assert_same, folder_of
 
 # Every seventh entry then bypasses the journal, and every third loses its copy there.
-storage._JOURNAL_BYTES = 20_000
+handle._JOURNAL_BYTES = 20_000
 WRITES = {"pwrite", "pwritev", "write", "ftruncate", "rename", "replace", "unlink", "mkdir"}
 WRITES |= {"rmdir", "commit", "executescript"}
 

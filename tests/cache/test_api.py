@@ -10,7 +10,7 @@ import h5py
 import numpy as np
 import pytest
 
-from slabio.cache import Cache, storage
+from slabio.cache import Cache, handle
 from slabio.cache.maintenance import describe
 from tests.cache.support import SOAK, alone, fill, folder_of, snapshot, xs
 
@@ -292,7 +292,7 @@ def test_outputs_are_not_held_in_memory_nor_kept_twice(path):
 
 
 def test_a_large_journal_is_flushed_unasked(path, monkeypatch):
-    monkeypatch.setattr(storage, "_UNFLUSHED_BYTES", 40)
+    monkeypatch.setattr(handle, "_UNFLUSHED_BYTES", 40)
     monkeypatch.setenv("SLABIO_LOCK_TIMEOUT", "0")
     cache = Cache(path)
     with h5py.File(path):

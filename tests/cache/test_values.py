@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
-from slabio.cache import Cache, storage
+from slabio.cache import Cache, handle
 from tests.cache.support import alone, assert_same, snapshot
 
 NUMBER_TYPES = "? i1 i2 i4 i8 u1 u8 f2 f4 f8 g c8 c16 G >f8 >i2 >c8".split()  # noqa: SIM905
@@ -120,7 +120,7 @@ def test_sparse_indices_may_exceed_an_attribute(path):
 
 
 def test_an_entry_too_large_for_the_journal_goes_to_the_file(path, monkeypatch):
-    monkeypatch.setattr(storage, "_JOURNAL_BYTES", 1000)
+    monkeypatch.setattr(handle, "_JOURNAL_BYTES", 1000)
     large = np.arange(500.0)
     cache = Cache(path)
     cache.store({"x": 1}, {"y": 1})

@@ -1,8 +1,12 @@
 """An evaluation cache in HDF5 that many processes can share and a kill cannot damage.
 
-``values`` and ``records`` freeze what users give, and ``matching`` compares it. ``datasets`` and
-``layout`` know the HDF5 file, and ``index`` the SQLite journal beside it. ``node`` joins the two,
-``storage`` keeps them in step under a lock, and ``api`` is the public face.
+New entries are committed to a *journal*, a SQLite file beside the HDF5 file, and a *flush* moves
+them into the HDF5 file. A *node* is the HDF5 group that holds the entries of one function.
+
+``values`` and ``records`` copy what users give into immutable bytes, which ``hashing`` and
+``matching`` compare. ``datasets``, ``links`` and ``groups`` read and write the HDF5 file, and
+``journal`` the SQLite file. ``node`` shows the two as one list of entries, ``handle`` keeps them
+consistent under the lock of ``files``, and ``api`` is the public interface.
 """
 
 from slabio.cache.api import Cache

@@ -1,4 +1,4 @@
-"""The public face of the cache."""
+"""The public interface of the cache."""
 
 import functools
 import inspect
@@ -9,9 +9,9 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, ParamSpec, Self
 
-from slabio.cache import layout, maintenance, matching
+from slabio.cache import groups, maintenance, matching
+from slabio.cache.handle import CacheHandle
 from slabio.cache.records import Entry, Record, freeze_inputs, freeze_record
-from slabio.cache.storage import Storage
 from slabio.cache.values import Value
 
 if TYPE_CHECKING:
@@ -71,15 +71,15 @@ class Cache:
             raise TypeError(f"tolerance must be a number, not {tolerance!r}")
         if not 0 <= tolerance < math.inf:
             raise ValueError(f"tolerance must be finite and not negative, not {tolerance}")
-        self._node = layout.node_path(node)
+        self._node = groups.node_path(node)
         self._tolerance = float(tolerance)
-        self._storage = Storage(path, readonly=readonly, durable=durable, locking=locking)
-        self._storage.attach(self._node)
+        self._handle = CacheHandle(path, readonly=readonly, durable=durable, locking=locking)
+        self._handle.attach(self._node)
 
     @property
     def path(self) -> str:
         """The absolute path of the HDF5 file."""
-        return self._storage.path
+        return self._handle.path
 
     @property
     def node(self) -> str:
@@ -123,7 +123,7 @@ class Cache:
         1
         """
         record = freeze_record(self.path, freeze_inputs(self.path, inputs), outputs, jacobian)
-        return self._storage.store(self._node, record)
+        return self._handle.store(self._node, record)
 
     def lookup(self, inputs: Mapping[str, Any]) -> Entry | None:
         """Return the entry that matches the inputs, or None.
@@ -148,7 +148,7 @@ class Cache:
         {'mode': 'cruise'}
         """
         index = operator.index(index)
-        with self._storage.reading(self._node) as node:
+        with self._handle.reading(self._node) as node:
             if not (0 < index <= node.last and node.indices(index, index)):
                 raise IndexError(
                     f"{self.path}: node {self._node!r} has no entry {index}; "
@@ -189,7 +189,7 @@ class Cache:
             extra = named.pop(keywords) if keywords else {}
             if twice := named.keys() & extra.keys():
                 raise TypeError(f"{label} was given two inputs named {min(twice)!r}")
-            # Frozen before the call, which may change its arguments.
+            # The inputs are copied before the call, which may change its arguments.
             inputs = freeze_inputs(self.path, named | extra)
             found = self._match(inputs, ("inputs", "outputs"))
             if found and found[1].outputs:
@@ -199,8 +199,8 @@ class Cache:
                 raise TypeError(
                     f"{label} must return a dict of outputs by name, not a {type(outputs).__name__}"
                 )
-            if not self._storage.readonly:
-                self._storage.store(self._node, freeze_record(self.path, inputs, outputs, None))
+            if not self._handle.readonly:
+                self._handle.store(self._node, freeze_record(self.path, inputs, outputs, None))
             return dict(outputs)
 
         return memoized
@@ -250,7 +250,7 @@ class Cache:
         """
         from slabio.cache.columns import load_column
 
-        return load_column(self._storage, self._node, name, split, fill_value, comm)
+        return load_column(self._handle, self._node, name, split, fill_value, comm)
 
     def clear(self) -> None:
         """Delete the entries of this node, and of no other.
@@ -263,7 +263,7 @@ class Cache:
         ...     len(cache)
         0
         """
-        self._storage.clear(self._node)
+        self._handle.clear(self._node)
 
     def flush(self) -> None:
         """Move the journal's entries, of all nodes and processes, into the HDF5 file.
@@ -280,7 +280,7 @@ class Cache:
         ...         file["node/1/inputs/x"][:]
         array([1.5])
         """
-        self._storage.flush(self._node)
+        self._handle.flush(self._node)
 
     def close(self) -> None:
         """Flush, and end the use of this object. Closing again does nothing.
@@ -290,7 +290,7 @@ class Cache:
         >>> cache = slabio.Cache("study.h5")
         >>> cache.close()
         """
-        self._storage.close(self._node)
+        self._handle.close(self._node)
 
     @staticmethod
     def upgrade(path: str | os.PathLike[str]) -> None:
@@ -312,14 +312,14 @@ class Cache:
         return self._match(freeze_inputs(self.path, inputs), ("inputs",)) is not None
 
     def __len__(self) -> int:
-        with self._storage.reading(self._node) as node:
+        with self._handle.reading(self._node) as node:
             return len(node)
 
     def __iter__(self) -> Iterator[Entry]:
         """Yield the entries that exist now, in index order."""
-        with self._storage.reading(self._node) as node:
+        with self._handle.reading(self._node) as node:
             indices = node.indices()
-        return (record.entry(index) for index, record in self._storage.records(self._node, indices))
+        return (record.entry(index) for index, record in self._handle.records(self._node, indices))
 
     def __enter__(self) -> Self:
         return self
@@ -328,19 +328,19 @@ class Cache:
         self.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        storage = self._storage
-        options = {name: getattr(storage, name) for name in ("readonly", "durable", "locking")}
+        handle = self._handle
+        options = {name: getattr(handle, name) for name in ("readonly", "durable", "locking")}
         return functools.partial(type(self), **options), (self.path, self._node, self._tolerance)
 
     def __repr__(self) -> str:
         return f"slabio.Cache({self.path!r}, node={self._node!r}, tolerance={self._tolerance})"
 
     def _match(self, inputs: dict[str, Value], parts: tuple[str, ...]) -> tuple[int, Record] | None:
-        with self._storage.reading(self._node) as node:
+        with self._handle.reading(self._node) as node:
             found = node.find(inputs, node.hash_of(inputs), parts)
-        # NaN has many bit patterns, which the hash tells apart.
+        # NaNs with different bits hash differently, so only the search by tolerance finds them.
         if found or not (self._tolerance or matching.has_nan(inputs)):
             return found
-        with self._storage.reading(self._node, placed=True) as node:
+        with self._handle.reading(self._node, with_points=True) as node:
             index = node.nearest(inputs, self._tolerance)
             return None if index is None else (index, node.read(index, parts))

@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slabio.array import DistArray
+from slabio.cache.handle import CacheHandle
 from slabio.cache.records import Record
-from slabio.cache.storage import Storage
 from slabio.cache.values import SCALAR_FORMS, Value, freeze
 from slabio.construct import from_local
 from slabio.geometry.grid import even_edges
@@ -22,11 +22,11 @@ class _Kind(NamedTuple):
 
 
 def load_column(
-    storage: Storage, node: str, name: str, split: Any, fill_value: Any, comm: Any
+    handle: CacheHandle, node: str, name: str, split: Any, fill_value: Any, comm: Any
 ) -> DistArray:
     comm = as_comm(comm)
     steps = steps_of(comm)
-    label = f"{storage.path}: {name!r} of node {node!r}"
+    label = f"{handle.path}: {name!r} of node {node!r}"
 
     def facts() -> dict[str, Any]:
         if not isinstance(name, str) or name.partition("/")[0] not in Record._fields:
@@ -35,10 +35,10 @@ def load_column(
                 "or 'jacobian/OUTPUT/INPUT'"
             )
         given = {"name": name, "split": split, "fill_value": fill_value}
-        return {"path": storage.path, "node": node} | {k: repr(v) for k, v in given.items()}
+        return {"path": handle.path, "node": node} | {k: repr(v) for k, v in given.items()}
 
     def list_entries() -> NDArray[np.int64]:
-        with storage.reading(node) as current:
+        with handle.reading(node) as current:
             return np.array(current.indices(), np.int64)
 
     def read_share() -> dict[_Kind, int]:
@@ -46,7 +46,7 @@ def load_column(
         share = indices[edges[comm.rank] : edges[comm.rank + 1]].tolist()
         part, _, wanted = name.partition("/")
         kinds: dict[_Kind, int] = {}
-        for index, record in storage.records(node, share, (part,)):
+        for index, record in handle.records(node, share, (part,)):
             values.append(value := _pick(label, index, getattr(record, part), wanted, fill_value))
             if value is not None:
                 kinds.setdefault(_Kind(value.dtype, value.shape, value.form in SCALAR_FORMS), index)
@@ -102,7 +102,7 @@ def _stack(
     if fill_value is not None:
         dtype = _widened(label, dtype, fill_value)
     block = np.empty((len(values), *first.shape), dtype)
-    # Emptied on the way, so that the slab is not held twice.
+    # The list is emptied as the block is filled, so that the slab is not held twice.
     while values:
         value = values.pop()
         block[len(values)] = fill_value if value is None else _exactly(label, value.dense(), dtype)

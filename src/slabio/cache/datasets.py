@@ -1,6 +1,6 @@
 """One value as one HDF5 dataset.
 
-An entry is a score of tiny datasets, so this uses h5py's low-level calls, which cost a fraction
+An entry is about twenty tiny datasets, so this uses h5py's low-level calls, which cost a fraction
 of the high-level ones.
 """
 
@@ -26,7 +26,7 @@ from slabio.cache.values import (
 )
 
 Note = dict[str, Any]
-"""What a dataset cannot say of its value: the ``form``, and the ``dtype`` of a string."""
+"""What an HDF5 dataset cannot express: a value's ``form``, and the ``dtype`` of a string."""
 
 _COMPACT_BYTES = 1024
 _TRUSTED_BYTES = 1 << 20

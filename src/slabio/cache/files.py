@@ -10,18 +10,22 @@ from contextlib import AbstractContextManager, closing, contextmanager, suppress
 
 import h5py
 
-from slabio.cache import layout
+from slabio.cache import groups
 from slabio.engine import journal, locks
 from slabio.engine.staging import Stage
 from slabio.formats.hdf5.editing import Editor, edit
 
 _WAIT_FOR_OTHER_PROGRAM = 10.0
 
-# One session at a time in a process; HDF5 runs one thread at a time anyway. A fork waits its
-# turn, or the child would inherit locks that it can never release. Handlers run last first, so
+# A process runs one session at a time, as HDF5 runs one thread at a time. A fork waits for the
+# lock, or the child would inherit locks that it can never release. Handlers run last first, so
 # this one, registered after the import of h5py, takes its lock before h5py's does.
-TURN = threading.RLock()
-os.register_at_fork(before=TURN.acquire, after_in_parent=TURN.release, after_in_child=TURN.release)
+PROCESS_LOCK = threading.RLock()
+os.register_at_fork(
+    before=PROCESS_LOCK.acquire,
+    after_in_parent=PROCESS_LOCK.release,
+    after_in_child=PROCESS_LOCK.release,
+)
 _holding = False
 
 
@@ -33,7 +37,7 @@ class Files:
         self.path = os.path.realpath(os.fsdecode(path))
         self._undo = journal.Journal(self.path)
         self._folder = self._undo.folder
-        self.journal = os.path.join(self._folder, "cache.sqlite")
+        self.journal_path = os.path.join(self._folder, "cache.sqlite")
         self._lock = os.path.join(self._folder, "cache.lock")
         self.locking = locking
 
@@ -41,7 +45,7 @@ class Files:
         if self.is_gone():
             return True
         folder = self._folder if os.path.exists(self._folder) else self._undo.home
-        needed = [self.path, folder, *filter(os.path.exists, (self.journal, self._lock))]
+        needed = [self.path, folder, *filter(os.path.exists, (self.journal_path, self._lock))]
         # The mode is looked at too, so that root respects a file that was made read-only.
         return all(os.access(path, os.W_OK) and os.stat(path).st_mode & 0o222 for path in needed)
 
@@ -52,7 +56,7 @@ class Files:
         return self.is_gone() or (os.path.isfile(self.path) and not os.path.getsize(self.path))
 
     def stamp(self) -> str:
-        """Return what changes whenever the HDF5 file does."""
+        """Return the HDF5 file's inode, size and times, which differ after any change to it."""
         try:
             # NFS may answer a plain stat from its cache, but not an open.
             descriptor = os.open(self.path, os.O_RDONLY)
@@ -66,9 +70,9 @@ class Files:
 
     @contextmanager
     def lock(self, *, exclusive: bool, writer: bool) -> Iterator[None]:
-        """Hold the cache's lock. One who is no writer makes do where there are no locks."""
+        """Hold the cache's lock. A reader goes on without it if the file system has no locks."""
         global _holding
-        with TURN:
+        with PROCESS_LOCK:
             if _holding:
                 raise OSError(
                     errno.EDEADLK,
@@ -88,7 +92,7 @@ class Files:
                     os.close(descriptor)
 
     def recover(self, *, writer: bool) -> None:
-        """See that the HDF5 file is not between two versions."""
+        """Roll back an interrupted flush. A reader cannot, so it waits for another to do so."""
         if writer:
             journal.recover(self.path)
         elif not locks.retry(lambda: not self._undo.is_unfinished(), locks.patience(2.0)):
@@ -113,7 +117,7 @@ class Files:
             return True
 
         seconds = locks.patience(_WAIT_FOR_OTHER_PROGRAM)
-        with layout.damage_reported(self.path):
+        with groups.damage_reported(self.path):
             if locks.retry(attempt, seconds):
                 return opened[0]
         raise BlockingIOError(
@@ -127,19 +131,19 @@ class Files:
     def create(self) -> None:
         with Stage(self.path, durable=True) as stage:
             with closing(Editor(stage.new_file())) as editor:
-                layout.set_version(editor.h5)
+                groups.set_version(editor.h5)
                 editor.finish()
             stage.commit()
 
     def create_journal(self) -> int:
         """Create an empty journal, and return its inode."""
-        os.close(self._create(self.journal))
-        return os.stat(self.journal).st_ino
+        os.close(self._create(self.journal_path))
+        return os.stat(self.journal_path).st_ino
 
     def delete_journal(self) -> None:
         for suffix in ("", "-journal"):
             with suppress(FileNotFoundError):
-                os.unlink(self.journal + suffix)
+                os.unlink(self.journal_path + suffix)
 
     def _open_lock(self, exclusive: bool) -> int | None:
         try:
@@ -167,7 +171,7 @@ class Files:
                     raise
 
     def _share(self, path: str) -> None:
-        """Open a new file or folder to those who may use the HDF5 file, and to no others."""
+        """Give a new file or folder the permissions and the group of the HDF5 file."""
         with suppress(OSError):
             facts = os.stat(self.path)
             mode = facts.st_mode & 0o666
@@ -193,7 +197,7 @@ class Files:
 
 
 class LazyFile:
-    """The HDF5 file, opened for reading only if and when it is called for."""
+    """The HDF5 file, opened for reading when this object is first called."""
 
     def __init__(self, files: Files) -> None:
         self._files = files

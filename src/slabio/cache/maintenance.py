@@ -4,9 +4,9 @@ import os
 
 import h5py
 
-from slabio.cache import layout
+from slabio.cache import groups
 from slabio.cache.files import Files
-from slabio.cache.storage import Storage
+from slabio.cache.handle import CacheHandle
 from slabio.errors import FormatError
 
 
@@ -21,11 +21,11 @@ def describe(path: str | os.PathLike[str]) -> dict[str, int] | None:
         return None
     with files.lock(exclusive=False, writer=False):
         files.recover(writer=False)
-        with files.read() as file, layout.damage_reported(files.path):
-            if layout.version_of(file) not in layout.VERSIONS:
+        with files.read() as file, groups.damage_reported(files.path):
+            if groups.version_of(file) not in groups.VERSIONS:
                 return None
             empty = not len(file)
-    counts = Storage(path, readonly=True).counts()
+    counts = CacheHandle(path, readonly=True).counts()
     # Other programs call an attribute "version" too.
     return counts if counts or empty else None
 
@@ -40,16 +40,16 @@ def upgrade(path: str | os.PathLike[str]) -> None:
                 return
     with files.lock(exclusive=False, writer=False), files.edit() as file:
         for node, index in _entries_to_upgrade(files.path, file):
-            layout.rehash(files.path, file, node, index)
-        layout.set_version(file)
+            groups.rehash(files.path, file, node, index)
+        groups.set_version(file)
 
 
 def _entries_to_upgrade(path: str, file: h5py.File) -> list[tuple[str, int]]:
-    with layout.damage_reported(path):
-        layout.refuse_newer(path, file)
-        if layout.version_of(file) in layout.VERSIONS or not len(file):
+    with groups.damage_reported(path):
+        groups.refuse_newer(path, file)
+        if groups.version_of(file) in groups.VERSIONS or not len(file):
             return []
-        nodes = layout.find_nodes(file)
+        nodes = groups.find_nodes(file)
     if not nodes:
         raise FormatError(f"{path} holds no cache entries, so there is nothing to upgrade")
     return [(node, index) for node, indices in nodes.items() for index in indices]

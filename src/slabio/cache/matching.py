@@ -1,6 +1,8 @@
 """When inputs match, and how near matches are found without a scan.
 
-A *point* is the float elements of some inputs; its *family* is a digest of all the rest.
+A *point* holds the float elements of an entry's inputs. Its *family* is a digest of all that must
+match exactly: the names, types and shapes, and the values that are not floats.
+
 Points are kept sorted by family and *position*, a weighted mean of ``sign(x) log(1 + |x|)``.
 On that scale every tolerance is a fixed distance, whatever the magnitude of ``x``, so all
 matches lie in one short range of positions.

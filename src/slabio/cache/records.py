@@ -45,7 +45,7 @@ class Entry:
 
 
 class Record(NamedTuple):
-    """An entry, frozen. The fields are named as the groups of the file are."""
+    """An entry of immutable values. Its fields have the names of the entry's HDF5 groups."""
 
     inputs: dict[str, Value]
     outputs: dict[str, Value]
@@ -55,7 +55,7 @@ class Record(NamedTuple):
         return sum([len(value.data) for part in self for value in part.values()])
 
     def completed(self, other: "Record") -> "Record | None":
-        """Add what only `other` has, or return None if it has nothing new."""
+        """Return this record with the values that only `other` has, or None if there are none."""
         outputs = {k: v for k, v in other.outputs.items() if k not in self.outputs}
         jacobian = {k: v for k, v in other.jacobian.items() if k not in self.jacobian}
         if not outputs and not jacobian:

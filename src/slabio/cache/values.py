@@ -1,4 +1,4 @@
-"""Users' values, frozen into plain bytes and thawed as they were given."""
+"""Users' values as immutable bytes (`freeze`), and back in their original types (`thaw`)."""
 
 import sys
 from typing import Any, NamedTuple
@@ -26,7 +26,7 @@ _PLAIN = {dtype: dtype.str for dtype in map(np.dtype, "?bhilqBHILQefdFD")}
 
 
 class Value(NamedTuple):
-    """An immutable array, and the kind of object that it came as.
+    """An immutable array. Its `form` names the type of object that the user gave, such as a list.
 
     A scalar has the shape ``(1,)``. The data of a sparse matrix are its CSR row pointers and
     column indices, as little-endian int64, followed by its non-zeros.
@@ -67,7 +67,7 @@ class Value(NamedTuple):
         return self._replace(dtype=array.dtype.str, data=array.tobytes())
 
     def identity(self) -> tuple[str, tuple[int, ...], bool, bytes]:
-        """Return what two inputs must share to be the same: ``1.5`` is ``array([1.5])``."""
+        """Return the key by which inputs are compared. ``1.5`` and ``array([1.5])`` share one."""
         return self.dtype, self.shape, self.form == _NUL_ENDED, self.data
 
 

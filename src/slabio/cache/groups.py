@@ -24,7 +24,8 @@ VERSIONS = (2, 3)
 NEW_VERSION = 2
 """The version of new files, which both GEMSEO 6 and GEMSEO 7 open."""
 _INDEX = re.compile(r"[1-9][0-9]{0,17}")
-# Notes are JSON on the group of a part, cut up because an attribute holds under 64 KiB.
+# What a dataset cannot express is kept as JSON in attributes of its group. The text is split over
+# several attributes, because each holds under 64 KiB.
 _NOTES = b"slabio.%d"
 _NOTE_BYTES = 60_000
 _HASH_OF_NOTHING = hash_of({}, NEW_VERSION)
@@ -42,7 +43,7 @@ def damage_reported(path: str, where: str = "") -> Iterator[None]:
     try:
         yield
     except (OSError, RuntimeError, LookupError, ValueError, TypeError, AttributeError) as error:
-        # The system's own errors pass, but for those that a wild offset causes.
+        # Errors of the operating system pass, except those that a damaged offset causes.
         from_system = getattr(error, "errno", None) not in (None, errno.EINVAL, errno.EOVERFLOW)
         if from_system or isinstance(error, FormatError | TimeoutError):
             raise
@@ -74,6 +75,7 @@ def is_inside_entry(inner: str, outer: str) -> bool:
 
 
 def clash(path: str, inner: str, outer: str) -> ValueError:
+    """Return the error for a node that lies where another node numbers its entries."""
     return ValueError(
         f"{path}: {outer!r} and {inner!r} cannot both be nodes, because a node numbers its "
         "entries; choose another name"
@@ -157,7 +159,7 @@ def read_hashes(path: str, file: h5py.File, node: str) -> list[tuple[int, int]]:
 def read_entry(
     path: str, file: h5py.File, node: str, index: int, parts: tuple[str, ...] = Record._fields
 ) -> Record:
-    """Read some parts of an entry; the others are left empty."""
+    """Read those of an entry's inputs, outputs and Jacobian that `parts` names."""
     where = f"/{node}/{index}"
     with damage_reported(path, where):
         entry = h5g.open(file.id, where.encode())

@@ -1,10 +1,10 @@
 """The SQLite file beside a cache: its journal of new entries, and an index of all of them.
 
-Only the *pending* rows are data. All else can be rebuilt from the HDF5 file, and is whenever
-that file's *stamp* is not the one recorded here.
+An entry is *pending* until a flush has written it to the HDF5 file. All other rows can be rebuilt
+from that file, and are rebuilt whenever its stamp (inode, size and times) is not the recorded one.
 
-The rollback journal is used rather than WAL, which needs memory shared by all processes and so
-fails between hosts; also, no lock outlives a transaction, which makes a fork harmless.
+SQLite runs in rollback mode rather than WAL, which needs memory shared by all processes and so
+fails between hosts. Also, no lock outlives a transaction, which makes a fork harmless.
 """
 
 import errno
@@ -40,9 +40,9 @@ _SCHEMA = (
 _STAMP_SUFFIXES = {2: "", 3: " v3"}
 # SQLite's integers are signed, so this is subtracted from each hash.
 _BIAS = 1 << 63
-# A small entry keeps its copy after the fold: opening its datasets costs more than all else.
+# A small entry keeps its copy after a flush: opening its datasets costs more than all else.
 _KEPT_BYTES = 4000
-# The cache's own lock leaves SQLite nothing to wait for but another reader's rollback.
+# Under the cache's own lock, SQLite only ever waits for another reader to finish a rollback.
 _BUSY_SECONDS = 60.0
 _ROWS_AT_ONCE = 1024
 
@@ -55,13 +55,13 @@ class NodeState(NamedTuple):
     """The highest index of an entry."""
     gaps: int
     """How many indices below `last` have no entry."""
-    placed: int
+    last_point: int
     """The highest index whose inputs are in the table of points, for lookups with a tolerance."""
     version: int
     """The version of the HDF5 file, which decides how inputs are hashed."""
 
 
-class Index:
+class CacheJournal:
     """A connection to the journal. The caller holds the cache's lock around all use."""
 
     def __init__(self, uri: str, *, durable: bool = False) -> None:
@@ -78,14 +78,14 @@ class Index:
         self._ready = False
 
     @classmethod
-    def open(cls, path: str, *, readonly: bool, locking: bool, durable: bool) -> "Index":
+    def open(cls, path: str, *, readonly: bool, locking: bool, durable: bool) -> "CacheJournal":
         # With nolock=1 instead, SQLite would still ask whether another holds a lock.
         options = f"mode={'ro' if readonly else 'rwc'}&vfs={'unix' if locking else 'unix-none'}"
         return cls(f"file://{quote(os.fsencode(path))}?{options}", durable=durable)
 
     @classmethod
-    def private_copy(cls, path: str) -> "Index":
-        """Return a temporary index, filled from the journal at `path` if there is one."""
+    def private_copy(cls, path: str) -> "CacheJournal":
+        """Return a temporary journal, filled from the journal at `path` if there is one."""
         copy = cls("")
         if os.path.exists(path):
             # Copied as files, because a killed transaction can only be undone by writing.
@@ -114,7 +114,7 @@ class Index:
                 for statement in _SCHEMA:
                     self._db.execute(statement)
 
-    def __enter__(self) -> "Index":
+    def __enter__(self) -> "CacheJournal":
         self._db.execute("BEGIN")
         return self
 
@@ -159,7 +159,7 @@ class Index:
         ).fetchall()
 
     def add_node(self, name: str, hashes: list[tuple[int, int]], version: int) -> NodeState:
-        """Index a node from the sorted indices and hashes that the HDF5 file holds."""
+        """CacheJournal a node from the sorted indices and hashes that the HDF5 file holds."""
         last = hashes[-1][0] if hashes else 0
         gaps = last - len(hashes)
         node = self._db.execute("INSERT INTO nodes (name, gaps) VALUES (?, ?)", (name, gaps))
@@ -173,8 +173,8 @@ class Index:
         self._db.execute("DELETE FROM points WHERE node = ?", (node,))
         self._db.execute("DELETE FROM nodes WHERE id = ?", (node,))
 
-    def set_aside(self) -> list[tuple[int, str]]:
-        """Forget all but the pending entries, and return the temporary nodes that hold those."""
+    def reset_to_pending(self) -> list[tuple[int, str]]:
+        """Delete all rows but the pending entries; return their nodes' temporary ids and names."""
         nodes = [(-node, name) for node, name in self.pending_nodes()]
         self._db.execute("DELETE FROM entries WHERE NOT pending")
         self._db.execute("UPDATE entries SET node = -node")
@@ -183,7 +183,7 @@ class Index:
         return nodes
 
     def put(self, node: int, index: int, digest: int, packed: bytes | None) -> None:
-        """Add or replace an entry: a pending one, or with None one that is in the HDF5 file."""
+        """Add or replace a pending entry, or, if `packed` is None, one that is in the HDF5 file."""
         row = (node, index, digest - _BIAS, packed is not None, packed)
         self._db.execute("REPLACE INTO entries VALUES (?, ?, ?, ?, ?)", row)
 
@@ -212,7 +212,7 @@ class Index:
         ):
             yield index, digest + _BIAS, packed
 
-    def settle(self) -> None:
+    def mark_flushed(self) -> None:
         """Note that the HDF5 file now holds every entry."""
         self._db.execute(
             "UPDATE entries INDEXED BY unfolded SET pending = 0,"
@@ -222,16 +222,16 @@ class Index:
 
     def shrink(self) -> None:
         """Commit, and give free pages back to the file system."""
-        # Only a script runs this statement to its end.
+        # With execute, this statement would stop after freeing one page.
         self._db.executescript("PRAGMA incremental_vacuum; BEGIN")
 
-    def place(self, node: int, points: Iterable[tuple[int, Point]], last: int) -> None:
+    def add_points(self, node: int, points: Iterable[tuple[int, Point]], last: int) -> None:
         rows = ((node, family, position, i, floats) for i, (family, position, floats) in points)
         self._db.executemany("INSERT INTO points VALUES (?, ?, ?, ?, ?)", rows)
         self._db.execute("UPDATE nodes SET placed = ? WHERE id = ?", (last, node))
 
     def around(self, node: int, point: Point, reach: float) -> Iterator[list[tuple[int, bytes]]]:
-        """Yield batches of the index and floats of the points within reach of a position."""
+        """Yield, in batches, the entry index and the floats of each point near `point`."""
         cursor = self._db.execute(
             "SELECT idx, floats FROM points"
             " WHERE node = ? AND family = ? AND position BETWEEN ? AND ?",

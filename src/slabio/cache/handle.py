@@ -1,12 +1,13 @@
-"""The HDF5 file and its journal, kept in step among all who use them.
+"""The HDF5 file and its journal, kept consistent for all processes that use them.
 
-Every operation is a *session*: it takes the lock, sees that the index describes the HDF5 file
-as it is now, and runs in one transaction. Nothing is remembered between sessions, so there is
-nothing for another process to make stale.
+Every operation is a *session*: it takes the lock, checks that the journal describes the HDF5 file
+as it is now, and runs in one SQLite transaction. Nothing is remembered between sessions, so
+another process cannot make anything stale.
 
-A *fold* blanks the stamp, edits the HDF5 file all-or-nothing, then settles the rows and sets the
-stamp in one commit. Whoever finds a wrong stamp rescans the file and replays the pending
-entries over it, which is right whether the edit landed or not, and whoever made it.
+The journal records the *stamp* of the HDF5 file: its inode, size and times. A flush clears the
+stamp, edits the HDF5 file atomically, and then marks the rows as flushed and records the new stamp
+in one commit. A process that finds a wrong stamp scans the file again and adds the pending entries
+that it lacks. That is right whether or not the edit was committed, and whichever program made it.
 """
 
 import errno
@@ -19,13 +20,13 @@ from typing import TypeVar
 
 import h5py
 
-from slabio.cache import layout
-from slabio.cache.files import TURN, Files, LazyFile
-from slabio.cache.index import Index, NodeState, explain, generation
+from slabio.cache import groups
+from slabio.cache.files import PROCESS_LOCK, Files, LazyFile
+from slabio.cache.journal import CacheJournal, NodeState, explain, generation
 from slabio.cache.node import Node, unpack_row
 from slabio.cache.records import Record
 
-# A larger entry goes straight to the HDF5 file: SQLite limits a row, and it is written once.
+# A larger entry bypasses the journal: SQLite limits a row's size, and this saves a second write.
 _JOURNAL_BYTES = 32 << 20
 # Flushing now and then keeps a long run from needing twice its size on disk.
 _UNFLUSHED_BYTES = 256 << 20
@@ -34,7 +35,7 @@ _ATTEMPTS = 10
 _T = TypeVar("_T")
 
 
-class Storage:
+class CacheHandle:
     """One process's handle on a cache file, for all its nodes."""
 
     def __init__(
@@ -51,8 +52,8 @@ class Storage:
         self.durable, self.locking = durable, locking
         self._closed = False
         self._unflushed = 0
-        self._shared: tuple[object, Index] | None = None
-        self._private: tuple[object, Index] | None = None
+        self._shared: tuple[object, CacheJournal] | None = None
+        self._private: tuple[object, CacheJournal] | None = None
 
     def attach(self, name: str) -> None:
         """Check the file, and create it if there is none."""
@@ -62,8 +63,8 @@ class Storage:
                     self._discard_journal()
                 if self._files.is_blank():
                     self._files.create()
-        elif not os.path.exists(self._files.journal):
-            # Before anything is put beside a file that may be no cache.
+        elif not os.path.exists(self._files.journal_path):
+            # The file may be no cache, so check it before creating a hidden folder beside it.
             with self._locked(exclusive=False):
                 self._files.recover(writer=not self.readonly)
                 with self._files.read() as file:
@@ -72,17 +73,17 @@ class Storage:
             pass
 
     @contextmanager
-    def reading(self, name: str, *, placed: bool = False) -> Iterator[Node]:
-        """Open a session for lookups; `placed` asks for the points that `nearest` needs."""
+    def reading(self, name: str, *, with_points: bool = False) -> Iterator[Node]:
+        """Open a session for lookups. A lookup with a tolerance needs `with_points`."""
         with self._locked(exclusive=False), ExitStack() as stack:
-            index, state = self._look(name, stack)
-            if index and state and (not placed or state.placed == state.last):
+            journal, state = self._begin_reading(name, stack)
+            if journal and state and (not with_points or state.last_point == state.last):
                 with closing(LazyFile(self._files)) as file:
-                    yield Node(self.path, name, index, state, file)
+                    yield Node(self.path, name, journal, state, file)
                 return
         with self._updating(name) as node:
-            if placed:
-                node.place()
+            if with_points:
+                node.add_points()
             yield node
 
     def records(
@@ -108,11 +109,11 @@ class Storage:
     def counts(self) -> dict[str, int]:
         """Return the number of entries of every node, those in the journal included."""
         with self._locked(exclusive=False):
-            index = self._private_index()
-            index.prepare()
-            names = {name for _, name in index.pending_nodes()}
-            with self._files.read() as file, layout.damage_reported(self.path):
-                counts = {name: len(indices) for name, indices in layout.find_nodes(file).items()}
+            journal = self._private_journal()
+            journal.prepare()
+            names = {name for _, name in journal.pending_nodes()}
+            with self._files.read() as file, groups.damage_reported(self.path):
+                counts = {name: len(indices) for name, indices in groups.find_nodes(file).items()}
         for name in names:
             with self.reading(name) as node:
                 counts[name] = len(node)
@@ -127,12 +128,12 @@ class Storage:
             if whole is None:
                 return index
             if (nbytes := whole.nbytes()) <= _JOURNAL_BYTES:
-                node.journal(index, digest, whole)
+                node.add_pending(index, digest, whole)
                 self._unflushed += nbytes
             else:
-                with self._folding(node) as file:
-                    layout.write_entry(layout.require_node(file, name), index, digest, whole)
-                    node.index.put(node.id, index, digest, None)
+                with self._flushing(node) as file:
+                    groups.write_entry(groups.require_node(file, name), index, digest, whole)
+                    node.journal.put(node.id, index, digest, None)
             return index
 
         index = self._change(name, add)
@@ -144,27 +145,27 @@ class Storage:
         return index
 
     def flush(self, name: str) -> None:
-        def fold(node: Node) -> None:
-            if node.index.pending_nodes():
-                with self._folding(node):
+        def write_pending(node: Node) -> None:
+            if node.journal.pending_nodes():
+                with self._flushing(node):
                     self._unflushed = 0
 
         self._require_open()
         if not self.readonly:
-            self._change(name, fold)
+            self._change(name, write_pending)
 
     def clear(self, name: str) -> None:
         def delete(node: Node) -> None:
             if len(node):
-                node.index.drop_node(node.id)
-                with self._folding(node) as file:
-                    layout.delete_entries(file, name)
+                node.journal.drop_node(node.id)
+                with self._flushing(node) as file:
+                    groups.delete_entries(file, name)
 
         self._require_writable()
         self._change(name, delete)
 
     def close(self, name: str) -> None:
-        with TURN:
+        with PROCESS_LOCK:
             try:
                 if not self._closed and not self._files.is_gone():
                     self.flush(name)
@@ -182,82 +183,87 @@ class Storage:
             try:
                 yield
             except sqlite3.Error as error:
-                raise explain(error, self.path, self._files.journal) from error
+                raise explain(error, self.path, self._files.journal_path) from error
 
     @contextmanager
     def _updating(self, name: str) -> Iterator[Node]:
-        """Open a session that may write to the index."""
+        """Open a session that may write to the journal."""
         with self._locked(exclusive=not self.readonly), closing(LazyFile(self._files)) as file:
-            index = self._private_index() if self.readonly else self._shared_index()
-            index.prepare()
-            with index:
-                state = index.state(name, self._files.stamp()) or self._catch_up(index, name, file)
-                yield Node(self.path, name, index, state, file)
+            journal = self._private_journal() if self.readonly else self._shared_journal()
+            journal.prepare()
+            with journal:
+                state = journal.state(name, self._files.stamp()) or self._catch_up(
+                    journal, name, file
+                )
+                yield Node(self.path, name, journal, state, file)
 
     def _change(self, name: str, action: Callable[[Node], _T]) -> _T:
-        """Run an action in a session, and again if another program got to the file first."""
+        """Run an action in a session, and repeat it if another program changed the file."""
         for _ in range(_ATTEMPTS):
-            with suppress(layout.StaleError), self._updating(name) as node:
+            with suppress(groups.StaleError), self._updating(name) as node:
                 return action(node)
         raise BlockingIOError(
             errno.EWOULDBLOCK,
             f"cannot update {self.path}: another program keeps changing it; let that one finish",
         )
 
-    def _catch_up(self, index: Index, name: str, file: LazyFile) -> NodeState:
+    def _catch_up(self, journal: CacheJournal, name: str, file: LazyFile) -> NodeState:
+        """Bring the journal up to date with the HDF5 file, and return the state of one node."""
         self._files.recover(writer=not self.readonly)
         if self._files.is_blank() and not self.readonly:
             self._files.create()
         stamp = self._files.stamp()
         version = self._check(file())
-        if not index.describes(stamp, version):
-            for aside, other in index.set_aside():
-                state = self._scan(index, other, file(), version)
-                node = Node(self.path, other, index, state, file)
-                for _, _, packed in index.pending(aside):
+        if not journal.describes(stamp, version):
+            for pending_id, other in journal.reset_to_pending():
+                state = self._scan(journal, other, file(), version)
+                node = Node(self.path, other, journal, state, file)
+                for _, _, packed in journal.pending(pending_id):
                     # The recorded hash may be for a version that the file has since left behind.
                     record = unpack_row(packed)
                     digest = node.hash_of(record.inputs)
-                    position, whole = node.plan(record, digest)
+                    index, whole = node.plan(record, digest)
                     if whole is not None:
-                        node.journal(position, digest, whole)
-                index.drop_node(aside)
-            index.commit_stamp(stamp, version)
-        return index.state(name, stamp) or self._scan(index, name, file(), version)
+                        node.add_pending(index, digest, whole)
+                journal.drop_node(pending_id)
+            journal.commit_stamp(stamp, version)
+        return journal.state(name, stamp) or self._scan(journal, name, file(), version)
 
-    def _scan(self, index: Index, name: str, file: h5py.File, version: int) -> NodeState:
-        return index.add_node(name, layout.read_hashes(self.path, file, name), version)
+    def _scan(self, journal: CacheJournal, name: str, file: h5py.File, version: int) -> NodeState:
+        return journal.add_node(name, groups.read_hashes(self.path, file, name), version)
 
     def _check(self, file: h5py.File) -> int:
         """Return the version of the file, or refuse it."""
-        with layout.damage_reported(self.path):
-            return layout.checked_version(self.path, file)
+        with groups.damage_reported(self.path):
+            return groups.checked_version(self.path, file)
 
     @contextmanager
-    def _folding(self, node: Node) -> Iterator[h5py.File]:
+    def _flushing(self, node: Node) -> Iterator[h5py.File]:
         """Write the pending entries of all nodes, and whatever the block adds, in one edit."""
-        index = node.index
+        journal = node.journal
         node.file.close()
-        with self._files.edit() as file, layout.damage_reported(self.path):
-            if not index.describes(self._files.stamp(), node.version):
-                raise layout.StaleError
-            index.commit_stamp("", node.version)
-            layout.set_version(file)
-            for number, name in index.pending_nodes():
-                group = layout.require_node(file, name)
-                for position, digest, packed in index.pending(number):
-                    layout.write_entry(group, position, digest, unpack_row(packed))
+        with self._files.edit() as file, groups.damage_reported(self.path):
+            if not journal.describes(self._files.stamp(), node.version):
+                raise groups.StaleError
+            journal.commit_stamp("", node.version)
+            groups.set_version(file)
+            for number, name in journal.pending_nodes():
+                group = groups.require_node(file, name)
+                for index, digest, packed in journal.pending(number):
+                    groups.write_entry(group, index, digest, unpack_row(packed))
             yield file
-        index.settle()
-        index.commit_stamp(self._files.stamp(), node.version)
-        index.shrink()
+        journal.mark_flushed()
+        journal.commit_stamp(self._files.stamp(), node.version)
+        journal.shrink()
 
-    def _look(self, name: str, stack: ExitStack) -> tuple[Index | None, NodeState | None]:
-        """Begin a transaction on the shared index, if it can be read as it is."""
+    def _begin_reading(
+        self, name: str, stack: ExitStack
+    ) -> tuple[CacheJournal | None, NodeState | None]:
+        """Begin a transaction on the shared journal, unless that would need a write."""
         try:
-            index = self._shared_index(create=False)
-            if index.is_ready():
-                return stack.enter_context(index), index.state(name, self._files.stamp())
+            journal = self._shared_journal(create=False)
+            if journal.is_ready():
+                return stack.enter_context(journal), journal.state(name, self._files.stamp())
         except FileNotFoundError:
             pass
         except sqlite3.OperationalError:
@@ -266,8 +272,8 @@ class Storage:
                 raise
         return None, None
 
-    def _shared_index(self, *, create: bool = True) -> Index:
-        path = self._files.journal
+    def _shared_journal(self, *, create: bool = True) -> CacheJournal:
+        path = self._files.journal_path
         try:
             inode = os.stat(path).st_ino
         except FileNotFoundError:
@@ -279,20 +285,22 @@ class Storage:
         if not self._shared or self._shared[0] != identity:
             self._shared = None
             locking = self._files.locking
-            index = Index.open(path, readonly=self.readonly, locking=locking, durable=self.durable)
-            self._shared = identity, index
+            journal = CacheJournal.open(
+                path, readonly=self.readonly, locking=locking, durable=self.durable
+            )
+            self._shared = identity, journal
         return self._shared[1]
 
-    def _private_index(self) -> Index:
-        identity = os.getpid(), generation(self._files.journal)
+    def _private_journal(self) -> CacheJournal:
+        identity = os.getpid(), generation(self._files.journal_path)
         if not self._private or self._private[0] != identity:
-            self._private = identity, Index.private_copy(self._files.journal)
+            self._private = identity, CacheJournal.private_copy(self._files.journal_path)
         return self._private[1]
 
     def _discard_journal(self) -> None:
-        """Forget a deleted file: deleting it is how a user starts afresh."""
+        """Delete the journal of a deleted HDF5 file, since the user wants to start afresh."""
         with suppress(sqlite3.Error, FileNotFoundError):
-            if self._shared_index(create=False).pending_nodes():
+            if self._shared_journal(create=False).pending_nodes():
                 warnings.warn(
                     f"{self.path} is gone, so the entries in its journal are dropped too",
                     RuntimeWarning,

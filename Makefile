@@ -11,6 +11,10 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test sweeps soak lint bench peers clean
 
+# The tests against GEMSEO are skipped where its environments are absent.
+export SLABIO_GEMSEO_PYTHON ?= $(wildcard $(CURDIR)/.venv-gemseo/bin/python)
+export SLABIO_GEMSEO7_PYTHON ?= $(wildcard $(CURDIR)/.venv-gemseo7/bin/python)
+
 demo: $(VENV)/.demo
 	$(BIN)/mpiexec -n 2 $(BIN)/python examples/demo.py $(if $(FILE),"$(FILE)")
 
@@ -31,21 +35,21 @@ lint: $(VENV)/.test
 
 # The rows of a peer that `make peers` installs are skipped where it is absent.
 bench: export SLABIO_PHDF5_PYTHON ?= $(CURDIR)/.venv-phdf5/bin/python
-bench: export SLABIO_GEMSEO_PYTHON ?= $(wildcard $(CURDIR)/.venv-gemseo/bin/python)
 bench: export SLABIO_HEAT_PYTHON ?= $(wildcard $(CURDIR)/.venv-heat/bin/python)
 bench: export SLABIO_PYTHON312 ?= $(wildcard $(CURDIR)/.venv-3.12/bin/python)
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
 # The peers that need an environment of their own. This takes micromamba, and several GB for Heat.
-peers: .venv-phdf5/bin/python .venv-gemseo/.ready .venv-heat/.ready
+peers: .venv-phdf5/bin/python .venv-gemseo/.ready .venv-gemseo7/.ready .venv-heat/.ready
 	$(MAKE) .venv-3.12/.bench PYTHON=$(CURDIR)/.venv-phdf5/bin/python VENV=.venv-3.12 MPI=openmpi
 
-# Compiling all of PyTorch would take longer than Heat's tests.
+# Python 3.11 gets Heat 1.8, and newer ones 1.9. This PyTorch suits both, and compiling it would
+# take longer than Heat's tests.
 .venv-heat/.ready: pyproject.toml $(KERNELS)
 	$(PYTHON) -m venv .venv-heat
 	.venv-heat/bin/python -m pip install --quiet --no-compile --editable '.[mpich,heat]' \
-		heat==1.8.0 hypothesis pytest pytest-timeout
+		'torch<2.11.1' hypothesis pytest pytest-timeout
 	touch $@
 
 .venv-phdf5/bin/python:
@@ -55,6 +59,11 @@ peers: .venv-phdf5/bin/python .venv-gemseo/.ready .venv-heat/.ready
 .venv-gemseo/.ready:
 	$(PYTHON) -m venv .venv-gemseo
 	.venv-gemseo/bin/python -m pip install --quiet gemseo==6.3.3
+	touch $@
+
+.venv-gemseo7/.ready:
+	$(PYTHON) -m venv .venv-gemseo7
+	.venv-gemseo7/bin/python -m pip install --quiet --no-compile gemseo==7.0.0rc0
 	touch $@
 
 $(VENV)/.pip:

@@ -1,0 +1,48 @@
+# What .ci/floors and .ci/newest share. Sourcing this file leaves the shell in a temporary copy of
+# the working tree, without its build products.
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+unset PYTHONDONTWRITEBYTECODE
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+mkdir "$work/source"
+git ls-files -z --cached --others --exclude-standard | tar -c --ignore-failed-read --null -T - | tar -x -C "$work/source"
+cd "$work/source"
+
+extras=mpich,plot,remote,sparse,xarray
+test_tools=("dask[distributed]" hypothesis pandas pytest pytest-timeout pytest-xdist)
+
+# Usage: environment PYTHON FOLDER PIP_ARGUMENTS...
+environment() {
+    "$1" -m venv "$2"
+    # Building an old release from source would take minutes, so a lower bound must have a wheel.
+    "$2/bin/python" -m pip install --quiet --no-compile --only-binary :all: "${@:3}"
+    # pftools pins its dependencies, and the tests need only its readers and writers.
+    "$2/bin/python" -m pip install --quiet --no-compile --no-deps pftools
+}
+
+# Usage: run_tests FOLDER PYTEST_ARGUMENTS...
+run_tests() {
+    "$1/bin/python" -c "from slabio.engine import kernels; assert kernels.compiled"
+    PATH=$1/bin:$PATH timeout --kill-after=30 1200 "$1/bin/python" -m pytest -q \
+        -n auto --maxprocesses 4 --dist worksteal -m "not sweep" "${@:2}" </dev/null
+}
+
+# Usage: run_main_job FOLDER
+run_main_job() {
+    (cd "$(mktemp -d -p "$work")" &&
+        timeout 300 "$1/bin/mpiexec" -n 2 "$1/bin/python" "$work/source/.ci/main_job.py" </dev/null)
+}
+
+# The tests that lean hardest on each dependency.
+subset=(
+    tests/cache/test_values.py
+    tests/cli/test_{arguments,info,plot}.py
+    tests/compatibility
+    tests/engine/test_filters.py
+    tests/formats/csv/test_{dialects,encodings,writing}.py
+    tests/formats/hdf5/test_hdf5.py
+    tests/formats/netcdf/test_netcdf4.py
+    tests/formats/zarr/test_{internals,reading,writing}.py
+    tests/test_{xarray,zarr_pipeline}.py
+    tests/views/test_many.py
+)

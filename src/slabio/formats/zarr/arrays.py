@@ -77,7 +77,7 @@ def _describe(node: Node, name: str) -> Description:
         _attrs(node, dtype, metadata.fill_value),
         chunks=layout.codec.shape if shape else None,
         compression=_compression(layout),
-        fill_value=layout.codec.fill[()],
+        fill_value=None if metadata.fill_value is None else layout.codec.fill[()],
     )
     return Description(schema, layout, _keys(node, name, shape))
 
@@ -95,13 +95,13 @@ def _attrs(node: Node, dtype: np.dtype[Any], fill: Any) -> dict[str, Any]:
     if FILL in attrs:
         attrs[FILL] = marker_from_json(attrs[FILL], dtype)
     # xarray keeps the marker as the fill value. In other arrays that is mostly a plain zero.
-    if (
-        node.version == 2
-        and DIMENSIONS in node.attrs
-        and fill is not None
-        and dtype.kind in "biufc"
-    ):
+    is_xarrays = node.version == 2 and DIMENSIONS in node.attrs and fill is not None
+    if is_xarrays and dtype.kind in "biufc":
         attrs[FILL] = dtype.type(fill)
+    # xarray cannot read the attribute on text, so in version 3 too only the fill value has it.
+    is_named = is_xarrays or node.document.get("dimension_names")
+    if is_named and dtype.kind in "OSTU" and fill:
+        attrs[FILL] = bytes(fill) if isinstance(fill, bytes) else str(fill)
     return attrs
 
 

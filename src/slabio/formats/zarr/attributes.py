@@ -34,15 +34,27 @@ def _plain(value: Any) -> Any:
         if value.dtype.kind in "Mm":
             value = value.astype(str)
         value = value.tolist()
-    if isinstance(value, bytes):
-        return value.decode()
+    if isinstance(value, bytes | str):
+        return _unicode(value)
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
     if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
         return {key: _plain(item) for key, item in value.items()}
-    if value is None or isinstance(value, str | int | float):
+    if value is None or isinstance(value, int | float):
         return value
     raise TypeError(f"JSON has no form for {type(value).__name__}")
+
+
+def _unicode(text: bytes | str) -> str:
+    """JSON holds Unicode alone, so text that is not UTF-8 is taken for Latin-1, as older files are.
+
+    h5py gives such bytes as lone surrogates.
+    """
+    data = text.encode(errors="surrogateescape") if isinstance(text, str) else text
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return data.decode("latin-1")
 
 
 def marker_to_json(marker: np.generic) -> Any:

@@ -55,8 +55,13 @@ def check_name(name: str, version: int, path: str) -> None:
             raise ValueError(f"{path}: Zarr does not allow the name {name!r}; choose another")
 
 
-def define(schema: Schema, version: int, shards: Shape | None, where: str) -> Node:
-    """`shards` is the least that a shard must span, as `shards_for` gives it."""
+def define(
+    schema: Schema, version: int, shards: Shape | None, where: str, separator: str = "."
+) -> Node:
+    """The array's node. `separator` stands between the numbers of a chunk in version 2.
+
+    `shards` is the least that a shard must span, as `shards_for` gives it.
+    """
     kind = data_type(schema.dtype, where)
     is_text = schema.dtype.hasobject
     attrs = dict(schema.attrs)
@@ -66,7 +71,7 @@ def define(schema: Schema, version: int, shards: Shape | None, where: str) -> No
             f"{where}: {FILL} is {schema.attrs[FILL]!r}, which is not one value of {schema.dtype}"
         )
     chunks = _chunks(schema, shards, where)
-    given = schema.fill_value if marker is None else marker
+    given = _fill_value(schema, marker, version)
     fill = kind.default_scalar() if given is None else given
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The data type .* does not have a Zarr V3 specification")
@@ -87,8 +92,10 @@ def define(schema: Schema, version: int, shards: Shape | None, where: str) -> No
             "order": "C",
             "filters": [{"id": "vlen-utf8"}] if is_text else None,
             "compressor": compressor,
-            "dimension_separator": ".",
+            "dimension_separator": separator,
         }
+        if given is not None and marker is None and _would_mask(given, schema.dtype):
+            return Node(2, True, document, stored)
         return Node(2, True, document, {**stored, DIMENSIONS: list(schema.dims)})
     codecs: list[Json] = [{"name": "vlen-utf8", "configuration": {}} if is_text else _BYTES]
     codecs += [compressor] if compressor else []
@@ -108,6 +115,24 @@ def define(schema: Schema, version: int, shards: Shape | None, where: str) -> No
     if marker is not None and schema.dtype.kind in "biufc":
         stored[FILL] = marker_to_json(marker)
     return Node(3, True, document, stored)
+
+
+def _fill_value(schema: Schema, marker: Any, version: int) -> Any:
+    """What chunks that are not stored read as; None leaves that to the format.
+
+    In version 2, xarray takes the fill value of an array with named dimensions for its marker.
+    So there a fill value that is no marker gives way to the names, if there are any.
+    """
+    fill = schema.fill_value
+    if fill is None or (version == 2 and marker is not None):
+        return marker
+    is_ambiguous = version == 2 and schema.has_named_dims and _would_mask(fill, schema.dtype)
+    return None if is_ambiguous else fill
+
+
+def _would_mask(fill: Any, dtype: np.dtype[Any]) -> bool:
+    """Whether taking `fill` for a marker would turn numbers into missing cells."""
+    return dtype.kind in "biufc" and bool(fill == fill)
 
 
 def _marker(value: Any, dtype: np.dtype[Any]) -> Any:

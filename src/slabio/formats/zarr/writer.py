@@ -9,7 +9,7 @@ from typing import Any
 from slabio.engine.objects import Store
 from slabio.engine.sink import Sink
 from slabio.formats.base import Change, Plan, Writer
-from slabio.formats.zarr import nodes
+from slabio.formats.zarr import nodes, ome
 from slabio.formats.zarr.arrays import describe
 from slabio.formats.zarr.attributes import to_json
 from slabio.formats.zarr.defining import check_name, define, shards_for
@@ -30,6 +30,8 @@ class ZarrWriter(Writer):
         self._edited: dict[str, Node] = {}
         self._new: set[str] = set()
         self._grown: set[str] = set()
+        known = plan.existing.groups.values() if plan.existing else ()
+        self._ome = ome.demands_of([*plan.groups.values(), *known])
         self._version = self._choose_version()
 
     def _choose_version(self) -> int:
@@ -44,7 +46,13 @@ class ZarrWriter(Writer):
                 found = node.version
         if None not in (asked, found) and asked != found:
             raise ValueError(f"{self._path} is in a store with zarr_format={found}, not {asked}")
-        return int(asked or found or 3)
+        needed = self._ome and self._ome.zarr_format
+        if found is None and None not in (asked, needed) and asked != needed:
+            raise ValueError(
+                f"{self._path}: the metadata of this OME-Zarr image is valid only with "
+                f"zarr_format={needed}, not {asked}"
+            )
+        return int(asked or found or needed or 3)
 
     def _stored(self, name: str) -> Node | None:
         """The node as it is in the store, unless this save replaces it."""
@@ -59,16 +67,17 @@ class ZarrWriter(Writer):
                 f"{self._path} is a bare array, which can hold no other variable; save the first "
                 "one with a name"
             )
-        # Only a group has room for coordinates.
+        # Only a group can hold coordinates.
         is_bare = is_bare and len(plan.created) <= 1
         names = {
             name: self._prefix if is_bare else join(self._prefix, name)
             for name in (*plan.created, *plan.changed)
         }
-        shards = self._shards()
+        shards, separator = self._shards(), self._ome.separator if self._ome else "."
         for name, schema in plan.created.items():
             where = self._path if is_bare else f"{self._path}: {name}"
-            self._create(names[name], define(schema, self._version, shards.get(name), where))
+            array = define(schema, self._version, shards.get(name), where, separator)
+            self._create(names[name], array)
         for name, change in plan.changed.items():
             self._resize(names[name], change)
         for name, attrs in plan.groups.items():

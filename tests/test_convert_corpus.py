@@ -1,0 +1,28 @@
+"""Real netCDF files mean to xarray after a conversion what they meant before."""
+
+import warnings
+
+import pytest
+import xarray as xr
+
+import slabio
+
+
+@pytest.mark.sweep
+@pytest.mark.filterwarnings("ignore::xarray.SerializationWarning")
+@pytest.mark.parametrize(
+    ("suffix", "options"), [(".nc", {}), (".zarr", {}), (".zarr", {"zarr_format": 2})]
+)
+def test_every_netcdf_file_converts_unchanged(data, tmp_path, suffix, options):
+    sources, failures = sorted(data.rglob("*.nc")), {}
+    assert sources
+    for source in sources:
+        target = tmp_path / f"{source.stem}{suffix}"
+        with warnings.catch_warnings(action="error", category=UserWarning):
+            slabio.convert(source, target, **options)
+        with xr.open_dataset(source) as expected, xr.open_dataset(target) as actual:
+            try:
+                xr.testing.assert_identical(actual, expected)
+            except AssertionError as error:
+                failures[source.name] = str(error)
+    assert not failures, "\n\n".join(f"{name}: {error}" for name, error in failures.items())

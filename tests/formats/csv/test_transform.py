@@ -16,7 +16,8 @@ def test_the_table_has_typed_columns_and_nulls(load_text):
         return table.drop("site")
 
     text = f'Title\n\nsite;n;level\n"a;b";{2**60 + 1};1,5\n# skip\nSüd;;NaN\n;3;NA\n'
-    load_text(text.encode("cp1252"), transform=transform)
+    with pytest.warns(UserWarning, match="'n' has integers that float64 rounds"):
+        load_text(text.encode("cp1252"), transform=transform)
     assert seen[0].schema == {"site": pl.String, "n": pl.Int64, "level": pl.Float64}
     assert repr(seen[0].rows()) == repr(
         [("a;b", 2**60 + 1, 1.5), ("Süd", None, np.nan), (None, 3, None)]

@@ -1,4 +1,4 @@
-"""Tables of numbers as delimited text.
+"""Tables of numbers as delimited text, with columns of dates or text as their coordinates.
 
 A read guesses the dialect from a sample (`sniff`), counts the rows on all ranks (`scan`,
 `survey`), and parses the rows that a slab needs (`source`). Both passes work on *pieces*: runs of
@@ -23,8 +23,11 @@ class Csv(Format):
     abilities = Ability.WRITE
     read_options = frozenset(
         {"sep", "decimal", "encoding", "header_lines", "columns", "missing", "transform"}
+        | {"index", "dayfirst"}
     )
-    write_options = frozenset({"sep", "decimal", "encoding", "header", "decimals", "preamble"})
+    write_options = frozenset(
+        {"sep", "decimal", "encoding", "header", "decimals", "preamble", "index"}
+    )
 
     def inspect(self, path: str, name: str | None, options: Mapping[str, Any]) -> Catalog | Survey:
         from slabio.formats.csv.dialect import ReadOptions

@@ -13,6 +13,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "../../engine/vectorised.h"
+
 #if __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
 #error "digits are packed into words with the lowest byte first"
 #endif
@@ -309,6 +311,34 @@ static bool has_short_integers(Text p, Text end, unsigned char sep)
     return true;
 }
 
+enum { LONG_DIGITS = 16, BLOCK = 512 };
+
+/* Tell whether a run of LONG_DIGITS digits or more has no decimal mark on either side. */
+VECTORISED static bool find_long_integer(Text start, Text end, unsigned char decimal)
+{
+    for (Text block = start; block < end; block += BLOCK) {
+        /* A vectorised test passes over the blocks in which no such run can start. */
+        if (block > start && end - block >= BLOCK + LONG_DIGITS) {
+            unsigned char highest = 0;
+            for (int i = 0; i < BLOCK; i++) {
+                unsigned char lowest = is_digit(block[i - 1]) | (block[i - 1] == decimal) ? 0 : 255;
+#pragma GCC unroll 16
+                for (int k = 0; k < LONG_DIGITS; k++)
+                    lowest = block[i + k] < lowest ? block[i + k] : lowest;
+                highest = lowest > highest ? lowest : highest;
+            }
+            if (highest < '0') continue;
+        }
+        for (Text p = block; p < end && p < block + BLOCK; p++) {
+            if (p > start && (is_digit(p[-1]) || p[-1] == decimal)) continue;
+            Text first = p;
+            while (is_digit(*p)) p++;
+            if (p - first >= LONG_DIGITS && *p != decimal) return true;
+        }
+    }
+    return false;
+}
+
 static bool ends_with_line_feed(const Py_buffer *text)
 {
     return text->len && ((Text)text->buf)[text->len - 1] == '\n';
@@ -326,6 +356,19 @@ static PyObject *count(PyObject *self, PyObject *args)
     Py_END_ALLOW_THREADS
     PyBuffer_Release(&text);
     return done ? Py_BuildValue("nn", rows, lines) : Py_BuildValue("");
+}
+
+static PyObject *has_long_integer(PyObject *self, PyObject *args)
+{
+    Py_buffer text;
+    int decimal;
+    if (!PyArg_ParseTuple(args, "y*C", &text, &decimal)) return NULL;
+    bool found = !ends_with_line_feed(&text);
+    Py_BEGIN_ALLOW_THREADS
+    found = found || find_long_integer(text.buf, (Text)text.buf + text.len, decimal);
+    Py_END_ALLOW_THREADS
+    PyBuffer_Release(&text);
+    return PyBool_FromLong(found);
 }
 
 static PyObject *parse(PyObject *self, PyObject *args)
@@ -357,6 +400,7 @@ PyObject *slabio_format(PyObject *self, PyObject *args);
 
 static PyMethodDef methods[] = {
     {"count", count, METH_VARARGS, NULL},
+    {"has_long_integer", has_long_integer, METH_VARARGS, NULL},
     {"parse", parse, METH_VARARGS, NULL},
     {"format", slabio_format, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},

@@ -1,4 +1,4 @@
-"""Column names in a header line: written so that no reader takes them for anything but text."""
+"""Quote column names and labels, so that no reader takes them for anything but text."""
 
 import re
 
@@ -10,23 +10,28 @@ _BARE = re.compile(r"[^\W\d][^\x00-\x1f\",;|#=]*(?<!\s)")
 
 
 def header_line(labels: list[str], sep: str) -> str:
-    """Join names, with an apostrophe before any that would pass for a formula or for data.
+    """Join names into a line that does not pass for a row of data."""
+    all_missing = not any(is_text(label.strip()) for label in labels)
+    return sep.join(text_field(label, sep, guard=all_missing) for label in labels) + "\n"
+
+
+def text_field(text: str, sep: str, *, guard: bool = False) -> str:
+    """Quote text where needed, with an apostrophe before what looks like a formula or a number.
 
     Quotes alone do not stop a spreadsheet from evaluating a field; its apostrophe does.
     """
-    all_missing = not any(is_text(label.strip()) for label in labels)
-    fields = []
-    for label in labels:
-        guarded = all_missing or _is_misleading(label) or label != unguard(label)
-        field = "'" + label if guarded else label
-        if sep in field or not _BARE.fullmatch(field):
-            field = '"' + field.replace('"', '""') + '"'
-        fields.append(field)
-    return sep.join(fields) + "\n"
+    field = "'" + text if guard or _is_misleading(text) or text != unguard(text) else text
+    is_bare = sep not in field and _BARE.fullmatch(field)
+    return field if is_bare else '"' + field.replace('"', '""') + '"'
+
+
+def as_text(label: object) -> str:
+    """Return a label of any type as a string."""
+    return label.decode(errors="replace") if isinstance(label, bytes) else str(label)
 
 
 def unguard(field: str) -> str:
-    """Remove the apostrophe that `header_line` adds."""
+    """Remove the apostrophe that `text_field` adds."""
     bare = field.lstrip("'")
     guarded = field != bare and (_is_misleading(bare) or not is_text(bare.strip()))
     return field[1:] if guarded else field

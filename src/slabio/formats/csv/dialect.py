@@ -4,7 +4,7 @@ import codecs
 import operator
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,6 +24,9 @@ class ReadOptions:
     columns: tuple[int | str, ...] | None = None
     missing: frozenset[str] = MISSING
     transform: Callable[[Any], Any] | None = None
+    index: tuple[int | str, ...] | bool = True
+    """The columns that become coordinates; True for all that hold only dates or text."""
+    dayfirst: bool | None = None
 
     @classmethod
     def check(
@@ -35,6 +38,8 @@ class ReadOptions:
         columns: Iterable[int | str] | int | str | None = None,
         missing: Iterable[str] | str = (),
         transform: Callable[[Any], Any] | None = None,
+        index: Iterable[int | str] | int | str | bool | None = None,
+        dayfirst: bool | None = None,
     ) -> "ReadOptions":
         """Validate the caller's options and bring them into one form."""
         if transform is not None and not callable(transform):
@@ -44,15 +49,29 @@ class ReadOptions:
             and (header_lines := check_integer(header_lines, "header_lines")) < 0
         ):
             raise ValueError(f"header_lines must not be negative, but is {header_lines}")
+        if not isinstance(dayfirst, bool | None):
+            raise TypeError(f"dayfirst must be True or False, not {dayfirst!r}")
+        index = transform is None if index is None else index
+        if transform is not None and index is not False:
+            raise ValueError("index does not go with transform, which is given all columns")
         return cls(
             None if sep is None else check_separator(sep),
             None if decimal is None else check_decimal(decimal),
             None if encoding is None else check_encoding(encoding),
             header_lines,
-            None if columns is None else _check_columns(columns),
+            None if columns is None else _check_columns(columns, "columns"),
             MISSING | _check_missing(missing),
             transform,
+            index if isinstance(index, bool) else _check_columns(index, "index"),
+            dayfirst,
         )
+
+
+class IndexColumn(NamedTuple):
+    """A column that becomes a coordinate along the rows."""
+
+    position: int
+    dates: bool
 
 
 @dataclass(frozen=True)
@@ -68,12 +87,17 @@ class Dialect:
     """The fields in a row, not counting empty ones after a trailing separator."""
     labels: tuple[str, ...] | None
     used: tuple[int, ...] | None = None
-    """The columns to read, in order; None for all."""
+    """The columns of the array, in order; None for all."""
+    index: tuple[IndexColumn, ...] = ()
 
     @property
     def columns(self) -> Index:
-        """The columns to read."""
-        return range(self.width) if self.used is None else np.array(self.used)
+        """The columns of the array."""
+        return range(self.width) if self.used is None else np.array(self.used, np.intp)
+
+    def name(self, column: int) -> str:
+        """Return a column's name in the header, or else one made from its position."""
+        return (self.labels and self.labels[column]) or f"column_{column}"
 
     def label(self, column: int) -> str:
         """Name a column in a message."""
@@ -119,12 +143,12 @@ def check_integer(value: Any, option: str) -> int:
     return operator.index(value)
 
 
-def _check_columns(columns: Iterable[int | str] | int | str) -> tuple[int | str, ...]:
+def _check_columns(columns: Iterable[int | str] | int | str, option: str) -> tuple[int | str, ...]:
     if isinstance(columns, str) or not isinstance(columns, Iterable):
         columns = [columns]
-    checked = tuple(str(c) if isinstance(c, str) else check_integer(c, "columns") for c in columns)
+    checked = tuple(str(c) if isinstance(c, str) else check_integer(c, option) for c in columns)
     if not checked:
-        raise ValueError("columns must name at least one column")
+        raise ValueError(f"{option} must name at least one column")
     return checked
 
 

@@ -29,6 +29,8 @@ class Evidence:
     """Whether some field surely has a point or comma between thousands."""
     doubt: Fault | None = None
     """An ambiguous field such as `1,234`, if no other shows the mark. Addition drops it."""
+    rounded: tuple[Fault, ...] = ()
+    """For each column that has one, an integer that float64 would round."""
 
     def __add__(self, later: "Evidence") -> "Evidence":
         return Evidence(
@@ -37,6 +39,7 @@ class Evidence:
             self.above_int64 or later.above_int64,
             self.decimal or later.decimal,
             self.grouped or later.grouped,
+            rounded=self.rounded or later.rounded,
         )
 
     def is_final(self, options: ReadOptions) -> bool:
@@ -76,6 +79,20 @@ def examine(fields: Fields, table: Offsets, sep: str) -> Evidence:
     return _examine_values(
         fields, chosen[unusual], replace(evidence, negative=bool((values < 0).any()))
     )
+
+
+def find_rounded(fields: Fields, table: Offsets) -> tuple[Fault, ...]:
+    """Return the first integer of each column that float64 does not hold exactly."""
+    is_long = fields.ends - fields.starts >= len(str(2**53))
+    candidates = (is_long & ~fields.holding(".") & ~fields.holding(","))[table]
+    found = []
+    for column in np.flatnonzero(candidates.any(axis=0)):
+        for field in table[candidates[:, column], column].tolist():
+            value = POINT.value(text := fields.text(field))
+            if isinstance(value, int) and float(str(value)) != value:
+                found.append(Fault.at(fields, field, text))
+                break
+    return tuple(found)
 
 
 def _examine_marks(

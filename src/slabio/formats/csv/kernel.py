@@ -41,6 +41,19 @@ def are_integers(data: bytes, dialect: Dialect, rows: int) -> bool:
     return _parse(data, dialect, ".", rows, True, bytearray())
 
 
+def are_numbers(data: bytes, dialect: Dialect) -> bool:
+    """Return True only if the rows hold nothing but numbers and missing values."""
+    count = count_rows(data, dialect.sep)
+    return count is not None and any(
+        _parse(data, dialect, decimal, count.rows, False, bytearray()) for decimal in ".,"
+    )
+
+
+def may_have_long_integers(data: bytes, decimal: str) -> bool:
+    """Return False only if no integer has the 16 digits at which float64 starts to round."""
+    return compiled is None or compiled.has_long_integer(_terminated(data), decimal)
+
+
 def parse_rows(data: bytes, dialect: Dialect, decimal: str, out: Array) -> bool:
     """Parse plain rows into the C-ordered `out`, and tell whether that worked."""
     integers = out.dtype.kind == "i"

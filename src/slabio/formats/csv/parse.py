@@ -4,7 +4,7 @@ The rows are split into fields, polars converts in bulk those that are ordinary 
 `Notation` decides on the rest.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -33,8 +33,18 @@ class Fault:
     column: int
     cause: str
 
-    def error(self, name: str, dialect: Dialect, first_line: int) -> FormatError:
-        """Make the error, given the line at which the piece starts."""
+    @classmethod
+    def at(cls, fields: Fields, field: int, cause: str) -> "Fault":
+        """Place a cause at a field."""
+        row = np.searchsorted(fields.first, field, side="right") - 1
+        return cls(fields.line(field), int(field - fields.first[row]), cause)
+
+    def below(self, first_line: int) -> "Fault":
+        """Count the line from the file's start, given the line at which the piece starts."""
+        return replace(self, line=first_line + self.line)
+
+    def error(self, name: str, dialect: Dialect, first_line: int = 0) -> FormatError:
+        """Make the exception, given the line at which the piece starts."""
         line = first_line + self.line
         message = f"{name}, line {line}, {dialect.label(self.column)}: {self.cause}"
         if line < dialect.first_line + (1 if dialect.labels else 3):
@@ -65,7 +75,7 @@ def _ragged(fields: Fields, row: int, dialect: Dialect) -> Fault:
     return Fault(
         fields.line(first),
         min(width, dialect.width),
-        f"the row {_shorten(shown)} has {width} field{'s' * (width != 1)}, but the table has "
+        f"the row {shorten(shown)} has {width} field{'s' * (width != 1)}, but the table has "
         f"{dialect.width}; mend the row or start it with #, or pass sep= if fields are not "
         f"separated by {name}",
     )
@@ -147,19 +157,17 @@ def parse(
 
 def field_fault(fields: Fields, field: int, notation: Notation) -> Fault:
     """Describe a field that cannot be read as a number."""
-    row = np.searchsorted(fields.first, field, side="right") - 1
     text = fields.text(field)
-    cause = fields.piece.decoding_fault(text) or _explain(text, notation)
-    return Fault(fields.line(field), field - int(fields.first[row]), cause)
+    return Fault.at(fields, field, fields.piece.decoding_fault(text) or _explain(text, notation))
 
 
 def _explain(field: str, notation: Notation) -> str:
     """Say why a field is no number, and which option would settle it."""
-    shown = _shorten(field)
+    shown = shorten(field)
     if not is_number(field):
         return (
             f"{shown} is not a number; mend it, leave the column out with columns=[...], "
-            f"or read it as NaN with missing=[{shown}]"
+            f"make it a coordinate with index=[...], or read the word as NaN with missing=[{shown}]"
         )
     if POINT.value(field) is not None and COMMA.value(field) is not None:
         mark = "," if "," in field else "."
@@ -177,5 +185,6 @@ def _explain(field: str, notation: Notation) -> str:
     )
 
 
-def _shorten(text: str) -> str:
+def shorten(text: str) -> str:
+    """Quote text for a message."""
     return repr(text if len(text) <= 60 else text[:57] + "...")

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 
 from slabio.formats.csv import kernel
 from slabio.formats.csv.dialect import Dialect, ReadOptions
-from slabio.formats.csv.fields import split_fields
-from slabio.formats.csv.inference import Evidence, examine
+from slabio.formats.csv.index_reading import Labels, read_labels
+from slabio.formats.csv.inference import Evidence, examine, find_rounded
 from slabio.formats.csv.notation import MISSING
-from slabio.formats.csv.parse import tabulate
+from slabio.formats.csv.parse import Fault, tabulate
 from slabio.formats.csv.row_ends import whole_rows
 from slabio.formats.csv.text import Piece, Text
 
@@ -41,6 +41,9 @@ class Tally:
     plain: bool
     """Whether the kernel could count the rows, and so may be able to parse them."""
     evidence: Evidence
+    index: tuple[Labels, ...] = ()
+    ragged: Fault | None = None
+    """The first ragged row, at which the index columns stop."""
 
 
 @dataclass(frozen=True)
@@ -86,18 +89,25 @@ class Scanner:
             start += len(piece.data)
 
     def _tally(self, start: int, piece: Piece) -> Tally:
-        data, dialect = piece.data, self.dialect
+        data, dialect, options = piece.data, self.dialect, self.options
         stop = start + len(data)
         count = kernel.count_rows(data, dialect.sep)
-        evidence = Evidence() if self.known.is_final(self.options) else None
-        if count and (evidence := evidence or self._quick_evidence(data, count.rows)):
+        evidence = Evidence() if self.known.is_final(options) else None
+        if count:
+            evidence = evidence or self._quick_evidence(data, count.rows)
+        decimal = options.decimal or self.known.decimal or "."
+        may_round = not self.known.rounded and kernel.may_have_long_integers(
+            data, "." if decimal == dialect.sep else decimal
+        )
+        if count and evidence and not may_round and not dialect.index:
             return Tally(start, stop, count.rows, count.lines, True, evidence)
-        if evidence is None:
-            fields, table, _ = tabulate(piece, dialect)
-            evidence = examine(fields, table, dialect.sep)
-        else:
-            fields = split_fields(piece, dialect.sep, single_column=dialect.width == 1)
-        return Tally(start, stop, len(fields.first), piece.lines(len(data)), bool(count), evidence)
+        fields, table, ragged = tabulate(piece, dialect)
+        evidence = evidence or examine(fields, table, dialect.sep)
+        if may_round:
+            evidence = replace(evidence, rounded=find_rounded(fields, table))
+        index = tuple(read_labels(fields, len(table), column, options) for column in dialect.index)
+        rows, lines = len(fields.first), piece.lines(len(data))
+        return Tally(start, stop, rows, lines, bool(count), evidence, index, ragged)
 
     def _quick_evidence(self, data: bytes, rows: int) -> Evidence | None:
         """Return the evidence of plain rows, if it is clear without splitting them into fields."""

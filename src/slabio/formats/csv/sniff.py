@@ -2,15 +2,17 @@
 
 import re
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 
 from slabio.errors import FormatError
 from slabio.formats.csv.dialect import Dialect, ReadOptions, check_separator
 from slabio.formats.csv.fields import ALIGNED, Fields, split_fields
+from slabio.formats.csv.index_reading import find_index
 from slabio.formats.csv.notation import is_number
 from slabio.formats.csv.row_ends import whole_rows
-from slabio.formats.csv.sniff_header import Rows, find_data, find_header, may_be_data
+from slabio.formats.csv.sniff_header import Row, Rows, find_data, find_header, may_be_data
 from slabio.formats.csv.sniff_separator import excel_separator, guess_separator
 from slabio.formats.csv.text import LINE_END, Piece, Text
 
@@ -85,9 +87,16 @@ def _guess_from(
     comma_is_a_guess = sep == "," and options.sep is None and options.decimal is None
     if comma_is_a_guess and _is_decimal_column(text, dialect, rows, first, above):
         return _guess_from(text, head, replace(options, sep=";"), whole)
+    if options.columns is not None:
+        dialect = replace(dialect, used=_resolve(text, dialect, options.columns))
+    if options.index:
+        named = None if options.index is True else _resolve(text, dialect, options.index)
+        dialect = find_index(head[start:], dialect, options, named)
+        if not len(dialect.columns):
+            raise ValueError(f"{text.name}: index leaves no column for the array")
     if options.header_lines is None and has_data:
         _refuse_doubtful_header(text, dialect, rows, first)
-    return replace(dialect, used=_resolve(text, dialect, options)), head[start:]
+    return dialect, head[start:]
 
 
 def _refuse_binary(text: Text, head: Piece) -> None:
@@ -194,6 +203,11 @@ def _refuse_doubtful_header(text: Text, dialect: Dialect, rows: Rows, first: int
             f"{text.name}, line {line}, column 1: this row counts the columns, so it may be a "
             f"header or data; pass header_lines={line} or header_lines={line - 1}"
         )
+    if dialect.index and not dialect.labels and _has_numbers_for_names(row, below):
+        raise FormatError(
+            f"{text.name}, line {line}, column 1: this row may be data, or a header whose names "
+            f"are numbers; pass header_lines={line - 1} or header_lines={line}"
+        )
     if first == 0 or dialect.sep == ALIGNED:
         return
     names = rows[first - 1]
@@ -216,20 +230,33 @@ def _refuse_doubtful_header(text: Text, dialect: Dialect, rows: Rows, first: int
         )
 
 
+def _has_numbers_for_names(row: Row, below: list[Row]) -> bool:
+    """Recognise rising integers, such as years, above rows of fractions or of other lengths."""
+    places = [place for place, field in enumerate(row.fields) if is_number(field)]
+    names = [row.fields[place] for place in places]
+    if not (names and below and all(name.isdecimal() and 3 <= len(name) <= 4 for name in names)):
+        return False
+    values = [other.fields[p] for other in below for p in places if p < len(other.fields)]
+    are_years = all("1800" <= name <= "2200" and len(name) == 4 for name in names)
+    alike = [len(value) == len(names[0]) and value.isdecimal() for value in values]
+    rising = all(int(a) < int(b) for a, b in pairwise(names))
+    if len(names) == 1:
+        return are_years and not any(alike)
+    return rising and (are_years or not any(alike))
+
+
 def _raw_row(rows: Rows, index: int) -> bytes:
     start, stop = rows.fields.starts[rows.fields.first[index : index + 2]]
     return rows.fields.piece.data[start:stop]
 
 
-def _resolve(text: Text, dialect: Dialect, options: ReadOptions) -> tuple[int, ...] | None:
-    """Turn the `columns` option into positions."""
-    if options.columns is None:
-        return None
+def _resolve(text: Text, dialect: Dialect, columns: tuple[int | str, ...]) -> tuple[int, ...]:
+    """Turn names and positions of columns into positions from 0."""
     labels, used = dialect.labels or (), []
     positions: dict[str, list[int]] = {}
     for position, label in enumerate(labels):
         positions.setdefault(label, []).append(position)
-    for column in options.columns:
+    for column in columns:
         if isinstance(column, int):
             if not -dialect.width <= column < dialect.width:
                 raise IndexError(

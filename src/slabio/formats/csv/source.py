@@ -1,7 +1,7 @@
 """The second pass: a source that parses only the pieces that a read touches."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -22,20 +22,33 @@ from slabio.schema import Schema
 DIMS = ROW, COLUMN = ("row", "column")
 
 
-def table_schema(shape: tuple[int, int], dtype: np.dtype[np.generic], labelled: bool) -> Schema:
+def table_schema(shape: tuple[int, int], dtype: np.dtype[np.generic]) -> Schema:
     """Describe a table."""
-    return Schema(shape, dtype, DIMS, coords=(COLUMN,) * labelled)
+    return Schema(shape, dtype, DIMS)
 
 
 def table_catalog(
-    source: Source, labels: Sequence[str] | None, details: dict[str, object]
+    source: Source,
+    labels: Sequence[str] | None,
+    details: dict[str, object],
+    warnings: Sequence[str],
+    index: Sequence[tuple[str, Array]] = (),
 ) -> Catalog:
-    """Make the catalog of a table and its column names."""
-    variables = {UNNAMED: source}
+    """Make the catalog of a table, with its column names and index columns as coordinates."""
+    coords: dict[str, Source] = {}
     if labels is not None:
         names = np.array(labels, object)
-        variables[COLUMN] = MemorySource(Schema(names.shape, names.dtype, (COLUMN,)), names)
-    return Catalog(variables, nameless=True, details=details)
+        coords[COLUMN] = MemorySource(Schema(names.shape, names.dtype, (COLUMN,)), names)
+    for header, values in index:
+        # A slash in a variable's name would stand for a group.
+        name = " ".join(header.replace("/", "_").split())
+        while name in (UNNAMED, COLUMN, *coords):
+            name += "_"
+        attrs = {} if name == header else {"long_name": header}
+        coords[name] = MemorySource(Schema(values.shape, values.dtype, (ROW,), attrs), values)
+    source.schema = replace(source.schema, coords=tuple(coords))
+    variables = {UNNAMED: source, **coords}
+    return Catalog(variables, nameless=True, details=details, warnings=tuple(warnings))
 
 
 @dataclass(eq=False)

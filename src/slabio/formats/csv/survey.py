@@ -2,19 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import numpy as np
 
 from slabio.engine import threads
 from slabio.formats.base import Catalog, Survey
+from slabio.formats.csv.index_reading import as_numbers, join_labels
 from slabio.formats.csv.inference import Evidence
 from slabio.formats.csv.notation import Notation
+from slabio.formats.csv.parse import Fault
 from slabio.formats.csv.scan import Scanner, Segment, Tally, misaligned
 from slabio.formats.csv.source import CsvSource, table_catalog, table_schema
 from slabio.formats.csv.text import TextFile
 from slabio.geometry.grid import edges_of
-from slabio.geometry.index import as_array
+from slabio.geometry.index import Array, as_array
 from slabio.parallel.scratch import Scratch
 
 
@@ -61,26 +62,55 @@ class CsvSurvey(Survey):
 
     def _catalog(self, tallies: list[Tally]) -> Catalog:
         dialect = self.scanner.dialect
-        notation, dtype = conclude(self.file, self.scanner, tallies)
+        notation, evidence = conclude(self.file, self.scanner, tallies)
+        dtype = evidence.dtype(notation.decimal)
+        lines = dialect.first_line + as_array(edges_of([tally.lines for tally in tallies]))
         rows = as_array(edges_of([tally.rows for tally in tallies]))
         labels = dialect.labels and [dialect.labels[column] for column in dialect.columns]
         source = CsvSource(
-            table_schema((int(rows[-1]), len(dialect.columns)), dtype, bool(labels)),
+            table_schema((int(rows[-1]), len(dialect.columns)), dtype),
             self.file,
             dialect,
             notation,
             offsets=np.array([dialect.start, *(tally.stop for tally in tallies)]),
             rows=rows,
-            lines=dialect.first_line + as_array(edges_of([tally.lines for tally in tallies])),
+            lines=lines,
             plain=np.array([tally.plain for tally in tallies]),
         )
-        return table_catalog(source, labels or None, describe(self.file, self.scanner, notation))
+        details = describe(self.file, self.scanner, notation)
+        index = self._index(tallies, lines.tolist(), notation)
+        warnings = [
+            f"{self.file.file.path}: {dialect.label(found.column)} has integers that float64 "
+            f"rounds, such as {found.cause[:40]}; read the column alone with columns=, or make it "
+            "a coordinate with index="
+            for found in evidence.rounded
+            if dtype.kind == "f"
+        ]
+        return table_catalog(source, labels or None, details, warnings, index)
+
+    def _index(
+        self, tallies: list[Tally], lines: list[int], notation: Notation
+    ) -> list[tuple[str, Array]]:
+        """Return the names and values of the index columns."""
+        path, dialect, index = self.file.file.path, self.scanner.dialect, []
+        for tally, line in zip(tallies if dialect.index else (), lines, strict=False):
+            if tally.ragged:
+                raise tally.ragged.error(path, dialect, line)
+        for place, column in enumerate(dialect.index):
+            pieces = [tally.index[place] for tally in tallies]
+            values = join_labels(pieces, lines) if pieces else np.empty(0, object)
+            if isinstance(values, Fault):
+                raise values.error(path, dialect)
+            if not column.dates and self.scanner.options.index is not True:
+                values = as_numbers(values, notation)
+            index.append((dialect.name(column.position), values))
+        return index
 
 
 def conclude(
     file: TextFile, scanner: Scanner, tallies: Sequence[Tally]
-) -> tuple[Notation, np.dtype[Any]]:
-    """Settle the decimal mark and the type, or refuse a file that leaves the mark open."""
+) -> tuple[Notation, Evidence]:
+    """Add up the evidence and settle the decimal mark, or refuse a file that leaves it open."""
     options, dialect = scanner.options, scanner.dialect
     evidence: Evidence = sum((tally.evidence for tally in tallies), scanner.known)
     if not (options.decimal or evidence.decimal):
@@ -89,8 +119,7 @@ def conclude(
             if tally.evidence.doubt:
                 raise tally.evidence.doubt.error(file.file.path, dialect, line)
             line += tally.lines
-    notation = evidence.notation(options, dialect.sep)
-    return notation, evidence.dtype(notation.decimal)
+    return evidence.notation(options, dialect.sep), evidence
 
 
 def describe(file: TextFile, scanner: Scanner, notation: Notation) -> dict[str, object]:

@@ -56,8 +56,8 @@ class _Transformation:
     end: int
     function: _Function
 
-    def evaluate(self) -> tuple[Array, list[str]]:
-        """Return the transformed table's values and names."""
+    def evaluate(self) -> tuple[Array, Any]:
+        """Return the transformed table as an array, and as it came from the function."""
         path = self.file.file.path
         pl = import_polars()
         if pl is None:
@@ -76,7 +76,7 @@ class _Transformation:
         if not isinstance(table, pl.DataFrame) or not table.width:
             kind = "no columns" if isinstance(table, pl.DataFrame) else type(table).__name__
             raise TypeError(f"{path}: transform must return a polars table, but gave {kind}")
-        return _values(path, table, pl), table.columns
+        return _values(path, table, pl), table
 
     def _table(self, pl: Any) -> Any:
         dialect, notation = self.dialect, self.notation
@@ -127,7 +127,7 @@ def _names(dialect: Dialect) -> list[str]:
     """Name the columns; polars needs the names to differ."""
     names: dict[str, None] = {}
     for column in dialect.columns:
-        name = (dialect.labels and dialect.labels[column]) or f"column_{column}"
+        name = dialect.name(column)
         while name in names:
             name += f"_{column}"
         names[name] = None
@@ -180,7 +180,17 @@ def inspect_transformed(
     notation, _ = conclude(file, scanner, tallies)
     end = tallies[-1].stop if tallies else dialect.start
     transformation = _Transformation(file, dialect, notation, end, _Function(function))
-    values, names = transformation.evaluate()
+    values, table = transformation.evaluate()
+    names = table.columns
+    warnings = [
+        f"{file.file.path}: column {column.name!r} has integers that float64 rounds"
+        for column in table
+        if values.dtype.kind == "f"
+        and column.dtype.is_integer()
+        and column.ne_missing(column.cast(float).cast(column.dtype, strict=False)).any()
+    ]
     labelled = dialect.labels is not None or not set(names) <= set(_names(dialect))
-    source = _TransformedSource(table_schema(values.shape, values.dtype, labelled), transformation)
-    return table_catalog(source, names if labelled else None, describe(file, scanner, notation))
+    source = _TransformedSource(table_schema(values.shape, values.dtype), transformation)
+    return table_catalog(
+        source, names if labelled else None, describe(file, scanner, notation), warnings
+    )

@@ -4,6 +4,7 @@ import codecs
 import csv
 import gzip
 import itertools
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,9 +15,10 @@ from slabio.engine.sink import Batch, PackedSink, Sink
 from slabio.engine.source import read
 from slabio.engine.staging import Stage
 from slabio.formats.base import Plan, Writer
-from slabio.formats.csv.column_names import header_line
+from slabio.formats.csv.column_names import as_text, header_line
 from slabio.formats.csv.dialect import check_decimal, check_encoding, check_integer, check_separator
 from slabio.formats.csv.formatting import RowFormat
+from slabio.formats.csv.index_writing import choose_index, format_index
 from slabio.geometry.grid import Cell, Grid, Overlap, row_block
 from slabio.geometry.index import Array
 from slabio.parallel.scratch import Scratch
@@ -26,6 +28,7 @@ UNIT_CELLS = 2**15
 # The smallest double has this many digits after the point.
 _MOST_DECIMALS = 1074
 _GZIP_LEVEL = 4
+_DATE_LENGTH = 32
 
 
 @dataclass(frozen=True)
@@ -44,13 +47,13 @@ class _Encoder:
         """Encode the start of the file, with the byte order mark if the encoding has one."""
         return self._compressed(line.encode(self.encoding))
 
-    def rows(self, ascii: Buffer) -> Buffer:
-        """Encode formatted rows, which follow the header."""
-        if not "0".encode(self.encoding).endswith(b"0") or self.digit_size > 1:
+    def rows(self, text: Buffer) -> Buffer:
+        """Recode rows from UTF-8 to follow the header."""
+        if not self.encoding.startswith("utf-8"):
             encoder = codecs.getincrementalencoder(self.encoding)()
             encoder.encode("")  # Takes the byte order mark away.
-            ascii = encoder.encode(bytes(ascii).decode())
-        return self._compressed(ascii)
+            text = encoder.encode(bytes(text).decode(), final=True)
+        return self._compressed(text)
 
     def _compressed(self, data: Buffer) -> Buffer:
         # Gzip members may follow one another, so each block is compressed where it is made.
@@ -66,6 +69,7 @@ class _RowSink(PackedSink):
     rows: RowFormat
     encoder: _Encoder
     growth: int
+    index: Sequence[Array] = ()
     ordered = True
 
     def encode(self, batch: Batch, files: Outputs, scratch: Scratch) -> list[Buffer]:
@@ -75,6 +79,11 @@ class _RowSink(PackedSink):
         text = self.rows.format(block.reshape(len(block), -1))
         if len(unit) == 2 and unit[1].block < self.grid.counts[1] - 1:
             text = bytes(text[:-1]) + self.rows.sep.encode()
+        if self.index and not (len(unit) == 2 and unit[1].block):
+            start, stop = self.grid.edges[0][unit[0].block : unit[0].block + 2]
+            index = [format_index(c[start:stop][unit[0].inner], self.rows) for c in self.index]
+            lines = bytes(text).decode().splitlines(keepends=True)
+            text = "".join(map(self.rows.sep.join, zip(*index, lines, strict=True))).encode()
         return self.encoder.rows(text)
 
 
@@ -95,13 +104,16 @@ class CsvWriter(Writer):
             encoder = _Encoder(
                 check_encoding(options.get("encoding") or "utf-8"), path.lower().endswith(".gz")
             )
-            labels = self._labels(name, schema, rows.sep)
+            index = choose_index(options.get("index"), self.plan.coordinates, schema.dims[0])
+            texts = [set(column) for column in index.values() if column.dtype.kind == "O"]
+            "".join(itertools.chain(*texts)).encode(encoder.encoding)
+            labels = self._labels(name, schema, rows.sep, list(index))
             above = _preamble(options.get("preamble") or ())
             names = header_line(labels, rows.sep) if labels else ""
             header = encoder.header(above + names if names else _sep_line(schema, rows) + above)
         except UnicodeEncodeError as error:
             raise ValueError(
-                f"{path}: the header's {error.object[error.start : error.end]!r} cannot be "
+                f"{path}: {error.object[error.start : error.end]!r} cannot be "
                 f"written in {encoder.encoding}; {_remedy(error)}"
             ) from None
         except (TypeError, ValueError) as error:
@@ -111,26 +123,34 @@ class CsvWriter(Writer):
             file.write(header, 0)
         self._end = len(header)
         grid = Grid.regular(schema.shape, row_block(schema.shape, UNIT_CELLS))
-        growth = -(-rows.usual_length(schema.dtype) * encoder.digit_size // schema.dtype.itemsize)
-        return {name: _RowSink(grid, output, rows, encoder, growth)}
+        # The bytes of text for each byte of the array, which size the rounds of the save.
+        length = rows.usual_length(schema.dtype)
+        index_length = _DATE_LENGTH * len(index) + sum(max(map(len, t), default=0) for t in texts)
+        length += -(-index_length // max(math.prod(schema.shape[1:]), 1))
+        growth = -(-length * encoder.digit_size // schema.dtype.itemsize)
+        return {name: _RowSink(grid, output, rows, encoder, growth, list(index.values()))}
 
     def reserve(self, name: str, cells: Sequence[Cell], sizes: Sequence[int]) -> Sequence[int]:
         *offsets, self._end = itertools.accumulate(sizes, initial=self._end)
         return offsets
 
-    def _labels(self, name: str, schema: Schema, sep: str) -> list[str] | None:
+    def _labels(self, name: str, schema: Schema, sep: str, index: list[str]) -> list[str] | None:
         header = self.plan.options.get("header")
         width = schema.shape[1] if schema.ndim == 2 else 1
         if header is None or isinstance(header, bool):
-            return None if header is False else self._own_labels(name, schema, width, bool(header))
+            named = bool(header) or not all(key.startswith("column_") for key in index)
+            own = None if header is False else self._own_labels(name, schema, width, named)
+            return own and index + own
         if isinstance(header, str):
-            header = [header] if width == 1 else next(csv.reader([header], delimiter=sep))
+            header = (
+                [header] if width == 1 and not index else next(csv.reader([header], delimiter=sep))
+            )
         if not isinstance(header, Iterable):
             raise TypeError(f"header must be True, False or a list of names, not {header!r}")
-        labels = [_text(label) for label in header]
-        if len(labels) != width:
+        labels = [as_text(label) for label in header]
+        if len(labels) not in (width, len(index) + width):
             raise ValueError(f"header has {len(labels)} names, but the table has {width} columns")
-        return labels
+        return labels if len(labels) > width else index + labels
 
     def _own_labels(self, name: str, schema: Schema, width: int, wanted: bool) -> list[str] | None:
         """Take the names from the columns' coordinate; numbers become names only on request."""
@@ -139,7 +159,7 @@ class CsvWriter(Writer):
         for key in sorted(coordinates, key=lambda key: leaf_of(key) != schema.dims[-1]):
             found = coordinates[key].schema
             if found.dims == schema.dims[1:] and (wanted or found.dtype.kind in "OSUT"):
-                return [_text(label) for label in read(coordinates[key])]
+                return [as_text(label) for label in read(coordinates[key])]
         if not wanted:
             return None
         return (
@@ -149,7 +169,7 @@ class CsvWriter(Writer):
 
 def _remedy(error: UnicodeEncodeError) -> str:
     is_surrogate = "\ud800" <= error.object[error.start] <= "\udfff"
-    return "it is a lone surrogate, so mend the name" if is_surrogate else 'pass encoding="utf-8"'
+    return "it is a lone surrogate, so mend the text" if is_surrogate else 'pass encoding="utf-8"'
 
 
 def _preamble(lines: Any) -> str:
@@ -163,10 +183,6 @@ def _sep_line(schema: Schema, rows: RowFormat) -> str:
     """Return Excel's ``sep=`` line for one column with decimal commas, which looks like two."""
     lone = schema.shape[1:] in ((), (1,)) and schema.dtype.kind == "f"
     return f"sep={rows.sep}\n" if lone and rows.decimal == "," else ""
-
-
-def _text(label: object) -> str:
-    return label.decode(errors="replace") if isinstance(label, bytes) else str(label)
 
 
 def _check_array(schema: Schema) -> None:

@@ -158,7 +158,7 @@ def load_csv(
         check_separator(sep)
     except ValueError:
         return reading.from_blocks(lambda: _rows_between(reading, **options), axis=0)
-    return reading.read(reading.one("csv", decimal=".", **options))
+    return reading.read(reading.one("csv", decimal=".", index=False, **options))
 
 
 def _rows_between(reading: Reading, header_lines: int, sep: str, encoding: str) -> list[Array]:
@@ -207,7 +207,8 @@ def load_csv_from_folder(
     reading = Reading(path, dtype, split, device, comm, func=func)
     paths = reading.steps.from_root(lambda: _files(reading.path, ".csv"))
     if func is None:
-        return reading.read(reading.many(paths, "csv", sep=",", decimal=".", header_lines=1))
+        options = {"sep": ",", "decimal": ".", "header_lines": 1, "index": False}
+        return reading.read(reading.many(paths, "csv", None, **options))
     return reading.from_blocks(lambda: [_transformed(p, func) for p in reading.share(paths)])
 
 

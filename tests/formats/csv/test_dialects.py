@@ -132,6 +132,7 @@ def test_suffixes(load_text, name):
         ("a,b\n", np.empty((0, 2), np.int64)),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*float64 rounds")
 def test_values_and_types(load_text, engine, text, expected):
     assert_identical(load_text(text).local, expected)
 

@@ -76,6 +76,7 @@ def outcome(load_text, content, piece, **options):
     return array.dtype, array.shape, np.where(np.isnan(array.local), 7, array.local).tobytes()
 
 
+@pytest.mark.filterwarnings("ignore:.*float64 rounds")
 @given(garbage | st.binary(max_size=40))
 @memory_cap()
 def test_garbage_has_one_outcome_whatever_the_engine_and_the_borders(load_text, content):
@@ -105,6 +106,7 @@ def test_no_damaged_row_is_dropped(load_text, row, column, damage, header):
         load_text("a,b,c\n" * header + "\n".join(map(",".join, rows)))
 
 
+@pytest.mark.filterwarnings("ignore:.*float64 rounds")
 def test_digits_are_rounded_as_python_rounds_them(load_text, engine):
     rng = random.Random(0)
     cells = ["0.5", "5e-324", "2.4703282292062327e-324", "1.7976931348623159e308", "1e-400"]

@@ -90,15 +90,31 @@ def test_any_row_settles_day_and_month_or_else_the_option_must(load_text, piece)
         ("t,b\n2020-01-01,1\n2020-01-02,2\nTotal,3\n", "line 4, column 1", "missing="),
         ("t,b\n2020-02-28,1\n2020-02-29,2\n2020-02-30,3\n", "line 4, column 1", "not a date"),
         ("t,b\n13/01/2020,1\n14/01/2020,1\n01/15/2020,3\n", "line 4, column 1", "dayfirst="),
+        ("the day,the flow\n2020-01-01,dry\n2020-01-02,2\n", "line 2, column 2", "missing="),
         ("s,a,b\nx,1,2\ny,3\nz,4,5\n", "line 3, column 3", "sep="),
         ("site,2019,2020\nx,1.5,2\ny,3,4\n", "line 1, column 1", "header_lines=1"),
-        ("s,h\nx,1\n".encode() + "Тверь".encode("cp1251") + b",2\n", "line 3", "encoding="),
+        (b"s,h\nx,1\n" + "Тверь".encode("cp1251") + b",2\n", "line 3", "encoding="),
     ],
     ids=lambda value: str(value)[:20],
 )
 def test_doubts_and_damage_are_refused(load_text, text, where, remedy):
     with pytest.raises(slabio.FormatError, match=f"{where}.*{remedy}"):
         load_text(text)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "t,s,a,b\n2020-01-01,x y,,\n2020-01-02,z,1.5,2\n",
+        "From;2020-01-01\n\nt;s;a;b\n-;-;m;m³/s\n01.01.2020;x y;NA;NA\n02.01.2020;z;1,5;2\n",
+        't s a b\n2020-01-01T00:00 "x y" nan nan\n2020-01-02T00:00 z 1.5 2\n',
+        "t\ts\ta\tb\nJan 1, 2020\tx y\t\t\nJan 2, 2020\tz\t1.5\t2\n",
+    ],
+)
+def test_a_first_row_without_numbers_is_data(load_text, text):
+    array = load_text(text)
+    assert_identical(array.local, [[np.nan, np.nan], [1.5, 2]])
+    assert (labels(array), along_rows(array)["s"]) == (["a", "b"], ["x y", "z"])
 
 
 def test_options_choose_the_index(load_text):

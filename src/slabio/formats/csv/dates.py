@@ -80,6 +80,11 @@ class DateParser:
         return date.toordinal() - _EPOCH
 
 
+def is_date(text: str) -> bool:
+    """Tell whether text is a date, with either order of day and month."""
+    return any(DateParser(dayfirst).parse(text) for dayfirst in (True, False))
+
+
 def as_datetimes(parsed: Sequence[tuple[int, int] | None]) -> Array:
     """Turn results of `DateParser.parse` into dates in seconds, or finer if they need it."""
     pairs = np.array([pair or (_NOT_A_TIME, 0) for pair in parsed], np.int64).reshape(-1, 2)

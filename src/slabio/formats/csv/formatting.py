@@ -10,7 +10,7 @@ from slabio.formats.csv import kernel
 from slabio.geometry.index import Array
 
 # By a float's size in bytes, the magnitudes that are written without an exponent.
-_POSITIONAL = {8: (1e-5, 1e16), 4: (np.float32(1e-6), np.float32(1e13))}
+_POSITIONAL = {8: np.array([1e-5, 1e16]), 4: np.array([1e-6, 1e13], np.float32)}
 
 
 @dataclass(frozen=True)

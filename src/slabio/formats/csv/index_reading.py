@@ -13,7 +13,7 @@ import numpy as np
 
 from slabio.formats.csv import kernel
 from slabio.formats.csv.column_names import unguard
-from slabio.formats.csv.dates import DateParser, as_datetimes
+from slabio.formats.csv.dates import DateParser, as_datetimes, is_date
 from slabio.formats.csv.dialect import Dialect, IndexColumn, ReadOptions
 from slabio.formats.csv.fields import Fields, Offsets
 from slabio.formats.csv.notation import Notation, is_error, is_number, is_text
@@ -43,7 +43,8 @@ def find_index(
             continue
         texts = _distinct(fields, chosen)[0]
         words = [text for text in texts if is_text(text, options.missing)]
-        if _are_mostly_dates(words[:_VOTING_FIELDS]):
+        voters = words[:_VOTING_FIELDS]
+        if 2 * sum(map(is_date, voters)) > len(voters):
             index.append(IndexColumn(column, dates=True))
         elif named is not None or (_are_labels(words) and not any(map(_is_quantity, texts))):
             index.append(IndexColumn(column, dates=False))
@@ -53,11 +54,6 @@ def find_index(
     if not index or (not used and named is None):
         return dialect
     return replace(dialect, used=used, index=tuple(index))
-
-
-def _are_mostly_dates(words: list[str]) -> bool:
-    first, second = DateParser(True), DateParser(False)
-    return 2 * sum(bool(first.parse(word) or second.parse(word)) for word in words) > len(words)
 
 
 def _are_labels(words: list[str]) -> bool:

@@ -9,6 +9,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from slabio.formats.csv.column_names import unguard
+from slabio.formats.csv.dates import is_date
 from slabio.formats.csv.dialect import ReadOptions
 from slabio.formats.csv.fields import ALIGNED, Fields, split_fields
 from slabio.formats.csv.notation import is_error, is_number, is_text
@@ -115,7 +116,11 @@ def _skip_text(rows: Rows, start: int) -> int:
 
 
 def _is_damaged_data(rows: Rows, row: Row, typical: Row, below_header: bool) -> bool:
-    if below_header and any(map(is_error, row.fields)):
+    dated = (place for place in row.text & typical.text if is_date(typical.fields[place]))
+    if below_header and (
+        any(map(is_error, row.fields))
+        or (row.width == typical.width and any(is_date(row.fields[place]) for place in dated))
+    ):
         return True
     if typical.width == 1 and row.width == 1:
         field, first = row.fields[0], int(rows.fields.first[row.index])

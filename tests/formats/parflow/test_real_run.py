@@ -59,6 +59,33 @@ def test_labels(run):
     assert_same(dataset["dz"][...], 2 * dataset["dz_multiplier"][:, 7, 9])
 
 
+def test_inactive_cells_are_missing_in_every_field(data, folder):
+    path = data / "parflow/run-inactive/LW.out.pfmetadata"
+    inactive = read(path.with_name("LW.out.mask.pfb")) <= 0
+    assert inactive.sum() == 50
+    with pytest.warns(UserWarning, match="is left out"):
+        slabio.convert(path, folder / "run.nc")
+        dataset = slabio.open(path)
+    with xarray.open_dataset(folder / "run.nc") as converted:
+        for name in set(dataset.data_variables) - {"mask"}:
+            assert (np.isnan(dataset[name][...]) == inactive).all()
+            assert (np.isnan(converted[name].values) == inactive).all()
+    assert round(np.nanmean(dataset["porosity"][...]), 3) == 0.4
+
+
+def test_a_restarted_run_has_the_times_of_its_log(data, folder):
+    path = data / "parflow/run-restarted/LW.out.pfmetadata"
+    with pytest.warns(UserWarning, match="restart at step 4, so the times of steps 0 to 3 are NaN"):
+        coords = slabio.load(path, "pressure", time_units="hours since 2020-10-01").coords
+    assert_same(coords["time"].values, np.array([np.nan] * 4 + [4, 5, 6, 7]))
+    assert coords["step"].values.tolist() == list(range(8))
+    for file in path.parent.iterdir():
+        if not re.search(r"\.0000[0-3]\.", file.name):
+            (folder / file.name).symlink_to(file)
+    alone = slabio.load(folder / path.name, "pressure")
+    assert alone.coords["time"].values.tolist() == [4, 5, 6, 7]
+
+
 def test_a_cut_velocity_field_keeps_its_place(run, folder):
     array = slabio.load(run, "x_velocity", select={"time": 2, "x_face": slice(3, None, 2)})
     slabio.save(array, folder / "velx.%05d.pfb")

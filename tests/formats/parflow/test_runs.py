@@ -7,7 +7,7 @@ import pytest
 
 import slabio
 from slabio.formats.parflow import run as run_module
-from tests.formats.parflow.support import INACTIVE, field, log_of, make_run, metadata, values
+from tests.formats.parflow.support import INACTIVE, SHAPE, field, log_of, make_run, metadata, values
 from tests.formats.pfb.support import read, write
 from tests.support import assert_holds, assert_same, from_all, on_root
 
@@ -32,6 +32,39 @@ def test_a_restarted_run_takes_its_own_steps_and_their_times(folder):
         [9, 10.5, 12],
     )
     assert dataset.data_variables == ["pressure", "saturation", "porosity"]
+
+
+@pytest.mark.collective
+def test_the_mask_marks_cells_faces_and_columns(folder):
+    mask, document = np.ones(SHAPE), metadata()
+    mask[:, 0, :2] = mask[1, 2, 3] = 0
+    shapes = {"z-face": (3, 3, 4), "y-face": (2, 4, 4), "x-face": (2, 3, 5)}
+    for place, shape in shapes.items():
+        document["inputs"][f"v{place[0]}"] = field({"file": f"r.out.{place}.pfb"}) | {
+            "place": place
+        }
+        on_root(lambda p=place, s=shape: write(folder / f"r.out.{p}.pfb", values(1, s)))
+    on_root(lambda: write(folder / "r.out.mask.pfb", mask))
+    blocks, path = on_root(lambda: (clm_files(folder, (0, 1, 2)), make_run(folder, document)))
+
+    expected = {"porosity": np.where(mask, values(99), np.nan), "mask": mask}
+    expected["t_soil"] = np.where(mask.any(0), blocks[:, 13:], np.nan)
+    expected["swe_out"] = np.where(mask.any(0), blocks[:, 10], np.nan)
+    for axis, (place, shape) in enumerate(shapes.items()):
+        padded = np.pad(mask, [(int(a == axis),) * 2 for a in range(3)])
+        touched = np.delete(padded, 0, axis) + np.delete(padded, -1, axis)
+        expected[f"v{place[0]}"] = np.where(touched, values(1, shape), np.nan)
+    for name, array in expected.items():
+        assert_holds(slabio.load(path, name, split=-1), array)
+        assert_holds(slabio.load(path, name, select=np.s_[1:, ..., ::2]), array[1:, ..., ::2])
+    assert_holds(slabio.load(path, "porosity", mask=False), values(99))
+
+
+def test_a_damaged_mask_warns(folder):
+    path = make_run(folder)
+    write(folder / "r.out.mask.pfb", np.zeros((1, 2, 2)))
+    with pytest.warns(UserWarning, match="inactive cells are not marked.*mask.pfb does not fit"):
+        assert_holds(slabio.load(path, "porosity"), values(99))
 
 
 def test_runs_join_along_time(folder):

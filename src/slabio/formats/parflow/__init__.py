@@ -11,12 +11,12 @@ from slabio.formats.base import Format, Survey
 class Parflow(Format):
     name = "parflow"
     suffixes = (".pfmetadata",)
-    read_options = frozenset({"time_units"})
+    read_options = frozenset({"time_units", "mask"})
 
     def inspect(self, path: str, name: str | None, options: Mapping[str, Any]) -> Survey:
         from slabio.formats.parflow.run import Run
 
-        return Run.of(path, name, options.get("time_units"))
+        return Run.of(path, name, options.get("time_units"), bool(options.get("mask", True)))
 
 
 FORMAT = Parflow()

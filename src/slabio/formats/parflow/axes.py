@@ -22,12 +22,12 @@ _FLOAT = np.dtype(np.float64)
 
 
 @dataclass(frozen=True)
-class Clock:
+class TimeAxis:
     """A time dimension."""
 
     dim: str
     steps: tuple[range, ...]
-    """Those of each file."""
+    """The step numbers that each file holds."""
     is_forcing: bool = False
 
     @property
@@ -35,34 +35,34 @@ class Clock:
         return [number for steps in self.steps for number in steps]
 
 
-def clocks_of(fields: Sequence[Field]) -> dict[str, Clock]:
-    """For each field that varies. Outputs share ``time`` unless they have steps that it lacks."""
+def time_axes_of(fields: Sequence[Field]) -> dict[str, TimeAxis]:
+    """Return each varying field's time axis. Outputs share ``time`` if it has all their steps."""
     series = [field for field in fields if field.steps]
     outputs = [field for field in series if not field.is_forcing]
     listed = [field for field in outputs if field.entry] or outputs
     shared = {steps for field in listed for steps in field.steps}
-    time = Clock("time", tuple(sorted(shared, key=lambda steps: steps.start)))
-    others: dict[tuple[tuple[range, ...], bool], Clock] = {}
-    clocks = {}
+    time = TimeAxis("time", tuple(sorted(shared, key=lambda steps: steps.start)))
+    others: dict[tuple[tuple[range, ...], bool], TimeAxis] = {}
+    time_axes = {}
     for field in series:
         key = field.steps, field.is_forcing
         if not field.is_forcing and shared.issuperset(field.steps):
-            clocks[field.name] = time
+            time_axes[field.name] = time
             continue
         if key not in others:
             kind = "forcing" if field.is_forcing else "clm" if field.in_clm_files else field.name
-            taken = any(clock.dim == f"{kind}_time" for clock in others.values())
-            others[key] = Clock(f"{field.name if taken else kind}_time", *key)
-        clocks[field.name] = others[key]
-    return clocks
+            taken = any(axis.dim == f"{kind}_time" for axis in others.values())
+            others[key] = TimeAxis(f"{field.name if taken else kind}_time", *key)
+        time_axes[field.name] = others[key]
+    return time_axes
 
 
 def time_coordinates(
-    clock: Clock, times: Mapping[int, float], units: str | None
+    axis: TimeAxis, times: Mapping[int, float], units: str | None
 ) -> dict[str, Source]:
-    """Times with the files' numbers beside them, or only numbers where `times` has no answer."""
-    dim, numbers = clock.dim, clock.numbers
-    if clock.is_forcing:
+    """Return the times and the step numbers; if `times` lacks a step, numbers serve as both."""
+    dim, numbers = axis.dim, axis.numbers
+    if axis.is_forcing:
         return {dim: step_numbers(dim, numbers)}
     coords = dict.fromkeys([dim, dim.removesuffix("time") + "step"], step_numbers(dim, numbers))
     if all(number in times for number in numbers):
@@ -88,7 +88,7 @@ def check_time_units(units: Any, path: str) -> None:
 
 
 def space_coordinates(metadata: Metadata) -> dict[str, Source]:
-    """Cell centres and faces; also ``dz``, if each layer has one thickness."""
+    """Return the cell centres and faces; also ``dz``, if each layer has one thickness."""
     coords: dict[str, Source] = {}
     axes = zip("xyz", metadata.shape[::-1], metadata.origin, metadata.spacing, strict=True)
     for axis, count, origin, spacing in axes:

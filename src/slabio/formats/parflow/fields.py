@@ -50,7 +50,7 @@ class Finder:
         self._listings: dict[str, list[str]] = {}
 
     def fields(self) -> tuple[list[Field], list[str]]:
-        """Those that have files, and a warning for each that has none."""
+        """Return the fields that have files, and a warning for each that has none."""
         fields, warnings = [], []
         for entry in self._metadata.entries:
             name = self._inside(entry.file)
@@ -102,14 +102,14 @@ class Finder:
         for match in filter(None, map(pattern.fullmatch, names)):
             numbers = [int(digits) for digits in match.groups()]
             steps = range(numbers[0], numbers[-1] + 1)
-            spelled = tuple(f"%{width}d" % n for width, n in zip(widths, numbers, strict=True))
-            fits = spelled == match.groups() and len(steps) == entry.steps_per_file
+            formatted = tuple(f"%{width}d" % n for width, n in zip(widths, numbers, strict=True))
+            fits = formatted == match.groups() and len(steps) == entry.steps_per_file
             if fits and _overlap(steps, entry.numbers):
                 held.append((steps, os.path.join(home, match[0])))
         return dict(sorted(held, key=lambda item: item[0].start))
 
     def _unlisted(self, listed: list[Field]) -> Iterator[Field]:
-        """ParFlow lists only some of what it writes, and nothing of CLM's."""
+        """Find the fields that the metadata leaves out: some of ParFlow's, and all of CLM's."""
         known = {path for field in listed for path in field.files.values()}
         entries = self._metadata.entries
         series = {os.path.basename(entry.file) for entry in entries}

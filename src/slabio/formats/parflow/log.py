@@ -18,7 +18,7 @@ _ROW = re.compile(
 
 
 def read_times(path: str) -> dict[int, float]:
-    """By file number. ParFlow writes the table when it ends, so there may be none."""
+    """Return the times by file number. The table is written last, so it may be missing."""
     times: dict[int, float] = {}
     if not os.path.isfile(path):
         return times

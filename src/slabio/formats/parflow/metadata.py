@@ -1,4 +1,4 @@
-"""What ``RUN.out.pfmetadata`` says, checked before it is believed."""
+"""Parse and validate ``RUN.out.pfmetadata``, the JSON description of a run."""
 
 from __future__ import annotations
 
@@ -33,21 +33,23 @@ class Entry:
     file: str
     """For a series, a pattern with places for one number or two."""
     numbers: range | None
-    """Of the steps of a series."""
+    """The step numbers of a series; None for a single file."""
     steps_per_file: int
 
 
 @dataclass(frozen=True)
 class Metadata:
     shape: Shape
-    """(z, y, x)."""
+    """The grid's cells along (z, y, x)."""
     origin: tuple[float, ...]
     spacing: tuple[float, ...]
-    """(x, y, z)."""
+    """Along (x, y, z), as `origin` is."""
     version: str
     entries: tuple[Entry, ...]
     multipliers: tuple[float, ...] | None
-    """Of DZ for each layer, from the bottom; empty if all are 1, None if the keys do not tell."""
+    """Each layer's factor on DZ, from the bottom; empty if all are 1, None if no key gives them."""
+    first_step: int
+    """The number of the run's first output, which is above 0 after a restart."""
 
 
 def read_metadata(path: str) -> Metadata:
@@ -85,6 +87,7 @@ def _parse(document: Any) -> Metadata:
         _member(build, "version", str, ""),
         tuple(entries.values()),
         _multipliers(keys, extent[2]),
+        max(int(float(_member(keys, "TimingInfo.StartCount", str, "0"))), 0),
     )
 
 

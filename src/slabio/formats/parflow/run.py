@@ -16,9 +16,10 @@ from slabio.engine.source import Source
 from slabio.errors import FormatError
 from slabio.formats.base import Catalog, Survey
 from slabio.formats.parflow import axes
-from slabio.formats.parflow.axes import Clock
+from slabio.formats.parflow.axes import TimeAxis
 from slabio.formats.parflow.fields import INACTIVE, Field, Finder
 from slabio.formats.parflow.log import read_times
+from slabio.formats.parflow.masking import Masked
 from slabio.formats.parflow.metadata import Metadata, read_metadata
 from slabio.formats.pfb.planes import CLM_PLANES, Planes, clm_planes
 from slabio.formats.pfb.reader import open_field
@@ -34,13 +35,15 @@ class Run(Survey):
     path: str
     metadata: Metadata
     fields: list[Field]
-    clocks: Mapping[str, Clock]
+    time_axes: Mapping[str, TimeAxis]
     times: Mapping[int, float]
     time_units: str | None
     warnings: list[str]
+    mask: str | None
+    """The path of the mask file, if the run has one and it is to be applied."""
 
     @classmethod
-    def of(cls, path: str, name: str | None, time_units: Any) -> Run:
+    def of(cls, path: str, name: str | None, time_units: Any, masked: bool) -> Run:
         if time_units is not None:
             axes.check_time_units(time_units, path)
         metadata = read_metadata(path)
@@ -48,32 +51,41 @@ class Run(Survey):
         fields, warnings = Finder(path, metadata).fields()
         if not fields:
             raise FormatError(f"{path}: none of the run's files is in its folder")
-        clocks = axes.clocks_of(fields)
+        time_axes = axes.time_axes_of(fields)
         written = {steps for field in fields if not field.is_forcing for steps in field.steps}
+        mask = next((f.files.get(None) for f in fields if f.name == "mask" and masked), None)
         if wanted := [field for field in fields if field.name == name]:
             fields, warnings = wanted, []
         log = os.path.splitext(path)[0] + ".log"
-        dated = {clocks[f.name] for f in fields if f.steps and not f.is_forcing}
+        dated = {time_axes[f.name] for f in fields if f.steps and not f.is_forcing}
         times = read_times(log) if dated else {}
-        if undated := [
-            number for clock in dated for number in clock.numbers if number not in times
-        ]:
+        undated = {number for axis in dated for number in axis.numbers if number not in times}
+        if times and undated and max(undated) < metadata.first_step:
+            times |= dict.fromkeys(undated, np.nan)
+            warnings.append(
+                f"{log} starts with the restart at step {metadata.first_step}, so the times of "
+                f"steps {min(undated)} to {max(undated)} are NaN"
+            )
+        elif undated:
             problem = f"{log} gives no time for step {min(undated)}"
             if time_units is not None:
                 raise FormatError(f"{problem}, so time_units= cannot be applied; leave it out")
             warnings.append(f"{problem}, so the time axis holds step numbers")
         for field in fields:
             if field.entry is not None and field.steps:
-                warnings += _absent_steps(path, field, clocks[field.name], written)
-        return cls(path, metadata, fields, clocks, times, time_units, warnings)
+                warnings += _absent_steps(
+                    path, field, time_axes[field.name], written, metadata.first_step
+                )
+        return cls(path, metadata, fields, time_axes, times, time_units, warnings, mask)
 
     @property
     def parts(self) -> list[str]:
-        return list(dict.fromkeys(path for field in self.fields for path in field.files.values()))
+        paths = [path for field in self.fields for path in field.files.values()]
+        return list(dict.fromkeys([*paths, self.mask] if self.mask else paths))
 
     @cached_property
     def _dispensable(self) -> set[str]:
-        """The files of fields that are left out if they are damaged, which must show at once."""
+        """The files of unlisted fields. They are checked in full, so a damaged one is left out."""
         unlisted = [field for field in self.fields if field.entry is None and len(self.fields) > 1]
         return {path for field in unlisted for path in field.files.values()}
 
@@ -96,6 +108,8 @@ class Run(Survey):
                 warnings.append(f"{self.path}: {field.name!r} is left out: {error}")
         if not variables:
             raise FormatError(warnings[-1])
+        if self.mask:
+            warnings += self._apply_mask(variables, blocks[self.mask])
         coords = self._coordinates(variables)
         if self.metadata.multipliers is None and len(self.fields) > 1:
             if (factor := variables.get("dz_multiplier")) is not None:
@@ -115,11 +129,21 @@ class Run(Survey):
         details = {"files": len(blocks)}
         return Catalog(variables | coords, {"": attrs}, details=details, warnings=tuple(warnings))
 
+    def _apply_mask(self, variables: dict[str, Source], mask: Source | FormatError) -> list[str]:
+        """Mark the inactive cells of all other fields, or return a warning."""
+        if isinstance(mask, Source) and mask.schema.shape != self.metadata.shape:
+            mask = _misfit(str(self.mask), mask.schema.shape, self.metadata.shape)
+        if isinstance(mask, FormatError):
+            return [f"{self.path}: inactive cells are not marked as missing: {mask}"]
+        for name in variables.keys() - {"mask"}:
+            variables[name] = Masked(variables[name].schema, variables[name], mask)
+        return []
+
     def _coordinates(self, variables: Mapping[str, Source]) -> dict[str, Source]:
-        """Those that the variables use, which are told so."""
+        """Return the coordinates that the variables use, and list them in their schemas."""
         known = axes.space_coordinates(self.metadata)
-        for clock in {self.clocks[name] for name in variables if name in self.clocks}:
-            known |= axes.time_coordinates(clock, self.times, self.time_units)
+        for axis in {self.time_axes[name] for name in variables if name in self.time_axes}:
+            known |= axes.time_coordinates(axis, self.times, self.time_units)
         if clash := sorted(set(variables) & {*known, "dz"}):
             raise FormatError(f"{self.path}: the field {clash[0]!r} has the name of a coordinate")
         used: dict[str, Source] = {}
@@ -150,20 +174,20 @@ class Run(Survey):
         attrs = {**field.attrs, "origin": self.metadata.origin, "spacing": self.metadata.spacing}
         if not field.steps:
             return Planes(Schema(shape, _FLOAT, dims, attrs), block, planes)
-        clock = self.clocks[field.name]
-        dims, parts = (clock.dim, *dims), list[Source]()
-        schemas = {n: Schema((n, *shape), _FLOAT, dims) for n in set(map(len, clock.steps))}
-        for steps in clock.steps:
+        axis = self.time_axes[field.name]
+        dims, parts = (axis.dim, *dims), list[Source]()
+        schemas = {n: Schema((n, *shape), _FLOAT, dims) for n in set(map(len, axis.steps))}
+        for steps in axis.steps:
             if steps in sources:
                 held = range(len(steps)) if field.is_forcing else planes
                 parts.append(Planes(schemas[len(steps)], sources[steps], held))
             else:
                 parts.append(_Absent(schemas[len(steps)], attrs.get("_FillValue", np.nan)))
-        edges = edges_of([len(steps) for steps in clock.steps])
+        edges = edges_of([len(steps) for steps in axis.steps])
         return Joined(Schema((int(edges[-1]), *shape), _FLOAT, dims, attrs), parts, 0, edges)
 
     def _cut(self, field: Field, path: str, stored: Shape) -> tuple[tuple[str, ...], Shape, range]:
-        """The dimensions and shape of one step, and its planes in a file."""
+        """Return the dimensions and shape of one step, and its planes in a file."""
         entry, grid = field.entry, self.metadata.shape
         place = entry.place if entry else "cell"
         dims = tuple(f"{dim}_face" if place == f"{dim}-face" else dim for dim in "zyx")
@@ -189,22 +213,27 @@ def _misfit(path: str, shape: Shape, expected: Shape) -> FormatError:
     return FormatError(f"{path} does not fit its run: its shape is {shape}, not {expected}")
 
 
-def _absent_steps(path: str, field: Field, clock: Clock, written: set[range]) -> list[str]:
-    """CLM's files use up numbers too, so a gap in the outputs is one that no file fills."""
+def _absent_steps(
+    path: str, field: Field, axis: TimeAxis, written: set[range], first_step: int
+) -> list[str]:
+    """Warn of the steps that a listed field lacks, and of the first that no output has.
+
+    CLM's files use up step numbers too, so `written` has the steps of all outputs.
+    """
     assert field.entry is not None and field.entry.numbers is not None
     warnings, numbers = [], field.entry.numbers
-    if lacking := [steps.start for steps in clock.steps if steps not in field.files]:
+    if lacking := [steps.start for steps in axis.steps if steps not in field.files]:
         warnings.append(
             f"{path}: {field.name!r} has no file for {len(lacking)} of its steps, first for step "
             f"{lacking[0]}; their cells are marked as missing"
         )
-    expected = field.steps[0].start if field.is_forcing else numbers.start
+    expected = field.steps[0].start if field.is_forcing else max(numbers.start, first_step)
     for steps in field.steps if field.is_forcing else sorted(written, key=lambda s: s.start):
         if steps.start > expected:
             break
         expected = max(expected, steps.stop)
     if expected < numbers.stop:
-        warnings.append(f"{path}: the series has a gap: {clock.dim!r} lacks step {expected}")
+        warnings.append(f"{path}: the series has a gap: {axis.dim!r} lacks step {expected}")
     return warnings
 
 
@@ -221,6 +250,8 @@ class _Absent(Source):
 
 @dataclass(eq=False)
 class _Thickness(Source):
+    """The thickness of each cell: the nominal DZ times the cell's multiplier."""
+
     schema: Schema
     multiplier: Source
     nominal: float

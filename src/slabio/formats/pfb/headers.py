@@ -1,4 +1,4 @@
-"""The headers of PFB and PFSB files, checked against the file before they are believed.
+"""The headers of PFB and PFSB files, validated against the size of the file.
 
 A file is a big-endian header, then subgrids, each with a header of its own. Shapes and corners
 here are (z, y, x); origin and spacing are (x, y, z), as ParFlow gives them.
@@ -26,14 +26,14 @@ VALUE = np.dtype(">f8")
 SPARSE_RECORD = np.dtype([("i", ">i4"), ("j", ">i4"), ("k", ">i4"), ("value", VALUE)])
 MOST_SUBGRIDS = 2**22
 MOST_BLOCKS = 2**24
-"""Into how many blocks the borders of the subgrids may cut the grid."""
+"""The most blocks into which the borders of the subgrids may cut the grid."""
 
 
 class Subgrid(NamedTuple):
     corner: Shape
     shape: Shape
     offset: int
-    """Of its values."""
+    """The offset of its values in the file."""
     records: int
     """The number of its values."""
 
@@ -103,7 +103,7 @@ def read_headers(reader: Reader, size: int, *, sparse: bool = False) -> Headers:
 
 
 def check_coverage(headers: Headers, path: str) -> None:
-    """For a sparse file, whose size says nothing about that of its grid."""
+    """Check that the subgrids of a sparse file cover its grid, which its size cannot show."""
     covered, cells = sum(math.prod(s.shape) for s in headers.subgrids), math.prod(headers.shape)
     if covered < cells:
         raise FormatError(

@@ -3,7 +3,7 @@
 A run on thousands of ranks scatters as many headers over each file, and one cell's series needs
 only one of them. If two files start alike and have the same size, their subgrids have as many
 cells in all. If those of one do not overlap, then in an intact file neither do the other's. So a
-header that lies where it is expected is the only one that speaks for its cells.
+header that lies where it is expected is the only one that describes its cells.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ _PLACE_BYTES = 24
 
 
 def unchecked_extents(headers: Headers) -> list[tuple[int, int]]:
-    """The offsets and sizes of what need not be compared when the next file is opened."""
+    """Return the byte ranges that need not match when the next file is compared with this one."""
     extents = [(s.offset, s.records * VALUE.itemsize) for s in headers.subgrids]
     if sum(s.records for s in headers.subgrids) > math.prod(headers.shape):
         return extents

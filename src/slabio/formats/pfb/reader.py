@@ -65,7 +65,7 @@ def inspect(path: str, *, in_series: bool = False) -> Catalog:
     if step := _STEP.search(name):
         details["step"] = int(step[1])
         if step[2] and planes > len(CLM_PLANES):
-            return _with_meaning(variables, clm_variables(source), details)
+            return _named_planes(variables, clm_variables(source), details)
     elif forcing := _FORCING.search(name):
         steps = range(int(forcing[2]), int(forcing[3]) + 1)
         if len(steps) != planes:
@@ -73,7 +73,7 @@ def inspect(path: str, *, in_series: bool = False) -> Catalog:
             return Catalog(variables, nameless=True, details=details, warnings=(problem,))
         field = UNNAMED if forcing[1] in ("time", *DIMS) else forcing[1]
         named = {field: forcing_variable(source, field), "time": step_numbers("time", steps)}
-        return _with_meaning(variables, named, details | {"steps": [steps[0], steps[-1]]})
+        return _named_planes(variables, named, details | {"steps": [steps[0], steps[-1]]})
     return Catalog(variables, nameless=True, details=details)
 
 
@@ -83,10 +83,10 @@ def _coordinates(headers: Headers) -> dict[str, Source]:
     return {dim: centres(dim, *axis) for dim, *axis in axes}
 
 
-def _with_meaning(
+def _named_planes(
     stored: dict[str, Source], named: dict[str, Source], details: dict[str, Any]
 ) -> Catalog:
-    """A file whose planes are not layers of the ground, and so have no z coordinate."""
+    """Return the catalog of a file whose z-planes are variables or steps, and not layers."""
     block = stored[UNNAMED]
     block.schema = replace(block.schema, coords=DIMS[1:])
     return Catalog(named | {dim: stored[dim] for dim in DIMS[1:]}, plain=block, details=details)

@@ -53,7 +53,7 @@ class SeriesWriter(Writer):
         return {name: _SeriesSink(outputs, layouts) if dim else FieldSink(outputs[0], layouts)}
 
     def _numbers(self, schema: Schema, dim: str | None) -> list[int]:
-        """Of the files along `dim`, or of the one file for a single step."""
+        """Return the numbers of the files along `dim`, or that of a single step's file."""
         path = self.stage.path
         if dim is not None and not schema.shape[0]:
             raise ValueError(f"{path}: there is no step to write; the shape is {schema.shape}")
@@ -99,7 +99,7 @@ def _numbered(pattern: str, number: int) -> str:
 
 
 class _SeriesSink(DirectSink):
-    """A unit is a small file, or a band of a large one. Its file is open only for that long."""
+    """A unit is a small file or a band of a large one, and opens its file for itself."""
 
     def __init__(self, outputs: Sequence[Output], layouts: Sequence[RawLayout]) -> None:
         self._outputs, self._layouts = outputs, layouts

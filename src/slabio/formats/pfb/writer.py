@@ -66,7 +66,7 @@ class FieldSink(DirectSink):
 
 
 def spatial_axes(dims: tuple[str, ...], path: str) -> tuple[int, ...]:
-    """For each axis of an array, which of the file's (z, y, x) it is."""
+    """Return, for each axis of an array, its position in the file's (z, y, x)."""
     if len(dims) not in (2, 3):
         raise ValueError(f"{path}: a PFB file holds a 2-D or 3-D array, not {len(dims)}-D")
     if not set(dims) <= set(AXES):
@@ -85,13 +85,13 @@ class Field:
     origin: tuple[float, ...]
     spacing: tuple[float, ...]
     topology: Shape
-    """(P, Q, R)."""
+    """The number of ranks along x, y and z: ParFlow's (P, Q, R)."""
     faces: int | None = None
     """The axis with one more face than cells, as a velocity has. Neighbours share a face."""
 
     @classmethod
     def of(cls, plan: Plan, schema: Schema, axes: tuple[int, ...], path: str) -> Field:
-        """`axes` places the last axes of `schema` in the file's three."""
+        """Check a save's options. `axes` maps the last axes of `schema` to the file's three."""
         sizes = dict(zip(axes, schema.shape[-len(axes) :], strict=True))
         shape = tuple(sizes.get(axis, 1) for axis in range(3))
         if not all(0 < n < 2**31 for n in shape):
@@ -129,7 +129,7 @@ class Field:
 
     @property
     def copies(self) -> int:
-        """Every layer of ranks reads its own copy of a 2-D field."""
+        """How often the field is stored: each layer of ranks reads its own copy of a 2-D one."""
         return self.topology[2] if self.shape[0] == 1 else 1
 
     @cached_property
@@ -169,7 +169,7 @@ class Field:
         return [side for copy in copies for side in _sharing_faces(copy, axes.index(self.faces))]
 
     def create(self, stage: Stage, target: str) -> Output:
-        """A file with its headers and room for its values, and the ``.dist`` beside it."""
+        """Create a file of full size with its headers, and the ``.dist`` beside it."""
         blocks = self._blocks
         starts = (blocks.offsets.ravel() - SUBGRID_HEADER.size).tolist()
         output = stage.new_file(target)

@@ -11,6 +11,7 @@ from benchmarks import report
 
 MODULES = [
     "hdf5",
+    "lossy",
     "parallel",
     "pfb",
     "zarr_rows",

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 
@@ -274,7 +274,7 @@ def open(
     name: str | None = None,
     *,
     dtype: Any = None,
-    decode: bool = True,
+    decode: bool | Literal["mask"] = True,
     concat: Concat = None,
     stack: str | None = None,
     format: str | None = None,

@@ -12,7 +12,7 @@ import operator
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -198,7 +198,7 @@ class Layout:
         fill: Any = 0,
         select: Any = None,
         dtype: Any = None,
-        decode: bool = True,
+        decode: bool | Literal["mask"] = True,
         concat: Concat = None,
         stack: str | None = None,
         format: str | None = None,

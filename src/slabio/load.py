@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 from slabio.array import DistArray, Split
 from slabio.dataset import load_variable
@@ -24,7 +24,7 @@ def load(
     split: Split = 0,
     select: Any = None,
     dtype: Any = None,
-    decode: bool = True,
+    decode: bool | Literal["mask"] = True,
     concat: Concat = None,
     stack: str | None = None,
     format: str | None = None,
@@ -51,7 +51,8 @@ def load(
         NaN into an integer is an error.
     decode
         Apply ``scale_factor``, ``add_offset`` and ``_Unsigned``, and turn ``_FillValue`` and
-        ``missing_value`` into NaN in floats.
+        ``missing_value`` into NaN in floats. ``"mask"`` also masks what netCDF4-python masks:
+        default fill values, and cells outside the valid range.
     concat, stack
         For many sources: the existing axis or dimension to join along, or the name of a new one.
         A tuple of dimensions, such as ``("y", "x")``, joins tiles: by their coordinates, or by

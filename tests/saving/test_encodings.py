@@ -57,7 +57,7 @@ def test_a_file_comes_through_as_it_was(folder):
 
 
 @pytest.mark.collective
-@pytest.mark.parametrize("first", ["slabio"])
+@pytest.mark.parametrize("first", ["slabio", "xarray"])
 def test_encoded_variables_take_appends(folder, first):
     on_root(lambda: write_source(folder / "a.nc"))
     dataset = xr.load_dataset(folder / "a.nc").drop_vars(["quality", "crs"])

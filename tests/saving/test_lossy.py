@@ -23,7 +23,9 @@ from slabio.saving.settings import Settings
 from tests.support import assert_same, on_root
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*[Cc]onsolidated metadata")
-each_format = pytest.mark.parametrize("suffix", [".nc", ".h5", ".zarr"])
+each_format = pytest.mark.parametrize(
+    "suffix", [".nc", *(pytest.param(s, marks=pytest.mark.sweep) for s in (".h5", ".zarr"))]
+)
 floats = hnp.arrays(st.sampled_from(["f2", "f4", "f8"]), st.integers(1, 6))
 BITS = "_QuantizeBitRoundNumberOfSignificantBits"
 
@@ -56,7 +58,8 @@ def by_library(path, name="v"):
     def look():
         if path.suffix == ".h5":
             with h5py.File(path) as file:
-                raw = xr.Variable(("t", "x"), file[name][...], dict(file[name].attrs))
+                attrs = {k: v for k, v in file[name].attrs.items() if not k.startswith("DIMENSION")}
+                raw = xr.Variable(("t", "x"), file[name][...], attrs)
             return xr.decode_cf(xr.Dataset({name: raw}))[name].load()
         return xr.load_dataset(path, engine="zarr" if path.suffix == ".zarr" else "netcdf4")[name]
 
@@ -244,7 +247,6 @@ def test_each_variable_gets_its_own_storage(folder):
     on_root(check)
 
 
-@pytest.mark.collective
 @pytest.mark.parametrize(
     ("options", "message"),
     [

@@ -94,7 +94,10 @@ def test_a_join_declares_nan_for_what_a_later_file_masked(tmp_path):
     assert by_netcdf4(tmp_path / "c.nc")[1].tolist() == [False, False, False, True]
 
 
-@pytest.mark.parametrize("dtype", ["i1", "u1", "i2", "u4", "f4", "f8"])
+@pytest.mark.parametrize(
+    "dtype",
+    ["u1", "f4", *(pytest.param(t, marks=pytest.mark.sweep) for t in ("i1", "i2", "u4", "f8"))],
+)
 @pytest.mark.parametrize("fill_value", [None, 5])
 @pytest.mark.parametrize(
     "attrs",

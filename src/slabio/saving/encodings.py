@@ -44,7 +44,8 @@ def without_foreign_coordinates(array: Any, dataset: Any) -> Any:
 
 def encoded_attrs(variable: Any, schema: Schema) -> dict[str, Any]:
     """The attributes that ``to_netcdf`` would restore, as far as they fit unpacked values."""
-    encoding, found = variable.encoding, {}
+    encoding = variable.encoding
+    found: dict[str, Any] = {}
     if schema.dtype.kind != "f":
         return {}
     for key in (key for key in cf.MISSING if key in encoding):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from dataclasses import dataclass
 from typing import Any
 
@@ -90,8 +91,7 @@ def as_characters(name: str, variable: Any) -> Any:
 
     The result is None for text that it stores as strings.
     """
-    from xarray.coding import strings
-
+    strings = importlib.import_module("xarray.coding.strings")
     text, encoding = variable.to_base_variable(), variable.encoding
     if text.dtype.kind != "S" and encoding.get("dtype") != "S1":
         return None

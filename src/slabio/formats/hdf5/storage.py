@@ -18,7 +18,6 @@ from slabio.engine.layout import RawLayout
 from slabio.errors import FormatError
 from slabio.formats.hdf5.attributes import NETCDF_TYPES
 from slabio.formats.hdf5.pipeline import Pipeline
-from slabio.formats.hdf5.pipeline import plugins as plugins
 from slabio.geometry.grid import Cell
 from slabio.geometry.index import Array, Shape
 from slabio.parallel.scratch import Scratch

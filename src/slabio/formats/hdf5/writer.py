@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,13 +21,21 @@ from slabio.engine.sink import Batch, LibrarySink, PackedSink, Sink
 from slabio.engine.staging import Stage
 from slabio.errors import naming
 from slabio.formats.base import Change, Plan, Writer
+from slabio.formats.hdf5 import library
 from slabio.formats.hdf5.attributes import check_name, write_attrs
 from slabio.formats.hdf5.contiguous import ContiguousDatasets
 from slabio.formats.hdf5.editing import Editor
+from slabio.formats.hdf5.pipeline import plugins
 from slabio.formats.hdf5.scales import attach_scales
-from slabio.formats.hdf5.storage import ChunkIndex, ChunkList, all_chunks, plugins, storage_of
-from slabio.geometry.grid import Cell, Grid, Overlap, cell_of, default_chunks, row_block
-from slabio.geometry.index import Array, Shape, as_index, as_key, put, shift
+from slabio.formats.hdf5.storage import (
+    ChunkIndex,
+    ChunkList,
+    all_chunks,
+    can_list_chunks,
+    storage_of,
+)
+from slabio.geometry.grid import Cell, Grid, Overlap, cell_of, default_chunks
+from slabio.geometry.index import Array, Shape
 from slabio.parallel import interrupts
 from slabio.parallel.scratch import Scratch
 from slabio.schema import Attrs, Schema, group_of, leaf_of
@@ -70,7 +79,7 @@ class Hdf5Writer(Writer):
     def __init__(self, stage: Stage, plan: Plan) -> None:
         self.path, self.plan = stage.path, plan
         self._output = stage.new_file() if plan.existing is None else stage.in_place()
-        self._editor = Editor(self._output, track_order=self.netcdf)
+        self._editor = Editor(self._output, track_order=self.netcdf, rdcc_nbytes=0)
         self.h5 = self._editor.h5
         self.datasets: dict[str, h5py.Dataset] = {}
         self._groups: dict[str, h5py.Group] = {"": self.h5["/"]}
@@ -106,17 +115,7 @@ class Hdf5Writer(Writer):
 
     @interrupts.held()
     def put(self, name: str, unit: Overlap, block: Array) -> None:
-        dataset = self.datasets[name]
-        corner = _library_grid(dataset).box(cell_of(unit))
-        cells = [shift(as_index(s.inner), p.start) for s, p in zip(unit, corner, strict=True)]
-        box = (*(slice(int(index[0]), int(index[-1]) + 1) for index in cells), ...)
-        if dataset.dtype.kind == "O" and h5py.check_string_dtype(dataset.dtype):
-            block = self._encoded_text(name, block)
-        if any(index[-1] - index[0] >= len(index) for index in cells):
-            around = dataset[box]
-            put(around, [as_key(shift(index, -int(index[0]))) for index in cells], block)
-            block = around
-        dataset[box] = block
+        library.put_unit(self.datasets[name], unit, block, f"{self.path}: {name!r}")
         self._editor.overlay.check()
 
     def finish(self) -> None:
@@ -271,62 +270,52 @@ class Hdf5Writer(Writer):
     def _sink(self, name: str, change: Change | None = None, before: Shape = ()) -> Sink:
         dataset = self.datasets[name]
         storage = storage_of(dataset)
+        if change is not None and self.plan.existing is not None:
+            padded = self.plan.existing.variables[name].schema.shape[: dataset.ndim]
+            if library.keep_padding(dataset, before, padded, f"{self.path}: {name!r}"):
+                return self._library_sink(dataset)
         if storage.layout is not None:
             if change is None:
                 self._allocate([storage.layout])
             return RawSink(self._output, storage.layout)
-        if storage.codec is None:
-            plugins()
-            return LibrarySink(_library_grid(dataset))
-        grid = Grid.regular(dataset.shape, storage.codec.shape)
-        old = None if change is None else self._kept_chunks(dataset, grid, change, before)
+        if storage.codec is None or not storage.can_encode:
+            return self._library_sink(dataset)
+        grid, old = Grid.regular(dataset.shape, storage.codec.shape), None
+        if change is not None and (starts := _starts_of_kept_chunks(grid, change, before)):
+            if not can_list_chunks(dataset):
+                return self._library_sink(dataset)
+            old = self._find_chunks(dataset, starts)
         return ChunkSink(grid, self._output, name, storage.codec, old)
 
-    def _kept_chunks(
-        self, dataset: h5py.Dataset, grid: Grid, change: Change, before: Shape
-    ) -> ChunkIndex | None:
-        """Where the chunks lie that `change` covers only in part."""
-        chunks = dataset.chunks
-        starts = [
-            {
-                span.block * size: span.size < min(size, n - span.block * size)
-                for span in spans
-                if span.block * size < old
-            }
-            for spans, size, n, old in zip(
-                grid.project(change.target), chunks, grid.shape, before, strict=True
-            )
-        ]
-        if not all(starts) or not any(any(axis.values()) for axis in starts):
-            return None
+    def _library_sink(self, dataset: h5py.Dataset) -> Sink:
+        plugins()
+        return LibrarySink(library.grid_of(dataset))
+
+    def _find_chunks(self, dataset: h5py.Dataset, starts: list[list[int]]) -> ChunkIndex | None:
+        """Where the chunks lie that start at these cells along each axis."""
         # Until a first chunk is stored, h5py takes uninitialised memory for a probed chunk's size.
         if not dataset.id.chunk_iter(lambda _: True):
             return None
+        chunks = dataset.chunks
         if math.prod(map(len, starts)) * math.prod(chunks) * dataset.dtype.itemsize > _PROBED_BYTES:
             found = all_chunks(dataset)
         else:
             found = ChunkList(self._probe(dataset, corner) for corner in itertools.product(*starts))
-        return ChunkIndex.of(grid.shape, chunks, found, self._output.kept)
+        return ChunkIndex.of(dataset.shape, chunks, found, self._output.kept)
 
     def _probe(self, dataset: h5py.Dataset, corner: tuple[int, ...]) -> tuple[Any, ...]:
-        """Watch HDF5 read a chunk. Asking for its place would take longer with every append."""
-        try:
-            mask, _ = dataset.id.read_direct_chunk(corner)
-        except (OSError, RuntimeError, MemoryError):
-            return (corner, *dataset.id.get_chunk_info_by_coord(corner)[1:])
-        return (corner, mask, *self._editor.overlay.last_read)
+        """Find a chunk by watching HDF5 read it. Asking HDF5 takes longer with every append.
 
-    def _encoded_text(self, name: str, block: Array) -> Array:
-        encoded = np.empty(block.size, object)
-        for position, cell in enumerate(block.ravel().tolist()):
-            if not isinstance(cell, str | bytes):
-                raise TypeError(f"{self.path}: {name!r} holds a {type(cell).__name__}, not text")
-            if (b"\0" in cell) if isinstance(cell, bytes) else ("\0" in cell):
-                raise ValueError(f"{self.path}: text in HDF5 cannot hold NUL, as {name!r} does")
-            encoded[position] = (
-                cell.encode(errors="surrogateescape") if isinstance(cell, str) else cell
-            )
-        return encoded.reshape(block.shape)
+        Nothing promises that HDF5's last read is the chunk, so the bytes there are compared.
+        """
+        overlay = self._editor.overlay
+        with suppress(OSError, RuntimeError, MemoryError):
+            mask, data = dataset.id.read_direct_chunk(corner)
+            offset, size = overlay.last_read
+            there = bytearray(size)
+            if size == len(data) and overlay.file.read_some(there, offset) and there == data:
+                return corner, mask, offset, size
+        return (corner, *dataset.id.get_chunk_info_by_coord(corner)[1:])
 
 
 def has_link(group: h5py.Group, leaf: str) -> bool:
@@ -334,8 +323,21 @@ def has_link(group: h5py.Group, leaf: str) -> bool:
     return bool(group.id.links.exists(leaf.encode()))
 
 
-def _library_grid(dataset: h5py.Dataset) -> Grid:
-    return Grid.regular(dataset.shape, dataset.chunks or row_block(dataset.shape, 2**16))
+def _starts_of_kept_chunks(grid: Grid, change: Change, before: Shape) -> list[list[int]]:
+    """For each axis, where the old chunks start that `change` touches.
+
+    The result is empty unless one of those chunks keeps some of its cells.
+    """
+    starts, is_partial = [], False
+    for spans, edges, n, old in zip(
+        grid.project(change.target), grid.edges, grid.shape, before, strict=True
+    ):
+        touched = [span for span in spans if edges[span.block] < old]
+        starts.append([int(edges[span.block]) for span in touched])
+        is_partial |= any(
+            span.size < min(edges[span.block + 1], n) - edges[span.block] for span in touched
+        )
+    return starts if is_partial and all(starts) else []
 
 
 def _compression_settings(schema: Schema) -> dict[str, Any]:

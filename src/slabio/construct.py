@@ -9,6 +9,7 @@ from typing import Any, overload
 import numpy as np
 
 from slabio.array import DistArray, Split
+from slabio.dtensors import box_of, comm_of, is_dtensor, partition_of, plainly_sharded
 from slabio.geometry.index import Array, Box, Shape, view
 from slabio.geometry.partition import Partition, parse_split, process_grid
 from slabio.labels import Labels, as_numpy, is_xarray, labels_of, make_labels
@@ -34,6 +35,7 @@ def from_local(
     ----------
     block
         A NumPy, PyTorch, CuPy, JAX or xarray array. A C-ordered one on the CPU is not copied.
+        A DTensor brings its own `split`, `grid` and ranks.
     split
         The axis, or the axes of a process grid. None means that every rank holds the whole.
     name, dims, attrs
@@ -42,7 +44,8 @@ def from_local(
         By name: values, ``(values, attrs)``, ``(dims, values)`` or ``(dims, values, attrs)``.
         The values are those of the whole array, or those of this rank's block.
     comm
-        An mpi4py communicator, `SELF`, or None for `world()`.
+        An mpi4py communicator, a process group of ``torch.distributed``, `SELF`, or None for
+        `world()`.
     grid
         How many ranks lie along each split axis, the last varying fastest. By default the shape
         of a Cartesian communicator; or else counts as equal as can be, the larger first, as
@@ -54,6 +57,8 @@ def from_local(
     >>> slabio.from_local(np.full((2, 3), rank), dims=("y", "x"), name="rank")
     <DistArray 'rank' (y: 2, x: 3) int64, split=0; rank 0 of 1 holds [0:2, 0:3]>
     """
+    if is_dtensor(block):
+        return _from_dtensor(block, comm, name=name, dims=dims, attrs=attrs, coords=coords)
     communicator = as_comm(comm)
     if comm is None:
         warn_if_presumed_alone(communicator)
@@ -80,11 +85,43 @@ def from_local(
 
         partition = steps.agree(join)
         boxes = [partition.box(rank) for rank in range(steps.size)] if labels.coords else []
-        joined = joined_coordinates(steps, labels, partition.shape, boxes)
-        name, attrs = steps.from_root(lambda: (labels.name, labels.attrs))
-        return DistArray(
-            local, partition, Labels(name, labels.dims, dict(attrs), joined), communicator
-        )
+        labels = _shared_labels(steps, labels, partition.shape, boxes)
+        return DistArray(local, partition, labels, communicator)
+
+
+def _from_dtensor(tensor: Any, comm: Any, **given: Any) -> DistArray:
+    communicator, shape = comm_of(tensor, comm), tuple(tensor.shape)
+    steps, tensor = steps_of(communicator), plainly_sharded(tensor)
+
+    def prepare() -> tuple[Array, Labels]:
+        local = as_numpy(tensor.to_local(), contiguous=True)
+        return local, make_labels(shape, None, **given, checked=False)
+
+    with steps.together():
+        local, labels = steps.agree(prepare)
+        steps.same(lambda: {"shape": shape, "the type": local.dtype, "dims": labels.dims})
+        boxes = steps.from_all(lambda: box_of(tensor))
+        partition = steps.agree(lambda: partition_of(shape, boxes))
+        if local.shape != (slab := partition.local_shape(steps.rank)):
+            local = np.empty(slab, local.dtype)  # A replica, or an empty shard, holds nothing.
+        labels = _shared_labels(steps, labels, shape, boxes)
+        return DistArray(local, partition, labels, communicator)
+
+
+def with_distarrays(data: Any, comm: Any) -> Any:
+    """The data of a save, with a `DistArray` for each DTensor. Collective if there is one."""
+    if is_dtensor(data):
+        return _from_dtensor(data, comm)
+    if isinstance(data, dict) and any(map(is_dtensor, data.values())):
+        return {name: with_distarrays(value, comm) for name, value in data.items()}
+    return data
+
+
+def _shared_labels(steps: Steps, labels: Labels, shape: Shape, boxes: Sequence[Box]) -> Labels:
+    """The name and attributes of rank 0, with the coordinates of the whole array."""
+    coords = joined_coordinates(steps, labels, shape, boxes)
+    name, attrs = steps.from_root(lambda: (labels.name, labels.attrs))
+    return Labels(name, labels.dims, dict(attrs), coords)
 
 
 def joined_coordinates(

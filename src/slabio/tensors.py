@@ -73,6 +73,8 @@ def as_dndarray(
 
 def _heat_comm(comm: Comm) -> Any:
     heat = import_heat()
+    if comm.mpi is None and comm.size > 1:
+        raise TypeError("Heat works over MPI, and this array lies on a PyTorch process group")
     # Heat's own communicators are duplicates of MPI's.
     if comm.mpi == heat.MPI.COMM_WORLD or (comm.mpi is None and heat.MPI_WORLD.size == 1):
         return heat.MPI_WORLD

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import importlib.util
 import os
 import threading
 from collections.abc import Iterator, Sequence
@@ -32,7 +33,13 @@ def uses_mpiio(ranks: int, hosts: int) -> bool:
     setting = os.environ.get("SLABIO_IO", "")
     if setting not in ("", "posix", "mpiio"):
         raise ValueError(f"SLABIO_IO must be posix or mpiio, not {setting!r}")
-    return ranks > 1 and (setting == "mpiio" if setting else hosts > 1)
+    mpiio = ranks > 1 and (setting == "mpiio" if setting else hosts > 1)
+    if mpiio and importlib.util.find_spec("mpi4py") is None:  # The ranks are PyTorch's.
+        raise ImportError(
+            'ranks on several hosts write through MPI-IO; pip install "slabio[mpich]", or set '
+            "SLABIO_IO=posix if the file system keeps their writes coherent or the format is Zarr"
+        )
+    return mpiio
 
 
 def may_use_threads(mpiio: bool) -> bool:

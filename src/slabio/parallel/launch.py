@@ -127,9 +127,17 @@ def as_comm(comm: Any) -> Comm:
         return _PRESUMED_ALONE if found.size == 1 and _unreachable_siblings() else found
     if isinstance(comm, Comm):
         return comm
+    dist = sys.modules.get("torch.distributed")
+    if isinstance(comm, getattr(dist, "ProcessGroup", ())):
+        from slabio.parallel.gloo import TorchComm
+
+        return TorchComm.of(comm)
     mpi = sys.modules.get("mpi4py.MPI")
     if mpi is None or not isinstance(comm, mpi.Intracomm) or comm == mpi.COMM_NULL:
-        raise TypeError(f"comm takes an mpi4py intracommunicator, slabio.SELF or None: {comm!r}")
+        raise TypeError(
+            "comm takes an mpi4py intracommunicator, a process group of torch.distributed, "
+            f"slabio.SELF or None: {comm!r}"
+        )
     if comm == mpi.COMM_WORLD:
         return world()
     from slabio.parallel.mpi import MpiComm

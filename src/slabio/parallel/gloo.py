@@ -1,0 +1,129 @@
+"""The collective steps over ``torch.distributed``.
+
+slabio connects the ranks of a process group by a Gloo backend of its own. That works whatever the
+group's backend is, NCCL included, and its messages never mix with the caller's. Only the group's
+members take part in making it, which ``new_group`` does not allow in general.
+"""
+
+from __future__ import annotations
+
+import socket
+import weakref
+from collections.abc import Sequence
+from datetime import timedelta
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from slabio.geometry.index import Array
+from slabio.parallel import cores
+from slabio.parallel.comm import Comm, Runs, Steps
+from slabio.parallel.protocol import GroupSteps
+
+_TIMEOUT = timedelta(days=14)
+"""Gloo needs a limit, but a rank may wait for another's I/O for any time. A dead one is noticed."""
+_connected: weakref.WeakKeyDictionary[Any, dict[tuple[int, ...], Steps]]
+_connected = weakref.WeakKeyDictionary()
+"""For each default process group, the steps of its subsets by their global ranks."""
+
+
+class TorchComm(Comm):
+    """Some processes of a PyTorch job, by their global ranks."""
+
+    def __init__(self, members: Sequence[int]) -> None:
+        self._members = tuple(members)
+        if dist.get_rank() not in self._members:
+            raise ValueError(f"this process, rank {dist.get_rank()}, is not among {self._members}")
+        self.rank, self.size = self._members.index(dist.get_rank()), len(self._members)
+
+    @classmethod
+    def of(cls, group: Any) -> TorchComm:
+        return cls(dist.get_process_group_ranks(group))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, TorchComm) and self._members == other._members
+
+    def __hash__(self) -> int:
+        return hash(self._members)
+
+    @cached_property
+    def _steps(self) -> Steps:
+        if self.size == 1:
+            return Steps()
+        known = _connected.setdefault(dist.group.WORLD, {})
+        if self._members not in known:
+            name = "slabio/" + ",".join(map(str, self._members))
+            store = dist.PrefixStore(name, dist.group.WORLD.get_group_store())
+            steps = known[self._members] = GlooSteps(store, self.rank, self.size)
+            hosts, usable = zip(
+                *steps.from_all(lambda: (socket.gethostname(), cores.usable())), strict=True
+            )
+            steps.hosts = len(set(hosts))
+            cores.share_with(
+                [c for h, c in zip(hosts, usable, strict=True) if h == hosts[self.rank]]
+            )
+        return known[self._members]
+
+
+class GlooSteps(GroupSteps):
+    """Making one is collective. The ranks find each other through the key-value `store`."""
+
+    def __init__(self, store: Any, rank: int, size: int, hosts: int = 1) -> None:
+        self._store, self.rank, self.size, self.hosts = store, rank, size, hosts
+        # Each rank counts its own connections, and all make them in the same order.
+        number = store.add(f"connections of {rank}", 1)
+        self._gloo = dist.ProcessGroupGloo(
+            dist.PrefixStore(str(number), store), rank, size, _TIMEOUT
+        )
+
+    def duplicate(self) -> Steps:
+        return GlooSteps(self._store, self.rank, self.size, self.hosts)
+
+    def free(self) -> None:
+        self.agree(lambda: None)  # No rank closes its sockets while another still receives.
+        del self._gloo
+
+    def swap(self, sent: Runs, received: Runs) -> None:
+        # Gloo takes runs that follow each other in the order of the ranks.
+        outgoing = sent.buffer
+        if not _is_in_turn(sent):
+            outgoing = np.concatenate([sent.of(rank) for rank in range(self.size)])
+        packed = received
+        if not _is_in_turn(received):
+            packed = Runs.in_turn(np.empty(received.sizes.sum(), np.uint8), received.sizes)
+        self._all_to_all(outgoing, sent.sizes.tolist(), packed.buffer, packed.sizes.tolist())
+        for rank in range(self.size) if packed is not received else ():
+            received.of(rank)[:] = packed.of(rank)
+
+    def _maximum(self, numbers: Array) -> None:
+        options = dist.AllreduceOptions()
+        options.reduceOp = dist.ReduceOp.MAX
+        self._gloo.allreduce([_tensor(numbers)], options).wait()
+
+    def _send_from(self, root: int, data: memoryview) -> None:
+        options = dist.BroadcastOptions()
+        options.rootRank = root
+        self._gloo.broadcast([_tensor(np.frombuffer(data, np.uint8))], options).wait()
+
+    def _swap_sizes(self, sent: Array, received: Array) -> None:
+        self._all_to_all(sent, [1] * self.size, received, [1] * self.size)
+
+    def _gather(self, data: bytes, received: Runs) -> None:
+        copies = np.tile(np.frombuffer(data, np.uint8), self.size)
+        self.swap(Runs.in_turn(copies, np.full(self.size, len(data))), received)
+
+    def _all_to_all(self, sent: Array, sizes: list[int], out: Array, out_sizes: list[int]) -> None:
+        tensors = _tensor(out[: sum(out_sizes)]), _tensor(sent[: sum(sizes)])
+        self._gloo.alltoall_base(*tensors, out_sizes, sizes, dist.AllToAllOptions()).wait()
+
+
+def _is_in_turn(runs: Runs) -> bool:
+    return bool(((runs.starts == np.cumsum(runs.sizes) - runs.sizes) | (runs.sizes == 0)).all())
+
+
+def _tensor(values: Array) -> Any:
+    """PyTorch has no read-only tensors, so bytes that are only sent may have to be copied."""
+    return torch.from_numpy(values if values.flags.writeable else values.copy())

@@ -58,6 +58,11 @@ def cyclic(random, shape, ranks):
     return [(ALL, slice(rank, None, ranks), ALL) for rank in range(ranks)]
 
 
+def runs(random, shape, ranks):
+    """Indices that happen to form a grid."""
+    return [(ALL, np.arange(shape[1])[some], ALL) for some in cuts(random, shape[1], ranks)]
+
+
 def with_ghosts(whole, layout, fill):
     """The block that NumPy's padding gives."""
     keys = []
@@ -70,7 +75,7 @@ def with_ghosts(whole, layout, fill):
     return orthogonal(whole, tuple(keys))
 
 
-@pytest.mark.parametrize("divide", [grid, bisection, scattered, cyclic])
+@pytest.mark.parametrize("divide", [grid, bisection, scattered, cyclic, runs])
 def test_any_parts_load_with_their_ghosts_and_save_in_place(folder, comm, monkeypatch, divide):
     monkeypatch.setattr(rearrangement, "ROUND_BYTES", 256)
     whole = np.arange(3 * 7 * 5.0).reshape(3, 7, 5)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from slabio.construct import with_distarrays
 from slabio.loading.paths import PathLike
 from slabio.parallel.comm import steps_of
 from slabio.parallel.launch import as_comm, warn_if_presumed_alone
@@ -41,8 +42,8 @@ def save(
     Parameters
     ----------
     data
-        A `DistArray`; an array that every rank holds alike (NumPy, PyTorch, xarray); or a dict
-        of those by name, or a `xarray.Dataset` or `DataTree`.
+        A `DistArray` or a DTensor; an array that every rank holds alike (NumPy, PyTorch, xarray);
+        or a dict of those by name, or a `xarray.Dataset` or `DataTree`.
     path
         The file or store.
     name
@@ -92,6 +93,7 @@ def save(
     >>> slabio.open("run.nc")["rain"]
     <Variable 'rain' (time: 3, y: 2, x: 4) int64>
     """
+    data = with_distarrays(data, comm)
     arrays = arrays_in(data)
     communicator = arrays[0].comm if arrays else as_comm(comm)
     if comm is None:

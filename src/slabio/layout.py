@@ -250,7 +250,7 @@ class Layout:
             raise ValueError("out is read-only")
         if dtype is not None and parse_dtype(dtype) != out.dtype:
             raise ValueError(f"out has the type {out.dtype}, not dtype={dtype!r}")
-        return out.dtype
+        return np.dtype(out.dtype)
 
     def _locate(self, choose: Callable[[], Labelled], path: str) -> Source:
         try:

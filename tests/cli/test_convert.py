@@ -128,3 +128,10 @@ def test_default_fill_values_are_missing(cli):
     assert (stats["mean"], stats["missing"]) == (2, 1)
     cli("convert in.nc out.npy --mask")
     np.testing.assert_array_equal(np.load("out.npy"), [1, 3, np.nan])
+
+
+def test_a_classic_netcdf_format(cli, climate):
+    cli("convert climate.nc out.nc --variable tas --netcdf-format cdf2")
+    with netCDF4.Dataset("out.nc") as file:
+        assert file.data_model == "NETCDF3_64BIT_OFFSET"
+        assert_same(file["tas"][:].filled(np.nan), climate)

@@ -120,9 +120,7 @@ _FULL = {"labels": True, "append": True, "region": True}
 _hdf5 = partial(Case, suffix=".h5", read=read_hdf5, **_FULL)
 _netcdf = partial(Case, suffix=".nc", read=read_netcdf, dtypes=REAL, **_FULL)
 _zarr = partial(Case, suffix=".zarr", read=read_zarr, **_FULL)
-_classic = partial(
-    _netcdf, dtypes=("i1", "i2", "i4", "f4", "f8"), empty=False, labels=False, append=False
-)
+_classic = partial(_netcdf, dtypes=("i1", "i2", "i4", "f4", "f8"), empty=False, labels=False)
 _pfb = partial(Case, suffix=".pfb", read=read_pfb, dtypes=("f8",), ndims=(3,), empty=False)
 
 CASES = [
@@ -171,12 +169,20 @@ CASES = [
         write=partial(write_zarr, zarr_format=2, byteorder=">", order="F"),
         options={"zarr_format": 2, "compression": "blosc"},
     ),
-    # New files are netCDF-4, so these differ from the cases above in reads and regions only.
-    _classic("cdf-1", write=partial(write_netcdf, format="NETCDF3_CLASSIC", unlimited=True)),
-    _classic("cdf-2", write=partial(write_netcdf, format="NETCDF3_64BIT_OFFSET")),
+    _classic(
+        "cdf-1",
+        write=partial(write_netcdf, format="NETCDF3_CLASSIC", unlimited=True),
+        options={"netcdf_format": "cdf1"},
+    ),
+    _classic(
+        "cdf-2",
+        write=partial(write_netcdf, format="NETCDF3_64BIT_OFFSET"),
+        options={"netcdf_format": "cdf2"},
+    ),
     _classic(
         "cdf-5",
         write=partial(write_netcdf, format="NETCDF3_64BIT_DATA", unlimited=True),
+        options={"netcdf_format": "cdf5"},
         dtypes=REAL,
     ),
     Case("npy", ".npy", write_npy, np.load, region=True),

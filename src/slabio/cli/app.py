@@ -205,6 +205,9 @@ def convert(
             help="A storage option of one variable, as 'T:keepbits=10'. Repeatable.",
         ),
     ] = None,
+    netcdf_format: Annotated[
+        str | None, Option(metavar="NAME", help="netcdf4 (the default), cdf1, cdf2 or cdf5.")
+    ] = None,
     topology: Annotated[str | None, _TOPOLOGY] = None,
     memory: Annotated[str, Option(metavar="SIZE", help="The budget of each rank.")] = "1GiB",
     overwrite: Annotated[bool, Option("--overwrite", help="Replace DST if it exists.")] = False,
@@ -241,7 +244,7 @@ def convert(
         variables=arguments.parse_variables(variables) if variables else None,
         memory=memory,
         format=to,
-        target_options=options | ({"topology": topology} if topology else {}),
+        target_options=options | _given(topology=topology, netcdf_format=netcdf_format),
     )
 
 

@@ -39,6 +39,8 @@ class Catalog:
     details: Mapping[str, Any] = field(default_factory=dict)
     """Facts for people, such as a PFB's topology; JSON types only."""
     warnings: tuple[str, ...] = ()
+    dims: Mapping[str, int] = field(default_factory=dict)
+    """The lengths of shared dimensions by ``group/name``, in a catalog of only some variables."""
 
 
 class Survey(ABC):
@@ -96,6 +98,8 @@ class Plan:
     """The values of the coordinates, for formats that keep them in a header."""
     variable_options: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     """What takes the place of `options` for single new variables, by full name."""
+    growing: frozenset[str] = frozenset()
+    """The dimensions that the call itself makes unlimited, with ``append=`` or ``unlimited=``."""
 
     def options_of(self, name: str) -> Mapping[str, Any]:
         return self.variable_options.get(name, self.options)
@@ -190,6 +194,21 @@ class Format(ABC):
     ) -> Catalog | Survey:
         """`inspect` for one of many files. It may put off checks until the values are read."""
         return self.inspect(path, name, options)
+
+    def inspect_for_adding(
+        self, path: str, added: Mapping[str, Sequence[str]], options: Mapping[str, Any]
+    ) -> Catalog | Survey:
+        """`inspect` before variables are `added`, which maps their names to their dimensions.
+
+        The catalog needs only the variables of those names, and the lengths of those dimensions.
+        """
+        return self.inspect(path, None, options)
+
+    def label_type(
+        self, schema: Schema, path: str, options: Mapping[str, Any], existing: Catalog | None
+    ) -> np.dtype[Any]:
+        """The type that a new coordinate or time is stored in. The cast to it must be exact."""
+        return schema.dtype
 
     def stored_type(self, dtype: np.dtype[Any], path: str) -> np.dtype[Any]:
         """The type that values of `dtype` are stored in. The cast to it must be exact."""

@@ -52,7 +52,7 @@ def make_plan(
             if stored is not None and name in stored.variables:
                 updates.check_already_there(name, item, stored, settings)
             else:
-                created[name], conversion = new_variable(name, shaped, settings, format)
+                created[name], conversion = new_variable(name, shaped, settings, format, existing)
                 new_axes = (0,) if created[name].ndim > item.schema.ndim else ()
                 cells = whole(created[name].shape)
                 jobs[name] = Job(name, new_axes, Placement(cells, cells), conversion)
@@ -72,8 +72,17 @@ def make_plan(
         n: i.data for n, i in contents.items.items() if i.is_label and isinstance(i.data, Source)
     }
     groups = {name: attrs for name, attrs in contents.groups.items() if attrs or existing is None}
+    growing = frozenset(filter(None, {*_unlimited(settings), settings.append}))
     return Plan(
-        created, changed, groups, settings.options, existing, contents.nameless, labels, own
+        created,
+        changed,
+        groups,
+        settings.options,
+        existing,
+        contents.nameless,
+        labels,
+        own,
+        growing,
     ), jobs
 
 
@@ -142,7 +151,8 @@ def _shaped(name: str, item: Item, settings: Settings) -> Item:
             f"{DEEPEST_GROUP}"
         )
     unlimited = frozenset(schema.dims) & {*schema.unlimited, *_unlimited(settings), dim}
-    item = replace(item, schema=replace(schema, unlimited=unlimited))
+    if unlimited != schema.unlimited:
+        item = replace(item, schema=replace(schema, unlimited=unlimited))
     if settings.variables:
         _check_own_chunks(what, schema, settings.of(name, item).chunks, settings.chunks)
     return item
@@ -162,20 +172,20 @@ def _with_shared_dims(
     created: Mapping[str, Schema], existing: Catalog | None, path: str
 ) -> dict[str, Schema]:
     """Give each name one length in a group. Unnamed dimensions that clash are renamed."""
-    known: dict[str, tuple[int, str]] = {}
+    known = {dim: (n, "the file") for dim, n in (existing.dims if existing else {}).items()}
     for name, source in existing.variables.items() if existing else ():
         for dim, n in zip(source.schema.dims, source.schema.shape, strict=True):
-            known[posixpath.join(group_of(name), dim)] = n, name
+            known[posixpath.join(group_of(name), dim)] = n, repr(name)
     result = {}
     for name, schema in created.items():
         dims = []
         for dim, n in zip(schema.dims, schema.shape, strict=True):
-            length, owner = known.setdefault(posixpath.join(group_of(name), dim), (n, name))
+            length, owner = known.setdefault(posixpath.join(group_of(name), dim), (n, repr(name)))
             if length != n and not _UNNAMED_DIM.fullmatch(dim):
                 raise ValueError(
-                    f"{path}: the dimension {dim!r} has length {length} in {owner!r}, but {n} "
+                    f"{path}: the dimension {dim!r} has length {length} in {owner}, but {n} "
                     f"in {name!r}"
                 )
             dims.append(dim if length == n else f"{leaf_of(name)}_{dim}")
-        result[name] = replace(schema, dims=tuple(dims))
+        result[name] = schema if tuple(dims) == schema.dims else replace(schema, dims=tuple(dims))
     return result

@@ -18,7 +18,7 @@ from slabio.engine.source import MemorySource, Source
 from slabio.engine.staging import Stage
 from slabio.engine.threads import unthreaded
 from slabio.engine.writing import Writing
-from slabio.formats.base import Writer, finish_alone
+from slabio.formats.base import Catalog, Format, Writer, finish_alone
 from slabio.geometry.index import is_whole, lengths, whole
 from slabio.loading.digest import summary
 from slabio.parallel import interrupts
@@ -29,6 +29,7 @@ from slabio.saving.jobs import Job
 from slabio.saving.planning import make_plan
 from slabio.saving.ranges import with_ranges
 from slabio.saving.settings import Settings
+from slabio.saving.small import write_small
 
 Progress = Callable[[int, int], object]
 
@@ -56,7 +57,11 @@ def store(
         scratch_file = None if folder is None else root.scratch_file
         meter = _Meter(steps, progress, sum(_size(job) for job, _ in jobs.values()))
         with nullcontext() if may_use_threads(mpiio) else unthreaded(), Outputs() as files:
+            if written := write_small(steps, contents.items, jobs, files):
+                meter.add(0 if steps.rank else sum(written.values()))
             for name, (job, sink) in jobs.items():
+                if name in written:
+                    continue
                 data = _data(steps, contents.items[job.item], job, sink, nbytes, scratch_file)
                 itemsize = max(feeds.itemsize_of(data), job.conversion.dtype.itemsize)
                 writing = Writing(steps, name, sink, files, root.writer, job.conversion, itemsize)
@@ -142,8 +147,7 @@ class _Root:
         )
         existing = None
         if settings.updates and stage.exists():
-            options = {k: v for k, v in settings.options.items() if k in format.read_options}
-            existing = finish_alone(format.inspect(stage.path, None, options))
+            existing = _inspect(stage.path, contents, settings, format)
         elif settings.needs_file:
             raise FileNotFoundError(
                 errno.ENOENT, f"region= needs an existing file, and there is no {settings.path}"
@@ -166,6 +170,15 @@ class _Root:
 
     def close(self) -> None:
         self._exits.close()
+
+
+def _inspect(path: str, contents: Contents, settings: Settings, format: Format) -> Catalog:
+    """What the file holds, as far as this save needs to know."""
+    options = {k: v for k, v in settings.options.items() if k in format.read_options}
+    if settings.append is None and settings.region is None and settings.variables is None:
+        dims = {name: item.schema.dims for name, item in contents.items.items()}
+        return finish_alone(format.inspect_for_adding(path, dims, options))
+    return finish_alone(format.inspect(path, None, options))
 
 
 def _size(job: Job) -> int:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from slabio.engine.source import MemorySource
-from slabio.formats.base import Ability, Format
+from slabio.formats.base import Ability, Catalog, Format
 from slabio.formats.conventions import DEFAULT_FILLS, bounds_of
 from slabio.geometry.grid import default_chunks
 from slabio.geometry.index import Shape
@@ -24,7 +24,11 @@ from slabio.views.times import NOT_A_TIME, Recount, units_to_store
 
 
 def new_variable(
-    name: str, items: Mapping[str, Item], settings: Settings, format: Format
+    name: str,
+    items: Mapping[str, Item],
+    settings: Settings,
+    format: Format,
+    existing: Catalog | None,
 ) -> tuple[Schema, Conversion]:
     """`items` have their axes as they are to be stored, and their unlimited dimensions."""
     item, what = items[name], f"{settings.path}: {name}"
@@ -36,8 +40,8 @@ def new_variable(
         if item.is_dates or (given.dtype.kind == "m" and format.has_netcdf_types):
             given = _counted(name, items, format)
             recount = Recount.between(item.schema.attrs, given.attrs, what)
-        schema, conversion = _cast(item, given, settings, format, what)
-        conversion = replace(conversion, recount=recount)
+        schema, conversion = _cast(item, given, settings, format, existing, what)
+        conversion = conversion if recount is None else replace(conversion, recount=recount)
     # A format without attributes cannot tell its readers of a fill value.
     marked = schema if Ability.LABELS in format.abilities else replace(schema, attrs={})
     is_recoded = conversion.recount is not None or conversion.packing is not None
@@ -51,7 +55,7 @@ def new_variable(
         fill_value=asked.value if isinstance(asked := settings.fill_value, UnmarkedFill) else fill,
     )
     filling = Filling.of(item, marked, what, is_recoded=is_recoded)
-    return schema, replace(conversion, filling=filling)
+    return schema, conversion if filling is None else replace(conversion, filling=filling)
 
 
 def _counted(name: str, items: Mapping[str, Item], format: Format) -> Schema:
@@ -79,13 +83,22 @@ def _values_of(item: Item) -> Any:
 
 
 def _cast(
-    item: Item, given: Schema, settings: Settings, format: Format, what: str
+    item: Item,
+    given: Schema,
+    settings: Settings,
+    format: Format,
+    existing: Catalog | None,
+    what: str,
 ) -> tuple[Schema, Conversion]:
     asked = given.dtype if settings.dtype is None else settings.dtype
     Cast(what).check_types(given.dtype, asked)
     is_flag = asked.kind == "b" and format.has_netcdf_types
     stored = np.dtype(np.int8) if is_flag else asked
     stored = stored if item.is_label else format.stored_type(stored, settings.path)
+    if settings.dtype is None and not is_flag and (item.is_exact or item.schema.dtype.kind in "Mm"):
+        stored = format.label_type(
+            replace(given, dtype=stored), settings.path, settings.options, existing
+        )
     attrs = cast_attrs(_without_old_records(item, given.attrs), given.dtype, stored, what)
     if is_flag:
         attrs["dtype"] = "bool"  # xarray reads these integers as booleans.
@@ -100,8 +113,9 @@ def _cast(
         attrs = {key: value for key, value in attrs.items() if key not in RECORDS.values()}
         number = np.float64 if rounding.option == "max_error" else np.int32
         attrs[RECORDS.get(rounding.option, rounding.option)] = number(rounding.amount)
+        schema = replace(schema, attrs=attrs)
     casts = ((requested_cast(given, asked, what), asked), (Cast(what, exact=True), stored))
-    return replace(schema, attrs=attrs), Conversion(stored, casts, None, rounding)
+    return schema, Conversion(stored, casts, None, rounding)
 
 
 def _without_old_records(item: Item, attrs: Attrs) -> Attrs:

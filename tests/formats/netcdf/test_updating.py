@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import slabio
-from slabio.formats.netcdf import updating
+from slabio.formats.netcdf import classic_writer
 from tests.formats.netcdf.support import RECORDS, VERSIONS, assert_reads_as_netcdf4, steps_of, write
 from tests.support import ROOT, assert_same, on_root, sample
 
@@ -51,7 +51,7 @@ def test_a_region_leaves_the_neighbours_in_its_records(folder):
 )
 @pytest.mark.parametrize("names", [tuple(RECORDS), ("flag",)])
 def test_further_variables(folder, monkeypatch, version, names, piece):
-    monkeypatch.setattr(updating, "_PIECE", piece)
+    monkeypatch.setattr(classic_writer, "_PIECE", piece)
     path = on_root(lambda: write(folder / "a.nc", version, 7, names))
     attrs = {"units": "K", "count": 3, "range": [0.5, 1.5]}
     new = {
@@ -162,7 +162,7 @@ def test_an_append_that_fails_half_way_is_undone(folder):
 KILLED = """
 import os, sys, slabio
 from slabio.engine.staging import Stage
-from slabio.formats.netcdf.updating import ClassicWriter
+from slabio.formats.netcdf.classic_writer import ClassicWriter
 from tests.formats.netcdf.test_updating import RECORDS, steps
 owner, method = {"data": (ClassicWriter, "finish"), "count": (Stage, "commit")}[sys.argv[2]]
 setattr(owner, method, lambda self: os._exit(9))

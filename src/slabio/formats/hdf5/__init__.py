@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from slabio.engine.staging import Stage
@@ -40,6 +40,13 @@ class Hdf5(Format):
         from slabio.formats.hdf5.inspection import inspect
 
         return inspect(path, name)
+
+    def inspect_for_adding(
+        self, path: str, added: Mapping[str, Sequence[str]], options: Mapping[str, Any]
+    ) -> Catalog:
+        from slabio.formats.hdf5.inspection import inspect_for_adding
+
+        return inspect_for_adding(path, added)
 
     def writer(self, stage: Stage, plan: Plan) -> Writer:
         from slabio.formats.hdf5.writer import Hdf5Writer

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import posixpath
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,7 +16,7 @@ from slabio.engine.raw import RawSource
 from slabio.engine.source import Source
 from slabio.errors import FormatError
 from slabio.formats.base import Catalog
-from slabio.formats.conventions import bounds_of, coordinates_of
+from slabio.formats.conventions import bounds_of, coordinates_of, places_of
 from slabio.formats.hdf5.attributes import read_attrs, text_of
 from slabio.formats.hdf5.mosaic import padded
 from slabio.formats.hdf5.opening import flush_writers, opened
@@ -43,6 +43,15 @@ def inspect(path: str, name: str | None, *, netcdf: bool = False) -> Catalog:
     if inspection.is_self_contained and (values := _extents_of_values(catalog)) is not None:
         _last.remember(file, (name, netcdf), values, _for_file(catalog, file))
     return catalog
+
+
+def inspect_for_adding(
+    path: str, added: Mapping[str, Sequence[str]], *, netcdf: bool = False
+) -> Catalog:
+    """Look up the names and dimensions of variables to be added, and leave the rest unread."""
+    flush_writers(path)
+    with opened(path) as (h5, file):
+        return _Inspection(h5, file, netcdf).catalog_around(added)
 
 
 def _for_file(catalog: Catalog, file: FileRef) -> Catalog:
@@ -117,6 +126,28 @@ class _Inspection:
                 groups[group] = read_attrs(self._h5[group], netcdf=self._netcdf)[0]
         else:
             names = self._walk(self._h5, "", groups, {self._h5.id})
+        return self._catalog(names, groups)
+
+    def catalog_around(self, added: Mapping[str, Sequence[str]]) -> Catalog:
+        """The variables with the names in `added`, and the lengths of the dimensions in it."""
+        if not self._netcdf and self._h5["/"].id.get_create_plist().get_link_creation_order():
+            # An old netCDF-4 file has this setting, and only its scales tell it from plain HDF5.
+            return self.catalog(None)
+        names, dims = list(added), {}
+        for own in {posixpath.join(group_of(n), dim) for n, axes in added.items() for dim in axes}:
+            scales = [
+                p for p in places_of(leaf_of(own), own) if (n := self._node(p)) and n.is_scale
+            ]
+            if scales[:1] == [own] and (node := self._node(own)) and node.dataset.ndim:
+                grows = node.dataset.maxshape[0] is None
+                dims[own] = self._length(own) if grows else node.dataset.shape[0]
+            elif scales and isinstance(group := self._h5.get(f"/{group_of(own)}"), h5py.Group):
+                # The group's variables may use the dimension of a group further up.
+                names += [posixpath.join(group_of(own), n) for n in group if isinstance(n, str)]
+        groups = {"": read_attrs(self._h5, netcdf=self._netcdf)[0]}
+        return replace(self._catalog(names, groups), dims=dims)
+
+    def _catalog(self, names: list[str], groups: dict[str, Any]) -> Catalog:
         # Scales learn the name of their dimension from the datasets that use them.
         for name in sorted(names, key=lambda name: bool((n := self._node(name)) and n.is_scale)):
             self._source(name)

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from slabio.engine.staging import Stage
 from slabio.formats.base import Ability, Catalog, Format, Plan, Writer
 from slabio.formats.hdf5 import has_signature
-from slabio.formats.netcdf import classic
+from slabio.formats.netcdf import classic, variants
 from slabio.formats.netcdf.header import SIGNATURES
 from slabio.formats.netcdf.names import HIDDEN_ATTRS
+from slabio.schema import Schema
 
 
 class Netcdf(Format):
@@ -18,7 +21,9 @@ class Netcdf(Format):
     suffixes = (".nc", ".nc4", ".cdf", ".netcdf")
     libraries = ("h5py", "hdf5plugin", "imagecodecs")
     abilities = Ability.ALL
-    write_options = frozenset({"shuffle", "fletcher32", "unlimited", "least_significant_digit"})
+    write_options = frozenset(
+        {"shuffle", "fletcher32", "unlimited", "least_significant_digit", "netcdf_format"}
+    )
     shares_dims = True
     has_netcdf_types = True
     hidden_attrs = HIDDEN_ATTRS
@@ -33,11 +38,25 @@ class Netcdf(Format):
 
         return inspect(path, name, netcdf=True)
 
-    def writer(self, stage: Stage, plan: Plan) -> Writer:
-        if plan.existing is not None and classic.is_classic(stage.path):
-            from slabio.formats.netcdf.updating import ClassicWriter
+    def inspect_for_adding(
+        self, path: str, added: Mapping[str, Sequence[str]], options: Mapping[str, Any]
+    ) -> Catalog:
+        if classic.is_classic(path):
+            return classic.inspect(path, None)
+        from slabio.formats.hdf5.inspection import inspect_for_adding
 
-            return ClassicWriter(stage, plan)
+        return inspect_for_adding(path, added, netcdf=True)
+
+    def label_type(
+        self, schema: Schema, path: str, options: Mapping[str, Any], existing: Catalog | None
+    ) -> np.dtype[Any]:
+        return variants.label_type(schema, variants.classic_version(path, options, existing))
+
+    def writer(self, stage: Stage, plan: Plan) -> Writer:
+        if version := variants.classic_version(stage.path, plan.options, plan.existing):
+            from slabio.formats.netcdf.classic_writer import ClassicWriter
+
+            return ClassicWriter(stage, plan, version)
         from slabio.formats.netcdf.netcdf4 import NetcdfWriter
 
         return NetcdfWriter(stage, plan)

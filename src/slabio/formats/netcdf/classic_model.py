@@ -25,7 +25,7 @@ class ClassicModel:
     types: tuple[np.dtype[Any], ...]
     """In big-endian byte order."""
     remedy: str
-    """Tells the user how to get a file without these limits."""
+    """What the user can do to get a file without these limits, in the imperative."""
 
     def check(self, plan: Plan, path: str) -> None:
         """Refuse the plan's groups, and name all its new variables whose types are missing."""
@@ -40,7 +40,7 @@ class ClassicModel:
             names = ", ".join("S1" if dtype.kind == "S" else dtype.name for dtype in self.types)
             raise TypeError(
                 f"{path}: {self.label} has no type for {', '.join(wrong)}; cast the values to one "
-                f"of {names}, or use netCDF-4: {self.remedy}"
+                f"of {names}, or {self.remedy}"
             )
 
     def not_unlimited(self, dim: str, what: str) -> ValueError:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -26,22 +27,38 @@ from slabio.formats.netcdf.names import check_names
 from slabio.geometry.index import Array
 from slabio.schema import Schema
 
-REMEDY = "slabio.convert makes a netCDF-4 copy, which has no such limit"
+_REMEDY = 'save or convert with netcdf_format="netcdf4", which has no such limit'
+_LARGER = 'save or convert with netcdf_format="cdf5" or "netcdf4", which have no such limit'
 
 
 def extended(header: Header, plan: Plan, path: str) -> Header:
     """`header` with the plan's new variables and attributes, or itself if there are none."""
-    model = ClassicModel(f"CDF-{header.version}", types_of(header.version), REMEDY)
+    model = ClassicModel(f"CDF-{header.version}", types_of(header.version), _REMEDY)
     model.check(plan, path)
     check_names(plan, path)
     attrs = model.stored_attrs(plan.groups.get("", {}), path)
     attrs = {name: new for name, new in attrs.items() if not _same(header.attrs.get(name), new)}
     if not attrs and not plan.created:
         return header
-    header = replace(header, attrs={**header.attrs, **attrs})
+    dims, variables = dict(header.dims), dict(header.variables)
+    records = header.records if header.record_variables else None
+    unlimited = _unlimited_dims(header, plan, path)
     for name, schema in plan.created.items():
-        header = _with_variable(header, name, schema, model, f"{path}: {name}")
-    return header
+        what = f"{path}: {name}"
+        _check_storage(schema, plan.options_of(name), what)
+        for axis, (dim, length) in enumerate(zip(schema.dims, schema.shape, strict=True)):
+            if not dims.setdefault(dim, 0 if dim in unlimited else length):
+                if axis or list(dims.values()).count(0) > 1:
+                    raise model.not_unlimited(dim, what)
+                records = length if records is None else records
+            if length != (known := dims[dim] or records):
+                raise ValueError(f"{what}: the dimension {dim!r} has length {known}, not {length}")
+        lengths = tuple(dims[dim] for dim in schema.dims)
+        stored = model.stored_attrs(schema.attrs, what)
+        variables[name] = Variable(schema.dims, lengths, stored, schema.dtype.newbyteorder(">"), 0)
+    records = header.records if records is None else records
+    attrs = {**header.attrs, **attrs}
+    return replace(header, records=records, dims=dims, attrs=attrs, variables=variables)
 
 
 def _same(old: Array | None, new: Array) -> bool:
@@ -51,48 +68,63 @@ def _same(old: Array | None, new: Array) -> bool:
     return old.tobytes().rstrip(ending) == new.tobytes().rstrip(ending)
 
 
-def _with_variable(
-    header: Header, name: str, schema: Schema, model: ClassicModel, what: str
-) -> Header:
+def _unlimited_dims(header: Header, plan: Plan, path: str) -> set[str]:
+    """The new dimensions to make unlimited.
+
+    Those that the call asks for must be. One that is only unlimited in the source of the data gets
+    a fixed length, with a warning, where the format has no place for it.
+    """
+    schemas = plan.created.values()
+    new = {
+        dim: length
+        for schema in schemas
+        for dim, length in zip(schema.dims, schema.shape, strict=True)
+        if dim not in header.dims
+    }
+    unlimited = {dim for dim, length in new.items() if dim in plan.growing or not length}
+    inherited = {dim for schema in schemas for dim in schema.unlimited} - unlimited
+    inner = {dim for schema in schemas for dim in schema.dims[1:]}
+    for dim in (dim for dim in new if dim in inherited):
+        if unlimited or header.record_dim or dim in inner:
+            warnings.warn(
+                f"{path}: {dim!r} gets a fixed length, because CDF-{header.version} has only one "
+                "unlimited dimension, which must be the first of its variables",
+                stacklevel=2,
+            )
+        else:
+            unlimited.add(dim)
+    return unlimited
+
+
+def _check_storage(schema: Schema, options: Mapping[str, Any], what: str) -> None:
     if schema.chunks is not None or schema.compression not in (None, "none"):
-        raise ValueError(f"{what}: classic netCDF has neither chunks nor compression; {REMEDY}")
+        raise ValueError(f"{what}: classic netCDF has neither chunks nor compression; {_REMEDY}")
+    for option in ("shuffle", "fletcher32"):
+        if options.get(option):
+            raise ValueError(f"{what}: classic netCDF has no filter such as {option}; {_REMEDY}")
     if schema.ndim > MOST_AXES:
         raise ValueError(f"{what} has {schema.ndim} axes, and the limit is {MOST_AXES}")
-    dims, records = dict(header.dims), header.records
-    for axis, (dim, length) in enumerate(zip(schema.dims, schema.shape, strict=True)):
-        if dim not in dims:
-            dims[dim] = 0 if dim in schema.unlimited else length
-        if not dims[dim] and (axis or list(dims.values()).count(0) > 1):
-            raise model.not_unlimited(dim, what)
-        if not dims[dim] and not header.record_variables:
-            records = length
-        if length != (known := dims[dim] or records):
-            raise ValueError(f"{what}: the dimension {dim!r} has length {known}, not {length}")
-    attrs, dtype = model.stored_attrs(schema.attrs, what), schema.dtype.newbyteorder(">")
-    variable = Variable(schema.dims, tuple(dims[dim] for dim in schema.dims), attrs, dtype, 0)
-    variables = {**header.variables, name: variable}
-    return replace(header, records=records, dims=dims, variables=variables)
 
 
 def packed(header: Header, path: str) -> Header:
-    """With the variables one after another behind the header, as far as the version can."""
+    """`header` with its variables placed back to back behind it, if the version has the range."""
     count, offset = widths_of(header.version)
     # Only the last variable may be too large for the field that holds its size.
     largest = 2**31 - 4 if header.version == 1 else 2 ** (8 * count) - 4
     if (longest := max(header.dims.values(), default=0)) > largest:
-        raise ValueError(f"{path}: CDF-{header.version} has no length of {longest}; {REMEDY}")
+        raise ValueError(f"{path}: CDF-{header.version} has no length of {longest}; {_LARGER}")
     at, variables = len(encoded(header)), dict(header.variables)
     in_order = sorted(variables, key=lambda name: variables[name].has_records)
     for name in in_order:
         variable = variables[name] = replace(variables[name], begin=at)
         if at >= 2 ** (8 * offset - 1) or (variable.size > largest and name != in_order[-1]):
-            raise ValueError(f"{path}: with {name!r} it outgrows CDF-{header.version}; {REMEDY}")
+            raise ValueError(f"{path}: with {name!r} it outgrows CDF-{header.version}; {_LARGER}")
         at += padded(variable.size)
     return replace(header, variables=variables, is_streaming=False)
 
 
 def encoded_records(header: Header, path: str) -> bytes:
-    """The field that follows the signature."""
+    """The count of records, which follows the signature."""
     width = widths_of(header.version)[0]
     if header.records >= 256**width - 1:
         raise ValueError(f"{path}: CDF-{header.version} cannot count {header.records} records")

@@ -91,14 +91,14 @@ class Header:
 
     @cached_property
     def record_size(self) -> int:
-        return sum(map(self.room, self.record_variables))
+        return sum(map(self.stored_size, self.record_variables))
 
     @cached_property
     def first_record(self) -> int:
         return min((variable.begin for variable in self.record_variables), default=0)
 
-    def room(self, variable: Variable) -> int:
-        """Its size with padding, of which the records of a lone record variable have none."""
+    def stored_size(self, variable: Variable) -> int:
+        """The size of `variable` with its padding. A lone record variable is not padded."""
         is_lone = variable.has_records and len(self.record_variables) == 1
         return variable.size if is_lone else padded(variable.size)
 

@@ -24,14 +24,14 @@ from slabio.formats.hdf5.writer import Hdf5Writer, has_link
 from slabio.formats.netcdf.classic_model import ClassicModel
 from slabio.formats.netcdf.header import types_of
 from slabio.formats.netcdf.names import HIDDEN_ATTRS, check_names
-from slabio.formats.netcdf.numbering import DIMENSION_ID, number_all_scales
+from slabio.formats.netcdf.numbering import DIMENSION_ID, number_all_scales, recall, remember
 from slabio.geometry.index import Shape
 from slabio.schema import Attrs, Schema, group_of, leaf_of
 
 _CLASSIC = ClassicModel(
     "netCDF-4 classic model",
     types_of(1),
-    "slabio.convert makes a full netCDF-4 copy, which has no such limit",
+    "make a full netCDF-4 copy with slabio.convert, which has no such limit",
 )
 
 
@@ -51,8 +51,8 @@ class NetcdfWriter(Hdf5Writer):
     def __init__(self, stage: Stage, plan: Plan) -> None:
         check_names(plan, stage.path)
         _check_visible(plan, stage.path)
+        self._next_id = 0 if plan.existing is None else recall(stage.path)
         super().__init__(stage, plan)
-        self._next_id: int | None = None
         self._is_classic = False
 
     def lay_out(self) -> Mapping[str, Sink]:
@@ -60,6 +60,11 @@ class NetcdfWriter(Hdf5Writer):
         if self._is_classic:
             self.plan = _in_classic_model(self.plan, self.path)
         return super().lay_out()
+
+    def finish(self) -> None:
+        super().finish()
+        if self._next_id is not None:
+            remember(self._output.path, self._next_id)
 
     def define(self, created: Mapping[str, Schema]) -> None:
         if self.plan.existing is None:
@@ -136,7 +141,7 @@ class NetcdfWriter(Hdf5Writer):
     def _number_old_scales(self) -> int:
         """Make sure that every scale has an id, and return the next free one."""
         if self._next_id is None:
-            self._next_id = 0 if self.plan.existing is None else number_all_scales(self.h5)
+            self._next_id = number_all_scales(self.h5)
         return self._next_id
 
     def _new_id(self) -> int:

@@ -4,10 +4,15 @@ A dimension scale states its id in ``_Netcdf4Dimid``. Older libraries left the a
 a reader then counts the scales as it meets them. In a file with both kinds, two dimensions may get
 one id, and variables appear with the wrong shape. So before a dimension is added, every scale is
 given the id that a reader counts for it.
+
+Nothing in a file states its highest id, so finding it takes a visit to every object. The result is
+kept for the version of the file that a save leaves, so that a series of saves pays once.
 """
 
 from __future__ import annotations
 
+import os
+from collections import deque
 from collections.abc import Iterator
 
 import h5py
@@ -15,6 +20,23 @@ import numpy as np
 from h5py import h5, h5a, h5d, h5ds, h5g, h5l, h5o
 
 DIMENSION_ID = "_Netcdf4Dimid"
+
+_remembered: deque[tuple[tuple[int, ...], int]] = deque(maxlen=64)
+
+
+def remember(path: str, next_id: int) -> None:
+    """Note that, in the file as it is now, every scale has an id below `next_id`."""
+    _remembered.append((_version(path), next_id))
+
+
+def recall(path: str) -> int | None:
+    """The next free id, unless the file has changed since this process last wrote it."""
+    return dict(_remembered.copy()).get(_version(path))
+
+
+def _version(path: str) -> tuple[int, ...]:
+    status = os.stat(path)
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
 
 
 def number_all_scales(file: h5py.File) -> int:

@@ -1,4 +1,4 @@
-"""Changing an existing classic netCDF file: in place, or as a copy where its header grows."""
+"""Writing a classic netCDF file: a new one, in place, or as a copy where its header grows."""
 
 from __future__ import annotations
 
@@ -35,29 +35,33 @@ _DEFAULT_FILLS = {
 
 
 class ClassicWriter(Writer):
-    def __init__(self, stage: Stage, plan: Plan) -> None:
+    def __init__(self, stage: Stage, plan: Plan, version: int) -> None:
         self._plan, self._path = plan, stage.path
-        self._file = FileRef.of(stage.path)
-        self._old = old = read_header(self._file)
+        self._file = None if plan.existing is None else FileRef.of(stage.path)
+        old = Header(version, 0, {}, {}, {}) if self._file is None else read_header(self._file)
+        self._old = old
         new = defining.extended(old, plan, self._path)
         records = self._records(new)
-        self._copies = new is not old or (records > old.records and not _can_grow(old))
+        self._is_rewritten = (
+            self._file is None or new is not old or (records > old.records and not _can_grow(old))
+        )
         new = replace(new, records=records)
-        self._new = defining.packed(new, self._path) if self._copies else new
+        self._new = defining.packed(new, self._path) if self._is_rewritten else new
         self._count = defining.encoded_records(self._new, self._path)
-        self._output = stage.new_file() if self._copies else stage.in_place()
+        self._output = stage.new_file() if self._is_rewritten else stage.in_place()
 
     def lay_out(self) -> Mapping[str, Sink]:
         old, new = self._old, self._new
-        if self._copies or new.records > old.records:
+        if self._is_rewritten or new.records > old.records:
             with OutputFile(self._output) as file:
                 start = min(file.size(), _end(new))
                 file.allocate(start, _end(new) - start)
-                if self._copies:
+                if self._is_rewritten:
                     file.write(defining.encoded(new), 0)
+                if self._is_rewritten and self._file is not None:
                     with self._file.open() as reader:
                         _copy_values(reader, old, file, new)
-                _pad(file, new, None if self._copies else old.records)
+                _pad(file, new, None if self._is_rewritten else old.records)
                 for name, variable in new.variables.items():
                     for offset in self._unwritten(name, variable):
                         _fill(file, variable, offset)
@@ -68,7 +72,7 @@ class ClassicWriter(Writer):
 
     def finish(self) -> None:
         """The records are on disk by now, so no reader is ever promised one that is not."""
-        if self._copies or self._new.records > self._old.records:
+        if self._is_rewritten or self._new.records > self._old.records:
             with OutputFile(self._output) as file:
                 file.write(self._count, _COUNT_AT)
 
@@ -106,21 +110,21 @@ class ClassicWriter(Writer):
 def _can_grow(header: Header) -> bool:
     """Whether further records can follow in place, unseen until they are counted.
 
-    SciPy stores scalars behind the records, and gives variables without records no room.
+    SciPy stores scalars behind the records, and gives variables without records no space.
     """
     fixed = [variable for variable in header.variables.values() if not variable.has_records]
     at = max([len(defining.encoded(header)), *(v.begin + v.size for v in fixed)])
     for variable in sorted(header.record_variables, key=lambda v: v.begin):
         if variable.begin < at or variable.begin - header.first_record >= header.record_size:
             return False
-        at = variable.begin + header.room(variable)
+        at = variable.begin + header.stored_size(variable)
     return not header.is_streaming and at == header.first_record + header.record_size
 
 
 def _end(header: Header) -> int:
     if header.record_variables:
         return header.first_record + header.records * header.record_size
-    return max((v.begin + header.room(v) for v in header.variables.values()), default=0)
+    return max((v.begin + header.stored_size(v) for v in header.variables.values()), default=0)
 
 
 def _copy_values(reader: Reader, old: Header, file: OutputFile, new: Header) -> None:
@@ -157,7 +161,7 @@ def _copy_values(reader: Reader, old: Header, file: OutputFile, new: Header) -> 
 def _pad(file: OutputFile, header: Header, first_record: int | None) -> None:
     """Padding holds the variable's fill value: everywhere, or from one record on."""
     for variable in header.variables.values():
-        if header.room(variable) == variable.size:
+        if header.stored_size(variable) == variable.size:
             continue
         padding, end = _padding(variable), variable.begin + variable.size
         if variable.has_records:

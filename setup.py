@@ -14,7 +14,7 @@ setup(
         Extension(
             f"slabio.{name}",
             [f"src/slabio/{source}" for source in sources],
-            depends=["src/slabio/engine/vectorised.h"],
+            depends=["src/slabio/engine/vectorised.h", "src/slabio/engine/planes.h"],
             extra_compile_args=["-O3"],
             optional=True,
             py_limited_api=True,

@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from slabio.engine.filters import Zlib, bound
+from slabio.engine.filters import Shuffle, Zlib, bound
 from slabio.geometry.grid import Grid
 from slabio.parallel.scratch import Scratch
 
@@ -59,7 +59,8 @@ def codec_alone(codec, plain):
 
 def gzip_alone(values, chunks, level=4):
     return codec_alone(
-        Zlib(level).for_values(values.dtype), chunks_of(values, chunks, shuffle=True)
+        Zlib(level).tuned(values.dtype, Shuffle(values.itemsize)),
+        chunks_of(values, chunks, shuffle=True),
     )
 
 

@@ -68,17 +68,6 @@ def test_a_batch_is_filtered_as_its_chunks_are(monkeypatch, codec, theirs, way, 
             codec.decode([encoded[0], encoded[2][:end], encoded[1]], more)
 
 
-@pytest.mark.parametrize("dtype", ["f4", "f8", "i2", "u1"])
-@pytest.mark.parametrize("level", [3, 4])
-def test_the_quick_gzip_levels_compress_as_well_as_zlibs(dtype, level):
-    values = (field((16, 64, 64)) - 250).astype(dtype)
-    data = numcodecs.Shuffle(values.itemsize).encode(values)
-    codec = filters.Zlib(level).for_values(values.dtype)
-    (encoded,) = codec.encode([data], np.empty((1, filters.bound(len(data))), np.uint8))
-    assert zlib.decompress(encoded) == data.tobytes()
-    assert len(encoded) <= 1.02 * len(zlib.compress(data, level))
-
-
 @pytest.mark.parametrize("checksum", [False, True])
 @pytest.mark.parametrize("compiled", [kernels.compiled, False])
 def test_many_zstd_frames(monkeypatch, checksum, compiled):

@@ -1,7 +1,7 @@
 /* Filters for a batch of chunks, with one release of the GIL.
  *
  * The byte shuffle is done here, since NumPy has no fast form of it. The codecs are those that
- * imagecodecs has loaded, given by their functions' addresses, so nothing has to be linked.
+ * imagecodecs and isal have loaded, given by their functions' addresses, so nothing is linked.
  *
  * This module is optional and reports no errors: where it gives up, the filter's Python
  * code takes the chunks one by one.
@@ -14,6 +14,7 @@
 #include <stdint.h>
 #include <stdlib.h>
 
+#include "planes.h"
 #include "vectorised.h"
 
 /* Below this, handing over the GIL would take longer than the work. */
@@ -22,8 +23,10 @@
 typedef struct {
     int level, itemsize, shuffle, blocksize;
     const char *compressor;
-    unsigned long long create, code, destroy;
+    unsigned long long create, code, destroy, checksum, isal_init, isal_deflate;
     void *state;
+    int is_gzip;
+    Deflater deflater;
 } Settings;
 
 /* Tells the size of the result, or 0 if there is none. */
@@ -63,11 +66,25 @@ static size_t shuffle_one(Settings *s, const uint8_t *from, size_t size, uint8_t
     return size;
 }
 
+/* A raw stream between the header and the trailer of zlib or gzip. */
 static size_t deflate_one(Settings *s, const uint8_t *from, size_t size, uint8_t *to, size_t space)
 {
-    if (!s->state && !(s->state = CALL(s->create, void *, int)(s->level))) return 0;
-    return CALL(s->code, size_t, void *, const void *, size_t, void *, size_t)(s->state, from, size,
-                                                                               to, space);
+    Deflater *d = &s->deflater;
+    d->create = CALL(s->create, void *, int);
+    d->compress = CALL(s->code, size_t, void *, const void *, size_t, void *, size_t);
+    d->isal_init = CALL(s->isal_init, void, IsalStream *);
+    d->isal_deflate = CALL(s->isal_deflate, int, IsalStream *);
+    size_t head = s->is_gzip ? 10 : 2, tail = s->is_gzip ? 8 : 4;
+    if (d->planes < 1 || space < size + size / 64 + 1024) return 0;
+    memcpy(to, s->is_gzip ? "\x1f\x8b\x08\0\0\0\0\0\0\xff" : "\x78\x5e", head);
+    size_t made = deflate_planes(d, from, size, to + head, space - head - tail);
+    s->state = d->compressor;
+    if (!made) return 0;
+    uint32_t seed = s->is_gzip ? 0 : 1;
+    uint64_t sum = CALL(s->checksum, uint32_t, uint32_t, const void *, size_t)(seed, from, size);
+    uint64_t trailer = s->is_gzip ? sum | (uint64_t)size << 32 : __builtin_bswap32((uint32_t)sum);
+    for (size_t i = 0; i < tail; i++) to[head + made + i] = (uint8_t)(trailer >> 8 * i);
+    return head + made + tail;
 }
 
 static size_t inflate_one(Settings *s, const uint8_t *from, size_t size, uint8_t *to, size_t space)
@@ -144,6 +161,7 @@ static PyObject *for_each(Step *step, Settings *settings, PyObject *list, PyObje
         done = (sizes[i] = step(settings, chunks[i].buf, (size_t)chunks[i].len, to, space));
     }
     if (settings->state) CALL(settings->destroy, void, void *)(settings->state);
+    free(settings->deflater.isal);
     if (thread) PyEval_RestoreThread(thread);
     for (Py_ssize_t i = 0; chunks && i < count; i++) PyBuffer_Release(&chunks[i]);
     PyBuffer_Release(&buffers);
@@ -164,7 +182,9 @@ static PyObject *for_each(Step *step, Settings *settings, PyObject *list, PyObje
     }
 
 DEFINE_FILTER(shuffle, "ip", &s.itemsize, &s.shuffle)
-DEFINE_FILTER(deflate, "(KKK)i", &s.create, &s.code, &s.destroy, &s.level)
+DEFINE_FILTER(deflate, "(KKKK)(KK)piid", &s.create, &s.code, &s.destroy, &s.checksum, &s.isal_init,
+              &s.isal_deflate, &s.is_gzip, &s.deflater.level, &s.deflater.planes,
+              &s.deflater.tolerance)
 DEFINE_FILTER(inflate, "(KKK)", &s.create, &s.code, &s.destroy)
 DEFINE_FILTER(zstd, "(KKK)i", &s.create, &s.code, &s.destroy, &s.level)
 DEFINE_FILTER(unzstd, "(KKK)", &s.create, &s.code, &s.destroy)

@@ -185,7 +185,8 @@ class ChunkCodec:
 
     @cached_property
     def _encoders(self) -> list[Filter]:
-        return [step.for_values(self.dtype) for step in self.filters]
+        pairs = zip(self.filters, (None, *self.filters), strict=False)
+        return [step.tuned(self.dtype, previous) for step, previous in pairs]
 
     def encode(self, chunks: list[Array], scratch: Scratch) -> list[Array]:
         """Take what `assemble` gave through the filters."""

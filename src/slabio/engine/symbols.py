@@ -1,7 +1,7 @@
 """The C functions that the kernels borrow from libraries that other packages have loaded.
 
 No package promises to export them, or to keep the private modules through which they are found.
-Where one is missing, the filter that wanted it calls the package's public Python functions instead.
+Where one is missing, the filter that wanted it takes a slower way to the same format.
 """
 
 from __future__ import annotations
@@ -10,13 +10,15 @@ import ctypes
 import functools
 import importlib
 
+_DEFLATE = "libdeflate_alloc_compressor libdeflate_deflate_compress libdeflate_free_compressor"
 # For each job, an extension module and the functions that it links to.
 _JOBS = {
     "blosc decoding": ("imagecodecs._blosc", "blosc_decompress_ctx"),
     "blosc encoding": ("imagecodecs._blosc", "blosc_compress_ctx"),
+    "deflating floats": ("isal.igzip_lib", "isal_deflate_stateless_init isal_deflate_stateless"),
     "gzip encoding": (
         "imagecodecs._deflate",
-        "libdeflate_alloc_compressor libdeflate_gzip_compress libdeflate_free_compressor",
+        f"{_DEFLATE} libdeflate_crc32",
     ),
     "zlib decoding": (
         "imagecodecs._deflate",
@@ -24,7 +26,7 @@ _JOBS = {
     ),
     "zlib encoding": (
         "imagecodecs._deflate",
-        "libdeflate_alloc_compressor libdeflate_zlib_compress libdeflate_free_compressor",
+        f"{_DEFLATE} libdeflate_adler32",
     ),
     "zstd decoding": ("imagecodecs._zstd", "ZSTD_createDCtx ZSTD_decompressDCtx ZSTD_freeDCtx"),
     "zstd encoding": ("imagecodecs._zstd", "ZSTD_createCCtx ZSTD_compressCCtx ZSTD_freeCCtx"),
@@ -38,6 +40,9 @@ def addresses(job: str) -> tuple[int, ...] | None:
     try:
         library = ctypes.CDLL(importlib.import_module(module).__file__)
         functions = [getattr(library, name) for name in names.split()]
+        # planes.h knows the layout of ISA-L's stream only for this major version.
+        if module.startswith("isal") and importlib.import_module("isal").ISAL_MAJOR_VERSION != 2:
+            return None
     except (AttributeError, ImportError, OSError):
         return None
     return tuple(ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions)

@@ -93,11 +93,15 @@ def test_gzip_chunk_of_several_members(tmp_path):
 @pytest.mark.parametrize("frames", [1, 2])
 @pytest.mark.parametrize("sized", [True, False])
 def test_zstd_chunk_of_several_frames_or_unknown_size(tmp_path, frames, sized):
-    import zstandard
+    def frame(data):
+        if sized:
+            return numcodecs.Zstd().encode(data)
+        # A header with a window of 1 MiB and no size, and one last block of raw bytes.
+        return b"\x28\xb5\x2f\xfd\x00\x50" + (len(data) << 3 | 1).to_bytes(3, "little") + data
 
-    values, compressor = np.arange(100.0), zstandard.ZstdCompressor(write_content_size=sized)
+    values = np.arange(100.0)
     zarr.create_array(tmp_path / "a.zarr", data=values)
-    parts = [compressor.compress(part.tobytes()) for part in np.split(values, frames)]
+    parts = [frame(part.tobytes()) for part in np.split(values, frames)]
     (tmp_path / "a.zarr/c/0").write_bytes(b"".join(parts))
     assert_same(slabio.load(tmp_path / "a.zarr").local, values)
 

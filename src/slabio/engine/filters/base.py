@@ -27,8 +27,8 @@ class Filter(ABC):
         """Each buffer has at least ``bound(len(chunk))`` bytes."""
         return self._encode_in_kernel(chunks, buffers) or list(map(self._encode, chunks, buffers))
 
-    def for_values(self, dtype: np.dtype[Any]) -> Filter:
-        """The filter that encodes values of this type best, in the same format."""
+    def tuned(self, dtype: np.dtype[Any], previous: Filter | None) -> Filter:
+        """The filter that best encodes values of `dtype` after `previous`, in the same format."""
         return self
 
     @abstractmethod

@@ -12,18 +12,40 @@ import numpy as np
 
 from slabio.engine import kernels
 from slabio.engine.filters.base import Filter, as_bytes, read_stream
+from slabio.engine.filters.shuffle import Shuffle
 from slabio.engine.symbols import addresses
 from slabio.geometry.index import Array
+
+_TOLERANCES = {1: 0.18, 2: 0.1, 3: 0.05, 4: 0.027}
+"""By level: the share that ISA-L may add to a chunk's size, by an estimate that errs high."""
+_NO_ISAL = (0, 0)
 
 
 @dataclass(frozen=True)
 class _Deflate(Filter):
-    level: int = 4
+    """The kernel chooses an encoder for each byte plane; planes.h tells how."""
 
-    def for_values(self, dtype: np.dtype[Any]) -> Filter:
-        # Levels are zlib's. Floats have few long matches, and there libdeflate reaches the sizes
-        # of zlib's levels 3 and 4 at its own level 2, with a shorter search.
-        return replace(self, level=2) if dtype.kind in "fc" and self.level in (3, 4) else self
+    level: int = 4
+    planes: int = 1
+    tolerance: float = 0.0
+
+    def tuned(self, dtype: np.dtype[Any], previous: Filter | None) -> Filter:
+        planes = previous.itemsize if isinstance(previous, Shuffle) else 1
+        if self.level not in _TOLERANCES:
+            return replace(self, planes=planes)
+        # libdeflate's levels 1 to 3 are hardly faster on planes than its level 4, and can be twice
+        # as large. So the quick levels differ only in how much they leave to ISA-L.
+        if planes == dtype.itemsize or planes > 1:
+            return replace(self, level=4, planes=planes, tolerance=_TOLERANCES[self.level])
+        # Values that are not shuffled have short matches, on which ISA-L loses up to a tenth. For
+        # floats, libdeflate reaches the size of zlib's level 4 at its own level 2.
+        tolerance = _TOLERANCES[self.level] if self.level < 3 else 0.0
+        return replace(self, level=2 if dtype.kind in "fc" else 4, tolerance=tolerance)
+
+    def _deflate(self, chunks: list[Array], buffers: Array, wrapper: str) -> list[Array]:
+        functions = addresses(f"{wrapper} encoding"), addresses("deflating floats") or _NO_ISAL
+        settings = wrapper == "gzip", self.level, self.planes, self.tolerance
+        return kernels.run_filter("deflate", chunks, buffers, *functions, *settings)
 
 
 @dataclass(frozen=True)
@@ -40,9 +62,7 @@ class Zlib(_Deflate):
         return kernels.run_filter("inflate", chunks, buffers, addresses("zlib decoding"))
 
     def _encode_in_kernel(self, chunks: list[Array], buffers: Array) -> list[Array]:
-        return kernels.run_filter(
-            "deflate", chunks, buffers, addresses("zlib encoding"), self.level
-        )
+        return self._deflate(chunks, buffers, "zlib")
 
 
 @dataclass(frozen=True)
@@ -61,6 +81,4 @@ class Gzip(_Deflate):
         return as_bytes(imagecodecs.gzip_encode(data, self.level, out=out))
 
     def _encode_in_kernel(self, chunks: list[Array], buffers: Array) -> list[Array]:
-        return kernels.run_filter(
-            "deflate", chunks, buffers, addresses("gzip encoding"), self.level
-        )
+        return self._deflate(chunks, buffers, "gzip")

@@ -1,0 +1,229 @@
+/* One deflate stream for a shuffled chunk, with an encoder chosen for each byte plane.
+ *
+ * The low planes of measured or simulated floats are noise, and a deflater spends most of its time
+ * failing to shrink them. Such a plane is stored. ISA-L is about five times as fast as libdeflate
+ * on the other planes, but finds fewer matches. A plane takes one of these two shortcuts while the
+ * bytes that they are estimated to add stay within a tolerated share of the result.
+ *
+ * libdeflate always ends the stream, so the first plane that needs it takes all later ones along.
+ * Every choice depends on the chunk's bytes alone.
+ */
+#include <stdbool.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define MOST_PLANES 16
+#define SHORTEST_PLANE 2048 /* Below this, the headers of separate blocks cost too much. */
+#define WINDOW 32768        /* How far back a deflate match can reach. */
+#define STORED_BLOCK 65535
+#define STRETCH 16384 /* About the length over which zlib keeps one Huffman code. */
+#define SAMPLES 1024  /* The bytes of each stretch that are counted. */
+#define ANCHOR 0x5B
+#define ANCHOR_BITS 10
+
+/* The start of ISA-L's isal_zstream, which is the same in all its versions 2.x since 2.20. */
+typedef struct {
+    const uint8_t *next_in;
+    uint32_t avail_in, total_in;
+    uint8_t *next_out;
+    uint32_t avail_out, total_out;
+    void *hufftables;
+    uint32_t level, level_buf_size;
+    uint8_t *level_buf;
+    uint16_t end_of_stream, flush, gzip_flag, hist_bits;
+    uint64_t private_state[32768]; /* Three times what ISA-L needs. */
+    uint64_t tokens[49152];
+} IsalStream;
+
+#define ISAL_LEVEL 2
+#define ISAL_FULL_FLUSH 2
+
+typedef struct {
+    int level, planes;
+    double tolerance;
+    void *(*create)(int);
+    size_t (*compress)(void *, const void *, size_t, void *, size_t);
+    void (*isal_init)(IsalStream *); /* NULL without ISA-L. */
+    int (*isal_deflate)(IsalStream *);
+    void *compressor;
+    IsalStream *isal;
+} Deflater;
+
+/* What a sample tells of a plane. All are shares of the plane's length. */
+typedef struct {
+    double entropy; /* What Huffman codes alone would leave of it. */
+    double repeats; /* What lies in matches. It is only looked for in planes of high entropy. */
+    double saving;  /* What deflate could save, if that is little. */
+    double forecast; /* A guess at what ISA-L will leave of it. */
+} Survey;
+
+/* Within 0.01 of the binary logarithm, without linking the maths library. */
+static double rough_log2(uint32_t n)
+{
+    int whole = 31 - __builtin_clz(n);
+    double rest = (double)n / (double)(1u << whole) - 1;
+    return whole + rest + 0.344 * rest * (1 - rest);
+}
+
+/* The share of a plane in matches of `width` bytes, judged by those that start with `anchor`.
+ *
+ * A repeat holds its anchors at the same places as its original, so it is found at any distance.
+ * `seen` has the latest anchor for each hash.
+ */
+static inline double repeated_share(const uint8_t *plane, size_t size, uint8_t anchor, size_t width,
+                                    const uint8_t **seen)
+{
+    size_t anchors = 0, repeats = 0;
+    const uint8_t *at = plane, *end = plane + size - width;
+    for (; at < end && (at = memchr(at, anchor, (size_t)(end - at))); at += width, anchors++) {
+        uint64_t word = 0;
+        memcpy(&word, at, width);
+        const uint8_t **slot = &seen[word * 0x9E3779B97F4A7C15u >> (64 - ANCHOR_BITS)];
+        repeats += *slot && at - *slot <= WINDOW && !memcmp(*slot, at, width);
+        *slot = at;
+    }
+    return anchors ? (double)repeats / (double)anchors : 0;
+}
+
+/* Whether the start of a plane of few values repeats itself more than such values do by chance. */
+static bool is_periodic(const uint8_t *plane)
+{
+    const uint8_t *seen[1 << ANCHOR_BITS] = {0};
+    return repeated_share(plane, SHORTEST_PLANE, *plane, 8, seen) > 0.2;
+}
+
+/* The planes of a chunk share `seen`, because one may repeat another. */
+static Survey survey(const uint8_t *plane, size_t size, const uint8_t **seen)
+{
+    size_t stretches = size < STRETCH ? 1 : size / STRETCH, length = size / stretches;
+    size_t step = (length / SAMPLES - 1) | 1; /* An odd step does not keep pace with the rows. */
+    double bits = 0, pairs = 0, twins = 0;
+    for (size_t stretch = 0; stretch < stretches; stretch++) {
+        uint32_t counts[256] = {0}, equal = 0, neighbours = 0;
+        const uint8_t *at = plane + stretch * length;
+        for (size_t i = 0; i < SAMPLES; i++, at += step) {
+            equal += counts[*at]++;
+            neighbours += at[0] == at[1];
+        }
+        pairs += equal;
+        twins += neighbours;
+        for (int value = 0; value < 256; value++)
+            if (counts[value] > 1) bits -= counts[value] * rough_log2(counts[value]) / SAMPLES;
+        bits += rough_log2(SAMPLES);
+    }
+    /* Entropy from so few samples is too low for noise. Chi-square has no such bias, and near a
+     * flat histogram a byte has chi-square / (2 ln 2) bits to spare. */
+    double chance = pairs / (double)stretches / (SAMPLES * (SAMPLES - 1) / 2);
+    double chi_square = 256 * chance - 1;
+    Survey found = {.entropy = bits / (double)stretches / 8};
+    if (found.entropy > 0.75) found.repeats = repeated_share(plane, size, ANCHOR, 4, seen);
+    found.saving = (chi_square > 0 ? chi_square / 11 : 0) + 0.7 * found.repeats;
+    /* Neighbours that are equal more often than by chance form runs, which deflate shortens. */
+    bool has_runs = twins / (double)stretches / SAMPLES > 1.15 * chance + 0.03;
+    if (found.entropy > 0.75) found.forecast = 1 - 0.7 * found.repeats;
+    else found.forecast = has_runs || is_periodic(plane) ? found.entropy / 2 : found.entropy;
+    return found;
+}
+
+/* By how much of a plane's length zlib would beat ISA-L, which left `ratio` of it.
+ *
+ * The factors are fitted to model output. The two agree where only Huffman codes help, and differ
+ * most where about half of the plane is left.
+ */
+static double isal_excess(double ratio, Survey plane)
+{
+    if (ratio > 1) ratio = 1;
+    bool is_literals = plane.entropy > 0.2 && ratio >= plane.entropy;
+    double usual = is_literals ? 0.006 : 0.42 * ratio * (1 - ratio);
+    /* ISA-L skips ahead in what looks like noise, and can miss the repeats that the survey saw. */
+    double missed = 0.7 * plane.repeats - (1 - ratio);
+    return usual > missed ? usual : missed;
+}
+
+/* These two tell the size of their blocks, which end on a byte and do not end the stream. */
+static size_t store(const uint8_t *from, size_t size, uint8_t *to)
+{
+    uint8_t *start = to;
+    for (size_t n; size; from += n, size -= n, to += 5 + n) {
+        n = size < STORED_BLOCK ? size : STORED_BLOCK;
+        uint8_t header[] = {0, (uint8_t)n, (uint8_t)(n >> 8), (uint8_t)~n, (uint8_t)(~n >> 8)};
+        memcpy(to, header, 5);
+        memcpy(to + 5, from, n);
+    }
+    return (size_t)(to - start);
+}
+
+static size_t with_isal(Deflater *d, const uint8_t *from, size_t size, uint8_t *to, size_t space)
+{
+    if (!d->isal_init || space > UINT32_MAX || (!d->isal && !(d->isal = malloc(sizeof *d->isal))))
+        return 0;
+    IsalStream *stream = d->isal;
+    d->isal_init(stream);
+    stream->next_in = from;
+    stream->avail_in = (uint32_t)size;
+    stream->next_out = to;
+    stream->avail_out = (uint32_t)space;
+    stream->level = ISAL_LEVEL;
+    stream->level_buf = (uint8_t *)stream->tokens;
+    stream->level_buf_size = sizeof stream->tokens;
+    stream->flush = ISAL_FULL_FLUSH;
+    stream->end_of_stream = 0;
+    int failure = d->isal_deflate(stream);
+#ifdef __x86_64__
+    /* ISA-L leaves the wide registers in use, which slows the SSE code after it by a third. */
+    if (__builtin_cpu_supports("avx")) __asm__ volatile("vzeroupper");
+#endif
+    return failure ? 0 : stream->total_out;
+}
+
+/* A raw deflate stream. Tells its size, or 0 if there is none. `space` is at least bound(size). */
+static size_t deflate_planes(Deflater *d, const uint8_t *from, size_t size, uint8_t *to,
+                             size_t space)
+{
+    int planes = d->planes <= MOST_PLANES && size % (size_t)d->planes == 0 ? d->planes : 1;
+    size_t length = size / (size_t)planes, done = 0, made = 0;
+    if (length < SHORTEST_PLANE || !d->level) planes = 0;
+    const uint8_t *seen[1 << ANCHOR_BITS] = {0};
+    Survey surveys[MOST_PLANES];
+    bool is_noise[MOST_PLANES];
+    double allowance = 0; /* What the shortcuts may still add, in lengths of a plane. */
+    /* zlib gives short planes a common Huffman code, which loses about a percent to ours. */
+    double tolerance = d->tolerance + (d->tolerance && planes > 1 && length <= STRETCH ? 0.012 : 0);
+    for (int n = 0; n < planes; n++) {
+        surveys[n] = survey(from + (size_t)n * length, length, seen);
+        is_noise[n] = surveys[n].saving < 0.005 + d->tolerance / 8;
+        if (is_noise[n]) allowance += tolerance - surveys[n].saving;
+    }
+    /* A constant plane costs a little and earns nothing, so a later plane may pay for it. `done`
+     * and `made` count only the planes that are paid for. */
+    uint8_t *end = to;
+    for (int n = 0; n < planes; n++) {
+        const uint8_t *plane = from + (size_t)n * length;
+        size_t left = space - (size_t)(end - to), added = 0;
+        bool is_constant = surveys[n].entropy < 0.005;
+        if (is_noise[n]) {
+            added = store(plane, length, end);
+        } else if (tolerance) {
+            /* The forecast spares encoding a plane twice where ISA-L has no chance. */
+            double ratio = surveys[n].forecast;
+            double hope = allowance + tolerance * ratio - isal_excess(ratio, surveys[n]);
+            if (is_constant || hope > -0.012) added = with_isal(d, plane, length, end, left);
+            ratio = (double)added / (double)length;
+            allowance += tolerance * ratio - isal_excess(ratio, surveys[n]);
+        }
+        end += added;
+        if (!added || (allowance < 0 && !is_noise[n] && !is_constant)) break;
+        if (allowance >= 0 || is_noise[n]) {
+            done = (size_t)(n + 1) * length;
+            made = (size_t)(end - to);
+        }
+    }
+    if (made && done == size) {
+        memcpy(to + made, "\3\0", 2); /* An empty final block. */
+        return made + 2;
+    }
+    if (!d->compressor && !(d->compressor = d->create(d->level))) return 0;
+    size_t rest = d->compress(d->compressor, from + done, size - done, to + made, space - made);
+    return rest ? made + rest : 0;
+}

@@ -56,3 +56,18 @@ def test_ranks_that_do_not_fit_together(monkeypatch, second, hosts, problem):
     first["transport"] = "posix"
     found = list(doctor._between([doctor._Rank(**first), doctor._Rank(**first | second)], hosts))
     assert [problem in line for line in found] == [True] * bool(problem)
+
+
+def test_lost_fast_paths_and_moved_names_are_shown(mpi):
+    script = """if True:
+        import sys, zarr.codecs._v2
+        del zarr.codecs._v2.V2Codec
+        sys.modules["isal"] = sys.modules["slabio.formats.csv._kernel"] = None
+        from slabio.cli import doctor
+        sys.exit(doctor.run())
+    """
+    result = mpi(0, "-c", script, check=False)
+    slow = [line for line in result.stdout.splitlines() if line.startswith("slow ")]
+    assert any("isal" in line for line in slow) and any("CSV is slower" in line for line in slow)
+    assert result.returncode == 1 and result.stdout.count("problem: ") == 1
+    assert "has no zarr.codecs._v2.V2Codec" in result.stdout

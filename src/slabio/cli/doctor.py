@@ -16,14 +16,22 @@ from dataclasses import dataclass, field
 
 import slabio
 from slabio.cli import output, running
+from slabio.engine import h5py_internals, symbols
 from slabio.engine.output import uses_mpiio
 from slabio.formats import registry
+from slabio.formats.zarr import internals as zarr_internals
 from slabio.parallel import cores
 from slabio.parallel.comm import Steps, steps_of
 from slabio.parallel.launch import launcher
 
-_LIBRARIES = ("numpy", "h5py", "zarr", "numcodecs", "imagecodecs", "polars")
+_LIBRARIES = ("numpy", "h5py", "zarr", "numcodecs", "imagecodecs", "isal", "polars")
 _EXTRAS = {"mpi4py": "mpi", "xarray": "xarray", "matplotlib": "plot", "obstore": "remote"}
+_KERNELS = {
+    "slabio.engine._copies": "copying cells",
+    "slabio.engine._kernels": "compression",
+    "slabio.engine._objects": "handling small files",
+    "slabio.formats.csv._kernel": "CSV",
+}
 # What a library and its launcher say of themselves. Intel MPI and MVAPICH derive from MPICH.
 _FAMILIES = {
     "Open MPI": ("open mpi", "openrte", "prrte"),
@@ -41,6 +49,8 @@ class _Rank:
     threads: int = 0
     transport: str = "unknown"
     problems: list[str] = field(default_factory=list)
+    slow: list[str] = field(default_factory=list)
+    """The fast paths that are lost. Results are the same without them."""
 
 
 def run() -> int:
@@ -65,6 +75,7 @@ def run() -> int:
         ("hosts", f"{steps.hosts}: {', '.join(hosts[:8])}{', ...' if hosts[8:] else ''}"),
         ("threads", f"{' or '.join(map(str, threads))} on each rank" if threads[0] else "unknown"),
         ("transport", first.transport),
+        *(("slow", line) for line in dict.fromkeys(line for rank in ranks for line in rank.slow)),
     ]
     for line in [*output.table(rows), ""]:
         output.say(line)
@@ -85,13 +96,28 @@ def _look_around(steps: Steps) -> _Rank:
         rank.transport = "mpiio" if uses_mpiio(steps.size, steps.hosts) else "posix"
     except ValueError as error:
         rank.problems.append(str(error))
+    unusable = []
     for name in registry.formats():
         try:
             for library in registry.by_name(name).libraries:
                 importlib.import_module(library)
         except Exception as error:  # A library built for another NumPy may raise anything.
-            rank.problems.append(f"{name} is unusable ({error}); install slabio anew")
+            unusable.append(f"{name} is unusable ({error}); install slabio anew")
+    rank.problems += unusable
+    if not unusable:
+        rank.problems += zarr_internals.problems()
+        rank.slow += _lost_fast_paths()
     return rank
+
+
+def _lost_fast_paths() -> Iterator[str]:
+    for module, job in _KERNELS.items():
+        try:
+            importlib.import_module(module)
+        except ImportError:
+            yield f"{job} is slower, since its C kernel is not built; install with a C compiler"
+    yield from symbols.lost_fast_paths()
+    yield from h5py_internals.lost_fast_paths()
 
 
 def _version(package: str) -> str | None:

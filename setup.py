@@ -3,10 +3,10 @@
 from setuptools import Extension, setup
 
 KERNELS = {
-    "engine._copies": ["engine/_copies.c"],
-    "engine._kernels": ["engine/_kernels.c"],
-    "engine._objects": ["engine/_objects.c"],
-    "formats.csv._kernel": ["formats/csv/_parse.c", "formats/csv/_format.c"],
+    "engine.native._copies": ["engine/native/_copies.c"],
+    "engine.native._kernels": ["engine/native/_kernels.c"],
+    "engine.native._objects": ["engine/native/_objects.c"],
+    "file_formats.csv._kernel": ["file_formats/csv/_parse.c", "file_formats/csv/_format.c"],
 }
 
 setup(
@@ -14,7 +14,7 @@ setup(
         Extension(
             f"slabio.{name}",
             [f"src/slabio/{source}" for source in sources],
-            depends=["src/slabio/engine/vectorised.h", "src/slabio/engine/planes.h"],
+            depends=["src/slabio/engine/native/vectorised.h", "src/slabio/engine/native/planes.h"],
             extra_compile_args=["-O3"],
             optional=True,
             py_limited_api=True,

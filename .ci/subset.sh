@@ -22,7 +22,7 @@ environment() {
 
 # Usage: run_tests FOLDER PYTEST_ARGUMENTS...
 run_tests() {
-    "$1/bin/python" -c "from slabio.engine import kernels; assert kernels.compiled"
+    "$1/bin/python" -c "from slabio.engine.native import kernels; assert kernels.compiled"
     PATH=$1/bin:$PATH timeout --kill-after=30 1200 "$1/bin/python" -m pytest -q \
         -n auto --maxprocesses 4 --dist worksteal -m "not sweep" "${@:2}" </dev/null
 }
@@ -38,11 +38,11 @@ subset=(
     tests/cache/test_values.py
     tests/cli/test_{arguments,info,plot}.py
     tests/compatibility
-    tests/engine/test_filters.py
-    tests/formats/csv/test_{dialects,encodings,writing}.py
-    tests/formats/hdf5/test_hdf5.py
-    tests/formats/netcdf/test_netcdf4.py
-    tests/formats/zarr/test_{internals,reading,writing}.py
+    tests/engine/chunked/test_filters.py
+    tests/file_formats/csv/test_{dialects,encodings,writing}.py
+    tests/file_formats/hdf5/test_hdf5.py
+    tests/file_formats/netcdf/test_netcdf4.py
+    tests/file_formats/zarr/test_{internals,reading,writing}.py
     tests/test_{xarray,zarr_pipeline}.py
     tests/views/test_many.py
 )

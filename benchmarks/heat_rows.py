@@ -19,7 +19,7 @@ import zarr
 
 from benchmarks.harness import TURNS, Row, Timing, elsewhere, equal_to, field, measure, race, remove
 from benchmarks.limits import bare_write
-from slabio.engine.filters import Zstd, bound
+from slabio.engine.chunked.filters import Zstd, bound
 
 RANKS = 2
 FILES = 10

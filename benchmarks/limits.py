@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from slabio.engine.filters import Shuffle, Zlib, bound
+from slabio.engine.chunked.filters import Shuffle, Zlib, bound
 from slabio.geometry.grid import Grid
 from slabio.parallel.scratch import Scratch
 

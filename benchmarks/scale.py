@@ -151,8 +151,8 @@ def rows(folder):
 
 def _indexing(folder, count=200_000):
     """The work on HDF5's index of chunks, which rank 0 does alone."""
-    from slabio.formats.hdf5.sources import ChunkedDataset
-    from slabio.formats.hdf5.writer import Hdf5Writer
+    from slabio.file_formats.hdf5.sources import ChunkedDataset
+    from slabio.file_formats.hdf5.writer import Hdf5Writer
 
     path, values, spent = folder / "index.h5", np.ones((count // 100, 100)), []
 

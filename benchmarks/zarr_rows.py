@@ -10,7 +10,7 @@ from zarr.codecs import BloscCodec, ZstdCodec
 import slabio
 from benchmarks.harness import Row, equal_to, evict, field, race, remove
 from benchmarks.limits import bare_read, bare_write, chunks_of, codec_alone
-from slabio.engine.filters import Blosc, Zstd
+from slabio.engine.chunked.filters import Blosc, Zstd
 
 SHAPE = (66, 500, 516)
 """130 MiB of float64, which none of the chunks divide."""

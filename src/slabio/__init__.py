@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, Any
 
 from slabio.array import DistArray
 from slabio.construct import distribute, from_local
-from slabio.convert import convert
 from slabio.dataset import Dataset, Variable, open
 from slabio.errors import FormatError
-from slabio.formats.registry import formats
+from slabio.file_formats.registry import formats
 from slabio.layout import Layout
-from slabio.load import load
 from slabio.parallel import SELF, world
-from slabio.save import save
 from slabio.schema import Coordinate
+from slabio.verbs.convert import convert
+from slabio.verbs.load import load
+from slabio.verbs.save import save
 
 if TYPE_CHECKING:
     from slabio.cache import Cache

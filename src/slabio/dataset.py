@@ -11,11 +11,11 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from slabio.array import DistArray, Split
-from slabio.engine.reading import read_slab
+from slabio.engine.collective.reading import read_slab
 from slabio.engine.source import Source, check_fits, read
 from slabio.errors import naming
-from slabio.formats.base import UNNAMED, Catalog
-from slabio.formats.conventions import data_variables
+from slabio.file_formats.base import UNNAMED, Catalog
+from slabio.file_formats.conventions import data_variables
 from slabio.geometry.index import Array, Shape
 from slabio.geometry.partition import parse_split
 from slabio.geometry.selection import parse_selection

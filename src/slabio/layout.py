@@ -18,7 +18,7 @@ import numpy as np
 
 from slabio.array import DistArray, Split
 from slabio.construct import joined_coordinates
-from slabio.engine.reading import read_slab
+from slabio.engine.collective.reading import read_slab
 from slabio.engine.source import Source, allocate
 from slabio.errors import naming
 from slabio.geometry.index import Array, Box, Key, Shape, lengths

@@ -17,11 +17,11 @@ from xarray.backends import AbstractDataStore, BackendArray, BackendEntrypoint
 from xarray.backends.store import StoreBackendEntrypoint
 from xarray.core import indexing
 
-from slabio.engine.joined import Joined
+from slabio.engine.concatenated import Joined
 from slabio.engine.source import Source, read
-from slabio.formats import registry
-from slabio.formats.base import UNNAMED, Catalog
-from slabio.formats.conventions import named_in
+from slabio.file_formats import registry
+from slabio.file_formats.base import UNNAMED, Catalog
+from slabio.file_formats.conventions import named_in
 from slabio.geometry.index import Array
 from slabio.geometry.selection import parse_selection
 from slabio.loading.catalogs import open_catalog

@@ -17,7 +17,7 @@ import h5py
 import numpy as np
 
 from slabio.cache import Cache, handle
-from slabio.engine.journal import Journal
+from slabio.engine.commit.recovery import HiddenFolder
 from tests.cache.support import alone, assert_same, folder_of
 
 # Every seventh entry then bypasses the journal, and every third loses its copy there.
@@ -91,7 +91,7 @@ def check_after_close(path, log):
 
 def state_of(path):
     """Say in what a writer was killed."""
-    if Journal(str(path)).is_unfinished():
+    if HiddenFolder(str(path)).is_unfinished():
         return "torn file"
     if (rollback := folder_of(path) / "cache.sqlite-journal").exists():
         with rollback.open("rb") as file:

@@ -62,7 +62,7 @@ def test_lost_fast_paths_and_moved_names_are_shown(mpi):
     script = """if True:
         import sys, zarr.codecs._v2
         del zarr.codecs._v2.V2Codec
-        sys.modules["isal"] = sys.modules["slabio.formats.csv._kernel"] = None
+        sys.modules["isal"] = sys.modules["slabio.file_formats.csv._kernel"] = None
         from slabio.cli import doctor
         sys.exit(doctor.run())
     """

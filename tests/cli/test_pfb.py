@@ -15,7 +15,7 @@ from parflow.tools.io import read_pfb, write_pfb
 
 import slabio
 from slabio.cli import pfb
-from slabio.engine.output import OutputFile
+from slabio.engine.storage.output import OutputFile
 from tests.counting import memory_cap
 from tests.support import assert_same, snapshot
 

@@ -11,7 +11,7 @@ import h5py
 import netCDF4
 import numpy as np
 
-from slabio.formats.hdf5.pipeline import plugins
+from slabio.file_formats.hdf5.pipeline import plugins
 
 hdf5plugin = plugins()
 REAL = ("i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "f4", "f8")

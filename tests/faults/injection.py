@@ -11,7 +11,7 @@ from contextlib import contextmanager
 import h5py
 import numpy as np
 
-from slabio.engine import moves
+from slabio.engine.commit import renames
 
 _CALLS = (
     "open close stat lstat fstat pread preadv pwrite pwritev fsync ftruncate truncate "
@@ -31,7 +31,7 @@ class Injector:
         self.steps, self.hit = [], None
         self._fault = self._at = None
         targets = [(os, name) for name in _CALLS.split() if hasattr(os, name)]
-        targets += [(builtins, "open"), (fcntl, "flock"), (moves, "_exchange")]
+        targets += [(builtins, "open"), (fcntl, "flock"), (renames, "_exchange")]
         targets += [(np, "empty"), (np, "zeros"), (h5py.File, "__init__")]
         if "mpi4py.MPI" in sys.modules:
             from slabio.parallel.mpiio import MpiFile

@@ -18,7 +18,7 @@ from pathlib import Path
 import numpy as np
 
 import slabio
-from slabio.engine.journal import Journal
+from slabio.engine.commit.recovery import HiddenFolder
 from tests.faults import injection
 from tests.faults.children import Child
 from tests.faults.scenes import KINDS, SCENES, Scene, labelled
@@ -29,7 +29,7 @@ counts = defaultdict(Counter)
 
 
 def library_view(scene):
-    if not Journal(str(scene.path)).is_unfinished():
+    if not HiddenFolder(str(scene.path)).is_unfinished():
         view = scene.library_view()
         assert view in ("old", "new"), f"{scene}: {view}, with no journal to say so"
         return view

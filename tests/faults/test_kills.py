@@ -24,7 +24,7 @@ def test_the_path_holds_one_whole_version(mpi, scratch, when, number):
 
 def die_in_the_midst(folder, kind, victim):
     import slabio
-    from slabio.engine.output import OutputFile
+    from slabio.engine.storage.output import OutputFile
 
     def close(self, real=OutputFile.close):
         real(self)

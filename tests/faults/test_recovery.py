@@ -13,8 +13,10 @@ import numpy as np
 import pytest
 
 import slabio
-from slabio.engine import files, kernels, moves, output
-from slabio.engine.staging import Stage
+from slabio.engine.commit import renames
+from slabio.engine.commit.staging import Stage
+from slabio.engine.native import kernels
+from slabio.engine.storage import files, output
 from tests.faults.children import Child
 from tests.faults.scenes import Scene
 from tests.support import assert_same
@@ -75,7 +77,7 @@ def test_what_the_user_has_deleted_stays_deleted(tmp_path, kind, call):
         scene.path.unlink()
     else:
         when = moves_onto("v/zarr.json")
-        killed(scene.run, *((moves, "_exchange", when) if call == "append" else (Stage, "close")))
+        killed(scene.run, *((renames, "_exchange", when) if call == "append" else (Stage, "close")))
         shutil.rmtree(scene.path)
     with pytest.raises(FileNotFoundError):
         slabio.load(scene.path)
@@ -94,7 +96,7 @@ def test_a_dist_is_not_put_beside_another_programs_file(tmp_path):
 
 def test_a_series_that_is_half_replaced_and_then_changed_is_reported(tmp_path):
     scene = Scene("series", "replace", tmp_path).build()
-    killed(scene.run, moves, "_exchange", moves_onto("v.1.pfb"))
+    killed(scene.run, renames, "_exchange", moves_onto("v.1.pfb"))
     shutil.copy(scene.home / "v.0.pfb", scene.home / "v.1.pfb")
     with pytest.raises(slabio.FormatError, match=r"another program has changed .*v\.1\.pfb"):
         scene.version()
@@ -111,7 +113,7 @@ def refuse(*_, **__):
 def test_renames_that_go_on_failing(tmp_path, monkeypatch, kind, call, links):
     """On a file system that cannot exchange two names, as NFS cannot."""
     scene, rename = Scene(kind, call, tmp_path).build(), os.rename
-    monkeypatch.setattr(moves, "_renameat2", lambda: None)
+    monkeypatch.setattr(renames, "_renameat2", lambda: None)
     if not links:
         monkeypatch.setattr(os, "link", refuse)
     versions = []

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from slabio.geometry import index as ix
-from slabio.geometry.grid import Grid, cell_of, default_chunks, edges_of, inner_of, outer_of
+from slabio.geometry.grid import Grid, block_of, default_chunks, edges_of, inner_of, outer_of
 from slabio.geometry.owners import owned_units
 from slabio.geometry.partition import Partition, process_grid
 from slabio.geometry.selection import parse_selection
@@ -50,7 +50,7 @@ def test_overlaps_tile_a_selection(data):
     out, hits = np.zeros(ix.lengths(indices), int), np.zeros(ix.lengths(indices), int)
     for overlap in grid.overlaps(indices):
         out[outer_of(overlap)] = ix.take(
-            ix.view(array, grid.box(cell_of(overlap))), inner_of(overlap)
+            ix.view(array, grid.box(block_of(overlap))), inner_of(overlap)
         )
         hits[outer_of(overlap)] += 1
     assert (hits == 1).all()
@@ -77,8 +77,8 @@ def test_every_unit_has_one_owner_that_holds_some_of_it(data, ranks):
         units = owned_units(grid, cells, cells, partition, rank)
         for unit in itertools.chain(units.share(0, 2), units.share(1, 2)):
             assert rank in dict(partition.holders(ix.cells_of(outer_of(unit))))
-            owned.append(cell_of(unit))
-    assert sorted(owned) == [cell_of(overlap) for overlap in grid.overlaps(cells)]
+            owned.append(block_of(unit))
+    assert sorted(owned) == [block_of(overlap) for overlap in grid.overlaps(cells)]
 
 
 @pytest.mark.parametrize("ranks", [2, 3, 16])

@@ -54,7 +54,7 @@ def test_ranks_share_the_cores_and_hosts_choose_the_transport(mpi):
     script = """
 import slabio
 from mpi4py import MPI
-from slabio.engine.output import uses_mpiio
+from slabio.engine.storage.output import uses_mpiio
 from slabio.parallel import comm, cores
 steps = comm.steps_of(slabio.world())
 found = steps.from_all(lambda: (cores.threads(), uses_mpiio(steps.size, steps.hosts)))

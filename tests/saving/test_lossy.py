@@ -14,7 +14,7 @@ from hypothesis.extra import numpy as hnp
 from numcodecs import BitRound
 
 import slabio
-from slabio.formats.registry import by_name
+from slabio.file_formats.registry import by_name
 from slabio.parallel.comm import steps_of
 from slabio.saving.items import collect
 from slabio.saving.planning import make_plan

@@ -7,7 +7,7 @@ import pytest
 import zarr
 
 import slabio
-from slabio.engine.files import FileRef
+from slabio.engine.storage.files import FileRef
 from tests.support import assert_holds, assert_same, from_all, on_root, sample
 
 

@@ -9,7 +9,7 @@ import xarray as xr
 
 import slabio
 from slabio.cli import main
-from slabio.engine.raw import RawSource
+from slabio.engine.strided.source import RawSource
 from tests.support import assert_holds, assert_same, on_root, orthogonal
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")

@@ -11,9 +11,10 @@ from contextlib import AbstractContextManager, closing, contextmanager, suppress
 import h5py
 
 from slabio.cache import groups
-from slabio.engine import journal, locks
-from slabio.engine.staging import Stage
-from slabio.formats.hdf5.editing import Editor, edit
+from slabio.engine.commit import locks
+from slabio.engine.commit import recovery as journal
+from slabio.engine.commit.staging import Stage
+from slabio.file_formats.hdf5.editing import Editor, edit
 
 _WAIT_FOR_OTHER_PROGRAM = 10.0
 

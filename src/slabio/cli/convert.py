@@ -8,11 +8,11 @@ from typing import Any
 
 from slabio.cli import output, running
 from slabio.cli.sources import Wanted
-from slabio.convert import convert
-from slabio.formats import registry
+from slabio.file_formats import registry
 from slabio.loading.paths import as_path, natural
 from slabio.parallel.comm import steps_of
 from slabio.saving.losses import Losses
+from slabio.verbs.convert import convert
 
 
 def run(wanted: Wanted, target: str, progress: bool | None, **settings: Any) -> int:

@@ -14,8 +14,8 @@ from slabio.cli.measures import Difference, Tolerance, Worst, are_comparable
 from slabio.cli.sources import Wanted
 from slabio.cli.streaming import Stream
 from slabio.engine.source import Source
-from slabio.formats.base import UNNAMED, Catalog, Format
-from slabio.formats.conventions import data_variables
+from slabio.file_formats.base import UNNAMED, Catalog, Format
+from slabio.file_formats.conventions import data_variables
 from slabio.geometry.selection import Selection, parse_selection
 from slabio.loading.paths import as_paths, expand, is_pattern
 from slabio.loading.request import Decoding, find_variable

@@ -16,10 +16,10 @@ from dataclasses import dataclass, field
 
 import slabio
 from slabio.cli import output, running
-from slabio.engine import h5py_internals, symbols
-from slabio.engine.output import uses_mpiio
-from slabio.formats import registry
-from slabio.formats.zarr import internals as zarr_internals
+from slabio.engine.native import h5py_internals, symbols
+from slabio.engine.storage.output import uses_mpiio
+from slabio.file_formats import registry
+from slabio.file_formats.zarr import internals as zarr_internals
 from slabio.parallel import cores
 from slabio.parallel.comm import Steps, steps_of
 from slabio.parallel.launch import launcher
@@ -27,10 +27,10 @@ from slabio.parallel.launch import launcher
 _LIBRARIES = ("numpy", "h5py", "zarr", "numcodecs", "imagecodecs", "isal", "polars")
 _EXTRAS = {"mpi4py": "mpi", "xarray": "xarray", "matplotlib": "plot", "obstore": "remote"}
 _KERNELS = {
-    "slabio.engine._copies": "copying cells",
-    "slabio.engine._kernels": "compression",
-    "slabio.engine._objects": "handling small files",
-    "slabio.formats.csv._kernel": "CSV",
+    "slabio.engine.native._copies": "copying cells",
+    "slabio.engine.native._kernels": "compression",
+    "slabio.engine.native._objects": "handling small files",
+    "slabio.file_formats.csv._kernel": "CSV",
 }
 # What a library and its launcher say of themselves. Intel MPI and MVAPICH derive from MPICH.
 _FAMILIES = {

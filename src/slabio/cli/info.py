@@ -16,8 +16,8 @@ from slabio.cli.measures import Summary, markers_of
 from slabio.cli.sources import Wanted
 from slabio.cli.streaming import Stream
 from slabio.engine.source import Source
-from slabio.formats.base import UNNAMED, Catalog
-from slabio.formats.conventions import data_variables
+from slabio.file_formats.base import UNNAMED, Catalog
+from slabio.file_formats.conventions import data_variables
 from slabio.geometry.index import Array, Box
 from slabio.loading.request import Decoding, find_variable
 from slabio.parallel.comm import Steps, steps_of

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from slabio.formats.conventions import DEFAULT_FILLS
+from slabio.file_formats.conventions import DEFAULT_FILLS
 from slabio.geometry.index import Array, Box
 from slabio.schema import Schema
 from slabio.views.cf import Packing

@@ -17,11 +17,10 @@ from typing import Any
 
 from slabio.cli import output, running
 from slabio.cli.arguments import Topology
-from slabio.convert import convert
-from slabio.engine.files import FileRef
-from slabio.engine.journal import recover
+from slabio.engine.commit.recovery import recover
+from slabio.engine.storage.files import FileRef
 from slabio.errors import FormatError
-from slabio.formats.pfb.headers import (
+from slabio.file_formats.pfb.headers import (
     FILE_HEADER,
     SUBGRID_HEADER,
     VALUE,
@@ -29,10 +28,11 @@ from slabio.formats.pfb.headers import (
     layout_of,
     read_headers,
 )
-from slabio.formats.pfb.writer import Field
+from slabio.file_formats.pfb.writer import Field
 from slabio.geometry.index import Shape
 from slabio.loading.paths import as_path, expand
 from slabio.parallel.comm import steps_of
+from slabio.verbs.convert import convert
 
 _VELOCITY = re.compile(r"\.vel([xyz])\.")
 _OFFSET = re.compile(rb"[+-]?[0-9]{1,18}")

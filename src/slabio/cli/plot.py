@@ -13,11 +13,11 @@ from slabio.cli import drawing, output, running
 from slabio.cli.drawing import Axis, Picture, Scale
 from slabio.cli.measures import is_missing, markers_of
 from slabio.cli.sources import Wanted
-from slabio.engine.output import OutputFile
+from slabio.engine.commit.staging import Stage
 from slabio.engine.source import read
-from slabio.engine.staging import Stage
+from slabio.engine.storage.output import OutputFile
 from slabio.errors import naming
-from slabio.formats.base import Catalog
+from slabio.file_formats.base import Catalog
 from slabio.geometry.index import Array, Index, as_array
 from slabio.geometry.selection import parse_selection
 from slabio.loading.request import find_variable

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from slabio.cli.arguments import parse_options
-from slabio.formats.base import Catalog, Format
+from slabio.file_formats.base import Catalog, Format
 from slabio.loading.catalogs import agree_on, open_catalog
 from slabio.loading.paths import as_paths, expand
 from slabio.loading.request import Concat, Decoding, Request

@@ -12,9 +12,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Protocol, TypeAlias
 
-from slabio.engine.files import Buffer
-from slabio.engine.output import Output, Outputs
-from slabio.geometry.grid import Cell, Grid, Overlap
+from slabio.engine.storage.files import Buffer
+from slabio.engine.storage.output import Output, Outputs
+from slabio.geometry.grid import BlockIndex, Grid, Overlap
 from slabio.geometry.index import Array
 from slabio.parallel.scratch import Scratch
 
@@ -69,6 +69,8 @@ class LibrarySink(Sink):
 class Allocator(Protocol):
     """What sinks need from the rank that lays out the file."""
 
-    def reserve(self, name: str, cells: Sequence[Cell], sizes: Sequence[int]) -> Sequence[int]: ...
+    def reserve(
+        self, name: str, cells: Sequence[BlockIndex], sizes: Sequence[int]
+    ) -> Sequence[int]: ...
 
     def put(self, name: str, unit: Overlap, block: Array) -> None: ...

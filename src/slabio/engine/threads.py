@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Generic, TypeVar
 
-from slabio.engine import h5py_internals
+from slabio.engine.native import h5py_internals
 from slabio.parallel.cores import threads, threads_are_set
 from slabio.parallel.scratch import Scratch
 

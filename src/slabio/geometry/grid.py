@@ -15,7 +15,7 @@ from slabio.geometry.index import Box, Index, Key, Shape, as_array, as_key, shif
 
 Edges: TypeAlias = Index
 """Block ``b`` covers ``edges[b]:edges[b + 1]``. Blocks may be empty, or reach past the array."""
-Cell: TypeAlias = tuple[int, ...]
+BlockIndex: TypeAlias = tuple[int, ...]
 """The position of a block in its grid."""
 
 
@@ -34,7 +34,7 @@ Overlap: TypeAlias = tuple[Span, ...]
 """The part of a selection that falls in one block of a grid: a span for each axis."""
 
 
-def cell_of(overlap: Overlap) -> Cell:
+def block_of(overlap: Overlap) -> BlockIndex:
     return tuple([span.block for span in overlap])
 
 

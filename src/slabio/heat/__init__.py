@@ -12,7 +12,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from slabio.formats.registry import formats
+from slabio.file_formats.registry import formats
 from slabio.heat.arrays import DNDarray
 from slabio.heat.loaders import (
     load_csv,

@@ -14,11 +14,11 @@ from typing import Any
 
 import numpy as np
 
-from slabio.engine.journal import settled
+from slabio.engine.commit.recovery import settled
 from slabio.errors import naming
-from slabio.formats import registry
-from slabio.formats.base import finish_alone
-from slabio.formats.netcdf.classic import is_classic
+from slabio.file_formats import registry
+from slabio.file_formats.base import finish_alone
+from slabio.file_formats.netcdf.classic import is_classic
 from slabio.geometry.index import Shape
 from slabio.geometry.selection import _expand_ellipsis, parse_selection
 from slabio.heat import options
@@ -74,7 +74,7 @@ class Assignment:
 
     def _in_file(self, shape: Shape, dtype: np.dtype[Any]) -> tuple[Schema, bool]:
         """The variable of an existing file, and whether it still has to be created."""
-        from slabio.formats.netcdf.dimensions import visible_dimensions
+        from slabio.file_formats.netcdf.dimensions import visible_dimensions
 
         format = registry.choose(self.path, "netcdf", existing=True)
         variables = finish_alone(format.inspect(self.path, self.name, {})).variables

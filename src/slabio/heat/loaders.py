@@ -150,7 +150,7 @@ def load_csv(
     >>> slabio.heat.load_csv("eye.csv", header_lines=1, split=0).shape
     (2, 2)
     """
-    from slabio.formats.csv.dialect import check_separator
+    from slabio.file_formats.csv.dialect import check_separator
 
     options: dict[str, Any] = {"header_lines": header_lines, "sep": sep, "encoding": encoding}
     reading = Reading(path, dtype, split, device, comm, splits=(0, 1, None), **options)

@@ -13,9 +13,9 @@ import numpy as np
 
 from slabio.array import DistArray
 from slabio.construct import from_local
-from slabio.engine.reading import read_slab
+from slabio.engine.collective.reading import read_slab
 from slabio.engine.source import Source
-from slabio.formats.base import finish_alone
+from slabio.file_formats.base import finish_alone
 from slabio.geometry.grid import even_edges
 from slabio.geometry.index import Array
 from slabio.geometry.partition import Partition, parse_split

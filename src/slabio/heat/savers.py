@@ -16,9 +16,9 @@ from slabio.heat.assignment import Assignment
 from slabio.labels import Labels
 from slabio.loading.paths import PathLike, as_path
 from slabio.parallel.comm import Steps, steps_of
-from slabio.save import save
 from slabio.schema import leaf_of
 from slabio.tensors import import_heat
+from slabio.verbs.save import save
 from slabio.views.cast import parse_dtype
 
 _EVERYTHING = slice(None)

@@ -10,8 +10,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from slabio.formats.base import Catalog, Survey
-from slabio.formats.conventions import data_variables
+from slabio.file_formats.base import Catalog, Survey
+from slabio.file_formats.conventions import data_variables
 from slabio.geometry.grid import even_edges
 from slabio.loading import many
 from slabio.loading.digest import summary

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from slabio.engine.source import Source, read, tiles
-from slabio.formats.base import Catalog, Survey
+from slabio.file_formats.base import Catalog, Survey
 from slabio.geometry.index import cells_of, whole
 from slabio.loading.inputs import JoinInput
 from slabio.views import cf

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from slabio.engine.files import bytes_of
+from slabio.engine.storage.files import bytes_of
 from slabio.geometry.grid import Grid, row_block
 from slabio.geometry.index import Array, view
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from slabio.engine.source import Source, read
-from slabio.formats.base import Catalog
+from slabio.file_formats.base import Catalog
 from slabio.geometry.index import Array
 from slabio.schema import leaf_of
 from slabio.views.joined import in_common_time_units

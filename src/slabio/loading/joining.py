@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from slabio.engine.source import MemorySource, Source, read
-from slabio.formats.base import Catalog, Survey
-from slabio.formats.conventions import bounds_of
+from slabio.file_formats.base import Catalog, Survey
+from slabio.file_formats.conventions import bounds_of
 from slabio.loading import ordering, series
 from slabio.loading.comparing import Comparison, Pair
 from slabio.loading.inputs import JoinInput

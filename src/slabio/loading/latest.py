@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from slabio.errors import FileChangedError
-from slabio.formats.base import Catalog
+from slabio.file_formats.base import Catalog
 from slabio.loading.catalogs import open_catalog
 from slabio.loading.request import Request, find_variable
 from slabio.parallel.comm import Steps

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from slabio.engine.source import MemorySource, Source, read
-from slabio.formats.base import UNNAMED, Catalog, Survey, finish_alone
-from slabio.formats.conventions import data_variables
+from slabio.file_formats.base import UNNAMED, Catalog, Survey, finish_alone
+from slabio.file_formats.conventions import data_variables
 from slabio.geometry.selection import find_axis
 from slabio.loading.inputs import JoinInput
 from slabio.loading.joining import join

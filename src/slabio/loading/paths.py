@@ -9,9 +9,9 @@ import re
 from collections.abc import Callable, Iterable
 from typing import Any, Literal, TypeAlias
 
-from slabio.engine.journal import recover, recover_series
-from slabio.engine.probing import exists, is_file, is_folder
-from slabio.formats import registry
+from slabio.engine.commit.recovery import recover, recover_series
+from slabio.engine.storage.probing import exists, is_file, is_folder
+from slabio.file_formats import registry
 
 PathLike: TypeAlias = str | os.PathLike[str]
 Sources: TypeAlias = "PathLike | Iterable[Sources | None]"

@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeAlias
 
-from slabio.engine.journal import recover, settled
+from slabio.engine.commit.recovery import recover, settled
 from slabio.engine.source import Source
-from slabio.formats import registry
-from slabio.formats.base import Catalog, Format, Survey
-from slabio.formats.conventions import data_variables
+from slabio.file_formats import registry
+from slabio.file_formats.base import Catalog, Format, Survey
+from slabio.file_formats.conventions import data_variables
 from slabio.loading.paths import Nesting, Order, as_paths, is_pattern, natural, nesting_of
 from slabio.schema import leaf_of
 from slabio.views import cf

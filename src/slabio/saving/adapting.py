@@ -8,8 +8,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from slabio.formats.base import Catalog, Format
-from slabio.formats.conventions import bounds_of, named_in, places_of
+from slabio.file_formats.base import Catalog, Format
+from slabio.file_formats.conventions import bounds_of, named_in, places_of
 from slabio.saving.items import Contents, Item
 from slabio.schema import Schema, leaf_of
 from slabio.views.cf import MISSING

@@ -9,8 +9,8 @@ from typing import Any
 
 from slabio.engine.source import Source
 from slabio.errors import naming
-from slabio.formats.base import UNNAMED, Ability, Catalog, Format
-from slabio.formats.conventions import bounds_of, data_variables
+from slabio.file_formats.base import UNNAMED, Ability, Catalog, Format
+from slabio.file_formats.conventions import bounds_of, data_variables
 from slabio.geometry.index import as_key
 from slabio.geometry.selection import parse_selection
 from slabio.loading.catalogs import warn

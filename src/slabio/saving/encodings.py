@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from slabio.engine.source import MemorySource
-from slabio.formats.conventions import named_in
+from slabio.file_formats.conventions import named_in
 from slabio.saving.rounding import RECORDS
 from slabio.schema import Schema
 from slabio.views import cf, xarrays

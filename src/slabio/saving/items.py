@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from slabio.array import DistArray
-from slabio.engine.feeds import Slabs
+from slabio.engine.collective.routing import Slabs
 from slabio.engine.source import MemorySource, Source, read
-from slabio.formats.base import UNNAMED
-from slabio.formats.conventions import (
+from slabio.file_formats.base import UNNAMED
+from slabio.file_formats.conventions import (
     DEFAULT_FILLS,
     coordinates_of,
     listed_coordinates,

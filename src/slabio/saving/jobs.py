@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from slabio.engine.feeds import Placement, Slabs
+from slabio.engine.collective.routing import Placement, Slabs
 from slabio.engine.source import Source
 from slabio.saving.conversion import Conversion
 from slabio.saving.items import Item

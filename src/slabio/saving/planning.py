@@ -9,9 +9,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from slabio.engine.feeds import Placement
+from slabio.engine.collective.routing import Placement
 from slabio.engine.source import MemorySource, Source
-from slabio.formats.base import Ability, Catalog, Change, Format, Plan
+from slabio.file_formats.base import Ability, Catalog, Change, Format, Plan
 from slabio.geometry.index import lengths, whole
 from slabio.saving import updates
 from slabio.saving.adapting import adapted

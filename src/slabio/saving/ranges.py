@@ -9,7 +9,7 @@ from functools import partial
 
 import numpy as np
 
-from slabio.engine.feeds import Slabs
+from slabio.engine.collective.routing import Slabs
 from slabio.engine.source import MemorySource, Source, read, tiles
 from slabio.geometry.index import Array, cells_of, whole
 from slabio.parallel.comm import Steps

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from slabio.engine.probing import status
-from slabio.formats import registry
-from slabio.formats.base import Ability, Format
+from slabio.engine.storage.probing import status
+from slabio.file_formats import registry
+from slabio.file_formats.base import Ability, Format
 from slabio.geometry.index import Shape
 from slabio.loading.paths import as_path
 from slabio.saving.items import Item

@@ -9,10 +9,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from slabio.engine.output import Outputs
-from slabio.engine.raw_sink import RawSink
 from slabio.engine.sink import Sink
 from slabio.engine.source import MemorySource
+from slabio.engine.storage.output import Outputs
+from slabio.engine.strided.sink import RawSink
 from slabio.geometry.index import Array, is_whole
 from slabio.parallel.comm import Steps
 from slabio.saving.items import Item

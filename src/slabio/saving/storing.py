@@ -10,15 +10,15 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 
-from slabio.engine import feeds, restaging
-from slabio.engine.output import Output, Outputs, may_use_threads, uses_mpiio
-from slabio.engine.probing import is_folder
+from slabio.engine.collective import rechunking, routing
+from slabio.engine.collective.writing import Writing
+from slabio.engine.commit.staging import Stage
 from slabio.engine.sink import Sink
 from slabio.engine.source import MemorySource, Source
-from slabio.engine.staging import Stage
+from slabio.engine.storage.output import Output, Outputs, may_use_threads, uses_mpiio
+from slabio.engine.storage.probing import is_folder
 from slabio.engine.threads import unthreaded
-from slabio.engine.writing import Writing
-from slabio.formats.base import Catalog, Format, Writer, finish_alone
+from slabio.file_formats.base import Catalog, FileWriter, Format, finish_alone
 from slabio.geometry.index import is_whole, lengths, whole
 from slabio.loading.digest import summary
 from slabio.parallel import interrupts
@@ -39,7 +39,7 @@ def store(
     contents: Contents,
     settings: Settings,
     *,
-    nbytes: int = feeds.ROUND_BYTES,
+    nbytes: int = routing.ROUND_BYTES,
     progress: Progress | None = None,
 ) -> None:
     """Write `contents`, with about `nbytes` of values in hand at a time on each rank."""
@@ -63,7 +63,7 @@ def store(
                 if name in written:
                     continue
                 data = _data(steps, contents.items[job.item], job, sink, nbytes, scratch_file)
-                itemsize = max(feeds.itemsize_of(data), job.conversion.dtype.itemsize)
+                itemsize = max(routing.itemsize_of(data), job.conversion.dtype.itemsize)
                 writing = Writing(steps, name, sink, files, root.writer, job.conversion, itemsize)
                 _write(writing, data, job, nbytes, meter)
             steps.agree(_naming(settings.path)(files.close))
@@ -125,7 +125,7 @@ class _Root:
     contents: Contents
     settings: Settings
     mpiio: bool
-    writer: Writer | None = None
+    writer: FileWriter | None = None
     _stage: Stage | None = None
     _exits: ExitStack = field(default_factory=ExitStack)
 
@@ -192,29 +192,31 @@ def _data(
     sink: Sink,
     nbytes: int,
     scratch_file: Callable[[], Output] | None,
-) -> feeds.Slabs | Source:
+) -> routing.Slabs | Source:
     """The item's values, with the variable's axes, in a form that is cheap to read by units."""
     source = job.data_of(item)
-    if isinstance(source, feeds.Slabs | MemorySource) or not _size(job):
+    if isinstance(source, routing.Slabs | MemorySource) or not _size(job):
         return source
     cells = whole(source.schema.shape)
     located = steps.from_root(lambda: source.located(cells))
-    tiles = steps.agree(partial(feeds.tiles_for, located, sink, job.placement, nbytes, steps.size))
+    tiles = steps.agree(
+        partial(routing.tiles_for, located, sink, job.placement, nbytes, steps.size)
+    )
     in_order = all(
         is_whole(a, n) for a, n in zip(job.placement.order, source.schema.shape, strict=True)
     )
     if in_order and source.schema.nbytes > nbytes and not source.schema.dtype.hasobject:
         waste = steps.agree(lambda: tiles.amplification(located.grain()))
-        if scratch_file is not None and waste > restaging.TOLERATED_AMPLIFICATION:
-            return restaging.restage(steps, located, tiles, nbytes, scratch_file)
+        if scratch_file is not None and waste > rechunking.TOLERATED_AMPLIFICATION:
+            return rechunking.restage(steps, located, tiles, nbytes, scratch_file)
     return located
 
 
 def _write(
-    writing: Writing, data: feeds.Slabs | Source, job: Job, nbytes: int, meter: _Meter
+    writing: Writing, data: routing.Slabs | Source, job: Job, nbytes: int, meter: _Meter
 ) -> None:
-    widening = max(writing.itemsize // feeds.itemsize_of(data), 1)
-    for batch in feeds.feed(writing.steps, data, writing.sink, job.placement, nbytes // widening):
+    widening = max(writing.itemsize // routing.itemsize_of(data), 1)
+    for batch in routing.feed(writing.steps, data, writing.sink, job.placement, nbytes // widening):
         writing.write(batch)
         meter.add(sum(block.size for _, block in batch) * job.conversion.dtype.itemsize)
         del batch  # Or its values would live on while the next are read.

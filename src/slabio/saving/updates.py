@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from slabio.engine.feeds import Placement
+from slabio.engine.collective.routing import Placement
 from slabio.engine.source import Source, read, tiles
 from slabio.errors import naming
-from slabio.formats.base import Catalog, Change, Format
+from slabio.file_formats.base import Catalog, Change, Format
 from slabio.geometry.index import Array, Index, Indices, Shape, cells_of, sort_for_writing, whole
 from slabio.geometry.selection import parse_selection
 from slabio.loading.inputs import index_coordinate

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from slabio.engine.source import MemorySource
-from slabio.formats.base import Ability, Catalog, Format
-from slabio.formats.conventions import DEFAULT_FILLS, bounds_of
+from slabio.file_formats.base import Ability, Catalog, Format
+from slabio.file_formats.conventions import DEFAULT_FILLS, bounds_of
 from slabio.geometry.grid import default_chunks
 from slabio.geometry.index import Shape
 from slabio.saving.conversion import Conversion, Filling, requested_cast, rounding_for

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from slabio.engine.joined import Joined
+from slabio.engine.concatenated import Joined
 from slabio.engine.source import MemorySource, Source, read
 from slabio.geometry.grid import edges_of, regular_edges
 from slabio.schema import Attrs, Schema, default_dims

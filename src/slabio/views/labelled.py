@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from slabio.engine.source import Source, read
-from slabio.formats.base import Catalog
+from slabio.file_formats.base import Catalog
 from slabio.geometry.index import whole
 from slabio.geometry.selection import Selection, parse_selection
 from slabio.schema import Attrs, Coordinate, Schema, leaf_of, own_copy

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from slabio.engine.joined import block_starts, read_parts
+from slabio.engine.concatenated import block_starts, read_parts
 from slabio.engine.source import Source
-from slabio.formats.conventions import DEFAULT_FILLS
+from slabio.file_formats.conventions import DEFAULT_FILLS
 from slabio.geometry.cover import HOLE, Cover
 from slabio.geometry.grid import Grid, project
 from slabio.geometry.index import Array, Box, Indices, as_index, compose, shift, view

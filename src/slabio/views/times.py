@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from slabio.formats.conventions import bounds_of
+from slabio.file_formats.conventions import bounds_of
 from slabio.geometry.index import Array
 from slabio.schema import Attrs
 

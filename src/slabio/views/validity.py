@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from slabio.engine.source import Source
-from slabio.formats.conventions import DEFAULT_FILLS
+from slabio.file_formats.conventions import DEFAULT_FILLS
 from slabio.geometry.index import Array
 from slabio.schema import Attrs
 from slabio.views.cast import Cast

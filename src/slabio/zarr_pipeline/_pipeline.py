@@ -13,7 +13,7 @@ from zarr import config
 from zarr.abc.buffer import NDBuffer
 from zarr.storage import StorePath
 
-from slabio.formats.zarr.internals import BatchedCodecPipeline
+from slabio.file_formats.zarr.internals import BatchedCodecPipeline
 
 T = TypeVar("T")
 

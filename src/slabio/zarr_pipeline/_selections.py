@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from slabio.engine.chunks import Points
-from slabio.formats.zarr.parts import span
+from slabio.engine.chunked.chunks import Points
+from slabio.file_formats.zarr.parts import span
 from slabio.geometry.grid import Overlap, Span
 from slabio.geometry.index import Index, Shape, as_array, as_key, is_ascending, simplify
 

@@ -13,9 +13,9 @@ from zarr.abc.store import Store as ZarrStore
 from zarr.buffer.cpu import buffer_prototype
 from zarr.storage import LocalStore, MemoryStore, ObjectStore
 
-from slabio.engine.folders import Folder
-from slabio.engine.objects import Opened, Store, read_ranges
-from slabio.engine.remote import check_process
+from slabio.engine.storage.folders import Folder
+from slabio.engine.storage.remote import check_process
+from slabio.engine.storage.stores import Opened, Store, read_ranges
 from slabio.geometry.index import Array
 from slabio.parallel.scratch import Scratch
 

@@ -14,16 +14,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from zarr.abc.codec import Codec
 
-from slabio.engine.chunks import Points
-from slabio.engine.folders import Folder
-from slabio.engine.probing import exists
+from slabio.engine.chunked.chunks import Points
+from slabio.engine.storage.folders import Folder
+from slabio.engine.storage.probing import exists
 from slabio.engine.threads import batch_size, batched, run
 from slabio.errors import FormatError
-from slabio.formats.zarr.internals import IncompatibleZarrError
-from slabio.formats.zarr.layout import Layout, PickledError, layout_of
-from slabio.formats.zarr.parts import split
-from slabio.formats.zarr.reading import read_objects
-from slabio.formats.zarr.storing import Edit, Storing
+from slabio.file_formats.zarr.internals import IncompatibleZarrError
+from slabio.file_formats.zarr.layout import Layout, PickledError, layout_of
+from slabio.file_formats.zarr.parts import split
+from slabio.file_formats.zarr.reading import read_objects
+from slabio.file_formats.zarr.storing import Edit, Storing
 from slabio.geometry.grid import Overlap, is_box, outer_of
 from slabio.geometry.index import Array, Shape, take
 from slabio.parallel.scratch import Scratch

@@ -1,0 +1,1 @@
+"""Arrays that are stored as chunks behind a chain of filters."""

@@ -1,0 +1,301 @@
+"""Arrays stored as chunks of one shape, each behind a chain of filters."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+
+from slabio.engine.chunked.filters import Filter, bound
+from slabio.engine.native import kernels
+from slabio.engine.sink import Batch
+from slabio.engine.source import Source
+from slabio.engine.storage.files import bytes_of
+from slabio.engine.threads import batch_size, batched, run
+from slabio.errors import FormatError
+from slabio.geometry.grid import (
+    BlockIndex,
+    Grid,
+    Overlap,
+    Span,
+    block_of,
+    inner_of,
+    is_box,
+    outer_of,
+)
+from slabio.geometry.index import Array, Indices, Shape, view
+from slabio.parallel.scratch import Scratch
+
+Stored: TypeAlias = tuple[Array, int]
+"""A chunk's stored bytes, and a mask with bit ``i`` set if filter ``i`` was skipped."""
+Fetch: TypeAlias = Callable[[Sequence[BlockIndex], Scratch], Sequence[Stored | None]]
+"""Gives the chunks, None for a missing one. They last until the next fetch with that scratch."""
+Describe: TypeAlias = Callable[[int], str]
+"""Names the chunk at a position of a batch, for an error message."""
+Address = TypeVar("Address")
+
+_SMALL_BUFFERS = 2**22
+
+
+class Points(tuple[Span, ...]):
+    """An overlap whose spans list single cells, and not the product of their indices.
+
+    The other array has one axis, and every span has the cells' places along it.
+    """
+
+
+@dataclass(frozen=True, eq=False)
+class ChunkCodec:
+    """How the values of a chunk become its stored bytes.
+
+    Every method takes a batch, so that small chunks share each release of the GIL. Results are
+    valid until `scratch` is used again.
+    """
+
+    shape: Shape
+    dtype: np.dtype[Any]
+    """As stored, byte order included."""
+    filters: tuple[Filter, ...]
+    """In the order of encoding."""
+    fill: Array
+    """0-d: the value of missing chunks, and of the cells of a chunk beyond the array's end."""
+    axes: tuple[int, ...] | None = None
+    """The axes from slowest to fastest, if not in C order."""
+
+    @cached_property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @cached_property
+    def _strides(self) -> Shape:
+        strides, step = [0] * len(self.shape), self.dtype.itemsize
+        for axis in reversed(self.axes or range(len(self.shape))):
+            strides[axis], step = step, step * self.shape[axis]
+        return tuple(strides)
+
+    def _is_stored_form(self, array: Array) -> bool:
+        return (
+            self.axes is None
+            and array.flags.c_contiguous
+            and array.shape == self.shape
+            and array.dtype == self.dtype
+        )
+
+    def _view(self, data: Array) -> Array:
+        return np.ndarray(self.shape, self.dtype, data, 0, self._strides)
+
+    def _unfilter(
+        self, chunks: Sequence[Stored], scratch: Scratch, out: Array | None
+    ) -> list[Array]:
+        found = [data for data, _ in chunks]
+        for position in reversed(range(len(self.filters))):
+            numbers = [n for n, (_, skipped) in enumerate(chunks) if not skipped >> position & 1]
+            if position or out is None:
+                buffers = _buffers(scratch, position, len(numbers), bound(self.nbytes))
+            else:
+                buffers = out
+            decoded = self.filters[position].decode([found[n] for n in numbers], buffers)
+            for number, data in zip(numbers, decoded, strict=True):
+                found[number] = data
+        for data in found:
+            if len(data) != self.nbytes:
+                raise ValueError(f"it holds {len(data)} bytes where {self.nbytes} are expected")
+        return found
+
+    def _decode(self, chunks: Sequence[Stored], scratch: Scratch, out: Array | None) -> list[Array]:
+        return list(map(self._view, self._unfilter(chunks, scratch, out)))
+
+    def decode(
+        self,
+        chunks: Sequence[Stored | None],
+        scratch: Scratch,
+        describe: Describe,
+        out: Array | None = None,
+    ) -> list[Array]:
+        """The values of whole chunks. A damaged one is a `FormatError`.
+
+        `out` has a row of bytes for each stored chunk, which the last filter may decode into.
+        """
+        present = {n: stored for n, stored in enumerate(chunks) if stored is not None}
+        if not present:
+            return [self._missing] * len(chunks)
+        try:
+            decoded = iter(self._decode(list(present.values()), scratch, out))
+        except (ValueError, RuntimeError):
+            for position, stored in present.items():
+                try:
+                    self._decode([stored], scratch, None)
+                except (ValueError, RuntimeError) as error:
+                    raise damaged(describe(position), error) from error
+            raise
+        return [self._missing if stored is None else next(decoded) for stored in chunks]
+
+    def place(
+        self,
+        chunks: Sequence[Stored | None],
+        overlaps: Sequence[Overlap],
+        out: Array,
+        scratch: Scratch,
+        describe: Describe,
+    ) -> None:
+        """Decode chunks, and copy their parts of a selection to `out`, by keys of any kind."""
+        if isinstance(overlaps[0], Points):
+            for chunk, points in zip(self.decode(chunks, scratch, describe), overlaps, strict=True):
+                out[points[0].outer] = chunk[inner_of(points)]
+            return
+        target = None
+        if len(chunks) == 1 and is_box(overlaps[0]):
+            box = view(out, outer_of(overlaps[0]))
+            target = bytes_of(box)[None] if self._is_stored_form(box) else None
+        decoded = self.decode(chunks, scratch, describe, target)
+        if target is None or not np.may_share_memory(decoded[0], target):
+            pairs = zip(decoded, overlaps, strict=True)
+            kernels.copy_all([(out, outer_of(o), chunk, inner_of(o)) for chunk, o in pairs])
+
+    @cached_property
+    def _missing(self) -> Array:
+        return np.broadcast_to(np.asarray(self.fill, self.dtype), self.shape)
+
+    def assemble(
+        self,
+        batch: Batch,
+        scratch: Scratch,
+        old: Sequence[Stored | None] | None = None,
+        describe: Describe = str,
+    ) -> list[Array]:
+        """The unfiltered bytes of chunks that hold the blocks, amid `old` values or the fill."""
+        around = self.decode(old or [None] * len(batch), scratch, describe)
+        assembled = list(_buffers(scratch, "chunk", len(batch), self.nbytes))
+        backgrounds: list[kernels.Copy] = []
+        blocks: list[kernels.Copy] = []
+        for number, (unit, block) in enumerate(batch):
+            if isinstance(unit, Points):
+                chunk = self._view(assembled[number])
+                chunk[...] = around[number]
+                chunk[inner_of(unit)] = block
+            elif self._is_stored_form(block):
+                assembled[number] = bytes_of(block)
+            elif block.shape == self.shape:
+                blocks.append((self._view(assembled[number]), None, block, None))
+            else:
+                chunk = self._view(assembled[number])
+                backgrounds.append((chunk, None, around[number], None))
+                blocks.append((chunk, inner_of(unit), block, None))
+        kernels.copy_all(backgrounds)
+        kernels.copy_all(blocks)
+        return assembled
+
+    @cached_property
+    def _encoders(self) -> list[Filter]:
+        pairs = zip(self.filters, (None, *self.filters), strict=False)
+        return [step.tuned(self.dtype, previous) for step, previous in pairs]
+
+    def encode(self, chunks: list[Array], scratch: Scratch) -> list[Array]:
+        """Take what `assemble` gave through the filters."""
+        for position, step in enumerate(self._encoders):
+            size = bound(max(map(len, chunks), default=0))
+            chunks = step.encode(chunks, _buffers(scratch, position, len(chunks), size))
+        return chunks
+
+
+def _buffers(scratch: Scratch, name: object, count: int, size: int) -> Array:
+    return scratch.bytes(name, count * size).reshape(count, size)
+
+
+def unmasked(chunks: Iterable[Array | None]) -> list[Stored | None]:
+    """Chunks that went through all their filters."""
+    return [None if data is None else (data, 0) for data in chunks]
+
+
+def covers(grid: Grid, unit: Overlap) -> bool:
+    """Whether `unit` is all of its block that lies inside the array."""
+    box = grid.box(block_of(unit))
+    return all(span.size == part.stop - part.start for span, part in zip(unit, box, strict=True))
+
+
+def damaged(where: str, error: Exception) -> FormatError:
+    return FormatError(f"{where} is damaged: {error}")
+
+
+def read_chunks(
+    codec: ChunkCodec,
+    batches: Iterable[Sequence[tuple[Address, Overlap]]],
+    out: Array,
+    *,
+    fetch: Callable[[Sequence[Address], Scratch], Sequence[Stored | None]],
+    describe: Callable[[Address], str],
+    count: int,
+    workers: int | None = None,
+) -> None:
+    """Fetch, decode and place about `count` chunks on the threads, a batch at a time."""
+
+    def work(batch: Sequence[tuple[Address, Overlap]], scratch: Scratch) -> None:
+        addresses, overlaps = zip(*batch, strict=True)
+        chunks = fetch(addresses, scratch)
+        codec.place(chunks, overlaps, out, scratch, lambda n: describe(addresses[n]))
+
+    # Further threads are worth starting only if the buffers of each take little memory.
+    may_grow = codec.nbytes <= _SMALL_BUFFERS
+    run(work, batches, nbytes=count * codec.nbytes, workers=workers, decodes=may_grow)
+
+
+class ChunkedSource(Source):
+    """An array whose chunks lie in one file, which the format says how to fetch them from."""
+
+    codec: ChunkCodec
+
+    @abstractmethod
+    def open(self, indices: Indices) -> AbstractContextManager[Fetch]:
+        """Prepare for one read. Threads share the function."""
+
+    @abstractmethod
+    def describe(self, cell: BlockIndex) -> str:
+        """Name a chunk and its file, for an error message."""
+
+    def grain(self) -> Grid:
+        return Grid.regular(self.schema.shape, self.codec.shape)
+
+    def suits_tiles(self) -> bool:
+        return True
+
+    def read(self, indices: Indices, out: Array) -> None:
+        spans = self.grain().project(indices)
+        count = math.prod(map(len, spans))
+        chunks = ((block_of(overlap), overlap) for overlap in itertools.product(*spans))
+        batches = batched(chunks, batch_size(count, self.codec.nbytes))
+        with self.open(indices) as fetch:
+            read_chunks(self.codec, batches, out, fetch=fetch, describe=self.describe, count=count)
+
+
+def read_extents(
+    read_into: Callable[[Array, int], None],
+    offsets: Sequence[int],
+    sizes: Sequence[int],
+    scratch: Scratch,
+) -> list[Array | None]:
+    """Read extents, those that follow one another as one. A negative offset gives None."""
+    runs: list[list[int]] = []
+    starts, total, end = [0] * len(offsets), 0, -1
+    for number in sorted(range(len(offsets)), key=offsets.__getitem__):
+        offset = offsets[number]
+        if offset < 0:
+            continue
+        if offset != end:
+            runs.append([offset, total, total])
+        starts[number] = total
+        total, end = total + sizes[number], offset + sizes[number]
+        runs[-1][2] = total
+    buffer = scratch.bytes("stored", total)
+    for offset, start, stop in runs:
+        read_into(buffer[start:stop], offset)
+    return [
+        None if offset < 0 else buffer[start : start + size]
+        for offset, start, size in zip(offsets, starts, sizes, strict=True)
+    ]

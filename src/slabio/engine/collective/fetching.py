@@ -1,0 +1,149 @@
+"""Getting cells from the ranks that hold them."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from slabio.engine.native import kernels
+from slabio.geometry.grid import Overlap, inner_of, outer_of
+from slabio.geometry.index import (
+    Array,
+    Box,
+    Indices,
+    Key,
+    Shape,
+    as_key,
+    lengths,
+    sort_for_reading,
+    take,
+)
+from slabio.geometry.partition import Partition
+from slabio.parallel.comm import Steps
+from slabio.parallel.exchange import ROUND_BYTES, Streams, transfer
+from slabio.parallel.scratch import Scratch, cut
+
+
+@dataclass(frozen=True, eq=False)
+class Patchwork:
+    """A block whose cells still lie in the slab, and in what other ranks have sent.
+
+    The thread that needs the block joins it: then it is copied once, into that core's cache, and
+    while other ranks write.
+    """
+
+    shape: Shape
+    """Of the joined patches, whose cells ascend."""
+    dtype: np.dtype[Any]
+    order: Indices
+    """Where the wanted cells lie among those."""
+    patches: list[tuple[Box, Array]] = field(default_factory=list)
+
+    @property
+    def size(self) -> int:
+        return math.prod(lengths(self.order))
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+
+_Awaited: TypeAlias = dict[int, list[tuple[Patchwork, Overlap]]]
+"""For each other rank, the parts of blocks that it is to send."""
+
+
+def joined(blocks: Sequence[Array | Patchwork], scratch: Scratch) -> list[Array]:
+    """The blocks as arrays, which last until `scratch` joins again."""
+    loose = [block for block in blocks if isinstance(block, Patchwork) and len(block.patches) > 1]
+    rooms = dict(zip(loose, _copied(loose, "joined", scratch), strict=True))
+    return [
+        take(rooms.get(block, block.patches[0][1]), [*map(as_key, block.order)])
+        if isinstance(block, Patchwork)
+        else block
+        for block in blocks
+    ]
+
+
+def _copied(blocks: list[Patchwork], name: str, scratch: Scratch) -> list[Array]:
+    """An array for each block, with the patches that it has."""
+    rooms = scratch.arrays(name, [b.shape for b in blocks], blocks[0].dtype) if blocks else []
+    pairs = zip(blocks, rooms, strict=True)
+    kernels.copy_all([(room, *patch, None) for block, room in pairs for patch in block.patches])
+    return rooms
+
+
+def fetch(
+    steps: Steps,
+    partition: Partition,
+    local: Array,
+    wanted: Callable[[], Sequence[Indices]],
+    scratch: Scratch,
+) -> list[Array | Patchwork]:
+    """Give each rank the cells that it asks for.
+
+    Those inside its own slab come as views, and the others last until `scratch` fetches again.
+    """
+    blocks: list[Array | Patchwork] = []
+    awaited: _Awaited = defaultdict(list)
+    slab = partition.box(steps.rank)
+
+    def ask() -> dict[int, list[tuple[Key, ...]]]:
+        for indices in wanted():
+            if (keys := _inside(indices, slab)) is not None:
+                blocks.append(local[keys])
+                continue
+            ascending, back = zip(*map(sort_for_reading, indices), strict=True)
+            blocks.append(block := Patchwork(lengths(ascending), local.dtype, back))
+            for rank, overlap in partition.holders(ascending):
+                if rank == steps.rank:
+                    block.patches.append((outer_of(overlap), take(local, inner_of(overlap))))
+                else:
+                    awaited[rank].append((block, overlap))
+        return {rank: [inner_of(o) for _, o in parts] for rank, parts in awaited.items()}
+
+    def plan() -> tuple[Streams, Streams]:
+        outgoing = {rank: [take(local, keys) for keys in parts] for rank, parts in asked.items()}
+        loose = [block for block in blocks if isinstance(block, Patchwork)]
+        # Joining a large block later would take twice its memory.
+        if any(block.nbytes > ROUND_BYTES for block in loose):
+            return outgoing, _into_blocks(loose, awaited, scratch)
+        return outgoing, _as_patches(awaited, local.dtype, scratch)
+
+    asked = steps.route(ask)
+    transfer(steps, local.dtype, plan, scratch)
+    return blocks
+
+
+def _as_patches(awaited: _Awaited, dtype: np.dtype[Any], scratch: Scratch) -> Streams:
+    """What comes from each rank stays as it arrives, in one run."""
+    shapes = {r: [[span.size for span in o] for _, o in parts] for r, parts in awaited.items()}
+    sizes = [[sum(map(math.prod, of_rank))] for of_rank in shapes.values()]
+    rooms = dict(zip(shapes, scratch.arrays("fetched", sizes, dtype), strict=True))
+    for rank, parts in awaited.items():
+        for (block, overlap), patch in zip(parts, cut(rooms[rank], shapes[rank]), strict=True):
+            block.patches.append((outer_of(overlap), patch))
+    return {rank: [room] for rank, room in rooms.items()}
+
+
+def _into_blocks(blocks: list[Patchwork], awaited: _Awaited, scratch: Scratch) -> Streams:
+    """What comes from each rank goes to its place, and each block is a single patch."""
+    rooms = dict(zip(blocks, _copied(blocks, "fetched", scratch), strict=True))
+    for block, room in rooms.items():
+        block.patches[:] = [(tuple(map(slice, block.shape)), room)]
+    return {r: [rooms[block][outer_of(o)] for block, o in parts] for r, parts in awaited.items()}
+
+
+def _inside(indices: Indices, slab: Sequence[slice]) -> tuple[slice, ...] | None:
+    keys = []
+    for index, part in zip(indices, slab, strict=True):
+        if not isinstance(index, range) or index.step != 1:
+            return None
+        if index.start < part.start or index.stop > part.stop:
+            return None
+        keys.append(slice(index.start - part.start, index.stop - part.start))
+    return tuple(keys)

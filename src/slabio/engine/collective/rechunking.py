@@ -1,0 +1,62 @@
+"""Turning rows into columns through a temporary file, within a memory budget."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from slabio.engine.source import Source, read_tile, tiles
+from slabio.engine.storage.files import FileRef
+from slabio.engine.storage.output import Output, Outputs
+from slabio.engine.strided.layout import RawLayout
+from slabio.engine.strided.sink import RawSink
+from slabio.engine.strided.source import RawSource
+from slabio.engine.threads import run
+from slabio.geometry.grid import Grid, outer_of
+from slabio.geometry.index import Array, Box, as_array, cells_of, whole
+from slabio.parallel.comm import Steps
+from slabio.parallel.scratch import Scratch
+
+TOLERATED_AMPLIFICATION = 3.0
+"""Beyond this, reading chunks again costs more than writing and reading a copy."""
+
+
+def restage(
+    steps: Steps, source: Source, wanted: Grid, nbytes: int, scratch_file: Callable[[], Output]
+) -> Source:
+    """A copy of `source` from which the blocks of `wanted` are read without waste. Collective.
+
+    The copy is cut at the edges of both the source's tiles and `wanted`, so each of its blocks
+    is written as one extent and read as one.
+    """
+    schema = source.schema
+
+    def plan() -> tuple[Grid, RawLayout]:
+        stored = tiles(source, whole(schema.shape), nbytes)
+        edges = tuple(
+            np.unique(np.minimum(np.concatenate([as_array(a), as_array(b)]), n))
+            for n, a, b in zip(schema.shape, stored.edges, wanted.edges, strict=True)
+        )
+        return stored, RawLayout.packed(Grid(schema.shape, edges), schema.dtype)
+
+    stored, layout = steps.agree(plan)
+    output = steps.from_root(scratch_file)
+
+    def copy() -> None:
+        sink, scratch = RawSink(output, layout), Scratch()
+        with Outputs() as files:
+            for number in range(steps.rank, math.prod(stored.counts), steps.size):
+                box = stored.nth_box(number)
+                _write_tile(read_tile(source, cells_of(box), scratch), box, sink, files)
+
+    steps.agree(copy)
+    return steps.agree(lambda: RawSource(schema, FileRef.of(output.path), layout))
+
+
+def _write_tile(tile: Array, box: Box, sink: RawSink, files: Outputs) -> None:
+    run(
+        lambda unit, scratch: sink.write([(unit, tile[outer_of(unit)])], files, scratch),
+        sink.grid.overlaps(cells_of(box)),
+    )

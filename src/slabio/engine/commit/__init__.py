@@ -1,0 +1,1 @@
+"""Transactions, the locks that guard them, and recovery after a kill."""

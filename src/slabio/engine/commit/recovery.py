@@ -1,0 +1,207 @@
+"""The hidden folder beside a file, and recovery from what a killed writer left in it.
+
+``.NAME.slabio/`` exists only during a save of ``NAME``, or after a kill. It holds ``lock``,
+the ``undo`` journal of an update in place, and one ``work-*`` folder for each writer.
+A cache keeps its index there too, so its folder stays.
+"""
+
+from __future__ import annotations
+
+import errno
+import glob
+import hashlib
+import os
+import shutil
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TypeVar
+
+from slabio.engine.commit import renames
+from slabio.engine.commit.locks import LockFile, patience, remove, retry
+from slabio.engine.storage import undo
+from slabio.engine.storage.probing import exists, followed, is_folder, status
+from slabio.errors import FileChangedError, FormatError
+from slabio.parallel import interrupts
+
+T = TypeVar("T")
+
+WAIT_FOR_WRITER = 60.0
+_LOOKS = 20
+
+
+class HiddenFolder:
+    def __init__(self, path: str) -> None:
+        self.path = followed(path)
+        home, _, name = self.path.rpartition("/")
+        if len(os.fsencode(name)) > 240:
+            name = hashlib.sha256(os.fsencode(name)).hexdigest()
+        self.home, self.folder = home or "/", f"{home}/.{name}.slabio"
+        self.undo = f"{self.folder}/undo"
+        self._lock = LockFile(f"{self.folder}/lock")
+
+    def lock(self, wait: float | None = None) -> None:
+        """Exclude other writers of this path, and clear up after dead ones."""
+        if self._lock.held:
+            return
+        seconds = patience(WAIT_FOR_WRITER) if wait is None else wait
+        if not retry(self._try_lock, seconds):
+            raise BlockingIOError(
+                errno.EWOULDBLOCK,
+                f"another process has been writing {self.path} for {seconds:g} s; try again, or "
+                "raise SLABIO_LOCK_TIMEOUT",
+            )
+        if is_folder(self.undo):
+            self.roll_back()
+        for path in self._work_folders():
+            work = Work(path)
+            if work.try_own():
+                try:
+                    renames.resume(path, self.home)
+                    work.remove()
+                finally:
+                    work.release()
+
+    def unlock(self) -> None:
+        self._lock.release()
+        _remove_if_empty(self.folder)
+
+    @interrupts.held()
+    def mend(self) -> None:
+        """Wait for a live writer's commit, or clear up after a dead one."""
+        try:
+            self.lock()
+        finally:
+            self.unlock()
+
+    def roll_back(self, *, own: bool = False) -> None:
+        undo.roll_back(self.undo, self.path, own=own)
+        # The logs go first: without them, what is left means that there is nothing to undo.
+        for name in sorted(os.listdir(self.undo), reverse=True):
+            os.unlink(os.path.join(self.undo, name))
+        os.rmdir(self.undo)
+
+    def is_unfinished(self) -> bool:
+        """Whether the path may be between two versions."""
+        try:
+            return any(
+                undo.has_records(self.undo)
+                if name == "undo"
+                else exists(os.path.join(self.folder, name, renames.MANIFEST))
+                for name in os.listdir(self.folder)
+                if name == "undo" or name.startswith("work-")
+            )
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        except PermissionError:
+            return exists(self.folder)  # Another user's, so there is no telling.
+
+    def _work_folders(self) -> list[str]:
+        names = os.listdir(self.folder)
+        return [os.path.join(self.folder, name) for name in names if name.startswith("work-")]
+
+    def _try_lock(self) -> bool:
+        for _ in range(3):
+            with suppress(FileExistsError):
+                os.mkdir(self.folder)
+            try:
+                return self._lock.try_acquire()
+            except FileNotFoundError:
+                continue  # The last holder has just removed it.
+            except OSError:
+                # Only its holder may remove the file that this attempt has left.
+                with suppress(OSError):
+                    self._lock.try_acquire()
+                self._lock.release()
+                raise
+        return False
+
+
+class Work:
+    """One writer's folder. It is known to be alive by the lock on the file ``owner`` in it."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self._owner = LockFile(os.path.join(path, "owner"))
+
+    def try_own(self) -> bool:
+        try:
+            return self._owner.try_acquire()
+        except FileNotFoundError:
+            return False  # Its writer is just removing it.
+
+    def release(self) -> None:
+        self._owner.release()
+
+    def remove(self) -> None:
+        """Never fails: the outcome of the save is settled, and the next one clears what stays."""
+        # The manifest goes first, or it could be resumed with some of its files missing.
+        remove(os.path.join(self.path, renames.MANIFEST))
+        # The lock goes next, since NFS keeps a folder while a file in it is open. Whoever takes
+        # the folder for a dead writer's from here on can only help to remove it.
+        self.release()
+        for _ in range(2):
+            with suppress(OSError):
+                shutil.rmtree(self.path, ignore_errors=True)
+                if not exists(self.path):
+                    return
+
+
+def _remove_if_empty(folder: str) -> None:
+    for _ in range(2):
+        try:
+            return os.rmdir(folder)
+        except OSError as error:
+            if error.errno in (errno.ENOTEMPTY, errno.ENOENT):
+                return
+
+
+def recover(path: str | os.PathLike[str]) -> None:
+    """Make `path` whole before it is read: wait for a commit, or mend what a kill left."""
+    _recover(HiddenFolder(os.fspath(path)))
+
+
+def _recover(journal: HiddenFolder) -> None:
+    if not journal.is_unfinished():
+        return
+    try:
+        journal.mend()
+    except OSError as error:
+        if error.errno not in (errno.EACCES, errno.EROFS):
+            raise
+        if not retry(lambda: not journal.is_unfinished(), patience(2.0)):
+            raise PermissionError(
+                f"a save of {journal.path} is unfinished; someone who may write there must open "
+                "it once with slabio, which completes or undoes the save"
+            ) from error
+
+
+def settled(path: str, look: Callable[[], T]) -> T:
+    """What `look` finds in `path` at a time when no update is half made.
+
+    A reader notes the file's version before it reads and checks it afterwards. That misses only
+    an update that began before the look and pauses during the read, which is caught here.
+    """
+    journal = HiddenFolder(path)
+    for _ in range(_LOOKS):
+        _recover(journal)
+        before = _version(path)
+        try:
+            found = look()
+        except (FormatError, KeyError, FileNotFoundError):
+            if not journal.is_unfinished() and _version(path) == before:
+                raise
+        else:
+            if not journal.is_unfinished():
+                return found
+    raise FileChangedError(f"{path} is changed faster than it can be opened; try again later")
+
+
+def _version(path: str) -> tuple[int, int, int] | None:
+    found = status(path, follow=True)
+    return None if found is None else (found.st_ino, found.st_size, found.st_mtime_ns)
+
+
+def recover_series(folder: str) -> None:
+    """Likewise for numbered files, whose one journal is named after their pattern."""
+    for name in glob.glob(".*%*.slabio", root_dir=folder):
+        recover(os.path.join(folder, name[1:].removesuffix(".slabio")))

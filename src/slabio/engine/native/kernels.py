@@ -1,0 +1,78 @@
+"""Moving bytes, in a compiled form where a compiler built it, and in NumPy.
+
+No source may overlap its target.
+"""
+
+from __future__ import annotations
+
+from typing import Any, TypeAlias
+
+from slabio.engine.storage.files import Reader
+from slabio.geometry.index import Array, Key, put, take
+
+try:
+    from slabio.engine.native import _copies, _kernels
+
+    compiled = True
+except ImportError:
+    compiled = False
+
+Copy: TypeAlias = tuple[Array, tuple[Key, ...] | None, Array, tuple[Key, ...] | None]
+"""A target with the keys of its cells, and a source with those of its own. None means all."""
+Read: TypeAlias = tuple[Array, int, list[int]]
+"""A buffer for runs of equal size, an offset in a file, and where the runs start from there."""
+
+_FEW_BYTES = 4096
+
+
+def copy_all(copies: list[Copy]) -> None:
+    """Make the copies in turn. Their targets share one type, and their sources one."""
+    if not (copies and _copy_compiled(copies)):
+        for copy in copies:
+            _copy(*copy)
+
+
+def read_all(reader: Reader, reads: list[Read], copies: list[Copy | None]) -> None:
+    """Make each read and then its copy, so all of them may use the same buffer."""
+    is_one_call = len(reads) == len(reads[0][2]) == 1 and len(reads[0][0]) <= _FEW_BYTES
+    if is_one_call or not _copy_compiled(copies, reader.descriptor, reads):
+        for (buffer, offset, starts), copy in zip(reads, copies, strict=True):
+            size = len(buffer) // len(starts)
+            for number, start in enumerate(starts):
+                reader.read_into(buffer[number * size : (number + 1) * size], offset + start)
+            if copy is not None:
+                _copy(*copy)
+
+
+def scatter(reader: Reader, offset: int, rows: int, buffers: list[Array]) -> bool:
+    """Read an extent into the first of `rows` parts of each buffer, and so on. True if it did."""
+    return compiled and _copies.scatter(reader.descriptor, offset, rows, buffers)
+
+
+def _copy_compiled(copies: list[Copy] | list[Copy | None], *reading: Any) -> bool:
+    first = next(filter(None, copies), None)
+    swap = first is not None and first[0].dtype != first[2].dtype
+    if first is not None:
+        target, source = first[0].dtype, first[2].dtype
+        if target.hasobject or target.kind == "T":
+            return False
+        if swap and not (target.kind in "iuf" and target == source.newbyteorder()):
+            return False
+    return compiled and _copies.copy_all(copies, swap, *reading)
+
+
+def _copy(
+    target: Array, places: tuple[Key, ...] | None, source: Array, picks: tuple[Key, ...] | None
+) -> None:
+    put(target, places or (), source if picks is None else take(source, picks))
+
+
+def run_filter(name: str, chunks: list[Array], buffers: Array, *settings: Any) -> list[Array]:
+    """Take each chunk through a filter of _kernels.c, into a row of `buffers`.
+
+    The result is empty if the kernel gives up, is not compiled, or has None for a setting.
+    """
+    if not compiled or None in settings:
+        return []
+    sizes = getattr(_kernels, name)(chunks, buffers, *settings)
+    return [buffers[number, :size] for number, size in enumerate(sizes)]

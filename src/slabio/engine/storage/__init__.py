@@ -1,0 +1,1 @@
+"""Bytes by range: from a file, a folder or an object store."""

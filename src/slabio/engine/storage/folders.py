@@ -1,0 +1,289 @@
+"""A store whose objects are the files of a folder."""
+
+from __future__ import annotations
+
+import ctypes
+import errno
+import os
+import random
+import shutil
+import stat
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass
+
+import numpy as np
+
+from slabio.engine.chunked.chunks import read_extents
+from slabio.engine.storage.files import Reader
+from slabio.engine.storage.probing import exists
+from slabio.engine.storage.stores import Opened, Store, Upload
+from slabio.engine.storage.undo import sync_path
+from slabio.engine.threads import run
+from slabio.errors import FormatError
+from slabio.geometry.index import Array
+from slabio.parallel.scratch import Scratch
+
+try:
+    from slabio.engine.native import _objects
+
+    compiled = True
+except ImportError:
+    compiled = False
+
+_names = random.Random()
+os.register_at_fork(after_in_child=_names.seed)
+
+_ROOM = 2**20 + 2**16
+"""For the objects of one fetch. One that is larger gets a buffer of its own."""
+_SYNCED_ONE_BY_ONE = 64
+# Without it, opening a named pipe would wait for a writer.
+_READING = os.O_RDONLY | os.O_NONBLOCK
+
+
+@dataclass(frozen=True)
+class Folder(Store):
+    """Objects as files. Each is replaced atomically."""
+
+    path: str
+
+    def name(self, key: str) -> str:
+        return f"{self.path}/{key}" if key else self.path
+
+    def fetch(self, keys: Sequence[str], limit: int, scratch: Scratch) -> list[Array | None]:
+        found: list[Array | None] = []
+        room, start = scratch.bytes("files", min(limit * len(keys), _ROOM)), 0
+        while len(found) < len(keys):
+            rest, sizes = keys[len(found) :], []
+            if compiled:
+                paths = os.fsencode("".join([f"{self.path}/{key}\0" for key in rest]))
+                sizes = _objects.read_files(paths, room[start:], limit)
+            for size in sizes:
+                found.append(None if size < 0 else room[start : (start := start + size)])
+            if not sizes:
+                found.append(self._read(rest[0], limit, scratch if len(keys) == 1 else Scratch()))
+        return found
+
+    def _read(self, key: str, limit: int, scratch: Scratch) -> Array | None:
+        path = self.name(key)
+        if (found := _open(path)) is None:
+            return None
+        descriptor, size = found
+        try:
+            if size > limit:
+                raise self.too_large(key, size, limit)
+            data = scratch.bytes("stored", size)
+            Reader(path, descriptor).read_into(data, 0)
+        finally:
+            os.close(descriptor)
+        return data
+
+    def put(self, key: str, data: Array) -> None:
+        self.put_all([(key, data)])
+
+    def put_all(self, objects: Sequence[tuple[str, Array]]) -> None:
+        done = 0
+        while done < len(objects):
+            if compiled:
+                files = [(*self._paths(key), data) for key, data in objects[done:]]
+                done += _objects.write_files(files)
+            if done < len(objects):
+                key, data = objects[done]
+                with self.create(key) as upload:
+                    upload.write(data, 0)
+                done += 1
+
+    def _paths(self, key: str) -> tuple[bytes, bytes]:
+        """Where an object is written, and what it is then renamed to, if anything."""
+        path = self.name(key)
+        return os.fsencode(_beside(path)), os.fsencode(path)
+
+    def open(self, key: str, edge: int) -> Opened | None:
+        path = self.name(key)
+        found = _open(path)
+        return None if found is None else _OpenFile(Reader(path, found[0]), found[1], edge)
+
+    @contextmanager
+    def create(self, key: str) -> Iterator[Upload]:
+        path = self.name(key)
+        draft = _beside(path)
+        try:
+            with NewFile(draft, path) as file:
+                yield file
+            if file.exists:
+                os.rename(draft, path)
+        except BaseException:
+            with suppress(OSError):
+                os.unlink(draft)
+            raise
+
+    def remove(self, key: str) -> None:
+        with suppress(FileNotFoundError):
+            os.unlink(self.name(key))
+
+    @contextmanager
+    def building(self, folder: str) -> Iterator[Store]:
+        """For objects under a `folder` that is not there yet: one rename then serves them all."""
+        hidden = _beside(self.name(folder))
+        try:
+            yield Draft(self.path, hidden)
+            if exists(built := f"{hidden}/{folder}"):
+                _merge(built, self.name(folder))
+        finally:
+            shutil.rmtree(hidden, ignore_errors=True)
+
+    def children(self, key: str) -> list[str]:
+        with os.scandir(self.name(key)) as entries:
+            return sorted(entry.name for entry in entries if entry.is_dir())
+
+    def parent(self) -> tuple[Store, str] | None:
+        above, name = os.path.split(os.path.realpath(self.path))
+        return (Folder(above), name) if name else None
+
+
+@dataclass(frozen=True)
+class Draft(Folder):
+    """A folder whose new files are written under `hidden`, to be moved into it later.
+
+    There, an empty file stands for a removal.
+    """
+
+    hidden: str
+
+    def create(self, key: str) -> AbstractContextManager[Upload]:  # type: ignore[override]
+        return NewFile(f"{self.hidden}/{key}", self.name(key))
+
+    def _paths(self, key: str) -> tuple[bytes, bytes]:
+        return os.fsencode(f"{self.hidden}/{key}"), b""
+
+    def remove(self, key: str) -> None:
+        if exists(self.name(key)):
+            os.close(_create(f"{self.hidden}/{key}"))
+
+
+def _beside(path: str) -> str:
+    """The name of a file until it is whole. zarr-python's end in the same word."""
+    return f"{path}.{_names.getrandbits(48):012x}.partial"
+
+
+def _merge(source: str, target: str) -> None:
+    """Rename a file or folder. If another writer has made the folder meanwhile, add to it."""
+    try:
+        os.rename(source, target)
+    except OSError as error:
+        if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+            raise
+        for name in os.listdir(source):
+            _merge(f"{source}/{name}", f"{target}/{name}")
+
+
+def _open(path: str) -> tuple[int, int] | None:
+    """A descriptor and the file's size."""
+    try:
+        descriptor = os.open(path, _READING)
+    except FileNotFoundError:
+        return None
+    except NotADirectoryError:
+        raise FormatError(f"{path} is damaged: one of its folders is a file") from None
+    try:
+        status = os.fstat(descriptor)
+        if not stat.S_ISREG(status.st_mode):
+            raise FormatError(f"{path} is damaged: it is not a regular file")
+    except BaseException:
+        os.close(descriptor)
+        raise
+    return descriptor, status.st_size
+
+
+def _create(path: str) -> int:
+    flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+    try:
+        return os.open(path, flags, 0o666)
+    except FileNotFoundError:
+        with suppress(FileExistsError):  # Another thread or rank was first.
+            os.makedirs(os.path.dirname(path))
+        return os.open(path, flags, 0o666)
+
+
+class _OpenFile:
+    def __init__(self, reader: Reader, size: int, edge: int) -> None:
+        self._reader, self.size = reader, size
+        try:
+            self.edge = np.empty(min(abs(edge), size), np.uint8)
+            reader.read_into(self.edge, size - len(self.edge) if edge < 0 else 0)
+        except BaseException:
+            self.close()
+            raise
+
+    def read(
+        self, offsets: Sequence[int], sizes: Sequence[int], scratch: Scratch
+    ) -> list[Array | None]:
+        return read_extents(self._reader.read_into, offsets, sizes, scratch)
+
+    def close(self) -> None:
+        os.close(self._reader.descriptor)
+
+
+class NewFile:
+    """A file that is created by its first write. Errors name `target`."""
+
+    def __init__(self, path: str, target: str) -> None:
+        self._path, self._target, self._descriptor = path, target, -1
+        self._turn = threading.Lock()
+
+    @property
+    def exists(self) -> bool:
+        return self._descriptor >= 0
+
+    def __enter__(self) -> NewFile:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self.exists:
+            os.close(self._descriptor)
+
+    def write(self, data: Array, offset: int) -> None:
+        try:
+            with self._turn:
+                if not self.exists:
+                    self._descriptor = _create(self._path)
+            view = data.data
+            while view:
+                count = os.pwrite(self._descriptor, view, offset)
+                if not count:
+                    raise OSError(errno.EIO, "nothing was written")
+                view, offset = view[count:], offset + count
+        except OSError as error:
+            raise OSError(error.errno, error.strerror or str(error), self._target) from error
+
+
+def sync_files(folder: str, keys: Sequence[str]) -> None:
+    """Put those of some files that exist on disk, with the folders that lead to them."""
+    if len(keys) > _SYNCED_ONE_BY_ONE and _sync_file_system(folder):
+        return
+    names = set(keys)
+    for key in keys:
+        while key and (key := os.path.dirname(key)) not in names:
+            names.add(key)
+
+    def sync(name: str, _: Scratch) -> None:
+        with suppress(FileNotFoundError):
+            sync_path(os.path.join(folder, name))
+
+    # A file system commits the syncs that wait side by side as one.
+    run(sync, sorted(names), workers=8)
+
+
+def _sync_file_system(folder: str) -> bool:
+    syncfs = getattr(ctypes.CDLL(None, use_errno=True), "syncfs", None)
+    if syncfs is None:
+        return False
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        code = ctypes.get_errno() if syncfs(descriptor) else 0
+    finally:
+        os.close(descriptor)
+    if code not in (0, errno.ENOSYS):
+        raise OSError(code, os.strerror(code), folder)
+    return not code

@@ -1,0 +1,56 @@
+"""Recognising a file whose metadata is, byte for byte, that of the file before it.
+
+The files of a series often differ in their values alone. If every byte that is not a value is
+the same, parsing them again would give the same result, so the last one is reused.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from slabio.engine.storage.files import FileRef
+
+T = TypeVar("T")
+
+_MOST_BYTES = 2**18
+
+
+@dataclass(frozen=True)
+class _Entry(Generic[T]):
+    key: tuple[int, Hashable]
+    offsets: list[int]
+    parts: list[bytes]
+    found: T
+
+
+class LastInspection(Generic[T]):
+    """What was found in the last file. `key` is whatever else the finding depends on."""
+
+    def __init__(self) -> None:
+        self._entry: _Entry[T] | None = None
+
+    def recall(self, file: FileRef, key: Hashable) -> T | None:
+        entry = self._entry
+        if entry is None or entry.key != (file.size, key):
+            return None
+        with file.open() as reader:
+            return entry.found if reader.holds(entry.offsets, entry.parts) else None
+
+    def remember(
+        self, file: FileRef, key: Hashable, values: Iterable[tuple[int, int]], found: T
+    ) -> None:
+        """`values` are the offsets and sizes of the extents that the finding does not rest on."""
+        self._entry = None
+        gaps, at = [], 0
+        for offset, size in [*sorted(values), (file.size, 0)]:
+            if offset < at:
+                return  # Values that overlap could hide metadata.
+            if offset > at:
+                gaps.append((at, offset - at))
+            at = offset + size
+        if sum(size for _, size in gaps) <= _MOST_BYTES:
+            with file.open() as reader:
+                parts = [reader.read(offset, size) for offset, size in gaps]
+            self._entry = _Entry((file.size, key), [offset for offset, _ in gaps], parts, found)

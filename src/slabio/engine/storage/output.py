@@ -1,0 +1,279 @@
+"""Writing extents of a file that ranks share, through POSIX or MPI-IO."""
+
+from __future__ import annotations
+
+import errno
+import importlib.util
+import os
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from types import TracebackType
+from typing import Protocol, Self
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from slabio.engine.storage import undo
+from slabio.engine.storage.files import Buffer
+from slabio.errors import FormatError
+from slabio.geometry.index import Array
+
+_PENDING_BYTES = 16 * 2**20
+_MOST_PARTS = 1024
+_READ_OVER = 2**14
+"""Extents that start fewer bytes apart than this are read with one call, gaps included."""
+_OFFSET_BYTES = 40
+"""The memory that one offset takes in a list."""
+
+
+def uses_mpiio(ranks: int, hosts: int) -> bool:
+    """NFS clients may overwrite each other's bytes within a page, unless MPI-IO locks them."""
+    setting = os.environ.get("SLABIO_IO", "")
+    if setting not in ("", "posix", "mpiio"):
+        raise ValueError(f"SLABIO_IO must be posix or mpiio, not {setting!r}")
+    mpiio = ranks > 1 and (setting == "mpiio" if setting else hosts > 1)
+    if mpiio and importlib.util.find_spec("mpi4py") is None:  # The ranks are PyTorch's.
+        raise ImportError(
+            'ranks on several hosts write through MPI-IO; pip install "slabio[mpich]", or set '
+            "SLABIO_IO=posix if the file system keeps their writes coherent or the format is Zarr"
+        )
+    return mpiio
+
+
+def may_use_threads(mpiio: bool) -> bool:
+    if not mpiio:
+        return True
+    from slabio.parallel.mpiio import allows_threads
+
+    return allows_threads()
+
+
+@dataclass(frozen=True)
+class Output:
+    """An existing file to write into, as every rank is told of it."""
+
+    path: str
+    target: str
+    """The name that the user knows it by."""
+    sync: bool = False
+    mpiio: bool = False
+    kept: int = 0
+    """The size that the file had before this update. Bytes below it are journalled."""
+    journal: str = ""
+
+
+class _Transport(Protocol):
+    def read(self, buffer: memoryview, offset: int) -> int: ...
+    def write(self, buffer: memoryview, offset: int) -> int: ...
+    def sync(self) -> None: ...
+    def close(self) -> None: ...
+
+
+class _Posix:
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+
+    def read(self, buffer: memoryview, offset: int) -> int:
+        return os.preadv(self._descriptor, [buffer], offset)
+
+    def write(self, buffer: memoryview, offset: int) -> int:
+        return os.pwrite(self._descriptor, buffer, offset)
+
+    def sync(self) -> None:
+        os.fsync(self._descriptor)
+
+    def close(self) -> None:
+        pass
+
+
+def _view(buffer: Buffer) -> memoryview:
+    return buffer.data if isinstance(buffer, np.ndarray) else memoryview(buffer)
+
+
+class OutputFile:
+    """One rank's handle on an `Output`. Threads may share it, for disjoint extents.
+
+    Writes over old bytes are held back and journalled in batches, so a read does not see them.
+    Leaving the ``with`` block without an error completes all writes.
+    """
+
+    def __init__(self, output: Output) -> None:
+        self.output = output
+        self._pending: list[tuple[Sequence[int], memoryview]] = []
+        self._pending_bytes = 0
+        self._turn = threading.Lock()
+        try:
+            self._descriptor = os.open(output.path, os.O_RDWR)
+        except OSError as error:
+            raise self._named(error) from error
+        self._transport: _Transport = _Posix(self._descriptor)
+        if output.mpiio:
+            try:
+                from slabio.parallel.mpiio import MpiFile
+
+                self._transport = MpiFile(output.path, self._descriptor)
+            except BaseException:
+                os.close(self._descriptor)
+                raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
+    ) -> None:
+        if error is None:
+            self.close()
+        else:
+            self.abandon()
+
+    def size(self) -> int:
+        return os.fstat(self._descriptor).st_size
+
+    def allocate(self, offset: int, size: int) -> None:
+        """Reserve an extent: a full disk shows at once, and writing into it is faster."""
+        try:
+            if size and hasattr(os, "posix_fallocate") and _allocates_quickly(self._descriptor):
+                os.posix_fallocate(self._descriptor, offset, size)
+            elif self.size() < offset + size:
+                os.ftruncate(self._descriptor, offset + size)
+        except OSError as error:
+            raise self._named(error) from error
+
+    def truncate(self, size: int) -> None:
+        os.ftruncate(self._descriptor, size)
+
+    def read_some(self, buffer: Buffer, offset: int) -> int:
+        """Read up to the end of the file, and tell how many bytes that was."""
+        view, done = _view(buffer), 0
+        while done < len(view) and (count := self._transport.read(view[done:], offset + done)):
+            done += count
+        return done
+
+    def read_into(self, buffer: Array, offset: int) -> None:
+        if self.read_some(buffer, offset) < len(buffer):
+            raise FormatError(
+                f"{self.output.target} is cut short before byte {offset + len(buffer)}"
+            )
+
+    def write(self, buffer: Buffer, offset: int) -> None:
+        view = _view(buffer)
+        old = min(max(self.output.kept - offset, 0), len(view))
+        if old:
+            self.overwrite([offset], view[:old])
+        self._write(view[old:], offset + old)
+
+    def overwrite(self, offsets: Sequence[int], buffer: Buffer) -> None:
+        """Replace old bytes: ascending extents of one size, which `buffer` has back to back."""
+        view = memoryview(bytes(_view(buffer)))
+        with self._turn:
+            self._pending.append((offsets, view))
+            self._pending_bytes += len(view) + _OFFSET_BYTES * len(offsets)
+            if self._pending_bytes >= _PENDING_BYTES:
+                self._write_pending()
+
+    def write_parts(self, parts: Sequence[Buffer], offset: int) -> None:
+        """Write bytes that follow one another, with as few calls as the system allows."""
+        is_plain = not self.output.mpiio and offset >= self.output.kept
+        for first in range(0, len(parts), _MOST_PARTS):
+            some, done = [_view(part) for part in parts[first : first + _MOST_PARTS]], 0
+            if is_plain and len(some) > 1:
+                try:
+                    done = os.pwritev(self._descriptor, some, offset)
+                except OSError as error:
+                    raise self._named(error) from error
+            for part in some:
+                if done < len(part):
+                    self.write(part[done:], offset + done)
+                offset, done = offset + len(part), max(done - len(part), 0)
+
+    def close(self) -> None:
+        try:
+            self._write_pending()
+            if self.output.sync:
+                self._transport.sync()
+            self._release()
+        except OSError as error:
+            raise self._named(error) from error
+        finally:
+            self.abandon()
+
+    def abandon(self) -> None:
+        with suppress(OSError):
+            self._release()
+
+    def _release(self) -> None:
+        descriptor, self._descriptor = self._descriptor, -1
+        if descriptor >= 0:
+            try:
+                self._transport.close()
+            finally:
+                os.close(descriptor)
+
+    def _write(self, view: memoryview, offset: int) -> None:
+        try:
+            while view:
+                count = self._transport.write(view, offset)
+                if not count:
+                    raise OSError(errno.EIO, "nothing was written")
+                view, offset = view[count:], offset + count
+        except OSError as error:
+            raise self._named(error) from error
+
+    def _write_pending(self) -> None:
+        pending, self._pending, self._pending_bytes = self._pending, [], 0
+        if pending:
+            try:
+                undo.record(self.output.journal, self._old_bytes(pending))
+            except OSError as error:
+                raise self._named(error) from error
+            for offsets, view in pending:
+                size = len(view) // len(offsets)
+                for number, offset in enumerate(offsets):
+                    self._write(view[number * size : (number + 1) * size], offset)
+
+    def _old_bytes(
+        self, pending: list[tuple[Sequence[int], memoryview]]
+    ) -> Iterator[tuple[Sequence[int], memoryview, memoryview]]:
+        for offsets, view in pending:
+            size, first = len(view) // len(offsets), offsets[0]
+            if len(offsets) > 1 and offsets[-1] - first < _READ_OVER * (len(offsets) - 1):
+                span = np.empty(offsets[-1] - first + size, np.uint8)
+                self.read_into(span, first)
+                old = sliding_window_view(span, size)[np.subtract(offsets, first)]
+            else:
+                old = np.empty((len(offsets), size), np.uint8)
+                for offset, extent in zip(offsets, old, strict=True):
+                    self.read_into(extent, offset)
+            yield offsets, old.reshape(-1).data, view
+
+    def _named(self, error: OSError) -> OSError:
+        return OSError(error.errno, error.strerror or str(error), self.output.target)
+
+
+def _allocates_quickly(descriptor: int) -> bool:
+    """Where a file system cannot allocate, the C library writes a byte to every block instead.
+
+    Local file systems, which can, sit on a real device; network ones have major number 0, or
+    far larger blocks.
+    """
+    status = os.fstat(descriptor)
+    return os.major(status.st_dev) != 0 and status.st_blksize <= 4096
+
+
+class Outputs(ExitStack):
+    """The files that one rank has open during a save."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._open: dict[str, OutputFile] = {}
+        self._turn = threading.Lock()
+
+    def get(self, output: Output) -> OutputFile:
+        """The handle on a file that many units share. It is closed at the end of the save."""
+        with self._turn:
+            if output.path not in self._open:
+                self._open[output.path] = self.enter_context(OutputFile(output))
+            return self._open[output.path]

@@ -1,0 +1,1 @@
+"""Arrays that are stored uncompressed, as strided blocks of a file."""

@@ -1,0 +1,150 @@
+"""Reading arrays that are stored uncompressed."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from slabio.engine.native import kernels
+from slabio.engine.source import Source
+from slabio.engine.storage.files import FileRef, Reader, bytes_of
+from slabio.engine.strided.extents import GAP, PIECE, Placed, pieces_of
+from slabio.engine.strided.layout import RawLayout
+from slabio.engine.threads import run
+from slabio.errors import FormatError
+from slabio.geometry.grid import Grid
+from slabio.geometry.index import (
+    Array,
+    Box,
+    Indices,
+    are_ranges,
+    cells_of,
+    lengths,
+    view,
+)
+from slabio.parallel.cores import threads
+from slabio.parallel.scratch import Scratch
+from slabio.schema import Schema
+
+_TASK = 2**26
+"""Long calls keep the disk reading ahead, and two threads from clearing the same fresh page."""
+_SHORTEST_CALL = 2**22
+"""Of a read straight into place, less is not worth a thread."""
+_PIECES_IN_A_TASK = 64
+_GRAIN = 2**15
+_SCATTERED_RUN = 512
+"""The system takes longer over shorter runs than a second copy does."""
+
+
+@dataclass(eq=False)
+class RawSource(Source):
+    schema: Schema
+    file: FileRef
+    layout: RawLayout
+
+    def grain(self) -> Grid:
+        return self.layout.runs(_GRAIN)
+
+    def suits_tiles(self) -> bool:
+        return True
+
+    def layout_for(self, reader: Reader, indices: Indices) -> RawLayout:
+        """Where these cells lie, for a format that checks that only when they are read."""
+        return self.layout
+
+    def read(self, indices: Indices, out: Array) -> None:
+        def work(task: list[Placed], scratch: Scratch) -> None:
+            _read_pieces(reader, layout.dtype, task, out, scratch)
+
+        with self.file.open() as reader:
+            layout = self.layout_for(reader, indices)
+            direct = out.dtype == layout.dtype
+            tasks: Iterable[list[Placed]]
+            if out.nbytes <= _GRAIN and are_ranges(indices):
+                tasks = _small_read(layout, indices, direct)
+            else:
+                share = min(_TASK, max(-(-out.nbytes // threads()), PIECE))
+                call = max(share, _SHORTEST_CALL) if direct and out.flags.c_contiguous else 0
+                tasks = _tasks(pieces_of(layout, indices, call), share)
+            run(work, tasks, nbytes=out.nbytes)
+
+    def deal(
+        self, box: Box, parts: Sequence[tuple[Box, Array | None]], scratch: Scratch
+    ) -> list[Array]:
+        """Where the parts take turns in one extent, the system scatters it with no further copy."""
+        cells, dtype = cells_of(box), self.schema.dtype
+        rows = _rows_of_turns([place for place, _ in parts])
+        if (
+            0 < rows * len(parts) * _SCATTERED_RUN <= math.prod(lengths(cells)) * dtype.itemsize
+            and dtype == self.layout.dtype
+        ):
+            shapes = [lengths(cells_of(place)) for place, out in parts if out is None]
+            rooms = iter(scratch.arrays("tile", shapes, dtype))
+            outs = [next(rooms) if out is None else out for _, out in parts]
+            with self.file.open() as reader:
+                offset = self.layout_for(reader, cells).offset_of(box)
+                if offset is not None and kernels.scatter(reader, offset, rows, outs):
+                    return outs
+        return super().deal(box, parts, scratch)
+
+
+def _rows_of_turns(places: list[Box]) -> int:
+    """How often boxes that lie in order along one axis each get a turn in C order; else 0."""
+    first, last = places[0], places[-1]
+    axes = [axis for axis in range(len(first)) if first[axis] != last[axis]]
+    starts = [place[axis].start for place in places for axis in axes]
+    if len(axes) > 1 or starts != sorted(starts):
+        return 0
+    return math.prod(lengths(cells_of(first[: max(axes, default=0)])))
+
+
+def _tasks(pieces: Iterable[Placed], nbytes: int) -> Iterator[list[Placed]]:
+    task: list[Placed] = []
+    size = 0
+    for placed in pieces:
+        # Every call costs about as much as a page, which also bounds the length of a task.
+        cost = (placed[1].size + GAP) * len(placed[1].starts)
+        if task and (size + cost // 2 > nbytes or len(task) == _PIECES_IN_A_TASK):
+            yield task
+            task, size = [], 0
+        task.append(placed)
+        size += cost
+    if task:
+        yield task
+
+
+@functools.lru_cache(maxsize=8)
+def _small_read(layout: RawLayout, indices: Indices, direct: bool) -> list[list[Placed]]:
+    """The files of a series share their layout, and get asked for the same few cells."""
+    return list(_tasks(pieces_of(layout, indices, _GRAIN if direct else 0), _TASK))
+
+
+def _read_pieces(
+    reader: Reader, dtype: np.dtype[Any], task: list[Placed], out: Array, scratch: Scratch
+) -> None:
+    reads: list[kernels.Read] = []
+    copies: list[kernels.Copy | None] = []
+    is_stored_type = out.dtype == dtype
+    for offset, piece, box in task:
+        if piece.dense and is_stored_type and (place := view(out, box)).flags.c_contiguous:
+            room = bytes_of(place)
+            copies.append(None)
+        else:
+            room = scratch.bytes("raw", piece.size * len(piece.starts))
+            cells = np.ndarray(piece.shape, dtype, room, 0, piece.strides)
+            copies.append((out, box, cells, piece.picks))
+        reads.append((room, offset, piece.starts))
+    kernels.read_all(reader, reads, copies)
+
+
+def check_extent(file: FileRef, end: int, what: str) -> None:
+    """Refuse a header that promises more than the file holds, before anything is allocated."""
+    if end > file.size:
+        raise FormatError(
+            f"{file.path} is cut short: {what} needs {end} bytes, but the file has {file.size}"
+        )

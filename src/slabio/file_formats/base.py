@@ -1,0 +1,224 @@
+"""What a format provides: it inspects a file, or lays one out and finishes it.
+
+Everything here runs on one rank, except `Survey.scan`. No format communicates.
+"""
+
+from __future__ import annotations
+
+import enum
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import numpy as np
+
+from slabio.engine.commit.staging import Stage
+from slabio.engine.sink import Sink
+from slabio.engine.source import Source
+from slabio.geometry.grid import BlockIndex, Overlap
+from slabio.geometry.index import Array, Indices, Shape
+from slabio.schema import Attrs, Schema
+
+UNNAMED = "data"
+"""The name of an array that has none."""
+
+
+@dataclass(frozen=True, eq=False)
+class Catalog:
+    """The contents of a file. It is sent to every rank, so it holds no open files."""
+
+    variables: Mapping[str, Source]
+    """By full name, ``group/name``; coordinates too."""
+    groups: Mapping[str, Attrs] = field(default_factory=dict)
+    """The attributes of each group. The root is ``""``."""
+    plain: Source | None = None
+    """What `load` gives without a name, if that is not the only data variable."""
+    nameless: bool = False
+    """The format stores no name for its one data variable, so any name finds it."""
+    details: Mapping[str, Any] = field(default_factory=dict)
+    """Facts for people, such as a PFB's topology; JSON types only."""
+    warnings: tuple[str, ...] = ()
+    dims: Mapping[str, int] = field(default_factory=dict)
+    """The lengths of shared dimensions by ``group/name``, in a catalog of only some variables."""
+
+
+class Survey(ABC):
+    """An inspection that is too much work for one rank. It is sent to all, which share it."""
+
+    @property
+    @abstractmethod
+    def parts(self) -> Sequence[Any]: ...
+
+    @abstractmethod
+    def scan(self, part: Any) -> Any:
+        """Runs for each part on some rank. The result is sent to all, so it should be small."""
+
+    def scan_all(self, parts: Sequence[Any]) -> list[Any]:
+        """One rank's run of consecutive parts."""
+        return [self.scan(part) for part in parts]
+
+    @abstractmethod
+    def finish(self, results: Sequence[Any]) -> Catalog | Survey:
+        """Runs on every rank, with the results in the order of `parts`."""
+
+
+def finish_alone(found: Catalog | Survey) -> Catalog:
+    while isinstance(found, Survey):
+        found = found.finish(found.scan_all(found.parts))
+    return found
+
+
+@dataclass(frozen=True, eq=False)
+class Change:
+    """New values for cells of an existing variable."""
+
+    shape: Shape
+    """Afterwards; larger than before in an append."""
+    target: Indices
+    """The cells that will be written, strictly ascending."""
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """What one save does to a file. It has been checked against what the file holds."""
+
+    created: Mapping[str, Schema]
+    """New variables by full name. Their `chunks` and `level` are None unless asked for."""
+    changed: Mapping[str, Change]
+    groups: Mapping[str, Attrs]
+    """Attributes to set, by group."""
+    options: Mapping[str, Any]
+    """The format's own."""
+    existing: Catalog | None = None
+    """What the file holds, if it is updated and not replaced."""
+    nameless: bool = False
+    """The one data variable was given no name."""
+    coordinates: Mapping[str, Source] = field(default_factory=dict)
+    """The values of the coordinates, for formats that keep them in a header."""
+    variable_options: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    """What takes the place of `options` for single new variables, by full name."""
+    growing: frozenset[str] = frozenset()
+    """The dimensions that the call itself makes unlimited, with ``append=`` or ``unlimited=``."""
+
+    def options_of(self, name: str) -> Mapping[str, Any]:
+        return self.variable_options.get(name, self.options)
+
+    @property
+    def only(self) -> tuple[str, Schema]:
+        """The one new data variable, for formats that hold no more."""
+        coords = {name for schema in self.created.values() for name in schema.coords}
+        data = [item for item in self.created.items() if item[0] not in coords]
+        return (data or list(self.created.items()))[0]
+
+
+class FileWriter(ABC):
+    """A file while it is written. After `lay_out`, the ranks write; then comes `finish`."""
+
+    @abstractmethod
+    def lay_out(self) -> Mapping[str, Sink]:
+        """Define the plan's variables. Those that get no sink are not written."""
+
+    def reserve(
+        self, name: str, cells: Sequence[BlockIndex], sizes: Sequence[int]
+    ) -> Sequence[int]:
+        """Give the encoded units of a `PackedSink` their offsets."""
+        raise NotImplementedError
+
+    def put(self, name: str, unit: Overlap, block: Array) -> None:
+        """Write a unit of a `LibrarySink`."""
+        raise NotImplementedError
+
+    def finish(self) -> None:  # noqa: B027
+        """Complete the metadata. Every rank has closed its files; the stage commits next."""
+
+    def close(self) -> None:  # noqa: B027
+        """Release what is still open, after `finish` or after a failure."""
+
+
+class Ability(enum.Flag):
+    """What can be saved in a format. Asking for anything else is an error."""
+
+    NONE = 0
+    WRITE = enum.auto()
+    LABELS = enum.auto()
+    """Many named variables, with dimensions, coordinates and attributes; also ``mode="a"``."""
+    CHUNKS = enum.auto()
+    """Chunks and compression."""
+    APPEND = enum.auto()
+    REGION = enum.auto()
+    ALL = WRITE | LABELS | CHUNKS | APPEND | REGION
+
+
+class Format(ABC):
+    """Registered in the entry-point group ``slabio.formats``.
+
+    Importing its module must be cheap: import the format's library in the methods.
+    """
+
+    name: ClassVar[str]
+    suffixes: ClassVar[tuple[str, ...]]
+    """In lower case, with the dot."""
+    libraries: ClassVar[tuple[str, ...]] = ()
+    """The modules without which it is unusable."""
+    abilities: ClassVar[Ability] = Ability.NONE
+    read_options: ClassVar[frozenset[str]] = frozenset()
+    write_options: ClassVar[frozenset[str]] = frozenset()
+    compressions: ClassVar[tuple[str, ...]] = ("gzip", "zstd", "blosc", "none")
+    """What ``compression=`` may name, if the format has `Ability.CHUNKS`."""
+    default_compression: ClassVar[str] = "none"
+    shares_dims: ClassVar[bool] = False
+    """Whether a dimension's name stands for one length in a whole group."""
+    hidden_attrs: ClassVar[frozenset[str]] = frozenset()
+    """Attribute names that the format keeps for itself. A conversion leaves them out and warns."""
+    has_netcdf_types: ClassVar[bool] = False
+    """Whether booleans, dates, byte strings and NaN need netCDF's conventions to be understood."""
+    grows_anywhere: ClassVar[bool] = False
+    """Whether an append can extend any dimension, also one that was not created unlimited."""
+    missing_as_nan: ClassVar[bool] = True
+    """For a format without attributes: whether a conversion turns missing cells into NaN."""
+    remote: ClassVar[bool] = False
+    """Whether paths may be URLs."""
+
+    def recognises(self, path: str, head: bytes) -> bool:
+        """Whether the signature is this format's. `head` is the first 4 KiB; a folder has none."""
+        return False
+
+    @abstractmethod
+    def inspect(self, path: str, name: str | None, options: Mapping[str, Any]) -> Catalog | Survey:
+        """Describe a file without reading its values.
+
+        `name` is a hint: if such a variable exists, the catalog needs only it and its coordinates.
+        """
+
+    def inspect_in_series(
+        self, path: str, name: str | None, options: Mapping[str, Any]
+    ) -> Catalog | Survey:
+        """`inspect` for one of many files. It may put off checks until the values are read."""
+        return self.inspect(path, name, options)
+
+    def inspect_for_adding(
+        self, path: str, added: Mapping[str, Sequence[str]], options: Mapping[str, Any]
+    ) -> Catalog | Survey:
+        """`inspect` before variables are `added`, which maps their names to their dimensions.
+
+        The catalog needs only the variables of those names, and the lengths of those dimensions.
+        """
+        return self.inspect(path, None, options)
+
+    def label_type(
+        self, schema: Schema, path: str, options: Mapping[str, Any], existing: Catalog | None
+    ) -> np.dtype[Any]:
+        """The type that a new coordinate or time is stored in. The cast to it must be exact."""
+        return schema.dtype
+
+    def stored_type(self, dtype: np.dtype[Any], path: str) -> np.dtype[Any]:
+        """The type that values of `dtype` are stored in. The cast to it must be exact."""
+        return dtype
+
+    def stage(self, path: str, options: Mapping[str, Any], **settings: Any) -> Stage:
+        """The stage for a save with the format's `options`; `settings` are those of `Stage`."""
+        return Stage(path, **settings)
+
+    def writer(self, stage: Stage, plan: Plan) -> FileWriter:
+        raise NotImplementedError

@@ -1,0 +1,61 @@
+"""HDF5 with the stock h5py wheel: h5py handles the metadata, and the engine the values."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from slabio.engine.commit.staging import Stage
+from slabio.file_formats.base import Ability, Catalog, FileWriter, Format, Plan
+
+SIGNATURE = b"\x89HDF\r\n\x1a\n"
+
+
+def has_signature(path: str, head: bytes) -> bool:
+    """The signature lies at 0, or behind a user block of 512, 1024, 2048, ... bytes."""
+    if SIGNATURE in (head[:8], head[512:520], head[1024:1032], head[2048:2056]):
+        return True
+    if len(head) < 4096 or path.lower().endswith((".pfb", ".npy", ".csv")):
+        return False
+    with open(path, "rb", buffering=0) as file:
+        return any(
+            os.pread(file.fileno(), len(SIGNATURE), 2**power) == SIGNATURE
+            for power in range(12, os.fstat(file.fileno()).st_size.bit_length())
+        )
+
+
+class Hdf5(Format):
+    name = "hdf5"
+    suffixes = (".h5", ".hdf5", ".hdf", ".he5")
+    libraries = ("h5py", "hdf5plugin", "imagecodecs")
+    abilities = Ability.ALL
+    write_options = frozenset({"shuffle", "fletcher32", "unlimited"})
+    compressions = (*Format.compressions, "lzf")
+
+    def recognises(self, path: str, head: bytes) -> bool:
+        return has_signature(path, head)
+
+    def inspect(self, path: str, name: str | None, options: Mapping[str, Any]) -> Catalog:
+        from slabio.file_formats.hdf5.inspection import inspect
+
+        return inspect(path, name)
+
+    def inspect_for_adding(
+        self, path: str, added: Mapping[str, Sequence[str]], options: Mapping[str, Any]
+    ) -> Catalog:
+        from slabio.file_formats.hdf5.inspection import inspect_for_adding
+
+        return inspect_for_adding(path, added)
+
+    def writer(self, stage: Stage, plan: Plan) -> FileWriter:
+        from slabio.file_formats.hdf5.writer import Hdf5Writer
+
+        if plan.existing is not None and plan.existing.details.get("netcdf"):
+            from slabio.file_formats.netcdf.netcdf4 import NetcdfWriter
+
+            return NetcdfWriter(stage, plan)
+        return Hdf5Writer(stage, plan)
+
+
+FORMAT = Hdf5()

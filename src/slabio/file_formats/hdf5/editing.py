@@ -1,0 +1,170 @@
+"""Letting HDF5 change a file without ever leaving it half-changed.
+
+HDF5 has no journal, but h5py can work on a Python file object, which shows us every write.
+"""
+
+from __future__ import annotations
+
+import io
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import h5py
+import numpy as np
+
+from slabio.engine.commit.staging import Stage
+from slabio.engine.storage.output import Output, OutputFile
+from slabio.file_formats.hdf5.held import HeldWrites
+from slabio.file_formats.hdf5.opening import refuse_other_writers
+
+# Files stay readable by HDF5 1.8, unless they use newer features already.
+_VERSIONS = ("v108", "latest")
+
+
+class Overlay(io.RawIOBase):
+    """The file as HDF5 sees it. Writes over old bytes are held back until `finish`.
+
+    So a file is inconsistent only during the last moment of an update, under the undo journal.
+    """
+
+    def __init__(self, file: OutputFile) -> None:
+        self.file = file
+        self._kept = file.output.kept
+        self._size, self._position = self._kept, 0
+        self._held = HeldWrites(file.output.journal or None)
+        self._token = os.urandom(16)
+        self._placeholder = np.frombuffer(self._token, np.uint8)
+        self._awaited = -1
+        self._reserved = -1
+        self.last_read = (-1, 0)
+        """The offset and size of what HDF5 read last."""
+        self.error: BaseException | None = None
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def tell(self) -> int:
+        return self._position
+
+    def truncate(self, size: int | None = None) -> int:
+        self._size = self._position if size is None else size
+        return self._size
+
+    def readinto(self, buffer: Any) -> int:
+        out = np.frombuffer(buffer, np.uint8)
+        self.last_read = (self._position, len(out))
+        out[self.file.read_some(out, self._position) :] = 0
+        self._held.patch(out.data, self._position)
+        self._position += len(out)
+        return len(out)
+
+    def write(self, buffer: Any) -> int:
+        view = memoryview(buffer).cast("B")
+        offset, size = self._position, len(view)
+        self._position += size
+        self._size = max(self._size, self._position)
+        if size == self._awaited and view[:16] == self._token[:size]:
+            self._reserved = offset
+        elif self.error is None:
+            # HDF5 cannot close a file after a failed write, so it is not told; `check` raises.
+            try:
+                if old := min(max(self._kept - offset, 0), size):
+                    self._held.write(view[:old], offset)
+                self.file.write(view[old:], offset + old)
+            except BaseException as error:
+                self.error = error
+        return size
+
+    def reserve_chunk(self, dataset: Any, corner: tuple[int, ...], size: int) -> int:
+        """Have HDF5 allocate and index a chunk whose bytes another rank will write."""
+        offset = self._place(dataset, corner, size)
+        if offset < self._kept and dataset.get_create_plist().get_nfilters():
+            # Over a chunk of the same size HDF5 leaves the index alone, and with it a filter mask
+            # that may say that the old bytes skipped a filter. Another size makes it start afresh.
+            self._place(dataset, corner, size + 1)
+            offset = self._place(dataset, corner, size)
+        self.yield_extent(offset, size)
+        return offset
+
+    def _place(self, dataset: Any, corner: tuple[int, ...], size: int) -> int:
+        if len(self._placeholder) < size:
+            self._placeholder = np.zeros(2 * size, np.uint8)
+            self._placeholder[:16] = np.frombuffer(self._token, np.uint8)
+        self._awaited, self._reserved = size, -1
+        try:
+            dataset.write_direct_chunk(corner, self._placeholder[:size])
+        finally:
+            self._awaited = -1
+        self.check()
+        if self._reserved < 0:
+            raise OSError(f"HDF5 did not place a chunk in {self.file.output.target}")
+        return self._reserved
+
+    def yield_extent(self, offset: int, size: int) -> None:
+        """Forget what HDF5 wrote to space that it has since freed and given to values."""
+        if offset < self._kept:
+            self._held.forget(offset, offset + size)
+
+    def check(self) -> None:
+        if self.error is not None:
+            raise self.error
+
+    def finish(self) -> None:
+        """Write what was held back, once HDF5 has closed the file."""
+        self.check()
+        if self._size > self._kept:
+            self.file.truncate(self._size)
+        for data, offset in self._held.drain():
+            self.file.write(data, offset)
+        self.file.close()
+
+    def abandon(self) -> None:
+        with suppress(OSError):
+            self._held.close()
+        self.file.abandon()
+
+
+class Editor:
+    """An `h5py.File` on a stage's output: a new file, or an existing one under its journal."""
+
+    def __init__(self, output: Output, *, track_order: bool = False, **settings: Any) -> None:
+        """`settings` are further arguments of `h5py.File`."""
+        self.overlay = Overlay(OutputFile(output))
+        try:
+            if output.journal:
+                refuse_other_writers(output.path)
+                self.h5 = h5py.File(self.overlay, "r+", libver=_VERSIONS, **settings)
+            else:
+                self.h5 = h5py.File(
+                    self.overlay, "w", libver=_VERSIONS, track_order=track_order, **settings
+                )
+        except BaseException:
+            self.overlay.abandon()
+            raise
+
+    def finish(self) -> None:
+        self.h5.close()
+        self.overlay.finish()
+
+    def close(self) -> None:
+        """Drop whatever is not finished."""
+        self.overlay.error = self.overlay.error or OSError("the update was abandoned")
+        with suppress(Exception):
+            self.h5.close()
+        self.overlay.abandon()
+
+
+@contextmanager
+def edit(path: str | os.PathLike[str], wait: float | None = None) -> Iterator[h5py.File]:
+    """Change an existing file all-or-nothing, on this process alone, and sync it."""
+    with Stage(path, update=True, durable=True, wait=wait) as stage:
+        editor = Editor(stage.in_place())
+        try:
+            yield editor.h5
+            editor.finish()
+        finally:
+            editor.close()
+        stage.commit()

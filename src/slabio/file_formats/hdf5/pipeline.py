@@ -1,0 +1,94 @@
+"""A dataset's filter pipeline, and the engine's filters that do the same work."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from h5py import h5z
+
+from slabio.engine.chunked import filters
+
+_BZIP2, _BLOSC, _LZ4, _BITSHUFFLE, _ZSTD = 307, 32001, 32004, 32008, 32015
+_COMPRESSION = {h5z.FILTER_DEFLATE: "gzip", _BLOSC: "blosc", _ZSTD: "zstd"}
+_BLOSC_COMPRESSORS = {0: "blosclz", 1: "lz4", 2: "lz4hc", 4: "zlib", 5: "zstd"}
+_NO_COMPRESSION = {h5z.FILTER_SHUFFLE, h5z.FILTER_FLETCHER32}
+_ENCODED = {*_NO_COMPRESSION, *_COMPRESSION}
+_LOSSLESS = {*_ENCODED, h5z.FILTER_LZF, _BZIP2, _LZ4, _BITSHUFFLE}
+
+
+class _Step(NamedTuple):
+    code: int
+    flags: int
+    values: tuple[int, ...]
+    name: bytes
+
+    @property
+    def label(self) -> str:
+        return self.name.decode(errors="replace").split(";")[0] or str(self.code)
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    steps: tuple[_Step, ...]
+    """In the order of encoding."""
+
+    @classmethod
+    def of(cls, properties: Any) -> Pipeline:
+        """From a dataset's creation property list."""
+        count = properties.get_nfilters()
+        return cls(tuple(_Step(*properties.get_filter(n)) for n in range(count)))
+
+    @property
+    def compression(self) -> str | None:
+        steps = (step for step in self.steps if step.code not in _NO_COMPRESSION)
+        return next((_COMPRESSION.get(step.code, step.label) for step in steps), None)
+
+    @property
+    def can_encode(self) -> bool:
+        """Whether the engine's filters also encode. Otherwise h5py writes the chunks."""
+        return all(step.code in _ENCODED for step in self.steps)
+
+    def filters(self, itemsize: int) -> tuple[filters.Filter, ...] | None:
+        """The engine's filter for each step, or None if it lacks one."""
+        chain = [_filter(step.code, step.values, itemsize) for step in self.steps]
+        return None if None in chain else tuple(filter(None, chain))
+
+    def lossy(self) -> str | None:
+        """The name of a filter that is not known to give back every bit, if there is one."""
+        return next((step.label for step in self.steps if step.code not in _LOSSLESS), None)
+
+    def unavailable(self) -> str | None:
+        """The name of a filter that HDF5 cannot load, if there is one."""
+        return next((step.label for step in self.steps if not h5z.filter_avail(step.code)), None)
+
+
+def _filter(code: int, values: tuple[int, ...], itemsize: int) -> filters.Filter | None:
+    if code == h5z.FILTER_DEFLATE:
+        return filters.Zlib(*values[:1])
+    if code == h5z.FILTER_SHUFFLE:
+        return filters.Shuffle(values[0] if values and values[0] else itemsize)
+    if code == h5z.FILTER_FLETCHER32:
+        return filters.Fletcher32()
+    if code == _ZSTD:
+        return filters.Zstd(ctypes.c_int32(values[0]).value if values else 3)
+    if code == _BLOSC:
+        level, shuffle, compressor = (*values[4:7], *(5, 1, 0)[len(values[4:7]) :])
+        if compressor in _BLOSC_COMPRESSORS:
+            return filters.Blosc(itemsize, level, _BLOSC_COMPRESSORS[compressor], shuffle)
+    return None
+
+
+@functools.cache
+def plugins() -> Any:
+    """hdf5plugin, with its filters registered in h5py's HDF5.
+
+    They replace those already registered, because importing netCDF4 first points HDF5 at filters
+    that were built for that wheel's own HDF5.
+    """
+    import hdf5plugin
+
+    hdf5plugin.register(force=True)
+    return hdf5plugin

@@ -1,0 +1,187 @@
+"""Reading datasets: chunks through the engine, and whatever it cannot address through h5py."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+
+import h5py
+import numpy as np
+
+from slabio.engine.chunked.chunks import ChunkCodec, ChunkedSource, Fetch
+from slabio.engine.source import TILE_BYTES, Source
+from slabio.engine.storage.files import FileRef, bytes_of
+from slabio.errors import FileChangedError, FormatError
+from slabio.file_formats.hdf5.opening import flush_writers, is_live, opened
+from slabio.file_formats.hdf5.pipeline import Pipeline, plugins
+from slabio.file_formats.hdf5.storage import ChunkIndex, ChunkList, all_chunks, is_filled
+from slabio.geometry.grid import BlockIndex, Grid, block_of, outer_of
+from slabio.geometry.index import (
+    Array,
+    Indices,
+    Key,
+    as_index,
+    as_key,
+    compose,
+    sort_for_reading,
+    take,
+    view,
+)
+from slabio.schema import Schema
+
+# Looking up one chunk walks the index too, but about twenty times as fast as listing it.
+_FEW_CHUNKS = 16
+
+
+@dataclass(eq=False)
+class ChunkedDataset(ChunkedSource):
+    schema: Schema
+    file: FileRef
+    name: str
+    codec: ChunkCodec
+    index: ChunkIndex | None = None
+
+    def describe(self, cell: BlockIndex) -> str:
+        return f"{self.file.path}: chunk {cell} of {self.name}"
+
+    def located(self, indices: Indices) -> ChunkedDataset:
+        if self.index is not None:
+            return self
+        with opened(self.file.path) as (h5, _):
+            self.file.check()
+            dataset, chunks = h5[self.name], self.codec.shape
+            corners = _few_corners(self.grain(), indices)
+            if corners is None:
+                self.list_chunks(dataset)
+                return self
+            inside = [
+                c for c in corners if all(a < n for a, n in zip(c, dataset.shape, strict=True))
+            ]
+            found = map(dataset.id.get_chunk_info_by_coord, inside)
+            rows = ChunkList(
+                (corner, *info[1:]) for corner, info in zip(inside, found, strict=True)
+            )
+            return replace(
+                self, index=ChunkIndex.of(self.schema.shape, chunks, rows, self.file.size)
+            )
+
+    def list_chunks(self, dataset: h5py.Dataset) -> None:
+        """Keep the whole index for all later reads."""
+        found = all_chunks(dataset)
+        self.index = ChunkIndex.of(self.schema.shape, self.codec.shape, found, self.file.size)
+
+    @contextmanager
+    def open(self, indices: Indices) -> Iterator[Fetch]:
+        index = self.located(indices).index
+        assert index is not None
+        with self.file.open() as reader:
+            yield partial(index.fetch, reader.read_into)
+
+
+def _few_corners(grid: Grid, indices: Indices) -> list[tuple[int, ...]] | None:
+    """The first cell of each touched chunk, unless there are many."""
+    if not all(map(len, indices)):
+        return []
+    ascending = [sort_for_reading(index)[0] for index in indices]
+    if math.prod(grid.within(ascending).counts) > _FEW_CHUNKS:
+        return None
+    boxes = (grid.box(block_of(overlap)) for overlap in grid.overlaps(ascending))
+    return [tuple(part.start for part in box) for box in boxes]
+
+
+@dataclass(eq=False)
+class LibraryDataset(Source):
+    """A dataset that h5py reads."""
+
+    schema: Schema
+    file: FileRef
+    name: str
+
+    def read(self, indices: Indices, out: Array) -> None:
+        plugins()
+        with opened(self.file.path) as (h5, _):
+            dataset = self._dataset(h5)
+            try:
+                self._read(dataset, indices, out)
+            except OSError as error:
+                if missing := Pipeline.of(dataset.id.get_create_plist()).unavailable():
+                    raise FormatError(
+                        f"{self.file.path}: {self.name} needs the HDF5 filter {missing}, which is "
+                        "not installed; name the folder of its plug-in in HDF5_PLUGIN_PATH"
+                    ) from error
+                raise
+
+    def _dataset(self, h5: h5py.File) -> h5py.Dataset:
+        self.file.check()
+        return h5[self.name]
+
+    def _read(self, dataset: h5py.Dataset, indices: Indices, out: Array) -> None:
+        is_box = all(isinstance(index, range) and index.step == 1 for index in indices)
+        is_numeric = out.dtype.kind in "iufc" and out.dtype == dataset.dtype
+        if is_box and is_numeric and out.ndim and out.flags.c_contiguous:
+            if not is_filled(dataset):
+                bytes_of(out)[:] = 0
+            dataset.read_direct(out.view(dataset.dtype), tuple(map(as_key, indices)))
+            return
+        tiles = self.grain().coarsened(max(TILE_BYTES // max(out.itemsize, 1), 1))
+        for overlap in tiles.overlaps(indices):
+            box = outer_of(overlap)
+            cells = tuple(compose(i, as_index(part)) for i, part in zip(indices, box, strict=True))
+            _read_tile(dataset, cells, view(out, box))
+
+
+def _read_tile(dataset: h5py.Dataset, cells: Indices, out: Array) -> None:
+    box = [slice(int(index[0]), int(index[-1]) + 1) for index in cells]
+    picks: list[Key] = [
+        slice(None, None, index.step) if isinstance(index, range) else index - index[0]
+        for index in cells
+    ]
+    string = h5py.check_string_dtype(dataset.dtype)
+    is_text = string is not None and string.length is None
+    reader = dataset.asstr("utf-8", "surrogateescape") if is_text else dataset
+    values = np.asarray(reader[(*box[: dataset.ndim], ...)], out.dtype)
+    # The axes of an array type come last, and h5py gives them whole.
+    out[...] = take(view(values, [slice(None)] * dataset.ndim + box[dataset.ndim :]), picks)
+
+
+@dataclass(eq=False)
+class LiveDataset(LibraryDataset):
+    """A dataset that a writer in SWMR mode may extend. The cells that it had stay readable."""
+
+    inode: int
+
+    def _dataset(self, h5: h5py.File) -> h5py.Dataset:
+        dataset = h5.get(self.name)
+        if isinstance(dataset, h5py.Dataset) and os.stat(self.file.path).st_ino == self.inode:
+            if is_live(h5):
+                dataset.refresh()
+            shape, known = dataset.shape + dataset.dtype.shape, self.schema.shape
+            if len(shape) == len(known) and all(map(int.__ge__, shape, known)):
+                return dataset
+        raise FileChangedError(f"{self.file.path} has changed since it was opened; open it again")
+
+
+@dataclass(eq=False)
+class Flushed(Source):
+    """A source in a file that this process has open for writing in h5py.
+
+    h5py's buffers are flushed before each read, so that a later write shows as a changed file.
+    """
+
+    schema: Schema
+    path: str
+    inner: Source
+
+    def read(self, indices: Indices, out: Array) -> None:
+        flush_writers(self.path)
+        self.inner.read(indices, out)
+
+    def grain(self) -> Grid:
+        return self.inner.grain()
+
+    def located(self, indices: Indices) -> Flushed:
+        return replace(self, inner=self.inner.located(indices))

@@ -1,0 +1,177 @@
+"""Where a dataset's bytes are, if the engine can address them."""
+
+from __future__ import annotations
+
+import array
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import h5py
+import numpy as np
+from h5py import h5d, h5t
+
+from slabio.engine.chunked.chunks import ChunkCodec, Stored, read_extents
+from slabio.engine.native import h5py_internals
+from slabio.engine.strided.layout import RawLayout
+from slabio.errors import FormatError
+from slabio.file_formats.hdf5.attributes import NETCDF_TYPES
+from slabio.file_formats.hdf5.pipeline import Pipeline
+from slabio.geometry.grid import BlockIndex
+from slabio.geometry.index import Array, Shape
+from slabio.parallel.scratch import Scratch
+
+_ADDRESSES_COUNT_USER_BLOCK = (1, 14, 4)
+"""Older versions of HDF5 report a chunk's address from the end of the user block."""
+
+
+@dataclass(frozen=True)
+class Storage:
+    """With neither a layout nor a codec, the values must go through h5py."""
+
+    layout: RawLayout | None = None
+    codec: ChunkCodec | None = None
+    chunks: Shape | None = None
+    compression: str | None = None
+    can_encode: bool = False
+    """Whether the codec can write chunks as well as read them."""
+
+
+def storage_of(dataset: h5py.Dataset) -> Storage:
+    properties, dtype = dataset.id.get_create_plist(), dataset.dtype
+    kind = properties.get_layout()
+    if kind == h5d.CONTIGUOUS and has_plain_type(dataset) and not properties.get_external_count():
+        if dataset.id.get_storage_size():
+            return Storage(RawLayout.single(dataset.shape, dtype, dataset.id.get_offset()))
+    elif kind == h5d.CHUNKED:
+        chunks, pipeline, codec = properties.get_chunk(), Pipeline.of(properties), None
+        chain = pipeline.filters(dtype.itemsize) if has_plain_type(dataset) else None
+        if chain is not None and not (
+            chain and h5py_internals.may_skip_filters_at_edges(properties)
+        ):
+            codec = ChunkCodec(chunks, dtype, chain, unwritten_value(dataset))
+        return Storage(None, codec, chunks, pipeline.compression, pipeline.can_encode)
+    return Storage()
+
+
+def has_plain_type(dataset: h5py.Dataset) -> bool:
+    """Whether the stored type is exactly NumPy's, so that stored bytes are the values."""
+    dtype, stored = dataset.dtype, dataset.id.get_type()
+    if dtype == "S1":
+        # netCDF's characters are declared as ending in NUL, though they have no byte left for it.
+        return bool(stored.get_strpad() != h5t.STR_SPACEPAD)
+    if dtype.hasobject or dtype.subdtype:
+        return False
+    return bool(stored == h5t.py_create(dtype, logical=True))
+
+
+def is_filled(dataset: h5py.Dataset) -> bool:
+    """Whether HDF5 gives unwritten cells the fill value. If not, h5py reads them as zero bytes."""
+    properties = dataset.id.get_create_plist()
+    return bool(
+        properties.get_fill_time() != h5d.FILL_TIME_NEVER
+        and properties.fill_value_defined() != h5d.FILL_VALUE_UNDEFINED
+    )
+
+
+def unwritten_value(dataset: h5py.Dataset) -> Array:
+    """What h5py reads in cells that were never written, as a 0-d array."""
+    dtype = dataset.dtype
+    return np.array(dataset.fillvalue, dtype) if is_filled(dataset) else np.zeros((), dtype)
+
+
+def netcdf_padding(dataset: h5py.Dataset) -> Array:
+    """What netCDF reads where an unlimited dimension is longer than the variable, as a 0-d array.
+
+    That is HDF5's fill value if one was set, and else the type's default, whatever the fill mode
+    and the attribute ``_FillValue`` say.
+    """
+    value = np.zeros((), dataset.dtype.base)
+    is_set = dataset.id.get_create_plist().fill_value_defined() == h5d.FILL_VALUE_USER_DEFINED
+    if value.dtype.kind == "O" and h5py.check_string_dtype(value.dtype):
+        value[()] = dataset.fillvalue.decode(errors="surrogateescape") if is_set else ""
+    elif isinstance(cell_type := h5py.check_vlen_dtype(value.dtype), np.dtype):
+        value[()] = np.empty(0, cell_type)
+    elif is_set:
+        value[()] = dataset.fillvalue
+    elif value.dtype.str[1:] in NETCDF_TYPES:
+        value[()] = NETCDF_TYPES[value.dtype.str[1:]]
+    return value
+
+
+def can_list_chunks(dataset: h5py.Dataset) -> bool:
+    """Whether HDF5 is known to report the right coordinates and addresses of these chunks."""
+    if not h5py_internals.has_chunk_iter():
+        return False
+    if (
+        h5py.version.hdf5_version_tuple < _ADDRESSES_COUNT_USER_BLOCK
+        and dataset.file.userblock_size
+    ):
+        return False
+    # An extensible array numbers the chunks with the unlimited axis first, and HDF5 does not put
+    # that axis back when it turns the numbers into coordinates.
+    limits = dataset.maxshape
+    is_reordered = limits.count(None) == 1 and limits[0] is not None
+    return not (is_reordered and h5py_internals.may_have_extensible_array(dataset.id))
+
+
+class ChunkList:
+    """Chunks as h5py describes them, packed: millions of its tuples would take gigabytes."""
+
+    def __init__(self, chunks: Iterable[Any] = ()) -> None:
+        self.numbers = array.array("Q")
+        for chunk in chunks:
+            self.add(chunk)
+
+    def add(self, chunk: Any) -> None:
+        corner, mask, offset, size = chunk
+        if size:
+            self.numbers.extend((*corner, offset, size, mask))
+
+
+@dataclass(frozen=True, eq=False)
+class ChunkIndex:
+    """The extents of some chunks. Those that it does not list were never written."""
+
+    strides: Array
+    """A chunk's position in the grid, times these, is its number in C order."""
+    entries: Array
+    """The rows are numbers (ascending), offsets, sizes and masks. The last column is "missing"."""
+
+    @classmethod
+    def of(cls, shape: Shape, chunks: Shape, found: ChunkList, end: int) -> ChunkIndex:
+        """`end` is the size of the file."""
+        counts = [-(-n // c) for n, c in zip(shape, chunks, strict=True)]
+        if math.prod(counts) >= 2**62:
+            raise OSError(f"a grid of {counts} chunks cannot be real")
+        strides = np.array([math.prod(counts[axis + 1 :]) for axis in range(len(counts))])
+        table = np.frombuffer(found.numbers, np.uint64).reshape(-1, len(shape) + 3)
+        table = table[(table[:, :-3] < np.array(shape, np.uint64)).all(axis=1)]
+        if (table[:, -3:-1] > end).any() or (table[:, -3] + table[:, -2] > end).any():
+            raise OSError(f"a chunk lies beyond the file's {end} bytes")
+        signed = table.astype(np.int64)
+        entries = np.column_stack([signed[:, :-3] // chunks @ strides, signed[:, -3:]])
+        entries = np.vstack([entries[np.argsort(entries[:, 0])], [2**62, -1, 0, 0]])
+        return cls(strides, entries.T.copy())
+
+    def fetch(
+        self, read_into: Callable[[Array, int], None], cells: Sequence[BlockIndex], scratch: Scratch
+    ) -> list[Stored | None]:
+        numbers = np.array(cells) @ self.strides
+        rows = np.searchsorted(self.entries[0], numbers)
+        rows[self.entries[0, rows] != numbers] = -1
+        offsets, sizes, masks = self.entries[1:, rows].tolist()
+        extents = read_extents(read_into, offsets, sizes, scratch)
+        return [None if data is None else (data, m) for data, m in zip(extents, masks, strict=True)]
+
+
+def all_chunks(dataset: h5py.Dataset) -> ChunkList:
+    found = ChunkList()
+    dataset.id.chunk_iter(found.add)
+    return found
+
+
+def check_dataset(dataset: h5py.Dataset, path: str) -> None:
+    if math.prod(n or 1 for n in dataset.shape) * dataset.dtype.itemsize >= 2**62:
+        raise FormatError(f"{path}: {dataset.name} claims the shape {dataset.shape}")

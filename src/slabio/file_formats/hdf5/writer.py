@@ -1,0 +1,355 @@
+"""Laying out HDF5 datasets so that every rank can write its own bytes."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import h5py
+import numpy as np
+
+from slabio.engine.chunked.chunks import ChunkCodec, covers
+from slabio.engine.commit.staging import Stage
+from slabio.engine.sink import Batch, LibrarySink, PackedSink, Sink
+from slabio.engine.storage.files import Buffer
+from slabio.engine.storage.output import Output, Outputs
+from slabio.engine.strided.layout import RawLayout
+from slabio.engine.strided.sink import RawSink
+from slabio.errors import naming
+from slabio.file_formats.base import Change, FileWriter, Plan
+from slabio.file_formats.hdf5 import library
+from slabio.file_formats.hdf5.attributes import check_name, write_attrs
+from slabio.file_formats.hdf5.contiguous import ContiguousDatasets
+from slabio.file_formats.hdf5.editing import Editor
+from slabio.file_formats.hdf5.pipeline import plugins
+from slabio.file_formats.hdf5.scales import attach_scales
+from slabio.file_formats.hdf5.storage import (
+    ChunkIndex,
+    ChunkList,
+    all_chunks,
+    can_list_chunks,
+    storage_of,
+)
+from slabio.geometry.grid import BlockIndex, Grid, Overlap, block_of, default_chunks
+from slabio.geometry.index import Array, Shape
+from slabio.parallel import interrupts
+from slabio.parallel.scratch import Scratch
+from slabio.schema import Attrs, Schema, group_of, leaf_of
+
+_CHUNK_BYTES = 2**20
+_LARGEST_CHUNK = 2**31 - 2**26
+_PROBED_BYTES = 2**24
+
+
+@dataclass(eq=False)
+class ChunkSink(PackedSink):
+    grid: Grid
+    output: Output
+    name: str
+    codec: ChunkCodec
+    old: ChunkIndex | None
+    """The chunks that keep some of their cells."""
+
+    task_bytes = 2**20  # Each task ends with a turn at HDF5's index.
+
+    def encode(self, batch: Batch, files: Outputs, scratch: Scratch) -> list[Buffer]:
+        cells, old = [block_of(unit) for unit, _ in batch], None
+        if self.old is not None:
+            kept = [block_of(unit) for unit, _ in batch if not covers(self.grid, unit)]
+            found = self.old.fetch(files.get(self.output).read_into, kept, scratch) if kept else []
+            old = list(map(dict(zip(kept, found, strict=True)).get, cells))
+        chunks = self.codec.assemble(
+            batch, scratch, old, lambda n: f"{self.output.target}: chunk {cells[n]} of {self.name}"
+        )
+        # An unfiltered chunk may be the caller's own memory, which needs no copy.
+        is_filtered = bool(self.codec.filters)
+        return [
+            data.tobytes() if is_filtered or scratch.holds(data) else data
+            for data in self.codec.encode(chunks, scratch)
+        ]
+
+
+class Hdf5Writer(FileWriter):
+    netcdf = False
+
+    def __init__(self, stage: Stage, plan: Plan) -> None:
+        self.path, self.plan = stage.path, plan
+        self._output = stage.new_file() if plan.existing is None else stage.in_place()
+        self._editor = Editor(self._output, track_order=self.netcdf, rdcc_nbytes=0)
+        self.h5 = self._editor.h5
+        self.datasets: dict[str, h5py.Dataset] = {}
+        self._groups: dict[str, h5py.Group] = {"": self.h5["/"]}
+        self._contiguous = ContiguousDatasets(track_order=self.netcdf)
+        self._layouts: dict[str, RawLayout] = {}
+
+    def lay_out(self) -> Mapping[str, Sink]:
+        for name, attrs in self.plan.groups.items():
+            self._write_attrs(self.group(name), attrs)
+        self.define(self.plan.created)
+        self._allocate(list(self._layouts.values()))
+        sinks = {
+            name: RawSink(self._output, self._layouts[name])
+            if name in self._layouts
+            else self._sink(name)
+            for name in self.plan.created
+        }
+        for name, change in self.plan.changed.items():
+            self.datasets[name] = self.find(name)
+            before = self.datasets[name].shape
+            self.resize(name, change.shape)
+            sinks[name] = self._sink(name, change, before)
+        self._editor.overlay.check()
+        return sinks
+
+    @interrupts.held()
+    def reserve(
+        self, name: str, cells: Sequence[BlockIndex], sizes: Sequence[int]
+    ) -> Sequence[int]:
+        dataset, reserve = self.datasets[name], self._editor.overlay.reserve_chunk
+        chunks = dataset.chunks
+        corners = (np.array(cells, np.int64).reshape(-1, len(chunks)) * chunks).tolist()
+        identifier = dataset.id
+        return [reserve(identifier, corner, n) for corner, n in zip(corners, sizes, strict=True)]
+
+    @interrupts.held()
+    def put(self, name: str, unit: Overlap, block: Array) -> None:
+        library.put_unit(self.datasets[name], unit, block, f"{self.path}: {name!r}")
+        self._editor.overlay.check()
+
+    def finish(self) -> None:
+        self._editor.finish()
+
+    def close(self) -> None:
+        self._editor.close()
+
+    def group(self, name: str) -> h5py.Group:
+        """The group of this full name, which is created if it is missing."""
+        if name not in self._groups:
+            parent, leaf = self.group(group_of(name)), leaf_of(name)
+            check_name(leaf, f"a group in {self.path}")
+            if not has_link(parent, leaf):
+                self._groups[name] = parent.create_group(leaf, track_order=self.netcdf)
+            elif isinstance(found := parent.get(leaf), h5py.Group):
+                self._groups[name] = found
+            else:
+                raise ValueError(f"{self.path}: {name!r} is a variable, so it cannot be a group")
+        return self._groups[name]
+
+    def find(self, name: str) -> h5py.Dataset:
+        dataset = self.h5[name]
+        if dataset.id.fileno != self.h5.id.fileno or dataset.is_virtual or dataset.external:
+            raise ValueError(
+                f"{self.path}: the values of {name!r} lie in another file; update that"
+            )
+        return dataset
+
+    def define(self, created: Mapping[str, Schema]) -> None:
+        """Create the datasets, with their dimensions as labels and scales."""
+        for name, schema in created.items():
+            dataset = self.datasets[name] = self.create(name, schema)
+            if schema.has_named_dims:
+                for axis, dim in enumerate(schema.dims):
+                    check_name(dim, f"a dimension in {self.path}")
+                    dataset.dims[axis].label = dim
+            if schema.dims == (leaf_of(name),):
+                if taken := {"CLASS", "NAME"}.intersection(schema.attrs):
+                    raise ValueError(
+                        f"{self.path}: {name!r} is a dimension scale, and HDF5 needs its attribute "
+                        f"{min(taken)!r} to say so; rename the attribute"
+                    )
+                dataset.make_scale(leaf_of(name))
+        coords = {coord for schema in created.values() for coord in schema.coords}
+        scales = {coord: found for coord in coords if (found := self.h5[coord]).is_scale}
+        uses = []
+        for name, schema in created.items() if scales else ():
+            own = {leaf_of(coord): scales.get(coord) for coord in schema.coords}
+            if schema.dims != (leaf_of(name),):
+                uses.append((self.datasets[name], [own.get(dim) for dim in schema.dims]))
+        attach_scales(uses)
+
+    def create(self, name: str, schema: Schema, leaf: str | None = None) -> h5py.Dataset:
+        """Create the variable's dataset, under the name `leaf` in its group if that is given."""
+        dtype, leaf = self.stored_type(name, schema), leaf or leaf_of(name)
+        group = self.group(group_of(name))
+        check_name(leaf, f"a variable in {self.path}")
+        if has_link(group, leaf):
+            raise ValueError(f"{self.path} already has something named {name!r}")
+        settings = self._chunk_settings(name, schema, dtype)
+        fill = None if dtype.hasobject else self.fill_value(schema)
+        if not settings and self._contiguous.can_hold(schema.shape, dtype):
+            dataset, layout = self._contiguous.create(group, leaf, schema.shape, dtype, fill)
+            self._layouts[name] = layout
+        else:
+            properties = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+            if not settings and not dtype.hasobject:
+                # The ranks write every cell, and need the offset now.
+                properties.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
+                settings["fill_time"] = "never"
+            settings |= {"dcpl": properties, "fillvalue": fill, "track_order": self.netcdf}
+            dataset = group.create_dataset(leaf, schema.shape, dtype, **settings)
+        attrs = dict(schema.attrs)
+        fill = attrs.get("_FillValue")
+        if self.netcdf and dtype.hasobject and isinstance(fill, str | bytes):
+            attrs["_FillValue"] = [fill]  # netCDF wants a string here, not characters.
+        self._write_attrs(dataset, attrs)
+        return dataset
+
+    def _write_attrs(self, node: h5py.HLObject, attrs: Attrs) -> None:
+        try:
+            write_attrs(node, attrs, netcdf=self.netcdf)
+        except (TypeError, ValueError) as error:
+            raise naming(f"{self.path}: {node.name}", error) from None
+
+    def stored_type(self, name: str, schema: Schema) -> np.dtype[Any]:
+        dtype = schema.dtype
+        if dtype.kind in "OUT":
+            dtype = h5py.string_dtype()
+        if dtype.kind in "biufc":
+            return dtype
+        try:
+            h5py.h5t.py_create(dtype, logical=True)
+        except TypeError:
+            raise TypeError(
+                f"{self.path}: HDF5 has no type for {dtype}, that of {name!r}"
+            ) from None
+        return dtype
+
+    def fill_value(self, schema: Schema) -> Any:
+        return schema.fill_value
+
+    def resize(self, name: str, shape: Shape) -> None:
+        dataset = self.datasets[name]
+        if dataset.shape != shape:
+            limits = zip(shape, dataset.maxshape, strict=True)
+            if any(limit is not None and n > limit for n, limit in limits):
+                raise ValueError(
+                    f"{self.path}: {name!r} cannot grow beyond {dataset.maxshape}; write it with "
+                    "append= from the first step, or with unlimited="
+                )
+            dataset.resize(shape)
+
+    def _chunk_settings(self, name: str, schema: Schema, dtype: np.dtype[Any]) -> dict[str, Any]:
+        options = self.plan.options_of(name)
+        growing = [dim in schema.unlimited for dim in schema.dims]
+        settings: dict[str, Any] = {}
+        if schema.ndim and not dtype.hasobject:
+            settings = _compression_settings(schema)
+            for option, default in (
+                ("shuffle", schema.compression == "gzip"),
+                ("fletcher32", False),
+            ):
+                if options.get(option, default):
+                    settings[option] = True
+        if not (settings or schema.chunks or any(growing)):
+            return {}
+        limits = [
+            None if grows or not n else n for n, grows in zip(schema.shape, growing, strict=True)
+        ]
+        chunks = schema.chunks or default_chunks(
+            schema.shape, dtype.itemsize, growing, _CHUNK_BYTES
+        )
+        chunks = tuple(min(c, limit or c) for c, limit in zip(chunks, limits, strict=True))
+        if math.prod(chunks) * dtype.itemsize > _LARGEST_CHUNK:
+            raise ValueError(f"{self.path}: the chunks {chunks} of {name!r} must stay below 2 GiB")
+        return {**settings, "chunks": chunks, "maxshape": tuple(limits)}
+
+    def _allocate(self, layouts: Sequence[RawLayout]) -> None:
+        """Take the extents of new contiguous datasets over from HDF5, and reserve them on disk."""
+        extents = [
+            (layout.offsets.item(), math.prod(layout.grid.shape) * layout.dtype.itemsize)
+            for layout in layouts
+        ]
+        for extent in extents:
+            self._editor.overlay.yield_extent(*extent)
+        if extents:
+            start = max(min(extents)[0], self._output.kept)
+            self._editor.overlay.file.allocate(start, max(sum(max(extents)) - start, 0))
+
+    def _sink(self, name: str, change: Change | None = None, before: Shape = ()) -> Sink:
+        dataset = self.datasets[name]
+        storage = storage_of(dataset)
+        if change is not None and self.plan.existing is not None:
+            padded = self.plan.existing.variables[name].schema.shape[: dataset.ndim]
+            if library.keep_padding(dataset, before, padded, f"{self.path}: {name!r}"):
+                return self._library_sink(dataset)
+        if storage.layout is not None:
+            if change is None:
+                self._allocate([storage.layout])
+            return RawSink(self._output, storage.layout)
+        if storage.codec is None or not storage.can_encode:
+            return self._library_sink(dataset)
+        grid, old = Grid.regular(dataset.shape, storage.codec.shape), None
+        if change is not None and (starts := _starts_of_kept_chunks(grid, change, before)):
+            if not can_list_chunks(dataset):
+                return self._library_sink(dataset)
+            old = self._find_chunks(dataset, starts)
+        return ChunkSink(grid, self._output, name, storage.codec, old)
+
+    def _library_sink(self, dataset: h5py.Dataset) -> Sink:
+        plugins()
+        return LibrarySink(library.grid_of(dataset))
+
+    def _find_chunks(self, dataset: h5py.Dataset, starts: list[list[int]]) -> ChunkIndex | None:
+        """Where the chunks lie that start at these cells along each axis."""
+        # Until a first chunk is stored, h5py takes uninitialised memory for a probed chunk's size.
+        if not dataset.id.chunk_iter(lambda _: True):
+            return None
+        chunks = dataset.chunks
+        if math.prod(map(len, starts)) * math.prod(chunks) * dataset.dtype.itemsize > _PROBED_BYTES:
+            found = all_chunks(dataset)
+        else:
+            found = ChunkList(self._probe(dataset, corner) for corner in itertools.product(*starts))
+        return ChunkIndex.of(dataset.shape, chunks, found, self._output.kept)
+
+    def _probe(self, dataset: h5py.Dataset, corner: tuple[int, ...]) -> tuple[Any, ...]:
+        """Find a chunk by watching HDF5 read it. Asking HDF5 takes longer with every append.
+
+        Nothing promises that HDF5's last read is the chunk, so the bytes there are compared.
+        """
+        overlay = self._editor.overlay
+        with suppress(OSError, RuntimeError, MemoryError):
+            mask, data = dataset.id.read_direct_chunk(corner)
+            offset, size = overlay.last_read
+            there = bytearray(size)
+            if size == len(data) and overlay.file.read_some(there, offset) and there == data:
+                return corner, mask, offset, size
+        return (corner, *dataset.id.get_chunk_info_by_coord(corner)[1:])
+
+
+def has_link(group: h5py.Group, leaf: str) -> bool:
+    """Whether the name is taken in `group`, even by a link that leads nowhere."""
+    return bool(group.id.links.exists(leaf.encode()))
+
+
+def _starts_of_kept_chunks(grid: Grid, change: Change, before: Shape) -> list[list[int]]:
+    """For each axis, where the old chunks start that `change` touches.
+
+    The result is empty unless one of those chunks keeps some of its cells.
+    """
+    starts, is_partial = [], False
+    for spans, edges, n, old in zip(
+        grid.project(change.target), grid.edges, grid.shape, before, strict=True
+    ):
+        touched = [span for span in spans if edges[span.block] < old]
+        starts.append([int(edges[span.block]) for span in touched])
+        is_partial |= any(
+            span.size < min(edges[span.block + 1], n) - edges[span.block] for span in touched
+        )
+    return starts if is_partial and all(starts) else []
+
+
+def _compression_settings(schema: Schema) -> dict[str, Any]:
+    level = schema.level
+    if schema.compression in (None, "none"):
+        return {}
+    if schema.compression == "gzip":
+        return {"compression": "gzip", "compression_opts": 4 if level is None else level}
+    if schema.compression == "lzf":
+        return {"compression": "lzf"}
+    if schema.compression == "zstd":
+        return dict(plugins().Zstd(3 if level is None else level))
+    return dict(plugins().Blosc("lz4", 5 if level is None else level))

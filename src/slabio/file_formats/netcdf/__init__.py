@@ -1,0 +1,65 @@
+"""netCDF: version 4 is HDF5 with conventions, and the classic formats have their own header."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from slabio.engine.commit.staging import Stage
+from slabio.file_formats.base import Ability, Catalog, FileWriter, Format, Plan
+from slabio.file_formats.hdf5 import has_signature
+from slabio.file_formats.netcdf import classic, variants
+from slabio.file_formats.netcdf.header import SIGNATURES
+from slabio.file_formats.netcdf.names import HIDDEN_ATTRS
+from slabio.schema import Schema
+
+
+class Netcdf(Format):
+    name = "netcdf"
+    suffixes = (".nc", ".nc4", ".cdf", ".netcdf")
+    libraries = ("h5py", "hdf5plugin", "imagecodecs")
+    abilities = Ability.ALL
+    write_options = frozenset(
+        {"shuffle", "fletcher32", "unlimited", "least_significant_digit", "netcdf_format"}
+    )
+    shares_dims = True
+    has_netcdf_types = True
+    hidden_attrs = HIDDEN_ATTRS
+
+    def recognises(self, path: str, head: bytes) -> bool:
+        return head.startswith(SIGNATURES) or has_signature(path, head)
+
+    def inspect(self, path: str, name: str | None, options: Mapping[str, Any]) -> Catalog:
+        if classic.is_classic(path):
+            return classic.inspect(path, name)
+        from slabio.file_formats.hdf5.inspection import inspect
+
+        return inspect(path, name, netcdf=True)
+
+    def inspect_for_adding(
+        self, path: str, added: Mapping[str, Sequence[str]], options: Mapping[str, Any]
+    ) -> Catalog:
+        if classic.is_classic(path):
+            return classic.inspect(path, None)
+        from slabio.file_formats.hdf5.inspection import inspect_for_adding
+
+        return inspect_for_adding(path, added, netcdf=True)
+
+    def label_type(
+        self, schema: Schema, path: str, options: Mapping[str, Any], existing: Catalog | None
+    ) -> np.dtype[Any]:
+        return variants.label_type(schema, variants.classic_version(path, options, existing))
+
+    def writer(self, stage: Stage, plan: Plan) -> FileWriter:
+        if version := variants.classic_version(stage.path, plan.options, plan.existing):
+            from slabio.file_formats.netcdf.classic_writer import ClassicWriter
+
+            return ClassicWriter(stage, plan, version)
+        from slabio.file_formats.netcdf.netcdf4 import NetcdfWriter
+
+        return NetcdfWriter(stage, plan)
+
+
+FORMAT = Netcdf()

@@ -1,0 +1,189 @@
+"""Writing a classic netCDF file: a new one, in place, or as a copy where its header grows."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from slabio.engine.commit.staging import Stage
+from slabio.engine.sink import Sink
+from slabio.engine.storage.files import FileRef, Reader
+from slabio.engine.storage.output import OutputFile
+from slabio.engine.strided.sink import RawSink
+from slabio.file_formats.base import FileWriter, Plan
+from slabio.file_formats.netcdf import defining
+from slabio.file_formats.netcdf.header import Header, Variable, padded, read_header
+from slabio.geometry.index import as_array, lengths
+
+_PIECE = 2**22
+_COUNT_AT = 4
+_DEFAULT_FILLS = {
+    "S1": b"",
+    "i1": -127,
+    "i2": -32767,
+    "i4": -(2**31) + 1,
+    "i8": -(2**63) + 2,
+    "u1": 255,
+    "u2": 65535,
+    "u4": 2**32 - 1,
+    "u8": 2**64 - 2,
+    **dict.fromkeys(("f4", "f8"), 15.0 * 2**119),
+}
+
+
+class ClassicWriter(FileWriter):
+    def __init__(self, stage: Stage, plan: Plan, version: int) -> None:
+        self._plan, self._path = plan, stage.path
+        self._file = None if plan.existing is None else FileRef.of(stage.path)
+        old = Header(version, 0, {}, {}, {}) if self._file is None else read_header(self._file)
+        self._old = old
+        new = defining.extended(old, plan, self._path)
+        records = self._records(new)
+        self._is_rewritten = (
+            self._file is None or new is not old or (records > old.records and not _can_grow(old))
+        )
+        new = replace(new, records=records)
+        self._new = defining.packed(new, self._path) if self._is_rewritten else new
+        self._count = defining.encoded_records(self._new, self._path)
+        self._output = stage.new_file() if self._is_rewritten else stage.in_place()
+
+    def lay_out(self) -> Mapping[str, Sink]:
+        old, new = self._old, self._new
+        if self._is_rewritten or new.records > old.records:
+            with OutputFile(self._output) as file:
+                start = min(file.size(), _end(new))
+                file.allocate(start, _end(new) - start)
+                if self._is_rewritten:
+                    file.write(defining.encoded(new), 0)
+                if self._is_rewritten and self._file is not None:
+                    with self._file.open() as reader:
+                        _copy_values(reader, old, file, new)
+                _pad(file, new, None if self._is_rewritten else old.records)
+                for name, variable in new.variables.items():
+                    for offset in self._unwritten(name, variable):
+                        _fill(file, variable, offset)
+        return {
+            name: RawSink(self._output, new.layout(new.variables[name]))
+            for name in (*self._plan.created, *self._plan.changed)
+        }
+
+    def finish(self) -> None:
+        """The records are on disk by now, so no reader is ever promised one that is not."""
+        if self._is_rewritten or self._new.records > self._old.records:
+            with OutputFile(self._output) as file:
+                file.write(self._count, _COUNT_AT)
+
+    def _unwritten(self, name: str, variable: Variable) -> list[int]:
+        """The offsets of its new records, or of all of it, that the save does not wholly write."""
+        created, change = self._plan.created.get(name), self._plan.changed.get(name)
+        if not variable.has_records:
+            in_part = created and change and lengths(change.target) != change.shape
+            return [variable.begin] if in_part else []
+        written: Any = range(created.shape[0] if created and not change else 0)
+        if change and lengths(change.target)[1:] == change.shape[1:]:
+            written = change.target[0]
+        records = np.arange(0 if created else self._old.records, self._new.records)
+        gaps = np.setdiff1d(records, as_array(written), assume_unique=True)
+        return [variable.begin + int(record) * self._new.record_size for record in gaps]
+
+    def _records(self, header: Header) -> int:
+        records = header.records
+        for name, change in self._plan.changed.items():
+            variable = header.variables[name]
+            if variable.has_records:
+                records = max(records, change.shape[0])
+            for dim, length, wanted in zip(
+                variable.dims, variable.lengths, change.shape, strict=True
+            ):
+                if length not in (0, wanted):
+                    offer = f"only {header.record_dim!r}" if header.record_dim else "no dimension"
+                    raise ValueError(
+                        f"{self._path}: {name!r} cannot grow along {dim!r}; in this classic "
+                        f"netCDF file {offer} is unlimited"
+                    )
+        return records
+
+
+def _can_grow(header: Header) -> bool:
+    """Whether further records can follow in place, unseen until they are counted.
+
+    SciPy stores scalars behind the records, and gives variables without records no space.
+    """
+    fixed = [variable for variable in header.variables.values() if not variable.has_records]
+    at = max([len(defining.encoded(header)), *(v.begin + v.size for v in fixed)])
+    for variable in sorted(header.record_variables, key=lambda v: v.begin):
+        if variable.begin < at or variable.begin - header.first_record >= header.record_size:
+            return False
+        at = variable.begin + header.stored_size(variable)
+    return not header.is_streaming and at == header.first_record + header.record_size
+
+
+def _end(header: Header) -> int:
+    if header.record_variables:
+        return header.first_record + header.records * header.record_size
+    return max((v.begin + header.stored_size(v) for v in header.variables.values()), default=0)
+
+
+def _copy_values(reader: Reader, old: Header, file: OutputFile, new: Header) -> None:
+    def copy(source: int, target: int, size: int) -> None:
+        for at in range(0, size, _PIECE):
+            file.write(reader.read(source + at, min(_PIECE, size - at)), target + at)
+
+    slabs = []
+    for name, variable in old.variables.items():
+        if variable.has_records:
+            slabs.append((variable.begin, new.variables[name].begin, variable.size))
+        else:
+            copy(variable.begin, new.variables[name].begin, variable.size)
+    if not slabs:
+        return
+    together = _PIECE // new.record_size
+    for first in range(0, old.records, together or 1):
+        before, after = first * old.record_size, first * new.record_size
+        if not together:
+            for source, target, size in slabs:
+                copy(source + before, target + after, size)
+            continue
+        # Small records are rearranged in memory, many at a time.
+        count = min(together, old.records - first)
+        theirs, ours = (np.zeros((count, header.record_size), np.uint8) for header in (old, new))
+        unused = old.first_record + old.record_size - max(at + size for at, _, size in slabs)
+        reader.read_into(theirs.reshape(-1)[: theirs.size - unused], old.first_record + before)
+        for source, target, size in slabs:
+            source, target = source - old.first_record, target - new.first_record
+            ours[:, target : target + size] = theirs[:, source : source + size]
+        file.write(ours.reshape(-1), new.first_record + after)
+
+
+def _pad(file: OutputFile, header: Header, first_record: int | None) -> None:
+    """Padding holds the variable's fill value: everywhere, or from one record on."""
+    for variable in header.variables.values():
+        if header.stored_size(variable) == variable.size:
+            continue
+        padding, end = _padding(variable), variable.begin + variable.size
+        if variable.has_records:
+            for record in range(first_record or 0, header.records):
+                file.write(padding, end + record * header.record_size)
+        elif first_record is None:
+            file.write(padding, end)
+
+
+def _fill(file: OutputFile, variable: Variable, offset: int) -> None:
+    cell = _fill_value(variable)
+    piece = cell * (min(_PIECE, variable.size) // len(cell))
+    for at in range(0, variable.size, _PIECE):
+        file.write(piece[: variable.size - at], offset + at)
+
+
+def _padding(variable: Variable) -> bytes:
+    return (_fill_value(variable) * 3)[: padded(variable.size) - variable.size]
+
+
+def _fill_value(variable: Variable) -> bytes:
+    fill = variable.attrs.get("_FillValue")
+    if fill is None or fill.dtype != variable.dtype or len(fill) != 1:
+        fill = np.array([_DEFAULT_FILLS[variable.dtype.str[1:]]], variable.dtype)
+    return bytes(fill.tobytes())

@@ -1,0 +1,264 @@
+"""Writing netCDF-4, which is HDF5 whose dimensions are numbered dimension scales.
+
+Going through h5py keeps one HDF5 library on the file, and puts every write under the journal.
+"""
+
+from __future__ import annotations
+
+import posixpath
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import h5py
+import numpy as np
+
+from slabio.engine.commit.staging import Stage
+from slabio.engine.sink import Sink
+from slabio.file_formats.base import Plan
+from slabio.file_formats.conventions import places_of
+from slabio.file_formats.hdf5.attributes import NETCDF_TYPES, create_attr
+from slabio.file_formats.hdf5.inspection import BARE_DIMENSION, NOT_A_COORDINATE
+from slabio.file_formats.hdf5.scales import attach_scales
+from slabio.file_formats.hdf5.writer import Hdf5Writer, has_link
+from slabio.file_formats.netcdf.classic_model import ClassicModel
+from slabio.file_formats.netcdf.header import types_of
+from slabio.file_formats.netcdf.names import HIDDEN_ATTRS, check_names
+from slabio.file_formats.netcdf.numbering import DIMENSION_ID, number_all_scales, recall, remember
+from slabio.geometry.index import Shape
+from slabio.schema import Attrs, Schema, group_of, leaf_of
+
+_CLASSIC = ClassicModel(
+    "netCDF-4 classic model",
+    types_of(1),
+    "make a full netCDF-4 copy with slabio.convert, which has no such limit",
+)
+
+
+class _Dimension(NamedTuple):
+    scale: h5py.Dataset
+    grows: bool
+    number: int | None
+
+    @classmethod
+    def of(cls, scale: h5py.Dataset) -> _Dimension:
+        return cls(scale, scale.maxshape[0] is None, scale.attrs.get(DIMENSION_ID))
+
+
+class NetcdfWriter(Hdf5Writer):
+    netcdf = True
+
+    def __init__(self, stage: Stage, plan: Plan) -> None:
+        check_names(plan, stage.path)
+        _check_visible(plan, stage.path)
+        self._next_id = 0 if plan.existing is None else recall(stage.path)
+        super().__init__(stage, plan)
+        self._is_classic = False
+
+    def lay_out(self) -> Mapping[str, Sink]:
+        self._is_classic = "_nc3_strict" in self.h5.attrs
+        if self._is_classic:
+            self.plan = _in_classic_model(self.plan, self.path)
+        return super().lay_out()
+
+    def finish(self) -> None:
+        super().finish()
+        if self._next_id is not None:
+            remember(self._output.path, self._next_id)
+
+    def define(self, created: Mapping[str, Schema]) -> None:
+        if self.plan.existing is None:
+            provenance = f"version=2,slabio=1,hdf5={h5py.version.hdf5_version}"
+            self.h5.attrs["_NCProperties"] = np.bytes_(provenance)
+        if not created:
+            return
+        # A dimension can grow for all its variables or for none, and an empty one always can.
+        self._growing = {
+            (group_of(name), dim)
+            for name, schema in created.items()
+            for dim, n in zip(schema.dims, schema.shape, strict=True)
+            if dim in schema.unlimited or not n
+        }
+        by_depth = sorted(created, key=lambda name: name.count("/"))
+        for name in by_depth:
+            if created[name].dims == (leaf_of(name),):
+                self._define_coordinate(name, created[name])
+        # The variables of a group share the search for each dimension.
+        dimensions: dict[tuple[str, str, int], _Dimension] = {}
+        along: dict[str, list[_Dimension]] = {}
+        for name in (name for name in by_depth if name not in self.datasets):
+            along[name] = []
+            for dim, length in zip(created[name].dims, created[name].shape, strict=True):
+                if (key := (group_of(name), dim, length)) not in dimensions:
+                    dimensions[key] = _Dimension.of(self._dimension(name, dim, length))
+                along[name].append(dimensions[key])
+        for name, schema in created.items():
+            if name in along:
+                self._define_variable(name, schema, along[name])
+        attach_scales(
+            (self.datasets[name], [d.scale for d in dims]) for name, dims in along.items()
+        )
+        if self._is_classic:
+            self._check_unlimited(created)
+
+    def find(self, name: str) -> h5py.Dataset:
+        return super().find(other if (other := _not_a_coordinate(name)) in self.h5 else name)
+
+    def stored_type(self, name: str, schema: Schema) -> np.dtype[Any]:
+        if schema.dtype.kind not in "OUTS" and schema.dtype.str[1:] not in NETCDF_TYPES:
+            raise TypeError(
+                f"{self.path}: netCDF has no type for {schema.dtype}, that of {name!r}; "
+                + ("use Zarr" if schema.dtype.kind in "Mm" else "pass dtype=, or use HDF5 or Zarr")
+            )
+        if schema.dtype.kind == "S" and schema.dtype.itemsize > 1:
+            # netCDF has single characters and strings of any length, and nothing between.
+            return super().stored_type(name, replace(schema, dtype=np.dtype(object)))
+        # An enumeration would need a named type beside it; its values are plain integers.
+        dtype = np.dtype(schema.dtype.str) if schema.dtype.kind in "iu" else schema.dtype
+        return super().stored_type(name, replace(schema, dtype=dtype))
+
+    def fill_value(self, schema: Schema) -> Any:
+        default = NETCDF_TYPES.get(schema.dtype.str[1:]) or None
+        return default if schema.fill_value is None else schema.fill_value
+
+    def resize(self, name: str, shape: Shape) -> None:
+        super().resize(name, shape)
+        dataset = self.datasets[name]
+        for length, references in zip(shape, dataset.attrs.get("DIMENSION_LIST", ()), strict=False):
+            for scale in (self.h5[reference] for reference in references):
+                if _is_bare(scale) and scale.maxshape == (None,) and len(scale) < length:
+                    scale.resize((length,))
+
+    def _check_unlimited(self, created: Mapping[str, Schema]) -> None:
+        """The classic model allows one unlimited dimension, and only as a first axis."""
+        members = (self.h5.get(name) for name in self.h5)
+        count = sum(_is_scale(node) and node.maxshape[:1] == (None,) for node in members)
+        for name, schema in created.items():
+            for axis, limit in enumerate(self.datasets[name].maxshape):
+                if limit is None and (axis or count > 1):
+                    raise _CLASSIC.not_unlimited(schema.dims[axis], f"{self.path}: {name}")
+
+    def _number_old_scales(self) -> int:
+        """Make sure that every scale has an id, and return the next free one."""
+        if self._next_id is None:
+            self._next_id = number_all_scales(self.h5)
+        return self._next_id
+
+    def _new_id(self) -> int:
+        number = self._number_old_scales()
+        self._next_id = number + 1
+        return number
+
+    def _define_coordinate(self, name: str, schema: Schema) -> None:
+        """A coordinate is its dimension's scale, so it takes the place of a bare one."""
+        bare, users = self.h5.get(name), []
+        grows = (group_of(name), leaf_of(name)) in self._growing
+        if isinstance(bare, h5py.Dataset) and _is_bare(bare):
+            self._check_length(bare, name, leaf_of(name), schema.shape[0])
+            self._number_old_scales()
+            number, grows = bare.attrs[DIMENSION_ID], bare.maxshape == (None,)
+            users = [(self.h5[ref], axis) for ref, axis in bare.attrs.get("REFERENCE_LIST", ())]
+            for user, axis in users:
+                user.dims[axis].detach_scale(bare)
+            del self.h5[name]
+        else:
+            number = self._new_id()
+        unlimited = frozenset(schema.dims if grows else ())
+        scale = self.datasets[name] = self.create(name, replace(schema, unlimited=unlimited))
+        _make_dimension(scale, leaf_of(name), number)
+        for user, axis in users:
+            user.dims[axis].attach_scale(scale)
+
+    def _dimension(self, name: str, dim: str, length: int) -> h5py.Dataset:
+        """The nearest dimension of this name if it fits, or else a new one beside the variable."""
+        own = posixpath.join(group_of(name), dim)
+        for place in places_of(dim, name):
+            scale = self.h5.get(place)
+            if _is_scale(scale):
+                if place == own:
+                    self._check_length(scale, name, dim, length)
+                if self._length(scale) == length:
+                    return scale
+                break
+        group, number = self.group(group_of(name)), self._new_id()
+        if dim in group:
+            group.move(dim, NOT_A_COORDINATE + dim)
+        growing = (
+            {"maxshape": (None,), "chunks": (1024,)}
+            if (group_of(name), dim) in self._growing
+            else {}
+        )
+        scale = group.create_dataset(dim, (length,), ">f4", track_order=True, **growing)
+        _make_dimension(scale, f"{BARE_DIMENSION}{length:10d}", number)
+        return scale
+
+    def _length(self, scale: h5py.Dataset) -> int:
+        users = scale.attrs.get("REFERENCE_LIST", ()) if scale.maxshape[0] is None else ()
+        return int(max([scale.shape[0], *(self.h5[ref].shape[axis] for ref, axis in users)]))
+
+    def _check_length(self, scale: h5py.Dataset, name: str, dim: str, length: int) -> None:
+        if (stored := self._length(scale)) != length:
+            raise ValueError(
+                f"{self.path}: the dimension {dim!r} has length {stored}, but {length} in {name!r}"
+            )
+
+    def _define_variable(self, name: str, schema: Schema, dims: list[_Dimension]) -> None:
+        unlimited = frozenset(n for n, dim in zip(schema.dims, dims, strict=True) if dim.grows)
+        group, leaf = self.group(group_of(name)), leaf_of(name)
+        namesake = group.get(leaf) if has_link(group, leaf) else None
+        if isinstance(namesake, h5py.Dataset) and _is_bare(namesake):
+            leaf = NOT_A_COORDINATE + leaf
+        dataset = self.datasets[name] = self.create(
+            name, replace(schema, unlimited=unlimited), leaf
+        )
+        if dims and all(dim.number is not None for dim in dims):
+            numbers = np.array([dim.number for dim in dims], np.int32)
+            create_attr(dataset, "_Netcdf4Coordinates", numbers)
+
+
+def _check_visible(plan: Plan, path: str) -> None:
+    owners = {**plan.groups, **{name: schema.attrs for name, schema in plan.created.items()}}
+    for owner, attrs in owners.items():
+        if hidden := HIDDEN_ATTRS.intersection(attrs):
+            raise ValueError(
+                f"{path}: /{owner}: netCDF-4 keeps the attribute name {min(hidden)!r} for itself; "
+                "rename the attribute"
+            )
+
+
+def _in_classic_model(plan: Plan, path: str) -> Plan:
+    """`plan` with its attributes in the classic model's types."""
+
+    def converted(attrs: Attrs, what: str) -> Attrs:
+        return {
+            key: value.tobytes() if value.dtype.kind == "S" else value.astype(value.dtype.type)
+            for key, value in _CLASSIC.stored_attrs(attrs, what).items()
+        }
+
+    _CLASSIC.check(plan, path)
+    return replace(
+        plan,
+        groups={group: converted(attrs, path) for group, attrs in plan.groups.items()},
+        created={
+            name: replace(schema, attrs=converted(schema.attrs, f"{path}: {name}"))
+            for name, schema in plan.created.items()
+        },
+    )
+
+
+def _make_dimension(scale: h5py.Dataset, label: str, number: int) -> None:
+    scale.make_scale(label)
+    scale.attrs[DIMENSION_ID] = np.int32(number)
+
+
+def _is_scale(node: Any) -> bool:
+    return isinstance(node, h5py.Dataset) and node.is_scale
+
+
+def _not_a_coordinate(name: str) -> str:
+    return posixpath.join(group_of(name), NOT_A_COORDINATE + leaf_of(name))
+
+
+def _is_bare(dataset: h5py.Dataset) -> bool:
+    label = dataset.attrs.get("NAME")
+    return isinstance(label, bytes) and label.startswith(BARE_DIMENSION.encode())

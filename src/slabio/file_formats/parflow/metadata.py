@@ -1,0 +1,154 @@
+"""Parse and validate ``RUN.out.pfmetadata``, the JSON description of a run."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from slabio.errors import FormatError
+from slabio.geometry.index import Shape
+
+T = TypeVar("T")
+
+MOST_BYTES = 2**26
+MOST_FIELDS = 1000
+_PLACES = ("cell", "x-face", "y-face", "z-face")
+_JSON_NAMES: dict[type, str] = {dict: "an object", list: "a list", str: "text"}
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A field, or one component of it."""
+
+    name: str
+    title: str
+    units: str | None
+    place: str
+    on_surface: bool
+    is_output: bool
+    file: str
+    """For a series, a pattern with places for one number or two."""
+    numbers: range | None
+    """The step numbers of a series; None for a single file."""
+    steps_per_file: int
+
+
+@dataclass(frozen=True)
+class Metadata:
+    shape: Shape
+    """The grid's cells along (z, y, x)."""
+    origin: tuple[float, ...]
+    spacing: tuple[float, ...]
+    """Along (x, y, z), as `origin` is."""
+    version: str
+    entries: tuple[Entry, ...]
+    multipliers: tuple[float, ...] | None
+    """Each layer's factor on DZ, from the bottom; empty if all are 1, None if no key gives them."""
+    first_step: int
+    """The number of the run's first output, which is above 0 after a restart."""
+
+
+def read_metadata(path: str) -> Metadata:
+    with open(path, "rb") as file:
+        text = file.read(MOST_BYTES + 1)
+    try:
+        if len(text) > MOST_BYTES:
+            raise ValueError(f"it is larger than {MOST_BYTES} bytes")
+        return _parse(json.loads(text))
+    except (ValueError, OverflowError, RecursionError) as error:
+        raise FormatError(f"{path} is not the metadata of a ParFlow run: {error}") from None
+
+
+def _parse(document: Any) -> Metadata:
+    domain = _member(_member(document, "domains", dict), "subsurface", dict)
+    extent = _numbers(domain, "cell-extent", 3)
+    if not all(isinstance(n, int) and 0 < n < 2**31 for n in extent):
+        raise ValueError(f"the cell-extent is {extent}")
+    origin, spacing = (tuple(map(float, _numbers(domain, key, 3))) for key in ("origin", "spacing"))
+    inputs, outputs = (_member(document, key, dict, {}) for key in ("inputs", "outputs"))
+    entries: dict[str, Entry] = {}
+    for section in (outputs, inputs):
+        for title, field in section.items():
+            for entry in _entries(title, field, section is outputs):
+                if entries.setdefault(entry.name, entry) is not entry:
+                    raise ValueError(f"two fields are named {entry.name!r}")
+                if len(entries) > MOST_FIELDS:
+                    raise ValueError(f"it has more than {MOST_FIELDS} fields")
+    keys = _member(_member(inputs, "configuration", dict, {}), "data", dict, {})
+    build = _member(_member(document, "parflow", dict, {}), "build", dict, {})
+    return Metadata(
+        tuple(extent[::-1]),
+        origin,
+        spacing,
+        _member(build, "version", str, ""),
+        tuple(entries.values()),
+        _multipliers(keys, extent[2]),
+        max(int(float(_member(keys, "TimingInfo.StartCount", str, "0"))), 0),
+    )
+
+
+def _entries(title: str, field: Any, is_output: bool) -> Iterator[Entry]:
+    if not _member(field, "type", str).startswith("pfb"):
+        return
+    place = _member(field, "place", str, "cell")
+    if place not in _PLACES:
+        raise ValueError(f"{title!r} has the place {place!r}")
+    for item in _member(field, "data", list):
+        label = f"{title} {_member(item, 'component', str, '')}".strip()
+        name = re.sub(r"\W+", "_", label).strip("_")
+        if not name or not label.isprintable():
+            raise ValueError(f"a field is named {label!r}")
+        numbers, steps_per_file = None, 1
+        if "file" not in item:
+            key, count = ("times-between", 3) if "times-between" in item else ("time-range", 2)
+            first, last, steps_per_file = [*_numbers(item, key, count), 1][:3]
+            if not all(isinstance(n, int) and abs(n) < 2**31 for n in item[key]):
+                raise ValueError(f"the {key} of {title!r} is {item[key]}")
+            numbers = range(first, last + 1)
+        yield Entry(
+            name,
+            label,
+            _member(field, "units", str, "") or None,
+            place,
+            field.get("domain") == "surface",
+            is_output,
+            _member(item, "file" if numbers is None else "file-series", str),
+            numbers,
+            steps_per_file,
+        )
+
+
+def _multipliers(keys: Mapping[str, Any], layers: int) -> tuple[float, ...] | None:
+    if keys and keys.get("Solver.Nonlinear.VariableDz") != "True":
+        return ()
+    if keys.get("dzScale.Type") != "nzList" or layers > len(keys):
+        return None
+    names = [f"BlockIndex.{layer}.dzScale.Value" for layer in range(layers)]
+    if not all(name in keys for name in names):
+        return None
+    values = tuple(float(_member(keys, name, str)) for name in names)
+    if not all(0 < value < math.inf for value in values):
+        raise ValueError(f"the layers' dzScale values are {values}")
+    return values
+
+
+def _member(parent: Any, key: str, kind: type[T], default: T | None = None) -> T:
+    if not isinstance(parent, dict):
+        raise ValueError(f"an object with {key!r} is expected, not {parent!r:.40}")
+    value = parent.get(key, default)
+    if not isinstance(value, kind) or (isinstance(value, str) and not value.isprintable()):
+        raise ValueError(f"{key!r} should be {_JSON_NAMES[kind]}, not {value!r:.40}")
+    return value
+
+
+def _numbers(parent: Any, key: str, count: int) -> list[Any]:
+    values = _member(parent, key, list)
+    if len(values) != count or not all(
+        type(v) in (int, float) and math.isfinite(v) for v in values
+    ):
+        raise ValueError(f"{key!r} should be {count} numbers, not {values!r:.60}")
+    return values

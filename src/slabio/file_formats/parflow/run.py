@@ -1,0 +1,264 @@
+"""The catalog of a run. The ranks share the reading of its files' headers."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from slabio.engine.commit.recovery import recover_series
+from slabio.engine.concatenated import Joined
+from slabio.engine.source import Source
+from slabio.errors import FormatError
+from slabio.file_formats.base import Catalog, Survey
+from slabio.file_formats.parflow import axes
+from slabio.file_formats.parflow.axes import TimeAxis
+from slabio.file_formats.parflow.fields import INACTIVE, Field, Finder
+from slabio.file_formats.parflow.log import read_times
+from slabio.file_formats.parflow.masking import Masked
+from slabio.file_formats.parflow.metadata import Metadata, read_metadata
+from slabio.file_formats.pfb.planes import CLM_PLANES, Planes, clm_planes
+from slabio.file_formats.pfb.reader import open_field
+from slabio.geometry.grid import Grid, edges_of
+from slabio.geometry.index import Array, Indices, Shape
+from slabio.schema import Schema
+
+_FLOAT = np.dtype(np.float64)
+
+
+@dataclass(eq=False)
+class Run(Survey):
+    path: str
+    metadata: Metadata
+    fields: list[Field]
+    time_axes: Mapping[str, TimeAxis]
+    times: Mapping[int, float]
+    time_units: str | None
+    warnings: list[str]
+    mask: str | None
+    """The path of the mask file, if the run has one and it is to be applied."""
+
+    @classmethod
+    def of(cls, path: str, name: str | None, time_units: Any, masked: bool) -> Run:
+        if time_units is not None:
+            axes.check_time_units(time_units, path)
+        metadata = read_metadata(path)
+        recover_series(os.path.dirname(path))
+        fields, warnings = Finder(path, metadata).fields()
+        if not fields:
+            raise FormatError(f"{path}: none of the run's files is in its folder")
+        time_axes = axes.time_axes_of(fields)
+        written = {steps for field in fields if not field.is_forcing for steps in field.steps}
+        mask = next((f.files.get(None) for f in fields if f.name == "mask" and masked), None)
+        if wanted := [field for field in fields if field.name == name]:
+            fields, warnings = wanted, []
+        log = os.path.splitext(path)[0] + ".log"
+        dated = {time_axes[f.name] for f in fields if f.steps and not f.is_forcing}
+        times = read_times(log) if dated else {}
+        undated = {number for axis in dated for number in axis.numbers if number not in times}
+        if times and undated and max(undated) < metadata.first_step:
+            times |= dict.fromkeys(undated, np.nan)
+            warnings.append(
+                f"{log} starts with the restart at step {metadata.first_step}, so the times of "
+                f"steps {min(undated)} to {max(undated)} are NaN"
+            )
+        elif undated:
+            problem = f"{log} gives no time for step {min(undated)}"
+            if time_units is not None:
+                raise FormatError(f"{problem}, so time_units= cannot be applied; leave it out")
+            warnings.append(f"{problem}, so the time axis holds step numbers")
+        for field in fields:
+            if field.entry is not None and field.steps:
+                warnings += _absent_steps(
+                    path, field, time_axes[field.name], written, metadata.first_step
+                )
+        return cls(path, metadata, fields, time_axes, times, time_units, warnings, mask)
+
+    @property
+    def parts(self) -> list[str]:
+        paths = [path for field in self.fields for path in field.files.values()]
+        return list(dict.fromkeys([*paths, self.mask] if self.mask else paths))
+
+    @cached_property
+    def _dispensable(self) -> set[str]:
+        """The files of unlisted fields. They are checked in full, so a damaged one is left out."""
+        unlisted = [field for field in self.fields if field.entry is None and len(self.fields) > 1]
+        return {path for field in unlisted for path in field.files.values()}
+
+    def scan(self, part: str) -> Source | FormatError:
+        try:
+            return open_field(part, in_series=part not in self._dispensable)[0]
+        except FormatError as error:
+            return error  # Whether that spoils the run depends on the field.
+
+    def finish(self, results: Sequence[Source | FormatError]) -> Catalog:
+        blocks = dict(zip(self.parts, results, strict=True))
+        warnings = list(self.warnings)
+        variables: dict[str, Source] = {}
+        for field in self.fields:
+            try:
+                variables[field.name] = self._variable(field, blocks)
+            except FormatError as error:
+                if field.entry is not None or len(self.fields) == 1:
+                    raise
+                warnings.append(f"{self.path}: {field.name!r} is left out: {error}")
+        if not variables:
+            raise FormatError(warnings[-1])
+        if self.mask:
+            warnings += self._apply_mask(variables, blocks[self.mask])
+        coords = self._coordinates(variables)
+        if self.metadata.multipliers is None and len(self.fields) > 1:
+            if (factor := variables.get("dz_multiplier")) is not None:
+                schema = replace(factor.schema, attrs={**factor.schema.attrs, **axes.THICKNESS})
+                variables["dz"] = _Thickness(schema, factor, self.metadata.spacing[2])
+            else:
+                warnings.append(
+                    f"{self.path}: 'dz' is left out: neither the run's keys nor a dz_mult file "
+                    "give the layers' thickness"
+                )
+        run = os.path.splitext(os.path.basename(self.path))[0].removesuffix(".out")
+        attrs = {
+            "Conventions": "CF-1.8",
+            "title": run,
+            "source": f"ParFlow {self.metadata.version}".strip(),
+        }
+        details = {"files": len(blocks)}
+        return Catalog(variables | coords, {"": attrs}, details=details, warnings=tuple(warnings))
+
+    def _apply_mask(self, variables: dict[str, Source], mask: Source | FormatError) -> list[str]:
+        """Mark the inactive cells of all other fields, or return a warning."""
+        if isinstance(mask, Source) and mask.schema.shape != self.metadata.shape:
+            mask = _misfit(str(self.mask), mask.schema.shape, self.metadata.shape)
+        if isinstance(mask, FormatError):
+            return [f"{self.path}: inactive cells are not marked as missing: {mask}"]
+        for name in variables.keys() - {"mask"}:
+            variables[name] = Masked(variables[name].schema, variables[name], mask)
+        return []
+
+    def _coordinates(self, variables: Mapping[str, Source]) -> dict[str, Source]:
+        """Return the coordinates that the variables use, and list them in their schemas."""
+        known = axes.space_coordinates(self.metadata)
+        for axis in {self.time_axes[name] for name in variables if name in self.time_axes}:
+            known |= axes.time_coordinates(axis, self.times, self.time_units)
+        if clash := sorted(set(variables) & {*known, "dz"}):
+            raise FormatError(f"{self.path}: the field {clash[0]!r} has the name of a coordinate")
+        used: dict[str, Source] = {}
+        for source in variables.values():
+            own = {
+                name: coord
+                for dim in source.schema.dims
+                for name, coord in known.items()
+                if coord.schema.dims == (dim,)
+            }
+            source.schema = replace(source.schema, coords=tuple(own))
+            used |= own
+        return used
+
+    def _variable(self, field: Field, blocks: Mapping[str, Source | FormatError]) -> Source:
+        sources = {}
+        for steps, path in field.files.items():
+            if isinstance(block := blocks[path], FormatError):
+                raise block
+            sources[steps] = block
+        (first, *_), (block, *_) = field.files.values(), sources.values()
+        stored = block.schema.shape
+        dims, shape, planes = self._cut(field, first, stored)
+        for steps, path in field.files.items():
+            expected = (len(steps), *stored[1:]) if steps and field.is_forcing else stored
+            if sources[steps].schema.shape != expected:
+                raise _misfit(path, sources[steps].schema.shape, expected)
+        attrs = {**field.attrs, "origin": self.metadata.origin, "spacing": self.metadata.spacing}
+        if not field.steps:
+            return Planes(Schema(shape, _FLOAT, dims, attrs), block, planes)
+        axis = self.time_axes[field.name]
+        dims, parts = (axis.dim, *dims), list[Source]()
+        schemas = {n: Schema((n, *shape), _FLOAT, dims) for n in set(map(len, axis.steps))}
+        for steps in axis.steps:
+            if steps in sources:
+                held = range(len(steps)) if field.is_forcing else planes
+                parts.append(Planes(schemas[len(steps)], sources[steps], held))
+            else:
+                parts.append(_Absent(schemas[len(steps)], attrs.get("_FillValue", np.nan)))
+        edges = edges_of([len(steps) for steps in axis.steps])
+        return Joined(Schema((int(edges[-1]), *shape), _FLOAT, dims, attrs), parts, 0, edges)
+
+    def _cut(self, field: Field, path: str, stored: Shape) -> tuple[tuple[str, ...], Shape, range]:
+        """Return the dimensions and shape of one step, and its planes in a file."""
+        entry, grid = field.entry, self.metadata.shape
+        place = entry.place if entry else "cell"
+        dims = tuple(f"{dim}_face" if place == f"{dim}-face" else dim for dim in "zyx")
+        full = tuple(n + dim.endswith("_face") for n, dim in zip(grid, dims, strict=True))
+        planes = range(stored[0])
+        if field.in_clm_files:
+            if stored[0] <= len(CLM_PLANES):
+                raise FormatError(f"{path} has {stored[0]} planes, too few for CLM's variables")
+            planes = clm_planes(field.name, stored[0])
+        if entry is None and field.name == "t_soil":
+            dims, full = ("soil_layer", *dims[1:]), (len(planes), *full[1:])
+        elif field.is_forcing or (
+            len(planes) == 1
+            and (entry.on_surface if entry else field.name in CLM_PLANES or grid[0] > 1)
+        ):
+            dims, full = dims[1:], full[1:]
+        if stored[1:] != full[-2:] or (len(full) == 3 and len(planes) != full[0]):
+            raise _misfit(path, stored, full)
+        return dims, full, planes
+
+
+def _misfit(path: str, shape: Shape, expected: Shape) -> FormatError:
+    return FormatError(f"{path} does not fit its run: its shape is {shape}, not {expected}")
+
+
+def _absent_steps(
+    path: str, field: Field, axis: TimeAxis, written: set[range], first_step: int
+) -> list[str]:
+    """Warn of the steps that a listed field lacks, and of the first that no output has.
+
+    CLM's files use up step numbers too, so `written` has the steps of all outputs.
+    """
+    assert field.entry is not None and field.entry.numbers is not None
+    warnings, numbers = [], field.entry.numbers
+    if lacking := [steps.start for steps in axis.steps if steps not in field.files]:
+        warnings.append(
+            f"{path}: {field.name!r} has no file for {len(lacking)} of its steps, first for step "
+            f"{lacking[0]}; their cells are marked as missing"
+        )
+    expected = field.steps[0].start if field.is_forcing else max(numbers.start, first_step)
+    for steps in field.steps if field.is_forcing else sorted(written, key=lambda s: s.start):
+        if steps.start > expected:
+            break
+        expected = max(expected, steps.stop)
+    if expected < numbers.stop:
+        warnings.append(f"{path}: the series has a gap: {axis.dim!r} lacks step {expected}")
+    return warnings
+
+
+@dataclass(eq=False)
+class _Absent(Source):
+    """A step for which a field has no file."""
+
+    schema: Schema
+    fill: float
+
+    def read(self, indices: Indices, out: Array) -> None:
+        out[...] = self.fill
+
+
+@dataclass(eq=False)
+class _Thickness(Source):
+    """The thickness of each cell: the nominal DZ times the cell's multiplier."""
+
+    schema: Schema
+    multiplier: Source
+    nominal: float
+
+    def read(self, indices: Indices, out: Array) -> None:
+        self.multiplier.read(indices, out)
+        np.multiply(out, self.nominal, out=out, where=out != INACTIVE)
+
+    def grain(self) -> Grid:
+        return self.multiplier.grain()

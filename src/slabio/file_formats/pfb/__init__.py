@@ -1,0 +1,43 @@
+"""ParFlow's binary files: ``.pfb``, its ``.dist`` companion, and the sparse ``.pfsb``."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from slabio.engine.commit.staging import Stage
+from slabio.file_formats.base import Ability, Catalog, FileWriter, Format, Plan
+from slabio.file_formats.pfb.reader import inspect
+from slabio.file_formats.pfb.series import SeriesWriter, is_series
+from slabio.file_formats.pfb.writer import PfbWriter
+
+
+class Pfb(Format):
+    """It has no signature, so it is known by its suffix alone."""
+
+    name = "pfb"
+    suffixes = (".pfb", ".pfsb")
+    abilities = Ability.WRITE
+    write_options = frozenset({"topology", "origin", "spacing", "faces"})
+    missing_as_nan = False
+
+    def inspect(self, path: str, name: str | None, options: Mapping[str, Any]) -> Catalog:
+        return inspect(path)
+
+    def inspect_in_series(self, path: str, name: str | None, options: Mapping[str, Any]) -> Catalog:
+        return inspect(path, in_series=True)
+
+    def stored_type(self, dtype: np.dtype[Any], path: str) -> np.dtype[Any]:
+        if dtype.kind not in "biuf":
+            raise TypeError(f"{path}: PFB holds real numbers, not {dtype}")
+        return np.dtype(np.float64)
+
+    def writer(self, stage: Stage, plan: Plan) -> FileWriter:
+        if stage.path.lower().endswith(".pfsb"):
+            raise ValueError(f"{stage.path}: sparse files can be read but not written; use .pfb")
+        return (SeriesWriter if is_series(stage.path) else PfbWriter)(stage, plan)
+
+
+FORMAT = Pfb()

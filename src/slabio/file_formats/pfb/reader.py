@@ -1,0 +1,150 @@
+"""The catalog of one PFB or PFSB file."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from slabio.engine.source import Source
+from slabio.engine.storage.files import FileRef
+from slabio.engine.storage.header_cache import LastInspection
+from slabio.engine.strided.layout import RawLayout
+from slabio.engine.strided.source import RawSource
+from slabio.errors import FormatError
+from slabio.file_formats.base import UNNAMED, Catalog
+from slabio.file_formats.pfb.headers import (
+    SPARSE_RECORD,
+    Headers,
+    Subgrid,
+    check_coverage,
+    layout_of,
+    read_headers,
+)
+from slabio.file_formats.pfb.planes import CLM_PLANES, clm_variables, forcing_variable, step_numbers
+from slabio.file_formats.pfb.presumed import Presumed, unchecked_extents
+from slabio.geometry.index import Array, Indices, as_array
+from slabio.schema import Schema
+
+DIMS = ("z", "y", "x")
+_FLOAT = np.dtype(np.float64)
+_STEP = re.compile(r"\.(\d{5,18})(\.C)?\.pfs?b$", re.IGNORECASE)
+_FORCING = re.compile(r"(?:^|\.)(\w+)\.(\d{1,12})_to_(\d{1,12})\.pfb$", re.IGNORECASE)
+_RECORDS_AT_ONCE = 2**18
+
+_last: LastInspection[tuple[Schema, RawLayout, Headers]] = LastInspection()
+
+
+def open_field(path: str, *, in_series: bool = False) -> tuple[Source, Headers]:
+    """The stored block, with dimensions (z, y, x)."""
+    file, sparse = FileRef.of(path), path.lower().endswith(".pfsb")
+    if in_series and not sparse and (twin := _last.recall(file, None)) is not None:
+        return Presumed(twin[0], file, twin[1], twin[2]), twin[2]
+    with file.open() as reader:
+        headers = read_headers(reader, file.size, sparse=sparse)
+    attrs = {"origin": headers.origin, "spacing": headers.spacing}
+    schema = Schema(headers.shape, _FLOAT, DIMS, attrs, coords=DIMS)
+    if sparse:
+        check_coverage(headers, path)
+        return _Sparse(schema, file, headers.subgrids), headers
+    layout = layout_of(headers, path)
+    if in_series:
+        _last.remember(file, None, unchecked_extents(headers), (schema, layout, headers))
+    return RawSource(schema, file, layout), headers
+
+
+def inspect(path: str, *, in_series: bool = False) -> Catalog:
+    source, headers = open_field(path, in_series=in_series)
+    variables = {UNNAMED: source, **_coordinates(headers)}
+    details: dict[str, Any] = {"subgrids": len(headers.subgrids), "topology": headers.topology}
+    name, planes = os.path.basename(path), headers.shape[0]
+    if step := _STEP.search(name):
+        details["step"] = int(step[1])
+        if step[2] and planes > len(CLM_PLANES):
+            return _named_planes(variables, clm_variables(source), details)
+    elif forcing := _FORCING.search(name):
+        steps = range(int(forcing[2]), int(forcing[3]) + 1)
+        if len(steps) != planes:
+            problem = f"{path} is named for {len(steps)} steps but holds {planes}, so z is not time"
+            return Catalog(variables, nameless=True, details=details, warnings=(problem,))
+        field = UNNAMED if forcing[1] in ("time", *DIMS) else forcing[1]
+        named = {field: forcing_variable(source, field), "time": step_numbers("time", steps)}
+        return _named_planes(variables, named, details | {"steps": [steps[0], steps[-1]]})
+    return Catalog(variables, nameless=True, details=details)
+
+
+@functools.lru_cache(maxsize=1)
+def _coordinates(headers: Headers) -> dict[str, Source]:
+    axes = zip(DIMS, headers.shape, headers.origin[::-1], headers.spacing[::-1], strict=True)
+    return {dim: centres(dim, *axis) for dim, *axis in axes}
+
+
+def _named_planes(
+    stored: dict[str, Source], named: dict[str, Source], details: dict[str, Any]
+) -> Catalog:
+    """Return the catalog of a file whose z-planes are variables or steps, and not layers."""
+    block = stored[UNNAMED]
+    block.schema = replace(block.schema, coords=DIMS[1:])
+    return Catalog(named | {dim: stored[dim] for dim in DIMS[1:]}, plain=block, details=details)
+
+
+@functools.lru_cache(maxsize=16)
+def centres(dim: str, count: int, origin: float, spacing: float) -> Source:
+    return Positions(Schema((count,), _FLOAT, (dim,)), origin, spacing, 0.5)
+
+
+@dataclass(eq=False)
+class Positions(Source):
+    """An evenly spaced coordinate."""
+
+    schema: Schema
+    origin: float
+    spacing: float
+    within: float
+    """Where in its cell each position lies: 0 on the lower face, 0.5 in the centre."""
+
+    def read(self, indices: Indices, out: Array) -> None:
+        with np.errstate(all="ignore"):
+            out[...] = self.origin + (as_array(indices[0]) + self.within) * self.spacing
+
+
+@dataclass(eq=False)
+class _Sparse(Source):
+    """Each subgrid lists its cells that are not zero."""
+
+    schema: Schema
+    file: FileRef
+    subgrids: tuple[Subgrid, ...]
+
+    def read(self, indices: Indices, out: Array) -> None:
+        out[...] = 0
+        wanted = [as_array(index) for index in indices]
+        with self.file.open() as reader:
+            for subgrid in self.subgrids:
+                bounds = [(at, at + n) for at, n in zip(subgrid.corner, subgrid.shape, strict=True)]
+                if any(
+                    np.ptp(np.searchsorted(w, b)) == 0 for w, b in zip(wanted, bounds, strict=True)
+                ):
+                    continue
+                for first in range(0, subgrid.records, _RECORDS_AT_ONCE):
+                    size = min(subgrid.records - first, _RECORDS_AT_ONCE) * SPARSE_RECORD.itemsize
+                    data = reader.read(subgrid.offset + first * SPARSE_RECORD.itemsize, size)
+                    self._place(np.frombuffer(data, SPARSE_RECORD), bounds, wanted, out)
+
+    def _place(
+        self, records: Array, bounds: list[tuple[int, int]], wanted: list[Array], out: Array
+    ) -> None:
+        keep, positions = np.ones(len(records), bool), []
+        for field, cells, (start, stop) in zip("kji", wanted, bounds, strict=True):
+            if records[field].min() < start or records[field].max() >= stop:
+                raise FormatError(
+                    f"{self.file.path} is inconsistent: a record's {field} is outside its "
+                    f"subgrid's {start} to {stop - 1}"
+                )
+            positions.append(np.searchsorted(cells, records[field]).clip(max=len(cells) - 1))
+            keep &= cells[positions[-1]] == records[field]
+        out[tuple(position[keep] for position in positions)] = records["value"][keep]

@@ -1,0 +1,237 @@
+"""Laying out a PFB file, and its ``.dist``, for a topology."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from slabio.engine.commit.staging import Stage
+from slabio.engine.sink import Batch, DirectSink, Sink
+from slabio.engine.source import read
+from slabio.engine.storage.output import Output, OutputFile, Outputs
+from slabio.engine.strided.layout import RawLayout
+from slabio.engine.strided.sink import RawSink
+from slabio.file_formats.base import FileWriter, Plan
+from slabio.file_formats.pfb.headers import FILE_HEADER, MOST_SUBGRIDS, SUBGRID_HEADER, VALUE
+from slabio.geometry.grid import Grid, even_edges
+from slabio.geometry.index import Array, Shape
+from slabio.parallel.scratch import Scratch
+from slabio.schema import Schema, leaf_of
+
+AXES = {"z": 0, "y": 1, "x": 2, "z_face": 0, "y_face": 1, "x_face": 2}
+
+
+@dataclass
+class PfbWriter(FileWriter):
+    stage: Stage
+    plan: Plan
+
+    def lay_out(self) -> Mapping[str, Sink]:
+        path = self.stage.path
+        name, schema = self.plan.only
+        if schema.ndim == 4:
+            raise ValueError(
+                f"{path}: a PFB file holds a 2-D or 3-D array, not the shape {schema.shape}; "
+                'for one file a step, put the number in the name, as in "press.%05d.pfb"'
+            )
+        axes = spatial_axes(schema.dims, path)
+        field = Field.of(self.plan, schema, axes, path)
+        output = field.create(self.stage, path)
+        return {name: FieldSink(output, field.layouts(axes))}
+
+
+class FieldSink(DirectSink):
+    """Writes each unit to every copy of the field."""
+
+    task_bytes = RawSink.task_bytes
+
+    def __init__(self, output: Output, layouts: Sequence[RawLayout]) -> None:
+        self._copies = [RawSink(output, layout) for layout in layouts]
+        self.grid = self._copies[0].grid
+
+    def cut_at(self, axis: int, cells: Array) -> None:
+        for copy in self._copies:
+            copy.cut_at(axis, cells)
+        self.grid = self._copies[0].grid
+
+    def write(self, batch: Batch, files: Outputs, scratch: Scratch) -> None:
+        for copy in self._copies:
+            copy.write(batch, files, scratch)
+
+
+def spatial_axes(dims: tuple[str, ...], path: str) -> tuple[int, ...]:
+    """Return, for each axis of an array, its position in the file's (z, y, x)."""
+    if len(dims) not in (2, 3):
+        raise ValueError(f"{path}: a PFB file holds a 2-D or 3-D array, not {len(dims)}-D")
+    if not set(dims) <= set(AXES):
+        return (0, 1, 2)[-len(dims) :]
+    axes = tuple(AXES[dim] for dim in dims)
+    if list(axes) != sorted(set(axes)):
+        raise ValueError(f"{path}: PFB stores (z, y, x) in this order, not {dims}; transpose it")
+    return axes
+
+
+@dataclass(frozen=True)
+class Field:
+    """What the headers of a file will say."""
+
+    shape: Shape
+    origin: tuple[float, ...]
+    spacing: tuple[float, ...]
+    topology: Shape
+    """The number of ranks along x, y and z: ParFlow's (P, Q, R)."""
+    faces: int | None = None
+    """The axis with one more face than cells, as a velocity has. Neighbours share a face."""
+
+    @classmethod
+    def of(cls, plan: Plan, schema: Schema, axes: tuple[int, ...], path: str) -> Field:
+        """Check a save's options. `axes` maps the last axes of `schema` to the file's three."""
+        sizes = dict(zip(axes, schema.shape[-len(axes) :], strict=True))
+        shape = tuple(sizes.get(axis, 1) for axis in range(3))
+        if not all(0 < n < 2**31 for n in shape):
+            raise ValueError(
+                f"{path}: a PFB file holds 1 to {2**31 - 1} cells along each axis, not the shape "
+                f"{schema.shape}"
+            )
+        topology = plan.options.get("topology", (1, 1, 1))
+        try:
+            p, q, r = map(operator.index, topology)
+        except (TypeError, ValueError):
+            p = q = r = 0
+        if min(p, q, r) < 1 or p * q * r > MOST_SUBGRIDS:
+            raise ValueError(
+                f"{path}: topology takes three positive integers (P, Q, R) for at most "
+                f"{MOST_SUBGRIDS} ranks, not {topology!r}"
+            )
+        faces = plan.options.get("faces")
+        if faces not in (None, *(dim for dim, n in zip("zyx", shape, strict=True) if n > 1)):
+            raise ValueError(
+                f'{path}: faces takes "x", "y" or "z", an axis of two or more, not {faces!r}'
+            )
+        nz, ny, nx = (n - (dim == faces) for dim, n in zip("zyx", shape, strict=True))
+        if p > nx or q > ny or (r > nz and shape[0] > 1):
+            raise ValueError(
+                f"{path}: the topology {(p, q, r)} has more blocks than the "
+                f"{nx} x {ny} x {nz} cells"
+            )
+        given = {key: plan.options.get(key, schema.attrs.get(key)) for key in ("origin", "spacing")}
+        if any(value is None for value in given.values()):
+            found = _from_coordinates(plan, schema, path, given["spacing"])
+            given = {key: found[key] if value is None else value for key, value in given.items()}
+        origin, spacing = (_triple(value, key, path) for key, value in given.items())
+        return cls(shape, origin, spacing, (p, q, r), faces and "zyx".index(faces))
+
+    @property
+    def copies(self) -> int:
+        """How often the field is stored: each layer of ranks reads its own copy of a 2-D one."""
+        return self.topology[2] if self.shape[0] == 1 else 1
+
+    @cached_property
+    def subgrids(self) -> list[tuple[Shape, Shape]]:
+        """The corner and shape of each rank's subgrid, as the simulator cuts them."""
+        grid, found = self._blocks.grid, []
+        for cell in np.ndindex(grid.counts):
+            box = grid.box(cell)
+            corner = [part.start for part in box]
+            if self.copies > 1:
+                corner[0] = 0
+            if self.faces is not None:
+                corner[self.faces] -= cell[self.faces]
+            found.append((tuple(corner), tuple(part.stop - part.start for part in box)))
+        return found
+
+    @cached_property
+    def _blocks(self) -> RawLayout:
+        """The subgrids side by side: copies of a 2-D field as layers, and shared faces twice."""
+        lengths, parts = (self.shape[0] * self.copies, *self.shape[1:]), self.topology[::-1]
+        edges = list(map(even_edges, lengths, parts))
+        if (axis := self.faces) is not None:
+            edges[axis] = even_edges(lengths[axis] - 1 + parts[axis], parts[axis])
+        grid = Grid(tuple(int(e[-1]) for e in edges), tuple(edges))
+        return RawLayout.packed(grid, VALUE, FILE_HEADER.size, SUBGRID_HEADER.size)
+
+    def layouts(self, axes: tuple[int, ...]) -> list[RawLayout]:
+        """Where the cells of an array with these axes go: once for each copy."""
+        blocks = self._blocks
+        edges = (even_edges(1, 1), *blocks.grid.edges[1:]) if self.copies > 1 else blocks.grid.edges
+        grid = Grid(tuple(int(edges[a][-1]) for a in axes), tuple(edges[a] for a in axes))
+        offsets = blocks.offsets.reshape(self.copies, *grid.counts)
+        strides = blocks.strides[..., axes].reshape(self.copies, *grid.counts, len(axes))
+        copies = [RawLayout(grid, VALUE, *copy) for copy in zip(offsets, strides, strict=True)]
+        if self.faces is None or self.topology[2 - self.faces] == 1:
+            return copies
+        return [side for copy in copies for side in _sharing_faces(copy, axes.index(self.faces))]
+
+    def create(self, stage: Stage, target: str) -> Output:
+        """Create a file of full size with its headers, and the ``.dist`` beside it."""
+        blocks = self._blocks
+        starts = (blocks.offsets.ravel() - SUBGRID_HEADER.size).tolist()
+        output = stage.new_file(target)
+        with OutputFile(output) as file:
+            file.allocate(
+                0,
+                FILE_HEADER.size
+                + SUBGRID_HEADER.size * len(starts)
+                + VALUE.itemsize * math.prod(blocks.grid.shape),
+            )
+            file.write(
+                FILE_HEADER.pack(*self.origin, *self.shape[::-1], *self.spacing, len(starts)), 0
+            )
+            for start, (corner, shape) in zip(starts, self.subgrids, strict=True):
+                file.write(SUBGRID_HEADER.pack(*corner[::-1], *shape[::-1], 0, 0, 0), start)
+        with OutputFile(stage.new_file(f"{target}.dist", companion=True)) as file:
+            # The first rank reads the file's header too.
+            file.write("".join(f"{start}\n" for start in [0, *starts[1:]]).encode(), 0)
+        return output
+
+
+def _sharing_faces(stored: RawLayout, axis: int) -> Iterator[RawLayout]:
+    """Two layouts on one grid: each shared face goes to its lower subgrid, then to its upper."""
+    firsts = np.asarray(stored.grid.edges[axis]) - np.arange(stored.grid.counts[axis] + 1)
+    shared, edges = firsts[1:-1], list(stored.grid.edges)
+    edges[axis] = cuts = np.unique([0, *shared, *(shared + 1), firsts[-1] + 1])
+    grid = Grid(tuple(int(e[-1]) for e in edges), tuple(edges))
+    for owners in (shared.searchsorted(cuts[:-1]), shared.searchsorted(cuts[:-1], "right")):
+        strides = stored.strides.take(owners, axis)
+        inside = (cuts[:-1] - firsts[owners]).reshape(-1, *[1] * (len(edges) - axis - 1))
+        offsets = stored.offsets.take(owners, axis) + inside * strides[..., axis]
+        yield RawLayout(grid, VALUE, offsets, strides)
+
+
+def _triple(value: Any, key: str, path: str) -> tuple[float, ...]:
+    try:
+        x, y, z = np.array(value, float).reshape(3).tolist()
+    except (TypeError, ValueError):
+        raise ValueError(f"{path}: {key} takes three numbers (x, y, z), not {value!r}") from None
+    return x, y, z
+
+
+def _from_coordinates(plan: Plan, schema: Schema, path: str, given_spacing: Any) -> dict[str, Any]:
+    """The origin and spacing that cell centres x, y and z imply: 0 and 1 where there are none."""
+    origin, spacing = [0.0] * 3, [1.0] * 3
+    if given_spacing is not None:
+        spacing = list(_triple(given_spacing, "spacing", path))
+    for name in schema.coords:
+        coordinate = plan.coordinates[name]
+        if (
+            leaf_of(name) not in ("x", "y", "z")
+            or coordinate.schema.ndim > 1
+            or coordinate.schema.dtype.kind not in "iuf"
+        ):
+            continue
+        axis, values = "xyz".index(leaf_of(name)), read(coordinate).astype(float).ravel()
+        if given_spacing is None and len(values) > 1:
+            spacing[axis] = (values[-1] - values[0]) / (len(values) - 1)
+            if spacing[axis] < 0 or not np.allclose(np.diff(values), spacing[axis], rtol=1e-3):
+                raise ValueError(
+                    f"{path}: PFB describes evenly rising coordinates only, which {name} is not; "
+                    "pass origin= and spacing="
+                )
+        origin[axis] = values[0] - spacing[axis] / 2
+    return {"origin": origin, "spacing": spacing}

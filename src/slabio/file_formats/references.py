@@ -1,0 +1,55 @@
+"""The variables that a variable's CF attributes name, and without which it loses its meaning."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+
+from slabio.engine.source import Source
+from slabio.file_formats.conventions import named_in, places_of
+from slabio.schema import Attrs
+
+_LISTS = (
+    "ancillary_variables",
+    "bounds",
+    "climatology",
+    "coordinates",
+    "geometry",
+    "grid_mapping",
+    "interior_ring",
+    "node_coordinates",
+    "node_count",
+    "part_node_count",
+    "quantization",
+)
+_TERMS = ("cell_measures", "formula_terms")
+"""These hold pairs such as ``area: cell_area``, of which the second word is the variable."""
+
+
+def references_in(attrs: Attrs) -> list[str]:
+    """The names of variables, as the attributes give them."""
+    texts = [text for key in _TERMS if isinstance(text := attrs.get(key), str)]
+    words = [word for text in texts for word in text.replace(":", ": ").split()]
+    return named_in(attrs, *_LISTS) + [word for word in words if not word.endswith(":")]
+
+
+def referred_to(name: str, variables: Mapping[str, Source]) -> Iterator[tuple[str, str]]:
+    """Each reference of the variable `name` that leads to one of `variables`, and where to."""
+    for reference in references_in(variables[name].schema.attrs):
+        if place := next((p for p in places_of(reference, name) if p in variables), None):
+            yield reference, place
+
+
+def companions_of(name: str, variables: Mapping[str, Source]) -> dict[str, str]:
+    """What `name` refers to, directly or through its coordinates and other references.
+
+    The result has each full name with the reference that led to it. Coordinates are included.
+    """
+    found, queue = {name: name}, [name]
+    for current in queue:
+        coords = [(coord.rpartition("/")[2], coord) for coord in variables[current].schema.coords]
+        for reference, place in [*referred_to(current, variables), *coords]:
+            if place in variables and place not in found:
+                found[place] = reference
+                queue.append(place)
+    del found[name]
+    return found

@@ -1,0 +1,120 @@
+"""Which formats there are, and which one a path has."""
+
+from __future__ import annotations
+
+import functools
+import importlib.metadata
+import importlib.util
+import os
+import re
+import stat
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from slabio.errors import FormatError
+from slabio.file_formats.base import Format
+
+_HEAD_BYTES = 4096
+_ALIASES = {"h5": "hdf5", "nc": "netcdf", "netcdf4": "netcdf"}
+
+
+@functools.cache
+def _registered() -> dict[str, Format | Exception]:
+    found: dict[str, Format | Exception] = {}
+    for entry in sorted(
+        importlib.metadata.entry_points(group="slabio.formats"), key=lambda e: e.name
+    ):
+        try:
+            found[entry.name] = entry.load()
+        except Exception as error:  # One broken plug-in must not disable the other formats.
+            found[entry.name] = error
+    return found
+
+
+@functools.cache
+def _loaded() -> list[Format]:
+    return [format for format in _registered().values() if isinstance(format, Format)]
+
+
+def formats() -> dict[str, bool]:
+    """Tell for each format whether it is usable here. Not collective.
+
+    Examples
+    --------
+    >>> slabio.formats()["hdf5"]
+    True
+    """
+    return {
+        name: isinstance(format, Format) and all(map(importlib.util.find_spec, format.libraries))
+        for name, format in _registered().items()
+    }
+
+
+def is_url(path: str) -> bool:
+    return "://" in path and re.match(r"[a-z][a-z0-9+]+://", path) is not None
+
+
+def by_name(name: str) -> Format:
+    key = str(name).lower()
+    format = _registered().get(_ALIASES.get(key, key))
+    if format is None:
+        raise ValueError(f"unknown format {name!r}; the formats are {', '.join(_registered())}")
+    if isinstance(format, Exception):
+        raise ImportError(f"the format {name!r} cannot be loaded: {format}") from format
+    return format
+
+
+def by_suffix(path: str, among: Iterable[Format] | None = None) -> Format | None:
+    name = path.rstrip("/").lower()
+    for format in among or _loaded():
+        if name.endswith(format.suffixes):
+            return format
+    return None
+
+
+def head_of(path: str) -> bytes:
+    """The first bytes of a file, as `Format.recognises` takes them. A folder has none."""
+    head, mode = b"", os.stat(path).st_mode
+    if stat.S_ISREG(mode):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            head = os.read(descriptor, _HEAD_BYTES)
+        finally:
+            os.close(descriptor)
+    elif not stat.S_ISDIR(mode):
+        raise FormatError(f"{path} is not a regular file")
+    return head
+
+
+def by_signature(path: str) -> Format | None:
+    """Where two formats share a signature, as HDF5 and netCDF-4 do, the suffix decides."""
+    head = head_of(path)
+    matches = [format for format in _loaded() if format.recognises(path, head)]
+    return (by_suffix(path, matches) or matches[0]) if matches else None
+
+
+def choose(path: str, name: str | None, *, existing: bool) -> Format:
+    """The format that is named, or else shown by an existing file's signature or the suffix."""
+    if name is not None:
+        format: Format | None = by_name(name)
+    elif is_url(path):
+        format = by_suffix(path) or next((f for f in _loaded() if f.remote), None)
+    else:
+        format = (by_signature(path) if existing else None) or by_suffix(path)
+    if format is None:
+        known = ", ".join(suffix for format in _loaded() for suffix in format.suffixes)
+        raise ValueError(
+            f"cannot tell the format of {path}; pass format= ({', '.join(_registered())}) "
+            f"or use one of the extensions {known}"
+        )
+    if is_url(path) and not format.remote:
+        raise ValueError(f"{path} is a URL, but {format.name} works on local files only")
+    return format
+
+
+def check_options(
+    path: str, format: Format, options: Mapping[str, Any], known: frozenset[str]
+) -> None:
+    if unknown := sorted(set(options) - known):
+        offer = f"its options are {', '.join(sorted(known))}" if known else "it has no options"
+        raise TypeError(f"{path}: {format.name} has no option {unknown[0]!r}; {offer}")

@@ -1,0 +1,62 @@
+"""Zarr v2 and v3: zarr-python interprets the metadata, and the engine handles the values."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from slabio.engine.commit.staging import Stage
+from slabio.engine.storage.probing import is_file
+from slabio.file_formats.base import Ability, Catalog, FileWriter, Format, Plan
+
+MARKS = ("zarr.json", ".zarray", ".zgroup")
+"""Any of these makes a folder an array or a group."""
+
+
+def is_node(folder: str) -> bool:
+    return any(is_file(os.path.join(folder, name)) for name in MARKS)
+
+
+class Zarr(Format):
+    name = "zarr"
+    suffixes = (".zarr",)
+    libraries = ("zarr", "imagecodecs")
+    abilities = Ability.ALL
+    grows_anywhere = True
+    read_options = frozenset({"storage_options"})
+    write_options = frozenset({"shards", "zarr_format", "consolidated", "storage_options"})
+    default_compression = "zstd"
+    shares_dims = True
+    remote = True
+
+    def recognises(self, path: str, head: bytes) -> bool:
+        return not head and is_node(path)
+
+    def inspect(self, path: str, name: str | None, options: Mapping[str, Any]) -> Catalog:
+        from slabio.file_formats.zarr.inspection import inspect
+
+        return inspect(path, name, options.get("storage_options"))
+
+    def stored_type(self, dtype: np.dtype[Any], path: str) -> np.dtype[Any]:
+        from slabio.file_formats.zarr.defining import data_type
+
+        data_type(dtype, path)
+        return dtype
+
+    def stage(self, path: str, options: Mapping[str, Any], **settings: Any) -> Stage:
+        from slabio.file_formats.zarr.stages import stage_for
+
+        return stage_for(path, options.get("storage_options"), settings)
+
+    def writer(self, stage: Stage, plan: Plan) -> FileWriter:
+        from slabio.file_formats.zarr.stages import StoreStage
+        from slabio.file_formats.zarr.writer import ZarrWriter
+
+        assert isinstance(stage, StoreStage)
+        return ZarrWriter(stage, plan)
+
+
+FORMAT = Zarr()

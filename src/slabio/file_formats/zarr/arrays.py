@@ -1,0 +1,126 @@
+"""What the metadata of one array means, as zarr-python reads it."""
+
+from __future__ import annotations
+
+import copy
+import math
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from zarr.buffer.cpu import buffer_prototype
+
+from slabio.errors import FormatError
+from slabio.file_formats.zarr import internals
+from slabio.file_formats.zarr.attributes import DIMENSIONS, FILL, marker_from_json
+from slabio.file_formats.zarr.layout import Layout, layout_of, refuse_pickle
+from slabio.file_formats.zarr.nodes import Node, join
+from slabio.geometry.index import Shape
+from slabio.schema import Schema, default_dims, native
+
+_MOST_DIMENSIONS = 32
+_COMPRESSORS = ("zstd", "gzip", "zlib", "blosc", "lz4", "bz2", "lzma")
+
+
+@dataclass(frozen=True, eq=False)
+class Description:
+    schema: Schema
+    layout: Layout
+    keys: str
+    """``keys % cell`` is the key of an object."""
+
+
+def describe(node: Node, name: str, where: str) -> Description:
+    """The array that lies under `name` in its store. `where` is its document, for errors."""
+    try:
+        with warnings.catch_warnings():
+            # They tell writers that a type or codec is not in the specification.
+            warnings.simplefilter("ignore")
+            return _describe(node, name)
+    except internals.IncompatibleZarrError:
+        raise
+    except Exception as error:  # zarr-python raises all kinds for metadata that it cannot use.
+        cause = f"{error} is missing or unknown" if isinstance(error, KeyError) else error
+        raise FormatError(f"{where} cannot be used: {cause}") from error
+
+
+def _describe(node: Node, name: str) -> Description:
+    document = copy.deepcopy(node.document)
+    refuse_pickle([document.get(key) for key in ("codecs", "filters", "compressor")])
+    if document.get("storage_transformers"):
+        raise ValueError("storage transformers are not supported")
+    metadata: Any
+    if node.version == 2:
+        metadata = internals.ArrayV2Metadata.from_dict(document)
+        codecs = (internals.V2Codec(metadata.filters, metadata.compressor),)
+        order, kind = metadata.order, metadata.dtype
+    else:
+        metadata = internals.ArrayV3Metadata.from_dict(document)
+        if (grid := node.document["chunk_grid"])["name"] != "regular":
+            raise ValueError(f"a {grid['name']} chunk grid is not supported")
+        codecs, order, kind = metadata.codecs, "C", metadata.data_type
+    shape = tuple(map(int, metadata.shape))
+    # zarr-python gives an empty axis chunks of length zero.
+    chunks = tuple(int(c) or int(not n) for c, n in zip(node.object_shape, shape, strict=True))
+    config = internals.ArrayConfig.from_dict({"order": order, "write_empty_chunks": True})
+    layout = layout_of(
+        codecs, internals.ArraySpec(chunks, kind, metadata.fill_value, config, buffer_prototype)
+    )
+    dtype = native(layout.codec.dtype)
+    if len(shape) > _MOST_DIMENSIONS or math.prod(n or 1 for n in shape) * dtype.itemsize >= 2**62:
+        raise ValueError(f"the shape {shape} cannot be real")
+    schema = Schema(
+        shape,
+        dtype,
+        _dims(node, len(shape)),
+        _attrs(node, dtype, metadata.fill_value),
+        chunks=layout.codec.shape if shape else None,
+        compression=_compression(layout),
+        fill_value=None if metadata.fill_value is None else layout.codec.fill[()],
+    )
+    return Description(schema, layout, _keys(node, name, shape))
+
+
+def _dims(node: Node, ndim: int) -> tuple[str, ...]:
+    names = node.document.get("dimension_names") or node.attrs.get(DIMENSIONS)
+    if not isinstance(names, list) or len(names) != ndim:
+        return default_dims(ndim)
+    pairs = zip(names, default_dims(ndim), strict=True)
+    return tuple(name if name and isinstance(name, str) else default for name, default in pairs)
+
+
+def _attrs(node: Node, dtype: np.dtype[Any], fill: Any) -> dict[str, Any]:
+    attrs = {key: value for key, value in node.attrs.items() if key != DIMENSIONS}
+    if FILL in attrs:
+        attrs[FILL] = marker_from_json(attrs[FILL], dtype)
+    # xarray keeps the marker as the fill value. In other arrays that is mostly a plain zero.
+    is_xarrays = node.version == 2 and DIMENSIONS in node.attrs and fill is not None
+    if is_xarrays and dtype.kind in "biufc":
+        attrs[FILL] = dtype.type(fill)
+    # xarray cannot read the attribute on text, so in version 3 too only the fill value has it.
+    is_named = is_xarrays or node.document.get("dimension_names")
+    if is_named and dtype.kind in "OSTU" and fill:
+        attrs[FILL] = bytes(fill) if isinstance(fill, bytes) else str(fill)
+    return attrs
+
+
+def _compression(layout: Layout) -> str | None:
+    names = [type(step).__name__.lower() for step in layout.codec.filters]
+    name = next((name for name in names if name in _COMPRESSORS), None)
+    return "gzip" if name == "zlib" else name
+
+
+def _keys(node: Node, name: str, shape: Shape) -> str:
+    if node.version == 2:
+        scheme, separator = "v2", node.document.get("dimension_separator") or "."
+    else:
+        encoding = node.document["chunk_key_encoding"]
+        encoding = {"name": encoding} if isinstance(encoding, str) else encoding
+        scheme = encoding["name"]
+        default = "." if scheme == "v2" else "/"
+        separator = (encoding.get("configuration") or {}).get("separator", default)
+    if scheme not in ("default", "v2") or separator not in (".", "/"):
+        raise ValueError(f"chunk keys of the kind {scheme!r} with {separator!r} are not supported")
+    parts = ["c"] * (scheme == "default") + ["%d"] * len(shape)
+    return join(name.replace("%", "%%"), separator.join(parts or ["0"]))

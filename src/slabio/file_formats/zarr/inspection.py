@@ -1,0 +1,127 @@
+"""The catalog of a Zarr store."""
+
+from __future__ import annotations
+
+import errno
+from collections.abc import Mapping
+from typing import Any
+
+from slabio.engine.commit.recovery import recover, settled
+from slabio.engine.storage.folders import Folder
+from slabio.engine.storage.stores import Store
+from slabio.errors import FormatError
+from slabio.file_formats.base import UNNAMED, Catalog
+from slabio.file_formats.conventions import bounds_of, coordinates_of
+from slabio.file_formats.zarr import nodes
+from slabio.file_formats.zarr.arrays import describe
+from slabio.file_formats.zarr.nodes import Node, is_inside, join
+from slabio.file_formats.zarr.places import enclosing, store_at
+from slabio.file_formats.zarr.source import Version, ZarrArray
+from slabio.schema import Schema, group_of
+
+
+def inspect(path: str, name: str | None, options: Mapping[str, Any] | None) -> Catalog:
+    store = store_at(path, options)
+    if isinstance(store, Folder):
+        outer, prefix = enclosing(store)
+        if prefix:
+
+            def look() -> Catalog:
+                recover(outer.name(""))
+                return _Inspection(store).catalog(name)
+
+            # Saves keep their journal beside the outermost group.
+            return settled(outer.name(""), look)
+    return _Inspection(store).catalog(name)
+
+
+class _Inspection:
+    """Reads the arrays' own documents where it can, since consolidated copies may be stale."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._nodes: dict[str, Node | None] = {}
+        self._sources: dict[str, ZarrArray] = {}
+        self._format: int | None = None
+        self._listed = False
+
+    def catalog(self, wanted: str | None) -> Catalog:
+        root = self._node("")
+        self._format = root.version if root else None
+        if root is not None and root.is_array:
+            source = self._source("")
+            assert source is not None
+            return Catalog({UNNAMED: source}, {"": {}}, nameless=True, details=self._details())
+        if root is not None and not self._store.can_list:
+            self._adopt(nodes.read_consolidated(self._store, "", root))
+        if wanted and self._source(wanted) is not None:
+            names, group = [wanted], wanted
+            while group := group_of(group):
+                self._node(group)  # For its attributes.
+        else:
+            self._list(wanted)
+            names = [name for name, node in self._nodes.items() if node and node.is_array]
+        variables = {}
+        for name in names:
+            if name not in variables and (source := self._source(name)) is not None:
+                source.schema = coordinates_of(name, source.schema, self._schema)
+                variables[name] = source
+                names += [*source.schema.coords, *bounds_of(name, source.schema)]
+        groups = {n: node.attrs for n, node in self._nodes.items() if node and not node.is_array}
+        return Catalog(variables, {"": {}, **groups}, details=self._details())
+
+    def _details(self) -> dict[str, Any]:
+        shards = {
+            name or UNNAMED: list(source.layout.object_shape)
+            for name, source in self._sources.items()
+            if source.layout.sharding
+        }
+        version = next(node.version for node in self._nodes.values() if node)
+        return {"zarr_format": version} | ({"shards": shards} if shards else {})
+
+    def _adopt(self, found: Mapping[str, Node] | None) -> None:
+        if found is not None:
+            self._nodes = {"": self._nodes[""], **found}
+            self._listed = True
+
+    def _list(self, wanted: str | None) -> None:
+        path = self._store.name("")
+        if self._store.can_list:
+            self._adopt(nodes.walk(self._store, "", self._format))
+        if not any(self._nodes.values()):
+            if isinstance(self._store, Folder):
+                raise FormatError(
+                    f"{path} is not a Zarr store: it has no zarr.json, .zarray or .zgroup"
+                )
+            raise FileNotFoundError(errno.ENOENT, f"there is no Zarr store at {path}")
+        if not self._listed and wanted:
+            raise KeyError(f"{path} has no variable {wanted!r}")
+        if not self._listed:
+            raise ValueError(
+                f"{path} has no consolidated metadata, and HTTP cannot list its variables; name one"
+            )
+
+    def _node(self, name: str) -> Node | None:
+        if name not in self._nodes and not self._listed and (not name or is_inside(name)):
+            self._nodes[name] = nodes.read_node(self._store, name, self._format)
+        return self._nodes.get(name)
+
+    def _schema(self, name: str) -> Schema | None:
+        source = self._source(name)
+        return None if source is None else source.schema
+
+    def _source(self, name: str) -> ZarrArray | None:
+        node = self._node(name)
+        if node is None or not node.is_array:
+            return None
+        if name not in self._sources:
+            where, version = self._store.name(join(name, node.mark)), None
+            if isinstance(self._store, Folder):
+                # Only what is read after the version is known to be of that version.
+                version = Version.of(where)
+                node = nodes.read_node(self._store, name, node.version) or node
+            found = describe(node, name, where)
+            self._sources[name] = ZarrArray(
+                found.schema, self._store, found.keys, found.layout, version
+            )
+        return self._sources[name]

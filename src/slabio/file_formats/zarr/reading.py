@@ -1,0 +1,85 @@
+"""Reading parts of chunks and shards, for `slabio.load` and for zarr-python's pipeline."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+
+from slabio.engine.chunked.chunks import Stored, read_chunks, unmasked
+from slabio.engine.storage.stores import Store
+from slabio.engine.threads import batch_size, batched
+from slabio.file_formats.zarr.layout import Layout
+from slabio.file_formats.zarr.parts import split
+from slabio.file_formats.zarr.shards import Shard
+from slabio.geometry.grid import Overlap
+from slabio.geometry.index import Array
+from slabio.parallel.scratch import Scratch
+
+_REQUEST_BYTES = 2 * 2**20
+
+
+def read_objects(
+    store: Store, layout: Layout, parts: Iterable[tuple[str, Overlap]], count: int, out: Array
+) -> set[str]:
+    """Copy a part of each of `count` objects to `out`, and tell the keys of the missing ones."""
+    read = _read_chunks if layout.sharding is None else _read_shards
+    return read(store, layout, parts, count, out)
+
+
+def _read_chunks(
+    store: Store, layout: Layout, parts: Iterable[tuple[str, Overlap]], count: int, out: Array
+) -> set[str]:
+    codec, missing = layout.codec, set[str]()
+
+    def fetch(keys: Sequence[str], scratch: Scratch) -> list[Stored | None]:
+        chunks = unmasked(store.fetch(keys, layout.limit, scratch))
+        missing.update([key for key, chunk in zip(keys, chunks, strict=True) if chunk is None])
+        return chunks
+
+    # Each request needs a thread, and chunks that zarr-python decodes may have any size.
+    size = 1 if store.requests or not layout.is_direct else batch_size(count, codec.nbytes)
+    read_chunks(
+        codec,
+        batched(parts, size),
+        out,
+        fetch=fetch,
+        describe=lambda key: f"the chunk {store.name(key)}",
+        count=count,
+        workers=store.workers(codec.nbytes),
+    )
+    return missing
+
+
+def _read_shards(
+    store: Store, layout: Layout, parts: Iterable[tuple[str, Overlap]], count: int, out: Array
+) -> set[str]:
+    codec, sharding, shards = layout.codec, layout.sharding, list[Shard]()
+    assert sharding is not None
+
+    def batches() -> Iterator[list[tuple[tuple[Shard, int], Overlap]]]:
+        for key, part in parts:
+            chunks = split(part, codec.shape, sharding.counts)
+            if store.requests:
+                size = max(_REQUEST_BYTES // codec.nbytes, 1)
+            else:
+                size = batch_size(len(chunks) * count, codec.nbytes)
+            shards.append(shard := Shard(store, key, layout, -(-len(chunks) // size)))
+            yield from batched([((shard, slot), where) for slot, where in chunks.items()], size)
+
+    def fetch(addresses: Sequence[tuple[Shard, int]], scratch: Scratch) -> list[Stored | None]:
+        return unmasked(addresses[0][0].fetch([slot for _, slot in addresses], scratch))
+
+    try:
+        read_chunks(
+            codec,
+            batches(),
+            out,
+            fetch=fetch,
+            describe=lambda address: address[0].describe(address[1]),
+            count=count * math.prod(sharding.counts),
+            workers=store.workers(codec.nbytes),
+        )
+    finally:
+        for shard in shards:
+            shard.close()
+    return {shard.key for shard in shards if shard.is_missing}

@@ -1,0 +1,151 @@
+"""Reading parts of a shard, and writing one."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+
+from slabio.engine.chunked.chunks import damaged
+from slabio.engine.storage.stores import Opened, Store, Upload
+from slabio.errors import FormatError
+from slabio.file_formats.zarr.layout import Layout, Sharding
+from slabio.geometry.index import Array
+from slabio.parallel.scratch import Scratch
+
+_ABSENT = 2**64 - 1
+
+
+def parse_index(sharding: Sharding, data: Array, size: int, limit: int) -> Array:
+    """A row of offset and size for each chunk, in C order. A missing chunk has (-1, 0).
+
+    `size` is the shard's. Raises `ValueError` unless every chunk lies within it.
+    """
+    if len(data) < sharding.index_bytes:
+        raise ValueError(f"it has {size} bytes, and its index alone takes {sharding.index_bytes}")
+    try:
+        (table,) = sharding.index.decode([(data, 0)], Scratch(), lambda _: "its index")
+    except FormatError as error:
+        raise ValueError(f"it is cut short, or {error}") from error
+    index = table.astype(np.uint64).reshape(-1, 2)
+    offsets, sizes = index.T
+    absent = (offsets == _ABSENT) & (sizes == _ABSENT)
+    start = sharding.index_bytes if sharding.index_first else 0
+    stop = start + size - sharding.index_bytes
+    wrong = (offsets < start) | (offsets > stop) | (sizes > min(size, limit))
+    wrong = (wrong | (offsets + sizes > stop)) & ~absent
+    if wrong.any():
+        slot = int(wrong.argmax())
+        cell = tuple(map(int, np.unravel_index(slot, sharding.counts)))
+        raise ValueError(
+            f"its index gives chunk {cell} {sizes[slot]} bytes at {offsets[slot]}, and it has "
+            f"{size} bytes"
+        )
+    extents = index.astype(np.int64)
+    extents[absent] = -1, 0
+    return extents
+
+
+class Shard:
+    """Opened by the first of the threads that read it, and closed after the last of `uses`."""
+
+    def __init__(self, store: Store, key: str, layout: Layout, uses: int = -1) -> None:
+        self.key, self._store, self._layout, self._uses = key, store, layout, uses
+        self._turn = threading.Lock()
+        self._opened: Opened | None = None
+        self._extents: Array | None = None
+        self.is_missing = False
+
+    def describe(self, slot: int) -> str:
+        assert self._layout.sharding is not None
+        cell = tuple(map(int, np.unravel_index(slot, self._layout.sharding.counts)))
+        return f"chunk {cell} of the shard {self._store.name(self.key)}"
+
+    def fetch(self, slots: Sequence[int], scratch: Scratch) -> list[Array | None]:
+        """Chunks by their numbers in the shard, valid until `scratch` reads again."""
+        self._ensure_open()
+        chunks: list[Array | None] = [None] * len(slots)
+        if self._opened is not None and self._extents is not None:
+            offsets, sizes = self._extents[slots].T.tolist()
+            chunks = self._opened.read(offsets, sizes, scratch)
+        with self._turn:
+            self._uses -= 1
+            if not self._uses:
+                self.close()
+        return chunks
+
+    def present(self) -> list[int]:
+        """The numbers of the chunks that it holds."""
+        self._ensure_open()
+        return [] if self._extents is None else np.flatnonzero(self._extents[:, 0] >= 0).tolist()
+
+    def _ensure_open(self) -> None:
+        with self._turn:
+            if self._extents is None and not self.is_missing:
+                self._open()
+
+    def _open(self) -> None:
+        sharding = self._layout.sharding
+        assert sharding is not None
+        self.close()
+        edge = sharding.index_bytes * (1 if sharding.index_first else -1)
+        opened = self._opened = self._store.open(self.key, edge)
+        self.is_missing = opened is None
+        if opened is not None:
+            try:
+                self._extents = parse_index(sharding, opened.edge, opened.size, self._layout.limit)
+            except ValueError as error:
+                raise damaged(f"the shard {self._store.name(self.key)}", error) from error
+
+    def close(self) -> None:
+        opened, self._opened, self._extents = self._opened, None, None
+        if opened is not None:
+            opened.close()
+
+
+class ShardWriter:
+    """Lays out batches of chunks in the order of their numbers, whichever thread is first."""
+
+    def __init__(self, sharding: Sharding, upload: Upload) -> None:
+        self._sharding, self._upload = sharding, upload
+        self._index = np.full(sharding.index.shape, _ABSENT, np.uint64)
+        self._end = self._start = sharding.index_bytes if sharding.index_first else 0
+        self._next, self._failed = 0, False
+        self._turn = threading.Condition()
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        """Around the making and adding of a batch, so that none waits for one that failed."""
+        try:
+            yield
+        except BaseException:
+            with self._turn:
+                self._failed = True
+                self._turn.notify_all()
+            raise
+
+    def add(self, number: int, slots: list[int], sizes: list[int], data: Array) -> None:
+        """Add batch `number`, whose chunks lie back to back in `data`."""
+        with self._turn:
+            self._turn.wait_for(lambda: self._next == number or self._failed)
+            if self._failed:
+                return
+            offset = self._end
+            self._next, self._end = number + 1, offset + len(data)
+            self._turn.notify_all()
+        if slots:
+            rows, lengths = self._index.reshape(-1, 2), np.array(sizes)
+            rows[slots, 0], rows[slots, 1] = offset + np.cumsum(lengths) - lengths, lengths
+            self._upload.write(data, offset)
+
+    def finish(self, scratch: Scratch) -> bool:
+        """Write the index, unless the shard holds no chunk. Tells whether it does."""
+        if self._end == self._start:
+            return False
+        codec = self._sharding.index
+        index = self._index.astype(codec.dtype).transpose(codec.axes or range(len(codec.shape)))
+        (data,) = codec.encode([np.frombuffer(index.tobytes(), np.uint8)], scratch)
+        self._upload.write(data, 0 if self._sharding.index_first else self._end)
+        return True

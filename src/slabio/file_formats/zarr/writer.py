@@ -1,0 +1,189 @@
+"""Laying out Zarr arrays, so that each chunk or shard has one writer."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from slabio.engine.sink import Sink
+from slabio.engine.storage.stores import Store
+from slabio.file_formats.base import Change, FileWriter, Plan
+from slabio.file_formats.zarr import nodes, ome
+from slabio.file_formats.zarr.arrays import describe
+from slabio.file_formats.zarr.attributes import to_json
+from slabio.file_formats.zarr.defining import check_name, define, shards_for
+from slabio.file_formats.zarr.nodes import Json, Node, join, parents
+from slabio.file_formats.zarr.sink import ObjectSink
+from slabio.file_formats.zarr.stages import StoreStage
+from slabio.file_formats.zarr.storing import Storing
+from slabio.geometry.grid import Grid
+from slabio.geometry.index import Shape
+
+
+class ZarrWriter(FileWriter):
+    """Names in the plan start from the saved path; those here from the root of its hierarchy."""
+
+    def __init__(self, stage: StoreStage, plan: Plan) -> None:
+        self._stage, self._plan, self._path = stage, plan, stage.path
+        self._store, self._prefix = stage.store, stage.prefix
+        self._edited: dict[str, Node] = {}
+        self._new: set[str] = set()
+        self._grown: set[str] = set()
+        known = plan.existing.groups.values() if plan.existing else ()
+        self._ome = ome.demands_of([*plan.groups.values(), *known])
+        self._version = self._choose_version()
+
+    def _choose_version(self) -> int:
+        asked, existing = self._plan.options.get("zarr_format"), self._plan.existing
+        if asked not in (None, 2, 3):
+            raise ValueError(f"{self._path}: zarr_format must be 2 or 3, not {asked!r}")
+        found = existing.details["zarr_format"] if existing else None
+        for name in parents(self._prefix):
+            if (node := self._stored(name)) is not None:
+                if node.is_array:
+                    raise ValueError(f"{self._path} lies within the array {self._store.name(name)}")
+                found = node.version
+        if None not in (asked, found) and asked != found:
+            raise ValueError(f"{self._path} is in a store with zarr_format={found}, not {asked}")
+        needed = self._ome and self._ome.zarr_format
+        if found is None and None not in (asked, needed) and asked != needed:
+            raise ValueError(
+                f"{self._path}: the metadata of this OME-Zarr image is valid only with "
+                f"zarr_format={needed}, not {asked}"
+            )
+        return int(asked or found or needed or 3)
+
+    def _stored(self, name: str) -> Node | None:
+        """The node as it is in the store, unless this save replaces it."""
+        replaced = self._plan.existing is None and self._prefix in (*parents(name), name)
+        return None if replaced else nodes.read_node(self._store, name)
+
+    def lay_out(self) -> Mapping[str, Sink]:
+        plan = self._plan
+        is_bare = plan.existing.nameless if plan.existing else plan.nameless
+        if plan.existing is not None and is_bare and plan.created:
+            raise ValueError(
+                f"{self._path} is a bare array, which can hold no other variable; save the first "
+                "one with a name"
+            )
+        # Only a group can hold coordinates.
+        is_bare = is_bare and len(plan.created) <= 1
+        names = {
+            name: self._prefix if is_bare else join(self._prefix, name)
+            for name in (*plan.created, *plan.changed)
+        }
+        shards, separator = self._shards(), self._ome.separator if self._ome else "."
+        for name, schema in plan.created.items():
+            where = self._path if is_bare else f"{self._path}: {name}"
+            array = define(schema, self._version, shards.get(name), where, separator)
+            self._create(names[name], array)
+        for name, change in plan.changed.items():
+            self._resize(names[name], change)
+        for name, attrs in plan.groups.items():
+            self._set_attrs(self._prefix if is_bare else join(self._prefix, name), attrs)
+        fresh = None if plan.existing else self._stage.replace()
+        sinks = {}
+        for name, key in names.items():
+            node = self._node(key)
+            assert node is not None
+            if name in plan.changed:
+                target = self._stage.change(join(key, node.mark), appends=key in self._grown)
+            else:
+                target = fresh or self._stage.add(key)
+            sinks[name] = self._sink(key, node, target, is_new=name in plan.created)
+        return sinks
+
+    def _shards(self) -> dict[str, Shape | None]:
+        created, asked = self._plan.created, self._plan.options.get("shards")
+        if asked is None or not created:
+            return {}
+        if self._version == 2:
+            raise ValueError(f"{self._path}: shards= needs zarr_format=3")
+        coords = {name for schema in created.values() for name in schema.coords}
+        data = {name: schema for name, schema in created.items() if name not in coords}
+        dims = {dim for schema in data.values() for dim in schema.dims}
+        for dim in asked if isinstance(asked, Mapping) else ():
+            if dim not in dims:
+                raise ValueError(
+                    f"{self._path}: there is no dimension {dim!r} among {sorted(dims)}"
+                )
+        shards = {name: shards_for(schema, asked, self._path) for name, schema in data.items()}
+        if isinstance(asked, tuple | list) and not any(shards.values()):
+            raise ValueError(f"{self._path}: shards={asked} does not have one length for each axis")
+        return shards
+
+    def _node(self, name: str) -> Node | None:
+        return self._edited.get(name) or self._stored(name)
+
+    def _create(self, name: str, node: Node) -> None:
+        if name != self._prefix:
+            check_name(name.removeprefix(self._prefix).lstrip("/"), self._version, self._path)
+            self._group(name.rpartition("/")[0])
+        if self._node(name) is not None:
+            raise ValueError(f"{self._path}: {name!r} would be both a group and a variable")
+        self._edited[name] = node
+        self._new.add(name)
+
+    def _group(self, name: str) -> Node:
+        node = self._node(name)
+        if node is None:
+            self._create(name, node := Node.group(self._version))
+        elif node.is_array:
+            raise ValueError(f"{self._path}: {name!r} would be both a group and a variable")
+        return node
+
+    def _resize(self, name: str, change: Change) -> None:
+        node = self._node(name)
+        assert node is not None
+        if list(change.shape) != node.document["shape"]:
+            if 0 in node.object_shape:
+                raise ValueError(f"{self._store.name(name)} has empty chunks, so it cannot grow")
+            self._edited[name] = node.with_fields(shape=list(change.shape))
+            self._grown.add(name)
+
+    def _set_attrs(self, name: str, attrs: Mapping[str, Any]) -> None:
+        node = self._node(name) if name == self._prefix else None
+        node = node or self._group(name)
+        self._edited[name] = replace(node, attrs=node.attrs | to_json(attrs, self._path))
+
+    def _sink(self, name: str, node: Node, target: Store, *, is_new: bool) -> Sink:
+        found = describe(node, name, self._store.name(join(name, node.mark)))
+        return ObjectSink(
+            Grid.regular(found.schema.shape, found.layout.object_shape),
+            found.keys,
+            Storing(found.layout, target, None if is_new else self._store),
+            self._stage.folder_to_sync(),
+        )
+
+    def finish(self) -> None:
+        self._stage.lock()
+        names = {group for name in self._edited for group in (*parents(name), name)}
+        documents: dict[str, Json] = {}
+        # A group comes after its members, so that it never lists what is not there yet.
+        for name in sorted(names, key=lambda name: (-len(parents(name)), name)):
+            node = self._node(name)
+            if node is not None and not node.is_array and self._consolidates(name, node):
+                documents |= nodes.consolidated(name, node, self._members(name))
+            elif node is not None and name in self._edited:
+                documents |= node.documents(name)
+        self._stage.publish(documents)
+
+    def _consolidates(self, name: str, group: Node) -> bool:
+        if name in self._new:
+            return not name and bool(self._plan.options.get("consolidated", True))
+        return nodes.is_consolidated(self._store, name, group)
+
+    def _members(self, group: str) -> dict[str, Node]:
+        """All that will be below a group after the save."""
+        members: dict[str, Node] = {}
+        if self._plan.existing is not None or group != self._prefix:
+            found = nodes.walk(self._store, group, self._version)
+            members = {join(group, name): node for name, node in found.items()}
+        if self._plan.existing is None:
+            members = {n: node for n, node in members.items() if self._prefix not in parents(n)}
+        return {
+            name.removeprefix(group).lstrip("/"): node
+            for name, node in (members | self._edited).items()
+            if group in parents(name)
+        }

@@ -1,0 +1,1 @@
+"""The public calls that read or write a whole source."""

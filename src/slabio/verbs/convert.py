@@ -1,0 +1,157 @@
+"""Streaming variables from any source into any format."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import fields, replace
+from functools import partial
+from typing import Any, Literal
+
+from slabio.engine.storage.probing import is_file
+from slabio.file_formats import registry
+from slabio.file_formats.base import Ability, Format
+from slabio.loading.catalogs import agree_on, open_catalog
+from slabio.loading.paths import PathLike, Sources, expand
+from slabio.loading.request import Concat, Decoding, Request, is_file_order
+from slabio.parallel.comm import steps_of
+from slabio.parallel.launch import as_comm
+from slabio.saving.copying import contents_of
+from slabio.saving.settings import Settings
+from slabio.saving.storing import store
+
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
+_UNITS |= {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+_SETTINGS = {field.name for field in fields(Settings)} - {"path", "dtype", "format", "options"}
+
+
+def convert(
+    source: Sources,
+    target: PathLike,
+    name: str | None = None,
+    *,
+    memory: int | str = "1GiB",
+    select: Any = None,
+    dtype: Any = None,
+    decode: bool | Literal["mask"] | None = None,
+    concat: Concat = None,
+    stack: str | None = None,
+    rename: str | None = None,
+    attrs: Mapping[str, Any] | None = None,
+    format: str | None = None,
+    source_format: str | None = None,
+    source_options: Mapping[str, Any] | None = None,
+    target_options: Mapping[str, Any] | None = None,
+    progress: Callable[[int, int], object] | None = None,
+    comm: Any = None,
+    **options: Any,
+) -> None:
+    """Copy one variable, or all, into another file without holding them. Collective.
+
+    Parameters
+    ----------
+    source, name, select, dtype, concat, stack, comm
+        As for `load`. Without a `name` all variables are copied, and a `select` dict applies to
+        each of them that has the dimension.
+    target, attrs, format
+        As for `save`.
+    memory
+        The budget of each rank, in bytes or as text such as ``"256MiB"``. Peak memory grows by
+        at most 1.5 times this plus 32 MiB, as long as one chunk fits into a third of it.
+    decode
+        By default packing and fill values are kept as they are, except where a cast, a join or
+        the target's format would lose their meaning.
+    rename
+        The name in the target, for a single variable.
+    source_format, source_options, target_options
+        For one side alone, where the two formats have options of the same name.
+    progress
+        Called after each round with the bytes written so far by all ranks, and the total.
+    **options
+        Any other argument of `save`, the options of a join, and those of both formats.
+
+    Examples
+    --------
+    >>> slabio.save(np.arange(6.0).reshape(2, 3), "small.npy")
+    >>> slabio.convert("small.npy", "small.nc", rename="n", dtype="f4", compression="gzip")
+    >>> slabio.open("small.nc")["n"]
+    <Variable 'n' (dim_0: 2, dim_1: 3) float32>
+    """
+    steps = steps_of(as_comm(comm))
+    with steps.together():
+        given = {key: options.pop(key) for key in _SETTINGS & set(options)}
+        settings = steps.agree(lambda: Settings(target, format=format, **given).normalised())
+        # A tile of values, its encoded form, and what the reader and the threads hold besides.
+        nbytes = steps.agree(lambda: parse_size(memory) // 3)
+        writer = registry.by_name(steps.from_root(lambda: settings.choose_format().name))
+        # Listed once, because an iterator of paths would be used up by the first request.
+        source = steps.agree(lambda: list(source) if isinstance(source, Iterator) else source)
+        make = partial(
+            Request.of,
+            source,
+            name,
+            dtype,
+            _decoding(decode, dtype, writer),
+            concat,
+            stack,
+            source_format,
+        )
+        reader = steps.from_root(lambda: _read_options(make({})))
+        reading = {
+            k: v
+            for k, v in options.items()
+            if k in reader or k in ("duplicates", "join") or (k == "order" and is_file_order(v))
+        }
+        writing = {
+            k: v
+            for k, v in options.items()
+            if k not in reading or (k in reader and k in writer.write_options)
+        }
+        writing |= target_options or {}
+        request = agree_on(
+            steps,
+            lambda: make({**reading, **(source_options or {})}),
+            select=select,
+            memory=nbytes,
+            rename=rename,
+        )
+        if settings.updates:
+            steps.from_root(partial(_check_apart, request, settings.path))
+        catalog = open_catalog(steps, request)
+        contents = steps.agree(lambda: contents_of(catalog, request, select, rename, attrs, writer))
+        store(steps, contents, replace(settings, options=writing), nbytes=nbytes, progress=progress)
+
+
+def parse_size(size: int | str) -> int:
+    match = re.fullmatch(r"(\d+\.?\d*(?:e\+?\d+)?)\s*([kmgt]i?)?b?", str(size).strip().lower())
+    nbytes = int(float(match[1]) * _UNITS[match[2] or ""]) if match else 0
+    if nbytes < 1024:
+        raise ValueError(f'memory takes a size of at least 1 KiB, such as "256MiB", not {size!r}')
+    return nbytes
+
+
+def _decoding(decode: bool | str | None, dtype: Any, target: Format) -> bool | str | Decoding:
+    if decode is not None:
+        return decode
+    if Ability.LABELS not in target.abilities:
+        return Decoding.ALL if target.missing_as_nan else Decoding.PACKED
+    return Decoding.WHERE_NEEDED if dtype is None else Decoding.PACKED
+
+
+def _check_apart(request: Request, target: str) -> None:
+    """A file that is updated in place would change under its own reader."""
+    if registry.is_url(target) or not is_file(target):
+        return
+    paths = expand(request.source, request.format, None)
+    for path in [paths] if isinstance(paths, str) else paths:
+        if not registry.is_url(path) and os.path.samefile(path, target):
+            raise ValueError(
+                f"{target} cannot be updated while it is read; load the data and then save it, "
+                "or convert it to another file first"
+            )
+
+
+def _read_options(request: Request) -> frozenset[str]:
+    paths = expand(request.source, request.format, None)
+    return request.format_of(paths if isinstance(paths, str) else paths[0]).read_options

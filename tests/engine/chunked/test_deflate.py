@@ -1,0 +1,138 @@
+"""Deflate by byte plane, against zlib: the stream is valid, and about as small as zlib's own."""
+
+import functools
+import gzip
+import itertools
+import zlib
+
+import h5py
+import netCDF4
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import slabio
+from slabio.engine.chunked import filters
+from slabio.engine.chunked.filters import deflate
+from slabio.engine.native import kernels, symbols
+from tests.support import assert_same, on_root
+
+needs_kernel = pytest.mark.skipif(not kernels.compiled, reason="slabio has no C kernels")
+SHAPE = (8, 64, 64)
+RANDOM = np.random.default_rng(0)
+SMOOTH = 280 + sum(10 * np.sin(axis / 90) for axis in np.indices(SHAPE))
+NOISY = SMOOTH + RANDOM.normal(0, 0.01, SHAPE)
+FIELDS = {
+    "float64": NOISY,
+    "float32": NOISY.astype("f4"),
+    "big-endian": NOISY.astype(">f8"),
+    "widened": NOISY.astype("f4").astype("f8"),
+    "white noise": RANDOM.normal(size=SHAPE).astype("f4"),
+    "without noise": SMOOTH,
+    "rounded": NOISY.round(2).astype("f4"),
+    "unpacked": (NOISY * 500).round() / 500,
+    "masked": np.where(np.sin(SMOOTH * 2) > 0, NOISY, np.nan).astype("f4"),
+    "repeated rows": np.broadcast_to(NOISY[:1], SHAPE),
+    "integers": (NOISY * 100).astype("i4"),
+    "counts": RANDOM.poisson(3, SHAPE).astype("i2"),
+    "ramp": np.arange(2**15),
+    "zeros": np.zeros(SHAPE),
+}
+
+
+def shuffled(values):
+    return np.ascontiguousarray(values).view("u1").reshape(-1, values.itemsize).T.ravel()
+
+
+def encoded(values, level=4, kind=filters.Zlib):
+    codec, data = (
+        kind(level).tuned(values.dtype, filters.Shuffle(values.itemsize)),
+        shuffled(values),
+    )
+    return codec.encode([data], np.empty((1, filters.bound(len(data))), np.uint8))[0].tobytes()
+
+
+@functools.cache
+def size_by_zlib(name):
+    return len(zlib.compress(shuffled(FIELDS[name]), 4))
+
+
+@pytest.fixture(params=["isal", "libdeflate alone"])
+def encoders(request, monkeypatch):
+    if request.param != "isal":
+        monkeypatch.setattr(
+            deflate, "addresses", lambda job: None if "floats" in job else symbols.addresses(job)
+        )
+
+
+@needs_kernel
+@pytest.mark.usefixtures("encoders")
+@pytest.mark.parametrize("name", FIELDS)
+def test_sizes_stay_near_zlibs_and_fall_with_the_level(name):
+    values = FIELDS[name]
+    streams = {level: encoded(values, level) for level in (0, 1, 2, 3, 4, 5, 7)}
+    assert {zlib.decompress(stream) for stream in streams.values()} == {shuffled(values).tobytes()}
+    assert len(streams[4]) <= 1.03 * size_by_zlib(name) + 32
+    assert len(streams[1]) <= 1.2 * size_by_zlib(name) + 32
+    for lower, higher in itertools.combinations(streams.values(), 2):
+        assert len(higher) <= 1.01 * len(lower) + 32
+
+
+@needs_kernel
+@pytest.mark.parametrize(
+    ("file", "name"), [("theta", "air_potential_temperature"), ("co2", "tcco2")]
+)
+@pytest.mark.parametrize("chunks", [(4, 48, 80), (1, 32, 80)])
+def test_real_fields_stay_near_zlibs_size(data, file, name, chunks):
+    with netCDF4.Dataset(data / f"fields/{file}.nc") as dataset:
+        values = np.array(dataset[name][:2])
+        dataset.set_auto_scale(False)
+        stored = np.array(dataset[name][:2])
+    for field in (values, values.astype("f4"), stored):
+        chunk = field.reshape(-1, *field.shape[-2:])[tuple(map(slice, chunks))]
+        assert len(encoded(chunk)) <= 1.03 * len(zlib.compress(shuffled(chunk), 4))
+
+
+@needs_kernel
+def test_noise_is_stored_and_isal_takes_the_rest():
+    stream, plane = encoded(NOISY), NOISY.size
+    assert stream[2:7] == b"\0\0\x80\xff\x7f"  # A stored block of one plane.
+    assert shuffled(NOISY)[3 * plane : 4 * plane].tobytes() in stream
+    if symbols.addresses("deflating floats"):
+        # The end of ISA-L's last block, and a final block for which nothing was left.
+        assert stream[-10:-4] == b"\0\0\xff\xff\3\0"
+
+
+@given(
+    st.lists(st.sampled_from([1, 2, 6, 40, 256]), min_size=1, max_size=8),
+    st.sampled_from([1, 2047, 2048, 5001, 65535, 65536]),
+    st.integers(0, 5),
+    st.sampled_from([(filters.Zlib, zlib), (filters.Gzip, gzip)]),
+)
+def test_any_mix_of_planes_is_one_valid_stream(alphabets, length, level, wrapper):
+    random = np.random.default_rng(length)
+    planes = np.stack([random.integers(0, n, length).astype("u1") for n in alphabets])
+    values = planes.T.copy().view(f"V{len(planes)}")
+    assert wrapper[1].decompress(encoded(values, level, wrapper[0])) == planes.tobytes()
+
+
+def test_a_chunk_is_encoded_alike_in_any_batch():
+    chunks = [shuffled(values) for values in FIELDS.values() if values.itemsize == 8]
+    codec = filters.Zlib().tuned(np.dtype("f8"), filters.Shuffle(8))
+    buffers = np.empty((len(chunks), filters.bound(NOISY.nbytes)), np.uint8)
+    alone = [codec.encode([data], buffers[:1])[0].tobytes() for data in chunks]
+    assert list(map(bytes, codec.encode(chunks[::-1], buffers))) == alone[::-1]
+
+
+@pytest.mark.collective
+def test_stored_chunks_depend_on_neither_ranks_nor_threads(folder, monkeypatch):
+    def chunks():
+        with h5py.File(folder / "a.h5") as file:
+            assert_same(file["v"][...], NOISY)
+            return [file["v"].id.read_direct_chunk((z, 0, 0))[1] for z in range(0, 8, 2)]
+
+    monkeypatch.setenv("SLABIO_THREADS", "3")
+    array = slabio.distribute(NOISY, 1)
+    slabio.save(array, folder / "a.h5", "v", compression="gzip", chunks=(2, 64, 64))
+    assert on_root(chunks) == [encoded(NOISY[z : z + 2]) for z in range(0, 8, 2)]

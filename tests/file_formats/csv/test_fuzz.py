@@ -1,0 +1,123 @@
+"""Generated files: a well-formed one is read exactly, any other exactly or not at all."""
+
+import csv
+import gzip
+import io
+import math
+import random
+import struct
+from fractions import Fraction
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import slabio
+from slabio.file_formats.csv import kernel, lazy_polars, parse
+from tests.counting import memory_cap
+from tests.file_formats.csv.support import assert_identical, examples, labels
+
+pieces = st.sampled_from([2**20, 5, 17])
+
+
+@st.composite
+def saved_tables(draw):
+    """Return a file's bytes, its values and its names."""
+    width = draw(st.integers(2, 4))
+    cell = draw(st.sampled_from([st.integers(-(2**63), 2**63 - 1), st.integers(0, 9), st.floats()]))
+    rows = draw(st.lists(st.lists(cell, min_size=width, max_size=width), min_size=1, max_size=5))
+    if real := isinstance(rows[0][0], float):
+        rows.append([0.5] * width)  # No doubt remains about the decimal mark.
+    sep = draw(st.sampled_from([",", ";", "\t", "|", " ", "    "]))
+    template = draw(st.sampled_from(["{}", '"{}"', " {} ", '"{}\n"']))
+    if sep == "\t" and template == " {} ":
+        template = "{}"
+    comma = real and (sep != "," or '"' in template) and draw(st.booleans())
+    names = draw(st.none() | st.just(["t", "débit", "x 2", "a_b"][:width]))
+    lines = [
+        sep.join(template.format(repr(v).replace(".", ",") if comma else repr(v)) for v in row)
+        for row in rows
+    ]
+    if names:
+        lines.insert(0, sep.join(f'"{name}"' for name in names))
+    if draw(st.booleans()):
+        lines = [line + sep for line in lines]
+    for filler in draw(st.lists(st.sampled_from(["", "  ", '# 1, "2', sep * 2]), max_size=3)):
+        lines.insert(draw(st.integers(1 if "#" in filler else 0, len(lines))), filler)
+    if names:
+        lines[:0] = draw(st.sampled_from([[], ["My results", ""], ["Run 5 of 7, corrected"]]))
+    ends = st.sampled_from(["\n", "\r\n", "\r"])
+    text = draw(ends).join(lines) + draw(ends | st.just(""))
+    data = text.encode(draw(st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"])))
+    return gzip.compress(data) if draw(st.booleans()) else data, np.array(rows), names
+
+
+@given(saved_tables(), pieces)
+def test_any_saved_table_is_read_exactly(load_text, table, piece):
+    content, values, names = table
+    array = load_text(content, piece)
+    assert_identical(array.local, values)
+    assert labels(array) == names
+
+
+TOKENS = ["1", "23", "456", "0", ".", ",", ";", "\t", " ", "|", "\n", "\n", "\r", "\r\n", '"', "#"]
+TOKENS += ["-", "+", "e", "D", "a", "NA", "nan", "inf", "é", "\0", "\x1a", "sep=", "9" * 19]
+soup = st.lists(st.sampled_from(TOKENS), max_size=14).map("".join)
+TOPS = ["", "a,b\n", "a,b\n1,2\n", "1.5,2\n", "x\n1\n", "1 2\n", "0,5;2\n", "1\t2\n"]
+garbage = st.builds(lambda top, rest: (top + rest).encode(), st.sampled_from(TOPS), soup)
+
+
+def outcome(load_text, content, piece, **options):
+    try:
+        array = load_text(content, piece, **options)
+    except slabio.FormatError:
+        return None
+    return array.dtype, array.shape, np.where(np.isnan(array.local), 7, array.local).tobytes()
+
+
+@pytest.mark.filterwarnings("ignore:.*float64 rounds")
+@given(garbage | st.binary(max_size=40))
+@memory_cap()
+def test_garbage_has_one_outcome_whatever_the_engine_and_the_borders(load_text, content):
+    expected = outcome(load_text, content, 2**20)
+    assert outcome(load_text, content, 2) == expected
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(kernel, "compiled", None)
+        patch.setattr(parse, "_WORTH_POLARS", 0)
+        assert outcome(load_text, content, 2**20) == expected
+        patch.setattr(lazy_polars, "_forked_after_import", True)
+        assert outcome(load_text, content, 2**20) == expected
+
+
+@given(st.lists(soup, min_size=1, max_size=4), pieces)
+def test_rows_are_those_of_the_csv_module(load_text, notes, piece):
+    stream = io.StringIO()
+    csv.writer(stream).writerows([("n", "note"), *enumerate(n.replace("\0", "") for n in notes)])
+    array = load_text(stream.getvalue(), piece, sep=",", header_lines=1, columns=[0])
+    assert_identical(array.local, np.arange(len(notes))[:, None])
+
+
+@given(st.integers(0, 3), st.integers(0, 2), st.sampled_from(["x", "1x", "?", None]), st.booleans())
+def test_no_damaged_row_is_dropped(load_text, row, column, damage, header):
+    rows = [[f"{3 * i + j}.5" for j in range(3)] for i in range(4)]
+    rows[row][column : column + 1] = [damage] if damage else []
+    with pytest.raises(slabio.FormatError, match=f"line {row + 1 + header},"):
+        load_text("a,b,c\n" * header + "\n".join(map(",".join, rows)))
+
+
+@pytest.mark.filterwarnings("ignore:.*float64 rounds")
+def test_digits_are_rounded_as_python_rounds_them(load_text, engine):
+    rng = random.Random(0)
+    cells = ["0.5", "5e-324", "2.4703282292062327e-324", "1.7976931348623159e308", "1e-400"]
+    cells += ["9007199254740993", "2.2250738585072011e-308", "0." + "0" * 500 + "1", "1e9999999"]
+    for _ in range(examples(1500)):
+        (value,) = struct.unpack("d", struct.pack("Q", rng.randrange(0x7FE0 << 48)))
+        # The hardest digits lie next to the midpoint of two doubles.
+        middle = (Fraction(value) + Fraction(math.nextafter(value, math.inf))) / 2
+        power = math.floor(math.log10(value)) - rng.randrange(15, 22)
+        digits = int(middle / Fraction(10) ** power)
+        cells += [repr(-value), f"{digits}e{power}", f"{digits + 1}e{power}"]
+        cells.append(f"{rng.random() * 10 ** rng.randrange(-4, 9):.{rng.randrange(20)}f}")
+    loaded = load_text("\n".join(cells), 2**13).local[:, 0]
+    assert_identical(loaded, np.array([float(cell) for cell in cells]))

@@ -1,0 +1,233 @@
+"""Columns of dates or text become coordinates along the rows, and `index=` writes them back."""
+
+import warnings
+
+import numpy as np
+import pandas as pd
+import pytest
+import xarray as xr
+
+import slabio
+from slabio.cli import main
+from slabio.file_formats.csv import scan, writer
+from tests.file_formats.csv.support import assert_identical, labels
+from tests.support import assert_holds, on_root
+
+GAUGE = (
+    "date,station,level,flow\n"
+    "2020-01-31 00:00:00,Zürich,1.5,12.0\n"
+    '2020-02-01 06:30:00,"Bern, Aare",2.25,NaN\n'
+    ",NA,0.75,4.0\n"
+)
+
+
+def along_rows(array):
+    return {name: c.values.tolist() for name, c in array.coords.items() if c.dims == ("row",)}
+
+
+def dates(load_text, fields, piece=2**20, **options):
+    text = "t;v\n" + "".join(f"{field};1\n" for field in fields)
+    return load_text(text, piece, **options).coords["t"].values
+
+
+@pytest.mark.parametrize("piece", [2**20, 9])
+def test_a_gauge_file_loads_as_pandas_reads_it(load_text, engine, tmp_path, piece):
+    array = load_text(GAUGE, piece)
+    table = pd.read_csv(tmp_path / "table.csv", parse_dates=["date"])
+    assert_identical(array.local, table[["level", "flow"]].to_numpy())
+    assert labels(array) == ["level", "flow"]
+    np.testing.assert_array_equal(array.coords["date"].values, table["date"].to_numpy())
+    assert along_rows(array)["station"] == ["Zürich", "Bern, Aare", "NA"]
+
+
+@pytest.mark.parametrize(
+    ("field", "expected"),
+    [
+        *[
+            (field, "2020-03-25")
+            for field in [
+                *["2020-03-25", "2020/3/25", "25.03.2020", "25.3.2020", "25.03.20", "25/03/2020"],
+                *["3/25/2020", "3/25/20", "25-03-2020", "25-Mar-20", "25 March 2020", "25MAR2020"],
+                *["Mar 25, 2020", "Wednesday, March 25, 2020", '" 2020-03-25"', "2020-03-24 24:00"],
+            ]
+        ],
+        ("2020-03", "2020-03-01"),
+        ("01.02.2020", "2020-02-01"),
+        ("5/5/2020", "2020-05-05"),
+        ("1650-01-01T06:30", "1650-01-01T06:30"),
+        ("3/25/2020 12:05 AM", "2020-03-25T00:05"),
+        ("3/25/2020 1:05:09 PM", "2020-03-25T13:05:09"),
+        ("2020-03-25T01:00:00+02:00", "2020-03-24T23:00"),
+        ("2020-03-25 01:00-0330", "2020-03-25T04:30"),
+        ("2020-03-25T01:00:00.25Z", "2020-03-25T01:00:00.250"),
+        ("2020-03-25 01:00:00.000000001", "2020-03-25T01:00:00.000000001"),
+    ],
+)
+def test_forms_of_dates(load_text, field, expected):
+    assert dates(load_text, [field])[0] == np.datetime64(expected)
+
+
+@pytest.mark.parametrize("piece", [2**20, 5])
+def test_any_row_settles_day_and_month_or_else_the_option_must(load_text, piece):
+    fields = ["01/01/2020", "01/02/2020"]
+    with pytest.raises(slabio.FormatError, match=r"line 3, column 1 .*'01/02/2020'.*dayfirst="):
+        dates(load_text, fields, piece)
+    for last, dayfirst, day in [("13/02/2020", True, "02-01"), ("02/13/2020", False, "01-02")]:
+        assert dates(load_text, fields, piece, dayfirst=dayfirst)[1] == np.datetime64(f"2020-{day}")
+        assert dates(load_text, [*fields, last], piece)[1] == np.datetime64(f"2020-{day}")
+        with pytest.raises(slabio.FormatError, match="line 4, column 1"):
+            dates(load_text, [*fields, last], piece, dayfirst=not dayfirst)
+
+
+@pytest.mark.parametrize(
+    ("text", "where", "remedy"),
+    [
+        ("a,b\nx,1\ny,2\n3,4\n", "line 2, column 1", "index="),
+        ("a,b\n" + "n.d.,1\n" * 200_000 + "3,4\n", "line 200002, column 1", "index="),
+        ("a,b\n1,5%\n2,7%\n", "line 2, column 2", "columns="),
+        ("a,b\n1,-\n2,-\n", "line 2, column 2", "missing="),
+        ("a,b\nx,y\nz,w\nu,v\n", "line 2, column 1", "columns="),
+        ("t,b\n2020-01-01,1\n2020-01-02,2\nTotal,3\n", "line 4, column 1", "missing="),
+        ("t,b\n2020-02-28,1\n2020-02-29,2\n2020-02-30,3\n", "line 4, column 1", "not a date"),
+        ("t,b\n13/01/2020,1\n14/01/2020,1\n01/15/2020,3\n", "line 4, column 1", "dayfirst="),
+        ("the day,the flow\n2020-01-01,dry\n2020-01-02,2\n", "line 2, column 2", "missing="),
+        ("s,a,b\nx,1,2\ny,3\nz,4,5\n", "line 3, column 3", "sep="),
+        ("site,2019,2020\nx,1.5,2\ny,3,4\n", "line 1, column 1", "header_lines=1"),
+        (b"s,h\nx,1\n" + "Тверь".encode("cp1251") + b",2\n", "line 3", "encoding="),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_doubts_and_damage_are_refused(load_text, text, where, remedy):
+    with pytest.raises(slabio.FormatError, match=f"{where}.*{remedy}"):
+        load_text(text)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "t,s,a,b\n2020-01-01,x y,,\n2020-01-02,z,1.5,2\n",
+        "From;2020-01-01\n\nt;s;a;b\n-;-;m;m³/s\n01.01.2020;x y;NA;NA\n02.01.2020;z;1,5;2\n",
+        't s a b\n2020-01-01T00:00 "x y" nan nan\n2020-01-02T00:00 z 1.5 2\n',
+        "t\ts\ta\tb\nJan 1, 2020\tx y\t\t\nJan 2, 2020\tz\t1.5\t2\n",
+    ],
+)
+def test_a_first_row_without_numbers_is_data(load_text, text):
+    array = load_text(text)
+    assert_identical(array.local, [[np.nan, np.nan], [1.5, 2]])
+    assert (labels(array), along_rows(array)["s"]) == (["a", "b"], ["x y", "z"])
+
+
+def test_options_choose_the_index(load_text):
+    text = "id,year,site,v\n007,2019,x,1.5\n12,2020,3,2.5\n"
+    array = load_text(text, index=["id", 1, "site"])
+    assert along_rows(array) == {"id": ["007", "12"], "year": [2019, 2020], "site": ["x", "3"]}
+    assert labels(array) == ["v"]
+    assert along_rows(load_text(GAUGE, columns=["flow"])) == {}
+    assert list(along_rows(load_text(GAUGE, columns=["flow", "station"]))) == ["station"]
+    assert list(along_rows(load_text(GAUGE, columns=["flow"], index="date"))) == ["date"]
+    with pytest.raises(slabio.FormatError, match="not a number"):
+        load_text(GAUGE, index=False)
+    with pytest.raises(ValueError, match="no column for the array"):
+        load_text("a\n1\n", index="a")
+
+
+def test_coordinates_get_names_that_a_variable_can_have(load_text):
+    array = load_text(",data,Date/Time,data,v\na,b,2020-01-01,c,1\n")
+    assert list(along_rows(array)) == ["column_0", "data_", "Date_Time", "data__"]
+    assert array.coords["Date_Time"].attrs == {"long_name": "Date/Time"}
+
+
+@pytest.mark.parametrize("options", [{}, {"sep": " "}, {"decimal": ",", "encoding": "utf-16"}])
+def test_index_writes_the_coordinates_back(load_text, tmp_path, options):
+    array, path = load_text(GAUGE), tmp_path / "out.csv"
+    slabio.save(array, path, index=True, **options)
+    assert options or path.read_text() == GAUGE
+    xr.testing.assert_identical(slabio.load(path).to_xarray(), array.to_xarray())
+    slabio.save(array, path, index="station", header=["h", "q"])
+    assert path.read_text().startswith("station,h,q\nZürich,1.5,12.0\n")
+    with pytest.raises(ValueError, match="'site' is not a coordinate along 'row'"):
+        slabio.save(array, path, index="site")
+
+
+def test_labels_stay_text_and_are_never_formulas(tmp_path):
+    names = ["=1+1", "007", "", "#1", 'a "b"\nc', "'x", "5%"]
+    array = slabio.distribute(np.arange(7), dims=["n"], coords={"id": ("n", names)}, name="v")
+    slabio.save(array, tmp_path / "a.csv", index=True)
+    table = pd.read_csv(tmp_path / "a.csv", dtype=str, keep_default_na=False)
+    assert table["id"].tolist() == ["'=1+1", "'007", *names[2:]]
+    assert along_rows(slabio.load(tmp_path / "a.csv", index="id")) == {"id": names}
+
+
+@pytest.mark.parametrize(
+    ("calendar", "expected"), [("standard", "2000-03-01 12:00:00"), ("360_day", "2000-02-30T12")]
+)
+def test_cf_times_are_written_as_dates(tmp_path, calendar, expected):
+    time = ("time", [0, 2.5], {"units": "days since 2000-02-28", "calendar": calendar})
+    xr.Dataset({"q": ("time", [1, 2])}, {"time": time}).to_netcdf(tmp_path / "a.nc")
+    slabio.convert(tmp_path / "a.nc", tmp_path / "a.csv", index=True)
+    table = pd.read_csv(tmp_path / "a.csv")
+    assert table["q"].tolist() == [1, 2]
+    assert table["time"][1].startswith(expected)
+
+
+@pytest.mark.parametrize("suffix", ["nc", "zarr"])
+def test_xarray_finds_the_dates_after_a_conversion(load_text, tmp_path, suffix):
+    array = load_text(GAUGE)
+    slabio.convert(tmp_path / "table.csv", tmp_path / f"a.{suffix}")
+    with xr.open_dataset(tmp_path / f"a.{suffix}") as dataset:
+        np.testing.assert_array_equal(dataset["data"]["date"], array.coords["date"].values)
+        assert dataset["data"]["station"].values.tolist() == along_rows(array)["station"]
+    slabio.convert(tmp_path / f"a.{suffix}", tmp_path / "back.csv", index=True)
+    assert (tmp_path / "back.csv").read_text() == GAUGE
+
+
+def test_the_command_takes_the_options(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a.csv").write_text("t,v\n01/02/2020,1\n03/02/2020,2\n")
+    assert (
+        main(["convert", "a.csv", "b.csv", "--read", "dayfirst=true", "--write", "index=true"]) == 0
+    )
+    assert (tmp_path / "b.csv").read_text() == "t,v\n2020-02-01,1\n2020-02-03,2\n"
+    assert main(["info", "b.csv", "--stats"]) == 0
+    assert "datetime64" in capsys.readouterr().out
+    assert main(["diff", "b.csv", "b.csv"]) == main(["plot", "b.csv", "-o", "b.png"]) == 0
+
+
+@pytest.mark.collective
+@pytest.mark.parametrize("cells", [2, 20])
+def test_ranks_share_the_coordinates_and_write_them_back(folder, monkeypatch, cells):
+    monkeypatch.setattr(scan, "PIECE", 100)
+    monkeypatch.setattr(writer, "UNIT_CELLS", cells)
+    values, days = np.arange(123).reshape(41, 3) / 2, pd.date_range("2020-01-01", periods=41)
+    table = pd.DataFrame(values, columns=list("abc"))
+    table.insert(0, "day", days)
+    table.insert(1, "site", [f"x,\n{n % 7}" for n in range(41)])
+    on_root(lambda: table.to_csv(folder / "a.csv", index=False, date_format="%d/%m/%Y"))
+    for split in (0, 1):
+        array = slabio.load(folder / "a.csv", split=split)
+        assert_holds(array, values)
+        np.testing.assert_array_equal(array.coords["day"].values, days)
+        slabio.save(array, folder / "b.csv", index=True)
+        assert on_root((folder / "b.csv").read_text) == table.to_csv(index=False)
+    joined = slabio.load([folder / "a.csv", folder / "b.csv"], concat="row", select=np.s_[39:43])
+    np.testing.assert_array_equal(joined.coords["day"].values, days[[39, 40, 0, 1]])
+
+
+@pytest.mark.collective
+@pytest.mark.parametrize("row", [0, 3000])
+def test_integers_that_float64_rounds_warn(folder, monkeypatch, engine, row):
+    monkeypatch.setattr(scan, "PIECE", 2**14)
+    rows = [f"{2**60},0.12345678901234567"] * 3500
+    path = folder / "log.csv"
+    on_root(lambda: path.write_text("\n".join(["t_ns,flow", *rows])))
+    with warnings.catch_warnings(action="error"):
+        slabio.load(path)
+    rows = ["1,2.5"] * 3500
+    rows[row] = f"{-(2**53) - 1},2.5"
+    on_root(lambda: path.write_text("\n".join(["t_ns,flow", *rows])))
+    for options in [{}] + [{"transform": lambda table: table}] * (engine != "forked"):
+        with pytest.warns(UserWarning, match="'t_ns'.* float64 rounds"):
+            slabio.load(path, **options)
+    with warnings.catch_warnings(action="error"):
+        assert slabio.load(path, index="t_ns").coords["t_ns"].values[row] == -(2**53) - 1
+        assert slabio.load(path, columns="t_ns").gather()[row] == -(2**53) - 1

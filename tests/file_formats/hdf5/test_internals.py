@@ -1,0 +1,78 @@
+"""An h5py that lacks a private name, or reads in another order, costs speed and nothing else."""
+
+import sys
+import threading
+from types import ModuleType
+
+import h5py
+import numpy as np
+import pytest
+
+import slabio
+from slabio.engine.native import h5py_internals
+from slabio.file_formats.hdf5 import sources, writer
+from slabio.file_formats.hdf5.editing import Overlay
+from tests.support import assert_same, sample
+
+
+def lose(monkeypatch, name):
+    if name == "lock":
+        # h5py itself needs the name, so only slabio is shown a module without it.
+        monkeypatch.setitem(sys.modules, "h5py._objects", ModuleType("h5py._objects"))
+    elif name == "chunk_iter":
+        monkeypatch.setattr(h5py_internals, "has_chunk_iter", lambda: False)
+        monkeypatch.setattr(sources, "all_chunks", None)
+        monkeypatch.setattr(writer.Hdf5Writer, "_find_chunks", None)
+    else:
+        find = h5py_internals._function
+        monkeypatch.setattr(h5py_internals, "_function", lambda n: find(n.replace(name, "gone")))
+
+
+def check_updates(path):
+    values = sample((6, 8))
+    with h5py.File(path, "w", libver="latest") as file:
+        for name, limits in (("rows", (None, 8)), ("columns", (6, None))):
+            file.create_dataset(name, data=values, chunks=(4, 3), maxshape=limits, compression=1)
+    values[1:, ::2] = 5
+    for name in ("rows", "columns"):
+        slabio.save(5.0, path, name, region=np.s_[1:, ::2])
+    slabio.save(values, path, "new", mode="a", compression="gzip")
+    for name in ("rows", "columns", "new"):
+        with h5py.File(path) as file:
+            assert_same(file[name][...], values)
+        assert_same(slabio.load(path, name).local, values)
+
+
+def test_nothing_is_lost_with_this_h5py():
+    assert h5py_internals.lost_fast_paths() == []
+    assert not h5py_internals.holds_lock()
+
+
+@pytest.mark.parametrize("name", ["chunk_iter", "H5Pget_chunk_opts", "H5Dget_chunk_index_type"])
+def test_a_missing_function(tmp_path, monkeypatch, name):
+    lose(monkeypatch, name)
+    (loss,) = h5py_internals.lost_fast_paths()
+    assert name in loss
+    check_updates(tmp_path / "a.h5")
+
+
+def test_a_missing_lock(tmp_path, monkeypatch):
+    lose(monkeypatch, "lock")
+    monkeypatch.setattr(threading, "Thread", None)
+    (loss,) = h5py_internals.lost_fast_paths()
+    assert "lock" in loss
+    check_updates(tmp_path / "a.h5")
+    slabio.save(np.ones((4, 2**16)), tmp_path / "b.h5", "v", chunks=(1, 2**16))
+    assert slabio.load(tmp_path / "b.h5").local.all()
+
+
+def test_a_last_read_that_is_not_the_chunk(tmp_path, monkeypatch):
+    read = Overlay.readinto
+
+    def read_and_look_elsewhere(overlay, buffer):
+        size = read(overlay, buffer)
+        overlay.last_read = (0, size)
+        return size
+
+    monkeypatch.setattr(Overlay, "readinto", read_and_look_elsewhere)
+    check_updates(tmp_path / "a.h5")

@@ -277,3 +277,13 @@ def test_wrong_options(folder, options, message):
 def test_a_format_without_attributes_refuses_to_lose_digits(tmp_path):
     with pytest.raises(ValueError, match="npy cannot record keepbits="):
         slabio.save(field(), tmp_path / "a.npy", keepbits=3)
+
+
+def test_a_conversion_casts_each_variable_once(tmp_path):
+    values, source, target = field(dtype="f8"), tmp_path / "a.nc", tmp_path / "b.nc"
+    slabio.save({"v": values, "w": values, "name": np.array(["a"])}, source)
+    slabio.convert(source, target, dtype="f4", variables={"w": {"dtype": "f8"}})
+    assert_same(by_library(target).values, values.astype("f4"))
+    assert_same(by_library(target, "w").values, values)
+    with pytest.raises(ValueError, match=r"float32 cannot hold the value .* within max_error"):
+        slabio.convert(source, target, dtype="f4", max_error=1e-6)

@@ -107,10 +107,14 @@ class Settings:
         packs = [self.pack, *(own.get("pack") for own in (self.variables or {}).values())]
         return any(pack is not None and pack.factors is None for pack in packs)
 
+    def own(self, name: str) -> Mapping[str, Any]:
+        """The options that ``variables=`` gives a variable, by its full name or its bare one."""
+        variables = self.variables or {}
+        return variables.get(name, variables.get(leaf_of(name), {}))
+
     def of(self, name: str, item: Item) -> Settings:
         """The settings of one variable: its own, over those of the call that apply to it."""
-        variables = self.variables or {}
-        own = variables.get(name, variables.get(leaf_of(name), {}))
+        own = self.own(name)
         passed: tuple[str, ...] = ("dtype", "fill_value") if item.is_label or item.is_dates else ()
         if item.is_label:
             # An index along one axis is read whole and often, so it is not worth compressing.

@@ -18,8 +18,10 @@ from slabio.loading.request import Concat, Decoding, Request, is_file_order
 from slabio.parallel.comm import steps_of
 from slabio.parallel.launch import as_comm
 from slabio.saving.copying import contents_of
+from slabio.saving.items import Contents
 from slabio.saving.settings import Settings
 from slabio.saving.storing import store
+from slabio.views.cast import applicable, parse_dtype
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
 _UNITS |= {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
@@ -87,11 +89,13 @@ def convert(
         writer = registry.by_name(steps.from_root(lambda: settings.choose_format().name))
         # Listed once, because an iterator of paths would be used up by the first request.
         source = steps.agree(lambda: list(source) if isinstance(source, Iterator) else source)
+        # A cast while reading would come before a variable's own dtype, and outside max_error.
+        casts_late = settings.variables or settings.rounding or settings.pack
         make = partial(
             Request.of,
             source,
             name,
-            dtype,
+            None if casts_late else dtype,
             _decoding(decode, dtype, writer),
             concat,
             stack,
@@ -120,7 +124,18 @@ def convert(
             steps.from_root(partial(_check_apart, request, settings.path))
         catalog = open_catalog(steps, request)
         contents = steps.agree(lambda: contents_of(catalog, request, select, rename, attrs, writer))
+        if casts_late and dtype is not None:
+            settings = steps.agree(partial(_with_cast, settings, contents, dtype))
         store(steps, contents, replace(settings, options=writing), nbytes=nbytes, progress=progress)
+
+
+def _with_cast(settings: Settings, contents: Contents, dtype: Any) -> Settings:
+    """The settings with `dtype` as an option of each data variable that has none of its own."""
+    variables, wanted = dict(settings.variables or {}), parse_dtype(dtype)
+    for name in contents.data:
+        cast = applicable(wanted, contents.items[name].schema.dtype, len(contents.data))
+        variables[name] = {"dtype": cast, **settings.own(name)}
+    return replace(settings, variables=variables)
 
 
 def parse_size(size: int | str) -> int:

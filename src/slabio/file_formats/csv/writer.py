@@ -24,7 +24,7 @@ from slabio.file_formats.csv.dialect import (
 )
 from slabio.file_formats.csv.formatting import RowFormat
 from slabio.file_formats.csv.index_writing import choose_index, format_index
-from slabio.geometry.grid import Cell, Grid, Overlap, row_block
+from slabio.geometry.grid import BlockIndex, Grid, Overlap, row_block
 from slabio.geometry.index import Array
 from slabio.parallel.scratch import Scratch
 from slabio.schema import Schema, leaf_of
@@ -135,7 +135,9 @@ class CsvWriter(FileWriter):
         growth = -(-length * encoder.digit_size // schema.dtype.itemsize)
         return {name: _RowSink(grid, output, rows, encoder, growth, list(index.values()))}
 
-    def reserve(self, name: str, cells: Sequence[Cell], sizes: Sequence[int]) -> Sequence[int]:
+    def reserve(
+        self, name: str, cells: Sequence[BlockIndex], sizes: Sequence[int]
+    ) -> Sequence[int]:
         *offsets, self._end = itertools.accumulate(sizes, initial=self._end)
         return offsets
 

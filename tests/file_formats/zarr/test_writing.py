@@ -154,6 +154,7 @@ def test_bytes_depend_on_neither_ranks_nor_threads(folder, monkeypatch, shards):
         (np.ones(4), {"zarr_format": 4}, ValueError, "must be 2 or 3"),
         (np.ones(4), {"zarr_format": 2, "shards": 2}, ValueError, "needs zarr_format=3"),
         (np.ones(4), {"shards": 3, "chunks": 2}, ValueError, "do not divide"),
+        (np.ones(4), {"shuffle": "bit"}, TypeError, "True or False"),
         (np.ones(4), {"shards": 0}, ValueError, "positive lengths"),
         (np.ones(4), {"shards": (2, 2)}, ValueError, "one length for each axis"),
         (np.ones(4), {"shards": {"q": 2}}, ValueError, "no dimension 'q'"),
@@ -349,3 +350,22 @@ def test_a_value_that_the_codecs_would_change_is_refused(tmp_path, codec, inexac
     slabio.save(np.array([0.5, 6]), path, region=slice(3, 5))
     slabio.save(np.array([7.0]), path, append="dim_0")
     assert zarr.open_array(path)[...].tolist() == [1, 2, 3, 0.5, 6, 7]
+
+
+@versions
+@pytest.mark.parametrize("compression", ["zstd", "gzip", "blosc"])
+def test_shuffle_shrinks_floats_in_a_form_that_other_readers_know(tmp_path, version, compression):
+    values, sizes = 280 + np.random.default_rng(0).normal(size=(2, 9000)).cumsum(1) / 100, {}
+    for shuffle in (False, True):
+        options = {"compression": compression, "shuffle": shuffle, "zarr_format": version}
+        slabio.save(
+            {"v": values, "name": np.array(["a", "b"], object)},
+            path := tmp_path / "a.zarr",
+            **options,
+        )
+        sizes[shuffle] = sum(map(len, snapshot(path / "v").values()))
+    assert sizes[True] < 0.95 * sizes[False]
+    assert_same(xr.open_zarr(path, chunks=None)["v"].values, values)
+    assert_same(slabio.load(path, "v").local, values)
+    spec = {"driver": "zarr" if version == 2 else "zarr3", "kvstore": f"file://{path}/v"}
+    assert_same(pytest.importorskip("tensorstore").open(spec).result().read().result(), values)

@@ -27,7 +27,9 @@ class Zarr(Format):
     abilities = Ability.ALL
     grows_anywhere = True
     read_options = frozenset({"storage_options"})
-    write_options = frozenset({"shards", "zarr_format", "consolidated", "storage_options"})
+    write_options = frozenset(
+        {"shards", "zarr_format", "consolidated", "shuffle", "storage_options"}
+    )
     default_compression = "zstd"
     shares_dims = True
     remote = True

@@ -19,6 +19,7 @@ from slabio.geometry.index import Shape
 from slabio.schema import Schema
 
 _CHUNK_BYTES = 2**20
+_SHUFFLED_BLOCK = 2**20
 _LARGEST_CHUNK = 2**31 - 2**26
 _BYTES = {"name": "bytes", "configuration": {"endian": "little"}}
 _XARRAY_UNNAMED = "__xarray_dataarray_variable__"
@@ -56,7 +57,12 @@ def check_name(name: str, version: int, path: str) -> None:
 
 
 def define(
-    schema: Schema, version: int, shards: Shape | None, where: str, separator: str = "."
+    schema: Schema,
+    version: int,
+    shards: Shape | None,
+    shuffle: Any,
+    where: str,
+    separator: str = ".",
 ) -> Node:
     """The array's node. `separator` stands between the numbers of a chunk in version 2.
 
@@ -82,7 +88,7 @@ def define(
         "fill_value": kind.to_json_scalar(fill, zarr_format=version),
     }
     stored = to_json(attrs, where)
-    compressor = _compressor(schema, version)
+    compressor = _compressor(schema, version, shuffle, where)
     if version == 2:
         if given is None:
             document["fill_value"] = None  # xarray would mask any other.
@@ -193,19 +199,39 @@ def _divisor(length: int, most: int) -> int:
     return next(fits, length)
 
 
-def _compressor(schema: Schema, version: int) -> Json | None:
+def _blosc(schema: Schema, version: int, codec: str, level: int, shuffle: bool) -> Json:
+    # Blosc's own choice of blocks is so small that zstd would see several planes at once.
+    blocksize = 0 if codec == "lz4" else _SHUFFLED_BLOCK
+    config: Json = {"cname": codec, "clevel": level, "blocksize": blocksize}
+    if version == 2:
+        return config | {"shuffle": int(shuffle)}
+    itemsize = schema.dtype.itemsize
+    itemsize = 1 if schema.dtype.hasobject or itemsize > 255 else itemsize
+    return config | {"shuffle": "shuffle" if shuffle else "noshuffle", "typesize": itemsize}
+
+
+def _compressor(schema: Schema, version: int, shuffle: Any, where: str) -> Json | None:
     name, level = schema.compression, schema.level
+    if not isinstance(shuffle, bool | np.bool_ | None):
+        raise TypeError(f"{where}: shuffle must be True or False, not {shuffle!r}")
     config: Json
-    if name == "zstd":
+    if name == "blosc":
+        config = _blosc(
+            schema, version, "lz4", 5 if level is None else level, shuffle in (None, True)
+        )
+    elif shuffle and name in ("zstd", "gzip") and not schema.dtype.hasobject:
+        # Blosc is the only shuffle that TensorStore reads, and the only one that version 3 defines.
+        if name == "zstd":
+            # Blosc's level n is zstd's level 2n - 1.
+            codec, level = "zstd", min(max(((level or 1) + 1) // 2, 1), 9)
+        else:
+            codec, level = "zlib", 4 if level is None else level
+        name, config = "blosc", _blosc(schema, version, codec, level, True)
+    elif name == "zstd":
         config = {"level": 3 if level is None else level}
         config |= {"checksum": False} if version == 3 else {}
     elif name == "gzip":
         config = {"level": 4 if level is None else level}
-    elif name == "blosc":
-        config = {"cname": "lz4", "clevel": 5 if level is None else level, "blocksize": 0}
-        itemsize = schema.dtype.itemsize
-        itemsize = 1 if schema.dtype.hasobject or itemsize > 255 else itemsize
-        config |= {"shuffle": "shuffle", "typesize": itemsize} if version == 3 else {"shuffle": 1}
     else:
         return None
     config = {key: int(v) if isinstance(v, np.integer) else v for key, v in config.items()}

@@ -76,7 +76,8 @@ class ZarrWriter(FileWriter):
         shards, separator = self._shards(), self._ome.separator if self._ome else "."
         for name, schema in plan.created.items():
             where = self._path if is_bare else f"{self._path}: {name}"
-            array = define(schema, self._version, shards.get(name), where, separator)
+            shuffle = plan.options_of(name).get("shuffle")
+            array = define(schema, self._version, shards.get(name), shuffle, where, separator)
             self._create(names[name], array)
         for name, change in plan.changed.items():
             self._resize(names[name], change)

@@ -2,6 +2,7 @@
 
 import math
 from fractions import Fraction
+from unittest import mock
 
 import h5py
 import netCDF4
@@ -14,6 +15,7 @@ from hypothesis.extra import numpy as hnp
 from numcodecs import BitRound
 
 import slabio
+from slabio.engine.native import kernels
 from slabio.file_formats.registry import by_name
 from slabio.parallel.comm import steps_of
 from slabio.saving.items import collect
@@ -68,7 +70,10 @@ def by_library(path, name="v"):
 
 @given(floats, st.integers(0, 54))
 def test_the_bound_of_keepbits(values, bits):
-    for exact, kept in finite_pairs(values, planned(values, keepbits=bits)[0]):
+    stored, _ = planned(values, keepbits=bits)
+    with mock.patch.object(kernels, "compiled", False):
+        assert_same(planned(values, keepbits=bits)[0], stored)
+    for exact, kept in finite_pairs(values, stored):
         assert abs(kept - exact) <= abs(exact) / 2 ** (bits + 1)
 
 

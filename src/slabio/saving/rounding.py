@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from slabio.engine.native.kernels import round_bits
 from slabio.geometry.index import Array
 from slabio.schema import Attrs
 from slabio.views.cast import Cast
@@ -72,7 +73,7 @@ class Rounding:
 
     def _rounded(self, values: Array) -> Array:
         if self.option == "keepbits":
-            return _to_bits(values, self.amount)
+            return round_bits(values, self.amount)
         if self.option == "max_error":
             # The step is the largest power of two that is at most twice the error.
             return _to_multiples(values, math.frexp(self.amount)[1])
@@ -93,30 +94,6 @@ class Rounding:
                     f"{self.what}: {self.dtype} cannot hold the value {values[beyond][0]} within "
                     f"max_error={self.amount}"
                 )
-
-
-def _to_bits(values: Array, keepbits: int) -> Array:
-    """Round to `keepbits` bits of mantissa, ties to even."""
-    info, rounded = np.finfo(values.dtype), np.array(values, order="C")
-    dropped = info.nmant - keepbits
-    if dropped <= 0:
-        return rounded
-    bits = rounded.view(f"u{values.itemsize}")
-    # Shifted past the sign, the bits sort like magnitudes. Less one, zeros wrap round to the top.
-    work = bits << 1
-    is_ordinary = work.max() < ((1 << info.nexp) - 2) << (info.nmant + 1)
-    work -= 1
-    is_ordinary &= work.min() >= (1 << (info.nmant + 1)) - 1
-    np.right_shift(bits, dropped, out=work)
-    work &= 1
-    work += (1 << (dropped - 1)) - 1
-    bits += work
-    bits &= ~bits.dtype.type((1 << dropped) - 1)
-    if not is_ordinary:
-        # A subnormal number has leading zeros in its mantissa, so it would keep too few digits.
-        fit = (np.abs(values) >= info.smallest_normal) & np.isfinite(values) & np.isfinite(rounded)
-        np.copyto(rounded, values, where=~fit)
-    return rounded
 
 
 def _to_multiples(values: Array, exponent: int) -> Array:

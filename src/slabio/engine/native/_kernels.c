@@ -192,7 +192,38 @@ DEFINE_FILTER(blosc, "(K)iisii", &s.code, &s.itemsize, &s.level, &s.compressor, 
               &s.blocksize)
 DEFINE_FILTER(unblosc, "(K)", &s.code)
 
+/* Clears the last `dropped` bits of each float's mantissa, rounding ties to even. A float that is
+ * subnormal or not finite, or that would overflow, stays as it is. */
+#define DEFINE_ROUNDING(width, exponent)                                                        \
+    VECTORISED static void round_bits##width(uint##width##_t *cells, size_t count, int dropped) \
+    {                                                                                           \
+        const uint##width##_t low = ((uint##width##_t)1 << dropped) - 1;                        \
+        for (size_t i = 0; i < count; i++) {                                                    \
+            uint##width##_t old = cells[i], new = (old + low / 2 + (old >> dropped & 1)) & ~low; \
+            bool is_normal = ((old & exponent) != 0) & ((old & exponent) != exponent);          \
+            cells[i] = is_normal & ((new & exponent) != exponent) ? new : old;                  \
+        }                                                                                       \
+    }
+
+DEFINE_ROUNDING(32, UINT32_C(0x7F800000))
+DEFINE_ROUNDING(64, UINT64_C(0x7FF0000000000000))
+
+/* Rounds the floats of a contiguous buffer in place. */
+static PyObject *round_bits(PyObject *module, PyObject *args)
+{
+    Py_buffer cells;
+    int itemsize, dropped;
+    if (!PyArg_ParseTuple(args, "w*ii", &cells, &itemsize, &dropped)) return NULL;
+    PyThreadState *thread = cells.len < WORTH_A_RELEASE ? NULL : PyEval_SaveThread();
+    if (itemsize == 4) round_bits32(cells.buf, (size_t)cells.len / 4, dropped);
+    if (itemsize == 8) round_bits64(cells.buf, (size_t)cells.len / 8, dropped);
+    if (thread) PyEval_RestoreThread(thread);
+    PyBuffer_Release(&cells);
+    Py_RETURN_NONE;
+}
+
 static PyMethodDef methods[] = {
+    {"round_bits", round_bits, METH_VARARGS, NULL},
     {"shuffle", shuffle_all, METH_VARARGS, NULL}, {"deflate", deflate_all, METH_VARARGS, NULL},
     {"inflate", inflate_all, METH_VARARGS, NULL}, {"blosc", blosc_all, METH_VARARGS, NULL},
     {"unblosc", unblosc_all, METH_VARARGS, NULL}, {"zstd", zstd_all, METH_VARARGS, NULL},

@@ -8,3 +8,5 @@ blosc: Callable[..., list[int]]
 unblosc: Callable[..., list[int]]
 zstd: Callable[..., list[int]]
 unzstd: Callable[..., list[int]]
+
+def round_bits(cells: object, itemsize: int, dropped: int, /) -> None: ...

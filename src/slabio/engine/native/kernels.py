@@ -7,6 +7,8 @@ from __future__ import annotations
 
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from slabio.engine.storage.files import Reader
 from slabio.geometry.index import Array, Key, put, take
 
@@ -65,6 +67,26 @@ def _copy(
     target: Array, places: tuple[Key, ...] | None, source: Array, picks: tuple[Key, ...] | None
 ) -> None:
     put(target, places or (), source if picks is None else take(source, picks))
+
+
+def round_bits(values: Array, keepbits: int) -> Array:
+    """A copy of floats with `keepbits` bits of mantissa, ties to even.
+
+    A float that is not finite or would overflow stays as it is. So does a subnormal one, whose
+    mantissa has leading zeros and would keep too few digits.
+    """
+    info, rounded = np.finfo(values.dtype), np.array(values, order="C")
+    dropped = int(info.nmant) - keepbits
+    if dropped > 0 and compiled and values.itemsize in (4, 8):
+        _kernels.round_bits(rounded, values.itemsize, dropped)
+    elif dropped > 0:
+        bits = rounded.view(f"u{values.itemsize}")
+        low = bits.dtype.type((1 << dropped) - 1)
+        bits += (bits >> dropped & 1) + low // 2
+        bits &= ~low
+        fit = (np.abs(values) >= info.smallest_normal) & np.isfinite(values) & np.isfinite(rounded)
+        np.copyto(rounded, values, where=~fit)
+    return rounded
 
 
 def run_filter(name: str, chunks: list[Array], buffers: Array, *settings: Any) -> list[Array]:

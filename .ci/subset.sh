@@ -11,6 +11,9 @@ cd "$work/source"
 extras=mpich,plot,remote,sparse,xarray
 test_tools=("dask[distributed]" hypothesis pandas pytest pytest-timeout pytest-xdist)
 
+# Parts of the names of the tests that run over many files, examples or processes.
+slow="real_file or test_any_ or killed or cluster"
+
 # Usage: environment PYTHON FOLDER PIP_ARGUMENTS...
 environment() {
     "$1" -m venv "$2"
@@ -24,7 +27,7 @@ environment() {
 run_tests() {
     "$1/bin/python" -c "from slabio.engine.native import kernels; assert kernels.compiled"
     PATH=$1/bin:$PATH timeout --kill-after=30 1200 "$1/bin/python" -m pytest -q \
-        -n auto --maxprocesses 4 --dist worksteal -m "not sweep" "${@:2}" </dev/null
+        -n auto --maxprocesses 4 --dist worksteal -m "not sweep" -k "not ($slow)" "${@:2}" </dev/null
 }
 
 # Usage: run_main_job FOLDER

@@ -66,7 +66,7 @@ class CacheJournal:
 
     def __init__(self, uri: str, *, durable: bool = False) -> None:
         self._db = sqlite3.connect(
-            uri, _BUSY_SECONDS, uri=True, isolation_level=None, check_same_thread=False
+            uri, timeout=_BUSY_SECONDS, uri=True, isolation_level=None, check_same_thread=False
         )
         self.close = weakref.finalize(self, self._db.close)
         # An exit handler of the user's may still want to flush.

@@ -26,6 +26,7 @@ def path(folder):
 def test_corpus(data):
     paths = [p for p in sorted((data / "corpus").iterdir()) if p.suffix in (".h5", ".hdf5", ".mat")]
     assert len(paths) == 13
+    plugins()  # For h5py.
     for path in paths:
         dataset, expected = slabio.open(path), {}
         with h5py.File(path) as file:
@@ -80,7 +81,8 @@ def test_written_filters_are_the_registered_ones(path):
     for compression, codes in {"gzip": [2, 1], "zstd": [32015], "blosc": [32001]}.items():
         slabio.save(np.zeros(1000), path, "v", compression=compression, level=2)
         with h5py.File(path) as file:
-            assert list(file["v"].filter_ids) == codes
+            stored = file["v"].id.get_create_plist()
+            assert [stored.get_filter(n)[0] for n in range(stored.get_nfilters())] == codes
             assert file["v"].id.get_storage_size() < 500
 
 

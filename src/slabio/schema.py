@@ -67,6 +67,8 @@ class Schema:
     """The dimensions along which it can grow."""
     fill_value: Any = None
     """What unwritten cells read as. Only the attribute ``_FillValue`` marks cells as missing."""
+    type_name: str | None = None
+    """The name that netCDF has for its type, if that is an enum, a record or a ragged array."""
 
     @property
     def ndim(self) -> int:

@@ -211,6 +211,9 @@ def convert(
     topology: Annotated[str | None, _TOPOLOGY] = None,
     memory: Annotated[str, Option(metavar="SIZE", help="The budget of each rank.")] = "1GiB",
     overwrite: Annotated[bool, Option("--overwrite", help="Replace DST if it exists.")] = False,
+    unsupported: Annotated[
+        str, Option(metavar="error|skip", help="What to do about variables that DST cannot hold.")
+    ] = "error",
     format: Format = None,
     to: Annotated[
         str | None, Option(metavar="NAME", help="The format of DST, whatever its extension.")
@@ -243,6 +246,7 @@ def convert(
         pack=pack,
         variables=arguments.parse_variables(variables) if variables else None,
         memory=memory,
+        unsupported=unsupported,
         format=to,
         target_options=options | _given(topology=topology, netcdf_format=netcdf_format),
     )

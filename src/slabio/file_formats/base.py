@@ -16,6 +16,7 @@ import numpy as np
 from slabio.engine.commit.staging import Stage
 from slabio.engine.sink import Sink
 from slabio.engine.source import Source
+from slabio.file_formats.capacity import Capacity
 from slabio.geometry.grid import BlockIndex, Overlap
 from slabio.geometry.index import Array, Indices, Shape
 from slabio.schema import Attrs, Schema
@@ -211,6 +212,10 @@ class Format(ABC):
     ) -> np.dtype[Any]:
         """The type that a new coordinate or time is stored in. The cast to it must be exact."""
         return schema.dtype
+
+    def capacity(self, path: str, options: Mapping[str, Any]) -> Capacity | None:
+        """What a new file with these write options can hold, if it holds many variables."""
+        return None
 
     def stored_type(self, dtype: np.dtype[Any], path: str) -> np.dtype[Any]:
         """The type that values of `dtype` are stored in. The cast to it must be exact."""

@@ -83,7 +83,7 @@ class _Joiner:
         schema, is_data = sources[0].schema, name in first.data
         if not is_data and not schema.ndim:
             return self._scalar(name, sources)
-        dtype = applicable(self._request.dtype, schema.dtype, len(first.data)) if is_data else None
+        dtype = self._dtype(name, schema.dtype)
         is_stacked = (is_data or name in self._stacked_bounds) and self._request.stack is not None
         if is_stacked or not set(first.dims).isdisjoint(schema.dims):
             if self._placement and name not in self._placement.coordinates:
@@ -93,6 +93,12 @@ class _Joiner:
             return MemorySource(joined.schema, read(joined)) if is_index else joined
         self._compare(name, self._inputs)
         return cast(sources[0], dtype, first.label)
+
+    def _dtype(self, name: str, stored: np.dtype[Any]) -> Any:
+        """The type that is asked for, if it applies to this variable."""
+        request, data = self._request, self._first.data
+        asked = [request.name] if request.name in data else data
+        return applicable(request.dtype, stored, len(asked)) if name in asked else None
 
     def _compare(self, name: str, inputs: Sequence[JoinInput]) -> None:
         if self._request.join != "override":

@@ -9,7 +9,8 @@ from dataclasses import dataclass, replace
 
 from slabio.engine.source import MemorySource, Source, read
 from slabio.file_formats.base import UNNAMED, Catalog, Survey, finish_alone
-from slabio.file_formats.conventions import data_variables
+from slabio.file_formats.conventions import data_variables, named_in
+from slabio.file_formats.references import companions_of
 from slabio.geometry.selection import find_axis
 from slabio.loading.inputs import JoinInput
 from slabio.loading.joining import join
@@ -52,7 +53,11 @@ def _inputs_of(request: Request, catalog: Catalog, path: str) -> list[JoinInput]
 def _narrowed(request: Request, catalog: Catalog, path: str) -> Catalog:
     if request.name is None or catalog.nameless:
         return _joinable(request, catalog)
-    return _alone(catalog, find_variable(catalog, request.name, path)[1], request.name)
+    source = find_variable(catalog, request.name, path)[1]
+    alone = _alone(catalog, source, request.name)
+    companions = companions_of(request.name, catalog.variables) if request.companions else {}
+    more = {n: catalog.variables[n] for n in companions if n not in source.schema.coords}
+    return replace(alone, variables={**more, **alone.variables}) if more else alone
 
 
 def _joinable(request: Request, catalog: Catalog) -> Catalog:
@@ -90,6 +95,12 @@ def _input(request: Request, catalog: Catalog, label: str) -> JoinInput:
     """The catalog decoded, and with the coordinates that the join itself needs in memory."""
     data = [str(request.name)] if request.name in catalog.variables else data_variables(catalog)
     sources = [catalog.plain] if catalog.plain else [catalog.variables[name] for name in data]
+    asked = set(data)
+    if request.companions:
+        listed = named_in(sources[0].schema.attrs, "coordinates")
+        data = list(
+            dict.fromkeys([*data, *(n for n in data_variables(catalog) if n not in listed)])
+        )
     try:
         dims = tuple(_dimension(axis, sources) for axis in request.axes) or (str(request.stack),)
     except ValueError as error:
@@ -98,7 +109,7 @@ def _input(request: Request, catalog: Catalog, label: str) -> JoinInput:
         raise ValueError(f"concat={request.concat} names a dimension twice")
     variables, inherited = {}, units_of_bounds(catalog.variables)
     for name, stored in catalog.variables.items():
-        source = request.decoded(stored, f"{label}: {name}", is_data=name in data)
+        source = request.decoded(stored, f"{label}: {name}", is_data=name in asked)
         if name in inherited:
             source = relabelled(source, attrs={**inherited[name], **source.schema.attrs})
         variables[name], schema = source, source.schema

@@ -15,6 +15,7 @@ from slabio.engine.source import Source
 from slabio.file_formats import registry
 from slabio.file_formats.base import Catalog, Format, Survey
 from slabio.file_formats.conventions import data_variables
+from slabio.loading.companions import with_companions
 from slabio.loading.paths import Nesting, Order, as_paths, is_pattern, natural, nesting_of
 from slabio.schema import leaf_of
 from slabio.views import cf
@@ -53,6 +54,8 @@ class Request:
     """If `source` was a nested list, the position of each of its files there."""
     masks: bool = False
     """Whether decoding also masks default fill values, and cells outside the valid range."""
+    companions: bool = False
+    """Whether the variable `name` comes with all that its CF attributes refer to."""
 
     @classmethod
     def of(
@@ -137,7 +140,10 @@ class Request:
         format = self._format_as_it_is(path)
         registry.check_options(path, format, self.options, format.read_options)
         inspect = format.inspect_in_series if in_series else format.inspect
-        return inspect(path, self.name, self.options)
+        found = inspect(path, self.name, self.options)
+        if self.companions and isinstance(found, Catalog) and self.name in found.variables:
+            return with_companions(found, str(self.name), lambda n: inspect(path, n, self.options))
+        return found
 
     def decoded(self, source: Source, what: str, *, is_data: bool) -> Source:
         attrs = source.schema.attrs

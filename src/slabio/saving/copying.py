@@ -7,13 +7,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from slabio.engine.source import Source
 from slabio.errors import naming
 from slabio.file_formats.base import UNNAMED, Ability, Catalog, Format
-from slabio.file_formats.conventions import bounds_of, data_variables
+from slabio.file_formats.conventions import bounds_of, data_variables, named_in
+from slabio.file_formats.references import companions_of
 from slabio.geometry.index import as_key
 from slabio.geometry.selection import parse_selection
-from slabio.loading.catalogs import warn
 from slabio.loading.paths import is_pattern
 from slabio.loading.request import Request, find_variable
 from slabio.saving.items import Contents, Item, check_name, with_coordinates
@@ -28,6 +27,7 @@ def contents_of(
     rename: str | None,
     attrs: Attrs | None,
     target: Format,
+    append: str | None,
 ) -> Contents:
     has_labels = Ability.LABELS in target.abilities
     single = (
@@ -38,40 +38,40 @@ def contents_of(
     )
     try:
         if single or catalog.nameless:
-            contents = _one(catalog, request, select, rename, has_labels)
+            contents = _one(catalog, request, select, rename, has_labels, append)
         else:
             contents = Contents(_all(catalog, select), catalog.groups, is_dataset=True)
     except (IndexError, KeyError, ValueError) as error:
         raise naming(request.label, error) from None
-    contents = _without_hidden_attrs(contents, target, request.label)
     groups = dict(contents.groups) if has_labels else {}
     return replace(contents, groups={**groups, "": {**groups.get("", {}), **(attrs or {})}})
 
 
-def _without_hidden_attrs(contents: Contents, target: Format, label: str) -> Contents:
-    """Leave out, with a warning, the attributes whose names the target keeps for itself."""
-    lost: set[str] = set()
+def as_zarr_copy(contents: Contents, source_version: int | None) -> Contents:
+    """For Zarr to Zarr: arrays keep their fill values, and with those their unstored chunks.
 
-    def visible(attrs: Attrs) -> Attrs:
-        lost.update(target.hidden_attrs.intersection(attrs))
-        return {key: value for key, value in attrs.items() if key not in target.hidden_attrs}
+    Zero is the default of version 3, which means nothing that version 2 would have to keep.
+    """
 
-    groups = {name: visible(attrs) for name, attrs in contents.groups.items()}
-    items = {
-        name: replace(item, schema=replace(item.schema, attrs=visible(item.schema.attrs)))
-        for name, item in contents.items.items()
-    }
-    warn(
-        f"{label}: the attribute {key!r} is left out, because {target.name} reserves that name"
-        for key in sorted(lost)
-    )
-    return replace(contents, items=items, groups=groups)
+    def kept(item: Item) -> Item:
+        fill = item.schema.fill_value
+        is_default = source_version != 2 and not fill
+        return item if is_default else replace(item, unwritten=fill)
+
+    items = {name: kept(item) for name, item in contents.items.items()}
+    return replace(contents, items=items, is_verbatim=True)
 
 
 def _one(
-    catalog: Catalog, request: Request, select: Any, rename: str | None, has_labels: bool
+    catalog: Catalog,
+    request: Request,
+    select: Any,
+    rename: str | None,
+    has_labels: bool,
+    append: str | None,
 ) -> Contents:
     found, source = find_variable(catalog, request.name, request.label)
+    stored_name = next((n for n, other in catalog.variables.items() if other is source), None)
     if found is not None and request.joins and is_pattern(found):
         found = UNNAMED if is_pattern(leaf_of(found)) else leaf_of(found)
     name = check_name(rename or found or UNNAMED)
@@ -90,33 +90,47 @@ def _one(
         )
         for full, coord in coords.items()
     }
-    if has_labels:
-        items |= _bounds(catalog, source, group_of(name), select, items)
+    if has_labels and stored_name is not None:
+        step_dim = None if append in source.schema.dims else append
+        companions = _companions(catalog, stored_name, group_of(name), select, step_dim)
+        items |= {full: item for full, item in companions.items() if full not in (*items, name)}
     items[name] = Item(replace(variable.source.schema, coords=tuple(coords)), variable.source)
-    groups = {g: a for g, a in catalog.groups.items() if not g or name.startswith(f"{g}/")}
+    groups = {
+        g: a
+        for g, a in catalog.groups.items()
+        if not g or any(n.startswith(f"{g}/") for n in items)
+    }
     return Contents(with_coordinates(items), groups, nameless=not (rename or found))
 
 
-def _bounds(
-    catalog: Catalog, source: Source, group: str, select: Any, coords: Mapping[str, Item]
+def _companions(
+    catalog: Catalog, name: str, group: str, select: Any, step_dim: str | None
 ) -> dict[str, Item]:
-    """The cell bounds of a variable's coordinates, selected like them."""
-    schema = source.schema
+    """What the CF attributes of the variable `name` refer to, selected like it, for `group`.
+
+    If the variable is appended as one step along `step_dim`, so are its companions that are not
+    coordinates or bounds.
+    """
+    variables, schema = catalog.variables, catalog.variables[name].schema
     selection = parse_selection(select, schema.shape, schema.dims)
     by_dim = {
         dim: as_key(index) if kept else index[0]
         for dim, index, kept in zip(schema.dims, selection.indices, selection.kept, strict=True)
     }
+    bounds = {place for c in schema.coords for place in bounds_of(c, variables[c].schema)}
+    data = set(data_variables(catalog)) - set(named_in(schema.attrs, "coordinates"))
     items: dict[str, Item] = {}
-    for coord in schema.coords:
-        if posixpath.join(group, leaf_of(coord)) not in coords:
+    for place, reference in companions_of(name, variables).items():
+        if place in schema.coords:
             continue
-        for name in bounds_of(coord, catalog.variables[coord].schema):
-            if (stored := catalog.variables.get(name)) is not None:
-                part = Labelled(name, stored, {}).select(by_dim, lenient=True).source
-                dropped = frozenset(stored.schema.dims) - set(part.schema.dims)
-                item = Item(replace(part.schema, coords=()), part, True, dropped)
-                items.setdefault(posixpath.join(group, leaf_of(name)), item)
+        stored = variables[place]
+        part = Labelled(place, stored, {}).select(by_dim, lenient=True).source
+        dropped = frozenset(stored.schema.dims) - set(part.schema.dims)
+        dropped |= {step_dim} if step_dim and place in data else set()
+        item = Item(replace(part.schema, coords=()), part, True, dropped)
+        # A reference with a path stays true only if its variable stays where it is.
+        full = place if "/" in reference else posixpath.join(group, leaf_of(place))
+        items.setdefault(full, replace(item, is_optional=place not in bounds))
     return items
 
 

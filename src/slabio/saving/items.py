@@ -55,6 +55,10 @@ class Item:
     """xarray's text as netCDF stores it: single characters, along one more axis."""
     span: tuple[float, float] | None = None
     """The least and the greatest value on all ranks, where ``pack=`` needs them."""
+    is_optional: bool = False
+    """Another variable's attributes refer to it. An append to a file that lacks it goes without."""
+    unwritten: Any = None
+    """What cells that are not stored read as, where a copy keeps that from its source."""
 
     def with_attrs(self, attrs: Attrs) -> Item:
         return replace(self, schema=replace(self.schema, attrs=attrs))
@@ -103,6 +107,8 @@ class Contents:
     nameless: bool = False
     is_dataset: bool = False
     """The variables come from one file or `xarray.Dataset`, so they share their dimensions."""
+    is_verbatim: bool = False
+    """The variables come from a store of the target's format, and keep their dimensions' names."""
 
     @property
     def data(self) -> list[str]:

@@ -58,7 +58,7 @@ def make_plan(
                 jobs[name] = Job(name, new_axes, Placement(cells, cells), conversion)
             if Ability.LABELS in format.abilities:
                 check_listed_coordinates(name, contents.items, path)
-        if format.shares_dims:
+        if format.shares_dims and not (contents.is_verbatim and existing is None):
             created = _with_shared_dims(created, existing, path)
     for name, job in jobs.items():
         if (schema := contents.items[job.item].schema).ndim > given[job.item].schema.ndim:

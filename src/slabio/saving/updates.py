@@ -15,6 +15,7 @@ from slabio.engine.collective.routing import Placement
 from slabio.engine.source import Source, read, tiles
 from slabio.errors import naming
 from slabio.file_formats.base import Catalog, Change, Format
+from slabio.file_formats.references import referred_to
 from slabio.geometry.index import Array, Index, Indices, Shape, cells_of, sort_for_writing, whole
 from slabio.geometry.selection import parse_selection
 from slabio.loading.inputs import index_coordinate
@@ -75,9 +76,15 @@ def extends(contents: Contents, settings: Settings, existing: Catalog) -> bool:
 
 
 def check_already_there(name: str, item: Item, existing: Catalog, settings: Settings) -> None:
-    """Refuse a name that the file has, but for an equal coordinate or static variable."""
-    path = settings.path
-    if not (item.is_label or item.is_static):
+    """Refuse a name that the file has, but for an equal coordinate or static variable.
+
+    A variable that another one refers to counts too, since converting that one brought it along.
+    """
+    path, variables = settings.path, existing.variables
+    referred = (place for owner in variables for _, place in referred_to(owner, variables))
+    if not (
+        item.is_label or item.is_static or (isinstance(item.data, Source) and name in referred)
+    ):
         raise ValueError(
             f'{path} already has a variable {name!r}; use region= to overwrite it, or mode="w"'
         )
@@ -142,6 +149,8 @@ def plan_append(
             if place not in planned:
                 planned.add(place)
                 names[name] = place
+        elif item.is_optional:
+            continue
         elif not existing.nameless and (dim in item.schema.dims or is_one_step(name, item, dim)):
             raise ValueError(
                 f"{path} has no coordinate {name!r} for its earlier steps; append without it"

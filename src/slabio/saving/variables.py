@@ -47,6 +47,9 @@ def new_variable(
     is_recoded = conversion.recount is not None or conversion.packing is not None
     marker = schema.attrs.get("_FillValue")
     fill = marker if schema.dtype.kind in "iuf" and np.isscalar(marker) else None
+    is_as_it_was = schema.dtype == item.schema.dtype and settings.fill_value is None
+    if item.unwritten is not None and is_as_it_was:
+        fill = item.unwritten
     schema = replace(
         schema,
         chunks=_chunks(schema, settings),

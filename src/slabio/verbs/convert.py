@@ -17,8 +17,9 @@ from slabio.loading.paths import PathLike, Sources, expand
 from slabio.loading.request import Concat, Decoding, Request, is_file_order
 from slabio.parallel.comm import steps_of
 from slabio.parallel.launch import as_comm
-from slabio.saving.copying import contents_of
+from slabio.saving.copying import as_zarr_copy, contents_of
 from slabio.saving.items import Contents
+from slabio.saving.screening import screened
 from slabio.saving.settings import Settings
 from slabio.saving.storing import store
 from slabio.views.cast import applicable, parse_dtype
@@ -45,6 +46,7 @@ def convert(
     source_format: str | None = None,
     source_options: Mapping[str, Any] | None = None,
     target_options: Mapping[str, Any] | None = None,
+    unsupported: str = "error",
     progress: Callable[[int, int], object] | None = None,
     comm: Any = None,
     **options: Any,
@@ -55,7 +57,7 @@ def convert(
     ----------
     source, name, select, dtype, concat, stack, comm
         As for `load`. Without a `name` all variables are copied, and a `select` dict applies to
-        each of them that has the dimension.
+        each of them that has the dimension. One variable brings what its CF attributes name.
     target, attrs, format
         As for `save`.
     memory
@@ -68,6 +70,9 @@ def convert(
         The name in the target, for a single variable.
     source_format, source_options, target_options
         For one side alone, where the two formats have options of the same name.
+    unsupported
+        Variables and attributes that the target cannot hold are named in one error, before any
+        work. With ``"skip"`` they are left out, with a warning.
     progress
         Called after each round with the bytes written so far by all ranks, and the total.
     **options
@@ -101,7 +106,8 @@ def convert(
             stack,
             source_format,
         )
-        reader = steps.from_root(lambda: _read_options(make({})))
+        source_kind = steps.from_root(lambda: _format_of(make({})).name)
+        reader = registry.by_name(source_kind).read_options
         reading = {
             k: v
             for k, v in options.items()
@@ -112,21 +118,39 @@ def convert(
             for k, v in options.items()
             if k not in reading or (k in reader and k in writer.write_options)
         }
-        writing |= target_options or {}
+        settings = replace(settings, options={**writing, **(target_options or {})})
+        skip = steps.agree(partial(_skips, unsupported))
+        companions = name is not None and Ability.LABELS in writer.abilities
         request = agree_on(
             steps,
-            lambda: make({**reading, **(source_options or {})}),
+            lambda: replace(make({**reading, **(source_options or {})}), companions=companions),
             select=select,
             memory=nbytes,
             rename=rename,
+            unsupported=unsupported,
         )
         if settings.updates:
             steps.from_root(partial(_check_apart, request, settings.path))
         catalog = open_catalog(steps, request)
-        contents = steps.agree(lambda: contents_of(catalog, request, select, rename, attrs, writer))
-        if casts_late and dtype is not None:
-            settings = steps.agree(partial(_with_cast, settings, contents, dtype))
-        store(steps, contents, replace(settings, options=writing), nbytes=nbytes, progress=progress)
+
+        def settings_for(contents: Contents) -> Settings:
+            is_cast = casts_late and dtype is not None
+            return _with_cast(settings, contents, dtype) if is_cast else settings
+
+        def prepare() -> tuple[Contents, Settings]:
+            contents = contents_of(catalog, request, select, rename, attrs, writer, settings.append)
+            if source_kind == writer.name == "zarr":
+                contents = as_zarr_copy(contents, catalog.details.get("zarr_format"))
+            contents = screened(contents, settings_for(contents), writer, skip)
+            return contents, settings_for(contents)
+
+        store(steps, *steps.agree(prepare), nbytes=nbytes, progress=progress)
+
+
+def _skips(unsupported: Any) -> bool:
+    if unsupported not in ("error", "skip"):
+        raise ValueError(f'unsupported takes "error" or "skip", not {unsupported!r}')
+    return bool(unsupported == "skip")
 
 
 def _with_cast(settings: Settings, contents: Contents, dtype: Any) -> Settings:
@@ -167,6 +191,6 @@ def _check_apart(request: Request, target: str) -> None:
             )
 
 
-def _read_options(request: Request) -> frozenset[str]:
+def _format_of(request: Request) -> Format:
     paths = expand(request.source, request.format, None)
-    return request.format_of(paths if isinstance(paths, str) else paths[0]).read_options
+    return request.format_of(paths if isinstance(paths, str) else paths[0])

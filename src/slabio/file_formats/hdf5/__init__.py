@@ -8,6 +8,7 @@ from typing import Any
 
 from slabio.engine.commit.staging import Stage
 from slabio.file_formats.base import Ability, Catalog, FileWriter, Format, Plan
+from slabio.file_formats.capacity import Capacity
 
 SIGNATURE = b"\x89HDF\r\n\x1a\n"
 
@@ -47,6 +48,11 @@ class Hdf5(Format):
         from slabio.file_formats.hdf5.inspection import inspect_for_adding
 
         return inspect_for_adding(path, added)
+
+    def capacity(self, path: str, options: Mapping[str, Any]) -> Capacity:
+        from slabio.file_formats.hdf5.capacity import Hdf5Capacity
+
+        return Hdf5Capacity()
 
     def writer(self, stage: Stage, plan: Plan) -> FileWriter:
         from slabio.file_formats.hdf5.writer import Hdf5Writer

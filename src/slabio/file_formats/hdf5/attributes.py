@@ -25,6 +25,8 @@ RESERVED = frozenset(
     }
 )
 """How HDF5 and netCDF keep their dimensions. ``CLASS`` and ``NAME`` join them on a scale."""
+_ESCAPED_BYTE = re.compile(r"[\udc80-\udcff]")
+"""How h5py gives a byte of text that is not UTF-8."""
 _LONGEST_NAME = 2**16 - 2
 
 
@@ -104,12 +106,15 @@ def write_attrs(node: h5py.HLObject, attrs: Attrs, *, netcdf: bool) -> None:
         if name in RESERVED or is_scale_mark:
             raise ValueError(f"{name!r} cannot be the name of an attribute: it marks dimensions")
         try:
-            node.attrs[name] = _storable(value, netcdf)
+            node.attrs[name] = storable(value, netcdf)
         except (TypeError, ValueError) as error:
             raise TypeError(f"the attribute {name!r} cannot be stored: {error}") from error
 
 
-def _storable(value: Any, netcdf: bool) -> Any:
+def storable(value: Any, netcdf: bool) -> Any:
+    """`value` as h5py takes it. `TypeError` if netCDF has no such attributes."""
+    if isinstance(value, str) and _ESCAPED_BYTE.search(value):
+        value = value.encode(errors="surrogateescape")
     if isinstance(value, str | bytes):
         if not netcdf:
             return str(value) if isinstance(value, str) else np.bytes_(value)
@@ -118,7 +123,7 @@ def _storable(value: Any, netcdf: bool) -> Any:
         return np.bytes_(data) if data else h5py.Empty("S1")
     if value is None or isinstance(value, Mapping) or _is_mixed(value):
         # Zarr's attributes may be any JSON; HDF5 has no type for these but their text.
-        return _storable(json.dumps(value, ensure_ascii=False), netcdf)
+        return storable(json.dumps(value, ensure_ascii=False), netcdf)
     array = np.asarray(value)
     if array.dtype.kind in "UT" or (array.size and isinstance(array.flat[0], str)):
         return np.array(array.tolist(), h5py.string_dtype())

@@ -23,12 +23,14 @@ from slabio.file_formats.hdf5.opening import flush_writers, opened
 from slabio.file_formats.hdf5.resolving import Resolver
 from slabio.file_formats.hdf5.sources import ChunkedDataset
 from slabio.file_formats.hdf5.storage import check_dataset, netcdf_padding
+from slabio.file_formats.hdf5.types import type_name_of
 from slabio.schema import Schema, default_dims, group_of, leaf_of
 
 BARE_DIMENSION = "This is a netCDF dimension but not a netCDF variable."
 NOT_A_COORDINATE = "_nc4_non_coord_"
 """The prefix of a variable that has a dimension's name without being its coordinate."""
 _DEEPEST_WALK = 100
+_MOST_REVISITS = 10_000
 
 _last: LastInspection[Catalog] = LastInspection()
 
@@ -113,6 +115,8 @@ class _Inspection:
         self._names: dict[Any, str] = {}
         self._scale_dims: dict[str, str] = {}
         self._lengths: dict[str, int] = {}
+        self._visited: set[Any] = set()
+        self._revisits = 0
         self._resolver = Resolver()
         self.is_self_contained = True
         """False once a link has led to another file, or to nothing."""
@@ -162,8 +166,9 @@ class _Inspection:
         return Catalog(variables, groups, details=details, warnings=tuple(self._resolver.warnings))
 
     def _walk(
-        self, group: h5py.Group, path: str, groups: dict[str, Any], seen: set[Any]
+        self, group: h5py.Group, path: str, groups: dict[str, Any], above: set[Any]
     ) -> list[str]:
+        """The datasets below `group`. A link to one of the groups `above` is not followed."""
         if path.count("/") >= _DEEPEST_WALK:
             raise FormatError(
                 f"{self._file.path} has groups nested more than {_DEEPEST_WALK} deep; name the "
@@ -180,11 +185,24 @@ class _Inspection:
             if isinstance(member, h5py.Dataset):
                 self._adopt(name, member)
                 names.append(posixpath.join(path, leaf.removeprefix(NOT_A_COORDINATE)))
-            elif isinstance(member, h5py.Group) and member.id not in seen:
-                seen.add(member.id)
+            elif isinstance(member, h5py.Group) and member.id not in above:
+                if not self._may_enter(member):
+                    continue
                 groups[name] = read_attrs(member, netcdf=self._netcdf)[0]
-                names += self._walk(member, name, groups, seen)
+                names += self._walk(member, name, groups, {*above, member.id})
         return names
+
+    def _may_enter(self, group: h5py.Group) -> bool:
+        """Groups are listed under all their names, up to a limit: nested links multiply them."""
+        self._revisits += group.id in self._visited
+        if group.id in self._visited and self._revisits > _MOST_REVISITS:
+            self._resolver.warnings.append(
+                f"{self._file.path} has more than {_MOST_REVISITS} further names for its groups; "
+                "the rest are not listed, but their variables can be loaded by name"
+            )
+            return False
+        self._visited.add(group.id)
+        return True
 
     def _note_link(self, name: str, member: h5py.HLObject | None) -> None:
         if member is None:
@@ -242,6 +260,7 @@ class _Inspection:
             source.schema,
             dims=dims,
             attrs=node.attrs,
+            type_name=type_name_of(dataset) if self._netcdf else None,
             coords=tuple(scale for found in scales for scale in found if scale != name),
             unlimited=frozenset(dim for dim, grows in zip(dims, growing, strict=False) if grows),
         )

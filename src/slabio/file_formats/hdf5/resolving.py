@@ -48,9 +48,10 @@ class Resolver:
         """The source of `dataset`, which is ``h5[name]``."""
         storage, dtype = storage_of(dataset), dataset.dtype
         shape = dataset.shape + dtype.shape
+        is_text = dtype.base.kind == "O" and h5py.check_string_dtype(dtype.base)
         schema = Schema(
             shape,
-            np.dtype(object) if dtype.base.kind == "O" else native(dtype.base),
+            np.dtype(object) if is_text else native(dtype.base),
             default_dims(len(shape)),
             chunks=storage.chunks and storage.chunks + dtype.shape,
             compression=storage.compression,

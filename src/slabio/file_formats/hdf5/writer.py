@@ -23,6 +23,7 @@ from slabio.errors import naming
 from slabio.file_formats.base import Change, FileWriter, Plan
 from slabio.file_formats.hdf5 import library
 from slabio.file_formats.hdf5.attributes import check_name, write_attrs
+from slabio.file_formats.hdf5.capacity import stored_type
 from slabio.file_formats.hdf5.contiguous import ContiguousDatasets
 from slabio.file_formats.hdf5.editing import Editor
 from slabio.file_formats.hdf5.pipeline import plugins
@@ -195,6 +196,8 @@ class Hdf5Writer(FileWriter):
         fill = attrs.get("_FillValue")
         if self.netcdf and dtype.hasobject and isinstance(fill, str | bytes):
             attrs["_FillValue"] = [fill]  # netCDF wants a string here, not characters.
+        elif self.netcdf and fill is not None and h5py.check_enum_dtype(dtype):
+            attrs["_FillValue"] = np.array([fill], dtype)
         self._write_attrs(dataset, attrs)
         return dataset
 
@@ -205,18 +208,10 @@ class Hdf5Writer(FileWriter):
             raise naming(f"{self.path}: {node.name}", error) from None
 
     def stored_type(self, name: str, schema: Schema) -> np.dtype[Any]:
-        dtype = schema.dtype
-        if dtype.kind in "OUT":
-            dtype = h5py.string_dtype()
-        if dtype.kind in "biufc":
-            return dtype
         try:
-            h5py.h5t.py_create(dtype, logical=True)
-        except TypeError:
-            raise TypeError(
-                f"{self.path}: HDF5 has no type for {dtype}, that of {name!r}"
-            ) from None
-        return dtype
+            return stored_type(schema.dtype)
+        except TypeError as error:
+            raise TypeError(f"{self.path}: {error}, that of {name!r}") from None
 
     def fill_value(self, schema: Schema) -> Any:
         return schema.fill_value

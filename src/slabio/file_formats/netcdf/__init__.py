@@ -9,6 +9,7 @@ import numpy as np
 
 from slabio.engine.commit.staging import Stage
 from slabio.file_formats.base import Ability, Catalog, FileWriter, Format, Plan
+from slabio.file_formats.capacity import Capacity
 from slabio.file_formats.hdf5 import has_signature
 from slabio.file_formats.netcdf import classic, variants
 from slabio.file_formats.netcdf.header import SIGNATURES
@@ -51,6 +52,12 @@ class Netcdf(Format):
         self, schema: Schema, path: str, options: Mapping[str, Any], existing: Catalog | None
     ) -> np.dtype[Any]:
         return variants.label_type(schema, variants.classic_version(path, options, existing))
+
+    def capacity(self, path: str, options: Mapping[str, Any]) -> Capacity:
+        from slabio.file_formats.netcdf.capacity import ClassicCapacity, Netcdf4Capacity
+
+        version = variants.classic_version(path, options, None)
+        return ClassicCapacity(version) if version else Netcdf4Capacity()
 
     def writer(self, stage: Stage, plan: Plan) -> FileWriter:
         if version := variants.classic_version(stage.path, plan.options, plan.existing):

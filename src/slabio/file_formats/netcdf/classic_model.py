@@ -34,7 +34,7 @@ class ClassicModel:
         wrong = [
             f"{'text' if schema.dtype.kind in 'OUT' else schema.dtype} ({name!r})"
             for name, schema in plan.created.items()
-            if not self._has(schema.dtype)
+            if not self.has(schema.dtype)
         ]
         if wrong:
             names = ", ".join("S1" if dtype.kind == "S" else dtype.name for dtype in self.types)
@@ -57,7 +57,7 @@ class ClassicModel:
             for name, value in attrs.items()
         }
 
-    def _has(self, dtype: np.dtype[Any]) -> bool:
+    def has(self, dtype: np.dtype[Any]) -> bool:
         return dtype.kind in "iufS" and dtype.newbyteorder(">") in self.types
 
     def _stored(self, value: Any, what: str) -> Array:
@@ -65,17 +65,20 @@ class ClassicModel:
             value = json.dumps(value, ensure_ascii=False)
         try:
             if isinstance(value, str | bytes):
-                return np.frombuffer(value.encode() if isinstance(value, str) else value, "S1")
+                return np.frombuffer(
+                    value.encode(errors="surrogateescape") if isinstance(value, str) else value,
+                    "S1",
+                )
             values = np.asarray(value)
         except ValueError as error:
             raise TypeError(f"{what} cannot be stored: {error}") from None
         if values.dtype.kind == "b":
             values = values.astype(np.int8)
         # Python's integers arrive as int64, however small they are.
-        is_missing_integer = values.dtype.kind in "iu" and not self._has(values.dtype)
+        is_missing_integer = values.dtype.kind in "iu" and not self.has(values.dtype)
         if is_missing_integer and np.all(values == values.astype(np.int32)):
             values = values.astype(np.int32)
-        if values.dtype.kind == "S" or not self._has(values.dtype) or values.ndim > 1:
+        if values.dtype.kind == "S" or not self.has(values.dtype) or values.ndim > 1:
             raise TypeError(
                 f"{what} cannot be stored in {self.label}: it is {value!r:.60}; {self.remedy}"
             )

@@ -34,13 +34,13 @@ def check_names(plan: Plan, path: str) -> None:
     known = plan.existing.groups if plan.existing else {}
     for group, attrs in plan.groups.items():
         for name in (*(group.split("/") if group and group not in known else ()), *attrs):
-            _check(name, f"{path}: {group}" if group else path)
+            check_name(name, f"{path}: {group}" if group else path)
     for variable, schema in plan.created.items():
         for name in (*variable.split("/"), *schema.dims, *schema.attrs):
-            _check(name, f"{path}: {variable:.300}")
+            check_name(name, f"{path}: {variable:.300}")
 
 
-def _check(name: Any, what: str) -> None:
+def check_name(name: Any, what: str = "") -> None:
     if not isinstance(name, str) or _SURROGATE.search(name):
         rule = "a name is Unicode text"
     elif len(name.encode()) > _LONGEST:
@@ -54,4 +54,5 @@ def _check(name: Any, what: str) -> None:
         rule = "it must be in Unicode's NFC form; see unicodedata.normalize"
     else:
         return
-    raise ValueError(f"{what}: netCDF does not allow the name {name!r:.300}: {rule}")
+    problem = f"netCDF does not allow the name {name!r:.300}: {rule}"
+    raise ValueError(f"{what}: {problem}" if what else problem)

@@ -18,6 +18,7 @@ from slabio.engine.sink import Sink
 from slabio.file_formats.base import Plan
 from slabio.file_formats.conventions import places_of
 from slabio.file_formats.hdf5.attributes import NETCDF_TYPES, create_attr
+from slabio.file_formats.hdf5.capacity import ragged_type
 from slabio.file_formats.hdf5.inspection import BARE_DIMENSION, NOT_A_COORDINATE
 from slabio.file_formats.hdf5.scales import attach_scales
 from slabio.file_formats.hdf5.writer import Hdf5Writer, has_link
@@ -25,6 +26,7 @@ from slabio.file_formats.netcdf.classic_model import ClassicModel
 from slabio.file_formats.netcdf.header import types_of
 from slabio.file_formats.netcdf.names import HIDDEN_ATTRS, check_names
 from slabio.file_formats.netcdf.numbering import DIMENSION_ID, number_all_scales, recall, remember
+from slabio.file_formats.netcdf.user_types import commit, is_user_type
 from slabio.geometry.index import Shape
 from slabio.schema import Attrs, Schema, group_of, leaf_of
 
@@ -80,6 +82,7 @@ class NetcdfWriter(Hdf5Writer):
             if dim in schema.unlimited or not n
         }
         by_depth = sorted(created, key=lambda name: name.count("/"))
+        self._define_types({name: created[name] for name in by_depth})
         for name in by_depth:
             if created[name].dims == (leaf_of(name),):
                 self._define_coordinate(name, created[name])
@@ -105,7 +108,10 @@ class NetcdfWriter(Hdf5Writer):
         return super().find(other if (other := _not_a_coordinate(name)) in self.h5 else name)
 
     def stored_type(self, name: str, schema: Schema) -> np.dtype[Any]:
-        if schema.dtype.kind not in "OUTS" and schema.dtype.str[1:] not in NETCDF_TYPES:
+        if self._has_user_type(schema):
+            return schema.dtype
+        is_text = schema.dtype.kind in "OUTS" and ragged_type(schema.dtype) is None
+        if not is_text and schema.dtype.str[1:] not in NETCDF_TYPES:
             raise TypeError(
                 f"{self.path}: netCDF has no type for {schema.dtype}, that of {name!r}; "
                 + ("use Zarr" if schema.dtype.kind in "Mm" else "pass dtype=, or use HDF5 or Zarr")
@@ -113,7 +119,7 @@ class NetcdfWriter(Hdf5Writer):
         if schema.dtype.kind == "S" and schema.dtype.itemsize > 1:
             # netCDF has single characters and strings of any length, and nothing between.
             return super().stored_type(name, replace(schema, dtype=np.dtype(object)))
-        # An enumeration would need a named type beside it; its values are plain integers.
+        # The values of an enum without a named type are stored as plain integers.
         dtype = np.dtype(schema.dtype.str) if schema.dtype.kind in "iu" else schema.dtype
         return super().stored_type(name, replace(schema, dtype=dtype))
 
@@ -128,6 +134,15 @@ class NetcdfWriter(Hdf5Writer):
             for scale in (self.h5[reference] for reference in references):
                 if _is_bare(scale) and scale.maxshape == (None,) and len(scale) < length:
                     scale.resize((length,))
+
+    def _has_user_type(self, schema: Schema) -> bool:
+        return not self._is_classic and is_user_type(schema)
+
+    def _define_types(self, created: Mapping[str, Schema]) -> None:
+        if typed := {name: s for name, s in created.items() if self._has_user_type(s)}:
+            taken = {part for name, s in created.items() for part in (*name.split("/"), *s.dims)}
+            for name, schema in typed.items():
+                commit(self.group(group_of(name)), str(schema.type_name), schema.dtype, taken)
 
     def _check_unlimited(self, created: Mapping[str, Schema]) -> None:
         """The classic model allows one unlimited dimension, and only as a first axis."""

@@ -120,6 +120,8 @@ def define(
     }
     if marker is not None and schema.dtype.kind in "biufc":
         stored[FILL] = marker_to_json(marker)
+    elif isinstance(marker, str) and marker:
+        stored.setdefault("missing_value", marker)  # xarray refuses ``_FillValue`` on text.
     return Node(3, True, document, stored)
 
 

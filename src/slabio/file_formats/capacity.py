@@ -1,0 +1,28 @@
+"""What a new file of some format can hold, so that a conversion knows before it starts."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+from slabio.schema import Schema
+
+
+class Capacity(ABC):
+    """Each check raises `TypeError` or `ValueError`, with the reason, for what cannot be held."""
+
+    has_enums = True
+
+    @abstractmethod
+    def check_variable(self, name: str, schema: Schema, is_label: bool) -> None:
+        """Check a variable's full name, its type and its dimensions, but not its attributes."""
+
+    @abstractmethod
+    def check_group(self, name: str) -> None: ...
+
+    @abstractmethod
+    def check_attribute(self, name: str, value: Any) -> None: ...
+
+    def loss_of(self, schema: Schema) -> str | None:
+        """What other readers will miss of a variable that can be held, to follow its name."""
+        return None

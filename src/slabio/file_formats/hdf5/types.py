@@ -1,0 +1,22 @@
+"""Types that a file stores under a name, as netCDF does for enums, records and ragged arrays."""
+
+from __future__ import annotations
+
+import h5py
+
+from slabio.file_formats.hdf5.capacity import ragged_type
+
+
+def type_name_of(dataset: h5py.Dataset) -> str | None:
+    """The name of the dataset's type, if it is no plain one and the file has a name for it."""
+    dtype = dataset.dtype
+    is_plain = not (dtype.names or h5py.check_enum_dtype(dtype)) and ragged_type(dtype) is None
+    return None if is_plain else name_of(dataset.parent, dataset.id.get_type())
+
+
+def name_of(group: h5py.Group, wanted: h5py.h5t.TypeID) -> str | None:
+    """The name of the stored type that equals `wanted`, in `group` or the nearest one above."""
+    for name in group:
+        if isinstance(found := group.get(name), h5py.Datatype) and found.id == wanted:
+            return str(name)
+    return None if group.name == "/" else name_of(group.parent, wanted)

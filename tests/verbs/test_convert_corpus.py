@@ -7,6 +7,8 @@ import xarray as xr
 
 import slabio
 
+MASKED_BYTES = ("example_3_maskedvals", ".zarr", {})
+
 
 @pytest.mark.sweep
 @pytest.mark.filterwarnings("ignore::xarray.SerializationWarning")
@@ -18,11 +20,14 @@ def test_every_netcdf_file_converts_unchanged(data, tmp_path, suffix, options):
     assert sources
     for source in sources:
         target = tmp_path / f"{source.stem}{suffix}"
-        with warnings.catch_warnings(action="error", category=UserWarning):
+        with warnings.catch_warnings(record=True, action="always", category=UserWarning) as said:
             slabio.convert(source, target, **options)
+        # xarray cannot mask bytes in Zarr 3, and the conversion must name the variable.
+        lost = ["var6_char"] if (source.stem, suffix, options) == MASKED_BYTES else []
+        assert [str(w.message).split("'")[1] for w in said if w.category is UserWarning] == lost
         with xr.open_dataset(source) as expected, xr.open_dataset(target) as actual:
             try:
-                xr.testing.assert_identical(actual, expected)
+                xr.testing.assert_identical(actual.drop_vars(lost), expected.drop_vars(lost))
             except AssertionError as error:
                 failures[source.name] = str(error)
     assert not failures, "\n\n".join(f"{name}: {error}" for name, error in failures.items())

@@ -23,6 +23,11 @@ from slabio.schema import Attrs, Schema
 
 UNNAMED = "data"
 """The name of an array that has none."""
+MEANING_ATTRS = (
+    *("scale_factor", "add_offset", "_Unsigned", "_FillValue", "missing_value"),
+    *("valid_range", "valid_min", "valid_max", "actual_range", "units", "calendar"),
+)
+"""The attributes that say what a variable's numbers mean, which a join reads in every file."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +45,8 @@ class Catalog:
     details: Mapping[str, Any] = field(default_factory=dict)
     """Facts for people, such as a PFB's topology; JSON types only."""
     warnings: tuple[str, ...] = ()
+    is_abridged: bool = False
+    """Attributes but `MEANING_ATTRS` and references may be those of another file of the series."""
     dims: Mapping[str, int] = field(default_factory=dict)
     """The lengths of shared dimensions by ``group/name``, in a catalog of only some variables."""
 
@@ -195,7 +202,10 @@ class Format(ABC):
     def inspect_in_series(
         self, path: str, name: str | None, options: Mapping[str, Any]
     ) -> Catalog | Survey:
-        """`inspect` for one of many files. It may put off checks until the values are read."""
+        """`inspect` for one of many files.
+
+        It may put off checks until the values are read, and give an abridged catalog.
+        """
         return self.inspect(path, name, options)
 
     def inspect_for_adding(

@@ -23,6 +23,7 @@ _LISTS = (
 )
 _TERMS = ("cell_measures", "formula_terms")
 """These hold pairs such as ``area: cell_area``, of which the second word is the variable."""
+REFERRING_ATTRS = _LISTS + _TERMS
 
 
 def references_in(attrs: Attrs) -> list[str]:

@@ -22,12 +22,12 @@ class Cover:
     """For each block, the number of its box, or `HOLE`."""
 
     @classmethod
-    def of(cls, boxes: Array, by_order: Collection[int] = ()) -> Cover:
+    def of(cls, boxes: Array, by_order: Collection[int] = (), *, last: bool = False) -> Cover:
         """`boxes` has a start and a stop for each box and axis: its shape is (boxes, axes, 2).
 
         A cell in several boxes comes from the one that it lies deepest in, so the ghost cells of
-        a model's tile give way to their owner. Among equals the earlier box wins, and along the
-        axes `by_order` depth does not count.
+        a model's tile give way to their owner. Among equals the first box wins, or the `last`,
+        and along the axes `by_order` depth does not count.
         """
         axes = range(boxes.shape[1])
         middles = [np.empty(0, int) if a in by_order else _middles(boxes[:, a]) for a in axes]
@@ -45,7 +45,7 @@ class Cover:
             ]
             score = functools.reduce(np.minimum, depths) + weight * sum(depths) if depths else 0
             place = tuple(slice(*bounds) for bounds in ranges)
-            suppliers[place][score > best[place]] = number
+            suppliers[place][score >= best[place] if last else score > best[place]] = number
             best[place] = np.maximum(best[place], score)
         for axis in axes:
             others = tuple(a for a in axes if a != axis)

@@ -19,6 +19,7 @@ class JoinInput:
 
     label: str
     """Names it in a message."""
+    path: str
     catalog: Catalog
     data: Sequence[str]
     """The data variables; the others are coordinates and cell bounds."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +14,7 @@ from slabio.file_formats.conventions import bounds_of
 from slabio.loading import ordering, series
 from slabio.loading.comparing import Comparison, Pair
 from slabio.loading.inputs import JoinInput
-from slabio.loading.placement import place
+from slabio.loading.placement import Placement, place
 from slabio.loading.request import Decoding, Request
 from slabio.schema import leaf_of
 from slabio.views import cf
@@ -27,9 +27,22 @@ _PLAIN = ""
 """Stands for a catalog's `plain` among the names of its variables."""
 
 
-def join(request: Request, inputs: Sequence[JoinInput]) -> Catalog | Survey:
-    """The joined catalog, or the comparison of the inputs that ends in it."""
-    joiner = _Joiner(request, inputs)
+def join(
+    request: Request, inputs: Sequence[JoinInput], in_full: Callable[[JoinInput], JoinInput]
+) -> Catalog | Survey:
+    """The joined catalog, or the comparison of the inputs that ends in it.
+
+    The attributes are those of the input that comes first in the result, so if its catalog is
+    abridged, `in_full` inspects it again.
+    """
+    placement = place(request, inputs) if request.joins_tiles else None
+    if placement:
+        inputs = placement.tiles
+    elif request.order == "coords":
+        inputs = ordering.in_coordinate_order(inputs)
+    if inputs[0].catalog.is_abridged:
+        inputs = [in_full(inputs[0]), *inputs[1:]]
+    joiner = _Joiner(request, inputs, placement)
     catalog = joiner.catalog()
     return Comparison(catalog, joiner.pairs) if joiner.pairs else catalog
 
@@ -37,13 +50,10 @@ def join(request: Request, inputs: Sequence[JoinInput]) -> Catalog | Survey:
 class _Joiner:
     """Joins the variables one by one, and collects the warnings and the pairs to compare."""
 
-    def __init__(self, request: Request, inputs: Sequence[JoinInput]) -> None:
-        self._request = request
-        self._placement = place(request, inputs) if request.joins_tiles else None
-        if self._placement:
-            inputs = self._placement.tiles
-        elif request.order == "coords":
-            inputs = ordering.in_coordinate_order(inputs)
+    def __init__(
+        self, request: Request, inputs: Sequence[JoinInput], placement: Placement | None
+    ) -> None:
+        self._request, self._placement = request, placement
         self._inputs, self._first = inputs, inputs[0]
         self._labels = [one.label for one in inputs]
         self._warnings = [warning for one in inputs for warning in one.catalog.warnings]

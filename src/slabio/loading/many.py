@@ -31,21 +31,28 @@ class Files(Survey):
 
     def scan(self, part: str) -> list[JoinInput]:
         catalog = finish_alone(self.request.inspect(part, in_series=True))
+        if catalog.is_abridged and part == self.paths[0]:
+            catalog = finish_alone(self.request.inspect(part))
         return _inputs_of(self.request, catalog, part)
 
     def finish(self, results: Sequence[list[JoinInput]]) -> Catalog | Survey:
-        return join(self.request, list(itertools.chain.from_iterable(results)))
+        return join(self.request, list(itertools.chain.from_iterable(results)), self._in_full)
+
+    def _in_full(self, abridged: JoinInput) -> JoinInput:
+        catalog = finish_alone(self.request.inspect(abridged.path))
+        inputs = _inputs_of(self.request, catalog, abridged.path)
+        return next(one for one in inputs if one.label == abridged.label)
 
 
 def _inputs_of(request: Request, catalog: Catalog, path: str) -> list[JoinInput]:
     matches = request.wildcard_matches(catalog)
     if matches is None:
-        return [_input(request, _narrowed(request, catalog, path), path)]
+        return [_input(request, _narrowed(request, catalog, path), path, path)]
     if not matches:
         raise no_such_variable(catalog, str(request.name), path)
     name = str(request.name)
     return [
-        _input(request, _alone(catalog, catalog.variables[match], name), f"{path}: {match}")
+        _input(request, _alone(catalog, catalog.variables[match], name), path, f"{path}: {match}")
         for match in matches
     ]
 
@@ -91,7 +98,7 @@ def _alone(catalog: Catalog, source: Source, name: str) -> Catalog:
     )
 
 
-def _input(request: Request, catalog: Catalog, label: str) -> JoinInput:
+def _input(request: Request, catalog: Catalog, path: str, label: str) -> JoinInput:
     """The catalog decoded, and with the coordinates that the join itself needs in memory."""
     data = [str(request.name)] if request.name in catalog.variables else data_variables(catalog)
     sources = [catalog.plain] if catalog.plain else [catalog.variables[name] for name in data]
@@ -117,7 +124,7 @@ def _input(request: Request, catalog: Catalog, label: str) -> JoinInput:
             variables[name] = MemorySource(schema, read(source))
     if variables != catalog.variables:
         catalog = replace(catalog, variables=variables)
-    return JoinInput(label, catalog, data, dims)
+    return JoinInput(label, path, catalog, data, dims)
 
 
 def _dimension(axis: int | str, sources: Sequence[Source]) -> str:

@@ -88,16 +88,15 @@ class Placement:
     def _cover(self, dims: tuple[str, ...]) -> tuple[list[int], Array, Cover]:
         """The tiles that a variable with the joined `dims` needs, their boxes and their cover."""
         if dims not in self._covers:
-            numbers = [group[0] for group in self.peers(dims)]
-            if self.duplicates == "last" and self.drops_duplicates(dims):
-                numbers = [group[-1] for group in reversed(self.peers(dims))]
+            last = self.duplicates == "last" and self.drops_duplicates(dims)
+            numbers = [group[-1 if last else 0] for group in self.peers(dims)]
             by_order = [
                 axis
                 for axis, dim in enumerate(dims)
                 if dim in self.times or self.drops_duplicates([dim])
             ]
             boxes = self._boxes_along(dims)[numbers]
-            self._covers[dims] = numbers, boxes, Cover.of(boxes, by_order)
+            self._covers[dims] = numbers, boxes, Cover.of(boxes, by_order, last=last)
         return self._covers[dims]
 
 

@@ -42,6 +42,11 @@ class Hdf5(Format):
 
         return inspect(path, name)
 
+    def inspect_in_series(self, path: str, name: str | None, options: Mapping[str, Any]) -> Catalog:
+        from slabio.file_formats.hdf5.inspection import inspect
+
+        return inspect(path, name, in_series=True)
+
     def inspect_for_adding(
         self, path: str, added: Mapping[str, Sequence[str]], options: Mapping[str, Any]
     ) -> Catalog:

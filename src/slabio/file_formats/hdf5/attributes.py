@@ -13,6 +13,8 @@ import numpy as np
 from slabio.geometry.index import Array
 from slabio.schema import Attrs
 
+BARE_DIMENSION = "This is a netCDF dimension but not a netCDF variable."
+"""How the attribute ``NAME`` begins on a dimension that has no coordinate."""
 RESERVED = frozenset(
     {
         "DIMENSION_LABELS",

@@ -17,33 +17,45 @@ from slabio.engine.strided.source import RawSource
 from slabio.errors import FormatError
 from slabio.file_formats.base import Catalog
 from slabio.file_formats.conventions import bounds_of, coordinates_of, places_of
-from slabio.file_formats.hdf5.attributes import read_attrs, text_of
+from slabio.file_formats.hdf5.attributes import BARE_DIMENSION, read_attrs, text_of
 from slabio.file_formats.hdf5.mosaic import padded
 from slabio.file_formats.hdf5.opening import flush_writers, opened
 from slabio.file_formats.hdf5.resolving import Resolver
 from slabio.file_formats.hdf5.sources import ChunkedDataset
 from slabio.file_formats.hdf5.storage import check_dataset, netcdf_padding
+from slabio.file_formats.hdf5.template import KnownDataset, Template, members_of
 from slabio.file_formats.hdf5.types import type_name_of
 from slabio.schema import Schema, default_dims, group_of, leaf_of
 
-BARE_DIMENSION = "This is a netCDF dimension but not a netCDF variable."
 NOT_A_COORDINATE = "_nc4_non_coord_"
 """The prefix of a variable that has a dimension's name without being its coordinate."""
 _DEEPEST_WALK = 100
+_KEPT_TEMPLATES = 8
 _MOST_REVISITS = 10_000
 
 _last: LastInspection[Catalog] = LastInspection()
+_templates: dict[tuple[str | None, bool], Template] = {}
 
 
-def inspect(path: str, name: str | None, *, netcdf: bool = False) -> Catalog:
-    is_closed, file = not flush_writers(path), FileRef.of(path)
-    if is_closed and (twin := _last.recall(file, (name, netcdf))) is not None:
+def inspect(
+    path: str, name: str | None, *, netcdf: bool = False, in_series: bool = False
+) -> Catalog:
+    """The file's catalog. `in_series`, it may be an abridged one from a `Template`."""
+    is_closed, file, key = not flush_writers(path), FileRef.of(path), (name, netcdf)
+    if is_closed and (twin := _last.recall(file, key)) is not None:
         return _for_file(twin, file)
+    template = _templates.get(key) if is_closed and in_series else None
+    if template is not None and (abridged := template.catalog_of(file)) is not None:
+        return abridged
     with opened(path) as (h5, file):
         inspection = _Inspection(h5, file, netcdf)
         catalog = inspection.catalog(name)
+        if in_series and (template := inspection.template(catalog)) is not None:
+            if len(_templates) >= _KEPT_TEMPLATES:
+                _templates.clear()
+            _templates[key] = template
     if inspection.is_self_contained and (values := _extents_of_values(catalog)) is not None:
-        _last.remember(file, (name, netcdf), values, _for_file(catalog, file))
+        _last.remember(file, key, values, _for_file(catalog, file))
     return catalog
 
 
@@ -117,6 +129,7 @@ class _Inspection:
         self._lengths: dict[str, int] = {}
         self._visited: set[Any] = set()
         self._revisits = 0
+        self._walked: dict[str, h5py.Group] = {}
         self._resolver = Resolver()
         self.is_self_contained = True
         """False once a link has led to another file, or to nothing."""
@@ -165,6 +178,27 @@ class _Inspection:
         details = {"netcdf": True} if self._written_by_netcdf or numbered else {}
         return Catalog(variables, groups, details=details, warnings=tuple(self._resolver.warnings))
 
+    def template(self, catalog: Catalog) -> Template | None:
+        """The template for files like this one, if the engine reads all its datasets as stored."""
+        datasets, absent = {}, []
+        for name, node in list(self._nodes.items()):
+            if node is None:
+                absent += [name] if name and not self._walked else []
+                continue
+            source = None if node.is_bare_dimension else self._sources.get(name)
+            is_plain = isinstance(source, RawSource | ChunkedDataset)
+            if not (node.is_bare_dimension or is_plain) or NOT_A_COORDINATE in name:
+                return None
+            scales = self._scales(name, node)
+            if source and (node.is_scale and len(scales) > 1):
+                return None  # Its further dimensions are listed by number.
+            datasets[name] = KnownDataset(node.dataset, source and source.schema, scales)
+        used = {scale for known in datasets.values() for axis in known.scales for scale in axis}
+        if not self.is_self_contained or catalog.warnings or not used <= datasets.keys():
+            return None
+        listings = {path: members_of(group.id) for path, group in self._walked.items()}
+        return Template(catalog, self._netcdf, datasets, absent, listings)
+
     def _walk(
         self, group: h5py.Group, path: str, groups: dict[str, Any], above: set[Any]
     ) -> list[str]:
@@ -174,7 +208,7 @@ class _Inspection:
                 f"{self._file.path} has groups nested more than {_DEEPEST_WALK} deep; name the "
                 "variable"
             )
-        names = []
+        names, self._walked[path] = [], group
         for leaf in group:
             if not isinstance(leaf, str):
                 continue  # Not UTF-8, so nobody could ask for it.

@@ -10,6 +10,7 @@ from __future__ import annotations
 import h5py
 import numpy as np
 
+from slabio.file_formats.hdf5.capacity import ragged_type
 from slabio.file_formats.hdf5.pipeline import Pipeline
 from slabio.file_formats.hdf5.storage import (
     has_plain_type,
@@ -45,6 +46,9 @@ def put_unit(dataset: h5py.Dataset, unit: Overlap, block: Array, what: str) -> N
         block = values
     if dataset.dtype == "S1" and has_plain_type(dataset):
         _put_characters(dataset, [int(index[0]) for index in cells], block)
+    elif ragged_type(dataset.dtype) is not None:
+        # Assignment would take cells of equal length for one more axis.
+        dataset.write_direct(np.asarray(block, dataset.dtype, order="C"), dest_sel=around)
     else:
         dataset[around] = block
 

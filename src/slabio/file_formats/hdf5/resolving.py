@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 import os
+from collections.abc import Callable
 from dataclasses import replace
 
 import h5py
@@ -65,7 +66,7 @@ class Resolver:
         if is_live(h5):
             return LiveDataset(schema, file, name, os.stat(file.path).st_ino)
         if source is None and not is_linked:
-            source = _addressed(dataset, storage, schema, file, name)
+            source = addressed(lambda: dataset, storage, schema, file, name)
         source = source or LibraryDataset(schema, file, name)
         return Flushed(source.schema, file.path, source) if is_written_here(h5) else source
 
@@ -162,14 +163,17 @@ def _part(mapping: Mapping, source: Source | None, schema: Schema) -> Part | Non
     return Part(source, origin, place) if shapes[0] == shapes[1] else None
 
 
-def _addressed(
-    dataset: h5py.Dataset, storage: Storage, schema: Schema, file: FileRef, name: str
+def addressed(
+    find: Callable[[], h5py.Dataset], storage: Storage, schema: Schema, file: FileRef, name: str
 ) -> Source | None:
-    """The engine's source, if the dataset's bytes can be found and decoded without HDF5."""
+    """The engine's source, if the dataset's bytes can be found and decoded without HDF5.
+
+    `find` gives the dataset, which only chunked storage needs.
+    """
     if storage.layout is not None:
         check_extent(file, int(storage.layout.offsets.max()) + schema.nbytes, name)
         return RawSource(schema, file, storage.layout)
-    if storage.codec is None or not can_list_chunks(dataset):
+    if storage.codec is None or not can_list_chunks(dataset := find()):
         return None
     source = ChunkedDataset(schema, file, name, storage.codec)
     if math.prod(source.grain().counts) <= _LISTED_AT_ONCE:

@@ -39,6 +39,13 @@ class Netcdf(Format):
 
         return inspect(path, name, netcdf=True)
 
+    def inspect_in_series(self, path: str, name: str | None, options: Mapping[str, Any]) -> Catalog:
+        if classic.is_classic(path):
+            return classic.inspect(path, name)
+        from slabio.file_formats.hdf5.inspection import inspect
+
+        return inspect(path, name, netcdf=True, in_series=True)
+
     def inspect_for_adding(
         self, path: str, added: Mapping[str, Sequence[str]], options: Mapping[str, Any]
     ) -> Catalog:

@@ -17,9 +17,9 @@ from slabio.engine.commit.staging import Stage
 from slabio.engine.sink import Sink
 from slabio.file_formats.base import Plan
 from slabio.file_formats.conventions import places_of
-from slabio.file_formats.hdf5.attributes import NETCDF_TYPES, create_attr
+from slabio.file_formats.hdf5.attributes import BARE_DIMENSION, NETCDF_TYPES, create_attr
 from slabio.file_formats.hdf5.capacity import ragged_type
-from slabio.file_formats.hdf5.inspection import BARE_DIMENSION, NOT_A_COORDINATE
+from slabio.file_formats.hdf5.inspection import NOT_A_COORDINATE
 from slabio.file_formats.hdf5.scales import attach_scales
 from slabio.file_formats.hdf5.writer import Hdf5Writer, has_link
 from slabio.file_formats.netcdf.classic_model import ClassicModel

@@ -1,0 +1,236 @@
+"""Inspecting a file of a series by checking it against the one before.
+
+The files of an archive seldom have equal headers: a ``history`` differs, or the size of a
+compressed chunk. But they have the same variables, and a join needs little of each: where the
+values lie, and the few attributes that say what they mean. So one full inspection leaves a
+template, and of a later file only those facts are read, with HDF5's low-level calls. Its other
+attributes are taken to be the template's, and its catalog is marked as abridged. A file that
+differs in any other way than lengths, places and the attributes of meaning is inspected in full.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import h5py
+import numpy as np
+from h5py import h5a, h5d, h5f, h5o, h5r, h5s, h5t
+
+from slabio.engine.source import Source
+from slabio.engine.storage.files import FileRef
+from slabio.engine.strided.layout import RawLayout
+from slabio.file_formats.base import MEANING_ATTRS, Catalog
+from slabio.file_formats.hdf5.attributes import BARE_DIMENSION, read_attrs
+from slabio.file_formats.hdf5.resolving import addressed
+from slabio.file_formats.hdf5.storage import Storage, storage_of
+from slabio.file_formats.references import REFERRING_ATTRS
+from slabio.geometry.index import Shape
+from slabio.schema import Schema
+
+_SCALES = b"DIMENSION_LIST"
+_STRUCTURE = {name.encode() for name in (*REFERRING_ATTRS, "DIMENSION_LABELS")}
+"""These decide which variables a catalog has, and what their dimensions are called."""
+_READ = _STRUCTURE | {name.encode() for name in (*MEANING_ATTRS, "NAME")}
+_NOTED = _READ | {_SCALES, b"CLASS"}
+_KEPT_SHAPES = 64
+_single_layout = functools.lru_cache(maxsize=64)(RawLayout.single)
+
+
+class _MismatchError(Exception):
+    """The file needs a full inspection."""
+
+
+def _expect(condition: object) -> None:
+    if not condition:
+        raise _MismatchError
+
+
+@dataclass(frozen=True, eq=False)
+class _Attribute:
+    """An attribute of the template, with what reading its like in another file takes."""
+
+    name: bytes
+    stored_type: h5t.TypeID
+    memory_type: h5t.TypeID
+    values: np.ndarray[Any, Any]
+
+    @classmethod
+    def of(cls, dataset: h5d.DatasetID, name: bytes) -> _Attribute:
+        attribute = h5a.open(dataset, name)
+        values = np.zeros(attribute.shape or (), attribute.dtype)
+        memory_type = h5t.py_create(attribute.dtype)
+        if attribute.shape is not None:
+            attribute.read(values, memory_type)
+        return cls(name, attribute.get_type().copy(), memory_type, values)
+
+    def read_in(self, dataset: h5d.DatasetID) -> np.ndarray[Any, Any] | None:
+        """The values in another dataset, or None if their type or shape is another."""
+        attribute = h5a.open(dataset, self.name)
+        values = np.zeros(self.values.shape, self.values.dtype)
+        if not attribute.get_type().equal(self.stored_type):
+            return None
+        try:
+            attribute.read(values, self.memory_type)
+        except TypeError:
+            return None
+        return values
+
+    def is_same_in(self, dataset: h5d.DatasetID) -> bool:
+        if (values := self.read_in(dataset)) is None:
+            return False
+        if values.dtype.hasobject:
+            return bool(values.tolist() == self.values.tolist())
+        return values.tobytes() == self.values.tobytes()
+
+
+class KnownDataset:
+    """A dataset of the template. It has no `schema` if it is only a netCDF dimension."""
+
+    def __init__(
+        self, dataset: h5py.Dataset, schema: Schema | None, scales: Sequence[Sequence[str]]
+    ) -> None:
+        identifier = dataset.id
+        self.schema, self.scales = schema, scales
+        self.shape, self.growing = _extent(identifier)
+        self._type, self._storage = identifier.get_type().copy(), storage_of(dataset)
+        self._properties = identifier.get_create_plist()
+        self._names = _noted_attributes(identifier)
+        self._attributes = [_Attribute.of(identifier, name) for name in self._names & _READ]
+        self._list = _Attribute.of(identifier, _SCALES) if _SCALES in self._names else None
+        self._schemas = {self.shape: schema}
+
+    def check_scales(self, dataset: h5d.DatasetID, opened: Mapping[str, h5d.DatasetID]) -> None:
+        if self._list is not None:
+            if (lists := self._list.read_in(dataset)) is None:
+                raise _MismatchError
+            found = [[h5r.dereference(ref, dataset) for ref in refs] for refs in lists]
+            _expect(found == [[opened[name] for name in names] for names in self.scales])
+
+    def schema_in(self, dataset: h5d.DatasetID, netcdf: bool) -> Schema | None:
+        """The schema of this dataset's counterpart in another file."""
+        _expect(_noted_attributes(dataset) == self._names)
+        changed = {a.name for a in self._attributes if not a.is_same_in(dataset)}
+        _expect(changed.isdisjoint(_STRUCTURE))
+        attrs, reserved = read_attrs(h5py.Dataset(dataset), netcdf=netcdf) if changed else ({}, {})
+        if self.schema is None:
+            # The name of a mere dimension ends with its length.
+            _expect(not changed or str(reserved.get("NAME")).startswith(BARE_DIMENSION))
+            return None
+        shape, growing = _extent(dataset)
+        _expect(b"NAME" not in changed and growing == self.growing)
+        _expect(dataset.get_type().equal(self._type))
+        if len(self._schemas) > _KEPT_SHAPES:
+            self._schemas.clear()
+        if (schema := self._schemas.get(shape)) is None:
+            schema = self._schemas[shape] = replace(self.schema, shape=shape)
+        return replace(schema, attrs=attrs) if changed else schema
+
+    def source_in(self, dataset: h5d.DatasetID, schema: Schema, file: FileRef, name: str) -> Source:
+        storage = self._storage
+        if storage.layout is not None:
+            _expect(dataset.get_storage_size() and (offset := dataset.get_offset()) is not None)
+            storage = Storage(_single_layout(schema.shape, storage.layout.dtype, offset))
+        else:
+            _expect(dataset.get_create_plist().equal(self._properties))
+        source = addressed(
+            lambda: h5py.Dataset(dataset, readonly=True), storage, schema, file, name
+        )
+        if source is None:
+            raise _MismatchError
+        return source
+
+
+@dataclass(frozen=True, eq=False)
+class Template:
+    """What a full inspection found, and all the facts that it rested on."""
+
+    catalog: Catalog
+    netcdf: bool
+    datasets: Mapping[str, KnownDataset]
+    absent: Collection[str]
+    """The names under which a dataset was sought in vain."""
+    listings: Mapping[str, Collection[bytes]]
+    """The members of each group, if the inspection was of the whole file."""
+
+    def catalog_of(self, file: FileRef) -> Catalog | None:
+        """The abridged catalog of another file, or None if that needs a full inspection."""
+        try:
+            root = h5f.open(os.fsencode(file.path), h5f.ACC_RDONLY)
+        except OSError:
+            return None
+        try:
+            variables = self._variables(root, file)
+            file.check()
+        except (_MismatchError, OSError, LookupError, RuntimeError, ValueError, TypeError):
+            return None  # If the file is damaged, the full inspection says how.
+        finally:
+            root.close()
+        return replace(self.catalog, variables=variables, is_abridged=True)
+
+    def _variables(self, root: h5f.FileID, file: FileRef) -> dict[str, Source]:
+        for group, members in self.listings.items():
+            _expect(members_of(h5o.open(root, group.encode()) if group else root) == members)
+        _expect(not any(name.encode() in root for name in self.absent))
+        opened = {name: h5o.open(root, name.encode()) for name in self.datasets}
+        number = root.fileno
+        _expect(all(type(d) is h5d.DatasetID and d.fileno == number for d in opened.values()))
+        schemas = {}
+        for name, known in self.datasets.items():
+            if (schema := known.schema_in(opened[name], self.netcdf)) is not None:
+                known.check_scales(opened[name], opened)
+                schemas[name] = schema
+        self._check_lengths(schemas, opened)
+        return {
+            name: self.datasets[name].source_in(opened[name], schemas[name], file, name)
+            for name in self.catalog.variables
+        }
+
+    def _check_lengths(
+        self, schemas: Mapping[str, Schema], opened: Mapping[str, h5d.DatasetID]
+    ) -> None:
+        """Axes must be equally long just where they are in the template.
+
+        That keeps the same coordinates fitting, and no variable shorter than its dimension.
+        """
+        axes = {
+            axis
+            for name, schema in schemas.items()
+            for axis in zip(schema.dims, self.datasets[name].shape, schema.shape, strict=True)
+        }
+        _expect(len(axes) == len({axis[:2] for axis in axes}) == len({axis[::2] for axis in axes}))
+        if self.listings or not self.netcdf:
+            return
+        # An unlimited dimension without a coordinate is as long as the longest of its variables.
+        lengths = {
+            scales[0]: length
+            for name, schema in schemas.items()
+            if (known := self.datasets[name])
+            for scales, grows, length in zip(known.scales, known.growing, schema.shape, strict=True)
+            if grows and scales and scales[0] not in schemas
+        }
+        for scale, length in lengths.items():
+            users = h5py.Dataset(opened[scale]).attrs.get("REFERENCE_LIST", ())
+            _expect(all(h5r.dereference(r, opened[scale]).shape[a] <= length for r, a in users))
+
+
+def members_of(group: Any) -> set[bytes]:
+    names: set[bytes] = set()
+    group.links.iterate(names.add)
+    return names
+
+
+def _noted_attributes(dataset: h5d.DatasetID) -> set[bytes]:
+    names: set[bytes] = set()
+    h5a.iterate(dataset, names.add)
+    return names & _NOTED
+
+
+def _extent(dataset: h5d.DatasetID) -> tuple[Shape, tuple[bool, ...]]:
+    """The shape, and for each axis whether it is unlimited."""
+    space = dataset.get_space()
+    _expect((shape := space.get_simple_extent_dims()) is not None)
+    return shape, tuple([n == h5s.UNLIMITED for n in space.get_simple_extent_dims(True)])

@@ -15,12 +15,14 @@ from benchmarks.hdf5 import read_netcdf4
 def rows(folder):
     yield small_files(folder, alike=True)
     yield small_files(folder, alike=False)
+    yield tiles(folder, compression=None)
+    yield tiles(folder, compression="zlib")
     yield series_to_netcdf(folder)
     yield rows_to_columns(folder)
 
 
 def small_files(folder, alike, count=2000):
-    """slabio parses a header only if it is not, byte for byte, that of the file before."""
+    """Equal headers are parsed once. Of others, slabio reads what a join needs."""
     values = field((count, 18, 36), "f4")
     paths = [folder / f"day{number}.nc" for number in range(count)]
     for number, path in enumerate(paths):
@@ -46,8 +48,43 @@ def small_files(folder, alike, count=2000):
             )
         },
         check=lambda dataset: equal_to(values[::97])(np.asarray(dataset["v"][::97])),
-        target=5,
+        target=5 if alike else 4,
         turns=2,
+    )
+
+
+def tiles(folder, compression, ranks=(12, 12)):
+    """Each rank's file says where it lies, as those of FMS do, so no two headers are equal."""
+    values = field((8, 1080, 1440), "f4")
+    height, width = (n // count for n, count in zip(values.shape[1:], ranks, strict=True))
+    paths = [folder / f"ocean.nc.{rank:04}" for rank in range(ranks[0] * ranks[1])]
+    for path, (row, column) in zip(paths, np.ndindex(ranks), strict=True):
+        y, x = np.arange(height) + row * height, np.arange(width) + column * width
+        with netCDF4.Dataset(path, "w") as file:
+            for dim, cells in (("time", np.arange(len(values))), ("y", y), ("x", x)):
+                file.createDimension(dim, len(cells))
+                file.createVariable(dim, "f8", (dim,))[:] = cells
+                file[dim].domain_decomposition = cells[[0, -1]]
+            variable = file.createVariable("v", "f4", tuple(file.dimensions), compression)
+            variable[:] = values[:, y[0] : y[-1] + 1, x[0] : x[-1] + 1]
+
+    def by_hand():
+        """The loop is told the shape of the whole, and that the coordinates are indices."""
+        whole = np.empty_like(values)
+        for path in paths:
+            with netCDF4.Dataset(path) as file:
+                file.set_auto_mask(False)
+                y, x = int(file["y"][0]), int(file["x"][0])
+                whole[:, y : y + height, x : x + width] = file["v"][:]
+        return whole
+
+    return race(
+        f"Join {len(paths)} netCDF tiles, {'gzip' if compression else 'uncompressed'}",
+        lambda: slabio.load(paths, "v", concat=("y", "x")).local,
+        {"netCDF4": by_hand},
+        check=equal_to(values),
+        nbytes=values.nbytes,
+        target=1,
     )
 
 

@@ -218,7 +218,7 @@ def test_all_that_the_target_cannot_hold_is_named_at_once(folder, suffix, refuse
 
 def test_groups_are_skipped_in_classic_netcdf(tmp_path):
     write_user_types(tmp_path / "a.nc")
-    with pytest.warns(UserWarning, match="'wind'.*'hits'.*'below/cloud'.*no groups"):
+    with pytest.warns(UserWarning, match="'below/cloud'.*no groups.*'wind'.*'hits'"):
         slabio.convert(
             tmp_path / "a.nc", tmp_path / "b.nc", netcdf_format="cdf5", unsupported="skip"
         )

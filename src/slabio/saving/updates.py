@@ -14,7 +14,7 @@ import numpy as np
 from slabio.engine.collective.routing import Placement
 from slabio.engine.source import Source, read, tiles
 from slabio.errors import naming
-from slabio.file_formats.base import Catalog, Change, Format
+from slabio.file_formats.base import Catalog, Change, Format, finish_alone
 from slabio.file_formats.references import referred_to
 from slabio.geometry.index import Array, Index, Indices, Shape, cells_of, sort_for_writing, whole
 from slabio.geometry.selection import parse_selection
@@ -75,16 +75,23 @@ def extends(contents: Contents, settings: Settings, existing: Catalog) -> bool:
     return any(n in existing.variables and not contents.items[n].is_static for n in contents.data)
 
 
-def check_already_there(name: str, item: Item, existing: Catalog, settings: Settings) -> None:
-    """Refuse a name that the file has, but for an equal coordinate or static variable.
+def as_companion(name: str, item: Item, settings: Settings, format: Format) -> Item:
+    """`item`, marked as static if it is copied and a variable of the file refers to `name`.
 
-    A variable that another one refers to counts too, since converting that one brought it along.
+    The conversion of that variable brought it along, so a copy of its own only has to be equal.
     """
-    path, variables = settings.path, existing.variables
+    if item.is_label or item.is_static or item.is_decoded or not isinstance(item.data, Source):
+        return item
+    options = {key: value for key, value in settings.options.items() if key in format.read_options}
+    variables = finish_alone(format.inspect(settings.path, None, options)).variables
     referred = (place for owner in variables for _, place in referred_to(owner, variables))
-    if not (
-        item.is_label or item.is_static or (isinstance(item.data, Source) and name in referred)
-    ):
+    return replace(item, is_static=name in referred)
+
+
+def check_already_there(name: str, item: Item, existing: Catalog, settings: Settings) -> None:
+    """Refuse a name that the file has, but for an equal coordinate or static variable."""
+    path = settings.path
+    if not (item.is_label or item.is_static):
         raise ValueError(
             f'{path} already has a variable {name!r}; use region= to overwrite it, or mode="w"'
         )

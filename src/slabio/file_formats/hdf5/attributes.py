@@ -123,6 +123,9 @@ def storable(value: Any, netcdf: bool) -> Any:
         # netCDF's char attributes are scalars of fixed length.
         data = value.encode() if isinstance(value, str) else value
         return np.bytes_(data) if data else h5py.Empty("S1")
+    if isinstance(value, list) and value and all(isinstance(v, str | bytes) for v in value):
+        texts = [v if isinstance(v, bytes) else v.encode(errors="surrogateescape") for v in value]
+        return np.array(texts, h5py.string_dtype())
     if value is None or isinstance(value, Mapping) or _is_mixed(value):
         # Zarr's attributes may be any JSON; HDF5 has no type for these but their text.
         return storable(json.dumps(value, ensure_ascii=False), netcdf)

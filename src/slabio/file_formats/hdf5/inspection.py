@@ -192,7 +192,7 @@ class _Inspection:
             scales = self._scales(name, node)
             if source and (node.is_scale and len(scales) > 1):
                 return None  # Its further dimensions are listed by number.
-            datasets[name] = KnownDataset(node.dataset, source and source.schema, scales)
+            datasets[name] = KnownDataset(node.dataset, source.schema if source else None, scales)
         used = {scale for known in datasets.values() for axis in known.scales for scale in axis}
         if not self.is_self_contained or catalog.warnings or not used <= datasets.keys():
             return None

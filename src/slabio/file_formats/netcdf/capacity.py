@@ -52,7 +52,7 @@ class ClassicCapacity(Capacity):
         # Coordinates and times take another type of number, if that is exact.
         may_change = is_label or " since " in str(schema.attrs.get("units"))
         if not (dtype.kind in _RECODED + "iu" * may_change or self._model.has(dtype)):
-            kind = "text" if dtype.kind in "OUT" else dtype
+            kind = "cells of any length" if dtype.kind in "OUT" else dtype
             raise TypeError(f"{self._model.label} has no type for {kind}")
 
     def check_group(self, name: str) -> None:

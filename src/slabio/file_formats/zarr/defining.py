@@ -29,8 +29,9 @@ _UNENCODABLE = re.compile("[\ud800-\udc7f\udd00-\udfff]")
 
 def data_type(dtype: np.dtype[Any], where: str) -> Any:
     """zarr-python's name for a type."""
-    # h5py marks arrays of arrays by the type of their cells.
-    if dtype.kind in "TO" and not isinstance(dict(dtype.metadata or {}).get("vlen"), np.dtype):
+    # h5py marks the objects that are references or arrays, and not text.
+    marks = dict(dtype.metadata or {})
+    if dtype.kind in "TO" and "ref" not in marks and not isinstance(marks.get("vlen"), np.dtype):
         return VariableLengthUTF8()
     try:
         if dtype.hasobject or _has_gaps(dtype):

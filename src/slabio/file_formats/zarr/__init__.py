@@ -11,6 +11,7 @@ import numpy as np
 from slabio.engine.commit.staging import Stage
 from slabio.engine.storage.probing import is_file
 from slabio.file_formats.base import Ability, Catalog, FileWriter, Format, Plan
+from slabio.file_formats.capacity import Capacity
 
 MARKS = ("zarr.json", ".zarray", ".zgroup")
 """Any of these makes a folder an array or a group."""
@@ -41,6 +42,11 @@ class Zarr(Format):
         from slabio.file_formats.zarr.inspection import inspect
 
         return inspect(path, name, options.get("storage_options"))
+
+    def capacity(self, path: str, options: Mapping[str, Any]) -> Capacity:
+        from slabio.file_formats.zarr.capacity import ZarrCapacity
+
+        return ZarrCapacity(options.get("zarr_format") or 3)
 
     def stored_type(self, dtype: np.dtype[Any], path: str) -> np.dtype[Any]:
         from slabio.file_formats.zarr.defining import data_type

@@ -40,11 +40,10 @@ def read_csv(path):
 
 
 ALL = ("load", "create", "replace", "convert", "append", "region", "add")
-UPDATES = ("load", "append", "region", "add")
 KINDS = {
     "hdf5": Kind("v.h5", cases.read_hdf5, ALL),
     "netcdf": Kind("v.nc", cases.read_netcdf, ALL, {"compression": "gzip", "chunks": (2, 4, 4)}),
-    "classic": Kind("v.nc", cases.read_netcdf, UPDATES),
+    "classic": Kind("v.nc", cases.read_netcdf, ALL, {"netcdf_format": "cdf2"}),
     "zarr": Kind("v.zarr", cases.read_zarr, ALL, {"chunks": (2, 4, 2)}),
     "shards": Kind("v.zarr", cases.read_zarr, ALL, {"chunks": 2, "shards": (4, 4, 2)}),
     "npy": Kind("v.npy", np.load, ("load", "create", "replace", "convert", "region")),
@@ -93,7 +92,7 @@ class Scene:
         """On one process: write the old version, and keep a copy of it."""
         self.home.mkdir(parents=True)
         np.save(self._input, self._given)
-        if self.id == "classic":
+        if self.id == "classic" and self.old is not None:
             self._write_classic()
         elif self.old is not None:
             grows = {"append": "time"} if self.call == "append" else {}

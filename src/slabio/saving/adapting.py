@@ -35,9 +35,10 @@ def _describing(contents: Contents) -> set[str]:
     """The names of coordinates and bounds, which callers may also hand in as data variables."""
     found = set()
     for name, item in contents.items.items():
-        found.update(bounds_of(name, item.schema))
-        for reference in named_in(item.schema.attrs, "coordinates"):
-            found.update(places_of(reference, name))
+        if item.schema.attrs:
+            found.update(bounds_of(name, item.schema))
+            for reference in named_in(item.schema.attrs, "coordinates"):
+                found.update(places_of(reference, name))
         if item.schema.dims == (leaf_of(name),):
             found.add(name)
     return found

@@ -142,7 +142,9 @@ def _numbers(value: Any) -> Array:
 
 def markers_in(attrs: Attrs, dtype: np.dtype[Any]) -> Array:
     """The values that mean a missing cell, as cells of `dtype` hold them."""
-    found = [_as_stored(m, dtype, dtype) for key in MISSING for m in _numbers(attrs.get(key, ()))]
+    found = [
+        _as_stored(m, dtype, dtype) for key in MISSING if key in attrs for m in _numbers(attrs[key])
+    ]
     return np.array([marker for marker in found if marker is not None], dtype)
 
 

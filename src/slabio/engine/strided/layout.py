@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -19,12 +20,13 @@ from slabio.geometry.index import (
 )
 
 
-def c_strides(shape: Sequence[int], itemsize: int) -> Shape:
+@functools.lru_cache(maxsize=256)
+def c_strides(shape: Shape, itemsize: int) -> Shape:
     return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 def is_dense(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> bool:
-    packed = c_strides(shape, itemsize)
+    packed = c_strides(tuple(shape), itemsize)
     return all(n == 1 or a == b for n, a, b in zip(shape, strides, packed, strict=True))
 
 
@@ -45,14 +47,9 @@ class RawLayout:
         cls, shape: Shape, dtype: np.dtype[Any], offset: int, strides: Shape | None = None
     ) -> RawLayout:
         """One block, by default in C order."""
-        counts = (1,) * len(shape)
         steps = c_strides(shape, dtype.itemsize) if strides is None else strides
-        return cls(
-            Grid(shape, tuple(range(0, 2 * max(n, 1), max(n, 1)) for n in shape)),
-            dtype,
-            np.full(counts, offset, np.int64),
-            np.array(steps, np.int64).reshape(*counts, len(shape)),
-        )
+        grid, table = _one_block(shape, steps)
+        return cls(grid, dtype, np.array(offset, np.int64, ndmin=len(shape)), table)
 
     @classmethod
     def packed(cls, grid: Grid, dtype: np.dtype[Any], start: int = 0, gap: int = 0) -> RawLayout:
@@ -90,6 +87,14 @@ class RawLayout:
             run_bytes *= dense[axis]
         block = row_block([dense[axis] for axis in axes], nbytes // max(self.dtype.itemsize, 1))
         return self.grid.refined([block[axes.index(axis)] for axis in range(len(shape))])
+
+
+@functools.lru_cache(maxsize=256)
+def _one_block(shape: Shape, strides: Shape) -> tuple[Grid, Array]:
+    """The grid and the strides of a layout with one block. Variables of one shape share them."""
+    table = np.array(strides, np.int64, ndmin=len(shape) + 1)
+    table.flags.writeable = False
+    return Grid(shape, tuple(range(0, 2 * max(n, 1), max(n, 1)) for n in shape)), table
 
 
 def slowest_first(strides: Sequence[int]) -> list[int]:

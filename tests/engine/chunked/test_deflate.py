@@ -33,6 +33,7 @@ FIELDS = {
     "rounded": NOISY.round(2).astype("f4"),
     "unpacked": (NOISY * 500).round() / 500,
     "masked": np.where(np.sin(SMOOTH * 2) > 0, NOISY, np.nan).astype("f4"),
+    "padded": np.where(np.arange(64)[:, None] < 52, NOISY, 0),
     "repeated rows": np.broadcast_to(NOISY[:1], SHAPE),
     "integers": (NOISY * 100).astype("i4"),
     "counts": RANDOM.poisson(3, SHAPE).astype("i2"),
@@ -115,6 +116,16 @@ def test_any_mix_of_planes_is_one_valid_stream(alphabets, length, level, wrapper
     planes = np.stack([random.integers(0, n, length).astype("u1") for n in alphabets])
     values = planes.T.copy().view(f"V{len(planes)}")
     assert wrapper[1].decompress(encoded(values, level, wrapper[0])) == planes.tobytes()
+
+
+@pytest.mark.parametrize("first", [0, 300])
+def test_runs_of_every_length_amid_noise(first):
+    noise = np.random.default_rng(0).integers(0, 256, (800, 1500), "u1")
+    rows = [np.append(noise[n, : first + n % 2 * 1200], np.full(n, 7, "u1")) for n in range(800)]
+    for start in range(0, 800, 50):
+        plane = np.concatenate(rows[start : start + 50])
+        assert zlib.decompress(encoded(plane, 1)) == plane.tobytes()
+    assert len(encoded(plane)) <= 1.03 * len(zlib.compress(plane, 4))
 
 
 def test_a_chunk_is_encoded_alike_in_any_batch():

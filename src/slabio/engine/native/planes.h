@@ -1,9 +1,10 @@
 /* One deflate stream for a shuffled chunk, with an encoder chosen for each byte plane.
  *
  * The low planes of measured or simulated floats are noise, and a deflater spends most of its time
- * failing to shrink them. Such a plane is stored. ISA-L is about five times as fast as libdeflate
- * on the other planes, but finds fewer matches. A plane takes one of these two shortcuts while the
- * bytes that they are estimated to add stay within a tolerated share of the result.
+ * failing to shrink them. Such a plane is stored, apart from its runs of fill. ISA-L is about five
+ * times as fast as libdeflate on the other planes, but finds fewer matches. A plane takes one of
+ * these two shortcuts while the bytes that they are estimated to add stay within a tolerated share
+ * of the result.
  *
  * libdeflate always ends the stream, so the first plane that needs it takes all later ones along.
  * Every choice depends on the chunk's bytes alone.
@@ -19,6 +20,7 @@
 #define STORED_BLOCK 65535
 #define STRETCH 16384 /* About the length over which zlib keeps one Huffman code. */
 #define SAMPLES 1024  /* The bytes of each stretch that are counted. */
+#define RUN 24        /* A run of this length pays for the blocks around it. */
 #define ANCHOR 0x5B
 #define ANCHOR_BITS 10
 
@@ -52,9 +54,10 @@ typedef struct {
 
 /* What a sample tells of a plane. All are shares of the plane's length. */
 typedef struct {
-    double entropy; /* What Huffman codes alone would leave of it. */
-    double repeats; /* What lies in matches. It is only looked for in planes of high entropy. */
-    double saving;  /* What deflate could save, if that is little. */
+    double entropy;  /* What Huffman codes alone would leave of it. */
+    double repeats;  /* What lies in matches. It is only looked for among noise. */
+    double saving;   /* What deflate could save, if that is little. */
+    double noise;    /* What no encoder can remove, where noise is mixed with one fill value. */
     double forecast; /* A guess at what ISA-L will leave of it. */
 } Survey;
 
@@ -99,8 +102,9 @@ static Survey survey(const uint8_t *plane, size_t size, const uint8_t **seen)
     size_t stretches = size < STRETCH ? 1 : size / STRETCH, length = size / stretches;
     size_t step = (length / SAMPLES - 1) | 1; /* An odd step does not keep pace with the rows. */
     double bits = 0, pairs = 0, twins = 0;
+    double rest = 0, rest_pairs = 0, rest_equal = 0; /* Without each stretch's commonest value. */
     for (size_t stretch = 0; stretch < stretches; stretch++) {
-        uint32_t counts[256] = {0}, equal = 0, neighbours = 0;
+        uint32_t counts[256] = {0}, equal = 0, neighbours = 0, most = 0;
         const uint8_t *at = plane + stretch * length;
         for (size_t i = 0; i < SAMPLES; i++, at += step) {
             equal += counts[*at]++;
@@ -108,8 +112,13 @@ static Survey survey(const uint8_t *plane, size_t size, const uint8_t **seen)
         }
         pairs += equal;
         twins += neighbours;
-        for (int value = 0; value < 256; value++)
+        for (int value = 0; value < 256; value++) {
             if (counts[value] > 1) bits -= counts[value] * rough_log2(counts[value]) / SAMPLES;
+            if (counts[value] > most) most = counts[value];
+        }
+        rest += SAMPLES - most;
+        rest_pairs += (SAMPLES - most) * (SAMPLES - most - 1.0) / 2;
+        rest_equal += equal - most * (most - 1) / 2;
         bits += rough_log2(SAMPLES);
     }
     /* Entropy from so few samples is too low for noise. Chi-square has no such bias, and near a
@@ -117,13 +126,25 @@ static Survey survey(const uint8_t *plane, size_t size, const uint8_t **seen)
     double chance = pairs / (double)stretches / (SAMPLES * (SAMPLES - 1) / 2);
     double chi_square = 256 * chance - 1;
     Survey found = {.entropy = bits / (double)stretches / 8};
-    if (found.entropy > 0.75) found.repeats = repeated_share(plane, size, ANCHOR, 4, seen);
+    rest /= (double)stretches * SAMPLES;
+    bool is_filled = rest > 0.2 && rest < 0.97 && 255 * rest_equal < 1.3 * rest_pairs;
+    if (found.entropy > 0.75 || is_filled)
+        found.repeats = repeated_share(plane, size, ANCHOR, 4, seen);
     found.saving = (chi_square > 0 ? chi_square / 11 : 0) + 0.7 * found.repeats;
     /* Neighbours that are equal more often than by chance form runs, which deflate shortens. */
     bool has_runs = twins / (double)stretches / SAMPLES > 1.15 * chance + 0.03;
-    if (found.entropy > 0.75) found.forecast = 1 - 0.7 * found.repeats;
+    if (is_filled && found.repeats < 0.05)
+        found.forecast = found.noise =
+            rest * (1 - (255 * rest_equal / rest_pairs - 1) / 11 - 0.7 * found.repeats);
+    else if (found.entropy > 0.75) found.forecast = 1 - 0.7 * found.repeats;
     else found.forecast = has_runs || is_periodic(plane) ? found.entropy / 2 : found.entropy;
     return found;
+}
+
+/* By how much of its length zlib would beat an encoder that left `ratio` of a plane with fill. */
+static double above_noise(double ratio, Survey plane)
+{
+    return ratio - plane.noise > 0.005 ? ratio - plane.noise - 0.003 : 0.002;
 }
 
 /* By how much of a plane's length zlib would beat ISA-L, which left `ratio` of it.
@@ -136,12 +157,13 @@ static double isal_excess(double ratio, Survey plane)
     if (ratio > 1) ratio = 1;
     bool is_literals = plane.entropy > 0.2 && ratio >= plane.entropy;
     double usual = is_literals ? 0.006 : 0.42 * ratio * (1 - ratio);
+    if (plane.noise && above_noise(ratio, plane) < usual) usual = above_noise(ratio, plane);
     /* ISA-L skips ahead in what looks like noise, and can miss the repeats that the survey saw. */
     double missed = 0.7 * plane.repeats - (1 - ratio);
     return usual > missed ? usual : missed;
 }
 
-/* These two tell the size of their blocks, which end on a byte and do not end the stream. */
+/* These three tell the size of their blocks, which end on a byte and do not end the stream. */
 static size_t store(const uint8_t *from, size_t size, uint8_t *to)
 {
     uint8_t *start = to;
@@ -152,6 +174,53 @@ static size_t store(const uint8_t *from, size_t size, uint8_t *to)
         memcpy(to + 5, from, n);
     }
     return (size_t)(to - start);
+}
+
+typedef struct {
+    uint8_t *to;
+    uint32_t bits, count;
+} BitWriter;
+
+static void put_bits(BitWriter *w, uint32_t bits, uint32_t count)
+{
+    w->bits |= bits << w->count;
+    for (w->count += count; w->count >= 8; w->count -= 8, w->bits >>= 8)
+        *w->to++ = (uint8_t)w->bits;
+}
+
+/* A match of 3 to 258 bytes at distance 1, in the fixed Huffman code of RFC 1951. */
+static void put_repeat(BitWriter *w, uint32_t length)
+{
+    uint32_t n = length - 3, extra = n < 8 || n == 255 ? 0 : 29 - (uint32_t)__builtin_clz(n);
+    uint32_t symbol = n == 255 ? 285 : 257 + 4 * extra + (n >> extra);
+    uint32_t code = symbol < 280 ? symbol - 256 : symbol - 280 + 0xC0;
+    for (int bit = symbol < 280 ? 6 : 7; bit >= 0; bit--) put_bits(w, code >> bit & 1, 1);
+    put_bits(w, n & ((1u << extra) - 1), extra + 5);
+}
+
+/* Stored blocks, with a short block of matches for each long run, such as an edge chunk's fill. */
+static size_t store_around_runs(const uint8_t *from, size_t size, uint8_t *to)
+{
+    const uint8_t *last = from + size - 1, *at = from;
+    uint8_t *end = to;
+    for (;;) {
+        while (last - at > RUN && (at[0] != at[RUN - 1] || memcmp(at, at + 1, RUN - 1))) at += RUN;
+        bool is_over = last - at <= RUN;
+        while (!is_over && at > from && at[-1] == at[0]) at--;
+        size_t literals = (size_t)((is_over ? last : at) + 1 - from);
+        /* After a block of matches, the byte that ends it also starts the stored block. */
+        uint8_t *start = end - (end > to), shared = end > to ? *start : 0;
+        end = start + store(from, literals, start);
+        *start = shared;
+        if (is_over) return (size_t)(end - to);
+        for (from = at + 1; at + 1 < last && at[1] == at[0]; at++) {}
+        BitWriter w = {end, 2, 3}; /* A block of fixed codes that is not the last. */
+        for (size_t n; (n = (size_t)(at + 1 - from)) >= 3; from += n)
+            put_repeat(&w, (uint32_t)(n = n < 258 ? n : 258));
+        put_bits(&w, 0, 7 + 3 + 7); /* Its end, the next block's type, and padding. */
+        end = w.to;
+        at = from;
+    }
 }
 
 static size_t with_isal(Deflater *d, const uint8_t *from, size_t size, uint8_t *to, size_t space)
@@ -204,7 +273,14 @@ static size_t deflate_planes(Deflater *d, const uint8_t *from, size_t size, uint
         bool is_constant = surveys[n].entropy < 0.005;
         if (is_noise[n]) {
             added = store(plane, length, end);
-        } else if (tolerance) {
+        } else if (surveys[n].noise && tolerance) {
+            added = store_around_runs(plane, length, end);
+            double ratio = (double)added / (double)length;
+            double gain = tolerance * ratio - above_noise(ratio, surveys[n]);
+            if (gain < 0) added = 0;
+            else allowance += gain;
+        }
+        if (!added && tolerance) {
             /* The forecast spares encoding a plane twice where ISA-L has no chance. */
             double ratio = surveys[n].forecast;
             double hope = allowance + tolerance * ratio - isal_excess(ratio, surveys[n]);

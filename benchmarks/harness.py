@@ -61,6 +61,15 @@ def field(shape=SHAPE, dtype="f8", seed=0):
     return (values + np.float32(280)).astype(dtype)
 
 
+def precise_field(shape=SHAPE, seed=0):
+    """The waves and noise of `field` with every bit of float64, as a simulation writes them."""
+    values = np.random.default_rng(seed).normal(280, 0.01, shape)
+    for axis, n in enumerate(shape):
+        wave = 10 * np.sin(np.linspace(0, 3 + axis, n))
+        values += wave.reshape([-1] + [1] * (len(shape) - axis - 1))
+    return values
+
+
 def _memory(key):
     for line in Path("/proc/self/status").read_text().splitlines():
         if line.startswith(key):

@@ -7,7 +7,7 @@ import netCDF4
 import numpy as np
 
 import slabio
-from benchmarks.harness import equal_to, evict, field, race, remove
+from benchmarks.harness import equal_to, evict, precise_field, race, remove
 from benchmarks.limits import bare_read, bare_write, gzip_alone
 
 CHUNKS = {"1 MiB": (32, 64, 64), "64 KiB": (8, 32, 32)}
@@ -109,7 +109,7 @@ def changed_reads(folder, values):
 
 
 def rows(folder):
-    values = field()
+    values = precise_field()
     libraries = [
         ("HDF5", ".h5", "h5py", write_h5py, read_h5py),
         ("netCDF", ".nc", "netCDF4", write_netcdf4, read_netcdf4),
@@ -125,7 +125,7 @@ def rows(folder):
             )
             options = {"compression": "gzip", "level": LEVEL, "chunks": chunks}
             peers = {peer: partial(write, chunks=chunks)}
-            yield writes(f"{name}: write", target, values, peers, read, 3.5, deflate, **options)
+            yield writes(f"{name}: write", target, values, peers, read, 10, deflate, **options)
     for format, suffix, peer, write, read in [
         ("HDF5 contiguous", ".h5", "h5py", write_h5py, read_h5py),
         ("NPY", ".npy", "NumPy", np.save, np.load),

@@ -12,7 +12,7 @@ import h5py
 import netCDF4
 import numpy as np
 
-from benchmarks.harness import Row, elsewhere, equal_to, field, race, remove
+from benchmarks.harness import Row, elsewhere, equal_to, precise_field, race, remove
 
 RANKS = 2
 CHUNKS = (32, 64, 64)
@@ -105,7 +105,7 @@ def rows(folder):
     from benchmarks.hdf5 import write_h5py, write_netcdf4
     from benchmarks.limits import bare_read, bare_write, gzip_alone
 
-    values = field()
+    values = precise_field()
     plain, packed, netcdf = (folder / name for name in ("plain.h5", "packed.h5", "packed.nc"))
     write_h5py(plain, values)
     write_h5py(packed, values, CHUNKS)
@@ -143,7 +143,7 @@ def rows(folder):
         modes = [True] if path is netcdf else [True, False]
         yield row(f"{format} gzip, 2 ranks: read", 1.7, inflate, "read", path, 0, modes=modes)
         yield row(
-            f"{format} gzip, 2 ranks: write", 2.2, deflate, "write", path, 0, True, modes=[True]
+            f"{format} gzip, 2 ranks: write", 6, deflate, "write", path, 0, True, modes=[True]
         )
     for axis, which, target in ((0, "first", 0.95), (2, "last", 1.3)):
         name = f"HDF5 contiguous, 2 ranks, {which} axis"

@@ -20,13 +20,6 @@ from benchmarks.harness import ROOT, Row
 
 TOLERANCE = 1e-6
 ALONE = ", file copied alone"
-TARGETS = {
-    "store": 20,
-    "store, with the close": 3,
-    "exact hit": 10,
-    "hit with a tolerance": 1000,
-    "reopen": 20,
-}
 
 
 class Slabio:
@@ -217,9 +210,7 @@ def rows(folder, entries=5000, stores=600, killed=200, most=50_000):
     theirs = run(Gemseo, speed, folder, entries) if peer else {}
     for name, seconds in run(Slabio, speed, folder, entries).items():
         if other := theirs.get(name.removesuffix(ALONE)):
-            yield Row(
-                f"cache: {name}", seconds, peer, other / seconds, TARGETS.get(name), note=note
-            )
+            yield Row(f"cache: {name}", seconds, peer, other / seconds, note=note)
         else:
             yield Row(f"cache: {name}", seconds, note=note)
 

@@ -55,7 +55,7 @@ def size_of(path):
     return sum(file.stat().st_size for file in [path, *path.rglob("*")] if file.is_file())
 
 
-def write_row(name, path, values, ours, peers, read, target):
+def write_row(name, path, values, ours, peers, read):
     """A race of writers, whose note compares slabio's file with the smallest of the peers'."""
     sizes = []
 
@@ -73,15 +73,14 @@ def write_row(name, path, values, ours, peers, read, target):
         check=check,
         before=partial(remove, path),
         nbytes=values.nbytes,
-        target=target,
         note=note,
         turns=3,
     )
 
 
-def gzip_rows(folder, label, values, chunks, is_precise):
+def gzip_rows(folder, label, values, chunks):
     path = folder / "a.h5"
-    for size, level, target in [("1 MiB", None, 10), ("64 KiB", None, 10), ("1 MiB", 1, 15)]:
+    for size, level in [("1 MiB", None), ("64 KiB", None), ("1 MiB", 1)]:
         shape = chunks(SIZES[size])
         yield write_row(
             f"HDF5 gzip{' level 1' * bool(level)}, {label}, {size} chunks: write",
@@ -90,7 +89,6 @@ def gzip_rows(folder, label, values, chunks, is_precise):
             partial(slabio.save, values, path, "v", compression="gzip", level=level, chunks=shape),
             {"h5py at level 4": partial(write_h5py, path, values, shape)},
             read_h5py,
-            target if is_precise else None,
         )
 
 
@@ -104,8 +102,8 @@ def zarr_rows(folder, label, values, chunks, is_precise):
         with zarr.config.set(ZARRS):
             zarr.create_array(path, data=values, chunks=shape, compressors=compressors)
 
-    codecs = [("their default", "auto", 3), ("the same codec", same, 1)]
-    for which, compressors, target in codecs if is_precise else codecs[:1]:
+    codecs = [("their default", "auto"), ("the same codec", same)]
+    for which, compressors in codecs if is_precise else codecs[:1]:
         like = zarr.create_array(
             {}, shape=values.shape, dtype=values.dtype, chunks=shape, compressors=compressors
         )
@@ -114,9 +112,7 @@ def zarr_rows(folder, label, values, chunks, is_precise):
             "TensorStore": partial(write_tensorstore, path, values, like.metadata.to_dict()),
         }
         name = f"Zarr zstd with shuffle, {label}: write, beside {which}"
-        yield write_row(
-            name, path, values, ours, peers, read_tensorstore, target if is_precise else None
-        )
+        yield write_row(name, path, values, ours, peers, read_tensorstore)
 
 
 def rows(folder):
@@ -135,5 +131,5 @@ def rows(folder):
         yield Row("Compression of real fields", note="SLABIO_TEST_DATA does not name their folder")
     for label, (make, is_precise) in kinds.items():
         values, chunks = make()
-        yield from gzip_rows(folder, label, values, chunks, is_precise)
+        yield from gzip_rows(folder, label, values, chunks)
         yield from zarr_rows(folder, label, values, chunks, is_precise)

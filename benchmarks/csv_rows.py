@@ -67,7 +67,6 @@ def rows(folder: Path):
             {"polars": partial(polars_read, source)},
             check=equal_to(values),
             nbytes=nbytes,
-            target=1,
         )
         yield race(
             f"CSV write, {kind}",
@@ -76,7 +75,6 @@ def rows(folder: Path):
             check=holds(target, values),
             before=partial(remove, target),
             nbytes=nbytes,
-            target=1,
         )
     source = folder / "floats.csv"
     for verb, path in (("read", source), ("write", target)):
@@ -89,5 +87,4 @@ def rows(folder: Path):
                 {f"{peer} in one process": work},
                 check=lambda _: None,  # Each task checks its own result.
                 nbytes=source.stat().st_size,
-                target=1,
             )

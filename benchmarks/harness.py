@@ -41,7 +41,6 @@ class Row:
     """The fastest of the peers."""
     ratio: float | None = None
     """The median over the turns of that peer's time divided by slabio's."""
-    target: float | None = None
     nbytes: int | None = None
     peak: int | None = None
     share: float | None = None
@@ -102,7 +101,6 @@ def race(
     check,
     before=None,
     nbytes=None,
-    target=None,
     limit=None,
     note="",
     turns=None,
@@ -140,7 +138,6 @@ def race(
         statistics.median(timing.seconds for timing in mine),
         peer,
         ratio(peer),
-        target,
         nbytes,
         max(peaks, default=None),
         ratio("limit") if limit else None,

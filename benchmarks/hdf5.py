@@ -41,19 +41,19 @@ def read_netcdf4(path):
         return file["v"][...]
 
 
-def reads(name, path, values, peers, target, limit, cold=True, turns=None):
+def reads(name, path, values, peers, limit, cold=True, turns=None):
     def ours():
         return slabio.load(path, "v").local
 
     peers = {label: partial(read, path) for label, read in peers.items()}
     common = {"check": equal_to(values), "nbytes": values.nbytes}
-    yield race(name, ours, peers, target=target, limit=limit, turns=turns, **common)
+    yield race(name, ours, peers, limit=limit, turns=turns, **common)
     if cold:
         before = partial(evict, path)
         yield race(f"{name}, cold", ours, peers, before=before, turns=turns or 3, **common)
 
 
-def writes(name, path, values, peers, read, target, limit, **options):
+def writes(name, path, values, peers, read, limit, **options):
     sizes = []
 
     def check(_):
@@ -71,7 +71,6 @@ def writes(name, path, values, peers, read, target, limit, **options):
         check=check,
         before=partial(remove, path),
         nbytes=values.nbytes,
-        target=target,
         limit=limit,
         note=note,
         turns=3 if "compression" in options else 15,
@@ -120,12 +119,10 @@ def rows(folder):
             write(source, values, chunks)
             inflate, deflate = gzip_alone(values, chunks, LEVEL)
             name, large = f"{format} gzip, {size} chunks", size == "1 MiB"
-            yield from reads(
-                f"{name}: read", source, values, {peer: read}, 3 if large else 2.5, inflate, large
-            )
+            yield from reads(f"{name}: read", source, values, {peer: read}, inflate, large)
             options = {"compression": "gzip", "level": LEVEL, "chunks": chunks}
             peers = {peer: partial(write, chunks=chunks)}
-            yield writes(f"{name}: write", target, values, peers, read, 10, deflate, **options)
+            yield writes(f"{name}: write", target, values, peers, read, deflate, **options)
     for format, suffix, peer, write, read in [
         ("HDF5 contiguous", ".h5", "h5py", write_h5py, read_h5py),
         ("NPY", ".npy", "NumPy", np.save, np.load),
@@ -133,14 +130,13 @@ def rows(folder):
         source, target = folder / f"plain{suffix}", folder / f"target{suffix}"
         write(source, values)
         pread = partial(bare_read, source)
-        yield from reads(f"{format}: read", source, values, {peer: read}, 1, pread, turns=15)
+        yield from reads(f"{format}: read", source, values, {peer: read}, pread, turns=15)
         yield writes(
             f"{format}: write",
             target,
             values,
             {peer: write},
             read,
-            1,
             partial(bare_write, target, values),
         )
     yield from changed_reads(folder, values)

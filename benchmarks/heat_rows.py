@@ -95,7 +95,7 @@ def _races(folder, world):
         for start in range(0, len(data), 2**20):
             Zstd().encode([data[start : start + 2**20]], buffers)
 
-    def row(name, call, check, nbytes, target=1.5, before=None, limit=None, **more):
+    def row(name, call, check, nbytes, before=None, limit=None, **more):
         def contender(library):
             def work():
                 result = call(library) if library else limit()
@@ -122,7 +122,6 @@ def _races(folder, world):
             check=bool,
             before=before,
             nbytes=nbytes,
-            target=target,
             limit=limit and contender(None),
             **{"turns": MANY, **more},
         )
@@ -157,8 +156,8 @@ def _races(folder, world):
 
     yield loading("HDF5", lambda io: io.load_hdf5("plain.h5", "v", split=0))
     yield saving("HDF5", "out.h5", _from_hdf5, "v", limit=write_bare)
-    yield loading("HDF5 gzip", lambda io: io.load_hdf5("gzip.h5", "v", split=0), target=1.7)
-    yield saving("HDF5 gzip", "out.h5", _from_hdf5, "v", options=GZIP, target=2.2, turns=FEW)
+    yield loading("HDF5 gzip", lambda io: io.load_hdf5("gzip.h5", "v", split=0))
+    yield saving("HDF5 gzip", "out.h5", _from_hdf5, "v", options=GZIP, turns=FEW)
     yield loading(f"{FILES} HDF5 files", lambda io: io.load_multiple_hdf5("parts", "v", ht.float64))
     yield loading("netCDF", lambda io: io.load_netcdf("plain.nc", "v", ht.float64, 0))
     yield loading(
@@ -181,7 +180,7 @@ def _races(folder, world):
         lambda io: io.load_npy_from_path("parts", ht.float64),
         reordered=np.concatenate(listed),
     )
-    text = {"nbytes": os.path.getsize("table.csv"), "target": 25}
+    text = {"nbytes": os.path.getsize("table.csv")}
     yield loading(
         "CSV", lambda io: io.load_csv("table.csv", dtype=ht.float64, split=0), table, **text
     )

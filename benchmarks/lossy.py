@@ -42,7 +42,6 @@ def row(name, path, values):
         check=check,
         before=partial(remove, path),
         nbytes=values.nbytes,
-        target=8,
         note=lambda: f"file {sizes[0] / sizes[1] - 1:+.1%}, ratio {values.nbytes / sizes[0]:.1f}",
     )
 

@@ -48,7 +48,6 @@ def small_files(folder, alike, count=2000):
             )
         },
         check=lambda dataset: equal_to(values[::97])(np.asarray(dataset["v"][::97])),
-        target=5 if alike else 4,
         turns=2,
     )
 
@@ -84,7 +83,6 @@ def tiles(folder, compression, ranks=(12, 12)):
         {"netCDF4": by_hand},
         check=equal_to(values),
         nbytes=values.nbytes,
-        target=1,
     )
 
 
@@ -114,7 +112,6 @@ def series_to_netcdf(folder):
         check=lambda _: equal_to(values)(read_netcdf4(target)),
         before=partial(remove, target),
         nbytes=values.nbytes,
-        target=3,
         turns=3,
     )
 

@@ -113,7 +113,7 @@ def rows(folder):
     for path in plain, packed, netcdf:
         np.save(f"{path}.npy", values)
 
-    def row(name, target, limit, task, *arguments, modes=(True, False)):
+    def row(name, limit, task, *arguments, modes=(True, False)):
         task = f"benchmarks.parallel:{task}"
         library = "netCDF4" if netcdf in arguments else "h5py"
         peers = {
@@ -130,7 +130,6 @@ def rows(folder):
             peers,
             check=bool,
             nbytes=values.nbytes,
-            target=target,
             limit=limit,
             before=partial(remove, folder / "bare"),
             turns=11 if plain in arguments else 3,
@@ -141,11 +140,9 @@ def rows(folder):
     for format, path in (("HDF5", packed), ("netCDF", netcdf)):
         # netCDF refuses independent access to a compressed variable.
         modes = [True] if path is netcdf else [True, False]
-        yield row(f"{format} gzip, 2 ranks: read", 1.7, inflate, "read", path, 0, modes=modes)
-        yield row(
-            f"{format} gzip, 2 ranks: write", 6, deflate, "write", path, 0, True, modes=[True]
-        )
-    for axis, which, target in ((0, "first", 0.95), (2, "last", 1.3)):
+        yield row(f"{format} gzip, 2 ranks: read", inflate, "read", path, 0, modes=modes)
+        yield row(f"{format} gzip, 2 ranks: write", deflate, "write", path, 0, True, modes=[True])
+    for axis, which in ((0, "first"), (2, "last")):
         name = f"HDF5 contiguous, 2 ranks, {which} axis"
-        yield row(f"{name}: read", target, pread, "read", plain, axis)
-        yield row(f"{name}: write", 1.5, pwrite, "write", plain, axis, False)
+        yield row(f"{name}: read", pread, "read", plain, axis)
+        yield row(f"{name}: write", pwrite, "write", plain, axis, False)

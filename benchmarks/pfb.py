@@ -29,7 +29,7 @@ def rows(folder):
             lambda: slabio.load(source).local,
             {"pftools": partial(pftools.read_pfb, str(source))},
         )
-        yield race(f"{name}: read", *readers, target=4, limit=partial(bare_read, source), **common)
+        yield race(f"{name}: read", *readers, limit=partial(bare_read, source), **common)
         if count == 16:
             yield race(f"{name}: read, cold", *readers, before=partial(evict, source), **common)
         yield race(
@@ -39,7 +39,6 @@ def rows(folder):
             check=lambda _: equal_to(values)(pftools.read_pfb(str(target))),
             before=partial(remove, target, f"{target}.dist"),
             nbytes=values.nbytes,
-            target=3,
             limit=partial(bare_write, target, values),
         )
     yield point_series(folder)
@@ -60,5 +59,4 @@ def point_series(folder, files=1000):
             "pftools, whole files": lambda: np.array([pftools.read_pfb(p)[z, y, x] for p in paths]),
         },
         check=equal_to(step[z, y, x] + np.arange(files)),
-        target=10,
     )

@@ -60,7 +60,7 @@ def _layout_rows(folder, values, layout):
     write_through(ZARRS, source, values, *layout)
     everything = partial(_read, source, lambda array: array[...])
     decode, encode = limits(folder, values, layout[0], CHUNKS[layout[1]])
-    same = {"nbytes": values.nbytes, "target": 1}
+    same = {"nbytes": values.nbytes}
     yield _race(
         f"write, {label(*layout)}",
         lambda config: write_through(config, path, values, *layout),
@@ -75,7 +75,7 @@ def _layout_rows(folder, values, layout):
         yield _race(name, everything, check=equal_to(values), before=cold, **same)
         for name, (pick, expected) in _selections(values).items():
             work = partial(_read, source, pick)
-            yield _race(f"read, {name}", work, check=equal_to(expected), target=2)
+            yield _race(f"read, {name}", work, check=equal_to(expected))
 
 
 def _rows_here(folder):

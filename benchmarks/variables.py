@@ -11,7 +11,7 @@ from benchmarks.harness import equal_to, field, race, remove
 
 def rows(folder):
     arrays = {f"v{number}": values for number, values in enumerate(field((500, 32, 32)))}
-    yield small_variables(folder / "a.h5", arrays, "HDF5", {"h5py": write_h5py}, target=0.8)
+    yield small_variables(folder / "a.h5", arrays, "HDF5", {"h5py": write_h5py})
     yield small_variables(folder / "a.nc", arrays, "netCDF", {"netCDF4": write_netcdf4})
 
 
@@ -32,7 +32,7 @@ def write_netcdf4(path, arrays):
             variable[...] = values
 
 
-def small_variables(path, arrays, format, peers, target=None):
+def small_variables(path, arrays, format, peers):
     def check(_):
         with h5py.File(path) as file:
             for name, values in arrays.items():
@@ -45,5 +45,4 @@ def small_variables(path, arrays, format, peers, target=None):
         check=check,
         before=partial(remove, path),
         nbytes=sum(values.nbytes for values in arrays.values()),
-        target=target,
     )

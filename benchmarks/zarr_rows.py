@@ -88,10 +88,10 @@ def write_tensorstore(path, values, metadata):
     store.write(values, can_reference_source_data_indefinitely=True).result()
 
 
-def geometric_mean(name, rows, target):
+def geometric_mean(name, rows):
     mean = statistics.geometric_mean(row.ratio for row in rows)
     seconds = statistics.geometric_mean(row.seconds for row in rows)
-    return Row(name, seconds, "the fastest in each row", mean, target, note=f"{len(rows)} rows")
+    return Row(name, seconds, "the fastest in each row", mean, note=f"{len(rows)} rows")
 
 
 def limits(folder, values, compression, chunks):
@@ -122,7 +122,6 @@ def _layout_rows(folder, values, layout):
         check=lambda _: equal_to(values)(read_tensorstore(path)),
         before=partial(remove, path, folder / "bare"),
         nbytes=values.nbytes,
-        target=1,
         limit=encode,
     )
     for is_cold in (False, True)[: 1 + (layout in COLD)]:
@@ -136,7 +135,6 @@ def _layout_rows(folder, values, layout):
             check=equal_to(values),
             before=partial(evict, source) if is_cold else None,
             nbytes=values.nbytes,
-            target=1,
             limit=None if is_cold else decode,
         )
 
@@ -147,4 +145,4 @@ def rows(folder):
         for row in _layout_rows(folder, values, layout):
             done.append(row)
             yield row
-    yield geometric_mean("Zarr, geometric mean", done, 1.3)
+    yield geometric_mean("Zarr, geometric mean", done)

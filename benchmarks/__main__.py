@@ -11,6 +11,8 @@ from benchmarks import report
 
 MODULES = [
     "hdf5",
+    "filters",
+    "compression",
     "lossy",
     "parallel",
     "pfb",

@@ -13,6 +13,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "planes.h"
 #include "vectorised.h"
@@ -23,7 +24,7 @@
 typedef struct {
     int level, itemsize, shuffle, blocksize;
     const char *compressor;
-    unsigned long long create, code, destroy, checksum, isal_init, isal_deflate;
+    unsigned long long create, code, destroy, transpose, checksum, isal_init, isal_deflate;
     void *state;
     int is_gzip;
     Deflater deflater;
@@ -133,6 +134,70 @@ static size_t unblosc_one(Settings *s, const uint8_t *from, size_t size, uint8_t
     return made > 0 ? (size_t)made : 0;
 }
 
+static size_t unlzf_one(Settings *s, const uint8_t *from, size_t size, uint8_t *to, size_t space)
+{
+    if (!size || size > UINT_MAX || space > UINT_MAX) return 0;
+    return CALL(s->code, unsigned, const void *, unsigned, void *, unsigned)(from, (unsigned)size,
+                                                                             to, (unsigned)space);
+}
+
+static size_t unlz4_one(Settings *s, const uint8_t *from, size_t size, uint8_t *to, size_t space)
+{
+    if (size > INT_MAX || space > INT_MAX) return 0;
+    int made = CALL(s->code, int, const void *, void *, int, int)(from, to, (int)size, (int)space);
+    return made > 0 ? (size_t)made : 0;
+}
+
+static uint64_t big_endian(const uint8_t *from, size_t bytes)
+{
+    uint64_t value = 0;
+    while (bytes--) value = value << 8 | *from++;
+    return value;
+}
+
+/* HDF5's LZ4 and bitshuffle filters start a chunk with its decoded size and that of a block, and
+ * put the stored size before each block. Bitshuffle leaves the last few items out of its blocks. */
+static size_t decode_blocks(Step *decode, Settings *s, const uint8_t *from, size_t size,
+                            uint8_t *to, size_t space)
+{
+    if (size < 12 || (s->transpose && s->itemsize < 1)) return 0;
+    uint64_t total = big_endian(from, 8), block = big_endian(from + 8, 4);
+    size_t itemsize = (size_t)s->itemsize, unit = s->transpose ? 8 * itemsize : 1;
+    if (total > space || !block || block % unit) return 0;
+    size_t at = 12, done = 0, end = total - total % unit;
+    uint8_t *shuffled = s->transpose ? malloc(block < end ? block : end + 1) : NULL;
+    bool is_sound = shuffled || !s->transpose;
+    while (is_sound && done < end && size - at >= 4) {
+        size_t stored = big_endian(from + at, 4), wanted = block < end - done ? block : end - done;
+        if (stored > size - (at += 4))
+            is_sound = false;
+        else if (shuffled)
+            is_sound = decode(s, from + at, stored, shuffled, wanted) == wanted
+                       && CALL(s->transpose, int64_t, const void *, void *, size_t,
+                               size_t)(shuffled, to + done, wanted / itemsize, itemsize) >= 0;
+        else if (stored == wanted)
+            memcpy(to + done, from + at, wanted);
+        else
+            is_sound = decode(s, from + at, stored, to + done, wanted) == wanted;
+        at += stored, done += wanted;
+    }
+    free(shuffled);
+    if (!is_sound || done < end || size - at < total - end) return 0;
+    memcpy(to + end, from + at, total - end);
+    return total;
+}
+
+#define DEFINE_BLOCKS(name, decode)                                                             \
+    static size_t name##_one(Settings *s, const uint8_t *from, size_t size, uint8_t *to,        \
+                             size_t space)                                                      \
+    {                                                                                           \
+        return decode_blocks(decode, s, from, size, to, space);                                 \
+    }
+
+DEFINE_BLOCKS(unlz4_blocks, unlz4_one)
+DEFINE_BLOCKS(unbitshuffle_lz4, unlz4_one)
+DEFINE_BLOCKS(unbitshuffle_zstd, unzstd_one)
+
 static PyObject *as_list(const size_t *sizes, Py_ssize_t count)
 {
     PyObject *list = PyList_New(count);
@@ -191,6 +256,11 @@ DEFINE_FILTER(unzstd, "(KKK)", &s.create, &s.code, &s.destroy)
 DEFINE_FILTER(blosc, "(K)iisii", &s.code, &s.itemsize, &s.level, &s.compressor, &s.shuffle,
               &s.blocksize)
 DEFINE_FILTER(unblosc, "(K)", &s.code)
+DEFINE_FILTER(unlzf, "(K)", &s.code)
+DEFINE_FILTER(unlz4_blocks, "(K)", &s.code)
+DEFINE_FILTER(unbitshuffle_lz4, "(K)(K)i", &s.code, &s.transpose, &s.itemsize)
+DEFINE_FILTER(unbitshuffle_zstd, "(KKK)(K)i", &s.create, &s.code, &s.destroy, &s.transpose,
+              &s.itemsize)
 
 /* Clears the last `dropped` bits of each float's mantissa, rounding ties to even. A float that is
  * subnormal or not finite, or that would overflow, stays as it is. */
@@ -222,12 +292,14 @@ static PyObject *round_bits(PyObject *module, PyObject *args)
     Py_RETURN_NONE;
 }
 
+#define FILTER(name) {#name, name##_all, METH_VARARGS, NULL}
+
 static PyMethodDef methods[] = {
     {"round_bits", round_bits, METH_VARARGS, NULL},
-    {"shuffle", shuffle_all, METH_VARARGS, NULL}, {"deflate", deflate_all, METH_VARARGS, NULL},
-    {"inflate", inflate_all, METH_VARARGS, NULL}, {"blosc", blosc_all, METH_VARARGS, NULL},
-    {"unblosc", unblosc_all, METH_VARARGS, NULL}, {"zstd", zstd_all, METH_VARARGS, NULL},
-    {"unzstd", unzstd_all, METH_VARARGS, NULL},   {NULL, NULL, 0, NULL},
+    FILTER(shuffle), FILTER(deflate), FILTER(inflate), FILTER(blosc), FILTER(unblosc),
+    FILTER(zstd), FILTER(unzstd), FILTER(unlzf), FILTER(unlz4_blocks), FILTER(unbitshuffle_lz4),
+    FILTER(unbitshuffle_zstd),
+    {NULL, NULL, 0, NULL},
 };
 
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_kernels", NULL, 0, methods};

@@ -8,5 +8,9 @@ blosc: Callable[..., list[int]]
 unblosc: Callable[..., list[int]]
 zstd: Callable[..., list[int]]
 unzstd: Callable[..., list[int]]
+unlzf: Callable[..., list[int]]
+unlz4_blocks: Callable[..., list[int]]
+unbitshuffle_lz4: Callable[..., list[int]]
+unbitshuffle_zstd: Callable[..., list[int]]
 
 def round_bits(cells: object, itemsize: int, dropped: int, /) -> None: ...

@@ -13,6 +13,7 @@ import importlib
 _DEFLATE = "libdeflate_alloc_compressor libdeflate_deflate_compress libdeflate_free_compressor"
 # For each job, an extension module and the functions that it links to.
 _JOBS = {
+    "bitshuffle decoding": ("imagecodecs._bitshuffle", "bshuf_untrans_bit_elem"),
     "blosc decoding": ("imagecodecs._blosc", "blosc_decompress_ctx"),
     "blosc encoding": ("imagecodecs._blosc", "blosc_compress_ctx"),
     "deflating floats": ("isal.igzip_lib", "isal_deflate_stateless_init isal_deflate_stateless"),
@@ -20,6 +21,8 @@ _JOBS = {
         "imagecodecs._deflate",
         f"{_DEFLATE} libdeflate_crc32",
     ),
+    "lz4 decoding": ("imagecodecs._lz4", "LZ4_decompress_safe"),
+    "lzf decoding": ("imagecodecs._lzf", "lzf_decompress"),
     "zlib decoding": (
         "imagecodecs._deflate",
         "libdeflate_alloc_decompressor libdeflate_zlib_decompress libdeflate_free_decompressor",

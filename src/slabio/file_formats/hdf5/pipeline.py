@@ -11,9 +11,10 @@ from h5py import h5z
 
 from slabio.engine.chunked import filters
 
-_BZIP2, _BLOSC, _LZ4, _BITSHUFFLE, _ZSTD = 307, 32001, 32004, 32008, 32015
+_BZIP2, _BLOSC, _LZ4, _BITSHUFFLE, _ZSTD, _BLOSC2 = 307, 32001, 32004, 32008, 32015, 32026
 _COMPRESSION = {h5z.FILTER_DEFLATE: "gzip", _BLOSC: "blosc", _ZSTD: "zstd"}
 _BLOSC_COMPRESSORS = {0: "blosclz", 1: "lz4", 2: "lz4hc", 4: "zlib", 5: "zstd"}
+_BITSHUFFLE_COMPRESSORS = {0: None, 2: "lz4", 3: "zstd"}
 _NO_COMPRESSION = {h5z.FILTER_SHUFFLE, h5z.FILTER_FLETCHER32}
 _ENCODED = {*_NO_COMPRESSION, *_COMPRESSION}
 _LOSSLESS = {*_ENCODED, h5z.FILTER_LZF, _BZIP2, _LZ4, _BITSHUFFLE}
@@ -78,6 +79,23 @@ def _filter(code: int, values: tuple[int, ...], itemsize: int) -> filters.Filter
         level, shuffle, compressor = (*values[4:7], *(5, 1, 0)[len(values[4:7]) :])
         if compressor in _BLOSC_COMPRESSORS:
             return filters.Blosc(itemsize, level, _BLOSC_COMPRESSORS[compressor], shuffle)
+    return _decoder(code, values)
+
+
+def _decoder(code: int, values: tuple[int, ...]) -> filters.Filter | None:
+    if code == h5z.FILTER_LZF:
+        return filters.Lzf()
+    if code == h5z.FILTER_SZIP and len(values) == 4:
+        return filters.Szip(*values)
+    if code == _LZ4:
+        return filters.Lz4Blocks()
+    if code == _BLOSC2:
+        return filters.Blosc2()
+    if code == _BITSHUFFLE:
+        # The first two values are the filter's version.
+        itemsize, block_items, compressor = (*values[2:], 0, 0, 0)[:3]
+        if itemsize and compressor in _BITSHUFFLE_COMPRESSORS:
+            return filters.Bitshuffle(itemsize, block_items, _BITSHUFFLE_COMPRESSORS[compressor])
     return None
 
 

@@ -13,6 +13,7 @@ import h5py
 import numpy as np
 
 from slabio.engine.chunked.chunks import ChunkCodec, ChunkedSource, Fetch
+from slabio.engine.chunked.filters import ForeignChunkError
 from slabio.engine.source import TILE_BYTES, Source
 from slabio.engine.storage.files import FileRef, bytes_of
 from slabio.errors import FileChangedError, FormatError
@@ -47,6 +48,14 @@ class ChunkedDataset(ChunkedSource):
 
     def describe(self, cell: BlockIndex) -> str:
         return f"{self.file.path}: chunk {cell} of {self.name}"
+
+    def read(self, indices: Indices, out: Array) -> None:
+        try:
+            super().read(indices, out)
+        except FormatError as error:
+            if not isinstance(error.__cause__, ForeignChunkError):
+                raise
+            LibraryDataset(self.schema, self.file, self.name).read(indices, out)
 
     def located(self, indices: Indices) -> ChunkedDataset:
         if self.index is not None:

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from slabio.file_formats.grid_attributes import attrs_for_coords
 from slabio.geometry.index import Array, Shape
 from slabio.schema import Coordinate, default_dims, native
 from slabio.views import xarrays
@@ -89,7 +90,7 @@ def labels_of(block: Any) -> tuple[Any, Labels | None]:
         return block, None
     variable = xarrays.encoded(block.variable)
     coords = {str(name): coordinate_of(name, coord) for name, coord in block.coords.items()}
-    attrs = xarrays.with_true_grid(variable.attrs, {name: c.values for name, c in coords.items()})
+    attrs = attrs_for_coords(variable.attrs, {name: c.values for name, c in coords.items()})
     name = None if block.name is None else str(block.name)
     return variable, Labels(name, tuple(map(str, block.dims)), dict(attrs), coords)
 

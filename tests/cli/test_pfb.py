@@ -16,6 +16,7 @@ from parflow.tools.io import read_pfb, write_pfb
 import slabio
 from slabio.cli import pfb
 from slabio.engine.storage.output import OutputFile
+from slabio.file_formats.pfb.inputs import parse_dist
 from tests.counting import memory_cap
 from tests.support import assert_same, snapshot
 
@@ -66,7 +67,7 @@ def test_check_agrees_with_the_simulator(tmp_path, nz, written, run, draws):
 @memory_cap()
 def test_any_dist_gives_offsets_or_a_format_error(text, ranks):
     try:
-        offsets = pfb.parse_dist(text, ranks)
+        offsets = parse_dist(text, ranks)
     except slabio.FormatError as error:
         assert ".dist" in str(error) and str(error).isprintable()
     else:

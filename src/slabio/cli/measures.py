@@ -10,23 +10,20 @@ from typing import Any
 import numpy as np
 
 from slabio.file_formats.conventions import DEFAULT_FILLS
+from slabio.file_formats.grid_attributes import undeclared_markers
 from slabio.geometry.index import Array, Box
 from slabio.schema import Schema
 from slabio.views.cf import Packing
-
-# A PFB file has no attributes, so these mark its inactive cells by convention alone.
-_PARFLOW_INACTIVE = (-3.4028234663852886e38, -9999.0)
 
 
 def markers_of(schema: Schema, further: Sequence[float]) -> tuple[Any, ...]:
     """The values, besides NaN, that mean a missing cell in a decoded variable."""
     packing = Packing.of(schema, "")
-    from_parflow = schema.dtype.kind == "f" and {"origin", "spacing"} <= set(schema.attrs)
     is_netcdf_float = schema.dtype in (np.float32, np.float64)
     return (
         *(packing.missing if packing else ()),
         *([DEFAULT_FILLS["f4"]] if is_netcdf_float else ()),
-        *(_PARFLOW_INACTIVE if from_parflow else ()),
+        *undeclared_markers(schema),
         *further,
     )
 

@@ -1,41 +1,19 @@
-"""``slabio pfb check`` and ``slabio pfb dist``.
-
-ParFlow's rank ``r`` seeks to the ``r``-th number of the ``.dist`` file, reads one subgrid, and
-stores its cells where the subgrid's header says, without asking whether they are its own.
-"""
+"""The commands ``slabio pfb check`` and ``slabio pfb dist``."""
 
 from __future__ import annotations
 
-import itertools
-import math
 import os
-import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from slabio.cli import output, running
 from slabio.cli.arguments import Topology
-from slabio.engine.commit.recovery import recover
-from slabio.engine.storage.files import FileRef
 from slabio.errors import FormatError
-from slabio.file_formats.pfb.headers import (
-    FILE_HEADER,
-    SUBGRID_HEADER,
-    VALUE,
-    Headers,
-    layout_of,
-    read_headers,
-)
-from slabio.file_formats.pfb.writer import Field
-from slabio.geometry.index import Shape
+from slabio.file_formats.pfb.inputs import InputFile, format_topology
 from slabio.loading.paths import as_path, expand
 from slabio.parallel.comm import steps_of
 from slabio.verbs.convert import convert
-
-_VELOCITY = re.compile(r"\.vel([xyz])\.")
-_OFFSET = re.compile(rb"[+-]?[0-9]{1,18}")
 
 
 def run_check(names: Sequence[str], topology: Any, faces: str | None) -> int:
@@ -50,99 +28,19 @@ def run_check(names: Sequence[str], topology: Any, faces: str | None) -> int:
 def run_dist(names: Sequence[str], topology: Any, faces: str | None) -> int:
     comm = running.ranks()
     steps = steps_of(comm)
-    # Every file is vetted before the first is touched.
+    # Every file is checked before the first is touched.
     plans = steps.from_root(lambda: [_plan(name, topology, faces) for name in _files(names)])
     for file, is_right, copies_differ in plans:
         if is_right:
-            output.say(f"{file.name}: already right for {_spelled(topology)}")
+            output.say(f"{file.name}: already right for {format_topology(topology)}")
             continue
         if copies_differ:
             output.warn(f"{file.name} holds copies of a 2-D field that differ; the last is kept")
         grid = {"origin": file.headers.origin, "spacing": file.headers.spacing}
         options = {"topology": topology, "faces": file.faces, **grid}
         convert(file.name, file.name, decode=False, comm=comm, target_options=options)
-        output.say(f"{file.name}: rewritten for {_spelled(topology)}")
+        output.say(f"{file.name}: rewritten for {format_topology(topology)}")
     return 0
-
-
-def parse_dist(text: bytes, ranks: int) -> list[int]:
-    """The first offsets of a ``.dist`` file. Like ParFlow, it does not look at the rest."""
-    words = text.split(maxsplit=ranks)[:ranks]
-    for number, word in enumerate(words):
-        if not _OFFSET.fullmatch(word):
-            shown = word[:20].decode("ascii", "backslashreplace")
-            raise FormatError(f"entry {number + 1} of its .dist is {shown!r}, not an offset")
-    if len(words) < ranks:
-        raise FormatError(
-            f"its .dist has {output.counted(len(words), 'offset')} for "
-            f"{output.counted(ranks, 'rank')}"
-        )
-    return [int(word) for word in words]
-
-
-@dataclass(frozen=True)
-class _File:
-    name: str
-    headers: Headers
-    faces: str | None
-
-    @classmethod
-    def read(cls, name: str, faces: str | None) -> _File:
-        recover(name)
-        file = FileRef.of(name)
-        with file.open() as reader:
-            headers = read_headers(reader, file.size)
-        layout_of(headers, name)
-        return cls(name, headers, _face_axis(name, headers, faces))
-
-    def misfit(self, topology: Topology) -> str | None:
-        """Why no file of this grid suits the topology."""
-        shape = self.headers.shape
-        for dim, n, ranks in zip("xyz", shape[::-1], topology, strict=True):
-            cells = n - (dim == self.faces)
-            if ranks > cells and not (dim == "z" and n == 1 and cells):
-                return f"its {output.counted(cells, 'cell')} along {dim} cannot be cut in {ranks}"
-        return None
-
-    def problem(self, topology: Topology) -> str | None:
-        """The first reason why a run on `topology` would not get the file's values."""
-        headers, ranks = self.headers, math.prod(topology)
-        if len(headers.subgrids) != ranks:
-            return self._cut(f"it has {output.counted(len(headers.subgrids), 'subgrid')}")
-        try:
-            with open(f"{self.name}.dist", "rb") as dist:
-                offsets = parse_dist(dist.read(), ranks)
-        except FileNotFoundError:
-            return "it has no .dist file, which ParFlow needs even on one rank"
-        except FormatError as error:
-            return str(error)
-        # The first rank starts at the top of the file, whatever the first entry says.
-        offsets[0] = FILE_HEADER.size
-        stored = {s.offset - SUBGRID_HEADER.size: (s.corner, s.shape) for s in headers.subgrids}
-        axis = None if self.faces is None else "zyx".index(self.faces)
-        owned = Field(headers.shape, headers.origin, headers.spacing, topology, axis).subgrids
-        for rank, (offset, own) in enumerate(zip(offsets, owned, strict=True)):
-            if offset not in stored:
-                return f"its .dist sends rank {rank} to byte {offset}, where no subgrid starts"
-            if stored[offset] != own:
-                read = f"rank {rank} owns {_cells(*own)} but would read {_cells(*stored[offset])}"
-                return self._cut(read) if headers.topology != topology else read
-        return None
-
-    def copies_differ(self) -> bool:
-        """Whether layers of ranks have stored different values for the same part of a 2-D field."""
-        subgrids = sorted(self.headers.subgrids)
-        with FileRef.of(self.name).open() as reader:
-            return any(
-                (a.corner, a.shape) == (b.corner, b.shape)
-                and reader.read(a.offset, a.records * VALUE.itemsize)
-                != reader.read(b.offset, b.records * VALUE.itemsize)
-                for a, b in itertools.pairwise(subgrids)
-            )
-
-    def _cut(self, problem: str) -> str:
-        found = self.headers.topology
-        return f"it is cut for {_spelled(found)}, so {problem}" if found else problem
 
 
 def _files(names: Sequence[str]) -> list[str]:
@@ -158,25 +56,10 @@ def _files(names: Sequence[str]) -> list[str]:
     return list(dict.fromkeys(files))
 
 
-def _face_axis(name: str, headers: Headers, asked: str | None) -> str | None:
-    """A velocity shows in subgrids that overlap by one face, or else in the file's name."""
-    if asked is not None:
-        return None if asked == "none" else str(asked)
-    spans = {
-        dim: sorted({(s.corner[axis], s.shape[axis]) for s in headers.subgrids})
-        for axis, dim in enumerate("zyx")
-    }
-    for dim, cuts in spans.items():
-        if {at + n - after for (at, n), (after, _) in itertools.pairwise(cuts)} == {1}:
-            return dim
-    named = _VELOCITY.search(os.path.basename(name))
-    return named[1] if named and headers.shape["zyx".index(named[1])] > 1 else None
-
-
 def _verdict(name: str, topology: Topology, faces: str | None) -> tuple[str, bool]:
-    wrong = f"wrong for {_spelled(topology)}"
+    wrong = f"wrong for {format_topology(topology)}"
     try:
-        file = _File.read(name, faces)
+        file = InputFile.read(name, faces)
     except FormatError as error:
         return f"{wrong}: {str(error).replace(name, 'it', 1)}", False
     if misfit := file.misfit(topology):
@@ -185,11 +68,11 @@ def _verdict(name: str, topology: Topology, faces: str | None) -> tuple[str, boo
         return f"{wrong}: {problem}; slabio pfb dist mends that", False
     notes = [f"on {file.faces} faces"] if file.faces else []
     notes += ["but its layers of ranks get different values"] if file.copies_differ() else []
-    return ", ".join([f"right for {_spelled(topology)}", *notes]), True
+    return ", ".join([f"right for {format_topology(topology)}", *notes]), True
 
 
-def _plan(name: str, topology: Topology, faces: str | None) -> tuple[_File, bool, bool]:
-    file = _File.read(name, faces)
+def _plan(name: str, topology: Topology, faces: str | None) -> tuple[InputFile, bool, bool]:
+    file = InputFile.read(name, faces)
     if misfit := file.misfit(topology):
         raise ValueError(f"{name}: {misfit}")
     is_right = file.problem(topology) is None
@@ -201,12 +84,3 @@ def _plan(name: str, topology: Topology, faces: str | None) -> tuple[_File, bool
     if not is_right and not os.access(name, os.W_OK):
         raise PermissionError(f"{name} is read-only")
     return file, is_right, file.copies_differ()
-
-
-def _spelled(topology: Sequence[int]) -> str:
-    return ",".join(map(str, topology))
-
-
-def _cells(corner: Shape, shape: Shape) -> str:
-    axes = zip("xyz", corner[::-1], shape[::-1], strict=True)
-    return ",".join(f"{dim}={start}:{start + n}" for dim, start, n in axes)

@@ -131,7 +131,7 @@ def _axis(dim: str, cells: Array, coords: dict[str, Coordinate]) -> Axis:
 
 
 def _widths(thickness: Coordinate | None, coord: Coordinate) -> Array | None:
-    """From a coordinate such as ParFlow's ``dz``."""
+    """Return the cells' widths along a dimension ``z`` from a coordinate named ``dz``."""
     fits = thickness and thickness.dims == coord.dims and thickness.values.dtype.kind == "f"
     return thickness.values if thickness and fits else None
 

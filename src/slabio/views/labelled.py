@@ -11,9 +11,10 @@ import numpy as np
 
 from slabio.engine.source import Source, read
 from slabio.file_formats.base import Catalog
+from slabio.file_formats.grid_attributes import attrs_of_selection
 from slabio.geometry.index import whole
 from slabio.geometry.selection import Selection, parse_selection
-from slabio.schema import Attrs, Coordinate, Schema, leaf_of, own_copy
+from slabio.schema import Coordinate, Schema, leaf_of, own_copy
 from slabio.views.reshaped import selected
 
 
@@ -48,7 +49,8 @@ class Labelled:
         source = selected(self.source, selection)
         if source is self.source:
             return self
-        if (attrs := grid_attrs(schema, selection)) is not schema.attrs:
+        attrs = attrs_of_selection(schema.attrs, zip(schema.dims, selection.indices, strict=True))
+        if attrs is not schema.attrs:
             source = relabelled(source, attrs=attrs)
         renamed = dict(
             zip(
@@ -93,23 +95,3 @@ def _axis_of(dim: str, schema: Schema, selection: Selection) -> int | None:
     first, *others = [axis for axis in named if selection.kept[axis]] or named
     alike = (np.array_equal(selection.indices[first], selection.indices[a]) for a in others)
     return first if all(alike) else None
-
-
-def grid_attrs(schema: Schema, selection: Selection) -> Attrs:
-    """``origin`` and ``spacing`` (x, y, z) of a selection, such that cell centres stay put."""
-    attrs = schema.attrs
-    if not all(np.shape(attrs.get(key, ())) == (3,) for key in ("origin", "spacing")):
-        return attrs
-    try:
-        origin, spacing = ([float(v) for v in attrs[key]] for key in ("origin", "spacing"))
-    except (TypeError, ValueError):
-        return attrs
-    for dim, index in zip(schema.dims, selection.indices, strict=True):
-        if dim.removesuffix("_face") not in ("x", "y", "z") or not len(index):
-            continue
-        if not isinstance(index, range) or index.step < 0:
-            return {key: value for key, value in attrs.items() if key not in ("origin", "spacing")}
-        axis, within = "xyz".index(dim[0]), 0 if dim.endswith("_face") else 0.5
-        origin[axis] += (index.start + (1 - index.step) * within) * spacing[axis]
-        spacing[axis] *= index.step
-    return {**attrs, "origin": tuple(origin), "spacing": tuple(spacing)}

@@ -10,11 +10,9 @@ import numpy as np
 
 from slabio.engine.source import Source
 from slabio.geometry.grid import Grid, edges_of
-from slabio.geometry.index import Array, Index, Indices, as_key, simplify
-from slabio.geometry.selection import Selection
-from slabio.schema import Attrs, Schema, native
+from slabio.geometry.index import Array, Indices, as_key
+from slabio.schema import Schema, native
 from slabio.views import cf
-from slabio.views.labelled import grid_attrs
 from slabio.views.times import NOT_A_TIME
 
 _WORTH_STREAMING = 2**20
@@ -103,25 +101,6 @@ def as_characters(name: str, variable: Any) -> Any:
     width = encoding.get("original_shape", (0,))[-1] if "char_dim_name" in encoding else 0
     text = text.copy(data=text.values.astype(f"S{max(width, text.dtype.itemsize)}"))
     return strings.CharacterArrayCoder().encode(text, name)
-
-
-def with_true_grid(attrs: Attrs, coords: dict[str, Array]) -> Attrs:
-    """A PFB's ``origin`` and ``spacing``, moved to the cells that xarray's indexing has left."""
-    try:
-        origin, spacing = (np.array(attrs[key], float).reshape(3) for key in ("origin", "spacing"))
-    except (KeyError, TypeError, ValueError):
-        return attrs
-    picked: dict[str, Index] = {}
-    for dim, values in coords.items():
-        if dim.removesuffix("_face") in ("x", "y", "z") and values.dtype.kind == "f":
-            axis, within = "xyz".index(dim[0]), 0 if dim.endswith("_face") else 0.5
-            with np.errstate(all="ignore"):
-                cells = (values - origin[axis]) / spacing[axis] - within
-                # Layers of unequal thickness lie off the nominal grid, and tell nothing of it.
-                if values.ndim < 2 and (np.abs(cells - np.rint(cells)) < 1e-6).all():
-                    picked[dim] = simplify(np.rint(cells).astype(np.int64).ravel())
-    selection = Selection(tuple(picked.values()), (True,) * len(picked))
-    return grid_attrs(Schema(selection.shape, np.dtype(float), tuple(picked), attrs), selection)
 
 
 def is_worth_streaming(variable: Any) -> bool:

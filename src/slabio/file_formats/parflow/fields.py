@@ -8,15 +8,13 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-import numpy as np
-
 from slabio.errors import FormatError
+from slabio.file_formats.grid_attributes import INACTIVE
 from slabio.file_formats.parflow.metadata import Entry, Metadata
 from slabio.file_formats.pfb.planes import CLM_VARIABLES, FORCINGS, clm_attrs, forcing_attrs
 from slabio.file_formats.pfb.series import NUMBER
 from slabio.schema import Attrs
 
-INACTIVE = np.float64(-3.4028234663852886e38)
 _COORDINATES = {"x", "y", "z", "dz", "time", "step"}
 _UNLISTED = re.compile(r"(\w+)(?:\.(\d{5,10})(\.C)?)?\.pfb", re.ASCII)
 

@@ -15,9 +15,10 @@ from slabio.engine.concatenated import Joined
 from slabio.engine.source import Source
 from slabio.errors import FormatError
 from slabio.file_formats.base import Catalog, Survey
+from slabio.file_formats.grid_attributes import INACTIVE
 from slabio.file_formats.parflow import axes
 from slabio.file_formats.parflow.axes import TimeAxis
-from slabio.file_formats.parflow.fields import INACTIVE, Field, Finder
+from slabio.file_formats.parflow.fields import Field, Finder
 from slabio.file_formats.parflow.log import read_times
 from slabio.file_formats.parflow.masking import Masked
 from slabio.file_formats.parflow.metadata import Metadata, read_metadata

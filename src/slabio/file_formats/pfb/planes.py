@@ -8,13 +8,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from slabio.engine.source import MemorySource, Source
+from slabio.file_formats.grid_attributes import CLM_INACTIVE
 from slabio.geometry.grid import Grid, regular_edges
 from slabio.geometry.index import Array, Indices, compose, whole
 from slabio.schema import Attrs, Schema
 
 STEP_NUMBER = "step number"
 """The ``long_name`` of a coordinate that counts files or forcing steps."""
-CLM_INACTIVE = np.float64(-9999)
 CLM_PLANES = {
     "eflx_lh_tot": ("latent heat flux", "W m-2"),
     "eflx_lwrad_out": ("outgoing longwave radiation", "W m-2"),

@@ -1,0 +1,144 @@
+"""Tell whether ParFlow would read a file and its ``.dist`` rightly on a process topology.
+
+ParFlow's rank ``r`` seeks to the ``r``-th number of the ``.dist`` file, reads one subgrid, and
+stores its cells where the subgrid's header says, without asking whether they are its own.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from slabio.engine.commit.recovery import recover
+from slabio.engine.storage.files import FileRef
+from slabio.errors import FormatError
+from slabio.file_formats.pfb.headers import (
+    FILE_HEADER,
+    SUBGRID_HEADER,
+    VALUE,
+    Headers,
+    layout_of,
+    read_headers,
+)
+from slabio.file_formats.pfb.writer import Field
+from slabio.geometry.index import Shape
+
+_VELOCITY = re.compile(r"\.vel([xyz])\.")
+_OFFSET = re.compile(rb"[+-]?[0-9]{1,18}")
+
+Topology = tuple[int, int, int]
+
+
+def parse_dist(text: bytes, ranks: int) -> list[int]:
+    """The first offsets of a ``.dist`` file. Like ParFlow, it does not look at the rest."""
+    words = text.split(maxsplit=ranks)[:ranks]
+    for number, word in enumerate(words):
+        if not _OFFSET.fullmatch(word):
+            shown = word[:20].decode("ascii", "backslashreplace")
+            raise FormatError(f"entry {number + 1} of its .dist is {shown!r}, not an offset")
+    if len(words) < ranks:
+        raise FormatError(
+            f"its .dist has {_counted(len(words), 'offset')} for {_counted(ranks, 'rank')}"
+        )
+    return [int(word) for word in words]
+
+
+@dataclass(frozen=True)
+class InputFile:
+    """A PFB file as the input of a run."""
+
+    name: str
+    headers: Headers
+    faces: str | None
+    """The axis on whose faces the values lie, if the file is a velocity."""
+
+    @classmethod
+    def read(cls, name: str, faces: str | None) -> InputFile:
+        recover(name)
+        file = FileRef.of(name)
+        with file.open() as reader:
+            headers = read_headers(reader, file.size)
+        layout_of(headers, name)
+        return cls(name, headers, _face_axis(name, headers, faces))
+
+    def misfit(self, topology: Topology) -> str | None:
+        """Say why the grid cannot be cut for the topology at all, if it cannot."""
+        shape = self.headers.shape
+        for dim, n, ranks in zip("xyz", shape[::-1], topology, strict=True):
+            cells = n - (dim == self.faces)
+            if ranks > cells and not (dim == "z" and n == 1 and cells):
+                return f"its {_counted(cells, 'cell')} along {dim} cannot be cut in {ranks}"
+        return None
+
+    def problem(self, topology: Topology) -> str | None:
+        """The first reason why a run on `topology` would not get the file's values."""
+        headers, ranks = self.headers, math.prod(topology)
+        if len(headers.subgrids) != ranks:
+            return self._cut(f"it has {_counted(len(headers.subgrids), 'subgrid')}")
+        try:
+            with open(f"{self.name}.dist", "rb") as dist:
+                offsets = parse_dist(dist.read(), ranks)
+        except FileNotFoundError:
+            return "it has no .dist file, which ParFlow needs even on one rank"
+        except FormatError as error:
+            return str(error)
+        # The first rank starts at the top of the file, whatever the first entry says.
+        offsets[0] = FILE_HEADER.size
+        stored = {s.offset - SUBGRID_HEADER.size: (s.corner, s.shape) for s in headers.subgrids}
+        axis = None if self.faces is None else "zyx".index(self.faces)
+        owned = Field(headers.shape, headers.origin, headers.spacing, topology, axis).subgrids
+        for rank, (offset, own) in enumerate(zip(offsets, owned, strict=True)):
+            if offset not in stored:
+                return f"its .dist sends rank {rank} to byte {offset}, where no subgrid starts"
+            if stored[offset] != own:
+                read = f"rank {rank} owns {_cells(*own)} but would read {_cells(*stored[offset])}"
+                return self._cut(read) if headers.topology != topology else read
+        return None
+
+    def copies_differ(self) -> bool:
+        """Whether layers of ranks have stored different values for the same part of a 2-D field."""
+        subgrids = sorted(self.headers.subgrids)
+        with FileRef.of(self.name).open() as reader:
+            return any(
+                (a.corner, a.shape) == (b.corner, b.shape)
+                and reader.read(a.offset, a.records * VALUE.itemsize)
+                != reader.read(b.offset, b.records * VALUE.itemsize)
+                for a, b in itertools.pairwise(subgrids)
+            )
+
+    def _cut(self, problem: str) -> str:
+        found = self.headers.topology
+        return f"it is cut for {format_topology(found)}, so {problem}" if found else problem
+
+
+def _face_axis(name: str, headers: Headers, asked: str | None) -> str | None:
+    """Recognise a velocity's axis by subgrids that overlap by one face, or by the file's name."""
+    if asked is not None:
+        return None if asked == "none" else str(asked)
+    spans = {
+        dim: sorted({(s.corner[axis], s.shape[axis]) for s in headers.subgrids})
+        for axis, dim in enumerate("zyx")
+    }
+    for dim, cuts in spans.items():
+        if {at + n - after for (at, n), (after, _) in itertools.pairwise(cuts)} == {1}:
+            return dim
+    named = _VELOCITY.search(os.path.basename(name))
+    return named[1] if named and headers.shape["zyx".index(named[1])] > 1 else None
+
+
+def format_topology(topology: Sequence[int]) -> str:
+    """Return a topology as the command takes it: ``P,Q,R``."""
+    return ",".join(map(str, topology))
+
+
+def _cells(corner: Shape, shape: Shape) -> str:
+    axes = zip("xyz", corner[::-1], shape[::-1], strict=True)
+    return ",".join(f"{dim}={start}:{start + n}" for dim, start, n in axes)
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"

@@ -11,8 +11,7 @@ from contextlib import AbstractContextManager, closing, contextmanager, suppress
 import h5py
 
 from slabio.cache import groups
-from slabio.engine.commit import locks
-from slabio.engine.commit import recovery as journal
+from slabio.engine.commit import locks, recovery
 from slabio.engine.commit.staging import Stage
 from slabio.file_formats.hdf5.editing import Editor, edit
 
@@ -36,7 +35,7 @@ class Files:
     def __init__(self, path: str | os.PathLike[str], *, locking: bool = True) -> None:
         # All names of one file must lead to one lock.
         self.path = os.path.realpath(os.fsdecode(path))
-        self._undo = journal.Journal(self.path)
+        self._undo = recovery.HiddenFolder(self.path)
         self._folder = self._undo.folder
         self.journal_path = os.path.join(self._folder, "cache.sqlite")
         self._lock = os.path.join(self._folder, "cache.lock")
@@ -95,7 +94,7 @@ class Files:
     def recover(self, *, writer: bool) -> None:
         """Roll back an interrupted flush. A reader cannot, so it waits for another to do so."""
         if writer:
-            journal.recover(self.path)
+            recovery.recover(self.path)
         elif not locks.retry(lambda: not self._undo.is_unfinished(), locks.patience(2.0)):
             raise PermissionError(
                 f"{self.path}: a flush was interrupted, and reading alone cannot undo it; "

@@ -159,7 +159,7 @@ class CacheJournal:
         ).fetchall()
 
     def add_node(self, name: str, hashes: list[tuple[int, int]], version: int) -> NodeState:
-        """CacheJournal a node from the sorted indices and hashes that the HDF5 file holds."""
+        """Index a node from the sorted indices and hashes that the HDF5 file holds."""
         last = hashes[-1][0] if hashes else 0
         gaps = last - len(hashes)
         node = self._db.execute("INSERT INTO nodes (name, gaps) VALUES (?, ?)", (name, gaps))

@@ -137,7 +137,8 @@ def collect(data: Any, name: str | None, attrs: Attrs | None) -> Contents:
                 path = posixpath.normpath(f"/{group}/{node.relative_to(tree)}").strip("/")
                 groups[path] = _add_dataset(items, path, node.to_dataset(), node.encoding)
         elif is_xarray(data, "Dataset"):
-            groups[group] = _add_dataset(items, group, data, data.encoding)
+            dataset: Any = data
+            groups[group] = _add_dataset(items, group, dataset, dataset.encoding)
         else:
             for key, value in data.items():
                 _add_array(items, _name_in(group, key), value, *_item(value))

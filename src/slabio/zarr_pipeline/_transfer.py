@@ -181,5 +181,6 @@ class Transfer:
         if isinstance(part, Points):
             return Edit(part, self._values[part[0].outer], False)
         outer = outer_of(part)
-        block = self._values[(*outer, ...)] if is_box(part) else take(self._values, outer)
+        key: Any = (*outer, ...)
+        block = self._values[key] if is_box(part) else take(self._values, outer)
         return Edit(part, block, covers or block.shape == shape)

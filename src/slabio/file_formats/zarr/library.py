@@ -125,8 +125,9 @@ class LibraryCodec(ChunkCodec):
         """
         if self.dtype.kind not in "biufcMm":
             return
-        given = data.view(self.dtype).reshape(self.shape)[(*inside, ...)]
-        stored = self._values(encoded)[(*inside, ...)]
+        key: Any = (*inside, ...)
+        given = data.view(self.dtype).reshape(self.shape)[key]
+        stored = self._values(encoded)[key]
         changed = (given != stored) & ((given == given) | (stored == stored))
         if changed.any():
             raise ValueError(

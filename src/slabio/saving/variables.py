@@ -20,7 +20,7 @@ from slabio.saving.settings import Settings, UnmarkedFill
 from slabio.schema import Attrs, Schema
 from slabio.views import cf
 from slabio.views.cast import Cast, cast_attrs
-from slabio.views.times import NOT_A_TIME, Recount, units_to_store
+from slabio.views.times import NOT_A_TIME, Recount, is_duration, units_to_store
 
 
 def new_variable(
@@ -98,7 +98,8 @@ def _cast(
     is_flag = asked.kind == "b" and format.has_netcdf_types
     stored = np.dtype(np.int8) if is_flag else asked
     stored = stored if item.is_label else format.stored_type(stored, settings.path)
-    if settings.dtype is None and not is_flag and (item.is_exact or item.schema.dtype.kind in "Mm"):
+    is_time = item.schema.dtype.kind in "Mm" or is_duration(given.attrs)
+    if settings.dtype is None and not is_flag and (item.is_exact or is_time):
         stored = format.label_type(
             replace(given, dtype=stored), settings.path, settings.options, existing
         )

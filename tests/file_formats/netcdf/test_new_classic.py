@@ -4,6 +4,7 @@ import netCDF4
 import numpy as np
 import pytest
 import scipy.io
+import xarray
 
 import slabio
 from tests.file_formats.netcdf.support import RECORDS, VERSIONS, ncdump, steps_of
@@ -80,6 +81,20 @@ def test_integer_and_date_coordinates_take_types_that_cdf_2_has(folder):
         assert_same(file["level"][:].data, np.int32([850, 500]))
     with pytest.raises(ValueError, match=r"int32.*out of its range"):
         slabio.save(along("id", coords={"id": [1, 2**40]}), path, netcdf_format="cdf2")
+
+
+def test_xarray_reads_its_dataset_back_through_scipy(folder):
+    variables = {
+        "v": (("time", "x"), np.float32([[1, np.nan], [2, 3]])),
+        "flag": ("x", [True, False]),
+        "word": ("x", np.array([b"ab", b"c"])),
+        "span": ("x", np.array([1, 2], "m8[h]").astype("m8[ns]")),
+    }
+    coords = {"time": np.array(["2020-01-01", "2020-01-02"], "M8[ns]"), "x": [1, 2]}
+    dataset = xarray.Dataset(variables, coords, {"n": 3})
+    slabio.save(dataset, folder / "a.nc", unlimited="time", netcdf_format="cdf1")
+    found = xarray.load_dataset(folder / "a.nc", engine="scipy", decode_timedelta=True)
+    xarray.testing.assert_identical(found, dataset)
 
 
 def test_an_unlimited_dimension_of_the_source_that_does_not_fit_is_fixed(folder):

@@ -30,6 +30,7 @@ RESERVED = frozenset(
 _ESCAPED_BYTE = re.compile(r"[\udc80-\udcff]")
 """How h5py gives a byte of text that is not UTF-8."""
 _LONGEST_NAME = 2**16 - 2
+_UNSTORABLE = re.compile(r"[\0\ud800-\udfff]")
 
 
 def text_of(value: bytes) -> str | bytes:
@@ -85,7 +86,7 @@ def _plain(value: Any, netcdf: bool, name: str) -> Any:
 
 def check_name(name: Any, of: str) -> None:
     """Refuse a name that HDF5 would cut short, or could not encode."""
-    if not isinstance(name, str) or not name or re.search(r"[\0\ud800-\udfff]", name):
+    if not isinstance(name, str) or not name or _UNSTORABLE.search(name):
         rule = "HDF5 takes Unicode text that is not empty and has no NUL"
     elif (size := len(name.encode())) > _LONGEST_NAME:
         rule = f"it has {size} bytes, and HDF5's limit is {_LONGEST_NAME}"
@@ -108,7 +109,12 @@ def write_attrs(node: h5py.HLObject, attrs: Attrs, *, netcdf: bool) -> None:
         if name in RESERVED or is_scale_mark:
             raise ValueError(f"{name!r} cannot be the name of an attribute: it marks dimensions")
         try:
-            node.attrs[name] = storable(value, netcdf)
+            stored = storable(value, netcdf)
+            is_plain = isinstance(stored, np.ndarray | np.bytes_) and stored.dtype.kind in "iufS"
+            if is_plain and stored.size and not h5py.h5a.exists(node.id, name.encode()):
+                create_attr(node, name, np.asarray(stored, order="C"))
+            else:
+                node.attrs[name] = stored
         except (TypeError, ValueError) as error:
             raise TypeError(f"the attribute {name!r} cannot be stored: {error}") from error
 

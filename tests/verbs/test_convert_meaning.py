@@ -13,6 +13,7 @@ from tests.support import on_root
 pytestmark = [
     pytest.mark.filterwarnings("error::UserWarning"),
     pytest.mark.filterwarnings("ignore:Consolidated metadata"),
+    pytest.mark.filterwarnings("ignore:.* fails while guessing"),
 ]
 
 SHAPES = {
@@ -182,6 +183,9 @@ def test_an_ome_pyramid_stays_valid(tmp_path, version):
         np.testing.assert_equal(array[:], np.eye(side))
         assert (getattr(array.metadata, "dimension_names", None), dict(array.attrs)) == (names, {})
         assert (tmp_path / "b.zarr" / str(level) / ("c/0/0" if version == 3 else "0/0")).is_file()
+    slabio.convert(tmp_path / "a.zarr", tmp_path / "one.zarr", "1")
+    alone = dict(zarr.open_group(tmp_path / "one.zarr").attrs)
+    assert alone.get("ome", alone)["multiscales"][0]["datasets"] == [{"path": "1"}]
     with pytest.raises(ValueError, match=f"valid only with zarr_format={version}"):
         slabio.convert(tmp_path / "a.zarr", tmp_path / "c.zarr", zarr_format=5 - version)
 

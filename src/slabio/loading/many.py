@@ -87,15 +87,18 @@ def _joinable(request: Request, catalog: Catalog) -> Catalog:
 def _alone(catalog: Catalog, source: Source, name: str) -> Catalog:
     """One variable under `name`, with its coordinates beside it."""
     coords = {
-        posixpath.join(group_of(name), leaf_of(coord)): relabelled(
-            catalog.variables[coord], coords=()
-        )
+        posixpath.join(group_of(name), leaf_of(coord)): _with_coords(catalog.variables[coord], ())
         for coord in source.schema.coords
     }
-    variables = {name: relabelled(source, coords=tuple(coords))} | coords
+    variables = {name: _with_coords(source, tuple(coords))} | coords
     return replace(
         catalog, variables=variables, plain=None, groups={"": catalog.groups.get("", {})}
     )
+
+
+def _with_coords(source: Source, coords: tuple[str, ...]) -> Source:
+    """The files of a series share their schemas, and so their decoding, if these stay unchanged."""
+    return source if source.schema.coords == coords else relabelled(source, coords=coords)
 
 
 def _input(request: Request, catalog: Catalog, path: str, label: str) -> JoinInput:

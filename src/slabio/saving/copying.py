@@ -11,6 +11,7 @@ from slabio.errors import naming
 from slabio.file_formats.base import UNNAMED, Ability, Catalog, Format
 from slabio.file_formats.conventions import bounds_of, data_variables, named_in
 from slabio.file_formats.references import companions_of
+from slabio.file_formats.zarr.ome import demands_of, with_levels
 from slabio.geometry.index import as_key
 from slabio.geometry.selection import parse_selection
 from slabio.loading.paths import is_pattern
@@ -62,6 +63,13 @@ def as_zarr_copy(contents: Contents, source_version: int | None) -> Contents:
     return replace(contents, items=items, is_verbatim=True)
 
 
+def _with_copied_levels(group: str, attrs: Attrs, items: Mapping[str, Item]) -> Attrs:
+    """The attributes of an OME-Zarr image must not list the levels that stay behind."""
+    if demands_of([attrs]) is None:
+        return attrs
+    return with_levels(attrs, lambda path: posixpath.join(group, path) in items)
+
+
 def _one(
     catalog: Catalog,
     request: Request,
@@ -96,7 +104,7 @@ def _one(
         items |= {full: item for full, item in companions.items() if full not in (*items, name)}
     items[name] = Item(replace(variable.source.schema, coords=tuple(coords)), variable.source)
     groups = {
-        g: a
+        g: _with_copied_levels(g, a, items)
         for g, a in catalog.groups.items()
         if not g or any(n.startswith(f"{g}/") for n in items)
     }

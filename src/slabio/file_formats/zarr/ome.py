@@ -6,7 +6,7 @@ to one version of Zarr and one separator between chunk numbers. Viewers refuse a
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 from slabio.schema import Attrs
@@ -34,3 +34,23 @@ def demands_of(groups: Iterable[Attrs]) -> Demands | None:
                 if version in _BY_VERSION:
                     return _BY_VERSION[version]
     return None
+
+
+def with_levels(attrs: Attrs, exists: Callable[[str], bool]) -> Attrs:
+    """A group's attributes, in which each pyramid lists only the levels whose paths `exists` finds.
+
+    A pyramid with none is dropped.
+    """
+    if isinstance(ome := attrs.get("ome"), Mapping):
+        return {**attrs, "ome": with_levels(ome, exists)}
+    if not isinstance(images := attrs.get("multiscales"), list):
+        return attrs
+    kept = []
+    for image in images:
+        levels = image.get("datasets") if isinstance(image, Mapping) else None
+        if not isinstance(levels, list) or not all(isinstance(one, Mapping) for one in levels):
+            return attrs
+        if levels := [level for level in levels if exists(str(level.get("path")))]:
+            kept.append({**image, "datasets": levels})
+    others = {key: value for key, value in attrs.items() if key != "multiscales"}
+    return {**attrs, "multiscales": kept} if kept else others

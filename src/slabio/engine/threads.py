@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Generic, TypeVar
 
+from slabio import activity
 from slabio.engine.native import h5py_internals
 from slabio.parallel.cores import threads, threads_are_set
 from slabio.parallel.scratch import Scratch
@@ -111,7 +112,7 @@ class _Crew(Generic[T]):
         # If no more threads are to be had, those we have do the work.
         with suppress(RuntimeError):
             while len(self._helpers) + 1 < size:
-                helper = threading.Thread(target=self._serve, name="slabio")
+                helper = activity.thread(self._serve)
                 helper.start()
                 self._helpers.append(helper)
 

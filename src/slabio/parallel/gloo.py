@@ -18,6 +18,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from slabio import activity
 from slabio.geometry.index import Array
 from slabio.parallel import cores
 from slabio.parallel.comm import Comm, Runs, Steps
@@ -75,9 +76,10 @@ class GlooSteps(GroupSteps):
         self._store, self.rank, self.size, self.hosts = store, rank, size, hosts
         # Each rank counts its own connections, and all make them in the same order.
         number = store.add(f"connections of {rank}", 1)
-        self._gloo = dist.ProcessGroupGloo(
-            dist.PrefixStore(str(number), store), rank, size, _TIMEOUT
-        )
+        with activity.watched():
+            self._gloo = dist.ProcessGroupGloo(
+                dist.PrefixStore(str(number), store), rank, size, _TIMEOUT
+            )
 
     def duplicate(self) -> Steps:
         return GlooSteps(self._store, self.rank, self.size, self.hosts)
@@ -101,12 +103,14 @@ class GlooSteps(GroupSteps):
     def _maximum(self, numbers: Array) -> None:
         options = dist.AllreduceOptions()
         options.reduceOp = dist.ReduceOp.MAX
-        self._gloo.allreduce([_tensor(numbers)], options).wait()
+        with activity.phase("waiting"):
+            _wait(self._gloo.allreduce([_tensor(numbers)], options))
 
     def _send_from(self, root: int, data: memoryview) -> None:
         options = dist.BroadcastOptions()
         options.rootRank = root
-        self._gloo.broadcast([_tensor(np.frombuffer(data, np.uint8))], options).wait()
+        with activity.phase("exchanging"):
+            _wait(self._gloo.broadcast([_tensor(np.frombuffer(data, np.uint8))], options))
 
     def _swap_sizes(self, sent: Array, received: Array) -> None:
         self._all_to_all(sent, [1] * self.size, received, [1] * self.size)
@@ -117,7 +121,17 @@ class GlooSteps(GroupSteps):
 
     def _all_to_all(self, sent: Array, sizes: list[int], out: Array, out_sizes: list[int]) -> None:
         tensors = _tensor(out[: sum(out_sizes)]), _tensor(sent[: sum(sizes)])
-        self._gloo.alltoall_base(*tensors, out_sizes, sizes, dist.AllToAllOptions()).wait()
+        with activity.phase("exchanging", sum(sizes)):
+            _wait(self._gloo.alltoall_base(*tensors, out_sizes, sizes, dist.AllToAllOptions()))
+
+
+def _wait(work: Any) -> None:
+    try:
+        work.wait(timedelta(seconds=activity.PATIENCE))
+    except RuntimeError:  # A time-out leaves the operation running. A failure is raised again.
+        if not work.is_completed():
+            activity.warn_of_waiting()
+        work.wait()
 
 
 def _is_in_turn(runs: Runs) -> bool:

@@ -1,4 +1,4 @@
-"""An array spread over ranks, with its labels."""
+"""`DistArray`: an array that is distributed over ranks, with its labels."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ class DistArray:
 
     @local.setter
     def local(self, block: Array) -> None:
-        # This is what ``a.local *= 2`` ends with.
+        # ``a.local *= 2`` ends by assigning the same array back, which must be allowed.
         if block is not self._local:
             raise AttributeError(
                 "local cannot be replaced; use with_local, or assign to local[...]"
@@ -60,7 +60,7 @@ class DistArray:
 
     @property
     def region(self) -> Box:
-        """The slices of the whole that `local` covers."""
+        """The slices of the global array that `local` covers."""
         return self._partition.box(self._comm.rank)
 
     @property
@@ -70,25 +70,28 @@ class DistArray:
 
     @property
     def shape(self) -> Shape:
-        """Of the whole."""
+        """The shape of the global array."""
         return self._partition.shape
 
     @property
     def dtype(self) -> np.dtype[Any]:
+        """The type of a cell."""
         return self._local.dtype
 
     @property
     def ndim(self) -> int:
+        """The number of dimensions."""
         return len(self.shape)
 
     @property
     def split(self) -> int | tuple[int, ...] | None:
-        """The split axis, the axes of a process grid, or None if every rank holds all."""
+        """The split axis, the axes of a process grid, or None if every rank holds the whole array."""
         axes = self._partition.axes
         return axes if len(axes) > 1 else axes[0] if axes else None
 
     @property
     def comm(self) -> Comm:
+        """The communicator over whose ranks the array is distributed."""
         return self._comm
 
     @property
@@ -98,20 +101,22 @@ class DistArray:
 
     @property
     def name(self) -> str | None:
+        """The variable's name, if it has one."""
         return self._labels.name
 
     @property
     def dims(self) -> tuple[str, ...]:
-        """The names of the axes: ``dim_0``, ``dim_1``, ... where nobody has named them."""
+        """The names of the axes. Axes without a name are ``dim_0``, ``dim_1``, ..."""
         return self._labels.dims
 
     @property
     def attrs(self) -> dict[str, Any]:
+        """The attributes, as a dict that may be changed."""
         return self._labels.attrs
 
     @property
     def coords(self) -> Mapping[str, Coordinate]:
-        """Coordinates of the whole array, by name."""
+        """The coordinates of the global array, by name."""
         return self._labels.coords
 
     def __repr__(self) -> str:
@@ -126,7 +131,9 @@ class DistArray:
         raise TypeError("a DistArray is spread over ranks; use .local for the slab, or .gather()")
 
     def gather(self, root: int | None = None) -> Array | None:
-        """The whole array as a new NumPy array, on every rank or on `root` alone. Collective.
+        """Return the global array as a new NumPy array. Collective.
+
+        With `root`, only that rank gets the array, and the others get None.
 
         Examples
         --------
@@ -145,7 +152,7 @@ class DistArray:
         return self._moved(steps, dict.fromkeys(ranks, everything), root=root)
 
     def resplit(self, split: Split) -> DistArray:
-        """The same array, balanced along other axes. Collective.
+        """Return the array split evenly along other axes. Collective.
 
         Examples
         --------
@@ -156,11 +163,11 @@ class DistArray:
         return self._spread(lambda: steps.balanced(self.shape, parse_split(split, self.dims)))
 
     def balance(self) -> DistArray:
-        """The same array, with slabs as equal as they can be. Collective."""
+        """Return the array with slabs that are as equal in size as possible. Collective."""
         return self.resplit(self._partition.axes)
 
     def redistribute(self, counts: Sequence[int]) -> DistArray:
-        """The same array, with ``counts[r]`` cells of the split axis on rank ``r``. Collective."""
+        """Return the array with ``counts[r]`` cells of the split axis on rank ``r``. Collective."""
 
         def partition() -> Partition:
             if not isinstance(axis := self.split, int):
@@ -178,7 +185,7 @@ class DistArray:
         return self._spread(partition)
 
     def with_local(self, block: Any) -> DistArray:
-        """The same layout and labels around new values, of any type. Collective.
+        """Return an array with the same slabs and labels, and new values of any type. Collective.
 
         Examples
         --------
@@ -201,11 +208,17 @@ class DistArray:
         return DistArray(local, self._partition, self._labels.copy(), self._comm)
 
     def to_torch(self, device: Any = None) -> Any:
-        """The slab as a PyTorch tensor, which on the CPU shares its memory. Not collective."""
+        """Return the slab as a PyTorch tensor, which on the CPU shares its memory.
+
+        Not collective.
+        """
         return as_tensor(self._local, device)
 
     def to_xarray(self) -> Any:
-        """The slab with its labels, as a `xarray.DataArray` on the same memory. Not collective."""
+        """Return the slab as a labelled `xarray.DataArray` that shares its memory.
+
+        Not collective.
+        """
         region = dict(zip(self.dims, self.region, strict=True))
         coords = {
             name: (coord.dims, view(coord.values, [region[dim] for dim in coord.dims]), coord.attrs)
@@ -216,7 +229,10 @@ class DistArray:
         )
 
     def to_heat(self, device: Any = None) -> Any:
-        """The whole as a Heat array, with no copy on the CPU. Collective for a process grid."""
+        """Return the global array as a Heat array. On the CPU the slabs are not copied.
+
+        The call is collective if cells must move, as for a process grid.
+        """
         if isinstance(split := self.split, tuple):
             return self.resplit(split[0]).to_heat(device)
         if self._partition.ranks is not None:  # Heat's blocks lie in the order of the ranks.
@@ -227,6 +243,7 @@ class DistArray:
         )
 
     def _spread(self, make: Callable[[], Partition]) -> DistArray:
+        """Return the array redistributed to the partition that `make` returns. Collective."""
         steps = steps_of(self._comm)
         partition = steps.agree(make)
         boxes = {rank: partition.box(rank) for rank in range(steps.size)}
@@ -235,7 +252,10 @@ class DistArray:
         return DistArray(local, partition, self._labels.copy(), self._comm)
 
     def _moved(self, steps: Steps, boxes: Mapping[int, Box], **arguments: Any) -> Array | None:
-        """Give each rank in `boxes` the cells of its box."""
+        """Give each rank in `boxes` the cells of its box, and the others None. Collective.
+
+        `arguments` are the caller's, and are checked to be equal on all ranks.
+        """
         with steps.together():
             facts: dict[str, Any] = {
                 "shape": self.shape,

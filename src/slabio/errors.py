@@ -1,4 +1,4 @@
-"""Error types."""
+"""The exceptions of slabio, and helpers that make error messages more useful."""
 
 import importlib
 from types import ModuleType
@@ -15,7 +15,7 @@ class FileChangedError(OSError):
 
 
 def require(module: str, extra: str) -> ModuleType:
-    """Import an optional dependency, or say how to install it."""
+    """Import an optional dependency, or raise an `ImportError` that names the extra to install."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
@@ -26,7 +26,7 @@ def require(module: str, extra: str) -> ModuleType:
 
 
 def naming(path: str, error: Exception) -> Exception:
-    """The error, with the file named in its message."""
+    """Put the path in front of an error's message, unless it is there already; return the error."""
     if error.args and isinstance(error.args[0], str) and path not in error.args[0]:
         error.args = (f"{path}: {error.args[0]}", *error.args[1:])
     return error

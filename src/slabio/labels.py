@@ -1,4 +1,4 @@
-"""Arrays and labels as users hand them in, brought to one form."""
+"""Converting the arrays and labels that users pass into NumPy arrays and `Labels`."""
 
 from __future__ import annotations
 
@@ -16,12 +16,14 @@ from slabio.geometry.index import Array, Shape
 from slabio.schema import Coordinate, default_dims, native
 from slabio.views import xarrays
 
-# NumPy counts these among its types only through a package of its own, and files have none.
+# Types that are widened to float32, because no file format has them.
 _WIDENED = ("bfloat16", "float8")
 
 
 @dataclass(frozen=True, eq=False)
 class Labels:
+    """What describes an array besides its values: its name, dimensions, attributes and coordinates."""
+
     name: str | None
     dims: tuple[str, ...]
     attrs: dict[str, Any]
@@ -32,14 +34,14 @@ class Labels:
 
 
 def as_numpy(block: Any, *, contiguous: bool = False) -> Array:
-    """`block` as NumPy, on the CPU and in native byte order. It is copied only if it must be."""
+    """Return `block` as a NumPy array on the CPU, in native byte order, copying only if needed."""
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(block, torch.Tensor):
         block = block.float() if any(name in str(block.dtype) for name in _WIDENED) else block
         block = (block.cfloat() if block.dtype == torch.complex32 else block).numpy(force=True)
     elif hasattr(block, "__cuda_array_interface__") and hasattr(block, "get"):
-        block = block.get()  # CuPy refuses to leave the device unasked.
-    # Besides a list's rows, the result of ``__array__`` may be masked, as netCDF4's is.
+        block = block.get()  # CuPy does not copy to the host implicitly.
+    # Masks are removed twice: ``__array__`` itself may return a masked array, as netCDF4's does.
     array = np.asarray(_unmasked(np.asanyarray(_unmasked(block))))
     if array.dtype.type.__name__.startswith(_WIDENED):
         array = array.astype(np.float32)
@@ -57,7 +59,7 @@ def as_numpy(block: Any, *, contiguous: bool = False) -> Array:
 
 
 def _unmasked(block: Any) -> Any:
-    """`block` with NaN in its masked cells, also in those of arrays within nested lists."""
+    """Replace masked cells with NaN, also in masked arrays within nested lists."""
     if isinstance(block, list | tuple):
         kinds = set(map(type, block))
         is_nested = any(issubclass(kind, list | tuple | np.ma.MaskedArray) for kind in kinds)
@@ -76,12 +78,13 @@ def _is_local_date(value: Any) -> bool:
 
 
 def is_xarray(value: Any, kind: str) -> bool:
+    """Tell whether `value` is an instance of the xarray class `kind`, without importing xarray."""
     xarray = sys.modules.get("xarray")
     return xarray is not None and isinstance(value, getattr(xarray, kind))
 
 
 def labels_of(block: Any) -> tuple[Any, Labels | None]:
-    """The values of an array, and the labels that it carries if it is xarray's."""
+    """Separate an xarray array into its values and labels. Any other array has None for labels."""
     if is_xarray(block, "Dataset") or is_xarray(block, "DataTree"):
         raise TypeError(f"one array is needed, not a {type(block).__name__}; pick one by its name")
     if is_xarray(block, "Variable"):
@@ -96,7 +99,7 @@ def labels_of(block: Any) -> tuple[Any, Labels | None]:
 
 
 def coordinate_of(name: Any, coord: Any) -> Coordinate:
-    """Convert a coordinate of xarray."""
+    """Convert an xarray coordinate to a `Coordinate`."""
     if coord.variable.ndim == 1 and getattr(coord.variable, "level_names", None):
         raise TypeError(f"no file can hold the MultiIndex {name!r}; call reset_index({name!r})")
     variable = xarrays.encoded(coord.variable)
@@ -113,9 +116,9 @@ def make_labels(
     *,
     checked: bool = True,
 ) -> Labels:
-    """The labels that were given, and for the rest the array's `own`.
+    """Validate the labels that a caller gave, and take the others from the array's `own`.
 
-    Unless `checked`, the coordinates need not have the lengths of `shape`.
+    With ``checked=False``, the lengths of the coordinates are not compared with `shape`.
     """
     own = own or Labels(None, default_dims(len(shape)), {}, {})
     if name is not None and not isinstance(name, str):
@@ -146,6 +149,7 @@ def make_labels(
 
 
 def _coordinate(name: str, given: Any, dims: tuple[str, ...], shape: Shape) -> Coordinate:
+    """Convert one item of ``coords=``: values, or a tuple of them with dimensions or attributes."""
     if not isinstance(name, str) or not name or "/" in name:
         raise ValueError(f"{name!r} cannot be the name of a coordinate")
     if isinstance(given, Coordinate):
@@ -164,12 +168,14 @@ def _coordinate(name: str, given: Any, dims: tuple[str, ...], shape: Shape) -> C
 
 
 def _names_dims(first: Any, second: Any) -> bool:
+    """Tell whether a pair is ``(dims, values)``, as opposed to two values."""
     if isinstance(first, str):
         return not isinstance(second, str)
     return isinstance(first, tuple | list) and all(isinstance(dim, str) for dim in first)
 
 
 def _guess_dims(name: str, lengths: Shape, dims: tuple[str, ...], shape: Shape) -> tuple[str, ...]:
+    """Find the dimensions of a coordinate from its name, or else from its shape."""
     if len(lengths) == 1 and name in dims:
         return (name,)
     fits = [

@@ -1,4 +1,4 @@
-"""Frozen descriptions of variables."""
+"""Immutable descriptions of variables and coordinates, and helpers for their names."""
 
 from __future__ import annotations
 
@@ -18,32 +18,38 @@ Attrs: TypeAlias = Mapping[str, Any]
 
 @functools.cache
 def default_dims(ndim: int) -> tuple[str, ...]:
-    """The names of dimensions that nobody has named."""
+    """Return ``dim_0``, ``dim_1``, ...: the names of dimensions that have none."""
     return tuple(f"dim_{axis}" for axis in range(ndim))
 
 
 def native(dtype: Any) -> np.dtype[Any]:
+    """Return `dtype` in this machine's byte order."""
     result: np.dtype[Any] = np.dtype(dtype)
     return result if result.isnative else result.newbyteorder("=")
 
 
 def own_copy(attrs: Attrs) -> dict[str, Any]:
-    """Attributes for a user, who may change them; schemas are shared."""
+    """Return a deep copy of attributes for a user, since schemas are shared and must not change."""
     return copy.deepcopy(dict(attrs))
 
 
 def group_of(name: str) -> str:
-    """The group that holds the variable `name`; the root is ``""``."""
+    """Return the path of the group that holds the variable `name`; the root is ``""``."""
     return name.rpartition("/")[0]
 
 
 def leaf_of(name: str) -> str:
+    """Return a variable's name without the path of its group."""
     return name.rpartition("/")[2]
 
 
 MOST_DIMS = 32
-"""HDF5's limit, kept in all formats so that any saved array can be converted."""
+"""The most dimensions of a variable.
+
+It is HDF5's limit, and holds for all formats, so that any saved array can be converted.
+"""
 DEEPEST_GROUP = 64
+"""The deepest nesting of groups that is read or written."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,20 +61,23 @@ class Schema:
 
     shape: Shape
     dtype: np.dtype[Any]
-    """In native byte order."""
+    """The type of a cell, in native byte order."""
     dims: tuple[str, ...]
     attrs: Attrs = field(default_factory=dict)
     coords: tuple[str, ...] = ()
-    """The full names of the variables that are its coordinates."""
+    """The full names of the variable's coordinates."""
     chunks: Shape | None = None
     compression: str | None = None
     level: int | None = None
     unlimited: frozenset[str] = frozenset()
-    """The dimensions along which it can grow."""
+    """The dimensions along which the variable can grow."""
     fill_value: Any = None
-    """What unwritten cells read as. Only the attribute ``_FillValue`` marks cells as missing."""
+    """The value of cells that were never written.
+
+    It does not mark them as missing: only the attribute ``_FillValue`` does.
+    """
     type_name: str | None = None
-    """The name that netCDF has for its type, if that is an enum, a record or a ragged array."""
+    """netCDF's name for a user-defined type: an enum, a compound or a variable-length array."""
 
     @property
     def ndim(self) -> int:
@@ -98,7 +107,10 @@ class Coordinate:
     dims: tuple[str, ...]
     attrs: dict[str, Any] = field(default_factory=dict)
     _dropped: frozenset[str] = field(default=frozenset(), repr=False)
-    """The dimensions that it ran along before a selection, so an append can extend it."""
+    """The dimensions that an integer selection removed.
+
+    An append along one extends the coordinate.
+    """
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.array(self.values, dtype=dtype, copy=copy)

@@ -11,6 +11,7 @@ import numpy as np
 from slabio.geometry.index import Array
 
 HOLE = -1
+"""The supplier of a block that lies in no box."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,11 +24,11 @@ class Cover:
 
     @classmethod
     def of(cls, boxes: Array, by_order: Collection[int] = (), *, last: bool = False) -> Cover:
-        """`boxes` has a start and a stop for each box and axis: its shape is (boxes, axes, 2).
+        """Find the supplier of each cell, for `boxes` of shape (boxes, axes, 2): starts and stops.
 
-        A cell in several boxes comes from the one that it lies deepest in, so the ghost cells of
-        a model's tile give way to their owner. Among equals the first box wins, or the `last`,
-        and along the axes `by_order` depth does not count.
+        A cell in several boxes comes from the box whose boundary is farthest from it, so a tile's
+        ghost cells give way to the tile that owns them. That distance is ignored along the axes
+        `by_order`. In a tie the first box wins, or with `last` the last.
         """
         axes = range(boxes.shape[1])
         middles = [np.empty(0, int) if a in by_order else _middles(boxes[:, a]) for a in axes]
@@ -35,7 +36,8 @@ class Cover:
         blocks = np.stack([np.searchsorted(edges[a], boxes[:, a]) for a in axes], 1)
         suppliers = np.full([len(cuts) - 1 for cuts in edges], HOLE)
         best = np.full(suppliers.shape, -1.0)
-        # Blocks differ in depth by at least a half, so the sum of depths only settles ties.
+        # The least depth over the axes decides. Those differ by at least a half, so with this
+        # weight the sum of the depths only settles ties.
         weight = 1 / (4 * len(axes) * max(int(boxes.max()), 1))
         for number, ranges in enumerate(blocks.tolist()):
             depths = [
@@ -56,7 +58,7 @@ class Cover:
 
 
 def _middles(intervals: Array) -> Array:
-    """The middle of every overlap between two of the intervals."""
+    """Return the midpoint of every overlap between two of the intervals."""
     distinct = np.unique(intervals, axis=0)
     found = [np.empty(0, int)]
     for later, (_, stop) in enumerate(distinct, 1):
@@ -66,7 +68,7 @@ def _middles(intervals: Array) -> Array:
 
 
 def _depths(edges: Array) -> Array:
-    """How far the centre of each block lies from the nearer end of all of them."""
+    """Return the distance from each block's centre to the nearer of the first and last edge."""
     centres = (edges[1:] + edges[:-1]) / 2
     depths: Array = np.minimum(centres - edges[0], edges[-1] - centres)
     return depths

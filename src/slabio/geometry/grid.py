@@ -1,4 +1,8 @@
-"""Grids as per-axis boundaries. One intersection, `project`, serves ranks, chunks and files."""
+"""Grids, which cut an array into blocks by a list of edges on each axis.
+
+The slabs of ranks, the chunks of a file and the files of a series are all blocks of a grid. So one
+function, `project`, finds the part of a selection that falls in each of them.
+"""
 
 from __future__ import annotations
 
@@ -24,9 +28,9 @@ class Span(NamedTuple):
 
     block: int
     inner: Key
-    """The cells, counted from the block's start."""
+    """The selected cells, counted from the block's start."""
     outer: slice
-    """Their positions in the index."""
+    """The positions of those cells in the index."""
     size: int
 
 
@@ -35,30 +39,37 @@ Overlap: TypeAlias = tuple[Span, ...]
 
 
 def block_of(overlap: Overlap) -> BlockIndex:
+    """Return the position in the grid of an overlap's block."""
     return tuple([span.block for span in overlap])
 
 
 def inner_of(overlap: Overlap) -> tuple[Key, ...]:
+    """Return the subscript that selects an overlap's cells from its block."""
     return tuple([span.inner for span in overlap])
 
 
 def outer_of(overlap: Overlap) -> Box:
+    """Return the box that an overlap's cells take in the selected array."""
     return tuple([span.outer for span in overlap])
 
 
 def is_box(overlap: Overlap) -> bool:
-    """Whether all its keys are slices."""
+    """Tell whether an overlap consists of slices only, so that views can copy it."""
     return all(type(span.inner) is type(span.outer) is slice for span in overlap)
 
 
 def block_at(edges: Edges, cell: int) -> int:
+    """Return the number of the block that holds `cell`."""
     if isinstance(edges, range):
         return (cell - edges.start) // edges.step
     return bisect_right(edges, cell) - 1
 
 
 def project(index: Index, edges: Edges) -> list[Span]:
-    """Cut a strictly ascending index at the edges. The cost follows the blocks touched."""
+    """Cut a strictly ascending index at the edges, into a span for each block that it touches.
+
+    The cost grows with the number of blocks touched, and not with the size of the grid.
+    """
     spans, position, count = [], 0, len(index)
     while position < count:
         cell = int(index[position])
@@ -78,7 +89,7 @@ def project(index: Index, edges: Edges) -> list[Span]:
 
 
 def common_part(box: Box, frame: Box) -> Box:
-    """The cells of `box` that lie in `frame`, counted from the frame's corner."""
+    """Return the cells of `box` that lie in `frame`, counted from the frame's corner."""
     return tuple(
         slice(max(a.start - b.start, 0), max(min(a.stop, b.stop) - b.start, 0))
         for a, b in zip(box, frame, strict=True)
@@ -86,21 +97,23 @@ def common_part(box: Box, frame: Box) -> Box:
 
 
 def even_edges(length: int, parts: int) -> Edges:
-    """Cut into `parts` blocks, of which the first ``length % parts`` are one cell longer."""
+    """Return the edges of `parts` blocks; the first ``length % parts`` are one cell longer."""
     steps = np.arange(parts + 1, dtype=np.int64)
     return steps * (length // parts) + np.minimum(steps, length % parts)
 
 
 def edges_of(counts: Sequence[int]) -> Edges:
+    """Return the edges of consecutive blocks with the lengths `counts`."""
     return np.concatenate([[0], np.cumsum(counts, dtype=np.int64)])
 
 
 def regular_edges(length: int, step: int) -> range:
+    """Return the edges of blocks of `step` cells. The last block may reach past `length`."""
     return range(0, length + step, step)
 
 
 def edges_within(index: Index, edges: Edges) -> Edges:
-    """The edges as they appear in the cells `index`, counted in positions of the index."""
+    """Return the positions in `index` at which it passes from one block to another, and its ends."""
     if isinstance(index, range) and index.step == 1:
         if index.start == 0 and isinstance(edges, range):
             return regular_edges(len(index), edges.step)
@@ -125,6 +138,7 @@ class Grid:
 
     @classmethod
     def regular(cls, shape: Shape, block: Sequence[int]) -> Grid:
+        """Return the grid whose blocks all have the shape `block`."""
         pairs = zip(shape, block, strict=True)
         return cls(shape, tuple(regular_edges(n, max(step, 1)) for n, step in pairs))
 
@@ -135,38 +149,46 @@ class Grid:
 
     @property
     def largest_block(self) -> Shape:
+        """The greatest length of a block along each axis."""
         return tuple(
             min(n, edges.step if isinstance(edges, range) else int(np.diff(edges).max(initial=0)))
             for n, edges in zip(self.shape, self.edges, strict=True)
         )
 
     def box(self, cell: Sequence[int]) -> Box:
-        """The cells of one block that lie inside the array."""
+        """Return the box of one block, clipped to the array."""
         return tuple(
             slice(int(edges[block]), min(int(edges[block + 1]), n))
             for block, edges, n in zip(cell, self.edges, self.shape, strict=True)
         )
 
     def nth_box(self, number: int) -> Box:
+        """Return the box of the block that has this number in C order."""
         return self.box([int(block) for block in np.unravel_index(number, self.counts)])
 
     def boxes(self) -> Iterator[Box]:
+        """Iterate over the boxes of all blocks, in C order."""
         return map(self.box, itertools.product(*map(range, self.counts)))
 
     def project(self, indices: Sequence[Index]) -> list[list[Span]]:
+        """Return for each axis the spans of the blocks that the ascending `indices` touch."""
         return [project(index, edges) for index, edges in zip(indices, self.edges, strict=True)]
 
     def overlaps(self, indices: Sequence[Index]) -> Iterator[Overlap]:
-        """Every block that the ascending `indices` touch, in C order."""
+        """Iterate over the overlaps of the ascending `indices` with the blocks, in C order."""
         return itertools.product(*self.project(indices))
 
     def within(self, indices: Sequence[Index]) -> Grid:
-        """This grid as it appears in the array that `indices` select."""
+        """Return the grid that this one induces on the array that `indices` select."""
         edges = tuple(edges_within(i, e) for i, e in zip(indices, self.edges, strict=True))
         return Grid(tuple(len(index) for index in indices), edges)
 
     def amplification(self, stored: Grid) -> float:
-        """How often the array is read, if each block reads every stored block that it touches."""
+        """Return the read amplification if each block reads all blocks of `stored` that it touches.
+
+        That is the cells read in all, divided by the cells of the array: 1 if no stored block is
+        cut.
+        """
         factor = 1.0
         for n, edges, blocks in zip(self.shape, self.edges, stored.edges, strict=True):
             cuts = np.unique(as_array(edges))
@@ -181,7 +203,7 @@ class Grid:
         return factor
 
     def refined(self, block: Sequence[int]) -> Grid:
-        """Cut each block, from its start, into blocks of at most `block`."""
+        """Return a finer grid: each block is cut, from its start, into blocks of at most `block`."""
         axes: list[Edges] = []
         for n, edges, step in zip(self.shape, self.edges, block, strict=True):
             if len(edges) <= 2:
@@ -192,11 +214,14 @@ class Grid:
         return Grid(self.shape, tuple(axes))
 
     def coarsened(self, cells: int) -> Grid:
-        """Join neighbours, last axis first, into blocks of at most `cells` where possible."""
+        """Return a coarser grid, merging blocks, last axis first, up to `cells` cells each."""
         return self.covering(self.shape, cells)
 
     def covering(self, block: Sequence[int], cells: int) -> Grid:
-        """Join neighbours, last axis first, until they span `block` or would exceed `cells`."""
+        """Return a coarser grid whose blocks span the shape `block`, as far as `cells` cells allow.
+
+        Blocks are merged along the last axis first.
+        """
         sizes = [max(n, 1) for n in self.largest_block]
         axes = list(self.edges)
         for axis in reversed(range(len(axes))):
@@ -215,7 +240,7 @@ class Grid:
 
 
 def row_block(shape: Sequence[int], cells: int) -> Shape:
-    """The largest block of at most `cells` that is one run of a C-ordered array."""
+    """Return the shape of the largest block of at most `cells` that is contiguous in C order."""
     block = []
     for n in reversed(shape):
         block.append(max(min(n, cells), 1))
@@ -224,10 +249,10 @@ def row_block(shape: Sequence[int], cells: int) -> Shape:
 
 
 def default_chunks(shape: Shape, itemsize: int, growing: Sequence[bool], size: int) -> Shape:
-    """Chunks of at most `size` bytes, as near to cubes as `shape` allows.
+    """Choose a chunk shape of at most `size` bytes, as near to a cube as `shape` allows.
 
-    An axis that is `growing` gets one cell a chunk, so that an append rewrites nothing, unless
-    a step is so small that the chunk index would outweigh the data.
+    Along an axis that is `growing`, a chunk is one cell long, so that an append rewrites nothing.
+    If a step is so small that the chunk index would outweigh the data, a chunk holds several.
     """
     fixed = [1 if grows else max(n, 1) for n, grows in zip(shape, growing, strict=True)]
     parts, chunks = [1] * len(shape), list(fixed)

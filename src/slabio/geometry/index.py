@@ -1,4 +1,4 @@
-"""The cells chosen along one axis, and orthogonal indexing with them."""
+"""Indices along one axis, and orthogonal indexing, in which each axis is indexed on its own."""
 
 from __future__ import annotations
 
@@ -11,24 +11,27 @@ from numpy.typing import NDArray
 Array: TypeAlias = NDArray[Any]
 Shape: TypeAlias = tuple[int, ...]
 Index: TypeAlias = range | NDArray[np.int64]
-"""Non-negative cell numbers along one axis."""
+"""The non-negative numbers of some cells along one axis."""
 Indices: TypeAlias = tuple[Index, ...]
+"""An `Index` for each axis. It selects their outer product."""
 Key: TypeAlias = slice | NDArray[np.int64]
 """An `Index` in the form that NumPy subscripts take."""
 Box: TypeAlias = tuple[slice, ...]
+"""A rectangular part of an array: a slice for each axis, with explicit start and stop."""
 
 
 def whole(shape: Sequence[int]) -> tuple[range, ...]:
-    """Every cell of `shape`."""
+    """Return the indices that select every cell of `shape`."""
     return tuple(range(n) for n in shape)
 
 
 def is_whole(index: Index, length: int) -> bool:
-    """Whether a canonical index is every cell of an axis, in order."""
+    """Tell whether a simplified index selects every cell of an axis, in order."""
     return isinstance(index, range) and index == range(length)
 
 
 def lengths(indices: Sequence[Index]) -> Shape:
+    """Return the shape of the array that `indices` select."""
     return tuple(len(index) for index in indices)
 
 
@@ -37,7 +40,7 @@ def are_ranges(indices: Indices) -> TypeGuard[tuple[range, ...]]:
 
 
 def simplify(index: Index) -> Index:
-    """The canonical form: a range wherever the cells are evenly spaced."""
+    """Return an index in canonical form: a range if its cells are evenly spaced."""
     if len(index) == 0:
         return range(0)
     first = int(index[0])
@@ -56,6 +59,7 @@ def as_array(index: Index) -> NDArray[np.int64]:
 
 
 def as_key(index: Index) -> Key:
+    """Convert an index to a NumPy subscript: a range becomes a slice."""
     if not isinstance(index, range):
         return index
     if not index:
@@ -64,13 +68,14 @@ def as_key(index: Index) -> Key:
 
 
 def as_index(key: Key) -> Index:
-    """The inverse of `as_key`; also takes the slices of a `Box`."""
+    """Convert a subscript from `as_key`, or a slice of a `Box`, to an index."""
     if isinstance(key, slice):
         return range(key.start, -1 if key.stop is None else key.stop, key.step or 1)
     return key
 
 
 def cells_of(box: Sequence[Key]) -> Indices:
+    """Convert a box, or any subscript for each axis, to indices."""
     return tuple(as_index(key) for key in box)
 
 
@@ -81,7 +86,7 @@ def shift(index: Index, by: int) -> Index:
 
 
 def compose(outer: Index, inner: Index) -> Index:
-    """The cells of `outer` at the positions `inner`."""
+    """Return ``outer[inner]``: the cells of `outer` at the positions `inner`."""
     if isinstance(outer, range) and not isinstance(inner, range):
         return simplify(outer.start + outer.step * inner)
     key: Any = as_key(inner)
@@ -89,13 +94,17 @@ def compose(outer: Index, inner: Index) -> Index:
 
 
 def is_ascending(index: Index) -> bool:
+    """Tell whether an index is strictly ascending."""
     if isinstance(index, range):
         return index.step > 0 or len(index) < 2
     return bool((index[1:] > index[:-1]).all())
 
 
 def sort_for_reading(index: Index) -> tuple[Index, Index]:
-    """The distinct cells in ascending order, and where each wanted cell lies among them."""
+    """Return an index's distinct cells in ascending order, and the positions that restore it.
+
+    For ``[7, 2, 7]`` they are ``[2, 7]`` and ``[1, 0, 1]``.
+    """
     if is_ascending(index):
         return simplify(index), range(len(index))
     if isinstance(index, range):
@@ -105,9 +114,9 @@ def sort_for_reading(index: Index) -> tuple[Index, Index]:
 
 
 def sort_for_writing(index: Index) -> tuple[Index, Index]:
-    """The distinct cells in ascending order, and the position of the value that each gets.
+    """Return an index's distinct cells in ascending order, and the position of each one's value.
 
-    Of a repeated cell the last value counts, as in NumPy.
+    A repeated cell gets its last value, as in NumPy: ``[7, 2, 7]`` gives ``[2, 7]`` and ``[1, 2]``.
     """
     if isinstance(index, range) or is_ascending(index):
         return sort_for_reading(index)
@@ -116,14 +125,14 @@ def sort_for_writing(index: Index) -> tuple[Index, Index]:
 
 
 def view(array: Array, box: Iterable[slice]) -> Array:
-    """``array[box]``, which stays a view when the array is 0-d."""
+    """Return ``array[box]`` as a view, also for a 0-d array, where NumPy would give a scalar."""
     key: Any = (*box, ...)
     part: Array = array[key]
     return part
 
 
 def take(array: Array, keys: Sequence[Key]) -> Array:
-    """Apply each key to its own axis: a view if all are slices, else a copy."""
+    """Apply each key to its own axis. The result is a view if all are slices, and else a copy."""
     part = view(array, [key if isinstance(key, slice) else slice(None) for key in keys])
     for axis, key in enumerate(keys):
         if not isinstance(key, slice):
@@ -132,7 +141,7 @@ def take(array: Array, keys: Sequence[Key]) -> Array:
 
 
 def put(array: Array, keys: Sequence[Key], values: Array) -> None:
-    """Assign to the cells that `take` would give."""
+    """Assign `values` to the cells that `take` selects with the same keys."""
     if sum([not isinstance(key, slice) for key in keys]) <= 1:
         array[(*keys, ...)] = values
     else:

@@ -1,4 +1,4 @@
-"""Which rank holds which slab."""
+"""`Partition`: which rank holds which slab of an array."""
 
 from __future__ import annotations
 
@@ -16,11 +16,11 @@ from slabio.geometry.index import Box, Index, Shape
 from slabio.geometry.selection import find_axis
 
 _CELLS_A_RANK = 8
-"""An axis with this many cells for each rank can be cut evenly enough."""
+"""An axis is long enough to be split evenly if it has this many cells for each rank."""
 
 
 def parse_split(split: Any, dims: Sequence[str]) -> tuple[int, ...]:
-    """The axes that `split` names: none for a full copy on each rank, and for a 0-d array."""
+    """Return the axes that ``split=`` names: none for ``None``, and none for a 0-d array."""
     if split is None or not dims:
         return ()
     items = split if isinstance(split, tuple | list) else (split,)
@@ -33,8 +33,8 @@ def parse_split(split: Any, dims: Sequence[str]) -> tuple[int, ...]:
 def process_grid(ranks: int, ndim: int, topology: Shape = ()) -> Shape:
     """Factor `ranks` into `ndim` counts, as nearly equal as possible, the larger first.
 
-    The `topology` of a Cartesian communicator is taken instead if it has `ndim` counts, with or
-    without those that are 1.
+    `topology` is the shape of a Cartesian communicator. It is returned instead if it has `ndim`
+    counts, either as it is or without its counts of 1.
     """
     for counts in (topology, tuple(count for count in topology if count > 1)):
         if counts and len(counts) == ndim:
@@ -51,24 +51,31 @@ def process_grid(ranks: int, ndim: int, topology: Shape = ()) -> Shape:
 
 @dataclass(frozen=True, eq=False)
 class Partition:
-    """A grid with one block a rank. Blocks count through `axes`, the last varying fastest."""
+    """A grid in which each block is the slab of one rank.
+
+    `axes` are the split axes. Blocks are numbered through them, with the last varying fastest.
+    """
 
     grid: Grid
     axes: tuple[int, ...]
     ranks: tuple[int, ...] | None = None
-    """The rank that holds each block, unless rank ``r`` holds block ``r``. The rest are empty."""
+    """The rank that holds each block, or None if rank ``r`` holds block ``r``.
+
+    A rank that is not listed has an empty slab.
+    """
 
     @classmethod
     def balanced(
         cls, shape: Shape, axes: tuple[int, ...], ranks: int, topology: Shape = ()
     ) -> Partition:
+        """Return the partition that splits `axes` among `ranks` as evenly as possible."""
         parts = dict(zip(axes, process_grid(ranks, len(axes), topology), strict=True))
         edges = tuple(even_edges(n, parts.get(axis, 1)) for axis, n in enumerate(shape))
         return cls(Grid(shape, edges), axes)
 
     @classmethod
     def of_blocks(cls, shapes: Sequence[Shape], axes: tuple[int, ...], parts: Shape) -> Partition:
-        """The partition in which rank ``r`` holds a block of ``shapes[r]``."""
+        """Return the partition with the process grid `parts` where rank ``r`` has ``shapes[r]``."""
         counts = [[n] for n in shapes[0]]
         for position, axis in enumerate(axes):
             stride = math.prod(parts[position + 1 :])
@@ -85,7 +92,7 @@ class Partition:
 
     @classmethod
     def of_boxes(cls, shape: Shape, boxes: Sequence[Box]) -> Partition | None:
-        """The partition in which rank ``r`` holds ``boxes[r]``, if those tile `shape` as a grid."""
+        """Return the partition in which rank ``r`` holds ``boxes[r]``; None if they form no grid."""
         if 0 in shape:
             return cls.balanced(shape, (0,), len(boxes))
         held = {r: box for r, box in enumerate(boxes) if all(p.start < p.stop for p in box)}
@@ -107,7 +114,10 @@ class Partition:
 
     @classmethod
     def weighted(cls, shape: Shape, weights: Sequence[int], axis: int | None) -> Partition:
-        """Slabs in proportion to `weights`, by default along the first axis that is long enough."""
+        """Return a partition along one axis, with slabs in proportion to `weights`.
+
+        Without an `axis`, the first that is long enough is split.
+        """
         if axis is None:
             enough = min(_CELLS_A_RANK * len(weights), max(shape))
             axis = next(axis for axis, n in enumerate(shape) if n >= enough)
@@ -132,6 +142,7 @@ class Partition:
         return {rank: block for block, rank in enumerate(self.ranks or ())}
 
     def box(self, rank: int) -> Box:
+        """Return the slab of `rank`, as slices of the global array."""
         block = rank if self.ranks is None else self._block_of_rank.get(rank)
         if block is None:
             return tuple(slice(0, 0 if a in self.axes else n) for a, n in enumerate(self.shape))
@@ -144,7 +155,7 @@ class Partition:
         return tuple(part.stop - part.start for part in self.box(rank))
 
     def holders(self, indices: Sequence[Index]) -> Iterator[tuple[int, Overlap]]:
-        """The ranks that hold some of the ascending `indices`, each with its part."""
+        """Iterate over the ranks that hold some of the ascending `indices`, with their overlaps."""
         counts = self.grid.counts
         for overlap in self.grid.overlaps(indices):
             block = 0
@@ -153,7 +164,7 @@ class Partition:
             yield block if self.ranks is None else self.ranks[block], overlap
 
     def with_axis(self, axis: int, length: int) -> Partition:
-        """The same slabs with a new, unsplit axis."""
+        """Return the same partition with a new axis that is not split."""
         shape, edges = list(self.shape), list(self.grid.edges)
         shape.insert(axis, length)
         edges.insert(axis, even_edges(length, 1))

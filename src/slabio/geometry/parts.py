@@ -1,4 +1,4 @@
-"""The parts of a caller's own decomposition: their ghost cells, and whether they tile the array."""
+"""The geometry behind `Layout`: each rank's part, its ghost cells, and the check of the cover."""
 
 from __future__ import annotations
 
@@ -28,11 +28,12 @@ from slabio.geometry.selection import find_axis, parse_selection
 
 
 class Segment(NamedTuple):
-    """Cells along one axis, and where a rank's block holds them."""
+    """Some cells along one axis of the global array, and their positions in a rank's block."""
 
     cells: Index
-    """Strictly ascending."""
+    """The cells in the global array, strictly ascending."""
     places: Index
+    """The position of each in the block."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,42 +42,45 @@ class Part:
 
     shape: Shape
     cells: Indices
-    """For each axis a range with step 1, but for the scattered axis an array in any order."""
+    """For each axis a range with step 1. One axis may be scattered: an array in any order."""
     halo: tuple[tuple[int, int], ...]
+    """For each axis, the number of ghost cells below and above the part."""
     periodic: frozenset[int]
 
     @property
     def scattered_axis(self) -> int | None:
+        """The axis that has an array of indices, if there is one."""
         return next((a for a, index in enumerate(self.cells) if not isinstance(index, range)), None)
 
     @property
     def block_shape(self) -> Shape:
+        """The shape of the part with its ghost cells."""
         return tuple(len(i) + sum(widths) for i, widths in zip(self.cells, self.halo, strict=True))
 
     @property
     def interior(self) -> Box:
-        """Where the block holds the part itself."""
+        """The box of the block that holds the part, without the ghost cells."""
         pairs = zip(self.cells, self.halo, strict=True)
         return tuple(slice(low, low + len(index)) for index, (low, _) in pairs)
 
     @property
     def hull(self) -> Box:
-        """The part, with all of its scattered axis."""
+        """The part as a box of the global array, widened to the full length of a scattered axis."""
         pairs = zip(self.cells, self.shape, strict=True)
         return tuple(slice(i.start, i.stop) if type(i) is range else slice(0, n) for i, n in pairs)
 
     def box(self) -> Box | None:
-        """The part as a box, unless it has indices that are not one ascending run."""
+        """Return the part as a box, or None if its scattered indices are not consecutive."""
         runs = [index if isinstance(index, range) else simplify(index) for index in self.cells]
         box = tuple(slice(r.start, r.stop) for r in runs if isinstance(r, range) and r.step == 1)
         return box if len(box) == len(runs) else None
 
     def own_segments(self) -> tuple[Segment, ...]:
-        """The part itself, as one segment for each axis. Places count within the interior."""
+        """Return the part as one segment for each axis, with places counted within the interior."""
         return tuple(map(self._own_segment, range(len(self.shape))))
 
     def ghost_segments(self) -> Iterator[tuple[Segment, ...]]:
-        """The faces, edges and corners around the part that are cells of the array."""
+        """Iterate over the faces, edges and corners of the halo that lie within the global array."""
         axes = [
             [Segment(cells, shift(places, self.halo[axis][0])), *self._ghosts(axis)]
             for axis, (cells, places) in enumerate(self.own_segments())
@@ -84,7 +88,7 @@ class Part:
         return itertools.islice(itertools.product(*axes), 1, None)
 
     def outside(self) -> Iterator[Box]:
-        """The places of the ghost cells that lie beyond an edge that does not wrap."""
+        """Iterate over the boxes of the block that lie beyond an edge that is not periodic."""
         for axis, (index, (low, high)) in enumerate(zip(self.cells, self.halo, strict=True)):
             if (low or high) and not self._wraps(axis):
                 assert isinstance(index, range)
@@ -106,7 +110,10 @@ class Part:
         return Segment(cells, order)
 
     def _ghosts(self, axis: int) -> Iterator[Segment]:
-        """A wide halo may go round a periodic axis more than once, so it is cut at every turn."""
+        """Iterate over the ghost cells below and above the part on one axis.
+
+        A wide halo may wrap round a periodic axis more than once, and is cut at every wrap.
+        """
         index, length, (low, high) = self.cells[axis], self.shape[axis], self.halo[axis]
         if not isinstance(index, range):
             return
@@ -123,7 +130,7 @@ class Part:
 
 
 def parse_cells(part: Any, shape: Shape, dims: Sequence[str]) -> Indices:
-    """The `Part.cells` of a ``part=`` argument. A slice with a step counts as scattered."""
+    """Parse ``part=`` into `Part.cells`. A slice with a step counts as scattered."""
     if isinstance(part, Mapping):
         by_axis = {find_axis(dim, dims, "part"): item for dim, item in part.items()}
         part = tuple(by_axis.get(axis, slice(None)) for axis in range(len(shape)))
@@ -150,7 +157,7 @@ def _parse_axis(item: Any, length: int, dim: str) -> Index:
 
 
 def parse_halo(halo: Any, dims: Sequence[str]) -> tuple[tuple[int, int], ...]:
-    """The widths below and above on each axis."""
+    """Parse ``halo=`` into the widths below and above the part on each axis."""
     given = halo if isinstance(halo, Mapping) else dict.fromkeys(dims, halo)
     widths = [(0, 0)] * len(dims)
     for dim, width in given.items():
@@ -169,7 +176,7 @@ def parse_halo(halo: Any, dims: Sequence[str]) -> tuple[tuple[int, int], ...]:
 
 
 def parse_periodic(periodic: Any, dims: Sequence[str]) -> frozenset[int]:
-    """The axes that wrap round. True stands for all."""
+    """Parse ``periodic=`` into axis numbers. True stands for all axes."""
     if periodic is None or isinstance(periodic, bool):
         return frozenset(range(len(dims)) if periodic else ())
     named = periodic if isinstance(periodic, tuple | list | set | frozenset) else (periodic,)
@@ -177,9 +184,10 @@ def parse_periodic(periodic: Any, dims: Sequence[str]) -> frozenset[int]:
 
 
 def check_cover(slab: Box, pieces: Mapping[int, Sequence[Indices]]) -> None:
-    """Raise `ValueError` unless the ranks' `pieces` of `slab` have each of its cells once.
+    """Raise `ValueError` unless the ranks' `pieces` cover each cell of `slab` exactly once.
 
-    Indices count from the slab's corner. Cells that no piece tells apart are checked as one.
+    The pieces' indices count from the slab's corner. To save memory, a run of cells that lies in
+    the same pieces is checked as one cell.
     """
     listed = [(rank, piece) for rank, some in sorted(pieces.items()) for piece in some]
     axes = [
@@ -208,7 +216,10 @@ def check_cover(slab: Box, pieces: Mapping[int, Sequence[Indices]]) -> None:
 
 
 def _compressed(length: int, indices: Sequence[Index]) -> tuple[Index, list[Key]]:
-    """The starts of the runs of cells that `indices` treat alike, and each index in those runs."""
+    """Merge the cells of an axis into runs that no index starts or ends within.
+
+    Return the first cell of each run, and each index as a subscript into the runs.
+    """
     runs = [index for index in indices if isinstance(index, range) and index.step == 1]
     if len(runs) < len(indices):
         return range(length), [as_key(index) for index in indices]

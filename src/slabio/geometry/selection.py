@@ -1,4 +1,4 @@
-"""What users write as ``select=``, turned into one canonical value."""
+"""Parsing ``select=`` into a `Selection`, its canonical form."""
 
 from __future__ import annotations
 
@@ -24,12 +24,13 @@ class Selection:
         return tuple(len(i) for i, kept in zip(self.indices, self.kept, strict=True) if kept)
 
     def is_whole(self, shape: Shape) -> bool:
+        """Tell whether this selects all of an array of `shape`, in order and with all its axes."""
         return all(self.kept) and all(
             is_whole(index, n) for index, n in zip(self.indices, shape, strict=True)
         )
 
     def narrow(self, inner: Indices) -> Indices:
-        """The cells of the original array that lie at `inner` in the selected one."""
+        """Translate indices into the selected array to indices into the original one."""
         remaining = iter(inner)
         return tuple(
             compose(index, next(remaining)) if kept else index
@@ -38,7 +39,7 @@ class Selection:
 
 
 def parse_selection(select: Any, shape: Shape, dims: Sequence[str]) -> Selection:
-    """Check `select` against an array and bring it to canonical form."""
+    """Validate `select` against an array's shape and dimensions, and return its canonical form."""
     if select is None:
         return Selection(whole(shape), (True,) * len(shape))
     if isinstance(select, Mapping):
@@ -53,7 +54,7 @@ def parse_selection(select: Any, shape: Shape, dims: Sequence[str]) -> Selection
 
 
 def find_axis(axis: Any, dims: Sequence[str], role: str) -> int:
-    """The number of an axis given by number or by name. `role` names the argument."""
+    """Return the number of an axis given by number or name. `role` names the argument in errors."""
     if isinstance(axis, str):
         if axis not in dims:
             raise ValueError(f"{role}={axis!r} is not among the dimensions {tuple(dims)}")
@@ -77,6 +78,7 @@ def _expand_ellipsis(items: tuple[Any, ...], ndim: int) -> list[Any]:
 
 
 def _parse_axis(item: Any, length: int, name: str) -> tuple[Index, bool]:
+    """Return the index for one item of a selection, and whether its axis is kept."""
     if item is Ellipsis:
         return range(length), True
     if isinstance(item, slice):

@@ -1,4 +1,4 @@
-"""The collective opening of a source."""
+"""Opening a source collectively: from a request to the same catalog on every rank."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from slabio.views.cast import applicable, cast
 
 
 def agree_on(steps: Steps, make: Callable[[], Request], **others: Any) -> Request:
-    """The request, once all ranks are known to make the same one."""
+    """Make the request, and check that it and `others` are the same on all ranks. Collective."""
     request = steps.agree(make)
     if steps.size > 1:
         steps.same(lambda: {key: summary(value) for key, value in (vars(request) | others).items()})
@@ -30,10 +30,11 @@ def agree_on(steps: Steps, make: Callable[[], Request], **others: Any) -> Reques
 
 
 def open_catalog(steps: Steps, request: Request) -> Catalog:
-    """The catalog of the source, joined, decoded and cast as asked, on every rank."""
+    """Return the source's catalog, joined, decoded and cast as requested. Collective."""
     found = steps.from_root(partial(_start, request))
     if isinstance(found, list):
-        # Each rank builds this survey itself: the request may hold functions of the user's.
+        # Each rank builds this survey itself, because the request may hold a function that cannot
+        # be pickled.
         catalog = _share(steps, many.Files(replace(request, source=found), found))
     else:
         single = _share(steps, found)
@@ -45,7 +46,7 @@ def open_catalog(steps: Steps, request: Request) -> Catalog:
 
 
 def warn(messages: Iterable[str]) -> None:
-    """Warn once with each message, pointing at the user's call."""
+    """Issue each distinct message as a warning that points at the user's call."""
     for message in dict.fromkeys(messages):
         warnings.warn(message, UserWarning, stacklevel=_user_stacklevel())
 
@@ -58,6 +59,7 @@ def _user_stacklevel() -> int:
 
 
 def _start(request: Request) -> list[str] | Catalog | Survey:
+    """Return the paths to join, or else the result of inspecting the single file."""
     paths = expand(request.source, request.format, request.order)
     if request.joins:
         return paths if isinstance(paths, list) else [paths]
@@ -73,6 +75,10 @@ def _needs_a_join(what: str) -> ValueError:
 
 
 def _share(steps: Steps, found: Catalog | Survey) -> Catalog:
+    """Run a survey, with its parts divided among the ranks, until it gives a catalog.
+
+    Collective.
+    """
     while isinstance(found, Survey):
         shares = steps.from_all(partial(_scan_share, found, steps.rank, steps.size))
         found = steps.agree(partial(found.finish, [item for share in shares for item in share]))
@@ -86,6 +92,7 @@ def _scan_share(survey: Survey, rank: int, ranks: int) -> list[Any]:
 
 
 def _interpret(request: Request, catalog: Catalog) -> Catalog:
+    """Resolve a wildcard in the name, and decode and cast the variables of a single file."""
     variables: Mapping[str, Any] = catalog.variables
     if matches := request.wildcard_matches(catalog):
         if len(matches) > 1:

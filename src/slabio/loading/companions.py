@@ -14,9 +14,9 @@ from slabio.file_formats.references import companions_of, references_in
 def with_companions(
     catalog: Catalog, name: str, inspect: Callable[[str], Catalog | Survey]
 ) -> Catalog:
-    """The catalog of the variable `name`, with all that it refers to.
+    """Add to the catalog of the variable `name` all that its attributes refer to, recursively.
 
-    `inspect` gives the same file's catalog for another name.
+    `inspect` returns the same file's catalog for another variable.
     """
     variables, groups = dict(catalog.variables), dict(catalog.groups)
     tried = set(named_in(groups.get("", {}), "external_variables"))
@@ -29,7 +29,7 @@ def with_companions(
         if place and place not in tried
     ]:
         tried.add(wanted[0])
-        with suppress(KeyError):  # A store that cannot be listed has nothing under that name.
+        with suppress(KeyError):  # The variable is absent from a store that cannot be listed.
             more = finish_alone(inspect(wanted[0]))
             variables |= {n: s for n, s in more.variables.items() if n not in variables}
             groups = {**more.groups, **groups}

@@ -1,4 +1,4 @@
-"""Checking that the variables which a join takes from one input are the same in the others."""
+"""Checking the variables that a join does not concatenate: they must be equal in all inputs."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class Pair(NamedTuple):
 
 @dataclass(eq=False)
 class Comparison(Survey):
-    """The last stage of a join, in which the ranks share the reading of the pairs."""
+    """The last survey of a join: the ranks divide the pairs among them, and compare the values."""
 
     joined: Catalog
     pairs: Sequence[Pair]
@@ -40,7 +40,7 @@ class Comparison(Survey):
         return self.scan_all([part])[0]
 
     def scan_all(self, parts: Sequence[Pair]) -> list[bool]:
-        """For each pair, whether the values are the same."""
+        """Tell for each pair whether its values are equal."""
         results: list[bool] = []
         for (name, used), pairs in itertools.groupby(parts, lambda pair: pair[:2]):
             others = [pair.other.counterpart(name, used) for pair in pairs]
@@ -57,10 +57,11 @@ class Comparison(Survey):
 
 
 def _same_as(used: Source, others: Sequence[Source], what: str) -> list[bool]:
-    """For each of `others`, whether it means the same as `used`, which is read once."""
+    """Tell for each of `others` whether it equals `used` once decoded. `used` is read only once."""
     if not packed_alike([used, *others]):
         used, *others = (cf.decoded(source, what, float) for source in (used, *others))
-    with suppress(ValueError):  # Times that cannot be recounted differ in their units below.
+    # If the times cannot be converted, the comparison of the units below fails.
+    with suppress(ValueError):
         used, *others = in_common_time_units([used, *others], [what] * (len(others) + 1))
     schema = used.schema
     same = [
@@ -77,7 +78,7 @@ def _same_as(used: Source, others: Sequence[Source], what: str) -> list[bool]:
 
 
 def _warning(name: str, used: JoinInput, other: JoinInput) -> str:
-    """The warning for a variable that differs. For a coordinate, that is an error."""
+    """Return the warning for a variable that differs between inputs; raise for a coordinate."""
     kind = "variable" if name in used.data else "coordinate"
     problem = f"the {kind} {name!r} of {other.label} differs from that of {used.label}"
     # Tools that write ParFlow files often leave origin and spacing unset.

@@ -1,4 +1,4 @@
-"""Short stand-ins for values that ranks, or files, must have in common."""
+"""Hashes and summaries of values, for checking that ranks or files agree without sending them."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from slabio.geometry.index import Array, view
 
 
 def digest(values: Array, *, by_value: bool = False) -> int:
-    """Of the shape and bits; `by_value`, equal numbers of different types give the same."""
+    """Hash an array's shape and bytes. With `by_value`, equal numbers of any type hash alike."""
     import xxhash
 
     state = xxhash.xxh3_64(repr(values.shape).encode())
@@ -30,7 +30,7 @@ def digest(values: Array, *, by_value: bool = False) -> int:
 
 
 def summary(value: Any) -> str:
-    """An argument as text that is equal on ranks that were given the same."""
+    """Return short text for an argument, which is equal on ranks that passed equal arguments."""
     if isinstance(value, Mapping):
         return "{" + ", ".join(sorted(f"{k!r}: {summary(v)}" for k, v in value.items())) + "}"
     if isinstance(value, np.ndarray):
@@ -43,7 +43,7 @@ def summary(value: Any) -> str:
         items = [summary(item) for item in value]
         return f"({', '.join(items)})" if len(items) <= 8 else summary(np.array(items, object))
     if isinstance(value, np.dtype):
-        return str(value)  # Its repr spells out a native byte order, but not after pickling.
+        return str(value)  # Unlike `repr`, this is the same before and after pickling.
     if callable(value) and not isinstance(value, type):
         return getattr(value, "__qualname__", type(value).__name__)
     if isinstance(value, set | frozenset):

@@ -18,7 +18,7 @@ class JoinInput:
     """One inspected file, or one variable that a wildcard matches, as an input of a join."""
 
     label: str
-    """Names it in a message."""
+    """The input's name in messages."""
     path: str
     catalog: Catalog
     data: Sequence[str]
@@ -27,7 +27,7 @@ class JoinInput:
     """The dimensions to join along: several for tiles, and otherwise one."""
 
     def counterpart(self, name: str, first: JoinInput) -> Source:
-        """This input's share of the variable that the `first` input calls `name`."""
+        """Return this input's version of the variable that the `first` input calls `name`."""
         variables = self.catalog.variables
         if name in variables:
             return variables[name]
@@ -41,10 +41,10 @@ class JoinInput:
 
 
 def index_coordinate(variables: Mapping[str, Source], dim: str) -> str | None:
-    """The variable whose values label the steps along `dim`, if there is one.
+    """Return the name of the variable that labels the steps along `dim`, if there is one.
 
-    That is the one of the dimension's name, or for a dimension of time its only time coordinate,
-    such as WRF's ``XTIME``. Before a stack adds the dimension, the variable is a scalar.
+    It is the variable with the dimension's name or, for a time dimension, its only time coordinate,
+    such as WRF's ``XTIME``. It may be a scalar, if a stack has yet to add `dim`.
     """
     along = [name for name, s in variables.items() if s.schema.dims in ((dim,), ())]
     if named := [name for name in along if leaf_of(name) == dim]:
@@ -56,7 +56,7 @@ def index_coordinate(variables: Mapping[str, Source], dim: str) -> str | None:
 
 
 def coordinate_values(inputs: Sequence[JoinInput], name: str) -> list[Array]:
-    """A coordinate in each input, as 1-D arrays, with times counted in the same units."""
+    """Read a coordinate from each input as a 1-D array, with times converted to common units."""
     sources = [one.counterpart(name, inputs[0]) for one in inputs]
     sources = list(in_common_time_units(sources, [one.label for one in inputs]))
     return [read(source).ravel() for source in sources]

@@ -24,16 +24,16 @@ from slabio.views.joined import concatenated, other_units, packed_alike, stacked
 from slabio.views.labelled import relabelled
 
 _PLAIN = ""
-"""Stands for a catalog's `plain` among the names of its variables."""
+"""The name under which a catalog's `plain` is kept among its variables during the join."""
 
 
 def join(
     request: Request, inputs: Sequence[JoinInput], in_full: Callable[[JoinInput], JoinInput]
 ) -> Catalog | Survey:
-    """The joined catalog, or the comparison of the inputs that ends in it.
+    """Return the joined catalog, or a survey that compares the inputs and then gives it.
 
-    The attributes are those of the input that comes first in the result, so if its catalog is
-    abridged, `in_full` inspects it again.
+    The attributes come from the input that is first in the result. If that input's catalog is
+    abridged, `in_full` is called to inspect it again.
     """
     placement = place(request, inputs) if request.joins_tiles else None
     if placement:
@@ -87,7 +87,7 @@ class _Joiner:
         )
 
     def _variable(self, name: str) -> Source | None:
-        """The variable as a whole, or None if it is left out."""
+        """Return the joined variable `name`, or None if it is left out."""
         first = self._first
         sources = [one.counterpart(name, first) for one in self._inputs]
         schema, is_data = sources[0].schema, name in first.data
@@ -105,25 +105,30 @@ class _Joiner:
         return cast(sources[0], dtype, first.label)
 
     def _dtype(self, name: str, stored: np.dtype[Any]) -> Any:
-        """The type that is asked for, if it applies to this variable."""
+        """Return the requested type if it applies to the variable `name`, and else None."""
         request, data = self._request, self._first.data
         asked = [request.name] if request.name in data else data
         return applicable(request.dtype, stored, len(asked)) if name in asked else None
 
     def _compare(self, name: str, inputs: Sequence[JoinInput]) -> None:
+        """Note that the variable `name` must be compared between the first input and the others."""
         if self._request.join != "override":
             self.pairs += [Pair(name, inputs[0], other) for other in inputs[1:]]
 
     def _compare_peers(self, name: str, dims: Sequence[str]) -> None:
-        """Tiles that hold the same cells of a variable, as for a depth at each time, must agree."""
+        """Note for comparison the tiles that hold the same cells of a variable.
+
+        For example, a depth field without a time axis is repeated in the tile of each time.
+        """
         assert self._placement is not None
         if not self._placement.drops_duplicates(dims):
             for numbers in self._placement.peers(dims):
                 self._compare(name, [self._inputs[number] for number in numbers])
 
     def _joined(self, sources: Sequence[Source], dtype: Any) -> Source:
+        """Stack, tile or concatenate the sources, decoding them first if their packing differs."""
         request, labels, dims = self._request, self._labels, sources[0].schema.dims
-        # Decoded integers keep their markers, which beside floats must become NaN too.
+        # Decoded integers keep their missing values, which must become NaN when joined with floats.
         mixed = (
             request.decoding is Decoding.ALL
             and len({source.schema.dtype.kind == "f" for source in sources}) > 1
@@ -139,7 +144,10 @@ class _Joiner:
         return concatenated(sources, labels, dims.index(self._first.dims[0]), dtype)
 
     def _scalar(self, name: str, sources: Sequence[Source]) -> Source | None:
-        """A scalar coordinate that differs runs along a stack, and is left out of a concat."""
+        """Join a scalar coordinate.
+
+        If it differs, a stack makes it 1-D and a concat leaves it out.
+        """
         first, stack = sources[0], self._request.stack
         if stack is None and self._request.join == "override":
             return first
@@ -159,7 +167,7 @@ class _Joiner:
         return None if differs else first
 
     def _as_series(self, variables: dict[str, Source]) -> dict[str, Source]:
-        """The variables of a join along one dimension, with their steps numbered and checked."""
+        """Finish a join along one dimension: number the steps, drop duplicates, check the order."""
         request, (dim,) = self._request, self._first.dims
         facts = [one.catalog.details for one in self._inputs]
         self._warnings += series.gaps_between_ranges(facts, self._labels)
@@ -175,12 +183,14 @@ class _Joiner:
             variables = ordering.without_duplicates(
                 variables, dim, request.duplicates, self._first.label
             )
-        if steps is None:  # Step numbers are in the files' names, so their order was chosen.
+        # Steps that are numbered by the files' names are in the order that the caller chose.
+        if steps is None:
             self._warnings += ordering.order_warnings(variables, dim, request.label)
         return variables
 
 
 def _left_out(inputs: Sequence[JoinInput]) -> list[str]:
+    """Return a warning if a later input has data variables that the first lacks."""
     first = inputs[0]
     for one in inputs:
         if len(one.data) > len(first.data):

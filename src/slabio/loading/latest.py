@@ -18,15 +18,16 @@ from slabio.views.labelled import Labelled
 T = TypeVar("T")
 
 _PAUSES = (0, *(2**n / 250 for n in range(9)))
-"""Seconds before each further attempt. They grow, so that a burst of saves can end."""
+"""The seconds to wait before each retry. They grow, so that a burst of saves can end."""
 
 
 def read_latest(
     steps: Steps, request: Request, select: Any, read: Callable[[Callable[[], Labelled]], T]
 ) -> T:
-    """Open the source, and call `read` with a function that selects from its variable. Collective.
+    """Open the source and read from it, retrying if the file changes in between. Collective.
 
-    A running simulation may replace or extend the file between the two, and then both are repeated.
+    `read` is called with a function that returns the selected variable. A running simulation may
+    replace or extend the file after it was opened; then both steps are repeated.
     """
 
     def choose(catalog: Catalog) -> Labelled:

@@ -1,4 +1,4 @@
-"""The order of the steps in a join along one dimension."""
+"""Sorting the steps of a join along one dimension, and dealing with repeated ones."""
 
 from __future__ import annotations
 
@@ -17,7 +17,10 @@ from slabio.views.time_order import is_time, time_order_warning
 
 
 def in_coordinate_order(inputs: Sequence[JoinInput]) -> list[JoinInput]:
-    """The inputs by their first coordinate: descending if it descends within them."""
+    """Sort the inputs by their first value of the joined coordinate.
+
+    The order is descending if the coordinate descends within the inputs.
+    """
     first, dim = inputs[0], inputs[0].dims[0]
     if (name := index_coordinate(first.catalog.variables, dim)) is not None:
         values = coordinate_values(inputs, name)
@@ -35,9 +38,9 @@ def in_coordinate_order(inputs: Sequence[JoinInput]) -> list[JoinInput]:
 def without_duplicates(
     variables: Mapping[str, Source], dim: str, keep: str, label: str
 ) -> dict[str, Source]:
-    """Of the steps with one coordinate, the ``"first"`` or ``"last"``, in the place of the first.
+    """Of steps with equal coordinates, keep the ``"first"`` or the ``"last"``.
 
-    So a rerun of some steps replaces them where they were.
+    The kept step takes the position of the first, so a rerun of some steps replaces them in place.
     """
     name = index_coordinate(variables, dim)
     if name is None or not variables[name].schema.ndim:
@@ -57,7 +60,7 @@ def without_duplicates(
 
 
 def order_warnings(variables: Mapping[str, Source], dim: str, label: str) -> list[str]:
-    """A warning if the joined coordinate is a time that repeats or runs backwards."""
+    """Return a warning if the joined coordinate is a time that repeats or runs backwards."""
     name = index_coordinate(variables, dim)
     if name is None or not is_time(name, variables[name].schema):
         return []

@@ -1,4 +1,4 @@
-"""Where each tile lies in the whole, from its coordinates or its place in a nested list."""
+"""Placing tiles in the global array, by their coordinates or their positions in a nested list."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from slabio.views.time_order import is_time, is_time_name
 
 @dataclass(frozen=True, eq=False)
 class Placement:
-    """The tiles of a join, sorted by their first corner, and their boxes in the whole."""
+    """The tiles of a join, sorted by their first corner, and their boxes in the global array."""
 
     tiles: Sequence[JoinInput]
     boxes: Array
@@ -38,18 +38,18 @@ class Placement:
         return self.tiles[0].dims
 
     def peers(self, dims: Sequence[str]) -> list[list[int]]:
-        """The tiles by number, in groups that hold the same cells of a variable with `dims`."""
+        """Group the numbers of the tiles that hold the same cells of a variable with `dims`."""
         groups: dict[bytes, list[int]] = {}
         for number, box in enumerate(self._boxes_along(dims)):
             groups.setdefault(box.tobytes(), []).append(number)
         return list(groups.values())
 
     def drops_duplicates(self, dims: Sequence[str]) -> bool:
-        """Whether ``duplicates=`` chooses among the tiles of a variable with `dims`."""
+        """Tell whether ``duplicates=`` chooses among the tiles of a variable with `dims`."""
         return self.duplicates is not None and not set(dims).isdisjoint(self.times or self.dims)
 
     def join(self, sources: Sequence[Source], dtype: Any) -> Source:
-        """One variable as a whole, from its share in each tile."""
+        """Return the global variable whose part in each tile is the corresponding source."""
         all_dims = sources[0].schema.dims
         dims = tuple(dim for dim in all_dims if dim in self.dims)
         numbers, boxes, cover = self._cover(dims)
@@ -65,7 +65,7 @@ class Placement:
         return mosaic(sources, labels, axes, boxes, cover, dtype)
 
     def warnings(self) -> list[str]:
-        """Tiles may overlap or be missing in space. In time, either is likely an accident."""
+        """Warn of tiles that overlap or are missing in time. In space, both are normal."""
         found, label = [], self.tiles[0].label
         for dim in (dim for dim in self.dims if dim in self.times):
             steps = np.unique(self._boxes_along([dim])[:, 0], axis=0)
@@ -86,7 +86,7 @@ class Placement:
         return self.boxes[:, [self.dims.index(dim) for dim in dims if dim in self.dims]]
 
     def _cover(self, dims: tuple[str, ...]) -> tuple[list[int], Array, Cover]:
-        """The tiles that a variable with the joined `dims` needs, their boxes and their cover."""
+        """Return the numbers, boxes and `Cover` of the tiles that supply a variable with `dims`."""
         if dims not in self._covers:
             last = self.duplicates == "last" and self.drops_duplicates(dims)
             numbers = [group[-1 if last else 0] for group in self.peers(dims)]
@@ -136,10 +136,10 @@ def place(request: Request, tiles: Sequence[JoinInput]) -> Placement:
 
 
 def _by_coordinate(tiles: Sequence[JoinInput], name: str) -> Array:
-    """The start and stop of each tile among the distinct values that any has for a coordinate."""
+    """Return each tile's start and stop among the sorted, distinct values of a coordinate."""
     values = coordinate_values(tiles, name)
     keys = [(part.dtype, part.tobytes()) for part in values]
-    # A row of tiles has one coordinate, which is looked at once.
+    # The tiles of a row have the same coordinate values, which are ranked only once.
     distinct = {key: (part, tile) for key, part, tile in zip(keys, values, tiles, strict=True)}
     parts = [part for part, _ in distinct.values()]
     ranks = ranks_of(np.concatenate(parts), tolerance(parts))
@@ -158,9 +158,10 @@ def _by_coordinate(tiles: Sequence[JoinInput], name: str) -> Array:
 
 
 def _by_coordinate_in_order(tiles: Sequence[JoinInput], name: str, slots: Array) -> Array | None:
-    """The places by a coordinate, which show overlapping edges, if they follow the nested list.
+    """Place tiles by a coordinate, or return None if that contradicts the nested list.
 
-    They do not where each tile counts its cells from its own corner.
+    Coordinates are preferred, because they show where tiles overlap. They contradict the list if,
+    for example, each tile counts its cells from its own corner.
     """
     try:
         intervals = _by_coordinate(tiles, name)
@@ -171,7 +172,7 @@ def _by_coordinate_in_order(tiles: Sequence[JoinInput], name: str, slots: Array)
 
 
 def _end_to_end(tiles: Sequence[JoinInput], axis: int, slots: Array) -> Array:
-    """The start and stop of each tile, where `slots` are their positions in the nested list."""
+    """Return each tile's start and stop if tiles abut; `slots` are their positions in the list."""
     lengths: dict[int, tuple[int, str]] = {}
     dim = tiles[0].dims[axis]
     for tile, slot in zip(tiles, slots.tolist(), strict=True):

@@ -28,6 +28,8 @@ _LISTED_NAMES = 30
 
 
 class Decoding(enum.Enum):
+    """Which variables are decoded by the CF conventions."""
+
     ALL = enum.auto()
     NONE = enum.auto()
     PACKED = enum.auto()
@@ -38,6 +40,8 @@ class Decoding(enum.Enum):
 
 @dataclass(frozen=True)
 class Request:
+    """The validated arguments that say what to open, and how to join and decode it."""
+
     source: str | list[str]
     name: str | None
     dtype: Any
@@ -47,7 +51,7 @@ class Request:
     format: str | None
     order: Order
     options: Mapping[str, Any]
-    """The format's own."""
+    """The read options of the format."""
     duplicates: str | None = None
     join: str | None = None
     nesting: Nesting | None = None
@@ -69,6 +73,7 @@ class Request:
         format: str | None,
         options: Mapping[str, Any],
     ) -> Request:
+        """Validate the arguments of a public function, and make the request."""
         if name is not None and not isinstance(name, str):
             raise TypeError(f"name must be a str, not {name!r}")
         if concat is not None and stack is not None:
@@ -119,10 +124,11 @@ class Request:
 
     @property
     def label(self) -> str:
-        """Names the source in a message."""
+        """The source's name in messages."""
         return self.source if isinstance(self.source, str) else f"{self.source[0]}, ..."
 
     def format_of(self, path: str) -> Format:
+        """Return the format of an existing file, after recovering it from an interrupted save."""
         if not registry.is_url(path):
             recover(path)
         return self._format_as_it_is(path)
@@ -133,6 +139,7 @@ class Request:
         return registry.choose(path, self.format, existing=True)
 
     def inspect(self, path: str, *, in_series: bool = False) -> Catalog | Survey:
+        """Inspect one file, again if a save changes it meanwhile."""
         look = partial(self._inspect, path, in_series)
         return look() if registry.is_url(path) else settled(path, look)
 
@@ -146,6 +153,7 @@ class Request:
         return found
 
     def decoded(self, source: Source, what: str, *, is_data: bool) -> Source:
+        """Mask and decode a variable as far as the request asks. `what` names it in messages."""
         attrs = source.schema.attrs
         # Integer coordinates cannot be NaN, and would only gain a fill value.
         if self.masks and (is_data or source.schema.dtype.kind == "f"):
@@ -157,7 +165,7 @@ class Request:
         return source
 
     def wildcard_matches(self, catalog: Catalog) -> list[str] | None:
-        """The variables that the name matches, if it is a pattern and no variable's name."""
+        """Return the variables that the name matches as a pattern; None if it is no pattern."""
         if self.name is None or self.name in catalog.variables or not is_pattern(self.name):
             return None
         parts = self.name.split("/")
@@ -171,7 +179,7 @@ class Request:
 
 
 def is_file_order(order: Any) -> bool:
-    """Whether ``order=`` is meant for the files of a join, and not for the cells of an NPY file."""
+    """Tell whether ``order=`` sorts the files of a join, as opposed to NPY's C or Fortran order."""
     return callable(order) or (isinstance(order, str) and order == "coords")
 
 
@@ -184,7 +192,7 @@ def _choice(options: dict[str, Any], key: str, *allowed: str) -> str | None:
 
 
 def find_variable(catalog: Catalog, name: str | None, path: str) -> tuple[str | None, Source]:
-    """The variable that `name` means, and what to call it."""
+    """Return the name and source of the variable `name`, or of the only one if it is None."""
     if name is not None and name in catalog.variables:
         return name, catalog.variables[name]
     if name is None and catalog.plain is not None:

@@ -17,7 +17,7 @@ _TIME_UNITS = re.compile(r".* since |\w*seconds$|minutes$|hours$|days$")
 
 
 def classic_version(path: str, options: Mapping[str, Any], existing: Catalog | None) -> int | None:
-    """1, 2 or 5 for a classic file, and None for netCDF-4."""
+    """Return the version to write: 1, 2 or 5 for a classic file, and None for netCDF-4."""
     asked = options.get("netcdf_format")
     if asked not in (None, *_VERSIONS):
         raise ValueError(
@@ -36,7 +36,7 @@ def classic_version(path: str, options: Mapping[str, Any], existing: Catalog | N
 
 
 def label_type(schema: Schema, version: int | None) -> np.dtype[Any]:
-    """The type to store a coordinate or a time in.
+    """Return the type in which to store a coordinate or a time.
 
     Python's integers and NumPy's dates arrive as int64, which CDF-1 and CDF-2 lack. Counts of time
     soon outgrow int32, so they become float64.

@@ -23,7 +23,7 @@ from slabio.parallel.scratch import Scratch
 from slabio.schema import Schema, leaf_of
 
 NUMBER = re.compile(r"%(0\d{1,2})?d")
-"""Stands for a file's number in its name."""
+"""The placeholder for the step number in the name of a series, such as ``%05d``."""
 _CELLS_PER_OPENING = 2**19
 
 
@@ -33,6 +33,8 @@ def is_series(path: str) -> bool:
 
 @dataclass
 class SeriesWriter(FileWriter):
+    """Writes each step along the first dimension to a file of its own."""
+
     stage: Stage
     plan: Plan
 
@@ -78,6 +80,7 @@ class SeriesWriter(FileWriter):
         return [int(value) for value in values]
 
     def _step_coordinate(self, schema: Schema, dim: str | None) -> str | None:
+        """Return the name of the coordinate that numbers the files, if there is one."""
         along = {
             name: coord
             for name in schema.coords
@@ -85,7 +88,7 @@ class SeriesWriter(FileWriter):
         }
         named = [name for name in along if leaf_of(name) == "step"]
         marked = [name for name, c in along.items() if c.attrs.get("long_name") == STEP_NUMBER]
-        # With units, integers are times and no count of files.
+        # Integers with units are times, and do not number files.
         counts = [
             name
             for name, c in along.items()
@@ -99,7 +102,10 @@ def _numbered(pattern: str, number: int) -> str:
 
 
 class _SeriesSink(DirectSink):
-    """A unit is a small file or a band of a large one, and opens its file for itself."""
+    """The sink of a series. A unit is a small file or a band of a large one.
+
+    Each unit opens and closes its file, so that a long series needs few descriptors.
+    """
 
     def __init__(self, outputs: Sequence[Output], layouts: Sequence[RawLayout]) -> None:
         self._outputs, self._layouts = outputs, layouts

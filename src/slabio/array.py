@@ -85,7 +85,7 @@ class DistArray:
 
     @property
     def split(self) -> int | tuple[int, ...] | None:
-        """The split axis, the axes of a process grid, or None if every rank holds the whole array."""
+        """The split axis, the axes of a process grid, or None if each rank has it all."""
         axes = self._partition.axes
         return axes if len(axes) > 1 else axes[0] if axes else None
 

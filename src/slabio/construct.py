@@ -35,11 +35,11 @@ def from_local(
     ----------
     block
         A NumPy, PyTorch, CuPy, JAX or xarray array. A C-ordered one on the CPU is not copied.
-        A DTensor brings its own `split`, `grid` and ranks.
+        For a DTensor, `split`, `grid` and the ranks follow from its placements.
     split
-        The axis, or the axes of a process grid. None means that every rank holds the whole.
+        The axis, or the axes of a process grid. None means that every rank holds it all.
     name, dims, attrs
-        Labels; those of rank 0 count.
+        The array's name, the names of its axes, and its attributes. Rank 0's are used.
     coords
         By name: values, ``(values, attrs)``, ``(dims, values)`` or ``(dims, values, attrs)``.
         The values are those of the whole array, or those of this rank's block.
@@ -103,13 +103,13 @@ def _from_dtensor(tensor: Any, comm: Any, **given: Any) -> DistArray:
         boxes = steps.from_all(lambda: box_of(tensor))
         partition = steps.agree(lambda: partition_of(shape, boxes))
         if local.shape != (slab := partition.local_shape(steps.rank)):
-            local = np.empty(slab, local.dtype)  # A replica, or an empty shard, holds nothing.
+            local = np.empty(slab, local.dtype)  # The slab of a replica is empty.
         labels = _shared_labels(steps, labels, shape, boxes)
         return DistArray(local, partition, labels, communicator)
 
 
 def with_distarrays(data: Any, comm: Any) -> Any:
-    """The data of a save, with a `DistArray` for each DTensor. Collective if there is one."""
+    """Convert each DTensor in the data of a save to a `DistArray`. Collective if there is one."""
     if is_dtensor(data):
         return _from_dtensor(data, comm)
     if isinstance(data, dict) and any(map(is_dtensor, data.values())):
@@ -118,7 +118,7 @@ def with_distarrays(data: Any, comm: Any) -> Any:
 
 
 def _shared_labels(steps: Steps, labels: Labels, shape: Shape, boxes: Sequence[Box]) -> Labels:
-    """The name and attributes of rank 0, with the coordinates of the whole array."""
+    """Return rank 0's name and attributes with the global array's coordinates. Collective."""
     coords = joined_coordinates(steps, labels, shape, boxes)
     name, attrs = steps.from_root(lambda: (labels.name, labels.attrs))
     return Labels(name, labels.dims, dict(attrs), coords)
@@ -127,7 +127,7 @@ def _shared_labels(steps: Steps, labels: Labels, shape: Shape, boxes: Sequence[B
 def joined_coordinates(
     steps: Steps, labels: Labels, shape: Shape, boxes: Sequence[Box]
 ) -> dict[str, Coordinate]:
-    """The coordinates of the whole, where a rank may have only those of its box. Collective."""
+    """Return the global coordinates, where ranks may have only those of their box. Collective."""
     # Numbers in different units cannot be joined; xarray picks those of dates by the block.
     facts = {
         f"the units of {key!r}": str(coord.attrs.get("units"))
@@ -149,7 +149,7 @@ def _join_coordinate(
     whole: Shape,
     boxes: Sequence[Box],
 ) -> Coordinate:
-    """The coordinate of the whole, from those of the blocks."""
+    """Assemble one global coordinate from the values that each rank has for its box."""
     axes = [dims.index(dim) for dim in coord.dims]
     parts = steps.from_all(lambda: coord.values)
 
@@ -194,7 +194,7 @@ def distribute(
     coords: Mapping[str, Any] | None = None,
     comm: Any = None,
 ) -> DistArray | dict[str, DistArray]:
-    """Cut up an array that every rank holds; each keeps a copy of its slab. Collective.
+    """Split an array that every rank holds; each keeps a copy of its slab. Collective.
 
     The arguments are those of `from_local`. A `xarray.DataArray` brings its own labels, and
     only the slab of a lazy one is read. A `xarray.Dataset` gives a dict of its data variables,
@@ -238,7 +238,7 @@ def distribute(
 
 
 def _splits_in(dataset: Any, split: Split, labels: object) -> dict[str, Split]:
-    """For each variable of an `xarray.Dataset`, those of the split axes that it has."""
+    """Return for each variable of an `xarray.Dataset` those of the split axes that it has."""
     if labels:
         raise TypeError("a Dataset has its own labels; pass no name, dims, attrs or coords")
     wanted = split if isinstance(split, tuple | list) else () if split is None else (split,)

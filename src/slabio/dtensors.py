@@ -1,4 +1,4 @@
-"""Where the shards of PyTorch's DTensor lie in the whole array."""
+"""Where the shards of a PyTorch DTensor lie in the global array."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ def is_dtensor(value: Any) -> bool:
 
 
 def comm_of(tensor: Any, comm: Any) -> Comm:
-    """What ``comm=`` stands for beside a DTensor: by default the ranks of its device mesh."""
+    """Return the communicator for a DTensor: `comm`, or by default the ranks of its device mesh."""
     from slabio.parallel.gloo import TorchComm
 
     members = sorted(tensor.device_mesh.mesh.flatten().tolist())
@@ -29,7 +29,7 @@ def comm_of(tensor: Any, comm: Any) -> Comm:
 
 
 def plainly_sharded(tensor: Any) -> Any:
-    """`tensor` with partial sums reduced and strided shards gathered. Collective in PyTorch."""
+    """Reduce a DTensor's partial sums and gather its strided shards. Collective in PyTorch."""
     from torch.distributed.tensor import Replicate, Shard
 
     plain = tuple(p if type(p) is Shard else Replicate() for p in tensor.placements)
@@ -37,7 +37,7 @@ def plainly_sharded(tensor: Any) -> Any:
 
 
 def box_of(tensor: Any) -> Box:
-    """The cells of this rank's shard. Each mesh axis in turn cuts as ``torch.chunk`` does."""
+    """Return the box of this rank's shard. Each mesh axis in turn splits like ``torch.chunk``."""
     cells, mesh = [range(n) for n in tensor.shape], tensor.device_mesh
     for placement, count, at in zip(
         tensor.placements, mesh.shape, mesh.get_coordinate(), strict=True
@@ -54,7 +54,7 @@ def box_of(tensor: Any) -> Box:
 
 
 def partition_of(shape: Shape, boxes: Sequence[Box]) -> Partition:
-    """The partition of the ranks' shards, in which the first replica of each counts."""
+    """Return the partition of the ranks' shards. Of several replicas, the first holds the slab."""
     if all(box == tuple(slice(0, n) for n in shape) for box in boxes):
         return Partition.balanced(shape, (), len(boxes))
     nothing = (slice(0, 0),) * len(shape)

@@ -22,7 +22,7 @@ _WIDENED = ("bfloat16", "float8")
 
 @dataclass(frozen=True, eq=False)
 class Labels:
-    """What describes an array besides its values: its name, dimensions, attributes and coordinates."""
+    """An array's name, dimensions, attributes and coordinates."""
 
     name: str | None
     dims: tuple[str, ...]

@@ -1,8 +1,8 @@
-"""The caller's own decomposition of an array, checked and planned once.
+"""`Layout`: the caller's own decomposition of an array, checked and planned once.
 
-Reading and writing work on a partition: a grid with at most one block a rank. Parts that form a
-grid are that partition. Any others get one beside them, with slabs about as large as the parts,
-and their cells travel between the two.
+The engine reads and writes by a `Partition`: a grid with at most one block for each rank. If the
+caller's parts form a grid, they are that partition. Otherwise a partition is made with slabs about
+as large as the parts, and cells are exchanged between the parts and the slabs.
 """
 
 from __future__ import annotations
@@ -43,8 +43,7 @@ class Layout:
     Parameters
     ----------
     shape
-        Of the whole array.
-    part
+        The shape of the global array.@@
         This rank's cells, perhaps none: a slice for each axis. One axis may have an array of
         indices in any order instead. The parts must cover every cell exactly once.
     split
@@ -139,20 +138,22 @@ class Layout:
 
     @property
     def shape(self) -> Shape:
-        """Of the whole array."""
+        """The shape of the global array."""
         return self._part.shape
 
     @property
     def dims(self) -> tuple[str, ...]:
+        """The names of the axes."""
         return self._dims
 
     @property
     def coords(self) -> Mapping[str, Coordinate]:
-        """Coordinates of the whole array, by name."""
+        """The coordinates of the global array, by name."""
         return self._coords
 
     @property
     def comm(self) -> Comm:
+        """The communicator whose ranks hold the parts."""
         return self._comm
 
     @property
@@ -173,7 +174,7 @@ class Layout:
 
     @property
     def local_shape(self) -> Shape:
-        """Of the part with its ghost cells."""
+        """The shape of this rank's part with its ghost cells."""
         return self._local_shape
 
     @property
@@ -213,7 +214,7 @@ class Layout:
         out
             A NumPy array of `local_shape` to read into and return. Values are cast to its type.
         fill
-            The value of ghost cells beyond an edge that does not wrap. In `out` they stay.
+            The value of ghost cells beyond an edge that does not wrap. In `out` they are kept.
 
         Examples
         --------
@@ -242,6 +243,7 @@ class Layout:
             return read_latest(steps, request, select, read)
 
     def _type_of(self, out: Any, dtype: Any) -> np.dtype[Any]:
+        """Validate ``out=``, and return its type."""
         if not isinstance(out, np.ndarray) or not out.dtype.isnative:
             raise TypeError("out must be a NumPy array in native byte order")
         if out.shape != self._local_shape:
@@ -253,6 +255,7 @@ class Layout:
         return np.dtype(out.dtype)
 
     def _locate(self, choose: Callable[[], Labelled], path: str) -> Source:
+        """Select the variable, check it against the layout, and look up its chunks."""
         try:
             variable = choose()
         except (IndexError, KeyError, ValueError) as error:
@@ -269,7 +272,7 @@ class Layout:
         return variable.located()
 
     def _buffers(self, dtype: np.dtype[Any], out: Array | None, fill: Any) -> tuple[Array, Array]:
-        """The block to return, and the slab to read into, which may be a view of it."""
+        """Allocate the block to return and the slab to read into, which may be a view of it."""
         block = allocate(self._local_shape, dtype) if out is None else np.asarray(out)
         for box in self._part.outside() if out is None else ():
             block[box] = _fill_value(fill, dtype)
@@ -285,7 +288,7 @@ class Layout:
         attrs: Mapping[str, Any] | None = None,
         coords: Mapping[str, Any] | None = None,
     ) -> DistArray:
-        """The `DistArray` of this rank's block, for `save` or a `Writer`.
+        """Return the `DistArray` of this rank's block, for `save` or a `Writer`.
 
         Where the parts form a grid, its ``local`` is a view of the block and no message is sent.
         Otherwise the call is collective, and copies the cells into slabs.
@@ -324,7 +327,10 @@ class Layout:
         return DistArray(slab, self._partition, labels, self._comm)
 
     def _checked(self, block: Any, name: Any, attrs: Any, coords: Any) -> tuple[Array, Labels]:
-        """The block without its ghost cells, and its labels."""
+        """Validate the arguments of `wrap`.
+
+        Return the block without ghost cells, and its labels.
+        """
         is_plain = type(block) is np.ndarray and block.dtype.kind in "biufc"
         values = block if is_plain and block.dtype.isnative else as_numpy(block)
         if values.shape == self._local_shape:
@@ -348,7 +354,7 @@ def _parse_shape(shape: Any) -> Shape:
 
 
 def _fill_value(fill: Any, dtype: np.dtype[Any]) -> Array:
-    """`fill` in the type of the block. The default, 0, also stands for empty text."""
+    """Cast `fill` to the type of the block. The default, 0, also stands for empty text."""
     if type(fill) is int and not fill:
         return np.array("", object) if dtype.kind == "O" else np.zeros((), dtype)
     if np.ndim(fill):

@@ -18,7 +18,7 @@ _WIDER = {"u2": "i4", "u4": "i8", "u8": "i8"}
 
 
 def as_tensor(values: Array, device: Any) -> Any:
-    """A PyTorch tensor, which on the CPU shares the memory of a writable array."""
+    """Return a PyTorch tensor, which on the CPU shares the memory of a writable array."""
     try:
         torch = importlib.import_module("torch")
     except ImportError as error:
@@ -35,7 +35,7 @@ def import_heat() -> ModuleType:
 
 
 def holding_type(dtype: np.dtype[Any], what: str) -> np.dtype[Any]:
-    """The type in which Heat can hold values of `dtype`. `what` names them in an error."""
+    """Return the type in which Heat can hold values of `dtype`. `what` names them in an error."""
     code = _WIDER.get(dtype.str[1:], dtype.str[1:])
     if code not in _HEAT_TYPES:
         raise TypeError(f"{what}: Heat has no type for {dtype}")
@@ -52,7 +52,7 @@ def as_dndarray(
     what: str,
     heat_comm: Any = None,
 ) -> Any:
-    """A Heat array around the ranks' slabs. Collective for uint64 only.
+    """Wrap the ranks' slabs in a Heat array. Collective for uint64 only.
 
     `heat_comm` is Heat's object for `comm`, if the caller has it.
     """
@@ -72,6 +72,7 @@ def as_dndarray(
 
 
 def _heat_comm(comm: Comm) -> Any:
+    """Return Heat's communicator for the ranks of `comm`."""
     heat = import_heat()
     if comm.mpi is None and comm.size > 1:
         raise TypeError("Heat works over MPI, and this array lies on a PyTorch process group")

@@ -44,7 +44,7 @@ _DECODERS = (
     "drop_variables",
 )
 _CLAIMED_SUFFIXES = (".pfb", ".pfsb", ".pfmetadata", ".npy")
-"""Of the formats that xarray cannot open itself, those that are arrays beyond doubt."""
+"""The extensions that this engine opens without ``engine=``: array files that xarray cannot."""
 
 
 class SlabioBackend(BackendEntrypoint):
@@ -100,7 +100,7 @@ class SlabioBackend(BackendEntrypoint):
 def _open(
     source: Any, group: str | None, arguments: Mapping[str, Any]
 ) -> tuple[dict[str, _Group], dict[str, Any]]:
-    """`group` and the groups below it by relative path, and the arguments that are xarray's."""
+    """Return `group` and the groups below it by relative path, and xarray's decoding arguments."""
     options = dict(arguments)
     decoders = {key: options.pop(key) for key in _DECODERS if key in options}
     name, format = options.pop("name", None), options.pop("format", None)
@@ -127,7 +127,7 @@ def _open(
 
 
 def _chosen(catalog: Catalog, request: Request) -> Mapping[str, Source]:
-    """All variables; or the named one with its coordinates, as if they were alone in the file."""
+    """Return all variables, or the named one and its coordinates, moved to the root group."""
     if request.name is None:
         return catalog.variables
     name, source = find_variable(catalog, request.name, request.label)
@@ -138,6 +138,8 @@ def _chosen(catalog: Catalog, request: Request) -> Mapping[str, Source]:
 
 @dataclass
 class _Group(AbstractDataStore):
+    """One group of a file, as a data store that xarray decodes."""
+
     path: str
     variables: Mapping[str, Source]
     dims: Mapping[str, list[str]]
@@ -160,7 +162,10 @@ class _Group(AbstractDataStore):
         return variables
 
     def _attrs(self, schema: Schema) -> dict[str, Any]:
-        """xarray knows of a coordinate without a dimension of its name only from an attribute."""
+        """Return a variable's attributes, with ``coordinates`` listing its non-index coordinates.
+
+        That attribute is the only way in which xarray learns of them.
+        """
         attrs = dict(schema.attrs)
         listed = named_in(attrs, "coordinates")
         known = {*listed, *schema.dims, *named_in(attrs, "grid_mapping")}
@@ -172,9 +177,9 @@ class _Group(AbstractDataStore):
 
 
 def _shared_dims(variables: Mapping[str, Source], unnamed: dict[str, int]) -> dict[str, list[str]]:
-    """Names that each stand for one length, as xarray demands and HDF5 and Zarr do not.
+    """Rename dimensions so that each name has one length, as xarray demands and HDF5 does not.
 
-    `unnamed` has the lengths of ``dim_0``, ``dim_1``, ..., which must hold in a whole tree.
+    `unnamed` collects the lengths of ``dim_0``, ``dim_1``, ..., which must agree in a whole tree.
     """
     named: dict[str, int] = {}
 
@@ -190,7 +195,7 @@ def _shared_dims(variables: Mapping[str, Source], unnamed: dict[str, int]) -> di
 
 
 def _chunking(source: Source, dims: list[str]) -> dict[str, Any]:
-    """What ``chunks={}`` gives: the stored chunks, the files of a series, or the tiles."""
+    """Return the encoding that makes ``chunks={}`` follow the stored chunks, files or tiles."""
     if source.schema.chunks is not None:
         return {"preferred_chunks": dict(zip(dims, source.schema.chunks, strict=True))}
     if isinstance(source, Joined):
@@ -203,17 +208,21 @@ def _chunking(source: Source, dims: list[str]) -> dict[str, Any]:
 
 
 class _Array(BackendArray):
-    """Holds no open file and no lock, so it can go to any thread or process."""
+    """A lazy array for xarray.
+
+    It holds no open file or lock, so any thread or process can use it.
+    """
 
     def __init__(self, source: Source, what: str) -> None:
         dtype = source.schema.dtype
         if dtype.kind in "Mm" and np.datetime_data(dtype)[0] not in ("s", "ms", "us", "ns"):
-            source = cast(source, np.dtype(f"{dtype.kind}8[s]"), what)  # xarray has no others.
+            # xarray has no coarser unit.
+            source = cast(source, np.dtype(f"{dtype.kind}8[s]"), what)
         self._source, self.shape, self.dtype = source, source.schema.shape, source.schema.dtype
 
     def __getitem__(self, key: indexing.ExplicitIndexer) -> Any:
         if not isinstance(key, indexing.VectorizedIndexer):
-            return self._read(key.tuple)  # Any order and step; xarray need not take the key apart.
+            return self._read(key.tuple)  # Any order and step can be read.
         support = indexing.IndexingSupport.OUTER
         return indexing.explicit_indexing_adapter(key, self.shape, support, self._read)
 

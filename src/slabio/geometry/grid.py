@@ -113,7 +113,7 @@ def regular_edges(length: int, step: int) -> range:
 
 
 def edges_within(index: Index, edges: Edges) -> Edges:
-    """Return the positions in `index` at which it passes from one block to another, and its ends."""
+    """Return the positions in `index` where a new block starts, and the length of `index`."""
     if isinstance(index, range) and index.step == 1:
         if index.start == 0 and isinstance(edges, range):
             return regular_edges(len(index), edges.step)
@@ -203,7 +203,7 @@ class Grid:
         return factor
 
     def refined(self, block: Sequence[int]) -> Grid:
-        """Return a finer grid: each block is cut, from its start, into blocks of at most `block`."""
+        """Return a finer grid, cutting each block from its start into blocks of shape `block`."""
         axes: list[Edges] = []
         for n, edges, step in zip(self.shape, self.edges, block, strict=True):
             if len(edges) <= 2:

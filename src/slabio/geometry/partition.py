@@ -92,7 +92,7 @@ class Partition:
 
     @classmethod
     def of_boxes(cls, shape: Shape, boxes: Sequence[Box]) -> Partition | None:
-        """Return the partition in which rank ``r`` holds ``boxes[r]``; None if they form no grid."""
+        """Return the partition where rank ``r`` holds ``boxes[r]``, if the boxes form a grid."""
         if 0 in shape:
             return cls.balanced(shape, (0,), len(boxes))
         held = {r: box for r, box in enumerate(boxes) if all(p.start < p.stop for p in box)}

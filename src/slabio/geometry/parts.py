@@ -80,7 +80,7 @@ class Part:
         return tuple(map(self._own_segment, range(len(self.shape))))
 
     def ghost_segments(self) -> Iterator[tuple[Segment, ...]]:
-        """Iterate over the faces, edges and corners of the halo that lie within the global array."""
+        """Iterate over the halo's faces, edges and corners that lie in the global array."""
         axes = [
             [Segment(cells, shift(places, self.halo[axis][0])), *self._ghosts(axis)]
             for axis, (cells, places) in enumerate(self.own_segments())

@@ -22,6 +22,8 @@ from slabio.views.times import units_of_bounds
 
 @dataclass(eq=False)
 class Files(Survey):
+    """The survey of a join: the ranks divide the files among them, and inspect each once."""
+
     request: Request
     paths: Sequence[str]
 
@@ -45,6 +47,7 @@ class Files(Survey):
 
 
 def _inputs_of(request: Request, catalog: Catalog, path: str) -> list[JoinInput]:
+    """Return a file's inputs to the join: one, or one for each variable that a wildcard matches."""
     matches = request.wildcard_matches(catalog)
     if matches is None:
         return [_input(request, _narrowed(request, catalog, path), path, path)]
@@ -58,6 +61,7 @@ def _inputs_of(request: Request, catalog: Catalog, path: str) -> list[JoinInput]
 
 
 def _narrowed(request: Request, catalog: Catalog, path: str) -> Catalog:
+    """Reduce a catalog to the requested variable and what comes with it."""
     if request.name is None or catalog.nameless:
         return _joinable(request, catalog)
     source = find_variable(catalog, request.name, path)[1]
@@ -68,7 +72,7 @@ def _narrowed(request: Request, catalog: Catalog, path: str) -> Catalog:
 
 
 def _joinable(request: Request, catalog: Catalog) -> Catalog:
-    """A stored block, the variables cut from it, or both: whichever the join applies to."""
+    """For a file with a `plain` block and variables cut from it, keep those that can be joined."""
     if catalog.plain is None:
         return catalog
     data = [catalog.variables[name].schema for name in data_variables(catalog)]
@@ -85,7 +89,7 @@ def _joinable(request: Request, catalog: Catalog) -> Catalog:
 
 
 def _alone(catalog: Catalog, source: Source, name: str) -> Catalog:
-    """One variable under `name`, with its coordinates beside it."""
+    """Return a catalog of only `source`, under `name`, and its coordinates."""
     coords = {
         posixpath.join(group_of(name), leaf_of(coord)): _with_coords(catalog.variables[coord], ())
         for coord in source.schema.coords
@@ -102,7 +106,7 @@ def _with_coords(source: Source, coords: tuple[str, ...]) -> Source:
 
 
 def _input(request: Request, catalog: Catalog, path: str, label: str) -> JoinInput:
-    """The catalog decoded, and with the coordinates that the join itself needs in memory."""
+    """Make a `JoinInput`: decode the variables, and read the coordinates that the join needs."""
     data = [str(request.name)] if request.name in catalog.variables else data_variables(catalog)
     sources = [catalog.plain] if catalog.plain else [catalog.variables[name] for name in data]
     asked = set(data)
@@ -131,7 +135,7 @@ def _input(request: Request, catalog: Catalog, path: str, label: str) -> JoinInp
 
 
 def _dimension(axis: int | str, sources: Sequence[Source]) -> str:
-    """The dimension that one item of ``concat=`` names or numbers."""
+    """Return the name of the dimension that one item of ``concat=`` names or numbers."""
     having = [source for source in sources if axis in source.schema.dims]
     dims = (having or sources)[0].schema.dims if sources else ()
     return dims[find_axis(axis, dims, "concat")]

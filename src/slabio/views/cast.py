@@ -1,4 +1,4 @@
-"""Changes of type that never wrap, overflow or turn NaN into a number."""
+"""Checked casts, which raise instead of wrapping, overflowing or turning NaN into a number."""
 
 from __future__ import annotations
 
@@ -15,21 +15,22 @@ from slabio.views.mapped import Mapped
 
 _NUMBERS = "biufc"
 _TEXT = "OUT"
-# CF wants these in the type of their variable.
+# The attributes that CF requires to have the type of their variable.
 _TYPED_ATTRS = ("_FillValue", "missing_value", "valid_min", "valid_max", "valid_range")
 
 
 @dataclass(frozen=True)
 class Cast:
-    """Fractions are rounded to the nearest value of the new type, unless it must be `exact`."""
+    """A checked cast. It rounds to the nearest value of the new type, unless it must be `exact`."""
 
     what: str
-    """Names the values in an error."""
+    """The name of the values in error messages."""
     exact: bool = False
     remedy: str = "cast it explicitly"
-    """Ends the error for a value that an exact cast would change."""
+    """The advice in the error for a value that an exact cast would change."""
 
     def check_types(self, old: np.dtype[Any], new: np.dtype[Any]) -> None:
+        """Raise `TypeError` if the types are unrelated, as numbers and text are."""
         kinds = old.kind + new.kind
         related = any(set(kinds) <= set(family) for family in (_NUMBERS, _TEXT, "S", "M", "m"))
         # netCDF stores byte strings as text.
@@ -37,6 +38,7 @@ class Cast:
             raise TypeError(f"{self.what}: {old} cannot be cast to {new}")
 
     def to(self, values: Array, dtype: np.dtype[Any]) -> Array:
+        """Return `values` in the type `dtype`, without a copy if they have it already."""
         if values.dtype == dtype:
             return values
         out = np.empty(values.shape, dtype)
@@ -44,6 +46,7 @@ class Cast:
         return out
 
     def __call__(self, values: Array, out: Array) -> None:
+        """Cast `values` into `out`, or raise `ValueError` naming the first that does not fit."""
         old, new = values.dtype, out.dtype
         self.check_types(old, new)
         if old.kind + new.kind == "SO":
@@ -80,13 +83,17 @@ class Cast:
 
 
 def is_lossless(old: np.dtype[Any], new: np.dtype[Any]) -> bool:
-    """NumPy calls int64 to float64 safe, although it drops digits."""
+    """Tell whether `new` holds every value of `old`.
+
+    This is stricter than NumPy, which calls int64 to float64 safe although it drops digits.
+    """
     if old.kind in "iu" and new.kind in "fc":
         return bool(old.itemsize * 8 <= np.finfo(new).nmant + 1)
     return new.kind in "OT" or bool(np.can_cast(old, new))
 
 
 def _differ(values: Array, result: Array) -> Any:
+    """Return a mask of the cells that the cast from `values` to `result` has changed."""
     with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
         back = result.astype(values.dtype)
         differ = (back != values) & (values == values)
@@ -97,9 +104,9 @@ def _differ(values: Array, result: Array) -> Any:
 
 
 def cast_attrs(attrs: Attrs, old: np.dtype[Any], new: np.dtype[Any], what: str) -> dict[str, Any]:
-    """The attributes of a variable of type `old` that is cast to, or stored as, `new`.
+    """Cast the typed attributes, such as ``_FillValue``, of a variable from `old` to `new`.
 
-    A marker that a new type cannot hold is dropped: no cell that was cast can equal it.
+    A missing value that the new type cannot hold is dropped, since no cast cell can equal it.
     """
     result = dict(attrs)
     if new.kind not in _NUMBERS:
@@ -112,7 +119,7 @@ def cast_attrs(attrs: Attrs, old: np.dtype[Any], new: np.dtype[Any], what: str) 
     for key in (key for key in _TYPED_ATTRS if key in attrs):
         value, is_fill = np.asarray(attrs[key]), key == "_FillValue"
         has_a_type = isinstance(attrs[key], np.ndarray | np.generic)
-        # Floats that limit packed integers are meant unpacked, and only their type says so.
+        # For packed integers, a valid range of floats refers to the unpacked values.
         is_unpacked = is_scaled and key.startswith("valid_") and value.dtype.kind == "f"
         if value.dtype.kind not in _NUMBERS or is_unpacked:
             continue
@@ -126,7 +133,7 @@ def cast_attrs(attrs: Attrs, old: np.dtype[Any], new: np.dtype[Any], what: str) 
                     Cast(what).to(value, np.dtype(f"{flipped}{new.itemsize}")).view(new)[()]
                 )
             elif old.kind == "f" and not key.startswith("valid_"):
-                # A marker must be rounded just as the cells that hold it are.
+                # A missing value must be rounded just as the cells that hold it are.
                 result[key] = Cast(what).to(Cast(what).to(value, old), new)[()]
             else:
                 result[key] = Cast(what, new.kind in "biu").to(value, new)[()]
@@ -137,7 +144,10 @@ def cast_attrs(attrs: Attrs, old: np.dtype[Any], new: np.dtype[Any], what: str) 
 
 
 def applicable(dtype: Any, stored: np.dtype[Any], variables: int) -> Any:
-    """A type of numbers that is asked of several variables passes over those of text."""
+    """Return `dtype`, or None if it does not apply to a variable of the type `stored`.
+
+    A numeric type that is requested for several variables at once skips those that hold text.
+    """
     is_text = stored.kind in f"{_TEXT}S"
     passed = variables > 1 and is_text and dtype is not None and dtype.kind in _NUMBERS
     return None if passed else dtype
@@ -155,6 +165,7 @@ def cast(source: Source, dtype: Any, what: str, *, exact: bool = False) -> Sourc
 
 
 def parse_dtype(dtype: Any) -> np.dtype[Any]:
+    """Validate ``dtype=``, and return it in native byte order."""
     result = native(dtype)
     if result.subdtype or not result.itemsize:
         raise TypeError(f"dtype={dtype!r} is not the type of a cell; give text a width, as in 'U8'")

@@ -23,19 +23,21 @@ VALID = ("valid_min", "valid_max", "valid_range")
 
 @dataclass(frozen=True, eq=False)
 class Packing:
-    """What the attributes of a variable say about its stored values."""
+    """How a variable's stored values are decoded, as its CF attributes say."""
 
     what: str
+    """The variable's name in error messages."""
     stored: np.dtype[Any]
     signed: np.dtype[Any]
-    """How the stored bits are meant, after ``_Unsigned``."""
+    """The type that the stored bits are read as: `stored`, unless ``_Unsigned`` changes it."""
     scale: Array | None
     offset: Array | None
     missing: tuple[Any, ...]
-    """In the type `signed`."""
+    """The values that mark a missing cell, in the type `signed`."""
 
     @classmethod
     def of(cls, schema: Schema, what: str) -> Packing | None:
+        """Return the packing of a numeric variable, or None if it has none of the attributes."""
         attrs, stored = schema.attrs, schema.dtype
         if stored.kind not in "iuf" or not any(key in attrs for key in PACKING + MISSING):
             return None
@@ -50,6 +52,7 @@ class Packing:
         return self.scale is not None or self.offset is not None
 
     def result_type(self, wants_float: bool) -> np.dtype[Any]:
+        """Return the type of the decoded values. With `wants_float`, missing cells can be NaN."""
         factors = [factor.dtype for factor in (self.scale, self.offset) if factor is not None]
         if not factors:
             masks = wants_float and self.missing and self.signed.kind != "f"
@@ -61,6 +64,7 @@ class Packing:
         return self.signed if self.signed.itemsize == 8 else np.dtype(np.int64)
 
     def __call__(self, values: Array, out: Array) -> None:
+        """Decode the stored `values` into `out`, which may be the same memory."""
         values = values.view(self.signed)
         masks = [values == marker for marker in self.missing] if out.dtype.kind == "f" else []
         if self.is_scaled and out.dtype.kind != "f" and values.size:
@@ -87,7 +91,7 @@ class Packing:
                 )
 
     def pack(self, values: Array) -> Array:
-        """The stored form of decoded values. Packing rounds, but never wraps."""
+        """Return the stored form of decoded values. Packing rounds, and raises on overflow."""
         missing = np.isnan(values) if self.missing and values.dtype.kind == "f" else None
         if self.is_scaled:
             # A double would round the last digits of a 64-bit integer.
@@ -119,7 +123,7 @@ class Packing:
 
 
 def meant_type(attrs: Attrs, stored: np.dtype[Any]) -> np.dtype[Any]:
-    """The type that stored integers are meant in, which ``_Unsigned`` may change."""
+    """Return the type that stored integers are read as, which ``_Unsigned`` may change."""
     kind = {"true": "u", "false": "i"}.get(str(attrs.get("_Unsigned")).lower())
     return np.dtype(f"{kind}{stored.itemsize}") if kind and stored.kind in "iu" else stored
 
@@ -131,6 +135,7 @@ def is_scaled(attrs: Attrs) -> bool:
 
 
 def _numbers(value: Any) -> Array:
+    """Return an attribute as a 1-D array of numbers, which is empty if it is not numeric."""
     array = np.asarray(value).ravel()
     if array.dtype.kind in "US":
         try:
@@ -141,7 +146,7 @@ def _numbers(value: Any) -> Array:
 
 
 def markers_in(attrs: Attrs, dtype: np.dtype[Any]) -> Array:
-    """The values that mean a missing cell, as cells of `dtype` hold them."""
+    """Return the values that mark a missing cell, in the type `dtype`."""
     found = [
         _as_stored(m, dtype, dtype) for key in MISSING if key in attrs for m in _numbers(attrs[key])
     ]
@@ -149,7 +154,7 @@ def markers_in(attrs: Attrs, dtype: np.dtype[Any]) -> Array:
 
 
 def declared_fill(attrs: Attrs, dtype: np.dtype[Any]) -> Any:
-    """What a missing cell is stored as: ``_FillValue``, or else ``missing_value``, or else None."""
+    """Return the value to store for a missing cell: ``_FillValue``, ``missing_value`` or None."""
     for marker in (m for key in MISSING if key in attrs for m in _numbers(attrs[key])):
         if dtype.kind == "f" and np.isnan(marker):
             return dtype.type(np.nan)
@@ -168,7 +173,7 @@ def _factor(attrs: Any, key: str, what: str) -> Array | None:
 
 
 def _as_stored(marker: Any, stored: np.dtype[Any], signed: np.dtype[Any]) -> Any:
-    """A marker as a cell would hold it, or None if no cell can, or it is NaN already."""
+    """Return a missing value as a cell holds it; None if no cell can, or if it is NaN."""
     for dtype in (signed, stored):
         try:
             value = Cast("", exact=dtype.kind != "f").to(np.asarray(marker), dtype)
@@ -179,10 +184,10 @@ def _as_stored(marker: Any, stored: np.dtype[Any], signed: np.dtype[Any]) -> Any
 
 
 def decoded(source: Source, what: str, dtype: Any = None) -> Source:
-    """The source unpacked and masked as its attributes say, and without those attributes.
+    """Return the source unpacked and masked as its CF attributes say, and without them.
 
-    Integers that are not scaled stay integers and keep their markers, unless `dtype` asks for
-    floats, which can be NaN. Where cells may have become NaN, that is the schema's `fill_value`.
+    Integers that are not scaled stay integers and keep their missing values, unless `dtype` asks
+    for floats. If cells may have become NaN, the schema's `fill_value` is NaN.
     """
     if not source.schema.attrs:
         return source
@@ -200,7 +205,10 @@ def decoded(source: Source, what: str, dtype: Any = None) -> Source:
 
 @functools.lru_cache(maxsize=64)
 def _decoding(schema: Schema, wants_float: bool) -> tuple[Schema, Packing] | None:
-    """The decoded schema. It is cached, because the files of a series may share their schemas."""
+    """Return the decoded schema and the packing, or None if decoding changes nothing.
+
+    It is cached, because the files of a series share their schemas.
+    """
     packing = Packing.of(schema, "")
     if packing is None:
         return None
@@ -226,7 +234,7 @@ def _decoding(schema: Schema, wants_float: bool) -> tuple[Schema, Packing] | Non
 
 
 def with_unpacked_limits(attrs: Attrs, packing: Packing, result: np.dtype[Any]) -> dict[str, Any]:
-    """`attrs` with the valid range unpacked; left packed, it would hide good values."""
+    """Return `attrs` with the valid range unpacked; a packed range would mask good values."""
     flipped = packing.scale is not None and packing.scale < 0
     unpacked = {key: value for key, value in attrs.items() if key not in VALID}
     for key in (key for key in VALID if key in attrs):

@@ -20,9 +20,9 @@ _SINGLE = 4 * float(np.finfo(np.float32).eps)
 
 
 def tolerance(arrays: Sequence[Array], *, single: bool = True) -> float:
-    """The largest difference between values of `arrays` that is put down to rounding.
+    """Return the largest difference between values of `arrays` that counts as rounding.
 
-    Without `single`, only rounding in double precision counts, for values that form no grid.
+    With ``single=False`` only rounding in double precision counts, for values that form no grid.
     """
     if not any(array.dtype.kind == "f" for array in arrays):
         return 0.0
@@ -43,7 +43,7 @@ def tolerance(arrays: Sequence[Array], *, single: bool = True) -> float:
 
 
 def are_close(a: Array, b: Array) -> bool:
-    """Whether two arrays are equal but for rounding. NaN equals itself."""
+    """Tell whether two arrays are equal but for rounding. NaN equals itself."""
     if a.shape != b.shape:
         return False
     if a.dtype == b.dtype and not a.dtype.hasobject and a.tobytes() == b.tobytes():
@@ -61,7 +61,7 @@ def are_close(a: Array, b: Array) -> bool:
 
 
 def ranks_of(values: Array, margin: float) -> Array:
-    """For each value, how many distinct ones are smaller. Those within `margin` are one."""
+    """Return for each value how many distinct ones are smaller. Those within `margin` are equal."""
     distinct, ranks = np.unique(values, return_inverse=True, equal_nan=False)
     if not margin:
         return ranks

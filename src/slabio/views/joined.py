@@ -1,4 +1,4 @@
-"""Many sources as one array."""
+"""Stacking and concatenating sources, with the checks that their values mean the same."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _MEANING = (*PACKING, *MISSING, "units", "calendar")
 
 
 def stacked(parts: Sequence[Source], names: Sequence[str], dim: str, dtype: Any = None) -> Source:
-    """Along a new first dimension. `names` tell the parts apart in errors."""
+    """Join `parts` along a new first dimension. `names` are their names in error messages."""
     check_shapes(parts, names, ())
     dims = parts[0].schema.dims
     if dim in dims:
@@ -55,9 +55,10 @@ def concatenated(
 def harmonised(
     parts: Sequence[Source], names: Sequence[str], dtype: Any
 ) -> tuple[Sequence[Source], Schema]:
-    """The parts in one type and the same units, and the schema of their join but for its shape.
+    """Convert the parts to one type and the same time units, for a join.
 
-    The type is `dtype`, or else the smallest that holds every value.
+    Return them with the schema of the join, whose shape the caller must still set. The type is
+    `dtype`, or else the smallest that holds every value.
     """
     parts = in_common_time_units(parts, names)
     if dtype is None:
@@ -99,7 +100,7 @@ def check_shapes(parts: Sequence[Source], names: Sequence[str], axes: Sequence[i
 
 
 def same_value(a: Any, b: Any) -> bool:
-    """Equality of attributes or arrays, with NaN equal to itself."""
+    """Tell whether two attributes or arrays are equal, with NaN equal to itself."""
     if type(a) is type(b) and isinstance(a, str | int | dict | None):
         return bool(a == b)
     a, b = (
@@ -116,7 +117,7 @@ def same_value(a: Any, b: Any) -> bool:
 
 
 def other_units(a: Attrs, b: Attrs) -> str | None:
-    """The attribute, if any, by which the same numbers mean different things."""
+    """Return ``"units"`` or ``"calendar"`` if two variables differ in that, and else None."""
     if is_time(a) and is_time(b):
         is_same_calendar = calendar_of(a) == calendar_of(b)
         in_units = is_same_calendar and a["units"] != b["units"]
@@ -126,7 +127,7 @@ def other_units(a: Attrs, b: Attrs) -> str | None:
 
 
 def packed_alike(parts: Sequence[Source]) -> bool:
-    """Whether all parts have the same packing and the same markers for missing cells."""
+    """Tell whether all parts have the same packing and the same missing values."""
     first = parts[0].schema.attrs
     return all(
         first.get(key) is attrs.get(key) or same_value(first.get(key), attrs.get(key))
@@ -137,7 +138,10 @@ def packed_alike(parts: Sequence[Source]) -> bool:
 
 
 def _common_attrs(parts: Sequence[Source], names: Sequence[str]) -> Attrs:
-    """The first part's attributes, with the widest limits. A difference in meaning is an error."""
+    """Return the first part's attributes, with valid ranges widened to cover all parts.
+
+    Raise `ValueError` if the parts differ in packing, missing values or units.
+    """
     first = parts[0].schema.attrs
     for part, name in zip(parts, names, strict=True):
         attrs = part.schema.attrs
@@ -160,7 +164,7 @@ def _common_attrs(parts: Sequence[Source], names: Sequence[str]) -> Attrs:
 
 
 def in_common_time_units(parts: Sequence[Source], names: Sequence[str]) -> Sequence[Source]:
-    """Files often count their times from their own start. Count all from the first's."""
+    """Convert times to the units of the first part, since files often have their own origins."""
     first = parts[0].schema.attrs
     if not all(is_time(part.schema.attrs) for part in parts):
         return parts

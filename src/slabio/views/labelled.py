@@ -19,7 +19,7 @@ from slabio.views.reshaped import selected
 
 
 def relabelled(source: Source, **changes: Any) -> Source:
-    """The same values under a changed schema."""
+    """Return a source with the same values, and these fields of its schema replaced."""
     twin = copy.copy(source)
     twin.schema = replace(source.schema, **changes)
     return twin
@@ -27,11 +27,13 @@ def relabelled(source: Source, **changes: Any) -> Source:
 
 @dataclass(frozen=True, eq=False)
 class Labelled:
+    """A variable's source, with the sources of its coordinates."""
+
     name: str | None
     source: Source
     coords: Mapping[str, Source]
     dropped: Mapping[str, frozenset[str]] = field(default_factory=dict)
-    """For each coordinate, the dimensions that selections took from it."""
+    """For each coordinate, the dimensions that integer selections removed from it."""
 
     @classmethod
     def of(cls, catalog: Catalog, name: str | None, source: Source) -> Labelled:
@@ -39,7 +41,10 @@ class Labelled:
         return cls(name, source, coords)
 
     def select(self, select: Any, *, lenient: bool = False) -> Labelled:
-        """`lenient` passes over the names of dimensions that this variable lacks."""
+        """Apply ``select=`` to the variable and its coordinates.
+
+        With `lenient`, names of dimensions that this variable lacks are ignored.
+        """
         schema = self.source.schema
         if select is None:
             return self
@@ -75,6 +80,7 @@ class Labelled:
         return Labelled(self.name, source, coords, dropped)
 
     def located(self) -> Source:
+        """Return the source with all its chunks looked up, ready to be sent to other ranks."""
         return self.source.located(whole(self.source.schema.shape))
 
     def read_coords(self) -> dict[str, Coordinate]:
@@ -90,7 +96,11 @@ class Labelled:
 
 
 def _axis_of(dim: str, schema: Schema, selection: Selection) -> int | None:
-    """A matrix may have a dimension twice. Cut differently, its axes have no common labels."""
+    """Return the axis of the dimension `dim`, or None if its coordinate cannot be kept.
+
+    A matrix may have a dimension twice. If its two axes are selected differently, no coordinate
+    fits both.
+    """
     named = [axis for axis, name in enumerate(schema.dims) if name == dim]
     first, *others = [axis for axis in named if selection.kept[axis]] or named
     alike = (np.array_equal(selection.indices[first], selection.indices[a]) for a in others)

@@ -1,4 +1,4 @@
-"""The attributes that limit a variable's values, for a variable that is joined from many."""
+"""Merging ``valid_range`` and the like, for a variable that is joined from many files."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ LIMITS = ("valid_range", "valid_min", "valid_max", "actual_range")
 
 
 def with_widest_limits(parts: Sequence[Attrs]) -> Attrs:
-    """The first part's attributes, with limits that admit whatever any part admits.
+    """Return the first part's attributes, with limits that admit whatever any part admits.
 
     Readers mask the cells outside a valid range, so the first part's range would hide good values
     of the others. A side on which some part has no limit gets none.
@@ -39,14 +39,14 @@ def with_widest_limits(parts: Sequence[Attrs]) -> Attrs:
 
 
 def _limit(attrs: Attrs, pair: str, side: int, single: str = "") -> Any:
-    """One end of the range `pair`, or else the attribute `single`; None if it is no number."""
+    """Return one end of the range attribute `pair`, or else the attribute `single`, or None."""
     limits = np.ravel(attrs.get(pair, ()))
     limits = limits[side : side + 1] if limits.size == 2 else np.ravel(attrs.get(single, ()))
     return limits[0] if limits.size == 1 and limits.dtype.kind in "iuf" else None
 
 
 def _extreme(choose: Any, limits: Sequence[Any], attrs: Attrs) -> Any:
-    """The least or greatest of `limits`, or None if one is missing or they are not comparable."""
+    """Return ``choose(limits)``, or None if a limit is missing or they are not comparable."""
     if any(limit is None for limit in limits) or "_Unsigned" in attrs:
         return None
     # The limits of packed integers are packed if they are integers, and unpacked if floats.

@@ -15,16 +15,19 @@ from slabio.parallel.scratch import Scratch
 from slabio.schema import Schema
 
 _CELLS_IN_CACHE = 2**18
-"""With fewer, threads queue for the interpreter between NumPy's calls."""
+"""The cells that one call of the function gets. With fewer, threads contend for the GIL."""
 _SMALLEST_TILE = 2**20
+"""The fewest bytes for which it pays to give each thread tiles of its own."""
 
 
 @dataclass(eq=False)
 class Mapped(Source):
+    """The values of `base`, passed through an elementwise function such as a cast."""
+
     schema: Schema
     base: Source
     function: Callable[[Array, Array], None]
-    """Fills its second argument from its first, which may be the same array. Can be pickled."""
+    """Called as ``function(values, out)``, where both may be one array. It must be picklable."""
 
     def read(self, indices: Indices, out: Array) -> None:
         def read_box(box: Box, scratch: Scratch) -> None:

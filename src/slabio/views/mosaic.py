@@ -1,4 +1,4 @@
-"""The tiles of a model's ranks as one array."""
+"""Joining tiles, such as the files that a model's ranks write, along several axes."""
 
 from __future__ import annotations
 
@@ -29,9 +29,10 @@ def mosaic(
     cover: Cover,
     dtype: Any = None,
 ) -> Source:
-    """`tiles` laid into their `boxes` along `axes`. Cells that no tile holds are missing.
+    """Return the source in which `tiles` lie at their `boxes` along `axes`.
 
-    `cover` is that of the boxes, and `names` tell the tiles apart in errors.
+    Cells that no tile holds are missing. `cover` is the `Cover` of the boxes, and `names` are the
+    tiles' names in error messages.
     """
     check_shapes(tiles, names, axes)
     tiles, schema = harmonised(tiles, names, dtype)
@@ -45,7 +46,10 @@ def mosaic(
 
 
 def _with_missing_value(schema: Schema) -> tuple[Schema, Any]:
-    """The value of a missing cell. Integers that declare none get netCDF's default."""
+    """Return the schema and value for cells that no tile holds.
+
+    Integers that declare no missing value get netCDF's default fill value.
+    """
     dtype = schema.dtype
     if dtype.kind in "iuf" and len(markers := markers_in(schema.attrs, dtype)):
         return schema, markers[0]
@@ -58,6 +62,8 @@ def _with_missing_value(schema: Schema) -> tuple[Schema, Any]:
 
 @dataclass(eq=False)
 class Mosaic(Source):
+    """An array made of tiles, in which `cover` says which tile supplies each cell."""
+
     schema: Schema
     tiles: Sequence[Source]
     axes: tuple[int, ...]
@@ -65,6 +71,7 @@ class Mosaic(Source):
     """Where each tile begins along `axes`."""
     cover: Cover
     fill: Any
+    """The value of cells that no tile holds."""
 
     def read(self, indices: Indices, out: Array) -> None:
         spans = [project(indices[a], e) for a, e in zip(self.axes, self.cover.edges, strict=True)]
@@ -91,7 +98,7 @@ class Mosaic(Source):
         target = view(out, hull)
         if sum(math.prod(part.stop - part.start for part in box) for box in boxes) == target.size:
             return self.tiles[number].read(tuple(cells), target)
-        # Other tiles supply some cells of the hull.
+        # Other tiles supply some cells of the bounding box, so read into a buffer first.
         self.tiles[number].read(tuple(cells), values := np.empty_like(target))
         for box in boxes:
             pairs = zip(box, hull, strict=True)

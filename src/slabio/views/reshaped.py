@@ -1,4 +1,4 @@
-"""Sources with cells left out, or with axes added."""
+"""Views of a source: a selection of its cells, or the source with a new axis."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from slabio.schema import Schema, default_dims
 
 
 def selected(source: Source, selection: Selection) -> Source:
+    """Return the source that holds the selected cells of `source`."""
     schema = source.schema
     if selection.is_whole(schema.shape):
         return source
@@ -29,7 +30,7 @@ def selected(source: Source, selection: Selection) -> Source:
 
 
 def expanded(source: Source, axis: int, dim: str) -> Source:
-    """With a new axis of length one."""
+    """Return `source` with a new axis of length one."""
     schema = _with_axis(source.schema, axis, dim)
     if isinstance(source, MemorySource):
         return MemorySource(schema, np.expand_dims(source.values, axis))
@@ -38,7 +39,7 @@ def expanded(source: Source, axis: int, dim: str) -> Source:
 
 @functools.lru_cache(maxsize=1)
 def _with_axis(old: Schema, axis: int, dim: str) -> Schema:
-    """Kept, because the files of a series may share their schemas."""
+    """Insert an axis into a schema. It is cached, because the files of a series share one."""
     shape, dims = _inserted(old.shape, axis, 1), _inserted(old.dims, axis, dim)
     return replace(old, shape=shape, dims=dims, chunks=None)
 

@@ -1,4 +1,4 @@
-"""Noticing times that repeat or run backwards, as they do after a restart from a checkpoint."""
+"""Detecting times that repeat or run backwards, as they do after a restart from a checkpoint."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ def is_time_name(name: str) -> bool:
 
 
 def is_time(name: str, schema: Schema) -> bool:
-    """Whether a coordinate holds times, going by its type, its CF attributes or its name."""
+    """Tell whether a coordinate holds times, going by its type, its CF attributes or its name."""
     attrs = schema.attrs
     return schema.dtype.kind in "Mm" or (
         schema.dtype.kind in "iuf"
@@ -32,10 +32,10 @@ def is_time(name: str, schema: Schema) -> bool:
 
 
 def time_order_warning(last: Any, times: Array, what: str) -> str | None:
-    """The warning for `times` that do not rise from `last`, or None if they do.
+    """Return a warning if `times` do not rise strictly from `last`, and else None.
 
-    `last` is the time before them, in the same units, or None if there is none. `what` names
-    the coordinate. NaN and NaT are passed over.
+    `last` is the time before them, in the same units, or None. `what` names the coordinate. NaN and
+    NaT are ignored.
     """
     times = np.ravel(times) if last is None else np.append(last, times)
     times = times[times == times]

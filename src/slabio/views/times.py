@@ -46,7 +46,7 @@ _ORIGIN = re.compile(
 
 @dataclass(frozen=True)
 class Recount:
-    """Turns counts since one origin into counts since another. All lengths are nanoseconds."""
+    """A conversion of CF times to another unit and origin. Its fields are in nanoseconds."""
 
     old_step: int
     shift: int
@@ -54,6 +54,7 @@ class Recount:
 
     @classmethod
     def between(cls, given: Attrs, wanted: Attrs, what: str) -> Recount:
+        """Return the conversion from the units of the attributes `given` to those of `wanted`."""
         reason = ""
         if calendar_of(given) == calendar_of(wanted) and is_time(given) == is_time(wanted):
             try:
@@ -65,7 +66,10 @@ class Recount:
         raise ValueError(f"{what}: times in {old} cannot be counted in {new}{reason}")
 
     def __call__(self, values: Array) -> Array:
-        """Integers stay integers if all of them come out whole. NaT stays what it is."""
+        """Convert the values.
+
+        Integers stay integers if all results are whole, and NaT stays NaT.
+        """
         common = math.gcd(self.old_step, self.shift, self.new_step)
         factor, shift, divisor = (n // common for n in (self.old_step, self.shift, self.new_step))
         if values.dtype.kind == "f":
@@ -84,23 +88,23 @@ class Recount:
 
 
 def is_time(attrs: Attrs) -> bool:
-    """Whether the units count from an origin, as ``days since 2000-01-01`` does."""
+    """Tell whether the units count from an origin, as ``days since 2000-01-01`` does."""
     return isinstance(units := attrs.get("units"), str) and _SINCE.search(units) is not None
 
 
 def is_duration(attrs: Attrs) -> bool:
-    """Whether the numbers were NumPy's durations, by the attribute that xarray gives those."""
+    """Tell whether the numbers encode ``timedelta64``, by the attribute that xarray sets."""
     return str(attrs.get("dtype")).startswith("timedelta64")
 
 
 def calendar_of(attrs: Attrs) -> str:
-    """One name for the calendars that agree on the dates of today. None is the standard one."""
+    """Return the calendar's name, with one name for those that agree on modern dates."""
     calendar = _calendar_name(attrs)
     return _SYNONYMS.get(calendar, calendar)
 
 
 def same_times(a: Attrs, b: Attrs) -> bool:
-    """Whether equal numbers are equal times, however the units and the calendars are written."""
+    """Tell whether two sets of attributes have equivalent units and calendars."""
     if a.get("units") == b.get("units") and _calendar_name(a) == _calendar_name(b):
         return True
     with suppress(ValueError):
@@ -113,7 +117,10 @@ def _calendar_name(attrs: Attrs) -> str:
 
 
 def _scale(attrs: Attrs) -> tuple[int, int]:
-    """The length of a step, and the origin after 1970, in nanoseconds. A duration has 0."""
+    """Return the unit's length and the origin after 1970, in nanoseconds.
+
+    The origin of a duration is 0.
+    """
     return _parse_units(str(attrs.get("units")).strip(), _calendar_name(attrs))
 
 
@@ -130,7 +137,10 @@ def _parse_units(units: str, calendar: str) -> tuple[int, int]:
 
 
 def _parse_origin(text: str, calendar: str) -> int:
-    """Nanoseconds after 1970. cftime gets only the day, for it drops what it cannot parse."""
+    """Return the origin of a time unit, in nanoseconds after 1970.
+
+    The time of day is parsed here, because cftime silently ignores what it cannot parse.
+    """
     import cftime
 
     match = _ORIGIN.fullmatch(text)
@@ -158,7 +168,7 @@ def _counts(values: Array) -> Array:
 
 
 def time_attrs(dtype: np.dtype[Any]) -> dict[str, Any]:
-    """The CF attributes of NumPy's dates or durations, counted in their own resolution."""
+    """Return the CF attributes for NumPy's dates or durations, counted in their resolution."""
     resolution = _resolution(dtype)
     unit = _NUMPY_UNITS[resolution]
     if dtype.kind == "M":
@@ -169,7 +179,7 @@ def time_attrs(dtype: np.dtype[Any]) -> dict[str, Any]:
 
 
 def as_cf_times(values: Array) -> tuple[Array, dict[str, Any]]:
-    """NumPy's dates and durations as the integers with ``units`` that every format can hold."""
+    """Encode NumPy's dates or durations as integers and CF attributes, which any format holds."""
     attrs = time_attrs(values.dtype)
     if np.isnat(values).any():
         attrs["_FillValue"] = NOT_A_TIME
@@ -179,11 +189,11 @@ def as_cf_times(values: Array) -> tuple[Array, dict[str, Any]]:
 def units_to_store(
     dates: Sequence[tuple[Attrs, Array | None]], can_grow: bool
 ) -> tuple[str, np.dtype[Any]]:
-    """The units and the type for arrays of dates that must be counted alike.
+    """Choose common units and a type in which to store several arrays of dates.
 
-    Each comes with the attributes of `time_attrs`, and with its values if they are at hand. Fixed
-    dates become integers of the coarsest unit that is exact. Dates that can grow become seconds in
-    float64, which is the finest unit that CDO reads, and which holds any later microsecond.
+    Each array is given by the attributes of `time_attrs`, and its values if they are in memory.
+    Dates of fixed length become integers of the coarsest exact unit. Dates that can be appended to
+    become seconds in float64: CDO reads no finer unit, and later microseconds still fit.
     """
     spacing = latest = 0
     for attrs, values in dates:
@@ -200,9 +210,9 @@ def units_to_store(
 
 
 def units_of_bounds(variables: Mapping[str, Any]) -> dict[str, Attrs]:
-    """The ``units`` and ``calendar`` that cell bounds inherit from their time, by their name.
+    """Return by name the ``units`` and ``calendar`` that cell bounds inherit from their time.
 
-    `variables` holds anything with a ``schema``.
+    `variables` maps names to any objects with a ``schema``.
     """
     found: dict[str, Attrs] = {}
     for owner, variable in variables.items():

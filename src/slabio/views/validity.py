@@ -1,7 +1,7 @@
 """Cells that netCDF4-python masks although no attribute names their value as missing.
 
 These are cells outside the valid range, and, in a variable without ``_FillValue``, cells that hold
-netCDF's default fill value. Bytes have none.
+netCDF's default fill value. One-byte types have no default fill value.
 """
 
 from __future__ import annotations
@@ -31,7 +31,10 @@ class ValidRange:
 
     @classmethod
     def of(cls, attrs: Attrs, dtype: np.dtype[Any]) -> ValidRange | None:
-        """As in netCDF4-python, a limit counts only if the stored type holds it exactly."""
+        """Return the range that the attributes declare, if any.
+
+        As in netCDF4-python, a limit counts only if the stored type holds it exactly.
+        """
         meant = meant_type(attrs, dtype)
 
         def limits(key: str, count: int) -> list[Any]:
@@ -47,13 +50,14 @@ class ValidRange:
         return None if low is None and high is None else cls(low, high)
 
     def excludes(self, values: Array) -> Any:
+        """Return a mask of the values outside the range."""
         below = False if self.low is None else values < self.low
         return below | (False if self.high is None else values > self.high)
 
 
 @dataclass(frozen=True, eq=False)
 class _Marking:
-    """Gives the cells outside a range the value that marks a missing cell."""
+    """Replaces the values outside a valid range with the missing value."""
 
     valid: ValidRange
     meant: np.dtype[Any]
@@ -64,7 +68,7 @@ class _Marking:
 
 
 def with_invalid_marked(source: Source) -> Source:
-    """The stored values, under a ``_FillValue`` that every cell holds that netCDF4 would mask."""
+    """Return the source with ``_FillValue`` in every cell that netCDF4-python would mask."""
     attrs, dtype = source.schema.attrs, source.schema.dtype
     if dtype.kind not in "iuf" or dtype.str[1:] not in DEFAULT_FILLS:
         return source

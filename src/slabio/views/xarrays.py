@@ -1,4 +1,4 @@
-"""xarray's objects as input: what its decoding took away is put back, and what is lazy stays so."""
+"""Saving xarray's variables: undoing its CF decoding, and reading lazy ones tile by tile."""
 
 from __future__ import annotations
 
@@ -16,10 +16,11 @@ from slabio.views import cf
 from slabio.views.times import NOT_A_TIME
 
 _WORTH_STREAMING = 2**20
+"""A lazy variable of more bytes than this is not loaded whole."""
 
 
 def encoded(variable: Any) -> Any:
-    """An `xarray.Variable` in a form that files can hold, by xarray's own coders.
+    """Encode an `xarray.Variable` into a form that files can hold, with xarray's own coders.
 
     Times go back to the units that they came in, and masked text to its fill value. Numbers stay
     unpacked, so a valid range that was given in packed counts is unpacked too.
@@ -64,7 +65,7 @@ def _encoded_times(variable: Any) -> Any:
 
 
 def _encoded_text(variable: Any) -> Any:
-    """Text with its fill value, or else empty text, for NaN and None. Other objects stay."""
+    """Replace NaN and None in text with its fill value, or with empty text."""
     from xarray import Variable
 
     values, attrs = variable.to_numpy(), variable.attrs
@@ -85,9 +86,9 @@ def _encoded_text(variable: Any) -> Any:
 
 
 def as_characters(name: str, variable: Any) -> Any:
-    """Encoded text as the characters that ``to_netcdf`` stores, with one more dimension.
+    """Convert text to the character array that ``to_netcdf`` stores, with one more dimension.
 
-    The result is None for text that it stores as strings.
+    Return None for text that ``to_netcdf`` stores as strings.
     """
     strings = importlib.import_module("xarray.coding.strings")
     text, encoding = variable.to_base_variable(), variable.encoding
@@ -104,14 +105,14 @@ def as_characters(name: str, variable: Any) -> Any:
 
 
 def is_worth_streaming(variable: Any) -> bool:
-    """Whether it is large, and its values are still in a file or a dask graph."""
+    """Tell whether a variable is large, and its values are still in a file or a dask graph."""
     is_large = variable.dtype.kind in "biufc" and variable.nbytes > _WORTH_STREAMING
     return bool(is_large and not variable._in_memory)
 
 
 @dataclass(eq=False)
 class LazyVariable(Source):
-    """Each rank reads or computes only the tiles that it writes."""
+    """A lazy xarray variable, of which each rank reads or computes only the tiles it writes."""
 
     schema: Schema
     variable: Any

@@ -43,7 +43,8 @@ class Layout:
     Parameters
     ----------
     shape
-        The shape of the global array.@@
+        The shape of the global array.
+    part
         This rank's cells, perhaps none: a slice for each axis. One axis may have an array of
         indices in any order instead. The parts must cover every cell exactly once.
     split

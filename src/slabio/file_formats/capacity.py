@@ -9,9 +9,10 @@ from slabio.schema import Schema
 
 
 class Capacity(ABC):
-    """Each check raises `TypeError` or `ValueError`, with the reason, for what cannot be held."""
+    """Checks of what a format can hold. Each raises `TypeError` or `ValueError` with the reason."""
 
     has_enums = True
+    """Whether the format can store an enum type."""
 
     @abstractmethod
     def check_variable(self, name: str, schema: Schema, is_label: bool) -> None:
@@ -24,5 +25,5 @@ class Capacity(ABC):
     def check_attribute(self, name: str, value: Any) -> None: ...
 
     def loss_of(self, schema: Schema) -> str | None:
-        """What other readers will miss of a variable that can be held, to follow its name."""
+        """Describe what other readers will miss of a variable, as words to follow its name."""
         return None

@@ -13,6 +13,7 @@ from slabio.file_formats.base import Catalog
 from slabio.schema import Attrs, Schema, group_of
 
 _WORDS_IN_A_NAME = 16
+"""The most blank-separated words that are tried as one name in ``coordinates``."""
 
 DEFAULT_FILLS = {
     "i1": -127,
@@ -27,17 +28,17 @@ DEFAULT_FILLS = {
     "f8": 9.969209968386869e36,
     "S1": b"",
 }
-"""netCDF's types, each with the value that its unwritten cells hold."""
+"""netCDF's default fill value for each of its types."""
 
 
 def named_in(attrs: Attrs, *keys: str) -> list[str]:
-    """The variables that attributes such as ``coordinates`` list."""
+    """Return the names that the attributes `keys`, such as ``coordinates``, list."""
     texts = [attrs.get(key) for key in keys]
     return [word.rstrip(":") for text in texts if isinstance(text, str) for word in text.split()]
 
 
 def listed_coordinates(attrs: Attrs, exists: Callable[[str], object]) -> list[str]:
-    """The existing variables that the attribute ``coordinates`` lists.
+    """Return the existing variables that the attribute ``coordinates`` lists.
 
     Blanks separate the names, but a name may hold blanks too. So where a word names no variable,
     the longest runs of words that do name one are taken.
@@ -56,7 +57,10 @@ def listed_coordinates(attrs: Attrs, exists: Callable[[str], object]) -> list[st
 
 
 def places_of(reference: str, name: str) -> Iterator[str]:
-    """Where the variable `name` may mean `reference` to be: in its group, then further up."""
+    """Iterate over the full names that a `reference` in the variable `name` may stand for.
+
+    By CF's rule, the search starts in the variable's group and goes up to the root.
+    """
     group = name
     while group:
         group = group_of(group)
@@ -64,13 +68,13 @@ def places_of(reference: str, name: str) -> Iterator[str]:
 
 
 def bounds_of(name: str, schema: Schema) -> list[str]:
-    """Where the cell bounds of the coordinate `name` may be."""
+    """Return the full names that the cell bounds of the coordinate `name` may have."""
     references = named_in(schema.attrs, "bounds", "climatology")
     return [place for reference in references for place in places_of(reference, name)]
 
 
 def coordinates_of(name: str, schema: Schema, find: Callable[[str], Schema | None]) -> Schema:
-    """`schema` with its coordinates. `find` gives the schema under a full name, if there is one."""
+    """Return `schema` with its coordinates. `find` gives the schema of a full name, or None."""
     lengths = dict(zip(schema.dims, schema.shape, strict=True))
 
     def fits(candidate: str) -> bool:
@@ -97,13 +101,13 @@ def link_coordinates(variables: Mapping[str, Source]) -> None:
 
 
 def data_variables(catalog: Catalog) -> list[str]:
-    """The variables that are not coordinates or cell bounds; all, if there are no others."""
+    """Return the variables that are not coordinates or bounds; if there are none, return all."""
     return list(_data_among(tuple([(name, s.schema) for name, s in catalog.variables.items()])))
 
 
 @functools.lru_cache(maxsize=1)
 def _data_among(schemas: tuple[tuple[str, Schema], ...]) -> list[str]:
-    """The result is cached, because the files of a series may share their schemas."""
+    """Pick the data variables. It is cached, because the files of a series share their schemas."""
     labels: set[str] = set()
     for name, schema in schemas:
         labels.update(schema.coords)

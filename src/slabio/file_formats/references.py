@@ -22,28 +22,28 @@ _LISTS = (
     "quantization",
 )
 _TERMS = ("cell_measures", "formula_terms")
-"""These hold pairs such as ``area: cell_area``, of which the second word is the variable."""
+"""The attributes that hold pairs such as ``area: cell_area``, whose second word is a variable."""
 REFERRING_ATTRS = _LISTS + _TERMS
 
 
 def references_in(attrs: Attrs) -> list[str]:
-    """The names of variables, as the attributes give them."""
+    """Return the names of the variables that CF attributes refer to, as they are written."""
     texts = [text for key in _TERMS if isinstance(text := attrs.get(key), str)]
     words = [word for text in texts for word in text.replace(":", ": ").split()]
     return named_in(attrs, *_LISTS) + [word for word in words if not word.endswith(":")]
 
 
 def referred_to(name: str, variables: Mapping[str, Source]) -> Iterator[tuple[str, str]]:
-    """Each reference of the variable `name` that leads to one of `variables`, and where to."""
+    """Iterate over the references of `name` that are among `variables`, with their full names."""
     for reference in references_in(variables[name].schema.attrs):
         if place := next((p for p in places_of(reference, name) if p in variables), None):
             yield reference, place
 
 
 def companions_of(name: str, variables: Mapping[str, Source]) -> dict[str, str]:
-    """What `name` refers to, directly or through its coordinates and other references.
+    """Return all that `name` refers to, directly or indirectly, including its coordinates.
 
-    The result has each full name with the reference that led to it. Coordinates are included.
+    The result maps each full name to the reference that led to it.
     """
     found, queue = {name: name}, [name]
     for current in queue:

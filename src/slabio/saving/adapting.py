@@ -1,7 +1,7 @@
-"""The items of a save in the form that their target takes.
+"""Adapting the items of a save to their target: times become numbers, and text characters.
 
-`collect` does not know the target. Here, each item takes the form of the variable that it goes
-into, or else the form that is usual in the format.
+`collect` does not know the target. Here each item takes the form of the variable that it goes into,
+or for a new variable the form that is usual in the format.
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ from slabio.views.times import is_time, time_attrs, units_of_bounds
 
 
 def adapted(contents: Contents, format: Format, existing: Catalog | None) -> Contents:
+    """Return `contents` adapted to the format and to the variables of the `existing` file."""
     stored = {name: s.schema for name, s in existing.variables.items()} if existing else {}
     describing = _describing(contents)
     inherited = units_of_bounds(contents.items) if stored else {}
@@ -32,7 +33,7 @@ def adapted(contents: Contents, format: Format, existing: Catalog | None) -> Con
 
 
 def _describing(contents: Contents) -> set[str]:
-    """The names of coordinates and bounds, which callers may also hand in as data variables."""
+    """Return the names of coordinates and bounds, also of those passed as data variables."""
     found = set()
     for name, item in contents.items.items():
         if item.schema.attrs:
@@ -55,6 +56,7 @@ def _with_counted_times(item: Item, format: Format, stored: Schema | None) -> It
 
 
 def _with_characters(item: Item, format: Format, stored: Schema | None) -> Item:
+    """Convert xarray's text to a character array if the variable or the format calls for one."""
     if item.characters is None:
         return item
     own = item.characters.schema

@@ -1,8 +1,4 @@
-"""Data that is a memory map of the file that it is written into.
-
-A ``region=`` overwrites a file in place, round by round, so such data would change while it is
-being saved. Each rank copies it before any rank writes.
-"""
+"""Protecting data that is a memory map of the very file that it is saved into.@@"""
 
 from __future__ import annotations
 
@@ -22,7 +18,7 @@ from slabio.saving.items import Contents, Item
 
 
 def detached_from(path: str, contents: Contents) -> Contents:
-    """`contents`, with a copy in place of each array that maps the file `path`."""
+    """Return `contents` with a copy of each array that is a memory map of the file `path`."""
 
     def values(array: Array) -> Array:
         if not _maps_file(array, path):
@@ -42,6 +38,7 @@ def detached_from(path: str, contents: Contents) -> Contents:
 
 
 def _maps_file(array: Array, path: str) -> bool:
+    """Tell whether an array's memory is mapped from the file. Except on Linux, any map counts."""
     owner: Any = array
     while isinstance(owner, np.ndarray | memoryview):
         owner = owner.base if isinstance(owner, np.ndarray) else owner.obj

@@ -1,4 +1,4 @@
-"""From the values of the data to those that are stored."""
+"""Converting the values of a save to their stored form: cast, rounded, packed and filled."""
 
 from __future__ import annotations
 
@@ -22,15 +22,16 @@ class Filling:
 
     what: str
     markers: tuple[Any, ...]
-    """The values that mean a missing cell in the data, besides NaN and NaT."""
+    """The values that mark a missing cell in the data, besides NaN and NaT."""
     fill: Any
-    """None if the variable has no way to mark a cell as missing."""
+    """The value to store for a missing cell, or None if the variable has no way to mark one."""
 
     @classmethod
     def of(cls, item: Item, stored: Schema, what: str, *, is_recoded: bool) -> Filling | None:
-        """None if missing cells can be stored as they are.
+        """Return the filling for an item, or None if its missing cells can be stored as they are.
 
-        `is_recoded` says that numbers change on the way, so the data's own markers would be lost.
+        `is_recoded` says that values are packed or converted to other time units, which would
+        change the data's own missing values too.
         """
         given = item.schema
         if stored.dtype.kind not in "iuf":
@@ -41,13 +42,13 @@ class Filling:
         if markers or given.dtype.kind in "Mm":
             is_nan = fill is None and stored.dtype.kind == "f"
             return cls(what, markers, np.nan if is_nan else fill)
-        # A copy of stored values keeps any NaN that lies beside their own markers.
+        # A copy of stored values that has missing values of its own keeps any NaN as NaN.
         means_missing = given.dtype.kind == "f" and (item.is_decoded or not len(own))
         is_replaced = means_missing and fill is not None and not np.isnan(fill)
         return cls(what, (), fill) if is_replaced else None
 
     def cells(self, block: Array) -> Array | None:
-        """The mask of the missing cells, or None if there are none."""
+        """Return the mask of the missing cells, or None if there are none."""
         missing = np.asarray(block != block)
         for marker in self.markers:
             missing |= block == marker
@@ -63,11 +64,11 @@ class Filling:
 
 @dataclass(frozen=True, eq=False)
 class ErrorMeter:
-    """Finds the largest difference between a given value and what a reader gets for it."""
+    """Measures the largest difference between a given value and what a reader gets for it."""
 
     decoding: cf.Packing | None
     found: list[float] = field(default_factory=list)
-    """The largest errors of this rank so far. Threads can append to a list without a lock."""
+    """The largest errors on this rank so far. Threads can append to a list without a lock."""
 
     def add(self, given: Array, stored: Array) -> None:
         if self.decoding is not None:
@@ -86,7 +87,11 @@ class ErrorMeter:
 
 @dataclass(frozen=True, eq=False)
 class Conversion:
-    """Takes a block of the data to a block of `dtype`, and leaves the former unchanged."""
+    """Converts a block of data to its stored values, of type `dtype`, without changing the block.
+
+    The steps are: time units, rounding, casts, packing. Missing cells bypass them and get the fill
+    value.
+    """
 
     dtype: np.dtype[Any]
     casts: tuple[tuple[Cast, np.dtype[Any]], ...] = ()
@@ -118,7 +123,7 @@ class Conversion:
 
 
 def requested_cast(given: Schema, dtype: np.dtype[Any], what: str) -> Cast:
-    """The cast that ``dtype=`` asks for.
+    """Return the cast that ``dtype=`` asks for.
 
     Values that come with ``scale_factor`` or ``add_offset`` are packed already. A fraction among
     them shows that the caller expects them to be packed here, so it is refused and not rounded.
@@ -134,9 +139,9 @@ def requested_cast(given: Schema, dtype: np.dtype[Any], what: str) -> Cast:
 def rounding_for(
     asked: tuple[str, Any] | None, given: Schema, dtype: np.dtype[Any], stored: Schema, what: str
 ) -> Rounding | None:
-    """The rounding that is `asked` by option and amount, for data that is cast to `dtype` first.
+    """Return the rounding for `asked`, an option and its value, or None if it changes nothing.
 
-    It is None where it would change nothing.
+    The data has the schema `given`, is cast to `dtype`, and goes into a variable like `stored`.
     """
     if asked is None:
         return None

@@ -1,4 +1,4 @@
-"""The variables of a catalog as the contents of a save."""
+"""Turning the variables of a catalog into the contents of a save, for `convert`."""
 
 from __future__ import annotations
 
@@ -30,6 +30,7 @@ def contents_of(
     target: Format,
     append: str | None,
 ) -> Contents:
+    """Return what a conversion writes: one variable with its coordinates, or the whole file."""
     has_labels = Ability.LABELS in target.abilities
     single = (
         request.name is not None
@@ -49,9 +50,9 @@ def contents_of(
 
 
 def as_zarr_copy(contents: Contents, source_version: int | None) -> Contents:
-    """For Zarr to Zarr: arrays keep their fill values, and with those their unstored chunks.
+    """Make the arrays of a Zarr to Zarr copy keep their fill values, so absent chunks stay absent.
 
-    Zero is the default of version 3, which means nothing that version 2 would have to keep.
+    A fill value of zero in version 3 is only the default, and is not carried over.
     """
 
     def kept(item: Item) -> Item:
@@ -64,7 +65,7 @@ def as_zarr_copy(contents: Contents, source_version: int | None) -> Contents:
 
 
 def _with_copied_levels(group: str, attrs: Attrs, items: Mapping[str, Item]) -> Attrs:
-    """The attributes of an OME-Zarr image must not list the levels that stay behind."""
+    """Remove from an OME-Zarr image's attributes the resolution levels that are not copied."""
     if demands_of([attrs]) is None:
         return attrs
     return with_levels(attrs, lambda path: posixpath.join(group, path) in items)
@@ -78,6 +79,7 @@ def _one(
     has_labels: bool,
     append: str | None,
 ) -> Contents:
+    """Return the contents for one variable: it, its coordinates, and what its attributes name."""
     found, source = find_variable(catalog, request.name, request.label)
     stored_name = next((n for n, other in catalog.variables.items() if other is source), None)
     if found is not None and request.joins and is_pattern(found):
@@ -114,10 +116,10 @@ def _one(
 def _companions(
     catalog: Catalog, name: str, group: str, select: Any, step_dim: str | None
 ) -> dict[str, Item]:
-    """What the CF attributes of the variable `name` refer to, selected like it, for `group`.
+    """Return the variables that the CF attributes of `name` refer to, as items in `group`.
 
-    If the variable is appended as one step along `step_dim`, so are its companions that are not
-    coordinates or bounds.
+    They get the same selection as the variable. If it is appended as one step along `step_dim`, so
+    are they, except for coordinates and bounds.
     """
     variables, schema = catalog.variables, catalog.variables[name].schema
     selection = parse_selection(select, schema.shape, schema.dims)
@@ -143,6 +145,7 @@ def _companions(
 
 
 def _all(catalog: Catalog, select: Any) -> dict[str, Item]:
+    """Return every variable as an item, with `select` applied to the dimensions that it has."""
     if select is not None and not isinstance(select, Mapping):
         raise ValueError("with several variables, select takes a dict by dimension name")
     dims = {dim for source in catalog.variables.values() for dim in source.schema.dims}

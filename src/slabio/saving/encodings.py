@@ -1,6 +1,7 @@
-"""What xarray remembers of the file that a variable came from, as notes on a save's items.
+"""Using xarray's ``encoding``, which records how a variable was stored in its source file.
 
-Values stay as they are in memory. The planner uses the notes where the target has a use for them.
+It is noted on the items of a save, and their values stay as they are in memory. The planner uses
+the notes where they apply to the target.
 """
 
 from __future__ import annotations
@@ -31,7 +32,7 @@ def with_encoded_bounds(dataset: Any) -> Any:
 
 
 def without_foreign_coordinates(array: Any, dataset: Any) -> Any:
-    """`array` without the coordinates that its file listed for other variables only.
+    """Drop from `array` the coordinates that its file listed for other variables only.
 
     xarray attaches each coordinate to every variable whose dimensions allow it.
     """
@@ -63,12 +64,12 @@ def encoded_attrs(variable: Any, schema: Schema) -> dict[str, Any]:
 
 
 def numeric_dims(variables: Mapping[Any, Any]) -> set[str]:
-    """The dimensions that xarray cannot take for the length of a string."""
+    """Return the dimensions of numeric variables, which cannot be the length of a string."""
     return {dim for v in variables.values() if v.dtype.kind not in "OSUT" for dim in v.dims}
 
 
 def characters_of(name: str, variable: Any, numeric: Collection[str]) -> MemorySource | None:
-    """A text variable as netCDF's characters, unless it is stored well as it is."""
+    """Return a text variable as netCDF's character array, or None if it needs no conversion."""
     if variable.dtype.kind not in "OSUT":
         return None
     text = xarrays.encoded(variable)

@@ -1,4 +1,4 @@
-"""The variables of a save, each under its full name and with its coordinates beside it."""
+"""Collecting the data of a save into items: its variables and coordinates, by full name."""
 
 from __future__ import annotations
 
@@ -32,39 +32,42 @@ from slabio.views.times import as_cf_times
 
 @dataclass(frozen=True, eq=False)
 class Item:
+    """One variable of a save: its schema, its values, and what the planner must know of them."""
+
     schema: Schema
     data: Slabs | Source
     is_label: bool = False
-    """A coordinate, or its bounds: it keeps its type, and is shared with what the file holds."""
+    """Whether it is a coordinate or its bounds. These keep their type, and may be in the file."""
     dropped: frozenset[str] = frozenset()
+    """The dimensions that integer selections removed, along which an append extends it."""
     is_literal: bool = False
-    """Plain Python numbers, which take the type of the variable that they go into."""
+    """Whether it came as Python numbers, which take the type of the variable they go into."""
     is_dates: bool = False
-    """NumPy's dates, whose ``units`` are ours and give way to those of a file."""
+    """Whether it came as ``datetime64``. Its ``units`` are then provisional: a file's win."""
     is_static: bool = False
-    """It lacks the dimension of an append, which the rest of its dataset has."""
+    """Whether it lacks the dimension of an append, which the rest of its dataset has."""
     is_decoded: bool = False
-    """It is a caller's array, in which NaN means missing, and not a copy of stored values."""
+    """Whether it is a caller's array, where NaN means missing, and not a copy of stored values."""
     is_exact: bool = False
-    """It holds coordinates, bounds or times, so it is never rounded. The planner sets this."""
+    """Whether it holds coordinates, bounds or times, which are never rounded."""
     masked: Any = None
     """The integer that stands in the masked cells of a masked array, and in no other."""
     encoding: Attrs = field(default_factory=dict)
-    """Attributes for a new variable that xarray remembers from the file that it read."""
+    """Attributes for a new variable, from the ``encoding`` of an xarray variable."""
     characters: MemorySource | None = None
-    """xarray's text as netCDF stores it: single characters, along one more axis."""
+    """For xarray's text, the same as netCDF's character array, which has one more axis."""
     span: tuple[float, float] | None = None
     """The least and the greatest value on all ranks, where ``pack=`` needs them."""
     is_optional: bool = False
-    """Another variable's attributes refer to it. An append to a file that lacks it goes without."""
+    """Whether it comes only because an attribute names it. An append skips it if the file does."""
     unwritten: Any = None
-    """What cells that are not stored read as, where a copy keeps that from its source."""
+    """In a Zarr to Zarr copy, the source's fill value: what the cells of absent chunks read as."""
 
     def with_attrs(self, attrs: Attrs) -> Item:
         return replace(self, schema=replace(self.schema, attrs=attrs))
 
     def as_characters(self, dim: str, width: int) -> Item:
-        """The text as `characters`, padded or cut to `width` along the dimension `dim`."""
+        """Return the text as a character array, padded or cut to `width` along `dim`."""
         assert self.characters is not None
         old, own = self.schema, self.characters.values[..., :width]
         values = np.zeros((*old.shape, width), "S1")
@@ -79,6 +82,7 @@ class Item:
         return replace(self, schema=schema, data=MemorySource(schema, values))
 
     def with_axis(self, axis: int, dim: str) -> Item:
+        """Return the item with a new axis of length one."""
         old = self.schema
         shape = (*old.shape[:axis], 1, *old.shape[axis:])
         schema = replace(old, shape=shape, dims=(*old.dims[:axis], dim, *old.dims[axis:]))
@@ -88,7 +92,7 @@ class Item:
         return replace(self, schema=schema, data=data)
 
     def facts(self) -> str:
-        """A description of the variable, which must be equal on all ranks."""
+        """Return a description of the variable, which must be equal on all ranks."""
         schema, data = self.schema, self.data
         text = f"shape {schema.shape}, type {schema.dtype}, dimensions {schema.dims}"
         if isinstance(data, Slabs):
@@ -102,26 +106,34 @@ class Item:
 
 @dataclass(frozen=True, eq=False)
 class Contents:
+    """All that one save writes: items by full name, and attributes by group."""
+
     items: Mapping[str, Item]
     groups: Mapping[str, Attrs]
     nameless: bool = False
+    """Whether the caller gave the one data variable no name."""
     is_dataset: bool = False
-    """The variables come from one file or `xarray.Dataset`, so they share their dimensions."""
+    """Whether the variables come from one file or `xarray.Dataset`, and so share dimensions."""
     is_verbatim: bool = False
-    """The variables come from a store of the target's format, and keep their dimensions' names."""
+    """Whether they come from a store of the target's format, and keep their dimension names."""
 
     @property
     def data(self) -> list[str]:
+        """The names of the items that are not coordinates or bounds."""
         return [name for name, item in self.items.items() if not item.is_label]
 
 
 def arrays_in(data: Any) -> list[DistArray]:
+    """Return the `DistArray` objects in the data of a save."""
     values = data.values() if isinstance(data, Mapping) else [data]
     return [value for value in values if isinstance(value, DistArray)]
 
 
 def collect(data: Any, name: str | None, attrs: Attrs | None) -> Contents:
-    """With a dict, `name` is the group that its variables go into."""
+    """Turn the ``data``, ``name`` and ``attrs`` of a save into its contents.
+
+    For a dict or a dataset, `name` is the group that its variables go into.
+    """
     if name is not None and not isinstance(name, str):
         raise TypeError(f"name must be a str, not {name!r}")
     groups: dict[str, dict[str, Any]] = {"": {}}
@@ -162,7 +174,7 @@ def _add_array(items: dict[str, Item], name: str, array: Any, item: Item, labels
 def _add_dataset(
     items: dict[str, Item], group: str, dataset: Any, encoding: Attrs
 ) -> dict[str, Any]:
-    """Add the variables of an `xarray.Dataset`, and give the attributes of its group."""
+    """Add the variables of an `xarray.Dataset` to `items`; return the attributes of its group."""
     dataset = encodings.with_encoded_bounds(dataset)
     attached: set[str] = set()
     for key, value in dataset.items():
@@ -206,6 +218,7 @@ def _name_in(group: str, key: Any) -> str:
 
 
 def check_name(name: Any) -> str:
+    """Validate the full name of a variable, and return it without outer slashes."""
     if not isinstance(name, str):
         raise TypeError(f"the name of a variable must be a str, not {name!r}")
     if any(part in ("", ".", "..") or "\0" in part for part in name.strip("/").split("/")):
@@ -214,6 +227,7 @@ def check_name(name: Any) -> str:
 
 
 def _item(value: Any) -> tuple[Item, Labels]:
+    """Make the item for one array of any kind, and return it with the array's labels."""
     if isinstance(value, DistArray):
         labels = value._labels
         schema = Schema(value.shape, value.dtype, labels.dims, labels.attrs)
@@ -235,7 +249,10 @@ def _item(value: Any) -> tuple[Item, Labels]:
 
 
 def _unused_integer(values: Any) -> Any:
-    """For integers with masked cells, a value that no other cell has; if it can be, netCDF's."""
+    """Return a value that no unmasked cell has, for a masked array of integers; else None.
+
+    netCDF's default fill value is preferred.
+    """
     if not np.ma.isMaskedArray(values) or values.dtype.kind not in "iu" or not values.mask.any():
         return None
     dtype, used = native(values.dtype), values.compressed()
@@ -247,6 +264,7 @@ def _unused_integer(values: Any) -> Any:
 
 
 def _add(items: dict[str, Item], name: str, item: Item, labels: Labels) -> None:
+    """Add a data variable and its coordinates to `items`."""
     coords = {posixpath.join(group_of(name), leaf): c for leaf, c in labels.coords.items()}
     if leaf_of(name) == labels.name:
         coords.pop(name, None)  # xarray's coordinates are their own coordinates.

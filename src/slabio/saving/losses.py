@@ -1,4 +1,4 @@
-"""What a save has cost in accuracy and saved in size, for the summary of ``slabio convert``."""
+"""The error and the size reduction of a lossy save, for the summary of ``slabio convert``."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from slabio.saving.jobs import Job
 
 @dataclass
 class Losses:
-    """The save that gets this among its settings fills it in, alike on every rank."""
+    """A report that a save fills in, equally on every rank, if its settings hold one."""
 
     given_bytes: int = 0
     """The size of the values before they were cast or packed."""
@@ -20,7 +20,7 @@ class Losses:
     """The largest absolute error in each variable that was rounded or packed."""
 
     def gather(self, steps: Steps, contents: Contents, jobs: Mapping[str, Job]) -> None:
-        """Collective, once the jobs have been carried out."""
+        """Collect the errors of all ranks, once the jobs have been carried out. Collective."""
         meters = {name: job.conversion.meter for name, job in jobs.items()}
         found = steps.from_all(lambda: {name: m.largest for name, m in meters.items() if m})
         self.errors = {name: max(share[name] for share in found) for name in found[0]}

@@ -14,12 +14,12 @@ from slabio.views import cf
 
 _TYPES = ("int8", "uint8", "int16", "uint16", "int32", "uint32")
 _WIDENINGS = (0.0, *(2.0**power for power in range(-50, 64, 2)))
-"""By how much of itself the ideal scale is raised in turn, until the rounded factors fit."""
+"""The fractions by which the ideal scale is raised in turn, until the rounded factors fit."""
 
 
 @dataclass(frozen=True)
 class Pack:
-    """The argument ``pack=``. Without factors, they follow from the range of the data."""
+    """The parsed argument ``pack=``. If it has no factors, they follow from the data's range."""
 
     dtype: np.dtype[Any]
     factors: tuple[Any, Any] | None = None
@@ -45,14 +45,14 @@ class Pack:
 
     @property
     def default_fill(self) -> Any:
-        """The end of the type that is kept for missing cells."""
+        """The integer for missing cells: the least of a signed type, or the greatest."""
         info = np.iinfo(self.dtype)
         return self.dtype.type(info.min or info.max)
 
     def attrs_for(
         self, given: Schema, fill: Any, span: tuple[float, float] | None, what: str
     ) -> dict[str, Any]:
-        """The attributes of `given` once it is packed. Its values lie within `span`."""
+        """Return the attributes of `given` once it is packed. Its values lie within `span`."""
         codes = self._codes(int(fill))
         scale, offset = self.factors or self._factors_for(span, codes, given.dtype, what)
         attrs = {k: v for k, v in given.attrs.items() if k not in cf.PACKING + cf.MISSING}
@@ -71,7 +71,7 @@ class Pack:
             )
 
     def _codes(self, fill: int) -> tuple[int, int]:
-        """The longest run of integers that leaves out the fill value."""
+        """Return the first and last of the longest run of integers without the fill value."""
         info = np.iinfo(self.dtype)
         return (fill + 1, info.max) if info.max - fill > fill - info.min else (info.min, fill - 1)
 
@@ -82,10 +82,12 @@ class Pack:
         unpacked: np.dtype[Any],
         what: str,
     ) -> tuple[Any, Any]:
+        """Choose the scale and offset that map the values in `span` onto the integers `codes`."""
         low, high = span or (0.0, 0.0)
         first, last = codes
         ideal = high / (last - first) - low / (last - first)
-        # Readers unpack into the type of the factors. float32 must hold every step of that.
+        # Readers unpack into the type of the factors, so float32 is used only if it has the
+        # precision and the range for that.
         is_single = unpacked.itemsize <= 4 and self.dtype.itemsize < 4
         is_single &= max(-low, high) < 1e37 and (low == high or ideal > 1e-37)
         kind = np.float32 if is_single else np.float64
@@ -106,7 +108,7 @@ class Pack:
         raise ValueError(f"{what}: values from {low} to {high} are too large to be packed")
 
     def _with_packed_limits(self, attrs: Attrs) -> dict[str, Any]:
-        """CF wants the valid range in the packed type."""
+        """Return `attrs` with the valid range in the packed type, as CF requires."""
         info, packed = np.iinfo(self.dtype), dict(attrs)
         for key in (key for key in cf.VALID if key in attrs):
             with np.errstate(all="ignore"), suppress(TypeError, ValueError):

@@ -1,4 +1,4 @@
-"""The range of each variable that ``pack=`` is to fit, which the ranks must find together."""
+"""Finding the range of values of each variable that ``pack=`` must fit, across all ranks."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from slabio.views.cf import markers_in
 
 
 def with_ranges(steps: Steps, contents: Contents, settings: Settings) -> Contents:
-    """`contents` with the `span` of each item that needs one. Collective."""
+    """Return `contents` with `Item.span` set for each item that needs it. Collective."""
     if not settings.fits_a_packing or settings.region is not None:
         return contents
     items = dict(contents.items)
@@ -38,7 +38,7 @@ def with_ranges(steps: Steps, contents: Contents, settings: Settings) -> Content
 
 
 def _share(data: Slabs | Source, rank: int, ranks: int) -> Iterator[Array]:
-    """This rank's part of the values, tile by tile."""
+    """Iterate over this rank's part of the values, tile by tile."""
     if isinstance(data, Slabs):
         schema = Schema(data.local.shape, data.local.dtype, default_dims(data.local.ndim))
         data, rank, ranks = MemorySource(schema, data.local), 0, 1
@@ -49,7 +49,7 @@ def _share(data: Slabs | Source, rank: int, ranks: int) -> Iterator[Array]:
 
 
 def _extremes(item: Item, blocks: Iterable[Array]) -> list[float]:
-    """The least and the greatest finite value that is not missing; nothing if there is none."""
+    """Return the least and greatest finite value that is not missing, or an empty list."""
     markers = markers_in(item.schema.attrs, item.schema.dtype)
     found: list[float] = []
     for block in blocks:

@@ -27,7 +27,7 @@ RECORDS = {
 
 
 def recorded_in(attrs: Attrs) -> tuple[str, Any] | None:
-    """The option and the amount that a stored variable was rounded with, if it says so."""
+    """Return the option and amount that a variable was rounded with, if its attributes say."""
     for option, key in RECORDS.items():
         if key not in attrs or (amount := np.ravel(attrs[key])).shape != (1,):
             continue
@@ -40,7 +40,7 @@ def recorded_in(attrs: Attrs) -> tuple[str, Any] | None:
 
 @dataclass(frozen=True, eq=False)
 class Rounding:
-    """One of ``keepbits``, ``max_error`` and ``least_significant_digit``, for one variable."""
+    """Rounds one variable by ``keepbits``, ``max_error`` or ``least_significant_digit``."""
 
     what: str
     option: str
@@ -54,12 +54,12 @@ class Rounding:
     def of(
         cls, what: str, option: str, amount: Any, dtype: np.dtype[Any], attrs: Attrs
     ) -> Rounding:
-        """`attrs` are those of the stored variable."""
+        """Return the rounding for a stored variable with the attributes `attrs`."""
         markers, valid = markers_in(attrs, dtype), ValidRange.of(attrs, dtype)
         return cls(what, option, amount, dtype, markers, valid)
 
     def __call__(self, block: Array) -> Array:
-        """The rounded values, in a new array of the block's own float type."""
+        """Return the rounded values, in a new array of the block's own float type."""
         values = np.atleast_1d(block)
         if values.dtype.kind != "f" or (self.option == "keepbits" and values.itemsize > 8):
             values = Cast(self.what, exact=values.dtype.kind != "f").to(values, np.dtype(float))

@@ -1,4 +1,4 @@
-"""Fitting what a conversion copies to what its target can hold, before any work is done."""
+"""Checking before a conversion starts that its target can hold all that is to be copied."""
 
 from __future__ import annotations
 
@@ -17,13 +17,14 @@ from slabio.saving.settings import Settings
 from slabio.schema import Attrs, leaf_of
 
 _NAMED = 50
+"""The most variables and attributes that one message names."""
 
 
 def screened(contents: Contents, settings: Settings, format: Format, skip: bool) -> Contents:
-    """`contents` as `format` can hold them.
+    """Return `contents` as `format` can hold them.
 
-    All variables and attributes that it cannot hold are named in one error, or with `skip` in
-    a warning, and left out.
+    All variables and attributes that it cannot hold are named in one error. With `skip` they are
+    named in a warning, and left out.
     """
     if (capacity := format.capacity(settings.path, settings.options)) is None:
         return contents
@@ -102,7 +103,7 @@ class _Screen:
 
 
 def _without_coordinates(attrs: Attrs, gone: set[str]) -> Attrs:
-    """`attrs` with the variables `gone` struck from ``coordinates``."""
+    """Return `attrs` with the variables `gone` removed from ``coordinates``."""
     listed = named_in(attrs, "coordinates")
     kept = [name for name in listed if leaf_of(name) not in gone]
     if kept == listed:
@@ -112,7 +113,10 @@ def _without_coordinates(attrs: Attrs, gone: set[str]) -> Attrs:
 
 
 def _with_user_type(name: str, item: Item, capacity: Capacity) -> Item:
-    """Name an enum's, record's or ragged array's type. Without enums, CF's flags take its place."""
+    """Give an enum, compound or variable-length type a name.
+
+    In a format without enums, CF's flag attributes describe the members instead.
+    """
     schema = item.schema
     metadata = dict(schema.dtype.metadata or {})
     members = metadata.get("enum")
@@ -129,7 +133,7 @@ def _with_user_type(name: str, item: Item, capacity: Capacity) -> Item:
 
 
 def _without_hidden_attrs(contents: Contents, target: Format, path: str) -> Contents:
-    """Leave out, with a warning, the attributes whose names the target keeps for itself."""
+    """Leave out, with a warning, the attributes whose names the target's format reserves."""
     lost: set[str] = set()
 
     def visible(attrs: Attrs) -> Attrs:

@@ -54,6 +54,8 @@ class UnmarkedFill:
 
 @dataclass(frozen=True)
 class Settings:
+    """The arguments of a save, other than its data."""
+
     path: Any
     mode: str = "w"
     append: str | None = None
@@ -70,7 +72,7 @@ class Settings:
     max_error: float | None = None
     pack: Any = None
     variables: Mapping[str, Mapping[str, Any]] | None = None
-    """The options of single variables. `of` puts them in the place of the call's."""
+    """The options of single variables, which `of` applies over those of the call."""
     losses: Losses | None = None
 
     @property
@@ -84,7 +86,7 @@ class Settings:
         return self.region is not None and not isinstance(self.region, GrowingRegion)
 
     def normalised(self) -> Settings:
-        """The settings in canonical form, after every check that needs no file."""
+        """Return the settings in canonical form, after every check that needs no file."""
         path = as_path(self.path)
         if self.mode not in ("w", "x", "a"):
             raise ValueError(f'{path}: mode must be "w", "x" or "a", not {self.mode!r}')
@@ -108,16 +110,16 @@ class Settings:
         return any(pack is not None and pack.factors is None for pack in packs)
 
     def own(self, name: str) -> Mapping[str, Any]:
-        """The options that ``variables=`` gives a variable, by its full name or its bare one."""
+        """Return the options that ``variables=`` gives a variable, by its full or its bare name."""
         variables = self.variables or {}
         return variables.get(name, variables.get(leaf_of(name), {}))
 
     def of(self, name: str, item: Item) -> Settings:
-        """The settings of one variable: its own, over those of the call that apply to it."""
+        """Return the settings of one variable: its own, over those of the call that apply to it."""
         own = self.own(name)
         passed: tuple[str, ...] = ("dtype", "fill_value") if item.is_label or item.is_dates else ()
         if item.is_label:
-            # An index along one axis is read whole and often, so it is not worth compressing.
+            # A 1-D coordinate is read whole and often, so it is not worth compressing.
             passed += ("chunks",) if item.schema.ndim > 1 else ("chunks", "compression", "level")
         settings = self._with(dict.fromkeys(passed))._with_own(own)
         for option in settings._lossy():
@@ -128,7 +130,7 @@ class Settings:
         return settings
 
     def check_names(self, names: Collection[str]) -> None:
-        """Refuse a key of ``variables=`` that means none of the variables with these names."""
+        """Raise `ValueError` for a key of ``variables=`` that matches none of these names."""
         for name in self.variables or ():
             if name not in names and name not in map(leaf_of, names):
                 raise ValueError(
@@ -137,11 +139,16 @@ class Settings:
                 )
 
     def _lossy(self) -> dict[str, Any]:
+        """Return the lossy options that are set, with their values."""
         asked = {k: self.options.get(k) if k in _FORMAT_OPTIONS else vars(self)[k] for k in _LOSSY}
         return {key: value for key, value in asked.items() if value is not None}
 
     def _with_own(self, own: Mapping[str, Any]) -> Settings:
-        """A variable's own way of losing digits, or its own codec, replaces the call's whole."""
+        """Apply a variable's own options.
+
+        Its lossy option replaces any of the call's, and its own codec does not take the call's
+        level.
+        """
         dropped: tuple[str, ...] = _LOSSY if any(key in own for key in _LOSSY) else ()
         if own.get("compression", self.compression) != self.compression:
             dropped += ("level",)
@@ -156,7 +163,7 @@ class Settings:
         return replace(self, options=options, **fields)
 
     def choose_format(self) -> Format:
-        """The format of the existing file for an update, and otherwise that of the extension.
+        """Return the format of the existing file for an update, and else that of the extension.
 
         A file that is replaced keeps its format if the extension names none.
         """
@@ -233,7 +240,7 @@ def _checked_variables(variables: Any, path: str) -> dict[str, dict[str, Any]] |
 
 
 def _checked_storage(given: Mapping[str, Any], what: str) -> dict[str, Any]:
-    """The storage options of a call or of one variable, in canonical form."""
+    """Validate the storage options of a call or a variable, and return their canonical form."""
     checked = dict(given)
     if given.get("dtype") is not None:
         checked["dtype"] = parse_dtype(given["dtype"])
@@ -260,7 +267,7 @@ def _checked_storage(given: Mapping[str, Any], what: str) -> dict[str, Any]:
 
 
 def _obstacle(option: str, item: Item, settings: Settings) -> str | None:
-    """Why an option that loses digits does not apply to a variable, or None if it does."""
+    """Return the reason why a lossy option does not apply to a variable, or None if it does."""
     given = item.schema.dtype
     if item.is_exact or item.is_label:
         return "coordinates, their bounds and times are never rounded"

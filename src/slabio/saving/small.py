@@ -19,12 +19,16 @@ from slabio.saving.items import Item
 from slabio.saving.jobs import Job
 
 _SMALL = 2**18
+"""The most bytes of a variable that is written this way."""
 
 
 def write_small(
     steps: Steps, items: Mapping[str, Item], jobs: Mapping[str, tuple[Job, Sink]], files: Outputs
 ) -> dict[str, int]:
-    """Collective. Return the bytes written, by variable; the other jobs are left to the caller."""
+    """Write the small variables among `jobs`, and return the bytes of each. Collective.
+
+    The other jobs are left to the caller.
+    """
     small: dict[str, tuple[Job, RawSink, Array]] = {}
     for name, (job, sink) in jobs.items():
         if isinstance(sink, RawSink):
@@ -43,7 +47,7 @@ def write_small(
 
 
 def _is_small_and_whole(values: Array, job: Job, sink: RawSink) -> bool:
-    """Whether `values` are few, and are all cells of the variable in their stored order."""
+    """Tell whether `values` are small, and are all cells of the variable in their stored order."""
     shape = sink.layout.grid.shape
     return (
         0 < values.nbytes <= _SMALL

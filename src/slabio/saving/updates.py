@@ -35,10 +35,11 @@ from slabio.views.times import Recount, units_of_bounds
 
 Updates = tuple[dict[str, Change], dict[str, Job]]
 _MADE_UP = re.compile(r"(.+_)?dim_\d+")
+"""Matches the names that slabio gives to dimensions that have none."""
 
 
 def is_one_step(name: str, item: Item, dim: str) -> bool:
-    """Whether an append gives this variable a new first axis."""
+    """Tell whether an item is a single step of an append along `dim`, and so needs that axis."""
     if dim in item.schema.dims or item.is_static:
         return False
     return (
@@ -47,7 +48,10 @@ def is_one_step(name: str, item: Item, dim: str) -> bool:
 
 
 def with_static_variables(contents: Contents, dim: str | None) -> Contents:
-    """Where a dataset has the dimension, a variable without it is no step, but stays as it is."""
+    """Mark the variables of a dataset that lack `dim` as static, if others have it.
+
+    An append writes a static variable once, instead of adding a step to it.
+    """
     items = contents.items
     lacking = [n for n in contents.data if dim not in {*items[n].schema.dims, *items[n].dropped}]
     if not contents.is_dataset or len(lacking) == len(contents.data):
@@ -58,7 +62,7 @@ def with_static_variables(contents: Contents, dim: str | None) -> Contents:
 
 
 def with_inherited_units(existing: Catalog) -> Catalog:
-    """The catalog, with the units of each time also on its cell bounds."""
+    """Return the catalog with the units of each time also on its cell bounds."""
     variables = dict(existing.variables)
     for name, units in units_of_bounds(variables).items():
         attrs = {**units, **variables[name].schema.attrs}
@@ -67,7 +71,7 @@ def with_inherited_units(existing: Catalog) -> Catalog:
 
 
 def extends(contents: Contents, settings: Settings, existing: Catalog) -> bool:
-    """Whether this is an append to variables that are there, and not their first step."""
+    """Tell whether the save appends to existing variables, as opposed to creating them."""
     if settings.append is None:
         return False
     if contents.nameless:
@@ -76,9 +80,9 @@ def extends(contents: Contents, settings: Settings, existing: Catalog) -> bool:
 
 
 def as_companion(name: str, item: Item, settings: Settings, format: Format) -> Item:
-    """`item`, marked as static if it is copied and a variable of the file refers to `name`.
+    """Mark a copied item as static if a variable of the file refers to its `name`.
 
-    The conversion of that variable brought it along, so a copy of its own only has to be equal.
+    An earlier conversion of that variable brought it along, so it only has to be equal.
     """
     if item.is_label or item.is_static or item.is_decoded or not isinstance(item.data, Source):
         return item
@@ -89,7 +93,10 @@ def as_companion(name: str, item: Item, settings: Settings, format: Format) -> I
 
 
 def check_already_there(name: str, item: Item, existing: Catalog, settings: Settings) -> None:
-    """Refuse a name that the file has, but for an equal coordinate or static variable."""
+    """Raise `ValueError` for an item whose name the file has already.
+
+    A coordinate or static variable is allowed if its values equal those in the file.
+    """
     path = settings.path
     if not (item.is_label or item.is_static):
         raise ValueError(
@@ -121,7 +128,7 @@ def check_already_there(name: str, item: Item, existing: Catalog, settings: Sett
 
 
 def _stored_names(contents: Contents, existing: Catalog, path: str) -> dict[str, str]:
-    """For each data variable of the save, its name in the file."""
+    """Map each data variable of the save to its name in the file."""
     if contents.nameless or (existing.nameless and len(contents.data) == 1):
         source = find_variable(existing, None, path)[1]
         return {contents.data[0]: next(n for n, s in existing.variables.items() if s is source)}
@@ -133,6 +140,7 @@ def _stored_names(contents: Contents, existing: Catalog, path: str) -> dict[str,
 def plan_append(
     contents: Contents, settings: Settings, format: Format, existing: Catalog
 ) -> Updates:
+    """Check an append against the file; return the change and the job for each variable."""
     path, dim = settings.path, str(settings.append)
     names = _stored_names(contents, existing, path)
     # The file may keep a coordinate in another group than the variable's.
@@ -187,7 +195,7 @@ def plan_append(
 
 
 def _order_warnings(name: str, stored: Source, item: Item, job: Job, what: str) -> tuple[str, ...]:
-    """A warning if the coordinate `name` is a time, and the appended ones do not follow on."""
+    """Return a warning if `name` is a time, and the new times do not follow the stored ones."""
     if not is_time(name, stored.schema) or not isinstance(item.data, Source):
         return ()
     (count,) = stored.schema.shape
@@ -197,6 +205,7 @@ def _order_warnings(name: str, stored: Source, item: Item, job: Job, what: str) 
 
 
 def _growing_axis(given: Schema, stored: Schema, dim: str, what: str) -> int:
+    """Return the axis of the stored variable that an append along `dim` extends."""
     if dim in stored.dims:
         return stored.dims.index(dim)
     if (
@@ -230,7 +239,7 @@ def _check_dims(what: str, given: Iterable[str], stored: Iterable[str]) -> None:
 def _check_in_step(
     extents: dict[str, tuple[int, int]], dim: str, shared: bool, existing: Catalog, path: str
 ) -> None:
-    """Variables that share the dimension must all grow, and by as much."""
+    """Raise `ValueError` unless all variables that share `dim` grow, and by the same steps."""
     groups = {group_of(name) for name in extents}
     coords = {coord for name in extents for coord in existing.variables[name].schema.coords}
     for name, source in existing.variables.items():
@@ -249,7 +258,10 @@ def _check_in_step(
 
 
 def plan_region(contents: Contents, settings: Settings, existing: Catalog) -> Updates:
-    """Only the data variables are written; the file keeps its coordinates."""
+    """Check a ``region=`` against the file; return the change and the job for each variable.
+
+    Only data variables are written. The file keeps its coordinates.
+    """
     changes, jobs = {}, {}
     for name, stored_name in _stored_names(contents, existing, settings.path).items():
         item, stored = contents.items[name], existing.variables[stored_name].schema
@@ -287,7 +299,10 @@ def plan_region(contents: Contents, settings: Settings, existing: Catalog) -> Up
 
 
 def _recount(item: Item, stored: Schema, what: str) -> Recount | None:
-    """Times are counted in the file's units. Other numbers must be in them already."""
+    """Return the conversion of times to the file's units, if they need one.
+
+    Any other difference in units is an error.
+    """
     new, old = item.schema.attrs, stored.attrs
     if item.is_dates or (item.schema.dtype.kind == "m" and stored.dtype.kind != "m"):
         return Recount.between(new, old, what)
@@ -311,9 +326,10 @@ def _check_fill_value(asked: Any, stored: Schema, what: str) -> None:
 
 
 def _conversion(item: Item, stored: Schema, settings: Settings, what: str) -> Conversion:
-    """Data goes into a variable unchanged, or as the variable's attributes say, or not at all.
+    """Return the conversion of an item's values for an existing variable.
 
-    `settings` are the variable's own, from `Settings.of`.
+    Values are stored exactly, or packed and rounded as the variable's attributes say; anything else
+    is an error. `settings` are the variable's own, from `Settings.of`.
     """
     given = item.schema
     recount = _recount(item, stored, what)
@@ -351,7 +367,7 @@ def _conversion(item: Item, stored: Schema, settings: Settings, what: str) -> Co
 
 
 def _rounding(item: Item, stored: Schema, settings: Settings, what: str) -> tuple[str, Any] | None:
-    """The rounding that the variable's attributes record, by option and amount."""
+    """Return the option and amount to round with: those that the variable's attributes record."""
     asked, recorded = settings.rounding, recorded_in(stored.attrs)
     if item.is_exact or item.schema.dtype.kind not in "iuf":
         return None

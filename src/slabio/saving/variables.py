@@ -30,7 +30,10 @@ def new_variable(
     format: Format,
     existing: Catalog | None,
 ) -> tuple[Schema, Conversion]:
-    """`items` have their axes as they are to be stored, and their unlimited dimensions."""
+    """Return the schema in which the item `name` is stored, and the conversion of its values.
+
+    `items` must have their final axes and unlimited dimensions already.
+    """
     item, what = items[name], f"{settings.path}: {name}"
     settings = settings.of(name, item)
     if settings.pack is not None:
@@ -62,7 +65,7 @@ def new_variable(
 
 
 def _counted(name: str, items: Mapping[str, Item], format: Format) -> Schema:
-    """Dates or durations as the numbers that are stored. A time and its bounds share units."""
+    """Return the numeric schema for dates or durations. A time and its bounds share units."""
     item = items[name]
     attrs, dtype = dict(item.schema.attrs), np.dtype(np.int64)
     if item.is_dates:
@@ -81,7 +84,7 @@ def _counted(name: str, items: Mapping[str, Item], format: Format) -> Schema:
 
 
 def _values_of(item: Item) -> Any:
-    """The item's values if they are in memory here, and otherwise None."""
+    """Return the item's values if this rank holds them all in memory, and else None."""
     return item.data.values if isinstance(item.data, MemorySource) else None
 
 
@@ -93,6 +96,7 @@ def _cast(
     existing: Catalog | None,
     what: str,
 ) -> tuple[Schema, Conversion]:
+    """Return the schema and conversion of a variable that is cast, and perhaps rounded."""
     asked = given.dtype if settings.dtype is None else settings.dtype
     Cast(what).check_types(given.dtype, asked)
     is_flag = asked.kind == "b" and format.has_netcdf_types
@@ -123,9 +127,10 @@ def _cast(
 
 
 def _without_old_records(item: Item, attrs: Attrs) -> Attrs:
-    """A caller may have computed anything from rounded values, and kept their attributes.
+    """Drop the attributes that record a rounding from a caller's array.
 
-    The record of that rounding would then be false, and appends would obey it.
+    The caller may have computed new values and kept the attributes. The record would then be false,
+    and later appends would obey it.
     """
     old = set(RECORDS.values()) - set(item.encoding) if item.is_decoded else set()
     return {key: value for key, value in attrs.items() if key not in old}
@@ -134,7 +139,7 @@ def _without_old_records(item: Item, attrs: Attrs) -> Attrs:
 def _default_markers(
     item: Item, attrs: Attrs, stored: np.dtype[Any], format: Format, what: str
 ) -> Attrs:
-    """The attributes that mark missing cells, where neither the caller nor the data names any."""
+    """Return the attributes that mark missing cells, if neither caller nor data names any."""
     if any(key in attrs for key in cf.MISSING) or stored.kind not in "iuf":
         return {}
     if item.masked is not None and stored.kind != "f":
@@ -156,6 +161,7 @@ def _default_markers(
 
 
 def _fill_value(value: Any, dtype: np.dtype[Any], known: Any, what: str) -> Any:
+    """Validate ``fill_value=`` against the data's own ``_FillValue``, and cast it to `dtype`."""
     if np.ndim(value):
         raise ValueError(f"{what}: fill_value must be one value, not {value!r}")
     fill = Cast(f"{what}: fill_value", dtype.kind in "biu").to(np.asarray(value), dtype)[()]
@@ -167,6 +173,7 @@ def _fill_value(value: Any, dtype: np.dtype[Any], known: Any, what: str) -> Any:
 
 
 def _packed(item: Item, settings: Settings, what: str) -> tuple[Schema, Conversion]:
+    """Return the schema and conversion of a variable that is stored with ``pack=``."""
     pack, given, fill = settings.pack, item.schema, settings.fill_value
     assert item.span or pack.factors, "with_ranges must precede the plan"
     is_default = fill is None or fill is False
@@ -179,7 +186,7 @@ def _packed(item: Item, settings: Settings, what: str) -> tuple[Schema, Conversi
 
 
 def _chunks(schema: Schema, settings: Settings) -> Shape | None:
-    """The chunk shape that ``chunks=`` asks for, in which -1 and None mean a whole axis."""
+    """Return the chunk shape that ``chunks=`` asks for; -1 and None stand for a whole axis."""
     asked = settings.chunks
     if asked is None or not schema.ndim:
         return None

@@ -1,4 +1,4 @@
-"""Streaming variables from any source into any format."""
+"""`convert`: streaming variables from any source into any format."""
 
 from __future__ import annotations
 
@@ -89,7 +89,7 @@ def convert(
     with steps.together():
         given = {key: options.pop(key) for key in _SETTINGS & set(options)}
         settings = steps.agree(lambda: Settings(target, format=format, **given).normalised())
-        # A tile of values, its encoded form, and what the reader and the threads hold besides.
+        # The budget holds three things: a tile, its encoded form, and the buffers for reading.
         nbytes = steps.agree(lambda: parse_size(memory) // 3)
         writer = registry.by_name(steps.from_root(lambda: settings.choose_format().name))
         # Listed once, because an iterator of paths would be used up by the first request.
@@ -154,7 +154,7 @@ def _skips(unsupported: Any) -> bool:
 
 
 def _with_cast(settings: Settings, contents: Contents, dtype: Any) -> Settings:
-    """The settings with `dtype` as an option of each data variable that has none of its own."""
+    """Return the settings with `dtype` as an option of each data variable that has none."""
     variables, wanted = dict(settings.variables or {}), parse_dtype(dtype)
     for name in contents.data:
         cast = applicable(wanted, contents.items[name].schema.dtype, len(contents.data))
@@ -163,6 +163,7 @@ def _with_cast(settings: Settings, contents: Contents, dtype: Any) -> Settings:
 
 
 def parse_size(size: int | str) -> int:
+    """Return the bytes of a size, which is a number or text such as ``"256MiB"``."""
     match = re.fullmatch(r"(\d+\.?\d*(?:e\+?\d+)?)\s*([kmgt]i?)?b?", str(size).strip().lower())
     nbytes = int(float(match[1]) * _UNITS[match[2] or ""]) if match else 0
     if nbytes < 1024:
@@ -171,6 +172,7 @@ def parse_size(size: int | str) -> int:
 
 
 def _decoding(decode: bool | str | None, dtype: Any, target: Format) -> bool | str | Decoding:
+    """Return how far a conversion decodes: as asked, or only as far as the target needs."""
     if decode is not None:
         return decode
     if Ability.LABELS not in target.abilities:
@@ -179,7 +181,7 @@ def _decoding(decode: bool | str | None, dtype: Any, target: Format) -> bool | s
 
 
 def _check_apart(request: Request, target: str) -> None:
-    """A file that is updated in place would change under its own reader."""
+    """Raise `ValueError` if the target of an update is one of the files being read."""
     if registry.is_url(target) or not is_file(target):
         return
     paths = expand(request.source, request.format, None)

@@ -1,4 +1,4 @@
-"""Reading one variable into a distributed array."""
+"""`load`: reading one variable into a distributed array."""
 
 from __future__ import annotations
 

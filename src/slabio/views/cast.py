@@ -154,6 +154,7 @@ def applicable(dtype: Any, stored: np.dtype[Any], variables: int) -> Any:
 
 
 def cast(source: Source, dtype: Any, what: str, *, exact: bool = False) -> Source:
+    """Return `source` with its values cast to `dtype`. None keeps the type."""
     schema = source.schema
     if dtype is None or (new := parse_dtype(dtype)) == schema.dtype:
         return source

@@ -48,7 +48,7 @@ class Mapped(Source):
                 read_box(box, scratch)
 
     def _tiles_for_threads(self, indices: Indices) -> Grid | None:
-        """Tiles that one thread reads and maps, with no wait for the others in between."""
+        """Return tiles for the threads to read and convert independently, if that is faster."""
         itemsize = self.base.schema.dtype.itemsize
         share = math.prod(lengths(indices)) * itemsize // (4 * threads())
         if share < _SMALLEST_TILE or not self.base.suits_tiles():

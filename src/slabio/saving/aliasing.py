@@ -1,4 +1,8 @@
-"""Protecting data that is a memory map of the very file that it is saved into.@@"""
+"""Protecting data that is a memory map of the very file that it is saved into.
+
+A ``region=`` overwrites a file in place, round by round, so such data would change while it is
+being saved. Each rank copies it before any rank writes.
+"""
 
 from __future__ import annotations
 

@@ -1,11 +1,14 @@
 """The optional C kernels. Without a compiler, NumPy and polars do their work."""
 
+from glob import glob
+
 from setuptools import Extension, setup
 
 KERNELS = {
     "engine.native._copies": ["engine/native/_copies.c"],
     "engine.native._kernels": ["engine/native/_kernels.c"],
     "engine.native._objects": ["engine/native/_objects.c"],
+    "engine.native._reads": ["engine/native/_reads.c"],
     "file_formats.csv._kernel": ["file_formats/csv/_parse.c", "file_formats/csv/_format.c"],
 }
 
@@ -14,7 +17,7 @@ setup(
         Extension(
             f"slabio.{name}",
             [f"src/slabio/{source}" for source in sources],
-            depends=["src/slabio/engine/native/vectorised.h", "src/slabio/engine/native/planes.h"],
+            depends=sorted(glob("src/slabio/engine/native/*.h")),
             extra_compile_args=["-O3"],
             optional=True,
             py_limited_api=True,

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from slabio.engine.held.holding import Holding
 from slabio.geometry.grid import Grid, row_block
 from slabio.geometry.index import (
     Array,
@@ -74,6 +75,21 @@ class Source(ABC):
         One rank calls this, so that the others need not open the file with its library.
         """
         return self
+
+    def held(self, holding: Holding) -> Source:
+        """This source for a loop of reads in one process. The result cannot be pickled.
+
+        It keeps what it learns, and its descriptors and decoded chunks in `holding`.
+        """
+        return self
+
+    def pick(self, key: Any, stacked: bool, out: Array | None) -> Array | None:
+        """Read by a user's integers and slices in one step, or give None to decline.
+
+        If `stacked`, the key is a tuple of keys, whose results follow one another along a first
+        axis. `out` has the schema's type. A key or a shape that is wrong is declined.
+        """
+        return None
 
 
 def read_into(source: Source, indices: Indices, out: Array) -> None:

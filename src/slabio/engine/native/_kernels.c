@@ -15,6 +15,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "decoders.h"
 #include "planes.h"
 #include "vectorised.h"
 
@@ -95,6 +96,16 @@ static size_t inflate_one(Settings *s, const uint8_t *from, size_t size, uint8_t
     int failure = CALL(s->code, int, void *, const void *, size_t, void *, size_t,
                        size_t *)(s->state, from, size, to, space, &made);
     return failure ? 0 : made;
+}
+
+/* libdeflate stops after the first member, and a gzip stream may have several. */
+static size_t gunzip_one(Settings *s, const uint8_t *from, size_t size, uint8_t *to, size_t space)
+{
+    size_t taken = 0, made = 0;
+    if (!s->state && !(s->state = CALL(s->create, void *, void)())) return 0;
+    int failure = CALL(s->code, int, void *, const void *, size_t, void *, size_t, size_t *,
+                       size_t *)(s->state, from, size, to, space, &taken, &made);
+    return failure || taken != size ? 0 : made;
 }
 
 /* zstd reports an error as a size that no buffer has. */
@@ -236,6 +247,24 @@ static PyObject *for_each(Step *step, Settings *settings, PyObject *list, PyObje
     return result;
 }
 
+typedef struct {
+    Decoder decoder;
+    Step *step;
+    Settings settings;
+} Packed;
+
+static size_t run_packed(void *self, const uint8_t *from, size_t size, uint8_t *to, size_t space)
+{
+    return ((Packed *)self)->step(&((Packed *)self)->settings, from, size, to, space);
+}
+
+static void finish_packed(void *self)
+{
+    Settings *s = &((Packed *)self)->settings;
+    if (s->state) CALL(s->destroy, void, void *)(s->state);
+}
+
+/* With None for the buffers, a filter gives itself in the form of decoders.h. */
 #define DEFINE_FILTER(name, format, ...)                                                        \
     static PyObject *name##_all(PyObject *module, PyObject *args)                               \
     {                                                                                           \
@@ -243,6 +272,8 @@ static PyObject *for_each(Step *step, Settings *settings, PyObject *list, PyObje
         Settings s = {0};                                                                       \
         if (!PyArg_ParseTuple(args, "O!O" format, &PyList_Type, &chunks, &buffers, __VA_ARGS__))  \
             return NULL;                                                                        \
+        Packed packed = {{run_packed, finish_packed}, name##_one, s};                           \
+        if (buffers == Py_None) return PyBytes_FromStringAndSize((char *)&packed, sizeof packed); \
         return for_each(name##_one, &s, chunks, buffers);                                         \
     }
 
@@ -251,6 +282,7 @@ DEFINE_FILTER(deflate, "(KKKK)(KK)piid", &s.create, &s.code, &s.destroy, &s.chec
               &s.isal_deflate, &s.is_gzip, &s.deflater.level, &s.deflater.planes,
               &s.deflater.tolerance)
 DEFINE_FILTER(inflate, "(KKK)", &s.create, &s.code, &s.destroy)
+DEFINE_FILTER(gunzip, "(KKK)", &s.create, &s.code, &s.destroy)
 DEFINE_FILTER(zstd, "(KKK)i", &s.create, &s.code, &s.destroy, &s.level)
 DEFINE_FILTER(unzstd, "(KKK)", &s.create, &s.code, &s.destroy)
 DEFINE_FILTER(blosc, "(K)iisii", &s.code, &s.itemsize, &s.level, &s.compressor, &s.shuffle,
@@ -298,7 +330,7 @@ static PyMethodDef methods[] = {
     {"round_bits", round_bits, METH_VARARGS, NULL},
     FILTER(shuffle), FILTER(deflate), FILTER(inflate), FILTER(blosc), FILTER(unblosc),
     FILTER(zstd), FILTER(unzstd), FILTER(unlzf), FILTER(unlz4_blocks), FILTER(unbitshuffle_lz4),
-    FILTER(unbitshuffle_zstd),
+    FILTER(unbitshuffle_zstd), FILTER(gunzip),
     {NULL, NULL, 0, NULL},
 };
 

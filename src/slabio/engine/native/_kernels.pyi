@@ -4,6 +4,7 @@ from collections.abc import Callable
 shuffle: Callable[..., list[int]]
 deflate: Callable[..., list[int]]
 inflate: Callable[..., list[int]]
+gunzip: Callable[..., list[int]]
 blosc: Callable[..., list[int]]
 unblosc: Callable[..., list[int]]
 zstd: Callable[..., list[int]]

@@ -17,6 +17,10 @@ _JOBS = {
     "blosc decoding": ("imagecodecs._blosc", "blosc_decompress_ctx"),
     "blosc encoding": ("imagecodecs._blosc", "blosc_compress_ctx"),
     "deflating floats": ("isal.igzip_lib", "isal_deflate_stateless_init isal_deflate_stateless"),
+    "gzip decoding": (
+        "imagecodecs._deflate",
+        "libdeflate_alloc_decompressor libdeflate_gzip_decompress_ex libdeflate_free_decompressor",
+    ),
     "gzip encoding": (
         "imagecodecs._deflate",
         f"{_DEFLATE} libdeflate_crc32",

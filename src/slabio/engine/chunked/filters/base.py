@@ -5,11 +5,15 @@ from __future__ import annotations
 import io
 import zlib
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
+from slabio.engine.native import kernels
 from slabio.geometry.index import Array
+
+Kernel: TypeAlias = tuple[Any, ...]
+"""The name of a filter of _kernels.c, followed by its settings."""
 
 
 class Filter(ABC):
@@ -31,6 +35,10 @@ class Filter(ABC):
         """The filter that best encodes values of `dtype` after `previous`, in the same format."""
         return self
 
+    def decoding_kernel(self) -> Kernel | None:
+        """The filter of _kernels.c that decodes this one, if there is any."""
+        return None
+
     @abstractmethod
     def _decode(self, data: Array, out: Array) -> Array: ...
 
@@ -38,7 +46,8 @@ class Filter(ABC):
     def _encode(self, data: Array, out: Array) -> Array: ...
 
     def _decode_in_kernel(self, chunks: list[Array], buffers: Array) -> list[Array]:
-        return []
+        kernel = self.decoding_kernel()
+        return kernels.run_filter(kernel[0], chunks, buffers, *kernel[1:]) if kernel else []
 
     def _encode_in_kernel(self, chunks: list[Array], buffers: Array) -> list[Array]:
         return []

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import imagecodecs
 
-from slabio.engine.chunked.filters.base import Filter, as_bytes
+from slabio.engine.chunked.filters.base import Filter, Kernel, as_bytes
 from slabio.engine.native import kernels
 from slabio.engine.native.symbols import addresses
 from slabio.geometry.index import Array
@@ -42,8 +42,8 @@ class Blosc(Filter):
             )
         )
 
-    def _decode_in_kernel(self, chunks: list[Array], buffers: Array) -> list[Array]:
-        return kernels.run_filter("unblosc", chunks, buffers, addresses("blosc decoding"))
+    def decoding_kernel(self) -> Kernel | None:
+        return "unblosc", addresses("blosc decoding")
 
     def _encode_in_kernel(self, chunks: list[Array], buffers: Array) -> list[Array]:
         settings = self.itemsize, self.level, self.compressor, self.shuffle, self.blocksize

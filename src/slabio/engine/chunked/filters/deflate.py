@@ -10,7 +10,7 @@ from typing import Any
 import imagecodecs
 import numpy as np
 
-from slabio.engine.chunked.filters.base import Filter, as_bytes, read_stream
+from slabio.engine.chunked.filters.base import Filter, Kernel, as_bytes, read_stream
 from slabio.engine.chunked.filters.shuffle import Shuffle
 from slabio.engine.native import kernels
 from slabio.engine.native.symbols import addresses
@@ -58,8 +58,8 @@ class Zlib(_Deflate):
     def _encode(self, data: Array, out: Array) -> Array:
         return as_bytes(imagecodecs.deflate_encode(data, self.level, out=out))
 
-    def _decode_in_kernel(self, chunks: list[Array], buffers: Array) -> list[Array]:
-        return kernels.run_filter("inflate", chunks, buffers, addresses("zlib decoding"))
+    def decoding_kernel(self) -> Kernel | None:
+        return "inflate", addresses("zlib decoding")
 
     def _encode_in_kernel(self, chunks: list[Array], buffers: Array) -> list[Array]:
         return self._deflate(chunks, buffers, "zlib")
@@ -79,6 +79,9 @@ class Gzip(_Deflate):
 
     def _encode(self, data: Array, out: Array) -> Array:
         return as_bytes(imagecodecs.gzip_encode(data, self.level, out=out))
+
+    def decoding_kernel(self) -> Kernel | None:
+        return "gunzip", addresses("gzip decoding")
 
     def _encode_in_kernel(self, chunks: list[Array], buffers: Array) -> list[Array]:
         return self._deflate(chunks, buffers, "gzip")

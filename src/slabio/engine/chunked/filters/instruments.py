@@ -11,8 +11,7 @@ from dataclasses import dataclass
 import imagecodecs
 import numpy as np
 
-from slabio.engine.chunked.filters.base import Filter, as_bytes
-from slabio.engine.native import kernels
+from slabio.engine.chunked.filters.base import Filter, Kernel, as_bytes
 from slabio.engine.native.symbols import addresses
 from slabio.geometry.index import Array
 
@@ -41,8 +40,8 @@ class Lzf(Decoder):
     def _decode(self, data: Array, out: Array) -> Array:
         return as_bytes(imagecodecs.lzf_decode(data, header=False, out=out))
 
-    def _decode_in_kernel(self, chunks: list[Array], buffers: Array) -> list[Array]:
-        return kernels.run_filter("unlzf", chunks, buffers, addresses("lzf decoding"))
+    def decoding_kernel(self) -> Kernel | None:
+        return "unlzf", addresses("lzf decoding")
 
 
 @dataclass(frozen=True)
@@ -78,8 +77,8 @@ class Lz4Blocks(Decoder):
                 _decompress("lz4", stored, part)
         return out[:size]
 
-    def _decode_in_kernel(self, chunks: list[Array], buffers: Array) -> list[Array]:
-        return kernels.run_filter("unlz4_blocks", chunks, buffers, addresses("lz4 decoding"))
+    def decoding_kernel(self) -> Kernel | None:
+        return "unlz4_blocks", addresses("lz4 decoding")
 
 
 @dataclass(frozen=True)
@@ -123,12 +122,12 @@ class Bitshuffle(Decoder):
         shuffled[end:] = data[at : at + size - end]
         return shuffled, block // self.itemsize
 
-    def _decode_in_kernel(self, chunks: list[Array], buffers: Array) -> list[Array]:
+    def decoding_kernel(self) -> Kernel | None:
         if not self.compressor:
-            return []
+            return None
         functions = addresses(f"{self.compressor} decoding"), addresses("bitshuffle decoding")
         name = f"unbitshuffle_{self.compressor}"
-        return kernels.run_filter(name, chunks, buffers, *functions, self.itemsize)
+        return name, *functions, self.itemsize
 
 
 def _read_header(data: Array, out: Array) -> tuple[int, int]:

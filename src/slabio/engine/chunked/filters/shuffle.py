@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from slabio.engine.chunked.filters.base import Filter
+from slabio.engine.chunked.filters.base import Filter, Kernel
 from slabio.engine.native import kernels
 from slabio.geometry.index import Array
 
@@ -23,8 +23,8 @@ class Shuffle(Filter):
     def _encode(self, data: Array, out: Array) -> Array:
         return _transposed(data, out, len(data) // self.itemsize, self.itemsize)
 
-    def _decode_in_kernel(self, chunks: list[Array], buffers: Array) -> list[Array]:
-        return kernels.run_filter("shuffle", chunks, buffers, self.itemsize, False)
+    def decoding_kernel(self) -> Kernel | None:
+        return "shuffle", self.itemsize, False
 
     def _encode_in_kernel(self, chunks: list[Array], buffers: Array) -> list[Array]:
         return kernels.run_filter("shuffle", chunks, buffers, self.itemsize, True)

@@ -8,7 +8,7 @@ import imagecodecs
 import numpy as np
 import xxhash
 
-from slabio.engine.chunked.filters.base import Filter, as_bytes
+from slabio.engine.chunked.filters.base import Filter, Kernel, as_bytes
 from slabio.engine.native import kernels
 from slabio.engine.native.symbols import addresses
 from slabio.geometry.index import Array
@@ -32,8 +32,8 @@ class Zstd(Filter):
     def _encode(self, data: Array, out: Array) -> Array:
         return as_bytes(imagecodecs.zstd_encode(data, self.level, out=out))
 
-    def _decode_in_kernel(self, chunks: list[Array], buffers: Array) -> list[Array]:
-        return kernels.run_filter("unzstd", chunks, buffers, addresses("zstd decoding"))
+    def decoding_kernel(self) -> Kernel | None:
+        return "unzstd", addresses("zstd decoding")
 
     def _encode_in_kernel(self, chunks: list[Array], buffers: Array) -> list[Array]:
         return kernels.run_filter("zstd", chunks, buffers, addresses("zstd encoding"), self.level)

@@ -1,0 +1,1 @@
+"""What an open dataset keeps between reads, and the short path that small reads take."""

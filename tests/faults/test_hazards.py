@@ -130,11 +130,14 @@ def test_a_file_that_another_process_holds_open(folder, monkeypatch):
         ) as holder:
             holder.stdout.readline()
             with pytest.raises(BlockingIOError, match=r"a\.h5.*close it there"):
-                slabio.save(np.ones(2), path, "v", append="t")
+                slabio.save(np.ones(2), path, "v", region=0)
             if mode == "r":
                 assert path.read_bytes() == before
-                holds(path, np.zeros((1, 2)))
+                slabio.save(np.zeros(2), path, "v", append="t")
+                holds(path, np.zeros((2, 2)))
             else:
+                with pytest.raises(BlockingIOError, match=r"a\.h5.*close it there"):
+                    slabio.save(np.ones(2), path, "v", append="t")
                 with pytest.raises(BlockingIOError, match="open for writing"):
                     slabio.load(path)
                 slabio.save(np.ones(2), path, "v")

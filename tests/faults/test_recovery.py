@@ -43,9 +43,13 @@ def moves_onto(name):
     return lambda source, target: target.endswith(name)
 
 
+def retires_the_undo_log(source, target):
+    return source.endswith("undo")
+
+
 def test_steps_that_another_program_has_appended_since_are_not_undone(tmp_path):
     scene = Scene("hdf5", "append", tmp_path).build()
-    killed(scene.run, Stage, "commit")
+    killed(scene.run, os, "rename", retires_the_undo_log)
     with h5py.File(scene.path, "r+") as file:
         file["v"].resize(500, axis=0)
         file["v"][5:] = 7
@@ -151,7 +155,7 @@ def test_a_dead_writers_claim_where_there_are_no_locks(tmp_path, monkeypatch):
     monkeypatch.setattr(fcntl, "flock", no_locks)
     scene = Scene("hdf5", "append", tmp_path).build()
     for _ in range(2):
-        killed(scene.run, Stage, "commit")
+        killed(scene.run, os, "rename", retires_the_undo_log)
     assert (scene.version(), scene.hidden()) == ("old", [])
 
 

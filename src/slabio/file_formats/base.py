@@ -14,6 +14,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from slabio.engine.commit.staging import Stage
+from slabio.engine.commit.transaction import Transaction
 from slabio.engine.sink import Sink
 from slabio.engine.source import Source
 from slabio.file_formats.capacity import Capacity
@@ -23,6 +24,7 @@ from slabio.schema import Attrs, Schema
 
 UNNAMED = "data"
 """The name of an array that has none."""
+MOST_STEPS = 2**31 - 1
 MEANING_ATTRS = (
     *("scale_factor", "add_offset", "_Unsigned", "_FillValue", "missing_value"),
     *("valid_range", "valid_min", "valid_max", "actual_range", "units", "calendar"),
@@ -82,7 +84,7 @@ class Change:
     """New values for cells of an existing variable."""
 
     shape: Shape
-    """Afterwards; larger than before in an append."""
+    """The variable's shape afterwards: larger after an append, and smaller after a rewind."""
     target: Indices
     """The cells that will be written, strictly ascending."""
 
@@ -108,6 +110,15 @@ class Plan:
     """What takes the place of `options` for single new variables, by full name."""
     growing: frozenset[str] = frozenset()
     """The dimensions that the call itself makes unlimited, with ``append=`` or ``unlimited=``."""
+    stepping: Mapping[str, int] = field(default_factory=dict)
+    """The variables that may get further steps after these, each with the axis of its steps."""
+    first_step: int | None = None
+    """For a series of files: the number of the first, if no coordinate numbers them."""
+
+    def reach(self, name: str, shape: Shape) -> Shape:
+        """The shape that a variable's sink must cover: `shape`, with room for all later steps."""
+        axis = self.stepping.get(name)
+        return shape if axis is None else (*shape[:axis], MOST_STEPS, *shape[axis + 1 :])
 
     def options_of(self, name: str) -> Mapping[str, Any]:
         return self.variable_options.get(name, self.options)
@@ -136,6 +147,22 @@ class FileWriter(ABC):
     def put(self, name: str, unit: Overlap, block: Array) -> None:
         """Write a unit of a `LibrarySink`."""
         raise NotImplementedError
+
+    def extend(self, name: str, shape: Shape) -> None:
+        """Lengthen a variable of the plan's `stepping`, before the ranks write its next steps."""
+        raise NotImplementedError
+
+    def flush(self) -> bool:
+        """`finish`, but stay open if the format can. True if `resume` may follow the commit."""
+        self.finish()
+        return False
+
+    def resume(self) -> Mapping[str, Sink]:
+        """Begin the next transaction, and give the sinks of the plan's `stepping`."""
+        raise NotImplementedError
+
+    def free_space(self) -> None:  # noqa: B027
+        """After a rewind is committed, give back the space of the steps that it has dropped."""
 
     def finish(self) -> None:  # noqa: B027
         """Complete the metadata. Every rank has closed its files; the stage commits next."""
@@ -231,9 +258,14 @@ class Format(ABC):
         """The type that values of `dtype` are stored in. The cast to it must be exact."""
         return dtype
 
-    def stage(self, path: str, options: Mapping[str, Any], **settings: Any) -> Stage:
+    def stage(self, path: str, options: Mapping[str, Any], **settings: Any) -> Transaction:
         """The stage for a save with the format's `options`; `settings` are those of `Stage`."""
         return Stage(path, **settings)
 
-    def writer(self, stage: Stage, plan: Plan) -> FileWriter:
+    def numbered_files(self, path: str) -> Mapping[int, Sequence[str]] | None:
+        """If `path` names a series with a file for each step: those that exist, by number."""
+        return None
+
+    def writer(self, stage: Any, plan: Plan) -> FileWriter:
+        """`stage` is what the method of that name returned."""
         raise NotImplementedError

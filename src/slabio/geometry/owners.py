@@ -60,13 +60,14 @@ def spans_between(index: Index, edges: Edges, start: int, stop: int) -> list[Spa
 
 
 def owned_units(
-    grid: Grid, target: Indices, order: Indices, partition: Partition, rank: int
+    grid: Grid, target: Indices, order: Indices, partition: Partition, rank: int, salt: int = 0
 ) -> Units:
     """The blocks of `grid` that `rank` writes, when cell ``target[i]`` gets ``data[order[i]]``.
 
     A block belongs to the rank that holds one of its cells, picked by a hash of the block's
     position. So a block inside a slab stays there, and blocks that straddle slabs are dealt out
-    in proportion to the overlap, even when all of them straddle all ranks.
+    in proportion to the overlap, even when all of them straddle all ranks. Variables that
+    are written together differ in `salt`, or the same rank would own the first block of each.
     """
     slab = partition.box(rank)
     spans = []
@@ -81,6 +82,7 @@ def owned_units(
     number = np.zeros((), np.int64)
     for axis, count in enumerate(grid.counts):
         number = number * (count | 1) + along(axis, [span.block for span in spans[axis]])
+    number += salt
     mine = np.ones(number.shape, bool)
     for turn, axis in enumerate(partition.axes):
         fraction = (number * pow(_GOLDEN, turn + 1, 2**32) + 2**30) & 0xFFFFFFFF

@@ -102,6 +102,39 @@ class Steps:
         """Deliver the messages that `work` addresses to ranks. The result is by sender."""
         return dict(interrupts.allowing(work))
 
+    def vote(self, work: Callable[[], tuple[T, int, int]]) -> tuple[T, int, bool]:
+        """Run `work`, which gives a result, a number and a fingerprint of 62 bits, on every rank.
+
+        Each gets its own result, the largest number, and whether all fingerprints are equal.
+        """
+        result, number, _ = interrupts.allowing(work)
+        return result, number, True
+
+    def ask_root_numbers(
+        self, work: Callable[[], list[int]], answer: Callable[[list[list[int]]], list[list[int]]]
+    ) -> list[int]:
+        """`ask_root` in three messages, for integers. No answer is longer than its question."""
+        return interrupts.allowing(lambda: answer([work()])[0])
+
+    def duplicate(self) -> Steps:
+        """Steps of the same ranks whose messages never mix with these. Collective."""
+        return self
+
+    def free(self) -> None:
+        """Release what `duplicate` made. Collective."""
+
+    def allows_threads(self) -> bool:
+        """Whether one thread may take steps while another communicates."""
+        return True
+
+    @contextmanager
+    def within(self, seconds: float) -> Iterator[None]:
+        """Where it is possible, a step that waits this long for a rank raises `TimeoutError`.
+
+        These steps are then unusable, so this is for a duplicate.
+        """
+        yield
+
     def swap(self, sent: Runs, received: Runs) -> None:
         """Send each rank its run of bytes, and receive one from each.
 

@@ -20,6 +20,7 @@ T = TypeVar("T")
 class _State(threading.local):
     catching = False
     holding = False
+    postponing = False
     pending: Callable[[], object] | None = None
 
 
@@ -47,8 +48,21 @@ def held() -> Iterator[None]:
             deliver()
 
 
+@contextmanager
+def postponed() -> Iterator[None]:
+    """Like `held`, but the interrupt waits for the end of the block even within `allowing`."""
+    with held():
+        before, _state.postponing = _state.postponing, True
+        try:
+            yield
+        finally:
+            _state.postponing = before
+
+
 def allowing(work: Callable[[], T]) -> T:
     """Run `work`, which may be interrupted at any point."""
+    if _state.postponing:
+        return work()
     holding = _state.holding
     try:
         _state.holding = False
@@ -60,7 +74,7 @@ def allowing(work: Callable[[], T]) -> T:
 
 def deliver() -> None:
     """Let an interrupt that was kept back take effect now."""
-    if (pending := _state.pending) is not None:
+    if (pending := _state.pending) is not None and not _state.postponing:
         _state.pending = None
         pending()
 

@@ -1,13 +1,16 @@
 """The collective steps over mpi4py.
 
-Only collective operations are used, so no message can be mistaken for one of the caller's and
-no communicator has to be duplicated.
+Only collective operations are used, so no message can be mistaken for one of the caller's. A
+communicator is duplicated only for work that outlasts a call.
 """
 
 from __future__ import annotations
 
+import math
 import os
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -20,6 +23,8 @@ from slabio.parallel.protocol import GroupSteps
 
 _SPIN_SECONDS = 0.002
 _STEPS_KEY = MPI.Comm.Create_keyval()
+_abandoned: list[MPI.Request] = []
+"""A collective operation cannot be cancelled, and its request keeps its buffer alive."""
 
 
 class MpiComm(Comm):
@@ -55,11 +60,14 @@ def _survey_hosts(mpi: MPI.Intracomm) -> int:
         host.Free()
 
 
-def _wait(request: MPI.Request, *, nap: bool = True) -> None:
+def _wait(request: MPI.Request, *, nap: bool = True, limit: float = math.inf) -> None:
     """Wait without holding on to a core that a late rank, or its threads, may need."""
     start = time.monotonic()
     while not request.Test():
         waited = time.monotonic() - start
+        if waited > limit:
+            _abandoned.append(request)
+            raise TimeoutError(f"the other ranks did not join within {limit:g} s")
         if nap and waited > _SPIN_SECONDS:
             time.sleep(min(waited / 50, 0.002))
         else:
@@ -71,16 +79,37 @@ def _message(runs: Runs) -> Any:
 
 
 class MpiSteps(GroupSteps):
+    _limit = math.inf
+
     def __init__(self, mpi: MPI.Intracomm, hosts: int) -> None:
         self._mpi, self.rank, self.size, self.hosts = mpi, mpi.Get_rank(), mpi.Get_size(), hosts
         if mpi.Get_topology() == MPI.CART:
             self.topology = tuple(MPI.Cartcomm(mpi).dims)
 
+    def duplicate(self) -> Steps:
+        copy, request = self._mpi.Idup()
+        _wait(request)
+        return MpiSteps(copy, self.hosts)
+
+    def free(self) -> None:
+        self._mpi.Free()
+
+    def allows_threads(self) -> bool:
+        return MPI.Query_thread() == MPI.THREAD_MULTIPLE
+
+    @contextmanager
+    def within(self, seconds: float) -> Iterator[None]:
+        self._limit = seconds
+        try:
+            yield
+        finally:
+            self._limit = math.inf
+
     def swap(self, sent: Runs, received: Runs) -> None:
         _wait(self._mpi.Ialltoallv(_message(sent), _message(received)), nap=False)
 
     def _maximum(self, numbers: Array) -> None:
-        _wait(self._mpi.Iallreduce(MPI.IN_PLACE, numbers, MPI.MAX))
+        _wait(self._mpi.Iallreduce(MPI.IN_PLACE, numbers, MPI.MAX), limit=self._limit)
 
     def _send_from(self, root: int, data: memoryview) -> None:
         _wait(self._mpi.Ibcast(data, root), nap=False)

@@ -10,6 +10,8 @@ import enum
 import pickle
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from functools import partial
+from operator import itemgetter
 from typing import Any, TypeVar
 
 import numpy as np
@@ -38,10 +40,15 @@ def _agreed(error: BaseException) -> BaseException:
     return error
 
 
+def _raise_any(error: BaseException | None) -> None:
+    if error is not None:
+        raise error
+
+
 class _Kind(enum.IntEnum):
     """Steps begin alike and go on differently, so the ranks first check that they take the same."""
 
-    AGREE, MOST, FROM_ROOT, FROM_ALL, ROUTE = range(5)
+    AGREE, MOST, FROM_ROOT, FROM_ALL, ROUTE, VOTE, ASK = range(7)
 
 
 class GroupSteps(Steps, ABC):
@@ -111,6 +118,41 @@ class GroupSteps(Steps, ABC):
             lambda: {r: pickle.loads(received.of(r).data) for r in np.flatnonzero(sizes).tolist()}
         )
 
+    def vote(self, work: Callable[[], tuple[T, int, int]]) -> tuple[T, int, bool]:
+        (result, *_), number, is_alike = self._reduce(_Kind.VOTE, work, itemgetter(1, 2))
+        return result, number, is_alike
+
+    def ask_root_numbers(
+        self, work: Callable[[], list[int]], answer: Callable[[list[list[int]]], list[list[int]]]
+    ) -> list[int]:
+        question, longest = self._settle(_Kind.ASK, work, len)
+
+        def allocate() -> tuple[Array, Array, Runs, Runs]:
+            """Rows of one length, each a count and then that many numbers."""
+            own = np.zeros(longest + 1, np.int64)
+            own[: len(question) + 1] = [len(question), *question]
+            rows = np.zeros((0 if self.rank else self.size, longest + 1), np.int64)
+            with_root, with_all = np.zeros((2, self.size), np.int64)
+            with_root[0], with_all[:] = own.nbytes, 0 if self.rank else own.nbytes
+            at_root = Runs.in_turn(rows.reshape(-1).view(np.uint8), with_all)
+            return own, rows, Runs.in_turn(own.view(np.uint8), with_root), at_root
+
+        is_large = longest * self.size > _SMALL_MESSAGE
+        own, rows, mine, at_root = self.agree(allocate) if is_large else allocate()
+        self.swap(mine, at_root)
+        error = None
+        try:
+            questions = [row[1 : row[0] + 1].tolist() for row in rows]
+            for row, numbers in zip(rows, answer(questions) if questions else (), strict=True):
+                row[: len(numbers) + 1] = [len(numbers), *numbers]
+        except BaseException as caught:
+            error, rows[:, 0], own[0] = caught, -1, -1
+        self.swap(at_root, mine)
+        if error is not None or own[0] < 0:
+            self.agree(partial(_raise_any, error))
+        answered: list[int] = own[1 : own[0] + 1].tolist()
+        return answered
+
     def is_agreed(self, error: BaseException) -> bool:
         return "_agreed" in vars(error)
 
@@ -118,18 +160,24 @@ class GroupSteps(Steps, ABC):
         self, kind: _Kind, work: Callable[[], T], measure: Callable[[T], int] = lambda _: 0
     ) -> tuple[T, int]:
         """Run `work`. Raise the lowest failed rank's error, or give the largest measure."""
-        error, number = None, 0
+        return self._reduce(kind, work, lambda result: (measure(result), 0))[:2]
+
+    def _reduce(
+        self, kind: _Kind, work: Callable[[], T], measure: Callable[[T], tuple[int, int]]
+    ) -> tuple[T, int, bool]:
+        """`_settle` for a number and a fingerprint. It also tells if all fingerprints are equal."""
+        error, number, mark = None, 0, 0
         try:
             result = interrupts.allowing(work)
-            number = measure(result)
+            number, mark = measure(result)
         except BaseException as caught:
             error = caught
         precedence = 0 if error is None else self.size - self.rank
-        outcome = np.array([precedence, number, kind, -kind], np.int64)
+        outcome = np.array([precedence, number, kind, -kind, mark, -mark], np.int64)
         self._maximum(outcome)
-        precedence, number, highest, negated_lowest = outcome.tolist()
+        precedence, number, highest, negated_lowest, mark, negated_mark = outcome.tolist()
         if not precedence and highest == -negated_lowest:
-            return result, number
+            return result, number, mark == -negated_mark
         if not precedence:
             raise _agreed(
                 ValueError(

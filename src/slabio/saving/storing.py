@@ -12,7 +12,7 @@ from functools import partial
 
 from slabio.engine.collective import rechunking, routing
 from slabio.engine.collective.writing import Writing
-from slabio.engine.commit.staging import Stage
+from slabio.engine.commit.transaction import Transaction
 from slabio.engine.sink import Sink
 from slabio.engine.source import MemorySource, Source
 from slabio.engine.storage.output import Output, Outputs, may_use_threads, uses_mpiio
@@ -49,7 +49,7 @@ def store(
     if settings.region is not None:
         contents = steps.agree(partial(detached_from, settings.path, contents))
     contents = with_ranges(steps, contents, settings)
-    root = _Root(contents, settings, mpiio)
+    root = _Root(contents, settings, mpiio, steps.hosts)
     with _closing(steps, root.close):
         jobs, folder = steps.from_root(_naming(settings.path)(root.lay_out))
         if steps.size > 1 and folder is not None:
@@ -125,8 +125,9 @@ class _Root:
     contents: Contents
     settings: Settings
     mpiio: bool
+    hosts: int
     writer: FileWriter | None = None
-    _stage: Stage | None = None
+    _stage: Transaction | None = None
     _exits: ExitStack = field(default_factory=ExitStack)
 
     @interrupts.held()
@@ -143,6 +144,8 @@ class _Root:
                 exclusive=settings.mode == "x",
                 durable=settings.durable,
                 mpiio=self.mpiio,
+                appends=settings.append is not None,
+                hosts=self.hosts,
             )
         )
         existing = None

@@ -168,10 +168,9 @@ def test_an_append_that_fails_half_way_is_undone(folder):
 KILLED = """
 import os, sys, slabio
 from slabio.engine.commit.staging import Stage
-from slabio.file_formats.netcdf.classic_writer import ClassicWriter
 from tests.file_formats.netcdf.test_updating import RECORDS, steps
-owner, method = {"data": (ClassicWriter, "finish"), "count": (Stage, "commit")}[sys.argv[2]]
-setattr(owner, method, lambda self: os._exit(9))
+owner, method = {"data": (Stage, "commit"), "count": (os, "rename")}[sys.argv[2]]
+setattr(owner, method, lambda *_: os._exit(9))
 slabio.save(steps(RECORDS, 0, 3), sys.argv[1], append="t")
 """
 

@@ -40,10 +40,10 @@ def retry(attempt: Callable[[], bool], seconds: float) -> bool:
     return True
 
 
-def try_flock(descriptor: int) -> bool | None:
-    """Whether the exclusive lock was had; None where the file system has no locks."""
+def try_flock(descriptor: int, *, shared: bool = False) -> bool | None:
+    """Try to lock a file. True if that worked, and None where the file system has no locks."""
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
     except BlockingIOError:
         return False
     except OSError as error:

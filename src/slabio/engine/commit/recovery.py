@@ -16,7 +16,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TypeVar
 
-from slabio.engine.commit import renames
+from slabio.engine.commit import renames, viewers
 from slabio.engine.commit.locks import LockFile, patience, remove, retry
 from slabio.engine.storage import undo
 from slabio.engine.storage.probing import exists, followed, is_folder, status
@@ -26,6 +26,7 @@ from slabio.parallel import interrupts
 T = TypeVar("T")
 
 WAIT_FOR_WRITER = 60.0
+_STAND_BACK = 2.0
 _LOOKS = 20
 
 
@@ -39,17 +40,23 @@ class HiddenFolder:
         self.undo = f"{self.folder}/undo"
         self._lock = LockFile(f"{self.folder}/lock")
 
-    def lock(self, wait: float | None = None) -> None:
-        """Exclude other writers of this path, and clear up after dead ones."""
+    def lock(self, wait: float | None = None, unless: Callable[[], bool] = bool) -> None:
+        """Exclude other writers of this path, and clear up after dead ones.
+
+        The wait for another writer ends without the lock as soon as `unless` is true.
+        """
         if self._lock.held:
             return
         seconds = patience(WAIT_FOR_WRITER) if wait is None else wait
-        if not retry(self._try_lock, seconds):
+        if not retry(lambda: self._try_lock() or unless(), seconds):
             raise BlockingIOError(
                 errno.EWOULDBLOCK,
                 f"another process has been writing {self.path} for {seconds:g} s; try again, or "
                 "raise SLABIO_LOCK_TIMEOUT",
             )
+        if not self._lock.held:
+            return
+        remove(os.path.join(self.folder, viewers.WAITING))
         if is_folder(self.undo):
             self.roll_back()
         for path in self._work_folders():
@@ -69,7 +76,8 @@ class HiddenFolder:
     def mend(self) -> None:
         """Wait for a live writer's commit, or clear up after a dead one."""
         try:
-            self.lock()
+            # A `Writer` keeps the lock between its commits.
+            self.lock(unless=lambda: not self.is_unfinished())
         finally:
             self.unlock()
 
@@ -132,6 +140,16 @@ class Work:
     def release(self) -> None:
         self._owner.release()
 
+    def clear(self) -> None:
+        """Remove what a commit has left here, and keep the folder for the next."""
+        remove(os.path.join(self.path, renames.MANIFEST))
+        with suppress(OSError):
+            for entry in list(os.scandir(self.path)):
+                if entry.is_dir():
+                    shutil.rmtree(entry.path)
+                elif not entry.name.startswith("owner"):
+                    os.unlink(entry.path)
+
     def remove(self) -> None:
         """Never fails: the outcome of the save is settled, and the next one clears what stays."""
         # The manifest goes first, or it could be resumed with some of its files missing.
@@ -161,6 +179,9 @@ def recover(path: str | os.PathLike[str]) -> None:
 
 
 def _recover(journal: HiddenFolder) -> None:
+    if not exists(journal.folder):
+        return
+    retry(lambda: not viewers.is_commit_waiting(journal.folder), _STAND_BACK)
     if not journal.is_unfinished():
         return
     try:

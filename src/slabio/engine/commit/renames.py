@@ -17,7 +17,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from slabio.engine.storage.probing import exists, is_folder, status
-from slabio.engine.storage.undo import sync_path
+from slabio.engine.storage.syncing import sync_path, sync_paths
 from slabio.errors import FormatError
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
@@ -31,7 +31,7 @@ class Move(NamedTuple):
     """None removes the target."""
     target: str
     companion: bool = False
-    """Whether the target describes another one, and must never lie beside a stranger."""
+    """True for a sidecar, such as a PFB's ``.dist``, which must match its main file."""
 
 
 class HalfMadeError(OSError):
@@ -102,8 +102,8 @@ def resume(work: str, home: str) -> None:
 
 
 def _sync_folders(moves: Sequence[Move]) -> None:
-    for folder in {os.path.dirname(move.target) for move in moves}:
-        sync_path(folder)
+    if folders := {os.path.dirname(move.target) for move in moves}:
+        sync_paths(min(folders), folders)
 
 
 def _inside(folder: str, name: str) -> str:

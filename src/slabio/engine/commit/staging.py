@@ -4,23 +4,29 @@ from __future__ import annotations
 
 import errno
 import os
+import shutil
 import stat
 from contextlib import suppress
-from types import TracebackType
+from dataclasses import replace
 from typing import Self
 
 from slabio.engine.commit import renames
-from slabio.engine.commit.locks import patience, retry, try_flock, unlock_and_close
-from slabio.engine.commit.recovery import HiddenFolder, Work
-from slabio.engine.storage import undo
-from slabio.engine.storage.output import Output
+from slabio.engine.commit.locks import patience
+from slabio.engine.commit.recovery import WAIT_FOR_WRITER, HiddenFolder, Work
+from slabio.engine.commit.transaction import Transaction
+from slabio.engine.commit.viewers import FileLock
+from slabio.engine.storage import deferred, undo
+from slabio.engine.storage.output import Output, OutputFile
 from slabio.engine.storage.probing import exists, is_folder, privacy, status
+from slabio.engine.storage.syncing import sync_path
 from slabio.parallel import interrupts
 
-_WAIT_FOR_READER = 3.0
+_LEAST_WAIT_FOR_READERS = 0.5
+_COPIED_A_SECOND = 2**29
+"""Bytes. A commit waits for readers about as long as a copy of the file would take."""
 
 
-class Stage:
+class Stage(Transaction):
     """One save of one path, on the rank that lays it out.
 
     Write through `new_file`, `new_path` and `in_place`, then `commit`. Leaving the ``with``
@@ -32,12 +38,14 @@ class Stage:
         The save reads what is there, so other writers are kept out from start to end.
     exclusive
         Refuse an existing target.
+    appends
+        An update in place leaves the old bytes alone until the commit, so that other programs
+        can read the file meanwhile.
+    hosts
+        How many hosts write. Where it is one, rank 0's sync of an append serves all ranks.
     wait
         Seconds to wait for a lock.
     """
-
-    shared_folder: str | None = None
-    """What every rank must be able to see, if it writes through the file system."""
 
     def __init__(
         self,
@@ -47,8 +55,11 @@ class Stage:
         exclusive: bool = False,
         durable: bool = False,
         mpiio: bool = False,
+        appends: bool = False,
+        hosts: int = 1,
         wait: float | None = None,
     ) -> None:
+        self._appends, self._hosts = appends, hosts
         self._journal = HiddenFolder(os.fspath(path))
         self.path = self._journal.path
         self.update, self.exclusive, self.durable = update, exclusive, durable
@@ -60,7 +71,7 @@ class Stage:
         self._moves: list[renames.Move] = []
         self._names = 0
         self._in_place: Output | None = None
-        self._held: int | None = None
+        self._file_lock: FileLock | None = None
 
     @interrupts.held()
     def __enter__(self) -> Self:
@@ -82,11 +93,6 @@ class Stage:
                 raise OSError(error.errno, self._cause(error), self.path) from error
             raise
         return self
-
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
-    ) -> None:
-        self.close()
 
     def _cause(self, error: OSError) -> str | None:
         """The system's message, and the folder if that is what refused the hidden files."""
@@ -143,31 +149,39 @@ class Stage:
 
     @interrupts.held()
     def in_place(self) -> Output:
-        """The existing file, under an undo journal. Needs ``update=True``."""
+        """The existing file, to be changed under an undo log. Needs ``update=True``."""
         if self._in_place is None:
-            self._keep_libraries_out()
-            size = os.path.getsize(self.path)
-            self._in_place = Output(
-                self.path, self.path, True, self.mpiio, size, self._journal.undo
-            )
-            undo.begin(self._journal.undo, self.path)
+            lock = self._file_lock = self._file_lock or FileLock(self.path, self._wait)
+            lock.acquire(shared=self._appends)
+            if self.mpiio:
+                lock.release()  # On NFS this lock would block the byte-range locks of MPI-IO.
+            output = Output(self.path, self.path, True, self.mpiio, os.path.getsize(self.path))
+            if self._appends:
+                self._in_place = replace(output, sync=self._hosts > 1, deferred=self._work)
+            else:
+                self._in_place = replace(output, journal=self._journal.undo)
+                undo.begin(self._journal.undo, self.path)
         return self._in_place
+
+    def would_wait(self) -> bool:
+        return self._file_lock is not None and self._appends and self._file_lock.has_readers()
 
     @interrupts.held()
     def commit(self) -> None:
-        """Call when every rank has closed its files."""
         self._journal.lock(self._wait)
         interrupts.deliver()
-        if self._in_place is not None:
+        if self._in_place is not None and self._appends:
+            self._make_deferred_writes(self._in_place)
+        if is_folder(self._journal.undo):
             done = self.new_path()
             os.rename(self._journal.undo, done)
             try:
                 if self.durable:
-                    undo.sync_path(self._journal.folder)
+                    sync_path(self._journal.folder)
             except BaseException:
                 os.rename(done, self._journal.undo)
                 raise
-            self._in_place = None
+        self._in_place = None
         for move in self._moves:
             if move.source is not None and exists(move.target):
                 if not move.companion:
@@ -182,36 +196,71 @@ class Stage:
                 raise
 
     @interrupts.held()
+    def renew(self) -> Output:
+        """After a commit, begin a further append to the file, without letting a writer in."""
+        if self._moves:
+            self._release_file()  # The path leads to another file now.
+        self.update, self.exclusive, self._moves = True, False, []
+        output = self.in_place()
+        self._own.clear()
+        return output
+
+    @interrupts.held()
     def close(self) -> None:
         try:
-            if self._in_place is not None and is_folder(self._journal.undo):
-                self._journal.roll_back(own=True)
-                if os.path.getsize(self.path) > self._in_place.kept:
-                    os.truncate(self.path, self._in_place.kept)
+            if self._in_place is not None and self._file_lock is not None:
+                if is_folder(self._journal.undo):
+                    self._journal.roll_back(own=True)
+                kept = self._in_place.kept
+                if self._file_lock.is_in_place() and os.path.getsize(self.path) > kept:
+                    os.truncate(self.path, kept)
         finally:
             self._in_place = None
-            if self._held is not None:
-                unlock_and_close(self._held)
-                self._held = None
+            self._release_file()
             if self._is_half_made:
                 self._own.release()
             else:
                 self._own.remove()
             self._journal.unlock()
 
-    def _keep_libraries_out(self) -> None:
-        """HDF5 holds a ``flock`` on each file that it has open, and respects ours."""
-        descriptor = self._held = os.open(self.path, os.O_RDWR)
-        seconds = patience(_WAIT_FOR_READER) if self._wait is None else self._wait
-        if not retry(lambda: try_flock(descriptor) is not False, seconds):
-            raise BlockingIOError(
-                errno.EWOULDBLOCK,
-                f"cannot update {self.path}: this or another program holds it open; close it there",
-            )
-        if self.mpiio:
-            # On NFS this lock would block the byte-range locks of MPI-IO.
-            self._held = None
-            unlock_and_close(descriptor)
+    def _release_file(self) -> None:
+        if self._file_lock is not None:
+            self._file_lock.close()
+            self._file_lock = None
+
+    def _make_deferred_writes(self, appended: Output) -> None:
+        """Make an append's writes over old bytes: in the file, or in a copy if a reader stays."""
+        lock, hidden = self._file_lock, self._journal.folder
+        assert lock is not None
+        lock.check_in_place()
+        sync_path(self.path)  # The bulk goes to disk while readers are still welcome.
+        seconds = max(os.path.getsize(self.path) / _COPIED_A_SECOND, _LEAST_WAIT_FOR_READERS)
+        target = None if lock.exclude_readers(hidden, seconds) else self._copy()
+        if target is None:
+            if not lock.exclude_readers(hidden, patience(WAIT_FOR_WRITER)):
+                raise OSError(
+                    errno.ENOSPC,
+                    f"another program keeps {self.path} open, and there is no space to go on in "
+                    "a copy; close it there",
+                )
+            undo.begin(self._journal.undo, self.path)
+            target = Output(self.path, self.path, True, False, appended.kept, self._journal.undo)
+        with OutputFile(target) as file:
+            for offset, data in deferred.take(self._work):
+                file.write(data, offset)
+
+    def _copy(self) -> Output | None:
+        """A copy of the file that the commit renames over it. None if the disk is too full."""
+        copy = replace(self.new_file(), mpiio=False)
+        try:
+            shutil.copyfile(self.path, copy.path)
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            os.unlink(copy.path)
+            self._moves.pop()
+            return None
+        return copy
 
 
 def _copy_permissions(old: str, new: str) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import errno
 import os
 import random
@@ -19,8 +18,6 @@ from slabio.engine.chunked.chunks import read_extents
 from slabio.engine.storage.files import Reader
 from slabio.engine.storage.probing import exists
 from slabio.engine.storage.stores import Opened, Store, Upload
-from slabio.engine.storage.undo import sync_path
-from slabio.engine.threads import run
 from slabio.errors import FormatError
 from slabio.geometry.index import Array
 from slabio.parallel.scratch import Scratch
@@ -37,7 +34,6 @@ os.register_at_fork(after_in_child=_names.seed)
 
 _ROOM = 2**20 + 2**16
 """For the objects of one fetch. One that is larger gets a buffer of its own."""
-_SYNCED_ONE_BY_ONE = 64
 # Without it, opening a named pipe would wait for a writer.
 _READING = os.O_RDONLY | os.O_NONBLOCK
 
@@ -256,34 +252,3 @@ class NewFile:
                 view, offset = view[count:], offset + count
         except OSError as error:
             raise OSError(error.errno, error.strerror or str(error), self._target) from error
-
-
-def sync_files(folder: str, keys: Sequence[str]) -> None:
-    """Put those of some files that exist on disk, with the folders that lead to them."""
-    if len(keys) > _SYNCED_ONE_BY_ONE and _sync_file_system(folder):
-        return
-    names = set(keys)
-    for key in keys:
-        while key and (key := os.path.dirname(key)) not in names:
-            names.add(key)
-
-    def sync(name: str, _: Scratch) -> None:
-        with suppress(FileNotFoundError):
-            sync_path(os.path.join(folder, name))
-
-    # A file system commits the syncs that wait side by side as one.
-    run(sync, sorted(names), workers=8)
-
-
-def _sync_file_system(folder: str) -> bool:
-    syncfs = getattr(ctypes.CDLL(None, use_errno=True), "syncfs", None)
-    if syncfs is None:
-        return False
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        code = ctypes.get_errno() if syncfs(descriptor) else 0
-    finally:
-        os.close(descriptor)
-    if code not in (0, errno.ENOSYS):
-        raise OSError(code, os.strerror(code), folder)
-    return not code

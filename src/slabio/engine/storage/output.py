@@ -15,8 +15,9 @@ from typing import Protocol, Self
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from slabio.engine.storage import undo
+from slabio.engine.storage import deferred, undo
 from slabio.engine.storage.files import Buffer
+from slabio.engine.storage.syncing import sync_files
 from slabio.errors import FormatError
 from slabio.geometry.index import Array
 
@@ -62,6 +63,9 @@ class Output:
     kept: int = 0
     """The size that the file had before this update. Bytes below it are journalled."""
     journal: str = ""
+    """The folder of the undo log."""
+    deferred: str = ""
+    """In an append, the folder in which writes over old bytes wait for the commit."""
 
 
 class _Transport(Protocol):
@@ -226,13 +230,14 @@ class OutputFile:
         pending, self._pending, self._pending_bytes = self._pending, [], 0
         if pending:
             try:
+                if self.output.deferred:
+                    deferred.set_aside(self.output.deferred, _extents(pending))
+                    return
                 undo.record(self.output.journal, self._old_bytes(pending))
             except OSError as error:
                 raise self._named(error) from error
-            for offsets, view in pending:
-                size = len(view) // len(offsets)
-                for number, offset in enumerate(offsets):
-                    self._write(view[number * size : (number + 1) * size], offset)
+            for offset, view in _extents(pending):
+                self._write(view, offset)
 
     def _old_bytes(
         self, pending: list[tuple[Sequence[int], memoryview]]
@@ -253,6 +258,13 @@ class OutputFile:
         return OSError(error.errno, error.strerror or str(error), self.output.target)
 
 
+def _extents(pending: list[tuple[Sequence[int], memoryview]]) -> Iterator[tuple[int, memoryview]]:
+    for offsets, view in pending:
+        size = len(view) // len(offsets)
+        for number, offset in enumerate(offsets):
+            yield offset, view[number * size : (number + 1) * size]
+
+
 def _allocates_quickly(descriptor: int) -> bool:
     """Where a file system cannot allocate, the C library writes a byte to every block instead.
 
@@ -269,6 +281,7 @@ class Outputs(ExitStack):
     def __init__(self) -> None:
         super().__init__()
         self._open: dict[str, OutputFile] = {}
+        self._unsynced: dict[str, list[str]] = {}
         self._turn = threading.Lock()
 
     def get(self, output: Output) -> OutputFile:
@@ -277,3 +290,14 @@ class Outputs(ExitStack):
             if output.path not in self._open:
                 self._open[output.path] = self.enter_context(OutputFile(output))
             return self._open[output.path]
+
+    def sync_at_end(self, folder: str, keys: Sequence[str]) -> None:
+        """Note files below `folder`. Those of all variables are synced together, at the end."""
+        with self._turn:
+            if folder not in self._unsynced:
+                self._unsynced[folder] = []
+                self.push(lambda kind, *_: None if kind else self._sync(folder))
+            self._unsynced[folder] += keys
+
+    def _sync(self, folder: str) -> None:
+        sync_files(folder, self._unsynced.pop(folder))

@@ -10,7 +10,6 @@ the first of the new bytes, by which a half-written file is told from one change
 
 from __future__ import annotations
 
-import errno
 import os
 import struct
 import zlib
@@ -20,6 +19,7 @@ from typing import BinaryIO
 import numpy as np
 
 from slabio.engine.storage.probing import exists, privacy
+from slabio.engine.storage.syncing import sync_path
 from slabio.errors import FormatError
 
 _SIGNATURE = b"slabio undo 1\n"
@@ -27,18 +27,6 @@ _HEAD_BYTES = 4096
 _WITNESS, _WITNESS_BYTES = 2**63, 4096
 _EXTENT = struct.Struct("<QQ")
 _CHECKSUM = struct.Struct("<I")
-
-
-def sync_path(path: str) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        # Some file systems cannot sync a folder, and need not.
-        if not (os.path.isdir(path) and error.errno in (errno.EINVAL, errno.EOPNOTSUPP)):
-            raise
-    finally:
-        os.close(descriptor)
 
 
 def begin(folder: str, path: str) -> None:

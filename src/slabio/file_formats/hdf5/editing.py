@@ -30,10 +30,9 @@ class Overlay(io.RawIOBase):
     """
 
     def __init__(self, file: OutputFile) -> None:
-        self.file = file
-        self._kept = file.output.kept
-        self._size, self._position = self._kept, 0
-        self._held = HeldWrites(file.output.journal or None)
+        self.begin(file)
+        self.size, self._position = self._kept, 0
+        """Where HDF5 takes the file to end."""
         self._token = os.urandom(16)
         self._placeholder = np.frombuffer(self._token, np.uint8)
         self._awaited = -1
@@ -42,16 +41,21 @@ class Overlay(io.RawIOBase):
         """The offset and size of what HDF5 read last."""
         self.error: BaseException | None = None
 
+    def begin(self, file: OutputFile) -> None:
+        """Start a transaction. All that `file` holds now counts as old."""
+        self.file, self._kept = file, file.output.kept
+        self._held = HeldWrites(file.output.journal or file.output.deferred or None)
+
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
+        self._position = offset + (0, self._position, self.size)[whence]
         return self._position
 
     def tell(self) -> int:
         return self._position
 
     def truncate(self, size: int | None = None) -> int:
-        self._size = self._position if size is None else size
-        return self._size
+        self.size = self._position if size is None else size
+        return self.size
 
     def readinto(self, buffer: Any) -> int:
         out = np.frombuffer(buffer, np.uint8)
@@ -65,7 +69,7 @@ class Overlay(io.RawIOBase):
         view = memoryview(buffer).cast("B")
         offset, size = self._position, len(view)
         self._position += size
-        self._size = max(self._size, self._position)
+        self.size = max(self.size, self._position)
         if size == self._awaited and view[:16] == self._token[:size]:
             self._reserved = offset
         elif self.error is None:
@@ -113,12 +117,13 @@ class Overlay(io.RawIOBase):
             raise self.error
 
     def finish(self) -> None:
-        """Write what was held back, once HDF5 has closed the file."""
+        """Write what was held back, once HDF5 has flushed or closed the file."""
         self.check()
-        if self._size > self._kept:
-            self.file.truncate(self._size)
+        if self.size > self._kept:
+            self.file.truncate(self.size)
         for data, offset in self._held.drain():
             self.file.write(data, offset)
+        self._held.close()
         self.file.close()
 
     def abandon(self) -> None:
@@ -134,8 +139,9 @@ class Editor:
         """`settings` are further arguments of `h5py.File`."""
         self.overlay = Overlay(OutputFile(output))
         try:
-            if output.journal:
-                refuse_other_writers(output.path)
+            self.marks_itself = bool(output.kept) and refuse_other_writers(output.path) >= 3
+            """Whether the superblock says that the file is open, which keeps readers out."""
+            if output.kept:
                 self.h5 = h5py.File(self.overlay, "r+", libver=_VERSIONS, **settings)
             else:
                 self.h5 = h5py.File(
@@ -147,6 +153,11 @@ class Editor:
 
     def finish(self) -> None:
         self.h5.close()
+        self.overlay.finish()
+
+    def flush(self) -> None:
+        """Like `finish`, but HDF5 keeps the file open, for the overlay to begin again."""
+        self.h5.flush()
         self.overlay.finish()
 
     def close(self) -> None:

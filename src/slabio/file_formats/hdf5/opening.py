@@ -85,10 +85,11 @@ def flush_writers(path: str) -> bool:
     return any(is_target.values())
 
 
-def refuse_other_writers(path: str) -> None:
+def refuse_other_writers(path: str) -> int:
     """Before an update, look for the writers that hold no lock and that HDF5 would not notice.
 
-    HDF5 ignores the superblock's mark when it works on a Python file object.
+    HDF5 ignores the superblock's mark when it works on a Python file object. Returns the version
+    of the superblock.
     """
     if flush_writers(path):
         raise BlockingIOError(errno.EWOULDBLOCK, f"{path} is open for writing in h5py; close it")
@@ -104,6 +105,7 @@ def refuse_other_writers(path: str) -> None:
             f"{path} has a writer in SWMR mode; close it there, or if that program has died, "
             "remove its mark with `h5clear -s`",
         )
+    return version
 
 
 def _writes(file: h5f.FileID, path: str) -> bool:

@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+import operator
+import os
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
 import h5py
 import numpy as np
 
-from slabio.engine.chunked.chunks import ChunkCodec, covers
 from slabio.engine.commit.staging import Stage
-from slabio.engine.sink import Batch, LibrarySink, PackedSink, Sink
-from slabio.engine.storage.files import Buffer
-from slabio.engine.storage.output import Output, Outputs
+from slabio.engine.sink import LibrarySink, Sink
+from slabio.engine.storage.output import OutputFile
 from slabio.engine.strided.layout import RawLayout
 from slabio.engine.strided.sink import RawSink
 from slabio.errors import naming
@@ -28,6 +27,7 @@ from slabio.file_formats.hdf5.contiguous import ContiguousDatasets
 from slabio.file_formats.hdf5.editing import Editor
 from slabio.file_formats.hdf5.pipeline import plugins
 from slabio.file_formats.hdf5.scales import attach_scales
+from slabio.file_formats.hdf5.sink import ChunkSink
 from slabio.file_formats.hdf5.storage import (
     ChunkIndex,
     ChunkList,
@@ -35,10 +35,9 @@ from slabio.file_formats.hdf5.storage import (
     can_list_chunks,
     storage_of,
 )
-from slabio.geometry.grid import BlockIndex, Grid, Overlap, block_of, default_chunks
+from slabio.geometry.grid import BlockIndex, Grid, Overlap, default_chunks
 from slabio.geometry.index import Array, Shape
 from slabio.parallel import interrupts
-from slabio.parallel.scratch import Scratch
 from slabio.schema import Attrs, Schema, group_of, leaf_of
 
 _CHUNK_BYTES = 2**20
@@ -46,39 +45,12 @@ _LARGEST_CHUNK = 2**31 - 2**26
 _PROBED_BYTES = 2**24
 
 
-@dataclass(eq=False)
-class ChunkSink(PackedSink):
-    grid: Grid
-    output: Output
-    name: str
-    codec: ChunkCodec
-    old: ChunkIndex | None
-    """The chunks that keep some of their cells."""
-
-    task_bytes = 2**20  # Each task ends with a turn at HDF5's index.
-
-    def encode(self, batch: Batch, files: Outputs, scratch: Scratch) -> list[Buffer]:
-        cells, old = [block_of(unit) for unit, _ in batch], None
-        if self.old is not None:
-            kept = [block_of(unit) for unit, _ in batch if not covers(self.grid, unit)]
-            found = self.old.fetch(files.get(self.output).read_into, kept, scratch) if kept else []
-            old = list(map(dict(zip(kept, found, strict=True)).get, cells))
-        chunks = self.codec.assemble(
-            batch, scratch, old, lambda n: f"{self.output.target}: chunk {cells[n]} of {self.name}"
-        )
-        # An unfiltered chunk may be the caller's own memory, which needs no copy.
-        is_filtered = bool(self.codec.filters)
-        return [
-            data.tobytes() if is_filtered or scratch.holds(data) else data
-            for data in self.codec.encode(chunks, scratch)
-        ]
-
-
 class Hdf5Writer(FileWriter):
     netcdf = False
+    _has_resumed = False
 
     def __init__(self, stage: Stage, plan: Plan) -> None:
-        self.path, self.plan = stage.path, plan
+        self.path, self.plan, self._stage = stage.path, plan, stage
         self._output = stage.new_file() if plan.existing is None else stage.in_place()
         self._editor = Editor(self._output, track_order=self.netcdf, rdcc_nbytes=0)
         self.h5 = self._editor.h5
@@ -86,6 +58,9 @@ class Hdf5Writer(FileWriter):
         self._groups: dict[str, h5py.Group] = {"": self.h5["/"]}
         self._contiguous = ContiguousDatasets(track_order=self.netcdf)
         self._layouts: dict[str, RawLayout] = {}
+        self._step_sinks: dict[str, Sink] = {}
+        self._extended: dict[str, Shape] = {}
+        self._chunks: dict[str, Shape] = {}
 
     def lay_out(self) -> Mapping[str, Sink]:
         for name, attrs in self.plan.groups.items():
@@ -103,18 +78,25 @@ class Hdf5Writer(FileWriter):
             before = self.datasets[name].shape
             self.resize(name, change.shape)
             sinks[name] = self._sink(name, change, before)
+        self.resize_dimensions({name: change.shape for name, change in self.plan.changed.items()})
         self._editor.overlay.check()
+        self._step_sinks = {name: sinks[name] for name in self.plan.stepping}
         return sinks
 
     @interrupts.held()
     def reserve(
         self, name: str, cells: Sequence[BlockIndex], sizes: Sequence[int]
     ) -> Sequence[int]:
-        dataset, reserve = self.datasets[name], self._editor.overlay.reserve_chunk
-        chunks = dataset.chunks
-        corners = (np.array(cells, np.int64).reshape(-1, len(chunks)) * chunks).tolist()
-        identifier = dataset.id
-        return [reserve(identifier, corner, n) for corner, n in zip(corners, sizes, strict=True)]
+        dataset, chunks = self.datasets[name].id, self._chunks[name]
+        reserve = self._editor.overlay.reserve_chunk
+        return [
+            reserve(dataset, tuple(map(operator.mul, block, chunks)), size)
+            for block, size in zip(cells, sizes, strict=True)
+        ]
+
+    def extend(self, name: str, shape: Shape) -> None:
+        self.datasets[name].id.set_extent(shape)
+        self._extended[name] = shape
 
     @interrupts.held()
     def put(self, name: str, unit: Overlap, block: Array) -> None:
@@ -122,7 +104,41 @@ class Hdf5Writer(FileWriter):
         self._editor.overlay.check()
 
     def finish(self) -> None:
+        self.resize_dimensions(self._extended)
         self._editor.finish()
+
+    def flush(self) -> bool:
+        if self._editor.marks_itself or not all(
+            can_list_chunks(self.datasets[name]) for name in self._unchecked()
+        ):
+            return super().flush()
+        self.resize_dimensions(self._extended)
+        self._editor.flush()
+        return True
+
+    def _unchecked(self) -> Iterable[str]:
+        """The variables that take steps, unless an earlier flush has shown that they can resume."""
+        return () if self._has_resumed else self.plan.stepping
+
+    def resume(self) -> Mapping[str, Sink]:
+        self._output, self._has_resumed = self._stage.renew(), True
+        self._editor.overlay.begin(OutputFile(self._output))
+        return {name: self._resumed(name, sink) for name, sink in self._step_sinks.items()}
+
+    def _resumed(self, name: str, sink: Sink) -> Sink:
+        """A sink for the steps that follow those of the file."""
+        if not isinstance(sink, ChunkSink):
+            return sink
+        dataset, axis, old = self.datasets[name], self.plan.stepping[name], None
+        shape = self._extended.get(name) or dataset.shape
+        if incomplete := shape[axis] % sink.codec.shape[axis]:
+            starts = [list(range(0, n, c)) for n, c in zip(shape, sink.codec.shape, strict=True)]
+            starts[axis] = [shape[axis] - incomplete]
+            old = self._find_chunks(dataset, starts, sink.grid.shape)
+        return ChunkSink(sink.grid, self._output, name, sink.codec, old)
+
+    def free_space(self) -> None:
+        os.truncate(self.path, min(self._editor.overlay.size, os.path.getsize(self.path)))
 
     def close(self) -> None:
         self._editor.close()
@@ -225,7 +241,12 @@ class Hdf5Writer(FileWriter):
                     f"{self.path}: {name!r} cannot grow beyond {dataset.maxshape}; write it with "
                     "append= from the first step, or with unlimited="
                 )
+            if any(map(operator.lt, shape, dataset.shape)):
+                plugins()  # HDF5 rewrites a chunk that loses some of its cells.
             dataset.resize(shape)
+
+    def resize_dimensions(self, shapes: Mapping[str, Shape]) -> None:
+        """Follow the new shapes of variables in whatever else records their lengths."""
 
     def _chunk_settings(self, name: str, schema: Schema, dtype: np.dtype[Any]) -> dict[str, Any]:
         options = self.plan.options_of(name)
@@ -266,30 +287,32 @@ class Hdf5Writer(FileWriter):
 
     def _sink(self, name: str, change: Change | None = None, before: Shape = ()) -> Sink:
         dataset = self.datasets[name]
-        storage = storage_of(dataset)
+        storage, reach = storage_of(dataset), dataset.shape
+        if name in self.plan.stepping:
+            limits = zip(self.plan.reach(name, reach), dataset.maxshape, strict=True)
+            reach = tuple(n if limit is None else min(n, limit) for n, limit in limits)
         if change is not None and self.plan.existing is not None:
             padded = self.plan.existing.variables[name].schema.shape[: dataset.ndim]
             if library.keep_padding(dataset, before, padded, f"{self.path}: {name!r}"):
-                return self._library_sink(dataset)
+                return _library_sink(dataset, reach)
         if storage.layout is not None:
             if change is None:
                 self._allocate([storage.layout])
             return RawSink(self._output, storage.layout)
         if storage.codec is None or not storage.can_encode:
-            return self._library_sink(dataset)
-        grid, old = Grid.regular(dataset.shape, storage.codec.shape), None
+            return _library_sink(dataset, reach)
+        grid, old = Grid.regular(reach, storage.codec.shape), None
+        self._chunks[name] = storage.codec.shape
         if change is not None and (starts := _starts_of_kept_chunks(grid, change, before)):
             if not can_list_chunks(dataset):
-                return self._library_sink(dataset)
-            old = self._find_chunks(dataset, starts)
+                return _library_sink(dataset, reach)
+            old = self._find_chunks(dataset, starts, reach)
         return ChunkSink(grid, self._output, name, storage.codec, old)
 
-    def _library_sink(self, dataset: h5py.Dataset) -> Sink:
-        plugins()
-        return LibrarySink(library.grid_of(dataset))
-
-    def _find_chunks(self, dataset: h5py.Dataset, starts: list[list[int]]) -> ChunkIndex | None:
-        """Where the chunks lie that start at these cells along each axis."""
+    def _find_chunks(
+        self, dataset: h5py.Dataset, starts: list[list[int]], reach: Shape
+    ) -> ChunkIndex | None:
+        """Where the chunks lie that start at these cells along each axis, in a grid of `reach`."""
         # Until a first chunk is stored, h5py takes uninitialised memory for a probed chunk's size.
         if not dataset.id.chunk_iter(lambda _: True):
             return None
@@ -298,7 +321,7 @@ class Hdf5Writer(FileWriter):
             found = all_chunks(dataset)
         else:
             found = ChunkList(self._probe(dataset, corner) for corner in itertools.product(*starts))
-        return ChunkIndex.of(dataset.shape, chunks, found, self._output.kept)
+        return ChunkIndex.of(reach, chunks, found, self._output.kept)
 
     def _probe(self, dataset: h5py.Dataset, corner: tuple[int, ...]) -> tuple[Any, ...]:
         """Find a chunk by watching HDF5 read it. Asking HDF5 takes longer with every append.
@@ -313,6 +336,12 @@ class Hdf5Writer(FileWriter):
             if size == len(data) and overlay.file.read_some(there, offset) and there == data:
                 return corner, mask, offset, size
         return (corner, *dataset.id.get_chunk_info_by_coord(corner)[1:])
+
+
+def _library_sink(dataset: h5py.Dataset, reach: Shape) -> Sink:
+    plugins()
+    chunks = dataset.chunks
+    return LibrarySink(Grid.regular(reach, chunks) if chunks else library.grid_of(dataset))
 
 
 def has_link(group: h5py.Group, leaf: str) -> bool:

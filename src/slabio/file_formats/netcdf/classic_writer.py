@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -13,10 +14,10 @@ from slabio.engine.sink import Sink
 from slabio.engine.storage.files import FileRef, Reader
 from slabio.engine.storage.output import OutputFile
 from slabio.engine.strided.sink import RawSink
-from slabio.file_formats.base import FileWriter, Plan
+from slabio.file_formats.base import MOST_STEPS, FileWriter, Plan
 from slabio.file_formats.netcdf import defining
 from slabio.file_formats.netcdf.header import Header, Variable, padded, read_header
-from slabio.geometry.index import as_array, lengths
+from slabio.geometry.index import Shape, as_array, lengths
 
 _PIECE = 2**22
 _COUNT_AT = 4
@@ -47,7 +48,8 @@ class ClassicWriter(FileWriter):
         )
         new = replace(new, records=records)
         self._new = defining.packed(new, self._path) if self._is_rewritten else new
-        self._count = defining.encoded_records(self._new, self._path)
+        defining.encoded_records(self._new, self._path)  # It refuses too many records.
+        self._padded = 0
         self._output = stage.new_file() if self._is_rewritten else stage.in_place()
 
     def lay_out(self) -> Mapping[str, Sink]:
@@ -65,16 +67,29 @@ class ClassicWriter(FileWriter):
                 for name, variable in new.variables.items():
                     for offset in self._unwritten(name, variable):
                         _fill(file, variable, offset)
+        self._padded = new.records
+        reach = replace(new, records=MOST_STEPS) if self._plan.stepping else new
         return {
-            name: RawSink(self._output, new.layout(new.variables[name]))
+            name: RawSink(self._output, reach.layout(new.variables[name]))
             for name in (*self._plan.created, *self._plan.changed)
         }
 
+    def extend(self, name: str, shape: Shape) -> None:
+        if shape[0] > self._new.records:
+            self._new = replace(self._new, records=shape[0])
+
     def finish(self) -> None:
         """The records are on disk by now, so no reader is ever promised one that is not."""
-        if self._is_rewritten or self._new.records > self._old.records:
+        new = self._new
+        if self._is_rewritten or new.records != self._old.records:
             with OutputFile(self._output) as file:
-                file.write(self._count, _COUNT_AT)
+                if new.records > self._padded:
+                    _pad(file, new, self._padded)
+                file.write(defining.encoded_records(new, self._path), _COUNT_AT)
+
+    def free_space(self) -> None:
+        if _can_grow(self._new):
+            os.truncate(self._path, _end(self._new))
 
     def _unwritten(self, name: str, variable: Variable) -> list[int]:
         """The offsets of its new records, or of all of it, that the save does not wholly write."""
@@ -90,11 +105,11 @@ class ClassicWriter(FileWriter):
         return [variable.begin + int(record) * self._new.record_size for record in gaps]
 
     def _records(self, header: Header) -> int:
-        records = header.records
+        counts = []
         for name, change in self._plan.changed.items():
             variable = header.variables[name]
             if variable.has_records:
-                records = max(records, change.shape[0])
+                counts.append(change.shape[0])
             for dim, length, wanted in zip(
                 variable.dims, variable.lengths, change.shape, strict=True
             ):
@@ -104,7 +119,7 @@ class ClassicWriter(FileWriter):
                         f"{self._path}: {name!r} cannot grow along {dim!r}; in this classic "
                         f"netCDF file {offer} is unlimited"
                     )
-        return records
+        return max(counts, default=header.records)
 
 
 def _can_grow(header: Header) -> bool:

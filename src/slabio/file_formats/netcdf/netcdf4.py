@@ -56,6 +56,7 @@ class NetcdfWriter(Hdf5Writer):
         self._next_id = 0 if plan.existing is None else recall(stage.path)
         super().__init__(stage, plan)
         self._is_classic = False
+        self._bare_scales: dict[str, list[tuple[int, h5py.Dataset]]] = {}
 
     def lay_out(self) -> Mapping[str, Sink]:
         self._is_classic = "_nc3_strict" in self.h5.attrs
@@ -127,13 +128,24 @@ class NetcdfWriter(Hdf5Writer):
         default = NETCDF_TYPES.get(schema.dtype.str[1:]) or None
         return default if schema.fill_value is None else schema.fill_value
 
-    def resize(self, name: str, shape: Shape) -> None:
-        super().resize(name, shape)
-        dataset = self.datasets[name]
-        for length, references in zip(shape, dataset.attrs.get("DIMENSION_LIST", ()), strict=False):
-            for scale in (self.h5[reference] for reference in references):
-                if _is_bare(scale) and scale.maxshape == (None,) and len(scale) < length:
-                    scale.resize((length,))
+    def resize_dimensions(self, shapes: Mapping[str, Shape]) -> None:
+        """A dimension without a coordinate has a dataset of its own, which must follow."""
+        lengths: dict[h5py.Dataset, int] = {}
+        for name, shape in shapes.items():
+            if name not in self._bare_scales:
+                listed = enumerate(self.datasets[name].attrs.get("DIMENSION_LIST", ()))
+                self._bare_scales[name] = [
+                    (axis, scale)
+                    for axis, references in listed
+                    if self.datasets[name].maxshape[axis] is None
+                    for scale in (self.h5[reference] for reference in references)
+                    if _is_bare(scale) and scale.maxshape == (None,)
+                ]
+            for axis, scale in self._bare_scales[name]:
+                lengths[scale] = max(lengths.get(scale, 0), shape[axis])
+        for scale, length in lengths.items():
+            if len(scale) != length:
+                scale.resize((length,))
 
     def _has_user_type(self, schema: Schema) -> bool:
         return not self._is_classic and is_user_type(schema)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from slabio.engine.commit.staging import Stage
+from slabio.engine.commit.transaction import Transaction
 from slabio.engine.storage.probing import is_file
 from slabio.file_formats.base import Ability, Catalog, FileWriter, Format, Plan
 from slabio.file_formats.capacity import Capacity
@@ -54,12 +54,12 @@ class Zarr(Format):
         data_type(dtype, path)
         return dtype
 
-    def stage(self, path: str, options: Mapping[str, Any], **settings: Any) -> Stage:
+    def stage(self, path: str, options: Mapping[str, Any], **settings: Any) -> Transaction:
         from slabio.file_formats.zarr.stages import stage_for
 
         return stage_for(path, options.get("storage_options"), settings)
 
-    def writer(self, stage: Stage, plan: Plan) -> FileWriter:
+    def writer(self, stage: Transaction, plan: Plan) -> FileWriter:
         from slabio.file_formats.zarr.stages import StoreStage
         from slabio.file_formats.zarr.writer import ZarrWriter
 

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import itertools
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from slabio.engine.chunked.chunks import covers
 from slabio.engine.sink import Batch, DirectSink
-from slabio.engine.storage.folders import sync_files
 from slabio.engine.storage.output import Outputs
 from slabio.file_formats.zarr.storing import Edit, Storing
 from slabio.geometry.grid import Grid, Overlap, block_of, project, regular_edges
@@ -24,7 +23,6 @@ class ObjectSink(DirectSink):
     storing: Storing
     synced: str | None
     """The folder in which each rank syncs its files at the end."""
-    _written: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         layout = self.storing.layout
@@ -46,16 +44,10 @@ class ObjectSink(DirectSink):
             for key, (unit, block, whole, *_) in zip(keys, edits, strict=True):
                 storing.write_shard(key, self._edits(unit, block), whole, scratch)
         if self.synced is not None:
-            self._written += keys
-            if self._written[0] is keys[0]:
-                files.push(self._sync)
+            files.sync_at_end(self.synced, keys)
 
     def _inside(self, unit: Overlap) -> Box:
         return tuple([slice(part.stop - part.start) for part in self.grid.box(block_of(unit))])
-
-    def _sync(self, kind: type[BaseException] | None, *_: object) -> None:
-        if kind is None and self.synced is not None:
-            sync_files(self.synced, self._written)
 
     def _edits(self, unit: Overlap, block: Array) -> dict[int, Edit]:
         layout = self.storing.layout

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import errno
 import os
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
@@ -12,16 +12,18 @@ from typing import Any
 import numpy as np
 
 from slabio.engine.commit.staging import Stage
-from slabio.engine.storage.folders import Draft, Folder, sync_files
+from slabio.engine.commit.transaction import Transaction
+from slabio.engine.storage.folders import Draft, Folder
 from slabio.engine.storage.probing import exists, is_folder
 from slabio.engine.storage.stores import Store
+from slabio.engine.storage.syncing import sync_files
 from slabio.file_formats.registry import is_url
 from slabio.file_formats.zarr import is_node
 from slabio.file_formats.zarr.nodes import Json, encoded, join
 from slabio.file_formats.zarr.places import enclosing
 
 
-class StoreStage(Stage, ABC):
+class StoreStage(Transaction):
     """A save of one node, which may lie within a larger hierarchy. All keys start from its root."""
 
     store: Store
@@ -45,7 +47,7 @@ class StoreStage(Stage, ABC):
         """Have the commit put all objects in place, and then these documents in their order."""
 
     def lock(self) -> None:
-        """From now on, keep other writers from changing the hierarchy."""
+        """From now on, keep other writers from changing the hierarchy, if the store can."""
 
     def folder_to_sync(self) -> str | None:
         """Where the ranks must sync what they write, if they must."""
@@ -65,7 +67,7 @@ def stage_for(path: str, options: Any, settings: Mapping[str, Any]) -> StoreStag
     return FolderStage(path, **settings)
 
 
-class FolderStage(StoreStage):
+class FolderStage(Stage, StoreStage):
     """Builds a sparse copy of the tree beside its root, and moves that in."""
 
     def __init__(self, path: str, **settings: Any) -> None:

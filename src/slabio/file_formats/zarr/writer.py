@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 from slabio.engine.sink import Sink
 from slabio.engine.storage.stores import Store
-from slabio.file_formats.base import Change, FileWriter, Plan
+from slabio.file_formats.base import FileWriter, Plan
 from slabio.file_formats.zarr import nodes, ome
 from slabio.file_formats.zarr.arrays import describe
 from slabio.file_formats.zarr.attributes import to_json
@@ -30,6 +31,9 @@ class ZarrWriter(FileWriter):
         self._edited: dict[str, Node] = {}
         self._new: set[str] = set()
         self._grown: set[str] = set()
+        self._keys: dict[str, str] = {}
+        self._dropped: list[Iterator[str]] = []
+        """For each shortened array, the keys of the objects beyond its new end."""
         known = plan.existing.groups.values() if plan.existing else ()
         self._ome = ome.demands_of([*plan.groups.values(), *known])
         self._version = self._choose_version()
@@ -69,7 +73,7 @@ class ZarrWriter(FileWriter):
             )
         # Only a group can hold coordinates.
         is_bare = is_bare and len(plan.created) <= 1
-        names = {
+        names = self._keys = {
             name: self._prefix if is_bare else join(self._prefix, name)
             for name in (*plan.created, *plan.changed)
         }
@@ -80,7 +84,7 @@ class ZarrWriter(FileWriter):
             array = define(schema, self._version, shards.get(name), shuffle, where, separator)
             self._create(names[name], array)
         for name, change in plan.changed.items():
-            self._resize(names[name], change)
+            self.extend(name, change.shape)
         for name, attrs in plan.groups.items():
             self._set_attrs(self._prefix if is_bare else join(self._prefix, name), attrs)
         fresh = None if plan.existing else self._stage.replace()
@@ -92,7 +96,7 @@ class ZarrWriter(FileWriter):
                 target = self._stage.change(join(key, node.mark), appends=key in self._grown)
             else:
                 target = fresh or self._stage.add(key)
-            sinks[name] = self._sink(key, node, target, is_new=name in plan.created)
+            sinks[name] = self._sink(name, node, target)
         return sinks
 
     def _shards(self) -> dict[str, Shape | None]:
@@ -134,24 +138,38 @@ class ZarrWriter(FileWriter):
             raise ValueError(f"{self._path}: {name!r} would be both a group and a variable")
         return node
 
-    def _resize(self, name: str, change: Change) -> None:
-        node = self._node(name)
+    def extend(self, name: str, shape: Shape) -> None:
+        key = self._keys[name]
+        node = self._node(key)
         assert node is not None
-        if list(change.shape) != node.document["shape"]:
+        if list(shape) != (before := node.document["shape"]):
             if 0 in node.object_shape:
-                raise ValueError(f"{self._store.name(name)} has empty chunks, so it cannot grow")
-            self._edited[name] = node.with_fields(shape=list(change.shape))
-            self._grown.add(name)
+                raise ValueError(f"{self._store.name(key)} has empty chunks, so it cannot grow")
+            self._edited[key] = node.with_fields(shape=list(shape))
+            self._grown.add(key)
+            if any(map(int.__lt__, shape, before)):
+                self._dropped.append(self._objects_beyond(key, node, shape))
+
+    def _objects_beyond(self, key: str, node: Node, shape: Shape) -> Iterator[str]:
+        found = describe(node, key, self._store.name(join(key, node.mark)))
+        old, new = (Grid.regular(s, node.object_shape).counts for s in (found.schema.shape, shape))
+        blocks = [range(b if b < a else 0, a) for a, b in zip(old, new, strict=True)]
+        return (found.keys % block for block in itertools.product(*blocks))
+
+    def free_space(self) -> None:
+        for key in itertools.chain(*self._dropped):
+            self._store.remove(key)
 
     def _set_attrs(self, name: str, attrs: Mapping[str, Any]) -> None:
         node = self._node(name) if name == self._prefix else None
         node = node or self._group(name)
         self._edited[name] = replace(node, attrs=node.attrs | to_json(attrs, self._path))
 
-    def _sink(self, name: str, node: Node, target: Store, *, is_new: bool) -> Sink:
-        found = describe(node, name, self._store.name(join(name, node.mark)))
+    def _sink(self, name: str, node: Node, target: Store) -> Sink:
+        key, is_new = self._keys[name], name in self._plan.created
+        found = describe(node, key, self._store.name(join(key, node.mark)))
         return ObjectSink(
-            Grid.regular(found.schema.shape, found.layout.object_shape),
+            Grid.regular(self._plan.reach(name, found.schema.shape), found.layout.object_shape),
             found.keys,
             Storing(found.layout, target, None if is_new else self._store),
             self._stage.folder_to_sync(),

@@ -21,7 +21,7 @@ _P = ParamSpec("_P")
 
 
 class Cache:
-    """What an expensive function returned for given inputs, kept in an HDF5 file.
+    """A cache of an expensive function's results by its inputs, kept in an HDF5 file.
 
     Any number of threads, processes and MPI ranks may use one file at once, and each sees
     the entries of the others. An entry whose `store` has returned survives a kill. No call is
@@ -236,7 +236,7 @@ class Cache:
             As for `slabio.load`. The first dimension is ``"entry"``, and its coordinate holds
             the indices. Each rank reads its share of the entries and no others.
         fill_value : scalar, optional
-            What stands for the variable in entries that lack it. By default they are an error.
+            The value for entries that lack the variable. By default they are an error.
         comm : communicator, optional
             As for `slabio.load`.
 
@@ -268,7 +268,7 @@ class Cache:
     def flush(self) -> None:
         """Move the journal's entries, of all nodes and processes, into the HDF5 file.
 
-        They are safe without this. It is for other programs, and for copying the file.
+        Entries are safe without a flush. It makes them visible to other programs and in copies.
 
         Examples
         --------
@@ -336,6 +336,7 @@ class Cache:
         return f"slabio.Cache({self.path!r}, node={self._node!r}, tolerance={self._tolerance})"
 
     def _match(self, inputs: dict[str, Value], parts: tuple[str, ...]) -> tuple[int, Record] | None:
+        """Return the index and record of the exact match for `inputs`, or else of the nearest."""
         with self._handle.reading(self._node) as node:
             found = node.find(inputs, node.hash_of(inputs), parts)
         # NaNs with different bits hash differently, so only the search by tolerance finds them.

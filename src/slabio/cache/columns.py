@@ -16,6 +16,8 @@ from slabio.parallel.comm import steps_of
 
 
 class _Kind(NamedTuple):
+    """The type and shape that the variable has in some entry."""
+
     dtype: str
     shape: tuple[int, ...]
     scalar: bool
@@ -24,6 +26,7 @@ class _Kind(NamedTuple):
 def load_column(
     handle: CacheHandle, node: str, name: str, split: Any, fill_value: Any, comm: Any
 ) -> DistArray:
+    """Implement `Cache.load`: each rank reads a run of the entries. Collective."""
     comm = as_comm(comm)
     steps = steps_of(comm)
     label = f"{handle.path}: {name!r} of node {node!r}"
@@ -72,6 +75,7 @@ def load_column(
 def _pick(
     label: str, index: int, values: dict[Any, Value], wanted: str, fill_value: Any
 ) -> Value | None:
+    """Return the value `wanted` of one entry, or None if `fill_value` is to stand in for it."""
     names = [key if isinstance(key, str) else "/".join(key) for key in values]
     found = [value for name, value in zip(names, values.values(), strict=True) if name == wanted]
     if len(found) > 1:
@@ -87,6 +91,7 @@ def _pick(
 def _stack(
     label: str, values: list[Value | None], kinds: dict[_Kind, int], fill_value: Any
 ) -> NDArray[Any]:
+    """Stack this rank's values into one array. `kinds` has the kinds found on all ranks."""
     if not kinds:
         raise KeyError(f"{label} is in no entry")
     first, *others = kinds
@@ -110,6 +115,7 @@ def _stack(
 
 
 def _widened(label: str, dtype: np.dtype[Any], fill_value: Any) -> np.dtype[Any]:
+    """Return the type that holds both `dtype` and `fill_value`."""
     fill = freeze(fill_value)
     if fill.form not in SCALAR_FORMS or (fill.dtype[1] in "SU") != (dtype.kind in "SU"):
         raise TypeError(f"{label} is {dtype}, which fill_value={fill_value!r} does not suit")
@@ -121,6 +127,7 @@ def _widened(label: str, dtype: np.dtype[Any], fill_value: Any) -> np.dtype[Any]
 
 
 def _exactly(label: str, array: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """Cast to `dtype`, or raise `ValueError` if that would round integers."""
     widened = array.astype(dtype, copy=False)
     if array.dtype.kind in "iu" and dtype.kind in "fc" and widened.tolist() != array.tolist():
         raise ValueError(

@@ -1,4 +1,4 @@
-"""One value as one HDF5 dataset.
+"""Reading and writing one value of an entry as one HDF5 dataset.
 
 An entry is about twenty tiny datasets, so this uses h5py's low-level calls, which cost a fraction
 of the high-level ones.
@@ -29,7 +29,9 @@ Note = dict[str, Any]
 """What an HDF5 dataset cannot express: a value's ``form``, and the ``dtype`` of a string."""
 
 _COMPACT_BYTES = 1024
+"""A dataset of up to this size is stored within its object header."""
 _TRUSTED_BYTES = 1 << 20
+"""A larger dataset is checked against its stored size before memory is allocated for it."""
 _memory_types: dict[bytes, tuple[np.dtype[Any], Any]] = {}
 
 
@@ -101,6 +103,7 @@ def read_array(dataset: Any) -> NDArray[Any]:
 
 @cache
 def utf8_links() -> Any:
+    """Return the link creation properties for names in UTF-8."""
     properties = h5p.create(h5p.LINK_CREATE)
     properties.set_char_encoding(h5t.CSET_UTF8)
     return properties

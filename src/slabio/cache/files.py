@@ -17,8 +17,8 @@ from slabio.file_formats.hdf5.editing import Editor, edit
 
 _WAIT_FOR_OTHER_PROGRAM = 10.0
 
-# A process runs one session at a time, as HDF5 runs one thread at a time. A fork waits for the
-# lock, or the child would inherit locks that it can never release. Handlers run last first, so
+# The threads of a process use caches one at a time, as they do HDF5. A fork waits for this lock, or
+# the child would inherit locks that it can never release. Fork handlers run in reverse order, so
 # this one, registered after the import of h5py, takes its lock before h5py's does.
 PROCESS_LOCK = threading.RLock()
 os.register_at_fork(
@@ -30,7 +30,7 @@ _holding = False
 
 
 class Files:
-    """The HDF5 file and, in its hidden folder, the journal and the lock."""
+    """The files of one cache: the HDF5 file, and the journal and lock in its hidden folder."""
 
     def __init__(self, path: str | os.PathLike[str], *, locking: bool = True) -> None:
         # All names of one file must lead to one lock.
@@ -53,6 +53,7 @@ class Files:
         return not os.path.exists(self.path)
 
     def is_blank(self) -> bool:
+        """Tell whether the HDF5 file is absent or empty."""
         return self.is_gone() or (os.path.isfile(self.path) and not os.path.getsize(self.path))
 
     def stamp(self) -> str:
@@ -92,7 +93,7 @@ class Files:
                     os.close(descriptor)
 
     def recover(self, *, writer: bool) -> None:
-        """Roll back an interrupted flush. A reader cannot, so it waits for another to do so."""
+        """Roll back an interrupted flush. A read-only user waits for another process to do so."""
         if writer:
             recovery.recover(self.path)
         elif not locks.retry(lambda: not self._undo.is_unfinished(), locks.patience(2.0)):
@@ -126,9 +127,11 @@ class Files:
         )
 
     def edit(self) -> AbstractContextManager[h5py.File]:
+        """Open the HDF5 file for an atomic change."""
         return edit(self.path, locks.patience(_WAIT_FOR_OTHER_PROGRAM))
 
     def create(self) -> None:
+        """Create an empty cache file, atomically."""
         with Stage(self.path, durable=True) as stage:
             with closing(Editor(stage.new_file())) as editor:
                 groups.set_version(editor.h5)
@@ -153,6 +156,7 @@ class Files:
             return self._create(self._lock) if exclusive else None
 
     def _create(self, path: str) -> int:
+        """Create a file in the hidden folder, and the folder if need be; return a descriptor."""
         while True:
             try:
                 os.mkdir(self._folder)

@@ -211,6 +211,7 @@ def delete_entries(file: h5py.File, node: str) -> None:
 
 
 def rehash(path: str, file: h5py.File, node: str, index: int) -> None:
+    """Compute an entry's hash anew from its inputs, for an upgrade to version 2."""
     with damage_reported(path, f"/{node}/{index}"):
         entry = file[f"{node}/{index}"]
         digest = hash_of(_read_part(entry["inputs"].id, False), NEW_VERSION)
@@ -220,6 +221,7 @@ def rehash(path: str, file: h5py.File, node: str, index: int) -> None:
 
 
 def _open_node(path: str, file: h5py.File, node: str) -> Any:
+    """Return the low-level group of a node, or None if it does not exist."""
     group, outer = file.id, ""
     for name in node.split("/"):
         with damage_reported(path):
@@ -253,6 +255,7 @@ def _is_entry(group: Any, link: str) -> bool:
 
 
 def _require_group(parent: Any, link: bytes) -> tuple[Any, bool]:
+    """Open or create a group; return it, and whether it was created."""
     if parent.links.exists(link):
         return h5g.open(parent, link), False
     return h5g.create(parent, link, lcpl=datasets.utf8_links(), gcpl=_ordered_group()), True
@@ -283,6 +286,7 @@ def _write_hash(entry: Any, digest: int) -> None:
 
 
 def _read_part(group: Any, paired: bool) -> dict[Any, Value]:
+    """Read an entry's inputs, outputs or Jacobian. The last is `paired`: its keys are pairs."""
     notes = _read_notes(group)
     values = {}
     for link, dataset in _datasets(group):
@@ -292,6 +296,7 @@ def _read_part(group: Any, paired: bool) -> dict[Any, Value]:
 
 
 def _write_part(group: Any, created: bool, values: Mapping[Any, Value], paired: bool) -> None:
+    """Write the values that the group of an entry's inputs, outputs or Jacobian lacks."""
     notes = {} if created else _read_notes(group)
     links = set() if created else {link for link, _ in _datasets(group)}
     present = {_key(link, notes.get(link, {}), paired) for link in links}

@@ -1,7 +1,7 @@
 """The HDF5 file and its journal, kept consistent for all processes that use them.
 
-Every operation is a *session*: it takes the lock, checks that the journal describes the HDF5 file
-as it is now, and runs in one SQLite transaction. Nothing is remembered between sessions, so
+Every operation is one transaction: it takes the lock, checks that the journal describes the HDF5
+file as it is now, and does its work in SQLite. Nothing is remembered between transactions, so
 another process cannot make anything stale.
 
 The journal records the *stamp* of the HDF5 file: its inode, size and times. A flush clears the
@@ -74,7 +74,7 @@ class CacheHandle:
 
     @contextmanager
     def reading(self, name: str, *, with_points: bool = False) -> Iterator[Node]:
-        """Open a session for lookups. A lookup with a tolerance needs `with_points`."""
+        """Open a transaction for lookups. A lookup with a tolerance needs `with_points`."""
         with self._locked(exclusive=False), ExitStack() as stack:
             journal, state = self._begin_reading(name, stack)
             if journal and state and (not with_points or state.last_point == state.last):
@@ -89,7 +89,7 @@ class CacheHandle:
     def records(
         self, name: str, indices: Sequence[int], parts: tuple[str, ...] = Record._fields
     ) -> Iterator[tuple[int, Record]]:
-        """Yield entries, read in short sessions so that the caller never holds the lock."""
+        """Yield entries, read in short transactions so that the caller never holds the lock."""
         done = 0
         while done < len(indices):
             batch, nbytes = [], 0
@@ -187,7 +187,7 @@ class CacheHandle:
 
     @contextmanager
     def _updating(self, name: str) -> Iterator[Node]:
-        """Open a session that may write to the journal."""
+        """Open a transaction that may write to the journal."""
         with self._locked(exclusive=not self.readonly), closing(LazyFile(self._files)) as file:
             journal = self._private_journal() if self.readonly else self._shared_journal()
             journal.prepare()
@@ -198,7 +198,7 @@ class CacheHandle:
                 yield Node(self.path, name, journal, state, file)
 
     def _change(self, name: str, action: Callable[[Node], _T]) -> _T:
-        """Run an action in a session, and repeat it if another program changed the file."""
+        """Run an action in a transaction, and repeat it if another program changed the file."""
         for _ in range(_ATTEMPTS):
             with suppress(groups.StaleError), self._updating(name) as node:
                 return action(node)
@@ -273,6 +273,7 @@ class CacheHandle:
         return None, None
 
     def _shared_journal(self, *, create: bool = True) -> CacheJournal:
+        """Return this process's connection to the journal that all processes use."""
         path = self._files.journal_path
         try:
             inode = os.stat(path).st_ino
@@ -292,6 +293,7 @@ class CacheHandle:
         return self._shared[1]
 
     def _private_journal(self) -> CacheJournal:
+        """Return an up-to-date private copy of the journal, which a read-only user may change."""
         identity = os.getpid(), generation(self._files.journal_path)
         if not self._private or self._private[0] != identity:
             self._private = identity, CacheJournal.private_copy(self._files.journal_path)

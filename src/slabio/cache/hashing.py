@@ -1,4 +1,4 @@
-"""The hash of an entry's inputs, which is all that versions 2 and 3 of the file differ in.
+"""The hash of an entry's inputs, which is the only difference between file versions 2 and 3.
 
 Version 2 hashes the bytes of each array as they are. Version 3 hashes a canonical form, in which
 equal values of different types are alike. Neither hashes the shape or the type, so an entry that

@@ -40,7 +40,8 @@ _SCHEMA = (
 _STAMP_SUFFIXES = {2: "", 3: " v3"}
 # SQLite's integers are signed, so this is subtracted from each hash.
 _BIAS = 1 << 63
-# A small entry keeps its copy after a flush: opening its datasets costs more than all else.
+# An entry of up to this size keeps its copy in the journal after a flush, because opening its HDF5
+# datasets would cost more than all the rest of a lookup.
 _KEPT_BYTES = 4000
 # Under the cache's own lock, SQLite only ever waits for another reader to finish a rollback.
 _BUSY_SECONDS = 60.0
@@ -108,6 +109,7 @@ class CacheJournal:
         return self._ready
 
     def prepare(self) -> None:
+        """Create the tables, unless they exist."""
         if not self.is_ready():
             self._db.execute("PRAGMA auto_vacuum = INCREMENTAL")
             with self:
@@ -149,10 +151,12 @@ class CacheJournal:
         return None
 
     def occupied_nodes(self) -> list[str]:
+        """Return the names of the nodes that have entries."""
         query = "SELECT name FROM nodes WHERE EXISTS (SELECT 1 FROM entries WHERE node = id)"
         return [name for (name,) in self._db.execute(query)]
 
     def pending_nodes(self) -> list[tuple[int, str]]:
+        """Return the id and name of each node that has pending entries."""
         return self._db.execute(
             "SELECT id, name FROM nodes WHERE EXISTS"
             " (SELECT 1 FROM entries INDEXED BY unfolded WHERE node = id AND pending)"

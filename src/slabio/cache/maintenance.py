@@ -31,6 +31,7 @@ def describe(path: str | os.PathLike[str]) -> dict[str, int] | None:
 
 
 def upgrade(path: str | os.PathLike[str]) -> None:
+    """Convert a cache older than version 2 in place, by computing its hashes anew."""
     files = Files(path)
     # The edit has a lock of its own, and no cache can be open on a file of an older version.
     with files.lock(exclusive=False, writer=False):

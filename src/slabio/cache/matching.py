@@ -47,6 +47,7 @@ def has_nan(inputs: Mapping[str, Value]) -> bool:
 
 
 def point_of(inputs: Mapping[str, Value]) -> Point:
+    """Return the point under which inputs are indexed for lookups with a tolerance."""
     family, arrays = xxh3_128(), [np.empty(0)]
     for name in sorted(inputs):
         value = inputs[name]

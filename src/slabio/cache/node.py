@@ -87,11 +87,15 @@ class Node:
         self.last = max(self.last, index)
 
     def _comparable(self, inputs: Mapping[str, Value]) -> Mapping[str, Value]:
-        """In version 3 the width of a text type does not count, for GEMSEO 7 does not store it."""
+        """Return inputs in the form in which they are compared.
+
+        In version 3 the width of a text type does not count, since GEMSEO 7 does not store it.
+        """
         return inputs if self.version == 2 else matching.narrowed(inputs)
 
 
 def unpack_row(packed: bytes) -> Record:
+    """Unpack a record from the journal, and report damage as an error of the database."""
     try:
         return unpack(packed)
     except (ValueError, TypeError, AttributeError) as error:

@@ -118,7 +118,7 @@ def _functions_for(path: PathLike) -> _Pair:
 
 
 def size_from_slice(size: int, s: slice) -> tuple[int, int]:
-    """How many of `size` cells a slice takes, and the first of them (0 if it takes none).
+    """Return how many of `size` cells a slice takes, and the first of them (0 if it takes none).
 
     Examples
     --------

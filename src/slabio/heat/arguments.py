@@ -1,4 +1,4 @@
-"""The checks of arguments that many of the functions share."""
+"""The checks of arguments that Heat's loaders and savers share."""
 
 from __future__ import annotations
 
@@ -33,9 +33,10 @@ _EXPECTED: dict[str, tuple[str, tuple[Any, ...]]] = {
 
 
 class Default(enum.Enum):
-    """Stands for a Heat type as the default of ``dtype=``.
+    """A placeholder for a Heat type, as the default of ``dtype=``.
 
-    It needs no import of Heat, and tells a default from the same type named by the caller.
+    It needs no import of Heat, and distinguishes the default from the same type passed by the
+    caller.
     """
 
     FLOAT32 = "float32"
@@ -72,7 +73,7 @@ def _check_types(**arguments: Any) -> None:
 
 
 def as_slices(slices: Any) -> tuple[slice, ...]:
-    """One slice for each of the leading axes; None takes a whole axis."""
+    """Convert ``slices=`` to a slice for each leading axis. None stands for a whole axis."""
     items = tuple(slices) if isinstance(slices, Iterable) else () if slices is None else (slices,)
     if not all(isinstance(item, slice | None) for item in items):
         raise TypeError(f"slices takes a slice or None for each axis, not {slices!r}")

@@ -1,4 +1,4 @@
-"""Heat's arrays as `DistArray`s that are ready to be saved."""
+"""Converting Heat's arrays to `DistArray` objects that are ready to be saved."""
 
 from __future__ import annotations
 
@@ -20,22 +20,23 @@ DNDarray: TypeAlias = Any
 """Heat's array, which cannot be named without importing PyTorch and starting MPI."""
 
 _DIFFERENT_CASTS = ("fi", "fu", "ci", "cu", "ib", "ub", "fb", "cb")
+"""The pairs of old and new dtype kinds for which Heat's cast differs from slabio's."""
 
 
 def ranks_of(heat_comm: Any) -> Comm:
-    """slabio's communicator for one of Heat's. None stands for Heat's default."""
+    """Return slabio's communicator for one of Heat's. None stands for Heat's default."""
     return as_comm(import_heat().sanitize_comm(heat_comm).handle)
 
 
 def numpy_type(dtype: Any) -> np.dtype[Any]:
-    """The NumPy type for a ``dtype=`` argument. In Heat, ``float`` and ``int`` have 32 bits."""
+    """Return the NumPy type for Heat's ``dtype=``, in which ``float`` and ``int`` have 32 bits."""
     kind = import_heat().canonical_heat_type(dtype).torch_type()
     result: np.dtype[Any] = np.dtype(str(kind).removeprefix("torch."))
     return result
 
 
 def unwrap(data: DNDarray, comm: Any = None) -> DistArray:
-    """A `DistArray` of the slabs, balanced or not, without a copy on the CPU. Collective."""
+    """Return a Heat array as a `DistArray`, without a copy on the CPU. Collective."""
     heat = import_heat()
     if not isinstance(data, heat.DNDarray):
         raise TypeError(f"data must be a Heat array, not {type(data).__name__}")
@@ -63,9 +64,9 @@ def unwrap(data: DNDarray, comm: Any = None) -> DistArray:
 
 
 def truncated(array: DistArray, dtype: np.dtype[Any] | None, what: str) -> DistArray:
-    """The array cast to `dtype` by Heat's rules, where they differ from `save`'s. Collective.
+    """Cast the array to `dtype` where Heat's rules differ from those of `save`. Collective.
 
-    That is so from floats to integers, which `save` would round, and to booleans.
+    Heat truncates floats to integers, where `save` rounds, and turns any nonzero number into True.
     """
     if dtype is None or array.dtype.kind + dtype.kind not in _DIFFERENT_CASTS:
         return array
@@ -74,7 +75,7 @@ def truncated(array: DistArray, dtype: np.dtype[Any] | None, what: str) -> DistA
 
 
 def squeezed(array: DistArray, axes: Sequence[int]) -> DistArray:
-    """The array without these axes, each of which has length one. Collective."""
+    """Return the array without these axes, each of which has length one. Collective."""
     if not axes:
         return array
     kept = [axis for axis in range(array.ndim) if axis not in axes]

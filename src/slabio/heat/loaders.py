@@ -162,7 +162,7 @@ def load_csv(
 
 
 def _rows_between(reading: Reading, header_lines: int, sep: str, encoding: str) -> list[Array]:
-    """This rank's rows, for the separators that the CSV reader lacks, such as ``::``."""
+    """Read this rank's rows, for separators that the CSV reader does not take, such as ``::``."""
 
     def lines() -> Iterator[str]:
         with open(reading.path, encoding=encoding) as file:
@@ -213,6 +213,7 @@ def load_csv_from_folder(
 
 
 def _transformed(path: str, func: Callable[[Any], Any]) -> Array:
+    """Read one CSV file with pandas, and return the numbers that `func` makes of it."""
     try:
         values = np.asarray(func(require("pandas", "heat").read_csv(path)))
     except Exception as error:
@@ -287,7 +288,7 @@ def load_zarr(
 
 
 def _zarr_arrays(store: str, name: str) -> list[str]:
-    """The folders of the arrays that `name` matches. Errors have the types that zarr raises."""
+    """Return the folders of the arrays that `name` matches, with zarr's own error types."""
     import zarr
 
     if os.path.exists(os.path.join(store, name)) or not is_pattern(name):
@@ -311,7 +312,7 @@ def _files(folder: str, *extensions: str) -> list[str]:
 
 @contextmanager
 def _raising(kinds: dict[type[Exception], type[Exception]]) -> Iterator[None]:
-    """Give errors the types that scripts written for Heat catch."""
+    """Convert errors to the types that scripts written for Heat catch."""
     try:
         yield
     except tuple(kinds) as error:

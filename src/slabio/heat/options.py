@@ -16,7 +16,7 @@ _CHUNK_BYTES = 2**20
 
 
 def chunks_for(shape: Shape, dtype: np.dtype[Any], unlimited: Sequence[bool]) -> Shape | None:
-    """Default chunks for a new array, given which of its axes are unlimited.
+    """Return the default chunks for a new array, given which of its axes are unlimited.
 
     Heat makes all axes unlimited or none, so only those of length one are taken for time steps.
     """
@@ -27,7 +27,7 @@ def chunks_for(shape: Shape, dtype: np.dtype[Any], unlimited: Sequence[bool]) ->
 def for_hdf5(
     path: str, given: Mapping[str, Any], shape: Shape, dims: tuple[str, ...], dtype: np.dtype[Any]
 ) -> dict[str, Any]:
-    """The arguments of `save` for the keywords of h5py's ``create_dataset``."""
+    """Translate the keywords of h5py's ``create_dataset`` into arguments of `save`."""
     rest = {key: value for key, value in given.items() if value is not None}
     compression, level = rest.pop("compression", False), rest.pop("compression_opts", None)
     if isinstance(compression, bool):
@@ -57,7 +57,7 @@ def for_hdf5(
 
 
 def for_netcdf(path: str, given: Mapping[str, Any]) -> dict[str, Any]:
-    """The arguments of `save` for the keywords of netCDF4's ``createVariable``."""
+    """Translate the keywords of netCDF4's ``createVariable`` into arguments of `save`."""
     rest = {key: value for key, value in given.items() if value is not None}
     zlib = rest.pop("zlib", False)
     name = rest.pop("compression", False) or ("zlib" if zlib else None)
@@ -81,7 +81,7 @@ def for_netcdf(path: str, given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def for_zarr(path: str, given: Mapping[str, Any], dtype: np.dtype[Any]) -> dict[str, Any]:
-    """The arguments of `save` for the keywords of ``zarr.create``, apart from the labels."""
+    """Translate the keywords of ``zarr.create``, except the labels, into arguments of `save`."""
     rest = dict(given)
     chunks = rest.pop("chunks", None)
     chunks = rest.pop("chunk_shape", chunks)
@@ -112,5 +112,6 @@ def _compressor(path: str, codec: Any) -> dict[str, Any]:
 
 
 def _refuse(path: str, function: str, rest: Mapping[str, Any], *accepted: str) -> None:
+    """Raise `TypeError` for any keyword left in `rest`, unless it is `accepted` and ignored."""
     if unknown := sorted(set(rest) - set(accepted)):
         raise TypeError(f"{path}: slabio's {function} has no option {unknown[0]!r}")

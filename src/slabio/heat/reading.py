@@ -74,7 +74,7 @@ class Reading:
         return select
 
     def one(self, format: str, name: str | None = None, **options: Any) -> Source:
-        """A variable of the file at `path`, as it is stored."""
+        """Return the source of a variable in the file at `path`, without decoding."""
         request = Request.of(self.path, name, None, False, None, None, format, options)
         catalog = open_catalog(self.steps, request)
         return self.steps.agree(lambda: find_variable(catalog, request.name, self.path)[1])
@@ -82,7 +82,7 @@ class Reading:
     def many(
         self, paths: Sequence[str], format: str, name: str | None = None, **options: Any
     ) -> Source:
-        """The same variable of several files, joined along the split axis whatever their labels."""
+        """Return a variable of several files, joined along the split axis whatever its labels."""
         request = Request.of(self.path, name, None, False, None, None, format, options)
 
         def inspect(path: str) -> Source:
@@ -98,11 +98,13 @@ class Reading:
         )
 
     def share(self, items: Sequence[Any]) -> Sequence[Any]:
-        """The consecutive part of `items` that falls to this rank. Not collective."""
+        """Return the consecutive part of `items` that falls to this rank. Not collective."""
         start, stop = even_edges(len(items), self.steps.size)[self.steps.rank :][:2]
         return items[start:stop]
 
     def read(self, source: Source, select: tuple[slice, ...] = ()) -> DNDarray:
+        """Read the selected cells of a source into a Heat array."""
+
         def locate() -> tuple[Source, tuple[int, ...]]:
             variable = Labelled(None, source, {}).select(select)
             return variable.located(), parse_split(self._split, variable.source.schema.dims)
@@ -150,6 +152,7 @@ class Reading:
         return dtype
 
     def _finish(self, array: DistArray) -> DNDarray:
+        """Warn if the default type lost digits, and wrap the slabs in a Heat array."""
         if isinstance(cast := self._cast, WatchedCast):
             losses = [loss for found in self.steps.from_all(lambda: cast.losses) for loss in found]
             if losses:
@@ -171,7 +174,7 @@ class Reading:
 
 
 def unpacked(source: Source, what: str) -> Source:
-    """The source with CF's scale and offset applied. As in Heat, missing cells keep their value."""
+    """Apply CF's scale and offset to a source. As in Heat, missing cells keep their value."""
     packing = cf.Packing.of(source.schema, what)
     if packing is None or not (packing.is_scaled or packing.signed != packing.stored):
         return source

@@ -146,7 +146,7 @@ def save_csv(
     comm
         The ranks that make the call; by default those of the array.
     truncate
-        Has no effect: nothing of an old file is ever left behind the new one.
+        Has no effect: an old file is always replaced as a whole.
 
     Examples
     --------
@@ -211,6 +211,6 @@ def _mode(mode: str, path: PathLike) -> str:
 def _save(
     array: DistArray, path: PathLike, name: str | None, dtype: np.dtype[Any] | None, **given: Any
 ) -> None:
-    """`slabio.save`, with the cast to `dtype` made by Heat's rules."""
+    """Call `slabio.save`, after casting to `dtype` by Heat's rules."""
     what = f"{path}: {name}" if name else str(path)
     save(truncated(array, dtype, what), path, name, dtype=dtype, **given)

@@ -19,7 +19,7 @@ from slabio.views import cf, xarrays
 
 
 def with_encoded_bounds(dataset: Any) -> Any:
-    """A shallow copy of an `xarray.Dataset` whose bounds will be counted as their times are."""
+    """Return a shallow copy of a dataset in which bounds are encoded in their times' units."""
     dataset = dataset.copy(deep=False)
     for time in dataset.variables.values():
         for name in named_in({**time.encoding, **time.attrs}, "bounds", "climatology"):
@@ -44,7 +44,7 @@ def without_foreign_coordinates(array: Any, dataset: Any) -> Any:
 
 
 def encoded_attrs(variable: Any, schema: Schema) -> dict[str, Any]:
-    """The attributes that ``to_netcdf`` would restore, as far as they fit unpacked values."""
+    """Return the attributes that ``to_netcdf`` would restore, if they fit unpacked values."""
     encoding = variable.encoding
     found: dict[str, Any] = {}
     if schema.dtype.kind != "f":

@@ -51,7 +51,7 @@ class Item:
     is_exact: bool = False
     """Whether it holds coordinates, bounds or times, which are never rounded."""
     masked: Any = None
-    """The integer that stands in the masked cells of a masked array, and in no other."""
+    """For a masked array of integers, the value put into its masked cells and no others."""
     encoding: Attrs = field(default_factory=dict)
     """Attributes for a new variable, from the ``encoding`` of an xarray variable."""
     characters: MemorySource | None = None
@@ -300,7 +300,7 @@ def _as_label(variable: Item, coord: Item) -> Item:
 
 
 def check_same_values(name: str, known: Item | None, item: Item) -> None:
-    """A coordinate is stored once, so whatever else has its name must be the same."""
+    """Raise `ValueError` if two items of one name differ: a coordinate is stored only once."""
     if known is None or known is item:
         return
     held = [other.data for other in (known, item) if isinstance(other.data, MemorySource)]

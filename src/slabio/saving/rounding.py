@@ -80,7 +80,7 @@ class Rounding:
         return _to_multiples(values, -math.ceil(self.amount * math.log2(10)))
 
     def _keep_meaning(self, values: Array, rounded: Array) -> None:
-        """Restore the cells that are missing, or would be once they are rounded and cast."""
+        """Undo the rounding of cells that are missing, or that would be after it."""
         before, after = (array.astype(self.dtype, copy=False) for array in (values, rounded))
         missing = np.isin(before, self.markers)
         kept = missing | np.isin(after, self.markers) | np.isinf(after)

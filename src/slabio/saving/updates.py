@@ -380,7 +380,7 @@ def _rounding(item: Item, stored: Schema, settings: Settings, what: str) -> tupl
 
 
 def _check_same_meaning(what: str, given: Schema, stored: Schema, is_packed: bool) -> None:
-    """Values that were not decoded must mean in the file what they mean in the data."""
+    """Raise `ValueError` if undecoded data has other packing or missing values than the file."""
     wrong = [
         key
         for key in cf.PACKING

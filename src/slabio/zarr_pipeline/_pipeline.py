@@ -63,6 +63,7 @@ class Pipeline(BatchedCodecPipeline):
     def _transfer(
         self, batch: list[Any], values: NDBuffer, drop_axes: tuple[int, ...], *, writes: bool
     ) -> Any:
+        """Return the `Transfer` for a batch, or None if zarr's own pipeline must handle it."""
         # zarr's sharding codec comes here too, with parts of a shard that it holds in memory.
         if not batch or not isinstance(batch[0][0], StorePath):
             return None

@@ -1,4 +1,4 @@
-"""zarr-python's selections within one object, as the engine's overlaps."""
+"""Translating zarr-python's selections within one chunk or shard into the engine's overlaps."""
 
 from __future__ import annotations
 
@@ -23,6 +23,7 @@ def _cells(key: Any, length: int) -> Index:
 
 
 def _token(key: Any) -> Any:
+    """Return a hashable stand-in for a slice or an index array."""
     if type(key) is slice:
         return key.start, key.stop, key.step
     return (key.dtype, key.tobytes()) if isinstance(key, np.ndarray) else key
@@ -33,7 +34,11 @@ _ANY_LENGTH = 2**62
 
 
 class Translator:
-    """Translates the selections of one call. Objects in a row share spans, so those are kept."""
+    """Translates the selections of one call, and caches the spans that objects in a row share.
+
+    zarr describes each object's share by `cells`, a subscript into the object, and `places`, the
+    subscript of the same cells in the user's array.
+    """
 
     def __init__(self, first: Any, places: Any, drop_axes: Sequence[int], *, writes: bool) -> None:
         self.points = not isinstance(places, tuple)
@@ -49,6 +54,7 @@ class Translator:
         self._known: dict[Any, Span] = {}
 
     def part(self, cells: Any, places: Any, shape: Shape) -> Overlap:
+        """Return the overlap for one object of `shape`."""
         if self.points:
             return self._points(cells, places)
         if self.dropped:
@@ -64,7 +70,10 @@ class Translator:
         return tuple(spans)
 
     def _axis(self, axis: int, cells: Any, places: Any, length: int) -> Span:
-        """Cells come out ascending. Of a cell that is written twice, the last place counts."""
+        """Return one axis's span, with ascending cells.
+
+        A cell written twice gets its last value.
+        """
         inner = _cells(cells, length)
         # For a slice that ends before it starts, zarr gives places with a negative end.
         outer = _cells(places, _ANY_LENGTH) if len(inner) else range(0)
@@ -83,7 +92,7 @@ class Translator:
         outer = _cells(places, _ANY_LENGTH)
         if self._writes:
             if not isinstance(outer, range):
-                order = np.argsort(outer)  # NumPy lets the last of a repeated cell count.
+                order = np.argsort(outer)  # As in NumPy, the last value wins.
                 cells, outer = [key[order] for key in cells], outer[order]
             self.extent[0] = max(self.extent[0], int(outer[-1]) + 1)
         return Points([span(0, key, as_key(outer), len(outer)) for key in cells])

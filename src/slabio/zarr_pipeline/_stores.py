@@ -1,4 +1,4 @@
-"""zarr-python's stores as the engine's."""
+"""Adapting zarr-python's stores to the engine's interface."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def adopt(store: ZarrStore) -> Store:
 
 
 class _Bridge(Store):
-    """The engine's threads hand their requests to the event loop, and wait."""
+    """Any zarr store: the engine's threads hand their requests to its event loop, and wait."""
 
     def __init__(self, store: ZarrStore) -> None:
         self._store, self._loop = store, asyncio.get_running_loop()

@@ -32,8 +32,9 @@ from slabio.zarr_pipeline._selections import Translator
 from slabio.zarr_pipeline._stores import adopt
 
 _BRIEF_BYTES = 128 * 1024
+"""A local read of up to this size costs less than starting a thread for it."""
 _locks: list[threading.Lock] = []
-"""Threads that write parts of one object take turns, or one would undo the other's cells."""
+"""Locks, chosen by an object's key, that serialise partial writes to one object."""
 
 
 def _renew_locks() -> None:
@@ -45,17 +46,22 @@ os.register_at_fork(after_in_child=_renew_locks)
 
 
 class UnsupportedError(Exception):
-    """Raised before anything is read or written."""
+    """The engine cannot handle this call. It is raised before anything is read or written."""
 
 
 class _Request(NamedTuple):
+    """The cells to transfer of one object, and whether they are all of its cells."""
+
     key: str
     part: Overlap
     covers: bool
 
 
 class Transfer:
-    """Is created on the event loop. Its work must run on another thread, unless it `is_brief`."""
+    """One read or write of many objects.
+
+    It is created on zarr's event loop, but must be run on another thread unless it `is_brief`.
+    """
 
     def __init__(
         self,
@@ -124,7 +130,7 @@ class Transfer:
             ) from None
 
     def read(self) -> set[str]:
-        """Fill the values, and tell the keys of the missing objects."""
+        """Read into the user's array, and return the keys of the objects that are missing."""
         missing: set[str] = set()
         for layout, requests in self._groups:
             parts = (request[:2] for request in requests)
@@ -175,6 +181,7 @@ class Transfer:
         run(work, batched(requests, size), nbytes=len(requests) * nbytes, workers=workers)
 
     def _turn(self, key: str, covers: bool) -> AbstractContextManager[Any]:
+        """Return the lock for a read-modify-write of an object. A complete overwrite needs none."""
         return nullcontext() if covers else _locks[hash(key) % len(_locks)]
 
     def _edit(self, part: Overlap, covers: bool, shape: Shape) -> Edit:

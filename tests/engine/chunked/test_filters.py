@@ -60,7 +60,7 @@ def test_a_batch_is_filtered_as_its_chunks_are(monkeypatch, codec, theirs, way, 
     assert [bytes(theirs.decode(data)) for data in alone] == list(map(bytes, plain))
     with mock.patch.object(type(codec), "_decode", wraps=codec._decode) as one_by_one:
         assert list(map(bytes, codec.decode(encoded, more))) == list(map(bytes, plain))
-    assert one_by_one.called != (compiled and not isinstance(codec, filters.Gzip))
+    assert one_by_one.called != compiled
 
     with pytest.raises((ValueError, RuntimeError)):
         codec.decode(encoded, np.empty((3, 80_000), np.uint8))

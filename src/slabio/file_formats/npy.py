@@ -14,13 +14,14 @@ from numpy.lib import format as npy
 
 from slabio.engine.commit.staging import Stage
 from slabio.engine.sink import Sink
-from slabio.engine.storage.files import FileRef
 from slabio.engine.storage.output import OutputFile
+from slabio.engine.storage.ranges import File
 from slabio.engine.strided.layout import RawLayout, c_strides
 from slabio.engine.strided.sink import RawSink
 from slabio.engine.strided.source import RawSource, check_extent
 from slabio.errors import FormatError
-from slabio.file_formats.base import UNNAMED, Ability, Catalog, FileWriter, Format, Plan
+from slabio.file_formats.base import UNNAMED, Ability, Catalog, FileWriter, Plan
+from slabio.file_formats.single import FileFormat
 from slabio.geometry.index import Shape
 from slabio.schema import Schema, default_dims, native
 
@@ -36,7 +37,7 @@ _PARSING_ERRORS = (
 )
 
 
-class Npy(Format):
+class Npy(FileFormat):
     name = "npy"
     suffixes = (".npy",)
     abilities = Ability.WRITE | Ability.REGION
@@ -45,12 +46,13 @@ class Npy(Format):
     def recognises(self, path: str, head: bytes) -> bool:
         return head.startswith(npy.MAGIC_PREFIX)
 
-    def inspect(self, path: str, name: str | None, options: Mapping[str, Any]) -> Catalog:
-        file = FileRef.of(path)
+    def inspect_file(
+        self, file: File, name: str | None, options: Mapping[str, Any], *, in_series: bool = False
+    ) -> Catalog:
         shape, dtype, fortran, offset = _read_header(file)
         if dtype.hasobject:
             raise FormatError(
-                f"{path} holds pickled Python objects, which slabio never loads because they "
+                f"{file.path} holds pickled Python objects, which slabio never loads because they "
                 "can run code; save it again with a numeric or fixed-width text type"
             )
         check_extent(file, offset + math.prod(shape) * dtype.itemsize, f"an array of shape {shape}")
@@ -96,7 +98,7 @@ def _layout(shape: Shape, dtype: np.dtype[Any], fortran: bool, offset: int) -> R
     return RawLayout.single(shape, dtype, offset, strides)
 
 
-def _read_header(file: FileRef) -> tuple[Shape, np.dtype[Any], bool, int]:
+def _read_header(file: File) -> tuple[Shape, np.dtype[Any], bool, int]:
     """The shape, the type, whether the order is Fortran's, and the offset of the values."""
     with file.open() as reader:
         start = reader.read(0, min(12, file.size))

@@ -11,8 +11,11 @@ import stat
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from slabio.engine.storage.files import FileRef
+from slabio.engine.storage.ranges import File
 from slabio.errors import FormatError
 from slabio.file_formats.base import Format
+from slabio.file_formats.single import FileFormat
 
 _HEAD_BYTES = 4096
 _ALIASES = {"h5": "hdf5", "nc": "netcdf", "netcdf4": "netcdf"}
@@ -72,25 +75,57 @@ def by_suffix(path: str, among: Iterable[Format] | None = None) -> Format | None
     return None
 
 
-def head_of(path: str) -> bytes:
-    """The first bytes of a file, as `Format.recognises` takes them. A folder has none."""
-    head, mode = b"", os.stat(path).st_mode
-    if stat.S_ISREG(mode):
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            head = os.read(descriptor, _HEAD_BYTES)
-        finally:
-            os.close(descriptor)
-    elif not stat.S_ISDIR(mode):
+def signed_as(path: str) -> list[Format]:
+    """The formats whose signature a local file or folder has."""
+    status = os.stat(path)
+    if stat.S_ISDIR(status.st_mode):
+        return [format for format in _loaded() if format.recognises(path, b"")]
+    if not stat.S_ISREG(status.st_mode):
         raise FormatError(f"{path} is not a regular file")
-    return head
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        head = os.read(descriptor, _HEAD_BYTES)
+    finally:
+        os.close(descriptor)
+    return _signed_as(FileRef(path, status.st_size, status.st_mtime_ns), head)
+
+
+def _signed_as(file: File, head: bytes) -> list[Format]:
+    return [format for format in _loaded() if format.recognises(file.path, head)] or [
+        format
+        for format in _loaded()
+        if isinstance(format, FileFormat) and format.finds_signature(file)
+    ]
 
 
 def by_signature(path: str) -> Format | None:
     """Where two formats share a signature, as HDF5 and netCDF-4 do, the suffix decides."""
-    head = head_of(path)
-    matches = [format for format in _loaded() if format.recognises(path, head)]
+    matches = signed_as(path)
     return (by_suffix(path, matches) or matches[0]) if matches else None
+
+
+def of_file(file: File, name: str | None) -> FileFormat:
+    """The format of a file in any storage: the one named, or else by its signature or suffix."""
+    if name is not None:
+        format: Format | None = by_name(name)
+    else:
+        with file.open() as reader:
+            head = reader.read(0, min(_HEAD_BYTES, file.size))
+        matches = _signed_as(file, head) if head else []
+        format = by_suffix(file.path, matches) or next(iter(matches), None)
+    if format is None:
+        raise _unknown(file.path)
+    if not isinstance(format, FileFormat):
+        raise ValueError(f"{file.path} cannot be read as {format.name}, which is not a single file")
+    return format
+
+
+def _unknown(path: str) -> ValueError:
+    known = ", ".join(suffix for format in _loaded() for suffix in format.suffixes)
+    return ValueError(
+        f"cannot tell the format of {path}; pass format= ({', '.join(_registered())}) "
+        f"or use one of the extensions {known}"
+    )
 
 
 def choose(path: str, name: str | None, *, existing: bool) -> Format:
@@ -102,11 +137,7 @@ def choose(path: str, name: str | None, *, existing: bool) -> Format:
     else:
         format = (by_signature(path) if existing else None) or by_suffix(path)
     if format is None:
-        known = ", ".join(suffix for format in _loaded() for suffix in format.suffixes)
-        raise ValueError(
-            f"cannot tell the format of {path}; pass format= ({', '.join(_registered())}) "
-            f"or use one of the extensions {known}"
-        )
+        raise _unknown(path)
     if is_url(path) and not format.remote:
         raise ValueError(f"{path} is a URL, but {format.name} works on local files only")
     return format

@@ -164,7 +164,7 @@ def _of_format(paths: list[str], name: str) -> list[str]:
     signed = [
         path
         for members in series.values()
-        if any(format.recognises(member, registry.head_of(member)) for member in members)
+        if any(format in registry.signed_as(member) for member in members)
         for path in members
     ]
     return signed or list(filter(is_file, paths))

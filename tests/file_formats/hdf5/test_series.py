@@ -35,9 +35,9 @@ def write(path, number, *, steps=2, change=None, kind="i2", dims=("time", "y", "
 @pytest.fixture
 def inspected(monkeypatch):
     """The names of the files that are inspected in full."""
-    names, real = [], inspection.opened
+    names, real = [], inspection.opened_file
     monkeypatch.setattr(inspection, "_templates", {})
-    monkeypatch.setattr(inspection, "opened", lambda path: names.append(path[-4:]) or real(path))
+    monkeypatch.setattr(inspection, "opened_file", lambda f: names.append(f.path[-4:]) or real(f))
     return names
 
 

@@ -18,6 +18,7 @@ from slabio.engine.native import kernels
 from slabio.engine.sink import Batch
 from slabio.engine.source import Source
 from slabio.engine.storage.files import bytes_of
+from slabio.engine.storage.ranges import read_extents as read_extents
 from slabio.engine.threads import batch_size, batched, run
 from slabio.errors import FormatError
 from slabio.geometry.grid import (
@@ -272,30 +273,3 @@ class ChunkedSource(Source):
         batches = batched(chunks, batch_size(count, self.codec.nbytes))
         with self.open(indices) as fetch:
             read_chunks(self.codec, batches, out, fetch=fetch, describe=self.describe, count=count)
-
-
-def read_extents(
-    read_into: Callable[[Array, int], None],
-    offsets: Sequence[int],
-    sizes: Sequence[int],
-    scratch: Scratch,
-) -> list[Array | None]:
-    """Read extents, those that follow one another as one. A negative offset gives None."""
-    runs: list[list[int]] = []
-    starts, total, end = [0] * len(offsets), 0, -1
-    for number in sorted(range(len(offsets)), key=offsets.__getitem__):
-        offset = offsets[number]
-        if offset < 0:
-            continue
-        if offset != end:
-            runs.append([offset, total, total])
-        starts[number] = total
-        total, end = total + sizes[number], offset + sizes[number]
-        runs[-1][2] = total
-    buffer = scratch.bytes("stored", total)
-    for offset, start, stop in runs:
-        read_into(buffer[start:stop], offset)
-    return [
-        None if offset < 0 else buffer[start : start + size]
-        for offset, start, size in zip(offsets, starts, sizes, strict=True)
-    ]

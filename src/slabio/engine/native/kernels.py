@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from slabio.engine.storage.files import Reader
+from slabio.engine.storage.ranges import RangeReader
 from slabio.geometry.index import Array, Key, put, take
 
 try:
@@ -34,10 +34,10 @@ def copy_all(copies: list[Copy]) -> None:
             _copy(*copy)
 
 
-def read_all(reader: Reader, reads: list[Read], copies: list[Copy | None]) -> None:
+def read_all(reader: RangeReader, reads: list[Read], copies: list[Copy | None]) -> None:
     """Make each read and then its copy, so all of them may use the same buffer."""
     is_one_call = len(reads) == len(reads[0][2]) == 1 and len(reads[0][0]) <= _FEW_BYTES
-    if is_one_call or not _copy_compiled(copies, reader.descriptor, reads):
+    if is_one_call or not _read_compiled(reader, reads, copies):
         for (buffer, offset, starts), copy in zip(reads, copies, strict=True):
             size = len(buffer) // len(starts)
             for number, start in enumerate(starts):
@@ -46,9 +46,19 @@ def read_all(reader: Reader, reads: list[Read], copies: list[Copy | None]) -> No
                 _copy(*copy)
 
 
-def scatter(reader: Reader, offset: int, rows: int, buffers: list[Array]) -> bool:
+def scatter(reader: RangeReader, offset: int, rows: int, buffers: list[Array]) -> bool:
     """Read an extent into the first of `rows` parts of each buffer, and so on. True if it did."""
-    return compiled and _copies.scatter(reader.descriptor, offset, rows, buffers)
+    if not compiled or reader.descriptor is None:
+        return False
+    return _copies.scatter(reader.descriptor, reader.base + offset, rows, buffers)
+
+
+def _read_compiled(reader: RangeReader, reads: list[Read], copies: list[Copy | None]) -> bool:
+    if reader.descriptor is None:
+        return False
+    if reader.base:
+        reads = [(buffer, reader.base + offset, starts) for buffer, offset, starts in reads]
+    return _copy_compiled(copies, reader.descriptor, reads)
 
 
 def _copy_compiled(copies: list[Copy] | list[Copy | None], *reading: Any) -> bool:

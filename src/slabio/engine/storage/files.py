@@ -1,16 +1,16 @@
-"""Reading extents of a file."""
+"""Local files, behind the protocol of `ranges`."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import repeat
 from operator import eq
-from typing import NamedTuple, Self, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
+from slabio.engine.storage.ranges import DISK, Access, RangeReader, cut_short
 from slabio.errors import FileChangedError, FormatError
 from slabio.geometry.index import Array
 
@@ -24,11 +24,16 @@ def bytes_of(array: Array) -> Array:
 
 
 class FileRef(NamedTuple):
-    """A file as it was when its metadata was read. Offsets are good for that version only."""
+    """A local file as it was when its metadata was read. Offsets are good for that version only."""
 
     path: str
     size: int
-    modified: int
+    version: int
+    """The time of modification, in nanoseconds."""
+
+    @property
+    def access(self) -> Access:
+        return DISK
 
     @classmethod
     def of(cls, path: str) -> FileRef:
@@ -37,7 +42,7 @@ class FileRef(NamedTuple):
 
     def check(self, descriptor: int | None = None) -> None:
         status = os.stat(self.path if descriptor is None else descriptor)
-        if (status.st_size, status.st_mtime_ns) != (self.size, self.modified):
+        if (status.st_size, status.st_mtime_ns) != (self.size, self.version):
             raise FileChangedError(f"{self.path} has changed since it was opened; open it again")
 
     def open(self) -> Reader:
@@ -51,24 +56,24 @@ class FileRef(NamedTuple):
         return Reader(self.path, descriptor, self)
 
 
-@dataclass(slots=True)
-class Reader:
-    """Positional reads, which threads may share. A read is whole or raises."""
+class Reader(RangeReader):
+    """An open local file. Its `version` is checked at the end of the ``with`` block."""
 
-    path: str
+    __slots__ = ("descriptor", "path", "version")
     descriptor: int
-    version: FileRef | None = None
-    """Checked at the end of the ``with`` block: a file changed meanwhile gives mixed values."""
 
-    def __enter__(self) -> Self:
-        return self
+    def __init__(self, path: str, descriptor: int, version: FileRef | None = None) -> None:
+        self.path, self.descriptor, self.version = path, descriptor, version
+
+    def close(self) -> None:
+        os.close(self.descriptor)
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         try:
             if self.version is not None and (kind is None or issubclass(kind, FormatError)):
                 self.version.check(self.descriptor)
         finally:
-            os.close(self.descriptor)
+            self.close()
 
     def read_into(self, buffer: Array, offset: int) -> None:
         done, size = 0, len(buffer)
@@ -77,20 +82,12 @@ class Reader:
                 self.descriptor, [(buffer[done:] if done else buffer).data], offset + done
             )
             if not count:
-                raise FormatError(
-                    f"{self.path} is cut short: bytes {offset} to {offset + size} are needed, "
-                    f"but it has {os.fstat(self.descriptor).st_size}"
-                )
+                raise cut_short(self.path, offset, size, os.fstat(self.descriptor).st_size)
             done += count
 
     def holds(self, offsets: Sequence[int], parts: Sequence[bytes]) -> bool:
-        """Whether the file has these bytes at these offsets."""
         return all(map(eq, map(os.pread, repeat(self.descriptor), map(len, parts), offsets), parts))
 
     def read(self, offset: int, size: int) -> bytes:
         data = os.pread(self.descriptor, size, offset)
-        if len(data) == size:
-            return data
-        buffer = np.empty(size, np.uint8)
-        self.read_into(buffer, offset)
-        return buffer.tobytes()
+        return data if len(data) == size else super().read(offset, size)

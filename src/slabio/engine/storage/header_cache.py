@@ -10,7 +10,7 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from slabio.engine.storage.files import FileRef
+from slabio.engine.storage.ranges import File
 
 T = TypeVar("T")
 
@@ -31,7 +31,7 @@ class LastInspection(Generic[T]):
     def __init__(self) -> None:
         self._entry: _Entry[T] | None = None
 
-    def recall(self, file: FileRef, key: Hashable) -> T | None:
+    def recall(self, file: File, key: Hashable) -> T | None:
         entry = self._entry
         if entry is None or entry.key != (file.size, key):
             return None
@@ -39,7 +39,7 @@ class LastInspection(Generic[T]):
             return entry.found if reader.holds(entry.offsets, entry.parts) else None
 
     def remember(
-        self, file: FileRef, key: Hashable, values: Iterable[tuple[int, int]], found: T
+        self, file: File, key: Hashable, values: Iterable[tuple[int, int]], found: T
     ) -> None:
         """`values` are the offsets and sizes of the extents that the finding does not rest on."""
         self._entry = None

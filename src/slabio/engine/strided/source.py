@@ -12,7 +12,8 @@ import numpy as np
 
 from slabio.engine.native import kernels
 from slabio.engine.source import Source
-from slabio.engine.storage.files import FileRef, Reader, bytes_of
+from slabio.engine.storage.files import bytes_of
+from slabio.engine.storage.ranges import File, RangeReader
 from slabio.engine.strided.extents import GAP, PIECE, Placed, pieces_of
 from slabio.engine.strided.layout import RawLayout
 from slabio.engine.threads import run
@@ -44,7 +45,7 @@ _SCATTERED_RUN = 512
 @dataclass(eq=False)
 class RawSource(Source):
     schema: Schema
-    file: FileRef
+    file: File
     layout: RawLayout
 
     def grain(self) -> Grid:
@@ -53,7 +54,7 @@ class RawSource(Source):
     def suits_tiles(self) -> bool:
         return True
 
-    def layout_for(self, reader: Reader, indices: Indices) -> RawLayout:
+    def layout_for(self, reader: RangeReader, indices: Indices) -> RawLayout:
         """Where these cells lie, for a format that checks that only when they are read."""
         return self.layout
 
@@ -125,7 +126,7 @@ def _small_read(layout: RawLayout, indices: Indices, direct: bool) -> list[list[
 
 
 def _read_pieces(
-    reader: Reader, dtype: np.dtype[Any], task: list[Placed], out: Array, scratch: Scratch
+    reader: RangeReader, dtype: np.dtype[Any], task: list[Placed], out: Array, scratch: Scratch
 ) -> None:
     reads: list[kernels.Read] = []
     copies: list[kernels.Copy | None] = []
@@ -142,7 +143,7 @@ def _read_pieces(
     kernels.read_all(reader, reads, copies)
 
 
-def check_extent(file: FileRef, end: int, what: str) -> None:
+def check_extent(file: File, end: int, what: str) -> None:
     """Refuse a header that promises more than the file holds, before anything is allocated."""
     if end > file.size:
         raise FormatError(

@@ -11,20 +11,21 @@ from dataclasses import replace
 from typing import Any
 
 from slabio.engine.commit.staging import Stage
+from slabio.engine.storage.ranges import File
 from slabio.file_formats.base import (
     Ability,
     Catalog,
     FileWriter,
-    Format,
     Plan,
     Survey,
     finish_alone,
 )
+from slabio.file_formats.single import FileFormat
 
 _SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".dat")
 
 
-class Csv(Format):
+class Csv(FileFormat):
     name = "csv"
     suffixes = _SUFFIXES + tuple(suffix + ".gz" for suffix in _SUFFIXES)
     libraries = ("polars",)
@@ -37,7 +38,9 @@ class Csv(Format):
         {"sep", "decimal", "encoding", "header", "decimals", "preamble", "index"}
     )
 
-    def inspect(self, path: str, name: str | None, options: Mapping[str, Any]) -> Catalog | Survey:
+    def inspect_file(
+        self, file: File, name: str | None, options: Mapping[str, Any], *, in_series: bool = False
+    ) -> Catalog | Survey:
         from slabio.file_formats.csv.dialect import ReadOptions
         from slabio.file_formats.csv.scan import Scanner
         from slabio.file_formats.csv.sniff import guess_dialect
@@ -48,14 +51,14 @@ class Csv(Format):
         try:
             checked = ReadOptions.check(**options)
         except (TypeError, ValueError) as error:
-            raise type(error)(f"{path}: {error}") from None
-        file = TextFile.detect(path, checked.encoding)
-        with file.open() as text:
+            raise type(error)(f"{file.path}: {error}") from None
+        table = TextFile.detect(file, checked.encoding)
+        with table.open() as text:
             dialect, sample = guess_dialect(text, checked)
         scanner = Scanner.from_sample(dialect, replace(checked, transform=None), sample)
         if checked.transform is not None:
-            return inspect_transformed(file, scanner, checked.transform)
-        survey = CsvSurvey(file, scanner, scanner.segments(file.end))
+            return inspect_transformed(table, scanner, checked.transform)
+        survey = CsvSurvey(table, scanner, scanner.segments(table.end))
         return survey if len(survey.parts) > 1 else finish_alone(survey)
 
     def writer(self, stage: Stage, plan: Plan) -> FileWriter:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from slabio.engine.storage.files import FileRef, Reader
+from slabio.engine.storage.ranges import File, RangeReader
 from slabio.errors import FormatError
 
 _STEP = 2**18
@@ -16,7 +16,7 @@ _STEP = 2**18
 class Seekable:
     """A file whose stored bytes are its content."""
 
-    def __init__(self, file: FileRef, reader: Reader) -> None:
+    def __init__(self, file: File, reader: RangeReader) -> None:
         self.file, self.reader = file, reader
 
     def read(self, start: int, stop: int) -> bytes:
@@ -98,7 +98,7 @@ _last_stream: list[Stream] = []
 
 @contextmanager
 def open_content(
-    file: FileRef, gzipped: bool = False, recoded_from: str | None = None
+    file: File, gzipped: bool = False, recoded_from: str | None = None
 ) -> Iterator[Seekable | Stream]:
     """Open a file for reading its content by offset."""
     with file.open() as reader:

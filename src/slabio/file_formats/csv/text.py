@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 
-from slabio.engine.storage.files import FileRef
+from slabio.engine.storage.ranges import File
 from slabio.errors import FormatError
 from slabio.file_formats.csv.encoding import NARROW, WIDE, detect_encoding, is_western
 from slabio.file_formats.csv.streams import Seekable, Stream, open_content
@@ -71,14 +71,13 @@ class Piece:
 class TextFile:
     """A text file that any rank can open."""
 
-    file: FileRef
+    file: File
     gzipped: bool
     encoding: str | None
 
     @classmethod
-    def detect(cls, path: str, encoding: str | None) -> "TextFile":
+    def detect(cls, file: File, encoding: str | None) -> "TextFile":
         """Recognise gzip, and UTF-16 or UTF-32 as far as `encoding` leaves that open."""
-        file = FileRef.of(path)
         with open_content(file) as content:
             head = content.read(0, _HEAD)
         if gzipped := head.startswith(_GZIP_MAGIC):

@@ -2,31 +2,33 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from slabio.engine.commit.staging import Stage
+from slabio.engine.storage.ranges import File
 from slabio.file_formats.base import Ability, Catalog, FileWriter, Format, Plan
 from slabio.file_formats.capacity import Capacity
+from slabio.file_formats.single import FileFormat
 
 SIGNATURE = b"\x89HDF\r\n\x1a\n"
 
 
-def has_signature(path: str, head: bytes) -> bool:
+def has_signature(head: bytes) -> bool:
     """The signature lies at 0, or behind a user block of 512, 1024, 2048, ... bytes."""
-    if SIGNATURE in (head[:8], head[512:520], head[1024:1032], head[2048:2056]):
-        return True
-    if len(head) < 4096 or path.lower().endswith((".pfb", ".npy", ".csv")):
+    return SIGNATURE in (head[:8], head[512:520], head[1024:1032], head[2048:2056])
+
+
+def has_late_signature(file: File) -> bool:
+    """Whether the signature lies behind a user block of 4096 bytes or more."""
+    if file.size < 4096 + len(SIGNATURE) or file.path.lower().endswith((".pfb", ".npy", ".csv")):
         return False
-    with open(path, "rb", buffering=0) as file:
-        return any(
-            os.pread(file.fileno(), len(SIGNATURE), 2**power) == SIGNATURE
-            for power in range(12, os.fstat(file.fileno()).st_size.bit_length())
-        )
+    powers = range(12, (file.size - len(SIGNATURE)).bit_length())
+    with file.open() as reader:
+        return any(reader.holds([2**power], [SIGNATURE]) for power in powers)
 
 
-class Hdf5(Format):
+class Hdf5(FileFormat):
     name = "hdf5"
     suffixes = (".h5", ".hdf5", ".hdf", ".he5")
     libraries = ("h5py", "hdf5plugin", "imagecodecs")
@@ -35,17 +37,17 @@ class Hdf5(Format):
     compressions = (*Format.compressions, "lzf")
 
     def recognises(self, path: str, head: bytes) -> bool:
-        return has_signature(path, head)
+        return has_signature(head)
 
-    def inspect(self, path: str, name: str | None, options: Mapping[str, Any]) -> Catalog:
-        from slabio.file_formats.hdf5.inspection import inspect
+    def finds_signature(self, file: File) -> bool:
+        return has_late_signature(file)
 
-        return inspect(path, name)
+    def inspect_file(
+        self, file: File, name: str | None, options: Mapping[str, Any], *, in_series: bool = False
+    ) -> Catalog:
+        from slabio.file_formats.hdf5.inspection import inspect_file
 
-    def inspect_in_series(self, path: str, name: str | None, options: Mapping[str, Any]) -> Catalog:
-        from slabio.file_formats.hdf5.inspection import inspect
-
-        return inspect(path, name, in_series=True)
+        return inspect_file(file, name, in_series=in_series)
 
     def inspect_for_adding(
         self, path: str, added: Mapping[str, Sequence[str]], options: Mapping[str, Any]

@@ -13,11 +13,13 @@ import numpy as np
 from slabio.engine.source import Source
 from slabio.engine.storage.files import FileRef
 from slabio.engine.storage.header_cache import LastInspection
+from slabio.engine.storage.ranges import File
 from slabio.engine.strided.source import RawSource
 from slabio.errors import FormatError
 from slabio.file_formats.base import Catalog
 from slabio.file_formats.conventions import bounds_of, coordinates_of, places_of
 from slabio.file_formats.hdf5.attributes import BARE_DIMENSION, read_attrs, text_of
+from slabio.file_formats.hdf5.fileobj import opened_file
 from slabio.file_formats.hdf5.mosaic import padded
 from slabio.file_formats.hdf5.opening import flush_writers, opened
 from slabio.file_formats.hdf5.resolving import Resolver
@@ -37,17 +39,22 @@ _last: LastInspection[Catalog] = LastInspection()
 _templates: dict[tuple[str | None, bool], Template] = {}
 
 
-def inspect(
-    path: str, name: str | None, *, netcdf: bool = False, in_series: bool = False
+def inspect(path: str, name: str | None) -> Catalog:
+    """The catalog of a local file."""
+    return inspect_file(FileRef.of(path), name)
+
+
+def inspect_file(
+    file: File, name: str | None, *, netcdf: bool = False, in_series: bool = False
 ) -> Catalog:
     """The file's catalog. `in_series`, it may be an abridged one from a `Template`."""
-    is_closed, file, key = not flush_writers(path), FileRef.of(path), (name, netcdf)
+    is_closed, key = not (isinstance(file, FileRef) and flush_writers(file.path)), (name, netcdf)
     if is_closed and (twin := _last.recall(file, key)) is not None:
         return _for_file(twin, file)
     template = _templates.get(key) if is_closed and in_series else None
     if template is not None and (abridged := template.catalog_of(file)) is not None:
         return abridged
-    with opened(path) as (h5, file):
+    with opened_file(file) as (h5, file):
         inspection = _Inspection(h5, file, netcdf)
         catalog = inspection.catalog(name)
         if in_series and (template := inspection.template(catalog)) is not None:
@@ -68,7 +75,7 @@ def inspect_for_adding(
         return _Inspection(h5, file, netcdf).catalog_around(added)
 
 
-def _for_file(catalog: Catalog, file: FileRef) -> Catalog:
+def _for_file(catalog: Catalog, file: File) -> Catalog:
     sources: Mapping[str, Any] = catalog.variables
     return replace(catalog, variables={n: replace(s, file=file) for n, s in sources.items()})
 
@@ -118,7 +125,7 @@ class _Node:
 class _Inspection:
     """Looks at each object once, and only when it is asked for."""
 
-    def __init__(self, h5: h5py.File, file: FileRef, netcdf: bool) -> None:
+    def __init__(self, h5: h5py.File, file: File, netcdf: bool) -> None:
         self._h5, self._file = h5, file
         self._written_by_netcdf = "_NCProperties" in h5.attrs or "_nc3_strict" in h5.attrs
         self._netcdf = netcdf or self._written_by_netcdf

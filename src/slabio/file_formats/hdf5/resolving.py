@@ -17,6 +17,7 @@ import numpy as np
 
 from slabio.engine.source import Source
 from slabio.engine.storage.files import FileRef
+from slabio.engine.storage.ranges import File
 from slabio.engine.strided.source import RawSource, check_extent
 from slabio.errors import FormatError
 from slabio.file_formats.hdf5.mosaic import Mosaic, Part, overlap
@@ -45,7 +46,7 @@ class Resolver:
         self.warnings: list[str] = []
         self._entered: list[h5py.h5d.DatasetID] = []
 
-    def source(self, dataset: h5py.Dataset, h5: h5py.File, file: FileRef, name: str) -> Source:
+    def source(self, dataset: h5py.Dataset, h5: h5py.File, file: File, name: str) -> Source:
         """The source of `dataset`, which is ``h5[name]``."""
         storage, dtype = storage_of(dataset), dataset.dtype
         shape = dataset.shape + dtype.shape
@@ -59,7 +60,9 @@ class Resolver:
             fill_value=storage.codec and storage.codec.fill[()],
         )
         is_linked, source = dataset.id.fileno != h5.id.fileno, None
-        if is_linked:
+        if not isinstance(file, FileRef):
+            _refuse_other_files(dataset, is_linked, file.path, name)
+        elif is_linked:
             source = self._linked(dataset)
         elif dataset.is_virtual:
             source = self._virtual(dataset, schema, file.path, name)
@@ -146,6 +149,19 @@ class Resolver:
         return sources
 
 
+def _refuse_other_files(dataset: h5py.Dataset, is_linked: bool, path: str, name: str) -> None:
+    """HDF5 would look for the files that a remote dataset names on the local disk."""
+    if (
+        is_linked
+        or dataset.id.get_create_plist().get_external_count()
+        or (dataset.is_virtual and any(m.file_name != "." for m in mappings_of(dataset)))
+    ):
+        raise FormatError(
+            f"{path}: the values of {name} lie in other files, which only a local file can lead "
+            "to; copy them all to one folder"
+        )
+
+
 def _why_missing(h5: h5py.File, name: str) -> str:
     if name in h5 and isinstance(link := h5.get(name, getlink=True), h5py.ExternalLink):
         return f"{link.path} in {link.filename} cannot be opened"
@@ -164,7 +180,7 @@ def _part(mapping: Mapping, source: Source | None, schema: Schema) -> Part | Non
 
 
 def addressed(
-    find: Callable[[], h5py.Dataset], storage: Storage, schema: Schema, file: FileRef, name: str
+    find: Callable[[], h5py.Dataset], storage: Storage, schema: Schema, file: File, name: str
 ) -> Source | None:
     """The engine's source, if the dataset's bytes can be found and decoded without HDF5.
 

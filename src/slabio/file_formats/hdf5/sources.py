@@ -15,9 +15,11 @@ import numpy as np
 from slabio.engine.chunked.chunks import ChunkCodec, ChunkedSource, Fetch
 from slabio.engine.chunked.filters import ForeignChunkError
 from slabio.engine.source import TILE_BYTES, Source
-from slabio.engine.storage.files import FileRef, bytes_of
+from slabio.engine.storage.files import bytes_of
+from slabio.engine.storage.ranges import File
 from slabio.errors import FileChangedError, FormatError
-from slabio.file_formats.hdf5.opening import flush_writers, is_live, opened
+from slabio.file_formats.hdf5.fileobj import opened_file
+from slabio.file_formats.hdf5.opening import flush_writers, is_live
 from slabio.file_formats.hdf5.pipeline import Pipeline, plugins
 from slabio.file_formats.hdf5.storage import ChunkIndex, ChunkList, all_chunks, is_filled
 from slabio.geometry.grid import BlockIndex, Grid, block_of, outer_of
@@ -41,7 +43,7 @@ _FEW_CHUNKS = 16
 @dataclass(eq=False)
 class ChunkedDataset(ChunkedSource):
     schema: Schema
-    file: FileRef
+    file: File
     name: str
     codec: ChunkCodec
     index: ChunkIndex | None = None
@@ -60,7 +62,7 @@ class ChunkedDataset(ChunkedSource):
     def located(self, indices: Indices) -> ChunkedDataset:
         if self.index is not None:
             return self
-        with opened(self.file.path) as (h5, _):
+        with opened_file(self.file) as (h5, _):
             self.file.check()
             dataset, chunks = h5[self.name], self.codec.shape
             corners = _few_corners(self.grain(), indices)
@@ -88,7 +90,7 @@ class ChunkedDataset(ChunkedSource):
         index = self.located(indices).index
         assert index is not None
         with self.file.open() as reader:
-            yield partial(index.fetch, reader.read_into)
+            yield partial(index.read, reader)
 
 
 def _few_corners(grid: Grid, indices: Indices) -> list[tuple[int, ...]] | None:
@@ -107,12 +109,12 @@ class LibraryDataset(Source):
     """A dataset that h5py reads."""
 
     schema: Schema
-    file: FileRef
+    file: File
     name: str
 
     def read(self, indices: Indices, out: Array) -> None:
         plugins()
-        with opened(self.file.path) as (h5, _):
+        with opened_file(self.file) as (h5, _):
             dataset = self._dataset(h5)
             try:
                 self._read(dataset, indices, out)

@@ -12,8 +12,9 @@ import h5py
 import numpy as np
 from h5py import h5d, h5t
 
-from slabio.engine.chunked.chunks import ChunkCodec, Stored, read_extents
+from slabio.engine.chunked.chunks import ChunkCodec, Stored
 from slabio.engine.native import h5py_internals
+from slabio.engine.storage.ranges import RangeReader, read_extents
 from slabio.engine.strided.layout import RawLayout
 from slabio.errors import FormatError
 from slabio.file_formats.hdf5.attributes import NETCDF_TYPES
@@ -155,15 +156,29 @@ class ChunkIndex:
         entries = np.vstack([entries[np.argsort(entries[:, 0])], [2**62, -1, 0, 0]])
         return cls(strides, entries.T.copy())
 
-    def fetch(
-        self, read_into: Callable[[Array, int], None], cells: Sequence[BlockIndex], scratch: Scratch
-    ) -> list[Stored | None]:
+    def extents(self, cells: Sequence[BlockIndex]) -> list[list[int]]:
+        """The offsets, the sizes and the masks of some chunks. A missing one has the offset -1."""
         numbers = np.array(cells) @ self.strides
         rows = np.searchsorted(self.entries[0], numbers)
         rows[self.entries[0, rows] != numbers] = -1
-        offsets, sizes, masks = self.entries[1:, rows].tolist()
-        extents = read_extents(read_into, offsets, sizes, scratch)
-        return [None if data is None else (data, m) for data, m in zip(extents, masks, strict=True)]
+        return self.entries[1:, rows].tolist()  # type: ignore[no-any-return]
+
+    def read(
+        self, reader: RangeReader, cells: Sequence[BlockIndex], scratch: Scratch
+    ) -> list[Stored | None]:
+        offsets, sizes, masks = self.extents(cells)
+        return _masked(reader.read_extents(offsets, sizes, scratch), masks)
+
+    def fetch(
+        self, read_into: Callable[[Array, int], None], cells: Sequence[BlockIndex], scratch: Scratch
+    ) -> list[Stored | None]:
+        """`read` for a file that is being written."""
+        offsets, sizes, masks = self.extents(cells)
+        return _masked(read_extents(read_into, offsets, sizes, scratch), masks)
+
+
+def _masked(extents: Sequence[Array | None], masks: Sequence[int]) -> list[Stored | None]:
+    return [None if data is None else (data, m) for data, m in zip(extents, masks, strict=True)]
 
 
 def all_chunks(dataset: h5py.Dataset) -> ChunkList:

@@ -11,7 +11,6 @@ differs in any other way than lengths, places and the attributes of meaning is i
 from __future__ import annotations
 
 import functools
-import os
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -21,10 +20,11 @@ import numpy as np
 from h5py import h5a, h5d, h5f, h5o, h5r, h5s, h5t
 
 from slabio.engine.source import Source
-from slabio.engine.storage.files import FileRef
+from slabio.engine.storage.ranges import File
 from slabio.engine.strided.layout import RawLayout
 from slabio.file_formats.base import MEANING_ATTRS, Catalog
 from slabio.file_formats.hdf5.attributes import BARE_DIMENSION, read_attrs
+from slabio.file_formats.hdf5.fileobj import opened_root
 from slabio.file_formats.hdf5.resolving import addressed
 from slabio.file_formats.hdf5.storage import Storage, storage_of
 from slabio.file_formats.references import REFERRING_ATTRS
@@ -129,7 +129,7 @@ class KnownDataset:
             schema = self._schemas[shape] = replace(self.schema, shape=shape)
         return replace(schema, attrs=attrs) if changed else schema
 
-    def source_in(self, dataset: h5d.DatasetID, schema: Schema, file: FileRef, name: str) -> Source:
+    def source_in(self, dataset: h5d.DatasetID, schema: Schema, file: File, name: str) -> Source:
         storage = self._storage
         if storage.layout is not None:
             _expect(dataset.get_storage_size() and (offset := dataset.get_offset()) is not None)
@@ -156,22 +156,17 @@ class Template:
     listings: Mapping[str, Collection[bytes]]
     """The members of each group, if the inspection was of the whole file."""
 
-    def catalog_of(self, file: FileRef) -> Catalog | None:
+    def catalog_of(self, file: File) -> Catalog | None:
         """The abridged catalog of another file, or None if that needs a full inspection."""
         try:
-            root = h5f.open(os.fsencode(file.path), h5f.ACC_RDONLY)
-        except OSError:
-            return None
-        try:
-            variables = self._variables(root, file)
+            with opened_root(file) as root:
+                variables = self._variables(root, file)
             file.check()
         except (_MismatchError, OSError, LookupError, RuntimeError, ValueError, TypeError):
             return None  # If the file is damaged, the full inspection says how.
-        finally:
-            root.close()
         return replace(self.catalog, variables=variables, is_abridged=True)
 
-    def _variables(self, root: h5f.FileID, file: FileRef) -> dict[str, Source]:
+    def _variables(self, root: h5f.FileID, file: File) -> dict[str, Source]:
         for group, members in self.listings.items():
             _expect(members_of(h5o.open(root, group.encode()) if group else root) == members)
         _expect(not any(name.encode() in root for name in self.absent))

@@ -8,16 +8,19 @@ from typing import Any
 import numpy as np
 
 from slabio.engine.commit.staging import Stage
-from slabio.file_formats.base import Ability, Catalog, FileWriter, Format, Plan
+from slabio.engine.storage.files import FileRef
+from slabio.engine.storage.ranges import File
+from slabio.file_formats.base import Ability, Catalog, FileWriter, Plan
 from slabio.file_formats.capacity import Capacity
-from slabio.file_formats.hdf5 import has_signature
+from slabio.file_formats.hdf5 import has_late_signature, has_signature
 from slabio.file_formats.netcdf import classic, variants
 from slabio.file_formats.netcdf.header import SIGNATURES
 from slabio.file_formats.netcdf.names import HIDDEN_ATTRS
+from slabio.file_formats.single import FileFormat
 from slabio.schema import Schema
 
 
-class Netcdf(Format):
+class Netcdf(FileFormat):
     name = "netcdf"
     suffixes = (".nc", ".nc4", ".cdf", ".netcdf")
     libraries = ("h5py", "hdf5plugin", "imagecodecs")
@@ -30,27 +33,25 @@ class Netcdf(Format):
     hidden_attrs = HIDDEN_ATTRS
 
     def recognises(self, path: str, head: bytes) -> bool:
-        return head.startswith(SIGNATURES) or has_signature(path, head)
+        return head.startswith(SIGNATURES) or has_signature(head)
 
-    def inspect(self, path: str, name: str | None, options: Mapping[str, Any]) -> Catalog:
-        if classic.is_classic(path):
-            return classic.inspect(path, name)
-        from slabio.file_formats.hdf5.inspection import inspect
+    def finds_signature(self, file: File) -> bool:
+        return has_late_signature(file)
 
-        return inspect(path, name, netcdf=True)
+    def inspect_file(
+        self, file: File, name: str | None, options: Mapping[str, Any], *, in_series: bool = False
+    ) -> Catalog:
+        if classic.has_signature(file):
+            return classic.inspect(file, name)
+        from slabio.file_formats.hdf5.inspection import inspect_file
 
-    def inspect_in_series(self, path: str, name: str | None, options: Mapping[str, Any]) -> Catalog:
-        if classic.is_classic(path):
-            return classic.inspect(path, name)
-        from slabio.file_formats.hdf5.inspection import inspect
-
-        return inspect(path, name, netcdf=True, in_series=True)
+        return inspect_file(file, name, netcdf=True, in_series=in_series)
 
     def inspect_for_adding(
         self, path: str, added: Mapping[str, Sequence[str]], options: Mapping[str, Any]
     ) -> Catalog:
         if classic.is_classic(path):
-            return classic.inspect(path, None)
+            return classic.inspect(FileRef.of(path), None)
         from slabio.file_formats.hdf5.inspection import inspect_for_adding
 
         return inspect_for_adding(path, added, netcdf=True)

@@ -7,6 +7,7 @@ from typing import Any
 
 from slabio.engine.source import Source
 from slabio.engine.storage.files import FileRef
+from slabio.engine.storage.ranges import File
 from slabio.engine.strided.source import RawSource
 from slabio.file_formats.base import Catalog
 from slabio.file_formats.conventions import bounds_of, coordinates_of
@@ -15,13 +16,16 @@ from slabio.geometry.index import Array
 from slabio.schema import Schema, native
 
 
+def has_signature(file: File) -> bool:
+    with file.open() as reader:
+        return reader.read(0, min(4, file.size)) in SIGNATURES
+
+
 def is_classic(path: str) -> bool:
-    with open(path, "rb", buffering=0) as file:
-        return file.read(4) in SIGNATURES
+    return has_signature(FileRef.of(path))
 
 
-def inspect(path: str, wanted: str | None) -> Catalog:
-    file = FileRef.of(path)
+def inspect(file: File, wanted: str | None) -> Catalog:
     header = read_header(file)
     found: dict[str, Source] = {}
 

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from slabio.engine.storage.files import FileRef, Reader
+from slabio.engine.storage.ranges import File, RangeReader
 from slabio.engine.strided.layout import RawLayout, c_strides
 from slabio.engine.strided.source import check_extent
 from slabio.errors import FormatError
@@ -110,7 +110,7 @@ class Header:
         return RawLayout.single(shape, variable.dtype, variable.begin, strides)
 
 
-def read_header(file: FileRef) -> Header:
+def read_header(file: File) -> Header:
     with file.open() as reader:
         parser = _Parser(reader, file.size)
         header = parser.header()
@@ -123,7 +123,7 @@ def read_header(file: FileRef) -> Header:
     return header
 
 
-def _check_extents(header: Header, header_size: int, file: FileRef) -> None:
+def _check_extents(header: Header, header_size: int, file: File) -> None:
     """Every value has bytes of its own in the file. Only the last padding may be missing."""
     extents, slabs = [(0, header_size, "the header")], []
     for name, variable in header.variables.items():
@@ -149,7 +149,7 @@ def _check_extents(header: Header, header_size: int, file: FileRef) -> None:
 
 
 class _Parser:
-    def __init__(self, reader: Reader, size: int) -> None:
+    def __init__(self, reader: RangeReader, size: int) -> None:
         self._reader, self._size = reader, size
         self._buffer, self._start = b"", 0
         self.at = 0

@@ -8,13 +8,15 @@ from typing import Any
 import numpy as np
 
 from slabio.engine.commit.staging import Stage
-from slabio.file_formats.base import Ability, Catalog, FileWriter, Format, Plan
+from slabio.engine.storage.ranges import File
+from slabio.file_formats.base import Ability, Catalog, FileWriter, Plan
 from slabio.file_formats.pfb.reader import inspect
 from slabio.file_formats.pfb.series import SeriesWriter, is_series
 from slabio.file_formats.pfb.writer import PfbWriter
+from slabio.file_formats.single import FileFormat
 
 
-class Pfb(Format):
+class Pfb(FileFormat):
     """It has no signature, so it is known by its suffix alone."""
 
     name = "pfb"
@@ -23,11 +25,10 @@ class Pfb(Format):
     write_options = frozenset({"topology", "origin", "spacing", "faces"})
     missing_as_nan = False
 
-    def inspect(self, path: str, name: str | None, options: Mapping[str, Any]) -> Catalog:
-        return inspect(path)
-
-    def inspect_in_series(self, path: str, name: str | None, options: Mapping[str, Any]) -> Catalog:
-        return inspect(path, in_series=True)
+    def inspect_file(
+        self, file: File, name: str | None, options: Mapping[str, Any], *, in_series: bool = False
+    ) -> Catalog:
+        return inspect(file, in_series=in_series)
 
     def stored_type(self, dtype: np.dtype[Any], path: str) -> np.dtype[Any]:
         if dtype.kind not in "biuf":

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from slabio.engine.storage.files import Reader
+from slabio.engine.storage.ranges import RangeReader
 from slabio.engine.strided.layout import RawLayout
 from slabio.errors import FormatError
 from slabio.geometry.grid import Grid
@@ -58,7 +58,7 @@ class Headers:
         return (p, q, r) if p * q * r == len(self.subgrids) else None
 
 
-def read_headers(reader: Reader, size: int, *, sparse: bool = False) -> Headers:
+def read_headers(reader: RangeReader, size: int, *, sparse: bool = False) -> Headers:
     path = reader.path
     if size < FILE_HEADER.size:
         raise FormatError(f"{path} is cut short: it has {size} bytes, and the header takes 64")

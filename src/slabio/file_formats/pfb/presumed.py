@@ -15,7 +15,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from slabio.engine.storage.files import Reader
+from slabio.engine.storage.ranges import RangeReader
 from slabio.engine.strided.layout import RawLayout
 from slabio.engine.strided.source import RawSource
 from slabio.file_formats.pfb.headers import SUBGRID_HEADER, VALUE, Headers, layout_of, read_headers
@@ -39,7 +39,7 @@ class Presumed(RawSource):
 
     headers: Headers
 
-    def layout_for(self, reader: Reader, indices: Indices) -> RawLayout:
+    def layout_for(self, reader: RangeReader, indices: Indices) -> RawLayout:
         find = _touched_lately if are_ranges(indices) else _touched
         if reader.holds(*find(self.layout, self.headers, indices)):
             return self.layout

@@ -13,6 +13,7 @@ import numpy as np
 from slabio.engine.source import Source
 from slabio.engine.storage.files import FileRef
 from slabio.engine.storage.header_cache import LastInspection
+from slabio.engine.storage.ranges import File
 from slabio.engine.strided.layout import RawLayout
 from slabio.engine.strided.source import RawSource
 from slabio.errors import FormatError
@@ -40,8 +41,12 @@ _last: LastInspection[tuple[Schema, RawLayout, Headers]] = LastInspection()
 
 
 def open_field(path: str, *, in_series: bool = False) -> tuple[Source, Headers]:
-    """The stored block, with dimensions (z, y, x)."""
-    file, sparse = FileRef.of(path), path.lower().endswith(".pfsb")
+    """The stored block of a local file, with dimensions (z, y, x)."""
+    return _field(FileRef.of(path), in_series)
+
+
+def _field(file: File, in_series: bool) -> tuple[Source, Headers]:
+    path, sparse = file.path, file.path.lower().endswith(".pfsb")
     if in_series and not sparse and (twin := _last.recall(file, None)) is not None:
         return Presumed(twin[0], file, twin[1], twin[2]), twin[2]
     with file.open() as reader:
@@ -57,8 +62,8 @@ def open_field(path: str, *, in_series: bool = False) -> tuple[Source, Headers]:
     return RawSource(schema, file, layout), headers
 
 
-def inspect(path: str, *, in_series: bool = False) -> Catalog:
-    source, headers = open_field(path, in_series=in_series)
+def inspect(file: File, *, in_series: bool = False) -> Catalog:
+    path, (source, headers) = file.path, _field(file, in_series)
     variables = {UNNAMED: source, **_coordinates(headers)}
     details: dict[str, Any] = {"subgrids": len(headers.subgrids), "topology": headers.topology}
     name, planes = os.path.basename(path), headers.shape[0]
@@ -117,7 +122,7 @@ class _Sparse(Source):
     """Each subgrid lists its cells that are not zero."""
 
     schema: Schema
-    file: FileRef
+    file: File
     subgrids: tuple[Subgrid, ...]
 
     def read(self, indices: Indices, out: Array) -> None:

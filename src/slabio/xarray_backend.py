@@ -17,7 +17,6 @@ from xarray.backends import AbstractDataStore, BackendArray, BackendEntrypoint
 from xarray.backends.store import StoreBackendEntrypoint
 from xarray.core import indexing
 
-from slabio.engine.concatenated import Joined
 from slabio.engine.source import Source, read
 from slabio.file_formats import registry
 from slabio.file_formats.base import UNNAMED, Catalog
@@ -30,7 +29,6 @@ from slabio.loading.request import Decoding, Request, find_variable
 from slabio.parallel.comm import Steps
 from slabio.schema import Schema, group_of, leaf_of
 from slabio.views.cast import cast
-from slabio.views.mosaic import Mosaic
 
 __all__ = ["SlabioBackend"]
 
@@ -198,13 +196,8 @@ def _chunking(source: Source, dims: list[str]) -> dict[str, Any]:
     """Return the encoding that makes ``chunks={}`` follow the stored chunks, files or tiles."""
     if source.schema.chunks is not None:
         return {"preferred_chunks": dict(zip(dims, source.schema.chunks, strict=True))}
-    if isinstance(source, Joined):
-        lengths = tuple(n for part in source.parts if (n := part.schema.shape[source.axis]))
-        return {"preferred_chunks": {dims[source.axis]: lengths}} if lengths else {}
-    if isinstance(source, Mosaic):
-        pairs = zip(source.axes, source.cover.edges, strict=True)
-        return {"preferred_chunks": {dims[a]: tuple(np.diff(edges).tolist()) for a, edges in pairs}}
-    return {}
+    lengths = {dims[axis]: along for axis, along in source.file_lengths().items()}
+    return {"preferred_chunks": lengths} if lengths else {}
 
 
 class _Array(BackendArray):

@@ -11,7 +11,7 @@ import numpy as np
 from slabio.engine.source import Source
 from slabio.engine.threads import run
 from slabio.geometry.grid import Edges, Grid, Span, project
-from slabio.geometry.index import Array, Indices, as_array, as_index
+from slabio.geometry.index import Array, Indices, Shape, as_array, as_index
 from slabio.schema import Schema
 
 T = TypeVar("T")
@@ -36,6 +36,10 @@ class Joined(Source):
 
     def suits_tiles(self) -> bool:
         return all(part.suits_tiles() for part in self.parts)
+
+    def file_lengths(self) -> dict[int, Shape]:
+        lengths = tuple(n for part in self.parts if (n := part.schema.shape[self.axis]))
+        return {self.axis: lengths} if lengths else {}
 
     def grain(self) -> Grid:
         first = self.parts[0].grain()

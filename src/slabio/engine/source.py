@@ -18,6 +18,7 @@ from slabio.geometry.index import (
     Box,
     Indices,
     Key,
+    Shape,
     as_array,
     as_key,
     cells_of,
@@ -68,6 +69,10 @@ class Source(ABC):
     def suits_tiles(self) -> bool:
         """Whether threads that each read tiles of their own lose nothing to one large read."""
         return False
+
+    def file_lengths(self) -> dict[int, Shape]:
+        """Return, for each axis along which files are joined, the length that each supplies."""
+        return {}
 
     def located(self, indices: Indices) -> Source:
         """This source, with whatever reads within `indices` would look up in the file.

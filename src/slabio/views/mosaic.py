@@ -15,7 +15,7 @@ from slabio.engine.source import Source
 from slabio.file_formats.conventions import DEFAULT_FILLS
 from slabio.geometry.cover import HOLE, Cover
 from slabio.geometry.grid import Grid, project
-from slabio.geometry.index import Array, Box, Indices, as_index, compose, shift, view
+from slabio.geometry.index import Array, Box, Indices, Shape, as_index, compose, shift, view
 from slabio.schema import Schema
 from slabio.views.cf import markers_in
 from slabio.views.joined import check_shapes, harmonised
@@ -106,6 +106,10 @@ class Mosaic(Source):
 
     def suits_tiles(self) -> bool:
         return all(tile.suits_tiles() for tile in self.tiles)
+
+    def file_lengths(self) -> dict[int, Shape]:
+        pairs = zip(self.axes, self.cover.edges, strict=True)
+        return {axis: tuple(np.diff(edges).tolist()) for axis, edges in pairs}
 
     def grain(self) -> Grid:
         edges = list(self.tiles[0].grain().edges)

@@ -14,7 +14,7 @@ import numpy as np
 
 from slabio.engine.source import Source, read
 from slabio.geometry.grid import Grid
-from slabio.geometry.index import Array, Index, Indices, as_array, simplify
+from slabio.geometry.index import Array, Index, Indices, Shape, as_array, simplify
 from slabio.schema import Schema
 
 
@@ -59,6 +59,9 @@ class Masked(Source):
 
     def suits_tiles(self) -> bool:
         return self.field.suits_tiles()
+
+    def file_lengths(self) -> dict[int, Shape]:
+        return self.field.file_lengths()
 
     def grain(self) -> Grid:
         return self.field.grain()

@@ -127,7 +127,7 @@ def _multipliers(keys: Mapping[str, Any], layers: int) -> tuple[float, ...] | No
         return ()
     if keys.get("dzScale.Type") != "nzList" or layers > len(keys):
         return None
-    names = [f"BlockIndex.{layer}.dzScale.Value" for layer in range(layers)]
+    names = [f"Cell.{layer}.dzScale.Value" for layer in range(layers)]
     if not all(name in keys for name in names):
         return None
     values = tuple(float(_member(keys, name, str)) for name in names)

@@ -1,7 +1,7 @@
 """The ``slabio`` command.
 
 ``app`` declares the subcommands and ``arguments`` parses their values. Each subcommand has a module
-that is imported when it runs. All ranks run the same code, and only rank 0 is heard.
+that is imported when it runs. All ranks run the same code, and only rank 0 prints.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ ERROR = 2
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Run the command, and give its exit status."""
+    """Run the command, and return its exit status."""
     with output.from_first_rank(), warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: output.warn(str(message))
         try:
@@ -29,7 +29,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             output.complain(stop.word)
             return 128 + stop.signal
         except BrokenPipeError:
-            # The reader has seen enough. Python would complain again as it flushes at exit.
+            # The pipe's reader has exited. Redirect stdout, or Python's flush at exit fails again.
             with suppress(OSError), open(os.devnull, "w") as nowhere:
                 os.dup2(nowhere.fileno(), sys.stdout.fileno())
             return 141

@@ -1,4 +1,4 @@
-"""The small languages of the options. Each parser raises `ValueError` for what it cannot read."""
+"""Parsers for the values of options. Each raises `ValueError` for text that it cannot parse."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _COMMA_OUTSIDE_BRACKETS = re.compile(r",(?![^\[\]]*\])")
 
 
 def parse_select(text: str) -> Select:
-    """``time=0:48:2,z=-1,x=[1,5]`` by dimension, or ``0,...,::2`` by position."""
+    """Parse ``time=0:48:2,z=-1,x=[1,5]`` by dimension, or ``0,...,::2`` by position."""
     select = _by_name_or_position(text, _pick)
     if isinstance(select, tuple) and select.count(...) > 1:
         raise ValueError("a selection can hold only one '...'")
@@ -27,12 +27,13 @@ def parse_select(text: str) -> Select:
 
 
 def parse_chunks(text: str) -> int | tuple[int, ...] | dict[str, int]:
-    """``64`` for every axis, ``1,64,64`` by position, or ``time=1,y=64``."""
+    """Parse ``64`` for every axis, ``1,64,64`` by position, or ``time=1,y=64`` by dimension."""
     chunks = _by_name_or_position(text, _integer)
     return chunks[0] if isinstance(chunks, tuple) and len(chunks) == 1 else chunks
 
 
 def parse_topology(text: str) -> Topology:
+    """Parse ``4,2,1`` or ``4x2x1``: ParFlow's ranks along x, y and z."""
     parts = re.split("[,x]", text)
     if len(parts) != 3 or not all(_INTEGER.fullmatch(n) and int(n) > 0 for n in parts):
         raise ValueError(f"{text!r} is not three positive integers P,Q,R, such as 4,2,1")
@@ -41,7 +42,7 @@ def parse_topology(text: str) -> Topology:
 
 
 def parse_concat(text: str) -> int | str | tuple[int | str, ...]:
-    """A dimension or an axis number, or several with commas between them for tiles."""
+    """Parse a dimension or an axis number, or for tiles several with commas between them."""
     axes = tuple(int(item) if _INTEGER.fullmatch(item) else item for item in text.split(","))
     if "" in axes:
         raise ValueError(f"{text!r} is not a dimension, or several such as y,x")
@@ -49,7 +50,7 @@ def parse_concat(text: str) -> int | str | tuple[int | str, ...]:
 
 
 def parse_options(items: Iterable[str]) -> dict[str, Any]:
-    """``KEY=VALUE`` pairs. A value is a Python literal if it reads as one, and otherwise text."""
+    """Parse ``KEY=VALUE`` pairs. A value is a Python literal if it is valid as one, else text."""
     options = {}
     for item in items:
         key, equals, value = item.partition("=")
@@ -60,7 +61,7 @@ def parse_options(items: Iterable[str]) -> dict[str, Any]:
 
 
 def parse_pack(text: str) -> str | tuple[str, float, float]:
-    """``int16``, or ``int16,0.01,273.15`` with a scale and an offset."""
+    """Parse ``int16``, or ``int16,0.01,273.15`` with a scale and an offset."""
     name, *factors = text.split(",")
     if len(factors) not in (0, 2):
         raise ValueError(f"{text!r} is not TYPE or TYPE,SCALE,OFFSET")
@@ -68,7 +69,7 @@ def parse_pack(text: str) -> str | tuple[str, float, float]:
 
 
 def parse_variables(items: Iterable[str]) -> dict[str, dict[str, Any]]:
-    """``NAME:KEY=VALUE`` triples. A value is written as for the flag of that name, or ``None``."""
+    """Parse ``NAME:KEY=VALUE`` items. A value is written as for the flag ``--KEY``, or ``None``."""
     parsers: dict[str, Callable[[str], Any]] = {"chunks": parse_chunks, "pack": parse_pack}
     parsers["fill_value"] = lambda text: float(text) if text == "nan" else _literal(text)
     variables: dict[str, dict[str, Any]] = {}

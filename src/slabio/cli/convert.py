@@ -1,4 +1,4 @@
-"""``slabio convert``."""
+"""The command ``slabio convert``."""
 
 from __future__ import annotations
 
@@ -77,7 +77,7 @@ def _check_target(target: str, format: str | None) -> None:
 
 
 def _size_on_disk(path: str) -> int:
-    """Zero for what is not one local file or folder."""
+    """Return the bytes of a local file or folder, and 0 for any other path."""
     if os.path.isfile(path):
         return os.path.getsize(path)
     return sum(

@@ -1,4 +1,4 @@
-"""``slabio diff``."""
+"""The command ``slabio diff``."""
 
 from __future__ import annotations
 
@@ -26,6 +26,8 @@ from slabio.views.reshaped import expanded, selected
 
 @dataclass(frozen=True)
 class _Side:
+    """One of the two sources that are compared."""
+
     wanted: Wanted
     catalog: Catalog
 
@@ -40,6 +42,8 @@ class _Side:
 
 @dataclass(frozen=True)
 class _Pair:
+    """Two variables to compare, one from each source."""
+
     name: str
     a: Source
     b: Source
@@ -91,7 +95,7 @@ def _open(steps: Steps, both: list[Wanted], decoding: Decoding) -> list[_Side]:
 
 
 def _each_with_its_options(both: list[Wanted]) -> list[Wanted]:
-    """One command line serves two sources, so each takes only what it has a use for."""
+    """Give each of the two sources only those options of the command line that apply to it."""
     formats = [_format_of(wanted) for wanted in both]
     known = formats[0].read_options | formats[1].read_options
     result = []
@@ -106,7 +110,7 @@ def _each_with_its_options(both: list[Wanted]) -> list[Wanted]:
 
 
 def _format_of(wanted: Wanted) -> Format:
-    """The one that was named, only if the source does not show its own."""
+    """Return the source's own format, or the one that ``--format`` names if it shows none."""
     try:
         return replace(wanted, format=None).find_format()
     except ValueError:
@@ -114,7 +118,7 @@ def _format_of(wanted: Wanted) -> Format:
 
 
 def _match(a: _Side, b: _Side) -> tuple[list[_Pair], list[str]]:
-    """The variables to compare, and a line for each data variable that has no counterpart."""
+    """Return the pairs to compare, and a message for each data variable without a counterpart."""
     sides = (a, b)
     single = [len(side.data) == 1 for side in sides]
     if (
@@ -150,7 +154,10 @@ def _match(a: _Side, b: _Side) -> tuple[list[_Pair], list[str]]:
 
 
 def _aligned(pair: _Pair) -> _Pair:
-    """With the same axes of length one on both sides: PFB and CSV add them where they need to."""
+    """Give the second variable the axes of length one that the first has, and no others.
+
+    PFB and CSV add such axes to reach their fixed number of dimensions.
+    """
     a, b = pair.a.schema, pair.b.schema
     if a.shape == b.shape or [n for n in a.shape if n != 1] != [n for n in b.shape if n != 1]:
         return pair
@@ -191,6 +198,7 @@ def _selections(pairs: list[_Pair], select: Any) -> list[Selection]:
 
 
 def _mismatch(pair: _Pair) -> str | None:
+    """Return the reason why a pair cannot be compared cell by cell, or None if it can."""
     a, b = pair.a.schema, pair.b.schema
     if a.shape != b.shape:
         return f"the shapes differ: {a.shape} and {b.shape}"

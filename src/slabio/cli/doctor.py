@@ -1,4 +1,4 @@
-"""``slabio doctor``."""
+"""The command ``slabio doctor``, which checks the installation on every rank."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ _KERNELS = {
     "slabio.engine.native._objects": "handling small files",
     "slabio.file_formats.csv._kernel": "CSV",
 }
-# What a library and its launcher say of themselves. Intel MPI and MVAPICH derive from MPICH.
+# Words in the version text of an MPI library or launcher. Intel MPI and MVAPICH derive from MPICH.
 _FAMILIES = {
     "Open MPI": ("open mpi", "openrte", "prrte"),
     "MPICH": ("mpich", "hydra", "intel", "mvapich"),
@@ -50,7 +50,7 @@ class _Rank:
     transport: str = "unknown"
     problems: list[str] = field(default_factory=list)
     slow: list[str] = field(default_factory=list)
-    """The fast paths that are lost. Results are the same without them."""
+    """The fast paths that are unavailable. Results are the same without them."""
 
 
 def run() -> int:
@@ -85,6 +85,7 @@ def run() -> int:
 
 
 def _look_around(steps: Steps) -> _Rank:
+    """Collect this rank's versions, settings and problems."""
     versions = {"slabio": slabio.__version__, "Python": platform.python_version()}
     installed = {name: _version(name) for name in (*_LIBRARIES, *_EXTRAS)}
     rank = _Rank(platform.node(), cores.usable(), {**versions, **installed})
@@ -128,6 +129,7 @@ def _version(package: str) -> str | None:
 
 
 def _mpi(*, probe_launcher: bool) -> tuple[dict[str, str], list[str]]:
+    """Return facts about the MPI library and ``mpiexec``, and the problems found with them."""
     if importlib.util.find_spec("mpi4py") is None:
         return {"MPI": "none, so every process works alone"}, []
     if "mpi4py.MPI" not in sys.modules:
@@ -169,7 +171,7 @@ def _family(text: str) -> str | None:
 
 
 def _between(ranks: list[_Rank], hosts: int) -> Iterator[str]:
-    """What is wrong with the ranks taken together."""
+    """Yield the problems that show only when the ranks are compared."""
     for name, version in ranks[0].versions.items():
         if odd := [(n, r) for n, r in enumerate(ranks) if r.versions.get(name) != version]:
             number, rank = odd[0]

@@ -1,4 +1,4 @@
-"""A map or a line, drawn with Matplotlib and without a display."""
+"""Drawing a map or a line with Matplotlib, without a display."""
 
 from __future__ import annotations
 
@@ -18,25 +18,27 @@ from slabio.geometry.index import Array
 
 _MISSING_COLOUR = "0.85"
 _ACROSS = ("x", "lon", "longitude", "time")
-"""Dimensions that readers expect from left to right."""
+"""The dimensions that belong on the horizontal axis."""
 # Names and units are text: a dollar sign in them starts no formula.
 _STYLE = {"text.parse_math": False, "text.usetex": False, "date.converter": "concise"}
 
 
 @dataclass(frozen=True, eq=False)
 class Axis:
+    """One axis of a picture."""
+
     dim: str
     label: str
     centres: Array
     units: str = ""
     downwards: bool = False
     ticks: Sequence[str] = ()
-    """The name of each cell, where the centres only count them."""
+    """A label for each cell, if the centres are only cell numbers."""
     widths: Array | None = None
 
     @property
     def edges(self) -> Array:
-        """By the cells' widths if they then touch, and otherwise halfway between centres."""
+        """The cells' edges: from their widths if they then touch, else halfway between centres."""
         centres = self.centres if self.centres.dtype.kind == "M" else self.centres.astype(float)
         steps = np.diff(centres)
         if self.widths is not None and np.allclose(steps, (self.widths[1:] + self.widths[:-1]) / 2):
@@ -55,6 +57,8 @@ class Picture:
 
 @dataclass(frozen=True)
 class Scale:
+    """The range of values that a picture shows, and its colour map."""
+
     lowest: float | None = None
     highest: float | None = None
     colours: str = "viridis"
@@ -68,6 +72,7 @@ class Scale:
 
 
 def render(picture: Picture, scale: Scale, kind: str) -> bytes:
+    """Return the picture as the bytes of a file of the type `kind`, such as ``"png"``."""
     matplotlib, data = require("matplotlib", "plot"), io.BytesIO()
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph|The input coordinates to pcolormesh")
@@ -87,7 +92,7 @@ def draw(picture: Picture, scale: Scale) -> Any:
 
 def _line(plot: Any, picture: Picture, scale: Scale) -> None:
     (axis,) = picture.axes
-    # A line does not show a cell between two missing ones.
+    # A cell between two missing ones has no line segment, so it needs a marker.
     gaps = np.pad(np.ma.getmaskarray(picture.values), 1, constant_values=True)
     marked = (gaps[:-2] & gaps[2:]) | (picture.values.size <= 60)
     plot.plot(axis.centres, picture.values, linewidth=1, marker=".", markevery=marked)
@@ -123,7 +128,7 @@ def _map(plot: Any, picture: Picture, scale: Scale) -> None:
 
 
 def _is_to_scale(up: Axis, across: Axis) -> bool:
-    """Whether both axes measure the same, and the map would not become a sliver."""
+    """Tell whether to draw with equal aspect: the units agree, and the map is not too narrow."""
     if any(axis.ticks or axis.centres.dtype.kind == "M" for axis in (up, across)):
         return False
     alike = up.units.partition("_")[0] == across.units.partition("_")[0]

@@ -1,4 +1,4 @@
-"""``slabio info``: one report of JSON types, printed as it is or laid out for people."""
+"""The command ``slabio info``. It builds one report, and prints it as JSON or as text."""
 
 from __future__ import annotations
 
@@ -51,8 +51,9 @@ def run(
 
 
 def _identify(wanted: Wanted) -> Report:
+    """Start the report with the path and the format. For a cache, that is the whole report."""
     files, format = wanted.files(), wanted.find_format().name
-    # A cache has a group for each entry, and a list of those would tell nobody anything.
+    # A cache has a group for each entry, so it is summarised by node instead.
     if format == "hdf5" and len(files) == 1 and not wanted.variable and not wanted.format:
         from slabio.cache.maintenance import describe
 
@@ -118,7 +119,7 @@ def _summarise(markers: Sequence[Any], _: Box, tiles: list[Array]) -> Summary:
 
 
 def _plain(value: Any) -> Any:
-    """In JSON's types. It has no NaN or infinity, so those become text."""
+    """Convert a value to JSON's types. JSON has no NaN or infinity, so those become text."""
     if isinstance(value, Mapping):
         return {str(key): _plain(item) for key, item in value.items()}
     if isinstance(value, np.ndarray):
@@ -136,6 +137,7 @@ def _plain(value: Any) -> Any:
 
 
 def _lines(report: Report) -> Iterator[str]:
+    """Yield the lines of the report as text."""
     yield f"{report['path']}: {report['format']}"
     if "nodes" in report:
         nodes = report["nodes"].items()

@@ -1,4 +1,4 @@
-"""What is computed from each tile, in forms that add up: statistics and differences."""
+"""Statistics and differences, computed for each tile in forms that can be added together."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from slabio.views.cf import Packing
 
 
 def markers_of(schema: Schema, further: Sequence[float]) -> tuple[Any, ...]:
-    """The values, besides NaN, that mean a missing cell in a decoded variable."""
+    """Return the values, besides NaN, that mark a missing cell in a decoded variable."""
     packing = Packing.of(schema, "")
     is_netcdf_float = schema.dtype in (np.float32, np.float64)
     return (
@@ -38,6 +38,8 @@ def is_missing(values: Array, markers: Sequence[Any]) -> Array:
 
 @dataclass(frozen=True)
 class Summary:
+    """The count, extremes and sum of the cells that are not missing."""
+
     count: int = 0
     missing: int = 0
     minimum: Any = None
@@ -79,8 +81,10 @@ class Tolerance:
 
 @dataclass(frozen=True)
 class Worst:
+    """The cell in which two sources differ most, and its values in both."""
+
     gap: float
-    """Infinite where it has no size: NaN against a number, or text against text."""
+    """The absolute difference. It is infinite for NaN against a number, and for text."""
     cell: tuple[int, ...]
     a: Any
     b: Any
@@ -88,9 +92,11 @@ class Worst:
 
 @dataclass(frozen=True)
 class Difference:
+    """The number of cells in which two sources differ, and the worst of them."""
+
     count: int = 0
     one_sided: int = 0
-    """Of `count`, the cells that are NaN in one source alone."""
+    """How many of those cells are NaN in only one source."""
     worst: Worst | None = None
 
     @classmethod
@@ -131,7 +137,7 @@ def are_comparable(a: np.dtype[Any], b: np.dtype[Any]) -> bool:
 
 
 def _unequal(a: Array, b: Array) -> Array:
-    """Along the first axis. NaN equals NaN, and text equals its UTF-8 bytes."""
+    """Return a mask of the items that differ. NaN equals NaN, and text equals its UTF-8 bytes."""
     if a.dtype.names:
         unequal = np.any([_unequal(a[name], b[name]) for name in a.dtype.names], axis=0)
     elif a.dtype.kind in _TEXT and (a.dtype.hasobject or a.dtype.kind != b.dtype.kind):
@@ -151,14 +157,14 @@ def _as_plain(cell: Any) -> Any:
 
 
 def _widened(a: Array, b: Array) -> tuple[Array, Array]:
-    """In one inexact type. float64 would not tell large neighbouring integers apart."""
+    """Cast both to one float type: long double for 64-bit integers, which float64 would round."""
     is_long = any(side.dtype.kind in "iu" and side.itemsize > 4 for side in (a, b))
     dtype = np.result_type(a, b, np.longdouble if is_long else np.float64)
     return a.astype(dtype), b.astype(dtype)
 
 
 def _gaps(a: Array, b: Array, tolerance: Tolerance) -> tuple[Array, Array]:
-    """The distances of unequal numbers, and which of them are too large."""
+    """Return the absolute differences, and a mask of those beyond the tolerance."""
     a, b = _widened(a, b)
     with np.errstate(all="ignore"):
         gaps = np.abs(a - b)

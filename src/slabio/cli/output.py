@@ -35,13 +35,14 @@ _REMEDY = re.compile(rf"(?<= )({'|'.join(map(re.escape, _FLAGS))})(?![^ ,;])")
 
 
 def launched_rank() -> int:
-    """This process's rank, from the launcher's variables and without starting MPI."""
+    """Return this process's rank from the launcher's variables, without starting MPI."""
     given = (os.environ.get(name, "") for name in _RANK_VARIABLES)
     return next((int(rank) for rank in given if rank.isdecimal()), 0) if launcher() else 0
 
 
 @contextmanager
 def from_first_rank() -> Iterator[None]:
+    """Discard stdout and stderr on all ranks but the first."""
     with ExitStack() as stack:
         if launched_rank():
             nowhere = stack.enter_context(open(os.devnull, "w"))
@@ -53,7 +54,7 @@ def from_first_rank() -> Iterator[None]:
 
 
 def printable(text: object) -> str:
-    """On one line, with control and direction characters spelled out."""
+    """Return text on one line, with control and direction characters escaped."""
     return "".join(
         c if c.isprintable() or unicodedata.category(c) == "Zs" else ascii(c)[1:-1]
         for c in str(text)
@@ -73,6 +74,7 @@ def warn(message: str) -> None:
 
 
 def explain(error: BaseException) -> str:
+    """Return an error's message for the command line, with keyword arguments turned into flags."""
     if isinstance(error, OSError) and error.filename and error.strerror:
         return f"{error.filename}: {error.strerror}"
     message = re.sub(r"^\[Errno \d+\] | \(on rank 0\)$", "", describe(error))
@@ -80,7 +82,7 @@ def explain(error: BaseException) -> str:
 
 
 def table(rows: Sequence[Sequence[object]], indent: str = "") -> list[str]:
-    """Lines with aligned columns. Nothing is cut or wrapped, so they can be searched."""
+    """Return lines with aligned columns. Nothing is cut or wrapped, so they can be searched."""
     from rich.cells import cell_len
 
     cells = [[printable(cell) for cell in row] for row in rows]
@@ -93,6 +95,7 @@ def table(rows: Sequence[Sequence[object]], indent: str = "") -> list[str]:
 
 
 def size(nbytes: float) -> str:
+    """Format a number of bytes with a binary prefix."""
     power = min(max(int(nbytes).bit_length() - 1, 0) // 10, 5)
     return f"{nbytes / 1024**power:.1f} {' KMGTP'[power]}iB" if power else f"{nbytes:.0f} B"
 
@@ -103,7 +106,10 @@ def counted(count: int, noun: str, plural: str = "") -> str:
 
 @contextmanager
 def progress_bar(label: str, shown: bool | None) -> Iterator[Progress]:
-    """A callback for the bytes done and their total. By default it draws only on a terminal."""
+    """Yield a callback for the bytes done and their total.
+
+    By default only a terminal gets a bar.
+    """
     if launched_rank() or not (sys.stderr.isatty() if shown is None else shown):
         yield lambda done, total: None
         return

@@ -57,6 +57,7 @@ def _files(names: Sequence[str]) -> list[str]:
 
 
 def _verdict(name: str, topology: Topology, faces: str | None) -> tuple[str, bool]:
+    """Return the line that ``check`` prints for a file, and whether the file is right."""
     wrong = f"wrong for {format_topology(topology)}"
     try:
         file = InputFile.read(name, faces)
@@ -72,6 +73,7 @@ def _verdict(name: str, topology: Topology, faces: str | None) -> tuple[str, boo
 
 
 def _plan(name: str, topology: Topology, faces: str | None) -> tuple[InputFile, bool, bool]:
+    """Check that a file can be rewritten; tell if it is right already and if its copies differ."""
     file = InputFile.read(name, faces)
     if misfit := file.misfit(topology):
         raise ValueError(f"{name}: {misfit}")

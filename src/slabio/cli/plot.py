@@ -1,4 +1,4 @@
-"""``slabio plot``: choosing and reading the cells to draw."""
+"""The command ``slabio plot``: choosing and reading the cells to draw."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ from slabio.schema import Attrs, Coordinate, Schema
 from slabio.views.labelled import Labelled
 
 _KINDS = ("png", "svg", "pdf", "jpg", "jpeg")
-# More cells than these along an axis would fall between the pixels, by the number of axes.
+# The most cells along an axis of a line and of a map. More would fall between the pixels.
 _MOST_CELLS = {1: 100_000, 2: 1200}
 
 
@@ -90,7 +90,10 @@ def picture_of(catalog: Catalog, wanted: Wanted, select: Any, missing: Sequence[
 
 
 def _cells_to_draw(schema: Schema, select: Any, what: str) -> tuple[list[Index | int], list[str]]:
-    """For each axis the cells along the picture or the one cell it lies at; and notes on steps."""
+    """Return for each axis the cells to draw, or the one cell at which it is cut.
+
+    Also return a note for the title on each axis that is thinned out.
+    """
     indices = parse_selection(select, schema.shape, schema.dims).indices
     if not all(map(len, indices)):
         raise ValueError(f"{what} has no cells{' in this selection' if select else ''}")
@@ -113,7 +116,7 @@ def _axes(kept: list[tuple[str, Any]], coords: dict[str, Coordinate]) -> list[Ax
 
 
 def _axis(dim: str, cells: Array, coords: dict[str, Coordinate]) -> Axis:
-    """By its coordinate if that can place cells, and otherwise by their numbers."""
+    """Return an axis placed by its coordinate if that is monotonic, and else by cell numbers."""
     coord = coords.get(dim)
     if coord is not None and coord.values.ndim == 1:
         if coord.values.dtype.kind in "OSUT":
@@ -137,7 +140,7 @@ def _widths(thickness: Coordinate | None, coord: Coordinate) -> Array | None:
 
 
 def _geographic(coords: dict[str, Coordinate]) -> list[Axis]:
-    """Latitude and longitude of a curvilinear grid, unless it has holes or wraps around."""
+    """Return longitude and latitude as the axes of a curvilinear grid without holes or a wrap."""
     axes = [
         Axis(name, _label(name, coord.attrs), coord.values, _text(coord.attrs["units"]))
         for direction in "ne"
@@ -156,7 +159,7 @@ def _is_monotonic(values: Array) -> bool:
 
 
 def _dates(coord: Coordinate) -> Array | None:
-    """CF times as NumPy's, unless their calendar is a model's own."""
+    """Convert CF times to ``datetime64``; return None for other values and model calendars."""
     if coord.values.dtype.kind == "M":
         return coord.values.astype("M8[ms]")
     if " since " not in (units := _text(coord.attrs.get("units", ""))):
@@ -171,6 +174,7 @@ def _dates(coord: Coordinate) -> Array | None:
 
 
 def _place(dim: str, cell: int, coord: Coordinate | None) -> str:
+    """Describe for the title the cell at which a dimension is cut."""
     if coord is None or coord.values.ndim:
         return f"{dim}[{cell}]"
     if coord.values.dtype.kind not in "iufM":

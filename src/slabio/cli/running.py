@@ -1,7 +1,7 @@
 """The ranks of one command, and how a signal stops them all without leaving files behind.
 
-The library holds Ctrl-C back until it can be cleared up after, and then raises on all ranks. So
-the other signals that ask for an end are turned into that one.
+The library defers SIGINT until it can clean up, and then raises on all ranks. SIGTERM and SIGHUP
+are turned into SIGINT here, to get the same treatment.
 """
 
 from __future__ import annotations
@@ -17,7 +17,10 @@ from slabio.parallel.launch import launcher, world
 
 
 class Stopped(BaseException):
-    """One type for each signal, since only types and messages travel between ranks."""
+    """A signal has ended the command.
+
+    Each signal has a subclass, since only an exception's type and message travel between ranks.
+    """
 
     signal: ClassVar[int]
     word: ClassVar[str]
@@ -40,7 +43,7 @@ _until_the_end = ExitStack()
 
 @contextmanager
 def command() -> Iterator[None]:
-    """The block in which a subcommand runs."""
+    """Run a subcommand with the signal handlers installed."""
     with _signals_handled(), _until_the_end:
         if launcher():
             # A rank that left before MPI had started would leave the others waiting for it.
@@ -49,7 +52,7 @@ def command() -> Iterator[None]:
 
 
 def ranks() -> Comm:
-    """All launched ranks. From here on, whatever one of them raises is raised on all."""
+    """Return all launched ranks. Until the command ends, an error on one is raised on all."""
     comm = world()
     _until_the_end.enter_context(steps_of(comm).together())
     return comm
@@ -66,7 +69,8 @@ def _signals_handled() -> Iterator[None]:
             raise reasons[0] if reasons else Interrupted
 
     def forward(number: int, _: object) -> None:
-        # Both a scheduler and a launcher may send one, and a second interrupt is not held back.
+        # Forward only the first: both scheduler and launcher may send one, and a second SIGINT
+        # would not be deferred.
         if not reasons:
             reasons.append(stops[number])
             signal.raise_signal(signal.SIGINT)

@@ -16,6 +16,8 @@ from slabio.parallel.comm import Steps
 
 @dataclass(frozen=True)
 class Wanted:
+    """A source as the command line gives it: paths, a variable, and how to read and join them."""
+
     paths: Sequence[str]
     variable: str | None = None
     stack: str | None = None
@@ -28,7 +30,7 @@ class Wanted:
 
     @property
     def source(self) -> str | list[str]:
-        """A single path may be a glob or a folder."""
+        """The ``source`` argument for the library. A single path may be a glob or a folder."""
         return self.paths[0] if len(self.paths) == 1 else list(self.paths)
 
     @property

@@ -1,4 +1,4 @@
-"""Going through variables tile by tile, with the tiles dealt to the ranks."""
+"""Reading variables tile by tile, with the tiles distributed over the ranks."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class Stream:
     def scan(
         self, sources: Sequence[Source], measure: Callable[[Box, list[Array]], T]
     ) -> Iterator[T]:
-        """`measure` of each tile of sources of one shape, in C order, on every rank. Collective.
+        """Yield on every rank `measure` of each tile of equally shaped sources. Collective.
 
         The tiles do not depend on the number of ranks, so neither does the rounding of a sum.
         """

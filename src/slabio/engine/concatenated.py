@@ -1,4 +1,4 @@
-"""Sources that follow one another along an axis."""
+"""Concatenating sources along an axis."""
 
 from __future__ import annotations
 
@@ -19,6 +19,8 @@ T = TypeVar("T")
 
 @dataclass(eq=False)
 class Joined(Source):
+    """The concatenation of `parts` along `axis`, where part ``i`` starts at ``edges[i]``."""
+
     schema: Schema
     parts: Sequence[Source]
     axis: int
@@ -57,8 +59,8 @@ class Joined(Source):
 def read_parts(read_part: Callable[[T], None], parts: Sequence[T], nbytes: int) -> None:
     """Call `read_part` on each of `parts`, which hold `nbytes` in all.
 
-    Parts of middling size share the threads. Large ones use the threads by themselves, and for
-    tiny ones the threads would only queue for the GIL.
+    Parts of medium size are read in parallel. A large part uses all threads by itself, and with
+    tiny ones the threads would only contend for the GIL.
     """
     if len(parts) >= 8 and 2**17 <= nbytes // len(parts) <= 2**23:
         run(lambda part, _: read_part(part), parts)
@@ -68,7 +70,7 @@ def read_parts(read_part: Callable[[T], None], parts: Sequence[T], nbytes: int) 
 
 
 def block_starts(part: Source, axis: int) -> Array:
-    """Where the blocks of a part start along the joined axis."""
+    """Return the cells along `axis` at which the blocks of a source's grain start."""
     length = part.schema.shape[axis]
     if length <= 1:
         return np.zeros(length, np.int64)

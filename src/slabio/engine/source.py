@@ -1,4 +1,4 @@
-"""A source: one stored variable that any rank can read any part of."""
+"""`Source`, the contract for reading: one variable, of which any rank can read any part."""
 
 from __future__ import annotations
 
@@ -34,11 +34,14 @@ from slabio.parallel.scratch import Scratch
 from slabio.schema import Schema
 
 TILE_BYTES = 8 * 2**20
-"""The size of the temporary array of a read that cannot go straight to its place."""
+"""The size of a tile: the buffer for cells that cannot be read straight into their place."""
 
 
 class Source(ABC):
-    """Sources hold no open files and can be pickled: one rank makes them, all ranks use them."""
+    """A variable that can be read. One rank makes it and all use it, so it must be picklable.
+
+    It holds no open files.
+    """
 
     schema: Schema
 
@@ -47,15 +50,16 @@ class Source(ABC):
         """Fill `out` with the cells at `indices`.
 
         Callers go through `read_into`, so each index is strictly ascending and not empty.
-        `out` has the schema's type and one axis an index, but any strides.
+        `out` has the schema's type and an axis for each index, and may have any strides.
         """
 
     def deal(
         self, box: Box, parts: Sequence[tuple[Box, Array | None]], scratch: Scratch
     ) -> list[Array]:
-        """Read a box once, and give its parts, which last until `scratch` deals again.
+        """Read a box once, and return its `parts`, each of which is bound for one rank.
 
-        Their boxes count from its corner. A part that comes with an array may be read into that.
+        A part is a box relative to the corner of `box`, and perhaps an array that it may be read
+        into. The results are valid until the next call with the same `scratch`.
         """
         tile = read_tile(self, cells_of(box), scratch)
         return [tile[place] for place, _ in parts]
@@ -75,7 +79,7 @@ class Source(ABC):
         return {}
 
     def located(self, indices: Indices) -> Source:
-        """This source, with whatever reads within `indices` would look up in the file.
+        """Return this source with the chunks within `indices` looked up in the file's index.
 
         One rank calls this, so that the others need not open the file with its library.
         """
@@ -119,7 +123,7 @@ def read_into(source: Source, indices: Indices, out: Array) -> None:
 
 
 def read(source: Source, indices: Indices | None = None) -> Array:
-    """The cells at `indices`, or all, as a new array."""
+    """Read the cells at `indices`, or all, into a new array."""
     if indices is None:
         out = allocate(source.schema.shape, source.schema.dtype)
         if out.size:
@@ -131,7 +135,7 @@ def read(source: Source, indices: Indices | None = None) -> Array:
 
 
 def read_tile(source: Source, indices: Indices, scratch: Scratch) -> Array:
-    """The cells at `indices`, valid until `scratch` takes the next tile."""
+    """Read the cells at `indices` into a buffer that the next call with `scratch` reuses."""
     check_fits(shape := lengths(indices), source.schema.dtype)
     read_into(source, indices, tile := scratch.array("tile", shape, source.schema.dtype))
     return tile
@@ -151,7 +155,7 @@ def _physical_memory() -> int:
 
 
 def allocate(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-    """An uninitialised array, unless it cannot fit in this machine."""
+    """Return an uninitialised array, or raise `MemoryError` if this machine cannot hold it."""
     check_fits(shape, dtype)
     return np.empty(shape, dtype)
 
@@ -168,7 +172,7 @@ def check_fits(shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
 
 @dataclass(eq=False)
 class MemorySource(Source):
-    """Values that are already at hand, such as computed coordinates."""
+    """A variable whose values are in memory, such as a computed coordinate."""
 
     schema: Schema
     values: Array

@@ -37,7 +37,7 @@ class Catalog:
     """The contents of a file. It is sent to every rank, so it holds no open files."""
 
     variables: Mapping[str, Source]
-    """By full name, ``group/name``; coordinates too."""
+    """The variables, coordinates included, by full name: ``group/name``."""
     groups: Mapping[str, Attrs] = field(default_factory=dict)
     """The attributes of each group. The root is ``""``."""
     plain: Source | None = None
@@ -48,13 +48,19 @@ class Catalog:
     """Facts for people, such as a PFB's topology; JSON types only."""
     warnings: tuple[str, ...] = ()
     is_abridged: bool = False
-    """Attributes but `MEANING_ATTRS` and references may be those of another file of the series."""
+    """Whether attributes may be those of another file of the same series.
+
+    Only `MEANING_ATTRS` and references to other variables are then sure to be this file's own.
+    """
     dims: Mapping[str, int] = field(default_factory=dict)
     """The lengths of shared dimensions by ``group/name``, in a catalog of only some variables."""
 
 
 class Survey(ABC):
-    """An inspection that is too much work for one rank. It is sent to all, which share it."""
+    """An inspection that is too much work for one rank.
+
+    Every rank gets it, and scans some parts.
+    """
 
     @property
     @abstractmethod
@@ -62,18 +68,19 @@ class Survey(ABC):
 
     @abstractmethod
     def scan(self, part: Any) -> Any:
-        """Runs for each part on some rank. The result is sent to all, so it should be small."""
+        """Inspect one part. The result is sent to all ranks, so it should be small."""
 
     def scan_all(self, parts: Sequence[Any]) -> list[Any]:
-        """One rank's run of consecutive parts."""
+        """Inspect the consecutive parts that fall to one rank."""
         return [self.scan(part) for part in parts]
 
     @abstractmethod
     def finish(self, results: Sequence[Any]) -> Catalog | Survey:
-        """Runs on every rank, with the results in the order of `parts`."""
+        """Combine the results, which are in the order of `parts`. It runs on every rank."""
 
 
 def finish_alone(found: Catalog | Survey) -> Catalog:
+    """Run a survey to its end in this process, and return the catalog."""
     while isinstance(found, Survey):
         found = found.finish(found.scan_all(found.parts))
     return found
@@ -99,15 +106,15 @@ class Plan:
     groups: Mapping[str, Attrs]
     """Attributes to set, by group."""
     options: Mapping[str, Any]
-    """The format's own."""
+    """The write options of the format."""
     existing: Catalog | None = None
     """What the file holds, if it is updated and not replaced."""
     nameless: bool = False
-    """The one data variable was given no name."""
+    """Whether the caller gave the one data variable no name."""
     coordinates: Mapping[str, Source] = field(default_factory=dict)
     """The values of the coordinates, for formats that keep them in a header."""
     variable_options: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
-    """What takes the place of `options` for single new variables, by full name."""
+    """The options that replace `options` for single new variables, by full name."""
     growing: frozenset[str] = frozenset()
     """The dimensions that the call itself makes unlimited, with ``append=`` or ``unlimited=``."""
     stepping: Mapping[str, int] = field(default_factory=dict)
@@ -186,16 +193,16 @@ class Ability(enum.Flag):
 
 
 class Format(ABC):
-    """Registered in the entry-point group ``slabio.formats``.
+    """A file format. An instance is registered in the entry-point group ``slabio.formats``.
 
-    Importing its module must be cheap: import the format's library in the methods.
+    Importing its module must be cheap, so it imports the format's library in its methods.
     """
 
     name: ClassVar[str]
     suffixes: ClassVar[tuple[str, ...]]
-    """In lower case, with the dot."""
+    """The extensions of its files, in lower case and with the dot."""
     libraries: ClassVar[tuple[str, ...]] = ()
-    """The modules without which it is unusable."""
+    """The modules that must be installed for the format to be usable."""
     abilities: ClassVar[Ability] = Ability.NONE
     read_options: ClassVar[frozenset[str]] = frozenset()
     write_options: ClassVar[frozenset[str]] = frozenset()
@@ -216,7 +223,7 @@ class Format(ABC):
     """Whether paths may be URLs."""
 
     def recognises(self, path: str, head: bytes) -> bool:
-        """Whether the signature is this format's. `head` is the first 4 KiB; a folder has none."""
+        """Tell whether a file has this format's signature. `head` is its first 4 KiB, if any."""
         return False
 
     @abstractmethod
@@ -229,33 +236,34 @@ class Format(ABC):
     def inspect_in_series(
         self, path: str, name: str | None, options: Mapping[str, Any]
     ) -> Catalog | Survey:
-        """`inspect` for one of many files.
+        """Like `inspect`, for one of many files of a join.
 
-        It may put off checks until the values are read, and give an abridged catalog.
+        It may put off checks until the values are read, and return an abridged catalog.
         """
         return self.inspect(path, name, options)
 
     def inspect_for_adding(
         self, path: str, added: Mapping[str, Sequence[str]], options: Mapping[str, Any]
     ) -> Catalog | Survey:
-        """`inspect` before variables are `added`, which maps their names to their dimensions.
+        """Like `inspect`, before new variables are added to the file.
 
-        The catalog needs only the variables of those names, and the lengths of those dimensions.
+        `added` maps their names to their dimensions. The catalog needs only the variables of those
+        names, and the lengths of those dimensions.
         """
         return self.inspect(path, None, options)
 
     def label_type(
         self, schema: Schema, path: str, options: Mapping[str, Any], existing: Catalog | None
     ) -> np.dtype[Any]:
-        """The type that a new coordinate or time is stored in. The cast to it must be exact."""
+        """Return the type in which a new coordinate or time is stored. The cast must be exact."""
         return schema.dtype
 
     def capacity(self, path: str, options: Mapping[str, Any]) -> Capacity | None:
-        """What a new file with these write options can hold, if it holds many variables."""
+        """Return what a new file with these options can hold, for a format of many variables."""
         return None
 
     def stored_type(self, dtype: np.dtype[Any], path: str) -> np.dtype[Any]:
-        """The type that values of `dtype` are stored in. The cast to it must be exact."""
+        """Return the type in which values of `dtype` are stored. The cast must be exact."""
         return dtype
 
     def stage(self, path: str, options: Mapping[str, Any], **settings: Any) -> Transaction:

@@ -99,7 +99,7 @@ def _layout(shape: Shape, dtype: np.dtype[Any], fortran: bool, offset: int) -> R
 
 
 def _read_header(file: File) -> tuple[Shape, np.dtype[Any], bool, int]:
-    """The shape, the type, whether the order is Fortran's, and the offset of the values."""
+    """Return the shape, the type, whether the order is Fortran's, and the offset of the values."""
     with file.open() as reader:
         start = reader.read(0, min(12, file.size))
         if len(start) < 12 or not start.startswith(npy.MAGIC_PREFIX):
@@ -129,7 +129,7 @@ def _read_header(file: File) -> tuple[Shape, np.dtype[Any], bool, int]:
 
 
 class _Verbatim(str):
-    """Text that NumPy puts into a header as it is."""
+    """A string whose `repr` is its own text, so that NumPy writes it into a header unquoted."""
 
     __repr__ = str.__str__
 

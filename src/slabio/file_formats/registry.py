@@ -1,4 +1,4 @@
-"""Which formats there are, and which one a path has."""
+"""The registered formats, and the choice of one for a path."""
 
 from __future__ import annotations
 
@@ -23,6 +23,7 @@ _ALIASES = {"h5": "hdf5", "nc": "netcdf", "netcdf4": "netcdf"}
 
 @functools.cache
 def _registered() -> dict[str, Format | Exception]:
+    """Load the entry points. A format that fails to import is kept as its exception."""
     found: dict[str, Format | Exception] = {}
     for entry in sorted(
         importlib.metadata.entry_points(group="slabio.formats"), key=lambda e: e.name
@@ -58,6 +59,7 @@ def is_url(path: str) -> bool:
 
 
 def by_name(name: str) -> Format:
+    """Return the format with this name or alias, in any case."""
     key = str(name).lower()
     format = _registered().get(_ALIASES.get(key, key))
     if format is None:
@@ -68,6 +70,7 @@ def by_name(name: str) -> Format:
 
 
 def by_suffix(path: str, among: Iterable[Format] | None = None) -> Format | None:
+    """Return the format that the path's extension stands for, if any."""
     name = path.rstrip("/").lower()
     for format in among or _loaded():
         if name.endswith(format.suffixes):
@@ -99,7 +102,10 @@ def _signed_as(file: File, head: bytes) -> list[Format]:
 
 
 def by_signature(path: str) -> Format | None:
-    """Where two formats share a signature, as HDF5 and netCDF-4 do, the suffix decides."""
+    """Return the format whose signature a file has, if any.
+
+    Where two formats share a signature, as HDF5 and netCDF-4 do, the suffix decides.
+    """
     matches = signed_as(path)
     return (by_suffix(path, matches) or matches[0]) if matches else None
 
@@ -129,7 +135,7 @@ def _unknown(path: str) -> ValueError:
 
 
 def choose(path: str, name: str | None, *, existing: bool) -> Format:
-    """The format that is named, or else shown by an existing file's signature or the suffix."""
+    """Return the format `name`, or else the one shown by an existing file's signature or suffix."""
     if name is not None:
         format: Format | None = by_name(name)
     elif is_url(path):
@@ -146,6 +152,7 @@ def choose(path: str, name: str | None, *, existing: bool) -> Format:
 def check_options(
     path: str, format: Format, options: Mapping[str, Any], known: frozenset[str]
 ) -> None:
+    """Raise `TypeError` if `options` has a key that is not `known` to the format."""
     if unknown := sorted(set(options) - known):
         offer = f"its options are {', '.join(sorted(known))}" if known else "it has no options"
         raise TypeError(f"{path}: {format.name} has no option {unknown[0]!r}; {offer}")

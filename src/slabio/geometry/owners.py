@@ -1,4 +1,4 @@
-"""One owner for each stored unit, worked out by every rank alone."""
+"""Assigning each stored unit to the one rank that writes it, without communication."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from slabio.geometry.grid import Edges, Grid, Overlap, Span, block_at, project
 from slabio.geometry.index import Index, Indices, as_array, is_whole
 from slabio.geometry.partition import Partition
 
-# The fractional part of the golden ratio in 32 bits: its multiples spread evenly.
+# The fractional part of the golden ratio in 32 bits. Its multiples are evenly distributed.
 _GOLDEN = 0x9E3779B9
 
 
@@ -22,13 +22,13 @@ class Units:
 
     spans: list[list[Span]]
     numbers: NDArray[np.int64]
-    """Positions in the C-ordered product of `spans`."""
+    """The blocks' positions in the C-ordered product of `spans`."""
 
     def __len__(self) -> int:
         return len(self.numbers)
 
     def share(self, part: int, parts: int) -> list[Overlap]:
-        """One of `parts` nearly equal shares of the units.
+        """Return the units of share number `part`, of `parts` nearly equal shares.
 
         Each takes a run from every quarter, so that no rank has only cheap units, such as those
         on an edge, in a round in which another has only costly ones.
@@ -48,7 +48,7 @@ class Units:
 
 
 def spans_between(index: Index, edges: Edges, start: int, stop: int) -> list[Span]:
-    """The whole spans of `index` in the blocks that its positions ``start:stop`` touch."""
+    """Return the complete spans of `index` in the blocks that ``index[start:stop]`` touches."""
     if start >= stop:
         return []
     first = bisect_left(index, edges[block_at(edges, int(index[start]))])
@@ -62,7 +62,7 @@ def spans_between(index: Index, edges: Edges, start: int, stop: int) -> list[Spa
 def owned_units(
     grid: Grid, target: Indices, order: Indices, partition: Partition, rank: int, salt: int = 0
 ) -> Units:
-    """The blocks of `grid` that `rank` writes, when cell ``target[i]`` gets ``data[order[i]]``.
+    """Return the blocks that `rank` writes, when cell ``target[i]`` gets ``data[order[i]]``.
 
     A block belongs to the rank that holds one of its cells, picked by a hash of the block's
     position. So a block inside a slab stays there, and blocks that straddle slabs are dealt out

@@ -41,10 +41,10 @@ class Assignment:
     is_unlimited: bool
     """Whether the dimensions that have to be created can grow."""
     keywords: Mapping[str, Any]
-    """Those of ``createVariable``."""
+    """The keyword arguments for netCDF4's ``createVariable``."""
 
     def translate(self, shape: Shape, dtype: np.dtype[Any]) -> tuple[list[int], dict[str, Any]]:
-        """For data of this shape and type: the axes to drop, and the arguments of `save`."""
+        """Return the axes to drop from data of this shape and type, and the arguments of `save`."""
         arguments = options.for_netcdf(self.path, self.keywords)
         if self.mode == "w" or not os.path.exists(self.path):
             variable, is_new = self._new_variable(shape, dtype, {}), True
@@ -73,7 +73,7 @@ class Assignment:
         return dropped, {**arguments, "region": region, "dtype": self._type_for(variable)}
 
     def _in_file(self, shape: Shape, dtype: np.dtype[Any]) -> tuple[Schema, bool]:
-        """The variable of an existing file, and whether it still has to be created."""
+        """Return the variable's schema in an existing file, and whether it is yet to be created."""
         from slabio.file_formats.netcdf.dimensions import visible_dimensions
 
         format = registry.choose(self.path, "netcdf", existing=True)
@@ -86,7 +86,10 @@ class Assignment:
     def _new_variable(
         self, shape: Shape, dtype: np.dtype[Any], known: Mapping[str, tuple[int, bool]]
     ) -> Schema:
-        """`known` has the length of each of the file's dimensions, and whether it can grow."""
+        """Return the schema of a new variable, before anything is written to it.
+
+        `known` has the length of each of the file's dimensions, and whether it is unlimited.
+        """
         dims, known = checked_dims(self.dims, len(shape), self.path), dict(known)
         for dim, n in zip(dims, shape, strict=True):
             known.setdefault(dim, (0, True) if self.is_unlimited else (n, False))
@@ -98,7 +101,7 @@ class Assignment:
         )
 
     def _type_for(self, variable: Schema) -> np.dtype[Any] | None:
-        """The type to cast the data to. Data for a scaled variable is packed instead."""
+        """Return the type to cast the data to, or None if the variable is scaled and packs it."""
         packing = Packing.of(variable, f"{self.path}: {self.name}")
         if packing is None:
             return variable.dtype
@@ -106,7 +109,7 @@ class Assignment:
 
 
 def _items_of(key: Any, ndim: int) -> list[Any]:
-    """The key with one item for each axis of the variable."""
+    """Expand an index to one item for each axis of the variable."""
     # As in netCDF4, a list of integers picks cells of the first axis, and any other is a tuple.
     is_mixed = isinstance(key, list) and not all(np.isscalar(item) for item in key)
     items = tuple(key) if isinstance(key, tuple) or is_mixed else (key,)
@@ -114,7 +117,7 @@ def _items_of(key: Any, ndim: int) -> list[Any]:
 
 
 def _extra_axes(items: Sequence[Any], variable: Schema, data: Shape) -> list[int]:
-    """The data's axes of length one that must go before it lines up with the selected cells.
+    """Return the data's axes of length one to drop, so that it fits the selected cells.
 
     As in NumPy, leading axes go first. If that is not enough, as for (1, 2, 1) into (2,), all go.
     """
@@ -133,7 +136,7 @@ def _extra_axes(items: Sequence[Any], variable: Schema, data: Shape) -> list[int
 
 
 def _reach(items: Sequence[Any], variable: Schema, data: Shape) -> tuple[tuple[Any, ...], Shape]:
-    """The cells to write, and the shape that the variable needs to hold them."""
+    """Return the cells to write, and the shape that the variable needs to hold them."""
     cells = list(items)
     for axis, item in enumerate(items):
         # Data without this axis must not be broadcast along it, but line up with the others.
@@ -156,7 +159,7 @@ def _keeps_axis(item: Any) -> bool:
 
 
 def _selects_one_cell(item: Any, variable: Schema, axis: int) -> bool:
-    """Whether an integer or a slice selects one cell of the axis, however long the data is."""
+    """Tell whether an item selects one cell of the axis, however long the data is."""
     if not isinstance(item, slice):
         return not np.ndim(item)
     if variable.dims[axis] not in variable.unlimited:
@@ -166,7 +169,7 @@ def _selects_one_cell(item: Any, variable: Schema, axis: int) -> bool:
 
 
 def _on_unlimited(item: Any, length: int, count: int | None) -> tuple[Any, int]:
-    """An index of an unlimited axis without negative or open ends, and the length that it needs.
+    """Resolve negative and open ends of an unlimited axis's index; also return the length needed.
 
     The axis has `length` cells so far. `count` is the data's length along it, which closes a slice
     that has no stop.

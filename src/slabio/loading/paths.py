@@ -1,4 +1,4 @@
-"""Which files a source stands for."""
+"""Expanding a source, which is a path, a folder, a glob or a list, into the paths of its files."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ Nesting: TypeAlias = tuple[tuple[int, ...], ...]
 
 
 def as_path(path: Any) -> str:
-    """An absolute path, or a URL."""
+    """Validate a path and make it absolute. A URL is returned as it is."""
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"a path must be a str or os.PathLike, not {type(path).__name__}")
     text = os.fsdecode(path)
@@ -42,9 +42,10 @@ def _is_list(source: Any) -> bool:
 
 
 def nesting_of(source: Any, depth: int) -> tuple[Any, Nesting | None]:
-    """A nested list as a flat one, and the position of each file; any other source as it is.
+    """Flatten a nested list of tiles, and return it with the position of each file.
 
-    The lists must be `depth` deep and of equal lengths. None stands for a missing tile.
+    The lists must be `depth` deep and of equal lengths; None stands for a missing tile. Any other
+    source is returned as it is, with None for the positions.
     """
     if not _is_list(source):
         return source, None
@@ -72,13 +73,16 @@ def is_pattern(text: str) -> bool:
 
 
 def natural(name: str) -> tuple[Any, ...]:
-    """The sort key that puts ``f2`` before ``f10``."""
+    """Return the sort key that puts ``f2`` before ``f10``."""
     parts = re.split(r"([0-9]+)", name)
     return [int(part) if odd % 2 else part for odd, part in enumerate(parts)], name
 
 
 def expand(source: str | list[str], format: str | None, order: Order) -> str | list[str]:
-    """One file or store, or a list of them, sorted by `order` if that is a function of a path."""
+    """Return the path of a single file or store, or the list of paths that `source` stands for.
+
+    A list is sorted by `order` if that is a function of a path.
+    """
     order = order if callable(order) else None
     if isinstance(source, list):
         if not source:
@@ -102,7 +106,7 @@ def expand(source: str | list[str], format: str | None, order: Order) -> str | l
 
 
 def _is_store(folder: str, format: str | None) -> bool:
-    """Whether a folder is meant as one store, although it is not a valid one."""
+    """Tell whether a folder's name marks it as one store, even though it has no valid metadata."""
     named = registry.by_name(format) if format else registry.by_suffix(folder)
     return named is not None and named.remote and registry.by_suffix(folder) is named
 
@@ -126,6 +130,7 @@ def _without_sidecars(names: list[str]) -> list[str]:
 
 
 def _files_in(folder: str, format: str | None) -> list[str]:
+    """List the array files of a folder, which must be of one format unless `format` picks one."""
     recover_series(folder)
     by_format: dict[str, list[str]] = {}
     unknown: list[str] = []
@@ -151,10 +156,10 @@ def _files_in(folder: str, format: str | None) -> list[str]:
 
 
 def _of_format(paths: list[str], name: str) -> list[str]:
-    """Among files without a known extension, those of one format.
+    """Pick the files of the format `name` among files without a known extension.
 
-    They are the files with its signature, and all that are named like one of those but for the
-    digits: a damaged file of a series must be an error, and not a gap. If no file has the
+    A file counts if it has the format's signature, or if its name differs only in digits from one
+    that has: a damaged file of a series must be an error, and not a gap. If no file has the
     signature, as for CSV, all count.
     """
     format = registry.by_name(name)

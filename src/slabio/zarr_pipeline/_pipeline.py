@@ -83,7 +83,7 @@ class Pipeline(BatchedCodecPipeline):
 
 
 async def _beside_the_loop(work: Callable[[], T]) -> T:
-    """Run `work` on a new thread, since it may wait for a store that needs zarr's own threads."""
+    """Await `work` on a new thread: it may wait for a store that needs zarr's own threads."""
     future: Future[T] = Future()
 
     def serve() -> None:

@@ -47,9 +47,9 @@ class Translator:
             for axis, key in enumerate(() if self.points else first)
             if axis in drop_axes or isinstance(key, int | np.integer)
         )
-        """The axes that the user's array lacks. Parts take it with an axis of one cell there."""
+        """The axes that the user's array lacks. Overlaps treat them as axes of length one."""
         self.extent = [0] * (1 if self.points else len(first))
-        """The shape of that array, as far as the parts so far have shown it."""
+        """The shape of the user's array, as far as the selections so far have revealed it."""
         self._writes = writes
         self._known: dict[Any, Span] = {}
 

@@ -15,7 +15,7 @@ from slabio.file_formats.netcdf.user_types import is_user_type
 from slabio.schema import Schema
 
 _RECODED = "bMm"
-"""Booleans, dates and durations are stored as numbers."""
+"""The dtype kinds that are stored as numbers: booleans, dates and durations."""
 
 
 class Netcdf4Capacity(Capacity):

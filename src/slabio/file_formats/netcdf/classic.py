@@ -54,7 +54,7 @@ def inspect(file: File, wanted: str | None) -> Catalog:
 
 
 def plain_attrs(stored: Mapping[str, Array]) -> dict[str, Any]:
-    """Text as `str`, one number as a scalar, and several as an array."""
+    """Convert stored attributes: text to `str`, one number to a scalar, several to an array."""
     return {name: _plain(name, values) for name, values in stored.items()}
 
 

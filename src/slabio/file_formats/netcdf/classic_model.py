@@ -20,10 +20,12 @@ from slabio.schema import Attrs
 
 @dataclass(frozen=True)
 class ClassicModel:
+    """The limits of one format that follows the classic data model."""
+
     label: str
     """The name of the format in messages, such as "CDF-1"."""
     types: tuple[np.dtype[Any], ...]
-    """In big-endian byte order."""
+    """The format's types, in big-endian byte order."""
     remedy: str
     """What the user can do to get a file without these limits, in the imperative."""
 
@@ -44,14 +46,14 @@ class ClassicModel:
             )
 
     def not_unlimited(self, dim: str, what: str) -> ValueError:
-        """The error for a second unlimited dimension, or for one that is not the first axis."""
+        """Return the error for a second unlimited dimension, or one that is not the first axis."""
         return ValueError(
             f"{what}: {self.label} has one unlimited dimension, which comes first, so {dim!r} "
             f"cannot be unlimited or empty here; {self.remedy}"
         )
 
     def stored_attrs(self, attrs: Attrs, what: str) -> dict[str, Array]:
-        """Each attribute as a big-endian 1-D array. Text becomes its single bytes."""
+        """Convert each attribute to a big-endian 1-D array. Text becomes an array of bytes."""
         return {
             name: self._stored(value, f"{what}: the attribute {name!r}")
             for name, value in attrs.items()

@@ -20,7 +20,9 @@ from slabio.file_formats.netcdf.header import Header, Variable, padded, read_hea
 from slabio.geometry.index import Shape, as_array, lengths
 
 _PIECE = 2**22
+"""The most bytes that are copied or filled with one call."""
 _COUNT_AT = 4
+"""The offset of the record count in the header."""
 _DEFAULT_FILLS = {
     "S1": b"",
     "i1": -127,
@@ -79,7 +81,10 @@ class ClassicWriter(FileWriter):
             self._new = replace(self._new, records=shape[0])
 
     def finish(self) -> None:
-        """The records are on disk by now, so no reader is ever promised one that is not."""
+        """Write the record count.
+
+        It comes last, so that no reader sees a record before its data.
+        """
         new = self._new
         if self._is_rewritten or new.records != self._old.records:
             with OutputFile(self._output) as file:
@@ -92,7 +97,7 @@ class ClassicWriter(FileWriter):
             os.truncate(self._path, _end(self._new))
 
     def _unwritten(self, name: str, variable: Variable) -> list[int]:
-        """The offsets of its new records, or of all of it, that the save does not wholly write."""
+        """Return the offsets to fill: of the variable or its new records, if partly unwritten."""
         created, change = self._plan.created.get(name), self._plan.changed.get(name)
         if not variable.has_records:
             in_part = created and change and lengths(change.target) != change.shape
@@ -105,6 +110,7 @@ class ClassicWriter(FileWriter):
         return [variable.begin + int(record) * self._new.record_size for record in gaps]
 
     def _records(self, header: Header) -> int:
+        """Return the number of records after the save; only the record dimension may grow."""
         counts = []
         for name, change in self._plan.changed.items():
             variable = header.variables[name]
@@ -123,7 +129,7 @@ class ClassicWriter(FileWriter):
 
 
 def _can_grow(header: Header) -> bool:
-    """Whether further records can follow in place, unseen until they are counted.
+    """Tell whether records can be appended in place, where readers ignore them until counted.
 
     SciPy stores scalars behind the records, and gives variables without records no space.
     """
@@ -137,12 +143,15 @@ def _can_grow(header: Header) -> bool:
 
 
 def _end(header: Header) -> int:
+    """Return the size of a file with this header."""
     if header.record_variables:
         return header.first_record + header.records * header.record_size
     return max((v.begin + header.stored_size(v) for v in header.variables.values()), default=0)
 
 
 def _copy_values(reader: Reader, old: Header, file: OutputFile, new: Header) -> None:
+    """Copy every variable's values from the layout of the header `old` to that of `new`."""
+
     def copy(source: int, target: int, size: int) -> None:
         for at in range(0, size, _PIECE):
             file.write(reader.read(source + at, min(_PIECE, size - at)), target + at)
@@ -174,7 +183,7 @@ def _copy_values(reader: Reader, old: Header, file: OutputFile, new: Header) -> 
 
 
 def _pad(file: OutputFile, header: Header, first_record: int | None) -> None:
-    """Padding holds the variable's fill value: everywhere, or from one record on."""
+    """Write the fill value into the padding of each variable: all, or from `first_record` on."""
     for variable in header.variables.values():
         if header.stored_size(variable) == variable.size:
             continue

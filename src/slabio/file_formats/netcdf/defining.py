@@ -1,4 +1,4 @@
-"""A classic header with further variables and attributes, and its bytes."""
+"""Adding variables and attributes to a classic netCDF header, and encoding it."""
 
 from __future__ import annotations
 
@@ -32,7 +32,10 @@ _LARGER = 'save or convert with netcdf_format="cdf5" or "netcdf4", which have no
 
 
 def extended(header: Header, plan: Plan, path: str) -> Header:
-    """`header` with the plan's new variables and attributes, or itself if there are none."""
+    """Return `header` with the plan's new variables and attributes.
+
+    Without any, the same object.
+    """
     model = ClassicModel(f"CDF-{header.version}", types_of(header.version), _REMEDY)
     model.check(plan, path)
     check_names(plan, path)
@@ -69,10 +72,10 @@ def _same(old: Array | None, new: Array) -> bool:
 
 
 def _unlimited_dims(header: Header, plan: Plan, path: str) -> set[str]:
-    """The new dimensions to make unlimited.
+    """Return the new dimensions to make unlimited.
 
-    Those that the call asks for must be. One that is only unlimited in the source of the data gets
-    a fixed length, with a warning, where the format has no place for it.
+    Those that the call asks for must be unlimited. One that is merely unlimited in the data's
+    source gets a fixed length, with a warning, if the format does not allow it.
     """
     schemas = plan.created.values()
     new = {
@@ -107,7 +110,10 @@ def _check_storage(schema: Schema, options: Mapping[str, Any], what: str) -> Non
 
 
 def packed(header: Header, path: str) -> Header:
-    """`header` with its variables placed back to back behind it, if the version has the range."""
+    """Return `header` with offsets that place its variables back to back after it.
+
+    Raise `ValueError` if the offsets or sizes exceed what the version can store.
+    """
     count, offset = widths_of(header.version)
     # Only the last variable may be too large for the field that holds its size.
     largest = 2**31 - 4 if header.version == 1 else 2 ** (8 * count) - 4
@@ -124,7 +130,7 @@ def packed(header: Header, path: str) -> Header:
 
 
 def encoded_records(header: Header, path: str) -> bytes:
-    """The count of records, which follows the signature."""
+    """Return the bytes of the record count, which follows the signature."""
     width = widths_of(header.version)[0]
     if header.records >= 256**width - 1:
         raise ValueError(f"{path}: CDF-{header.version} cannot count {header.records} records")
@@ -132,7 +138,7 @@ def encoded_records(header: Header, path: str) -> bytes:
 
 
 def encoded(header: Header) -> bytes:
-    """The header, with no records counted yet."""
+    """Return the bytes of the header, with a record count of zero."""
     width, offset_width = widths_of(header.version)
     numbers = {dim: number for number, dim in enumerate(header.dims)}
 

@@ -18,7 +18,7 @@ class Dimension(NamedTuple):
 
 
 def visible_dimensions(path: str, group: str) -> dict[str, Dimension]:
-    """The dimensions that a variable in `group` can use: the group's own and its ancestors'."""
+    """Return the dimensions that a variable in `group` can use: its own and its ancestors'."""
     if is_classic(path):
         header = read_header(FileRef.of(path))
         return {dim: Dimension(n or header.records, not n) for dim, n in header.dims.items()}
@@ -35,6 +35,6 @@ def visible_dimensions(path: str, group: str) -> dict[str, Dimension]:
 
 
 def dimension_length(scale: h5py.Dataset) -> int:
-    """In netCDF-4, an unlimited dimension is as long as the longest variable that uses it."""
+    """Return a netCDF-4 dimension's length: if unlimited, that of its longest variable."""
     users = scale.attrs.get("REFERENCE_LIST", ()) if scale.maxshape[0] is None else ()
     return int(max([scale.shape[0], *(scale.file[ref].shape[axis] for ref, axis in users)]))

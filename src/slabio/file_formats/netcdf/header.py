@@ -1,7 +1,7 @@
 """The header of a classic netCDF file (CDF-1, 2 or 5), checked against the file.
 
 After the header come the fixed variables, one after another, and then the records, each with
-one slab of every record variable. All is big-endian and padded to four bytes.
+one step of every record variable. All is big-endian and padded to four bytes.
 """
 
 from __future__ import annotations
@@ -30,11 +30,11 @@ TYPES = tuple(
     np.dtype(f">{code}")
     for code in ("i1", "S1", "i2", "i4", "f4", "f8", "u1", "u2", "u4", "i8", "u8")
 )
-"""By their number less one. Only CDF-5 has the last five."""
+"""The types, indexed by their type number less one. Only CDF-5 has the last five."""
 MOST_AXES = 32
 LONGEST_NAME = 1024
 MOST_ITEMS = 2**20
-"""In one list of dimensions, variables or attributes."""
+"""The most items accepted in one list of dimensions, variables or attributes."""
 _READ_AHEAD = 2**13
 
 
@@ -47,19 +47,22 @@ def types_of(version: int) -> tuple[np.dtype[Any], ...]:
 
 
 def widths_of(version: int) -> tuple[int, int]:
-    """The bytes of a count and of an offset."""
+    """Return the width in bytes of a count and of an offset."""
     return 8 if version == 5 else 4, 4 if version == 1 else 8
 
 
 @dataclass(frozen=True, eq=False)
 class Variable:
+    """A variable as the header describes it."""
+
     dims: tuple[str, ...]
     lengths: Shape
-    """0 stands for the record dimension."""
+    """The lengths of its dimensions, with 0 for the record dimension."""
     attrs: Mapping[str, Array]
-    """As stored: 1-D, and text as single bytes."""
+    """The attributes as stored: 1-D arrays, with text as single bytes."""
     dtype: np.dtype[Any]
     begin: int
+    """The offset of its values in the file, or of those in the first record."""
 
     @property
     def has_records(self) -> bool:
@@ -73,13 +76,15 @@ class Variable:
 
 @dataclass(frozen=True, eq=False)
 class Header:
+    """The header of a classic file. In `dims`, the record dimension has the length 0."""
+
     version: int
     records: int
     dims: Mapping[str, int]
     attrs: Mapping[str, Array]
     variables: Mapping[str, Variable]
     is_streaming: bool = False
-    """The file does not state the number of records, which follows from its size."""
+    """Whether the file leaves the record count open, so that it follows from the size."""
 
     @property
     def record_dim(self) -> str | None:
@@ -124,7 +129,7 @@ def read_header(file: File) -> Header:
 
 
 def _check_extents(header: Header, header_size: int, file: File) -> None:
-    """Every value has bytes of its own in the file. Only the last padding may be missing."""
+    """Raise `FormatError` if variables overlap or are cut short. The last padding may be absent."""
     extents, slabs = [(0, header_size, "the header")], []
     for name, variable in header.variables.items():
         extent = (variable.begin, variable.begin + variable.size, repr(name))

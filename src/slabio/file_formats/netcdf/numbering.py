@@ -30,7 +30,7 @@ def remember(path: str, next_id: int) -> None:
 
 
 def recall(path: str) -> int | None:
-    """The next free id, unless the file has changed since this process last wrote it."""
+    """Return the next free id, or None if the file has changed since this process wrote it."""
     return dict(_remembered.copy()).get(_version(path))
 
 
@@ -61,7 +61,7 @@ def number_all_scales(file: h5py.File) -> int:
 
 
 def _scales(group: h5g.GroupID, seen: set[int]) -> Iterator[h5d.DatasetID]:
-    """In the netCDF library's order: a group's own scales, and then those of its subgroups."""
+    """Yield the dimension scales in the netCDF library's order: a group's, then its subgroups'."""
     is_ordered = group.get_create_plist().get_link_creation_order()
     names: list[bytes] = []
 

@@ -1,4 +1,4 @@
-"""Enums, records and ragged arrays, whose types netCDF-4 wants stored under a name."""
+"""Enum, compound and variable-length types, which netCDF-4 requires to be stored under a name."""
 
 from __future__ import annotations
 

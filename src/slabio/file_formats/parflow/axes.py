@@ -23,11 +23,11 @@ _FLOAT = np.dtype(np.float64)
 
 @dataclass(frozen=True)
 class TimeAxis:
-    """A time dimension."""
+    """A time dimension, and the steps along it."""
 
     dim: str
     steps: tuple[range, ...]
-    """The step numbers that each file holds."""
+    """For each file in turn, the step numbers that it holds."""
     is_forcing: bool = False
 
     @property

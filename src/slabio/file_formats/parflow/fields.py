@@ -21,12 +21,14 @@ _UNLISTED = re.compile(r"(\w+)(?:\.(\d{5,10})(\.C)?)?\.pfb", re.ASCII)
 
 @dataclass(frozen=True, eq=False)
 class Field:
+    """One variable of a run, and the files that hold it."""
+
     name: str
     attrs: Attrs
     files: Mapping[range | None, str]
-    """Paths, by the steps that each holds, in order. A constant field has the one key None."""
+    """The paths in order, keyed by the steps that each holds. A constant field has the key None."""
     entry: Entry | None = None
-    """None for files that the metadata does not list."""
+    """What the metadata says of the field, or None if it does not list it."""
     in_clm_files: bool = False
 
     @property
@@ -69,6 +71,7 @@ class Finder:
         return fields, warnings
 
     def _inside(self, name: str) -> str | None:
+        """Return a listed file's path within the run's folder, or None if it lies outside."""
         name = os.path.normpath(name)
         if not os.path.isabs(name) and name.split(os.sep)[0] != os.pardir:
             return name
@@ -86,6 +89,7 @@ class Finder:
         return self._listings[folder]
 
     def _files(self, entry: Entry, name: str) -> dict[range | None, str]:
+        """Return the existing files of a listed field, keyed by the steps that each holds."""
         folder, leaf = os.path.split(name)
         names, home = self._list(folder), os.path.join(self._folder, folder)
         if entry.numbers is None:

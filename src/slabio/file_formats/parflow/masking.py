@@ -28,7 +28,7 @@ class Masked(Source):
     schema: Schema
     field: Source
     mask: Source
-    """On (z, y, x); above 0 in active cells."""
+    """The run's mask on (z, y, x), which is above 0 in active cells."""
 
     def read(self, indices: Indices, out: Array) -> None:
         self.field.read(indices, out)

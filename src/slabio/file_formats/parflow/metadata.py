@@ -22,7 +22,7 @@ _JSON_NAMES: dict[type, str] = {dict: "an object", list: "a list", str: "text"}
 
 @dataclass(frozen=True)
 class Entry:
-    """A field, or one component of it."""
+    """What the metadata says of a field, or of one component of a vector field."""
 
     name: str
     title: str
@@ -31,7 +31,7 @@ class Entry:
     on_surface: bool
     is_output: bool
     file: str
-    """For a series, a pattern with places for one number or two."""
+    """The file's name. For a series, a pattern with placeholders for one number or two."""
     numbers: range | None
     """The step numbers of a series; None for a single file."""
     steps_per_file: int
@@ -39,11 +39,13 @@ class Entry:
 
 @dataclass(frozen=True)
 class Metadata:
+    """What slabio needs of a run's metadata."""
+
     shape: Shape
     """The grid's cells along (z, y, x)."""
     origin: tuple[float, ...]
     spacing: tuple[float, ...]
-    """Along (x, y, z), as `origin` is."""
+    """The cell size along (x, y, z), the order that `origin` has too."""
     version: str
     entries: tuple[Entry, ...]
     multipliers: tuple[float, ...] | None
@@ -137,6 +139,7 @@ def _multipliers(keys: Mapping[str, Any], layers: int) -> tuple[float, ...] | No
 
 
 def _member(parent: Any, key: str, kind: type[T], default: T | None = None) -> T:
+    """Return the member `key` of a JSON object, after checking its type."""
     if not isinstance(parent, dict):
         raise ValueError(f"an object with {key!r} is expected, not {parent!r:.40}")
     value = parent.get(key, default)

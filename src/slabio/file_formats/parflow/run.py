@@ -33,6 +33,8 @@ _FLOAT = np.dtype(np.float64)
 
 @dataclass(eq=False)
 class Run(Survey):
+    """The survey of a run, whose parts are its PFB files."""
+
     path: str
     metadata: Metadata
     fields: list[Field]
@@ -45,6 +47,7 @@ class Run(Survey):
 
     @classmethod
     def of(cls, path: str, name: str | None, time_units: Any, masked: bool) -> Run:
+        """Read a run's metadata and log, and find the files of the field `name`, or of all."""
         if time_units is not None:
             axes.check_time_units(time_units, path)
         metadata = read_metadata(path)
@@ -160,6 +163,7 @@ class Run(Survey):
         return used
 
     def _variable(self, field: Field, blocks: Mapping[str, Source | FormatError]) -> Source:
+        """Return a field as one source, from the stored blocks of its files."""
         sources = {}
         for steps, path in field.files.items():
             if isinstance(block := blocks[path], FormatError):

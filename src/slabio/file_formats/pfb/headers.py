@@ -30,6 +30,8 @@ MOST_BLOCKS = 2**24
 
 
 class Subgrid(NamedTuple):
+    """The box of the grid that one ParFlow rank wrote, and where its values lie."""
+
     corner: Shape
     shape: Shape
     offset: int
@@ -40,6 +42,8 @@ class Subgrid(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Headers:
+    """What the file header and the subgrid headers of one file say."""
+
     shape: Shape
     origin: tuple[float, ...]
     spacing: tuple[float, ...]
@@ -51,7 +55,7 @@ class Headers:
 
     @functools.cached_property
     def topology(self) -> tuple[int, ...] | None:
-        """(P, Q, R), if the subgrids form a grid."""
+        """ParFlow's process grid (P, Q, R), if the subgrids form one."""
         p, q, r = (len({s.corner[axis] for s in self.subgrids}) for axis in (2, 1, 0))
         if self.shape[0] == 1:
             r = len(self.subgrids) // (p * q)  # Each layer of ranks stores its own copy.
@@ -113,6 +117,7 @@ def check_coverage(headers: Headers, path: str) -> None:
 
 
 def layout_of(headers: Headers, path: str) -> RawLayout:
+    """Return where each cell lies in the file, or raise `FormatError` if some lie nowhere."""
     try:
         return _layout(headers.shape, headers.subgrids)
     except FormatError as error:

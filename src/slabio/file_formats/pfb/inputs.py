@@ -34,7 +34,7 @@ Topology = tuple[int, int, int]
 
 
 def parse_dist(text: bytes, ranks: int) -> list[int]:
-    """The first offsets of a ``.dist`` file. Like ParFlow, it does not look at the rest."""
+    """Return the first `ranks` offsets of a ``.dist`` file. Like ParFlow, ignore the rest."""
     words = text.split(maxsplit=ranks)[:ranks]
     for number, word in enumerate(words):
         if not _OFFSET.fullmatch(word):
@@ -66,7 +66,7 @@ class InputFile:
         return cls(name, headers, _face_axis(name, headers, faces))
 
     def misfit(self, topology: Topology) -> str | None:
-        """Say why the grid cannot be cut for the topology at all, if it cannot."""
+        """Return the reason why no file of this grid can suit the topology, or None."""
         shape = self.headers.shape
         for dim, n, ranks in zip("xyz", shape[::-1], topology, strict=True):
             cells = n - (dim == self.faces)
@@ -75,7 +75,7 @@ class InputFile:
         return None
 
     def problem(self, topology: Topology) -> str | None:
-        """The first reason why a run on `topology` would not get the file's values."""
+        """Return the first reason why a run on `topology` would not get the values, or None."""
         headers, ranks = self.headers, math.prod(topology)
         if len(headers.subgrids) != ranks:
             return self._cut(f"it has {_counted(len(headers.subgrids), 'subgrid')}")

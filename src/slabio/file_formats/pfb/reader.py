@@ -63,6 +63,10 @@ def _field(file: File, in_series: bool) -> tuple[Source, Headers]:
 
 
 def inspect(file: File, *, in_series: bool = False) -> Catalog:
+    """Return a file's catalog.
+
+    Its name tells whether the z-planes are layers, variables or steps.
+    """
     path, (source, headers) = file.path, _field(file, in_series)
     variables = {UNNAMED: source, **_coordinates(headers)}
     details: dict[str, Any] = {"subgrids": len(headers.subgrids), "topology": headers.topology}
@@ -99,6 +103,7 @@ def _named_planes(
 
 @functools.lru_cache(maxsize=16)
 def centres(dim: str, count: int, origin: float, spacing: float) -> Source:
+    """Return the coordinate of the cells' centres along one dimension."""
     return Positions(Schema((count,), _FLOAT, (dim,)), origin, spacing, 0.5)
 
 
@@ -119,7 +124,7 @@ class Positions(Source):
 
 @dataclass(eq=False)
 class _Sparse(Source):
-    """Each subgrid lists its cells that are not zero."""
+    """The values of a ``.pfsb`` file, in which each subgrid lists its cells that are not zero."""
 
     schema: Schema
     file: File

@@ -29,6 +29,8 @@ AXES = {"z": 0, "y": 1, "x": 2, "z_face": 0, "y_face": 1, "x_face": 2}
 
 @dataclass
 class PfbWriter(FileWriter):
+    """Writes one 2-D or 3-D array as one PFB file."""
+
     stage: Stage
     plan: Plan
 
@@ -79,7 +81,7 @@ def spatial_axes(dims: tuple[str, ...], path: str) -> tuple[int, ...]:
 
 @dataclass(frozen=True)
 class Field:
-    """What the headers of a file will say."""
+    """The grid and process topology of a file to be written, from which its headers follow."""
 
     shape: Shape
     origin: tuple[float, ...]
@@ -87,7 +89,7 @@ class Field:
     topology: Shape
     """The number of ranks along x, y and z: ParFlow's (P, Q, R)."""
     faces: int | None = None
-    """The axis with one more face than cells, as a velocity has. Neighbours share a face."""
+    """For a velocity, the axis whose values lie on cell faces. Adjacent subgrids share a face."""
 
     @classmethod
     def of(cls, plan: Plan, schema: Schema, axes: tuple[int, ...], path: str) -> Field:
@@ -129,7 +131,7 @@ class Field:
 
     @property
     def copies(self) -> int:
-        """How often the field is stored: each layer of ranks reads its own copy of a 2-D one."""
+        """The number of times the field is stored. Each layer of ranks reads its own 2-D copy."""
         return self.topology[2] if self.shape[0] == 1 else 1
 
     @cached_property
@@ -157,7 +159,7 @@ class Field:
         return RawLayout.packed(grid, VALUE, FILE_HEADER.size, SUBGRID_HEADER.size)
 
     def layouts(self, axes: tuple[int, ...]) -> list[RawLayout]:
-        """Where the cells of an array with these axes go: once for each copy."""
+        """Return where the cells of an array with these axes go: a layout for each stored copy."""
         blocks = self._blocks
         edges = (even_edges(1, 1), *blocks.grid.edges[1:]) if self.copies > 1 else blocks.grid.edges
         grid = Grid(tuple(int(edges[a][-1]) for a in axes), tuple(edges[a] for a in axes))
@@ -192,7 +194,7 @@ class Field:
 
 
 def _sharing_faces(stored: RawLayout, axis: int) -> Iterator[RawLayout]:
-    """Two layouts on one grid: each shared face goes to its lower subgrid, then to its upper."""
+    """Yield two layouts, which put each shared face into its lower and into its upper subgrid."""
     firsts = np.asarray(stored.grid.edges[axis]) - np.arange(stored.grid.counts[axis] + 1)
     shared, edges = firsts[1:-1], list(stored.grid.edges)
     edges[axis] = cuts = np.unique([0, *shared, *(shared + 1), firsts[-1] + 1])
@@ -213,7 +215,7 @@ def _triple(value: Any, key: str, path: str) -> tuple[float, ...]:
 
 
 def _from_coordinates(plan: Plan, schema: Schema, path: str, given_spacing: Any) -> dict[str, Any]:
-    """The origin and spacing that cell centres x, y and z imply: 0 and 1 where there are none."""
+    """Derive origin and spacing from the cell centres x, y and z; without them, 0 and 1."""
     origin, spacing = [0.0] * 3, [1.0] * 3
     if given_spacing is not None:
         spacing = list(_triple(given_spacing, "spacing", path))

@@ -65,13 +65,13 @@ class Source(ABC):
         return [tile[place] for place, _ in parts]
 
     def grain(self) -> Grid:
-        """The blocks that cost about as much to read in part as in whole."""
+        """Return the grid of blocks, such as chunks, that cost as much in part as in whole."""
         schema = self.schema
         block = schema.chunks or row_block(schema.shape, 2**15 // max(schema.dtype.itemsize, 1))
         return Grid.regular(schema.shape, block)
 
     def suits_tiles(self) -> bool:
-        """Whether threads that each read tiles of their own lose nothing to one large read."""
+        """Tell whether a read of one tile on each thread is as fast as one large read."""
         return False
 
     def file_lengths(self) -> dict[int, Shape]:
@@ -142,7 +142,7 @@ def read_tile(source: Source, indices: Indices, scratch: Scratch) -> Array:
 
 
 def tiles(source: Source, indices: Indices, nbytes: int = TILE_BYTES) -> Grid:
-    """The positions of `indices`, cut along the source's grain into blocks of about `nbytes`."""
+    """Cut the array that `indices` select into tiles of about `nbytes`, along the grain."""
     cells = max(nbytes // max(source.schema.dtype.itemsize, 1), 1)
     shape = lengths(indices)
     if math.prod(shape) <= cells:

@@ -17,7 +17,9 @@ from slabio.parallel.scratch import Scratch
 T = TypeVar("T")
 
 _WORTH_A_THREAD = 128 * 1024
+"""Tasks that handle fewer bytes than this in all run on the calling thread."""
 _KEPT_BYTES = 6 * 2**20
+"""The largest `Scratch` that is kept for later calls."""
 
 
 class _State(threading.local):
@@ -66,12 +68,14 @@ def run(
     workers: int | None = None,
     decodes: bool = False,
 ) -> None:
-    """Call `work` on every task. After an error no task starts, and the earliest is raised.
+    """Call ``work(task, scratch)`` for every task, on this rank's threads.
 
-    Threads live for one call, so none leaks and a fork finds none. `nbytes` tells how much data
-    the tasks handle; little is not worth a thread. `workers` overrides the rank's thread count,
-    for tasks that wait more than they compute. If a task `decodes` what it has read, further
-    threads keep the cores busy once reads turn out to wait for a disk.
+    After an error no further task starts, and the error of the earliest task is raised. Threads
+    live for one call, so none leaks and a fork finds none.
+
+    `nbytes` is the size of all tasks together; small work stays on the calling thread. `workers`
+    overrides the number of threads, for tasks that mostly wait. `decodes` says that tasks both read
+    and compute: if their reads turn out to wait for a disk, twice as many threads are used.
     """
     if _state.crowded or (workers is None and nbytes is not None and nbytes < _WORTH_A_THREAD):
         return _run_here(work, tasks)
@@ -85,7 +89,7 @@ def run(
 
 
 class _Crew(Generic[T]):
-    """The calling thread and its helpers, `most` in all, on one queue of tasks."""
+    """The calling thread and its helpers, at most `most` in all, working through one queue."""
 
     def __init__(self, work: Callable[[T, Scratch], object], tasks: Iterable[T], most: int) -> None:
         self._work, self._queue, self._most = work, enumerate(tasks), most
@@ -94,7 +98,7 @@ class _Crew(Generic[T]):
         self._helpers: list[threading.Thread] = []
 
     def finish(self, size: int) -> None:
-        """Start with `size` threads. The others join if reads wait."""
+        """Run all tasks, starting with `size` threads. More are added if reads wait for a disk."""
         try:
             self._grow(size)
             self._serve(_blocks_read() if size < self._most else None)
@@ -109,7 +113,7 @@ class _Crew(Generic[T]):
             raise min(self._errors, key=lambda entry: entry[0])[1]
 
     def _grow(self, size: int) -> None:
-        # If no more threads are to be had, those we have do the work.
+        # If the system refuses another thread, the existing ones do the work.
         with suppress(RuntimeError):
             while len(self._helpers) + 1 < size:
                 helper = activity.thread(self._serve)
@@ -137,7 +141,7 @@ class _Crew(Generic[T]):
 
 
 def _blocks_read() -> int:
-    """What this process has read from storage, and not from the page cache."""
+    """Return the blocks that this process has read from a disk, not counting the page cache."""
     return resource.getrusage(resource.RUSAGE_SELF).ru_inblock
 
 
@@ -155,5 +159,5 @@ def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
 
 
 def batch_size(count: int, item_bytes: int, batch_bytes: int = 2**20) -> int:
-    """How many items make a task: enough to hide its cost, few enough to share the work."""
+    """Return how many items make a task: enough to hide its overhead, few enough to share out."""
     return max(min(batch_bytes // max(item_bytes, 1), count // (4 * threads()), 256), 1)

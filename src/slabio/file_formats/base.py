@@ -143,7 +143,7 @@ class FileWriter(ABC):
 
     @abstractmethod
     def lay_out(self) -> Mapping[str, Sink]:
-        """Define the plan's variables. Those that get no sink are not written."""
+        """Define the plan's variables, and return a sink for each that is to be written."""
 
     def reserve(
         self, name: str, cells: Sequence[BlockIndex], sizes: Sequence[int]

@@ -18,7 +18,7 @@ _GOLDEN = 0x9E3779B9
 
 @dataclass(frozen=True, eq=False)
 class Units:
-    """Some blocks of a grid, kept as numbers until they are needed."""
+    """Some blocks of a grid, kept as numbers because an `Overlap` each takes much memory."""
 
     spans: list[list[Span]]
     numbers: NDArray[np.int64]

@@ -19,7 +19,10 @@ _LAUNCHERS = ("hydra", "mpiexec", "mpirun", "orte", "prte")
 
 
 def descends_from_rank(variables: Iterable[str]) -> bool:
-    """Whether an ancestor with the same values of `variables` has loaded MPI. Needs ``/proc``."""
+    """Tell whether an ancestor with the same values of `variables` has loaded MPI.
+
+    It needs ``/proc``, and says no without it.
+    """
     settings = {os.fsencode(f"{name}={os.environ[name]}") for name in variables}
     # A preloaded profiler draws the MPI library into every process, wrappers included.
     libraries = rb"/mpi4py/MPI\." + (b"" if os.environ.get("LD_PRELOAD") else rb"|/libmpi[._c]")
@@ -37,7 +40,7 @@ def descends_from_rank(variables: Iterable[str]) -> bool:
 
 
 def is_cut_off() -> bool:
-    """Whether the socket to the launcher was closed on the way here, as `subprocess` does."""
+    """Tell whether a parent process closed the socket to the launcher, as `subprocess` does."""
     if not (descriptor := os.environ.get("PMI_FD", "")).isdigit():
         return False
     try:

@@ -14,14 +14,14 @@ _fair_share: int | None = None
 
 
 def usable() -> frozenset[int]:
-    """The cores on which this process may run."""
+    """Return the cores on which this process may run."""
     if hasattr(os, "sched_getaffinity"):
         return frozenset(os.sched_getaffinity(0))
     return frozenset(range(os.cpu_count() or 1))
 
 
 def share_with(ranks: Sequence[frozenset[int]]) -> None:
-    """Take note of the cores that each rank on this host, this one included, may use."""
+    """Set this rank's fair share of the cores, from the usable cores of each rank on this host."""
     global _fair_share
     users = Counter(core for rank in ranks for core in rank)
     share = int(sum(1 / users[core] for core in usable()) + 1e-6)
@@ -33,7 +33,7 @@ def threads_are_set() -> bool:
 
 
 def threads() -> int:
-    """``SLABIO_THREADS``, or this rank's fair share of the cores."""
+    """Return this rank's number of threads: ``SLABIO_THREADS``, or its fair share of the cores."""
     if setting := os.environ.get("SLABIO_THREADS"):
         if not setting.isdigit() or int(setting) < 1:
             raise ValueError(f"SLABIO_THREADS must be a positive integer, not {setting!r}")
@@ -46,7 +46,7 @@ def threads() -> int:
 
 @functools.cache
 def _host_cores() -> int:
-    """The cores of this host, or the CPU quota of its container."""
+    """Return the number of this host's cores, or the CPU quota of its container if that is less."""
     count = os.cpu_count() or 1
     try:
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()

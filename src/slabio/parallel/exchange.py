@@ -13,9 +13,9 @@ from slabio.parallel.comm import Runs, Steps
 from slabio.parallel.scratch import Scratch
 
 ROUND_BYTES = 8 * 2**20
-"""The most that a rank sends, and receives, at a time."""
+"""The most bytes that a rank sends, and the most that it receives, in one round."""
 _FARTHEST = 2**30
-"""Before version 4, MPI counts places in a buffer in 32 bits."""
+"""The largest offset into a message buffer. Before MPI 4, offsets have 32 bits."""
 
 Streams: TypeAlias = Mapping[int, Sequence[Array]]
 """For each other rank, the arrays whose cells go to it or come from it, in C order."""
@@ -27,7 +27,11 @@ def transfer(
     plan: Callable[[], tuple[Streams, Streams]],
     scratch: Scratch,
 ) -> None:
-    """Copy what `plan` lists as outgoing into what the other ranks list as incoming."""
+    """Copy arrays between ranks. Collective.
+
+    `plan` returns this rank's outgoing and incoming streams. What rank a lists as outgoing to b
+    must have as many cells as what b lists as incoming from a.
+    """
     outgoing: Streams = {}
     incoming: Streams = {}
 
@@ -55,7 +59,7 @@ def transfer(
 
 
 def _share(streams: Streams, turn: int, rounds: int) -> dict[int, list[Array]]:
-    """One round's fraction of every stream. Both ends of a stream cut it at the same cells."""
+    """Return one round's fraction of every stream. Sender and receiver cut at the same cells."""
     shares: dict[int, list[Array]] = {}
     for rank, arrays in streams.items():
         cells = sum(array.size for array in arrays)
@@ -68,7 +72,7 @@ def _share(streams: Streams, turn: int, rounds: int) -> dict[int, list[Array]]:
 
 
 def _flat_run(array: Array, start: int, stop: int) -> Iterator[Array]:
-    """Views that together are ``array.flat[start:stop]``."""
+    """Yield views that together are ``array.flat[start:stop]``."""
     if start >= stop:
         return
     if stop - start == array.size:
@@ -91,7 +95,7 @@ def _flat_run(array: Array, start: int, stop: int) -> Iterator[Array]:
 
 
 def _packed(buffer: Array, streams: Streams) -> Iterator[tuple[Array, Array]]:
-    """Each array of the streams, with its place in a buffer that holds them back to back."""
+    """Yield each array of the streams with its place in a buffer that holds them back to back."""
     start = 0
     for arrays in streams.values():
         for array in arrays:
@@ -106,7 +110,10 @@ def _sizes(streams: Streams, ranks: int) -> Array:
 
 
 def _as_they_lie(streams: Streams, ranks: int) -> Runs | None:
-    """The streams need no packing if each is one run of the same array."""
+    """Return the streams as a message buffer without copying, or None if that is impossible.
+
+    It is possible if each stream is one contiguous range of the same array.
+    """
     runs = {rank: arrays[0] for rank, arrays in streams.items() if arrays}
     if not runs or any(len(streams[r]) > 1 or not runs[r].flags.c_contiguous for r in runs):
         return None
@@ -148,7 +155,7 @@ def _send_bytes(steps: Steps, outgoing: Streams, incoming: Streams, scratch: Scr
 
 
 def _send_objects(steps: Steps, outgoing: Streams, incoming: Streams) -> None:
-    """Text of any length has no raw form; its cells travel as Python objects."""
+    """Send cells that have no fixed size, such as text, as pickled Python objects."""
     received = steps.route(
         lambda: {r: [cell for a in arrays for cell in a.flat] for r, arrays in outgoing.items()}
     )

@@ -8,9 +8,11 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Failure:
+    """The type and message of an exception that one rank raised."""
+
     rank: int
     lineage: tuple[bytes, ...]
-    """The pickled type and its bases, nearest first."""
+    """The pickled exception type and its base classes, nearest first."""
     message: str
     errno: int | None
 
@@ -42,7 +44,7 @@ class Failure:
 
 
 def describe(error: BaseException) -> str:
-    """The message of an error, without the quotes that `KeyError` adds."""
+    """Return the message of an error, without the quotes that `KeyError` adds."""
     if isinstance(error, KeyError) and len(error.args) == 1:
         return str(error.args[0])
     try:

@@ -25,7 +25,10 @@ from slabio.parallel.comm import Comm, Runs, Steps
 from slabio.parallel.protocol import GroupSteps
 
 _TIMEOUT = timedelta(days=14)
-"""Gloo needs a limit, but a rank may wait for another's I/O for any time. A dead one is noticed."""
+"""Gloo requires a time-out, but a rank may wait for another's I/O for any length of time.
+
+A rank that has died is noticed without it.
+"""
 _connected: weakref.WeakKeyDictionary[Any, dict[tuple[int, ...], Steps]]
 _connected = weakref.WeakKeyDictionary()
 """For each default process group, the steps of its subsets by their global ranks."""
@@ -70,7 +73,10 @@ class TorchComm(Comm):
 
 
 class GlooSteps(GroupSteps):
-    """Making one is collective. The ranks find each other through the key-value `store`."""
+    """The steps over a new Gloo backend. Making one is collective.
+
+    The ranks find each other through the key-value `store`.
+    """
 
     def __init__(self, store: Any, rank: int, size: int, hosts: int = 1) -> None:
         self._store, self.rank, self.size, self.hosts = store, rank, size, hosts
@@ -139,5 +145,5 @@ def _is_in_turn(runs: Runs) -> bool:
 
 
 def _tensor(values: Array) -> Any:
-    """PyTorch has no read-only tensors, so bytes that are only sent may have to be copied."""
+    """Wrap an array as a tensor, copying it if it is read-only, which tensors cannot be."""
     return torch.from_numpy(values if values.flags.writeable else values.copy())

@@ -1,4 +1,4 @@
-"""Letting Ctrl-C take effect only where it can be cleaned up after.
+"""Deferring Ctrl-C to the points where it can be cleaned up after.
 
 Python raises `KeyboardInterrupt` between any two instructions: in the middle of a message that
 other ranks wait for, or between taking a lock and noting that it must be released.
@@ -29,7 +29,7 @@ _state = _State()
 
 @contextmanager
 def held() -> Iterator[None]:
-    """Keep an interrupt back until `allowing` or the end of the block. A second one is not."""
+    """Defer an interrupt until `allowing` or the end of the block. A second one acts at once."""
     holding, previous = _state.holding, None
     if not _state.catching and threading.current_thread() is threading.main_thread():
         previous = signal.getsignal(signal.SIGINT)
@@ -73,7 +73,7 @@ def allowing(work: Callable[[], T]) -> T:
 
 
 def deliver() -> None:
-    """Let an interrupt that was kept back take effect now."""
+    """Let a deferred interrupt take effect now."""
     if (pending := _state.pending) is not None and not _state.postponing:
         _state.pending = None
         pending()

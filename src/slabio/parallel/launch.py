@@ -1,4 +1,4 @@
-"""Finding the world that the launcher made, and refusing one that MPI does not see."""
+"""Finding the ranks that a launcher started, and detecting a launcher of the wrong MPI."""
 
 from __future__ import annotations
 
@@ -27,11 +27,11 @@ _SLURM_INTERACTIVE_STEP = "4294967290"
 
 _world: Comm | None = None
 _PRESUMED_ALONE = Comm()
-"""What ``comm=None`` stands for in a process that has siblings which MPI does not know."""
+"""What ``comm=None`` gives a process whose siblings MPI cannot reach, as under torchrun."""
 
 
 def launcher() -> tuple[str, int | None] | None:
-    """The variable that shows an MPI launcher, and the fewest ranks that it implies, if any.
+    """Return the variable that reveals an MPI launcher, and the fewest ranks that it implies.
 
     The result is None without a launcher, and in a subprocess of a rank.
     """
@@ -61,7 +61,7 @@ def _is_subprocess() -> bool:
 
 
 def _unreachable_siblings() -> str | None:
-    """Why other processes may be running the same program, and how to work with them."""
+    """Return a message if other processes seem to run this program outside MPI, and else None."""
     size = os.environ.get("WORLD_SIZE", "")
     if size.isdigit() and int(size) > 1 and "RANK" in os.environ:
         return (
@@ -78,7 +78,7 @@ def _unreachable_siblings() -> str | None:
 
 
 def warn_if_presumed_alone(comm: Comm) -> None:
-    """Warn, once, the caller of a public function that was given no ``comm=``."""
+    """Warn once if ``comm=None`` made this process work alone although it has siblings."""
     if comm is _PRESUMED_ALONE:
         _warn_once()
 
@@ -94,7 +94,7 @@ def _warn_once() -> None:
 
 
 def world() -> Comm:
-    """All launched ranks, or this process alone when there is no launcher.
+    """Return the communicator of all launched ranks, or of this process if there is no launcher.
 
     Not collective, but the first call under a launcher starts MPI on every rank. In a process
     that a rank has forked, spawned or run as a subprocess, the world is that process alone.
@@ -121,7 +121,7 @@ def world() -> Comm:
 
 
 def as_comm(comm: Any) -> Comm:
-    """The communicator that a ``comm=`` argument stands for."""
+    """Return the communicator that a ``comm=`` argument stands for."""
     if comm is None:
         found = world()
         return _PRESUMED_ALONE if found.size == 1 and _unreachable_siblings() else found
@@ -178,7 +178,7 @@ def _find_world() -> Comm:
 
 
 def _leave_world() -> None:
-    """A forked child shares its parent's MPI connections and must not use them."""
+    """Make a forked child work alone, since it must not use its parent's MPI connections."""
     global _world
     if _world is not None or _launcher_in_environment():
         _world = SELF

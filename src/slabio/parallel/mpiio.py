@@ -1,4 +1,4 @@
-"""A file written through MPI-IO, which knows how to share it among hosts."""
+"""Writing a file through MPI-IO, which keeps it consistent among several hosts."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def allows_threads() -> bool:
 
 
 class MpiFile:
-    """Opened by each rank alone, so that a failure on one rank cannot block another.
+    """An MPI file handle. Each rank opens its own, so a failure on one cannot block another.
 
     MPI guarantees that what one handle wrote is seen through another after sync, barrier, sync,
     or after closing and reopening. Ranks write disjoint ranges, read only what no rank has

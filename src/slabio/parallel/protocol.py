@@ -25,6 +25,7 @@ T = TypeVar("T")
 
 _LARGEST_MESSAGE = 2**30
 _SMALL_MESSAGE = 2**16
+"""A buffer of up to this size is allocated without a step to agree on a `MemoryError`."""
 
 
 def _buffer_for(sizes: Array) -> Runs:
@@ -36,6 +37,7 @@ def _dumps(value: Any) -> bytes:
 
 
 def _agreed(error: BaseException) -> BaseException:
+    """Mark an error as one that every rank is raising."""
     vars(error)["_agreed"] = True
     return error
 
@@ -46,29 +48,29 @@ def _raise_any(error: BaseException | None) -> None:
 
 
 class _Kind(enum.IntEnum):
-    """Steps begin alike and go on differently, so the ranks first check that they take the same."""
+    """The kind of a step. The reduction that begins each checks that all ranks take the same."""
 
     AGREE, MOST, FROM_ROOT, FROM_ALL, ROUTE, VOTE, ASK = range(7)
 
 
 class GroupSteps(Steps, ABC):
-    """A subclass supplies `swap` and the abstract operations."""
+    """The steps of several ranks. A subclass supplies `swap` and the abstract operations."""
 
     @abstractmethod
     def _maximum(self, numbers: Array) -> None:
-        """Replace each of some int64 by the largest that any rank has in its place."""
+        """Replace each int64 in `numbers` by its maximum over the ranks: an all-reduce."""
 
     @abstractmethod
     def _send_from(self, root: int, data: memoryview) -> None:
-        """Copy the bytes of `root` into `data` on all other ranks."""
+        """Copy the bytes of `root` into `data` on all other ranks: a broadcast."""
 
     @abstractmethod
     def _swap_sizes(self, sent: Array, received: Array) -> None:
-        """Send each rank one int64, and receive one from each."""
+        """Send each rank one int64, and receive one from each: an all-to-all."""
 
     @abstractmethod
     def _gather(self, data: bytes, received: Runs) -> None:
-        """Send `data` to all ranks, and receive that of each."""
+        """Send `data` to all ranks, and receive that of each: an all-gather."""
 
     def agree(self, work: Callable[[], T]) -> T:
         return self._settle(_Kind.AGREE, work)[0]
@@ -159,13 +161,16 @@ class GroupSteps(Steps, ABC):
     def _settle(
         self, kind: _Kind, work: Callable[[], T], measure: Callable[[T], int] = lambda _: 0
     ) -> tuple[T, int]:
-        """Run `work`. Raise the lowest failed rank's error, or give the largest measure."""
+        """Run `work`, and return its result and the largest `measure` of it over the ranks.
+
+        If it fails anywhere, raise the error of the lowest such rank on all of them.
+        """
         return self._reduce(kind, work, lambda result: (measure(result), 0))[:2]
 
     def _reduce(
         self, kind: _Kind, work: Callable[[], T], measure: Callable[[T], tuple[int, int]]
     ) -> tuple[T, int, bool]:
-        """`_settle` for a number and a fingerprint. It also tells if all fingerprints are equal."""
+        """Like `_settle`, where `measure` also gives a fingerprint; also tell if all are equal."""
         error, number, mark = None, 0, 0
         try:
             result = interrupts.allowing(work)

@@ -39,8 +39,12 @@ Pieces: TypeAlias = Mapping[int, Sequence[Indices]]
 
 @dataclass(frozen=True, eq=False)
 class Rearrangement:
+    """The plan of which cells go between which ranks. It can be run in both directions."""
+
     in_block: Pieces
+    """For each rank, the cells of this rank's block that lie in that rank's slab."""
     in_slab: Pieces
+    """For each rank, the cells of this rank's slab that lie in that rank's block."""
     scattered_axis: int | None
     most_cells: int
     """The number of cells in the pieces of the busiest rank."""
@@ -54,7 +58,7 @@ class Rearrangement:
         segments: Callable[[], Iterable[tuple[Segment, ...]]],
         scattered_axis: int | None,
     ) -> Rearrangement:
-        """Collective. `segments` lists the cells of this rank's block that take part."""
+        """Plan the transfer of the cells of this rank's block that `segments` lists. Collective."""
         in_block: dict[int, list[Indices]] = defaultdict(list)
 
         def ask() -> Pieces:
@@ -107,7 +111,7 @@ class Rearrangement:
                 put(target, [*map(as_key, piece)], values)
 
     def _share(self, turn: int, rounds: int, piece: Indices) -> Indices:
-        """One round's fraction of a piece. Both its ends cut it at the same cells."""
+        """Return one round's fraction of a piece. Sender and receiver cut at the same cells."""
         if (axis := self.scattered_axis) is None:
             return piece
         count = len(piece[axis])

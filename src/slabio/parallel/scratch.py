@@ -1,4 +1,4 @@
-"""Buffers for the rounds of a transfer and the tasks of a thread."""
+"""Reusable buffers for the rounds of a transfer and the tasks of a thread."""
 
 from __future__ import annotations
 
@@ -13,13 +13,16 @@ from slabio.geometry.index import Array
 _NOTHING = np.empty(0, np.uint8)
 _PAGE = 4096
 _PLACE_IN_PAGE = 1024
-"""AMD's cores copy up to five times slower to 1 to 31 bytes past the source's place in its page.
+"""The offset within a page at which every large buffer starts.
 
-That is how large arrays, 16 bytes into a page, lie to a read from the start of a file's page.
+On AMD cores a copy is up to five times slower if its target lies 1 to 31 bytes further into a page
+than its source. NumPy's large arrays start 16 bytes into a page, so a read from the start of a
+file's page into one would hit that case.
 """
 
 
 def _placed(size: int) -> Array:
+    """Allocate `size` bytes that start at `_PLACE_IN_PAGE`."""
     if size < _PAGE:
         return np.empty(size, np.uint8)
     room = np.empty(size + _PAGE, np.uint8)
@@ -34,7 +37,7 @@ class Scratch:
         self.nbytes = 0
 
     def bytes(self, name: object, size: int) -> Array:
-        """Uninitialised bytes, valid until `name` is asked for again."""
+        """Return the buffer `name` with `size` uninitialised bytes. The next request reuses it."""
         buffer = self._buffers.get(name)
         if buffer is None or len(buffer) < size:
             buffer = self._buffers[name] = _NOTHING  # The old one is freed first.
@@ -43,9 +46,11 @@ class Scratch:
         return buffer[:size]
 
     def holds(self, array: Array) -> bool:
+        """Tell whether `array` may lie in one of these buffers."""
         return any(np.may_share_memory(array, buffer) for buffer in self._buffers.values())
 
     def array(self, name: object, shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
+        """Return the buffer `name` as an uninitialised array."""
         if dtype.hasobject:
             return np.empty(shape, dtype)
         return np.ndarray(shape, dtype, self.bytes(name, math.prod(shape) * dtype.itemsize))
@@ -53,11 +58,11 @@ class Scratch:
     def arrays(
         self, name: object, shapes: Sequence[Sequence[int]], dtype: np.dtype[Any]
     ) -> list[Array]:
-        """Arrays that lie back to back."""
+        """Return uninitialised arrays of these shapes, back to back in the buffer `name`."""
         return cut(self.array(name, [sum(map(math.prod, shapes))], dtype), shapes)
 
 
 def cut(cells: Array, shapes: Sequence[Sequence[int]]) -> list[Array]:
-    """Views of these shapes, one after the other in a 1-D array."""
+    """Cut a 1-D array into consecutive views of these shapes."""
     start = 0
     return [cells[start : (start := start + math.prod(shape))].reshape(shape) for shape in shapes]

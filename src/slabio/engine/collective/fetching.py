@@ -1,4 +1,4 @@
-"""Getting cells from the ranks that hold them."""
+"""Fetching the cells of a unit from the ranks whose slabs hold them."""
 
 from __future__ import annotations
 
@@ -31,18 +31,19 @@ from slabio.parallel.scratch import Scratch, cut
 
 @dataclass(frozen=True, eq=False)
 class Patchwork:
-    """A block whose cells still lie in the slab, and in what other ranks have sent.
+    """A block whose cells are not yet assembled: they lie in the slab and in received messages.
 
-    The thread that needs the block joins it: then it is copied once, into that core's cache, and
-    while other ranks write.
+    The thread that writes the block assembles it. So it is copied only once, into that core's
+    cache, and while other ranks are writing.
     """
 
     shape: Shape
-    """Of the joined patches, whose cells ascend."""
+    """The shape of the assembled patches, which hold the cells in ascending order."""
     dtype: np.dtype[Any]
     order: Indices
-    """Where the wanted cells lie among those."""
+    """The positions of the wanted cells in the assembled patches."""
     patches: list[tuple[Box, Array]] = field(default_factory=list)
+    """Each patch's box within `shape`, and its values."""
 
     @property
     def size(self) -> int:
@@ -70,7 +71,7 @@ def joined(blocks: Sequence[Array | Patchwork], scratch: Scratch) -> list[Array]
 
 
 def _copied(blocks: list[Patchwork], name: str, scratch: Scratch) -> list[Array]:
-    """An array for each block, with the patches that it has."""
+    """Return an array for each block, filled with the patches that it has so far."""
     rooms = scratch.arrays(name, [b.shape for b in blocks], blocks[0].dtype) if blocks else []
     pairs = zip(blocks, rooms, strict=True)
     kernels.copy_all([(room, *patch, None) for block, room in pairs for patch in block.patches])
@@ -84,9 +85,10 @@ def fetch(
     wanted: Callable[[], Sequence[Indices]],
     scratch: Scratch,
 ) -> list[Array | Patchwork]:
-    """Give each rank the cells that it asks for.
+    """Return the blocks of the global array that this rank's `wanted` lists. Collective.
 
-    Those inside its own slab come as views, and the others last until `scratch` fetches again.
+    A block inside this rank's slab is a view of `local`. Any other is a `Patchwork`, which is valid
+    until the next call with `scratch`.
     """
     blocks: list[Array | Patchwork] = []
     awaited: _Awaited = defaultdict(list)
@@ -120,7 +122,7 @@ def fetch(
 
 
 def _as_patches(awaited: _Awaited, dtype: np.dtype[Any], scratch: Scratch) -> Streams:
-    """What comes from each rank stays as it arrives, in one run."""
+    """Return one receive buffer for each rank, and add its parts to the blocks as patches."""
     shapes = {r: [[span.size for span in o] for _, o in parts] for r, parts in awaited.items()}
     sizes = [[sum(map(math.prod, of_rank))] for of_rank in shapes.values()]
     rooms = dict(zip(shapes, scratch.arrays("fetched", sizes, dtype), strict=True))
@@ -131,7 +133,7 @@ def _as_patches(awaited: _Awaited, dtype: np.dtype[Any], scratch: Scratch) -> St
 
 
 def _into_blocks(blocks: list[Patchwork], awaited: _Awaited, scratch: Scratch) -> Streams:
-    """What comes from each rank goes to its place, and each block is a single patch."""
+    """Allocate each block whole, and return the places in it that each rank's cells go to."""
     rooms = dict(zip(blocks, _copied(blocks, "fetched", scratch), strict=True))
     for block, room in rooms.items():
         block.patches[:] = [(tuple(map(slice, block.shape)), room)]

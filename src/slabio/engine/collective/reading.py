@@ -14,17 +14,19 @@ from slabio.parallel.exchange import ROUND_BYTES, Streams, transfer
 from slabio.parallel.scratch import Scratch
 
 _TOLERATED_AMPLIFICATION = 1.5
+"""If the ranks would read the data more often than this, they exchange cells instead."""
 _SMALL = 2**16
+"""An array of up to this many bytes is never worth an exchange."""
 
 
 def read_slab(
     steps: Steps, source: Source, partition: Partition, out: Array | None = None
 ) -> Array:
-    """Each rank reads its own slab, unless slabs cut across the way the data is stored.
+    """Read this rank's slab into `out`, which may have any strides, or a new array. Collective.
 
-    Then every rank would read and decode most blocks only to keep a sliver. Instead each block
-    is read once, by the ranks in turn, and its cells are sent to where they belong. The slab is
-    `out`, with any strides, or else a new array.
+    Each rank reads its own slab, unless slabs cut across the stored blocks, so that every rank
+    would decode most blocks only to keep a sliver. Then each block is read by one rank, and its
+    cells are sent to the ranks that need them.
     """
     schema = source.schema
 
@@ -51,7 +53,7 @@ def read_slab(
 def _read_and_deal(
     source: Source, partition: Partition, boxes: list[Box], rank: int, slab: Array, scratch: Scratch
 ) -> tuple[Streams, Streams]:
-    """One round, in which rank ``r`` reads ``boxes[r]``."""
+    """Do the read of one round, in which rank ``r`` reads ``boxes[r]``; return the streams."""
     mine = partition.box(rank)
     awaited = {reader: slab[common_part(box, mine)] for reader, box in enumerate(boxes)}
     incoming = {reader: [part] for reader, part in awaited.items() if part.size}

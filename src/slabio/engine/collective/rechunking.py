@@ -1,4 +1,4 @@
-"""Turning rows into columns through a temporary file, within a memory budget."""
+"""Rechunking through a temporary file, when source and target chunks cross and memory is short."""
 
 from __future__ import annotations
 
@@ -20,16 +20,16 @@ from slabio.parallel.comm import Steps
 from slabio.parallel.scratch import Scratch
 
 TOLERATED_AMPLIFICATION = 3.0
-"""Beyond this, reading chunks again costs more than writing and reading a copy."""
+"""If the source would be read more often than this, a temporary copy costs less."""
 
 
 def restage(
     steps: Steps, source: Source, wanted: Grid, nbytes: int, scratch_file: Callable[[], Output]
 ) -> Source:
-    """A copy of `source` from which the blocks of `wanted` are read without waste. Collective.
+    """Copy `source` to a temporary file laid out for reading the blocks of `wanted`. Collective.
 
-    The copy is cut at the edges of both the source's tiles and `wanted`, so each of its blocks
-    is written as one extent and read as one.
+    The copy is cut at the edges of both the source's tiles and `wanted`, so each of its blocks is
+    written as one extent and read as one.
     """
     schema = source.schema
 

@@ -1,4 +1,4 @@
-"""Feeds: how the values of a save reach the rank that owns each unit, round by round."""
+"""Routing the values of a save to the rank that writes each unit, round by round."""
 
 from __future__ import annotations
 
@@ -36,22 +36,26 @@ from slabio.parallel.comm import Steps
 from slabio.parallel.scratch import Scratch
 
 ROUND_BYTES = 32 * 2**20
-"""The values that a rank has in hand, encoded or not, at a time."""
+"""The most bytes of values, encoded or not, that a rank holds in one round."""
 _VIEWS_AT_ONCE = 4096
+"""The most units in a round of a single process, whose blocks are all views."""
 _LONGER_FOR_VIEWS = 8
-"""Such rounds take no memory. They end only so that ranks hear of progress, and of failures."""
+"""How many times longer a round is if all its blocks are views of the slab.
+
+Such a round takes no memory, and ends only so that the ranks learn of progress and failures.
+"""
 
 Round: TypeAlias = Sequence[tuple[Overlap, Array | Patchwork]]
 
 
 @dataclass(frozen=True, eq=False)
 class Slabs:
-    """An array of which each rank holds a part."""
+    """A distributed array as the engine sees it: the partition, and this rank's slab."""
 
     partition: Partition
     local: Array
     box: Box
-    """Where `local` lies in the whole."""
+    """The box of the global array that `local` covers."""
 
     def with_axis(self, axis: int) -> Slabs:
         box = (*self.box[:axis], slice(0, 1), *self.box[axis:])
@@ -63,19 +67,20 @@ class Placement:
     """Cell ``target[i]`` of the stored variable gets cell ``order[i]`` of the data."""
 
     target: Indices
-    """Strictly ascending."""
+    """The cells to write, strictly ascending on each axis."""
     order: Indices
 
     def data_at(self, box: Box) -> Indices:
+        """Return the cells of the data that go to the positions `box` of `target`."""
         return tuple(map(compose, self.order, cells_of(box)))
 
 
 def feed(
     steps: Steps, data: Slabs | Source, sink: Sink, placement: Placement, nbytes: int
 ) -> Iterator[Round]:
-    """This rank's units with their values, at most about `nbytes` at a time.
+    """Yield this rank's units with their values, in rounds of about `nbytes`. Collective.
 
-    Collective: all ranks get as many batches.
+    All ranks get the same number of rounds, some of which may be empty.
     """
     if 0 in lengths(placement.target):
         return iter(())
@@ -91,7 +96,10 @@ def feed(
 def tiles_for(
     data: Slabs | Source, sink: Sink, placement: Placement, nbytes: int, ranks: int
 ) -> Grid:
-    """Boxes of units. They grow to `nbytes` only where that saves reading chunks twice."""
+    """Return the tiles, each a box of whole units, in which the values are read or fetched.
+
+    They grow as large as `nbytes` only if that avoids reading the source's chunks twice.
+    """
     itemsize = itemsize_of(data)
     units = sink.grid.within(placement.target)
     itemsize *= sink.growth if isinstance(sink, PackedSink) else 1
@@ -123,7 +131,7 @@ def _is_ordered(sink: Sink) -> bool:
 
 
 def _follow_in_order(data: Slabs, placement: Placement) -> bool:
-    """Whether the slabs, rank after rank, are the cells to be written, in C order."""
+    """Tell whether the slabs, rank after rank, are the cells to be written in C order."""
     return data.partition.axes == (0,) and all(
         is_whole(order, n) for order, n in zip(placement.order, data.partition.shape, strict=True)
     )
@@ -134,13 +142,17 @@ def _writers(sink: Sink, ranks: int) -> int:
 
 
 def _feed_views(values: Array, grid: Grid, placement: Placement) -> Iterator[Batch]:
-    """Views take no memory, so a round can be long, and threads seldom wait at the end of one."""
+    """Feed a single process with views of its array.
+
+    Views take no memory, so rounds can be long, and threads seldom wait at the end of one.
+    """
     wanted = take(values, [as_key(index) for index in placement.order])
     units = grid.overlaps(placement.target)
     return batched(((unit, view(wanted, outer_of(unit))) for unit in units), _VIEWS_AT_ONCE)
 
 
 def _own_units(sink: Sink, partition: Partition, placement: Placement, rank: int) -> Units:
+    """Return the units that `rank` writes, after aligning the sink's units with the slabs."""
     # A unit that ends where a slab does needs no cell from another rank.
     for axis in sorted(partition.axes):
         target, order = placement.target[axis], placement.order[axis]
@@ -153,7 +165,7 @@ def _own_units(sink: Sink, partition: Partition, placement: Placement, rank: int
 def _feed_in_place(
     steps: Steps, data: Slabs, sink: Sink, placement: Placement, nbytes: int
 ) -> Iterator[Round]:
-    """Units stay with a rank that holds their cells; only the cells of straddlers travel."""
+    """Feed each unit to a rank that holds cells of it. Only units that straddle slabs move."""
     units = steps.agree(partial(_own_units, sink, data.partition, placement, steps.rank))
     if isinstance(sink, DirectSink) and _are_views(units, placement, data.box):
         nbytes *= _LONGER_FOR_VIEWS
@@ -168,7 +180,7 @@ def _feed_in_place(
 
 
 def _are_views(units: Units, placement: Placement, slab: Box) -> bool:
-    """Whether no unit that this rank's slab touches reaches beyond it."""
+    """Tell whether every unit that touches this rank's slab lies wholly within it."""
     return all(
         is_whole(order, len(order))
         and all(part.start <= span.outer.start and span.outer.stop <= part.stop for span in spans)
@@ -183,7 +195,10 @@ def _cells_of_units(placement: Placement, units: Sequence[Overlap]) -> list[Indi
 def _feed_in_turn(
     steps: Steps, data: Slabs | Source, sink: Sink, placement: Placement, nbytes: int
 ) -> Iterator[Batch]:
-    """Boxes of units are dealt to the writers in C order, and each is got in one piece."""
+    """Feed tiles of units to the ranks in turn, in C order.
+
+    This serves data that is read from a source, and sinks that need their units in order.
+    """
     tiles = steps.agree(partial(tiles_for, data, sink, placement, nbytes, steps.size))
     count, writers = math.prod(tiles.counts), _writers(sink, steps.size)
     scratch = Scratch()
@@ -202,6 +217,8 @@ def _get_tiles(
     boxes: list[Box],
     scratch: Scratch,
 ) -> Batch:
+    """Read or fetch this rank's tiles of one round, and cut them into units. Collective."""
+
     def wanted() -> list[Indices]:
         return [placement.data_at(box) for box in boxes]
 

@@ -1,1 +1,1 @@
-"""The C kernels, and what NumPy does in their place where no compiler built them."""
+"""The C kernels, and the NumPy code that replaces them where no compiler built them."""

@@ -1,8 +1,8 @@
 """Everything that slabio takes from h5py beyond the interface that every h5py has.
 
 That is h5py's global lock, two functions of HDF5 that h5py does not wrap, and `chunk_iter`, which
-builds on an old HDF5 lack. Where one is missing, the answer here is the cautious one: the work
-goes through h5py or stays on one thread, which is slower and gives the same result.
+is missing if h5py was built on an old HDF5. Where one is missing, the answer here is the cautious
+one: the work goes through h5py or stays on one thread, which is slower and gives the same result.
 
 Only `lost_fast_paths` imports h5py, so that programs which use no HDF5 do not pay for it.
 """
@@ -48,7 +48,7 @@ def may_have_extensible_array(dataset: Any) -> bool:
 
 
 def lost_fast_paths() -> list[str]:
-    """A sentence for each thing that the installed h5py lacks, with what that costs."""
+    """Return a sentence for each thing that the installed h5py lacks, and what that costs."""
     importlib.import_module("h5py")
     checks = [
         (_lock(), "h5py's lock was not found: one thread works, and h5py runs all filters"),
@@ -70,7 +70,7 @@ def _lock() -> Any:
 
 @functools.cache
 def _function(name: str) -> Any:
-    """A function of the HDF5 library that h5py is linked to, or None."""
+    """Return a function of the HDF5 library that h5py is linked to, or None."""
     try:
         return getattr(ctypes.CDLL(sys.modules["h5py"].h5p.__file__), name)
     except (AttributeError, OSError):

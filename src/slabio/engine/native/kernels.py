@@ -1,4 +1,4 @@
-"""Moving bytes, in a compiled form where a compiler built it, and in NumPy.
+"""Batches of reads, copies and filter calls: in C with the GIL released, or else in NumPy.
 
 No source may overlap its target.
 """
@@ -20,22 +20,22 @@ except ImportError:
     compiled = False
 
 Copy: TypeAlias = tuple[Array, tuple[Key, ...] | None, Array, tuple[Key, ...] | None]
-"""A target with the keys of its cells, and a source with those of its own. None means all."""
+"""``(target, keys, source, keys)``, for ``target[keys] = source[keys]``. None selects all."""
 Read: TypeAlias = tuple[Array, int, list[int]]
-"""A buffer for runs of equal size, an offset in a file, and where the runs start from there."""
+"""``(buffer, offset, starts)``: runs of equal size at ``offset + start`` fill the buffer."""
 
 _FEW_BYTES = 4096
 
 
 def copy_all(copies: list[Copy]) -> None:
-    """Make the copies in turn. Their targets share one type, and their sources one."""
+    """Make the copies in order. All targets must have one type, and all sources one."""
     if not (copies and _copy_compiled(copies)):
         for copy in copies:
             _copy(*copy)
 
 
 def read_all(reader: RangeReader, reads: list[Read], copies: list[Copy | None]) -> None:
-    """Make each read and then its copy, so all of them may use the same buffer."""
+    """Make each read and then its copy, if any, so that all reads may share one buffer."""
     is_one_call = len(reads) == len(reads[0][2]) == 1 and len(reads[0][0]) <= _FEW_BYTES
     if is_one_call or not _read_compiled(reader, reads, copies):
         for (buffer, offset, starts), copy in zip(reads, copies, strict=True):
@@ -47,7 +47,10 @@ def read_all(reader: RangeReader, reads: list[Read], copies: list[Copy | None]) 
 
 
 def scatter(reader: RangeReader, offset: int, rows: int, buffers: list[Array]) -> bool:
-    """Read an extent into the first of `rows` parts of each buffer, and so on. True if it did."""
+    """Read one extent of `rows` rows, dealing a piece of each row to each buffer in turn.
+
+    Return False, having done nothing, if the kernel cannot be used.
+    """
     if not compiled or reader.descriptor is None:
         return False
     return _copies.scatter(reader.descriptor, reader.base + offset, rows, buffers)
@@ -80,7 +83,7 @@ def _copy(
 
 
 def round_bits(values: Array, keepbits: int) -> Array:
-    """A copy of floats with `keepbits` bits of mantissa, ties to even.
+    """Return a copy of floats, rounded to `keepbits` bits of mantissa with ties to even.
 
     A float that is not finite or would overflow stays as it is. So does a subnormal one, whose
     mantissa has leading zeros and would keep too few digits.
@@ -100,9 +103,10 @@ def round_bits(values: Array, keepbits: int) -> Array:
 
 
 def run_filter(name: str, chunks: list[Array], buffers: Array, *settings: Any) -> list[Array]:
-    """Take each chunk through a filter of _kernels.c, into a row of `buffers`.
+    """Pass each chunk through a filter of ``_kernels.c``, into a row of `buffers`.
 
-    The result is empty if the kernel gives up, is not compiled, or has None for a setting.
+    Return the filled part of each row. The list is empty if the kernel declines, is not compiled,
+    or a setting is None.
     """
     if not compiled or None in settings:
         return []

@@ -1,7 +1,7 @@
 """The C functions that the kernels borrow from libraries that other packages have loaded.
 
 No package promises to export them, or to keep the private modules through which they are found.
-Where one is missing, the filter that wanted it takes a slower way to the same format.
+Where one is missing, the filter that needs it falls back to a slower call with the same result.
 """
 
 from __future__ import annotations
@@ -42,7 +42,7 @@ _JOBS = {
 
 @functools.cache
 def addresses(job: str) -> tuple[int, ...] | None:
-    """The addresses of the functions for a job, or None unless all of them are found."""
+    """Return the addresses of the functions for a job, or None unless all of them are found."""
     module, names = _JOBS[job]
     try:
         library = ctypes.CDLL(importlib.import_module(module).__file__)
@@ -56,7 +56,7 @@ def addresses(job: str) -> tuple[int, ...] | None:
 
 
 def lost_fast_paths() -> list[str]:
-    """A sentence for each job that must do without its functions."""
+    """Return a sentence for each job whose functions are missing."""
     return [
         f"{job} is slower, since {module} is missing or does not export its C functions"
         for job, (module, _) in _JOBS.items()

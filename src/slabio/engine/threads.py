@@ -24,7 +24,7 @@ _KEPT_BYTES = 6 * 2**20
 
 class _State(threading.local):
     crowded = False
-    """Whether this thread already works beside others."""
+    """Whether this thread is already one of several workers, so that `run` must start no more."""
 
 
 _state = _State()

@@ -30,7 +30,7 @@ class Failure:
         return cls(rank, tuple(lineage), describe(error), errno)
 
     def rebuild(self) -> BaseException:
-        """The same type with the same message, whichever rank calls this."""
+        """Return an exception with the same message, of the nearest type that can be loaded."""
         for pickled in self.lineage:
             try:
                 kind = pickle.loads(pickled)

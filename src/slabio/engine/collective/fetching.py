@@ -59,7 +59,7 @@ _Awaited: TypeAlias = dict[int, list[tuple[Patchwork, Overlap]]]
 
 
 def joined(blocks: Sequence[Array | Patchwork], scratch: Scratch) -> list[Array]:
-    """The blocks as arrays, which last until `scratch` joins again."""
+    """Assemble the blocks into arrays, in a buffer that the next call with `scratch` reuses."""
     loose = [block for block in blocks if isinstance(block, Patchwork) and len(block.patches) > 1]
     rooms = dict(zip(loose, _copied(loose, "joined", scratch), strict=True))
     return [
@@ -141,6 +141,7 @@ def _into_blocks(blocks: list[Patchwork], awaited: _Awaited, scratch: Scratch) -
 
 
 def _inside(indices: Indices, slab: Sequence[slice]) -> tuple[slice, ...] | None:
+    """Return the slices of the slab that hold `indices`, if they are a box inside it."""
     keys = []
     for index, part in zip(indices, slab, strict=True):
         if not isinstance(index, range) or index.step != 1:

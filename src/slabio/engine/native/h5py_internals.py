@@ -78,7 +78,7 @@ def _function(name: str) -> Any:
 
 
 def _get(name: str, identifier: Any) -> int | None:
-    """The integer that an HDF5 function reports of an object, or None if it cannot be asked."""
+    """Return the integer that an HDF5 getter reports for an object, or None if it fails."""
     lock, function, value = _lock(), _function(name), ctypes.c_int()
     if lock is None or function is None:
         return None

@@ -14,7 +14,7 @@ import h5py
 import pytest
 
 from slabio.cache import Cache, groups
-from slabio.cache.files import Files
+from slabio.cache.files import CacheFiles
 from slabio.cache.maintenance import describe
 from tests.cache.support import alone, assert_same, fill, xs
 from tests.cache.workers import COUNT, WORKERS
@@ -84,19 +84,19 @@ def test_a_program_that_keeps_writing_is_named(path, monkeypatch):
 def test_a_program_that_writes_just_before_a_flush_loses_nothing(path, monkeypatch, stamps):
     with Cache(path.with_name("other.h5")) as other:
         fill(other, [7])
-    edit = Files.edit
+    edit = CacheFiles.edit
 
     @contextmanager
     def overtaken(files):
-        monkeypatch.setattr(Files, "edit", edit)
+        monkeypatch.setattr(CacheFiles, "edit", edit)
         with h5py.File(other.path) as source, h5py.File(path, "r+") as file:
             source.copy("node", file)
         with edit(files) as file:
             yield file
 
-    monkeypatch.setattr(Files, "edit", overtaken)
+    monkeypatch.setattr(CacheFiles, "edit", overtaken)
     if stamps == "blind":
-        monkeypatch.setattr(Files, "stamp", lambda files: "unchanged")
+        monkeypatch.setattr(CacheFiles, "stamp", lambda files: "unchanged")
     with Cache(path) as cache:
         fill(cache, [1, 2])
     assert xs(Cache(alone(path))) == [7, 1, 2]
@@ -106,7 +106,7 @@ def test_a_file_that_never_rests_is_an_error_not_a_hang(path, monkeypatch):
     cache, ticks = Cache(path), itertools.count()
     fill(cache, [1])
     with monkeypatch.context() as patch:
-        patch.setattr(Files, "stamp", lambda files: str(next(ticks)))
+        patch.setattr(CacheFiles, "stamp", lambda files: str(next(ticks)))
         with pytest.raises(BlockingIOError, match="keeps changing"):
             cache.flush()
     assert xs(cache) == [1]

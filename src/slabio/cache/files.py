@@ -29,14 +29,14 @@ os.register_at_fork(
 _holding = False
 
 
-class Files:
+class CacheFiles:
     """The files of one cache: the HDF5 file, and the journal and lock in its hidden folder."""
 
     def __init__(self, path: str | os.PathLike[str], *, locking: bool = True) -> None:
         # All names of one file must lead to one lock.
         self.path = os.path.realpath(os.fsdecode(path))
-        self._undo = recovery.HiddenFolder(self.path)
-        self._folder = self._undo.folder
+        self._hidden = recovery.HiddenFolder(self.path)
+        self._folder = self._hidden.folder
         self.journal_path = os.path.join(self._folder, "cache.sqlite")
         self._lock = os.path.join(self._folder, "cache.lock")
         self.locking = locking
@@ -44,7 +44,7 @@ class Files:
     def is_writable(self) -> bool:
         if self.is_gone():
             return True
-        folder = self._folder if os.path.exists(self._folder) else self._undo.home
+        folder = self._folder if os.path.exists(self._folder) else self._hidden.home
         needed = [self.path, folder, *filter(os.path.exists, (self.journal_path, self._lock))]
         # The mode is looked at too, so that root respects a file that was made read-only.
         return all(os.access(path, os.W_OK) and os.stat(path).st_mode & 0o222 for path in needed)
@@ -96,7 +96,7 @@ class Files:
         """Roll back an interrupted flush. A read-only user waits for another process to do so."""
         if writer:
             recovery.recover(self.path)
-        elif not locks.retry(lambda: not self._undo.is_unfinished(), locks.patience(2.0)):
+        elif not locks.retry(lambda: not self._hidden.is_unfinished(), locks.patience(2.0)):
             raise PermissionError(
                 f"{self.path}: a flush was interrupted, and reading alone cannot undo it; "
                 "open the cache once with the right to write"
@@ -203,7 +203,7 @@ class Files:
 class LazyFile:
     """The HDF5 file, opened for reading when this object is first called."""
 
-    def __init__(self, files: Files) -> None:
+    def __init__(self, files: CacheFiles) -> None:
         self._files = files
         self._file: h5py.File | None = None
 

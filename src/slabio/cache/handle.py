@@ -21,9 +21,9 @@ from typing import TypeVar
 import h5py
 
 from slabio.cache import groups
-from slabio.cache.files import PROCESS_LOCK, Files, LazyFile
+from slabio.cache.files import PROCESS_LOCK, CacheFiles, LazyFile
 from slabio.cache.journal import CacheJournal, NodeState, explain, generation
-from slabio.cache.node import Node, unpack_row
+from slabio.cache.node import CacheNode, unpack_row
 from slabio.cache.records import Record
 
 # A larger entry bypasses the journal: SQLite limits a row's size, and this saves a second write.
@@ -46,7 +46,7 @@ class CacheHandle:
         durable: bool = False,
         locking: bool = True,
     ) -> None:
-        self._files = Files(path, locking=locking)
+        self._files = CacheFiles(path, locking=locking)
         self.path = self._files.path
         self.readonly = readonly or not self._files.is_writable()
         self.durable, self.locking = durable, locking
@@ -73,13 +73,13 @@ class CacheHandle:
             pass
 
     @contextmanager
-    def reading(self, name: str, *, with_points: bool = False) -> Iterator[Node]:
+    def reading(self, name: str, *, with_points: bool = False) -> Iterator[CacheNode]:
         """Open a transaction for lookups. A lookup with a tolerance needs `with_points`."""
         with self._locked(exclusive=False), ExitStack() as stack:
             journal, state = self._begin_reading(name, stack)
             if journal and state and (not with_points or state.last_point == state.last):
                 with closing(LazyFile(self._files)) as file:
-                    yield Node(self.path, name, journal, state, file)
+                    yield CacheNode(self.path, name, journal, state, file)
                 return
         with self._updating(name) as node:
             if with_points:
@@ -122,7 +122,7 @@ class CacheHandle:
     def store(self, name: str, record: Record) -> int:
         self._require_writable()
 
-        def add(node: Node) -> int:
+        def add(node: CacheNode) -> int:
             digest = node.hash_of(record.inputs)
             index, whole = node.plan(record, digest)
             if whole is None:
@@ -145,7 +145,7 @@ class CacheHandle:
         return index
 
     def flush(self, name: str) -> None:
-        def write_pending(node: Node) -> None:
+        def write_pending(node: CacheNode) -> None:
             if node.journal.pending_nodes():
                 with self._flushing(node):
                     self._unflushed = 0
@@ -155,7 +155,7 @@ class CacheHandle:
             self._change(name, write_pending)
 
     def clear(self, name: str) -> None:
-        def delete(node: Node) -> None:
+        def delete(node: CacheNode) -> None:
             if len(node):
                 node.journal.drop_node(node.id)
                 with self._flushing(node) as file:
@@ -186,7 +186,7 @@ class CacheHandle:
                 raise explain(error, self.path, self._files.journal_path) from error
 
     @contextmanager
-    def _updating(self, name: str) -> Iterator[Node]:
+    def _updating(self, name: str) -> Iterator[CacheNode]:
         """Open a transaction that may write to the journal."""
         with self._locked(exclusive=not self.readonly), closing(LazyFile(self._files)) as file:
             journal = self._private_journal() if self.readonly else self._shared_journal()
@@ -195,9 +195,9 @@ class CacheHandle:
                 state = journal.state(name, self._files.stamp()) or self._catch_up(
                     journal, name, file
                 )
-                yield Node(self.path, name, journal, state, file)
+                yield CacheNode(self.path, name, journal, state, file)
 
-    def _change(self, name: str, action: Callable[[Node], _T]) -> _T:
+    def _change(self, name: str, action: Callable[[CacheNode], _T]) -> _T:
         """Run an action in a transaction, and repeat it if another program changed the file."""
         for _ in range(_ATTEMPTS):
             with suppress(groups.StaleError), self._updating(name) as node:
@@ -217,7 +217,7 @@ class CacheHandle:
         if not journal.describes(stamp, version):
             for pending_id, other in journal.reset_to_pending():
                 state = self._scan(journal, other, file(), version)
-                node = Node(self.path, other, journal, state, file)
+                node = CacheNode(self.path, other, journal, state, file)
                 for _, _, packed in journal.pending(pending_id):
                     # The recorded hash may be for a version that the file has since left behind.
                     record = unpack_row(packed)
@@ -238,7 +238,7 @@ class CacheHandle:
             return groups.checked_version(self.path, file)
 
     @contextmanager
-    def _flushing(self, node: Node) -> Iterator[h5py.File]:
+    def _flushing(self, node: CacheNode) -> Iterator[h5py.File]:
         """Write the pending entries of all nodes, and whatever the block adds, in one edit."""
         journal = node.journal
         node.file.close()

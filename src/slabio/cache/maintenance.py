@@ -5,7 +5,7 @@ import os
 import h5py
 
 from slabio.cache import groups
-from slabio.cache.files import Files
+from slabio.cache.files import CacheFiles
 from slabio.cache.handle import CacheHandle
 from slabio.errors import FormatError
 
@@ -15,7 +15,7 @@ def describe(path: str | os.PathLike[str]) -> dict[str, int] | None:
 
     Entries that wait in the journal are counted. Nothing on disk is changed or created.
     """
-    files = Files(path)
+    files = CacheFiles(path)
     if not h5py.is_hdf5(files.path):
         os.stat(files.path)
         return None
@@ -32,7 +32,7 @@ def describe(path: str | os.PathLike[str]) -> dict[str, int] | None:
 
 def upgrade(path: str | os.PathLike[str]) -> None:
     """Convert a cache older than version 2 in place, by computing its hashes anew."""
-    files = Files(path)
+    files = CacheFiles(path)
     # The edit has a lock of its own, and no cache can be open on a file of an older version.
     with files.lock(exclusive=False, writer=False):
         files.recover(writer=True)

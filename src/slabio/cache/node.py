@@ -12,7 +12,7 @@ from slabio.cache.records import Record, pack, unpack
 from slabio.cache.values import Value
 
 
-class Node:
+class CacheNode:
     """Reads and adds the entries of a node. It is valid for one transaction of the journal."""
 
     def __init__(

@@ -53,7 +53,7 @@ def _tolerance(value: float) -> float:
     return value
 
 
-class Axis(enum.StrEnum):
+class FaceAxis(enum.StrEnum):
     x = "x"
     y = "y"
     z = "z"
@@ -110,7 +110,7 @@ Progress = Annotated[
     bool | None, Option(help="Draw a progress bar. By default on a terminal.", show_default=False)
 ]
 Faces = Annotated[
-    Axis | None,
+    FaceAxis | None,
     Option(help="The axis on whose faces a velocity lies. By default told from the file."),
 ]
 

@@ -83,10 +83,10 @@ def parse_variables(items: Iterable[str]) -> dict[str, dict[str, Any]]:
 
 
 def _literal(text: str) -> Any:
-    spelled = {"true": True, "false": False, r"\t": "\t"}
+    words = {"true": True, "false": False, r"\t": "\t"}
     try:
         with warnings.catch_warnings(action="ignore"):
-            return spelled[text] if text in spelled else ast.literal_eval(text)
+            return words[text] if text in words else ast.literal_eval(text)
     except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
         return text
 

@@ -12,7 +12,7 @@ import numpy as np
 from slabio.cli import output, running
 from slabio.cli.measures import Difference, Tolerance, Worst, are_comparable
 from slabio.cli.sources import Wanted
-from slabio.cli.streaming import Stream
+from slabio.cli.streaming import TileScanner
 from slabio.engine.source import Source
 from slabio.file_formats.base import UNNAMED, Catalog, Format
 from slabio.file_formats.conventions import data_variables
@@ -71,7 +71,7 @@ def run(
         else:
             sound.append((pair, selection, [selected(s, selection) for s in (pair.a, pair.b)]))
     with output.progress_bar("comparing", progress) as advance:
-        stream = Stream(steps, [s for _, _, sources in sound for s in sources], advance)
+        stream = TileScanner(steps, [s for _, _, sources in sound for s in sources], advance)
         for pair, selection, sources in sound:
             parts = stream.scan(sources, lambda box, t: Difference.of(box, t[0], t[1], tolerance))
             if (difference := sum(parts, Difference())).count:

@@ -14,7 +14,7 @@ import numpy as np
 from slabio.cli import output, running
 from slabio.cli.measures import Summary, markers_of
 from slabio.cli.sources import Wanted
-from slabio.cli.streaming import Stream
+from slabio.cli.streaming import TileScanner
 from slabio.engine.source import Source
 from slabio.file_formats.base import UNNAMED, Catalog
 from slabio.file_formats.conventions import data_variables
@@ -106,7 +106,7 @@ def _statistics(
         return {name: decoded(s, name) for name, s in variables if s.schema.dtype.kind in "biuf"}
 
     sources = steps.agree(real_numbers)
-    stream = Stream(steps, sources.values(), advance)
+    stream = TileScanner(steps, sources.values(), advance)
     for name, source in sources.items():
         measure = partial(_summarise, markers_of(source.schema, missing))
         found = sum(stream.scan([source], measure), Summary())

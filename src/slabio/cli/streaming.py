@@ -19,7 +19,7 @@ T = TypeVar("T")
 _LARGEST_TILE = 64 * 2**20
 
 
-class Stream:
+class TileScanner:
     """One pass over `sources`, which count towards the progress as they are scanned."""
 
     def __init__(self, steps: Steps, sources: Iterable[Source], progress: Progress) -> None:

@@ -226,11 +226,11 @@ class Grid:
         axes = list(self.edges)
         for axis in reversed(range(len(axes))):
             n, edges, size = max(self.shape[axis], 1), axes[axis], sizes[axis]
-            room = cells // (math.prod(sizes) // size)
-            if min(room, block[axis]) >= n:
+            longest = cells // (math.prod(sizes) // size)
+            if min(longest, block[axis]) >= n:
                 axes[axis], sizes[axis] = regular_edges(self.shape[axis], n), n
                 continue
-            joined = max(min(room // size, -(-block[axis] // size)), 1)
+            joined = max(min(longest // size, -(-block[axis] // size)), 1)
             if isinstance(edges, range):
                 axes[axis] = regular_edges(self.shape[axis], edges.step * joined)
             else:

@@ -23,7 +23,7 @@ _DIFFERENT_CASTS = ("fi", "fu", "ci", "cu", "ib", "ub", "fb", "cb")
 """The pairs of old and new dtype kinds for which Heat's cast differs from slabio's."""
 
 
-def ranks_of(heat_comm: Any) -> Comm:
+def comm_for(heat_comm: Any) -> Comm:
     """Return slabio's communicator for one of Heat's. None stands for Heat's default."""
     return as_comm(import_heat().sanitize_comm(heat_comm).handle)
 
@@ -40,7 +40,7 @@ def unwrap(data: DNDarray, comm: Any = None) -> DistArray:
     heat = import_heat()
     if not isinstance(data, heat.DNDarray):
         raise TypeError(f"data must be a Heat array, not {type(data).__name__}")
-    communicator = ranks_of(data.comm if comm is None else comm)
+    communicator = comm_for(data.comm if comm is None else comm)
     steps = steps_of(communicator)
 
     def block() -> Array:

@@ -16,7 +16,7 @@ import numpy as np
 from slabio.errors import FormatError, naming, require
 from slabio.geometry.index import Array
 from slabio.heat.arguments import Default, check_zarr_call
-from slabio.heat.arrays import DNDarray, ranks_of
+from slabio.heat.arrays import DNDarray, comm_for
 from slabio.heat.reading import Reading, unpacked
 from slabio.loading.paths import PathLike, is_pattern, natural
 from slabio.parallel.comm import steps_of
@@ -277,7 +277,7 @@ def load_zarr(
     >>> slabio.heat.load_zarr("runs.zarr", "r*/n").numpy()
     array([1, 2, 3])
     """
-    select = steps_of(ranks_of(comm)).agree(lambda: check_zarr_call(path, slices))
+    select = steps_of(comm_for(comm)).agree(lambda: check_zarr_call(path, slices))
     name = "" if variable is None else variable
     reading = Reading(path, kwargs.get("dtype"), split, device, comm, variable=name, slices=select)
     paths = reading.steps.from_root(lambda: _zarr_arrays(reading.path, name.strip("/")))

@@ -21,7 +21,7 @@ from slabio.geometry.index import Array
 from slabio.geometry.partition import Partition, parse_split
 from slabio.geometry.selection import find_axis
 from slabio.heat.arguments import Default, as_slices, check
-from slabio.heat.arrays import DNDarray, numpy_type, ranks_of
+from slabio.heat.arrays import DNDarray, comm_for, numpy_type
 from slabio.heat.casts import HeatCast, WatchedCast
 from slabio.labels import make_labels
 from slabio.loading.catalogs import _user_stacklevel, open_catalog
@@ -51,7 +51,7 @@ class Reading:
     ) -> None:
         heat = import_heat()
         self._heat_comm = heat.sanitize_comm(comm)
-        self._comm = ranks_of(self._heat_comm)
+        self._comm = comm_for(self._heat_comm)
         self.steps = steps_of(self._comm)
 
         def normalise() -> tuple[str, np.dtype[Any] | None, Any]:

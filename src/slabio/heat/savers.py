@@ -11,7 +11,7 @@ import numpy as np
 from slabio.array import DistArray
 from slabio.heat import options
 from slabio.heat.arguments import check, check_zarr_call, checked_dims
-from slabio.heat.arrays import DNDarray, numpy_type, ranks_of, squeezed, truncated, unwrap
+from slabio.heat.arrays import DNDarray, comm_for, numpy_type, squeezed, truncated, unwrap
 from slabio.heat.assignment import Assignment
 from slabio.labels import Labels
 from slabio.loading.paths import PathLike, as_path
@@ -184,7 +184,7 @@ def save_zarr(dndarray: DNDarray, path: PathLike, overwrite: bool = False, **kwa
     (4, 3)
     """
     is_array = isinstance(dndarray, import_heat().DNDarray)
-    steps = steps_of(ranks_of(dndarray.comm)) if is_array else Steps()
+    steps = steps_of(comm_for(dndarray.comm)) if is_array else Steps()
     steps.agree(lambda: check_zarr_call(path))
     array = unwrap(dndarray)
 

@@ -14,7 +14,7 @@ from slabio.file_formats.conventions import bounds_of
 from slabio.loading import ordering, series
 from slabio.loading.comparing import Comparison, Pair
 from slabio.loading.inputs import JoinInput
-from slabio.loading.placement import Placement, place
+from slabio.loading.placement import TilePlacement, place
 from slabio.loading.request import Decoding, Request
 from slabio.schema import leaf_of
 from slabio.views import cf
@@ -51,7 +51,7 @@ class _Joiner:
     """Joins the variables one by one, and collects the warnings and the pairs to compare."""
 
     def __init__(
-        self, request: Request, inputs: Sequence[JoinInput], placement: Placement | None
+        self, request: Request, inputs: Sequence[JoinInput], placement: TilePlacement | None
     ) -> None:
         self._request, self._placement = request, placement
         self._inputs, self._first = inputs, inputs[0]

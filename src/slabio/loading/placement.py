@@ -20,7 +20,7 @@ from slabio.views.time_order import is_time, is_time_name
 
 
 @dataclass(frozen=True, eq=False)
-class Placement:
+class TilePlacement:
     """The tiles of a join, sorted by their first corner, and their boxes in the global array."""
 
     tiles: Sequence[JoinInput]
@@ -100,7 +100,7 @@ class Placement:
         return self._covers[dims]
 
 
-def place(request: Request, tiles: Sequence[JoinInput]) -> Placement:
+def place(request: Request, tiles: Sequence[JoinInput]) -> TilePlacement:
     """Place each tile along each joined dimension."""
     first, nesting = tiles[0], request.nesting
     if nesting is not None and len(nesting) != len(tiles):
@@ -126,7 +126,7 @@ def place(request: Request, tiles: Sequence[JoinInput]) -> Placement:
         intervals.append(_end_to_end(tiles, axis, slots) if found is None else found)
     boxes = np.stack(intervals, 1)
     order = np.lexsort(boxes[:, ::-1, 0].T)
-    return Placement(
+    return TilePlacement(
         [tiles[number] for number in order],
         boxes[order],
         frozenset(coordinates),

@@ -109,7 +109,7 @@ def _sizes(streams: Streams, ranks: int) -> Array:
     return sizes
 
 
-def _as_they_lie(streams: Streams, ranks: int) -> Runs | None:
+def _without_packing(streams: Streams, ranks: int) -> Runs | None:
     """Return the streams as a message buffer without copying, or None if that is impossible.
 
     It is possible if each stream is one contiguous range of the same array.
@@ -135,17 +135,17 @@ def _as_they_lie(streams: Streams, ranks: int) -> Runs | None:
 
 
 def _send_bytes(steps: Steps, outgoing: Streams, incoming: Streams, scratch: Scratch) -> None:
-    def room(name: str, streams: Streams) -> Runs:
+    def buffer_for(name: str, streams: Streams) -> Runs:
         sizes = _sizes(streams, steps.size)
         return Runs.in_turn(scratch.bytes(name, int(sizes.sum())), sizes)
 
     def pack() -> tuple[Runs, Runs, Streams]:
-        if (sent := _as_they_lie(outgoing, steps.size)) is None:
-            sent = room("sent", outgoing)
+        if (sent := _without_packing(outgoing, steps.size)) is None:
+            sent = buffer_for("sent", outgoing)
             for array, place in _packed(sent.buffer, outgoing):
                 place[...] = array
-        if (received := _as_they_lie(incoming, steps.size)) is None:
-            return sent, room("received", incoming), incoming
+        if (received := _without_packing(incoming, steps.size)) is None:
+            return sent, buffer_for("received", incoming), incoming
         return sent, received, {}
 
     sent, received, to_unpack = steps.agree(pack)

@@ -25,8 +25,8 @@ def _placed(size: int) -> Array:
     """Allocate `size` bytes that start at `_PLACE_IN_PAGE`."""
     if size < _PAGE:
         return np.empty(size, np.uint8)
-    room = np.empty(size + _PAGE, np.uint8)
-    return room[(_PLACE_IN_PAGE - room.ctypes.data) % _PAGE :][:size]
+    padded = np.empty(size + _PAGE, np.uint8)
+    return padded[(_PLACE_IN_PAGE - padded.ctypes.data) % _PAGE :][:size]
 
 
 class Scratch:

@@ -20,9 +20,9 @@ from slabio.views.reshaped import selected
 
 def relabelled(source: Source, **changes: Any) -> Source:
     """Return a source with the same values, and these fields of its schema replaced."""
-    twin = copy.copy(source)
-    twin.schema = replace(source.schema, **changes)
-    return twin
+    result = copy.copy(source)
+    result.schema = replace(source.schema, **changes)
+    return result
 
 
 @dataclass(frozen=True, eq=False)

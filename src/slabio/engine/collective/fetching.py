@@ -61,9 +61,9 @@ _Awaited: TypeAlias = dict[int, list[tuple[Patchwork, Overlap]]]
 def joined(blocks: Sequence[Array | Patchwork], scratch: Scratch) -> list[Array]:
     """Assemble the blocks into arrays, in a buffer that the next call with `scratch` reuses."""
     loose = [block for block in blocks if isinstance(block, Patchwork) and len(block.patches) > 1]
-    rooms = dict(zip(loose, _copied(loose, "joined", scratch), strict=True))
+    buffers = dict(zip(loose, _copied(loose, "joined", scratch), strict=True))
     return [
-        take(rooms.get(block, block.patches[0][1]), [*map(as_key, block.order)])
+        take(buffers.get(block, block.patches[0][1]), [*map(as_key, block.order)])
         if isinstance(block, Patchwork)
         else block
         for block in blocks
@@ -72,10 +72,10 @@ def joined(blocks: Sequence[Array | Patchwork], scratch: Scratch) -> list[Array]
 
 def _copied(blocks: list[Patchwork], name: str, scratch: Scratch) -> list[Array]:
     """Return an array for each block, filled with the patches that it has so far."""
-    rooms = scratch.arrays(name, [b.shape for b in blocks], blocks[0].dtype) if blocks else []
-    pairs = zip(blocks, rooms, strict=True)
-    kernels.copy_all([(room, *patch, None) for block, room in pairs for patch in block.patches])
-    return rooms
+    buffers = scratch.arrays(name, [b.shape for b in blocks], blocks[0].dtype) if blocks else []
+    pairs = zip(blocks, buffers, strict=True)
+    kernels.copy_all([(buffer, *patch, None) for block, buffer in pairs for patch in block.patches])
+    return buffers
 
 
 def fetch(
@@ -125,19 +125,19 @@ def _as_patches(awaited: _Awaited, dtype: np.dtype[Any], scratch: Scratch) -> St
     """Return one receive buffer for each rank, and add its parts to the blocks as patches."""
     shapes = {r: [[span.size for span in o] for _, o in parts] for r, parts in awaited.items()}
     sizes = [[sum(map(math.prod, of_rank))] for of_rank in shapes.values()]
-    rooms = dict(zip(shapes, scratch.arrays("fetched", sizes, dtype), strict=True))
+    buffers = dict(zip(shapes, scratch.arrays("fetched", sizes, dtype), strict=True))
     for rank, parts in awaited.items():
-        for (block, overlap), patch in zip(parts, cut(rooms[rank], shapes[rank]), strict=True):
+        for (block, overlap), patch in zip(parts, cut(buffers[rank], shapes[rank]), strict=True):
             block.patches.append((outer_of(overlap), patch))
-    return {rank: [room] for rank, room in rooms.items()}
+    return {rank: [buffer] for rank, buffer in buffers.items()}
 
 
 def _into_blocks(blocks: list[Patchwork], awaited: _Awaited, scratch: Scratch) -> Streams:
     """Allocate each block whole, and return the places in it that each rank's cells go to."""
-    rooms = dict(zip(blocks, _copied(blocks, "fetched", scratch), strict=True))
-    for block, room in rooms.items():
-        block.patches[:] = [(tuple(map(slice, block.shape)), room)]
-    return {r: [rooms[block][outer_of(o)] for block, o in parts] for r, parts in awaited.items()}
+    buffers = dict(zip(blocks, _copied(blocks, "fetched", scratch), strict=True))
+    for block, buffer in buffers.items():
+        block.patches[:] = [(tuple(map(slice, block.shape)), buffer)]
+    return {r: [buffers[block][outer_of(o)] for block, o in parts] for r, parts in awaited.items()}
 
 
 def _inside(indices: Indices, slab: Sequence[slice]) -> tuple[slice, ...] | None:

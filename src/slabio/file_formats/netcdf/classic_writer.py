@@ -16,7 +16,7 @@ from slabio.engine.storage.output import OutputFile
 from slabio.engine.strided.sink import RawSink
 from slabio.file_formats.base import MOST_STEPS, FileWriter, Plan
 from slabio.file_formats.netcdf import defining
-from slabio.file_formats.netcdf.header import Header, Variable, padded, read_header
+from slabio.file_formats.netcdf.header import Header, HeaderVariable, padded, read_header
 from slabio.geometry.index import Shape, as_array, lengths
 
 _PIECE = 2**22
@@ -96,7 +96,7 @@ class ClassicWriter(FileWriter):
         if _can_grow(self._new):
             os.truncate(self._path, _end(self._new))
 
-    def _unwritten(self, name: str, variable: Variable) -> list[int]:
+    def _unwritten(self, name: str, variable: HeaderVariable) -> list[int]:
         """Return the offsets to fill: of the variable or its new records, if partly unwritten."""
         created, change = self._plan.created.get(name), self._plan.changed.get(name)
         if not variable.has_records:
@@ -195,18 +195,18 @@ def _pad(file: OutputFile, header: Header, first_record: int | None) -> None:
             file.write(padding, end)
 
 
-def _fill(file: OutputFile, variable: Variable, offset: int) -> None:
+def _fill(file: OutputFile, variable: HeaderVariable, offset: int) -> None:
     cell = _fill_value(variable)
     piece = cell * (min(_PIECE, variable.size) // len(cell))
     for at in range(0, variable.size, _PIECE):
         file.write(piece[: variable.size - at], offset + at)
 
 
-def _padding(variable: Variable) -> bytes:
+def _padding(variable: HeaderVariable) -> bytes:
     return (_fill_value(variable) * 3)[: padded(variable.size) - variable.size]
 
 
-def _fill_value(variable: Variable) -> bytes:
+def _fill_value(variable: HeaderVariable) -> bytes:
     fill = variable.attrs.get("_FillValue")
     if fill is None or fill.dtype != variable.dtype or len(fill) != 1:
         fill = np.array([_DEFAULT_FILLS[variable.dtype.str[1:]]], variable.dtype)

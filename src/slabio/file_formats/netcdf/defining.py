@@ -18,7 +18,7 @@ from slabio.file_formats.netcdf.header import (
     TYPES,
     VARIABLES,
     Header,
-    Variable,
+    HeaderVariable,
     padded,
     types_of,
     widths_of,
@@ -58,7 +58,9 @@ def extended(header: Header, plan: Plan, path: str) -> Header:
                 raise ValueError(f"{what}: the dimension {dim!r} has length {known}, not {length}")
         lengths = tuple(dims[dim] for dim in schema.dims)
         stored = model.stored_attrs(schema.attrs, what)
-        variables[name] = Variable(schema.dims, lengths, stored, schema.dtype.newbyteorder(">"), 0)
+        variables[name] = HeaderVariable(
+            schema.dims, lengths, stored, schema.dtype.newbyteorder(">"), 0
+        )
     records = header.records if records is None else records
     attrs = {**header.attrs, **attrs}
     return replace(header, records=records, dims=dims, attrs=attrs, variables=variables)
@@ -159,7 +161,7 @@ def encoded(header: Header) -> bytes:
         items = {name: typed(v.dtype) + counted(len(v), v.tobytes()) for name, v in attrs.items()}
         return listed(ATTRIBUTES, items)
 
-    def described(variable: Variable) -> bytes:
+    def described(variable: HeaderVariable) -> bytes:
         return b"".join(
             [
                 count(len(variable.dims)),

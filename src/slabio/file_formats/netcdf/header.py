@@ -52,7 +52,7 @@ def widths_of(version: int) -> tuple[int, int]:
 
 
 @dataclass(frozen=True, eq=False)
-class Variable:
+class HeaderVariable:
     """A variable as the header describes it."""
 
     dims: tuple[str, ...]
@@ -82,7 +82,7 @@ class Header:
     records: int
     dims: Mapping[str, int]
     attrs: Mapping[str, Array]
-    variables: Mapping[str, Variable]
+    variables: Mapping[str, HeaderVariable]
     is_streaming: bool = False
     """Whether the file leaves the record count open, so that it follows from the size."""
 
@@ -91,7 +91,7 @@ class Header:
         return next((dim for dim, length in self.dims.items() if not length), None)
 
     @cached_property
-    def record_variables(self) -> list[Variable]:
+    def record_variables(self) -> list[HeaderVariable]:
         return [variable for variable in self.variables.values() if variable.has_records]
 
     @cached_property
@@ -102,12 +102,12 @@ class Header:
     def first_record(self) -> int:
         return min((variable.begin for variable in self.record_variables), default=0)
 
-    def stored_size(self, variable: Variable) -> int:
+    def stored_size(self, variable: HeaderVariable) -> int:
         """The size of `variable` with its padding. A lone record variable is not padded."""
         is_lone = variable.has_records and len(self.record_variables) == 1
         return variable.size if is_lone else padded(variable.size)
 
-    def layout(self, variable: Variable) -> RawLayout:
+    def layout(self, variable: HeaderVariable) -> RawLayout:
         shape = variable.lengths
         strides = c_strides(shape, variable.dtype.itemsize)
         if variable.has_records:
@@ -235,7 +235,7 @@ class _Parser:
         dtype, count = self._type(), self._count()
         return np.frombuffer(self._take(padded(count * dtype.itemsize)), dtype, count)
 
-    def _variable(self, dims: list[tuple[str, int]]) -> Variable:
+    def _variable(self, dims: list[tuple[str, int]]) -> HeaderVariable:
         ndim = self._count()
         if ndim > MOST_AXES:
             raise self.damaged(f"a variable claims {ndim} axes, and the limit is {MOST_AXES}")
@@ -251,4 +251,4 @@ class _Parser:
         begin = int.from_bytes(self._take(self._offset_width))
         if begin >= 2**62:
             raise self.damaged(f"a variable starts at byte {begin}")
-        return Variable(names, lengths, attrs, dtype, begin)
+        return HeaderVariable(names, lengths, attrs, dtype, begin)

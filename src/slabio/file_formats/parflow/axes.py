@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from slabio.engine.source import MemorySource, Source
-from slabio.file_formats.parflow.fields import Field
+from slabio.file_formats.parflow.fields import RunField
 from slabio.file_formats.parflow.metadata import Metadata
 from slabio.file_formats.pfb.planes import step_numbers
 from slabio.file_formats.pfb.reader import Positions
@@ -35,7 +35,7 @@ class TimeAxis:
         return [number for steps in self.steps for number in steps]
 
 
-def time_axes_of(fields: Sequence[Field]) -> dict[str, TimeAxis]:
+def time_axes_of(fields: Sequence[RunField]) -> dict[str, TimeAxis]:
     """Return each varying field's time axis. Outputs share ``time`` if it has all their steps."""
     series = [field for field in fields if field.steps]
     outputs = [field for field in series if not field.is_forcing]

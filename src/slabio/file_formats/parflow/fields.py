@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from slabio.errors import FormatError
 from slabio.file_formats.grid_attributes import INACTIVE
-from slabio.file_formats.parflow.metadata import Entry, Metadata
+from slabio.file_formats.parflow.metadata import ListedField, Metadata
 from slabio.file_formats.pfb.planes import CLM_VARIABLES, FORCINGS, clm_attrs, forcing_attrs
 from slabio.file_formats.pfb.series import NUMBER
 from slabio.schema import Attrs
@@ -20,14 +20,14 @@ _UNLISTED = re.compile(r"(\w+)(?:\.(\d{5,10})(\.C)?)?\.pfb", re.ASCII)
 
 
 @dataclass(frozen=True, eq=False)
-class Field:
+class RunField:
     """One variable of a run, and the files that hold it."""
 
     name: str
     attrs: Attrs
     files: Mapping[range | None, str]
     """The paths in order, keyed by the steps that each holds. A constant field has the key None."""
-    entry: Entry | None = None
+    entry: ListedField | None = None
     """What the metadata says of the field, or None if it does not list it."""
     in_clm_files: bool = False
 
@@ -49,13 +49,13 @@ class Finder:
         self._prefix = os.path.splitext(name)[0] + "."
         self._listings: dict[str, list[str]] = {}
 
-    def fields(self) -> tuple[list[Field], list[str]]:
+    def fields(self) -> tuple[list[RunField], list[str]]:
         """Return the fields that have files, and a warning for each that has none."""
         fields, warnings = [], []
         for entry in self._metadata.entries:
             name = self._inside(entry.file)
             if name is not None and (files := self._files(entry, name)):
-                fields.append(Field(entry.name, _attrs(entry), files, entry))
+                fields.append(RunField(entry.name, _attrs(entry), files, entry))
             elif name is None:
                 warnings.append(
                     f"{self._path}: {entry.name!r} is left out: {entry.file} lies outside the "
@@ -88,7 +88,7 @@ class Finder:
             self._listings[folder] = sorted(names)
         return self._listings[folder]
 
-    def _files(self, entry: Entry, name: str) -> dict[range | None, str]:
+    def _files(self, entry: ListedField, name: str) -> dict[range | None, str]:
         """Return the existing files of a listed field, keyed by the steps that each holds."""
         folder, leaf = os.path.split(name)
         names, home = self._list(folder), os.path.join(self._folder, folder)
@@ -110,7 +110,7 @@ class Finder:
                 held.append((steps, os.path.join(home, match[0])))
         return dict(sorted(held, key=lambda item: item[0].start))
 
-    def _unlisted(self, listed: list[Field]) -> Iterator[Field]:
+    def _unlisted(self, listed: list[RunField]) -> Iterator[RunField]:
         """Find the fields that the metadata leaves out: some of ParFlow's, and all of CLM's."""
         known = {path for field in listed for path in field.files.values()}
         entries = self._metadata.entries
@@ -131,12 +131,12 @@ class Finder:
         for (name, _, is_clm), files in groups.items():
             files = dict(sorted(files.items(), key=lambda item: item[0].start if item[0] else 0))
             if is_clm:
-                yield from (Field(n, clm_attrs(n), files, None, True) for n in CLM_VARIABLES)
+                yield from (RunField(n, clm_attrs(n), files, None, True) for n in CLM_VARIABLES)
             elif name in CLM_VARIABLES:
-                yield Field(name, clm_attrs(name), files)
+                yield RunField(name, clm_attrs(name), files)
             else:
                 name = "dz_multiplier" if name == "dz_mult" else name
-                yield Field(name, {"long_name": name.replace("_", " "), **_fill(name)}, files)
+                yield RunField(name, {"long_name": name.replace("_", " "), **_fill(name)}, files)
 
 
 def _overlap(first: range, second: range) -> bool:
@@ -147,7 +147,7 @@ def _fill(name: str) -> Attrs:
     return {} if name == "mask" else {"_FillValue": INACTIVE}
 
 
-def _attrs(entry: Entry) -> Attrs:
+def _attrs(entry: ListedField) -> Attrs:
     attrs = {"long_name": entry.title, **_fill(entry.name)}
     if not entry.is_output and entry.numbers is not None:
         # The metadata gives forcings no units, but CLM fixes them.

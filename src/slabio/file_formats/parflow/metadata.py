@@ -21,7 +21,7 @@ _JSON_NAMES: dict[type, str] = {dict: "an object", list: "a list", str: "text"}
 
 
 @dataclass(frozen=True)
-class Entry:
+class ListedField:
     """What the metadata says of a field, or of one component of a vector field."""
 
     name: str
@@ -47,7 +47,7 @@ class Metadata:
     spacing: tuple[float, ...]
     """The cell size along (x, y, z), the order that `origin` has too."""
     version: str
-    entries: tuple[Entry, ...]
+    entries: tuple[ListedField, ...]
     multipliers: tuple[float, ...] | None
     """Each layer's factor on DZ, from the bottom; empty if all are 1, None if no key gives them."""
     first_step: int
@@ -72,7 +72,7 @@ def _parse(document: Any) -> Metadata:
         raise ValueError(f"the cell-extent is {extent}")
     origin, spacing = (tuple(map(float, _numbers(domain, key, 3))) for key in ("origin", "spacing"))
     inputs, outputs = (_member(document, key, dict, {}) for key in ("inputs", "outputs"))
-    entries: dict[str, Entry] = {}
+    entries: dict[str, ListedField] = {}
     for section in (outputs, inputs):
         for title, field in section.items():
             for entry in _entries(title, field, section is outputs):
@@ -93,7 +93,7 @@ def _parse(document: Any) -> Metadata:
     )
 
 
-def _entries(title: str, field: Any, is_output: bool) -> Iterator[Entry]:
+def _entries(title: str, field: Any, is_output: bool) -> Iterator[ListedField]:
     if not _member(field, "type", str).startswith("pfb"):
         return
     place = _member(field, "place", str, "cell")
@@ -111,7 +111,7 @@ def _entries(title: str, field: Any, is_output: bool) -> Iterator[Entry]:
             if not all(isinstance(n, int) and abs(n) < 2**31 for n in item[key]):
                 raise ValueError(f"the {key} of {title!r} is {item[key]}")
             numbers = range(first, last + 1)
-        yield Entry(
+        yield ListedField(
             name,
             label,
             _member(field, "units", str, "") or None,

@@ -18,7 +18,7 @@ from slabio.file_formats.base import Catalog, Survey
 from slabio.file_formats.grid_attributes import INACTIVE
 from slabio.file_formats.parflow import axes
 from slabio.file_formats.parflow.axes import TimeAxis
-from slabio.file_formats.parflow.fields import Field, Finder
+from slabio.file_formats.parflow.fields import Finder, RunField
 from slabio.file_formats.parflow.log import read_times
 from slabio.file_formats.parflow.masking import Masked
 from slabio.file_formats.parflow.metadata import Metadata, read_metadata
@@ -37,7 +37,7 @@ class Run(Survey):
 
     path: str
     metadata: Metadata
-    fields: list[Field]
+    fields: list[RunField]
     time_axes: Mapping[str, TimeAxis]
     times: Mapping[int, float]
     time_units: str | None
@@ -162,7 +162,7 @@ class Run(Survey):
             used |= own
         return used
 
-    def _variable(self, field: Field, blocks: Mapping[str, Source | FormatError]) -> Source:
+    def _variable(self, field: RunField, blocks: Mapping[str, Source | FormatError]) -> Source:
         """Return a field as one source, from the stored blocks of its files."""
         sources = {}
         for steps, path in field.files.items():
@@ -191,7 +191,9 @@ class Run(Survey):
         edges = edges_of([len(steps) for steps in axis.steps])
         return Joined(Schema((int(edges[-1]), *shape), _FLOAT, dims, attrs), parts, 0, edges)
 
-    def _cut(self, field: Field, path: str, stored: Shape) -> tuple[tuple[str, ...], Shape, range]:
+    def _cut(
+        self, field: RunField, path: str, stored: Shape
+    ) -> tuple[tuple[str, ...], Shape, range]:
         """Return the dimensions and shape of one step, and its planes in a file."""
         entry, grid = field.entry, self.metadata.shape
         place = entry.place if entry else "cell"
@@ -219,7 +221,7 @@ def _misfit(path: str, shape: Shape, expected: Shape) -> FormatError:
 
 
 def _absent_steps(
-    path: str, field: Field, axis: TimeAxis, written: set[range], first_step: int
+    path: str, field: RunField, axis: TimeAxis, written: set[range], first_step: int
 ) -> list[str]:
     """Warn of the steps that a listed field lacks, and of the first that no output has.
 

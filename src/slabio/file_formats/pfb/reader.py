@@ -47,8 +47,8 @@ def open_field(path: str, *, in_series: bool = False) -> tuple[Source, Headers]:
 
 def _field(file: File, in_series: bool) -> tuple[Source, Headers]:
     path, sparse = file.path, file.path.lower().endswith(".pfsb")
-    if in_series and not sparse and (twin := _last.recall(file, None)) is not None:
-        return Presumed(twin[0], file, twin[1], twin[2]), twin[2]
+    if in_series and not sparse and (previous := _last.recall(file, None)) is not None:
+        return Presumed(previous[0], file, previous[1], previous[2]), previous[2]
     with file.open() as reader:
         headers = read_headers(reader, file.size, sparse=sparse)
     attrs = {"origin": headers.origin, "spacing": headers.spacing}

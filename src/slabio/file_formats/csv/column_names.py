@@ -4,13 +4,13 @@ import re
 
 from slabio.file_formats.csv.notation import is_error, is_number, is_text
 
-# What starts a formula, and the line that tells Excel the separator.
+# The prefixes that a spreadsheet acts on: those of formulas, and Excel's ``sep=`` line.
 _ACTIVE = ("=", "+", "-", "@", "sep=")
 _BARE = re.compile(r"[^\W\d][^\x00-\x1f\",;|#=]*(?<!\s)")
 
 
 def header_line(labels: list[str], sep: str) -> str:
-    """Join names into a line that does not pass for a row of data."""
+    """Join names into a header line that no reader mistakes for a row of data."""
     all_missing = not any(is_text(label.strip()) for label in labels)
     return sep.join(text_field(label, sep, guard=all_missing) for label in labels) + "\n"
 

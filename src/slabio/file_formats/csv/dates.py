@@ -15,7 +15,8 @@ _MONTH_NUMBERS = {
     name[:length]: number for number, name in enumerate(_MONTHS.split(), 1) for length in (3, 4, 9)
 }
 _YEAR = r"(?P<year>\d{4}|\d\d)"
-# Where the order is open, `day` and `month` are named as for day first, and `swap` matches.
+# In the patterns whose order of day and month is ambiguous, the groups are named as if the day came
+# first, and the group `swap` holds the separator.
 _DAYS = [
     re.compile(pattern, re.ASCII)
     for pattern in (

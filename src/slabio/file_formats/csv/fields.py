@@ -36,6 +36,7 @@ class Fields:
     starts: Offsets
     ends: Offsets
     empty: NDArray[np.bool_]
+    """For each field, whether it holds nothing but spaces and quotes."""
     first: Offsets
     """The index of each row's first field."""
     widths: Offsets
@@ -62,7 +63,7 @@ class Fields:
         return self.piece.lines(int(self.starts[field]))
 
     def holding(self, first: str, count: int = 1) -> NDArray[np.bool_]:
-        """Tell for each field whether it contains `first` or one of the next `count` - 1 codes."""
+        """Tell for each field whether it has one of `count` consecutive characters from `first`."""
         return np.logical_or.reduceat(self.flat - np.uint8(ord(first)) < count, self.starts)
 
 

@@ -22,6 +22,7 @@ from slabio.file_formats.csv.text import Piece
 from slabio.geometry.index import Array
 
 _VOTING_FIELDS = 256
+"""How many distinct texts of a column are examined to decide whether it holds dates."""
 # What spreadsheets and laboratories put around numbers: 12%, $5, (7), <0.1.
 _DECORATION = " \xa0%‰$€£¥()<>≤≥~*-"
 _ISO_LINES = re.compile(rb"(?:\d{4}-\d\d-\d\d(?:[T ]\d\d:\d\d(?::\d\d)?)?\n)*+")
@@ -61,6 +62,7 @@ def _are_labels(words: list[str]) -> bool:
 
 
 def _is_quantity(text: str) -> bool:
+    """Tell whether text is a number with a unit or mark, such as ``12%``, and so no label."""
     return not text.startswith("'") and is_number(text.strip(_DECORATION))
 
 
@@ -70,7 +72,7 @@ def _raw(fields: Fields, chosen: Offsets) -> list[bytes]:
 
 
 def _distinct(fields: Fields, chosen: Offsets) -> tuple[list[str], Offsets, Offsets]:
-    """Return the distinct texts, the first field of each, and each chosen field's text's number."""
+    """Return the distinct texts, the first field with each, and each field's index among them."""
     numbers: dict[bytes, int] = {}
     codes = np.array([numbers.setdefault(raw, len(numbers)) for raw in _raw(fields, chosen)], int)
     firsts = chosen[np.unique(codes, return_index=True)[1]]
@@ -79,12 +81,12 @@ def _distinct(fields: Fields, chosen: Offsets) -> tuple[list[str], Offsets, Offs
 
 @dataclass(frozen=True)
 class Labels:
-    """One index column of one piece."""
+    """The values of one index column in one piece."""
 
     readings: tuple[Array | Fault, ...]
-    """The values or their first fault. If `dayfirst` is open, dates have a reading for each."""
+    """The values, or their first fault. Without ``dayfirst=``, dates are read in both orders."""
     doubt: Fault | None = None
-    """The first date on which two readings differ."""
+    """The first date that the two orders read differently."""
 
 
 def read_labels(fields: Fields, rows: int, column: IndexColumn, options: ReadOptions) -> Labels:

@@ -17,14 +17,14 @@ _GLANCED_FIELDS, _CONSULTED_FIELDS = 16, 4096
 
 @dataclass(frozen=True)
 class Evidence:
-    """What one piece shows of the number format. Adding the pieces' evidence gives the file's."""
+    """What one piece shows about the number format. The sum over all pieces decides the file's."""
 
     fractional: frozenset[str] = frozenset()
     """The decimal marks under which some field is not an integer of 64 bits."""
     negative: bool = False
     above_int64: bool = False
     decimal: str | None = None
-    """The mark of the first field that makes sense with only one."""
+    """The decimal mark of the first field that is a number with only one of the two marks."""
     grouped: bool = False
     """Whether some field surely has a point or comma between thousands."""
     doubt: Fault | None = None
@@ -98,6 +98,7 @@ def find_rounded(fields: Fields, table: Offsets) -> tuple[Fault, ...]:
 def _examine_marks(
     fields: Fields, commas: Offsets, points: Offsets, points_are_decimal: bool
 ) -> Evidence:
+    """Find the decimal mark from the fields that contain `commas` and `points`."""
     marked = np.union1d(commas[:_CONSULTED_FIELDS], points[:_CONSULTED_FIELDS])
     proofs = _proofs(fields, marked[:_GLANCED_FIELDS] if points_are_decimal else marked)
     if proof := next(proofs, None):
@@ -123,6 +124,7 @@ def _proofs(fields: Fields, marked: Offsets) -> Iterator[tuple[str, bool]]:
 
 
 def _examine_values(fields: Fields, chosen: Offsets, evidence: Evidence) -> Evidence:
+    """Add to the evidence whether the `chosen` fields are integers, and their range."""
     fractional, negative, above = set(), evidence.negative, False
     for notation in (POINT, COMMA):
         for field in chosen:

@@ -33,6 +33,7 @@ def whole_rows(text: Text, start: int, offset: int, sep: str) -> Piece:
 
 
 def _measure_quoted(text: Text, quote: int, sep: str) -> int:
+    """Return the length of the quoted field at the offset `quote`, or 0 if the quote is stray."""
     for size in (2**10, 2**17, MAX_QUOTED):
         data = text.piece(quote, quote + size).data
         ended = len(data) < size

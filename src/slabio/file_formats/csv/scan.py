@@ -27,7 +27,7 @@ class Segment:
     stop: int | None
     """None for the end of the file."""
     exact: bool
-    """Whether a row is known to start at `start`. If not, the next line is taken for one."""
+    """Whether a row is known to start at `start`. If not, the next line is assumed to start one."""
 
 
 @dataclass(frozen=True)

@@ -190,6 +190,7 @@ def _is_decimal_column(text: Text, dialect: Dialect, rows: Rows, first: int, abo
 
 
 def _refuse_doubtful_header(text: Text, dialect: Dialect, rows: Rows, first: int) -> None:
+    """Raise `FormatError` if it is unclear which row is the header and which the first data."""
     line, row = dialect.first_line, rows[first]
     below = [rows[index] for index in range(first + 1, len(rows))[:4]]
     if (

@@ -105,6 +105,7 @@ def find_data(rows: Rows, names: set[str]) -> int:
 
 
 def _fits(row: Row, typical: Row) -> bool:
+    """Tell whether a row looks like data: it has no text, or only where the `typical` row has."""
     return (not row.text and any(row.fields)) or (
         row.width == typical.width and row.numbers > 0 and row.text <= typical.text
     )
@@ -116,6 +117,7 @@ def _skip_text(rows: Rows, start: int) -> int:
 
 
 def _is_damaged_data(rows: Rows, row: Row, typical: Row, below_header: bool) -> bool:
+    """Tell whether a row above the first good one is faulty data, and not a title or header."""
     dated = (place for place in row.text & typical.text if is_date(typical.fields[place]))
     if below_header and (
         any(map(is_error, row.fields))
@@ -193,6 +195,7 @@ def _is_pandas_header(rows: Rows, index: int) -> bool:
 
 
 def _is_units(fields: list[str]) -> bool:
+    """Tell whether most fields of a row look like units, such as ``[m]`` or ``kg/s``."""
     filled = [field for field in fields if field]
     return 2 * sum(_UNIT.fullmatch(field) is not None for field in filled) > len(filled)
 
@@ -220,6 +223,7 @@ def find_header(above: Fields, sep: str, widths: range) -> list[str] | None:
 
 
 def _fit(fields: list[str], line: str, sep: str, widths: range) -> list[str] | None:
+    """Return a line's names if their number can be made one of `widths`, and else None."""
     if sep == ALIGNED and len(fields) not in widths:
         # Names with spaces in them stand further apart, or have their units after them.
         for pattern in (r"\s{2,}|\t", r"\s+(?![(\[])"):

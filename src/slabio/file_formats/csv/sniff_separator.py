@@ -40,6 +40,7 @@ def guess_separator(sample: Piece, options: ReadOptions) -> str:
 
 
 def _score(fields: Fields, sep: str, lone: str, options: ReadOptions) -> tuple[int, ...]:
+    """Rate a separator, above all by how many equally wide rows of numbers it yields."""
     numeric: Counter[int] = Counter()
     digits: Counter[int] = Counter()
     rows: Counter[int] = Counter()

@@ -53,7 +53,11 @@ def table_catalog(
 
 @dataclass(eq=False)
 class CsvSource(Source):
-    """The rows of a file. Piece ``i`` runs from entry ``i`` to ``i + 1`` of each array of edges."""
+    """The rows of a file, cut into pieces.
+
+    Piece ``i`` runs from entry ``i`` to ``i + 1`` of `offsets`, `rows` and `lines`. `plain` tells
+    for each piece whether the kernel may be able to parse it.
+    """
 
     schema: Schema
     file: TextFile
@@ -93,6 +97,7 @@ class CsvSource(Source):
     def _place(
         self, piece: Piece, span: Span, columns: Index, out: Array, scratch: Scratch
     ) -> None:
+        """Parse one piece, and copy its selected rows and columns into `out`."""
         number, dtype = span.block, self.schema.dtype
         shape = (int(self.rows[number + 1] - self.rows[number]), self.schema.shape[1])
         values: Array | Fault | None = None

@@ -93,7 +93,7 @@ class Stream:
 
 
 _last_stream: list[Stream] = []
-"""Kept between reads, so that reading a file block by block decodes it only once."""
+"""The stream of the latest read, kept so that reading a file in blocks decodes it only once."""
 
 
 @contextmanager

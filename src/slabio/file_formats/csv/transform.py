@@ -151,7 +151,7 @@ def _values(path: str, table: Any, pl: Any) -> Array:
 
 @dataclass(eq=False)
 class _TransformedSource(Source):
-    """The table is made anew for each read: keeping it would hold all files on all ranks."""
+    """A transformed table. It is computed for each read, or every rank would hold every file."""
 
     schema: Schema
     transformation: _Transformation

@@ -30,6 +30,7 @@ from slabio.parallel.scratch import Scratch
 from slabio.schema import Schema, leaf_of
 
 UNIT_CELLS = 2**15
+"""The most cells that are formatted as one unit."""
 # The smallest double has this many digits after the point.
 _MOST_DECIMALS = 1074
 _GZIP_LEVEL = 4
@@ -142,6 +143,7 @@ class CsvWriter(FileWriter):
         return offsets
 
     def _labels(self, name: str, schema: Schema, sep: str, index: list[str]) -> list[str] | None:
+        """Return the names for the header line, or None if there is to be none."""
         header = self.plan.options.get("header")
         width = schema.shape[1] if schema.ndim == 2 else 1
         if header is None or isinstance(header, bool):

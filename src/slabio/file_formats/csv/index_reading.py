@@ -80,7 +80,7 @@ def _distinct(fields: Fields, chosen: Offsets) -> tuple[list[str], Offsets, Offs
 
 
 @dataclass(frozen=True)
-class Labels:
+class IndexValues:
     """The values of one index column in one piece."""
 
     readings: tuple[Array | Fault, ...]
@@ -89,7 +89,9 @@ class Labels:
     """The first date that the two orders read differently."""
 
 
-def read_labels(fields: Fields, rows: int, column: IndexColumn, options: ReadOptions) -> Labels:
+def read_labels(
+    fields: Fields, rows: int, column: IndexColumn, options: ReadOptions
+) -> IndexValues:
     """Read an index column from the first `rows` rows of a piece."""
     chosen = fields.first[:rows] + column.position
     if column.dates:
@@ -97,22 +99,22 @@ def read_labels(fields: Fields, rows: int, column: IndexColumn, options: ReadOpt
     texts, firsts, codes = _distinct(fields, chosen)
     for text, field in zip(texts, firsts, strict=True):
         if cause := fields.piece.decoding_fault(text):
-            return Labels((Fault.at(fields, field, cause),))
+            return IndexValues((Fault.at(fields, field, cause),))
         if options.index is True and is_number(text):
             cause = (
                 f"{shorten(text)} is a number, but the fields above it are words; if they are all "
                 f"labels, pass index=[{column.position}], or else name the words in missing=[...]"
             )
-            return Labels((Fault.at(fields, field, cause),))
-    return Labels((np.array([unguard(text) for text in texts], object)[codes],))
+            return IndexValues((Fault.at(fields, field, cause),))
+    return IndexValues((np.array([unguard(text) for text in texts], object)[codes],))
 
 
-def _read_dates(fields: Fields, chosen: Offsets, options: ReadOptions) -> Labels:
+def _read_dates(fields: Fields, chosen: Offsets, options: ReadOptions) -> IndexValues:
     orders = (True, None) if options.dayfirst is None else (options.dayfirst,)
     raw = _raw(fields, chosen)
     if _ISO_LINES.fullmatch(b"\n".join([*raw, b""])):
         with suppress(ValueError):
-            return Labels((np.array(raw, "S19").astype("M8[s]"),) * len(orders))
+            return IndexValues((np.array(raw, "S19").astype("M8[s]"),) * len(orders))
     texts, firsts, codes = _distinct(fields, chosen)
     filled = np.array([text not in options.missing and text.lower() != "nat" for text in texts])
     readings: list[Array | Fault] = []
@@ -129,17 +131,17 @@ def _read_dates(fields: Fields, chosen: Offsets, options: ReadOptions) -> Labels
             readings.append(dates[codes])
     first, last = readings[0], readings[-1]
     if isinstance(first, Fault) or isinstance(last, Fault):
-        return Labels(tuple(readings))
+        return IndexValues(tuple(readings))
     if not len(differ := np.flatnonzero((first != last) & ~np.isnat(first))):
-        return Labels((first,) * len(orders))
+        return IndexValues((first,) * len(orders))
     cause = (
         f"{shorten(texts[codes[differ[0]]])} may have the day or the month first; "
         "pass dayfirst=True or dayfirst=False"
     )
-    return Labels(tuple(readings), Fault.at(fields, chosen[differ[0]], cause))
+    return IndexValues(tuple(readings), Fault.at(fields, chosen[differ[0]], cause))
 
 
-def join_labels(pieces: Sequence[Labels], first_lines: Sequence[int]) -> Array | Fault:
+def join_labels(pieces: Sequence[IndexValues], first_lines: Sequence[int]) -> Array | Fault:
     """Join a column's pieces, or return a fault with its line in the file."""
     joined, faults = [], []
     for reading in zip(*(piece.readings for piece in pieces), strict=True):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from slabio.file_formats.csv import kernel
 from slabio.file_formats.csv.dialect import Dialect, ReadOptions
-from slabio.file_formats.csv.index_reading import Labels, read_labels
+from slabio.file_formats.csv.index_reading import IndexValues, read_labels
 from slabio.file_formats.csv.inference import Evidence, examine, find_rounded
 from slabio.file_formats.csv.notation import MISSING
 from slabio.file_formats.csv.parse import Fault, tabulate
@@ -41,7 +41,7 @@ class Tally:
     plain: bool
     """Whether the kernel could count the rows, and so may be able to parse them."""
     evidence: Evidence
-    index: tuple[Labels, ...] = ()
+    index: tuple[IndexValues, ...] = ()
     ragged: Fault | None = None
     """The first ragged row, at which the index columns stop."""
 

@@ -105,8 +105,8 @@ def counted(count: int, noun: str, plural: str = "") -> str:
 
 
 @contextmanager
-def progress_bar(label: str, shown: bool | None) -> Iterator[Progress]:
-    """Yield a callback for the bytes done and their total.
+def progress_bar(label: str, shown: bool | None, unit: str = "") -> Iterator[Progress]:
+    """Yield a callback for the work done and its total, which are bytes unless `unit` names it.
 
     By default only a terminal gets a bar.
     """
@@ -122,7 +122,7 @@ def progress_bar(label: str, shown: bool | None) -> Iterator[Progress]:
             "{task.description}", markup=False, table_column=Column(max_width=24, no_wrap=True)
         ),
         progress.BarColumn(bar_width=None),
-        progress.DownloadColumn(binary_units=True),
+        progress.MofNCompleteColumn() if unit else progress.DownloadColumn(binary_units=True),
         progress.TextColumn("{task.fields[speed]}"),
         progress.TimeRemainingColumn(),
         progress.TextColumn("left"),
@@ -135,7 +135,7 @@ def progress_bar(label: str, shown: bool | None) -> Iterator[Progress]:
     def advance(done: int, total: int) -> None:
         bar.update(task, completed=done, total=total)
         if speed := bar.tasks[0].speed:
-            bar.update(task, speed=f"{size(speed)}/s")
+            bar.update(task, speed=f"{speed:.0f} {unit}/s" if unit else f"{size(speed)}/s")
 
     with bar:
         yield advance

@@ -221,6 +221,8 @@ class Format(ABC):
     """For a format without attributes: whether a conversion turns missing cells into NaN."""
     remote: ClassVar[bool] = False
     """Whether paths may be URLs."""
+    is_incidental: ClassVar[bool] = False
+    """Whether its files, such as ``.json``, are passed over in a folder that holds other arrays."""
 
     def recognises(self, path: str, head: bytes) -> bool:
         """Tell whether a file has this format's signature. `head` is its first 4 KiB, if any."""

@@ -37,6 +37,10 @@ _PARSING_ERRORS = (
 )
 
 
+class PickledError(FormatError):
+    """An array holds Python objects."""
+
+
 class Npy(FileFormat):
     name = "npy"
     suffixes = (".npy",)
@@ -51,7 +55,7 @@ class Npy(FileFormat):
     ) -> Catalog:
         shape, dtype, fortran, offset = _read_header(file)
         if dtype.hasobject:
-            raise FormatError(
+            raise PickledError(
                 f"{file.path} holds pickled Python objects, which slabio never loads because they "
                 "can run code; save it again with a numeric or fixed-width text type"
             )

@@ -147,7 +147,8 @@ def _files_in(folder: str, format: str | None) -> list[str]:
     if not by_format:
         hint = "; for files without a known extension, pass format=" if unknown else ""
         raise FileNotFoundError(errno.ENOENT, f"the folder {folder} holds no array files{hint}")
-    if len(by_format) > 1:
+    main = {name: v for name, v in by_format.items() if not registry.by_name(name).is_incidental}
+    if len(by_format := main or by_format) > 1:
         raise ValueError(
             f"the folder {folder} holds files of several formats ({', '.join(sorted(by_format))}); "
             "pass format=, or use a glob"

@@ -51,6 +51,10 @@ class Store(ABC):
         """The number of threads for objects of `nbytes`, where it should not follow the cores."""
         return self.requests and max(min(self.requests, _BYTES_IN_FLIGHT // nbytes), threads())
 
+    def are_near(self, first: str, second: str) -> bool:
+        """Whether one request can fetch both objects, as when one follows the other in a file."""
+        return False
+
     @abstractmethod
     def name(self, key: str) -> str:
         """The path or URL of an object."""

@@ -209,6 +209,8 @@ def _filter(name: str, config: Mapping[str, Any], itemsize: int) -> Filter | Non
             )
         case "crc32c" if config.get("location") in (None, "end"):
             return filters.Crc32c()
+        case "fletcher32":
+            return filters.Fletcher32()
         case "shuffle":
             return filters.Shuffle(max(int(config.get("elementsize", 4)), 1))
         case "lz4":

@@ -36,11 +36,15 @@ def _read_chunks(
         missing.update([key for key, chunk in zip(keys, chunks, strict=True) if chunk is None])
         return chunks
 
-    # Each request needs a thread, and chunks that zarr-python decodes may have any size.
-    size = 1 if store.requests or not layout.is_direct else batch_size(count, codec.nbytes)
+    if not layout.is_direct:
+        batches = batched(parts, 1)  # Chunks that zarr-python decodes may have any size.
+    elif store.requests:
+        batches = _by_request(store, parts, _REQUEST_BYTES // codec.nbytes)
+    else:
+        batches = batched(parts, batch_size(count, codec.nbytes))
     read_chunks(
         codec,
-        batched(parts, size),
+        batches,
         out,
         fetch=fetch,
         describe=lambda key: f"the chunk {store.name(key)}",
@@ -48,6 +52,20 @@ def _read_chunks(
         workers=store.workers(codec.nbytes),
     )
     return missing
+
+
+def _by_request(
+    store: Store, parts: Iterable[tuple[str, Overlap]], most: int
+) -> Iterator[list[tuple[str, Overlap]]]:
+    """Batches of up to `most` chunks that take one request each, since a request needs a thread."""
+    batch: list[tuple[str, Overlap]] = []
+    for part in parts:
+        if batch and (len(batch) >= most or not store.are_near(batch[-1][0], part[0])):
+            yield batch
+            batch = []
+        batch.append(part)
+    if batch:
+        yield batch
 
 
 def _read_shards(

@@ -15,7 +15,7 @@ SIGNATURE = b"\x89HDF\r\n\x1a\n"
 
 
 def has_signature(head: bytes) -> bool:
-    """The signature lies at 0, or behind a user block of 512, 1024, 2048, ... bytes."""
+    """Tell whether the signature is at offset 0, or after a user block of up to 2048 bytes."""
     return SIGNATURE in (head[:8], head[512:520], head[1024:1032], head[2048:2056])
 
 

@@ -1,4 +1,4 @@
-"""Attributes between HDF5 and plain Python values."""
+"""Converting attributes between HDF5 and plain Python values."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from slabio.geometry.index import Array
 from slabio.schema import Attrs
 
 BARE_DIMENSION = "This is a netCDF dimension but not a netCDF variable."
-"""How the attribute ``NAME`` begins on a dimension that has no coordinate."""
+"""The start of the attribute ``NAME`` of a netCDF dimension that has no coordinate variable."""
 RESERVED = frozenset(
     {
         "DIMENSION_LABELS",
@@ -26,14 +26,15 @@ RESERVED = frozenset(
         "_nc3_strict",
     }
 )
-"""How HDF5 and netCDF keep their dimensions. ``CLASS`` and ``NAME`` join them on a scale."""
+"""The attributes that describe dimensions. On a scale, ``CLASS`` and ``NAME`` do so too."""
 _ESCAPED_BYTE = re.compile(r"[\udc80-\udcff]")
-"""How h5py gives a byte of text that is not UTF-8."""
+"""Matches the surrogates that h5py puts in place of bytes that are not valid UTF-8."""
 _LONGEST_NAME = 2**16 - 2
 _UNSTORABLE = re.compile(r"[\0\ud800-\udfff]")
 
 
 def text_of(value: bytes) -> str | bytes:
+    """Decode UTF-8, or return the bytes if they are not valid in it."""
     try:
         return value.decode()
     except UnicodeDecodeError:
@@ -41,7 +42,7 @@ def text_of(value: bytes) -> str | bytes:
 
 
 def read_attrs(node: h5py.HLObject, *, netcdf: bool) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The user's attributes, and the reserved ones that describe dimensions.
+    """Return the user's attributes, and the reserved ones that describe dimensions.
 
     References are left out: they mean nothing outside their file.
     """
@@ -66,6 +67,7 @@ def read_attrs(node: h5py.HLObject, *, netcdf: bool) -> tuple[dict[str, Any], di
 
 
 def _plain(value: Any, netcdf: bool, name: str) -> Any:
+    """Convert an attribute from h5py to a plain value, or to None if it holds references."""
     if isinstance(value, h5py.Empty):
         return "" if value.dtype.kind in "SO" else np.empty(0, value.dtype)
     if isinstance(value, np.ndarray):
@@ -120,7 +122,7 @@ def write_attrs(node: h5py.HLObject, attrs: Attrs, *, netcdf: bool) -> None:
 
 
 def storable(value: Any, netcdf: bool) -> Any:
-    """`value` as h5py takes it. `TypeError` if netCDF has no such attributes."""
+    """Convert an attribute to a value that h5py stores; raise `TypeError` if netCDF cannot."""
     if isinstance(value, str) and _ESCAPED_BYTE.search(value):
         value = value.encode(errors="surrogateescape")
     if isinstance(value, str | bytes):
@@ -150,7 +152,7 @@ def storable(value: Any, netcdf: bool) -> Any:
 
 
 def _is_mixed(value: Any) -> bool:
-    """Whether a list would not survive as one array: ragged, nested, or text among numbers."""
+    """Tell whether a list would change as one array: ragged, nested, or text among numbers."""
     if not isinstance(value, list | tuple):
         return False
     cells = np.array(value, dtype=object).ravel()

@@ -13,13 +13,13 @@ from slabio.schema import Schema
 
 
 def ragged_type(dtype: np.dtype[Any]) -> np.dtype[Any] | None:
-    """If each cell is an array of some length, the type of that array."""
+    """Return the element type of a variable-length array type, and None for any other type."""
     found = h5py.check_vlen_dtype(dtype)
     return found if isinstance(found, np.dtype) else None
 
 
 def holds_references(dtype: np.dtype[Any]) -> bool:
-    """Whether cells hold addresses, which mean nothing in another file."""
+    """Tell whether a type holds object references, which mean nothing in another file."""
     if dtype.names:
         return any(holds_references(dtype[name].base) for name in dtype.names)
     if (inner := ragged_type(dtype)) is not None:
@@ -28,7 +28,7 @@ def holds_references(dtype: np.dtype[Any]) -> bool:
 
 
 def stored_type(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    """The type of a dataset for values of `dtype`."""
+    """Return the dataset type for values of `dtype`, or raise `TypeError` if HDF5 has none."""
     if dtype.kind in "biufc":
         return dtype
     if holds_references(dtype):

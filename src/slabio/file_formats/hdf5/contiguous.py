@@ -18,7 +18,7 @@ from slabio.geometry.index import Shape
 
 
 class ContiguousDatasets:
-    """Creates datasets of numbers, allocated at once and not filled."""
+    """Creates numeric datasets whose space is allocated at once and not filled."""
 
     def __init__(self, track_order: bool) -> None:
         self._track_order = track_order
@@ -27,13 +27,13 @@ class ContiguousDatasets:
 
     @staticmethod
     def can_hold(shape: Shape, dtype: np.dtype[Any]) -> bool:
-        """Whether there are cells, and the type's code describes them fully."""
+        """Tell whether `create` can make this dataset: it is not empty, and of plain numbers."""
         return dtype.kind in "biufc" and dtype.metadata is None and math.prod(shape) > 0
 
     def create(
         self, group: h5py.Group, name: str, shape: Shape, dtype: np.dtype[Any], fill_value: Any
     ) -> tuple[h5py.Dataset, RawLayout]:
-        """The new dataset, and where its cells lie in the file."""
+        """Create a dataset; return it, and where its cells lie in the file."""
         fill = None if fill_value is None else np.array(fill_value, dtype)
         kind = dtype.str, None if fill is None else fill.tobytes()
         if kind not in self._kinds:

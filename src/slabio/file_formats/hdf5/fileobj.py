@@ -23,6 +23,8 @@ from slabio.file_formats.hdf5.opening import opened
 
 
 class _FileObject(io.RawIOBase):
+    """A `RangeReader` as a Python file object, which remembers its first error."""
+
     def __init__(self, reader: RangeReader, size: int) -> None:
         self._reader, self._size, self._position = reader, size, 0
         self.error: BaseException | None = None
@@ -48,9 +50,9 @@ class _FileObject(io.RawIOBase):
 
 @contextmanager
 def opened_file(file: File) -> Iterator[tuple[h5py.File, File]]:
-    """The open file and its version, which for a local file is the latest.
+    """Yield the open file and its version, which for a local file is the latest.
 
-    HDF5's complaints inside the block become `FormatError`.
+    HDF5's errors inside the block become `FormatError`.
     """
     if isinstance(file, FileRef):
         with opened(file.path) as found:
@@ -71,7 +73,7 @@ def opened_file(file: File) -> Iterator[tuple[h5py.File, File]]:
 
 
 def _is_complaint(error: Exception) -> bool:
-    """Whether an error is of a type that h5py gives to those of HDF5."""
+    """Tell whether an error has one of the types in which h5py reports HDF5's errors."""
     if isinstance(error, OSError):
         return type(error) is OSError and not error.errno
     kinds = LookupError, RuntimeError, ValueError, TypeError, OverflowError
@@ -80,7 +82,7 @@ def _is_complaint(error: Exception) -> bool:
 
 @contextmanager
 def opened_root(file: File) -> Iterator[h5f.FileID]:
-    """Like `opened_file`, but for a local file as cheap as can be, and without waiting."""
+    """Like `opened_file`, but yield the low-level handle, and do not wait for a writer."""
     if not isinstance(file, FileRef):
         with opened_file(file) as (h5, _):
             yield h5.id

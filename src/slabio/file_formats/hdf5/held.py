@@ -1,4 +1,4 @@
-"""Writes that are held back from a file, in bounded memory."""
+"""Buffering writes to a file until they may be applied, in bounded memory."""
 
 from __future__ import annotations
 
@@ -16,11 +16,11 @@ class _Extent(NamedTuple):
     start: int
     stop: int
     position: int
-    """Where its bytes lie in the spool."""
+    """The offset of its new bytes in the spool file."""
 
 
 class HeldWrites:
-    """Disjoint extents with their new bytes, which move to a temporary file once they are many."""
+    """Pending writes, as disjoint extents. Beyond 4 MiB their bytes spill to a temporary file."""
 
     def __init__(self, folder: str | None) -> None:
         self._extents: list[_Extent] = []
@@ -28,6 +28,7 @@ class HeldWrites:
         self._end = 0
 
     def write(self, data: memoryview, offset: int) -> None:
+        """Hold a write back. It replaces any earlier one to the same bytes."""
         stop = offset + len(data)
         found = self._extents[self._touching(offset, stop)]
         if len(found) == 1 and found[0].start <= offset and stop <= found[0].stop:
@@ -42,13 +43,14 @@ class HeldWrites:
         self._spool.write(data)
 
     def patch(self, buffer: memoryview, offset: int) -> None:
-        """Put the held bytes into `buffer`, which was read from the file at `offset`."""
+        """Apply the pending writes to `buffer`, which was read from the file at `offset`."""
         for extent in self._extents[self._touching(offset, offset + len(buffer))]:
             start, stop = max(extent.start, offset), min(extent.stop, offset + len(buffer))
             self._spool.seek(extent.position + start - extent.start)
             self._spool.readinto(buffer[start - offset : stop - offset])
 
     def forget(self, start: int, stop: int) -> None:
+        """Drop the pending writes to a byte range."""
         span = self._touching(start, stop)
         if found := self._extents[span]:
             first, last = found[0], found[-1]

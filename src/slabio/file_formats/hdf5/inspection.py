@@ -36,18 +36,20 @@ _KEPT_TEMPLATES = 8
 _MOST_REVISITS = 10_000
 
 _last: LastInspection[Catalog] = LastInspection()
+"""The catalog of the file before, which serves a file whose bytes differ only in values."""
 _templates: dict[tuple[str | None, bool], Template] = {}
+"""The latest template for each variable name and format, for the files of a series."""
 
 
 def inspect(path: str, name: str | None) -> Catalog:
-    """The catalog of a local file."""
+    """Return the catalog of a local file."""
     return inspect_file(FileRef.of(path), name)
 
 
 def inspect_file(
     file: File, name: str | None, *, netcdf: bool = False, in_series: bool = False
 ) -> Catalog:
-    """The file's catalog. `in_series`, it may be an abridged one from a `Template`."""
+    """Return a file's catalog. With `in_series`, it may be an abridged one from a `Template`."""
     is_closed, key = not (isinstance(file, FileRef) and flush_writers(file.path)), (name, netcdf)
     if is_closed and (twin := _last.recall(file, key)) is not None:
         return _for_file(twin, file)
@@ -76,12 +78,13 @@ def inspect_for_adding(
 
 
 def _for_file(catalog: Catalog, file: File) -> Catalog:
+    """Return the catalog with all its sources pointing at `file`."""
     sources: Mapping[str, Any] = catalog.variables
     return replace(catalog, variables={n: replace(s, file=file) for n, s in sources.items()})
 
 
 def _extents_of_values(catalog: Catalog) -> list[tuple[int, int]] | None:
-    """The offsets and sizes of all values, or None if the catalog does not know them all."""
+    """Return the offsets and sizes of all values, or None if the catalog lacks some."""
     extents = set()
     for source in catalog.variables.values():
         if isinstance(source, RawSource):
@@ -94,7 +97,7 @@ def _extents_of_values(catalog: Catalog) -> list[tuple[int, int]] | None:
 
 
 def _member(group: h5py.Group, name: str) -> h5py.Dataset | h5py.Group | None:
-    """``group.get(name)``, without the cost of an `h5py.File` for every dataset."""
+    """Return ``group.get(name)``, without the cost of an `h5py.File` for every dataset."""
     try:
         identifier = h5py.h5o.open(group.id, name.encode())
     except KeyError:
@@ -109,6 +112,8 @@ def _member(group: h5py.Group, name: str) -> h5py.Dataset | h5py.Group | None:
 
 @dataclass
 class _Node:
+    """A dataset with its attributes: the user's, and those reserved for dimensions."""
+
     dataset: h5py.Dataset
     attrs: dict[str, Any]
     reserved: dict[str, Any]
@@ -123,7 +128,7 @@ class _Node:
 
 
 class _Inspection:
-    """Looks at each object once, and only when it is asked for."""
+    """Builds one file's catalog. It looks at each object once, and only if it is needed."""
 
     def __init__(self, h5: h5py.File, file: File, netcdf: bool) -> None:
         self._h5, self._file = h5, file
@@ -142,6 +147,7 @@ class _Inspection:
         """False once a link has led to another file, or to nothing."""
 
     def catalog(self, wanted: str | None) -> Catalog:
+        """Return the catalog of the variable `wanted` if that exists, and else of the file."""
         groups = {"": read_attrs(self._h5, netcdf=self._netcdf)[0]}
         wanted = wanted and wanted.strip("/")
         if wanted and self._source(wanted) is not None:
@@ -153,7 +159,7 @@ class _Inspection:
         return self._catalog(names, groups)
 
     def catalog_around(self, added: Mapping[str, Sequence[str]]) -> Catalog:
-        """The variables with the names in `added`, and the lengths of the dimensions in it."""
+        """Return a catalog of the existing variables and dimensions that `added` names."""
         if not self._netcdf and self._h5["/"].id.get_create_plist().get_link_creation_order():
             # An old netCDF-4 file has this setting, and only its scales tell it from plain HDF5.
             return self.catalog(None)
@@ -186,7 +192,7 @@ class _Inspection:
         return Catalog(variables, groups, details=details, warnings=tuple(self._resolver.warnings))
 
     def template(self, catalog: Catalog) -> Template | None:
-        """The template for files like this one, if the engine reads all its datasets as stored."""
+        """Return the template for files like this one, if the engine reads all its datasets."""
         datasets, absent = {}, []
         for name, node in list(self._nodes.items()):
             if node is None:
@@ -209,7 +215,10 @@ class _Inspection:
     def _walk(
         self, group: h5py.Group, path: str, groups: dict[str, Any], above: set[Any]
     ) -> list[str]:
-        """The datasets below `group`. A link to one of the groups `above` is not followed."""
+        """Return the datasets below `group`.
+
+        A link to one of the groups `above` is not followed.
+        """
         if path.count("/") >= _DEEPEST_WALK:
             raise FormatError(
                 f"{self._file.path} has groups nested more than {_DEEPEST_WALK} deep; name the "
@@ -234,7 +243,10 @@ class _Inspection:
         return names
 
     def _may_enter(self, group: h5py.Group) -> bool:
-        """Groups are listed under all their names, up to a limit: nested links multiply them."""
+        """Tell whether to list a group that may have been seen under another name already.
+
+        Nested links multiply a group's names, so such repeats are limited.
+        """
         self._revisits += group.id in self._visited
         if group.id in self._visited and self._revisits > _MOST_REVISITS:
             self._resolver.warnings.append(
@@ -281,6 +293,7 @@ class _Inspection:
         return self._sources[name]
 
     def _describe(self, name: str, node: _Node) -> Source:
+        """Return a dataset's source, with its dimensions, attributes and coordinates."""
         dataset, file = node.dataset, self._file
         try:
             dtype = dataset.dtype
@@ -308,7 +321,7 @@ class _Inspection:
         return source
 
     def _scales(self, name: str, node: _Node) -> list[list[str]]:
-        """For each axis, the names of its dimension scales."""
+        """Return for each axis the names of its dimension scales."""
         ndim = node.dataset.ndim
         lists = node.reserved.get("DIMENSION_LIST")
         if lists is not None and node.dataset.id.fileno != self._h5.id.fileno:
@@ -332,7 +345,10 @@ class _Inspection:
         return self._numbered_dimension(group_of(group), number) if group else []
 
     def _resolve(self, reference: h5py.Reference) -> str | None:
-        """HDF5 finds the name behind a reference by searching the file, so names are kept."""
+        """Return the name behind an object reference.
+
+        It is cached, as HDF5 searches the file for it.
+        """
         try:
             identifier = h5py.h5r.dereference(reference, self._h5.id)
         except (KeyError, ValueError):
@@ -356,7 +372,7 @@ class _Inspection:
         return tuple(dims)
 
     def _length(self, scale: str) -> int:
-        """An unlimited netCDF dimension is as long as the longest of its variables."""
+        """Return an unlimited netCDF dimension's length, which is that of its longest variable."""
         if scale not in self._lengths:
             node = self._node(scale)
             assert node is not None

@@ -23,7 +23,7 @@ from slabio.geometry.index import Array, Shape, as_index, as_key, put, shift, wh
 
 
 def grid_of(dataset: h5py.Dataset) -> Grid:
-    """The units that `put_unit` takes."""
+    """Return the grid of the units that `put_unit` takes: the chunks, or runs of rows."""
     return Grid.regular(dataset.shape, dataset.chunks or row_block(dataset.shape, 2**16))
 
 
@@ -63,10 +63,11 @@ def _put_characters(dataset: h5py.Dataset, corner: list[int], block: Array) -> N
 
 
 def keep_padding(dataset: h5py.Dataset, before: Shape, padded: Shape, what: str) -> bool:
-    """Store what netCDF read in the cells of a variable between its shape `before` and `padded`.
+    """Write netCDF's padding value into the cells between the shapes `before` and `padded`.
 
-    They lay beyond the variable until it was resized. True if anything had to be written, which
-    is when HDF5 does not fill them with the same value.
+    netCDF read them as padding while the variable was shorter than its unlimited dimension, and a
+    resize must not change that. Return whether anything was written; nothing is if HDF5 fills them
+    with the same value.
     """
     if all(map(int.__ge__, before, padded)) or dataset.dtype.hasobject or dataset.dtype.subdtype:
         return False
@@ -81,7 +82,7 @@ def keep_padding(dataset: h5py.Dataset, before: Shape, padded: Shape, what: str)
 
 
 def _limit(dataset: h5py.Dataset) -> str | None:
-    """What may keep the dataset from holding every value of its NumPy type."""
+    """Name the type or filter that may change values written to the dataset, if there is one."""
     if dataset.dtype.hasobject or dataset.dtype.subdtype:
         return None
     if not has_plain_type(dataset):

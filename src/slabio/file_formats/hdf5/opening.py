@@ -24,19 +24,20 @@ from slabio.file_formats.hdf5 import SIGNATURE
 
 _WAIT_FOR_OTHER_PROGRAM = 3.0
 _MARKED_AS_OPEN = "already open for write"
-"""How HDF5 says that the superblock records a writer."""
+"""The words in HDF5's error for a file whose superblock records a writer."""
 _SWMR_WRITER = 0b100
-"""Among the flags of a superblock."""
+"""The superblock flag that marks a writer in SWMR mode."""
 _OTHER_SETTINGS: list[dict[str, Any]] = [
     {"locking": locking, "swmr": swmr}
     for swmr in (False, True)
     for locking in (None, False, True, "best-effort")
 ][1:]
+"""The arguments of `h5py.File` to try in turn when the default ones are refused."""
 
 
 @contextmanager
 def opened(path: str) -> Iterator[tuple[h5py.File, FileRef]]:
-    """The file and its version. HDF5's complaints inside the block become `FormatError`."""
+    """Yield the open file and its version. HDF5's errors inside the block become `FormatError`."""
     patience(0)  # A bad setting is no damage to the file.
     try:
         flush_writers(path)
@@ -61,17 +62,17 @@ def opened(path: str) -> Iterator[tuple[h5py.File, FileRef]]:
 
 
 def is_live(h5: h5py.File) -> bool:
-    """Whether another process may be writing the file in SWMR mode."""
+    """Tell whether another process may be writing the file in SWMR mode."""
     return bool(h5.id.get_intent() & h5f.ACC_SWMR_READ)
 
 
 def is_written_here(h5: h5py.File) -> bool:
-    """Whether this process also has the file open for writing."""
+    """Tell whether this process also has the file open for writing."""
     return bool(h5.id.get_intent() & h5f.ACC_RDWR)
 
 
 def flush_writers(path: str) -> bool:
-    """Put on disk what this process has written to the file with h5py. True if it has it open."""
+    """Flush what this process has written to the file with h5py; tell whether it has it open."""
     is_target: dict[Any, bool] = {}
     # A dataset or a group keeps its file open after the `h5py.File` is gone.
     for identifier in h5f.get_obj_ids(types=h5f.OBJ_FILE | h5f.OBJ_GROUP | h5f.OBJ_DATASET):
@@ -128,6 +129,7 @@ def _open(path: str) -> h5py.File:
 
 
 def _open_when_free(path: str) -> tuple[h5py.File, FileRef]:
+    """Open the file, waiting a while for a writer's lock."""
     results: list[tuple[h5py.File, FileRef]] = []
 
     def attempt() -> bool:

@@ -21,6 +21,8 @@ _LOSSLESS = {*_ENCODED, h5z.FILTER_LZF, _BZIP2, _LZ4, _BITSHUFFLE}
 
 
 class _Step(NamedTuple):
+    """One filter of a pipeline, as HDF5 describes it."""
+
     code: int
     flags: int
     values: tuple[int, ...]
@@ -33,12 +35,14 @@ class _Step(NamedTuple):
 
 @dataclass(frozen=True)
 class Pipeline:
+    """The filters of a chunked dataset."""
+
     steps: tuple[_Step, ...]
-    """In the order of encoding."""
+    """The filters, in the order of encoding."""
 
     @classmethod
     def of(cls, properties: Any) -> Pipeline:
-        """From a dataset's creation property list."""
+        """Read the pipeline from a dataset's creation property list."""
         count = properties.get_nfilters()
         return cls(tuple(_Step(*properties.get_filter(n)) for n in range(count)))
 
@@ -53,16 +57,16 @@ class Pipeline:
         return all(step.code in _ENCODED for step in self.steps)
 
     def filters(self, itemsize: int) -> tuple[filters.Filter, ...] | None:
-        """The engine's filter for each step, or None if it lacks one."""
+        """Return the engine's filter for each step, or None if it lacks one."""
         chain = [_filter(step.code, step.values, itemsize) for step in self.steps]
         return None if None in chain else tuple(filter(None, chain))
 
     def lossy(self) -> str | None:
-        """The name of a filter that is not known to give back every bit, if there is one."""
+        """Return the name of a filter that is not known to be lossless, if there is one."""
         return next((step.label for step in self.steps if step.code not in _LOSSLESS), None)
 
     def unavailable(self) -> str | None:
-        """The name of a filter that HDF5 cannot load, if there is one."""
+        """Return the name of a filter that HDF5 cannot load, if there is one."""
         return next((step.label for step in self.steps if not h5z.filter_avail(step.code)), None)
 
 
@@ -83,6 +87,7 @@ def _filter(code: int, values: tuple[int, ...], itemsize: int) -> filters.Filter
 
 
 def _decoder(code: int, values: tuple[int, ...]) -> filters.Filter | None:
+    """Return the engine's filter for a step that it can decode but not encode."""
     if code == h5z.FILTER_LZF:
         return filters.Lzf()
     if code == h5z.FILTER_SZIP and len(values) == 4:
@@ -101,7 +106,7 @@ def _decoder(code: int, values: tuple[int, ...]) -> filters.Filter | None:
 
 @functools.cache
 def plugins() -> Any:
-    """hdf5plugin, with its filters registered in h5py's HDF5.
+    """Import hdf5plugin, register its filters in h5py's HDF5, and return it.
 
     They replace those already registered, because importing netCDF4 first points HDF5 at filters
     that were built for that wheel's own HDF5.

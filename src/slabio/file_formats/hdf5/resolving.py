@@ -35,19 +35,19 @@ from slabio.geometry.index import lengths
 from slabio.schema import Schema, default_dims, native
 
 _LISTED_AT_ONCE = 64
-"""Up to this many chunks are listed while the file is open for inspection anyway."""
+"""A chunk index of up to this many chunks is read during the inspection."""
 _NAMED_IN_A_WARNING = 5
 
 
 class Resolver:
-    """Serves one inspection. Its sources have no dimension names, attributes or coordinates."""
+    """Makes the sources for one inspection, as yet without dimension names or attributes."""
 
     def __init__(self) -> None:
         self.warnings: list[str] = []
         self._entered: list[h5py.h5d.DatasetID] = []
 
     def source(self, dataset: h5py.Dataset, h5: h5py.File, file: File, name: str) -> Source:
-        """The source of `dataset`, which is ``h5[name]``."""
+        """Return the source of `dataset`, which is ``h5[name]``."""
         storage, dtype = storage_of(dataset), dataset.dtype
         shape = dataset.shape + dtype.shape
         is_text = dtype.base.kind == "O" and h5py.check_string_dtype(dtype.base)
@@ -74,7 +74,7 @@ class Resolver:
         return Flushed(source.schema, file.path, source) if is_written_here(h5) else source
 
     def warn_if_dangling(self, group: h5py.Group, leaf: str, what: str) -> None:
-        """`leaf` is a link in `group` that leads to no dataset or group."""
+        """Add a warning if the broken link `leaf` of `group` is an external one."""
         if isinstance(link := group.get(leaf, getlink=True), h5py.ExternalLink):
             self.warnings.append(
                 f"{what} is left out: it links to {link.path} in {link.filename}, which cannot be "
@@ -82,7 +82,7 @@ class Resolver:
             )
 
     def _linked(self, dataset: h5py.Dataset) -> Source | None:
-        """The source of a dataset that was reached through an external link."""
+        """Return the source of a dataset that was reached through an external link."""
         with opened(os.path.abspath(dataset.file.filename)) as (h5, file):
             same = h5.get(dataset.name)
             if isinstance(same, h5py.Dataset) and same.id == dataset.id:
@@ -92,7 +92,7 @@ class Resolver:
     def _virtual(
         self, dataset: h5py.Dataset, schema: Schema, path: str, name: str
     ) -> Source | None:
-        """A mosaic, if all mappings are boxes of sources that the engine reads."""
+        """Return a virtual dataset's source, if all mappings are boxes that the engine can read."""
         if dataset.id in self._entered:
             raise FormatError(f"{path}: the virtual dataset {name} is its own source")
         mappings = mappings_of(dataset)
@@ -116,7 +116,7 @@ class Resolver:
     def _sources(
         self, mappings: list[Mapping], master: str, name: str
     ) -> dict[tuple[str, str], Source]:
-        """The sources of the virtual dataset `name` that can be opened, by `Mapping.source`."""
+        """Open the sources of the virtual dataset `name`, and warn of those that are missing."""
         wanted: dict[str, dict[str, None]] = {}
         for file_name, dataset_name in (mapping.source for mapping in mappings):
             wanted.setdefault(file_name, {})[dataset_name] = None
@@ -150,7 +150,7 @@ class Resolver:
 
 
 def _refuse_other_files(dataset: h5py.Dataset, is_linked: bool, path: str, name: str) -> None:
-    """HDF5 would look for the files that a remote dataset names on the local disk."""
+    """Refuse a remote dataset that names other files: HDF5 would look on the local disk."""
     if (
         is_linked
         or dataset.id.get_create_plist().get_external_count()
@@ -169,7 +169,7 @@ def _why_missing(h5: h5py.File, name: str) -> str:
 
 
 def _part(mapping: Mapping, source: Source | None, schema: Schema) -> Part | None:
-    """The mapping as a part of a mosaic, if HDF5 would neither convert nor reshape its cells."""
+    """Return a mapping as a part, or None if HDF5 would convert or reshape its cells."""
     if source is None or isinstance(source, LibraryDataset) or source.schema.dtype != schema.dtype:
         return None
     origin, place = box_of(mapping.origin, source.schema.shape), box_of(mapping.place, schema.shape)
@@ -182,7 +182,7 @@ def _part(mapping: Mapping, source: Source | None, schema: Schema) -> Part | Non
 def addressed(
     find: Callable[[], h5py.Dataset], storage: Storage, schema: Schema, file: File, name: str
 ) -> Source | None:
-    """The engine's source, if the dataset's bytes can be found and decoded without HDF5.
+    """Return the engine's source, if the dataset's bytes can be found and decoded without HDF5.
 
     `find` gives the dataset, which only chunked storage needs.
     """

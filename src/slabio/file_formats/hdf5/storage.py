@@ -1,4 +1,4 @@
-"""Where a dataset's bytes are, if the engine can address them."""
+"""Finding where a dataset's bytes lie, and whether the engine can read them itself."""
 
 from __future__ import annotations
 
@@ -29,7 +29,10 @@ _ADDRESSES_COUNT_USER_BLOCK = (1, 14, 4)
 
 @dataclass(frozen=True)
 class Storage:
-    """With neither a layout nor a codec, the values must go through h5py."""
+    """How a dataset is stored: contiguously by `layout`, or in chunks behind `codec`.
+
+    If it has neither, its values must go through h5py.
+    """
 
     layout: RawLayout | None = None
     codec: ChunkCodec | None = None
@@ -57,7 +60,7 @@ def storage_of(dataset: h5py.Dataset) -> Storage:
 
 
 def has_plain_type(dataset: h5py.Dataset) -> bool:
-    """Whether the stored type is exactly NumPy's, so that stored bytes are the values."""
+    """Tell whether the stored type is exactly NumPy's, so that the stored bytes are the values."""
     dtype, stored = dataset.dtype, dataset.id.get_type()
     if dtype == "S1":
         # netCDF's characters are declared as ending in NUL, though they have no byte left for it.
@@ -68,7 +71,7 @@ def has_plain_type(dataset: h5py.Dataset) -> bool:
 
 
 def is_filled(dataset: h5py.Dataset) -> bool:
-    """Whether HDF5 gives unwritten cells the fill value. If not, h5py reads them as zero bytes."""
+    """Tell whether HDF5 gives unwritten cells the fill value. If not, h5py reads zero bytes."""
     properties = dataset.id.get_create_plist()
     return bool(
         properties.get_fill_time() != h5d.FILL_TIME_NEVER
@@ -77,13 +80,13 @@ def is_filled(dataset: h5py.Dataset) -> bool:
 
 
 def unwritten_value(dataset: h5py.Dataset) -> Array:
-    """What h5py reads in cells that were never written, as a 0-d array."""
+    """Return what h5py reads in cells that were never written, as a 0-d array."""
     dtype = dataset.dtype
     return np.array(dataset.fillvalue, dtype) if is_filled(dataset) else np.zeros((), dtype)
 
 
 def netcdf_padding(dataset: h5py.Dataset) -> Array:
-    """What netCDF reads where an unlimited dimension is longer than the variable, as a 0-d array.
+    """Return what netCDF reads where an unlimited dimension is longer than the variable.
 
     That is HDF5's fill value if one was set, and else the type's default, whatever the fill mode
     and the attribute ``_FillValue`` say.
@@ -102,7 +105,7 @@ def netcdf_padding(dataset: h5py.Dataset) -> Array:
 
 
 def can_list_chunks(dataset: h5py.Dataset) -> bool:
-    """Whether HDF5 is known to report the right coordinates and addresses of these chunks."""
+    """Tell whether HDF5 is known to report the right coordinates and addresses of these chunks."""
     if not h5py_internals.has_chunk_iter():
         return False
     if (
@@ -118,7 +121,7 @@ def can_list_chunks(dataset: h5py.Dataset) -> bool:
 
 
 class ChunkList:
-    """Chunks as h5py describes them, packed: millions of its tuples would take gigabytes."""
+    """h5py's descriptions of chunks, packed into one array: millions of tuples take gigabytes."""
 
     def __init__(self, chunks: Iterable[Any] = ()) -> None:
         self.numbers = array.array("Q")
@@ -133,16 +136,19 @@ class ChunkList:
 
 @dataclass(frozen=True, eq=False)
 class ChunkIndex:
-    """The extents of some chunks. Those that it does not list were never written."""
+    """The extents of a dataset's chunks. A chunk that is not listed was never written."""
 
     strides: Array
-    """A chunk's position in the grid, times these, is its number in C order."""
+    """The factors that turn a chunk's position in the grid into its number in C order."""
     entries: Array
-    """The rows are numbers (ascending), offsets, sizes and masks. The last column is "missing"."""
+    """Four rows: chunk numbers (ascending), offsets, sizes and filter masks.
+
+    The last column is a sentinel that stands for any missing chunk.
+    """
 
     @classmethod
     def of(cls, shape: Shape, chunks: Shape, found: ChunkList, end: int) -> ChunkIndex:
-        """`end` is the size of the file."""
+        """Build the index, and check that no chunk lies beyond `end`, the size of the file."""
         counts = [-(-n // c) for n, c in zip(shape, chunks, strict=True)]
         if math.prod(counts) >= 2**62:
             raise OSError(f"a grid of {counts} chunks cannot be real")
@@ -157,7 +163,7 @@ class ChunkIndex:
         return cls(strides, entries.T.copy())
 
     def extents(self, cells: Sequence[BlockIndex]) -> list[list[int]]:
-        """The offsets, the sizes and the masks of some chunks. A missing one has the offset -1."""
+        """Return the offsets, sizes and filter masks of chunks. A missing one has the offset -1."""
         numbers = np.array(cells) @ self.strides
         rows = np.searchsorted(self.entries[0], numbers)
         rows[self.entries[0, rows] != numbers] = -1
@@ -166,13 +172,14 @@ class ChunkIndex:
     def read(
         self, reader: RangeReader, cells: Sequence[BlockIndex], scratch: Scratch
     ) -> list[Stored | None]:
+        """Return the stored bytes and filter mask of each chunk, or None if it is missing."""
         offsets, sizes, masks = self.extents(cells)
         return _masked(reader.read_extents(offsets, sizes, scratch), masks)
 
     def fetch(
         self, read_into: Callable[[Array, int], None], cells: Sequence[BlockIndex], scratch: Scratch
     ) -> list[Stored | None]:
-        """`read` for a file that is being written."""
+        """Like `read`, for a file that is being written."""
         offsets, sizes, masks = self.extents(cells)
         return _masked(read_extents(read_into, offsets, sizes, scratch), masks)
 

@@ -5,7 +5,7 @@ compressed chunk. But they have the same variables, and a join needs little of e
 values lie, and the few attributes that say what they mean. So one full inspection leaves a
 template, and of a later file only those facts are read, with HDF5's low-level calls. Its other
 attributes are taken to be the template's, and its catalog is marked as abridged. A file that
-differs in any other way than lengths, places and the attributes of meaning is inspected in full.
+differs in any other way than lengths, offsets and `MEANING_ATTRS` is inspected in full.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ from slabio.schema import Schema
 
 _SCALES = b"DIMENSION_LIST"
 _STRUCTURE = {name.encode() for name in (*REFERRING_ATTRS, "DIMENSION_LABELS")}
-"""These decide which variables a catalog has, and what their dimensions are called."""
+"""The attributes that decide which variables a catalog has, and their dimensions' names."""
 _READ = _STRUCTURE | {name.encode() for name in (*MEANING_ATTRS, "NAME")}
 _NOTED = _READ | {_SCALES, b"CLASS"}
 _KEPT_SHAPES = 64
@@ -51,7 +51,7 @@ def _expect(condition: object) -> None:
 
 @dataclass(frozen=True, eq=False)
 class _Attribute:
-    """An attribute of the template, with what reading its like in another file takes."""
+    """An attribute of the template, with the HDF5 types for reading it from another file."""
 
     name: bytes
     stored_type: h5t.TypeID
@@ -68,7 +68,7 @@ class _Attribute:
         return cls(name, attribute.get_type().copy(), memory_type, values)
 
     def read_in(self, dataset: h5d.DatasetID) -> np.ndarray[Any, Any] | None:
-        """The values in another dataset, or None if their type or shape is another."""
+        """Return the attribute's values in another dataset, or None if type or shape differ."""
         attribute = h5a.open(dataset, self.name)
         values = np.zeros(self.values.shape, self.values.dtype)
         if not attribute.get_type().equal(self.stored_type):
@@ -88,7 +88,7 @@ class _Attribute:
 
 
 class KnownDataset:
-    """A dataset of the template. It has no `schema` if it is only a netCDF dimension."""
+    """A dataset of the template. It has no `schema` if it is a dimension without a variable."""
 
     def __init__(
         self, dataset: h5py.Dataset, schema: Schema | None, scales: Sequence[Sequence[str]]
@@ -104,6 +104,7 @@ class KnownDataset:
         self._schemas = {self.shape: schema}
 
     def check_scales(self, dataset: h5d.DatasetID, opened: Mapping[str, h5d.DatasetID]) -> None:
+        """Raise `_MismatchError` unless another file's dataset has the same dimension scales."""
         if self._list is not None:
             if (lists := self._list.read_in(dataset)) is None:
                 raise _MismatchError
@@ -111,7 +112,7 @@ class KnownDataset:
             _expect(found == [[opened[name] for name in names] for names in self.scales])
 
     def schema_in(self, dataset: h5d.DatasetID, netcdf: bool) -> Schema | None:
-        """The schema of this dataset's counterpart in another file."""
+        """Return the schema of this dataset's counterpart in another file."""
         _expect(_noted_attributes(dataset) == self._names)
         changed = {a.name for a in self._attributes if not a.is_same_in(dataset)}
         _expect(changed.isdisjoint(_STRUCTURE))
@@ -130,6 +131,7 @@ class KnownDataset:
         return replace(schema, attrs=attrs) if changed else schema
 
     def source_in(self, dataset: h5d.DatasetID, schema: Schema, file: File, name: str) -> Source:
+        """Return the source of this dataset's counterpart in another file."""
         storage = self._storage
         if storage.layout is not None:
             _expect(dataset.get_storage_size() and (offset := dataset.get_offset()) is not None)
@@ -146,18 +148,18 @@ class KnownDataset:
 
 @dataclass(frozen=True, eq=False)
 class Template:
-    """What a full inspection found, and all the facts that it rested on."""
+    """The catalog from a full inspection, and all the facts that it depends on."""
 
     catalog: Catalog
     netcdf: bool
     datasets: Mapping[str, KnownDataset]
     absent: Collection[str]
-    """The names under which a dataset was sought in vain."""
+    """The names under which the inspection looked for a dataset and found none."""
     listings: Mapping[str, Collection[bytes]]
     """The members of each group, if the inspection was of the whole file."""
 
     def catalog_of(self, file: File) -> Catalog | None:
-        """The abridged catalog of another file, or None if that needs a full inspection."""
+        """Return the abridged catalog of another file, or None if that needs a full inspection."""
         try:
             with opened_root(file) as root:
                 variables = self._variables(root, file)
@@ -187,7 +189,7 @@ class Template:
     def _check_lengths(
         self, schemas: Mapping[str, Schema], opened: Mapping[str, h5d.DatasetID]
     ) -> None:
-        """Axes must be equally long just where they are in the template.
+        """Check that two axes are equally long exactly if they are in the template.
 
         That keeps the same coordinates fitting, and no variable shorter than its dimension.
         """
@@ -225,7 +227,7 @@ def _noted_attributes(dataset: h5d.DatasetID) -> set[bytes]:
 
 
 def _extent(dataset: h5d.DatasetID) -> tuple[Shape, tuple[bool, ...]]:
-    """The shape, and for each axis whether it is unlimited."""
+    """Return a dataset's shape, and for each axis whether it is unlimited."""
     space = dataset.get_space()
     _expect((shape := space.get_simple_extent_dims()) is not None)
     return shape, tuple([n == h5s.UNLIMITED for n in space.get_simple_extent_dims(True)])

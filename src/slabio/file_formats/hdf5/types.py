@@ -1,4 +1,4 @@
-"""Types that a file stores under a name, as netCDF does for enums, records and ragged arrays."""
+"""Named (committed) datatypes, which netCDF uses for enum, compound and variable-length types."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from slabio.file_formats.hdf5.capacity import ragged_type
 
 
 def type_name_of(dataset: h5py.Dataset) -> str | None:
-    """The name of the dataset's type, if it is no plain one and the file has a name for it."""
+    """Return the name of a dataset's user-defined type, if the file has one for it."""
     dtype = dataset.dtype
     is_plain = not (dtype.names or h5py.check_enum_dtype(dtype)) and ragged_type(dtype) is None
     return None if is_plain else name_of(dataset.parent, dataset.id.get_type())

@@ -17,7 +17,10 @@ Cells: TypeAlias = tuple[range, ...]
 
 @dataclass(frozen=True, eq=False)
 class Mapping:
-    """Cells of a source dataset that appear in a virtual one. The selections are dataspaces."""
+    """One mapping of a virtual dataset: the cells `origin` of a source appear at `place`.
+
+    Both selections are HDF5 dataspaces.
+    """
 
     file_name: str
     dataset_name: str
@@ -36,7 +39,7 @@ class Mapping:
 
 
 def mappings_of(dataset: h5py.Dataset) -> list[Mapping]:
-    """The mappings that select any cell."""
+    """Return the mappings of a virtual dataset that select any cell."""
     properties = dataset.id.get_create_plist()
     return [
         Mapping(
@@ -51,7 +54,7 @@ def mappings_of(dataset: h5py.Dataset) -> list[Mapping]:
 
 
 def box_of(space: Any, shape: Shape) -> Cells | None:
-    """The selection of a dataspace, if that is one box of at least one cell inside `shape`."""
+    """Return a dataspace's selection if it is one box of at least one cell inside `shape`."""
     kind = space.get_select_type()
     if kind == h5s.SEL_ALL:
         return whole(shape) if shape and all(shape) else None
@@ -69,7 +72,7 @@ def box_of(space: Any, shape: Shape) -> Cells | None:
 
 
 def find_source(name: str, master: str) -> str | None:
-    """The file that HDF5 takes for the source `name` of a virtual dataset in the file `master`."""
+    """Return the path at which HDF5 finds the source file `name` of a dataset in `master`."""
     if name == ".":
         return master
     home = os.path.dirname(os.path.abspath(master))

@@ -26,13 +26,13 @@ _VERSIONS = ("v108", "latest")
 class Overlay(io.RawIOBase):
     """The file as HDF5 sees it. Writes over old bytes are held back until `finish`.
 
-    So a file is inconsistent only during the last moment of an update, under the undo journal.
+    So a file is inconsistent only during the last moment of an update, when the undo log covers it.
     """
 
     def __init__(self, file: OutputFile) -> None:
         self.begin(file)
         self.size, self._position = self._kept, 0
-        """Where HDF5 takes the file to end."""
+        """The size of the file as HDF5 sees it."""
         self._token = os.urandom(16)
         self._placeholder = np.frombuffer(self._token, np.uint8)
         self._awaited = -1
@@ -83,7 +83,11 @@ class Overlay(io.RawIOBase):
         return size
 
     def reserve_chunk(self, dataset: Any, corner: tuple[int, ...], size: int) -> int:
-        """Have HDF5 allocate and index a chunk whose bytes another rank will write."""
+        """Have HDF5 allocate and index a chunk of `size` bytes, and return its offset.
+
+        HDF5 is given a placeholder, whose write is recognised and dropped. The rank that owns the
+        chunk writes the real bytes.
+        """
         offset = self._place(dataset, corner, size)
         if offset < self._kept and dataset.get_create_plist().get_nfilters():
             # Over a chunk of the same size HDF5 leaves the index alone, and with it a filter mask
@@ -108,11 +112,12 @@ class Overlay(io.RawIOBase):
         return self._reserved
 
     def yield_extent(self, offset: int, size: int) -> None:
-        """Forget what HDF5 wrote to space that it has since freed and given to values."""
+        """Drop HDF5's pending writes to an extent that it has since freed and given to values."""
         if offset < self._kept:
             self._held.forget(offset, offset + size)
 
     def check(self) -> None:
+        """Raise the error of a failed write, which HDF5 was not told of."""
         if self.error is not None:
             raise self.error
 
@@ -133,7 +138,7 @@ class Overlay(io.RawIOBase):
 
 
 class Editor:
-    """An `h5py.File` on a stage's output: a new file, or an existing one under its journal."""
+    """An `h5py.File` on a stage's output: a new file, or an existing one under its undo log."""
 
     def __init__(self, output: Output, *, track_order: bool = False, **settings: Any) -> None:
         """`settings` are further arguments of `h5py.File`."""
@@ -152,6 +157,7 @@ class Editor:
             raise
 
     def finish(self) -> None:
+        """Close the file in HDF5, and apply the writes that were held back."""
         self.h5.close()
         self.overlay.finish()
 

@@ -61,7 +61,7 @@ class HeldWrites:
             self._extents[span] = [extent for extent in ends if extent.start < extent.stop]
 
     def drain(self) -> Iterator[tuple[bytes, int]]:
-        """Give up all bytes with their offsets, from the end of the file to its start."""
+        """Remove and yield the pending bytes with their offsets, last in the file first."""
         while self._extents:
             start, stop, position = self._extents.pop()
             for offset in reversed(range(start, stop, _PIECE)):

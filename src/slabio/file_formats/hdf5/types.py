@@ -15,7 +15,7 @@ def type_name_of(dataset: h5py.Dataset) -> str | None:
 
 
 def name_of(group: h5py.Group, wanted: h5py.h5t.TypeID) -> str | None:
-    """The name of the stored type that equals `wanted`, in `group` or the nearest one above."""
+    """Return the name of the committed type equal to `wanted`, in `group` or one above it."""
     for name in group:
         if isinstance(found := group.get(name), h5py.Datatype) and found.id == wanted:
             return str(name)

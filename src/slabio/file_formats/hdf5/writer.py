@@ -43,9 +43,12 @@ from slabio.schema import Attrs, Schema, group_of, leaf_of
 _CHUNK_BYTES = 2**20
 _LARGEST_CHUNK = 2**31 - 2**26
 _PROBED_BYTES = 2**24
+"""If the chunks to be found hold more than this, the whole index is listed instead."""
 
 
 class Hdf5Writer(FileWriter):
+    """Defines groups and datasets with h5py, and has HDF5 allocate space that the ranks fill."""
+
     netcdf = False
     _has_resumed = False
 
@@ -117,7 +120,7 @@ class Hdf5Writer(FileWriter):
         return True
 
     def _unchecked(self) -> Iterable[str]:
-        """The variables that take steps, unless an earlier flush has shown that they can resume."""
+        """Return the appended variables whose chunk index is not yet known to be listable."""
         return () if self._has_resumed else self.plan.stepping
 
     def resume(self) -> Mapping[str, Sink]:
@@ -126,7 +129,7 @@ class Hdf5Writer(FileWriter):
         return {name: self._resumed(name, sink) for name, sink in self._step_sinks.items()}
 
     def _resumed(self, name: str, sink: Sink) -> Sink:
-        """A sink for the steps that follow those of the file."""
+        """Return a sink for the steps that follow those now in the file."""
         if not isinstance(sink, ChunkSink):
             return sink
         dataset, axis, old = self.datasets[name], self.plan.stepping[name], None
@@ -144,7 +147,7 @@ class Hdf5Writer(FileWriter):
         self._editor.close()
 
     def group(self, name: str) -> h5py.Group:
-        """The group of this full name, which is created if it is missing."""
+        """Return the group of this full name, which is created if it is missing."""
         if name not in self._groups:
             parent, leaf = self.group(group_of(name)), leaf_of(name)
             check_name(leaf, f"a group in {self.path}")
@@ -157,6 +160,7 @@ class Hdf5Writer(FileWriter):
         return self._groups[name]
 
     def find(self, name: str) -> h5py.Dataset:
+        """Return an existing dataset for an update; refuse one whose values lie in another file."""
         dataset = self.h5[name]
         if dataset.id.fileno != self.h5.id.fileno or dataset.is_virtual or dataset.external:
             raise ValueError(
@@ -246,9 +250,10 @@ class Hdf5Writer(FileWriter):
             dataset.resize(shape)
 
     def resize_dimensions(self, shapes: Mapping[str, Shape]) -> None:
-        """Follow the new shapes of variables in whatever else records their lengths."""
+        """Update whatever else records the lengths of these variables. Plain HDF5 has nothing."""
 
     def _chunk_settings(self, name: str, schema: Schema, dtype: np.dtype[Any]) -> dict[str, Any]:
+        """Return the arguments of ``create_dataset`` for chunks and filters; none if contiguous."""
         options = self.plan.options_of(name)
         growing = [dim in schema.unlimited for dim in schema.dims]
         settings: dict[str, Any] = {}
@@ -286,6 +291,7 @@ class Hdf5Writer(FileWriter):
             self._editor.overlay.file.allocate(start, max(sum(max(extents)) - start, 0))
 
     def _sink(self, name: str, change: Change | None = None, before: Shape = ()) -> Sink:
+        """Return a dataset's sink. For a `change`, `before` is the shape that it had."""
         dataset = self.datasets[name]
         storage, reach = storage_of(dataset), dataset.shape
         if name in self.plan.stepping:
@@ -345,12 +351,12 @@ def _library_sink(dataset: h5py.Dataset, reach: Shape) -> Sink:
 
 
 def has_link(group: h5py.Group, leaf: str) -> bool:
-    """Whether the name is taken in `group`, even by a link that leads nowhere."""
+    """Tell whether the name is taken in `group`, even by a link that leads nowhere."""
     return bool(group.id.links.exists(leaf.encode()))
 
 
 def _starts_of_kept_chunks(grid: Grid, change: Change, before: Shape) -> list[list[int]]:
-    """For each axis, where the old chunks start that `change` touches.
+    """Return for each axis the first cells of the old chunks that `change` touches.
 
     The result is empty unless one of those chunks keeps some of its cells.
     """

@@ -1,6 +1,6 @@
 """Writing netCDF-4, which is HDF5 whose dimensions are numbered dimension scales.
 
-Going through h5py keeps one HDF5 library on the file, and puts every write under the journal.
+Going through h5py keeps one HDF5 library on the file, and puts every write under the undo log.
 """
 
 from __future__ import annotations
@@ -38,6 +38,8 @@ _CLASSIC = ClassicModel(
 
 
 class _Dimension(NamedTuple):
+    """A netCDF dimension: its scale, whether it is unlimited, and its id."""
+
     scale: h5py.Dataset
     grows: bool
     number: int | None
@@ -48,6 +50,8 @@ class _Dimension(NamedTuple):
 
 
 class NetcdfWriter(Hdf5Writer):
+    """An HDF5 writer that also keeps netCDF-4's conventions for dimensions and types."""
+
     netcdf = True
 
     def __init__(self, stage: Stage, plan: Plan) -> None:
@@ -129,7 +133,7 @@ class NetcdfWriter(Hdf5Writer):
         return default if schema.fill_value is None else schema.fill_value
 
     def resize_dimensions(self, shapes: Mapping[str, Shape]) -> None:
-        """A dimension without a coordinate has a dataset of its own, which must follow."""
+        """Resize the placeholder dataset of each dimension that has no coordinate variable."""
         lengths: dict[h5py.Dataset, int] = {}
         for name, shape in shapes.items():
             if name not in self._bare_scales:
@@ -157,7 +161,7 @@ class NetcdfWriter(Hdf5Writer):
                 commit(self.group(group_of(name)), str(schema.type_name), schema.dtype, taken)
 
     def _check_unlimited(self, created: Mapping[str, Schema]) -> None:
-        """The classic model allows one unlimited dimension, and only as a first axis."""
+        """Enforce the classic model's one unlimited dimension, which must be the first axis."""
         members = (self.h5.get(name) for name in self.h5)
         count = sum(_is_scale(node) and node.maxshape[:1] == (None,) for node in members)
         for name, schema in created.items():
@@ -177,7 +181,7 @@ class NetcdfWriter(Hdf5Writer):
         return number
 
     def _define_coordinate(self, name: str, schema: Schema) -> None:
-        """A coordinate is its dimension's scale, so it takes the place of a bare one."""
+        """Create a coordinate variable as its dimension's scale, replacing any placeholder."""
         bare, users = self.h5.get(name), []
         grows = (group_of(name), leaf_of(name)) in self._growing
         if isinstance(bare, h5py.Dataset) and _is_bare(bare):
@@ -197,7 +201,7 @@ class NetcdfWriter(Hdf5Writer):
             user.dims[axis].attach_scale(scale)
 
     def _dimension(self, name: str, dim: str, length: int) -> h5py.Dataset:
-        """The nearest dimension of this name if it fits, or else a new one beside the variable."""
+        """Return the nearest dimension of this name if it fits, or else a new one in the group."""
         own = posixpath.join(group_of(name), dim)
         for place in places_of(dim, name):
             scale = self.h5.get(place)
@@ -244,6 +248,7 @@ class NetcdfWriter(Hdf5Writer):
 
 
 def _check_visible(plan: Plan, path: str) -> None:
+    """Refuse attributes that the netCDF library would hide."""
     owners = {**plan.groups, **{name: schema.attrs for name, schema in plan.created.items()}}
     for owner, attrs in owners.items():
         if hidden := HIDDEN_ATTRS.intersection(attrs):
@@ -254,7 +259,7 @@ def _check_visible(plan: Plan, path: str) -> None:
 
 
 def _in_classic_model(plan: Plan, path: str) -> Plan:
-    """`plan` with its attributes in the classic model's types."""
+    """Return `plan` with its attributes in the classic model's types."""
 
     def converted(attrs: Attrs, what: str) -> Attrs:
         return {
@@ -287,5 +292,6 @@ def _not_a_coordinate(name: str) -> str:
 
 
 def _is_bare(dataset: h5py.Dataset) -> bool:
+    """Tell whether a scale is only the placeholder of a dimension without a coordinate."""
     label = dataset.attrs.get("NAME")
     return isinstance(label, bytes) and label.startswith(BARE_DIMENSION.encode())

@@ -14,7 +14,7 @@ from slabio.file_formats.base import Ability, Catalog, FileWriter, Format, Plan
 from slabio.file_formats.capacity import Capacity
 
 MARKS = ("zarr.json", ".zarray", ".zgroup")
-"""Any of these makes a folder an array or a group."""
+"""The metadata files that make a folder an array or a group."""
 
 
 def is_node(folder: str) -> bool:

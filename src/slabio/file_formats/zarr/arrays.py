@@ -1,4 +1,4 @@
-"""What the metadata of one array means, as zarr-python reads it."""
+"""Interpreting the metadata of one array, with zarr-python."""
 
 from __future__ import annotations
 
@@ -25,14 +25,16 @@ _COMPRESSORS = ("zstd", "gzip", "zlib", "blosc", "lz4", "bz2", "lzma")
 
 @dataclass(frozen=True, eq=False)
 class Description:
+    """What the engine needs of an array: its schema, its codecs and its keys."""
+
     schema: Schema
     layout: Layout
     keys: str
-    """``keys % cell`` is the key of an object."""
+    """The pattern of its objects' keys: ``keys % position``, for a position in the grid."""
 
 
 def describe(node: Node, name: str, where: str) -> Description:
-    """The array that lies under `name` in its store. `where` is its document, for errors."""
+    """Describe the array that lies under `name` in its store. `where` names it in errors."""
     try:
         with warnings.catch_warnings():
             # They tell writers that a type or codec is not in the specification.
@@ -94,7 +96,8 @@ def _attrs(node: Node, dtype: np.dtype[Any], fill: Any) -> dict[str, Any]:
     attrs = {key: value for key, value in node.attrs.items() if key != DIMENSIONS}
     if FILL in attrs:
         attrs[FILL] = marker_from_json(attrs[FILL], dtype)
-    # xarray keeps the marker as the fill value. In other arrays that is mostly a plain zero.
+    # In version 2, xarray stores ``_FillValue`` as the array's fill value. In arrays that xarray
+    # did not write, the fill value is mostly a plain zero and marks nothing.
     is_xarrays = node.version == 2 and DIMENSIONS in node.attrs and fill is not None
     if is_xarrays and dtype.kind in "biufc":
         attrs[FILL] = dtype.type(fill)
@@ -112,6 +115,7 @@ def _compression(layout: Layout) -> str | None:
 
 
 def _keys(node: Node, name: str, shape: Shape) -> str:
+    """Return the pattern of the keys of an array's objects."""
     if node.version == 2:
         scheme, separator = "v2", node.document.get("dimension_separator") or "."
     else:

@@ -1,4 +1,4 @@
-"""Attributes between JSON and plain Python values, with xarray's conventions."""
+"""Converting attributes between JSON and plain Python values, with xarray's conventions."""
 
 from __future__ import annotations
 
@@ -46,9 +46,9 @@ def _plain(value: Any) -> Any:
 
 
 def _unicode(text: bytes | str) -> str:
-    """JSON holds Unicode alone, so text that is not UTF-8 is taken for Latin-1, as older files are.
+    """Return text as valid Unicode, which JSON requires. Bytes that are not UTF-8 count as Latin-1.
 
-    h5py gives such bytes as lone surrogates.
+    h5py gives such bytes, which older files have, as lone surrogates.
     """
     data = text.encode(errors="surrogateescape") if isinstance(text, str) else text
     try:
@@ -58,7 +58,7 @@ def _unicode(text: bytes | str) -> str:
 
 
 def marker_to_json(marker: np.generic) -> Any:
-    """``_FillValue`` in version 3, where xarray wants each float as a double in base 64."""
+    """Encode ``_FillValue`` for version 3, where xarray wants a float as a double in base 64."""
 
     def text(number: float) -> str:
         return base64.standard_b64encode(struct.pack("<d", number)).decode()
@@ -70,7 +70,7 @@ def marker_to_json(marker: np.generic) -> Any:
 
 
 def marker_from_json(value: Any, dtype: np.dtype[Any]) -> Any:
-    """The marker in the variable's type; whatever is not one of its values stays as it is."""
+    """Decode ``_FillValue`` to the variable's type. A value that does not fit stays as it is."""
 
     def number(item: Any) -> Any:
         if isinstance(item, str) and len(item) == 12 and item.endswith("="):

@@ -1,4 +1,4 @@
-"""The metadata of a new array."""
+"""Building the metadata of a new array."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _UNENCODABLE = re.compile("[\ud800-\udc7f\udd00-\udfff]")
 
 
 def data_type(dtype: np.dtype[Any], where: str) -> Any:
-    """zarr-python's name for a type."""
+    """Return zarr-python's data type for a NumPy one, or raise `TypeError` if Zarr has none."""
     # h5py marks the objects that are references or arrays, and not text.
     marks = dict(dtype.metadata or {})
     if dtype.kind in "TO" and "ref" not in marks and not isinstance(marks.get("vlen"), np.dtype):
@@ -42,7 +42,7 @@ def data_type(dtype: np.dtype[Any], where: str) -> Any:
 
 
 def _has_gaps(dtype: np.dtype[Any]) -> bool:
-    """Zarr's records are packed, and their fields are single values."""
+    """Tell whether a structured type has padding or subarrays, which Zarr's cannot have."""
     fields = [dtype[name] for name in dtype.names or ()]
     packed = not fields or sum(field.itemsize for field in fields) == dtype.itemsize
     return not packed or dtype.subdtype is not None or any(map(_has_gaps, fields))
@@ -65,9 +65,10 @@ def define(
     where: str,
     separator: str = ".",
 ) -> Node:
-    """The array's node. `separator` stands between the numbers of a chunk in version 2.
+    """Return the metadata of a new array.
 
-    `shards` is the least that a shard must span, as `shards_for` gives it.
+    `shards` is the least shape of a shard, as `shards_for` gives it. `separator` stands between the
+    numbers in a chunk's key in version 2.
     """
     kind = data_type(schema.dtype, where)
     is_text = schema.dtype.hasobject
@@ -127,10 +128,11 @@ def define(
 
 
 def _fill_value(schema: Schema, marker: Any, version: int) -> Any:
-    """What chunks that are not stored read as; None leaves that to the format.
+    """Return what absent chunks read as, or None for the format's default.
 
-    In version 2, xarray takes the fill value of an array with named dimensions for its marker.
-    So there a fill value that is no marker gives way to the names, if there are any.
+    `marker` is the ``_FillValue``. In version 2, xarray masks the fill value of any array with
+    named dimensions. So there, a fill value that does not mean missing is dropped to keep the
+    names.
     """
     fill = schema.fill_value
     if fill is None or (version == 2 and marker is not None):
@@ -140,12 +142,12 @@ def _fill_value(schema: Schema, marker: Any, version: int) -> Any:
 
 
 def _would_mask(fill: Any, dtype: np.dtype[Any]) -> bool:
-    """Whether taking `fill` for a marker would turn numbers into missing cells."""
+    """Tell whether xarray would turn valid numbers into NaN by masking `fill`."""
     return dtype.kind in "biufc" and bool(fill == fill)
 
 
 def _marker(value: Any, dtype: np.dtype[Any]) -> Any:
-    """``_FillValue`` as one value of the type, if it is one."""
+    """Return ``_FillValue`` as one value of `dtype`, or None if it is not one."""
     given = np.asarray(value)
     if given.size != 1 or (given.dtype.kind in "biufc") != (dtype.kind in "biufc"):
         return None
@@ -161,7 +163,7 @@ def _marker(value: Any, dtype: np.dtype[Any]) -> Any:
 
 
 def shards_for(schema: Schema, asked: Any, where: str) -> Shape | None:
-    """From the forms that ``chunks=`` takes. None for a variable that they do not fit."""
+    """Parse ``shards=``, which takes the forms of ``chunks=``. None if it does not apply."""
     if asked is None or not schema.ndim:
         return None
     lengths = asked
@@ -197,7 +199,7 @@ def _chunks(schema: Schema, shards: Shape | None, where: str) -> Shape:
 
 
 def _divisor(length: int, most: int) -> int:
-    """The largest divisor of `length` up to `most`, or `length` if all those are far smaller."""
+    """Return the largest divisor of `length` up to `most`, or `length` if all are far smaller."""
     fits = (n for n in range(min(most, length), most // 8, -1) if not length % n)
     return next(fits, length)
 
@@ -214,6 +216,7 @@ def _blosc(schema: Schema, version: int, codec: str, level: int, shuffle: bool) 
 
 
 def _compressor(schema: Schema, version: int, shuffle: Any, where: str) -> Json | None:
+    """Return the JSON of the codec for the schema's compression, or None for no codec."""
     name, level = schema.compression, schema.level
     if not isinstance(shuffle, bool | np.bool_ | None):
         raise TypeError(f"{where}: shuffle must be True or False, not {shuffle!r}")

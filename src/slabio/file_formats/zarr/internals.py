@@ -47,7 +47,7 @@ def _find(name: str) -> Any:
 
 
 def problems() -> list[str]:
-    """A sentence for each name that the installed zarr lacks."""
+    """Return a sentence for each name that the installed zarr lacks."""
     found = []
     for name in _NAMES:
         try:

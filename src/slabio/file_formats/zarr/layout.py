@@ -1,4 +1,4 @@
-"""From Zarr's codecs to the engine's: how the values of an array become objects."""
+"""Translating Zarr's codecs to the engine's. An *object* is a stored chunk, or a shard of them."""
 
 from __future__ import annotations
 
@@ -46,8 +46,10 @@ class Sharding:
 
 @dataclass(frozen=True, eq=False)
 class Layout:
+    """How an array's values are encoded into objects."""
+
     codec: ChunkCodec
-    """For one chunk, within a shard or not."""
+    """The codec of one chunk, whether it lies in a shard or not."""
     sharding: Sharding | None
     omits_fill: bool
     """Whether a chunk of nothing but the fill value is left out."""
@@ -63,7 +65,7 @@ class Layout:
 
     @cached_property
     def limit(self) -> int:
-        """More than a stored chunk can take, however poor its encoder."""
+        """An upper bound on the bytes of a stored chunk, however poor its encoder."""
         return 2 * self.codec.nbytes + 2**16 if self.is_direct else _LARGEST_CHUNK
 
     @cached_property
@@ -71,7 +73,7 @@ class Layout:
         return self.codec.fill.tobytes()
 
     def is_fill(self, data: Array) -> bool:
-        """Whether an assembled chunk has the bits of the fill value in every cell."""
+        """Tell whether an assembled chunk has the bits of the fill value in every cell."""
         if self.codec.dtype.hasobject:
             return bool((data == self.codec.fill[()]).all())
         fill = self._fill_bytes
@@ -84,7 +86,7 @@ class PickledError(ValueError):
 
 
 def refuse_pickle(description: Any) -> None:
-    """Raise if the JSON of some codecs names one that would run what a chunk holds."""
+    """Raise `PickledError` if the JSON of some codecs names one that unpickles chunks."""
     if isinstance(description, Mapping):
         description = list(description.values())
     if isinstance(description, list | tuple):
@@ -98,7 +100,7 @@ def refuse_pickle(description: Any) -> None:
 
 
 def layout_of(codecs: Sequence[Codec], spec: ArraySpec) -> Layout:
-    """The layout of objects of the shape `spec`. Raises `ValueError` if none can be real."""
+    """Return the layout for these codecs and objects like `spec`; `ValueError` if it is absurd."""
     from zarr.codecs import ShardingCodec
 
     # Version 2 leaves the values of missing chunks undefined if the fill value is null.
@@ -115,6 +117,7 @@ def layout_of(codecs: Sequence[Codec], spec: ArraySpec) -> Layout:
 
 
 def _sharding(codec: Any, shape: Shape) -> Sharding | None:
+    """Return the sharding of a codec, or None if the engine cannot read its index."""
     chunks = codec.chunk_shape
     if len(chunks) != len(shape) or any(c < 1 or n % c for n, c in zip(shape, chunks, strict=True)):
         raise ValueError(f"its chunks {chunks} do not divide its shards {shape}")
@@ -157,7 +160,7 @@ def _chunk_codec(codecs: Sequence[Codec], spec: ArraySpec) -> ChunkCodec:
 
 
 def _direct(codecs: Sequence[Codec], shape: Shape, fill: Array) -> ChunkCodec | None:
-    """For version 3: transposes, plain bytes, and filters that the engine has."""
+    """Return the engine's codec if it can run the whole chain of version 3, and else None."""
     steps = [_described(codec) for codec in codecs]
     axes = in_order = tuple(range(len(shape)))
     while steps and steps[0][0] == "transpose":
@@ -180,7 +183,7 @@ def _described(codec: Codec) -> tuple[str, Mapping[str, Any]]:
 def _known_tail(
     steps: Sequence[tuple[str, Mapping[str, Any]]], itemsize: int
 ) -> tuple[Filter, ...]:
-    """The filters for the last steps of a chain, as far back as the engine has them."""
+    """Return the engine's filters for the last steps of a chain, as far back as it has them."""
     known: list[Filter] = []
     for name, config in reversed(steps):
         if (step := _filter(name.removeprefix("numcodecs."), config, itemsize)) is None:

@@ -22,13 +22,16 @@ from slabio.geometry.index import Array, Box, put
 from slabio.parallel.scratch import Scratch
 
 _WIDEST_CELL = 32
-"""More bytes than any codec makes of a number, with its share of a shard's index."""
+"""An upper bound on the bytes that any codec makes of one number, index included."""
 _MOST_TEXT = 2**31
 
 
 @dataclass(frozen=True, eq=False)
 class LibraryCodec(ChunkCodec):
-    """The engine still runs the `filters` that end the chain, so that none inflates unchecked."""
+    """A codec chain that zarr-python runs, except for the `filters` at its end.
+
+    The engine runs those itself, to limit how far a chunk can decompress.
+    """
 
     codecs: tuple[Codec, ...] = ()
     spec: internals.ArraySpec = None  # type: ignore[assignment]
@@ -71,7 +74,7 @@ class LibraryCodec(ChunkCodec):
 
     @cached_property
     def _counts_cells(self) -> bool:
-        """The vlen codecs start with the number of cells, and allocate by it."""
+        """Whether a chunk starts with its number of cells, by which the vlen codecs allocate."""
         last: Any = self.codecs[-1]
         last = (getattr(last, "filters", None) or [last])[-1]
         return type(last).__name__.startswith("VLen")
@@ -93,7 +96,7 @@ class LibraryCodec(ChunkCodec):
         return [chunk.reshape(-1) if self.dtype.hasobject else bytes_of(chunk) for chunk in chunks]
 
     def encode(self, chunks: list[Array], scratch: Scratch) -> list[Array]:
-        """A result is empty for a shard of nothing but the fill value."""
+        """Encode the chunks. A shard of nothing but the fill value gives no bytes."""
         found = list(map(self._serialised, chunks))
         # The scratch is fresh, because chunks of text differ too much in size to share buffers.
         encode = super().encode

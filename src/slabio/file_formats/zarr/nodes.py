@@ -31,7 +31,7 @@ def join(*parts: str) -> str:
 
 
 def is_inside(name: str) -> bool:
-    """Whether a name can only mean something within the store."""
+    """Tell whether a name stays within the store: no part is empty, all dots, or has a NUL."""
     return all(part.strip(".") and "\0" not in part for part in name.split("/"))
 
 
@@ -41,12 +41,12 @@ def encoded(document: Json) -> Array:
 
 @dataclass(frozen=True)
 class Node:
-    """An array or a group as its documents give it, with all that we do not understand."""
+    """The metadata of an array or a group, including the fields that slabio does not interpret."""
 
     version: int
     is_array: bool
     document: Json
-    """Without the attributes."""
+    """The JSON of its main document, without the attributes."""
     attrs: Json
 
     @classmethod
@@ -61,13 +61,13 @@ class Node:
 
     @property
     def object_shape(self) -> list[int]:
-        """Of an array's chunks, or of its shards if it has them."""
+        """The shape of an array's chunks, or of its shards if it has them."""
         if self.version == 2:
             return list(self.document["chunks"])
         return list(self.document["chunk_grid"]["configuration"]["chunk_shape"])
 
     def documents(self, name: str) -> dict[str, Json]:
-        """By key. The one that makes it exist comes last."""
+        """Return its documents by key, for the node `name`. The one that makes it exist is last."""
         if self.version == 3:
             return {join(name, self.mark): {**self.document, "attributes": self.attrs}}
         return {join(name, ".zattrs"): self.attrs, join(name, self.mark): self.document}
@@ -116,7 +116,7 @@ def _v3_node(document: Json, where: str) -> Node:
 
 
 def read_node(store: Store, name: str, version: int | None = None) -> Node | None:
-    """The node under a name. Knowing its `version` saves requests."""
+    """Read the node under a name, if there is one. Knowing its `version` saves requests."""
     if isinstance(store, Folder) and not is_folder(store.name(name)):
         return None
     if version != 2 and (found := read_document(store, key := join(name, "zarr.json"))) is not None:
@@ -129,7 +129,7 @@ def read_node(store: Store, name: str, version: int | None = None) -> Node | Non
 
 
 def walk(store: Store, top: str, version: int | None) -> dict[str, Node]:
-    """All nodes below the group `top`, parents first, by their names within it."""
+    """Read all nodes below the group `top`, parents first, by their names within it."""
     found: dict[str, Node] = {}
 
     def look(name: str, _: Scratch) -> None:
@@ -159,7 +159,7 @@ def _leads_back(store: Store, group: str, leaf: str) -> bool:
 
 
 def parents(name: str) -> list[str]:
-    """The groups above a node, from the root down."""
+    """Return the groups above a node, from the root down."""
     parts = name.split("/") if name else []
     return ["/".join(parts[:count]) for count in range(len(parts))]
 
@@ -169,7 +169,7 @@ def _in_order(names: Iterable[str]) -> list[str]:
 
 
 def read_consolidated(store: Store, top: str, group: Node) -> dict[str, Node] | None:
-    """What `walk` gave when the group's metadata was consolidated, if it ever was."""
+    """Return the nodes in a group's consolidated metadata, or None if it has none."""
     key = join(top, ".zmetadata" if group.version == 2 else group.mark)
     where = store.name(key)
     summary = read_document(store, key) if group.version == 2 else group.document.get(_INLINE)
@@ -196,7 +196,7 @@ def is_consolidated(store: Store, name: str, group: Node) -> bool:
 
 
 def consolidated(name: str, group: Node, members: Mapping[str, Node]) -> dict[str, Json]:
-    """The documents of a group that lists its `members`, as zarr-python and xarray read them."""
+    """Return the documents of a group with consolidated metadata for its `members`."""
     ordered = [(member, members[member]) for member in _in_order(members)]
     if group.version == 2:
         entries = group.documents("")

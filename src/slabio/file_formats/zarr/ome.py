@@ -13,6 +13,8 @@ from slabio.schema import Attrs
 
 
 class Demands(NamedTuple):
+    """The Zarr version and the chunk key separator that an image requires."""
+
     zarr_format: int
     separator: str
 
@@ -21,7 +23,7 @@ _BY_VERSION = {"0.1": Demands(2, ".")} | dict.fromkeys(("0.2", "0.3", "0.4"), De
 
 
 def demands_of(groups: Iterable[Attrs]) -> Demands | None:
-    """The demands of the first image among the groups with these attributes, if there is one."""
+    """Return the demands of the first image among groups with these attributes, if there is one."""
     for attrs in groups:
         # From version 0.5 on, the metadata lies under one key.
         if isinstance(ome := attrs.get("ome"), Mapping) and "version" in ome:
@@ -37,9 +39,9 @@ def demands_of(groups: Iterable[Attrs]) -> Demands | None:
 
 
 def with_levels(attrs: Attrs, exists: Callable[[str], bool]) -> Attrs:
-    """A group's attributes, in which each pyramid lists only the levels whose paths `exists` finds.
+    """Return a group's attributes with only those pyramid levels whose paths `exists` finds.
 
-    A pyramid with none is dropped.
+    A pyramid that is left with no level is dropped.
     """
     if isinstance(ome := attrs.get("ome"), Mapping):
         return {**attrs, "ome": with_levels(ome, exists)}

@@ -13,12 +13,15 @@ from slabio.geometry.index import Key, Shape, as_array, as_index, as_key, compos
 
 
 def span(block: int, inner: Key, outer: Key, size: int) -> Span:
-    """A `Span` whose places may be any key, since zarr's selections need not ascend."""
+    """Make a `Span` whose `outer` may be any key, since zarr's selections need not ascend."""
     return Span(block, inner, outer, size)  # type: ignore[arg-type]
 
 
 def split(part: Overlap, chunks: Shape, counts: Shape) -> dict[int, Overlap]:
-    """The parts by the numbers of their chunks, of which a shard has `counts` along its axes."""
+    """Cut a shard's overlap into those of its chunks, keyed by their numbers in the shard.
+
+    `chunks` is the shape of a chunk, and `counts` the number of chunks along each axis.
+    """
     if isinstance(part, Points):
         return _split_points(part, chunks, counts)
     axes, slots = [], []

@@ -24,13 +24,13 @@ def store_at(path: str, options: Mapping[str, Any] | None) -> Store:
 
 
 def enclosing(store: Store) -> tuple[Store, str]:
-    """The outermost node that leads down to `store` without a gap, and the name of it there."""
+    """Return the root of the hierarchy that `store` is part of, and its name from there."""
     prefix = ""
     while (above := store.parent()) is not None:
         try:
             if read_node(above[0], "") is None:
                 break
         except (PermissionError, FormatError):
-            break  # Rights may end at the store, and what lies above may be anything.
+            break  # The folder above may be unreadable, or hold anything.
         store, prefix = above[0], join(above[1], prefix)
     return store, prefix

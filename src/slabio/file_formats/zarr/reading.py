@@ -21,7 +21,7 @@ _REQUEST_BYTES = 2 * 2**20
 def read_objects(
     store: Store, layout: Layout, parts: Iterable[tuple[str, Overlap]], count: int, out: Array
 ) -> set[str]:
-    """Copy a part of each of `count` objects to `out`, and tell the keys of the missing ones."""
+    """Read a part of each of `count` objects into `out`; return the keys of the missing ones."""
     read = _read_chunks if layout.sharding is None else _read_shards
     return read(store, layout, parts, count, out)
 
@@ -57,7 +57,7 @@ def _read_chunks(
 def _by_request(
     store: Store, parts: Iterable[tuple[str, Overlap]], most: int
 ) -> Iterator[list[tuple[str, Overlap]]]:
-    """Batches of up to `most` chunks that take one request each, since a request needs a thread."""
+    """Group the chunks into batches of up to `most` that can be fetched with one request."""
     batch: list[tuple[str, Overlap]] = []
     for part in parts:
         if batch and (len(batch) >= most or not store.are_near(batch[-1][0], part[0])):

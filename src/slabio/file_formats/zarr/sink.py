@@ -1,4 +1,4 @@
-"""The sink of a Zarr array: its units are the objects."""
+"""The sink of a Zarr array. Each unit is one object: a chunk or a shard."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from slabio.parallel.scratch import Scratch
 class ObjectSink(DirectSink):
     grid: Grid
     keys: str
-    """``keys % cell`` is the key of an object."""
+    """The pattern of the objects' keys: ``keys % position``, for a position in the grid."""
     storing: Storing
     synced: str | None
     """The folder in which each rank syncs its files at the end."""
@@ -50,6 +50,7 @@ class ObjectSink(DirectSink):
         return tuple([slice(part.stop - part.start) for part in self.grid.box(block_of(unit))])
 
     def _edits(self, unit: Overlap, block: Array) -> dict[int, Edit]:
+        """Cut a shard's block into an `Edit` for each chunk, keyed by the chunk's number."""
         layout = self.storing.layout
         assert layout.sharding is not None
         counts, spans, slots, ends = layout.sharding.counts, [], [], []

@@ -1,4 +1,4 @@
-"""Making the objects of a save visible together."""
+"""Committing a save to a Zarr store, so that its objects become visible together."""
 
 from __future__ import annotations
 
@@ -32,15 +32,15 @@ class StoreStage(Transaction):
 
     @abstractmethod
     def replace(self) -> Store:
-        """Where to write the objects that will be all there is under `prefix`."""
+        """Return the store for objects that will replace all that lies under `prefix`."""
 
     @abstractmethod
     def add(self, name: str) -> Store:
-        """Where to write the objects of a new array within the existing node."""
+        """Return the store for the objects of a new array within the existing node."""
 
     @abstractmethod
     def change(self, document: str, *, appends: bool) -> Store:
-        """Where to write new versions of the objects of the array that `document` describes."""
+        """Return the store for new versions of objects of the array that `document` describes."""
 
     @abstractmethod
     def publish(self, documents: Mapping[str, Json]) -> None:
@@ -50,7 +50,7 @@ class StoreStage(Transaction):
         """From now on, keep other writers from changing the hierarchy, if the store can."""
 
     def folder_to_sync(self) -> str | None:
-        """Where the ranks must sync what they write, if they must."""
+        """Return the folder whose new files the ranks must sync, if they must."""
         return None
 
     def not_a_store(self, path: str) -> FileExistsError:
@@ -68,7 +68,7 @@ def stage_for(path: str, options: Any, settings: Mapping[str, Any]) -> StoreStag
 
 
 class FolderStage(Stage, StoreStage):
-    """Builds a sparse copy of the tree beside its root, and moves that in."""
+    """Writes new and changed objects to a hidden folder beside the root, and then moves them in."""
 
     def __init__(self, path: str, **settings: Any) -> None:
         self.store, self.prefix = enclosing(Folder(path))
@@ -81,7 +81,7 @@ class FolderStage(Stage, StoreStage):
         self._overwritten: list[str] = []
 
     def exists(self) -> bool:
-        """An empty folder counts as nothing."""
+        """Tell whether the target exists. An empty folder does not count."""
         if not is_folder(self.path):
             return super().exists()
         with os.scandir(self.path) as entries:
@@ -141,7 +141,10 @@ class FolderStage(Stage, StoreStage):
             self.move(None if removes else source, self.store.name(key))
 
     def _entries(self, key: str) -> Iterator[tuple[str, bool]]:
-        """What to move for a folder of the draft: all of it where it is new, else its parts."""
+        """Yield the keys to move for a folder of the draft, and whether each is a removal.
+
+        A new folder moves as a whole. An empty file stands for an object to be removed.
+        """
         if key in self._whole or not is_folder(self.store.name(key)):
             yield key, False
             return

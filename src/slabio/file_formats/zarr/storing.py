@@ -26,19 +26,25 @@ class Edit(NamedTuple):
     where: Overlap
     values: Array
     covers: bool
-    """Whether the chunk's old values are not needed."""
+    """Whether the edit overwrites all the chunk's cells, so that the old ones are not needed."""
     inside: Box = ()
     """The part of the chunk that lies inside the array. All of it by default."""
 
 
 @dataclass(frozen=True, eq=False)
 class Storing:
+    """Encodes and writes the objects of one array to `target`."""
+
     layout: Layout
     target: Store
     old: Store | None
-    """Where the cells that an edit leaves alone are; None if the array is new."""
+    """The store with the old objects, for cells that an edit leaves alone.
+
+    None if there are none.
+    """
 
     def write_chunks(self, keys: Sequence[str], edits: Sequence[Edit], scratch: Scratch) -> None:
+        """Write one edited chunk under each key. A chunk of only the fill value may be removed."""
         old, stored = self.old, dict[str, Array | None]()
         if old is not None:
             needed = [key for key, edit in zip(keys, edits, strict=True) if not edit.covers]
@@ -60,7 +66,11 @@ class Storing:
     def write_shard(
         self, key: str, edits: Mapping[int, Edit], covers: bool, scratch: Scratch
     ) -> None:
-        """`edits` go by the chunks' numbers. Other chunks are copied, unless the edits `covers`."""
+        """Write a shard with `edits`, which are keyed by the chunks' numbers.
+
+        Its other chunks are copied from the old shard, unless `covers` says that nothing of it is
+        kept.
+        """
         layout, sharding = self.layout, self.layout.sharding
         assert sharding is not None
         old = None if covers or self.old is None else Shard(self.old, key, layout)
@@ -91,7 +101,7 @@ class Storing:
         old: Shard | None,
         scratch: Scratch,
     ) -> tuple[list[int], list[int], Array]:
-        """The chunks that are to be stored, their sizes, and their bytes back to back."""
+        """Return the numbers and sizes of the chunks to store, and their bytes back to back."""
         needed = [slot for slot in slots if slot not in edits or not edits[slot].covers]
         stored = dict(zip(needed, old.fetch(needed, scratch), strict=True)) if old else {}
         changed = [slot for slot in slots if slot in edits]
@@ -119,7 +129,7 @@ class Storing:
         scratch: Scratch,
         describe: Describe,
     ) -> list[Array | None]:
-        """The stored bytes of each edited chunk, or None if it is left out. Errors name `key`."""
+        """Return each edited chunk's stored bytes, or None if it is left out. Errors name `key`."""
         layout, codec = self.layout, self.layout.codec
         chunks = codec.assemble([edit[:2] for edit in edits], scratch, unmasked(old), describe)
         kept = [

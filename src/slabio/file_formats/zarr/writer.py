@@ -23,7 +23,11 @@ from slabio.geometry.index import Shape
 
 
 class ZarrWriter(FileWriter):
-    """Names in the plan start from the saved path; those here from the root of its hierarchy."""
+    """Writes the metadata of a save.
+
+    Names in the plan are relative to the saved path. Those here are relative to the root of the
+    hierarchy that contains it.
+    """
 
     def __init__(self, stage: StoreStage, plan: Plan) -> None:
         self._stage, self._plan, self._path = stage, plan, stage.path
@@ -59,7 +63,7 @@ class ZarrWriter(FileWriter):
         return int(asked or found or needed or 3)
 
     def _stored(self, name: str) -> Node | None:
-        """The node as it is in the store, unless this save replaces it."""
+        """Return the node as it is in the store, or None if this save replaces it."""
         replaced = self._plan.existing is None and self._prefix in (*parents(name), name)
         return None if replaced else nodes.read_node(self._store, name)
 
@@ -194,7 +198,7 @@ class ZarrWriter(FileWriter):
         return nodes.is_consolidated(self._store, name, group)
 
     def _members(self, group: str) -> dict[str, Node]:
-        """All that will be below a group after the save."""
+        """Return all nodes that will be below a group after the save."""
         members: dict[str, Node] = {}
         if self._plan.existing is not None or group != self._prefix:
             found = nodes.walk(self._store, group, self._version)

@@ -10,11 +10,16 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from slabio.file_formats.base import Catalog, Survey
+from slabio.engine.commit.lineage import Stamp
+from slabio.engine.commit.recovery import settled
+from slabio.engine.storage.probing import is_file
+from slabio.file_formats.base import Catalog, Survey, finish_alone
 from slabio.file_formats.conventions import data_variables
+from slabio.file_formats.registry import is_url
 from slabio.geometry.grid import even_edges
 from slabio.loading import many
 from slabio.loading.digest import summary
+from slabio.loading.following import followed
 from slabio.loading.paths import expand
 from slabio.loading.request import Request
 from slabio.parallel.comm import Steps
@@ -29,9 +34,12 @@ def agree_on(steps: Steps, make: Callable[[], Request], **others: Any) -> Reques
     return request
 
 
-def open_catalog(steps: Steps, request: Request) -> Catalog:
-    """Return the source's catalog, joined, decoded and cast as requested. Collective."""
-    found = steps.from_root(partial(_start, request))
+def open_catalog(steps: Steps, request: Request, *, follow: bool = False) -> Catalog:
+    """Return the source's catalog, joined, decoded and cast as requested. Collective.
+
+    With `follow`, the variables of a single local file stay readable while it grows.
+    """
+    found, origin = steps.from_root(partial(_start, request))
     if isinstance(found, list):
         # Each rank builds this survey itself, because the request may hold a function that cannot
         # be pickled.
@@ -39,6 +47,9 @@ def open_catalog(steps: Steps, request: Request) -> Catalog:
     else:
         single = _share(steps, found)
         catalog = steps.agree(partial(_interpret, request, single))
+        if follow and origin is not None and single is found and catalog.plain is None:
+            inspect = partial(_inspect_again, replace(request, order=None), origin[0])
+            catalog = followed(catalog, *origin, inspect)
     if catalog.warnings:
         # A filter may turn warnings into errors on some ranks only.
         steps.agree(partial(warn, catalog.warnings))
@@ -58,14 +69,29 @@ def _user_stacklevel() -> int:
     )
 
 
-def _start(request: Request) -> list[str] | Catalog | Survey:
-    """Return the paths to join, or else the result of inspecting the single file."""
+def _start(request: Request) -> tuple[list[str] | Catalog | Survey, tuple[str, Stamp] | None]:
+    """Return the paths to join, or else the result of inspecting the single file.
+
+    A local file's result comes with its path and its stamp.
+    """
     paths = expand(request.source, request.format, request.order)
     if request.joins:
-        return paths if isinstance(paths, list) else [paths]
+        return paths if isinstance(paths, list) else [paths], None
     if isinstance(paths, list) and len(paths) > 1:
         raise _needs_a_join(f"{request.label} stands for {len(paths)} files")
-    return request.inspect(paths[0] if isinstance(paths, list) else paths)
+    path = paths[0] if isinstance(paths, list) else paths
+    if is_url(path):
+        return request.inspect(path), None
+
+    def look() -> tuple[Catalog | Survey, tuple[str, Stamp] | None]:
+        origin = (path, Stamp.of(path)) if is_file(path) else None
+        return request.inspect_once(path), origin
+
+    return settled(path, look)
+
+
+def _inspect_again(request: Request, path: str) -> Catalog:
+    return _interpret(request, finish_alone(request.inspect_once(path)))
 
 
 def _needs_a_join(what: str) -> ValueError:

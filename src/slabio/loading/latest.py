@@ -35,7 +35,7 @@ def read_latest(
         return Labelled.of(catalog, *found).select(select)
 
     def attempt() -> T:
-        return read(partial(choose, open_catalog(steps, request)))
+        return read(partial(choose, open_catalog(steps, request, follow=True)))
 
     for pause in _PAUSES:
         with suppress(FileChangedError):

@@ -140,10 +140,11 @@ class Request:
 
     def inspect(self, path: str, *, in_series: bool = False) -> Catalog | Survey:
         """Inspect one file, again if a save changes it meanwhile."""
-        look = partial(self._inspect, path, in_series)
+        look = partial(self.inspect_once, path, in_series)
         return look() if registry.is_url(path) else settled(path, look)
 
-    def _inspect(self, path: str, in_series: bool) -> Catalog | Survey:
+    def inspect_once(self, path: str, in_series: bool = False) -> Catalog | Survey:
+        """Inspect one file, whatever a save is doing to it."""
         format = self._format_as_it_is(path)
         registry.check_options(path, format, self.options, format.read_options)
         inspect = format.inspect_in_series if in_series else format.inspect

@@ -10,16 +10,19 @@ from __future__ import annotations
 import errno
 import glob
 import hashlib
+import itertools
 import os
 import shutil
+import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import TypeVar
 
 from slabio.engine.commit import renames, viewers
 from slabio.engine.commit.locks import LockFile, patience, remove, retry
 from slabio.engine.storage import undo
-from slabio.engine.storage.probing import exists, followed, is_folder, status
+from slabio.engine.storage.files import only_grows
+from slabio.engine.storage.probing import exists, followed, is_file, is_folder, status
 from slabio.errors import FileChangedError, FormatError
 from slabio.parallel import interrupts
 
@@ -87,6 +90,16 @@ class HiddenFolder:
         for name in sorted(os.listdir(self.undo), reverse=True):
             os.unlink(os.path.join(self.undo, name))
         os.rmdir(self.undo)
+
+    def is_written(self) -> bool:
+        """Whether a writer has the path, or had it when it was killed."""
+        with suppress(PermissionError):
+            return exists(self._lock.path)
+        return False
+
+    def is_appended_to(self) -> bool:
+        """Whether a writer has the path and has changed none of its old bytes."""
+        return self.is_written() and not self.is_unfinished()
 
     def is_unfinished(self) -> bool:
         """Whether the path may be between two versions."""
@@ -200,26 +213,36 @@ def settled(path: str, look: Callable[[], T]) -> T:
     """What `look` finds in `path` at a time when no update is half made.
 
     A reader notes the file's version before it reads and checks it afterwards. That misses only
-    an update that began before the look and pauses during the read, which is caught here.
+    an update that began before the look and pauses during the read, which is caught here. A file
+    that is being appended to has no lasting version, so its commits are held off instead.
     """
-    journal = HiddenFolder(path)
-    for _ in range(_LOOKS):
+    journal, began = HiddenFolder(path), time.monotonic()
+    for looks in itertools.count(1):
         _recover(journal)
-        before = _version(path)
-        try:
-            found = look()
-        except (FormatError, KeyError, FileNotFoundError):
-            if not journal.is_unfinished() and _version(path) == before:
-                raise
-        else:
-            if not journal.is_unfinished():
-                return found
+        with ExitStack() as exits:
+            if (looks > 1 or journal.is_written()) and is_file(path):
+                exits.enter_context(viewers.commits_held_off(path, journal.is_appended_to))
+            before = status(path, follow=True)
+            try:
+                found = look()
+            except (FormatError, KeyError, FileNotFoundError, FileChangedError):
+                if not journal.is_unfinished() and _is_unchanged(path, before):
+                    raise
+            else:
+                if not journal.is_unfinished():
+                    return found
+        seconds = patience(WAIT_FOR_WRITER) if journal.is_written() else 0
+        if looks >= _LOOKS and time.monotonic() - began >= seconds:
+            break
     raise FileChangedError(f"{path} is changed faster than it can be opened; try again later")
 
 
-def _version(path: str) -> tuple[int, int, int] | None:
-    found = status(path, follow=True)
-    return None if found is None else (found.st_ino, found.st_size, found.st_mtime_ns)
+def _is_unchanged(path: str, before: os.stat_result | None) -> bool:
+    now = status(path, follow=True)
+    if before is None or now is None:
+        return before is now
+    is_same = (now.st_size, now.st_mtime_ns) == (before.st_size, before.st_mtime_ns)
+    return os.path.samestat(now, before) and (is_same or only_grows.get()(now))
 
 
 def recover_series(folder: str) -> None:

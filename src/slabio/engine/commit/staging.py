@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Self
 
-from slabio.engine.commit import renames
+from slabio.engine.commit import lineage, renames
 from slabio.engine.commit.locks import patience
 from slabio.engine.commit.recovery import WAIT_FOR_WRITER, HiddenFolder, Work
 from slabio.engine.commit.transaction import Transaction
@@ -157,8 +157,10 @@ class Stage(Transaction):
                 lock.release()  # On NFS this lock would block the byte-range locks of MPI-IO.
             output = Output(self.path, self.path, True, self.mpiio, os.path.getsize(self.path))
             if self._appends:
+                lineage.begin(self.path)
                 self._in_place = replace(output, sync=self._hosts > 1, deferred=self._work)
             else:
+                lineage.cut(self.path)
                 self._in_place = replace(output, journal=self._journal.undo)
                 undo.begin(self._journal.undo, self.path)
         return self._in_place
@@ -200,6 +202,7 @@ class Stage(Transaction):
         """After a commit, begin a further append to the file, without letting a writer in."""
         if self._moves:
             self._release_file()  # The path leads to another file now.
+        lineage.end(self.path)
         self.update, self.exclusive, self._moves = True, False, []
         output = self.in_place()
         self._own.clear()
@@ -216,6 +219,8 @@ class Stage(Transaction):
                     os.truncate(self.path, kept)
         finally:
             self._in_place = None
+            if self._appends and self._file_lock is not None:
+                lineage.end(self.path)
             self._release_file()
             if self._is_half_made:
                 self._own.release()
@@ -260,6 +265,7 @@ class Stage(Transaction):
             os.unlink(copy.path)
             self._moves.pop()
             return None
+        lineage.hand_on(self.path, copy.path)
         return copy
 
 

@@ -10,14 +10,19 @@ from __future__ import annotations
 
 import errno
 import fcntl
+import math
 import os
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 
 from slabio.engine.commit.locks import LockFile, patience, retry, try_flock, unlock_and_close
+from slabio.engine.storage.files import only_grows
 from slabio.engine.storage.probing import status
 from slabio.errors import FileChangedError
 
 _WAIT_FOR_OTHER_PROGRAM = 3.0
+_WAIT_FOR_COMMIT = 1.0
 WAITING = "waiting"
 """The lock in the hidden folder that a commit holds while it waits for readers."""
 
@@ -91,6 +96,27 @@ class FileLock:
             self.acquire(shared=True)
         else:
             self.release()
+
+
+@contextmanager
+def commits_held_off(path: str, is_appended_to: Callable[[], bool]) -> Iterator[None]:
+    """Read a file under the shared lock, if that can be had.
+
+    An append then writes only beyond the old bytes, so while `is_appended_to`, the file's growth
+    does not outdate what is inspected within the block.
+    """
+    with ExitStack() as exits:
+        locked = None
+        with suppress(OSError):  # The reader will meet the cause, and report it.
+            descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+            exits.callback(unlock_and_close, descriptor)
+            attempt = partial(try_flock, descriptor, shared=True)
+            retry(lambda: attempt() is not False, min(patience(math.inf), _WAIT_FOR_COMMIT))
+            locked = os.fstat(descriptor) if attempt() else None
+        if locked is not None:
+            token = only_grows.set(lambda now: os.path.samestat(now, locked) and is_appended_to())
+            exits.callback(only_grows.reset, token)
+        yield
 
 
 def is_commit_waiting(hidden_folder: str) -> bool:

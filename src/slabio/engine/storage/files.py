@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from itertools import repeat
 from operator import eq
 from typing import NamedTuple, TypeAlias
@@ -16,6 +17,12 @@ from slabio.geometry.index import Array
 
 Buffer: TypeAlias = Array | bytes | bytearray | memoryview
 """Bytes in one run of memory. An array is 1-D uint8."""
+
+
+only_grows: ContextVar[Callable[[os.stat_result], bool]] = ContextVar(
+    "only_grows", default=lambda _: False
+)
+"""Set by a reader that holds off commits: tells a file that can change only beyond its end."""
 
 
 def bytes_of(array: Array) -> Array:
@@ -42,7 +49,9 @@ class FileRef(NamedTuple):
 
     def check(self, descriptor: int | None = None) -> None:
         status = os.stat(self.path if descriptor is None else descriptor)
-        if (status.st_size, status.st_mtime_ns) != (self.size, self.version):
+        if (status.st_size, status.st_mtime_ns) != (self.size, self.version) and not (
+            only_grows.get()(status)
+        ):
             raise FileChangedError(f"{self.path} has changed since it was opened; open it again")
 
     def open(self) -> Reader:

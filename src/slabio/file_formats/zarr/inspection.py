@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import errno
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
-from slabio.engine.commit.recovery import recover, settled
+from slabio.engine.commit.locks import retry
+from slabio.engine.commit.recovery import HiddenFolder, settled
 from slabio.engine.storage.folders import Folder
 from slabio.engine.storage.stores import Store
-from slabio.errors import FormatError
+from slabio.errors import FileChangedError, FormatError
 from slabio.file_formats.base import UNNAMED, Catalog
 from slabio.file_formats.conventions import bounds_of, coordinates_of
 from slabio.file_formats.zarr import nodes
@@ -19,27 +21,58 @@ from slabio.file_formats.zarr.places import enclosing, store_at
 from slabio.file_formats.zarr.source import Version, ZarrArray
 from slabio.schema import Schema, group_of
 
+_WAIT_FOR_A_PAUSE = 0.5
+
 
 def inspect(path: str, name: str | None, options: Mapping[str, Any] | None) -> Catalog:
     store = store_at(path, options)
-    if isinstance(store, Folder):
-        outer, prefix = enclosing(store)
-        if prefix:
+    if not isinstance(store, Folder):
+        return _Inspection(store, {}).catalog(name)
+    # Saves keep their journal beside the outermost group.
+    outer, prefix = enclosing(store)
+    look = partial(_catalog_between_commits, store, name, HiddenFolder(outer.name("")))
+    return settled(outer.name(""), look) if prefix else look()
 
-            def look() -> Catalog:
-                recover(outer.name(""))
-                return _Inspection(store).catalog(name)
 
-            # Saves keep their journal beside the outermost group.
-            return settled(outer.name(""), look)
-    return _Inspection(store).catalog(name)
+def _catalog_between_commits(store: Folder, name: str | None, journal: HiddenFolder) -> Catalog:
+    """Return a catalog whose arrays all have the steps of the same commit.
+
+    A running writer may commit more often than the documents can be interpreted. They are then
+    first read one right after the other, which is much faster.
+    """
+    inspection = _Inspection(store, {})
+    catalog, arrays = inspection.catalog(name), inspection.arrays
+
+    def are_current() -> bool:
+        # In this order: a commit that ends between the two has changed a version.
+        return not journal.is_unfinished() and all(
+            Version.of(version.document) == version for version, _ in arrays.values()
+        )
+
+    def read_again() -> bool:
+        arrays.update({key: _versioned(store, key, node) for key, (_, node) in arrays.items()})
+        return are_current()
+
+    if len(arrays) < 2 or are_current():
+        return catalog
+    if not retry(read_again, _WAIT_FOR_A_PAUSE):
+        raise FileChangedError(f"{store.name('')} is changed faster than it can be opened")
+    return _Inspection(store, arrays).catalog(name)
+
+
+def _versioned(store: Store, name: str, node: Node) -> tuple[Version, Node]:
+    """Read an array's documents again: only what is read after a version is of that version."""
+    version = Version.of(store.name(join(name, node.mark)))
+    return version, nodes.read_node(store, name, node.version) or node
 
 
 class _Inspection:
     """Reads the arrays' own documents where it can, since consolidated copies may be stale."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, arrays: dict[str, tuple[Version, Node]]) -> None:
         self._store = store
+        self.arrays = arrays
+        """The documents of the local arrays that have been read, by name."""
         self._nodes: dict[str, Node | None] = {}
         self._sources: dict[str, ZarrArray] = {}
         self._format: int | None = None
@@ -117,9 +150,9 @@ class _Inspection:
         if name not in self._sources:
             where, version = self._store.name(join(name, node.mark)), None
             if isinstance(self._store, Folder):
-                # Only what is read after the version is known to be of that version.
-                version = Version.of(where)
-                node = nodes.read_node(self._store, name, node.version) or node
+                if name not in self.arrays:
+                    self.arrays[name] = _versioned(self._store, name, node)
+                version, node = self.arrays[name]
             found = describe(node, name, where)
             self._sources[name] = ZarrArray(
                 found.schema, self._store, found.keys, found.layout, version

@@ -1,0 +1,131 @@
+"""Reading on in a file that has grown since it was inspected.
+
+A source's offsets are good for one version of its file, and a running simulation makes a new one
+with every step. A read that meets a new version inspects the file again, and goes on if the file
+has only been appended to. It then works a tile at a time, under a shared lock that holds off the
+next commit. So it gets through however fast the file grows, and the writer never waits long.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+from slabio.engine.commit import lineage
+from slabio.engine.commit.recovery import HiddenFolder, settled
+from slabio.engine.source import MemorySource, Source, tiles
+from slabio.errors import FileChangedError
+from slabio.file_formats.base import MEANING_ATTRS, Catalog
+from slabio.geometry.grid import Grid
+from slabio.geometry.index import Array, Box, Indices, cells_of, compose, view, whole
+from slabio.parallel.scratch import Scratch
+from slabio.schema import Schema
+from slabio.views.joined import same_value
+
+_TILE_BYTES = 32 * 2**20
+_FIXED_ATTRS = tuple(key for key in MEANING_ATTRS if key != "actual_range")
+
+
+def followed(
+    catalog: Catalog, path: str, stamp: lineage.Stamp, inspect: Callable[[], Catalog]
+) -> Catalog:
+    """Return the catalog of a local file, with variables that stay readable while it grows.
+
+    `inspect` makes the same catalog of the file as it is then. It must be picklable.
+    """
+    file = _GrowingFile(path, stamp, _growing_cells(catalog), inspect)
+    variables = {
+        name: source
+        if isinstance(source, MemorySource)
+        else Following(source.schema, source, file, name)
+        for name, source in catalog.variables.items()
+    }
+    return replace(catalog, variables=variables)
+
+
+@dataclass(frozen=True)
+class _GrowingFile:
+    """A file as it was opened, with what tells whether the one at `path` continues it."""
+
+    path: str
+    stamp: lineage.Stamp
+    cells: int | None
+    """Of the variables that can grow, if it has any."""
+    inspect: Callable[[], Catalog]
+
+    def variable(self, name: str, known: Schema, shape: tuple[int, ...]) -> Source:
+        """Return a variable as it is now, or raise unless it continues the `known` one."""
+        is_written = HiddenFolder(self.path).is_written
+        verdict = lineage.was_only_appended_to(self.path, self.stamp, is_written)
+        if verdict or (verdict is None and self.cells is not None):
+            catalog = self.inspect()
+            # Another program's appends leave no mark, but they make some variable longer.
+            has_grown = verdict or (_growing_cells(catalog) or 0) > (self.cells or 0)
+            source = catalog.variables.get(name)
+            if has_grown and source is not None and _continues(known, shape, source.schema):
+                return source
+        raise FileChangedError(f"{self.path} has changed since it was opened; open it again")
+
+
+@dataclass(eq=False)
+class Following(Source):
+    """The cells that a variable had when it was opened, from the file as it is now."""
+
+    schema: Schema
+    latest: Source
+    """The variable in the last version of the file that a read has met. It may be longer."""
+    file: _GrowingFile
+    name: str
+
+    def read(self, indices: Indices, out: Array) -> None:
+        try:
+            return self.latest.read(indices, out)
+        except FileChangedError:
+            if lineage.Stamp.of(self.file.path) == self.file.stamp:
+                raise  # What has changed is another file, to which this one links.
+        for box in tiles(self, indices, _TILE_BYTES).boxes():
+            cells = tuple(map(compose, indices, cells_of(box)))
+            self.latest = settled(self.file.path, partial(self._read_anew, cells, view(out, box)))
+
+    def deal(
+        self, box: Box, parts: Sequence[tuple[Box, Array | None]], scratch: Scratch
+    ) -> list[Array]:
+        try:
+            return self.latest.deal(box, parts, scratch)
+        except FileChangedError:
+            return super().deal(box, parts, scratch)
+
+    def grain(self) -> Grid:
+        grain = self.latest.grain()
+        return grain if grain.shape == self.schema.shape else grain.within(whole(self.schema.shape))
+
+    def suits_tiles(self) -> bool:
+        return self.latest.suits_tiles()
+
+    def located(self, indices: Indices) -> Source:
+        try:
+            return replace(self, latest=self.latest.located(indices))
+        except FileChangedError:
+            return self  # Each read will look for itself.
+
+    def _read_anew(self, indices: Indices, out: Array) -> Source:
+        source = self.file.variable(self.name, self.latest.schema, self.schema.shape)
+        source.read(indices, out)
+        return source
+
+
+def _growing_cells(catalog: Catalog) -> int | None:
+    """Count the cells of the variables that have an unlimited dimension, if there are any."""
+    schemas = [source.schema for source in catalog.variables.values() if source.schema.unlimited]
+    return sum(math.prod(schema.shape) for schema in schemas) if schemas else None
+
+
+def _continues(old: Schema, shape: tuple[int, ...], new: Schema) -> bool:
+    """Whether `new` has the cells of `shape`, and they mean what they meant in `old`."""
+    return (
+        (old.dtype, old.ndim) == (new.dtype, new.ndim)
+        and all(before <= after for before, after in zip(shape, new.shape, strict=True))
+        and all(same_value(old.attrs.get(key), new.attrs.get(key)) for key in _FIXED_ATTRS)
+    )

@@ -12,9 +12,11 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 from slabio.engine.commit import lineage
 from slabio.engine.commit.recovery import HiddenFolder, settled
+from slabio.engine.held.holding import Holding
 from slabio.engine.source import MemorySource, Source, tiles
 from slabio.errors import FileChangedError
 from slabio.file_formats.base import MEANING_ATTRS, Catalog
@@ -78,6 +80,7 @@ class Following(Source):
     """The variable in the last version of the file that a read has met. It may be longer."""
     file: _GrowingFile
     name: str
+    holding: Holding | None = None
 
     def read(self, indices: Indices, out: Array) -> None:
         try:
@@ -110,10 +113,22 @@ class Following(Source):
         except FileChangedError:
             return self  # Each read will look for itself.
 
+    def held(self, holding: Holding) -> Source:
+        return replace(self, latest=self.latest.held(holding), holding=holding)
+
+    def pick(self, key: Any, stacked: bool, out: Array | None) -> Array | None:
+        latest = self.latest
+        try:
+            # In a longer variable, an open slice or a negative index would mean other cells.
+            is_same = latest.schema.shape == self.schema.shape
+            return latest.pick(key, stacked, out) if is_same else None
+        except FileChangedError:
+            return None
+
     def _read_anew(self, indices: Indices, out: Array) -> Source:
         source = self.file.variable(self.name, self.latest.schema, self.schema.shape)
         source.read(indices, out)
-        return source
+        return source if self.holding is None else source.held(self.holding)
 
 
 def _growing_cells(catalog: Catalog) -> int | None:

@@ -32,11 +32,8 @@ def read_slab(
 
     def start() -> tuple[Array, Grid | None]:
         slab = allocate(partition.local_shape(steps.rank), schema.dtype) if out is None else out
-        if steps.size > 1 and partition.axes and schema.nbytes > _SMALL:
-            grain = source.grain()
-            if partition.grid.amplification(grain) > _TOLERATED_AMPLIFICATION:
-                nbytes = min(ROUND_BYTES, -(-schema.nbytes // steps.size))
-                return slab, grain.coarsened(max(nbytes // schema.dtype.itemsize, 1))
+        if (tiles := tiles_to_deal(steps, source, partition)) is not None:
+            return slab, tiles
         read_into(source, cells_of(partition.box(steps.rank)), slab)
         return slab, None
 
@@ -48,6 +45,20 @@ def read_slab(
             deal = partial(_read_and_deal, source, partition, boxes, steps.rank, slab, scratch)
             transfer(steps, schema.dtype, deal, scratch)
     return slab
+
+
+def tiles_to_deal(
+    steps: Steps, source: Source, partition: Partition, per_rank: int = 1
+) -> Grid | None:
+    """Return the tiles that the ranks read in turn, or None if each can read its own slab."""
+    schema = source.schema
+    if steps.size == 1 or not partition.axes or schema.nbytes <= _SMALL:
+        return None
+    grain = source.grain()
+    if partition.grid.amplification(grain) <= _TOLERATED_AMPLIFICATION:
+        return None
+    nbytes = min(ROUND_BYTES, -(-schema.nbytes // (steps.size * per_rank)))
+    return grain.coarsened(max(nbytes // schema.dtype.itemsize, 1))
 
 
 def _read_and_deal(

@@ -10,6 +10,7 @@ from typing import Any
 import h5py
 import numpy as np
 
+from slabio.file_formats.conventions import DEFAULT_FILLS
 from slabio.geometry.index import Array
 from slabio.schema import Attrs
 
@@ -146,7 +147,7 @@ def storable(value: Any, netcdf: bool) -> Any:
         return np.array(array.tolist(), h5py.string_dtype())
     if array.dtype.kind == "b":
         array = array.astype(np.int8)
-    if array.ndim > 1 or array.dtype.str[1:] not in NETCDF_TYPES:
+    if array.ndim > 1 or array.dtype.str[1:] not in DEFAULT_FILLS:
         raise TypeError(f"netCDF has no attributes of {array.dtype} in {array.ndim} dimensions")
     return array.reshape(-1) if array.size else h5py.Empty(array.dtype)
 
@@ -162,19 +163,3 @@ def _is_mixed(value: Any) -> bool:
         pairs = zip(cells, np.asarray(value).ravel().tolist(), strict=True)
         return any(isinstance(cell, int) and cell != held for cell, held in pairs)
     return not all(isinstance(cell, str) for cell in cells)
-
-
-NETCDF_TYPES = {
-    "i1": -127,
-    "u1": 255,
-    "i2": -32767,
-    "u2": 65535,
-    "i4": -2147483647,
-    "u4": 4294967295,
-    "i8": -9223372036854775806,
-    "u8": 18446744073709551614,
-    "f4": 9.969209968386869e36,
-    "f8": 9.969209968386869e36,
-    "S1": b"",
-}
-"""With the value that netCDF gives to unwritten cells."""

@@ -17,7 +17,7 @@ from slabio.engine.native import h5py_internals
 from slabio.engine.storage.ranges import RangeReader, read_extents
 from slabio.engine.strided.layout import RawLayout
 from slabio.errors import FormatError
-from slabio.file_formats.hdf5.attributes import NETCDF_TYPES
+from slabio.file_formats.conventions import DEFAULT_FILLS
 from slabio.file_formats.hdf5.pipeline import Pipeline
 from slabio.geometry.grid import BlockIndex
 from slabio.geometry.index import Array, Shape
@@ -99,8 +99,8 @@ def netcdf_padding(dataset: h5py.Dataset) -> Array:
         value[()] = np.empty(0, cell_type)
     elif is_set:
         value[()] = dataset.fillvalue
-    elif value.dtype.str[1:] in NETCDF_TYPES:
-        value[()] = NETCDF_TYPES[value.dtype.str[1:]]
+    elif value.dtype.str[1:] in DEFAULT_FILLS:
+        value[()] = DEFAULT_FILLS[value.dtype.str[1:]]
     return value
 
 

@@ -15,6 +15,7 @@ from slabio.engine.storage.files import FileRef, Reader
 from slabio.engine.storage.output import OutputFile
 from slabio.engine.strided.sink import RawSink
 from slabio.file_formats.base import MOST_STEPS, FileWriter, Plan
+from slabio.file_formats.conventions import DEFAULT_FILLS
 from slabio.file_formats.netcdf import defining
 from slabio.file_formats.netcdf.header import Header, HeaderVariable, padded, read_header
 from slabio.geometry.index import Shape, as_array, lengths
@@ -23,18 +24,6 @@ _PIECE = 2**22
 """The most bytes that are copied or filled with one call."""
 _COUNT_AT = 4
 """The offset of the record count in the header."""
-_DEFAULT_FILLS = {
-    "S1": b"",
-    "i1": -127,
-    "i2": -32767,
-    "i4": -(2**31) + 1,
-    "i8": -(2**63) + 2,
-    "u1": 255,
-    "u2": 65535,
-    "u4": 2**32 - 1,
-    "u8": 2**64 - 2,
-    **dict.fromkeys(("f4", "f8"), 15.0 * 2**119),
-}
 
 
 class ClassicWriter(FileWriter):
@@ -209,5 +198,5 @@ def _padding(variable: HeaderVariable) -> bytes:
 def _fill_value(variable: HeaderVariable) -> bytes:
     fill = variable.attrs.get("_FillValue")
     if fill is None or fill.dtype != variable.dtype or len(fill) != 1:
-        fill = np.array([_DEFAULT_FILLS[variable.dtype.str[1:]]], variable.dtype)
+        fill = np.array([DEFAULT_FILLS[variable.dtype.str[1:]]], variable.dtype)
     return bytes(fill.tobytes())

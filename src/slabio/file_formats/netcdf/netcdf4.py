@@ -16,13 +16,14 @@ import numpy as np
 from slabio.engine.commit.staging import Stage
 from slabio.engine.sink import Sink
 from slabio.file_formats.base import Plan
-from slabio.file_formats.conventions import places_of
-from slabio.file_formats.hdf5.attributes import BARE_DIMENSION, NETCDF_TYPES, create_attr
+from slabio.file_formats.conventions import DEFAULT_FILLS, places_of
+from slabio.file_formats.hdf5.attributes import BARE_DIMENSION, create_attr
 from slabio.file_formats.hdf5.capacity import ragged_type
 from slabio.file_formats.hdf5.inspection import NOT_A_COORDINATE
 from slabio.file_formats.hdf5.scales import attach_scales
 from slabio.file_formats.hdf5.writer import Hdf5Writer, has_link
 from slabio.file_formats.netcdf.classic_model import ClassicModel
+from slabio.file_formats.netcdf.dimensions import dimension_length
 from slabio.file_formats.netcdf.header import types_of
 from slabio.file_formats.netcdf.names import HIDDEN_ATTRS, check_names
 from slabio.file_formats.netcdf.numbering import DIMENSION_ID, number_all_scales, recall, remember
@@ -116,7 +117,7 @@ class NetcdfWriter(Hdf5Writer):
         if self._has_user_type(schema):
             return schema.dtype
         is_text = schema.dtype.kind in "OUTS" and ragged_type(schema.dtype) is None
-        if not is_text and schema.dtype.str[1:] not in NETCDF_TYPES:
+        if not is_text and schema.dtype.str[1:] not in DEFAULT_FILLS:
             raise TypeError(
                 f"{self.path}: netCDF has no type for {schema.dtype}, that of {name!r}; "
                 + ("use Zarr" if schema.dtype.kind in "Mm" else "pass dtype=, or use HDF5 or Zarr")
@@ -129,7 +130,7 @@ class NetcdfWriter(Hdf5Writer):
         return super().stored_type(name, replace(schema, dtype=dtype))
 
     def fill_value(self, schema: Schema) -> Any:
-        default = NETCDF_TYPES.get(schema.dtype.str[1:]) or None
+        default = DEFAULT_FILLS.get(schema.dtype.str[1:]) or None
         return default if schema.fill_value is None else schema.fill_value
 
     def resize_dimensions(self, shapes: Mapping[str, Shape]) -> None:
@@ -208,7 +209,7 @@ class NetcdfWriter(Hdf5Writer):
             if _is_scale(scale):
                 if place == own:
                     self._check_length(scale, name, dim, length)
-                if self._length(scale) == length:
+                if dimension_length(scale) == length:
                     return scale
                 break
         group, number = self.group(group_of(name)), self._new_id()
@@ -223,12 +224,8 @@ class NetcdfWriter(Hdf5Writer):
         _make_dimension(scale, f"{BARE_DIMENSION}{length:10d}", number)
         return scale
 
-    def _length(self, scale: h5py.Dataset) -> int:
-        users = scale.attrs.get("REFERENCE_LIST", ()) if scale.maxshape[0] is None else ()
-        return int(max([scale.shape[0], *(self.h5[ref].shape[axis] for ref, axis in users)]))
-
     def _check_length(self, scale: h5py.Dataset, name: str, dim: str, length: int) -> None:
-        if (stored := self._length(scale)) != length:
+        if (stored := dimension_length(scale)) != length:
             raise ValueError(
                 f"{self.path}: the dimension {dim!r} has length {stored}, but {length} in {name!r}"
             )

@@ -16,6 +16,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from slabio import activity
 from slabio.array import DistArray, Split
 from slabio.construct import joined_coordinates
 from slabio.engine.collective.reading import read_slab
@@ -239,7 +240,7 @@ class Layout:
                 self._ghosts.to_block(steps, slab, block)
             return block if out is None else out
 
-        with steps.together():
+        with activity.call("Layout.load", source, steps), steps.together():
             request = agree_on(steps, make, select=select, layout=self.shape)
             return read_latest(steps, request, select, read)
 

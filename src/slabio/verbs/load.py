@@ -12,7 +12,7 @@ from slabio.loading.catalogs import agree_on
 from slabio.loading.latest import read_latest
 from slabio.loading.paths import Sources
 from slabio.loading.request import Concat, Request
-from slabio.parallel.comm import steps_of
+from slabio.parallel.calls import collective_call
 from slabio.parallel.launch import as_comm
 from slabio.views.labelled import Labelled
 
@@ -75,8 +75,7 @@ def load(
            [ 8., 11.]])
     """
     communicator = as_comm(comm)
-    steps = steps_of(communicator)
-    with steps.together():
+    with collective_call("load", source, communicator) as steps:
         make = partial(Request.of, source, name, dtype, decode, concat, stack, format, options)
         request = agree_on(steps, make, split=split, select=select)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from functools import partial
 
+from slabio import activity
 from slabio.engine.source import Source, allocate, read_into
 from slabio.geometry.grid import Grid, common_part, outer_of
 from slabio.geometry.index import Array, Box, cells_of
@@ -29,6 +30,7 @@ def read_slab(
     cells are sent to the ranks that need them.
     """
     schema = source.schema
+    activity.count("data", schema.nbytes)
 
     def start() -> tuple[Array, Grid | None]:
         slab = allocate(partition.local_shape(steps.rank), schema.dtype) if out is None else out

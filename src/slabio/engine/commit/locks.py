@@ -12,6 +12,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
+from slabio import activity
 from slabio.parallel import interrupts
 
 # 524 is the kernel's own ENOTSUPP, which some cluster file systems let out.
@@ -35,7 +36,8 @@ def retry(attempt: Callable[[], bool], seconds: float) -> bool:
     while not attempt():
         if time.monotonic() >= deadline:
             return False
-        interrupts.allowing(partial(time.sleep, pause))
+        with activity.phase("waiting"):
+            interrupts.allowing(partial(time.sleep, pause))
         pause = min(pause * 1.5, 0.02)
     return True
 

@@ -16,6 +16,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
+from slabio import activity
 from slabio.engine.storage.probing import exists, is_folder, status
 from slabio.engine.storage.syncing import sync_path, sync_paths
 from slabio.errors import FormatError
@@ -138,7 +139,8 @@ def _write_manifest(path: str, moves: Sequence[Move], work: str, sync: bool) -> 
         file.write(json.dumps({"version": 1, "moves": entries}))
         if sync:
             file.flush()
-            os.fsync(file.fileno())
+            with activity.phase("syncing"):
+                os.fsync(file.fileno())
     os.rename(path + ".part", path)
     if sync:
         sync_path(work)

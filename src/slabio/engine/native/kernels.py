@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from slabio import activity
 from slabio.engine.storage.ranges import RangeReader
 from slabio.geometry.index import Array, Key, put, take
 
@@ -37,13 +38,14 @@ def copy_all(copies: list[Copy]) -> None:
 def read_all(reader: RangeReader, reads: list[Read], copies: list[Copy | None]) -> None:
     """Make each read and then its copy, if any, so that all reads may share one buffer."""
     is_one_call = len(reads) == len(reads[0][2]) == 1 and len(reads[0][0]) <= _FEW_BYTES
-    if is_one_call or not _read_compiled(reader, reads, copies):
-        for (buffer, offset, starts), copy in zip(reads, copies, strict=True):
-            size = len(buffer) // len(starts)
-            for number, start in enumerate(starts):
-                reader.read_into(buffer[number * size : (number + 1) * size], offset + start)
-            if copy is not None:
-                _copy(*copy)
+    with activity.phase("reading", sum([len(read[0]) for read in reads])):
+        if is_one_call or not _read_compiled(reader, reads, copies):
+            for (buffer, offset, starts), copy in zip(reads, copies, strict=True):
+                size = len(buffer) // len(starts)
+                for number, start in enumerate(starts):
+                    reader.read_into(buffer[number * size : (number + 1) * size], offset + start)
+                if copy is not None:
+                    _copy(*copy)
 
 
 def scatter(reader: RangeReader, offset: int, rows: int, buffers: list[Array]) -> bool:
@@ -53,7 +55,8 @@ def scatter(reader: RangeReader, offset: int, rows: int, buffers: list[Array]) -
     """
     if not compiled or reader.descriptor is None:
         return False
-    return _copies.scatter(reader.descriptor, reader.base + offset, rows, buffers)
+    with activity.phase("reading", sum([buffer.nbytes for buffer in buffers])):
+        return _copies.scatter(reader.descriptor, reader.base + offset, rows, buffers)
 
 
 def _read_compiled(reader: RangeReader, reads: list[Read], copies: list[Copy | None]) -> bool:

@@ -8,6 +8,7 @@ import os
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 
+from slabio import activity
 from slabio.engine.threads import run
 from slabio.parallel.scratch import Scratch
 
@@ -17,7 +18,8 @@ _SYNCED_ONE_BY_ONE = 12
 def sync_path(path: str) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        with activity.phase("syncing"):
+            os.fsync(descriptor)
     except OSError as error:
         # Some file systems cannot sync a folder, and need not.
         if not (os.path.isdir(path) and error.errno in (errno.EINVAL, errno.EOPNOTSUPP)):
@@ -55,7 +57,8 @@ def _sync_file_system(folder: str) -> bool:
         return False
     descriptor = os.open(folder, os.O_RDONLY)
     try:
-        code = ctypes.get_errno() if syncfs(descriptor) else 0
+        with activity.phase("syncing"):
+            code = ctypes.get_errno() if syncfs(descriptor) else 0
     finally:
         os.close(descriptor)
     if code not in (0, errno.ENOSYS):

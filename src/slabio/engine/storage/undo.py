@@ -18,6 +18,7 @@ from typing import BinaryIO
 
 import numpy as np
 
+from slabio import activity
 from slabio.engine.storage.probing import exists, privacy
 from slabio.engine.storage.syncing import sync_path
 from slabio.errors import FormatError
@@ -57,7 +58,8 @@ def record(folder: str, changes: Iterable[tuple[Sequence[int], memoryview, memor
                 if not number:
                     append(offset | _WITNESS, new[: min(size, _WITNESS_BYTES)])
         log.flush()
-        os.fsync(log.fileno())
+        with activity.phase("syncing"):
+            os.fsync(log.fileno())
     hidden = os.path.dirname(folder)
     for path in (os.path.join(folder, "head"), folder, hidden, os.path.dirname(hidden)):
         sync_path(path)

@@ -22,7 +22,7 @@ _UNSIGNED_CLAIM_SECONDS = 10
 
 
 def patience(default: float) -> float:
-    """How many seconds to wait for a lock: ``SLABIO_LOCK_TIMEOUT``, or `default`."""
+    """Return the seconds to wait for a lock: ``SLABIO_LOCK_TIMEOUT``, or `default`."""
     setting = os.environ.get("SLABIO_LOCK_TIMEOUT")
     with suppress(ValueError):
         if not math.isnan(seconds := float(setting) if setting else default):
@@ -31,7 +31,7 @@ def patience(default: float) -> float:
 
 
 def retry(attempt: Callable[[], bool], seconds: float) -> bool:
-    """Repeat `attempt` until it succeeds or the time is up."""
+    """Repeat `attempt` until it returns True or the time is up; tell whether it did."""
     deadline, pause = time.monotonic() + seconds, 0.0005
     while not attempt():
         if time.monotonic() >= deadline:
@@ -43,7 +43,7 @@ def retry(attempt: Callable[[], bool], seconds: float) -> bool:
 
 
 def try_flock(descriptor: int, *, shared: bool = False) -> bool | None:
-    """Try to lock a file. True if that worked, and None where the file system has no locks."""
+    """Try to lock a file. Return whether that worked, or None if the file system has no locks."""
     try:
         fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -75,7 +75,8 @@ def remove(path: str) -> None:
 class LockFile:
     """A lock whose file exists only while it is held, or after its holder was killed.
 
-    Where the file system has no locks, a claim beside it names the holder's host and process.
+    Where the file system has no locks, a *claim* file beside it names the holder's host and
+    process.
     """
 
     def __init__(self, path: str) -> None:
@@ -142,7 +143,7 @@ def _claim(path: str) -> list[str]:
 
 
 def _dead_holder(claim: str) -> str | None:
-    """The text of a claim, if its holder is known or presumed to be dead."""
+    """Return the text of a claim file if its holder is known or presumed dead, and else None."""
     try:
         with open(claim, encoding="utf-8", errors="replace") as file:
             text, age = file.read(512), time.time() - os.fstat(file.fileno()).st_mtime

@@ -1,7 +1,7 @@
 """The hidden folder beside a file, and recovery from what a killed writer left in it.
 
 ``.NAME.slabio/`` exists only during a save of ``NAME``, or after a kill. It holds ``lock``,
-the ``undo`` journal of an update in place, and one ``work-*`` folder for each writer.
+the ``undo`` log of an update in place, and one ``work-*`` folder for each writer.
 A cache keeps its index there too, so its folder stays.
 """
 
@@ -34,6 +34,8 @@ _LOOKS = 20
 
 
 class HiddenFolder:
+    """The hidden folder of one path, with the lock that excludes its other writers."""
+
     def __init__(self, path: str) -> None:
         self.path = followed(path)
         home, _, name = self.path.rpartition("/")
@@ -85,6 +87,7 @@ class HiddenFolder:
             self.unlock()
 
     def roll_back(self, *, own: bool = False) -> None:
+        """Undo an update in place, and remove its undo log."""
         undo.roll_back(self.undo, self.path, own=own)
         # The logs go first: without them, what is left means that there is nothing to undo.
         for name in sorted(os.listdir(self.undo), reverse=True):
@@ -138,7 +141,10 @@ class HiddenFolder:
 
 
 class Work:
-    """One writer's folder. It is known to be alive by the lock on the file ``owner`` in it."""
+    """One writer's folder of temporary files.
+
+    The writer is alive while ``owner`` in it is locked.
+    """
 
     def __init__(self, path: str) -> None:
         self.path = path
@@ -164,7 +170,10 @@ class Work:
                     os.unlink(entry.path)
 
     def remove(self) -> None:
-        """Never fails: the outcome of the save is settled, and the next one clears what stays."""
+        """Remove the folder.
+
+        Errors are ignored: the save is over, and the next clears what stays.
+        """
         # The manifest goes first, or it could be resumed with some of its files missing.
         remove(os.path.join(self.path, renames.MANIFEST))
         # The lock goes next, since NFS keeps a folder while a file in it is open. Whoever takes
@@ -187,7 +196,7 @@ def _remove_if_empty(folder: str) -> None:
 
 
 def recover(path: str | os.PathLike[str]) -> None:
-    """Make `path` whole before it is read: wait for a commit, or mend what a kill left."""
+    """Make `path` consistent before it is read: wait for a commit, or repair what a kill left."""
     _recover(HiddenFolder(os.fspath(path)))
 
 
@@ -210,7 +219,7 @@ def _recover(journal: HiddenFolder) -> None:
 
 
 def settled(path: str, look: Callable[[], T]) -> T:
-    """What `look` finds in `path` at a time when no update is half made.
+    """Return the result of `look` from a time when no update of `path` is half made.
 
     A reader notes the file's version before it reads and checks it afterwards. That misses only
     an update that began before the look and pauses during the read, which is caught here. A file

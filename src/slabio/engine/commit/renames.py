@@ -28,15 +28,17 @@ _Undo = list[Callable[[], object]]
 
 
 class Move(NamedTuple):
+    """One rename of a commit."""
+
     source: str | None
-    """None removes the target."""
+    """The path to rename, or None to remove the target."""
     target: str
     companion: bool = False
     """True for a sidecar, such as a PFB's ``.dist``, which must match its main file."""
 
 
 class HalfMadeError(OSError):
-    """Moves failed and could not be taken back. Their folder must stay, for `resume`."""
+    """Moves failed and could not be undone. Their work folder must stay, for `resume`."""
 
 
 def apply(moves: Sequence[Move], work: str, *, sync: bool) -> None:
@@ -76,7 +78,7 @@ def resume(work: str, home: str) -> None:
         with open(os.path.join(work, MANIFEST), encoding="utf-8") as file:
             manifest = json.load(file)
     except (FileNotFoundError, NotADirectoryError, ValueError):
-        return  # One that did not reach the disk whole was not synced, so it replaces nothing.
+        return  # A torn manifest was never synced, so no move has been made.
     if manifest["version"] != 1:
         raise FormatError(f"{work} was left by a newer slabio; upgrade to complete that save")
     waiting, changed, in_place = {}, [], False
@@ -192,6 +194,7 @@ def _renameat2() -> Callable[..., Any] | None:
 
 
 def _exchange(first: str, second: str) -> bool:
+    """Swap two paths atomically; return False if the system cannot."""
     call = _renameat2()
     if call is None:
         return False

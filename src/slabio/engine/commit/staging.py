@@ -107,10 +107,11 @@ class Stage(Transaction):
         return exists(self.path)
 
     def needs_sync(self, target: str | None = None) -> bool:
-        """Old data is given up only for new data that is on disk."""
+        """Tell whether to sync: always if the save replaces data, which a power cut could lose."""
         return self.durable or exists(target or self.path)
 
     def check_target(self, target: str) -> None:
+        """Raise unless `target` is absent, or may be replaced by this save."""
         if not exists(target):
             return
         if self.exclusive:
@@ -122,7 +123,7 @@ class Stage(Transaction):
             raise PermissionError(errno.EACCES, f"{target} is read-only")
 
     def new_path(self) -> str:
-        """An unused path on the target's file system, removed at the end unless it is moved."""
+        """Return an unused path on the target's file system, removed at the end unless moved."""
         self._names += 1
         return os.path.join(self._work, str(self._names))
 
@@ -131,7 +132,7 @@ class Stage(Transaction):
         self._moves.append(renames.Move(source, target, companion))
 
     def new_file(self, target: str | None = None, *, companion: bool = False) -> Output:
-        """An empty file that becomes `target`, by default the stage's path."""
+        """Create an empty file that the commit renames to `target`, by default the stage's path."""
         target = target or self.path
         if is_folder(target):
             raise IsADirectoryError(errno.EISDIR, f"{target} is a folder; a file cannot replace it")
@@ -142,14 +143,14 @@ class Stage(Transaction):
         return Output(path, target, self.needs_sync(target), self.mpiio)
 
     def scratch_file(self) -> Output:
-        """An empty file that all ranks can use, and that is removed at the end."""
+        """Create an empty file that all ranks can use, and that is removed at the end."""
         path = self.new_path()
         os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666))
         return Output(path, self.path, mpiio=self.mpiio)
 
     @interrupts.held()
     def in_place(self) -> Output:
-        """The existing file, to be changed under an undo log. Needs ``update=True``."""
+        """Return the existing file, to be changed under an undo log. Needs ``update=True``."""
         if self._in_place is None:
             lock = self._file_lock = self._file_lock or FileLock(self.path, self._wait)
             lock.acquire(shared=self._appends)
@@ -255,7 +256,7 @@ class Stage(Transaction):
                 file.write(data, offset)
 
     def _copy(self) -> Output | None:
-        """A copy of the file that the commit renames over it. None if the disk is too full."""
+        """Copy the file, for the commit to rename over it. Return None if the disk is too full."""
         copy = replace(self.new_file(), mpiio=False)
         try:
             shutil.copyfile(self.path, copy.path)

@@ -24,7 +24,7 @@ def set_aside(folder: str, writes: Iterable[tuple[int, memoryview]]) -> None:
 
 
 def take(folder: str) -> Iterator[tuple[int, bytes]]:
-    """Give up the writes that were set aside. They are disjoint, so their order is free."""
+    """Remove and yield the writes that were set aside. They are disjoint, so any order will do."""
     for name in os.listdir(folder):
         if name.startswith(_PREFIX):
             with open(path := os.path.join(folder, name), "rb") as file:

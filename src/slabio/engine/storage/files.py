@@ -16,7 +16,7 @@ from slabio.errors import FileChangedError, FormatError
 from slabio.geometry.index import Array
 
 Buffer: TypeAlias = Array | bytes | bytearray | memoryview
-"""Bytes in one run of memory. An array is 1-D uint8."""
+"""Contiguous bytes. An array must be 1-D and of uint8."""
 
 
 only_grows: ContextVar[Callable[[os.stat_result], bool]] = ContextVar(
@@ -26,7 +26,7 @@ only_grows: ContextVar[Callable[[os.stat_result], bool]] = ContextVar(
 
 
 def bytes_of(array: Array) -> Array:
-    """The memory of a C-contiguous array."""
+    """Return the memory of a C-contiguous array as a 1-D array of bytes."""
     return array.reshape(-1).view(np.uint8)
 
 
@@ -36,7 +36,7 @@ class FileRef(NamedTuple):
     path: str
     size: int
     version: int
-    """The time of modification, in nanoseconds."""
+    """The file's modification time, in nanoseconds."""
 
     @property
     def access(self) -> Access:

@@ -26,12 +26,13 @@ class _Entry(Generic[T]):
 
 
 class LastInspection(Generic[T]):
-    """What was found in the last file. `key` is whatever else the finding depends on."""
+    """The result of the latest inspection, for reuse. `key` is whatever else it depends on."""
 
     def __init__(self) -> None:
         self._entry: _Entry[T] | None = None
 
     def recall(self, file: File, key: Hashable) -> T | None:
+        """Return the remembered result if `file` has the same size and metadata, and else None."""
         entry = self._entry
         if entry is None or entry.key != (file.size, key):
             return None
@@ -41,7 +42,10 @@ class LastInspection(Generic[T]):
     def remember(
         self, file: File, key: Hashable, values: Iterable[tuple[int, int]], found: T
     ) -> None:
-        """`values` are the offsets and sizes of the extents that the finding does not rest on."""
+        """Keep a result.
+
+        `values` are the offsets and sizes of the extents that are not metadata.
+        """
         self._entry = None
         gaps, at = [], 0
         for offset, size in [*sorted(values), (file.size, 0)]:

@@ -11,6 +11,7 @@ import stat
 
 
 def status(path: str, *, follow: bool = False) -> os.stat_result | None:
+    """Return the result of ``stat``, or None if nothing lies at the path."""
     try:
         return os.stat(path, follow_symlinks=follow)
     except (FileNotFoundError, NotADirectoryError):
@@ -18,7 +19,7 @@ def status(path: str, *, follow: bool = False) -> os.stat_result | None:
 
 
 def exists(path: str) -> bool:
-    """A dangling link counts."""
+    """Tell whether anything lies at the path. A dangling link counts."""
     return status(path) is not None
 
 
@@ -33,7 +34,7 @@ def is_file(path: str) -> bool:
 
 
 def followed(path: str) -> str:
-    """The absolute path of what a link points to, which need not exist, or of `path` itself."""
+    """Return the absolute path with a final symbolic link resolved; its target need not exist."""
     path = os.path.abspath(path)
     for _ in range(40):
         found = status(path)
@@ -45,7 +46,7 @@ def followed(path: str) -> str:
 
 
 def privacy(path: str) -> int:
-    """The mode for a folder that holds contents of `path`: closed to those who cannot read it."""
+    """Return the mode for a folder with contents of `path`, closed to those who cannot read it."""
     found = status(path, follow=True)
     mode = 0o777 if found is None else found.st_mode
     return 0o700 | (0o070 if mode & stat.S_IRGRP else 0) | (0o007 if mode & stat.S_IROTH else 0)

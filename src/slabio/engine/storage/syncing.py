@@ -1,4 +1,4 @@
-"""Putting written files on disk, with a number of system calls that does not grow with theirs."""
+"""Syncing written files to disk, with a bounded number of system calls however many they are."""
 
 from __future__ import annotations
 

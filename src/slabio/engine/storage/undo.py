@@ -1,11 +1,11 @@
-"""The undo journal of an update in place.
+"""The undo log of an update in place.
 
-The journal is a folder. ``head`` holds a signature and the file's first bytes; every other
-entry is one writer's log of records, each a little-endian header (offset u64, length u64,
-CRC-32 u32 of both and the data) and the bytes that were there. A record is on disk before its
-extent is overwritten, and no byte is overwritten twice, so records may be undone in any order
-and a torn one may be ignored. A record whose offset has the top bit set is a witness: it holds
-the first of the new bytes, by which a half-written file is told from one changed since.
+The undo log is a folder. ``head`` holds a signature and the file's first bytes; every other entry
+is one writer's file of records, each a little-endian header (offset u64, length u64, CRC-32 u32 of
+both and the data) and the bytes that were there. A record is on disk before its extent is
+overwritten, and no byte is overwritten twice, so records may be undone in any order and a torn one
+may be ignored. A record whose offset has the top bit set is a witness: it holds the first of the
+new bytes, by which a half-written file is told from one changed since.
 """
 
 from __future__ import annotations
@@ -31,6 +31,7 @@ _CHECKSUM = struct.Struct("<I")
 
 
 def begin(folder: str, path: str) -> None:
+    """Create the undo log `folder` for the file `path`, as yet without records."""
     with open(path, "rb") as file:
         head = file.read(_HEAD_BYTES)
     os.mkdir(folder, privacy(path))
@@ -72,7 +73,7 @@ def has_records(folder: str) -> bool:
 def roll_back(folder: str, path: str, *, own: bool = False) -> None:
     """Restore every recorded extent. Doing so twice does no harm.
 
-    Unless the journal is our `own`, the file must still be the one that its writer left.
+    Unless the log is this process's `own`, the file must still be the one that its writer left.
     """
     if not has_records(folder) or not exists(path):
         return
@@ -95,7 +96,7 @@ def roll_back(folder: str, path: str, *, own: bool = False) -> None:
 
 
 def _is_as_left(file: BinaryIO, folder: str, old_head: bytes) -> bool:
-    """Whether the file's head, and each witnessed byte, is either the old or the new one."""
+    """Tell whether the file's head, and each witnessed byte, is either the old or the new one."""
     head, old = bytearray(file.read(len(old_head))), b""
     for offset, data in _records(folder):
         if offset < _WITNESS:

@@ -1,4 +1,4 @@
-"""Where the cells of an array lie that is stored uncompressed, as strided blocks of a file."""
+"""`RawLayout`: where each cell of an uncompressed array lies in its file."""
 
 from __future__ import annotations
 
@@ -22,10 +22,12 @@ from slabio.geometry.index import (
 
 @functools.lru_cache(maxsize=256)
 def c_strides(shape: Shape, itemsize: int) -> Shape:
+    """Return the strides in bytes of a C-ordered array."""
     return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 def is_dense(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> bool:
+    """Tell whether cells with these strides lie back to back in C order."""
     packed = c_strides(tuple(shape), itemsize)
     return all(n == 1 or a == b for n, a, b in zip(shape, strides, packed, strict=True))
 
@@ -36,24 +38,24 @@ class RawLayout:
 
     grid: Grid
     dtype: np.dtype[Any]
-    """As stored, byte order included."""
+    """The stored type, with its byte order."""
     offsets: Array
-    """Of shape ``grid.counts``."""
+    """The offset of each block's first cell, in an array of shape ``grid.counts``."""
     strides: Array
-    """Of shape ``(*grid.counts, ndim)``. All blocks order their axes alike."""
+    """Each block's strides, of shape ``(*grid.counts, ndim)``. All order their axes alike."""
 
     @classmethod
     def single(
         cls, shape: Shape, dtype: np.dtype[Any], offset: int, strides: Shape | None = None
     ) -> RawLayout:
-        """One block, by default in C order."""
+        """Return the layout of one block at `offset`, by default in C order."""
         steps = c_strides(shape, dtype.itemsize) if strides is None else strides
         grid, table = _one_block(shape, steps)
         return cls(grid, dtype, np.array(offset, np.int64, ndmin=len(shape)), table)
 
     @classmethod
     def packed(cls, grid: Grid, dtype: np.dtype[Any], start: int = 0, gap: int = 0) -> RawLayout:
-        """C-ordered blocks that follow one another in C order, each behind a header of `gap`."""
+        """Return the layout of C-ordered blocks in C order, each after a header of `gap` bytes."""
         sizes = np.full(grid.counts, dtype.itemsize, np.int64)
         strides = np.empty((*grid.counts, len(grid.shape)), np.int64)
         for axis in reversed(range(len(grid.shape))):
@@ -67,7 +69,7 @@ class RawLayout:
         return tuple(self.strides.max(axis=tuple(range(len(self.grid.shape))), initial=0).tolist())
 
     def offset_of(self, box: Box) -> int | None:
-        """Where the cells of a box start, if they are one extent in C order."""
+        """Return the offset of a box whose cells are one extent in C order, and else None."""
         overlap, *others = itertools.islice(self.grid.overlaps(cells_of(box)), 2)
         cell, shape = block_of(overlap), [span.size for span in overlap]
         strides: list[int] = self.strides[cell].tolist()
@@ -77,7 +79,7 @@ class RawLayout:
         return int(self.offsets[cell] + np.dot(corner, strides))
 
     def runs(self, nbytes: int) -> Grid:
-        """The grid, cut into blocks of at most `nbytes` that are each one extent."""
+        """Return the grid, cut into blocks of at most `nbytes` that are each one extent."""
         shape, strides = self.grid.largest_block, self.largest_strides
         axes = slowest_first(strides)
         dense, run_bytes = list(shape), self.dtype.itemsize
@@ -91,11 +93,12 @@ class RawLayout:
 
 @functools.lru_cache(maxsize=256)
 def _one_block(shape: Shape, strides: Shape) -> tuple[Grid, Array]:
-    """The grid and the strides of a layout with one block. Variables of one shape share them."""
+    """Return the grid and strides of a one-block layout, which variables of one shape share."""
     table = np.array(strides, np.int64, ndmin=len(shape) + 1)
     table.flags.writeable = False
     return Grid(shape, tuple(range(0, 2 * max(n, 1), max(n, 1)) for n in shape)), table
 
 
 def slowest_first(strides: Sequence[int]) -> list[int]:
+    """Return the axes in the order of descending strides."""
     return sorted(range(len(strides)), key=lambda axis: -strides[axis])

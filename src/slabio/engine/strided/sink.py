@@ -20,12 +20,13 @@ from slabio.parallel.scratch import Scratch
 # The page cache fills faster from large writes, which it can keep in large pages.
 _UNIT = _GATHERED = 2**22
 _AS_IT_IS = 2**26
+"""The most bytes in one write straight from the caller's array."""
 _SPACING, _SPACING_WITH_MPIIO = 2**9, 2**16
 """Runs of cells that start at least this many bytes apart are worth a system call each."""
 
 
 class _Extent(NamedTuple):
-    """From the first cell that a unit writes to its last."""
+    """The bytes of the file from the first cell that a unit writes to its last."""
 
     offset: int
     size: int
@@ -35,7 +36,7 @@ class _Extent(NamedTuple):
 
 
 class RawSink(DirectSink):
-    """Units are single extents, so no two writers' bytes interleave."""
+    """The sink of an uncompressed array. Each unit is one extent, so writers never interleave."""
 
     task_bytes = _GATHERED
 
@@ -61,7 +62,7 @@ class RawSink(DirectSink):
 
     def cut_at(self, axis: int, cells: Array) -> None:
         axes, grid = slowest_first(self.layout.largest_strides), self.grid
-        # Only across the slowest axis that it spans does a unit fall into two extents.
+        # A unit stays one extent only if it is cut along the slowest axis that it spans.
         if axis == next((a for a in axes if grid.largest_block[a] > 1), None):
             edges = list(grid.edges)
             edges[axis] = np.union1d(np.minimum(as_array(edges[axis]), grid.shape[axis]), cells)
@@ -87,6 +88,7 @@ class RawSink(DirectSink):
             self._gather(file, run, scratch)
 
     def _stored_bytes(self, extent: _Extent) -> Array | None:
+        """Return the block's own memory if that is exactly the extent's bytes, and else None."""
         block = extent.block.transpose(slowest_first(extent.strides))
         is_stored_form = block.dtype == self.layout.dtype and block.flags.c_contiguous
         return bytes_of(block) if is_stored_form and extent.size == block.nbytes else None
@@ -152,7 +154,7 @@ class RawSink(DirectSink):
 
 
 def _runs(extents: list[_Extent], nbytes: int) -> Iterator[list[_Extent]]:
-    """Extents that follow one another in the file, up to `nbytes` of them."""
+    """Group extents that follow one another in the file, into runs of up to `nbytes`."""
     run: list[_Extent] = []
     for extent in sorted(extents, key=lambda extent: extent.offset):
         if run and (

@@ -318,7 +318,7 @@ class Hdf5Writer(FileWriter):
     def _find_chunks(
         self, dataset: h5py.Dataset, starts: list[list[int]], reach: Shape
     ) -> ChunkIndex | None:
-        """Where the chunks lie that start at these cells along each axis, in a grid of `reach`."""
+        """Return an index of the chunks at these `starts` on each axis, in the shape `reach`."""
         # Until a first chunk is stored, h5py takes uninitialised memory for a probed chunk's size.
         if not dataset.id.chunk_iter(lambda _: True):
             return None

@@ -67,7 +67,7 @@ def _versioned(store: Store, name: str, node: Node) -> tuple[Version, Node]:
 
 
 class _Inspection:
-    """Reads the arrays' own documents where it can, since consolidated copies may be stale."""
+    """Builds a catalog from each array's own metadata, as consolidated copies may be stale."""
 
     def __init__(self, store: Store, arrays: dict[str, tuple[Version, Node]]) -> None:
         self._store = store

@@ -28,7 +28,7 @@ _BLOSC_SHUFFLES = {"noshuffle": 0, "shuffle": 1, "bitshuffle": 2}
 
 @dataclass(frozen=True, eq=False)
 class Sharding:
-    """A shard is its chunks in any order, and an index of their offsets and sizes."""
+    """A shard's structure: its chunks in any order, and an index of their offsets and sizes."""
 
     shape: Shape
     index: ChunkCodec

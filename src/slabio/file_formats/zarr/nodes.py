@@ -152,7 +152,7 @@ def walk(store: Store, top: str, version: int | None) -> dict[str, Node]:
 
 
 def _leads_back(store: Store, group: str, leaf: str) -> bool:
-    """Whether a folder is a link to one on the way to it, which would make the tree endless."""
+    """Tell whether a folder is a link to one of its ancestors, making the tree endless."""
     if not (isinstance(store, Folder) and os.path.islink(path := store.name(join(group, leaf)))):
         return False
     return any(os.path.samefile(path, store.name(above)) for above in [*parents(group), group])

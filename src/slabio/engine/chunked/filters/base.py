@@ -1,4 +1,4 @@
-"""What a filter is: a codec from bytes to bytes that takes chunks by the batch."""
+"""`Filter`: a codec from bytes to bytes, which takes chunks in batches."""
 
 from __future__ import annotations
 
@@ -17,22 +17,22 @@ Kernel: TypeAlias = tuple[Any, ...]
 
 
 class Filter(ABC):
-    """Chunks are 1-D uint8 arrays. Each comes with a row of `buffers` that may hold its result.
+    """A codec for chunks, which are 1-D uint8 arrays. Each has a row of `buffers` for its result.
 
-    A filter with a kernel takes the whole batch through it in one call. If there is no kernel, or
-    the kernel gives up, the chunks go through the codec's Python functions, which report errors.
+    A filter with a C kernel passes the whole batch to it in one call. If there is no kernel, or it
+    declines, the chunks go through the codec's Python functions, which report errors.
     """
 
     def decode(self, chunks: list[Array], buffers: Array) -> list[Array]:
-        """Raises `ValueError` or `RuntimeError` for damaged data, or for too short a buffer."""
+        """Decode chunks. Damaged data or a short buffer raises `ValueError` or `RuntimeError`."""
         return self._decode_in_kernel(chunks, buffers) or list(map(self._decode, chunks, buffers))
 
     def encode(self, chunks: list[Array], buffers: Array) -> list[Array]:
-        """Each buffer has at least ``bound(len(chunk))`` bytes."""
+        """Encode chunks. Each buffer must have at least ``bound(len(chunk))`` bytes."""
         return self._encode_in_kernel(chunks, buffers) or list(map(self._encode, chunks, buffers))
 
     def tuned(self, dtype: np.dtype[Any], previous: Filter | None) -> Filter:
-        """The filter that best encodes values of `dtype` after `previous`, in the same format."""
+        """Return this filter with the best settings for values of `dtype` after `previous`."""
         return self
 
     def decoding_kernel(self) -> Kernel | None:
@@ -54,7 +54,7 @@ class Filter(ABC):
 
 
 def bound(size: int) -> int:
-    """An upper limit on the number of bytes that any filter makes of `size` bytes."""
+    """Return the most bytes that any filter makes of `size` bytes."""
     return size + size // 64 + 1024
 
 

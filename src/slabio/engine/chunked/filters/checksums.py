@@ -13,7 +13,7 @@ from slabio.geometry.index import Array
 
 
 class Checksum(Filter):
-    """Four little-endian bytes after the data."""
+    """A filter that appends a checksum of four little-endian bytes."""
 
     @abstractmethod
     def checksum(self, data: Array) -> int: ...

@@ -17,13 +17,16 @@ from slabio.engine.native.symbols import addresses
 from slabio.geometry.index import Array
 
 _TOLERANCES = {1: 0.18, 2: 0.1, 3: 0.05, 4: 0.027}
-"""By level: the share that ISA-L may add to a chunk's size, by an estimate that errs high."""
+"""By level, the fraction by which a chunk may grow if the faster ISA-L replaces libdeflate.
+
+The growth is estimated from a sample, and the estimate errs high.
+"""
 _NO_ISAL = (0, 0)
 
 
 @dataclass(frozen=True)
 class _Deflate(Filter):
-    """The kernel chooses an encoder for each byte plane; planes.h tells how."""
+    """Deflate, for which the kernel chooses an encoder for each byte plane; see ``planes.h``."""
 
     level: int = 4
     planes: int = 1

@@ -11,7 +11,7 @@ from slabio.geometry.index import Array
 
 @dataclass(frozen=True)
 class Shuffle(Filter):
-    """Bytes that fill no whole value stay at the end."""
+    """The shuffle of values of `itemsize` bytes. Leftover bytes stay at the end."""
 
     itemsize: int
 

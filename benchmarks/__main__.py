@@ -13,6 +13,7 @@ MODULES = [
     "hdf5",
     "filters",
     "compression",
+    "reads",
     "lossy",
     "parallel",
     "pfb",

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from types import TracebackType
@@ -12,13 +12,14 @@ import numpy as np
 
 from slabio.array import DistArray, Split
 from slabio.engine.collective.reading import read_slab
-from slabio.engine.source import Source, check_fits, read
+from slabio.engine.held.holding import Holding
+from slabio.engine.sizes import parse_cache
+from slabio.engine.source import Source, check_fits
 from slabio.errors import naming
 from slabio.file_formats.base import UNNAMED, Catalog
 from slabio.file_formats.conventions import data_variables
 from slabio.geometry.index import Array, Shape
 from slabio.geometry.partition import parse_split
-from slabio.geometry.selection import parse_selection
 from slabio.labels import Labels
 from slabio.loading.catalogs import agree_on, open_catalog
 from slabio.loading.digest import summary
@@ -29,6 +30,7 @@ from slabio.parallel.launch import as_comm
 from slabio.schema import Coordinate, own_copy
 from slabio.views.cast import cast
 from slabio.views.cf import decoded
+from slabio.views.indexer import Indexer
 from slabio.views.labelled import Labelled
 
 
@@ -108,14 +110,72 @@ class Variable:
         axes = ", ".join(f"{dim}: {n}" for dim, n in zip(self.dims, self.shape, strict=True))
         return f"<Variable {self.name!r} ({axes}) {self.dtype}>"
 
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError(f"{self.name!r} has no dimensions, and so no length")
+        return self.shape[0]
+
+    def __bool__(self) -> bool:
+        return True  # Whatever its length.
+
+    def read(self, select: Any = None, out: Array | None = None) -> Array:
+        """Read any ``select=`` form as NumPy, like ``variable[select]``. Not collective.
+
+        Parameters
+        ----------
+        select
+            The cells, as in `slabio.load`. By default all.
+        out
+            An array with the result's shape and type, and any strides, to fill and return.
+
+        Examples
+        --------
+        >>> slabio.save(np.arange(6).reshape(2, 3), "rows.npy")
+        >>> row = np.empty(3, int)
+        >>> slabio.open("rows.npy", "rows")["rows"].read(1, out=row)
+        array([3, 4, 5])
+        """
+        return self._indexer().read(select, out)
+
+    def read_many(self, selections: Iterable[Any], out: Array | None = None) -> Array:
+        """Read selections of one shape as a batch, on the threads. Not collective.
+
+        A chunk that several of them touch is decoded once.
+
+        Parameters
+        ----------
+        selections
+            Each in any ``select=`` form.
+        out
+            An array with the result's shape and type, to fill and return.
+
+        Returns
+        -------
+        numpy.ndarray
+            The results, stacked along a new first axis.
+
+        Examples
+        --------
+        >>> slabio.save(np.arange(12).reshape(3, 4), "cells.h5", "n")
+        >>> slabio.open("cells.h5")["n"].read_many([np.s_[2, :2], np.s_[0, 1:3]])
+        array([[8, 9],
+               [1, 2]])
+        """
+        return self._indexer().read_many(selections, out)
+
     def __getitem__(self, select: Any) -> Array:
         """Read any ``select=`` form as NumPy. Not collective."""
-        self._dataset._check_open()
-        try:
-            selection = parse_selection(select, self.shape, self.dims)
-        except (IndexError, KeyError, ValueError) as error:
-            raise naming(self._dataset._path, error) from None
-        return read(self._source, selection.indices).reshape(selection.shape)
+        return self.read(select)
+
+    def _indexer(self) -> Indexer:
+        """Return what the dataset keeps between reads of this variable's source."""
+        dataset = self._dataset
+        indexer = dataset._indexers.get(self.name)
+        if indexer is None or indexer.source is not self._source or dataset._closed:
+            dataset._check_open()
+            indexer = Indexer(self._source, dataset._holding, dataset._path)
+            dataset._indexers[self.name] = indexer
+        return indexer
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.asarray(self[...], dtype)
@@ -143,7 +203,8 @@ class Variable:
 class Dataset(Mapping[str, Variable]):
     """The variables of a source by name, coordinates included. Made by `slabio.open`.
 
-    It holds no file open, and one that was opened on `SELF` can be pickled.
+    It keeps chunk indexes, decoded chunks and a few descriptors between reads, and no lock. Threads
+    and forked processes may share it, and one that was opened on `SELF` can be pickled.
 
     Attributes
     ----------
@@ -156,7 +217,13 @@ class Dataset(Mapping[str, Variable]):
     __module__ = "slabio"
 
     def __init__(
-        self, catalog: Catalog, path: str, comm: Comm, decodes: bool, name: str | None = None
+        self,
+        catalog: Catalog,
+        path: str,
+        comm: Comm,
+        decodes: bool,
+        name: str | None = None,
+        cache: int = 0,
     ) -> None:
         # A format that stores no name takes the caller's, and its default name stays valid.
         self._aliases: dict[str, str] = {}
@@ -168,6 +235,7 @@ class Dataset(Mapping[str, Variable]):
         self.groups = {name: own_copy(attrs) for name, attrs in catalog.groups.items()}
         self.attrs = self.groups.setdefault("", {})
         self._closed = False
+        self._holding, self._indexers = Holding(cache), dict[str, Indexer]()
 
     __eq__ = object.__eq__
     __hash__ = object.__hash__
@@ -196,8 +264,10 @@ class Dataset(Mapping[str, Variable]):
         self.close()
 
     def close(self) -> None:
-        """Refuse further reads. Not collective."""
+        """Give up its descriptors and cached chunks, and refuse further reads. Not collective."""
         self._closed = True
+        self._indexers.clear()
+        self._holding.release()
 
     @property
     def data_variables(self) -> list[str]:
@@ -279,12 +349,14 @@ def open(
     stack: str | None = None,
     format: str | None = None,
     comm: Any = None,
+    cache: int | str = "64MiB",
     **options: Any,
 ) -> Dataset:
     """Read the metadata of a source, for lazy access to its variables. Collective.
 
     The arguments are those of `load`. With a `name`, the dataset may hold only that variable
-    and its coordinates.
+    and its coordinates. `cache` bounds the memory for decoded chunks that were read in part, and
+    0 turns that off. The datasets of a process that ask for the same size share one cache.
 
     Examples
     --------
@@ -297,6 +369,6 @@ def open(
     steps = steps_of(communicator)
     with steps.together():
         make = partial(Request.of, source, name, dtype, decode, concat, stack, format, options)
-        request = agree_on(steps, make)
+        request, capacity = agree_on(steps, make), steps.agree(partial(parse_cache, cache))
         catalog = open_catalog(steps, request)
-        return Dataset(catalog, request.label, communicator, bool(decode), request.name)
+        return Dataset(catalog, request.label, communicator, bool(decode), request.name, capacity)

@@ -110,3 +110,13 @@ def _check_bounds(lowest: int, highest: int, length: int, name: str) -> None:
     if lowest < -length or highest >= length:
         cell = highest if highest >= length else lowest
         raise IndexError(f"index {cell} is out of range for dimension {name!r} of length {length}")
+
+
+def integer_at(key: Any, axis: int) -> tuple[tuple[Any, ...], int, tuple[Any, ...]] | None:
+    """If a selection by position has an integer for `axis`, return it between the other items."""
+    items = key if type(key) is tuple else (key,)
+    if len(items) <= axis or (axis and any(item is Ellipsis for item in items[:axis])):
+        return None
+    if type(item := items[axis]) is not int and not isinstance(item, np.integer):
+        return None
+    return items[:axis], int(item), items[axis + 1 :]

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import fields, replace
 from functools import partial
 from typing import Any, Literal
 
+from slabio.engine.sizes import parse_size
 from slabio.engine.storage.probing import is_file
 from slabio.file_formats import registry
 from slabio.file_formats.base import Ability, Format
@@ -24,8 +24,6 @@ from slabio.saving.settings import Settings
 from slabio.saving.storing import store
 from slabio.views.cast import applicable, parse_dtype
 
-_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
-_UNITS |= {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 _SETTINGS = {field.name for field in fields(Settings)} - {"path", "dtype", "format", "options"}
 
 
@@ -160,15 +158,6 @@ def _with_cast(settings: Settings, contents: Contents, dtype: Any) -> Settings:
         cast = applicable(wanted, contents.items[name].schema.dtype, len(contents.data))
         variables[name] = {"dtype": cast, **settings.own(name)}
     return replace(settings, variables=variables)
-
-
-def parse_size(size: int | str) -> int:
-    """Return the bytes of a size, which is a number or text such as ``"256MiB"``."""
-    match = re.fullmatch(r"(\d+\.?\d*(?:e\+?\d+)?)\s*([kmgt]i?)?b?", str(size).strip().lower())
-    nbytes = int(float(match[1]) * _UNITS[match[2] or ""]) if match else 0
-    if nbytes < 1024:
-        raise ValueError(f'memory takes a size of at least 1 KiB, such as "256MiB", not {size!r}')
-    return nbytes
 
 
 def _decoding(decode: bool | str | None, dtype: Any, target: Format) -> bool | str | Decoding:

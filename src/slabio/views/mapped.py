@@ -5,7 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
+import numpy as np
+
+from slabio.engine.held.holding import Holding
 from slabio.engine.source import TILE_BYTES, Source, tiles
 from slabio.engine.threads import run
 from slabio.geometry.grid import Grid, row_block
@@ -68,3 +72,17 @@ class Mapped(Source):
 
     def located(self, indices: Indices) -> Source:
         return replace(self, base=self.base.located(indices))
+
+    def held(self, holding: Holding) -> Source:
+        return replace(self, base=self.base.held(holding))
+
+    def pick(self, key: Any, stacked: bool, out: Array | None) -> Array | None:
+        dtype = self.schema.dtype
+        is_in_place = self.base.schema.dtype == dtype
+        stored = self.base.pick(key, stacked, out if is_in_place else None)
+        if stored is None or (out is not None and out.shape != stored.shape):
+            return None
+        if out is None:
+            out = stored if is_in_place else np.empty(stored.shape, dtype)
+        (self.function if out.size <= _CELLS_IN_CACHE else self._apply)(stored, out)
+        return out

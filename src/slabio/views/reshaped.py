@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from slabio.engine.held.holding import Holding
 from slabio.engine.source import MemorySource, Source, read_into
 from slabio.geometry.grid import Grid, regular_edges
 from slabio.geometry.index import Array, Indices, as_key, take
-from slabio.geometry.selection import Selection
+from slabio.geometry.selection import Selection, integer_at
 from slabio.schema import Schema, default_dims
 
 
@@ -69,6 +70,9 @@ class _Selected(Source):
     def located(self, indices: Indices) -> Source:
         return replace(self, base=self.base.located(self.selection.narrow(indices)))
 
+    def held(self, holding: Holding) -> Source:
+        return replace(self, base=self.base.held(holding))
+
 
 @dataclass(eq=False)
 class _Expanded(Source):
@@ -91,3 +95,11 @@ class _Expanded(Source):
         return replace(
             self, base=self.base.located(indices[: self.axis] + indices[self.axis + 1 :])
         )
+
+    def held(self, holding: Holding) -> Source:
+        return replace(self, base=self.base.held(holding))
+
+    def pick(self, key: Any, stacked: bool, out: Array | None) -> Array | None:
+        if stacked or (found := integer_at(key, self.axis)) is None or found[1] != 0:
+            return None
+        return self.base.pick(found[0] + found[2], False, out)

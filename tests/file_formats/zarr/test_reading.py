@@ -20,6 +20,7 @@ from zarr.codecs import (
 )
 
 import slabio
+from slabio.engine.held import plans
 from slabio.file_formats.zarr.inspection import inspect
 from tests.support import assert_holds, assert_same, on_root, orthogonal, sample
 
@@ -163,7 +164,8 @@ def test_stale_consolidated_metadata_is_not_believed(tmp_path):
 def test_shard_is_opened_once_and_read_in_part(tmp_path, monkeypatch):
     values, path = sample((64, 4096)), tmp_path / "a.zarr"
     slabio.save(values, path, chunks=(1, -1), shards=(32, -1), compression="none")
-    variable, opened, sizes = slabio.open(path)["data"], [], []
+    monkeypatch.setattr(plans, "compiled", False)  # The kernel's calls cannot be seen from here.
+    variable, opened, sizes = slabio.open(path, cache=0)["data"], [], []
     real_open, real_read = os.open, os.preadv
     monkeypatch.setenv("SLABIO_THREADS", "3")
     monkeypatch.setattr(os, "open", lambda name, *a: opened.append(name) or real_open(name, *a))

@@ -75,7 +75,7 @@ class ChunkCodec:
         return math.prod(self.shape) * self.dtype.itemsize
 
     @cached_property
-    def _strides(self) -> Shape:
+    def strides(self) -> Shape:
         strides, step = [0] * len(self.shape), self.dtype.itemsize
         for axis in reversed(self.axes or range(len(self.shape))):
             strides[axis], step = step, step * self.shape[axis]
@@ -89,8 +89,9 @@ class ChunkCodec:
             and array.dtype == self.dtype
         )
 
-    def _view(self, data: Array) -> Array:
-        return np.ndarray(self.shape, self.dtype, data, 0, self._strides)
+    def view(self, data: Array | bytes) -> Array:
+        """Return the cells of a chunk, given its unfiltered bytes."""
+        return np.ndarray(self.shape, self.dtype, data, 0, self.strides)
 
     def _unfilter(
         self, chunks: Sequence[Stored], scratch: Scratch, out: Array | None
@@ -111,7 +112,7 @@ class ChunkCodec:
         return found
 
     def _decode(self, chunks: Sequence[Stored], scratch: Scratch, out: Array | None) -> list[Array]:
-        return list(map(self._view, self._unfilter(chunks, scratch, out)))
+        return list(map(self.view, self._unfilter(chunks, scratch, out)))
 
     def decode(
         self,
@@ -178,15 +179,15 @@ class ChunkCodec:
         blocks: list[kernels.Copy] = []
         for number, (unit, block) in enumerate(batch):
             if isinstance(unit, Points):
-                chunk = self._view(assembled[number])
+                chunk = self.view(assembled[number])
                 chunk[...] = around[number]
                 chunk[inner_of(unit)] = block
             elif self._is_stored_form(block):
                 assembled[number] = bytes_of(block)
             elif block.shape == self.shape:
-                blocks.append((self._view(assembled[number]), None, block, None))
+                blocks.append((self.view(assembled[number]), None, block, None))
             else:
-                chunk = self._view(assembled[number])
+                chunk = self.view(assembled[number])
                 backgrounds.append((chunk, None, around[number], None))
                 blocks.append((chunk, inner_of(unit), block, None))
         kernels.copy_all(backgrounds)

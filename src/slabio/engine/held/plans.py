@@ -12,7 +12,7 @@ from slabio.engine.chunked.chunks import ChunkCodec
 from slabio.engine.held.cache import OVERHEAD, ChunkCache
 from slabio.engine.native import kernels
 from slabio.engine.strided.layout import RawLayout
-from slabio.geometry.index import Array, Shape, as_array
+from slabio.geometry.index import Array, as_array
 from slabio.parallel.cores import threads
 from slabio.schema import Schema
 
@@ -117,10 +117,8 @@ def decoders_of(codec: ChunkCodec) -> tuple[bytes, ...] | None:
     return tuple(getattr(_kernels, name)([], None, *settings) for name, *settings in usable)
 
 
-def cached_plan(
-    schema: Schema, codec: ChunkCodec, cache: ChunkCache, token: int, strides: Shape
-) -> Plan | None:
-    """The plan for chunks that are in the cache, laid out by `strides` in the codec's type."""
+def cached_plan(schema: Schema, codec: ChunkCodec, cache: ChunkCache, token: int) -> Plan | None:
+    """The plan for chunks that are in the cache, which has them as their filters give them."""
     axes = [(n, c, -(-n // c)) for n, c in zip(schema.shape, codec.shape, strict=True)]
     if not suits(schema, codec.dtype) or np.prod([axis[2] for axis in axes], dtype=float) > 2**61:
         return None
@@ -129,7 +127,7 @@ def cached_plan(
         *_cells(schema, codec.dtype),
         axes=_packed(axes),
         edges=b"",
-        strides=_packed(strides),
+        strides=_packed(codec.strides),
         table=b"",
         most_bytes=_MOST_CHUNKED,
         chunk_bytes=codec.nbytes,

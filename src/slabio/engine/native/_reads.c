@@ -7,6 +7,7 @@
  * the general path does the work again, and raises.
  */
 #define Py_LIMITED_API 0x030B0000
+#define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
 #include <time.h>

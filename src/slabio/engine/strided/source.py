@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from slabio.engine.held.holding import Holding
+from slabio.engine.held.sources import HeldStrided
 from slabio.engine.native import kernels
 from slabio.engine.source import Source
 from slabio.engine.storage.files import bytes_of
@@ -53,6 +55,9 @@ class RawSource(Source):
 
     def suits_tiles(self) -> bool:
         return True
+
+    def held(self, holding: Holding) -> Source:
+        return HeldStrided(self, holding, self.file, self.layout)
 
     def layout_for(self, reader: RangeReader, indices: Indices) -> RawLayout:
         """Where these cells lie, for a format that checks that only when they are read."""

@@ -14,6 +14,7 @@ from functools import cached_property
 
 import numpy as np
 
+from slabio.engine.held.holding import Holding
 from slabio.engine.source import Source
 from slabio.engine.threads import run
 from slabio.geometry.grid import Grid, edges_within
@@ -97,6 +98,10 @@ class Mosaic(Source):
     def located(self, indices: Indices) -> Mosaic:
         ascending = tuple(sort_for_reading(index)[0] for index in indices)
         return replace(self, parts=[part for part, _, _ in self._located_parts(ascending)])
+
+    def held(self, holding: Holding) -> Source:
+        sources = {source: source.held(holding) for source in {part.source for part in self.parts}}
+        return replace(self, parts=[replace(p, source=sources[p.source]) for p in self.parts])
 
     def grain(self) -> Grid:
         return self._grain

@@ -14,6 +14,8 @@ import numpy as np
 
 from slabio.engine.chunked.chunks import ChunkCodec, ChunkedSource, Fetch
 from slabio.engine.chunked.filters import ForeignChunkError
+from slabio.engine.held.holding import Holding
+from slabio.engine.held.sources import HeldChunks, HeldIndexed
 from slabio.engine.source import TILE_BYTES, Source
 from slabio.engine.storage.files import bytes_of
 from slabio.engine.storage.ranges import File
@@ -80,6 +82,17 @@ class ChunkedDataset(ChunkedSource):
                 self, index=ChunkIndex.of(self.schema.shape, chunks, rows, self.file.size)
             )
 
+    def held(self, holding: Holding) -> Source:
+        return HeldIndexed(self, holding, self.file, self.codec, self._table, bool(self.index))
+
+    def _table(self) -> Array:
+        if self.index is None:
+            with opened_file(self.file) as (h5, _):
+                self.file.check()
+                self.list_chunks(h5[self.name])
+        assert self.index is not None
+        return self.index.entries
+
     def list_chunks(self, dataset: h5py.Dataset) -> None:
         """Keep the whole index for all later reads."""
         found = all_chunks(dataset)
@@ -126,6 +139,13 @@ class LibraryDataset(Source):
                     ) from error
                 raise
 
+    def held(self, holding: Holding) -> Source:
+        chunks, dtype = self.schema.chunks, self.schema.dtype
+        if chunks is None or len(chunks) != self.schema.ndim:
+            return self
+        decoded = ChunkCodec(chunks, dtype, (), np.zeros((), dtype))
+        return HeldChunks(self, holding, self.file, decoded)
+
     def _dataset(self, h5: h5py.File) -> h5py.Dataset:
         self.file.check()
         return h5[self.name]
@@ -164,6 +184,9 @@ class LiveDataset(LibraryDataset):
     """A dataset that a writer in SWMR mode may extend. The cells that it had stay readable."""
 
     inode: int
+
+    def held(self, holding: Holding) -> Source:
+        return self  # Its file has no lasting version that cached chunks could belong to.
 
     def _dataset(self, h5: h5py.File) -> h5py.Dataset:
         dataset = h5.get(self.name)

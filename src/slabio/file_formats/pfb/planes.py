@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from slabio.engine.held.holding import Holding
 from slabio.engine.source import MemorySource, Source
 from slabio.file_formats.grid_attributes import CLM_INACTIVE
 from slabio.geometry.grid import Grid, regular_edges
@@ -62,6 +63,9 @@ class Planes(Source):
             wanted = (compose(self.planes, indices[-3]), *indices[-2:])
             out = out[(0,) * (out.ndim - 3)]
         self.block.read(wanted, out)
+
+    def held(self, holding: Holding) -> Source:
+        return replace(self, block=self.block.held(holding))
 
     def suits_tiles(self) -> bool:
         return self.block.suits_tiles()

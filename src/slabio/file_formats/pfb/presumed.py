@@ -15,6 +15,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from slabio.engine.held.holding import Holding
+from slabio.engine.source import Source
 from slabio.engine.storage.ranges import RangeReader
 from slabio.engine.strided.layout import RawLayout
 from slabio.engine.strided.source import RawSource
@@ -38,6 +40,9 @@ class Presumed(RawSource):
     """A read checks the headers of its own subgrids. If one differs, all are read anew."""
 
     headers: Headers
+
+    def held(self, holding: Holding) -> Source:
+        return self  # The kernel would not check the headers.
 
     def layout_for(self, reader: RangeReader, indices: Indices) -> RawLayout:
         find = _touched_lately if are_ranges(indices) else _touched

@@ -9,9 +9,11 @@ import os
 from contextlib import suppress
 from dataclasses import dataclass
 
+from slabio.engine.held.holding import Holding
 from slabio.engine.source import Source
 from slabio.engine.storage.stores import Store
 from slabio.errors import FileChangedError, FormatError
+from slabio.file_formats.zarr.held import HeldObjects, Objects
 from slabio.file_formats.zarr.layout import Layout
 from slabio.file_formats.zarr.reading import read_objects
 from slabio.geometry.grid import Grid, block_of
@@ -73,6 +75,14 @@ class ZarrArray(Source):
             self._check_version()
             raise
         self._check_version()
+
+    def held(self, holding: Holding) -> Source:
+        # Only a request for each chunk could tell whether a remote one is still current.
+        if self.version is None or not self.schema.ndim:
+            return self
+        objects = Objects(self.store, self.keys, self.layout, self.schema.shape)
+        document = self.version.document
+        return HeldObjects(self, holding, self.layout, objects, document, self._check_version)
 
     def _check_version(self) -> None:
         if self.version is not None:

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, Literal
 
 from slabio.array import DistArray, Split
-from slabio.dataset import load_variable
+from slabio.dataset.variable import load_variable
 from slabio.loading.catalogs import agree_on
 from slabio.loading.latest import read_latest
 from slabio.loading.paths import Sources

@@ -1,0 +1,151 @@
+"""A variable as a sequence of blocks along one dimension, within a memory budget.
+
+Four arrays of a block's size live at once in a usual loop: the block, the next one that is being
+read, and the caller's result and one temporary. So a block takes a quarter of the budget.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from bisect import bisect_right
+from collections.abc import Callable, Generator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from slabio import activity
+from slabio.array import DistArray
+from slabio.engine.collective.prefetching import Ahead, SlabRead
+from slabio.engine.sizes import parse_size
+from slabio.geometry.grid import Edges, even_edges
+from slabio.geometry.index import whole
+from slabio.geometry.partition import parse_split
+from slabio.geometry.selection import find_axis
+from slabio.labels import Labels
+from slabio.parallel.comm import Comm, Steps, steps_of
+from slabio.parallel.scratch import Scratch
+from slabio.schema import Coordinate, own_copy
+from slabio.views.labelled import Labelled
+
+_BLOCKS_IN_BUDGET = 4
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """How a variable is cut into blocks. Rank 0 makes it for all."""
+
+    variable: Labelled
+    """With only those coordinates that run along `axis`. They are read block by block."""
+    coords: Mapping[str, Coordinate | None]
+    """All coordinates in their order, with the values of those that every block shares."""
+    axis: int
+    edges: list[int]
+    split: tuple[int, ...]
+    reads_ahead: bool
+    """False if the budget cannot hold two of the smallest blocks."""
+
+
+def plan_stream(
+    steps: Steps, variable: Labelled, along: int | str, memory: int | str, split: Any
+) -> Plan:
+    """Validate the arguments of `Variable.stream`, and look up what all blocks need."""
+    schema, budget = variable.source.schema, parse_size(memory)
+    axis = find_axis(along, schema.dims, "along")
+    others = [other for other in range(schema.ndim) if other != axis]
+    axes = parse_split([*others, axis][0] if split is ... else split, schema.dims)
+    moving = {
+        name: coord.located(whole(coord.schema.shape))
+        for name, coord in variable.coords.items()
+        if schema.dims[axis] in coord.schema.dims
+    }
+    fixed = {name: coord for name, coord in variable.coords.items() if name not in moving}
+    coords = dict.fromkeys(variable.coords) | replace(variable, coords=fixed).read_coords()
+
+    # A rank's share of one step, and the steps that the ranks hold side by side.
+    length, slabs = max(schema.shape[axis], 1), steps.balanced(schema.shape, axes).grid
+    step_bytes = math.prod(slabs.largest_block[other] for other in others) * schema.dtype.itemsize
+    abreast = slabs.counts[axis]
+    label_bytes = sum(coord.schema.nbytes // length for coord in moving.values())
+    rounds = budget // max(step_bytes + abreast * label_bytes, 1)
+    most = max(rounds // _BLOCKS_IN_BUDGET, 1) * abreast
+    edges = block_edges(variable.source.grain().edges[axis], schema.shape[axis], most)
+    located = replace(variable, source=variable.located(), coords=moving)
+    return Plan(located, coords, axis, edges, axes, rounds >= 2)
+
+
+def block_edges(chunks: Edges, length: int, most: int) -> list[int]:
+    """Cut `length` steps into blocks of at most `most`, at edges of the chunks where they fit.
+
+    A chunk that is longer is cut into equal parts, and decoded once for each.
+
+    >>> block_edges(range(0, 12, 3), 8, 7), block_edges(range(0, 20, 10), 10, 4)
+    ([0, 6, 8], [0, 4, 7, 10])
+    """
+    edges = [0]
+    while (start := edges[-1]) + most < length:
+        after = bisect_right(chunks, start + most)
+        if chunks[after - 1] > start:
+            edges.append(int(chunks[after - 1]))
+        else:
+            size = min(int(chunks[after]), length) - start
+            edges += [start + int(edge) for edge in even_edges(size, -(-size // most))[1:]]
+    return edges if edges[-1] == length else [*edges, length]
+
+
+class _Block:
+    """One block on its way from the file to the caller."""
+
+    def __init__(self, steps: Steps, plan: Plan, start: int, stop: int) -> None:
+        part = plan.variable.select((*[slice(None)] * plan.axis, slice(start, stop)))
+        self._plan, self._part = plan, replace(part, dropped=plan.variable.dropped)
+        self._steps, self._partition = steps, steps.balanced(part.source.schema.shape, plan.split)
+        self._slab = SlabRead(steps, part.source, self._partition)
+
+    def read(self) -> Labels:
+        """Do all that needs no other rank."""
+        self._slab.read()
+        part, known = self._part, self._plan.coords
+        own, schema = part.read_coords(), part.source.schema
+        coords = {name: c for name in known if (c := known[name] or own.get(name)) is not None}
+        return Labels(part.name, schema.dims, own_copy(schema.attrs), coords)
+
+    def finish(self, labels: Labels, comm: Comm, scratch: Scratch) -> DistArray:
+        activity.count("data", self._part.source.schema.nbytes)
+        return DistArray(self._slab.finish(scratch), self._partition, labels, comm)
+
+
+def blocks(
+    comm: Comm, plan: Plan, ledger: activity.Ledger, check_open: Callable[[], None]
+) -> Generator[DistArray, None, None]:
+    """Yield the blocks. Each ``next`` is collective; closing the generator is not."""
+    steps, scratch, bounds = steps_of(comm), Scratch(), itertools.pairwise(plan.edges)
+    queue: list[tuple[_Block, Ahead[Labels]]] = []
+
+    def prepare(*, ahead: bool) -> None:
+        for start, stop in itertools.islice(bounds, 1):
+            block = _Block(steps, plan, start, stop)
+            queue.append((block, work := Ahead(block.read)))
+            if ahead:
+                work.start()
+
+    def read() -> Labels:
+        check_open()
+        if not queue:
+            prepare(ahead=False)
+        return queue[0][1].result()
+
+    def advance() -> DistArray:
+        with ledger.during("Variable.stream"), steps.together():
+            labels = steps.agree(read)
+            array = queue.pop()[0].finish(labels, comm, scratch)
+            if plan.reads_ahead:
+                prepare(ahead=True)
+            return array
+
+    try:
+        for _ in plan.edges[1:]:
+            yield advance()
+    finally:
+        for _, work in queue:
+            work.wait()
+        ledger.report("Variable.stream")

@@ -45,7 +45,7 @@ class Catalog:
     nameless: bool = False
     """The format stores no name for its one data variable, so any name finds it."""
     details: Mapping[str, Any] = field(default_factory=dict)
-    """Facts for people, such as a PFB's topology; JSON types only."""
+    """Facts that ``slabio info`` prints, in JSON's types. No other code may depend on them."""
     warnings: tuple[str, ...] = ()
     is_abridged: bool = False
     """Whether attributes may be those of another file of the same series.
@@ -54,6 +54,16 @@ class Catalog:
     """
     dims: Mapping[str, int] = field(default_factory=dict)
     """The lengths of shared dimensions by ``group/name``, in a catalog of only some variables."""
+    version: int | None = None
+    """The version of the format, where an update must keep it: Zarr 2 or 3, or CDF-1, 2 or 5."""
+    is_netcdf4: bool = False
+    """Whether an HDF5 file follows netCDF-4's conventions, which an update must keep."""
+    step: int | None = None
+    """The number of the one step of a series that the file holds, if its name tells that."""
+    steps: range | None = None
+    """The numbers of the steps, if the file holds a run of them along its first axis."""
+    has_nominal_coords: bool = False
+    """Whether writers often leave the coordinates unset, so a join only warns if they differ."""
 
 
 class Survey(ABC):

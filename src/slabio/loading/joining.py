@@ -83,6 +83,8 @@ class _Joiner:
             plain=variables.pop(_PLAIN, None),
             variables=variables,
             details={"files": len(self._inputs)},
+            step=None,
+            steps=None,
             warnings=tuple(self._warnings),
         )
 
@@ -169,10 +171,10 @@ class _Joiner:
     def _as_series(self, variables: dict[str, Source]) -> dict[str, Source]:
         """Finish a join along one dimension: number the steps, drop duplicates, check the order."""
         request, (dim,) = self._request, self._first.dims
-        facts = [one.catalog.details for one in self._inputs]
-        self._warnings += series.gaps_between_ranges(facts, self._labels)
+        catalogs = [one.catalog for one in self._inputs]
+        self._warnings += series.gaps_between_ranges(catalogs, self._labels)
         is_unlabelled = request.stack is not None and dim not in variables
-        steps = series.step_numbers(facts, dim) if is_unlabelled else None
+        steps = series.step_numbers(catalogs, dim) if is_unlabelled else None
         if steps is not None:
             self._warnings += series.gaps(steps.values, self._labels)
             for name in {*self._first.data, _PLAIN}.intersection(variables):

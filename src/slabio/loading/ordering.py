@@ -24,7 +24,7 @@ def in_coordinate_order(inputs: Sequence[JoinInput]) -> list[JoinInput]:
     first, dim = inputs[0], inputs[0].dims[0]
     if (name := index_coordinate(first.catalog.variables, dim)) is not None:
         values = coordinate_values(inputs, name)
-    elif steps := series.step_numbers([one.catalog.details for one in inputs], dim):
+    elif steps := series.step_numbers([one.catalog for one in inputs], dim):
         values = list(steps.values[:, None])
     else:
         raise _no_coordinate('order="coords"', first.label, dim)

@@ -138,7 +138,7 @@ def convert(
         def prepare() -> tuple[Contents, Settings]:
             contents = contents_of(catalog, request, select, rename, attrs, writer, settings.append)
             if source_kind == writer.name == "zarr":
-                contents = as_zarr_copy(contents, catalog.details.get("zarr_format"))
+                contents = as_zarr_copy(contents, catalog.version)
             contents = screened(contents, settings_for(contents), writer, skip)
             return contents, settings_for(contents)
 

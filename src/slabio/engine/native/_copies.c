@@ -1,6 +1,6 @@
-/* Many small reads and copies with one release of the interpreter's lock.
+/* Many small reads and copies with one release of the GIL.
  *
- * Handing the lock to another thread and back takes longer than copying a small chunk. This
+ * Handing the GIL to another thread and back takes longer than copying a small chunk. This
  * module is optional and takes only the common case: where it gives up, kernels.py does the same
  * work with NumPy, and raises the error if there is one.
  */
@@ -30,7 +30,7 @@ typedef struct {
 } Cells;
 
 typedef struct {
-    Py_buffer room;
+    Py_buffer buffer;
     Py_ssize_t runs;
     off_t *offsets;
     Cells target, source;
@@ -117,10 +117,10 @@ static bool parse_copy(PyObject *copy, bool swap, Job *job)
 
 static bool parse_read(PyObject *read, Job *job)
 {
-    PyObject *room, *starts;
+    PyObject *buffer, *starts;
     long long offset;
-    if (!PyArg_ParseTuple(read, "OLO!", &room, &offset, &PyList_Type, &starts)
-        || PyObject_GetBuffer(room, &job->room, PyBUF_WRITABLE))
+    if (!PyArg_ParseTuple(read, "OLO!", &buffer, &offset, &PyList_Type, &starts)
+        || PyObject_GetBuffer(buffer, &job->buffer, PyBUF_WRITABLE))
         return false;
     job->runs = PyList_Size(starts);
     if (!job->runs || !(job->offsets = malloc((size_t)job->runs * sizeof(off_t)))) return false;
@@ -136,7 +136,7 @@ static void release(Job *job)
         free(job->source.axes[i].listed);
     }
     free(job->offsets);
-    PyBuffer_Release(&job->room);
+    PyBuffer_Release(&job->buffer);
     PyBuffer_Release(&job->target.view);
     PyBuffer_Release(&job->source.view);
 }
@@ -226,9 +226,9 @@ static void copy_from(int axis, const Job *job, char *to, const char *from, bool
 static bool perform(const Job *job, int descriptor, bool swap)
 {
     for (Py_ssize_t i = 0; i < job->runs; i++) {
-        Py_ssize_t size = job->room.len / job->runs;
-        char *room = (char *)job->room.buf + i * size;
-        if (pread(descriptor, room, (size_t)size, job->offsets[i]) != size) return false;
+        Py_ssize_t size = job->buffer.len / job->runs;
+        char *buffer = (char *)job->buffer.buf + i * size;
+        if (pread(descriptor, buffer, (size_t)size, job->offsets[i]) != size) return false;
     }
     if (job->target.view.obj) copy_from(0, job, job->target.view.buf, job->source.view.buf, swap);
     return true;
@@ -257,7 +257,7 @@ static PyObject *copy_all(PyObject *module, PyObject *args)
     return PyBool_FromLong(done);
 }
 
-static bool read_rows(int descriptor, off_t offset, Py_ssize_t rows, const Py_buffer *rooms,
+static bool read_rows(int descriptor, off_t offset, Py_ssize_t rows, const Py_buffer *buffers,
                       Py_ssize_t count)
 {
     struct iovec runs[MOST_RUNS];
@@ -265,8 +265,8 @@ static bool read_rows(int descriptor, off_t offset, Py_ssize_t rows, const Py_bu
     int listed = 0;
     for (Py_ssize_t row = 0; row < rows; row++) {
         for (Py_ssize_t i = 0; i < count; i++) {
-            Py_ssize_t size = rooms[i].len / rows;
-            runs[listed++] = (struct iovec){(char *)rooms[i].buf + row * size, (size_t)size};
+            Py_ssize_t size = buffers[i].len / rows;
+            runs[listed++] = (struct iovec){(char *)buffers[i].buf + row * size, (size_t)size};
             bytes += size;
             if (listed < MOST_RUNS && (row < rows - 1 || i < count - 1)) continue;
             if (preadv(descriptor, runs, listed, offset) != bytes) return false;
@@ -277,7 +277,7 @@ static bool read_rows(int descriptor, off_t offset, Py_ssize_t rows, const Py_bu
     return true;
 }
 
-/* scatter(descriptor, offset, rows, rooms) tells whether all rows were read. */
+/* scatter(descriptor, offset, rows, buffers) tells whether all rows were read. */
 static PyObject *scatter(PyObject *module, PyObject *args)
 {
     PyObject *list;
@@ -287,17 +287,17 @@ static PyObject *scatter(PyObject *module, PyObject *args)
     if (!PyArg_ParseTuple(args, "iLnO!", &descriptor, &offset, &rows, &PyList_Type, &list))
         return NULL;
     Py_ssize_t count = PyList_Size(list);
-    Py_buffer *rooms = calloc((size_t)count, sizeof *rooms);
-    bool done = rooms && rows > 0;
+    Py_buffer *buffers = calloc((size_t)count, sizeof *buffers);
+    bool done = buffers && rows > 0;
     for (Py_ssize_t i = 0; done && i < count; i++)
-        done = !PyObject_GetBuffer(PyList_GetItem(list, i), &rooms[i], PyBUF_WRITABLE)
-               && rooms[i].len % rows == 0;
+        done = !PyObject_GetBuffer(PyList_GetItem(list, i), &buffers[i], PyBUF_WRITABLE)
+               && buffers[i].len % rows == 0;
     PyErr_Clear();
     Py_BEGIN_ALLOW_THREADS
-    done = done && read_rows(descriptor, offset, rows, rooms, count);
+    done = done && read_rows(descriptor, offset, rows, buffers, count);
     Py_END_ALLOW_THREADS
-    for (Py_ssize_t i = 0; rooms && i < count; i++) PyBuffer_Release(&rooms[i]);
-    free(rooms);
+    for (Py_ssize_t i = 0; buffers && i < count; i++) PyBuffer_Release(&buffers[i]);
+    free(buffers);
     return PyBool_FromLong(done);
 }
 

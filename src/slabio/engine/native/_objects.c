@@ -1,4 +1,4 @@
-/* Whole small files, read and written with one release of the interpreter's lock.
+/* Whole small files, read and written with one release of the GIL.
  *
  * This module is optional, and takes only the common case. Whatever goes wrong here is tried
  * again by folders.py, which raises the error.
@@ -26,18 +26,18 @@ typedef struct {
 } Waiting;
 
 /* Reads what the page cache has. For the rest, this only starts the disk. */
-static ssize_t read_cached(int descriptor, char *room, size_t size)
+static ssize_t read_cached(int descriptor, char *buffer, size_t size)
 {
 #ifdef RWF_NOWAIT
-    struct iovec part = {room, size};
+    struct iovec part = {buffer, size};
     return preadv2(descriptor, &part, 1, 0, RWF_NOWAIT);
 #else
-    return pread(descriptor, room, size, 0);
+    return pread(descriptor, buffer, size, 0);
 #endif
 }
 
-/* Tells how many of the files were read. Those that wait for the disk do so side by side. */
-static Py_ssize_t read_all(const char *path, Py_ssize_t count, char *room, Py_ssize_t free_bytes,
+/* Returns how many of the files were read. The disk reads those that are not cached in parallel. */
+static Py_ssize_t read_all(const char *path, Py_ssize_t count, char *buffer, Py_ssize_t free_bytes,
                            Py_ssize_t limit, Py_ssize_t *sizes)
 {
     Waiting waiting[MOST_WAITING];
@@ -58,7 +58,7 @@ static Py_ssize_t read_all(const char *path, Py_ssize_t count, char *room, Py_ss
             break;
         }
         sizes[done] = status.st_size;
-        if (read_cached(descriptor, room + end, sizes[done]) == sizes[done])
+        if (read_cached(descriptor, buffer + end, sizes[done]) == sizes[done])
             close(descriptor);
         else
             waiting[waits++] = (Waiting){descriptor, done, end};
@@ -66,7 +66,7 @@ static Py_ssize_t read_all(const char *path, Py_ssize_t count, char *room, Py_ss
     }
     for (Waiting *file = waiting; file < waiting + waits; file++) {
         Py_ssize_t size = sizes[file->number];
-        if (file->number < done && pread(file->descriptor, room + file->start, size, 0) != size)
+        if (file->number < done && pread(file->descriptor, buffer + file->start, size, 0) != size)
             done = file->number;
         close(file->descriptor);
     }
@@ -76,19 +76,19 @@ static Py_ssize_t read_all(const char *path, Py_ssize_t count, char *room, Py_ss
 static PyObject *read_files(PyObject *module, PyObject *arguments)
 {
     Py_ssize_t limit, count = 0, sizes[MOST_FILES];
-    Py_buffer names, room;
+    Py_buffer names, buffer;
     /* Formats with '#' need PY_SSIZE_T_CLEAN on Python 3.11. The headers of 3.13 and later ignore
      * that macro, so a wheel built with them would fail on 3.11. */
-    if (!PyArg_ParseTuple(arguments, "y*w*n", &names, &room, &limit))
+    if (!PyArg_ParseTuple(arguments, "y*w*n", &names, &buffer, &limit))
         return NULL;
     const char *paths = names.buf;
     for (Py_ssize_t i = 0; i < names.len && count < MOST_FILES; i++)
         count += !paths[i];
     Py_BEGIN_ALLOW_THREADS
-    count = read_all(paths, count, room.buf, room.len, limit, sizes);
+    count = read_all(paths, count, buffer.buf, buffer.len, limit, sizes);
     Py_END_ALLOW_THREADS
     PyBuffer_Release(&names);
-    PyBuffer_Release(&room);
+    PyBuffer_Release(&buffer);
     PyObject *result = PyList_New(count);
     for (Py_ssize_t i = 0; result && i < count; i++) {
         PyObject *size = PyLong_FromSsize_t(sizes[i]);

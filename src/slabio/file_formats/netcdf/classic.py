@@ -50,7 +50,9 @@ def inspect(file: File, wanted: str | None) -> Catalog:
             variables[name].schema = coordinates_of(name, schema, describe)
             names += [*variables[name].schema.coords, *bounds_of(name, schema)]
     details = {"version": f"CDF-{header.version}"}
-    return Catalog(variables, {"": plain_attrs(header.attrs)}, details=details)
+    return Catalog(
+        variables, {"": plain_attrs(header.attrs)}, details=details, version=header.version
+    )
 
 
 def plain_attrs(stored: Mapping[str, Array]) -> dict[str, Any]:

@@ -25,8 +25,7 @@ def classic_version(path: str, options: Mapping[str, Any], existing: Catalog | N
         )
     if existing is None:
         return _VERSIONS[asked or "netcdf4"]
-    stated = str(existing.details.get("version", ""))
-    own = stated.replace("CDF-", "cdf") if stated.startswith("CDF-") else "netcdf4"
+    own = "netcdf4" if existing.version is None else f"cdf{existing.version}"
     if asked not in (None, own):
         raise ValueError(
             f"{path} is {own}, and an update keeps that format; leave out netcdf_format={asked!r}, "

@@ -70,20 +70,24 @@ def inspect(file: File, *, in_series: bool = False) -> Catalog:
     path, (source, headers) = file.path, _field(file, in_series)
     variables = {UNNAMED: source, **_coordinates(headers)}
     details: dict[str, Any] = {"subgrids": len(headers.subgrids), "topology": headers.topology}
-    name, planes = os.path.basename(path), headers.shape[0]
-    if step := _STEP.search(name):
-        details["step"] = int(step[1])
-        if step[2] and planes > len(CLM_PLANES):
-            return _named_planes(variables, clm_variables(source), details)
+    name, planes, step = os.path.basename(path), headers.shape[0], None
+    if numbered := _STEP.search(name):
+        step = details["step"] = int(numbered[1])
+    # Tools that write ParFlow files often leave origin and spacing unset.
+    catalog = Catalog(variables, nameless=True, details=details, step=step, has_nominal_coords=True)
+    if numbered:
+        if numbered[2] and planes > len(CLM_PLANES):
+            return _with_named_planes(catalog, clm_variables(source))
     elif forcing := _FORCING.search(name):
         steps = range(int(forcing[2]), int(forcing[3]) + 1)
         if len(steps) != planes:
             problem = f"{path} is named for {len(steps)} steps but holds {planes}, so z is not time"
-            return Catalog(variables, nameless=True, details=details, warnings=(problem,))
+            return replace(catalog, warnings=(problem,))
         field = UNNAMED if forcing[1] in ("time", *DIMS) else forcing[1]
         named = {field: forcing_variable(source, field), "time": step_numbers("time", steps)}
-        return _named_planes(variables, named, details | {"steps": [steps[0], steps[-1]]})
-    return Catalog(variables, nameless=True, details=details)
+        catalog = replace(catalog, steps=steps, details=details | {"steps": [steps[0], steps[-1]]})
+        return _with_named_planes(catalog, named)
+    return catalog
 
 
 @functools.lru_cache(maxsize=1)
@@ -92,13 +96,11 @@ def _coordinates(headers: Headers) -> dict[str, Source]:
     return {dim: centres(dim, *axis) for dim, *axis in axes}
 
 
-def _named_planes(
-    stored: dict[str, Source], named: dict[str, Source], details: dict[str, Any]
-) -> Catalog:
+def _with_named_planes(catalog: Catalog, named: dict[str, Source]) -> Catalog:
     """Return the catalog of a file whose z-planes are variables or steps, and not layers."""
-    block = stored[UNNAMED]
+    block, coords = catalog.variables[UNNAMED], {dim: catalog.variables[dim] for dim in DIMS[1:]}
     block.schema = replace(block.schema, coords=DIMS[1:])
-    return Catalog(named | {dim: stored[dim] for dim in DIMS[1:]}, plain=block, details=details)
+    return replace(catalog, variables=named | coords, plain=block, nameless=False)
 
 
 @functools.lru_cache(maxsize=16)

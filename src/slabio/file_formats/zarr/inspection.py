@@ -19,7 +19,7 @@ from slabio.file_formats.zarr.arrays import describe
 from slabio.file_formats.zarr.nodes import Node, is_inside, join
 from slabio.file_formats.zarr.places import enclosing, store_at
 from slabio.file_formats.zarr.source import Version, ZarrArray
-from slabio.schema import Schema, group_of
+from slabio.schema import Attrs, Schema, group_of
 
 _WAIT_FOR_A_PAUSE = 0.5
 
@@ -84,7 +84,7 @@ class _Inspection:
         if root is not None and root.is_array:
             source = self._source("")
             assert source is not None
-            return Catalog({UNNAMED: source}, {"": {}}, nameless=True, details=self._details())
+            return self._catalog_of({UNNAMED: source}, {}, nameless=True)
         if root is not None and not self._store.can_list:
             self._adopt(nodes.read_consolidated(self._store, "", root))
         if wanted and self._source(wanted) is not None:
@@ -101,16 +101,21 @@ class _Inspection:
                 variables[name] = source
                 names += [*source.schema.coords, *bounds_of(name, source.schema)]
         groups = {n: node.attrs for n, node in self._nodes.items() if node and not node.is_array}
-        return Catalog(variables, {"": {}, **groups}, details=self._details())
+        return self._catalog_of(variables, groups, nameless=False)
 
-    def _details(self) -> dict[str, Any]:
+    def _catalog_of(
+        self, variables: Mapping[str, ZarrArray], groups: Mapping[str, Attrs], *, nameless: bool
+    ) -> Catalog:
         shards = {
             name or UNNAMED: list(source.layout.object_shape)
             for name, source in self._sources.items()
             if source.layout.sharding
         }
         version = next(node.version for node in self._nodes.values() if node)
-        return {"zarr_format": version} | ({"shards": shards} if shards else {})
+        details = {"zarr_format": version, **({"shards": shards} if shards else {})}
+        return Catalog(
+            variables, {"": {}, **groups}, nameless=nameless, details=details, version=version
+        )
 
     def _adopt(self, found: Mapping[str, Node] | None) -> None:
         if found is not None:

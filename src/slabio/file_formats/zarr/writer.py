@@ -46,7 +46,7 @@ class ZarrWriter(FileWriter):
         asked, existing = self._plan.options.get("zarr_format"), self._plan.existing
         if asked not in (None, 2, 3):
             raise ValueError(f"{self._path}: zarr_format must be 2 or 3, not {asked!r}")
-        found = existing.details["zarr_format"] if existing else None
+        found = existing.version if existing else None
         for name in parents(self._prefix):
             if (node := self._stored(name)) is not None:
                 if node.is_array:

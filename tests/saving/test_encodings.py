@@ -113,6 +113,32 @@ def test_the_encoding_can_ask_for_no_fill_value(tmp_path):
     assert slabio.open(tmp_path / "a.nc", decode=False)["v"].attrs == {}
 
 
+@pytest.mark.parametrize(("length", "first"), [(4, 1), (4, np.nan), (2**19, 1), (2**19, np.nan)])
+def test_cells_that_were_never_written_stay_masked(tmp_path, length, first):
+    with netCDF4.Dataset(tmp_path / "a.nc", "w") as file:
+        dim = file.createDimension("x", length)
+        file.createVariable("v", "f4", [dim])[:2] = [first, 2]
+        file.createVariable("full", "f4", [file.createDimension("y", 2)])[:] = 1
+    with xr.open_dataset(tmp_path / "a.nc") as dataset:
+        slabio.save(dataset, tmp_path / "b.nc")
+        xr.testing.assert_identical(xr.load_dataset(tmp_path / "b.nc"), dataset)
+    with netCDF4.Dataset(tmp_path / "b.nc") as file:
+        assert file["v"][:].compressed().tolist() == ([1, 2] if first == 1 else [2])
+        assert np.isnan(file["full"]._FillValue)
+
+
+@pytest.mark.parametrize("dtype", ["f8", "i4"])
+def test_times_that_are_all_missing(tmp_path, dtype):
+    with netCDF4.Dataset(tmp_path / "a.nc", "w") as file:
+        when = file.createVariable("when", dtype, [file.createDimension("x", 2)], fill_value=-1)
+        when.setncatts({"units": "days since 1981-01-01", "calendar": "gregorian"})
+    dataset = xr.load_dataset(tmp_path / "a.nc")
+    slabio.save(dataset, tmp_path / "b.nc")
+    xr.testing.assert_identical(xr.load_dataset(tmp_path / "b.nc"), dataset)
+    with netCDF4.Dataset(tmp_path / "b.nc") as file:
+        assert file["when"][:].mask.all() and file["when"].units == "days since 1981-01-01"
+
+
 @pytest.mark.sweep
 @pytest.mark.filterwarnings("ignore")
 def test_every_real_file_comes_through(data, tmp_path):

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from slabio.engine.source import MemorySource
-from slabio.file_formats.conventions import named_in
+from slabio.file_formats.conventions import DEFAULT_FILLS, named_in
 from slabio.saving.rounding import RECORDS
 from slabio.schema import Schema
 from slabio.views import cf, xarrays
@@ -57,10 +57,29 @@ def encoded_attrs(variable: Any, schema: Schema) -> dict[str, Any]:
             found[key] = markers if len(markers) > 1 else markers[0]
         elif key == "_FillValue":
             found[key] = schema.dtype.type(np.nan)
+    if not found and "dtype" in encoding and not cf.is_scaled(encoding):
+        found |= _keeping_default_fill(variable, schema.dtype)
     if "original_shape" in encoding:
         # Arithmetic drops the encoding, so these values are still as their file had rounded them.
         found |= {key: schema.attrs[key] for key in RECORDS.values() if key in schema.attrs}
     return found
+
+
+def _keeping_default_fill(variable: Any, dtype: np.dtype[Any]) -> dict[str, Any]:
+    """The markers for floats from a file that declared none, where NaN as the fill would harm.
+
+    netCDF4 masks cells that hold netCDF's default fill value, but only while their variable has no
+    ``_FillValue``. As ``missing_value``, NaN leaves those cells masked.
+    """
+    if (default := DEFAULT_FILLS.get(dtype.str[1:])) is None or variable.dtype.kind != "f":
+        return {}
+    if not xarrays.is_worth_streaming(variable):
+        values = variable.to_numpy()
+        if not (values == dtype.type(default)).any():
+            return {}
+        if not np.isnan(values).any():
+            return {"_FillValue": None}
+    return {"missing_value": dtype.type(np.nan)}
 
 
 def numeric_dims(variables: Mapping[Any, Any]) -> set[str]:

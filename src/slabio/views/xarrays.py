@@ -52,7 +52,13 @@ def _encoded_times(variable: Any) -> Any:
     from xarray.coding.times import CFDatetimeCoder, CFTimedeltaCoder
 
     coder = CFTimedeltaCoder() if variable.dtype.kind == "m" else CFDatetimeCoder()
-    result = coder.encode(variable.compute())
+    variable = variable.compute().to_base_variable()
+    if variable.dtype.kind == "M" and variable.size and np.isnat(variable.values).all():
+        # xarray's coder needs a valid date, so it gets one for the units and the calendar alone.
+        counted = coder.encode(variable.copy(data=np.zeros(variable.shape, variable.dtype)))
+        result = counted.copy(data=np.full(variable.shape, NOT_A_TIME))
+    else:
+        result = coder.encode(variable)
     if result.dtype.kind == "f":
         return result
     is_missing = result.values == NOT_A_TIME

@@ -231,3 +231,12 @@ def test_integers_that_float64_rounds_warn(folder, monkeypatch, engine, row):
     with warnings.catch_warnings(action="error"):
         assert slabio.load(path, index="t_ns").coords["t_ns"].values[row] == -(2**53) - 1
         assert slabio.load(path, columns="t_ns").gather()[row] == -(2**53) - 1
+
+
+def test_a_last_row_of_totals_warns(tmp_path):
+    (path := tmp_path / "a.csv").write_text("station,rain\nBern,1\nThun,2\nTotal,3\n")
+    with pytest.warns(UserWarning, match="the last row, 'Total', seems to sum up the others"):
+        assert slabio.load(path).local.tolist() == [[1], [2], [3]]
+    path.write_text("statistic,rain\nsum,3\nmean,1.5\n")
+    with warnings.catch_warnings(action="error"):
+        assert slabio.load(path).shape == (2, 1)

@@ -1,5 +1,6 @@
 """Share the first pass between ranks and threads, and add up what it finds."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
@@ -17,6 +18,11 @@ from slabio.file_formats.csv.text import TextFile
 from slabio.geometry.grid import edges_of
 from slabio.geometry.index import Array, as_array
 from slabio.parallel.scratch import Scratch
+
+_SUMMARY = re.compile(
+    r"(grand )?(totals?|totale|totaal|sum|summe|somme|gesamt|mean|average|mittelwert):?",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,6 +92,12 @@ class CsvSurvey(Survey):
             for found in evidence.rounded
             if dtype.kind == "f"
         ]
+        warnings += [
+            f"{self.file.file.path}: the last row, {values[-1]!r}, seems to sum up the others, but "
+            'is read as data; leave it out with select={"row": slice(-1)}, or start it with #'
+            for _, values in index
+            if _ends_in_summary(values)
+        ]
         return table_catalog(source, labels or None, details, warnings, index)
 
     def _index(
@@ -105,6 +117,14 @@ class CsvSurvey(Survey):
                 values = as_numbers(values, notation)
             index.append((dialect.name(column.position), values))
         return index
+
+
+def _ends_in_summary(labels: Array) -> bool:
+    """Tell whether the last label, and no other, is a word such as "Total"."""
+    is_text = labels.dtype.kind == "O" and len(labels) > 1
+    if not is_text or not _SUMMARY.fullmatch(labels[-1]):
+        return False
+    return not any(map(_SUMMARY.fullmatch, set(labels[:-1])))
 
 
 def conclude(

@@ -18,6 +18,8 @@ from slabio.schema import Coordinate
 from slabio.verbs.convert import convert
 from slabio.verbs.load import load
 from slabio.verbs.save import save
+from slabio.verbs.save_async import save_async
+from slabio.verbs.writer import Writer
 
 if TYPE_CHECKING:
     from slabio.cache import Cache
@@ -33,6 +35,7 @@ __all__ = [
     "FormatError",
     "Layout",
     "Variable",
+    "Writer",
     "convert",
     "distribute",
     "formats",
@@ -40,6 +43,7 @@ __all__ = [
     "load",
     "open",
     "save",
+    "save_async",
     "world",
 ]
 

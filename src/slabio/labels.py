@@ -148,6 +148,25 @@ def make_labels(
     return Labels(name or own.name, names, {**own.attrs, **(attrs or {})}, found)
 
 
+def step_coordinate(dim: str, at: Any) -> Coordinate:
+    """The coordinate of one step or many, from a value or ``(value, attrs)``."""
+    if type(at) in (int, float):
+        return Coordinate(np.asarray(at), ())
+    has_attrs = isinstance(at, tuple) and len(at) == 2 and isinstance(at[1], Mapping)
+    value, given = at if has_attrs else (at, {})
+    attrs: dict[str, Any] = dict(given)
+    first = value[0] if isinstance(value, list | tuple) and value else value
+    if isinstance(value, datetime.datetime) and value.tzinfo is not None:
+        value = value.astimezone(datetime.UTC).replace(tzinfo=None)
+    elif (cftime := sys.modules.get("cftime")) and isinstance(first, cftime.datetime):
+        attrs = {"units": "seconds since 1970-01-01", "calendar": first.calendar, **attrs}
+        value = np.float64(cftime.date2num(value, attrs["units"], attrs["calendar"]))
+    values, own = labels_of(value)
+    if (values := as_numpy(values)).ndim > 1:
+        raise ValueError(f"at= takes one value for each step, not an array of shape {values.shape}")
+    return Coordinate(values, (dim,) * values.ndim, {**(own.attrs if own else {}), **attrs})
+
+
 def _coordinate(name: str, given: Any, dims: tuple[str, ...], shape: Shape) -> Coordinate:
     """Convert one item of ``coords=``: values, or a tuple of them with dimensions or attributes."""
     if not isinstance(name, str) or not name or "/" in name:

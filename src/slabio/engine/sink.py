@@ -53,10 +53,20 @@ class PackedSink(Sink, ABC):
     """Whether places must be reserved in C order. Such a sink must take any rows of a unit."""
     growth: int = 1
     """How many times larger than its values a unit may be once encoded, as text is."""
+    unit_bytes: int | None = None
+    """The size of every encoded unit, if it is known beforehand, as it is without filters."""
 
     @abstractmethod
     def encode(self, batch: Batch, files: Outputs, scratch: Scratch) -> list[Buffer]:
         """Each unit's bytes. They are kept for a while, so they must not lie in `scratch`."""
+
+    def encode_in_scratch(self, batch: Batch, files: Outputs, scratch: Scratch) -> Sequence[Buffer]:
+        """`encode` for bytes that are written at once, so that they need not leave `scratch`."""
+        return self.encode(batch, files, scratch)
+
+    def as_stored(self, block: Array) -> Buffer | None:
+        """The memory of `block`, if that is a whole encoded unit as it is."""
+        return None
 
 
 class LibrarySink(Sink):

@@ -138,6 +138,12 @@ class Partition:
         )
 
     @cached_property
+    def key(self) -> tuple[Any, ...]:
+        """A value that is equal for partitions that give each rank the same slab."""
+        edges = tuple(tuple(map(int, self.grid.edges[axis])) for axis in self.axes)
+        return self.shape, self.axes, edges, self.ranks
+
+    @cached_property
     def _block_of_rank(self) -> dict[int, int]:
         return {rank: block for block, rank in enumerate(self.ranks or ())}
 

@@ -127,9 +127,12 @@ class Steps:
         """Whether one thread may take steps while another communicates."""
         return True
 
+    def before_finalize(self, finish: Callable[[], None]) -> None:
+        """Have `finish` called if the program finalises MPI itself, while MPI can still be used."""
+
     @contextmanager
     def within(self, seconds: float) -> Iterator[None]:
-        """Where it is possible, a step that waits this long for a rank raises `TimeoutError`.
+        """In this block, a step that waits so long for a rank raises `TimeoutError`.
 
         These steps are then unusable, so this is for a duplicate.
         """
@@ -147,11 +150,12 @@ class Steps:
         return True
 
     @contextmanager
-    def together(self) -> Iterator[None]:
+    def together(self, *, ends_with_step: bool = False) -> Iterator[None]:
         """A block of steps that all ranks leave alike, wherever in it one of them raises.
 
         Every step begins with the same message, so a rank that fails between two steps can tell
-        the others in whichever they take next. Ctrl-C waits for the work of a step.
+        the others in whichever they take next. Ctrl-C waits for the work of a step. A block that
+        `ends_with_step` needs no further message to close it.
         """
         earlier = sys.exception()
         with interrupts.held():
@@ -167,7 +171,8 @@ class Steps:
                         raise cause from error
                     cause = cause.__context__
                 self.agree(partial(_raise, error))
-            self.agree(lambda: None)
+            if not ends_with_step:
+                self.agree(lambda: None)
 
     def ask_root(self, work: Callable[[], T], answer: Callable[[list[T]], Sequence[U]]) -> U:
         """Send each rank's result to rank 0, which gives each its own answer."""

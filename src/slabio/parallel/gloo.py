@@ -7,6 +7,7 @@ members take part in making it, which ``new_group`` does not allow in general.
 
 from __future__ import annotations
 
+import math
 import socket
 import weakref
 from collections.abc import Sequence
@@ -110,7 +111,7 @@ class GlooSteps(GroupSteps):
         options = dist.AllreduceOptions()
         options.reduceOp = dist.ReduceOp.MAX
         with activity.phase("waiting"):
-            _wait(self._gloo.allreduce([_tensor(numbers)], options))
+            _wait(self._gloo.allreduce([_tensor(numbers)], options), self._limit)
 
     def _send_from(self, root: int, data: memoryview) -> None:
         options = dist.BroadcastOptions()
@@ -131,10 +132,12 @@ class GlooSteps(GroupSteps):
             _wait(self._gloo.alltoall_base(*tensors, out_sizes, sizes, dist.AllToAllOptions()))
 
 
-def _wait(work: Any) -> None:
+def _wait(work: Any, limit: float = math.inf) -> None:
     try:
-        work.wait(timedelta(seconds=activity.PATIENCE))
+        work.wait(timedelta(seconds=min(activity.PATIENCE, limit)))
     except RuntimeError:  # A time-out leaves the operation running. A failure is raised again.
+        if not work.is_completed() and limit < math.inf:
+            raise TimeoutError(f"the other ranks did not join within {limit:g} s") from None
         if not work.is_completed():
             activity.warn_of_waiting()
         work.wait()

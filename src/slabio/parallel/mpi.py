@@ -9,13 +9,13 @@ from __future__ import annotations
 import math
 import os
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
 from mpi4py import MPI
 
+from slabio import activity
 from slabio.geometry.index import Array
 from slabio.parallel import cores
 from slabio.parallel.comm import Comm, Runs, Steps
@@ -25,6 +25,7 @@ _SPIN_SECONDS = 0.002
 _STEPS_KEY = MPI.Comm.Create_keyval()
 _abandoned: list[MPI.Request] = []
 """A collective operation cannot be cancelled, and its request keeps its buffer alive."""
+_finishers: set[Callable[[], None]] = set()
 
 
 class MpiComm(Comm):
@@ -62,16 +63,20 @@ def _survey_hosts(mpi: MPI.Intracomm) -> int:
 
 def _wait(request: MPI.Request, *, nap: bool = True, limit: float = math.inf) -> None:
     """Wait without holding on to a core that a late rank, or its threads, may need."""
-    start = time.monotonic()
-    while not request.Test():
-        waited = time.monotonic() - start
-        if waited > limit:
-            _abandoned.append(request)
-            raise TimeoutError(f"the other ranks did not join within {limit:g} s")
-        if nap and waited > _SPIN_SECONDS:
-            time.sleep(min(waited / 50, 0.002))
-        else:
-            os.sched_yield()
+    start, has_warned = time.monotonic(), False
+    with activity.phase("waiting" if nap else "exchanging"):
+        while not request.Test():
+            waited = time.monotonic() - start
+            if waited > limit:
+                _abandoned.append(request)
+                raise TimeoutError(f"the other ranks did not join within {limit:g} s")
+            if waited > activity.PATIENCE and not has_warned:
+                has_warned = True
+                activity.warn_of_waiting()
+            if nap and waited > _SPIN_SECONDS:
+                time.sleep(min(waited / 50, 0.002))
+            else:
+                os.sched_yield()
 
 
 def _message(runs: Runs) -> Any:
@@ -79,8 +84,6 @@ def _message(runs: Runs) -> Any:
 
 
 class MpiSteps(GroupSteps):
-    _limit = math.inf
-
     def __init__(self, mpi: MPI.Intracomm, hosts: int) -> None:
         self._mpi, self.rank, self.size, self.hosts = mpi, mpi.Get_rank(), mpi.Get_size(), hosts
         if mpi.Get_topology() == MPI.CART:
@@ -97,15 +100,14 @@ class MpiSteps(GroupSteps):
     def allows_threads(self) -> bool:
         return MPI.Query_thread() == MPI.THREAD_MULTIPLE
 
-    @contextmanager
-    def within(self, seconds: float) -> Iterator[None]:
-        self._limit = seconds
-        try:
-            yield
-        finally:
-            self._limit = math.inf
+    def before_finalize(self, finish: Callable[[], None]) -> None:
+        # Finalisation begins by deleting the attributes of COMM_SELF.
+        if finish not in _finishers:
+            _finishers.add(finish)
+            MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=lambda *_: finish()), True)
 
     def swap(self, sent: Runs, received: Runs) -> None:
+        activity.count("exchanging", int(sent.sizes.sum()))
         _wait(self._mpi.Ialltoallv(_message(sent), _message(received)), nap=False)
 
     def _maximum(self, numbers: Array) -> None:

@@ -7,9 +7,11 @@ take the same kind of step. MPI and PyTorch each supply the operations.
 from __future__ import annotations
 
 import enum
+import math
 import pickle
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from operator import itemgetter
 from typing import Any, TypeVar
@@ -55,6 +57,9 @@ class _Kind(enum.IntEnum):
 
 class GroupSteps(Steps, ABC):
     """The steps of several ranks. A subclass supplies `swap` and the abstract operations."""
+
+    _limit = math.inf
+    """The seconds after which `_maximum`, with which every step begins, raises `TimeoutError`."""
 
     @abstractmethod
     def _maximum(self, numbers: Array) -> None:
@@ -154,6 +159,14 @@ class GroupSteps(Steps, ABC):
             self.agree(partial(_raise_any, error))
         answered: list[int] = own[1 : own[0] + 1].tolist()
         return answered
+
+    @contextmanager
+    def within(self, seconds: float) -> Iterator[None]:
+        self._limit = seconds
+        try:
+            yield
+        finally:
+            self._limit = math.inf
 
     def is_agreed(self, error: BaseException) -> bool:
         return "_agreed" in vars(error)

@@ -101,6 +101,12 @@ class Conversion:
     filling: Filling | None = None
     meter: ErrorMeter | None = None
 
+    def leaves_alone(self, given: np.dtype[Any]) -> bool:
+        """Whether a block of the type `given` is stored as it is."""
+        changes = self.packing, self.rounding, self.recount, self.filling
+        types = [self.dtype, *(dtype for _, dtype in self.casts)]
+        return all(change is None for change in changes) and all(t == given for t in types)
+
     def __call__(self, block: Array) -> Array:
         if self.filling is None or (missing := self.filling.cells(block)) is None:
             return self._stored(block)

@@ -23,7 +23,7 @@ from slabio.file_formats.conventions import (
 from slabio.labels import Labels, as_numpy, coordinate_of, is_xarray, labels_of, make_labels
 from slabio.loading.digest import digest, summary
 from slabio.saving import encodings
-from slabio.schema import Attrs, Coordinate, Schema, group_of, leaf_of, native
+from slabio.schema import Attrs, Coordinate, Schema, group_of, leaf_of, native, own_copy
 from slabio.views import xarrays
 from slabio.views.joined import other_units, same_value
 from slabio.views.reshaped import expanded
@@ -96,9 +96,9 @@ class Item:
         schema, data = self.schema, self.data
         text = f"shape {schema.shape}, type {schema.dtype}, dimensions {schema.dims}"
         if isinstance(data, Slabs):
-            return (
-                f"{text}, split along {data.partition.axes} at {summary(data.partition.grid.edges)}"
-            )
+            slabs = data.partition
+            order = "" if slabs.ranks is None else f" among the ranks {summary(slabs.ranks)}"
+            return f"{text}, split along {slabs.axes} at {summary(slabs.grid.edges)}{order}"
         if isinstance(data, MemorySource):
             return f"{text}, not split, values with digest {digest(data.values):x}"
         return text
@@ -279,14 +279,18 @@ def _add(items: dict[str, Item], name: str, item: Item, labels: Labels) -> None:
     items[name] = _as_label(item, items[name]) if name in items else item
 
 
-def _add_coordinate(items: dict[str, Item], name: str, coord: Coordinate) -> None:
+def coordinate_item(coord: Coordinate) -> Item:
     values, attrs = coord.values, coord.attrs
     if values.dtype.kind in "Mm":
         values, units = as_cf_times(values)
         attrs = {**attrs, **units}
     schema = Schema(values.shape, values.dtype, coord.dims, attrs)
-    item = Item(schema, MemorySource(schema, values), True, coord._dropped)
-    item = replace(item, is_dates=coord.values.dtype.kind == "M", is_decoded=True)
+    data, is_dates = MemorySource(schema, values), coord.values.dtype.kind == "M"
+    return Item(schema, data, True, coord._dropped, is_dates=is_dates, is_decoded=True)
+
+
+def _add_coordinate(items: dict[str, Item], name: str, coord: Coordinate) -> None:
+    item = coordinate_item(coord)
     check_same_values(name, items.get(name), item)
     items[name] = _as_label(items[name], item) if name in items else item
 
@@ -318,6 +322,35 @@ def check_same_values(name: str, known: Item | None, item: Item) -> None:
             f"the variables of this save disagree on the coordinate {name!r}; rename one, or put "
             "the variables into different groups"
         )
+
+
+def at_step(contents: Contents, dim: str, coord: Coordinate) -> Contents:
+    """`contents`, with `coord` as the coordinate `dim` of all variables that are not static."""
+    items = dict(contents.items)
+    places = {n: posixpath.join(group_of(n), dim) for n in contents.data if not items[n].is_static}
+    for place in dict.fromkeys(places.values()):
+        if place in places:
+            raise ValueError(f"the data has a variable {place!r}; pass either that or at=")
+        items[place] = coordinate_item(coord)
+    for name, place in places.items():
+        if place not in (schema := items[name].schema).coords:
+            items[name] = replace(
+                items[name], schema=replace(schema, coords=(*schema.coords, place))
+            )
+    return replace(contents, items=with_coordinates(items))
+
+
+def copied(contents: Contents) -> Contents:
+    """`contents` with its own copy of all values and attributes that lie in memory."""
+    items = {}
+    for name, item in contents.items.items():
+        schema, data = replace(item.schema, attrs=own_copy(item.schema.attrs)), item.data
+        if isinstance(data, Slabs):
+            data = replace(data, local=data.local.copy())
+        elif isinstance(data, MemorySource):
+            data = MemorySource(schema, data.values.copy())
+        items[name] = replace(item, schema=schema, data=data)
+    return replace(contents, items=items, groups=own_copy(contents.groups))
 
 
 def with_coordinates(items: Mapping[str, Item]) -> dict[str, Item]:

@@ -8,6 +8,7 @@ from slabio.engine.collective.routing import Placement, Slabs
 from slabio.engine.source import Source
 from slabio.saving.conversion import Conversion
 from slabio.saving.items import Item
+from slabio.schema import Schema
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,6 +23,10 @@ class Job:
     """What every rank is to warn of before it writes."""
     width: int | None = None
     """For text that is stored as characters: their number, which is the length of a last axis."""
+    axis: int | None = None
+    """In an append, the axis along which the variable grows."""
+    stored: Schema | None = None
+    """The variable in the file, if it is written step by step."""
 
     def data_of(self, item: Item) -> Slabs | Source:
         """The item's values, with the axes of the stored variable."""

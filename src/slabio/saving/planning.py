@@ -56,7 +56,9 @@ def make_plan(
                 created[name], conversion = new_variable(name, shaped, settings, format, existing)
                 new_axes = (0,) if created[name].ndim > item.schema.ndim else ()
                 cells = whole(created[name].shape)
-                jobs[name] = Job(name, new_axes, Placement(cells, cells), conversion)
+                dims = created[name].dims
+                axis = dims.index(settings.append) if settings.append in dims else None
+                jobs[name] = Job(name, new_axes, Placement(cells, cells), conversion, axis=axis)
             if Ability.LABELS in format.abilities:
                 check_listed_coordinates(name, contents.items, path)
         if format.shares_dims and not (contents.is_verbatim and existing is None):

@@ -74,11 +74,16 @@ class Settings:
     variables: Mapping[str, Mapping[str, Any]] | None = None
     """The options of single variables, which `of` applies over those of the call."""
     losses: Losses | None = None
+    replaces: bool = False
+    """Whether an append starts the file afresh, as the first one of a `Writer` may."""
+    first_step: int | None = None
+    """For an append to a series of files: the next number, if the data has none of its own."""
 
     @property
     def updates(self) -> bool:
         """Whether the save keeps what the file already holds."""
-        return self.mode == "a" or self.append is not None or self.needs_file
+        keeps = self.mode == "a" or self.append is not None or self.needs_file
+        return keeps and not self.replaces
 
     @property
     def needs_file(self) -> bool:
@@ -196,7 +201,10 @@ class Settings:
                 self.compression not in (None, "none") or self.level is not None,
                 Ability.CHUNKS,
             ),
-            "be extended with append=": (self.append is not None, Ability.APPEND),
+            "be extended with append=": (
+                self.append is not None and self.first_step is None,
+                Ability.APPEND,
+            ),
             "be updated with region=": (self.region is not None, Ability.REGION),
         }
         for what, (asked, ability) in needs.items():

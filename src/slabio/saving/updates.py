@@ -103,12 +103,12 @@ def check_already_there(name: str, item: Item, existing: Catalog, settings: Sett
             f'{path} already has a variable {name!r}; use region= to overwrite it, or mode="w"'
         )
     stored, what = existing.variables[name], f"{path}: {name}"
-    recount = _recount(item, stored.schema, what)
+    recount = recount_into(item, stored.schema, what)
     settings = settings.of(name, item)
 
     def is_stored_alike(values: Array, cells: Indices) -> bool:
         with suppress(TypeError, ValueError):
-            conversion = _conversion(item, stored.schema, settings, what)
+            conversion = conversion_into(item, stored.schema, settings, what)
             return same_value(read(stored, cells), conversion(values))
         return False
 
@@ -182,8 +182,9 @@ def plan_append(
         extents[stored_name] = (start, stop)
         target = tuple(range(start, stop) if a == axis else range(n) for a, n in enumerate(shape))
         changes[stored_name] = Change((*shape[:axis], stop, *shape[axis + 1 :]), target)
-        conversion = _conversion(item, stored, settings.of(name, item), what)
-        jobs[stored_name] = Job(name, new_axes, Placement(target, whole(shape)), conversion)
+        conversion = conversion_into(item, stored, settings.of(name, item), what)
+        placement = Placement(target, whole(shape))
+        jobs[stored_name] = Job(name, new_axes, placement, conversion, axis=axis)
     _check_in_step(extents, dim, format.shares_dims or "netcdf" in existing.details, existing, path)
     if (index := index_coordinate(existing.variables, dim)) in jobs:
         job, what = jobs[index], f"{path}: {index}"
@@ -293,12 +294,12 @@ def plan_region(contents: Contents, settings: Settings, existing: Catalog) -> Up
             order.append(np.zeros(len(cells), np.int64) if repeated else positions)
         new_axes = tuple(axis for axis in range(stored.ndim) if axis not in lengths)
         changes[stored_name] = Change(stored.shape, tuple(target))
-        conversion = _conversion(item, stored, settings.of(name, item), what)
+        conversion = conversion_into(item, stored, settings.of(name, item), what)
         jobs[stored_name] = Job(name, new_axes, Placement(tuple(target), tuple(order)), conversion)
     return changes, jobs
 
 
-def _recount(item: Item, stored: Schema, what: str) -> Recount | None:
+def recount_into(item: Item, stored: Schema, what: str) -> Recount | None:
     """Return the conversion of times to the file's units, if they need one.
 
     Any other difference in units is an error.
@@ -325,14 +326,14 @@ def _check_fill_value(asked: Any, stored: Schema, what: str) -> None:
     raise ValueError(f"{what} has _FillValue={known} in the file, not fill_value={asked}")
 
 
-def _conversion(item: Item, stored: Schema, settings: Settings, what: str) -> Conversion:
+def conversion_into(item: Item, stored: Schema, settings: Settings, what: str) -> Conversion:
     """Return the conversion of an item's values for an existing variable.
 
     Values are stored exactly, or packed and rounded as the variable's attributes say; anything else
     is an error. `settings` are the variable's own, from `Settings.of`.
     """
     given = item.schema
-    recount = _recount(item, stored, what)
+    recount = recount_into(item, stored, what)
     if (
         (fill := settings.fill_value) is not None
         and fill is not False

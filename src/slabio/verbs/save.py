@@ -5,13 +5,20 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from slabio import activity
 from slabio.construct import with_distarrays
 from slabio.loading.paths import PathLike
-from slabio.parallel.comm import steps_of
+from slabio.parallel.comm import Comm, steps_of
 from slabio.parallel.launch import as_comm, warn_if_presumed_alone
+from slabio.saving.background import SAVES
 from slabio.saving.items import Contents, arrays_in, collect
+from slabio.saving.session import store
 from slabio.saving.settings import Settings
-from slabio.saving.storing import store
+
+_SETTINGS = (
+    *("mode", "append", "region", "dtype", "chunks", "compression", "level", "fill_value"),
+    *("keepbits", "max_error", "pack", "variables", "durable", "format"),
+)
 
 
 def save(
@@ -94,35 +101,58 @@ def save(
     <Variable 'rain' (time: 3, y: 2, x: 4) int64>
     """
     data = with_distarrays(data, comm)
-    arrays = arrays_in(data)
-    communicator = arrays[0].comm if arrays else as_comm(comm)
-    if comm is None:
-        warn_if_presumed_alone(communicator)
-    steps = steps_of(communicator)
+    communicator = communicator_of(data, comm)
 
     def check() -> tuple[Contents, Settings]:
-        others = [array.comm for array in arrays] + ([] if comm is None else [as_comm(comm)])
-        if any(other != communicator and other.size * communicator.size > 1 for other in others):
-            raise ValueError("the arrays of one save, and its comm=, must share one communicator")
-        settings = Settings(
+        check_communicators(data, comm, communicator)
+        settings = settings_of(
             path,
-            mode,
-            append,
-            region,
-            dtype,
-            chunks,
-            compression,
-            level,
-            fill_value,
-            durable,
-            format,
-            options,
+            mode=mode,
+            append=append,
+            region=region,
+            dtype=dtype,
+            chunks=chunks,
+            compression=compression,
+            level=level,
+            fill_value=fill_value,
             keepbits=keepbits,
             max_error=max_error,
             pack=pack,
             variables=variables,
+            durable=durable,
+            format=format,
+            **options,
         )
-        return collect(data, name, attrs), settings.normalised()
+        SAVES.wait_for(settings.path)
+        return collect(data, name, attrs), settings
 
-    with steps.together():
-        store(steps, *steps.agree(check))
+    with activity.call("save", path, communicator):
+        steps = steps_of(communicator)
+        with steps.together():
+            store(steps, *steps.agree(check))
+
+
+def settings_of(path: PathLike, **arguments: Any) -> Settings:
+    """The checked settings for keyword arguments of `save`. Unknown ones go to the format."""
+    own = {key: arguments.pop(key) for key in _SETTINGS if key in arguments}
+    return Settings(path, options=arguments, **own).normalised()
+
+
+def communicator_of(data: Any, comm: Any) -> Comm:
+    """The ranks that save `data`: those of its first `DistArray`, or else those of `comm`."""
+    arrays = arrays_in(data)
+    communicator = arrays[0].comm if arrays else as_comm(comm)
+    if comm is None:
+        warn_if_presumed_alone(communicator)
+    return communicator
+
+
+def check_communicators(data: Any, comm: Any, communicator: Comm) -> None:
+    others = [array.comm for array in arrays_in(data)] + ([] if comm is None else [as_comm(comm)])
+    for other in others:
+        if (
+            other is not communicator
+            and other.size * communicator.size > 1
+            and other != communicator
+        ):
+            raise ValueError("the arrays of one save, and its comm=, must share one communicator")

@@ -11,7 +11,7 @@ from slabio.engine.collective.fetching import Patchwork, joined
 from slabio.engine.collective.routing import Round
 from slabio.engine.sink import Allocator, Batch, DirectSink, PackedSink, Sink
 from slabio.engine.storage.files import Buffer
-from slabio.engine.storage.output import Outputs
+from slabio.engine.storage.output import OutputFile, Outputs
 from slabio.engine.threads import batch_size, run
 from slabio.geometry.grid import BlockIndex, block_of
 from slabio.geometry.index import Array
@@ -119,9 +119,14 @@ class Writing:
         self.steps.agree(lambda: self._write_at(sink, offsets, encoded))
 
     def _write_at(self, sink: PackedSink, offsets: Sequence[int], encoded: list[Buffer]) -> None:
-        """Units that follow one another in the file make one write."""
-        start = 0
-        for stop, (offset, data) in enumerate(zip(offsets, encoded, strict=True), 1):
-            if stop == len(encoded) or offsets[stop] != offset + len(data):
-                self.files.get(sink.output).write_parts(encoded[start:stop], offsets[start])
-                start = stop
+        if encoded:
+            write_runs(self.files.get(sink.output), offsets, encoded)
+
+
+def write_runs(file: OutputFile, offsets: Sequence[int], encoded: Sequence[Buffer]) -> None:
+    """Write encoded units. Those that follow one another in the file make one write."""
+    start = 0
+    for stop, (offset, data) in enumerate(zip(offsets, encoded, strict=True), 1):
+        if stop == len(encoded) or offsets[stop] != offset + len(data):
+            file.write_parts(encoded[start:stop], offsets[start])
+            start = stop

@@ -299,5 +299,11 @@ class Outputs(ExitStack):
                 self.push(lambda kind, *_: None if kind else self._sync(folder))
             self._unsynced[folder] += keys
 
+    def abandon(self) -> None:
+        """Close the files without completing their writes."""
+        self.pop_all()
+        for file in self._open.values():
+            file.abandon()
+
     def _sync(self, folder: str) -> None:
         sync_files(folder, self._unsynced.pop(folder))

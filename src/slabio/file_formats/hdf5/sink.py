@@ -6,10 +6,11 @@ from dataclasses import dataclass
 
 from slabio.engine.chunked.chunks import ChunkCodec, covers
 from slabio.engine.sink import Batch, PackedSink
-from slabio.engine.storage.files import Buffer
+from slabio.engine.storage.files import Buffer, bytes_of
 from slabio.engine.storage.output import Output, Outputs
 from slabio.file_formats.hdf5.storage import ChunkIndex
 from slabio.geometry.grid import Grid, block_of
+from slabio.geometry.index import Array
 from slabio.parallel.scratch import Scratch
 
 
@@ -24,7 +25,24 @@ class ChunkSink(PackedSink):
 
     task_bytes = 2**20  # Each task ends with a turn at HDF5's index.
 
+    def __post_init__(self) -> None:
+        self.unit_bytes = None if self.codec.filters else self.codec.nbytes
+
+    def as_stored(self, block: Array) -> Buffer | None:
+        codec = self.codec
+        is_chunk = block.shape == codec.shape and block.dtype == codec.dtype
+        return (
+            bytes_of(block) if self.unit_bytes and is_chunk and block.flags.c_contiguous else None
+        )
+
     def encode(self, batch: Batch, files: Outputs, scratch: Scratch) -> list[Buffer]:
+        # An unfiltered chunk may be the caller's own memory, which needs no copy.
+        return [
+            data.tobytes() if self.codec.filters or scratch.holds(data) else data
+            for data in self.encode_in_scratch(batch, files, scratch)
+        ]
+
+    def encode_in_scratch(self, batch: Batch, files: Outputs, scratch: Scratch) -> list[Array]:
         cells, old = [block_of(unit) for unit, _ in batch], None
         if self.old is not None:
             kept = [block_of(unit) for unit, _ in batch if not covers(self.grid, unit)]
@@ -33,9 +51,4 @@ class ChunkSink(PackedSink):
         chunks = self.codec.assemble(
             batch, scratch, old, lambda n: f"{self.output.target}: chunk {cells[n]} of {self.name}"
         )
-        # An unfiltered chunk may be the caller's own memory, which needs no copy.
-        is_filtered = bool(self.codec.filters)
-        return [
-            data.tobytes() if is_filtered or scratch.holds(data) else data
-            for data in self.codec.encode(chunks, scratch)
-        ]
+        return self.codec.encode(chunks, scratch)

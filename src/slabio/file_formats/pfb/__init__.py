@@ -11,7 +11,7 @@ from slabio.engine.commit.staging import Stage
 from slabio.engine.storage.ranges import File
 from slabio.file_formats.base import Ability, Catalog, FileWriter, Plan
 from slabio.file_formats.pfb.reader import inspect
-from slabio.file_formats.pfb.series import SeriesWriter, is_series
+from slabio.file_formats.pfb.series import SeriesWriter, files_of, is_series
 from slabio.file_formats.pfb.writer import PfbWriter
 from slabio.file_formats.single import FileFormat
 
@@ -34,6 +34,9 @@ class Pfb(FileFormat):
         if dtype.kind not in "biuf":
             raise TypeError(f"{path}: PFB holds real numbers, not {dtype}")
         return np.dtype(np.float64)
+
+    def numbered_files(self, path: str) -> dict[int, list[str]] | None:
+        return files_of(path) if is_series(path) else None
 
     def writer(self, stage: Stage, plan: Plan) -> FileWriter:
         if stage.path.lower().endswith(".pfsb"):

@@ -31,6 +31,20 @@ def is_series(path: str) -> bool:
     return NUMBER.search(os.path.basename(path)) is not None
 
 
+def files_of(path: str) -> dict[int, list[str]]:
+    """The existing files of a series by number, each with its ``.dist`` if it has one."""
+    folder, pattern = os.path.split(path)
+    before, _, after = NUMBER.split(pattern, 1)
+    numbered = re.compile(f"{re.escape(before)}([0-9]+){re.escape(after)}")
+    names = set(os.listdir(folder))
+    numbers = [int(match[1]) for match in map(numbered.fullmatch, names) if match]
+    return {
+        number: [os.path.join(folder, n) for n in (f"{name}.dist", name) if n in names]
+        for number in sorted(numbers)
+        if (name := _numbered(pattern, number)) in names
+    }
+
+
 @dataclass
 class SeriesWriter(FileWriter):
     """Writes each step along the first dimension to a file of its own."""
@@ -66,7 +80,8 @@ class SeriesWriter(FileWriter):
                 "step coordinate; put the number in the name"
             )
         if name is None:
-            return list(range(schema.shape[0]))
+            first = self.plan.first_step or 0
+            return list(range(first, first + schema.shape[0]))
         values = read(self.plan.coordinates[name]).ravel()
         if (
             values.dtype.kind not in "iuf"
@@ -81,10 +96,13 @@ class SeriesWriter(FileWriter):
 
     def _step_coordinate(self, schema: Schema, dim: str | None) -> str | None:
         """Return the name of the coordinate that numbers the files, if there is one."""
+        # A writer gives a single step its axis, but the step's coordinates stay scalars.
+        is_one = dim is None or (self.plan.first_step is not None and schema.shape[0] == 1)
         along = {
             name: coord
             for name in schema.coords
-            if (coord := self.plan.coordinates[name].schema).dims == ((dim,) if dim else ())
+            if (coord := self.plan.coordinates[name].schema).dims == (dim,)
+            or (is_one and not coord.dims)
         }
         named = [name for name in along if leaf_of(name) == "step"]
         marked = [name for name, c in along.items() if c.attrs.get("long_name") == STEP_NUMBER]

@@ -157,8 +157,9 @@ class ZarrWriter(FileWriter):
     def _objects_beyond(self, key: str, node: Node, shape: Shape) -> Iterator[str]:
         found = describe(node, key, self._store.name(join(key, node.mark)))
         old, new = (Grid.regular(s, node.object_shape).counts for s in (found.schema.shape, shape))
-        blocks = [range(b if b < a else 0, a) for a, b in zip(old, new, strict=True)]
-        return (found.keys % block for block in itertools.product(*blocks))
+        for axis, kept in enumerate(new):
+            blocks = [*map(range, old[:axis]), range(kept, old[axis]), *map(range, old[axis + 1 :])]
+            yield from (found.keys % block for block in itertools.product(*blocks))
 
     def free_space(self) -> None:
         for key in itertools.chain(*self._dropped):

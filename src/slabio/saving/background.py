@@ -1,0 +1,86 @@
+"""Work that goes on in a thread while the caller computes.
+
+The thread takes its collective steps on a communicator of its own, and all ranks give it the same
+tasks in the same order.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+import warnings
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+
+from slabio.parallel.comm import Steps
+
+MOST_WAITING = 2
+"""The number of tasks, each with its copy of the data, that may be unfinished at a time."""
+
+_has_warned = threading.Event()
+
+
+def can_work_in_background(steps: Steps) -> bool:
+    """Whether MPI's thread level allows it on every rank. If not, warn once. Collective."""
+    if not steps.most(lambda: not steps.allows_threads()):
+        return True
+
+    def warn() -> None:
+        if not _has_warned.is_set():
+            _has_warned.set()
+            warnings.warn(
+                "MPI was initialised without MPI_THREAD_MULTIPLE, so slabio writes in the "
+                'foreground; leave mpi4py.rc.thread_level at "multiple"',
+                RuntimeWarning,
+                stacklevel=2,
+            )
+
+    steps.agree(warn)
+    return False
+
+
+class Queue:
+    """Tasks that one thread runs in order. The interpreter waits for them before it exits."""
+
+    def __init__(self) -> None:
+        self._executor: ThreadPoolExecutor | None = None
+        self._process = os.getpid()
+        self._tasks: deque[tuple[str, Future[None]]] = deque()
+
+    def add(self, path: str, task: Callable[[], None]) -> Future[None]:
+        self._forget_parent()
+        self._executor = self._executor or ThreadPoolExecutor(1, "slabio background")
+        self._tasks.append((path, future := self._executor.submit(task)))
+        return future
+
+    def shorten(self, length: int) -> list[Future[None]]:
+        """Wait until only the last `length` tasks are left, and return the others."""
+        self._forget_parent()
+        finished = []
+        while len(self._tasks) > length:
+            wait([self._tasks[0][1]])
+            finished.append(self._tasks.popleft()[1])
+        return finished
+
+    def wait_for(self, path: str) -> None:
+        """Wait for the tasks that write to `path`, or to a part of it or around it."""
+        self._forget_parent()
+        if self._tasks:
+            own = os.path.realpath(path) + os.sep
+            others = [(os.path.realpath(p) + os.sep, future) for p, future in list(self._tasks)]
+            wait([f for other, f in others if own.startswith(other) or other.startswith(own)])
+
+    def close(self) -> None:
+        if self._executor is not None:
+            self._executor.shutdown()
+            self._executor = None
+
+    def _forget_parent(self) -> None:
+        """A forked child has the queue, but not its thread."""
+        if self._process != os.getpid():
+            self._executor, self._process, self._tasks = None, os.getpid(), deque()
+
+
+SAVES = Queue()
+"""The calls of ``save_async``."""

@@ -1,0 +1,215 @@
+"""The collective phases of writing to a path: plan and lay out, write, commit.
+
+A `Session` goes through them, and for an append it can go on with further steps and commits by
+the same plan. `store`, on which ``save`` and ``convert`` rest, is a session with one write.
+"""
+
+from __future__ import annotations
+
+import errno
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
+
+from slabio import activity
+from slabio.engine.collective.lanes import Track
+from slabio.engine.collective.routing import ROUND_BYTES, Slabs
+from slabio.engine.collective.stepping import Blocks, Stepper
+from slabio.engine.sink import Sink
+from slabio.engine.storage.output import Outputs, may_use_threads, uses_mpiio
+from slabio.engine.storage.probing import is_folder
+from slabio.engine.threads import unthreaded
+from slabio.errors import FileChangedError
+from slabio.loading.catalogs import warn
+from slabio.loading.digest import summary
+from slabio.parallel import interrupts
+from slabio.parallel.comm import Steps
+from slabio.saving.aliasing import detached_from
+from slabio.saving.bulk import Progress, write_all
+from slabio.saving.items import Contents
+from slabio.saving.jobs import Job
+from slabio.saving.ranges import with_ranges
+from slabio.saving.settings import Settings
+from slabio.saving.stepwise import Budget, next_steps
+from slabio.saving.target import Target, naming_errors
+
+
+def store(
+    steps: Steps,
+    contents: Contents,
+    settings: Settings,
+    *,
+    nbytes: int = ROUND_BYTES,
+    progress: Progress | None = None,
+) -> None:
+    """Write `contents`, with about `nbytes` of values in memory at a time on each rank."""
+    is_metered = steps.most(lambda: progress is not None or settings.losses is not None)
+    session = Session(steps, settings)
+    budget = None if is_metered else Budget(data=min(nbytes, ROUND_BYTES), converted=ROUND_BYTES)
+    session.begin(contents, budget, nbytes=nbytes, progress=progress, drain=True)
+    session.commit()
+    if settings.losses is not None:
+        settings.losses.gather(steps, contents, session.jobs)
+
+
+class Session:
+    """The writing of one path by one plan. Every method but `abandon` is collective.
+
+    An error is raised on every rank, once all that was not committed has been undone and the
+    session is closed.
+    """
+
+    def __init__(self, steps: Steps, settings: Settings) -> None:
+        self.steps, self.settings = steps, settings
+        self._mpiio = steps.agree(lambda: uses_mpiio(steps.size, steps.hosts))
+        self._target = Target(settings, self._mpiio, steps.hosts, steps.size)
+        self._files = Outputs()
+        self._naming = partial(naming_errors, settings.path)
+        self._is_laid_out = self._has_kept_steps = False
+        self.jobs: dict[str, Job] = {}
+        self.stepper: Stepper | None = None
+        """Set by `begin` if further steps can follow."""
+        self.has_changes = False
+        """Whether anything has been written since the last commit."""
+
+    def begin(
+        self,
+        contents: Contents,
+        budget: Budget | None,
+        *,
+        nbytes: int = ROUND_BYTES,
+        progress: Progress | None = None,
+        drain: bool = False,
+    ) -> None:
+        """Plan, lay out and write `contents`.
+
+        An append that stays within `budget` is written by a `Stepper`. `drain` says that a commit
+        comes next.
+        """
+        steps, settings = self.steps, self.settings
+        if steps.size > 1:
+            steps.same(lambda: facts_of(contents, settings) | {"SLABIO_IO": str(self._mpiio)})
+        if settings.region is not None:
+            contents = steps.agree(partial(detached_from, settings.path, contents))
+        contents = with_ranges(steps, contents, settings)
+        with self._guarded():
+            lay_out = self._naming()(partial(self._target.lay_out, contents, budget))
+            jobs, folder = steps.from_root(lay_out)
+            self.jobs = {name: job for name, (job, _) in jobs.items()}
+            self._is_laid_out = self.has_changes = True
+            steps.agree(partial(self._check_start, folder))
+            activity.count(
+                "data", sum(contents.items[j.item].schema.nbytes for j, _ in jobs.values())
+            )
+            whole = {name: pair for name, pair in jobs.items() if pair[0].stored is None}
+            if whole or not jobs:
+                scratch_file = None if folder is None else self._target.scratch_file
+                writer, items = self._target.writer, contents.items
+                write_all(steps, items, whole, self._files, writer, scratch_file, nbytes, progress)
+            if len(whole) < len(jobs):
+                self._begin_steps(
+                    contents, {n: p for n, p in jobs.items() if n not in whole}, drain
+                )
+            steps.agree(lambda: None)
+
+    def append(
+        self, blocks: Blocks, count: int, *, drain: bool, wish: Callable[[], bool] = bool
+    ) -> bool:
+        """Write further steps, as `Stepper.write` does, after `Stepper.pack`."""
+        with self._guarded():
+            assert self.stepper is not None
+            if not self._is_laid_out:
+                lay_out = partial(self._target.lay_out_further, self.stepper.tracks, count)
+                self._continue_in(self.steps.from_root(self._naming()(lay_out)))
+            self.has_changes, self._has_kept_steps = True, not drain
+            activity.count("data", count * self.stepper.step_bytes)
+            writer = self._target.writer
+            return self.stepper.write(blocks, self._files, writer, drain=drain, wish=wish)
+
+    def commit(self, *, stay_open: bool = False) -> None:
+        """Make all that was written visible. Unless it is to `stay_open`, the session ends."""
+        with self._guarded():
+            if self.has_changes:
+                if self.stepper is not None and self._has_kept_steps:
+                    self.stepper.drain(self._files, self._target.writer)
+                self.steps.agree(self._naming()(self._files.close))
+                self._files, self._is_laid_out = Outputs(), False
+                commit = partial(self._target.commit, self.stepper, stay_open=stay_open)
+                sinks = self.steps.from_root(self._naming()(commit))
+                self.has_changes = False
+                if sinks is not None:
+                    self._continue_in(sinks)
+            if not stay_open:
+                self.steps.agree(self._target.close)
+
+    def commit_would_wait(self) -> bool:
+        """On rank 0: whether another program is reading the file. Not collective."""
+        return self._target.would_wait()
+
+    def abandon(self) -> None:
+        """Undo what is not committed, without a word to the other ranks."""
+        self._files.abandon()
+        self._target.close()
+
+    def _check_start(self, folder: str | None) -> None:
+        warn(message for job in self.jobs.values() for message in job.warnings)
+        # On a disk of its own, a rank would create a store's folders anew and fill them unseen.
+        if self.steps.rank and folder is not None and not is_folder(folder):
+            raise FileNotFoundError(
+                errno.ENOENT,
+                f"cannot write {self.settings.path}: this rank does not see the folder that rank 0 "
+                "writes to; use a file system that all ranks share",
+            )
+
+    def _begin_steps(
+        self, contents: Contents, jobs: dict[str, tuple[Job, Sink]], drain: bool
+    ) -> None:
+        tracks, count = [], 0
+        for name, (job, sink) in jobs.items():
+            assert job.axis is not None
+            data, new = job.data_of(contents.items[job.item]), job.placement.target[job.axis]
+            slabs, count = data.partition if isinstance(data, Slabs) else None, len(new)
+            tracks.append(Track(name, sink, job.axis, int(new[0]), job.conversion.dtype, slabs))
+        stepper = self.stepper = Stepper(self.steps, tracks, count)
+
+        def pack() -> Blocks:
+            blocks = {
+                name: job.conversion(next_steps(contents.items[job.item], job))
+                for name, (job, _) in jobs.items()
+            }
+            stepper.pack(blocks, count)
+            return blocks
+
+        self._has_kept_steps = not drain
+        stepper.write(self.steps.agree(pack), self._files, self._target.writer, drain=drain)
+
+    def _continue_in(self, sinks: dict[str, Sink]) -> None:
+        def take() -> None:
+            if self.stepper is None or not self.stepper.continue_in(sinks):
+                raise FileChangedError(f"{self.settings.path} was replaced while it was written")
+
+        self.steps.agree(take)
+        self._is_laid_out = True
+
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
+        """A block that ends with a step. No rank raises before rank 0 has cleared up."""
+        with interrupts.held(), nullcontext() if may_use_threads(self._mpiio) else unthreaded():
+            try:
+                with self.steps.together(ends_with_step=True):
+                    yield
+            except BaseException:
+                try:
+                    self._files.abandon()
+                    self.steps.agree(lambda: None)  # Every rank has let go of the files.
+                finally:
+                    with self.steps.together():
+                        self._target.close()
+                raise
+
+
+def facts_of(contents: Contents, settings: Settings) -> dict[str, str]:
+    """What must be equal on all ranks, by a name for an error message."""
+    facts = {key: summary(value) for key, value in vars(settings).items()}
+    facts["the variables"] = summary(list(contents.items))
+    return facts | {repr(name): item.facts() for name, item in contents.items.items()}

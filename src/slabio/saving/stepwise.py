@@ -1,0 +1,71 @@
+"""Which appends a `Stepper` can write: those whose steps lie in memory and convert in one go."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from slabio.engine.collective.routing import Slabs
+from slabio.engine.source import MemorySource
+from slabio.file_formats.base import Plan
+from slabio.geometry.index import Array, lengths
+from slabio.saving.items import Contents, Item
+from slabio.saving.jobs import Job
+
+
+class Budget(NamedTuple):
+    """Limits in bytes a rank, beyond which an append is written variable by variable."""
+
+    data: float
+    converted: float
+    """For values that change on their way, all of which are converted before any is written."""
+
+
+def with_stepping(
+    plan: Plan, jobs: dict[str, Job], contents: Contents, budget: Budget, ranks: int
+) -> tuple[Plan, dict[str, Job]]:
+    """The plan and jobs of an append, made ready for further steps if all variables allow it."""
+    growing = {name: job for name, job in jobs.items() if job.axis is not None}
+    data = converted = 0
+    counts, stepping = set(), {}
+    for name, job in growing.items():
+        assert job.axis is not None
+        item, stepping[name] = contents.items[job.item], job.axis
+        if not _is_in_memory(item, job):
+            return plan, jobs
+        counts.add(lengths(job.placement.target)[job.axis])
+        data += item.schema.nbytes // ranks
+        converted += converted_bytes(item, job, ranks)
+    if len(counts) != 1 or data > budget.data or converted > budget.converted:
+        return plan, jobs
+    known = {n: s.schema for n, s in plan.existing.variables.items()} if plan.existing else {}
+    stored = {**known, **plan.created}
+    return replace(plan, stepping=stepping), jobs | {
+        name: replace(job, stored=stored[name]) for name, job in growing.items()
+    }
+
+
+def converted_bytes(item: Item, job: Job, ranks: int) -> int:
+    """The memory that a rank needs for the item's converted values."""
+    if job.conversion.leaves_alone(item.schema.dtype):
+        return 0
+    return item.schema.nbytes // (ranks if isinstance(item.data, Slabs) else 1)
+
+
+def next_steps(item: Item, job: Job) -> Array:
+    """This rank's values of an item that lies in memory, with the axes of the stored variable."""
+    data = item.data
+    assert isinstance(data, Slabs | MemorySource)
+    values = data.local if isinstance(data, Slabs) else data.values
+    return values[(*(slice(None),) * job.new_axes[0], None, ...)] if job.new_axes else values
+
+
+def _is_in_memory(item: Item, job: Job) -> bool:
+    if job.width is not None or 0 in item.schema.shape:
+        return False
+    data = job.data_of(item)
+    if not isinstance(data, Slabs):
+        return isinstance(data, MemorySource)
+    assert job.axis is not None
+    is_raw = not (data.local.dtype.hasobject or job.conversion.dtype.hasobject)
+    return is_raw and job.axis not in data.partition.axes

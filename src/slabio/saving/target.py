@@ -1,0 +1,153 @@
+"""Rank 0's part in a session: it inspects the path, lays the file out and commits."""
+
+from __future__ import annotations
+
+import errno
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+
+from slabio.engine.collective.lanes import Track
+from slabio.engine.collective.stepping import Stepper
+from slabio.engine.commit.transaction import Transaction
+from slabio.engine.sink import Sink
+from slabio.engine.storage.output import Output
+from slabio.errors import FileChangedError
+from slabio.file_formats.base import Catalog, Change, FileWriter, Format, Plan, finish_alone
+from slabio.geometry.index import whole
+from slabio.parallel import interrupts
+from slabio.saving.items import Contents
+from slabio.saving.jobs import Job
+from slabio.saving.planning import make_plan
+from slabio.saving.settings import Settings
+from slabio.saving.stepwise import Budget, with_stepping
+
+
+@contextmanager
+def naming_errors(path: str) -> Iterator[None]:
+    """Name `path` in a system error that names no file, or one in the hidden folder."""
+    try:
+        yield
+    except OSError as error:
+        is_bare = error.errno and error.strerror == os.strerror(error.errno)
+        if is_bare and (error.filename is None or ".slabio" in str(error.filename)):
+            raise OSError(error.errno, error.strerror, path) from error
+        raise
+
+
+def inspect_whole(path: str, settings: Settings, format: Format) -> Catalog:
+    options = {k: v for k, v in settings.options.items() if k in format.read_options}
+    return finish_alone(format.inspect(path, None, options))
+
+
+class Target:
+    """The transaction and the format's writer of a session. On other ranks it stays empty."""
+
+    def __init__(self, settings: Settings, mpiio: bool, hosts: int, ranks: int) -> None:
+        self._settings, self._mpiio, self._hosts, self._ranks = settings, mpiio, hosts, ranks
+        self.writer: FileWriter | None = None
+        self._stage: Transaction | None = None
+        self._exits = ExitStack()
+
+    @interrupts.held()
+    def lay_out(
+        self, contents: Contents, budget: Budget | None
+    ) -> tuple[dict[str, tuple[Job, Sink]], str | None]:
+        """The jobs with their sinks, and the folder that all ranks must see."""
+        settings = self._settings
+        format = self._format = settings.choose_format()
+        settings.check(format, len(contents.data), bool(contents.groups.get("")))
+        stage, existing = self._enter(settings), None
+        if settings.updates and stage.exists():
+            existing = _inspect(stage.path, contents, settings, format)
+        elif settings.needs_file:
+            raise FileNotFoundError(
+                errno.ENOENT, f"region= needs an existing file, and there is no {settings.path}"
+            )
+        plan, jobs = make_plan(contents, settings, format, existing)
+        if settings.first_step is not None:
+            plan = replace(plan, first_step=settings.first_step)
+        elif settings.append is not None and budget is not None:
+            plan, jobs = with_stepping(plan, jobs, contents, budget, self._ranks)
+        sinks = self._start(stage, plan)
+        return {name: (jobs[name], sink) for name, sink in sinks.items()}, stage.shared_folder
+
+    @interrupts.held()
+    def lay_out_further(self, tracks: Sequence[Track], count: int) -> dict[str, Sink]:
+        """Begin a transaction for `count` more steps, where the last commit has closed the file."""
+        settings = replace(self._settings, mode="a", replaces=False)
+        stage, changes = self._enter(settings), {}
+        existing = inspect_whole(stage.path, settings, self._format)
+        for track in tracks:
+            found = existing.variables.get(track.name)
+            if existing.nameless and len(existing.variables) == 1:
+                (found,) = existing.variables.values()
+            if found is None or found.schema.shape != track.shape_with(track.length):
+                raise FileChangedError(
+                    f"{settings.path}: another program has changed {track.name!r} since the last "
+                    "commit"
+                )
+            shape = track.shape_with(track.length + count)
+            new = range(track.length, track.length + count)
+            changes[track.name] = Change(shape, track.along(whole(shape), new))
+        stepping = {track.name: track.axis for track in tracks}
+        return self._start(
+            stage, Plan({}, changes, {}, settings.options, existing, stepping=stepping)
+        )
+
+    def scratch_file(self) -> Output:
+        assert self._stage is not None
+        return self._stage.scratch_file()
+
+    def would_wait(self) -> bool:
+        return self._stage is not None and self._stage.would_wait()
+
+    @interrupts.held()
+    def commit(self, stepper: Stepper | None, *, stay_open: bool) -> dict[str, Sink] | None:
+        """If the file is to `stay_open` and its format allows that, give the next sinks."""
+        assert self.writer is not None and self._stage is not None
+        if stepper is not None:
+            stepper.extend_all(self.writer)
+        if not stay_open:
+            self.writer.finish()
+        resumes = stay_open and self.writer.flush()
+        self._stage.commit()
+        if resumes:
+            return dict(self.writer.resume())
+        self.close()
+        return None
+
+    @interrupts.held()
+    def close(self) -> None:
+        self.writer = self._stage = None
+        self._exits.close()
+
+    def _enter(self, settings: Settings) -> Transaction:
+        self._stage = self._exits.enter_context(
+            self._format.stage(
+                settings.path,
+                settings.options,
+                update=settings.updates,
+                exclusive=settings.mode == "x",
+                durable=settings.durable,
+                mpiio=self._mpiio,
+                appends=settings.append is not None,
+                hosts=self._hosts,
+            )
+        )
+        return self._stage
+
+    def _start(self, stage: Transaction, plan: Plan) -> dict[str, Sink]:
+        self.writer = self._format.writer(stage, plan)
+        self._exits.callback(self.writer.close)
+        return dict(self.writer.lay_out())
+
+
+def _inspect(path: str, contents: Contents, settings: Settings, format: Format) -> Catalog:
+    """What the file holds, as far as this save needs to know."""
+    if settings.append is None and settings.region is None and settings.variables is None:
+        options = {k: v for k, v in settings.options.items() if k in format.read_options}
+        dims = {name: item.schema.dims for name, item in contents.items.items()}
+        return finish_alone(format.inspect_for_adding(path, dims, options))
+    return inspect_whole(path, settings, format)

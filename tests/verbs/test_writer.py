@@ -1,0 +1,433 @@
+"""The writer, against the formats' own libraries and against a loop of ``save(append=)``."""
+
+import datetime
+import errno
+import os
+import warnings
+
+import cftime
+import h5py
+import netCDF4
+import numpy as np
+import pytest
+import xarray as xr
+import zarr
+
+import slabio
+from slabio.engine.collective import lanes, stepping
+from slabio.engine.storage.output import OutputFile
+from slabio.parallel import protocol
+from slabio.saving import appending
+from tests.support import assert_same, from_all, on_root, sample
+
+pytestmark = pytest.mark.collective
+
+SHAPE = (6, 10)
+TARGETS = {
+    "netcdf": ("a.nc", {}),
+    "netcdf-gzip": ("a.nc", {"compression": "gzip", "chunks": {"time": 3, "y": 4, "x": 4}}),
+    "classic": ("a.nc", {"netcdf_format": "cdf5"}),
+    "hdf5": ("a.h5", {"chunks": {"time": 1, "y": 3, "x": 7}}),
+    "hdf5-lzf": ("a.h5", {"compression": "lzf", "chunks": {"time": 2}}),
+    "zarr": ("a.zarr", {}),
+    "zarr-shards": ("a.zarr", {"chunks": {"time": 2, "y": 3}, "shards": {"time": 4, "y": 6}}),
+    "zarr2": ("a.zarr", {"zarr_format": 2, "chunks": {"time": 1, "x": 4}}),
+}
+MAIN = ["netcdf", "classic", "hdf5", "zarr"]
+RUN = sample((12, *SHAPE))
+
+
+def field(values, split="y", **labels):
+    dims = ("time", "y", "x")[-np.ndim(values) :]
+    return slabio.distribute(values, split, dims=dims, **labels)
+
+
+def step(number, run=RUN):
+    return {"h": field(run[number]), "u": field(-run[number], "x"), "mass": number * 1.5}
+
+
+def theirs(path, name):
+    """A variable as the format's own library reads it."""
+
+    def read():
+        if path.suffix == ".zarr":
+            return zarr.open_group(path, mode="r")[name][...]
+        if path.suffix == ".h5":
+            with h5py.File(path) as file:
+                return file[name][...]
+        with netCDF4.Dataset(path) as file:
+            file.set_auto_maskandscale(False)
+            return file[name][...]
+
+    return on_root(read)
+
+
+def assert_steps(path, numbers):
+    numbers = list(numbers)
+    assert_same(theirs(path, "h"), RUN[numbers])
+    assert_same(theirs(path, "u"), -RUN[numbers])
+    assert_same(theirs(path, "mass"), np.array(numbers) * 1.5)
+    assert_same(theirs(path, "time"), np.array(numbers) / 2)
+
+
+def write(out, numbers):
+    for number in numbers:
+        out.write(step(number), at=number / 2)
+
+
+@pytest.fixture(params=MAIN)
+def target(request, folder):
+    name, options = TARGETS[request.param]
+    return folder / name, options
+
+
+@pytest.mark.parametrize(("kind", "background"), [(k, n % 2) for n, k in enumerate(TARGETS)])
+def test_steps_are_visible_after_each_commit_and_not_before(folder, kind, background):
+    name, options = TARGETS[kind]
+    with slabio.Writer(
+        path := folder / name, flush_every=5, background=background, **options
+    ) as out:
+        write(out, range(2))
+        assert not on_root(path.exists)
+        out.flush()
+        assert_steps(path, range(2))
+        write(out, range(2, 7))
+        if not background:
+            assert_steps(path, range(5))
+        assert out.steps == 7
+    assert_steps(path, range(7))
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("background", [False, True])
+@pytest.mark.parametrize("flush_every", [1, 2, None])
+@pytest.mark.parametrize("kind", TARGETS)
+def test_many_steps_at_once_in_several_rounds(folder, monkeypatch, kind, flush_every, background):
+    for module in (lanes, stepping):
+        monkeypatch.setattr(module, "ROUND_BYTES", 300)
+    name, options = TARGETS[kind]
+    path = folder / name
+    with slabio.Writer(path, flush_every=flush_every, background=background, **options) as out:
+        for some in map(slice, (0, 3, 4, 6, 11), (3, 4, 6, 11, 12)):
+            numbers = np.arange(12)[some]
+            mass = slabio.distribute(numbers * 1.5, None, dims=["time"])
+            out.write(
+                {"h": field(RUN[some]), "u": field(-RUN[some], "x"), "mass": mass}, numbers / 2
+            )
+    assert_steps(path, range(12))
+
+
+@pytest.mark.parametrize("name", ["a.nc", "a.zarr"])
+def test_a_writer_stores_what_a_loop_of_saves_does(folder, name):
+    options = {"dtype": "f4", "attrs": {"title": "run"}, "variables": {"p": {"keepbits": 5}}}
+    values, start = np.random.default_rng(0).random((4, *SHAPE)), np.datetime64("2030-01-01")
+    with slabio.Writer(folder / name, **options) as out:
+        for n, array in enumerate(values):
+            time = start + np.timedelta64(90 * n, "m") if n % 2 else start + n
+            coords = {"x": (np.arange(10.0), {"units": "m"}), "time": time}
+            data = {key: field(array, coords=coords, attrs={"units": "K"}) for key in "Tp"}
+            with warnings.catch_warnings(action="ignore"):
+                out.write(data)
+                slabio.save(data, folder / f"loop{name}", append="time", **options)
+
+    def compare():
+        with (
+            xr.open_dataset(folder / name) as ours,
+            xr.open_dataset(folder / f"loop{name}") as loop,
+        ):
+            xr.testing.assert_identical(ours, loop)
+            assert_same(ours["T"].values, values.astype("f4"))
+
+    on_root(compare)
+
+
+def test_variables_and_coordinates_without_the_dimension_are_stored_once(target):
+    path, options = target
+    depth = xr.DataArray(np.arange(10.0), dims="x")
+
+    def dataset(n, depth):
+        h = xr.DataArray(RUN[n : n + 1], dims=("time", "y", "x"))
+        return xr.Dataset({"h": h, "depth": depth}, {"time": [n / 2], "y": np.arange(6.0)})
+
+    with slabio.Writer(path, **options) as out:
+        for n in range(3):
+            out.write(dataset(n, depth))
+        with pytest.raises(ValueError, match="'depth' differs from the one in the file"):
+            out.write(dataset(3, depth + 1))
+        out.write(dataset(3, depth).drop_vars("depth"))
+    assert_same(theirs(path, "depth"), depth.values)
+    assert_same(theirs(path, "h"), RUN[:4])
+
+
+@pytest.mark.parametrize("background", [False, True])
+def test_a_step_of_another_form_is_refused_and_the_writer_goes_on(target, background):
+    path, options = target
+    wrong = [
+        (ValueError, r"h: a step has shape \(6, 10\)", {"h": field(RUN[0, :5])}),
+        (TypeError, "h had the type float64 .* float32", {"h": field(RUN[0].astype("f4"))}),
+        (ValueError, "this one has .*'extra'", {"extra": 1.0}),
+        (ValueError, "same number of steps", {"h": field(RUN[:2])}),
+        (ValueError, "dimensions", {"h": slabio.distribute(RUN[0], dims=("a", "b"))}),
+    ]
+    with slabio.Writer(path, background=background, **options) as out:
+        write(out, [0])
+        for number, (kind, message, change) in enumerate(wrong, 1):
+            with pytest.raises(kind, match=message):
+                out.write(step(number) | change, at=number / 2)
+            write(out, [number])
+        with pytest.raises(ValueError, match="this one has"):
+            out.write({"h": field(RUN[0])}, at=9.0)
+        with pytest.raises(ValueError, match="'time' runs along 'time' too"):
+            out.write(step(0))
+    assert_steps(path, range(6))
+
+
+def test_a_value_that_one_rank_cannot_store_is_refused_on_all(folder, comm):
+    with slabio.Writer(path := folder / "a.nc", dtype="i2") as out:
+        for value in (1, 2, 1e6, 3):
+            block = slabio.from_local(np.full(2, float(value if comm.rank == comm.size - 1 else 0)))
+            if value < 1e6:
+                out.write({"v": block})
+            else:
+                with pytest.raises(ValueError, match="int16"):
+                    out.write({"v": block})
+    assert theirs(path, "v")[:, -1].tolist() == [1, 2, 3]
+
+
+def test_ranks_that_disagree_are_told_so(folder, comm):
+    if comm.size == 1:
+        pytest.skip("needs several ranks")
+    with slabio.Writer(path := folder / "a.h5") as out:
+        write(out, [0])
+        with pytest.raises(ValueError, match="disagree on 'mass'"):
+            out.write(step(1) | {"mass": float(comm.rank)}, at=0.5)
+        data = step(1)
+        with pytest.raises(ValueError, match="disagree on this call"):
+            out.flush() if comm.rank else out.write(data, at=0.5)
+        write(out, [1])
+    assert_steps(path, range(2))
+
+
+@pytest.mark.parametrize("background", [False, True])
+def test_the_caller_may_change_its_arrays_at_once(folder, background):
+    layout = slabio.Layout(SHAPE, split=(0, 1), dims=("y", "x"), halo=1)
+    h, mass = np.zeros(layout.local_shape), np.zeros(())
+    with slabio.Writer(path := folder / "a.nc", chunks={"time": 4}, background=background) as out:
+        for n in range(6):
+            h[layout.interior], mass[...] = RUN[n][layout.part], n
+            out.write({"h": layout.wrap(h), "mass": mass})
+            h[...] = mass[...] = -1
+    assert_same(theirs(path, "h"), RUN[:6])
+    assert_same(theirs(path, "mass"), np.arange(6.0))
+
+
+def test_slabs_may_change_and_may_be_cut_along_the_steps(target):
+    path, options = target
+    with slabio.Writer(path, **options) as out:
+        for n, split in enumerate(["y", "y", "x", None, ("y", "x")]):
+            out.write({"h": field(RUN[n], split)})
+        out.write({"h": field(RUN[5:10], "time")})
+        out.write({"h": field(RUN[10])})
+    assert_same(theirs(path, "h"), RUN[:11])
+
+
+@pytest.mark.parametrize("name", ["a.nc", "a.h5", "a.zarr"])
+def test_text_booleans_and_masks_beside_fields(folder, name):
+    words = ["a", "longer", "Grüße aus der Ferne", ""]
+    with slabio.Writer(path := folder / name, variables={"count": {"fill_value": -1}}) as out:
+        for n, word in enumerate(words):
+            count = np.ma.masked_array([n, n], [n == 2, False])
+            text = np.array(word, object) if name == "a.zarr" else word
+            out.write({"word": text, "even": np.bool_(n % 2 == 0), "count": count}, at=n)
+    assert slabio.load(path, "word", split=None).local.tolist() == words
+    assert theirs(path, "even").tolist() == [1, 0, 1, 0]
+    assert theirs(path, "count").tolist() == [[0, 0], [1, 1], [-1, 2], [3, 3]]
+
+
+@pytest.mark.parametrize(
+    "times",
+    [
+        [
+            np.datetime64("2030-01-01"),
+            np.datetime64("2030-01-01T06:00:00.5"),
+            np.datetime64("2031"),
+        ],
+        [datetime.datetime(2030, 1, 1, hour) for hour in range(3)],
+        [cftime.Datetime360Day(2030, 2, day) for day in (28, 29, 30)],
+    ],
+)
+def test_dates_label_steps_and_rewind_them(folder, times):
+    with slabio.Writer(path := folder / "a.nc") as out:
+        for n, time in enumerate(times):
+            out.write({"n": n}, at=time)
+
+    def dates():
+        with xr.open_dataset(path) as dataset:
+            return dataset["time"].values
+
+    assert (on_root(dates) == np.array(times, on_root(dates).dtype)).all()
+    slabio.Writer(path, mode="a", rewind=times[1]).close()
+    assert theirs(path, "n").tolist() == [0, 1]
+
+
+def test_times_in_other_units_are_recounted_and_must_rise(folder):
+    with slabio.Writer(path := folder / "a.nc") as out:
+        out.write({"n": 0}, at=(0.0, {"units": "hours since 2030-01-01"}))
+        out.write({"n": 1}, at=(1, {"units": "days since 2030-01-01"}))
+        with pytest.warns(UserWarning, match="runs backwards, from 24.0 to 12.0"):
+            out.write({"n": 2}, at=(0.5, {"units": "days since 2030-01-01"}))
+    assert theirs(path, "time").tolist() == [0, 24, 12]
+    with pytest.raises(ValueError, match="drops only the last steps"):
+        slabio.Writer(path, mode="a", rewind=13)
+
+
+@pytest.mark.parametrize("kind", TARGETS)
+def test_a_restart_drops_the_steps_after_its_checkpoint(folder, kind):
+    name, options = TARGETS[kind]
+    with slabio.Writer(path := folder / name, mode="a", rewind=2.0, **options) as out:
+        assert out.steps == 0
+        write(out, range(5))
+        for n in range(5, 11):
+            out.write(step(n, RUN[::-1]), at=n / 2)
+    inode = on_root(lambda: path.stat().st_ino)
+    with slabio.Writer(path, mode="a", rewind=2.0, **options) as out:
+        assert out.steps == 5
+        assert_steps(path, range(5))
+        assert on_root(lambda: path.stat().st_ino) == inode
+        write(out, range(5, 9))
+        assert out.steps == 9
+    assert_steps(path, range(9))
+    with slabio.Writer(path, mode="a", rewind=-1, **options) as out:
+        write(out, [3])
+    assert_steps(path, [3])
+
+
+def test_rewind_keeps_a_step_whose_time_was_rounded_and_needs_a_coordinate(folder):
+    with slabio.Writer(path := folder / "a.h5") as out:
+        for time in np.float32([0.1, 0.2]):
+            out.write({"v": 1.0}, at=time)
+    assert slabio.Writer(path, mode="a", rewind=0.1).steps == 1
+    slabio.save(np.ones(3), path := folder / "b.h5", "v", append="time")
+    with pytest.raises(ValueError, match="no coordinate 'time' for rewind="):
+        slabio.Writer(path, mode="a", rewind=0)
+
+
+def test_modes(target):
+    path, options = target
+    with slabio.Writer(path, mode="x", **options) as out:
+        write(out, range(3))
+    with slabio.Writer(path, mode="x", **options) as out, pytest.raises(FileExistsError):
+        write(out, [0])
+    slabio.Writer(path, **options).close()
+    with slabio.Writer(path, **options) as out:
+        write(out, [7])
+        assert_steps(path, range(3))
+    assert_steps(path, [7])
+    with pytest.raises(ValueError, match="is closed"):
+        write(out, [8])
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "kind", "message"),
+    [
+        ("a.npy", {}, ValueError, "cannot be extended"),
+        ("a.pfb", {}, ValueError, "cannot be extended"),
+        ("none/a.nc", {}, FileNotFoundError, "there is no folder"),
+        ("a.nc", {"rewind": 1}, ValueError, 'needs mode="a"'),
+        ("a.nc", {"flush_every": 0}, ValueError, "flush_every takes"),
+        ("a.nc", {"region": 0}, ValueError, "region="),
+        ("a.nc", {"compresion": "gzip"}, (TypeError, ValueError), "compresion"),
+    ],
+)
+def test_wrong_arguments_are_refused_before_the_first_step(folder, name, options, kind, message):
+    with pytest.raises(kind, match=message):
+        slabio.Writer(folder / name, **options)
+
+
+@pytest.mark.parametrize("background", [False, True])
+def test_a_series_of_pfb_files(folder, background):
+    path, values = folder / "press.%05d.pfb", np.random.default_rng(0).random((6, 3, 4, 5))
+
+    def write_some(numbers, **options):
+        with slabio.Writer(path, topology=(2, 1, 1), background=background, **options) as out:
+            for n in numbers:
+                out.write(slabio.distribute(values[n], 1), at=n * 0.25)
+        return out.steps
+
+    assert write_some([0, 1, 2, 0, 0]) == 5
+    assert write_some([3], mode="a", rewind=2) == 4
+    names = [f"press.{n:05d}.pfb{end}" for n in range(4) for end in ("", ".dist")]
+    assert on_root(lambda: sorted(os.listdir(folder))) == names
+    assert_same(slabio.load(folder / "press.*.pfb", stack="time", split=None).local, values[:4])
+    with pytest.warns(UserWarning, match=r"3 files of an earlier run, from .*00001\.pfb"):
+        write_some([5])
+    with slabio.Writer(folder / "b.%d.pfb") as out:
+        out.write(values[0], at=24)
+    assert_same(slabio.load(folder / "b.24.pfb", split=None).local, values[0])
+
+
+@pytest.mark.parametrize("background", [False, True])
+def test_an_exception_on_one_rank_commits_the_whole_steps(folder, comm, background):
+    steps, is_last = [step(n) for n in range(4)], comm.rank == comm.size - 1
+
+    def solve():
+        with slabio.Writer(folder / "a.nc", background=background) as out:
+            for n, data in enumerate(steps):
+                if n == 3 and is_last:
+                    raise ZeroDivisionError
+                out.write(data, at=n / 2)
+
+    with pytest.raises(ZeroDivisionError if is_last else RuntimeError):
+        solve()
+    assert_steps(folder / "a.nc", range(3))
+
+
+@pytest.mark.parametrize("background", [False, True])
+def test_a_full_disk_closes_the_writer_at_its_last_commit(folder, comm, monkeypatch, background):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    def solve(out):
+        write(out, range(2))
+        out.flush()
+        with monkeypatch.context() as patch:
+            patch.setattr(OutputFile, "write_parts", full if comm.rank == 0 else lambda *_: None)
+            write(out, range(2, 6))
+
+    out = slabio.Writer(path := folder / "a.h5", background=background, chunks={"time": 1, "y": 1})
+    with pytest.raises(OSError, match="No space"):
+        solve(out)
+    assert from_all(out.steps) == [2] * comm.size
+    with pytest.raises(ValueError, match="closed by an error, and the file has 2 steps"):
+        write(out, [2])
+    out.close()
+    assert_steps(path, range(2))
+
+
+def test_a_write_commits_once_the_time_has_passed(folder, monkeypatch):
+    monkeypatch.setattr(appending, "COMMIT_SECONDS", 1e9)
+    with slabio.Writer(path := folder / "a.nc") as out:
+        write(out, range(2))
+        assert not on_root(path.exists)
+        monkeypatch.setattr(appending, "COMMIT_SECONDS", 0)
+        write(out, [2])
+        assert_steps(path, range(3))
+
+
+@pytest.mark.parametrize("name", ["a.nc", "a.zarr"])
+@pytest.mark.parametrize("count", [1, 30])
+def test_a_step_makes_at_most_six_collective_calls(folder, comm, monkeypatch, name, count):
+    if comm.size == 1:
+        pytest.skip("needs several ranks")
+    data, calls = dict.fromkeys(map("v{}".format, range(count)), field(RUN[0])), []
+    kind = type(comm._steps)
+    with slabio.Writer(
+        folder / name, flush_every=99, compression="gzip", chunks={"time": 1}
+    ) as out:
+        out.write(data, at=0)
+        with monkeypatch.context() as patch:
+            for method in {"swap", *protocol.GroupSteps.__abstractmethods__}:
+                real = getattr(kind, method)
+                patch.setattr(kind, method, lambda *a, f=real: calls.append(f) or f(*a))
+            out.write(data, at=1)
+    assert 0 < len(calls) <= 6

@@ -85,10 +85,10 @@ def run(
     first = list(itertools.islice(remaining, count * 2 if is_watched else count))
     if len(first) <= 1 or h5py_internals.holds_lock():
         return _run_here(work, itertools.chain(first, remaining))
-    _Crew(work, itertools.chain(first, remaining), len(first)).finish(min(count, len(first)))
+    Crew(work, itertools.chain(first, remaining), len(first)).finish(min(count, len(first)))
 
 
-class _Crew(Generic[T]):
+class Crew(Generic[T]):
     """The calling thread and its helpers, at most `most` in all, working through one queue."""
 
     def __init__(self, work: Callable[[T, Scratch], object], tasks: Iterable[T], most: int) -> None:

@@ -6,13 +6,13 @@ import functools
 import importlib.metadata
 import importlib.util
 import os
-import re
 import stat
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from slabio.engine.storage.files import FileRef
 from slabio.engine.storage.ranges import File
+from slabio.engine.storage.urls import is_url as is_url
 from slabio.errors import FormatError
 from slabio.file_formats.base import Format
 from slabio.file_formats.single import FileFormat
@@ -52,10 +52,6 @@ def formats() -> dict[str, bool]:
         name: isinstance(format, Format) and all(map(importlib.util.find_spec, format.libraries))
         for name, format in _registered().items()
     }
-
-
-def is_url(path: str) -> bool:
-    return "://" in path and re.match(r"[a-z][a-z0-9+]+://", path) is not None
 
 
 def by_name(name: str) -> Format:
@@ -126,9 +122,13 @@ def of_file(file: File, name: str | None) -> FileFormat:
     return format
 
 
+class UnknownFormatError(ValueError):
+    """Neither a file's signature nor its name shows its format."""
+
+
 def _unknown(path: str) -> ValueError:
     known = ", ".join(suffix for format in _loaded() for suffix in format.suffixes)
-    return ValueError(
+    return UnknownFormatError(
         f"cannot tell the format of {path}; pass format= ({', '.join(_registered())}) "
         f"or use one of the extensions {known}"
     )
@@ -139,13 +139,18 @@ def choose(path: str, name: str | None, *, existing: bool) -> Format:
     if name is not None:
         format: Format | None = by_name(name)
     elif is_url(path):
-        format = by_suffix(path) or next((f for f in _loaded() if f.remote), None)
+        format = by_suffix(path) or by_name("zarr")
     else:
         format = (by_signature(path) if existing else None) or by_suffix(path)
     if format is None:
         raise _unknown(path)
     if is_url(path) and not format.remote:
-        raise ValueError(f"{path} is a URL, but {format.name} works on local files only")
+        if not isinstance(format, FileFormat):
+            raise ValueError(f"{path} is a URL, but {format.name} works on local files only")
+        raise ValueError(
+            f"{path} is a URL, and {format.name} can be saved only to a local file; save it there "
+            "and upload it, or save to the URL as Zarr, whose chunks the ranks upload side by side"
+        )
     return format
 
 

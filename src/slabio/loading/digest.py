@@ -29,10 +29,19 @@ def digest(values: Array, *, by_value: bool = False) -> int:
     return state.intdigest()
 
 
+def _hidden(value: Any) -> str:
+    """Summarise an argument that may hold credentials."""
+    return f"settings with digest {digest(np.array(summary(value))) % 2**32:x}"
+
+
 def summary(value: Any) -> str:
     """Return short text for an argument, which is equal on ranks that passed equal arguments."""
     if isinstance(value, Mapping):
-        return "{" + ", ".join(sorted(f"{k!r}: {summary(v)}" for k, v in value.items())) + "}"
+        items = [
+            f"{k!r}: {(_hidden if k == 'storage_options' else summary)(v)}"
+            for k, v in value.items()
+        ]
+        return "{" + ", ".join(sorted(items)) + "}"
     if isinstance(value, np.ndarray):
         return (
             summary(value.tolist())

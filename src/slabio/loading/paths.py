@@ -7,38 +7,53 @@ import glob
 import os
 import re
 from collections.abc import Callable, Iterable
-from typing import Any, Literal, TypeAlias
+from typing import IO, Any, Literal, TypeAlias
 
 from slabio.engine.commit.recovery import recover, recover_series
 from slabio.engine.storage.probing import exists, is_file, is_folder
+from slabio.engine.storage.fileobj import OpenFileName
+from slabio.engine.storage.urls import Url
 from slabio.file_formats import registry
+from slabio.loading.locations import StorageOptions, is_local, urls_of
 
 PathLike: TypeAlias = str | os.PathLike[str]
-Sources: TypeAlias = "PathLike | Iterable[Sources | None]"
+Sources: TypeAlias = "PathLike | IO[bytes] | Iterable[Sources | None]"
 Order: TypeAlias = Callable[[str], Any] | Literal["coords"] | None
 Nesting: TypeAlias = tuple[tuple[int, ...], ...]
 
 
 def as_path(path: Any) -> str:
-    """Validate a path and make it absolute. A URL is returned as it is."""
+    """Validate a path and make it absolute. A URL or an open file gives a name for it."""
+    if isinstance(path, OpenFileName):
+        return path
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"a path must be a str or os.PathLike, not {type(path).__name__}")
     text = os.fsdecode(path)
     if not text:
         raise ValueError("the path is empty")
     if registry.is_url(text):
-        return text
+        return Url.of(text)
     text = os.path.expanduser(text)
     # `abspath` cancels "link/..", whereas the system follows the link first.
     return os.path.realpath(text) if ".." in text.split(os.sep) else os.path.abspath(text)
 
 
 def as_paths(source: Any) -> str | list[str]:
-    return [as_path(path) for path in source] if _is_list(source) else as_path(source)
+    """Return the path of each source, or the name that stands for it if it is an open file."""
+    return list(map(_as_source, source)) if _is_list(source) else _as_source(source)
+
+
+def _is_open_file(source: Any) -> bool:
+    return hasattr(source, "read") and hasattr(source, "seek")
+
+
+def _as_source(source: Any) -> str:
+    return OpenFileName.of(source) if _is_open_file(source) else as_path(source)
 
 
 def _is_list(source: Any) -> bool:
-    return isinstance(source, Iterable) and not isinstance(source, str | os.PathLike | bytes)
+    is_one = isinstance(source, str | os.PathLike | bytes) or _is_open_file(source)
+    return isinstance(source, Iterable) and not is_one
 
 
 def nesting_of(source: Any, depth: int) -> tuple[Any, Nesting | None]:
@@ -78,7 +93,7 @@ def natural(name: str) -> tuple[Any, ...]:
     return [int(part) if odd % 2 else part for odd, part in enumerate(parts)], name
 
 
-def expand(source: str | list[str], format: str | None, order: Order) -> str | list[str]:
+def expand(source: str | list[str], format: str | None, order: Order, options: StorageOptions = None) -> str | list[str]:
     """Return the path of a single file or store, or the list of paths that `source` stands for.
 
     A list is sorted by `order` if that is a function of a path.
@@ -88,8 +103,9 @@ def expand(source: str | list[str], format: str | None, order: Order) -> str | l
         if not source:
             raise ValueError("the list of sources is empty")
         return sorted(source, key=order) if order else source
-    if registry.is_url(source):
-        return source
+    if not is_local(source):
+        found = urls_of(source, format, options) if registry.is_url(source) else source
+        return found if isinstance(found, str) else _in_order(_without_sidecars(found), order)
     if not exists(source):
         recover(source)
     if (
@@ -102,6 +118,10 @@ def expand(source: str | list[str], format: str | None, order: Order) -> str | l
         return source
     else:
         paths = _matches(source)
+    return _in_order(paths, order)
+
+
+def _in_order(paths: list[str], order: Callable[[str], Any] | None) -> list[str]:
     return sorted(sorted(paths, key=natural), key=order) if order else sorted(paths, key=natural)
 
 

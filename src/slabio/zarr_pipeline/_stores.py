@@ -14,8 +14,9 @@ from zarr.buffer.cpu import buffer_prototype
 from zarr.storage import LocalStore, MemoryStore, ObjectStore
 
 from slabio.engine.storage.folders import Folder
+from slabio.engine.storage.ranges import NETWORK, RequestReader
 from slabio.engine.storage.remote import check_process
-from slabio.engine.storage.stores import Opened, Store, read_ranges
+from slabio.engine.storage.stores import Opened, Store
 from slabio.geometry.index import Array
 from slabio.parallel.scratch import Scratch
 
@@ -34,7 +35,9 @@ class _Bridge(Store):
     def __init__(self, store: ZarrStore) -> None:
         self._store, self._loop = store, asyncio.get_running_loop()
         if not isinstance(store, MemoryStore):
-            self.requests = config.get("async.concurrency") or 32
+            self.access = NETWORK._replace(
+                requests=config.get("async.concurrency") or NETWORK.requests
+            )
 
     def name(self, key: str) -> str:
         return f"{str(self._store).rstrip('/')}/{key}"
@@ -59,7 +62,12 @@ class _Bridge(Store):
         (data,) = self.get(
             [(key, SuffixByteRequest(-edge) if edge < 0 else RangeByteRequest(0, edge))]
         )
-        return None if data is None else _BridgedObject(self, key, data, len(data) < abs(edge))
+        if data is None:
+            return None
+        # Many stores fetch all of an object to tell its size, so each extent is checked instead.
+        return Opened(
+            _BridgedObject(self, key), len(data) if len(data) < abs(edge) else 2**62, data
+        )
 
     def put(self, key: str, data: Array) -> None:
         self._wait(self._store.set(key, buffer_prototype.buffer.from_bytes(data.tobytes())))
@@ -68,19 +76,9 @@ class _Bridge(Store):
         self._wait(self._store.delete(key))
 
 
-class _BridgedObject:
-    def __init__(self, store: _Bridge, key: str, edge: Array, is_all: bool) -> None:
-        self._store, self._key, self.edge = store, key, edge
-        # Many stores fetch all of an object to tell its size, so each extent is checked instead.
-        self.size = len(edge) if is_all else 2**62
+class _BridgedObject(RequestReader):
+    def __init__(self, store: _Bridge, key: str) -> None:
+        self._store, self._key, self.path = store, key, store.name(key)
 
-    def read(
-        self, offsets: Sequence[int], sizes: Sequence[int], scratch: Scratch
-    ) -> list[Array | None]:
-        def get(ranges: Sequence[tuple[int, int]]) -> list[Array | None]:
-            return self._store.get([(self._key, RangeByteRequest(*ends)) for ends in ranges])
-
-        return read_ranges(get, offsets, sizes, self._store.name(self._key))
-
-    def close(self) -> None:
-        pass
+    def request(self, ranges: Sequence[tuple[int, int]]) -> list[Array | None]:
+        return self._store.get([(self._key, RangeByteRequest(*ends)) for ends in ranges])

@@ -14,7 +14,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from slabio.engine.chunked.chunks import read_extents
 from slabio.engine.storage.files import Reader
 from slabio.engine.storage.probing import exists
 from slabio.engine.storage.stores import Opened, Store, Upload
@@ -97,8 +96,16 @@ class Folder(Store):
 
     def open(self, key: str, edge: int) -> Opened | None:
         path = self.name(key)
-        found = _open(path)
-        return None if found is None else _OpenFile(Reader(path, found[0]), found[1], edge)
+        if (found := _open(path)) is None:
+            return None
+        reader, size = Reader(path, found[0]), found[1]
+        try:
+            data = np.empty(min(abs(edge), size), np.uint8)
+            reader.read_into(data, size - len(data) if edge < 0 else 0)
+        except BaseException:
+            reader.close()
+            raise
+        return Opened(reader, size, data)
 
     @contextmanager
     def create(self, key: str) -> Iterator[Upload]:
@@ -200,25 +207,6 @@ def _create(path: str) -> int:
         with suppress(FileExistsError):  # Another thread or rank was first.
             os.makedirs(os.path.dirname(path))
         return os.open(path, flags, 0o666)
-
-
-class _OpenFile:
-    def __init__(self, reader: Reader, size: int, edge: int) -> None:
-        self._reader, self.size = reader, size
-        try:
-            self.edge = np.empty(min(abs(edge), size), np.uint8)
-            reader.read_into(self.edge, size - len(self.edge) if edge < 0 else 0)
-        except BaseException:
-            self.close()
-            raise
-
-    def read(
-        self, offsets: Sequence[int], sizes: Sequence[int], scratch: Scratch
-    ) -> list[Array | None]:
-        return read_extents(self._reader.read_into, offsets, sizes, scratch)
-
-    def close(self) -> None:
-        os.close(self._reader.descriptor)
 
 
 class NewFile:

@@ -94,6 +94,13 @@ class RangeReader(ABC):
         self.read_into(buffer := np.empty(size, np.uint8), offset)
         return buffer.tobytes()
 
+    def peek(self, offset: int, size: int) -> bytes | None:
+        """Like `read`, but None where that would wait for a request."""
+        return self.read(offset, size)
+
+    def prefetch(self, extents: Sequence[tuple[int, int]]) -> None:  # noqa: B027
+        """Announce the offsets and sizes of coming calls of `read`. They may lie past the end."""
+
     def read_extents(
         self, offsets: Sequence[int], sizes: Sequence[int], scratch: Scratch
     ) -> list[Array | None]:
@@ -230,6 +237,12 @@ class _WindowReader(RangeReader):
 
     def read(self, offset: int, size: int) -> bytes:
         return self._outer.read(self._shifted(offset, size), size)
+
+    def peek(self, offset: int, size: int) -> bytes | None:
+        return self._outer.peek(self._shifted(offset, size), size)
+
+    def prefetch(self, extents: Sequence[tuple[int, int]]) -> None:
+        self._outer.prefetch([(self._window.start + offset, size) for offset, size in extents])
 
     def read_extents(
         self, offsets: Sequence[int], sizes: Sequence[int], scratch: Scratch

@@ -1,4 +1,4 @@
-"""Stores on S3 and on web servers, through obstore.
+"""Stores on S3, Google Cloud Storage, Azure and web servers, through obstore.
 
 Only a 404 means that an object is missing. obstore itself retries 5xx answers, time-outs and
 dropped connections; whatever is left after that is an error.
@@ -6,22 +6,44 @@ dropped connections; whatever is left after that is an error.
 
 from __future__ import annotations
 
+import base64
 import errno
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 from urllib.parse import quote, unquote
 
 import numpy as np
 
-from slabio.engine.storage.stores import BRIDGED_GAP, Opened, Store, read_ranges
-from slabio.errors import FileChangedError, require
+from slabio.engine.overlap import claim
+from slabio.engine.storage.fileobj import OpenFileName
+from slabio.engine.storage.files import FileRef
+from slabio.engine.storage.objects import BeyondEndError, NoRangesError, RemoteFile
+from slabio.engine.storage.ranges import NETWORK, File
+from slabio.engine.storage.stores import Opened, Store
+from slabio.engine.storage.urls import Url, is_url, redacted, secrets_in
+from slabio.errors import require
 from slabio.geometry.index import Array
 from slabio.parallel.scratch import Scratch
 
+_STORES = {
+    "s3": "S3Store",
+    "gs": "GCSStore",
+    "az": "AzureStore",
+    "http": "HTTPStore",
+    "https": "HTTPStore",
+}
+_SETTINGS = ("AWS_", "GOOGLE_", "AZURE_", "SERVICE_ACCOUNT", "IDENTITY_", "MSI_")
+"""How the names of obstore's environment variables start."""
+_RANGE_ERRORS = (
+    ("Range request not supported", NoRangesError),
+    ("non-partial", NoRangesError),
+    ("416 Range", BeyondEndError),
+)
 _KEPT_CLIENTS = 16
 _clients: dict[str, Any] = {}
 """A client keeps its connections and credentials, so it is worth reusing."""
@@ -38,28 +60,42 @@ def check_process(name: str) -> None:
         )
 
 
+def _settings() -> list[tuple[str, str]]:
+    return sorted((name, os.environ[name]) for name in os.environ if name.startswith(_SETTINGS))
+
+
 @dataclass(frozen=True)
 class Remote(Store):
     origin: str
     """The scheme with the bucket or host."""
     prefix: str
-    options: Mapping[str, Any] = field(repr=False)
-    """For ``obstore.store.from_url``."""
+    options: Mapping[str, Any] = field(repr=False, hash=False)
+    """For ``from_url`` of obstore's store."""
+    user: str = field(default="", repr=False)
+    query: str = field(default="", repr=False)
+    """A web server's, such as a signature. It is sent with every request."""
 
-    requests = 32
+    access = NETWORK
 
     @classmethod
     def at(cls, url: str, options: Mapping[str, Any] | None) -> Remote:
-        match = re.fullmatch(r"((s3|https?)://[^/?#]+)/*(.*?)/*", url)
+        url = Url.of(url)
+        match = re.fullmatch(r"((s3|gs|az|https?)://[^/?#]+)/*(.*?)/*", url, re.DOTALL)
         if match is None:
-            raise ValueError(f"{url} is not an s3://, https:// or http:// URL")
+            raise ValueError(f"{url} is not an s3://, gs://, az://, https:// or http:// URL")
         if not isinstance(options, Mapping | None):
             raise TypeError(f"{url}: storage_options must be a dict, not {type(options).__name__}")
-        is_web = match[2] != "s3"
-        if is_web and re.search("[?#]", match[3]):
-            raise ValueError(f"{url}: a store's URL can have neither a query nor a fragment")
+        is_web = match[2].startswith("http")
+        if url.user and not is_web:
+            raise ValueError(f"{url}: credentials belong in storage_options, not in the URL")
         require("obstore", "remote")
-        return cls(match[1], unquote(match[3]) if is_web else match[3], dict(options or {}))
+        prefix = unquote(match[3]) if is_web else match[3]
+        return cls(match[1], prefix, dict(options or {}), url.user, url.query)
+
+    @property
+    def has_suffix_ranges(self) -> bool:
+        """Whether the end of an object can be asked for without knowing its size."""
+        return not self.origin.startswith("az:")
 
     @property
     def is_web(self) -> bool:
@@ -79,9 +115,15 @@ class Remote(Store):
 
     @property
     def client(self) -> Any:
-        check_process(self.name(""))
-        settings = sorted(item for item in os.environ.items() if item[0].startswith("AWS_"))
-        identity = repr((self.origin, self.options, settings))
+        check_process(self.origin)
+        return self._client
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_client"}
+
+    @cached_property
+    def _client(self) -> Any:
+        identity = repr((self.origin, self.user, self.query, self.options, _settings()))
         if (client := _clients.get(identity)) is None:
             if len(_clients) >= _KEPT_CLIENTS:
                 _clients.clear()
@@ -89,33 +131,55 @@ class Remote(Store):
         return client
 
     def _connect(self) -> Any:
-        from obstore.store import HTTPStore, S3Store
+        import obstore.store
 
         options = dict(self.options)
         client_options = dict(options.pop("client_options", None) or {})
-        if any(str(url).startswith("http://") for url in (self.origin, options.get("endpoint"))):
+        addresses = self.origin, options.get("endpoint"), options.get("base_url")
+        if any(str(url).startswith("http://") for url in addresses):
             client_options.setdefault("allow_http", True)
-        kind: Any = HTTPStore if self.is_web else S3Store
+        if self.user:
+            name, _, password = map(unquote, self.user.partition(":"))
+            login = base64.b64encode(f"{name}:{password}".encode()).decode()
+            headers = client_options.get("default_headers") or {}
+            client_options["default_headers"] = {"Authorization": f"Basic {login}", **headers}
+        kind = getattr(obstore.store, _STORES[self.origin.partition(":")[0]])
+        url = f"{self.origin}?{self.query}" if self.query else self.origin
         try:
-            return kind.from_url(self.origin, client_options=client_options or None, **options)
+            return kind.from_url(url, client_options=client_options or None, **options)
         except Exception as error:
-            raise ValueError(f"{self.name('')}: bad storage_options: {_gist(error)}") from None
+            raise ValueError(f"{self.name('')}: bad storage_options: {self._gist(error)}") from None
 
     @contextmanager
     def asking(self, key: str) -> Iterator[tuple[Any, str]]:
         """The client and the object's path there. obstore's errors become built-in ones."""
         from obstore import exceptions
 
+        client = self.client
         try:
-            yield self.client, self._path(key)
+            yield client, self._path(key)
         except (FileNotFoundError, exceptions.NotFoundError):
             raise FileNotFoundError(errno.ENOENT, f"{self.name(key)} is not found") from None
-        except (exceptions.PermissionDeniedError, exceptions.UnauthenticatedError) as error:
-            raise PermissionError(errno.EACCES, f"{self.name(key)}: {_gist(error)}") from None
         except exceptions.BaseError as error:
+            gist, refusals = self._gist(error), ("PermissionDeniedError", "UnauthenticatedError")
             # A listing reports a refusal as a general error.
-            code = errno.EACCES if re.search(r"\b40[13] [A-Z]", _gist(error)) else errno.EIO
-            raise OSError(code, f"{self.name(key)}: {_gist(error)}") from None
+            is_refused = type(error).__name__ in refusals or re.search(r"\b40[13] [A-Z]", gist)
+            kind = next((kind for text, kind in _RANGE_ERRORS if text in gist), OSError)
+            code = errno.EACCES if is_refused else errno.EIO
+            raise kind(code, f"{self.name(key)}: {gist}") from None
+
+    def _gist(self, error: Exception) -> str:
+        """Return obstore's message without credentials.
+
+        obstore adds a dump of its inner state, and the body of the answer, where servers quote the
+        request's key and signature. Of the body, only the error's code is kept.
+        """
+        text = str(error).partition("\n\nDebug source")[0]
+        if answer := re.search(r"(?s)(status code: \d+[^:]*):(.*)", text):
+            code = re.search(r"<Code>(\w+)</Code>", answer[2])
+            text = text[: answer.end(1)] + (f" ({code[1]})" if code else "")
+        secrets = [*secrets_in(self.options), *secrets_in(dict(_settings())), self.user, self.query]
+        return " ".join(redacted(text, secrets).split())[:600]
 
     def fetch(self, keys: Sequence[str], limit: int, scratch: Scratch) -> Iterator[Array | None]:
         for key in keys:
@@ -124,12 +188,14 @@ class Remote(Store):
                 answer = client.get(path)
                 if (size := answer.meta["size"]) > limit:
                     raise self.too_large(key, size, limit)
+                claim(size)
                 data = np.frombuffer(answer.bytes(), np.uint8)
             yield data
 
     def open(self, key: str, edge: int) -> Opened | None:
         with suppress(FileNotFoundError):
-            return _RemoteObject(self, key, edge)
+            file, data = RemoteFile.with_edge(self, key, edge)
+            return Opened(file.open(), file.size, data)
         return None
 
     def put(self, key: str, data: Array) -> None:
@@ -154,6 +220,13 @@ class Remote(Store):
             found = client.list_with_delimiter(path or None)["common_prefixes"]
         return sorted(name.rstrip("/").rpartition("/")[2] for name in found)
 
+    def entries(self, key: str) -> list[str]:
+        """The names of the objects and folders directly under `key`."""
+        with self.asking(key) as (client, path):
+            found = client.list_with_delimiter(path or None)
+        paths = [*found["common_prefixes"], *(entry["path"] for entry in found["objects"])]
+        return sorted({name.rstrip("/").rpartition("/")[2] for name in paths if name != path})
+
     def objects(self, key: str) -> Iterator[tuple[str, int]]:
         """The keys and sizes of all objects under `key`, without its own folder marker."""
         with self.asking(key) as (client, path):
@@ -171,48 +244,8 @@ class Remote(Store):
         return (replace(self, prefix=above), name) if name else None
 
 
-def _gist(error: Exception) -> str:
-    """obstore adds a dump of its inner state to the message."""
-    return " ".join(str(error).partition("\n\nDebug source")[0].split())[:600]
-
-
-class _RemoteObject:
-    def __init__(self, store: Remote, key: str, edge: int) -> None:
-        self._store, self._key = store, key
-        self._whole: Array | None = None
-        wanted = {"suffix": -edge} if edge < 0 else (0, edge)
-        try:
-            with store.asking(key) as (client, path):
-                answer = client.get(path, options={"range": wanted})
-                self.size, self._tag = answer.meta["size"], answer.meta["e_tag"]
-                self.edge: Array = np.frombuffer(answer.bytes(), np.uint8)
-        except OSError as error:
-            # Some web servers ignore ranges, and none can give a range of an empty object.
-            if not re.search("Range request not supported|non-partial|416 Range", str(error)):
-                raise
-            with store.asking(key) as (client, path):
-                whole = self._whole = np.frombuffer(client.get(path).bytes(), np.uint8)
-            self.size, self.edge = len(whole), whole[edge:] if edge < 0 else whole[:edge]
-
-    def read(
-        self, offsets: Sequence[int], sizes: Sequence[int], scratch: Scratch
-    ) -> list[Array | None]:
-        return read_ranges(self._get, offsets, sizes, self._store.name(self._key))
-
-    def _get(self, ranges: Sequence[tuple[int, int]]) -> list[Array | None]:
-        if self._whole is not None:
-            return [self._whole[start:stop] for start, stop in ranges]
-        with self._store.asking(self._key) as (client, path):
-            if len(ranges) == 1:
-                answer = client.get(path, options={"range": ranges[0]})
-                meta, parts = answer.meta, [answer.bytes()]
-            else:
-                starts, ends = zip(*ranges, strict=True)
-                parts = client.get_ranges(path, starts=starts, ends=ends, coalesce=BRIDGED_GAP)
-                meta = client.head(path)
-        if (meta["size"], meta["e_tag"]) != (self.size, self._tag):
-            raise FileChangedError(f"{self._store.name(self._key)} changed while it was read")
-        return [np.frombuffer(part, np.uint8) for part in parts]
-
-    def close(self) -> None:
-        self._whole = None
+def file_at(path: str, options: Mapping[str, Any] | None) -> File:
+    """Return the current version of a local file, a URL's object, or a caller's open file."""
+    if isinstance(path, OpenFileName):
+        return path.file
+    return RemoteFile.of(Remote.at(path, options), "") if is_url(path) else FileRef.of(path)

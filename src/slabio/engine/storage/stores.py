@@ -3,35 +3,28 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from slabio.engine.storage.ranges import DISK, Access, RangeReader
 from slabio.errors import FormatError
 from slabio.geometry.index import Array
 from slabio.parallel.cores import threads
 from slabio.parallel.scratch import Scratch
 
 _BYTES_IN_FLIGHT = 64 * 2**20
-BRIDGED_GAP = 64 * 1024
-"""Remote extents that lie closer than this are fetched as one."""
 
 
-class Opened(Protocol):
-    """One version of an object, for reading parts of it. Threads may share it."""
+class Opened(NamedTuple):
+    """One version of an object, for reading parts of it."""
 
+    reader: RangeReader
     size: int
     edge: Array
     """The bytes asked for at the opening; fewer if the object is shorter."""
-
-    def read(
-        self, offsets: Sequence[int], sizes: Sequence[int], scratch: Scratch
-    ) -> list[Array | None]:
-        """Extents, valid until `scratch` reads again. A negative offset gives None."""
-
-    def close(self) -> None: ...
 
 
 class Upload(Protocol):
@@ -43,9 +36,13 @@ class Upload(Protocol):
 class Store(ABC):
     """Holds nothing open, so it can be sent to other ranks."""
 
-    requests: int | None = None
-    """How many requests are best made at once, where they wait more than they compute."""
+    access: Access = DISK
     can_list = True
+
+    @property
+    def requests(self) -> int | None:
+        """How many requests are best made at once, where they wait more than they compute."""
+        return self.access.requests
 
     def workers(self, nbytes: int) -> int | None:
         """The number of threads for objects of `nbytes`, where it should not follow the cores."""
@@ -114,29 +111,3 @@ class _Assembly:
     def joined(self) -> Array | None:
         parts, self._parts = self._parts, {}
         return np.concatenate([parts[offset] for offset in sorted(parts)]) if parts else None
-
-
-def read_ranges(
-    get: Callable[[Sequence[tuple[int, int]]], Sequence[Array | None]],
-    offsets: Sequence[int],
-    sizes: Sequence[int],
-    name: str,
-) -> list[Array | None]:
-    """`Opened.read` for stores where a request costs more than the bytes between two extents."""
-    found: list[Array | None] = [None if at < 0 else np.empty(0, np.uint8) for at in offsets]
-    ranges: list[tuple[int, int]] = []
-    members: list[list[int]] = []
-    for number in sorted((n for n, size in enumerate(sizes) if size), key=offsets.__getitem__):
-        start, stop = offsets[number], offsets[number] + sizes[number]
-        if not ranges or start > ranges[-1][1] + BRIDGED_GAP:
-            ranges.append((start, stop))
-            members.append([])
-        ranges[-1] = ranges[-1][0], max(ranges[-1][1], stop)
-        members[-1].append(number)
-    fetched = get(ranges) if ranges else []
-    for (start, stop), numbers, data in zip(ranges, members, fetched, strict=True):
-        if data is None or len(data) != stop - start:
-            raise FormatError(f"{name} is cut short: bytes {start} to {stop} are needed")
-        for number in numbers:
-            found[number] = data[offsets[number] - start :][: sizes[number]]
-    return found

@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
+from slabio.engine.storage.ranges import DISK, Access
 from slabio.engine.strided.layout import RawLayout, is_dense, slowest_first
 from slabio.engine.threads import batched
 from slabio.geometry.grid import row_block
@@ -24,8 +25,6 @@ from slabio.geometry.index import (
     lengths,
 )
 
-GAP = 4096
-"""Unwanted bytes up to a page are read over: the kernel fetches them anyway."""
 PIECE = 2**19
 """What passes through a buffer does so in pieces that stay in the core's cache."""
 _PLANNED_ONCE = 2**25
@@ -49,7 +48,7 @@ Placed: TypeAlias = tuple[int, Piece, Box]
 """A piece, with the offset of its first run and its place in the result."""
 
 
-def pieces_of(layout: RawLayout, indices: Indices, direct: int) -> Iterator[Placed]:
+def pieces_of(layout: RawLayout, indices: Indices, direct: int, access: Access = DISK) -> Iterator[Placed]:
     """In the order of the result's first axis, so that its fresh pages are filled while cached.
 
     `direct` is the most bytes to read straight into the result with one call, or 0 unless that is
@@ -63,7 +62,7 @@ def pieces_of(layout: RawLayout, indices: Indices, direct: int) -> Iterator[Plac
     def plan(inner: Indices, strides: list[int]) -> Iterable[Placed]:
         if is_regular and (known := plans.get(key := (inner, *strides))):
             return known
-        pieces = _plan(inner, strides, itemsize, direct if lengths(inner)[1:] == counts[1:] else 0)
+        pieces = _plan(inner, strides, itemsize, direct if lengths(inner)[1:] == counts[1:] else 0, access)
         if is_regular and all(
             (index[-1] - index[0]) * stride < _PLANNED_ONCE
             for index, stride in zip(inner, strides, strict=True)
@@ -91,7 +90,7 @@ def _first_row(placed: Placed) -> int:
     return placed[2][0].start if placed[2] else 0
 
 
-def _plan(indices: Indices, strides: Sequence[int], itemsize: int, direct: int) -> Iterator[Placed]:
+def _plan(indices: Indices, strides: Sequence[int], itemsize: int, direct: int, access: Access) -> Iterator[Placed]:
     """Cut the cells of one block into pieces.
 
     From the fastest axis outwards, cells join one run while gaps are small and the run is not
@@ -106,7 +105,7 @@ def _plan(indices: Indices, strides: Sequence[int], itemsize: int, direct: int) 
         index = indices[axis]
         packed = isinstance(index, range) and index.step * strides[axis] == wanted_bytes
         limit = direct if direct and packed and axes == sorted(axes) else PIECE
-        starts = _neighbours(index, strides[axis], run_bytes, limit)
+        starts = _neighbours(index, strides[axis], run_bytes, limit, access.gap)
         if len(starts) == len(index) > 1:
             break
         edges = [*as_array(starts).tolist(), len(index)]
@@ -118,7 +117,9 @@ def _plan(indices: Indices, strides: Sequence[int], itemsize: int, direct: int) 
         wanted_bytes *= len(index)
         if len(parts[axis]) > 1:
             break
-    runs = row_block([len(indices[axis]) for axis in outer], min(PIECE // max(run_bytes, 1), 4096))
+    # Where every run is a request, each is a piece of its own, so that they overlap in time.
+    most_runs = 1 if access.requests else min(PIECE // max(run_bytes, 1), 4096)
+    runs = row_block([len(indices[axis]) for axis in outer], most_runs)
     for axis, step in zip(outer, runs, strict=True):
         count = len(indices[axis])
         parts[axis] = [slice(at, min(at + step, count)) for at in range(0, count, step)]
@@ -134,13 +135,13 @@ def _plan(indices: Indices, strides: Sequence[int], itemsize: int, direct: int) 
         yield sum([int(i[0]) * n for i, n in zip(cells, strides, strict=True)]), piece, place
 
 
-def _neighbours(index: Index, stride: int, run_bytes: int, limit: int) -> Index:
+def _neighbours(index: Index, stride: int, run_bytes: int, limit: int, gap: int) -> Index:
     """Where each group of the positions of `index` starts, whose runs are best read as one."""
     reach = max((limit - run_bytes) // max(stride, 1), 0)
     if isinstance(index, range):
-        step = reach // index.step + 1 if index.step * stride - run_bytes <= GAP else 1
+        step = reach // index.step + 1 if index.step * stride - run_bytes <= gap else 1
         return range(0, len(index), step)
-    far = np.diff(index) * stride - run_bytes > GAP
+    far = np.diff(index) * stride - run_bytes > gap
     return np.flatnonzero(np.append(True, far | (np.diff(index // (reach + 1)) > 0)))
 
 

@@ -7,45 +7,123 @@ error, and that is what the caller gets.
 
 from __future__ import annotations
 
-import io
 import os
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import h5py
 from h5py import h5f
 
+from slabio.engine.overlap import share_of
+from slabio.engine.storage.fileobj import FileObject
 from slabio.engine.storage.files import FileRef
 from slabio.engine.storage.ranges import File, RangeReader
 from slabio.errors import FormatError
 from slabio.file_formats.hdf5.opening import opened
 
+T = TypeVar("T")
 
-class _FileObject(io.RawIOBase):
-    """A `RangeReader` as a Python file object, which remembers its first error."""
+_MOST_RESTARTS = 24
+_LINKS_TO_A_NODE = 64
+"""Twice HDF5's default ``K`` for the B-tree of a chunk index."""
+_ARRAY_BLOCK = 16 * 1024
 
+
+class _State(threading.local):
+    may_wait = True
+
+
+_state = _State()
+_parsing = threading.Lock()
+
+
+class _NotFetchedError(Exception):
+    """Bytes are needed that would take a request, while h5py's lock is held."""
+
+    def __init__(self, extents: list[tuple[int, int]]) -> None:
+        self.extents = extents
+
+
+def without_waiting(file: File, look: Callable[[], T]) -> T:
+    """Call `look`, which reads `file` with h5py, so that other files are fetched meanwhile.
+
+    h5py holds one lock for all files, also while its file object waits for a server. So among
+    threads that work side by side, `look` is abandoned where it needs bytes that are not cached.
+    They are fetched outside the lock, and it starts again.
+    """
+    requests = file.access.requests
+    if requests is None or share_of(requests) == requests or not _state.may_wait:
+        return look()
+    with file.open() as reader:
+        for _ in range(_MOST_RESTARTS):
+            _state.may_wait = False
+            try:
+                with _parsing:
+                    return look()
+            except _NotFetchedError as error:
+                (offset, size), *others = error.extents
+            finally:
+                _state.may_wait = True
+            if others:
+                reader.prefetch([(offset, size), *others])
+            reader.read(offset, size)
+            if reader.peek(offset, size) is None:
+                break  # The cache does not keep it.
+    return look()
+
+
+class _FileObject(FileObject):
     def __init__(self, reader: RangeReader, size: int) -> None:
-        self._reader, self._size, self._position = reader, size, 0
+        super().__init__(reader, size)
         self.error: BaseException | None = None
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
-        return self._position
+        self._siblings: dict[int, list[tuple[int, int]]] = {}
+        """For the offset of a node of a chunk index, the nodes that are best fetched with it."""
 
     def readinto(self, buffer: Any) -> int:
+        view = memoryview(buffer).cast("B")
+        count = max(min(len(view), self.size - self.position), 0)
         if self.error is not None:
             raise self.error
-        count = max(min(len(buffer), self._size - self._position), 0)
         try:
-            data = self._reader.read(self._position, count) if count else b""
+            data = self._read(self.position, count) if count else b""
         except BaseException as error:
             self.error = error
             raise
-        # HDF5 expects zeros past the end of a file.
-        memoryview(buffer).cast("B")[:] = data.ljust(len(buffer), b"\0")
-        self._position += count
+        view[:] = data.ljust(len(view), b"\0")  # HDF5 expects zeros past the end of a file.
+        self.position += count
         return count
+
+    def _read(self, offset: int, size: int) -> bytes:
+        if (data := self.reader.peek(offset, size)) is None:
+            siblings = self._siblings.get(offset, [])
+            if not _state.may_wait:
+                raise _NotFetchedError([(offset, size), *siblings])
+            self.reader.prefetch(siblings)
+            data = self.reader.read(offset, size)
+        children = [(at, n) for at, n in _children(data) if 0 < at < self.size]
+        self._siblings.update((at, children) for at, _ in children)
+        return data
+
+
+def _children(node: bytes) -> list[tuple[int, int]]:
+    """Return the extents that a node of a chunk index points to, if `node` is an inner one.
+
+    They lie scattered among the chunks, and HDF5 would ask for one after the other. The result is
+    only a hint for fetching, so an unusual file costs time and never gives a wrong value.
+    """
+    if node.startswith(b"TREE\1") and len(node) > 24 and node[5]:
+        # A B-tree of version 1: after 24 bytes, keys and addresses take turns.
+        key = (len(node) - 24 - 8 * _LINKS_TO_A_NODE) // (_LINKS_TO_A_NODE + 1)
+        used = min(int.from_bytes(node[6:8], "little"), _LINKS_TO_A_NODE)
+        places, size = [24 + key + n * (key + 8) for n in range(used)], len(node)
+    elif node.startswith((b"EAIB", b"EASB")):
+        # A block of an extensible array ends with addresses and a checksum.
+        places, size = list(range(len(node) - 12, 13, -8)), _ARRAY_BLOCK
+    else:
+        return []
+    return [(int.from_bytes(node[at : at + 8], "little"), size) for at in places]
 
 
 @contextmanager

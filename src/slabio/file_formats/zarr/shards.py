@@ -69,7 +69,7 @@ class Shard:
         chunks: list[Array | None] = [None] * len(slots)
         if self._opened is not None and self._extents is not None:
             offsets, sizes = self._extents[slots].T.tolist()
-            chunks = self._opened.read(offsets, sizes, scratch)
+            chunks = self._opened.reader.read_extents(offsets, sizes, scratch)
         with self._turn:
             self._uses -= 1
             if not self._uses:
@@ -102,7 +102,7 @@ class Shard:
     def close(self) -> None:
         opened, self._opened, self._extents = self._opened, None, None
         if opened is not None:
-            opened.close()
+            opened.reader.close()
 
 
 class ShardWriter:

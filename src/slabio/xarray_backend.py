@@ -103,8 +103,6 @@ def _open(
     decoders = {key: options.pop(key) for key in _DECODERS if key in options}
     name, format = options.pop("name", None), options.pop("format", None)
     concat, stack = options.pop("concat", None), options.pop("stack", None)
-    if hasattr(source, "read"):
-        raise TypeError("the slabio engine takes paths, not open files")
     request = Request.of(source, name, None, Decoding.WHERE_NEEDED, concat, stack, format, options)
     catalog = open_catalog(Steps(), request)
     members: dict[str, dict[str, Source]] = {"": {}}

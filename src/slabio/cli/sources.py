@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from slabio.cli.arguments import parse_options
+from slabio.engine.storage.urls import shown
 from slabio.file_formats.base import Catalog, Format
 from slabio.loading.catalogs import agree_on, open_catalog
 from slabio.loading.paths import as_paths, expand
@@ -35,14 +36,14 @@ class Wanted:
 
     @property
     def label(self) -> str:
-        return self.paths[0] + (", ..." if len(self.paths) > 1 else "")
+        return shown(self.paths[0]) + (", ..." if len(self.paths) > 1 else "")
 
     @property
     def options(self) -> dict[str, Any]:
         return {**parse_options(self.read), **self.joining}
 
     def files(self) -> list[str]:
-        found = expand(as_paths(self.source), self.format, None)
+        found = expand(as_paths(self.source), self.format, None, self.options.get("storage_options"))
         return found if isinstance(found, list) else [found]
 
     def find_format(self) -> Format:

@@ -8,7 +8,9 @@ from typing import TypeVar
 
 import numpy as np
 
-from slabio.engine.source import Source
+from slabio.engine.overlap import overlap
+from slabio.engine.storage.ranges import Access
+from slabio.engine.source import TILE_BYTES, Source
 from slabio.engine.threads import run
 from slabio.geometry.grid import Edges, Grid, Span, project
 from slabio.geometry.index import Array, Indices, Shape, as_array, as_index
@@ -34,7 +36,10 @@ class Joined(Source):
             inner = (*indices[:axis], as_index(span.inner), *indices[axis + 1 :])
             self.parts[span.block].read(inner, out[(slice(None),) * axis + (span.outer,)])
 
-        read_parts(read_part, spans, out.nbytes)
+        read_parts(read_part, spans, out.nbytes, self.parts[spans[0].block].access())
+
+    def access(self) -> Access:
+        return self.parts[0].access()
 
     def suits_tiles(self) -> bool:
         return all(part.suits_tiles() for part in self.parts)
@@ -56,13 +61,16 @@ class Joined(Source):
         return Grid(self.schema.shape, tuple(edges))
 
 
-def read_parts(read_part: Callable[[T], None], parts: Sequence[T], nbytes: int) -> None:
+def read_parts(read_part: Callable[[T], None], parts: Sequence[T], nbytes: int, access: Access) -> None:
     """Call `read_part` on each of `parts`, which hold `nbytes` in all.
 
     Parts of medium size are read in parallel. A large part uses all threads by itself, and with
-    tiny ones the threads would only contend for the GIL.
+    tiny ones the threads would only contend for the GIL. Remote parts of any size wait side by side.
     """
-    if len(parts) >= 8 and 2**17 <= nbytes // len(parts) <= 2**23:
+    if access.requests and parts:
+        tile = min(nbytes // len(parts), TILE_BYTES)
+        overlap(lambda part, _: read_part(part), parts, access.requests, buffered=tile)
+    elif len(parts) >= 8 and 2**17 <= nbytes // len(parts) <= 2**23:
         run(lambda part, _: read_part(part), parts)
     else:
         for part in parts:

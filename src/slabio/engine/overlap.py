@@ -68,7 +68,7 @@ def overlap(
     most = min(share, max(_TILE_BYTES // max(buffered, 1), 2))
     first = list(itertools.islice(remaining, most))
     if len(first) <= 1 or h5py_internals.holds_lock():
-        return run(work, itertools.chain(first, remaining), workers=1)
+        return run(work, itertools.chain(first, remaining), nbytes=0)
     _side_by_side(work, itertools.chain(first, remaining), len(first), share // len(first))
 
 

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from slabio.engine.held.holding import Holding
+from slabio.engine.storage.ranges import DISK, Access
 from slabio.geometry.grid import Grid, row_block
 from slabio.geometry.index import (
     Array,
@@ -69,6 +70,10 @@ class Source(ABC):
         schema = self.schema
         block = schema.chunks or row_block(schema.shape, 2**15 // max(schema.dtype.itemsize, 1))
         return Grid.regular(schema.shape, block)
+
+    def access(self) -> Access:
+        """Return how the storage of the values is best read."""
+        return DISK
 
     def suits_tiles(self) -> bool:
         """Tell whether a read of one tile on each thread is as fast as one large read."""

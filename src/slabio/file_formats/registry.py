@@ -155,9 +155,9 @@ def choose(path: str, name: str | None, *, existing: bool) -> Format:
 
 
 def check_options(
-    path: str, format: Format, options: Mapping[str, Any], known: frozenset[str]
+    path: str, format: Format, options: Mapping[str, Any], known: frozenset[str], *common: str
 ) -> None:
-    """Raise `TypeError` if `options` has a key that is not `known` to the format."""
-    if unknown := sorted(set(options) - known):
+    """Raise `TypeError` if `options` has a key that is not `known` to the format, or `common`."""
+    if unknown := sorted(set(options) - known - set(common)):
         offer = f"its options are {', '.join(sorted(known))}" if known else "it has no options"
         raise TypeError(f"{path}: {format.name} has no option {unknown[0]!r}; {offer}")

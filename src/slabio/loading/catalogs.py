@@ -15,7 +15,8 @@ from slabio.engine.commit.recovery import settled
 from slabio.engine.storage.probing import is_file
 from slabio.file_formats.base import Catalog, Survey, finish_alone
 from slabio.file_formats.conventions import data_variables
-from slabio.file_formats.registry import is_url
+from slabio.engine.storage.fileobj import OpenFileName
+from slabio.loading.locations import is_local
 from slabio.geometry.grid import even_edges
 from slabio.loading import many
 from slabio.loading.digest import summary
@@ -30,8 +31,19 @@ def agree_on(steps: Steps, make: Callable[[], Request], **others: Any) -> Reques
     """Make the request, and check that it and `others` are the same on all ranks. Collective."""
     request = steps.agree(make)
     if steps.size > 1:
-        steps.same(lambda: {key: summary(value) for key, value in (vars(request) | others).items()})
+        steps.same(partial(_facts, request, others))
     return request
+
+
+def _facts(request: Request, others: Mapping[str, Any]) -> dict[str, str]:
+    """Summarise a request that several ranks make."""
+    for path in [request.source] if isinstance(request.source, str) else request.source:
+        if isinstance(path, OpenFileName):
+            raise TypeError(
+                f"{path} is an open file, which ranks cannot share; pass its path or URL, or "
+                "comm=slabio.SELF"
+            )
+    return {key: summary(value) for key, value in (vars(request) | others).items()}
 
 
 def open_catalog(steps: Steps, request: Request, *, follow: bool = False) -> Catalog:
@@ -74,13 +86,13 @@ def _start(request: Request) -> tuple[list[str] | Catalog | Survey, tuple[str, S
 
     A local file's result comes with its path and its stamp.
     """
-    paths = expand(request.source, request.format, request.order)
+    paths = request.paths()
     if request.joins:
         return paths if isinstance(paths, list) else [paths], None
     if isinstance(paths, list) and len(paths) > 1:
         raise _needs_a_join(f"{request.label} stands for {len(paths)} files")
     path = paths[0] if isinstance(paths, list) else paths
-    if is_url(path):
+    if not is_local(path):
         return request.inspect(path), None
 
     def look() -> tuple[Catalog | Survey, tuple[str, Stamp] | None]:

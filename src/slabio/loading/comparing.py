@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from slabio.engine.overlap import overlap
 from slabio.engine.source import Source, read, tiles
 from slabio.file_formats.base import Catalog, Survey
 from slabio.geometry.index import cells_of, whole
@@ -68,12 +69,14 @@ def _same_as(used: Source, others: Sequence[Source], what: str) -> list[bool]:
         other.schema.shape == schema.shape and not other_units(schema.attrs, other.schema.attrs)
         for other in others
     ]
+
+    def compare(number: int, _: object) -> None:
+        same[number] = are_close(values, read(others[number], part))
+
     for cells in map(cells_of, tiles(used, whole(schema.shape)).boxes()):
         values, part = read(used, cells), None if cells == whole(schema.shape) else cells
-        same = [
-            so_far and (other is used or are_close(values, read(other, part)))
-            for so_far, other in zip(same, others, strict=True)
-        ]
+        numbers = [n for n, other in enumerate(others) if same[n] and other is not used]
+        overlap(compare, numbers, others[0].access().requests or 1, buffered=values.nbytes)
     return same
 
 

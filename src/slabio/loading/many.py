@@ -7,6 +7,9 @@ import posixpath
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from slabio.engine.overlap import overlapped_map
+from slabio.engine.storage.ranges import NETWORK
+from slabio.engine.storage.urls import is_url
 from slabio.engine.source import MemorySource, Source, read
 from slabio.file_formats.base import UNNAMED, Catalog, Survey, finish_alone
 from slabio.file_formats.conventions import data_variables, named_in
@@ -36,6 +39,12 @@ class Files(Survey):
         if catalog.is_abridged and part == self.paths[0]:
             catalog = finish_alone(self.request.inspect(part))
         return _inputs_of(self.request, catalog, part)
+
+    def scan_all(self, parts: Sequence[str]) -> list[list[JoinInput]]:
+        """Remote files are inspected side by side."""
+        if not any(map(is_url, parts)):
+            return super().scan_all(parts)
+        return overlapped_map(self.scan, parts, NETWORK.requests or 1)
 
     def finish(self, results: Sequence[list[JoinInput]]) -> Catalog | Survey:
         return join(self.request, list(itertools.chain.from_iterable(results)), self._in_full)

@@ -12,11 +12,14 @@ from typing import Any, TypeAlias
 
 from slabio.engine.commit.recovery import recover, settled
 from slabio.engine.source import Source
+from slabio.engine.storage.ranges import File
 from slabio.file_formats import registry
+from slabio.file_formats.single import FileFormat
+from slabio.loading.locations import StorageOptions, is_local, locate
 from slabio.file_formats.base import Catalog, Format, Survey
 from slabio.file_formats.conventions import data_variables
 from slabio.loading.companions import with_companions
-from slabio.loading.paths import Nesting, Order, as_paths, is_pattern, natural, nesting_of
+from slabio.loading.paths import Nesting, Order, as_paths, expand, is_pattern, natural, nesting_of
 from slabio.schema import leaf_of
 from slabio.views import cf
 from slabio.views.cast import parse_dtype
@@ -127,30 +130,47 @@ class Request:
         """The source's name in messages."""
         return self.source if isinstance(self.source, str) else f"{self.source[0]}, ..."
 
+    @property
+    def storage_options(self) -> StorageOptions:
+        return self.options.get("storage_options")
+
+    def paths(self) -> str | list[str]:
+        """Return the path of the single file or store, or the paths that the source stands for."""
+        return expand(self.source, self.format, self.order, self.storage_options)
+
     def format_of(self, path: str) -> Format:
         """Return the format of an existing file, after recovering it from an interrupted save."""
-        if not registry.is_url(path):
+        if is_local(path):
             recover(path)
-        return self._format_as_it_is(path)
+        return self._locate(path)[0]
 
-    def _format_as_it_is(self, path: str) -> Format:
-        if self.format is not None and not registry.is_url(path):
+    def _locate(self, path: str) -> tuple[Format, File | None]:
+        """Return the format, and the file if it is a single one that has no local path."""
+        if not is_local(path):
+            return locate(path, self.format, self.storage_options)
+        if self.format is not None:
             os.stat(path)  # Without a format, reading the signature reports a missing file.
-        return registry.choose(path, self.format, existing=True)
+        return registry.choose(path, self.format, existing=True), None
 
     def inspect(self, path: str, *, in_series: bool = False) -> Catalog | Survey:
         """Inspect one file, again if a save changes it meanwhile."""
         look = partial(self.inspect_once, path, in_series)
-        return look() if registry.is_url(path) else settled(path, look)
+        return settled(path, look) if is_local(path) else look()
 
     def inspect_once(self, path: str, in_series: bool = False) -> Catalog | Survey:
         """Inspect one file, whatever a save is doing to it."""
-        format = self._format_as_it_is(path)
-        registry.check_options(path, format, self.options, format.read_options)
-        inspect = format.inspect_in_series if in_series else format.inspect
-        found = inspect(path, self.name, self.options)
+        format, file = self._locate(path)
+        registry.check_options(path, format, self.options, format.read_options, "storage_options")
+
+        def inspect(name: str | None) -> Catalog | Survey:
+            if file is not None and isinstance(format, FileFormat):
+                return format.inspect_file(file, name, self.options, in_series=in_series)
+            look = format.inspect_in_series if in_series else format.inspect
+            return look(path, name, self.options)
+
+        found = inspect(self.name)
         if self.companions and isinstance(found, Catalog) and self.name in found.variables:
-            return with_companions(found, str(self.name), lambda n: inspect(path, n, self.options))
+            return with_companions(found, str(self.name), inspect)
         return found
 
     def decoded(self, source: Source, what: str, *, is_data: bool) -> Source:

@@ -13,6 +13,7 @@ import numpy as np
 from slabio.engine.concatenated import block_starts, read_parts
 from slabio.engine.source import Source
 from slabio.file_formats.conventions import DEFAULT_FILLS
+from slabio.engine.storage.ranges import Access
 from slabio.geometry.cover import HOLE, Cover
 from slabio.geometry.grid import Grid, project
 from slabio.geometry.index import Array, Box, Indices, Shape, as_index, compose, shift, view
@@ -84,7 +85,10 @@ class Mosaic(Source):
             wanted.setdefault(supplier, []).append(tuple(box))
         for hole in wanted.pop(HOLE, ()):
             out[hole] = self.fill
-        read_parts(lambda n: self._read_tile(n, wanted[n], indices, out), list(wanted), out.nbytes)
+        read_parts(lambda n: self._read_tile(n, wanted[n], indices, out), list(wanted), out.nbytes, self.access())
+
+    def access(self) -> Access:
+        return self.tiles[0].access()
 
     def _read_tile(self, number: int, boxes: list[Box], indices: Indices, out: Array) -> None:
         """Fill the `boxes` of `out` from one tile, with a single read."""

@@ -49,7 +49,7 @@ class Csv(FileFormat):
         from slabio.file_formats.csv.transform import inspect_transformed
 
         try:
-            checked = ReadOptions.check(**options)
+            checked = ReadOptions.check(**{k: options[k] for k in self.read_options & set(options)})
         except (TypeError, ValueError) as error:
             raise type(error)(f"{file.path}: {error}") from None
         table = TextFile.detect(file, checked.encoding)

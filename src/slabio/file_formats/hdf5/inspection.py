@@ -19,7 +19,7 @@ from slabio.errors import FormatError
 from slabio.file_formats.base import Catalog
 from slabio.file_formats.conventions import bounds_of, coordinates_of, places_of
 from slabio.file_formats.hdf5.attributes import BARE_DIMENSION, read_attrs, text_of
-from slabio.file_formats.hdf5.fileobj import opened_file
+from slabio.file_formats.hdf5.fileobj import opened_file, without_waiting
 from slabio.file_formats.hdf5.mosaic import padded
 from slabio.file_formats.hdf5.opening import flush_writers, opened
 from slabio.file_formats.hdf5.resolving import Resolver
@@ -50,8 +50,14 @@ def inspect_file(
     file: File, name: str | None, *, netcdf: bool = False, in_series: bool = False
 ) -> Catalog:
     """Return a file's catalog. With `in_series`, it may be an abridged one from a `Template`."""
+    return without_waiting(file, lambda: _inspect(file, name, netcdf, in_series))
+
+
+def _inspect(file: File, name: str | None, netcdf: bool, in_series: bool) -> Catalog:
+    # Comparing the metadata of a remote file with the last one's would cost more than parsing it.
+    is_near = file.access.requests is None
     is_closed, key = not (isinstance(file, FileRef) and flush_writers(file.path)), (name, netcdf)
-    if is_closed and (twin := _last.recall(file, key)) is not None:
+    if is_closed and is_near and (twin := _last.recall(file, key)) is not None:
         return _for_file(twin, file)
     template = _templates.get(key) if is_closed and in_series else None
     if template is not None and (abridged := template.catalog_of(file)) is not None:
@@ -63,7 +69,7 @@ def inspect_file(
             if len(_templates) >= _KEPT_TEMPLATES:
                 _templates.clear()
             _templates[key] = template
-    if inspection.is_self_contained and (values := _extents_of_values(catalog)) is not None:
+    if is_near and inspection.is_self_contained and (values := _extents_of_values(catalog)) is not None:
         _last.remember(file, key, values, _for_file(catalog, file))
     return catalog
 

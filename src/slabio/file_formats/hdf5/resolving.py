@@ -192,6 +192,7 @@ def addressed(
     if storage.codec is None or not can_list_chunks(dataset := find()):
         return None
     source = ChunkedDataset(schema, file, name, storage.codec)
-    if math.prod(source.grain().counts) <= _LISTED_AT_ONCE:
+    # In a remote file, the index may cost a request, and the variable may never be read.
+    if file.access.requests is None and math.prod(source.grain().counts) <= _LISTED_AT_ONCE:
         source.list_chunks(dataset)
     return source

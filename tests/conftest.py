@@ -15,6 +15,7 @@ from hypothesis import HealthCheck, settings
 
 import slabio
 from tests import support
+from tests.server_fixtures import bucket, loopback, moto_endpoint, web  # noqa: F401
 
 settings.register_profile(
     "seeded",

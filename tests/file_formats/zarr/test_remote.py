@@ -12,7 +12,7 @@ import zarr
 
 import slabio
 from slabio.engine.storage.remote import Remote
-from tests.file_formats.zarr.servers import CUT, DROP, IMPATIENT, WebServer, self_signed
+from tests.servers import CUT, DROP, IMPATIENT, WebServer, self_signed
 from tests.support import ROOT, assert_same, sample
 
 PIPELINE = {"codec_pipeline.path": "slabio.zarr_pipeline.Pipeline", "codec_pipeline.strict": True}

@@ -7,6 +7,7 @@ here are (z, y, x); origin and spacing are (x, y, z), as ParFlow gives them.
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import struct
 from dataclasses import dataclass
@@ -27,6 +28,7 @@ SPARSE_RECORD = np.dtype([("i", ">i4"), ("j", ">i4"), ("k", ">i4"), ("value", VA
 MOST_SUBGRIDS = 2**22
 MOST_BLOCKS = 2**24
 """The most blocks into which the borders of the subgrids may cut the grid."""
+_HEADERS_AHEAD = 512
 
 
 class Subgrid(NamedTuple):
@@ -82,6 +84,9 @@ def read_headers(reader: RangeReader, size: int, *, sparse: bool = False) -> Hea
                 f"{path} is cut short: subgrid {number + 1} of {count} should start at byte {at}, "
                 f"but the file has {size}"
             )
+        if number and reader.descriptor is None and reader.peek(at, head) is None:
+            coming = _expected_offsets((nz, ny, nx), subgrids[0].shape, count, number, at)
+            reader.prefetch([(offset, head) for offset in ([] if sparse else coming)])
         data = reader.read(at, head)
         i, j, k, ni, nj, nk, _, _, _ = SUBGRID_HEADER.unpack_from(data)
         if min(i, j, k, ni, nj, nk) < 0 or i + ni > nx or j + nj > ny or k + nk > nz:
@@ -104,6 +109,23 @@ def read_headers(reader: RangeReader, size: int, *, sparse: bool = False) -> Hea
             f"{path} is inconsistent: {size - at} bytes are left after its {count} subgrids"
         )
     return Headers((nz, ny, nx), (x, y, z), (dx, dy, dz), tuple(subgrids))
+
+
+def _expected_offsets(shape: Shape, first: Shape, count: int, number: int, at: int) -> list[int]:
+    """Return where the next subgrids start if ParFlow cut the grid, given that `number` is `at`.
+
+    In a remote file, their headers can then be fetched side by side. The shape of the `first`
+    subgrid tells into how many parts each axis was cut.
+    """
+    divisors = {d for n in range(1, math.isqrt(count) + 1) if not count % n for d in (n, count // n)}
+    parts = [[p for p in divisors if -(-n // p) == own] for n, own in zip(shape, first, strict=True)]
+    cuts = next((cuts for cuts in itertools.product(*parts) if math.prod(cuts) == count), None)
+    if cuts is None:
+        return []
+    places = np.unravel_index(np.arange(number, min(number + _HEADERS_AHEAD, count)), cuts)
+    cells = math.prod(n // p + (i < n % p) for n, p, i in zip(shape, cuts, places, strict=True))
+    sizes = np.asarray(cells) * VALUE.itemsize + SUBGRID_HEADER.size
+    return list(itertools.accumulate(sizes[:-1].tolist(), initial=at))
 
 
 def check_coverage(headers: Headers, path: str) -> None:

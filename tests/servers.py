@@ -12,6 +12,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote
 
 DROP, CUT = "hang up without an answer", "hang up in the middle of the body"
+STALL = "send half of the body, and then nothing"
 _PAUSE = timedelta(milliseconds=1)
 IMPATIENT = {
     "retry_config": {
@@ -67,20 +68,24 @@ class _Handler(BaseHTTPRequestHandler):
     disable_nagle_algorithm = True
 
     def do_GET(self):
-        server, key = self.server, unquote(self.path).lstrip("/")
+        server, key = self.server, unquote(self.path.partition("?")[0]).lstrip("/")
         path, wanted = server.folder / key, self.headers.get("Range")
         server.requests.append((key, wanted))
+        server.seen.append(seen := f"{self.path}\n{self.headers}")
         status, body, headers = server.fault(key, wanted) or 200, b"", {}
-        is_cut = status == CUT
+        is_cut, is_stalled = status in (CUT, STALL), status == STALL
         status = 200 if is_cut else status
         self.close_connection |= is_cut or status == DROP
         if status == DROP:
             return
         if status == 200 and not path.is_file():
             status = 404
+        if status in (400, 403):
+            body = f"<Error><Code>Refused</Code>{seen}</Error>".encode()  # S3 quotes the request too.
         if status == 200:
             body = path.read_bytes()
-            headers["ETag"] = f'"{zlib.crc32(body)}"'
+            headers["Last-Modified"] = self.date_time_string(path.stat().st_mtime)
+            headers |= {"ETag": f'"{zlib.crc32(body)}"'} if server.gives_etags else {}
             if wanted and server.gives_ranges:
                 first, last = re.fullmatch(r"bytes=(\d*)-(\d*)", wanted).groups()
                 size = len(body)
@@ -95,6 +100,8 @@ class _Handler(BaseHTTPRequestHandler):
         if self.command == "GET":
             server.sent.append(len(body))
             self.wfile.write(body[: len(body) // 2] if is_cut else body)
+        if is_stalled:
+            self.rfile.read()  # Until the client hangs up.
 
     do_HEAD = do_GET
 
@@ -103,7 +110,7 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 class WebServer(ThreadingHTTPServer):
-    """``fault(key, range)`` sees every request, and may give a status, `DROP` or `CUT`."""
+    """``fault(key, range)`` sees every request, and may give a status, `DROP`, `CUT` or `STALL`."""
 
     request_queue_size = 128
 
@@ -116,6 +123,7 @@ class WebServer(ThreadingHTTPServer):
             f"{'https' if tls else 'http'}://127.0.0.1:{self.server_port}",
         )
         self.requests, self.sent, self.gives_ranges = [], [], True
+        self.seen, self.gives_etags = [], True
         self.fault = lambda key, wanted: None
 
     def handle_error(self, request, client_address):

@@ -7,8 +7,9 @@ import urllib.request
 
 import pytest
 
-from tests.file_formats.zarr.servers import Bucket, WebServer
+from tests.servers import Bucket, WebServer
 
+_SETTINGS = ("AWS_", "GOOGLE_", "GCE_", "AZURE_", "SERVICE_ACCOUNT", "IDENTITY_", "MSI_")
 _buckets = itertools.count()
 
 
@@ -27,7 +28,7 @@ def loopback(monkeypatch):
     """``loopback(endpoint)`` leaves obstore no other address to go to, and no keys to look for."""
     pytest.importorskip("obstore")
     for name in list(os.environ):
-        if name.startswith("AWS_") or name.lower().endswith("_proxy"):
+        if name.startswith(_SETTINGS) or name.lower().endswith("_proxy"):
             monkeypatch.delenv(name)
 
     def confine(endpoint):
@@ -39,6 +40,14 @@ def loopback(monkeypatch):
             "AWS_REGION": "us-east-1",
             "AWS_ACCESS_KEY_ID": "dummy",
             "AWS_SECRET_ACCESS_KEY": "dummy",
+            "GOOGLE_BASE_URL": endpoint,
+            "GOOGLE_SKIP_SIGNATURE": "true",
+            "GCE_METADATA_HOST": endpoint.removeprefix("http://"),
+            "GCE_METADATA_IP": endpoint.removeprefix("http://"),
+            "AZURE_STORAGE_ENDPOINT": endpoint,
+            "AZURE_MSI_ENDPOINT": endpoint,
+            "AZURE_STORAGE_ACCOUNT_NAME": "dummy",
+            "AZURE_STORAGE_ACCOUNT_KEY": "ZHVtbXk=",
         }.items():
             monkeypatch.setenv(name, value)
 

@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from slabio.engine.overlap import overlap
+from slabio.engine.storage.ranges import Access
 from slabio.engine.held.holding import Holding
 from slabio.engine.source import TILE_BYTES, Source, tiles
 from slabio.engine.threads import run
@@ -44,6 +46,10 @@ class Mapped(Source):
         if dtype == out.dtype:
             self.base.read(indices, out)
             self._apply(out, out)
+        elif requests := self.access().requests:
+            grid = tiles(self.base, indices, TILE_BYTES // 2)
+            nbytes = math.prod(grid.largest_block) * dtype.itemsize
+            overlap(read_box, grid.boxes(), requests, buffered=nbytes)
         elif (shared := self._tiles_for_threads(indices)) is not None:
             run(read_box, shared.boxes(), decodes=True)
         else:
@@ -66,6 +72,9 @@ class Mapped(Source):
 
     def grain(self) -> Grid:
         return self.base.grain()
+
+    def access(self) -> Access:
+        return self.base.access()
 
     def suits_tiles(self) -> bool:
         return self.base.suits_tiles()

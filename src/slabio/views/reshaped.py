@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from slabio.engine.storage.ranges import Access
 from slabio.engine.held.holding import Holding
 from slabio.engine.source import MemorySource, Source, read_into
 from slabio.geometry.grid import Grid, regular_edges
@@ -64,6 +65,9 @@ class _Selected(Source):
         kept = tuple(e for e, keep in zip(edges, self.selection.kept, strict=True) if keep)
         return Grid(self.schema.shape, kept)
 
+    def access(self) -> Access:
+        return self.base.access()
+
     def suits_tiles(self) -> bool:
         return self.base.suits_tiles()
 
@@ -87,6 +91,9 @@ class _Expanded(Source):
         return Grid(
             self.schema.shape, _inserted(self.base.grain().edges, self.axis, regular_edges(1, 1))
         )
+
+    def access(self) -> Access:
+        return self.base.access()
 
     def suits_tiles(self) -> bool:
         return self.base.suits_tiles()

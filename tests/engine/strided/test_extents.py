@@ -12,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import slabio
+from slabio.engine.storage.ranges import Access
 from slabio.engine import source
 from slabio.engine.commit.staging import Stage
 from slabio.engine.native import kernels
@@ -30,10 +31,11 @@ def test_raw_reads_and_regions_match_numpy(data, order, dtype):
     shape = data.draw(shapes(shortest=1))
     values = np.asarray(sample(shape, dtype[-2:]), dtype, order=order)
     piece, direct, task, grain = (data.draw(st.integers(8, 300)) for _ in range(4))
-    shared = {"PIECE": piece, "GAP": data.draw(st.integers(0, 40))}
+    shared, access = {"PIECE": piece}, Access(gap=data.draw(st.integers(0, 40)))
     with (
         tempfile.TemporaryDirectory() as folder,
         mock.patch.multiple(pieces, **shared),
+        mock.patch.object(pieces.pieces_of, "__defaults__", (access,)),
         mock.patch.multiple(raw, _SHORTEST_CALL=direct, _TASK=task, _GRAIN=grain, **shared),
         mock.patch.multiple(raw_sink, _UNIT=data.draw(st.integers(8, 300)), _GATHERED=100),
         mock.patch.object(raw_sink, "_SPACING", data.draw(st.sampled_from([1, 512]))),

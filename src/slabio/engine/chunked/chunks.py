@@ -13,6 +13,7 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
+from slabio.engine.overlap import decoding, fetching, overlap, share_of
 from slabio.engine.chunked.filters import Filter, bound
 from slabio.engine.native import kernels
 from slabio.engine.sink import Batch
@@ -234,18 +235,32 @@ def read_chunks(
     fetch: Callable[[Sequence[Address], Scratch], Sequence[Stored | None]],
     describe: Callable[[Address], str],
     count: int,
-    workers: int | None = None,
+    requests: int | None = None,
 ) -> None:
-    """Fetch, decode and place about `count` chunks on the threads, a batch at a time."""
+    """Fetch, decode and place about `count` chunks on the threads, a batch at a time.
+
+    If fetches wait for a server, up to `requests` are made at a time. Each batch is then decoded
+    when it has arrived and a core is free.
+    """
 
     def work(batch: Sequence[tuple[Address, Overlap]], scratch: Scratch) -> None:
         addresses, overlaps = zip(*batch, strict=True)
         chunks = fetch(addresses, scratch)
         codec.place(chunks, overlaps, out, scratch, lambda n: describe(addresses[n]))
 
+    def request(batch: Sequence[tuple[Address, Overlap]], _: Scratch) -> None:
+        addresses, overlaps = zip(*batch, strict=True)
+        with fetching():
+            chunks = fetch(addresses, Scratch())
+            with decoding(buffers) as scratch:
+                codec.place(chunks, overlaps, out, scratch, lambda n: describe(addresses[n]))
+
+    if requests:
+        buffers: list[Scratch] = []
+        return overlap(request, batches, requests)
     # Further threads are worth starting only if the buffers of each take little memory.
     may_grow = codec.nbytes <= _SMALL_BUFFERS
-    run(work, batches, nbytes=count * codec.nbytes, workers=workers, decodes=may_grow)
+    run(work, batches, nbytes=count * codec.nbytes, decodes=may_grow)
 
 
 class ChunkedSource(Source):
@@ -270,7 +285,10 @@ class ChunkedSource(Source):
     def read(self, indices: Indices, out: Array) -> None:
         spans = self.grain().project(indices)
         count = math.prod(map(len, spans))
-        chunks = ((block_of(overlap), overlap) for overlap in itertools.product(*spans))
-        batches = batched(chunks, batch_size(count, self.codec.nbytes))
+        chunks = ((block_of(part), part) for part in itertools.product(*spans))
+        access, size = self.access(), batch_size(count, self.codec.nbytes)
+        if access.requests:
+            size = min(-(-count // share_of(access.requests)), access.request_bytes // self.codec.nbytes)
+        batches = batched(chunks, max(size, 1))
         with self.open(indices) as fetch:
-            read_chunks(self.codec, batches, out, fetch=fetch, describe=self.describe, count=count)
+            read_chunks(self.codec, batches, out, fetch=fetch, describe=self.describe, count=count, requests=access.requests)

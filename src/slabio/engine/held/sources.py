@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 
+from slabio.engine.storage.ranges import Access
 from slabio.engine.chunked.chunks import ChunkCodec, covers
 from slabio.engine.held import plans
 from slabio.engine.held.cache import OVERHEAD, Entry, Key
@@ -46,6 +47,9 @@ class Held(Source):
 
     def grain(self) -> Grid:
         return self.base.grain()
+
+    def access(self) -> Access:
+        return self.base.access()
 
     def suits_tiles(self) -> bool:
         return self.base.suits_tiles()

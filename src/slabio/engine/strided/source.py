@@ -10,13 +10,16 @@ from typing import Any
 
 import numpy as np
 
+from slabio.engine.strided.requests import read_by_requests
+from slabio.engine.storage.ranges import DISK
+from slabio.engine.storage.ranges import Access
 from slabio.engine.held.holding import Holding
 from slabio.engine.held.sources import HeldStrided
 from slabio.engine.native import kernels
 from slabio.engine.source import Source
 from slabio.engine.storage.files import bytes_of
 from slabio.engine.storage.ranges import File, RangeReader
-from slabio.engine.strided.extents import GAP, PIECE, Placed, pieces_of
+from slabio.engine.strided.extents import PIECE, Placed, pieces_of
 from slabio.engine.strided.layout import RawLayout
 from slabio.engine.threads import run
 from slabio.errors import FormatError
@@ -53,6 +56,9 @@ class RawSource(Source):
     def grain(self) -> Grid:
         return self.layout.runs(_GRAIN)
 
+    def access(self) -> Access:
+        return self.file.access
+
     def suits_tiles(self) -> bool:
         return True
 
@@ -69,6 +75,8 @@ class RawSource(Source):
 
         with self.file.open() as reader:
             layout = self.layout_for(reader, indices)
+            if (access := self.file.access).requests:
+                return read_by_requests(reader, access, layout, indices, out)
             direct = out.dtype == layout.dtype
             tasks: Iterable[list[Placed]]
             if out.nbytes <= _GRAIN and are_ranges(indices):
@@ -114,7 +122,7 @@ def _tasks(pieces: Iterable[Placed], nbytes: int) -> Iterator[list[Placed]]:
     size = 0
     for placed in pieces:
         # Every call costs about as much as a page, which also bounds the length of a task.
-        cost = (placed[1].size + GAP) * len(placed[1].starts)
+        cost = (placed[1].size + DISK.gap) * len(placed[1].starts)
         if task and (size + cost // 2 > nbytes or len(task) == _PIECES_IN_A_TASK):
             yield task
             task, size = [], 0

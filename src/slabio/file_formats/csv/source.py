@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from slabio.engine import threads
+from slabio.engine.storage.ranges import Access
 from slabio.engine.source import MemorySource, Source
 from slabio.errors import FileChangedError
 from slabio.file_formats.base import UNNAMED, Catalog
@@ -72,6 +72,9 @@ class CsvSource(Source):
         shape = self.schema.shape
         return Grid(shape, (self.rows, regular_edges(shape[1], shape[1])))
 
+    def access(self) -> Access:
+        return self.file.file.access
+
     def read(self, indices: Indices, out: Array) -> None:
         spans = project(indices[0], self.rows)
 
@@ -87,7 +90,7 @@ class CsvSource(Source):
                 yield span, self._piece(text, span) if self.file.end is None else None
 
         with self.file.open() as text:
-            threads.run(work, tasks())
+            self.file.on_threads(work, tasks())
 
     def _piece(self, text: Text, span: Span) -> Piece:
         start, stop = self.offsets[span.block : span.block + 2].tolist()

@@ -22,7 +22,7 @@ from slabio.file_formats.hdf5.attributes import BARE_DIMENSION, read_attrs, text
 from slabio.file_formats.hdf5.fileobj import opened_file, without_waiting
 from slabio.file_formats.hdf5.mosaic import padded
 from slabio.file_formats.hdf5.opening import flush_writers, opened
-from slabio.file_formats.hdf5.resolving import Resolver
+from slabio.file_formats.hdf5.resolving import ELSEWHERE, Resolver, lies_elsewhere
 from slabio.file_formats.hdf5.sources import ChunkedDataset
 from slabio.file_formats.hdf5.storage import check_dataset, netcdf_padding
 from slabio.file_formats.hdf5.template import KnownDataset, Template, members_of
@@ -238,6 +238,9 @@ class _Inspection:
             self._note_link(name, member)
             if member is None:
                 self._resolver.warn_if_dangling(group, leaf, f"{self._file.path}: {name}")
+            elif not isinstance(self._file, FileRef) and lies_elsewhere(member, self._h5):
+                self._resolver.warnings.append(f"{self._file.path}: {name} is left out: {ELSEWHERE}")
+                continue
             if isinstance(member, h5py.Dataset):
                 self._adopt(name, member)
                 names.append(posixpath.join(path, leaf.removeprefix(NOT_A_COORDINATE)))

@@ -14,6 +14,7 @@ from functools import cached_property
 
 import numpy as np
 
+from slabio.engine.storage.ranges import Access
 from slabio.engine.held.holding import Holding
 from slabio.engine.source import Source
 from slabio.engine.threads import run
@@ -94,6 +95,9 @@ class Mosaic(Source):
         else:
             for part, inner, place in tasks:
                 part.read(inner, place)
+
+    def access(self) -> Access:
+        return self.parts[0].source.access() if self.parts else super().access()
 
     def located(self, indices: Indices) -> Mosaic:
         ascending = tuple(sort_for_reading(index)[0] for index in indices)

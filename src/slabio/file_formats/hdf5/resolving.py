@@ -37,6 +37,7 @@ from slabio.schema import Schema, default_dims, native
 _LISTED_AT_ONCE = 64
 """A chunk index of up to this many chunks is read during the inspection."""
 _NAMED_IN_A_WARNING = 5
+ELSEWHERE = "its values lie in other files, which only a file on a local disk can lead to"
 
 
 class Resolver:
@@ -61,7 +62,8 @@ class Resolver:
         )
         is_linked, source = dataset.id.fileno != h5.id.fileno, None
         if not isinstance(file, FileRef):
-            _refuse_other_files(dataset, is_linked, file.path, name)
+            if lies_elsewhere(dataset, h5):
+                raise FormatError(f"{file.path}: {name} cannot be read: {ELSEWHERE}")
         elif is_linked:
             source = self._linked(dataset)
         elif dataset.is_virtual:
@@ -149,17 +151,13 @@ class Resolver:
         return sources
 
 
-def _refuse_other_files(dataset: h5py.Dataset, is_linked: bool, path: str, name: str) -> None:
-    """Refuse a remote dataset that names other files: HDF5 would look on the local disk."""
-    if (
-        is_linked
-        or dataset.id.get_create_plist().get_external_count()
-        or (dataset.is_virtual and any(m.file_name != "." for m in mappings_of(dataset)))
-    ):
-        raise FormatError(
-            f"{path}: the values of {name} lie in other files, which only a local file can lead "
-            "to; copy them all to one folder"
-        )
+def lies_elsewhere(member: h5py.Dataset | h5py.Group, h5: h5py.File) -> bool:
+    """Tell whether reading a member of `h5` would make HDF5 open a file that `h5` names."""
+    if member.id.fileno != h5.id.fileno or not isinstance(member, h5py.Dataset):
+        return bool(member.id.fileno != h5.id.fileno)
+    if member.is_virtual:
+        return any(mapping.file_name != "." for mapping in mappings_of(member))
+    return bool(member.id.get_create_plist().get_external_count())
 
 
 def _why_missing(h5: h5py.File, name: str) -> str:

@@ -12,6 +12,7 @@ from functools import partial
 import h5py
 import numpy as np
 
+from slabio.engine.storage.ranges import Access
 from slabio.engine.chunked.chunks import ChunkCodec, ChunkedSource, Fetch
 from slabio.engine.chunked.filters import ForeignChunkError
 from slabio.engine.held.holding import Holding
@@ -20,7 +21,7 @@ from slabio.engine.source import TILE_BYTES, Source
 from slabio.engine.storage.files import bytes_of
 from slabio.engine.storage.ranges import File
 from slabio.errors import FileChangedError, FormatError
-from slabio.file_formats.hdf5.fileobj import opened_file
+from slabio.file_formats.hdf5.fileobj import opened_file, without_waiting
 from slabio.file_formats.hdf5.opening import flush_writers, is_live
 from slabio.file_formats.hdf5.pipeline import Pipeline, plugins
 from slabio.file_formats.hdf5.storage import ChunkIndex, ChunkList, all_chunks, is_filled
@@ -50,6 +51,9 @@ class ChunkedDataset(ChunkedSource):
     codec: ChunkCodec
     index: ChunkIndex | None = None
 
+    def access(self) -> Access:
+        return self.file.access
+
     def describe(self, cell: BlockIndex) -> str:
         return f"{self.file.path}: chunk {cell} of {self.name}"
 
@@ -63,6 +67,10 @@ class ChunkedDataset(ChunkedSource):
 
     def located(self, indices: Indices) -> ChunkedDataset:
         if self.index is not None:
+            return self
+        if self.file.access.requests:
+            # A look-up walks the index too, so it would save few requests.
+            self._table()
             return self
         with opened_file(self.file) as (h5, _):
             self.file.check()
@@ -86,10 +94,13 @@ class ChunkedDataset(ChunkedSource):
         return HeldIndexed(self, holding, self.file, self.codec, self._table, bool(self.index))
 
     def _table(self) -> Array:
-        if self.index is None:
+        def look() -> None:
             with opened_file(self.file) as (h5, _):
                 self.file.check()
                 self.list_chunks(h5[self.name])
+
+        if self.index is None:
+            without_waiting(self.file, look)
         assert self.index is not None
         return self.index.entries
 

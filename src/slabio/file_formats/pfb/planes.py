@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from slabio.engine.storage.ranges import Access
 from slabio.engine.held.holding import Holding
 from slabio.engine.source import MemorySource, Source
 from slabio.file_formats.grid_attributes import CLM_INACTIVE
@@ -66,6 +67,9 @@ class Planes(Source):
 
     def held(self, holding: Holding) -> Source:
         return replace(self, block=self.block.held(holding))
+
+    def access(self) -> Access:
+        return self.block.access()
 
     def suits_tiles(self) -> bool:
         return self.block.suits_tiles()

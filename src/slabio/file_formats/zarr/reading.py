@@ -49,7 +49,7 @@ def _read_chunks(
         fetch=fetch,
         describe=lambda key: f"the chunk {store.name(key)}",
         count=count,
-        workers=store.workers(codec.nbytes),
+        requests=store.workers(codec.nbytes),
     )
     return missing
 
@@ -95,7 +95,7 @@ def _read_shards(
             fetch=fetch,
             describe=lambda address: address[0].describe(address[1]),
             count=count * math.prod(sharding.counts),
-            workers=store.workers(codec.nbytes),
+            requests=store.workers(codec.nbytes),
         )
     finally:
         for shard in shards:

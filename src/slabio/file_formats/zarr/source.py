@@ -9,6 +9,7 @@ import os
 from contextlib import suppress
 from dataclasses import dataclass
 
+from slabio.engine.storage.ranges import Access
 from slabio.engine.held.holding import Holding
 from slabio.engine.source import Source
 from slabio.engine.storage.stores import Store
@@ -62,6 +63,9 @@ class ZarrArray(Source):
 
     def grain(self) -> Grid:
         return Grid.regular(self.schema.shape, self.layout.codec.shape)
+
+    def access(self) -> Access:
+        return self.store.access
 
     def suits_tiles(self) -> bool:
         return self.store.requests is None

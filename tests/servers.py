@@ -81,7 +81,9 @@ class _Handler(BaseHTTPRequestHandler):
         if status == 200 and not path.is_file():
             status = 404
         if status in (400, 403):
-            body = f"<Error><Code>Refused</Code>{seen}</Error>".encode()  # S3 quotes the request too.
+            body = (
+                f"<Error><Code>Refused</Code>{seen}</Error>".encode()
+            )  # S3 quotes the request too.
         if status == 200:
             body = path.read_bytes()
             headers["Last-Modified"] = self.date_time_string(path.stat().st_mtime)

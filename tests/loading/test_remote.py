@@ -58,7 +58,9 @@ def test_every_format_is_read_from_a_url_and_from_an_open_file(web, name):
         for source in (f"{web.url}/{name}", file):
             np.testing.assert_allclose(slabio.load(source).local.squeeze(), VALUES, atol=1e-9)
             part = slabio.load(source, select=(..., slice(280, 3, -9), [199, 0, 7]), dtype="f4")
-            np.testing.assert_allclose(part.local.squeeze(), VALUES[280:3:-9, [199, 0, 7]], atol=1e-6)
+            np.testing.assert_allclose(
+                part.local.squeeze(), VALUES[280:3:-9, [199, 0, 7]], atol=1e-6
+            )
         assert not file.closed
 
 

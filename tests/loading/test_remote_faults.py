@@ -79,7 +79,7 @@ def test_one_version_is_read_throughout(web, change, etags):
     else:
         assert_same(slabio.load(url).local, new)
     assert not changes
-    with pytest.raises(OSError, match="changed while it was read|has been removed"):
+    with pytest.raises(OSError, match=r"changed while it was read|has been removed"):
         variable[...]
 
 
@@ -94,7 +94,9 @@ def test_a_server_that_ignores_ranges_works_up_to_a_size(web, monkeypatch):
     assert_same(slabio.load(url).local, VALUES)
     assert len(web.requests) == 2
     monkeypatch.setattr(objects, "LARGEST_WITHOUT_RANGES", 100_000)
-    with pytest.raises(OSError, match="ignores requests for ranges; that works up to 100,000 bytes"):
+    with pytest.raises(
+        OSError, match="ignores requests for ranges; that works up to 100,000 bytes"
+    ):
         slabio.load(url)
 
 
@@ -123,10 +125,10 @@ def test_credentials_are_sent_and_never_shown(web, monkeypatch, caplog, place, s
     dataset = slabio.open(url, storage_options=options)
     assert dataset["data"][...].tolist() == [0, 1, 2]
     assert all(sent in request for request in web.seen)
-    with pytest.raises(ValueError, match="a.npy") as refused:
+    with pytest.raises(ValueError, match=r"a\.npy") as refused:
         slabio.load([url, url], storage_options=options)
     web.fault = lambda *_: status
-    with pytest.raises(OSError, match="a.npy") as failed:
+    with pytest.raises(OSError, match=r"a\.npy") as failed:
         slabio.load(url, storage_options=options)
     errors = [*traceback.format_exception(failed.value), str(refused.value)]
     shown = "".join([*errors, repr(dataset), repr(dataset["data"]), caplog.text])

@@ -43,7 +43,9 @@ class Wanted:
         return {**parse_options(self.read), **self.joining}
 
     def files(self) -> list[str]:
-        found = expand(as_paths(self.source), self.format, None, self.options.get("storage_options"))
+        found = expand(
+            as_paths(self.source), self.format, None, self.options.get("storage_options")
+        )
         return found if isinstance(found, list) else [found]
 
     def find_format(self) -> Format:

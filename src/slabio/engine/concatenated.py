@@ -9,8 +9,8 @@ from typing import TypeVar
 import numpy as np
 
 from slabio.engine.overlap import overlap
-from slabio.engine.storage.ranges import Access
 from slabio.engine.source import TILE_BYTES, Source
+from slabio.engine.storage.ranges import Access
 from slabio.engine.threads import run
 from slabio.geometry.grid import Edges, Grid, Span, project
 from slabio.geometry.index import Array, Indices, Shape, as_array, as_index
@@ -61,11 +61,13 @@ class Joined(Source):
         return Grid(self.schema.shape, tuple(edges))
 
 
-def read_parts(read_part: Callable[[T], None], parts: Sequence[T], nbytes: int, access: Access) -> None:
+def read_parts(
+    read_part: Callable[[T], None], parts: Sequence[T], nbytes: int, access: Access
+) -> None:
     """Call `read_part` on each of `parts`, which hold `nbytes` in all.
 
     Parts of medium size are read in parallel. A large part uses all threads by itself, and with
-    tiny ones the threads would only contend for the GIL. Remote parts of any size wait side by side.
+    tiny ones the threads would only contend for the GIL. Remote parts wait side by side.
     """
     if access.requests and parts:
         tile = min(nbytes // len(parts), TILE_BYTES)

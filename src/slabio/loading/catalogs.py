@@ -12,16 +12,15 @@ from typing import Any
 
 from slabio.engine.commit.lineage import Stamp
 from slabio.engine.commit.recovery import settled
+from slabio.engine.storage.fileobj import OpenFileName
 from slabio.engine.storage.probing import is_file
 from slabio.file_formats.base import Catalog, Survey, finish_alone
 from slabio.file_formats.conventions import data_variables
-from slabio.engine.storage.fileobj import OpenFileName
-from slabio.loading.locations import is_local
 from slabio.geometry.grid import even_edges
 from slabio.loading import many
 from slabio.loading.digest import summary
 from slabio.loading.following import followed
-from slabio.loading.paths import expand
+from slabio.loading.locations import is_local
 from slabio.loading.request import Request
 from slabio.parallel.comm import Steps
 from slabio.views.cast import applicable, cast
@@ -43,7 +42,7 @@ def _facts(request: Request, others: Mapping[str, Any]) -> dict[str, str]:
                 f"{path} is an open file, which ranks cannot share; pass its path or URL, or "
                 "comm=slabio.SELF"
             )
-    return {key: summary(value) for key, value in (vars(request) | others).items()}
+    return {key: summary(value) for key, value in {**vars(request), **others}.items()}
 
 
 def open_catalog(steps: Steps, request: Request, *, follow: bool = False) -> Catalog:

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from slabio.engine.overlap import overlapped_map
+from slabio.engine.source import MemorySource, Source, read
 from slabio.engine.storage.ranges import NETWORK
 from slabio.engine.storage.urls import is_url
-from slabio.engine.source import MemorySource, Source, read
 from slabio.file_formats.base import UNNAMED, Catalog, Survey, finish_alone
 from slabio.file_formats.conventions import data_variables, named_in
 from slabio.file_formats.references import companions_of

@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterable
 from typing import IO, Any, Literal, TypeAlias
 
 from slabio.engine.commit.recovery import recover, recover_series
-from slabio.engine.storage.probing import exists, is_file, is_folder
 from slabio.engine.storage.fileobj import OpenFileName
+from slabio.engine.storage.probing import exists, is_file, is_folder
 from slabio.engine.storage.urls import Url
 from slabio.file_formats import registry
 from slabio.loading.locations import StorageOptions, is_local, urls_of
@@ -93,7 +93,9 @@ def natural(name: str) -> tuple[Any, ...]:
     return [int(part) if odd % 2 else part for odd, part in enumerate(parts)], name
 
 
-def expand(source: str | list[str], format: str | None, order: Order, options: StorageOptions = None) -> str | list[str]:
+def expand(
+    source: str | list[str], format: str | None, order: Order, options: StorageOptions = None
+) -> str | list[str]:
     """Return the path of a single file or store, or the list of paths that `source` stands for.
 
     A list is sorted by `order` if that is a function of a path.

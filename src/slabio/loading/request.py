@@ -14,11 +14,11 @@ from slabio.engine.commit.recovery import recover, settled
 from slabio.engine.source import Source
 from slabio.engine.storage.ranges import File
 from slabio.file_formats import registry
-from slabio.file_formats.single import FileFormat
-from slabio.loading.locations import StorageOptions, is_local, locate
 from slabio.file_formats.base import Catalog, Format, Survey
 from slabio.file_formats.conventions import data_variables
+from slabio.file_formats.single import FileFormat
 from slabio.loading.companions import with_companions
+from slabio.loading.locations import StorageOptions, is_local, locate
 from slabio.loading.paths import Nesting, Order, as_paths, expand, is_pattern, natural, nesting_of
 from slabio.schema import leaf_of
 from slabio.views import cf

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from slabio.engine.overlap import overlap
-from slabio.engine.storage.ranges import Access
 from slabio.engine.held.holding import Holding
+from slabio.engine.overlap import overlap
 from slabio.engine.source import TILE_BYTES, Source, tiles
+from slabio.engine.storage.ranges import Access
 from slabio.engine.threads import run
 from slabio.geometry.grid import Grid, row_block
 from slabio.geometry.index import Array, Box, Indices, cells_of, compose, lengths, view

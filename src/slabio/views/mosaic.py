@@ -12,8 +12,8 @@ import numpy as np
 
 from slabio.engine.concatenated import block_starts, read_parts
 from slabio.engine.source import Source
-from slabio.file_formats.conventions import DEFAULT_FILLS
 from slabio.engine.storage.ranges import Access
+from slabio.file_formats.conventions import DEFAULT_FILLS
 from slabio.geometry.cover import HOLE, Cover
 from slabio.geometry.grid import Grid, project
 from slabio.geometry.index import Array, Box, Indices, Shape, as_index, compose, shift, view
@@ -85,7 +85,12 @@ class Mosaic(Source):
             wanted.setdefault(supplier, []).append(tuple(box))
         for hole in wanted.pop(HOLE, ()):
             out[hole] = self.fill
-        read_parts(lambda n: self._read_tile(n, wanted[n], indices, out), list(wanted), out.nbytes, self.access())
+        read_parts(
+            lambda n: self._read_tile(n, wanted[n], indices, out),
+            list(wanted),
+            out.nbytes,
+            self.access(),
+        )
 
     def access(self) -> Access:
         return self.tiles[0].access()

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from slabio.engine.storage.ranges import Access
 from slabio.engine.held.holding import Holding
 from slabio.engine.source import MemorySource, Source, read_into
+from slabio.engine.storage.ranges import Access
 from slabio.geometry.grid import Grid, regular_edges
 from slabio.geometry.index import Array, Indices, as_key, take
 from slabio.geometry.selection import Selection, integer_at

@@ -12,10 +12,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import slabio
-from slabio.engine.storage.ranges import Access
 from slabio.engine import source
 from slabio.engine.commit.staging import Stage
 from slabio.engine.native import kernels
+from slabio.engine.storage.ranges import Access
 from slabio.engine.strided import extents as pieces
 from slabio.engine.strided import sink as raw_sink
 from slabio.engine.strided import source as raw

@@ -13,9 +13,9 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from slabio.engine.overlap import decoding, fetching, overlap, share_of
 from slabio.engine.chunked.filters import Filter, bound
 from slabio.engine.native import kernels
+from slabio.engine.overlap import decoding, fetching, overlap, share_of
 from slabio.engine.sink import Batch
 from slabio.engine.source import Source
 from slabio.engine.storage.files import bytes_of
@@ -288,7 +288,17 @@ class ChunkedSource(Source):
         chunks = ((block_of(part), part) for part in itertools.product(*spans))
         access, size = self.access(), batch_size(count, self.codec.nbytes)
         if access.requests:
-            size = min(-(-count // share_of(access.requests)), access.request_bytes // self.codec.nbytes)
+            size = min(
+                -(-count // share_of(access.requests)), access.request_bytes // self.codec.nbytes
+            )
         batches = batched(chunks, max(size, 1))
         with self.open(indices) as fetch:
-            read_chunks(self.codec, batches, out, fetch=fetch, describe=self.describe, count=count, requests=access.requests)
+            read_chunks(
+                self.codec,
+                batches,
+                out,
+                fetch=fetch,
+                describe=self.describe,
+                count=count,
+                requests=access.requests,
+            )

@@ -16,7 +16,6 @@ from typing import Any
 
 import numpy as np
 
-from slabio.engine.storage.ranges import Access
 from slabio.engine.chunked.chunks import ChunkCodec, covers
 from slabio.engine.held import plans
 from slabio.engine.held.cache import OVERHEAD, Entry, Key
@@ -26,7 +25,7 @@ from slabio.engine.held.stamps import ABSENT, stamp_of
 from slabio.engine.native import kernels
 from slabio.engine.source import Source, read
 from slabio.engine.storage.files import FileRef
-from slabio.engine.storage.ranges import File, Window
+from slabio.engine.storage.ranges import Access, File, Window
 from slabio.engine.strided.layout import RawLayout, c_strides
 from slabio.errors import FormatError
 from slabio.geometry.grid import BlockIndex, Grid, block_of, inner_of, outer_of

@@ -48,7 +48,9 @@ Placed: TypeAlias = tuple[int, Piece, Box]
 """A piece, with the offset of its first run and its place in the result."""
 
 
-def pieces_of(layout: RawLayout, indices: Indices, direct: int, access: Access = DISK) -> Iterator[Placed]:
+def pieces_of(
+    layout: RawLayout, indices: Indices, direct: int, access: Access = DISK
+) -> Iterator[Placed]:
     """In the order of the result's first axis, so that its fresh pages are filled while cached.
 
     `direct` is the most bytes to read straight into the result with one call, or 0 unless that is
@@ -62,7 +64,9 @@ def pieces_of(layout: RawLayout, indices: Indices, direct: int, access: Access =
     def plan(inner: Indices, strides: list[int]) -> Iterable[Placed]:
         if is_regular and (known := plans.get(key := (inner, *strides))):
             return known
-        pieces = _plan(inner, strides, itemsize, direct if lengths(inner)[1:] == counts[1:] else 0, access)
+        pieces = _plan(
+            inner, strides, itemsize, direct if lengths(inner)[1:] == counts[1:] else 0, access
+        )
         if is_regular and all(
             (index[-1] - index[0]) * stride < _PLANNED_ONCE
             for index, stride in zip(inner, strides, strict=True)
@@ -90,7 +94,9 @@ def _first_row(placed: Placed) -> int:
     return placed[2][0].start if placed[2] else 0
 
 
-def _plan(indices: Indices, strides: Sequence[int], itemsize: int, direct: int, access: Access) -> Iterator[Placed]:
+def _plan(
+    indices: Indices, strides: Sequence[int], itemsize: int, direct: int, access: Access
+) -> Iterator[Placed]:
     """Cut the cells of one block into pieces.
 
     From the fastest axis outwards, cells join one run while gaps are small and the run is not

@@ -10,17 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from slabio.engine.strided.requests import read_by_requests
-from slabio.engine.storage.ranges import DISK
-from slabio.engine.storage.ranges import Access
 from slabio.engine.held.holding import Holding
 from slabio.engine.held.sources import HeldStrided
 from slabio.engine.native import kernels
 from slabio.engine.source import Source
 from slabio.engine.storage.files import bytes_of
-from slabio.engine.storage.ranges import File, RangeReader
+from slabio.engine.storage.ranges import DISK, Access, File, RangeReader
 from slabio.engine.strided.extents import PIECE, Placed, pieces_of
 from slabio.engine.strided.layout import RawLayout
+from slabio.engine.strided.requests import read_by_requests
 from slabio.engine.threads import run
 from slabio.errors import FormatError
 from slabio.geometry.grid import Grid

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from slabio.engine.storage.ranges import Access
 from slabio.engine.source import MemorySource, Source
+from slabio.engine.storage.ranges import Access
 from slabio.errors import FileChangedError
 from slabio.file_formats.base import UNNAMED, Catalog
 from slabio.file_formats.csv import kernel

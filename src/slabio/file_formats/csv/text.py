@@ -7,20 +7,27 @@ inside a character.
 
 import codecs
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TypeVar
 
+from slabio.engine.overlap import overlap
 from slabio.engine.storage.ranges import File
+from slabio.engine.threads import run
 from slabio.errors import FormatError
 from slabio.file_formats.csv.encoding import NARROW, WIDE, detect_encoding, is_western
 from slabio.file_formats.csv.streams import Seekable, Stream, open_content
+from slabio.parallel.scratch import Scratch
+
+T = TypeVar("T")
 
 MAX_ROW = 256 * 2**20
 LINE_END = re.compile(rb"\r\n?|\n")
 
 _HEAD = 256
+_TASK_BYTES = 2 * 2**20
 _GZIP_MAGIC = b"\x1f\x8b"
 _READ_IN_PLACE = ("utf-8", "ascii", "cp125", "iso8859")
 _NOT_ASCII_TEXT = re.compile(rb"[\0\x80-\xff]")
@@ -99,6 +106,13 @@ class TextFile:
     def end(self) -> int | None:
         """The offset at which the text ends; None for a stream, which is read from its start."""
         return None if self.gzipped or self._recoded_from else self.file.size
+
+    def on_threads(self, work: Callable[[T, Scratch], object], tasks: Iterable[T]) -> None:
+        """Run tasks that each read and parse a piece. For a remote file, more of them at a time."""
+        if (requests := self.file.access.requests) and self.end is not None:
+            overlap(work, tasks, requests, buffered=_TASK_BYTES)
+        else:
+            run(work, tasks)
 
     @contextmanager
     def open(self) -> Iterator["Text"]:

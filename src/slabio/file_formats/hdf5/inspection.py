@@ -69,7 +69,11 @@ def _inspect(file: File, name: str | None, netcdf: bool, in_series: bool) -> Cat
             if len(_templates) >= _KEPT_TEMPLATES:
                 _templates.clear()
             _templates[key] = template
-    if is_near and inspection.is_self_contained and (values := _extents_of_values(catalog)) is not None:
+    if (
+        is_near
+        and inspection.is_self_contained
+        and (values := _extents_of_values(catalog)) is not None
+    ):
         _last.remember(file, key, values, _for_file(catalog, file))
     return catalog
 
@@ -239,7 +243,9 @@ class _Inspection:
             if member is None:
                 self._resolver.warn_if_dangling(group, leaf, f"{self._file.path}: {name}")
             elif not isinstance(self._file, FileRef) and lies_elsewhere(member, self._h5):
-                self._resolver.warnings.append(f"{self._file.path}: {name} is left out: {ELSEWHERE}")
+                self._resolver.warnings.append(
+                    f"{self._file.path}: {name} is left out: {ELSEWHERE}"
+                )
                 continue
             if isinstance(member, h5py.Dataset):
                 self._adopt(name, member)

@@ -14,9 +14,9 @@ from functools import cached_property
 
 import numpy as np
 
-from slabio.engine.storage.ranges import Access
 from slabio.engine.held.holding import Holding
 from slabio.engine.source import Source
+from slabio.engine.storage.ranges import Access
 from slabio.engine.threads import run
 from slabio.geometry.grid import Grid, edges_within
 from slabio.geometry.index import (

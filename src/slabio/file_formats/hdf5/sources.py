@@ -12,14 +12,13 @@ from functools import partial
 import h5py
 import numpy as np
 
-from slabio.engine.storage.ranges import Access
 from slabio.engine.chunked.chunks import ChunkCodec, ChunkedSource, Fetch
 from slabio.engine.chunked.filters import ForeignChunkError
 from slabio.engine.held.holding import Holding
 from slabio.engine.held.sources import HeldChunks, HeldIndexed
 from slabio.engine.source import TILE_BYTES, Source
 from slabio.engine.storage.files import bytes_of
-from slabio.engine.storage.ranges import File
+from slabio.engine.storage.ranges import Access, File
 from slabio.errors import FileChangedError, FormatError
 from slabio.file_formats.hdf5.fileobj import opened_file, without_waiting
 from slabio.file_formats.hdf5.opening import flush_writers, is_live

@@ -77,7 +77,7 @@ def read_headers(reader: RangeReader, size: int, *, sparse: bool = False) -> Hea
     if count > MOST_SUBGRIDS:
         raise FormatError(f"{path} claims {count} subgrids, and the limit is {MOST_SUBGRIDS}")
     head = SUBGRID_HEADER.size + 4 * sparse
-    subgrids, at = [], FILE_HEADER.size
+    subgrids, at = list[Subgrid](), FILE_HEADER.size
     for number in range(count):
         if at + head > size:
             raise FormatError(
@@ -117,8 +117,12 @@ def _expected_offsets(shape: Shape, first: Shape, count: int, number: int, at: i
     In a remote file, their headers can then be fetched side by side. The shape of the `first`
     subgrid tells into how many parts each axis was cut.
     """
-    divisors = {d for n in range(1, math.isqrt(count) + 1) if not count % n for d in (n, count // n)}
-    parts = [[p for p in divisors if -(-n // p) == own] for n, own in zip(shape, first, strict=True)]
+    divisors = {
+        d for n in range(1, math.isqrt(count) + 1) if not count % n for d in (n, count // n)
+    }
+    parts = [
+        [p for p in divisors if -(-n // p) == own] for n, own in zip(shape, first, strict=True)
+    ]
     cuts = next((cuts for cuts in itertools.product(*parts) if math.prod(cuts) == count), None)
     if cuts is None:
         return []

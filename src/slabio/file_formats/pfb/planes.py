@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from slabio.engine.storage.ranges import Access
 from slabio.engine.held.holding import Holding
 from slabio.engine.source import MemorySource, Source
+from slabio.engine.storage.ranges import Access
 from slabio.file_formats.grid_attributes import CLM_INACTIVE
 from slabio.geometry.grid import Grid, regular_edges
 from slabio.geometry.index import Array, Indices, compose, whole

@@ -76,7 +76,7 @@ class Objects:
         stamp, extents = stamp_at(self._store.name(key)), b""
         edge = sharding.index_bytes * (1 if sharding.index_first else -1)
         if (opened := self._store.open(key, edge)) is not None:
-            with closing(opened):
+            with closing(opened.reader):
                 try:
                     index = parse_index(sharding, opened.edge, opened.size, self._layout.limit)
                 except ValueError:

@@ -9,9 +9,9 @@ import os
 from contextlib import suppress
 from dataclasses import dataclass
 
-from slabio.engine.storage.ranges import Access
 from slabio.engine.held.holding import Holding
 from slabio.engine.source import Source
+from slabio.engine.storage.ranges import Access
 from slabio.engine.storage.stores import Store
 from slabio.errors import FileChangedError, FormatError
 from slabio.file_formats.zarr.held import HeldObjects, Objects

@@ -11,6 +11,7 @@ import pytest
 import xarray as xr
 
 import slabio
+from slabio.file_formats.hdf5 import inspection
 from tests.servers import IMPATIENT
 from tests.support import assert_same
 
@@ -92,6 +93,15 @@ def test_open_convert_xarray_and_the_command_take_urls(web, tmp_path, mpi):
     assert_same(np.load(tmp_path / "c.npy"), VALUES)
 
 
+def test_every_request_of_convert_and_diff_has_the_storage_options(web, tmp_path, mpi):
+    url = f"{web.url}/{write(web.folder / 'four.nc').name}"
+    options = {"client_options": {"default_headers": {"X-Ticket": "mine"}}}
+    slabio.convert(url, tmp_path / "b.zarr", storage_options=options)
+    slabio.convert(url, tmp_path / "b.h5", source_options={"storage_options": options})
+    mpi(0, "-m", "slabio", "diff", url, tmp_path / "b.zarr", "--read", f"storage_options={options}")
+    assert web.seen and all("mine" in request for request in web.seen)
+
+
 def test_the_format_of_a_url_is_known_by_its_signature(web):
     write(web.folder / "classic.nc").rename(web.folder / "latest")
     slabio.save(VALUES, web.folder / "store", format="zarr")
@@ -135,8 +145,9 @@ def test_a_glob_matches_stores_but_not_on_a_web_server(web, bucket):
         slabio.load(f"{web.url}/*.nc")
 
 
-def test_every_round_of_requests_to_many_files_runs_side_by_side(web):
+def test_every_round_of_requests_to_many_files_runs_side_by_side(web, monkeypatch):
     """The server answers a file's n-th request only when all files have made theirs."""
+    monkeypatch.setattr(inspection, "_templates", {})
     steps = [write_step(web.folder / f"{n}.nc", n, 40_000) for n in range(5)]
     barriers = [threading.Barrier(4, timeout=20) for _ in range(20)]
 

@@ -100,9 +100,10 @@ def _each_with_its_options(both: list[Wanted]) -> list[Wanted]:
     known = formats[0].read_options | formats[1].read_options
     result = []
     for wanted, format in zip(both, formats, strict=True):
-        foreign = known - format.read_options
+        foreign = known - format.read_options - {"storage_options"}
         read = [item for item in wanted.read if item.partition("=")[0] not in foreign]
-        is_series = isinstance(expand(as_paths(wanted.source), format.name, None), list)
+        storage = wanted.options.get("storage_options")
+        is_series = isinstance(expand(as_paths(wanted.source), format.name, None, storage), list)
         if not is_series and not is_pattern(wanted.variable or ""):
             wanted = replace(wanted, stack=None, concat=None, joining={})
         result.append(replace(wanted, read=read, format=format.name))

@@ -25,6 +25,7 @@ from slabio.saving.settings import Settings
 from slabio.views.cast import applicable, parse_dtype
 
 _SETTINGS = {field.name for field in fields(Settings)} - {"path", "dtype", "format", "options"}
+_STORAGE = "storage_options"
 
 
 def convert(
@@ -67,7 +68,8 @@ def convert(
     rename
         The name in the target, for a single variable.
     source_format, source_options, target_options
-        For one side alone, where the two formats have options of the same name.
+        For one side alone, where the two formats have options of the same name, or two stores
+        need different ``storage_options``.
     unsupported
         Variables and attributes that the target cannot hold are named in one error, before any
         work. With ``"skip"`` they are left out, with a warning.
@@ -104,8 +106,9 @@ def convert(
             stack,
             source_format,
         )
-        source_kind = steps.from_root(lambda: _format_of(make({})).name)
-        reader = registry.by_name(source_kind).read_options
+        access = {k: v for k, v in (options | dict(source_options or {})).items() if k == _STORAGE}
+        source_kind = steps.from_root(lambda: _format_of(make(access)).name)
+        reader = registry.by_name(source_kind).read_options | {_STORAGE}
         reading = {
             k: v
             for k, v in options.items()
@@ -173,7 +176,7 @@ def _check_apart(request: Request, target: str) -> None:
     """Raise `ValueError` if the target of an update is one of the files being read."""
     if registry.is_url(target) or not is_file(target):
         return
-    paths = expand(request.source, request.format, None)
+    paths = expand(request.source, request.format, None, request.storage_options)
     for path in [paths] if isinstance(paths, str) else paths:
         if not registry.is_url(path) and os.path.samefile(path, target):
             raise ValueError(
@@ -183,5 +186,5 @@ def _check_apart(request: Request, target: str) -> None:
 
 
 def _format_of(request: Request) -> Format:
-    paths = expand(request.source, request.format, None)
+    paths = expand(request.source, request.format, None, request.storage_options)
     return request.format_of(paths if isinstance(paths, str) else paths[0])

@@ -18,6 +18,7 @@ MODULES = [
     "parallel",
     "pfb",
     "zarr_rows",
+    "zarr_shuffle",
     "pipeline",
     "csv_rows",
     "many",

@@ -11,10 +11,13 @@ import slabio
 from benchmarks.harness import MIB, Row, elsewhere, equal_to, field, race, remove
 from benchmarks.hdf5 import read_netcdf4
 
+VARIABLES = "pqrstuvw"
+
 
 def rows(folder):
     yield small_files(folder, alike=True)
     yield small_files(folder, alike=False)
+    yield one_of_many_variables(folder)
     yield tiles(folder, compression=None)
     yield tiles(folder, compression="zlib")
     yield series_to_netcdf(folder)
@@ -32,16 +35,38 @@ def small_files(folder, alike, count=2000):
         )
         array.attrs["history"] = f"run {0 if alike else number}"
         array.to_netcdf(path, engine="netcdf4")
+    name = f"Open {count:,} small netCDF files, {'equal' if alike else 'differing'} headers"
+    return opening(name, paths, None, values)
+
+
+def one_of_many_variables(folder, count=300):
+    """As in an archive: a record dimension, several compressed variables and a history."""
+    values = field((count, 18, 36), "f4")
+    paths = [folder / f"month{number}.nc" for number in range(count)]
+    for number, path in enumerate(paths):
+        with netCDF4.Dataset(path, "w") as file:
+            file.history = f"run {number}"
+            for dim, cells in (("time", [number]), ("lat", range(18)), ("lon", range(36))):
+                file.createDimension(dim, None if dim == "time" else len(cells))
+                file.createVariable(dim, "f8", (dim,))[:] = list(cells)
+            for name in VARIABLES:
+                file.createVariable(name, "f4", tuple(file.dimensions), "zlib")[0] = values[number]
+    name = f"Open one of 8 variables in {count} netCDF files, differing headers"
+    return opening(name, paths, "v", values)
+
+
+def opening(name, paths, variable, values):
     # xarray's quickest settings, which take the files' order and coordinates on trust.
     trusting = {
         "data_vars": "minimal",
         "coords": "minimal",
         "compat": "override",
         "join": "override",
+        "drop_variables": variable and [other for other in VARIABLES if other != variable],
     }
     return race(
-        f"Open {count:,} small netCDF files, {'equal' if alike else 'differing'} headers",
-        partial(slabio.open, paths, concat="time"),
+        name,
+        partial(slabio.open, paths, variable, concat="time"),
         {
             "xarray": partial(
                 xarray.open_mfdataset, paths, combine="nested", concat_dim="time", **trusting

@@ -16,6 +16,7 @@ from benchmarks.harness import Row, elsewhere, equal_to, precise_field, race, re
 
 RANKS = 2
 CHUNKS = (32, 64, 64)
+SMALL_CHUNKS = (8, 32, 32)
 
 
 def _slab(shape, axis):
@@ -56,21 +57,26 @@ def read(library, path, axis, collective=False):
     return work, equal_to(values[box])
 
 
-def write(library, path, axis, compressed, collective=True):
+def _written(path):
+    return f"{path}.written{Path(path).suffix}"
+
+
+def write(library, path, axis, chunks, collective=True):
+    """With `chunks`, the variable is compressed."""
     from mpi4py.MPI import COMM_WORLD as world
 
     values = np.load(f"{path}.npy", mmap_mode="r")
     box = _slab(values.shape, axis)
-    local, path = np.array(values[box]), f"{path}.written{Path(path).suffix}"
+    local, path, chunks = np.array(values[box]), _written(path), chunks and tuple(chunks)
 
     def with_slabio():
         import slabio
 
-        options = {"compression": "gzip", "level": 4, "chunks": CHUNKS} if compressed else {}
+        options = {"compression": "gzip", "level": 4, "chunks": chunks} if chunks else {}
         slabio.save(slabio.from_local(local, axis), path, "v", **options)
 
     def with_h5py():
-        options = {"compression": 4, "shuffle": True, "chunks": CHUNKS} if compressed else {}
+        options = {"compression": 4, "shuffle": True, "chunks": chunks} if chunks else {}
         with h5py.File(path, "w", driver="mpio", comm=world) as file:
             dataset = file.create_dataset("v", values.shape, values.dtype, **options)
             with _transfer(dataset, collective):
@@ -81,7 +87,7 @@ def write(library, path, axis, compressed, collective=True):
             for dim, n in zip("zyx", values.shape, strict=True):
                 file.createDimension(dim, n)
             variable = file.createVariable(
-                "v", values.dtype, tuple("zyx"), "zlib", complevel=4, chunksizes=CHUNKS
+                "v", values.dtype, tuple("zyx"), "zlib", complevel=4, chunksizes=chunks
             )
             variable.set_collective(collective)
             variable[box] = local
@@ -113,7 +119,8 @@ def rows(folder):
     for path in plain, packed, netcdf:
         np.save(f"{path}.npy", values)
 
-    def row(name, limit, task, *arguments, modes=(True, False)):
+    def row(name, limit, task, *arguments, modes=(True, False), output=None):
+        """The note compares the sizes of the file `output`, if there is one."""
         task = f"benchmarks.parallel:{task}"
         library = "netCDF4" if netcdf in arguments else "h5py"
         peers = {
@@ -123,12 +130,14 @@ def rows(folder):
             for mode in modes
         }
         ours = elsewhere(task, "slabio", *arguments, ranks=RANKS)
+        sizes = []
         # Each worker checks its own values.
         return race(
             name,
             ours,
             peers,
-            check=bool,
+            check=lambda _: output and sizes.append(os.path.getsize(output)),
+            note=lambda: f"file {sizes[0] / sizes[1] - 1:+.1%}" if output else "",
             nbytes=values.nbytes,
             limit=limit,
             before=partial(remove, folder / "bare"),
@@ -141,8 +150,12 @@ def rows(folder):
         # netCDF refuses independent access to a compressed variable.
         modes = [True] if path is netcdf else [True, False]
         yield row(f"{format} gzip, 2 ranks: read", inflate, "read", path, 0, modes=modes)
-        yield row(f"{format} gzip, 2 ranks: write", deflate, "write", path, 0, True, modes=[True])
+        name, options = f"{format} gzip, 2 ranks", {"modes": [True], "output": _written(path)}
+        yield row(f"{name}: write", deflate, "write", path, 0, CHUNKS, **options)
+        if path is packed:
+            name += ", 64 KiB chunks"
+            yield row(f"{name}: write", None, "write", path, 0, SMALL_CHUNKS, **options)
     for axis, which in ((0, "first"), (2, "last")):
         name = f"HDF5 contiguous, 2 ranks, {which} axis"
         yield row(f"{name}: read", pread, "read", plain, axis)
-        yield row(f"{name}: write", pwrite, "write", plain, axis, False)
+        yield row(f"{name}: write", pwrite, "write", plain, axis, None)

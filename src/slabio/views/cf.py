@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,7 +14,6 @@ from slabio.errors import FormatError
 from slabio.geometry.index import Array
 from slabio.schema import Attrs, Schema
 from slabio.views.cast import Cast
-from slabio.views.labelled import relabelled
 from slabio.views.mapped import Mapped
 
 PACKING = ("scale_factor", "add_offset", "_Unsigned")
@@ -200,7 +200,10 @@ def decoded(source: Source, what: str, dtype: Any = None) -> Source:
     schema, packing = decoding
     if packing.is_scaled or packing.missing or schema.dtype != packing.stored:
         return Mapped(schema, source, packing)
-    return relabelled(source, attrs=schema.attrs, fill_value=schema.fill_value)
+    # The files of a series keep sharing one schema, so that work cached by schema is done once.
+    unchanged = copy.copy(source)
+    unchanged.schema = schema
+    return unchanged
 
 
 @functools.lru_cache(maxsize=64)

@@ -7,6 +7,7 @@ import pytest
 import xarray as xr
 
 import slabio
+from slabio.engine.storage.files import FileRef
 from slabio.file_formats.base import MEANING_ATTRS
 from slabio.file_formats.hdf5 import inspection
 from slabio.views import cf, limits
@@ -65,6 +66,7 @@ def test_other_lengths_places_and_meanings_need_no_full_inspection(tmp_path, ins
         {"kind": ">i2", "endian": "big"},
         {"zlib": True},
         {"chunksizes": (2, 1, 3)},
+        {"chunksizes": (1, 3, 2)},
         {"change": lambda file: file["v"].setncattr("add_offset", 8.0)},
         {"change": lambda file: file["v"].setncattr("missing_value", np.int16(4))},
     ],
@@ -82,6 +84,24 @@ def test_swapped_dimensions_and_further_variables_are_noticed(tmp_path):
     more = write(tmp_path / "2.nc", 2, change=lambda file: file.createVariable("w", "f4"))
     with pytest.warns(UserWarning, match=r"w of .*2\.nc is left out"):
         slabio.open([first, more], concat="time")
+
+
+@pytest.mark.parametrize("allocated", [False, True])
+def test_a_mere_dimension_is_not_taken_for_the_coordinate_of_the_file_before(tmp_path, allocated):
+    for number in range(2):
+        with netCDF4.Dataset(tmp_path / f"{number}.nc", "w") as file:
+            file.createDimension("x", 3)
+            file.createVariable("v", "f4", ("x",))[:] = number
+            if not number:  # With the type that netCDF gives a mere dimension.
+                file.createVariable("x", ">f4", ("x",), endian="big")[:] = [1, 2, 3]
+    if allocated:  # As in a file that was written in parallel.
+        with h5py.File(tmp_path / "1.nc", "r+") as file:
+            file["x"][:] = 0
+    found = [
+        inspection.inspect_file(FileRef.of(str(tmp_path / name)), "v", in_series=True).variables
+        for name in ("0.nc", "1.nc")
+    ]
+    assert list(map(sorted, found)) == [["v", "x"], ["v"]]
 
 
 def test_the_attributes_are_those_of_the_file_that_comes_first(tmp_path):

@@ -99,7 +99,11 @@ class KnownDataset:
         self._type, self._storage = identifier.get_type().copy(), storage_of(dataset)
         self._properties = identifier.get_create_plist()
         self._names = _noted_attributes(identifier)
-        self._attributes = [_Attribute.of(identifier, name) for name in self._names & _READ]
+        # NAME tells a coordinate from a mere dimension, but is slow to read. A mere dimension has
+        # no storage, unless parallel netCDF wrote it as >f4; type and storage are checked anyway.
+        is_stored = schema is not None and self._storage.layout is not None
+        read = self._names & (_READ - {b"NAME"} if is_stored and dataset.dtype != ">f4" else _READ)
+        self._attributes = [_Attribute.of(identifier, name) for name in read]
         self._list = _Attribute.of(identifier, _SCALES) if _SCALES in self._names else None
         self._schemas = {self.shape: schema}
 
@@ -137,7 +141,9 @@ class KnownDataset:
             _expect(dataset.get_storage_size() and (offset := dataset.get_offset()) is not None)
             storage = Storage(_single_layout(schema.shape, storage.layout.dtype, offset))
         else:
-            _expect(dataset.get_create_plist().equal(self._properties))
+            properties = dataset.get_create_plist()
+            # HDF5's comparison of property lists overlooks the last axis of the chunks.
+            _expect(properties.equal(self._properties) and properties.get_chunk() == storage.chunks)
         source = addressed(
             lambda: h5py.Dataset(dataset, readonly=True), storage, schema, file, name
         )

@@ -37,7 +37,8 @@ class Stamp(NamedTuple):
 def begin(path: str) -> None:
     """Before an append writes. It continues the last appends if nothing has happened since."""
     modified, mark = Stamp.of(path).modified, _read(path)
-    _write(path, mark[0] if mark and mark[1] == str(modified) else modified, _OPEN)
+    since = mark[0] if mark and mark[1] == str(modified) else modified
+    _write(path, min(since, modified), _OPEN)
 
 
 def end(path: str) -> None:

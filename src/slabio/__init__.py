@@ -16,6 +16,7 @@ from slabio.layout import Layout
 from slabio.parallel import SELF, world
 from slabio.schema import Coordinate
 from slabio.verbs.convert import convert
+from slabio.verbs.index import index
 from slabio.verbs.load import load
 from slabio.verbs.save import save
 from slabio.verbs.save_async import save_async
@@ -40,6 +41,7 @@ __all__ = [
     "distribute",
     "formats",
     "from_local",
+    "index",
     "load",
     "open",
     "save",

@@ -253,6 +253,32 @@ def convert(
 
 
 @app.command()
+def index(
+    sources: Annotated[list[str], Argument(metavar="SRC", help="Files, URLs, a glob or a folder.")],
+    target: Annotated[str, Argument(metavar="DST", help="It ends in .json, .parq or .parquet.")],
+    variable: Variable = None,
+    stack: Stack = None,
+    concat: Concat = None,
+    order: Order = None,
+    duplicates: Duplicates = None,
+    join: Join = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace DST if it exists.")] = False,
+    unsupported: Annotated[
+        str, Option(metavar="error|skip", help="What to do about variables that DST cannot hold.")
+    ] = "error",
+    format: Format = None,
+    read: Read = None,
+    progress: Progress = None,
+) -> int:
+    """Write where every chunk lies, as kerchunk references."""
+    from slabio.cli.index import run
+
+    joining = _given(order=order, duplicates=duplicates, join=join)
+    wanted = Wanted(sources, variable, stack, concat, format, read or (), joining)
+    return run(wanted, target, progress, mode="w" if overwrite else "x", unsupported=unsupported)
+
+
+@app.command()
 def diff(
     a: Annotated[str, Argument(metavar="A", help="A file, store, run, quoted glob or folder.")],
     b: Annotated[str, Argument(metavar="B", help="The reference, in any format.")],

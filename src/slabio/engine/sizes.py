@@ -8,10 +8,10 @@ _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
 _UNITS |= {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 
 
-def parse_size(size: int | str) -> int:
-    """Return the bytes of ``memory=``, which is a number or text such as ``"256MiB"``."""
+def parse_size(size: int | str, option: str = "memory") -> int:
+    """Return the bytes of an option that is a number, or text such as ``"256MiB"``."""
     if (nbytes := _bytes_in(size)) is None or nbytes < 1024:
-        raise ValueError(f'memory takes a size of at least 1 KiB, such as "256MiB", not {size!r}')
+        raise ValueError(f'{option} takes a size of at least 1 KiB, such as "256MiB", not {size!r}')
     return nbytes
 
 

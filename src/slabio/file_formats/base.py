@@ -231,6 +231,8 @@ class Format(ABC):
     """For a format without attributes: whether a conversion turns missing cells into NaN."""
     remote: ClassVar[bool] = False
     """Whether paths may be URLs."""
+    wraps: ClassVar[tuple[str, ...]] = ()
+    """For an archive: the formats that it may hold. ``format=`` may name those in its place."""
     is_incidental: ClassVar[bool] = False
     """Whether its files, such as ``.json``, are passed over in a folder that holds other arrays."""
 

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from slabio.engine.source import Source
 from slabio.file_formats.base import Catalog
-from slabio.schema import Attrs, Schema, group_of
+from slabio.schema import Attrs, Schema, group_of, leaf_of
 
 _WORDS_IN_A_NAME = 16
 """The most blank-separated words that are tried as one name in ``coordinates``."""
@@ -88,6 +88,26 @@ def coordinates_of(name: str, schema: Schema, find: Callable[[str], Schema | Non
     for reference in (*schema.dims, *listed, *named_in(schema.attrs, "grid_mapping")):
         found += [place for place in places_of(reference, name) if fits(place)][:1]
     return replace(schema, coords=tuple(dict.fromkeys(found)))
+
+
+def with_listed_coordinates(name: str, schemas: Mapping[str, Schema]) -> Schema:
+    """Return the schema of `name`, with its auxiliary coordinates named in ``coordinates``."""
+
+    def meant_by(reference: str) -> str | None:
+        return next((place for place in places_of(reference, name) if place in schemas), None)
+
+    schema = schemas[name]
+    listed = listed_coordinates(schema.attrs, meant_by)
+    known = set(map(meant_by, listed + named_in(schema.attrs, "grid_mapping")))
+    listed += [
+        leaf_of(coord) if meant_by(leaf_of(coord)) == coord else f"/{coord}"
+        for coord in schema.coords
+        if coord not in known and schemas[coord].dims != (leaf_of(coord),)
+    ]
+    text = " ".join(listed)
+    if not listed or text.split() == named_in(schema.attrs, "coordinates"):
+        return schema
+    return replace(schema, attrs={**schema.attrs, "coordinates": text})
 
 
 def link_coordinates(variables: Mapping[str, Source]) -> None:

@@ -106,15 +106,20 @@ def by_signature(path: str) -> Format | None:
     return (by_suffix(path, matches) or matches[0]) if matches else None
 
 
+def archive_of(format: Format, path: str) -> Format | None:
+    """Return the kind of archive that the path's extension stands for, if it can hold `format`."""
+    outer = by_suffix(path)
+    return outer if outer is not None and format.name in outer.wraps else None
+
+
 def of_file(file: File, name: str | None) -> FileFormat:
     """The format of a file in any storage: the one named, or else by its signature or suffix."""
-    if name is not None:
-        format: Format | None = by_name(name)
-    else:
+    format = None if name is None else by_name(name)
+    if format is None or archive_of(format, file.path):
         with file.open() as reader:
             head = reader.read(0, min(_HEAD_BYTES, file.size))
         matches = _signed_as(file, head) if head else []
-        format = by_suffix(file.path, matches) or next(iter(matches), None)
+        format = by_suffix(file.path, matches) or next(iter(matches), format)
     if format is None:
         raise _unknown(file.path)
     if not isinstance(format, FileFormat):
@@ -137,7 +142,9 @@ def _unknown(path: str) -> ValueError:
 def choose(path: str, name: str | None, *, existing: bool) -> Format:
     """Return the format `name`, or else the one shown by an existing file's signature or suffix."""
     if name is not None:
-        format: Format | None = by_name(name)
+        format: Format | None = (named := by_name(name))
+        if existing and not is_url(path) and (outer := archive_of(named, path)):
+            format = outer if outer in signed_as(path) else named
     elif is_url(path):
         format = by_suffix(path) or by_name("zarr")
     else:

@@ -54,9 +54,9 @@ def open_catalog(steps: Steps, request: Request, *, follow: bool = False) -> Cat
     if isinstance(found, list):
         # Each rank builds this survey itself, because the request may hold a function that cannot
         # be pickled.
-        catalog = _share(steps, many.Files(replace(request, source=found), found))
+        catalog = finish_together(steps, many.Files(replace(request, source=found), found))
     else:
-        single = _share(steps, found)
+        single = finish_together(steps, found)
         catalog = steps.agree(partial(_interpret, request, single))
         if follow and origin is not None and single is found and catalog.plain is None:
             inspect = partial(_inspect_again, replace(request, order=None), origin[0])
@@ -111,7 +111,7 @@ def _needs_a_join(what: str) -> ValueError:
     )
 
 
-def _share(steps: Steps, found: Catalog | Survey) -> Catalog:
+def finish_together(steps: Steps, found: Catalog | Survey) -> Catalog:
     """Run a survey, with its parts divided among the ranks, until it gives a catalog.
 
     Collective.

@@ -35,7 +35,7 @@ def locate(path: str, name: str | None, options: StorageOptions) -> tuple[Format
     if isinstance(path, OpenFileName):
         return registry.of_file(path.file, name), path.file
     format = registry.by_name(name) if name is not None else registry.by_suffix(path)
-    if isinstance(format, FileFormat):
+    if isinstance(format, FileFormat) or (format and registry.archive_of(format, path)):
         file = file_at(path, options)
         return registry.of_file(file, name), file
     if format is None and not _may_be_store(path):
@@ -93,7 +93,8 @@ def _files_in(root: Remote, key: str, format: str | None) -> list[str]:
             by_format.setdefault(found.name, []).append(Url.of(root.within(key).name(name)))
     if format and wanted is not None:
         return by_format.get(wanted.name, [])
-    if len(by_format) > 1:
+    main = {name: v for name, v in by_format.items() if not registry.by_name(name).is_incidental}
+    if len(by_format := main or by_format) > 1:
         raise ValueError(
             f"the folder {root.name(key)} holds files of several formats "
             f"({', '.join(sorted(by_format))}); pass format=, or use a glob"

@@ -28,7 +28,7 @@ def selected(source: Source, selection: Selection) -> Source:
     if isinstance(source, MemorySource):
         values = take(source.values, [as_key(index) for index in selection.indices])
         return MemorySource(schema, values.reshape(schema.shape))
-    return _Selected(schema, source, selection)
+    return Selected(schema, source, selection)
 
 
 def expanded(source: Source, axis: int, dim: str) -> Source:
@@ -36,7 +36,7 @@ def expanded(source: Source, axis: int, dim: str) -> Source:
     schema = _with_axis(source.schema, axis, dim)
     if isinstance(source, MemorySource):
         return MemorySource(schema, np.expand_dims(source.values, axis))
-    return _Expanded(schema, source, axis)
+    return Expanded(schema, source, axis)
 
 
 @functools.lru_cache(maxsize=1)
@@ -51,7 +51,7 @@ def _inserted(items: tuple[Any, ...], at: int, item: Any) -> tuple[Any, ...]:
 
 
 @dataclass(eq=False)
-class _Selected(Source):
+class Selected(Source):
     schema: Schema
     base: Source
     selection: Selection
@@ -79,7 +79,7 @@ class _Selected(Source):
 
 
 @dataclass(eq=False)
-class _Expanded(Source):
+class Expanded(Source):
     schema: Schema
     base: Source
     axis: int

@@ -27,11 +27,16 @@ _WAIT_FOR_A_PAUSE = 0.5
 def inspect(path: str, name: str | None, options: Mapping[str, Any] | None) -> Catalog:
     store = store_at(path, options)
     if not isinstance(store, Folder):
-        return _Inspection(store, {}).catalog(name)
+        return inspect_store(store, name)
     # Saves keep their journal beside the outermost group.
     outer, prefix = enclosing(store)
     look = partial(_catalog_between_commits, store, name, HiddenFolder(outer.name("")))
     return settled(outer.name(""), look) if prefix else look()
+
+
+def inspect_store(store: Store, name: str | None) -> Catalog:
+    """Return the catalog of a store that is not a local folder."""
+    return _Inspection(store, {}).catalog(name)
 
 
 def _catalog_between_commits(store: Folder, name: str | None, journal: HiddenFolder) -> Catalog:

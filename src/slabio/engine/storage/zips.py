@@ -1,0 +1,188 @@
+"""The members of a zip file, as files and as a store.
+
+`zipfile` reads the directory. A member is then an extent of the archive: its local header, followed
+by its bytes. No member is ever written under its own name, and none may reach into the next, which
+is how an archive of a few kilobytes can claim terabytes.
+"""
+
+from __future__ import annotations
+
+import struct
+import zipfile
+import zlib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from slabio.engine.storage.inflated import DAMAGE, Inflated, over_limit
+from slabio.engine.storage.packed import PackedStore, opened
+from slabio.engine.storage.ranges import Access, File, Window
+from slabio.engine.storage.stores import Opened
+from slabio.engine.storage.streams import WatchedStream
+from slabio.errors import FormatError
+from slabio.geometry.index import Array
+from slabio.parallel.scratch import Scratch
+
+SIGNATURES = (b"PK\x03\x04", b"PK\x05\x06")
+"""Of an archive with members, and of an empty one."""
+_HEADER = struct.Struct("<4s22xHH")
+"""A local header: the signature, and the lengths of the name and the extra field that follow."""
+_LONGEST_HEADER = _HEADER.size + 2 * 0xFFFF
+_ENCRYPTED = 1
+
+
+class Member(NamedTuple):
+    name: str
+    """As the archive has it."""
+    start: int
+    stop: int
+    """Its header and its bytes lie between these offsets."""
+    stored_size: int
+    size: int
+    crc: int
+    is_deflated: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Archive(PackedStore):
+    file: File
+    members: Mapping[str, Member] = field(repr=False)
+    limit: int
+    """The most that one member may inflate to."""
+    prefix: str = ""
+    """The folder, with its slash, that the keys are within."""
+
+    @classmethod
+    def of(cls, file: File, limit: int) -> Archive:
+        with file.open() as reader:
+            stream = WatchedStream(reader, file.size)
+            try:
+                with zipfile.ZipFile(stream) as archive:
+                    entries = archive.infolist()
+            except DAMAGE as error:
+                if stream.failure is not None:
+                    raise stream.failure from None
+                raise FormatError(f"{file.path} is damaged or not a zip file: {error}") from error
+        starts = sorted(entry.header_offset for entry in entries)
+        stops = dict(zip(starts, [*starts[1:], file.size], strict=False))
+        if len(stops) < len(entries):
+            raise FormatError(f"{file.path} is damaged: several members share their bytes")
+        # Of members with one name, the last counts: that is how an archive is updated.
+        members = {_key(e.filename, file): _member(e, stops, file) for e in entries}
+        return cls(file, {k: m for k, m in members.items() if not m.name.endswith("/")}, limit)
+
+    def within(self, folder: str) -> Archive:
+        prefix = f"{folder}/" if folder else ""
+        inside = {k[len(prefix) :]: m for k, m in self.members.items() if k.startswith(prefix)}
+        return replace(self, members=inside, prefix=self.prefix + prefix)
+
+    @property
+    def access(self) -> Access:  # type: ignore[override]
+        return self.file.access
+
+    def name(self, key: str) -> str:
+        return f"{self.file.path}/{self.prefix}{key}".rstrip("/")
+
+    def listed_keys(self) -> Iterable[str]:
+        return self.members
+
+    def are_near(self, first: str, second: str) -> bool:
+        a, b = self.members.get(first), self.members.get(second)
+        return a is None or b is None or 0 <= b.start - a.stop <= self.file.access.gap
+
+    def fetch(self, keys: Sequence[str], limit: int, scratch: Scratch) -> list[Array | None]:
+        members = [self.members.get(key) for key in keys]
+        for key, member in zip(keys, members, strict=True):
+            if member is not None:
+                if (size := max(member.size, member.stored_size // 2)) > limit:
+                    raise self.too_large(key, size, limit)
+                self._check_limit(key, member)
+        offsets = [member.start if member else -1 for member in members]
+        sizes = [member.stop - member.start if member else 0 for member in members]
+        with self.file.open() as reader:
+            extents = reader.read_extents(offsets, sizes, scratch)
+            return [
+                None if member is None or extent is None else self._unpacked(key, member, extent)
+                for key, member, extent in zip(keys, members, extents, strict=True)
+            ]
+
+    def _unpacked(self, key: str, member: Member, extent: Array) -> Array:
+        data = extent[self._header_size(key, member, extent[: _HEADER.size].tobytes()) :]
+        data = data[: member.stored_size]
+        if member.is_deflated:
+            try:
+                inflated = zlib.decompressobj(-zlib.MAX_WBITS).decompress(
+                    data.data, member.size + 1
+                )
+            except zlib.error as error:
+                raise FormatError(f"{self.name(key)} is damaged: {error}") from None
+            data = np.frombuffer(inflated, np.uint8)
+        if len(data) != member.size:
+            raise FormatError(
+                f"{self.name(key)} is damaged: it does not have the {member.size} bytes it declares"
+            )
+        if zlib.crc32(data.data) != member.crc:
+            raise FormatError(f"{self.name(key)} is damaged: its CRC does not match")
+        return data
+
+    def _header_size(self, key: str, member: Member, header: bytes) -> int:
+        signature, *lengths = _HEADER.unpack(header)
+        size: int = _HEADER.size + sum(lengths)
+        if signature != SIGNATURES[0] or member.start + size + member.stored_size > member.stop:
+            raise FormatError(f"{self.name(key)} is damaged: its header does not fit the directory")
+        return size
+
+    def _check_limit(self, key: str, member: Member) -> None:
+        if member.is_deflated and member.size > self.limit:
+            raise over_limit(self.name(key), self.limit)
+
+    def member(self, key: str) -> File:
+        """A member for reading by range. Only a compressed one gets its CRC checked."""
+        member = self.members[key]
+        self._check_limit(key, member)
+        with self.file.open() as reader:
+            header = self._header_size(key, member, reader.read(member.start, _HEADER.size))
+        if member.is_deflated:
+            return Inflated(self.name(key), self.file, member.name, member.size)
+        return Window(self.name(key), self.file, member.start + header, member.size)
+
+    def head(self, key: str, count: int) -> bytes:
+        """Up to `count` first bytes of a compressed member, without inflating the rest."""
+        member = self.members[key]
+        with self.file.open() as reader:
+            header = self._header_size(key, member, reader.read(member.start, _HEADER.size))
+            data = reader.read(member.start + header, min(2 * count + 1024, member.stored_size))
+        try:
+            return zlib.decompressobj(-zlib.MAX_WBITS).decompress(data, count)[: member.size]
+        except zlib.error as error:
+            raise FormatError(f"{self.name(key)} is damaged: {error}") from None
+
+    def open(self, key: str, edge: int) -> Opened | None:
+        return opened(self.member(key), edge) if key in self.members else None
+
+
+def _key(name: str, file: File) -> str:
+    parts = [part for part in name.replace("\\", "/").split("/") if part not in ("", ".")]
+    if name.startswith(("/", "\\")) or ".." in parts:
+        raise FormatError(f"{file.path}: the name {name!r} leads outside the archive")
+    return "/".join(parts)
+
+
+def _member(entry: zipfile.ZipInfo, stops: Mapping[int, int], file: File) -> Member:
+    start, is_deflated = entry.header_offset, entry.compress_type == zipfile.ZIP_DEFLATED
+    where = f"{file.path}/{entry.filename}"
+    if entry.flag_bits & _ENCRYPTED or not (
+        is_deflated or entry.compress_type == zipfile.ZIP_STORED
+    ):
+        raise FormatError(
+            f"{where} is encrypted, or compressed by another method than deflate; unpack it"
+        )
+    stop = min(stops[start], start + _LONGEST_HEADER + entry.compress_size, file.size)
+    if start < 0 or start + _HEADER.size + entry.compress_size > stop:
+        raise FormatError(f"{where} is damaged: it reaches into the next member, or past the end")
+    if not is_deflated and entry.file_size != entry.compress_size:
+        raise FormatError(f"{where} is damaged: it declares two sizes, but is not compressed")
+    sizes = entry.compress_size, entry.file_size
+    return Member(entry.filename, start, stop, *sizes, entry.CRC, is_deflated)

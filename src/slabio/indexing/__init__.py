@@ -1,0 +1,1 @@
+"""From a catalog to references: where each chunk of each variable lies."""

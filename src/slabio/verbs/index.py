@@ -1,0 +1,120 @@
+"""Writing down where every chunk of some files lies."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from slabio.file_formats.base import Catalog
+from slabio.loading.catalogs import agree_on, finish_together, open_catalog, warn
+from slabio.loading.paths import PathLike, Sources, as_path
+from slabio.loading.request import Concat, Decoding, Request
+from slabio.parallel.comm import Steps, steps_of
+from slabio.parallel.launch import as_comm
+
+if TYPE_CHECKING:
+    from slabio.indexing.arrays import Entry
+
+
+def index(
+    source: Sources,
+    target: PathLike,
+    name: str | None = None,
+    *,
+    concat: Concat = None,
+    stack: str | None = None,
+    format: str | None = None,
+    mode: str = "w",
+    unsupported: str = "error",
+    progress: Callable[[int, int], object] | None = None,
+    comm: Any = None,
+    **options: Any,
+) -> None:
+    """Write where every chunk of a file or a join lies, as kerchunk references. Collective.
+
+    `open` and `load` read the index in place of the files, and so does fsspec with xarray.
+
+    Parameters
+    ----------
+    source, concat, stack, format, comm, **options
+        As for `open`. The files are HDF5, netCDF, NPY or PFB, local or remote.
+    target
+        A local name that ends in ``.json``, or in ``.parq`` or ``.parquet`` for a folder of
+        Parquet files. It appears whole or not at all.
+    name
+        Only this variable, with what its CF attributes name.
+    mode
+        ``"w"`` replaces an existing index, and ``"x"`` refuses to.
+    unsupported
+        Variables that references cannot express, such as those with uneven chunks or differing
+        packing, are named in an error with the file and the reason. With ``"skip"`` they are left
+        out, with a warning.
+    progress
+        Called now and then with the number of files inspected by all ranks, and the total.
+
+    Examples
+    --------
+    >>> for day in range(3):
+    ...     slabio.save({"T": np.full((4, 5), day)}, f"day{day}.nc", compression="gzip")
+    >>> slabio.index("day*.nc", "days.json", stack="day")
+    >>> slabio.open("days.json")["T"].shape
+    (3, 4, 5)
+    """
+    # These import zarr-python and h5py.
+    from slabio.file_formats.kerchunk import writing
+    from slabio.indexing.contents import Indexer, refusals
+
+    def make() -> Request:
+        _check_arguments(mode, unsupported, options)
+        request = Request.of(source, name, None, Decoding.NONE, concat, stack, format, options)
+        return replace(request, companions=name is not None)
+
+    def finish(shares: list[Mapping[str, Entry | str]]) -> list[list[str]]:
+        found = {name: entry for share in shares for name, entry in share.items()}
+        entries = {name: entry for name, entry in found.items() if not isinstance(entry, str)}
+        reasons = {name: r for name in indexer.variables if isinstance(r := found[name], str)}
+        warnings = [*refusals(reasons, skip), *(w for e in entries.values() for w in e.warnings)]
+        writing.write(indexer.contents(entries), path, mode == "x")
+        return [warnings] * steps.size
+
+    steps, skip = steps_of(as_comm(comm)), unsupported == "skip"
+    with steps.together():
+        path = steps.agree(partial(as_path, target))
+        request = agree_on(steps, make, target=path, mode=mode, unsupported=unsupported)
+        steps.from_root(partial(writing.check_target, path, mode == "x"))
+        catalog = _catalog(steps, request, skip, progress or (lambda done, total: None))
+        indexer = steps.agree(partial(Indexer.of, catalog, request))
+        warnings = steps.ask_root(partial(indexer.entries, steps.rank, steps.size), finish)
+        steps.agree(partial(warn, warnings))
+
+
+def _check_arguments(mode: Any, unsupported: Any, options: Mapping[str, Any]) -> None:
+    if mode not in ("w", "x"):
+        raise ValueError(f'mode takes "w" or "x", not {mode!r}')
+    if unsupported not in ("error", "skip"):
+        raise ValueError(f'unsupported takes "error" or "skip", not {unsupported!r}')
+    if given := [key for key in ("dtype", "decode", "select", "cache") if key in options]:
+        raise TypeError(
+            f"an index describes values as they are stored; pass {given[0]}= when you read it"
+        )
+
+
+def _catalog(
+    steps: Steps, request: Request, skip: bool, progress: Callable[[int, int], object]
+) -> Catalog:
+    from slabio.indexing.surveying import IndexedFiles, check_sources
+
+    found = steps.from_root(request.paths)
+    paths = [found] if isinstance(found, str) else found
+    steps.agree(partial(warn, steps.from_root(partial(check_sources, paths, request))))
+    steps.agree(partial(progress, 0, len(paths)))
+    if not request.joins:
+        catalog = open_catalog(steps, request)
+        steps.agree(partial(progress, 1, 1))
+        return catalog
+    files = IndexedFiles(replace(request, source=paths), paths, skip=skip)
+    catalog = finish_together(steps, files.in_rounds(steps, progress))
+    steps.agree(partial(warn, catalog.warnings))
+    return catalog

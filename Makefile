@@ -54,7 +54,7 @@ peers: .venv-phdf5/bin/python .venv-gemseo/.ready .venv-gemseo7/.ready .venv-hea
 
 .venv-phdf5/bin/python:
 	micromamba create --quiet --yes --prefix $(CURDIR)/.venv-phdf5 --channel conda-forge \
-		python=3.12 mpi4py 'h5py=*=mpi_mpich*' 'netcdf4=*=mpi_mpich*'
+		python=3.12 mpi4py 'h5py=*=mpi_mpich*' 'netcdf4=*=mpi_mpich*' 'adios2=*=mpi_mpich*'
 
 .venv-gemseo/.ready:
 	$(PYTHON) -m venv .venv-gemseo

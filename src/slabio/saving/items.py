@@ -153,7 +153,7 @@ def collect(data: Any, name: str | None, attrs: Attrs | None) -> Contents:
             groups[group] = _add_dataset(items, group, dataset, dataset.encoding)
         else:
             for key, value in data.items():
-                _add_array(items, _name_in(group, key), value, *_item(value))
+                _add_array(items, name_in(group, key), value, *_item(value))
     else:
         item, labels = _item(data)
         nameless = not (name or labels.name)
@@ -184,11 +184,11 @@ def _add_dataset(
             is_dates = value.dtype.kind == "M"
             value = value.copy(deep=False, data=numbers).assign_attrs(units)
         item, labels = _item(value)
-        _add(items, _name_in(group, key), replace(item, is_dates=is_dates), labels)
+        _add(items, name_in(group, key), replace(item, is_dates=is_dates), labels)
         attached.update(value.coords)
     loose = [key for key in dataset.coords if key not in attached]
     for key in loose:
-        _add_coordinate(items, _name_in(group, key), coordinate_of(key, dataset[key]))
+        _add_coordinate(items, name_in(group, key), coordinate_of(key, dataset[key]))
     unlimited = encoding.get("unlimited_dims") or ()
     _note_encodings(
         items, group, dataset.variables, {unlimited} if isinstance(unlimited, str) else unlimited
@@ -204,7 +204,7 @@ def _note_encodings(
     """Note on the items of xarray's `variables` how ``to_netcdf`` would store them."""
     numeric = encodings.numeric_dims(variables)
     for key, variable in variables.items():
-        item = items[name := _name_in(group, str(key))]
+        item = items[name := name_in(group, str(key))]
         items[name] = replace(
             item,
             schema=replace(item.schema, unlimited=frozenset(unlimited) & set(item.schema.dims)),
@@ -213,7 +213,7 @@ def _note_encodings(
         )
 
 
-def _name_in(group: str, key: Any) -> str:
+def name_in(group: str, key: Any) -> str:
     return check_name(f"{group}/{key}" if isinstance(key, str) else key)
 
 
@@ -351,6 +351,12 @@ def copied(contents: Contents) -> Contents:
             data = MemorySource(schema, data.values.copy())
         items[name] = replace(item, schema=schema, data=data)
     return replace(contents, items=items, groups=own_copy(contents.groups))
+
+
+def without_values(item: Item) -> Item:
+    """The item with its own copy of the attributes, and no reference to the caller's array."""
+    schema = replace(item.schema, attrs=own_copy(item.schema.attrs))
+    return replace(item, schema=schema, data=MemorySource(schema, np.empty(0)), characters=None)
 
 
 def with_coordinates(items: Mapping[str, Item]) -> dict[str, Item]:

@@ -21,13 +21,13 @@ from slabio.geometry.index import Array, Shape
 from slabio.loading.catalogs import warn
 from slabio.loading.digest import digest
 from slabio.saving.conversion import Conversion
-from slabio.saving.items import Contents, Item
+from slabio.saving.items import Contents, Item, without_values
 from slabio.saving.jobs import Job
 from slabio.saving.session import Session
 from slabio.saving.stepwise import converted_bytes, next_steps
 from slabio.saving.updates import conversion_into
-from slabio.schema import Attrs, leaf_of, own_copy
-from slabio.views.joined import same_value
+from slabio.schema import leaf_of, own_copy
+from slabio.views.joined import same_attrs
 from slabio.views.time_order import is_time, time_order_warning
 
 
@@ -124,7 +124,7 @@ class Pattern:
         }
         self._names = set(items)
         self._static = {
-            name: (_bare(items[name]), _digest_of(items[name]))
+            name: (without_values(items[name]), _digest_of(items[name]))
             for name in self._names - {job.item for job in jobs.values()}
         }
         # Cell bounds count in the units of their time, so those cannot change for it alone.
@@ -151,7 +151,7 @@ class Pattern:
         if not 0 < count <= min(self._room, self._most) or items.keys() != self._names:
             return None
         if contents.groups.keys() != self._groups.keys() or not all(
-            _same_attrs(attrs, self._groups[name]) for name, attrs in contents.groups.items()
+            same_attrs(attrs, self._groups[name]) for name, attrs in contents.groups.items()
         ):
             return None
         for name, (like, found) in self._static.items():
@@ -200,7 +200,7 @@ class Pattern:
 
     def _expected(self, job: Job, item: Item, conversion: Conversion) -> _Expected:
         is_direct = conversion.leaves_alone(item.schema.dtype)
-        return _Expected(job, _bare(item), self._layout(item), conversion, is_direct)
+        return _Expected(job, without_values(item), self._layout(item), conversion, is_direct)
 
     def _can_convert_anew(self, item: Item, expected: _Expected) -> bool:
         assert expected.job.stored is not None
@@ -212,11 +212,6 @@ class Pattern:
         exact = replace(item, is_exact=item.is_label or is_time(name, job.stored))
         settings, what = self._settings.of(job.item, exact), f"{self._settings.path}: {name}"
         return self._expected(job, item, conversion_into(exact, job.stored, settings, what))
-
-
-def _bare(item: Item) -> Item:
-    schema = replace(item.schema, attrs=own_copy(item.schema.attrs))
-    return replace(item, schema=schema, data=MemorySource(schema, np.empty(0)), characters=None)
 
 
 def _digest_of(item: Item) -> int | None:
@@ -233,9 +228,5 @@ def _means_the_same(item: Item, like: Item) -> bool:
         item.schema.dtype == like.schema.dtype
         and (item.is_literal, item.is_dates) == (like.is_literal, like.is_dates)
         and item.masked == like.masked
-        and _same_attrs(item.schema.attrs, like.schema.attrs)
+        and same_attrs(item.schema.attrs, like.schema.attrs)
     )
-
-
-def _same_attrs(a: Attrs, b: Attrs) -> bool:
-    return a.keys() == b.keys() and all(v is b[k] or same_value(v, b[k]) for k, v in a.items())

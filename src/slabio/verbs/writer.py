@@ -19,10 +19,10 @@ from slabio.loading.paths import PathLike
 from slabio.parallel.comm import Comm, steps_of
 from slabio.saving.appending import Appender
 from slabio.saving.background import SAVES
-from slabio.saving.items import Contents, at_step, collect
+from slabio.saving.collecting import Collector
+from slabio.saving.items import Contents
 from slabio.saving.rewinding import continue_file, continue_series
 from slabio.saving.settings import Settings
-from slabio.saving.updates import with_static_variables
 from slabio.verbs.save import check_communicators, communicator_of, settings_of
 
 _open: dict[Writer, int] = {}
@@ -79,7 +79,8 @@ class Writer:
         background: bool = False,
         **options: Any,
     ) -> None:
-        self._name, self._attrs = options.pop("name", None), options.pop("attrs", None)
+        self._attrs = options.pop("attrs", None)
+        self._collect = Collector(options.pop("name", None), self._attrs, append)
         self._asked_comm = options.pop("comm", None)
         self._flush_every, self._background = flush_every, bool(background)
         self._appender: Appender | None = None
@@ -163,9 +164,7 @@ class Writer:
         def contents() -> Contents:
             assert self._comm is not None
             check_communicators(data, self._asked_comm, self._comm)
-            dim = str(self._settings.append)
-            found = with_static_variables(collect(data, self._name, self._attrs), dim)
-            return found if at is None else at_step(found, dim, step_coordinate(dim, at))
+            return self._collect(data, at)
 
         self._appender.write(contents)
 

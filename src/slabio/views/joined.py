@@ -116,6 +116,12 @@ def same_value(a: Any, b: Any) -> bool:
     return a.shape == b.shape and bool(np.all((a == b) | ((a != a) & (b != b))))
 
 
+def same_attrs(a: Attrs, b: Attrs) -> bool:
+    return not (a or b) or (
+        a.keys() == b.keys() and all(v is b[k] or same_value(v, b[k]) for k, v in a.items())
+    )
+
+
 def other_units(a: Attrs, b: Attrs) -> str | None:
     """Return ``"units"`` or ``"calendar"`` if two variables differ in that, and else None."""
     if is_time(a) and is_time(b):

@@ -13,7 +13,7 @@ import xarray
 import slabio
 from slabio.saving.aliasing import detached_from
 from slabio.saving.items import collect
-from slabio.saving.session import store
+from slabio.saving.storing import store
 from tests.counting import io_counters
 from tests.support import assert_holds, assert_same, on_root, sample, snapshot
 

@@ -174,8 +174,12 @@ class FileWriter(ABC):
         self.finish()
         return False
 
-    def resume(self) -> Mapping[str, Sink]:
-        """Begin the next transaction, and give the sinks of the plan's `stepping`."""
+    def can_resume(self, path: str) -> bool:
+        """Whether `resume` may follow after a time in which other writers could take the file."""
+        return False
+
+    def resume(self, stage: Any) -> Mapping[str, Sink]:
+        """Go on in the next transaction, and give the sinks of the plan's `stepping`."""
         raise NotImplementedError
 
     def free_space(self) -> None:  # noqa: B027

@@ -18,9 +18,12 @@ from functools import partial
 
 from slabio import activity
 from slabio.engine.collective.routing import ROUND_BYTES
+from slabio.engine.collective.stepping import Blocks
+from slabio.loading.catalogs import warn
 from slabio.parallel import interrupts
 from slabio.parallel.comm import Steps
 from slabio.saving.background import MOST_WAITING, Queue, can_work_in_background
+from slabio.saving.gathering import Gathering
 from slabio.saving.items import Contents, copied
 from slabio.saving.repeating import Form, Pattern, Steady
 from slabio.saving.session import Session, facts_of
@@ -39,7 +42,7 @@ _VIEWED_BYTES_A_SECOND = 2**26
 class _Need(enum.IntEnum):
     """What a rank asks for in a vote. The greatest counts."""
 
-    STEPS, PLAN, FLUSH, CLOSE, LEAVE = range(5)
+    GATHER, STEPS, PLAN, FLUSH, CLOSE, LEAVE = range(6)
 
 
 class Appender:
@@ -65,6 +68,7 @@ class Appender:
         self._session: Session | None = None
         self._form: Form | None = None
         self._pattern: Pattern | None = None
+        self._gathering: Gathering | None = None
         self._written_whole: set[str] | None = None
         """The items of the last write, if no `Stepper` could take them, as in a series of files."""
         self._writes = 0
@@ -78,7 +82,7 @@ class Appender:
             (contents, form, count, steady), need, is_alike = self._votes.vote(prepare)
             if need > _Need.PLAN:
                 self._answer(_Need.STEPS, need, is_alike=False)
-            if need == _Need.STEPS and not is_alike:
+            if need < _Need.PLAN and not is_alike:
                 self._votes.same(partial(facts_of, contents, self._settings))
                 self._votes.agree(self._disagree)
             is_due = bool(self._flush_every and (self._writes + 1) % self._flush_every == 0)
@@ -87,16 +91,13 @@ class Appender:
             else:
                 assert self._pattern is not None and steady is not None
                 self._pattern.advance(steady)
-                self._run(partial(self._append, steady, is_due, self.length + count))
-                self.length += count
+                self._take(steady, is_due, is_awaited=need == _Need.STEPS)
             self._form, self._writes = form, self._writes + 1
 
     def flush(self) -> None:
         with self._call("Writer.flush"):
             self._answer(_Need.FLUSH, *self._vote(_Need.FLUSH))
-            self._settle(0)
-            with self._fatal():
-                self._commit(self.length, stay_open=True)
+            self._commit_all(stay_open=True)
 
     def close(self) -> None:
         with self._call("Writer.close"):
@@ -123,13 +124,41 @@ class Appender:
         contents = collect()
         form = self._form or Form(contents, str(self._settings.append), self._settings.path)
         count = form.check(contents)
-        steady = self._pattern.follow(contents, count) if self._pattern else None
+        gathering = self._gathering if count == 1 else None
+        copy = self._queue is not None and gathering is None
+        steady = self._pattern.follow(contents, count, copy=copy) if self._pattern else None
         if steady is None:
             return (contents, form, count, None), _Need.PLAN, 0
-        if self._queue is None:
+        warn(steady.warnings)
+        if gathering is not None:
+            gathering.offer(steady.blocks)
+        elif self._packs_in_vote:
             assert self._session is not None and self._session.stepper is not None
             self._session.stepper.pack(steady.blocks, count)
-        return (contents, form, count, steady), _Need.STEPS, steady.fingerprint
+        need = _Need.STEPS if gathering is None or self._is_time_to_commit() else _Need.GATHER
+        return (contents, form, count, steady), need, steady.fingerprint
+
+    @property
+    def _packs_in_vote(self) -> bool:
+        """Whether the write follows the vote directly, which then spares it a message."""
+        return self._queue is None and self._gathering is None
+
+    def _take(self, steady: Steady, is_due: bool, *, is_awaited: bool) -> None:
+        """Write or gather steps that all ranks have accepted."""
+        if (gathering := self._gathering) is not None and steady.length == 1:
+            gathering.count += 1
+            self.length += 1
+            if is_due or is_awaited or gathering.count == gathering.capacity:
+                self._write_gathered(is_due)
+        else:
+            self._write_gathered()
+            self.length += steady.length
+            self._run(partial(self._append, steady.blocks, steady.length, is_due, self.length))
+
+    def _write_gathered(self, is_due: bool = False) -> None:
+        if (gathering := self._gathering) is not None and (count := gathering.count):
+            blocks = gathering.take(for_good=self._queue is not None)
+            self._run(partial(self._append, blocks, count, is_due, self.length))
 
     def _vote(self, need: _Need) -> tuple[int, bool]:
         return self._votes.vote(lambda: (None, need, -need))[1:]
@@ -166,10 +195,9 @@ class Appender:
             self._run(partial(self._store, own, self._settings, self.length + count))
             self._count(count, self.length + count)
             return
-        self._settle(0)
-        with self._fatal():
-            self._commit(self.length, stay_open=False)
-        self._pattern, session = None, Session(self._steps, self._settings)
+        self._commit_all(stay_open=False)
+        self._pattern = self._gathering = None
+        session = Session(self._steps, self._settings)
         converted = ROUND_BYTES if self._queue is None else math.inf
         session.begin(contents, Budget(math.inf, converted), drain=is_due)
         self._session = session
@@ -180,6 +208,7 @@ class Appender:
             if session.stepper is not None:
                 copies = self._queue is not None
                 self._pattern = self._steps.agree(lambda: Pattern(contents, session, copies=copies))
+                self._gathering = None if self._flush_every == 1 else Gathering.of(session.stepper)
             if session.stepper is None or is_due or self._steps.most(self._wishes_commit):
                 self._commit(self.length, stay_open=session.stepper is not None)
 
@@ -198,11 +227,11 @@ class Appender:
         self._session.begin(contents, None)
         self._commit(length, stay_open=False)
 
-    def _append(self, steady: Steady, is_due: bool, length: int) -> None:
-        session, (blocks, count, *_) = self._session, steady
-        assert session is not None and session.stepper is not None
-        if self._queue is not None:
-            self._steps.agree(partial(session.stepper.pack, blocks, count))
+    def _append(self, blocks: Blocks, count: int, is_due: bool, length: int) -> None:
+        session = self._session
+        assert session is not None
+        if not self._packs_in_vote:
+            session.prepare(blocks, count)
         if session.append(blocks, count, drain=is_due, wish=self._wishes_commit) or is_due:
             self._commit(length, stay_open=True)
 
@@ -212,15 +241,24 @@ class Appender:
         assert session is not None and session.stepper is not None
         if session.stepper.kept_bytes > _MOST_KEPT:
             return True
-        waited = time.monotonic() - self._commit_time
-        if self._flush_every is not None or self._steps.rank or waited < COMMIT_SECONDS:
+        if not self._is_time_to_commit():
             return False
         if not session.commit_would_wait():
             return True
         with suppress(OSError):
-            size = os.path.getsize(self._settings.path)
-            return waited > 2 * COMMIT_SECONDS + size / _VIEWED_BYTES_A_SECOND
+            copying = os.path.getsize(self._settings.path) / _VIEWED_BYTES_A_SECOND
+            return time.monotonic() - self._commit_time > 2 * COMMIT_SECONDS + copying
         return True
+
+    def _is_time_to_commit(self) -> bool:
+        is_timed = self._flush_every is None and not self._steps.rank
+        return is_timed and time.monotonic() - self._commit_time >= COMMIT_SECONDS
+
+    def _commit_all(self, *, stay_open: bool) -> None:
+        self._write_gathered()
+        self._settle(0)
+        with self._fatal():
+            self._commit(self.length, stay_open=stay_open)
 
     def _commit(self, length: int, *, stay_open: bool) -> None:
         if (session := self._session) is not None:
@@ -255,15 +293,13 @@ class Appender:
 
     def _finish(self) -> None:
         if not self.is_closed:
-            self._settle(0)
-            with self._fatal():
-                self._commit(self.length, stay_open=False)
+            self._commit_all(stay_open=False)
             self._release()
             for steps in dict.fromkeys([self._votes, self._steps]):
                 steps.free()
 
     def _release(self) -> None:
-        self.is_closed, self._pattern = True, None
+        self.is_closed, self._pattern, self._gathering = True, None, None
         if self._queue is not None:
             self._queue.close()
 

@@ -14,6 +14,7 @@ import numpy as np
 from slabio.array import DistArray
 from slabio.engine.collective.routing import Slabs
 from slabio.engine.source import MemorySource
+from slabio.geometry.index import Box
 from slabio.labels import step_coordinate
 from slabio.saving.items import (
     Contents,
@@ -37,6 +38,8 @@ class _Known(NamedTuple):
     name: str
     form: tuple[Any, ...]
     attrs: Attrs
+    region: Box | None
+    """This rank's slab, if the entry is split."""
 
 
 class Collector:
@@ -72,10 +75,10 @@ class Collector:
             return None
         items = dict(self._last.items)
         for key, value in data.items():
-            name, form, attrs = self._known[key]
+            name, form, attrs, region = self._known[key]
             if _form_of(value) != form or not same_attrs(_attrs_of(value), attrs):
                 return None
-            items[name] = _with_values(items[name], value)
+            items[name] = _with_values(items[name], value, region)
         return items
 
     def _remember(self, data: dict[str, Any], contents: Contents, *, has_time: bool) -> None:
@@ -84,7 +87,8 @@ class Collector:
             name, form = name_in(self._name or "", key), _form_of(value)
             if form is None or items[name].is_label or _has_converted_coordinates(value):
                 return
-            self._known[key] = _Known(name, form, own_copy(_attrs_of(value)))
+            region = value.region if isinstance(items[name].data, Slabs) else None
+            self._known[key] = _Known(name, form, own_copy(_attrs_of(value)), region)
             items[name] = without_values(items[name])
         labels = [name for name, item in items.items() if item.is_label and has_time]
         self._times = [name for name in labels if leaf_of(name) == self._dim]
@@ -114,14 +118,9 @@ def _attrs_of(value: Any) -> Attrs:
     return value._labels.attrs if type(value) is DistArray else _NO_ATTRS
 
 
-def _with_values(item: Item, value: Any) -> Item:
-    data: Slabs | MemorySource
-    if type(value) is not DistArray:
-        data = MemorySource(item.schema, np.asarray(value))
-    elif value._comm.size == 1 or not value._partition.axes:
-        data = MemorySource(item.schema, value._local)
-    else:
-        data = Slabs(value._partition, value._local, value.region)
+def _with_values(item: Item, value: Any, region: Box | None) -> Item:
+    values = value._local if type(value) is DistArray else np.asarray(value)
+    data = Slabs(value._partition, values, region) if region else MemorySource(item.schema, values)
     # `dataclasses.replace` would take several times as long as all the rest.
     new = object.__new__(Item)
     vars(new).update(vars(item), data=data)

@@ -18,7 +18,6 @@ from slabio.engine.collective.routing import ROUND_BYTES, Slabs
 from slabio.engine.source import MemorySource
 from slabio.file_formats.conventions import bounds_of
 from slabio.geometry.index import Array, Shape
-from slabio.loading.catalogs import warn
 from slabio.loading.digest import digest
 from slabio.saving.conversion import Conversion
 from slabio.saving.items import Contents, Item, without_values
@@ -94,6 +93,7 @@ class Steady(NamedTuple):
     fingerprint: int
     """Of what all ranks must have alike."""
     last_time: Any
+    warnings: list[str]
 
 
 @dataclass
@@ -112,11 +112,11 @@ class _Expected:
 class Pattern:
     """What later steps must have in common with the first of a session, to follow its plan."""
 
-    def __init__(self, contents: Contents, session: Session, *, copies: bool) -> None:
-        """With `copies`, the blocks never share memory with the caller's arrays."""
+    def __init__(self, contents: Contents, session: Session, *, copies: bool = False) -> None:
+        """With `copies`, the steps will be copied anyway, so any number may be converted."""
         stepper, items, ranks = session.stepper, contents.items, session.steps.size
         assert stepper is not None
-        self._settings, self._copies, self._is_shared = session.settings, copies, ranks > 1
+        self._settings, self._is_shared = session.settings, ranks > 1
         self._dim, self._groups = str(session.settings.append), own_copy(contents.groups)
         jobs = {name: job for name, job in session.jobs.items() if job.stored is not None}
         self._growing = {
@@ -142,9 +142,10 @@ class Pattern:
             if is_index and is_time(name, job.stored) and isinstance(item.data, MemorySource):
                 self._time, self._last_time = name, job.conversion(next_steps(item, job))[-1]
 
-    def follow(self, contents: Contents, count: int) -> Steady | None:
+    def follow(self, contents: Contents, count: int, *, copy: bool = False) -> Steady | None:
         """The steps in their stored types, or None if they need a new plan.
 
+        With `copy`, they never share memory with the caller's arrays.
         Values that cannot be stored raise here, before any of them is written.
         """
         items = contents.items
@@ -170,24 +171,24 @@ class Pattern:
                 expected = self._growing[name] = self._converting(name, item, expected.job)
             given = next_steps(item, expected.job)
             block = given if expected.is_direct else expected.conversion(given)
-            is_borrowed = self._copies and (block is given or np.may_share_memory(block, given))
+            is_borrowed = copy and (block is given or np.may_share_memory(block, given))
             blocks[name] = block.copy() if is_borrowed else block
             if self._is_shared and not isinstance(item.data, Slabs):
                 fingerprint = hash((fingerprint, digest(block)))
-        return Steady(blocks, count, fingerprint % 2**62, self._check_order(blocks))
+        return Steady(blocks, count, fingerprint % 2**62, *self._check_order(blocks))
 
     def advance(self, steady: Steady) -> None:
         """Note that all ranks have accepted these steps."""
         self._room, self._last_time = self._room - steady.length, steady.last_time
 
-    def _check_order(self, blocks: Mapping[str, Array]) -> Any:
-        """Warn of times that do not rise, and return the last."""
+    def _check_order(self, blocks: Mapping[str, Array]) -> tuple[Any, list[str]]:
+        """The last time, and a warning if the times do not rise."""
         if self._time is None:
-            return None
+            return None, []
         times, what = blocks[self._time], f"{self._settings.path}: {self._time}"
-        if len(times) > 1 or not times[0] > self._last_time:
-            warn(filter(None, [time_order_warning(self._last_time, times, what)]))
-        return times[-1]
+        if len(times) == 1 and times[0] > self._last_time:
+            return times[0], []
+        return times[-1], list(filter(None, [time_order_warning(self._last_time, times, what)]))
 
     def _layout(self, item: Item) -> tuple[Any, ...]:
         """The dimensions of an item, the shape of a step, and which rank holds which cells."""

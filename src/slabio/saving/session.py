@@ -1,7 +1,7 @@
 """The collective phases of writing to a path: plan and lay out, write, commit.
 
 A `Session` goes through them, and for an append it can go on with further steps and commits by
-the same plan. `store`, on which ``save`` and ``convert`` rest, is a session with one write.
+the same plan.
 """
 
 from __future__ import annotations
@@ -32,24 +32,6 @@ from slabio.saving.ranges import with_ranges
 from slabio.saving.settings import Settings
 from slabio.saving.stepwise import Budget, next_steps
 from slabio.saving.target import Target, naming_errors
-
-
-def store(
-    steps: Steps,
-    contents: Contents,
-    settings: Settings,
-    *,
-    nbytes: int = ROUND_BYTES,
-    progress: Progress | None = None,
-) -> None:
-    """Write `contents`, with about `nbytes` of values in memory at a time on each rank."""
-    is_metered = steps.most(lambda: progress is not None or settings.losses is not None)
-    session = Session(steps, settings)
-    budget = None if is_metered else Budget(data=min(nbytes, ROUND_BYTES), converted=ROUND_BYTES)
-    session.begin(contents, budget, nbytes=nbytes, progress=progress, drain=True)
-    session.commit()
-    if settings.losses is not None:
-        settings.losses.gather(steps, contents, session.jobs)
 
 
 class Session:
@@ -112,6 +94,17 @@ class Session:
                 )
             steps.agree(lambda: None)
 
+    def prepare(self, blocks: Blocks, count: int, check: Callable[[], object] = bool) -> None:
+        """`Stepper.pack` as a step of its own, unless `check` raises."""
+
+        def pack() -> None:
+            assert self.stepper is not None
+            check()
+            self.stepper.pack(blocks, count)
+
+        with self._guarded():
+            self.steps.agree(pack)
+
     def append(
         self, blocks: Blocks, count: int, *, drain: bool, wish: Callable[[], bool] = bool
     ) -> bool:
@@ -130,10 +123,7 @@ class Session:
         """Make all that was written visible. Unless it is to `stay_open`, the session ends."""
         with self._guarded():
             if self.has_changes:
-                if self.stepper is not None and self._has_kept_steps:
-                    self.stepper.drain(self._files, self._target.writer)
-                self.steps.agree(self._naming()(self._files.close))
-                self._files, self._is_laid_out = Outputs(), False
+                self._finish_writing()
                 commit = partial(self._target.commit, self.stepper, stay_open=stay_open)
                 sinks = self.steps.from_root(self._naming()(commit))
                 self.has_changes = False
@@ -141,6 +131,23 @@ class Session:
                     self._continue_in(sinks)
             if not stay_open:
                 self.steps.agree(self._target.close)
+
+    def commit_and_pause(self) -> bool:
+        """Commit, and let go of the file. False if the session has ended, so it cannot `resume`."""
+        with self._guarded():
+            assert self.stepper is not None
+            self._finish_writing()
+            commit = self._naming()(partial(self._target.commit_and_pause, self.stepper))
+            self.has_changes = False
+            return bool(self.steps.most(lambda: not self.steps.rank and commit()))
+
+    def resume(self) -> bool:
+        """Take the file again. False if it has changed since the pause; the session then ends."""
+        with self._guarded():
+            sinks = self.steps.from_root(self._naming()(self._target.resume))
+            if sinks is not None:
+                self._continue_in(sinks)
+            return sinks is not None
 
     def commit_would_wait(self) -> bool:
         """On rank 0: whether another program is reading the file. Not collective."""
@@ -150,6 +157,12 @@ class Session:
         """Undo what is not committed, without a word to the other ranks."""
         self._files.abandon()
         self._target.close()
+
+    def _finish_writing(self) -> None:
+        if self.stepper is not None and self._has_kept_steps:
+            self.stepper.drain(self._files, self._target.writer)
+        self.steps.agree(self._naming()(self._files.close))
+        self._files, self._is_laid_out = Outputs(), False
 
     def _check_start(self, folder: str | None) -> None:
         warn(message for job in self.jobs.values() for message in job.warnings)

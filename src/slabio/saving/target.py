@@ -5,11 +5,12 @@ from __future__ import annotations
 import errno
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 
 from slabio.engine.collective.lanes import Track
 from slabio.engine.collective.stepping import Stepper
+from slabio.engine.commit.lineage import Stamp
 from slabio.engine.commit.transaction import Transaction
 from slabio.engine.sink import Sink
 from slabio.engine.storage.output import Output
@@ -48,7 +49,8 @@ class Target:
         self._settings, self._mpiio, self._hosts, self._ranks = settings, mpiio, hosts, ranks
         self.writer: FileWriter | None = None
         self._stage: Transaction | None = None
-        self._exits = ExitStack()
+        self._is_new = False
+        self._seal: Stamp | None = None
 
     @interrupts.held()
     def lay_out(
@@ -70,7 +72,7 @@ class Target:
             plan = replace(plan, first_step=settings.first_step)
         elif settings.append is not None and budget is not None:
             plan, jobs = with_stepping(plan, jobs, contents, budget, self._ranks)
-        sinks = self._start(stage, plan)
+        sinks, self._is_new = self._start(stage, plan), existing is None
         return {name: (jobs[name], sink) for name, sink in sinks.items()}, stage.shared_folder
 
     @interrupts.held()
@@ -114,33 +116,65 @@ class Target:
         resumes = stay_open and self.writer.flush()
         self._stage.commit()
         if resumes:
-            return dict(self.writer.resume())
+            self._stage.renew()
+            return dict(self.writer.resume(self._stage))
+        self.close()
+        return None
+
+    @interrupts.held()
+    def commit_and_pause(self, stepper: Stepper) -> bool:
+        """Commit and let other writers in. True if the format's writer is kept for `resume`."""
+        writer, stage = self.writer, self._stage
+        assert writer is not None and stage is not None
+        if self._is_new:  # Nothing says yet that this is a loop.
+            self.commit(stepper, stay_open=False)
+            return False
+        stepper.extend_all(writer)
+        resumes = writer.flush()
+        stage.commit()
+        self._seal = stage.seal() if resumes else None
+        if self._seal is None:
+            self.close()
+            return False
+        self._stage = None
+        stage.close()
+        return True
+
+    @interrupts.held()
+    def resume(self) -> dict[str, Sink] | None:
+        """Begin a transaction after a pause, and give its sinks. None if the file has changed."""
+        assert self.writer is not None
+        stage = self._enter(self._settings)
+        if self.writer.can_resume(stage.path) and stage.take_if_unchanged(self._seal):
+            return dict(self.writer.resume(stage))
         self.close()
         return None
 
     @interrupts.held()
     def close(self) -> None:
-        self.writer = self._stage = None
-        self._exits.close()
+        writer, stage, self.writer, self._stage = self.writer, self._stage, None, None
+        try:
+            if writer is not None:
+                writer.close()
+        finally:
+            if stage is not None:
+                stage.close()
 
     def _enter(self, settings: Settings) -> Transaction:
-        self._stage = self._exits.enter_context(
-            self._format.stage(
-                settings.path,
-                settings.options,
-                update=settings.updates,
-                exclusive=settings.mode == "x",
-                durable=settings.durable,
-                mpiio=self._mpiio,
-                appends=settings.append is not None,
-                hosts=self._hosts,
-            )
-        )
+        self._stage = self._format.stage(
+            settings.path,
+            settings.options,
+            update=settings.updates,
+            exclusive=settings.mode == "x",
+            durable=settings.durable,
+            mpiio=self._mpiio,
+            appends=settings.append is not None,
+            hosts=self._hosts,
+        ).__enter__()
         return self._stage
 
     def _start(self, stage: Transaction, plan: Plan) -> dict[str, Sink]:
         self.writer = self._format.writer(stage, plan)
-        self._exits.callback(self.writer.close)
         return dict(self.writer.lay_out())
 
 

@@ -20,8 +20,8 @@ from slabio.parallel.launch import as_comm
 from slabio.saving.copying import as_zarr_copy, contents_of
 from slabio.saving.items import Contents
 from slabio.saving.screening import screened
-from slabio.saving.session import store
 from slabio.saving.settings import Settings
+from slabio.saving.storing import store
 from slabio.views.cast import applicable, parse_dtype
 
 _SETTINGS = {field.name for field in fields(Settings)} - {"path", "dtype", "format", "options"}

@@ -12,8 +12,8 @@ from slabio.parallel.comm import Comm, steps_of
 from slabio.parallel.launch import as_comm, warn_if_presumed_alone
 from slabio.saving.background import SAVES
 from slabio.saving.items import Contents, arrays_in, collect
-from slabio.saving.session import store
 from slabio.saving.settings import Settings
+from slabio.saving.storing import store
 
 _SETTINGS = (
     *("mode", "append", "region", "dtype", "chunks", "compression", "level", "fill_value"),

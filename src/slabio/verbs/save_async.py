@@ -13,8 +13,8 @@ from slabio.loading.paths import PathLike
 from slabio.parallel.comm import Steps, steps_of
 from slabio.saving.background import MOST_WAITING, SAVES, can_work_in_background
 from slabio.saving.items import Contents, collect, copied
-from slabio.saving.session import store
 from slabio.saving.settings import Settings
+from slabio.saving.storing import store
 from slabio.verbs.save import check_communicators, communicator_of, settings_of
 
 _unseen_errors: dict[Future[None], str] = {}

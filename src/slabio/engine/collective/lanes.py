@@ -10,6 +10,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,6 +39,11 @@ class Track:
     """Of the blocks that the sink takes."""
     partition: Partition | None
     """The slabs of the data, which are not cut along `axis`. None if every rank holds all."""
+
+    @cached_property
+    def before_steps(self) -> Box:
+        """The start of an index whose next item selects steps."""
+        return (_ALL,) * self.axis
 
     def shape_with(self, steps: int) -> Shape:
         return self.along(self.sink.grid.shape, steps)
@@ -101,7 +107,7 @@ class Lane:
         set, so that a transaction writes each chunk once.
         """
         track, batch = self.track, []
-        edges, front = track.sink.grid.edges[track.axis], (_ALL,) * track.axis
+        edges, front = track.sink.grid.edges[track.axis], track.before_steps
         for span in project(range(track.length, track.length + count), edges) if blocks else ():
             some = blocks if span.size == count else [b[(*front, span.outer)] for b in blocks]
             depth = int(edges[span.block + 1] - edges[span.block])
@@ -120,7 +126,7 @@ class Lane:
         if self._kept_span is None:
             self._kept = [np.empty(track.along(b.shape, depth), track.dtype) for b in blocks]
         for kept, block in zip(self._kept, blocks, strict=True):
-            kept[(*(_ALL,) * track.axis, span.inner)] = block
+            kept[(*track.before_steps, span.inner)] = block
         assert isinstance(first.inner, slice) and isinstance(span.inner, slice)
         start, stop = first.inner.start, span.inner.stop
         self._kept_span = Span(
@@ -131,7 +137,7 @@ class Lane:
         span, kept, self._kept_span, self._kept = self._kept_span, self._kept, None, []
         if span is None:
             return []
-        return self._placed(span, [k[(*(_ALL,) * self.track.axis, span.inner)] for k in kept])
+        return self._placed(span, [k[(*self.track.before_steps, span.inner)] for k in kept])
 
     def _placed(self, span: Span, blocks: list[Array]) -> list[tuple[Overlap, Array]]:
         along = self.track.along

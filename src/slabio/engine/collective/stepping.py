@@ -103,6 +103,11 @@ def _laid_out(
     ]
 
 
+def _largest_slab_bytes(track: Track) -> int:
+    shape = track.partition.grid.largest_block if track.partition else track.sink.grid.shape
+    return math.prod(track.along(shape, 1)) * track.dtype.itemsize
+
+
 class Stepper:
     """Appends steps to `tracks`, all of which get the same number in each write."""
 
@@ -116,6 +121,8 @@ class Stepper:
         """The largest number of steps that one write may bring."""
         self.step_bytes = sum(math.prod(t.shape_with(1)) * t.dtype.itemsize for t in tracks)
         """The size of one step of all tracks, on all ranks together."""
+        self.slab_bytes = sum(map(_largest_slab_bytes, tracks))
+        """The same on one rank, at most."""
         self._scratch = Scratch()
         self._rounds: tuple[int, list[_Messages]] = (-1, [])
         self._extended: dict[Track, int] = {}

@@ -48,6 +48,21 @@ def end(path: str) -> None:
             _write(path, mark[0], Stamp.of(path).modified)
 
 
+def seal(path: str) -> Stamp | None:
+    """Give a file a stamp that any later write changes. None if the file system cannot keep it.
+
+    Modification times advance in ticks of milliseconds, so two writes may get the same one. The
+    time is therefore moved a few nanoseconds off its tick.
+    """
+    with suppress(OSError):
+        status = os.stat(path)
+        modified = status.st_mtime_ns + 1 + os.urandom(1)[0]
+        os.utime(path, ns=(status.st_atime_ns, modified))
+        if (stamp := Stamp.of(path)).modified == modified:
+            return stamp
+    return None
+
+
 def hand_on(path: str, copy: str) -> None:
     """For a copy in which an append goes on."""
     if mark := _read(path):

@@ -199,15 +199,23 @@ class Stage(Transaction):
                 raise
 
     @interrupts.held()
-    def renew(self) -> Output:
-        """After a commit, begin a further append to the file, without letting a writer in."""
+    def renew(self) -> None:
         if self._moves:
             self._release_file()  # The path leads to another file now.
         lineage.end(self.path)
         self.update, self.exclusive, self._moves = True, False, []
-        output = self.in_place()
+        self.in_place()
         self._own.clear()
-        return output
+
+    def seal(self) -> lineage.Stamp | None:
+        return lineage.seal(self.path)
+
+    def take_if_unchanged(self, seal: lineage.Stamp | None) -> bool:
+        def is_unchanged() -> bool:
+            return self.exists() and lineage.Stamp.of(self.path) == seal
+
+        # Another program may have had the file until the lock was taken.
+        return is_unchanged() and bool(self.in_place()) and is_unchanged()
 
     @interrupts.held()
     def close(self) -> None:

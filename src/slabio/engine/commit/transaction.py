@@ -9,6 +9,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from typing import Self
 
+from slabio.engine.commit.lineage import Stamp
 from slabio.engine.storage.output import Output
 
 
@@ -42,6 +43,18 @@ class Transaction(ABC):
 
     def would_wait(self) -> bool:
         """Whether a commit would have to wait for a program that is reading the path."""
+        return False
+
+    def renew(self) -> None:
+        """After a commit, begin a further append to the file, without letting a writer in."""
+        raise NotImplementedError
+
+    def seal(self) -> Stamp | None:
+        """After a commit, a stamp that any later change of the file breaks. None if it has none."""
+        return None
+
+    def take_if_unchanged(self, seal: Stamp | None) -> bool:
+        """Begin an append, if the file still has its `seal`."""
         return False
 
     def scratch_file(self) -> Output:

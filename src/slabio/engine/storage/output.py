@@ -89,7 +89,7 @@ class _Posix:
         os.fsync(self._descriptor)
 
     def close(self) -> None:
-        pass
+        self._descriptor = -1  # Its number may soon be another file's.
 
 
 def _view(buffer: Buffer) -> memoryview:

@@ -39,11 +39,11 @@ class Overlay(io.RawIOBase):
         self._reserved = -1
         self.last_read = (-1, 0)
         """The offset and size of what HDF5 read last."""
-        self.error: BaseException | None = None
 
     def begin(self, file: OutputFile) -> None:
         """Start a transaction. All that `file` holds now counts as old."""
         self.file, self._kept = file, file.output.kept
+        self.error: BaseException | None = None
         self._held = HeldWrites(file.output.journal or file.output.deferred or None)
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
@@ -128,6 +128,7 @@ class Overlay(io.RawIOBase):
             self.file.truncate(self.size)
         for data, offset in self._held.drain():
             self.file.write(data, offset)
+        self.error = OSError("the file is not being updated")  # HDF5's writes are now dropped.
         self._held.close()
         self.file.close()
 

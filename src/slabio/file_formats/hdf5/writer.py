@@ -25,6 +25,7 @@ from slabio.file_formats.hdf5.attributes import check_name, write_attrs
 from slabio.file_formats.hdf5.capacity import stored_type
 from slabio.file_formats.hdf5.contiguous import ContiguousDatasets
 from slabio.file_formats.hdf5.editing import Editor
+from slabio.file_formats.hdf5.opening import flush_writers
 from slabio.file_formats.hdf5.pipeline import plugins
 from slabio.file_formats.hdf5.scales import attach_scales
 from slabio.file_formats.hdf5.sink import ChunkSink
@@ -53,7 +54,7 @@ class Hdf5Writer(FileWriter):
     _has_resumed = False
 
     def __init__(self, stage: Stage, plan: Plan) -> None:
-        self.path, self.plan, self._stage = stage.path, plan, stage
+        self.path, self.plan = stage.path, plan
         self._output = stage.new_file() if plan.existing is None else stage.in_place()
         self._editor = Editor(self._output, track_order=self.netcdf, rdcc_nbytes=0)
         self.h5 = self._editor.h5
@@ -123,8 +124,11 @@ class Hdf5Writer(FileWriter):
         """Return the appended variables whose chunk index is not yet known to be listable."""
         return () if self._has_resumed else self.plan.stepping
 
-    def resume(self) -> Mapping[str, Sink]:
-        self._output, self._has_resumed = self._stage.renew(), True
+    def can_resume(self, path: str) -> bool:
+        return bool(self.h5.id.valid) and not flush_writers(path)
+
+    def resume(self, stage: Stage) -> Mapping[str, Sink]:
+        self._output, self._has_resumed = stage.in_place(), True
         self._editor.overlay.begin(OutputFile(self._output))
         return {name: self._resumed(name, sink) for name, sink in self._step_sinks.items()}
 

@@ -1,82 +1,97 @@
-"""A solver that appends checkpoints, and restarts from the last on any number of ranks.
+"""A stencil solver that may be killed at any moment, and restarts on any number of ranks.
 
-    mpiexec -n 2 python examples/checkpoints.py --steps 200
-    mpiexec -n 3 python examples/checkpoints.py --steps 500    # goes on from step 200
-    slabio plot out/checkpoints.nc -o out/checkpoints.png
+    mpiexec -n 4 python examples/checkpoints.py --steps 100000    # end it with Ctrl-C, or kill it
+    mpiexec -n 3 python examples/checkpoints.py --steps 100000    # goes on from its checkpoint
+    slabio plot out/plate.nc temperature -o out/plate.png
 
-Heat spreads from two spots through a plate whose edges are kept cold. A checkpoint is in the file
-whole or not at all, so the job may be killed at any moment.
+Heat spreads from two spots through a plate that is periodic in x and kept cold at both ends of y.
+The output is float32, so a restart needs a checkpoint of its own, with every bit of the state.
 """
 
 import argparse
 from pathlib import Path
 
 import numpy as np
+from mpi4py import MPI
 
 import slabio
 
-ROWS, COLUMNS = 90, 120
+SHAPE, DIMS = (90, 120), ("y", "x")
 DIFFUSION = 0.2
+OUTPUTS_A_CHECKPOINT = 4
 
 
-def first_state():
-    y, x = np.mgrid[:ROWS, :COLUMNS]
-    spots = (np.hypot(y - 30, x - 40) < 12) * 80.0 + (np.hypot(y - 58, x - 85) < 18) * 50.0
-    return slabio.distribute(spots, "y", dims=("y", "x"), attrs={"units": "degC"})
+def own_block(cart):
+    places = zip(SHAPE, cart.coords, cart.dims, strict=True)
+    return tuple(slice(n * at // parts, n * (at + 1) // parts) for n, at, parts in places)
 
 
-def last_checkpoint(path):
-    """The file does not know how many ranks wrote it, so each simply loads its share."""
-    state = slabio.load(path, "temperature", split="y", select={"step": -1})
-    return int(state.coords["step"].values), state
+def first_state(layout):
+    y, x = np.mgrid[layout.part]
+    state = np.zeros(layout.local_shape)
+    state[layout.interior] += (np.hypot(y - 30, x - 10) < 12) * 80
+    state[layout.interior] += (np.hypot(y - 58, x - 85) < 18) * 50
+    return state
 
 
-def write_checkpoint(path, step, state):
-    labelled = slabio.from_local(
-        state.local, "y", dims=state.dims, attrs=state.attrs, coords={"step": step}
-    )
-    slabio.save(labelled, path, "temperature", append="step", compression="gzip", durable=True)
+def advance(state, cart):
+    """One step in place. The ghost cells come from the four neighbours."""
+    for axis in range(2):
+        lines = np.moveaxis(state, axis, 0)
+        for direction, edge, ghost in ((1, -2, 0), (-1, 1, -1)):
+            source, target = cart.Shift(axis, direction)
+            received = lines[ghost].copy()
+            cart.Sendrecv(lines[edge].copy(), target, recvbuf=received, source=source)
+            lines[ghost] = received
+    around = state[:-2, 1:-1] + state[2:, 1:-1] + state[1:-1, :-2] + state[1:-1, 2:]
+    state[1:-1, 1:-1] += DIFFUSION * (around - 4 * state[1:-1, 1:-1])
 
 
-def advance(slab, comm):
-    """One step in place, with a row borrowed from each neighbour."""
-    padded = np.pad(slab, 1)
-    if comm.size > 1:
-        from mpi4py import MPI
+def solve(path, steps, every):
+    world = MPI.COMM_WORLD
+    cart = world.Create_cart(MPI.Compute_dims(world.size, 2), periods=(False, True))
+    layout = slabio.Layout(SHAPE, own_block(cart), dims=DIMS, halo=1, periodic="x", comm=cart)
+    checkpoint, saving = path.with_suffix(".checkpoint.nc"), None
+    say = print if cart.rank == 0 else lambda *_, **__: None
 
-        below = comm.rank - 1 if comm.rank > 0 else MPI.PROC_NULL
-        above = comm.rank + 1 if comm.rank < comm.size - 1 else MPI.PROC_NULL
-        comm.mpi.Sendrecv(padded[1], below, recvbuf=padded[-1], source=above)
-        comm.mpi.Sendrecv(padded[-2], above, recvbuf=padded[0], source=below)
-    around = padded[:-2, 1:-1] + padded[2:, 1:-1] + padded[1:-1, :-2] + padded[1:-1, 2:]
-    slab += DIFFUSION * (around - 4 * slab)
+    try:
+        start = int(slabio.open(checkpoint, comm=cart).attrs["step"])
+        state = layout.load(checkpoint, "state")
+    except FileNotFoundError:  # Raised on every rank or on none.
+        start, state = 0, first_state(layout)
+    say(f"starting from step {start} on {cart.dims[0]} x {cart.dims[1]} ranks", flush=True)
+
+    # The last run may have written output beyond its checkpoint, which `rewind` drops.
+    options = {"dtype": "f4", "compression": "gzip", "background": True, "comm": cart}
+    with slabio.Writer(path, "step", mode="a", rewind=start, **options) as out:
+        for step in range(start + 1, steps + 1):
+            advance(state, cart)
+            if step % every == 0:
+                peak = cart.allreduce(state[layout.interior].max(), MPI.MAX)
+                temperature = layout.wrap(state, attrs={"units": "degC"})
+                out.write({"temperature": temperature, "peak": peak}, at=step)
+            if step % (every * OUTPUTS_A_CHECKPOINT) == 0 or step == steps:
+                out.flush()  # The output must never end before the checkpoint.
+                if saving is not None:
+                    saving.wait()
+                saving = slabio.save_async(
+                    layout.wrap(state), checkpoint, "state", attrs={"step": step}, durable=True
+                )
+    if saving is not None:
+        saving.wait()
+    say(f"{out.steps} steps of output are in {path}")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("path", nargs="?", type=Path, default="out/checkpoints.nc")
+    parser.add_argument("path", nargs="?", type=Path, default="out/plate.nc")
     parser.add_argument("--steps", type=int, default=500, help="the step to stop at")
-    parser.add_argument("--every", type=int, default=100, help="steps between checkpoints")
+    parser.add_argument("--every", type=int, default=100, help="steps between outputs")
     arguments = parser.parse_args()
-    path, comm = arguments.path, slabio.world()
-    if arguments.every < 1 or comm.size > ROWS:
-        parser.error(f"--every must be positive, and the ranks at most {ROWS}")
-    say = print if comm.rank == 0 else lambda *_: None
-
-    try:
-        start, state = last_checkpoint(path)
-        say(f"restarting from step {start} on {comm.size} ranks")
-    except FileNotFoundError:  # Raised on every rank or on none.
-        start, state = 0, first_state()
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_checkpoint(path, start, state)
-        say(f"starting on {comm.size} ranks")
-
-    for step in range(start + 1, arguments.steps + 1):
-        advance(state.local, comm)
-        if step % arguments.every == 0 or step == arguments.steps:
-            write_checkpoint(path, step, state)
-            say(f"step {step} is in {path}")
+    if arguments.every < 1 or MPI.COMM_WORLD.size > min(SHAPE):
+        parser.error(f"--every must be positive, and the ranks at most {min(SHAPE)}")
+    arguments.path.parent.mkdir(parents=True, exist_ok=True)
+    solve(arguments.path, arguments.steps, arguments.every)
 
 
 if __name__ == "__main__":

@@ -176,7 +176,7 @@ def test_an_unknown_format_is_every_ranks_error(folder):
         lambda: slabio.save(np.ones(2), path, format="grib"),
         lambda: slabio.convert(path, folder / "b.npy", format="grib"),
     ):
-        with pytest.raises(ValueError, match=r"unknown format 'grib'.*hdf5, netcdf"):
+        with pytest.raises(ValueError, match=r"unknown format 'grib'.*hdf5.*netcdf"):
             call()
     with pytest.raises(ValueError, match=r"cannot tell the format of .*a\.grib; pass format="):
         slabio.save(np.ones(2), folder / "a.grib")

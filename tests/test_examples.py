@@ -35,15 +35,43 @@ def test_demo_on_a_file_of_the_user(mpi, tmp_path):
     assert "Traceback" not in failed.stderr
 
 
-def test_a_restarted_run_equals_an_uninterrupted_one(mpi, tmp_path):
-    mpi(0, CHECKPOINTS, tmp_path / "straight.nc", "--every=20", "--steps=60")
-    mpi(2, CHECKPOINTS, tmp_path / "resumed.nc", "--every=20", "--steps=20")
-    out = mpi(3, CHECKPOINTS, tmp_path / "resumed.nc", "--every=20", "--steps=60").stdout
-    assert out.startswith("restarting from step 20 on 3 ranks")
-    with (
-        netCDF4.Dataset(tmp_path / "straight.nc") as straight,
-        netCDF4.Dataset(tmp_path / "resumed.nc") as resumed,
-    ):
-        assert resumed["step"][:].tolist() == [0, 20, 40, 60]
-        assert_same(resumed["temperature"][:], straight["temperature"][:])
-        assert (resumed["temperature"][3] != resumed["temperature"][2]).any()
+KILLED_IN_STEP_71 = """if True:
+    import itertools, os, signal, sys
+    from examples import checkpoints
+    from slabio.saving import appending, background
+
+    def advance(state, cart, steps=itertools.count(1), real=checkpoints.advance):
+        if next(steps) == 71:
+            background.SAVES.shorten(0)
+            cart.Barrier()
+            if cart.rank == 1:
+                os.kill(os.getpid(), signal.SIGKILL)
+        real(state, cart)
+
+    checkpoints.advance, appending.COMMIT_SECONDS = advance, 0
+    checkpoints.main()
+"""
+
+
+def assert_same_runs(path, other):
+    for suffix in (".nc", ".checkpoint.nc"):
+        with (
+            netCDF4.Dataset(path.with_suffix(suffix)) as one,
+            netCDF4.Dataset(other.with_suffix(suffix)) as two,
+        ):
+            assert one.variables.keys() == two.variables.keys()
+            for name in one.variables:
+                assert_same(one[name][:], two[name][:])
+
+
+def test_a_run_that_is_killed_and_restarts_on_other_ranks_equals_an_unbroken_one(mpi, tmp_path):
+    straight, resumed = tmp_path / "straight.nc", tmp_path / "resumed.nc"
+    options = "--every=5", "--steps=100"
+    mpi(0, CHECKPOINTS, straight, *options)
+    assert mpi(4, "-c", KILLED_IN_STEP_71, resumed, *options, check=False).returncode
+    out = mpi(3, CHECKPOINTS, resumed, *options).stdout
+    assert out.startswith("starting from step 60 on 3 x 1 ranks")
+    assert_same_runs(resumed, straight)
+    with netCDF4.Dataset(resumed) as file:
+        assert file["step"][:].tolist() == [*range(5, 101, 5)]
+        assert (np.diff(file["peak"][:]) <= 0).all() and file["temperature"][-1, 30, -5] > 1

@@ -106,8 +106,8 @@ def test_format_options_and_names(tmp_path):
         xr.open_dataset(tmp_path / "a.csv", engine="slabio", colour=1)
     with pytest.raises(FileNotFoundError):
         xr.open_dataset(tmp_path / "b.csv", engine="slabio")
-    with open(tmp_path / "a.csv", "rb") as file, pytest.raises(TypeError, match="not open files"):
-        xr.open_dataset(file, engine="slabio")
+    with open(tmp_path / "a.csv", "rb") as file:
+        assert xr.open_dataset(file, engine="slabio", decimal=",", name="table").table.equals(table)
 
 
 def test_numpy_dates(tmp_path):

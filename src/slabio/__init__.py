@@ -25,7 +25,7 @@ from slabio.verbs.writer import Writer
 if TYPE_CHECKING:
     from slabio.cache import Cache
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "SELF",

@@ -1,6 +1,8 @@
 """The exceptions of slabio, and helpers that make error messages more useful."""
 
 import importlib
+import sys
+import traceback
 from types import ModuleType
 
 
@@ -30,3 +32,11 @@ def naming(path: str, error: Exception) -> Exception:
     if error.args and isinstance(error.args[0], str) and path not in error.args[0]:
         error.args = (f"{path}: {error.args[0]}", *error.args[1:])
     return error
+
+
+def user_stacklevel() -> int:
+    """The ``stacklevel`` at which a warning of the caller points at the user's own line."""
+    frames = enumerate(traceback.walk_stack(sys._getframe(1)), 1)
+    return next(
+        (n for n, (f, _) in frames if not f.f_globals.get("__name__", "").startswith("slabio")), 1
+    )

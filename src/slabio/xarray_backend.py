@@ -104,7 +104,7 @@ def _open(
     name, format = options.pop("name", None), options.pop("format", None)
     concat, stack = options.pop("concat", None), options.pop("stack", None)
     request = Request.of(source, name, None, Decoding.WHERE_NEEDED, concat, stack, format, options)
-    catalog = open_catalog(Steps(), request)
+    catalog = open_catalog(Steps(), request, follow=True)
     members: dict[str, dict[str, Source]] = {"": {}}
     members |= {name: {} for name in catalog.groups if request.name is None}
     for full, variable in _chosen(catalog, request).items():

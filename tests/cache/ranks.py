@@ -5,7 +5,7 @@ import sys
 import numpy as np
 
 import slabio
-from slabio.cache.node import Node
+from slabio.cache.node import CacheNode
 from tests.cache.workers import COUNT, work
 from tests.support import assert_holds, from_all
 
@@ -23,10 +23,12 @@ def main(path):
     with slabio.Cache(path, tolerance=1e-8) as cache:
         work(cache, world.rank)
 
-        read, read_entry = [], Node.read
-        Node.read = lambda node, index, parts: read.append(index) or read_entry(node, index, parts)
+        read, read_entry = [], CacheNode.read
+        CacheNode.read = lambda node, index, parts: (
+            read.append(index) or read_entry(node, index, parts)
+        )
         y = cache.load("outputs/y")
-        Node.read = read_entry
+        CacheNode.read = read_entry
         assert read == y.coords["entry"].values[y.region[0]].tolist()
         assert len(read) in (y.shape[0] // world.size, y.shape[0] // world.size + 1)
 

@@ -100,6 +100,18 @@ def dtensors_are_saved_whole(group):
         slabio.save(uneven, "uneven.npy")
 
 
+def a_writer_takes_dtensors_in_the_background(group):
+    line = init_device_mesh("cpu", (group.size(),))
+    tensor = distribute_tensor(torch.from_numpy(WHOLE), line, [Shard(1)])
+    with slabio.Writer("steps.h5", background=True, flush_every=2) as out:
+        for step in range(5):
+            out.write({"w": tensor + step, "loss": 1 / (1 + step)}, at=step)
+        checkpoint = slabio.save_async(tensor, "checkpoint.h5", "w")
+    checkpoint.wait()
+    assert_same(stored("steps.h5", "w"), WHOLE + np.arange(5.0)[:, None, None])
+    assert_same(stored("checkpoint.h5", "w"), WHOLE)
+
+
 def a_missing_comm_is_warned_of(group):
     with pytest.warns(UserWarning, match=r"comm=torch\.distributed\.group\.WORLD"):
         assert slabio.from_local([1]).shape == (1,)
@@ -114,6 +126,7 @@ if __name__ == "__main__":
         subgroups_work_side_by_side,
         a_duplicate_serves_another_thread,
         dtensors_are_saved_whole,
+        a_writer_takes_dtensors_in_the_background,
         a_missing_comm_is_warned_of,
     ):
         check(dist.group.WORLD)

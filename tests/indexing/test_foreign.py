@@ -31,7 +31,9 @@ def by_kerchunk(paths, target, record_size=5):
 
     singles = [SingleHdf5ToZarr(path, inline_threshold=20).translate() for path in paths]
     fixed = ["x", "lat", "crs"]
-    joined = MultiZarrToZarr(singles, concat_dims=["time"], identical_dims=fixed).translate()
+    joined = MultiZarrToZarr(
+        singles, concat_dims=["time"], identical_dims=fixed, inline_threshold=20
+    ).translate()
     if target.suffix == ".json":
         target.write_text(json.dumps(joined))
     else:
@@ -53,6 +55,8 @@ def by_virtualizarr(paths, target):
         coords="minimal",
         compat="override",
     )
+    if target.suffix != ".json":
+        joined = joined.drop_vars("crs")  # VirtualiZarr fails to write a scalar as Parquet.
     joined.vz.to_kerchunk(str(target), format="json" if target.suffix == ".json" else "parquet")
 
 
@@ -66,7 +70,7 @@ def test_a_peers_join(folder, peer, form):
     expected = with_netcdf4(paths)
     assert_holds(slabio.load(index, "U", split=1), expected["U"].values)
     with xr.open_dataset(index, engine="slabio") as found:
-        for name in NAMES:
+        for name in NAMES[: -1 if (peer, form) == ("virtualizarr", ".parq") else None]:
             xr.testing.assert_allclose(found[name].variable, expected[name].variable)
         xr.testing.assert_equal(found["time"], expected["time"])
         assert found.attrs["title"] == "month"

@@ -32,12 +32,12 @@ def urls_of(paths, base):
 def test_files_on_a_web_server(tmp_path, web, form):
     paths, index = write_months(tmp_path, **GZIP), tmp_path / f"i{form}"
     slabio.index(urls_of(paths, web.url), index, concat="time")
-    assert len(web.requests) == len(paths)
+    assert len(web.requests) == len(paths) + 1  # One more finds the format.
     web.requests.clear()
     with xr.open_dataset(index, engine="slabio") as dataset:
         assert dataset.sizes["time"] == 6 and not web.requests
         dataset["T"].variable[3].load()
-    assert [key for key, _ in web.requests] == ["m1.nc"]
+    assert {key for key, _ in web.requests} == {"m1.nc"}
     assert_like_sources(index, paths, concat="time")
     assert_like_sources(f"{web.url}/i{form}", paths, concat="time")
     pytest.importorskip("aiohttp")
@@ -78,13 +78,13 @@ def test_ranks_share_the_files_and_the_errors(folder, shared_web):
     urls = urls_of(paths, shared_web.url)
     slabio.index(urls, index, concat="time")
     assert on_root(lambda: sorted(key for key, _ in shared_web.requests)) == [
-        f"m{n}.nc" for n in range(5)
+        f"m{n}.nc" for n in (0, *range(5))
     ]
     assert_holds(slabio.load(index, "U"), with_netcdf4(paths)["U"].values)
     for status, error in (403, PermissionError), (404, FileNotFoundError), (503, OSError):
         on_root(lambda: None)
         shared_web.fault = lambda key, wanted, status=status: key == "m4.nc" and status
-        with pytest.raises(error, match=r"m4\.nc"):
+        with pytest.raises(FileChangedError if status == 404 else error, match=r"m4\.nc"):
             slabio.load(index, "U", storage_options=IMPATIENT)
         with pytest.raises(error, match=r"m4\.nc"):
             slabio.index(urls, index, concat="time", storage_options=IMPATIENT)

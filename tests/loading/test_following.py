@@ -15,6 +15,7 @@ import xarray as xr
 import slabio
 from slabio.engine.commit import lineage, staging
 from slabio.loading import following
+from slabio.saving.gathering import Gathering
 from tests import support
 from tests.loading import appender
 from tests.loading.appender import fields, step
@@ -196,11 +197,15 @@ def test_a_read_gets_through_a_file_that_never_stands_still(tmp_path, monkeypatc
     def commit_first(*arguments):
         with monkeypatch.context() as patch:
             patch.setattr(slabio.engine.storage.files.FileRef, "check", check)
+            out.flush()
             written.append(out.write(step(out.steps)))
         return settled(*arguments)
 
-    with slabio.Writer(path, "time", mode="a", flush_every=1) as out:
+    monkeypatch.setattr(Gathering, "of", lambda _: None)
+    with slabio.Writer(path, "time", mode="a", flush_every=100) as out:
         out.write(step(8))
+        out.flush()
+        out.write(step(9))
         with monkeypatch.context() as patch:
             patch.setattr(slabio.engine.storage.files.FileRef, "check", grow_and_check)
             patch.setattr(following, "settled", commit_first)

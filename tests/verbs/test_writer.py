@@ -1,84 +1,20 @@
 """The writer, against the formats' own libraries and against a loop of ``save(append=)``."""
 
 import datetime
-import errno
 import os
 import warnings
 
 import cftime
-import h5py
-import netCDF4
 import numpy as np
 import pytest
 import xarray as xr
-import zarr
 
 import slabio
 from slabio.engine.collective import lanes, stepping
-from slabio.engine.storage.output import OutputFile
-from slabio.parallel import protocol
-from slabio.saving import appending
-from tests.support import assert_same, from_all, on_root, sample
+from tests.support import assert_same, on_root
+from tests.verbs.steps import RUN, SHAPE, TARGETS, assert_steps, field, step, theirs, write
 
 pytestmark = pytest.mark.collective
-
-SHAPE = (6, 10)
-TARGETS = {
-    "netcdf": ("a.nc", {}),
-    "netcdf-gzip": ("a.nc", {"compression": "gzip", "chunks": {"time": 3, "y": 4, "x": 4}}),
-    "classic": ("a.nc", {"netcdf_format": "cdf5"}),
-    "hdf5": ("a.h5", {"chunks": {"time": 1, "y": 3, "x": 7}}),
-    "hdf5-lzf": ("a.h5", {"compression": "lzf", "chunks": {"time": 2}}),
-    "zarr": ("a.zarr", {}),
-    "zarr-shards": ("a.zarr", {"chunks": {"time": 2, "y": 3}, "shards": {"time": 4, "y": 6}}),
-    "zarr2": ("a.zarr", {"zarr_format": 2, "chunks": {"time": 1, "x": 4}}),
-}
-MAIN = ["netcdf", "classic", "hdf5", "zarr"]
-RUN = sample((12, *SHAPE))
-
-
-def field(values, split="y", **labels):
-    dims = ("time", "y", "x")[-np.ndim(values) :]
-    return slabio.distribute(values, split, dims=dims, **labels)
-
-
-def step(number, run=RUN):
-    return {"h": field(run[number]), "u": field(-run[number], "x"), "mass": number * 1.5}
-
-
-def theirs(path, name):
-    """A variable as the format's own library reads it."""
-
-    def read():
-        if path.suffix == ".zarr":
-            return zarr.open_group(path, mode="r")[name][...]
-        if path.suffix == ".h5":
-            with h5py.File(path) as file:
-                return file[name][...]
-        with netCDF4.Dataset(path) as file:
-            file.set_auto_maskandscale(False)
-            return file[name][...]
-
-    return on_root(read)
-
-
-def assert_steps(path, numbers):
-    numbers = list(numbers)
-    assert_same(theirs(path, "h"), RUN[numbers])
-    assert_same(theirs(path, "u"), -RUN[numbers])
-    assert_same(theirs(path, "mass"), np.array(numbers) * 1.5)
-    assert_same(theirs(path, "time"), np.array(numbers) / 2)
-
-
-def write(out, numbers):
-    for number in numbers:
-        out.write(step(number), at=number / 2)
-
-
-@pytest.fixture(params=MAIN)
-def target(request, folder):
-    name, options = TARGETS[request.param]
-    return folder / name, options
 
 
 @pytest.mark.parametrize(("kind", "background"), [(k, n % 2) for n, k in enumerate(TARGETS)])
@@ -364,70 +300,3 @@ def test_a_series_of_pfb_files(folder, background):
     with slabio.Writer(folder / "b.%d.pfb") as out:
         out.write(values[0], at=24)
     assert_same(slabio.load(folder / "b.24.pfb", split=None).local, values[0])
-
-
-@pytest.mark.parametrize("background", [False, True])
-def test_an_exception_on_one_rank_commits_the_whole_steps(folder, comm, background):
-    steps, is_last = [step(n) for n in range(4)], comm.rank == comm.size - 1
-
-    def solve():
-        with slabio.Writer(folder / "a.nc", background=background) as out:
-            for n, data in enumerate(steps):
-                if n == 3 and is_last:
-                    raise ZeroDivisionError
-                out.write(data, at=n / 2)
-
-    with pytest.raises(ZeroDivisionError if is_last else RuntimeError):
-        solve()
-    assert_steps(folder / "a.nc", range(3))
-
-
-@pytest.mark.parametrize("background", [False, True])
-def test_a_full_disk_closes_the_writer_at_its_last_commit(folder, comm, monkeypatch, background):
-    def full(*_):
-        raise OSError(errno.ENOSPC, "No space left on device")
-
-    def solve(out):
-        write(out, range(2))
-        out.flush()
-        with monkeypatch.context() as patch:
-            patch.setattr(OutputFile, "write_parts", full if comm.rank == 0 else lambda *_: None)
-            write(out, range(2, 6))
-
-    out = slabio.Writer(path := folder / "a.h5", background=background, chunks={"time": 1, "y": 1})
-    with pytest.raises(OSError, match="No space"):
-        solve(out)
-    assert from_all(out.steps) == [2] * comm.size
-    with pytest.raises(ValueError, match="closed by an error, and the file has 2 steps"):
-        write(out, [2])
-    out.close()
-    assert_steps(path, range(2))
-
-
-def test_a_write_commits_once_the_time_has_passed(folder, monkeypatch):
-    monkeypatch.setattr(appending, "COMMIT_SECONDS", 1e9)
-    with slabio.Writer(path := folder / "a.nc") as out:
-        write(out, range(2))
-        assert not on_root(path.exists)
-        monkeypatch.setattr(appending, "COMMIT_SECONDS", 0)
-        write(out, [2])
-        assert_steps(path, range(3))
-
-
-@pytest.mark.parametrize("name", ["a.nc", "a.zarr"])
-@pytest.mark.parametrize("count", [1, 30])
-def test_a_step_makes_at_most_six_collective_calls(folder, comm, monkeypatch, name, count):
-    if comm.size == 1:
-        pytest.skip("needs several ranks")
-    data, calls = dict.fromkeys(map("v{}".format, range(count)), field(RUN[0])), []
-    kind = type(comm._steps)
-    with slabio.Writer(
-        folder / name, flush_every=99, compression="gzip", chunks={"time": 1}
-    ) as out:
-        out.write(data, at=0)
-        with monkeypatch.context() as patch:
-            for method in {"swap", *protocol.GroupSteps.__abstractmethods__}:
-                real = getattr(kind, method)
-                patch.setattr(kind, method, lambda *a, f=real: calls.append(f) or f(*a))
-            out.write(data, at=1)
-    assert 0 < len(calls) <= 6

@@ -24,7 +24,7 @@ from slabio.heat.arguments import Default, as_slices, check
 from slabio.heat.arrays import DNDarray, comm_for, numpy_type
 from slabio.heat.casts import HeatCast, WatchedCast
 from slabio.labels import make_labels
-from slabio.loading.catalogs import _user_stacklevel, open_catalog
+from slabio.loading.catalogs import open_catalog, user_stacklevel
 from slabio.loading.paths import PathLike, as_path
 from slabio.loading.request import Request, find_variable
 from slabio.parallel.comm import steps_of
@@ -169,7 +169,7 @@ class Reading:
             f"{self.path}: the default type, {self._dtype}, turns {loss}; pass dtype=None to keep "
             f"the stored type, or dtype=ht.{self._dtype} to accept this",
             UserWarning,
-            stacklevel=_user_stacklevel(),
+            stacklevel=user_stacklevel(),
         )
 
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import sys
-import traceback
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
@@ -14,6 +12,7 @@ from slabio.engine.commit.lineage import Stamp
 from slabio.engine.commit.recovery import settled
 from slabio.engine.storage.fileobj import OpenFileName
 from slabio.engine.storage.probing import is_file
+from slabio.errors import user_stacklevel
 from slabio.file_formats.base import Catalog, Survey, finish_alone
 from slabio.file_formats.conventions import data_variables
 from slabio.geometry.grid import even_edges
@@ -58,7 +57,9 @@ def open_catalog(steps: Steps, request: Request, *, follow: bool = False) -> Cat
     else:
         single = finish_together(steps, found)
         catalog = steps.agree(partial(_interpret, request, single))
-        if follow and origin is not None and single is found and catalog.plain is None:
+        # Sources travel between ranks, and an option that is a function may not pickle.
+        follows = follow and not any(map(callable, request.options.values()))
+        if follows and origin is not None and single is found and catalog.plain is None:
             inspect = partial(_inspect_again, replace(request, order=None), origin[0])
             catalog = followed(catalog, *origin, inspect)
     if catalog.warnings:
@@ -70,14 +71,7 @@ def open_catalog(steps: Steps, request: Request, *, follow: bool = False) -> Cat
 def warn(messages: Iterable[str]) -> None:
     """Issue each distinct message as a warning that points at the user's call."""
     for message in dict.fromkeys(messages):
-        warnings.warn(message, UserWarning, stacklevel=_user_stacklevel())
-
-
-def _user_stacklevel() -> int:
-    frames = enumerate(traceback.walk_stack(sys._getframe(1)), 1)
-    return next(
-        (n for n, (f, _) in frames if not f.f_globals.get("__name__", "").startswith("slabio")), 1
-    )
+        warnings.warn(message, UserWarning, stacklevel=user_stacklevel())
 
 
 def _start(request: Request) -> tuple[list[str] | Catalog | Survey, tuple[str, Stamp] | None]:

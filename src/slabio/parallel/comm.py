@@ -44,10 +44,10 @@ class Comm:
     def __repr__(self) -> str:
         return f"<slabio communicator: rank {self.rank} of {self.size}>"
 
-    def __reduce__(self) -> str:
+    def __reduce__(self) -> tuple[Callable[[], Comm], tuple[()]]:
         if self.size > 1:
             raise TypeError("a communicator of several ranks cannot be pickled")
-        return "SELF"
+        return _alone, ()
 
     @property
     def _steps(self) -> Steps:
@@ -198,6 +198,10 @@ class Steps:
                     )
 
         self.agree(compare)
+
+
+def _alone() -> Comm:
+    return SELF
 
 
 def _raise(error: BaseException) -> NoReturn:

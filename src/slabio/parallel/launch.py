@@ -8,6 +8,7 @@ import sys
 import warnings
 from typing import Any
 
+from slabio.errors import user_stacklevel
 from slabio.parallel import ancestry
 from slabio.parallel.comm import SELF, Comm
 
@@ -89,7 +90,7 @@ def _warn_once() -> None:
         "each process takes itself for the whole world, and saves to one path overwrite each "
         f"other: {_unreachable_siblings()}. To work alone, pass comm=slabio.SELF",
         UserWarning,
-        stacklevel=4,
+        stacklevel=user_stacklevel(),
     )
 
 

@@ -255,9 +255,11 @@ class Appender:
         return is_timed and time.monotonic() - self._commit_time >= COMMIT_SECONDS
 
     def _commit_all(self, *, stay_open: bool) -> None:
-        self._write_gathered()
+        """In the foreground, since at exit the interpreter runs no more background work."""
         self._settle(0)
         with self._fatal():
+            if (gathering := self._gathering) is not None and (count := gathering.count):
+                self._append(gathering.take(for_good=False), count, False, self.length)
             self._commit(self.length, stay_open=stay_open)
 
     def _commit(self, length: int, *, stay_open: bool) -> None:

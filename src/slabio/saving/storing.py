@@ -28,8 +28,8 @@ from slabio.saving.stepwise import Budget
 from slabio.saving.updates import with_static_variables
 
 _MOST_PAUSED = 8
-_LARGEST_PAUSED_STEP = 8 * 2**20
-"""Bytes a rank. Beside larger steps planning is cheap, and their buffers would be costly."""
+_MOST_BYTES, _MOST_VARIABLES = 8 * 2**20, 256
+"""Of a step on one rank. A larger session would hold too many buffers and HDF5 objects."""
 
 
 class _Way(enum.IntEnum):
@@ -86,7 +86,8 @@ def store(
     session = Session(steps, settings)
     budget = None if way == _Way.METERED else Budget(min(nbytes, ROUND_BYTES), ROUND_BYTES)
     session.begin(contents, budget, nbytes=nbytes, progress=progress, drain=True)
-    if session.stepper is None or session.stepper.step_bytes > _LARGEST_PAUSED_STEP * steps.size:
+    stepper = session.stepper
+    if stepper is None or stepper.slab_bytes > _MOST_BYTES or len(stepper.tracks) > _MOST_VARIABLES:
         session.commit()
     elif session.commit_and_pause():
         _remember(session, contents)

@@ -15,7 +15,7 @@ from slabio.file_formats.base import Ability, Format
 from slabio.loading.catalogs import agree_on, open_catalog
 from slabio.loading.paths import PathLike, Sources, expand
 from slabio.loading.request import Concat, Decoding, Request, is_file_order
-from slabio.parallel.comm import steps_of
+from slabio.parallel.calls import collective_call
 from slabio.parallel.launch import as_comm
 from slabio.saving.copying import as_zarr_copy, contents_of
 from slabio.saving.items import Contents
@@ -85,15 +85,14 @@ def convert(
     >>> slabio.open("small.nc")["n"]
     <Variable 'n' (dim_0: 2, dim_1: 3) float32>
     """
-    steps = steps_of(as_comm(comm))
-    with steps.together():
+    with collective_call("convert", target, as_comm(comm)) as steps:
         given = {key: options.pop(key) for key in _SETTINGS & set(options)}
         settings = steps.agree(lambda: Settings(target, format=format, **given).normalised())
         # The budget holds three things: a tile, its encoded form, and the buffers for reading.
         nbytes = steps.agree(lambda: parse_size(memory) // 3)
         writer = registry.by_name(steps.from_root(lambda: settings.choose_format().name))
         # Listed once, because an iterator of paths would be used up by the first request.
-        source = steps.agree(lambda: list(source) if isinstance(source, Iterator) else source)
+        source = steps.agree(partial(_listed, source))
         # A cast while reading would come before a variable's own dtype, and outside max_error.
         casts_late = settings.variables or settings.rounding or settings.pack
         make = partial(
@@ -188,3 +187,7 @@ def _check_apart(request: Request, target: str) -> None:
 def _format_of(request: Request) -> Format:
     paths = expand(request.source, request.format, None, request.storage_options)
     return request.format_of(paths if isinstance(paths, str) else paths[0])
+
+
+def _listed(source: Any) -> Any:
+    return list(source) if isinstance(source, Iterator) and not hasattr(source, "read") else source

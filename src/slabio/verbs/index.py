@@ -11,7 +11,8 @@ from slabio.file_formats.base import Catalog
 from slabio.loading.catalogs import agree_on, finish_together, open_catalog, warn
 from slabio.loading.paths import PathLike, Sources, as_path
 from slabio.loading.request import Concat, Decoding, Request
-from slabio.parallel.comm import Steps, steps_of
+from slabio.parallel.calls import collective_call
+from slabio.parallel.comm import Steps
 from slabio.parallel.launch import as_comm
 
 if TYPE_CHECKING:
@@ -79,8 +80,8 @@ def index(
         writing.write(indexer.contents(entries), path, mode == "x")
         return [warnings] * steps.size
 
-    steps, skip = steps_of(as_comm(comm)), unsupported == "skip"
-    with steps.together():
+    skip = unsupported == "skip"
+    with collective_call("index", target, as_comm(comm)) as steps:
         path = steps.agree(partial(as_path, target))
         request = agree_on(steps, make, target=path, mode=mode, unsupported=unsupported)
         steps.from_root(partial(writing.check_target, path, mode == "x"))

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from slabio import activity
 from slabio.construct import with_distarrays
 from slabio.loading.paths import PathLike
-from slabio.parallel.comm import Comm, steps_of
+from slabio.parallel.calls import collective_call
+from slabio.parallel.comm import Comm
 from slabio.parallel.launch import as_comm, warn_if_presumed_alone
 from slabio.saving.background import SAVES
 from slabio.saving.items import Contents, arrays_in, collect
@@ -126,10 +126,8 @@ def save(
         SAVES.wait_for(settings.path)
         return collect(data, name, attrs), settings
 
-    with activity.call("save", path, communicator):
-        steps = steps_of(communicator)
-        with steps.together():
-            store(steps, *steps.agree(check))
+    with collective_call("save", path, communicator) as steps:
+        store(steps, *steps.agree(check))
 
 
 def settings_of(path: PathLike, **arguments: Any) -> Settings:

@@ -29,7 +29,7 @@ def write(path, number, *, steps=2, change=None, kind="i2", dims=("time", "y", "
         if change is not None:
             change(file)
         v[:] = np.arange(steps * 9).reshape(steps, 3, 3) ** number % 100
-        file.createVariable("other", "f4", ("time",))[:] = np.ones(steps)
+        file.createVariable("other", "f4", ("time",), chunksizes=(4,))[:] = np.ones(steps)
     return path
 
 

@@ -13,6 +13,7 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
+from slabio import activity
 from slabio.engine.chunked.filters import Filter, bound
 from slabio.engine.native import kernels
 from slabio.engine.overlap import decoding, fetching, overlap, share_of
@@ -104,7 +105,8 @@ class ChunkCodec:
                 buffers = _buffers(scratch, position, len(numbers), bound(self.nbytes))
             else:
                 buffers = out
-            decoded = self.filters[position].decode([found[n] for n in numbers], buffers)
+            with activity.phase("codec"):
+                decoded = self.filters[position].decode([found[n] for n in numbers], buffers)
             for number, data in zip(numbers, decoded, strict=True):
                 found[number] = data
         for data in found:
@@ -204,7 +206,8 @@ class ChunkCodec:
         """Take what `assemble` gave through the filters."""
         for position, step in enumerate(self._encoders):
             size = bound(max(map(len, chunks), default=0))
-            chunks = step.encode(chunks, _buffers(scratch, position, len(chunks), size))
+            with activity.phase("codec"):
+                chunks = step.encode(chunks, _buffers(scratch, position, len(chunks), size))
         return chunks
 
 

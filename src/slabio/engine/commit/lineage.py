@@ -71,7 +71,8 @@ def hand_on(path: str, copy: str) -> None:
 
 def cut(path: str) -> None:
     """Before cells that the file has are changed or dropped."""
-    _write(path, Stamp.of(path).modified + 1, 0)
+    if _read(path):
+        _write(path, Stamp.of(path).modified + 1, 0)
 
 
 def was_only_appended_to(path: str, known: Stamp, is_written: Callable[[], bool]) -> bool | None:

@@ -38,14 +38,13 @@ def copy_all(copies: list[Copy]) -> None:
 def read_all(reader: RangeReader, reads: list[Read], copies: list[Copy | None]) -> None:
     """Make each read and then its copy, if any, so that all reads may share one buffer."""
     is_one_call = len(reads) == len(reads[0][2]) == 1 and len(reads[0][0]) <= _FEW_BYTES
-    with activity.phase("reading", sum([len(read[0]) for read in reads])):
-        if is_one_call or not _read_compiled(reader, reads, copies):
-            for (buffer, offset, starts), copy in zip(reads, copies, strict=True):
-                size = len(buffer) // len(starts)
-                for number, start in enumerate(starts):
-                    reader.read_into(buffer[number * size : (number + 1) * size], offset + start)
-                if copy is not None:
-                    _copy(*copy)
+    if is_one_call or not _read_compiled(reader, reads, copies):
+        for (buffer, offset, starts), copy in zip(reads, copies, strict=True):
+            size = len(buffer) // len(starts)
+            for number, start in enumerate(starts):
+                reader.read_into(buffer[number * size : (number + 1) * size], offset + start)
+            if copy is not None:
+                _copy(*copy)
 
 
 def scatter(reader: RangeReader, offset: int, rows: int, buffers: list[Array]) -> bool:
@@ -64,7 +63,10 @@ def _read_compiled(reader: RangeReader, reads: list[Read], copies: list[Copy | N
         return False
     if reader.base:
         reads = [(buffer, reader.base + offset, starts) for buffer, offset, starts in reads]
-    return _copy_compiled(copies, reader.descriptor, reads)
+    with activity.phase("reading"):
+        is_done = _copy_compiled(copies, reader.descriptor, reads)
+    activity.count("reading", is_done and sum([len(read[0]) for read in reads]))
+    return is_done
 
 
 def _copy_compiled(copies: list[Copy] | list[Copy | None], *reading: Any) -> bool:

@@ -11,6 +11,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
+from slabio import activity
 from slabio.engine.storage.ranges import DISK, Access, RangeReader, cut_short
 from slabio.errors import FileChangedError, FormatError
 from slabio.geometry.index import Array
@@ -87,9 +88,9 @@ class Reader(RangeReader):
     def read_into(self, buffer: Array, offset: int) -> None:
         done, size = 0, len(buffer)
         while done < size:
-            count = os.preadv(
-                self.descriptor, [(buffer[done:] if done else buffer).data], offset + done
-            )
+            with activity.phase("reading", size - done):
+                rest = buffer[done:] if done else buffer
+                count = os.preadv(self.descriptor, [rest.data], offset + done)
             if not count:
                 raise cut_short(self.path, offset, size, os.fstat(self.descriptor).st_size)
             done += count

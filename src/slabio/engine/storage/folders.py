@@ -14,6 +14,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from slabio import activity
 from slabio.engine.storage.files import Reader
 from slabio.engine.storage.probing import exists
 from slabio.engine.storage.stores import Opened, Store, Upload
@@ -31,7 +32,7 @@ except ImportError:
 _names = random.Random()
 os.register_at_fork(after_in_child=_names.seed)
 
-_ROOM = 2**20 + 2**16
+_FETCHED_BYTES = 2**20 + 2**16
 """For the objects of one fetch. One that is larger gets a buffer of its own."""
 # Without it, opening a named pipe would wait for a writer.
 _READING = os.O_RDONLY | os.O_NONBLOCK
@@ -48,14 +49,16 @@ class Folder(Store):
 
     def fetch(self, keys: Sequence[str], limit: int, scratch: Scratch) -> list[Array | None]:
         found: list[Array | None] = []
-        room, start = scratch.bytes("files", min(limit * len(keys), _ROOM)), 0
+        buffer, start = scratch.bytes("files", min(limit * len(keys), _FETCHED_BYTES)), 0
         while len(found) < len(keys):
             rest, sizes = keys[len(found) :], []
             if compiled:
                 paths = os.fsencode("".join([f"{self.path}/{key}\0" for key in rest]))
-                sizes = _objects.read_files(paths, room[start:], limit)
+                with activity.phase("reading"):
+                    sizes = _objects.read_files(paths, buffer[start:], limit)
+                activity.count("reading", sum(size for size in sizes if size > 0))
             for size in sizes:
-                found.append(None if size < 0 else room[start : (start := start + size)])
+                found.append(None if size < 0 else buffer[start : (start := start + size)])
             if not sizes:
                 found.append(self._read(rest[0], limit, scratch if len(keys) == 1 else Scratch()))
         return found
@@ -82,7 +85,10 @@ class Folder(Store):
         while done < len(objects):
             if compiled:
                 files = [(*self._paths(key), data) for key, data in objects[done:]]
-                done += _objects.write_files(files)
+                with activity.phase("writing"):
+                    count = _objects.write_files(files)
+                activity.count("writing", sum(len(file[-1]) for file in files[:count]))
+                done += count
             if done < len(objects):
                 key, data = objects[done]
                 with self.create(key) as upload:
@@ -234,7 +240,8 @@ class NewFile:
                     self._descriptor = _create(self._path)
             view = data.data
             while view:
-                count = os.pwrite(self._descriptor, view, offset)
+                with activity.phase("writing", len(view)):
+                    count = os.pwrite(self._descriptor, view, offset)
                 if not count:
                     raise OSError(errno.EIO, "nothing was written")
                 view, offset = view[count:], offset + count

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from slabio import activity
 from slabio.engine.overlap import claim, overlap_requests, overlapped_map, share_of
 from slabio.engine.storage import blocks
 from slabio.engine.storage.files import Reader
@@ -113,7 +114,7 @@ class RemoteFile:
     def _get_range(self, start: int, stop: int) -> Array:
         wanted = {"suffix": -start} if start < 0 else (start, stop)
         try:
-            with self.store.asking(self.key) as (client, path):
+            with activity.phase("reading"), self.store.asking(self.key) as (client, path):
                 answer = client.get(path, options={"range": wanted})
                 self.accept(answer.meta)
                 data, (first, last) = np.frombuffer(answer.bytes(), np.uint8), answer.range
@@ -122,6 +123,7 @@ class RemoteFile:
             if max(start, 0) < self._first[0][0]:
                 raise
             return np.empty(0, np.uint8)
+        activity.count("reading", len(data))
         if len(data) != last - first:
             raise OSError(
                 errno.EIO, f"{self.path}: the server sent {len(data)} of {last - first} bytes"

@@ -15,6 +15,7 @@ from typing import Protocol, Self
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from slabio import activity
 from slabio.engine.storage import deferred, undo
 from slabio.engine.storage.files import Buffer
 from slabio.engine.storage.syncing import sync_files
@@ -185,7 +186,9 @@ class OutputFile:
             some, done = [_view(part) for part in parts[first : first + _MOST_PARTS]], 0
             if is_plain and len(some) > 1:
                 try:
-                    done = os.pwritev(self._descriptor, some, offset)
+                    with activity.phase("writing"):
+                        done = os.pwritev(self._descriptor, some, offset)
+                    activity.count("writing", done)
                 except OSError as error:
                     raise self._named(error) from error
             for part in some:
@@ -197,7 +200,8 @@ class OutputFile:
         try:
             self._write_pending()
             if self.output.sync:
-                self._transport.sync()
+                with activity.phase("syncing"):
+                    self._transport.sync()
             self._release()
         except OSError as error:
             raise self._named(error) from error
@@ -219,7 +223,8 @@ class OutputFile:
     def _write(self, view: memoryview, offset: int) -> None:
         try:
             while view:
-                count = self._transport.write(view, offset)
+                with activity.phase("writing", len(view)):
+                    count = self._transport.write(view, offset)
                 if not count:
                     raise OSError(errno.EIO, "nothing was written")
                 view, offset = view[count:], offset + count

@@ -19,6 +19,7 @@ from urllib.parse import quote, unquote
 
 import numpy as np
 
+from slabio import activity
 from slabio.engine.overlap import claim
 from slabio.engine.storage.fileobj import OpenFileName
 from slabio.engine.storage.files import FileRef
@@ -185,11 +186,13 @@ class Remote(Store):
         for key in keys:
             data = None
             with suppress(FileNotFoundError), self.asking(key) as (client, path):
-                answer = client.get(path)
+                with activity.phase("reading"):
+                    answer = client.get(path)
                 if (size := answer.meta["size"]) > limit:
                     raise self.too_large(key, size, limit)
                 claim(size)
-                data = np.frombuffer(answer.bytes(), np.uint8)
+                with activity.phase("reading", size):
+                    data = np.frombuffer(answer.bytes(), np.uint8)
             yield data
 
     def open(self, key: str, edge: int) -> Opened | None:
@@ -199,7 +202,7 @@ class Remote(Store):
         return None
 
     def put(self, key: str, data: Array) -> None:
-        with self.asking(key) as (client, path):
+        with activity.phase("writing", len(data)), self.asking(key) as (client, path):
             client.put(path, data.tobytes())
 
     def remove(self, key: str) -> None:

@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from slabio.engine.held.holding import Holding
-from slabio.engine.held.sources import HeldStrided
 from slabio.engine.native import kernels
 from slabio.engine.source import Source
 from slabio.engine.storage.files import bytes_of
@@ -61,6 +60,8 @@ class RawSource(Source):
         return True
 
     def held(self, holding: Holding) -> Source:
+        from slabio.engine.held.sources import HeldStrided  # It imports the codecs.
+
         return HeldStrided(self, holding, self.file, self.layout)
 
     def layout_for(self, reader: RangeReader, indices: Indices) -> RawLayout:

@@ -53,7 +53,9 @@ class ZippedZarr(_Archived):
     wraps = ("zarr",)
 
     def recognises(self, path: str, head: bytes) -> bool:
-        return head.startswith(_ZIP) and not NPZ.recognises(path, head)
+        # A workbook is a zip file too, and the reader of tables says more about one.
+        is_table = registry.by_suffix(path) is registry.by_name("csv")
+        return head.startswith(_ZIP) and not (is_table or NPZ.recognises(path, head))
 
     def inspect_file(
         self, file: File, name: str | None, options: Mapping[str, Any], *, in_series: bool = False

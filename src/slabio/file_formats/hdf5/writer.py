@@ -301,7 +301,7 @@ class Hdf5Writer(FileWriter):
         if name in self.plan.stepping:
             limits = zip(self.plan.reach(name, reach), dataset.maxshape, strict=True)
             reach = tuple(n if limit is None else min(n, limit) for n, limit in limits)
-        if change is not None and self.plan.existing is not None:
+        if change is not None and self.plan.existing is not None and name not in self.plan.created:
             padded = self.plan.existing.variables[name].schema.shape[: dataset.ndim]
             if library.keep_padding(dataset, before, padded, f"{self.path}: {name!r}"):
                 return _library_sink(dataset, reach)

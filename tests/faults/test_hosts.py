@@ -1,0 +1,76 @@
+"""The solver of the examples on two hosts: network namespaces with names of their own.
+
+They are joined by a virtual cable and by nothing else, and MPI runs over TCP between them.
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import SOAK, launcher
+from tests.test_examples import CHECKPOINTS, assert_same_runs
+
+pytestmark = pytest.mark.skipif(not SOAK, reason="too long for `make test`; SLABIO_SOAK=1 runs it")
+ADDRESSES = "192.0.2.1", "192.0.2.2"
+
+
+@pytest.fixture
+def hosts():
+    """The names of two namespaces."""
+
+    def ip(*words):
+        subprocess.run(["ip", *words], check=True, capture_output=True, timeout=30)
+
+    names, made = [f"slabio-{os.getpid()}-{n}" for n in (1, 2)], []
+    try:
+        try:
+            for name in names:
+                ip("netns", "add", name)
+                made.append(name)
+            ip(
+                "-n",
+                names[0],
+                *["link", "add", "eth0", "type", "veth", "peer", "name", "eth0", "netns"],
+                names[1],
+            )
+        except (FileNotFoundError, subprocess.CalledProcessError) as error:
+            reason = getattr(error, "stderr", b"there is no `ip`").decode().strip()
+            pytest.skip(f"network namespaces cannot be made and joined here: {reason}")
+        for name, address in zip(names, ADDRESSES, strict=True):
+            ip("-n", name, "address", "add", f"{address}/24", "dev", "eth0")
+            for device in ("lo", "eth0"):
+                ip("-n", name, "link", "set", device, "up")
+        yield names
+    finally:
+        for name in made:
+            ip("netns", "delete", name)
+
+
+def test_the_solver_restarts_across_two_hosts(mpi, tmp_path, hosts):
+    if b"HYDRA" not in subprocess.run([launcher(), "--version"], capture_output=True).stdout:
+        pytest.skip("this needs MPICH's launcher")
+    # It stands in for ssh: its arguments are an option, a host and a command line.
+    (enter := tmp_path / "enter").write_text(
+        "#!/bin/sh\nhost=$2\nshift 2\n"
+        'exec ip netns exec "$host" unshare --uts sh -c "hostname $host; exec $*"\n'
+    )
+    enter.chmod(0o755)
+    command = ["ip", "netns", "exec", hosts[0], launcher(), "-launcher", "ssh"]
+    command += ["-launcher-exec", enter, "-localhost", ADDRESSES[0], "-hosts", ",".join(hosts)]
+    env = os.environ | {"FI_PROVIDER": "tcp", "UCX_TLS": "tcp,self"}
+
+    def run(ranks, *arguments):
+        words = [shutil.which("timeout"), "120", *command, "-n", str(ranks), sys.executable]
+        done = subprocess.run([*words, *arguments], env=env, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    survey = "import slabio, socket; print(socket.gethostname(), slabio.world()._steps.hosts)"
+    assert set(run(2, "-c", survey).split()) == {*hosts, "2"}
+    run(4, CHECKPOINTS, tmp_path / "apart.nc", "--every=5", "--steps=40")
+    assert "step 40" in run(3, CHECKPOINTS, tmp_path / "apart.nc", "--every=5", "--steps=100")
+    mpi(0, CHECKPOINTS, tmp_path / "alone.nc", "--every=5", "--steps=100")
+    assert_same_runs(tmp_path / "apart.nc", tmp_path / "alone.nc")

@@ -18,7 +18,7 @@ _CALLS = (
     "posix_fallocate rename link unlink mkdir rmdir listdir scandir chmod fchmod"
 )
 CHANGING = {"open", "pwrite", "fsync", "ftruncate", "truncate", "posix_fallocate", "rename"}
-CHANGING |= {"pwritev", "link", "unlink", "mkdir", "rmdir", "_exchange"}
+CHANGING |= {"pwritev", "link", "unlink", "mkdir", "rmdir", "_exchange", "write", "sync"}
 
 
 class Injector:

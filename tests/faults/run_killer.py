@@ -17,6 +17,7 @@ import slabio
 from tests.faults import injection
 from tests.faults.children import Child
 from tests.faults.runs import KEPT, Run, runs
+from tests.support import from_all
 
 STOP = KEPT + 7
 
@@ -64,8 +65,9 @@ def kill_children(folder, kills, *kinds):
 def kill_a_rank(folder, kind, call, seed):
     world, choose = slabio.world(), random.Random(seed)
     injector, run = injection.Injector(), Run(kind, call, Path(folder), world)
-    victim, steps = choose.randrange(world.size), changing_steps(run, injector)
-    solve_and_die(run, injector, choose.choice(steps[:-3]) if world.rank == victim else None)
+    steps = from_all(changing_steps(run, injector)[:-3])
+    victim = choose.choice([rank for rank in range(world.size) if steps[rank]])
+    solve_and_die(run, injector, choose.choice(steps[victim]) if world.rank == victim else None)
 
 
 if __name__ == "__main__":

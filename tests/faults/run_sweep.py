@@ -81,6 +81,9 @@ def main(folder, fault, stride, *kinds):
     connect(folder)
     injector, counts, choose = Injector(), Counter(), random.Random(8)
     for run in runs(folder, kinds, world):
+        # Waiting for a save is not collective, so an interrupt there is one in the caller's code.
+        if (run.call, fault) == ("save_async", "interrupt") and world.size > 1:
+            continue
         if world.rank == 0:
             run.build()
         gathered(None)

@@ -8,6 +8,7 @@ import os
 import shutil
 from pathlib import Path
 
+import h5py
 import netCDF4
 import numpy as np
 import zarr
@@ -99,6 +100,9 @@ class Run:
     def _read(self, name):
         if self.kind == "zarr":
             return zarr.open_group(self.path, mode="r")[name][...]
+        if self.kind == "hdf5":
+            with h5py.File(self.path) as file:
+                return file[name][...]
         with netCDF4.Dataset(self.path) as file:
             return file[name][...].filled(-99)
 

@@ -7,6 +7,7 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -43,6 +44,7 @@ def hosts():
             ip("-n", name, "address", "add", f"{address}/24", "dev", "eth0")
             for device in ("lo", "eth0"):
                 ip("-n", name, "link", "set", device, "up")
+        time.sleep(1.5)  # Until the kernel reports the carrier.
         yield names
     finally:
         for name in made:
@@ -60,7 +62,7 @@ def test_the_solver_restarts_across_two_hosts(mpi, tmp_path, hosts):
     enter.chmod(0o755)
     command = ["ip", "netns", "exec", hosts[0], launcher(), "-launcher", "ssh"]
     command += ["-launcher-exec", enter, "-localhost", ADDRESSES[0], "-hosts", ",".join(hosts)]
-    env = os.environ | {"FI_PROVIDER": "tcp", "UCX_TLS": "tcp,self"}
+    env = os.environ | {"FI_PROVIDER": "tcp", "UCX_TLS": "tcp,self", "UCX_NET_DEVICES": "eth0"}
 
     def run(ranks, *arguments):
         words = [shutil.which("timeout"), "120", *command, "-n", str(ranks), sys.executable]

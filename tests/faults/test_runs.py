@@ -36,7 +36,8 @@ def test_every_rank_raises_and_no_flushed_step_is_lost(
 ):
     arguments = [scratch, fault, *([3 if ranks else 1] if SOAK else [stride, *kinds.split()])]
     env, seconds = {"SLABIO_IO": transport}, 7000 if SOAK else 600
-    result = mpi(ranks, "-m", "tests.faults.run_sweep", *arguments, env=env, timeout=seconds)
+    program = ["-m", "mpi4py"] * bool(ranks) + ["-m", "tests.faults.run_sweep"]
+    result = mpi(ranks, *program, *arguments, env=env, timeout=seconds)
     counts = json.loads(result.stdout)
     print(f"\n{fault} on {ranks or 1} ranks, {transport}: {counts}")
     assert "wrong" not in counts, result.stderr
@@ -64,7 +65,16 @@ RANKED = [
 def test_one_of_three_ranks_is_killed(mpi, scratch, kind, call, transport):
     (run := Run(kind, call, scratch)).build()
     for seed in range(3 if SOAK else 1):
-        arguments = "-m", "tests.faults.run_killer", scratch, kind, call, f"{run} {seed}"
+        arguments = (
+            "-m",
+            "mpi4py",
+            "-m",
+            "tests.faults.run_killer",
+            scratch,
+            kind,
+            call,
+            f"{run} {seed}",
+        )
         result = mpi(3, *arguments, env={"SLABIO_IO": transport}, check=False)
         assert result.returncode and "Traceback" not in result.stderr, result.stderr
         check_and_restart(run)

@@ -74,6 +74,7 @@ def test_one_file_with_groups(folder, form):
 )
 def test_filters_become_codecs(folder, filters):
     values = np.arange(6000.0).reshape(60, 100)
+    hdf5plugin.register(force=True)  # In place of those that netCDF4 has brought.
     with h5py.File(folder / "a.h5", "w") as file:
         file.create_dataset("v", data=values, chunks=(25, 40), **filters)
     slabio.index(folder / "a.h5", index := folder / "i.json")

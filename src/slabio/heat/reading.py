@@ -15,6 +15,7 @@ from slabio.array import DistArray
 from slabio.construct import from_local
 from slabio.engine.collective.reading import read_slab
 from slabio.engine.source import Source
+from slabio.errors import user_stacklevel
 from slabio.file_formats.base import finish_alone
 from slabio.geometry.grid import even_edges
 from slabio.geometry.index import Array
@@ -24,7 +25,7 @@ from slabio.heat.arguments import Default, as_slices, check
 from slabio.heat.arrays import DNDarray, comm_for, numpy_type
 from slabio.heat.casts import HeatCast, WatchedCast
 from slabio.labels import make_labels
-from slabio.loading.catalogs import open_catalog, user_stacklevel
+from slabio.loading.catalogs import open_catalog
 from slabio.loading.paths import PathLike, as_path
 from slabio.loading.request import Request, find_variable
 from slabio.parallel.comm import steps_of

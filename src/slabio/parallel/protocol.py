@@ -60,6 +60,9 @@ class GroupSteps(Steps, ABC):
 
     _limit = math.inf
     """The seconds after which `_maximum`, with which every step begins, raises `TimeoutError`."""
+    _widest = 0
+    _rows: Array
+    """The buffer of `ask_root_numbers`, for questions of up to `_widest` numbers."""
 
     @abstractmethod
     def _maximum(self, numbers: Array) -> None:
@@ -133,19 +136,17 @@ class GroupSteps(Steps, ABC):
         self, work: Callable[[], list[int]], answer: Callable[[list[list[int]]], list[list[int]]]
     ) -> list[int]:
         question, longest = self._settle(_Kind.ASK, work, len)
-
-        def allocate() -> tuple[Array, Array, Runs, Runs]:
-            """Rows of one length, each a count and then that many numbers."""
-            own = np.zeros(longest + 1, np.int64)
-            own[: len(question) + 1] = [len(question), *question]
-            rows = np.zeros((0 if self.rank else self.size, longest + 1), np.int64)
-            with_root, with_all = np.zeros((2, self.size), np.int64)
-            with_root[0], with_all[:] = own.nbytes, 0 if self.rank else own.nbytes
-            at_root = Runs.in_turn(rows.reshape(-1).view(np.uint8), with_all)
-            return own, rows, Runs.in_turn(own.view(np.uint8), with_root), at_root
-
-        is_large = longest * self.size > _SMALL_MESSAGE
-        own, rows, mine, at_root = self.agree(allocate) if is_large else allocate()
+        width, count = longest + 1, 0 if self.rank else self.size
+        if width > self._widest:
+            # A rank that failed between two messages could not tell the others.
+            self._rows = self.agree(lambda: np.empty(2 * width * (count + 1), np.int64))
+            self._widest = 2 * width
+        # Each row has a count, and then that many numbers.
+        own, flat = self._rows[:width], self._rows[width : width * (count + 1)]
+        rows, ranks = flat.reshape(count, width), np.arange(self.size)
+        own[: len(question) + 1] = [len(question), *question]
+        mine = Runs.in_turn(own.view(np.uint8), (ranks == 0) * own.nbytes)
+        at_root = Runs.in_turn(flat.view(np.uint8), (ranks < count) * own.nbytes)
         self.swap(mine, at_root)
         error = None
         try:

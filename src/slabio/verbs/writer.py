@@ -12,6 +12,7 @@ from typing import Any, Self
 
 from slabio import activity
 from slabio.construct import with_distarrays
+from slabio.engine.storage.probing import is_folder
 from slabio.file_formats import registry
 from slabio.labels import step_coordinate
 from slabio.loading.catalogs import warn
@@ -229,7 +230,7 @@ class Writer:
             raise ValueError(f'{path}: rewind= continues a file, so it needs mode="a"')
         folder = os.path.dirname(path)
         # The groups of a Zarr store are made as they are needed.
-        if not (registry.is_url(path) or ".zarr/" in path or os.path.isdir(folder)):
+        if not (registry.is_url(path) or ".zarr/" in path or is_folder(folder)):
             raise FileNotFoundError(
                 errno.ENOENT, f"cannot write {path}: there is no folder {folder}"
             )

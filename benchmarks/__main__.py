@@ -10,6 +10,8 @@ from pathlib import Path
 from benchmarks import report
 
 MODULES = [
+    "steps",
+    "variables",
     "hdf5",
     "filters",
     "compression",
@@ -22,6 +24,8 @@ MODULES = [
     "pipeline",
     "csv_rows",
     "many",
+    "remote",
+    "references",
     "heat_rows",
     "cache",
     "scale",

@@ -104,12 +104,14 @@ def race(
     limit=None,
     note="",
     turns=None,
+    lists_peers=False,
 ):
     """Run `ours` and each of the `peers` (by label) in turns, after one turn that is not counted.
 
     ``before()`` runs before every call, and ``check(result)`` after each contender's first; both
     are off the clock. A contender that times itself, as `elsewhere` does, returns a `Timing`.
-    `limit` does only what no implementation can avoid. `note` may be a function.
+    `limit` does only what no implementation can avoid. `note` may be a function. With
+    `lists_peers`, the note gives the ratios to the slower peers too.
     """
     contenders = {"slabio": ours, **peers, **({"limit": limit} if limit else {})}
     timings = {label: [] for label in contenders}
@@ -132,6 +134,7 @@ def race(
         )
 
     peer = min(peers, key=ratio)
+    others = [f"{ratio(label):.3g}× {label}" for label in peers if lists_peers and label != peer]
     peaks = [timing.peak for timing in mine if timing.peak is not None]
     return Row(
         name,
@@ -141,7 +144,7 @@ def race(
         nbytes,
         max(peaks, default=None),
         ratio("limit") if limit else None,
-        note() if callable(note) else note,
+        "; ".join(filter(None, [*others, note() if callable(note) else note])),
     )
 
 

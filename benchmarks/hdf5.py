@@ -41,12 +41,19 @@ def read_netcdf4(path):
         return file["v"][...]
 
 
+def read_hidefix(path):
+    import hidefix
+
+    dataset = hidefix.Index(path).dataset("v")
+    return dataset[tuple(slice(0, int(n)) for n in dataset.shape())]
+
+
 def reads(name, path, values, peers, limit, cold=True, turns=None):
     def ours():
         return slabio.load(path, "v").local
 
     peers = {label: partial(read, path) for label, read in peers.items()}
-    common = {"check": equal_to(values), "nbytes": values.nbytes}
+    common = {"check": equal_to(values), "nbytes": values.nbytes, "lists_peers": True}
     yield race(name, ours, peers, limit=limit, turns=turns, **common)
     if cold:
         before = partial(evict, path)
@@ -119,7 +126,8 @@ def rows(folder):
             write(source, values, chunks)
             inflate, deflate = gzip_alone(values, chunks, LEVEL)
             name, large = f"{format} gzip, {size} chunks", size == "1 MiB"
-            yield from reads(f"{name}: read", source, values, {peer: read}, inflate, large)
+            readers = {peer: read, "hidefix": read_hidefix}
+            yield from reads(f"{name}: read", source, values, readers, inflate, large)
             options = {"compression": "gzip", "level": LEVEL, "chunks": chunks}
             peers = {peer: partial(write, chunks=chunks)}
             yield writes(f"{name}: write", target, values, peers, read, deflate, **options)

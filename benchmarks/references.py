@@ -95,15 +95,15 @@ def indexing(folder, paths, values, server=None):
     traffic = Traffic(server)
     if server:
         contenders = {label: traffic.counted(label, work) for label, work in contenders.items()}
-    return race(
+    row = race(
         f"Index {FILES:,} {'remote' if server else 'local'} netCDF files",
         contenders.pop("slabio"),
         contenders,
         before=partial(remove, target),
         check=lambda _: equal_to(values[::97])(slabio.open(target)["v"][::97]),
-        note=traffic.note,
         turns=1,
     )
+    return traffic.noted(row) if server else row
 
 
 def opening(folder, paths, values):

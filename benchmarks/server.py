@@ -12,7 +12,7 @@ import sys
 import threading
 import time
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from http.client import HTTPConnection
 from pathlib import Path
 from urllib.parse import unquote
@@ -57,11 +57,11 @@ class Traffic:
 
         return run
 
-    def note(self):
-        return "; ".join(
-            f"{label}: {requests} requests, {nbytes / 2**20:.1f} MiB"
-            for label, (requests, nbytes) in self.counts.items()
-        )
+    def noted(self, row):
+        """The row, with the traffic of slabio and of the fastest peer in its note."""
+        counts = [self.counts[label] for label in ("slabio", row.peer)]
+        ours, theirs = (f"{asked:,} requests, {n / 2**20:.1f} MiB" for asked, n in counts)
+        return replace(row, note=f"{ours}; the peer: {theirs}")
 
 
 @contextmanager

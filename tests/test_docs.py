@@ -80,12 +80,16 @@ def test_the_reference_says_of_each_call_whether_it_is_collective():
     rows = re.findall(r"^\| (`.*?) \| (?:yes|no|for a|for all)\b", page, re.MULTILINE)
     listed = set(re.findall(r"`(?:\w*\.)?(\w+)", " ".join(rows)))
     names = {name for name in slabio.__all__ if inspect.isfunction(getattr(slabio, name))}
-    for kind in (slabio.DistArray, slabio.Dataset, slabio.Variable, slabio.Layout):
+    for kind in (slabio.DistArray, slabio.Dataset, slabio.Variable, slabio.Layout, slabio.Writer):
         names |= {name for name in vars(kind) if not name.startswith("_")}
     assert names - listed == set()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    links = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
-    assert [link for link in links if not (page.parent / link).exists()] == []
+    for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)", page.read_text()):
+        target = page.parent / name if name else page
+        assert target.exists(), name
+        headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
+        anchors = [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
+        assert not anchor or anchor in anchors, f"{name}#{anchor}"

@@ -7,11 +7,10 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from slabio.engine.held.holding import Holding
 from slabio.engine.storage.ranges import DISK, Access
 from slabio.geometry.grid import Grid, row_block
 from slabio.geometry.index import (
@@ -33,6 +32,9 @@ from slabio.geometry.index import (
 )
 from slabio.parallel.scratch import Scratch
 from slabio.schema import Schema
+
+if TYPE_CHECKING:
+    from slabio.engine.held.holding import Holding
 
 TILE_BYTES = 8 * 2**20
 """The size of a tile: the buffer for cells that cannot be read straight into their place."""

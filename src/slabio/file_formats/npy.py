@@ -16,13 +16,13 @@ from slabio.engine.commit.staging import Stage
 from slabio.engine.sink import Sink
 from slabio.engine.storage.output import OutputFile
 from slabio.engine.storage.ranges import File
-from slabio.engine.strided.layout import RawLayout, c_strides
+from slabio.engine.strided.layout import RawLayout
 from slabio.engine.strided.sink import RawSink
 from slabio.engine.strided.source import RawSource, check_extent
 from slabio.errors import FormatError
 from slabio.file_formats.base import UNNAMED, Ability, Catalog, FileWriter, Plan
 from slabio.file_formats.single import FileFormat
-from slabio.geometry.index import Shape
+from slabio.geometry.index import Shape, c_strides
 from slabio.schema import Schema, default_dims, native
 
 _LONGEST_HEADER = 2**20

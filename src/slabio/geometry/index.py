@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias, TypeGuard
 
@@ -146,3 +147,8 @@ def put(array: Array, keys: Sequence[Key], values: Array) -> None:
         array[(*keys, ...)] = values
     else:
         array[np.ix_(*(np.arange(n)[k] for k, n in zip(keys, array.shape, strict=True)))] = values
+
+
+def c_strides(shape: Shape, itemsize: int) -> Shape:
+    """Return the strides in bytes of a C-ordered array."""
+    return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))

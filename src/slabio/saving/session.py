@@ -13,7 +13,7 @@ from functools import partial
 
 from slabio import activity
 from slabio.engine.collective.lanes import Track
-from slabio.engine.collective.routing import ROUND_BYTES, Slabs
+from slabio.engine.collective.routing import Slabs
 from slabio.engine.collective.stepping import Blocks, Stepper
 from slabio.engine.sink import Sink
 from slabio.engine.storage.output import Outputs, may_use_threads, uses_mpiio
@@ -59,7 +59,6 @@ class Session:
         contents: Contents,
         budget: Budget | None,
         *,
-        nbytes: int = ROUND_BYTES,
         progress: Progress | None = None,
         drain: bool = False,
     ) -> None:
@@ -86,7 +85,7 @@ class Session:
             whole = {name: pair for name, pair in jobs.items() if pair[0].stored is None}
             if whole or not jobs:
                 scratch_file = None if folder is None else self._target.scratch_file
-                writer, items = self._target.writer, contents.items
+                writer, items, nbytes = self._target.writer, contents.items, settings.round_bytes
                 write_all(steps, items, whole, self._files, writer, scratch_file, nbytes, progress)
             if len(whole) < len(jobs):
                 self._begin_steps(

@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from slabio.engine.collective.routing import ROUND_BYTES
+from slabio.engine.sizes import parse_size
 from slabio.engine.storage.probing import status
 from slabio.file_formats import registry
 from slabio.file_formats.base import Ability, Format
@@ -73,6 +75,8 @@ class Settings:
     pack: Any = None
     variables: Mapping[str, Mapping[str, Any]] | None = None
     """The options of single variables, which `of` applies over those of the call."""
+    memory: Any = None
+    """The budget of each rank, for values that are read or computed while they are written."""
     losses: Losses | None = None
     replaces: bool = False
     """Whether an append starts the file afresh, as the first one of a `Writer` may."""
@@ -84,6 +88,14 @@ class Settings:
         """Whether the save keeps what the file already holds."""
         keeps = self.mode == "a" or self.append is not None or self.needs_file
         return keeps and not self.replaces
+
+    @property
+    def round_bytes(self) -> int:
+        """The values that a rank takes at a time.
+
+        The budget holds three things: a tile, its encoded form, and the buffers for reading.
+        """
+        return ROUND_BYTES if self.memory is None else parse_size(self.memory) // 3
 
     @property
     def needs_file(self) -> bool:
@@ -99,6 +111,8 @@ class Settings:
             raise TypeError(f"{path}: append takes the name of a dimension, not {self.append!r}")
         if self.region is not None and (self.append is not None or self.mode == "x"):
             raise ValueError(f'{path}: region= goes with neither append= nor mode="x"')
+        if self.memory is not None:
+            parse_size(self.memory)
         storage = {key: getattr(self, key) for key in _PER_VARIABLE if key not in _FORMAT_OPTIONS}
         variables = _checked_variables(self.variables, path)
         return replace(self, path=path, variables=variables, **_checked_storage(storage, path))

@@ -53,14 +53,8 @@ _turn = threading.Lock()
 
 
 def store(
-    steps: Steps,
-    contents: Contents,
-    settings: Settings,
-    *,
-    nbytes: int = ROUND_BYTES,
-    progress: Progress | None = None,
+    steps: Steps, contents: Contents, settings: Settings, progress: Progress | None = None
 ) -> None:
-    """Write `contents`, with about `nbytes` of values in memory at a time on each rank."""
     paused = _paused.pop(settings.path, None)
 
     def choose() -> tuple[Steady | None, int, int]:
@@ -84,8 +78,10 @@ def store(
         if paused is not None:
             paused.session.abandon()
     session = Session(steps, settings)
-    budget = None if way == _Way.METERED else Budget(min(nbytes, ROUND_BYTES), ROUND_BYTES)
-    session.begin(contents, budget, nbytes=nbytes, progress=progress, drain=True)
+    budget = (
+        None if way == _Way.METERED else Budget(min(settings.round_bytes, ROUND_BYTES), ROUND_BYTES)
+    )
+    session.begin(contents, budget, progress=progress, drain=True)
     stepper = session.stepper
     if stepper is None or stepper.slab_bytes > _MOST_BYTES or len(stepper.tracks) > _MOST_VARIABLES:
         session.commit()

@@ -8,7 +8,6 @@ from dataclasses import fields, replace
 from functools import partial
 from typing import Any, Literal
 
-from slabio.engine.sizes import parse_size
 from slabio.engine.storage.probing import is_file
 from slabio.file_formats import registry
 from slabio.file_formats.base import Ability, Format
@@ -87,9 +86,8 @@ def convert(
     """
     with collective_call("convert", target, as_comm(comm)) as steps:
         given = {key: options.pop(key) for key in _SETTINGS & set(options)}
-        settings = steps.agree(lambda: Settings(target, format=format, **given).normalised())
-        # The budget holds three things: a tile, its encoded form, and the buffers for reading.
-        nbytes = steps.agree(lambda: parse_size(memory) // 3)
+        given |= {"format": format, "memory": memory}
+        settings = steps.agree(lambda: Settings(target, **given).normalised())
         writer = registry.by_name(steps.from_root(lambda: settings.choose_format().name))
         # Listed once, because an iterator of paths would be used up by the first request.
         source = steps.agree(partial(_listed, source))
@@ -125,7 +123,7 @@ def convert(
             steps,
             lambda: replace(make({**reading, **(source_options or {})}), companions=companions),
             select=select,
-            memory=nbytes,
+            memory=settings.round_bytes,
             rename=rename,
             unsupported=unsupported,
         )
@@ -144,7 +142,7 @@ def convert(
             contents = screened(contents, settings_for(contents), writer, skip)
             return contents, settings_for(contents)
 
-        store(steps, *steps.agree(prepare), nbytes=nbytes, progress=progress)
+        store(steps, *steps.agree(prepare), progress=progress)
 
 
 def _skips(unsupported: Any) -> bool:

@@ -17,7 +17,7 @@ from slabio.saving.storing import store
 
 _SETTINGS = (
     *("mode", "append", "region", "dtype", "chunks", "compression", "level", "fill_value"),
-    *("keepbits", "max_error", "pack", "variables", "durable", "format"),
+    *("keepbits", "max_error", "pack", "variables", "memory", "durable", "format"),
 )
 
 
@@ -39,6 +39,7 @@ def save(
     pack: Any = None,
     variables: Mapping[str, Mapping[str, Any]] | None = None,
     attrs: Mapping[str, Any] | None = None,
+    memory: int | str | None = None,
     durable: bool = False,
     format: str | None = None,
     comm: Any = None,
@@ -83,6 +84,8 @@ def save(
         `compression`, `level`, ``shuffle``, `fill_value`, `keepbits`, `max_error` and `pack`.
     attrs
         The file's global attributes.
+    memory
+        The budget of each rank for a lazy xarray or dask object, in bytes or as ``"256MiB"``.
     durable
         Sync a new file to disk too. One that replaces or updates another always is.
     format
@@ -119,6 +122,7 @@ def save(
             max_error=max_error,
             pack=pack,
             variables=variables,
+            memory=memory,
             durable=durable,
             format=format,
             **options,

@@ -11,8 +11,7 @@ import numpy as np
 from slabio.engine.chunked.chunks import ChunkCodec
 from slabio.engine.held.cache import OVERHEAD, ChunkCache
 from slabio.engine.native import kernels
-from slabio.engine.strided.layout import RawLayout
-from slabio.geometry.index import Array, as_array
+from slabio.geometry.index import Array
 from slabio.parallel.cores import threads
 from slabio.schema import Schema
 
@@ -31,7 +30,7 @@ Result: TypeAlias = Array | Literal[False] | None
 """None if the kernel gives up, and False if a file has another stamp than it was told."""
 
 _MOST_AXES = 8
-_MOST_STRIDED, _MOST_CHUNKED = 2**22, 2**27
+MOST_STRIDED, _MOST_CHUNKED = 2**22, 2**27
 """Beyond these bytes a selection is left to the general path, which is made for bulk."""
 
 
@@ -97,17 +96,6 @@ def has_plain_cells(dtype: np.dtype[Any]) -> bool:
     return dtype.itemsize > 0 and not (dtype.hasobject or dtype.subdtype or dtype.kind == "T")
 
 
-def strided_plan(schema: Schema, layout: RawLayout, base: int) -> Plan | None:
-    """`base` is added to the layout's offsets."""
-    grid = layout.grid
-    if not suits(schema, layout.dtype) or grid.shape != schema.shape:
-        return None
-    axes = [(n, 0, count) for n, count in zip(grid.shape, grid.counts, strict=True)]
-    edges = b"".join([_packed(as_array(edges)[:-1]) for edges in grid.edges])
-    tables = _packed(axes), edges, _packed(layout.strides), _packed(layout.offsets + base)
-    return Plan(Kind.STRIDED, *_cells(schema, layout.dtype), *tables, _MOST_STRIDED)
-
-
 def decoders_of(codec: ChunkCodec) -> tuple[bytes, ...] | None:
     """The codec's filters as the kernel calls them, or None unless it can call them all."""
     found = [step.decoding_kernel() for step in codec.filters]
@@ -124,10 +112,10 @@ def cached_plan(schema: Schema, codec: ChunkCodec, cache: ChunkCache, token: int
         return None
     return Plan(
         Kind.CACHED,
-        *_cells(schema, codec.dtype),
-        axes=_packed(axes),
+        *cell_fields(schema, codec.dtype),
+        axes=packed(axes),
         edges=b"",
-        strides=_packed(codec.strides),
+        strides=packed(codec.strides),
         table=b"",
         most_bytes=_MOST_CHUNKED,
         chunk_bytes=codec.nbytes,
@@ -141,13 +129,13 @@ def cached_plan(schema: Schema, codec: ChunkCodec, cache: ChunkCache, token: int
     )
 
 
-def _cells(
+def cell_fields(
     schema: Schema, stored: np.dtype[Any]
 ) -> tuple[Callable[..., Array], np.dtype[Any], int, bool]:
     return np.empty, schema.dtype, stored.itemsize, stored != schema.dtype
 
 
-def _packed(numbers: Any) -> bytes:
+def packed(numbers: Any) -> bytes:
     return np.asarray(numbers, np.int64).tobytes()
 
 

@@ -26,10 +26,9 @@ from slabio.engine.native import kernels
 from slabio.engine.source import Source, read
 from slabio.engine.storage.files import FileRef
 from slabio.engine.storage.ranges import Access, File, Window
-from slabio.engine.strided.layout import RawLayout, c_strides
 from slabio.errors import FormatError
 from slabio.geometry.grid import BlockIndex, Grid, block_of, inner_of, outer_of
-from slabio.geometry.index import Array, Indices, are_ranges, as_key, simplify
+from slabio.geometry.index import Array, Indices, are_ranges, as_key, c_strides, simplify
 
 
 class Held(Source):
@@ -75,18 +74,6 @@ class Held(Source):
 
     def _read_slowly(self, indices: Indices, out: Array) -> None:
         self.base.read(indices, out)
-
-
-class HeldStrided(Held):
-    """Uncompressed cells. The system's page cache keeps them, so no other cache does."""
-
-    def __init__(self, base: Source, holding: Holding, file: File, layout: RawLayout) -> None:
-        super().__init__(base, holding, file)
-        self._layout = layout
-
-    def _make_plan(self, stacked: bool) -> None:
-        self._plan = plans.strided_plan(self.schema, self._layout, self._offset)
-        self._is_planned = True
 
 
 class HeldChunks(Held):

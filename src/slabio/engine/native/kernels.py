@@ -5,13 +5,15 @@ No source may overlap its target.
 
 from __future__ import annotations
 
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
 from slabio import activity
-from slabio.engine.storage.ranges import RangeReader
 from slabio.geometry.index import Array, Key, put, take
+
+if TYPE_CHECKING:
+    from slabio.engine.storage.ranges import RangeReader
 
 try:
     from slabio.engine.native import _copies, _kernels

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,16 +15,12 @@ from slabio.geometry.index import (
     Array,
     Box,
     Shape,
+    c_strides,
     cells_of,
 )
 
 
 @functools.lru_cache(maxsize=256)
-def c_strides(shape: Shape, itemsize: int) -> Shape:
-    """Return the strides in bytes of a C-ordered array."""
-    return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-
-
 def is_dense(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> bool:
     """Tell whether cells with these strides lie back to back in C order."""
     packed = c_strides(tuple(shape), itemsize)

@@ -60,7 +60,7 @@ class RawSource(Source):
         return True
 
     def held(self, holding: Holding) -> Source:
-        from slabio.engine.held.sources import HeldStrided  # It imports the codecs.
+        from slabio.engine.strided.held import HeldStrided  # It imports the codecs.
 
         return HeldStrided(self, holding, self.file, self.layout)
 

@@ -16,10 +16,10 @@ from typing import Any, TypeVar
 import numpy as np
 
 from slabio.engine.storage.ranges import File, RangeReader
-from slabio.engine.strided.layout import RawLayout, c_strides
+from slabio.engine.strided.layout import RawLayout
 from slabio.engine.strided.source import check_extent
 from slabio.errors import FormatError
-from slabio.geometry.index import Array, Shape
+from slabio.geometry.index import Array, Shape, c_strides
 
 T = TypeVar("T")
 

@@ -22,11 +22,10 @@ from slabio.engine.held.sources import HeldChunks
 from slabio.engine.held.stamps import stamp_at
 from slabio.engine.source import Source
 from slabio.engine.storage.stores import Store
-from slabio.engine.strided.layout import c_strides
 from slabio.file_formats.zarr.layout import Layout
 from slabio.file_formats.zarr.shards import parse_index
 from slabio.geometry.grid import BlockIndex
-from slabio.geometry.index import Array, Shape
+from slabio.geometry.index import Array, Shape, c_strides
 
 _EXTENT = struct.Struct("=qq")
 _shard_indexes = ChunkCache(32 * 2**20)

@@ -157,6 +157,7 @@ def test_how_a_source_is_named(lines, path, shown):
 SAVE = "import slabio; slabio.save(slabio.from_local([1.0]), 'a.npy')"
 
 
+@pytest.mark.sweep
 def test_the_environment_turns_it_on_for_rank_0_or_for_all(mpi, tmp_path):
     def ranks_heard(level):
         err = mpi(2, "-c", SAVE, env={"SLABIO_LOG": level}, cwd=tmp_path).stderr
@@ -194,6 +195,7 @@ array.gather()
 """
 
 
+@pytest.mark.sweep
 def test_a_rank_that_waits_says_so_once_a_call(mpi, tmp_path):
     np.save(tmp_path / "a.npy", np.ones(4))
     err = mpi(2, "-c", LATE, cwd=tmp_path).stderr

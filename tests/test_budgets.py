@@ -63,6 +63,7 @@ def peak_of(script, mpi, folder, ranks, memory, target, options, **storage):
     return max(peaks)
 
 
+@pytest.mark.sweep
 def test_a_stream_and_a_writer(mpi, tmp_path):
     peak = peak_of(STREAM, mpi, tmp_path, 2, 16, "b.nc", {}, chunksizes=(1, 256, 512))
     assert peak <= 1.5 * 16 + 32

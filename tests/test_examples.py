@@ -4,12 +4,14 @@ import h5py
 import matplotlib.image
 import netCDF4
 import numpy as np
+import pytest
 
 from tests.support import ROOT, assert_same
 
 DEMO, CHECKPOINTS = ROOT / "examples/demo.py", ROOT / "examples/checkpoints.py"
 
 
+@pytest.mark.sweep
 def test_demo(mpi, tmp_path):
     out = mpi(2, DEMO, cwd=tmp_path).stdout
     assert "rank 1 holds z 0:16, y 450:900, x 0:1200" in out
@@ -26,6 +28,7 @@ def test_demo(mpi, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["out"]
 
 
+@pytest.mark.sweep
 def test_demo_on_a_file_of_the_user(mpi, tmp_path):
     np.save(tmp_path / "line.npy", np.arange(5))
     assert "all 5 cells are the same" in mpi(2, DEMO, "line.npy", cwd=tmp_path).stdout

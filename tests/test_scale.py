@@ -63,6 +63,7 @@ if path.endswith(".npy"):
 """
 
 
+@pytest.mark.sweep
 def test_memory_follows_the_slab(mpi, tmp_path):
     mpi(2, "-c", MEMORY, tmp_path)
 
@@ -84,6 +85,7 @@ def test_beyond_four_gibibytes(mpi, folder, name, options, transport):
 
 
 @pytest.mark.parametrize("ranks", [2, 4, 8, 16] if SOAK else [4])
+@pytest.mark.sweep
 def test_bytes_follow_the_slab_and_calls_come_in_rounds(mpi, folder, ranks):
     storages = list(scale.STORAGE) if SOAK else ["HDF5 gzip", "NPY"]
     small, large = (

@@ -197,6 +197,7 @@ def test_a_stream_goes_on_while_its_file_grows(tmp_path):
     assert len(slabio.open(path)["v"]) == len(VALUES) + len(parts)
 
 
+@pytest.mark.sweep
 def test_the_example_of_anomalies(mpi, tmp_path):
     mpi(2, ROOT / "examples/anomalies.py", "--memory=2MiB", cwd=tmp_path)
     with (

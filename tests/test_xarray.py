@@ -197,6 +197,7 @@ def test_a_changed_file_is_not_misread(tmp_path):
         array.load()
 
 
+@pytest.mark.sweep
 def test_dask_threads_and_a_cluster(tmp_path, monkeypatch):
     from distributed import Client, LocalCluster
 

@@ -95,6 +95,7 @@ def selections(draw, shape):
 
 @settings(max_examples=3000 if SOAK else 60)
 @given(options=layouts(), in_memory=st.booleans(), data=st.data())
+@pytest.mark.sweep
 def test_any_selection_is_read_and_written_as_numpy_does(options, in_memory, data):
     with tempfile.TemporaryDirectory() as folder:
         store = MemoryStore() if in_memory else LocalStore(folder)

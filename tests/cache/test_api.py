@@ -308,6 +308,7 @@ def bytes_moved():
 
 
 @pytest.mark.skipif(not os.path.exists("/proc/self/io"), reason="needs Linux's I/O counters")
+@pytest.mark.sweep
 def test_the_io_of_an_entry_does_not_grow_with_the_cache(path):
     costs, count = [], 0
     for size in 300, 50_000 if SOAK else 2400:

@@ -31,6 +31,7 @@ def check_workers(path):
 
 
 @pytest.mark.parametrize("how", ["threads", "fork", "spawn"])
+@pytest.mark.sweep
 def test_workers_lose_and_double_nothing(program, path, how):
     program("workers", how, path)
     check_workers(path)
@@ -42,11 +43,13 @@ def test_unrelated_jobs_create_and_share_a_file(program, path):
     check_workers(path)
 
 
+@pytest.mark.sweep
 def test_ranks_share_a_file_and_each_loads_its_own_entries(mpi, path):
     mpi(WORKERS, "-m", "mpi4py", "-m", "tests.cache.ranks", path)
     check_workers(path)
 
 
+@pytest.mark.sweep
 def test_the_sweep_resumes_after_a_kill(mpi, path):
     assert mpi(2, "examples/sweep.py", path, "--kill-after", 4, check=False).returncode != 0
     kept = describe(path)["pendulum"]

@@ -14,6 +14,7 @@ def facts(result):
     return dict(line.split(None, 1) for line in result.stdout.splitlines() if line)
 
 
+@pytest.mark.sweep
 def test_a_sound_set_up(mpi):
     result = mpi(2, *DOCTOR, env={"SLABIO_THREADS": "1", "SLABIO_IO": "mpiio"})
     found = facts(result)

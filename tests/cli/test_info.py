@@ -94,6 +94,7 @@ def test_text_from_files_stays_text(cli):
     assert variable["attrs"] == {"[b]note": value}
 
 
+@pytest.mark.sweep
 def test_every_real_file(cli, data):
     paths = [p for p in sorted((data / "corpus").iterdir()) if p.suffix != ".tsv"]
     for path in [*paths, data / "parflow/run-2x2x1/LW.out.pfmetadata"]:

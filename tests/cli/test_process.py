@@ -39,6 +39,7 @@ def test_version_and_no_arguments(cli):
     assert "see slabio --help" in cli("frobnicate", status=2).err
 
 
+@pytest.mark.sweep
 def test_ranks_print_once_what_one_process_prints(mpi, cli, tmp_path, monkeypatch):
     values = np.random.default_rng(0).normal(size=(60, 50, 40))
     np.save("a.npy", values)
@@ -119,6 +120,7 @@ SIGNALS = [(2, signal.SIGINT), (2, signal.SIGTERM), (0, signal.SIGTERM), (0, sig
 
 
 @pytest.mark.parametrize(("ranks", "number"), SIGNALS if support.SOAK else SIGNALS[:2])
+@pytest.mark.sweep
 def test_a_signal_leaves_nothing_behind(tmp_path, endless, ranks, number):
     launch = [support.launcher(), "-n", str(ranks)] if ranks else []
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}

@@ -192,6 +192,7 @@ def mount_small_disk(path, size):
     )
 
 
+@pytest.mark.sweep
 def test_a_full_disk(scratch):
     """It runs full after each number of pages in turn, until the save has room."""
 

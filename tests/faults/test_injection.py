@@ -19,8 +19,8 @@ FULL = [
 ]
 QUICK = [
     (0, "posix", "fail", 12, ""),
-    (3, "mpiio", "fail", 40, "hdf5 netcdf zarr pfb csv"),
-    (3, "posix", "interrupt", 40, "netcdf"),
+    pytest.param(3, "mpiio", "fail", 40, "hdf5 netcdf zarr pfb csv", marks=pytest.mark.sweep),
+    pytest.param(3, "posix", "interrupt", 40, "netcdf", marks=pytest.mark.sweep),
 ]
 
 

@@ -15,6 +15,7 @@ from tests.support import SOAK
     ("when", "number"),
     [("moments", 200), ("steps", 1)] if SOAK else [("moments", 2), ("steps", 30)],
 )
+@pytest.mark.sweep
 def test_the_path_holds_one_whole_version(mpi, scratch, when, number):
     arguments = ["-m", "tests.faults.killer", scratch, when, number]
     counts = json.loads(mpi(0, *arguments, timeout=7000 if SOAK else 600).stdout)

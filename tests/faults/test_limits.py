@@ -26,6 +26,7 @@ def test_a_slab_larger_than_memory_is_refused(tmp_path, shape, select):
 
 
 @pytest.mark.parametrize("suffix", [".h5", ".nc", ".zarr"])
+@pytest.mark.sweep
 def test_dimensions_and_nesting(folder, suffix):
     path, name = folder / f"a{suffix}", "g/" * 64 + "v"
     slabio.save(np.ones((1,) * 32), path, name, compression="gzip")

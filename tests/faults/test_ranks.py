@@ -17,6 +17,7 @@ SETTINGS = [("mpiio", "funneled"), ("posix", "multiple")]
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
 @pytest.mark.timeout(7200)
 @pytest.mark.parametrize(("transport", "level"), SETTINGS if SOAK else SETTINGS[:1])
+@pytest.mark.sweep
 def test_real_faults_on_three_ranks(mpi, scratch, transport, level):
     # A round is four collective calls, on a communicator of its own.
     rounds = 2500 if SOAK else 10

@@ -114,6 +114,7 @@ def refuse(*_, **__):
 @pytest.mark.parametrize(
     ("kind", "call"), [("zarr", "replace"), ("zarr", "region"), ("pfb", "replace")]
 )
+@pytest.mark.sweep
 def test_renames_that_go_on_failing(tmp_path, monkeypatch, kind, call, links):
     """On a file system that cannot exchange two names, as NFS cannot."""
     scene, rename = Scene(kind, call, tmp_path).build(), os.rename

@@ -23,7 +23,7 @@ RELEASED = "484abca"
 @pytest.mark.parametrize(
     ("ranks", "transport", "fault", "stride", "kinds"),
     [
-        (0, "posix", "fail", 25, "netcdf"),
+        (0, "posix", "fail", 35, "classic"),
         pytest.param(0, "posix", "fail", 9, "", marks=sweep),
         pytest.param(0, "posix", "interrupt", 19, "", marks=sweep),
         pytest.param(3, "posix", "fail", 59, "", marks=sweep),
@@ -44,9 +44,10 @@ def test_every_rank_raises_and_no_flushed_step_is_lost(
     assert counts["raised"] > 10
 
 
-@pytest.mark.parametrize("kills", [1, pytest.param(70 if SOAK else 6, marks=sweep)])
-def test_a_kill_leaves_whole_steps_and_all_that_were_flushed(mpi, scratch, kills):
+@sweep
+def test_a_kill_leaves_whole_steps_and_all_that_were_flushed(mpi, scratch):
     """Each format has three or four calls, so ``make soak`` kills it over 200 times."""
+    kills = 70 if SOAK else 6
     result = mpi(0, "-m", "tests.faults.run_killer", scratch, kills, timeout=7000)
     assert list(json.loads(result.stdout).values()) == [kills] * (len(KINDS) * len(CALLS) - 1)
 

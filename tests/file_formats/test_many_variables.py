@@ -23,6 +23,7 @@ def reads_to_add(path, groups):
 
 
 @pytest.mark.parametrize("suffix", [".h5", ".nc"])
+@pytest.mark.sweep
 def test_adding_costs_the_same_in_a_file_of_many_groups(folder, suffix):
     reads_to_add(folder / f"imports{suffix}", 1)
     few, many = (reads_to_add(folder / f"{n}{suffix}", n) for n in (10, 1000))

@@ -215,6 +215,7 @@ def test_formats_without_extents(folder, suffix, reason):
 
 @pytest.mark.collective
 @both_forms
+@pytest.mark.sweep
 def test_a_changed_or_missing_source_is_noticed(folder, form):
     paths, index = on_root(lambda: write_months(folder, **GZIP)), folder / f"i{form}"
     slabio.index(paths, index, concat="time")

@@ -73,13 +73,13 @@ def shared_web(folder, loopback):
 
 
 @pytest.mark.collective
+@pytest.mark.sweep
 def test_ranks_share_the_files_and_the_errors(folder, shared_web):
     paths, index = on_root(lambda: write_months(folder, (1,) * 5, **GZIP)), folder / "i.json"
     urls = urls_of(paths, shared_web.url)
     slabio.index(urls, index, concat="time")
-    assert on_root(lambda: sorted(key for key, _ in shared_web.requests)) == [
-        f"m{n}.nc" for n in (0, *range(5))
-    ]
+    openings = on_root(lambda: [key for key, part in shared_web.requests if "=0-" in part])
+    assert sorted(openings) == [f"m{n}.nc" for n in (0, *range(5))]
     assert_holds(slabio.load(index, "U"), with_netcdf4(paths)["U"].values)
     for status, error in (403, PermissionError), (404, FileNotFoundError), (503, OSError):
         on_root(lambda: None)

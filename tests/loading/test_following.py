@@ -250,6 +250,7 @@ def poll(folder, kind, how, versions):
 
 
 @pytest.mark.parametrize(("kind", "how"), [("netcdf4", "save"), ("zarr", "1")])
+@pytest.mark.sweep
 def test_polling_a_running_job(folder, kind, how):
     poll(folder, kind, how, 8)
 

@@ -190,6 +190,7 @@ def test_scattered_parts_of_one_file_are_fetched_side_by_side(web, name):
     assert len(waiting) >= 8 and not together.broken
 
 
+@pytest.mark.sweep
 def test_each_rank_fetches_only_its_own_chunks(web, mpi):
     values = np.random.default_rng(0).normal(size=(12, 30_000))
     with h5py.File(web.folder / "a.h5", "w") as file:

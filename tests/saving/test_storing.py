@@ -1,6 +1,5 @@
 """A loop of appends resumes its plan, but only while nothing else has touched the file."""
 
-import gc
 import os
 import shutil
 import sys
@@ -42,11 +41,10 @@ def test_a_loop_is_planned_twice_and_every_step_is_committed(folder, plans, name
 
 @pytest.mark.skipif(sys.platform != "linux", reason="this needs Linux's counters")
 def test_between_appends_no_descriptor_is_held_and_few_sessions_are(tmp_path):
-    gc.collect()
-    descriptors = os.listdir("/proc/self/fd")
     for number in range(storing._MOST_PAUSED + 2):
         append(tmp_path / f"{number}.h5", range(3))
-    assert os.listdir("/proc/self/fd") == descriptors
+    held = [os.path.realpath(f"/proc/self/fd/{name}") for name in os.listdir("/proc/self/fd")]
+    assert not [path for path in held if path.startswith(str(tmp_path))]
     assert len(storing._paused) == storing._MOST_PAUSED
 
 

@@ -57,6 +57,7 @@ def test_an_error_is_every_ranks_and_the_old_file_stays(folder, comm):
 @pytest.mark.parametrize(
     "ending", ["", "slabio.world().mpi and __import__('mpi4py').MPI.Finalize()"]
 )
+@pytest.mark.sweep
 def test_the_process_waits_at_exit_and_tells_of_errors_that_nobody_saw(mpi, tmp_path, ending):
     script = f"""if True:
         import time, slabio

@@ -81,16 +81,11 @@ def poll(path, library, how, versions, **options):
             assert seen() >= versions
 
 
-@pytest.mark.parametrize(("library", "how"), [*zip(POLLERS, ["Writer", "save"] * 2, strict=True)])
-def test_a_poller(tmp_path, library, how):
-    poll(tmp_path / "a.nc", library, how, 6, compression="gzip", chunks={"time": 4})
-
-
 @pytest.mark.sweep
 @pytest.mark.parametrize("options", [{}, {"compression": "gzip", "chunks": {"time": 4}}])
 @pytest.mark.parametrize("how", ["Writer", "save"])
 @pytest.mark.parametrize("library", POLLERS)
-def test_a_poller_for_long(tmp_path, library, how, options):
+def test_a_poller(tmp_path, library, how, options):
     poll(tmp_path / "a.nc", library, how, 40, **options)
 
 

@@ -135,6 +135,7 @@ def test_a_writer_keeps_no_reference_to_the_callers_arrays(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["a.nc", "a.zarr"])
+@pytest.mark.sweep
 def test_a_late_step_costs_what_an_early_one_does_and_memory_stays(tmp_path, name):
     data, costs, held = {"h": RUN[0], "mass": 1.0}, [], []
     with slabio.Writer(tmp_path / name, durable=False, flush_every=10**9) as out:
@@ -187,11 +188,13 @@ SOLVER = """if True:
 
 
 @pytest.mark.parametrize("ending", ["", "MPI.Finalize()"])
+@pytest.mark.sweep
 def test_a_writer_that_is_never_closed_commits_at_the_end(mpi, tmp_path, ending):
     mpi(2, "-c", f"{SOLVER}\n{ending}", tmp_path / "a.nc", "multiple")
     assert_steps(tmp_path / "a.nc", range(4))
 
 
+@pytest.mark.sweep
 def test_a_rank_that_leaves_alone_does_not_wait_for_ever(mpi, tmp_path):
     ending = """with out:
         assert not MPI.COMM_WORLD.rank, "the solver diverged"
@@ -203,6 +206,7 @@ def test_a_rank_that_leaves_alone_does_not_wait_for_ever(mpi, tmp_path):
     assert_steps(tmp_path / "a.nc", range(2))
 
 
+@pytest.mark.sweep
 def test_without_threads_in_mpi_all_is_written_in_the_foreground_with_one_warning(mpi, tmp_path):
     ending = "out.close(); assert slabio.save_async([1.0], sys.argv[1] + '.npy').done()"
     result = mpi(2, "-W", "always", "-c", f"{SOLVER}\n{ending}", tmp_path / "a.nc", "funneled")

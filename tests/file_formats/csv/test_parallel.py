@@ -139,6 +139,7 @@ def test_gzip_is_converted_in_two_passes_and_bounded_memory(tmp_path, monkeypatc
     np.testing.assert_array_equal(np.load(tmp_path / "out.npy")[:, 0], rows + 0.5)
 
 
+@pytest.mark.sweep
 def test_polars_gets_the_ranks_share_of_the_cores(mpi, tmp_path, monkeypatch):
     monkeypatch.delenv("POLARS_MAX_THREADS", raising=False)
     monkeypatch.delenv("SLABIO_THREADS", raising=False)

@@ -160,6 +160,7 @@ def test_types_that_netcdf_lacks(path, dtype):
 @pytest.mark.parametrize(
     "order", list(itertools.permutations(["h5py", "netCDF4", "slabio"])), ids="-".join
 )
+@pytest.mark.sweep
 def test_any_import_order(mpi, tmp_path, order):
     script = f"""import {", ".join(order)}, numpy
 for codec in ("gzip", "zstd", "blosc"):

@@ -116,6 +116,7 @@ JSON = st.recursive(
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @given(st.sampled_from(list(places_in(full_metadata()))), st.sampled_from([*NAMES, ...]) | JSON)
 @memory_cap()
+@pytest.mark.sweep
 def test_fuzzed_metadata(home, place, value):
     parent = document = full_metadata()
     for key in place[:-1]:

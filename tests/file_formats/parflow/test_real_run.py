@@ -115,6 +115,7 @@ def test_the_run_as_cf_netcdf_and_back_to_parflows_bytes(data, run, folder):
 
 
 @pytest.mark.parametrize("ranks", [0, 4])
+@pytest.mark.sweep
 def test_the_example(run, folder, mpi, ranks):
     example, target = ROOT / "examples/parflow_to_netcdf.py", folder / "LW.nc"
     assert (

@@ -54,6 +54,7 @@ slabio.save(slabio.load(between, "pressure", split="x"), target, topology=(1, 1,
 """
 
 
+@pytest.mark.sweep
 def test_parflow_output_becomes_input_for_another_topology_on_three_ranks(data, folder, mpi):
     name = "run-2x2x1/LW.out.press.00001.pfb"
     mpi(3, "-c", MAIN_JOB, data / "parflow" / name, folder / "a.h5", folder / "a.pfb")

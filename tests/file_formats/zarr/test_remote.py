@@ -152,6 +152,7 @@ def test_s3_folder_marker_is_an_empty_folder(bucket):
     assert_same(zarr.open_group(bucket.store("a.zarr"), mode="r")["w"][...], VALUES)
 
 
+@pytest.mark.sweep
 def test_s3_from_several_ranks_with_storage_options(bucket, mpi):
     script = """if True:
         import sys, numpy as np, slabio
@@ -283,6 +284,7 @@ def test_bad_urls_and_options(web):
     assert not web.requests
 
 
+@pytest.mark.sweep
 def test_forked_child_gets_an_error_where_obstore_would_hang(web, mpi):
     slabio.save(np.arange(4), web.folder / "a.zarr")
     script = """if True:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,7 +19,6 @@ from slabio.geometry.index import (
 )
 
 
-@functools.lru_cache(maxsize=256)
 def is_dense(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> bool:
     """Tell whether cells with these strides lie back to back in C order."""
     packed = c_strides(tuple(shape), itemsize)
@@ -86,7 +84,6 @@ class RawLayout:
         return self.grid.refined([block[axes.index(axis)] for axis in range(len(shape))])
 
 
-@functools.lru_cache(maxsize=256)
 def _one_block(shape: Shape, strides: Shape) -> tuple[Grid, Array]:
     """Return the grid and strides of a one-block layout, which variables of one shape share."""
     table = np.array(strides, np.int64, ndmin=len(shape) + 1)

@@ -59,7 +59,7 @@ class Hdf5Writer(FileWriter):
         self._editor = Editor(self._output, track_order=self.netcdf, rdcc_nbytes=0)
         self.h5 = self._editor.h5
         self.datasets: dict[str, h5py.Dataset] = {}
-        self._groups: dict[str, h5py.Group] = {"": self.h5["/"]}
+        self._groups: dict[str, h5py.Group] = {}
         self._contiguous = ContiguousDatasets(track_order=self.netcdf)
         self._layouts: dict[str, RawLayout] = {}
         self._step_sinks: dict[str, Sink] = {}
@@ -67,6 +67,7 @@ class Hdf5Writer(FileWriter):
         self._chunks: dict[str, Shape] = {}
 
     def lay_out(self) -> Mapping[str, Sink]:
+        self._groups[""] = self.h5["/"]
         for name, attrs in self.plan.groups.items():
             self._write_attrs(self.group(name), attrs)
         self.define(self.plan.created)

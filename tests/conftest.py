@@ -8,6 +8,7 @@ import os
 import shutil
 import sys
 import tempfile
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -44,6 +45,13 @@ def pytest_runtest_makereport(item, call):
         sys.stderr.flush()
         support.abort_after_output()
     return report
+
+
+def pytest_terminal_summary(terminalreporter):
+    """One line for each reason to skip."""
+    reasons = Counter(report.longrepr[2] for report in terminalreporter.stats.get("skipped", ()))
+    for reason, count in sorted(reasons.items()):
+        terminalreporter.write_line(f"{count} skipped: {reason.removeprefix('Skipped: ')}")
 
 
 @pytest.fixture(scope="session")

@@ -267,7 +267,10 @@ def test_xarray_and_a_zip_store(tmp_path):
         assert_same(zarr.open_array(store, mode="r")[1:], dataset["v"].values[1:])
 
 
-newer = pytest.mark.skipif("read_missing_chunks" not in zarr.config.get("array"), reason="zarr 3.1")
+newer = pytest.mark.skipif(
+    "read_missing_chunks" not in zarr.config.get("array"),
+    reason="needs a newer zarr than Python 3.11 gets",
+)
 
 
 @newer

@@ -103,7 +103,7 @@ def test_the_file_is_the_same_from_any_split(folder, monkeypatch, cells, round_b
 @pytest.mark.parametrize("lengths", [(2000, 2001, 1999), (0, 5000, 1), (3000, 0, 4000), (9, 9, 0)])
 def test_rows_that_fit_in_a_round_do_not_travel(folder, comm, name, lengths):
     if comm.size == 1:
-        pytest.skip("rows travel only between ranks")
+        pytest.skip("needs several ranks")
     edges = np.cumsum([0, *np.resize(lengths, comm.size)])
     values = sample((edges[-1], 23))
     array = slabio.from_local(values[edges[comm.rank] : edges[comm.rank + 1]])

@@ -7,6 +7,7 @@ few are kept for further reads.
 
 from __future__ import annotations
 
+import atexit
 import gzip
 import io
 import os
@@ -102,6 +103,12 @@ def _copy_of(outer: File, member: str | None, path: str, limit: int) -> int:
             ):
                 _copies.pop(next(iter(_copies)))[0].close()
             return os.dup(found[0].fileno())
+
+
+@atexit.register
+def _close_copies() -> None:
+    while _copies:
+        _copies.popitem()[1][0].close()
 
 
 def _inflate(outer: File, member: str | None, path: str, limit: int) -> tuple[IO[bytes], int]:

@@ -68,7 +68,8 @@ def with_kerchunk(paths, target, server):
 
     with ThreadPoolExecutor(THREADS if server else 1) as pool:
         singles = list(pool.map(translate, paths))
-    joined = MultiZarrToZarr(singles, concat_dims=["time"], identical_dims=["lat", "lon"])
+    remote = {"remote_protocol": "http", "remote_options": {"asynchronous": True}} if server else {}
+    joined = MultiZarrToZarr(singles, concat_dims=["time"], identical_dims=["lat", "lon"], **remote)
     target.write_text(json.dumps(joined.translate()))
 
 

@@ -15,7 +15,7 @@ def _times(ratio):
 def line(row):
     if row.seconds is None:
         speed = "" if row.ratio or row.counted else "skipped"
-    elif row.nbytes:
+    elif row.nbytes and row.nbytes / row.seconds >= 10 * MIB:
         speed = f"{row.nbytes / MIB / row.seconds:,.0f} MiB/s"
     else:
         speed = f"{row.seconds:.3g} s" if row.seconds >= 1 else f"{row.seconds * 1000:.3g} ms"
@@ -45,10 +45,7 @@ def draw(rows, path):
         axes.text(end, at, f"{_times(row.ratio)} {row.peer}", fontsize=7, va="center")
     axes.set_yticks(positions, [row.name for row in rows], fontsize=8)
     axes.axvline(1, color="grey", linewidth=0.8)
-    axes.set(
-        xscale="log",
-        ylim=(-1, len(rows)),
-        xlim=(0.4, 4 * max((row.ratio for row in rows), default=1)),
-    )
+    ratios = [1, *(row.ratio for row in rows)]
+    axes.set(xscale="log", ylim=(-1, len(rows)), xlim=(min(ratios) / 2, 4 * max(ratios)))
     axes.set_xlabel("speed relative to the fastest peer (orange: slabio is slower)")
     figure.savefig(path, dpi=110)

@@ -1,5 +1,6 @@
 """The engine against xarray's own engines, and xarray's objects as input."""
 
+import os
 import pickle
 import shutil
 import warnings
@@ -17,6 +18,7 @@ from parflow.tools.io import read_pfb
 
 import slabio
 from slabio import xarray_backend
+from slabio.views.indexer import Indexer
 from tests import support
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*[Cc]onsolidated metadata")
@@ -51,10 +53,8 @@ def weather():
 @pytest.fixture
 def reads(monkeypatch):
     """The shapes that the engine has read."""
-    shapes, read = [], xarray_backend.read
-    monkeypatch.setattr(
-        xarray_backend, "read", lambda *a: shapes.append((tile := read(*a)).shape) or tile
-    )
+    shapes, read = [], Indexer.read
+    monkeypatch.setattr(Indexer, "read", lambda *a: shapes.append((tile := read(*a)).shape) or tile)
     return shapes
 
 
@@ -198,6 +198,21 @@ def test_a_changed_file_is_not_misread(tmp_path):
 
 
 @pytest.mark.sweep
+@pytest.mark.parametrize("compression", ["none", "gzip"])
+def test_many_reads_leave_no_file_open_and_notice_a_change(tmp_path, compression):
+    values, path = np.arange(240.0).reshape(6, 5, 8), tmp_path / "a.nc"
+    slabio.save(values, path, "v", compression=compression)
+    array = xr.open_dataarray(path, engine="slabio", cache=False)
+    for step in range(6):
+        support.assert_same(array[step, 1:, ::2].values, values[step, 1:, ::2])
+    assert str(path) not in [
+        os.path.realpath(f"/proc/self/fd/{name}") for name in os.listdir("/proc/self/fd")
+    ]
+    slabio.save(-values, path, "v", compression=compression)
+    with pytest.raises(OSError, match="has changed"):
+        array[0].load()
+
+
 def test_dask_threads_and_a_cluster(tmp_path, monkeypatch):
     from distributed import Client, LocalCluster
 

@@ -17,18 +17,19 @@ from xarray.backends import AbstractDataStore, BackendArray, BackendEntrypoint
 from xarray.backends.store import StoreBackendEntrypoint
 from xarray.core import indexing
 
-from slabio.engine.source import Source, read
+from slabio.engine.held.holding import Holding
+from slabio.engine.source import Source
 from slabio.file_formats import registry
 from slabio.file_formats.base import UNNAMED, Catalog
 from slabio.file_formats.conventions import named_in
 from slabio.geometry.index import Array
-from slabio.geometry.selection import parse_selection
 from slabio.loading.catalogs import open_catalog
 from slabio.loading.paths import as_path, is_pattern
 from slabio.loading.request import Decoding, Request, find_variable
 from slabio.parallel.comm import Steps
 from slabio.schema import Schema, group_of, leaf_of
 from slabio.views.cast import cast
+from slabio.views.indexer import Indexer
 
 __all__ = ["SlabioBackend"]
 
@@ -201,7 +202,8 @@ def _chunking(source: Source, dims: list[str]) -> dict[str, Any]:
 class _Array(BackendArray):
     """A lazy array for xarray.
 
-    It holds no open file or lock, so any thread or process can use it.
+    Between reads it keeps the chunk index, but no open file, lock or chunk, so any thread or
+    process can use it.
     """
 
     def __init__(self, source: Source, what: str) -> None:
@@ -209,7 +211,9 @@ class _Array(BackendArray):
         if dtype.kind in "Mm" and np.datetime_data(dtype)[0] not in ("s", "ms", "us", "ns"):
             # xarray has no coarser unit.
             source = cast(source, np.dtype(f"{dtype.kind}8[s]"), what)
-        self._source, self.shape, self.dtype = source, source.schema.shape, source.schema.dtype
+        self.shape, self.dtype = source.schema.shape, source.schema.dtype
+        self._holding = Holding(0)
+        self._indexer = Indexer(source, self._holding, what)
 
     def __getitem__(self, key: indexing.ExplicitIndexer) -> Any:
         if not isinstance(key, indexing.VectorizedIndexer):
@@ -218,5 +222,7 @@ class _Array(BackendArray):
         return indexing.explicit_indexing_adapter(key, self.shape, support, self._read)
 
     def _read(self, key: tuple[Any, ...]) -> Array:
-        selection = parse_selection(key, self.shape, self._source.schema.dims)
-        return read(self._source, selection.indices).reshape(selection.shape)
+        try:
+            return self._indexer.read(key)
+        finally:
+            self._holding.release()

@@ -35,6 +35,13 @@ TRUSTING = {
 """xarray's quickest settings. Unlike slabio, the peers do not compare the files' coordinates."""
 
 
+class Pool(ThreadPoolExecutor):
+    """VirtualiZarr takes an executor's class, and no number of threads."""
+
+    def __init__(self):
+        super().__init__(THREADS)
+
+
 def rows(folder):
     values = field((FILES, 90, 180), "f4")
     paths = [write(folder / f"hour{n}.nc", n, values[n]) for n in range(FILES)]
@@ -64,19 +71,19 @@ def write(path, hour, values):
 
 def with_kerchunk(paths, target, server):
     def translate(path):
-        return SingleHdf5ToZarr(path, inline_threshold=0).translate()
+        # Inlined coordinates are fetched in the threads, and not one by one in the join.
+        return SingleHdf5ToZarr(path, inline_threshold=5000 if server else 0).translate()
 
     with ThreadPoolExecutor(THREADS if server else 1) as pool:
         singles = list(pool.map(translate, paths))
-    remote = {"remote_protocol": "http", "remote_options": {"asynchronous": True}} if server else {}
-    joined = MultiZarrToZarr(singles, concat_dims=["time"], identical_dims=["lat", "lon"], **remote)
+    joined = MultiZarrToZarr(singles, concat_dims=["time"], identical_dims=["lat", "lon"])
     target.write_text(json.dumps(joined.translate()))
 
 
 def with_virtualizarr(paths, target, server):
     if server:
         store = HTTPStore(server.url, client_options={"allow_http": True})
-        stores, parallel = {server.url: store}, partial(ThreadPoolExecutor, THREADS)
+        stores, parallel = {server.url: store}, Pool
     else:
         stores, parallel, paths = {"file://": LocalStore()}, False, [f"file://{p}" for p in paths]
     registry = ObjectStoreRegistry(stores)

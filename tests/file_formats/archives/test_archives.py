@@ -221,6 +221,15 @@ def test_damaged_zip_files(folder):
         slabio.load(zipped(folder / "b.zip", zipfile.ZIP_BZIP2))
 
 
+@pytest.mark.parametrize("shards", [None, (3, 10)])
+@pytest.mark.parametrize("misspelt", [b"g/v/c/9/0", b"g/w/c/1/0", b"g/v/c/0/0"])
+def test_a_misspelt_directory_never_gives_fill_values(folder, shards, misspelt):
+    data = zipped(path := folder / "a.zip", shards=shards).read_bytes()
+    path.write_bytes(misspelt.join(data.rsplit(b"g/v/c/1/0", 1)))
+    with pytest.raises(FormatError, match="has another name in its header"):
+        slabio.load(path, "g/v")
+
+
 @pytest.mark.sweep
 @pytest.mark.parametrize("name", ["a.zip", "a.npz"])
 def test_any_changed_byte_is_harmless_or_an_error(folder, name):

@@ -30,7 +30,9 @@ SIGNATURES = (b"PK\x03\x04", b"PK\x05\x06")
 _HEADER = struct.Struct("<4s22xHH")
 """A local header: the signature, and the lengths of the name and the extra field that follow."""
 _LONGEST_HEADER = _HEADER.size + 2 * 0xFFFF
-_ENCRYPTED = 1
+_ENCRYPTED, _UTF8 = 1, 0x800
+_ENTRY = b"PK\x01\x02"
+"""The signature of an entry of the directory."""
 
 
 class Member(NamedTuple):
@@ -51,6 +53,8 @@ class Archive(PackedStore):
     members: Mapping[str, Member] = field(repr=False)
     limit: int
     """The most that one member may inflate to."""
+    unconfirmed: dict[int, list[tuple[int, bytes]]] = field(repr=False)
+    """Offsets and names from the directory, by the length of the name: see `_confirm_absent`."""
     prefix: str = ""
     """The folder, with its slash, that the keys are within."""
 
@@ -69,9 +73,16 @@ class Archive(PackedStore):
         stops = dict(zip(starts, [*starts[1:], file.size], strict=False))
         if len(stops) < len(entries):
             raise FormatError(f"{file.path} is damaged: several members share their bytes")
+        names: dict[int, list[tuple[int, bytes]]] = {}
+        for entry in entries:
+            name = entry.orig_filename.encode("utf-8" if entry.flag_bits & _UTF8 else "cp437")
+            if _ENTRY in name + entry.extra + entry.comment:
+                raise FormatError(f"{file.path} is damaged: entries of its directory overlap")
+            names.setdefault(len(name), []).append((entry.header_offset, _slashed(name)))
         # Of members with one name, the last counts: that is how an archive is updated.
         members = {_key(e.filename, file): _member(e, stops, file) for e in entries}
-        return cls(file, {k: m for k, m in members.items() if not m.name.endswith("/")}, limit)
+        files = {key: member for key, member in members.items() if not member.name.endswith("/")}
+        return cls(file, files, limit, {} if file.access.requests else names)
 
     def within(self, folder: str) -> Archive:
         prefix = f"{folder}/" if folder else ""
@@ -95,9 +106,11 @@ class Archive(PackedStore):
     def fetch(self, keys: Sequence[str], limit: int, scratch: Scratch) -> list[Array | None]:
         members = [self.members.get(key) for key in keys]
         for key, member in zip(keys, members, strict=True):
-            if member is not None:
-                if (size := max(member.size, member.stored_size // 2)) > limit:
-                    raise self.too_large(key, size, limit)
+            if member is None:
+                self._confirm_absent(key)
+            elif (size := max(member.size, member.stored_size // 2)) > limit:
+                raise self.too_large(key, size, limit)
+            else:
                 self._check_limit(key, member)
         offsets = [member.start if member else -1 for member in members]
         sizes = [member.stop - member.start if member else 0 for member in members]
@@ -107,6 +120,23 @@ class Archive(PackedStore):
                 None if member is None or extent is None else self._unpacked(key, member, extent)
                 for key, member, extent in zip(keys, members, extents, strict=True)
             ]
+
+    def _confirm_absent(self, key: str) -> None:
+        """Make sure that a missing chunk, which reads as fill values, is not a misspelt one.
+
+        The directory has no checksum, but each local header repeats its member's name. Those of
+        this name's length are compared, once. In a remote archive that would be a request each.
+        """
+        if names := self.unconfirmed.get(length := len((self.prefix + key).encode())):
+            with self.file.open() as reader:
+                for start, name in names:
+                    at = start + _HEADER.size
+                    if at + length > self.file.size or _slashed(reader.read(at, length)) != name:
+                        raise FormatError(
+                            f"{self.file.path} is damaged: the member that its directory calls "
+                            f"{name!r} has another name in its header"
+                        )
+            self.unconfirmed.pop(length, None)
 
     def _unpacked(self, key: str, member: Member, extent: Array) -> Array:
         data = extent[self._header_size(key, member, extent[: _HEADER.size].tobytes()) :]
@@ -160,7 +190,15 @@ class Archive(PackedStore):
             raise FormatError(f"{self.name(key)} is damaged: {error}") from None
 
     def open(self, key: str, edge: int) -> Opened | None:
-        return opened(self.member(key), edge) if key in self.members else None
+        if key in self.members:
+            return opened(self.member(key), edge)
+        self._confirm_absent(key)
+        return None
+
+
+def _slashed(name: bytes) -> bytes:
+    """Some programs for Windows have backslashes in only one of the two copies of a name."""
+    return name.replace(b"\\", b"/")
 
 
 def _key(name: str, file: File) -> str:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from slabio.engine.source import Source
+from slabio.engine.source import MemorySource, Source, read
 from slabio.engine.storage.fileobj import OpenFileName
 from slabio.engine.storage.urls import Url, is_url
 from slabio.file_formats.base import Catalog, Survey
@@ -23,6 +24,7 @@ from slabio.views.joined import same_value
 _ROUNDS = 20
 _REMOTE_SHARE = 256
 """The fewest URLs of a rank in one round. At the end of each, its connections run dry."""
+_FEW_TEXTS = 1024
 _WITHOUT_ADDRESSES = {
     "csv": "its numbers are text; convert it",
     "gzip": "a gzip stream cannot be read by range; decompress it, or convert it",
@@ -42,7 +44,7 @@ class IndexedFiles(Files):
     def _located(self, one: JoinInput) -> JoinInput:
         """Chunks are listed by the rank that has just read the file's other metadata."""
         variables = {
-            name: located(source) if self._is_joined(one, source) else source
+            name: _at_hand(source) if self._is_joined(one, source) else source
             for name, source in one.catalog.variables.items()
         }
         return replace(one, catalog=replace(one.catalog, variables=variables))
@@ -84,6 +86,13 @@ class IndexedFiles(Files):
                     what, here, there = found
                     yield name, f"its {what} is {there} in {one.label}, but {here} in {first.label}"
                     break
+
+
+def _at_hand(source: Source) -> Source:
+    """With what the index needs of it: the addresses of its chunks, or its text to copy."""
+    if source.schema.dtype.hasobject and math.prod(source.schema.shape) <= _FEW_TEXTS:
+        return MemorySource(source.schema, read(source))
+    return located(source)
 
 
 def _difference(first: Source, other: Source) -> tuple[str, object, object] | None:

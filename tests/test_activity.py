@@ -93,7 +93,9 @@ def test_each_call_gets_one_line_with_its_bytes_and_phases(folder, comm, lines, 
         total = sum(slabio.from_local([line.bytes[moved]]).gather())
         assert 0.95 * stored < total < 1.05 * stored
         assert all(0 < line.seconds[phase] < line.seconds["total"] for phase in ("codec", moved))
-        assert (line.seconds["waiting"] > 0) == (line.bytes["exchanging"] > 0) == (comm.size > 1)
+        assert (line.seconds["waiting"] > 0) == (comm.size > 1)
+    # The slabs of the save cut across its chunks, so values travel.
+    assert (save.bytes["exchanging"] > 0) == (comm.size > 1)
     assert (save.seconds["syncing"] > 0 or comm.rank) and load.seconds["syncing"] == 0
 
     dataset = slabio.open(path)

@@ -26,7 +26,7 @@ def process(select):
 process((slice(2), slice(8), slice(8)))  # Imports take memory too.
 with memory_growth() as grown:
     process(None)
-print(grown["peak"])
+sys.stdout.write(f"{grown['peak']} ")
 """
 
 LAZY = """
@@ -35,10 +35,10 @@ from tests.counting import memory_growth
 source, target, memory, options = sys.argv[1], sys.argv[2], int(sys.argv[3]), eval(sys.argv[4])
 lazy = xr.open_dataset(source, chunks=options.pop("dask")).v
 lazy = lazy if lazy.chunks is None else 2 * lazy + 1
-slabio.save(lazy[:4], target, **options)  # Imports take memory too.
+slabio.save(lazy[:4], target.replace("/b.", "/warm."), **options)  # Imports take memory too.
 with memory_growth() as grown:
     slabio.save(lazy, target, memory=f"{memory}MiB", **options)
-print(grown["peak"])
+sys.stdout.write(f"{grown['peak']} ")
 """
 
 

@@ -21,6 +21,7 @@
 #define STRETCH 16384 /* About the length over which zlib keeps one Huffman code. */
 #define SAMPLES 1024  /* The bytes of each stretch that are counted. */
 #define RUN 24        /* A run of this length pays for the blocks around it. */
+#define BEST_RATIO (1 / 1032.0) /* Two bits for each match of 258 bytes. */
 #define ANCHOR 0x5B
 #define ANCHOR_BITS 10
 
@@ -69,6 +70,14 @@ static double rough_log2(uint32_t n)
     return whole + rest + 0.344 * rest * (1 - rest);
 }
 
+/* For each count of a value among the samples, count * log2(count) / SAMPLES. */
+static double weighted_logs[SAMPLES + 1];
+
+__attribute__((constructor)) static void fill_weighted_logs(void)
+{
+    for (uint32_t n = 2; n <= SAMPLES; n++) weighted_logs[n] = n * rough_log2(n) / SAMPLES;
+}
+
 /* The share of a plane in matches of `width` bytes, judged by those that start with `anchor`.
  *
  * A repeat holds its anchors at the same places as its original, so it is found at any distance.
@@ -104,18 +113,26 @@ static Survey survey(const uint8_t *plane, size_t size, const uint8_t **seen)
     double bits = 0, pairs = 0, twins = 0;
     double rest = 0, rest_pairs = 0, rest_equal = 0; /* Without each stretch's commonest value. */
     for (size_t stretch = 0; stretch < stretches; stretch++) {
-        uint32_t counts[256] = {0}, equal = 0, neighbours = 0, most = 0;
+        /* Four histograms and four sums, so that no addition waits for the one before. */
+        uint16_t counts[4][256] = {{0}};
+        uint32_t equal = 0, neighbours = 0, most = 0;
         const uint8_t *at = plane + stretch * length;
         for (size_t i = 0; i < SAMPLES; i++, at += step) {
-            equal += counts[*at]++;
+            counts[i % 4][*at]++;
             neighbours += at[0] == at[1];
         }
+        uint16_t *total = counts[0];
+        for (int value = 0; value < 256; value++) {
+            uint32_t n = total[value] += counts[1][value] + counts[2][value] + counts[3][value];
+            equal += n * (n - 1) / 2;
+            most = n > most ? n : most;
+        }
+        double sums[4] = {0};
+        for (int value = 0; value < 256; value += 4)
+            for (int i = 0; i < 4; i++) sums[i] += weighted_logs[total[value + i]];
+        bits -= sums[0] + sums[1] + sums[2] + sums[3];
         pairs += equal;
         twins += neighbours;
-        for (int value = 0; value < 256; value++) {
-            if (counts[value] > 1) bits -= counts[value] * rough_log2(counts[value]) / SAMPLES;
-            if (counts[value] > most) most = counts[value];
-        }
         rest += SAMPLES - most;
         rest_pairs += (SAMPLES - most) * (SAMPLES - most - 1.0) / 2;
         rest_equal += equal - most * (most - 1) / 2;
@@ -158,6 +175,7 @@ static double isal_excess(double ratio, Survey plane)
     bool is_literals = plane.entropy > 0.2 && ratio >= plane.entropy;
     double usual = is_literals ? 0.006 : 0.42 * ratio * (1 - ratio);
     if (plane.noise && above_noise(ratio, plane) < usual) usual = above_noise(ratio, plane);
+    if (ratio > BEST_RATIO && ratio - BEST_RATIO < usual) usual = ratio - BEST_RATIO;
     /* ISA-L skips ahead in what looks like noise, and can miss the repeats that the survey saw. */
     double missed = 0.7 * plane.repeats - (1 - ratio);
     return usual > missed ? usual : missed;
@@ -271,6 +289,11 @@ static size_t deflate_planes(Deflater *d, const uint8_t *from, size_t size, uint
         const uint8_t *plane = from + (size_t)n * length;
         size_t left = space - (size_t)(end - to), added = 0;
         bool is_constant = surveys[n].entropy < 0.005;
+        /* Whichever encoder takes this plane, it is large enough to pay for the constant ones. */
+        if (!is_constant && allowance + tolerance * surveys[n].forecast / 4 >= 0) {
+            done = (size_t)n * length;
+            made = (size_t)(end - to);
+        }
         if (is_noise[n]) {
             added = store(plane, length, end);
         } else if (surveys[n].noise && tolerance) {

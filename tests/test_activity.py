@@ -81,7 +81,7 @@ def test_nothing_is_measured_while_the_logger_is_off(tmp_path, monkeypatch, capl
 @pytest.mark.parametrize("suffix", [".nc", ".zarr"])
 def test_each_call_gets_one_line_with_its_bytes_and_phases(folder, comm, lines, suffix):
     path, array = folder / f"a{suffix}", slabio.distribute(VALUES, 2)
-    slabio.save(array, path, "v", compression="gzip", level=1, durable=True)
+    slabio.save(array, path, "v", compression="gzip", level=1, chunks=(1, 128, 128), durable=True)
     (save,) = lines()
     slabio.load(path, split=1)
     (load,) = lines()
@@ -103,7 +103,7 @@ def test_each_call_gets_one_line_with_its_bytes_and_phases(folder, comm, lines, 
     dataset["v"].load(select=0)
     dataset.load(select=0)
     dataset.refresh()
-    assert len(list(dataset["v"].stream(0, memory="4MiB", select=slice(32)))) > 1
+    assert len(list(dataset["v"].stream(0, memory="1MiB", select=slice(32)))) > 1
     slabio.convert(path, folder / "b.npy", select=slice(2))
     step = VALUES[0].nbytes
     assert [(line.call, line.bytes["data"]) for line in lines()] == [

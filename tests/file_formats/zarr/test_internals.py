@@ -8,6 +8,7 @@ import zarr
 
 import slabio
 from slabio.file_formats.zarr import internals
+from slabio.file_formats.zarr.arrays import _parsed
 from tests.support import ROOT, assert_same
 
 
@@ -36,6 +37,7 @@ def test_a_missing_name_stops_only_what_needs_it(tmp_path, monkeypatch, name, lo
         slabio.save(values, tmp_path / f"{kind}.zarr", zarr_format=version)
     assert not internals.problems()
     monkeypatch.setitem(internals._NAMES, name, ("zarr.moved", "this"))
+    _parsed.cache_clear()
     message = f"zarr {zarr.__version__} has no zarr.moved.{name}"
     assert [problem.startswith(message) for problem in internals.problems()] == [True]
     for kind, (values, _) in arrays.items():

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import copy
+import functools
+import json
 import math
 import warnings
 from dataclasses import dataclass
@@ -47,13 +48,15 @@ def describe(node: Node, name: str, where: str) -> Description:
         raise FormatError(f"{where} cannot be used: {cause}") from error
 
 
-def _describe(node: Node, name: str) -> Description:
-    document = copy.deepcopy(node.document)
+@functools.lru_cache(maxsize=64)
+def _parsed(text: str, version: int) -> tuple[Layout, Any]:
+    """Return the layout and the fill value of an array's document, given as JSON."""
+    node, document = Node(version, True, json.loads(text), {}), json.loads(text)
     refuse_pickle([document.get(key) for key in ("codecs", "filters", "compressor")])
     if document.get("storage_transformers"):
         raise ValueError("storage transformers are not supported")
     metadata: Any
-    if node.version == 2:
+    if version == 2:
         metadata = internals.ArrayV2Metadata.from_dict(document)
         codecs = (internals.V2Codec(metadata.filters, metadata.compressor),)
         order, kind = metadata.order, metadata.dtype
@@ -62,13 +65,21 @@ def _describe(node: Node, name: str) -> Description:
         if (grid := node.document["chunk_grid"])["name"] != "regular":
             raise ValueError(f"a {grid['name']} chunk grid is not supported")
         codecs, order, kind = metadata.codecs, "C", metadata.data_type
-    shape = tuple(map(int, metadata.shape))
     # zarr-python gives an empty axis chunks of length zero.
-    chunks = tuple(int(c) or int(not n) for c, n in zip(node.object_shape, shape, strict=True))
+    pairs = zip(node.object_shape, metadata.shape, strict=True)
+    chunks = tuple(int(c) or int(not n) for c, n in pairs)
     config = internals.ArrayConfig.from_dict({"order": order, "write_empty_chunks": True})
-    layout = layout_of(
-        codecs, internals.ArraySpec(chunks, kind, metadata.fill_value, config, buffer_prototype)
-    )
+    spec = internals.ArraySpec(chunks, kind, metadata.fill_value, config, buffer_prototype)
+    return layout_of(codecs, spec), metadata.fill_value
+
+
+def _describe(node: Node, name: str) -> Description:
+    shape = node.document["shape"]
+    if not isinstance(shape, list) or not all(type(n) is int and n >= 0 for n in shape):
+        raise ValueError(f"its shape is {shape!r:.60}")
+    # The lengths are left out, so that a growing array and its siblings share one parse.
+    unsized = {**node.document, "shape": [min(n, 1) for n in shape]}
+    (layout, fill), shape = _parsed(json.dumps(unsized), node.version), tuple(shape)
     dtype = native(layout.codec.dtype)
     if len(shape) > _MOST_DIMENSIONS or math.prod(n or 1 for n in shape) * dtype.itemsize >= 2**62:
         raise ValueError(f"the shape {shape} cannot be real")
@@ -76,10 +87,10 @@ def _describe(node: Node, name: str) -> Description:
         shape,
         dtype,
         _dims(node, len(shape)),
-        _attrs(node, dtype, metadata.fill_value),
+        _attrs(node, dtype, fill),
         chunks=layout.codec.shape if shape else None,
         compression=_compression(layout),
-        fill_value=None if metadata.fill_value is None else layout.codec.fill[()],
+        fill_value=None if fill is None else layout.codec.fill[()],
     )
     return Description(schema, layout, _keys(node, name, shape))
 

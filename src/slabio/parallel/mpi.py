@@ -80,7 +80,9 @@ def _wait(request: MPI.Request, *, nap: bool = True, limit: float = math.inf) ->
 
 
 def _message(runs: Runs) -> Any:
-    return [runs.buffer, (runs.sizes, runs.starts), MPI.BYTE]
+    # An empty buffer may have the address of the other one. Open MPI would take that for
+    # MPI_IN_PLACE on this rank alone, and hang.
+    return [runs.buffer if runs.buffer.size else None, (runs.sizes, runs.starts), MPI.BYTE]
 
 
 class MpiSteps(GroupSteps):

@@ -1,0 +1,23 @@
+"""Messages between ranks, where some have nothing to send or to receive."""
+
+import numpy as np
+import pytest
+
+from slabio.parallel.comm import Runs, steps_of
+
+pytestmark = pytest.mark.collective
+
+
+@pytest.mark.parametrize("senders", [slice(None), slice(2), slice(0)], ids=["all", "two", "none"])
+def test_an_empty_buffer_at_the_address_of_the_other(comm, senders):
+    steps = steps_of(comm)
+    ranks = np.arange(steps.size)
+    sends = np.isin(ranks, ranks[senders])
+    memory = np.full(1 + steps.size, steps.rank, np.uint8)
+    sizes = sends * (steps.rank == 0)
+    sent = Runs.in_turn(memory[: int(sends[steps.rank])], (ranks == 0) * int(sends[steps.rank]))
+    received = Runs.in_turn(memory[1:][: sizes.sum()] if sizes.any() else memory[:0], sizes * 1)
+
+    steps.swap(sent, received)
+
+    assert steps.from_all(received.buffer.tolist)[0] == ranks[senders].tolist()

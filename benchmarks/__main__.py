@@ -29,6 +29,7 @@ MODULES = [
     "heat_rows",
     "cache",
     "scale",
+    "shortcuts",
 ]
 
 

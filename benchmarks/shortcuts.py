@@ -1,0 +1,157 @@
+"""What each special fast path and process-wide cache gains, found by switching it off.
+
+A shortcut is screened on every workload that reaches it, and then raced where it gained most. One
+that gains under a tenth even there should be deleted. SLABIO_BENCH_SHORTCUTS may hold a regular
+expression that picks some by name.
+"""
+
+import importlib
+import os
+import pkgutil
+import re
+import statistics
+import sys
+import time
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from unittest import mock
+
+import slabio
+from benchmarks.harness import Row, race
+from benchmarks.server import serving
+from benchmarks.workloads import workloads
+
+
+class Forgetful(dict):
+    """It keeps what was stored last, for the caller that has just stored it, and says it has not."""
+
+    def __contains__(self, key):
+        return False
+
+    def get(self, key, default=None):
+        return default
+
+
+class Emptied(list):
+    def pop(self):
+        raise IndexError
+
+
+def nothing(*_):
+    return None
+
+
+SWITCHES = {
+    "small variables in one step": {"saving.bulk:write_small": lambda *_: {}},
+    "the paused session of an append": {"saving.storing:_MOST_BYTES": -1},
+    "a writer's last items": {"saving.collecting:_form_of": nothing},
+    "equal headers": {"engine.storage.header_cache:LastInspection.recall": nothing},
+    "the template of a series": {"file_formats.hdf5.inspection:_Inspection.template": nothing},
+    "spare buffers": {"engine.threads:_spare": Emptied()},
+    "one short read without the kernel": {"engine.native.kernels:_FEW_BYTES": -1},
+    "chunks coded in place": {"engine.chunked.chunks:ChunkCodec._is_stored_form": nothing},
+    "writing from the caller's array": {"engine.strided.sink:RawSink._stored_bytes": nothing},
+    "converting on threads": {"views.mapped:Mapped._tiles_for_threads": nothing},
+    "the kernel of copies": {"engine.native.kernels:_copy_compiled": nothing},
+    "the kernel of filters": {"engine.native.kernels:run_filter": lambda *_: []},
+    "the kernel of small files": {"engine.storage.folders:compiled": False},
+    "the kernel of small reads": {"engine.held.plans:compiled": False},
+    "the kernel of CSV": {"file_formats.csv.kernel:compiled": None},
+    "indexes of shards": {"file_formats.zarr.held:Objects._read_index": nothing},
+    "the last CSV stream": {"file_formats.csv.streams:_last_stream": Emptied()},
+    "clients of stores": {"engine.storage.remote:_clients": Forgetful()},
+    "blocks of remote metadata": {"engine.storage.blocks:find": nothing},
+    "types of a cache's datasets": {"cache.datasets:_memory_types": Forgetful()},
+}
+"""By name, what is replaced with what."""
+ONCE_ONLY = {"_warn_once", "plugins", "_registered", "_is_subprocess"}
+"""Memoised functions that must not run twice, whatever that would cost."""
+
+
+def memoised():
+    """A switch for each function behind `functools.cache`, in every module that has imported it."""
+    skipped = "slabio.heat", "slabio.__main__", "slabio.parallel.", "slabio.dtensors"
+    for module in pkgutil.walk_packages(slabio.__path__, "slabio."):
+        if not module.name.startswith(skipped):
+            importlib.import_module(module.name)
+    found = {}
+    for path, module in list(sys.modules.items()):
+        for name, value in vars(module).items() if path.startswith("slabio.") else ():
+            if hasattr(value, "cache_clear") and name not in ONCE_ONLY:
+                found.setdefault(value, {})[f"{path[7:]}:{name}"] = value.__wrapped__
+    return found
+
+
+@contextmanager
+def switched_off(switch):
+    with ExitStack() as stack:
+        for target, value in switch.items():
+            owner, _, name = f"slabio.{target}".replace(":", ".").rpartition(".")
+            stack.enter_context(mock.patch.object(pkgutil.resolve_name(owner), name, value))
+        yield
+
+
+def without(switch, job):
+    with switched_off(switch):
+        job()
+
+
+def reaches(switch, job):
+    """Whether the job calls one of the switch's functions. Other switches always count."""
+    calls = []
+
+    def noting(function):
+        return lambda *args, **options: calls.append(1) or function(*args, **options)
+
+    if not all(map(callable, switch.values())):
+        return True
+    without({target: noting(value) for target, value in switch.items()}, job)
+    return bool(calls)
+
+
+def gain(switch, job, before):
+    def seconds(work):
+        before()
+        start = time.perf_counter()
+        work()
+        return time.perf_counter() - start
+
+    return statistics.median(
+        seconds(partial(without, switch, job)) / seconds(job) for _ in range(3)
+    )
+
+
+def rows(folder):
+    functions = memoised()
+    switches = SWITCHES | {
+        f"`{function.__module__[7:]}.{function.__name__}`": switch
+        for function, switch in functions.items()
+    }
+
+    def forget():
+        for function in functions:
+            function.cache_clear()
+
+    with serving(folder) as server:
+        jobs = workloads(folder, server.url)
+        for name, switch in switches.items():
+            if re.search(os.environ.get("SLABIO_BENCH_SHORTCUTS", ""), name):
+                yield best_row(name, switch, jobs, forget)
+
+
+def best_row(name, switch, jobs, forget):
+    gains = {job: gain(switch, work, forget) for job, work in jobs.items() if reaches(switch, work)}
+    finals = [
+        race(
+            f"Shortcut: {name}",
+            jobs[job],
+            {"without it": partial(without, switch, jobs[job])},
+            check=bool,
+            before=forget,
+            note=f"in {job}, the best of {len(gains)} workloads",
+            turns=7,
+        )
+        for job in sorted(gains, key=gains.get)[-2:]
+    ]
+    unreached = Row(f"Shortcut: {name}", note="no workload reaches it")
+    return max(finals, key=lambda row: row.ratio, default=unreached)

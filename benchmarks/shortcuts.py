@@ -23,7 +23,7 @@ from benchmarks.workloads import workloads
 
 
 class Forgetful(dict):
-    """It keeps what was stored last, for the caller that has just stored it, and says it has not."""
+    """It denies having any key, but still serves a caller that has just stored one."""
 
     def __contains__(self, key):
         return False

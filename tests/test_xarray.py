@@ -166,6 +166,7 @@ def test_points(cube):
 
 
 def test_files_that_are_packed_differently(tmp_path):
+    pytest.importorskip("xarray", "2026.7")  # For a glob together with chunks=.
     parts = [weather().isel(time=slice(n, n + 3))[["tas"]].round() for n in (0, 3)]
     for number, part in enumerate(parts):
         packing = {"dtype": "i2", "scale_factor": 0.5**number, "_FillValue": -1}

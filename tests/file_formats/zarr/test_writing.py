@@ -32,6 +32,8 @@ def step(number, **coords):
 
 @versions
 def test_xarray_opens_a_group_and_masks_only_what_is_marked(tmp_path, version):
+    if version == 3:
+        pytest.importorskip("xarray", "2026.4")  # For a complex fill value.
     path, values = tmp_path / "a.zarr", np.array([[0, 1, -9], [0, 0, 0]])
     coords = {"x": (np.arange(3.0), {"units": "m"}), "name": (("y",), np.array(["ä", ""], object))}
     attrs = {"range": np.float32([0, 1]), "nested": {"a": [None, True]}}

@@ -2,6 +2,8 @@
 
 import base64
 import os
+import subprocess
+import sys
 import traceback
 
 import numpy as np
@@ -146,3 +148,23 @@ def test_the_command_and_bad_settings_show_no_credentials(web, mpi):
         with pytest.raises(ValueError, match="storage_options") as caught:
             slabio.load(url, storage_options=options)
         assert SECRET not in str(caught.value)
+
+
+FAILING_FILE = """
+import io, sys, slabio
+
+class Failing(io.FileIO):
+    def read(self, size):
+        raise OSError(5, "gone")
+
+try:
+    slabio.open(Failing(sys.argv[1]), format="hdf5")
+except OSError as error:
+    print(error.strerror)
+"""
+
+
+def test_a_process_ends_well_after_a_fault_while_hdf5_opened_a_file(tmp_path):
+    command = [sys.executable, "-c", FAILING_FILE, write(tmp_path / "four.nc")]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert (done.returncode, done.stdout) == (0, "gone\n")

@@ -169,7 +169,8 @@ class Editor:
 
     def close(self) -> None:
         """Drop whatever is not finished."""
-        self.overlay.error = self.overlay.error or OSError("the update was abandoned")
+        # An earlier error goes too: its traceback could keep HDF5 objects alive past the exit.
+        self.overlay.error = OSError("the update was abandoned")
         with suppress(Exception):
             self.h5.close()
         self.overlay.abandon()

@@ -146,8 +146,12 @@ def opened_file(file: File) -> Iterator[tuple[h5py.File, File]]:
                 if not _is_complaint(error):
                     raise
                 raise FormatError(f"{file.path} is damaged or not HDF5: {error}") from error
-        if stream.error is not None:
-            raise stream.error
+        finally:
+            # The error's traceback holds HDF5's property list, and that holds the stream. The
+            # garbage collector cannot see this cycle, and HDF5 would crash on it at exit.
+            failure, stream.error = stream.error, None
+        if failure is not None:
+            raise failure
 
 
 def _is_complaint(error: Exception) -> bool:

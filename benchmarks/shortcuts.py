@@ -9,7 +9,6 @@ import importlib
 import os
 import pkgutil
 import re
-import statistics
 import sys
 import time
 from contextlib import ExitStack, contextmanager
@@ -46,9 +45,11 @@ SWITCHES = {
     "the paused session of an append": {"saving.storing:_MOST_BYTES": -1},
     "a writer's last items": {"saving.collecting:_form_of": nothing},
     "equal headers": {"engine.storage.header_cache:LastInspection.recall": nothing},
-    "the template of a series": {"file_formats.hdf5.inspection:_Inspection.template": nothing},
+    "the template of a series": {
+        "file_formats.hdf5.inspection:_Inspection.template": nothing,
+        "file_formats.hdf5.template:Template.catalog_of": nothing,
+    },
     "spare buffers": {"engine.threads:_spare": Emptied()},
-    "one short read without the kernel": {"engine.native.kernels:_FEW_BYTES": -1},
     "chunks coded in place": {"engine.chunked.chunks:ChunkCodec._is_stored_form": nothing},
     "writing from the caller's array": {"engine.strided.sink:RawSink._stored_bytes": nothing},
     "converting on threads": {"views.mapped:Mapped._tiles_for_threads": nothing},
@@ -66,6 +67,8 @@ SWITCHES = {
 """By name, what is replaced with what."""
 ONCE_ONLY = {"_warn_once", "plugins", "_registered", "_is_subprocess"}
 """Memoised functions that must not run twice, whatever that would cost."""
+TOGETHER = dict.fromkeys(["_decoding", "_with_axis", "_data_among"], "the schemas of a series")
+"""Memoised functions that make one shortcut, since each hands a shared object to the next."""
 
 
 def memoised():
@@ -116,17 +119,17 @@ def gain(switch, job, before):
         work()
         return time.perf_counter() - start
 
-    return statistics.median(
-        seconds(partial(without, switch, job)) / seconds(job) for _ in range(3)
-    )
+    turns = [(seconds(partial(without, switch, job)), seconds(job)) for _ in range(3)]
+    slow, fast = map(min, zip(*turns, strict=True))
+    return slow / fast
 
 
 def rows(folder):
     functions = memoised()
-    switches = SWITCHES | {
-        f"`{function.__module__[7:]}.{function.__name__}`": switch
-        for function, switch in functions.items()
-    }
+    switches = dict(SWITCHES)
+    for function, switch in functions.items():
+        name = TOGETHER.get(function.__name__, f"`{function.__module__[7:]}.{function.__name__}`")
+        switches.setdefault(name, {}).update(switch)
 
     def forget():
         for function in functions:
@@ -151,7 +154,7 @@ def best_row(name, switch, jobs, forget):
             note=f"in {job}, the best of {len(gains)} workloads",
             turns=7,
         )
-        for job in sorted(gains, key=gains.get)[-2:]
+        for job in sorted(gains, key=gains.get)[-4:]
     ]
     unreached = Row(f"Shortcut: {name}", note="no workload reaches it")
     return max(finals, key=lambda row: row.ratio, default=unreached)

@@ -65,6 +65,7 @@ def whole_arrays(folder):
         "HDF5": ("a.h5", {}),
         "gzip HDF5": ("gzip.h5", {"compression": "gzip", "chunks": (1, 512, 512)}),
         "blosc Zarr": ("blosc.zarr", {"compression": "blosc", "chunks": (1, 512, 512)}),
+        "plain Zarr": ("plain.zarr", {"compression": "none", "chunks": (1, 512, 512)}),
         "small Zarr chunks": ("small.zarr", {"compression": "none", "chunks": (4, 32, 32)}),
         "PFB": ("a.pfb", {"topology": (8, 8, 8)}),
     }
@@ -73,6 +74,9 @@ def whole_arrays(folder):
         yield f"loading {label}", partial(slabio.load, folder / name)
         yield f"saving {label}", partial(save_anew, values, folder / f"new-{name}", **options)
     yield "loading as float64", partial(slabio.load, folder / "gzip.h5", dtype="f8")
+    for label, name in {"gzip HDF5": "gzip.h5", "blosc Zarr": "blosc.zarr"}.items():
+        part = {"select": np.s_[:2, :400]}
+        yield f"a loop of partial loads of {label}", repeat(20, slabio.load, folder / name, **part)
     slabio.save(values.astype("f8"), folder / "f8.h5")
     yield "loading as float32", partial(slabio.load, folder / "f8.h5", dtype="f4")
     slabio.save(values, folder / "shards.zarr", chunks=(1, 32, 32), shards=(32, 256, 256))
@@ -97,6 +101,8 @@ def small_calls(folder):
     step = dict(itertools.islice(fields.items(), 12))
     yield "saving small variables", partial(save_anew, fields, folder / "fields.h5")
     yield "a writer's steps", partial(write_steps, step, folder / "steps.nc")
+    large = {f"v{n}": values for n, values in enumerate(field((4, 256, 512), "f4"))}
+    yield "a writer's gzip steps", partial(write_steps, large, folder / "steps.nc", 20, "gzip")
     yield "a loop of appends", partial(append_steps, step, folder / "appends.nc")
     for suffix in ".npy", ".h5", ".zarr":
         slabio.save(fields["v0"], path := folder / f"tiny{suffix}")
@@ -105,9 +111,9 @@ def small_calls(folder):
     yield "a loop of loads with gzip", repeat(100, slabio.load, path)
 
 
-def write_steps(step, path):
-    with slabio.Writer(path, "time", compression="none", durable=False) as out:
-        for number in range(100):
+def write_steps(step, path, count=100, compression="none"):
+    with slabio.Writer(path, "time", compression=compression, durable=False) as out:
+        for number in range(count):
             out.write(step, at=number)
     remove(path)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import functools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -16,7 +15,6 @@ from slabio.geometry.index import Array, Shape
 Attrs: TypeAlias = Mapping[str, Any]
 
 
-@functools.cache
 def default_dims(ndim: int) -> tuple[str, ...]:
     """Return ``dim_0``, ``dim_1``, ...: the names of dimensions that have none."""
     return tuple(f"dim_{axis}" for axis in range(ndim))

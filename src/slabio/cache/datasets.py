@@ -101,7 +101,6 @@ def read_array(dataset: Any) -> NDArray[Any]:
     return array
 
 
-@cache
 def utf8_links() -> Any:
     """Return the link creation properties for names in UTF-8."""
     properties = h5p.create(h5p.LINK_CREATE)

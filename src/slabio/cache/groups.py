@@ -5,7 +5,6 @@ import itertools
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import cache
 from typing import Any
 
 import h5py
@@ -261,7 +260,6 @@ def _require_group(parent: Any, link: bytes) -> tuple[Any, bool]:
     return h5g.create(parent, link, lcpl=datasets.utf8_links(), gcpl=_ordered_group()), True
 
 
-@cache
 def _ordered_group() -> Any:
     # Tracking keeps names in the order given, and selects the group storage whose cost of
     # adding a link does not grow with the group.

@@ -7,7 +7,6 @@ has the right hash must still be compared.
 
 import codecs
 from collections.abc import Mapping
-from functools import lru_cache
 
 import numpy as np
 from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
@@ -44,6 +43,5 @@ def _canonical(value: Value) -> bytes:
     return floats.tobytes()
 
 
-@lru_cache(maxsize=4096)
 def _digest(name: str) -> str:
     return xxh3_64_hexdigest(name.encode("utf-8", "surrogatepass"))

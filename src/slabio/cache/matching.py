@@ -10,7 +10,6 @@ matches lie in one short range of positions.
 
 import math
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -87,7 +86,6 @@ def nearest(query: Point, rows: Sequence[tuple[int, bytes]], tolerance: float) -
     return min(found, default=(math.inf, 0))
 
 
-@lru_cache(maxsize=16)
 def _weights(count: int) -> NDArray[np.float64]:
     # Unequal weights keep the points of a regular grid from sharing positions.
     weights = 0.5 + np.arange(count) * math.sqrt(2) % 1

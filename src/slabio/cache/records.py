@@ -110,7 +110,7 @@ def _by_name(path: str, label: str, values: object) -> Mapping[str, object]:
 
 def pack(record: Record) -> bytes:
     """Serialise a record: a checksum, the length of a JSON header, the header, the data."""
-    header = _dump_header(
+    header = dump_json(
         tuple(
             [
                 tuple([(k, v.dtype, v.shape, v.form, len(v.data)) for k, v in part.items()])
@@ -150,11 +150,6 @@ def load_json(text: bytes) -> Any:
 
 
 # The entries of a study mostly share one header.
-@lru_cache(maxsize=64)
-def _dump_header(header: _Header) -> bytes:
-    return dump_json(header)
-
-
 @lru_cache(maxsize=64)
 def _parse_header(text: bytes) -> _Header:
     return tuple(

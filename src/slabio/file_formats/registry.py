@@ -35,7 +35,6 @@ def _registered() -> dict[str, Format | Exception]:
     return found
 
 
-@functools.cache
 def _loaded() -> list[Format]:
     return [format for format in _registered().values() if isinstance(format, Format)]
 

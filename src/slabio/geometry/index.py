@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias, TypeGuard
@@ -150,7 +149,6 @@ def put(array: Array, keys: Sequence[Key], values: Array) -> None:
         array[np.ix_(*(np.arange(n)[k] for k, n in zip(keys, array.shape, strict=True)))] = values
 
 
-@functools.lru_cache(maxsize=256)
 def c_strides(shape: Shape, itemsize: int) -> Shape:
     """Return the strides in bytes of a C-ordered array."""
     return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))

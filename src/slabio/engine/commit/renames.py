@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import ctypes
 import errno
-import functools
 import json
 import os
 from collections.abc import Callable, Sequence
@@ -188,7 +187,6 @@ def _replace(source: str, target: str, old: str, undo: _Undo, listed: bool) -> b
     return True
 
 
-@functools.cache
 def _renameat2() -> Callable[..., Any] | None:
     return getattr(ctypes.CDLL(None, use_errno=True), "renameat2", None)
 

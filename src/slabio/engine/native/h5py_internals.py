@@ -10,7 +10,6 @@ Only `lost_fast_paths` imports h5py, so that programs which use no HDF5 do not p
 from __future__ import annotations
 
 import ctypes
-import functools
 import importlib
 import sys
 from typing import Any
@@ -68,7 +67,6 @@ def _lock() -> Any:
     return lock if hasattr(lock, "_is_owned") and hasattr(lock, "__enter__") else None
 
 
-@functools.cache
 def _function(name: str) -> Any:
     """Return a function of the HDF5 library that h5py is linked to, or None."""
     try:

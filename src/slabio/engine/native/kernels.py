@@ -27,8 +27,6 @@ Copy: TypeAlias = tuple[Array, tuple[Key, ...] | None, Array, tuple[Key, ...] | 
 Read: TypeAlias = tuple[Array, int, list[int]]
 """``(buffer, offset, starts)``: runs of equal size at ``offset + start`` fill the buffer."""
 
-_FEW_BYTES = 4096
-
 
 def copy_all(copies: list[Copy]) -> None:
     """Make the copies in order. All targets must have one type, and all sources one."""
@@ -39,8 +37,7 @@ def copy_all(copies: list[Copy]) -> None:
 
 def read_all(reader: RangeReader, reads: list[Read], copies: list[Copy | None]) -> None:
     """Make each read and then its copy, if any, so that all reads may share one buffer."""
-    is_one_call = len(reads) == len(reads[0][2]) == 1 and len(reads[0][0]) <= _FEW_BYTES
-    if is_one_call or not _read_compiled(reader, reads, copies):
+    if not _read_compiled(reader, reads, copies):
         for (buffer, offset, starts), copy in zip(reads, copies, strict=True):
             size = len(buffer) // len(starts)
             for number, start in enumerate(starts):

@@ -98,18 +98,28 @@ static PyObject *read_files(PyObject *module, PyObject *arguments)
     return result;
 }
 
-/* Makes the file's own folder if that is missing, but none further up. */
+/* Makes the missing folders that lead to `path`, which is cut short and restored on the way. */
+static bool make_parents(char *path)
+{
+    char *slash = strrchr(path, '/');
+    if (!slash || slash == path)
+        return false;
+    *slash = '\0';
+    bool is_there = !mkdir(path, 0777) || errno == EEXIST
+                    || (errno == ENOENT && make_parents(path)
+                        && (!mkdir(path, 0777) || errno == EEXIST));
+    *slash = '/';
+    return is_there;
+}
+
 static int create(const char *path)
 {
     const int flags = O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC;
-    const char *slash = strrchr(path, '/');
-    char folder[PATH_MAX];
+    char copy[PATH_MAX];
     int descriptor = open(path, flags, 0666);
-    if (descriptor >= 0 || errno != ENOENT || !slash || slash - path >= PATH_MAX)
+    if (descriptor >= 0 || errno != ENOENT || strlen(path) >= PATH_MAX)
         return descriptor;
-    memcpy(folder, path, slash - path);
-    folder[slash - path] = '\0';
-    return mkdir(folder, 0777) && errno != EEXIST ? -1 : open(path, flags, 0666);
+    return make_parents(strcpy(copy, path)) ? open(path, flags, 0666) : -1;
 }
 
 /* On a failure, no file is left under `path`, and `target` is as it was. */

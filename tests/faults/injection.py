@@ -12,6 +12,7 @@ import h5py
 import numpy as np
 
 from slabio.engine.commit import renames
+from slabio.engine.native import kernels
 
 _CALLS = (
     "open close stat lstat fstat pread preadv pwrite pwritev fsync ftruncate truncate "
@@ -24,12 +25,14 @@ CHANGING |= {"pwritev", "link", "unlink", "mkdir", "rmdir", "_exchange", "write"
 class Injector:
     """Wraps the calls for good; they behave as ever outside of `armed`.
 
-    A sync only counts as a step: it makes no difference short of a power cut.
+    A sync only counts as a step: it makes no difference short of a power cut. The C kernel
+    declines to read, as it does after an error, so that each read is a step.
     """
 
     def __init__(self):
         self.steps, self.hit = [], None
         self._fault = self._at = None
+        kernels._read_compiled = lambda *_: False
         targets = [(os, name) for name in _CALLS.split() if hasattr(os, name)]
         targets += [(builtins, "open"), (fcntl, "flock"), (renames, "_exchange")]
         targets += [(np, "empty"), (np, "zeros"), (h5py.File, "__init__")]

@@ -17,6 +17,7 @@ import numpy as np
 import pytest
 
 import slabio
+from slabio.engine.native import kernels
 from tests.faults.children import Child, in_child
 from tests.faults.scenes import SCENES, Scene
 from tests.support import SOAK, assert_same
@@ -147,6 +148,7 @@ def test_a_file_that_another_process_holds_open(folder, monkeypatch):
 
 def test_short_reads_and_writes(scratch, monkeypatch):
     pread, preadv, pwrite = os.pread, os.preadv, os.pwrite
+    monkeypatch.setattr(kernels, "_read_compiled", lambda *_: False)  # As after a short read in C.
     monkeypatch.setattr(os, "pread", lambda file, size, at: pread(file, min(size, 37), at))
     monkeypatch.setattr(os, "preadv", lambda file, to, at: preadv(file, [to[0][:37]], at))
     monkeypatch.setattr(os, "pwrite", lambda file, data, at: pwrite(file, data[:37], at))

@@ -86,7 +86,7 @@ def _rows_here(folder):
             for row in _layout_rows(folder, values, layout):
                 done.append(row)
                 yield row
-    yield geometric_mean("pipeline, geometric mean", done, 1)
+    yield geometric_mean("pipeline, geometric mean", done)
 
 
 def rows(folder):

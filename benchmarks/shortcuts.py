@@ -67,8 +67,11 @@ SWITCHES = {
 """By name, what is replaced with what."""
 ONCE_ONLY = {"_warn_once", "plugins", "_registered", "_is_subprocess"}
 """Memoised functions that must not run twice, whatever that would cost."""
-TOGETHER = dict.fromkeys(["_decoding", "_with_axis", "_data_among"], "the schemas of a series")
-"""Memoised functions that make one shortcut, since each hands a shared object to the next."""
+TOGETHER = dict.fromkeys(
+    ["_loaded", "_coordinates", "_decoding", "_with_axis", "_data_among"],
+    "what the files of a series share",
+)
+"""Memoised functions that make one shortcut: together they spare each file the same work."""
 
 
 def memoised():

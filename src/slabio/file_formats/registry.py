@@ -35,6 +35,7 @@ def _registered() -> dict[str, Format | Exception]:
     return found
 
 
+@functools.cache
 def _loaded() -> list[Format]:
     return [format for format in _registered().values() if isinstance(format, Format)]
 

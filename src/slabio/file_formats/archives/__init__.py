@@ -53,9 +53,11 @@ class ZippedZarr(_Archived):
     wraps = ("zarr",)
 
     def recognises(self, path: str, head: bytes) -> bool:
+        if not head.startswith(_ZIP):
+            return False
         # A workbook is a zip file too, and the reader of tables says more about one.
         is_table = registry.by_suffix(path) is registry.by_name("csv")
-        return head.startswith(_ZIP) and not (is_table or NPZ.recognises(path, head))
+        return not (is_table or NPZ.recognises(path, head))
 
     def inspect_file(
         self, file: File, name: str | None, options: Mapping[str, Any], *, in_series: bool = False

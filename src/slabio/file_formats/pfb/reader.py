@@ -90,7 +90,9 @@ def inspect(file: File, *, in_series: bool = False) -> Catalog:
     return catalog
 
 
+@functools.lru_cache(maxsize=1)
 def _coordinates(headers: Headers) -> dict[str, Source]:
+    """Return the cells' centres. It is cached, because the files of a series share their grid."""
     axes = zip(DIMS, headers.shape, headers.origin[::-1], headers.spacing[::-1], strict=True)
     return {dim: centres(dim, *axis) for dim, *axis in axes}
 

@@ -70,7 +70,10 @@ def test_the_solver_restarts_across_two_hosts(mpi, tmp_path, hosts):
         assert done.returncode == 0, done.stderr
         return done.stdout
 
-    survey = "import slabio, socket; print(socket.gethostname(), slabio.world()._steps.hosts)"
+    # One string, so that the ranks' words are not interleaved.
+    survey = (
+        "import slabio, socket as s; print(f'{s.gethostname()} {slabio.world()._steps.hosts} ')"
+    )
     assert set(run(2, "-c", survey).split()) == {*hosts, "2"}
     run(4, CHECKPOINTS, tmp_path / "apart.nc", "--every=5", "--steps=40")
     assert "step 40" in run(3, CHECKPOINTS, tmp_path / "apart.nc", "--every=5", "--steps=100")

@@ -1,6 +1,7 @@
 """When a writer commits, how it ends, and what a step costs."""
 
 import errno
+import gc
 import os
 import sys
 import tracemalloc
@@ -149,6 +150,7 @@ def test_a_late_step_costs_what_an_early_one_does_and_memory_stays(tmp_path, nam
                     out.write(data, at=out.steps)
                     out.flush()
                 costs.append(counted["rchar"] + counted["wchar"])
+                gc.collect()
                 held.append(tracemalloc.get_traced_memory()[0])
         finally:
             tracemalloc.stop()

@@ -110,3 +110,38 @@ def test_a_chunk_that_is_cut_short_is_named(tmp_path, compiled, name):
         file["v"].id.write_direct_chunk((1, 0), data[: len(data) // 2])
     with pytest.raises(slabio.FormatError, match=r"a\.h5: chunk \(1, 0\) of v is damaged"):
         slabio.load(path)
+
+
+def tiny_chunks(path, values, name, **options):
+    """Chunks so small that a filter often gives up on one, or leaves its size as it is."""
+    with h5py.File(path, "w") as file:
+        dataset = file.create_dataset("v", data=values, **options, **FILTERS[name]())
+        dataset.dims[0].label = "time"
+
+
+def runs_and_noise(seed, shape):
+    draw = np.random.default_rng(seed)
+    noise = draw.integers(0, 256, shape, "u1")
+    return np.where(draw.random(shape) < draw.random(shape[-1]), noise, 1).astype("u1")
+
+
+@pytest.mark.parametrize("name", ["lzf", "szip", "szip, entropy"])
+def test_a_rewritten_chunk_of_the_same_size_gets_its_new_filter_mask(tmp_path, name):
+    path, old, new = tmp_path / "a.h5", runs_and_noise(0, (12, 300)), runs_and_noise(1, (12, 300))
+    tiny_chunks(path, old, name, chunks=(12, 1))
+    slabio.save(new[2:], path, "v", region=slice(2, None))
+    with h5py.File(path) as file:
+        assert_same(file["v"][...], np.concatenate([old[:2], new[2:]]))
+
+
+@pytest.mark.parametrize("name", ["lzf", "szip", "szip, entropy", "blosc"])
+@pytest.mark.parametrize("kept", [3, 6, 9])
+def test_so_does_a_chunk_that_a_rewind_cuts(tmp_path, name, kept):
+    path, values = tmp_path / "a.h5", runs_and_noise(2, (12, 100))
+    tiny_chunks(path, values, name, chunks=(12, 1), maxshape=(None, 100))
+    with h5py.File(path, "a") as file:
+        file.create_dataset("time", data=np.arange(12), maxshape=(None,)).make_scale("time")
+        file["v"].dims[0].attach_scale(file["time"])
+    slabio.Writer(path, mode="a", rewind=kept - 1).close()
+    with h5py.File(path) as file:
+        assert_same(file["v"][...], values[:kept])

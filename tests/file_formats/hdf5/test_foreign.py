@@ -271,3 +271,18 @@ def test_held_writes_act_as_writes_to_a_copy(steps):
         drained[offset : offset + len(data)] = data
     writes.close()
     assert (patched, drained) == (expected[5:35], expected)
+
+
+@pytest.mark.parametrize("fill", [None, "é"])
+def test_text_that_netcdf_left_unwritten(tmp_path, fill):
+    with netCDF4.Dataset(path := tmp_path / "a.nc", "w") as file:
+        file.createDimension("t", None)
+        file.createDimension("x", 3)
+        gaps = file.createVariable("gaps", str, ("t", "x"), chunksizes=(2, 2), fill_value=fill)
+        gaps[0, 0], gaps[5, 2] = "a", "b"
+        file.createVariable("blank", str, ("x",), fill_value=fill)
+        file.createVariable("scalar", str, (), fill_value=fill)
+    with netCDF4.Dataset(path) as file, slabio.open(path, decode=False) as dataset:
+        for name, variable in file.variables.items():
+            assert dataset[name].load().local.tolist() == np.asarray(variable[...]).tolist()
+        assert dataset["gaps"][1:, 1:].tolist() == file["gaps"][1:, 1:].tolist()

@@ -82,3 +82,14 @@ def test_a_virtual_dataset_that_is_its_own_source(folder):
         file.create_virtual_dataset("v", layout)
     with pytest.raises(slabio.FormatError, match="its own source"):
         slabio.load(path)
+
+
+@pytest.mark.parametrize("select", [slice(0, 4), slice(3, None, -1), [0, 3]])
+def test_gaps_are_filled_where_overlapping_mappings_add_up_to_the_read(tmp_path, select):
+    layout = h5py.VirtualLayout((6,), "i2")
+    with h5py.File(path := tmp_path / "a.h5", "w") as file:
+        source = h5py.VirtualSource(file.create_dataset("part", data=np.full(3, 5, "i2")))
+        layout[:1], layout[:3] = source[:1], source
+        file.create_virtual_dataset("v", layout, fillvalue=-3)
+    found = slabio.load(path, "v", select=(select,), decode=False).local
+    assert found.tolist() == np.array([5, 5, 5, -3, -3, -3])[select].tolist()

@@ -371,3 +371,28 @@ def test_shuffle_shrinks_floats_in_a_form_that_other_readers_know(tmp_path, vers
     assert_same(slabio.load(path, "v").local, values)
     spec = {"driver": "zarr" if version == 2 else "zarr3", "kvstore": f"file://{path}/v"}
     assert_same(pytest.importorskip("tensorstore").open(spec).result().read().result(), values)
+
+
+@pytest.mark.parametrize("shards", [None, (2, 3, 8)])
+@pytest.mark.parametrize("orders", [[(2, 1, 0)], [(1, 2, 0)], [(1, 2, 0), (0, 2, 1)]])
+def test_text_behind_transposes_keeps_its_places(tmp_path, orders, shards):
+    values = np.arange(48).reshape(2, 3, 8).astype(str).astype(object)
+    options = {"chunks": (2, 3, 4), "shards": shards}
+    options["filters"] = [zarr.codecs.TransposeCodec(order=order) for order in orders]
+    array = zarr.create_array(path := tmp_path / "a.zarr", shape=values.shape, dtype=str, **options)
+    slabio.save(values, path, region=...)
+    assert array[...].tolist() == values.tolist()
+
+
+def test_text_that_a_nested_transpose_would_misplace_is_refused_or_kept_in_place(tmp_path):
+    inner = [zarr.codecs.TransposeCodec(order=(1, 0)), zarr.codecs.VLenUTF8Codec()]
+    shard = zarr.codecs.ShardingCodec(chunk_shape=(2, 2), codecs=inner)
+    options = {"chunks": (2, 2), "shards": (2, 2), "serializer": shard, "compressors": None}
+    array = zarr.create_array(path := tmp_path / "a.zarr", shape=(2, 2), dtype=str, **options)
+    expected = [["a", "b"], ["c", "d"]]
+    try:
+        slabio.save(np.array(expected, object), path, region=...)
+    except ValueError as error:  # Whether the cells move depends on the version of zarr-python.
+        assert "cannot store b exactly" in str(error)
+        expected = [["", ""], ["", ""]]
+    assert array[...].tolist() == expected

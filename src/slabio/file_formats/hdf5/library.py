@@ -7,6 +7,10 @@ chunk is read back. The file must have no chunk cache, which would answer in pla
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import h5py
 import numpy as np
 
@@ -19,7 +23,7 @@ from slabio.file_formats.hdf5.storage import (
     unwritten_value,
 )
 from slabio.geometry.grid import Grid, Overlap, block_of, inner_of, row_block
-from slabio.geometry.index import Array, Shape, as_index, as_key, put, shift, whole
+from slabio.geometry.index import Array, Box, Shape, as_index, as_key, put, shift, whole
 
 
 def grid_of(dataset: h5py.Dataset) -> Grid:
@@ -30,6 +34,54 @@ def grid_of(dataset: h5py.Dataset) -> Grid:
 def put_unit(dataset: h5py.Dataset, unit: Overlap, block: Array, what: str) -> None:
     """Write `block` to its cells. `what` names the file and the variable in an error."""
     box = grid_of(dataset).box(block_of(unit))
+    with _mask_updated(dataset, tuple(part.start for part in box)):
+        _put(dataset, box, unit, block, what)
+
+
+@contextmanager
+def _mask_updated(dataset: h5py.Dataset, corner: Shape) -> Iterator[None]:
+    """Around a write to one chunk, see that the index gets the chunk's new filter mask.
+
+    Where the stored size stays the same, HDF5 leaves the old mask in the index, and readers then
+    decode the chunk with the wrong filters. Until the next chunk is touched it knows the right one.
+    """
+    may_change = Pipeline.of(dataset.id.get_create_plist()).may_be_skipped
+    old = _stored_chunk(dataset, corner) if may_change else None
+    yield
+    if old and (new := _stored_chunk(dataset, corner)):
+        mask, data = new
+        if mask != old[0] and len(data) == len(old[1]):
+            dataset.id.write_direct_chunk(corner, bytes(len(data) + 1), mask)
+            dataset.id.write_direct_chunk(corner, data, mask)
+
+
+def _stored_chunk(dataset: h5py.Dataset, corner: Shape) -> tuple[int, memoryview] | None:
+    """Return a chunk's mask and bytes; None if it is missing or far larger than its values."""
+    # Without a buffer, h5py takes uninitialised memory for the size of a missing chunk.
+    size = math.prod(dataset.chunks) * dataset.id.get_type().get_size()
+    try:
+        mask, data = dataset.id.read_direct_chunk(corner, out=np.empty(2 * size + 4096, np.uint8))
+    except (OSError, RuntimeError, ValueError):
+        return None
+    return mask, data
+
+
+def clear_cut_cells(dataset: h5py.Dataset, shape: Shape, what: str) -> None:
+    """Before a dataset shrinks to `shape`, fill the cells that its remaining chunks will lose.
+
+    HDF5 would do so itself, but might leave a chunk's old filter mask in the index.
+    """
+    properties = dataset.id.get_create_plist()
+    if dataset.dtype.hasobject or not Pipeline.of(properties).may_be_skipped:
+        return
+    is_set = properties.fill_value_defined() == h5py.h5d.FILL_VALUE_USER_DEFINED
+    fill = np.array(dataset.fillvalue, dataset.dtype) if is_set else np.zeros((), dataset.dtype)
+    sides = zip(shape, dataset.shape, dataset.chunks, strict=True)
+    kept = tuple(min(n + -n % chunk, old) for n, old, chunk in sides)
+    _fill_between(dataset, tuple(map(min, shape, kept)), kept, fill, what)
+
+
+def _put(dataset: h5py.Dataset, box: Box, unit: Overlap, block: Array, what: str) -> None:
     if dataset.dtype.kind == "O" and h5py.check_string_dtype(dataset.dtype):
         block = _encoded_text(block, what)
     if limit := _limit(dataset):
@@ -74,11 +126,18 @@ def keep_padding(dataset: h5py.Dataset, before: Shape, padded: Shape, what: str)
     padding = netcdf_padding(dataset)
     if is_filled(dataset) and padding.tobytes() == unwritten_value(dataset).tobytes():
         return False
-    for axis in range(len(before)):
-        gap = (*whole(before[:axis]), range(before[axis], padded[axis]), *whole(padded[axis + 1 :]))
-        for unit in grid_of(dataset).overlaps(gap):
-            put_unit(dataset, unit, np.full([span.size for span in unit], padding), what)
+    _fill_between(dataset, before, padded, padding, what)
     return True
+
+
+def _fill_between(
+    dataset: h5py.Dataset, inner: Shape, outer: Shape, value: Array, what: str
+) -> None:
+    """Write `value` to the cells that lie inside the shape `outer` but not inside `inner`."""
+    for axis in range(len(inner)):
+        gap = (*whole(inner[:axis]), range(inner[axis], outer[axis]), *whole(outer[axis + 1 :]))
+        for unit in grid_of(dataset).overlaps(gap):
+            put_unit(dataset, unit, np.full([span.size for span in unit], value), what)
 
 
 def _limit(dataset: h5py.Dataset) -> str | None:

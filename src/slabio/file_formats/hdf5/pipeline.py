@@ -56,6 +56,11 @@ class Pipeline:
         """Whether the engine's filters also encode. Otherwise h5py writes the chunks."""
         return all(step.code in _ENCODED for step in self.steps)
 
+    @property
+    def may_be_skipped(self) -> bool:
+        """Whether a filter may give up on a chunk, which HDF5 then notes in the chunk's mask."""
+        return any(step.code not in {*_NO_COMPRESSION, h5z.FILTER_DEFLATE} for step in self.steps)
+
     def filters(self, itemsize: int) -> tuple[filters.Filter, ...] | None:
         """Return the engine's filter for each step, or None if it lacks one."""
         chain = [_filter(step.code, step.values, itemsize) for step in self.steps]

@@ -17,13 +17,19 @@ from slabio.engine.chunked.filters import ForeignChunkError
 from slabio.engine.held.holding import Holding
 from slabio.engine.held.sources import HeldChunks, HeldIndexed
 from slabio.engine.source import TILE_BYTES, Source
-from slabio.engine.storage.files import bytes_of
 from slabio.engine.storage.ranges import Access, File
 from slabio.errors import FileChangedError, FormatError
 from slabio.file_formats.hdf5.fileobj import opened_file, without_waiting
 from slabio.file_formats.hdf5.opening import flush_writers, is_live
 from slabio.file_formats.hdf5.pipeline import Pipeline, plugins
-from slabio.file_formats.hdf5.storage import ChunkIndex, ChunkList, all_chunks, is_filled
+from slabio.file_formats.hdf5.storage import (
+    ChunkIndex,
+    ChunkList,
+    all_chunks,
+    is_filled,
+    netcdf_padding,
+    unwritten_value,
+)
 from slabio.geometry.grid import BlockIndex, Grid, block_of, outer_of
 from slabio.geometry.index import (
     Array,
@@ -164,15 +170,42 @@ class LibraryDataset(Source):
         is_box = all(isinstance(index, range) and index.step == 1 for index in indices)
         is_numeric = out.dtype.kind in "iufc" and out.dtype == dataset.dtype
         if is_box and is_numeric and out.ndim and out.flags.c_contiguous:
-            if not is_filled(dataset):
-                bytes_of(out)[:] = 0
-            dataset.read_direct(out.view(dataset.dtype), tuple(map(as_key, indices)))
+            _read_numbers(dataset, tuple(map(as_key, indices)), out)
             return
         tiles = self.grain().coarsened(max(TILE_BYTES // max(out.itemsize, 1), 1))
         for overlap in tiles.overlaps(indices):
             box = outer_of(overlap)
             cells = tuple(compose(i, as_index(part)) for i, part in zip(indices, box, strict=True))
             _read_tile(dataset, cells, view(out, box))
+
+
+def _read_numbers(dataset: h5py.Dataset, box: tuple[Key, ...], out: Array) -> None:
+    """Read a box into a C-contiguous array of the dataset's type."""
+    # HDF5 fills a virtual dataset's gaps only if the cells of its mappings do not add up to those
+    # of the box, which overlapping mappings can do by chance.
+    if dataset.is_virtual or not is_filled(dataset):
+        out[...] = unwritten_value(dataset)
+    dataset.read_direct(out.view(dataset.dtype), box)
+
+
+def _read_text(dataset: h5py.Dataset, box: tuple[slice, ...]) -> Array:
+    """Read a box of variable-length strings.
+
+    To read a chunk that was never written, HDF5 may try to store the fill value in the file, and
+    fail. netCDF sets a fill value for all text. The box is then read a chunk at a time.
+    """
+    try:
+        return np.asarray(dataset.asstr("utf-8", "surrogateescape")[(*box, ...)], object)
+    except OSError as error:
+        if "no write intent" not in str(error):
+            raise
+    values = np.full([part.stop - part.start for part in box], netcdf_padding(dataset))
+    if dataset.chunks and len(pieces := list(dataset.iter_chunks(box))) > 1:
+        for piece in pieces:
+            pairs = zip(piece, box, strict=True)
+            place = tuple(slice(p.start - b.start, p.stop - b.start) for p, b in pairs)
+            values[place] = _read_text(dataset, piece)
+    return values
 
 
 def _read_tile(dataset: h5py.Dataset, cells: Indices, out: Array) -> None:
@@ -182,9 +215,13 @@ def _read_tile(dataset: h5py.Dataset, cells: Indices, out: Array) -> None:
         for index in cells
     ]
     string = h5py.check_string_dtype(dataset.dtype)
-    is_text = string is not None and string.length is None
-    reader = dataset.asstr("utf-8", "surrogateescape") if is_text else dataset
-    values = np.asarray(reader[(*box[: dataset.ndim], ...)], out.dtype)
+    if string is not None and string.length is None:
+        values = _read_text(dataset, tuple(box))
+    elif dataset.is_virtual and box and dataset.dtype.kind in "iufc":
+        values = np.empty([part.stop - part.start for part in box], dataset.dtype)
+        _read_numbers(dataset, tuple(box), values)
+    else:
+        values = np.asarray(dataset[(*box[: dataset.ndim], ...)], out.dtype)
     # The axes of an array type come last, and h5py gives them whole.
     out[...] = take(view(values, [slice(None)] * dataset.ndim + box[dataset.ndim :]), picks)
 

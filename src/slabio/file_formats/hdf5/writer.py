@@ -252,6 +252,7 @@ class Hdf5Writer(FileWriter):
                 )
             if any(map(operator.lt, shape, dataset.shape)):
                 plugins()  # HDF5 rewrites a chunk that loses some of its cells.
+                library.clear_cut_cells(dataset, shape, f"{self.path}: {name!r}")
             dataset.resize(shape)
 
     def resize_dimensions(self, shapes: Mapping[str, Shape]) -> None:

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from zarr.abc.codec import Codec
+from zarr.codecs import ShardingCodec, TransposeCodec
 
 from slabio.engine.chunked.chunks import ChunkCodec, Describe, Stored
 from slabio.engine.chunked.filters import Filter, bound
@@ -113,7 +115,7 @@ class LibraryCodec(ChunkCodec):
             chunk = data.view(self.dtype)
         try:
             chunk = chunk.astype(self.spec.dtype.to_native_dtype())  # Some codecs round in place.
-            values = self.spec.prototype.nd_buffer.from_numpy_array(chunk.reshape(self.shape))
+            values = self.spec.prototype.nd_buffer.from_numpy_array(self._laid_out(chunk))
             (buffer,) = internals.sync(self._pipeline.encode([(values, self.spec)]))
         except UnicodeEncodeError as error:
             raise ValueError(
@@ -121,12 +123,24 @@ class LibraryCodec(ChunkCodec):
             ) from None
         return np.empty(0, np.uint8) if buffer is None else buffer.as_numpy_array().view(np.uint8)
 
+    def _laid_out(self, cells: Array) -> Array:
+        """Shape a chunk so that it is in C order after the transposes at the head of the chain.
+
+        The codecs of text take the cells as they lie in memory, which would undo a transpose.
+        """
+        chunk, axes = cells.reshape(self.shape), np.arange(len(self.shape))
+        for codec in itertools.takewhile(lambda c: isinstance(c, TransposeCodec), self.codecs):
+            axes = axes[list(cast(TransposeCodec, codec).order)]
+        return np.asarray(chunk.transpose(axes), order="C").transpose(np.argsort(axes))
+
     def check_exact(self, data: Array, encoded: Array, inside: Box) -> None:
         """Raise `ValueError` unless the cells at `inside` are decoded as they were given.
 
-        Codecs such as ``fixedscaleoffset``, ``quantize`` and ``delta`` round or wrap silently.
+        Codecs such as ``fixedscaleoffset``, ``quantize`` and ``delta`` round or wrap silently,
+        and a transpose inside a shard can misplace text.
         """
-        if self.dtype.kind not in "biufcMm":
+        is_sharded = any(isinstance(codec, ShardingCodec) for codec in self.codecs)
+        if self.dtype.kind not in "biufcMm" and not (self.dtype.hasobject and is_sharded):
             return
         key: Any = (*inside, ...)
         given = data.view(self.dtype).reshape(self.shape)[key]

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import slabio
+from slabio.engine import threads
 from slabio.engine.storage import syncing
 from slabio.engine.storage.output import OutputFile
 from slabio.parallel import protocol
@@ -150,6 +151,7 @@ def test_a_late_step_costs_what_an_early_one_does_and_memory_stays(tmp_path, nam
                     out.write(data, at=out.steps)
                     out.flush()
                 costs.append(counted["rchar"] + counted["wchar"])
+                threads._spare.clear()  # At most four, kept by the process and not by the writer.
                 gc.collect()
                 held.append(tracemalloc.get_traced_memory()[0])
         finally:

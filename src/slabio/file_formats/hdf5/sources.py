@@ -30,7 +30,7 @@ from slabio.file_formats.hdf5.storage import (
     netcdf_padding,
     unwritten_value,
 )
-from slabio.geometry.grid import BlockIndex, Grid, block_of, outer_of
+from slabio.geometry.grid import BlockIndex, Grid, block_of, common_part, outer_of
 from slabio.geometry.index import (
     Array,
     Indices,
@@ -202,9 +202,7 @@ def _read_text(dataset: h5py.Dataset, box: tuple[slice, ...]) -> Array:
     values = np.full([part.stop - part.start for part in box], netcdf_padding(dataset))
     if dataset.chunks and len(pieces := list(dataset.iter_chunks(box))) > 1:
         for piece in pieces:
-            pairs = zip(piece, box, strict=True)
-            place = tuple(slice(p.start - b.start, p.stop - b.start) for p, b in pairs)
-            values[place] = _read_text(dataset, piece)
+            values[common_part(piece, box)] = _read_text(dataset, piece)
     return values
 
 

@@ -146,7 +146,7 @@ def _chunk_codec(codecs: Sequence[Codec], spec: ArraySpec) -> ChunkCodec:
         if len(known) == len(steps) and not dtype.hasobject:
             axes = tuple(reversed(range(len(spec.shape)))) if spec.order == "F" else None
             return ChunkCodec(spec.shape, dtype, known, fill, axes or None)
-        rest = [internals.V2Codec(tuple(steps[: len(steps) - len(known)]), None)]
+        rest, order = [internals.V2Codec(tuple(steps[: len(steps) - len(known)]), None)], None
     else:
         if (codec := _direct(codecs, spec.shape, fill)) is not None:
             return codec
@@ -154,25 +154,37 @@ def _chunk_codec(codecs: Sequence[Codec], spec: ArraySpec) -> ChunkCodec:
         refuse_pickle(described)
         known = _known_tail(described, dtype.itemsize)
         rest = codecs[: len(codecs) - len(known)]
+        order, _ = _transposed(rest, len(spec.shape))
     from slabio.file_formats.zarr.library import LibraryCodec
 
-    return LibraryCodec(spec.shape, fill.dtype, known, fill, None, tuple(rest), spec)
+    return LibraryCodec(spec.shape, fill.dtype, known, fill, None, tuple(rest), spec, order)
 
 
 def _direct(codecs: Sequence[Codec], shape: Shape, fill: Array) -> ChunkCodec | None:
     """Return the engine's codec if it can run the whole chain of version 3, and else None."""
-    steps = [_described(codec) for codec in codecs]
-    axes = in_order = tuple(range(len(shape)))
-    while steps and steps[0][0] == "transpose":
-        order = steps.pop(0)[1]["order"]
-        if sorted(order) != list(in_order):
-            raise ValueError(f"{order} is not an order of {len(shape)} axes")
-        axes = tuple(axes[axis] for axis in order)
+    axes, steps = _transposed(codecs, len(shape))
     known = _known_tail(steps[1:], fill.itemsize)
     if len(known) != len(steps) - 1 or steps[0][0] != "bytes" or fill.dtype.kind in "OV":
         return None
     dtype = fill.dtype.newbyteorder(">" if steps[0][1].get("endian") == "big" else "<")
-    return ChunkCodec(shape, dtype, known, fill.astype(dtype), None if axes == in_order else axes)
+    return ChunkCodec(shape, dtype, known, fill.astype(dtype), axes)
+
+
+def _transposed(
+    codecs: Sequence[Codec], ndim: int
+) -> tuple[Shape | None, list[tuple[str, Mapping[str, Any]]]]:
+    """Return the order of axes after a chain's leading transposes, and the steps that follow.
+
+    The order is None if the axes stay as they are.
+    """
+    steps = [_described(codec) for codec in codecs]
+    axes = in_order = tuple(range(ndim))
+    while steps and steps[0][0] == "transpose":
+        order = steps.pop(0)[1]["order"]
+        if sorted(order) != list(in_order):
+            raise ValueError(f"{order} is not an order of {ndim} axes")
+        axes = tuple(axes[axis] for axis in order)
+    return None if axes == in_order else axes, steps
 
 
 def _described(codec: Codec) -> tuple[str, Mapping[str, Any]]:

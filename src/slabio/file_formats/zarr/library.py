@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from zarr.abc.codec import Codec
-from zarr.codecs import ShardingCodec, TransposeCodec
+from zarr.codecs import ShardingCodec
 
 from slabio.engine.chunked.chunks import ChunkCodec, Describe, Stored
 from slabio.engine.chunked.filters import Filter, bound
@@ -20,7 +19,7 @@ from slabio.engine.sink import Batch
 from slabio.engine.storage.files import bytes_of
 from slabio.file_formats.zarr import internals
 from slabio.geometry.grid import inner_of
-from slabio.geometry.index import Array, Box, put
+from slabio.geometry.index import Array, Box, Shape, put
 from slabio.parallel.scratch import Scratch
 
 _WIDEST_CELL = 32
@@ -37,6 +36,8 @@ class LibraryCodec(ChunkCodec):
 
     codecs: tuple[Codec, ...] = ()
     spec: internals.ArraySpec = None  # type: ignore[assignment]
+    order: Shape | None = None
+    """The order of axes that the transposes at the head of `codecs` make, if it is another."""
 
     @cached_property
     def _pipeline(self) -> internals.BatchedCodecPipeline:
@@ -128,10 +129,10 @@ class LibraryCodec(ChunkCodec):
 
         The codecs of text take the cells as they lie in memory, which would undo a transpose.
         """
-        chunk, axes = cells.reshape(self.shape), np.arange(len(self.shape))
-        for codec in itertools.takewhile(lambda c: isinstance(c, TransposeCodec), self.codecs):
-            axes = axes[list(cast(TransposeCodec, codec).order)]
-        return np.asarray(chunk.transpose(axes), order="C").transpose(np.argsort(axes))
+        chunk = cells.reshape(self.shape)
+        if self.order is None:
+            return chunk
+        return chunk.transpose(self.order).copy().transpose(np.argsort(self.order))
 
     def check_exact(self, data: Array, encoded: Array, inside: Box) -> None:
         """Raise `ValueError` unless the cells at `inside` are decoded as they were given.

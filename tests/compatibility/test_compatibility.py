@@ -1,6 +1,7 @@
 """Programs and files of every release keep working. The cache's are in tests/cache/fixtures."""
 
 import json
+import pkgutil
 
 import pytest
 
@@ -50,3 +51,9 @@ def test_stored_files_open(path):
             "°C",
             "km",
         )
+
+
+def test_no_public_name_hides_a_module():
+    modules = {module.name for module in pkgutil.iter_modules(slabio.__path__)}
+    assert "verbs" in modules
+    assert not modules & set(slabio.__all__)

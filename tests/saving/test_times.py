@@ -11,7 +11,7 @@ import pytest
 import xarray as xr
 
 import slabio
-from tests.support import assert_same
+from tests.support import assert_same, on_root
 
 
 def write(path, units, times=(0, 1), key=None, dtype="f8", **attrs):
@@ -146,11 +146,12 @@ def test_calendars(tmp_path, how, first, second, expected):
 
 @pytest.mark.parametrize("key", ["bounds", "climatology"])
 @pytest.mark.parametrize("how", ["concat", "append", "stack"])
-def test_every_join_recounts_times_and_their_bounds(tmp_path, key, how):
+@pytest.mark.collective
+def test_every_join_recounts_times_and_their_bounds(folder, key, how):
     times = 0 if how == "stack" else [0]
-    a = write(tmp_path / "a.nc", "hours since 2000-01-01", times, key, "i4")
-    b = write(tmp_path / "b.nc", "days since 2000-02-01", times, key)
-    source, target = (b, a) if how == "append" else ([a, b], tmp_path / "c.nc")
+    a = on_root(lambda: write(folder / "a.nc", "hours since 2000-01-01", times, key, "i4"))
+    b = on_root(lambda: write(folder / "b.nc", "days since 2000-02-01", times, key))
+    source, target = (b, a) if how == "append" else ([a, b], folder / "c.nc")
     slabio.convert(source, target, **{how: "time"})
     assert stored(target) == ([0, 744], "hours since 2000-01-01")
     assert stored(target, "edges")[0] == [[0, 1], [744, 768]]

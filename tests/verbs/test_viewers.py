@@ -6,13 +6,14 @@ import shutil
 import subprocess
 import sys
 import time
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 
 import numpy as np
 import pytest
 
 import slabio
 from slabio.engine.commit import staging
+from tests.support import on_root
 from tests.verbs import viewer
 
 POLLERS = ["h5py", "netcdf4", "slabio", "ncdump"]
@@ -68,6 +69,26 @@ def test_an_idle_viewer_keeps_what_it_opened_and_costs_one_copy(tmp_path, monkey
             inodes += [append() and path.stat().st_ino for _ in range(3)]
             assert viewer.check(viewer.with_h5py(path)) == 6
     assert len(set(inodes[:3])) == len(set(inodes[3:])) == 1 and inodes[0] != inodes[-1]
+
+
+@pytest.mark.collective
+@pytest.mark.parametrize("how", ["Writer", "save"])
+@pytest.mark.parametrize("library", ["idle xarray", "h5py", "netcdf4"])
+def test_a_viewer_of_what_several_ranks_write(folder, monkeypatch, library, how):
+    def start_viewer():
+        viewers.enter_context(viewing(path, library))
+
+    monkeypatch.setattr(staging, "_LEAST_WAIT_FOR_READERS", 0.05)
+    path = folder / "a.nc"
+    with ExitStack() as viewers, ExitStack() as writers:
+        out = writers.enter_context(slabio.Writer(path, flush_every=1)) if how == "Writer" else None
+        for step in range(12):
+            labels = {"dims": ["x"], "coords": {"time": float(step)}}
+            data = dict.fromkeys("ab", slabio.distribute(np.full(4, float(step)), **labels))
+            out.write(data) if out else slabio.save(data, path, append="time")
+            if step == 2:
+                on_root(start_viewer)
+    assert on_root(lambda: viewer.check(viewer.with_netcdf4(path))) == 12
 
 
 def poll(path, library, how, versions, **options):

@@ -17,6 +17,12 @@ from tests.support import SOAK, assert_holds, assert_same, on_root
 DECODED = [name for name in FILTERS if name.startswith(("lz", "szip", "blosc2", "bitshuffle"))]
 
 
+@pytest.fixture(autouse=True)
+def plug_ins():
+    """Every rank checks values with h5py, which needs the filters registered."""
+    plugins()
+
+
 def counts(shape, dtype):
     """Compressible values, with a first chunk of zeros."""
     values = np.random.default_rng(0).poisson(0.3, shape).astype(dtype)
@@ -125,23 +131,28 @@ def runs_and_noise(seed, shape):
     return np.where(draw.random(shape) < draw.random(shape[-1]), noise, 1).astype("u1")
 
 
+@pytest.mark.collective
 @pytest.mark.parametrize("name", ["lzf", "szip", "szip, entropy"])
-def test_a_rewritten_chunk_of_the_same_size_gets_its_new_filter_mask(tmp_path, name):
-    path, old, new = tmp_path / "a.h5", runs_and_noise(0, (12, 300)), runs_and_noise(1, (12, 300))
-    tiny_chunks(path, old, name, chunks=(12, 1))
-    slabio.save(new[2:], path, "v", region=slice(2, None))
+def test_a_rewritten_chunk_of_the_same_size_gets_its_new_filter_mask(folder, name):
+    path, old, new = folder / "a.h5", runs_and_noise(0, (12, 300)), runs_and_noise(1, (12, 300))
+    on_root(lambda: tiny_chunks(path, old, name, chunks=(12, 1)))
+    slabio.save(slabio.distribute(new[2:], split=1), path, "v", region=slice(2, None))
     with h5py.File(path) as file:
         assert_same(file["v"][...], np.concatenate([old[:2], new[2:]]))
 
 
+@pytest.mark.collective
 @pytest.mark.parametrize("name", ["lzf", "szip", "szip, entropy", "blosc"])
 @pytest.mark.parametrize("kept", [3, 6, 9])
-def test_so_does_a_chunk_that_a_rewind_cuts(tmp_path, name, kept):
-    path, values = tmp_path / "a.h5", runs_and_noise(2, (12, 100))
-    tiny_chunks(path, values, name, chunks=(12, 1), maxshape=(None, 100))
-    with h5py.File(path, "a") as file:
-        file.create_dataset("time", data=np.arange(12), maxshape=(None,)).make_scale("time")
-        file["v"].dims[0].attach_scale(file["time"])
+def test_so_does_a_chunk_that_a_rewind_cuts(folder, name, kept):
+    def prepare():
+        tiny_chunks(path, values, name, chunks=(12, 1), maxshape=(None, 100))
+        with h5py.File(path, "a") as file:
+            file.create_dataset("time", data=np.arange(12), maxshape=(None,)).make_scale("time")
+            file["v"].dims[0].attach_scale(file["time"])
+
+    path, values = folder / "a.h5", runs_and_noise(2, (12, 100))
+    on_root(prepare)
     slabio.Writer(path, mode="a", rewind=kept - 1).close()
     with h5py.File(path) as file:
         assert_same(file["v"][...], values[:kept])

@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import slabio
-from slabio.engine.held import plans
+from slabio.engine.readcache import plans
 from tests.counting import io_counters, memory_growth
 from tests.faults.children import in_child
 from tests.strategies import selections

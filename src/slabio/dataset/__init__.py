@@ -11,7 +11,7 @@ from typing import Any, Literal, Self
 
 from slabio.array import DistArray, Split
 from slabio.dataset.variable import Variable
-from slabio.engine.held.holding import Holding
+from slabio.engine.readcache.holding import Holding
 from slabio.engine.sizes import parse_cache
 from slabio.file_formats.base import UNNAMED, Catalog
 from slabio.file_formats.conventions import data_variables

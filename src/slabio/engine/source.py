@@ -34,7 +34,7 @@ from slabio.parallel.scratch import Scratch
 from slabio.schema import Schema
 
 if TYPE_CHECKING:
-    from slabio.engine.held.holding import Holding
+    from slabio.engine.readcache.holding import Holding
 
 TILE_BYTES = 8 * 2**20
 """The size of a tile: the buffer for cells that cannot be read straight into their place."""

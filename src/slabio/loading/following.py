@@ -16,7 +16,7 @@ from typing import Any
 
 from slabio.engine.commit import lineage
 from slabio.engine.commit.recovery import HiddenFolder, settled
-from slabio.engine.held.holding import Holding
+from slabio.engine.readcache.holding import Holding
 from slabio.engine.source import MemorySource, Source, tiles
 from slabio.errors import FileChangedError
 from slabio.file_formats.base import MEANING_ATTRS, Catalog

@@ -16,7 +16,7 @@ from slabio.parallel.comm import Steps
 from slabio.parallel.launch import as_comm
 
 if TYPE_CHECKING:
-    from slabio.indexing.arrays import Entry
+    from slabio.references.arrays import Entry
 
 
 def index(
@@ -65,7 +65,7 @@ def index(
     """
     # These import zarr-python and h5py.
     from slabio.file_formats.kerchunk import writing
-    from slabio.indexing.contents import Indexer, refusals
+    from slabio.references.contents import Indexer, refusals
 
     def make() -> Request:
         _check_arguments(mode, unsupported, options)
@@ -105,7 +105,7 @@ def _check_arguments(mode: Any, unsupported: Any, options: Mapping[str, Any]) ->
 def _catalog(
     steps: Steps, request: Request, skip: bool, progress: Callable[[int, int], object]
 ) -> Catalog:
-    from slabio.indexing.surveying import IndexedFiles, check_sources
+    from slabio.references.surveying import IndexedFiles, check_sources
 
     found = steps.from_root(request.paths)
     paths = [found] if isinstance(found, str) else found

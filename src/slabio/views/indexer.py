@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from slabio.engine.held.holding import Holding
+from slabio.engine.readcache.holding import Holding
 from slabio.engine.source import Source, allocate, read_into
 from slabio.engine.storage.ranges import NETWORK
 from slabio.engine.threads import run

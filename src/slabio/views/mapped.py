@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from slabio.engine.held.holding import Holding
 from slabio.engine.overlap import overlap
+from slabio.engine.readcache.holding import Holding
 from slabio.engine.source import TILE_BYTES, Source, tiles
 from slabio.engine.storage.ranges import Access
 from slabio.engine.threads import run

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from slabio.engine.held.holding import Holding
+from slabio.engine.readcache.holding import Holding
 from slabio.engine.source import MemorySource, Source, read_into
 from slabio.engine.storage.ranges import Access
 from slabio.geometry.grid import Grid, regular_edges

@@ -17,7 +17,7 @@ import slabio
 from slabio import FormatError
 from slabio.engine.storage import inflated
 from slabio.errors import FileChangedError
-from tests.indexing.support import GZIP, assert_like_sources, write_months
+from tests.references.support import GZIP, assert_like_sources, write_months
 from tests.support import assert_holds, assert_same, on_root, sample, snapshot
 
 VALUES = sample((12, 10), "f4")

@@ -20,7 +20,7 @@ from zarr.codecs import (
 )
 
 import slabio
-from slabio.engine.held import plans
+from slabio.engine.readcache import plans
 from slabio.file_formats.zarr.inspection import inspect
 from tests.support import assert_holds, assert_same, on_root, orthogonal, sample
 

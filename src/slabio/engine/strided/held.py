@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from slabio.engine.held.holding import Holding
-from slabio.engine.held.plans import MOST_STRIDED, Kind, Plan, cell_fields, packed, suits
-from slabio.engine.held.sources import Held
+from slabio.engine.readcache.holding import Holding
+from slabio.engine.readcache.plans import MOST_STRIDED, Kind, Plan, cell_fields, packed, suits
+from slabio.engine.readcache.sources import Held
 from slabio.engine.source import Source
 from slabio.engine.storage.ranges import File
 from slabio.engine.strided.layout import RawLayout

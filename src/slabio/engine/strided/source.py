@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from slabio.engine.held.holding import Holding
 from slabio.engine.native import kernels
+from slabio.engine.readcache.holding import Holding
 from slabio.engine.source import Source
 from slabio.engine.storage.files import bytes_of
 from slabio.engine.storage.ranges import DISK, Access, File, RangeReader

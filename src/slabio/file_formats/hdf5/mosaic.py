@@ -14,7 +14,7 @@ from functools import cached_property
 
 import numpy as np
 
-from slabio.engine.held.holding import Holding
+from slabio.engine.readcache.holding import Holding
 from slabio.engine.source import Source
 from slabio.engine.storage.ranges import Access
 from slabio.engine.threads import run

@@ -14,8 +14,8 @@ import numpy as np
 
 from slabio.engine.chunked.chunks import ChunkCodec, ChunkedSource, Fetch
 from slabio.engine.chunked.filters import ForeignChunkError
-from slabio.engine.held.holding import Holding
-from slabio.engine.held.sources import HeldChunks, HeldIndexed
+from slabio.engine.readcache.holding import Holding
+from slabio.engine.readcache.sources import HeldChunks, HeldIndexed
 from slabio.engine.source import TILE_BYTES, Source
 from slabio.engine.storage.ranges import Access, File
 from slabio.errors import FileChangedError, FormatError

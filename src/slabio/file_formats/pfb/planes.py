@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from slabio.engine.held.holding import Holding
+from slabio.engine.readcache.holding import Holding
 from slabio.engine.source import MemorySource, Source
 from slabio.engine.storage.ranges import Access
 from slabio.file_formats.grid_attributes import CLM_INACTIVE

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from slabio.engine.held.holding import Holding
+from slabio.engine.readcache.holding import Holding
 from slabio.engine.source import Source
 from slabio.engine.storage.ranges import RangeReader
 from slabio.engine.strided.layout import RawLayout

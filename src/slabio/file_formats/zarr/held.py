@@ -14,12 +14,12 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 from typing import Any
 
-from slabio.engine.held import plans
-from slabio.engine.held.cache import ChunkCache, Entry
-from slabio.engine.held.holding import Holding
-from slabio.engine.held.plans import WHOLE_FILE, Kind, Place
-from slabio.engine.held.sources import HeldChunks
-from slabio.engine.held.stamps import stamp_at
+from slabio.engine.readcache import plans
+from slabio.engine.readcache.cache import ChunkCache, Entry
+from slabio.engine.readcache.holding import Holding
+from slabio.engine.readcache.plans import WHOLE_FILE, Kind, Place
+from slabio.engine.readcache.sources import HeldChunks
+from slabio.engine.readcache.stamps import stamp_at
 from slabio.engine.source import Source
 from slabio.engine.storage.stores import Store
 from slabio.file_formats.zarr.layout import Layout

@@ -9,7 +9,7 @@ import os
 from contextlib import suppress
 from dataclasses import dataclass
 
-from slabio.engine.held.holding import Holding
+from slabio.engine.readcache.holding import Holding
 from slabio.engine.source import Source
 from slabio.engine.storage.ranges import Access
 from slabio.engine.storage.stores import Store

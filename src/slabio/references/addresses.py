@@ -21,7 +21,7 @@ from slabio.engine.strided.source import RawSource
 from slabio.file_formats.hdf5.sources import ChunkedDataset
 from slabio.file_formats.zarr.nodes import Json
 from slabio.geometry.index import Array, Shape, as_array
-from slabio.indexing.pieces import Piece
+from slabio.references.pieces import Piece
 
 _RAW_CHUNK = 4 * 2**20
 _SMALLEST_RAW_CHUNK = 2**16

@@ -8,7 +8,7 @@ import xarray as xr
 import slabio
 from slabio import FormatError
 from slabio.errors import FileChangedError
-from tests.indexing.support import (
+from tests.references.support import (
     FORMS,
     GZIP,
     assert_like_sources,

@@ -13,8 +13,8 @@ import weakref
 from collections import deque
 from contextlib import suppress
 
-from slabio.engine.held.cache import ChunkCache
-from slabio.engine.held.stamps import stamp_of
+from slabio.engine.readcache.cache import ChunkCache
+from slabio.engine.readcache.stamps import stamp_of
 from slabio.engine.storage.files import FileRef
 
 _MOST_DESCRIPTORS = 128

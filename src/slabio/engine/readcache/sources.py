@@ -17,12 +17,12 @@ from typing import Any
 import numpy as np
 
 from slabio.engine.chunked.chunks import ChunkCodec, covers
-from slabio.engine.held import plans
-from slabio.engine.held.cache import OVERHEAD, Entry, Key
-from slabio.engine.held.holding import Holding
-from slabio.engine.held.plans import Kind, Plan
-from slabio.engine.held.stamps import ABSENT, stamp_of
 from slabio.engine.native import kernels
+from slabio.engine.readcache import plans
+from slabio.engine.readcache.cache import OVERHEAD, Entry, Key
+from slabio.engine.readcache.holding import Holding
+from slabio.engine.readcache.plans import Kind, Plan
+from slabio.engine.readcache.stamps import ABSENT, stamp_of
 from slabio.engine.source import Source, read
 from slabio.engine.storage.files import FileRef
 from slabio.engine.storage.ranges import Access, File, Window

@@ -12,7 +12,7 @@ import zarr
 
 import slabio
 from slabio import FormatError
-from tests.indexing.support import FORMS, GZIP, with_netcdf4, write_month
+from tests.references.support import FORMS, GZIP, with_netcdf4, write_month
 from tests.support import assert_holds, assert_same, on_root, sample
 
 pytestmark = pytest.mark.filterwarnings("ignore")

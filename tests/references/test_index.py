@@ -12,7 +12,7 @@ import xarray as xr
 
 import slabio
 from slabio.errors import FileChangedError
-from tests.indexing.support import (
+from tests.references.support import (
     FORMS,
     GZIP,
     assert_like_sources,

@@ -21,8 +21,8 @@ from slabio.file_formats.zarr.attributes import DIMENSIONS, FILL
 from slabio.file_formats.zarr.defining import check_name, define
 from slabio.file_formats.zarr.nodes import Json, Node
 from slabio.geometry.index import Array
-from slabio.indexing.addresses import Addresses, InexpressibleError, addresses_of, has_addresses
-from slabio.indexing.pieces import Disassembly, Piece
+from slabio.references.addresses import Addresses, InexpressibleError, addresses_of, has_addresses
+from slabio.references.pieces import Disassembly, Piece
 from slabio.schema import Schema, leaf_of
 
 MOST_COPIED = 16 * 2**20

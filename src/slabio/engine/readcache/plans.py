@@ -9,8 +9,8 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import numpy as np
 
 from slabio.engine.chunked.chunks import ChunkCodec
-from slabio.engine.held.cache import OVERHEAD, ChunkCache
 from slabio.engine.native import kernels
+from slabio.engine.readcache.cache import OVERHEAD, ChunkCache
 from slabio.geometry.index import Array
 from slabio.parallel.cores import threads
 from slabio.schema import Schema

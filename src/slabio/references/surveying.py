@@ -12,12 +12,12 @@ from slabio.engine.storage.fileobj import OpenFileName
 from slabio.engine.storage.urls import Url, is_url
 from slabio.file_formats.base import Catalog, Survey
 from slabio.geometry.grid import even_edges
-from slabio.indexing.contents import refusals
-from slabio.indexing.pieces import located
 from slabio.loading.inputs import JoinInput
 from slabio.loading.many import Files
 from slabio.loading.request import Request
 from slabio.parallel.comm import Steps
+from slabio.references.contents import refusals
+from slabio.references.pieces import located
 from slabio.views.cf import MISSING, PACKING
 from slabio.views.joined import same_value
 

@@ -12,9 +12,9 @@ from slabio.file_formats.kerchunk import notes
 from slabio.file_formats.kerchunk.contents import Contents
 from slabio.file_formats.zarr.attributes import to_json
 from slabio.file_formats.zarr.nodes import Node, parents
-from slabio.indexing.addresses import InexpressibleError
-from slabio.indexing.arrays import Entry, entry_of
 from slabio.loading.request import Request, find_variable
+from slabio.references.addresses import InexpressibleError
+from slabio.references.arrays import Entry, entry_of
 from slabio.schema import group_of
 from slabio.views.labelled import relabelled
 

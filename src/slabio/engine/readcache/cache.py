@@ -10,7 +10,7 @@ from collections.abc import Container, Iterable
 from contextlib import suppress
 from typing import TypeAlias
 
-from slabio.engine.held.stamps import is_settled
+from slabio.engine.readcache.stamps import is_settled
 
 Key: TypeAlias = tuple[int, int]
 """The token of an array, and the number of one of its chunks."""

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 
@@ -43,7 +44,8 @@ TILE_BYTES = 8 * 2**20
 class Source(ABC):
     """A variable that can be read. One rank makes it and all use it, so it must be picklable.
 
-    It holds no open files.
+    It holds no open files. Every method but `read` is an optional hook. A new hook is also added
+    to `View` and to `Composite`, through which it reaches all sources that wrap others.
     """
 
     schema: Schema
@@ -106,6 +108,59 @@ class Source(ABC):
         axis. `out` has the schema's type. A key or a shape that is wrong is declined.
         """
         return None
+
+
+class View(Source):
+    """A source that wraps another, `base`, and forwards every hook to it.
+
+    A subclass defines `read`. If it moves cells, as a selection does, it also overrides
+    `base_indices`, `grain` and `file_lengths`.
+    """
+
+    base: Source
+    is_transparent: ClassVar[bool] = False
+    """Whether each cell has the place and the value that it has in `base`.
+
+    Only then are the hooks that return values forwarded. Otherwise the values pass through `read`.
+    """
+
+    def base_indices(self, indices: Indices) -> Indices:
+        """Return the cells of `base` that a read of `indices` needs."""
+        return indices
+
+    def with_base(self, base: Source) -> Self:
+        """Return the same view of another source."""
+        if base is self.base:
+            return self
+        result = copy.copy(self)
+        result.base = base
+        return result
+
+    def deal(
+        self, box: Box, parts: Sequence[tuple[Box, Array | None]], scratch: Scratch
+    ) -> list[Array]:
+        return (self.base if self.is_transparent else super()).deal(box, parts, scratch)
+
+    def grain(self) -> Grid:
+        return self.base.grain()
+
+    def access(self) -> Access:
+        return self.base.access()
+
+    def suits_tiles(self) -> bool:
+        return self.base.suits_tiles()
+
+    def file_lengths(self) -> dict[int, Shape]:
+        return self.base.file_lengths()
+
+    def located(self, indices: Indices) -> Source:
+        return self.with_base(self.base.located(self.base_indices(indices)))
+
+    def held(self, holding: Holding) -> Source:
+        return self.with_base(self.base.held(holding))
+
+    def pick(self, key: Any, stacked: bool, out: Array | None) -> Array | None:
+        return self.base.pick(key, stacked, out) if self.is_transparent else None
 
 
 def read_into(source: Source, indices: Indices, out: Array) -> None:

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from slabio.engine.overlap import overlap
-from slabio.engine.readcache.holding import Holding
-from slabio.engine.source import TILE_BYTES, Source, tiles
-from slabio.engine.storage.ranges import Access
+from slabio.engine.source import TILE_BYTES, Source, View, tiles
 from slabio.engine.threads import run
 from slabio.geometry.grid import Grid, row_block
 from slabio.geometry.index import Array, Box, Indices, cells_of, compose, lengths, view
@@ -27,7 +25,7 @@ _SMALLEST_TILE = 2**20
 
 
 @dataclass(eq=False)
-class Mapped(Source):
+class Mapped(View):
     """The values of `base`, passed through an elementwise function such as a cast."""
 
     schema: Schema
@@ -69,21 +67,6 @@ class Mapped(Source):
     def _apply(self, values: Array, out: Array) -> None:
         pieces = Grid.regular(out.shape, row_block(out.shape, _CELLS_IN_CACHE)).boxes()
         run(lambda box, _: self.function(view(values, box), view(out, box)), pieces)
-
-    def grain(self) -> Grid:
-        return self.base.grain()
-
-    def access(self) -> Access:
-        return self.base.access()
-
-    def suits_tiles(self) -> bool:
-        return self.base.suits_tiles()
-
-    def located(self, indices: Indices) -> Source:
-        return replace(self, base=self.base.located(indices))
-
-    def held(self, holding: Holding) -> Source:
-        return replace(self, base=self.base.held(holding))
 
     def pick(self, key: Any, stacked: bool, out: Array | None) -> Array | None:
         dtype = self.schema.dtype

@@ -8,11 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from slabio.engine.readcache.holding import Holding
-from slabio.engine.source import MemorySource, Source, read_into
-from slabio.engine.storage.ranges import Access
-from slabio.geometry.grid import Grid, regular_edges
-from slabio.geometry.index import Array, Indices, as_key, take
+from slabio.engine.source import MemorySource, Source, View, read_into
+from slabio.geometry.grid import Grid, edges_of, edges_within, regular_edges
+from slabio.geometry.index import Array, Indices, Shape, as_array, as_key, take
 from slabio.geometry.selection import Selection, integer_at
 from slabio.schema import Schema, default_dims
 
@@ -51,60 +49,57 @@ def _inserted(items: tuple[Any, ...], at: int, item: Any) -> tuple[Any, ...]:
 
 
 @dataclass(eq=False)
-class Selected(Source):
+class Selected(View):
+    """Some cells of `base`."""
+
     schema: Schema
     base: Source
     selection: Selection
 
+    def base_indices(self, indices: Indices) -> Indices:
+        return self.selection.narrow(indices)
+
     def read(self, indices: Indices, out: Array) -> None:
         dropped = tuple(axis for axis, kept in enumerate(self.selection.kept) if not kept)
-        read_into(self.base, self.selection.narrow(indices), np.expand_dims(out, dropped))
+        read_into(self.base, self.base_indices(indices), np.expand_dims(out, dropped))
 
     def grain(self) -> Grid:
         edges = self.base.grain().within(self.selection.indices).edges
         kept = tuple(e for e, keep in zip(edges, self.selection.kept, strict=True) if keep)
         return Grid(self.schema.shape, kept)
 
-    def access(self) -> Access:
-        return self.base.access()
-
-    def suits_tiles(self) -> bool:
-        return self.base.suits_tiles()
-
-    def located(self, indices: Indices) -> Source:
-        return replace(self, base=self.base.located(self.selection.narrow(indices)))
-
-    def held(self, holding: Holding) -> Source:
-        return replace(self, base=self.base.held(holding))
+    def file_lengths(self) -> dict[int, Shape]:
+        indices, kept = self.selection.indices, self.selection.kept
+        return {
+            sum(kept[:axis]): tuple(
+                np.diff(as_array(edges_within(indices[axis], edges_of(lengths)))).tolist()
+            )
+            for axis, lengths in self.base.file_lengths().items()
+            if kept[axis] and len(indices[axis])
+        }
 
 
 @dataclass(eq=False)
-class Expanded(Source):
+class Expanded(View):
+    """`base` with a new axis of length one."""
+
     schema: Schema
     base: Source
     axis: int
 
+    def base_indices(self, indices: Indices) -> Indices:
+        return indices[: self.axis] + indices[self.axis + 1 :]
+
     def read(self, indices: Indices, out: Array) -> None:
-        self.base.read(indices[: self.axis] + indices[self.axis + 1 :], out.squeeze(self.axis))
+        self.base.read(self.base_indices(indices), out.squeeze(self.axis))
 
     def grain(self) -> Grid:
         return Grid(
             self.schema.shape, _inserted(self.base.grain().edges, self.axis, regular_edges(1, 1))
         )
 
-    def access(self) -> Access:
-        return self.base.access()
-
-    def suits_tiles(self) -> bool:
-        return self.base.suits_tiles()
-
-    def located(self, indices: Indices) -> Source:
-        return replace(
-            self, base=self.base.located(indices[: self.axis] + indices[self.axis + 1 :])
-        )
-
-    def held(self, holding: Holding) -> Source:
-        return replace(self, base=self.base.held(holding))
+    def file_lengths(self) -> dict[int, Shape]:
+        return {a + (a >= self.axis): n for a, n in self.base.file_lengths().items()}
 
     def pick(self, key: Any, stacked: bool, out: Array | None) -> Array | None:
         if stacked or (found := integer_at(key, self.axis)) is None or found[1] != 0:

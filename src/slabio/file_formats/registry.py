@@ -86,7 +86,7 @@ def signed_as(path: str) -> list[Format]:
         head = os.read(descriptor, _HEAD_BYTES)
     finally:
         os.close(descriptor)
-    return _signed_as(FileRef(path, status.st_size, status.st_mtime_ns), head)
+    return _signed_as(FileRef.of(path, status), head)
 
 
 def _signed_as(file: File, head: bytes) -> list[Format]:

@@ -1,10 +1,17 @@
-"""Local files, behind the protocol of `ranges`."""
+"""Local files: what lies at a path, which version of it, and reading it by range.
+
+`os.path.exists` and its kin say no on any error. A save that took a stale handle or an I/O error
+for "there is no such file" would replace what it was to extend, so here such errors are raised.
+"""
 
 from __future__ import annotations
 
 import os
+import stat
+import struct
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
+from dataclasses import dataclass, field
 from itertools import repeat
 from operator import eq
 from typing import NamedTuple, TypeAlias
@@ -19,6 +26,10 @@ from slabio.geometry.index import Array
 Buffer: TypeAlias = Array | bytes | bytearray | memoryview
 """Contiguous bytes. An array must be 1-D and of uint8."""
 
+_STAMP = struct.Struct("=Qqqq")
+_SECOND = 10**9
+_TICK, _COARSE_TICK = 2 * 10**7, 2 * _SECOND
+"""How long a file's times may stand still: in general, and where they are whole seconds."""
 
 only_grows: ContextVar[Callable[[os.stat_result], bool]] = ContextVar(
     "only_grows", default=lambda _: False
@@ -26,13 +37,115 @@ only_grows: ContextVar[Callable[[os.stat_result], bool]] = ContextVar(
 """Set by a reader that holds off commits: tells a file that can change only beyond its end."""
 
 
+def file_changed(path: str) -> FileChangedError:
+    return FileChangedError(f"{path} has changed since it was opened; open it again")
+
+
 def bytes_of(array: Array) -> Array:
     """Return the memory of a C-contiguous array as a 1-D array of bytes."""
     return array.reshape(-1).view(np.uint8)
 
 
+def status(path: str, *, follow: bool = False) -> os.stat_result | None:
+    """Return the result of ``stat``, or None if nothing lies at the path."""
+    try:
+        return os.stat(path, follow_symlinks=follow)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
+def exists(path: str) -> bool:
+    """Tell whether anything lies at the path. A dangling link counts."""
+    return status(path) is not None
+
+
+def is_folder(path: str) -> bool:
+    found = status(path, follow=True)
+    return found is not None and stat.S_ISDIR(found.st_mode)
+
+
+def is_file(path: str) -> bool:
+    found = status(path, follow=True)
+    return found is not None and stat.S_ISREG(found.st_mode)
+
+
+def followed(path: str) -> str:
+    """Return the absolute path with a final symbolic link resolved; its target need not exist."""
+    path = os.path.abspath(path)
+    for _ in range(40):
+        found = status(path)
+        if found is None or not stat.S_ISLNK(found.st_mode):
+            return path
+        folder, name = os.path.split(os.path.join(os.path.dirname(path), os.readlink(path)))
+        path = os.path.normpath(os.path.join(os.path.realpath(folder), name))
+    raise ValueError(f"{path} is a symbolic link that leads in a circle")
+
+
+def privacy(path: str) -> int:
+    """Return the mode for a folder with contents of `path`, closed to those who cannot read it."""
+    found = status(path, follow=True)
+    mode = 0o777 if found is None else found.st_mode
+    return 0o700 | (0o070 if mode & stat.S_IRGRP else 0) | (0o007 if mode & stat.S_IROTH else 0)
+
+
+@dataclass(frozen=True, slots=True)
+class FileVersion:
+    """One version of a local file. Versions are equal unless it was written to or replaced."""
+
+    inode: int
+    size: int
+    modified: int
+    """In nanoseconds, as is `changed`."""
+    changed: int = field(compare=False)
+    """The ctime, which also moves with permissions, links and extended attributes."""
+
+    @classmethod
+    def of(cls, file: str | int | os.stat_result) -> FileVersion:
+        """Return the version of a path, of a descriptor, or in a result of ``stat``."""
+        found = file if isinstance(file, os.stat_result) else os.stat(file)
+        return cls(found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns)
+
+    @classmethod
+    def at(cls, path: str) -> FileVersion:
+        """Like `of`, but `ABSENT` if there is no file, and never from an NFS client's cache."""
+        try:
+            descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # This asks the server.
+        except (FileNotFoundError, NotADirectoryError):
+            return ABSENT
+        try:
+            return cls.of(descriptor)
+        finally:
+            os.close(descriptor)
+
+    @property
+    def stamp(self) -> bytes:
+        """All four numbers, as the C routines pack them. What is cached of a file carries this.
+
+        Unlike ``==`` it notices a writer that puts the modification time back, and it also
+        changes with a ``chmod``. So a new stamp is a reason to read again, never an error.
+        """
+        return _STAMP.pack(self.inode, self.size, self.modified, self.changed)
+
+
+ABSENT = FileVersion(0, 0, 0, 0)
+"""The version of a file that is not there."""
+
+
+def is_settled(stamp: bytes, now: int) -> bool:
+    """Tell whether a change of the file after `now`, in nanoseconds, is sure to change its stamp.
+
+    A second write within one tick of the file system's clock leaves the times as they are.
+    """
+    changed: int = _STAMP.unpack(stamp)[-1]
+    return abs(now - changed) > (_TICK if changed % _SECOND else _COARSE_TICK)
+
+
 class FileRef(NamedTuple):
-    """A local file as it was when its metadata was read. Offsets are good for that version only."""
+    """A local file as it was when its metadata was read. Offsets are good for that version only.
+
+    It has the part of a `FileVersion` that holds on every host and may be stored in an index.
+    Inode numbers do not: FUSE file systems make them up anew on each mount.
+    """
 
     path: str
     size: int
@@ -44,16 +157,15 @@ class FileRef(NamedTuple):
         return DISK
 
     @classmethod
-    def of(cls, path: str) -> FileRef:
-        status = os.stat(path)
-        return cls(path, status.st_size, status.st_mtime_ns)
+    def of(cls, path: str, found: os.stat_result | None = None) -> FileRef:
+        """Return the file as it is now, or as a call of ``stat`` has `found` it."""
+        found = found or os.stat(path)
+        return cls(path, found.st_size, found.st_mtime_ns)
 
     def check(self, descriptor: int | None = None) -> None:
-        status = os.stat(self.path if descriptor is None else descriptor)
-        if (status.st_size, status.st_mtime_ns) != (self.size, self.version) and not (
-            only_grows.get()(status)
-        ):
-            raise FileChangedError(f"{self.path} has changed since it was opened; open it again")
+        found = os.stat(self.path if descriptor is None else descriptor)
+        if FileRef.of(self.path, found) != self and not only_grows.get()(found):
+            raise file_changed(self.path)
 
     def open(self) -> Reader:
         """To be used in a ``with`` block."""

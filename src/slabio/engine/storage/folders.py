@@ -15,8 +15,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from slabio import activity
-from slabio.engine.storage.files import Reader
-from slabio.engine.storage.probing import exists
+from slabio.engine.storage.files import Reader, exists
 from slabio.engine.storage.stores import Opened, Store, Upload
 from slabio.errors import FormatError
 from slabio.geometry.index import Array

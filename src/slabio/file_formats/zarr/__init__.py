@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from slabio.engine.commit.transaction import Transaction
-from slabio.engine.storage.probing import is_file
+from slabio.engine.storage.files import is_file
 from slabio.file_formats.base import Ability, Catalog, FileWriter, Format, Plan
 from slabio.file_formats.capacity import Capacity
 

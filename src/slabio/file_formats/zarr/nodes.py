@@ -10,8 +10,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from slabio.engine.storage.files import is_folder
 from slabio.engine.storage.folders import Folder
-from slabio.engine.storage.probing import is_folder
 from slabio.engine.storage.stores import Store
 from slabio.engine.threads import borrowed_scratch, run
 from slabio.errors import FormatError

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from slabio.engine.storage.files import is_file
 from slabio.engine.storage.folders import Folder
-from slabio.engine.storage.probing import is_file
 from slabio.engine.storage.stores import Store
 from slabio.errors import FormatError
 from slabio.file_formats.registry import is_url

@@ -13,8 +13,8 @@ import numpy as np
 
 from slabio.engine.commit.staging import Stage
 from slabio.engine.commit.transaction import Transaction
+from slabio.engine.storage.files import exists, is_folder
 from slabio.engine.storage.folders import Draft, Folder
-from slabio.engine.storage.probing import exists, is_folder
 from slabio.engine.storage.stores import Store
 from slabio.engine.storage.syncing import sync_files
 from slabio.file_formats.registry import is_url

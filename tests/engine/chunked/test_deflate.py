@@ -14,7 +14,6 @@ from hypothesis import strategies as st
 
 import slabio
 from slabio.engine.chunked import filters
-from slabio.engine.chunked.filters import deflate
 from slabio.engine.native import kernels, symbols
 from tests.support import assert_same, on_root
 
@@ -63,7 +62,7 @@ def size_by_zlib(name):
 def encoders(request, monkeypatch):
     if request.param != "isal":
         monkeypatch.setattr(
-            deflate, "addresses", lambda job: None if "floats" in job else symbols.addresses(job)
+            filters, "addresses", lambda job: None if "floats" in job else symbols.addresses(job)
         )
 
 

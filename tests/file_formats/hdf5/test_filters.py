@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import slabio
-from slabio.engine.chunked import filters
+from slabio.engine.chunked import decoders, filters
 from slabio.engine.native import kernels
 from slabio.file_formats.hdf5.pipeline import Pipeline, plugins
 from slabio.file_formats.hdf5.sources import LibraryDataset
@@ -63,7 +63,7 @@ def test_blosc2_chunks_of_several_blocks(tmp_path, monkeypatch, chunks):
 def test_the_kernel_takes_sound_chunks(tmp_path, monkeypatch, name):
     if not kernels.compiled:
         pytest.skip("the kernels are not compiled")
-    for kind in (filters.Lzf, filters.Lz4Blocks, filters.Bitshuffle):
+    for kind in (decoders.Lzf, decoders.Lz4Blocks, decoders.Bitshuffle):
         monkeypatch.setattr(kind, "_decode", None)
     write(path := tmp_path / "a.h5", values := counts((3, 1001), "i4"), (1, 1001), FILTERS[name]())
     assert_same(slabio.load(path).local, values)

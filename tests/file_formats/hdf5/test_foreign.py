@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import slabio
-from slabio.file_formats.hdf5 import held, storage, writer
+from slabio.file_formats.hdf5 import editor, storage, writer
 from slabio.file_formats.hdf5.inspection import inspect
 from slabio.file_formats.hdf5.sources import ChunkedDataset, LibraryDataset
 from tests.file_formats.hdf5.drawn import undefine_fill_value
@@ -238,7 +238,7 @@ def test_values_that_narrow_storage_would_change_are_refused(path, create, wrong
 
 
 def test_a_region_that_h5py_encodes_takes_bounded_memory(path, monkeypatch):
-    monkeypatch.setattr(held, "_IN_MEMORY", 2**16)
+    monkeypatch.setattr(editor, "_IN_MEMORY", 2**16)
     monkeypatch.setattr("slabio.engine.storage.output._PENDING_BYTES", 2**16)
     values = sample((100, 2**12), "i8") // 4
     with h5py.File(path, "w") as file:
@@ -257,7 +257,7 @@ def test_a_region_that_h5py_encodes_takes_bounded_memory(path, monkeypatch):
 
 @given(st.lists(st.tuples(st.booleans(), st.integers(0, 30), st.integers(1, 10)), max_size=12))
 def test_held_writes_act_as_writes_to_a_copy(steps):
-    writes, expected = held.HeldWrites(None), bytearray(40)
+    writes, expected = editor.HeldWrites(None), bytearray(40)
     for number, (is_write, start, size) in enumerate(steps):
         data = bytes(range(number * 10 + 1, number * 10 + 1 + size)) if is_write else bytes(size)
         expected[start : start + size] = data

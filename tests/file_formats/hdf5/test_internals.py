@@ -11,7 +11,7 @@ import pytest
 import slabio
 from slabio.engine.native import h5py_internals
 from slabio.file_formats.hdf5 import sources, writer
-from slabio.file_formats.hdf5.editing import Overlay
+from slabio.file_formats.hdf5.editor import Overlay
 from tests.support import assert_same, sample
 
 

@@ -57,7 +57,7 @@ class Hdf5(FileFormat):
         return inspect_for_adding(path, added)
 
     def capacity(self, path: str, options: Mapping[str, Any]) -> Capacity:
-        from slabio.file_formats.hdf5.capacity import Hdf5Capacity
+        from slabio.file_formats.hdf5.writer import Hdf5Capacity
 
         return Hdf5Capacity()
 
@@ -65,7 +65,7 @@ class Hdf5(FileFormat):
         from slabio.file_formats.hdf5.writer import Hdf5Writer
 
         if plan.existing is not None and plan.existing.details.get("netcdf"):
-            from slabio.file_formats.netcdf.netcdf4 import NetcdfWriter
+            from slabio.file_formats.netcdf.netcdf4_writer import NetcdfWriter
 
             return NetcdfWriter(stage, plan)
         return Hdf5Writer(stage, plan)

@@ -18,12 +18,10 @@ from slabio.engine.strided.source import RawSource
 from slabio.errors import FormatError
 from slabio.file_formats.base import Catalog
 from slabio.file_formats.conventions import bounds_of, coordinates_of, places_of
+from slabio.file_formats.hdf5.access import flush_writers, opened, opened_file, without_waiting
 from slabio.file_formats.hdf5.attributes import BARE_DIMENSION, read_attrs, text_of
-from slabio.file_formats.hdf5.fileobj import opened_file, without_waiting
 from slabio.file_formats.hdf5.mosaic import padded
-from slabio.file_formats.hdf5.opening import flush_writers, opened
-from slabio.file_formats.hdf5.resolving import ELSEWHERE, Resolver, lies_elsewhere
-from slabio.file_formats.hdf5.sources import ChunkedDataset
+from slabio.file_formats.hdf5.sources import ELSEWHERE, ChunkedDataset, Resolver, lies_elsewhere
 from slabio.file_formats.hdf5.storage import check_dataset, netcdf_padding
 from slabio.file_formats.hdf5.template import KnownDataset, Template, members_of
 from slabio.file_formats.hdf5.types import type_name_of

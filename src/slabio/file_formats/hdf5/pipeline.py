@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from h5py import h5z
 
-from slabio.engine.chunked import filters
+from slabio.engine.chunked import decoders, filters
 
 _BZIP2, _BLOSC, _LZ4, _BITSHUFFLE, _ZSTD, _BLOSC2 = 307, 32001, 32004, 32008, 32015, 32026
 _COMPRESSION = {h5z.FILTER_DEFLATE: "gzip", _BLOSC: "blosc", _ZSTD: "zstd"}
@@ -94,18 +94,18 @@ def _filter(code: int, values: tuple[int, ...], itemsize: int) -> filters.Filter
 def _decoder(code: int, values: tuple[int, ...]) -> filters.Filter | None:
     """Return the engine's filter for a step that it can decode but not encode."""
     if code == h5z.FILTER_LZF:
-        return filters.Lzf()
+        return decoders.Lzf()
     if code == h5z.FILTER_SZIP and len(values) == 4:
-        return filters.Szip(*values)
+        return decoders.Szip(*values)
     if code == _LZ4:
-        return filters.Lz4Blocks()
+        return decoders.Lz4Blocks()
     if code == _BLOSC2:
-        return filters.Blosc2()
+        return decoders.Blosc2()
     if code == _BITSHUFFLE:
         # The first two values are the filter's version.
         itemsize, block_items, compressor = (*values[2:], 0, 0, 0)[:3]
         if itemsize and compressor in _BITSHUFFLE_COMPRESSORS:
-            return filters.Bitshuffle(itemsize, block_items, _BITSHUFFLE_COMPRESSORS[compressor])
+            return decoders.Bitshuffle(itemsize, block_items, _BITSHUFFLE_COMPRESSORS[compressor])
     return None
 
 

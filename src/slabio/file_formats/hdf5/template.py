@@ -23,9 +23,9 @@ from slabio.engine.source import Source
 from slabio.engine.storage.ranges import File
 from slabio.engine.strided.layout import RawLayout
 from slabio.file_formats.base import MEANING_ATTRS, Catalog
+from slabio.file_formats.hdf5.access import opened_root
 from slabio.file_formats.hdf5.attributes import BARE_DIMENSION, read_attrs
-from slabio.file_formats.hdf5.fileobj import opened_root
-from slabio.file_formats.hdf5.resolving import addressed
+from slabio.file_formats.hdf5.sources import addressed
 from slabio.file_formats.hdf5.storage import Storage, storage_of
 from slabio.file_formats.references import REFERRING_ATTRS
 from slabio.geometry.index import Shape

@@ -1,10 +1,41 @@
-"""Named (committed) datatypes, which netCDF uses for enum, compound and variable-length types."""
+"""HDF5's types as NumPy's: which can be stored, and the names under which netCDF commits them."""
 
 from __future__ import annotations
 
-import h5py
+from typing import Any
 
-from slabio.file_formats.hdf5.capacity import ragged_type
+import h5py
+import numpy as np
+
+
+def ragged_type(dtype: np.dtype[Any]) -> np.dtype[Any] | None:
+    """Return the element type of a variable-length array type, and None for any other type."""
+    found = h5py.check_vlen_dtype(dtype)
+    return found if isinstance(found, np.dtype) else None
+
+
+def holds_references(dtype: np.dtype[Any]) -> bool:
+    """Tell whether a type holds object references, which mean nothing in another file."""
+    if dtype.names:
+        return any(holds_references(dtype[name].base) for name in dtype.names)
+    if (inner := ragged_type(dtype)) is not None:
+        return holds_references(inner)
+    return h5py.check_ref_dtype(dtype) is not None
+
+
+def stored_type(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """Return the dataset type for values of `dtype`, or raise `TypeError` if HDF5 has none."""
+    if dtype.kind in "biufc":
+        return dtype
+    if holds_references(dtype):
+        raise TypeError("no other file can resolve a reference")
+    if dtype.kind in "OUT" and ragged_type(dtype) is None:
+        dtype = h5py.string_dtype()
+    try:
+        h5py.h5t.py_create(dtype, logical=True)
+    except TypeError:
+        raise TypeError(f"HDF5 has no type for {dtype}") from None
+    return dtype
 
 
 def type_name_of(dataset: h5py.Dataset) -> str | None:

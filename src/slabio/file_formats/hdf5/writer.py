@@ -12,6 +12,7 @@ from typing import Any
 
 import h5py
 import numpy as np
+from h5py import h5d, h5p, h5s, h5t
 
 from slabio.engine.commit.staging import Stage
 from slabio.engine.sink import LibrarySink, Sink
@@ -20,15 +21,19 @@ from slabio.engine.strided.layout import RawLayout
 from slabio.engine.strided.sink import RawSink
 from slabio.errors import naming
 from slabio.file_formats.base import Change, FileWriter, Plan
-from slabio.file_formats.hdf5 import library
-from slabio.file_formats.hdf5.attributes import check_name, write_attrs
-from slabio.file_formats.hdf5.capacity import stored_type
-from slabio.file_formats.hdf5.contiguous import ContiguousDatasets
-from slabio.file_formats.hdf5.editing import Editor
-from slabio.file_formats.hdf5.opening import flush_writers
+from slabio.file_formats.capacity import Capacity
+from slabio.file_formats.hdf5.access import flush_writers
+from slabio.file_formats.hdf5.attributes import check_name, storable, write_attrs
+from slabio.file_formats.hdf5.editor import Editor
 from slabio.file_formats.hdf5.pipeline import plugins
 from slabio.file_formats.hdf5.scales import attach_scales
-from slabio.file_formats.hdf5.sink import ChunkSink
+from slabio.file_formats.hdf5.sinks import (
+    ChunkSink,
+    clear_cut_cells,
+    grid_of,
+    keep_padding,
+    put_unit,
+)
 from slabio.file_formats.hdf5.storage import (
     ChunkIndex,
     ChunkList,
@@ -36,6 +41,7 @@ from slabio.file_formats.hdf5.storage import (
     can_list_chunks,
     storage_of,
 )
+from slabio.file_formats.hdf5.types import stored_type
 from slabio.geometry.grid import BlockIndex, Grid, Overlap, default_chunks
 from slabio.geometry.index import Array, Shape
 from slabio.parallel import interrupts
@@ -105,7 +111,7 @@ class Hdf5Writer(FileWriter):
 
     @interrupts.held()
     def put(self, name: str, unit: Overlap, block: Array) -> None:
-        library.put_unit(self.datasets[name], unit, block, f"{self.path}: {name!r}")
+        put_unit(self.datasets[name], unit, block, f"{self.path}: {name!r}")
         self._editor.overlay.check()
 
     def finish(self) -> None:
@@ -252,7 +258,7 @@ class Hdf5Writer(FileWriter):
                 )
             if any(map(operator.lt, shape, dataset.shape)):
                 plugins()  # HDF5 rewrites a chunk that loses some of its cells.
-                library.clear_cut_cells(dataset, shape, f"{self.path}: {name!r}")
+                clear_cut_cells(dataset, shape, f"{self.path}: {name!r}")
             dataset.resize(shape)
 
     def resize_dimensions(self, shapes: Mapping[str, Shape]) -> None:
@@ -305,7 +311,7 @@ class Hdf5Writer(FileWriter):
             reach = tuple(n if limit is None else min(n, limit) for n, limit in limits)
         if change is not None and self.plan.existing is not None and name not in self.plan.created:
             padded = self.plan.existing.variables[name].schema.shape[: dataset.ndim]
-            if library.keep_padding(dataset, before, padded, f"{self.path}: {name!r}"):
+            if keep_padding(dataset, before, padded, f"{self.path}: {name!r}"):
                 return _library_sink(dataset, reach)
         if storage.layout is not None:
             if change is None:
@@ -353,7 +359,7 @@ class Hdf5Writer(FileWriter):
 def _library_sink(dataset: h5py.Dataset, reach: Shape) -> Sink:
     plugins()
     chunks = dataset.chunks
-    return LibrarySink(Grid.regular(reach, chunks) if chunks else library.grid_of(dataset))
+    return LibrarySink(Grid.regular(reach, chunks) if chunks else grid_of(dataset))
 
 
 def has_link(group: h5py.Group, leaf: str) -> bool:
@@ -389,3 +395,60 @@ def _compression_settings(schema: Schema) -> dict[str, Any]:
     if schema.compression == "zstd":
         return dict(plugins().Zstd(3 if level is None else level))
     return dict(plugins().Blosc("lz4", 5 if level is None else level))
+
+
+class ContiguousDatasets:
+    """Creates numeric datasets whose space is allocated at once and not filled."""
+
+    def __init__(self, track_order: bool) -> None:
+        self._track_order = track_order
+        self._kinds: dict[tuple[str, bytes | None], tuple[h5t.TypeID, h5p.PropDCID]] = {}
+        self._spaces: dict[Shape, h5s.SpaceID] = {}
+
+    @staticmethod
+    def can_hold(shape: Shape, dtype: np.dtype[Any]) -> bool:
+        """Tell whether `create` can make this dataset: it is not empty, and of plain numbers."""
+        return dtype.kind in "biufc" and dtype.metadata is None and math.prod(shape) > 0
+
+    def create(
+        self, group: h5py.Group, name: str, shape: Shape, dtype: np.dtype[Any], fill_value: Any
+    ) -> tuple[h5py.Dataset, RawLayout]:
+        """Create a dataset; return it, and where its cells lie in the file."""
+        fill = None if fill_value is None else np.array(fill_value, dtype)
+        kind = dtype.str, None if fill is None else fill.tobytes()
+        if kind not in self._kinds:
+            self._kinds[kind] = h5t.py_create(dtype, logical=True), self._properties(fill)
+        if shape not in self._spaces:
+            self._spaces[shape] = h5s.create_simple(shape)
+        stored_type, properties = self._kinds[kind]
+        link = None
+        if not name.isascii():
+            link = h5p.create(h5p.LINK_CREATE)
+            link.set_char_encoding(h5t.CSET_UTF8)
+        space = self._spaces[shape]
+        dataset = h5d.create(group.id, name.encode(), stored_type, space, properties, link)
+        return h5py.Dataset(dataset), RawLayout.single(shape, dtype, dataset.get_offset())
+
+    def _properties(self, fill: Any) -> h5p.PropDCID:
+        properties = h5p.create(h5p.DATASET_CREATE)
+        properties.set_alloc_time(h5d.ALLOC_TIME_EARLY)
+        properties.set_fill_time(h5d.FILL_TIME_NEVER)
+        properties.set_obj_track_times(False)
+        if self._track_order:
+            properties.set_attr_creation_order(h5p.CRT_ORDER_TRACKED | h5p.CRT_ORDER_INDEXED)
+        if fill is not None:
+            properties.set_fill_value(fill)
+        return properties
+
+
+class Hdf5Capacity(Capacity):
+    def check_variable(self, name: str, schema: Schema, is_label: bool) -> None:
+        check_name(name, "a variable")
+        stored_type(schema.dtype)
+
+    def check_group(self, name: str) -> None:
+        check_name(name, "a group")
+
+    def check_attribute(self, name: str, value: Any) -> None:
+        check_name(name, "an attribute")
+        stored_type(np.asarray(storable(value, netcdf=False)).dtype)

@@ -13,9 +13,9 @@ from slabio.engine.storage.ranges import File
 from slabio.file_formats.base import Ability, Catalog, FileWriter, Plan
 from slabio.file_formats.capacity import Capacity
 from slabio.file_formats.hdf5 import has_late_signature, has_signature
-from slabio.file_formats.netcdf import classic, variants
-from slabio.file_formats.netcdf.header import SIGNATURES
-from slabio.file_formats.netcdf.names import HIDDEN_ATTRS
+from slabio.file_formats.netcdf import classic, model
+from slabio.file_formats.netcdf.classic import SIGNATURES
+from slabio.file_formats.netcdf.model import HIDDEN_ATTRS
 from slabio.file_formats.single import FileFormat
 from slabio.schema import Schema
 
@@ -59,20 +59,21 @@ class Netcdf(FileFormat):
     def label_type(
         self, schema: Schema, path: str, options: Mapping[str, Any], existing: Catalog | None
     ) -> np.dtype[Any]:
-        return variants.label_type(schema, variants.classic_version(path, options, existing))
+        return model.label_type(schema, model.classic_version(path, options, existing))
 
     def capacity(self, path: str, options: Mapping[str, Any]) -> Capacity:
-        from slabio.file_formats.netcdf.capacity import ClassicCapacity, Netcdf4Capacity
+        if version := model.classic_version(path, options, None):
+            return model.ClassicCapacity(version)
+        from slabio.file_formats.netcdf.netcdf4_writer import Netcdf4Capacity
 
-        version = variants.classic_version(path, options, None)
-        return ClassicCapacity(version) if version else Netcdf4Capacity()
+        return Netcdf4Capacity()
 
     def writer(self, stage: Stage, plan: Plan) -> FileWriter:
-        if version := variants.classic_version(stage.path, plan.options, plan.existing):
+        if version := model.classic_version(stage.path, plan.options, plan.existing):
             from slabio.file_formats.netcdf.classic_writer import ClassicWriter
 
             return ClassicWriter(stage, plan, version)
-        from slabio.file_formats.netcdf.netcdf4 import NetcdfWriter
+        from slabio.file_formats.netcdf.netcdf4_writer import NetcdfWriter
 
         return NetcdfWriter(stage, plan)
 

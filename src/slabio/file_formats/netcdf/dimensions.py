@@ -1,15 +1,28 @@
-"""The dimensions of a netCDF file, including those that no variable uses yet."""
+"""The dimensions of a netCDF file, and their ids, which in netCDF-4 are unique in the whole file.
+
+A dimension scale states its id in ``_Netcdf4Dimid``. Older libraries left the attribute out, and
+a reader then counts the scales as it meets them. In a file with both kinds, two dimensions may get
+one id, and variables appear with the wrong shape. So before a dimension is added, every scale is
+given the id that a reader counts for it.
+
+Nothing in a file states its highest id, so finding it takes a visit to every object. The result is
+kept for the version of the file that a save leaves, so that a series of saves pays once.
+"""
 
 from __future__ import annotations
 
+import os
+from collections import deque
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import h5py
+import numpy as np
+from h5py import h5, h5a, h5d, h5ds, h5g, h5l, h5o
 
 from slabio.engine.storage.files import FileRef
-from slabio.file_formats.hdf5.opening import opened
-from slabio.file_formats.netcdf.classic import is_classic
-from slabio.file_formats.netcdf.header import read_header
+from slabio.file_formats.hdf5.access import opened
+from slabio.file_formats.netcdf.classic import is_classic, read_header
 
 
 class Dimension(NamedTuple):
@@ -38,3 +51,68 @@ def dimension_length(scale: h5py.Dataset) -> int:
     """Return a netCDF-4 dimension's length: if unlimited, that of its longest variable."""
     users = scale.attrs.get("REFERENCE_LIST", ()) if scale.maxshape[0] is None else ()
     return int(max([scale.shape[0], *(scale.file[ref].shape[axis] for ref, axis in users)]))
+
+
+DIMENSION_ID = "_Netcdf4Dimid"
+
+_remembered: deque[tuple[tuple[int, ...], int]] = deque(maxlen=64)
+
+
+def remember(path: str, next_id: int) -> None:
+    """Note that, in the file as it is now, every scale has an id below `next_id`."""
+    _remembered.append((_version(path), next_id))
+
+
+def recall(path: str) -> int | None:
+    """Return the next free id, or None if the file has changed since this process wrote it."""
+    return dict(_remembered.copy()).get(_version(path))
+
+
+def _version(path: str) -> tuple[int, ...]:
+    status = os.stat(path)
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def number_all_scales(file: h5py.File) -> int:
+    """Give an id to each scale that lacks one, and return the lowest id above all in use."""
+    stated: set[int] = set()
+    counted: list[tuple[h5py.Dataset, int]] = []
+    following = 0
+    for scale in _scales(h5g.open(file.id, b"/"), set()):
+        if h5a.exists(scale, DIMENSION_ID.encode()):
+            value = np.empty((), np.int64)
+            h5a.open(scale, DIMENSION_ID.encode()).read(value)
+            stated.add(number := int(value))
+        else:
+            counted.append((h5py.Dataset(scale), number := following))
+        following = max(following, number + 1)
+    for dataset, number in counted:
+        if number in stated:
+            # The file is mixed already, and variables refer to this id as the other scale's.
+            number, following = following, following + 1
+        dataset.attrs[DIMENSION_ID] = np.int32(number)
+    return following
+
+
+def _scales(group: h5g.GroupID, seen: set[int]) -> Iterator[h5d.DatasetID]:
+    """Yield the dimension scales in the netCDF library's order: a group's, then its subgroups'."""
+    is_ordered = group.get_create_plist().get_link_creation_order()
+    names: list[bytes] = []
+
+    def note(name: bytes, link: h5l.LinkInfo) -> None:
+        if link.type == h5l.TYPE_HARD and link.u not in seen:
+            seen.add(link.u)
+            names.append(name)
+
+    group.links.iterate(
+        note, info=True, idx_type=h5.INDEX_CRT_ORDER if is_ordered else h5.INDEX_NAME
+    )
+    subgroups = []
+    for name in names:
+        member = h5o.open(group, name)
+        if isinstance(member, h5g.GroupID):
+            subgroups.append(name)
+        elif isinstance(member, h5d.DatasetID) and h5ds.is_scale(member):
+            yield member
+    for name in subgroups:
+        yield from _scales(h5g.open(group, name), seen)

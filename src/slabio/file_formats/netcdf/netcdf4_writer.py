@@ -5,6 +5,7 @@ Going through h5py keeps one HDF5 library on the file, and puts every write unde
 
 from __future__ import annotations
 
+import itertools
 import posixpath
 from collections.abc import Mapping
 from dataclasses import replace
@@ -16,18 +17,28 @@ import numpy as np
 from slabio.engine.commit.staging import Stage
 from slabio.engine.sink import Sink
 from slabio.file_formats.base import Plan
+from slabio.file_formats.capacity import Capacity
 from slabio.file_formats.conventions import DEFAULT_FILLS, places_of
-from slabio.file_formats.hdf5.attributes import BARE_DIMENSION, create_attr
-from slabio.file_formats.hdf5.capacity import ragged_type
+from slabio.file_formats.hdf5.attributes import BARE_DIMENSION, create_attr, storable
 from slabio.file_formats.hdf5.inspection import NOT_A_COORDINATE
 from slabio.file_formats.hdf5.scales import attach_scales
+from slabio.file_formats.hdf5.types import name_of, ragged_type, stored_type
 from slabio.file_formats.hdf5.writer import Hdf5Writer, has_link
-from slabio.file_formats.netcdf.classic_model import ClassicModel
-from slabio.file_formats.netcdf.dimensions import dimension_length
-from slabio.file_formats.netcdf.header import types_of
-from slabio.file_formats.netcdf.names import HIDDEN_ATTRS, check_names
-from slabio.file_formats.netcdf.numbering import DIMENSION_ID, number_all_scales, recall, remember
-from slabio.file_formats.netcdf.user_types import commit, is_user_type
+from slabio.file_formats.netcdf.classic import types_of
+from slabio.file_formats.netcdf.dimensions import (
+    DIMENSION_ID,
+    dimension_length,
+    number_all_scales,
+    recall,
+    remember,
+)
+from slabio.file_formats.netcdf.model import (
+    HIDDEN_ATTRS,
+    RECODED,
+    ClassicModel,
+    check_name,
+    check_names,
+)
 from slabio.geometry.index import Shape
 from slabio.schema import Attrs, Schema, group_of, leaf_of
 
@@ -292,3 +303,46 @@ def _is_bare(dataset: h5py.Dataset) -> bool:
     """Tell whether a scale is only the placeholder of a dimension without a coordinate."""
     label = dataset.attrs.get("NAME")
     return isinstance(label, bytes) and label.startswith(BARE_DIMENSION.encode())
+
+
+def is_user_type(schema: Schema) -> bool:
+    """Whether the variable has a named type that netCDF can describe."""
+    dtype = schema.dtype
+    if schema.type_name is None:
+        return False
+    if dtype.names:
+        members = [dtype[name].base for name in dtype.names]
+    elif (inner := ragged_type(dtype)) is not None:
+        members = [inner]
+    else:
+        return h5py.check_enum_dtype(dtype) is not None
+    return all(m.kind in "iuf" and m.str[1:] in DEFAULT_FILLS and not m.metadata for m in members)
+
+
+def commit(group: h5py.Group, name: str, dtype: np.dtype[Any], taken: set[str]) -> None:
+    """Store `dtype` in `group` under `name`, unless an equal type is there or in a group above.
+
+    The library finds a variable's type by comparing. `taken` are names that are not free.
+    """
+    if name_of(group, h5py.h5t.py_create(dtype, logical=True)) is None:
+        names = itertools.chain([name], (f"{name}_{n}" for n in itertools.count(2)))
+        group[next(n for n in names if n not in group and n not in taken)] = dtype
+
+
+class Netcdf4Capacity(Capacity):
+    def check_variable(self, name: str, schema: Schema, is_label: bool) -> None:
+        dtype = schema.dtype
+        for part in (*name.split("/"), *schema.dims):
+            check_name(part)
+        if dtype.kind in RECODED or dtype.str[1:] in DEFAULT_FILLS or is_user_type(schema):
+            return
+        if ragged_type(stored_type(dtype)) is not None or dtype.kind not in "OUTS":
+            raise TypeError(f"netCDF has no type for {dtype}")
+
+    def check_group(self, name: str) -> None:
+        for part in name.split("/"):
+            check_name(part)
+
+    def check_attribute(self, name: str, value: Any) -> None:
+        check_name(name)
+        storable(value, netcdf=True)

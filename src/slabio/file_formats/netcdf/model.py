@@ -1,0 +1,200 @@
+"""What netCDF can hold: its names, its variants, and the limits of its classic data model."""
+
+from __future__ import annotations
+
+import json
+import re
+import unicodedata
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from slabio.file_formats.base import Catalog, Plan
+from slabio.file_formats.capacity import Capacity
+from slabio.file_formats.netcdf.classic import types_of
+from slabio.geometry.index import Array
+from slabio.schema import Attrs, Schema
+
+HIDDEN_ATTRS = frozenset(
+    {
+        "CLASS",
+        "NAME",
+        "_ARRAY_DIMENSIONS",
+        "_Codecs",
+        "_Format",
+        "_IsNetcdf4",
+        "_SuperblockVersion",
+    }
+)
+"""The attribute names that the netCDF library reserves, and hides in a netCDF-4 file."""
+_LONGEST = 255
+_LEGAL = re.compile(r"[\w\x80-\U0010ffff]([^\x00-\x1f/\x7f]*[^\x00-\x20/\x7f])?")
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
+
+
+def check_names(plan: Plan, path: str) -> None:
+    """Check the name of every group, variable, dimension and attribute that `plan` brings.
+
+    The library refuses other names when it writes, and trusts them when it reads: a long one
+    overruns its buffer, and one in another Unicode form cannot be looked up.
+    """
+    known = plan.existing.groups if plan.existing else {}
+    for group, attrs in plan.groups.items():
+        for name in (*(group.split("/") if group and group not in known else ()), *attrs):
+            check_name(name, f"{path}: {group}" if group else path)
+    for variable, schema in plan.created.items():
+        for name in (*variable.split("/"), *schema.dims, *schema.attrs):
+            check_name(name, f"{path}: {variable:.300}")
+
+
+def check_name(name: Any, what: str = "") -> None:
+    if not isinstance(name, str) or _SURROGATE.search(name):
+        rule = "a name is Unicode text"
+    elif len(name.encode()) > _LONGEST:
+        rule = f"it has {len(name.encode())} bytes, and the limit is {_LONGEST}"
+    elif not _LEGAL.fullmatch(name):
+        rule = (
+            "a name starts with a letter, a digit or '_', has no '/' or control character, and "
+            "does not end with a space"
+        )
+    elif not unicodedata.is_normalized("NFC", name):
+        rule = "it must be in Unicode's NFC form; see unicodedata.normalize"
+    else:
+        return
+    problem = f"netCDF does not allow the name {name!r:.300}: {rule}"
+    raise ValueError(f"{what}: {problem}" if what else problem)
+
+
+_VERSIONS = {"netcdf4": None, "cdf1": 1, "cdf2": 2, "cdf5": 5}
+_TIME_UNITS = re.compile(r".* since |\w*seconds$|minutes$|hours$|days$")
+
+
+def classic_version(path: str, options: Mapping[str, Any], existing: Catalog | None) -> int | None:
+    """Return the version to write: 1, 2 or 5 for a classic file, and None for netCDF-4."""
+    asked = options.get("netcdf_format")
+    if asked not in (None, *_VERSIONS):
+        raise ValueError(
+            f"{path}: netcdf_format must be one of {', '.join(_VERSIONS)}, not {asked!r}"
+        )
+    if existing is None:
+        return _VERSIONS[asked or "netcdf4"]
+    own = "netcdf4" if existing.version is None else f"cdf{existing.version}"
+    if asked not in (None, own):
+        raise ValueError(
+            f"{path} is {own}, and an update keeps that format; leave out netcdf_format={asked!r}, "
+            "or make a copy in that format with slabio.convert"
+        )
+    return _VERSIONS[own]
+
+
+def label_type(schema: Schema, version: int | None) -> np.dtype[Any]:
+    """Return the type in which to store a coordinate or a time.
+
+    Python's integers and NumPy's dates arrive as int64, which CDF-1 and CDF-2 lack. Counts of time
+    soon outgrow int32, so they become float64.
+    """
+    dtype = schema.dtype
+    if version is None or dtype.kind not in "iu" or dtype.newbyteorder(">") in types_of(version):
+        return dtype
+    return np.dtype("f8" if _TIME_UNITS.match(str(schema.attrs.get("units"))) else "i4")
+
+
+@dataclass(frozen=True)
+class ClassicModel:
+    """The limits of one format that follows the classic data model."""
+
+    label: str
+    """The name of the format in messages, such as "CDF-1"."""
+    types: tuple[np.dtype[Any], ...]
+    """The format's types, in big-endian byte order."""
+    remedy: str
+    """What the user can do to get a file without these limits, in the imperative."""
+
+    def check(self, plan: Plan, path: str) -> None:
+        """Refuse the plan's groups, and name all its new variables whose types are missing."""
+        if groups := [g for g in plan.groups if g] + [n for n in plan.created if "/" in n]:
+            raise ValueError(f"{path}: {self.label} has no groups for {groups[0]!r}; {self.remedy}")
+        wrong = [
+            f"{'text' if schema.dtype.kind in 'OUT' else schema.dtype} ({name!r})"
+            for name, schema in plan.created.items()
+            if not self.has(schema.dtype)
+        ]
+        if wrong:
+            names = ", ".join("S1" if dtype.kind == "S" else dtype.name for dtype in self.types)
+            raise TypeError(
+                f"{path}: {self.label} has no type for {', '.join(wrong)}; cast the values to one "
+                f"of {names}, or {self.remedy}"
+            )
+
+    def not_unlimited(self, dim: str, what: str) -> ValueError:
+        """Return the error for a second unlimited dimension, or one that is not the first axis."""
+        return ValueError(
+            f"{what}: {self.label} has one unlimited dimension, which comes first, so {dim!r} "
+            f"cannot be unlimited or empty here; {self.remedy}"
+        )
+
+    def stored_attrs(self, attrs: Attrs, what: str) -> dict[str, Array]:
+        """Convert each attribute to a big-endian 1-D array. Text becomes an array of bytes."""
+        return {
+            name: self._stored(value, f"{what}: the attribute {name!r}")
+            for name, value in attrs.items()
+        }
+
+    def has(self, dtype: np.dtype[Any]) -> bool:
+        return dtype.kind in "iufS" and dtype.newbyteorder(">") in self.types
+
+    def _stored(self, value: Any, what: str) -> Array:
+        if value is None or isinstance(value, Mapping):
+            value = json.dumps(value, ensure_ascii=False)
+        try:
+            if isinstance(value, str | bytes):
+                return np.frombuffer(
+                    value.encode(errors="surrogateescape") if isinstance(value, str) else value,
+                    "S1",
+                )
+            values = np.asarray(value)
+        except ValueError as error:
+            raise TypeError(f"{what} cannot be stored: {error}") from None
+        if values.dtype.kind == "b":
+            values = values.astype(np.int8)
+        # Python's integers arrive as int64, however small they are.
+        is_missing_integer = values.dtype.kind in "iu" and not self.has(values.dtype)
+        if is_missing_integer and np.all(values == values.astype(np.int32)):
+            values = values.astype(np.int32)
+        if values.dtype.kind == "S" or not self.has(values.dtype) or values.ndim > 1:
+            raise TypeError(
+                f"{what} cannot be stored in {self.label}: it is {value!r:.60}; {self.remedy}"
+            )
+        return values.astype(values.dtype.newbyteorder(">")).reshape(-1)
+
+
+RECODED = "bMm"
+"""The dtype kinds that are stored as numbers: booleans, dates and durations."""
+
+
+class ClassicCapacity(Capacity):
+    has_enums = False
+
+    def __init__(self, version: int) -> None:
+        self._model = ClassicModel(f"CDF-{version}", types_of(version), "use netCDF-4")
+
+    def check_variable(self, name: str, schema: Schema, is_label: bool) -> None:
+        dtype = schema.dtype
+        if "/" in name:
+            self.check_group(name)
+        for part in (name, *schema.dims):
+            check_name(part)
+        # Coordinates and times take another type of number, if that is exact.
+        may_change = is_label or " since " in str(schema.attrs.get("units"))
+        if not (dtype.kind in RECODED + "iu" * may_change or self._model.has(dtype)):
+            kind = "cells of any length" if dtype.kind in "OUT" else dtype
+            raise TypeError(f"{self._model.label} has no type for {kind}")
+
+    def check_group(self, name: str) -> None:
+        raise ValueError(f"{self._model.label} has no groups")
+
+    def check_attribute(self, name: str, value: Any) -> None:
+        check_name(name)
+        self._model.stored_attrs({name: value}, self._model.label)

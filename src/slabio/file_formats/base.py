@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import enum
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -24,6 +24,10 @@ from slabio.schema import Attrs, Schema
 
 UNNAMED = "data"
 """The name of an array that has none."""
+OUTLINE = ""
+"""As the `name` of `Format.inspect`: no variable is needed yet, only the root's attributes."""
+FEW_OBJECTS = 64
+"""The outline of a file with at most so many variables and groups is its whole catalog."""
 MOST_STEPS = 2**31 - 1
 MEANING_ATTRS = (
     *("scale_factor", "add_offset", "_Unsigned", "_FillValue", "missing_value"),
@@ -64,6 +68,34 @@ class Catalog:
     """The numbers of the steps, if the file holds a run of them along its first axis."""
     has_nominal_coords: bool = False
     """Whether writers often leave the coordinates unset, so a join only warns if they differ."""
+    more: Callable[[Sequence[str] | None], Catalog] | None = None
+    """Inspects further parts of the same file; None if this catalog is whole. It is picklable.
+
+    Given None, it returns the whole catalog. Given full names, it returns a catalog of those that
+    exist and visits nothing else. A variable comes with its coordinates, their bounds and the
+    groups above it; a shared dimension is an entry of `dims`; and ``"group/"`` stands for the
+    variables directly in a group, as ``"/"`` does for those of the root. It raises
+    `FileChangedError` if the file is no longer the one that this catalog describes.
+    """
+
+    def including(self, names: Iterable[str] | None) -> Catalog:
+        """Return this catalog with the parts `names` inspected too, or with everything for None.
+
+        The variables that it has keep their sources.
+        """
+        lacking = None if names is None else [n for n in names if n not in self.variables]
+        if self.more is None or lacking == []:
+            return self
+        found = self.more(lacking)
+        return replace(
+            self,
+            variables={**found.variables, **self.variables},
+            groups={**found.groups, **self.groups},
+            dims={**found.dims, **self.dims},
+            warnings=tuple(dict.fromkeys(self.warnings + found.warnings)),
+            is_netcdf4=self.is_netcdf4 or found.is_netcdf4,
+            more=found.more and self.more,
+        )
 
 
 class Survey(ABC):
@@ -248,7 +280,8 @@ class Format(ABC):
     def inspect(self, path: str, name: str | None, options: Mapping[str, Any]) -> Catalog | Survey:
         """Describe a file without reading its values.
 
-        `name` is a hint: if such a variable exists, the catalog needs only it and its coordinates.
+        If the variable `name` exists, the catalog needs only it and its coordinates; for `OUTLINE`
+        it needs no variable. A catalog that is not whole says how to get `Catalog.more`.
         """
 
     def inspect_in_series(

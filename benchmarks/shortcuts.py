@@ -56,7 +56,7 @@ SWITCHES = {
     "the kernel of copies": {"engine.native.kernels:_copy_compiled": nothing},
     "the kernel of filters": {"engine.native.kernels:run_filter": lambda *_: []},
     "the kernel of small files": {"engine.storage.folders:compiled": False},
-    "the kernel of small reads": {"engine.held.plans:compiled": False},
+    "the kernel of small reads": {"engine.readcache.plans:compiled": False},
     "the kernel of CSV": {"file_formats.csv.kernel:compiled": None},
     "indexes of shards": {"file_formats.zarr.held:Objects._read_index": nothing},
     "the last CSV stream": {"file_formats.csv.streams:_last_stream": Emptied()},

@@ -235,7 +235,9 @@ class Ability(enum.Flag):
     """Chunks and compression."""
     APPEND = enum.auto()
     REGION = enum.auto()
-    ALL = WRITE | LABELS | CHUNKS | APPEND | REGION
+    MISSING = enum.auto()
+    """Missing cells of any number type: the writer marks those that ``_FillValue`` names."""
+    ALL = WRITE | LABELS | CHUNKS | APPEND | REGION | MISSING
 
 
 class Format(ABC):
@@ -265,6 +267,8 @@ class Format(ABC):
     """Whether an append can extend any dimension, also one that was not created unlimited."""
     missing_as_nan: ClassVar[bool] = True
     """For a format without attributes: whether a conversion turns missing cells into NaN."""
+    missing_marker: ClassVar[float | None] = None
+    """For a format without attributes: what it stores for a missing float, if not NaN."""
     remote: ClassVar[bool] = False
     """Whether paths may be URLs."""
     wraps: ClassVar[tuple[str, ...]] = ()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import glob
+import itertools
 import os
 import re
 from collections.abc import Callable, Iterable
@@ -11,7 +12,7 @@ from typing import IO, Any, Literal, TypeAlias
 
 from slabio.engine.commit.recovery import recover, recover_series
 from slabio.engine.storage.fileobj import OpenFileName
-from slabio.engine.storage.probing import exists, is_file, is_folder
+from slabio.engine.storage.files import exists, is_file, is_folder
 from slabio.engine.storage.urls import Url
 from slabio.file_formats import registry
 from slabio.loading.locations import StorageOptions, is_local, urls_of
@@ -94,11 +95,16 @@ def natural(name: str) -> tuple[Any, ...]:
 
 
 def expand(
-    source: str | list[str], format: str | None, order: Order, options: StorageOptions = None
+    source: str | list[str],
+    format: str | None,
+    order: Order,
+    options: StorageOptions = None,
+    target: str | None = None,
 ) -> str | list[str]:
     """Return the path of a single file or store, or the list of paths that `source` stands for.
 
-    A list is sorted by `order` if that is a function of a path.
+    A list is sorted by `order` if that is a function of a path. A glob or a folder never takes in
+    `target`, which the same call writes, so a second run does not read the result of the first.
     """
     order = order if callable(order) else None
     if isinstance(source, list):
@@ -107,24 +113,40 @@ def expand(
         return sorted(source, key=order) if order else source
     if not is_local(source):
         found = urls_of(source, format, options) if registry.is_url(source) else source
-        return found if isinstance(found, str) else _in_order(_without_sidecars(found), order)
-    if not exists(source):
-        recover(source)
-    if (
-        is_folder(source)
-        and registry.by_signature(source) is None
-        and not _is_store(source, format)
-    ):
-        paths = _files_in(source, format)
-    elif exists(source) or not is_pattern(source):
-        return source
+        if isinstance(found, str):
+            return found
+        paths = _without_sidecars(_apart_from(target, found))
     else:
-        paths = _matches(source)
-    return _in_order(paths, order)
+        if not exists(source):
+            recover(source)
+        is_plain_folder = is_folder(source) and registry.by_signature(source) is None
+        if is_plain_folder and not _is_store(source, format):
+            paths = _files_in(source, format, target)
+        elif exists(source) or not is_pattern(source):
+            return source
+        else:
+            paths = _apart_from(target, _without_sidecars(_matches(source)))
+    if not paths:
+        but = " but the target, which is never a source" if target else ""
+        raise FileNotFoundError(errno.ENOENT, f"no file is named {source}, or matches it{but}")
+    paths.sort(key=natural)
+    return sorted(paths, key=order) if order else paths
 
 
-def _in_order(paths: list[str], order: Callable[[str], Any] | None) -> list[str]:
-    return sorted(sorted(paths, key=natural), key=order) if order else sorted(paths, key=natural)
+def _apart_from(target: str | None, paths: list[str]) -> list[str]:
+    """Remove from `paths` the target, whatever lies inside it, and the files of its series."""
+    if target is None:
+        return paths
+    if not is_local(target):
+        return [path for path in paths if not f"{path}/".startswith(f"{target.rstrip('/')}/")]
+    format = registry.by_suffix(target)
+    series = format.numbered_files(target) if format and is_folder(os.path.dirname(target)) else {}
+    files = [target, *itertools.chain.from_iterable((series or {}).values())]
+    if not (own := {os.path.realpath(file) for file in files if exists(file)}):
+        return paths
+    inside = os.path.realpath(target) + os.sep
+    real = zip(paths, map(os.path.realpath, paths), strict=True)
+    return [path for path, full in real if full not in own and not full.startswith(inside)]
 
 
 def _is_store(folder: str, format: str | None) -> bool:
@@ -140,10 +162,7 @@ def _matches(pattern: str) -> list[str]:
         root = os.path.dirname(root)
     recover_series(root)
     found = glob.glob(os.path.relpath(pattern, root), root_dir=root, recursive=True)
-    names = _without_sidecars(found)
-    if not names:
-        raise FileNotFoundError(errno.ENOENT, f"no file is named {pattern}, or matches it")
-    return [os.path.join(root, name) for name in names]
+    return [os.path.join(root, name) for name in found]
 
 
 def _without_sidecars(names: list[str]) -> list[str]:
@@ -151,16 +170,15 @@ def _without_sidecars(names: list[str]) -> list[str]:
     return [name for name in names if not (name.endswith(".dist") and name[:-5] in present)]
 
 
-def _files_in(folder: str, format: str | None) -> list[str]:
+def _files_in(folder: str, format: str | None, target: str | None) -> list[str]:
     """List the array files of a folder, which must be of one format unless `format` picks one."""
     recover_series(folder)
     by_format: dict[str, list[str]] = {}
     unknown: list[str] = []
-    for name in os.listdir(folder):
-        if not name.startswith("."):
-            found = registry.by_suffix(name)
-            paths = by_format.setdefault(found.name, []) if found else unknown
-            paths.append(os.path.join(folder, name))
+    visible = [os.path.join(folder, n) for n in os.listdir(folder) if not n.startswith(".")]
+    for path in _apart_from(target, visible):
+        found = registry.by_suffix(path)
+        (by_format.setdefault(found.name, []) if found else unknown).append(path)
     if format is not None:
         wanted = registry.by_name(format).name
         if paths := by_format.get(wanted) or _of_format(_without_sidecars(unknown), wanted):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 from slabio.engine.collective.routing import Placement, Slabs
 from slabio.engine.source import Source
@@ -25,6 +26,8 @@ class Job:
     """For text that is stored as characters: their number, which is the length of a last axis."""
     axis: int | None = None
     """In an append, the axis along which the variable grows."""
+    times: tuple[Any, Any] | None = None
+    """For the time coordinate of an append: the least and the greatest time that the file has."""
     stored: Schema | None = None
     """The variable in the file, if it is written step by step."""
 

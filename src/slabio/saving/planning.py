@@ -50,7 +50,7 @@ def make_plan(
         shaped = {name: _shaped(name, item, settings) for name, item in contents.items.items()}
         for name, item in contents.items.items():
             if stored is not None and name in stored.variables:
-                item = updates.as_companion(name, item, settings, format)
+                item = updates.as_companion(name, item, stored)
                 updates.check_already_there(name, item, stored, settings)
             else:
                 created[name], conversion = new_variable(name, shaped, settings, format, existing)

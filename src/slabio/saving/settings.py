@@ -59,8 +59,11 @@ class Settings:
     """The arguments of a save, other than its data."""
 
     path: Any
-    mode: str = "w"
+    mode: str | None = None
+    """None replaces a file, unless one of its data variables would vanish."""
     append: str | None = None
+    duplicates: str | None = None
+    """Which step stays where an append brings a time that the file has: "first" or "last"."""
     region: Any = None
     dtype: Any = None
     chunks: Any = None
@@ -105,12 +108,16 @@ class Settings:
     def normalised(self) -> Settings:
         """Return the settings in canonical form, after every check that needs no file."""
         path = as_path(self.path)
-        if self.mode not in ("w", "x", "a"):
+        if self.mode not in (None, "w", "x", "a"):
             raise ValueError(f'{path}: mode must be "w", "x" or "a", not {self.mode!r}')
         if self.append is not None and not (isinstance(self.append, str) and self.append):
             raise TypeError(f"{path}: append takes the name of a dimension, not {self.append!r}")
         if self.region is not None and (self.append is not None or self.mode == "x"):
             raise ValueError(f'{path}: region= goes with neither append= nor mode="x"')
+        if self.duplicates not in (None, "first", "last"):
+            raise ValueError(f'{path}: duplicates takes "first" or "last", not {self.duplicates!r}')
+        if self.duplicates is not None and self.append is None:
+            raise ValueError(f"{path}: duplicates= is about repeated times, so it needs append=")
         if self.memory is not None:
             parse_size(self.memory)
         storage = {key: getattr(self, key) for key in _PER_VARIABLE if key not in _FORMAT_OPTIONS}

@@ -31,7 +31,7 @@ def with_stepping(
     for name, job in growing.items():
         assert job.axis is not None
         item, stepping[name] = contents.items[job.item], job.axis
-        if not _is_in_memory(item, job):
+        if not (_is_in_memory(item, job) and _only_adds(item, job, plan, name)):
             return plan, jobs
         counts.add(lengths(job.placement.target)[job.axis])
         data += item.schema.nbytes // ranks
@@ -58,6 +58,17 @@ def next_steps(item: Item, job: Job) -> Array:
     assert isinstance(data, Slabs | MemorySource)
     values = data.local if isinstance(data, Slabs) else data.values
     return values[(*(slice(None),) * job.new_axes[0], None, ...)] if job.new_axes else values
+
+
+def _only_adds(item: Item, job: Job, plan: Plan, name: str) -> bool:
+    """Whether all steps of the item go behind the file's last, as they do without duplicates."""
+    assert job.axis is not None
+    if plan.existing is None or name in plan.created:
+        return True
+    length = plan.existing.variables[name].schema.shape[job.axis]
+    count = 1 if job.new_axes else item.schema.shape[job.axis]
+    target = job.placement.target[job.axis]
+    return isinstance(target, range) and target == range(length, length + count)
 
 
 def _is_in_memory(item: Item, job: Job) -> bool:

@@ -4,18 +4,29 @@ from __future__ import annotations
 
 import errno
 import os
+import posixpath
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
 from slabio.engine.collective.lanes import Track
 from slabio.engine.collective.stepping import Stepper
-from slabio.engine.commit.lineage import Stamp
 from slabio.engine.commit.transaction import Transaction
 from slabio.engine.sink import Sink
+from slabio.engine.storage.files import FileVersion
 from slabio.engine.storage.output import Output
-from slabio.errors import FileChangedError
-from slabio.file_formats.base import Catalog, Change, FileWriter, Format, Plan, finish_alone
+from slabio.errors import FileChangedError, FormatError
+from slabio.file_formats.base import (
+    OUTLINE,
+    Ability,
+    Catalog,
+    Change,
+    FileWriter,
+    Format,
+    Plan,
+    finish_alone,
+)
+from slabio.file_formats.conventions import data_variables
 from slabio.geometry.index import whole
 from slabio.parallel import interrupts
 from slabio.saving.items import Contents
@@ -23,6 +34,7 @@ from slabio.saving.jobs import Job
 from slabio.saving.planning import make_plan
 from slabio.saving.settings import Settings
 from slabio.saving.stepwise import Budget, with_stepping
+from slabio.schema import group_of
 
 
 @contextmanager
@@ -37,9 +49,14 @@ def naming_errors(path: str) -> Iterator[None]:
         raise
 
 
-def inspect_whole(path: str, settings: Settings, format: Format) -> Catalog:
+def outline(path: str, settings: Settings, format: Format) -> Catalog:
+    """Return the catalog of the file that a save finds, with no variable inspected yet."""
     options = {k: v for k, v in settings.options.items() if k in format.read_options}
-    return finish_alone(format.inspect(path, None, options))
+    return finish_alone(format.inspect(path, OUTLINE, options))
+
+
+def inspect_whole(path: str, settings: Settings, format: Format) -> Catalog:
+    return outline(path, settings, format).including(None)
 
 
 class Target:
@@ -50,7 +67,7 @@ class Target:
         self.writer: FileWriter | None = None
         self._stage: Transaction | None = None
         self._is_new = False
-        self._seal: Stamp | None = None
+        self._seal: FileVersion | None = None
 
     @interrupts.held()
     def lay_out(
@@ -67,7 +84,11 @@ class Target:
             raise FileNotFoundError(
                 errno.ENOENT, f"region= needs an existing file, and there is no {settings.path}"
             )
+        elif settings.mode is None and stage.exists():
+            _check_nothing_vanishes(stage.path, contents, settings, format)
         plan, jobs = make_plan(contents, settings, format, existing)
+        if existing is not None and not (jobs or plan.groups):
+            return {}, stage.shared_folder
         if settings.first_step is not None:
             plan = replace(plan, first_step=settings.first_step)
         elif settings.append is not None and budget is not None:
@@ -80,7 +101,7 @@ class Target:
         """Begin a transaction for `count` more steps, where the last commit has closed the file."""
         settings = replace(self._settings, mode="a", replaces=False)
         stage, changes = self._enter(settings), {}
-        existing = inspect_whole(stage.path, settings, self._format)
+        existing = outline(stage.path, settings, self._format).including(t.name for t in tracks)
         for track in tracks:
             found = existing.variables.get(track.name)
             if existing.nameless and len(existing.variables) == 1:
@@ -108,7 +129,9 @@ class Target:
     @interrupts.held()
     def commit(self, stepper: Stepper | None, *, stay_open: bool) -> dict[str, Sink] | None:
         """If the file is to `stay_open` and its format allows that, give the next sinks."""
-        assert self.writer is not None and self._stage is not None
+        if self.writer is None or self._stage is None:  # The file has all the steps already.
+            self.close()
+            return None
         if stepper is not None:
             stepper.extend_all(self.writer)
         if not stay_open:
@@ -168,7 +191,7 @@ class Target:
             exclusive=settings.mode == "x",
             durable=settings.durable,
             mpiio=self._mpiio,
-            appends=settings.append is not None,
+            appends=settings.append is not None and settings.duplicates != "last",
             hosts=self._hosts,
         ).__enter__()
         return self._stage
@@ -179,9 +202,33 @@ class Target:
 
 
 def _inspect(path: str, contents: Contents, settings: Settings, format: Format) -> Catalog:
-    """What the file holds, as far as this save needs to know."""
-    if settings.append is None and settings.region is None and settings.variables is None:
-        options = {k: v for k, v in settings.options.items() if k in format.read_options}
-        dims = {name: item.schema.dims for name, item in contents.items.items()}
-        return finish_alone(format.inspect_for_adding(path, dims, options))
-    return inspect_whole(path, settings, format)
+    """Return what the file holds, as far as an update needs to know."""
+    names = list(contents.items)
+    for name, item in contents.items.items():
+        names += [posixpath.join(group_of(name), dim) for dim in item.schema.dims]
+        if settings.append is not None:  # Its neighbours may have to grow with it.
+            names.append(f"{group_of(name)}/")
+    found = outline(path, settings, format).including(dict.fromkeys(names))
+    # An unknown name is an error, whose message lists the names that there are.
+    expected = [*(settings.variables or ()), *(contents.data if settings.needs_file else ())]
+    known = {*found.variables, *(() if settings.needs_file else contents.items)}
+    return found if known.issuperset(expected) and not contents.nameless else found.including(None)
+
+
+def _check_nothing_vanishes(
+    path: str, contents: Contents, settings: Settings, format: Format
+) -> None:
+    """Raise `FileExistsError` if the file has data variables that `contents` would not renew."""
+    if Ability.LABELS not in format.abilities:
+        return
+    try:
+        existing = inspect_whole(path, settings, format)
+    except (FormatError, FileNotFoundError):
+        return  # An empty or broken file, such as a crashed program leaves, has no variables.
+    if lost := [name for name in data_variables(existing) if name not in contents.items]:
+        more = f" and {len(lost) - 10} more" if len(lost) > 10 else ""
+        raise FileExistsError(
+            errno.EEXIST,
+            f"{settings.path} holds {', '.join(map(repr, lost[:10]))}{more}, which this call would "
+            'erase; pass mode="w" to replace the file, or mode="a" to add to it',
+        )

@@ -4,19 +4,30 @@ from __future__ import annotations
 
 import posixpath
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from slabio.engine.collective.routing import Placement
-from slabio.engine.source import Source, read, tiles
+from slabio.engine.source import MemorySource, Source, read, tiles
 from slabio.errors import naming
-from slabio.file_formats.base import Catalog, Change, Format, finish_alone
+from slabio.file_formats.base import Catalog, Change, Format
 from slabio.file_formats.references import referred_to
-from slabio.geometry.index import Array, Index, Indices, Shape, cells_of, sort_for_writing, whole
+from slabio.geometry.index import (
+    Array,
+    Index,
+    Indices,
+    Shape,
+    as_array,
+    cells_of,
+    simplify,
+    sort_for_writing,
+    whole,
+)
 from slabio.geometry.selection import parse_selection
 from slabio.loading.inputs import index_coordinate
 from slabio.loading.request import find_variable
@@ -25,7 +36,7 @@ from slabio.saving.items import Contents, Item, check_same_values
 from slabio.saving.jobs import Job
 from slabio.saving.rounding import RECORDS, recorded_in
 from slabio.saving.settings import Settings
-from slabio.schema import Schema, group_of, leaf_of
+from slabio.schema import Schema, default_dims, group_of, leaf_of
 from slabio.views import cf, times
 from slabio.views.cast import Cast
 from slabio.views.joined import other_units, same_value
@@ -79,15 +90,14 @@ def extends(contents: Contents, settings: Settings, existing: Catalog) -> bool:
     return any(n in existing.variables and not contents.items[n].is_static for n in contents.data)
 
 
-def as_companion(name: str, item: Item, settings: Settings, format: Format) -> Item:
+def as_companion(name: str, item: Item, existing: Catalog) -> Item:
     """Mark a copied item as static if a variable of the file refers to its `name`.
 
     An earlier conversion of that variable brought it along, so it only has to be equal.
     """
     if item.is_label or item.is_static or item.is_decoded or not isinstance(item.data, Source):
         return item
-    options = {key: value for key, value in settings.options.items() if key in format.read_options}
-    variables = finish_alone(format.inspect(settings.path, None, options)).variables
+    variables = existing.including(None).variables
     referred = (place for owner in variables for _, place in referred_to(owner, variables))
     return replace(item, is_static=name in referred)
 
@@ -102,29 +112,29 @@ def check_already_there(name: str, item: Item, existing: Catalog, settings: Sett
         raise ValueError(
             f'{path} already has a variable {name!r}; use region= to overwrite it, or mode="w"'
         )
-    stored, what = existing.variables[name], f"{path}: {name}"
-    recount = recount_into(item, stored.schema, what)
-    settings = settings.of(name, item)
+    if not _equals(existing.variables[name], item, settings.of(name, item), f"{path}: {name}"):
+        kind = "coordinate" if item.is_label else "variable"
+        raise ValueError(f"{path}: the {kind} {name!r} differs from the one in the file")
 
-    def is_stored_alike(values: Array, cells: Indices) -> bool:
+
+def _equals(stored: Source, item: Item, settings: Settings, what: str) -> bool:
+    """Tell whether an item has the values of `stored`: as they are, decoded, or once encoded."""
+    recount, given = recount_into(item, stored.schema, what), item.data
+    if stored.schema.shape != item.schema.shape or not isinstance(given, Source):
+        return stored.schema.shape == item.schema.shape
+    forms = stored, cf.decoded(stored, what)
+
+    def agree(cells: Indices) -> bool:
+        values = read(given, cells)
+        counted = values if recount is None else recount(values)
+        if any(same_value(read(form, cells), counted) for form in forms):
+            return True
         with suppress(TypeError, ValueError):
             conversion = conversion_into(item, stored.schema, settings, what)
             return same_value(read(stored, cells), conversion(values))
         return False
 
-    same = stored.schema.shape == item.schema.shape
-    if same and isinstance(given := item.data, Source):
-        forms = stored, cf.decoded(stored, what)
-        for cells in map(cells_of, tiles(stored, whole(stored.schema.shape)).boxes()):
-            values = read(given, cells)
-            counted = values if recount is None else recount(values)
-            same = same and (
-                any(same_value(read(form, cells), counted) for form in forms)
-                or is_stored_alike(values, cells)
-            )
-    if not same:
-        kind = "coordinate" if item.is_label else "variable"
-        raise ValueError(f"{path}: the {kind} {name!r} differs from the one in the file")
+    return all(agree(cells_of(box)) for box in tiles(stored, whole(stored.schema.shape)).boxes())
 
 
 def _stored_names(contents: Contents, existing: Catalog, path: str) -> dict[str, str]:
@@ -186,23 +196,80 @@ def plan_append(
         placement = Placement(target, whole(shape))
         jobs[stored_name] = Job(name, new_axes, placement, conversion, axis=axis)
     _check_in_step(extents, dim, format.shares_dims or "netcdf" in existing.details, existing, path)
-    if (index := index_coordinate(existing.variables, dim)) in jobs:
-        job, what = jobs[index], f"{path}: {index}"
-        found = _order_warnings(
-            index, existing.variables[index], contents.items[job.item], job, what
-        )
-        jobs[index] = replace(job, warnings=found)
-    return changes, jobs
+    for index, timed in _by_time_coordinate(jobs, existing, dim).items():
+        job = jobs[index]
+        if not isinstance(given := contents.items[job.item].data, Source):
+            continue
+        old, new = read(existing.variables[index]), job.conversion(read(given)).ravel()
+        target, order = _places_of_times(old, new, settings, f"{path}: {index}")
+        jobs[index] = _with_known_times(job, old, new[order][target >= len(old)], path, index)
+        for name in timed if len(old) + len(new) > target.max(initial=-1) + 1 else ():
+            changes[name], jobs[name] = _placed(changes[name], jobs[name], len(old), target, order)
+    jobs = {n: job for n, job in jobs.items() if len(job.placement.target[job.axis or 0])}
+    return {name: changes[name] for name in jobs}, jobs
 
 
-def _order_warnings(name: str, stored: Source, item: Item, job: Job, what: str) -> tuple[str, ...]:
-    """Return a warning if `name` is a time, and the new times do not follow the stored ones."""
-    if not is_time(name, stored.schema) or not isinstance(item.data, Source):
-        return ()
-    (count,) = stored.schema.shape
-    last = read(stored, (range(count - 1, count),))[0] if count else None
-    warning = time_order_warning(last, job.conversion(read(item.data)), what)
-    return () if warning is None else (warning,)
+def _by_time_coordinate(jobs: Iterable[str], existing: Catalog, dim: str) -> dict[str, list[str]]:
+    """Group the variables of an append by the coordinate that gives the times of their steps."""
+    growing = {name: existing.variables[name] for name in jobs}
+    found: dict[str, list[str]] = {}
+    common = index_coordinate(growing, dim)
+    for name, source in growing.items():
+        near = [name, *source.schema.coords, posixpath.join(group_of(name), dim)]
+        index = index_coordinate({n: growing[n] for n in near if n in growing}, dim) or common
+        if index is not None and is_time(index, growing[index].schema):
+            found.setdefault(index, []).append(name)
+    return found
+
+
+def _places_of_times(old: Array, new: Array, settings: Settings, what: str) -> tuple[Array, Array]:
+    """Return the steps of the file to write, ascending, and the step of the data for each.
+
+    With the times ``[0, 1]`` in the file and ``[1, 2]`` in the data, they are ``[2]`` and ``[1]``
+    for ``duplicates="first"``, and ``[1, 2]`` and ``[0, 1]`` for ``"last"``.
+    """
+    if settings.duplicates is None:
+        if len(repeated := new[np.isin(new, old)]):
+            raise ValueError(
+                f"{what} has the time {repeated[0]} already. To go on from a checkpoint, use a "
+                'Writer with mode="a" and rewind=; to keep or to overwrite the steps that the file '
+                'has, pass duplicates="first" or duplicates="last"'
+            )
+        return len(old) + np.arange(len(new)), np.arange(len(new))
+    _, firsts, kinds = np.unique(
+        np.concatenate([old, new]), return_index=True, return_inverse=True, equal_nan=False
+    )
+    first = firsts[kinds[len(old) :]]  # Where each new time occurs first, among old and new.
+    added = np.flatnonzero(first == len(old) + np.arange(len(new)))
+    if settings.duplicates == "first":
+        return len(old) + np.arange(len(added)), added
+    places = np.where(first < len(old), first, len(old) + np.searchsorted(added, first - len(old)))
+    target, order = sort_for_writing(places)
+    return as_array(target), as_array(order)
+
+
+def _with_known_times(job: Job, old: Array, added: Array, path: str, name: str) -> Job:
+    """Note on the job of a time coordinate the range of the file's times, and any disorder."""
+    known = old[old == old]
+    warning = time_order_warning(old[-1] if len(old) else None, added, f"{path}: {name}")
+    times = (known.min(), known.max()) if len(known) else None
+    return replace(job, times=times, warnings=() if warning is None else (warning,))
+
+
+def _placed(
+    change: Change, job: Job, length: int, target: Array, order: Array
+) -> tuple[Change, Job]:
+    """Make step ``order[i]`` of the data go to step ``target[i]`` of a variable of `length`."""
+    axis = job.axis
+    assert axis is not None
+
+    def along(values: tuple[Any, ...], value: Any) -> tuple[Any, ...]:
+        return (*values[:axis], value, *values[axis + 1 :])
+
+    cells = along(change.target, simplify(target))
+    shape = along(change.shape, max(length, int(target.max(initial=-1)) + 1))
+    placement = Placement(cells, along(job.placement.order, simplify(order)))
+    return Change(shape, cells), replace(job, placement=placement)
 
 
 def _growing_axis(given: Schema, stored: Schema, dim: str, what: str) -> int:
@@ -261,7 +328,7 @@ def _check_in_step(
 def plan_region(contents: Contents, settings: Settings, existing: Catalog) -> Updates:
     """Check a ``region=`` against the file; return the change and the job for each variable.
 
-    Only data variables are written. The file keeps its coordinates.
+    Only data variables are written. Their coordinates must equal those of the file's region.
     """
     changes, jobs = {}, {}
     for name, stored_name in _stored_names(contents, existing, settings.path).items():
@@ -285,6 +352,12 @@ def plan_region(contents: Contents, settings: Settings, existing: Catalog) -> Up
                 f"{selection.shape}"
             )
         _check_dims(what, item.schema.dims, [stored.dims[axis] for axis in axes])
+        by_dim = dict(zip(stored.dims, selection.indices, strict=True))
+        for place in stored.coords:
+            coord = posixpath.join(group_of(name), leaf_of(place))
+            if coord in contents.items and contents.items[coord].is_label:
+                own = settings.of(coord, contents.items[coord])
+                _check_region(place, existing.variables[place], contents.items[coord], by_dim, own)
         target: list[Index] = []
         order: list[Index] = []
         for axis, index in enumerate(selection.indices):
@@ -297,6 +370,25 @@ def plan_region(contents: Contents, settings: Settings, existing: Catalog) -> Up
         conversion = conversion_into(item, stored, settings.of(name, item), what)
         jobs[stored_name] = Job(name, new_axes, Placement(tuple(target), tuple(order)), conversion)
     return changes, jobs
+
+
+def _check_region(
+    name: str, stored: Source, item: Item, region: Mapping[str, Index], settings: Settings
+) -> None:
+    """Raise `ValueError` unless the data's coordinate `item` is the file's within `region`."""
+    schema, what = stored.schema, f"{settings.path}: {name}"
+    cells = tuple(region.get(d, range(n)) for d, n in zip(schema.dims, schema.shape, strict=True))
+    values = read(stored, cells)
+    if values.squeeze().shape == tuple(n for n in item.schema.shape if n != 1):
+        values = values.reshape(item.schema.shape)
+    part = replace(schema, shape=values.shape, dims=default_dims(values.ndim), chunks=None)
+    if not _equals(MemorySource(part, values), item, settings, what):
+        shown = partial(np.array2string, threshold=6, edgeitems=2, separator=", ")
+        given = shown(read(item.data).ravel()) if isinstance(item.data, Source) else "others"
+        raise ValueError(
+            f"{what} has the values {shown(values.ravel())} in this region, but the data has "
+            f"{given}; choose the region that the data belongs to, or pass the bare values"
+        )
 
 
 def recount_into(item: Item, stored: Schema, what: str) -> Recount | None:

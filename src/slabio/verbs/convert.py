@@ -86,6 +86,10 @@ def convert(
     """
     with collective_call("convert", target, as_comm(comm)) as steps:
         given = {key: options.pop(key) for key in _SETTINGS & set(options)}
+        if "duplicates" in given and (concat is not None or stack is not None):
+            options["duplicates"] = given["duplicates"]
+            if given.get("append") is None:
+                del given["duplicates"]
         given |= {"format": format, "memory": memory}
         settings = steps.agree(lambda: Settings(target, **given).normalised())
         writer = registry.by_name(steps.from_root(lambda: settings.choose_format().name))

@@ -16,7 +16,17 @@ from slabio.saving.settings import Settings
 from slabio.saving.storing import store
 
 _SETTINGS = (
-    *("mode", "append", "region", "dtype", "chunks", "compression", "level", "fill_value"),
+    *(
+        "mode",
+        "append",
+        "duplicates",
+        "region",
+        "dtype",
+        "chunks",
+        "compression",
+        "level",
+        "fill_value",
+    ),
     *("keepbits", "max_error", "pack", "variables", "memory", "durable", "format"),
 )
 
@@ -26,8 +36,9 @@ def save(
     path: PathLike,
     name: str | None = None,
     *,
-    mode: str = "w",
+    mode: str | None = None,
     append: str | None = None,
+    duplicates: str | None = None,
     region: Any = None,
     dtype: Any = None,
     chunks: int | Sequence[int | None] | Mapping[str, int] | None = None,
@@ -58,11 +69,15 @@ def save(
         The variable, by default the array's own name. With a dict, the group to put it into.
     mode
         ``"w"`` replaces the file, ``"x"`` refuses an existing one, ``"a"`` adds variables to it.
+        By default the file is replaced, unless one of its data variables would vanish.
     append
         A dimension to extend; the first call creates it. Data without it is one step.
+    duplicates
+        With `append`, for times that the file has already: ``"first"`` keeps the file's steps,
+        and ``"last"`` overwrites them. By default such times are refused.
     region
         The cells of an existing variable to overwrite, in any form of ``select=``. The data is
-        broadcast to them.
+        broadcast to them. Its coordinates, if it has any, must equal those of the region.
     dtype
         The type to store. The cast may round, but not wrap, overflow or turn NaN into an integer.
     chunks
@@ -112,6 +127,7 @@ def save(
             path,
             mode=mode,
             append=append,
+            duplicates=duplicates,
             region=region,
             dtype=dtype,
             chunks=chunks,

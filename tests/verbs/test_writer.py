@@ -254,8 +254,11 @@ def test_modes(target):
         write(out, range(3))
     with slabio.Writer(path, mode="x", **options) as out, pytest.raises(FileExistsError):
         write(out, [0])
-    slabio.Writer(path, **options).close()
-    with slabio.Writer(path, **options) as out:
+    refusal = pytest.raises(FileExistsError, match=r'mode="w" .* mode="a"')
+    with refusal, slabio.Writer(path, **options) as out:
+        write(out, [3])
+    slabio.Writer(path, mode="w", **options).close()
+    with slabio.Writer(path, mode="w", **options) as out:
         write(out, [7])
         assert_steps(path, range(3))
     assert_steps(path, [7])
@@ -295,7 +298,7 @@ def test_a_series_of_pfb_files(folder, background):
     names = [f"press.{n:05d}.pfb{end}" for n in range(4) for end in ("", ".dist")]
     assert on_root(lambda: sorted(os.listdir(folder))) == names
     assert_same(slabio.load(folder / "press.*.pfb", stack="time", split=None).local, values[:4])
-    with pytest.warns(UserWarning, match=r"3 files of an earlier run, from .*00001\.pfb"):
+    with pytest.raises(FileExistsError):
         write_some([5])
     with slabio.Writer(folder / "b.%d.pfb") as out:
         out.write(values[0], at=24)

@@ -1,15 +1,25 @@
-"""Finding the ranks that a launcher started, and detecting a launcher of the wrong MPI."""
+"""Finding the ranks that a launcher started, and detecting a launcher of the wrong MPI.
+
+A subprocess of a rank inherits the launcher's variables, and so does a worker that torchrun starts
+within a task of ``srun``, but MPI aborts or hangs if such a process tries to join the job. A
+wrapper such as ``sh -c`` or ``time`` passes on the same variables to what is the rank. The
+difference is whether a process between the launcher and this one has loaded MPI, or is torchrun.
+"""
 
 from __future__ import annotations
 
 import functools
 import os
+import re
+import stat
 import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 from slabio.errors import user_stacklevel
-from slabio.parallel import ancestry
 from slabio.parallel.comm import SELF, Comm
 
 # The variables in which launchers give the number of ranks. SLURM_NTASKS is not among them:
@@ -25,6 +35,10 @@ _RANK_VARIABLES = ("PMIX_RANK", "PMI_RANK", "PMI_ID", "PALS_RANKID", "ALPS_APP_P
 _LOCAL_SIZE_VARIABLES = ("MPI_LOCALNRANKS", "PALS_LOCAL_SIZE")
 _JOB_VARIABLES = ("PMIX_NAMESPACE", "PMI_PORT", "PMI_FD", "PALS_APID", "SLURM_STEP_ID")
 _SLURM_INTERACTIVE_STEP = "4294967290"
+_PREFIXES = ("PMI", "OMPI_", "MV2_COMM", "MPI_LOCAL", "HYDRA_", "SLURM_", "PALS_", "ALPS_")
+"""Of all variables by which an MPI library finds its launcher."""
+# A launcher that a rank has started carries that rank's variables, and may set the same values.
+_LAUNCHERS = ("hydra", "mpiexec", "mpirun", "orte", "prte")
 
 _world: Comm | None = None
 _PRESUMED_ALONE = Comm()
@@ -37,7 +51,7 @@ def launcher() -> tuple[str, int | None] | None:
     The result is None without a launcher, and in a subprocess of a rank.
     """
     found = _launcher_in_environment()
-    return None if found is None or _is_subprocess() or ancestry.is_cut_off() else found
+    return None if found is None or _is_subprocess() or _is_cut_off() else found
 
 
 def _numbers_in(names: tuple[str, ...]) -> list[tuple[str, int]]:
@@ -57,8 +71,46 @@ def _launcher_in_environment() -> tuple[str, int | None] | None:
 
 @functools.cache
 def _is_subprocess() -> bool:
-    names = (*_SIZE_VARIABLES, *_RANK_VARIABLES, *_JOB_VARIABLES)
-    return ancestry.descends_from_rank(name for name in names if name in os.environ)
+    """Tell whether this is torchrun's worker, or a rank's descendant, which takes ``/proc``."""
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        return True
+    names = os.environ.keys() & {*_SIZE_VARIABLES, *_RANK_VARIABLES, *_JOB_VARIABLES}
+    settings = {os.fsencode(f"{name}={os.environ[name]}") for name in names}
+    # A preloaded profiler draws the MPI library into every process, wrappers included.
+    libraries = rb"/mpi4py/MPI\." + (b"" if os.environ.get("LD_PRELOAD") else rb"|/libmpi[._c]")
+    process = Path("/proc", str(os.getppid()))
+    with suppress(OSError):  # The chain ends at process 0, or at one of another user.
+        while settings <= set((process / "environ").read_bytes().split(b"\0")):
+            status = (process / "stat").read_text(errors="replace")
+            name, _, fields = status.partition("(")[2].rpartition(")")
+            if name.startswith(_LAUNCHERS):
+                break
+            if re.search(libraries, (process / "maps").read_bytes()):
+                return True
+            process = Path("/proc", fields.split()[1])
+    return False
+
+
+def _is_cut_off() -> bool:
+    """Tell whether a parent process closed the socket to the launcher, as `subprocess` does."""
+    if not (descriptor := os.environ.get("PMI_FD", "")).isdigit():
+        return False
+    try:
+        return not stat.S_ISSOCK(os.fstat(int(descriptor)).st_mode)
+    except OSError:
+        return True
+
+
+@contextmanager
+def starting_mpi() -> Iterator[None]:
+    """Around an import of mpi4py. In a process that is no rank, MPI then starts as a job of one."""
+    is_outsider = _launcher_in_environment() is not None and launcher() is None
+    names = [name for name in os.environ if is_outsider and name.startswith(_PREFIXES)]
+    hidden = {name: os.environ.pop(name) for name in names}
+    try:
+        yield
+    finally:
+        os.environ.update(hidden)
 
 
 def _unreachable_siblings() -> str | None:
@@ -67,15 +119,30 @@ def _unreachable_siblings() -> str | None:
     if size.isdigit() and int(size) > 1 and "RANK" in os.environ:
         return (
             f"torchrun or a similar launcher started {size} processes. To work together, pass "
-            "comm=torch.distributed.group.WORLD"
+            "the process group, as in comm=torch.distributed.group.WORLD"
         )
     found = _launcher_in_environment() if "PMI_FD" in os.environ else None
-    if found and found[1] != 1 and ancestry.is_cut_off() and not _is_subprocess():
+    if found and found[1] != 1 and _is_cut_off() and not _is_subprocess():
         return (
             "a parent process has closed the connection to the MPI launcher. To work together, "
             "have the launcher start this program directly"
         )
     return None
+
+
+def is_only_process(comm: Any) -> bool:
+    """Tell, without starting MPI, whether a call with this ``comm=`` is sure to be made alone."""
+    return comm is SELF or not (comm is not None or launcher() or _unreachable_siblings())
+
+
+def comm_of_parts(comm: Any) -> Comm:
+    """`as_comm` for a call in which each rank gives its own part of an array."""
+    if (found := as_comm(comm)) is _PRESUMED_ALONE and comm is None:
+        raise RuntimeError(
+            f"each process would take its part for the whole array: {_unreachable_siblings()}. To "
+            "work alone, pass comm=slabio.SELF"
+        )
+    return found
 
 
 def warn_if_presumed_alone(comm: Comm) -> None:

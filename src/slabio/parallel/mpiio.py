@@ -8,7 +8,10 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from mpi4py import MPI
+from slabio.parallel.launch import starting_mpi
+
+with starting_mpi():  # The ranks may be PyTorch's.
+    from mpi4py import MPI
 
 _LARGEST_CALL = 2**30
 _ERRNO = {

@@ -18,6 +18,7 @@ from slabio.labels import step_coordinate
 from slabio.loading.catalogs import warn
 from slabio.loading.paths import PathLike
 from slabio.parallel.comm import Comm, steps_of
+from slabio.parallel.launch import is_only_process
 from slabio.saving.appending import Appender
 from slabio.saving.background import SAVES
 from slabio.saving.collecting import Collector
@@ -44,8 +45,8 @@ class Writer:
     append
         The dimension of the steps.
     mode
-        ``"w"`` replaces the file at the first commit, ``"x"`` refuses an existing one, and ``"a"``
-        continues a file or creates it.
+        By default, or with ``"x"``, an existing file is refused. ``"w"`` replaces it at the first
+        commit, and ``"a"`` continues a file or creates it.
     rewind
         With ``mode="a"``: first drop the steps whose coordinate is greater than this number, date
         or ``(number, attrs)``.
@@ -74,7 +75,7 @@ class Writer:
         path: PathLike,
         append: str = "time",
         *,
-        mode: str = "w",
+        mode: str | None = None,
         rewind: Any = None,
         flush_every: int | None = None,
         background: bool = False,
@@ -90,12 +91,14 @@ class Writer:
         self._old_files: dict[str, int] = {}
 
         def check() -> Settings:
-            settings = settings_of(path, mode=mode, append=append, **{"durable": True, **options})
-            return self._checked(settings, rewind)
+            given = {"durable": True, **options, "mode": "x" if mode is None else mode}
+            return self._checked(settings_of(path, append=append, **given), rewind)
 
         if mode != "a":
             # No message is needed yet, and only the data may tell which ranks take part.
             self._settings = check()
+            if mode is None and is_only_process(self._asked_comm):
+                _refuse_existing(self._settings)
             return
         communicator = communicator_of((), self._asked_comm)
         with activity.call("Writer", path, communicator):
@@ -165,6 +168,8 @@ class Writer:
         def contents() -> Contents:
             assert self._comm is not None
             check_communicators(data, self._asked_comm, self._comm)
+            if self._settings.mode == "x" and not (self.steps or self._comm.rank):
+                _refuse_existing(self._settings)
             return self._collect(data, at)
 
         self._appender.write(contents)
@@ -256,6 +261,17 @@ class Writer:
             warn(
                 [f"{len(left)} files of an earlier run, from {left[0]} on, are still in the series"]
             )
+
+
+def _refuse_existing(settings: Settings) -> None:
+    """An object store is asked only by the transaction, which refuses in the same way."""
+    path, format = settings.path, settings.choose_format()
+    if not registry.is_url(path) and (
+        format.numbered_files(path) or format.stage(path, settings.options).exists()
+    ):
+        raise FileExistsError(
+            errno.EEXIST, f'{path} exists; mode="w" would replace it, and mode="a" continue it'
+        )
 
 
 def _continued(settings: Settings, rewind: Any) -> tuple[Settings, int]:

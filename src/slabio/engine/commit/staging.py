@@ -114,7 +114,7 @@ class Stage(Transaction):
         """Raise unless `target` is absent, or may be replaced by this save."""
         if not exists(target):
             return
-        if self.exclusive:
+        if self.exclusive and (target != self.path or self.exists()):
             raise FileExistsError(errno.EEXIST, f'{target} exists; mode="w" would replace it')
         found = status(target, follow=True)
         if found is None or not (stat.S_ISREG(found.st_mode) or stat.S_ISDIR(found.st_mode)):

@@ -11,9 +11,10 @@ from typing import Any
 
 import numpy as np
 
+from slabio.cf.missing import VALID
 from slabio.file_formats.grid_attributes import attrs_for_coords
 from slabio.geometry.index import Array, Shape
-from slabio.schema import Coordinate, default_dims, native
+from slabio.schema import Coordinate, Schema, default_dims, native, own_copy
 from slabio.views import xarrays
 
 # Types that are widened to float32, because no file format has them.
@@ -28,9 +29,32 @@ class Labels:
     dims: tuple[str, ...]
     attrs: dict[str, Any]
     coords: Mapping[str, Coordinate]
+    implied_fill: Any = None
+    """For values that were loaded undecoded: `Schema.implied_fill` of their variable."""
+    is_range_given: bool = False
+    """Whether the valid range came in the call that gave the values, so that a save keeps it."""
+
+    @classmethod
+    def of(cls, name: str | None, schema: Schema, coords: Mapping[str, Coordinate]) -> Labels:
+        """Return the labels of values that were read from a variable."""
+        implied = None if schema.is_decoded else schema.implied_fill
+        return cls(name, schema.dims, own_copy(schema.attrs), coords, implied)
 
     def copy(self) -> Labels:
         return replace(self, attrs=dict(self.attrs), coords=dict(self.coords))
+
+
+def as_block(block: Any, *, contiguous: bool = False) -> Array:
+    """Like `as_numpy`, but integers with masked cells stay a masked array."""
+    if isinstance(block, np.ma.MaskedArray) and block.dtype.kind in "iu" and block.mask.any():
+        values = as_numpy(block.data, contiguous=contiguous)
+        return np.ma.MaskedArray(values, block.mask)
+    return as_numpy(block, contiguous=contiguous)
+
+
+def gives_range(attrs: Mapping[str, Any] | None) -> bool:
+    """Tell whether the ``attrs=`` of a call hold a valid range."""
+    return attrs is not None and any(key in attrs for key in VALID)
 
 
 def as_numpy(block: Any, *, contiguous: bool = False) -> Array:

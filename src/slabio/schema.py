@@ -72,10 +72,17 @@ class Schema:
     fill_value: Any = None
     """The value of cells that were never written.
 
-    It does not mark them as missing: only the attribute ``_FillValue`` does.
+    It does not mark them as missing; `slabio.cf.missing` says what does.
     """
     type_name: str | None = None
     """netCDF's name for a user-defined type: an enum, a compound or a variable-length array."""
+    implied_fill: Any = None
+    """A value that marks missing cells by the rule of the file's format, with no attribute.
+
+    It is netCDF's default fill value, or ParFlow's value for inactive cells.
+    """
+    is_decoded: bool = False
+    """Whether the CF attributes have been applied, so that missing integers are to be masked."""
 
     @property
     def ndim(self) -> int:

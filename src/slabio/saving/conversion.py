@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from slabio.cf.missing import fill_of
 from slabio.geometry.index import Array
 from slabio.saving.items import Item
 from slabio.saving.rounding import Rounding
@@ -38,7 +39,7 @@ class Filling:
             return None if item.masked is None else cls(what, (item.masked,), None)
         own = cf.markers_in(given.attrs, given.dtype) if given.dtype.kind in "iuf" else ()
         markers = (*(own if is_recoded else ()), *(() if item.masked is None else [item.masked]))
-        fill = cf.declared_fill(stored.attrs, stored.dtype)
+        fill = fill_of(stored)
         if markers or given.dtype.kind in "Mm":
             is_nan = fill is None and stored.dtype.kind == "f"
             return cls(what, markers, np.nan if is_nan else fill)

@@ -1,0 +1,1 @@
+"""The CF conventions: missing cells, packing, times, and references between variables."""

@@ -1,0 +1,172 @@
+"""How variables refer to each other: as coordinates, bounds, and in other CF attributes."""
+
+from __future__ import annotations
+
+import functools
+import posixpath
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from slabio.engine.source import Source
+from slabio.schema import Attrs, Schema, group_of, leaf_of
+
+if TYPE_CHECKING:
+    from slabio.file_formats.base import Catalog
+
+_WORDS_IN_A_NAME = 16
+"""The most blank-separated words that are tried as one name in ``coordinates``."""
+
+_LISTS = (
+    "ancillary_variables",
+    "bounds",
+    "climatology",
+    "coordinates",
+    "geometry",
+    "grid_mapping",
+    "interior_ring",
+    "node_coordinates",
+    "node_count",
+    "part_node_count",
+    "quantization",
+)
+_TERMS = ("cell_measures", "formula_terms")
+"""The attributes that hold pairs such as ``area: cell_area``, whose second word is a variable."""
+REFERRING_ATTRS = _LISTS + _TERMS
+
+
+def named_in(attrs: Attrs, *keys: str) -> list[str]:
+    """Return the names that the attributes `keys`, such as ``coordinates``, list."""
+    texts = [attrs.get(key) for key in keys]
+    return [word.rstrip(":") for text in texts if isinstance(text, str) for word in text.split()]
+
+
+def listed_coordinates(attrs: Attrs, exists: Callable[[str], object]) -> list[str]:
+    """Return the existing variables that the attribute ``coordinates`` lists.
+
+    Blanks separate the names, but a name may hold blanks too. So where a word names no variable,
+    the longest runs of words that do name one are taken.
+    """
+    words = named_in(attrs, "coordinates")
+    if all(map(exists, words)):
+        return words
+    text, names, first = attrs["coordinates"], [], 0
+    spans = [word.span() for word in re.finditer(r"\S+", text)]
+    while first < len(spans):
+        runs = [text[spans[first][0] : end] for _, end in spans[first : first + _WORDS_IN_A_NAME]]
+        name = next(filter(exists, [*reversed(runs), words[first]]), None)
+        names += [name] if name else []
+        first += len(name.split()) if name else 1
+    return names
+
+
+def places_of(reference: str, name: str) -> Iterator[str]:
+    """Iterate over the full names that a `reference` in the variable `name` may stand for.
+
+    By CF's rule, the search starts in the variable's group and goes up to the root.
+    """
+    group = name
+    while group:
+        group = group_of(group)
+        yield posixpath.normpath(posixpath.join("/", group, reference)).lstrip("/")
+
+
+def bounds_of(name: str, schema: Schema) -> list[str]:
+    """Return the full names that the cell bounds of the coordinate `name` may have."""
+    references = named_in(schema.attrs, "bounds", "climatology")
+    return [place for reference in references for place in places_of(reference, name)]
+
+
+def coordinates_of(name: str, schema: Schema, find: Callable[[str], Schema | None]) -> Schema:
+    """Return `schema` with its coordinates. `find` gives the schema of a full name, or None."""
+    lengths = dict(zip(schema.dims, schema.shape, strict=True))
+
+    def fits(candidate: str) -> bool:
+        other = None if candidate == name else find(candidate)
+        return other is not None and all(
+            lengths.get(dim) == n for dim, n in zip(other.dims, other.shape, strict=True)
+        )
+
+    found = [candidate for candidate in schema.coords if fits(candidate)]
+    listed = listed_coordinates(schema.attrs, lambda word: any(map(fits, places_of(word, name))))
+    for reference in (*schema.dims, *listed, *named_in(schema.attrs, "grid_mapping")):
+        found += [place for place in places_of(reference, name) if fits(place)][:1]
+    return replace(schema, coords=tuple(dict.fromkeys(found)))
+
+
+def with_listed_coordinates(name: str, schemas: Mapping[str, Schema]) -> Schema:
+    """Return the schema of `name`, with its auxiliary coordinates named in ``coordinates``."""
+
+    def meant_by(reference: str) -> str | None:
+        return next((place for place in places_of(reference, name) if place in schemas), None)
+
+    schema = schemas[name]
+    listed = listed_coordinates(schema.attrs, meant_by)
+    known = set(map(meant_by, listed + named_in(schema.attrs, "grid_mapping")))
+    listed += [
+        leaf_of(coord) if meant_by(leaf_of(coord)) == coord else f"/{coord}"
+        for coord in schema.coords
+        if coord not in known and schemas[coord].dims != (leaf_of(coord),)
+    ]
+    text = " ".join(listed)
+    if not listed or text.split() == named_in(schema.attrs, "coordinates"):
+        return schema
+    return replace(schema, attrs={**schema.attrs, "coordinates": text})
+
+
+def link_coordinates(variables: Mapping[str, Source]) -> None:
+    """Give each source's schema its coordinates among `variables`."""
+
+    def find(name: str) -> Schema | None:
+        return variables[name].schema if name in variables else None
+
+    for name, source in variables.items():
+        source.schema = coordinates_of(name, source.schema, find)
+
+
+def data_variables(catalog: Catalog) -> list[str]:
+    """Return the variables that are not coordinates or bounds; if there are none, return all."""
+    return list(_data_among(tuple([(name, s.schema) for name, s in catalog.variables.items()])))
+
+
+@functools.lru_cache(maxsize=1)
+def _data_among(schemas: tuple[tuple[str, Schema], ...]) -> list[str]:
+    """Pick the data variables. It is cached, because the files of a series share their schemas."""
+    labels: set[str] = set()
+    for name, schema in schemas:
+        labels.update(schema.coords)
+        labels.update(bounds_of(name, schema))
+        if schema.dims == (posixpath.basename(name),):
+            labels.add(name)
+    return [name for name, _ in schemas if name not in labels] or [name for name, _ in schemas]
+
+
+def references_in(attrs: Attrs) -> list[str]:
+    """Return the names of the variables that CF attributes refer to, as they are written."""
+    texts = [text for key in _TERMS if isinstance(text := attrs.get(key), str)]
+    words = [word for text in texts for word in text.replace(":", ": ").split()]
+    return named_in(attrs, *_LISTS) + [word for word in words if not word.endswith(":")]
+
+
+def referred_to(name: str, variables: Mapping[str, Source]) -> Iterator[tuple[str, str]]:
+    """Iterate over the references of `name` that are among `variables`, with their full names."""
+    for reference in references_in(variables[name].schema.attrs):
+        if place := next((p for p in places_of(reference, name) if p in variables), None):
+            yield reference, place
+
+
+def companions_of(name: str, variables: Mapping[str, Source]) -> dict[str, str]:
+    """Return all that `name` refers to, directly or indirectly, including its coordinates.
+
+    The result maps each full name to the reference that led to it.
+    """
+    found, queue = {name: name}, [name]
+    for current in queue:
+        coords = [(coord.rpartition("/")[2], coord) for coord in variables[current].schema.coords]
+        for reference, place in [*referred_to(current, variables), *coords]:
+            if place in variables and place not in found:
+                found[place] = reference
+                queue.append(place)
+    del found[name]
+    return found

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 import slabio
 from slabio.dataset.streaming import block_edges
 from slabio.engine.chunked.chunks import ChunkCodec
-from slabio.engine.collective.prefetching import SlabRead
+from slabio.engine.collective.reading import SlabRead
 from slabio.parallel.protocol import GroupSteps
 from tests.support import ROOT, assert_holds, assert_same, from_all, on_root, sample
 

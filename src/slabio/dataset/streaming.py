@@ -8,14 +8,17 @@ from __future__ import annotations
 
 import itertools
 import math
+import threading
 from bisect import bisect_right
 from collections.abc import Callable, Generator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 from slabio import activity
 from slabio.array import DistArray
-from slabio.engine.collective.prefetching import Ahead, SlabRead
+from slabio.engine.collective.reading import SlabRead
+from slabio.engine.native import h5py_internals
 from slabio.engine.sizes import parse_size
 from slabio.geometry.grid import Edges, even_edges
 from slabio.geometry.index import whole
@@ -92,6 +95,42 @@ def block_edges(chunks: Edges, length: int, most: int) -> list[int]:
     return edges if edges[-1] == length else [*edges, length]
 
 
+class _Ahead:
+    """Local work that a thread may begin. If none has, `result` does it."""
+
+    def __init__(self, work: Callable[[], Labels]) -> None:
+        self._work = work
+        self._thread: threading.Thread | None = None
+        self._results: list[Labels] = []
+        self._error: BaseException | None = None
+
+    def start(self) -> None:
+        # A thread that needs h5py's lock would wait forever for a caller that holds it.
+        if not h5py_internals.holds_lock():
+            with suppress(RuntimeError):  # No more threads are to be had.
+                thread = activity.thread(self._run)
+                thread.start()
+                self._thread = thread
+
+    def wait(self) -> None:
+        if self._thread is not None and self._thread is not threading.current_thread():
+            self._thread.join()
+
+    def result(self) -> Labels:
+        if self._thread is None:
+            return self._work()
+        self.wait()
+        if self._error is not None:
+            raise self._error
+        return self._results.pop()
+
+    def _run(self) -> None:
+        try:
+            self._results.append(self._work())
+        except BaseException as error:
+            self._error = error
+
+
 class _Block:
     """One block on its way from the file to the caller."""
 
@@ -99,7 +138,7 @@ class _Block:
         part = plan.variable.select((*[slice(None)] * plan.axis, slice(start, stop)))
         self._plan, self._part = plan, replace(part, dropped=plan.variable.dropped)
         self._steps, self._partition = steps, steps.balanced(part.source.schema.shape, plan.split)
-        self._slab = SlabRead(steps, part.source, self._partition)
+        self._slab = SlabRead(steps, part.source, self._partition, ahead=True)
 
     def read(self) -> Labels:
         """Do all that needs no other rank."""
@@ -110,7 +149,6 @@ class _Block:
         return Labels(part.name, schema.dims, own_copy(schema.attrs), coords)
 
     def finish(self, labels: Labels, comm: Comm, scratch: Scratch) -> DistArray:
-        activity.count("data", self._part.source.schema.nbytes)
         return DistArray(self._slab.finish(scratch), self._partition, labels, comm)
 
 
@@ -119,12 +157,12 @@ def blocks(
 ) -> Generator[DistArray, None, None]:
     """Yield the blocks. Each ``next`` is collective; closing the generator is not."""
     steps, scratch, bounds = steps_of(comm), Scratch(), itertools.pairwise(plan.edges)
-    queue: list[tuple[_Block, Ahead[Labels]]] = []
+    queue: list[tuple[_Block, _Ahead]] = []
 
     def prepare(*, ahead: bool) -> None:
         for start, stop in itertools.islice(bounds, 1):
             block = _Block(steps, plan, start, stop)
-            queue.append((block, work := Ahead(block.read)))
+            queue.append((block, work := _Ahead(block.read)))
             if ahead:
                 work.start()
 

@@ -1,14 +1,18 @@
-"""The collective read: every rank gets its slab of a source."""
+"""The collective read: every rank gets its slab of a source.
+
+Each rank reads its own slab, unless slabs cut across the stored blocks, so that every rank would
+decode most blocks only to keep a sliver. Then the array is cut into tiles of whole blocks. In each
+round every rank reads one tile, and sends its cells to the ranks that need them.
+"""
 
 from __future__ import annotations
 
-import math
 from functools import partial
 
 from slabio import activity
 from slabio.engine.source import Source, allocate, read_into
-from slabio.geometry.grid import Grid, common_part, outer_of
-from slabio.geometry.index import Array, Box, cells_of
+from slabio.geometry.grid import common_part, outer_of
+from slabio.geometry.index import Array, Box, cells_of, lengths
 from slabio.geometry.partition import Partition
 from slabio.parallel.comm import Steps
 from slabio.parallel.exchange import ROUND_BYTES, Streams, transfer
@@ -18,61 +22,93 @@ _TOLERATED_AMPLIFICATION = 1.5
 """If the ranks would read the data more often than this, they exchange cells instead."""
 _SMALL = 2**16
 """An array of up to this many bytes is never worth an exchange."""
+_TILES_AHEAD = 4
+"""A rank that reads ahead gets at least so many tiles, so that one more adds little memory."""
 
 
 def read_slab(
     steps: Steps, source: Source, partition: Partition, out: Array | None = None
 ) -> Array:
-    """Read this rank's slab into `out`, which may have any strides, or a new array. Collective.
+    """Read this rank's slab into `out`, which may have any strides, or a new array. Collective."""
 
-    Each rank reads its own slab, unless slabs cut across the stored blocks, so that every rank
-    would decode most blocks only to keep a sliver. Then each block is read by one rank, and its
-    cells are sent to the ranks that need them.
+    def start() -> SlabRead:
+        (slab := SlabRead(steps, source, partition, out)).read()
+        return slab
+
+    return steps.agree(start).finish(Scratch())
+
+
+class SlabRead:
+    """A collective read in two halves: `read`, which any thread may run, and then `finish`.
+
+    With `ahead`, the first half also reads the tiles that this rank is to send, so that the second
+    touches no file. Arrays are allocated here, by the caller's thread, whose freed memory they
+    can reuse.
     """
-    schema = source.schema
-    activity.count("data", schema.nbytes)
 
-    def start() -> tuple[Array, Grid | None]:
-        slab = allocate(partition.local_shape(steps.rank), schema.dtype) if out is None else out
-        if (tiles := tiles_to_deal(steps, source, partition)) is not None:
-            return slab, tiles
-        read_into(source, cells_of(partition.box(steps.rank)), slab)
-        return slab, None
+    def __init__(
+        self,
+        steps: Steps,
+        source: Source,
+        partition: Partition,
+        out: Array | None = None,
+        *,
+        ahead: bool = False,
+    ) -> None:
+        self._steps, self._source, self._partition, self._out = steps, source, partition, out
+        self._tiles = self._tiles_to_deal(_TILES_AHEAD if ahead else 1)
+        self._buffers: list[tuple[Box, Array]] = []
+        if not self._tiles:
+            self._buffers = [(partition.box(steps.rank), self._slab())]
+        elif ahead:
+            mine, dtype = self._tiles[steps.rank :: steps.size], source.schema.dtype
+            self._buffers = [(box, allocate(lengths(cells_of(box)), dtype)) for box in mine]
 
-    slab, tiles = steps.agree(start)
-    if tiles is not None:
-        count, scratch = math.prod(tiles.counts), Scratch()
-        for first in range(0, count, steps.size):
-            boxes = [tiles.nth_box(n) for n in range(first, min(first + steps.size, count))]
-            deal = partial(_read_and_deal, source, partition, boxes, steps.rank, slab, scratch)
-            transfer(steps, schema.dtype, deal, scratch)
-    return slab
+    def read(self) -> None:
+        """Do all that needs no other rank."""
+        for box, buffer in self._buffers:
+            read_into(self._source, cells_of(box), buffer)
 
+    def finish(self, scratch: Scratch) -> Array:
+        """Return the slab, and keep no array. Collective."""
+        steps, schema = self._steps, self._source.schema
+        activity.count("data", schema.nbytes)
+        if not self._tiles:
+            return self._buffers.pop()[1]
+        slab = steps.agree(self._slab)
+        for first in range(0, len(self._tiles), steps.size):
+            boxes = self._tiles[first : first + steps.size]
+            transfer(steps, schema.dtype, partial(self._deal, boxes, slab, scratch), scratch)
+        return slab
 
-def tiles_to_deal(
-    steps: Steps, source: Source, partition: Partition, per_rank: int = 1
-) -> Grid | None:
-    """Return the tiles that the ranks read in turn, or None if each can read its own slab."""
-    schema = source.schema
-    if steps.size == 1 or not partition.axes or schema.nbytes <= _SMALL:
-        return None
-    grain = source.grain()
-    if partition.grid.amplification(grain) <= _TOLERATED_AMPLIFICATION:
-        return None
-    nbytes = min(ROUND_BYTES, -(-schema.nbytes // (steps.size * per_rank)))
-    return grain.coarsened(max(nbytes // schema.dtype.itemsize, 1))
+    def _slab(self) -> Array:
+        shape = self._partition.local_shape(self._steps.rank)
+        return allocate(shape, self._source.schema.dtype) if self._out is None else self._out
 
+    def _tiles_to_deal(self, per_rank: int) -> list[Box]:
+        """Return the tiles that the ranks read in turn, or none if each can read its own slab."""
+        schema, ranks = self._source.schema, self._steps.size
+        if ranks == 1 or not self._partition.axes or schema.nbytes <= _SMALL:
+            return []
+        grain = self._source.grain()
+        if self._partition.grid.amplification(grain) <= _TOLERATED_AMPLIFICATION:
+            return []
+        nbytes = min(ROUND_BYTES, -(-schema.nbytes // (ranks * per_rank)))
+        return list(grain.coarsened(max(nbytes // schema.dtype.itemsize, 1)).boxes())
 
-def _read_and_deal(
-    source: Source, partition: Partition, boxes: list[Box], rank: int, slab: Array, scratch: Scratch
-) -> tuple[Streams, Streams]:
-    """Do the read of one round, in which rank ``r`` reads ``boxes[r]``; return the streams."""
-    mine = partition.box(rank)
-    awaited = {reader: slab[common_part(box, mine)] for reader, box in enumerate(boxes)}
-    incoming = {reader: [part] for reader, part in awaited.items() if part.size}
-    if rank >= len(boxes):
-        return {}, incoming
-    holders = dict(partition.holders(cells_of(boxes[rank])))
-    parts = [(outer_of(o), awaited[rank] if r == rank else None) for r, o in holders.items()]
-    dealt = source.deal(boxes[rank], parts, scratch)
-    return {holder: [part] for holder, part in zip(holders, dealt, strict=True)}, incoming
+    def _deal(self, boxes: list[Box], slab: Array, scratch: Scratch) -> tuple[Streams, Streams]:
+        """Return what to send and to receive in a round in which rank ``r`` reads ``boxes[r]``."""
+        rank = self._steps.rank
+        mine = self._partition.box(rank)
+        awaited = {reader: slab[common_part(box, mine)] for reader, box in enumerate(boxes)}
+        incoming = {reader: [part] for reader, part in awaited.items() if part.size}
+        if rank >= len(boxes):
+            return {}, incoming
+        holders = dict(self._partition.holders(cells_of(boxes[rank])))
+        parts = [(outer_of(o), awaited[rank] if r == rank else None) for r, o in holders.items()]
+        if self._buffers:
+            tile = self._buffers.pop(0)[1]
+            dealt = [tile[place] for place, _ in parts]
+        else:
+            dealt = self._source.deal(boxes[rank], parts, scratch)
+        return {holder: [part] for holder, part in zip(holders, dealt, strict=True)}, incoming

@@ -1,19 +1,22 @@
-"""Describing an array to the kernel of small reads, _reads.c."""
+"""Describing an array to `_reads.c`, the C routine that makes a small read in one call."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from enum import IntEnum
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
 from slabio.engine.chunked.chunks import ChunkCodec
 from slabio.engine.native import kernels
-from slabio.engine.readcache.cache import OVERHEAD, ChunkCache
-from slabio.geometry.index import Array
+from slabio.engine.readcache.holding import OVERHEAD, ChunkCache
+from slabio.geometry.index import Array, as_array
 from slabio.parallel.cores import threads
 from slabio.schema import Schema
+
+if TYPE_CHECKING:
+    from slabio.engine.strided.layout import RawLayout
 
 try:
     from slabio.engine.native import _kernels, _reads
@@ -27,15 +30,15 @@ Place: TypeAlias = tuple[bytes, int, int, bytes | None]
 WHOLE_FILE = -1
 """As the size of a `Place`."""
 Result: TypeAlias = Array | Literal[False] | None
-"""None if the kernel gives up, and False if a file has another stamp than it was told."""
+"""None if the C routine gives up, and False if a file has another stamp than it was told."""
 
 _MOST_AXES = 8
-MOST_STRIDED, _MOST_CHUNKED = 2**22, 2**27
+_MOST_STRIDED, _MOST_CHUNKED = 2**22, 2**27
 """Beyond these bytes a selection is left to the general path, which is made for bulk."""
 
 
 class Kind(IntEnum):
-    """How the kernel finds a block."""
+    """How the C routine finds a block."""
 
     STRIDED = 0
     """Uncompressed, at the offset that `table` has for it."""
@@ -47,8 +50,8 @@ class Kind(IntEnum):
     """In the cache or not at all, since only Python can decode it."""
 
 
-class Plan(NamedTuple):
-    """In the order in which the kernel parses it. All numbers in buffers are int64."""
+class ReadPlan(NamedTuple):
+    """An array, in the order of fields that the C routine parses. Numbers in buffers are int64."""
 
     kind: int
     allocate: Callable[..., Array]
@@ -78,7 +81,7 @@ class Plan(NamedTuple):
 
 
 def suits(schema: Schema, stored: np.dtype[Any]) -> bool:
-    """Whether the kernel can turn cells of the `stored` type into those of the schema."""
+    """Whether the C routine can turn cells of the `stored` type into those of the schema."""
     dtype = schema.dtype
     is_swapped = dtype.kind in "iufMm" and dtype.itemsize <= 8 and dtype == stored.newbyteorder()
     return (
@@ -92,12 +95,12 @@ def suits(schema: Schema, stored: np.dtype[Any]) -> bool:
 
 
 def has_plain_cells(dtype: np.dtype[Any]) -> bool:
-    """Whether a cell's bytes are all that there is to it."""
+    """Whether cells can be copied as bytes: they have a fixed size and hold no pointers."""
     return dtype.itemsize > 0 and not (dtype.hasobject or dtype.subdtype or dtype.kind == "T")
 
 
 def decoders_of(codec: ChunkCodec) -> tuple[bytes, ...] | None:
-    """The codec's filters as the kernel calls them, or None unless it can call them all."""
+    """The codec's filters as C calls them, or None unless it can call them all."""
     found = [step.decoding_kernel() for step in codec.filters]
     usable = [kernel for kernel in found if kernel and None not in kernel]
     if not compiled or type(codec) is not ChunkCodec or len(usable) < len(found):
@@ -105,12 +108,14 @@ def decoders_of(codec: ChunkCodec) -> tuple[bytes, ...] | None:
     return tuple(getattr(_kernels, name)([], None, *settings) for name, *settings in usable)
 
 
-def cached_plan(schema: Schema, codec: ChunkCodec, cache: ChunkCache, token: int) -> Plan | None:
-    """The plan for chunks that are in the cache, which has them as their filters give them."""
+def cached_plan(
+    schema: Schema, codec: ChunkCodec, cache: ChunkCache, token: int
+) -> ReadPlan | None:
+    """Return the plan that copies cells out of cached chunks, and decodes none."""
     axes = [(n, c, -(-n // c)) for n, c in zip(schema.shape, codec.shape, strict=True)]
     if not suits(schema, codec.dtype) or np.prod([axis[2] for axis in axes], dtype=float) > 2**61:
         return None
-    return Plan(
+    return ReadPlan(
         Kind.CACHED,
         *cell_fields(schema, codec.dtype),
         axes=packed(axes),
@@ -124,9 +129,20 @@ def cached_plan(schema: Schema, codec: ChunkCodec, cache: ChunkCache, token: int
         entries=cache.entries,
         capacity=cache.capacity // (codec.nbytes + OVERHEAD),
         refresh=cache.entries.move_to_end,
-        make_room=cache.make_room,
+        make_room=cache.make_room_for,
         keep=cache.keep,
     )
+
+
+def strided_plan(schema: Schema, layout: RawLayout, base: int) -> ReadPlan | None:
+    """Return the plan for uncompressed cells. `base` is added to the layout's offsets."""
+    grid = layout.grid
+    if not suits(schema, layout.dtype) or grid.shape != schema.shape:
+        return None
+    axes = [(n, 0, count) for n, count in zip(grid.shape, grid.counts, strict=True)]
+    edges = b"".join([packed(as_array(edges)[:-1]) for edges in grid.edges])
+    tables = packed(axes), edges, packed(layout.strides), packed(layout.offsets + base)
+    return ReadPlan(Kind.STRIDED, *cell_fields(schema, layout.dtype), *tables, _MOST_STRIDED)
 
 
 def cell_fields(

@@ -1,6 +1,6 @@
 """Sources that are held for a loop of reads.
 
-Each wraps the source that the format made. A read tries the kernel first, then the cache in
+Each wraps the source that the format made. A read tries the C routine first, then the cache in
 Python, and then the wrapped source, which is also the one to raise every error.
 """
 
@@ -12,27 +12,28 @@ import os
 import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from slabio.engine.chunked.chunks import ChunkCodec, covers
 from slabio.engine.native import kernels
 from slabio.engine.readcache import plans
-from slabio.engine.readcache.cache import OVERHEAD, Entry, Key
-from slabio.engine.readcache.holding import Holding
-from slabio.engine.readcache.plans import Kind, Plan
-from slabio.engine.readcache.stamps import ABSENT, stamp_of
-from slabio.engine.source import Source, read
-from slabio.engine.storage.files import FileRef
-from slabio.engine.storage.ranges import Access, File, Window
+from slabio.engine.readcache.holding import OVERHEAD, Entry, Holding, Key
+from slabio.engine.readcache.plans import Kind, ReadPlan
+from slabio.engine.source import Source, View, read
+from slabio.engine.storage.files import ABSENT, FileRef, FileVersion
+from slabio.engine.storage.ranges import File, Window
 from slabio.errors import FormatError
-from slabio.geometry.grid import BlockIndex, Grid, block_of, inner_of, outer_of
+from slabio.geometry.grid import BlockIndex, block_of, inner_of, outer_of
 from slabio.geometry.index import Array, Indices, are_ranges, as_key, c_strides, simplify
 
+if TYPE_CHECKING:
+    from slabio.engine.strided.layout import RawLayout
 
-class Held(Source):
-    """`file` holds the cells, unless a subclass calls the kernel in another way."""
+
+class Held(View):
+    """`file` is the one file with all the cells; a subclass that has none overrides `pick`."""
 
     def __init__(self, base: Source, holding: Holding, file: File | None) -> None:
         self.schema, self.base, self._holding = base.schema, base, holding
@@ -40,17 +41,8 @@ class Held(Source):
         while isinstance(inner, Window):
             self._offset, inner = self._offset + inner.start, inner.outer
         self._file, self._local = file, inner if isinstance(inner, FileRef) else None
-        self._plan: Plan | None = None
+        self._plan: ReadPlan | None = None
         self._is_planned = False
-
-    def grain(self) -> Grid:
-        return self.base.grain()
-
-    def access(self) -> Access:
-        return self.base.access()
-
-    def suits_tiles(self) -> bool:
-        return self.base.suits_tiles()
 
     def read(self, indices: Indices, out: Array) -> None:
         if not are_ranges(indices) or self.pick(tuple(map(as_key, indices)), False, out) is None:
@@ -76,6 +68,18 @@ class Held(Source):
         self.base.read(indices, out)
 
 
+class HeldStrided(Held):
+    """Uncompressed cells. The kernel's page cache keeps them, so no other cache does."""
+
+    def __init__(self, base: Source, holding: Holding, file: File, layout: RawLayout) -> None:
+        super().__init__(base, holding, file)
+        self._layout = layout
+
+    def _make_plan(self, stacked: bool) -> None:
+        self._plan = plans.strided_plan(self.schema, self._layout, self._offset)
+        self._is_planned = True
+
+
 class HeldChunks(Held):
     """Chunks that the wrapped source decodes, and the cache keeps if they were read in part."""
 
@@ -88,18 +92,18 @@ class HeldChunks(Held):
     def _make_plan(self, stacked: bool) -> None:
         self._plan, self._is_planned = self._cached_plan(), True
 
-    def _cached_plan(self) -> Plan | None:
+    def _cached_plan(self) -> ReadPlan | None:
         return plans.cached_plan(self.schema, self._codec, self._holding.cache, self._token)
 
     def _stamps(self, cells: Sequence[BlockIndex]) -> list[bytes]:
         """For each chunk, the stamp that its file has now. Raises if the array has changed."""
         assert self._file is not None
         with self._file.open() as reader:
-            stamp = ABSENT if reader.descriptor is None else stamp_of(reader.descriptor)
-        return [stamp] * len(cells)
+            version = ABSENT if reader.descriptor is None else FileVersion.of(reader.descriptor)
+        return [version.stamp] * len(cells)
 
     def _confirm_version(self) -> None:
-        """After a read that the cache has answered alone."""
+        """Raise if the array has changed. It follows a read that the cache has answered alone."""
         assert self._file is not None
         if self._local is None:
             # Such storage checks the version with each request, so the smallest one is made.
@@ -180,7 +184,7 @@ class HeldIndexed(HeldChunks):
                 if not self._is_planned:
                     self._plan, self._is_planned = self._indexed_plan(), True
 
-    def _indexed_plan(self) -> Plan | None:
+    def _indexed_plan(self) -> ReadPlan | None:
         plan, decoders = self._cached_plan(), plans.decoders_of(self._codec)
         try:
             table = self._list_chunks()

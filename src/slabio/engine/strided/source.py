@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 
 from slabio.engine.native import kernels
+from slabio.engine.overlap import fetching, overlap, share_of
 from slabio.engine.readcache.holding import Holding
 from slabio.engine.source import Source
 from slabio.engine.storage.files import bytes_of
-from slabio.engine.storage.ranges import DISK, Access, File, RangeReader
+from slabio.engine.storage.ranges import DISK, Access, File, RangeReader, joined
 from slabio.engine.strided.extents import PIECE, Placed, pieces_of
 from slabio.engine.strided.layout import RawLayout
-from slabio.engine.strided.requests import read_by_requests
-from slabio.engine.threads import run
+from slabio.engine.threads import batched, run
 from slabio.errors import FormatError
 from slabio.geometry.grid import Grid
 from slabio.geometry.index import (
@@ -37,11 +37,12 @@ from slabio.schema import Schema
 _TASK = 2**26
 """Long calls keep the disk reading ahead, and two threads from clearing the same fresh page."""
 _SHORTEST_CALL = 2**22
-"""Of a read straight into place, less is not worth a thread."""
+"""A read straight into the result is not cut into calls shorter than this for more threads."""
 _PIECES_IN_A_TASK = 64
+_SORTED_AT_ONCE = 4096
 _GRAIN = 2**15
 _SCATTERED_RUN = 512
-"""The system takes longer over shorter runs than a second copy does."""
+"""Shorter runs of bytes are copied out of one buffer faster than ``preadv`` scatters them."""
 
 
 @dataclass(eq=False)
@@ -60,7 +61,7 @@ class RawSource(Source):
         return True
 
     def held(self, holding: Holding) -> Source:
-        from slabio.engine.strided.held import HeldStrided  # It imports the codecs.
+        from slabio.engine.readcache.sources import HeldStrided  # It imports the codecs.
 
         return HeldStrided(self, holding, self.file, self.layout)
 
@@ -75,7 +76,7 @@ class RawSource(Source):
         with self.file.open() as reader:
             layout = self.layout_for(reader, indices)
             if (access := self.file.access).requests:
-                return read_by_requests(reader, access, layout, indices, out)
+                return _read_by_requests(reader, access, layout, indices, out)
             direct = out.dtype == layout.dtype
             tasks: Iterable[list[Placed]]
             if out.nbytes <= _GRAIN and are_ranges(indices):
@@ -89,16 +90,16 @@ class RawSource(Source):
     def deal(
         self, box: Box, parts: Sequence[tuple[Box, Array | None]], scratch: Scratch
     ) -> list[Array]:
-        """Where the parts take turns in one extent, the system scatters it with no further copy."""
+        """Where the parts alternate in one extent, ``preadv`` scatters it with no further copy."""
         cells, dtype = cells_of(box), self.schema.dtype
-        rows = _rows_of_turns([place for place, _ in parts])
+        rows = _runs_of_each([place for place, _ in parts])
         if (
             0 < rows * len(parts) * _SCATTERED_RUN <= math.prod(lengths(cells)) * dtype.itemsize
             and dtype == self.layout.dtype
         ):
             shapes = [lengths(cells_of(place)) for place, out in parts if out is None]
-            rooms = iter(scratch.arrays("tile", shapes, dtype))
-            outs = [next(rooms) if out is None else out for _, out in parts]
+            buffers = iter(scratch.arrays("tile", shapes, dtype))
+            outs = [next(buffers) if out is None else out for _, out in parts]
             with self.file.open() as reader:
                 offset = self.layout_for(reader, cells).offset_of(box)
                 if offset is not None and kernels.scatter(reader, offset, rows, outs):
@@ -106,8 +107,12 @@ class RawSource(Source):
         return super().deal(box, parts, scratch)
 
 
-def _rows_of_turns(places: list[Box]) -> int:
-    """How often boxes that lie in order along one axis each get a turn in C order; else 0."""
+def _runs_of_each(places: list[Box]) -> int:
+    """Count the runs of bytes that each box has in the C-ordered array that the boxes divide.
+
+    The left and right halves of a 3 x 8 array have 3 each, which alternate. It is 0 unless the
+    boxes follow each other along one axis.
+    """
     first, last = places[0], places[-1]
     axes = [axis for axis in range(len(first)) if first[axis] != last[axis]]
     starts = [place[axis].start for place in places for axis in axes]
@@ -145,14 +150,43 @@ def _read_pieces(
     is_stored_type = out.dtype == dtype
     for offset, piece, box in task:
         if piece.dense and is_stored_type and (place := view(out, box)).flags.c_contiguous:
-            room = bytes_of(place)
+            buffer = bytes_of(place)
             copies.append(None)
         else:
-            room = scratch.bytes("raw", piece.size * len(piece.starts))
-            cells = np.ndarray(piece.shape, dtype, room, 0, piece.strides)
+            buffer = scratch.bytes("raw", piece.size * len(piece.starts))
+            cells = np.ndarray(piece.shape, dtype, buffer, 0, piece.strides)
             copies.append((out, box, cells, piece.picks))
-        reads.append((room, offset, piece.starts))
+        reads.append((buffer, offset, piece.starts))
     kernels.read_all(reader, reads, copies)
+
+
+def _read_by_requests(
+    reader: RangeReader, access: Access, layout: RawLayout, indices: Indices, out: Array
+) -> None:
+    """Read from storage where every read is a request. Pieces near each other share one."""
+    requests = share_of(access.requests or 1)
+    limit = min(max(out.nbytes // requests, PIECE), access.request_bytes // 2)
+
+    def tasks() -> Iterator[list[Placed]]:
+        for pieces in batched(pieces_of(layout, indices, 0, access), _SORTED_AT_ONCE):
+            for _, _, members in joined(*_extents(pieces), access.gap, limit):
+                yield [pieces[number] for number in members]
+
+    def work(pieces: list[Placed], _: Scratch) -> None:
+        with fetching():
+            found = reader.read_extents(*_extents(pieces), Scratch())
+            kernels.copy_all(
+                [
+                    (out, box, np.ndarray(p.shape, layout.dtype, data, 0, p.strides), p.picks)
+                    for (_, p, box), data in zip(pieces, found, strict=True)
+                ]
+            )
+
+    overlap(work, tasks(), requests)
+
+
+def _extents(pieces: list[Placed]) -> tuple[list[int], list[int]]:
+    return [offset for offset, _, _ in pieces], [piece.size for _, piece, _ in pieces]
 
 
 def check_extent(file: File, end: int, what: str) -> None:

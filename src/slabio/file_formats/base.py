@@ -68,6 +68,8 @@ class Catalog:
     """The numbers of the steps, if the file holds a run of them along its first axis."""
     has_nominal_coords: bool = False
     """Whether writers often leave the coordinates unset, so a join only warns if they differ."""
+    unreadable: Mapping[str, str] = field(default_factory=dict)
+    """For each variable that exists but cannot be read, by full name, a message that says why."""
     more: Callable[[Sequence[str] | None], Catalog] | None = None
     """Inspects further parts of the same file; None if this catalog is whole. It is picklable.
 
@@ -91,6 +93,7 @@ class Catalog:
             self,
             variables={**found.variables, **self.variables},
             groups={**found.groups, **self.groups},
+            unreadable={**found.unreadable, **self.unreadable},
             dims={**found.dims, **self.dims},
             warnings=tuple(dict.fromkeys(self.warnings + found.warnings)),
             is_netcdf4=self.is_netcdf4 or found.is_netcdf4,

@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 from slabio.engine.commit.recovery import recover, settled
 from slabio.engine.source import Source
 from slabio.engine.storage.ranges import File
+from slabio.errors import FormatError
 from slabio.file_formats import registry
 from slabio.file_formats.base import Catalog, Format, Survey
 from slabio.file_formats.conventions import data_variables
@@ -218,8 +219,8 @@ def find_variable(catalog: Catalog, name: str | None, path: str) -> tuple[str | 
         return name, catalog.variables[name]
     if name is None and catalog.plain is not None:
         return None, catalog.plain
-    candidates = data_variables(catalog)
-    if catalog.nameless and len(candidates) == 1:
+    candidates = [*data_variables(catalog), *catalog.unreadable]
+    if catalog.nameless and len(candidates) == 1 and not catalog.unreadable:
         return name and leaf_of(name), catalog.variables[candidates[0]]
     if name is not None:
         raise no_such_variable(catalog, name, path)
@@ -227,10 +228,12 @@ def find_variable(catalog: Catalog, name: str | None, path: str) -> tuple[str | 
         raise ValueError(f"{path} holds no variables")
     if len(candidates) > 1:
         raise ValueError(f"{path} holds several variables; name one of {_listed(candidates)}")
-    return candidates[0], catalog.variables[candidates[0]]
+    return find_variable(catalog, candidates[0], path)
 
 
-def no_such_variable(catalog: Catalog, name: str, path: str) -> KeyError:
+def no_such_variable(catalog: Catalog, name: str, path: str) -> KeyError | FormatError:
+    if name in catalog.unreadable:
+        return FormatError(catalog.unreadable[name])
     present = _listed(list(catalog.variables)) or "none"
     return KeyError(f"{path} has no variable {name!r}; it has {present}")
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import slabio
-from slabio.engine.storage import objects
+from slabio.engine.storage import remote
 from tests.loading.test_remote import VALUES, write, write_step
 from tests.servers import CUT, DROP, IMPATIENT, STALL
 from tests.support import assert_same
@@ -95,7 +95,7 @@ def test_a_server_that_ignores_ranges_works_up_to_a_size(web, monkeypatch):
     url, web.gives_ranges = f"{web.url}/{write(web.folder / 'gzip.h5').name}", False
     assert_same(slabio.load(url).local, VALUES)
     assert len(web.requests) == 2
-    monkeypatch.setattr(objects, "LARGEST_WITHOUT_RANGES", 100_000)
+    monkeypatch.setattr(remote, "LARGEST_WITHOUT_RANGES", 100_000)
     with pytest.raises(
         OSError, match="ignores requests for ranges; that works up to 100,000 bytes"
     ):

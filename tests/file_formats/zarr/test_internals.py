@@ -8,7 +8,7 @@ import zarr
 
 import slabio
 from slabio.file_formats.zarr import internals
-from slabio.file_formats.zarr.arrays import _parsed
+from slabio.file_formats.zarr.metadata import _parsed
 from tests.support import ROOT, assert_same
 
 

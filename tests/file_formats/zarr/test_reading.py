@@ -21,7 +21,7 @@ from zarr.codecs import (
 
 import slabio
 from slabio.engine.readcache import plans
-from slabio.file_formats.zarr.inspection import inspect
+from slabio.file_formats.zarr.catalog import inspect
 from tests.support import assert_holds, assert_same, on_root, orthogonal, sample
 
 pytestmark = pytest.mark.filterwarnings("ignore::zarr.errors.ZarrUserWarning")

@@ -13,7 +13,7 @@ import xarray as xr
 import zarr
 
 import slabio
-from slabio.engine.storage import syncing
+from slabio.engine.storage import files
 from tests.support import SOAK, assert_same, on_root, sample, snapshot
 
 pytestmark = pytest.mark.filterwarnings("ignore::zarr.errors.ZarrUserWarning")
@@ -257,8 +257,8 @@ def test_append_looks_at_no_earlier_step(tmp_path, monkeypatch, version):
 @pytest.mark.parametrize("chunks", [50, 1])
 def test_old_data_is_given_up_only_for_synced_data(tmp_path, monkeypatch, chunks):
     synced, path = [], tmp_path / "a.zarr"
-    monkeypatch.setattr(syncing, "sync_path", lambda name: synced.append(name))
-    monkeypatch.setattr(syncing, "_sync_file_system", lambda _: synced.append("all") or True)
+    monkeypatch.setattr(files, "sync_path", lambda name: synced.append(name))
+    monkeypatch.setattr(files, "_sync_file_system", lambda _: synced.append("all") or True)
     slabio.save(np.ones(100), path, chunks=chunks)
     assert not synced
     for options in ({}, {"region": ...}):

@@ -89,3 +89,26 @@ class OpenFileName(str):
         name = cls(file.path)
         name.file = file
         return name
+
+
+class BulkStream(FileObject):
+    """Its reads bypass the cache that slow storage keeps of metadata."""
+
+    def readinto(self, buffer: Any) -> int:
+        if count := max(min(len(buffer), self.size - self.position), 0):
+            self.reader.read_into(np.frombuffer(buffer, np.uint8, count), self.position)
+        self.position += count
+        return count
+
+
+class WatchedStream(FileObject):
+    """It keeps the storage's own error, which `zipfile` would report as a damaged file."""
+
+    failure: OSError | None = None
+
+    def readinto(self, buffer: Any) -> int:
+        try:
+            return super().readinto(buffer)
+        except OSError as error:
+            self.failure = error
+            raise

@@ -19,9 +19,9 @@ from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from typing import IO, NamedTuple
 
+from slabio.engine.storage.fileobj import BulkStream
 from slabio.engine.storage.files import Reader
 from slabio.engine.storage.ranges import DISK, Access, File, RangeReader
-from slabio.engine.storage.streams import BulkStream
 from slabio.errors import FormatError
 
 MAX_INFLATED = 16 * 2**30

@@ -5,8 +5,9 @@ from __future__ import annotations
 import errno
 import importlib.util
 import os
+import struct
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from types import TracebackType
@@ -16,9 +17,8 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from slabio import activity
-from slabio.engine.storage import deferred, undo
-from slabio.engine.storage.files import Buffer
-from slabio.engine.storage.syncing import sync_files
+from slabio.engine.storage import undo
+from slabio.engine.storage.files import Buffer, sync_files
 from slabio.errors import FormatError
 from slabio.geometry.index import Array
 
@@ -236,7 +236,7 @@ class OutputFile:
         if pending:
             try:
                 if self.output.deferred:
-                    deferred.set_aside(self.output.deferred, _extents(pending))
+                    _set_aside(self.output.deferred, _extents(pending))
                     return
                 undo.record(self.output.journal, self._old_bytes(pending))
             except OSError as error:
@@ -312,3 +312,26 @@ class Outputs(ExitStack):
 
     def _sync(self, folder: str) -> None:
         sync_files(folder, self._unsynced.pop(folder))
+
+
+_EXTENT = struct.Struct("<QQ")
+_PREFIX = "deferred-"
+
+
+def _set_aside(folder: str, writes: Iterable[tuple[int, memoryview]]) -> None:
+    """Keep writes, each an offset and its new bytes."""
+    with open(os.path.join(folder, _PREFIX + os.urandom(8).hex()), "xb") as file:
+        for offset, data in writes:
+            file.write(_EXTENT.pack(offset, len(data)))
+            file.write(data)
+
+
+def take_deferred(folder: str) -> Iterator[tuple[int, bytes]]:
+    """Remove and yield the writes that were set aside. They are disjoint, so any order will do."""
+    for name in os.listdir(folder):
+        if name.startswith(_PREFIX):
+            with open(path := os.path.join(folder, name), "rb") as file:
+                while header := file.read(_EXTENT.size):
+                    offset, size = _EXTENT.unpack(header)
+                    yield offset, file.read(size)
+            os.unlink(path)

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import errno
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from slabio.engine.storage.ranges import DISK, Access, RangeReader
+from slabio.engine.storage.ranges import DISK, Access, File, RangeReader
 from slabio.errors import FormatError
 from slabio.geometry.index import Array
 from slabio.parallel.cores import threads
@@ -111,3 +113,40 @@ class _Assembly:
     def joined(self) -> Array | None:
         parts, self._parts = self._parts, {}
         return np.concatenate([parts[offset] for offset in sorted(parts)]) if parts else None
+
+
+class PackedStore(Store):
+    """It can only be read."""
+
+    @abstractmethod
+    def listed_keys(self) -> Iterable[str]:
+        """Keys that show all the folders there are."""
+
+    def children(self, key: str) -> list[str]:
+        return sorted(self._folders.get(key, ()))
+
+    @cached_property
+    def _folders(self) -> dict[str, set[str]]:
+        folders: dict[str, set[str]] = {}
+        for path in {key.rpartition("/")[0] for key in self.listed_keys()}:
+            while path:
+                path, _, leaf = path.rpartition("/")
+                folders.setdefault(path, set()).add(leaf)
+        return folders
+
+    def put(self, key: str, data: Array) -> None:
+        raise OSError(errno.EROFS, f"{self.name('')} is read-only")
+
+    def remove(self, key: str) -> None:
+        raise OSError(errno.EROFS, f"{self.name('')} is read-only")
+
+
+def opened(file: File, edge: int) -> Opened:
+    """Open a whole file as an object of a store."""
+    data, reader = np.empty(min(abs(edge), file.size), np.uint8), file.open()
+    try:
+        reader.read_into(data, file.size - len(data) if edge < 0 else 0)
+    except BaseException:
+        reader.close()
+        raise
+    return Opened(reader, file.size, data)

@@ -19,8 +19,7 @@ from typing import BinaryIO
 import numpy as np
 
 from slabio import activity
-from slabio.engine.storage.files import exists, privacy
-from slabio.engine.storage.syncing import sync_path
+from slabio.engine.storage.files import exists, privacy, sync_path
 from slabio.errors import FormatError
 
 _SIGNATURE = b"slabio undo 1\n"

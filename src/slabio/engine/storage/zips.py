@@ -16,11 +16,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from slabio.engine.storage.fileobj import WatchedStream
 from slabio.engine.storage.inflated import DAMAGE, Inflated, over_limit
-from slabio.engine.storage.packed import PackedStore, opened
 from slabio.engine.storage.ranges import Access, File, Window
-from slabio.engine.storage.stores import Opened
-from slabio.engine.storage.streams import WatchedStream
+from slabio.engine.storage.stores import Opened, PackedStore, opened
 from slabio.errors import FormatError
 from slabio.geometry.index import Array
 from slabio.parallel.scratch import Scratch

@@ -7,7 +7,7 @@ from slabio.engine.storage.zips import Archive
 from slabio.errors import FormatError
 from slabio.file_formats.base import Catalog
 from slabio.file_formats.zarr import MARKS
-from slabio.file_formats.zarr.inspection import inspect_store
+from slabio.file_formats.zarr.catalog import inspect_store
 from slabio.file_formats.zarr.nodes import parents
 from slabio.schema import group_of, leaf_of
 

@@ -39,17 +39,17 @@ class Zarr(Format):
         return not head and is_node(path)
 
     def inspect(self, path: str, name: str | None, options: Mapping[str, Any]) -> Catalog:
-        from slabio.file_formats.zarr.inspection import inspect
+        from slabio.file_formats.zarr.catalog import inspect
 
         return inspect(path, name, options.get("storage_options"))
 
     def capacity(self, path: str, options: Mapping[str, Any]) -> Capacity:
-        from slabio.file_formats.zarr.capacity import ZarrCapacity
+        from slabio.file_formats.zarr.definition import ZarrCapacity
 
         return ZarrCapacity(options.get("zarr_format") or 3)
 
     def stored_type(self, dtype: np.dtype[Any], path: str) -> np.dtype[Any]:
-        from slabio.file_formats.zarr.defining import data_type
+        from slabio.file_formats.zarr.definition import data_type
 
         data_type(dtype, path)
         return dtype

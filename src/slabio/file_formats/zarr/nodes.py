@@ -10,9 +10,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from slabio.engine.storage.files import is_folder
+from slabio.engine.storage.files import is_file, is_folder
 from slabio.engine.storage.folders import Folder
 from slabio.engine.storage.stores import Store
+from slabio.engine.storage.urls import is_url
 from slabio.engine.threads import borrowed_scratch, run
 from slabio.errors import FormatError
 from slabio.file_formats.zarr import MARKS
@@ -211,3 +212,26 @@ def consolidated(name: str, group: Node, members: Mapping[str, Node]) -> dict[st
 
     entries = {member: listing(node, {}).documents("")["zarr.json"] for member, node in ordered}
     return listing(group, entries).documents(name)
+
+
+def store_at(path: str, options: Mapping[str, Any] | None) -> Store:
+    if is_url(path):
+        from slabio.engine.storage.remote import Remote
+
+        return Remote.at(path, options)
+    if is_file(path):
+        raise FormatError(f"{path} is a file, and a Zarr store is a folder")
+    return Folder(path)
+
+
+def enclosing(store: Store) -> tuple[Store, str]:
+    """Return the root of the hierarchy that `store` is part of, and its name from there."""
+    prefix = ""
+    while (above := store.parent()) is not None:
+        try:
+            if read_node(above[0], "") is None:
+                break
+        except (PermissionError, FormatError):
+            break  # The folder above may be unreadable, or hold anything.
+        store, prefix = above[0], join(above[1], prefix)
+    return store, prefix

@@ -1,18 +1,152 @@
-"""The sink of a Zarr array. Each unit is one object: a chunk or a shard."""
+"""Writing a Zarr array. Each unit is one object: a chunk, or a shard of them."""
 
 from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from slabio.engine.chunked.chunks import covers
+from slabio.engine.chunked.chunks import Describe, covers, unmasked
 from slabio.engine.sink import Batch, DirectSink
 from slabio.engine.storage.output import Outputs
-from slabio.file_formats.zarr.storing import Edit, Storing
+from slabio.engine.storage.stores import Store
+from slabio.engine.threads import batch_size, batched, run
+from slabio.errors import naming
+from slabio.file_formats.zarr.codecs import Layout, LibraryCodec
+from slabio.file_formats.zarr.shards import Shard, ShardWriter
 from slabio.geometry.grid import Grid, Overlap, block_of, project, regular_edges
 from slabio.geometry.index import Array, Box, as_index
 from slabio.parallel.scratch import Scratch
+
+_BATCH_BYTES = 2**20
+
+
+class Edit(NamedTuple):
+    """New values for some cells of one chunk."""
+
+    where: Overlap
+    values: Array
+    covers: bool
+    """Whether the edit overwrites all the chunk's cells, so that the old ones are not needed."""
+    inside: Box = ()
+    """The part of the chunk that lies inside the array. All of it by default."""
+
+
+@dataclass(frozen=True, eq=False)
+class Storing:
+    """Encodes and writes the objects of one array to `target`."""
+
+    layout: Layout
+    target: Store
+    old: Store | None
+    """The store with the old objects, for cells that an edit leaves alone.
+
+    None if there are none.
+    """
+
+    def write_chunks(self, keys: Sequence[str], edits: Sequence[Edit], scratch: Scratch) -> None:
+        """Write one edited chunk under each key. A chunk of only the fill value may be removed."""
+        old, stored = self.old, dict[str, Array | None]()
+        if old is not None:
+            needed = [key for key, edit in zip(keys, edits, strict=True) if not edit.covers]
+            stored = dict(zip(needed, old.fetch(needed, self.layout.limit, scratch), strict=True))
+        name = (old or self.target).name
+        encoded = self._encode(
+            keys[0],
+            edits,
+            list(map(stored.get, keys)),
+            scratch,
+            lambda n: f"the chunk {name(keys[n])}",
+        )
+        objects = list(zip(keys, encoded, strict=True))
+        self.target.put_all([(key, data) for key, data in objects if data is not None])
+        for key, data in objects:
+            if data is None and old is not None:
+                self.target.remove(key)
+
+    def write_shard(
+        self, key: str, edits: Mapping[int, Edit], covers: bool, scratch: Scratch
+    ) -> None:
+        """Write a shard with `edits`, which are keyed by the chunks' numbers.
+
+        Its other chunks are copied from the old shard, unless `covers` says that nothing of it is
+        kept.
+        """
+        layout, sharding = self.layout, self.layout.sharding
+        assert sharding is not None
+        old = None if covers or self.old is None else Shard(self.old, key, layout)
+
+        def work(task: tuple[int, list[int]], scratch: Scratch) -> None:
+            with writer.working():
+                writer.add(task[0], *self._pack(key, task[1], edits, old, scratch))
+
+        try:
+            slots = sorted({*edits, *(old.present() if old else ())})
+            nbytes = layout.codec.nbytes
+            tasks = enumerate(batched(slots, batch_size(len(slots), nbytes, _BATCH_BYTES)))
+            with self.target.create(key) as upload:
+                writer = ShardWriter(sharding, upload)
+                run(work, tasks, nbytes=len(edits) * nbytes)
+                written = writer.finish(scratch)
+        finally:
+            if old is not None:
+                old.close()
+        if not written and self.old is not None:
+            self.target.remove(key)
+
+    def _pack(
+        self,
+        key: str,
+        slots: list[int],
+        edits: Mapping[int, Edit],
+        old: Shard | None,
+        scratch: Scratch,
+    ) -> tuple[list[int], list[int], Array]:
+        """Return the numbers and sizes of the chunks to store, and their bytes back to back."""
+        needed = [slot for slot in slots if slot not in edits or not edits[slot].covers]
+        stored = dict(zip(needed, old.fetch(needed, scratch), strict=True)) if old else {}
+        changed = [slot for slot in slots if slot in edits]
+        encoded = self._encode(
+            key,
+            [edits[slot] for slot in changed],
+            list(map(stored.get, changed)),
+            scratch,
+            lambda n: old.describe(changed[n]) if old else key,
+        )
+        stored.update(zip(changed, encoded, strict=True))
+        kept = {slot: data for slot in slots if (data := stored[slot]) is not None}
+        sizes, end = list(map(len, kept.values())), 0
+        packed = scratch.bytes("shard", sum(sizes))
+        for data in kept.values():
+            packed.data[end : end + len(data)] = data.data  # NumPy would release the GIL.
+            end += len(data)
+        return list(kept), sizes, packed
+
+    def _encode(
+        self,
+        key: str,
+        edits: Sequence[Edit],
+        old: Sequence[Array | None],
+        scratch: Scratch,
+        describe: Describe,
+    ) -> list[Array | None]:
+        """Return each edited chunk's stored bytes, or None if it is left out. Errors name `key`."""
+        layout, codec = self.layout, self.layout.codec
+        chunks = codec.assemble([edit[:2] for edit in edits], scratch, unmasked(old), describe)
+        kept = [
+            n for n, data in enumerate(chunks) if not (layout.omits_fill and layout.is_fill(data))
+        ]
+        try:
+            pairs = zip(kept, codec.encode([chunks[n] for n in kept], scratch), strict=True)
+            encoded = {number: data for number, data in pairs if len(data)}
+            if isinstance(codec, LibraryCodec):
+                for number, data in encoded.items():
+                    codec.check_exact(chunks[number], data, edits[number].inside)
+        except (TypeError, ValueError) as error:
+            raise naming(self.target.name(key), error) from None
+        return list(map(encoded.get, range(len(edits))))
 
 
 @dataclass(eq=False)

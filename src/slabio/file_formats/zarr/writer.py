@@ -11,13 +11,11 @@ from slabio.engine.sink import Sink
 from slabio.engine.storage.stores import Store
 from slabio.file_formats.base import FileWriter, Plan
 from slabio.file_formats.zarr import nodes, ome
-from slabio.file_formats.zarr.arrays import describe
-from slabio.file_formats.zarr.attributes import to_json
-from slabio.file_formats.zarr.defining import check_name, define, shards_for
+from slabio.file_formats.zarr.definition import check_name, define, shards_for
+from slabio.file_formats.zarr.metadata import describe, to_json
 from slabio.file_formats.zarr.nodes import Json, Node, join, parents
-from slabio.file_formats.zarr.sink import ObjectSink
+from slabio.file_formats.zarr.sink import ObjectSink, Storing
 from slabio.file_formats.zarr.stages import StoreStage
-from slabio.file_formats.zarr.storing import Storing
 from slabio.geometry.grid import Grid
 from slabio.geometry.index import Shape
 

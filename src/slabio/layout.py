@@ -31,7 +31,7 @@ from slabio.loading.latest import read_latest
 from slabio.loading.paths import Sources
 from slabio.loading.request import Concat, Request
 from slabio.parallel.comm import Comm, steps_of
-from slabio.parallel.launch import as_comm, warn_if_presumed_alone
+from slabio.parallel.launch import comm_of_parts
 from slabio.parallel.rearrangement import Rearrangement
 from slabio.schema import Coordinate
 from slabio.views.cast import Cast, parse_dtype
@@ -85,9 +85,7 @@ class Layout:
         periodic: Any = (),
         comm: Any = None,
     ) -> None:
-        self._comm = as_comm(comm)
-        if comm is None:
-            warn_if_presumed_alone(self._comm)
+        self._comm = comm_of_parts(comm)
         steps = self._steps = steps_of(self._comm)
 
         def parse() -> tuple[Labels, Part, Partition | None]:

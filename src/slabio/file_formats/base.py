@@ -300,16 +300,6 @@ class Format(ABC):
         """
         return self.inspect(path, name, options)
 
-    def inspect_for_adding(
-        self, path: str, added: Mapping[str, Sequence[str]], options: Mapping[str, Any]
-    ) -> Catalog | Survey:
-        """Like `inspect`, before new variables are added to the file.
-
-        `added` maps their names to their dimensions. The catalog needs only the variables of those
-        names, and the lengths of those dimensions.
-        """
-        return self.inspect(path, None, options)
-
     def label_type(
         self, schema: Schema, path: str, options: Mapping[str, Any], existing: Catalog | None
     ) -> np.dtype[Any]:

@@ -53,7 +53,7 @@ def open_catalog(steps: Steps, request: Request, *, follow: bool = False) -> Cat
     if isinstance(found, list):
         # Each rank builds this survey itself, because the request may hold a function that cannot
         # be pickled.
-        catalog = finish_together(steps, many.Files(replace(request, source=found), found))
+        catalog = finish_together(steps, many.Files(request, found))
     else:
         single = finish_together(steps, found)
         catalog = steps.agree(partial(_interpret, request, single))
@@ -80,11 +80,10 @@ def _start(request: Request) -> tuple[list[str] | Catalog | Survey, tuple[str, S
     A local file's result comes with its path and its stamp.
     """
     paths = request.paths()
-    if request.joins:
-        return paths if isinstance(paths, list) else [paths], None
-    if isinstance(paths, list) and len(paths) > 1:
-        raise _needs_a_join(f"{request.label} stands for {len(paths)} files")
-    path = paths[0] if isinstance(paths, list) else paths
+    paths = paths if isinstance(paths, list) else [paths]
+    if request.joins or len(paths) > 1:
+        return paths, None
+    path = paths[0]
     if not is_local(path):
         return request.inspect(path), None
 

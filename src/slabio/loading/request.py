@@ -64,6 +64,8 @@ class Request:
     """Whether decoding also masks default fill values, and cells outside the valid range."""
     companions: bool = False
     """Whether the variable `name` comes with all that its CF attributes refer to."""
+    target: str | None = None
+    """The path that the call writes, which a glob or folder never takes in."""
 
     @classmethod
     def of(
@@ -137,7 +139,7 @@ class Request:
 
     def paths(self) -> str | list[str]:
         """Return the path of the single file or store, or the paths that the source stands for."""
-        return expand(self.source, self.format, self.order, self.storage_options)
+        return expand(self.source, self.format, self.order, self.storage_options, self.target)
 
     def format_of(self, path: str) -> Format:
         """Return the format of an existing file, after recovering it from an interrupted save."""

@@ -5,7 +5,7 @@ import sys
 import numpy as np
 
 import slabio
-from slabio.cache.node import CacheNode
+from slabio.cache.handle import CacheNode
 from tests.cache.workers import COUNT, work
 from tests.support import assert_holds, from_all
 

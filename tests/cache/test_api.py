@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from slabio.cache import Cache, handle
-from slabio.cache.maintenance import describe
+from slabio.cache.handle import describe
 from tests.cache.support import SOAK, alone, fill, folder_of, snapshot, xs
 
 

@@ -10,7 +10,7 @@ import pytest
 import scipy.sparse as sp
 
 from slabio.cache import Cache
-from slabio.cache.maintenance import describe
+from slabio.cache.handle import describe
 from tests.cache.gemseo_side import NODE, VARIED, by_name, case, check
 from tests.cache.support import alone, assert_same, fill, xs
 

@@ -13,9 +13,9 @@ from contextlib import contextmanager
 import h5py
 import pytest
 
-from slabio.cache import Cache, groups
+from slabio.cache import Cache, layout
 from slabio.cache.files import CacheFiles
-from slabio.cache.maintenance import describe
+from slabio.cache.handle import describe
 from tests.cache.support import alone, assert_same, fill, xs
 from tests.cache.workers import COUNT, WORKERS
 from tests.support import ROOT
@@ -119,7 +119,7 @@ def test_a_call_from_within_a_call_is_refused_and_undone(path, monkeypatch):
     cache = Cache(path)
     fill(cache, [1])
     with monkeypatch.context() as patch:
-        patch.setattr(groups, "write_entry", lambda *args: len(cache))
+        patch.setattr(layout, "write_entry", lambda *args: len(cache))
         with pytest.raises(OSError, match="signal handler"):
             cache.flush()
     cache.close()

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 import slabio
-from slabio.cli import streaming
-from slabio.cli.measures import Difference, Tolerance
+from slabio.cli import cells
+from slabio.cli.diff import Difference, Tolerance
 
 
 @pytest.mark.parametrize("suffix", ["h5", "zarr", "npy", "pfb", "csv"])
@@ -102,10 +102,10 @@ def test_kinds_of_values(cli, a, b, found):
     assert found in cli("diff a.npy b.npy", status=int("no difference" not in found)).out
 
 
-cells = arrays("f8", 6, elements=st.sampled_from([0, 1, 1.25, -3, 1e9, np.nan, np.inf, -np.inf]))
+rows = arrays("f8", 6, elements=st.sampled_from([0, 1, 1.25, -3, 1e9, np.nan, np.inf, -np.inf]))
 
 
-@given(cells, cells, st.sampled_from([0, 0.2, 2]), st.sampled_from([0, 0.25, 5]))
+@given(rows, rows, st.sampled_from([0, 0.2, 2]), st.sampled_from([0, 0.25, 5]))
 def test_tolerances_are_those_of_numpy(a, b, rtol, atol):
     found = Difference.of((slice(0, 6),), a, b, Tolerance(rtol, atol))
     assert found.count == np.count_nonzero(~np.isclose(a, b, rtol, atol, equal_nan=True))
@@ -118,10 +118,10 @@ def test_streamed_whatever_the_chunks(cli, monkeypatch):
     for name, values, chunks in (("a.h5", a, (2, 80)), ("b.h5", b, (90, 2))):
         with h5py.File(name, "w") as file:
             file.create_dataset("v", data=values, chunks=chunks)
-    sizes, read = [], streaming.read
-    monkeypatch.setattr(streaming, "TILE_BYTES", 2**11)
-    monkeypatch.setattr(streaming, "_LARGEST_TILE", 2**12)
-    monkeypatch.setattr(streaming, "read", lambda *a: sizes.append((t := read(*a)).nbytes) or t)
+    sizes, read = [], cells.read
+    monkeypatch.setattr(cells, "TILE_BYTES", 2**11)
+    monkeypatch.setattr(cells, "_LARGEST_TILE", 2**12)
+    monkeypatch.setattr(cells, "read", lambda *a: sizes.append((t := read(*a)).nbytes) or t)
     out = cli("diff b.h5 a.h5", status=1).out
     assert f"{np.count_nonzero(b)} of 7,200" in out and "dim_0=20,dim_1=77" in out
     assert sum(sizes) == 2 * a.nbytes and max(sizes) <= 2**12

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import slabio
-from slabio.cli import streaming
+from slabio.cli import cells
 
 
 def report(cli, line, *more):
@@ -55,9 +55,9 @@ def test_stats_are_streamed(cli, monkeypatch):
     values = np.random.default_rng(0).normal(size=(40, 50, 60))
     with h5py.File("a.h5", "w") as file:
         file.create_dataset("a", data=values, chunks=(7, 9, 11))
-    sizes, read = [], streaming.read
-    monkeypatch.setattr(streaming, "TILE_BYTES", 2**15)
-    monkeypatch.setattr(streaming, "read", lambda *a: sizes.append((t := read(*a)).nbytes) or t)
+    sizes, read = [], cells.read
+    monkeypatch.setattr(cells, "TILE_BYTES", 2**15)
+    monkeypatch.setattr(cells, "read", lambda *a: sizes.append((t := read(*a)).nbytes) or t)
     stats = report(cli, "a.h5 --stats")["variables"]["a"]["stats"]
     assert list(stats.values()) == [values.min(), pytest.approx(values.mean()), values.max(), 0]
     assert sum(sizes) == values.nbytes and max(sizes) <= 2**15

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import slabio
-from slabio.cli import drawing
+from slabio.cli import plot as drawing
 
 
 @pytest.fixture

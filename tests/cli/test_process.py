@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 
 import slabio
-from slabio.cli import doctor, main, streaming
+from slabio.cli import cells, doctor, main
 from slabio.parallel import interrupts
 from tests import support
 
@@ -55,11 +55,11 @@ def test_ranks_print_once_what_one_process_prints(mpi, cli, tmp_path, monkeypatc
         "convert a.npy c.h5": 2,
     }
     script = (
-        "import slabio.cli, slabio.cli.streaming\n"
-        "slabio.cli.streaming.TILE_BYTES = 2**16\n"
+        "import slabio.cli, slabio.cli.cells\n"
+        "slabio.cli.cells.TILE_BYTES = 2**16\n"
         f"for line, status in {lines}.items(): assert slabio.cli.main(line.split()) == status"
     )
-    monkeypatch.setattr(streaming, "TILE_BYTES", 2**16)
+    monkeypatch.setattr(cells, "TILE_BYTES", 2**16)
     alone = [cli(line, status=status) for line, status in lines.items()]
     slabio.save(values, "b.pfb")
     together = mpi(3, "-c", script, cwd=tmp_path)

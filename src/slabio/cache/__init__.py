@@ -3,13 +3,12 @@
 New entries are committed to a *journal*, a SQLite file beside the HDF5 file, and a *flush* moves
 them into the HDF5 file. A *node* is the HDF5 group that holds the entries of one function.
 
-``values`` and ``records`` copy what users give into immutable bytes, which ``hashing`` and
-``matching`` compare. ``datasets``, ``links`` and ``groups`` read and write the HDF5 file, and
-``journal`` the SQLite file. ``node`` shows the two as one list of entries, ``handle`` keeps them
-consistent under the lock of ``files``, and ``api`` is the public interface.
+``values`` copies what users give into immutable bytes, which ``matching`` compares. ``layout``
+reads and writes the HDF5 file, and ``journal`` the SQLite file. ``handle`` shows the two as one
+list of entries, under the lock of ``files``, and ``api`` is the public interface.
 """
 
 from slabio.cache.api import Cache
-from slabio.cache.records import Entry
+from slabio.cache.values import Entry
 
 __all__ = ["Cache", "Entry"]

@@ -9,10 +9,9 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, ParamSpec, Self
 
-from slabio.cache import groups, maintenance, matching
-from slabio.cache.handle import CacheHandle
-from slabio.cache.records import Entry, Record, freeze_inputs, freeze_record
-from slabio.cache.values import Value
+from slabio.cache import layout, matching
+from slabio.cache.handle import CacheHandle, upgrade
+from slabio.cache.values import Entry, Record, Value, freeze_inputs, freeze_record
 
 if TYPE_CHECKING:
     from slabio.array import DistArray
@@ -71,7 +70,7 @@ class Cache:
             raise TypeError(f"tolerance must be a number, not {tolerance!r}")
         if not 0 <= tolerance < math.inf:
             raise ValueError(f"tolerance must be finite and not negative, not {tolerance}")
-        self._node = groups.node_path(node)
+        self._node = layout.node_path(node)
         self._tolerance = float(tolerance)
         self._handle = CacheHandle(path, readonly=readonly, durable=durable, locking=locking)
         self._handle.attach(self._node)
@@ -306,7 +305,7 @@ class Cache:
         ...     {"x": 1.5} in cache
         True
         """
-        maintenance.upgrade(path)
+        upgrade(path)
 
     def __contains__(self, inputs: Mapping[str, Any]) -> bool:
         return self._match(freeze_inputs(self.path, inputs), ("inputs",)) is not None

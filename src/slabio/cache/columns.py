@@ -7,8 +7,7 @@ from numpy.typing import NDArray
 
 from slabio.array import DistArray
 from slabio.cache.handle import CacheHandle
-from slabio.cache.records import Record
-from slabio.cache.values import SCALAR_FORMS, Value, freeze
+from slabio.cache.values import SCALAR_FORMS, Record, Value, freeze
 from slabio.construct import from_local
 from slabio.geometry.grid import even_edges
 from slabio.parallel import as_comm

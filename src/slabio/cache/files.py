@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, closing, contextmanager, suppress
 
 import h5py
 
-from slabio.cache import groups
+from slabio.cache import layout
 from slabio.engine.commit import locks, recovery
 from slabio.engine.commit.staging import Stage
 from slabio.file_formats.hdf5.editing import Editor, edit
@@ -118,7 +118,7 @@ class CacheFiles:
             return True
 
         seconds = locks.patience(_WAIT_FOR_OTHER_PROGRAM)
-        with groups.damage_reported(self.path):
+        with layout.damage_reported(self.path):
             if locks.retry(attempt, seconds):
                 return opened[0]
         raise BlockingIOError(
@@ -134,7 +134,7 @@ class CacheFiles:
         """Create an empty cache file, atomically."""
         with Stage(self.path, durable=True) as stage:
             with closing(Editor(stage.new_file())) as editor:
-                groups.set_version(editor.h5)
+                layout.set_version(editor.h5)
                 editor.finish()
             stage.commit()
 

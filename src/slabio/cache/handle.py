@@ -11,20 +11,21 @@ that it lacks. That is right whether or not the edit was committed, and whicheve
 """
 
 import errno
+import math
 import os
 import sqlite3
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import TypeVar
 
 import h5py
 
-from slabio.cache import groups
+from slabio.cache import layout, matching
 from slabio.cache.files import PROCESS_LOCK, CacheFiles, LazyFile
 from slabio.cache.journal import CacheJournal, NodeState, explain, generation
-from slabio.cache.node import CacheNode, unpack_row
-from slabio.cache.records import Record
+from slabio.cache.values import Record, Value, pack, unpack
+from slabio.errors import FormatError
 
 # A larger entry bypasses the journal: SQLite limits a row's size, and this saves a second write.
 _JOURNAL_BYTES = 32 << 20
@@ -33,6 +34,96 @@ _UNFLUSHED_BYTES = 256 << 20
 _BATCH_ENTRIES, _BATCH_BYTES = 64, 4 << 20
 _ATTEMPTS = 10
 _T = TypeVar("_T")
+
+
+class CacheNode:
+    """Reads and adds the entries of a node. It is valid for one transaction of the journal."""
+
+    def __init__(
+        self, path: str, name: str, journal: CacheJournal, state: NodeState, file: LazyFile
+    ) -> None:
+        self.name, self.journal = name, journal
+        self.id, self.last, self._gaps, self._last_point, self.version = state
+        self._path, self.file = path, file
+
+    def __len__(self) -> int:
+        return self.last - self._gaps
+
+    def indices(self, first: int = 1, last: int | None = None) -> list[int]:
+        return self.journal.indices(self.id, first, self.last if last is None else last)
+
+    def read(self, index: int, parts: tuple[str, ...] = Record._fields) -> Record:
+        """Return an entry with at least these parts, or raise `KeyError`."""
+        packed = self.journal.packed(self.id, index)
+        if packed is None:
+            return layout.read_entry(self._path, self.file(), self.name, index, parts)
+        return unpack_row(packed)
+
+    def hash_of(self, inputs: Mapping[str, Value]) -> int:
+        return layout.hash_of(inputs, self.version)
+
+    def find(
+        self, inputs: Mapping[str, Value], digest: int, parts: tuple[str, ...] = Record._fields
+    ) -> tuple[int, Record] | None:
+        """Return the index and the record of the entry with these inputs, whose hash is given."""
+        others = []
+        for index in self.journal.with_hash(self.id, digest):
+            record = self.read(index, parts)
+            if matching.identical(record.inputs, inputs):
+                return index, record
+            others.append((index, record))
+        for index, record in others:
+            if matching.identical(self._comparable(record.inputs), self._comparable(inputs)):
+                return index, record
+        return None
+
+    def nearest(self, inputs: Mapping[str, Value], tolerance: float) -> int | None:
+        """Return the index of the best match within a tolerance. Call `add_points` first."""
+        point = matching.point_of(self._comparable(inputs))
+        batches = self.journal.around(self.id, point, matching.reach(tolerance))
+        matches = (matching.nearest(point, rows, tolerance) for rows in batches)
+        distance, index = min(matches, default=(math.inf, 0))
+        return index if distance < math.inf else None
+
+    def add_points(self) -> None:
+        """Index the inputs of the entries that are not yet indexed for lookups by tolerance."""
+        if self._last_point < self.last:
+            points = (
+                (index, matching.point_of(self._comparable(self.read(index, ("inputs",)).inputs)))
+                for index in self.indices(self._last_point + 1)
+            )
+            self.journal.add_points(self.id, points, self.last)
+            self._last_point = self.last
+
+    def plan(self, record: Record, digest: int) -> tuple[int, Record | None]:
+        """Return the index for a record, and the whole entry to put there if any of it is new."""
+        if found := self.find(record.inputs, digest):
+            return found[0], found[1].completed(record)
+        if not self.last:
+            for other in self.journal.occupied_nodes():
+                for inner, outer in (self.name, other), (other, self.name):
+                    if layout.is_inside_entry(inner, outer):
+                        raise layout.clash(self._path, inner, outer)
+        return self.last + 1, record
+
+    def add_pending(self, index: int, digest: int, record: Record) -> None:
+        self.journal.put(self.id, index, digest, pack(record))
+        self.last = max(self.last, index)
+
+    def _comparable(self, inputs: Mapping[str, Value]) -> Mapping[str, Value]:
+        """Return inputs in the form in which they are compared.
+
+        In version 3 the width of a text type does not count, since GEMSEO 7 does not store it.
+        """
+        return inputs if self.version == 2 else matching.narrowed(inputs)
+
+
+def unpack_row(packed: bytes) -> Record:
+    """Unpack a record from the journal, and report damage as an error of the database."""
+    try:
+        return unpack(packed)
+    except (ValueError, TypeError, AttributeError) as error:
+        raise sqlite3.DatabaseError(error) from error
 
 
 class CacheHandle:
@@ -112,8 +203,8 @@ class CacheHandle:
             journal = self._private_journal()
             journal.prepare()
             names = {name for _, name in journal.pending_nodes()}
-            with self._files.read() as file, groups.damage_reported(self.path):
-                counts = {name: len(indices) for name, indices in groups.find_nodes(file).items()}
+            with self._files.read() as file, layout.damage_reported(self.path):
+                counts = {name: len(indices) for name, indices in layout.find_nodes(file).items()}
         for name in names:
             with self.reading(name) as node:
                 counts[name] = len(node)
@@ -132,7 +223,7 @@ class CacheHandle:
                 self._unflushed += nbytes
             else:
                 with self._flushing(node) as file:
-                    groups.write_entry(groups.require_node(file, name), index, digest, whole)
+                    layout.write_entry(layout.require_node(file, name), index, digest, whole)
                     node.journal.put(node.id, index, digest, None)
             return index
 
@@ -159,7 +250,7 @@ class CacheHandle:
             if len(node):
                 node.journal.drop_node(node.id)
                 with self._flushing(node) as file:
-                    groups.delete_entries(file, name)
+                    layout.delete_entries(file, name)
 
         self._require_writable()
         self._change(name, delete)
@@ -200,7 +291,7 @@ class CacheHandle:
     def _change(self, name: str, action: Callable[[CacheNode], _T]) -> _T:
         """Run an action in a transaction, and repeat it if another program changed the file."""
         for _ in range(_ATTEMPTS):
-            with suppress(groups.StaleError), self._updating(name) as node:
+            with suppress(layout.StaleError), self._updating(name) as node:
                 return action(node)
         raise BlockingIOError(
             errno.EWOULDBLOCK,
@@ -230,27 +321,27 @@ class CacheHandle:
         return journal.state(name, stamp) or self._scan(journal, name, file(), version)
 
     def _scan(self, journal: CacheJournal, name: str, file: h5py.File, version: int) -> NodeState:
-        return journal.add_node(name, groups.read_hashes(self.path, file, name), version)
+        return journal.add_node(name, layout.read_hashes(self.path, file, name), version)
 
     def _check(self, file: h5py.File) -> int:
         """Return the version of the file, or refuse it."""
-        with groups.damage_reported(self.path):
-            return groups.checked_version(self.path, file)
+        with layout.damage_reported(self.path):
+            return layout.checked_version(self.path, file)
 
     @contextmanager
     def _flushing(self, node: CacheNode) -> Iterator[h5py.File]:
         """Write the pending entries of all nodes, and whatever the block adds, in one edit."""
         journal = node.journal
         node.file.close()
-        with self._files.edit() as file, groups.damage_reported(self.path):
+        with self._files.edit() as file, layout.damage_reported(self.path):
             if not journal.describes(self._files.stamp(), node.version):
-                raise groups.StaleError
+                raise layout.StaleError
             journal.commit_stamp("", node.version)
-            groups.set_version(file)
+            layout.set_version(file)
             for number, name in journal.pending_nodes():
-                group = groups.require_node(file, name)
+                group = layout.require_node(file, name)
                 for index, digest, packed in journal.pending(number):
-                    groups.write_entry(group, index, digest, unpack_row(packed))
+                    layout.write_entry(group, index, digest, unpack_row(packed))
             yield file
         journal.mark_flushed()
         journal.commit_stamp(self._files.stamp(), node.version)
@@ -321,3 +412,49 @@ class CacheHandle:
                 f"{self.path}: the cache is read-only, as was asked or because the file, its "
                 "folder or its journal cannot be written; store into another and use update"
             )
+
+
+def describe(path: str | os.PathLike[str]) -> dict[str, int] | None:
+    """Return the number of entries by node, or None if the HDF5 file is no usable cache.
+
+    Entries that wait in the journal are counted. Nothing on disk is changed or created.
+    """
+    files = CacheFiles(path)
+    if not h5py.is_hdf5(files.path):
+        os.stat(files.path)
+        return None
+    with files.lock(exclusive=False, writer=False):
+        files.recover(writer=False)
+        with files.read() as file, layout.damage_reported(files.path):
+            if layout.version_of(file) not in layout.VERSIONS:
+                return None
+            empty = not len(file)
+    counts = CacheHandle(path, readonly=True).counts()
+    # Other programs call an attribute "version" too.
+    return counts if counts or empty else None
+
+
+def upgrade(path: str | os.PathLike[str]) -> None:
+    """Convert a cache older than version 2 in place, by computing its hashes anew."""
+    files = CacheFiles(path)
+    # The edit has a lock of its own, and no cache can be open on a file of an older version.
+    with files.lock(exclusive=False, writer=False):
+        files.recover(writer=True)
+        with files.read() as file:
+            if not _entries_to_upgrade(files.path, file):
+                return
+    with files.lock(exclusive=False, writer=False), files.edit() as file:
+        for node, index in _entries_to_upgrade(files.path, file):
+            layout.rehash(files.path, file, node, index)
+        layout.set_version(file)
+
+
+def _entries_to_upgrade(path: str, file: h5py.File) -> list[tuple[str, int]]:
+    with layout.damage_reported(path):
+        layout.refuse_newer(path, file)
+        if layout.version_of(file) in layout.VERSIONS or not len(file):
+            return []
+        nodes = layout.find_nodes(file)
+    if not nodes:
+        raise FormatError(f"{path} holds no cache entries, so there is nothing to upgrade")
+    return [(node, index) for node, indices in nodes.items() for index in indices]

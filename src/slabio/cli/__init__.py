@@ -12,7 +12,7 @@ import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 
-from slabio.cli import output, running
+from slabio.cli import output, process
 
 ERROR = 2
 
@@ -22,10 +22,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     with output.from_first_rank(), warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: output.warn(str(message))
         try:
-            with running.command():
+            with process.command():
                 status = _dispatch(sys.argv[1:] if arguments is None else arguments)
             sys.stdout.flush()
-        except running.Stopped as stop:
+        except process.Stopped as stop:
             output.complain(stop.word)
             return 128 + stop.signal
         except BrokenPipeError:

@@ -9,7 +9,7 @@ from typer import Argument, Option
 
 import slabio
 from slabio.cli import arguments
-from slabio.cli.sources import Wanted
+from slabio.cli.arguments import Wanted
 
 app = typer.Typer(
     add_completion=False,
@@ -223,13 +223,13 @@ def convert(
     progress: Progress = None,
 ) -> int:
     """Copy variables into any format, within a memory budget."""
-    from slabio.cli.convert import run
+    from slabio.cli.convert import run_convert
 
     joining = _given(order=order, duplicates=duplicates, join=join)
     options = arguments.parse_options(write or ())
     if mask and decode is False:
         raise ValueError("--mask decodes the values, so it does not go with --no-decode")
-    return run(
+    return run_convert(
         Wanted(sources, variable, stack, concat, format, read or (), joining),
         target,
         progress,
@@ -271,11 +271,13 @@ def index(
     progress: Progress = None,
 ) -> int:
     """Write where every chunk lies, as kerchunk references."""
-    from slabio.cli.index import run
+    from slabio.cli.convert import run_index
 
     joining = _given(order=order, duplicates=duplicates, join=join)
     wanted = Wanted(sources, variable, stack, concat, format, read or (), joining)
-    return run(wanted, target, progress, mode="w" if overwrite else "x", unsupported=unsupported)
+    return run_index(
+        wanted, target, progress, mode="w" if overwrite else "x", unsupported=unsupported
+    )
 
 
 @app.command()
@@ -302,8 +304,7 @@ def diff(
     progress: Progress = None,
 ) -> int:
     """Count the cells in which two sources differ, and find the worst."""
-    from slabio.cli.diff import run
-    from slabio.cli.measures import Tolerance
+    from slabio.cli.diff import Tolerance, run
 
     names: list[str | None] = [*variable] if variable else [None]
     if len(names) > 2:
@@ -338,8 +339,7 @@ def plot(
 
     Of further leading dimensions the last cell is taken: the last step, ParFlow's top layer.
     """
-    from slabio.cli.drawing import Scale
-    from slabio.cli.plot import run
+    from slabio.cli.plot import Scale, run
 
     joining = _given(order=order, duplicates=duplicates, join=join)
     wanted = Wanted(paths, variable, stack, concat, format, read or (), joining)

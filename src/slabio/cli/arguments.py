@@ -1,13 +1,24 @@
-"""Parsers for the values of options. Each raises `ValueError` for text that it cannot parse."""
+"""What a command line gives: the values of options, and the source that it names.
+
+Each parser raises `ValueError` for text that it cannot parse.
+"""
 
 from __future__ import annotations
 
 import ast
 import re
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from types import EllipsisType
 from typing import Any, TypeAlias, TypeVar
+
+from slabio.engine.storage.urls import shown
+from slabio.file_formats.base import Catalog, Format
+from slabio.loading.catalogs import agree_on, open_catalog
+from slabio.loading.paths import as_paths, expand
+from slabio.loading.request import Concat, Decoding, Request
+from slabio.parallel.comm import Steps
 
 T = TypeVar("T")
 Pick: TypeAlias = int | slice | list[int] | EllipsisType
@@ -126,3 +137,55 @@ def _integer(text: str) -> int:
     if not _INTEGER.fullmatch(text):
         raise ValueError(f"{text.strip()!r} is not an integer")
     return int(text.strip())
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """A source as the command line gives it: paths, a variable, and how to read and join them."""
+
+    paths: Sequence[str]
+    variable: str | None = None
+    stack: str | None = None
+    concat: Concat = None
+    format: str | None = None
+    read: Sequence[str] = ()
+    """Options of the format, as ``KEY=VALUE``."""
+    joining: Mapping[str, str] = field(default_factory=dict)
+    """The options of a join, such as ``duplicates``."""
+
+    @property
+    def source(self) -> str | list[str]:
+        """The ``source`` argument for the library. A single path may be a glob or a folder."""
+        return self.paths[0] if len(self.paths) == 1 else list(self.paths)
+
+    @property
+    def label(self) -> str:
+        return shown(self.paths[0]) + (", ..." if len(self.paths) > 1 else "")
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {**parse_options(self.read), **self.joining}
+
+    def files(self) -> list[str]:
+        found = expand(
+            as_paths(self.source), self.format, None, self.options.get("storage_options")
+        )
+        return found if isinstance(found, list) else [found]
+
+    def find_format(self) -> Format:
+        return self.request().format_of(self.files()[0])
+
+    def request(self, decoding: Decoding = Decoding.ALL) -> Request:
+        return Request.of(
+            self.source,
+            self.variable,
+            None,
+            decoding,
+            self.concat,
+            self.stack,
+            self.format,
+            self.options,
+        )
+
+    def open(self, steps: Steps, decoding: Decoding = Decoding.ALL) -> Catalog:
+        return open_catalog(steps, agree_on(steps, lambda: self.request(decoding)))

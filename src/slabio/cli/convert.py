@@ -1,4 +1,4 @@
-"""The command ``slabio convert``."""
+"""The commands ``slabio convert`` and ``slabio index``, which write a source to a target."""
 
 from __future__ import annotations
 
@@ -6,17 +6,18 @@ import os
 import time
 from typing import Any
 
-from slabio.cli import output, running
-from slabio.cli.sources import Wanted
+from slabio.cli import output, process
+from slabio.cli.arguments import Wanted
 from slabio.file_formats import registry
 from slabio.loading.paths import as_path, natural
 from slabio.parallel.comm import steps_of
 from slabio.saving.losses import Losses
 from slabio.verbs.convert import convert
+from slabio.verbs.index import index
 
 
-def run(wanted: Wanted, target: str, progress: bool | None, **settings: Any) -> int:
-    comm = running.ranks()
+def run_convert(wanted: Wanted, target: str, progress: bool | None, **settings: Any) -> int:
+    comm = process.ranks()
     steps = steps_of(comm)
     steps.from_root(lambda: _check_target(target, settings["format"]))
     paths = list(wanted.paths)
@@ -85,3 +86,34 @@ def _size_on_disk(path: str) -> int:
         for folder, _, names in os.walk(path)
         for name in names
     )
+
+
+def run_index(
+    wanted: Wanted, target: str, progress: bool | None, *, mode: str, unsupported: str
+) -> int:
+    comm, start, files = process.ranks(), time.monotonic(), 0
+    with output.progress_bar(os.path.basename(target.rstrip("/")), progress, "files") as advance:
+
+        def report(done: int, total: int) -> None:
+            nonlocal files
+            files = total
+            advance(done, total)
+
+        index(
+            wanted.source,
+            target,
+            wanted.variable,
+            concat=wanted.concat,
+            stack=wanted.stack,
+            format=wanted.format,
+            mode=mode,
+            unsupported=unsupported,
+            progress=report,
+            comm=comm,
+            **wanted.options,
+        )
+    output.say(
+        f"wrote {target}: references to {output.counted(files, 'file')} in "
+        f"{time.monotonic() - start:.1f} s on {output.counted(comm.size, 'rank')}"
+    )
+    return 0

@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from slabio.cli import output, running
-from slabio.cli.measures import Difference, Tolerance, Worst, are_comparable
-from slabio.cli.sources import Wanted
-from slabio.cli.streaming import TileScanner
+from slabio.cli import output, process
+from slabio.cli.arguments import Wanted
+from slabio.cli.cells import TileScanner
 from slabio.engine.source import Source
 from slabio.file_formats.base import UNNAMED, Catalog, Format
 from slabio.file_formats.conventions import data_variables
+from slabio.geometry.index import Array, Box
 from slabio.geometry.selection import Selection, parse_selection
 from slabio.loading.paths import as_paths, expand, is_pattern
 from slabio.loading.request import Decoding, find_variable
@@ -59,7 +59,7 @@ def run(
     decode: bool,
     progress: bool | None,
 ) -> int:
-    steps = steps_of(running.ranks())
+    steps = steps_of(process.ranks())
     a, b = _open(steps, [first, second], Decoding.ALL if decode else Decoding.NONE)
     pairs, findings = steps.agree(lambda: _match(a, b))
     pairs = steps.agree(lambda: [_aligned(pair) for pair in pairs])
@@ -226,3 +226,103 @@ def _describe(pair: _Pair, selection: Selection, difference: Difference) -> str:
 def _contrast(worst: Worst) -> str:
     a, b = (repr(str(v)) if isinstance(v, str) else str(v) for v in (worst.a, worst.b))
     return f"{a} against {b}" + (f", off by {worst.gap:.6g}" if math.isfinite(worst.gap) else "")
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    relative: float = 0
+    absolute: float = 0
+
+
+@dataclass(frozen=True)
+class Worst:
+    """The cell in which two sources differ most, and its values in both."""
+
+    gap: float
+    """The absolute difference. It is infinite for NaN against a number, and for text."""
+    cell: tuple[int, ...]
+    a: Any
+    b: Any
+
+
+@dataclass(frozen=True)
+class Difference:
+    """The number of cells in which two sources differ, and the worst of them."""
+
+    count: int = 0
+    one_sided: int = 0
+    """How many of those cells are NaN in only one source."""
+    worst: Worst | None = None
+
+    @classmethod
+    def of(cls, box: Box, a: Array, b: Array, tolerance: Tolerance) -> Difference:
+        cells = np.flatnonzero(_unequal(a.ravel(), b.ravel()))
+        left, right = a.ravel()[cells], b.ravel()[cells]
+        gaps, one_sided = np.full(len(cells), np.inf), 0
+        if a.dtype.kind in _NUMBERS:
+            gaps, beyond = _gaps(left, right, tolerance)
+            one_sided = int(np.count_nonzero((left != left) | (right != right)))
+            cells, gaps, left, right = cells[beyond], gaps[beyond], left[beyond], right[beyond]
+        if not len(cells):
+            return cls()
+        at = int(gaps.argmax())
+        inner = np.unravel_index(cells[at], a.shape) if a.ndim else ()
+        cell = tuple(int(part.start + n) for part, n in zip(box, inner, strict=True))
+        return cls(len(cells), one_sided, Worst(float(gaps[at]), cell, left[at], right[at]))
+
+    def __add__(self, other: Difference) -> Difference:
+        found = [part.worst for part in (self, other) if part.worst]
+        return Difference(
+            self.count + other.count,
+            self.one_sided + other.one_sided,
+            min(found, key=lambda worst: (-worst.gap, worst.cell), default=None),
+        )
+
+
+_NUMBERS, _TEXT = "biufc", "OSUT"
+
+
+def are_comparable(a: np.dtype[Any], b: np.dtype[Any]) -> bool:
+    if a.names or b.names:
+        return a.names == b.names and all(
+            a[name].shape == b[name].shape and are_comparable(a[name].base, b[name].base)
+            for name in a.names or ()
+        )
+    return a == b or any(a.kind in kinds and b.kind in kinds for kinds in (_NUMBERS, _TEXT, *"Mm"))
+
+
+def _unequal(a: Array, b: Array) -> Array:
+    """Return a mask of the items that differ. NaN equals NaN, and text equals its UTF-8 bytes."""
+    if a.dtype.names:
+        unequal = np.any([_unequal(a[name], b[name]) for name in a.dtype.names], axis=0)
+    elif a.dtype.kind in _TEXT and (a.dtype.hasobject or a.dtype.kind != b.dtype.kind):
+        pairs = zip(a.ravel().tolist(), b.ravel().tolist(), strict=True)
+        unequal = np.array([_as_plain(x) != _as_plain(y) for x, y in pairs], bool)
+    else:
+        if (a.dtype.kind in "fc") != (b.dtype.kind in "fc"):
+            a, b = _widened(a, b)
+        unequal = (a != b) & ((a == a) | (b == b))
+    return np.asarray(np.reshape(unequal, (len(a), -1)).any(axis=1))
+
+
+def _as_plain(cell: Any) -> Any:
+    if isinstance(cell, str):
+        return cell.encode("utf-8", "surrogateescape")
+    return repr(cell.tolist()) if isinstance(cell, np.ndarray) else cell
+
+
+def _widened(a: Array, b: Array) -> tuple[Array, Array]:
+    """Cast both to one float type: long double for 64-bit integers, which float64 would round."""
+    is_long = any(side.dtype.kind in "iu" and side.itemsize > 4 for side in (a, b))
+    dtype = np.result_type(a, b, np.longdouble if is_long else np.float64)
+    return a.astype(dtype), b.astype(dtype)
+
+
+def _gaps(a: Array, b: Array, tolerance: Tolerance) -> tuple[Array, Array]:
+    """Return the absolute differences, and a mask of those beyond the tolerance."""
+    a, b = _widened(a, b)
+    with np.errstate(all="ignore"):
+        gaps = np.abs(a - b)
+        allowed = tolerance.absolute + tolerance.relative * np.abs(b)
+        within = (gaps <= allowed) & np.isfinite(gaps) & (allowed > 0)
+    return np.where(np.isnan(gaps), math.inf, gaps), ~within

@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import slabio
-from slabio.cli import output, running
+from slabio.cli import output, process
 from slabio.engine.native import h5py_internals, symbols
 from slabio.engine.storage.output import uses_mpiio
 from slabio.file_formats import registry
@@ -56,7 +56,7 @@ class _Rank:
 def run() -> int:
     problems = []
     try:
-        steps = steps_of(running.ranks())
+        steps = steps_of(process.ranks())
     except (ImportError, RuntimeError) as error:
         steps = Steps()
         problems.append(str(error))

@@ -5,16 +5,15 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from slabio.cli import output, running
-from slabio.cli.measures import Summary, markers_of
-from slabio.cli.sources import Wanted
-from slabio.cli.streaming import TileScanner
+from slabio.cli import output, process
+from slabio.cli.arguments import Wanted
+from slabio.cli.cells import TileScanner, is_missing, markers_of
 from slabio.engine.source import Source
 from slabio.file_formats.base import UNNAMED, Catalog
 from slabio.file_formats.conventions import data_variables
@@ -29,10 +28,47 @@ Report = dict[str, Any]
 _LONGEST_VALUE = 120
 
 
+@dataclass(frozen=True)
+class Summary:
+    """The count, extremes and sum of the cells that are not missing."""
+
+    count: int = 0
+    missing: int = 0
+    minimum: Any = None
+    maximum: Any = None
+    total: Any = 0
+
+    @classmethod
+    def of(cls, values: Array, markers: Sequence[Any]) -> Summary:
+        missing = is_missing(values, markers)
+        good = values[~missing] if missing.any() else values
+        if not good.size:
+            return cls(missing=values.size)
+        with np.errstate(all="ignore"):
+            total: Any = good.sum(dtype=np.float64)
+            total = np.longdouble(total) if np.isfinite(total) else good.sum(dtype=np.longdouble)
+        return cls(good.size, values.size - good.size, good.min(), good.max(), total)
+
+    def __add__(self, other: Summary) -> Summary:
+        both = [part for part in (self, other) if part.count]
+        with np.errstate(all="ignore"):
+            return Summary(
+                self.count + other.count,
+                self.missing + other.missing,
+                min((part.minimum for part in both), default=None),
+                max((part.maximum for part in both), default=None),
+                self.total + other.total,
+            )
+
+    @property
+    def mean(self) -> float | None:
+        return float(self.total / self.count) if self.count else None
+
+
 def run(
     wanted: Wanted, *, as_json: bool, stats: bool, missing: Sequence[float], progress: bool | None
 ) -> int:
-    steps = steps_of(running.ranks())
+    steps = steps_of(process.ranks())
     report = steps.from_root(partial(_identify, wanted))
     if "nodes" not in report:
         catalog = wanted.open(steps, Decoding.WHERE_NEEDED)
@@ -55,7 +91,7 @@ def _identify(wanted: Wanted) -> Report:
     files, format = wanted.files(), wanted.find_format().name
     # A cache has a group for each entry, so it is summarised by node instead.
     if format == "hdf5" and len(files) == 1 and not wanted.variable and not wanted.format:
-        from slabio.cache.maintenance import describe
+        from slabio.cache.handle import describe
 
         if (nodes := describe(files[0])) is not None:
             return {"path": wanted.label, "format": "cache", "nodes": nodes}

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from slabio.cli import output, running
+from slabio.cli import output, process
 from slabio.cli.arguments import Topology
 from slabio.errors import FormatError
 from slabio.file_formats.pfb.inputs import InputFile, format_topology
@@ -17,7 +17,7 @@ from slabio.verbs.convert import convert
 
 
 def run_check(names: Sequence[str], topology: Any, faces: str | None) -> int:
-    steps, failed = steps_of(running.ranks()), False
+    steps, failed = steps_of(process.ranks()), False
     for name in steps.from_root(partial(_files, names)):
         verdict, is_right = steps.from_root(partial(_verdict, name, topology, faces))
         output.say(f"{name}: {verdict}")
@@ -26,7 +26,7 @@ def run_check(names: Sequence[str], topology: Any, faces: str | None) -> int:
 
 
 def run_dist(names: Sequence[str], topology: Any, faces: str | None) -> int:
-    comm = running.ranks()
+    comm = process.ranks()
     steps = steps_of(comm)
     # Every file is checked before the first is touched.
     plans = steps.from_root(lambda: [_plan(name, topology, faces) for name in _files(names)])

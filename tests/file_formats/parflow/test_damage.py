@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import slabio
-from slabio.file_formats.parflow.log import read_times
+from slabio.file_formats.parflow.metadata import read_times
 from tests.counting import memory_cap
 from tests.file_formats.parflow.support import HEADING, field, log_of, make_run, metadata, values
 from tests.file_formats.pfb.support import pack, renew, write

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import slabio
-from slabio.file_formats.pfb import series
+from slabio.file_formats.pfb import writer
 from tests.counting import io_counters
 from tests.file_formats.pfb.support import GRID, expected, pack, read, sha256, write
 from tests.support import assert_holds, assert_same, on_root, sample
@@ -186,7 +186,7 @@ def test_a_series_is_written_back_as_parflow_wrote_it(data, folder, how):
 @pytest.mark.collective
 @pytest.mark.parametrize("shape", [(3, 5, 6), (3, 4, 5, 6)])
 def test_fields_over_time_in_bands(folder, monkeypatch, shape):
-    monkeypatch.setattr(series, "_CELLS_PER_OPENING", 10)
+    monkeypatch.setattr(writer, "_CELLS_PER_OPENING", 10)
     values = sample(shape, "f4")
     slabio.save(slabio.distribute(values, -2), folder / "100%_%d.pfb", topology=(2, 2, 2), **GRID)
     for step in range(3):

@@ -12,7 +12,7 @@ from slabio.errors import FormatError
 from slabio.file_formats.grid_attributes import INACTIVE
 from slabio.file_formats.parflow.metadata import ListedField, Metadata
 from slabio.file_formats.pfb.planes import CLM_VARIABLES, FORCINGS, clm_attrs, forcing_attrs
-from slabio.file_formats.pfb.series import NUMBER
+from slabio.file_formats.pfb.writer import NUMBER
 from slabio.schema import Attrs
 
 _COORDINATES = {"x", "y", "z", "dz", "time", "step"}

@@ -1,9 +1,11 @@
-"""The catalog of a run. The ranks share the reading of its files' headers."""
+"""The catalog of a run: its fields, their coordinates in space and time, and its mask."""
 
 from __future__ import annotations
 
+import itertools
 import os
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -12,23 +14,114 @@ import numpy as np
 
 from slabio.engine.commit.recovery import recover_series
 from slabio.engine.concatenated import Joined
-from slabio.engine.source import Source
+from slabio.engine.source import MemorySource, Source, read
 from slabio.errors import FormatError
 from slabio.file_formats.base import Catalog, Survey
 from slabio.file_formats.grid_attributes import INACTIVE
-from slabio.file_formats.parflow import axes
-from slabio.file_formats.parflow.axes import TimeAxis
 from slabio.file_formats.parflow.fields import Finder, RunField
-from slabio.file_formats.parflow.log import read_times
-from slabio.file_formats.parflow.masking import Masked
-from slabio.file_formats.parflow.metadata import Metadata, read_metadata
-from slabio.file_formats.pfb.planes import CLM_PLANES, Planes, clm_planes
-from slabio.file_formats.pfb.reader import open_field
+from slabio.file_formats.parflow.metadata import Metadata, read_metadata, read_times
+from slabio.file_formats.pfb.planes import CLM_PLANES, Planes, clm_planes, step_numbers
+from slabio.file_formats.pfb.reader import Positions, open_field
 from slabio.geometry.grid import Grid, edges_of
-from slabio.geometry.index import Array, Indices, Shape
-from slabio.schema import Schema
+from slabio.geometry.index import Array, Index, Indices, Shape, as_array, simplify
+from slabio.schema import Attrs, Schema
 
+THICKNESS = {"long_name": "layer thickness", "units": "m"}
 _FLOAT = np.dtype(np.float64)
+
+
+@dataclass(frozen=True)
+class TimeAxis:
+    """A time dimension, and the steps along it."""
+
+    dim: str
+    steps: tuple[range, ...]
+    """For each file in turn, the step numbers that it holds."""
+    is_forcing: bool = False
+
+    @property
+    def numbers(self) -> list[int]:
+        return [number for steps in self.steps for number in steps]
+
+
+def time_axes_of(fields: Sequence[RunField]) -> dict[str, TimeAxis]:
+    """Return each varying field's time axis. Outputs share ``time`` if it has all their steps."""
+    series = [field for field in fields if field.steps]
+    outputs = [field for field in series if not field.is_forcing]
+    listed = [field for field in outputs if field.entry] or outputs
+    shared = {steps for field in listed for steps in field.steps}
+    time = TimeAxis("time", tuple(sorted(shared, key=lambda steps: steps.start)))
+    others: dict[tuple[tuple[range, ...], bool], TimeAxis] = {}
+    time_axes = {}
+    for field in series:
+        key = field.steps, field.is_forcing
+        if not field.is_forcing and shared.issuperset(field.steps):
+            time_axes[field.name] = time
+            continue
+        if key not in others:
+            kind = "forcing" if field.is_forcing else "clm" if field.in_clm_files else field.name
+            taken = any(axis.dim == f"{kind}_time" for axis in others.values())
+            others[key] = TimeAxis(f"{field.name if taken else kind}_time", *key)
+        time_axes[field.name] = others[key]
+    return time_axes
+
+
+def time_coordinates(
+    axis: TimeAxis, times: Mapping[int, float], units: str | None
+) -> dict[str, Source]:
+    """Return the times and the step numbers; if `times` lacks a step, numbers serve as both."""
+    dim, numbers = axis.dim, axis.numbers
+    if axis.is_forcing:
+        return {dim: step_numbers(dim, numbers)}
+    coords = dict.fromkeys([dim, dim.removesuffix("time") + "step"], step_numbers(dim, numbers))
+    if all(number in times for number in numbers):
+        attrs = {"long_name": "simulation time", "axis": "T"}
+        if units is not None:
+            attrs |= {"standard_name": "time", "units": units, "calendar": "standard"}
+        coords[dim] = _along(dim, np.array([times[number] for number in numbers]), attrs)
+    return coords
+
+
+def check_time_units(units: Any, path: str) -> None:
+    import cftime
+
+    try:
+        if not isinstance(units, str) or not re.match(r"\w+ since \d", units):
+            raise ValueError("it has another form")
+        cftime.num2date(0, units, "standard")
+    except (ValueError, TypeError, OverflowError) as error:
+        raise ValueError(
+            f'{path}: time_units takes text such as "hours since 2020-10-01", not {units!r}: '
+            f"{error}"
+        ) from None
+
+
+def space_coordinates(metadata: Metadata) -> dict[str, Source]:
+    """Return the cell centres and faces; also ``dz``, if each layer has one thickness."""
+    coords: dict[str, Source] = {}
+    axes = zip("xyz", metadata.shape[::-1], metadata.origin, metadata.spacing, strict=True)
+    for axis, count, origin, spacing in axes:
+        nominal = "nominal " if axis == "z" and metadata.multipliers is None else ""
+        attrs = {"units": "m", "axis": axis.upper()} | ({"positive": "up"} if axis == "z" else {})
+        for dim, what, n in ((axis, "centres", count), (f"{axis}_face", "faces", count + 1)):
+            labels = {"long_name": f"{nominal}{axis} of cell {what}", **attrs}
+            schema = Schema((n,), _FLOAT, (dim,), labels)
+            coords[dim] = Positions(schema, origin, spacing, 0.5 if dim == axis else 0)
+    if metadata.multipliers is None:
+        return coords
+    if not metadata.multipliers:
+        schema = Schema(metadata.shape[:1], _FLOAT, ("z",), THICKNESS)
+        return coords | {"dz": Positions(schema, metadata.spacing[2], 0, 0)}
+    with np.errstate(all="ignore"):
+        dz = metadata.spacing[2] * np.array(metadata.multipliers)
+        faces = metadata.origin[2] + np.append(0, np.cumsum(dz))
+        for dim, values in (("z", faces[:-1] + dz / 2), ("z_face", faces)):
+            coords[dim] = _along(dim, values, coords[dim].schema.attrs)
+    return coords | {"dz": _along("z", dz, THICKNESS)}
+
+
+def _along(dim: str, values: Array, attrs: Attrs) -> Source:
+    return MemorySource(Schema(values.shape, values.dtype, (dim,), attrs), values)
 
 
 @dataclass(eq=False)
@@ -49,13 +142,13 @@ class Run(Survey):
     def of(cls, path: str, name: str | None, time_units: Any, masked: bool) -> Run:
         """Read a run's metadata and log, and find the files of the field `name`, or of all."""
         if time_units is not None:
-            axes.check_time_units(time_units, path)
+            check_time_units(time_units, path)
         metadata = read_metadata(path)
         recover_series(os.path.dirname(path))
         fields, warnings = Finder(path, metadata).fields()
         if not fields:
             raise FormatError(f"{path}: none of the run's files is in its folder")
-        time_axes = axes.time_axes_of(fields)
+        time_axes = time_axes_of(fields)
         written = {steps for field in fields if not field.is_forcing for steps in field.steps}
         mask = next((f.files.get(None) for f in fields if f.name == "mask" and masked), None)
         if wanted := [field for field in fields if field.name == name]:
@@ -117,7 +210,7 @@ class Run(Survey):
         coords = self._coordinates(variables)
         if self.metadata.multipliers is None and len(self.fields) > 1:
             if (factor := variables.get("dz_multiplier")) is not None:
-                schema = replace(factor.schema, attrs={**factor.schema.attrs, **axes.THICKNESS})
+                schema = replace(factor.schema, attrs={**factor.schema.attrs, **THICKNESS})
                 variables["dz"] = _Thickness(schema, factor, self.metadata.spacing[2])
             else:
                 warnings.append(
@@ -145,9 +238,9 @@ class Run(Survey):
 
     def _coordinates(self, variables: Mapping[str, Source]) -> dict[str, Source]:
         """Return the coordinates that the variables use, and list them in their schemas."""
-        known = axes.space_coordinates(self.metadata)
+        known = space_coordinates(self.metadata)
         for axis in {self.time_axes[name] for name in variables if name in self.time_axes}:
-            known |= axes.time_coordinates(axis, self.times, self.time_units)
+            known |= time_coordinates(axis, self.times, self.time_units)
         if clash := sorted(set(variables) & {*known, "dz"}):
             raise FormatError(f"{self.path}: the field {clash[0]!r} has the name of a coordinate")
         used: dict[str, Source] = {}
@@ -269,3 +362,55 @@ class _Thickness(Source):
 
     def grain(self) -> Grid:
         return self.multiplier.grain()
+
+
+@dataclass(eq=False)
+class Masked(Source):
+    """A field with its ``_FillValue`` wherever no active cell touches it.
+
+    ParFlow writes its marker into only some cells outside the domain. The others hold ordinary
+    numbers, such as a porosity of 1, and only the run's mask tells them from data.
+
+    A face touches the cells on its two sides, and a value on the surface all cells below it.
+    """
+
+    schema: Schema
+    field: Source
+    mask: Source
+    """The run's mask on (z, y, x), which is above 0 in active cells."""
+
+    def read(self, indices: Indices, out: Array) -> None:
+        self.field.read(indices, out)
+        if not {"z", "z_face"} & set(self.schema.dims):
+            self._mark(out, range(self.mask.schema.shape[0]), indices)
+            return
+        # One layer at a time, so that the mask takes little memory.
+        sides = [as_array(side).tolist() for side in self._cells(indices, -3)]
+        for place, touched in enumerate(zip(*sides, strict=True)):
+            self._mark(out[..., place, :, :], touched, indices)
+
+    def _mark(self, out: Array, layers: Iterable[int], indices: Indices) -> None:
+        """Mark the places on (y, x) at which no touching cell of these layers is active."""
+        active = np.zeros((len(indices[-2]), len(indices[-1])), bool)
+        for z, y, x in itertools.product(
+            layers, self._cells(indices, -2), self._cells(indices, -1)
+        ):
+            active |= read(self.mask, (range(z, z + 1), y, x))[0] > 0
+        if not active.all():
+            np.copyto(out, self.schema.attrs["_FillValue"], where=~active)
+
+    def _cells(self, indices: Indices, axis: int) -> list[Index]:
+        """Return the mask's cells along an axis: for faces, those below and those above."""
+        if not self.schema.dims[axis].endswith("_face"):
+            return [indices[axis]]
+        faces, last = as_array(indices[axis]), self.mask.schema.shape[axis] - 1
+        return [simplify(cells.clip(0, last)) for cells in (faces - 1, faces)]
+
+    def suits_tiles(self) -> bool:
+        return self.field.suits_tiles()
+
+    def file_lengths(self) -> dict[int, Shape]:
+        return self.field.file_lengths()
+
+    def grain(self) -> Grid:
+        return self.field.grain()

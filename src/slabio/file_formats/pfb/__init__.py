@@ -11,8 +11,7 @@ from slabio.engine.commit.staging import Stage
 from slabio.engine.storage.ranges import File
 from slabio.file_formats.base import Ability, Catalog, FileWriter, Plan
 from slabio.file_formats.pfb.reader import inspect
-from slabio.file_formats.pfb.series import SeriesWriter, files_of, is_series
-from slabio.file_formats.pfb.writer import PfbWriter
+from slabio.file_formats.pfb.writer import PfbWriter, SeriesWriter, files_of, is_series
 from slabio.file_formats.single import FileFormat
 
 

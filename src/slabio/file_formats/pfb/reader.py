@@ -1,25 +1,30 @@
-"""The catalog of one PFB or PFSB file."""
+"""The catalog of one PFB or PFSB file, and the sources of its values."""
 
 from __future__ import annotations
 
 import functools
+import math
 import os
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from slabio.engine.readcache.holding import Holding
 from slabio.engine.source import Source
 from slabio.engine.storage.files import FileRef
 from slabio.engine.storage.header_cache import LastInspection
-from slabio.engine.storage.ranges import File
+from slabio.engine.storage.ranges import File, RangeReader
 from slabio.engine.strided.layout import RawLayout
 from slabio.engine.strided.source import RawSource
 from slabio.errors import FormatError
 from slabio.file_formats.base import UNNAMED, Catalog
 from slabio.file_formats.pfb.headers import (
     SPARSE_RECORD,
+    SUBGRID_HEADER,
+    VALUE,
     Headers,
     Subgrid,
     check_coverage,
@@ -27,8 +32,7 @@ from slabio.file_formats.pfb.headers import (
     read_headers,
 )
 from slabio.file_formats.pfb.planes import CLM_PLANES, clm_variables, forcing_variable, step_numbers
-from slabio.file_formats.pfb.presumed import Presumed, unchecked_extents
-from slabio.geometry.index import Array, Indices, as_array
+from slabio.geometry.index import Array, Indices, are_ranges, as_array
 from slabio.schema import Schema
 
 DIMS = ("z", "y", "x")
@@ -36,6 +40,8 @@ _FLOAT = np.dtype(np.float64)
 _STEP = re.compile(r"\.(\d{5,18})(\.C)?\.pfs?b$", re.IGNORECASE)
 _FORCING = re.compile(r"(?:^|\.)(\w+)\.(\d{1,12})_to_(\d{1,12})\.pfb$", re.IGNORECASE)
 _RECORDS_AT_ONCE = 2**18
+_PLACE_BYTES = 24
+"""A subgrid's header starts with its corner and shape. The rest has no effect."""
 
 _last: LastInspection[tuple[Schema, RawLayout, Headers]] = LastInspection()
 
@@ -161,3 +167,51 @@ class _Sparse(Source):
             positions.append(np.searchsorted(cells, records[field]).clip(max=len(cells) - 1))
             keep &= cells[positions[-1]] == records[field]
         out[tuple(position[keep] for position in positions)] = records["value"][keep]
+
+
+def unchecked_extents(headers: Headers) -> list[tuple[int, int]]:
+    """Return the byte ranges that need not match when the next file is compared with this one."""
+    extents = [(s.offset, s.records * VALUE.itemsize) for s in headers.subgrids]
+    if sum(s.records for s in headers.subgrids) > math.prod(headers.shape):
+        return extents
+    return [(extents[0][0], sum(extents[-1]) - extents[0][0])]
+
+
+@dataclass(eq=False)
+class Presumed(RawSource):
+    """A file of a series that is presumed to have the subgrids of the file before.
+
+    A run on thousands of ranks scatters as many headers over each file, and one cell's series needs
+    only one of them. So a read checks the headers of its own subgrids, and all if one differs.
+
+    That is enough. If two files start alike and have the same size, their subgrids have as many
+    cells in all. If those of one do not overlap, then in an intact file neither do the other's. So
+    a header that lies where it is expected is the only one that describes its cells.
+    """
+
+    headers: Headers
+
+    def held(self, holding: Holding) -> Source:
+        return self  # The C routine for small reads would not check the headers.
+
+    def layout_for(self, reader: RangeReader, indices: Indices) -> RawLayout:
+        find = _touched_lately if are_ranges(indices) else _touched
+        if reader.holds(*find(self.layout, self.headers, indices)):
+            return self.layout
+        return layout_of(read_headers(reader, self.file.size), reader.path)
+
+
+def _touched(
+    layout: RawLayout, headers: Headers, indices: Indices
+) -> tuple[list[int], list[bytes]]:
+    """Where the headers of the subgrids with these cells are expected, and how they start."""
+    blocks = ([span.block for span in spans] for spans in layout.grid.project(indices))
+    numbers = np.searchsorted(headers.offsets, layout.offsets[np.ix_(*blocks)], "right") - 1
+    subgrids = [headers.subgrids[number] for number in np.unique(numbers).tolist()]
+    return [s.offset - SUBGRID_HEADER.size for s in subgrids], [
+        SUBGRID_HEADER.pack(*s.corner[::-1], *s.shape[::-1], 0, 0, 0)[:_PLACE_BYTES]
+        for s in subgrids
+    ]
+
+
+_touched_lately: Callable[..., tuple[list[int], list[bytes]]] = functools.lru_cache(8)(_touched)

@@ -1,17 +1,23 @@
-"""Reading variables tile by tile, with the tiles distributed over the ranks."""
+"""Scanning a variable's cells tile by tile on all ranks, and telling which are missing."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
+
+import numpy as np
 
 from slabio.cli.output import Progress
 from slabio.engine.source import TILE_BYTES, Source, read
+from slabio.file_formats.conventions import DEFAULT_FILLS
+from slabio.file_formats.grid_attributes import undeclared_markers
 from slabio.geometry.grid import Grid
 from slabio.geometry.index import Array, Box, cells_of, whole
 from slabio.parallel.comm import Steps
+from slabio.schema import Schema
+from slabio.views.cf import Packing
 
 T = TypeVar("T")
 
@@ -60,3 +66,23 @@ def _tiles(sources: Sequence[Source]) -> Grid:
     for other in sources[1:]:
         tiles = tiles.covering(other.grain().largest_block, _LARGEST_TILE // itemsize)
     return tiles.coarsened(max(TILE_BYTES // itemsize, 1))
+
+
+def markers_of(schema: Schema, further: Sequence[float]) -> tuple[Any, ...]:
+    """Return the values, besides NaN, that mark a missing cell in a decoded variable."""
+    packing = Packing.of(schema, "")
+    is_netcdf_float = schema.dtype in (np.float32, np.float64)
+    return (
+        *(packing.missing if packing else ()),
+        *([DEFAULT_FILLS["f4"]] if is_netcdf_float else ()),
+        *undeclared_markers(schema),
+        *further,
+    )
+
+
+def is_missing(values: Array, markers: Sequence[Any]) -> Array:
+    missing = np.asarray(values != values)
+    with np.errstate(over="ignore"):
+        for marker in markers:
+            missing |= values == marker
+    return missing

@@ -1,21 +1,45 @@
-"""Nodes and entries in an open HDF5 file, in versions 2 and 3 of GEMSEO's layout."""
+"""The HDF5 file of a cache, in versions 2 and 3 of GEMSEO's layout.
 
+An entry is the group ``/NODE/INDEX``, with the hash of its inputs and a dataset for each value.
+That makes about twenty tiny datasets, so this uses h5py's low-level calls, which cost a fraction of
+the high-level ones.
+
+The hash is the only difference between the versions. Version 2 hashes the bytes of each array as
+they are. Version 3 hashes a canonical form, in which equal values of different types are alike.
+Neither hashes the shape or the type, so an entry that has the right hash must still be compared.
+"""
+
+import codecs
 import errno
 import itertools
+import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import cache, lru_cache
 from typing import Any
 
 import h5py
 import numpy as np
 from h5py import h5a, h5d, h5g, h5l, h5o, h5p, h5s, h5t
+from numpy.typing import NDArray
+from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
-from slabio.cache import datasets
-from slabio.cache.hashing import hash_of
-from slabio.cache.links import SEPARATOR, new_links, plain_link
-from slabio.cache.records import Key, Record, dump_json, load_json
-from slabio.cache.values import Value
+from slabio.cache.values import (
+    ARRAY,
+    CSR,
+    DENSE_FORMS,
+    KINDS,
+    SCALAR_FORMS,
+    SPARSE_FORMS,
+    Key,
+    Record,
+    Value,
+    dump_json,
+    from_array,
+    from_csr,
+    load_json,
+)
 from slabio.errors import FormatError
 
 VERSIONS = (2, 3)
@@ -27,9 +51,81 @@ _INDEX = re.compile(r"[1-9][0-9]{0,17}")
 # several attributes, because each holds under 64 KiB.
 _NOTES = b"slabio.%d"
 _NOTE_BYTES = 60_000
-_HASH_OF_NOTHING = hash_of({}, NEW_VERSION)
 _ONE = h5s.create_simple((1,))
 _HASH_TEXT = h5t.py_create(np.dtype("S24"))
+_COMPACT_BYTES = 1024
+"""A dataset of up to this size is stored within its object header."""
+_TRUSTED_BYTES = 1 << 20
+"""A larger dataset is checked against its stored size before memory is allocated for it."""
+_memory_types: dict[bytes, tuple[np.dtype[Any], Any]] = {}
+
+Note = dict[str, Any]
+"""What an HDF5 dataset cannot express: a value's ``form``, and the ``dtype`` of a string."""
+_SEPARATOR = "!d$_$d!"
+"""What GEMSEO puts between the output and the input in the name of a Jacobian block."""
+_UNSAFE = re.compile(r"[/\0!\ud800-\udfff]|^\.$")
+
+
+def _plain_link(key: Key) -> str:
+    """Return the link that GEMSEO would use."""
+    return key if isinstance(key, str) else _SEPARATOR.join(key)
+
+
+def _new_links(keys: Iterable[Key], existing: Iterable[str] = ()) -> list[str]:
+    """Return a valid link for each key, different from the others and from the `existing` ones."""
+    taken = {link.partition("/")[0] for link in existing}
+    links = []
+    for key in keys:
+        link = _plain_link(key)
+        if _needs_escape(key, link):
+            link = _SEPARATOR.join(map(_escaped, [key] if isinstance(key, str) else key))
+        while not link or link in taken:
+            link += "_"
+        taken.add(link)
+        links.append(link)
+    return links
+
+
+def _needs_escape(key: Key, link: str) -> bool:
+    if isinstance(key, tuple) and tuple(link.split(_SEPARATOR)) != key:
+        return True
+    return _UNSAFE.search(link.replace("!", "_")) is not None
+
+
+def _escaped(name: str) -> str:
+    return _UNSAFE.sub(lambda match: f"%{ord(match[0]):02X}", name)
+
+
+def hash_of(inputs: Mapping[str, Value], version: int) -> int:
+    """Hash the inputs as this version of the file format does."""
+    if version == 2:
+        data = {name: value.data for name, value in inputs.items()}
+    else:
+        # GEMSEO 7 computes the hashes of an older file from its datasets, so it sees their links.
+        data = dict(zip(_new_links(inputs), map(_canonical, inputs.values()), strict=True))
+    digests = [_digest(name) + xxh3_64_hexdigest(data[name]) for name in sorted(data)]
+    # str.encode would import the codec, and a fork during that import hangs the child.
+    return xxh3_64_intdigest(codecs.utf_32_le_encode("".join(digests))[0])
+
+
+def _canonical(value: Value) -> bytes:
+    """Return the bytes that stand for a value in version 3."""
+    array = value.array().ravel()
+    if array.dtype.kind in "SU":
+        items = array.tolist()
+        if array.dtype.kind == "U":
+            # Going through the stored bytes changes only lone surrogates, as it does in GEMSEO.
+            items = [item.encode("utf-8", "surrogatepass") for item in items]
+        return str([item.decode("utf-8", "surrogateescape") for item in items]).encode()
+    is_complex = array.dtype.kind == "c" and array.imag.any()
+    with np.errstate(all="ignore"):
+        floats = (array.astype("c16") if is_complex else array.real.astype("f8")).view("f8")
+        floats[floats == 0] = 0  # This turns -0.0 into 0.0.
+    return floats.tobytes()
+
+
+def _digest(name: str) -> str:
+    return xxh3_64_hexdigest(name.encode("utf-8", "surrogatepass"))
 
 
 class StaleError(Exception):
@@ -171,7 +267,11 @@ def read_entry(
             )
         )
         # GEMSEO writes the hash first, so that is all it leaves when it fails or is killed.
-        if "inputs" in parts and not record.inputs and _read_hash(entry) != _HASH_OF_NOTHING:
+        if (
+            "inputs" in parts
+            and not record.inputs
+            and _read_hash(entry) != hash_of({}, NEW_VERSION)
+        ):
             raise ValueError("it has no inputs")
         return record
 
@@ -257,7 +357,7 @@ def _require_group(parent: Any, link: bytes) -> tuple[Any, bool]:
     """Open or create a group; return it, and whether it was created."""
     if parent.links.exists(link):
         return h5g.open(parent, link), False
-    return h5g.create(parent, link, lcpl=datasets.utf8_links(), gcpl=_ordered_group()), True
+    return h5g.create(parent, link, lcpl=_utf8_links(), gcpl=_ordered_group()), True
 
 
 def _ordered_group() -> Any:
@@ -280,7 +380,7 @@ def _read_hash(group: Any, index: int | None = None) -> int:
 
 
 def _write_hash(entry: Any, digest: int) -> None:
-    datasets.write_array(entry, b"hash", np.array([b"%d" % digest]))
+    _write_array(entry, b"hash", np.array([b"%d" % digest]))
 
 
 def _read_part(group: Any, paired: bool) -> dict[Any, Value]:
@@ -289,7 +389,7 @@ def _read_part(group: Any, paired: bool) -> dict[Any, Value]:
     values = {}
     for link, dataset in _datasets(group):
         note = notes.get(link, {})
-        values[_key(link, note, paired)] = datasets.read_value(dataset, note)
+        values[_key(link, note, paired)] = _read_value(dataset, note)
     return values
 
 
@@ -300,9 +400,9 @@ def _write_part(group: Any, created: bool, values: Mapping[Any, Value], paired: 
     present = {_key(link, notes.get(link, {}), paired) for link in links}
     missing = [key for key in values if key not in present]
     added = {}
-    for key, link in zip(missing, new_links(missing, links), strict=True):
-        note = datasets.write_value(group, link.encode(), values[key])
-        if link != plain_link(key):
+    for key, link in zip(missing, _new_links(missing, links), strict=True):
+        note = _write_value(group, link.encode(), values[key])
+        if link != _plain_link(key):
             note["name"] = key
         if note:
             added[link] = note
@@ -310,10 +410,10 @@ def _write_part(group: Any, created: bool, values: Mapping[Any, Value], paired: 
         _write_notes(group, notes | added)
 
 
-def _key(link: str, note: datasets.Note, paired: bool) -> Key:
+def _key(link: str, note: Note, paired: bool) -> Key:
     if not paired:
         return str(note.get("name", link))
-    output, name = note.get("name", link.split(SEPARATOR, 1))
+    output, name = note.get("name", link.split(_SEPARATOR, 1))
     return str(output), str(name)
 
 
@@ -333,7 +433,7 @@ def _note_names(group: Any) -> list[bytes]:
     return list(itertools.takewhile(lambda name: h5a.exists(group, name), names))
 
 
-def _read_notes(group: Any) -> dict[str, datasets.Note]:
+def _read_notes(group: Any) -> dict[str, Note]:
     text = b""
     for name in _note_names(group):
         attribute = h5a.open(group, name)
@@ -343,7 +443,7 @@ def _read_notes(group: Any) -> dict[str, datasets.Note]:
     return load_json(text) if text else {}
 
 
-def _write_notes(group: Any, notes: dict[str, datasets.Note]) -> None:
+def _write_notes(group: Any, notes: dict[str, Note]) -> None:
     for name in _note_names(group):
         h5a.delete(group, name)
     text = dump_json(notes)
@@ -351,3 +451,130 @@ def _write_notes(group: Any, notes: dict[str, datasets.Note]) -> None:
         piece = np.array([text[start : start + _NOTE_BYTES]])
         stored = h5t.py_create(piece.dtype)
         h5a.create(group, _NOTES % number, stored, _ONE).write(piece, stored)
+
+
+def _write_value(group: Any, link: bytes, value: Value) -> Note:
+    """Create a dataset in a low-level group, and return the note that reading it back needs."""
+    if value.form in SPARSE_FORMS:
+        nonzeros, indices, indptr = value.csr()
+        dataset = h5py.Dataset(_write_array(group, link, nonzeros, large_attributes=True))
+        dataset.attrs.update(indices=indices, indptr=indptr, shape=value.shape, sparse=True)
+        return {} if value.form == CSR else {"form": value.form}
+    note = {} if value.form == ARRAY else {"form": value.form}
+    array = value.array()
+    if array.dtype.kind in "SU":
+        if array.dtype.kind == "U":
+            array = _encode_text(array)
+        if value.dtype != f"<U{array.itemsize}":
+            note["dtype"] = value.dtype
+    _write_array(group, link, array)
+    return note
+
+
+def _read_value(dataset: Any, note: Note) -> Value:
+    """Read a low-level dataset, or raise `ValueError` if it is no value."""
+    array = _read_array(dataset)
+    if h5a.exists(dataset, b"sparse") and (attrs := h5py.Dataset(dataset).attrs)["sparse"]:
+        form = note.get("form", CSR)
+        if form not in SPARSE_FORMS:
+            raise ValueError(f"{form!r} is no kind of sparse matrix")
+        indices, indptr, shape = (
+            np.asarray(attrs[name]).astype(np.int64, casting="same_kind")
+            for name in ("indices", "indptr", "shape")
+        )
+        return from_csr(array, indices, indptr, tuple(shape.tolist()), form)
+    form = note.get("form", ARRAY if array.ndim else "0-d")
+    if form not in DENSE_FORMS or (form in SCALAR_FORMS and array.size != 1):
+        raise ValueError(f"an array of shape {array.shape} is marked as {form!r}")
+    if array.dtype.kind == "S":
+        array = _decode_text(array, note.get("dtype"))
+    return from_array(array, form)
+
+
+def _write_array(
+    group: Any, link: bytes, array: NDArray[Any], *, large_attributes: bool = False
+) -> Any:
+    stored, space = _file_type(array.dtype.str, bool(array.dtype.metadata)), _space(array.shape)
+    properties = _properties(0 < array.nbytes <= _COMPACT_BYTES, large_attributes)
+    names = None if link.isascii() else _utf8_links()
+    dataset = h5d.create(group, link, stored, space, dcpl=properties, lcpl=names)
+    dataset.write(h5s.ALL, h5s.ALL, array, stored)
+    return dataset
+
+
+def _read_array(dataset: Any) -> NDArray[Any]:
+    dtype, memory_type = _memory_type(dataset.get_type())
+    shape = dataset.get_space().get_simple_extent_dims()
+    if shape is None:
+        raise ValueError("a dataset has no shape")
+    nbytes = math.prod(shape) * dtype.itemsize
+    if nbytes > _TRUSTED_BYTES:
+        # No filter in common use shrinks data more than zstd's 32,768 times.
+        ratio = 1 << 15 if dataset.get_create_plist().get_nfilters() else 1
+        stored = min(dataset.get_storage_size(), h5py.h5i.get_file_id(dataset).get_filesize())
+        if nbytes > stored * ratio:
+            raise ValueError(f"a dataset of shape {shape} has only {stored} bytes")
+    array = np.zeros(shape, dtype)
+    dataset.read(h5s.ALL, h5s.ALL, array, memory_type)
+    return array
+
+
+def _utf8_links() -> Any:
+    """Return the link creation properties for names in UTF-8."""
+    properties = h5p.create(h5p.LINK_CREATE)
+    properties.set_char_encoding(h5t.CSET_UTF8)
+    return properties
+
+
+def _encode_text(array: NDArray[Any]) -> NDArray[Any]:
+    # GEMSEO takes the width of the text type from that of the bytes, and hashes by it.
+    width = array.itemsize // 4
+    items = [text.encode("utf-8", "surrogatepass") for text in array.ravel().tolist()]
+    if all(item.isascii() for item in items):
+        dtype = np.dtype(f"S{width}")
+    else:
+        dtype = h5py.string_dtype("utf-8", max(width, *map(len, items)))
+    return np.array(items, dtype).reshape(array.shape)
+
+
+def _decode_text(array: NDArray[Any], noted: str | None) -> NDArray[Any]:
+    dtype = np.dtype(noted or f"<U{array.itemsize}")
+    if dtype.kind == "S":
+        return array
+    if dtype.kind != "U" or dtype.itemsize > 4 * array.itemsize:
+        raise ValueError(f"text of {array.itemsize} bytes is marked as {dtype}")
+    items = [item.decode("utf-8", "surrogatepass") for item in array.ravel().tolist()]
+    return np.array(items, dtype).reshape(array.shape)
+
+
+def _memory_type(stored: Any) -> tuple[np.dtype[Any], Any]:
+    key = stored.encode()
+    if key not in _memory_types:
+        dtype = stored.dtype
+        if dtype.kind not in KINDS:
+            raise ValueError(f"a dataset has the type {dtype}, which a cache does not use")
+        _memory_types[key] = dtype, h5t.py_create(dtype)
+    return _memory_types[key]
+
+
+@lru_cache(maxsize=64)
+def _file_type(code: str, utf8: bool) -> Any:
+    dtype = np.dtype(code)
+    return h5t.py_create(h5py.string_dtype("utf-8", dtype.itemsize) if utf8 else dtype)
+
+
+@lru_cache(maxsize=64)
+def _space(shape: tuple[int, ...]) -> Any:
+    return h5s.create_simple(shape)
+
+
+@cache
+def _properties(compact: bool, large_attributes: bool) -> Any:
+    properties = h5p.create(h5p.DATASET_CREATE)
+    properties.set_obj_track_times(False)
+    if compact:
+        properties.set_layout(h5d.COMPACT)
+    if large_attributes:
+        # Tracking the order selects the attribute storage that has no 64 KiB limit.
+        properties.set_attr_creation_order(h5p.CRT_ORDER_TRACKED)
+    return properties

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from slabio.engine.commit.staging import Stage
+from slabio.engine.commit.transaction import Stage
 from tests.faults.scenes import Scene
 from tests.support import SOAK, from_all, on_root
 

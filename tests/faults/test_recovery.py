@@ -14,7 +14,7 @@ import pytest
 
 import slabio
 from slabio.engine.commit import renames
-from slabio.engine.commit.staging import Stage
+from slabio.engine.commit.transaction import Stage
 from slabio.engine.native import kernels
 from slabio.engine.storage import files, output
 from tests.faults.children import Child

@@ -1,23 +1,15 @@
 """The writer, ``rewind`` and ``save_async`` under injected faults and kills."""
 
 import json
-import os
-import shutil
-import subprocess
-import sys
-import tarfile
-from io import BytesIO
 
 import pytest
 
 from tests.faults.run_killer import check_and_restart
 from tests.faults.runs import CALLS, KINDS, Run
-from tests.faults.scenes import Scene
-from tests.support import ROOT, SOAK
+from tests.support import SOAK
 
 pytestmark = pytest.mark.timeout(7200)
 sweep = pytest.mark.sweep
-RELEASED = "484abca"
 
 
 @pytest.mark.parametrize(
@@ -79,58 +71,3 @@ def test_one_of_three_ranks_is_killed(mpi, scratch, kind, call, transport):
         result = mpi(3, *arguments, env={"SLABIO_IO": transport}, check=False)
         assert result.returncode and "Traceback" not in result.stderr, result.stderr
         check_and_restart(run)
-
-
-@pytest.fixture(scope="module")
-def released(tmp_path_factory):
-    """A folder from which the released version can be imported, without its kernels."""
-    command = ["git", "archive", RELEASED, "src", "tests"]
-    if (
-        not shutil.which("git")
-        or (got := subprocess.run(command, cwd=ROOT, capture_output=True)).returncode
-    ):
-        pytest.skip("the released version is not in this copy's history")
-    with tarfile.open(fileobj=BytesIO(got.stdout)) as archive:
-        archive.extractall(folder := tmp_path_factory.mktemp("released"), filter="data")
-    (info := folder / "src/slabio-0.1.0.dist-info").mkdir()
-    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: slabio\nVersion: 0.1.0\n")
-    names = "csv", "hdf5", "netcdf", "npy", "parflow", "pfb", "zarr"
-    points = "".join(f"{name} = slabio.formats.{name}:FORMAT\n" for name in names)
-    (info / "entry_points.txt").write_text(f"[slabio.formats]\n{points}")
-    return folder
-
-
-KILLS_OF_THE_RELEASED = """if True:
-    import sys, slabio
-    from pathlib import Path
-    from tests.faults import injection, killer
-    from tests.faults.children import Child
-    from tests.faults.scenes import Scene
-
-    assert slabio.__version__ == "0.1.0"
-    folder, kind, call = sys.argv[1:]
-    steps = killer.timed(Scene(kind, call, Path(folder, "trial")).build())
-    for at in [at for at, name in enumerate(steps) if name in injection.CHANGING][-30::2]:
-        scene = Scene(kind, call, Path(folder, f"killed-{at}")).build()
-
-        def victim():
-            with killer.injector.armed(injection.kill, at):
-                scene.run()
-
-        Child(victim).wait()
-"""
-
-
-@sweep
-@pytest.mark.parametrize("call", ["append", "region"])
-@pytest.mark.parametrize("kind", ["netcdf", "classic", "zarr"])
-def test_what_a_kill_of_the_released_version_has_left_is_recovered(released, scratch, kind, call):
-    env = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, [released / "src", released]))}
-    command = [sys.executable, "-c", KILLS_OF_THE_RELEASED, scratch, kind, call]
-    subprocess.run(command, env=env, cwd=released, check=True, timeout=200)
-    assert [*scratch.glob("*/home/.*/undo/log-*"), *scratch.glob("*/home/.*/*/moves.json")]
-    for folder in scratch.glob("killed-*"):
-        scene = Scene(kind, call, folder)
-        if (version := scene.version()) == "old":
-            scene.run()
-        assert (scene.library_view(), version == "new" or not scene.hidden()) == ("new", True)

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import slabio
-from slabio.engine.commit import staging
+from slabio.engine.commit import transaction
 from tests.support import on_root
 from tests.verbs import viewer
 
@@ -62,7 +62,7 @@ def appender(path, how, **options):
 
 @pytest.mark.parametrize("how", ["Writer", "save"])
 def test_an_idle_viewer_keeps_what_it_opened_and_costs_one_copy(tmp_path, monkeypatch, how):
-    monkeypatch.setattr(staging, "_LEAST_WAIT_FOR_READERS", 0.05)
+    monkeypatch.setattr(transaction, "_LEAST_WAIT_FOR_READERS", 0.05)
     with appender(path := tmp_path / "a.nc", how, chunks={"time": 4}) as append:
         inodes = [append() and path.stat().st_ino for _ in range(3)]
         with viewing(path, "idle xarray"):
@@ -78,7 +78,7 @@ def test_a_viewer_of_what_several_ranks_write(folder, monkeypatch, library, how)
     def start_viewer():
         viewers.enter_context(viewing(path, library))
 
-    monkeypatch.setattr(staging, "_LEAST_WAIT_FOR_READERS", 0.05)
+    monkeypatch.setattr(transaction, "_LEAST_WAIT_FOR_READERS", 0.05)
     path = folder / "a.nc"
     with ExitStack() as viewers, ExitStack() as writers:
         out = writers.enter_context(slabio.Writer(path, flush_every=1)) if how == "Writer" else None

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import numpy as np
 
+from slabio import activity
 from slabio.geometry.index import Array, Shape
 from slabio.geometry.partition import Partition
 from slabio.parallel import interrupts
@@ -211,6 +212,18 @@ def _raise(error: BaseException) -> NoReturn:
 def steps_of(comm: Comm) -> Steps:
     """The collective steps of `comm`. The first use is itself collective."""
     return comm._steps
+
+
+@contextmanager
+def collective_call(name: str, path: Any, comm: Comm) -> Iterator[Steps]:
+    """Yield the steps of a call that is logged, and that all ranks leave alike.
+
+    The first use of a communicator already waits for every rank, so it belongs to the call.
+    """
+    with activity.call(name, path, comm):
+        steps = steps_of(comm)
+        with steps.together():
+            yield steps
 
 
 _ALONE = Steps()

@@ -9,7 +9,7 @@ import numpy as np
 
 from slabio.engine.commit import lineage
 from slabio.engine.commit.recovery import recover
-from slabio.engine.commit.staging import Stage
+from slabio.engine.commit.transaction import Stage
 from slabio.engine.source import Source, read
 from slabio.file_formats.base import Catalog, Change, Format, Plan
 from slabio.geometry.index import whole

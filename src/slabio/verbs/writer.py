@@ -12,7 +12,7 @@ from typing import Any, Self
 
 from slabio import activity
 from slabio.construct import with_distarrays
-from slabio.engine.storage.probing import is_folder
+from slabio.engine.storage.files import is_folder
 from slabio.file_formats import registry
 from slabio.labels import step_coordinate
 from slabio.loading.catalogs import warn

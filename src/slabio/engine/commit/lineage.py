@@ -15,28 +15,17 @@ import os
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from typing import NamedTuple
+
+from slabio.engine.storage.files import FileVersion
 
 _NAME = "user.slabio.appends"
 _OPEN = "open"
-
-
-class Stamp(NamedTuple):
-    """A file at the time when its metadata was read."""
-
-    inode: int
-    size: int
-    modified: int
-
-    @classmethod
-    def of(cls, path: str) -> Stamp:
-        status = os.stat(path)
-        return cls(status.st_ino, status.st_size, status.st_mtime_ns)
+Stamp = FileVersion
 
 
 def begin(path: str) -> None:
     """Before an append writes. It continues the last appends if nothing has happened since."""
-    modified, mark = Stamp.of(path).modified, _read(path)
+    modified, mark = FileVersion.of(path).modified, _read(path)
     since = mark[0] if mark and mark[1] == str(modified) else modified
     _write(path, min(since, modified), _OPEN)
 
@@ -45,10 +34,10 @@ def end(path: str) -> None:
     """After an append, whether it was committed or taken back."""
     with suppress(OSError):
         if mark := _read(path):
-            _write(path, mark[0], Stamp.of(path).modified)
+            _write(path, mark[0], FileVersion.of(path).modified)
 
 
-def seal(path: str) -> Stamp | None:
+def seal(path: str) -> FileVersion | None:
     """Give a file a stamp that any later write changes. None if the file system cannot keep it.
 
     Modification times advance in ticks of milliseconds, so two writes may get the same one. The
@@ -58,7 +47,7 @@ def seal(path: str) -> Stamp | None:
         status = os.stat(path)
         modified = status.st_mtime_ns + 1 + os.urandom(1)[0]
         os.utime(path, ns=(status.st_atime_ns, modified))
-        if (stamp := Stamp.of(path)).modified == modified:
+        if (stamp := FileVersion.of(path)).modified == modified:
             return stamp
     return None
 
@@ -72,15 +61,17 @@ def hand_on(path: str, copy: str) -> None:
 def cut(path: str) -> None:
     """Before cells that the file has are changed or dropped."""
     if _read(path):
-        _write(path, Stamp.of(path).modified + 1, 0)
+        _write(path, FileVersion.of(path).modified + 1, 0)
 
 
-def was_only_appended_to(path: str, known: Stamp, is_written: Callable[[], bool]) -> bool | None:
+def was_only_appended_to(
+    path: str, known: FileVersion, is_written: Callable[[], bool]
+) -> bool | None:
     """Whether only appends have changed the file since `known`. None if there is no telling.
 
     `is_written` tells whether a slabio writer has the file.
     """
-    now, mark = Stamp.of(path), _read(path)
+    now, mark = FileVersion.of(path), _read(path)
     if mark is None:
         return (is_written() or None) if now.inode == known.inode else False
     since, until = mark

@@ -18,11 +18,18 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import TypeVar
 
-from slabio.engine.commit import renames, viewers
+from slabio.engine.commit import locks, renames
 from slabio.engine.commit.locks import LockFile, patience, remove, retry
 from slabio.engine.storage import undo
-from slabio.engine.storage.files import only_grows
-from slabio.engine.storage.probing import exists, followed, is_file, is_folder, status
+from slabio.engine.storage.files import (
+    FileVersion,
+    exists,
+    followed,
+    is_file,
+    is_folder,
+    only_grows,
+    status,
+)
 from slabio.errors import FileChangedError, FormatError
 from slabio.parallel import interrupts
 
@@ -61,7 +68,7 @@ class HiddenFolder:
             )
         if not self._lock.held:
             return
-        remove(os.path.join(self.folder, viewers.WAITING))
+        remove(os.path.join(self.folder, locks.WAITING))
         if is_folder(self.undo):
             self.roll_back()
         for path in self._work_folders():
@@ -203,7 +210,7 @@ def recover(path: str | os.PathLike[str]) -> None:
 def _recover(journal: HiddenFolder) -> None:
     if not exists(journal.folder):
         return
-    retry(lambda: not viewers.is_commit_waiting(journal.folder), _STAND_BACK)
+    retry(lambda: not locks.is_commit_waiting(journal.folder), _STAND_BACK)
     if not journal.is_unfinished():
         return
     try:
@@ -230,7 +237,7 @@ def settled(path: str, look: Callable[[], T]) -> T:
         _recover(journal)
         with ExitStack() as exits:
             if (looks > 1 or journal.is_written()) and is_file(path):
-                exits.enter_context(viewers.commits_held_off(path, journal.is_appended_to))
+                exits.enter_context(locks.commits_held_off(path, journal.is_appended_to))
             before = status(path, follow=True)
             try:
                 found = look()
@@ -250,7 +257,7 @@ def _is_unchanged(path: str, before: os.stat_result | None) -> bool:
     now = status(path, follow=True)
     if before is None or now is None:
         return before is now
-    is_same = (now.st_size, now.st_mtime_ns) == (before.st_size, before.st_mtime_ns)
+    is_same = FileVersion.of(now) == FileVersion.of(before)
     return os.path.samestat(now, before) and (is_same or only_grows.get()(now))
 
 

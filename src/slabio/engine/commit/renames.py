@@ -16,7 +16,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from slabio import activity
-from slabio.engine.storage.probing import exists, is_folder, status
+from slabio.engine.storage.files import exists, is_folder, status
 from slabio.engine.storage.syncing import sync_path, sync_paths
 from slabio.errors import FormatError
 

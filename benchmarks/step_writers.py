@@ -72,7 +72,7 @@ def with_slabio(run, **options):
 
     layout, every = _layout(run), 1 if run.sync == "every step" else None
     options |= {"durable": run.sync != "never", "flush_every": every}
-    with slabio.Writer(run.path, "time", **options) as out:
+    with slabio.Writer(run.path, "time", mode="w", **options) as out:
         for step in run.advance():
             out.write({name: layout.wrap(v) for name, v in run.fields.items()}, at=float(step))
 

@@ -104,7 +104,7 @@ def blocking_row(folder, call):
     import slabio
 
     run, blocked, copying = Run(folder / "background.nc", 1024, 12), [], []
-    with slabio.Writer(run.path, background=True, durable=False) as out:
+    with slabio.Writer(run.path, mode="w", background=True, durable=False) as out:
         for step in run.advance():
             start = time.perf_counter()
             if call == "save_async":
@@ -126,7 +126,9 @@ def growth_row(folder, suffix):
     import slabio
 
     run, seconds = Run(folder / f"long{suffix}", 32, 10_010), []
-    with slabio.Writer(run.path, compression="none", durable=False, flush_every=100) as out:
+    with slabio.Writer(
+        run.path, mode="w", compression="none", durable=False, flush_every=100
+    ) as out:
         for step in run.advance():
             start = time.perf_counter()
             out.write(run.fields, at=step)

@@ -112,7 +112,7 @@ def small_calls(folder):
 
 
 def write_steps(step, path, count=100, compression="none"):
-    with slabio.Writer(path, "time", compression=compression, durable=False) as out:
+    with slabio.Writer(path, "time", mode="w", compression=compression, durable=False) as out:
         for number in range(count):
             out.write(step, at=number)
     remove(path)

@@ -41,7 +41,7 @@ def climatology(variable, period, memory):
 def make_sample(path, years=20):
     """Monthly temperatures with a seasonal cycle and a trend, written a step at a time."""
     lat = np.linspace(-89, 89, 90)[:, None] + np.zeros(180)
-    with slabio.Writer(path, "time", dtype="f4") as out:
+    with slabio.Writer(path, "time", mode="w", dtype="f4") as out:
         for month in range(12 * years):
             field = 300 - 0.5 * abs(lat) - lat / 6 * np.cos(month * np.pi / 6) + month / 600
             tas = slabio.distribute(field, dims=("lat", "lon"), attrs={"units": "K"})
@@ -62,7 +62,7 @@ def main():
 
     variable = slabio.open(arguments.path or path, arguments.name, dtype="f4")[arguments.name]
     mean = climatology(variable, arguments.period, arguments.memory)
-    with slabio.Writer(arguments.output, variable.dims[0], compression="gzip") as out:
+    with slabio.Writer(arguments.output, variable.dims[0], mode="w", compression="gzip") as out:
         for block, places in seasons(variable.stream(0, memory=arguments.memory), arguments.period):
             for step, place in zip(block.local, places, strict=True):
                 step -= mean[place]

@@ -164,6 +164,8 @@ class Plan:
     """The dimensions that the call itself makes unlimited, with ``append=`` or ``unlimited=``."""
     stepping: Mapping[str, int] = field(default_factory=dict)
     """The variables that may get further steps after these, each with the axis of its steps."""
+    mode: str | None = "w"
+    """The caller's ``mode=``, which tells a series of files what to do with the old series."""
     first_step: int | None = None
     """For a series of files: the number of the first, if no coordinate numbers them."""
 

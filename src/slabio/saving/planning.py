@@ -86,6 +86,7 @@ def make_plan(
         labels,
         own,
         growing,
+        mode=settings.mode,
     ), jobs
 
 

@@ -83,6 +83,8 @@ class Settings:
     losses: Losses | None = None
     replaces: bool = False
     """Whether an append starts the file afresh, as the first one of a `Writer` may."""
+    rewound: int | None = None
+    """How many steps a pending rewind will keep. An append may repeat the times of the rest."""
     first_step: int | None = None
     """For an append to a series of files: the next number, if the data has none of its own."""
 
@@ -214,7 +216,9 @@ class Settings:
             "hold attrs=": (has_attrs, Ability.LABELS),
             "hold a fill_value=": (self.fill_value is not None, Ability.LABELS),
             'take further variables with mode="a"': (
-                self.mode == "a" and self.region is None,
+                self.mode == "a"
+                and self.region is None
+                and format.numbered_files(self.path) is None,
                 Ability.LABELS,
             ),
             "be chunked": (self.chunks is not None, Ability.CHUNKS),

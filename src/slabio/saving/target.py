@@ -66,7 +66,7 @@ class Target:
         self._settings, self._mpiio, self._hosts, self._ranks = settings, mpiio, hosts, ranks
         self.writer: FileWriter | None = None
         self._stage: Transaction | None = None
-        self._is_new = False
+        self._is_new, self._process = False, os.getpid()
         self._seal: FileVersion | None = None
 
     @interrupts.held()
@@ -180,7 +180,7 @@ class Target:
             if writer is not None:
                 writer.close()
         finally:
-            if stage is not None:
+            if stage is not None and os.getpid() == self._process:  # A forked child leaves it be.
                 stage.close()
 
     def _enter(self, settings: Settings) -> Transaction:

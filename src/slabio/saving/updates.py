@@ -200,7 +200,8 @@ def plan_append(
         job = jobs[index]
         if not isinstance(given := contents.items[job.item].data, Source):
             continue
-        old, new = read(existing.variables[index]), job.conversion(read(given)).ravel()
+        old = read(existing.variables[index])[: settings.rewound]
+        new = job.conversion(read(given)).ravel()
         target, order = _places_of_times(old, new, settings, f"{path}: {index}")
         jobs[index] = _with_known_times(job, old, new[order][target >= len(old)], path, index)
         for name in timed if len(old) + len(new) > target.max(initial=-1) + 1 else ():

@@ -12,7 +12,7 @@ from slabio.engine.storage.probing import is_file
 from slabio.file_formats import registry
 from slabio.file_formats.base import Ability, Format
 from slabio.loading.catalogs import agree_on, open_catalog
-from slabio.loading.paths import PathLike, Sources, expand
+from slabio.loading.paths import PathLike, Sources
 from slabio.loading.request import Concat, Decoding, Request, is_file_order
 from slabio.parallel.calls import collective_call
 from slabio.parallel.launch import as_comm
@@ -97,16 +97,14 @@ def convert(
         source = steps.agree(partial(_listed, source))
         # A cast while reading would come before a variable's own dtype, and outside max_error.
         casts_late = settings.variables or settings.rounding or settings.pack
-        make = partial(
-            Request.of,
-            source,
-            name,
-            None if casts_late else dtype,
-            _decoding(decode, dtype, writer),
-            concat,
-            stack,
-            source_format,
-        )
+
+        def make(options: Mapping[str, Any]) -> Request:
+            cast, decoding = None if casts_late else dtype, _decoding(decode, dtype, writer)
+            request = Request.of(
+                source, name, cast, decoding, concat, stack, source_format, options
+            )
+            return replace(request, target=settings.path)
+
         access = {k: v for k, v in (options | dict(source_options or {})).items() if k == _STORAGE}
         source_kind = steps.from_root(lambda: _format_of(make(access)).name)
         reader = registry.by_name(source_kind).read_options | {_STORAGE}
@@ -177,7 +175,7 @@ def _check_apart(request: Request, target: str) -> None:
     """Raise `ValueError` if the target of an update is one of the files being read."""
     if registry.is_url(target) or not is_file(target):
         return
-    paths = expand(request.source, request.format, None, request.storage_options)
+    paths = replace(request, order=None).paths()
     for path in [paths] if isinstance(paths, str) else paths:
         if not registry.is_url(path) and os.path.samefile(path, target):
             raise ValueError(
@@ -187,7 +185,7 @@ def _check_apart(request: Request, target: str) -> None:
 
 
 def _format_of(request: Request) -> Format:
-    paths = expand(request.source, request.format, None, request.storage_options)
+    paths = replace(request, order=None).paths()
     return request.format_of(paths if isinstance(paths, str) else paths[0])
 
 

@@ -18,7 +18,7 @@ from parflow.tools.io import read_pfb
 
 import slabio
 from slabio import xarray_backend
-from slabio.views.indexer import Indexer
+from slabio.dataset.indexer import Indexer
 from tests import support
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*[Cc]onsolidated metadata")

@@ -29,7 +29,7 @@ from slabio.loading.request import Decoding, Request, find_variable
 from slabio.parallel.comm import Steps
 from slabio.schema import Schema, group_of, leaf_of
 from slabio.views.cast import cast
-from slabio.views.indexer import Indexer
+from slabio.dataset.indexer import Indexer
 
 __all__ = ["SlabioBackend"]
 

@@ -23,7 +23,7 @@ from slabio.parallel.calls import collective_call
 from slabio.parallel.comm import Comm, steps_of
 from slabio.parallel.launch import as_comm
 from slabio.schema import own_copy
-from slabio.views.indexer import Indexer
+from slabio.dataset.indexer import Indexer
 from slabio.views.labelled import Labelled
 
 __all__ = ["Dataset", "Variable", "open"]

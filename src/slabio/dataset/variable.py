@@ -23,7 +23,7 @@ from slabio.parallel.comm import Comm, steps_of
 from slabio.schema import Coordinate, own_copy
 from slabio.views.cast import cast
 from slabio.views.cf import decoded
-from slabio.views.indexer import Indexer
+from slabio.dataset.indexer import Indexer
 from slabio.views.labelled import Labelled
 
 if TYPE_CHECKING:

@@ -149,7 +149,8 @@ def test_steps_regions_and_labels(folder, comm):
     for time in (0.0, 0.5):
         field = layout.wrap(block * time, name="h", attrs={"units": "m"}, coords={"time": time})
         slabio.save(field, path, append="time")
-    slabio.save(layout.wrap(block), path, "h", region=(0, ALL, slice(None, None, -1)))
+    unlabelled = slabio.Layout(whole.shape, {"x": mine}, dims=("y", "x"), halo=1)
+    slabio.save(unlabelled.wrap(block), path, "h", region=(0, ALL, slice(None, None, -1)))
 
     def check():
         with netCDF4.Dataset(path) as file:

@@ -18,23 +18,22 @@ import numpy as np
 
 from slabio import activity
 from slabio.array import DistArray, Split
+from slabio.cf.casts import Cast, parse_dtype
 from slabio.construct import joined_coordinates
+from slabio.dataset.indexer import as_result
 from slabio.engine.collective.reading import read_slab
 from slabio.engine.source import Source, allocate
-from slabio.errors import naming
 from slabio.geometry.index import Array, Box, Key, Shape, lengths
 from slabio.geometry.partition import Partition, parse_split
 from slabio.geometry.parts import Part, check_cover, parse_cells, parse_halo, parse_periodic
-from slabio.labels import Labels, as_numpy, make_labels
-from slabio.loading.catalogs import agree_on
-from slabio.loading.latest import read_latest
+from slabio.labels import Labels, as_block, gives_range, make_labels
+from slabio.loading.catalogs import agree_on, read_latest
 from slabio.loading.paths import Sources
 from slabio.loading.request import Concat, Request
 from slabio.parallel.comm import Comm, steps_of
 from slabio.parallel.launch import comm_of_parts
 from slabio.parallel.rearrangement import Rearrangement
 from slabio.schema import Coordinate
-from slabio.views.cast import Cast, parse_dtype
 from slabio.views.labelled import Labelled
 
 
@@ -213,6 +212,7 @@ class Layout:
             As in `slabio.load`. What is selected must have the layout's shape.
         out
             A NumPy array of `local_shape` to read into and return. Values are cast to its type.
+            Integers with missing cells are returned as a masked view of it.
         fill
             The value of ghost cells beyond an edge that does not wrap. In `out` they are kept.
 
@@ -236,7 +236,7 @@ class Layout:
                 self._own.to_block(steps, slab, block[self._interior])
             if self._ghosts is not None:
                 self._ghosts.to_block(steps, slab, block)
-            return block if out is None else out
+            return as_result(block if out is None else out, stored.schema)
 
         with activity.call("Layout.load", source, steps), steps.together():
             request = agree_on(steps, make, select=select, layout=self.shape)
@@ -256,10 +256,7 @@ class Layout:
 
     def _locate(self, choose: Callable[[], Labelled], path: str) -> Source:
         """Select the variable, check it against the layout, and look up its chunks."""
-        try:
-            variable = choose()
-        except (IndexError, KeyError, ValueError) as error:
-            raise naming(path, error) from None
+        variable = choose()
         schema = variable.source.schema
         is_transposed = any(
             a != b and a in self.dims for a, b in zip(schema.dims, self.dims, strict=False)
@@ -323,7 +320,11 @@ class Layout:
             values, labels = steps.agree(partial(self._checked, block, name, attrs, coords))
             code = zlib.crc32(str(values.dtype).encode())
             highest = steps.most(lambda: code)
-            self._own.to_slab(steps, values, slab := steps.agree(allocate_slab))
+            self._own.to_slab(steps, np.asarray(values), slab := steps.agree(allocate_slab))
+            if values.dtype.kind in "iu" and steps.most(lambda: int(np.ma.is_masked(values))):
+                mask = steps.agree(partial(allocate, self._slab_shape, np.dtype(bool)))
+                self._own.to_slab(steps, np.ma.getmaskarray(values), mask)
+                slab = np.ma.MaskedArray(slab, mask) if mask.any() else slab
         return DistArray(slab, self._partition, labels, self._comm)
 
     def _checked(self, block: Any, name: Any, attrs: Any, coords: Any) -> tuple[Array, Labels]:
@@ -332,7 +333,7 @@ class Layout:
         Return the block without ghost cells, and its labels.
         """
         is_plain = type(block) is np.ndarray and block.dtype.kind in "biufc"
-        values = block if is_plain and block.dtype.isnative else as_numpy(block)
+        values = block if is_plain and block.dtype.isnative else as_block(block)
         if values.shape == self._local_shape:
             values = values[self._interior]
         elif values.shape != self._own_shape:
@@ -343,7 +344,8 @@ class Layout:
         found = dict(self._coords)
         if coords or not (name is None or type(name) is str):
             found |= make_labels(self.shape, None, name, self._dims, None, coords).coords
-        return values, Labels(name, self._dims, dict(attrs) if attrs else {}, found)
+        own = dict(attrs) if attrs else {}
+        return values, Labels(name, self._dims, own, found, is_range_given=gives_range(attrs))
 
 
 def _parse_shape(shape: Any) -> Shape:

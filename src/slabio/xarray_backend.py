@@ -17,19 +17,21 @@ from xarray.backends import AbstractDataStore, BackendArray, BackendEntrypoint
 from xarray.backends.store import StoreBackendEntrypoint
 from xarray.core import indexing
 
+from slabio.cf.references import named_in
+from slabio.dataset import DEFAULT_CACHE
+from slabio.dataset.indexer import Indexer
 from slabio.engine.readcache.holding import Holding
+from slabio.engine.sizes import parse_cache
 from slabio.engine.source import Source
 from slabio.file_formats import registry
 from slabio.file_formats.base import UNNAMED, Catalog
-from slabio.file_formats.conventions import named_in
 from slabio.geometry.index import Array
 from slabio.loading.catalogs import open_catalog
 from slabio.loading.paths import as_path, is_pattern
 from slabio.loading.request import Decoding, Request, find_variable
 from slabio.parallel.comm import Steps
 from slabio.schema import Schema, group_of, leaf_of
-from slabio.views.cast import cast
-from slabio.dataset.indexer import Indexer
+from slabio.views.decoded import cast, declared
 
 __all__ = ["SlabioBackend"]
 
@@ -50,7 +52,8 @@ class SlabioBackend(BackendEntrypoint):
     """The engine ``"slabio"``. Not collective: each process that calls it works alone.
 
     Besides xarray's own arguments it takes ``group``, and ``name``, ``concat``, ``stack``,
-    ``format``, and the options of a join and of the format, as `slabio.open` does.
+    ``format``, and the options of a join and of the format, as `slabio.open` does. The ``cache``
+    of that function is ``chunk_cache`` here, since xarray takes that name itself.
 
     Examples
     --------
@@ -74,9 +77,11 @@ class SlabioBackend(BackendEntrypoint):
     def open_dataset(
         self, filename_or_obj: Any, *, group: str | None = None, **arguments: Any
     ) -> xarray.Dataset:
-        stores, decoders = _open(filename_or_obj, group, arguments)
-        top, filled = stores[""], [name for name, store in stores.items() if store.variables]
-        if filled and not top.variables and not top.attrs:
+        stores, decoders = _open(filename_or_obj, group, arguments, below=False)
+        top = stores[""]
+        if not top.variables and not top.attrs:
+            stores = _open(filename_or_obj, group, arguments, below=True)[0]
+        if filled := [name for name, store in stores.items() if name and store.variables]:
             raise ValueError(
                 f"{top.path} has its variables in groups ({', '.join(filled[:10])}); pass group=, "
                 "or use xarray.open_datatree"
@@ -86,40 +91,46 @@ class SlabioBackend(BackendEntrypoint):
     def open_groups_as_dict(
         self, filename_or_obj: Any, *, group: str | None = None, **arguments: Any
     ) -> dict[str, xarray.Dataset]:
-        stores, decoders = _open(filename_or_obj, group, arguments)
+        stores, decoders = _open(filename_or_obj, group, arguments, below=True)
         return {
             f"/{name}": StoreBackendEntrypoint().open_dataset(store, **decoders)
             for name, store in stores.items()
         }
 
     def open_datatree(self, filename_or_obj: Any, **arguments: Any) -> xarray.DataTree:
-        return xarray.DataTree.from_dict(self.open_groups_as_dict(filename_or_obj, **arguments))
+        tree = xarray.DataTree.from_dict(
+            groups := self.open_groups_as_dict(filename_or_obj, **arguments)
+        )
+        tree.set_close(groups["/"].close)  # The groups share what they keep between reads.
+        return tree
 
 
 def _open(
-    source: Any, group: str | None, arguments: Mapping[str, Any]
+    source: Any, group: str | None, arguments: Mapping[str, Any], *, below: bool
 ) -> tuple[dict[str, _Group], dict[str, Any]]:
-    """Return `group` and the groups below it by relative path, and xarray's decoding arguments."""
-    options = dict(arguments)
+    """Return `group`, and perhaps those `below`, by relative path; and xarray's own arguments."""
+    options, top = dict(arguments), (group or "").strip("/")
     decoders = {key: options.pop(key) for key in _DECODERS if key in options}
     name, format = options.pop("name", None), options.pop("format", None)
     concat, stack = options.pop("concat", None), options.pop("stack", None)
+    holding = Holding(parse_cache(options.pop("chunk_cache", DEFAULT_CACHE)))
     request = Request.of(source, name, None, Decoding.WHERE_NEEDED, concat, stack, format, options)
-    catalog = open_catalog(Steps(), request, follow=True)
+    catalog = open_catalog(Steps(), request, follow=True, parts=None if below else [f"{top}/"])
+    if top and top not in catalog.groups:
+        catalog = catalog.including(None)
     members: dict[str, dict[str, Source]] = {"": {}}
     members |= {name: {} for name in catalog.groups if request.name is None}
     for full, variable in _chosen(catalog, request).items():
         members.setdefault(group_of(full), {})[leaf_of(full)] = variable
-    top = (group or "").strip("/")
-    below = [name for name in sorted(members) if not top or f"{name}/".startswith(f"{top}/")]
-    if not below:
+    inside = [name for name in sorted(members) if not top or f"{name}/".startswith(f"{top}/")]
+    if not inside:
         known = ", ".join(f"/{name}" for name in sorted(members))
         raise KeyError(f"{request.label} has no group {group!r}; it has {known}")
     stores, unnamed = {}, dict[str, int]()
-    for full in dict.fromkeys([top, *below]):
+    for full in dict.fromkeys([top, *inside] if below else [top]):
         variables, attrs = members.get(full, {}), catalog.groups.get(full, {})
-        dims = _shared_dims(variables, unnamed)
-        stores[full.removeprefix(top).strip("/")] = _Group(request.label, variables, dims, attrs)
+        store = _Group(request.label, variables, _shared_dims(variables, unnamed), attrs, holding)
+        stores[full.removeprefix(top).strip("/")] = store
     return stores, decoders
 
 
@@ -141,6 +152,10 @@ class _Group(AbstractDataStore):
     variables: Mapping[str, Source]
     dims: Mapping[str, list[str]]
     attrs: Mapping[str, Any]
+    holding: Holding
+
+    def close(self) -> None:
+        self.holding.release()
 
     def get_attrs(self) -> dict[str, Any]:
         return dict(self.attrs)
@@ -151,10 +166,12 @@ class _Group(AbstractDataStore):
 
     def get_variables(self) -> dict[str, xarray.Variable]:
         variables = {}
-        for name, source in self.variables.items():
-            dims = self.dims[name]
+        for name, stored in self.variables.items():
+            dims, source = self.dims[name], _for_xarray(stored, what := f"{self.path}: {name}")
             encoding = {"source": self.path, **_chunking(source, dims)}
-            lazy = indexing.LazilyIndexedArray(_Array(source, f"{self.path}: {name}"))
+            if stored.schema.implied_fill is not None:
+                encoding["original_shape"] = source.schema.shape  # As xarray's netCDF engines do.
+            lazy = indexing.LazilyIndexedArray(_Array(source, self.holding, what))
             variables[name] = xarray.Variable(dims, lazy, self._attrs(source.schema), encoding)
         return variables
 
@@ -200,20 +217,11 @@ def _chunking(source: Source, dims: list[str]) -> dict[str, Any]:
 
 
 class _Array(BackendArray):
-    """A lazy array for xarray.
+    """A lazy array that reads as a `Variable` does. Any thread or process can use it."""
 
-    Between reads it keeps the chunk index, but no open file, lock or chunk, so any thread or
-    process can use it.
-    """
-
-    def __init__(self, source: Source, what: str) -> None:
-        dtype = source.schema.dtype
-        if dtype.kind in "Mm" and np.datetime_data(dtype)[0] not in ("s", "ms", "us", "ns"):
-            # xarray has no coarser unit.
-            source = cast(source, np.dtype(f"{dtype.kind}8[s]"), what)
+    def __init__(self, source: Source, holding: Holding, what: str) -> None:
         self.shape, self.dtype = source.schema.shape, source.schema.dtype
-        self._holding = Holding(0)
-        self._indexer = Indexer(source, self._holding, what)
+        self._indexer = Indexer(source, holding, what)
 
     def __getitem__(self, key: indexing.ExplicitIndexer) -> Any:
         if not isinstance(key, indexing.VectorizedIndexer):
@@ -222,7 +230,14 @@ class _Array(BackendArray):
         return indexing.explicit_indexing_adapter(key, self.shape, support, self._read)
 
     def _read(self, key: tuple[Any, ...]) -> Array:
-        try:
-            return self._indexer.read(key)
-        finally:
-            self._holding.release()
+        return np.asarray(self._indexer.read(key))  # xarray makes its own mask from the attributes.
+
+
+def _for_xarray(source: Source, what: str) -> Source:
+    """Return a variable with the types and the markers of missing cells that xarray knows."""
+    dtype, attrs = source.schema.dtype, source.schema.attrs
+    if dtype.kind in "Mm" and np.datetime_data(dtype)[0] not in ("s", "ms", "us", "ns"):
+        return cast(source, np.dtype(f"{dtype.kind}8[s]"), what)
+    # A ``_FillValue`` would make xarray turn every integer variable of a netCDF file into floats.
+    is_float = dtype.kind == "f" or "scale_factor" in attrs or "add_offset" in attrs
+    return declared(source) if is_float else source

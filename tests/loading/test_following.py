@@ -96,7 +96,7 @@ def test_refresh_finds_new_files_variables_and_attributes(tmp_path):
         copy.refresh()
 
     gone = one["v"]
-    slabio.save({"w": np.ones(2)}, tmp_path / "0.nc", attrs={"title": "new"})
+    slabio.save({"w": np.ones(2)}, tmp_path / "0.nc", attrs={"title": "new"}, mode="w")
     one.refresh()
     assert list(one) == ["w"] and one.attrs == {"title": "new"}
     with pytest.raises(KeyError, match="no variable 'v'"):

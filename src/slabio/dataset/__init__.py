@@ -1,35 +1,50 @@
-"""Looking into a file without reading its values."""
+"""`open`, `Dataset` and `Variable`: looking into a source, and reading from it many times.
+
+A large file is inspected on demand: each process looks a variable up when it is first asked for
+it. Collective reads go by what rank 0 finds, so the ranks agree whatever each has looked up.
+"""
 
 from __future__ import annotations
 
 import pickle
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from types import TracebackType
+from types import EllipsisType, TracebackType
 from typing import Any, Literal, Self
 
+import numpy as np
+
+from slabio import activity
 from slabio.array import DistArray, Split
-from slabio.dataset.variable import Variable
+from slabio.cf.references import data_variables
+from slabio.dataset import streaming
+from slabio.dataset.indexer import Indexer, as_result
+from slabio.engine.collective.reading import read_slab
 from slabio.engine.readcache.holding import Holding
 from slabio.engine.sizes import parse_cache
+from slabio.engine.source import Source, check_fits
 from slabio.file_formats.base import UNNAMED, Catalog
-from slabio.file_formats.conventions import data_variables
-from slabio.loading.catalogs import agree_on, open_catalog
+from slabio.geometry.index import Array, Shape
+from slabio.geometry.partition import parse_split
+from slabio.labels import Labels
+from slabio.loading.catalogs import agree_on, including, naming_errors, open_catalog
 from slabio.loading.digest import summary
 from slabio.loading.paths import Sources
-from slabio.loading.request import Concat, Decoding, Request, no_such_variable
-from slabio.parallel.calls import collective_call
-from slabio.parallel.comm import Comm, steps_of
+from slabio.loading.request import Concat, Decoding, Parts, Request, no_such_variable
+from slabio.parallel.comm import Comm, collective_call, steps_of
 from slabio.parallel.launch import as_comm
-from slabio.schema import own_copy
-from slabio.dataset.indexer import Indexer
+from slabio.schema import Coordinate, own_copy
+from slabio.views.decoded import cast, decoded
 from slabio.views.labelled import Labelled
 
 __all__ = ["Dataset", "Variable", "open"]
 
+DEFAULT_CACHE = "64MiB"
 
-class Dataset(Mapping[str, Variable]):
+
+class Dataset(Mapping[str, "Variable"]):
     """The variables of a source by name, coordinates included. Made by `slabio.open`.
 
     It keeps chunk indexes, decoded chunks and a few descriptors between reads, and no lock. Threads
@@ -39,8 +54,6 @@ class Dataset(Mapping[str, Variable]):
     ----------
     attrs : dict
         The file's global attributes.
-    groups : dict
-        The attributes of each group, by its path. The root is ``""``.
     """
 
     __module__ = "slabio"
@@ -61,8 +74,35 @@ class Dataset(Mapping[str, Variable]):
             renamed = {aliases.get(key, key): v for key, v in catalog.variables.items()}
             catalog = replace(catalog, variables=renamed)
         self._catalog, self._aliases = catalog, aliases
-        self.groups = {group: own_copy(attrs) for group, attrs in catalog.groups.items()}
-        self.attrs = self.groups.setdefault("", {})
+        self.attrs = own_copy(catalog.groups.get("", {}))
+        self._groups = {"": self.attrs}
+
+    def _inspected(self, parts: Parts = None) -> Catalog:
+        """Return the catalog, having inspected `parts` of the file, or all of it, if need be."""
+        known = self._catalog
+        found = including(known, parts, self._path)
+        # Another thread may have inspected other parts meanwhile, or refreshed the dataset.
+        if found is not known and self._catalog is known:
+            self._catalog = found
+        return found
+
+    def _source_of(self, name: str) -> tuple[Catalog, Source]:
+        """Return a variable as of the last refresh, with a catalog that has its coordinates."""
+        catalog = self._catalog
+        if name not in catalog.variables and isinstance(name, str):
+            catalog = self._inspected([name := self._aliases.get(name, name)])
+        if name not in catalog.variables:
+            listed = catalog if name in catalog.unreadable else self._inspected()
+            raise no_such_variable(listed, name, self._path)
+        return catalog, catalog.variables[name]
+
+    @property
+    def groups(self) -> dict[str, dict[str, Any]]:
+        """The attributes of each group, by its path. The root is ``""``."""
+        for group, attrs in self._inspected().groups.items():
+            if group not in self._groups:
+                self._groups[group] = own_copy(attrs)
+        return self._groups
 
     def __getstate__(self) -> dict[str, Any]:
         """Only `refresh` needs the request, whose ``order=`` may be a lambda."""
@@ -77,15 +117,23 @@ class Dataset(Mapping[str, Variable]):
 
     def __getitem__(self, name: str) -> Variable:
         key = name.strip("/") if isinstance(name, str) else name
-        if key not in self._catalog.variables and key not in self._aliases:
-            raise no_such_variable(self._catalog, name, self._path)
+        # An inspection can fail on some ranks only. It is then repeated when the variable is used,
+        # so that a collective call raises on all ranks.
+        with suppress(OSError):
+            self._source_of(key)
         return Variable(self, key)
 
+    def __contains__(self, name: object) -> bool:
+        if not isinstance(name, str):
+            return False
+        key = self._aliases.get(name.strip("/"), name.strip("/"))
+        return key in self._inspected([key]).variables
+
     def __iter__(self) -> Iterator[str]:
-        return iter(self._catalog.variables)
+        return iter(self._inspected().variables)
 
     def __len__(self) -> int:
-        return len(self._catalog.variables)
+        return len(self._inspected().variables)
 
     def __repr__(self) -> str:
         return "\n  ".join([f"<Dataset {self._path!r}>", *map(repr, self.values())])
@@ -101,7 +149,7 @@ class Dataset(Mapping[str, Variable]):
     def close(self) -> None:
         """Give up its descriptors and cached chunks, and refuse further reads. Not collective."""
         self._closed = True
-        self._indexers.clear()
+        self._indexers = {}
         self._holding.release()
 
     def refresh(self) -> None:
@@ -132,15 +180,16 @@ class Dataset(Mapping[str, Variable]):
         with collective_call("Dataset.refresh", self._path, self.comm) as steps:
             self._agree_on(call="refresh")
             request = steps.agree(known_request)
-            catalog = open_catalog(steps, request, follow=True)
+            known = None if self._catalog.more is None else list(self._catalog.variables)
+            catalog = open_catalog(steps, request, follow=True, parts=known)
         self._adopt(catalog, request.name)
-        self._indexers.clear()
+        self._indexers = {}
         self._holding.release()
 
     @property
     def data_variables(self) -> list[str]:
         """The names of the variables that are not coordinates or cell bounds."""
-        return data_variables(self._catalog)
+        return data_variables(self._inspected())
 
     def load(
         self, names: Sequence[str] | None = None, split: Split = 0, *, select: Any = None
@@ -148,7 +197,8 @@ class Dataset(Mapping[str, Variable]):
         """Read several variables, by default all data variables. Collective.
 
         A variable that lacks the split dimension is copied to every rank, and one that lacks a
-        dimension of a `select` dict is not selected along it.
+        dimension of a `select` dict is not selected along it. Coordinates are read once; the
+        arrays share those of several dimensions, which are therefore read-only.
 
         Examples
         --------
@@ -157,41 +207,29 @@ class Dataset(Mapping[str, Variable]):
         >>> {name: a.split for name, a in slabio.open("two.nc").load(split="x").items()}
         {'u': 1, 'depth': None}
         """
-        with collective_call("Dataset.load", self._path, self.comm):
+        wanted = split if isinstance(split, tuple | list) else () if split is None else (split,)
+
+        def choose() -> list[tuple[Labelled, Split]]:
+            variables = {name: self[name]._labelled() for name in keys}
+            dims = {dim for variable in variables.values() for dim in variable.source.schema.dims}
+            for dim in [*wanted, *(select if isinstance(select, Mapping) else ())]:
+                if isinstance(dim, str) and dim not in dims:
+                    raise ValueError(f"{dim!r} is not among the dimensions {sorted(dims)}")
+            chosen = _selected_alike(variables.values(), select)
+            return [(v, [a for a in wanted if _has_axis(v.source.schema.dims, a)]) for v in chosen]
+
+        with collective_call("Dataset.load", self._path, self.comm) as steps:
             self._agree_on(names=names, split=split, select=select)
-            wanted = split if isinstance(split, tuple | list) else () if split is None else (split,)
+            keys = steps.from_root(partial(self._names_to_load, names))
+            return dict(zip(keys, load_variables(self.comm, choose, self._path), strict=True))
 
-            def choose_all() -> list[Variable]:
-                listed = (
-                    self.data_variables
-                    if names is None
-                    else [names]
-                    if isinstance(names, str)
-                    else names
-                )
-                # A set has another order in each process.
-                ordered = sorted(listed) if isinstance(listed, set | frozenset) else listed
-                variables = [self[name] for name in ordered]
-                dims = {dim for variable in variables for dim in variable.dims}
-                for dim in [*wanted, *(select if isinstance(select, Mapping) else ())]:
-                    if isinstance(dim, str) and dim not in dims:
-                        raise ValueError(
-                            f"{self._path}: {dim!r} is not among the dimensions {sorted(dims)}"
-                        )
-                return variables
-
-            def choose(variable: Variable) -> tuple[Labelled, Split]:
-                labelled = variable._labelled().select(select, lenient=True)
-                dims = labelled.source.schema.dims
-                return labelled, [
-                    axis
-                    for axis in wanted
-                    if (axis in dims if isinstance(axis, str) else -len(dims) <= axis < len(dims))
-                ]
-
-            return {
-                v.name: v._load(partial(choose, v)) for v in steps_of(self.comm).agree(choose_all)
-            }
+    def _names_to_load(self, names: Sequence[str] | None) -> list[str]:
+        if names is None:
+            return self.data_variables
+        names = [names] if isinstance(names, str) else names
+        names = sorted(names) if isinstance(names, set | frozenset) else list(names)
+        self._inspected([name.strip("/") for name in names if isinstance(name, str)])
+        return list(dict.fromkeys(self[name].name for name in names))
 
     def _check_open(self) -> None:
         if self._closed:
@@ -207,6 +245,268 @@ class Dataset(Mapping[str, Variable]):
         steps_of(self.comm).same(facts)
 
 
+class Variable:
+    """One variable of a `Dataset`. Nothing is read until it is indexed or loaded.
+
+    Examples
+    --------
+    >>> slabio.save(np.arange(12).reshape(3, 4), "grid.h5", "n")
+    >>> with slabio.open("grid.h5") as dataset:
+    ...     dataset["n"][1:, [3, 0]]
+    array([[ 7,  4],
+           [11,  8]])
+    """
+
+    __module__ = "slabio"
+
+    def __init__(self, dataset: Dataset, name: str) -> None:
+        self._dataset, self.name = dataset, name
+        self._coords: tuple[Source, dict[str, Coordinate]] | None = None
+
+    @property
+    def _source(self) -> Source:
+        return self._dataset._source_of(self.name)[1]
+
+    @property
+    def shape(self) -> Shape:
+        return self._source.schema.shape
+
+    @property
+    def ndim(self) -> int:
+        return self._source.schema.ndim
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._source.schema.dtype
+
+    @property
+    def dims(self) -> tuple[str, ...]:
+        return self._source.schema.dims
+
+    @property
+    def attrs(self) -> dict[str, Any]:
+        return own_copy(self._source.schema.attrs)
+
+    @property
+    def chunks(self) -> Shape | None:
+        """The shape of the stored chunks, if it has any."""
+        return self._source.schema.chunks
+
+    @property
+    def compression(self) -> str | None:
+        return self._source.schema.compression
+
+    @property
+    def coords(self) -> dict[str, Coordinate]:
+        """Read on first use. Not collective."""
+        source = self._source
+        if self._coords is None or self._coords[0] is not source:
+            self._coords = source, self._labelled().read_coords()
+        return self._coords[1]
+
+    def __repr__(self) -> str:
+        axes = ", ".join(f"{dim}: {n}" for dim, n in zip(self.dims, self.shape, strict=True))
+        return f"<Variable {self.name!r} ({axes}) {self.dtype}>"
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError(f"{self.name!r} has no dimensions, and so no length")
+        return self.shape[0]
+
+    def __bool__(self) -> bool:
+        return True  # Whatever its length.
+
+    def read(self, select: Any = None, out: Array | None = None) -> Array:
+        """Read any ``select=`` form as NumPy, like ``variable[select]``. Not collective.
+
+        Integers with missing cells come as a masked array, which is a view of `out` if given.
+
+        Parameters
+        ----------
+        select
+            The cells, as in `slabio.load`. By default all.
+        out
+            An array with the result's shape and type, and any strides, to fill and return.
+
+        Examples
+        --------
+        >>> slabio.save(np.arange(6).reshape(2, 3), "rows.npy")
+        >>> row = np.empty(3, int)
+        >>> slabio.open("rows.npy", "rows")["rows"].read(1, out=row)
+        array([3, 4, 5])
+        """
+        return self._indexer().read(select, out)
+
+    def read_many(self, selections: Iterable[Any], out: Array | None = None) -> Array:
+        """Read selections of one shape as a batch, on the threads. Not collective.
+
+        A chunk that several of them touch is decoded once.
+
+        Parameters
+        ----------
+        selections
+            Each in any ``select=`` form.
+        out
+            An array with the result's shape and type, to fill and return.
+
+        Returns
+        -------
+        numpy.ndarray
+            The results, stacked along a new first axis.
+
+        Examples
+        --------
+        >>> slabio.save(np.arange(12).reshape(3, 4), "cells.h5", "n")
+        >>> slabio.open("cells.h5")["n"].read_many([np.s_[2, :2], np.s_[0, 1:3]])
+        array([[8, 9],
+               [1, 2]])
+        """
+        return self._indexer().read_many(selections, out)
+
+    def __getitem__(self, select: Any) -> Array:
+        """Read any ``select=`` form as NumPy. Not collective."""
+        return self.read(select)
+
+    def _indexer(self) -> Indexer:
+        """Return what the dataset keeps between reads of this variable."""
+        dataset = self._dataset
+        indexer = dataset._indexers.get(self.name)
+        if indexer is None:
+            # A refresh replaces the dict, so that no thread puts a former source into the new one.
+            indexers = dataset._indexers
+            dataset._check_open()
+            indexer = indexers[self.name] = Indexer(self._source, dataset._holding, dataset._path)
+        return indexer
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.asanyarray(self[...], dtype)
+
+    def load(self, split: Split = 0, *, select: Any = None, dtype: Any = None) -> DistArray:
+        """Read it into a `DistArray`; the arguments are those of `slabio.load`. Collective."""
+        dataset = self._dataset
+
+        def choose() -> list[tuple[Labelled, Split]]:
+            return [(self._labelled(dtype).select(select), split)]
+
+        with collective_call("Variable.load", dataset._path, dataset.comm):
+            dataset._agree_on(name=self.name, split=split, select=select, dtype=dtype)
+            return load_variables(dataset.comm, choose, dataset._path)[0]
+
+    def stream(
+        self,
+        along: int | str,
+        *,
+        memory: int | str = "256MiB",
+        split: Split | EllipsisType = ...,
+        select: Any = None,
+    ) -> Generator[DistArray, None, None]:
+        """Yield it as labelled blocks that follow each other along a dimension. Collective.
+
+        The next block is read while the caller works. Blocks end where chunks do, and have at
+        least one step. Every rank must take the same number of them.
+
+        Parameters
+        ----------
+        along
+            An axis or dimension of what is selected.
+        memory
+            The budget of each rank, in bytes or as text. A rank's slab of a block takes a quarter,
+            which leaves space for the next block and for two arrays of the caller's.
+        split
+            How each block is spread over the ranks, as in `slabio.load`. By default along the
+            first other dimension, so that a rank gets the same cells of every step.
+        select
+            The cells, as in `slabio.load`. By default all.
+
+        Examples
+        --------
+        >>> slabio.save(np.ones((5, 16)), "ones.h5", "v")
+        >>> [block.shape for block in slabio.open("ones.h5")["v"].stream(0, memory="1KiB")]
+        [(2, 16), (2, 16), (1, 16)]
+        """
+        dataset = self._dataset
+        steps, ledger = steps_of(dataset.comm), activity.Ledger(dataset._path, dataset.comm)
+
+        def make() -> streaming.StreamPlan:
+            with naming_errors(dataset._path):
+                variable = self._labelled().select(select)
+                return streaming.plan_stream(steps, variable, along, memory, split)
+
+        with ledger.during("Variable.stream"), steps.together():
+            arguments = {"along": along, "memory": memory, "split": split, "select": select}
+            dataset._agree_on(name=self.name, **arguments)
+            plan = steps.from_root(make)
+        return streaming.blocks(dataset.comm, plan, ledger, dataset._check_open)
+
+    def _labelled(self, dtype: Any = None) -> Labelled:
+        dataset = self._dataset
+        dataset._check_open()
+        catalog, source = dataset._source_of(self.name)
+        what = f"{dataset._path}: {self.name}"
+        if dtype is not None and dataset._decodes:
+            source = decoded(source, what, dtype)
+        is_named = not catalog.nameless or self.name in dataset._aliases.values()
+        name = self.name if is_named else None
+        return Labelled.of(catalog, name, cast(source, dtype, what))
+
+
+def load_variables(
+    comm: Comm, choose: Callable[[], list[tuple[Labelled, Split]]], path: str
+) -> list[DistArray]:
+    """Rank 0 finds the labels and the bytes, and every rank reads its slabs. Collective."""
+    steps = steps_of(comm)
+
+    def prepare() -> list[tuple[Source, Labels, tuple[int, ...]]]:
+        with naming_errors(path):
+            chosen = [(v, parse_split(split, v.source.schema.dims)) for v, split in choose()]
+        prepared, known = [], dict[int, Coordinate]()
+        for variable, axes in chosen:
+            schema = variable.source.schema
+            check_fits(steps.balanced(schema.shape, axes).local_shape(0), schema.dtype)
+            new = {name: c for name, c in variable.coords.items() if id(c) not in known}
+            known |= {id(new[n]): c for n, c in replace(variable, coords=new).read_coords().items()}
+            coords = {name: known[id(coord)] for name, coord in variable.coords.items()}
+            prepared.append((variable.located(), Labels.of(variable.name, schema, coords), axes))
+        return prepared
+
+    arrays, prepared = [], steps.from_root(prepare)
+    for source, labels, axes in prepared:
+        partition = steps.balanced(source.schema.shape, axes)
+        local = as_result(read_slab(steps, source, partition), source.schema)
+        if len(prepared) > 1:
+            labels = replace(labels, coords={n: _shared(c) for n, c in labels.coords.items()})
+        arrays.append(DistArray(local, partition, labels, comm))
+    return arrays
+
+
+def _shared(coord: Coordinate) -> Coordinate:
+    """Return a coordinate for one of several arrays, through which it cannot change the others'.
+
+    One of several dimensions is as large as the data, so it is made read-only and not copied.
+    """
+    if coord.values.ndim > 1:
+        coord.values.flags.writeable = False
+    values = coord.values if coord.values.ndim > 1 else coord.values.copy()
+    return replace(coord, values=values, attrs=own_copy(coord.attrs))
+
+
+def _selected_alike(variables: Iterable[Labelled], select: Any) -> Iterator[Labelled]:
+    """Select from each variable, so that the coordinates that they share remain one source."""
+    shared: dict[tuple[int, Any], Source] = {}
+    for variable in variables:
+        part = variable.select(select, lenient=True)
+        # A selection by position cuts a coordinate alike only in variables of the same dimensions.
+        dims = None if isinstance(select, Mapping) else variable.source.schema.dims
+        coords = {
+            n: shared.setdefault((id(variable.coords[n]), dims), c) for n, c in part.coords.items()
+        }
+        yield replace(part, coords=coords)
+
+
+def _has_axis(dims: tuple[str, ...], axis: int | str) -> bool:
+    return axis in dims if isinstance(axis, str) else -len(dims) <= axis < len(dims)
+
+
 def open(
     source: Sources,
     name: str | None = None,
@@ -217,7 +517,7 @@ def open(
     stack: str | None = None,
     format: str | None = None,
     comm: Any = None,
-    cache: int | str = "64MiB",
+    cache: int | str = DEFAULT_CACHE,
     **options: Any,
 ) -> Dataset:
     """Read the metadata of a source, for lazy access to its variables. Collective.
@@ -237,4 +537,5 @@ def open(
     with collective_call("open", source, communicator) as steps:
         make = partial(Request.of, source, name, dtype, decode, concat, stack, format, options)
         request, capacity = agree_on(steps, make), steps.agree(partial(parse_cache, cache))
-        return Dataset(open_catalog(steps, request, follow=True), request, communicator, capacity)
+        catalog = open_catalog(steps, request, follow=True, parts=())
+        return Dataset(catalog, request, communicator, capacity)

@@ -2,20 +2,34 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
+from slabio.cf.missing import markers_of, masked
 from slabio.engine.readcache.holding import Holding
-from slabio.engine.source import Source, allocate, read_into
-from slabio.engine.storage.ranges import NETWORK
+from slabio.engine.source import Source, allocate, read, read_into, tiles
 from slabio.engine.threads import run
 from slabio.errors import naming
-from slabio.file_formats.registry import is_url
-from slabio.geometry.index import Array, Shape
+from slabio.geometry.grid import Edges, block_at
+from slabio.geometry.index import (
+    Array,
+    Index,
+    Indices,
+    Shape,
+    as_array,
+    as_key,
+    cells_of,
+    compose,
+    put,
+    simplify,
+    take,
+)
 from slabio.geometry.selection import Selection, parse_selection
 from slabio.parallel.scratch import Scratch
+from slabio.schema import Schema
 
 _ALL = slice(None)
 
@@ -26,6 +40,7 @@ class Indexer:
     def __init__(self, source: Source, holding: Holding, path: str) -> None:
         self.source, self._holding, self._path = source, holding, path
         self._held: Source | None = None
+        self._may_be_masked = source.schema.dtype.kind in "iu" and bool(markers_of(source.schema))
 
     def __reduce__(self) -> tuple[type[Indexer], tuple[Source, Holding, str]]:
         return Indexer, (self.source, self._holding, self._path)
@@ -39,14 +54,11 @@ class Indexer:
         if out is not None:
             self._check_type(out)
         key = self._as_key(select) if type(select) is dict else select
-        if (result := (self._held or self._hold()).pick(key, False, out)) is not None:
-            return result
-        selection = self._parse(select)
-        if out is None:
-            out = allocate(selection.shape, self.source.schema.dtype)
-        _check_shape(out, selection.shape)
-        self._fill(selection, out)
-        return out
+        if (result := (self._held or self._hold()).pick(key, False, out)) is None:
+            selection = self._parse(select)
+            result = self._buffer(selection.shape, out)
+            read_into(self._hold(), selection.indices, _with_all_axes(result, selection))
+        return as_result(result, self.source.schema) if self._may_be_masked else result
 
     def read_many(self, selections: Iterable[Any], out: Array | None = None) -> Array:
         """Return the results of selections of one shape, stacked along a new first axis."""
@@ -55,30 +67,42 @@ class Indexer:
         if out is not None:
             self._check_type(out)
         keys = tuple([self._as_key(key) if type(key) is dict else key for key in selections])
-        if (result := self._hold().pick(keys, True, out)) is not None:
-            return result
+        if (result := self._hold().pick(keys, True, out)) is None:
+            result = self._read_batch(keys, out)
+        return as_result(result, self.source.schema) if self._may_be_masked else result
+
+    def _read_batch(self, keys: tuple[Any, ...], out: Array | None) -> Array:
+        """Read on the threads. Selections within the same chunks are read together."""
         if not keys:
             if out is None or out.shape[:1] != (0,):
                 raise ValueError("read_many needs at least one selection, to know the shape")
             return out
-        parsed = list(map(self._parse, keys))
-        shape = parsed[0].shape
+        parsed, held = list(map(self._parse, keys)), self._hold()
+        shape, edges, groups = parsed[0].shape, held.grain().edges, defaultdict(list)
         for number, selection in enumerate(parsed):
             if selection.shape != shape:
                 raise ValueError(
                     f"{self._path}: read_many takes selections of one shape, but the first has "
                     f"{shape} and number {number} has {selection.shape}"
                 )
-        batch = allocate((len(keys), *shape), self.source.schema.dtype) if out is None else out
-        _check_shape(batch, (len(keys), *shape))
+            if 0 not in shape:
+                groups[tuple(map(_first_and_last_block, selection.indices, edges))].append(number)
+        batch = self._buffer((len(keys), *shape), out)
 
-        def read_one(number: int, _: Scratch) -> None:
-            if self._hold().pick(keys[number], False, place := batch[number, ...]) is None:
-                self._fill(parsed[number], place)
+        def read_group(numbers: list[int], _: Scratch) -> None:
+            first = numbers[0]
+            if len(numbers) > 1 or held.pick(keys[first], False, batch[first, ...]) is None:
+                wanted = [parsed[number].indices for number in numbers]
+                places = [_with_all_axes(batch[number, ...], parsed[number]) for number in numbers]
+                _read_together(held, wanted, places)
 
-        workers = NETWORK.requests if is_url(self._path) else None
-        run(read_one, range(len(keys)), nbytes=batch.nbytes, workers=workers)
+        run(read_group, groups.values(), nbytes=batch.nbytes, workers=held.access().requests)
         return batch
+
+    def _buffer(self, shape: Shape, out: Array | None) -> Array:
+        if out is not None and out.shape != shape:
+            raise ValueError(f"out has the shape {out.shape}, but what is selected has {shape}")
+        return allocate(shape, self.source.schema.dtype) if out is None else out
 
     def _as_key(self, select: dict[Any, Any]) -> Any:
         """Turn a selection by names into one by position, unless a name is wrong."""
@@ -94,10 +118,6 @@ class Indexer:
         except (IndexError, KeyError, ValueError) as error:
             raise naming(self._path, error) from None
 
-    def _fill(self, selection: Selection, out: Array) -> None:
-        cells = np.asarray(out)[(*[_ALL if kept else None for kept in selection.kept], ...)]
-        read_into(self._hold(), selection.indices, cells)
-
     def _check_type(self, out: Any) -> None:
         if not isinstance(out, np.ndarray):
             raise TypeError(f"out must be a NumPy array, not {type(out).__name__}")
@@ -110,6 +130,39 @@ class Indexer:
             raise ValueError("out is read-only")
 
 
-def _check_shape(out: Array, shape: Shape) -> None:
-    if out.shape != shape:
-        raise ValueError(f"out has the shape {out.shape}, but what is selected has {shape}")
+def as_result(values: Array, schema: Schema) -> Array:
+    """Return values that were read as the user gets them: integers with missing cells are masked.
+
+    Every read ends here. A masked array that was the user's ``out=`` gets the new mask.
+    """
+    if not isinstance(values, np.ma.MaskedArray):
+        return masked(values, schema)
+    values.mask = np.ma.getmaskarray(masked(values.data, schema))
+    return values
+
+
+def _with_all_axes(values: Array, selection: Selection) -> Array:
+    """Return a view in which the axes that integers have dropped have length one."""
+    return np.asarray(values)[(*[_ALL if kept else None for kept in selection.kept], ...)]
+
+
+def _first_and_last_block(index: Index, edges: Edges) -> tuple[int, int]:
+    return block_at(edges, int(index[0])), block_at(edges, int(index[-1]))
+
+
+def _read_together(source: Source, wanted: list[Indices], places: list[Array]) -> None:
+    """Fill each place with its cells in one pass, a tile at a time, over all that any needs."""
+    if len(wanted) == 1:
+        return read_into(source, wanted[0], places[0])
+    by_axis = zip(*wanted, strict=True)
+    union = tuple(simplify(np.unique(np.concatenate(list(map(as_array, i))))) for i in by_axis)
+    positions = [list(map(np.searchsorted, map(as_array, union), map(as_array, i))) for i in wanted]
+    for box in tiles(source, union).boxes():
+        tile = read(source, tuple(map(compose, union, cells_of(box))))
+        for place, along in zip(places, positions, strict=True):
+            inner, outer = [], []
+            for cells, part in zip(along, box, strict=True):
+                inside = np.flatnonzero((part.start <= cells) & (cells < part.stop))
+                outer.append(as_key(simplify(inside)))
+                inner.append(as_key(simplify(cells[inside] - part.start)))
+            put(place, outer, take(tile, inner))

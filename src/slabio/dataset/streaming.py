@@ -17,6 +17,7 @@ from typing import Any
 
 from slabio import activity
 from slabio.array import DistArray
+from slabio.dataset.indexer import as_result
 from slabio.engine.collective.reading import SlabRead
 from slabio.engine.native import h5py_internals
 from slabio.engine.sizes import parse_size
@@ -27,14 +28,14 @@ from slabio.geometry.selection import find_axis
 from slabio.labels import Labels
 from slabio.parallel.comm import Comm, Steps, steps_of
 from slabio.parallel.scratch import Scratch
-from slabio.schema import Coordinate, own_copy
+from slabio.schema import Coordinate
 from slabio.views.labelled import Labelled
 
 _BLOCKS_IN_BUDGET = 4
 
 
 @dataclass(frozen=True, eq=False)
-class Plan:
+class StreamPlan:
     """How a variable is cut into blocks. Rank 0 makes it for all."""
 
     variable: Labelled
@@ -50,7 +51,7 @@ class Plan:
 
 def plan_stream(
     steps: Steps, variable: Labelled, along: int | str, memory: int | str, split: Any
-) -> Plan:
+) -> StreamPlan:
     """Validate the arguments of `Variable.stream`, and look up what all blocks need."""
     schema, budget = variable.source.schema, parse_size(memory)
     axis = find_axis(along, schema.dims, "along")
@@ -73,7 +74,7 @@ def plan_stream(
     most = max(rounds // _BLOCKS_IN_BUDGET, 1) * abreast
     edges = block_edges(variable.source.grain().edges[axis], schema.shape[axis], most)
     located = replace(variable, source=variable.located(), coords=moving)
-    return Plan(located, coords, axis, edges, axes, rounds >= 2)
+    return StreamPlan(located, coords, axis, edges, axes, rounds >= 2)
 
 
 def block_edges(chunks: Edges, length: int, most: int) -> list[int]:
@@ -134,7 +135,7 @@ class _Ahead:
 class _Block:
     """One block on its way from the file to the caller."""
 
-    def __init__(self, steps: Steps, plan: Plan, start: int, stop: int) -> None:
+    def __init__(self, steps: Steps, plan: StreamPlan, start: int, stop: int) -> None:
         part = plan.variable.select((*[slice(None)] * plan.axis, slice(start, stop)))
         self._plan, self._part = plan, replace(part, dropped=plan.variable.dropped)
         self._steps, self._partition = steps, steps.balanced(part.source.schema.shape, plan.split)
@@ -146,14 +147,15 @@ class _Block:
         part, known = self._part, self._plan.coords
         own, schema = part.read_coords(), part.source.schema
         coords = {name: c for name in known if (c := known[name] or own.get(name)) is not None}
-        return Labels(part.name, schema.dims, own_copy(schema.attrs), coords)
+        return Labels.of(part.name, schema, coords)
 
     def finish(self, labels: Labels, comm: Comm, scratch: Scratch) -> DistArray:
-        return DistArray(self._slab.finish(scratch), self._partition, labels, comm)
+        local = as_result(self._slab.finish(scratch), self._part.source.schema)
+        return DistArray(local, self._partition, labels, comm)
 
 
 def blocks(
-    comm: Comm, plan: Plan, ledger: activity.Ledger, check_open: Callable[[], None]
+    comm: Comm, plan: StreamPlan, ledger: activity.Ledger, check_open: Callable[[], None]
 ) -> Generator[DistArray, None, None]:
     """Yield the blocks. Each ``next`` is collective; closing the generator is not."""
     steps, scratch, bounds = steps_of(comm), Scratch(), itertools.pairwise(plan.edges)

@@ -2,27 +2,40 @@
 
 from __future__ import annotations
 
+import time
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias, TypeVar
 
-from slabio.engine.commit.lineage import Stamp
+from slabio.cf.casts import applicable
+from slabio.cf.references import data_variables
 from slabio.engine.commit.recovery import settled
 from slabio.engine.storage.fileobj import OpenFileName
-from slabio.engine.storage.probing import is_file
-from slabio.errors import user_stacklevel
+from slabio.engine.storage.files import FileVersion, file_changed, is_file
+from slabio.errors import FileChangedError, naming, user_stacklevel
 from slabio.file_formats.base import Catalog, Survey, finish_alone
-from slabio.file_formats.conventions import data_variables
 from slabio.geometry.grid import even_edges
+from slabio.geometry.index import whole
+from slabio.geometry.selection import Selection
 from slabio.loading import many
 from slabio.loading.digest import summary
 from slabio.loading.following import followed
 from slabio.loading.locations import is_local
-from slabio.loading.request import Request
+from slabio.loading.request import Parts, Request, find_variable
 from slabio.parallel.comm import Steps
-from slabio.views.cast import applicable, cast
+from slabio.views.decoded import cast
+from slabio.views.labelled import Labelled
+from slabio.views.reshaped import selected
+
+T = TypeVar("T")
+_Origin: TypeAlias = tuple[str, FileVersion] | None
+"""The path of a single local file, and its version when it was inspected."""
+
+_PAUSES = (0, *(2**n / 250 for n in range(9)))
+"""The seconds to wait before each retry of a load. They grow, so that a burst of saves can end."""
 
 
 def agree_on(steps: Steps, make: Callable[[], Request], **others: Any) -> Request:
@@ -44,28 +57,90 @@ def _facts(request: Request, others: Mapping[str, Any]) -> dict[str, str]:
     return {key: summary(value) for key, value in {**vars(request), **others}.items()}
 
 
-def open_catalog(steps: Steps, request: Request, *, follow: bool = False) -> Catalog:
+def open_catalog(
+    steps: Steps, request: Request, *, follow: bool = False, parts: Parts = None
+) -> Catalog:
     """Return the source's catalog, joined, decoded and cast as requested. Collective.
 
-    With `follow`, the variables of a single local file stay readable while it grows.
+    With `follow`, the variables of a single local file stay readable while it grows. With `parts`,
+    the catalog of a single file may hold only those, and `including` adds others.
     """
-    found, origin = steps.from_root(partial(_start, request))
+    # Catalogs travel between processes, and an option that is a function may not pickle.
+    can_travel = not any(map(callable, request.options.values()))
+    # What dtype= and masks do to a variable depends on whether another has it as a coordinate.
+    if request.name is not None or request.dtype is not None or request.masks or not can_travel:
+        parts = None
+    found, origin = steps.from_root(partial(_start, request, parts))
     if isinstance(found, list):
-        # Each rank builds this survey itself, because the request may hold a function that cannot
-        # be pickled.
-        catalog = finish_together(steps, many.Files(request, found))
+        # Each rank builds this survey itself, since ``order=`` may be a function.
+        catalog = replace(finish_together(steps, many.Files(request, found)), more=None)
     else:
-        single = finish_together(steps, found)
+        single, request = finish_together(steps, found), replace(request, order=None)
+        single = replace(single, more=None) if parts is None else single
         catalog = steps.agree(partial(_interpret, request, single))
-        # Sources travel between ranks, and an option that is a function may not pickle.
-        follows = follow and not any(map(callable, request.options.values()))
-        if follows and origin is not None and single is found and catalog.plain is None:
-            inspect = partial(_inspect_again, replace(request, order=None), origin[0])
-            catalog = followed(catalog, *origin, inspect)
+        is_cheap = isinstance(found, Catalog) and catalog.plain is None
+        if follow and can_travel and is_cheap and origin is not None:
+            catalog = followed(catalog, *origin, partial(_inspect_again, request, origin[0]))
     if catalog.warnings:
         # A filter may turn warnings into errors on some ranks only.
         steps.agree(partial(warn, catalog.warnings))
     return catalog
+
+
+def including(catalog: Catalog, parts: Parts, path: str) -> Catalog:
+    """Return `Catalog.including`, and issue the warnings about what is new. Not collective.
+
+    If the file has grown, new variables end where the coordinates that the catalog has do.
+    """
+    found, known = catalog.including(parts), catalog.variables
+    if found is catalog:
+        return catalog
+    variables = dict(found.variables)
+    for name in variables.keys() - known.keys():
+        schema = variables[name].schema
+        coords = [known[coord].schema for coord in schema.coords if coord in known]
+        ends = {dim: n for coord in coords for dim, n in zip(coord.dims, coord.shape, strict=True)}
+        if (shape := tuple(map(ends.get, schema.dims, schema.shape))) != schema.shape:
+            if any(map(int.__gt__, shape, schema.shape)):
+                raise file_changed(path)
+            variables[name] = selected(
+                variables[name], Selection(whole(shape), (True,) * len(shape))
+            )
+    warn(found.warnings[len(set(catalog.warnings)) :])
+    return replace(found, variables=variables)
+
+
+def read_latest(
+    steps: Steps, request: Request, select: Any, read: Callable[[Callable[[], Labelled]], T]
+) -> T:
+    """Open the source and read from it, retrying if the file changes in between. Collective.
+
+    `read` is called with a function that returns the selected variable. A running simulation may
+    replace or extend the file after it was opened; then it is opened and read again.
+    """
+
+    def choose(catalog: Catalog) -> Labelled:
+        with naming_errors(request.label):
+            found = find_variable(catalog, request.name, request.label)
+            return Labelled.of(catalog, *found).select(select)
+
+    def attempt() -> T:
+        return read(partial(choose, open_catalog(steps, request, follow=True)))
+
+    for pause in _PAUSES:
+        with suppress(FileChangedError):
+            return attempt()
+        steps.agree(partial(time.sleep, pause))
+    return attempt()
+
+
+@contextmanager
+def naming_errors(path: str) -> Iterator[None]:
+    """Put the path in front of the message of an error about a name, a selection or a split."""
+    try:
+        yield
+    except (IndexError, KeyError, ValueError) as error:
+        raise naming(path, error) from None
 
 
 def warn(messages: Iterable[str]) -> None:
@@ -74,34 +149,28 @@ def warn(messages: Iterable[str]) -> None:
         warnings.warn(message, UserWarning, stacklevel=user_stacklevel())
 
 
-def _start(request: Request) -> tuple[list[str] | Catalog | Survey, tuple[str, Stamp] | None]:
-    """Return the paths to join, or else the result of inspecting the single file.
-
-    A local file's result comes with its path and its stamp.
-    """
+def _start(request: Request, parts: Parts) -> tuple[list[str] | Catalog | Survey, _Origin]:
+    """Return the paths to join, or else the result of inspecting the single file."""
     paths = request.paths()
     paths = paths if isinstance(paths, list) else [paths]
     if request.joins or len(paths) > 1:
         return paths, None
-    path = paths[0]
-    if not is_local(path):
-        return request.inspect(path), None
+    if not is_local(path := paths[0]):
+        return request.inspect_once(path, parts=parts), None
 
-    def look() -> tuple[Catalog | Survey, tuple[str, Stamp] | None]:
-        origin = (path, Stamp.of(path)) if is_file(path) else None
-        return request.inspect_once(path), origin
+    def look() -> tuple[Catalog | Survey, _Origin]:
+        origin = (path, FileVersion.of(path)) if is_file(path) else None
+        return request.inspect_once(path, parts=parts), origin
 
     return settled(path, look)
 
 
-def _inspect_again(request: Request, path: str) -> Catalog:
-    return _interpret(request, finish_alone(request.inspect_once(path)))
+def _inspect_again(request: Request, path: str, parts: Parts) -> Catalog:
+    return _interpret(request, finish_alone(request.inspect_once(path, parts=parts)))
 
 
-def _needs_a_join(what: str) -> ValueError:
-    return ValueError(
-        f"{what}; pass concat= to join them along an existing dimension, or stack= to add a new one"
-    )
+def _interpret_more(request: Request, more: Callable[[Parts], Catalog], parts: Parts) -> Catalog:
+    return _interpret(request, more(parts))
 
 
 def finish_together(steps: Steps, found: Catalog | Survey) -> Catalog:
@@ -126,8 +195,9 @@ def _interpret(request: Request, catalog: Catalog) -> Catalog:
     variables: Mapping[str, Any] = catalog.variables
     if matches := request.wildcard_matches(catalog):
         if len(matches) > 1:
-            raise _needs_a_join(
-                f"{request.name!r} matches {len(matches)} variables of {request.label}"
+            raise ValueError(
+                f"{request.name!r} matches {len(matches)} variables of {request.label}; pass "
+                "concat= to join them along an existing dimension, or stack= to add a new one"
             )
         variables = {**variables, str(request.name): variables[matches[0]]}
     data = {request.name} if request.name in variables else set(data_variables(catalog))
@@ -142,4 +212,5 @@ def _interpret(request: Request, catalog: Catalog) -> Catalog:
         catalog,
         variables={name: interpreted(name, s, name in data) for name, s in variables.items()},
         plain=catalog.plain and interpreted("data", catalog.plain, True),
+        more=catalog.more and partial(_interpret_more, request, catalog.more),
     )

@@ -17,11 +17,13 @@ from typing import Any
 from slabio.engine.commit import lineage
 from slabio.engine.commit.recovery import HiddenFolder, settled
 from slabio.engine.readcache.holding import Holding
-from slabio.engine.source import MemorySource, Source, tiles
+from slabio.engine.source import MemorySource, Source, View, tiles
+from slabio.engine.storage.files import FileVersion, file_changed
 from slabio.errors import FileChangedError
 from slabio.file_formats.base import MEANING_ATTRS, Catalog
 from slabio.geometry.grid import Grid
 from slabio.geometry.index import Array, Box, Indices, cells_of, compose, view, whole
+from slabio.loading.request import Parts
 from slabio.parallel.scratch import Scratch
 from slabio.schema import Schema
 from slabio.views.joined import same_value
@@ -31,20 +33,22 @@ _FIXED_ATTRS = tuple(key for key in MEANING_ATTRS if key != "actual_range")
 
 
 def followed(
-    catalog: Catalog, path: str, stamp: lineage.Stamp, inspect: Callable[[], Catalog]
+    catalog: Catalog, path: str, version: FileVersion, inspect: Callable[[Parts], Catalog]
 ) -> Catalog:
     """Return the catalog of a local file, with variables that stay readable while it grows.
 
-    `inspect` makes the same catalog of the file as it is then. It must be picklable.
+    `inspect` makes a catalog of the file as it is then. It must be picklable.
     """
-    file = _GrowingFile(path, stamp, _growing_cells(catalog), inspect)
+    parts = catalog.more and list(catalog.variables)
+    file = _GrowingFile(path, version, _growing_cells(catalog), inspect, parts)
     variables = {
         name: source
         if isinstance(source, MemorySource)
         else Following(source.schema, source, file, name)
         for name, source in catalog.variables.items()
     }
-    return replace(catalog, variables=variables)
+    more = catalog.more and partial(file.further, catalog.more)
+    return replace(catalog, variables=variables, more=more)
 
 
 @dataclass(frozen=True)
@@ -52,31 +56,44 @@ class _GrowingFile:
     """A file as it was opened, with what tells whether the one at `path` continues it."""
 
     path: str
-    stamp: lineage.Stamp
+    version: FileVersion
     cells: int | None
-    """Of the variables that can grow, if it has any."""
-    inspect: Callable[[], Catalog]
+    """The size of those variables among `parts` that can grow; None if there are none."""
+    inspect: Callable[[Parts], Catalog]
+    parts: Parts
 
-    def variable(self, name: str, known: Schema, shape: tuple[int, ...]) -> Source:
-        """Return a variable as it is now, or raise unless it continues the `known` one."""
+    def now(self) -> Catalog:
+        """Inspect the parts again, or raise unless the file has only been appended to."""
         is_written = HiddenFolder(self.path).is_written
-        verdict = lineage.was_only_appended_to(self.path, self.stamp, is_written)
+        verdict = lineage.was_only_appended_to(self.path, self.version, is_written)
         if verdict or (verdict is None and self.cells is not None):
-            catalog = self.inspect()
+            catalog = self.inspect(self.parts)
             # Another program's appends leave no mark, but they make some variable longer.
-            has_grown = verdict or (_growing_cells(catalog) or 0) > (self.cells or 0)
-            source = catalog.variables.get(name)
-            if has_grown and source is not None and _continues(known, shape, source.schema):
-                return source
-        raise FileChangedError(f"{self.path} has changed since it was opened; open it again")
+            if verdict or (_growing_cells(catalog) or 0) > (self.cells or 0):
+                return catalog
+        raise file_changed(self.path)
+
+    def further(self, more: Callable[[Parts], Catalog], parts: Parts) -> Catalog:
+        """Inspect further parts: by `more`, unless the file has grown since it was opened."""
+
+        def look() -> Catalog:
+            if (version := FileVersion.of(self.path)) == self.version:
+                found = more(parts)
+            else:
+                # The former lengths of these variables are unknown, so the file's size must tell.
+                cells = 0 if version.size > self.version.size else None
+                found = replace(self, cells=cells, parts=parts).now()
+            return followed(found, self.path, version, self.inspect)
+
+        return settled(self.path, look)
 
 
 @dataclass(eq=False)
-class Following(Source):
+class Following(View):
     """The cells that a variable had when it was opened, from the file as it is now."""
 
     schema: Schema
-    latest: Source
+    base: Source
     """The variable in the last version of the file that a read has met. It may be longer."""
     file: _GrowingFile
     name: str
@@ -84,49 +101,47 @@ class Following(Source):
 
     def read(self, indices: Indices, out: Array) -> None:
         try:
-            return self.latest.read(indices, out)
+            return self.base.read(indices, out)
         except FileChangedError:
-            if lineage.Stamp.of(self.file.path) == self.file.stamp:
+            if FileVersion.of(self.file.path) == self.file.version:
                 raise  # What has changed is another file, to which this one links.
         for box in tiles(self, indices, _TILE_BYTES).boxes():
             cells = tuple(map(compose, indices, cells_of(box)))
-            self.latest = settled(self.file.path, partial(self._read_anew, cells, view(out, box)))
+            self.base = settled(self.file.path, partial(self._read_anew, cells, view(out, box)))
 
     def deal(
         self, box: Box, parts: Sequence[tuple[Box, Array | None]], scratch: Scratch
     ) -> list[Array]:
         try:
-            return self.latest.deal(box, parts, scratch)
+            return self.base.deal(box, parts, scratch)
         except FileChangedError:
             return super().deal(box, parts, scratch)
 
     def grain(self) -> Grid:
-        grain = self.latest.grain()
+        grain = self.base.grain()
         return grain if grain.shape == self.schema.shape else grain.within(whole(self.schema.shape))
-
-    def suits_tiles(self) -> bool:
-        return self.latest.suits_tiles()
 
     def located(self, indices: Indices) -> Source:
         try:
-            return replace(self, latest=self.latest.located(indices))
+            return super().located(indices)
         except FileChangedError:
-            return self  # Each read will look for itself.
+            return self  # Each read will inspect the file for itself.
 
     def held(self, holding: Holding) -> Source:
-        return replace(self, latest=self.latest.held(holding), holding=holding)
+        return replace(self, base=self.base.held(holding), holding=holding)
 
     def pick(self, key: Any, stacked: bool, out: Array | None) -> Array | None:
-        latest = self.latest
+        base = self.base
         try:
             # In a longer variable, an open slice or a negative index would mean other cells.
-            is_same = latest.schema.shape == self.schema.shape
-            return latest.pick(key, stacked, out) if is_same else None
+            return base.pick(key, stacked, out) if base.schema.shape == self.schema.shape else None
         except FileChangedError:
             return None
 
     def _read_anew(self, indices: Indices, out: Array) -> Source:
-        source = self.file.variable(self.name, self.latest.schema, self.schema.shape)
+        source = self.file.now().variables.get(self.name)
+        if source is None or not _continues(self.base.schema, self.schema.shape, source.schema):
+            raise file_changed(self.file.path)
         source.read(indices, out)
         return source if self.holding is None else source.held(self.holding)
 

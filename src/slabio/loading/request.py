@@ -5,29 +5,31 @@ from __future__ import annotations
 import enum
 import fnmatch
 import os
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeAlias
 
+from slabio.cf.casts import parse_dtype
+from slabio.cf.packing import PACKING
+from slabio.cf.references import companions_of, data_variables, named_in, places_of, references_in
 from slabio.engine.commit.recovery import recover, settled
 from slabio.engine.source import Source
 from slabio.engine.storage.ranges import File
 from slabio.errors import FormatError
 from slabio.file_formats import registry
-from slabio.file_formats.base import Catalog, Format, Survey
-from slabio.file_formats.conventions import data_variables
+from slabio.file_formats.base import OUTLINE, Catalog, Format, Survey, finish_alone
 from slabio.file_formats.single import FileFormat
-from slabio.loading.companions import with_companions
 from slabio.loading.locations import StorageOptions, is_local, locate
 from slabio.loading.paths import Nesting, Order, as_paths, expand, is_pattern, natural, nesting_of
 from slabio.schema import leaf_of
-from slabio.views import cf
-from slabio.views.cast import parse_dtype
-from slabio.views.validity import with_invalid_marked
+from slabio.views.decoded import decoded, with_invalid_marked
 
 Concat: TypeAlias = int | str | tuple[int | str, ...] | None
 """The axis or dimension to join along, or several of them for tiles."""
+Parts: TypeAlias = Sequence[str] | None
+"""Names of variables and groups as `Catalog.more` takes them; None for the whole file."""
 _LISTED_NAMES = 30
 
 
@@ -61,7 +63,7 @@ class Request:
     nesting: Nesting | None = None
     """If `source` was a nested list, the position of each of its files there."""
     masks: bool = False
-    """Whether decoding also masks default fill values, and cells outside the valid range."""
+    """Whether decoding also masks the cells outside the valid range."""
     companions: bool = False
     """Whether the variable `name` comes with all that its CF attributes refer to."""
     target: str | None = None
@@ -160,8 +162,10 @@ class Request:
         look = partial(self.inspect_once, path, in_series)
         return settled(path, look) if is_local(path) else look()
 
-    def inspect_once(self, path: str, in_series: bool = False) -> Catalog | Survey:
-        """Inspect one file, whatever a save is doing to it."""
+    def inspect_once(
+        self, path: str, in_series: bool = False, parts: Parts = None
+    ) -> Catalog | Survey:
+        """Inspect one file, or at least its `parts`, whatever a save is doing to it."""
         format, file = self._locate(path)
         registry.check_options(path, format, self.options, format.read_options, "storage_options")
 
@@ -171,9 +175,12 @@ class Request:
             look = format.inspect_in_series if in_series else format.inspect
             return look(path, name, self.options)
 
+        if parts is not None:
+            found = inspect(OUTLINE)
+            return found.including(parts) if isinstance(found, Catalog) else found
         found = inspect(self.name)
         if self.companions and isinstance(found, Catalog) and self.name in found.variables:
-            return with_companions(found, str(self.name), inspect)
+            return _with_companions(found, str(self.name), inspect)
         return found
 
     def decoded(self, source: Source, what: str, *, is_data: bool) -> Source:
@@ -183,9 +190,9 @@ class Request:
         if self.masks and (is_data or source.schema.dtype.kind == "f"):
             source = with_invalid_marked(source)
         if self.decoding is Decoding.ALL or (
-            self.decoding is Decoding.PACKED and any(key in attrs for key in cf.PACKING)
+            self.decoding is Decoding.PACKED and any(key in attrs for key in PACKING)
         ):
-            return cf.decoded(source, what, self.dtype if is_data else None)
+            return decoded(source, what, self.dtype if is_data else None)
         return source
 
     def wildcard_matches(self, catalog: Catalog) -> list[str] | None:
@@ -200,6 +207,31 @@ class Request:
             and all(map(fnmatch.fnmatchcase, levels, parts))
         ]
         return sorted(matches, key=natural)
+
+
+def _with_companions(
+    catalog: Catalog, name: str, inspect: Callable[[str], Catalog | Survey]
+) -> Catalog:
+    """Add to the catalog of the variable `name` all that its attributes refer to, recursively.
+
+    `inspect` returns the same file's catalog for another variable, if `Catalog.more` cannot.
+    """
+    variables, groups = dict(catalog.variables), dict(catalog.groups)
+    tried = set(named_in(groups.get("", {}), "external_variables"))
+    while wanted := [
+        place
+        for owner in (name, *companions_of(name, variables))
+        for reference in references_in(variables[owner].schema.attrs)
+        if variables.keys().isdisjoint(places := list(places_of(reference, owner)))
+        for place in places
+        if place and place not in tried
+    ]:
+        tried.add(wanted[0])
+        with suppress(KeyError):  # The variable is absent from a store that cannot be listed.
+            more = catalog.more(wanted[:1]) if catalog.more else finish_alone(inspect(wanted[0]))
+            variables |= {n: s for n, s in more.variables.items() if n not in variables}
+            groups = {**more.groups, **groups}
+    return replace(catalog, variables=variables, groups=groups)
 
 
 def is_file_order(order: Any) -> bool:

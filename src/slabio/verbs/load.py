@@ -7,12 +7,11 @@ from functools import partial
 from typing import Any, Literal
 
 from slabio.array import DistArray, Split
-from slabio.dataset.variable import load_variable
-from slabio.loading.catalogs import agree_on
-from slabio.loading.latest import read_latest
+from slabio.dataset import load_variables
+from slabio.loading.catalogs import agree_on, read_latest
 from slabio.loading.paths import Sources
 from slabio.loading.request import Concat, Request
-from slabio.parallel.calls import collective_call
+from slabio.parallel.comm import collective_call
 from slabio.parallel.launch import as_comm
 from slabio.views.labelled import Labelled
 
@@ -36,7 +35,8 @@ def load(
     Parameters
     ----------
     source
-        A file or store; or many, as a list (in its order), a glob or a folder (in natural order).
+        A file or store; or many, as a list (in its order), a glob or a folder (in the order of the
+        coordinate that they are joined along, or else of their names).
     name
         The variable, ``group/name`` for a nested one, or a wildcard over several. It may be left
         out where there is one data variable.
@@ -50,9 +50,10 @@ def load(
         By default the stored type. A cast may round, but one that would wrap, overflow or turn
         NaN into an integer is an error.
     decode
-        Apply ``scale_factor``, ``add_offset`` and ``_Unsigned``, and turn ``_FillValue`` and
-        ``missing_value`` into NaN in floats. ``"mask"`` also masks what netCDF4-python masks:
-        default fill values, and cells outside the valid range.
+        Apply ``scale_factor``, ``add_offset`` and ``_Unsigned``, and mark missing cells: those
+        that hold ``_FillValue``, ``missing_value`` or netCDF's default fill value. Floats get NaN,
+        and integers that have any become a masked array. With ``"mask"``, cells outside the
+        valid range are missing too.
     concat, stack
         For many sources: the existing axis or dimension to join along, or the name of a new one.
         A tuple of dimensions, such as ``("y", "x")``, joins tiles: by their coordinates, or by
@@ -80,6 +81,6 @@ def load(
         request = agree_on(steps, make, split=split, select=select)
 
         def read(choose: Callable[[], Labelled]) -> DistArray:
-            return load_variable(communicator, lambda: (choose(), split), request.label)
+            return load_variables(communicator, lambda: [(choose(), split)], request.label)[0]
 
         return read_latest(steps, request, select, read)

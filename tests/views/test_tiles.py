@@ -86,7 +86,7 @@ def test_each_tile_is_read_once_and_fills_what_it_holds_of_a_missing_one(tmp_pat
     expected = OCEAN.sst.values.copy()
     expected[:, :3, 2:6] = -1
     expected[:, :2, 3:5] = np.nan
-    assert_same(variable[...], expected)
+    assert_same(variable.load().local, expected)
     assert len(files) == len(set(files)) == 5
 
 

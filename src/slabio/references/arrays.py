@@ -22,7 +22,7 @@ from slabio.file_formats.zarr.defining import check_name, define
 from slabio.file_formats.zarr.nodes import Json, Node
 from slabio.geometry.index import Array
 from slabio.references.addresses import Addresses, InexpressibleError, addresses_of, has_addresses
-from slabio.references.pieces import Disassembly, Piece
+from slabio.references.pieces import Piece, stored_parts
 from slabio.schema import Schema, leaf_of
 
 MOST_COPIED = 16 * 2**20
@@ -53,14 +53,14 @@ def entry_of(name: str, source: Source, is_data: bool, label: str) -> Entry:
     is_label = isinstance(source, MemorySource) or schema.dims in ((), (leaf_of(name),))
     if is_small and (is_label or schema.dtype.hasobject):
         return _copied(node, source, label)
-    disassembly = Disassembly()
-    pieces = disassembly.pieces(source)
+    fills: list[Any] = []
+    pieces = stored_parts(source, fills)
     lacking = [piece for piece in pieces if not has_addresses(piece)]
     try:
         if lacking or not pieces:
             raise _no_addresses(lacking, label)
         found = addresses_of(pieces, schema.shape)
-        return _referenced(name, schema, found, [*found.fills, *disassembly.fills], label)
+        return _referenced(name, schema, found, [*found.fills, *fills], label)
     except InexpressibleError:
         is_compact = lacking and all(piece.source.schema.nbytes <= _COMPACT for piece in lacking)
         if not (is_small and (not is_data or schema.ndim <= 1 or is_compact or not pieces)):

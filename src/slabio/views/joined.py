@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from slabio.engine.concatenated import Joined
+from slabio.engine.composite import end_to_end
 from slabio.engine.source import MemorySource, Source, read
-from slabio.geometry.grid import edges_of, regular_edges
+from slabio.geometry.index import Array
 from slabio.schema import Attrs, Schema, default_dims
 from slabio.views.cast import cast
 from slabio.views.cf import MISSING, PACKING, markers_in
-from slabio.views.labelled import relabelled
 from slabio.views.limits import LIMITS, with_widest_limits
-from slabio.views.reshaped import expanded
 from slabio.views.times import Recount, calendar_of, is_time, same_times
 
 _MEANING = (*PACKING, *MISSING, "units", "calendar")
@@ -29,10 +27,10 @@ def stacked(parts: Sequence[Source], names: Sequence[str], dim: str, dtype: Any 
     dims = parts[0].schema.dims
     if dim in dims:
         raise ValueError(f"{names[0]} has a dimension {dim!r} already; use concat= to extend it")
-    source = concatenated([expanded(part, 0, dim) for part in parts], names, 0, dtype)
-    if not parts[0].schema.has_named_dims:
-        source = relabelled(source, dims=(dim, *default_dims(len(dims) + 1)[1:]))
-    return source
+    parts, schema = harmonised(parts, names, dtype)
+    dims = dims if schema.has_named_dims else default_dims(len(dims) + 1)[1:]
+    schema = replace(schema, shape=(len(parts), *schema.shape), dims=(dim, *dims))
+    return _end_to_end(schema, parts, 0, np.stack)
 
 
 def concatenated(
@@ -41,15 +39,18 @@ def concatenated(
     """Join `parts` along an existing axis. The other arguments are those of `harmonised`."""
     check_shapes(parts, names, (axis,))
     parts, schema = harmonised(parts, names, dtype)
-    counts = [part.schema.shape[axis] for part in parts]
-    is_even = min(counts) == max(counts) > 0
-    edges = regular_edges(sum(counts), counts[0]) if is_even else edges_of(counts)
-    shape = (*schema.shape[:axis], int(edges[-1]), *schema.shape[axis + 1 :])
-    schema = replace(schema, shape=shape)
-    if all(isinstance(part, MemorySource) for part in parts):
-        values = [part.values for part in parts if isinstance(part, MemorySource)]
-        return MemorySource(schema, np.concatenate(values, axis))
-    return Joined(schema, parts, axis, edges)
+    length = sum([part.schema.shape[axis] for part in parts])
+    schema = replace(schema, shape=(*schema.shape[:axis], length, *schema.shape[axis + 1 :]))
+    return _end_to_end(schema, parts, axis, np.concatenate)
+
+
+def _end_to_end(
+    schema: Schema, parts: Sequence[Source], axis: int, in_memory: Callable[..., Array]
+) -> Source:
+    values = [part.values for part in parts if isinstance(part, MemorySource)]
+    if len(values) == len(parts):
+        return MemorySource(schema, in_memory(values, axis))
+    return end_to_end(schema, parts, axis)
 
 
 def harmonised(

@@ -5,18 +5,16 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from slabio.engine.concatenated import block_starts, read_parts
+from slabio.engine.composite import Composite, Part, Ranges
 from slabio.engine.source import Source
-from slabio.engine.storage.ranges import Access
 from slabio.file_formats.conventions import DEFAULT_FILLS
 from slabio.geometry.cover import HOLE, Cover
-from slabio.geometry.grid import Grid, project
-from slabio.geometry.index import Array, Box, Indices, Shape, as_index, compose, shift, view
+from slabio.geometry.index import Array
 from slabio.schema import Schema
 from slabio.views.cf import markers_in
 from slabio.views.joined import check_shapes, harmonised
@@ -43,7 +41,19 @@ def mosaic(
     schema, fill = replace(schema, shape=tuple(shape)), None
     if (cover.suppliers == HOLE).any():
         schema, fill = _with_missing_value(schema)
-    return Mosaic(schema, tiles, tuple(axes), boxes[..., 0].tolist(), cover, fill)
+    blocks: dict[int, list[Ranges]] = {}
+    runs = [[range(*pair) for pair in itertools.pairwise(e.tolist())] for e in cover.edges]
+    along = [runs[axes.index(a)] if a in axes else [range(n)] for a, n in enumerate(shape)]
+    for box, supplier in zip(itertools.product(*along), cover.suppliers.flat, strict=True):
+        blocks.setdefault(supplier, []).append(box)
+    holes, parts, corners = blocks.pop(HOLE, []), [], boxes[..., 0].tolist()
+    for number, owned in blocks.items():
+        origin = list(place := _hull(owned))
+        for axis, corner in zip(axes, corners[number], strict=True):
+            origin[axis] = range(place[axis].start - corner, place[axis].stop - corner)
+        own = () if sum(map(_size, owned)) == _size(place) else tuple(owned)
+        parts.append(Part(tiles[number], tuple(origin), place, tuple(range(len(shape))), own))
+    return Composite.of(schema, parts, fill, holes)
 
 
 def _with_missing_value(schema: Schema) -> tuple[Schema, Any]:
@@ -61,71 +71,13 @@ def _with_missing_value(schema: Schema) -> tuple[Schema, Any]:
     return schema, by_kind.get(dtype.kind, np.zeros((), dtype))
 
 
-@dataclass(eq=False)
-class Mosaic(Source):
-    """An array made of tiles, in which `cover` says which tile supplies each cell."""
+def _hull(boxes: Sequence[Ranges]) -> Ranges:
+    """Return the smallest box that holds all `boxes`."""
+    return tuple(
+        range(min(r.start for r in along), max(r.stop for r in along))
+        for along in zip(*boxes, strict=True)
+    )
 
-    schema: Schema
-    tiles: Sequence[Source]
-    axes: tuple[int, ...]
-    starts: Sequence[Sequence[int]]
-    """Where each tile begins along `axes`."""
-    cover: Cover
-    fill: Any
-    """The value of cells that no tile holds."""
 
-    def read(self, indices: Indices, out: Array) -> None:
-        spans = [project(indices[a], e) for a, e in zip(self.axes, self.cover.edges, strict=True)]
-        wanted: dict[int, list[Box]] = {}
-        for overlap in itertools.product(*spans):
-            box = [slice(0, n) for n in out.shape]
-            for axis, span in zip(self.axes, overlap, strict=True):
-                box[axis] = span.outer
-            supplier = int(self.cover.suppliers[tuple([span.block for span in overlap])])
-            wanted.setdefault(supplier, []).append(tuple(box))
-        for hole in wanted.pop(HOLE, ()):
-            out[hole] = self.fill
-        read_parts(
-            lambda n: self._read_tile(n, wanted[n], indices, out),
-            list(wanted),
-            out.nbytes,
-            self.access(),
-        )
-
-    def access(self) -> Access:
-        return self.tiles[0].access()
-
-    def _read_tile(self, number: int, boxes: list[Box], indices: Indices, out: Array) -> None:
-        """Fill the `boxes` of `out` from one tile, with a single read."""
-        hull = [
-            slice(min(part.start for part in parts), max(part.stop for part in parts))
-            for parts in zip(*boxes, strict=True)
-        ]
-        cells = [compose(index, as_index(part)) for index, part in zip(indices, hull, strict=True)]
-        for axis, start in zip(self.axes, self.starts[number], strict=True):
-            cells[axis] = shift(cells[axis], -start)
-        target = view(out, hull)
-        if sum(math.prod(part.stop - part.start for part in box) for box in boxes) == target.size:
-            return self.tiles[number].read(tuple(cells), target)
-        # Other tiles supply some cells of the bounding box, so read into a buffer first.
-        self.tiles[number].read(tuple(cells), values := np.empty_like(target))
-        for box in boxes:
-            pairs = zip(box, hull, strict=True)
-            out[box] = view(values, [slice(a.start - b.start, a.stop - b.start) for a, b in pairs])
-
-    def suits_tiles(self) -> bool:
-        return all(tile.suits_tiles() for tile in self.tiles)
-
-    def file_lengths(self) -> dict[int, Shape]:
-        pairs = zip(self.axes, self.cover.edges, strict=True)
-        return {axis: tuple(np.diff(edges).tolist()) for axis, edges in pairs}
-
-    def grain(self) -> Grid:
-        edges = list(self.tiles[0].grain().edges)
-        for number, axis in enumerate(self.axes):
-            at = {
-                starts[number]: tile for starts, tile in zip(self.starts, self.tiles, strict=True)
-            }
-            within = [block_starts(tile, axis) + start for start, tile in at.items()]
-            edges[axis] = np.unique(np.concatenate([*within, self.cover.edges[number]]))
-        return Grid(self.schema.shape, tuple(edges))
+def _size(box: Ranges) -> int:
+    return math.prod(map(len, box))

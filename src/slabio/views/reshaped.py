@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import functools
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
+from slabio.engine.composite import end_to_end
 from slabio.engine.source import MemorySource, Source, View, read_into
-from slabio.geometry.grid import Grid, edges_of, edges_within, regular_edges
+from slabio.geometry.grid import Grid, edges_of, edges_within
 from slabio.geometry.index import Array, Indices, Shape, as_array, as_key, take
-from slabio.geometry.selection import Selection, integer_at
+from slabio.geometry.selection import Selection
 from slabio.schema import Schema, default_dims
 
 
@@ -31,21 +30,15 @@ def selected(source: Source, selection: Selection) -> Source:
 
 def expanded(source: Source, axis: int, dim: str) -> Source:
     """Return `source` with a new axis of length one."""
-    schema = _with_axis(source.schema, axis, dim)
+    old = source.schema
+    shape, dims = (
+        (*old.shape[:axis], 1, *old.shape[axis:]),
+        (*old.dims[:axis], dim, *old.dims[axis:]),
+    )
+    schema = replace(old, shape=shape, dims=dims, chunks=None)
     if isinstance(source, MemorySource):
         return MemorySource(schema, np.expand_dims(source.values, axis))
-    return Expanded(schema, source, axis)
-
-
-@functools.lru_cache(maxsize=1)
-def _with_axis(old: Schema, axis: int, dim: str) -> Schema:
-    """Insert an axis into a schema. It is cached, because the files of a series share one."""
-    shape, dims = _inserted(old.shape, axis, 1), _inserted(old.dims, axis, dim)
-    return replace(old, shape=shape, dims=dims, chunks=None)
-
-
-def _inserted(items: tuple[Any, ...], at: int, item: Any) -> tuple[Any, ...]:
-    return (*items[:at], item, *items[at:])
+    return end_to_end(schema, [source], axis)
 
 
 @dataclass(eq=False)
@@ -77,31 +70,3 @@ class Selected(View):
             for axis, lengths in self.base.file_lengths().items()
             if kept[axis] and len(indices[axis])
         }
-
-
-@dataclass(eq=False)
-class Expanded(View):
-    """`base` with a new axis of length one."""
-
-    schema: Schema
-    base: Source
-    axis: int
-
-    def base_indices(self, indices: Indices) -> Indices:
-        return indices[: self.axis] + indices[self.axis + 1 :]
-
-    def read(self, indices: Indices, out: Array) -> None:
-        self.base.read(self.base_indices(indices), out.squeeze(self.axis))
-
-    def grain(self) -> Grid:
-        return Grid(
-            self.schema.shape, _inserted(self.base.grain().edges, self.axis, regular_edges(1, 1))
-        )
-
-    def file_lengths(self) -> dict[int, Shape]:
-        return {a + (a >= self.axis): n for a, n in self.base.file_lengths().items()}
-
-    def pick(self, key: Any, stacked: bool, out: Array | None) -> Array | None:
-        if stacked or (found := integer_at(key, self.axis)) is None or found[1] != 0:
-            return None
-        return self.base.pick(found[0] + found[2], False, out)

@@ -44,7 +44,7 @@ def test_a_coordinate_that_is_no_time_may_fall(tmp_path):
 def test_files_are_ordered_by_their_dates_and_not_their_numbers(folder):
     for month, name in enumerate(["Jan", "Feb", "Mar"], 1):
         write(folder / f"{name}.nc", [0, 1], 10 * month, units=f"days since 2001-0{month}-01")
-    array = slabio.load(folder, concat="time", order="coords")
+    array = slabio.load(folder, concat="time")
     assert times_of(array) == [0, 1, 31, 32, 59, 60]
     assert_holds(array, np.repeat([[10.0], [11], [20], [21], [30], [31]], 2, axis=1))
 
@@ -68,7 +68,7 @@ def test_duplicates_keeps_one_step_of_each_time(folder, keep, expected):
 def test_a_stack_is_ordered_and_thinned_by_its_scalar_coordinate(tmp_path):
     for number, hour in enumerate([6, 0, 6]):
         xr.DataArray([number], {"time": hour}, ["x"], "v").to_netcdf(tmp_path / f"{number}.nc")
-    with pytest.warns(UserWarning, match="backwards"):
+    with pytest.warns(UserWarning, match="6 is repeated"):
         slabio.open(tmp_path, stack="time")
     array = slabio.load(tmp_path, stack="time", order="coords", duplicates="last")
     assert (times_of(array), array.local.tolist()) == ([0, 6], [[1], [2]])
@@ -95,10 +95,47 @@ def test_options_that_cannot_apply_are_refused(tmp_path, options, error, message
 def test_a_variable_that_is_taken_from_the_first_file_is_compared(folder):
     for n, depth in enumerate([[1.0, np.nan], [1.0, np.nan], [2.0, np.nan]]):
         write(folder / f"{n}.nc", [n], depth=("x", depth), area=("x", [1.0, np.nan]))
-    with pytest.warns(UserWarning, match=r"'depth' of .*2\.nc differs") as caught:
-        assert slabio.open(folder, concat="time")["depth"][0] == 1
-    assert len(caught) == 1
+    with pytest.raises(ValueError, match=r"'depth' of .*2\.nc differs.*override"):
+        slabio.open(folder, concat="time")
     assert slabio.open(folder, concat="time", join="override")["depth"][0] == 1
+
+
+def test_a_scalar_coordinate_that_differs_is_not_dropped(tmp_path):
+    for n in range(2):
+        xr.DataArray([n], {"height": 2 + 8 * n}, ["x"], "v").to_netcdf(tmp_path / f"{n}.nc")
+    with pytest.raises(ValueError, match=r"'height' of .*1\.nc differs.*override"):
+        slabio.load(tmp_path, concat="x")
+
+
+def test_a_glob_follows_its_coordinate_and_a_list_its_own_order(tmp_path):
+    paths = [write(tmp_path / f"{n}.nc", t) for n, t in enumerate([[0.5, 1.5], [0, 1], [-1]])]
+    array = slabio.load(tmp_path / "*.nc", concat="time")
+    assert times_of(array) == array.local[:, 0].tolist() == [-1, 0, 0.5, 1, 1.5]
+    with pytest.warns(UserWarning, match="backwards"):
+        assert times_of(slabio.load(paths, concat="time")) == [0.5, 1.5, 0, 1, -1]
+
+
+def test_labels_without_an_order_leave_a_glob_in_that_of_its_names(tmp_path):
+    for n, x in enumerate([(7, 9, 8), (1, 2)]):
+        write(tmp_path / f"{n}.nc", [0], x=x)
+    assert slabio.load(tmp_path, concat="x").coords["x"].values.tolist() == [7, 9, 8, 1, 2]
+
+
+def test_the_last_run_of_a_glob_wins_although_it_starts_earlier(tmp_path):
+    for run, times in enumerate([[1, 2], [3, 4], [0, 1, 2, 3]]):
+        write(tmp_path / f"run{run}.nc", times, 100 * run)
+    array = slabio.load(tmp_path, concat="time", duplicates="last")
+    assert array.local[:, 0].tolist() == [200, 201, 202, 203, 104]
+
+
+@pytest.mark.parametrize("source", ["", "*", "**/*.*"])
+@pytest.mark.parametrize("target", ["all.nc", "all.zarr", "all.json", "all.parq"])
+def test_a_second_run_does_not_read_the_result_of_the_first(tmp_path, source, target):
+    write(tmp_path / "day1.nc", [0]), write(tmp_path / "day2.nc", [1])
+    make = slabio.index if target.endswith(("json", "parq")) else slabio.convert
+    for _ in range(2):
+        make(tmp_path / source, tmp_path / target, concat="time")
+        assert times_of(slabio.load(tmp_path / target)) == [0, 1]
 
 
 GRID = np.linspace(-1.1, 0.3, 8)

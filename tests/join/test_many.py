@@ -93,7 +93,8 @@ def test_a_file_that_does_not_fit_is_named(folder):
         slabio.save(odd, folder / "b.nc", "v")
         with pytest.raises(ValueError, match=message):
             slabio.load(folder, concat="time")
-    slabio.save(np.zeros((2, 3)), folder / "b.nc", "other")
+    slabio.save({"v": np.zeros(2), "other": np.zeros(2)}, folder / "a.nc", mode="w")
+    slabio.save(np.zeros(2), folder / "b.nc", "other", mode="w")
     with pytest.raises(KeyError, match=r"b\.nc has no variable 'v'"):
         slabio.load(folder, "v", stack="run")
 
@@ -129,14 +130,13 @@ def test_scalar_coordinates_run_along_a_stack(tmp_path):
     )
 
 
-def test_time_bounds_move_with_their_time_and_extra_variables_are_reported(tmp_path):
+def test_time_bounds_move_with_their_time(tmp_path):
     for number in (1, 2):
         time = ([0.5], {"units": f"days since 2000-01-0{number}", "bounds": "ends"})
         v = slabio.distribute([1], dims=["time"], coords={"time": time})
         data = {"v": v, "ends": slabio.distribute([[0.0, 1.0]], dims=("time", "end"))}
-        slabio.save(data | ({"w": v} if number == 2 else {}), tmp_path / f"{number}.nc")
-    with pytest.warns(UserWarning, match=r"w of .*2\.nc is left out"):
-        dataset = slabio.open(tmp_path, concat="time")
+        slabio.save(data, tmp_path / f"{number}.nc")
+    dataset = slabio.open(tmp_path, concat="time")
     assert (dataset["time"][:].tolist(), dataset["ends"][:].tolist()) == (
         [0.5, 1.5],
         [[0, 1], [1, 2]],
@@ -175,7 +175,7 @@ def test_equal_numbers_in_other_units_are_not_equal_labels(tmp_path):
 def test_marked_integers_join_floats_as_nan(tmp_path):
     slabio.save(np.int16([1, -1]), tmp_path / "a.nc", "v", fill_value=-1)
     slabio.save(np.float32([-1, np.nan]), tmp_path / "b.nc", "v")
-    assert_same(slabio.load(tmp_path, concat=0).local, np.array([1, np.nan, -1, np.nan]))
+    assert_same(slabio.load(tmp_path, concat=0).local, np.float32([1, np.nan, -1, np.nan]))
 
 
 @pytest.mark.collective

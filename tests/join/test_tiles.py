@@ -9,7 +9,9 @@ import xarray as xr
 
 import slabio
 from slabio.cli import main
+from slabio.engine.source import read
 from slabio.engine.strided.source import RawSource
+from tests.join.support import catalog_of
 from tests.support import assert_holds, assert_same, on_root, orthogonal
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -80,13 +82,13 @@ def test_tiles_over_time_and_without_those_over_land_are_converted(folder):
 
 def test_each_tile_is_read_once_and_fills_what_it_holds_of_a_missing_one(tmp_path, monkeypatch):
     cut(tmp_path, halo=1, land=[(0, 1)])
-    variable = slabio.open(tmp_path / "*", "sst", concat=("y", "x"))["sst"]
+    catalog = catalog_of(tmp_path / "*", "sst", concat=("y", "x"))
     files, real = [], RawSource.read
     monkeypatch.setattr(RawSource, "read", lambda s, *a: files.append(s.file.path) or real(s, *a))
     expected = OCEAN.sst.values.copy()
     expected[:, :3, 2:6] = -1
     expected[:, :2, 3:5] = np.nan
-    assert_same(variable.load().local, expected)
+    assert_same(read(catalog.variables["sst"]), expected)
     assert len(files) == len(set(files)) == 5
 
 
@@ -140,14 +142,25 @@ def test_times_that_tiles_repeat_or_lack_are_reported(tmp_path):
         array = slabio.load(tmp_path / "*", "sst", concat=("time", "y", "x"), **options)
         return array.local[:, 0, 0].tolist()
 
-    with pytest.warns(UserWarning, match="repeat some times"):
-        assert first_cells() == [0, 63, 1126]
+    with pytest.raises(ValueError, match=r"repeats times along 'time'.*duplicates="):
+        first_cells()
+    assert first_cells(duplicates="first") == [0, 63, 1126]
     assert first_cells(duplicates="last") == [0, 1063, 1126]
     paths[1, 0, 0].unlink()
     with pytest.warns(UserWarning, match="at some times .* but not at others"):
         assert_same(first_cells(duplicates="last"), [0, 63, np.nan])
     with pytest.raises(ValueError, match=r"'time' of .* differs.*name all their dimensions"):
         slabio.load(tmp_path / "*", "sst", concat=("y", "x"))
+
+
+def test_places_may_be_cut_at_different_times_but_a_rerun_is_refused(tmp_path):
+    boxes = [np.s_[:, :, :5], np.s_[:2, :, 4:], np.s_[2:, :, 4:], np.s_[2:, :, 4:]]
+    paths = [tmp_path / f"{number}.nc" for number in range(4)]
+    for path, box in zip(paths, boxes, strict=True):
+        OCEAN.sst[box].to_netcdf(path)
+    assert_same(slabio.load(paths[:3], concat=("time", "y", "x")).local, OCEAN.sst.values)
+    with pytest.raises(ValueError, match=r"3\.nc repeats times"):
+        slabio.load(paths, concat=("time", "y", "x"))
 
 
 def test_interleaved_tiles_are_refused(tmp_path):

@@ -1,16 +1,36 @@
-"""The inputs of a join: files, or the variables that a wildcard matches."""
+"""The options of a join, and its inputs: files, or the variables that a wildcard matches."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
+from slabio.cf.times import is_time_coordinate, is_time_name
 from slabio.engine.source import Source, read
 from slabio.file_formats.base import Catalog
 from slabio.geometry.index import Array
+from slabio.join.variables import in_common_time_units
 from slabio.schema import leaf_of
-from slabio.views.joined import in_common_time_units
-from slabio.views.time_order import is_time, is_time_name
+
+
+@dataclass(frozen=True)
+class JoinOptions:
+    """How the caller asks the inputs to be joined."""
+
+    label: str
+    """The name of the whole source in messages."""
+    name: str | None
+    dtype: Any
+    stack: str | None
+    are_tiles: bool
+    order: Literal["given", "coords", "found"]
+    """``"found"`` is for a glob or folder, which is sorted only if a coordinate gives an order."""
+    duplicates: str | None
+    overrides: bool
+    """Whether what is not joined is taken from the first input that has it, unchecked."""
+    may_decode: bool
+    """Whether variables whose inputs are packed differently are decoded, and not refused."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,20 +44,27 @@ class JoinInput:
     data: Sequence[str]
     """The data variables; the others are coordinates and cell bounds."""
     dims: tuple[str, ...]
-    """The dimensions to join along: several for tiles, and otherwise one."""
+    """The dimensions to join along: several for tiles, and none if it is only merged."""
+    position: tuple[int, ...] | None = None
+    """Its place in a nested list."""
 
-    def counterpart(self, name: str, first: JoinInput) -> Source:
-        """Return this input's version of the variable that the `first` input calls `name`."""
-        variables = self.catalog.variables
-        if name in variables:
-            return variables[name]
-        if (
-            name in first.data
-            and len(self.data) == len(first.data) == 1
-            and (self.catalog.nameless or first.catalog.nameless)
-        ):
-            return variables[self.data[0]]
-        raise ValueError(f"{self.label} does not fit: it lacks {name!r}, which {first.label} has")
+    def only(self, names: Collection[str]) -> JoinInput:
+        """Return this input without the variables that are not among `names`."""
+        variables = {n: source for n, source in self.catalog.variables.items() if n in names}
+        data = [name for name in self.data if name in names]
+        return replace(self, catalog=replace(self.catalog, variables=variables), data=data)
+
+    def is_joined(self, name: str, stack: str | None) -> bool:
+        """Tell whether a variable is joined with those of other inputs, and not compared."""
+        dims = self.catalog.variables[name].schema.dims
+        return name in self.data if stack else not set(self.dims).isdisjoint(dims)
+
+
+def without(inputs: Sequence[JoinInput], names: Collection[str], **changes: Any) -> list[JoinInput]:
+    """Remove the variables `names` from the inputs, and make these `changes` to their catalogs."""
+    inputs = [one.only(one.catalog.variables.keys() - names) for one in inputs]
+    inputs = [one for one in inputs if one.data] or inputs
+    return [replace(one, catalog=replace(one.catalog, **changes)) for one in inputs]
 
 
 def index_coordinate(variables: Mapping[str, Source], dim: str) -> str | None:
@@ -50,13 +77,13 @@ def index_coordinate(variables: Mapping[str, Source], dim: str) -> str | None:
     if named := [name for name in along if leaf_of(name) == dim]:
         return named[0]
     coords = {coord for source in variables.values() for coord in source.schema.coords}
-    times = [n for n in along if n in coords and is_time(n, variables[n].schema)]
+    times = [n for n in along if n in coords and is_time_coordinate(n, variables[n].schema)]
     times = [n for n in times if variables[n].schema.ndim] or times
     return times[0] if is_time_name(dim) and len(times) == 1 else None
 
 
 def coordinate_values(inputs: Sequence[JoinInput], name: str) -> list[Array]:
     """Read a coordinate from each input as a 1-D array, with times converted to common units."""
-    sources = [one.counterpart(name, inputs[0]) for one in inputs]
+    sources = [one.catalog.variables[name] for one in inputs]
     sources = list(in_common_time_units(sources, [one.label for one in inputs]))
     return [read(source).ravel() for source in sources]

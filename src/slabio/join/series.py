@@ -1,68 +1,90 @@
-"""Sorting the steps of a join along one dimension, and dealing with repeated ones."""
+"""The steps of a join along one dimension: their order, their numbers, repeats and gaps."""
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from slabio.engine.source import Source, read
-from slabio.geometry.index import simplify
+from slabio.cf.times import is_time_coordinate, time_order_warning
+from slabio.engine.source import MemorySource, Source, read
+from slabio.geometry.index import Array, simplify
 from slabio.geometry.selection import parse_selection
-from slabio.loading import series
-from slabio.loading.inputs import JoinInput, coordinate_values, index_coordinate
+from slabio.join.inputs import JoinInput, JoinOptions, coordinate_values, index_coordinate
+from slabio.schema import Schema
 from slabio.views.closeness import ranks_of, tolerance
-from slabio.views.reshaped import selected
-from slabio.views.time_order import is_time, time_order_warning
+from slabio.views.labelled import selected
 
 
-def in_coordinate_order(inputs: Sequence[JoinInput]) -> list[JoinInput]:
-    """Sort the inputs by their first value of the joined coordinate.
+def in_order(options: JoinOptions, inputs: Sequence[JoinInput]) -> tuple[Sequence[JoinInput], int]:
+    """Sort the inputs by their first value of the joined coordinate, where the options say so.
 
-    The order is descending if the coordinate descends within the inputs.
+    The order is descending if the coordinate descends within the inputs. Also return the direction
+    in which `arranged` is to sort the steps of a glob or folder: 1, -1, or 0 for none.
     """
-    first, dim = inputs[0], inputs[0].dims[0]
+    first, dim, is_asked = inputs[0], inputs[0].dims[0], options.order == "coords"
+    if options.order == "given" or (first.catalog.has_nominal_coords and not is_asked):
+        return inputs, 0
     if (name := index_coordinate(first.catalog.variables, dim)) is not None:
         values = coordinate_values(inputs, name)
-    elif steps := series.step_numbers([one.catalog for one in inputs], dim):
+    elif not is_asked:
+        return inputs, 0
+    elif steps := step_numbers(inputs, dim):
         values = list(steps.values[:, None])
     else:
         raise _no_coordinate('order="coords"', first.label, dim)
-    trends = {bool(part[-1] < part[0]) for part in values if len(part) > 1}
+    long = [part for part in values if len(part) > 1]
+    direction = -1 if {bool(part[-1] < part[0]) for part in long} == {True} else 1
+    if not is_asked:
+        # Text, NaN and labels that are unsorted within a file, such as station ids, give no order.
+        is_ordered = all(part.dtype.kind in "iufMm" and (part == part).all() for part in values)
+        if not (
+            is_ordered and all((p[1:] >= p[:-1]).all() for p in (p[::direction] for p in long))
+        ):
+            return inputs, 0
+        if options.duplicates:
+            return inputs, direction  # The names tell which run came last, and the times do not.
     filled = [number for number, part in enumerate(values) if len(part)]
-    order = sorted(filled, key=lambda number: values[number][0], reverse=trends == {True})
+    order = sorted(filled, key=lambda number: values[number][0], reverse=direction < 0)
     empty = [one for one, part in zip(inputs, values, strict=True) if not len(part)]
-    return [inputs[number] for number in order] + empty
+    return [inputs[number] for number in order] + empty, 0 if is_asked else direction
 
 
-def without_duplicates(
-    variables: Mapping[str, Source], dim: str, keep: str, label: str
+def arranged(
+    options: JoinOptions, variables: dict[str, Source], dim: str, direction: int
 ) -> dict[str, Source]:
-    """Of steps with equal coordinates, keep the ``"first"`` or the ``"last"``.
+    """Apply ``duplicates=``, and sort the steps in `direction` unless some are still repeated.
 
-    The kept step takes the position of the first, so a rerun of some steps replaces them in place.
+    A kept step takes the position of the first, so a rerun of some steps replaces them in place.
     """
     name = index_coordinate(variables, dim)
     if name is None or not variables[name].schema.ndim:
-        raise _no_coordinate("duplicates=", label, dim)
+        if options.duplicates:
+            raise _no_coordinate("duplicates=", options.label, dim)
+        return variables
+    if not (options.duplicates or direction):
+        return variables
     values = read(variables[name])
     ranks = ranks_of(values, tolerance([values], single=False))
-    firsts = np.unique(ranks, return_index=True)[1]
-    lasts = len(ranks) - 1 - np.unique(ranks[::-1], return_index=True)[1]
-    kept = simplify((firsts if keep == "first" else lasts)[np.argsort(firsts)])
+    kept = firsts = np.unique(ranks, return_index=True)[1]
+    if len(kept) < len(values) and not options.duplicates:
+        return variables
+    if options.duplicates == "last":
+        kept = len(ranks) - 1 - np.unique(ranks[::-1], return_index=True)[1]
+    select = {dim: simplify(kept[::direction] if direction else kept[np.argsort(firsts)])}
 
-    def thinned(source: Source) -> Source:
-        schema = source.schema
-        select = {dim: kept} if dim in schema.dims else None
-        return selected(source, parse_selection(select, schema.shape, schema.dims))
+    def chosen(source: Source) -> Source:
+        shape, dims = source.schema.shape, source.schema.dims
+        return selected(source, parse_selection(select if dim in dims else None, shape, dims))
 
-    return {name: thinned(source) for name, source in variables.items()}
+    return {name: chosen(source) for name, source in variables.items()}
 
 
 def order_warnings(variables: Mapping[str, Source], dim: str, label: str) -> list[str]:
     """Return a warning if the joined coordinate is a time that repeats or runs backwards."""
     name = index_coordinate(variables, dim)
-    if name is None or not is_time(name, variables[name].schema):
+    if name is None or not is_time_coordinate(name, variables[name].schema):
         return []
     problem = time_order_warning(None, read(variables[name]), f"{label}: {name}")
     remedy = 'order="coords" sorts the files, and duplicates="first" or "last" drops repeats'
@@ -71,3 +93,29 @@ def order_warnings(variables: Mapping[str, Source], dim: str, label: str) -> lis
 
 def _no_coordinate(option: str, label: str, dim: str) -> ValueError:
     return ValueError(f"{option} needs a coordinate along {dim!r}, and {label} has none")
+
+
+def step_numbers(inputs: Sequence[JoinInput], dim: str) -> MemorySource | None:
+    """Return the files' step numbers as a coordinate along `dim`, or None unless all have one."""
+    if None in (steps := [one.catalog.step for one in inputs]):
+        return None
+    numbers = np.array(steps, np.int64)
+    schema = Schema(numbers.shape, numbers.dtype, (dim,), {"long_name": "step number"})
+    return MemorySource(schema, numbers)
+
+
+def gap_warnings(inputs: Sequence[JoinInput], steps: Array | None) -> list[str]:
+    """Warn if the files' runs of steps do not follow on, or their numbers `steps` jump unevenly.
+
+    A series that is evenly thinned out, or is not ascending, is taken to be so on purpose.
+    """
+    runs = enumerate(itertools.pairwise(one.catalog.steps for one in inputs))
+    gaps = [(at, a[-1], b[0]) for at, (a, b) in runs if a and b and b[0] > a.stop]
+    if steps is not None and len(jumps := np.diff(steps)) and jumps.min() > 0:
+        usual = jumps.min() if len(jumps) > 1 else 1
+        gaps += [(at, steps[at], steps[at + 1]) for at in np.flatnonzero(jumps > usual).tolist()]
+    more = f", and there are {len(gaps) - 1} more gaps" if len(gaps) > 1 else ""
+    return [
+        f"the series has a gap: step {after} ({inputs[at + 1].label}) follows step {before}{more}"
+        for at, before, after in gaps[:1]
+    ]

@@ -1,22 +1,26 @@
-"""Placing tiles in the global array, by their coordinates or their positions in a nested list."""
+"""Tiles, such as the files of a model's ranks, placed by their coordinates or a nested list."""
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
+from slabio.cf.missing import with_fill
+from slabio.cf.times import is_time_coordinate, is_time_name
+from slabio.engine.composite import Composite, Part, Ranges
 from slabio.engine.source import Source
 from slabio.geometry.cover import HOLE, Cover
 from slabio.geometry.grid import edges_of
-from slabio.geometry.index import Array
-from slabio.loading.inputs import JoinInput, coordinate_values, index_coordinate
-from slabio.loading.request import Request
+from slabio.geometry.index import Array, lengths
+from slabio.join.inputs import JoinInput, coordinate_values, index_coordinate
+from slabio.join.variables import check_shapes, harmonised
+from slabio.schema import Schema
 from slabio.views.closeness import ranks_of, tolerance
-from slabio.views.mosaic import mosaic
-from slabio.views.time_order import is_time, is_time_name
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,9 +30,9 @@ class TilePlacement:
     tiles: Sequence[JoinInput]
     boxes: Array
     """The start and stop of each tile along each joined dimension."""
-    coordinates: frozenset[str]
+    coordinates: set[str]
     """The variables by which the tiles were placed."""
-    times: frozenset[str]
+    times: set[str]
     """The joined dimensions that are times."""
     duplicates: str | None
     _covers: dict[tuple[str, ...], tuple[list[int], Array, Cover]] = field(default_factory=dict)
@@ -55,32 +59,53 @@ class TilePlacement:
         numbers, boxes, cover = self._cover(dims)
         axes = [axis for axis, dim in enumerate(all_dims) if dim in dims]
         sources, labels = [sources[n] for n in numbers], [self.tiles[n].label for n in numbers]
-        for source, label, lengths in zip(sources, labels, np.diff(boxes)[..., 0], strict=True):
+        for source, label, sizes in zip(sources, labels, np.diff(boxes)[..., 0], strict=True):
             shape = source.schema.shape
-            if len(shape) != len(all_dims) or [shape[a] for a in axes] != lengths.tolist():
+            if len(shape) != len(all_dims) or [shape[a] for a in axes] != sizes.tolist():
                 raise ValueError(
                     f"{label} does not fit: it has a variable of shape {shape}, where its place "
-                    f"along {dims} has the lengths {tuple(lengths.tolist())}"
+                    f"along {dims} has the lengths {tuple(sizes.tolist())}"
                 )
-        return mosaic(sources, labels, axes, boxes, cover, dtype)
+        check_shapes(sources, labels, axes)
+        return _composite(*harmonised(sources, labels, dtype), axes, boxes[..., 0].tolist(), cover)
 
-    def warnings(self) -> list[str]:
-        """Warn of tiles that overlap or are missing in time. In space, both are normal."""
+    def check_times(self) -> list[str]:
+        """Refuse repeated times, and warn of missing ones. In space, both are normal."""
         found, label = [], self.tiles[0].label
-        for dim in (dim for dim in self.dims if dim in self.times):
-            steps = np.unique(self._boxes_along([dim])[:, 0], axis=0)
-            if self.duplicates is None and (steps[1:, 0] < steps[:-1, 1]).any():
-                found.append(
-                    f"{label}, ...: the tiles repeat some times along {dim!r}, and the first of "
-                    'each is kept; pass duplicates="first" or "last" to choose'
+        for axis, dim in enumerate(self.dims):
+            if dim not in self.times:
+                continue
+            if self.duplicates is None and (number := self._repeating(axis)) is not None:
+                raise ValueError(
+                    f"{self.tiles[number].label} repeats times along {dim!r} that another tile "
+                    'has; pass duplicates="first" or "last" to choose'
                 )
-            holes, axis = self._cover(self.dims)[2].suppliers == HOLE, self.dims.index(dim)
+            holes = self._cover(self.dims)[2].suppliers == HOLE
             if (holes.any(axis) != holes.all(axis)).any():
                 found.append(
                     f"{label}, ...: a tile is there at some times along {dim!r} but not at others, "
                     "where its cells are missing"
                 )
         return found
+
+    def _repeating(self, axis: int) -> int | None:
+        """Return the number of a tile that repeats times along `axis`, if there is one.
+
+        Tiles at different places may be cut at different times, and ghost cells overlap their
+        neighbours. So only the tiles that hold the same tile's centre are compared.
+        """
+        if twins := [group[1] for group in self.peers(self.dims) if len(group) > 1]:
+            return twins[0]
+        spans = np.unique(self.boxes[:, axis], axis=0)
+        if (spans[1:, 0] >= spans[:-1, 1]).all():
+            return None
+        space = np.delete(self.boxes, axis, 1)
+        for centre in np.unique(space.sum(2) // 2, axis=0):
+            holders = np.flatnonzero(((space[..., 0] <= centre) & (centre < space[..., 1])).all(1))
+            spans, firsts = np.unique(self.boxes[holders, axis], axis=0, return_index=True)
+            if (overlaps := spans[1:, 0] < spans[:-1, 1]).any():
+                return int(holders[firsts[1:][overlaps][0]])
+        return None
 
     def _boxes_along(self, dims: Sequence[str]) -> Array:
         return self.boxes[:, [self.dims.index(dim) for dim in dims if dim in self.dims]]
@@ -100,18 +125,46 @@ class TilePlacement:
         return self._covers[dims]
 
 
-def place(request: Request, tiles: Sequence[JoinInput]) -> TilePlacement:
+def _composite(
+    tiles: Sequence[Source], schema: Schema, axes: list[int], corners: list[list[int]], cover: Cover
+) -> Source:
+    """Return the array in which `tiles` start at `corners` along `axes`. Holes are missing."""
+    along = [[range(n)] for n in schema.shape]
+    for axis, edges in zip(axes, cover.edges, strict=True):
+        along[axis] = [range(*pair) for pair in itertools.pairwise(edges.tolist())]
+    blocks: dict[int, list[Ranges]] = {}
+    for box, supplier in zip(itertools.product(*along), cover.suppliers.flat, strict=True):
+        blocks.setdefault(supplier, []).append(box)
+    schema, fill = replace(schema, shape=tuple(sum(map(len, runs)) for runs in along)), None
+    if holes := blocks.pop(HOLE, []):
+        schema, fill = with_fill(schema)
+    parts, same = [], tuple(range(schema.ndim))
+    for number, owned in blocks.items():
+        hull = owned[0]
+        if len(owned) > 1:
+            hull = tuple(
+                range(min(r.start for r in runs), max(r.stop for r in runs))
+                for runs in zip(*owned, strict=True)
+            )
+        origin = list(hull)
+        for axis, corner in zip(axes, corners[number], strict=True):
+            origin[axis] = range(hull[axis].start - corner, hull[axis].stop - corner)
+        is_box = sum(math.prod(lengths(box)) for box in owned) == math.prod(lengths(hull))
+        parts.append(Part(tiles[number], tuple(origin), hull, same, () if is_box else (*owned,)))
+    return Composite.of(schema, parts, fill, holes)
+
+
+def place(tiles: Sequence[JoinInput], duplicates: str | None) -> TilePlacement:
     """Place each tile along each joined dimension."""
-    first, nesting = tiles[0], request.nesting
-    if nesting is not None and len(nesting) != len(tiles):
-        raise ValueError(f"{request.name!r} must match one variable in each file of a nested list")
+    first, nesting = tiles[0], [tile.position for tile in tiles if tile.position]
+    variables = first.catalog.variables
     intervals, coordinates, times = [], set(), set()
     for axis, dim in enumerate(first.dims):
-        name = index_coordinate(first.catalog.variables, dim)
-        name = name if name and first.catalog.variables[name].schema.ndim else None
-        if is_time(name, first.catalog.variables[name].schema) if name else is_time_name(dim):
+        name = index_coordinate(variables, dim)
+        name = name if name and variables[name].schema.ndim else None
+        if is_time_coordinate(name, variables[name].schema) if name else is_time_name(dim):
             times.add(dim)
-        if nesting is not None:
+        if nesting:
             slots = np.array([position[axis] for position in nesting])
             found = _by_coordinate_in_order(tiles, name, slots) if name else None
         elif name is not None:
@@ -126,13 +179,8 @@ def place(request: Request, tiles: Sequence[JoinInput]) -> TilePlacement:
         intervals.append(_end_to_end(tiles, axis, slots) if found is None else found)
     boxes = np.stack(intervals, 1)
     order = np.lexsort(boxes[:, ::-1, 0].T)
-    return TilePlacement(
-        [tiles[number] for number in order],
-        boxes[order],
-        frozenset(coordinates),
-        frozenset(times),
-        request.duplicates,
-    )
+    tiles = [tiles[number] for number in order]
+    return TilePlacement(tiles, boxes[order], coordinates, times, duplicates)
 
 
 def _by_coordinate(tiles: Sequence[JoinInput], name: str) -> Array:
@@ -173,22 +221,22 @@ def _by_coordinate_in_order(tiles: Sequence[JoinInput], name: str, slots: Array)
 
 def _end_to_end(tiles: Sequence[JoinInput], axis: int, slots: Array) -> Array:
     """Return each tile's start and stop if tiles abut; `slots` are their positions in the list."""
-    lengths: dict[int, tuple[int, str]] = {}
+    sizes: dict[int, tuple[int, str]] = {}
     dim = tiles[0].dims[axis]
     for tile, slot in zip(tiles, slots.tolist(), strict=True):
         sources = [tile.catalog.plain, *tile.catalog.variables.values()]
         schemas = (source.schema for source in sources if source)
         length = next(s.shape[s.dims.index(d)] for s in schemas if (d := tile.dims[axis]) in s.dims)
-        known, label = lengths.setdefault(slot, (length, tile.label))
+        known, label = sizes.setdefault(slot, (length, tile.label))
         if length != known:
             raise ValueError(
                 f"{tile.label} does not fit: it has {length} cells along {dim!r}, but {label} "
                 f"beside it has {known}"
             )
-    if unknown := set(range(max(lengths))) - set(lengths):
+    if unknown := set(range(max(sizes))) - set(sizes):
         raise ValueError(
             f"the nested list has no file at position {min(unknown)} along {dim!r}, so the "
             "length of the tiles there is unknown"
         )
-    edges = np.asarray(edges_of([lengths[slot][0] for slot in sorted(lengths)]))
+    edges = np.asarray(edges_of([sizes[slot][0] for slot in sorted(sizes)]))
     return np.column_stack([edges[slots], edges[slots + 1]])

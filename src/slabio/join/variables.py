@@ -1,21 +1,27 @@
-"""Stacking and concatenating sources, with the checks that their values mean the same."""
+"""One variable of many files: stacked, concatenated or compared, if its values mean the same."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from slabio.cf import missing
+from slabio.cf.missing import LIMITS, MISSING
+from slabio.cf.packing import PACKING
+from slabio.cf.times import Recount, is_time, same_times
 from slabio.engine.composite import end_to_end
-from slabio.engine.source import MemorySource, Source, read
-from slabio.geometry.index import Array
+from slabio.engine.overlap import overlap
+from slabio.engine.source import MemorySource, Source, read, tiles
+from slabio.geometry.index import Array, cells_of, whole
 from slabio.schema import Attrs, Schema, default_dims
-from slabio.views.cast import cast
-from slabio.views.cf import MISSING, PACKING, markers_in
-from slabio.views.limits import LIMITS, with_widest_limits
-from slabio.views.times import Recount, calendar_of, is_time, same_times
+from slabio.views.closeness import are_close, other_units, same_value
+from slabio.views.decoded import cast, decoded
+from slabio.views.mapped import Mapped
 
 _MEANING = (*PACKING, *MISSING, "units", "calendar")
 """Attributes that say what the numbers mean, so that all parts must agree on them."""
@@ -71,9 +77,39 @@ def harmonised(
         cast(part, common if dtype is None else dtype, name, exact=dtype is None)
         for part, name in zip(parts, names, strict=True)
     ]
+    parts = _with_one_implied_marker(parts, names)
     fill = next((part for part in parts if part.schema.is_masked), parts[0]).schema.fill_value
     attrs = _common_attrs(parts, names)
-    return parts, replace(parts[0].schema, attrs=attrs, chunks=None, fill_value=fill)
+    implied = next((m for part in parts if (m := part.schema.implied_fill) is not None), None)
+    changes = {"attrs": attrs, "chunks": None, "fill_value": fill, "implied_fill": implied}
+    return parts, replace(parts[0].schema, **changes)
+
+
+def _with_one_implied_marker(parts: Sequence[Source], names: Sequence[str]) -> Sequence[Source]:
+    """Mark missing cells alike in parts whose formats or stored types imply different markers."""
+    if len({part.schema.implied_fill for part in parts}) == 1:
+        return parts
+    dtype, own = parts[0].schema.dtype, [missing.implied_marker(part.schema) for part in parts]
+    if not (markers := sorted(set(own) - {None})):
+        return parts
+    marker = markers[0] if len(markers) == 1 else missing.default_fill(dtype)
+    return [
+        part
+        if old == marker or (old is None and dtype.kind == "f")
+        else Mapped(
+            replace(part.schema, implied_fill=marker), part, partial(_mark, name, old, marker)
+        )
+        for part, name, old in zip(parts, names, own, strict=True)
+    ]
+
+
+def _mark(name: str, old: Any, new: Any, values: Array, out: Array) -> None:
+    if (values == new).any():
+        raise ValueError(
+            f"{name} holds the value {new}, which marks missing cells in the files that it is "
+            "joined with; load them with a float dtype"
+        )
+    out[...] = values if old is None else np.where(values == old, new, values)
 
 
 def check_shapes(parts: Sequence[Source], names: Sequence[str], axes: Sequence[int]) -> None:
@@ -98,39 +134,6 @@ def check_shapes(parts: Sequence[Source], names: Sequence[str], axes: Sequence[i
                 f"{name} does not fit: its dimensions are {schema.dims}, but those of "
                 f"{names[0]} are {first.dims}"
             )
-
-
-def same_value(a: Any, b: Any) -> bool:
-    """Tell whether two attributes or arrays are equal, with NaN equal to itself."""
-    if type(a) is type(b) and isinstance(a, str | int | dict | None):
-        return bool(a == b)
-    a, b = (
-        np.asarray(a, object if isinstance(a, list) else None),
-        np.asarray(b, object if isinstance(b, list) else None),
-    )
-    if {a.dtype.kind, b.dtype.kind} == {"S", "O"}:
-        # netCDF stores byte strings as text.
-        a, b = (
-            np.char.decode(x, errors="surrogateescape") if x.dtype.kind == "S" else x
-            for x in (a, b)
-        )
-    return a.shape == b.shape and bool(np.all((a == b) | ((a != a) & (b != b))))
-
-
-def same_attrs(a: Attrs, b: Attrs) -> bool:
-    return not (a or b) or (
-        a.keys() == b.keys() and all(v is b[k] or same_value(v, b[k]) for k, v in a.items())
-    )
-
-
-def other_units(a: Attrs, b: Attrs) -> str | None:
-    """Return ``"units"`` or ``"calendar"`` if two variables differ in that, and else None."""
-    if is_time(a) and is_time(b):
-        is_same_calendar = calendar_of(a) == calendar_of(b)
-        in_units = is_same_calendar and a["units"] != b["units"]
-        return None if same_times(a, b) else "units" if in_units else "calendar"
-    differ = (k for k in ("units", "calendar") if k in a and k in b and not same_value(a[k], b[k]))
-    return next(differ, None)
 
 
 def packed_alike(parts: Sequence[Source]) -> bool:
@@ -167,7 +170,7 @@ def _common_attrs(parts: Sequence[Source], names: Sequence[str]) -> Attrs:
             raise ValueError(
                 f"{name} does not fit: its {key} is {b!r}, but that of {names[0]} is {a!r}{remedy}"
             )
-    return with_widest_limits([part.schema.attrs for part in parts])
+    return missing.with_widest_limits([part.schema.attrs for part in parts])
 
 
 def in_common_time_units(parts: Sequence[Source], names: Sequence[str]) -> Sequence[Source]:
@@ -182,7 +185,7 @@ def in_common_time_units(parts: Sequence[Source], names: Sequence[str]) -> Seque
             old = read(part)
             new = Recount.between(attrs, first, f"{name} does not fit {names[0]}")(old)
             values = np.where(
-                np.isin(old, markers_in(attrs, old.dtype)), old.astype(new.dtype), new
+                np.isin(old, missing.markers_of(part.schema)), old.astype(new.dtype), new
             )
             attrs = {key: v for key, v in attrs.items() if key not in (*LIMITS, "calendar")}
             attrs |= {key: first[key] for key in ("units", "calendar") if key in first}
@@ -190,3 +193,26 @@ def in_common_time_units(parts: Sequence[Source], names: Sequence[str]) -> Seque
             part = MemorySource(schema, values)
         recounted.append(part)
     return recounted
+
+
+def same_as(used: Source, others: Sequence[Source], what: str) -> list[bool]:
+    """Tell for each of `others` whether it equals `used` once decoded. `used` is read only once."""
+    if not packed_alike([used, *others]):
+        used, *others = (decoded(source, what, float) for source in (used, *others))
+    # If the times cannot be converted, the comparison of the units below fails.
+    with suppress(ValueError):
+        used, *others = in_common_time_units([used, *others], [what] * (len(others) + 1))
+    schema = used.schema
+    same = [
+        other.schema.shape == schema.shape and not other_units(schema.attrs, other.schema.attrs)
+        for other in others
+    ]
+
+    def compare(number: int, _: object) -> None:
+        same[number] = are_close(values, read(others[number], part))
+
+    for cells in map(cells_of, tiles(used, whole(schema.shape)).boxes()):
+        values, part = read(used, cells), None if cells == whole(schema.shape) else cells
+        numbers = [n for n, other in enumerate(others) if same[n] and other is not used]
+        overlap(compare, numbers, others[0].access().requests or 1, buffered=values.nbytes)
+    return same

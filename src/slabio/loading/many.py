@@ -2,25 +2,29 @@
 
 from __future__ import annotations
 
-import itertools
 import posixpath
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from slabio.cf.references import companions_of, data_variables, named_in
+from slabio.cf.times import units_of_bounds
 from slabio.engine.overlap import overlapped_map
 from slabio.engine.source import MemorySource, Source, read
 from slabio.engine.storage.ranges import NETWORK
 from slabio.engine.storage.urls import is_url
 from slabio.file_formats.base import UNNAMED, Catalog, Survey, finish_alone
-from slabio.file_formats.conventions import data_variables, named_in
-from slabio.file_formats.references import companions_of
 from slabio.geometry.selection import find_axis
-from slabio.loading.inputs import JoinInput
-from slabio.loading.joining import join
-from slabio.loading.request import Request, find_variable, no_such_variable
+from slabio.join.catalogs import join
+from slabio.join.inputs import JoinInput, JoinOptions, index_coordinate, without
+from slabio.loading.request import Decoding, Request, find_variable, no_such_variable
 from slabio.schema import group_of, leaf_of
 from slabio.views.labelled import relabelled
-from slabio.views.times import units_of_bounds
+
+
+def needs_a_join(what: str) -> ValueError:
+    return ValueError(
+        f"{what}; pass concat= to join them along an existing dimension, or stack= to add a new one"
+    )
 
 
 @dataclass(eq=False)
@@ -35,6 +39,7 @@ class Files(Survey):
         return self.paths
 
     def scan(self, part: str) -> list[JoinInput]:
+        """A file that lacks the requested variable gives an input with an empty catalog."""
         catalog = finish_alone(self.request.inspect(part, in_series=True))
         if catalog.is_abridged and part == self.paths[0]:
             catalog = finish_alone(self.request.inspect(part))
@@ -42,30 +47,101 @@ class Files(Survey):
 
     def scan_all(self, parts: Sequence[str]) -> list[list[JoinInput]]:
         """Remote files are inspected side by side."""
+        if not self.request.joins:
+            # A forgotten concat= shows in the first files, of perhaps thousands.
+            self._check_merge([one for part in parts[:2] for one in self.scan(part)])
         if not any(map(is_url, parts)):
             return super().scan_all(parts)
         return overlapped_map(self.scan, parts, NETWORK.requests or 1)
 
     def finish(self, results: Sequence[list[JoinInput]]) -> Catalog | Survey:
-        return join(self.request, list(itertools.chain.from_iterable(results)), self._in_full)
+        request, inputs = self.request, self.inputs(results)
+        if not request.joins:
+            self._check_merge(inputs)
+        for axis in request.axes:
+            if isinstance(axis, str) and not any(axis in one.dims for one in inputs):
+                first = inputs[0]
+                _dimension(axis, [first.catalog.variables[n] for n in first.data], first.label)
+        is_found = isinstance(request.source, str) and request.order is None
+        options = JoinOptions(
+            request.label,
+            request.name,
+            request.dtype,
+            request.stack,
+            request.joins_tiles,
+            "found" if is_found else "coords" if request.order == "coords" else "given",
+            request.duplicates,
+            request.join == "override",
+            request.decoding in (Decoding.WHERE_NEEDED, Decoding.PACKED),
+        )
+        return join(options, inputs, self._in_full)
+
+    def inputs(self, results: Sequence[list[JoinInput]]) -> list[JoinInput]:
+        """Return the inputs to join: those that hold what was asked for, under the same names."""
+        inputs = [one for found in results for one in found if one.catalog.variables]
+        if lacking := [one for found in results for one in found if not one.catalog.variables]:
+            self._check_lacking(inputs, lacking)
+        if (nesting := self.request.nesting) is not None:
+            if len(nesting) != len(inputs):
+                name = self.request.name
+                raise ValueError(f"{name!r} must match one variable in each file of a nested list")
+            inputs = [replace(one, position=at) for one, at in zip(inputs, nesting, strict=True)]
+        inputs = [_named_like(one, inputs[0]) for one in inputs]
+        # What cannot be read in one file cannot be joined from the others.
+        unreadable = {n: why for one in inputs for n, why in one.catalog.unreadable.items()}
+        return without(inputs, unreadable, unreadable=unreadable) if unreadable else inputs
+
+    def _check_lacking(self, holders: Sequence[JoinInput], lacking: Sequence[JoinInput]) -> None:
+        """Files without the requested variable are passed over, unless a gap would go unnoticed.
+
+        It would if they are otherwise like its holders, and no coordinate labels the steps.
+        """
+        if holders:
+            first = holders[0]
+            if all(index_coordinate(first.catalog.variables, dim) for dim in first.dims):
+                return
+            kin = data_variables(finish_alone(replace(self.request, name=None).inspect(first.path)))
+            lacking = [one for one in lacking if not set(one.data).isdisjoint(kin)]
+        if lacking:
+            catalog = finish_alone(self.request.inspect(path := lacking[0].path))
+            raise no_such_variable(catalog, str(self.request.name), path)
+
+    def _check_merge(self, inputs: Sequence[JoinInput]) -> None:
+        """Raise unless the inputs have different variables, so that they merge without a join."""
+        data = [frozenset(one.data) for one in inputs if one.catalog.variables]
+        if len(set(data)) < len(data) or any(one.catalog.nameless for one in inputs):
+            raise needs_a_join(f"{self.request.label} stands for {len(self.paths)} files")
 
     def _in_full(self, abridged: JoinInput) -> JoinInput:
         catalog = finish_alone(self.request.inspect(abridged.path))
         inputs = _inputs_of(self.request, catalog, abridged.path)
-        return next(one for one in inputs if one.label == abridged.label)
+        full = _named_like(next(one for one in inputs if one.label == abridged.label), abridged)
+        catalog = replace(full.catalog, unreadable=abridged.catalog.unreadable)
+        return replace(abridged, catalog=catalog).only(abridged.catalog.variables)
+
+
+def _named_like(one: JoinInput, model: JoinInput) -> JoinInput:
+    """Give an input's only data variable the name of the model's, if either format stores none."""
+    is_nameless = one.catalog.nameless or model.catalog.nameless
+    if one.data == model.data or not (is_nameless and len(one.data) == len(model.data) == 1):
+        return one
+    variables = {model.data[0] if n in one.data else n: s for n, s in one.catalog.variables.items()}
+    return replace(one, catalog=replace(one.catalog, variables=variables), data=model.data)
 
 
 def _inputs_of(request: Request, catalog: Catalog, path: str) -> list[JoinInput]:
     """Return a file's inputs to the join: one, or one for each variable that a wildcard matches."""
-    matches = request.wildcard_matches(catalog)
+    name, matches = request.name, request.wildcard_matches(catalog)
     if matches is None:
-        return [_input(request, _narrowed(request, catalog, path), path, path)]
+        is_there = name is None or name in catalog.variables or name in catalog.unreadable
+        if is_there or catalog.nameless:
+            return [_input(request, _narrowed(request, catalog, path), path, path)]
+        return [JoinInput(path, path, Catalog({}), data_variables(catalog), ())]
     if not matches:
-        raise no_such_variable(catalog, str(request.name), path)
-    name = str(request.name)
+        raise no_such_variable(catalog, str(name), path)
     return [
-        _input(request, _alone(catalog, catalog.variables[match], name), path, f"{path}: {match}")
-        for match in matches
+        _input(request, _alone(catalog, catalog.variables[m], str(name)), path, f"{path}: {m}")
+        for m in matches
     ]
 
 
@@ -88,7 +164,7 @@ def _joinable(request: Request, catalog: Catalog) -> Catalog:
     in_block = all(axis in catalog.plain.schema.dims for axis in request.axes)
     in_data = any(set(request.axes) <= set(schema.dims) for schema in data)
     if request.stack is not None:
-        if "steps" not in catalog.details:
+        if catalog.steps is None:
             return catalog
     elif in_block and in_data:
         return catalog
@@ -104,8 +180,9 @@ def _alone(catalog: Catalog, source: Source, name: str) -> Catalog:
         for coord in source.schema.coords
     }
     variables = {name: _with_coords(source, tuple(coords))} | coords
+    groups = {"": catalog.groups.get("", {})}
     return replace(
-        catalog, variables=variables, plain=None, groups={"": catalog.groups.get("", {})}
+        catalog, variables=variables, plain=None, groups=groups, more=None, unreadable={}
     )
 
 
@@ -116,6 +193,8 @@ def _with_coords(source: Source, coords: tuple[str, ...]) -> Source:
 
 def _input(request: Request, catalog: Catalog, path: str, label: str) -> JoinInput:
     """Make a `JoinInput`: decode the variables, and read the coordinates that the join needs."""
+    if not catalog.variables:
+        raise ValueError(f"{label} holds no variables")
     data = [str(request.name)] if request.name in catalog.variables else data_variables(catalog)
     sources = [catalog.plain] if catalog.plain else [catalog.variables[name] for name in data]
     asked = set(data)
@@ -124,10 +203,14 @@ def _input(request: Request, catalog: Catalog, path: str, label: str) -> JoinInp
         data = list(
             dict.fromkeys([*data, *(n for n in data_variables(catalog) if n not in listed)])
         )
-    try:
-        dims = tuple(_dimension(axis, sources) for axis in request.axes) or (str(request.stack),)
-    except ValueError as error:
-        raise ValueError(f"{label}: {error}") from None
+    # A file without a named dimension, such as one of constant fields, is merged and not joined.
+    may_lack = not (catalog.nameless or catalog.plain or request.nesting)
+    axes = [
+        axis
+        for axis in request.axes
+        if not (may_lack and isinstance(axis, str)) or any(axis in s.schema.dims for s in sources)
+    ]
+    dims = (request.stack,) if request.stack else tuple(_dimension(a, sources, label) for a in axes)
     if len(set(dims)) < len(dims):
         raise ValueError(f"concat={request.concat} names a dimension twice")
     variables, inherited = {}, units_of_bounds(catalog.variables)
@@ -143,8 +226,11 @@ def _input(request: Request, catalog: Catalog, path: str, label: str) -> JoinInp
     return JoinInput(label, path, catalog, data, dims)
 
 
-def _dimension(axis: int | str, sources: Sequence[Source]) -> str:
+def _dimension(axis: int | str, sources: Sequence[Source], label: str) -> str:
     """Return the name of the dimension that one item of ``concat=`` names or numbers."""
     having = [source for source in sources if axis in source.schema.dims]
     dims = (having or sources)[0].schema.dims if sources else ()
-    return dims[find_axis(axis, dims, "concat")]
+    try:
+        return dims[find_axis(axis, dims, "concat")]
+    except ValueError as error:
+        raise ValueError(f"{label}: {error}") from None

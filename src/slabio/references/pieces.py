@@ -14,7 +14,7 @@ from slabio.engine.strided.source import RawSource
 from slabio.file_formats.hdf5.sources import ChunkedDataset, Flushed
 from slabio.file_formats.pfb.planes import Planes
 from slabio.geometry.index import Index, as_array, whole
-from slabio.views.reshaped import Selected
+from slabio.views.labelled import Selected
 
 Piece = Part
 

@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
+from slabio.cf.missing import MISSING
+from slabio.cf.packing import PACKING
 from slabio.engine.source import MemorySource, Source, read
 from slabio.engine.storage.fileobj import OpenFileName
 from slabio.engine.storage.urls import Url, is_url
 from slabio.file_formats.base import Catalog, Survey
 from slabio.geometry.grid import even_edges
-from slabio.loading.inputs import JoinInput
+from slabio.join.inputs import JoinInput, without
 from slabio.loading.many import Files
 from slabio.loading.request import Request
 from slabio.parallel.comm import Steps
 from slabio.references.contents import refusals
 from slabio.references.pieces import located
-from slabio.views.cf import MISSING, PACKING
-from slabio.views.joined import same_value
+from slabio.views.closeness import same_value
 
 _ROUNDS = 20
 _REMOTE_SHARE = 256
@@ -44,13 +45,10 @@ class IndexedFiles(Files):
     def _located(self, one: JoinInput) -> JoinInput:
         """Chunks are listed by the rank that has just read the file's other metadata."""
         variables = {
-            name: _at_hand(source) if self._is_joined(one, source) else source
+            name: _at_hand(source) if one.is_joined(name, self.request.stack) else source
             for name, source in one.catalog.variables.items()
         }
         return replace(one, catalog=replace(one.catalog, variables=variables))
-
-    def _is_joined(self, one: JoinInput, source: Source) -> bool:
-        return self.request.stack is not None or not set(one.dims).isdisjoint(source.schema.dims)
 
     def in_rounds(self, steps: Steps, progress: Callable[[int, int], object]) -> Catalog | Survey:
         """Scan all files and join them. Collective."""
@@ -65,27 +63,20 @@ class IndexedFiles(Files):
             steps.agree(partial(progress, len(results), count))
         return steps.agree(partial(self.finish, results))
 
-    def finish(self, results: Sequence[list[JoinInput]]) -> Catalog | Survey:
+    def inputs(self, results: Sequence[list[JoinInput]]) -> list[JoinInput]:
         """Variables that a join would have to unpack or cast are refused, or left out."""
-        inputs = [one for found in results for one in found]
-        reasons = dict(self._differences(inputs))
-        if warnings := tuple(refusals(reasons, self.skip)):
-            inputs = [_without(one, reasons.keys(), warnings) for one in inputs]
-        return super().finish([inputs])
-
-    def _in_full(self, abridged: JoinInput) -> JoinInput:
-        full = super()._in_full(abridged)
-        return _without(full, set(full.data) - set(abridged.data), abridged.catalog.warnings)
-
-    def _differences(self, inputs: Sequence[JoinInput]) -> Iterator[tuple[str, str]]:
-        first = inputs[0]
-        for name in first.data:
-            source = first.catalog.variables[name]
-            for one in inputs[1:] if self._is_joined(first, source) else ():
-                if found := _difference(source, one.counterpart(name, first)):
-                    what, here, there = found
-                    yield name, f"its {what} is {there} in {one.label}, but {here} in {first.label}"
-                    break
+        inputs, reasons = super().inputs(results), {}
+        holders: dict[str, JoinInput] = {}
+        for one in inputs:
+            for name in (name for name in one.data if one.is_joined(name, self.request.stack)):
+                first = holders.setdefault(name, one)
+                found = _difference(first.catalog.variables[name], one.catalog.variables[name])
+                if found and name not in reasons:
+                    what, a, b = found
+                    reasons[name] = f"its {what} is {b} in {one.label}, but {a} in {first.label}"
+        left_out = refusals(reasons, self.skip)
+        warnings = (*(text for one in inputs for text in one.catalog.warnings), *left_out)
+        return without(inputs, reasons, warnings=warnings) if reasons else inputs
 
 
 def _at_hand(source: Source) -> Source:
@@ -103,12 +94,6 @@ def _difference(first: Source, other: Source) -> tuple[str, object, object] | No
         if not same_value(a.attrs.get(key), b.attrs.get(key)):
             return key, a.attrs.get(key, "not set"), b.attrs.get(key, "not set")
     return None
-
-
-def _without(one: JoinInput, names: Collection[str], warnings: tuple[str, ...]) -> JoinInput:
-    variables = {name: s for name, s in one.catalog.variables.items() if name not in names}
-    catalog = replace(one.catalog, variables=variables, warnings=one.catalog.warnings + warnings)
-    return replace(one, catalog=catalog, data=[name for name in one.data if name not in names])
 
 
 def check_sources(paths: Sequence[str], request: Request) -> list[str]:

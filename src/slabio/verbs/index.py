@@ -70,7 +70,7 @@ def index(
     def make() -> Request:
         _check_arguments(mode, unsupported, options)
         request = Request.of(source, name, None, Decoding.NONE, concat, stack, format, options)
-        return replace(request, companions=name is not None)
+        return replace(request, companions=name is not None, target=path)
 
     def finish(shares: list[Mapping[str, Entry | str]]) -> list[list[str]]:
         found = {name: entry for share in shares for name, entry in share.items()}
@@ -115,7 +115,7 @@ def _catalog(
         catalog = open_catalog(steps, request)
         steps.agree(partial(progress, 1, 1))
         return catalog
-    files = IndexedFiles(replace(request, source=paths), paths, skip=skip)
+    files = IndexedFiles(request, paths, skip=skip)
     catalog = finish_together(steps, files.in_rounds(steps, progress))
     steps.agree(partial(warn, catalog.warnings))
     return catalog

@@ -1,4 +1,4 @@
-"""Telling coordinates that differ by rounding from those of another grid.
+"""Whether two attributes, units or coordinates are the same.
 
 Two programs, or one on two machines, seldom compute a grid to the same bits, and one file may
 hold it in single precision and the next in double. Values count as the same if they differ by
@@ -8,15 +8,50 @@ no more than such rounding, and by no more than a tenth of the grid's spacing.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
+from slabio.cf.times import calendar_of, is_time, same_times
 from slabio.geometry.index import Array
-from slabio.views.joined import same_value
+from slabio.schema import Attrs
 
 _DOUBLE = 1e-12
 """The relative error that a chain of operations in double precision may leave."""
 _SINGLE = 4 * float(np.finfo(np.float32).eps)
+
+
+def same_value(a: Any, b: Any) -> bool:
+    """Tell whether two attributes or arrays are equal, with NaN equal to itself."""
+    if type(a) is type(b) and isinstance(a, str | int | dict | None):
+        return bool(a == b)
+    a, b = (
+        np.asarray(a, object if isinstance(a, list) else None),
+        np.asarray(b, object if isinstance(b, list) else None),
+    )
+    if {a.dtype.kind, b.dtype.kind} == {"S", "O"}:
+        # netCDF stores byte strings as text.
+        a, b = (
+            np.char.decode(x, errors="surrogateescape") if x.dtype.kind == "S" else x
+            for x in (a, b)
+        )
+    return a.shape == b.shape and bool(np.all((a == b) | ((a != a) & (b != b))))
+
+
+def same_attrs(a: Attrs, b: Attrs) -> bool:
+    return not (a or b) or (
+        a.keys() == b.keys() and all(v is b[k] or same_value(v, b[k]) for k, v in a.items())
+    )
+
+
+def other_units(a: Attrs, b: Attrs) -> str | None:
+    """Return ``"units"`` or ``"calendar"`` if two variables differ in that, and else None."""
+    if is_time(a) and is_time(b):
+        is_same_calendar = calendar_of(a) == calendar_of(b)
+        in_units = is_same_calendar and a["units"] != b["units"]
+        return None if same_times(a, b) else "units" if in_units else "calendar"
+    differ = (k for k in ("units", "calendar") if k in a and k in b and not same_value(a[k], b[k]))
+    return next(differ, None)
 
 
 def tolerance(arrays: Sequence[Array], *, single: bool = True) -> float:

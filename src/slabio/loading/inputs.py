@@ -1,0 +1,2 @@
+# Forwarded
+from slabio.join.inputs import index_coordinate as index_coordinate

@@ -62,7 +62,7 @@ def test_a_stack_of_one_variable_a_file(tmp_path):
     assert_same(dataset["v"][...], np.stack([ARCHIVE.v] * 2))
     assert_same(slabio.load(source, "u", stack="member").local, np.stack([ARCHIVE.u] * 2))
     (tmp_path / "3.nc").unlink()
-    with pytest.raises(ValueError, match="'u' .* and 'v' .* 'member': the first has 2 steps"):
+    with pytest.raises(ValueError, match=r"'u' .* and 'v' .* 'member': the first has 2 steps"):
         slabio.open(source, stack="member")
 
 

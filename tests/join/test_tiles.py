@@ -149,7 +149,7 @@ def test_times_that_tiles_repeat_or_lack_are_reported(tmp_path):
     paths[1, 0, 0].unlink()
     with pytest.warns(UserWarning, match="at some times .* but not at others"):
         assert_same(first_cells(duplicates="last"), [0, 63, np.nan])
-    with pytest.raises(ValueError, match=r"'time' of .* differs.*name all their dimensions"):
+    with pytest.raises(ValueError, match=r"'sst' of .* differs.*name all their dimensions"):
         slabio.load(tmp_path / "*", "sst", concat=("y", "x"))
 
 

@@ -27,7 +27,7 @@ def stored_parts(source: Source, fills: list[Any]) -> list[Part]:
         case _ if not all(cells):
             return []
         case Flushed():
-            return stored_parts(source.inner, fills)
+            return stored_parts(source.inner if hasattr(source, "inner") else source.base, fills)
         case Composite():
             fills += [source.fill] if source.holes else []
             return [
@@ -41,7 +41,12 @@ def stored_parts(source: Source, fills: list[Any]) -> list[Part]:
         case Planes():
             own = (0, 1, 2) if len(source.planes) > 1 else (1, 2)
             axes = (None,) * (len(cells) - len(own)) + own
-            part = Part(source.block, (source.planes, *cells[-2:]), cells, axes)
+            part = Part(
+                source.base if hasattr(source, "base") else source.block,
+                (source.planes, *cells[-2:]),
+                cells,
+                axes,
+            )
             return _moved(stored_parts(part.source, fills), part)
     return [Part(located(source), cells, cells, same)]
 

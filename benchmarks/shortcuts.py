@@ -41,7 +41,7 @@ def nothing(*_):
 
 
 SWITCHES = {
-    "small variables in one step": {"saving.bulk:write_small": lambda *_: {}},
+    "small variables in one step": {"engine.collective.schedule:_SMALL": 0},
     "the paused session of an append": {"saving.storing:_MOST_BYTES": -1},
     "a writer's last items": {"saving.collecting:_form_of": nothing},
     "equal headers": {"engine.storage.header_cache:LastInspection.recall": nothing},

@@ -37,7 +37,7 @@ def test_refused_updates_leave_the_file_as_it_was(folder, suffix):
         (step(x=(1, 2, 4)), "coordinate 'x' differs"),
         (step(np.zeros((3, 2), "f4"), dims=("x", "n")), "does not fit"),
         (step(time=None), "'time' runs along 'time' too"),
-        (step(np.array([0, 0, 0.1])), "0.1 would change"),
+        (step(np.array([0, 0, 0.1]), time=2.0), "0.1 would change"),
     ]:
         with pytest.raises(ValueError, match=message):
             slabio.save({"u": odd, "v": odd}, path, append="time")

@@ -103,10 +103,10 @@ def test_one_variable_takes_its_bounds_and_its_groups_attributes(tmp_path, suffi
 @pytest.mark.parametrize("suffix", [".nc", ".h5", ".zarr"])
 def test_appending_a_file_leaves_its_static_variables_alone(folder, suffix):
     on_root(lambda: write_source(folder / "a.nc"))
-    for select in (None, {"time": 1}):
+    for select in ({"time": slice(2)}, {"time": 2}):
         slabio.convert(folder / "a.nc", folder / f"b{suffix}", select=select, append="time")
     shapes = {name: v.shape for name, v in slabio.open(folder / f"b{suffix}").items()}
-    assert shapes == {"time": (4,), "time_bounds": (4, 2), "packed": (4, 5), "deep/mask": (5,)}
+    assert shapes == {"time": (3,), "time_bounds": (3, 2), "packed": (3, 5), "deep/mask": (5,)}
 
 
 def test_text_and_the_references_to_it_survive(tmp_path):

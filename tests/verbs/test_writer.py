@@ -10,7 +10,6 @@ import pytest
 import xarray as xr
 
 import slabio
-from slabio.engine.collective import lanes, stepping
 from tests.support import assert_same, on_root
 from tests.verbs.steps import RUN, SHAPE, TARGETS, assert_steps, field, step, theirs, write
 
@@ -39,8 +38,8 @@ def test_steps_are_visible_after_each_commit_and_not_before(folder, kind, backgr
 @pytest.mark.parametrize("flush_every", [1, 2, None])
 @pytest.mark.parametrize("kind", TARGETS)
 def test_many_steps_at_once_in_several_rounds(folder, monkeypatch, kind, flush_every, background):
-    for module in (lanes, stepping):
-        monkeypatch.setattr(module, "ROUND_BYTES", 300)
+    for module in ("schedule", "write"):
+        monkeypatch.setattr(f"slabio.engine.collective.{module}.ROUND_BYTES", 300)
     name, options = TARGETS[kind]
     path = folder / name
     with slabio.Writer(path, flush_every=flush_every, background=background, **options) as out:

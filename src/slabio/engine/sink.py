@@ -15,7 +15,7 @@ from typing import Protocol, TypeAlias
 from slabio.engine.storage.files import Buffer
 from slabio.engine.storage.output import Output, Outputs
 from slabio.geometry.grid import BlockIndex, Grid, Overlap
-from slabio.geometry.index import Array
+from slabio.geometry.index import Array, Indices, Shape
 from slabio.parallel.scratch import Scratch
 
 Batch: TypeAlias = Sequence[tuple[Overlap, Array]]
@@ -33,16 +33,24 @@ class Sink:
     def cut_at(self, axis: int, cells: Array) -> None:
         """Let units also start at these cells, where slabs do, if the storage allows it."""
 
+    def takes_as_it_is(self, unit: Overlap, block: Array) -> bool:
+        """Whether nothing but a write to a shared file is left, which threads would queue for."""
+        return False
+
+    def takes_whole(self, cells: Indices) -> bool:
+        """Tell whether `cells` are all of the variable, and one extent for `write_whole`."""
+        return False
+
+    def write_whole(self, values: Array, files: Outputs) -> None:
+        """Write all cells of a small variable with one call, without cutting it into units."""
+        raise NotImplementedError
+
 
 class DirectSink(Sink, ABC):
     """Each unit has its place before it is encoded: an extent, or a file of its own."""
 
     @abstractmethod
     def write(self, batch: Batch, files: Outputs, scratch: Scratch) -> None: ...
-
-    def takes_as_it_is(self, unit: Overlap, block: Array) -> bool:
-        """Whether nothing but a write to a shared file is left, which threads would queue for."""
-        return False
 
 
 class PackedSink(Sink, ABC):
@@ -84,3 +92,5 @@ class Allocator(Protocol):
     ) -> Sequence[int]: ...
 
     def put(self, name: str, unit: Overlap, block: Array) -> None: ...
+
+    def extend(self, name: str, shape: Shape) -> None: ...

@@ -32,42 +32,106 @@ def transfer(
     `plan` returns this rank's outgoing and incoming streams. What rank a lists as outgoing to b
     must have as many cells as what b lists as incoming from a.
     """
-    outgoing: Streams = {}
-    incoming: Streams = {}
+    planned: list[Transfer] = []
 
     def count_rounds() -> int:
-        nonlocal outgoing, incoming
-        outgoing, incoming = plan()
-        for source, target in zip(
-            outgoing.get(steps.rank, ()), incoming.get(steps.rank, ()), strict=True
-        ):
+        planned.append(Transfer(steps, *plan(), scratch))
+        return rounds_for(planned[0].nbytes)
+
+    rounds = steps.most(count_rounds)
+    if dtype.hasobject:
+        planned[0].send_objects(rounds)
+    else:
+        planned[0].send(rounds)
+
+
+def rounds_for(nbytes: int) -> int:
+    """Return the rounds of a transfer in which the busiest rank sends or receives `nbytes`."""
+    return -(-nbytes // ROUND_BYTES)
+
+
+class Transfer:
+    """Arrays, of any types, on their way between ranks. This rank's own are copied at once."""
+
+    def __init__(
+        self, steps: Steps, outgoing: Streams, incoming: Streams, scratch: Scratch
+    ) -> None:
+        own = outgoing.get(steps.rank, ()), incoming.get(steps.rank, ())
+        for source, target in zip(*own, strict=True):
             if target is not source:
                 target[...] = source
-        outgoing, incoming = (
+        self._steps, self._scratch = steps, scratch
+        self._outgoing, self._incoming = (
             {rank: arrays for rank, arrays in sorted(side.items()) if rank != steps.rank}
             for side in (outgoing, incoming)
         )
-        busier = max(
-            sum(a.nbytes for s in side.values() for a in s) for side in (outgoing, incoming)
-        )
-        return -(-busier // ROUND_BYTES)
+        self._packed: tuple[Runs, Runs, Streams] | None = None
 
-    rounds = steps.most(count_rounds)
-    send = _send_objects if dtype.hasobject else partial(_send_bytes, scratch=scratch)
-    for turn in range(rounds):
-        send(steps, _share(outgoing, turn, rounds), _share(incoming, turn, rounds))
+    @property
+    def nbytes(self) -> int:
+        """What this rank sends or receives, whichever is more."""
+        sides = self._outgoing, self._incoming
+        return max(sum(a.nbytes for arrays in side.values() for a in arrays) for side in sides)
+
+    def pack(self, turn: int, rounds: int) -> None:
+        """Prepare the messages of a round.
+
+        A caller that does this for round 0 in the collective call just before `send` spares one.
+        """
+        outgoing, incoming = (_share(s, turn, rounds) for s in (self._outgoing, self._incoming))
+        if (sent := _without_packing(outgoing, self._steps.size)) is None:
+            sent = self._buffer("sent", outgoing)
+            for array, place in _packed(sent.buffer, outgoing):
+                place[...] = array
+        if (received := _without_packing(incoming, self._steps.size)) is None:
+            self._packed = sent, self._buffer("received", incoming), incoming
+        else:
+            self._packed = sent, received, {}
+
+    def send(self, rounds: int) -> None:
+        """Move the cells as raw bytes. Collective."""
+        for turn in range(rounds):
+            if self._packed is None:
+                self._steps.agree(partial(self.pack, turn, rounds))
+            assert self._packed is not None
+            (sent, received, to_unpack), self._packed = self._packed, None
+            self._steps.swap(sent, received)
+            for array, place in _packed(received.buffer, to_unpack):
+                array[...] = place
+
+    def send_objects(self, rounds: int) -> None:
+        """Move cells that have no fixed size, such as text, as pickled objects. Collective."""
+
+        def cells_of(turn: int) -> dict[int, list[Any]]:
+            outgoing = _share(self._outgoing, turn, rounds)
+            return {r: [cell for a in arrays for cell in a.flat] for r, arrays in outgoing.items()}
+
+        for turn in range(rounds):
+            received = self._steps.route(partial(cells_of, turn))
+            for rank, arrays in _share(self._incoming, turn, rounds).items():
+                cells = iter(received[rank])
+                for array in arrays:
+                    for position in np.ndindex(array.shape):
+                        array[position] = next(cells)
+
+    def _buffer(self, name: str, streams: Streams) -> Runs:
+        sizes = _sizes(streams, self._steps.size)
+        return Runs.in_turn(self._scratch.bytes(name, int(sizes.sum())), sizes)
 
 
-def _share(streams: Streams, turn: int, rounds: int) -> dict[int, list[Array]]:
+def _share(streams: Streams, turn: int, rounds: int) -> Streams:
     """Return one round's fraction of every stream. Sender and receiver cut at the same cells."""
+    if rounds == 1:
+        return streams
     shares: dict[int, list[Array]] = {}
     for rank, arrays in streams.items():
-        cells = sum(array.size for array in arrays)
-        start, stop = cells * turn // rounds, cells * (turn + 1) // rounds
+        nbytes = sum(array.nbytes for array in arrays)
+        start, stop = nbytes * turn // rounds, nbytes * (turn + 1) // rounds
         shares[rank] = []
         for array in arrays:
-            shares[rank] += _flat_run(array, max(start, 0), min(stop, array.size))
-            start, stop = start - array.size, stop - array.size
+            first, end = (-(-at // max(array.itemsize, 1)) for at in (start, stop))
+            shares[rank] += _flat_run(array, max(first, 0), min(end, array.size))
+            start, stop = start - array.nbytes, stop - array.nbytes
     return shares
 
 
@@ -114,53 +178,29 @@ def _without_packing(streams: Streams, ranks: int) -> Runs | None:
 
     It is possible if each stream is one contiguous range of the same array.
     """
-    runs = {rank: arrays[0] for rank, arrays in streams.items() if arrays}
-    if not runs or any(len(streams[r]) > 1 or not runs[r].flags.c_contiguous for r in runs):
+    arrays = [array for stream in streams.values() for array in stream if array.size]
+    if not arrays or not all(array.flags.c_contiguous for array in arrays):
         return None
-    first, *others = runs.values()
-    whole = first.base if others else first
+    whole = arrays[0].base if len(arrays) > 1 else arrays[0]
     if not (
         isinstance(whole, np.ndarray)
         and whole.flags.c_contiguous
         and not whole.dtype.hasobject
-        and all(run.base is whole for run in others)
+        and (len(arrays) == 1 or all(array.base is whole for array in arrays))
     ):
         return None
-    places = np.array([run.ctypes.data for run in runs.values()]) - whole.ctypes.data
+    places: dict[int, int] = {}
+    for rank, stream in streams.items():
+        follows = None
+        for array in (array for array in stream if array.size):
+            address = array.ctypes.data - whole.ctypes.data
+            if follows not in (None, address):
+                return None
+            places.setdefault(rank, address)
+            follows = address + array.nbytes
+    first = min(places.values())
     starts, sizes = np.zeros(ranks, np.int64), _sizes(streams, ranks)
-    starts[list(runs)] = places - places.min()
+    starts[list(places)] = [place - first for place in places.values()]
     end = int((starts + sizes).max())
-    buffer = whole.reshape(-1).view(np.uint8)[places.min() :][:end]
+    buffer = whole.reshape(-1).view(np.uint8)[first:][:end]
     return Runs(buffer, sizes, starts) if end <= _FARTHEST else None
-
-
-def _send_bytes(steps: Steps, outgoing: Streams, incoming: Streams, scratch: Scratch) -> None:
-    def buffer_for(name: str, streams: Streams) -> Runs:
-        sizes = _sizes(streams, steps.size)
-        return Runs.in_turn(scratch.bytes(name, int(sizes.sum())), sizes)
-
-    def pack() -> tuple[Runs, Runs, Streams]:
-        if (sent := _without_packing(outgoing, steps.size)) is None:
-            sent = buffer_for("sent", outgoing)
-            for array, place in _packed(sent.buffer, outgoing):
-                place[...] = array
-        if (received := _without_packing(incoming, steps.size)) is None:
-            return sent, buffer_for("received", incoming), incoming
-        return sent, received, {}
-
-    sent, received, to_unpack = steps.agree(pack)
-    steps.swap(sent, received)
-    for array, place in _packed(received.buffer, to_unpack):
-        array[...] = place
-
-
-def _send_objects(steps: Steps, outgoing: Streams, incoming: Streams) -> None:
-    """Send cells that have no fixed size, such as text, as pickled Python objects."""
-    received = steps.route(
-        lambda: {r: [cell for a in arrays for cell in a.flat] for r, arrays in outgoing.items()}
-    )
-    for rank, arrays in incoming.items():
-        cells = iter(received[rank])
-        for array in arrays:
-            for position in np.ndindex(array.shape):
-                array[position] = next(cells)

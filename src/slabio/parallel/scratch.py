@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -60,6 +61,18 @@ class Scratch:
     ) -> list[Array]:
         """Return uninitialised arrays of these shapes, back to back in the buffer `name`."""
         return cut(self.array(name, [sum(map(math.prod, shapes))], dtype), shapes)
+
+    def mixed(
+        self, name: object, wanted: Sequence[tuple[Sequence[int], np.dtype[Any]]], align: int = 1
+    ) -> list[Array]:
+        """Like `arrays`, for pairs of a shape and a type. Each starts at a multiple of `align`."""
+        sizes = [0 if t.hasobject else math.prod(shape) * t.itemsize for shape, t in wanted]
+        *starts, end = itertools.accumulate((-(-n // align) * align for n in sizes), initial=0)
+        buffer = self.bytes(name, end)
+        return [
+            np.empty(shape, dtype) if dtype.hasobject else np.ndarray(shape, dtype, buffer, start)
+            for (shape, dtype), start in zip(wanted, starts, strict=True)
+        ]
 
 
 def cut(cells: Array, shapes: Sequence[Sequence[int]]) -> list[Array]:

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from slabio.engine.collective.routing import Slabs
+from slabio.engine.collective.schedule import Slabs
 from slabio.engine.source import MemorySource, allocate
 from slabio.geometry.index import Array
 from slabio.saving.items import Contents, Item

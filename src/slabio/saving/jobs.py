@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from slabio.engine.collective.routing import Placement, Slabs
+from slabio.engine.collective.schedule import Placement, Slabs
 from slabio.engine.source import Source
 from slabio.saving.conversion import Conversion
 from slabio.saving.items import Item

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from slabio.engine.collective.routing import Placement
+from slabio.engine.collective.schedule import Placement
 from slabio.engine.source import MemorySource, Source
 from slabio.file_formats.base import Ability, Catalog, Change, Format, Plan
 from slabio.geometry.index import lengths, whole

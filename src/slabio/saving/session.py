@@ -12,10 +12,11 @@ from contextlib import contextmanager, nullcontext
 from functools import partial
 
 from slabio import activity
-from slabio.engine.collective.lanes import Track
-from slabio.engine.collective.routing import Slabs
-from slabio.engine.collective.stepping import Blocks, Stepper
+from slabio.engine.collective.rechunking import prepare_sources
+from slabio.engine.collective.schedule import GrowingTrack, Slabs, Track
+from slabio.engine.collective.write import Blocks, Progress, Stepper, write
 from slabio.engine.sink import Sink
+from slabio.engine.source import MemorySource
 from slabio.engine.storage.output import Outputs, may_use_threads, uses_mpiio
 from slabio.engine.storage.probing import is_folder
 from slabio.engine.threads import unthreaded
@@ -25,7 +26,6 @@ from slabio.loading.digest import summary
 from slabio.parallel import interrupts
 from slabio.parallel.comm import Steps
 from slabio.saving.aliasing import detached_from
-from slabio.saving.bulk import Progress, write_all
 from slabio.saving.items import Contents
 from slabio.saving.jobs import Job
 from slabio.saving.ranges import with_ranges
@@ -84,9 +84,7 @@ class Session:
             )
             whole = {name: pair for name, pair in jobs.items() if pair[0].stored is None}
             if whole or not jobs:
-                scratch_file = None if folder is None else self._target.scratch_file
-                writer, items, nbytes = self._target.writer, contents.items, settings.round_bytes
-                write_all(steps, items, whole, self._files, writer, scratch_file, nbytes, progress)
+                self._write_once(contents, whole, progress, has_folder=folder is not None)
             if len(whole) < len(jobs):
                 self._begin_steps(
                     contents, {n: p for n, p in jobs.items() if n not in whole}, drain
@@ -173,6 +171,34 @@ class Session:
                 "writes to; use a file system that all ranks share",
             )
 
+    def _write_once(
+        self,
+        contents: Contents,
+        jobs: dict[str, tuple[Job, Sink]],
+        progress: Progress | None,
+        *,
+        has_folder: bool,
+    ) -> None:
+        tracks, blocks, nbytes = [], {}, self.settings.round_bytes
+        for name, (job, sink) in jobs.items():
+            data, conversion = job.data_of(contents.items[job.item]), job.conversion
+            dtype = data.local.dtype if isinstance(data, Slabs) else data.schema.dtype
+            track = Track(
+                name, sink, job.placement, dtype, stored_itemsize=conversion.dtype.itemsize
+            )
+            track.convert = None if conversion.leaves_alone(dtype) else conversion
+            if isinstance(data, Slabs):
+                track.partition, blocks[name] = data.partition, data.local
+            elif isinstance(data, MemorySource):
+                blocks[name] = data.values
+            else:
+                track.source = data
+            tracks.append(track)
+        prepare_sources(
+            self.steps, tracks, nbytes, self._target.scratch_file if has_folder else None
+        )
+        write(self.steps, tracks, blocks, self._files, self._target.writer, nbytes, progress)
+
     def _begin_steps(
         self, contents: Contents, jobs: dict[str, tuple[Job, Sink]], drain: bool
     ) -> None:
@@ -181,7 +207,9 @@ class Session:
             assert job.axis is not None
             data, new = job.data_of(contents.items[job.item]), job.placement.target[job.axis]
             slabs, count = data.partition if isinstance(data, Slabs) else None, len(new)
-            tracks.append(Track(name, sink, job.axis, int(new[0]), job.conversion.dtype, slabs))
+            tracks.append(
+                GrowingTrack(name, sink, job.axis, int(new[0]), job.conversion.dtype, slabs)
+            )
         stepper = self.stepper = Stepper(self.steps, tracks, count)
 
         def pack() -> Blocks:

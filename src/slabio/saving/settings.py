@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from slabio.engine.collective.routing import ROUND_BYTES
+from slabio.engine.collective.schedule import ROUND_BYTES
 from slabio.engine.sizes import parse_size
 from slabio.engine.storage.probing import status
 from slabio.file_formats import registry

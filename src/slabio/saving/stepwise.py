@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import NamedTuple
 
-from slabio.engine.collective.routing import Slabs
+from slabio.engine.collective.schedule import Slabs
 from slabio.engine.source import MemorySource
 from slabio.file_formats.base import Plan
 from slabio.geometry.index import Array, lengths

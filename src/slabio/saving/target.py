@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
-from slabio.engine.collective.lanes import Track
-from slabio.engine.collective.stepping import Stepper
+from slabio.engine.collective.schedule import GrowingTrack
+from slabio.engine.collective.write import Stepper
 from slabio.engine.commit.transaction import Transaction
 from slabio.engine.sink import Sink
 from slabio.engine.storage.files import FileVersion
@@ -97,7 +97,7 @@ class Target:
         return {name: (jobs[name], sink) for name, sink in sinks.items()}, stage.shared_folder
 
     @interrupts.held()
-    def lay_out_further(self, tracks: Sequence[Track], count: int) -> dict[str, Sink]:
+    def lay_out_further(self, tracks: Sequence[GrowingTrack], count: int) -> dict[str, Sink]:
         """Begin a transaction for `count` more steps, where the last commit has closed the file."""
         settings = replace(self._settings, mode="a", replaces=False)
         stage, changes = self._enter(settings), {}
@@ -113,7 +113,7 @@ class Target:
                 )
             shape = track.shape_with(track.length + count)
             new = range(track.length, track.length + count)
-            changes[track.name] = Change(shape, track.along(whole(shape), new))
+            changes[track.name] = Change(shape, track.with_steps(whole(shape), new))
         stepping = {track.name: track.axis for track in tracks}
         return self._start(
             stage, Plan({}, changes, {}, settings.options, existing, stepping=stepping)

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from slabio.engine.collective.routing import Placement
+from slabio.engine.collective.schedule import Placement
 from slabio.engine.source import MemorySource, Source, read, tiles
 from slabio.errors import naming
 from slabio.file_formats.base import Catalog, Change, Format
@@ -202,10 +202,11 @@ def plan_append(
             continue
         old = read(existing.variables[index])[: settings.rewound]
         new = job.conversion(read(given)).ravel()
-        target, order = _places_of_times(old, new, settings, f"{path}: {index}")
-        jobs[index] = _with_known_times(job, old, new[order][target >= len(old)], path, index)
-        for name in timed if len(old) + len(new) > target.max(initial=-1) + 1 else ():
-            changes[name], jobs[name] = _placed(changes[name], jobs[name], len(old), target, order)
+        steps, order = _places_of_times(old, new, settings, f"{path}: {index}")
+        added = new[order][steps >= len(old)]
+        jobs[index] = _with_known_times(job, old, added, path, index)
+        for name in timed if len(added) < len(new) else ():
+            changes[name], jobs[name] = _placed(changes[name], jobs[name], len(old), steps, order)
     jobs = {n: job for n, job in jobs.items() if len(job.placement.target[job.axis or 0])}
     return {name: changes[name] for name in jobs}, jobs
 

@@ -10,7 +10,7 @@ import pytest
 
 import slabio
 from benchmarks.scale import counting
-from slabio.engine.collective import routing
+from slabio.engine.collective import schedule
 from slabio.engine.storage.files import Reader
 from slabio.file_formats.csv import scan, sniff_header, writer
 from tests.file_formats.csv.support import labels
@@ -86,9 +86,9 @@ def test_a_lambda_transforms_files_on_any_rank(folder):
 
 @pytest.mark.collective
 @pytest.mark.parametrize("cells", [4, 20])
-@pytest.mark.parametrize("round_bytes", [200, routing.ROUND_BYTES])
+@pytest.mark.parametrize("round_bytes", [200, schedule.ROUND_BYTES])
 def test_the_file_is_the_same_from_any_split(folder, monkeypatch, cells, round_bytes):
-    monkeypatch.setattr(routing, "ROUND_BYTES", round_bytes)
+    monkeypatch.setattr(schedule, "ROUND_BYTES", round_bytes)
     monkeypatch.setattr(writer, "UNIT_CELLS", cells)
     values = np.arange(77).reshape(11, 7) ** 3
     for array, splits in [(values, [0, 1, (0, 1), None]), (values[:, 0], [0])]:

@@ -1,12 +1,18 @@
-"""Rechunking through a temporary file, when source and target chunks cross and memory is short."""
+"""Making sources cheap to read by the units of their targets.
+
+Where the chunks of source and target cross and memory is short, a source is first copied into a
+temporary file.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
+from slabio.engine.collective.schedule import Track, tiles_of
 from slabio.engine.source import Source, read_tile, tiles
 from slabio.engine.storage.files import FileRef
 from slabio.engine.storage.output import Output, Outputs
@@ -15,12 +21,35 @@ from slabio.engine.strided.sink import RawSink
 from slabio.engine.strided.source import RawSource
 from slabio.engine.threads import run
 from slabio.geometry.grid import Grid, outer_of
-from slabio.geometry.index import Array, Box, as_array, cells_of, whole
+from slabio.geometry.index import Array, Box, as_array, cells_of, is_whole, whole
 from slabio.parallel.comm import Steps
 from slabio.parallel.scratch import Scratch
 
-TOLERATED_AMPLIFICATION = 3.0
+_TOLERATED_AMPLIFICATION = 3.0
 """If the source would be read more often than this, a temporary copy costs less."""
+
+
+def prepare_sources(
+    steps: Steps, tracks: Sequence[Track], nbytes: int, scratch_file: Callable[[], Output] | None
+) -> None:
+    """Give each track a source whose chunks are looked up, and suit its tiles. Collective."""
+    lazy = [(track, track.source) for track in tracks if track.source is not None and track.cells]
+
+    def look_up(track: Track, source: Source) -> tuple[Source, Grid | None]:
+        schema = source.schema
+        source = source.located(whole(schema.shape))
+        is_in_order = all(map(is_whole, track.placement.order, schema.shape))
+        if schema.nbytes <= nbytes or schema.dtype.hasobject or not is_in_order:
+            return source, None
+        wanted = tiles_of(replace(track, source=source), nbytes, steps.size)
+        is_wasteful = wanted.amplification(source.grain()) > _TOLERATED_AMPLIFICATION
+        return source, wanted if is_wasteful else None
+
+    found = steps.from_root(lambda: [look_up(*pair) for pair in lazy]) if lazy else []
+    for (track, _), (source, wanted) in zip(lazy, found, strict=True):
+        if wanted is not None and scratch_file is not None:
+            source = restage(steps, source, wanted, nbytes, scratch_file)
+        track.source = source
 
 
 def restage(

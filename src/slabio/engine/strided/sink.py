@@ -14,7 +14,17 @@ from slabio.engine.storage.files import bytes_of
 from slabio.engine.storage.output import Output, OutputFile, Outputs
 from slabio.engine.strided.layout import RawLayout, is_dense, slowest_first
 from slabio.geometry.grid import Grid, Overlap, block_at
-from slabio.geometry.index import Array, Index, as_array, as_index, as_key, put, shift
+from slabio.geometry.index import (
+    Array,
+    Index,
+    Indices,
+    as_array,
+    as_index,
+    as_key,
+    is_whole,
+    put,
+    shift,
+)
 from slabio.parallel.scratch import Scratch
 
 # The page cache fills faster from large writes, which it can keep in large pages.
@@ -47,16 +57,15 @@ class RawSink(DirectSink):
     def grid(self) -> Grid:  # type: ignore[override]
         return self.layout.runs(_UNIT)
 
-    @property
-    def is_one_extent(self) -> bool:
-        """Whether all cells lie back to back in C order, as `write_whole` needs them."""
-        layout = self.layout
-        return layout.offsets.size == 1 and is_dense(
-            layout.grid.shape, layout.strides.ravel().tolist(), layout.dtype.itemsize
+    def takes_whole(self, cells: Indices) -> bool:
+        layout, shape = self.layout, self.layout.grid.shape
+        return (
+            layout.offsets.size == 1
+            and all(map(is_whole, cells, shape))
+            and is_dense(shape, layout.strides.ravel().tolist(), layout.dtype.itemsize)
         )
 
     def write_whole(self, values: Array, files: Outputs) -> None:
-        """Write all cells of a small variable with one call, without cutting it into units."""
         stored = np.ascontiguousarray(values, self.layout.dtype)
         files.get(self.output).write(bytes_of(stored), self.layout.offsets.item())
 

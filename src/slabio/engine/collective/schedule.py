@@ -1,0 +1,482 @@
+"""The schedule of a write: which rank writes which units, in which round, and which cells travel.
+
+Each variable is a *track*. A rank's share of a track is cut into *lanes*, and the lanes of all
+tracks are packed into *rounds* of bounded memory. All tracks share a round's messages, so the
+number of collective calls follows the bytes, and not the number of variables.
+
+A track that grows by steps is scheduled for one step. Every step has the same units, so that
+schedule serves for all of them.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from slabio.engine.sink import LibrarySink, PackedSink, Sink
+from slabio.engine.source import Source
+from slabio.geometry.grid import Grid, Overlap, inner_of, outer_of
+from slabio.geometry.index import (
+    Array,
+    Box,
+    Indices,
+    Key,
+    Shape,
+    are_ranges,
+    as_array,
+    as_key,
+    cells_of,
+    compose,
+    is_whole,
+    lengths,
+    sort_for_reading,
+    whole,
+)
+from slabio.geometry.owners import Units, owned_units
+from slabio.geometry.partition import Partition
+from slabio.parallel.comm import Steps
+
+ROUND_BYTES = 32 * 2**20
+"""The most bytes of values, encoded or not, that a rank holds in one round."""
+_UNIT_BYTES = ROUND_BYTES // 4096
+"""What a unit counts for in a round besides its values, so that a round has few enough units."""
+_LONGER_FOR_VIEWS = 8
+"""How many times longer a round is if it writes straight from the slabs.
+
+Such a round takes no memory, and ends only so that the ranks learn of progress and failures.
+"""
+_SMALL = 2**18
+"""A variable of up to this many bytes is written with one call, if its sink allows that."""
+
+Keys: TypeAlias = tuple[Key, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Slabs:
+    """A distributed array as the engine sees it: the partition, and this rank's slab."""
+
+    partition: Partition
+    local: Array
+    box: Box
+    """The box of the global array that `local` covers."""
+
+    def with_axis(self, axis: int) -> Slabs:
+        box = (*self.box[:axis], slice(0, 1), *self.box[axis:])
+        return Slabs(self.partition.with_axis(axis, 1), np.expand_dims(self.local, axis), box)
+
+
+@dataclass(frozen=True, eq=False)
+class Placement:
+    """Cell ``target[i]`` of the stored variable gets cell ``order[i]`` of the data."""
+
+    target: Indices
+    """The cells to write, strictly ascending on each axis."""
+    order: Indices
+
+
+@dataclass(eq=False)
+class Track:
+    """A variable on its way into a file.
+
+    Its values lie in the slabs of `partition`, or are read from `source`. With neither, every rank
+    holds them all.
+    """
+
+    name: str
+    sink: Sink
+    placement: Placement
+    dtype: np.dtype[Any]
+    """The type of the given values."""
+    partition: Partition | None = None
+    source: Source | None = None
+    convert: Callable[[Array], Array] | None = None
+    """Turns given values into stored ones, if they differ."""
+    stored_itemsize: int = 0
+
+    @property
+    def itemsize(self) -> int:
+        """The size of a given or a stored cell, whichever is larger."""
+        return max(self.dtype.itemsize, self.stored_itemsize, 1)
+
+    @property
+    def cells(self) -> int:
+        return math.prod(lengths(self.placement.target))
+
+    @property
+    def grid(self) -> Grid:
+        """The units that are scheduled."""
+        return self.sink.grid
+
+    @cached_property
+    def unit_bytes(self) -> int:
+        return math.prod(self.sink.grid.largest_block) * self.itemsize
+
+    @property
+    def is_encoded_first(self) -> bool:
+        """Whether a unit must be encoded before it can be given a place in the file."""
+        return isinstance(self.sink, PackedSink) and self.sink.unit_bytes is None
+
+    @property
+    def is_ordered(self) -> bool:
+        return isinstance(self.sink, PackedSink) and self.sink.ordered
+
+    def with_steps(self, values: Sequence[Any], steps: Any = slice(None)) -> tuple[Any, ...]:
+        """Return a subscript or shape of the schedule as it is for a write of many steps."""
+        return tuple(values)
+
+    def align_units(self) -> None:
+        """Let the sink's units end where slabs do, if it can. Then none of their cells travels."""
+        for axis in sorted(self.partition.axes) if self.partition else ():
+            assert self.partition is not None
+            target, order = self.placement.target[axis], self.placement.order[axis]
+            if is_whole(order, len(target)):
+                edges = as_array(self.partition.grid.edges[axis])
+                self.sink.cut_at(axis, as_array(compose(target, edges[edges < len(target)])))
+
+
+class GrowingTrack(Track):
+    """A variable that grows along `axis`, by steps that are in memory and in their stored type.
+
+    `length` is the number of its steps so far. The slabs are not cut along `axis`.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        sink: Sink,
+        axis: int,
+        length: int,
+        dtype: np.dtype[Any],
+        partition: Partition | None,
+    ) -> None:
+        self.axis, self.length = axis, length
+        self.before_steps = (slice(None),) * axis
+        """The start of a subscript whose next item selects steps."""
+        cells = whole(self.with_steps(sink.grid.shape, 1))
+        slabs = partition and replace(partition, grid=self._one_step_of(partition.grid))
+        super().__init__(name, sink, Placement(cells, cells), dtype, slabs)
+
+    @property
+    def grid(self) -> Grid:
+        return self._one_step_of(self.sink.grid)
+
+    def with_steps(self, values: Sequence[Any], steps: Any = slice(None)) -> tuple[Any, ...]:
+        return (*values[: self.axis], steps, *values[self.axis + 1 :])
+
+    along = with_steps
+
+    def shape_with(self, steps: int) -> Shape:
+        return self.with_steps(self.sink.grid.shape, steps)
+
+    def _one_step_of(self, grid: Grid) -> Grid:
+        return Grid(self.with_steps(grid.shape, 1), self.with_steps(grid.edges, range(2)))
+
+
+class Patch(NamedTuple):
+    """The cells of a unit that one rank holds."""
+
+    rank: int
+    in_unit: Box
+    in_slab: Keys
+
+
+class Spread(NamedTuple):
+    """Where the cells of a unit lie that is no box of its owner's slab."""
+
+    shape: Shape
+    """The shape of the assembled patches, which hold the cells in ascending order."""
+    patches: list[Patch]
+    order: Keys | None
+    """The positions of the unit's cells in the assembled patches, unless that is their order."""
+
+
+@dataclass(eq=False)
+class Lane:
+    """The units of a track that this rank writes in one round."""
+
+    track: Track
+    tile: Keys
+    """The part of this rank's values, or of the source, that `places` refer to."""
+    units: list[Overlap]
+    places: list[Box | Spread]
+    """For each unit, its box in the tile, or else where its cells lie."""
+    is_whole: bool = False
+    """Whether the tile is all of a small variable, which is not cut into units."""
+
+
+@dataclass(eq=False)
+class Round:
+    """This rank's part in the work between two agreements of all ranks."""
+
+    lanes: list[Lane]
+    held_bytes: int = 0
+    """The memory that its values take, beyond the caller's arrays."""
+    sent: list[tuple[int, Track, Keys]] = field(default_factory=list)
+    """The parts of this rank's slabs that other ranks need, each with that rank."""
+    moved_bytes: int = 0
+    """The most that any rank sends or receives."""
+    has_objects: bool = False
+    """Whether any rank may send cells that have no fixed size, such as text."""
+
+    def __add__(self, other: Round) -> Round:
+        return Round(
+            self.lanes + other.lanes,
+            self.held_bytes + other.held_bytes,
+            self.sent + other.sent,
+            self.moved_bytes + other.moved_bytes,
+            self.has_objects or other.has_objects,
+        )
+
+
+class _Share(NamedTuple):
+    """A part of a rank's work. Its lanes are made only when due, since units take much memory."""
+
+    weight: int
+    """How much of a round it fills, in bytes."""
+    held_bytes: int
+    lane: Callable[[int, int], Lane]
+    """Makes the lane number ``n`` of ``count`` equal ones."""
+    is_divisible: bool = False
+
+
+def schedule(steps: Steps, tracks: Sequence[Track], nbytes: int, count: int = 1) -> Iterator[Round]:
+    """Yield this rank's rounds, as many on every rank. Collective.
+
+    A round holds up to `ROUND_BYTES` of values. It holds up to `nbytes` if that is less, or if it
+    spares reading a source's chunks twice. Growing tracks are expected to get `count` steps a time.
+    """
+    limit = max(min(nbytes, ROUND_BYTES), 1)
+    shares: list[_Share] = []
+    groups: list[list[tuple[int, Callable[[], Lane]]]] = []
+
+    def least_rounds() -> int:
+        turns = itertools.count()
+        for salt, track in enumerate(tracks):
+            shares.extend(_shares_of(track, steps, nbytes, count, salt, turns))
+        return -(-sum(share.weight for share in shares) // limit)
+
+    def group() -> int:
+        groups.extend(_grouped(shares, limit, least))
+        return len(groups)
+
+    least = steps.most(least_rounds)
+    rounds = steps.most(group)
+    for number in range(rounds):
+        yield _round(steps, tracks, groups[number] if number < len(groups) else [])
+
+
+def _grouped(
+    shares: Sequence[_Share], limit: int, rounds: int
+) -> Iterator[list[tuple[int, Callable[[], Lane]]]]:
+    """Pack shares into about `rounds` equal groups, so that no rank idles while others work."""
+    even = max(-(-sum(share.weight for share in shares) // max(rounds, 1)), 1)
+    group: list[tuple[int, Callable[[], Lane]]] = []
+    weight = 0
+    for share in shares:
+        parts = -(-share.weight // even) if share.is_divisible else 1
+        for part in range(parts):
+            if group and weight + share.weight // parts > min(limit, even * 3 // 2):
+                yield group
+                group, weight = [], 0
+            group.append((share.held_bytes // parts, partial(share.lane, part, parts)))
+            weight += share.weight // parts
+    if group:
+        yield group
+
+
+def _round(
+    steps: Steps, tracks: Sequence[Track], group: list[tuple[int, Callable[[], Lane]]]
+) -> Round:
+    """Make the lanes of a round, and tell the other ranks which cells they need. Collective."""
+    result = Round([], sum(held for held, _ in group))
+    received = 0
+
+    def ask() -> dict[int, list[tuple[int, Keys]]]:
+        nonlocal received
+        numbers, wanted = {track: n for n, track in enumerate(tracks)}, defaultdict(list)
+        result.lanes = [lane for _, make in group if (lane := make()).units or lane.is_whole]
+        for lane in result.lanes:
+            for place in lane.places if lane.track.partition else ():
+                for patch in place.patches if isinstance(place, Spread) else ():
+                    if patch.rank != steps.rank:
+                        wanted[patch.rank].append((numbers[lane.track], patch.in_slab))
+                        received += _bytes_of(lane.track, patch.in_slab)
+        return wanted
+
+    def answer() -> int:
+        result.sent = [(rank, tracks[n], keys) for rank in asked for n, keys in asked[rank]]
+        return max(received, sum(_bytes_of(track, keys) for _, track, keys in result.sent))
+
+    if any(track.partition for track in tracks):
+        asked = steps.route(ask)
+        result.moved_bytes = steps.most(answer)
+        result.has_objects = any(track.partition and track.dtype.hasobject for track in tracks)
+    else:
+        steps.agree(ask)
+    return result
+
+
+def _bytes_of(track: Track, keys: Keys) -> int:
+    return math.prod(lengths(cells_of(track.with_steps(keys, slice(0, 1))))) * track.dtype.itemsize
+
+
+def _shares_of(
+    track: Track, steps: Steps, nbytes: int, count: int, salt: int, turns: Iterator[int]
+) -> Iterator[_Share]:
+    """Yield this rank's shares of a track. `turns` deals tiles to the ranks across all tracks."""
+    if not track.cells:
+        return
+    if _is_small(track):
+        held = 0 if track.source is None else track.cells * track.itemsize
+        if steps.rank == (next(turns) % steps.size if held else 0):
+            tile = tuple(map(as_key, track.placement.order))
+            yield _Share(
+                held + _UNIT_BYTES, held, lambda *_: Lane(track, tile, [], [], is_whole=True)
+            )
+        return
+    track.align_units()
+    if track.partition and not (track.is_ordered or isinstance(track.sink, LibrarySink)):
+        yield from _shares_in_place(track, track.partition, steps, count, salt)
+    else:
+        yield from _shares_in_turn(track, steps, nbytes, count, turns)
+
+
+def _is_small(track: Track) -> bool:
+    """Tell whether to write a track with one call. Cutting it into units would cost far more."""
+    target, order = track.placement.target, track.placement.order
+    return (
+        track.partition is None
+        and not isinstance(track, GrowingTrack)
+        and track.cells * track.itemsize <= _SMALL
+        and track.sink.takes_whole(target)
+        and all(map(is_whole, order, lengths(target)))
+    )
+
+
+def _weight(nbytes: int, units: int, ranks: int, *, is_held: bool) -> int:
+    return units * _UNIT_BYTES + (nbytes if is_held else (ranks > 1) * nbytes // _LONGER_FOR_VIEWS)
+
+
+def _shares_in_place(
+    track: Track, slabs: Partition, steps: Steps, count: int, salt: int
+) -> Iterator[_Share]:
+    """Give each unit to a rank that holds cells of it, so only those that straddle slabs move."""
+    target, order, slab = track.placement.target, track.placement.order, slabs.box(steps.rank)
+    units = owned_units(track.grid, target, order, slabs, steps.rank, salt)
+
+    def lane(part: int, parts: int) -> Lane:
+        return _lane_of_slabs(track, slabs, order, units.share(part, parts), steps.rank)
+
+    if len(units):
+        largest = math.prod(max(span.size for span in spans) for spans in units.spans)
+        nbytes = len(units) * largest * track.itemsize * count
+        is_held = track.is_encoded_first or not _lie_within(units, order, slab)
+        weight = _weight(nbytes, len(units), steps.size, is_held=is_held)
+        yield _Share(weight, nbytes * is_held, lane, is_divisible=True)
+
+
+def _lie_within(units: Units, order: Indices, slab: Box) -> bool:
+    """Tell whether every unit that touches this rank's slab lies wholly within it."""
+    return all(
+        is_whole(index, len(index))
+        and all(part.start <= span.outer.start and span.outer.stop <= part.stop for span in spans)
+        for index, spans, part in zip(order, units.spans, slab, strict=True)
+    )
+
+
+def _shares_in_turn(
+    track: Track, steps: Steps, nbytes: int, count: int, turns: Iterator[int]
+) -> Iterator[_Share]:
+    """Deal tiles of units to the ranks in turn, in C order. Rank 0 gets all of a `LibrarySink`."""
+    writers = 1 if isinstance(track.sink, LibrarySink) else steps.size
+    is_view = not (track.partition or track.source) and are_ranges(track.placement.order)
+    # A lone process writes a unit as soon as it is encoded.
+    is_held = not is_view or (track.is_encoded_first and steps.size > 1)
+    if is_held or steps.size > 1:
+        tiles = tiles_of(track, nbytes, steps.size, count)
+    else:
+        units = track.grid.within(track.placement.target)
+        tiles = units.coarsened(math.prod(units.largest_block) * ROUND_BYTES // _UNIT_BYTES)
+    cells = math.prod(tiles.largest_block)
+    held = cells * track.itemsize * count
+    units_a_tile = -(-cells // max(math.prod(track.grid.largest_block), 1))
+    weight = _weight(held, units_a_tile, steps.size, is_held=is_held)
+    for number in range(math.prod(tiles.counts)):
+        if (number if track.is_ordered else next(turns)) % writers == steps.rank:
+            lane = partial(_lane_of_tile, track, tiles, number, steps.rank)
+            # Ordered units get their places rank after rank, so a round takes one tile of each.
+            yield _Share(ROUND_BYTES if track.is_ordered else weight, held * is_held, lane)
+
+
+def tiles_of(track: Track, nbytes: int, ranks: int, count: int = 1) -> Grid:
+    """Return the tiles, each a box of whole units, in which the values are read or fetched.
+
+    They grow as large as `nbytes` only if that avoids reading the source's chunks twice.
+    """
+    sink, slabs, order = track.sink, track.partition, track.placement.order
+    cell_bytes = track.itemsize * count * (sink.growth if isinstance(sink, PackedSink) else 1)
+    usual = min(nbytes, ROUND_BYTES) // cell_bytes
+    # Slabs that follow one another in C order, and each fit in a round, need not travel.
+    is_in_order = slabs and slabs.axes == (0,) and all(map(is_whole, order, slabs.shape))
+    if slabs and is_in_order and track.is_ordered and math.prod(slabs.grid.largest_block) <= usual:
+        return slabs.grid
+    units = track.grid.within(track.placement.target)
+    fair = -(-track.cells // (1 if isinstance(sink, LibrarySink) else ranks))
+    tiles = units.coarsened(min(usual, fair))
+    if track.source is None or track.is_ordered or math.prod(tiles.counts) == 1:
+        return tiles
+    grain, most = track.source.grain().within(order), min(nbytes // cell_bytes, fair)
+    covering = units.covering(grain.largest_block, most)
+    choices = [tiles, covering.coarsened(min(usual, fair)), covering.coarsened(most)]
+    return min(choices, key=lambda choice: max(choice.amplification(grain), 1.1))
+
+
+def _lane_of_tile(track: Track, tiles: Grid, number: int, rank: int, *_: int) -> Lane:
+    positions = cells_of(tiles.nth_box(number))
+    cells = tuple(map(compose, track.placement.order, positions))
+    units = list(track.grid.overlaps(tuple(map(compose, track.placement.target, positions))))
+    if track.partition:
+        return _lane_of_slabs(track, track.partition, cells, units, rank)
+    tile = track.with_steps([as_key(index) for index in cells])
+    return Lane(track, tile, units, [track.with_steps(outer_of(unit)) for unit in units])
+
+
+def _lane_of_slabs(
+    track: Track, slabs: Partition, cells: Indices, units: list[Overlap], rank: int
+) -> Lane:
+    """Return the lane for `units`, whose outer slices are positions among the data's `cells`."""
+    slab, places = slabs.box(rank), list[Box | Spread]()
+    for unit in units:
+        wanted = tuple(map(compose, cells, cells_of(outer_of(unit))))
+        if (box := _inside(wanted, slab)) is not None:
+            places.append(track.with_steps(box))
+            continue
+        ascending, back = zip(*map(sort_for_reading, wanted), strict=True)
+        patches = [
+            Patch(holder, track.with_steps(outer_of(part)), track.with_steps(inner_of(part)))
+            for holder, part in slabs.holders(ascending)
+        ]
+        is_sorted = all(map(is_whole, back, lengths(ascending)))
+        places.append(
+            Spread(lengths(ascending), patches, None if is_sorted else (*map(as_key, back),))
+        )
+    return Lane(track, (slice(None),) * len(slab), units, places)
+
+
+def _inside(indices: Indices, slab: Box) -> Box | None:
+    """Return the slices of the slab that hold `indices`, if they are a box inside it."""
+    keys = []
+    for index, part in zip(indices, slab, strict=True):
+        if not isinstance(index, range) or index.step != 1:
+            return None
+        if index.start < part.start or index.stop > part.stop:
+            return None
+        keys.append(slice(index.start - part.start, index.stop - part.start))
+    return tuple(keys)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import slabio
-from slabio.saving.settings import GrowingRegion, UnmarkedFill
+from slabio.saving.options import GrowingRegion, UnmarkedFill
 from tests.support import on_root
 
 pytestmark = pytest.mark.collective

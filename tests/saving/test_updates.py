@@ -11,8 +11,8 @@ import pytest
 import xarray
 
 import slabio
-from slabio.saving.aliasing import detached_from
 from slabio.saving.items import collect
+from slabio.saving.update import detached_from
 from tests.counting import io_counters
 from tests.support import assert_holds, assert_same, on_root, sample, snapshot
 
@@ -194,7 +194,7 @@ def test_an_integer_type_never_rounds_values_that_are_to_be_packed(tmp_path, suf
 @pytest.mark.parametrize("is_split", [False, True])
 def test_a_region_may_come_from_a_memory_map_of_its_own_file(folder, monkeypatch, comm, is_split):
     monkeypatch.setattr("slabio.engine.storage.output._PENDING_BYTES", 1)
-    monkeypatch.setattr("slabio.saving.settings.ROUND_BYTES", 2**12)
+    monkeypatch.setattr("slabio.saving.options.ROUND_BYTES", 2**12)
     path, values = folder / "a.npy", np.arange(2**20 + 1.0)
     on_root(lambda: (np.save(path, values), (folder / "link.npy").hardlink_to(path)))
     mapped = np.load(folder / "link.npy", mmap_mode="r")[:-1]

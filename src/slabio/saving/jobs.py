@@ -1,14 +1,16 @@
-"""What the ranks are told to do with each variable."""
+"""What the ranks are told to do with each variable, and which appends they can repeat by steps."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 from slabio.engine.collective.schedule import Placement, Slabs
-from slabio.engine.source import Source
+from slabio.engine.source import MemorySource, Source
+from slabio.file_formats.base import Plan
+from slabio.geometry.index import Array, lengths
 from slabio.saving.conversion import Conversion
-from slabio.saving.items import Item
+from slabio.saving.items import Contents, Item
 from slabio.schema import Schema
 
 
@@ -38,3 +40,72 @@ class Job:
         for axis in self.new_axes:
             item = item.with_axis(axis, f"_{axis}")
         return item.data
+
+
+class Budget(NamedTuple):
+    """Limits in bytes a rank, beyond which an append is written variable by variable."""
+
+    data: float
+    converted: float
+    """For values that change on their way, all of which are converted before any is written."""
+
+
+def with_stepping(
+    plan: Plan, jobs: dict[str, Job], contents: Contents, budget: Budget, ranks: int
+) -> tuple[Plan, dict[str, Job]]:
+    """The plan and jobs of an append, made ready for further steps if all variables allow it."""
+    growing = {name: job for name, job in jobs.items() if job.axis is not None}
+    data = converted = 0
+    counts, stepping = set(), {}
+    for name, job in growing.items():
+        assert job.axis is not None
+        item, stepping[name] = contents.items[job.item], job.axis
+        if not (_is_in_memory(item, job) and _only_adds(item, job, plan, name)):
+            return plan, jobs
+        counts.add(lengths(job.placement.target)[job.axis])
+        data += item.schema.nbytes // ranks
+        converted += converted_bytes(item, job, ranks)
+    if len(counts) != 1 or data > budget.data or converted > budget.converted:
+        return plan, jobs
+    known = {n: s.schema for n, s in plan.existing.variables.items()} if plan.existing else {}
+    stored = {**known, **plan.created}
+    return replace(plan, stepping=stepping), jobs | {
+        name: replace(job, stored=stored[name]) for name, job in growing.items()
+    }
+
+
+def converted_bytes(item: Item, job: Job, ranks: int) -> int:
+    """The memory that a rank needs for the item's converted values."""
+    if job.conversion.leaves_alone(item.schema.dtype):
+        return 0
+    return item.schema.nbytes // (ranks if isinstance(item.data, Slabs) else 1)
+
+
+def next_steps(item: Item, job: Job) -> Array:
+    """This rank's values of an item that lies in memory, with the axes of the stored variable."""
+    data = item.data
+    assert isinstance(data, Slabs | MemorySource)
+    values = data.local if isinstance(data, Slabs) else data.values
+    return values[(*(slice(None),) * job.new_axes[0], None, ...)] if job.new_axes else values
+
+
+def _only_adds(item: Item, job: Job, plan: Plan, name: str) -> bool:
+    """Whether all steps of the item go behind the file's last, as they do without duplicates."""
+    assert job.axis is not None
+    if plan.existing is None or name in plan.created:
+        return True
+    length = plan.existing.variables[name].schema.shape[job.axis]
+    count = 1 if job.new_axes else item.schema.shape[job.axis]
+    target = job.placement.target[job.axis]
+    return isinstance(target, range) and target == range(length, length + count)
+
+
+def _is_in_memory(item: Item, job: Job) -> bool:
+    if job.width is not None or 0 in item.schema.shape:
+        return False
+    data = job.data_of(item)
+    if not isinstance(data, Slabs):
+        return isinstance(data, MemorySource)
+    assert job.axis is not None
+    is_raw = not (data.local.dtype.hasobject or job.conversion.dtype.hasobject)
+    return is_raw and job.axis not in data.partition.axes

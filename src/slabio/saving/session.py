@@ -25,13 +25,12 @@ from slabio.loading.catalogs import warn
 from slabio.loading.digest import summary
 from slabio.parallel import interrupts
 from slabio.parallel.comm import Steps
-from slabio.saving.aliasing import detached_from
 from slabio.saving.items import Contents
-from slabio.saving.jobs import Job
+from slabio.saving.jobs import Budget, Job, next_steps
+from slabio.saving.options import Settings
 from slabio.saving.ranges import with_ranges
-from slabio.saving.settings import Settings
-from slabio.saving.stepwise import Budget, next_steps
 from slabio.saving.target import Target, naming_errors
+from slabio.saving.update import detached_from
 
 
 class Session:

@@ -30,10 +30,9 @@ from slabio.file_formats.conventions import data_variables
 from slabio.geometry.index import whole
 from slabio.parallel import interrupts
 from slabio.saving.items import Contents
-from slabio.saving.jobs import Job
-from slabio.saving.planning import make_plan
-from slabio.saving.settings import Settings
-from slabio.saving.stepwise import Budget, with_stepping
+from slabio.saving.jobs import Budget, Job, with_stepping
+from slabio.saving.options import Settings
+from slabio.saving.plan import make_plan
 from slabio.schema import group_of
 
 

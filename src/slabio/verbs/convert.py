@@ -16,10 +16,9 @@ from slabio.loading.paths import PathLike, Sources
 from slabio.loading.request import Concat, Decoding, Request, is_file_order
 from slabio.parallel.calls import collective_call
 from slabio.parallel.launch import as_comm
-from slabio.saving.copying import as_zarr_copy, contents_of
+from slabio.saving.convert import as_zarr_copy, contents_of, screened
 from slabio.saving.items import Contents
-from slabio.saving.screening import screened
-from slabio.saving.settings import Settings
+from slabio.saving.options import Settings
 from slabio.saving.storing import store
 from slabio.views.cast import applicable, parse_dtype
 

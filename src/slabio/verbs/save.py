@@ -12,7 +12,7 @@ from slabio.parallel.comm import Comm
 from slabio.parallel.launch import as_comm, warn_if_presumed_alone
 from slabio.saving.background import SAVES
 from slabio.saving.items import Contents, arrays_in, collect
-from slabio.saving.settings import Settings
+from slabio.saving.options import Settings
 from slabio.saving.storing import store
 
 _SETTINGS = (

@@ -1,0 +1,536 @@
+"""Checking appends and regions against the variables that they change."""
+
+from __future__ import annotations
+
+import mmap
+import os
+import posixpath
+import re
+import sys
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+
+from slabio.engine.collective.schedule import Placement, Slabs
+from slabio.engine.source import MemorySource, Source, allocate, read, tiles
+from slabio.errors import naming
+from slabio.file_formats.base import Catalog, Change, Format
+from slabio.file_formats.references import referred_to
+from slabio.geometry.index import (
+    Array,
+    Index,
+    Indices,
+    Shape,
+    as_array,
+    cells_of,
+    simplify,
+    sort_for_writing,
+    whole,
+)
+from slabio.geometry.selection import parse_selection
+from slabio.loading.inputs import index_coordinate
+from slabio.loading.request import find_variable
+from slabio.saving.conversion import Conversion, Filling, requested_cast, rounding_for
+from slabio.saving.items import Contents, Item, check_same_values
+from slabio.saving.jobs import Job
+from slabio.saving.options import Settings
+from slabio.saving.rounding import RECORDS, recorded_in
+from slabio.schema import Schema, default_dims, group_of, leaf_of
+from slabio.views import cf, times
+from slabio.views.cast import Cast
+from slabio.views.joined import other_units, same_value
+from slabio.views.labelled import relabelled
+from slabio.views.time_order import is_time, time_order_warning
+from slabio.views.times import Recount, units_of_bounds
+
+Updates = tuple[dict[str, Change], dict[str, Job]]
+_MADE_UP = re.compile(r"(.+_)?dim_\d+")
+"""Matches the names that slabio gives to dimensions that have none."""
+
+
+def is_one_step(name: str, item: Item, dim: str) -> bool:
+    """Tell whether an item is a single step of an append along `dim`, and so needs that axis."""
+    if dim in item.schema.dims or item.is_static:
+        return False
+    return (
+        not item.is_label or dim in item.dropped or (leaf_of(name) == dim and not item.schema.ndim)
+    )
+
+
+def with_static_variables(contents: Contents, dim: str | None) -> Contents:
+    """Mark the variables of a dataset that lack `dim` as static, if others have it.
+
+    An append writes a static variable once, instead of adding a step to it.
+    """
+    items = contents.items
+    lacking = [n for n in contents.data if dim not in {*items[n].schema.dims, *items[n].dropped}]
+    if not contents.is_dataset or len(lacking) == len(contents.data):
+        return contents
+    return replace(
+        contents, items={**items, **{n: replace(items[n], is_static=True) for n in lacking}}
+    )
+
+
+def with_inherited_units(existing: Catalog) -> Catalog:
+    """Return the catalog with the units of each time also on its cell bounds."""
+    variables = dict(existing.variables)
+    for name, units in units_of_bounds(variables).items():
+        attrs = {**units, **variables[name].schema.attrs}
+        variables[name] = relabelled(variables[name], attrs=attrs)
+    return replace(existing, variables=variables)
+
+
+def extends(contents: Contents, settings: Settings, existing: Catalog) -> bool:
+    """Tell whether the save appends to existing variables, as opposed to creating them."""
+    if settings.append is None:
+        return False
+    if contents.nameless:
+        return bool(existing.variables)
+    return any(n in existing.variables and not contents.items[n].is_static for n in contents.data)
+
+
+def as_companion(name: str, item: Item, existing: Catalog) -> Item:
+    """Mark a copied item as static if a variable of the file refers to its `name`.
+
+    An earlier conversion of that variable brought it along, so it only has to be equal.
+    """
+    if item.is_label or item.is_static or item.is_decoded or not isinstance(item.data, Source):
+        return item
+    variables = existing.including(None).variables
+    referred = (place for owner in variables for _, place in referred_to(owner, variables))
+    return replace(item, is_static=name in referred)
+
+
+def check_already_there(name: str, item: Item, existing: Catalog, settings: Settings) -> None:
+    """Raise `ValueError` for an item whose name the file has already.
+
+    A coordinate or static variable is allowed if its values equal those in the file.
+    """
+    path = settings.path
+    if not (item.is_label or item.is_static):
+        raise ValueError(
+            f'{path} already has a variable {name!r}; use region= to overwrite it, or mode="w"'
+        )
+    if not _equals(existing.variables[name], item, settings.of(name, item), f"{path}: {name}"):
+        kind = "coordinate" if item.is_label else "variable"
+        raise ValueError(f"{path}: the {kind} {name!r} differs from the one in the file")
+
+
+def _equals(stored: Source, item: Item, settings: Settings, what: str) -> bool:
+    """Tell whether an item has the values of `stored`: as they are, decoded, or once encoded."""
+    recount, given = recount_into(item, stored.schema, what), item.data
+    if stored.schema.shape != item.schema.shape or not isinstance(given, Source):
+        return stored.schema.shape == item.schema.shape
+    forms = stored, cf.decoded(stored, what)
+
+    def agree(cells: Indices) -> bool:
+        values = read(given, cells)
+        counted = values if recount is None else recount(values)
+        if any(same_value(read(form, cells), counted) for form in forms):
+            return True
+        with suppress(TypeError, ValueError):
+            conversion = conversion_into(item, stored.schema, settings, what)
+            return same_value(read(stored, cells), conversion(values))
+        return False
+
+    return all(agree(cells_of(box)) for box in tiles(stored, whole(stored.schema.shape)).boxes())
+
+
+def _stored_names(contents: Contents, existing: Catalog, path: str) -> dict[str, str]:
+    """Map each data variable of the save to its name in the file."""
+    if contents.nameless or (existing.nameless and len(contents.data) == 1):
+        source = find_variable(existing, None, path)[1]
+        return {contents.data[0]: next(n for n, s in existing.variables.items() if s is source)}
+    for name in contents.data:
+        find_variable(replace(existing, nameless=False), name, path)
+    return {name: name for name in contents.data}
+
+
+def plan_append(
+    contents: Contents, settings: Settings, format: Format, existing: Catalog
+) -> Updates:
+    """Check an append against the file; return the change and the job for each variable."""
+    path, dim = settings.path, str(settings.append)
+    names = _stored_names(contents, existing, path)
+    # The file may keep a coordinate in another group than the variable's.
+    places = {
+        posixpath.join(group_of(name), leaf_of(coord)): coord
+        for name, stored_name in names.items()
+        for coord in existing.variables[stored_name].schema.coords
+    }
+    labels: dict[str, Item] = {}
+    planned = set(names.values())
+    for name, item in contents.items.items():
+        if item.is_static:
+            check_already_there(names.pop(name), item, existing, settings)
+        if not item.is_label:
+            continue
+        place = name if name in existing.variables else places.get(name)
+        if place is not None and dim not in existing.variables[place].schema.dims:
+            check_already_there(place, item, existing, settings)
+        elif place is not None:
+            check_same_values(place, labels.setdefault(place, item), item)
+            if place not in planned:
+                planned.add(place)
+                names[name] = place
+        elif item.is_optional:
+            continue
+        elif not existing.nameless and (dim in item.schema.dims or is_one_step(name, item, dim)):
+            raise ValueError(
+                f"{path} has no coordinate {name!r} for its earlier steps; append without it"
+            )
+    changes, jobs, extents = {}, {}, {}
+    for name, stored_name in names.items():
+        item, stored = contents.items[name], existing.variables[stored_name].schema
+        what = f"{path}: {stored_name}"
+        axis = _growing_axis(item.schema, stored, dim, what)
+        new_axes = (axis,) if item.schema.ndim < stored.ndim else ()
+        shape = (item.with_axis(axis, dim) if new_axes else item).schema.shape
+        _check_step(what, item.schema, shape, stored, axis)
+        start, stop = stored.shape[axis], stored.shape[axis] + shape[axis]
+        extents[stored_name] = (start, stop)
+        target = tuple(range(start, stop) if a == axis else range(n) for a, n in enumerate(shape))
+        changes[stored_name] = Change((*shape[:axis], stop, *shape[axis + 1 :]), target)
+        conversion = conversion_into(item, stored, settings.of(name, item), what)
+        placement = Placement(target, whole(shape))
+        jobs[stored_name] = Job(name, new_axes, placement, conversion, axis=axis)
+    _check_in_step(extents, dim, format.shares_dims or "netcdf" in existing.details, existing, path)
+    for index, timed in _by_time_coordinate(jobs, existing, dim).items():
+        job = jobs[index]
+        if not isinstance(given := contents.items[job.item].data, Source):
+            continue
+        old = read(existing.variables[index])[: settings.rewound]
+        new = job.conversion(read(given)).ravel()
+        steps, order = _places_of_times(old, new, settings, f"{path}: {index}")
+        added = new[order][steps >= len(old)]
+        jobs[index] = _with_known_times(job, old, added, path, index)
+        for name in timed if len(added) < len(new) else ():
+            changes[name], jobs[name] = _placed(changes[name], jobs[name], len(old), steps, order)
+    jobs = {n: job for n, job in jobs.items() if len(job.placement.target[job.axis or 0])}
+    return {name: changes[name] for name in jobs}, jobs
+
+
+def _by_time_coordinate(jobs: Iterable[str], existing: Catalog, dim: str) -> dict[str, list[str]]:
+    """Group the variables of an append by the coordinate that gives the times of their steps."""
+    growing = {name: existing.variables[name] for name in jobs}
+    found: dict[str, list[str]] = {}
+    common = index_coordinate(growing, dim)
+    for name, source in growing.items():
+        near = [name, *source.schema.coords, posixpath.join(group_of(name), dim)]
+        index = index_coordinate({n: growing[n] for n in near if n in growing}, dim) or common
+        if index is not None and is_time(index, growing[index].schema):
+            found.setdefault(index, []).append(name)
+    return found
+
+
+def _places_of_times(old: Array, new: Array, settings: Settings, what: str) -> tuple[Array, Array]:
+    """Return the steps of the file to write, ascending, and the step of the data for each.
+
+    With the times ``[0, 1]`` in the file and ``[1, 2]`` in the data, they are ``[2]`` and ``[1]``
+    for ``duplicates="first"``, and ``[1, 2]`` and ``[0, 1]`` for ``"last"``.
+    """
+    if settings.duplicates is None:
+        if len(repeated := new[np.isin(new, old)]):
+            raise ValueError(
+                f"{what} has the time {repeated[0]} already. To go on from a checkpoint, use a "
+                'Writer with mode="a" and rewind=; to keep or to overwrite the steps that the file '
+                'has, pass duplicates="first" or duplicates="last"'
+            )
+        return len(old) + np.arange(len(new)), np.arange(len(new))
+    _, firsts, kinds = np.unique(
+        np.concatenate([old, new]), return_index=True, return_inverse=True, equal_nan=False
+    )
+    first = firsts[kinds[len(old) :]]  # Where each new time occurs first, among old and new.
+    added = np.flatnonzero(first == len(old) + np.arange(len(new)))
+    if settings.duplicates == "first":
+        return len(old) + np.arange(len(added)), added
+    places = np.where(first < len(old), first, len(old) + np.searchsorted(added, first - len(old)))
+    target, order = sort_for_writing(places)
+    return as_array(target), as_array(order)
+
+
+def _with_known_times(job: Job, old: Array, added: Array, path: str, name: str) -> Job:
+    """Note on the job of a time coordinate the range of the file's times, and any disorder."""
+    known = old[old == old]
+    warning = time_order_warning(old[-1] if len(old) else None, added, f"{path}: {name}")
+    times = (known.min(), known.max()) if len(known) else None
+    return replace(job, times=times, warnings=() if warning is None else (warning,))
+
+
+def _placed(
+    change: Change, job: Job, length: int, target: Array, order: Array
+) -> tuple[Change, Job]:
+    """Make step ``order[i]`` of the data go to step ``target[i]`` of a variable of `length`."""
+    axis = job.axis
+    assert axis is not None
+
+    def along(values: tuple[Any, ...], value: Any) -> tuple[Any, ...]:
+        return (*values[:axis], value, *values[axis + 1 :])
+
+    cells = along(change.target, simplify(target))
+    shape = along(change.shape, max(length, int(target.max(initial=-1)) + 1))
+    placement = Placement(cells, along(job.placement.order, simplify(order)))
+    return Change(shape, cells), replace(job, placement=placement)
+
+
+def _growing_axis(given: Schema, stored: Schema, dim: str, what: str) -> int:
+    """Return the axis of the stored variable that an append along `dim` extends."""
+    if dim in stored.dims:
+        return stored.dims.index(dim)
+    if (
+        not stored.has_named_dims
+        and stored.ndim
+        and given.ndim == stored.ndim - (dim not in given.dims)
+    ):
+        return given.dims.index(dim) if dim in given.dims else 0
+    raise ValueError(f"{what} has the dimensions {stored.dims}, so it cannot grow along {dim!r}")
+
+
+def _check_step(what: str, given: Schema, shape: Shape, stored: Schema, axis: int) -> None:
+    step = stored.shape[:axis] + stored.shape[axis + 1 :]
+    if len(shape) != stored.ndim or shape[:axis] + shape[axis + 1 :] != step:
+        raise ValueError(
+            f"{what}: a step has shape {step}, so data of shape {given.shape} does not fit"
+        )
+    dims = (
+        stored.dims if given.ndim == stored.ndim else stored.dims[:axis] + stored.dims[axis + 1 :]
+    )
+    _check_dims(what, given.dims, dims)
+
+
+def _check_dims(what: str, given: Iterable[str], stored: Iterable[str]) -> None:
+    given, stored = tuple(given), tuple(stored)
+    pairs = zip(given[::-1], stored[::-1], strict=False)
+    if any(a != b and not (_MADE_UP.fullmatch(a) or _MADE_UP.fullmatch(b)) for a, b in pairs):
+        raise ValueError(f"{what} has the dimensions {stored} there, but the data has {given}")
+
+
+def _check_in_step(
+    extents: dict[str, tuple[int, int]], dim: str, shared: bool, existing: Catalog, path: str
+) -> None:
+    """Raise `ValueError` unless all variables that share `dim` grow, and by the same steps."""
+    groups = {group_of(name) for name in extents}
+    coords = {coord for name in extents for coord in existing.variables[name].schema.coords}
+    for name, source in existing.variables.items():
+        tied = (
+            (shared and group_of(name) in groups)
+            or name in coords
+            or any(coord in extents for coord in source.schema.coords)
+        )
+        if tied and dim in source.schema.dims and name not in extents:
+            raise ValueError(
+                f"{path}: {name!r} runs along {dim!r} too, so this append must include it"
+            )
+    if (shared or coords & set(extents)) and len(set(extents.values())) > 1:
+        ranges = ", ".join(f"{name!r} {start}:{stop}" for name, (start, stop) in extents.items())
+        raise ValueError(f"{path}: the variables would get different steps of {dim!r}: {ranges}")
+
+
+def plan_region(contents: Contents, settings: Settings, existing: Catalog) -> Updates:
+    """Check a ``region=`` against the file; return the change and the job for each variable.
+
+    Only data variables are written. Their coordinates must equal those of the file's region.
+    """
+    changes, jobs = {}, {}
+    for name, stored_name in _stored_names(contents, existing, settings.path).items():
+        item, stored = contents.items[name], existing.variables[stored_name].schema
+        what = f"{settings.path}: {stored_name}"
+        try:
+            selection = parse_selection(settings.region, stored.shape, stored.dims)
+        except (IndexError, KeyError, ValueError) as error:
+            raise naming(what, error) from None
+        # Axes that an integer picks may be left out of the data, or be there with length one.
+        present = (
+            selection.kept if item.schema.ndim <= sum(selection.kept) else (True,) * stored.ndim
+        )
+        axes = [axis for axis, is_there in enumerate(present) if is_there]
+        lengths = dict(zip(axes[::-1], item.schema.shape[::-1], strict=False))
+        if len(lengths) < item.schema.ndim or any(
+            n not in (1, len(selection.indices[a])) for a, n in lengths.items()
+        ):
+            raise ValueError(
+                f"{what}: data of shape {item.schema.shape} does not fit a region of shape "
+                f"{selection.shape}"
+            )
+        _check_dims(what, item.schema.dims, [stored.dims[axis] for axis in axes])
+        by_dim = dict(zip(stored.dims, selection.indices, strict=True))
+        for place in stored.coords:
+            coord = posixpath.join(group_of(name), leaf_of(place))
+            if coord in contents.items and contents.items[coord].is_label:
+                own = settings.of(coord, contents.items[coord])
+                _check_region(place, existing.variables[place], contents.items[coord], by_dim, own)
+        target: list[Index] = []
+        order: list[Index] = []
+        for axis, index in enumerate(selection.indices):
+            cells, positions = sort_for_writing(index)
+            repeated = lengths.get(axis, 1) != len(index)
+            target.append(cells)
+            order.append(np.zeros(len(cells), np.int64) if repeated else positions)
+        new_axes = tuple(axis for axis in range(stored.ndim) if axis not in lengths)
+        changes[stored_name] = Change(stored.shape, tuple(target))
+        conversion = conversion_into(item, stored, settings.of(name, item), what)
+        jobs[stored_name] = Job(name, new_axes, Placement(tuple(target), tuple(order)), conversion)
+    return changes, jobs
+
+
+def _check_region(
+    name: str, stored: Source, item: Item, region: Mapping[str, Index], settings: Settings
+) -> None:
+    """Raise `ValueError` unless the data's coordinate `item` is the file's within `region`."""
+    schema, what = stored.schema, f"{settings.path}: {name}"
+    cells = tuple(region.get(d, range(n)) for d, n in zip(schema.dims, schema.shape, strict=True))
+    values = read(stored, cells)
+    if values.squeeze().shape == tuple(n for n in item.schema.shape if n != 1):
+        values = values.reshape(item.schema.shape)
+    part = replace(schema, shape=values.shape, dims=default_dims(values.ndim), chunks=None)
+    if not _equals(MemorySource(part, values), item, settings, what):
+        shown = partial(np.array2string, threshold=6, edgeitems=2, separator=", ")
+        given = shown(read(item.data).ravel()) if isinstance(item.data, Source) else "others"
+        raise ValueError(
+            f"{what} has the values {shown(values.ravel())} in this region, but the data has "
+            f"{given}; choose the region that the data belongs to, or pass the bare values"
+        )
+
+
+def recount_into(item: Item, stored: Schema, what: str) -> Recount | None:
+    """Return the conversion of times to the file's units, if they need one.
+
+    Any other difference in units is an error.
+    """
+    new, old = item.schema.attrs, stored.attrs
+    if item.is_dates or (item.schema.dtype.kind == "m" and stored.dtype.kind != "m"):
+        return Recount.between(new, old, what)
+    are_times = (times.is_time(new) and times.is_time(old)) or times.is_duration(new)
+    is_plain = item.schema.dtype.kind in "iuf" and not cf.is_scaled(new) and "units" in old
+    if are_times and is_plain and not times.same_times(new, old):
+        return Recount.between(new, old, what)
+    if key := other_units(new, old):
+        raise ValueError(
+            f"{what} has the {key} {old.get(key)!r} in the file, but the data has {new.get(key)!r}"
+        )
+    return None
+
+
+def _check_fill_value(asked: Any, stored: Schema, what: str) -> None:
+    known = stored.attrs.get("_FillValue", stored.fill_value)
+    with suppress(TypeError, ValueError):
+        if same_value(Cast(what).to(np.asarray(asked), stored.dtype), np.squeeze(known)):
+            return
+    raise ValueError(f"{what} has _FillValue={known} in the file, not fill_value={asked}")
+
+
+def conversion_into(item: Item, stored: Schema, settings: Settings, what: str) -> Conversion:
+    """Return the conversion of an item's values for an existing variable.
+
+    Values are stored exactly, or packed and rounded as the variable's attributes say; anything else
+    is an error. `settings` are the variable's own, from `Settings.of`.
+    """
+    given = item.schema
+    recount = recount_into(item, stored, what)
+    if (
+        (fill := settings.fill_value) is not None
+        and fill is not False
+        and stored.dtype.kind in "iuf"
+    ):
+        _check_fill_value(fill, stored, what)
+    if settings.pack is not None:
+        settings.pack.check_stored(stored, what)
+    dtype = given.dtype if settings.dtype is None else settings.dtype
+    Cast(what).check_types(dtype if recount is None else np.dtype(np.int64), stored.dtype)
+    is_packed = any(key in given.attrs for key in cf.PACKING) and settings.pack is None
+    packing = None if is_packed else cf.Packing.of(stored, what)
+    is_scaled = packing is not None and packing.is_scaled
+    is_recoded = recount is not None or (is_scaled and given.dtype.kind == "f")
+    if not is_recoded:
+        _check_same_meaning(what, given, stored, is_packed)
+    filling = Filling.of(item, stored, what, is_recoded=is_recoded)
+    rounding = rounding_for(_rounding(item, stored, settings, what), given, dtype, stored, what)
+    what += ", whose type its first step fixed" if item.is_label else ""
+    if recount is not None and not is_scaled:
+        counted = Cast(f"{what}, in {stored.attrs['units']}", exact=True)
+        return Conversion(stored.dtype, ((counted, stored.dtype),), None, None, recount, filling)
+    if is_scaled or (packing and stored.dtype.kind != "f" and dtype != stored.dtype):
+        # An integer ``dtype=`` is the type after packing; a cast before it would lose the fraction.
+        is_cast = not is_scaled or (dtype.kind == "f" and recount is None and not settings.pack)
+        casts = ((Cast(what), dtype),) if is_cast else ()
+        return Conversion(stored.dtype, casts, packing, rounding, recount, filling)
+    is_lossy = rounding is not None and rounding.option in RECORDS
+    exact = not (is_lossy or (item.is_literal and stored.dtype.kind in "fc"))
+    both = ((requested_cast(given, dtype, what), dtype), (Cast(what, exact), stored.dtype))
+    return Conversion(stored.dtype, both, None, rounding, None, filling)
+
+
+def _rounding(item: Item, stored: Schema, settings: Settings, what: str) -> tuple[str, Any] | None:
+    """Return the option and amount to round with: those that the variable's attributes record."""
+    asked, recorded = settings.rounding, recorded_in(stored.attrs)
+    if item.is_exact or item.schema.dtype.kind not in "iuf":
+        return None
+    if asked is None or (recorded is None and asked[0] not in RECORDS):
+        return asked or recorded
+    if asked != recorded and rounding_for(asked, item.schema, stored.dtype, stored, what):
+        found = "is not rounded" if recorded is None else "is rounded with {}={}".format(*recorded)
+        raise ValueError(f"{what} {found} in the file, which {asked[0]}={asked[1]} cannot change")
+    return recorded
+
+
+def _check_same_meaning(what: str, given: Schema, stored: Schema, is_packed: bool) -> None:
+    """Raise `ValueError` if undecoded data has other packing or missing values than the file."""
+    wrong = [
+        key
+        for key in cf.PACKING
+        if is_packed and not same_value(given.attrs.get(key), stored.attrs.get(key))
+    ]
+    new, old = cf.Packing.of(given, what), cf.Packing.of(stored, what)
+    if new and not set(new.missing) <= set(old.missing if old else ()):
+        wrong += [key for key in cf.MISSING if key in given.attrs]
+    if wrong:
+        raise ValueError(
+            f"{what} has {wrong[0]}={stored.attrs.get(wrong[0])} in the file, but the data has "
+            f"{given.attrs.get(wrong[0])}; load the data decoded"
+        )
+
+
+def detached_from(path: str, contents: Contents) -> Contents:
+    """Return `contents` with a copy of each array that is a memory map of the file `path`.
+
+    A ``region=`` overwrites the file in place, round by round, so such data would change while it
+    is being saved.
+    """
+
+    def values(array: Array) -> Array:
+        if not _maps_file(array, path):
+            return array
+        copy = allocate(array.shape, array.dtype)
+        copy[...] = array
+        return copy
+
+    def detached(item: Item) -> Item:
+        if isinstance(item.data, Slabs):
+            return replace(item, data=replace(item.data, local=values(item.data.local)))
+        if isinstance(item.data, MemorySource):
+            return replace(item, data=replace(item.data, values=values(item.data.values)))
+        return item
+
+    return replace(contents, items={name: detached(item) for name, item in contents.items.items()})
+
+
+def _maps_file(array: Array, path: str) -> bool:
+    """Tell whether an array's memory is mapped from the file. Except on Linux, any map counts."""
+    owner: Any = array
+    while isinstance(owner, np.ndarray | memoryview):
+        owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
+    if owner is None or not os.path.isfile(path):
+        return False
+    if sys.platform != "linux":
+        return isinstance(owner, mmap.mmap)
+    # The kernel's table also finds a map that is wrapped in a tensor, or made through a link.
+    (low, high), inode = byte_bounds(array), os.stat(path).st_ino
+    with open("/proc/self/maps", "rb") as maps:
+        spans = [fields[0] for fields in map(bytes.split, maps) if int(fields[4]) == inode]
+    bounds = [[int(address, 16) for address in span.split(b"-")] for span in spans]
+    return any(start < high and low < stop for start, stop in bounds)

@@ -247,7 +247,7 @@ def test_a_failure_leaves_the_old_index(folder, form, monkeypatch):
         raise OSError("the disk is full")
 
     with monkeypatch.context() as patch, pytest.raises(OSError, match="full"):
-        patch.setattr("slabio.file_formats.kerchunk.writing.sync_files", fail)
+        patch.setattr("slabio.file_formats.kerchunk.tables.sync_files", fail)
         slabio.index(paths[1], index)
     assert snapshot(index) == before
     slabio.index(paths[1], index)

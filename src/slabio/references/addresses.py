@@ -1,31 +1,121 @@
-"""Laying one regular grid of chunks over the pieces of a variable.
+"""Where the chunks of a variable lie, on one regular grid over all the files that it is made of.
 
 References describe a Zarr array, so all chunks have one shape and one chain of codecs, and only
-those at the array's end may be partly used. Compressed pieces must fit such a grid as they are.
+those at the array's end may be partly used. Compressed parts must fit such a grid as they are.
 Uncompressed ones can be cut anywhere, so their grid is chosen to fit.
 """
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import numpy as np
 
 from slabio.engine.chunked import filters
+from slabio.engine.composite import Axes, Composite, Part, Ranges
+from slabio.engine.source import Source
 from slabio.engine.storage.inflated import Inflated
 from slabio.engine.storage.ranges import File, Window
 from slabio.engine.strided.source import RawSource
-from slabio.file_formats.hdf5.sources import ChunkedDataset
+from slabio.file_formats.hdf5.sources import ChunkedDataset, Flushed
+from slabio.file_formats.pfb.planes import Planes
 from slabio.file_formats.zarr.nodes import Json
-from slabio.geometry.index import Array, Shape, as_array
-from slabio.references.pieces import Piece
+from slabio.geometry.index import Array, Index, Shape, as_array, whole
+from slabio.views.labelled import Selected
 
 _RAW_CHUNK = 4 * 2**20
 _SMALLEST_RAW_CHUNK = 2**16
 _MOST_CHUNKS = 10**9
+
+
+def stored_parts(source: Source, fills: list[Any]) -> list[Part]:
+    """Return a variable as boxes of stored variables. `fills` gains the values between them."""
+    cells = whole(source.schema.shape)
+    same: Axes = tuple(range(len(cells)))
+    match source:
+        case _ if not all(cells):
+            return []
+        case Flushed():
+            return stored_parts(source.inner if hasattr(source, "inner") else source.base, fills)
+        case Composite():
+            fills += [source.fill] if source.holes else []
+            return [
+                found
+                for part in source.parts
+                for box in part.owned or [part.place]
+                for found in _moved(stored_parts(part.source, fills), _within(part, box))
+            ]
+        case Selected() if all(source.selection.kept):
+            return list(_selected(source, stored_parts(source.base, fills), same))
+        case Planes():
+            own = (0, 1, 2) if len(source.planes) > 1 else (1, 2)
+            axes = (None,) * (len(cells) - len(own)) + own
+            part = Part(
+                source.base if hasattr(source, "base") else source.block,
+                (source.planes, *cells[-2:]),
+                cells,
+                axes,
+            )
+            return _moved(stored_parts(part.source, fills), part)
+    return [Part(located(source), cells, cells, same)]
+
+
+def _selected(source: Selected, parts: Sequence[Part], axes: Axes) -> Iterator[Part]:
+    corners = np.array([[(r.start, r.stop) for r in part.place] for part in parts])
+    starts, stops = corners.reshape(-1, len(axes), 2).transpose(2, 0, 1)
+    for runs in itertools.product(*map(_runs, source.selection.indices)):
+        origin, place = zip(*runs, strict=True)
+        near = (starts < [r.stop for r in origin]) & (stops > [r.start for r in origin])
+        touched = [parts[number] for number in np.flatnonzero(near.all(axis=1))]
+        yield from _moved(touched, Part(source.base, origin, place, axes))
+
+
+def located(source: Source) -> Source:
+    """The source with the addresses of all its values, where finding them needs its file."""
+    cells = whole(source.schema.shape)
+    if isinstance(source, RawSource) and type(source) is not RawSource:
+        with source.file.open() as reader:
+            return RawSource(source.schema, source.file, source.layout_for(reader, cells))
+    return source.located(cells) if isinstance(source, ChunkedDataset) else source
+
+
+def _runs(index: Index) -> list[tuple[range, range]]:
+    """The runs of consecutive cells in an index, each with its positions there."""
+    cells = as_array(index)
+    cuts = [0, *(np.flatnonzero(np.diff(cells) != 1) + 1).tolist(), len(cells)]
+    return [(range(cells[a], cells[b - 1] + 1), range(a, b)) for a, b in itertools.pairwise(cuts)]
+
+
+def _within(part: Part, box: Ranges) -> Part:
+    """Return what a part supplies of a box inside its place."""
+    origin = list(part.origin)
+    for own, old, new in zip(part.axes, part.place, box, strict=True):
+        if own is not None:
+            origin[own] = _shifted(new, origin[own].start - old.start)
+    return Part(part.source, tuple(origin), box, part.axes)
+
+
+def _moved(parts: Iterable[Part], outer: Part) -> list[Part]:
+    """Return the `parts` of the source of `outer` as parts of the array that `outer` lies in."""
+    moved = []
+    for part in parts:
+        pairs = zip(part.place, outer.origin, strict=True)
+        if all(kept := tuple(range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in pairs)):
+            place = tuple(
+                to if axis is None else _shifted(kept[axis], to.start - outer.origin[axis].start)
+                for to, axis in zip(outer.place, outer.axes, strict=True)
+            )
+            axes = tuple(None if axis is None else part.axes[axis] for axis in outer.axes)
+            moved.append(Part(part.source, _within(part, kept).origin, place, axes))
+    return moved
+
+
+def _shifted(cells: range, distance: int) -> range:
+    return range(cells.start + distance, cells.stop + distance)
 
 
 class InexpressibleError(ValueError):
@@ -34,6 +124,8 @@ class InexpressibleError(ValueError):
 
 @dataclass(frozen=True, eq=False)
 class Addresses:
+    """The chunks of one variable, and how they are encoded."""
+
     chunks: Shape
     dtype: np.dtype[Any]
     """As stored, byte order included."""
@@ -47,36 +139,36 @@ class Addresses:
     """What the chunks that were never written read as."""
 
 
-def has_addresses(piece: Piece) -> bool:
-    source = piece.source
+def has_addresses(part: Part) -> bool:
+    source = part.source
     return isinstance(source, RawSource | ChunkedDataset) and not isinstance(source.file, Inflated)
 
 
-def addresses_of(pieces: Sequence[Piece], shape: Shape) -> Addresses:
-    """For pieces that all have addresses."""
-    _check_alike(pieces, "storage", lambda p: "chunked" if _is_chunked(p) else "contiguous")
-    found = (_chunked if _is_chunked(pieces[0]) else _contiguous)(pieces, shape)
+def addresses_of(parts: Sequence[Part], shape: Shape) -> Addresses:
+    """Lay a grid over parts that all have addresses, or raise `InexpressibleError`."""
+    _check_alike(parts, "storage", lambda p: "chunked" if _is_chunked(p) else "contiguous")
+    found = (_chunked if _is_chunked(parts[0]) else _contiguous)(parts, shape)
     # A member of an archive is referred to as a part of the archive.
     starts = np.array([file.start if isinstance(file, Window) else 0 for file in found.files])
     found.rows[:, 2] += starts[found.rows[:, 1]]
     return replace(found, files=[f.outer if isinstance(f, Window) else f for f in found.files])
 
 
-def _is_chunked(piece: Piece) -> bool:
-    return isinstance(piece.source, ChunkedDataset)
+def _is_chunked(part: Part) -> bool:
+    return isinstance(part.source, ChunkedDataset)
 
 
-def _file(piece: Piece) -> File:
-    return cast(RawSource | ChunkedDataset, piece.source).file
+def _file(part: Part) -> File:
+    return cast(RawSource | ChunkedDataset, part.source).file
 
 
-def _check_alike(pieces: Sequence[Piece], what: str, fact: Callable[[Any], object]) -> None:
-    first = fact(pieces[0])
-    for piece in pieces:
-        if (other := fact(piece)) != first:
+def _check_alike(parts: Sequence[Part], what: str, fact: Callable[[Any], object]) -> None:
+    first = fact(parts[0])
+    for part in parts:
+        if (other := fact(part)) != first:
             raise InexpressibleError(
-                f"its {what} is {other} in {_file(piece).path}, but {first} in "
-                f"{_file(pieces[0]).path}"
+                f"its {what} is {other} in {_file(part).path}, but {first} in "
+                f"{_file(parts[0]).path}"
             )
 
 
@@ -90,41 +182,41 @@ def _grid_strides(shape: Shape, chunks: Shape, path: str) -> list[int]:
     return [math.prod(counts[axis + 1 :]) for axis in range(len(counts))]
 
 
-def _chunk_shape(piece: Any) -> Shape:
-    return tuple(1 if axis is None else piece.source.codec.shape[axis] for axis in piece.axes)
+def _chunk_shape(part: Any) -> Shape:
+    return tuple(1 if axis is None else part.source.codec.shape[axis] for axis in part.axes)
 
 
-def _chain(piece: Any) -> str:
+def _chain(part: Any) -> str:
     """The filters, with only those of their settings that decoding needs."""
     names = [
         f"shuffle({step.itemsize})" if isinstance(step, filters.Shuffle) else type(step).__name__
-        for step in piece.source.codec.filters
+        for step in part.source.codec.filters
     ]
     return "+".join(names).lower() or "none"
 
 
-def _chunked(pieces: Sequence[Piece], shape: Shape) -> Addresses:
-    _check_alike(pieces, "stored type", lambda piece: piece.source.codec.dtype.str)
-    _check_alike(pieces, "chunk shape", _chunk_shape)
-    _check_alike(pieces, "compression", _chain)
-    first, chunks = cast(ChunkedDataset, pieces[0].source), _chunk_shape(pieces[0])
+def _chunked(parts: Sequence[Part], shape: Shape) -> Addresses:
+    _check_alike(parts, "stored type", lambda part: part.source.codec.dtype.str)
+    _check_alike(parts, "chunk shape", _chunk_shape)
+    _check_alike(parts, "compression", _chain)
+    first, chunks = cast(ChunkedDataset, parts[0].source), _chunk_shape(parts[0])
     codecs, strides = _codecs(first), _grid_strides(shape, chunks, first.file.path)
     tables, fills = [], []
-    for number, piece in enumerate(pieces):
-        _check_even(piece, shape)
-        tables.append(rows := _chunk_rows(piece, strides))
+    for number, part in enumerate(parts):
+        _check_even(part, shape)
+        tables.append(rows := _chunk_rows(part, strides))
         rows[:, 1] = number
-        if len(rows) < math.prod(-(-len(r) // c) for r, c in zip(piece.place, chunks, strict=True)):
-            fills.append(cast(ChunkedDataset, piece.source).codec.fill)
-    files = list(map(_file, pieces))
+        if len(rows) < math.prod(-(-len(r) // c) for r, c in zip(part.place, chunks, strict=True)):
+            fills.append(cast(ChunkedDataset, part.source).codec.fill)
+    files = list(map(_file, parts))
     return Addresses(chunks, first.codec.dtype, "C", codecs, files, np.vstack(tables), fills)
 
 
-def _check_even(piece: Piece, shape: Shape) -> None:
-    source = cast(ChunkedDataset, piece.source)
-    for axis, (cells, step) in enumerate(zip(piece.origin, source.codec.shape, strict=True)):
-        if axis in piece.axes:
-            place = piece.place[outer := piece.axes.index(axis)]
+def _check_even(part: Part, shape: Shape) -> None:
+    source = cast(ChunkedDataset, part.source)
+    for axis, (cells, step) in enumerate(zip(part.origin, source.codec.shape, strict=True)):
+        if axis in part.axes:
+            place = part.place[outer := part.axes.index(axis)]
             is_cut = place.start % step or (place.stop % step and place.stop < shape[outer])
         else:
             is_cut = step > 1
@@ -136,8 +228,8 @@ def _check_even(piece: Piece, shape: Shape) -> None:
             )
 
 
-def _chunk_rows(piece: Piece, strides: Sequence[int]) -> Array:
-    source = cast(ChunkedDataset, piece.source)
+def _chunk_rows(part: Part, strides: Sequence[int]) -> Array:
+    source = cast(ChunkedDataset, part.source)
     assert source.index is not None
     numbers, offsets, sizes, masks = source.index.entries[:, :-1]
     if masks.any():
@@ -146,15 +238,15 @@ def _chunk_rows(piece: Piece, strides: Sequence[int]) -> Array:
         )
     rows = np.zeros((len(numbers), 4), np.int64)
     rows[:, 2], rows[:, 3], wanted = offsets, sizes, np.ones(len(numbers), bool)
-    corner = zip(piece.place, _chunk_shape(piece), strides, strict=True)
+    corner = zip(part.place, _chunk_shape(part), strides, strict=True)
     rows[:, 0] = sum(cells.start // step * stride for cells, step, stride in corner)
-    for axis, (cells, step) in enumerate(zip(piece.origin, source.codec.shape, strict=True)):
+    for axis, (cells, step) in enumerate(zip(part.origin, source.codec.shape, strict=True)):
         along, numbers = np.divmod(numbers, source.index.strides[axis])
         if len(cells) < source.schema.shape[axis]:
             along -= cells.start // step
             wanted &= (along >= 0) & (along * step < len(cells))
-        if axis in piece.axes:
-            rows[:, 0] += along * strides[piece.axes.index(axis)]
+        if axis in part.axes:
+            rows[:, 0] += along * strides[part.axes.index(axis)]
     return rows[wanted]
 
 
@@ -187,39 +279,39 @@ def _codecs(source: ChunkedDataset) -> list[Json]:
     return configs
 
 
-def _contiguous(pieces: Sequence[Piece], shape: Shape) -> Addresses:
-    _check_alike(pieces, "stored type", lambda piece: piece.source.layout.dtype.str)
-    _check_alike(pieces, "order", _order)
-    first, order = cast(RawSource, pieces[0].source), _order(pieces[0])
-    chunks = _raw_chunks(pieces, shape, order)
+def _contiguous(parts: Sequence[Part], shape: Shape) -> Addresses:
+    _check_alike(parts, "stored type", lambda part: part.source.layout.dtype.str)
+    _check_alike(parts, "order", _order)
+    first, order = cast(RawSource, parts[0].source), _order(parts[0])
+    chunks = _raw_chunks(parts, shape, order)
     strides = _grid_strides(shape, chunks, first.file.path)
     nbytes = math.prod(chunks) * first.layout.dtype.itemsize
     tables = []
-    for number, piece in enumerate(pieces):
-        numbers, offsets = _raw_rows(piece, chunks, strides)
+    for number, part in enumerate(parts):
+        numbers, offsets = _raw_rows(part, chunks, strides)
         tables.append(rows := np.empty((len(numbers), 4), np.int64))
         rows[:, 0], rows[:, 1], rows[:, 2], rows[:, 3] = numbers, number, offsets, nbytes
-    files = list(map(_file, pieces))
+    files = list(map(_file, parts))
     return Addresses(chunks, first.layout.dtype, order, [], files, np.vstack(tables), [])
 
 
-def _order(piece: Any) -> str:
-    strides = piece.source.layout.largest_strides
+def _order(part: Any) -> str:
+    strides = part.source.layout.largest_strides
     return "F" if len(strides) > 1 and strides[0] < strides[-1] else "C"
 
 
-def _raw_chunks(pieces: Sequence[Piece], shape: Shape, order: str) -> Shape:
-    """The largest chunks, within reason, that are each one extent of one piece."""
+def _raw_chunks(parts: Sequence[Part], shape: Shape, order: str) -> Shape:
+    """The largest chunks, within reason, that are each one extent of one part."""
     chunks = [1] * len(shape)
-    nbytes = cast(RawSource, pieces[0].source).layout.dtype.itemsize
+    nbytes = cast(RawSource, parts[0].source).layout.dtype.itemsize
     for axis in (axes := range(len(shape))[:: -1 if order == "C" else 1]):
         length, is_dense, widths = shape[axis], True, {}
-        for piece in pieces:
-            cuts = _cuts(piece, axis)
+        for part in parts:
+            cuts = _cuts(part, axis)
             length = math.gcd(length, *cuts)
-            widths.update(dict.fromkeys(np.diff(cuts).tolist(), _file(piece).path))
-            if is_dense and (inner := piece.axes[axis]) is not None:
-                layout = cast(RawSource, piece.source).layout
+            widths.update(dict.fromkeys(np.diff(cuts).tolist(), _file(part).path))
+            if is_dense and (inner := part.axes[axis]) is not None:
+                layout = cast(RawSource, part.source).layout
                 is_dense = bool((layout.strides[..., inner] == nbytes).all())
         if len(widths) > 1 and len(shape) > 1 and axis == axes[0]:
             (a, here), (b, there), *_ = widths.items()
@@ -232,12 +324,12 @@ def _raw_chunks(pieces: Sequence[Piece], shape: Shape, order: str) -> Shape:
     return tuple(chunks)
 
 
-def _cuts(piece: Piece, axis: int) -> list[int]:
-    """Where the piece and its blocks begin and end along an axis of the whole."""
-    place, inner = piece.place[axis], piece.axes[axis]
+def _cuts(part: Part, axis: int) -> list[int]:
+    """Where the part and its blocks begin and end along an axis of the whole."""
+    place, inner = part.place[axis], part.axes[axis]
     if inner is None:
         return [place.start, place.stop]
-    cells, edges = piece.origin[inner], cast(RawSource, piece.source).layout.grid.edges[inner]
+    cells, edges = part.origin[inner], cast(RawSource, part.source).layout.grid.edges[inner]
     within = [int(e) - cells.start + place.start for e in edges if cells.start < e < cells.stop]
     return [place.start, *within, place.stop]
 
@@ -252,18 +344,18 @@ def _divisor(length: int, nbytes: int) -> int:
     return int(fitting[-1] if fitting else next(n for n in divisors if n * nbytes > _RAW_CHUNK))
 
 
-def _raw_rows(piece: Piece, chunks: Shape, strides: Sequence[int]) -> tuple[Array, Array]:
-    """The numbers and offsets of a piece's chunks."""
-    layout = cast(RawSource, piece.source).layout
+def _raw_rows(part: Part, chunks: Shape, strides: Sequence[int]) -> tuple[Array, Array]:
+    """The numbers and offsets of a part's chunks."""
+    layout = cast(RawSource, part.source).layout
     numbers: Any = sum(
         cells.start // step * stride
-        for cells, step, stride in zip(piece.place, chunks, strides, strict=True)
+        for cells, step, stride in zip(part.place, chunks, strides, strict=True)
     )
     blocks, within = [], []
-    for axis, cells in enumerate(piece.origin):
-        outer = piece.axes.index(axis) if axis in piece.axes else None
+    for axis, cells in enumerate(part.origin):
+        outer = part.axes.index(axis) if axis in part.axes else None
         starts = as_array(cells[:: 1 if outer is None else chunks[outer]])
-        starts = starts.reshape(-1, *[1] * (len(piece.origin) - 1 - axis))
+        starts = starts.reshape(-1, *[1] * (len(part.origin) - 1 - axis))
         edges = as_array(layout.grid.edges[axis])
         blocks.append(block := np.searchsorted(edges, starts, "right") - 1)
         within.append(starts - edges[block])

@@ -5,18 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from slabio.file_formats.base import Catalog
-from slabio.loading.catalogs import agree_on, finish_together, open_catalog, warn
+from slabio.loading.catalogs import agree_on, warn
 from slabio.loading.paths import PathLike, Sources, as_path
 from slabio.loading.request import Concat, Decoding, Request
 from slabio.parallel.calls import collective_call
-from slabio.parallel.comm import Steps
 from slabio.parallel.launch import as_comm
-
-if TYPE_CHECKING:
-    from slabio.references.arrays import Entry
 
 
 def index(
@@ -64,30 +59,24 @@ def index(
     (3, 4, 5)
     """
     # These import zarr-python and h5py.
-    from slabio.file_formats.kerchunk import writing
-    from slabio.references.contents import Indexer, refusals
+    from slabio.file_formats.kerchunk.tables import check_target
+    from slabio.references.entries import IndexDraft
+    from slabio.references.survey import catalog_to_index
 
     def make() -> Request:
         _check_arguments(mode, unsupported, options)
         request = Request.of(source, name, None, Decoding.NONE, concat, stack, format, options)
         return replace(request, companions=name is not None, target=path)
 
-    def finish(shares: list[Mapping[str, Entry | str]]) -> list[list[str]]:
-        found = {name: entry for share in shares for name, entry in share.items()}
-        entries = {name: entry for name, entry in found.items() if not isinstance(entry, str)}
-        reasons = {name: r for name in indexer.variables if isinstance(r := found[name], str)}
-        warnings = [*refusals(reasons, skip), *(w for e in entries.values() for w in e.warnings)]
-        writing.write(indexer.contents(entries), path, mode == "x")
-        return [warnings] * steps.size
-
     skip = unsupported == "skip"
     with collective_call("index", target, as_comm(comm)) as steps:
         path = steps.agree(partial(as_path, target))
         request = agree_on(steps, make, target=path, mode=mode, unsupported=unsupported)
-        steps.from_root(partial(writing.check_target, path, mode == "x"))
-        catalog = _catalog(steps, request, skip, progress or (lambda done, total: None))
-        indexer = steps.agree(partial(Indexer.of, catalog, request))
-        warnings = steps.ask_root(partial(indexer.entries, steps.rank, steps.size), finish)
+        steps.from_root(partial(check_target, path, mode == "x"))
+        catalog = catalog_to_index(steps, request, skip, progress or (lambda done, total: None))
+        draft = steps.agree(partial(IndexDraft.of, catalog, request))
+        write = partial(draft.write, path=path, mode=mode, skip=skip)
+        warnings = steps.ask_root(partial(draft.entries, steps.rank, steps.size), write)
         steps.agree(partial(warn, warnings))
 
 
@@ -100,22 +89,3 @@ def _check_arguments(mode: Any, unsupported: Any, options: Mapping[str, Any]) ->
         raise TypeError(
             f"an index describes values as they are stored; pass {given[0]}= when you read it"
         )
-
-
-def _catalog(
-    steps: Steps, request: Request, skip: bool, progress: Callable[[int, int], object]
-) -> Catalog:
-    from slabio.references.surveying import IndexedFiles, check_sources
-
-    found = steps.from_root(request.paths)
-    paths = [found] if isinstance(found, str) else found
-    steps.agree(partial(warn, steps.from_root(partial(check_sources, paths, request))))
-    steps.agree(partial(progress, 0, len(paths)))
-    if not request.joins:
-        catalog = open_catalog(steps, request)
-        steps.agree(partial(progress, 1, 1))
-        return catalog
-    files = IndexedFiles(request, paths, skip=skip)
-    catalog = finish_together(steps, files.in_rounds(steps, progress))
-    steps.agree(partial(warn, catalog.warnings))
-    return catalog

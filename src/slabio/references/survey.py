@@ -15,11 +15,12 @@ from slabio.engine.storage.urls import Url, is_url
 from slabio.file_formats.base import Catalog, Survey
 from slabio.geometry.grid import even_edges
 from slabio.join.inputs import JoinInput, without
+from slabio.loading.catalogs import finish_together, open_catalog, warn
 from slabio.loading.many import Files
 from slabio.loading.request import Request
 from slabio.parallel.comm import Steps
-from slabio.references.contents import refusals
-from slabio.references.pieces import located
+from slabio.references.addresses import located
+from slabio.references.entries import refusals
 from slabio.views.closeness import same_value
 
 _ROUNDS = 20
@@ -35,8 +36,26 @@ _WITHOUT_ADDRESSES = {
 }
 
 
+def catalog_to_index(
+    steps: Steps, request: Request, skip: bool, progress: Callable[[int, int], object]
+) -> Catalog:
+    """Return the catalog of the source. `progress` gets the files done and in all. Collective."""
+    found = steps.from_root(request.paths)
+    paths = [found] if isinstance(found, str) else found
+    steps.agree(partial(warn, steps.from_root(partial(_check_sources, paths, request))))
+    steps.agree(partial(progress, 0, len(paths)))
+    if not request.joins:
+        catalog = open_catalog(steps, request)
+        steps.agree(partial(progress, 1, 1))
+        return catalog
+    files = _IndexedFiles(request, paths, skip=skip)
+    catalog = finish_together(steps, files.in_rounds(steps, progress))
+    steps.agree(partial(warn, catalog.warnings))
+    return catalog
+
+
 @dataclass(eq=False)
-class IndexedFiles(Files):
+class _IndexedFiles(Files):
     skip: bool = field(default=False, kw_only=True)
 
     def scan(self, part: str) -> list[JoinInput]:
@@ -80,7 +99,7 @@ class IndexedFiles(Files):
 
 
 def _at_hand(source: Source) -> Source:
-    """With what the index needs of it: the addresses of its chunks, or its text to copy."""
+    """Return the source with its chunks looked up, or with its text read to be copied."""
     if source.schema.dtype.hasobject and math.prod(source.schema.shape) <= _FEW_TEXTS:
         return MemorySource(source.schema, read(source))
     return located(source)
@@ -96,7 +115,7 @@ def _difference(first: Source, other: Source) -> tuple[str, object, object] | No
     return None
 
 
-def check_sources(paths: Sequence[str], request: Request) -> list[str]:
+def _check_sources(paths: Sequence[str], request: Request) -> list[str]:
     """Refuse what no index can refer to, before any work, and return warnings."""
     if opened := [path for path in paths if isinstance(path, OpenFileName)]:
         raise TypeError(f"{opened[0]} is an open file, and an index needs a path or a URL")

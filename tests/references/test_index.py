@@ -265,3 +265,21 @@ def test_bad_targets_and_options(folder):
         slabio.index(path, "http://127.0.0.1:1/i.json")
     with pytest.raises(TypeError, match="pass dtype= when you read it"):
         slabio.index(path, folder / "i.json", dtype="f4")
+
+
+def test_unwritten_netcdf_cells_stay_missing(tmp_path):
+    with netCDF4.Dataset(tmp_path / "a.nc", "w") as file:
+        file.createDimension("n", 4)
+        for dtype in ("i2", "f4"):
+            file.createVariable(dtype, dtype, ("n",), chunksizes=(2,))[0] = 1
+    slabio.index(tmp_path / "a.nc", tmp_path / "a.json")
+    for name in ("i2", "f4"):
+        values = np.ma.masked_invalid(slabio.load(tmp_path / "a.json", name).local)
+        assert values.tolist() == [1, None, None, None]
+
+
+def test_a_fill_value_that_may_be_data_is_not_declared_missing(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("v", (4096, 4096), "i2", chunks=(512, 512), fillvalue=7)[0, 0] = 7
+    with pytest.raises(ValueError, match="read as 7, which is not its _FillValue"):
+        slabio.index(tmp_path / "a.h5", tmp_path / "a.json")

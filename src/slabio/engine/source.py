@@ -171,17 +171,28 @@ def read_into(source: Source, indices: Indices, out: Array) -> None:
     if all(isinstance(order, range) for order in back):
         source.read(ascending, take(out, [as_key(order) for order in back]))
         return
+    read_scattered(source, ascending, [(back, out)])
+
+
+def read_scattered(
+    source: Source, ascending: Indices, targets: Sequence[tuple[Indices, Array]]
+) -> None:
+    """Read the cells at `ascending` once, a tile at a time, and give each target its share.
+
+    A target is the positions in `ascending` of an array's cells along each axis, and that array.
+    """
     for box in tiles(source, ascending).boxes():
-        tile = np.empty(lengths(cells_of(box)), out.dtype)
+        tile = np.empty(lengths(cells_of(box)), source.schema.dtype)
         source.read(tuple(map(compose, ascending, cells_of(box))), tile)
-        places: list[Key] = []
-        picks: list[Key] = []
-        for order, part in zip(back, box, strict=True):
-            positions = as_array(order)
-            place = np.flatnonzero((part.start <= positions) & (positions < part.stop))
-            places.append(as_key(simplify(place)))
-            picks.append(as_key(simplify(positions[place] - part.start)))
-        put(out, places, take(tile, picks))
+        for back, out in targets:
+            places: list[Key] = []
+            picks: list[Key] = []
+            for order, part in zip(back, box, strict=True):
+                positions = as_array(order)
+                place = np.flatnonzero((part.start <= positions) & (positions < part.stop))
+                places.append(as_key(simplify(place)))
+                picks.append(as_key(simplify(positions[place] - part.start)))
+            put(out, places, take(tile, picks))
 
 
 def read(source: Source, indices: Indices | None = None) -> Array:

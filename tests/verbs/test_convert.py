@@ -157,3 +157,30 @@ def test_ranks_that_disagree_convert_nothing(folder, comm):
         with pytest.raises(ValueError, match="the ranks disagree"):
             slabio.convert(**usual | (difference if comm.rank == 1 else {}))
     assert not list(folder.glob("*.h5"))
+
+
+@pytest.mark.collective
+@pytest.mark.parametrize("pick", [lambda opened: opened, lambda opened: opened["T"]])
+@pytest.mark.parametrize("suffix", [".nc", ".zarr"])
+def test_an_open_dataset_or_variable_is_copied_with_its_labels(folder, pick, suffix):
+    for day in range(2):
+        time = np.array([float(day)]), {"units": "days since 2000-01-01"}
+        labels = {"dims": ("time", "x"), "coords": {"time": time}, "attrs": {"units": "K"}}
+        slabio.save(slabio.distribute(np.full((1, 3), day), **labels), folder / f"{day}.h5", "T")
+    with slabio.open(folder / "*.h5", concat="time", dtype="f4") as opened:
+        slabio.convert(pick(opened), folder / f"b{suffix}", select={"x": slice(2)})
+        with pytest.raises(ValueError, match="pass such options to open"):
+            slabio.convert(pick(opened), folder / f"c{suffix}", stack="run")
+    copy = slabio.load(folder / f"b{suffix}", "T", split=None)
+    assert (copy.dims, copy.attrs["units"], copy.dtype) == (("time", "x"), "K", "f4")
+    assert copy.local.tolist() == [[0, 0], [1, 1]]
+    assert copy.coords["time"].attrs["units"] == "days since 2000-01-01"
+
+
+def test_an_attribute_whose_name_the_target_reserves_is_not_dropped_unasked(tmp_path):
+    slabio.save({"v": np.ones(2)}, tmp_path / "a.h5", attrs={"CLASS": "GROUP", "title": "t"})
+    with pytest.raises(ValueError, match=r"'CLASS'.*keeps that name.*unsupported="):
+        slabio.convert(tmp_path / "a.h5", tmp_path / "b.nc")
+    with pytest.warns(UserWarning, match="'CLASS'"):
+        slabio.convert(tmp_path / "a.h5", tmp_path / "b.nc", unsupported="skip")
+    assert slabio.open(tmp_path / "b.nc").attrs == {"title": "t"}

@@ -265,7 +265,7 @@ class Format(ABC):
     shares_dims: ClassVar[bool] = False
     """Whether a dimension's name stands for one length in a whole group."""
     hidden_attrs: ClassVar[frozenset[str]] = frozenset()
-    """Attribute names that the format keeps for itself. A conversion leaves them out and warns."""
+    """Attribute names that the format keeps for itself."""
     has_netcdf_types: ClassVar[bool] = False
     """Whether booleans, dates, byte strings and NaN need netCDF's conventions to be understood."""
     grows_anywhere: ClassVar[bool] = False

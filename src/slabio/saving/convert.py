@@ -183,7 +183,7 @@ def screened(contents: Contents, settings: Settings, format: Format, skip: bool)
     if (capacity := format.capacity(settings.path, settings.options)) is None:
         return contents
     items = {name: _with_user_type(name, i, capacity) for name, i in contents.items.items()}
-    contents = _without_hidden_attrs(replace(contents, items=items), format, settings.path)
+    contents = replace(contents, items=items)
     warn(
         f"{settings.path}: {name!r} {loss}"
         for name, item in items.items()
@@ -191,7 +191,7 @@ def screened(contents: Contents, settings: Settings, format: Format, skip: bool)
     )
     if settings.updates and not skip:
         return contents  # The variables in the file decide what fits, and the plan checks that.
-    screen = _Screen(settings, capacity)
+    screen = _Screen(settings, capacity, format.hidden_attrs)
     kept = screen.contents(contents)
     if not screen.refusals:
         return kept
@@ -211,8 +211,8 @@ def screened(contents: Contents, settings: Settings, format: Format, skip: bool)
 class _Screen:
     """Drops what the format refuses, and collects the reasons."""
 
-    def __init__(self, settings: Settings, capacity: Capacity) -> None:
-        self._settings, self._capacity = settings, capacity
+    def __init__(self, settings: Settings, capacity: Capacity, reserved: frozenset[str]) -> None:
+        self._settings, self._capacity, self._reserved = settings, capacity, reserved
         self.refusals: dict[str, Exception] = {}
 
     def contents(self, contents: Contents) -> Contents:
@@ -240,7 +240,11 @@ class _Screen:
         )
 
     def _attrs(self, owner: str, attrs: Attrs) -> Attrs:
-        check = self._capacity.check_attribute
+        def check(key: str, value: Any) -> None:
+            if key in self._reserved:
+                raise ValueError("the format keeps that name for itself")
+            self._capacity.check_attribute(key, value)
+
         return {
             key: value
             for key, value in attrs.items()
@@ -284,20 +288,3 @@ def _with_user_type(name: str, item: Item, capacity: Capacity) -> Item:
     if members or schema.dtype.names or isinstance(metadata.get("vlen"), np.dtype):
         schema = replace(schema, type_name=schema.type_name or f"{leaf_of(name)}_t")
     return replace(item, schema=schema)
-
-
-def _without_hidden_attrs(contents: Contents, target: Format, path: str) -> Contents:
-    """Leave out, with a warning, the attributes whose names the target's format reserves."""
-    lost: set[str] = set()
-
-    def visible(attrs: Attrs) -> Attrs:
-        lost.update(target.hidden_attrs.intersection(attrs))
-        return {key: value for key, value in attrs.items() if key not in target.hidden_attrs}
-
-    groups = {name: visible(attrs) for name, attrs in contents.groups.items()}
-    items = {name: i.with_attrs(visible(i.schema.attrs)) for name, i in contents.items.items()}
-    warn(
-        f"{path}: the attribute {key!r} is left out, because {target.name} reserves that name"
-        for key in sorted(lost)
-    )
-    return replace(contents, items=items, groups=groups)

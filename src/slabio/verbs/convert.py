@@ -6,8 +6,9 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import fields, replace
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
+from slabio.dataset import Dataset, Variable
 from slabio.engine.storage.probing import is_file
 from slabio.file_formats import registry
 from slabio.file_formats.base import Ability, Format
@@ -27,7 +28,7 @@ _STORAGE = "storage_options"
 
 
 def convert(
-    source: Sources,
+    source: Sources | Dataset | Variable,
     target: PathLike,
     name: str | None = None,
     *,
@@ -55,6 +56,7 @@ def convert(
     source, name, select, dtype, concat, stack, comm
         As for `load`. Without a `name` all variables are copied, and a `select` dict applies to
         each of them that has the dimension. One variable brings what its CF attributes name.
+        The source may also be an open `Dataset` or one of its variables.
     target, attrs, format
         As for `save`.
     memory
@@ -84,45 +86,30 @@ def convert(
     <Variable 'n' (dim_0: 2, dim_1: 3) float32>
     """
     with collective_call("convert", target, as_comm(comm)) as steps:
-        given = {key: options.pop(key) for key in _SETTINGS & set(options)}
-        if "duplicates" in given and (concat is not None or stack is not None):
-            options["duplicates"] = given["duplicates"]
-            if given.get("append") is None:
-                del given["duplicates"]
-        given |= {"format": format, "memory": memory}
-        settings = steps.agree(lambda: Settings(target, **given).normalised())
-        writer = registry.by_name(steps.from_root(lambda: settings.choose_format().name))
-        # Listed once, because an iterator of paths would be used up by the first request.
-        source = steps.agree(partial(_listed, source))
-        # A cast while reading would come before a variable's own dtype, and outside max_error.
-        casts_late = settings.variables or settings.rounding or settings.pack
-
-        def make(options: Mapping[str, Any]) -> Request:
-            cast, decoding = None if casts_late else dtype, _decoding(decode, dtype, writer)
-            request = Request.of(
-                source, name, cast, decoding, concat, stack, source_format, options
-            )
-            return replace(request, target=settings.path)
-
-        access = {k: v for k, v in (options | dict(source_options or {})).items() if k == _STORAGE}
-        source_kind = steps.from_root(lambda: _format_of(make(access)).name)
-        reader = registry.by_name(source_kind).read_options | {_STORAGE}
-        reading = {
-            k: v
-            for k, v in options.items()
-            if k in reader or k in ("duplicates", "join") or (k == "order" and is_file_order(v))
-        }
-        writing = {
-            k: v
-            for k, v in options.items()
-            if k not in reading or (k in reader and k in writer.write_options)
-        }
-        settings = replace(settings, options={**writing, **(target_options or {})})
+        own = {key: options.pop(key) for key in _SETTINGS & set(options)}
+        own |= {"format": format, "memory": memory}
+        if concat is not None or stack is not None:  # Then the join takes duplicates= too.
+            options["duplicates"] = own.get("duplicates")
+            own |= {} if own.get("append") else {"duplicates": None}
+        settings = steps.agree(lambda: Settings(target, **own).normalised())
         skip = steps.agree(partial(_skips, unsupported))
-        companions = name is not None and Ability.LABELS in writer.abilities
+        writer = registry.by_name(steps.from_root(lambda: settings.choose_format().name))
+
+        # Listed once, because an iterator of paths would be used up by the first request.
+        wanted = _Wanted(steps.agree(partial(_listed, source)), name, concat, stack, source_format)
+        # A cast while reading would come before a variable's own dtype, and outside max_error.
+        casts_late = bool(settings.variables or settings.rounding or settings.pack)
+        decoding = _decoding(decode, dtype, writer)
+        make = partial(
+            wanted.request, None if casts_late else dtype, decoding, writer, settings.path
+        )
+        access = {k: v for k, v in (options | dict(source_options or {})).items() if k == _STORAGE}
+        reader = registry.by_name(steps.from_root(lambda: _format_of(make(access)).name))
+        reading, writing = _by_side(options, reader, writer)
+        settings = replace(settings, options=writing | dict(target_options or {}))
         request = agree_on(
             steps,
-            lambda: replace(make({**reading, **(source_options or {})}), companions=companions),
+            lambda: make(reading | dict(source_options or {})),
             select=select,
             memory=settings.round_bytes,
             rename=rename,
@@ -132,18 +119,66 @@ def convert(
             steps.from_root(partial(_check_apart, request, settings.path))
         catalog = open_catalog(steps, request)
 
-        def settings_for(contents: Contents) -> Settings:
-            is_cast = casts_late and dtype is not None
-            return _with_cast(settings, contents, dtype) if is_cast else settings
-
         def prepare() -> tuple[Contents, Settings]:
             contents = contents_of(catalog, request, select, rename, attrs, writer, settings.append)
-            if source_kind == writer.name == "zarr":
+            if reader.name == writer.name == "zarr":
                 contents = as_zarr_copy(contents, catalog.version)
-            contents = screened(contents, settings_for(contents), writer, skip)
-            return contents, settings_for(contents)
+            cast = partial(_with_cast, settings, dtype if casts_late else None)
+            contents = screened(contents, cast(contents), writer, skip)
+            return contents, cast(contents)
 
         store(steps, *steps.agree(prepare), progress=progress)
+
+
+class _Wanted(NamedTuple):
+    """The arguments of a conversion that say what to read."""
+
+    source: Any
+    name: str | None
+    concat: Concat
+    stack: str | None
+    format: str | None
+
+    def request(
+        self, dtype: Any, decoding: Any, writer: Format, target: str, options: Mapping[str, Any]
+    ) -> Request:
+        if not isinstance(self.source, Dataset | Variable):
+            source, name, concat, stack, format = self
+            request = Request.of(source, name, dtype, decoding, concat, stack, format, options)
+        elif self[2:] != (None, None, None) or options.keys() - {_STORAGE}:
+            raise ValueError("an open dataset is read as it was opened; pass such options to open")
+        else:
+            request = _reopened(self.source, self.name, dtype, decoding)
+        companions = request.name is not None and Ability.LABELS in writer.abilities
+        return replace(request, companions=companions, target=target)
+
+
+def _reopened(opened: Dataset | Variable, name: str | None, dtype: Any, decoding: Any) -> Request:
+    """Return the request that reads the files of an open dataset, or one of its variables."""
+    dataset = opened if isinstance(opened, Dataset) else opened._dataset
+    if (earlier := dataset._request) is None:
+        raise ValueError("this dataset was pickled without its order=; open its files again")
+    name = opened.name if isinstance(opened, Variable) else name or earlier.name
+    is_default = isinstance(decoding, Decoding)
+    if is_default and (earlier.masks or earlier.decoding is Decoding.NONE or earlier.dtype):
+        decoding = "mask" if earlier.masks else earlier.decoding
+    own = Request.of("-", name, dtype, decoding, None, None, None, {})
+    cast = earlier.dtype if own.dtype is None else own.dtype
+    return replace(earlier, name=own.name, dtype=cast, decoding=own.decoding, masks=own.masks)
+
+
+def _by_side(
+    options: Mapping[str, Any], reader: Format, writer: Format
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return the options for reading and those for writing. Some go to both sides."""
+    reading, writing = {}, {}
+    for key, value in options.items():
+        is_known = key in reader.read_options or key == _STORAGE
+        if is_known or key in ("duplicates", "join") or (key == "order" and is_file_order(value)):
+            reading[key] = value
+        if key not in reading or (is_known and key in writer.write_options):
+            writing[key] = value
+    return reading, writing
 
 
 def _skips(unsupported: Any) -> bool:
@@ -152,8 +187,10 @@ def _skips(unsupported: Any) -> bool:
     return bool(unsupported == "skip")
 
 
-def _with_cast(settings: Settings, contents: Contents, dtype: Any) -> Settings:
+def _with_cast(settings: Settings, dtype: Any, contents: Contents) -> Settings:
     """Return the settings with `dtype` as an option of each data variable that has none."""
+    if dtype is None:
+        return settings
     variables, wanted = dict(settings.variables or {}), parse_dtype(dtype)
     for name in contents.data:
         cast = applicable(wanted, contents.items[name].schema.dtype, len(contents.data))
@@ -166,7 +203,7 @@ def _decoding(decode: bool | str | None, dtype: Any, target: Format) -> bool | s
     if decode is not None:
         return decode
     if Ability.LABELS not in target.abilities:
-        return Decoding.ALL if target.missing_as_nan else Decoding.PACKED
+        return Decoding.ALL
     return Decoding.WHERE_NEEDED if dtype is None else Decoding.PACKED
 
 

@@ -4,7 +4,9 @@ import copy
 import os
 import pickle
 import shutil
+import struct
 import tracemalloc
+from functools import partial
 
 import h5py
 import numpy as np
@@ -135,12 +137,134 @@ def test_memoize_may_recurse_and_stores_no_failure(path):
 
     assert fibonacci(60) == {"f": 1548008755920}
     with pytest.raises(ZeroDivisionError):
-        cache.memoize(lambda x: {"y": 1 / x})(0)
+        Cache(path, "a").memoize(lambda x: {"y": 1 / x})(0)
     with pytest.raises(TypeError, match="must return a dict"):
-        cache.memoize(lambda x: x)(0)
+        Cache(path, "b").memoize(lambda x: x)(0)
     with pytest.raises(TypeError, match=r"takes \*args"):
         cache.memoize(lambda *args: {})
-    assert len(cache) == 61
+    assert [len(Cache(path, node)) for node in ("node", "a", "b")] == [61, 0, 0]
+
+
+def lift(x):
+    return {"y": 2 * x}
+
+
+def drag(x):
+    return {"y": 100 * x}
+
+
+def scaled(factor, x):
+    return {"y": factor * x}
+
+
+def closure(factor):
+    return lambda x: {"y": factor * x}
+
+
+class Wing:
+    def __call__(self, x):
+        return {"y": id(self)}
+
+
+@pytest.mark.parametrize("where", ["object", "journal", "file", "read-only"])
+@pytest.mark.parametrize(
+    "pair",
+    [
+        (lift, drag),
+        (lambda x: {"y": 2 * x}, lambda x: {"y": 3 * x}),
+        (partial(scaled, 2), partial(scaled, 3)),
+        (lift, Wing()),
+    ],
+)
+def test_a_node_keeps_to_one_function(path, pair, where):
+    cache = Cache(path)
+    assert cache.memoize(pair[0])(1.0) == {"y": 2.0}
+    if where in ("file", "read-only"):
+        cache.close()
+        path = alone(path)
+    if where != "object":
+        cache = Cache(path, readonly=where == "read-only")
+    with pytest.raises(ValueError, match="is another function; give it a node of its own"):
+        cache.memoize(pair[1])
+    assert cache.memoize(pair[0])(1.0) == {"y": 2.0} and len(cache) == 1
+
+
+@pytest.mark.parametrize("make", [closure, lambda _: Wing(), lambda _: Wing().__call__])
+def test_closures_and_instances_are_functions_of_their_own(path, make):
+    cache, first = Cache(path), make(2)
+    assert cache.memoize(first)(1.0) == cache.memoize(first)(1.0)
+    with pytest.raises(ValueError, match="another instance or closure"):
+        cache.memoize(make(3))
+
+
+def test_a_function_stays_itself_if_it_is_edited_or_moved(path, tmp_path, mpi):
+    def run(script, body, **options):
+        (tmp_path / script).write_text(
+            "import slabio\nwith slabio.Cache('study.h5') as cache:\n    @cache.memoize\n"
+            f"    def model(x): {body}\n    print(model(1)['y'])"
+        )
+        return mpi(0, script, cwd=tmp_path, **options)
+
+    assert run("a.py", "return {'y': 2 * x}").stdout == "2\n"
+    assert run("a.py", "print('running'); return {'y': 2 * x}").stdout == "2\n"
+    assert run("b.py", "return {'y': 2 * x}").stdout == "2\n"
+    assert "b:model is another" in run("b.py", "return {'y': 3 * x}", check=False).stderr
+
+
+def test_clear_frees_a_node_and_update_carries_its_function(path):
+    cache, other = Cache(path), Cache(path, "other")
+    old = cache.memoize(lift)
+    old(1.0)
+    cache.flush()
+    other.memoize(drag)
+    with pytest.raises(ValueError, match="another function"):
+        other.update(cache)
+    other.update(list(cache))
+    cache.clear()
+    assert cache.memoize(drag)(1.0) == {"y": 100.0} and len(other) == 1
+    with pytest.raises(ValueError, match="another function"):
+        old(1.0)
+
+
+def test_side_files_follow_the_mode_of_the_file(path):
+    fill(Cache(path), [1])
+    for mode, folder in (0o600, 0o700), (0o440, 0o750), (0o664, 0o775):
+        path.chmod(mode)
+        assert Cache(path).lookup({"x": 1.0})
+        modes = {item.stat().st_mode & 0o777 for item in folder_of(path).iterdir()}
+        assert (modes, folder_of(path).stat().st_mode & 0o777) == ({mode | 0o200}, folder)
+    fill(Cache(path), [2])
+
+
+def test_side_files_follow_the_acl_of_the_file(path):
+    def acl(user, group):
+        entries = [(1, user, -1), (2, user, 12345), (4, group, -1), (16, user, -1), (32, 0, -1)]
+        return struct.pack("<I" + "HHi" * 5, 2, *sum(entries, ()))
+
+    name = "system.posix_acl_access"
+    fill(Cache(path), [1])
+    try:
+        os.setxattr(path, name, acl(6, 0))
+    except (OSError, AttributeError):
+        pytest.skip("the file system has no ACLs")
+    Cache(path)
+    assert {os.getxattr(item, name) for item in folder_of(path).iterdir()} == {acl(6, 0)}
+    assert os.getxattr(folder_of(path), name) == acl(7, 0)
+    os.removexattr(path, name)
+    Cache(path)
+    assert name not in os.listxattr(folder_of(path) / "cache.sqlite")
+
+
+def test_nothing_is_stored_in_a_journal_that_cannot_be_made_private(path, monkeypatch):
+    def refuse(*_):
+        raise PermissionError
+
+    Cache(path).close()
+    (folder_of(path) / "cache.sqlite").chmod(0o644)
+    path.chmod(0o600)
+    monkeypatch.setattr(os, "chmod", refuse)
+    with pytest.raises(PermissionError, match="open to users who cannot read the file"):
+        Cache(path)
 
 
 def test_a_pickle_is_another_handle_on_the_file(path, monkeypatch):

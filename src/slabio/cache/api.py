@@ -19,6 +19,10 @@ if TYPE_CHECKING:
 _P = ParamSpec("_P")
 
 
+class _UnclaimedError(Exception):
+    """The journal does not have the node as reserved for the function that asks."""
+
+
 class Cache:
     """A cache of an expensive function's results by its inputs, kept in an HDF5 file.
 
@@ -74,6 +78,7 @@ class Cache:
         self._tolerance = float(tolerance)
         self._handle = CacheHandle(path, readonly=readonly, durable=durable, locking=locking)
         self._handle.attach(self._node)
+        self._memoized: matching.Function | None = None
 
     @property
     def path(self) -> str:
@@ -160,7 +165,8 @@ class Cache:
         """Decorate a function so that it runs only for inputs that the cache has no outputs for.
 
         Its arguments by name, defaults included, are the inputs. It must return a dict of
-        outputs, which are stored unless the cache is read-only.
+        outputs, which are stored unless the cache is read-only. A node keeps the results of one
+        function, so another is refused with `ValueError`, in later runs too.
 
         Examples
         --------
@@ -179,9 +185,19 @@ class Cache:
         if rest := kinds.get(inspect.Parameter.VAR_POSITIONAL):
             raise TypeError(f"{label} takes *{rest}, but inputs need names; name each argument")
         keywords = kinds.get(inspect.Parameter.VAR_KEYWORD)
+        identity = matching.Function.of(function)
+        owner = self._handle.claim(self._node, identity)
+        bound_before = (self._memoized or identity).bound
+        if list(map(id, bound_before)) != list(map(id, identity.bound)):
+            raise ValueError(
+                f"{label} is memoized on node {self._node!r} already, with another instance or "
+                "closure; give each a node of its own"
+            )
+        self._memoized = identity
 
         @functools.wraps(function)
         def memoized(*args: _P.args, **kwargs: _P.kwargs) -> dict[str, Any]:
+            nonlocal owner
             bound = signature.bind(*args, **kwargs)
             bound.apply_defaults()
             named = dict(bound.arguments)
@@ -190,7 +206,11 @@ class Cache:
                 raise TypeError(f"{label} was given two inputs named {min(twice)!r}")
             # The inputs are copied before the call, which may change its arguments.
             inputs = freeze_inputs(self.path, named | extra)
-            found = self._match(inputs, ("inputs", "outputs"))
+            try:
+                found = self._match(inputs, ("inputs", "outputs"), owner)
+            except _UnclaimedError:
+                owner = self._handle.claim(self._node, identity)
+                found = self._match(inputs, ("inputs", "outputs"))
             if found and found[1].outputs:
                 return Record({}, found[1].outputs, {}).entry(found[0]).outputs
             outputs = function(*args, **kwargs)
@@ -215,6 +235,11 @@ class Cache:
         ...     {"x": 1} in mine
         True
         """
+        if isinstance(other, Cache):
+            with other._handle.reading(other._node) as node:
+                function = node.function()
+            if function is not None:
+                self._handle.claim(self._node, matching.Function(function))
         for entry in other:
             if not isinstance(entry, Entry):
                 raise TypeError(
@@ -252,7 +277,7 @@ class Cache:
         return load_column(self._handle, self._node, name, split, fill_value, comm)
 
     def clear(self) -> None:
-        """Delete the entries of this node, and of no other.
+        """Delete the entries of this node, and of no other. Any function may then use it.
 
         Examples
         --------
@@ -263,6 +288,7 @@ class Cache:
         0
         """
         self._handle.clear(self._node)
+        self._memoized = None
 
     def flush(self) -> None:
         """Move the journal's entries, of all nodes and processes, into the HDF5 file.
@@ -334,9 +360,13 @@ class Cache:
     def __repr__(self) -> str:
         return f"slabio.Cache({self.path!r}, node={self._node!r}, tolerance={self._tolerance})"
 
-    def _match(self, inputs: dict[str, Value], parts: tuple[str, ...]) -> tuple[int, Record] | None:
+    def _match(
+        self, inputs: dict[str, Value], parts: tuple[str, ...], owner: str | None = None
+    ) -> tuple[int, Record] | None:
         """Return the index and record of the exact match for `inputs`, or else of the nearest."""
         with self._handle.reading(self._node) as node:
+            if owner is not None and node.journal.functions().get(self._node) != owner:
+                raise _UnclaimedError
             found = node.find(inputs, node.hash_of(inputs), parts)
         # NaNs with different bits hash differently, so only the search by tolerance finds them.
         if found or not (self._tolerance or matching.has_nan(inputs)):

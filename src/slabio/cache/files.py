@@ -4,6 +4,8 @@ import errno
 import fcntl
 import os
 import stat
+import struct
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
@@ -13,9 +15,13 @@ import h5py
 from slabio.cache import layout
 from slabio.engine.commit import locks, recovery
 from slabio.engine.commit.staging import Stage
+from slabio.engine.storage.files import ABSENT, FileVersion
 from slabio.file_formats.hdf5.editing import Editor, edit
 
 _WAIT_FOR_OTHER_PROGRAM = 10.0
+_ACL = "system.posix_acl_access"
+_ACL_ENTRY = struct.Struct("<HHI")
+"""After a header of four bytes, an ACL is entries of a tag, permissions and a user or group."""
 
 # The threads of a process use caches one at a time, as they do HDF5. A fork waits for this lock, or
 # the child would inherit locks that it can never release. Fork handlers run in reverse order, so
@@ -41,6 +47,20 @@ class CacheFiles:
         self._lock = os.path.join(self._folder, "cache.lock")
         self.locking = locking
 
+    def follow_permissions(self) -> None:
+        """Give the hidden folder and its files the permissions that the HDF5 file has now."""
+        for path in self._folder, self._lock, self.journal_path, f"{self.journal_path}-journal":
+            self._share(path)
+
+    def require_privacy(self) -> None:
+        """Raise if others can read the journal but not the file, as when it is another user's."""
+        with suppress(FileNotFoundError):
+            if os.stat(self.journal_path).st_mode & ~os.stat(self.path).st_mode & 0o044:
+                raise PermissionError(
+                    f"{self.path}: its journal {self.journal_path} is open to users who cannot "
+                    "read the file; have the journal's owner open the cache once"
+                )
+
     def is_writable(self) -> bool:
         if self.is_gone():
             return True
@@ -58,16 +78,12 @@ class CacheFiles:
 
     def stamp(self) -> str:
         """Return the HDF5 file's inode, size and times, which differ after any change to it."""
-        try:
-            # NFS may answer a plain stat from its cache, but not an open.
-            descriptor = os.open(self.path, os.O_RDONLY)
-        except FileNotFoundError:
-            return "gone"
-        try:
-            facts = os.fstat(descriptor)
-        finally:
-            os.close(descriptor)
-        return f"{facts.st_ino} {facts.st_size} {facts.st_mtime_ns} {facts.st_ctime_ns}"
+        found = FileVersion.at(self.path)
+        return (
+            "gone"
+            if found is ABSENT
+            else f"{found.inode} {found.size} {found.modified} {found.changed}"
+        )
 
     @contextmanager
     def lock(self, *, exclusive: bool, writer: bool) -> Iterator[None]:
@@ -175,14 +191,26 @@ class CacheFiles:
                     raise
 
     def _share(self, path: str) -> None:
-        """Give a new file or folder the permissions and the group of the HDF5 file."""
+        """Give a file or folder the group, the ACL and the mode of the HDF5 file, if it is ours."""
+        if os.path.islink(path):
+            return
         with suppress(OSError):
-            facts = os.stat(self.path)
-            mode = facts.st_mode & 0o666
-            if path == self._folder:
-                mode |= (mode & 0o444) >> 2 | os.stat(path).st_mode & stat.S_ISGID
-            os.chmod(path, mode)
-            os.chown(path, -1, facts.st_gid)
+            wanted, found, is_folder = os.stat(self.path), os.stat(path), path == self._folder
+            if found.st_gid != wanted.st_gid:
+                with suppress(PermissionError):
+                    os.chown(path, -1, wanted.st_gid)
+            # The owner keeps the right to write, or a file that was once read-only would stay so.
+            mode, acl = wanted.st_mode & 0o066 | found.st_mode & 0o600, _acl_of(self.path)
+            if is_folder:
+                mode |= (mode & 0o444) >> 2 | found.st_mode & stat.S_ISGID
+                acl = acl[:4] + b"".join(
+                    _ACL_ENTRY.pack(tag, may | may >> 2, who)
+                    for tag, may, who in _ACL_ENTRY.iter_unpack(acl[4:])
+                )
+            if sys.platform == "linux" and acl != _acl_of(path):
+                os.setxattr(path, _ACL, acl) if acl else os.removexattr(path, _ACL)
+            if acl or mode != stat.S_IMODE(found.st_mode):
+                os.chmod(path, mode)
 
     def _acquire(self, descriptor: int, exclusive: bool, writer: bool) -> None:
         try:
@@ -198,6 +226,12 @@ class CacheFiles:
                     "its own file with locking=False and join them with Cache.update",
                 ) from None
             self.locking = False
+
+
+def _acl_of(path: str) -> bytes:
+    with suppress(OSError):
+        return os.getxattr(path, _ACL) if sys.platform == "linux" else b""
+    return b""
 
 
 class LazyFile:

@@ -24,6 +24,7 @@ import h5py
 from slabio.cache import layout, matching
 from slabio.cache.files import PROCESS_LOCK, CacheFiles, LazyFile
 from slabio.cache.journal import CacheJournal, NodeState, explain, generation
+from slabio.cache.matching import Function
 from slabio.cache.values import Record, Value, pack, unpack
 from slabio.errors import FormatError
 
@@ -58,6 +59,12 @@ class CacheNode:
         if packed is None:
             return layout.read_entry(self._path, self.file(), self.name, index, parts)
         return unpack_row(packed)
+
+    def function(self) -> str | None:
+        """Return the `Function.text` of the function whose results the node holds, if known."""
+        with layout.damage_reported(self._path):
+            stored = layout.read_function(self.file(), self.name)
+        return stored or self.journal.functions().get(self.name)
 
     def hash_of(self, inputs: Mapping[str, Value]) -> int:
         return layout.hash_of(inputs, self.version)
@@ -139,7 +146,10 @@ class CacheHandle:
     ) -> None:
         self._files = CacheFiles(path, locking=locking)
         self.path = self._files.path
+        self._files.follow_permissions()
         self.readonly = readonly or not self._files.is_writable()
+        if not self.readonly:
+            self._files.require_privacy()
         self.durable, self.locking = durable, locking
         self._closed = False
         self._unflushed = 0
@@ -235,6 +245,23 @@ class CacheHandle:
                 self.flush(name)
         return index
 
+    def claim(self, name: str, function: Function) -> str:
+        """Reserve a node for a function, and return the text by which the journal knows it."""
+
+        def reserve(node: CacheNode) -> str:
+            owner = node.function() or function.text
+            if not function.matches(owner):
+                raise ValueError(
+                    f"{self.path}: node {name!r} is for the results of {owner.split()[0]}, and "
+                    f"{function.text.split()[0]} is another function; give it a node of its own, "
+                    "or clear() this one. If it is the same under a new name, copy the entries "
+                    "to a new node with new.update(list(old))"
+                )
+            node.journal.set_function(name, owner)
+            return owner
+
+        return self._change(name, reserve)
+
     def flush(self, name: str) -> None:
         def write_pending(node: CacheNode) -> None:
             if node.journal.pending_nodes():
@@ -247,7 +274,8 @@ class CacheHandle:
 
     def clear(self, name: str) -> None:
         def delete(node: CacheNode) -> None:
-            if len(node):
+            node.journal.set_function(name, None)
+            if len(node) or node.function():
                 node.journal.drop_node(node.id)
                 with self._flushing(node) as file:
                     layout.delete_entries(file, name)
@@ -343,6 +371,8 @@ class CacheHandle:
                 for index, digest, packed in journal.pending(number):
                     layout.write_entry(group, index, digest, unpack_row(packed))
             yield file
+            for name, function in journal.functions().items():
+                layout.write_function(file, name, function)
         journal.mark_flushed()
         journal.commit_stamp(self._files.stamp(), node.version)
         journal.shrink()

@@ -35,6 +35,8 @@ _SCHEMA = (
     " PRIMARY KEY (node, family, position, idx)) WITHOUT ROWID",
     f"PRAGMA user_version = {_VERSION}",
 )
+# A journal may lack this table, and a slabio that does not know it is not disturbed by it.
+_FUNCTIONS = "CREATE TABLE functions (node TEXT PRIMARY KEY, function TEXT NOT NULL)"
 # The stamp of a file of version 3 is recorded with a suffix. A slabio that knows only version 2
 # then takes the journal for out of date, looks at the file, and refuses it.
 _STAMP_SUFFIXES = {2: "", 3: " v3"}
@@ -102,10 +104,8 @@ class CacheJournal:
     def is_ready(self) -> bool:
         """Tell whether the tables exist."""
         if not self._ready:
-            (version,) = self._db.execute("PRAGMA user_version").fetchone()
-            if version > _VERSION:
-                raise NewerJournalError(version)
-            self._ready = version == _VERSION
+            query = "SELECT 1 FROM sqlite_master WHERE name = 'functions'"
+            self._ready = self._version() > 0 and bool(self._db.execute(query).fetchall())
         return self._ready
 
     def prepare(self) -> None:
@@ -113,8 +113,14 @@ class CacheJournal:
         if not self.is_ready():
             self._db.execute("PRAGMA auto_vacuum = INCREMENTAL")
             with self:
-                for statement in _SCHEMA:
+                for statement in (*(() if self._version() else _SCHEMA), _FUNCTIONS):
                     self._db.execute(statement)
+
+    def _version(self) -> int:
+        (version,) = self._db.execute("PRAGMA user_version").fetchone()
+        if version > _VERSION:
+            raise NewerJournalError(version)
+        return int(version)
 
     def __enter__(self) -> "CacheJournal":
         self._db.execute("BEGIN")
@@ -149,6 +155,16 @@ class CacheJournal:
             if row is not None and row[4] == stamp + suffix:
                 return NodeState(row[0], row[1], row[2], row[3], version)
         return None
+
+    def functions(self) -> dict[str, str]:
+        """Return, by the name of a node, the function that was memoized on it."""
+        return dict(self._db.execute("SELECT node, function FROM functions"))
+
+    def set_function(self, node: str, function: str | None) -> None:
+        if function is None:
+            self._db.execute("DELETE FROM functions WHERE node = ?", (node,))
+        elif self.functions().get(node) != function:
+            self._db.execute("REPLACE INTO functions VALUES (?, ?)", (node, function))
 
     def occupied_nodes(self) -> list[str]:
         """Return the names of the nodes that have entries."""

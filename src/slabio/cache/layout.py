@@ -51,6 +51,7 @@ _INDEX = re.compile(r"[1-9][0-9]{0,17}")
 # several attributes, because each holds under 64 KiB.
 _NOTES = b"slabio.%d"
 _NOTE_BYTES = 60_000
+_FUNCTION = "slabio.function"
 _ONE = h5s.create_simple((1,))
 _HASH_TEXT = h5t.py_create(np.dtype("S24"))
 _COMPACT_BYTES = 1024
@@ -297,11 +298,25 @@ def write_entry(node: Any, index: int, digest: int, record: Record) -> None:
             _write_part(group, created, values, part == "jacobian")
 
 
+def read_function(file: h5py.File, node: str) -> str | None:
+    """Return the name of the function whose results a node holds, if it is recorded."""
+    text = file[node].attrs.get(_FUNCTION) if node in file else None
+    return None if text is None else str(text.decode())
+
+
+def write_function(file: h5py.File, node: str, function: str) -> None:
+    """Record the function of a node, if the node is in the file and has none yet."""
+    if node in file and _FUNCTION not in file[node].attrs:
+        file[node].attrs[_FUNCTION] = np.bytes_(function.encode())
+
+
 def delete_entries(file: h5py.File, node: str) -> None:
     """Delete the entries of a node, but not the nodes nested in it."""
     if node not in file:
         return
     group = file[node]
+    if _FUNCTION in group.attrs:
+        del group.attrs[_FUNCTION]
     for index in _indices(group.id):
         del group[str(index)]
     while node and not len(file[node]) and not file[node].attrs:

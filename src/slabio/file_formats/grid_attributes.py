@@ -11,20 +11,9 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 
 from slabio.geometry.index import Array, Index, simplify
-from slabio.schema import Attrs, Schema
-
-INACTIVE = np.float64(-3.4028234663852886e38)
-"""ParFlow's marker for a cell outside the domain."""
-CLM_INACTIVE = np.float64(-9999)
-"""The same marker in the output of CLM, ParFlow's land surface model."""
+from slabio.schema import Attrs
 
 _KEYS = ("origin", "spacing")
-
-
-def undeclared_markers(schema: Schema) -> tuple[np.float64, ...]:
-    """Return the values that mean a missing cell by custom, as PFB cannot declare them."""
-    is_field = schema.dtype.kind == "f" and all(key in schema.attrs for key in _KEYS)
-    return (INACTIVE, CLM_INACTIVE) if is_field else ()
 
 
 def attrs_of_selection(attrs: Attrs, selected: Iterable[tuple[str, Index]]) -> Attrs:

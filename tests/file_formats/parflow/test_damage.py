@@ -174,9 +174,11 @@ def test_fuzzed_logs(home, at, noise):
     assert np.isfinite(list(times.values())).all()
 
 
-def test_an_unlisted_field_with_a_damaged_subgrid_is_left_out(tmp_path):
+def test_an_unlisted_field_with_a_damaged_step_is_an_error_to_read_there(tmp_path):
     for step, corners in enumerate([(0, 1, 2, 3), (0, 1, 1, 3), (0, 1, 2, 3)]):
         subgrids = [((0, 0, x), np.ones((2, 3, 1))) for x in corners]
         (tmp_path / f"r.out.extra.{step:05d}.pfb").write_bytes(pack((2, 3, 4), subgrids))
-    with pytest.warns(UserWarning, match="'extra' is left out: .* uncovered"):
-        assert "extra" not in slabio.open(make_run(tmp_path))
+    run = make_run(tmp_path)
+    assert slabio.open(run)["extra"][::2].all()
+    with pytest.raises(slabio.FormatError, match=r"extra.00001.pfb is inconsistent.* uncovered"):
+        slabio.convert(run, tmp_path / "run.nc")

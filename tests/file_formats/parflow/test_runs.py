@@ -68,11 +68,12 @@ def test_the_mask_marks_cells_faces_and_columns(folder):
     assert_holds(slabio.load(path, "porosity", mask=False), values(99))
 
 
-def test_a_damaged_mask_warns(folder):
+def test_a_damaged_mask_is_an_error(folder):
     path = make_run(folder)
     write(folder / "r.out.mask.pfb", np.zeros((1, 2, 2)))
-    with pytest.warns(UserWarning, match="inactive cells are not marked.*mask.pfb does not fit"):
-        assert_holds(slabio.load(path, "porosity"), values(99))
+    with pytest.raises(slabio.FormatError, match=r"mask.pfb does not fit.*mask=False"):
+        slabio.load(path, "porosity")
+    assert_holds(slabio.load(path, "porosity", mask=False), values(99))
 
 
 def test_runs_join_along_time(folder):

@@ -31,7 +31,7 @@ def test_every_real_file(data):
     good = [name for name in paths if not name.startswith("inconsistent")]
     assert len(good) > 60
     for number, name in enumerate(good):
-        array = slabio.load(paths[name], split=number % 3)
+        array = slabio.load(paths[name], split=number % 3, decode=False)
         assert (list(array.shape), array.dims) == (known[name]["shape"], ("z", "y", "x"))
         assert sha256(array.gather()) == known[name]["sha256"], name
 

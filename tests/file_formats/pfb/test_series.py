@@ -107,7 +107,7 @@ def test_clm_inactive_cells_and_one_soil_layer(folder):
     block = np.arange(14 * 6.0).reshape(14, 2, 3)
     block[:, 0, 0] = -9999
     write(path := folder / "r.out.clm_output.00001.C.pfb", block)
-    assert_holds(slabio.load(path), block)
+    assert_holds(slabio.load(path), np.where(block == -9999, np.nan, block))
     assert_holds(slabio.load(path, "t_soil"), np.where(block == -9999, np.nan, block)[13:])
     assert slabio.open(path, decode=False)["swe_out"].attrs["_FillValue"] == -9999
 
@@ -250,6 +250,67 @@ def test_all_files_are_replaced_or_none(folder):
     with pytest.raises(ValueError, match="float64"):
         slabio.save(slabio.distribute(values), target, topology=(2, 1, 1))
     assert {path.name: path.read_bytes() for path in folder.iterdir()} == before
+
+
+def numbered(numbers, value=0.0):
+    values = np.full((len(numbers), 4, 6), value)
+    return slabio.distribute(values, dims=("time", "y", "x"), coords={"time": list(numbers)})
+
+
+@pytest.mark.collective
+@pytest.mark.parametrize("how", ["save", "convert", "Writer"])
+def test_a_series_keeps_its_topology_and_no_file_of_the_old_one(folder, how):
+    slabio.save(numbered(range(5)), target := folder / "p.%02d.pfb", topology=(3, 2, 1))
+    dist = (folder / "p.00.pfb.dist").read_text()
+    slabio.save(np.ones((2, 2)), folder / "p.7.pfb")
+    if how == "save":
+        slabio.save(numbered(range(2), 1), target)
+    elif how == "convert":
+        slabio.save(numbered(range(2), 1), folder / "new.nc", "p")
+        slabio.convert(folder / "new.nc", target)
+    else:
+        with slabio.Writer(target, mode="w") as out:
+            for _ in range(2):
+                out.write(np.ones((1, 4, 6)))
+    assert names_in(folder) == ["p.00.pfb", "p.01.pfb", "p.7.pfb"]
+    assert [path.read_text() for path in folder.glob("p.0*.dist")] == [dist, dist]
+
+
+def test_later_steps_neither_replace_nor_join_a_series_unasked(folder):
+    slabio.save(numbered([1, 2]), target := folder / "%d.pfb", topology=(2, 1, 1))
+    for steps, mode in ([3, 4], None), ([2, 3], None), ([0], "x"):
+        with pytest.raises(FileExistsError, match='mode="w" would remove them, and mode="a"'):
+            slabio.save(numbered(steps), target, mode=mode)
+    slabio.save(numbered([5]), target, mode="a")
+    one = slabio.distribute(np.ones((4, 6)), dims=("y", "x"), coords={"step": ((), 7)})
+    slabio.save(one, target)
+    assert names_in(folder) == ["1.pfb", "2.pfb", "5.pfb", "7.pfb"]
+    assert len({path.read_text() for path in folder.glob("*.dist")}) == 1
+    slabio.save(numbered([3]), target, mode="w")
+    assert sorted(os.listdir(folder)) == ["3.pfb", "3.pfb.dist"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "marker"), [("press", np.finfo("f4").min), ("swe_out", -9999), ("clm_output", -9999)]
+)
+def test_inactive_cells_stay_missing_on_every_route(folder, kind, marker):
+    stored, end = np.ones((2, 1, 2, 3)), ".C.pfb" if kind == "clm_output" else ".pfb"
+    stored[..., 0] = marker
+    for step in range(2):
+        write(folder / f"r.out.{kind}.{step:05}{end}", stored[step])
+    files, gaps = folder / f"r.out.*{end}", np.where(stored == 1, 1, np.nan)
+    assert_holds(slabio.load(folder / f"r.out.{kind}.00001{end}"), gaps[1])
+    assert_holds(loaded := slabio.load(files, stack="time"), gaps)
+    assert_same(slabio.open(files, stack="time")["data"][1, 0], gaps[1, 0])
+    assert_holds(slabio.load(files, stack="time", decode=False), stored)
+    slabio.save(loaded, folder / "saved.nc", "v")
+    for name in ("a.nc", "a.zarr", "a.h5", "a.npy"):
+        slabio.convert(files, folder / name, "v", stack="time")
+        assert_holds(slabio.load(folder / name, "v"), gaps)
+        slabio.convert(folder / name, folder / f"back.{kind}.%d{end}", "v")
+        assert_same(read(folder / f"back.{kind}.1{end}"), stored[1])
+    with netCDF4.Dataset(folder / "a.nc") as file:
+        assert_same(file["v"][:].filled(np.nan), gaps)
 
 
 FEW_DESCRIPTORS = """

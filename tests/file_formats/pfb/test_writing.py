@@ -3,6 +3,7 @@
 import struct
 
 import h5py
+import netCDF4
 import numpy as np
 import pytest
 from parflow.tools.io import read_pfb
@@ -144,3 +145,28 @@ def test_narrow_types_and_uneven_topologies_from_any_rank(folder, dtype, shape):
     values, topology = sample(shape, dtype), (3, 4, len(shape) - 1)
     slabio.save(slabio.distribute(values, -1), folder / "a.pfb", topology=topology)
     assert_same(read_pfb(str(folder / "a.pfb")), values.astype("f8").reshape(-1, 5, 7))
+
+
+@pytest.mark.collective
+@pytest.mark.parametrize("faces", [None, "x"])
+def test_a_replaced_file_keeps_its_topology(folder, faces):
+    values, path = sample((2, 4, 7)), folder / "a.pfb"
+    slabio.save(2 * values, model := folder / "b.pfb", topology=(3, 2, 1), faces=faces)
+    slabio.save(values, path, topology=(3, 2, 1), faces=faces)
+    slabio.save(2 * values, path)
+    assert path.read_bytes() == model.read_bytes()
+    assert (folder / "a.pfb.dist").read_text() == (folder / "b.pfb.dist").read_text()
+    with pytest.raises(ValueError, match=r"it is that of .*a.pfb, so pass topology="):
+        slabio.save(np.ones((1, 1)), path)
+    slabio.save(np.ones((1, 1)), path, topology=(1, 1, 1))
+    assert (folder / "a.pfb.dist").read_text() == "0\n"
+
+
+def test_a_missing_integer_becomes_an_inactive_cell(folder):
+    with netCDF4.Dataset(folder / "a.nc", "w") as file:
+        dims = file.createDimension("y", 1), file.createDimension("x", 2)
+        file.createVariable("n", "i2", dims, fill_value=-7)[:] = np.ma.masked_equal([[3, 0]], 0)
+    slabio.convert(folder / "a.nc", folder / "a.pfb")
+    slabio.save(slabio.load(folder / "a.nc"), folder / "b.pfb")
+    for name in ("a.pfb", "b.pfb"):
+        assert read(folder / name).ravel().tolist() == [3, np.finfo("f4").min]

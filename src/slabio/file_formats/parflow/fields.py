@@ -9,9 +9,14 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from slabio.errors import FormatError
-from slabio.file_formats.grid_attributes import INACTIVE
 from slabio.file_formats.parflow.metadata import ListedField, Metadata
-from slabio.file_formats.pfb.planes import CLM_VARIABLES, FORCINGS, clm_attrs, forcing_attrs
+from slabio.file_formats.pfb.planes import (
+    CLM_VARIABLES,
+    FORCINGS,
+    INACTIVE,
+    clm_attrs,
+    forcing_attrs,
+)
 from slabio.file_formats.pfb.writer import NUMBER
 from slabio.schema import Attrs
 

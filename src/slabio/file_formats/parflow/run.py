@@ -13,16 +13,14 @@ from typing import Any
 import numpy as np
 
 from slabio.engine.commit.recovery import recover_series
-from slabio.engine.concatenated import Joined
-from slabio.engine.source import MemorySource, Source, read
+from slabio.engine.composite import end_to_end
+from slabio.engine.source import MemorySource, Source, View, read
 from slabio.errors import FormatError
 from slabio.file_formats.base import Catalog, Survey
-from slabio.file_formats.grid_attributes import INACTIVE
 from slabio.file_formats.parflow.fields import Finder, RunField
 from slabio.file_formats.parflow.metadata import Metadata, read_metadata, read_times
-from slabio.file_formats.pfb.planes import CLM_PLANES, Planes, clm_planes, step_numbers
+from slabio.file_formats.pfb.planes import CLM_PLANES, INACTIVE, Planes, clm_planes, step_numbers
 from slabio.file_formats.pfb.reader import Positions, open_field
-from slabio.geometry.grid import Grid, edges_of
 from slabio.geometry.index import Array, Index, Indices, Shape, as_array, simplify
 from slabio.schema import Attrs, Schema
 
@@ -182,7 +180,7 @@ class Run(Survey):
 
     @cached_property
     def _dispensable(self) -> set[str]:
-        """The files of unlisted fields. They are checked in full, so a damaged one is left out."""
+        """The files of unlisted fields. They are checked in full, since they may be anything."""
         unlisted = [field for field in self.fields if field.entry is None and len(self.fields) > 1]
         return {path for field in unlisted for path in field.files.values()}
 
@@ -206,7 +204,7 @@ class Run(Survey):
         if not variables:
             raise FormatError(warnings[-1])
         if self.mask:
-            warnings += self._apply_mask(variables, blocks[self.mask])
+            self._apply_mask(variables, blocks[self.mask])
         coords = self._coordinates(variables)
         if self.metadata.multipliers is None and len(self.fields) > 1:
             if (factor := variables.get("dz_multiplier")) is not None:
@@ -226,15 +224,17 @@ class Run(Survey):
         details = {"files": len(blocks)}
         return Catalog(variables | coords, {"": attrs}, details=details, warnings=tuple(warnings))
 
-    def _apply_mask(self, variables: dict[str, Source], mask: Source | FormatError) -> list[str]:
-        """Mark the inactive cells of all other fields, or return a warning."""
+    def _apply_mask(self, variables: dict[str, Source], mask: Source | FormatError) -> None:
+        """Mark the inactive cells of all other fields."""
         if isinstance(mask, Source) and mask.schema.shape != self.metadata.shape:
             mask = _misfit(str(self.mask), mask.schema.shape, self.metadata.shape)
         if isinstance(mask, FormatError):
-            return [f"{self.path}: inactive cells are not marked as missing: {mask}"]
+            raise FormatError(
+                f"{mask}; without it the inactive cells are unknown, and mask=False gives the "
+                "stored values"
+            )
         for name in variables.keys() - {"mask"}:
             variables[name] = Masked(variables[name].schema, variables[name], mask)
-        return []
 
     def _coordinates(self, variables: Mapping[str, Source]) -> dict[str, Source]:
         """Return the coordinates that the variables use, and list them in their schemas."""
@@ -257,18 +257,18 @@ class Run(Survey):
 
     def _variable(self, field: RunField, blocks: Mapping[str, Source | FormatError]) -> Source:
         """Return a field as one source, from the stored blocks of its files."""
-        sources = {}
-        for steps, path in field.files.items():
-            if isinstance(block := blocks[path], FormatError):
-                raise block
-            sources[steps] = block
-        (first, *_), (block, *_) = field.files.values(), sources.values()
+        found = {steps: blocks[path] for steps, path in field.files.items()}
+        sources = {steps: one for steps, one in found.items() if isinstance(one, Source)}
+        damaged = {steps: one for steps, one in found.items() if isinstance(one, FormatError)}
+        if damaged and (field.entry is not None or not sources):
+            raise next(iter(damaged.values()))
+        first, block = next(iter(sources.items()))
         stored = block.schema.shape
-        dims, shape, planes = self._cut(field, first, stored)
-        for steps, path in field.files.items():
+        dims, shape, planes = self._cut(field, field.files[first], stored)
+        for steps, source in sources.items():
             expected = (len(steps), *stored[1:]) if steps and field.is_forcing else stored
-            if sources[steps].schema.shape != expected:
-                raise _misfit(path, sources[steps].schema.shape, expected)
+            if source.schema.shape != expected:
+                raise _misfit(field.files[steps], source.schema.shape, expected)
         attrs = {**field.attrs, "origin": self.metadata.origin, "spacing": self.metadata.spacing}
         if not field.steps:
             return Planes(Schema(shape, _FLOAT, dims, attrs), block, planes)
@@ -280,9 +280,9 @@ class Run(Survey):
                 held = range(len(steps)) if field.is_forcing else planes
                 parts.append(Planes(schemas[len(steps)], sources[steps], held))
             else:
-                parts.append(_Absent(schemas[len(steps)], attrs.get("_FillValue", np.nan)))
-        edges = edges_of([len(steps) for steps in axis.steps])
-        return Joined(Schema((int(edges[-1]), *shape), _FLOAT, dims, attrs), parts, 0, edges)
+                fill = attrs.get("_FillValue", np.nan)
+                parts.append(_Absent(schemas[len(steps)], fill, damaged.get(steps)))
+        return end_to_end(Schema((len(axis.numbers), *shape), _FLOAT, dims, attrs), parts, 0)
 
     def _cut(
         self, field: RunField, path: str, stored: Shape
@@ -339,33 +339,33 @@ def _absent_steps(
 
 @dataclass(eq=False)
 class _Absent(Source):
-    """A step for which a field has no file."""
+    """A step for which a field has no file, or only a damaged one, which is an error to read."""
 
     schema: Schema
     fill: float
+    damage: FormatError | None
 
     def read(self, indices: Indices, out: Array) -> None:
+        if self.damage is not None:
+            raise FormatError(*self.damage.args)
         out[...] = self.fill
 
 
 @dataclass(eq=False)
-class _Thickness(Source):
+class _Thickness(View):
     """The thickness of each cell: the nominal DZ times the cell's multiplier."""
 
     schema: Schema
-    multiplier: Source
+    base: Source
     nominal: float
 
     def read(self, indices: Indices, out: Array) -> None:
-        self.multiplier.read(indices, out)
+        self.base.read(indices, out)
         np.multiply(out, self.nominal, out=out, where=out != INACTIVE)
-
-    def grain(self) -> Grid:
-        return self.multiplier.grain()
 
 
 @dataclass(eq=False)
-class Masked(Source):
+class Masked(View):
     """A field with its ``_FillValue`` wherever no active cell touches it.
 
     ParFlow writes its marker into only some cells outside the domain. The others hold ordinary
@@ -375,12 +375,12 @@ class Masked(Source):
     """
 
     schema: Schema
-    field: Source
+    base: Source
     mask: Source
     """The run's mask on (z, y, x), which is above 0 in active cells."""
 
     def read(self, indices: Indices, out: Array) -> None:
-        self.field.read(indices, out)
+        self.base.read(indices, out)
         if not {"z", "z_face"} & set(self.schema.dims):
             self._mark(out, range(self.mask.schema.shape[0]), indices)
             return
@@ -405,12 +405,3 @@ class Masked(Source):
             return [indices[axis]]
         faces, last = as_array(indices[axis]), self.mask.schema.shape[axis] - 1
         return [simplify(cells.clip(0, last)) for cells in (faces - 1, faces)]
-
-    def suits_tiles(self) -> bool:
-        return self.field.suits_tiles()
-
-    def file_lengths(self) -> dict[int, Shape]:
-        return self.field.file_lengths()
-
-    def grain(self) -> Grid:
-        return self.field.grain()

@@ -10,6 +10,7 @@ import numpy as np
 from slabio.engine.commit.staging import Stage
 from slabio.engine.storage.ranges import File
 from slabio.file_formats.base import Ability, Catalog, FileWriter, Plan
+from slabio.file_formats.pfb.planes import marker_of
 from slabio.file_formats.pfb.reader import inspect
 from slabio.file_formats.pfb.writer import PfbWriter, SeriesWriter, files_of, is_series
 from slabio.file_formats.single import FileFormat
@@ -22,7 +23,6 @@ class Pfb(FileFormat):
     suffixes = (".pfb", ".pfsb")
     abilities = Ability.WRITE
     write_options = frozenset({"topology", "origin", "spacing", "faces"})
-    missing_as_nan = False
 
     def inspect_file(
         self, file: File, name: str | None, options: Mapping[str, Any], *, in_series: bool = False
@@ -33,6 +33,9 @@ class Pfb(FileFormat):
         if dtype.kind not in "biuf":
             raise TypeError(f"{path}: PFB holds real numbers, not {dtype}")
         return np.dtype(np.float64)
+
+    def missing_marker(self, path: str) -> float:
+        return float(marker_of(path))
 
     def numbered_files(self, path: str) -> dict[int, list[str]] | None:
         return files_of(path) if is_series(path) else None

@@ -63,6 +63,15 @@ class Headers:
             r = len(self.subgrids) // (p * q)  # Each layer of ranks stores its own copy.
         return (p, q, r) if p * q * r == len(self.subgrids) else None
 
+    @property
+    def faces(self) -> str | None:
+        """The axis along which subgrids overlap by one plane, as the faces of a velocity do."""
+        for axis, dim in enumerate("zyx"):
+            cuts = sorted({(s.corner[axis], s.shape[axis]) for s in self.subgrids})
+            if {at + n - after for (at, n), (after, _) in itertools.pairwise(cuts)} == {1}:
+                return dim
+        return None
+
 
 def read_headers(reader: RangeReader, size: int, *, sparse: bool = False) -> Headers:
     path = reader.path

@@ -21,9 +21,8 @@ from slabio.file_formats.pfb.headers import (
     SUBGRID_HEADER,
     VALUE,
     Headers,
-    layout_of,
-    read_headers,
 )
+from slabio.file_formats.pfb.reader import open_field
 from slabio.file_formats.pfb.writer import Field
 from slabio.geometry.index import Shape
 
@@ -59,10 +58,7 @@ class InputFile:
     @classmethod
     def read(cls, name: str, faces: str | None) -> InputFile:
         recover(name)
-        file = FileRef.of(name)
-        with file.open() as reader:
-            headers = read_headers(reader, file.size)
-        layout_of(headers, name)
+        headers = open_field(name)[1]
         return cls(name, headers, _face_axis(name, headers, faces))
 
     def misfit(self, topology: Topology) -> str | None:
@@ -119,13 +115,8 @@ def _face_axis(name: str, headers: Headers, asked: str | None) -> str | None:
     """Recognise a velocity's axis by subgrids that overlap by one face, or by the file's name."""
     if asked is not None:
         return None if asked == "none" else str(asked)
-    spans = {
-        dim: sorted({(s.corner[axis], s.shape[axis]) for s in headers.subgrids})
-        for axis, dim in enumerate("zyx")
-    }
-    for dim, cuts in spans.items():
-        if {at + n - after for (at, n), (after, _) in itertools.pairwise(cuts)} == {1}:
-            return dim
+    if headers.faces is not None:
+        return headers.faces
     named = _VELOCITY.search(os.path.basename(name))
     return named[1] if named and headers.shape["zyx".index(named[1])] > 1 else None
 

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from slabio.engine.readcache.holding import Holding
-from slabio.engine.source import MemorySource, Source
-from slabio.engine.storage.ranges import Access
-from slabio.file_formats.grid_attributes import CLM_INACTIVE
+from slabio.engine.source import MemorySource, Source, View
 from slabio.geometry.grid import Grid, regular_edges
 from slabio.geometry.index import Array, Indices, compose, whole
 from slabio.schema import Attrs, Schema
 
+INACTIVE = np.float64(-3.4028234663852886e38)
+"""ParFlow's marker for a cell outside the domain."""
+CLM_INACTIVE = np.float64(-9999)
+"""The same marker in the output of CLM, ParFlow's land surface model."""
 STEP_NUMBER = "step number"
 """The ``long_name`` of a coordinate that counts files or forcing steps."""
 CLM_PLANES = {
@@ -47,37 +49,36 @@ FORCINGS = {
 
 
 @dataclass(eq=False)
-class Planes(Source):
+class Planes(View):
     """Some z-planes of a stored block. Its axes end in (y, x), or in (planes, y, x).
 
     Any axes before those have length one.
     """
 
     schema: Schema
-    block: Source
+    base: Source
     planes: range
 
     def read(self, indices: Indices, out: Array) -> None:
-        if len(self.planes) == 1:
-            wanted, out = (self.planes, *indices[-2:]), out[(0,) * (out.ndim - 2)][None]
-        else:
-            wanted = (compose(self.planes, indices[-3]), *indices[-2:])
-            out = out[(0,) * (out.ndim - 3)]
-        self.block.read(wanted, out)
+        is_one = len(self.planes) == 1
+        out = out[(0,) * (out.ndim - 2)][None] if is_one else out[(0,) * (out.ndim - 3)]
+        self.base.read(self.base_indices(indices), out)
 
-    def held(self, holding: Holding) -> Source:
-        return replace(self, block=self.block.held(holding))
-
-    def access(self) -> Access:
-        return self.block.access()
-
-    def suits_tiles(self) -> bool:
-        return self.block.suits_tiles()
+    def base_indices(self, indices: Indices) -> Indices:
+        planes = self.planes if len(self.planes) == 1 else compose(self.planes, indices[-3])
+        return (planes, *indices[-2:])
 
     def grain(self) -> Grid:
         shape = self.schema.shape
-        stored = self.block.grain().within((self.planes, *whole(shape[-2:])))
+        stored = self.base.grain().within((self.planes, *whole(shape[-2:])))
         return Grid(shape, (regular_edges(1, 1), *stored.edges)[-len(shape) :])
+
+
+def marker_of(path: str) -> np.float64:
+    """Return the value that marks inactive cells in a file. Its name tells whether CLM wrote it."""
+    name = os.path.basename(path)
+    is_clm = name.lower().endswith(".c.pfb") or not CLM_VARIABLES.keys().isdisjoint(name.split("."))
+    return CLM_INACTIVE if is_clm else INACTIVE
 
 
 def clm_planes(name: str, count: int) -> range:
@@ -109,7 +110,7 @@ def forcing_attrs(name: str) -> Attrs:
 
 def forcing_variable(block: Source, name: str) -> Source:
     stored, dims = block.schema, ("time", "y", "x")
-    schema = Schema(stored.shape, stored.dtype, dims, {**forcing_attrs(name), **stored.attrs}, dims)
+    schema = replace(stored, dims=dims, attrs={**forcing_attrs(name), **stored.attrs}, coords=dims)
     return Planes(schema, block, range(stored.shape[0]))
 
 

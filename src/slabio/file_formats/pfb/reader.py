@@ -31,7 +31,13 @@ from slabio.file_formats.pfb.headers import (
     layout_of,
     read_headers,
 )
-from slabio.file_formats.pfb.planes import CLM_PLANES, clm_variables, forcing_variable, step_numbers
+from slabio.file_formats.pfb.planes import (
+    CLM_PLANES,
+    clm_variables,
+    forcing_variable,
+    marker_of,
+    step_numbers,
+)
 from slabio.geometry.index import Array, Indices, are_ranges, as_array
 from slabio.schema import Schema
 
@@ -53,18 +59,19 @@ def open_field(path: str, *, in_series: bool = False) -> tuple[Source, Headers]:
 
 def _field(file: File, in_series: bool) -> tuple[Source, Headers]:
     path, sparse = file.path, file.path.lower().endswith(".pfsb")
-    if in_series and not sparse and (previous := _last.recall(file, None)) is not None:
+    marker = marker_of(path)
+    if in_series and not sparse and (previous := _last.recall(file, marker)) is not None:
         return Presumed(previous[0], file, previous[1], previous[2]), previous[2]
     with file.open() as reader:
         headers = read_headers(reader, file.size, sparse=sparse)
     attrs = {"origin": headers.origin, "spacing": headers.spacing}
-    schema = Schema(headers.shape, _FLOAT, DIMS, attrs, coords=DIMS)
+    schema = Schema(headers.shape, _FLOAT, DIMS, attrs, coords=DIMS, implied_fill=marker)
     if sparse:
         check_coverage(headers, path)
         return _Sparse(schema, file, headers.subgrids), headers
     layout = layout_of(headers, path)
     if in_series:
-        _last.remember(file, None, unchecked_extents(headers), (schema, layout, headers))
+        _last.remember(file, marker, unchecked_extents(headers), (schema, layout, headers))
     return RawSource(schema, file, layout), headers
 
 

@@ -5,11 +5,13 @@ A name with a placeholder, such as ``press.%05d.pfb``, stands for a series: one 
 
 from __future__ import annotations
 
+import errno
 import math
 import operator
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -22,9 +24,17 @@ from slabio.engine.source import read
 from slabio.engine.storage.output import Output, OutputFile, Outputs
 from slabio.engine.strided.layout import RawLayout
 from slabio.engine.strided.sink import RawSink
+from slabio.errors import FormatError
 from slabio.file_formats.base import FileWriter, Plan
-from slabio.file_formats.pfb.headers import FILE_HEADER, MOST_SUBGRIDS, SUBGRID_HEADER, VALUE
+from slabio.file_formats.pfb.headers import (
+    FILE_HEADER,
+    MOST_SUBGRIDS,
+    SUBGRID_HEADER,
+    VALUE,
+    Headers,
+)
 from slabio.file_formats.pfb.planes import STEP_NUMBER
+from slabio.file_formats.pfb.reader import open_field
 from slabio.geometry.grid import Grid, block_of, even_edges, outer_of, regular_edges
 from slabio.geometry.index import Array, Shape, cells_of, view
 from slabio.parallel.scratch import Scratch
@@ -52,7 +62,7 @@ class PfbWriter(FileWriter):
                 'for one file a step, put the number in the name, as in "press.%05d.pfb"'
             )
         axes = spatial_axes(schema.dims, path)
-        field = Field.of(self.plan, schema, axes, path)
+        field = Field.of(self.plan, schema, axes, path, path)
         output = field.create(self.stage, path)
         return {name: FieldSink(output, field.layouts(axes))}
 
@@ -101,8 +111,11 @@ class Field:
     """For a velocity, the axis whose values lie on cell faces. Adjacent subgrids share a face."""
 
     @classmethod
-    def of(cls, plan: Plan, schema: Schema, axes: tuple[int, ...], path: str) -> Field:
-        """Check a save's options. `axes` maps the last axes of `schema` to the file's three."""
+    def of(cls, plan: Plan, schema: Schema, axes: tuple[int, ...], path: str, like: str) -> Field:
+        """Check a save's options. `axes` maps the last axes of `schema` to the file's three.
+
+        If there is a file at `like`, the topology and the faces default to its own.
+        """
         sizes = dict(zip(axes, schema.shape[-len(axes) :], strict=True))
         shape = tuple(sizes.get(axis, 1) for axis in range(3))
         if not all(0 < n < 2**31 for n in shape):
@@ -110,7 +123,8 @@ class Field:
                 f"{path}: a PFB file holds 1 to {2**31 - 1} cells along each axis, not the shape "
                 f"{schema.shape}"
             )
-        topology = plan.options.get("topology", (1, 1, 1))
+        old = None if {"topology", "faces"} <= plan.options.keys() else _headers_at(like)
+        topology = plan.options.get("topology", (old and old.topology) or (1, 1, 1))
         try:
             p, q, r = map(operator.index, topology)
         except (TypeError, ValueError):
@@ -120,7 +134,7 @@ class Field:
                 f"{path}: topology takes three positive integers (P, Q, R) for at most "
                 f"{MOST_SUBGRIDS} ranks, not {topology!r}"
             )
-        faces = plan.options.get("faces")
+        faces = plan.options.get("faces", old.faces if old and old.shape == shape else None)
         if faces not in (None, *(dim for dim, n in zip("zyx", shape, strict=True) if n > 1)):
             raise ValueError(
                 f'{path}: faces takes "x", "y" or "z", an axis of two or more, not {faces!r}'
@@ -130,6 +144,11 @@ class Field:
             raise ValueError(
                 f"{path}: the topology {(p, q, r)} has more blocks than the "
                 f"{nx} x {ny} x {nz} cells"
+                + (
+                    ""
+                    if "topology" in plan.options
+                    else f"; it is that of {like}, so pass topology="
+                )
             )
         given = {key: plan.options.get(key, schema.attrs.get(key)) for key in ("origin", "spacing")}
         if any(value is None for value in given.values()):
@@ -200,6 +219,13 @@ class Field:
             # The first rank reads the file's header too.
             file.write("".join(f"{start}\n" for start in [0, *starts[1:]]).encode(), 0)
         return output
+
+
+def _headers_at(path: str) -> Headers | None:
+    """Return the headers of a file that is to be replaced, or None if it is absent or damaged."""
+    with suppress(FormatError):
+        return open_field(path)[1] if os.path.isfile(path) else None
+    return None
 
 
 def _sharing_faces(stored: RawLayout, axis: int) -> Iterator[RawLayout]:
@@ -281,13 +307,41 @@ class SeriesWriter(FileWriter):
         name, schema = self.plan.only
         dim = schema.dims[0] if schema.ndim > 2 and schema.dims[0] not in AXES else None
         axes = spatial_axes(schema.dims[dim is not None :], path)
-        field = Field.of(self.plan, schema, axes, path)
-        outputs = [
-            field.create(self.stage, os.path.join(folder, _numbered(pattern, number)))
-            for number in self._numbers(schema, dim)
-        ]
+        numbers = self._numbers(schema, dim)
+        targets = [os.path.join(folder, _numbered(pattern, number)) for number in numbers]
+        like = targets[0] if "topology" in self.plan.options else self._model(numbers[0])
+        field = Field.of(self.plan, schema, axes, path, like)
+        outputs = [field.create(self.stage, target) for target in targets]
+        if self.plan.first_step == 0 or (self.plan.first_step is None and dim is not None):
+            self._remove_all_but(numbers)
         layouts = field.layouts(axes)
         return {name: _SeriesSink(outputs, layouts) if dim else FieldSink(outputs[0], layouts)}
+
+    def _model(self, number: int) -> str:
+        """Return the file whose topology is kept: that of `number` or before it, else the last."""
+        folder, pattern = os.path.split(self.stage.path)
+        near = [os.path.join(folder, _numbered(pattern, n)) for n in (number, number - 1)]
+        if found := next(filter(os.path.exists, near), None):
+            return found
+        old = files_of(self.stage.path)
+        return old[max(old)][-1] if old else near[0]
+
+    def _remove_all_but(self, numbers: Sequence[int]) -> None:
+        """Have the commit remove the old series' other files, so that two runs are never mixed."""
+        mode, old = "w" if self.plan.first_step == 0 else self.plan.mode, files_of(self.stage.path)
+        others = sorted(old.keys() - set(numbers))
+        if mode == "a" or not others:
+            return
+        # Steps that begin later than the old series may be meant to continue it.
+        if mode == "x" or (mode is None and others[0] < min(numbers)):
+            raise FileExistsError(
+                errno.EEXIST,
+                f"{self.stage.path} has {len(others)} other steps, from {old[others[0]][-1]} on; "
+                'mode="w" would remove them, and mode="a" would keep them',
+            )
+        for path in (path for number in others for path in old[number]):
+            self.stage.check_target(path)
+            self.stage.move(None, path)
 
     def _numbers(self, schema: Schema, dim: str | None) -> list[int]:
         """Return the numbers of the files along `dim`, or that of a single step's file."""

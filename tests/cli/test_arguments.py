@@ -2,10 +2,13 @@
 
 import numpy as np
 import pytest
+import typer.main
 from hypothesis import given
 from hypothesis import strategies as st
 
-from slabio.cli.arguments import parse_chunks, parse_options, parse_select, parse_topology
+from slabio.cli import output
+from slabio.cli.app import app
+from slabio.cli.arguments import combined, parse_chunks, parse_select, parse_topology
 from slabio.geometry.selection import parse_selection
 from tests.counting import memory_cap
 
@@ -82,6 +85,45 @@ def test_chunks_topology_and_options():
         with pytest.raises(ValueError, match="three positive integers"):
             parse_topology(text)
     pairs = ["a=;", "b=,", "c=1,2", "d=false", r"e=\t", "f=hours since 2020-10-01", "g='1'", "h="]
-    assert list(parse_options(pairs).values()) == [
+    assert list(combined(pairs).values()) == [
         *(";", ",", (1, 2), False, "\t", "hours since 2020-10-01", "1", "")
     ]
+
+
+def options_of(command, path=""):
+    for name, sub in getattr(command, "commands", {}).items():
+        yield from options_of(sub, f"{path} {name}")
+    for option in command.params if path else ():
+        if option.opts[0].startswith("-") and not option.multiple:
+            yield path, option
+
+
+def test_no_option_of_any_command_is_dropped_when_it_is_repeated(cli):
+    options = list(options_of(typer.main.get_command(app)))
+    assert len(options) > 70
+    for path, option in options:
+        value = "" if option.is_flag else "1"
+        err = cli(f"{path} {option.opts[0]} {value} {option.opts[-1]} {value}", status=2).err
+        assert option.opts[0] in err and "only once" in err
+
+
+@pytest.mark.parametrize(
+    ("message", "shown"),
+    [
+        ('pass mode="w" or mode="a".', "pass --overwrite or --add."),
+        ('or pass join="override"; or duplicates=', "or pass --join override; or --duplicates"),
+        ('for concat=("y", "x"), and', "for --concat y,x, and"),
+        ('pass decode=False, or decode="mask"', "pass --no-decode, or --mask"),
+        ('with select={"row": slice(-1)}, or', "with --select row=:-1, or"),
+        (
+            "so max_error=0.5 is (netcdf_format='cdf1')",
+            "so --max-error 0.5 is (--netcdf-format cdf1)",
+        ),
+        ('pass sep=";" or mask=False', """pass --read 'sep=";"' or --read mask=False"""),
+        ("shards= needs zarr_format=3", "--write shards= needs --write zarr_format=3"),
+        ("/data/level=3/a.nc has no 'a level=3 b'; rewind= at x=0:5", None),
+    ],
+)
+def test_keyword_arguments_are_shown_as_flags(cli, message, shown):
+    cli("convert absent.nc b.nc", status=2)
+    assert output.with_flags(message) == (shown or message)

@@ -44,9 +44,29 @@ def test_joins(cli):
     assert not cli("convert 'f*.npy' a.nc --stack time --rename n").err
     with netCDF4.Dataset("a.nc") as file:
         assert file["n"].dimensions[0] == "time" and file["n"][:, 0, 0].tolist() == [1, 2, 10]
-    assert "quote the pattern" in cli("convert f1.npy f10.npy f2.npy b.npy --concat -1").err
+    assert not cli("convert f2.npy f1.npy f10.npy z.npy --concat 0").err
+    for listed in ("f1.npy f10.npy f2.npy", "f10.npy f1.npy f2.npy"):
+        assert "quote the pattern" in cli(f"convert {listed} b.npy --concat -1", status=2).err
+        assert "quote the pattern" in cli(f"info {listed} --stack time", status=2).err
+    cli("convert f1.npy f10.npy f2.npy b.npy --concat -1 --order given")
+    again = "convert b.npy f1.npy b.npy --concat 0 --overwrite"
+    assert "the target b.npy is among the files" in cli(again, status=2).err
     assert np.load("b.npy")[0, ::3].tolist() == [1, 10, 2]
     assert "pass --concat to join" in cli("convert f1.npy f2.npy c.npy", status=2).err
+
+
+def test_adding_to_a_file_and_to_a_series(cli, climate):
+    cli("convert climate.nc b.nc -v tas")
+    cli("convert climate.nc b.nc -v height --add")
+    cli("diff climate.nc b.nc")
+    slabio.save(np.ones((3, 2, 2)), "old.%d.pfb")
+    later = "convert 'old.*.pfb' new.%d.pfb --stack step --select"
+    slabio.save(np.ones((1, 2, 2)), "new.7.pfb")
+    assert "--overwrite would remove them, and --add would" in cli(later, "step=:2", status=2).err
+    cli(later, "step=:2", "--add")
+    assert len(list(Path().glob("new.*.pfb"))) == 3
+    cli(later, "step=:1", "--overwrite")
+    assert sorted(map(str, Path().glob("new.*"))) == ["new.0.pfb", "new.0.pfb.dist"]
 
 
 def test_pfb(cli, climate):
@@ -84,6 +104,15 @@ def test_overwrites_only_when_told(cli, target):
         ("climate.nc b.npy", "several variables"),
         ("climate.nc b.h5 --select level=0", "no dimension 'level'"),
         ("climate.nc b.h5 --select time=6", "index 6 is out of range"),
+        ("climate.nc b.h5 --select time=2000:2002", "no cells along 'time'; it takes the numbers"),
+        ("climate.nc b.h5 -v tas --select :,:,-1:2", "no cells along 'x'"),
+        ("climate.nc b.h5 -v tas --select y=[]", "no cells along 'y'"),
+        ("climate.nc b.h5 --write shuffle=0 --write shuffle=1", "'shuffle' is given twice"),
+        ("climate.nc b.pfb --topology 1,1,1 --write topology=2,1,1", "'topology' is given twice"),
+        ("climate.nc b.h5 --variables tas:level=1 --variables tas:level=2", "given twice"),
+        ("climate.nc b.h5 --decode --no-decode", "only once"),
+        ("climate.nc b.h5 --keepbits 3 --max-error 1", "only one of --keepbits and --max-error"),
+        ("climate.nc b.h5 --overwrite --add", "does not go with --add"),
         ("climate.nc b.h5 --select time=a", "'--select': 'a' is not an index"),
         ("climate.nc b.h5 --dtype real", "'real'"),
         ("climate.nc b.h5 -v tas --dtype uint8", "cannot cast to uint8"),

@@ -2,6 +2,7 @@ import h5py
 import netCDF4
 import numpy as np
 import pytest
+import xarray as xr
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
@@ -51,6 +52,63 @@ def test_equal_numbers_in_other_units_differ(cli, climate):
     with netCDF4.Dataset("b.nc", "a") as file:
         file["x"].units = "km"
     assert cli("diff climate.nc b.nc", status=1).out == "x: the units differ: 'm' and 'km'\n"
+
+
+def test_swapped_dimensions_differ(cli):
+    for dims in ("yx", "xy"):
+        xr.Dataset({"v": (tuple(dims), [[1, 2], [3, 4]])}).to_netcdf(f"{dims}.nc")
+    slabio.save(np.array([[1, 2], [3, 4]]), "a.pfb")
+    cli("diff yx.nc a.pfb")
+    for other in ("yx.nc", "a.pfb"):
+        assert "v: the order of the dimensions differs" in cli("diff xy.nc", other, status=1).out
+
+
+def timed(path, times=(6e4, 6e4 + 1), bounds=0.5, dtype="f8", more=False, **attrs):
+    attrs = {"units": "days since 1850-01-01", "bounds": "edges", **attrs}
+    times = np.array(times, dtype)
+    variables = {"v": ("time", [1.0, 2.0]), "edges": (("time", "n"), times[:, None] + [0, bounds])}
+    variables |= {"w": variables["v"]} if more else {}
+    xr.Dataset(variables, {"time": ("time", times, attrs)}).to_netcdf(path)
+
+
+@pytest.mark.parametrize("options", ["", "-v v", "-v time"])
+@pytest.mark.parametrize("more", [False, True])
+@pytest.mark.parametrize(
+    ("change", "found"),
+    [
+        ({"calendar": "gregorian"}, "no difference"),
+        ({"calendar": "360_day"}, "time: the calendars differ: 'standard' and '360_day'"),
+        ({"times": (6e4 + 180, 6e4 + 181)}, "time: 2 of 2 cells differ"),
+        ({"bounds": 1}, "edges: 2 of 4 cells differ"),
+        ({"times": (6e4 + 1e-9, 6e4 + 1)}, "no difference"),
+    ],
+)
+def test_what_places_the_data_has_no_tolerance_beyond_rounding(cli, change, found, more, options):
+    timed("a.nc", more=more)
+    timed("b.nc", more=more, **change)
+    status = int(found != "no difference")
+    assert found in cli(f"diff a.nc b.nc --rtol 0.01 --atol 500 {options}", status=status).out
+
+
+def test_the_grids_of_two_pfb_files_and_the_dates_of_two_tables_count(cli, tmp_path):
+    for name, shift in ("a", 0), ("b", 1):
+        slabio.save(np.ones((2, 2)), f"{name}.pfb", origin=(shift, 0, 0))
+        (tmp_path / f"{name}.csv").write_text(f"day,v\n2020-01-0{1 + shift},1\n2020-01-05,2\n")
+    assert cli("diff a.pfb b.pfb", status=1).out.startswith("x: 2 of 2 cells differ")
+    assert "2020-01-01" in cli("diff a.csv b.csv", status=1).out
+
+
+def test_missing_integers_are_missing_whatever_marks_them(cli):
+    for name, fill, values in ("a", -9, [1, -9]), ("b", -1, [1, -1]), ("c", -1, [1, -9]):
+        with netCDF4.Dataset(f"{name}.nc", "w") as file:
+            file.createVariable("n", "i2", [file.createDimension("x", 2)], fill_value=fill)[:] = (
+                values
+            )
+    cli("diff a.nc b.nc")
+    cli("diff a.nc c.nc --no-decode")
+    assert "1 of them missing on one side only" in cli("diff a.nc c.nc --atol 99", status=1).out
+    assert "min 1, mean 1, max 1, 1 of 2 cells missing" in cli("info a.nc --stats").out
+    assert "no cells along 'x'" in cli("diff a.nc c.nc --select x=5:", status=2).err
 
 
 def test_format_and_options_go_to_the_source_that_needs_them(cli):

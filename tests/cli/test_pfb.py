@@ -150,12 +150,16 @@ def test_there_and_back_gives_the_simulators_bytes(cli, data, run, topology):
     for path in originals:
         shutil.copyfile(path, path.name)
     cli("pfb check '*.pfb' --topology", topology)
-    warnings = cli("pfb dist '*.pfb' --topology 4,3,3").err
+    if run == "run-1x1x2":
+        before, name = snapshot("."), "LW.out.top_zindex.pfb"
+        assert f"{name} holds copies" in cli("pfb dist '*.pfb' --topology 4,3,3", status=2).err
+        assert snapshot(".") == before
+        cli(f"convert {name} {name} --overwrite --topology 4,3,3")
+    cli("pfb dist '*.pfb' --topology 4,3,3")
     assert "right for" not in cli("pfb check '*.pfb' --topology", topology, status=1).out
     cli("pfb dist '*.pfb' --topology", topology)
     changed = [p.name for p in originals if p.read_bytes() != Path(p.name).read_bytes()]
     assert changed == ["LW.out.top_zindex.pfb"] * (run == "run-1x1x2")
-    assert [line.split()[2] for line in warnings.splitlines()] == changed
 
 
 def test_a_dist_that_fails_half_way_leaves_both_files(cli, monkeypatch):

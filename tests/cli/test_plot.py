@@ -96,7 +96,7 @@ def test_parflow_inactive_cells(plot, data):
         ("-v tas -o climate.nc", "extension must be one of png"),
         ("-v tas -o no/p.png", "there is no folder"),
         ("-v tas -o p.png --select 0,0,0", "single cell"),
-        ("-v tas -o p.png --select x=0:0", "no cells in this selection"),
+        ("-v tas -o p.png --select x=0:0", "leaves no cells along 'x'"),
         ("-v tas -o p.png --select q=0", "climate.nc: there is no dimension 'q'"),
         ("-v tas -o p.png --cmap mud", "no colour map"),
         ("-v tas -o p.png --vmin 2 --vmax 1", "the smaller"),

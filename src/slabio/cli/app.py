@@ -1,15 +1,18 @@
 """The subcommands and their options. Each gives its exit status."""
 
 import enum
+import functools
+import inspect
 from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
+from typer.core import TyperCommand
 
 import slabio
-from slabio.cli import arguments
-from slabio.cli.arguments import Wanted
+from slabio.cli import arguments, output
+from slabio.cli.arguments import Wanted, combined
 
 app = typer.Typer(
     add_completion=False,
@@ -20,31 +23,33 @@ pfb = typer.Typer(rich_markup_mode=None, help="Check and redistribute ParFlow's 
 app.add_typer(pfb, name="pfb")
 
 
-def _parsed(parse: Callable[[Any], Any], absent: Any = None) -> Callable[[Any], Any]:
-    def callback(value: Any) -> Any:
-        try:
-            return absent if value is None else parse(value)
-        except ValueError as error:
-            raise typer.BadParameter(str(error)) from None
+class _Command(TyperCommand):
+    """A subcommand that refuses a repeated option, of which typer would keep only the last."""
 
-    return callback
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        given = self.make_parser(ctx).parse_args(list(args))[2]
+        for option in given:
+            if given.count(option) > 1 and not option.multiple:
+                raise typer.BadParameter("it can be given only once", ctx, option)
+        return super().parse_args(ctx, args)
+
+    def invoke(self, ctx: Any) -> Any:
+        output.flags[:] = [flag for p in self.params for flag in (*p.opts, *p.secondary_opts)]
+        return super().invoke(ctx)
 
 
 def _option(name: str, metavar: str, parse: Callable[[Any], Any], help: str) -> Any:
-    return Option(name, metavar=metavar, callback=_parsed(parse), help=help)
+    def callback(value: Any) -> Any:
+        try:
+            return None if value is None else parse(value)
+        except ValueError as error:
+            raise typer.BadParameter(str(error)) from None
+
+    return Option(name, metavar=metavar, callback=callback, help=help)
 
 
 def _format_options(name: str, whose: str) -> Any:
-    def check(items: list[str]) -> list[str]:
-        arguments.parse_options(items)
-        return items
-
-    help = f"An option of {whose} format. Repeatable."
-    return Option(name, metavar="KEY=VALUE", callback=_parsed(check, []), help=help)
-
-
-def _given(**options: str | None) -> dict[str, str]:
-    return {key: value for key, value in options.items() if value is not None}
+    return Option(name, metavar="KEY=VALUE", help=f"An option of {whose} format. Repeatable.")
 
 
 def _tolerance(value: float) -> float:
@@ -80,7 +85,7 @@ Concat = Annotated[
     ),
 ]
 Order = Annotated[
-    str | None, Option(metavar="coords", help="Join files in the order of their coordinate.")
+    str | None, Option(metavar="coords|given", help="Join files by their coordinate, or as listed.")
 ]
 Duplicates = Annotated[
     str | None,
@@ -103,6 +108,12 @@ Variable = Annotated[
 Format = Annotated[
     str | None, Option(metavar="NAME", help="The source's format, where it cannot be told.")
 ]
+Paths = Annotated[list[str], Argument(metavar="PATH", help="A file, store, run or series.")]
+Sources = Annotated[list[str], Argument(metavar="SRC", help="Files, URLs, a glob or a folder.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace DST if it exists.")]
+Unsupported = Annotated[
+    str, Option(metavar="error|skip", help="What to do about variables that DST cannot hold.")
+]
 Missing = Annotated[
     list[float] | None, Option(metavar="VALUE", help="A further value that marks missing cells.")
 ]
@@ -113,6 +124,34 @@ Faces = Annotated[
     FaceAxis | None,
     Option(help="The axis on whose faces a velocity lies. By default told from the file."),
 ]
+
+
+def _reading(
+    stack: Stack = None,
+    concat: Concat = None,
+    order: Order = None,
+    duplicates: Duplicates = None,
+    join: Join = None,
+    format: Format = None,
+    read: Read = None,
+) -> Wanted:
+    """Gather the options that say how to read and join, for a source that has no paths yet."""
+    joining = {"order": order, "duplicates": duplicates, "join": join}
+    return Wanted((), None, stack, concat, format, combined(read or (), **joining))
+
+
+def _reading_command(command: Callable[..., int]) -> None:
+    """Declare a subcommand that has the options of `_reading`, whose result it takes first."""
+    shared = inspect.signature(_reading).parameters
+    parameters = [*inspect.signature(command).parameters.values(), *shared.values()][1:]
+
+    @functools.wraps(command)
+    def run(**given: Any) -> int:
+        return command(_reading(**{name: given.pop(name) for name in shared}), **given)
+
+    vars(run)["__signature__"] = inspect.Signature(parameters)
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    app.command(cls=_Command)(run)
 
 
 def _show_version(asked: bool) -> None:
@@ -133,51 +172,40 @@ def _slabio(
     """
 
 
-@app.command()
+@_reading_command
 def info(
-    paths: Annotated[list[str], Argument(metavar="PATH", help="A file, store, run or series.")],
+    reading: Wanted,
+    paths: Paths,
     json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
     stats: Annotated[
         bool, Option("--stats", help="Read all values for minimum, mean, maximum, missing cells.")
     ] = False,
     variable: Variable = None,
     missing: Missing = None,
-    stack: Stack = None,
-    concat: Concat = None,
-    order: Order = None,
-    duplicates: Duplicates = None,
-    join: Join = None,
-    format: Format = None,
-    read: Read = None,
     progress: Progress = None,
 ) -> int:
     """Show the variables of a source, or the nodes of a cache."""
     from slabio.cli.info import run
 
-    joining = _given(order=order, duplicates=duplicates, join=join)
-    wanted = Wanted(paths, variable, stack, concat, format, read or (), joining)
+    wanted = reading.of(paths, variable)
     return run(wanted, as_json=json, stats=stats, missing=missing or (), progress=progress)
 
 
-@app.command()
+@_reading_command
 def convert(
-    sources: Annotated[list[str], Argument(metavar="SRC", help="Files, a glob or a folder.")],
+    reading: Wanted,
+    sources: Sources,
     target: Annotated[str, Argument(metavar="DST", help="Its extension gives the format.")],
     variable: Variable = None,
     rename: Annotated[str | None, Option(metavar="NAME", help="Its name in DST.")] = None,
     select: Select = None,
-    stack: Stack = None,
-    concat: Concat = None,
-    order: Order = None,
-    duplicates: Duplicates = None,
-    join: Join = None,
     dtype: Annotated[str | None, Option(metavar="TYPE", help="Cast, as to float32.")] = None,
     decode: Annotated[
         bool | None,
         Option(help="Unpack values and turn missing ones into NaN. By default only where needed."),
     ] = None,
     mask: Annotated[
-        bool, Option("--mask", help="Decode, and mask default fill values and invalid cells too.")
+        bool, Option("--mask", help="Decode, and mask the cells outside the valid range too.")
     ] = False,
     chunks: Annotated[
         str | None,
@@ -210,30 +238,27 @@ def convert(
     ] = None,
     topology: Annotated[str | None, _TOPOLOGY] = None,
     memory: Annotated[str, Option(metavar="SIZE", help="The budget of each rank.")] = "1GiB",
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace DST if it exists.")] = False,
-    unsupported: Annotated[
-        str, Option(metavar="error|skip", help="What to do about variables that DST cannot hold.")
-    ] = "error",
-    format: Format = None,
+    overwrite: Overwrite = False,
+    add: Annotated[bool, Option("--add", help="Keep what DST holds, and add to it.")] = False,
+    unsupported: Unsupported = "error",
     to: Annotated[
         str | None, Option(metavar="NAME", help="The format of DST, whatever its extension.")
     ] = None,
-    read: Read = None,
     write: Annotated[list[str] | None, _format_options("--write", "DST's")] = None,
     progress: Progress = None,
 ) -> int:
     """Copy variables into any format, within a memory budget."""
     from slabio.cli.convert import run_convert
 
-    joining = _given(order=order, duplicates=duplicates, join=join)
-    options = arguments.parse_options(write or ())
+    if overwrite and add:
+        raise ValueError("--overwrite replaces DST, so it does not go with --add")
     if mask and decode is False:
         raise ValueError("--mask decodes the values, so it does not go with --no-decode")
     return run_convert(
-        Wanted(sources, variable, stack, concat, format, read or (), joining),
+        reading.of(sources, variable, target),
         target,
         progress,
-        mode="w" if overwrite else "x",
+        mode="w" if overwrite else "a" if add else "x",
         rename=rename,
         select=select,
         dtype=dtype,
@@ -248,40 +273,32 @@ def convert(
         memory=memory,
         unsupported=unsupported,
         format=to,
-        target_options=options | _given(topology=topology, netcdf_format=netcdf_format),
+        target_options=combined(write or (), topology=topology, netcdf_format=netcdf_format),
     )
 
 
-@app.command()
+@_reading_command
 def index(
-    sources: Annotated[list[str], Argument(metavar="SRC", help="Files, URLs, a glob or a folder.")],
+    reading: Wanted,
+    sources: Sources,
     target: Annotated[str, Argument(metavar="DST", help="It ends in .json, .parq or .parquet.")],
     variable: Variable = None,
-    stack: Stack = None,
-    concat: Concat = None,
-    order: Order = None,
-    duplicates: Duplicates = None,
-    join: Join = None,
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace DST if it exists.")] = False,
-    unsupported: Annotated[
-        str, Option(metavar="error|skip", help="What to do about variables that DST cannot hold.")
-    ] = "error",
-    format: Format = None,
-    read: Read = None,
+    overwrite: Overwrite = False,
+    unsupported: Unsupported = "error",
     progress: Progress = None,
 ) -> int:
     """Write where every chunk lies, as kerchunk references."""
     from slabio.cli.convert import run_index
 
-    joining = _given(order=order, duplicates=duplicates, join=join)
-    wanted = Wanted(sources, variable, stack, concat, format, read or (), joining)
+    wanted = reading.of(sources, variable, target)
     return run_index(
         wanted, target, progress, mode="w" if overwrite else "x", unsupported=unsupported
     )
 
 
-@app.command()
+@_reading_command
 def diff(
+    reading: Wanted,
     a: Annotated[str, Argument(metavar="A", help="A file, store, run, quoted glob or folder.")],
     b: Annotated[str, Argument(metavar="B", help="The reference, in any format.")],
     rtol: Annotated[
@@ -294,13 +311,6 @@ def diff(
     ] = None,
     select: Select = None,
     decode: Annotated[bool, Option(help="Compare unpacked values, not stored ones.")] = True,
-    stack: Stack = None,
-    concat: Concat = None,
-    order: Order = None,
-    duplicates: Duplicates = None,
-    join: Join = None,
-    format: Format = None,
-    read: Read = None,
     progress: Progress = None,
 ) -> int:
     """Count the cells in which two sources differ, and find the worst."""
@@ -309,16 +319,16 @@ def diff(
     names: list[str | None] = [*variable] if variable else [None]
     if len(names) > 2:
         raise typer.BadParameter("give it once, or once for each source", param_hint="--variable")
-    joining = _given(order=order, duplicates=duplicates, join=join)
-    first = Wanted([a], names[0], stack, concat, format, read or (), joining)
-    second = Wanted([b], names[-1], stack, concat, format, read or (), joining)
+    first = reading.of([a], names[0])
+    second = reading.of([b], names[-1])
     return run(first, second, select, Tolerance(rtol, atol), decode=decode, progress=progress)
 
 
-@app.command()
+@_reading_command
 def plot(
-    paths: Annotated[list[str], Argument(metavar="PATH", help="A file, store, run or series.")],
-    output: Annotated[
+    reading: Wanted,
+    paths: Paths,
+    picture: Annotated[
         str, Option("--output", "-o", metavar="FILE", help="The picture: .png, .svg or .pdf.")
     ],
     variable: Variable = None,
@@ -327,13 +337,6 @@ def plot(
     vmax: Annotated[float | None, Option(metavar="X", help="The scale's upper end.")] = None,
     cmap: Annotated[str, Option(metavar="NAME", help="A Matplotlib colour map.")] = "viridis",
     missing: Missing = None,
-    stack: Stack = None,
-    concat: Concat = None,
-    order: Order = None,
-    duplicates: Duplicates = None,
-    join: Join = None,
-    format: Format = None,
-    read: Read = None,
 ) -> int:
     """Draw a 2-D slice as a map, or a 1-D one as a line.
 
@@ -341,12 +344,11 @@ def plot(
     """
     from slabio.cli.plot import Scale, run
 
-    joining = _given(order=order, duplicates=duplicates, join=join)
-    wanted = Wanted(paths, variable, stack, concat, format, read or (), joining)
-    return run(wanted, output, select, Scale(vmin, vmax, cmap), missing or ())
+    wanted = reading.of(paths, variable)
+    return run(wanted, picture, select, Scale(vmin, vmax, cmap), missing or ())
 
 
-@pfb.command()
+@pfb.command(cls=_Command)
 def check(
     files: Annotated[list[str], Argument(metavar="FILE")],
     topology: Annotated[str, _TOPOLOGY],
@@ -358,7 +360,7 @@ def check(
     return run_check(files, topology, faces)
 
 
-@pfb.command()
+@pfb.command(cls=_Command)
 def dist(
     files: Annotated[list[str], Argument(metavar="FILE")],
     topology: Annotated[str, _TOPOLOGY],
@@ -370,7 +372,7 @@ def dist(
     return run_dist(files, topology, faces)
 
 
-@app.command()
+@app.command(cls=_Command)
 def doctor() -> int:
     """Show the set-up, and what is wrong with it."""
     from slabio.cli.doctor import run

@@ -6,24 +6,26 @@ Each parser raises `ValueError` for text that it cannot parse.
 from __future__ import annotations
 
 import ast
+import os
 import re
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import EllipsisType
 from typing import Any, TypeAlias, TypeVar
 
 from slabio.engine.storage.urls import shown
 from slabio.file_formats.base import Catalog, Format
+from slabio.geometry.index import Shape
+from slabio.geometry.selection import Selection, parse_selection
 from slabio.loading.catalogs import agree_on, open_catalog
-from slabio.loading.paths import as_paths, expand
+from slabio.loading.paths import natural
 from slabio.loading.request import Concat, Decoding, Request
 from slabio.parallel.comm import Steps
 
 T = TypeVar("T")
 Pick: TypeAlias = int | slice | list[int] | EllipsisType
 Select: TypeAlias = dict[str, Pick] | tuple[Pick, ...]
-Topology: TypeAlias = tuple[int, int, int]
 
 _INTEGER = re.compile(r"\s*[+-]?[0-9]{1,18}\s*")
 _COMMA_OUTSIDE_BRACKETS = re.compile(r",(?![^\[\]]*\])")
@@ -43,7 +45,7 @@ def parse_chunks(text: str) -> int | tuple[int, ...] | dict[str, int]:
     return chunks[0] if isinstance(chunks, tuple) and len(chunks) == 1 else chunks
 
 
-def parse_topology(text: str) -> Topology:
+def parse_topology(text: str) -> tuple[int, int, int]:
     """Parse ``4,2,1`` or ``4x2x1``: ParFlow's ranks along x, y and z."""
     parts = re.split("[,x]", text)
     if len(parts) != 3 or not all(_INTEGER.fullmatch(n) and int(n) > 0 for n in parts):
@@ -60,14 +62,17 @@ def parse_concat(text: str) -> int | str | tuple[int | str, ...]:
     return axes if len(axes) > 1 else axes[0]
 
 
-def parse_options(items: Iterable[str]) -> dict[str, Any]:
-    """Parse ``KEY=VALUE`` pairs. A value is a Python literal if it is valid as one, else text."""
-    options = {}
+def combined(items: Iterable[str], **flags: Any) -> dict[str, Any]:
+    """Parse ``KEY=VALUE`` pairs, and add the values of those flags that were given.
+
+    A value is a Python literal if it is valid as one, and else text.
+    """
+    options = {key: value for key, value in flags.items() if value is not None}
     for item in items:
         key, equals, value = item.partition("=")
         if not equals or not key.isidentifier():
             raise ValueError(f"{item!r} is not KEY=VALUE")
-        options[key] = _literal(value)
+        _set_once(options, key, _literal(value))
     return options
 
 
@@ -89,8 +94,14 @@ def parse_variables(items: Iterable[str]) -> dict[str, dict[str, Any]]:
             raise ValueError(f"{item!r} is not NAME:KEY=VALUE")
         name, key, text = match[1], match[2].replace("-", "_"), match[3]
         parse = _literal if text == "None" else parsers.get(key, _literal)
-        variables.setdefault(name, {})[key] = parse(text)
+        _set_once(variables.setdefault(name, {}), key, parse(text))
     return variables
+
+
+def _set_once(values: dict[str, T], key: str, value: T) -> None:
+    if key in values:
+        raise ValueError(f"{key!r} is given twice")
+    values[key] = value
 
 
 def _literal(text: str) -> Any:
@@ -110,9 +121,7 @@ def _by_name_or_position(text: str, parse: Callable[[str], T]) -> dict[str, T] |
     for name, equals, value in items:
         if not name.strip():
             raise ValueError(f"{name + equals + value!r} names no dimension; name all or none")
-        if name.strip() in named:
-            raise ValueError(f"the dimension {name.strip()!r} is given twice")
-        named[name.strip()] = parse(value)
+        _set_once(named, name.strip(), parse(value))
     return named
 
 
@@ -148,10 +157,18 @@ class Wanted:
     stack: str | None = None
     concat: Concat = None
     format: str | None = None
-    read: Sequence[str] = ()
-    """Options of the format, as ``KEY=VALUE``."""
-    joining: Mapping[str, str] = field(default_factory=dict)
-    """The options of a join, such as ``duplicates``."""
+    options: Mapping[str, Any] = field(default_factory=dict)
+    """The options of the format and of a join."""
+
+    def of(self, paths: Sequence[str], variable: str | None, target: str = "") -> Wanted:
+        """Return these options with paths, which are checked unless ``--order given`` says so."""
+        options = dict(self.options)
+        if options.get("order") == "given":
+            del options["order"]
+        elif len(paths) > 1:
+            in_turn = "order" not in options and (self.stack or isinstance(self.concat, int | str))
+            _check_expansion(paths, target, bool(in_turn))
+        return replace(self, paths=paths, variable=variable, options=options)
 
     @property
     def source(self) -> str | list[str]:
@@ -162,14 +179,8 @@ class Wanted:
     def label(self) -> str:
         return shown(self.paths[0]) + (", ..." if len(self.paths) > 1 else "")
 
-    @property
-    def options(self) -> dict[str, Any]:
-        return {**parse_options(self.read), **self.joining}
-
     def files(self) -> list[str]:
-        found = expand(
-            as_paths(self.source), self.format, None, self.options.get("storage_options")
-        )
+        found = self.request().paths()
         return found if isinstance(found, list) else [found]
 
     def find_format(self) -> Format:
@@ -187,5 +198,36 @@ class Wanted:
             self.options,
         )
 
-    def open(self, steps: Steps, decoding: Decoding = Decoding.ALL) -> Catalog:
-        return open_catalog(steps, agree_on(steps, lambda: self.request(decoding)))
+    def open(self, steps: Steps, decoding: Decoding = Decoding.ALL, **changes: Any) -> Catalog:
+        """Return the catalog. `changes` are further fields of the `Request`. Collective."""
+        request = agree_on(steps, lambda: replace(self.request(decoding), **changes))
+        return open_catalog(steps, request)
+
+
+def _check_expansion(paths: Sequence[str], target: str, is_order_kept: bool) -> None:
+    """Raise `ValueError` for the two mistakes that a shell makes when it expands a pattern."""
+    # Shells sort by character, or in many locales without regard to punctuation and case.
+    collated = sorted(paths, key=lambda path: re.sub(r"[\W_]", "", path).lower())
+    if os.path.abspath(target) in map(os.path.abspath, paths):
+        problem = f"the target {target} is among the files to join"
+    elif (
+        is_order_kept and paths in (sorted(paths), collated) and paths != sorted(paths, key=natural)
+    ):
+        problem = "the files are listed in alphabetical order (10 before 2)"
+    else:
+        return
+    raise ValueError(f"{problem}; quote the pattern, or if this is meant, pass --order given")
+
+
+def require_cells(select: Select | None, shape: Shape, dims: tuple[str, ...]) -> Selection:
+    """Return what ``--select`` picks of a variable, or raise `ValueError` if it leaves no cells."""
+    if isinstance(select, dict):
+        select = {dim: pick for dim, pick in select.items() if dim in dims}
+    selection = parse_selection(select, shape, dims)
+    for dim, n, index in zip(dims, shape, selection.indices, strict=True):
+        if n and not len(index):
+            raise ValueError(
+                f"--select leaves no cells along {dim!r}; it takes the numbers of cells, here "
+                f"from 0 to {n - 1}, and not the values of a coordinate"
+            )
+    return selection

@@ -5,19 +5,18 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
+from slabio.cf import missing
 from slabio.cli.output import Progress
 from slabio.engine.source import TILE_BYTES, Source, read
-from slabio.file_formats.conventions import DEFAULT_FILLS
-from slabio.file_formats.grid_attributes import undeclared_markers
+from slabio.file_formats.pfb.planes import CLM_INACTIVE, INACTIVE
 from slabio.geometry.grid import Grid
 from slabio.geometry.index import Array, Box, cells_of, whole
 from slabio.parallel.comm import Steps
 from slabio.schema import Schema
-from slabio.views.cf import Packing
 
 T = TypeVar("T")
 
@@ -68,21 +67,11 @@ def _tiles(sources: Sequence[Source]) -> Grid:
     return tiles.coarsened(max(TILE_BYTES // itemsize, 1))
 
 
-def markers_of(schema: Schema, further: Sequence[float]) -> tuple[Any, ...]:
-    """Return the values, besides NaN, that mark a missing cell in a decoded variable."""
-    packing = Packing.of(schema, "")
-    is_netcdf_float = schema.dtype in (np.float32, np.float64)
-    return (
-        *(packing.missing if packing else ()),
-        *([DEFAULT_FILLS["f4"]] if is_netcdf_float else ()),
-        *undeclared_markers(schema),
-        *further,
-    )
-
-
-def is_missing(values: Array, markers: Sequence[Any]) -> Array:
-    missing = np.asarray(values != values)
+def is_missing(values: Array, schema: Schema, further: Sequence[float] = ()) -> Array:
+    """Return the mask of the missing cells: NaN, the variable's markers, and `further` values."""
+    if schema.dtype.kind == "f" and {"origin", "spacing"} <= schema.attrs.keys():
+        # A ParFlow field that was renamed or copied may not say which of the markers it has.
+        further = [*further, INACTIVE, CLM_INACTIVE]
     with np.errstate(over="ignore"):
-        for marker in markers:
-            missing |= values == marker
-    return missing
+        mask = missing.marked(values, [*missing.markers_of(schema), *further])
+    return np.asarray(values != values) | (False if mask is None else mask)

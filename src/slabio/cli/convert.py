@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import os
 import time
+from functools import partial
 from typing import Any
 
 from slabio.cli import output, process
-from slabio.cli.arguments import Wanted
+from slabio.cli.arguments import Select, Wanted, require_cells
 from slabio.file_formats import registry
-from slabio.loading.paths import as_path, natural
+from slabio.file_formats.base import Catalog
+from slabio.loading.paths import as_path
+from slabio.loading.request import Decoding, find_variable
 from slabio.parallel.comm import steps_of
 from slabio.saving.losses import Losses
 from slabio.verbs.convert import convert
@@ -20,13 +23,11 @@ def run_convert(wanted: Wanted, target: str, progress: bool | None, **settings: 
     comm = process.ranks()
     steps = steps_of(comm)
     steps.from_root(lambda: _check_target(target, settings["format"]))
-    paths = list(wanted.paths)
-    is_placed = isinstance(wanted.concat, tuple) or "order" in wanted.joining
-    if not is_placed and paths == sorted(paths) and paths != sorted(paths, key=natural):
-        output.warn(
-            "the files are joined as given, in alphabetical order (10 before 2); "
-            "quote the pattern to have them ordered by number"
-        )
+    select = settings["select"] or ()
+    picks = select.values() if isinstance(select, dict) else select
+    if any(isinstance(pick, slice | list) for pick in picks):
+        catalog = wanted.open(steps, Decoding.WHERE_NEEDED, target=as_path(target))
+        steps.agree(partial(_check_selection, catalog, wanted, select))
     start, written, losses = time.monotonic(), 0, Losses()
     with output.progress_bar(os.path.basename(target.rstrip("/")), progress) as advance:
 
@@ -58,6 +59,14 @@ def run_convert(wanted: Wanted, target: str, progress: bool | None, **settings: 
         + (f", {output.size(stored)} on disk" if stored else "")
     )
     return 0
+
+
+def _check_selection(catalog: Catalog, wanted: Wanted, select: Select) -> None:
+    sources = list(catalog.variables.values())
+    if wanted.variable or isinstance(select, tuple):
+        sources = [find_variable(catalog, wanted.request().name, wanted.label)[1]]
+    for source in sources:
+        require_cells(select, source.schema.shape, source.schema.dims)
 
 
 def _largest_error(losses: Losses) -> str:

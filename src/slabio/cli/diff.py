@@ -3,25 +3,27 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from slabio.cf import times
+from slabio.cf.references import bounds_of, data_variables
 from slabio.cli import output, process
-from slabio.cli.arguments import Wanted
-from slabio.cli.cells import TileScanner
+from slabio.cli.arguments import Wanted, require_cells
+from slabio.cli.cells import TileScanner, is_missing
 from slabio.engine.source import Source
 from slabio.file_formats.base import UNNAMED, Catalog, Format
-from slabio.file_formats.conventions import data_variables
 from slabio.geometry.index import Array, Box
 from slabio.geometry.selection import Selection, parse_selection
-from slabio.loading.paths import as_paths, expand, is_pattern
+from slabio.loading.paths import is_pattern
 from slabio.loading.request import Decoding, find_variable
 from slabio.parallel.comm import Steps, steps_of
-from slabio.schema import leaf_of
-from slabio.views.reshaped import expanded, selected
+from slabio.schema import Schema, leaf_of
+from slabio.views import closeness
+from slabio.views.labelled import expanded, selected
 
 
 @dataclass(frozen=True)
@@ -35,12 +37,17 @@ class _Side:
     def data(self) -> list[str]:
         return data_variables(self.catalog)
 
+    def bounds(self, name: str) -> str | None:
+        """Return the name of a coordinate's cell bounds, if it has any."""
+        variables = self.catalog.variables
+        return next((n for n in bounds_of(name, variables[name].schema) if n in variables), None)
+
     def only(self) -> tuple[str | None, Source]:
         name = self.wanted.variable and self.wanted.variable.strip("/")
         return find_variable(self.catalog, name, self.wanted.label)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Pair:
     """Two variables to compare, one from each source."""
 
@@ -48,6 +55,7 @@ class _Pair:
     a: Source
     b: Source
     is_label: bool = False
+    """Whether they are coordinates or bounds, which get no tolerance beyond rounding."""
 
 
 def run(
@@ -73,13 +81,14 @@ def run(
     with output.progress_bar("comparing", progress) as advance:
         stream = TileScanner(steps, [s for _, _, sources in sound for s in sources], advance)
         for pair, selection, sources in sound:
-            parts = stream.scan(sources, lambda box, t: Difference.of(box, t[0], t[1], tolerance))
+            parts = stream.scan(sources, partial(_compare, pair, tolerance, decode))
             if (difference := sum(parts, Difference())).count:
                 findings.append(_describe(pair, selection, difference))
     for finding in findings:
         output.say(finding)
     if not findings:
-        sizes = [math.prod(selection.shape) for pair, selection, _ in sound if not pair.is_label]
+        data = set(_data(pairs))
+        sizes = [math.prod(selection.shape) for pair, selection, _ in sound if pair in data]
         output.say(
             f"no difference{'' if tolerance == Tolerance() else ' beyond the tolerance'} in "
             f"{output.counted(sum(sizes), 'cell')} of {output.counted(len(sizes), 'variable')}"
@@ -89,7 +98,7 @@ def run(
 
 def _open(steps: Steps, both: list[Wanted], decoding: Decoding) -> list[_Side]:
     return [
-        _Side(wanted, wanted.open(steps, decoding))
+        _Side(wanted, wanted.open(steps, decoding, companions=True))
         for wanted in steps.from_root(lambda: _each_with_its_options(both))
     ]
 
@@ -101,12 +110,12 @@ def _each_with_its_options(both: list[Wanted]) -> list[Wanted]:
     result = []
     for wanted, format in zip(both, formats, strict=True):
         foreign = known - format.read_options - {"storage_options"}
-        read = [item for item in wanted.read if item.partition("=")[0] not in foreign]
-        storage = wanted.options.get("storage_options")
-        is_series = isinstance(expand(as_paths(wanted.source), format.name, None, storage), list)
-        if not is_series and not is_pattern(wanted.variable or ""):
-            wanted = replace(wanted, stack=None, concat=None, joining={})
-        result.append(replace(wanted, read=read, format=format.name))
+        wanted = replace(wanted, format=format.name)
+        if isinstance(wanted.request().paths(), str) and not is_pattern(wanted.variable or ""):
+            wanted = replace(wanted, stack=None, concat=None)
+            foreign |= {"order", "duplicates", "join"}
+        options = {key: value for key, value in wanted.options.items() if key not in foreign}
+        result.append(replace(wanted, options=options))
     return result
 
 
@@ -120,7 +129,7 @@ def _format_of(wanted: Wanted) -> Format:
 
 def _match(a: _Side, b: _Side) -> tuple[list[_Pair], list[str]]:
     """Return the pairs to compare, and a message for each data variable without a counterpart."""
-    sides = (a, b)
+    sides, ours, others = (a, b), a.catalog.variables, b.catalog.variables
     single = [len(side.data) == 1 for side in sides]
     if (
         a.wanted.variable
@@ -130,26 +139,30 @@ def _match(a: _Side, b: _Side) -> tuple[list[_Pair], list[str]]:
     ):
         (left, x), (right, y) = a.only(), b.only()
         names = [name for name in (left, right) if name not in (None, UNNAMED)] or [UNNAMED]
-        pairs = [_Pair(" and ".join(map(str, dict.fromkeys(names))), x, y)]
+        is_label = left in ours and (left not in a.data or x.schema.dims == (leaf_of(left),))
+        pairs = [_Pair(" and ".join(map(str, dict.fromkeys(names))), x, y, is_label)]
         theirs = {leaf_of(name): name for name in y.schema.coords}
-        labels = {name: theirs.get(leaf_of(name)) for name in x.schema.coords}
-        unmatched = []
+        labels = {n: theirs[leaf_of(n)] for n in x.schema.coords if leaf_of(n) in theirs}
+        asked, unmatched = [(left, right)] if is_label and right in others else [], []
     else:
-        ours, others = a.catalog.variables, b.catalog.variables
         data = dict.fromkeys(a.data + b.data)
         pairs = [_Pair(n, ours[n], others[n]) for n in data if n in ours and n in others]
         labels = {name: name for name in ours if name in others and name not in data}
+        asked = []
         unmatched = [
             f"{name}: only in {(a if name in ours else b).wanted.label}"
             for name in data
             if name not in ours or name not in others
         ]
-    # A format without names has no coordinates, or computes them with a rounding of its own.
-    if not a.catalog.nameless and not b.catalog.nameless:
+    for name, other in [*labels.items(), *asked]:
+        if (bounds := a.bounds(name)) and (counterpart := b.bounds(other)):
+            labels[bounds] = counterpart
+    found = [_Pair(name, ours[name], others[other], True) for name, other in labels.items()]
+    # PFB computes its coordinates, often from an unset origin, and CSV holds dates and not numbers.
+    if a.catalog.has_nominal_coords == b.catalog.has_nominal_coords:
+        is_mixed = a.catalog.nameless != b.catalog.nameless
         pairs += [
-            _Pair(name, a.catalog.variables[name], b.catalog.variables[other], True)
-            for name, other in labels.items()
-            if other is not None
+            p for p in found if not is_mixed or are_comparable(p.a.schema.dtype, p.b.schema.dtype)
         ]
     return pairs, unmatched
 
@@ -171,44 +184,65 @@ def _aligned(pair: _Pair) -> _Pair:
     return replace(pair, b=other)
 
 
+def _data(pairs: list[_Pair]) -> list[_Pair]:
+    """Return the pairs that were asked for, without the coordinates that come with them."""
+    return [pair for pair in pairs if not pair.is_label] or pairs[:1]
+
+
 def _dims(pair: _Pair) -> tuple[str, ...]:
     a, b = pair.a.schema, pair.b.schema
     return a.dims if a.has_named_dims or a.ndim != b.ndim else b.dims
 
 
 def _selections(pairs: list[_Pair], select: Any) -> list[Selection]:
-    data = [pair for pair in pairs if not pair.is_label]
+    data = _data(pairs)
     if isinstance(select, tuple):
         if len(data) != 1:
             raise ValueError("with several variables, --select takes dimension names, as in x=0:5")
-        whole = parse_selection(select, data[0].a.schema.shape, _dims(data[0]))
+        whole = require_cells(select, data[0].a.schema.shape, _dims(data[0]))
         picks = zip(_dims(data[0]), whole.indices, whole.kept, strict=True)
         select = {dim: np.asarray(cells, int) if kept else cells[0] for dim, cells, kept in picks}
-    chosen: Mapping[str, Any] = select or {}
+    chosen: dict[str, Any] = select or {}
     dims = {dim for pair in pairs for dim in _dims(pair)}
     if unknown := sorted(set(chosen) - dims):
         raise KeyError(f"there is no dimension {unknown[0]!r}; the dimensions are {sorted(dims)}")
-    return [
-        parse_selection(
-            {dim: pick for dim, pick in chosen.items() if dim in _dims(pair)},
-            pair.a.schema.shape,
-            _dims(pair),
-        )
-        for pair in pairs
-    ]
+    return [require_cells(chosen, pair.a.schema.shape, _dims(pair)) for pair in pairs]
 
 
 def _mismatch(pair: _Pair) -> str | None:
     """Return the reason why a pair cannot be compared cell by cell, or None if it can."""
     a, b = pair.a.schema, pair.b.schema
+    shared = {dim for dim, n in zip(a.dims, a.shape, strict=True) if n != 1 and dim in b.dims}
+    orders = {tuple(dim for dim in schema.dims if dim in shared) for schema in (a, b)}
+    if a.has_named_dims and b.has_named_dims and len(orders) > 1:
+        return f"the order of the dimensions differs: {a.dims} and {b.dims}"
     if a.shape != b.shape:
         return f"the shapes differ: {a.shape} and {b.shape}"
-    units = [str(schema.attrs["units"]) for schema in (a, b) if "units" in schema.attrs]
-    if len(set(units)) > 1:
-        return f"the units differ: {units[0]!r} and {units[1]!r}"
+    x, y = ({k: str(s.attrs[k]) for k in ("units", "calendar") if k in s.attrs} for s in (a, b))
+    if "units" in x and "units" in y and not times.same_times(x, y):
+        key = "calendar" if x["units"] == y["units"] else "units"
+        first, second = (attrs.get(key, "standard") for attrs in (x, y))
+        return f"the {key.rstrip('s')}s differ: {first!r} and {second!r}"
     if not are_comparable(a.dtype, b.dtype):
         return f"the types cannot be compared: {a.dtype} and {b.dtype}"
     return None
+
+
+def _compare(
+    pair: _Pair, tolerance: Tolerance, decode: bool, box: Box, tiles: list[Array]
+) -> Difference:
+    if pair.is_label and all(tile.dtype.kind in "iuf" for tile in tiles):
+        tolerance = replace(tolerance, most=closeness.tolerance(tiles))
+    sides = zip(tiles, (pair.a.schema, pair.b.schema), strict=True)
+    a, b = (_with_nan(tile, schema) if decode else tile for tile, schema in sides)
+    return Difference.of(box, a, b, tolerance)
+
+
+def _with_nan(values: Array, schema: Schema) -> Array:
+    """Return integers that have missing cells as floats with NaN, and other values as they are."""
+    if values.dtype.kind not in "iu" or not (mask := is_missing(values, schema)).any():
+        return values
+    return np.where(mask, np.nan, values.astype(np.longdouble))
 
 
 def _describe(pair: _Pair, selection: Selection, difference: Difference) -> str:
@@ -232,6 +266,8 @@ def _contrast(worst: Worst) -> str:
 class Tolerance:
     relative: float = 0
     absolute: float = 0
+    most: float = math.inf
+    """The largest difference that is allowed, whatever the other two say."""
 
 
 @dataclass(frozen=True)
@@ -323,6 +359,6 @@ def _gaps(a: Array, b: Array, tolerance: Tolerance) -> tuple[Array, Array]:
     a, b = _widened(a, b)
     with np.errstate(all="ignore"):
         gaps = np.abs(a - b)
-        allowed = tolerance.absolute + tolerance.relative * np.abs(b)
+        allowed = np.minimum(tolerance.absolute + tolerance.relative * np.abs(b), tolerance.most)
         within = (gaps <= allowed) & np.isfinite(gaps) & (allowed > 0)
     return np.where(np.isnan(gaps), math.inf, gaps), ~within

@@ -11,17 +11,17 @@ from typing import Any
 
 import numpy as np
 
+from slabio.cf.references import data_variables
 from slabio.cli import output, process
 from slabio.cli.arguments import Wanted
-from slabio.cli.cells import TileScanner, is_missing, markers_of
+from slabio.cli.cells import TileScanner, is_missing
 from slabio.engine.source import Source
 from slabio.file_formats.base import UNNAMED, Catalog
-from slabio.file_formats.conventions import data_variables
 from slabio.geometry.index import Array, Box
 from slabio.loading.request import Decoding, find_variable
 from slabio.parallel.comm import Steps, steps_of
 from slabio.schema import Schema
-from slabio.views.cf import decoded
+from slabio.views.decoded import decoded
 
 Report = dict[str, Any]
 
@@ -39,8 +39,7 @@ class Summary:
     total: Any = 0
 
     @classmethod
-    def of(cls, values: Array, markers: Sequence[Any]) -> Summary:
-        missing = is_missing(values, markers)
+    def of(cls, values: Array, missing: Array) -> Summary:
         good = values[~missing] if missing.any() else values
         if not good.size:
             return cls(missing=values.size)
@@ -144,14 +143,14 @@ def _statistics(
     sources = steps.agree(real_numbers)
     stream = TileScanner(steps, sources.values(), advance)
     for name, source in sources.items():
-        measure = partial(_summarise, markers_of(source.schema, missing))
+        measure = partial(_summarise, source.schema, missing)
         found = sum(stream.scan([source], measure), Summary())
         facts = {"min": found.minimum, "mean": found.mean, "max": found.maximum}
         yield name, _plain(facts | {"missing": found.missing})
 
 
-def _summarise(markers: Sequence[Any], _: Box, tiles: list[Array]) -> Summary:
-    return Summary.of(tiles[0], markers)
+def _summarise(schema: Schema, further: Sequence[float], _: Box, tiles: list[Array]) -> Summary:
+    return Summary.of(tiles[0], is_missing(tiles[0], schema, further))
 
 
 def _plain(value: Any) -> Any:
@@ -180,8 +179,7 @@ def _lines(report: Report) -> Iterator[str]:
         rows = [(name, output.counted(n, "entry", "entries")) for name, n in nodes]
         yield from output.table(rows, "  ") or ["  no entries"]
         return
-    details = {key: value for key, value in report["details"].items() if key != "netcdf"}
-    yield from _attributes(details, "  ")
+    yield from _attributes(report["details"], "  ")
     for title, role in (("variables", "data"), ("coordinates", "coordinate")):
         variables = {n: v for n, v in report["variables"].items() if v["role"] == role}
         yield from ["", title] if variables else []

@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import os
 import re
+import shlex
 import sys
 import unicodedata
 from collections.abc import Callable, Iterator, Sequence
@@ -25,13 +26,14 @@ _RANK_VARIABLES = (
     "ALPS_APP_PE",
     "SLURM_PROCID",
 )
-# The library's messages give remedies as keyword arguments; here they are flags.
-_FLAGS = {
-    'mode="w"': "--overwrite",
-    "decode=False": "--no-decode",
-    **{f"{key}=": f"--{key}" for key in ("concat", "stack", "format", "compression", "dtype")},
-}
-_REMEDY = re.compile(rf"(?<= )({'|'.join(map(re.escape, _FLAGS))})(?![^ ,;])")
+flags: list[str] = []
+"""The flags of the running subcommand."""
+# A keyword argument in a message, with its value. Quoted text is the user's, and is passed over.
+_KEYWORD = re.compile(
+    r"""(?<!\w)'[^']*'|(?<![^ (])([a-z_]+)=("[^"]*"|'[^']*'|\([^()]*\)|\[[^]]*]|{[^}]*}|[\w.-]*?)"""
+    r"(?=[,;:.)]?(?: |$))"
+)
+_OWN_FLAGS = {'mode="w"': "--overwrite", 'mode="a"': "--add", 'decode="mask"': "--mask"}
 
 
 def launched_rank() -> int:
@@ -70,7 +72,7 @@ def complain(message: str) -> None:
 
 
 def warn(message: str) -> None:
-    complain(f"warning: {message}")
+    complain(f"warning: {with_flags(message)}")
 
 
 def explain(error: BaseException) -> str:
@@ -78,7 +80,34 @@ def explain(error: BaseException) -> str:
     if isinstance(error, OSError) and error.filename and error.strerror:
         return f"{error.filename}: {error.strerror}"
     message = re.sub(r"^\[Errno \d+\] | \(on rank 0\)$", "", describe(error))
-    return _REMEDY.sub(lambda found: _FLAGS[found[0]], message)
+    return with_flags(message)
+
+
+def with_flags(message: str) -> str:
+    """Rewrite the keyword arguments that a message of the library names as the command's flags."""
+    return _KEYWORD.sub(_as_flag, message)
+
+
+def _as_flag(found: re.Match[str]) -> str:
+    from slabio.file_formats import registry
+
+    name, value = found.groups()
+    if name is None:
+        return found[0]
+    formats = [registry.by_name(format) for format in registry.formats()]
+    flag = _OWN_FLAGS.get(found[0].replace("'", '"'), f"--{name.replace('_', '-')}")
+    if any(name in format.read_options for format in formats):
+        return f"--read {shlex.quote(found[0])}"
+    if flag not in flags:
+        writes = "--write" in flags and any(name in format.write_options for format in formats)
+        return f"--write {shlex.quote(found[0])}" if writes else found[0]
+    if value == "False":
+        return flag.replace("--", "--no-")
+    if value in ("", "True") or flag in _OWN_FLAGS.values():
+        return flag
+    # ("y", "x") becomes y,x, and {"row": slice(-1)} becomes row=:-1.
+    value = re.sub(r"slice\((-?\d+)\)", r":\1", value.replace(": ", "="))
+    return " ".join([flag, re.sub(r"""[ "'(){}]""", "", value)])
 
 
 def table(rows: Sequence[Sequence[object]], indent: str = "") -> list[str]:

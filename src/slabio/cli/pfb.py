@@ -8,9 +8,8 @@ from functools import partial
 from typing import Any
 
 from slabio.cli import output, process
-from slabio.cli.arguments import Topology
 from slabio.errors import FormatError
-from slabio.file_formats.pfb.inputs import InputFile, format_topology
+from slabio.file_formats.pfb.inputs import InputFile, Topology, format_topology
 from slabio.loading.paths import as_path, expand
 from slabio.parallel.comm import steps_of
 from slabio.verbs.convert import convert
@@ -30,15 +29,13 @@ def run_dist(names: Sequence[str], topology: Any, faces: str | None) -> int:
     steps = steps_of(comm)
     # Every file is checked before the first is touched.
     plans = steps.from_root(lambda: [_plan(name, topology, faces) for name in _files(names)])
-    for file, is_right, copies_differ in plans:
+    for file, is_right in plans:
         if is_right:
             output.say(f"{file.name}: already right for {format_topology(topology)}")
             continue
-        if copies_differ:
-            output.warn(f"{file.name} holds copies of a 2-D field that differ; the last is kept")
         grid = {"origin": file.headers.origin, "spacing": file.headers.spacing}
         options = {"topology": topology, "faces": file.faces, **grid}
-        convert(file.name, file.name, decode=False, comm=comm, target_options=options)
+        convert(file.name, file.name, decode=False, mode="w", comm=comm, target_options=options)
         output.say(f"{file.name}: rewritten for {format_topology(topology)}")
     return 0
 
@@ -72,8 +69,8 @@ def _verdict(name: str, topology: Topology, faces: str | None) -> tuple[str, boo
     return ", ".join([f"right for {format_topology(topology)}", *notes]), True
 
 
-def _plan(name: str, topology: Topology, faces: str | None) -> tuple[InputFile, bool, bool]:
-    """Check that a file can be rewritten; tell if it is right already and if its copies differ."""
+def _plan(name: str, topology: Topology, faces: str | None) -> tuple[InputFile, bool]:
+    """Check that a file can be rewritten; return it, and whether it is right already."""
     file = InputFile.read(name, faces)
     if misfit := file.misfit(topology):
         raise ValueError(f"{name}: {misfit}")
@@ -85,4 +82,9 @@ def _plan(name: str, topology: Topology, faces: str | None) -> tuple[InputFile, 
         )
     if not is_right and not os.access(name, os.W_OK):
         raise PermissionError(f"{name} is read-only")
-    return file, is_right, file.copies_differ()
+    if not is_right and file.copies_differ():
+        raise ValueError(
+            f"{name} holds copies of a 2-D field that differ, and a rewrite would keep only the "
+            "last; if that is wanted, use slabio convert with --topology"
+        )
+    return file, is_right

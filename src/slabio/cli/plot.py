@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 
 from slabio.cli import output, process
-from slabio.cli.arguments import Wanted
-from slabio.cli.cells import is_missing, markers_of
+from slabio.cli.arguments import Wanted, require_cells
+from slabio.cli.cells import is_missing
 from slabio.engine.commit.staging import Stage
 from slabio.engine.source import read
 from slabio.engine.storage.output import OutputFile
@@ -209,7 +209,7 @@ def picture_of(catalog: Catalog, wanted: Wanted, select: Any, missing: Sequence[
     variable = Labelled.of(catalog, name, source)
     drawn = variable.select(tuple(p if isinstance(p, int) else as_array(p) for p in picks))
     values, coords = read(drawn.source), drawn.read_coords()
-    mask = is_missing(values, markers_of(schema, missing)) | np.isinf(values)
+    mask = is_missing(values, schema, missing) | np.isinf(values)
     kept = [(dim, p) for dim, p in zip(schema.dims, picks, strict=True) if not isinstance(p, int)]
     places = [
         _place(dim, pick, coords.get(dim))
@@ -231,8 +231,8 @@ def _cells_to_draw(schema: Schema, select: Any, what: str) -> tuple[list[Index |
     Also return a note for the title on each axis that is thinned out.
     """
     indices = parse_selection(select, schema.shape, schema.dims).indices
-    if not all(map(len, indices)):
-        raise ValueError(f"{what} has no cells{' in this selection' if select else ''}")
+    if not math.prod(require_cells(select, schema.shape, schema.dims).shape):
+        raise ValueError(f"{what} has no cells")
     axes = [axis for axis, index in enumerate(indices) if len(index) > 1][-2:]
     if not axes:
         raise ValueError(f"{what}: a single cell makes no picture; select a line or a plane")

@@ -13,7 +13,7 @@ import pytest
 import xarray as xr
 
 import slabio
-from slabio.engine.commit import lineage, staging
+from slabio.engine.commit import lineage, transaction
 from slabio.loading import following
 from slabio.saving.gathering import Gathering
 from tests import support
@@ -111,7 +111,7 @@ def test_refresh_finds_new_files_variables_and_attributes(tmp_path):
 
 
 def test_an_append_that_commits_into_a_copy_is_followed(tmp_path, monkeypatch, marks):
-    monkeypatch.setattr(staging, "_LEAST_WAIT_FOR_READERS", 0)
+    monkeypatch.setattr(transaction, "_LEAST_WAIT_FOR_READERS", 0)
     path = start(tmp_path, "netcdf4")
     dataset, inode = slabio.open(path), path.stat().st_ino
     with h5py.File(path):

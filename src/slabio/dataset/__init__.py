@@ -11,7 +11,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Se
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from types import EllipsisType, TracebackType
+from types import EllipsisType
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -129,6 +129,10 @@ class Dataset(Mapping[str, "Variable"]):
         key = self._aliases.get(name.strip("/"), name.strip("/"))
         return key in self._inspected([key]).variables
 
+    def get(self, name: str, default: Any = None) -> Any:
+        # The inherited method goes through a `KeyError`, whose message lists all variables.
+        return self[name] if name in self else default  # noqa: SIM401
+
     def __iter__(self) -> Iterator[str]:
         return iter(self._inspected().variables)
 
@@ -141,9 +145,7 @@ class Dataset(Mapping[str, "Variable"]):
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
-    ) -> None:
+    def __exit__(self, *_: object) -> None:
         self.close()
 
     def close(self) -> None:
@@ -496,7 +498,7 @@ def _selected_alike(variables: Iterable[Labelled], select: Any) -> Iterator[Labe
     for variable in variables:
         part = variable.select(select, lenient=True)
         # A selection by position cuts a coordinate alike only in variables of the same dimensions.
-        dims = None if isinstance(select, Mapping) else variable.source.schema.dims
+        dims = None if isinstance(select, Mapping | None) else variable.source.schema.dims
         coords = {
             n: shared.setdefault((id(variable.coords[n]), dims), c) for n, c in part.coords.items()
         }

@@ -10,7 +10,7 @@ import numpy as np
 
 from slabio.cf.missing import markers_of, masked
 from slabio.engine.readcache.holding import Holding
-from slabio.engine.source import Source, allocate, read, read_into, tiles
+from slabio.engine.source import Source, allocate, read_into, read_scattered
 from slabio.engine.threads import run
 from slabio.errors import naming
 from slabio.geometry.grid import Edges, block_at
@@ -20,12 +20,7 @@ from slabio.geometry.index import (
     Indices,
     Shape,
     as_array,
-    as_key,
-    cells_of,
-    compose,
-    put,
     simplify,
-    take,
 )
 from slabio.geometry.selection import Selection, parse_selection
 from slabio.parallel.scratch import Scratch
@@ -151,18 +146,12 @@ def _first_and_last_block(index: Index, edges: Edges) -> tuple[int, int]:
 
 
 def _read_together(source: Source, wanted: list[Indices], places: list[Array]) -> None:
-    """Fill each place with its cells in one pass, a tile at a time, over all that any needs."""
+    """Fill each place with its `wanted` cells, in one pass over the cells that any of them needs."""
     if len(wanted) == 1:
         return read_into(source, wanted[0], places[0])
     by_axis = zip(*wanted, strict=True)
     union = tuple(simplify(np.unique(np.concatenate(list(map(as_array, i))))) for i in by_axis)
-    positions = [list(map(np.searchsorted, map(as_array, union), map(as_array, i))) for i in wanted]
-    for box in tiles(source, union).boxes():
-        tile = read(source, tuple(map(compose, union, cells_of(box))))
-        for place, along in zip(places, positions, strict=True):
-            inner, outer = [], []
-            for cells, part in zip(along, box, strict=True):
-                inside = np.flatnonzero((part.start <= cells) & (cells < part.stop))
-                outer.append(as_key(simplify(inside)))
-                inner.append(as_key(simplify(cells[inside] - part.start)))
-            put(place, outer, take(tile, inner))
+    positions = [
+        tuple(map(np.searchsorted, map(as_array, union), map(as_array, i))) for i in wanted
+    ]
+    read_scattered(source, union, list(zip(positions, places, strict=True)))

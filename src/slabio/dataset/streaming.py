@@ -11,6 +11,7 @@ import math
 import threading
 from bisect import bisect_right
 from collections.abc import Callable, Generator, Mapping
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -96,58 +97,44 @@ def block_edges(chunks: Edges, length: int, most: int) -> list[int]:
     return edges if edges[-1] == length else [*edges, length]
 
 
-class _Ahead:
-    """Local work that a thread may begin. If none has, `result` does it."""
+class _Block:
+    """One block on its way from the file to the caller. A thread may read it ahead."""
 
-    def __init__(self, work: Callable[[], Labels]) -> None:
-        self._work = work
+    def __init__(self, steps: Steps, plan: StreamPlan, start: int, stop: int) -> None:
+        part = plan.variable.select((*[slice(None)] * plan.axis, slice(start, stop)))
+        self._plan, self._part = plan, replace(part, dropped=plan.variable.dropped)
+        self._partition = steps.balanced(part.source.schema.shape, plan.split)
+        self._slab = SlabRead(steps, part.source, self._partition, ahead=True)
         self._thread: threading.Thread | None = None
-        self._results: list[Labels] = []
-        self._error: BaseException | None = None
+        self._labels: Future[Labels] = Future()
 
-    def start(self) -> None:
+    def read_ahead(self) -> None:
         # A thread that needs h5py's lock would wait forever for a caller that holds it.
         if not h5py_internals.holds_lock():
             with suppress(RuntimeError):  # No more threads are to be had.
-                thread = activity.thread(self._run)
-                thread.start()
+                (thread := activity.thread(self._read_on_thread)).start()
                 self._thread = thread
 
     def wait(self) -> None:
         if self._thread is not None and self._thread is not threading.current_thread():
             self._thread.join()
 
-    def result(self) -> Labels:
-        if self._thread is None:
-            return self._work()
-        self.wait()
-        if self._error is not None:
-            raise self._error
-        return self._results.pop()
-
-    def _run(self) -> None:
-        try:
-            self._results.append(self._work())
-        except BaseException as error:
-            self._error = error
-
-
-class _Block:
-    """One block on its way from the file to the caller."""
-
-    def __init__(self, steps: Steps, plan: StreamPlan, start: int, stop: int) -> None:
-        part = plan.variable.select((*[slice(None)] * plan.axis, slice(start, stop)))
-        self._plan, self._part = plan, replace(part, dropped=plan.variable.dropped)
-        self._steps, self._partition = steps, steps.balanced(part.source.schema.shape, plan.split)
-        self._slab = SlabRead(steps, part.source, self._partition, ahead=True)
-
     def read(self) -> Labels:
-        """Do all that needs no other rank."""
+        """Do all that needs no other rank, or wait until the thread has."""
+        self.wait()
+        return self._labels.result() if self._thread else self._read()
+
+    def _read_on_thread(self) -> None:
+        try:
+            self._labels.set_result(self._read())
+        except BaseException as error:
+            self._labels.set_exception(error)
+
+    def _read(self) -> Labels:
         self._slab.read()
-        part, known = self._part, self._plan.coords
-        own, schema = part.read_coords(), part.source.schema
+        own, known = self._part.read_coords(), self._plan.coords
         coords = {name: c for name in known if (c := known[name] or own.get(name)) is not None}
-        return Labels.of(part.name, schema, coords)
+        return Labels.of(self._part.name, self._part.source.schema, coords)
 
     def finish(self, labels: Labels, comm: Comm, scratch: Scratch) -> DistArray:
         local = as_result(self._slab.finish(scratch), self._part.source.schema)
@@ -158,34 +145,28 @@ def blocks(
     comm: Comm, plan: StreamPlan, ledger: activity.Ledger, check_open: Callable[[], None]
 ) -> Generator[DistArray, None, None]:
     """Yield the blocks. Each ``next`` is collective; closing the generator is not."""
-    steps, scratch, bounds = steps_of(comm), Scratch(), itertools.pairwise(plan.edges)
-    queue: list[tuple[_Block, _Ahead]] = []
-
-    def prepare(*, ahead: bool) -> None:
-        for start, stop in itertools.islice(bounds, 1):
-            block = _Block(steps, plan, start, stop)
-            queue.append((block, work := _Ahead(block.read)))
-            if ahead:
-                work.start()
+    steps, scratch, queue = steps_of(comm), Scratch(), list[_Block]()
+    coming = (_Block(steps, plan, *bounds) for bounds in itertools.pairwise(plan.edges))
 
     def read() -> Labels:
         check_open()
         if not queue:
-            prepare(ahead=False)
-        return queue[0][1].result()
+            queue.append(next(coming))
+        return queue[0].read()
 
     def advance() -> DistArray:
         with ledger.during("Variable.stream"), steps.together():
             labels = steps.agree(read)
-            array = queue.pop()[0].finish(labels, comm, scratch)
-            if plan.reads_ahead:
-                prepare(ahead=True)
+            array = queue.pop().finish(labels, comm, scratch)
+            if plan.reads_ahead and (block := next(coming, None)):
+                queue.append(block)
+                block.read_ahead()
             return array
 
     try:
         for _ in plan.edges[1:]:
             yield advance()
     finally:
-        for _, work in queue:
-            work.wait()
+        for block in queue:
+            block.wait()
         ledger.report("Variable.stream")

@@ -27,8 +27,7 @@ from slabio.loading.locations import is_local
 from slabio.loading.request import Parts, Request, find_variable
 from slabio.parallel.comm import Steps
 from slabio.views.decoded import cast
-from slabio.views.labelled import Labelled
-from slabio.views.reshaped import selected
+from slabio.views.labelled import Labelled, selected
 
 T = TypeVar("T")
 _Origin: TypeAlias = tuple[str, FileVersion] | None
@@ -195,9 +194,8 @@ def _interpret(request: Request, catalog: Catalog) -> Catalog:
     variables: Mapping[str, Any] = catalog.variables
     if matches := request.wildcard_matches(catalog):
         if len(matches) > 1:
-            raise ValueError(
-                f"{request.name!r} matches {len(matches)} variables of {request.label}; pass "
-                "concat= to join them along an existing dimension, or stack= to add a new one"
+            raise many.needs_a_join(
+                f"{request.name!r} matches {len(matches)} variables of {request.label}"
             )
         variables = {**variables, str(request.name): variables[matches[0]]}
     data = {request.name} if request.name in variables else set(data_variables(catalog))

@@ -26,7 +26,7 @@ from slabio.geometry.index import Array, Box, Indices, cells_of, compose, view, 
 from slabio.loading.request import Parts
 from slabio.parallel.scratch import Scratch
 from slabio.schema import Schema
-from slabio.views.joined import same_value
+from slabio.views.closeness import same_value
 
 _TILE_BYTES = 32 * 2**20
 _FIXED_ATTRS = tuple(key for key in MEANING_ATTRS if key != "actual_range")

@@ -26,7 +26,7 @@ from slabio.geometry.index import (
 )
 
 PIECE = 2**19
-"""What passes through a buffer does so in pieces that stay in the core's cache."""
+"""The most bytes that are read into a buffer at a time: few enough to stay in a core's cache."""
 _PLANNED_ONCE = 2**25
 _MERGED_BLOCKS = 64
 
@@ -51,7 +51,10 @@ Placed: TypeAlias = tuple[int, Piece, Box]
 def pieces_of(
     layout: RawLayout, indices: Indices, direct: int, access: Access = DISK
 ) -> Iterator[Placed]:
-    """In the order of the result's first axis, so that its fresh pages are filled while cached.
+    """Yield the pieces that hold the cells at `indices`.
+
+    They come in the order of the result's first axis, so that each new page of the result is
+    filled while it is still in the processor's cache.
 
     `direct` is the most bytes to read straight into the result with one call, or 0 unless that is
     one run of memory in the stored type.
@@ -142,7 +145,7 @@ def _plan(
 
 
 def _neighbours(index: Index, stride: int, run_bytes: int, limit: int, gap: int) -> Index:
-    """Where each group of the positions of `index` starts, whose runs are best read as one."""
+    """Group the positions of `index` that are best read with one call; return the first of each."""
     reach = max((limit - run_bytes) // max(stride, 1), 0)
     if isinstance(index, range):
         step = reach // index.step + 1 if index.step * stride - run_bytes <= gap else 1

@@ -146,7 +146,7 @@ def _first_and_last_block(index: Index, edges: Edges) -> tuple[int, int]:
 
 
 def _read_together(source: Source, wanted: list[Indices], places: list[Array]) -> None:
-    """Fill each place with its `wanted` cells, in one pass over the cells that any of them needs."""
+    """Fill each place with its `wanted` cells, in one pass over the cells that any needs."""
     if len(wanted) == 1:
         return read_into(source, wanted[0], places[0])
     by_axis = zip(*wanted, strict=True)

@@ -272,8 +272,6 @@ class Format(ABC):
     """Whether an append can extend any dimension, also one that was not created unlimited."""
     missing_as_nan: ClassVar[bool] = True
     """For a format without attributes: whether a conversion turns missing cells into NaN."""
-    missing_marker: ClassVar[float | None] = None
-    """For a format without attributes: what it stores for a missing float, if not NaN."""
     remote: ClassVar[bool] = False
     """Whether paths may be URLs."""
     wraps: ClassVar[tuple[str, ...]] = ()
@@ -315,6 +313,10 @@ class Format(ABC):
     def stored_type(self, dtype: np.dtype[Any], path: str) -> np.dtype[Any]:
         """Return the type in which values of `dtype` are stored. The cast must be exact."""
         return dtype
+
+    def missing_marker(self, path: str) -> float | None:
+        """For a format without attributes: what it stores for a missing float, if not NaN."""
+        return None
 
     def stage(self, path: str, options: Mapping[str, Any], **settings: Any) -> Transaction:
         """The stage for a save with the format's `options`; `settings` are those of `Stage`."""

@@ -155,7 +155,7 @@ def _common_attrs(parts: Sequence[Source], names: Sequence[str]) -> Attrs:
     first = parts[0].schema.attrs
     for part, name in zip(parts, names, strict=True):
         attrs = part.schema.attrs
-        for key in _MEANING:
+        for key in () if attrs is first else _MEANING:
             a, b = first.get(key), attrs.get(key)
             if a is b or same_value(a, b):
                 continue

@@ -132,3 +132,33 @@ def test_tables_in_other_units_are_not_joined(tmp_path):
     assert slabio.load(tmp_path / "[ab].csv", concat="row").shape == (4, 2)
     with pytest.raises(ValueError, match=r"'units' of .*c\.csv differs"):
         slabio.load(tmp_path, concat="row")
+
+
+def test_a_coordinate_of_one_file_only_stays_a_coordinate(tmp_path):
+    ARCHIVE.u[EARLY].to_netcdf(tmp_path / "a.nc")
+    ARCHIVE.u[LATE].assign_coords(height=ARCHIVE.height).to_netcdf(tmp_path / "b.nc")
+    assert slabio.load(tmp_path, concat="time").coords["height"].values.tolist() == [5, 6, 7]
+
+
+def test_pfb_grids_may_differ_only_where_one_is_unset(tmp_path):
+    for name, x in (("a", 100), ("b", 200)):
+        options = {"origin": (x, 0, 0), "spacing": (10, 1, 1)}
+        slabio.save(np.ones((1, 2, 2)), tmp_path / f"{name}.pfb", **options)
+    slabio.save(np.ones((1, 2, 2)), tmp_path / "unset.pfb")
+    with pytest.warns(UserWarning, match=r"'x' of .*unset\.pfb differs"):
+        array = slabio.load([tmp_path / "a.pfb", tmp_path / "unset.pfb"], stack="time")
+    assert array.coords["x"].values.tolist() == [105, 115]
+    with pytest.raises(ValueError, match=r"'x' of .*b\.pfb differs.*override"):
+        slabio.load(tmp_path, stack="time")
+
+
+@pytest.mark.parametrize("name", ["fields/co2.nc", "corpus/euro_air_temp.nc"])
+def test_a_real_file_is_put_together_from_its_halves(tmp_path, data, name):
+    with xr.open_dataset(data / name, decode_cf=False) as whole:
+        dim = max(whole.indexes, key=whole.sizes.get)
+        half = whole.sizes[dim] // 2
+        whole.isel({dim: slice(half)}).to_netcdf(tmp_path / "z.nc")
+        whole.isel({dim: slice(half, None)}).to_netcdf(tmp_path / "a.nc")
+        joined = slabio.open(tmp_path, concat=dim, decode=False)
+        for key, variable in whole.variables.items():
+            assert_same(joined[key][...], variable.values)

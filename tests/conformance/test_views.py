@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from slabio.engine.composite import Composite, Part, padded
+from slabio.engine.composite import Component, Composite, padded
 from slabio.engine.readcache.holding import Holding
 from slabio.engine.source import Source, View, read
 from slabio.file_formats.base import finish_alone
@@ -45,7 +45,9 @@ def tiled(a, b):
     cells, (n, m, *rest) = whole(a.schema.shape), a.schema.shape
     places = cells, (range(n, 2 * n), range(m, 2 * m), *cells[2:])
     axes = tuple(range(len(cells)))
-    parts = [Part(source, cells, place, axes) for source, place in zip((a, b), places, strict=True)]
+    parts = [
+        Component(source, cells, place, axes) for source, place in zip((a, b), places, strict=True)
+    ]
     return Composite.of(replace(a.schema, shape=(2 * n, 2 * m, *rest), chunks=None), parts, -1)
 
 

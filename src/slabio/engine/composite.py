@@ -55,7 +55,7 @@ A larger one uses all threads by itself, and with smaller ones threads only cont
 """
 
 
-class Part(NamedTuple):
+class Component(NamedTuple):
     """The cells `origin` of a source, which appear at `place` in a composite."""
 
     source: Source
@@ -73,7 +73,7 @@ class Part(NamedTuple):
 class _Read(NamedTuple):
     """What one part contributes to a read: its source's `cells`, which go to ``out[key]``."""
 
-    part: Part
+    part: Component
     cells: Indices
     key: tuple[Any, ...]
 
@@ -83,7 +83,7 @@ class Composite(Source):
     """An array of `parts`, with the value `fill` in the cells that none of them supplies."""
 
     schema: Schema
-    parts: Sequence[Part]
+    parts: Sequence[Component]
     """None is empty. They are in the order of their places along ``cut[0]``."""
     cut: tuple[int, ...]
     """The axes along which the parts differ. Along the others, each spans the whole array."""
@@ -96,7 +96,11 @@ class Composite(Source):
 
     @classmethod
     def of(
-        cls, schema: Schema, parts: Sequence[Part], fill: Any, holes: Sequence[Ranges] | None = None
+        cls,
+        schema: Schema,
+        parts: Sequence[Component],
+        fill: Any,
+        holes: Sequence[Ranges] | None = None,
     ) -> Composite:
         """Make a composite of `parts` in any order. No two may supply the same cell."""
         parts = [part for part in parts if all(part.place)]
@@ -159,7 +163,7 @@ class Composite(Source):
                 reads.append(_Read(part, tuple(cells), tuple(key)))
         return reads
 
-    def _near(self, index: Index) -> Sequence[Part]:
+    def _near(self, index: Index) -> Sequence[Component]:
         """Return the parts that an ascending index along ``cut[0]`` may touch, by bisection."""
         starts, reach = self._bounds
         first, stop = bisect_right(reach, index[0]), bisect_right(starts, index[-1])
@@ -178,7 +182,7 @@ class Composite(Source):
     def _uses(self) -> Counter[Source]:
         return Counter([part.source for part in self.parts])
 
-    def _source(self, part: Part) -> Source:
+    def _source(self, part: Component) -> Source:
         """Return the source to read a part from. If it serves several, it lists its chunks once."""
         source = part.source
         if self.holding is None and len(self._uses) == len(self.parts):
@@ -301,7 +305,7 @@ def _is_plain(item: Any) -> bool:
     return type(item) in (int, slice) or isinstance(item, np.integer)
 
 
-def _spans(part: Part, axis: int, length: int) -> bool:
+def _spans(part: Component, axis: int, length: int) -> bool:
     """Tell whether a part and its source both span all `length` cells of a composite's axis."""
     own = part.axes[axis]
     return own is not None and len(part.place[axis]) == part.source.schema.shape[own] == length
@@ -313,7 +317,7 @@ def _positions(box: Ranges, indices: Sequence[Index]) -> Box:
     return tuple([slice(bisect_left(i, r.start), bisect_left(i, r.stop)) for r, i in pairs])
 
 
-def _block_edges(part: Part, axis: int) -> Edges:
+def _block_edges(part: Component, axis: int) -> Edges:
     """Return the edges of a part's grain along a composite's axis, from the part's own start."""
     if (own := part.axes[axis]) is None or len(part.place[axis]) == 1:
         return range(2)
@@ -333,12 +337,12 @@ def end_to_end(schema: Schema, sources: Sequence[Source], axis: int) -> Composit
             origin = (*before, range(count := source.schema.shape[axis]), *after)
         if count:
             place = (*before, range(start, start := start + count), *after)
-            parts.append(Part(source, origin, place, axes))
+            parts.append(Component(source, origin, place, axes))
     return Composite(schema, parts, (axis,))
 
 
 def padded(source: Source, shape: Shape, fill: Array) -> Composite:
     """Return the source, extended to `shape` with the 0-d `fill`."""
     cells = whole(source.schema.shape)
-    part = Part(source, cells, cells, tuple(range(len(cells))))
+    part = Component(source, cells, cells, tuple(range(len(cells))))
     return Composite.of(replace(source.schema, shape=shape), [part], fill)

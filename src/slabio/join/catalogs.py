@@ -31,7 +31,7 @@ _PLAIN = ""
 """The name under which a catalog's `plain` is kept among its variables during the join."""
 
 
-class _Pair(NamedTuple):
+class _Counterparts(NamedTuple):
     """A variable, the input that it is taken from, and another input that should have the same."""
 
     name: str
@@ -48,7 +48,7 @@ def join(
     catalog is abridged, `in_full` is called to inspect it again.
     """
     warnings = list(dict.fromkeys(text for one in inputs for text in one.catalog.warnings))
-    pairs: list[_Pair] = []
+    pairs: list[_Counterparts] = []
     pieces, seen = [], set[str]()
     for family, is_joined in _families(inputs, options.stack):
         one = family[0]
@@ -59,7 +59,7 @@ def join(
         seen.update(one.catalog.variables)
         pieces.append(one)
     catalog = replace(
-        _merged(options, pieces, pairs),
+        _merged(options, pieces, pairs, inputs),
         details={"files": len(inputs)},
         step=None,
         steps=None,
@@ -106,7 +106,7 @@ class _Joiner:
         options: JoinOptions,
         inputs: Sequence[JoinInput],
         in_full: Callable[[JoinInput], JoinInput],
-        pairs: list[_Pair],
+        pairs: list[_Counterparts],
         warnings: list[str],
     ) -> None:
         self._options, self._pairs, self._warnings = options, pairs, warnings
@@ -144,12 +144,14 @@ class _Joiner:
         if stack and not is_data and not schema.ndim:
             return self._stacked_if_it_varies(name, sources, stack)
         if not (first.is_joined(name, stack) or name in self._stacked_bounds):
-            self._pairs += [_Pair(name, first, other) for other in self._inputs[1:]]
+            self._pairs += [_Counterparts(name, first, other) for other in self._inputs[1:]]
             return sources[0]
         if tiles and name not in tiles.coordinates and not tiles.drops_duplicates(schema.dims):
             # For example, a depth field without a time axis is repeated in the tile of each time.
             for used, *others in tiles.peers(schema.dims):
-                self._pairs += [_Pair(name, self._inputs[used], self._inputs[n]) for n in others]
+                self._pairs += [
+                    _Counterparts(name, self._inputs[used], self._inputs[n]) for n in others
+                ]
         joined = self._joined(sources, _dtype(self._options, first, name))
         is_index = not is_data and schema.ndim == 1
         return MemorySource(joined.schema, read(joined)) if is_index else joined
@@ -200,7 +202,12 @@ def _dtype(options: JoinOptions, one: JoinInput, name: str) -> Any:
     return applicable(options.dtype, stored, len(asked)) if name in asked else None
 
 
-def _merged(options: JoinOptions, pieces: Sequence[JoinInput], pairs: list[_Pair]) -> Catalog:
+def _merged(
+    options: JoinOptions,
+    pieces: Sequence[JoinInput],
+    pairs: list[_Counterparts],
+    inputs: Sequence[JoinInput],
+) -> Catalog:
     """Return the catalog of all variables of `pieces`, and add to `pairs` those that they share."""
     variables: dict[str, Source] = {}
     owners: dict[str, JoinInput] = {}
@@ -209,7 +216,6 @@ def _merged(options: JoinOptions, pieces: Sequence[JoinInput], pairs: list[_Pair
         own = {
             (group_of(name), dim): length
             for name, source in one.catalog.variables.items()
-            if source.schema.has_named_dims
             for dim, length in zip(source.schema.dims, source.schema.shape, strict=True)
             if not dim.startswith("dim_")
         }
@@ -221,14 +227,21 @@ def _merged(options: JoinOptions, pieces: Sequence[JoinInput], pairs: list[_Pair
             if (owner := owners.setdefault(name, one)) is one:
                 variables[name] = cast(source, _dtype(options, one, name), f"{one.label}: {name}")
             else:
-                pairs.append(_Pair(name, owner, one))
+                pairs.append(_Counterparts(name, owner, one))
+    # A variable keeps the coordinates that it has in any input.
+    listed = {name: dict.fromkeys(source.schema.coords) for name, source in variables.items()}
+    for one in inputs if len(pieces) > 1 else ():
+        for name, source in one.catalog.variables.items():
+            listed[name] |= dict.fromkeys(source.schema.coords)
     for name, source in variables.items():
-        coords = tuple(coord for coord in source.schema.coords if coord in variables)
-        variables[name] = relabelled(source, coords=coords)
+        dims = set(source.schema.dims)
+        coords = [c for c in listed[name] if c in variables and dims >= {*variables[c].schema.dims}]
+        variables[name] = relabelled(source, coords=tuple(coords))
     first = pieces[0].catalog
+    if any(name not in first.variables for one in pieces for name in one.data):
+        first = replace(first, plain=None, nameless=False)
     groups = {name: a for one in pieces[::-1] for name, a in one.catalog.groups.items()}
-    plain = first.plain if variables.keys() == first.variables.keys() else None
-    return replace(first, variables=variables, groups={**first.groups, **groups}, plain=plain)
+    return replace(first, variables=variables, groups={**first.groups, **groups})
 
 
 def _check_same_steps(a: JoinInput, b: JoinInput, dim: str, *lengths: int) -> None:
@@ -264,16 +277,16 @@ class _Comparison(Survey):
     """The last survey of a join: the ranks divide the pairs among them, and compare the values."""
 
     joined: Catalog
-    pairs: Sequence[_Pair]
+    pairs: Sequence[_Counterparts]
 
     @property
-    def parts(self) -> Sequence[_Pair]:
+    def parts(self) -> Sequence[_Counterparts]:
         return self.pairs
 
-    def scan(self, part: _Pair) -> bool:
+    def scan(self, part: _Counterparts) -> bool:
         return self.scan_all([part])[0]
 
-    def scan_all(self, parts: Sequence[_Pair]) -> list[bool]:
+    def scan_all(self, parts: Sequence[_Counterparts]) -> list[bool]:
         """Tell for each pair whether its values are equal."""
         results: list[bool] = []
         for (name, used), pairs in itertools.groupby(parts, lambda pair: pair[:2]):
@@ -286,7 +299,7 @@ class _Comparison(Survey):
         for name, used, other in itertools.compress(self.pairs, [not same for same in results]):
             kind = "variable" if name in used.data else "coordinate"
             problem = f"the {kind} {name!r} of {other.label} differs from that of {used.label}"
-            if name not in used.data and used.catalog.has_nominal_coords:
+            if _is_unset(used, name) or _is_unset(other, name):
                 warnings.setdefault(name, f"{problem}, which is used")
                 continue
             remedy = "if they are tiles, name all their dimensions in concat="
@@ -295,3 +308,11 @@ class _Comparison(Survey):
                 ', or pass join="override" to use the first'
             )
         return replace(self.joined, warnings=(*self.joined.warnings, *warnings.values()))
+
+
+def _is_unset(one: JoinInput, name: str) -> bool:
+    """Tell whether a coordinate only counts cells, because its writer gave no origin or spacing."""
+    if name in one.data or not one.catalog.has_nominal_coords:
+        return False
+    centres = read(one.catalog.variables[name])
+    return not centres.any() or np.array_equal(centres, np.arange(centres.size) + 0.5)

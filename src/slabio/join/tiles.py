@@ -12,7 +12,7 @@ import numpy as np
 
 from slabio.cf.missing import with_fill
 from slabio.cf.times import is_time_coordinate, is_time_name
-from slabio.engine.composite import Composite, Part, Ranges
+from slabio.engine.composite import Component, Composite, Ranges
 from slabio.engine.source import Source
 from slabio.geometry.cover import HOLE, Cover
 from slabio.geometry.grid import edges_of
@@ -150,7 +150,9 @@ def _composite(
         for axis, corner in zip(axes, corners[number], strict=True):
             origin[axis] = range(hull[axis].start - corner, hull[axis].stop - corner)
         is_box = sum(math.prod(lengths(box)) for box in owned) == math.prod(lengths(hull))
-        parts.append(Part(tiles[number], tuple(origin), hull, same, () if is_box else (*owned,)))
+        parts.append(
+            Component(tiles[number], tuple(origin), hull, same, () if is_box else (*owned,))
+        )
     return Composite.of(schema, parts, fill, holes)
 
 

@@ -16,7 +16,7 @@ from typing import Any, cast
 import numpy as np
 
 from slabio.engine.chunked import filters
-from slabio.engine.composite import Axes, Composite, Part, Ranges
+from slabio.engine.composite import Axes, Component, Composite, Ranges
 from slabio.engine.source import Source
 from slabio.engine.storage.inflated import Inflated
 from slabio.engine.storage.ranges import File, Window
@@ -32,7 +32,7 @@ _SMALLEST_RAW_CHUNK = 2**16
 _MOST_CHUNKS = 10**9
 
 
-def stored_parts(source: Source, fills: list[Any]) -> list[Part]:
+def stored_parts(source: Source, fills: list[Any]) -> list[Component]:
     """Return a variable as boxes of stored variables. `fills` gains the values between them."""
     cells = whole(source.schema.shape)
     same: Axes = tuple(range(len(cells)))
@@ -54,24 +54,24 @@ def stored_parts(source: Source, fills: list[Any]) -> list[Part]:
         case Planes():
             own = (0, 1, 2) if len(source.planes) > 1 else (1, 2)
             axes = (None,) * (len(cells) - len(own)) + own
-            part = Part(
-                source.base if hasattr(source, "base") else source.block,
+            part = Component(
+                source.base,
                 (source.planes, *cells[-2:]),
                 cells,
                 axes,
             )
             return _moved(stored_parts(part.source, fills), part)
-    return [Part(located(source), cells, cells, same)]
+    return [Component(located(source), cells, cells, same)]
 
 
-def _selected(source: Selected, parts: Sequence[Part], axes: Axes) -> Iterator[Part]:
+def _selected(source: Selected, parts: Sequence[Component], axes: Axes) -> Iterator[Component]:
     corners = np.array([[(r.start, r.stop) for r in part.place] for part in parts])
     starts, stops = corners.reshape(-1, len(axes), 2).transpose(2, 0, 1)
     for runs in itertools.product(*map(_runs, source.selection.indices)):
         origin, place = zip(*runs, strict=True)
         near = (starts < [r.stop for r in origin]) & (stops > [r.start for r in origin])
         touched = [parts[number] for number in np.flatnonzero(near.all(axis=1))]
-        yield from _moved(touched, Part(source.base, origin, place, axes))
+        yield from _moved(touched, Component(source.base, origin, place, axes))
 
 
 def located(source: Source) -> Source:
@@ -90,16 +90,16 @@ def _runs(index: Index) -> list[tuple[range, range]]:
     return [(range(cells[a], cells[b - 1] + 1), range(a, b)) for a, b in itertools.pairwise(cuts)]
 
 
-def _within(part: Part, box: Ranges) -> Part:
+def _within(part: Component, box: Ranges) -> Component:
     """Return what a part supplies of a box inside its place."""
     origin = list(part.origin)
     for own, old, new in zip(part.axes, part.place, box, strict=True):
         if own is not None:
             origin[own] = _shifted(new, origin[own].start - old.start)
-    return Part(part.source, tuple(origin), box, part.axes)
+    return Component(part.source, tuple(origin), box, part.axes)
 
 
-def _moved(parts: Iterable[Part], outer: Part) -> list[Part]:
+def _moved(parts: Iterable[Component], outer: Component) -> list[Component]:
     """Return the `parts` of the source of `outer` as parts of the array that `outer` lies in."""
     moved = []
     for part in parts:
@@ -110,7 +110,7 @@ def _moved(parts: Iterable[Part], outer: Part) -> list[Part]:
                 for to, axis in zip(outer.place, outer.axes, strict=True)
             )
             axes = tuple(None if axis is None else part.axes[axis] for axis in outer.axes)
-            moved.append(Part(part.source, _within(part, kept).origin, place, axes))
+            moved.append(Component(part.source, _within(part, kept).origin, place, axes))
     return moved
 
 
@@ -139,12 +139,12 @@ class Addresses:
     """What the chunks that were never written read as."""
 
 
-def has_addresses(part: Part) -> bool:
+def has_addresses(part: Component) -> bool:
     source = part.source
     return isinstance(source, RawSource | ChunkedDataset) and not isinstance(source.file, Inflated)
 
 
-def addresses_of(parts: Sequence[Part], shape: Shape) -> Addresses:
+def addresses_of(parts: Sequence[Component], shape: Shape) -> Addresses:
     """Lay a grid over parts that all have addresses, or raise `InexpressibleError`."""
     _check_alike(parts, "storage", lambda p: "chunked" if _is_chunked(p) else "contiguous")
     found = (_chunked if _is_chunked(parts[0]) else _contiguous)(parts, shape)
@@ -154,15 +154,15 @@ def addresses_of(parts: Sequence[Part], shape: Shape) -> Addresses:
     return replace(found, files=[f.outer if isinstance(f, Window) else f for f in found.files])
 
 
-def _is_chunked(part: Part) -> bool:
+def _is_chunked(part: Component) -> bool:
     return isinstance(part.source, ChunkedDataset)
 
 
-def _file(part: Part) -> File:
+def _file(part: Component) -> File:
     return cast(RawSource | ChunkedDataset, part.source).file
 
 
-def _check_alike(parts: Sequence[Part], what: str, fact: Callable[[Any], object]) -> None:
+def _check_alike(parts: Sequence[Component], what: str, fact: Callable[[Any], object]) -> None:
     first = fact(parts[0])
     for part in parts:
         if (other := fact(part)) != first:
@@ -195,7 +195,7 @@ def _chain(part: Any) -> str:
     return "+".join(names).lower() or "none"
 
 
-def _chunked(parts: Sequence[Part], shape: Shape) -> Addresses:
+def _chunked(parts: Sequence[Component], shape: Shape) -> Addresses:
     _check_alike(parts, "stored type", lambda part: part.source.codec.dtype.str)
     _check_alike(parts, "chunk shape", _chunk_shape)
     _check_alike(parts, "compression", _chain)
@@ -212,7 +212,7 @@ def _chunked(parts: Sequence[Part], shape: Shape) -> Addresses:
     return Addresses(chunks, first.codec.dtype, "C", codecs, files, np.vstack(tables), fills)
 
 
-def _check_even(part: Part, shape: Shape) -> None:
+def _check_even(part: Component, shape: Shape) -> None:
     source = cast(ChunkedDataset, part.source)
     for axis, (cells, step) in enumerate(zip(part.origin, source.codec.shape, strict=True)):
         if axis in part.axes:
@@ -228,7 +228,7 @@ def _check_even(part: Part, shape: Shape) -> None:
             )
 
 
-def _chunk_rows(part: Part, strides: Sequence[int]) -> Array:
+def _chunk_rows(part: Component, strides: Sequence[int]) -> Array:
     source = cast(ChunkedDataset, part.source)
     assert source.index is not None
     numbers, offsets, sizes, masks = source.index.entries[:, :-1]
@@ -279,7 +279,7 @@ def _codecs(source: ChunkedDataset) -> list[Json]:
     return configs
 
 
-def _contiguous(parts: Sequence[Part], shape: Shape) -> Addresses:
+def _contiguous(parts: Sequence[Component], shape: Shape) -> Addresses:
     _check_alike(parts, "stored type", lambda part: part.source.layout.dtype.str)
     _check_alike(parts, "order", _order)
     first, order = cast(RawSource, parts[0].source), _order(parts[0])
@@ -300,7 +300,7 @@ def _order(part: Any) -> str:
     return "F" if len(strides) > 1 and strides[0] < strides[-1] else "C"
 
 
-def _raw_chunks(parts: Sequence[Part], shape: Shape, order: str) -> Shape:
+def _raw_chunks(parts: Sequence[Component], shape: Shape, order: str) -> Shape:
     """The largest chunks, within reason, that are each one extent of one part."""
     chunks = [1] * len(shape)
     nbytes = cast(RawSource, parts[0].source).layout.dtype.itemsize
@@ -324,7 +324,7 @@ def _raw_chunks(parts: Sequence[Part], shape: Shape, order: str) -> Shape:
     return tuple(chunks)
 
 
-def _cuts(part: Part, axis: int) -> list[int]:
+def _cuts(part: Component, axis: int) -> list[int]:
     """Where the part and its blocks begin and end along an axis of the whole."""
     place, inner = part.place[axis], part.axes[axis]
     if inner is None:
@@ -344,7 +344,7 @@ def _divisor(length: int, nbytes: int) -> int:
     return int(fitting[-1] if fitting else next(n for n in divisors if n * nbytes > _RAW_CHUNK))
 
 
-def _raw_rows(part: Part, chunks: Shape, strides: Sequence[int]) -> tuple[Array, Array]:
+def _raw_rows(part: Component, chunks: Shape, strides: Sequence[int]) -> tuple[Array, Array]:
     """The numbers and offsets of a part's chunks."""
     layout = cast(RawSource, part.source).layout
     numbers: Any = sum(

@@ -16,7 +16,7 @@ import numpy as np
 
 from slabio.cf.missing import markers_of
 from slabio.cf.references import data_variables, with_listed_coordinates
-from slabio.engine.composite import Part
+from slabio.engine.composite import Component
 from slabio.engine.source import MemorySource, Source, read
 from slabio.engine.storage.ranges import File
 from slabio.file_formats.base import Catalog
@@ -81,7 +81,7 @@ def entry_of(name: str, source: Source, is_data: bool, label: str) -> IndexEntry
     return _copied(node, source, label)
 
 
-def _no_addresses(parts: Sequence[Part], label: str) -> InexpressibleError:
+def _no_addresses(parts: Sequence[Component], label: str) -> InexpressibleError:
     source = parts[0].source if parts else None
     path = source.file.path if source and hasattr(source, "file") else label
     if source and source.schema.compression:

@@ -8,7 +8,7 @@ Mosaic = composite.Composite.of
 def Part(source, origin, place):
     own, outer = ([a for a, r in enumerate(box) if len(r) > 1] for box in (origin, place))
     axes = tuple(map(dict(zip(outer, own, strict=False)).get, range(len(place))))
-    return composite.Part(source, origin, place, axes)
+    return composite.Component(source, origin, place, axes)
 
 
 def overlap(boxes, ndim):

@@ -15,7 +15,7 @@ import h5py
 import numpy as np
 from h5py import h5s
 
-from slabio.engine.composite import Composite, Part, Ranges
+from slabio.engine.composite import Component, Composite, Ranges
 from slabio.engine.source import Source, View
 from slabio.engine.storage.ranges import File
 from slabio.errors import FormatError
@@ -170,7 +170,7 @@ def _box(slabs: list[Hyperslab], shape: Shape) -> Ranges | None:
     return tuple(stripes.cells for stripes in slabs[0]) if is_box else None
 
 
-def _part(link: _Link, source: Source, library: Source) -> Part | None:
+def _part(link: _Link, source: Source, library: Source) -> Component | None:
     """Return a mapping as a part, or None if HDF5 must read, convert or reshape its cells."""
     schema, shape = library.schema, source.schema.shape
     origin, place = _box(_hyperslabs(link.origin, shape), shape), _box(link.place, schema.shape)
@@ -178,10 +178,10 @@ def _part(link: _Link, source: Source, library: Source) -> Part | None:
     if isinstance(source, type(library)) or not (is_alike and origin and place):
         return None
     if lengths(origin) == lengths(place):
-        return Part(source, origin, place, tuple(range(len(place))))
+        return Component(source, origin, place, tuple(range(len(place))))
     own, outer = ({a: len(r) for a, r in enumerate(box) if len(r) > 1} for box in (origin, place))
     axes = tuple(map(dict(zip(outer, own, strict=False)).get, range(len(place))))
-    return Part(source, origin, place, axes) if [*own.values()] == [*outer.values()] else None
+    return Component(source, origin, place, axes) if [*own.values()] == [*outer.values()] else None
 
 
 def _overlap(boxes: Sequence[Ranges]) -> bool:

@@ -29,6 +29,7 @@ from slabio.geometry.index import (
     Indices,
     Shape,
     as_array,
+    as_key,
     cells_of,
     lengths,
     shift,
@@ -159,7 +160,8 @@ class Composite(Source):
                     cells[own] = simplify(shift(index[start:stop], origin[own].start - along.start))
             else:
                 for axis in uncut:
-                    cells[axes[axis] or 0] = indices[axis]
+                    if (own := axes[axis]) is not None:
+                        cells[own] = indices[axis]
                 reads.append(_Read(part, tuple(cells), tuple(key)))
         return reads
 
@@ -278,27 +280,31 @@ class Composite(Source):
             chosen = {axis: range(shape[axis])[items[axis]] for axis in self.cut}
         except (IndexError, TypeError, ValueError):
             return None
-        runs = {a: c if type(c) is range else range(c, c + 1) for a, c in chosen.items()}
+        runs = {a: c if isinstance(c, range) else range(c, c + 1) for a, c in chosen.items()}
         if not all(run and run.step > 0 for run in runs.values()):
             return None
         for part in self._near(runs[self.cut[0]][:1]):
             if all(r[0] in part.place[a] and r[-1] in part.place[a] for a, r in runs.items()):
-                break
+                inner = None if part.owned else _key_in(part, items, runs)
+                return None if inner is None else (self._source(part), inner)
+        return None
+
+
+def _key_in(
+    part: Component, items: Sequence[Any], runs: dict[int, range]
+) -> tuple[Any, ...] | None:
+    """Translate a key for a part's source. `runs` are its cells along the axes that are cut."""
+    inner: list[Any] = [cells.start for cells in part.origin]
+    for axis, (own, item) in enumerate(zip(part.axes, items, strict=True)):
+        if own is None:
+            if type(item) is slice:
+                return None  # The result has an axis that the source lacks.
+        elif axis in runs:
+            cells = shift(runs[axis], inner[own] - part.place[axis].start)
+            inner[own] = as_key(cells) if type(item) is slice else cells[0]
         else:
-            return None
-        inner: list[Any] = [cells.start for cells in part.origin]
-        for axis, own in enumerate(part.axes):
-            if part.owned or (own is None and type(items[axis]) is slice):
-                return None
-            if own is not None and (cells := chosen.get(axis)) is None:
-                inner[own] = items[axis]
-            elif own is not None:
-                by = inner[own] - part.place[axis].start
-                is_slice = type(cells) is range
-                inner[own] = (
-                    slice(cells[0] + by, cells[-1] + by + 1, cells.step) if is_slice else cells + by
-                )
-        return self._source(part), tuple(inner)
+            inner[own] = item
+    return tuple(inner)
 
 
 def _is_plain(item: Any) -> bool:

@@ -139,7 +139,8 @@ class View(Source):
     def deal(
         self, box: Box, parts: Sequence[tuple[Box, Array | None]], scratch: Scratch
     ) -> list[Array]:
-        return (self.base if self.is_transparent else super()).deal(box, parts, scratch)
+        deal = self.base.deal if self.is_transparent else super().deal
+        return deal(box, parts, scratch)
 
     def grain(self) -> Grid:
         return self.base.grain()

@@ -70,7 +70,7 @@ def _selected(source: Selected, parts: Sequence[Component], axes: Axes) -> Itera
     for runs in itertools.product(*map(_runs, source.selection.indices)):
         origin, place = zip(*runs, strict=True)
         near = (starts < [r.stop for r in origin]) & (stops > [r.start for r in origin])
-        touched = [parts[number] for number in np.flatnonzero(near.all(axis=1))]
+        touched = [parts[number] for number in np.flatnonzero(near.all(axis=1)).tolist()]
         yield from _moved(touched, Component(source.base, origin, place, axes))
 
 

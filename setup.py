@@ -1,10 +1,10 @@
-"""The optional C kernels. Without a compiler, NumPy and polars do their work."""
+"""The optional C routines. Without a compiler, NumPy and polars do their work."""
 
 from glob import glob
 
 from setuptools import Extension, setup
 
-KERNELS = {
+ROUTINES = {
     "engine.native._copies": ["engine/native/_copies.c"],
     "engine.native._kernels": ["engine/native/_kernels.c"],
     "engine.native._objects": ["engine/native/_objects.c"],
@@ -22,7 +22,7 @@ setup(
             optional=True,
             py_limited_api=True,
         )
-        for name, sources in KERNELS.items()
+        for name, sources in ROUTINES.items()
     ],
     options={"bdist_wheel": {"py_limited_api": "cp311"}},
 )

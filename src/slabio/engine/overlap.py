@@ -7,7 +7,6 @@ process: on the bytes that are fetched and not yet used, and on the threads that
 
 from __future__ import annotations
 
-import gc
 import itertools
 import os
 import threading
@@ -28,17 +27,17 @@ _BYTES_IN_FLIGHT = 24 * 2**20
 _TILE_BYTES = 16 * 2**20
 
 
-class _State(threading.local):
+class _Allowance(threading.local):
     share: int | None = None
     """How many requests this thread may make at a time, if it works beside others."""
     claims: list[int] | None = None
     """The bytes that this thread has claimed within `fetching`."""
 
 
-_state = _State()
+_allowance = _Allowance()
 
 
-class _Limits:
+class _ProcessLimits:
     def __init__(self) -> None:
         self.change = threading.Condition()
         self.claims: list[int] = []
@@ -47,13 +46,13 @@ class _Limits:
         self.decoding = 0
 
 
-_limits = _Limits()
-os.register_at_fork(after_in_child=lambda: _Limits.__init__(_limits))
+_limits = _ProcessLimits()
+os.register_at_fork(after_in_child=lambda: _ProcessLimits.__init__(_limits))
 
 
 def share_of(requests: int) -> int:
     """Return how many of a storage's `requests` the calling thread may make at a time."""
-    return min(_state.share or requests, requests)
+    return min(_allowance.share or requests, requests)
 
 
 def overlap(
@@ -76,11 +75,11 @@ def _side_by_side(
     work: Callable[[T, Scratch], object], tasks: Iterable[T], count: int, share: int
 ) -> None:
     def work_within_share(task: T, scratch: Scratch) -> None:
-        before, _state.share = _state.share, share
+        before, _allowance.share = _allowance.share, share
         try:
             work(task, scratch)
         finally:
-            _state.share = before
+            _allowance.share = before
 
     with unthreaded():
         Crew(work_within_share, tasks, count).finish(count)
@@ -98,28 +97,22 @@ def overlapped_map(function: Callable[[T], R], items: Iterable[T], requests: int
 
 
 def overlap_requests(request: Callable[[T], object], items: list[T], requests: int) -> None:
-    """Like `overlap`, for bare requests, which may also be made while h5py's lock is held."""
+    """Like `overlap`, for requests that never call h5py, so that h5py may be waiting for them."""
     if len(items) <= 1 or not h5py_internals.holds_lock():
         return overlap(lambda item, _: request(item), items, requests)
-    # A thread that collected an object of h5py's would wait for the lock, and we for that thread.
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
+    with h5py_internals.collector_paused():
         _side_by_side(lambda item, _: request(item), items, min(len(items), requests), 1)
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 @contextmanager
 def fetching() -> Iterator[None]:
     """What the calling thread claims within the block counts as in flight until the block ends."""
-    before, claims = _state.claims, list[int]()
-    _state.claims = claims
+    before, claims = _allowance.claims, list[int]()
+    _allowance.claims = claims
     try:
         yield
     finally:
-        _state.claims = before
+        _allowance.claims = before
         with _limits.change:
             for nbytes in claims:
                 _limits.claims.remove(nbytes)
@@ -127,22 +120,22 @@ def fetching() -> Iterator[None]:
 
 
 def claim(nbytes: int) -> None:
-    """Within `fetching`, wait in turn until there is room for `nbytes` more bytes in flight.
+    """Within `fetching`, wait in turn until `nbytes` more bytes may be in flight.
 
-    There is always room for a claim of each core. A thread that holds one is never made to wait.
+    One claim for each core is granted at any size. A thread that has a claim never waits.
     """
-    if (own := _state.claims) is None:
+    if (own := _allowance.claims) is None:
         return
     limits, ticket = _limits, object()
 
-    def has_room() -> bool:
+    def may_claim() -> bool:
         fits = sum(limits.claims) + nbytes <= _BYTES_IN_FLIGHT or len(limits.claims) < threads()
         return bool(own) or (fits and limits.queue[0] is ticket)
 
     with limits.change:
         limits.queue.append(ticket)
         try:
-            limits.change.wait_for(has_room)
+            limits.change.wait_for(may_claim)
             limits.claims.append(nbytes)
             own.append(nbytes)
         finally:

@@ -22,12 +22,12 @@ _KEPT_BYTES = 6 * 2**20
 """The largest `Scratch` that is kept for later calls."""
 
 
-class _State(threading.local):
+class _Role(threading.local):
     crowded = False
     """Whether this thread is already one of several workers, so that `run` must start no more."""
 
 
-_state = _State()
+_role = _Role()
 _spare: list[Scratch] = []
 
 
@@ -53,11 +53,11 @@ def borrowed_scratch() -> Iterator[Scratch]:
 @contextmanager
 def unthreaded() -> Iterator[None]:
     """Within the block, `run` does all work on the calling thread."""
-    crowded, _state.crowded = _state.crowded, True
+    crowded, _role.crowded = _role.crowded, True
     try:
         yield
     finally:
-        _state.crowded = crowded
+        _role.crowded = crowded
 
 
 def run(
@@ -77,7 +77,7 @@ def run(
     overrides the number of threads, for tasks that mostly wait. `decodes` says that tasks both read
     and compute: if their reads turn out to wait for a disk, twice as many threads are used.
     """
-    if _state.crowded or (workers is None and nbytes is not None and nbytes < _WORTH_A_THREAD):
+    if _role.crowded or (workers is None and nbytes is not None and nbytes < _WORTH_A_THREAD):
         return _run_here(work, tasks)
     count = workers or threads()
     is_watched = decodes and not workers and not threads_are_set()
@@ -121,7 +121,7 @@ class Crew(Generic[T]):
                 self._helpers.append(helper)
 
     def _serve(self, blocks_read: int | None = None) -> None:
-        number, _state.crowded = -1, True
+        number, _role.crowded = -1, True
         try:
             with borrowed_scratch() as scratch:
                 while not self._errors:
@@ -137,7 +137,7 @@ class Crew(Generic[T]):
         except BaseException as error:
             self._errors.append((number if isinstance(error, Exception) else -1, error))
         finally:
-            _state.crowded = False
+            _role.crowded = False
 
 
 def _blocks_read() -> int:

@@ -1,15 +1,20 @@
 """The filters, against the libraries that other programs use."""
 
+import importlib.metadata
+import pickle
 import zlib
 from unittest import mock
 
+import imagecodecs
 import numcodecs
 import numpy as np
 import pytest
 
 from benchmarks.harness import field
 from slabio.engine.chunked import filters
+from slabio.engine.chunked.chunks import ChunkCodec
 from slabio.engine.native import kernels, symbols
+from slabio.parallel.scratch import Scratch
 from tests.support import sample
 
 
@@ -29,7 +34,69 @@ def test_a_chunk_never_inflates_past_its_buffer(codec, compress):
     assert memory[1000:].all()
 
 
-@pytest.mark.parametrize("way", ["kernel", "no compiler", "no symbols"])
+@pytest.fixture
+def borrowing_anew():
+    symbols._borrow.cache_clear()
+    yield
+    symbols._borrow.cache_clear()
+
+
+def is_tested(package):
+    return importlib.metadata.version(package) in symbols.TESTED[package]
+
+
+@pytest.mark.skipif(not kernels.compiled, reason="needs the C routines")
+def test_tested_releases_lend_every_codec_and_others_none():
+    pytest.importorskip("isal")
+    for job, loan in symbols._JOBS.items():
+        is_lent = is_tested("imagecodecs") and is_tested(loan.module.partition(".")[0])
+        assert (symbols.addresses(job) is not None) == is_lent, symbols.lost_fast_paths()
+
+
+@pytest.mark.skipif(not (kernels.compiled and is_tested("imagecodecs")), reason="nothing is lent")
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        ("version", "imagecodecs 2099.1.1 is untested"),
+        ("moved", "does not export"),
+        ("libdeflate_crc32", "fail the self-test"),
+    ],
+)
+def test_a_codec_that_is_not_as_expected_is_not_borrowed(
+    monkeypatch, borrowing_anew, change, reason
+):
+    loan = symbols._JOBS["zlib encoding"]
+    if change == "version":
+        monkeypatch.setattr(imagecodecs, "__version__", "2099.1.1")
+    else:
+        functions = loan.functions.replace("libdeflate_adler32", change)
+        monkeypatch.setitem(symbols._JOBS, "zlib encoding", loan._replace(functions=functions))
+    data, buffers = sample(9000, "u1") // 64, np.empty((1, 20_000), np.uint8)
+    assert zlib.decompress(filters.Zlib().encode([data], buffers)[0]) == bytes(data)
+    assert any("zlib encoding" in loss and reason in loss for loss in symbols.lost_fast_paths())
+
+
+@pytest.mark.parametrize("protocol", [4, 5])
+@pytest.mark.parametrize("dtype", [">f4", "<f4", ">i2,<f8"])
+def test_a_pickled_codec_keeps_its_fill_and_nothing_that_it_has_cached(dtype, protocol):
+    fill = np.full((), -99, dtype)
+    codec = ChunkCodec((300, 300), fill.dtype, (filters.Zlib(),), fill)
+    fresh = pickle.dumps(codec, protocol)
+    codec.decode([None], Scratch(), str)
+    assert pickle.dumps(codec, protocol) == fresh
+    again = pickle.loads(fresh)
+    assert again.fill.tobytes() == fill.tobytes()
+    assert again.decode([None], Scratch(), str)[0][7, 7, ...].tobytes() == fill.tobytes()
+
+
+def test_a_batch_of_copies_may_mix_byte_orders():
+    targets = np.zeros((2, 3), "f4")
+    sources = np.arange(3, dtype=">f4"), np.arange(3, dtype="<f4")
+    kernels.copy_all([(t, None, s, None) for t, s in zip(targets, sources, strict=True)])
+    assert targets.tolist() == [[0, 1, 2]] * 2
+
+
+@pytest.mark.parametrize("way", ["C routine", "no compiler", "untested release"])
 @pytest.mark.parametrize(
     ("codec", "theirs"),
     [
@@ -41,15 +108,13 @@ def test_a_chunk_never_inflates_past_its_buffer(codec, compress):
         (filters.Blosc(4, 2, "zstd", 2, 4096), numcodecs.Blosc()),
     ],
 )
-def test_a_batch_is_filtered_as_its_chunks_are(monkeypatch, codec, theirs, way, request):
+def test_a_batch_is_filtered_as_its_chunks_are(monkeypatch, codec, theirs, way, borrowing_anew):
     monkeypatch.setattr(kernels, "compiled", kernels.compiled and way != "no compiler")
-    if way == "no symbols":
-        moved = {job: (module, "moved") for job, (module, _) in symbols._JOBS.items()}
-        monkeypatch.setattr(symbols, "_JOBS", moved)
-        symbols.addresses.cache_clear()
-        request.addfinalizer(symbols.addresses.cache_clear)
-        assert len(symbols.lost_fast_paths()) == len(moved)
-    compiled = kernels.compiled and (way == "kernel" or isinstance(codec, filters.Shuffle))
+    if way == "untested release":
+        monkeypatch.setattr(symbols, "TESTED", {"imagecodecs": ("1",), "isal": ("1",)})
+    compiled = kernels.compiled and (
+        (way == "C routine" and is_tested("imagecodecs")) or isinstance(codec, filters.Shuffle)
+    )
     plain = [sample(1000, "u1"), np.zeros(90_000, np.uint8), field((9, 999)).ravel().view("u1")]
     buffers, more = np.empty((2, 3, filters.bound(90_000)), np.uint8)
     alone = [bytes(codec.encode([data], buffers[:1])[0]) for data in plain]

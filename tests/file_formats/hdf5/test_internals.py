@@ -1,5 +1,6 @@
 """An h5py that lacks a private name, or reads in another order, costs speed and nothing else."""
 
+import gc
 import sys
 import threading
 from types import ModuleType
@@ -10,6 +11,7 @@ import pytest
 
 import slabio
 from slabio.engine.native import h5py_internals
+from slabio.engine.overlap import overlap_requests
 from slabio.file_formats.hdf5 import sources, writer
 from slabio.file_formats.hdf5.editor import Overlay
 from tests.support import assert_same, sample
@@ -76,3 +78,25 @@ def test_a_last_read_that_is_not_the_chunk(tmp_path, monkeypatch):
 
     monkeypatch.setattr(Overlay, "readinto", read_and_look_elsewhere)
     check_updates(tmp_path / "a.h5")
+
+
+def test_requests_under_the_lock_survive_garbage_of_h5py(tmp_path):
+    """A helper that collected the cycle would wait for the lock that its caller holds."""
+    helpers = []
+
+    def request(_):
+        barrier.wait()
+        if threading.current_thread() is not threading.main_thread():
+            helpers.append((gc.isenabled(), len([[] for _ in range(5000)])))
+
+    def visit(name):
+        cycle = [file[name]]
+        cycle.append(cycle)
+        del cycle
+        overlap_requests(request, [1, 2], 2)
+
+    barrier = threading.Barrier(2, timeout=20)
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["v"] = [1]
+        file.visit(visit)
+    assert helpers == [(False, 5000)] and gc.isenabled()

@@ -7,7 +7,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any, TypeAlias, TypeVar
 
@@ -48,9 +48,9 @@ _SMALL_BUFFERS = 2**22
 
 
 class Points(tuple[Span, ...]):
-    """An overlap whose spans list single cells, and not the product of their indices.
+    """Scattered cells of a chunk: the n-th entries of all its spans together name one cell.
 
-    The other array has one axis, and every span has the cells' places along it.
+    Their values lie in a 1-D array, at the positions that every span has as `outer`.
     """
 
 
@@ -71,6 +71,15 @@ class ChunkCodec:
     """0-d: the value of missing chunks, and of the cells of a chunk beyond the array's end."""
     axes: tuple[int, ...] | None = None
     """The axes from slowest to fastest, if not in C order."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave out the cached properties, of which one would become a whole blank chunk."""
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if not state["dtype"].isnative:  # NumPy may unpickle an array in the machine's byte order.
+            state["fill"] = np.asarray(state["fill"], state["dtype"])
+        vars(self).update(state)
 
     @cached_property
     def nbytes(self) -> int:
@@ -200,14 +209,14 @@ class ChunkCodec:
     @cached_property
     def _encoders(self) -> list[Filter]:
         pairs = zip(self.filters, (None, *self.filters), strict=False)
-        return [step.tuned(self.dtype, previous) for step, previous in pairs]
+        return [codec.tuned(self.dtype, previous) for codec, previous in pairs]
 
     def encode(self, chunks: list[Array], scratch: Scratch) -> list[Array]:
-        """Take what `assemble` gave through the filters."""
-        for position, step in enumerate(self._encoders):
+        """Encode the chunks that `assemble` gave, with each filter in turn."""
+        for position, encoder in enumerate(self._encoders):
             size = bound(max(map(len, chunks), default=0))
             with activity.phase("codec"):
-                chunks = step.encode(chunks, _buffers(scratch, position, len(chunks), size))
+                chunks = encoder.encode(chunks, _buffers(scratch, position, len(chunks), size))
         return chunks
 
 
@@ -216,7 +225,7 @@ def _buffers(scratch: Scratch, name: object, count: int, size: int) -> Array:
 
 
 def unmasked(chunks: Iterable[Array | None]) -> list[Stored | None]:
-    """Chunks that went through all their filters."""
+    """Give stored chunks the filter mask 0, for a format in which no filter is ever skipped."""
     return [None if data is None else (data, 0) for data in chunks]
 
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import imagecodecs
 import numpy as np
 
-from slabio.engine.chunked.filters import Filter, Kernel, as_bytes
+from slabio.engine.chunked.filters import Filter, Routine, as_bytes, check_size
 from slabio.engine.native import kernels
 from slabio.engine.native.symbols import addresses
 from slabio.geometry.index import Array, Shape
@@ -33,17 +33,12 @@ class Decoder(Filter):
         raise TypeError(f"the engine cannot encode {type(self).__name__}")
 
 
-def check_size(size: int, out: Array) -> None:
-    if not 0 < size <= len(out):
-        raise ValueError(f"it claims {size} bytes where at most {len(out)} are expected")
-
-
 @dataclass(frozen=True)
 class Lzf(Decoder):
     def _decode(self, data: Array, out: Array) -> Array:
         return as_bytes(imagecodecs.lzf_decode(data, header=False, out=out))
 
-    def decoding_kernel(self) -> Kernel | None:
+    def decoding_kernel(self) -> Routine | None:
         return "unlzf", addresses("lzf decoding")
 
 
@@ -80,7 +75,7 @@ class Lz4Blocks(Decoder):
                 _decompress("lz4", stored, part)
         return out[:size]
 
-    def decoding_kernel(self) -> Kernel | None:
+    def decoding_kernel(self) -> Routine | None:
         return "unlz4_blocks", addresses("lz4 decoding")
 
 
@@ -125,7 +120,7 @@ class Bitshuffle(Decoder):
         shuffled[end:] = data[at : at + size - end]
         return shuffled, block // self.itemsize
 
-    def decoding_kernel(self) -> Kernel | None:
+    def decoding_kernel(self) -> Routine | None:
         if not self.compressor:
             return None
         functions = addresses(f"{self.compressor} decoding"), addresses("bitshuffle decoding")
@@ -170,6 +165,12 @@ _ALL_ZEROS = b"\0\0\0\0\0\0\0\x81"
 
 @dataclass(frozen=True)
 class Blosc2(Decoder):
+    """A frame that holds one Blosc2 chunk. imagecodecs decodes the chunk, but not the frame.
+
+    The frame's header is MessagePack with fields of fixed width. Where it has the metalayer
+    ``b2nd``, the chunk holds N-d blocks in C order, each padded to the full block shape.
+    """
+
     def _decode(self, data: Array, out: Array) -> Array:
         try:
             signature, start, size, stored, itemsize = _FRAME.unpack_from(data.data)

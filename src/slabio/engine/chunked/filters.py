@@ -14,33 +14,33 @@ import numpy as np
 import xxhash
 
 from slabio.engine.native import kernels
-from slabio.engine.native.symbols import addresses
+from slabio.engine.native.symbols import NO_ISAL, addresses
 from slabio.geometry.index import Array
 
-Kernel: TypeAlias = tuple[Any, ...]
+Routine: TypeAlias = tuple[Any, ...]
 """The name of a filter of _kernels.c, followed by its settings."""
 
 
 class Filter(ABC):
     """A codec for chunks, which are 1-D uint8 arrays. Each has a row of `buffers` for its result.
 
-    A filter with a C kernel passes the whole batch to it in one call. If there is no kernel, or it
+    A filter with a C routine passes the whole batch to it in one call. If there is none, or it
     declines, the chunks go through the codec's Python functions, which report errors.
     """
 
     def decode(self, chunks: list[Array], buffers: Array) -> list[Array]:
         """Decode chunks. Damaged data or a short buffer raises `ValueError` or `RuntimeError`."""
-        return self._decode_in_kernel(chunks, buffers) or list(map(self._decode, chunks, buffers))
+        return self._decode_in_c(chunks, buffers) or list(map(self._decode, chunks, buffers))
 
     def encode(self, chunks: list[Array], buffers: Array) -> list[Array]:
         """Encode chunks. Each buffer must have at least ``bound(len(chunk))`` bytes."""
-        return self._encode_in_kernel(chunks, buffers) or list(map(self._encode, chunks, buffers))
+        return self._encode_in_c(chunks, buffers) or list(map(self._encode, chunks, buffers))
 
     def tuned(self, dtype: np.dtype[Any], previous: Filter | None) -> Filter:
         """Return this filter with the best settings for values of `dtype` after `previous`."""
         return self
 
-    def decoding_kernel(self) -> Kernel | None:
+    def decoding_kernel(self) -> Routine | None:
         """The filter of _kernels.c that decodes this one, if there is any."""
         return None
 
@@ -50,11 +50,11 @@ class Filter(ABC):
     @abstractmethod
     def _encode(self, data: Array, out: Array) -> Array: ...
 
-    def _decode_in_kernel(self, chunks: list[Array], buffers: Array) -> list[Array]:
-        kernel = self.decoding_kernel()
-        return kernels.run_filter(kernel[0], chunks, buffers, *kernel[1:]) if kernel else []
+    def _decode_in_c(self, chunks: list[Array], buffers: Array) -> list[Array]:
+        routine = self.decoding_kernel()
+        return kernels.run_filter(routine[0], chunks, buffers, *routine[1:]) if routine else []
 
-    def _encode_in_kernel(self, chunks: list[Array], buffers: Array) -> list[Array]:
+    def _encode_in_c(self, chunks: list[Array], buffers: Array) -> list[Array]:
         return []
 
 
@@ -65,6 +65,11 @@ def bound(size: int) -> int:
 
 def as_bytes(data: bytes | bytearray | memoryview | Array) -> Array:
     return data if isinstance(data, np.ndarray) else np.frombuffer(data, np.uint8)
+
+
+def check_size(size: int, out: Array) -> None:
+    if not 0 < size <= len(out):
+        raise ValueError(f"it claims {size} bytes where at most {len(out)} are expected")
 
 
 def read_stream(stream: io.BufferedIOBase, out: Array) -> Array:
@@ -92,10 +97,10 @@ class Shuffle(Filter):
     def _encode(self, data: Array, out: Array) -> Array:
         return _transposed(data, out, len(data) // self.itemsize, self.itemsize)
 
-    def decoding_kernel(self) -> Kernel | None:
+    def decoding_kernel(self) -> Routine | None:
         return "shuffle", self.itemsize, False
 
-    def _encode_in_kernel(self, chunks: list[Array], buffers: Array) -> list[Array]:
+    def _encode_in_c(self, chunks: list[Array], buffers: Array) -> list[Array]:
         return kernels.run_filter("shuffle", chunks, buffers, self.itemsize, True)
 
 
@@ -116,12 +121,11 @@ _TOLERANCES = {1: 0.18, 2: 0.1, 3: 0.05, 4: 0.027}
 
 The growth is estimated from a sample, and the estimate errs high.
 """
-_NO_ISAL = (0, 0)
 
 
 @dataclass(frozen=True)
 class _Deflate(Filter):
-    """Deflate, for which the kernel chooses an encoder for each byte plane; see ``planes.h``."""
+    """Deflate, for which the C routine chooses an encoder for each byte plane; see ``planes.h``."""
 
     level: int = 4
     planes: int = 1
@@ -141,7 +145,7 @@ class _Deflate(Filter):
         return replace(self, level=2 if dtype.kind in "fc" else 4, tolerance=tolerance)
 
     def _deflate(self, chunks: list[Array], buffers: Array, wrapper: str) -> list[Array]:
-        functions = addresses(f"{wrapper} encoding"), addresses("deflating floats") or _NO_ISAL
+        functions = addresses(f"{wrapper} encoding"), addresses("deflating floats") or NO_ISAL
         settings = wrapper == "gzip", self.level, self.planes, self.tolerance
         return kernels.run_filter("deflate", chunks, buffers, *functions, *settings)
 
@@ -156,10 +160,10 @@ class Zlib(_Deflate):
     def _encode(self, data: Array, out: Array) -> Array:
         return as_bytes(imagecodecs.deflate_encode(data, self.level, out=out))
 
-    def decoding_kernel(self) -> Kernel | None:
+    def decoding_kernel(self) -> Routine | None:
         return "inflate", addresses("zlib decoding")
 
-    def _encode_in_kernel(self, chunks: list[Array], buffers: Array) -> list[Array]:
+    def _encode_in_c(self, chunks: list[Array], buffers: Array) -> list[Array]:
         return self._deflate(chunks, buffers, "zlib")
 
 
@@ -178,10 +182,10 @@ class Gzip(_Deflate):
     def _encode(self, data: Array, out: Array) -> Array:
         return as_bytes(imagecodecs.gzip_encode(data, self.level, out=out))
 
-    def decoding_kernel(self) -> Kernel | None:
+    def decoding_kernel(self) -> Routine | None:
         return "gunzip", addresses("gzip decoding")
 
-    def _encode_in_kernel(self, chunks: list[Array], buffers: Array) -> list[Array]:
+    def _encode_in_c(self, chunks: list[Array], buffers: Array) -> list[Array]:
         return self._deflate(chunks, buffers, "gzip")
 
 
@@ -204,10 +208,10 @@ class Zstd(Filter):
     def _encode(self, data: Array, out: Array) -> Array:
         return as_bytes(imagecodecs.zstd_encode(data, self.level, out=out))
 
-    def decoding_kernel(self) -> Kernel | None:
+    def decoding_kernel(self) -> Routine | None:
         return "unzstd", addresses("zstd decoding")
 
-    def _encode_in_kernel(self, chunks: list[Array], buffers: Array) -> list[Array]:
+    def _encode_in_c(self, chunks: list[Array], buffers: Array) -> list[Array]:
         return kernels.run_filter("zstd", chunks, buffers, addresses("zstd encoding"), self.level)
 
 
@@ -248,10 +252,10 @@ class Blosc(Filter):
             )
         )
 
-    def decoding_kernel(self) -> Kernel | None:
+    def decoding_kernel(self) -> Routine | None:
         return "unblosc", addresses("blosc decoding")
 
-    def _encode_in_kernel(self, chunks: list[Array], buffers: Array) -> list[Array]:
+    def _encode_in_c(self, chunks: list[Array], buffers: Array) -> list[Array]:
         settings = self.itemsize, self.level, self.compressor, self.shuffle, self.blocksize
         return kernels.run_filter("blosc", chunks, buffers, addresses("blosc encoding"), *settings)
 
@@ -261,9 +265,7 @@ class Lz4(Filter):
     """One block behind its decoded size, as numcodecs stores it."""
 
     def _decode(self, data: Array, out: Array) -> Array:
-        size = int.from_bytes(data[:4].tobytes(), "little")
-        if not 0 < size <= len(out):
-            raise ValueError(f"it claims {size} bytes where at most {len(out)} are expected")
+        check_size(size := int.from_bytes(data[:4].tobytes(), "little"), out)
         return as_bytes(imagecodecs.lz4_decode(data[4:], header=False, out=out[:size]))
 
     def _encode(self, data: Array, out: Array) -> Array:

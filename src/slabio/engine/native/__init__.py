@@ -1,1 +1,1 @@
-"""The C kernels, and the NumPy code that replaces them where no compiler built them."""
+"""The C routines, and the NumPy code that replaces them where no compiler built them."""

@@ -10,8 +10,11 @@ Only `lost_fast_paths` imports h5py, so that programs which use no HDF5 do not p
 from __future__ import annotations
 
 import ctypes
+import gc
 import importlib
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 _EXTENSIBLE_ARRAY = 4
@@ -27,6 +30,26 @@ def holds_lock() -> bool:
         return False
     lock = _lock()
     return lock is None or bool(lock._is_owned())
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Keep the garbage collector off while this thread holds h5py's lock and waits for others.
+
+    That happens only inside one read of a remote file by HDF5, whose requests are made side by
+    side. The collector runs on whichever thread allocates. If a helper freed an object of h5py's,
+    it would wait for the lock, and the lock's holder for the helper, for ever. Python has no switch
+    for one thread, HDF5 is not safe to enter if the lock is let go, and obstore's asynchronous
+    calls run Python code on its own threads too. Making the requests one after another would cost
+    a round trip for each node of a chunk index.
+    """
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def has_chunk_iter() -> bool:

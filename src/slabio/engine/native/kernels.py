@@ -29,7 +29,7 @@ Read: TypeAlias = tuple[Array, int, list[int]]
 
 
 def copy_all(copies: list[Copy]) -> None:
-    """Make the copies in order. All targets must have one type, and all sources one."""
+    """Make the copies in order. It is fast if all targets have one type, and all sources one."""
     if not (copies and _copy_compiled(copies)):
         for copy in copies:
             _copy(*copy)
@@ -49,7 +49,7 @@ def read_all(reader: RangeReader, reads: list[Read], copies: list[Copy | None]) 
 def scatter(reader: RangeReader, offset: int, rows: int, buffers: list[Array]) -> bool:
     """Read one extent of `rows` rows, dealing a piece of each row to each buffer in turn.
 
-    Return False, having done nothing, if the kernel cannot be used.
+    Return False, having done nothing, if the C routine cannot be used.
     """
     if not compiled or reader.descriptor is None:
         return False
@@ -69,12 +69,13 @@ def _read_compiled(reader: RangeReader, reads: list[Read], copies: list[Copy | N
 
 
 def _copy_compiled(copies: list[Copy] | list[Copy | None], *reading: Any) -> bool:
-    first = next(filter(None, copies), None)
-    swap = first is not None and first[0].dtype != first[2].dtype
-    if first is not None:
-        target, source = first[0].dtype, first[2].dtype
-        if target.hasobject or target.kind == "T":
+    # The C routine sees only bytes, and swaps those of all copies or of none.
+    types, swap = [(copy[0].dtype, copy[2].dtype) for copy in copies if copy], False
+    if types:
+        target, source = types[0]
+        if target.hasobject or target.kind == "T" or types.count(types[0]) < len(types):
             return False
+        swap = target != source
         if swap and not (target.kind in "iuf" and target == source.newbyteorder()):
             return False
     return compiled and _copies.copy_all(copies, swap, *reading)
@@ -109,8 +110,8 @@ def round_bits(values: Array, keepbits: int) -> Array:
 def run_filter(name: str, chunks: list[Array], buffers: Array, *settings: Any) -> list[Array]:
     """Pass each chunk through a filter of ``_kernels.c``, into a row of `buffers`.
 
-    Return the filled part of each row. The list is empty if the kernel declines, is not compiled,
-    or a setting is None.
+    Return the filled part of each row. The list is empty if the C routine declines, is not
+    compiled, or a setting is None.
     """
     if not compiled or None in settings:
         return []

@@ -16,7 +16,7 @@ enum { MOST_DECODERS = 4, MOST_THREADS = 64 };
 enum { WHOLE_FILE = -1 };
 typedef enum { DONE, GAVE_UP, CHANGED } Outcome;
 
-/* One version of a file, as in stamps.py. All is zero for a file that is not there. */
+/* One version of a file, as FileVersion.stamp. All is zero for a file that is not there. */
 typedef struct {
     uint64_t inode;
     int64_t size, modified, changed;

@@ -195,6 +195,8 @@ def test_netcdf4(data):
                 dim, count, steps = draw(st.sampled_from(growing)), draw(st.integers(1, 3)), {}
                 for name in (name for name in dims if dim in dims[name]):
                     new, expected[name] = extended(expected[name], dims[name].index(dim), count)
+                    if name == dim:
+                        new = expected[name][-count:] = 1e6 + np.arange(count, dtype="f8")
                     steps[name] = slabio.from_local(new, dims=dims[name])
                 slabio.save(steps, path, append=dim)
             check_file(by_netcdf4, path, expected)

@@ -3,13 +3,14 @@
 from contextlib import suppress
 
 import h5py
+import imagecodecs
 import numpy as np
 import pytest
 
 import slabio
-from slabio.engine.chunked import decoders, filters
-from slabio.engine.native import kernels
-from slabio.file_formats.hdf5.pipeline import Pipeline, plugins
+from slabio.engine.chunked import decoders
+from slabio.engine.native import kernels, symbols
+from slabio.file_formats.hdf5.pipeline import FilterPipeline, plugins
 from slabio.file_formats.hdf5.sources import LibraryDataset
 from tests.file_formats.hdf5.drawn import FILTERS
 from tests.support import SOAK, assert_holds, assert_same, on_root
@@ -60,9 +61,9 @@ def test_blosc2_chunks_of_several_blocks(tmp_path, monkeypatch, chunks):
 
 
 @pytest.mark.parametrize("name", ["lzf", "lz4, blocks", "bitshuffle, lz4", "bitshuffle, zstd"])
-def test_the_kernel_takes_sound_chunks(tmp_path, monkeypatch, name):
-    if not kernels.compiled:
-        pytest.skip("the kernels are not compiled")
+def test_the_c_routine_takes_sound_chunks(tmp_path, monkeypatch, name):
+    if not kernels.compiled or imagecodecs.__version__ not in symbols.TESTED["imagecodecs"]:
+        pytest.skip("the C routines borrow no codecs here")
     for kind in (decoders.Lzf, decoders.Lz4Blocks, decoders.Bitshuffle):
         monkeypatch.setattr(kind, "_decode", None)
     write(path := tmp_path / "a.h5", values := counts((3, 1001), "i4"), (1, 1001), FILTERS[name]())
@@ -70,7 +71,7 @@ def test_the_kernel_takes_sound_chunks(tmp_path, monkeypatch, name):
 
 
 def test_a_chunk_with_unknown_features_goes_through_h5py(tmp_path, monkeypatch):
-    monkeypatch.setattr(filters.blosc2, "_LAST_BUILT_IN_FILTER", 0)
+    monkeypatch.setattr(decoders, "_LAST_BUILT_IN_FILTER", 0)
     reads, read = [], LibraryDataset.read
     monkeypatch.setattr(LibraryDataset, "read", lambda *a: reads.append(a) or read(*a))
     write(path := tmp_path / "a.h5", values := counts((3, 999), "i4"), (1, 999), plugins().Blosc2())
@@ -95,7 +96,7 @@ def test_damaged_chunks_raise_or_stay_within_their_buffer(tmp_path, compiled, na
     write(path := tmp_path / "a.h5", counts((2, 37, 9), "i4"), (1, 37, 9), FILTERS[name]())
     with h5py.File(path) as file:
         sound = np.frombuffer(file["v"].id.read_direct_chunk((1, 0, 0))[1], np.uint8)
-        (step,) = Pipeline.of(file["v"].id.get_create_plist()).filters(4)
+        (step,) = FilterPipeline.of(file["v"].id.get_create_plist()).filters(4)
     random, size = np.random.default_rng(1), 37 * 9 * 4
     for turn in range(5000 if SOAK else 60):
         data, memory = sound.copy(), np.full(size + 64, 0xAB, np.uint8)

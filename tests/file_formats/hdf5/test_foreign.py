@@ -13,8 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import slabio
-from slabio.file_formats.hdf5 import editor, storage, writer
-from slabio.file_formats.hdf5.inspection import inspect
+from slabio.file_formats.hdf5 import FORMAT, editor, storage, writer
 from slabio.file_formats.hdf5.sources import ChunkedDataset, LibraryDataset
 from tests.file_formats.hdf5.drawn import undefine_fill_value
 from tests.support import assert_holds, assert_same, on_root, sample
@@ -31,7 +30,7 @@ def by_h5py(path, name="v"):
 
 
 def kind_of(path, name="v"):
-    return type(inspect(str(path), name).variables[name])
+    return type(FORMAT.inspect(str(path), name, {}).variables[name])
 
 
 @pytest.mark.collective

@@ -10,7 +10,7 @@ import pytest
 import slabio
 from slabio.engine.chunked import filters
 from slabio.engine.strided.source import RawSource
-from slabio.file_formats.hdf5.inspection import inspect
+from slabio.file_formats.hdf5 import FORMAT
 from slabio.file_formats.hdf5.pipeline import plugins
 from slabio.file_formats.hdf5.sources import ChunkedDataset
 from slabio.file_formats.hdf5.writer import Hdf5Writer
@@ -72,7 +72,8 @@ def test_usual_storage_takes_the_fast_path(path):
             for number, kind in enumerate(kinds):
                 file.create_dataset(f"chunked/{dtype}{number}", data=np.ones(9, dtype), **kind)
     kinds = {
-        (name.split("/")[0], type(s)) for name, s in inspect(str(path), None).variables.items()
+        (name.split("/")[0], type(s))
+        for name, s in FORMAT.inspect(str(path), None, {}).variables.items()
     }
     assert kinds == {("plain", RawSource), ("chunked", ChunkedDataset)}
 
@@ -177,7 +178,7 @@ def test_text_records_and_enumerations_round_trip(path):
     for name, values in data.items():
         assert_holds(slabio.load(path, name), values)
     with pytest.raises(TypeError, match="no type for datetime64"):
-        slabio.save(np.zeros(2, "M8[s]"), path)
+        slabio.save(np.zeros(2, "M8[s]"), path, mode="w")
 
 
 def test_labels_are_dimension_scales(path):

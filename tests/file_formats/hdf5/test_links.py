@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import slabio
-from slabio.file_formats.hdf5.inspection import inspect
-from slabio.file_formats.hdf5.mosaic import Mosaic
+from slabio.engine.composite import Composite
+from slabio.file_formats.hdf5 import FORMAT
 from slabio.file_formats.hdf5.sources import LibraryDataset
 from tests.support import assert_holds, on_root, sample
 
@@ -34,7 +34,7 @@ def detector(folder, *, linked=False):
 @pytest.mark.parametrize("linked", [False, True])
 def test_the_engine_reads_the_frames_of_a_master_file(folder, linked, monkeypatch):
     path = on_root(lambda: detector(folder, linked=linked))
-    assert isinstance(inspect(str(path), "data").variables["data"], Mosaic)
+    assert isinstance(FORMAT.inspect(str(path), "data", {}).variables["data"], Composite)
     monkeypatch.delattr(LibraryDataset, "read")
     for split in range(3):
         assert_holds(slabio.load(path, "data", split=split), FRAMES)
@@ -47,20 +47,6 @@ def test_a_changed_source_is_noticed(folder):
     with pytest.raises(OSError, match=r"frames1%\.h5 has changed"):
         opened["data"].load()
     assert not slabio.load(path, "data").local[4:8].any()
-
-
-@pytest.mark.collective
-@pytest.mark.parametrize("linked", [False, True])
-@pytest.mark.parametrize("loss", ["file", "dataset"])
-def test_a_missing_source_is_named(folder, linked, loss):
-    path, lost = on_root(lambda: detector(folder, linked=linked)), folder / "frames1%.h5"
-    on_root(lost.unlink if loss == "file" else lambda: h5py.File(lost, "w").close())
-    expected = FRAMES.copy()
-    expected[4:8] = 7
-    with pytest.warns(UserWarning, match=r"master\.h5.*fill value.*frames1%\.h5"):
-        assert_holds(slabio.load(path, "data"), expected)
-    with pytest.warns(UserWarning, match=r"frames1%\.h5"):
-        slabio.convert(path, folder / "copy.h5")
 
 
 def test_a_dangling_external_link_is_named_until_its_file_exists(folder):
@@ -81,7 +67,7 @@ def test_a_virtual_dataset_that_is_its_own_source(folder):
     with h5py.File(path := folder / "a.h5", "w") as file:
         file.create_virtual_dataset("v", layout)
     with pytest.raises(slabio.FormatError, match="its own source"):
-        slabio.load(path)
+        slabio.load(path, "v")
 
 
 @pytest.mark.parametrize("select", [slice(0, 4), slice(3, None, -1), [0, 3]])

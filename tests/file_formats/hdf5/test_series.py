@@ -37,7 +37,7 @@ def write(path, number, *, steps=2, change=None, kind="i2", dims=("time", "y", "
 def inspected(monkeypatch):
     """The names of the files that are inspected in full."""
     names, real = [], inspection.opened_file
-    monkeypatch.setattr(inspection, "_templates", {})
+    inspection._templates.clear()
     monkeypatch.setattr(inspection, "opened_file", lambda f: names.append(f.path[-4:]) or real(f))
     return names
 
@@ -82,8 +82,7 @@ def test_swapped_dimensions_and_further_variables_are_noticed(tmp_path):
     with pytest.raises(ValueError, match=r"1\.nc does not fit: its dimensions"):
         slabio.open([first, write(tmp_path / "1.nc", 1, dims=("time", "x", "y"))], concat="time")
     more = write(tmp_path / "2.nc", 2, change=lambda file: file.createVariable("w", "f4"))
-    with pytest.warns(UserWarning, match=r"w of .*2\.nc is left out"):
-        slabio.open([first, more], concat="time")
+    assert "w" in slabio.open([first, more], concat="time")
 
 
 @pytest.mark.parametrize("allocated", [False, True])

@@ -22,14 +22,20 @@ def test_stored_values_dimensions_and_attributes(paths):
 
 
 def decoded_by_netcdf4(variable):
-    """Only declared markers count: not the default fill value, nor a valid range."""
+    """Markers and the default fill value count, but not a valid range."""
     variable.set_auto_maskandscale(False)
     stored = np.asarray(variable[...])
     variable.set_auto_scale(True)
     values = np.array(variable[...])
-    for key in {"_FillValue", "missing_value"} & set(variable.ncattrs()):
+    markers = (
+        {"_FillValue": netCDF4.default_fillvals[stored.dtype.str[1:]]}
+        if stored.itemsize > 1
+        else {}
+    )
+    markers |= vars(variable)
+    for key in {"_FillValue", "missing_value"} & set(markers):
         if values.dtype.kind == "f":
-            values[np.isin(stored, np.asarray(variable.getncattr(key), stored.dtype))] = np.nan
+            values[np.isin(stored, np.asarray(markers[key], stored.dtype))] = np.nan
     return values
 
 

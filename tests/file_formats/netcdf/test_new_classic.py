@@ -80,7 +80,7 @@ def test_integer_and_date_coordinates_take_types_that_cdf_2_has(folder):
         assert (time.dtype, found.tolist()) == ("f8", dates.tolist())
         assert_same(file["level"][:].data, np.int32([850, 500]))
     with pytest.raises(ValueError, match=r"int32.*out of its range"):
-        slabio.save(along("id", coords={"id": [1, 2**40]}), path, netcdf_format="cdf2")
+        slabio.save(along("id", coords={"id": [1, 2**40]}), path, mode="w", netcdf_format="cdf2")
 
 
 def test_xarray_reads_its_dataset_back_through_scipy(folder):

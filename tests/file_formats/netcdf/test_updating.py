@@ -171,7 +171,7 @@ from slabio.engine.commit.staging import Stage
 from tests.file_formats.netcdf.test_updating import RECORDS, steps
 owner, method = {"data": (Stage, "commit"), "count": (os, "rename")}[sys.argv[2]]
 setattr(owner, method, lambda *_: os._exit(9))
-slabio.save(steps(RECORDS, 0, 3), sys.argv[1], append="t")
+slabio.save(steps(RECORDS, 8, 11), sys.argv[1], append="t")
 """
 
 
@@ -180,7 +180,9 @@ def test_a_killed_append_never_shows_half_a_record(folder, written, seen):
     path = write(folder / "a.nc")
     assert subprocess.run([sys.executable, "-c", KILLED, path, written], cwd=ROOT).returncode == 9
     with netCDF4.Dataset(path) as file:
-        assert_same(file["v"][:].data, np.concatenate([steps_of("v", 4), steps_of("v", seen - 4)]))
+        assert_same(
+            file["v"][:].data, np.concatenate([steps_of("v", 4), steps_of("v", 11)[8 : 4 + seen]])
+        )
     assert slabio.load(path, "v").shape[0] == 4
     slabio.save(steps(RECORDS, 4, 8), path, append="t")
     assert path.read_bytes() == write(folder / "theirs.nc", records=8).read_bytes()

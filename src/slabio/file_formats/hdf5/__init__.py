@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from slabio.engine.commit.staging import Stage
 from slabio.engine.storage.ranges import File
+from slabio.file_formats import registry
 from slabio.file_formats.base import Ability, Catalog, FileWriter, Format, Plan
 from slabio.file_formats.capacity import Capacity
 from slabio.file_formats.single import FileFormat
@@ -49,25 +50,17 @@ class Hdf5(FileFormat):
 
         return inspect_file(file, name, in_series=in_series)
 
-    def inspect_for_adding(
-        self, path: str, added: Mapping[str, Sequence[str]], options: Mapping[str, Any]
-    ) -> Catalog:
-        from slabio.file_formats.hdf5.inspection import inspect_for_adding
-
-        return inspect_for_adding(path, added)
-
     def capacity(self, path: str, options: Mapping[str, Any]) -> Capacity:
         from slabio.file_formats.hdf5.writer import Hdf5Capacity
 
         return Hdf5Capacity()
 
     def writer(self, stage: Stage, plan: Plan) -> FileWriter:
+        if plan.existing is not None and plan.existing.is_netcdf4:
+            # Whatever its name, such a file must keep netCDF's conventions.
+            return registry.by_name("netcdf").writer(stage, plan)
         from slabio.file_formats.hdf5.writer import Hdf5Writer
 
-        if plan.existing is not None and plan.existing.details.get("netcdf"):
-            from slabio.file_formats.netcdf.netcdf4_writer import NetcdfWriter
-
-            return NetcdfWriter(stage, plan)
         return Hdf5Writer(stage, plan)
 
 

@@ -15,11 +15,11 @@ import errno
 import os
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from typing import Any, TypeVar
 
 import h5py
-from h5py import h5f
+from h5py import h5f, h5g, h5l
 
 from slabio.engine.commit.locks import NO_LOCKS, patience, retry
 from slabio.engine.commit.recovery import WAIT_FOR_WRITER, HiddenFolder, recover
@@ -30,6 +30,12 @@ from slabio.engine.storage.ranges import File, RangeReader
 from slabio.errors import FormatError
 from slabio.file_formats.hdf5 import SIGNATURE
 
+T = TypeVar("T")
+
+_MOST_ATTEMPTS = 24
+_LINKS_TO_A_NODE = 64
+"""Twice HDF5's default ``K`` for the B-tree of a chunk index."""
+_ARRAY_BLOCK = 16 * 1024
 _WAIT_FOR_OTHER_PROGRAM = 3.0
 _MARKED_AS_OPEN = "already open for write"
 """The words in HDF5's error for a file whose superblock records a writer."""
@@ -47,7 +53,7 @@ _OTHER_SETTINGS: list[dict[str, Any]] = [
 def opened(path: str) -> Iterator[tuple[h5py.File, FileRef]]:
     """Yield the open file and its version. HDF5's errors inside the block become `FormatError`."""
     patience(0)  # A bad setting is no damage to the file.
-    try:
+    with _as_format_errors(path):
         flush_writers(path)
         h5, file = _open_when_free(path)
         with h5:
@@ -55,11 +61,59 @@ def opened(path: str) -> Iterator[tuple[h5py.File, FileRef]]:
             yield h5, file
         if not may_change:
             file.check()
-    except FormatError:
-        raise
-    except (OSError, LookupError, RuntimeError, ValueError, TypeError, OverflowError) as error:
-        # h5py sorts HDF5's errors into these types by what was being done, not by their cause.
-        if isinstance(error, OSError) and (error.errno or type(error) is not OSError):
+
+
+@contextmanager
+def opened_file(file: File) -> Iterator[tuple[h5py.File, File]]:
+    """Like `opened`, for a file in any storage. Of a local file it yields the latest version."""
+    if isinstance(file, FileRef):
+        with opened(file.path) as found:
+            yield found
+        return
+    with file.open() as reader:
+        stream = _Hdf5Stream(reader, file.size)
+        try:
+            with _as_format_errors(file.path), h5py.File(stream, "r") as h5:
+                yield h5, file
+        except Exception:
+            if stream.error is None:
+                raise
+        finally:
+            # The error's traceback holds HDF5's property list, and that holds the stream. The
+            # garbage collector cannot see this cycle, and HDF5 would crash on it at exit.
+            failure, stream.error = stream.error, None
+        if failure is not None:
+            raise failure
+
+
+@contextmanager
+def opened_root(file: File) -> Iterator[h5f.FileID]:
+    """Like `opened_file`, but yield the low-level handle, and do not wait for a writer."""
+    if isinstance(file, FileRef):
+        with closing(h5f.open(os.fsencode(file.path), h5f.ACC_RDONLY)) as root:
+            yield root
+    else:
+        with opened_file(file) as (h5, _):
+            yield h5.id
+
+
+def is_complaint(error: Exception) -> bool:
+    """Tell whether an error may be one of HDF5's.
+
+    h5py sorts those into several types, by what was being done and not by their cause.
+    """
+    if isinstance(error, OSError):
+        return type(error) is OSError and not error.errno
+    kinds = LookupError, RuntimeError, ValueError, TypeError, OverflowError
+    return isinstance(error, kinds) and not isinstance(error, FormatError)
+
+
+@contextmanager
+def _as_format_errors(path: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if not is_complaint(error):
             raise
         if _MARKED_AS_OPEN in str(error):
             raise FormatError(
@@ -67,6 +121,25 @@ def opened(path: str) -> Iterator[tuple[h5py.File, FileRef]]:
                 "or if that has died, remove the mark with `h5clear -s`"
             ) from error
         raise FormatError(f"{path} is damaged or not HDF5: {error}") from error
+
+
+def links_of(group: h5g.GroupID, most: int | None = None) -> dict[bytes, int | None]:
+    """Return a group's links in h5py's order: each hard one with its address, others with None.
+
+    It opens no member. Given `most`, it reads only so many links, in the order of their storage.
+    """
+    links: dict[bytes, int | None] = {}
+
+    def note(name: bytes, link: h5l.LinkInfo) -> bool | None:
+        links[name] = link.u if link.type == h5l.TYPE_HARD else None
+        return len(links) == most or None  # Anything but None ends the iteration.
+
+    group = h5g.open(group, b".")  # It may be a file's id, which has the file's properties.
+    is_ordered = group.get_create_plist().get_link_creation_order()
+    index = h5py.h5.INDEX_CRT_ORDER if is_ordered else h5py.h5.INDEX_NAME
+    order = h5py.h5.ITER_NATIVE if most else h5py.h5.ITER_INC
+    group.links.iterate(note, info=True, idx_type=index, order=order)
+    return links
 
 
 def is_live(h5: h5py.File) -> bool:
@@ -159,24 +232,18 @@ def _open_when_free(path: str) -> tuple[h5py.File, FileRef]:
     return results[0]
 
 
-T = TypeVar("T")
-
-_MOST_RESTARTS = 24
-_LINKS_TO_A_NODE = 64
-"""Twice HDF5's default ``K`` for the B-tree of a chunk index."""
-_ARRAY_BLOCK = 16 * 1024
-
-
-class _State(threading.local):
+class _Attempt(threading.local):
     may_wait = True
+    """False while this thread is within an attempt of `without_waiting`."""
 
 
-_state = _State()
+_attempt = _Attempt()
 _parsing = threading.Lock()
+"""Attempts take turns whole, since handing h5py's lock over at every call is slower."""
 
 
 class _NotFetchedError(Exception):
-    """Bytes are needed that would take a request, while h5py's lock is held."""
+    """Ends an attempt that needs the `extents`, the first at once and the others soon."""
 
     def __init__(self, extents: list[tuple[int, int]]) -> None:
         self.extents = extents
@@ -185,23 +252,28 @@ class _NotFetchedError(Exception):
 def without_waiting(file: File, look: Callable[[], T]) -> T:
     """Call `look`, which reads `file` with h5py, so that other files are fetched meanwhile.
 
-    h5py holds one lock for all files, also while its file object waits for a server. So among
-    threads that work side by side, `look` is abandoned where it needs bytes that are not cached.
-    They are fetched outside the lock, and it starts again.
+    h5py holds one lock for all files, also while its file object waits for a server, so a join of
+    200 remote files would make their requests one after another. HDF5 can neither say beforehand
+    which bytes it needs nor suspend a call, and it is not safe to enter from a second thread. Short
+    of a process for each file, or a parser of our own, that leaves failing the read: the missing
+    bytes are fetched outside the lock, and `look`, which must change nothing, starts again.
+
+    This is done only among threads that read remote files side by side, and only on a file that is
+    open for reading. After `_MOST_ATTEMPTS`, `look` waits.
     """
     requests = file.access.requests
-    if requests is None or share_of(requests) == requests or not _state.may_wait:
+    if requests is None or share_of(requests) == requests or not _attempt.may_wait:
         return look()
     with file.open() as reader:
-        for _ in range(_MOST_RESTARTS):
-            _state.may_wait = False
+        for _ in range(_MOST_ATTEMPTS):
+            _attempt.may_wait = False
             try:
                 with _parsing:
                     return look()
             except _NotFetchedError as error:
                 (offset, size), *others = error.extents
             finally:
-                _state.may_wait = True
+                _attempt.may_wait = True
             if others:
                 reader.prefetch([(offset, size), *others])
             reader.read(offset, size)
@@ -210,7 +282,9 @@ def without_waiting(file: File, look: Callable[[], T]) -> T:
     return look()
 
 
-class _FileObject(FileObject):
+class _Hdf5Stream(FileObject):
+    """The file object through which HDF5 reads. It fetches the nodes of an index together."""
+
     def __init__(self, reader: RangeReader, size: int) -> None:
         super().__init__(reader, size)
         self.error: BaseException | None = None
@@ -234,7 +308,7 @@ class _FileObject(FileObject):
     def _read(self, offset: int, size: int) -> bytes:
         if (data := self.reader.peek(offset, size)) is None:
             siblings = self._siblings.get(offset, [])
-            if not _state.may_wait:
+            if not _attempt.may_wait:
                 raise _NotFetchedError([(offset, size), *siblings])
             self.reader.prefetch(siblings)
             data = self.reader.read(offset, size)
@@ -260,53 +334,3 @@ def _children(node: bytes) -> list[tuple[int, int]]:
     else:
         return []
     return [(int.from_bytes(node[at : at + 8], "little"), size) for at in places]
-
-
-@contextmanager
-def opened_file(file: File) -> Iterator[tuple[h5py.File, File]]:
-    """Yield the open file and its version, which for a local file is the latest.
-
-    HDF5's errors inside the block become `FormatError`.
-    """
-    if isinstance(file, FileRef):
-        with opened(file.path) as found:
-            yield found
-        return
-    with file.open() as reader:
-        stream = _FileObject(reader, file.size)
-        try:
-            with h5py.File(stream, "r") as h5:
-                yield h5, file
-        except Exception as error:
-            if stream.error is None:
-                if not _is_complaint(error):
-                    raise
-                raise FormatError(f"{file.path} is damaged or not HDF5: {error}") from error
-        finally:
-            # The error's traceback holds HDF5's property list, and that holds the stream. The
-            # garbage collector cannot see this cycle, and HDF5 would crash on it at exit.
-            failure, stream.error = stream.error, None
-        if failure is not None:
-            raise failure
-
-
-def _is_complaint(error: Exception) -> bool:
-    """Tell whether an error has one of the types in which h5py reports HDF5's errors."""
-    if isinstance(error, OSError):
-        return type(error) is OSError and not error.errno
-    kinds = LookupError, RuntimeError, ValueError, TypeError, OverflowError
-    return isinstance(error, kinds) and not isinstance(error, FormatError)
-
-
-@contextmanager
-def opened_root(file: File) -> Iterator[h5f.FileID]:
-    """Like `opened_file`, but yield the low-level handle, and do not wait for a writer."""
-    if not isinstance(file, FileRef):
-        with opened_file(file) as (h5, _):
-            yield h5.id
-        return
-    root = h5f.open(os.fsencode(file.path), h5f.ACC_RDONLY)
-    try:
-        yield root
-    finally:
-        root.close()

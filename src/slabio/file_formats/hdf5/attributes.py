@@ -10,12 +10,11 @@ from typing import Any
 import h5py
 import numpy as np
 
-from slabio.file_formats.conventions import DEFAULT_FILLS
+from slabio.cf.missing import DEFAULT_FILLS
+from slabio.file_formats.base import MEANING_ATTRS
 from slabio.geometry.index import Array
 from slabio.schema import Attrs
 
-BARE_DIMENSION = "This is a netCDF dimension but not a netCDF variable."
-"""The start of the attribute ``NAME`` of a netCDF dimension that has no coordinate variable."""
 RESERVED = frozenset(
     {
         "DIMENSION_LABELS",
@@ -56,7 +55,9 @@ def read_attrs(node: h5py.HLObject, *, netcdf: bool) -> tuple[dict[str, Any], di
             continue
         try:
             value = stored[name]
-        except (TypeError, OSError):
+        except (TypeError, ValueError, OSError):
+            if name in MEANING_ATTRS:
+                raise  # Without it the values would be wrong.
             continue  # h5py has no NumPy type for it.
         if name in RESERVED:
             reserved[name] = value

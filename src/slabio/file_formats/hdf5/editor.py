@@ -25,7 +25,7 @@ _IN_MEMORY = 4 * 2**20
 _PIECE = 2**20
 
 
-class _Extent(NamedTuple):
+class _HeldExtent(NamedTuple):
     start: int
     stop: int
     position: int
@@ -36,7 +36,7 @@ class HeldWrites:
     """Pending writes, as disjoint extents. Beyond 4 MiB their bytes spill to a temporary file."""
 
     def __init__(self, folder: str | None) -> None:
-        self._extents: list[_Extent] = []
+        self._extents: list[_HeldExtent] = []
         self._spool = tempfile.SpooledTemporaryFile(_IN_MEMORY, dir=folder)  # noqa: SIM115
         self._end = 0
 
@@ -50,7 +50,7 @@ class HeldWrites:
             position, self._end = self._end, self._end + len(data)
             self.forget(offset, stop)
             self._extents.insert(
-                self._touching(offset, stop).start, _Extent(offset, stop, position)
+                self._touching(offset, stop).start, _HeldExtent(offset, stop, position)
             )
         self._spool.seek(position)
         self._spool.write(data)
@@ -69,7 +69,7 @@ class HeldWrites:
             first, last = found[0], found[-1]
             ends = (
                 first._replace(stop=start),
-                _Extent(stop, last.stop, last.position + stop - last.start),
+                _HeldExtent(stop, last.stop, last.position + stop - last.start),
             )
             self._extents[span] = [extent for extent in ends if extent.start < extent.stop]
 

@@ -1,47 +1,64 @@
-"""The catalog of an HDF5 file, netCDF-4's conventions included."""
+"""The catalog of an HDF5 file, netCDF-4's conventions included.
+
+An inspection looks only at the objects that are asked for, and at their coordinates. An object that
+cannot be read is noted with the reason, and keeps nobody from the others.
+"""
 
 from __future__ import annotations
 
+import math
 import posixpath
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import h5py
 import numpy as np
 
+from slabio.cf.missing import default_fill
+from slabio.cf.references import bounds_of, coordinates_of, places_of
+from slabio.engine.composite import padded
 from slabio.engine.source import Source
 from slabio.engine.storage.files import FileRef
 from slabio.engine.storage.header_cache import LastInspection
 from slabio.engine.storage.ranges import File
 from slabio.engine.strided.source import RawSource
 from slabio.errors import FormatError
-from slabio.file_formats.base import Catalog
-from slabio.file_formats.conventions import bounds_of, coordinates_of, places_of
-from slabio.file_formats.hdf5.access import flush_writers, opened, opened_file, without_waiting
-from slabio.file_formats.hdf5.attributes import BARE_DIMENSION, read_attrs, text_of
-from slabio.file_formats.hdf5.mosaic import padded
-from slabio.file_formats.hdf5.sources import ELSEWHERE, ChunkedDataset, Resolver, lies_elsewhere
-from slabio.file_formats.hdf5.storage import check_dataset, netcdf_padding
-from slabio.file_formats.hdf5.template import KnownDataset, Template, members_of
+from slabio.file_formats.base import FEW_OBJECTS, OUTLINE, Catalog
+from slabio.file_formats.hdf5.access import (
+    flush_writers,
+    is_complaint,
+    is_live,
+    links_of,
+    opened_file,
+    without_waiting,
+)
+from slabio.file_formats.hdf5.attributes import read_attrs, text_of
+from slabio.file_formats.hdf5.scales import (
+    BARE_DIMENSION,
+    NOT_A_COORDINATE,
+    dataset_at,
+    dimension_length,
+    name_of_scale,
+)
+from slabio.file_formats.hdf5.sources import ChunkedDataset, source_of
+from slabio.file_formats.hdf5.storage import netcdf_padding
+from slabio.file_formats.hdf5.template import KnownDataset, Template
 from slabio.file_formats.hdf5.types import type_name_of
+from slabio.file_formats.hdf5.virtual import names_other_files
+from slabio.lru import LRU
 from slabio.schema import Schema, default_dims, group_of, leaf_of
 
-NOT_A_COORDINATE = "_nc4_non_coord_"
-"""The prefix of a variable that has a dimension's name without being its coordinate."""
 _DEEPEST_WALK = 100
-_KEPT_TEMPLATES = 8
 _MOST_REVISITS = 10_000
+_ELSEWHERE = "its values lie in other files, which only a file on a local disk can lead to"
 
 _last: LastInspection[Catalog] = LastInspection()
 """The catalog of the file before, which serves a file whose bytes differ only in values."""
-_templates: dict[tuple[str | None, bool], Template] = {}
+_templates: LRU[tuple[str | None, bool], Template] = LRU(8)
 """The latest template for each variable name and format, for the files of a series."""
-
-
-def inspect(path: str, name: str | None) -> Catalog:
-    """Return the catalog of a local file."""
-    return inspect_file(FileRef.of(path), name)
 
 
 def inspect_file(
@@ -56,39 +73,41 @@ def _inspect(file: File, name: str | None, netcdf: bool, in_series: bool) -> Cat
     is_near = file.access.requests is None
     is_closed, key = not (isinstance(file, FileRef) and flush_writers(file.path)), (name, netcdf)
     if is_closed and is_near and (twin := _last.recall(file, key)) is not None:
-        return _for_file(twin, file)
+        return _for_file(twin, file, netcdf)
     template = _templates.get(key) if is_closed and in_series else None
     if template is not None and (abridged := template.catalog_of(file)) is not None:
-        return abridged
+        return replace(abridged, more=abridged.more and partial(_inspect_parts, file, netcdf))
     with opened_file(file) as (h5, file):
-        inspection = _Inspection(h5, file, netcdf)
+        inspection = _Hdf5Inspection(h5, file, netcdf)
         catalog = inspection.catalog(name)
         if in_series and (template := inspection.template(catalog)) is not None:
-            if len(_templates) >= _KEPT_TEMPLATES:
-                _templates.clear()
-            _templates[key] = template
-    if (
-        is_near
-        and inspection.is_self_contained
-        and (values := _extents_of_values(catalog)) is not None
-    ):
-        _last.remember(file, key, values, _for_file(catalog, file))
+            _templates.put(key, template)
+    if is_near and inspection.is_reusable and (values := _extents_of_values(catalog)):
+        _last.remember(file, key, values, _for_file(catalog, file, netcdf))
     return catalog
 
 
-def inspect_for_adding(
-    path: str, added: Mapping[str, Sequence[str]], *, netcdf: bool = False
-) -> Catalog:
-    """Look up the names and dimensions of variables to be added, and leave the rest unread."""
-    flush_writers(path)
-    with opened(path) as (h5, file):
-        return _Inspection(h5, file, netcdf).catalog_around(added)
+def _inspect_parts(file: File, netcdf: bool, names: Sequence[str] | None) -> Catalog:
+    """Return the catalog of some variables, dimensions and groups, as `Catalog.more` does."""
+
+    def look() -> Catalog:
+        with opened_file(file) as (h5, latest):
+            if not is_live(h5):
+                file.check()
+            inspection = _Hdf5Inspection(h5, latest, netcdf)
+            return inspection.catalog(None) if names is None else inspection.parts(names)
+
+    return without_waiting(file, look)
 
 
-def _for_file(catalog: Catalog, file: File) -> Catalog:
-    """Return the catalog with all its sources pointing at `file`."""
-    sources: Mapping[str, Any] = catalog.variables
-    return replace(catalog, variables={n: replace(s, file=file) for n, s in sources.items()})
+def _for_file(catalog: Catalog, file: File, netcdf: bool) -> Catalog:
+    """Return a copy of the catalog that describes `file`."""
+    sources: dict[str, Any] = dict(catalog.variables)
+    return replace(
+        catalog,
+        variables={name: replace(source, file=file) for name, source in sources.items()},
+        more=catalog.more and partial(_inspect_parts, file, netcdf),
+    )
 
 
 def _extents_of_values(catalog: Catalog) -> list[tuple[int, int]] | None:
@@ -102,20 +121,6 @@ def _extents_of_values(catalog: Catalog) -> list[tuple[int, int]] | None:
         else:
             return None
     return list(extents)
-
-
-def _member(group: h5py.Group, name: str) -> h5py.Dataset | h5py.Group | None:
-    """Return ``group.get(name)``, without the cost of an `h5py.File` for every dataset."""
-    try:
-        identifier = h5py.h5o.open(group.id, name.encode())
-    except KeyError:
-        # h5py says the same of a damaged object as of a missing one or a dangling link.
-        if name in group and isinstance(group.get(name, getlink=True), h5py.HardLink):
-            raise
-        return None
-    if isinstance(identifier, h5py.h5d.DatasetID):
-        return h5py.Dataset(identifier, readonly=True)
-    return h5py.Group(identifier) if isinstance(identifier, h5py.h5g.GroupID) else None
 
 
 @dataclass
@@ -135,57 +140,62 @@ class _Node:
         return str(self.reserved.get("NAME", "")).startswith(BARE_DIMENSION)
 
 
-class _Inspection:
+class _Hdf5Inspection:
     """Builds one file's catalog. It looks at each object once, and only if it is needed."""
 
     def __init__(self, h5: h5py.File, file: File, netcdf: bool) -> None:
         self._h5, self._file = h5, file
+        self._more = partial(_inspect_parts, file, netcdf)
         self._written_by_netcdf = "_NCProperties" in h5.attrs or "_nc3_strict" in h5.attrs
         self._netcdf = netcdf or self._written_by_netcdf
+        self._groups = {"": read_attrs(h5, netcdf=self._netcdf)[0]}
         self._nodes: dict[str, _Node | None] = {}
         self._sources: dict[str, Source | None] = {}
-        self._names: dict[Any, str] = {}
+        self._names: dict[h5py.h5d.DatasetID, str] = {}
         self._scale_dims: dict[str, str] = {}
         self._lengths: dict[str, int] = {}
-        self._visited: set[Any] = set()
+        self._listings: dict[str, set[bytes]] = {}
+        self._visited: set[h5py.h5g.GroupID] = set()
         self._revisits = 0
-        self._walked: dict[str, h5py.Group] = {}
-        self._resolver = Resolver()
-        self.is_self_contained = True
-        """False once a link has led to another file, or to nothing."""
+        self._warnings: list[str] = []
+        self._unreadable: dict[str, str] = {}
+        self._has_outside_links = False
+
+    @property
+    def is_reusable(self) -> bool:
+        """Whether the catalog follows from the file's own metadata, and so fits a similar file."""
+        return not (self._has_outside_links or self._warnings or self._unreadable)
 
     def catalog(self, wanted: str | None) -> Catalog:
         """Return the catalog of the variable `wanted` if that exists, and else of the file."""
-        groups = {"": read_attrs(self._h5, netcdf=self._netcdf)[0]}
-        wanted = wanted and wanted.strip("/")
-        if wanted and self._source(wanted) is not None:
-            names, group = [wanted], wanted
-            while group := group_of(group):
-                groups[group] = read_attrs(self._h5[group], netcdf=self._netcdf)[0]
-        else:
-            names = self._walk(self._h5, "", groups, {self._h5.id})
-        return self._catalog(names, groups)
+        if wanted == OUTLINE and not _has_few_objects(self._h5.id):
+            return self.parts([])
+        if (name := (wanted or "").strip("/")) and self._source(name) is not None:
+            return self.parts([name])
+        if name in self._unreadable:
+            raise FormatError(self._reason(name))
+        return self._catalog(self._walk(self._h5, "", {self._h5.id}))
 
-    def catalog_around(self, added: Mapping[str, Sequence[str]]) -> Catalog:
-        """Return a catalog of the existing variables and dimensions that `added` names."""
-        if not self._netcdf and self._h5["/"].id.get_create_plist().get_link_creation_order():
-            # An old netCDF-4 file has this setting, and only its scales tell it from plain HDF5.
-            return self.catalog(None)
-        names, dims = list(added), {}
-        for own in {posixpath.join(group_of(n), dim) for n, axes in added.items() for dim in axes}:
-            scales = [
-                p for p in places_of(leaf_of(own), own) if (n := self._node(p)) and n.is_scale
-            ]
-            if scales[:1] == [own] and (node := self._node(own)) and node.dataset.ndim:
-                grows = node.dataset.maxshape[0] is None
-                dims[own] = self._length(own) if grows else node.dataset.shape[0]
-            elif scales and isinstance(group := self._h5.get(f"/{group_of(own)}"), h5py.Group):
-                # The group's variables may use the dimension of a group further up.
-                names += [posixpath.join(group_of(own), n) for n in group if isinstance(n, str)]
-        groups = {"": read_attrs(self._h5, netcdf=self._netcdf)[0]}
-        return replace(self._catalog(names, groups), dims=dims)
+    def parts(self, wanted: Sequence[str]) -> Catalog:
+        """Return the catalog of variables, dimensions, and groups, whose names end in a slash."""
+        names, dims = [], {}
+        for name in wanted:
+            if name.endswith("/"):
+                names += self._list(name.strip("/"))
+                continue
+            if self._source(name) is not None:
+                names.append(name)
+                self._enter(group_of(name))
+            if (node := self._node(name)) is None:
+                above = map(self._node, places_of(leaf_of(name), name))
+                if any(other and other.is_scale for other in above):
+                    # A new dimension of this name would hide one that the group may be using.
+                    names += self._list(group_of(name))
+            elif node.is_scale and node.dataset.ndim:
+                dims[name] = self._length(name, 0)
+        return replace(self._catalog(names), dims=dims, more=self._more)
 
-    def _catalog(self, names: list[str], groups: dict[str, Any]) -> Catalog:
+    def _catalog(self, names: list[str]) -> Catalog:
         # Scales learn the name of their dimension from the datasets that use them.
         for name in sorted(names, key=lambda name: bool((n := self._node(name)) and n.is_scale)):
             self._source(name)
@@ -195,16 +205,42 @@ class _Inspection:
                 source.schema = coordinates_of(name, source.schema, self._schema)
                 variables[name] = source
                 names += [*source.schema.coords, *bounds_of(name, source.schema)]
-        numbered = any(node and "_Netcdf4Dimid" in node.reserved for node in self._nodes.values())
-        details = {"netcdf": True} if self._written_by_netcdf or numbered else {}
-        return Catalog(variables, groups, details=details, warnings=tuple(self._resolver.warnings))
+        is_netcdf4 = self._written_by_netcdf or self._has_numbered_scales()
+        for source in variables.values() if self._netcdf or is_netcdf4 else ():
+            source.schema = replace(source.schema, implied_fill=default_fill(source.schema.dtype))
+        left_out = [f"{self._file.path}: {n} is left out: {w}" for n, w in self._unreadable.items()]
+        return Catalog(
+            variables,
+            self._groups,
+            warnings=(*self._warnings, *left_out),
+            unreadable={name: self._reason(name) for name in self._unreadable},
+            is_netcdf4=is_netcdf4,
+        )
+
+    def _reason(self, name: str) -> str:
+        return f"{self._file.path}: {name} cannot be read: {self._unreadable[name]}"
+
+    def _has_numbered_scales(self) -> bool:
+        """Recognise netCDF-4 from before version 4.4.1, which marks its scales and not the file.
+
+        Such a file tracks the order of its links. Any dataset that has an axis settles it.
+        """
+
+        def has_axis(name: bytes) -> bool | None:
+            source = self._source(name.decode(errors="backslashreplace"))
+            return True if source is not None and source.schema.ndim else None
+
+        is_settled = any(node and node.dataset.ndim for node in self._nodes.values())
+        if not is_settled and self._h5["/"].id.get_create_plist().get_link_creation_order():
+            self._h5.id.links.visit(has_axis, order=h5py.h5.ITER_NATIVE)
+        return any(node and "_Netcdf4Dimid" in node.reserved for node in self._nodes.values())
 
     def template(self, catalog: Catalog) -> Template | None:
         """Return the template for files like this one, if the engine reads all its datasets."""
         datasets, absent = {}, []
         for name, node in list(self._nodes.items()):
             if node is None:
-                absent += [name] if name and not self._walked else []
+                absent += [name] if name and not self._listings else []
                 continue
             source = None if node.is_bare_dimension else self._sources.get(name)
             is_plain = isinstance(source, RawSource | ChunkedDataset)
@@ -215,44 +251,58 @@ class _Inspection:
                 return None  # Its further dimensions are listed by number.
             datasets[name] = KnownDataset(node.dataset, source.schema if source else None, scales)
         used = {scale for known in datasets.values() for axis in known.scales for scale in axis}
-        if not self.is_self_contained or catalog.warnings or not used <= datasets.keys():
+        if not self.is_reusable or not used <= datasets.keys():
             return None
-        listings = {path: members_of(group.id) for path, group in self._walked.items()}
-        return Template(catalog, self._netcdf, datasets, absent, listings)
+        return Template(catalog, self._netcdf, datasets, absent, self._listings)
 
-    def _walk(
-        self, group: h5py.Group, path: str, groups: dict[str, Any], above: set[Any]
-    ) -> list[str]:
-        """Return the datasets below `group`.
+    @contextmanager
+    def _reading(self, name: str) -> Iterator[None]:
+        """Note the object `name` as unreadable if the block fails. A `FormatError` says why."""
+        try:
+            yield
+        except FormatError as error:
+            self._unreadable[name] = str(error)
+        except Exception as error:
+            if not is_complaint(error):
+                raise
+            self._unreadable[name] = f"it is damaged: {error}"
 
-        A link to one of the groups `above` is not followed.
+    def _enter(self, path: str) -> h5py.Group | None:
+        """Return a group if it exists, having noted its attributes and those of the ones above."""
+        group = self._h5.get(f"/{path}")
+        if not isinstance(group, h5py.Group):
+            return None
+        if path not in self._groups:
+            self._enter(group_of(path))
+            self._groups[path] = read_attrs(group, netcdf=self._netcdf)[0]
+        return group
+
+    def _list(self, path: str) -> list[str]:
+        """Return the variables that lie directly in a group."""
+        return [] if (group := self._enter(path)) is None else self._walk(group, path, None)
+
+    def _walk(self, group: h5py.Group, path: str, above: set[Any] | None) -> list[str]:
+        """Return the variables in `group`, and unless `above` is None those in its subgroups.
+
+        A link back to one of the groups `above` is not followed.
         """
         if path.count("/") >= _DEEPEST_WALK:
-            raise FormatError(
-                f"{self._file.path} has groups nested more than {_DEEPEST_WALK} deep; name the "
-                "variable"
-            )
-        names, self._walked[path] = [], group
-        for leaf in group:
-            if not isinstance(leaf, str):
-                continue  # Not UTF-8, so nobody could ask for it.
-            name, member = posixpath.join(path, leaf), _member(group, leaf)
-            self._note_link(name, member)
-            if member is None:
-                self._resolver.warn_if_dangling(group, leaf, f"{self._file.path}: {name}")
-            elif not isinstance(self._file, FileRef) and lies_elsewhere(member, self._h5):
-                self._resolver.warnings.append(
-                    f"{self._file.path}: {name} is left out: {ELSEWHERE}"
-                )
-                continue
-            if isinstance(member, h5py.Dataset):
-                self._adopt(name, member)
-                names.append(posixpath.join(path, leaf.removeprefix(NOT_A_COORDINATE)))
-            elif isinstance(member, h5py.Group) and member.id not in above:
-                if not self._may_enter(member):
-                    continue
-                groups[name] = read_attrs(member, netcdf=self._netcdf)[0]
-                names += self._walk(member, name, groups, {*above, member.id})
+            raise FormatError(f"it is nested more than {_DEEPEST_WALK} deep; name the variable")
+        names, links = [], links_of(group.id)
+        self._listings[path] = set(links)
+        for link in links:
+            name = posixpath.join(path, leaf := link.decode(errors="backslashreplace"))
+            with self._reading(name):
+                if leaf.encode() != link:
+                    raise FormatError("its name is not UTF-8; rename it")
+                member = self._member(group, leaf, name)
+                if isinstance(member, h5py.Dataset):
+                    names.append(posixpath.join(path, leaf.removeprefix(NOT_A_COORDINATE)))
+                elif member is None:
+                    self._warn_if_dangling(group, leaf, name)
+                elif above is not None and member.id not in above and self._may_enter(member):
+                    self._groups[name] = read_attrs(member, netcdf=self._netcdf)[0]
+                    names += self._walk(member, name, {*above, member.id})
         return names
 
     def _may_enter(self, group: h5py.Group) -> bool:
@@ -262,7 +312,7 @@ class _Inspection:
         """
         self._revisits += group.id in self._visited
         if group.id in self._visited and self._revisits > _MOST_REVISITS:
-            self._resolver.warnings.append(
+            self._warnings.append(
                 f"{self._file.path} has more than {_MOST_REVISITS} further names for its groups; "
                 "the rest are not listed, but their variables can be loaded by name"
             )
@@ -270,23 +320,40 @@ class _Inspection:
         self._visited.add(group.id)
         return True
 
-    def _note_link(self, name: str, member: h5py.HLObject | None) -> None:
-        if member is None:
-            self.is_self_contained &= not name or "\0" in name or name not in self._h5
-        elif member.id.fileno != self._h5.id.fileno:
-            self.is_self_contained = False
+    def _warn_if_dangling(self, group: h5py.Group, leaf: str, name: str) -> None:
+        if isinstance(link := group.get(leaf, getlink=True), h5py.ExternalLink):
+            self._warnings.append(
+                f"{self._file.path}: {name} is left out: it links to {link.path} in "
+                f"{link.filename}, which cannot be opened"
+            )
 
-    def _adopt(self, name: str, dataset: h5py.Dataset) -> None:
+    def _member(self, group: h5py.Group, link: str, name: str) -> h5py.Dataset | h5py.Group | None:
+        """Return ``group.get(link)``, whose full name is `name`. A dataset becomes a node."""
+        try:
+            identifier = h5py.h5o.open(group.id, link.encode())  # Far cheaper than `get`.
+        except KeyError:
+            # h5py says the same of a damaged object as of a missing one or a dangling link.
+            if link in group and isinstance(group.get(link, getlink=True), h5py.HardLink):
+                raise
+            self._has_outside_links |= link in group
+            return None
+        if identifier.fileno != self._h5.id.fileno:
+            self._has_outside_links = True
+            if not isinstance(self._file, FileRef):
+                raise FormatError(_ELSEWHERE)
+        if not isinstance(identifier, h5py.h5d.DatasetID):
+            return h5py.Group(identifier) if isinstance(identifier, h5py.h5g.GroupID) else None
+        dataset = h5py.Dataset(identifier, readonly=True)
         self._nodes[name] = _Node(dataset, *read_attrs(dataset, netcdf=self._netcdf))
-        self._names.setdefault(dataset.id, name)
+        self._names.setdefault(identifier, name)
+        return dataset
 
     def _node(self, name: str) -> _Node | None:
         if name not in self._nodes:
             self._nodes[name] = None
-            member = _member(self._h5, name) if name and "\0" not in name else None
-            self._note_link(name, member)
-            if isinstance(member, h5py.Dataset):
-                self._adopt(name, member)
+            if name and "\0" not in name:
+                with self._reading(name):
+                    self._member(self._h5, name, name)
         return self._nodes[name]
 
     def _schema(self, name: str) -> Schema | None:
@@ -302,25 +369,31 @@ class _Inspection:
                 if self._node(other) is not None:
                     stored, node = other, self._node(other)
             if node is not None and not node.is_bare_dimension and node.dataset.shape is not None:
-                self._sources[name] = self._describe(stored, node)
+                with self._reading(name):
+                    self._sources[name] = self._describe(stored, node)
         return self._sources[name]
 
     def _describe(self, name: str, node: _Node) -> Source:
         """Return a dataset's source, with its dimensions, attributes and coordinates."""
-        dataset, file = node.dataset, self._file
+        dataset = node.dataset
+        if not isinstance(self._file, FileRef) and (
+            dataset.external or (dataset.is_virtual and names_other_files(dataset))
+        ):
+            raise FormatError(_ELSEWHERE)
         try:
             dtype = dataset.dtype
         except (TypeError, ValueError) as error:
-            raise OSError(f"{name} has a type that h5py cannot read: {error}") from error
-        check_dataset(dataset, file.path)
+            raise FormatError(f"it has a type that NumPy lacks: {error}") from error
+        if math.prod(n or 1 for n in dataset.shape) * dtype.itemsize >= 2**62:
+            raise FormatError(f"it claims the shape {dataset.shape}, which no array can have")
         scales = self._scales(name, node)
-        dims = self._dims(name, node, scales, len(dataset.shape + dtype.shape))
+        dims = self._dims(node, scales, len(dataset.shape + dtype.shape))
         growing = [limit is None for limit in dataset.maxshape]
         shape = tuple(
-            self._length(found[0]) if grows and found and self._netcdf else n
+            self._length(found[0], n) if grows and found and self._netcdf else n
             for n, grows, found in zip(dataset.shape, growing, scales, strict=True)
         )
-        source = self._resolver.source(dataset, self._h5, file, name)
+        source = source_of(dataset, self._h5, self._file, name)
         if shape != dataset.shape:
             source = padded(source, shape + dtype.shape, netcdf_padding(dataset))
         source.schema = replace(
@@ -340,7 +413,7 @@ class _Inspection:
         if lists is not None and node.dataset.id.fileno != self._h5.id.fileno:
             lists = None  # Behind an external link, references are addresses in the other file.
         if lists is not None and np.shape(lists) == (ndim,):
-            return [[found for ref in refs if (found := self._resolve(ref))] for refs in lists]
+            return [[found for ref in refs if (found := self._scale(ref, name))] for refs in lists]
         scales: list[list[str]] = [[] for _ in range(ndim)]
         if node.is_scale and ndim:
             scales[0] = [name]
@@ -357,20 +430,14 @@ class _Inspection:
                 return [name]
         return self._numbered_dimension(group_of(group), number) if group else []
 
-    def _resolve(self, reference: h5py.Reference) -> str | None:
-        """Return the name behind an object reference.
+    def _scale(self, reference: h5py.Reference, user: str) -> str | None:
+        """Return the name of a scale that the dataset `user` refers to, unless it was deleted."""
+        scale = dataset_at(reference, self._h5.id)
+        if scale is not None and scale not in self._names:
+            self._names[scale] = name_of_scale(scale, user)
+        return self._names.get(scale)
 
-        It is cached, as HDF5 searches the file for it.
-        """
-        try:
-            identifier = h5py.h5r.dereference(reference, self._h5.id)
-        except (KeyError, ValueError):
-            return None  # The scale was deleted.
-        if identifier is not None and identifier not in self._names:
-            self._names[identifier] = (h5py.h5i.get_name(identifier) or b"").decode().lstrip("/")
-        return self._names.get(identifier)
-
-    def _dims(self, name: str, node: _Node, scales: list[list[str]], ndim: int) -> tuple[str, ...]:
+    def _dims(self, node: _Node, scales: list[list[str]], ndim: int) -> tuple[str, ...]:
         dims = list(default_dims(ndim))
         labels = node.reserved.get("DIMENSION_LABELS", ())
         for axis, found in enumerate(scales):
@@ -384,13 +451,24 @@ class _Inspection:
                 self._scale_dims.setdefault(scale, dims[axis])
         return tuple(dims)
 
-    def _length(self, scale: str) -> int:
-        """Return an unlimited netCDF dimension's length, which is that of its longest variable."""
-        if scale not in self._lengths:
-            node = self._node(scale)
-            assert node is not None
-            own = 0 if node.is_bare_dimension else node.dataset.shape[0]
-            users = node.dataset.attrs.get("REFERENCE_LIST", ())
-            others = [h5py.h5r.dereference(ref, self._h5.id).shape[axis] for ref, axis in users]
-            self._lengths[scale] = max([own, *others])
-        return self._lengths[scale]
+    def _length(self, scale: str, known: int) -> int:
+        """Return the length of a netCDF dimension, along which some variable is `known` long."""
+        if scale not in self._lengths and (node := self._node(scale)) and node.dataset.ndim:
+            is_placeholder = node.is_bare_dimension and node.dataset.maxshape[0] is None
+            own = 0 if is_placeholder else node.dataset.shape[0]
+            self._lengths[scale] = dimension_length(node.dataset, max(own, known))
+        return max(self._lengths.get(scale, 0), known)
+
+
+def _has_few_objects(root: h5py.h5f.FileID) -> bool:
+    """Tell whether a file has at most `FEW_OBJECTS` links, without visiting more than that."""
+    groups, count = [h5py.h5g.open(root, b"/")], 0
+    for group in groups:
+        links = links_of(group, FEW_OBJECTS + 1)
+        if (count := count + len(links)) > FEW_OBJECTS:
+            return False
+        for leaf, address in links.items():
+            with suppress(KeyError):  # The walk reports a damaged member.
+                member = address and h5py.h5o.open(group, leaf)
+                groups += [member] if isinstance(member, h5py.h5g.GroupID) else []
+    return True

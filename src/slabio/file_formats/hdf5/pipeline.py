@@ -20,7 +20,7 @@ _ENCODED = {*_NO_COMPRESSION, *_COMPRESSION}
 _LOSSLESS = {*_ENCODED, h5z.FILTER_LZF, _BZIP2, _LZ4, _BITSHUFFLE}
 
 
-class _Step(NamedTuple):
+class _PipelineEntry(NamedTuple):
     """One filter of a pipeline, as HDF5 describes it."""
 
     code: int
@@ -34,45 +34,49 @@ class _Step(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Pipeline:
+class FilterPipeline:
     """The filters of a chunked dataset."""
 
-    steps: tuple[_Step, ...]
+    entries: tuple[_PipelineEntry, ...]
     """The filters, in the order of encoding."""
 
     @classmethod
-    def of(cls, properties: Any) -> Pipeline:
+    def of(cls, properties: Any) -> FilterPipeline:
         """Read the pipeline from a dataset's creation property list."""
         count = properties.get_nfilters()
-        return cls(tuple(_Step(*properties.get_filter(n)) for n in range(count)))
+        return cls(tuple(_PipelineEntry(*properties.get_filter(n)) for n in range(count)))
 
     @property
     def compression(self) -> str | None:
-        steps = (step for step in self.steps if step.code not in _NO_COMPRESSION)
-        return next((_COMPRESSION.get(step.code, step.label) for step in steps), None)
+        entries = (entry for entry in self.entries if entry.code not in _NO_COMPRESSION)
+        return next((_COMPRESSION.get(entry.code, entry.label) for entry in entries), None)
 
     @property
     def can_encode(self) -> bool:
         """Whether the engine's filters also encode. Otherwise h5py writes the chunks."""
-        return all(step.code in _ENCODED for step in self.steps)
+        return all(entry.code in _ENCODED for entry in self.entries)
 
     @property
     def may_be_skipped(self) -> bool:
         """Whether a filter may give up on a chunk, which HDF5 then notes in the chunk's mask."""
-        return any(step.code not in {*_NO_COMPRESSION, h5z.FILTER_DEFLATE} for step in self.steps)
+        return any(
+            entry.code not in {*_NO_COMPRESSION, h5z.FILTER_DEFLATE} for entry in self.entries
+        )
 
     def filters(self, itemsize: int) -> tuple[filters.Filter, ...] | None:
-        """Return the engine's filter for each step, or None if it lacks one."""
-        chain = [_filter(step.code, step.values, itemsize) for step in self.steps]
+        """Return the engine's filter for each entry, or None if it lacks one."""
+        chain = [_filter(entry.code, entry.values, itemsize) for entry in self.entries]
         return None if None in chain else tuple(filter(None, chain))
 
     def lossy(self) -> str | None:
         """Return the name of a filter that is not known to be lossless, if there is one."""
-        return next((step.label for step in self.steps if step.code not in _LOSSLESS), None)
+        return next((entry.label for entry in self.entries if entry.code not in _LOSSLESS), None)
 
     def unavailable(self) -> str | None:
         """Return the name of a filter that HDF5 cannot load, if there is one."""
-        return next((step.label for step in self.steps if not h5z.filter_avail(step.code)), None)
+        return next(
+            (entry.label for entry in self.entries if not h5z.filter_avail(entry.code)), None
+        )
 
 
 def _filter(code: int, values: tuple[int, ...], itemsize: int) -> filters.Filter | None:
@@ -92,7 +96,7 @@ def _filter(code: int, values: tuple[int, ...], itemsize: int) -> filters.Filter
 
 
 def _decoder(code: int, values: tuple[int, ...]) -> filters.Filter | None:
-    """Return the engine's filter for a step that it can decode but not encode."""
+    """Return the engine's filter for an entry that it can decode but not encode."""
     if code == h5z.FILTER_LZF:
         return decoders.Lzf()
     if code == h5z.FILTER_SZIP and len(values) == 4:

@@ -1,26 +1,91 @@
-"""Attaching dimension scales to many datasets at once.
+"""Dimension scales, which tie the axes of datasets to coordinates and to netCDF's dimensions.
 
-A dataset lists its scales in ``DIMENSION_LIST``, and a scale its datasets in ``REFERENCE_LIST``.
-HDF5's own call rewrites the second list for every dataset, which takes quadratic time, and it
-refuses a dataset that has an attribute named ``CLASS``.
+A dataset lists its scales in ``DIMENSION_LIST``, and a scale its users in ``REFERENCE_LIST``. Both
+hold bare addresses, and deleting a dataset updates neither. So in a sound file an entry may lead to
+free space, or to an object that has taken that space since.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import itertools
+import posixpath
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import h5py
 import numpy as np
+from h5py import h5d, h5g, h5i, h5r
 
+from slabio.cf.references import places_of
+from slabio.file_formats.hdf5.access import links_of
 from slabio.file_formats.hdf5.attributes import create_attr
+from slabio.schema import group_of
 
+BARE_DIMENSION = "This is a netCDF dimension but not a netCDF variable."
+"""The start of the attribute ``NAME`` of a netCDF dimension that has no coordinate variable."""
+NOT_A_COORDINATE = "_nc4_non_coord_"
+"""The prefix of a variable that has a dimension's name without being its coordinate."""
 _SCALES = h5py.vlen_dtype(h5py.ref_dtype)
 _USERS = np.dtype([("dataset", h5py.ref_dtype), ("dimension", np.int32)], align=True)
 
 
+def dataset_at(reference: h5py.Reference, file: Any) -> h5d.DatasetID | None:
+    """Return the dataset behind a reference, if there still is one. `file` is any id in it."""
+    try:
+        found = h5r.dereference(reference, file)
+    except (KeyError, OSError, RuntimeError, ValueError):
+        return None
+    return found if isinstance(found, h5d.DatasetID) else None
+
+
+def name_of_scale(scale: h5d.DatasetID, user: str) -> str:
+    """Return the full name of a scale of the dataset `user`; it is empty if the scale has none.
+
+    HDF5 would search the whole file. But a scale nearly always lies in its user's group or in one
+    above, and a coordinate states its own name, so those places come first.
+    """
+    address, label = h5g.get_objinfo(scale).objno[0], h5py.Dataset(scale).attrs.get("NAME")
+    root, group = h5g.open(scale, b"/"), user
+    if isinstance(label, bytes) and label.isascii():
+        for place in filter(None, places_of(label.decode(), user)):
+            if place.encode() in root and root.links.get_info(place.encode()).u == address:
+                return place
+    while group:
+        group = group_of(group)
+        for leaf, target in links_of(h5g.open(scale, f"/{group}".encode())).items():
+            if target == address:
+                return posixpath.join(group, leaf.decode(errors="backslashreplace"))
+    return str((h5i.get_name(scale) or b"").decode(errors="backslashreplace").lstrip("/"))
+
+
+def users_of(scale: h5py.Dataset, longer_than: int = -1) -> Iterator[tuple[h5py.Dataset, int]]:
+    """Yield each dataset and axis that has this scale, and is `longer_than` so many cells."""
+    for reference, axis in scale.attrs.get("REFERENCE_LIST", ()):
+        found = dataset_at(reference, scale.id)
+        if found and 0 <= axis < found.rank and found.shape[axis] > longer_than:
+            user = h5py.Dataset(found)
+            lists = itertools.islice(user.attrs.get("DIMENSION_LIST", ()), axis, axis + 1)
+            scales = [dataset_at(ref, found) for refs in lists for ref in refs]
+            # The header of a deleted dataset may still be intact, but no link leads to it.
+            if scale.id in scales and user.name:
+                yield user, int(axis)
+
+
+def dimension_length(scale: h5py.Dataset, known: int) -> int:
+    """Return a netCDF dimension's length, which is `known` unless it is unlimited.
+
+    An unlimited dimension is as long as its longest variable, so all its users are visited.
+    """
+    users = users_of(scale, known) if scale.maxshape[:1] == (None,) else ()
+    return max([known, *(user.shape[axis] for user, axis in users)])
+
+
 def attach_scales(uses: Iterable[tuple[h5py.Dataset, Sequence[h5py.Dataset | None]]]) -> None:
-    """Give datasets that have no scales yet a scale, or None, for each of their axes."""
+    """Give datasets that have no scales yet a scale, or None, for each of their axes.
+
+    HDF5's own call rewrites a scale's list for every dataset, which takes quadratic time, and it
+    refuses a dataset that has an attribute named ``CLASS``.
+    """
     users: dict[h5py.Dataset, list[tuple[Any, int]]] = {}
     references: dict[h5py.Dataset, Any] = {}
     for dataset, scales in uses:
@@ -38,3 +103,13 @@ def attach_scales(uses: Iterable[tuple[h5py.Dataset, Sequence[h5py.Dataset | Non
     for scale, added in users.items():
         known = [tuple(user) for user in scale.attrs.get("REFERENCE_LIST", ())]
         scale.attrs["REFERENCE_LIST"] = np.array(known + added, _USERS)
+
+
+def take_over(scale: h5py.Dataset, users: Sequence[tuple[h5py.Dataset, int]]) -> None:
+    """Make a new scale the only one of these axes, whose former scale has been deleted."""
+    for user, axis in users:
+        listed = user.attrs["DIMENSION_LIST"]
+        listed[axis] = np.array([scale.ref], h5py.ref_dtype)
+        user.attrs.create("DIMENSION_LIST", listed, dtype=_SCALES)
+    if users:
+        scale.attrs["REFERENCE_LIST"] = np.array([(u.ref, axis) for u, axis in users], _USERS)

@@ -19,7 +19,7 @@ from slabio.engine.chunked.chunks import ChunkCodec, covers
 from slabio.engine.sink import Batch, PackedSink
 from slabio.engine.storage.files import Buffer, bytes_of
 from slabio.engine.storage.output import Output, Outputs
-from slabio.file_formats.hdf5.pipeline import Pipeline
+from slabio.file_formats.hdf5.pipeline import FilterPipeline
 from slabio.file_formats.hdf5.storage import (
     ChunkIndex,
     has_plain_type,
@@ -92,7 +92,7 @@ def _mask_updated(dataset: h5py.Dataset, corner: Shape) -> Iterator[None]:
     Where the stored size stays the same, HDF5 leaves the old mask in the index, and readers then
     decode the chunk with the wrong filters. Until the next chunk is touched it knows the right one.
     """
-    may_change = Pipeline.of(dataset.id.get_create_plist()).may_be_skipped
+    may_change = FilterPipeline.of(dataset.id.get_create_plist()).may_be_skipped
     old = _stored_chunk(dataset, corner) if may_change else None
     yield
     if old and (new := _stored_chunk(dataset, corner)):
@@ -119,7 +119,7 @@ def clear_cut_cells(dataset: h5py.Dataset, shape: Shape, what: str) -> None:
     HDF5 would do so itself, but might leave a chunk's old filter mask in the index.
     """
     properties = dataset.id.get_create_plist()
-    if dataset.dtype.hasobject or not Pipeline.of(properties).may_be_skipped:
+    if dataset.dtype.hasobject or not FilterPipeline.of(properties).may_be_skipped:
         return
     is_set = properties.fill_value_defined() == h5py.h5d.FILL_VALUE_USER_DEFINED
     fill = np.array(dataset.fillvalue, dataset.dtype) if is_set else np.zeros((), dataset.dtype)
@@ -195,7 +195,7 @@ def _limit(dataset: h5py.Dataset) -> str | None:
         stored = dataset.id.get_type()
         bits = stored.get_precision() if dataset.dtype.kind in "iuf" else None
         return f"{bits} bits a value" if bits else f"a type that differs from {dataset.dtype}"
-    name = Pipeline.of(dataset.id.get_create_plist()).lossy()
+    name = FilterPipeline.of(dataset.id.get_create_plist()).lossy()
     return name and f"the filter {name}"
 
 

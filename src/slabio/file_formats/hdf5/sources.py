@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import h5py
 import numpy as np
@@ -20,11 +21,11 @@ from slabio.engine.chunked.chunks import ChunkCodec, ChunkedSource, Fetch
 from slabio.engine.chunked.decoders import ForeignChunkError
 from slabio.engine.readcache.holding import Holding
 from slabio.engine.readcache.sources import HeldChunks, HeldIndexed
-from slabio.engine.source import TILE_BYTES, Source
-from slabio.engine.storage.files import FileRef
+from slabio.engine.source import TILE_BYTES, Source, View
+from slabio.engine.storage.files import FileRef, FileVersion, file_changed
 from slabio.engine.storage.ranges import Access, File
 from slabio.engine.strided.source import RawSource, check_extent
-from slabio.errors import FileChangedError, FormatError
+from slabio.errors import FormatError
 from slabio.file_formats.hdf5.access import (
     flush_writers,
     is_live,
@@ -33,21 +34,19 @@ from slabio.file_formats.hdf5.access import (
     opened_file,
     without_waiting,
 )
-from slabio.file_formats.hdf5.mosaic import Mosaic, Part, overlap
-from slabio.file_formats.hdf5.pipeline import Pipeline, plugins
+from slabio.file_formats.hdf5.pipeline import FilterPipeline, plugins
 from slabio.file_formats.hdf5.storage import (
     ChunkIndex,
     ChunkList,
     Storage,
     all_chunks,
     can_list_chunks,
-    has_plain_type,
     is_filled,
     netcdf_padding,
     storage_of,
     unwritten_value,
 )
-from slabio.file_formats.hdf5.virtual import Mapping, box_of, find_source, mappings_of
+from slabio.file_formats.hdf5.virtual import virtual_source
 from slabio.geometry.grid import BlockIndex, Grid, block_of, common_part, outer_of
 from slabio.geometry.index import (
     Array,
@@ -56,7 +55,6 @@ from slabio.geometry.index import (
     as_index,
     as_key,
     compose,
-    lengths,
     sort_for_reading,
     take,
     view,
@@ -65,6 +63,8 @@ from slabio.schema import Schema, default_dims, native
 
 # Looking up one chunk walks the index too, but about twenty times as fast as listing it.
 _FEW_CHUNKS = 16
+_LISTED_AT_ONCE = 64
+"""A chunk index of up to this many chunks is read during the inspection."""
 
 
 @dataclass(eq=False)
@@ -167,7 +167,7 @@ class LibraryDataset(Source):
             try:
                 self._read(dataset, indices, out)
             except OSError as error:
-                if missing := Pipeline.of(dataset.id.get_create_plist()).unavailable():
+                if missing := FilterPipeline.of(dataset.id.get_create_plist()).unavailable():
                     raise FormatError(
                         f"{self.file.path}: {self.name} needs the HDF5 filter {missing}, which is "
                         "not installed; name the folder of its plug-in in HDF5_PLUGIN_PATH"
@@ -254,17 +254,17 @@ class LiveDataset(LibraryDataset):
 
     def _dataset(self, h5: h5py.File) -> h5py.Dataset:
         dataset = h5.get(self.name)
-        if isinstance(dataset, h5py.Dataset) and os.stat(self.file.path).st_ino == self.inode:
+        if isinstance(dataset, h5py.Dataset) and FileVersion.of(self.file.path).inode == self.inode:
             if is_live(h5):
                 dataset.refresh()
             shape, known = dataset.shape + dataset.dtype.shape, self.schema.shape
             if len(shape) == len(known) and all(map(int.__ge__, shape, known)):
                 return dataset
-        raise FileChangedError(f"{self.file.path} has changed since it was opened; open it again")
+        raise file_changed(self.file.path)
 
 
 @dataclass(eq=False)
-class Flushed(Source):
+class Flushed(View):
     """A source in a file that this process has open for writing in h5py.
 
     h5py's buffers are flushed before each read, so that a later write shows as a changed file.
@@ -272,160 +272,51 @@ class Flushed(Source):
 
     schema: Schema
     path: str
-    inner: Source
+    base: Source
 
     def read(self, indices: Indices, out: Array) -> None:
         flush_writers(self.path)
-        self.inner.read(indices, out)
-
-    def grain(self) -> Grid:
-        return self.inner.grain()
-
-    def located(self, indices: Indices) -> Flushed:
-        return replace(self, inner=self.inner.located(indices))
+        self.base.read(indices, out)
 
 
-_LISTED_AT_ONCE = 64
-"""A chunk index of up to this many chunks is read during the inspection."""
-_NAMED_IN_A_WARNING = 5
-ELSEWHERE = "its values lie in other files, which only a file on a local disk can lead to"
+def source_of(
+    dataset: h5py.Dataset, h5: h5py.File, file: File, name: str, entered: list[Any] | None = None
+) -> Source:
+    """Return the source of ``h5[name]``, as yet without dimension names or attributes.
+
+    `entered` holds the virtual datasets that have led to this one.
+    """
+    storage, dtype, entered = storage_of(dataset), dataset.dtype, entered or []
+    shape = dataset.shape + dtype.shape
+    is_text = dtype.base.kind == "O" and h5py.check_string_dtype(dtype.base)
+    schema = Schema(
+        shape,
+        np.dtype(object) if is_text else native(dtype.base),
+        default_dims(len(shape)),
+        chunks=storage.chunks and storage.chunks + dtype.shape,
+        compression=storage.compression,
+        fill_value=storage.codec and storage.codec.fill[()],
+    )
+    source: Source = LibraryDataset(schema, file, name)
+    if is_live(h5):
+        source = LiveDataset(schema, file, name, FileVersion.of(file.path).inode)
+    if dataset.id.fileno != h5.id.fileno:
+        source = source if is_live(h5) else _linked(dataset, entered) or source
+    elif dataset.is_virtual and isinstance(file, FileRef):
+        resolve = partial(source_of, entered=entered)
+        source = virtual_source(dataset, source, name, resolve, entered)
+    elif not is_live(h5):
+        source = addressed(lambda: dataset, storage, schema, file, name) or source
+    return Flushed(source.schema, file.path, source) if is_written_here(h5) else source
 
 
-class Resolver:
-    """Makes the sources for one inspection, as yet without dimension names or attributes."""
-
-    def __init__(self) -> None:
-        self.warnings: list[str] = []
-        self._entered: list[h5py.h5d.DatasetID] = []
-
-    def source(self, dataset: h5py.Dataset, h5: h5py.File, file: File, name: str) -> Source:
-        """Return the source of `dataset`, which is ``h5[name]``."""
-        storage, dtype = storage_of(dataset), dataset.dtype
-        shape = dataset.shape + dtype.shape
-        is_text = dtype.base.kind == "O" and h5py.check_string_dtype(dtype.base)
-        schema = Schema(
-            shape,
-            np.dtype(object) if is_text else native(dtype.base),
-            default_dims(len(shape)),
-            chunks=storage.chunks and storage.chunks + dtype.shape,
-            compression=storage.compression,
-            fill_value=storage.codec and storage.codec.fill[()],
-        )
-        is_linked, source = dataset.id.fileno != h5.id.fileno, None
-        if not isinstance(file, FileRef):
-            if lies_elsewhere(dataset, h5):
-                raise FormatError(f"{file.path}: {name} cannot be read: {ELSEWHERE}")
-        elif is_linked:
-            source = self._linked(dataset)
-        elif dataset.is_virtual:
-            source = self._virtual(dataset, schema, file.path, name)
-        if is_live(h5):
-            return LiveDataset(schema, file, name, os.stat(file.path).st_ino)
-        if source is None and not is_linked:
-            source = addressed(lambda: dataset, storage, schema, file, name)
-        source = source or LibraryDataset(schema, file, name)
-        return Flushed(source.schema, file.path, source) if is_written_here(h5) else source
-
-    def warn_if_dangling(self, group: h5py.Group, leaf: str, what: str) -> None:
-        """Add a warning if the broken link `leaf` of `group` is an external one."""
-        if isinstance(link := group.get(leaf, getlink=True), h5py.ExternalLink):
-            self.warnings.append(
-                f"{what} is left out: it links to {link.path} in {link.filename}, which cannot be "
-                "opened"
-            )
-
-    def _linked(self, dataset: h5py.Dataset) -> Source | None:
-        """Return the source of a dataset that was reached through an external link."""
-        with opened(os.path.abspath(dataset.file.filename)) as (h5, file):
-            same = h5.get(dataset.name)
-            if isinstance(same, h5py.Dataset) and same.id == dataset.id:
-                return self.source(same, h5, file, dataset.name.lstrip("/"))
-        return None
-
-    def _virtual(
-        self, dataset: h5py.Dataset, schema: Schema, path: str, name: str
-    ) -> Source | None:
-        """Return a virtual dataset's source, if all mappings are boxes that the engine can read."""
-        if dataset.id in self._entered:
-            raise FormatError(f"{path}: the virtual dataset {name} is its own source")
-        mappings = mappings_of(dataset)
-        self._entered.append(dataset.id)
-        try:
-            sources = self._sources([m for m in mappings if not m.is_pattern], path, name)
-        finally:
-            self._entered.pop()
-        if not (schema.ndim and has_plain_type(dataset)):
-            return None
-        parts = []
-        for mapping in mappings:
-            if (part := _part(mapping, sources.get(mapping.source), schema)) is None:
-                return None
-            parts.append(part)
-        if overlap([part.place for part in parts], schema.ndim):
-            return None
-        fill = unwritten_value(dataset)
-        return Mosaic(replace(schema, fill_value=fill[()]), parts, fill)
-
-    def _sources(
-        self, mappings: list[Mapping], master: str, name: str
-    ) -> dict[tuple[str, str], Source]:
-        """Open the sources of the virtual dataset `name`, and warn of those that are missing."""
-        wanted: dict[str, dict[str, None]] = {}
-        for file_name, dataset_name in (mapping.source for mapping in mappings):
-            wanted.setdefault(file_name, {})[dataset_name] = None
-        sources, lost = {}, []
-        for file_name, names in wanted.items():
-            if (path := find_source(file_name, master)) is None:
-                lost.append(f"{file_name} was not found")
-                continue
-            try:
-                with opened(path) as (h5, file):
-                    for inner in names:
-                        if (
-                            isinstance(found := h5.get(inner), h5py.Dataset)
-                            and found.shape is not None
-                        ):
-                            sources[file_name, inner] = self.source(found, h5, file, inner)
-                        else:
-                            lost.append(_why_missing(h5, inner))
-            except (FormatError, OSError) as error:
-                if path == master:
-                    raise
-                lost.append(str(error))
-        if lost:
-            more = len(lost) - _NAMED_IN_A_WARNING
-            self.warnings.append(
-                f"{master}: the virtual dataset {name} reads as its fill value where a source is "
-                f"missing: {'; '.join(lost[:_NAMED_IN_A_WARNING])}"
-                + (f"; and {more} more" if more > 0 else "")
-            )
-        return sources
-
-
-def lies_elsewhere(member: h5py.Dataset | h5py.Group, h5: h5py.File) -> bool:
-    """Tell whether reading a member of `h5` would make HDF5 open a file that `h5` names."""
-    if member.id.fileno != h5.id.fileno or not isinstance(member, h5py.Dataset):
-        return bool(member.id.fileno != h5.id.fileno)
-    if member.is_virtual:
-        return any(mapping.file_name != "." for mapping in mappings_of(member))
-    return bool(member.id.get_create_plist().get_external_count())
-
-
-def _why_missing(h5: h5py.File, name: str) -> str:
-    if name in h5 and isinstance(link := h5.get(name, getlink=True), h5py.ExternalLink):
-        return f"{link.path} in {link.filename} cannot be opened"
-    return f"{h5.filename} has no dataset {name}"
-
-
-def _part(mapping: Mapping, source: Source | None, schema: Schema) -> Part | None:
-    """Return a mapping as a part, or None if HDF5 would convert or reshape its cells."""
-    if source is None or isinstance(source, LibraryDataset) or source.schema.dtype != schema.dtype:
-        return None
-    origin, place = box_of(mapping.origin, source.schema.shape), box_of(mapping.place, schema.shape)
-    if origin is None or place is None or schema.dtype.kind not in "biufc":
-        return None
-    shapes = [[n for n in lengths(box) if n > 1] for box in (origin, place)]
-    return Part(source, origin, place) if shapes[0] == shapes[1] else None
+def _linked(dataset: h5py.Dataset, entered: list[Any]) -> Source | None:
+    """Return the source of a dataset that was reached through an external link."""
+    with opened(os.path.abspath(dataset.file.filename)) as (h5, file):
+        same = h5.get(dataset.name)
+        if isinstance(same, h5py.Dataset) and same.id == dataset.id:
+            return source_of(same, h5, file, dataset.name.lstrip("/"), entered)
+    return None
 
 
 def addressed(

@@ -12,13 +12,12 @@ import h5py
 import numpy as np
 from h5py import h5d, h5t
 
+from slabio.cf.missing import DEFAULT_FILLS
 from slabio.engine.chunked.chunks import ChunkCodec, Stored
 from slabio.engine.native import h5py_internals
 from slabio.engine.storage.ranges import RangeReader, read_extents
 from slabio.engine.strided.layout import RawLayout
-from slabio.errors import FormatError
-from slabio.file_formats.conventions import DEFAULT_FILLS
-from slabio.file_formats.hdf5.pipeline import Pipeline
+from slabio.file_formats.hdf5.pipeline import FilterPipeline
 from slabio.geometry.grid import BlockIndex
 from slabio.geometry.index import Array, Shape
 from slabio.parallel.scratch import Scratch
@@ -49,7 +48,7 @@ def storage_of(dataset: h5py.Dataset) -> Storage:
         if dataset.id.get_storage_size():
             return Storage(RawLayout.single(dataset.shape, dtype, dataset.id.get_offset()))
     elif kind == h5d.CHUNKED:
-        chunks, pipeline, codec = properties.get_chunk(), Pipeline.of(properties), None
+        chunks, pipeline, codec = properties.get_chunk(), FilterPipeline.of(properties), None
         chain = pipeline.filters(dtype.itemsize) if has_plain_type(dataset) else None
         if chain is not None and not (
             chain and h5py_internals.may_skip_filters_at_edges(properties)
@@ -192,8 +191,3 @@ def all_chunks(dataset: h5py.Dataset) -> ChunkList:
     found = ChunkList()
     dataset.id.chunk_iter(found.add)
     return found
-
-
-def check_dataset(dataset: h5py.Dataset, path: str) -> None:
-    if math.prod(n or 1 for n in dataset.shape) * dataset.dtype.itemsize >= 2**62:
-        raise FormatError(f"{path}: {dataset.name} claims the shape {dataset.shape}")

@@ -10,25 +10,27 @@ differs in any other way than lengths, offsets and `MEANING_ATTRS` is inspected 
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache, partial
 from typing import Any
 
 import h5py
 import numpy as np
-from h5py import h5a, h5d, h5f, h5o, h5r, h5s, h5t
+from h5py import h5a, h5d, h5f, h5g, h5o, h5r, h5s, h5t
 
+from slabio.cf.references import REFERRING_ATTRS
 from slabio.engine.source import Source
 from slabio.engine.storage.ranges import File
 from slabio.engine.strided.layout import RawLayout
 from slabio.file_formats.base import MEANING_ATTRS, Catalog
-from slabio.file_formats.hdf5.access import opened_root
-from slabio.file_formats.hdf5.attributes import BARE_DIMENSION, read_attrs
+from slabio.file_formats.hdf5.access import links_of, opened_root
+from slabio.file_formats.hdf5.attributes import read_attrs
+from slabio.file_formats.hdf5.scales import BARE_DIMENSION, dimension_length
 from slabio.file_formats.hdf5.sources import addressed
 from slabio.file_formats.hdf5.storage import Storage, storage_of
-from slabio.file_formats.references import REFERRING_ATTRS
 from slabio.geometry.index import Shape
+from slabio.lru import LRU
 from slabio.schema import Schema
 
 _SCALES = b"DIMENSION_LIST"
@@ -36,8 +38,7 @@ _STRUCTURE = {name.encode() for name in (*REFERRING_ATTRS, "DIMENSION_LABELS")}
 """The attributes that decide which variables a catalog has, and their dimensions' names."""
 _READ = _STRUCTURE | {name.encode() for name in (*MEANING_ATTRS, "NAME")}
 _NOTED = _READ | {_SCALES, b"CLASS"}
-_KEPT_SHAPES = 64
-_single_layout = functools.lru_cache(maxsize=64)(RawLayout.single)
+_single_layout = lru_cache(maxsize=64)(RawLayout.single)
 
 
 class _MismatchError(Exception):
@@ -105,7 +106,8 @@ class KnownDataset:
         read = self._names & (_READ - {b"NAME"} if is_stored and dataset.dtype != ">f4" else _READ)
         self._attributes = [_Attribute.of(identifier, name) for name in read]
         self._list = _Attribute.of(identifier, _SCALES) if _SCALES in self._names else None
-        self._schemas = {self.shape: schema}
+        self._schemas: LRU[Shape, Schema] = LRU(64)
+        """Files that share a schema object also share the work of decoding it."""
 
     def check_scales(self, dataset: h5d.DatasetID, opened: Mapping[str, h5d.DatasetID]) -> None:
         """Raise `_MismatchError` unless another file's dataset has the same dimension scales."""
@@ -128,10 +130,8 @@ class KnownDataset:
         shape, growing = _extent(dataset)
         _expect(b"NAME" not in changed and growing == self.growing)
         _expect(dataset.get_type().equal(self._type))
-        if len(self._schemas) > _KEPT_SHAPES:
-            self._schemas.clear()
-        if (schema := self._schemas.get(shape)) is None:
-            schema = self._schemas[shape] = replace(self.schema, shape=shape)
+        if shape != (schema := self.schema).shape:
+            schema = self._schemas.get_or_make(shape, partial(replace, schema, shape=shape))
         return replace(schema, attrs=attrs) if changed else schema
 
     def source_in(self, dataset: h5d.DatasetID, schema: Schema, file: File, name: str) -> Source:
@@ -161,7 +161,7 @@ class Template:
     datasets: Mapping[str, KnownDataset]
     absent: Collection[str]
     """The names under which the inspection looked for a dataset and found none."""
-    listings: Mapping[str, Collection[bytes]]
+    listings: Mapping[str, set[bytes]]
     """The members of each group, if the inspection was of the whole file."""
 
     def catalog_of(self, file: File) -> Catalog | None:
@@ -176,7 +176,7 @@ class Template:
 
     def _variables(self, root: h5f.FileID, file: File) -> dict[str, Source]:
         for group, members in self.listings.items():
-            _expect(members_of(h5o.open(root, group.encode()) if group else root) == members)
+            _expect(links_of(h5g.open(root, f"/{group}".encode())).keys() == members)
         _expect(not any(name.encode() in root for name in self.absent))
         opened = {name: h5o.open(root, name.encode()) for name in self.datasets}
         number = root.fileno
@@ -216,14 +216,7 @@ class Template:
             if grows and scales and scales[0] not in schemas
         }
         for scale, length in lengths.items():
-            users = h5py.Dataset(opened[scale]).attrs.get("REFERENCE_LIST", ())
-            _expect(all(h5r.dereference(r, opened[scale]).shape[a] <= length for r, a in users))
-
-
-def members_of(group: Any) -> set[bytes]:
-    names: set[bytes] = set()
-    group.links.iterate(names.add)
-    return names
+            _expect(dimension_length(h5py.Dataset(opened[scale]), length) == length)
 
 
 def _noted_attributes(dataset: h5d.DatasetID) -> set[bytes]:

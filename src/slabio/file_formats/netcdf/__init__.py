@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from slabio.engine.commit.staging import Stage
-from slabio.engine.storage.files import FileRef
 from slabio.engine.storage.ranges import File
 from slabio.file_formats.base import Ability, Catalog, FileWriter, Plan
 from slabio.file_formats.capacity import Capacity
@@ -46,15 +45,6 @@ class Netcdf(FileFormat):
         from slabio.file_formats.hdf5.inspection import inspect_file
 
         return inspect_file(file, name, netcdf=True, in_series=in_series)
-
-    def inspect_for_adding(
-        self, path: str, added: Mapping[str, Sequence[str]], options: Mapping[str, Any]
-    ) -> Catalog:
-        if classic.is_classic(path):
-            return classic.inspect(FileRef.of(path), None)
-        from slabio.file_formats.hdf5.inspection import inspect_for_adding
-
-        return inspect_for_adding(path, added, netcdf=True)
 
     def label_type(
         self, schema: Schema, path: str, options: Mapping[str, Any], existing: Catalog | None

@@ -8,13 +8,15 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import numpy as np
 
+from slabio.cf.missing import default_fill
+from slabio.cf.references import bounds_of, coordinates_of
 from slabio.engine.source import Source
 from slabio.engine.storage.files import FileRef
 from slabio.engine.storage.ranges import File, RangeReader
@@ -22,7 +24,6 @@ from slabio.engine.strided.layout import RawLayout
 from slabio.engine.strided.source import RawSource, check_extent
 from slabio.errors import FormatError
 from slabio.file_formats.base import Catalog
-from slabio.file_formats.conventions import bounds_of, coordinates_of
 from slabio.geometry.index import Array, Shape, c_strides
 from slabio.schema import Schema, native
 
@@ -281,21 +282,31 @@ def inspect(file: File, wanted: str | None) -> Catalog:
                 variable.dims,
                 plain_attrs(variable.attrs),
                 unlimited=frozenset(variable.dims[: variable.has_records]),
+                implied_fill=default_fill(native(variable.dtype)),
             )
             found[name] = RawSource(schema, file, layout)
         return found[name].schema if name in found else None
 
     variables: dict[str, Source] = {}
-    names = [wanted] if wanted is not None and wanted in header.variables else [*header.variables]
+    is_part = wanted in header.variables
+    names = [str(wanted)] if is_part else [*header.variables]
     for name in names:
         if name not in variables and (schema := describe(name)) is not None:
             variables[name] = found[name]
             variables[name].schema = coordinates_of(name, schema, describe)
             names += [*variables[name].schema.coords, *bounds_of(name, schema)]
-    details = {"version": f"CDF-{header.version}"}
     return Catalog(
-        variables, {"": plain_attrs(header.attrs)}, details=details, version=header.version
+        variables,
+        {"": plain_attrs(header.attrs)},
+        details={"version": f"CDF-{header.version}"},
+        version=header.version,
+        more=partial(_inspect_whole, file) if is_part else None,
     )
+
+
+def _inspect_whole(file: File, names: Sequence[str] | None) -> Catalog:
+    """Serve as `Catalog.more`. The header is one piece, so a part would cost as much."""
+    return inspect(file, None)
 
 
 def plain_attrs(stored: Mapping[str, Array]) -> dict[str, Any]:

@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
+from slabio.cf.missing import DEFAULT_FILLS
 from slabio.engine.commit.staging import Stage
 from slabio.engine.sink import Sink
 from slabio.engine.storage.files import FileRef, Reader
 from slabio.engine.storage.output import OutputFile
 from slabio.engine.strided.sink import RawSink
 from slabio.file_formats.base import MOST_STEPS, FileWriter, Plan
-from slabio.file_formats.conventions import DEFAULT_FILLS
 from slabio.file_formats.netcdf.classic import (
     ATTRIBUTES,
     DIMENSIONS,

@@ -11,18 +11,23 @@ kept for the version of the file that a save leaves, so that a series of saves p
 
 from __future__ import annotations
 
-import os
-from collections import deque
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import h5py
 import numpy as np
-from h5py import h5, h5a, h5d, h5ds, h5g, h5l, h5o
+from h5py import h5a, h5d, h5ds, h5g, h5o
 
-from slabio.engine.storage.files import FileRef
-from slabio.file_formats.hdf5.access import opened
+from slabio.engine.storage.files import FileRef, FileVersion
+from slabio.file_formats.hdf5.access import links_of, opened
+from slabio.file_formats.hdf5.scales import dimension_length
 from slabio.file_formats.netcdf.classic import is_classic, read_header
+from slabio.lru import LRU
+
+DIMENSION_ID = "_Netcdf4Dimid"
+
+next_ids: LRU[FileVersion, int] = LRU(64)
+"""For the versions of files that this process wrote, an id above those of all their scales."""
 
 
 class Dimension(NamedTuple):
@@ -39,38 +44,12 @@ def visible_dimensions(path: str, group: str) -> dict[str, Dimension]:
     with opened(path) as (h5, _):
         groups = [h5.get("/" + "/".join(parts[:depth])) for depth in range(len(parts) + 1)]
         return {
-            name: Dimension(dimension_length(node), node.maxshape[0] is None)
+            name: Dimension(dimension_length(node, len(node)), node.maxshape[0] is None)
             for found in groups
             if isinstance(found, h5py.Group)
             for name, node in found.items()
             if isinstance(node, h5py.Dataset) and node.ndim and node.is_scale
         }
-
-
-def dimension_length(scale: h5py.Dataset) -> int:
-    """Return a netCDF-4 dimension's length: if unlimited, that of its longest variable."""
-    users = scale.attrs.get("REFERENCE_LIST", ()) if scale.maxshape[0] is None else ()
-    return int(max([scale.shape[0], *(scale.file[ref].shape[axis] for ref, axis in users)]))
-
-
-DIMENSION_ID = "_Netcdf4Dimid"
-
-_remembered: deque[tuple[tuple[int, ...], int]] = deque(maxlen=64)
-
-
-def remember(path: str, next_id: int) -> None:
-    """Note that, in the file as it is now, every scale has an id below `next_id`."""
-    _remembered.append((_version(path), next_id))
-
-
-def recall(path: str) -> int | None:
-    """Return the next free id, or None if the file has changed since this process wrote it."""
-    return dict(_remembered.copy()).get(_version(path))
-
-
-def _version(path: str) -> tuple[int, ...]:
-    status = os.stat(path)
-    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
 
 
 def number_all_scales(file: h5py.File) -> int:
@@ -96,19 +75,11 @@ def number_all_scales(file: h5py.File) -> int:
 
 def _scales(group: h5g.GroupID, seen: set[int]) -> Iterator[h5d.DatasetID]:
     """Yield the dimension scales in the netCDF library's order: a group's, then its subgroups'."""
-    is_ordered = group.get_create_plist().get_link_creation_order()
-    names: list[bytes] = []
-
-    def note(name: bytes, link: h5l.LinkInfo) -> None:
-        if link.type == h5l.TYPE_HARD and link.u not in seen:
-            seen.add(link.u)
-            names.append(name)
-
-    group.links.iterate(
-        note, info=True, idx_type=h5.INDEX_CRT_ORDER if is_ordered else h5.INDEX_NAME
-    )
     subgroups = []
-    for name in names:
+    for name, address in links_of(group).items():
+        if address is None or address in seen:
+            continue
+        seen.add(address)
         member = h5o.open(group, name)
         if isinstance(member, h5g.GroupID):
             subgroups.append(name)

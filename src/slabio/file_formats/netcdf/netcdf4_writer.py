@@ -14,24 +14,26 @@ from typing import Any, NamedTuple
 import h5py
 import numpy as np
 
+from slabio.cf.missing import DEFAULT_FILLS
+from slabio.cf.references import places_of
 from slabio.engine.commit.staging import Stage
 from slabio.engine.sink import Sink
+from slabio.engine.storage.files import FileVersion
 from slabio.file_formats.base import Plan
 from slabio.file_formats.capacity import Capacity
-from slabio.file_formats.conventions import DEFAULT_FILLS, places_of
-from slabio.file_formats.hdf5.attributes import BARE_DIMENSION, create_attr, storable
-from slabio.file_formats.hdf5.inspection import NOT_A_COORDINATE
-from slabio.file_formats.hdf5.scales import attach_scales
+from slabio.file_formats.hdf5.attributes import create_attr, storable
+from slabio.file_formats.hdf5.scales import (
+    BARE_DIMENSION,
+    NOT_A_COORDINATE,
+    attach_scales,
+    dimension_length,
+    take_over,
+    users_of,
+)
 from slabio.file_formats.hdf5.types import name_of, ragged_type, stored_type
 from slabio.file_formats.hdf5.writer import Hdf5Writer, has_link
 from slabio.file_formats.netcdf.classic import types_of
-from slabio.file_formats.netcdf.dimensions import (
-    DIMENSION_ID,
-    dimension_length,
-    number_all_scales,
-    recall,
-    remember,
-)
+from slabio.file_formats.netcdf.dimensions import DIMENSION_ID, next_ids, number_all_scales
 from slabio.file_formats.netcdf.model import (
     HIDDEN_ATTRS,
     RECODED,
@@ -49,7 +51,7 @@ _CLASSIC = ClassicModel(
 )
 
 
-class _Dimension(NamedTuple):
+class _Scale(NamedTuple):
     """A netCDF dimension: its scale, whether it is unlimited, and its id."""
 
     scale: h5py.Dataset
@@ -57,7 +59,7 @@ class _Dimension(NamedTuple):
     number: int | None
 
     @classmethod
-    def of(cls, scale: h5py.Dataset) -> _Dimension:
+    def of(cls, scale: h5py.Dataset) -> _Scale:
         return cls(scale, scale.maxshape[0] is None, scale.attrs.get(DIMENSION_ID))
 
 
@@ -69,7 +71,7 @@ class NetcdfWriter(Hdf5Writer):
     def __init__(self, stage: Stage, plan: Plan) -> None:
         check_names(plan, stage.path)
         _check_visible(plan, stage.path)
-        self._next_id = 0 if plan.existing is None else recall(stage.path)
+        self._next_id = 0 if plan.existing is None else next_ids.get(FileVersion.of(stage.path))
         super().__init__(stage, plan)
         self._is_classic = False
         self._bare_scales: dict[str, list[tuple[int, h5py.Dataset]]] = {}
@@ -83,7 +85,7 @@ class NetcdfWriter(Hdf5Writer):
     def finish(self) -> None:
         super().finish()
         if self._next_id is not None:
-            remember(self._output.path, self._next_id)
+            next_ids.put(FileVersion.of(self._output.path), self._next_id)
 
     def define(self, created: Mapping[str, Schema]) -> None:
         if self.plan.existing is None:
@@ -104,13 +106,13 @@ class NetcdfWriter(Hdf5Writer):
             if created[name].dims == (leaf_of(name),):
                 self._define_coordinate(name, created[name])
         # The variables of a group share the search for each dimension.
-        dimensions: dict[tuple[str, str, int], _Dimension] = {}
-        along: dict[str, list[_Dimension]] = {}
+        dimensions: dict[tuple[str, str, int], _Scale] = {}
+        along: dict[str, list[_Scale]] = {}
         for name in (name for name in by_depth if name not in self.datasets):
             along[name] = []
             for dim, length in zip(created[name].dims, created[name].shape, strict=True):
                 if (key := (group_of(name), dim, length)) not in dimensions:
-                    dimensions[key] = _Dimension.of(self._dimension(name, dim, length))
+                    dimensions[key] = _Scale.of(self._dimension(name, dim, length))
                 along[name].append(dimensions[key])
         for name, schema in created.items():
             if name in along:
@@ -141,7 +143,8 @@ class NetcdfWriter(Hdf5Writer):
         return super().stored_type(name, replace(schema, dtype=dtype))
 
     def fill_value(self, schema: Schema) -> Any:
-        default = DEFAULT_FILLS.get(schema.dtype.str[1:]) or None
+        # With a fill value in HDF5, netCDF4-python would mask the bytes that equal it.
+        default = DEFAULT_FILLS.get(schema.dtype.str[1:]) if schema.dtype.itemsize > 1 else None
         return default if schema.fill_value is None else schema.fill_value
 
     def resize_dimensions(self, shapes: Mapping[str, Shape]) -> None:
@@ -200,17 +203,14 @@ class NetcdfWriter(Hdf5Writer):
             self._check_length(bare, name, leaf_of(name), schema.shape[0])
             self._number_old_scales()
             number, grows = bare.attrs[DIMENSION_ID], bare.maxshape == (None,)
-            users = [(self.h5[ref], axis) for ref, axis in bare.attrs.get("REFERENCE_LIST", ())]
-            for user, axis in users:
-                user.dims[axis].detach_scale(bare)
+            users = list(users_of(bare))
             del self.h5[name]
         else:
             number = self._new_id()
         unlimited = frozenset(schema.dims if grows else ())
         scale = self.datasets[name] = self.create(name, replace(schema, unlimited=unlimited))
         _make_dimension(scale, leaf_of(name), number)
-        for user, axis in users:
-            user.dims[axis].attach_scale(scale)
+        take_over(scale, users)
 
     def _dimension(self, name: str, dim: str, length: int) -> h5py.Dataset:
         """Return the nearest dimension of this name if it fits, or else a new one in the group."""
@@ -220,7 +220,7 @@ class NetcdfWriter(Hdf5Writer):
             if _is_scale(scale):
                 if place == own:
                     self._check_length(scale, name, dim, length)
-                if dimension_length(scale) == length:
+                if dimension_length(scale, len(scale)) == length:
                     return scale
                 break
         group, number = self.group(group_of(name)), self._new_id()
@@ -236,12 +236,12 @@ class NetcdfWriter(Hdf5Writer):
         return scale
 
     def _check_length(self, scale: h5py.Dataset, name: str, dim: str, length: int) -> None:
-        if (stored := dimension_length(scale)) != length:
+        if (stored := dimension_length(scale, len(scale))) != length:
             raise ValueError(
                 f"{self.path}: the dimension {dim!r} has length {stored}, but {length} in {name!r}"
             )
 
-    def _define_variable(self, name: str, schema: Schema, dims: list[_Dimension]) -> None:
+    def _define_variable(self, name: str, schema: Schema, dims: list[_Scale]) -> None:
         unlimited = frozenset(n for n, dim in zip(schema.dims, dims, strict=True) if dim.grows)
         group, leaf = self.group(group_of(name)), leaf_of(name)
         namesake = group.get(leaf) if has_link(group, leaf) else None

@@ -59,8 +59,11 @@ class Run:
         field = self._layout.wrap(self._cells, coords={"time": number})
         return field if self.kind == "series" else {"u": field, "v": field}
 
-    def solve(self, start, stop, flushed=lambda steps: None):
-        """Write steps, and call `flushed` with their number once they are said to be safe."""
+    def solve(self, start, stop, flushed=lambda steps: None, wrote=lambda out: None):
+        """Write steps, and call `flushed` with their number once they are said to be safe.
+
+        `wrote` is called with the writer after each step.
+        """
         if self.call == "save_async":
             for number in range(start, stop):
                 options = {"append": "time", "durable": True}
@@ -72,6 +75,7 @@ class Run:
         with slabio.Writer(self.path, mode="a", **options) as out:
             for number in range(start, stop):
                 out.write(self._step(number))
+                wrote(out)
                 if number % 3 == 1:
                     out.flush()
                     flushed(number + 1)

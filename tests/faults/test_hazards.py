@@ -6,6 +6,7 @@ import fcntl
 import os
 import resource
 import stat
+import struct
 import subprocess
 import sys
 import threading
@@ -99,12 +100,66 @@ def test_permissions_are_kept_and_a_private_file_stays_private(folder, suffix):
     def look(*_):
         seen.update(stat.S_IMODE(work.stat().st_mode) for work in folder.glob(".*.slabio/work-*"))
 
-    slabio.convert(folder / "source.npy", path, progress=look)
+    slabio.convert(folder / "source.npy", path, mode="w", progress=look)
     assert seen == {0o700}
     assert (stat.S_IMODE(path.stat().st_mode), path.stat().st_uid, path.stat().st_gid) == (
         mode,
         *owner,
     )
+
+
+ACL, DEFAULT_ACL = "system.posix_acl_access", "system.posix_acl_default"
+
+
+def acl(user, rights):
+    """Rights for the owner and one named user, and none for the group and for others."""
+    entries = [(1, 7, -1), (2, rights, user), (4, 0, -1), (16, rights, -1), (32, 0, -1)]
+    return struct.pack("<I", 2) + b"".join(struct.pack("<HHi", *entry) for entry in entries)
+
+
+def give(path, name, value):
+    try:
+        os.setxattr(path, name, value)
+    except (AttributeError, OSError):
+        pytest.skip("this needs a file system with ACLs and extended attributes")
+
+
+@each_format
+def test_a_replaced_file_keeps_its_acl_and_extended_attributes(folder, suffix):
+    slabio.save(field(suffix), path := folder / f"a{suffix}", "v")
+    slabio.save(field(suffix), plain := folder / f"b{suffix}", "v")
+    give(path, ACL, acl(4242, 5))
+    give(path, "user.origin", b"run 7")
+    give(folder, DEFAULT_ACL, acl(4343, 7))
+    mode = plain.stat().st_mode
+    for target in (path, plain):
+        slabio.save(field(suffix, 1), target, "v")
+    holds(path, field(suffix, 1))
+    assert (os.getxattr(path, ACL), os.getxattr(path, "user.origin")) == (acl(4242, 5), b"run 7")
+    assert ACL not in os.listxattr(plain) and plain.stat().st_mode == mode
+
+
+def test_the_arrays_of_a_replaced_store_keep_and_inherit_acls(folder):
+    slabio.save({"closed": np.ones(2)}, path := folder / "a.zarr")
+    give(path / "closed", ACL, acl(4242, 5))
+    give(path, DEFAULT_ACL, acl(4343, 5))
+    slabio.save({"closed": np.zeros(2), "new": np.zeros(2)}, path)
+    assert os.getxattr(path / "closed", ACL) == acl(4242, 5)
+    assert os.getxattr(path, DEFAULT_ACL) == os.getxattr(path / "new", ACL) == acl(4343, 5)
+
+
+def test_a_group_that_cannot_be_kept_hands_its_rights_to_no_other(folder, monkeypatch):
+    def refuse(*_):
+        raise PermissionError
+
+    if os.geteuid():
+        pytest.skip("only root can give a file to a foreign group")
+    slabio.save(np.ones(2), path := folder / "a.npy")
+    os.chown(path, -1, NOBODY)
+    path.chmod(0o660)
+    monkeypatch.setattr(os, "chown", refuse)
+    slabio.save(np.ones(2), path)
+    assert stat.S_IMODE(path.stat().st_mode) == 0o600
 
 
 @each_format
@@ -141,7 +196,7 @@ def test_a_file_that_another_process_holds_open(folder, monkeypatch):
                     slabio.save(np.ones(2), path, "v", append="t")
                 with pytest.raises(BlockingIOError, match="open for writing"):
                     slabio.load(path)
-                slabio.save(np.ones(2), path, "v")
+                slabio.save(np.ones(2), path, "v", mode="w")
             assert holder.communicate(b"\n", timeout=60)[0].strip() == b"0.0"
     holds(path, np.ones(2))
 

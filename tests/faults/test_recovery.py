@@ -224,11 +224,11 @@ def test_a_reader_waits_for_an_update_that_began_as_it_looked(tmp_path, monkeypa
     writer = threading.Thread(target=lambda: slabio.save(1.0, path, region=...))
     of, flock = files.FileRef.of, fcntl.flock
 
-    def look(name):
+    def look(*arguments):
         if writer.ident is None:
             writer.start()
             assert half_way.wait(60)
-        return of(name)
+        return of(*arguments)
 
     def wait_for_lock(*arguments):
         if threading.current_thread() is threading.main_thread():

@@ -36,6 +36,22 @@ def test_every_rank_raises_and_no_flushed_step_is_lost(
     assert counts["raised"] > 10
 
 
+@pytest.mark.parametrize(
+    ("ranks", "stride", "kinds"),
+    [
+        (0, 401, "hdf5"),
+        pytest.param(0, 151, "", marks=sweep),
+        pytest.param(3, 701, "netcdf zarr", marks=sweep),
+    ],
+)
+def test_handlers_that_exit_flush_close_or_fork_lose_no_step(mpi, scratch, ranks, stride, kinds):
+    arguments = [37 if ranks else 3] if SOAK else [stride, *kinds.split()]
+    program = ["-m", "mpi4py"] * bool(ranks) + ["-m", "tests.faults.run_signals", scratch]
+    counts = json.loads(mpi(ranks, *program, *arguments, timeout=7000 if SOAK else 600).stdout)
+    print(f"\nsignals on {ranks or 1} ranks: {counts}")
+    assert len(counts) == 4 and min(counts.values()) > 3
+
+
 @sweep
 def test_a_kill_leaves_whole_steps_and_all_that_were_flushed(mpi, scratch):
     """Each format has three or four calls, so ``make soak`` kills it over 200 times."""

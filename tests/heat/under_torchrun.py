@@ -112,9 +112,9 @@ def a_writer_takes_dtensors_in_the_background(group):
     assert_same(stored("checkpoint.h5", "w"), WHOLE)
 
 
-def a_missing_comm_is_warned_of(group):
-    with pytest.warns(UserWarning, match=r"comm=torch\.distributed\.group\.WORLD"):
-        assert slabio.from_local([1]).shape == (1,)
+def a_missing_comm_is_refused(group):
+    with pytest.raises(RuntimeError, match=r"comm=torch\.distributed\.group\.WORLD"):
+        slabio.from_local([1])
 
 
 if __name__ == "__main__":
@@ -127,7 +127,7 @@ if __name__ == "__main__":
         a_duplicate_serves_another_thread,
         dtensors_are_saved_whole,
         a_writer_takes_dtensors_in_the_background,
-        a_missing_comm_is_warned_of,
+        a_missing_comm_is_refused,
     ):
         check(dist.group.WORLD)
     assert "mpi4py" not in sys.modules

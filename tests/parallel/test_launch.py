@@ -127,17 +127,43 @@ def test_a_wrapper_that_closes_the_launchers_socket_is_warned_of(mpi, tmp_path):
     assert mpi(2, "-c", script, cwd=tmp_path).stderr.count("closed the connection") == 2
 
 
-def test_under_torchrun_a_missing_comm_is_warned_of_once(mpi, tmp_path):
+TORCHRUN = {"RANK": "1", "WORLD_SIZE": "2", "TORCHELASTIC_RUN_ID": "x"}
+
+
+@pytest.mark.parametrize("above", [{}, {"SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_ID": "0"}])
+def test_under_torchrun_parts_need_a_comm_and_a_save_warns_once(mpi, tmp_path, above):
     script = """
-import slabio, sys
+import pytest, slabio
 slabio.save(slabio.from_local([1], comm=slabio.SELF), "a.npy")
 slabio.save(slabio.load("a.npy"), "b.npy", comm=slabio.SELF)
 slabio.save(slabio.load("a.npy"), "b.npy")
-slabio.from_local([1])
+slabio.save([1], "b.npy")
+for call in slabio.from_local, slabio.Layout:
+    with pytest.raises(RuntimeError, match=r"group.WORLD.*slabio.SELF"):
+        call((1,))
 """
-    env = {"RANK": "1", "WORLD_SIZE": "2", "TORCHELASTIC_RUN_ID": "x"}
-    (warning,) = mpi(0, "-W", "always", "-c", script, env=env, cwd=tmp_path).stderr.split("\n<")
+    result = mpi(0, "-W", "always", "-c", script, env=TORCHRUN | above, cwd=tmp_path)
+    (warning,) = result.stderr.split("\n<")
     assert warning.startswith("<string>:5: UserWarning") and "comm=torch.distributed" in warning
+
+
+@pytest.mark.parametrize("env", [{}, TORCHRUN])
+def test_a_worker_that_a_launchers_task_has_started_can_use_mpi_io(mpi, tmp_path, env):
+    worker = """if True:
+        import os
+        from slabio.parallel.mpi import MpiFile
+        file = MpiFile("a", os.open("a", os.O_RDWR | os.O_CREAT))
+        file.write(memoryview(b"written"), 0)
+        file.close()
+        assert {"PMI_RANK", "PMIX_RANK"} & os.environ.keys()
+    """
+    if not env:
+        needs_hydra()
+    agent = (
+        f"import subprocess, sys; subprocess.run([sys.executable, '-c', {worker!r}], check=True)"
+    )
+    mpi(2, "-c", agent, env=env, cwd=tmp_path)
+    assert (tmp_path / "a").read_bytes() == b"written"
 
 
 @pytest.mark.collective

@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 import slabio
-from slabio.saving import storing, target
+from slabio.saving import append as driver
+from slabio.saving import target
 from tests.support import assert_same, on_root
 from tests.verbs.steps import RUN, field, theirs
 
@@ -41,11 +42,11 @@ def test_a_loop_is_planned_twice_and_every_step_is_committed(folder, plans, name
 
 @pytest.mark.skipif(sys.platform != "linux", reason="this needs Linux's counters")
 def test_between_appends_no_descriptor_is_held_and_few_sessions_are(tmp_path):
-    for number in range(storing._MOST_PAUSED + 2):
+    for number in range(driver._MOST_PAUSED + 2):
         append(tmp_path / f"{number}.h5", range(3))
     held = [os.path.realpath(f"/proc/self/fd/{name}") for name in os.listdir("/proc/self/fd")]
     assert not [path for path in held if path.startswith(str(tmp_path))]
-    assert len(storing._paused) == storing._MOST_PAUSED
+    assert len(driver._paused) == driver._MOST_PAUSED
 
 
 @pytest.mark.collective
@@ -79,9 +80,9 @@ def test_other_programs_steps_and_a_new_file_under_the_name(tmp_path):
     assert_same(theirs(path, "h"), RUN[:3])
 
 
-def test_what_a_new_plan_refuses_or_warns_of_a_resumed_one_does_too(tmp_path):
+def test_what_a_new_plan_refuses_a_resumed_one_does_too(tmp_path):
     append(path := tmp_path / "a.nc", range(3), dtype="f4")
-    with pytest.warns(UserWarning, match="is repeated"):
+    with pytest.raises(ValueError, match=r"has the time 2(.0)? already"):
         append(path, [2], dtype="f4")
     with pytest.raises(ValueError, match="float32"):
         huge = field(np.full(RUN[0].shape, 1e300), coords={"time": 3})
@@ -92,13 +93,13 @@ def test_what_a_new_plan_refuses_or_warns_of_a_resumed_one_does_too(tmp_path):
     append(path, range(5, 7), dtype="f4")
     with h5py.File(path, "r+", locking=False), pytest.raises(BlockingIOError):
         append(path, [7], dtype="f4")
-    assert theirs(path, "time").tolist() == [0, 1, 2, 2, 3, 4, 5, 6]
+    assert theirs(path, "time").tolist() == [0, 1, 2, 3, 4, 5, 6]
 
 
 def test_a_program_that_closes_all_of_h5pys_files_does_no_harm(tmp_path):
     append(path := tmp_path / "a.h5", range(3))
     with open(tmp_path / "other", "w+b") as other:
-        storing._paused[str(path)].session._target.writer.h5.close()
+        driver._paused.get(str(path)).session._target.writer.h5.close()
         assert other.read() == b""
     append(path, range(3, 6))
     assert_same(theirs(path, "h"), RUN[:6])

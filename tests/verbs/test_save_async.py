@@ -68,6 +68,7 @@ def test_the_process_waits_at_exit_and_tells_of_errors_that_nobody_saw(mpi, tmp_
         slabio.save_async([1], "absent/b.npy")
         {ending}
     """
-    result = mpi(2, "-c", script, cwd=tmp_path)
+    result = mpi(2, "-c", script, cwd=tmp_path, check=False)
+    assert result.returncode == 1
     assert np.load(tmp_path / "a.npy").tolist() == [0, 1]
     assert "absent/b.npy has failed: FileNotFoundError" in result.stderr

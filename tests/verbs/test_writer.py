@@ -227,9 +227,10 @@ def test_a_restart_drops_the_steps_after_its_checkpoint(folder, kind):
     inode = on_root(lambda: path.stat().st_ino)
     with slabio.Writer(path, mode="a", rewind=2.0, **options) as out:
         assert out.steps == 5
+        write(out, [5])
         assert_steps(path, range(5))
         assert on_root(lambda: path.stat().st_ino) == inode
-        write(out, range(5, 9))
+        write(out, range(6, 9))
         assert out.steps == 9
     assert_steps(path, range(9))
     with slabio.Writer(path, mode="a", rewind=-1, **options) as out:
@@ -245,6 +246,57 @@ def test_rewind_keeps_a_step_whose_time_was_rounded_and_needs_a_coordinate(folde
     slabio.save(np.ones(3), path := folder / "b.h5", "v", append="time")
     with pytest.raises(ValueError, match="no coordinate 'time' for rewind="):
         slabio.Writer(path, mode="a", rewind=0)
+
+
+@pytest.mark.parametrize(
+    ("dt", "count", "rewind", "kept"),
+    [
+        (0.1, 6, 0.3, 3),
+        (0.1, 6, 0.2999, 2),
+        (0.01, 400, 3.0, 300),
+        (np.float32(0.1), 40, 3.3, 33),
+        (3600.0, 6, 10799.0, 2),
+        (1, 6, 0.1 * 3 / 0.1 - 1e-15, 3),
+    ],
+)
+def test_rewind_allows_for_a_time_that_was_summed_up(folder, dt, count, rewind, kept):
+    with slabio.Writer(path := folder / "a.h5") as out:
+        for time in np.cumsum(np.full(count, dt)):
+            out.write({"v": 1.0}, at=time)
+    slabio.Writer(path, mode="a", rewind=rewind).close()
+    assert len(theirs(path, "v")) == kept
+
+
+def test_rewind_drops_nothing_until_a_new_step_fits(target, comm):
+    path, options = target
+    with slabio.Writer(path, **options) as out:
+        write(out, range(6))
+    with pytest.raises(ZeroDivisionError), slabio.Writer(path, mode="a", rewind=0.5):
+        raise ZeroDivisionError
+    with slabio.Writer(path, mode="a", rewind=0.5) as out:
+        for message, data, at in [
+            ("a step has shape", step(2) | {"h": field(RUN[2, :5])}, 1.0),
+            ("runs along 'time' too", {"h": field(RUN[2])}, 1.0),
+            ("has the time 0.5 already", step(2), 0.5),
+        ]:
+            with pytest.raises(ValueError, match=message):
+                out.write(data, at=at)
+    assert_steps(path, range(6))
+
+
+@pytest.mark.parametrize("background", [False, True])
+def test_a_repeated_time_is_refused_or_skipped_and_the_writer_goes_on(target, background):
+    path, options = target
+    with slabio.Writer(path, background=background, **options) as out:
+        write(out, range(4))
+        for number in (3, 1):
+            with pytest.raises(ValueError, match=r"rewind=.*duplicates="):
+                write(out, [number])
+        write(out, [4])
+    with slabio.Writer(path, mode="a", duplicates="first", background=background) as out:
+        write(out, range(2, 8))
+    assert out.steps == 8
+    assert_steps(path, range(8))
 
 
 def test_modes(target):
@@ -299,6 +351,10 @@ def test_a_series_of_pfb_files(folder, background):
     assert_same(slabio.load(folder / "press.*.pfb", stack="time", split=None).local, values[:4])
     with pytest.raises(FileExistsError):
         write_some([5])
+    assert write_some([5, 4], mode="w") == 2
+    assert on_root(lambda: sorted(os.listdir(folder))) == names[:4]
     with slabio.Writer(folder / "b.%d.pfb") as out:
         out.write(values[0], at=24)
+        with pytest.raises(FileExistsError, match=r"b\.24\.pfb"):
+            out.write(values[1], at=24)
     assert_same(slabio.load(folder / "b.24.pfb", split=None).local, values[0])

@@ -11,10 +11,10 @@ import pytest
 
 import slabio
 from slabio.engine import threads
-from slabio.engine.storage import syncing
+from slabio.engine.storage import files
 from slabio.engine.storage.output import OutputFile
 from slabio.parallel import protocol
-from slabio.saving import appending, gathering
+from slabio.saving import append
 from tests.counting import io_counters
 from tests.support import SOAK, from_all, on_root
 from tests.verbs.steps import RUN, SHAPE, assert_steps, field, step, write
@@ -63,11 +63,11 @@ def test_a_full_disk_closes_the_writer_at_its_last_commit(folder, comm, monkeypa
 
 @pytest.mark.collective
 def test_a_write_commits_once_the_time_has_passed(folder, monkeypatch):
-    monkeypatch.setattr(appending, "COMMIT_SECONDS", 1e9)
+    monkeypatch.setattr(append, "COMMIT_SECONDS", 1e9)
     with slabio.Writer(path := folder / "a.nc") as out:
         write(out, range(2))
         assert not on_root(path.exists)
-        monkeypatch.setattr(appending, "COMMIT_SECONDS", 0)
+        monkeypatch.setattr(append, "COMMIT_SECONDS", 0)
         write(out, [2])
         assert_steps(path, range(3))
 
@@ -79,7 +79,7 @@ def test_a_write_commits_once_the_time_has_passed(folder, monkeypatch):
 def test_a_step_makes_at_most_six_collective_calls(
     folder, comm, monkeypatch, name, count, is_small
 ):
-    monkeypatch.setattr(gathering, "_MOST", 8 * is_small)
+    monkeypatch.setattr(append, "_MOST_GATHERED", 8 * is_small)
     if comm.size == 1:
         pytest.skip("needs several ranks")
     data, calls = dict.fromkeys(map("v{}".format, range(count)), field(RUN[0])), []
@@ -99,7 +99,7 @@ def test_a_step_makes_at_most_six_collective_calls(
 @pytest.mark.collective
 @pytest.mark.parametrize("background", [False, True])
 def test_more_small_steps_than_are_gathered_at_a_time(target, monkeypatch, background):
-    monkeypatch.setattr(gathering, "_MOST", 4)
+    monkeypatch.setattr(append, "_MOST_GATHERED", 4)
     path, options = target
     with slabio.Writer(path, background=background, **options) as out:
         write(out, range(7))
@@ -171,7 +171,7 @@ def test_the_syncs_of_an_append_do_not_grow_with_the_variables(tmp_path, monkeyp
 
     syncs = []
     monkeypatch.setattr(os, "fsync", syncs.append)
-    monkeypatch.setattr(syncing, "_sync_file_system", lambda folder: not syncs.append(folder))
+    monkeypatch.setattr(files, "_sync_file_system", lambda folder: not syncs.append(folder))
     assert 0 < syncs_of(20) == syncs_of(60) <= 10
 
 
@@ -180,10 +180,10 @@ SOLVER = """if True:
     mpi4py.rc.thread_level = sys.argv[2]
     import slabio
     from mpi4py import MPI
-    from slabio.saving import appending
+    from slabio.saving import append
     from tests.verbs.steps import write
 
-    appending.LEAVING_SECONDS = 0.3
+    append.LEAVING_SECONDS = 0.3
     out = slabio.Writer(sys.argv[1], background=True)
     write(out, range(2))
     out.flush()

@@ -9,7 +9,7 @@ between the steps all the same, as any allocation may, is passed on by `Steps.to
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple, NoReturn, TypeVar
@@ -78,6 +78,13 @@ class Steps:
     hosts: int = 1
     topology: Shape = ()
     """The number of ranks along each axis of a Cartesian communicator."""
+    is_broken = False
+    """Whether a rank has given up waiting, so that no further step can be taken."""
+
+    @property
+    def group(self) -> Hashable:
+        """What tells these ranks from others. Duplicates have the same. Not collective."""
+        return ()
 
     def balanced(self, shape: Shape, axes: tuple[int, ...]) -> Partition:
         """The default partition of an array among these ranks. Not collective."""
@@ -155,10 +162,11 @@ class Steps:
         """A block of steps that all ranks leave alike, wherever in it one of them raises.
 
         Every step begins with the same message, so a rank that fails between two steps can tell
-        the others in whichever they take next. Ctrl-C waits for the work of a step. A block that
+        the others in whichever they take next. Signals wait for the work of a step. A block that
         `ends_with_step` needs no further message to close it.
         """
         earlier = sys.exception()
+        interrupts.refuse_within_call()
         with interrupts.held():
             try:
                 yield

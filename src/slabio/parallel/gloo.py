@@ -10,10 +10,10 @@ from __future__ import annotations
 import math
 import socket
 import weakref
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from datetime import timedelta
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -87,6 +87,10 @@ class GlooSteps(GroupSteps):
             self._gloo = dist.ProcessGroupGloo(
                 dist.PrefixStore(str(number), store), rank, size, _TIMEOUT
             )
+
+    @property
+    def group(self) -> Hashable:
+        return cast(Hashable, self._store)
 
     def duplicate(self) -> Steps:
         return GlooSteps(self._store, self.rank, self.size, self.hosts)

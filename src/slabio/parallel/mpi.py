@@ -11,22 +11,24 @@ import math
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
 from slabio import activity
 from slabio.geometry.index import Array
-from slabio.parallel import cores
+from slabio.parallel import cores, interrupts
 from slabio.parallel.comm import Comm, Runs, Steps
 from slabio.parallel.launch import starting_mpi
-from slabio.parallel.protocol import GroupSteps
+from slabio.parallel.protocol import GroupSteps, agreed
 
 with starting_mpi():  # PyTorch's ranks need MPI-IO too.
     from mpi4py import MPI
 
 _SPIN_SECONDS = 0.002
+_SIGNALLED_SECONDS = 5.0
+"""How long a rank with a deferred signal waits for the others to enter a call."""
 _STEPS_KEY = MPI.Comm.Create_keyval()
 _abandoned: list[MPI.Request] = []
 """A collective operation cannot be cancelled, and its request keeps its buffer alive."""
@@ -75,6 +77,12 @@ def _wait(request: MPI.Request, *, nap: bool = True, limit: float = math.inf) ->
             if waited > limit:
                 _abandoned.append(request)
                 raise TimeoutError(f"the other ranks did not join within {limit:g} s")
+            if waited > _SIGNALLED_SECONDS:
+                try:
+                    interrupts.deliver_if_alone()
+                except BaseException as error:
+                    _abandoned.append(request)
+                    raise agreed(error)  # noqa: B904 (there is no rank to tell)
             if waited > activity.PATIENCE and not has_warned:
                 has_warned = True
                 activity.warn_of_waiting()
@@ -95,6 +103,14 @@ class MpiSteps(GroupSteps):
         self._mpi, self.rank, self.size, self.hosts = mpi, mpi.Get_rank(), mpi.Get_size(), hosts
         if mpi.Get_topology() == MPI.CART:
             self.topology = tuple(MPI.Cartcomm(mpi).dims)
+
+    @cached_property
+    def group(self) -> Hashable:
+        own, world = self._mpi.Get_group(), MPI.COMM_WORLD.Get_group()
+        ranks = tuple(own.Translate_ranks(None, world))
+        own.Free()
+        world.Free()
+        return ranks
 
     def duplicate(self) -> Steps:
         copy, request = self._mpi.Idup()
@@ -156,7 +172,7 @@ class MpiFile:
     """
 
     def __init__(self, path: str, descriptor: int) -> None:
-        self._path, self._descriptor = path, descriptor
+        self._path, self._descriptor, self._process = path, descriptor, os.getpid()
         # ROMIO takes what precedes a colon for the name of a file system driver.
         name = f"/dev/fd/{descriptor}" if ":" in path or not path.isascii() else path
         with self._call():
@@ -181,8 +197,9 @@ class MpiFile:
         os.fsync(self._descriptor)
 
     def close(self) -> None:
-        with self._call():
-            self._file.Close()
+        if self._process == os.getpid():  # A forked child must not call MPI.
+            with self._call():
+                self._file.Close()
 
     @contextmanager
     def _call(self) -> Iterator[None]:

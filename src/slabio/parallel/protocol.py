@@ -38,7 +38,7 @@ def _dumps(value: Any) -> bytes:
     return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
 
 
-def _agreed(error: BaseException) -> BaseException:
+def agreed(error: BaseException) -> BaseException:
     """Mark an error as one that every rank is raising."""
     vars(error)["_agreed"] = True
     return error
@@ -166,6 +166,9 @@ class GroupSteps(Steps, ABC):
         self._limit = seconds
         try:
             yield
+        except TimeoutError as error:
+            self.is_broken |= not self.is_agreed(error)
+            raise
         finally:
             self._limit = math.inf
 
@@ -185,6 +188,8 @@ class GroupSteps(Steps, ABC):
         self, kind: _Kind, work: Callable[[], T], measure: Callable[[T], tuple[int, int]]
     ) -> tuple[T, int, bool]:
         """Like `_settle`, where `measure` also gives a fingerprint; also tell if all are equal."""
+        if self.is_broken:
+            raise TimeoutError("the other ranks did not join in time")
         error, number, mark = None, 0, 0
         try:
             result = interrupts.allowing(work)
@@ -194,11 +199,12 @@ class GroupSteps(Steps, ABC):
         precedence = 0 if error is None else self.size - self.rank
         outcome = np.array([precedence, number, kind, -kind, mark, -mark], np.int64)
         self._maximum(outcome)
+        interrupts.note_meeting()
         precedence, number, highest, negated_lowest, mark, negated_mark = outcome.tolist()
         if not precedence and highest == -negated_lowest:
             return result, number, mark == -negated_mark
         if not precedence:
-            raise _agreed(
+            raise agreed(
                 ValueError(
                     "the ranks disagree on which call they make; every rank must make the same "
                     "collective calls in the same order, or pass comm=slabio.SELF to work alone"
@@ -211,7 +217,7 @@ class GroupSteps(Steps, ABC):
         received = pickled if self.rank == failed else bytearray(int(size[0]))
         self._broadcast(received, failed)
         failure: Failure = pickle.loads(received)
-        raise _agreed(failure.rebuild()) from error
+        raise agreed(failure.rebuild()) from error
 
     def _broadcast(self, data: bytes | bytearray, root: int) -> None:
         view = memoryview(data)

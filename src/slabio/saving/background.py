@@ -1,4 +1,4 @@
-"""Work that goes on in a thread while the caller computes.
+"""Work that goes on in a thread while the caller computes, and that may end with the program.
 
 The thread takes its collective steps on a communicator of its own, and all ranks give it the same
 tasks in the same order.
@@ -6,6 +6,7 @@ tasks in the same order.
 
 from __future__ import annotations
 
+import ctypes
 import os
 import threading
 import warnings
@@ -13,6 +14,7 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
+from slabio import activity
 from slabio.parallel.comm import Steps
 
 MOST_WAITING = 2
@@ -21,7 +23,7 @@ MOST_WAITING = 2
 _has_warned = threading.Event()
 
 
-def can_work_in_background(steps: Steps) -> bool:
+def is_possible(steps: Steps) -> bool:
     """Whether MPI's thread level allows it on every rank. If not, warn once. Collective."""
     if not steps.most(lambda: not steps.allows_threads()):
         return True
@@ -38,6 +40,25 @@ def can_work_in_background(steps: Steps) -> bool:
 
     steps.agree(warn)
     return False
+
+
+def overlap(first: str, second: str) -> bool:
+    """Tell whether one path lies in the other, or both in one Zarr store, which has one lock."""
+    first, second = (
+        "".join(f"{os.path.realpath(path)}/".partition(".zarr/")[:2]) for path in (first, second)
+    )
+    return first.startswith(second) or second.startswith(first)
+
+
+def fail_at_exit(message: str) -> None:
+    """Log the loss of data in an exit handler, and have the process end with status 1.
+
+    Python ignores what such a handler raises, and `os._exit` would skip the other handlers and
+    lose what files have buffered. So the C library is told to call ``exit(1)`` when it exits.
+    """
+    activity.logger.error("%s", message)
+    libc = ctypes.CDLL(None)
+    libc["__cxa_atexit"](libc.exit, ctypes.c_void_p(1), None)
 
 
 class Queue:
@@ -64,14 +85,12 @@ class Queue:
         return finished
 
     def wait_for(self, path: str) -> None:
-        """Wait for the tasks that write to `path`, or to a part of it or around it."""
+        """Wait for the tasks whose paths overlap `path`."""
         self._forget_parent()
-        if self._tasks:
-            own = os.path.realpath(path) + os.sep
-            others = [(os.path.realpath(p) + os.sep, future) for p, future in list(self._tasks)]
-            wait([f for other, f in others if own.startswith(other) or other.startswith(own)])
+        wait([future for other, future in list(self._tasks) if overlap(other, path)])
 
     def close(self) -> None:
+        self._forget_parent()
         if self._executor is not None:
             self._executor.shutdown()
             self._executor = None

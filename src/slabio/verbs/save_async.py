@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import os
 from concurrent.futures import Future
 from functools import partial
 from typing import Any
@@ -11,14 +12,16 @@ from slabio import activity
 from slabio.construct import with_distarrays
 from slabio.loading.paths import PathLike
 from slabio.parallel.comm import Steps, steps_of
-from slabio.saving.background import MOST_WAITING, SAVES, can_work_in_background
+from slabio.saving import background
+from slabio.saving.append import make_way, store
+from slabio.saving.background import MOST_WAITING, SAVES
 from slabio.saving.items import Contents, collect, copied
-from slabio.saving.settings import Settings
-from slabio.saving.storing import store
+from slabio.saving.options import Settings
 from slabio.verbs.save import check_communicators, communicator_of, settings_of
 
 _unseen_errors: dict[Future[None], str] = {}
 """The failed saves whose `wait` nobody has called, each with its path."""
+os.register_at_fork(after_in_child=_unseen_errors.clear)
 
 
 class PendingSave:
@@ -64,7 +67,8 @@ def save_async(data: Any, path: PathLike, name: str | None = None, **options: An
     -------
     handle
         ``handle.done()`` tells whether the save has ended. ``handle.wait()`` waits for that and
-        raises the save's error. An error for which nobody has waited is logged at exit.
+        raises the save's error. An error for which nobody has waited is logged at exit, and makes
+        the exit status 1.
 
     Examples
     --------
@@ -88,7 +92,8 @@ def save_async(data: Any, path: PathLike, name: str | None = None, **options: An
     steps = steps_of(communicator)
     with steps.together():
         contents, settings = steps.agree(check)
-        if can_work_in_background(steps):
+        make_way(steps, settings.path)
+        if background.is_possible(steps):
             steps.before_finalize(_finish_all)
             task = partial(_save, steps.duplicate(), contents, settings, is_duplicate=True)
             return PendingSave(SAVES.add(settings.path, task), settings.path)
@@ -115,4 +120,4 @@ def _finish_all() -> None:
     SAVES.shorten(0)
     while _unseen_errors:
         future, path = _unseen_errors.popitem()
-        activity.logger.error("the save of %s has failed: %r", path, future.exception())
+        background.fail_at_exit(f"the save of {path} has failed: {future.exception()!r}")

@@ -7,20 +7,65 @@ the first, and until the second, nothing but appends has changed the file. While
 the second is ``open``.
 
 The mark is only a hint for readers. A file system that cannot store it fails no save.
+A writer relies on a `Witness` instead.
 """
 
 from __future__ import annotations
 
 import os
+import stat
 import sys
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
 
-from slabio.engine.storage.files import FileVersion
+from slabio.engine.commit.locks import unlock_and_close
+from slabio.engine.storage.files import FileVersion, status
+from slabio.errors import FileChangedError
 
-_NAME = "user.slabio.appends"
+_SAMPLES, _SAMPLE_BYTES = 8, 4096
+MARK = "user.slabio.appends"
 _OPEN = "open"
 Stamp = FileVersion
+
+
+class Witness:
+    """Tells a writer whether a path still holds the file or folder that it is adding to.
+
+    Copying over a file keeps its inode, and the writer's own ranks change its time. But they leave
+    its first `size` bytes alone until the commit, so samples of those are compared.
+    """
+
+    def __init__(self, path: str, size: int | None = None) -> None:
+        # While it is open, its inode cannot be given to a new file.
+        self._path, self._descriptor = path, os.open(path, os.O_RDONLY)
+        weakref.finalize(self, unlock_and_close, self._descriptor).atexit = False
+        self._status = os.fstat(self._descriptor)
+        size = self._status.st_size if size is None else size
+        self._kept = self._size = size * stat.S_ISREG(self._status.st_mode)
+        self._samples = self._sample()
+
+    def allow_changes(self) -> None:
+        """From now on, notice only another file under the path."""
+        self._kept, self._size, self._samples = 0, 0, []
+
+    def holds(self) -> bool:
+        now = status(self._path, follow=True)
+        if now is None or not os.path.samestat(now, self._status) or now.st_size < self._size:
+            return False
+        self._size = now.st_size if self._kept else 0
+        return self._sample() == self._samples
+
+    def check(self) -> None:
+        if not self.holds():
+            raise FileChangedError(
+                f"{self._path} was moved, deleted or replaced while it was being written"
+            )
+
+    def _sample(self) -> list[bytes]:
+        length = min(self._kept, _SAMPLE_BYTES)
+        starts = {(self._kept - length) * n // (_SAMPLES - 1) for n in range(_SAMPLES)}
+        return [os.pread(self._descriptor, length, start) for start in sorted(starts) if length]
 
 
 def begin(path: str) -> None:
@@ -44,9 +89,9 @@ def seal(path: str) -> FileVersion | None:
     time is therefore moved a few nanoseconds off its tick.
     """
     with suppress(OSError):
-        status = os.stat(path)
-        modified = status.st_mtime_ns + 1 + os.urandom(1)[0]
-        os.utime(path, ns=(status.st_atime_ns, modified))
+        found = os.stat(path)
+        modified = found.st_mtime_ns + 1 + os.urandom(1)[0]
+        os.utime(path, ns=(found.st_atime_ns, modified))
         if (stamp := FileVersion.of(path)).modified == modified:
             return stamp
     return None
@@ -85,7 +130,7 @@ def was_only_appended_to(
 def _read(path: str) -> tuple[int, str] | None:
     if sys.platform == "linux":
         with suppress(OSError, ValueError):
-            since, until = os.getxattr(path, _NAME).decode().split()
+            since, until = os.getxattr(path, MARK).decode().split()
             return int(since), until
     return None
 
@@ -93,4 +138,4 @@ def _read(path: str) -> tuple[int, str] | None:
 def _write(path: str, since: int, until: int | str) -> None:
     if sys.platform == "linux":
         with suppress(OSError):
-            os.setxattr(path, _NAME, f"{since} {until}".encode())
+            os.setxattr(path, MARK, f"{since} {until}".encode())

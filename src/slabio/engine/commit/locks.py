@@ -20,8 +20,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 
 from slabio import activity
-from slabio.engine.storage.files import only_grows, status
-from slabio.errors import FileChangedError
+from slabio.engine.storage.files import only_grows
 from slabio.parallel import interrupts
 
 # 524 is the kernel's own ENOTSUPP, which some cluster file systems let out.
@@ -220,17 +219,6 @@ class FileLock:
             return retry(self._try_alone, seconds)
         finally:
             sign.release()
-
-    def is_in_place(self) -> bool:
-        """Whether the path still leads to the file that was locked."""
-        found = status(self._path, follow=True)
-        return found is not None and os.path.samestat(found, os.fstat(self._descriptor))
-
-    def check_in_place(self) -> None:
-        if not self.is_in_place():
-            raise FileChangedError(
-                f"{self._path} was moved, deleted or replaced while it was being written"
-            )
 
     def close(self) -> None:
         unlock_and_close(self._descriptor)

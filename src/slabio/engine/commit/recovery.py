@@ -63,7 +63,7 @@ class HiddenFolder:
         if not retry(lambda: self._try_lock() or unless(), seconds):
             raise BlockingIOError(
                 errno.EWOULDBLOCK,
-                f"another process has been writing {self.path} for {seconds:g} s; try again, or "
+                f"another writer has been writing {self.path} for {seconds:g} s; try again, or "
                 "raise SLABIO_LOCK_TIMEOUT",
             )
         if not self._lock.held:

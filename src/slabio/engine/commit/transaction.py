@@ -11,7 +11,9 @@ import errno
 import os
 import shutil
 import stat
+import sys
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from typing import Self
@@ -78,6 +80,7 @@ class Transaction(ABC):
 _LEAST_WAIT_FOR_READERS = 0.5
 _COPIED_A_SECOND = 2**29
 """Bytes. A commit waits for readers about as long as a copy of the file would take."""
+_ACL, _DEFAULT_ACL = "system.posix_acl_access", "system.posix_acl_default"
 
 
 class Stage(Transaction):
@@ -126,6 +129,7 @@ class Stage(Transaction):
         self._names = 0
         self._in_place: Output | None = None
         self._file_lock: FileLock | None = None
+        self._witness: lineage.Witness | None = None
 
     @interrupts.held()
     def __enter__(self) -> Self:
@@ -138,6 +142,8 @@ class Stage(Transaction):
             self.check_target(self.path)
             os.mkdir(self._work, privacy(self._journal.path))
             self._own.try_own()
+            if is_folder(self._journal.path):  # Drafts inherit what the store's own files would.
+                _copy_xattrs(self._journal.path, self._work, _DEFAULT_ACL.__eq__)
             if not self.update:
                 self._journal.unlock()
             interrupts.deliver()
@@ -168,8 +174,11 @@ class Stage(Transaction):
         """Raise unless `target` is absent, or may be replaced by this save."""
         if not exists(target):
             return
-        if self.exclusive and (target != self.path or self.exists()):
-            raise FileExistsError(errno.EEXIST, f'{target} exists; mode="w" would replace it')
+        # A new group of a store changes the metadata of the groups above it.
+        is_own = self.exists() if target == self.path else self.path == self._journal.path
+        if self.exclusive and is_own:
+            more = ', and mode="a" continue it' if self._appends and target == self.path else ""
+            raise FileExistsError(errno.EEXIST, f'{target} exists; mode="w" would replace it{more}')
         found = status(target, follow=True)
         if found is None or not (stat.S_ISREG(found.st_mode) or stat.S_ISDIR(found.st_mode)):
             raise ValueError(f"{target} is not a regular file")
@@ -211,6 +220,7 @@ class Stage(Transaction):
             if self.mpiio:
                 lock.release()  # On NFS this lock would block the byte-range locks of MPI-IO.
             output = Output(self.path, self.path, True, self.mpiio, os.path.getsize(self.path))
+            self._witness = lineage.Witness(self.path, output.kept)
             if self._appends:
                 lineage.begin(self.path)
                 self._in_place = replace(output, sync=self._hosts > 1, deferred=self._work)
@@ -243,7 +253,7 @@ class Stage(Transaction):
             if move.source is not None and exists(move.target):
                 if not move.companion:
                     self.check_target(move.target)
-                _copy_permissions(move.target, move.source)
+                copy_permissions(move.target, move.source)
         if self._moves:
             sync = self.needs_sync(self._moves[0].target)
             try:
@@ -274,14 +284,16 @@ class Stage(Transaction):
     @interrupts.held()
     def close(self) -> None:
         try:
-            if self._in_place is not None and self._file_lock is not None:
+            if self._in_place is not None and self._witness is not None:
                 if is_folder(self._journal.undo):
                     self._journal.roll_back(own=True)
                 kept = self._in_place.kept
-                if self._file_lock.is_in_place() and os.path.getsize(self.path) > kept:
+                if not self._witness.holds():
+                    lineage.cut(self.path)
+                elif os.path.getsize(self.path) > kept:
                     os.truncate(self.path, kept)
         finally:
-            self._in_place = None
+            self._in_place = self._witness = None
             if self._appends and self._file_lock is not None:
                 lineage.end(self.path)
             self._release_file()
@@ -299,8 +311,8 @@ class Stage(Transaction):
     def _make_deferred_writes(self, appended: Output) -> None:
         """Make an append's writes over old bytes: in the file, or in a copy if a reader stays."""
         lock, hidden = self._file_lock, self._journal.folder
-        assert lock is not None
-        lock.check_in_place()
+        assert lock is not None and self._witness is not None
+        self._witness.check()
         sync_path(self.path)  # The bulk goes to disk while readers are still welcome.
         seconds = max(os.path.getsize(self.path) / _COPIED_A_SECOND, _LEAST_WAIT_FOR_READERS)
         target = None if lock.exclude_readers(hidden, seconds) else self._copy()
@@ -332,10 +344,45 @@ class Stage(Transaction):
         return copy
 
 
-def _copy_permissions(old: str, new: str) -> None:
+def copy_permissions(old: str, new: str) -> None:
+    """Give `new` the owner, group, mode, ACL and extended attributes of `old`, as far as allowed.
+
+    The same goes for the folders that both contain, and for the files of a folder with an ACL.
+    """
     before = os.stat(old)
-    for owner, group in ((-1, before.st_gid), (before.st_uid, -1)):
-        with suppress(OSError):
-            os.chown(new, owner, group)
+    mode, names = stat.S_IMODE(before.st_mode), _xattrs_of(old)
+    if stat.S_ISDIR(before.st_mode) and is_folder(new):
+        with os.scandir(new) as entries:
+            inner = [e.name for e in entries if e.is_dir() or _ACL in names]
+        for name in (name for name in inner if status(f"{old}/{name}", follow=True)):
+            copy_permissions(f"{old}/{name}", f"{new}/{name}")
+    _copy_xattrs(old, new, lineage.MARK.__ne__)
+    try:
+        os.chown(new, -1, before.st_gid)
+    except OSError:
+        if os.stat(new).st_gid != before.st_gid:  # Another group gets no more than all users.
+            mode &= ~0o070 | (mode & 0o007) << 3
+    with suppress(OSError):
+        os.chown(new, before.st_uid, -1)
     with suppress(PermissionError):
-        os.chmod(new, stat.S_IMODE(before.st_mode))
+        os.chmod(new, mode)
+
+
+def _xattrs_of(path: str) -> list[str]:
+    try:
+        return os.listxattr(path) if sys.platform == "linux" else []
+    except OSError as error:
+        if error.errno in (errno.ENOSYS, errno.EOPNOTSUPP):
+            return []
+        raise
+
+
+def _copy_xattrs(old: str, new: str, is_wanted: Callable[[str], bool]) -> None:
+    names = list(filter(is_wanted, _xattrs_of(old)))
+    for name in {_ACL, _DEFAULT_ACL}.intersection(_xattrs_of(new)).difference(names):
+        if is_wanted(name):  # It comes from the folder's default.
+            os.removexattr(new, name)
+    for name in names:
+        # Some, such as security labels, take privileges. Without its ACL, a file would leak.
+        with suppress(*() if name in (_ACL, _DEFAULT_ACL) else (OSError,)):
+            os.setxattr(new, name, os.getxattr(old, name))

@@ -1,0 +1,358 @@
+"""The signature of a step, which tells whether later steps can be written by the same plan.
+
+A step with other variables, shapes or types than the first is refused. One that is like the step
+which the current plan was made for reuses that plan. Any other step needs a new plan, and so meets
+all the checks of ``save``.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from slabio.array import DistArray
+from slabio.cf.references import bounds_of
+from slabio.cf.times import is_time_coordinate, time_order_warning
+from slabio.engine.collective.routing import ROUND_BYTES, Slabs
+from slabio.engine.source import MemorySource
+from slabio.geometry.index import Array, Shape
+from slabio.loading.digest import digest
+from slabio.loading.inputs import index_coordinate
+from slabio.saving.conversion import Conversion
+from slabio.saving.items import Contents, Item, coordinate_item, name_in, without_values
+from slabio.saving.jobs import Job, converted_bytes
+from slabio.saving.options import Settings
+from slabio.saving.session import Session
+from slabio.saving.update import conversion_into
+from slabio.schema import Attrs, Coordinate, leaf_of, own_copy
+from slabio.views.joined import same_attrs
+
+
+class _Times(NamedTuple):
+    """Of a time coordinate in the file."""
+
+    least: Any
+    greatest: Any
+    last: Any
+
+
+class Fitted(NamedTuple):
+    """Steps that fit the current plan, ready for its `Stepper`."""
+
+    blocks: dict[str, Array]
+    length: int
+    """The number of these steps."""
+    fingerprint: int
+    """Of what all ranks must have alike."""
+    times: dict[str, _Times]
+    """As they will be with these steps."""
+    warnings: list[str]
+    borrowed: set[str]
+    """The blocks that may lie in the caller's arrays."""
+
+    def detached(self) -> Fitted:
+        copies = {name: self.blocks[name].copy() for name in self.borrowed}
+        return self._replace(blocks=self.blocks | copies, borrowed=set())
+
+
+class _Growing(NamedTuple):
+    """A variable that gets steps, with the last item that it got and the conversion for that."""
+
+    job: Job
+    like: Item
+    layout: tuple[Any, ...]
+    conversion: Conversion
+    is_direct: bool
+    """Whether the conversion changes nothing."""
+
+
+class _Entry(NamedTuple):
+    """One entry of the caller's last dict."""
+
+    name: str
+    traits: tuple[Any, ...]
+    attrs: Attrs
+
+
+class Signature:
+    """What steps must have in common with `contents`, which `session` has just begun with.
+
+    It keeps no reference to the values of the caller's variables. `first` is an earlier signature
+    of the same writer. With `copies`, the steps will be copied anyway, so any number of them may
+    be converted at a time.
+    """
+
+    def __init__(
+        self,
+        contents: Contents,
+        session: Session,
+        first: Signature | None = None,
+        copies: bool = False,
+    ) -> None:
+        self._settings, self._is_shared = session.settings, session.steps.size > 1
+        self._dim, items = str(session.settings.append), contents.items
+        likes = {name: without_values(item) for name, item in items.items()}
+        self._first: dict[str, Item] = first._first if first else _data_of(likes)
+        self._entries: dict[str, _Entry] = {}
+        self._labels: dict[str, Item] = {}
+        self._made_by_at: list[str] = []
+        self._entry_count = self._room = self._most = 0
+        if (stepper := session.stepper) is None:
+            return
+        jobs = {name: job for name, job in session.jobs.items() if job.stored is not None}
+        self._names, self._groups = set(items), own_copy(contents.groups)
+        self._growing = {
+            name: self._expecting(job, items[job.item], job.conversion)
+            for name, job in jobs.items()
+        }
+        self._static = {
+            name: (likes[name], _digest_of(items[name]))
+            for name in self._names - {job.item for job in jobs.values()}
+        }
+        # Cell bounds count in the units of their time, so those cannot change for it alone.
+        self._has_bounds = any(bounds_of(name, item.schema) for name, item in items.items())
+        self._room = min(t.sink.grid.shape[t.axis] - t.length for t in stepper.tracks)
+        count = _count_of(items[next(iter(jobs.values())).item], self._dim)
+        ranks = session.steps.size
+        converted = sum(converted_bytes(items[job.item], job, ranks) for job in jobs.values())
+        affordable = math.inf if copies or not converted else ROUND_BYTES * count // converted
+        self._most = int(min(stepper.most_at_once, max(count, affordable)))
+        self._times: dict[str, _Times] = {}
+        for name in _time_coordinates(jobs, self._dim):
+            job = jobs[name]
+            if isinstance(data := items[job.item].data, MemorySource):
+                self._times[name] = _with(job.times or (), job.conversion(data.values).ravel())
+
+    def check(self, contents: Contents) -> None:
+        """Refuse steps with other variables, shapes or types than the first."""
+        items, path = _data_of(contents.items), self._settings.path
+        if items.keys() != self._first.keys():
+            raise ValueError(
+                f"{path}: the first step had the variables {sorted(self._first)}, but this one has "
+                f"{sorted(items)}"
+            )
+        for name, first in self._first.items():
+            item, dtype = items[name], first.schema.dtype
+            if self._step_shape(item) != (shape := self._step_shape(first)):
+                raise ValueError(
+                    f"{path}: {name}: a step has shape {shape}, so data of shape "
+                    f"{item.schema.shape} does not fit"
+                )
+            # Python's numbers, text and dates have no fixed type; they must only fit the file's.
+            is_free = first.is_literal or item.is_literal or dtype.kind in "OSUTMm"
+            if item.schema.dtype != dtype and not is_free:
+                raise TypeError(
+                    f"{path}: {name} had the type {dtype} in the first step, but has "
+                    f"{item.schema.dtype}"
+                )
+
+    def fit(self, contents: Contents, count: int) -> Fitted | None:
+        """Return `count` steps in their stored types, or None if they need a new plan.
+
+        Values that cannot be stored raise here, before any of them is written.
+        """
+        self._entries, groups = {}, contents.groups
+        if not self._room or contents.items.keys() != self._names:
+            return None
+        if groups.keys() != self._groups.keys() or not all(
+            same_attrs(attrs, self._groups[name]) for name, attrs in groups.items()
+        ):
+            return None
+        return self._fit(contents.items, {}, count)
+
+    def remember(self, data: Any, group: str, contents: Contents, count: int, has_at: bool) -> None:
+        """After `fit`: note the dict that `contents` came from, so that `fit_dict` knows its like.
+
+        A solver passes a dict of arrays with the same names and labels at every step, and making
+        items of them would cost more than the rest of a small step.
+        """
+        entries, labels = {}, dict(contents.items)
+        for key, value in data.items() if type(data) is dict else ():
+            item = labels.pop(name := name_in(group, key), None)
+            if (traits := _traits_of(value)) is None or item is None or item.is_label:
+                return
+            entries[key] = _Entry(name, traits, own_copy(_attrs_of(value)))
+        self._entries, self._labels, self._entry_count = entries, labels, count
+        self._made_by_at = [name for name in labels if has_at and leaf_of(name) == self._dim]
+
+    def fit_dict(self, data: Any, at: Coordinate | None) -> Fitted | None:
+        """`fit` for a dict that differs from the remembered one only in its values; else None."""
+        if not self._entries or type(data) is not dict or data.keys() != self._entries.keys():
+            return None
+        if (at is not None) != bool(self._made_by_at):
+            return None
+        values, labels = {}, self._labels
+        for key, value in data.items():
+            name, traits, attrs = self._entries[key]
+            if _traits_of(value) != traits or not same_attrs(_attrs_of(value), attrs):
+                return None
+            values[name] = value._local if type(value) is DistArray else np.asarray(value)
+        if at is not None:
+            labels = labels | dict.fromkeys(self._made_by_at, coordinate_item(at))
+        return self._fit(labels, values, self._entry_count)
+
+    def advance(self, fitted: Fitted) -> None:
+        """Note that all ranks have accepted these steps."""
+        self._room, self._times = self._room - fitted.length, fitted.times
+
+    def retire(self) -> None:
+        """Note that the plan has ended, so that no step fits it any more."""
+        self._room, self._entries = 0, {}
+
+    def _fit(
+        self, items: Mapping[str, Item], values: Mapping[str, Array], count: int
+    ) -> Fitted | None:
+        """`values` stand for the items that are known to be like the last."""
+        if not 0 < count <= min(self._room, self._most):
+            return None
+        for name, (like, found) in self._static.items():
+            item = items[name]
+            is_alike = item.schema.dims == like.schema.dims and _means_the_same(item, like)
+            if found is None or not is_alike or _digest_of(item) != found:
+                return None
+        blocks, borrowed, fingerprint = {}, set(), count
+        for name, growing in self._growing.items():
+            job = growing.job
+            if (given := values.get(job.item)) is None:
+                item = items[job.item]
+                if self._layout(item) != growing.layout or _count_of(item, self._dim) != count:
+                    return None
+                if not _means_the_same(item, growing.like):
+                    if (anew := self._converting(name, item, job)) is None:
+                        return None
+                    growing = self._growing[name] = anew
+                given = _values_of(item)
+                assert given is not None
+            if job.new_axes:
+                given = given[(*(slice(None),) * job.new_axes[0], None, ...)]
+            is_direct = growing.is_direct and not np.ma.isMaskedArray(given)
+            block = blocks[name] = given if is_direct else growing.conversion(given)
+            if block is given or np.may_share_memory(block, given):
+                borrowed.add(name)
+            if self._is_shared and growing.layout[0] is MemorySource:
+                fingerprint = hash((fingerprint, digest(block)))
+        return self._in_time(Fitted(blocks, count, fingerprint % 2**62, {}, [], borrowed))
+
+    def _in_time(self, fitted: Fitted) -> Fitted | None:
+        """Add the times to `fitted`. None if one may be a repeat, which only a plan can tell."""
+        for name, (least, greatest, last) in self._times.items():
+            new = fitted.blocks[name]
+            if len(new) == 1 and new[0] > greatest:
+                fitted.times[name] = _Times(least, new[0], new[0])
+                continue
+            if ((new >= least) & (new <= greatest)).any() or len(np.unique(new)) < len(new):
+                return None
+            fitted.times[name] = _with((least, greatest), new)
+            if warning := time_order_warning(last, new, f"{self._settings.path}: {name}"):
+                fitted.warnings.append(warning)
+        return fitted
+
+    def _step_shape(self, item: Item) -> Shape:
+        dims, shape = item.schema.dims, item.schema.shape
+        axis = dims.index(self._dim) if self._dim in dims else len(dims)
+        return shape[:axis] + shape[axis + 1 :]
+
+    def _layout(self, item: Item) -> tuple[Any, ...]:
+        """Which rank holds which cells of an item, its dimensions, and the shape of a step."""
+        holders = item.data.partition.key[1:] if isinstance(item.data, Slabs) else type(item.data)
+        kind = item.is_label, item.is_static, item.dropped
+        return holders, item.schema.dims, self._step_shape(item), kind
+
+    def _expecting(self, job: Job, item: Item, conversion: Conversion) -> _Growing:
+        is_direct = conversion.leaves_alone(item.schema.dtype)
+        return _Growing(job, without_values(item), self._layout(item), conversion, is_direct)
+
+    def _converting(self, name: str, item: Item, job: Job) -> _Growing | None:
+        """For numbers of another type or in other units than the last; None for other values."""
+        assert job.stored is not None
+        if self._has_bounds or not {item.schema.dtype.kind, job.stored.dtype.kind} <= set("iuf"):
+            return None
+        exact = replace(item, is_exact=item.is_label or is_time_coordinate(name, job.stored))
+        settings, what = self._settings.of(job.item, exact), f"{self._settings.path}: {name}"
+        return self._expecting(job, item, conversion_into(exact, job.stored, settings, what))
+
+
+def count_steps(contents: Contents, settings: Settings) -> int:
+    """Return the number of steps in `contents`, which must be the same in all variables."""
+    dim = str(settings.append)
+    counts = {name: _count_of(item, dim) for name, item in _data_of(contents.items).items()}
+    if len(set(counts.values())) > 1:
+        raise ValueError(
+            f"{settings.path}: the variables must bring the same number of steps along {dim!r}, "
+            f"not {counts}"
+        )
+    return max(counts.values(), default=0)
+
+
+def _count_of(item: Item, dim: str) -> int:
+    dims = item.schema.dims
+    return item.schema.shape[dims.index(dim)] if dim in dims else 1
+
+
+def _data_of(items: Mapping[str, Item]) -> dict[str, Item]:
+    """The items that are neither coordinates nor static."""
+    return {name: item for name, item in items.items() if not (item.is_label or item.is_static)}
+
+
+def _time_coordinates(jobs: Mapping[str, Job], dim: str) -> list[str]:
+    stored = {name: job.stored for name, job in jobs.items() if job.stored is not None}
+    index = index_coordinate({n: MemorySource(s, np.empty(0)) for n, s in stored.items()}, dim)
+    return [
+        name
+        for name, schema in stored.items()
+        if name == index or leaf_of(name) == dim or jobs[name].times
+        if schema.ndim == 1 and is_time_coordinate(name, schema)
+    ]
+
+
+def _with(bounds: tuple[Any, ...], new: Array) -> _Times:
+    """The times of a file once `new` follow those between `bounds`."""
+    both = np.append(np.array(bounds, new.dtype), new)
+    return _Times(np.fmin.reduce(both), np.fmax.reduce(both), new[-1])
+
+
+def _values_of(item: Item) -> Array | None:
+    """The values that this rank holds, or None if they are not in memory."""
+    data = item.data
+    if isinstance(data, Slabs):
+        return data.local
+    return data.values if isinstance(data, MemorySource) else None
+
+
+def _digest_of(item: Item) -> int | None:
+    return None if (values := _values_of(item)) is None else digest(values)
+
+
+def _means_the_same(item: Item, like: Item) -> bool:
+    """Whether the same conversion serves both items."""
+    return (
+        item.schema.dtype == like.schema.dtype
+        and (item.is_literal, item.is_dates) == (like.is_literal, like.is_dates)
+        and item.masked == like.masked
+        and same_attrs(item.schema.attrs, like.schema.attrs)
+    )
+
+
+def _traits_of(value: Any) -> tuple[Any, ...] | None:
+    """All that decides a value's item, but for its attributes. None unless that is quickly told."""
+    if type(value) is DistArray:
+        labels, local = value._labels, value._local
+        # The item of dates is a copy, which would miss a change that the caller makes in place.
+        if local.dtype.kind in "biufc" and type(local) is np.ndarray:
+            coords = tuple(labels.coords.items())  # They compare by identity.
+            if not (coords and any(coord.values.dtype.kind in "Mm" for _, coord in coords)):
+                named = labels.name, labels.dims, labels.implied_fill, labels.is_range_given
+                return value._partition, value._comm, local.dtype, named, coords
+    elif type(value) in (int, float, np.ndarray) or isinstance(value, np.number):
+        array = np.asarray(value)
+        if array.dtype.kind in "biufc" and array.dtype.isnative:
+            return type(value), array.dtype, array.shape
+    return None
+
+
+def _attrs_of(value: Any) -> Attrs:
+    return value._labels.attrs if type(value) is DistArray else {}

@@ -76,10 +76,34 @@ def test_with_local_keeps_layout_and_labels():
     assert (halves.name, halves.dims, array.attrs) == ("n", ("x",), {"units": "m"})
 
 
-def test_masked_cells_become_nan_or_an_error():
+def test_masked_floats_become_nan_and_masked_booleans_an_error():
     assert_same(slabio.distribute(np.ma.masked_equal([1.0, 2.0], 2)).gather(), [1.0, np.nan])
     with pytest.raises(TypeError, match="masked"):
-        slabio.distribute(np.ma.masked_equal([1, 2], 2))
+        slabio.distribute(np.ma.masked_equal([True, False], True))
+
+
+def test_masked_integers_stay_masked_wherever_they_move(comm):
+    whole = np.ma.masked_equal(np.arange(24, dtype="i2").reshape(6, 4), 1)
+    array = slabio.distribute(whole, attrs={"_FillValue": np.int16(-9)})
+    assert np.ma.isMaskedArray(array.local) == (comm.rank == 0)
+    for moved in (
+        array,
+        array.resplit(1),
+        array.resplit(None),
+        array.with_local(array.local.copy()),
+    ):
+        assert moved.dtype == "i2" and moved.gather().tolist() == whole.tolist()
+    labelled = array.resplit(None).to_xarray()
+    assert labelled.mean() == pytest.approx(whole.mean()) and "_FillValue" not in labelled.attrs
+    with pytest.raises(TypeError, match="missing cells"):
+        array.resplit(None).to_torch()
+
+
+def test_new_values_take_a_name_and_attributes():
+    rain = slabio.distribute([25.4], name="rain", attrs={"units": "mm", "long_name": "rain"})
+    inches = rain.with_local(rain.local / 25.4, name="inches", attrs={"units": "in"})
+    assert (inches.name, inches.attrs) == ("inches", {"units": "in", "long_name": "rain"})
+    assert (rain.name, rain.attrs["units"]) == ("rain", "mm")
 
 
 def test_one_ranks_mistake_is_every_ranks_error(comm):

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from slabio.cf.missing import MISSING
 from slabio.engine.source import allocate
 from slabio.errors import require
 from slabio.geometry.grid import Grid, common_part, edges_of, outer_of
 from slabio.geometry.index import Array, Box, Shape, cells_of, view
 from slabio.geometry.partition import Partition, parse_split
-from slabio.labels import Labels, as_numpy
-from slabio.loading.digest import summary
+from slabio.labels import Labels, as_block, gives_range, make_labels
+from slabio.loading.digest import digest, summary
 from slabio.parallel.comm import Comm, Steps, steps_of
 from slabio.parallel.exchange import Streams, transfer
 from slabio.parallel.scratch import Scratch
@@ -22,6 +24,7 @@ from slabio.schema import Coordinate
 from slabio.tensors import as_dndarray, as_tensor
 
 Split: TypeAlias = int | str | Sequence[int | str] | None
+_SAMPLED_CELLS = 2**14
 
 
 class DistArray:
@@ -41,12 +44,25 @@ class DistArray:
 
     def __init__(self, local: Array, partition: Partition, labels: Labels, comm: Comm) -> None:
         self._local, self._partition, self._labels, self._comm = local, partition, labels, comm
+        self._first_sample = self._sample()
+
+    def _sample(self) -> int | None:
+        """Return a digest of some cells, if they were read with a valid range, and else None."""
+        if not (self._labels.is_as_read and gives_range(self._labels.attrs)):
+            return None
+        values = np.asarray(self._local)
+        return digest(values.flat[:: values.size // _SAMPLED_CELLS | 1])
+
+    def _is_as_read(self) -> bool:
+        """Tell whether the slab is as its file had it, as far as a valid range cares."""
+        return self._labels.is_as_read and self._sample() == self._first_sample
 
     @property
     def local(self) -> Array:
         """This rank's slab, which may be changed in place.
 
-        It is in C order, unless it is a view of the block that `Layout.wrap` was given.
+        It is in C order, unless it is a view of the block that `Layout.wrap` was given. Integers
+        are a masked array on the ranks whose slabs have missing cells.
         """
         return self._local
 
@@ -184,49 +200,66 @@ class DistArray:
 
         return self._spread(partition)
 
-    def with_local(self, block: Any) -> DistArray:
+    def with_local(
+        self, block: Any, *, name: str | None = None, attrs: Mapping[str, Any] | None = None
+    ) -> DistArray:
         """Return an array with the same slabs and labels, and new values of any type. Collective.
+
+        Parameters
+        ----------
+        block
+            This rank's new slab.
+        name
+            Another name for the result.
+        attrs
+            Attributes to lay over the old ones, such as new ``units``.
 
         Examples
         --------
-        >>> a = slabio.from_local(np.arange(3), name="n")
-        >>> a.with_local(a.local / 2).gather()
-        array([0. , 0.5, 1. ])
+        >>> mm = slabio.from_local(np.array([25.4, 50.8]), name="rain", attrs={"units": "mm"})
+        >>> inches = mm.with_local(mm.local / 25.4, attrs={"units": "in"})
+        >>> inches.gather(), inches.attrs
+        (array([1., 2.]), {'units': 'in'})
         """
 
-        def check() -> Array:
-            local = as_numpy(block, contiguous=True)
+        def check() -> DistArray:
+            local = as_block(block, contiguous=True)
             if local.shape != self._local.shape:
                 raise ValueError(
                     f"the block has shape {local.shape}, not the slab's {self._local.shape}"
                 )
-            return local
+            labels = make_labels(self.shape, self._labels, name, attrs=attrs)
+            return DistArray(local, self._partition, replace(labels, is_as_read=False), self._comm)
 
         steps = steps_of(self._comm)
-        local = steps.agree(check)
-        steps.same(lambda: {"the type": local.dtype})
-        return DistArray(local, self._partition, self._labels.copy(), self._comm)
+        array = steps.agree(check)
+        steps.same(lambda: {"the type": array.dtype, "name": name})
+        return array
 
     def to_torch(self, device: Any = None) -> Any:
         """Return the slab as a PyTorch tensor, which on the CPU shares its memory.
 
-        Not collective.
+        Missing integers are an error, since a tensor has no mask. Not collective.
         """
-        return as_tensor(self._local, device)
+        return as_tensor(self._local, device, self.name or "the array")
 
     def to_xarray(self) -> Any:
         """Return the slab as a labelled `xarray.DataArray` that shares its memory.
 
-        Not collective.
+        Integers with missing cells are copied into floats with NaN. Not collective.
         """
         region = dict(zip(self.dims, self.region, strict=True))
         coords = {
             name: (coord.dims, view(coord.values, [region[dim] for dim in coord.dims]), coord.attrs)
             for name, coord in self.coords.items()
         }
-        return require("xarray", "xarray").DataArray(
-            self._local, coords, self.dims, self.name, self.attrs
-        )
+        values, attrs, encoding = self._local, dict(self.attrs), {}
+        if isinstance(values, np.ma.MaskedArray):
+            values = values.astype(np.promote_types(self.dtype, np.float32)).filled(np.nan)
+            encoding = {key: attrs.pop(key) for key in MISSING if key in attrs}
+        array = require("xarray", "xarray").DataArray(values, coords, self.dims, self.name, attrs)
+        array.encoding = encoding
+        return array
 
     def to_heat(self, device: Any = None) -> Any:
         """Return the global array as a Heat array. On the CPU the slabs are not copied.
@@ -249,7 +282,9 @@ class DistArray:
         boxes = {rank: partition.box(rank) for rank in range(steps.size)}
         local = self._moved(steps, boxes, split=partition.axes, counts=partition.grid.edges)
         assert local is not None
-        return DistArray(local, partition, self._labels.copy(), self._comm)
+        is_changed = steps.most(lambda: not self._is_as_read())
+        labels = replace(self._labels.copy(), is_as_read=not is_changed)
+        return DistArray(local, partition, labels, self._comm)
 
     def _moved(self, steps: Steps, boxes: Mapping[int, Box], **arguments: Any) -> Array | None:
         """Give each rank in `boxes` the cells of its box, and the others None. Collective.
@@ -264,24 +299,32 @@ class DistArray:
             }
             facts["the order of the slabs"] = self._partition.ranks
             steps.same(lambda: {key: summary(value) for key, value in (facts | arguments).items()})
-            mine, result = boxes.get(steps.rank), None
+            mine = boxes.get(steps.rank)
+            values = self._exchanged(steps, np.asarray(self._local), boxes, mine)
+            if self.dtype.kind in "iu" and steps.most(lambda: np.ma.is_masked(self._local)):
+                mask = self._exchanged(steps, np.ma.getmaskarray(self._local), boxes, mine)
+                if mask is not None and mask.any():
+                    return np.ma.MaskedArray(values, mask)
+            return values
 
-            def plan() -> tuple[Streams, Streams]:
-                nonlocal result
-                incoming: dict[int, list[Array]] = {}
-                if mine is not None:
-                    result = allocate(tuple(part.stop - part.start for part in mine), self.dtype)
-                    if not self._partition.axes:
-                        result[...] = view(self._local, mine)
-                        return {}, {}
-                    holders = self._partition.holders(cells_of(mine))
-                    incoming = {rank: [result[outer_of(overlap)]] for rank, overlap in holders}
-                parts = {
-                    rank: self._local[common_part(box, self.region)] for rank, box in boxes.items()
-                }
-                return {
-                    rank: [p] for rank, p in parts.items() if p.size and self._partition.axes
-                }, incoming
+    def _exchanged(
+        self, steps: Steps, local: Array, boxes: Mapping[int, Box], mine: Box | None
+    ) -> Array | None:
+        """Send the cells of `local`, the slab or its mask, and return those of `mine`."""
+        result = None
 
-            transfer(steps, self.dtype, plan, Scratch())
-            return result
+        def plan() -> tuple[Streams, Streams]:
+            nonlocal result
+            incoming: dict[int, list[Array]] = {}
+            if mine is not None:
+                result = allocate(tuple(part.stop - part.start for part in mine), local.dtype)
+                if not self._partition.axes:
+                    result[...] = view(local, mine)
+                    return {}, {}
+                holders = self._partition.holders(cells_of(mine))
+                incoming = {rank: [result[outer_of(overlap)]] for rank, overlap in holders}
+            parts = {rank: local[common_part(box, self.region)] for rank, box in boxes.items()}
+            return {r: [p] for r, p in parts.items() if p.size and self._partition.axes}, incoming
+
+        transfer(steps, local.dtype, plan, Scratch())
+        return result

@@ -12,9 +12,9 @@ from slabio.array import DistArray, Split
 from slabio.dtensors import box_of, comm_of, is_dtensor, partition_of, plainly_sharded
 from slabio.geometry.index import Array, Box, Shape, view
 from slabio.geometry.partition import Partition, parse_split, process_grid
-from slabio.labels import Labels, as_numpy, is_xarray, labels_of, make_labels
+from slabio.labels import Labels, as_block, as_numpy, is_xarray, labels_of, make_labels
 from slabio.parallel.comm import Steps, steps_of
-from slabio.parallel.launch import as_comm, warn_if_presumed_alone
+from slabio.parallel.launch import as_comm, comm_of_parts
 from slabio.schema import Coordinate
 
 
@@ -59,14 +59,12 @@ def from_local(
     """
     if is_dtensor(block):
         return _from_dtensor(block, comm, name=name, dims=dims, attrs=attrs, coords=coords)
-    communicator = as_comm(comm)
-    if comm is None:
-        warn_if_presumed_alone(communicator)
+    communicator = comm_of_parts(comm)
     steps = steps_of(communicator)
 
     def prepare() -> tuple[Array, Labels, tuple[int, ...]]:
         values, own = labels_of(block)
-        local = as_numpy(values, contiguous=True)
+        local = as_block(values, contiguous=True)
         labels = make_labels(local.shape, own, name, dims, attrs, coords, checked=False)
         return local, labels, parse_split(split, labels.dims)
 
@@ -121,7 +119,7 @@ def _shared_labels(steps: Steps, labels: Labels, shape: Shape, boxes: Sequence[B
     """Return rank 0's name and attributes with the global array's coordinates. Collective."""
     coords = joined_coordinates(steps, labels, shape, boxes)
     name, attrs = steps.from_root(lambda: (labels.name, labels.attrs))
-    return Labels(name, labels.dims, dict(attrs), coords)
+    return replace(labels, name=name, attrs=dict(attrs), coords=coords)
 
 
 def joined_coordinates(
@@ -218,12 +216,12 @@ def distribute(
 
     def cut() -> DistArray:
         values, own = labels_of(whole)
-        values = values if len(getattr(values, "shape", ())) else as_numpy(values)
+        values = values if len(getattr(values, "shape", ())) else as_block(values)
         shape = tuple(values.shape)
         labels = make_labels(shape, own, name, dims, attrs, coords)
         partition = steps.balanced(shape, parse_split(split, labels.dims))
         slab = values[partition.box(steps.rank)] if shape else values
-        return DistArray(as_numpy(slab).copy(), partition, labels, communicator)
+        return DistArray(as_block(slab).copy(), partition, labels, communicator)
 
     array = steps.agree(cut)
     steps.same(

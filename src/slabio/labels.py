@@ -30,15 +30,17 @@ class Labels:
     attrs: dict[str, Any]
     coords: Mapping[str, Coordinate]
     implied_fill: Any = None
-    """For values that were loaded undecoded: `Schema.implied_fill` of their variable."""
+    """For values that were loaded undecoded: the `Schema.implied_fill` of their variable."""
     is_range_given: bool = False
     """Whether the valid range came in the call that gave the values, so that a save keeps it."""
+    is_as_read: bool = False
+    """Whether the values came from a file together with these labels, and were not computed."""
 
     @classmethod
     def of(cls, name: str | None, schema: Schema, coords: Mapping[str, Coordinate]) -> Labels:
         """Return the labels of values that were read from a variable."""
         implied = None if schema.is_decoded else schema.implied_fill
-        return cls(name, schema.dims, own_copy(schema.attrs), coords, implied)
+        return cls(name, schema.dims, own_copy(schema.attrs), coords, implied, is_as_read=True)
 
     def copy(self) -> Labels:
         return replace(self, attrs=dict(self.attrs), coords=dict(self.coords))
@@ -118,8 +120,10 @@ def labels_of(block: Any) -> tuple[Any, Labels | None]:
     variable = xarrays.encoded(block.variable)
     coords = {str(name): coordinate_of(name, coord) for name, coord in block.coords.items()}
     attrs = attrs_for_coords(variable.attrs, {name: c.values for name, c in coords.items()})
-    name = None if block.name is None else str(block.name)
-    return variable, Labels(name, tuple(map(str, block.dims)), dict(attrs), coords)
+    name, dims = None if block.name is None else str(block.name), tuple(map(str, block.dims))
+    # Arithmetic drops xarray's encoding.
+    implied, is_as_read = xarrays.implied_fill(block.variable), "dtype" in block.encoding
+    return variable, Labels(name, dims, dict(attrs), coords, implied, is_as_read=is_as_read)
 
 
 def coordinate_of(name: Any, coord: Any) -> Coordinate:
@@ -169,7 +173,9 @@ def make_labels(
             raise ValueError(
                 f"the coordinate {key!r} has shape {coord.values.shape}, not {expected}"
             )
-    return Labels(name or own.name, names, {**own.attrs, **(attrs or {})}, found)
+    merged = {**own.attrs, **(attrs or {})}
+    name, is_given = name or own.name, gives_range(attrs)
+    return replace(own, name=name, dims=names, attrs=merged, coords=found, is_range_given=is_given)
 
 
 def step_coordinate(dim: str, at: Any) -> Coordinate:

@@ -8,17 +8,27 @@ from typing import Any
 
 import numpy as np
 
+from slabio.cf.casts import Cast
 from slabio.errors import require
 from slabio.geometry.index import Array, Shape
 from slabio.parallel.comm import Comm, steps_of
-from slabio.views.cast import Cast
 
 _HEAT_TYPES = ("b1", "u1", "i1", "i2", "i4", "i8", "f2", "f4", "f8", "c8", "c16")
 _WIDER = {"u2": "i4", "u4": "i8", "u8": "i8"}
 
 
-def as_tensor(values: Array, device: Any) -> Any:
+def _complete(values: Array, what: str) -> Array:
+    if np.ma.is_masked(values):
+        raise TypeError(
+            f"{what} has missing cells, which a tensor of integers cannot mark; load it with a "
+            "float dtype to get NaN, or replace them with local.filled(value)"
+        )
+    return np.asarray(values)
+
+
+def as_tensor(values: Array, device: Any, what: str) -> Any:
     """Return a PyTorch tensor, which on the CPU shares the memory of a writable array."""
+    values = _complete(values, what)
     try:
         torch = importlib.import_module("torch")
     except ImportError as error:
@@ -52,7 +62,7 @@ def as_dndarray(
     what: str,
     heat_comm: Any = None,
 ) -> Any:
-    """Wrap the ranks' slabs in a Heat array. Collective for uint64 only.
+    """Wrap the ranks' slabs in a Heat array. Collective for integers only.
 
     `heat_comm` is Heat's object for `comm`, if the caller has it.
     """
@@ -61,11 +71,11 @@ def as_dndarray(
     dtype = holding_type(slab.dtype, what)
 
     def widen() -> Array:
-        return Cast(what).to(slab, dtype)
+        return Cast(what).to(_complete(slab, what), dtype)
 
-    # Only uint64 can fail to fit, and it may do so on some ranks only.
-    widened = steps_of(comm).agree(widen) if slab.dtype == np.uint64 else widen()
-    tensor = as_tensor(widened, device.torch_device)
+    # Integers may be missing or too large, and on some ranks only.
+    widened = steps_of(comm).agree(widen) if slab.dtype.kind in "iu" else widen()
+    tensor = as_tensor(widened, device.torch_device, what)
     kind = heat.canonical_heat_type(tensor.dtype)
     ranks = _heat_comm(comm) if heat_comm is None else heat_comm
     return heat.DNDarray(tensor, shape, kind, split, device, ranks, is_balanced)

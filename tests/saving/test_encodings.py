@@ -121,7 +121,9 @@ def test_cells_that_were_never_written_stay_masked(tmp_path, length, first):
         file.createVariable("full", "f4", [file.createDimension("y", 2)])[:] = 1
     with xr.open_dataset(tmp_path / "a.nc") as dataset:
         slabio.save(dataset, tmp_path / "b.nc")
-        xr.testing.assert_identical(xr.load_dataset(tmp_path / "b.nc"), dataset)
+        xr.testing.assert_identical(
+            xr.load_dataset(tmp_path / "b.nc"), dataset.where(dataset < 9e36)
+        )
     with netCDF4.Dataset(tmp_path / "b.nc") as file:
         assert file["v"][:].compressed().tolist() == ([1, 2] if first == 1 else [2])
         assert np.isnan(file["full"]._FillValue)
@@ -146,7 +148,7 @@ def test_every_real_file_comes_through(data, tmp_path):
     assert len(paths) >= 12
     for path in paths:
         with xr.open_dataset(path) as dataset:
-            slabio.save(dataset, tmp_path / "copy.nc")
+            slabio.save(dataset, tmp_path / "copy.nc", mode="w")
             copy = xr.load_dataset(tmp_path / "copy.nc")
             xr.testing.assert_identical(copy, dataset)
             assert copy.encoding["unlimited_dims"] >= dataset.encoding["unlimited_dims"] & {

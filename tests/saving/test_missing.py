@@ -73,7 +73,7 @@ def test_masked_integers(tmp_path):
     assert by_netcdf4(path)[0].tolist() == [[255, 0, 9], [9, 0, 255]]
     slabio.save(values.data, path, "v")
     for target, options in ((path, {"region": ...}), (tmp_path / "a.npy", {})):
-        with pytest.raises(TypeError, match="no NaN for masked cells"):
+        with pytest.raises(TypeError, match="no NaN for missing cells"):
             slabio.save(values, target, "v", **options)
 
 

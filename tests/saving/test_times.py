@@ -139,6 +139,9 @@ def test_calendars(tmp_path, how, first, second, expected):
     if expected is None:
         with pytest.raises(ValueError, match="calendar"):
             slabio.convert(source, target, **{how: "time"})
+    elif how == "append" and len(set(expected)) < len(expected):
+        with pytest.raises(ValueError, match="has the time 0"):
+            slabio.convert(source, target, append="time")
     else:
         slabio.convert(source, target, **{how: "time"})
         assert stored(target)[0] == expected

@@ -15,6 +15,13 @@ _NUMBERS = "biufc"
 _TEXT = "OUT"
 # The attributes that CF requires to have the type of their variable.
 _TYPED_ATTRS = ("_FillValue", "missing_value", "valid_min", "valid_max", "valid_range")
+ROUNDING_RECORDS = (
+    *("_QuantizeBitRoundNumberOfSignificantBits", "_QuantizeBitGroomNumberOfSignificantDigits"),
+    *("_QuantizeGranularBitRoundNumberOfSignificantDigits", "least_significant_digit"),
+    *("quantization", "quantization_nsb", "quantization_nsd"),
+    *("quantization_maximum_absolute_error", "quantization_maximum_relative_error"),
+)
+"""The attributes that say how values were rounded. netCDF's library rounds new values by them."""
 
 
 @dataclass(frozen=True)
@@ -107,12 +114,18 @@ def meant_type(attrs: Attrs, stored: np.dtype[Any]) -> np.dtype[Any]:
     return np.dtype(f"{kind}{stored.itemsize}") if kind and stored.kind in "iu" else stored
 
 
+def without_records(attrs: Attrs) -> dict[str, Any]:
+    """Return the attributes without those that record a rounding."""
+    return {key: value for key, value in attrs.items() if key not in ROUNDING_RECORDS}
+
+
 def cast_attrs(attrs: Attrs, old: np.dtype[Any], new: np.dtype[Any], what: str) -> dict[str, Any]:
     """Cast the typed attributes, such as ``_FillValue``, of a variable from `old` to `new`.
 
     A missing value that the new type cannot hold is dropped, since no cast cell can equal it.
+    So is a record of rounding: on a type that it does not fit, netCDF's library writes junk.
     """
-    result = dict(attrs)
+    result = dict(attrs) if old == new else without_records(attrs)
     if new.kind not in _NUMBERS:
         return result
     flipped = meant_type(attrs, old).kind

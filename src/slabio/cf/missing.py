@@ -124,6 +124,10 @@ def marked(values: Array, markers: Sequence[Any]) -> Array | None:
     """Return the mask of the cells that hold one of `markers`, or None if no cell does."""
     found = None
     for marker in markers:
+        # Markers are mostly extreme values, and finding an extreme is faster than comparing.
+        is_large = values.size > 2**14 and values.dtype.kind in "iu"
+        if is_large and (values.min() > marker if marker < 0 else values.max() < marker):
+            continue
         if np.count_nonzero(mask := values == marker):
             found = mask if found is None else found | mask
     return None if found is None else np.asarray(found)
@@ -151,10 +155,10 @@ class ValidRange:
     """The type of the limits, as which the stored values are read."""
 
     @classmethod
-    def of(cls, attrs: Attrs, dtype: np.dtype[Any]) -> ValidRange | None:
+    def of(cls, attrs: Attrs, dtype: np.dtype[Any], *, exact: bool = True) -> ValidRange | None:
         """Return the range that the attributes declare, if any.
 
-        As in netCDF4-python, a limit counts only if the stored type holds it exactly.
+        With `exact`, as in netCDF4-python, a limit counts only if the type holds it exactly.
         """
         meant = meant_type(attrs, dtype)
 
@@ -162,7 +166,7 @@ class ValidRange:
             given = np.ravel(attrs.get(key, ()))
             for held in (dtype, meant) if given.size == count else ():
                 with suppress(TypeError, ValueError):
-                    return list(Cast(key, exact=True).to(given, held).view(meant))
+                    return list(Cast(key, exact).to(given, held).view(meant))
             return [None] * count
 
         low, high = limits("valid_range", 2)

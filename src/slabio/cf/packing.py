@@ -8,7 +8,15 @@ from typing import Any
 import numpy as np
 
 from slabio.cf.casts import Cast, meant_type
-from slabio.cf.missing import MISSING, VALID, marked, markers_of, numbers_in
+from slabio.cf.missing import (
+    MISSING,
+    VALID,
+    default_fill,
+    marked,
+    markers_in,
+    markers_of,
+    numbers_in,
+)
 from slabio.errors import FormatError
 from slabio.geometry.index import Array
 from slabio.schema import Attrs, Schema
@@ -29,6 +37,8 @@ class Packing:
     offset: Array | None
     missing: tuple[Any, ...]
     """The values that mark a missing cell, in the type `signed`."""
+    is_declared: bool = False
+    """Whether an attribute names one of them."""
 
     @classmethod
     def of(cls, schema: Schema, what: str) -> Packing | None:
@@ -38,7 +48,9 @@ class Packing:
             return None
         signed = meant_type(attrs, stored)
         scale, offset = (_factor(attrs, key, what) for key in PACKING[:2])
-        return cls(what, stored, signed, scale, offset, tuple(m.view(signed) for m in markers))
+        is_declared = len(markers_in(attrs, stored)) > 0
+        missing = tuple(marker.view(signed) for marker in markers)
+        return cls(what, stored, signed, scale, offset, missing, is_declared)
 
     @property
     def is_scaled(self) -> bool:
@@ -52,16 +64,17 @@ class Packing:
             return np.dtype(np.float64) if masks else self.signed
         if any(dtype.kind == "f" for dtype in (self.signed, *factors)):
             return np.result_type(self.signed, *factors)
-        if self.missing or wants_float:
+        if self.is_declared or wants_float:
             return np.dtype(np.float64)
         return self.signed if self.signed.itemsize == 8 else np.dtype(np.int64)
 
     def __call__(self, values: Array, out: Array) -> None:
         """Decode the stored `values` into `out`, which may be the same memory."""
         values = values.view(self.signed)
-        mask = marked(values, self.missing) if out.dtype.kind == "f" else None
-        if self.is_scaled and out.dtype.kind != "f" and values.size:
-            self._check_range(values, out.dtype)
+        is_float = out.dtype.kind == "f"
+        mask = marked(values, self.missing) if is_float or self.is_scaled else None
+        if self.is_scaled and not is_float and values.size:
+            self._check_range(values if mask is None else np.where(mask, 0, values), out.dtype)
         if not np.may_share_memory(values, out):
             out[...] = values
         if self.is_scaled:
@@ -71,7 +84,7 @@ class Packing:
                 if self.offset is not None:
                     out += self.offset.astype(out.dtype)
         if mask is not None:
-            out[mask] = np.nan
+            out[mask] = np.nan if is_float else default_fill(out.dtype)
 
     def _check_range(self, values: Array, result: np.dtype[Any]) -> None:
         scale = 1 if self.scale is None else int(self.scale)

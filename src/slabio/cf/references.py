@@ -34,6 +34,8 @@ _LISTS = (
 _TERMS = ("cell_measures", "formula_terms")
 """The attributes that hold pairs such as ``area: cell_area``, whose second word is a variable."""
 REFERRING_ATTRS = _LISTS + _TERMS
+_PLACING_UNITS = re.compile(r"^degrees?[_ ]?(north|east|n|e)$|\ssince\s", re.IGNORECASE)
+"""Matches the units of latitudes, longitudes and times."""
 
 
 def named_in(attrs: Attrs, *keys: str) -> list[str]:
@@ -96,23 +98,38 @@ def coordinates_of(name: str, schema: Schema, find: Callable[[str], Schema | Non
 
 
 def with_listed_coordinates(name: str, schemas: Mapping[str, Schema]) -> Schema:
-    """Return the schema of `name`, with its auxiliary coordinates named in ``coordinates``."""
+    """Return the schema of `name`, with its auxiliary coordinates added to ``coordinates``.
+
+    Names that are listed already stay, since they may be those of variables in the file.
+    """
 
     def meant_by(reference: str) -> str | None:
         return next((place for place in places_of(reference, name) if place in schemas), None)
 
     schema = schemas[name]
-    listed = listed_coordinates(schema.attrs, meant_by)
-    known = set(map(meant_by, listed + named_in(schema.attrs, "grid_mapping")))
-    listed += [
+    listed = listed_coordinates(schema.attrs, meant_by) + named_in(schema.attrs, "grid_mapping")
+    known = set(map(meant_by, listed))
+    added = [
         leaf_of(coord) if meant_by(leaf_of(coord)) == coord else f"/{coord}"
         for coord in schema.coords
         if coord not in known and schemas[coord].dims != (leaf_of(coord),)
     ]
-    text = " ".join(listed)
-    if not listed or text.split() == named_in(schema.attrs, "coordinates"):
+    if not added:
         return schema
-    return replace(schema, attrs={**schema.attrs, "coordinates": text})
+    own = [text] if isinstance(text := schema.attrs.get("coordinates"), str) and text else []
+    return replace(schema, attrs={**schema.attrs, "coordinates": " ".join(own + added)})
+
+
+def placing_variables(schemas: Mapping[str, Schema]) -> set[str]:
+    """Return the variables that say where or when the data is, and so must never be rounded."""
+    found = set()
+    for name, schema in schemas.items():
+        attrs = schema.attrs
+        if schema.dims == (leaf_of(name),) or _PLACING_UNITS.search(str(attrs.get("units"))):
+            found.add(name)
+        for reference in references_in(attrs, "ancillary_variables") if attrs else ():
+            found.update([place for place in places_of(reference, name) if place in schemas][:1])
+    return found
 
 
 def link_coordinates(variables: Mapping[str, Source]) -> None:
@@ -142,8 +159,9 @@ def _data_among(schemas: tuple[tuple[str, Schema], ...]) -> list[str]:
     return [name for name, _ in schemas if name not in labels] or [name for name, _ in schemas]
 
 
-def references_in(attrs: Attrs) -> list[str]:
+def references_in(attrs: Attrs, *ignored: str) -> list[str]:
     """Return the names of the variables that CF attributes refer to, as they are written."""
+    attrs = {key: attrs[key] for key in REFERRING_ATTRS if key in attrs and key not in ignored}
     texts = [text for key in _TERMS if isinstance(text := attrs.get(key), str)]
     words = [word for text in texts for word in text.replace(":", ": ").split()]
     return named_in(attrs, *_LISTS) + [word for word in words if not word.endswith(":")]

@@ -58,12 +58,14 @@ def _decoding(schema: Schema, wanted: np.dtype[Any] | None) -> tuple[Schema, Pac
             fill = result.type(np.nan)
         elif len(markers := missing.markers_in(_only(key, schema), schema.dtype)):
             attrs[key] = markers.view(result).squeeze()[()]
+    keeps_markers = not is_float and packing.is_scaled and packing.missing
+    implied = missing.default_fill(result) if keeps_markers else None
     new = replace(
         schema,
         dtype=result,
         attrs={key: value for key, value in attrs.items() if key not in PACKING},
         fill_value=result.type(np.nan) if is_float and packing.missing else fill,
-        implied_fill=None if is_float or is_recoded else schema.implied_fill,
+        implied_fill=implied if is_recoded or is_float else schema.implied_fill,
         is_decoded=True,
     )
     return new, packing if is_recoded or (is_float and packing.missing) else None
@@ -78,12 +80,13 @@ def cast(source: Source, dtype: Any, what: str, *, exact: bool = False) -> Sourc
     """Return `source` with its values cast to `dtype`. None keeps the type."""
     if dtype is None or (new := parse_dtype(dtype)) == source.schema.dtype:
         return source
-    if source.schema.is_decoded and source.schema.dtype.kind in "iu" and new.kind in "fc":
-        source = decoded(source, what, new)
     schema, function, implied = source.schema, Cast(what, exact), None
-    if schema.dtype == new:
-        return source
     function.check_types(schema.dtype, new)
+    if schema.is_decoded and new.kind in "fc" and (markers := missing.markers_of(schema)):
+        attrs = {key: value for key, value in schema.attrs.items() if key not in missing.MISSING}
+        attrs, fill = cast_attrs(attrs, schema.dtype, new, what), new.type(np.nan)
+        schema = replace(schema, dtype=new, attrs=attrs, fill_value=fill, implied_fill=None)
+        return Mapped(schema, source, functools.partial(_cast_with_nan, function, markers))
     if (marker := missing.implied_marker(schema)) is not None and new.kind in "iuf":
         with suppress(ValueError):  # The cast then refuses any cell that holds the marker.
             implied = Cast(what).to(np.asarray(marker), new)[()]
@@ -91,6 +94,13 @@ def cast(source: Source, dtype: Any, what: str, *, exact: bool = False) -> Sourc
     fill = new.type(np.nan) if new.kind == "f" and schema.is_masked else None
     schema = replace(schema, dtype=new, attrs=attrs, fill_value=fill, implied_fill=implied)
     return Mapped(schema, source, function)
+
+
+def _cast_with_nan(function: Cast, markers: tuple[Any, ...], values: Array, out: Array) -> None:
+    mask = missing.marked(values, markers)
+    function(values if mask is None else np.where(mask, 0, values), out)
+    if mask is not None:
+        out[mask] = np.nan
 
 
 @dataclass(frozen=True, eq=False)

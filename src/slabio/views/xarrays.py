@@ -1,19 +1,27 @@
-"""Saving xarray's variables: undoing its CF decoding, and reading lazy ones tile by tile."""
+"""Saving xarray's variables: undoing its CF decoding, and reading lazy ones tile by tile.
+
+A variable's ``encoding`` records how it was stored in its source file. What of that still fits the
+values in memory is noted for the planner, which uses it where it applies to the target.
+"""
 
 from __future__ import annotations
 
 import importlib
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from slabio.engine.source import Source
+from slabio.cf.casts import ROUNDING_RECORDS
+from slabio.cf.missing import MISSING, default_fill, markers_in
+from slabio.cf.packing import PACKING, Packing, with_unpacked_limits
+from slabio.cf.references import named_in
+from slabio.cf.times import NOT_A_TIME
+from slabio.engine.source import MemorySource, Source
 from slabio.geometry.grid import Grid, edges_of
 from slabio.geometry.index import Array, Indices, as_key
 from slabio.schema import Schema, native
-from slabio.views import cf
-from slabio.views.times import NOT_A_TIME
 
 _WORTH_STREAMING = 2**20
 """A lazy variable of more bytes than this is not loaded whole."""
@@ -41,10 +49,10 @@ def encoded(variable: Any) -> Any:
             result = _encoded_text(result)
     elif kind in "Mm" and "units" in encoding:
         result = _encoded_times(result)
-    if result.dtype.kind in "iuf" and any(key in encoding for key in cf.PACKING):
+    if result.dtype.kind in "iuf" and any(key in encoding for key in PACKING):
         stored = native(encoding.get("dtype", result.dtype))
-        if packing := cf.Packing.of(Schema((), stored, (), encoding), "the encoding"):
-            result.attrs = cf.with_unpacked_limits(result.attrs, packing, result.dtype)
+        if packing := Packing.of(Schema((), stored, (), encoding), "the encoding"):
+            result.attrs = with_unpacked_limits(result.attrs, packing, result.dtype)
     return result
 
 
@@ -76,7 +84,7 @@ def _encoded_text(variable: Any) -> Any:
 
     values, attrs = variable.to_numpy(), variable.attrs
     present = np.asarray(variable.notnull().values)
-    markers = {key: variable.encoding[key] for key in cf.MISSING if key in variable.encoding}
+    markers = {key: variable.encoding[key] for key in MISSING if key in variable.encoding}
     markers = {key: value for key, value in markers.items() if isinstance(value, str | bytes)}
     fill = next(iter(markers.values()), None)
     sample = next(iter(values[present]), fill)
@@ -91,15 +99,87 @@ def _encoded_text(variable: Any) -> Any:
     return Variable(variable.dims, values, attrs, variable.encoding)
 
 
-def as_characters(name: str, variable: Any) -> Any:
-    """Convert text to the character array that ``to_netcdf`` stores, with one more dimension.
+def with_encoded_bounds(dataset: Any) -> Any:
+    """Return a shallow copy of a dataset in which bounds are encoded in their times' units."""
+    dataset = dataset.copy(deep=False)
+    for time in dataset.variables.values():
+        for name in named_in({**time.encoding, **time.attrs}, "bounds", "climatology"):
+            bounds = dataset.variables.get(name)
+            if bounds is not None and time.dtype.kind in "MO" and bounds.dtype.kind in "MO":
+                own = {k: v for k, v in bounds.encoding.items() if k not in ("units", "calendar")}
+                shared = {k: v for k, v in time.encoding.items() if k in ("units", "calendar")}
+                bounds.encoding = own | shared
+    return dataset
 
-    Return None for text that ``to_netcdf`` stores as strings.
+
+def without_foreign_coordinates(array: Any, dataset: Any) -> Any:
+    """Drop from `array` the coordinates that its file listed for other variables only.
+
+    xarray attaches each coordinate to every variable whose dimensions allow it.
     """
-    strings = importlib.import_module("xarray.coding.strings")
-    text, encoding = variable.to_base_variable(), variable.encoding
+    if "coordinates" not in array.encoding:
+        return array
+    listed = {n for v in dataset.variables.values() for n in named_in(v.encoding, "coordinates")}
+    foreign = listed - {*named_in(array.encoding, "coordinates"), *array.dims}
+    return array.drop_vars([name for name in array.coords if name in foreign])
+
+
+def encoded_attrs(variable: Any, schema: Schema) -> dict[str, Any]:
+    """Return the attributes that ``to_netcdf`` would restore, if they fit unpacked values."""
+    encoding = variable.encoding
+    found: dict[str, Any] = {}
+    if schema.dtype.kind != "f":
+        return {}
+    for key in (key for key in MISSING if key in encoding):
+        markers = markers_in({key: encoding[key]}, schema.dtype)
+        if encoding[key] is None:
+            found[key] = None
+        elif len(markers) and not any(factor in encoding for factor in PACKING):
+            found[key] = markers if len(markers) > 1 else markers[0]
+        elif key == "_FillValue":
+            found[key] = schema.dtype.type(np.nan)
+    if "original_shape" in encoding:
+        # Arithmetic drops the encoding, so these values are still as their file had rounded them.
+        found |= {key: schema.attrs[key] for key in ROUNDING_RECORDS if key in schema.attrs}
+    return found
+
+
+def implied_fill(variable: Any) -> Any:
+    """Return netCDF's default fill value if it marks cells of a variable that xarray has read.
+
+    xarray leaves it in place, where a save would take it for data.
+    """
+    encoding, dtype = variable.encoding, native(variable.dtype)
+    is_as_stored = "dtype" in encoding and not any(k in encoding for k in (*PACKING, "_FillValue"))
+    # Only netCDF's engines record the shape. The fill value of floats is no data in any format.
+    is_netcdf = dtype.kind == "f" or "original_shape" in encoding
+    fill = default_fill(native(encoding["dtype"])) if is_as_stored and is_netcdf else None
+    return (
+        dtype.type(fill)
+        if fill is not None and np.can_cast(fill.dtype, dtype) and dtype.kind in "iuf"
+        else None
+    )
+
+
+def numeric_dims(variables: Mapping[Any, Any]) -> set[str]:
+    """Return the dimensions of numeric variables, which cannot be the length of a string."""
+    return {dim for v in variables.values() if v.dtype.kind not in "OSUT" for dim in v.dims}
+
+
+def characters_of(name: str, variable: Any, numeric: Collection[str]) -> MemorySource | None:
+    """Return text as the character array that ``to_netcdf`` stores, with one more dimension.
+
+    Return None for numbers, for single characters, and for text that is stored as strings.
+    """
+    if variable.dtype.kind not in "OSUT":
+        return None
+    text, encoding = encoded(variable).to_base_variable(), variable.encoding
+    is_single = text.dtype == "S1" and "char_dim_name" not in encoding
+    if is_single and (not text.ndim or text.dims[-1] in numeric):
+        return None
     if text.dtype.kind != "S" and encoding.get("dtype") != "S1":
         return None
+    strings = importlib.import_module("xarray.coding.strings")
     text.attrs = {}
     if text.dtype.kind == "O":
         text = text.copy(data=text.values.astype(str))
@@ -107,7 +187,9 @@ def as_characters(name: str, variable: Any) -> Any:
     # Decoding strips the padding, which the character dimension of the source still counts.
     width = encoding.get("original_shape", (0,))[-1] if "char_dim_name" in encoding else 0
     text = text.copy(data=text.values.astype(f"S{max(width, text.dtype.itemsize)}"))
-    return strings.CharacterArrayCoder().encode(text, name)
+    text = strings.CharacterArrayCoder().encode(text, name)
+    values, dims = text.values, tuple(map(str, text.dims))
+    return MemorySource(Schema(values.shape, values.dtype, dims, text.attrs), values)
 
 
 def is_worth_streaming(variable: Any) -> bool:

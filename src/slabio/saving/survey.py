@@ -1,0 +1,250 @@
+"""Looking at the values of a save, on all ranks, where its plan depends on them.
+
+``pack=`` needs their range. An inherited valid range may be contradicted by them. Masked integers
+need a marker that no other cell holds. And where source and target imply different markers, a
+variable must declare one if, and only if, some cell holds either. All variables share the messages.
+"""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import cache, partial, reduce
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from slabio.cf import missing
+from slabio.cf.packing import is_scaled
+from slabio.cf.references import placing_variables
+from slabio.engine.collective.routing import Slabs
+from slabio.engine.source import Source, read, tiles
+from slabio.geometry.grid import Grid, row_block
+from slabio.geometry.index import Array, cells_of, view, whole
+from slabio.parallel.comm import Steps
+from slabio.saving.inputs import Contents, Item
+from slabio.saving.options import Settings
+from slabio.schema import Schema
+
+_CELLS_IN_CACHE = 2**18
+_CANDIDATES = 2**16
+"""How many integers, from the extreme of their type, are tried as a marker."""
+
+
+class _Question(NamedTuple):
+    """What rank 0 wants to know of one variable."""
+
+    schema: Schema
+    source: Source | None
+    """The values, with their chunks looked up, unless they are in memory."""
+    sought: tuple[Any, ...]
+    """Values of which it must be known whether some cell holds them."""
+    valid: missing.ValidRange | None
+    packs: bool
+
+
+@dataclass
+class _Findings:
+    """What one rank, or all, have found in a variable. Missing cells are left out of the spans."""
+
+    is_masked: bool = False
+    held: set[Any] = field(default_factory=set)
+    span: list[float] = field(default_factory=list)
+    valid_span: list[float] = field(default_factory=list)
+    has_invalid: bool = False
+    has_valid: bool = False
+    is_new: bool = False
+
+    def __or__(self, other: _Findings) -> _Findings:
+        return _Findings(
+            self.is_masked or other.is_masked,
+            self.held | other.held,
+            _span(np.array(self.span + other.span)),
+            _span(np.array(self.valid_span + other.valid_span)),
+            self.has_invalid or other.has_invalid,
+            self.has_valid or other.has_valid,
+            self.is_new or other.is_new,
+        )
+
+
+def surveyed(steps: Steps, contents: Contents, settings: Settings) -> Contents:
+    """Return `contents` without masked arrays, and with what the plan needs to know. Collective."""
+    items = dict(contents.items)
+    if not (questions := steps.from_root(partial(_questions, contents, settings))):
+        return contents
+
+    def blocks(name: str) -> Iterator[Array]:
+        return _share(items[name], questions[name].source, steps.rank, steps.size)
+
+    shares = steps.from_all(
+        lambda: {n: _look(q, items[n], blocks(n)) for n, q in questions.items()}
+    )
+    found = {name: reduce(operator.or_, [share[name] for share in shares]) for name in questions}
+    spares = {}
+    if types := {n: q.schema.dtype for n, q in questions.items() if _needs_spare(q, found[n])}:
+        taken = steps.from_all(lambda: {n: _taken(types[n], blocks(n)) for n in types})
+        for name, dtype in types.items():
+            is_taken = np.any([share[name] for share in taken], axis=0)
+            spares[name] = next(iter(_candidates(dtype)[~is_taken]), None)
+
+    def conclude() -> Contents:
+        for name, question in questions.items():
+            what = f"{settings.path}: {name}"
+            item = _with_markers(items[name], question, found[name], spares.get(name), what)
+            items[name] = _with_ranges(item, question, found[name], what)
+        return replace(contents, items=items)
+
+    return steps.agree(conclude)
+
+
+def _questions(contents: Contents, settings: Settings) -> dict[str, _Question]:
+    is_netcdf = cache(lambda: settings.choose_format().has_netcdf_types)
+    schemas = {name: item.schema for name, item in contents.items.items()}
+    placing = cache(partial(placing_variables, schemas))
+    creates, questions = settings.region is None, {}
+    for name, item in contents.items.items():
+        schema, dtype = item.schema, item.schema.dtype
+        if dtype.kind not in "iuf":
+            continue
+        implied, sought = missing.implied_marker(schema), []
+        # A marker that is declared in vain makes xarray read integers as floats, and CF allows
+        # none on coordinates. On other variables it does no harm, and saves reading them twice.
+        is_plain = dtype.kind != "f" and not is_scaled(schema.attrs)
+        is_kept = (
+            implied is not None
+            and implied == missing.default_fill(dtype)
+            and not item.is_array
+            and is_netcdf()
+        )
+        if (
+            implied is not None
+            and creates
+            and not is_kept
+            and (is_plain or name in placing() or item.is_label)
+        ):
+            sought.append(implied)
+        # Masked cells may be on other ranks only.
+        may_be_masked = isinstance(item.data, Slabs) or np.ma.isMaskedArray(item.local)
+        needs_marker = dtype.kind != "f" and not is_kept and "_FillValue" not in schema.attrs
+        if needs_marker and creates and dtype.itemsize > 1 and is_netcdf():
+            sought.append(missing.default_fill(dtype))
+        pack = settings.of(name, item).pack if settings.fits_a_packing and creates else None
+        packs = pack is not None and pack.factors is None and name not in placing()
+        valid = None
+        if (packs or (creates and item.is_range_doubtful)) and schema.attrs:
+            valid = missing.ValidRange.of(schema.attrs, dtype, exact=False)
+        if sought or valid or packs or (may_be_masked and dtype.kind != "f"):
+            is_lazy = item.local is None and isinstance(item.data, Source)
+            source = item.data.located(whole(schema.shape)) if is_lazy else None
+            questions[name] = _Question(schema, source, tuple(sought), valid, packs)
+    return questions
+
+
+def _share(item: Item, source: Source | None, rank: int, ranks: int) -> Iterator[Array]:
+    """Iterate over this rank's part of the values, tile by tile."""
+    if source is not None and source.schema.nbytes:
+        for box in itertools.islice(
+            tiles(source, whole(source.schema.shape)).boxes(), rank, None, ranks
+        ):
+            yield read(source, cells_of(box))
+    elif (local := item.local) is not None and local.size:
+        boxes = Grid.regular(local.shape, row_block(local.shape, _CELLS_IN_CACHE)).boxes()
+        for box in (
+            boxes if isinstance(item.data, Slabs) else itertools.islice(boxes, rank, None, ranks)
+        ):
+            yield view(local, box)
+
+
+def _look(question: _Question, item: Item, blocks: Iterable[Array]) -> _Findings:
+    found = _Findings(is_new=not item.is_as_read)
+    markers, valid = missing.markers_of(question.schema), question.valid
+    for block in blocks:
+        if isinstance(block, np.ma.MaskedArray):
+            found.is_masked, block = found.is_masked or bool(block.mask.any()), block.compressed()
+        found.held |= {v for v in question.sought if missing.marked(block, [v]) is not None}
+        if valid is None and not question.packs:
+            continue
+        if (mask := missing.marked(block, markers)) is not None:
+            block = block[~mask]
+        invalid = False if valid is None else valid.excludes(block)
+        has_valid = np.count_nonzero(block == block) > np.count_nonzero(invalid)
+        part = _Findings(has_invalid=bool(np.any(invalid)), has_valid=bool(has_valid))
+        if question.packs:
+            part.span = _span(block)
+            part.valid_span = _span(block[~invalid]) if part.has_invalid else part.span
+        found |= part
+    return found
+
+
+def _span(values: Array) -> list[float]:
+    """Return the least and the greatest finite value, or an empty list."""
+    finite = np.isfinite(values)
+    values = values if finite.all() else values[finite]
+    return [float(values.min()), float(values.max())] if values.size else []
+
+
+def _candidates(dtype: np.dtype[Any]) -> Array:
+    """Return the integers that may become a marker: netCDF's default, then the most extreme."""
+    info = np.iinfo(dtype)
+    steps = np.arange(min(_CANDIDATES, 2**info.bits)).astype(dtype)
+    extremes = dtype.type(info.min) + steps if info.min else dtype.type(info.max) - steps
+    return np.append(dtype.type(missing.DEFAULT_FILLS[dtype.str[1:]]), extremes)
+
+
+def _needs_spare(question: _Question, found: _Findings) -> bool:
+    """Tell whether a marker must be found: for masked cells, or in place of netCDF's default."""
+    schema = question.schema
+    markers = missing.markers_of(schema)
+    return bool(found.held - set(markers)) or (found.is_masked and not markers)
+
+
+def _taken(dtype: np.dtype[Any], blocks: Iterable[Array]) -> Array:
+    """Return the mask of the candidates that some cell holds."""
+    candidates = _candidates(dtype)
+    taken = np.zeros(len(candidates), bool)
+    for block in blocks:
+        values = np.ma.compressed(block)
+        taken |= np.isin(
+            candidates, values[(candidates.min() <= values) & (values <= candidates.max())]
+        )
+    return taken
+
+
+def _with_markers(item: Item, question: _Question, found: _Findings, spare: Any, what: str) -> Item:
+    """Put a marker into masked cells, and forget an implied marker that no cell holds."""
+    schema, markers = item.schema, missing.markers_of(question.schema)
+    if found.is_masked and not markers and spare is None:
+        raise ValueError(
+            f"{what} holds every {schema.dtype}, so none can mark masked cells; widen it"
+        )
+    implied = missing.implied_marker(question.schema)
+    if found.is_masked:
+        schema = replace(schema, is_decoded=True, implied_fill=implied if markers else spare)
+    elif implied in question.sought and implied not in found.held:
+        schema = replace(schema, implied_fill=None)
+    item = replace(item, schema=schema, spare=spare)
+    if missing.default_fill(schema.dtype) in question.sought:
+        item = replace(item, holds_default=bool(found.held - set(markers)))
+    if isinstance(local := item.local, np.ma.MaskedArray):
+        item = item.with_local(local.filled(markers[0] if markers else spare or 0))
+    return item
+
+
+def _with_ranges(item: Item, question: _Question, found: _Findings, what: str) -> Item:
+    """Note the span that ``pack=`` must fit, and drop a valid range that new values contradict."""
+    if question.packs:
+        low, high = found.span or (0.0, 0.0)
+        least, greatest = found.valid_span or (low, high)
+        if high / 2 - low / 2 > greatest - least:
+            raise ValueError(
+                f"{what} has cells outside its valid range, so pack= would span {low:.7g} to "
+                f"{high:.7g} instead of {least:.7g} to {greatest:.7g}. If they are missing, read "
+                'the source with decode="mask"; if they are data, pass pack=(type, scale, offset)'
+            )
+        item = replace(item, span=(low, high))
+    if item.is_range_doubtful and found.has_invalid and (found.is_new or not found.has_valid):
+        attrs = item.schema.attrs
+        item = item.with_attrs({key: attrs[key] for key in attrs if key not in missing.VALID})
+    return item

@@ -1,4 +1,5 @@
 import tracemalloc
+import warnings
 
 import h5py
 import netCDF4
@@ -184,3 +185,18 @@ def test_an_attribute_whose_name_the_target_reserves_is_not_dropped_unasked(tmp_
     with pytest.warns(UserWarning, match="'CLASS'"):
         slabio.convert(tmp_path / "a.h5", tmp_path / "b.nc", unsupported="skip")
     assert slabio.open(tmp_path / "b.nc").attrs == {"title": "t"}
+
+
+def test_an_unreadable_variable_is_not_dropped_unasked(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["good"] = [1, 2]
+        wide = h5py.h5t.STD_I64LE.copy()
+        wide.set_size(16)
+        h5py.h5d.create(file.id, b"wide", wide, h5py.h5s.create_simple((2,)))
+    with warnings.catch_warnings(action="ignore"):
+        with pytest.raises(slabio.FormatError, match=r"wide cannot be read.*unsupported="):
+            slabio.convert(tmp_path / "a.h5", tmp_path / "b.zarr")
+        with pytest.raises(FileExistsError, match="'wide'"):
+            slabio.save(np.ones(2), tmp_path / "a.h5", "good")
+        slabio.convert(tmp_path / "a.h5", tmp_path / "b.zarr", unsupported="skip")
+    assert list(slabio.open(tmp_path / "b.zarr")) == ["good"]

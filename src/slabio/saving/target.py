@@ -224,7 +224,8 @@ def _check_nothing_vanishes(
         existing = inspect_whole(path, settings, format)
     except (FormatError, FileNotFoundError):
         return  # An empty or broken file, such as a crashed program leaves, has no variables.
-    if lost := [name for name in data_variables(existing) if name not in contents.items]:
+    names = [*data_variables(existing), *existing.unreadable]
+    if lost := [name for name in names if name not in contents.items]:
         more = f" and {len(lost) - 10} more" if len(lost) > 10 else ""
         raise FileExistsError(
             errno.EEXIST,

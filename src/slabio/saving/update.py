@@ -199,7 +199,7 @@ def plan_append(
         conversion = conversion_into(item, stored, settings.of(name, item), what)
         placement = Placement(target, whole(shape))
         jobs[stored_name] = Job(name, new_axes, placement, conversion, axis=axis)
-    _check_in_step(extents, dim, format.shares_dims or "netcdf" in existing.details, existing, path)
+    _check_in_step(extents, dim, format.shares_dims or existing.is_netcdf4, existing, path)
     for index, timed in _by_time_coordinate(jobs, existing, dim).items():
         job = jobs[index]
         if not isinstance(given := contents.items[job.item].data, Source):

@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 from slabio.dataset import Dataset, Variable
 from slabio.engine.storage.probing import is_file
+from slabio.errors import FormatError
 from slabio.file_formats import registry
 from slabio.file_formats.base import Ability, Format
 from slabio.loading.catalogs import agree_on, open_catalog
@@ -120,6 +121,11 @@ def convert(
         catalog = open_catalog(steps, request)
 
         def prepare() -> tuple[Contents, Settings]:
+            if catalog.unreadable and request.name is None and not skip:
+                raise FormatError(
+                    f"{'; '.join(catalog.unreadable.values())}; "
+                    'pass unsupported="skip" to copy the rest'
+                )
             contents = contents_of(catalog, request, select, rename, attrs, writer, settings.append)
             if reader.name == writer.name == "zarr":
                 contents = as_zarr_copy(contents, catalog.version)

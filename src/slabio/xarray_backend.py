@@ -129,7 +129,8 @@ def _open(
     stores, unnamed = {}, dict[str, int]()
     for full in dict.fromkeys([top, *inside] if below else [top]):
         variables, attrs = members.get(full, {}), catalog.groups.get(full, {})
-        store = _Group(request.label, variables, _shared_dims(variables, unnamed), attrs, holding)
+        dims, masks = _shared_dims(variables, unnamed), decoders.get("mask_and_scale") is not False
+        store = _Group(request.label, variables, dims, attrs, holding, masks)
         stores[full.removeprefix(top).strip("/")] = store
     return stores, decoders
 
@@ -153,6 +154,8 @@ class _Group(AbstractDataStore):
     dims: Mapping[str, list[str]]
     attrs: Mapping[str, Any]
     holding: Holding
+    masks: bool
+    """Whether xarray will mask missing cells. If not, it gets the attributes as they are stored."""
 
     def close(self) -> None:
         self.holding.release()
@@ -167,7 +170,8 @@ class _Group(AbstractDataStore):
     def get_variables(self) -> dict[str, xarray.Variable]:
         variables = {}
         for name, stored in self.variables.items():
-            dims, source = self.dims[name], _for_xarray(stored, what := f"{self.path}: {name}")
+            what = f"{self.path}: {name}"
+            dims, source = self.dims[name], _for_xarray(stored, what, self.masks)
             encoding = {"source": self.path, **_chunking(source, dims)}
             if stored.schema.implied_fill is not None:
                 encoding["original_shape"] = source.schema.shape  # As xarray's netCDF engines do.
@@ -233,11 +237,11 @@ class _Array(BackendArray):
         return np.asarray(self._indexer.read(key))  # xarray makes its own mask from the attributes.
 
 
-def _for_xarray(source: Source, what: str) -> Source:
+def _for_xarray(source: Source, what: str, masks: bool) -> Source:
     """Return a variable with the types and the markers of missing cells that xarray knows."""
     dtype, attrs = source.schema.dtype, source.schema.attrs
     if dtype.kind in "Mm" and np.datetime_data(dtype)[0] not in ("s", "ms", "us", "ns"):
         return cast(source, np.dtype(f"{dtype.kind}8[s]"), what)
     # A ``_FillValue`` would make xarray turn every integer variable of a netCDF file into floats.
     is_float = dtype.kind == "f" or "scale_factor" in attrs or "add_offset" in attrs
-    return declared(source) if is_float else source
+    return declared(source) if masks and is_float else source

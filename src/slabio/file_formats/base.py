@@ -270,8 +270,6 @@ class Format(ABC):
     """Whether booleans, dates, byte strings and NaN need netCDF's conventions to be understood."""
     grows_anywhere: ClassVar[bool] = False
     """Whether an append can extend any dimension, also one that was not created unlimited."""
-    missing_as_nan: ClassVar[bool] = True
-    """For a format without attributes: whether a conversion turns missing cells into NaN."""
     remote: ClassVar[bool] = False
     """Whether paths may be URLs."""
     wraps: ClassVar[tuple[str, ...]] = ()

@@ -145,9 +145,9 @@ def test_a_glob_matches_stores_but_not_on_a_web_server(web, bucket):
         slabio.load(f"{web.url}/*.nc")
 
 
-def test_every_round_of_requests_to_many_files_runs_side_by_side(web, monkeypatch):
+def test_every_round_of_requests_to_many_files_runs_side_by_side(web):
     """The server answers a file's n-th request only when all files have made theirs."""
-    monkeypatch.setattr(inspection, "_templates", {})
+    inspection._templates.clear()
     steps = [write_step(web.folder / f"{n}.nc", n, 40_000) for n in range(5)]
     barriers = [threading.Barrier(4, timeout=20) for _ in range(20)]
 

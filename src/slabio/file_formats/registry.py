@@ -8,6 +8,7 @@ import importlib.util
 import os
 import stat
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 from slabio.engine.storage.files import FileRef
@@ -149,6 +150,8 @@ def choose(path: str, name: str | None, *, existing: bool) -> Format:
         format = by_suffix(path) or by_name("zarr")
     else:
         format = (by_signature(path) if existing else None) or by_suffix(path)
+        if format is None and _lies_in_store(path):
+            format = by_name("zarr")
     if format is None:
         raise _unknown(path)
     if is_url(path) and not format.remote:
@@ -159,6 +162,12 @@ def choose(path: str, name: str | None, *, existing: bool) -> Format:
             "and upload it, or save to the URL as Zarr, whose chunks the ranks upload side by side"
         )
     return format
+
+
+def _lies_in_store(path: str) -> bool:
+    """Tell whether the nearest existing folder above a path is a Zarr group."""
+    above = next((folder for folder in Path(path).absolute().parents if folder.is_dir()), "/")
+    return by_name("zarr").recognises(str(above), b"")
 
 
 def check_options(

@@ -20,10 +20,10 @@ from slabio.engine.storage.folders import Folder
 from slabio.engine.threads import batch_size, batched, run
 from slabio.errors import FormatError
 from slabio.file_formats.zarr.bridge import adopt
-from slabio.file_formats.zarr.codecs import Layout, PickledError, layout_of
+from slabio.file_formats.zarr.codecs import PickledError, StoredForm, form_of
 from slabio.file_formats.zarr.internals import IncompatibleZarrError
 from slabio.file_formats.zarr.shards import span, split
-from slabio.file_formats.zarr.sink import Edit, Storing
+from slabio.file_formats.zarr.sink import Edit, ObjectWriter
 from slabio.file_formats.zarr.source import read_objects
 from slabio.geometry.grid import Overlap, Span, is_box, outer_of
 from slabio.geometry.index import (
@@ -180,7 +180,7 @@ class Transfer:
             part = translator.part(cells, places, own.shape)
             groups.setdefault(own.shape, []).append(_Request(key, part, covers))
         self._groups = [
-            (self._layout(codecs, spec, shape), requests) for shape, requests in groups.items()
+            (self._form(codecs, spec, shape), requests) for shape, requests in groups.items()
         ]
         codec = self._groups[0][0].codec
         if native(values.dtype) != native(codec.dtype):
@@ -192,23 +192,23 @@ class Transfer:
         self.is_brief = (
             isinstance(self._store, Folder)
             and sum(
-                len(requests) * math.prod(layout.object_shape) * codec.dtype.itemsize
-                for layout, requests in self._groups
+                len(requests) * math.prod(form.object_shape) * codec.dtype.itemsize
+                for form, requests in self._groups
             )
             <= _BRIEF_BYTES
         )
 
-    def _layout(self, codecs: Sequence[Codec], spec: Any, shape: Shape) -> Layout:
+    def _form(self, codecs: Sequence[Codec], spec: Any, shape: Shape) -> StoredForm:
         own = type(spec)(shape, spec.dtype, spec.fill_value, spec.config, spec.prototype)
         try:
-            layout = layout_of(codecs, own)
+            form = form_of(codecs, own)
         except PickledError as error:
             raise FormatError(f"{self._store.name(self.keys[0])} is not used: {error}") from None
         except (ValueError, IncompatibleZarrError) as error:
             raise UnsupportedError(f"this array ({error})") from None
-        if not layout.is_direct:
-            raise UnsupportedError(f"{layout.codec.dtype} with the codecs {list(codecs)}")
-        return replace(layout, omits_fill=False) if spec.config.write_empty_chunks else layout
+        if not form.is_direct:
+            raise UnsupportedError(f"{form.codec.dtype} with the codecs {list(codecs)}")
+        return replace(form, omits_fill=False) if spec.config.write_empty_chunks else form
 
     def _broadcast(self, values: Array) -> Array:
         extent, dropped = self._translator.extent, self._translator.dropped
@@ -226,13 +226,13 @@ class Transfer:
     def read(self) -> set[str]:
         """Read into the user's array, and return the keys of the objects that are missing."""
         missing: set[str] = set()
-        for layout, requests in self._groups:
+        for form, requests in self._groups:
             parts = (request[:2] for request in requests)
-            missing |= read_objects(self._store, layout, parts, len(requests), self._values)
+            missing |= read_objects(self._store, form, parts, len(requests), self._values)
         return missing
 
     def write(self) -> None:
-        for layout, requests in self._groups:
+        for form, requests in self._groups:
             store, keys = self._store, [request.key for request in requests]
             folder = posixpath.commonpath([min(keys), max(keys)])
             if (
@@ -243,12 +243,12 @@ class Transfer:
                 and not exists(store.name(folder))
             ):
                 with store.building(folder) as draft:
-                    self._write(Storing(layout, draft, None), requests)
+                    self._write(ObjectWriter(form, draft, None), requests)
             else:
-                self._write(Storing(layout, store, store), requests)
+                self._write(ObjectWriter(form, store, store), requests)
 
-    def _write(self, storing: Storing, requests: list[_Request]) -> None:
-        codec, sharding = storing.layout.codec, storing.layout.sharding
+    def _write(self, storing: ObjectWriter, requests: list[_Request]) -> None:
+        codec, sharding = storing.form.codec, storing.form.sharding
 
         def work(batch: list[_Request], scratch: Scratch) -> None:
             if sharding is None and all(request.covers for request in batch):
@@ -269,7 +269,7 @@ class Transfer:
                     edits = {n: self._edit(p, covers, codec.shape) for n, p in parts.items()}
                     storing.write_shard(key, edits, covers, scratch)
 
-        nbytes = math.prod(storing.layout.object_shape) * codec.dtype.itemsize
+        nbytes = math.prod(storing.form.object_shape) * codec.dtype.itemsize
         workers = self._store.workers(nbytes)
         size = 1 if workers else batch_size(len(requests), nbytes)
         run(work, batched(requests, size), nbytes=len(requests) * nbytes, workers=workers)

@@ -90,8 +90,10 @@ def test_npz(folder, save):
 @pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
 def test_only_compressed_members_that_are_read_are_inflated(folder, monkeypatch, save):
     save(folder / "a.npz", a=VALUES, b=-VALUES)
-    members, inflate = [], inflated._inflate
-    monkeypatch.setattr(inflated, "_inflate", lambda *a: members.append(a[1]) or inflate(*a))
+    members, inflate = [], inflated.Inflated._blocks
+    monkeypatch.setattr(
+        inflated.Inflated, "_blocks", lambda file: members.append(file.path[-5:]) or inflate(file)
+    )
     variable = pickle.loads(pickle.dumps(slabio.open(folder / "a.npz")["b"]))
     assert not members
     for row in range(3):
@@ -200,7 +202,7 @@ def test_no_member_inflates_past_its_declared_size(folder):
     with pytest.raises(FormatError, match="past the limit"):
         slabio.load(path, max_inflated=2**19)
     patch_directory(path, "v.npy", 24, 128 + VALUES.nbytes)
-    with pytest.raises(FormatError, match=r"v\.npy is damaged: Bad CRC"):
+    with pytest.raises(FormatError, match=r"v\.npy is damaged: it does not have"):
         slabio.load(path)
 
 
@@ -228,6 +230,48 @@ def test_a_misspelt_directory_never_gives_fill_values(folder, shards, misspelt):
     path.write_bytes(misspelt.join(data.rsplit(b"g/v/c/1/0", 1)))
     with pytest.raises(FormatError, match="has another name in its header"):
         slabio.load(path, "g/v")
+
+
+@pytest.mark.parametrize("misspelt", [b"c/190", b"c/100", b"####5"])
+def test_a_misspelt_remote_directory_is_found_with_few_requests(web, misspelt):
+    values = np.where(np.arange(400) // 10 == 19, 0, 1).repeat(2)
+    with zarr.storage.ZipStore(path := web.folder / "a.zip", mode="w") as store:
+        zarr.create_array(store, data=values, chunks=(2,))
+    assert_holds(slabio.load(url := f"{web.url}/a.zip"), values)
+    path.write_bytes(misspelt.join(path.read_bytes().rsplit(b"c/150", 1)))
+    with pytest.raises(FormatError, match="has another name in its header"):
+        slabio.load(url, select=slice(300, 302))
+
+
+@pytest.mark.collective
+@pytest.mark.parametrize("order", "CF")
+def test_all_of_a_stored_member_is_checked_by_its_crc(folder, order):
+    def write():
+        np.savez(folder / "a.npz", v=np.asarray(VALUES, order=order))
+        zipped(folder / "a.zip", compressors=None, shards=(3, 10))
+        for path in (folder / "a.npz", folder / "a.zip"):
+            path.write_bytes(path.read_bytes().replace(VALUES[10, 7].tobytes(), bytes(4)))
+
+    on_root(write)
+    path = folder / "a.npz"
+    for read in (
+        lambda: slabio.load(path),
+        lambda: slabio.load(path, split=1, dtype="f8"),
+        lambda: slabio.convert(path, folder / "b.h5"),
+        lambda: slabio.open(path)["v"][...],
+        lambda: slabio.load(folder / "a.zip"),
+    ):
+        with pytest.raises(FormatError, match="its CRC does not match"):
+            read()
+    assert_holds(slabio.load(path, select=slice(2, 9)), VALUES[2:9])
+
+
+@pytest.mark.parametrize(("stored", "name"), [("θ".encode(), "θ"), ("éü".encode("cp437"), "éü")])
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+def test_a_name_without_the_flag_for_utf_8(folder, save, stored, name):
+    save(path := folder / "a.npz", QQ=VALUES)
+    path.write_bytes(path.read_bytes().replace(b"QQ.npy", stored + b".npy"))
+    assert_same(slabio.open(path)[name][...], VALUES)
 
 
 @pytest.mark.sweep

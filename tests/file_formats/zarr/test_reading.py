@@ -21,7 +21,8 @@ from zarr.codecs import (
 
 import slabio
 from slabio.engine.readcache import plans
-from slabio.file_formats.zarr.catalog import inspect
+from slabio.file_formats.base import FEW_OBJECTS, OUTLINE
+from slabio.file_formats.zarr import FORMAT, nodes
 from tests.support import assert_holds, assert_same, on_root, orthogonal, sample
 
 pytestmark = pytest.mark.filterwarnings("ignore::zarr.errors.ZarrUserWarning")
@@ -73,7 +74,7 @@ def test_every_codec_is_read_and_updated(tmp_path, name):
     array = zarr.create_array(path, shape=(5, 7, 9), chunks=(4, 3, 4), dtype="i4", **options)
     expected = np.full(array.shape, options["fill_value"] or 0, "i4")
     array[:, :5, 2:] = expected[:, :5, 2:] = sample((5, 5, 7), "i2")
-    assert inspect(str(path), None, None).variables["data"].layout.is_direct == (name in DIRECT)
+    assert FORMAT.inspect(str(path), None, {}).variables["data"].form.is_direct == (name in DIRECT)
     assert_same(slabio.load(path).local, expected)
     select = ([4, 0, 1], slice(None, None, -2), [8, 3, 3])
     assert_same(slabio.load(path, select=select).local, orthogonal(expected, select))
@@ -182,11 +183,39 @@ def test_open_store_may_grow_but_not_change(tmp_path):
     variable = slabio.open(path)["v"]
     slabio.save(np.full(3, 2.0), path, "v", append="dim_0")
     assert_same(variable[...], np.ones((2, 3)))
-    for name, options in [("v", {"region": 0}), ("w", {})]:
+    for name, options in [("v", {"region": 0}), ("w", {"mode": "w"})]:
         variable = slabio.open(path)["v"]
         slabio.save(np.zeros(3), path, name, **options)
         with pytest.raises(OSError, match="changed since it was opened"):
             variable[...]
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_one_array_of_many_is_read_and_updated_without_the_others(tmp_path, monkeypatch, version):
+    path, read, visited = tmp_path / "a.zarr", nodes.read_document, set()
+    array = slabio.distribute(np.ones(3), dims=("t",), coords={"t": [0, 1, 2]})
+    slabio.save({f"g{n}/v": array for n in range(FEW_OBJECTS + 1)}, path, zarr_format=version)
+    monkeypatch.setattr(
+        nodes,
+        "read_document",
+        lambda store, key: visited.add(os.path.dirname(key)) or read(store, key),
+    )
+    outline = FORMAT.inspect(str(path), OUTLINE, {})
+    assert not outline.variables and visited == {""}
+    assert sorted(outline.including(["g7/v", "g7/none", "none/"]).variables) == ["g7/t", "g7/v"]
+    assert sorted(outline.including(["g7/"]).variables) == ["g7/t", "g7/v"]
+    slabio.save(5.0, path, "g7/v", region=1)
+    slabio.save(
+        slabio.distribute(np.ones(1), dims=("t",), coords={"t": [3]}), path, "g7/v", append="t"
+    )
+    assert slabio.load(path, "g7/v").local.tolist() == [1, 5, 1, 1]
+    assert visited == {"", "g7", "g7/t", "g7/v"}
+    assert len(outline.including(None).variables) == 2 * (FEW_OBJECTS + 1)
+    listed = zarr.open_consolidated(path, mode="r")
+    assert (listed["g7/v"].shape, listed["g8/v"].shape) == ((4,), (3,))
+    slabio.save(array, path, "g7/v", mode="w")
+    with pytest.raises(OSError, match="changed since it was opened"):
+        outline.including(["g7/v"])
 
 
 def test_links_that_lead_in_circles(tmp_path):

@@ -65,7 +65,7 @@ def test_s3_replacement_leaves_nothing_of_the_old_store(bucket):
     slabio.save({"v": VALUES, "old": VALUES}, url, chunks=4)
     with pytest.raises(FileExistsError, match="exists"):
         slabio.save(VALUES, url, mode="x")
-    slabio.save(np.zeros((6, 8)), url, "v", chunks=4)
+    slabio.save(np.full((6, 8), np.nan), url, "v", chunks=4, mode="w")
     assert sorted(bucket.listing()) == [
         "a.zarr/v/zarr.json",
         "a.zarr/zarr.json",
@@ -119,7 +119,7 @@ def test_s3_save_that_dies_leaves_no_array_and_the_next_clears_up(bucket, monkey
     assert "a.zarr/v/c/1/1" in bucket.listing()
     with pytest.raises(FileNotFoundError):
         slabio.load(url, "v")
-    slabio.save(np.zeros((6, 8)), url, "v", chunks=4)
+    slabio.save(np.full((6, 8), np.nan), url, "v", chunks=4)
     assert sorted(bucket.listing()) == ["a.zarr/v/zarr.json", "a.zarr/zarr.json"]
 
 
@@ -134,7 +134,7 @@ def test_s3_replacement_whose_commit_fails_keeps_a_complete_copy(
     slabio.save(labelled(VALUES + 1), bucket.url("a.zarr"), "inner/old", zarr_format=version)
     with monkeypatch.context() as patch, pytest.raises(OSError, match="slow down") as caught:
         patch.setattr(Remote, "copy", refuse)
-        slabio.save(labelled(), url, "v", zarr_format=version, **options)
+        slabio.save(labelled(), url, "v", mode="w", zarr_format=version, **options)
     kept = caught.value.__notes__[0].split()[-1].removeprefix(bucket.url(""))
     assert_same(zarr.open_group(bucket.store(kept), mode="r")["v"][...], VALUES)
     slabio.save(labelled(VALUES[:1], 6), url, "v", append="t", **options)
@@ -148,7 +148,7 @@ def test_s3_folder_marker_is_an_empty_folder(bucket):
         bucket.make_folder(key)
         slabio.save(VALUES, bucket.url("a.zarr"), "w" if "w" in key else "v", mode="a")
     assert sorted(slabio.open(bucket.url("a.zarr"))) == ["v", "w"]
-    slabio.save(VALUES, bucket.url("a.zarr"), "w")
+    slabio.save(VALUES, bucket.url("a.zarr"), "w", mode="w")
     assert_same(zarr.open_group(bucket.store("a.zarr"), mode="r")["w"][...], VALUES)
 
 
@@ -198,6 +198,64 @@ def test_web_server_lists_by_consolidated_metadata(web, version):
         slabio.save(VALUES, f"{web.url}/c.zarr")
 
 
+@pytest.mark.parametrize("version", [2, 3])
+def test_stale_consolidated_metadata_hides_nothing_on_a_web_server(web, version):
+    path, url = web.folder / "a.zarr", f"{web.url}/a.zarr"
+    slabio.save({"v": np.ones(2), "gone": np.ones(2)}, path, zarr_format=version)
+    array = zarr.open_array(path / "v")
+    array.append(np.full(2, 2.0))
+    array.attrs["scale_factor"] = 10
+    shutil.rmtree(path / "gone")
+    zarr.create_array(path / "new", data=np.arange(3), zarr_format=version)
+    assert list(dataset := slabio.open(url)) == ["v"]
+    assert dataset["v"][...].tolist() == slabio.load(url, "v").local.tolist() == [10, 10, 20, 20]
+    assert slabio.load(url, "new").local.tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize("version", [2, 3])
+@pytest.mark.parametrize("change", ["repacked", "removed"])
+def test_an_open_remote_array_may_grow_but_not_be_replaced(web, version, change):
+    path, options = web.folder / "a.zarr", {"pack": "int16", "zarr_format": version}
+    slabio.save(np.array([0.0, 8.0]), path, "v", **options)
+    variable = slabio.open(f"{web.url}/a.zarr")["v"]
+    slabio.save(np.array([4.0]), path, "v", append="dim_0")
+    np.testing.assert_allclose(variable[...], [0, 8], atol=1e-3)
+    shutil.rmtree(path)
+    if change == "repacked":
+        slabio.save(np.array([100.0, 300.0, 200.0]), path, "v", **options)
+    with pytest.raises(OSError, match="changed since it was opened"):
+        variable[...]
+
+
+def test_of_two_jobs_that_append_to_a_bucket_the_later_one_fails(bucket):
+    url = bucket.url("a.zarr")
+    slabio.save(labelled(), url, "v")
+    with (
+        pytest.raises(OSError, match="another job has changed"),
+        slabio.Writer(url, mode="a", append="t") as out,
+    ):
+        out.write({"v": labelled(VALUES[:1], 6)})
+        zarr.open_array(bucket.store("a.zarr/v")).append(VALUES)
+    assert zarr.open_array(bucket.store("a.zarr/v")).shape == (12, 8)
+
+
+def test_removing_goes_on_after_a_key_that_is_not_found(bucket, monkeypatch):
+    """Azure and GCS answer so; S3 does not."""
+    store, client = Remote.at(bucket.url(""), None), bucket.client()
+
+    class Strict:
+        def delete(self, keys):
+            for key in keys:
+                client.head(key)
+                client.delete(key)
+
+    for key in "acd":
+        client.put(key, b"1")
+    monkeypatch.setattr(type(store), "client", Strict())
+    store.remove_all(["a", "b", "c"])
+    assert list(bucket.listing()) == ["d"]
+
+
 def test_consolidated_names_never_lead_outside(web):
     slabio.save(VALUES, web.folder / "a.zarr", "v")
     document = json.loads((path := web.folder / "a.zarr/zarr.json").read_text())
@@ -227,7 +285,7 @@ def test_only_a_404_is_a_missing_chunk(web, shards, reader):
 
     answer(404)
     holed = VALUES.copy()
-    holed[:4, 4:] = 0
+    holed[:4, 4:] = np.nan
     assert_same(read(), holed)
     answer(503, 500)
     assert_same(read(), VALUES)
@@ -253,7 +311,8 @@ def test_part_of_a_shard_costs_its_index_and_its_chunks(web):
         for rows in (slice(3, 5), [0, 15]):
             web.sent.clear()
             assert_same(source[rows], values[rows])
-            assert sum(web.sent) == 16 * 16 + 4 + 2 * values[0].nbytes
+            document = (web.folder / "a.zarr/zarr.json").stat().st_size * (source is variable)
+            assert sum(web.sent) == document + 16 * 16 + 4 + 2 * values[0].nbytes
     web.gives_ranges = False
     assert_same(variable[3:5], values[3:5])
 

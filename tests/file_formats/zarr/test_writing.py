@@ -96,23 +96,27 @@ def test_text_times_and_records(tmp_path, version, values):
 @pytest.mark.parametrize("shards", [None, 2])
 def test_chunk_is_left_out_only_if_its_bits_are_the_fill_value(tmp_path, shards):
     path, options = tmp_path / "a.zarr", {"chunks": 2, "shards": shards}
-    slabio.save(values := np.array([0, 0, 0, -0.0, 0, 1, 0]), path, **options)
+    slabio.save(values := np.array([0, 0, 0, -0.0, 0, 1, 0]), path, fill_value=0, **options)
     assert chunks_in(path) == ["c/1", "c/2"]
     assert_same(zarr.open_array(path)[...], values)
     slabio.save(0.0, path, region=5)
     assert chunks_in(path) == ["c/1"]
-    slabio.save(
-        values := np.array([np.nan, np.nan, np.nan, -np.nan, 0, 0]),
-        path,
-        fill_value=np.nan,
-        **options,
-    )
+    slabio.save(values := np.array([np.nan, np.nan, np.nan, -np.nan, 0, 0]), path, **options)
     assert chunks_in(path) == ["c/1", "c/2"]
     assert_same(zarr.open_array(path)[...], values)
 
 
+@versions
+@pytest.mark.parametrize("dtype", ["f2", "f4", "c16"])
+def test_a_lost_chunk_of_floats_is_nan_and_zeros_are_stored(tmp_path, version, dtype):
+    slabio.save(np.zeros(4, dtype), path := tmp_path / "a.zarr", "v", chunks=2, zarr_format=version)
+    (path / chunks_in(path)[-1]).unlink()
+    for found in (slabio.load(path).local, xr.open_zarr(path)["v"].values):
+        np.testing.assert_array_equal(found, [0, 0, np.nan, np.nan])
+
+
 def test_null_fill_value_leaves_no_chunk_undefined(tmp_path):
-    slabio.save(np.zeros(4), path := tmp_path / "a.zarr", chunks=2, zarr_format=2)
+    slabio.save(np.zeros(4, int), path := tmp_path / "a.zarr", chunks=2, zarr_format=2)
     assert json.loads((path / ".zarray").read_text())["fill_value"] is None
     assert chunks_in(path) == ["0", "1"]
 
@@ -173,7 +177,7 @@ def test_refused_save_leaves_the_store(tmp_path, data, options, error, message):
     (path / "notes").write_text("mine")
     before = snapshot(tmp_path)
     with pytest.raises(error, match=message) as caught:
-        slabio.save(data, path, **options)
+        slabio.save(data, path, **{"mode": "w"} | options)
     assert "a.zarr" in str(caught.value)
     assert snapshot(tmp_path) == before
 
@@ -207,8 +211,8 @@ def test_consolidated_metadata_follows_every_update(tmp_path, version):
     slabio.save([1, 2], path, "h/i/w", mode="a", attrs={"title": "new"})
     assert shapes() == {"g/v": (2, 2, 5), "g/t": (2,), "h/i/w": (2,)}
     assert shapes("g") == {"v": (2, 2, 5), "t": (2,)}
-    slabio.save([1, 2, 3], path / "h", "other")
-    slabio.save([1], path / "g/bare", format="zarr")
+    slabio.save([1, 2, 3], path / "h", "other", mode="w")
+    slabio.save([1], path / "g/bare")
     assert shapes() == {"g/v": (2, 2, 5), "g/t": (2,), "g/bare": (1,), "h/other": (3,)}
     assert zarr.open_consolidated(path).attrs["title"] == "new"
     with pytest.raises(ValueError, match="within the array"):
@@ -269,7 +273,8 @@ def test_old_data_is_given_up_only_for_synced_data(tmp_path, monkeypatch, chunks
 
 
 def save_version(path, how, number):
-    pair = {"v": step(number), "w": step(number)}
+    array = step(number, t=1 if how == "region" else number)
+    pair = {"v": array, "w": array}
     options = {"replace": {}, "append": {"append": "t"}, "region": {"region": ...}}[how]
     slabio.save(pair, path, chunks={"x": 2}, **options)
 

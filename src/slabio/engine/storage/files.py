@@ -90,6 +90,9 @@ def privacy(path: str) -> int:
     """Return the mode for a folder with contents of `path`, closed to those who cannot read it."""
     found = status(path, follow=True)
     mode = 0o777 if found is None else found.st_mode
+    with suppress(OSError, AttributeError):  # There is no such attribute, or this is not Linux.
+        if os.getxattr(path, "system.posix_acl_access"):
+            mode = 0  # Under an ACL, the mode does not tell who may read.
     return 0o700 | (0o070 if mode & stat.S_IRGRP else 0) | (0o007 if mode & stat.S_IROTH else 0)
 
 

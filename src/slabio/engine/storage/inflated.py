@@ -1,70 +1,95 @@
-"""Compressed streams as files that can be read by range.
+"""Streams that can only be read from their start, as files that can be read by range.
 
-A deflate stream can only be read from its start, so the first read in a process inflates it into a
-temporary file. That file has no name, so it vanishes with the process however that ends. The latest
-few are kept for further reads.
+The first read in a process copies the stream into a temporary file, a *spool*. That file has no
+name, so it vanishes with the process however that ends. The latest few are kept for further reads.
 """
 
 from __future__ import annotations
 
-import atexit
-import gzip
+import codecs
 import io
 import os
 import tempfile
 import threading
-import zipfile
-import zlib
-from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
-from typing import IO, NamedTuple
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from slabio.engine.storage.fileobj import BulkStream
 from slabio.engine.storage.files import Reader
 from slabio.engine.storage.ranges import DISK, Access, File, RangeReader
 from slabio.errors import FormatError
+from slabio.lru import LRU
+
+if TYPE_CHECKING:
+    import gzip
+    import zlib as zlib
+else:
+    try:  # ISA-L inflates two to three times as fast, but has no wheels for some processors.
+        from isal import igzip as gzip
+        from isal import isal_zlib as zlib
+    except ImportError:
+        import gzip
+        import zlib
+
+B = TypeVar("B", bound=bytes | memoryview)
 
 MAX_INFLATED = 16 * 2**30
 """The default limit on what one stream may inflate to."""
-DAMAGE = (EOFError, zlib.error, zipfile.BadZipFile, NotImplementedError, UnicodeDecodeError)
-"""What `zipfile` and `gzip` raise for bad input, but for `gzip.BadGzipFile`."""
-_BLOCK = 2**20
-_KEPT_BYTES = 2**30
-_KEPT_FILES = 32
-
-_copies: dict[tuple[File, str | None], tuple[IO[bytes], int]] = {}
-"""The temporary files with their sizes, the one that was used last at the end."""
-_turn = threading.Lock()
-_makers = [threading.Lock() for _ in range(16)]
-"""Threads that want the same stream take the same lock, so only one of them inflates it."""
+_BLOCK = 2**18
+_KEPT_BYTES = 2**31
 
 
-def _unlock() -> None:
-    global _turn
-    _turn, _makers[:] = threading.Lock(), [threading.Lock() for _ in _makers]
+class Spool:
+    """Bytes in a temporary file, which lasts as long as this object or one of its readers."""
+
+    def __init__(self, blocks: Iterable[bytes]) -> None:
+        with tempfile.TemporaryFile(prefix="slabio-") as file:
+            file.writelines(blocks)
+            self.size, self._descriptor = file.tell(), os.dup(file.fileno())
+        weakref.finalize(self, os.close, self._descriptor)
+
+    def open(self, path: str) -> Reader:
+        return Reader(path, os.dup(self._descriptor))
 
 
-os.register_at_fork(after_in_child=_unlock)
+spools = LRU[Hashable, Spool](64, nbytes=_KEPT_BYTES, size_of=lambda s: min(s.size, _KEPT_BYTES))
+_makers: weakref.WeakValueDictionary[Hashable, threading.Lock] = weakref.WeakValueDictionary()
+
+
+def spooled(key: Hashable, blocks: Callable[[], Iterable[bytes]]) -> Spool:
+    """Return the spool that is kept under `key`. Of the threads that want it, only one makes it."""
+    # A forked child must not wait for a lock that a thread of its parent held.
+    with _makers.setdefault((os.getpid(), key), threading.Lock()):
+        return spools.get_or_make(key, lambda: Spool(blocks()))
 
 
 class Inflated(NamedTuple):
-    """The contents of a gzip file, or of a compressed member of a zip file."""
+    """The contents of a gzip file or of a zip file's deflated member, or a text as UTF-8."""
 
     path: str
     outer: File
-    member: str | None
+    """The gzip file, the member's stored bytes, or the text."""
     size: int
+    crc: int | None = None
+    """A member's, from the directory of its archive. A gzip file holds its own."""
+    encoding: str | None = None
 
     @classmethod
     def of_gzip(cls, file: File, limit: int) -> Inflated:
         """A gzip file does not declare its size reliably, so this inflates it."""
-        descriptor = _copy_of(file, None, file.path, limit)
-        try:
-            if (size := os.fstat(descriptor).st_size) > limit:
-                raise over_limit(file.path, limit)
-        finally:
-            os.close(descriptor)
-        return cls(file.path, file, None, size)
+        return cls(file.path, file, limit)._measured()
+
+    @classmethod
+    def of_text(cls, file: File, encoding: str, limit: int) -> Inflated:
+        """Return a text as UTF-8. Bytes that are not of its `encoding` raise `UnicodeError`."""
+        return cls(file.path, file, limit, encoding=encoding)._measured()
+
+    def _measured(self) -> Inflated:
+        """Return this with its true size. Until now `size` is the limit."""
+        if (size := self._spool().size) > self.size:
+            raise over_limit(self.path, self.size)
+        return self._replace(size=size)
 
     @property
     def version(self) -> Hashable:
@@ -79,7 +104,34 @@ class Inflated(NamedTuple):
 
     def open(self) -> RangeReader:
         self.outer.check()
-        return Reader(self.path, _copy_of(self.outer, self.member, self.path, self.size))
+        return self._spool().open(self.path)
+
+    def _spool(self) -> Spool:
+        return spooled((self.outer, self.crc, self.encoding), self._blocks)
+
+    def _blocks(self) -> Iterator[bytes]:
+        blocks, left = blocks_of(self.outer), self.size
+        if self.encoding is not None:
+            blocks = map(str.encode, codecs.iterdecode(blocks, self.encoding))
+        elif self.crc is not None:
+            blocks = checked(self.path, inflate(self.path, blocks), self.size, self.crc)
+        else:
+            blocks = _gunzip(self.outer)
+        for block in blocks:
+            if (left := left - len(block)) < 0:
+                raise over_limit(self.path, self.size)
+            yield block
+
+
+def _gunzip(file: File) -> Iterator[bytes]:
+    with file.open() as reader:
+        try:
+            with gzip.open(
+                io.BufferedReader(BulkStream(reader, file.size), _read_size(file))
+            ) as raw:
+                yield from iter(lambda: raw.read(_BLOCK), b"")
+        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+            raise FormatError(f"{file.path} is damaged: {error}") from error
 
 
 def over_limit(path: str, limit: int) -> FormatError:
@@ -89,57 +141,38 @@ def over_limit(path: str, limit: int) -> FormatError:
     )
 
 
-def _copy_of(outer: File, member: str | None, path: str, limit: int) -> int:
-    """A new descriptor of the inflated stream."""
-    key = outer, member
-    with _makers[hash(key) % len(_makers)]:
-        with _turn:
-            found = _copies.pop(key, None)
-        found = found or _inflate(outer, member, path, limit)
-        with _turn:
-            _copies[key] = found
-            while len(_copies) > 1 and (
-                len(_copies) > _KEPT_FILES or sum(n for _, n in _copies.values()) > _KEPT_BYTES
-            ):
-                _copies.pop(next(iter(_copies)))[0].close()
-            return os.dup(found[0].fileno())
+def _read_size(file: File) -> int:
+    return 8 * 2**20 if file.access.requests else _BLOCK
 
 
-@atexit.register
-def _close_copies() -> None:
-    while _copies:
-        _copies.popitem()[1][0].close()
+def blocks_of(file: File) -> Iterator[bytes]:
+    """Yield the bytes of a file from its start to its end."""
+    with file.open() as reader:
+        step = _read_size(file)
+        yield from (reader.read(at, min(step, file.size - at)) for at in range(0, file.size, step))
 
 
-def _inflate(outer: File, member: str | None, path: str, limit: int) -> tuple[IO[bytes], int]:
-    copy = tempfile.TemporaryFile(prefix="slabio-")  # noqa: SIM115
+def inflate(path: str, stored: Iterable[bytes | memoryview], most: int = _BLOCK) -> Iterator[bytes]:
+    """Yield the contents of a raw deflate stream, up to `most` bytes at a time."""
+    inflater = zlib.decompressobj(-zlib.MAX_WBITS)
     try:
-        with _stream(outer, member, path) as stream:
-            while block := stream.read(min(_BLOCK, limit + 1 - copy.tell())):
-                if copy.tell() + len(block) > limit:
-                    raise over_limit(path, limit)
-                copy.write(block)
-        if member is not None and copy.tell() != limit:
-            raise FormatError(f"{path} is damaged: it has {copy.tell()} of its {limit} bytes")
-        copy.flush()
-    except BaseException:
-        copy.close()
-        raise
-    return copy, copy.tell()
+        for data in stored:
+            while not inflater.eof and (block := inflater.decompress(data, most)):
+                yield block
+                data = inflater.unconsumed_tail
+    except zlib.error as error:
+        raise FormatError(f"{path} is damaged: {error}") from None
 
 
-@contextmanager
-def _stream(outer: File, member: str | None, path: str) -> Iterator[IO[bytes]]:
-    """Both kinds check their CRC at the end, and `zipfile` stops at the declared size."""
-    with outer.open() as reader:
-        ahead = 8 * _BLOCK if outer.access.requests else _BLOCK // 8
-        raw = io.BufferedReader(BulkStream(reader, outer.size), ahead)
-        try:
-            if member is None:
-                with gzip.open(raw) as whole:
-                    yield whole  # type: ignore[misc]
-            else:
-                with zipfile.ZipFile(raw) as archive, archive.open(member) as part:
-                    yield part
-        except (*DAMAGE, gzip.BadGzipFile) as error:
-            raise FormatError(f"{path} is damaged: {error}") from error
+def checked(path: str, blocks: Iterable[B], size: int, crc: int | None) -> Iterator[B]:
+    """Yield the blocks of a zip file's member, and raise unless they have its size and its CRC."""
+    left, found = size, 0
+    for block in blocks:
+        if (left := left - len(block)) < 0:
+            break
+        found = zlib.crc32(block, found)
+        yield block
+    if left:
+        raise FormatError(f"{path} is damaged: it does not have the {size} bytes it declares")
+    if found != crc:
+        raise FormatError(f"{path} is damaged: its CRC does not match")

@@ -10,9 +10,6 @@ import base64
 import errno
 import os
 import re
-import tempfile
-import threading
-from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -25,39 +22,38 @@ import numpy as np
 from slabio import activity
 from slabio.engine.overlap import claim, overlap_requests, overlapped_map, share_of
 from slabio.engine.storage.fileobj import OpenFileName
-from slabio.engine.storage.files import FileRef, Reader
+from slabio.engine.storage.files import FileRef
+from slabio.engine.storage.inflated import spooled, spools
 from slabio.engine.storage.ranges import NETWORK, Access, File, RequestReader, cut_short, joined
 from slabio.engine.storage.stores import Opened, Store
 from slabio.engine.storage.urls import Url, is_url, redacted, secrets_in
 from slabio.errors import FileChangedError, require
 from slabio.geometry.index import Array
+from slabio.lru import LRU
 from slabio.parallel.scratch import Scratch
 
 BLOCK = 8 * 1024
 CAPACITY = 32 * 2**20
 
-_blocks: OrderedDict[tuple[str, int], bytes] = OrderedDict()
-"""By file and number, from the least to the most recently used."""
+_blocks = LRU[tuple[str, int], bytes](CAPACITY // BLOCK)
+"""The metadata of remote files, by the token of the file and the number of the block."""
 
 
 def keep(token: str, start: int, data: Array) -> None:
     """Keep bytes of the file `token`. They start at a block, and end with one or with the file."""
-    for at in range(0, len(data), BLOCK):
-        _blocks[token, (start + at) // BLOCK] = data[at : at + BLOCK].tobytes()
-    with suppress(KeyError):
-        while len(_blocks) > CAPACITY // BLOCK:
-            _blocks.popitem(last=False)
+    starts = range(0, len(data), BLOCK)
+    _blocks.update(
+        ((token, (start + at) // BLOCK), data[at : at + BLOCK].tobytes()) for at in starts
+    )
 
 
 def find(token: str, start: int, stop: int) -> bytes | None:
     """Return a range of a file, if all of it is kept."""
     parts = []
-    try:
-        for number in range(start // BLOCK, -(-stop // BLOCK)):
-            _blocks.move_to_end((token, number))
-            parts.append(_blocks[token, number])
-    except KeyError:
-        return None
+    for number in range(start // BLOCK, -(-stop // BLOCK)):
+        if (block := _blocks.get((token, number))) is None:
+            return None
+        parts.append(block)
     data = b"".join(parts)[start % BLOCK :][: stop - start]
     return data if len(data) == stop - start else None
 
@@ -76,7 +72,6 @@ _LEAST_AHEAD = 32 * 1024
 _MOST_AHEAD = 4 * 2**20
 _UNCACHED = 256 * 1024
 """A read of this size is one of values. Keeping it would only push metadata out of the cache."""
-_KEPT_COPIES = 64
 _REQUESTS = NETWORK.requests or 1
 
 
@@ -141,14 +136,30 @@ class RemoteFile:
     def get(self, start: int, stop: int) -> Array:
         """Request a range, cut short by the end. A negative `start` asks for the last bytes."""
         try:
-            if self.token not in _copies:
+            if self.token not in spools:
                 with suppress(NoRangesError):
                     return self._get_range(start, stop)
-            return _copy_of(self).get(start, stop)
+            spool = spooled(self.token, self._download)
+            start, stop = (max(spool.size + start, 0), spool.size) if start < 0 else (start, stop)
+            with spool.open(self.path) as reader:
+                data = reader.read(start, max(min(stop, spool.size) - start, 0))
+            return np.frombuffer(data, np.uint8)
         except FileNotFoundError:
             if self.version is None and not self._first:
                 raise
             raise FileChangedError(f"{self.path} has been removed since it was opened") from None
+
+    def _download(self) -> Iterator[bytes]:
+        with self.store.asking(self.key) as (client, path):
+            answer = client.get(path)
+            self.accept(answer.meta)
+            if (size := answer.meta["size"]) > LARGEST_WITHOUT_RANGES:
+                raise OSError(
+                    errno.EFBIG,
+                    f"{self.path} has {size:,} bytes, and its server ignores requests for ranges; "
+                    f"that works up to {LARGEST_WITHOUT_RANGES:,} bytes, so download the file",
+                )
+            yield from answer.stream(2**20)
 
     def _get_range(self, start: int, stop: int) -> Array:
         wanted = {"suffix": -start} if start < 0 else (start, stop)
@@ -249,60 +260,6 @@ class RemoteReader(RequestReader):
         overlap_requests(fetch, groups, _REQUESTS)
 
 
-class _Copy:
-    """An object from a server that ignores ranges, in a temporary file without a name."""
-
-    def __init__(self) -> None:
-        self.turn = threading.Lock()
-        self.size = 0
-        self._reader: Reader | None = None
-
-    def fill(self, file: RemoteFile) -> None:
-        if self._reader is not None:
-            return
-        with file.store.asking(file.key) as (client, path), tempfile.TemporaryFile() as spool:
-            answer = client.get(path)
-            file.accept(answer.meta)
-            if (size := answer.meta["size"]) > LARGEST_WITHOUT_RANGES:
-                raise OSError(
-                    errno.EFBIG,
-                    f"{file.path} has {size:,} bytes, and its server ignores requests for ranges; "
-                    f"that works up to {LARGEST_WITHOUT_RANGES:,} bytes, so download the file",
-                )
-            self.size = size
-            for piece in answer.stream(2**20):
-                spool.write(piece)
-            spool.flush()
-            self._reader = Reader(file.path, os.dup(spool.fileno()))
-
-    def get(self, start: int, stop: int) -> Array:
-        assert self._reader is not None
-        start, stop = (max(self.size + start, 0), self.size) if start < 0 else (start, stop)
-        data = np.empty(max(min(stop, self.size) - start, 0), np.uint8)
-        self._reader.read_into(data, start)
-        return data
-
-    def __del__(self) -> None:
-        if self._reader is not None:
-            self._reader.close()
-
-
-_copies: dict[str, _Copy] = {}
-
-
-def _copy_of(file: RemoteFile) -> _Copy:
-    """Download an object once. The latest are kept, up to twice the size of the largest."""
-    copy = _copies.setdefault(file.token, _Copy())
-    with copy.turn:
-        copy.fill(file)
-    total = 0
-    for age, (token, kept) in enumerate(reversed(list(_copies.copy().items()))):
-        total += kept.size
-        if age >= _KEPT_COPIES or total > 2 * LARGEST_WITHOUT_RANGES:
-            _copies.pop(token, None)
-    return copy
-
-
 _STORES = {
     "s3": "S3Store",
     "gs": "GCSStore",
@@ -317,8 +274,7 @@ _RANGE_ERRORS = (
     ("non-partial", NoRangesError),
     ("416 Range", BeyondEndError),
 )
-_KEPT_CLIENTS = 16
-_clients: dict[str, Any] = {}
+_clients = LRU[str, Any](16)
 """A client keeps its connections and credentials, so it is worth reusing."""
 _first_user: list[int] = []
 
@@ -397,11 +353,7 @@ class Remote(Store):
     @cached_property
     def _client(self) -> Any:
         identity = repr((self.origin, self.user, self.query, self.options, _settings()))
-        if (client := _clients.get(identity)) is None:
-            if len(_clients) >= _KEPT_CLIENTS:
-                _clients.clear()
-            client = _clients[identity] = self._connect()
-        return client
+        return _clients.get_or_make(identity, self._connect)
 
     def _connect(self) -> Any:
         import obstore.store
@@ -473,6 +425,11 @@ class Remote(Store):
             return Opened(file.open(), file.size, data)
         return None
 
+    def has(self, key: str) -> bool:
+        with suppress(FileNotFoundError), self.asking(key) as (client, path):
+            return client.head(path) is not None
+        return False
+
     def put(self, key: str, data: Array) -> None:
         with activity.phase("writing", len(data)), self.asking(key) as (client, path):
             client.put(path, data.tobytes())
@@ -481,9 +438,14 @@ class Remote(Store):
         self.remove_all([key])
 
     def remove_all(self, keys: Sequence[str]) -> None:
-        if keys:
-            with self.asking(keys[0]) as (client, _):
-                client.delete([self._path(key) for key in keys])
+        """Remove objects, many with each request where the server can do that."""
+        try:
+            if keys:
+                with self.asking(keys[0]) as (client, _):
+                    client.delete([self._path(key) for key in keys])
+        except FileNotFoundError:
+            # Azure and GCS answer 404 for a missing key, at which obstore gives up the rest.
+            overlapped_map(self.remove, keys if len(keys) > 1 else (), _REQUESTS)
 
     def copy(self, source: str, target: str) -> None:
         """On the server's side."""

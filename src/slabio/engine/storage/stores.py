@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -36,7 +36,7 @@ class Upload(Protocol):
 
 
 class Store(ABC):
-    """Holds nothing open, so it can be sent to other ranks."""
+    """Objects by key. A store holds nothing open, so it can be sent to other ranks."""
 
     access: Access = DISK
     can_list = True
@@ -68,6 +68,9 @@ class Store(ABC):
     @abstractmethod
     def open(self, key: str, edge: int) -> Opened | None:
         """An object with its first `edge` bytes, or its last if `edge` is negative."""
+
+    def verify(self, key: str) -> None:  # noqa: B027
+        """Raise `FormatError` if an object that `open` has found fails the store's checksum."""
 
     @contextmanager
     def create(self, key: str) -> Iterator[Upload]:
@@ -116,11 +119,14 @@ class _Assembly:
 
 
 class PackedStore(Store):
-    """It can only be read."""
+    """A read-only store whose objects are extents of other files: an archive, or references."""
 
     @abstractmethod
     def listed_keys(self) -> Iterable[str]:
-        """Keys that show all the folders there are."""
+        """Return at least one key from each folder; `children` builds the tree from them."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_folders"}
 
     def children(self, key: str) -> list[str]:
         return sorted(self._folders.get(key, ()))

@@ -7,17 +7,20 @@ is how an archive of a few kilobytes can claim terabytes.
 
 from __future__ import annotations
 
+import re
 import struct
 import zipfile
-import zlib
+from collections import Counter, deque
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from slabio.engine.storage.fileobj import WatchedStream
-from slabio.engine.storage.inflated import DAMAGE, Inflated, over_limit
+from slabio.engine.storage.inflated import Inflated, blocks_of, checked, inflate, over_limit
 from slabio.engine.storage.ranges import Access, File, Window
 from slabio.engine.storage.stores import Opened, PackedStore, opened
 from slabio.errors import FormatError
@@ -32,11 +35,12 @@ _LONGEST_HEADER = _HEADER.size + 2 * 0xFFFF
 _ENCRYPTED, _UTF8 = 1, 0x800
 _ENTRY = b"PK\x01\x02"
 """The signature of an entry of the directory."""
+_DAMAGE = (EOFError, zipfile.BadZipFile, NotImplementedError, UnicodeDecodeError)
+_SUSPECTS = 64
+"""How many headers of a remote archive are fetched on account of one missing object."""
 
 
 class Member(NamedTuple):
-    name: str
-    """As the archive has it."""
     start: int
     stop: int
     """Its header and its bytes lie between these offsets."""
@@ -46,14 +50,40 @@ class Member(NamedTuple):
     is_deflated: bool
 
 
+class _Spellings:
+    """Names of one length in a directory, to be compared with those in the members' headers."""
+
+    def __init__(self, entries: Sequence[tuple[int, bytes]]) -> None:
+        self.entries, self.is_confirmed = entries, np.zeros(len(entries), bool)
+
+    def suspects(self, wanted: bytes, count: int) -> list[int]:
+        """Return which of the `count` names that may most likely be `wanted` are unconfirmed.
+
+        Those are the names that differ from it least, and those that are unlike the others.
+        """
+        if count >= len(self.entries):
+            return np.flatnonzero(~self.is_confirmed).tolist()
+        names, is_usual = self._table
+        distances = (names != np.frombuffer(wanted, np.uint8)).sum(1) * is_usual
+        return [n for n in np.argpartition(distances, count)[:count] if not self.is_confirmed[n]]
+
+    @cached_property
+    def _table(self) -> tuple[Array, Array]:
+        names = [name for _, name in self.entries]
+        forms = [re.sub(rb"\d", b"0", name) for name in names]
+        counts, repeats = Counter(forms), Counter(names)
+        is_usual = [counts[f] > 1 and repeats[n] == 1 for f, n in zip(forms, names, strict=True)]
+        return np.frombuffer(b"".join(names), np.uint8).reshape(len(names), -1), np.array(is_usual)
+
+
 @dataclass(frozen=True, eq=False)
 class Archive(PackedStore):
     file: File
     members: Mapping[str, Member] = field(repr=False)
     limit: int
     """The most that one member may inflate to."""
-    unconfirmed: dict[int, list[tuple[int, bytes]]] = field(repr=False)
-    """Offsets and names from the directory, by the length of the name: see `_confirm_absent`."""
+    spellings: Mapping[int, _Spellings] = field(repr=False)
+    """The names in the directory, by their length."""
     prefix: str = ""
     """The folder, with its slash, that the keys are within."""
 
@@ -64,7 +94,7 @@ class Archive(PackedStore):
             try:
                 with zipfile.ZipFile(stream) as archive:
                     entries = archive.infolist()
-            except DAMAGE as error:
+            except _DAMAGE as error:
                 if stream.failure is not None:
                     raise stream.failure from None
                 raise FormatError(f"{file.path} is damaged or not a zip file: {error}") from error
@@ -73,15 +103,19 @@ class Archive(PackedStore):
         if len(stops) < len(entries):
             raise FormatError(f"{file.path} is damaged: several members share their bytes")
         names: dict[int, list[tuple[int, bytes]]] = {}
+        members = {}
         for entry in entries:
             name = entry.orig_filename.encode("utf-8" if entry.flag_bits & _UTF8 else "cp437")
             if _ENTRY in name + entry.extra + entry.comment:
                 raise FormatError(f"{file.path} is damaged: entries of its directory overlap")
             names.setdefault(len(name), []).append((entry.header_offset, _slashed(name)))
-        # Of members with one name, the last counts: that is how an archive is updated.
-        members = {_key(e.filename, file): _member(e, stops, file) for e in entries}
-        files = {key: member for key, member in members.items() if not member.name.endswith("/")}
-        return cls(file, files, limit, {} if file.access.requests else names)
+            member, text = _member(entry, stops, file), entry.filename
+            with suppress(UnicodeDecodeError):
+                text = name.decode()  # Info-ZIP and macOS store UTF-8 without saying so.
+            # Of members with one name, the last counts: that is how an archive is updated.
+            if (key := _key(text, file)) and not text.endswith("/"):
+                members[key] = member
+        return cls(file, members, limit, {n: _Spellings(found) for n, found in names.items()})
 
     def within(self, folder: str) -> Archive:
         prefix = f"{folder}/" if folder else ""
@@ -124,37 +158,31 @@ class Archive(PackedStore):
         """Make sure that a missing chunk, which reads as fill values, is not a misspelt one.
 
         The directory has no checksum, but each local header repeats its member's name. Those of
-        this name's length are compared, once. In a remote archive that would be a request each.
+        this name's length are compared, once. In a remote archive each takes a request, so there
+        only the likeliest are.
         """
-        if names := self.unconfirmed.get(length := len((self.prefix + key).encode())):
-            with self.file.open() as reader:
-                for start, name in names:
-                    at = start + _HEADER.size
-                    if at + length > self.file.size or _slashed(reader.read(at, length)) != name:
-                        raise FormatError(
-                            f"{self.file.path} is damaged: the member that its directory calls "
-                            f"{name!r} has another name in its header"
-                        )
-            self.unconfirmed.pop(length, None)
+        wanted = (self.prefix + key).encode()
+        if (spellings := self.spellings.get(length := len(wanted))) is None:
+            return
+        numbers = spellings.suspects(wanted, _SUSPECTS if self.requests else len(spellings.entries))
+        entries = [spellings.entries[number] for number in numbers]
+        offsets = [min(start + _HEADER.size, self.file.size - length) for start, _ in entries]
+        with self.file.open() as reader:
+            found = reader.read_extents(offsets, [length] * len(entries), Scratch())
+        for (_, name), data in zip(entries, found, strict=True):
+            if data is None or _slashed(data.tobytes()) != name:
+                raise FormatError(
+                    f"{self.file.path} is damaged: the member that its directory calls {name!r} "
+                    "has another name in its header"
+                )
+        spellings.is_confirmed[numbers] = True
 
     def _unpacked(self, key: str, member: Member, extent: Array) -> Array:
         data = extent[self._header_size(key, member, extent[: _HEADER.size].tobytes()) :]
-        data = data[: member.stored_size]
-        if member.is_deflated:
-            try:
-                inflated = zlib.decompressobj(-zlib.MAX_WBITS).decompress(
-                    data.data, member.size + 1
-                )
-            except zlib.error as error:
-                raise FormatError(f"{self.name(key)} is damaged: {error}") from None
-            data = np.frombuffer(inflated, np.uint8)
-        if len(data) != member.size:
-            raise FormatError(
-                f"{self.name(key)} is damaged: it does not have the {member.size} bytes it declares"
-            )
-        if zlib.crc32(data.data) != member.crc:
-            raise FormatError(f"{self.name(key)} is damaged: its CRC does not match")
-        return data
+        path, blocks = self.name(key), [data[: member.stored_size].data]
+        contents = inflate(path, blocks, member.size + 1) if member.is_deflated else blocks
+        parts = list(checked(path, contents, member.size, member.crc))
+        return np.frombuffer(parts[0] if len(parts) == 1 else b"".join(parts), np.uint8)
 
     def _header_size(self, key: str, member: Member, header: bytes) -> int:
         signature, *lengths = _HEADER.unpack(header)
@@ -167,32 +195,31 @@ class Archive(PackedStore):
         if member.is_deflated and member.size > self.limit:
             raise over_limit(self.name(key), self.limit)
 
-    def member(self, key: str) -> File:
-        """A member for reading by range. Only a compressed one gets its CRC checked."""
+    def member(self, key: str) -> Inflated | Window:
+        """Return a member for reading by range. A stored one's CRC is left to `verify`."""
         member = self.members[key]
         self._check_limit(key, member)
         with self.file.open() as reader:
             header = self._header_size(key, member, reader.read(member.start, _HEADER.size))
+        stored = Window(self.name(key), self.file, member.start + header, member.stored_size)
         if member.is_deflated:
-            return Inflated(self.name(key), self.file, member.name, member.size)
-        return Window(self.name(key), self.file, member.start + header, member.size)
+            return Inflated(stored.path, stored, member.size, member.crc)
+        return stored
 
-    def head(self, key: str, count: int) -> bytes:
-        """Up to `count` first bytes of a compressed member, without inflating the rest."""
-        member = self.members[key]
-        with self.file.open() as reader:
-            header = self._header_size(key, member, reader.read(member.start, _HEADER.size))
-            data = reader.read(member.start + header, min(2 * count + 1024, member.stored_size))
-        try:
-            return zlib.decompressobj(-zlib.MAX_WBITS).decompress(data, count)[: member.size]
-        except zlib.error as error:
-            raise FormatError(f"{self.name(key)} is damaged: {error}") from None
+    def verify(self, key: str) -> None:
+        if isinstance(file := self.member(key), Window):
+            verify(file, self.members[key].crc, blocks_of(file))
 
     def open(self, key: str, edge: int) -> Opened | None:
         if key in self.members:
             return opened(self.member(key), edge)
         self._confirm_absent(key)
         return None
+
+
+def verify(member: File, crc: int, contents: Iterable[bytes | memoryview]) -> None:
+    """Raise `FormatError` unless all the `contents` of a member have its CRC."""
+    deque(checked(member.path, contents, member.size, crc), maxlen=0)
 
 
 def _slashed(name: bytes) -> bytes:
@@ -222,4 +249,4 @@ def _member(entry: zipfile.ZipInfo, stops: Mapping[int, int], file: File) -> Mem
     if not is_deflated and entry.file_size != entry.compress_size:
         raise FormatError(f"{where} is damaged: it declares two sizes, but is not compressed")
     sizes = entry.compress_size, entry.file_size
-    return Member(entry.filename, start, stop, *sizes, entry.CRC, is_deflated)
+    return Member(start, stop, *sizes, entry.CRC, is_deflated)

@@ -39,9 +39,10 @@ class Zarr(Format):
         return not head and is_node(path)
 
     def inspect(self, path: str, name: str | None, options: Mapping[str, Any]) -> Catalog:
-        from slabio.file_formats.zarr.catalog import inspect
+        from slabio.file_formats.zarr.catalog import inspect_store
+        from slabio.file_formats.zarr.nodes import store_at
 
-        return inspect(path, name, options.get("storage_options"))
+        return inspect_store(store_at(path, options.get("storage_options")), name)
 
     def capacity(self, path: str, options: Mapping[str, Any]) -> Capacity:
         from slabio.file_formats.zarr.definition import ZarrCapacity

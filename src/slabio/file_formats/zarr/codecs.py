@@ -50,7 +50,7 @@ class Sharding:
 
 
 @dataclass(frozen=True, eq=False)
-class Layout:
+class StoredForm:
     """How an array's values are encoded into objects."""
 
     codec: ChunkCodec
@@ -73,15 +73,11 @@ class Layout:
         """An upper bound on the bytes of a stored chunk, however poor its encoder."""
         return 2 * self.codec.nbytes + 2**16 if self.is_direct else _LARGEST_CHUNK
 
-    @cached_property
-    def _fill_bytes(self) -> bytes:
-        return self.codec.fill.tobytes()
-
     def is_fill(self, data: Array) -> bool:
         """Tell whether an assembled chunk has the bits of the fill value in every cell."""
         if self.codec.dtype.hasobject:
             return bool((data == self.codec.fill[()]).all())
-        fill = self._fill_bytes
+        fill = self.codec.fill.tobytes()
         size = len(fill)
         return data[:size].tobytes() == fill and bool((data[size:] == data[:-size]).all())
 
@@ -104,8 +100,8 @@ def refuse_pickle(description: Any) -> None:
         )
 
 
-def layout_of(codecs: Sequence[Codec], spec: ArraySpec) -> Layout:
-    """Return the layout for these codecs and objects like `spec`; `ValueError` if it is absurd."""
+def form_of(codecs: Sequence[Codec], spec: ArraySpec) -> StoredForm:
+    """Return the form for these codecs and objects like `spec`; `ValueError` if it is absurd."""
     # Version 2 leaves the values of missing chunks undefined if the fill value is null.
     omits_fill = spec.fill_value is not None
     first = codecs[0]
@@ -115,8 +111,8 @@ def layout_of(codecs: Sequence[Codec], spec: ArraySpec) -> Layout:
             inner = type(spec)(
                 first.chunk_shape, spec.dtype, spec.fill_value, spec.config, spec.prototype
             )
-            return Layout(_chunk_codec(first.codecs, inner), sharding, omits_fill)
-    return Layout(_chunk_codec(codecs, spec), None, omits_fill)
+            return StoredForm(_chunk_codec(first.codecs, inner), sharding, omits_fill)
+    return StoredForm(_chunk_codec(codecs, spec), None, omits_fill)
 
 
 def _sharding(codec: Any, shape: Shape) -> Sharding | None:

@@ -9,15 +9,15 @@ import math
 import struct
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from zarr.buffer.cpu import buffer_prototype
 
+from slabio.engine.storage.stores import Store
 from slabio.errors import FormatError
 from slabio.file_formats.zarr import internals
-from slabio.file_formats.zarr.codecs import Layout, layout_of, refuse_pickle
+from slabio.file_formats.zarr.codecs import StoredForm, form_of, refuse_pickle
 from slabio.file_formats.zarr.nodes import Json, Node, join
 from slabio.geometry.index import Shape
 from slabio.schema import Attrs, Schema, default_dims, native
@@ -104,18 +104,17 @@ _MOST_DIMENSIONS = 32
 _COMPRESSORS = ("zstd", "gzip", "zlib", "blosc", "lz4", "bz2", "lzma")
 
 
-@dataclass(frozen=True, eq=False)
-class Description:
+class Description(NamedTuple):
     """What the engine needs of an array: its schema, its codecs and its keys."""
 
     schema: Schema
-    layout: Layout
+    form: StoredForm
     keys: str
     """The pattern of its objects' keys: ``keys % position``, for a position in the grid."""
 
 
-def describe(node: Node, name: str, where: str) -> Description:
-    """Describe the array that lies under `name` in its store. `where` names it in errors."""
+def describe(store: Store, name: str, node: Node) -> Description:
+    """Describe the array that lies under `name` in a store."""
     try:
         with warnings.catch_warnings():
             # They tell writers that a type or codec is not in the specification.
@@ -125,12 +124,12 @@ def describe(node: Node, name: str, where: str) -> Description:
         raise
     except Exception as error:  # zarr-python raises all kinds for metadata that it cannot use.
         cause = f"{error} is missing or unknown" if isinstance(error, KeyError) else error
-        raise FormatError(f"{where} cannot be used: {cause}") from error
+        raise FormatError(f"{store.name(join(name, node.mark))} cannot be used: {cause}") from error
 
 
 @functools.lru_cache(maxsize=64)
-def _parsed(text: str, version: int) -> tuple[Layout, Any]:
-    """Return the layout and the fill value of an array's document, given as JSON."""
+def _parsed(text: str, version: int) -> tuple[StoredForm, Any]:
+    """Return the form and the fill value of an array's document, given as JSON."""
     node, document = Node(version, True, json.loads(text), {}), json.loads(text)
     refuse_pickle([document.get(key) for key in ("codecs", "filters", "compressor")])
     if document.get("storage_transformers"):
@@ -150,7 +149,7 @@ def _parsed(text: str, version: int) -> tuple[Layout, Any]:
     chunks = tuple(int(c) or int(not n) for c, n in pairs)
     config = internals.ArrayConfig.from_dict({"order": order, "write_empty_chunks": True})
     spec = internals.ArraySpec(chunks, kind, metadata.fill_value, config, buffer_prototype)
-    return layout_of(codecs, spec), metadata.fill_value
+    return form_of(codecs, spec), metadata.fill_value
 
 
 def _describe(node: Node, name: str) -> Description:
@@ -159,23 +158,23 @@ def _describe(node: Node, name: str) -> Description:
         raise ValueError(f"its shape is {shape!r:.60}")
     # The lengths are left out, so that a growing array and its siblings share one parse.
     unsized = {**node.document, "shape": [min(n, 1) for n in shape]}
-    (layout, fill), shape = _parsed(json.dumps(unsized), node.version), tuple(shape)
-    dtype = native(layout.codec.dtype)
+    (form, fill), shape = _parsed(json.dumps(unsized), node.version), tuple(shape)
+    dtype = native(form.codec.dtype)
     if len(shape) > _MOST_DIMENSIONS or math.prod(n or 1 for n in shape) * dtype.itemsize >= 2**62:
         raise ValueError(f"the shape {shape} cannot be real")
     schema = Schema(
         shape,
         dtype,
-        _dims(node, len(shape)),
+        dims_of(node, len(shape)),
         _attrs(node, dtype, fill),
-        chunks=layout.codec.shape if shape else None,
-        compression=_compression(layout),
-        fill_value=None if fill is None else layout.codec.fill[()],
+        chunks=form.codec.shape if shape else None,
+        compression=_compression(form),
+        fill_value=None if fill is None else form.codec.fill[()],
     )
-    return Description(schema, layout, _keys(node, name, shape))
+    return Description(schema, form, _keys(node, name, shape))
 
 
-def _dims(node: Node, ndim: int) -> tuple[str, ...]:
+def dims_of(node: Node, ndim: int) -> tuple[str, ...]:
     names = node.document.get("dimension_names") or node.attrs.get(DIMENSIONS)
     if not isinstance(names, list) or len(names) != ndim:
         return default_dims(ndim)
@@ -199,8 +198,8 @@ def _attrs(node: Node, dtype: np.dtype[Any], fill: Any) -> dict[str, Any]:
     return attrs
 
 
-def _compression(layout: Layout) -> str | None:
-    names = [type(step).__name__.lower() for step in layout.codec.filters]
+def _compression(form: StoredForm) -> str | None:
+    names = [type(step).__name__.lower() for step in form.codec.filters]
     name = next((name for name in names if name in _COMPRESSORS), None)
     return "gzip" if name == "zlib" else name
 

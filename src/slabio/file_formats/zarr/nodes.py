@@ -1,30 +1,38 @@
-"""The JSON documents of a store's arrays and groups, and their consolidated copies."""
+"""The hierarchy of a store: the JSON documents of its arrays and groups, its *nodes*.
+
+Consolidated metadata may be stale, since any program can change an array without it. So it serves
+only to tell which nodes there are, and each node is read from its own documents.
+"""
 
 from __future__ import annotations
 
 import json
+import math
 import os
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from slabio.engine.storage.files import is_file, is_folder
+from slabio.engine.overlap import overlapped_map
+from slabio.engine.storage.files import FileVersion, is_file, status
 from slabio.engine.storage.folders import Folder
-from slabio.engine.storage.stores import Store
+from slabio.engine.storage.stores import PackedStore, Store
 from slabio.engine.storage.urls import is_url
-from slabio.engine.threads import borrowed_scratch, run
+from slabio.engine.threads import borrowed_scratch
 from slabio.errors import FormatError
 from slabio.file_formats.zarr import MARKS
 from slabio.geometry.index import Array
-from slabio.parallel.scratch import Scratch
 
 Json: TypeAlias = dict[str, Any]
 DOCUMENTS = frozenset({*MARKS, ".zattrs", ".zmetadata"})
 _DOCUMENT_BYTES = 2**28
 _DEEPEST = 100
 _INLINE = "consolidated_metadata"
+_MARKS_OF = {2: MARKS[1:], 3: MARKS[:1], None: MARKS}
+_MOST_INDENTED = 64
 
 
 def join(*parts: str) -> str:
@@ -36,8 +44,24 @@ def is_inside(name: str) -> bool:
     return all(part.strip(".") and "\0" not in part for part in name.split("/"))
 
 
+def _listed(summary: Json) -> Json:
+    return entries if isinstance(entries := summary.get("metadata"), dict) else {}
+
+
 def encoded(document: Json) -> Array:
-    return np.frombuffer(json.dumps(document, indent=2).encode(), np.uint8)
+    # Python's json module is twenty times as fast without indentation.
+    is_long = len(_listed(document.get(_INLINE) or document)) > _MOST_INDENTED
+    return np.frombuffer(json.dumps(document, indent=None if is_long else 2).encode(), np.uint8)
+
+
+OnDisk: TypeAlias = tuple[int, FileVersion]
+
+
+def on_disk(document: str) -> OnDisk | None:
+    """Return the inode of a local node's folder and the version of its document, if it is there."""
+    found = status(document, follow=True)
+    folder = found and status(os.path.dirname(document), follow=True)
+    return (folder.st_ino, FileVersion.of(found)) if found and folder else None
 
 
 @dataclass(frozen=True)
@@ -49,6 +73,8 @@ class Node:
     document: Json
     """The JSON of its main document, without the attributes."""
     attrs: Json
+    on_disk: OnDisk | None = field(default=None, compare=False)
+    """For a node that was read from a local folder: which version of it this is."""
 
     @classmethod
     def group(cls, version: int) -> Node:
@@ -110,46 +136,149 @@ def _v3_node(document: Json, where: str) -> Node:
         raise FormatError(f"{where} is damaged: its node_type is {kind!r}")
     if kind == "group":
         for key in document.keys() - {"zarr_format", "node_type", _INLINE}:
-            field = document[key]
-            if not (isinstance(field, dict) and field.get("must_understand") is False):
+            extension = document[key]
+            if not (isinstance(extension, dict) and extension.get("must_understand") is False):
                 raise FormatError(f"{where} needs the extension {key!r}, which is not supported")
     return _node(3, kind == "array", document, attrs, where)
 
 
-def read_node(store: Store, name: str, version: int | None = None) -> Node | None:
-    """Read the node under a name, if there is one. Knowing its `version` saves requests."""
-    if isinstance(store, Folder) and not is_folder(store.name(name)):
+def together(store: Store, calls: Iterable[Callable[[], Any]]) -> list[Any]:
+    """Return the results of calls that ask a store, made side by side if each is a round trip."""
+    if store.requests:
+        return overlapped_map(lambda call: call(), calls, store.requests)
+    return [call() for call in calls]
+
+
+class Hierarchy:
+    """The nodes of a store. Each is read when it is first asked for, and only once."""
+
+    def __init__(self, store: Store, version: int | None = None) -> None:
+        self.store, self.version = store, version
+        self.nodes: dict[str, Node | None] = {}
+        self.refusal: PermissionError | None = None
+        """An answer of a server that refuses missing keys, instead of reporting them missing."""
+        self._children: dict[str, dict[str, None]] = {}
+
+    def get(self, name: str) -> Node | None:
+        self.read([name])
+        return self.nodes.get(name)
+
+    def read(self, names: Iterable[str]) -> None:
+        """Read several nodes side by side. The root's version of Zarr holds for those after it."""
+        names = [name for name in dict.fromkeys(names) if self._is_unknown(name)]
+        for version in (3, 2):
+            if names and self.version in (version, None):
+                found = together(self.store, [partial(self.fresh, n, version) for n in names])
+                self.nodes.update(zip(names, found, strict=True))
+                if "" in names and self.nodes[""] is not None:
+                    self.version = version
+                names = [name for name in names if self.nodes[name] is None]
+
+    def _is_unknown(self, name: str) -> bool:
+        """Tell whether only a read can show if there is a node of this name."""
+        group = name.rpartition("/")[0]
+        # Consolidated metadata, unlike a listing of the store, may lack the latest arrays.
+        is_absent = self.store.can_list and name not in self._children.get(group, [name])
+        return name not in self.nodes and (not name or (is_inside(name) and not is_absent))
+
+    def fresh(self, name: str, version: int | None = None) -> Node | None:
+        """Return a node as it is now, if there is one. Knowing its `version` saves requests."""
+        store, marks, found_as = self.store, _MARKS_OF[version], None
+        if isinstance(store, Folder):
+            # The version comes first: only what is read after it is of that version.
+            for mark in marks:
+                if found_as := on_disk(store.name(join(name, mark))):
+                    marks = (mark,)
+                    break
+            else:
+                return None
+        leaves = marks if marks == MARKS[:1] else (*marks, ".zattrs")
+        calls = [partial(self._document, join(name, leaf)) for leaf in leaves]
+        # An archive or an index knows without a request which documents it lacks.
+        documents = (
+            [call() for call in calls] if isinstance(store, PackedStore) else together(store, calls)
+        )
+        for mark, document in zip(marks, documents, strict=False):
+            if document is not None:
+                where, is_array = store.name(join(name, mark)), mark == ".zarray"
+                if mark == "zarr.json":
+                    return replace(_v3_node(document, where), on_disk=found_as)
+                return replace(_node(2, is_array, document, documents[-1], where), on_disk=found_as)
         return None
-    if version != 2 and (found := read_document(store, key := join(name, "zarr.json"))) is not None:
-        return _v3_node(found, store.name(key))
-    for mark in (".zarray", ".zgroup") if version != 3 else ():
-        if (found := read_document(store, key := join(name, mark))) is not None:
-            attrs = read_document(store, join(name, ".zattrs"))
-            return _node(2, mark == ".zarray", found, attrs, store.name(key))
-    return None
+
+    def _document(self, key: str) -> Json | None:
+        """Read a document. S3 refuses a missing key to whoever may not list the bucket."""
+        try:
+            return read_document(self.store, key)
+        except PermissionError as error:
+            try:
+                if self.refusal is None:
+                    read_document(self.store, f"absent-{os.urandom(8).hex()}")
+            except PermissionError:
+                self.refusal = error
+            if self.refusal is None or isinstance(self.store, Folder | PackedStore):
+                raise
+            return None
+
+    def listing(self, name: str, group: Node) -> dict[str, Node] | None:
+        """Return the nodes in a group's consolidated metadata, or None if it has none."""
+        key = join(name, ".zmetadata" if group.version == 2 else group.mark)
+        summary = self._document(key) if group.version == 2 else group.document.get(_INLINE)
+        if summary is None:
+            return None
+        where, nodes = self.store.name(key), {}
+        entries = _object(_object(summary, where).get("metadata"), where)
+        for entry, document in entries.items():
+            member, _, mark = entry.rpartition("/")
+            if not is_inside(entry):
+                raise FormatError(f"{where} is damaged: the name {entry!r} leads outside the store")
+            if group.version == 3:
+                nodes[entry] = _v3_node(_object(document, where), where)
+            elif member and mark in MARKS:
+                attrs = entries.get(join(member, ".zattrs"))
+                nodes[member] = _node(2, mark == ".zarray", _object(document, where), attrs, where)
+        return nodes
+
+    def children(self, group: str) -> list[str]:
+        """Return the full names of what may be nodes directly in a group."""
+        store = self.store
+        if store.can_list and group not in self._children:
+            leaves = [leaf for leaf in store.children(group) if is_inside(leaf)]
+            leaves = [leaf for leaf in leaves if not _leads_back(store, group, leaf)]
+            self._children[group] = dict.fromkeys(join(group, leaf) for leaf in leaves)
+        elif not store.can_list and not self._children:
+            if (root := self.get("")) is None or (listed := self.listing("", root)) is None:
+                raise UnlistedError(
+                    f"{store.name('')} has no consolidated metadata, and its variables cannot be "
+                    "listed; name one"
+                )
+            for name in sorted(listed):
+                self._children.setdefault(name.rpartition("/")[0], {})[name] = None
+        return list(self._children.get(group, ()))
+
+    def walk(self, top: str, most: float = math.inf) -> dict[str, Node] | None:
+        """Return the nodes below the group `top`, parents first, or None if there are too many."""
+        store, groups, found = self.store, [top], dict[str, Node]()
+        summary = node.document.get(_INLINE) if (node := self.nodes.get(top)) else None
+        if store.requests and isinstance(summary, dict) and len(_listed(summary)) <= most:
+            likely = [join(top, name) for name in _listed(summary)]  # This saves a round trip.
+            together(store, [partial(self.children, top), partial(self.read, likely)])
+        for _ in range(_DEEPEST):
+            inside = together(store, [partial(self.children, group) for group in groups])
+            names = [name for some in inside for name in some]
+            if len(found) + len(names) > most:
+                return None
+            self.read(names)
+            found |= {name: node for name in names if (node := self.nodes[name]) is not None}
+            if not (
+                groups := [name for name in names if name in found and not found[name].is_array]
+            ):
+                return found
+        raise FormatError(f"{store.name(top)} has groups nested more than {_DEEPEST} deep")
 
 
-def walk(store: Store, top: str, version: int | None) -> dict[str, Node]:
-    """Read all nodes below the group `top`, parents first, by their names within it."""
-    found: dict[str, Node] = {}
-
-    def look(name: str, _: Scratch) -> None:
-        if (node := read_node(store, join(top, name), version)) is not None:
-            found[name] = node
-
-    groups = [""]
-    for _ in range(_DEEPEST):
-        names = [
-            join(group, leaf)
-            for group in groups
-            for leaf in store.children(join(top, group))
-            if is_inside(leaf) and not _leads_back(store, join(top, group), leaf)
-        ]
-        run(look, names, workers=store.requests or 1)
-        groups = [name for name in names if name in found and not found[name].is_array]
-        if not groups:
-            return {name: found[name] for name in _in_order(found)}
-    raise FormatError(f"{store.name(top)} has groups nested more than {_DEEPEST} deep")
+class UnlistedError(ValueError):
+    """Neither the store nor its consolidated metadata can tell which nodes there are."""
 
 
 def _leads_back(store: Store, group: str, leaf: str) -> bool:
@@ -165,40 +294,9 @@ def parents(name: str) -> list[str]:
     return ["/".join(parts[:count]) for count in range(len(parts))]
 
 
-def _in_order(names: Iterable[str]) -> list[str]:
-    return sorted(names, key=lambda name: (name.count("/"), name.split("/")))
-
-
-def read_consolidated(store: Store, top: str, group: Node) -> dict[str, Node] | None:
-    """Return the nodes in a group's consolidated metadata, or None if it has none."""
-    key = join(top, ".zmetadata" if group.version == 2 else group.mark)
-    where = store.name(key)
-    summary = read_document(store, key) if group.version == 2 else group.document.get(_INLINE)
-    if summary is None:
-        return None
-    entries = _object(_object(summary, where).get("metadata"), where)
-    nodes = {}
-    for entry, document in entries.items():
-        name, _, mark = entry.rpartition("/")
-        if not is_inside(entry):
-            raise FormatError(f"{where} is damaged: the name {entry!r} leads outside the store")
-        if group.version == 3:
-            nodes[entry] = _v3_node(_object(document, where), where)
-        elif name and mark in MARKS:
-            attrs = entries.get(join(name, ".zattrs"))
-            nodes[name] = _node(2, mark == ".zarray", _object(document, where), attrs, where)
-    return {name: nodes[name] for name in _in_order(nodes)}
-
-
-def is_consolidated(store: Store, name: str, group: Node) -> bool:
-    if group.version == 3:
-        return group.document.get(_INLINE) is not None
-    return read_document(store, join(name, ".zmetadata")) is not None
-
-
 def consolidated(name: str, group: Node, members: Mapping[str, Node]) -> dict[str, Json]:
     """Return the documents of a group with consolidated metadata for its `members`."""
-    ordered = [(member, members[member]) for member in _in_order(members)]
+    ordered = sorted(members.items(), key=lambda item: (item[0].count("/"), item[0].split("/")))
     if group.version == 2:
         entries = group.documents("")
         for member, node in ordered:
@@ -229,7 +327,7 @@ def enclosing(store: Store) -> tuple[Store, str]:
     prefix = ""
     while (above := store.parent()) is not None:
         try:
-            if read_node(above[0], "") is None:
+            if Hierarchy(above[0]).fresh("") is None:
                 break
         except (PermissionError, FormatError):
             break  # The folder above may be unreadable, or hold anything.

@@ -13,7 +13,7 @@ import numpy as np
 from slabio.engine.chunked.chunks import Points, damaged
 from slabio.engine.storage.stores import Opened, Store, Upload
 from slabio.errors import FormatError
-from slabio.file_formats.zarr.codecs import Layout, Sharding
+from slabio.file_formats.zarr.codecs import Sharding, StoredForm
 from slabio.geometry.grid import Overlap, Span, project, regular_edges
 from slabio.geometry.index import Array, Key, Shape, as_array, as_index, as_key, compose
 from slabio.parallel.scratch import Scratch
@@ -52,18 +52,24 @@ def parse_index(sharding: Sharding, data: Array, size: int, limit: int) -> Array
 
 
 class Shard:
-    """Opened by the first of the threads that read it, and closed after the last of `uses`."""
+    """A shard that is opened by the first thread that reads it, and closed after `uses` fetches.
 
-    def __init__(self, store: Store, key: str, layout: Layout, uses: int = -1) -> None:
-        self.key, self._store, self._layout, self._uses = key, store, layout, uses
+    If `wanted` of its chunks will be read, and it has no more, the store's checksum is verified.
+    """
+
+    def __init__(
+        self, store: Store, key: str, form: StoredForm, uses: int = -1, wanted: int = 0
+    ) -> None:
+        self._wanted = wanted
+        self.key, self._store, self._form, self._uses = key, store, form, uses
         self._turn = threading.Lock()
         self._opened: Opened | None = None
         self._extents: Array | None = None
         self.is_missing = False
 
     def describe(self, slot: int) -> str:
-        assert self._layout.sharding is not None
-        cell = tuple(map(int, np.unravel_index(slot, self._layout.sharding.counts)))
+        assert self._form.sharding is not None
+        cell = tuple(map(int, np.unravel_index(slot, self._form.sharding.counts)))
         return f"chunk {cell} of the shard {self._store.name(self.key)}"
 
     def fetch(self, slots: Sequence[int], scratch: Scratch) -> list[Array | None]:
@@ -90,7 +96,7 @@ class Shard:
                 self._open()
 
     def _open(self) -> None:
-        sharding = self._layout.sharding
+        sharding = self._form.sharding
         assert sharding is not None
         self.close()
         edge = sharding.index_bytes * (1 if sharding.index_first else -1)
@@ -98,9 +104,11 @@ class Shard:
         self.is_missing = opened is None
         if opened is not None:
             try:
-                self._extents = parse_index(sharding, opened.edge, opened.size, self._layout.limit)
+                self._extents = parse_index(sharding, opened.edge, opened.size, self._form.limit)
             except ValueError as error:
                 raise damaged(f"the shard {self._store.name(self.key)}", error) from error
+            if self._wanted >= np.count_nonzero(self._extents[:, 0] >= 0):
+                self._store.verify(self.key)
 
     def close(self) -> None:
         opened, self._opened, self._extents = self._opened, None, None

@@ -14,7 +14,7 @@ from slabio.engine.storage.output import Outputs
 from slabio.engine.storage.stores import Store
 from slabio.engine.threads import batch_size, batched, run
 from slabio.errors import naming
-from slabio.file_formats.zarr.codecs import Layout, LibraryCodec
+from slabio.file_formats.zarr.codecs import LibraryCodec, StoredForm
 from slabio.file_formats.zarr.shards import Shard, ShardWriter
 from slabio.geometry.grid import Grid, Overlap, block_of, project, regular_edges
 from slabio.geometry.index import Array, Box, as_index
@@ -35,10 +35,10 @@ class Edit(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Storing:
+class ObjectWriter:
     """Encodes and writes the objects of one array to `target`."""
 
-    layout: Layout
+    form: StoredForm
     target: Store
     old: Store | None
     """The store with the old objects, for cells that an edit leaves alone.
@@ -51,7 +51,7 @@ class Storing:
         old, stored = self.old, dict[str, Array | None]()
         if old is not None:
             needed = [key for key, edit in zip(keys, edits, strict=True) if not edit.covers]
-            stored = dict(zip(needed, old.fetch(needed, self.layout.limit, scratch), strict=True))
+            stored = dict(zip(needed, old.fetch(needed, self.form.limit, scratch), strict=True))
         name = (old or self.target).name
         encoded = self._encode(
             keys[0],
@@ -74,9 +74,9 @@ class Storing:
         Its other chunks are copied from the old shard, unless `covers` says that nothing of it is
         kept.
         """
-        layout, sharding = self.layout, self.layout.sharding
+        form, sharding = self.form, self.form.sharding
         assert sharding is not None
-        old = None if covers or self.old is None else Shard(self.old, key, layout)
+        old = None if covers or self.old is None else Shard(self.old, key, form)
 
         def work(task: tuple[int, list[int]], scratch: Scratch) -> None:
             with writer.working():
@@ -84,7 +84,7 @@ class Storing:
 
         try:
             slots = sorted({*edits, *(old.present() if old else ())})
-            nbytes = layout.codec.nbytes
+            nbytes = form.codec.nbytes
             tasks = enumerate(batched(slots, batch_size(len(slots), nbytes, _BATCH_BYTES)))
             with self.target.create(key) as upload:
                 writer = ShardWriter(sharding, upload)
@@ -133,11 +133,9 @@ class Storing:
         describe: Describe,
     ) -> list[Array | None]:
         """Return each edited chunk's stored bytes, or None if it is left out. Errors name `key`."""
-        layout, codec = self.layout, self.layout.codec
+        form, codec = self.form, self.form.codec
         chunks = codec.assemble([edit[:2] for edit in edits], scratch, unmasked(old), describe)
-        kept = [
-            n for n, data in enumerate(chunks) if not (layout.omits_fill and layout.is_fill(data))
-        ]
+        kept = [n for n, data in enumerate(chunks) if not (form.omits_fill and form.is_fill(data))]
         try:
             pairs = zip(kept, codec.encode([chunks[n] for n in kept], scratch), strict=True)
             encoded = {number: data for number, data in pairs if len(data)}
@@ -154,29 +152,29 @@ class ObjectSink(DirectSink):
     grid: Grid
     keys: str
     """The pattern of the objects' keys: ``keys % position``, for a position in the grid."""
-    storing: Storing
+    objects: ObjectWriter
     synced: str | None
     """The folder in which each rank syncs its files at the end."""
 
     def __post_init__(self) -> None:
-        layout = self.storing.layout
-        nbytes = math.prod(layout.object_shape) * layout.codec.dtype.itemsize
-        self.workers = self.storing.target.workers(nbytes)
+        form = self.objects.form
+        nbytes = math.prod(form.object_shape) * form.codec.dtype.itemsize
+        self.workers = self.objects.target.workers(nbytes)
 
     def write(self, batch: Batch, files: Outputs, scratch: Scratch) -> None:
-        storing = self.storing
+        objects = self.objects
         keys = [self.keys % block_of(unit) for unit, _ in batch]
         edits = [
             Edit(unit, block, True)
-            if storing.old is None
+            if objects.old is None
             else Edit(unit, block, covers(self.grid, unit), inside=self._inside(unit))
             for unit, block in batch
         ]
-        if storing.layout.sharding is None:
-            storing.write_chunks(keys, edits, scratch)
+        if objects.form.sharding is None:
+            objects.write_chunks(keys, edits, scratch)
         else:
             for key, (unit, block, whole, *_) in zip(keys, edits, strict=True):
-                storing.write_shard(key, self._edits(unit, block), whole, scratch)
+                objects.write_shard(key, self._edits(unit, block), whole, scratch)
         if self.synced is not None:
             files.sync_at_end(self.synced, keys)
 
@@ -185,11 +183,11 @@ class ObjectSink(DirectSink):
 
     def _edits(self, unit: Overlap, block: Array) -> dict[int, Edit]:
         """Cut a shard's block into an `Edit` for each chunk, keyed by the chunk's number."""
-        layout = self.storing.layout
-        assert layout.sharding is not None
-        counts, spans, slots, ends = layout.sharding.counts, [], [], []
+        form = self.objects.form
+        assert form.sharding is not None
+        counts, spans, slots, ends = form.sharding.counts, [], [], []
         for axis, (span, box) in enumerate(zip(unit, self.grid.box(block_of(unit)), strict=True)):
-            step, length = layout.codec.shape[axis], box.stop - box.start
+            step, length = form.codec.shape[axis], box.stop - box.start
             parts = project(as_index(span.inner), regular_edges(length, step))
             spans.append(parts)
             slots.append([part.block * math.prod(counts[axis + 1 :]) for part in parts])

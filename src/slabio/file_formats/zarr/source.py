@@ -1,4 +1,4 @@
-"""Reading a Zarr array."""
+"""Reading a Zarr array: its chunks and shards, for `slabio.load` and zarr-python's pipeline."""
 
 from __future__ import annotations
 
@@ -8,59 +8,71 @@ import math
 import os
 import struct
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
 
 from slabio.engine.chunked.chunks import Stored, read_chunks, unmasked
 from slabio.engine.readcache import plans
-from slabio.engine.readcache.cache import ChunkCache, Entry
-from slabio.engine.readcache.holding import Holding
+from slabio.engine.readcache.holding import ChunkCache, Entry, Holding
 from slabio.engine.readcache.plans import WHOLE_FILE, Kind, Place
 from slabio.engine.readcache.sources import HeldChunks
-from slabio.engine.readcache.stamps import stamp_at
 from slabio.engine.source import Source
+from slabio.engine.storage.files import FileVersion, file_changed
 from slabio.engine.storage.ranges import Access
-from slabio.engine.storage.stores import Store
+from slabio.engine.storage.stores import PackedStore, Store
 from slabio.engine.threads import batch_size, batched
-from slabio.errors import FileChangedError, FormatError
-from slabio.file_formats.zarr.codecs import Layout
+from slabio.errors import FormatError
+from slabio.file_formats.base import MEANING_ATTRS
+from slabio.file_formats.zarr.codecs import StoredForm
+from slabio.file_formats.zarr.nodes import Hierarchy, Node, OnDisk, join, on_disk
 from slabio.file_formats.zarr.shards import Shard, parse_index, split
 from slabio.geometry.grid import BlockIndex, Grid, Overlap, block_of
 from slabio.geometry.index import Array, Indices, Shape, c_strides
 from slabio.parallel.scratch import Scratch
 from slabio.schema import Schema
 
+_REQUEST_BYTES = 2 * 2**20
 
-@dataclass(frozen=True)
-class Version:
-    """Tells whether a local array is still the one whose metadata was read.
 
-    The chunks of one that was replaced would read as missing, or as another array's.
+class ArrayVersion(NamedTuple):
+    """Tells whether an array is still the one whose metadata was read, apart from having grown.
+
+    The chunks of one that was replaced would read as missing, or with another array's meaning.
     """
 
-    document: str
-    identity: tuple[int, int, int]
+    name: str
+    mark: str
+    on_disk: OnDisk | None
+    meaning: str
+    """Of an array that is not on disk: what gives its stored bytes their values, as JSON."""
 
     @classmethod
-    def of(cls, document: str) -> Version:
-        folder, status = os.stat(os.path.dirname(document)), os.stat(document)
-        return cls(document, (folder.st_ino, status.st_ino, status.st_mtime_ns))
+    def of(cls, store: Store, name: str, node: Node) -> ArrayVersion | None:
+        if isinstance(store, PackedStore):
+            return None  # It checks the files that hold its objects.
+        attrs = {key: node.attrs.get(key) for key in MEANING_ATTRS if "range" not in key}
+        meaning = [{**node.document, "shape": None}, attrs]
+        text = "" if node.on_disk else json.dumps(meaning, sort_keys=True)
+        return cls(name, node.mark, node.on_disk, text)
 
-    def check(self, shape: Shape) -> None:
-        with suppress(FileNotFoundError, ValueError, KeyError, TypeError):
-            now = Version.of(self.document)
-            if now == self or (now.identity[0] == self.identity[0] and self._has_grown(shape)):
-                return
-        raise FileChangedError(
-            f"{os.path.dirname(self.document)} has changed since it was opened; open it again"
-        )
-
-    def _has_grown(self, shape: Shape) -> bool:
-        with open(self.document, "rb") as file:
-            now = tuple(json.load(file)["shape"])
-        return now != shape and all(a >= b for a, b in zip(now, shape, strict=True))
+    def check(self, store: Store, shape: Shape) -> None:
+        if self.on_disk and on_disk(store.name(join(self.name, self.mark))) == self.on_disk:
+            return
+        with suppress(ValueError, KeyError, TypeError):
+            if node := Hierarchy(store).fresh(self.name, 3 if self.mark == "zarr.json" else 2):
+                now = tuple(node.document["shape"])
+                if self.on_disk and node.on_disk:
+                    # A new document of the same shape is the sign of a region being saved.
+                    is_same = node.on_disk[0] == self.on_disk[0] and now != shape
+                else:
+                    is_same = ArrayVersion.of(store, self.name, node) == self
+                if is_same and all(a >= b for a, b in zip(now, shape, strict=True)):
+                    return
+        raise file_changed(store.name(self.name))
 
 
 @dataclass(eq=False)
@@ -69,11 +81,12 @@ class ZarrArray(Source):
     store: Store
     keys: str
     """``keys % cell`` is the key of an object."""
-    layout: Layout
-    version: Version | None
+    form: StoredForm
+    version: ArrayVersion | None
+    is_held: bool = False
 
     def grain(self) -> Grid:
-        return Grid.regular(self.schema.shape, self.layout.codec.shape)
+        return Grid.regular(self.schema.shape, self.form.codec.shape)
 
     def access(self) -> Access:
         return self.store.access
@@ -82,50 +95,60 @@ class ZarrArray(Source):
         return self.store.requests is None
 
     def read(self, indices: Indices, out: Array) -> None:
-        spans = Grid.regular(self.schema.shape, self.layout.object_shape).project(indices)
+        spans = Grid.regular(self.schema.shape, self.form.object_shape).project(indices)
         parts = ((self.keys % block_of(part), part) for part in itertools.product(*spans))
+        read = partial(read_objects, self.store, self.form, parts, math.prod(map(len, spans)), out)
         try:
-            read_objects(self.store, self.layout, parts, math.prod(map(len, spans)), out)
+            if self.is_held:
+                # Time has passed since the metadata was read, so the store is asked for it again.
+                with ThreadPoolExecutor(1) as beside:
+                    checked = beside.submit(self.check_version)
+                    read()
+                return checked.result()
+            missing = read()
         except FormatError:
-            self._check_version()
+            self.check_version()
             raise
-        self._check_version()
+        if missing or self.document:
+            self.check_version()
+
+    @property
+    def document(self) -> str | None:
+        """The path of a local array's metadata."""
+        if self.version is None or self.version.on_disk is None:
+            return None
+        return self.store.name(join(self.version.name, self.version.mark))
 
     def held(self, holding: Holding) -> Source:
-        # Only a request for each chunk could tell whether a remote one is still current.
-        if self.version is None or not self.schema.ndim:
-            return self
-        objects = Objects(self.store, self.keys, self.layout, self.schema.shape)
-        document = self.version.document
-        return HeldObjects(self, holding, self.layout, objects, document, self._check_version)
+        if self.document is None:
+            # Only a request for each chunk could tell whether a cached one is still current.
+            return replace(self, is_held=self.version is not None)
+        return HeldObjects(self, holding, self.document) if self.schema.ndim else self
 
-    def _check_version(self) -> None:
+    def check_version(self) -> None:
         if self.version is not None:
-            self.version.check(self.schema.shape)
-
-
-_REQUEST_BYTES = 2 * 2**20
+            self.version.check(self.store, self.schema.shape)
 
 
 def read_objects(
-    store: Store, layout: Layout, parts: Iterable[tuple[str, Overlap]], count: int, out: Array
+    store: Store, form: StoredForm, parts: Iterable[tuple[str, Overlap]], count: int, out: Array
 ) -> set[str]:
     """Read a part of each of `count` objects into `out`; return the keys of the missing ones."""
-    read = _read_chunks if layout.sharding is None else _read_shards
-    return read(store, layout, parts, count, out)
+    read = _read_chunks if form.sharding is None else _read_shards
+    return read(store, form, parts, count, out)
 
 
 def _read_chunks(
-    store: Store, layout: Layout, parts: Iterable[tuple[str, Overlap]], count: int, out: Array
+    store: Store, form: StoredForm, parts: Iterable[tuple[str, Overlap]], count: int, out: Array
 ) -> set[str]:
-    codec, missing = layout.codec, set[str]()
+    codec, missing = form.codec, set[str]()
 
     def fetch(keys: Sequence[str], scratch: Scratch) -> list[Stored | None]:
-        chunks = unmasked(store.fetch(keys, layout.limit, scratch))
+        chunks = unmasked(store.fetch(keys, form.limit, scratch))
         missing.update([key for key, chunk in zip(keys, chunks, strict=True) if chunk is None])
         return chunks
 
-    if not layout.is_direct:
+    if not form.is_direct:
         batches = batched(parts, 1)  # Chunks that zarr-python decodes may have any size.
     elif store.requests:
         batches = _by_request(store, parts, _REQUEST_BYTES // codec.nbytes)
@@ -158,9 +181,9 @@ def _by_request(
 
 
 def _read_shards(
-    store: Store, layout: Layout, parts: Iterable[tuple[str, Overlap]], count: int, out: Array
+    store: Store, form: StoredForm, parts: Iterable[tuple[str, Overlap]], count: int, out: Array
 ) -> set[str]:
-    codec, sharding, shards = layout.codec, layout.sharding, list[Shard]()
+    codec, sharding, shards = form.codec, form.sharding, list[Shard]()
     assert sharding is not None
 
     def batches() -> Iterator[list[tuple[tuple[Shard, int], Overlap]]]:
@@ -170,7 +193,7 @@ def _read_shards(
                 size = max(_REQUEST_BYTES // codec.nbytes, 1)
             else:
                 size = batch_size(len(chunks) * count, codec.nbytes)
-            shards.append(shard := Shard(store, key, layout, -(-len(chunks) // size)))
+            shards.append(shard := Shard(store, key, form, -(-len(chunks) // size), len(chunks)))
             yield from batched([((shard, slot), where) for slot, where in chunks.items()], size)
 
     def fetch(addresses: Sequence[tuple[Shard, int]], scratch: Scratch) -> list[Stored | None]:
@@ -197,75 +220,64 @@ _shard_indexes = ChunkCache(32 * 2**20)
 """Of all arrays in the process."""
 
 
-class Objects:
-    """Finds the chunks of an array in a folder, by their numbers in C order."""
+class HeldObjects(HeldChunks):
+    """A local array that is held for a loop of reads.
 
-    def __init__(self, store: Store, keys: str, layout: Layout, shape: Shape) -> None:
-        self._store, self._keys, self._layout = store, keys, layout
-        counts = tuple(-(-n // c) for n, c in zip(shape, layout.codec.shape, strict=True))
+    A writer may replace any chunk without touching the metadata, and a reader then gets the new
+    values. So each chunk in the cache, and each shard's index, has the stamp of its own file.
+    """
+
+    def __init__(self, array: ZarrArray, holding: Holding, document: str) -> None:
+        super().__init__(array, holding, None, array.form.codec)
+        self._store, self._keys, self._form = array.store, array.keys, array.form
+        self._document, self._check = os.fsencode(document), array.check_version
+        self._stamp: bytes | None = None
+        counts, sharding = array.grain().counts, array.form.sharding
         self._numbering = list(zip(c_strides(counts, 1), counts, strict=True))
-        self._in_object = layout.sharding.counts if layout.sharding else (1,) * len(shape)
-        self._paths = os.fsencode(store.name("").replace("%", "%%") + "/" + keys)
-        self.token = -1
+        self._in_object = sharding.counts if sharding else (1,) * len(counts)
+        self._paths = os.fsencode(array.store.name("").replace("%", "%%") + "/" + array.keys)
 
-    def key(self, cell: Sequence[int]) -> str:
+    def _key(self, cell: Sequence[int]) -> str:
         """The key of the object that holds a chunk."""
         return self._keys % tuple(map(int.__floordiv__, cell, self._in_object))
 
-    def stamps(self, cells: Sequence[BlockIndex]) -> list[bytes]:
-        keys = list(map(self.key, cells))
-        stamps = {key: stamp_at(self._store.name(key)) for key in set(keys)}
+    def _stamps(self, cells: Sequence[BlockIndex]) -> list[bytes]:
+        keys = list(map(self._key, cells))
+        stamps = {key: FileVersion.at(self._store.name(key)).stamp for key in set(keys)}
         return [stamps[key] for key in keys]
 
-    def locate(self, number: int) -> Place | None:
+    def _locate(self, number: int) -> Place | None:
+        """Tell the C routine where the chunk with this number, in C order, lies."""
         cell = [number // step % count for step, count in self._numbering]
-        if self._layout.sharding is None:
+        if self._form.sharding is None:
             return self._paths % tuple(cell), 0, WHOLE_FILE, None
         shard, slot, first = [], 0, number
         for at, count, (step, _) in zip(cell, self._in_object, self._numbering, strict=True):
             shard.append(at // count)
             slot, first = slot * count + at % count, first - at % count * step
-        entry = _shard_indexes.entries.get((self.token, first)) or self._read_index(cell, first)
+        entry = _shard_indexes.entries.get((self._token, first)) or self._read_index(cell, first)
         if entry is None:
             return None
         offset, size = _EXTENT.unpack_from(entry[1], slot * _EXTENT.size) if entry[1] else (-1, 0)
         return self._paths % tuple(shard), offset, size, entry[0]
 
     def _read_index(self, cell: Sequence[int], first: int) -> Entry | None:
-        """The stamp and the extents of the shard whose `first` chunk has this number, once kept."""
-        sharding, key, began = self._layout.sharding, self.key(cell), time.time_ns()
+        """Cache and return a shard's stamp and extents, under the number of its `first` chunk."""
+        sharding, key, began = self._form.sharding, self._key(cell), time.time_ns()
         assert sharding is not None
         if math.prod(sharding.counts) * _EXTENT.size > _shard_indexes.capacity // 4:
             return None
-        stamp, extents = stamp_at(self._store.name(key)), b""
+        stamp, extents = FileVersion.at(self._store.name(key)).stamp, b""
         edge = sharding.index_bytes * (1 if sharding.index_first else -1)
         if (opened := self._store.open(key, edge)) is not None:
             with closing(opened.reader):
                 try:
-                    index = parse_index(sharding, opened.edge, opened.size, self._layout.limit)
+                    index = parse_index(sharding, opened.edge, opened.size, self._form.limit)
                 except ValueError:
                     return None
             extents = index.tobytes()
-        _shard_indexes.keep([((self.token, first), (stamp, extents))], began)
-        return _shard_indexes.entries.get((self.token, first))
-
-
-class HeldObjects(HeldChunks):
-    """`check` raises unless the array that `document` describes is still the one that it was."""
-
-    def __init__(
-        self,
-        base: Source,
-        holding: Holding,
-        layout: Layout,
-        objects: Objects,
-        document: str,
-        check: Callable[[], None],
-    ) -> None:
-        super().__init__(base, holding, None, layout.codec)
-        self._objects, self._document, self._check = objects, os.fsencode(document), check
-        self._stamp: bytes | None = None
-        objects.token = self._token
+        _shard_indexes.keep([((self._token, first), (stamp, extents))], began)
+        return _shard_indexes.entries.get((self._token, first))
 
     def pick(self, key: Any, stacked: bool, out: Array | None) -> Array | None:
         if not self._is_planned:
@@ -273,7 +285,7 @@ class HeldObjects(HeldChunks):
         if self._plan is None:
             return None
         if (stamp := self._stamp) is None:
-            stamp = stamp_at(os.fsdecode(self._document))
+            stamp = FileVersion.at(os.fsdecode(self._document)).stamp
             self._check()
             self._stamp = stamp
         result = plans.read(self._plan, key, stacked, out, -1, self._document, stamp)
@@ -288,11 +300,8 @@ class HeldObjects(HeldChunks):
         plan, decoders = self._cached_plan(), plans.decoders_of(self._codec)
         if plan is not None and decoders is not None:
             plan = plan._replace(kind=Kind.OBJECTS, decoders=decoders)
-        self._plan = plan and plan._replace(locate=self._objects.locate)
+        self._plan = plan and plan._replace(locate=self._locate)
         self._is_planned = True
-
-    def _stamps(self, cells: Sequence[BlockIndex]) -> list[bytes]:
-        return self._objects.stamps(cells)
 
     def _confirm_version(self) -> None:
         self._check()

@@ -1,13 +1,15 @@
-"""Committing a save to a Zarr store, so that its objects become visible together."""
+"""Committing a save to a Zarr store, in a folder or a bucket, so that it appears as a whole."""
 
 from __future__ import annotations
 
 import errno
+import itertools
 import os
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -18,10 +20,10 @@ from slabio.engine.storage.files import exists, is_folder, sync_files
 from slabio.engine.storage.folders import Draft, Folder
 from slabio.engine.storage.remote import Remote
 from slabio.engine.storage.stores import Store
+from slabio.engine.storage.urls import is_url
 from slabio.engine.threads import run
-from slabio.file_formats.registry import is_url
 from slabio.file_formats.zarr import MARKS, is_node
-from slabio.file_formats.zarr.nodes import DOCUMENTS, Json, enclosing, encoded, join
+from slabio.file_formats.zarr.nodes import DOCUMENTS, Json, enclosing, encoded, join, together
 
 
 class StoreStage(Transaction):
@@ -40,7 +42,7 @@ class StoreStage(Transaction):
         """Return the store for the objects of a new array within the existing node."""
 
     @abstractmethod
-    def change(self, document: str, *, appends: bool) -> Store:
+    def change(self, document: str, *, appends: bool, is_one_object: bool) -> Store:
         """Return the store for new versions of objects of the array that `document` describes."""
 
     @abstractmethod
@@ -110,7 +112,7 @@ class FolderStage(Stage, StoreStage):
             raise FileExistsError(errno.EEXIST, f"{path} exists and is not a Zarr array")
         return self._made_draft()
 
-    def change(self, document: str, *, appends: bool) -> Store:
+    def change(self, document: str, *, appends: bool, is_one_object: bool) -> Store:
         if not appends:
             self._overwritten.append(document)
         return self._made_draft()
@@ -169,6 +171,14 @@ class _Waiting(Remote):
 
 
 class RemoteStage(StoreStage):
+    """A save to an object store, which has neither renames nor locks.
+
+    What no reader can see yet goes straight to its place. What would overwrite visible data waits
+    under ``.slabio-ID/`` within the store, and the commit has the server copy it. A replacement is
+    complete there, metadata included, before the old store is touched. If its commit then fails,
+    that copy is kept, and the next update puts it in place.
+    """
+
     store: Remote
 
     def __init__(
@@ -180,33 +190,32 @@ class RemoteStage(StoreStage):
         self.path, self.update, self.exclusive = url, update, exclusive
         self._documents: Mapping[str, Json] = {}
         self._added: list[str] = []
-        self._is_begun = self._replaces = self._holds_only_copy = False
+        self._is_marked = self._has_waiting = self._replaces = self._holds_only_copy = False
+        self._left: list[str] | None = None
+        """The objects in the work folder, once the commit has listed them."""
 
     def __enter__(self) -> Self:
-        store, self.prefix = enclosing(self._node)
-        assert isinstance(store, Remote)
-        self.store = store
-        self._work = join(self.prefix, _WORK + os.urandom(6).hex())
-        if (self.update or self.exclusive) and not self.exists():
+        node = self._node
+        (store, self.prefix), self._exists, self._is_blank = together(
+            node,
+            [
+                partial(enclosing, node),
+                partial(_is_node, node, ""),
+                lambda: not self.update and _is_empty(node, ""),
+            ],
+        )
+        self.store, self._work = store, join(self.prefix, _WORK + os.urandom(6).hex())
+        if (self.update or self.exclusive) and not (self._exists or self._is_blank):
             self._finish_interrupted()
-        if self.exclusive and self.exists():
-            raise FileExistsError(errno.EEXIST, f'{self.path} exists; mode="w" would replace it')
+        if self.exclusive and self._exists:
+            raise FileExistsError(
+                errno.EEXIST,
+                f'{self.path} exists; mode="w" would replace it, and mode="a" add to it',
+            )
         return self
 
     def exists(self) -> bool:
-        return self._is_node(self.prefix)
-
-    def _is_node(self, name: str) -> bool:
-        return any(self._has(join(name, mark)) for mark in MARKS)
-
-    def _has(self, key: str) -> bool:
-        with suppress(FileNotFoundError), self.store.asking(key) as (client, path):
-            client.head(path)
-            return True
-        return False
-
-    def _is_empty(self, key: str) -> bool:
-        return next(self.store.objects(key), None) is None
+        return bool(self._exists)
 
     def _other_work(self) -> list[str]:
         """The work folders that interrupted saves left."""
@@ -216,60 +225,62 @@ class RemoteStage(StoreStage):
     def _finish_interrupted(self) -> None:
         """Install a complete replacement whose commit failed."""
         for work in self._other_work():
-            if self._is_node(join(work, "new", self.prefix)):
+            if _is_node(self.store, join(work, "new", self.prefix)):
                 documents = self._install(work, replaces=True)
                 for key in sorted(documents, key=_writing_order):
                     self.store.copy(f"{work}/new/{key}", key)
-                self._remove_work(work)
+                self._remove(key for key, _ in self.store.objects(work))
+                self._exists = True
                 return
 
-    def _begin(self) -> Store:
-        if not self._is_begun:
-            self._is_begun = True
+    def _mark(self) -> None:
+        """Make the work folder, by which a later save knows stray chunks to be slabio's."""
+        if not self._is_marked:
+            self._is_marked = True
             self.store.put(f"{self._work}/begun", _NOTHING)
+
+    def _waiting(self) -> Store:
+        self._has_waiting = True
         waiting = self.store.within(f"{self._work}/new")
         return _Waiting(waiting.origin, waiting.prefix, waiting.options)
 
     def replace(self) -> Store:
-        if self._is_empty(self.prefix):
-            self._begin()
+        if not self._exists and (self._is_blank or _is_empty(self.store, self.prefix)):
+            self._mark()
             self._added.append(self.prefix)
             return self.store
-        if not (self.exists() or self._other_work()):
+        if not (self._exists or self._other_work()):
             raise self.not_a_store(self.path)
         self._replaces = True
-        return self._begin()
+        return self._waiting()
 
     def add(self, name: str) -> Store:
-        if not self._is_empty(name):
+        if not _is_empty(self.store, name):
             if not self._other_work():
                 raise FileExistsError(
                     errno.EEXIST, f"{self.store.name(name)} exists and is not a Zarr array"
                 )
             self._remove(self._keys(name, self._work))
-        self._begin()
+        self._mark()
         self._added.append(name)
         return self.store
 
-    def change(self, document: str, *, appends: bool) -> Store:
+    def change(self, document: str, *, appends: bool, is_one_object: bool) -> Store:
         # A chunk that an append rewrites keeps the cells that readers can see.
-        return self.store if appends else self._begin()
+        return self.store if appends or is_one_object else self._waiting()
 
     def publish(self, documents: Mapping[str, Json]) -> None:
         self._documents = documents
 
     def commit(self) -> None:
         if self._replaces:
-            waiting = self._begin()
-            for key in sorted(self._documents, key=_writing_order):
-                if not self.prefix or key.startswith(f"{self.prefix}/"):
-                    waiting.put(key, encoded(self._documents[key]))
+            inside = f"{self.prefix}/".lstrip("/")
+            self._put_documents(self._waiting(), inside)
             self._holds_only_copy = True
         try:
-            if self._is_begun:
+            if self._has_waiting:
                 self._install(self._work, replaces=self._replaces)
-            for key, document in self._documents.items():
-                self.store.put(key, encoded(document))
+            self._put_documents(self.store, "")
         except OSError as error:
             if self._replaces:
                 copy = self.store.name(join(self._work, "new", self.prefix))
@@ -278,15 +289,24 @@ class RemoteStage(StoreStage):
         self._added.clear()
         self._holds_only_copy = False
 
+    def _put_documents(self, store: Store, inside: str) -> None:
+        """Write the documents whose keys start with `inside`, those of one level side by side."""
+        keys = sorted((k for k in self._documents if k.startswith(inside)), key=_writing_order)
+        for _, level in itertools.groupby(keys, _writing_order):
+            together(store, [partial(store.put, k, encoded(self._documents[k])) for k in level])
+
     def _install(self, work: str, *, replaces: bool) -> list[str]:
         """Copy the chunks that wait in `work` into place, and list the documents that wait."""
         store, new = self.store, f"{work}/new/"
         waiting = {key.removeprefix(new): size for key, size in store.objects(new)}
+        self._left = [new + key for key in waiting] if work == self._work else None
         chunks = {key: size for key, size in waiting.items() if not _is_document(key)}
         if replaces:
             # Without its metadata, no reader takes the mix of old and new chunks for an array.
-            self._remove([join(self.prefix, name) for name in DOCUMENTS])
-            self._remove(key for key in self._keys(self.prefix, work) if key not in chunks)
+            old = self._keys(self.prefix, work)
+            top = {join(self.prefix, name) for name in DOCUMENTS}
+            store.remove_all([key for key in old if key in top])
+            self._remove(key for key in old if key not in chunks and key not in top)
         store.remove_all([key for key, size in chunks.items() if not size])
         copied = [key for key, size in chunks.items() if size]
         run(lambda key, _: store.copy(new + key, key), copied, workers=store.requests)
@@ -302,17 +322,26 @@ class RemoteStage(StoreStage):
         self.store.remove_all([key for key in keys if _is_document(key)])
         self.store.remove_all([key for key in keys if not _is_document(key)])
 
-    def _remove_work(self, work: str) -> None:
-        self._remove(key for key, _ in self.store.objects(work))
-
     def close(self) -> None:
         # If the server is what failed, the work folder stays for the next save to find.
         with suppress(OSError):
             for name in self._added:
                 self._remove(self._keys(name, self._work))
-            if self._is_begun and not self._holds_only_copy:
-                self._remove_work(self._work)
-        self._added, self._is_begun = [], False
+            if not self._holds_only_copy:
+                left = self._left or []
+                if self._has_waiting and self._left is None:
+                    left = [key for key, _ in self.store.objects(self._work)]
+                self._remove([*left, *[f"{self._work}/begun"] * self._is_marked])
+        self._added, self._left = [], None
+        self._is_marked = self._has_waiting = False
+
+
+def _is_node(store: Remote, name: str) -> bool:
+    return any(together(store, [partial(store.has, join(name, mark)) for mark in MARKS]))
+
+
+def _is_empty(store: Remote, key: str) -> bool:
+    return next(store.objects(key), None) is None
 
 
 def _is_document(key: str) -> bool:

@@ -9,15 +9,23 @@ from typing import Any
 
 from slabio.engine.sink import Sink
 from slabio.engine.storage.stores import Store
-from slabio.file_formats.base import FileWriter, Plan
+from slabio.errors import FileChangedError
+from slabio.file_formats.base import FEW_OBJECTS, Change, FileWriter, Plan
 from slabio.file_formats.zarr import nodes, ome
 from slabio.file_formats.zarr.definition import check_name, define, shards_for
-from slabio.file_formats.zarr.metadata import describe, to_json
-from slabio.file_formats.zarr.nodes import Json, Node, join, parents
-from slabio.file_formats.zarr.sink import ObjectSink, Storing
+from slabio.file_formats.zarr.metadata import FILL, describe, to_json
+from slabio.file_formats.zarr.nodes import Hierarchy, Json, Node, join, parents
+from slabio.file_formats.zarr.sink import ObjectSink, ObjectWriter
 from slabio.file_formats.zarr.stages import StoreStage
 from slabio.geometry.grid import Grid
 from slabio.geometry.index import Shape
+
+
+def _is_one_object(change: Change, node: Node) -> bool:
+    pairs = zip(change.target, node.object_shape, strict=True)
+    return all(
+        len(cells) and size and cells[0] // size == cells[-1] // size for cells, size in pairs
+    )
 
 
 class ZarrWriter(FileWriter):
@@ -30,6 +38,7 @@ class ZarrWriter(FileWriter):
     def __init__(self, stage: StoreStage, plan: Plan) -> None:
         self._stage, self._plan, self._path = stage, plan, stage.path
         self._store, self._prefix = stage.store, stage.prefix
+        self._tree = Hierarchy(stage.store, plan.existing.version if plan.existing else None)
         self._edited: dict[str, Node] = {}
         self._new: set[str] = set()
         self._grown: set[str] = set()
@@ -63,7 +72,7 @@ class ZarrWriter(FileWriter):
     def _stored(self, name: str) -> Node | None:
         """Return the node as it is in the store, or None if this save replaces it."""
         replaced = self._plan.existing is None and self._prefix in (*parents(name), name)
-        return None if replaced else nodes.read_node(self._store, name)
+        return None if replaced else self._tree.get(name)
 
     def lay_out(self) -> Mapping[str, Sink]:
         plan = self._plan
@@ -79,10 +88,15 @@ class ZarrWriter(FileWriter):
             name: self._prefix if is_bare else join(self._prefix, name)
             for name in (*plan.created, *plan.changed)
         }
+        if plan.existing is not None:
+            self._tree.read(above for key in names.values() for above in (*parents(key), key))
         shards, separator = self._shards(), self._ome.separator if self._ome else "."
         for name, schema in plan.created.items():
             where = self._path if is_bare else f"{self._path}: {name}"
             shuffle = plan.options_of(name).get("shuffle")
+            if schema.dtype.kind in "fc" and schema.fill_value is None and FILL not in schema.attrs:
+                # A chunk that is lost must not pass for zeros.
+                schema = replace(schema, fill_value=schema.dtype.type("nan"))
             array = define(schema, self._version, shards.get(name), shuffle, where, separator)
             self._create(names[name], array)
         for name, change in plan.changed.items():
@@ -95,7 +109,9 @@ class ZarrWriter(FileWriter):
             node = self._node(key)
             assert node is not None
             if name in plan.changed:
-                target = self._stage.change(join(key, node.mark), appends=key in self._grown)
+                document, appends = join(key, node.mark), key in self._grown
+                is_lone = len(names) == 1 and _is_one_object(plan.changed[name], node)
+                target = self._stage.change(document, appends=appends, is_one_object=is_lone)
             else:
                 target = fresh or self._stage.add(key)
             sinks[name] = self._sink(name, node, target)
@@ -153,7 +169,7 @@ class ZarrWriter(FileWriter):
                 self._dropped.append(self._objects_beyond(key, node, shape))
 
     def _objects_beyond(self, key: str, node: Node, shape: Shape) -> Iterator[str]:
-        found = describe(node, key, self._store.name(join(key, node.mark)))
+        found = describe(self._store, key, node)
         old, new = (Grid.regular(s, node.object_shape).counts for s in (found.schema.shape, shape))
         for axis, kept in enumerate(new):
             blocks = [*map(range, old[:axis]), range(kept, old[axis]), *map(range, old[axis + 1 :])]
@@ -170,38 +186,59 @@ class ZarrWriter(FileWriter):
 
     def _sink(self, name: str, node: Node, target: Store) -> Sink:
         key, is_new = self._keys[name], name in self._plan.created
-        found = describe(node, key, self._store.name(join(key, node.mark)))
+        found = describe(self._store, key, node)
         return ObjectSink(
-            Grid.regular(self._plan.reach(name, found.schema.shape), found.layout.object_shape),
+            Grid.regular(self._plan.reach(name, found.schema.shape), found.form.object_shape),
             found.keys,
-            Storing(found.layout, target, None if is_new else self._store),
+            ObjectWriter(found.form, target, None if is_new else self._store),
             self._stage.folder_to_sync(),
         )
 
     def finish(self) -> None:
         self._stage.lock()
         names = {group for name in self._edited for group in (*parents(name), name)}
+        known, self._tree = self._tree, Hierarchy(self._store, self._tree.version)
+        if self._plan.existing is not None:
+            self._tree.read(names)
+            self._check_unchanged(known)
         documents: dict[str, Json] = {}
         # A group comes after its members, so that it never lists what is not there yet.
         for name in sorted(names, key=lambda name: (-len(parents(name)), name)):
-            node = self._node(name)
-            if node is not None and not node.is_array and self._consolidates(name, node):
-                documents |= nodes.consolidated(name, node, self._members(name))
-            elif node is not None and name in self._edited:
+            if (node := self._node(name)) is None:
+                continue
+            if not node.is_array and (members := self._members(name)) is not None:
+                documents |= nodes.consolidated(name, node, members)
+            elif name in self._edited:
                 documents |= node.documents(name)
         self._stage.publish(documents)
 
-    def _consolidates(self, name: str, group: Node) -> bool:
-        if name in self._new:
-            return not name and bool(self._plan.options.get("consolidated", True))
-        return nodes.is_consolidated(self._store, name, group)
+    def _check_unchanged(self, known: Hierarchy) -> None:
+        """Raise if another job has made or resized one of the arrays, as only a lock prevents."""
+        for name, node in self._edited.items():
+            before, now = (tree.nodes.get(name) for tree in (known, self._tree))
+            shapes = [found and found.document.get("shape") for found in (before, now)]
+            if node.is_array and shapes[0] != shapes[1]:
+                raise FileChangedError(
+                    f"another job has changed {self._store.name(name)} during this save, and the "
+                    "new cells of the two may be mixed; write them again from one job"
+                )
 
-    def _members(self, group: str) -> dict[str, Node]:
-        """Return all nodes that will be below a group after the save."""
-        members: dict[str, Node] = {}
-        if self._plan.existing is not None or group != self._prefix:
-            found = nodes.walk(self._store, group, self._version)
-            members = {join(group, name): node for name, node in found.items()}
+    def _members(self, group: str) -> dict[str, Node] | None:
+        """Return the nodes for a group's consolidated metadata, or None if it is to have none.
+
+        A short listing is made anew, which mends what other programs have left stale. In a long
+        one only this save's nodes are replaced, so that an update need not read all the others.
+        """
+        members: dict[str, Node] | None = {}
+        if (stored := self._stored(group)) is not None:
+            members = self._tree.listing(group, stored)
+        elif group or not self._plan.options.get("consolidated", True):
+            members = None
+        if members is None:
+            return None
+        members = {join(group, name): node for name, node in members.items()}
+        if stored is not None and len(members) <= FEW_OBJECTS:
+            members = self._tree.walk(group) or {}
         if self._plan.existing is None:
             members = {n: node for n, node in members.items() if self._prefix not in parents(n)}
         return {

@@ -58,6 +58,7 @@ def reads(monkeypatch):
     return shapes
 
 
+UNWRITTEN = netCDF4.default_fillvals["f8"]
 WRITERS = {
     "netcdf4": lambda data, path: data.to_netcdf(path, encoding={"tas": {"zlib": True}}),
     "classic": lambda data, path: data.to_netcdf(path, format="NETCDF3_64BIT"),
@@ -81,9 +82,10 @@ def test_real_files(data):
             with xr.open_datatree(path, engine="netcdf4") as stock:
                 expected = stock.load().copy()
             for node in expected.subtree:
-                for variable in node.data_vars.values():
-                    if variable.dtype.kind == "f":  # xarray leaves unwritten cells as numbers.
-                        variable.values[variable.values == netCDF4.default_fillvals["f8"]] = np.nan
+                for variable in node.variables.values():
+                    # xarray's own engine leaves unwritten cells as numbers.
+                    if variable.dtype.kind == "f" and UNWRITTEN in variable.values:
+                        variable.values[variable.values == UNWRITTEN] = np.nan
             xr.testing.assert_identical(xr.open_datatree(path, engine="slabio"), expected)
         elif path.suffix != ".tsv":
             groups = xr.open_groups(path, engine="slabio", decode_cf=False)

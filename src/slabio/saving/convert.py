@@ -21,7 +21,7 @@ from slabio.geometry.selection import parse_selection
 from slabio.loading.catalogs import warn
 from slabio.loading.paths import is_pattern
 from slabio.loading.request import Request, find_variable
-from slabio.saving.items import Contents, Item, check_name, with_coordinates
+from slabio.saving.inputs import Contents, Item, check_name, with_coordinates
 from slabio.saving.options import Settings
 from slabio.schema import Attrs, group_of, leaf_of
 from slabio.views.labelled import Labelled
@@ -58,12 +58,12 @@ def contents_of(
 def as_zarr_copy(contents: Contents, source_version: int | None) -> Contents:
     """Make the arrays of a Zarr to Zarr copy keep their fill values, so absent chunks stay absent.
 
-    A fill value of zero in version 3 is only the default, and is not carried over.
+    For integers in version 3, a fill value of zero is only the default, and is not carried over.
     """
 
     def kept(item: Item) -> Item:
         fill = item.schema.fill_value
-        is_default = source_version != 2 and not fill
+        is_default = source_version != 2 and not fill and item.schema.dtype.kind not in "fc"
         return item if is_default else replace(item, unwritten=fill)
 
     items = {name: kept(item) for name, item in contents.items.items()}

@@ -9,8 +9,8 @@ from slabio.engine.collective.schedule import Placement, Slabs
 from slabio.engine.source import MemorySource, Source
 from slabio.file_formats.base import Plan
 from slabio.geometry.index import Array, lengths
-from slabio.saving.conversion import Conversion
-from slabio.saving.items import Contents, Item
+from slabio.saving.encode import Conversion
+from slabio.saving.inputs import Contents, Item
 from slabio.schema import Schema
 
 

@@ -17,9 +17,8 @@ from slabio.file_formats import registry
 from slabio.file_formats.base import Ability, Format
 from slabio.geometry.index import Shape
 from slabio.loading.paths import as_path
-from slabio.saving.items import Item
-from slabio.saving.losses import Losses
-from slabio.saving.packing import Pack
+from slabio.saving.inputs import Item
+from slabio.saving.lossy import Losses, Pack
 from slabio.schema import leaf_of
 from slabio.views.cast import parse_dtype
 from slabio.views.cf import is_scaled

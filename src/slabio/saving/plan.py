@@ -14,12 +14,11 @@ from slabio.engine.source import MemorySource, Source
 from slabio.file_formats.base import Ability, Catalog, Change, Format, Plan
 from slabio.geometry.index import lengths, whole
 from slabio.saving import update
-from slabio.saving.adapting import adapted
-from slabio.saving.conversion import ErrorMeter
-from slabio.saving.items import Contents, Item, check_listed_coordinates
+from slabio.saving.encode import adapted, new_variable
+from slabio.saving.inputs import Contents, Item, check_listed_coordinates
 from slabio.saving.jobs import Job
+from slabio.saving.lossy import ErrorMeter
 from slabio.saving.options import GrowingRegion, Settings
-from slabio.saving.variables import new_variable
 from slabio.schema import DEEPEST_GROUP, MOST_DIMS, Schema, group_of, leaf_of
 from slabio.views.cf import Packing
 

@@ -25,10 +25,10 @@ from slabio.loading.catalogs import warn
 from slabio.loading.digest import summary
 from slabio.parallel import interrupts
 from slabio.parallel.comm import Steps
-from slabio.saving.items import Contents
+from slabio.saving.inputs import Contents
 from slabio.saving.jobs import Budget, Job, next_steps
 from slabio.saving.options import Settings
-from slabio.saving.ranges import with_ranges
+from slabio.saving.survey import surveyed
 from slabio.saving.target import Target, naming_errors
 from slabio.saving.update import detached_from
 
@@ -71,7 +71,7 @@ class Session:
             steps.same(lambda: facts_of(contents, settings) | {"SLABIO_IO": str(self._mpiio)})
         if settings.region is not None:
             contents = steps.agree(partial(detached_from, settings.path, contents))
-        contents = with_ranges(steps, contents, settings)
+        contents = surveyed(steps, contents, settings)
         with self._guarded():
             lay_out = self._naming()(partial(self._target.lay_out, contents, budget))
             jobs, folder = steps.from_root(lay_out)

@@ -29,7 +29,7 @@ from slabio.file_formats.base import (
 from slabio.file_formats.conventions import data_variables
 from slabio.geometry.index import whole
 from slabio.parallel import interrupts
-from slabio.saving.items import Contents
+from slabio.saving.inputs import Contents
 from slabio.saving.jobs import Budget, Job, with_stepping
 from slabio.saving.options import Settings
 from slabio.saving.plan import make_plan

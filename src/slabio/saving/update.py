@@ -16,8 +16,8 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from slabio.engine.collective.schedule import Placement, Slabs
-from slabio.engine.source import MemorySource, Source, allocate, read, tiles
+from slabio.engine.collective.schedule import Placement
+from slabio.engine.source import MemorySource, Source, check_fits, read, tiles
 from slabio.errors import naming
 from slabio.file_formats.base import Catalog, Change, Format
 from slabio.file_formats.references import referred_to
@@ -35,18 +35,16 @@ from slabio.geometry.index import (
 from slabio.geometry.selection import parse_selection
 from slabio.loading.inputs import index_coordinate
 from slabio.loading.request import find_variable
-from slabio.saving.conversion import Conversion, Filling, requested_cast, rounding_for
-from slabio.saving.items import Contents, Item, check_same_values
+from slabio.saving.encode import conversion_into, recount_into
+from slabio.saving.inputs import Contents, Item, check_same_values
 from slabio.saving.jobs import Job
 from slabio.saving.options import Settings
-from slabio.saving.rounding import RECORDS, recorded_in
 from slabio.schema import Schema, default_dims, group_of, leaf_of
-from slabio.views import cf, times
-from slabio.views.cast import Cast
-from slabio.views.joined import other_units, same_value
+from slabio.views import cf
+from slabio.views.joined import same_value
 from slabio.views.labelled import relabelled
 from slabio.views.time_order import is_time, time_order_warning
-from slabio.views.times import Recount, units_of_bounds
+from slabio.views.times import units_of_bounds
 
 Updates = tuple[dict[str, Change], dict[str, Job]]
 _MADE_UP = re.compile(r"(.+_)?dim_\d+")
@@ -99,7 +97,7 @@ def as_companion(name: str, item: Item, existing: Catalog) -> Item:
 
     An earlier conversion of that variable brought it along, so it only has to be equal.
     """
-    if item.is_label or item.is_static or item.is_decoded or not isinstance(item.data, Source):
+    if item.is_label or item.is_static or item.is_array or not isinstance(item.data, Source):
         return item
     variables = existing.including(None).variables
     referred = (place for owner in variables for _, place in referred_to(owner, variables))
@@ -397,104 +395,6 @@ def _check_region(
         )
 
 
-def recount_into(item: Item, stored: Schema, what: str) -> Recount | None:
-    """Return the conversion of times to the file's units, if they need one.
-
-    Any other difference in units is an error.
-    """
-    new, old = item.schema.attrs, stored.attrs
-    if item.is_dates or (item.schema.dtype.kind == "m" and stored.dtype.kind != "m"):
-        return Recount.between(new, old, what)
-    are_times = (times.is_time(new) and times.is_time(old)) or times.is_duration(new)
-    is_plain = item.schema.dtype.kind in "iuf" and not cf.is_scaled(new) and "units" in old
-    if are_times and is_plain and not times.same_times(new, old):
-        return Recount.between(new, old, what)
-    if key := other_units(new, old):
-        raise ValueError(
-            f"{what} has the {key} {old.get(key)!r} in the file, but the data has {new.get(key)!r}"
-        )
-    return None
-
-
-def _check_fill_value(asked: Any, stored: Schema, what: str) -> None:
-    known = stored.attrs.get("_FillValue", stored.fill_value)
-    with suppress(TypeError, ValueError):
-        if same_value(Cast(what).to(np.asarray(asked), stored.dtype), np.squeeze(known)):
-            return
-    raise ValueError(f"{what} has _FillValue={known} in the file, not fill_value={asked}")
-
-
-def conversion_into(item: Item, stored: Schema, settings: Settings, what: str) -> Conversion:
-    """Return the conversion of an item's values for an existing variable.
-
-    Values are stored exactly, or packed and rounded as the variable's attributes say; anything else
-    is an error. `settings` are the variable's own, from `Settings.of`.
-    """
-    given = item.schema
-    recount = recount_into(item, stored, what)
-    if (
-        (fill := settings.fill_value) is not None
-        and fill is not False
-        and stored.dtype.kind in "iuf"
-    ):
-        _check_fill_value(fill, stored, what)
-    if settings.pack is not None:
-        settings.pack.check_stored(stored, what)
-    dtype = given.dtype if settings.dtype is None else settings.dtype
-    Cast(what).check_types(dtype if recount is None else np.dtype(np.int64), stored.dtype)
-    is_packed = any(key in given.attrs for key in cf.PACKING) and settings.pack is None
-    packing = None if is_packed else cf.Packing.of(stored, what)
-    is_scaled = packing is not None and packing.is_scaled
-    is_recoded = recount is not None or (is_scaled and given.dtype.kind == "f")
-    if not is_recoded:
-        _check_same_meaning(what, given, stored, is_packed)
-    filling = Filling.of(item, stored, what, is_recoded=is_recoded)
-    rounding = rounding_for(_rounding(item, stored, settings, what), given, dtype, stored, what)
-    what += ", whose type its first step fixed" if item.is_label else ""
-    if recount is not None and not is_scaled:
-        counted = Cast(f"{what}, in {stored.attrs['units']}", exact=True)
-        return Conversion(stored.dtype, ((counted, stored.dtype),), None, None, recount, filling)
-    if is_scaled or (packing and stored.dtype.kind != "f" and dtype != stored.dtype):
-        # An integer ``dtype=`` is the type after packing; a cast before it would lose the fraction.
-        is_cast = not is_scaled or (dtype.kind == "f" and recount is None and not settings.pack)
-        casts = ((Cast(what), dtype),) if is_cast else ()
-        return Conversion(stored.dtype, casts, packing, rounding, recount, filling)
-    is_lossy = rounding is not None and rounding.option in RECORDS
-    exact = not (is_lossy or (item.is_literal and stored.dtype.kind in "fc"))
-    both = ((requested_cast(given, dtype, what), dtype), (Cast(what, exact), stored.dtype))
-    return Conversion(stored.dtype, both, None, rounding, None, filling)
-
-
-def _rounding(item: Item, stored: Schema, settings: Settings, what: str) -> tuple[str, Any] | None:
-    """Return the option and amount to round with: those that the variable's attributes record."""
-    asked, recorded = settings.rounding, recorded_in(stored.attrs)
-    if item.is_exact or item.schema.dtype.kind not in "iuf":
-        return None
-    if asked is None or (recorded is None and asked[0] not in RECORDS):
-        return asked or recorded
-    if asked != recorded and rounding_for(asked, item.schema, stored.dtype, stored, what):
-        found = "is not rounded" if recorded is None else "is rounded with {}={}".format(*recorded)
-        raise ValueError(f"{what} {found} in the file, which {asked[0]}={asked[1]} cannot change")
-    return recorded
-
-
-def _check_same_meaning(what: str, given: Schema, stored: Schema, is_packed: bool) -> None:
-    """Raise `ValueError` if undecoded data has other packing or missing values than the file."""
-    wrong = [
-        key
-        for key in cf.PACKING
-        if is_packed and not same_value(given.attrs.get(key), stored.attrs.get(key))
-    ]
-    new, old = cf.Packing.of(given, what), cf.Packing.of(stored, what)
-    if new and not set(new.missing) <= set(old.missing if old else ()):
-        wrong += [key for key in cf.MISSING if key in given.attrs]
-    if wrong:
-        raise ValueError(
-            f"{what} has {wrong[0]}={stored.attrs.get(wrong[0])} in the file, but the data has "
-            f"{given.attrs.get(wrong[0])}; load the data decoded"
-        )
-
-
 def detached_from(path: str, contents: Contents) -> Contents:
     """Return `contents` with a copy of each array that is a memory map of the file `path`.
 
@@ -502,19 +402,11 @@ def detached_from(path: str, contents: Contents) -> Contents:
     is being saved.
     """
 
-    def values(array: Array) -> Array:
-        if not _maps_file(array, path):
-            return array
-        copy = allocate(array.shape, array.dtype)
-        copy[...] = array
-        return copy
-
     def detached(item: Item) -> Item:
-        if isinstance(item.data, Slabs):
-            return replace(item, data=replace(item.data, local=values(item.data.local)))
-        if isinstance(item.data, MemorySource):
-            return replace(item, data=replace(item.data, values=values(item.data.values)))
-        return item
+        if (local := item.local) is None or not _maps_file(local, path):
+            return item
+        check_fits(local.shape, local.dtype)
+        return item.with_local(local.copy())
 
     return replace(contents, items={name: detached(item) for name, item in contents.items.items()})
 

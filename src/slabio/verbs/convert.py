@@ -19,7 +19,7 @@ from slabio.loading.request import Concat, Decoding, Request, is_file_order
 from slabio.parallel.calls import collective_call
 from slabio.parallel.launch import as_comm
 from slabio.saving.convert import as_zarr_copy, contents_of, screened
-from slabio.saving.items import Contents
+from slabio.saving.inputs import Contents
 from slabio.saving.options import Settings
 from slabio.saving.storing import store
 from slabio.views.cast import applicable, parse_dtype

@@ -11,7 +11,7 @@ from slabio.parallel.calls import collective_call
 from slabio.parallel.comm import Comm
 from slabio.parallel.launch import as_comm, warn_if_presumed_alone
 from slabio.saving.background import SAVES
-from slabio.saving.items import Contents, arrays_in, collect
+from slabio.saving.inputs import Contents, arrays_in, collect
 from slabio.saving.options import Settings
 from slabio.saving.storing import store
 
@@ -62,7 +62,7 @@ def save(
     ----------
     data
         A `DistArray` or a DTensor; an array that every rank holds alike (NumPy, PyTorch, xarray);
-        or a dict of those by name, or a `xarray.Dataset` or `DataTree`.
+        a `Variable`; or a dict of those by name, a `Dataset`, a `xarray.Dataset` or a `DataTree`.
     path
         The file or store.
     name

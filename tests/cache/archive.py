@@ -10,6 +10,7 @@ import signal
 import sys
 from pathlib import Path
 
+import h5py
 import numpy as np
 import scipy.sparse as sp
 
@@ -31,9 +32,12 @@ ENTRIES = {
 }
 
 
-def write(path):
+def write(path, version=None):
     """Leave the first entry in the file, and its Jacobian and all others in the journal alone."""
     path.parent.mkdir(parents=True)
+    if version:
+        with h5py.File(path, "w") as file:
+            file.attrs["version"] = version
     with Cache(path, "wing/aero") as cache:
         cache.store(*ENTRIES["wing/aero"][0][:2])
     for node, entries in ENTRIES.items():
@@ -45,12 +49,13 @@ def main(folder):
     pending, torn = folder / "pending/study.h5", folder / "torn/study.h5"
     write(pending)
     write(torn)
+    write(third := folder / "version3/study.h5", 3)
     if not os.fork():
         # The HDF5 file has been overwritten by now, and the undo journal is still in force.
         Stage.commit = lambda stage: os.kill(os.getpid(), signal.SIGKILL)
         Cache(torn).flush()
     os.wait()
-    for path in pending, torn:
+    for path in pending, torn, third:
         (folder_of(path) / "cache.sqlite-journal").unlink()
         for work in folder_of(path).glob("work-*"):
             shutil.rmtree(work)

@@ -24,13 +24,14 @@ def check(path, **options):
     cache.close()
 
 
-@pytest.mark.parametrize("state", ["pending", "torn"])
-@pytest.mark.parametrize("version", sorted(folder.name for folder in FIXTURES.iterdir()))
-def test_a_kept_cache_opens(tmp_path, monkeypatch, version, state):
+@pytest.mark.parametrize(
+    "kept", sorted(FIXTURES.glob("*/*")), ids=lambda p: f"{p.parent.name}/{p.name}"
+)
+def test_a_kept_cache_opens(tmp_path, monkeypatch, kept):
     monkeypatch.setenv("SLABIO_LOCK_TIMEOUT", "0")
-    path = shutil.copytree(FIXTURES / version / state, tmp_path / "copy") / "study.h5"
+    path = shutil.copytree(kept, tmp_path / "copy") / "study.h5"
     before = snapshot(tmp_path)
-    if state == "pending":
+    if kept.name != "torn":
         check(path, readonly=True)
     else:
         with pytest.raises(PermissionError, match="flush was interrupted"):
@@ -38,3 +39,4 @@ def test_a_kept_cache_opens(tmp_path, monkeypatch, version, state):
     assert snapshot(tmp_path) == before
     check(path)
     check(alone(path))
+    assert Cache(path, "tail").memoize(lambda x: {})(2.5) == ENTRIES["tail"][0][1]

@@ -111,6 +111,14 @@ def test_missing_integers_are_missing_whatever_marks_them(cli):
     assert "no cells along 'x'" in cli("diff a.nc c.nc --select x=5:", status=2).err
 
 
+def test_a_variable_that_cannot_be_read_is_not_passed_over(cli):
+    with h5py.File("a.h5", "w") as file:
+        file["v"], file["lost"] = [1], h5py.ExternalLink("absent.h5", "v")
+    assert "lost" in cli("diff a.h5 a.h5", status=2).err
+    cli("diff a.h5 a.h5 -v v")
+    assert "unreadable\n  lost: " in cli("info a.h5").out
+
+
 def test_format_and_options_go_to_the_source_that_needs_them(cli):
     np.save("a.npy", [[1.5, 2]])
     with open("b.table", "w") as file:

@@ -15,6 +15,7 @@ from slabio.cli import output, process
 from slabio.cli.arguments import Wanted, require_cells
 from slabio.cli.cells import TileScanner, is_missing
 from slabio.engine.source import Source
+from slabio.errors import FormatError
 from slabio.file_formats.base import UNNAMED, Catalog, Format
 from slabio.geometry.index import Array, Box
 from slabio.geometry.selection import Selection, parse_selection
@@ -130,6 +131,10 @@ def _format_of(wanted: Wanted) -> Format:
 def _match(a: _Side, b: _Side) -> tuple[list[_Pair], list[str]]:
     """Return the pairs to compare, and a message for each data variable without a counterpart."""
     sides, ours, others = (a, b), a.catalog.variables, b.catalog.variables
+    for side in sides:
+        if side.catalog.unreadable and not side.wanted.variable:
+            reason = next(iter(side.catalog.unreadable.values()))
+            raise FormatError(f"{reason}; compare the other variables with --variable")
     single = [len(side.data) == 1 for side in sides]
     if (
         a.wanted.variable

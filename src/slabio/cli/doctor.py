@@ -26,7 +26,7 @@ from slabio.parallel.launch import launcher
 
 _LIBRARIES = ("numpy", "h5py", "zarr", "numcodecs", "imagecodecs", "isal", "polars")
 _EXTRAS = {"mpi4py": "mpi", "xarray": "xarray", "matplotlib": "plot", "obstore": "remote"}
-_KERNELS = {
+_C_ROUTINES = {
     "slabio.engine.native._copies": "copying cells",
     "slabio.engine.native._kernels": "compression",
     "slabio.engine.native._objects": "handling small files",
@@ -112,11 +112,11 @@ def _look_around(steps: Steps) -> _Rank:
 
 
 def _lost_fast_paths() -> Iterator[str]:
-    for module, job in _KERNELS.items():
+    for module, job in _C_ROUTINES.items():
         try:
             importlib.import_module(module)
         except ImportError:
-            yield f"{job} is slower, since its C kernel is not built; install with a C compiler"
+            yield f"{job} is slower, since its C routine is not built; install with a C compiler"
     yield from symbols.lost_fast_paths()
     yield from h5py_internals.lost_fast_paths()
 

@@ -102,7 +102,7 @@ def _narrowed(catalog: Catalog, wanted: Wanted) -> Catalog:
         return catalog
     name, source = find_variable(catalog, wanted.variable.strip("/"), wanted.label)
     coords = {coord: catalog.variables[coord] for coord in source.schema.coords}
-    return replace(catalog, variables={name or UNNAMED: source} | coords)
+    return replace(catalog, variables={name or UNNAMED: source} | coords, unreadable={})
 
 
 def _contents(catalog: Catalog) -> Report:
@@ -111,6 +111,7 @@ def _contents(catalog: Catalog) -> Report:
         "details": _plain(catalog.details),
         "attrs": _plain(catalog.groups.get("", {})),
         "groups": _plain({name: attrs for name, attrs in catalog.groups.items() if name}),
+        "unreadable": dict(catalog.unreadable),
         "variables": {
             name: _variable(source.schema, name in data)
             for name, source in catalog.variables.items()
@@ -190,7 +191,11 @@ def _lines(report: Report) -> Iterator[str]:
                 yield f"      {_stats_line(variable['stats'], math.prod(variable['shape']))}"
             yield from _attributes(variable["attrs"], "      ")
     groups = {f"attributes of {name}": attrs for name, attrs in report["groups"].items()}
-    for title, attrs in {"attributes": report["attrs"], **groups}.items():
+    for title, attrs in {
+        "unreadable": report["unreadable"],
+        "attributes": report["attrs"],
+        **groups,
+    }.items():
         yield from ["", title, *_attributes(attrs, "  ")] if attrs else []
 
 

@@ -15,7 +15,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from slabio.cache import Cache
-from slabio.engine.commit.staging import Stage
+from slabio.engine.commit.transaction import Stage
 from tests.cache.support import folder_of
 
 # By node, the inputs, outputs and Jacobian of each entry. Kept fixtures depend on these.

@@ -90,6 +90,13 @@ def test_what_places_the_data_has_no_tolerance_beyond_rounding(cli, change, foun
     assert found in cli(f"diff a.nc b.nc --rtol 0.01 --atol 500 {options}", status=status).out
 
 
+def test_a_latitude_that_is_no_coordinate_has_no_tolerance_either(cli):
+    for name, shift in ("a", 0), ("b", 0.1):
+        lat = "n", np.array([50, 51]) + shift, {"units": "degrees_north"}
+        xr.Dataset({"v": ("n", [1 + shift, 2]), "lat": lat}).to_netcdf(f"{name}.nc")
+    assert cli("diff a.nc b.nc --atol 1", status=1).out.startswith("lat: 2 of 2 cells differ")
+
+
 def test_the_grids_of_two_pfb_files_and_the_dates_of_two_tables_count(cli, tmp_path):
     for name, shift in ("a", 0), ("b", 1):
         slabio.save(np.ones((2, 2)), f"{name}.pfb", origin=(shift, 0, 0))

@@ -162,6 +162,13 @@ def test_there_and_back_gives_the_simulators_bytes(cli, data, run, topology):
     assert changed == ["LW.out.top_zindex.pfb"] * (run == "run-1x1x2")
 
 
+def test_dist_keeps_nan_apart_from_inactive_cells(cli):
+    values = np.array([[[np.nan, np.finfo("f4").min, -9999, 1]]])
+    write_pfb("a.pfb", values)
+    cli("pfb dist a.pfb --topology 2,1,1")
+    assert read_pfb("a.pfb").tobytes() == values.tobytes()
+
+
 def test_a_dist_that_fails_half_way_leaves_both_files(cli, monkeypatch):
     write_pfb("a.pfb", np.ones((2, 4, 6)), p=1, q=2, r=1)
     before, write = snapshot("."), OutputFile._write

@@ -14,9 +14,9 @@ import h5py
 
 from slabio.cache import layout
 from slabio.engine.commit import locks, recovery
-from slabio.engine.commit.staging import Stage
+from slabio.engine.commit.transaction import Stage
 from slabio.engine.storage.files import ABSENT, FileVersion
-from slabio.file_formats.hdf5.editing import Editor, edit
+from slabio.file_formats.hdf5.editor import Editor, edit
 
 _WAIT_FOR_OTHER_PROGRAM = 10.0
 _ACL = "system.posix_acl_access"

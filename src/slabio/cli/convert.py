@@ -14,7 +14,7 @@ from slabio.file_formats.base import Catalog
 from slabio.loading.paths import as_path
 from slabio.loading.request import Decoding, find_variable
 from slabio.parallel.comm import steps_of
-from slabio.saving.losses import Losses
+from slabio.saving.lossy import Losses
 from slabio.verbs.convert import convert
 from slabio.verbs.index import index
 

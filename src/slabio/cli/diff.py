@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from slabio.cf import times
-from slabio.cf.references import bounds_of, data_variables
+from slabio.cf.references import bounds_of, data_variables, placing_variables
 from slabio.cli import output, process
 from slabio.cli.arguments import Wanted, require_cells
 from slabio.cli.cells import TileScanner, is_missing
@@ -48,7 +48,7 @@ class _Side:
         return find_variable(self.catalog, name, self.wanted.label)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class _Pair:
     """Two variables to compare, one from each source."""
 
@@ -56,7 +56,9 @@ class _Pair:
     a: Source
     b: Source
     is_label: bool = False
-    """Whether they are coordinates or bounds, which get no tolerance beyond rounding."""
+    """Whether they are coordinates or bounds that come with the variables which were asked for."""
+    is_place: bool = False
+    """Whether they say where or when the data is, and so get no tolerance beyond rounding."""
 
 
 def run(
@@ -88,8 +90,7 @@ def run(
     for finding in findings:
         output.say(finding)
     if not findings:
-        data = set(_data(pairs))
-        sizes = [math.prod(selection.shape) for pair, selection, _ in sound if pair in data]
+        sizes = [math.prod(selection.shape) for pair, selection, _ in sound if not pair.is_label]
         output.say(
             f"no difference{'' if tolerance == Tolerance() else ' beyond the tolerance'} in "
             f"{output.counted(sum(sizes), 'cell')} of {output.counted(len(sizes), 'variable')}"
@@ -135,6 +136,7 @@ def _match(a: _Side, b: _Side) -> tuple[list[_Pair], list[str]]:
         if side.catalog.unreadable and not side.wanted.variable:
             reason = next(iter(side.catalog.unreadable.values()))
             raise FormatError(f"{reason}; compare the other variables with --variable")
+    places = placing_variables({name: source.schema for name, source in ours.items()})
     single = [len(side.data) == 1 for side in sides]
     if (
         a.wanted.variable
@@ -144,14 +146,17 @@ def _match(a: _Side, b: _Side) -> tuple[list[_Pair], list[str]]:
     ):
         (left, x), (right, y) = a.only(), b.only()
         names = [name for name in (left, right) if name not in (None, UNNAMED)] or [UNNAMED]
-        is_label = left in ours and (left not in a.data or x.schema.dims == (leaf_of(left),))
-        pairs = [_Pair(" and ".join(map(str, dict.fromkeys(names))), x, y, is_label)]
+        pairs = [_Pair(" and ".join(map(str, dict.fromkeys(names))), x, y, is_place=left in places)]
         theirs = {leaf_of(name): name for name in y.schema.coords}
         labels = {n: theirs[leaf_of(n)] for n in x.schema.coords if leaf_of(n) in theirs}
-        asked, unmatched = [(left, right)] if is_label and right in others else [], []
+        asked, unmatched = [(left, right)] if left in ours and right in others else [], []
     else:
         data = dict.fromkeys(a.data + b.data)
-        pairs = [_Pair(n, ours[n], others[n]) for n in data if n in ours and n in others]
+        pairs = [
+            _Pair(n, ours[n], others[n], is_place=n in places)
+            for n in data
+            if n in ours and n in others
+        ]
         labels = {name: name for name in ours if name in others and name not in data}
         asked = []
         unmatched = [
@@ -162,7 +167,7 @@ def _match(a: _Side, b: _Side) -> tuple[list[_Pair], list[str]]:
     for name, other in [*labels.items(), *asked]:
         if (bounds := a.bounds(name)) and (counterpart := b.bounds(other)):
             labels[bounds] = counterpart
-    found = [_Pair(name, ours[name], others[other], True) for name, other in labels.items()]
+    found = [_Pair(name, ours[name], others[other], True, True) for name, other in labels.items()]
     # PFB computes its coordinates, often from an unset origin, and CSV holds dates and not numbers.
     if a.catalog.has_nominal_coords == b.catalog.has_nominal_coords:
         is_mixed = a.catalog.nameless != b.catalog.nameless
@@ -189,18 +194,13 @@ def _aligned(pair: _Pair) -> _Pair:
     return replace(pair, b=other)
 
 
-def _data(pairs: list[_Pair]) -> list[_Pair]:
-    """Return the pairs that were asked for, without the coordinates that come with them."""
-    return [pair for pair in pairs if not pair.is_label] or pairs[:1]
-
-
 def _dims(pair: _Pair) -> tuple[str, ...]:
     a, b = pair.a.schema, pair.b.schema
     return a.dims if a.has_named_dims or a.ndim != b.ndim else b.dims
 
 
 def _selections(pairs: list[_Pair], select: Any) -> list[Selection]:
-    data = _data(pairs)
+    data = [pair for pair in pairs if not pair.is_label]
     if isinstance(select, tuple):
         if len(data) != 1:
             raise ValueError("with several variables, --select takes dimension names, as in x=0:5")
@@ -236,7 +236,7 @@ def _mismatch(pair: _Pair) -> str | None:
 def _compare(
     pair: _Pair, tolerance: Tolerance, decode: bool, box: Box, tiles: list[Array]
 ) -> Difference:
-    if pair.is_label and all(tile.dtype.kind in "iuf" for tile in tiles):
+    if pair.is_place and all(tile.dtype.kind in "iuf" for tile in tiles):
         tolerance = replace(tolerance, most=closeness.tolerance(tiles))
     sides = zip(tiles, (pair.a.schema, pair.b.schema), strict=True)
     a, b = (_with_nan(tile, schema) if decode else tile for tile, schema in sides)

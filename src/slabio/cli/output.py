@@ -11,8 +11,8 @@ import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 
-from slabio.parallel.failure import describe
 from slabio.parallel.launch import launcher
+from slabio.parallel.protocol import describe
 
 Progress = Callable[[int, int], None]
 

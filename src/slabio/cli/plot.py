@@ -17,7 +17,7 @@ import numpy as np
 from slabio.cli import output, process
 from slabio.cli.arguments import Wanted, require_cells
 from slabio.cli.cells import is_missing
-from slabio.engine.commit.staging import Stage
+from slabio.engine.commit.transaction import Stage
 from slabio.engine.source import read
 from slabio.engine.storage.output import OutputFile
 from slabio.errors import naming, require

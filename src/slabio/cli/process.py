@@ -1,7 +1,7 @@
 """The ranks of one command, and how a signal stops them all without leaving files behind.
 
-The library defers SIGINT until it can clean up, and then raises on all ranks. SIGTERM and SIGHUP
-are turned into SIGINT here, to get the same treatment.
+The library defers the handler of Ctrl-C until it can clean up, and then raises on all ranks.
+SIGTERM and SIGHUP get the same handler here, and so the same treatment.
 """
 
 from __future__ import annotations
@@ -60,26 +60,21 @@ def ranks() -> Comm:
 
 @contextmanager
 def _signals_handled() -> Iterator[None]:
-    stops: dict[int, type[Stopped]] = {stop.signal: stop for stop in (Terminated, HungUp)}
-    before = {number: signal.getsignal(number) for number in (signal.SIGINT, *stops)}
-    reasons: list[type[Stopped]] = []
+    stops: dict[int, type[Stopped]] = {stop.signal: stop for stop in Stopped.__subclasses__()}
+    before = {number: signal.getsignal(number) for number in stops}
+    received = []
 
-    def interrupt(*_: object) -> None:
-        if reasons or before[signal.SIGINT] is not signal.SIG_IGN:
-            raise reasons[0] if reasons else Interrupted
-
-    def forward(number: int, _: object) -> None:
-        # Forward only the first: both scheduler and launcher may send one, and a second SIGINT
-        # would not be deferred.
-        if not reasons:
-            reasons.append(stops[number])
-            signal.raise_signal(signal.SIGINT)
+    def stop(number: int, _: object) -> None:
+        if before[number] is signal.SIG_IGN:  # As under nohup.
+            return
+        received.append(number)
+        # Both scheduler and launcher may send a signal, and a second must not end the clean-up.
+        if len(received) == 1 or number == signal.SIGINT:
+            raise stops[received[0]]
 
     try:
-        signal.signal(signal.SIGINT, interrupt)
         for number in stops:
-            if before[number] is not signal.SIG_IGN:  # As under nohup.
-                signal.signal(number, forward)
+            signal.signal(number, stop)
         yield
     finally:
         for number, handler in before.items():

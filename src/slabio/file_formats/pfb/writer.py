@@ -18,7 +18,7 @@ from typing import Any
 
 import numpy as np
 
-from slabio.engine.commit.staging import Stage
+from slabio.engine.commit.transaction import Stage
 from slabio.engine.sink import Batch, DirectSink, Sink
 from slabio.engine.source import read
 from slabio.engine.storage.output import Output, OutputFile, Outputs

@@ -120,7 +120,11 @@ def test_missing_integers_are_missing_whatever_marks_them(cli):
 
 def test_a_variable_that_cannot_be_read_is_not_passed_over(cli):
     with h5py.File("a.h5", "w") as file:
-        file["v"], file["lost"] = [1], h5py.ExternalLink("absent.h5", "v")
+        file["v"] = file["lost"] = [1]
+        header = h5py.h5o.get_info(file["lost"].id).addr
+    with open("a.h5", "r+b") as file:
+        file.seek(header)
+        file.write(b"\xff" * 8)
     assert "lost" in cli("diff a.h5 a.h5", status=2).err
     cli("diff a.h5 a.h5 -v v")
     assert "unreadable\n  lost: " in cli("info a.h5").out

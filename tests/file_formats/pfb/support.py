@@ -69,3 +69,8 @@ def expected(data):
 
 def sha256(values):
     return hashlib.sha256(np.ascontiguousarray(values, "<f8").tobytes()).hexdigest()
+
+
+def marked(values):
+    """The values as a PFB file holds them: float64, with ParFlow's marker for NaN."""
+    return np.where(np.isnan(values), np.finfo("f4").min, values.astype("f8"))

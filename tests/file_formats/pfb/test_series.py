@@ -11,7 +11,7 @@ import pytest
 import slabio
 from slabio.file_formats.pfb import writer
 from tests.counting import io_counters
-from tests.file_formats.pfb.support import GRID, expected, pack, read, sha256, write
+from tests.file_formats.pfb.support import GRID, expected, marked, pack, read, sha256, write
 from tests.support import assert_holds, assert_same, on_root, sample
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -192,7 +192,7 @@ def test_fields_over_time_in_bands(folder, monkeypatch, shape):
     for step in range(3):
         slabio.save(values[step], one := folder / "one.pfb", topology=(2, 2, 2), **GRID)
         assert (folder / f"100%_{step}.pfb").read_bytes() == one.read_bytes()
-        assert_same(read(one), values[step].astype("f8").reshape(-1, 5, 6))
+        assert_same(read(one), marked(values[step]).reshape(-1, 5, 6))
         on_root(lambda: None)
 
 
@@ -212,7 +212,7 @@ def test_the_numbers_of_the_files(folder, coords, numbers):
     slabio.save(array, folder / "%02d.pfb")
     assert len(names_in(folder)) == 2
     for step, number in zip(values, numbers, strict=True):
-        assert_same(read(folder / f"{number:02d}.pfb")[0], step)
+        assert_same(read(folder / f"{number:02d}.pfb")[0], marked(step))
 
 
 def test_one_step_of_a_series_keeps_its_number(data, folder):

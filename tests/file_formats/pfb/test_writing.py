@@ -9,7 +9,7 @@ import pytest
 from parflow.tools.io import read_pfb
 
 import slabio
-from tests.file_formats.pfb.support import GRID, expected, read, sha256
+from tests.file_formats.pfb.support import GRID, expected, marked, read, sha256
 from tests.support import assert_same, sample
 
 
@@ -75,7 +75,7 @@ def test_any_topology_as_pftools_reads_and_cuts_it(folder, topology):
 
     values = sample((5, 7, 8))
     slabio.save(values, folder / "a.pfb", topology=topology, **GRID)
-    assert_same(read_pfb(str(folder / "a.pfb")), values)
+    assert_same(read_pfb(str(folder / "a.pfb")), marked(values))
     p, q, r = topology
     write_pfb(str(folder / "b.pfb"), values, p=p, q=q, r=r)
     (ours, dist), (theirs, _) = with_dist(folder / "a.pfb"), with_dist(folder / "b.pfb")
@@ -90,7 +90,7 @@ def test_any_topology_as_pftools_reads_and_cuts_it(folder, topology):
 def test_any_real_type_in_two_or_three_dimensions(folder, dtype, shape):
     values = sample(shape, np.dtype(dtype).newbyteorder("=")).astype(dtype)
     slabio.save(values, folder / "a.pfb", topology=(2, 1, 1))
-    assert_same(read_pfb(str(folder / "a.pfb")), values.astype("f8").reshape(-1, 3, 4))
+    assert_same(read_pfb(str(folder / "a.pfb")), marked(values).reshape(-1, 3, 4))
 
 
 @pytest.mark.parametrize(
@@ -98,7 +98,7 @@ def test_any_real_type_in_two_or_three_dimensions(folder, dtype, shape):
 )
 def test_a_section_keeps_its_axes(folder, dims, shape):
     slabio.save(slabio.distribute(sample((3, 4)), dims=tuple(dims)), folder / "a.pfb")
-    assert_same(read(folder / "a.pfb"), sample((3, 4)).reshape(shape))
+    assert_same(read(folder / "a.pfb"), marked(sample((3, 4))).reshape(shape))
 
 
 def test_origin_and_spacing_from_coordinates(folder):
@@ -144,7 +144,7 @@ def test_other_orders_of_axes_and_sparse_files_are_refused(folder):
 def test_narrow_types_and_uneven_topologies_from_any_rank(folder, dtype, shape):
     values, topology = sample(shape, dtype), (3, 4, len(shape) - 1)
     slabio.save(slabio.distribute(values, -1), folder / "a.pfb", topology=topology)
-    assert_same(read_pfb(str(folder / "a.pfb")), values.astype("f8").reshape(-1, 5, 7))
+    assert_same(read_pfb(str(folder / "a.pfb")), marked(values).reshape(-1, 5, 7))
 
 
 @pytest.mark.collective

@@ -1,5 +1,6 @@
 """Catalogs that inspect on demand: what is not asked for is not visited."""
 
+import gzip
 import os
 import pickle
 import shutil
@@ -139,3 +140,23 @@ def test_variables_that_are_looked_up_after_an_append_fit_the_known_ones(tmp_pat
     assert not late.local.any() and not dataset["v0"][:].any()
     dataset.refresh()
     assert dataset["v1"][:, 0].tolist() == dataset["v2"][:, 0].tolist() == [0, 1]
+
+
+@pytest.mark.parametrize("kind", ["nc", "json", "zarr", "nc.gz"])
+def test_a_variable_is_the_same_whether_it_is_looked_up_or_listed(tmp_path, kind):
+    with netCDF4.Dataset(path := tmp_path / "a.nc", "w") as file:
+        file.createDimension("time", None)
+        file.createVariable("time", "f8", ["time"])[:] = [0, 1]
+        for n in range(FEW_OBJECTS + 1):
+            variable = file.createVariable(f"v{n}", "f4", ["time"])
+            variable[0], variable.weight = n, np.float32(0.1)
+    other = tmp_path / f"a.{kind}"
+    if kind == "nc.gz":
+        other.write_bytes(gzip.compress(path.read_bytes()))
+    elif kind != "nc":
+        (slabio.index if kind == "json" else slabio.convert)(path, other)
+    looked_up, listed = slabio.open(other)["v7"], dict(slabio.open(other))["v7"]
+    for variable in looked_up, listed:
+        assert_same(variable[:], np.array([7, np.nan], "f4"))
+        assert variable.coords["time"].values.tolist() == [0, 1]
+        assert repr(variable.attrs) == repr(slabio.load(other, "v7").attrs)

@@ -92,8 +92,9 @@ class Dataset(Mapping[str, "Variable"]):
         if name not in catalog.variables and isinstance(name, str):
             catalog = self._inspected([name := self._aliases.get(name, name)])
         if name not in catalog.variables:
-            listed = catalog if name in catalog.unreadable else self._inspected()
-            raise no_such_variable(listed, name, self._path)
+            with suppress(ValueError):  # A store on a web server may have no list of variables.
+                catalog = catalog if name in catalog.unreadable else self._inspected()
+            raise no_such_variable(catalog, name, self._path)
         return catalog, catalog.variables[name]
 
     @property

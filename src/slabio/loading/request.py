@@ -268,8 +268,8 @@ def find_variable(catalog: Catalog, name: str | None, path: str) -> tuple[str | 
 def no_such_variable(catalog: Catalog, name: str, path: str) -> KeyError | FormatError:
     if name in catalog.unreadable:
         return FormatError(catalog.unreadable[name])
-    present = _listed(list(catalog.variables)) or "none"
-    return KeyError(f"{path} has no variable {name!r}; it has {present}")
+    present = f"; it has {_listed(list(catalog.variables)) or 'none'}" if not catalog.more else ""
+    return KeyError(f"{path} has no variable {name!r}{present}")
 
 
 def _listed(names: list[str]) -> str:

@@ -130,3 +130,90 @@ def test_mask_leaves_integers_integers_and_heeds_unsigned(tmp_path):
     assert found.attrs["_FillValue"] == 255
     with pytest.raises(ValueError, match='True, False or "mask"'):
         slabio.load(path, decode="masked")
+
+
+@pytest.mark.collective
+@pytest.mark.parametrize("suffix", [".nc", ".h5"])
+def test_cells_that_are_masked_on_one_rank_get_a_marker_that_no_rank_holds(folder, suffix):
+    values = np.ma.masked_equal(np.array([65535, 65534, 1, 2, 3, 4], "u2"), 4)
+    slabio.save(slabio.distribute(values), path := folder / f"a{suffix}", "v")
+    assert by_netcdf4(path)[1].tolist() == values.mask.tolist()
+    assert slabio.load(path).gather().tolist() == values.tolist()
+
+
+@pytest.mark.parametrize("dtype", ["u1", "i1", "i2", "u2", "u4", "i8", "f4"])
+@pytest.mark.parametrize("route", ["save", "convert", "append"])
+def test_data_that_equals_the_default_fill_value_stays_data(tmp_path, dtype, route):
+    values, path = np.array([1, netCDF4.default_fillvals[dtype]], dtype), tmp_path / "a.nc"
+    if route == "convert":
+        np.save(tmp_path / "a.npy", values)
+        slabio.convert(tmp_path / "a.npy", path, rename="v")
+    else:
+        slabio.save(values, path, "v", append="time" if route == "append" else None)
+    assert not by_netcdf4(path)[1].any()
+    assert slabio.load(path).local.ravel().tolist() == values.tolist()
+
+
+def test_16_bits_that_hold_every_value_are_widened(tmp_path):
+    slabio.save(values := np.arange(2**16, dtype="u2"), path := tmp_path / "a.nc", "v")
+    stored, mask, _ = by_netcdf4(path)
+    assert stored.dtype == "i4" and (stored == values).all() and not mask.any()
+
+
+def test_a_later_step_that_would_come_back_missing_is_refused(tmp_path):
+    with slabio.Writer(path := tmp_path / "a.nc") as out:
+        out.write({"v": np.array([1], "u2")})
+        with pytest.raises(ValueError, match="65535 would be read back as missing"):
+            out.write({"v": np.array([65535], "u2")})
+    assert by_netcdf4(path)[0].tolist() == [[1]]
+
+
+def test_a_later_step_may_have_masked_cells(tmp_path):
+    with slabio.Writer(path := tmp_path / "a.nc") as out:
+        for step in range(4):
+            out.write({"v": slabio.distribute(np.ma.masked_equal([step, 5], 2))})
+    assert by_netcdf4(path)[1][:, 0].tolist() == [False, False, True, False]
+
+
+def test_integers_without_missing_cells_declare_nothing_in_another_format(tmp_path):
+    slabio.convert(write(tmp_path / "a.nc", np.array([1, 2], "i4")), tmp_path / "b.zarr")
+    assert xr.open_zarr(tmp_path / "b.zarr")["v"].dtype == "i4"
+
+
+def test_stored_values_reach_npy_when_they_are_asked_for(tmp_path):
+    source = write(tmp_path / "a.nc", np.array([1, -9], "i2"), -9)
+    slabio.convert(source, tmp_path / "a.npy", decode=False)
+    counts = slabio.load(source)
+    slabio.save(counts.with_local(counts.local.filled(-9)), tmp_path / "b.npy")
+    assert np.load(tmp_path / "a.npy").tolist() == np.load(tmp_path / "b.npy").tolist() == [1, -9]
+
+
+@pytest.mark.collective
+def test_a_valid_range_goes_only_if_new_values_contradict_it(folder):
+    limits = {"valid_range": np.array([200.0, 350])}
+    source = on_root(lambda: write(folder / "a.nc", np.array([210.0, 290, 999]), **limits))
+
+    def keeps(array):
+        slabio.save(array, folder / "b.nc", "v")
+        return "valid_range" in by_netcdf4(folder / "b.nc")[2]
+
+    kelvin = slabio.load(source)
+    assert keeps(kelvin) and keeps(kelvin.resplit(None))
+    assert keeps(kelvin.with_local(kelvin.local.clip(250, 300)))
+    assert not keeps(kelvin.with_local(kelvin.local - 20))
+    assert keeps(kelvin.with_local(kelvin.local - 20, attrs=limits))
+    kelvin.local[...] -= 20
+    assert not keeps(kelvin) and not keeps(kelvin.resplit(None))
+    labelled = on_root(lambda: xr.load_dataarray(source))
+    assert keeps(labelled)
+    labelled.values -= 1000
+    assert not keeps(labelled)
+
+
+def test_pack_refuses_a_range_that_invalid_cells_would_stretch(tmp_path):
+    values = np.array([270, 290, 1e20], "f4")
+    source = write(tmp_path / "a.nc", values, valid_range=np.float32([200, 350]))
+    with pytest.raises(ValueError, match='decode="mask"'):
+        slabio.convert(source, tmp_path / "b.nc", pack="int16")
+    slabio.convert(source, tmp_path / "b.nc", pack="int16", decode="mask")
+    np.testing.assert_allclose(slabio.load(tmp_path / "b.nc").local, [270, 290, np.nan], atol=1e-3)

@@ -121,14 +121,17 @@ def with_fill(schema: Schema) -> tuple[Schema, Any]:
 
 
 def marked(values: Array, markers: Sequence[Any]) -> Array | None:
-    """Return the mask of the cells that hold one of `markers`, or None if no cell does."""
+    """Return the mask of the cells that hold one of `markers`, or None if no cell does.
+
+    NaN may be among them, and then stands for NaT too.
+    """
     found = None
     for marker in markers:
         # Markers are mostly extreme values, and finding an extreme is faster than comparing.
         is_large = values.size > 2**14 and values.dtype.kind in "iu"
         if is_large and (values.min() > marker if marker < 0 else values.max() < marker):
             continue
-        if np.count_nonzero(mask := values == marker):
+        if np.count_nonzero(mask := values == marker if marker == marker else values != values):
             found = mask if found is None else found | mask
     return None if found is None else np.asarray(found)
 

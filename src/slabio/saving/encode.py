@@ -10,7 +10,6 @@ from __future__ import annotations
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -70,10 +69,10 @@ class Filling:
 
     def cells(self, block: Array) -> Array | None:
         """Return the mask of the missing cells that need the fill value, or None if none does."""
-        values = np.asarray(block)
-        masks = [values != values if m != m else missing.marked(values, [m]) for m in self.markers]
-        masks += [block.mask] if isinstance(block, np.ma.MaskedArray) else []
-        if not (found := [mask for mask in masks if mask is not None and mask.any()]):
+        mask = missing.marked(np.asarray(block), self.markers)
+        if isinstance(block, np.ma.MaskedArray) and block.mask.any():
+            mask = block.mask if mask is None else mask | block.mask
+        if mask is None:
             return None
         if self.fill is None:
             raise TypeError(
@@ -81,7 +80,7 @@ class Filling:
                 "float dtype=, or fill_value= for a new variable in HDF5, netCDF or Zarr, or "
                 "replace masked cells with block.filled(value)"
             )
-        return np.asarray(reduce(np.logical_or, found))
+        return np.asarray(mask)
 
     def check(self, stored: Array) -> None:
         """Raise `ValueError` if data has been converted into a marker."""
@@ -221,7 +220,11 @@ def new_variable(
     is_recoded = conversion.recount is not None or conversion.packing is not None
     marking = schema
     if not _declares(format, schema.dtype):
-        marker = format.missing_marker(settings.path)
+        marker = (
+            format.missing_marker(settings.path)
+            if item.is_array or item.schema.is_decoded
+            else None
+        )
         marking = replace(schema, attrs={} if marker is None else {"_FillValue": marker})
         if not item.schema.is_decoded:  # The caller has asked for the stored values.
             item = replace(item, schema=replace(item.schema, attrs={}, implied_fill=None))
@@ -344,11 +347,9 @@ def _default_markers(
     if known := cast_attrs(known, given.dtype, stored, what):
         return known
     # CF allows no missing cells in coordinates, so they declare a fill value only if they need one.
-    is_needed = not item.is_exact or implied is not None
-    if not is_needed and (values := _values_of(item)) is not None:
-        is_needed = bool(np.any(values != values))
-    elif not is_needed:
-        is_needed = item.is_array or (given.is_masked and given.ndim > 1)
+    values = _values_of(item)
+    has_nan = given.is_masked if values is None else item.is_exact and np.any(values != values)
+    is_needed = not item.is_exact or implied is not None or has_nan
     return {"_FillValue": stored.type(np.nan)} if is_needed else {}
 
 
@@ -450,11 +451,8 @@ def conversion_into(item: Item, stored: Schema, settings: Settings, what: str) -
     """
     given = item.schema
     recount = recount_into(item, stored, what)
-    if (
-        (fill := settings.fill_value) is not None
-        and fill is not False
-        and stored.dtype.kind in "iuf"
-    ):
+    fill = settings.fill_value
+    if fill is not None and fill is not False and stored.dtype.kind in "iuf":
         _check_fill_value(fill, stored, what)
     if settings.pack is not None:
         settings.pack.check_stored(stored, what)
@@ -470,7 +468,16 @@ def conversion_into(item: Item, stored: Schema, settings: Settings, what: str) -
                 f"{what} has {key}={stored.attrs.get(key)} in the file, but the data has "
                 f"{given.attrs.get(key)}; load the data decoded"
             )
-    filling = Filling.of(item, stored, what, is_recoded=is_recoded or scales)
+    implied, marking = missing.implied_marker(stored), stored
+    is_undeclared = implied is not None and "missing_value" not in stored.attrs
+    if (
+        is_undeclared
+        and stored.dtype.kind == "f"
+        and fill is not False
+        and (item.is_array or given.is_masked)
+    ):
+        marking = replace(stored, attrs={"_FillValue": implied})  # netCDF4 would not mask NaN.
+    filling = Filling.of(item, marking, what, is_recoded=is_recoded or scales)
     rounding = Rounding.of(_rounding(item, stored, settings, what), given, dtype, stored, what)
     what += ", whose type its first step fixed" if item.is_label else ""
     if recount is not None and not scales:

@@ -90,14 +90,12 @@ class Item:
         """Tell whether the same conversion serves both items."""
         a, b = self.schema, other.schema
         return (
-            (a.dtype, a.implied_fill) == (b.dtype, b.implied_fill)
+            a.dtype == b.dtype
+            and a.implied_fill is None  # The survey may have found that no cell holds it.
+            and b.implied_fill is None
             and (self.is_literal, self.is_dates) == (other.is_literal, other.is_dates)
             and same_attrs(a.attrs, b.attrs)
         )
-
-    @property
-    def is_decoded(self) -> bool:
-        return self.is_array
 
     @property
     def masked(self) -> Any:

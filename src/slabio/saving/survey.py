@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cache, partial, reduce
 from typing import Any, NamedTuple
@@ -20,7 +20,7 @@ from slabio.cf import missing
 from slabio.cf.packing import is_scaled
 from slabio.cf.references import placing_variables
 from slabio.engine.collective.routing import Slabs
-from slabio.engine.source import Source, read, tiles
+from slabio.engine.source import MemorySource, Source, read, tiles
 from slabio.geometry.grid import Grid, row_block
 from slabio.geometry.index import Array, cells_of, view, whole
 from slabio.parallel.comm import Steps
@@ -39,7 +39,7 @@ class _Question(NamedTuple):
     schema: Schema
     source: Source | None
     """The values, with their chunks looked up, unless they are in memory."""
-    sought: tuple[Any, ...]
+    sought: list[Any]
     """Values of which it must be known whether some cell holds them."""
     valid: missing.ValidRange | None
     packs: bool
@@ -105,41 +105,44 @@ def _questions(contents: Contents, settings: Settings) -> dict[str, _Question]:
     placing = cache(partial(placing_variables, schemas))
     creates, questions = settings.region is None, {}
     for name, item in contents.items.items():
-        schema, dtype = item.schema, item.schema.dtype
-        if dtype.kind not in "iuf":
+        schema, data = item.schema, item.data
+        if schema.dtype.kind not in "iuf":
             continue
-        implied, sought = missing.implied_marker(schema), []
-        # A marker that is declared in vain makes xarray read integers as floats, and CF allows
-        # none on coordinates. On other variables it does no harm, and saves reading them twice.
-        is_plain = dtype.kind != "f" and not is_scaled(schema.attrs)
-        is_kept = (
-            implied is not None
-            and implied == missing.default_fill(dtype)
-            and not item.is_array
-            and is_netcdf()
-        )
-        if (
-            implied is not None
-            and creates
-            and not is_kept
-            and (is_plain or name in placing() or item.is_label)
-        ):
-            sought.append(implied)
-        # Masked cells may be on other ranks only.
-        may_be_masked = isinstance(item.data, Slabs) or np.ma.isMaskedArray(item.local)
-        needs_marker = dtype.kind != "f" and not is_kept and "_FillValue" not in schema.attrs
-        if needs_marker and creates and dtype.itemsize > 1 and is_netcdf():
-            sought.append(missing.default_fill(dtype))
+        is_exact = item.is_label or name in placing()
+        sought = _sought(item, is_exact, is_netcdf) if creates else []
         pack = settings.of(name, item).pack if settings.fits_a_packing and creates else None
-        packs = pack is not None and pack.factors is None and name not in placing()
+        packs = pack is not None and pack.factors is None and not is_exact
         valid = None
         if (packs or (creates and item.is_range_doubtful)) and schema.attrs:
-            valid = missing.ValidRange.of(schema.attrs, dtype, exact=False)
-        if sought or valid or packs or (may_be_masked and dtype.kind != "f"):
-            is_lazy = item.local is None and isinstance(item.data, Source)
-            source = item.data.located(whole(schema.shape)) if is_lazy else None
-            questions[name] = _Question(schema, source, tuple(sought), valid, packs)
+            valid = missing.ValidRange.of(schema.attrs, schema.dtype, exact=False)
+        # Masked cells may be on other ranks only.
+        may_be_masked = isinstance(data, Slabs) or np.ma.isMaskedArray(item.local)
+        if sought or valid or packs or (may_be_masked and schema.dtype.kind != "f"):
+            is_lazy = isinstance(data, Source) and item.local is None
+            source = data.located(whole(schema.shape)) if is_lazy else None
+            questions[name] = _Question(schema, source, sought, valid, packs)
     return questions
+
+
+def _sought(item: Item, is_exact: bool, is_netcdf: Callable[[], bool]) -> list[Any]:
+    """Return the values that call for a ``_FillValue`` if, and only if, some cell holds them.
+
+    One that is declared in vain makes xarray read integers as floats, and CF allows none on
+    coordinates. On other variables it does no harm, and saves reading them twice.
+    """
+    schema, is_float = item.schema, item.schema.dtype.kind == "f"
+    implied, default = missing.implied_marker(schema), missing.default_fill(schema.dtype)
+    if "_FillValue" in schema.attrs or (is_float and not is_exact):
+        return []
+    if implied is not None and implied == default and not item.is_array and is_netcdf():
+        return []
+    is_harmless = is_scaled(schema.attrs) and not is_exact
+    sought = [] if implied is None or is_harmless else [implied]
+    if is_float and (item.is_array or schema.is_masked) and not isinstance(item.data, MemorySource):
+        sought.append(np.nan)
+    elif not is_float and default is not None and is_netcdf():
+        sought.append(default)
+    return sought
 
 
 def _share(item: Item, source: Source | None, rank: int, ranks: int) -> Iterator[Array]:
@@ -197,7 +200,8 @@ def _needs_spare(question: _Question, found: _Findings) -> bool:
     """Tell whether a marker must be found: for masked cells, or in place of netCDF's default."""
     schema = question.schema
     markers = missing.markers_of(schema)
-    return bool(found.held - set(markers)) or (found.is_masked and not markers)
+    holds_default = bool(found.held - set(markers)) and schema.dtype.kind != "f"
+    return holds_default or (found.is_masked and not markers)
 
 
 def _taken(dtype: np.dtype[Any], blocks: Iterable[Array]) -> Array:
@@ -224,8 +228,10 @@ def _with_markers(item: Item, question: _Question, found: _Findings, spare: Any,
         schema = replace(schema, is_decoded=True, implied_fill=implied if markers else spare)
     elif implied in question.sought and implied not in found.held:
         schema = replace(schema, implied_fill=None)
+    if any(value != value for value in question.sought):
+        schema = replace(schema, fill_value=np.nan if any(v != v for v in found.held) else None)
     item = replace(item, schema=schema, spare=spare)
-    if missing.default_fill(schema.dtype) in question.sought:
+    if schema.dtype.kind != "f" and missing.default_fill(schema.dtype) in question.sought:
         item = replace(item, holds_default=bool(found.held - set(markers)))
     if isinstance(local := item.local, np.ma.MaskedArray):
         item = item.with_local(local.filled(markers[0] if markers else spare or 0))

@@ -44,7 +44,7 @@ def _decoding(schema: Schema, wanted: np.dtype[Any] | None) -> tuple[Schema, Pac
     It is cached so that the files of a series, which share a schema, share the decoded one too.
     """
     if (packing := Packing.of(schema, "")) is None:
-        return schema if schema.dtype.kind == "f" else replace(schema, is_decoded=True), None
+        return replace(schema, is_decoded=True), None
     result = packing.result_type(wanted is not None)
     if wanted is not None and not packing.is_scaled and result != packing.signed:
         result = np.promote_types(packing.signed, wanted)

@@ -1,0 +1,85 @@
+"""A save honours the labels of what it is given."""
+
+import netCDF4
+import numpy as np
+import pytest
+import xarray as xr
+
+import slabio
+from tests.support import on_root
+
+
+def model_output():
+    random = np.random.default_rng(0)
+    variables = {
+        "ta": (("lev", "x"), random.random((5, 4)), {"cell_measures": "area: area", "units": "K"}),
+        "ap": ("lev", random.random(5)),
+        "area": ("x", random.random(4)),
+        "gphi": ("x", random.random(4), {"units": "degrees_north"}),
+    }
+    coords = {"lev": ("lev", np.arange(5.0), {"formula_terms": "ap: ap"}), "height": 2.0}
+    return xr.Dataset(variables, coords, {"title": "a run"})
+
+
+@pytest.mark.collective
+def test_an_opened_dataset_and_its_variables_are_saved_with_their_labels(folder):
+    on_root(lambda: model_output().to_netcdf(folder / "a.nc"))
+    with slabio.open(folder / "a.nc") as dataset:
+        slabio.save(dataset, folder / "all.nc")
+        slabio.save(dataset, folder / "group.nc", "run")
+        slabio.save(dataset["ta"], folder / "one.nc")
+        slabio.save({"air": dataset["ta"]}, folder / "dict.nc")
+
+    def check():
+        whole = model_output()
+        xr.testing.assert_identical(xr.load_dataset(folder / "all.nc"), whole)
+        xr.testing.assert_identical(xr.load_dataset(folder / "group.nc", group="run"), whole)
+        xr.testing.assert_identical(xr.load_dataarray(folder / "one.nc"), whole.ta)
+        xr.testing.assert_identical(xr.load_dataarray(folder / "dict.nc"), whole.ta.rename("air"))
+
+    on_root(check)
+
+
+def test_an_opened_variable_is_read_in_tiles(tmp_path, monkeypatch):
+    np.save(tmp_path / "a.npy", values := np.arange(2**20))
+    monkeypatch.delattr(slabio.Variable, "__array__")
+    monkeypatch.delattr(slabio.Variable, "read")
+    slabio.save(slabio.open(tmp_path / "a.npy")["data"], tmp_path / "b.npy", memory="1MiB")
+    assert (np.load(tmp_path / "b.npy") == values).all()
+
+
+@pytest.mark.parametrize("option", [{"keepbits": 3}, {"max_error": 0.1}, {"pack": "int8"}])
+def test_rounding_spares_what_places_the_data(tmp_path, option):
+    slabio.save(whole := model_output(), tmp_path / "a.nc", **option)
+    found = xr.load_dataset(tmp_path / "a.nc")
+    assert [name for name in whole if not found[name].equals(whole[name])] == ["ta"]
+
+
+@pytest.mark.parametrize(
+    "options", [{"dtype": "i4"}, {"dtype": "f8"}, {"pack": "int16"}, {"max_error": 0.5}]
+)
+def test_a_record_of_rounding_goes_when_the_values_change(tmp_path, options):
+    with netCDF4.Dataset(tmp_path / "a.nc", "w") as file:
+        dims = [file.createDimension("x", 3)]
+        file.createVariable("v", "f4", dims, significant_digits=4)[:] = [270.1, 280.2, 290.3]
+    for own, is_kept in (({}, True), (options, False)):
+        slabio.convert(tmp_path / "a.nc", tmp_path / "b.nc", **own)
+        with netCDF4.Dataset(tmp_path / "b.nc") as file:
+            assert (file["v"].quantization() is not None) == is_kept
+
+
+def test_a_step_keeps_coordinates_that_name_variables_of_the_file(tmp_path):
+    field = slabio.distribute(np.ones(2), dims=["x"])
+    slabio.save({"lat": field}, path := tmp_path / "a.nc")
+    with slabio.Writer(path, mode="a") as out:
+        out.write({"v": field.with_local(field.local, attrs={"coordinates": "lat"})}, at=0.0)
+    assert "lat" in xr.load_dataset(path)["v"].coords
+
+
+@pytest.mark.parametrize("suffix", [".nc", ".h5", ".zarr"])
+@pytest.mark.parametrize("times", [[0, 0.5], [2**60 + 1, 2**60 + 2]])
+def test_a_coordinate_that_grows_takes_fractions_and_keeps_large_integers(tmp_path, suffix, times):
+    with slabio.Writer(path := tmp_path / f"a{suffix}") as out:
+        for time in times:
+            out.write({"v": np.ones(2)}, at=time)
+    assert slabio.load(path, "v").coords["time"].values.tolist() == times

@@ -2,12 +2,24 @@
 
 import warnings
 
+import netCDF4
 import pytest
 import xarray as xr
 
 import slabio
 
 MASKED_BYTES = ("example_3_maskedvals", ".zarr", {})
+
+
+def with_unwritten_cells_masked(dataset, path):
+    """Zarr implies no marker, so a copy declares netCDF's, and only then does xarray mask it."""
+    with netCDF4.Dataset(path) as file:
+        for name, variable in dataset.variables.copy().items():
+            default = netCDF4.default_fillvals.get(variable.dtype.str[1:])
+            is_implied = "_FillValue" not in file[name].ncattrs() and variable.dtype.itemsize > 1
+            if is_implied and default and (variable == default).any():
+                dataset[name] = variable.where(variable != default)
+    return dataset
 
 
 @pytest.mark.sweep
@@ -26,6 +38,8 @@ def test_every_netcdf_file_converts_unchanged(data, tmp_path, suffix, options):
         lost = ["var6_char"] if (source.stem, suffix, options) == MASKED_BYTES else []
         assert [str(w.message).split("'")[1] for w in said if w.category is UserWarning] == lost
         with xr.open_dataset(source) as expected, xr.open_dataset(target) as actual:
+            if suffix == ".zarr":
+                expected = with_unwritten_cells_masked(expected, source)
             try:
                 xr.testing.assert_identical(actual.drop_vars(lost), expected.drop_vars(lost))
             except AssertionError as error:

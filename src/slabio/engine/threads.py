@@ -31,23 +31,15 @@ _role = _Role()
 _spare: list[Scratch] = []
 
 
-def _borrow() -> Scratch:
-    try:
-        return _spare.pop()
-    except IndexError:
-        return Scratch()
-
-
-def _give_back(scratch: Scratch) -> None:
-    if scratch.nbytes <= _KEPT_BYTES and len(_spare) < 4:
-        _spare.append(scratch)
-
-
 @contextmanager
 def borrowed_scratch() -> Iterator[Scratch]:
-    scratch = _borrow()
+    try:
+        scratch = _spare.pop()
+    except IndexError:
+        scratch = Scratch()
     yield scratch
-    _give_back(scratch)
+    if scratch.nbytes <= _KEPT_BYTES and len(_spare) < 4:
+        _spare.append(scratch)
 
 
 @contextmanager
@@ -146,10 +138,9 @@ def _blocks_read() -> int:
 
 
 def _run_here(work: Callable[[T, Scratch], object], tasks: Iterable[T]) -> None:
-    scratch = _borrow()
-    for task in tasks:
-        work(task, scratch)
-    _give_back(scratch)
+    with borrowed_scratch() as scratch:
+        for task in tasks:
+            work(task, scratch)
 
 
 def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:

@@ -48,8 +48,8 @@ def is_tested(package):
 @pytest.mark.skipif(not kernels.compiled, reason="needs the C routines")
 def test_tested_releases_lend_every_codec_and_others_none():
     pytest.importorskip("isal")
-    for job, loan in symbols._JOBS.items():
-        is_lent = is_tested("imagecodecs") and is_tested(loan.module.partition(".")[0])
+    for job in symbols._JOBS:
+        is_lent = is_tested("imagecodecs") and (job != "deflating floats" or is_tested("isal"))
         assert (symbols.addresses(job) is not None) == is_lent, symbols.lost_fast_paths()
 
 
@@ -65,12 +65,12 @@ def test_tested_releases_lend_every_codec_and_others_none():
 def test_a_codec_that_is_not_as_expected_is_not_borrowed(
     monkeypatch, borrowing_anew, change, reason
 ):
-    loan = symbols._JOBS["zlib encoding"]
+    module, functions, round_trip = symbols._JOBS["zlib encoding"]
     if change == "version":
         monkeypatch.setattr(imagecodecs, "__version__", "2099.1.1")
     else:
-        functions = loan.functions.replace("libdeflate_adler32", change)
-        monkeypatch.setitem(symbols._JOBS, "zlib encoding", loan._replace(functions=functions))
+        functions = functions.replace("libdeflate_adler32", change)
+        monkeypatch.setitem(symbols._JOBS, "zlib encoding", (module, functions, round_trip))
     data, buffers = sample(9000, "u1") // 64, np.empty((1, 20_000), np.uint8)
     assert zlib.decompress(filters.Zlib().encode([data], buffers)[0]) == bytes(data)
     assert any("zlib encoding" in loss and reason in loss for loss in symbols.lost_fast_paths())

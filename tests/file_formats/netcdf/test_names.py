@@ -66,7 +66,7 @@ def test_class_is_kept_in_hdf5_and_left_out_of_a_conversion_to_netcdf(folder):
     slabio.save(array, folder / "a.h5", "v")
     with h5py.File(folder / "a.h5") as file:
         assert (file["v"].attrs["CLASS"], file["v"].dims[0].keys()) == ("ARRAY", ["x"])
-    with pytest.warns(UserWarning, match="'CLASS' is left out"):
+    with pytest.warns(UserWarning, match=r"'CLASS'.* left out"):
         slabio.convert(folder / "a.h5", folder / "a.nc", unsupported="skip")
     with netCDF4.Dataset(folder / "a.nc") as file:
         assert (vars(file["v"]), file["v"].dimensions) == ({"units": "m"}, ("x",))

@@ -20,7 +20,6 @@ from slabio.engine.overlap import decoding, fetching, overlap, share_of
 from slabio.engine.sink import Batch
 from slabio.engine.source import Source
 from slabio.engine.storage.files import bytes_of
-from slabio.engine.storage.ranges import read_extents as read_extents
 from slabio.engine.threads import batch_size, batched, run
 from slabio.errors import FormatError
 from slabio.geometry.grid import (

@@ -8,7 +8,9 @@ from __future__ import annotations
 import itertools
 import math
 import struct
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import imagecodecs
 import numpy as np
@@ -64,16 +66,7 @@ class Lz4Blocks(Decoder):
     """HDF5's LZ4 filter. A block that LZ4 could not shorten is stored as it is."""
 
     def _decode(self, data: Array, out: Array) -> Array:
-        size, block = _read_header(data, out)
-        at = _HEADER.size
-        for start in range(0, size, block):
-            part = out[start : min(start + block, size)]
-            stored, at = _next_block(data, at)
-            if len(stored) == len(part):
-                part[:] = stored
-            else:
-                _decompress("lz4", stored, part)
-        return out[:size]
+        return _decode_blocks(data, out, imagecodecs.lz4_decode)[0]
 
     def decoding_kernel(self) -> Routine | None:
         return "unlz4_blocks", addresses("lz4 decoding")
@@ -95,7 +88,9 @@ class Bitshuffle(Decoder):
     def _decode(self, data: Array, out: Array) -> Array:
         items = self.block_items
         if self.compressor:
-            data, items = self._decompress_blocks(self.compressor, data, out)
+            decode = getattr(imagecodecs, f"{self.compressor}_decode")
+            data, block = _decode_blocks(data, np.empty_like(out), decode, 8 * self.itemsize)
+            items = block // self.itemsize
         check_size(len(data), out)
         if len(data) % self.itemsize:
             raise ValueError(f"its {len(data)} bytes are no whole items of {self.itemsize}")
@@ -105,51 +100,39 @@ class Bitshuffle(Decoder):
         )
         return part
 
-    def _decompress_blocks(self, compressor: str, data: Array, out: Array) -> tuple[Array, int]:
-        """The chunk with its bits still shuffled, and the number of items in a block."""
-        size, block = _read_header(data, out)
-        if block % (8 * self.itemsize):
-            raise ValueError(f"its blocks of {block} bytes are no multiple of eight items")
-        shuffled, at = np.empty(size, np.uint8), _HEADER.size
-        end = size - size % (8 * self.itemsize)
-        for start in range(0, end, block):
-            stored, at = _next_block(data, at)
-            _decompress(compressor, stored, shuffled[start : min(start + block, end)])
-        if len(data) - at < size - end:
-            raise ValueError("it is cut short")
-        shuffled[end:] = data[at : at + size - end]
-        return shuffled, block // self.itemsize
-
     def decoding_kernel(self) -> Routine | None:
         if not self.compressor:
             return None
         functions = addresses(f"{self.compressor} decoding"), addresses("bitshuffle decoding")
-        name = f"unbitshuffle_{self.compressor}"
-        return name, *functions, self.itemsize
+        return f"unbitshuffle_{self.compressor}", *functions, self.itemsize
 
 
-def _read_header(data: Array, out: Array) -> tuple[int, int]:
+def _decode_blocks(
+    data: Array, out: Array, decode: Callable[..., Any], unit: int = 1
+) -> tuple[Array, int]:
+    """Decompress a chunk of LZ4 or bitshuffle into `out`; return its bytes and its block size.
+
+    Each block follows its stored size, and holds whole `unit`s. The remaining bytes come last.
+    """
     if len(data) < _HEADER.size:
         raise ValueError("it is cut short")
     size, block = _HEADER.unpack_from(data.data)
     check_size(size, out)
-    if not block:
-        raise ForeignChunkError("it does not state the size of its blocks")
-    return size, block
-
-
-def _next_block(data: Array, at: int) -> tuple[Array, int]:
-    """The block whose length stands at `at`, and where it ends."""
-    stop = at + 4 + int.from_bytes(data[at : at + 4].tobytes(), "big")
-    if stop > len(data):
+    if not block or block % unit:
+        raise (ValueError if block else ForeignChunkError)(f"it claims blocks of {block} bytes")
+    at, end = _HEADER.size, size - size % unit
+    for start in range(0, end, block):
+        first, part = at + 4, out[start : min(start + block, end)]
+        if (at := first + int.from_bytes(data[at:first].tobytes(), "big")) > len(data):
+            raise ValueError("it is cut short")
+        if unit == 1 and at - first == len(part):
+            part[:] = data[first:at]
+        elif (found := len(decode(data[first:at], out=part))) != len(part):
+            raise ValueError(f"a block holds {found} bytes where {len(part)} are expected")
+    if len(data) - at < size - end:
         raise ValueError("it is cut short")
-    return data[at + 4 : stop], stop
-
-
-def _decompress(compressor: str, block: Array, out: Array) -> None:
-    decode = imagecodecs.lz4_decode if compressor == "lz4" else imagecodecs.zstd_decode
-    if (size := len(decode(block, out=out))) != len(out):
-        raise ValueError(f"a block holds {size} bytes where {len(out)} are expected")
+    out[end:size] = data[at : at + size - end]
+    return out[:size], block
 
 
 _FRAME = struct.Struct(">2x8sxI15xQxQxI")

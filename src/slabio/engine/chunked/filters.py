@@ -7,7 +7,7 @@ import struct
 import zlib
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 import imagecodecs
 import numpy as np
@@ -30,18 +30,22 @@ class Filter(ABC):
 
     def decode(self, chunks: list[Array], buffers: Array) -> list[Array]:
         """Decode chunks. Damaged data or a short buffer raises `ValueError` or `RuntimeError`."""
-        return self._decode_in_c(chunks, buffers) or list(map(self._decode, chunks, buffers))
+        done = _in_c(self.decoding_kernel(), chunks, buffers)
+        return done or list(map(self._decode, chunks, buffers))
 
     def encode(self, chunks: list[Array], buffers: Array) -> list[Array]:
         """Encode chunks. Each buffer must have at least ``bound(len(chunk))`` bytes."""
-        return self._encode_in_c(chunks, buffers) or list(map(self._encode, chunks, buffers))
+        done = _in_c(self.encoding_kernel(), chunks, buffers)
+        return done or list(map(self._encode, chunks, buffers))
 
     def tuned(self, dtype: np.dtype[Any], previous: Filter | None) -> Filter:
         """Return this filter with the best settings for values of `dtype` after `previous`."""
         return self
 
     def decoding_kernel(self) -> Routine | None:
-        """The filter of _kernels.c that decodes this one, if there is any."""
+        return None
+
+    def encoding_kernel(self) -> Routine | None:
         return None
 
     @abstractmethod
@@ -50,12 +54,9 @@ class Filter(ABC):
     @abstractmethod
     def _encode(self, data: Array, out: Array) -> Array: ...
 
-    def _decode_in_c(self, chunks: list[Array], buffers: Array) -> list[Array]:
-        routine = self.decoding_kernel()
-        return kernels.run_filter(routine[0], chunks, buffers, *routine[1:]) if routine else []
 
-    def _encode_in_c(self, chunks: list[Array], buffers: Array) -> list[Array]:
-        return []
+def _in_c(routine: Routine | None, chunks: list[Array], buffers: Array) -> list[Array]:
+    return kernels.run_filter(routine[0], chunks, buffers, *routine[1:]) if routine else []
 
 
 def bound(size: int) -> int:
@@ -100,8 +101,8 @@ class Shuffle(Filter):
     def decoding_kernel(self) -> Routine | None:
         return "shuffle", self.itemsize, False
 
-    def _encode_in_c(self, chunks: list[Array], buffers: Array) -> list[Array]:
-        return kernels.run_filter("shuffle", chunks, buffers, self.itemsize, True)
+    def encoding_kernel(self) -> Routine | None:
+        return "shuffle", self.itemsize, True
 
 
 def _transposed(data: Array, out: Array, rows: int, columns: int) -> Array:
@@ -125,8 +126,9 @@ The growth is estimated from a sample, and the estimate errs high.
 
 @dataclass(frozen=True)
 class _Deflate(Filter):
-    """Deflate, for which the C routine chooses an encoder for each byte plane; see ``planes.h``."""
+    """Deflate, for which the C routine picks an encoder for each byte plane; see ``planes.h``."""
 
+    wrapper: ClassVar[str]
     level: int = 4
     planes: int = 1
     tolerance: float = 0.0
@@ -144,15 +146,22 @@ class _Deflate(Filter):
         tolerance = _TOLERANCES[self.level] if self.level < 3 else 0.0
         return replace(self, level=2 if dtype.kind in "fc" else 4, tolerance=tolerance)
 
-    def _deflate(self, chunks: list[Array], buffers: Array, wrapper: str) -> list[Array]:
-        functions = addresses(f"{wrapper} encoding"), addresses("deflating floats") or NO_ISAL
-        settings = wrapper == "gzip", self.level, self.planes, self.tolerance
-        return kernels.run_filter("deflate", chunks, buffers, *functions, *settings)
+    def decoding_kernel(self) -> Routine | None:
+        return "inflate" if self.wrapper == "zlib" else "gunzip", addresses(
+            f"{self.wrapper} decoding"
+        )
+
+    def encoding_kernel(self) -> Routine | None:
+        functions = addresses(f"{self.wrapper} encoding"), addresses("deflating floats") or NO_ISAL
+        settings = self.wrapper == "gzip", self.level, self.planes, self.tolerance
+        return "deflate", *functions, *settings
 
 
 @dataclass(frozen=True)
 class Zlib(_Deflate):
     """Deflate in a zlib wrapper, which is what HDF5 calls gzip."""
+
+    wrapper = "zlib"
 
     def _decode(self, data: Array, out: Array) -> Array:
         return as_bytes(imagecodecs.deflate_decode(data, out=out))
@@ -160,15 +169,11 @@ class Zlib(_Deflate):
     def _encode(self, data: Array, out: Array) -> Array:
         return as_bytes(imagecodecs.deflate_encode(data, self.level, out=out))
 
-    def decoding_kernel(self) -> Routine | None:
-        return "inflate", addresses("zlib decoding")
-
-    def _encode_in_c(self, chunks: list[Array], buffers: Array) -> list[Array]:
-        return self._deflate(chunks, buffers, "zlib")
-
 
 @dataclass(frozen=True)
 class Gzip(_Deflate):
+    wrapper = "gzip"
+
     def _decode(self, data: Array, out: Array) -> Array:
         result = as_bytes(imagecodecs.gzip_decode(data, out=out))
         trailer = struct.pack("<II", imagecodecs.deflate_crc32(result), len(result) % 2**32)
@@ -181,12 +186,6 @@ class Gzip(_Deflate):
 
     def _encode(self, data: Array, out: Array) -> Array:
         return as_bytes(imagecodecs.gzip_encode(data, self.level, out=out))
-
-    def decoding_kernel(self) -> Routine | None:
-        return "gunzip", addresses("gzip decoding")
-
-    def _encode_in_c(self, chunks: list[Array], buffers: Array) -> list[Array]:
-        return self._deflate(chunks, buffers, "gzip")
 
 
 _DESCRIPTOR, _HAS_CHECKSUM = 4, 0b100
@@ -211,8 +210,8 @@ class Zstd(Filter):
     def decoding_kernel(self) -> Routine | None:
         return "unzstd", addresses("zstd decoding")
 
-    def _encode_in_c(self, chunks: list[Array], buffers: Array) -> list[Array]:
-        return kernels.run_filter("zstd", chunks, buffers, addresses("zstd encoding"), self.level)
+    def encoding_kernel(self) -> Routine | None:
+        return "zstd", addresses("zstd encoding"), self.level
 
 
 def _with_checksum(frame: Array, content: Array) -> Array:
@@ -255,9 +254,9 @@ class Blosc(Filter):
     def decoding_kernel(self) -> Routine | None:
         return "unblosc", addresses("blosc decoding")
 
-    def _encode_in_c(self, chunks: list[Array], buffers: Array) -> list[Array]:
+    def encoding_kernel(self) -> Routine | None:
         settings = self.itemsize, self.level, self.compressor, self.shuffle, self.blocksize
-        return kernels.run_filter("blosc", chunks, buffers, addresses("blosc encoding"), *settings)
+        return "blosc", addresses("blosc encoding"), *settings
 
 
 @dataclass(frozen=True)

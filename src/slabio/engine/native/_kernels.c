@@ -32,7 +32,7 @@ typedef struct {
 } Settings;
 
 /* Tells the size of the result, or 0 if there is none. */
-typedef size_t Step(Settings *, const uint8_t *from, size_t size, uint8_t *to, size_t space);
+typedef size_t Codec(Settings *, const uint8_t *from, size_t size, uint8_t *to, size_t space);
 
 #define CALL(address, result, ...) ((result(*)(__VA_ARGS__))(uintptr_t)(address))
 
@@ -168,7 +168,7 @@ static uint64_t big_endian(const uint8_t *from, size_t bytes)
 
 /* HDF5's LZ4 and bitshuffle filters start a chunk with its decoded size and that of a block, and
  * put the stored size before each block. Bitshuffle leaves the last few items out of its blocks. */
-static size_t decode_blocks(Step *decode, Settings *s, const uint8_t *from, size_t size,
+static size_t decode_blocks(Codec *decode, Settings *s, const uint8_t *from, size_t size,
                             uint8_t *to, size_t space)
 {
     if (size < 12 || (s->transpose && s->itemsize < 1)) return 0;
@@ -220,7 +220,7 @@ static PyObject *as_list(const size_t *sizes, Py_ssize_t count)
 }
 
 /* Each chunk gets an equal part of `memory`. Gives the sizes of all results, or an empty list. */
-static PyObject *for_each(Step *step, Settings *settings, PyObject *list, PyObject *memory)
+static PyObject *for_each(Codec *codec, Settings *settings, PyObject *list, PyObject *memory)
 {
     Py_ssize_t count = PyList_Size(list), bytes = 0;
     Py_buffer buffers = {0}, *chunks = calloc((size_t)count, sizeof *chunks);
@@ -229,12 +229,12 @@ static PyObject *for_each(Step *step, Settings *settings, PyObject *list, PyObje
     for (Py_ssize_t i = 0; done && i < count; bytes += chunks[i++].len)
         done = !PyObject_GetBuffer(PyList_GetItem(list, i), &chunks[i], PyBUF_SIMPLE);
     PyErr_Clear();
-    bool is_brief = step == shuffle_one && bytes < WORTH_A_RELEASE;
+    bool is_brief = codec == shuffle_one && bytes < WORTH_A_RELEASE;
     PyThreadState *thread = is_brief ? NULL : PyEval_SaveThread();
     for (Py_ssize_t i = 0; done && i < count; i++) {
         size_t space = (size_t)(buffers.len / count);
         uint8_t *to = (uint8_t *)buffers.buf + (size_t)i * space;
-        done = (sizes[i] = step(settings, chunks[i].buf, (size_t)chunks[i].len, to, space));
+        done = (sizes[i] = codec(settings, chunks[i].buf, (size_t)chunks[i].len, to, space));
     }
     if (settings->state) CALL(settings->destroy, void, void *)(settings->state);
     free(settings->deflater.isal);
@@ -249,13 +249,13 @@ static PyObject *for_each(Step *step, Settings *settings, PyObject *list, PyObje
 
 typedef struct {
     Decoder decoder;
-    Step *step;
+    Codec *codec;
     Settings settings;
 } Packed;
 
 static size_t run_packed(void *self, const uint8_t *from, size_t size, uint8_t *to, size_t space)
 {
-    return ((Packed *)self)->step(&((Packed *)self)->settings, from, size, to, space);
+    return ((Packed *)self)->codec(&((Packed *)self)->settings, from, size, to, space);
 }
 
 static void finish_packed(void *self)

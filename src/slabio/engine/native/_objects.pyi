@@ -1,7 +1,7 @@
 from slabio.geometry.index import Array
 
-def read_files(paths: bytes, room: Array, limit: int, /) -> list[int]:
-    """Read the first few files into `room`, back to back. Their sizes; -1 for a missing one.
+def read_files(paths: bytes, buffer: Array, limit: int, /) -> list[int]:
+    """Read the first few files into `buffer`, back to back. Their sizes; -1 for a missing one.
 
     Each path ends in a null byte.
     """

@@ -11,17 +11,17 @@ from __future__ import annotations
 import ctypes
 import functools
 import importlib
-import struct
-import zlib
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from slabio.engine.native import kernels
 
 Addresses: TypeAlias = tuple[int, ...]
+RoundTrip: TypeAlias = Callable[[Addresses], bytes]
+"""Takes `_SAMPLE` one way through a C routine, and the other way through a public call."""
 
 TESTED = {
     "imagecodecs": (
@@ -42,104 +42,88 @@ def _run(routine: str, data: bytes, *settings: Any) -> bytes:
     return b"".join(map(bytes, kernels.run_filter(routine, chunks, buffers, *settings)))
 
 
-def _public(function: str, data: Any, **options: Any) -> bytes:
+def _public(function: str, data: bytes, **options: Any) -> bytes:
     return bytes(getattr(importlib.import_module("imagecodecs"), function)(data, **options))
 
 
-def _lz4_block(data: bytes) -> bytes:
-    """Frame data as HDF5's filters LZ4 and bitshuffle frame a chunk of one block."""
-    block = _public("lz4_encode", data, header=False)
-    return struct.pack(">QII", len(data), len(data), len(block)) + block
+def _decodes(routine: str, encoder: str) -> RoundTrip:
+    return lambda functions: _run(routine, _public(encoder, _SAMPLE), functions)
+
+
+def _encodes(routine: str, decoder: str, *settings: Any) -> RoundTrip:
+    return lambda functions: _public(decoder, _run(routine, _SAMPLE, functions, *settings))
 
 
 def _through_bitshuffle(functions: Addresses) -> bytes:
+    """Bitshuffle frames its blocks as HDF5's LZ4 filter does."""
     bits = _public("bitshuffle_encode", _SAMPLE, itemsize=2, blocksize=len(_SAMPLE) // 2)
-    return _run("unbitshuffle_lz4", _lz4_block(bits), addresses("lz4 decoding"), functions, 2)
+    chunk = _public("lz4h5_encode", bits, blocksize=len(bits))
+    return _run("unbitshuffle_lz4", chunk, addresses("lz4 decoding"), functions, 2)
 
 
 def _through_isal(functions: Addresses) -> bytes:
     """With so wide a tolerance ISA-L takes the whole sample, and an empty block ends the stream."""
     stream = _run("deflate", _SAMPLE, addresses("zlib encoding"), functions, False, 4, 1, 10.0)
-    return zlib.decompress(stream) if stream[-6:-4] == b"\3\0" else b""
-
-
-class _Loan(NamedTuple):
-    module: str
-    """The extension module that links to the functions."""
-    functions: str
-    round_trip: Callable[[Addresses], bytes]
-    """Takes `_SAMPLE` one way through the C routine, and the other through a public call."""
+    return _public("deflate_decode", stream) if stream[-6:-4] == b"\3\0" else b""
 
 
 _DEFLATE = "libdeflate_alloc_compressor libdeflate_deflate_compress libdeflate_free_compressor"
 _INFLATE = "libdeflate_alloc_decompressor libdeflate_{} libdeflate_free_decompressor"
-_JOBS = {
-    "bitshuffle decoding": _Loan(
-        "imagecodecs._bitshuffle", "bshuf_untrans_bit_elem", _through_bitshuffle
-    ),
-    "blosc decoding": _Loan(
-        "imagecodecs._blosc",
-        "blosc_decompress_ctx",
-        lambda f: _run("unblosc", _public("blosc_encode", _SAMPLE, numthreads=1), f),
-    ),
-    "blosc encoding": _Loan(
-        "imagecodecs._blosc",
+_JOBS: dict[str, tuple[str, str, RoundTrip]] = {
+    "bitshuffle decoding": ("_bitshuffle", "bshuf_untrans_bit_elem", _through_bitshuffle),
+    "blosc decoding": ("_blosc", "blosc_decompress_ctx", _decodes("unblosc", "blosc_encode")),
+    "blosc encoding": (
+        "_blosc",
         "blosc_compress_ctx",
-        lambda f: _public(
-            "blosc_decode", _run("blosc", _SAMPLE, f, 2, 5, "lz4", 1, 0), numthreads=1
-        ),
+        _encodes("blosc", "blosc_decode", 2, 5, "lz4", 1, 0),
     ),
-    "deflating floats": _Loan(
-        "isal.igzip_lib", "isal_deflate_stateless_init isal_deflate_stateless", _through_isal
+    "deflating floats": (
+        "igzip_lib",
+        "isal_deflate_stateless_init isal_deflate_stateless",
+        _through_isal,
     ),
-    "gzip decoding": _Loan(
-        "imagecodecs._deflate",
+    "gzip decoding": (
+        "_deflate",
         _INFLATE.format("gzip_decompress_ex"),
-        lambda f: _run("gunzip", zlib.compress(_SAMPLE, wbits=31), f),
+        _decodes("gunzip", "gzip_encode"),
     ),
-    "gzip encoding": _Loan(
-        "imagecodecs._deflate",
+    "gzip encoding": (
+        "_deflate",
         f"{_DEFLATE} libdeflate_crc32",
-        lambda f: zlib.decompress(_run("deflate", _SAMPLE, f, NO_ISAL, True, 4, 1, 0.0), 31),
+        _encodes("deflate", "gzip_decode", NO_ISAL, True, 4, 1, 0.0),
     ),
-    "lz4 decoding": _Loan(
-        "imagecodecs._lz4",
-        "LZ4_decompress_safe",
-        lambda f: _run("unlz4_blocks", _lz4_block(_SAMPLE), f),
-    ),
-    "lzf decoding": _Loan(
-        "imagecodecs._lzf",
-        "lzf_decompress",
-        lambda f: _run("unlzf", _public("lzf_encode", _SAMPLE, header=False), f),
-    ),
-    "zlib decoding": _Loan(
-        "imagecodecs._deflate",
+    "lz4 decoding": ("_lz4", "LZ4_decompress_safe", _decodes("unlz4_blocks", "lz4h5_encode")),
+    "lzf decoding": ("_lzf", "lzf_decompress", _decodes("unlzf", "lzf_encode")),
+    "zlib decoding": (
+        "_deflate",
         _INFLATE.format("zlib_decompress"),
-        lambda f: _run("inflate", zlib.compress(_SAMPLE), f),
+        _decodes("inflate", "deflate_encode"),
     ),
-    "zlib encoding": _Loan(
-        "imagecodecs._deflate",
+    "zlib encoding": (
+        "_deflate",
         f"{_DEFLATE} libdeflate_adler32",
-        lambda f: zlib.decompress(_run("deflate", _SAMPLE, f, NO_ISAL, False, 4, 1, 0.0)),
+        _encodes("deflate", "deflate_decode", NO_ISAL, False, 4, 1, 0.0),
     ),
-    "zstd decoding": _Loan(
-        "imagecodecs._zstd",
+    "zstd decoding": (
+        "_zstd",
         "ZSTD_createDCtx ZSTD_decompressDCtx ZSTD_freeDCtx",
-        lambda f: _run("unzstd", _public("zstd_encode", _SAMPLE), f),
+        _decodes("unzstd", "zstd_encode"),
     ),
-    "zstd encoding": _Loan(
-        "imagecodecs._zstd",
+    "zstd encoding": (
+        "_zstd",
         "ZSTD_createCCtx ZSTD_compressCCtx ZSTD_freeCCtx",
-        lambda f: _public("zstd_decode", _run("zstd", _SAMPLE, f, 3)),
+        _encodes("zstd", "zstd_decode", 3),
     ),
 }
+"""For each job: an extension module, the functions that it links to, and their self-test."""
 
 
 @functools.cache
 def _borrow(job: str) -> Addresses | str:
     """Return the addresses of a job's functions, or the reason why they are not used."""
     module, names, round_trip = _JOBS[job]
-    name = module.partition(".")[0]
+    name = "isal" if names.startswith("isal") else "imagecodecs"
+    module = f"{name}.{module}"
     try:
         package = importlib.import_module(name)
         if package.__version__ not in TESTED[name]:
@@ -153,7 +137,7 @@ def _borrow(job: str) -> Addresses | str:
     except (AttributeError, ImportError, OSError):
         return f"{module} is missing or does not export its C functions"
     found = tuple(ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions)
-    with suppress(RuntimeError, ValueError, zlib.error):
+    with suppress(RuntimeError, ValueError):
         if round_trip(found) == _SAMPLE:
             return found
     return f"the C functions of {module} fail the self-test"

@@ -92,11 +92,7 @@ def _filter(code: int, values: tuple[int, ...], itemsize: int) -> filters.Filter
         level, shuffle, compressor = (*values[4:7], *(5, 1, 0)[len(values[4:7]) :])
         if compressor in _BLOSC_COMPRESSORS:
             return filters.Blosc(itemsize, level, _BLOSC_COMPRESSORS[compressor], shuffle)
-    return _decoder(code, values)
-
-
-def _decoder(code: int, values: tuple[int, ...]) -> filters.Filter | None:
-    """Return the engine's filter for an entry that it can decode but not encode."""
+    # The engine decodes these, but leaves their encoding to HDF5.
     if code == h5z.FILTER_LZF:
         return decoders.Lzf()
     if code == h5z.FILTER_SZIP and len(values) == 4:

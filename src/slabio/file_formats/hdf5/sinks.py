@@ -11,6 +11,7 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 import h5py
 import numpy as np
@@ -19,6 +20,7 @@ from slabio.engine.chunked.chunks import ChunkCodec, covers
 from slabio.engine.sink import Batch, PackedSink
 from slabio.engine.storage.files import Buffer, bytes_of
 from slabio.engine.storage.output import Output, Outputs
+from slabio.engine.storage.ranges import read_extents
 from slabio.file_formats.hdf5.pipeline import FilterPipeline
 from slabio.file_formats.hdf5.storage import (
     ChunkIndex,
@@ -65,7 +67,13 @@ class ChunkSink(PackedSink):
         cells, old = [block_of(unit) for unit, _ in batch], None
         if self.old is not None:
             kept = [block_of(unit) for unit, _ in batch if not covers(self.grid, unit)]
-            found = self.old.fetch(files.get(self.output).read_into, kept, scratch) if kept else []
+            found = (
+                self.old.read(
+                    partial(read_extents, files.get(self.output).read_into), kept, scratch
+                )
+                if kept
+                else []
+            )
             old = list(map(dict(zip(kept, found, strict=True)).get, cells))
         chunks = self.codec.assemble(
             batch, scratch, old, lambda n: f"{self.output.target}: chunk {cells[n]} of {self.name}"

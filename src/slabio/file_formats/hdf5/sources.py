@@ -138,7 +138,7 @@ class ChunkedDataset(ChunkedSource):
         index = self.located(indices).index
         assert index is not None
         with self.file.open() as reader:
-            yield partial(index.read, reader)
+            yield partial(index.read, reader.read_extents)
 
 
 def _few_corners(grid: Grid, indices: Indices) -> list[tuple[int, ...]] | None:

@@ -15,7 +15,6 @@ from h5py import h5d, h5t
 from slabio.cf.missing import DEFAULT_FILLS
 from slabio.engine.chunked.chunks import ChunkCodec, Stored
 from slabio.engine.native import h5py_internals
-from slabio.engine.storage.ranges import RangeReader, read_extents
 from slabio.engine.strided.layout import RawLayout
 from slabio.file_formats.hdf5.pipeline import FilterPipeline
 from slabio.geometry.grid import BlockIndex
@@ -161,30 +160,19 @@ class ChunkIndex:
         entries = np.vstack([entries[np.argsort(entries[:, 0])], [2**62, -1, 0, 0]])
         return cls(strides, entries.T.copy())
 
-    def extents(self, cells: Sequence[BlockIndex]) -> list[list[int]]:
-        """Return the offsets, sizes and filter masks of chunks. A missing one has the offset -1."""
+    def read(
+        self,
+        read_extents: Callable[..., Sequence[Array | None]],
+        cells: Sequence[BlockIndex],
+        scratch: Scratch,
+    ) -> list[Stored | None]:
+        """Return the stored bytes and filter mask of each chunk, or None if it is missing."""
         numbers = np.array(cells) @ self.strides
         rows = np.searchsorted(self.entries[0], numbers)
         rows[self.entries[0, rows] != numbers] = -1
-        return self.entries[1:, rows].tolist()  # type: ignore[no-any-return]
-
-    def read(
-        self, reader: RangeReader, cells: Sequence[BlockIndex], scratch: Scratch
-    ) -> list[Stored | None]:
-        """Return the stored bytes and filter mask of each chunk, or None if it is missing."""
-        offsets, sizes, masks = self.extents(cells)
-        return _masked(reader.read_extents(offsets, sizes, scratch), masks)
-
-    def fetch(
-        self, read_into: Callable[[Array, int], None], cells: Sequence[BlockIndex], scratch: Scratch
-    ) -> list[Stored | None]:
-        """Like `read`, for a file that is being written."""
-        offsets, sizes, masks = self.extents(cells)
-        return _masked(read_extents(read_into, offsets, sizes, scratch), masks)
-
-
-def _masked(extents: Sequence[Array | None], masks: Sequence[int]) -> list[Stored | None]:
-    return [None if data is None else (data, m) for data, m in zip(extents, masks, strict=True)]
+        offsets, sizes, masks = self.entries[1:, rows].tolist()
+        found = zip(read_extents(offsets, sizes, scratch), masks, strict=True)
+        return [None if data is None else (data, mask) for data, mask in found]
 
 
 def all_chunks(dataset: h5py.Dataset) -> ChunkList:

@@ -6,7 +6,7 @@ import itertools
 import math
 import operator
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -66,7 +66,7 @@ class Hdf5Writer(FileWriter):
         self.h5 = self._editor.h5
         self.datasets: dict[str, h5py.Dataset] = {}
         self._groups: dict[str, h5py.Group] = {}
-        self._contiguous = ContiguousDatasets(track_order=self.netcdf)
+        self._kinds: dict[tuple[str, bytes | None], tuple[h5t.TypeID, h5p.PropDCID]] = {}
         self._layouts: dict[str, RawLayout] = {}
         self._step_sinks: dict[str, Sink] = {}
         self._extended: dict[str, Shape] = {}
@@ -119,17 +119,13 @@ class Hdf5Writer(FileWriter):
         self._editor.finish()
 
     def flush(self) -> bool:
-        if self._editor.marks_itself or not all(
-            can_list_chunks(self.datasets[name]) for name in self._unchecked()
-        ):
+        # Resuming needs a chunk index that can be listed. That is checked at the first commit.
+        unchecked = () if self._has_resumed else map(self.datasets.get, self.plan.stepping)
+        if self._editor.marks_itself or not all(map(can_list_chunks, unchecked)):
             return super().flush()
         self.resize_dimensions(self._extended)
         self._editor.flush()
         return True
-
-    def _unchecked(self) -> Iterable[str]:
-        """Return the appended variables whose chunk index is not yet known to be listable."""
-        return () if self._has_resumed else self.plan.stepping
 
     def can_resume(self, path: str) -> bool:
         return bool(self.h5.id.valid) and not flush_writers(path)
@@ -205,23 +201,23 @@ class Hdf5Writer(FileWriter):
 
     def create(self, name: str, schema: Schema, leaf: str | None = None) -> h5py.Dataset:
         """Create the variable's dataset, under the name `leaf` in its group if that is given."""
-        dtype, leaf = self.stored_type(name, schema), leaf or leaf_of(name)
-        group = self.group(group_of(name))
+        try:
+            dtype = self.stored_type(schema)
+        except TypeError as error:
+            raise naming(f"{self.path}: {name!r}", error) from None
+        group, leaf = self.group(group_of(name)), leaf or leaf_of(name)
         check_name(leaf, f"a variable in {self.path}")
         if has_link(group, leaf):
             raise ValueError(f"{self.path} already has something named {name!r}")
         settings = self._chunk_settings(name, schema, dtype)
         fill = None if dtype.hasobject else self.fill_value(schema)
-        if not settings and self._contiguous.can_hold(schema.shape, dtype):
-            dataset, layout = self._contiguous.create(group, leaf, schema.shape, dtype, fill)
-            self._layouts[name] = layout
+        if not settings and dtype.kind in "biufc" and not dtype.metadata and all(schema.shape):
+            dataset = self._create_contiguous(group, leaf, schema.shape, dtype, fill)
+            self._layouts[name] = RawLayout.single(schema.shape, dtype, dataset.id.get_offset())
         else:
-            properties = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
             if not settings and not dtype.hasobject:
-                # The ranks write every cell, and need the offset now.
-                properties.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
-                settings["fill_time"] = "never"
-            settings |= {"dcpl": properties, "fillvalue": fill, "track_order": self.netcdf}
+                settings = {"dcpl": _allocated_at_once(), "fill_time": "never"}
+            settings |= {"fillvalue": fill, "track_order": self.netcdf}
             dataset = group.create_dataset(leaf, schema.shape, dtype, **settings)
         attrs = dict(schema.attrs)
         fill = attrs.get("_FillValue")
@@ -232,17 +228,36 @@ class Hdf5Writer(FileWriter):
         self._write_attrs(dataset, attrs)
         return dataset
 
+    def _create_contiguous(
+        self, group: h5py.Group, leaf: str, shape: Shape, dtype: np.dtype[Any], fill: Any
+    ) -> h5py.Dataset:
+        """Create a dataset of plain numbers, sharing its type and properties with others like it.
+
+        h5py's ``create_dataset`` builds them anew, which takes longer than writing a small dataset.
+        """
+        kind = dtype.str, None if fill is None else np.array(fill, dtype).tobytes()
+        if kind not in self._kinds:
+            properties = _allocated_at_once()
+            if self.netcdf:
+                properties.set_attr_creation_order(h5p.CRT_ORDER_TRACKED | h5p.CRT_ORDER_INDEXED)
+            if fill is not None:
+                properties.set_fill_value(np.array(fill, dtype))
+            self._kinds[kind] = h5t.py_create(dtype, logical=True), properties
+        (stored, properties), link = self._kinds[kind], None
+        if not leaf.isascii():
+            link = h5p.create(h5p.LINK_CREATE)
+            link.set_char_encoding(h5t.CSET_UTF8)
+        space = h5s.create_simple(shape)
+        return h5py.Dataset(h5d.create(group.id, leaf.encode(), stored, space, properties, link))
+
     def _write_attrs(self, node: h5py.HLObject, attrs: Attrs) -> None:
         try:
             write_attrs(node, attrs, netcdf=self.netcdf)
         except (TypeError, ValueError) as error:
             raise naming(f"{self.path}: {node.name}", error) from None
 
-    def stored_type(self, name: str, schema: Schema) -> np.dtype[Any]:
-        try:
-            return stored_type(schema.dtype)
-        except TypeError as error:
-            raise TypeError(f"{self.path}: {error}, that of {name!r}") from None
+    def stored_type(self, schema: Schema) -> np.dtype[Any]:
+        return stored_type(schema.dtype)
 
     def fill_value(self, schema: Schema) -> Any:
         return schema.fill_value
@@ -356,6 +371,15 @@ class Hdf5Writer(FileWriter):
         return (corner, *dataset.id.get_chunk_info_by_coord(corner)[1:])
 
 
+def _allocated_at_once() -> h5p.PropDCID:
+    """Return the properties of a contiguous dataset whose offset the ranks need, and fill."""
+    properties = h5p.create(h5p.DATASET_CREATE)
+    properties.set_alloc_time(h5d.ALLOC_TIME_EARLY)
+    properties.set_fill_time(h5d.FILL_TIME_NEVER)
+    properties.set_obj_track_times(False)
+    return properties
+
+
 def _library_sink(dataset: h5py.Dataset, reach: Shape) -> Sink:
     plugins()
     chunks = dataset.chunks
@@ -395,50 +419,6 @@ def _compression_settings(schema: Schema) -> dict[str, Any]:
     if schema.compression == "zstd":
         return dict(plugins().Zstd(3 if level is None else level))
     return dict(plugins().Blosc("lz4", 5 if level is None else level))
-
-
-class ContiguousDatasets:
-    """Creates numeric datasets whose space is allocated at once and not filled."""
-
-    def __init__(self, track_order: bool) -> None:
-        self._track_order = track_order
-        self._kinds: dict[tuple[str, bytes | None], tuple[h5t.TypeID, h5p.PropDCID]] = {}
-        self._spaces: dict[Shape, h5s.SpaceID] = {}
-
-    @staticmethod
-    def can_hold(shape: Shape, dtype: np.dtype[Any]) -> bool:
-        """Tell whether `create` can make this dataset: it is not empty, and of plain numbers."""
-        return dtype.kind in "biufc" and dtype.metadata is None and math.prod(shape) > 0
-
-    def create(
-        self, group: h5py.Group, name: str, shape: Shape, dtype: np.dtype[Any], fill_value: Any
-    ) -> tuple[h5py.Dataset, RawLayout]:
-        """Create a dataset; return it, and where its cells lie in the file."""
-        fill = None if fill_value is None else np.array(fill_value, dtype)
-        kind = dtype.str, None if fill is None else fill.tobytes()
-        if kind not in self._kinds:
-            self._kinds[kind] = h5t.py_create(dtype, logical=True), self._properties(fill)
-        if shape not in self._spaces:
-            self._spaces[shape] = h5s.create_simple(shape)
-        stored_type, properties = self._kinds[kind]
-        link = None
-        if not name.isascii():
-            link = h5p.create(h5p.LINK_CREATE)
-            link.set_char_encoding(h5t.CSET_UTF8)
-        space = self._spaces[shape]
-        dataset = h5d.create(group.id, name.encode(), stored_type, space, properties, link)
-        return h5py.Dataset(dataset), RawLayout.single(shape, dtype, dataset.get_offset())
-
-    def _properties(self, fill: Any) -> h5p.PropDCID:
-        properties = h5p.create(h5p.DATASET_CREATE)
-        properties.set_alloc_time(h5d.ALLOC_TIME_EARLY)
-        properties.set_fill_time(h5d.FILL_TIME_NEVER)
-        properties.set_obj_track_times(False)
-        if self._track_order:
-            properties.set_attr_creation_order(h5p.CRT_ORDER_TRACKED | h5p.CRT_ORDER_INDEXED)
-        if fill is not None:
-            properties.set_fill_value(fill)
-        return properties
 
 
 class Hdf5Capacity(Capacity):

@@ -126,21 +126,8 @@ class NetcdfWriter(Hdf5Writer):
     def find(self, name: str) -> h5py.Dataset:
         return super().find(other if (other := _not_a_coordinate(name)) in self.h5 else name)
 
-    def stored_type(self, name: str, schema: Schema) -> np.dtype[Any]:
-        if self._has_user_type(schema):
-            return schema.dtype
-        is_text = schema.dtype.kind in "OUTS" and ragged_type(schema.dtype) is None
-        if not is_text and schema.dtype.str[1:] not in DEFAULT_FILLS:
-            raise TypeError(
-                f"{self.path}: netCDF has no type for {schema.dtype}, that of {name!r}; "
-                + ("use Zarr" if schema.dtype.kind in "Mm" else "pass dtype=, or use HDF5 or Zarr")
-            )
-        if schema.dtype.kind == "S" and schema.dtype.itemsize > 1:
-            # netCDF has single characters and strings of any length, and nothing between.
-            return super().stored_type(name, replace(schema, dtype=np.dtype(object)))
-        # The values of an enum without a named type are stored as plain integers.
-        dtype = np.dtype(schema.dtype.str) if schema.dtype.kind in "iu" else schema.dtype
-        return super().stored_type(name, replace(schema, dtype=dtype))
+    def stored_type(self, schema: Schema) -> np.dtype[Any]:
+        return schema.dtype if self._has_user_type(schema) else _atomic_type(schema.dtype)
 
     def fill_value(self, schema: Schema) -> Any:
         # With a fill value in HDF5, netCDF4-python would mask the bytes that equal it.
@@ -167,13 +154,13 @@ class NetcdfWriter(Hdf5Writer):
                 scale.resize((length,))
 
     def _has_user_type(self, schema: Schema) -> bool:
-        return not self._is_classic and is_user_type(schema)
+        return not self._is_classic and _is_user_type(schema)
 
     def _define_types(self, created: Mapping[str, Schema]) -> None:
         if typed := {name: s for name, s in created.items() if self._has_user_type(s)}:
             taken = {part for name, s in created.items() for part in (*name.split("/"), *s.dims)}
             for name, schema in typed.items():
-                commit(self.group(group_of(name)), str(schema.type_name), schema.dtype, taken)
+                _commit(self.group(group_of(name)), str(schema.type_name), schema.dtype, taken)
 
     def _check_unlimited(self, created: Mapping[str, Schema]) -> None:
         """Enforce the classic model's one unlimited dimension, which must be the first axis."""
@@ -305,7 +292,18 @@ def _is_bare(dataset: h5py.Dataset) -> bool:
     return isinstance(label, bytes) and label.startswith(BARE_DIMENSION.encode())
 
 
-def is_user_type(schema: Schema) -> bool:
+def _atomic_type(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """Return netCDF's own type for values of `dtype`, or raise `TypeError` if it has none."""
+    if dtype.str[1:] in DEFAULT_FILLS:
+        return np.dtype(dtype.str)  # An enum without a named type is stored as plain integers.
+    if dtype.kind in "OUTS" and ragged_type(stored_type(dtype)) is None:
+        # netCDF has single characters and strings of any length, and nothing between.
+        return stored_type(np.dtype(object))
+    remedy = "use Zarr" if dtype.kind in "Mm" else "pass dtype=, or use HDF5 or Zarr"
+    raise TypeError(f"netCDF has no type for {dtype}; {remedy}")
+
+
+def _is_user_type(schema: Schema) -> bool:
     """Whether the variable has a named type that netCDF can describe."""
     dtype = schema.dtype
     if schema.type_name is None:
@@ -319,7 +317,7 @@ def is_user_type(schema: Schema) -> bool:
     return all(m.kind in "iuf" and m.str[1:] in DEFAULT_FILLS and not m.metadata for m in members)
 
 
-def commit(group: h5py.Group, name: str, dtype: np.dtype[Any], taken: set[str]) -> None:
+def _commit(group: h5py.Group, name: str, dtype: np.dtype[Any], taken: set[str]) -> None:
     """Store `dtype` in `group` under `name`, unless an equal type is there or in a group above.
 
     The library finds a variable's type by comparing. `taken` are names that are not free.
@@ -331,13 +329,10 @@ def commit(group: h5py.Group, name: str, dtype: np.dtype[Any], taken: set[str]) 
 
 class Netcdf4Capacity(Capacity):
     def check_variable(self, name: str, schema: Schema, is_label: bool) -> None:
-        dtype = schema.dtype
         for part in (*name.split("/"), *schema.dims):
             check_name(part)
-        if dtype.kind in RECODED or dtype.str[1:] in DEFAULT_FILLS or is_user_type(schema):
-            return
-        if ragged_type(stored_type(dtype)) is not None or dtype.kind not in "OUTS":
-            raise TypeError(f"netCDF has no type for {dtype}")
+        if schema.dtype.kind not in RECODED and not _is_user_type(schema):
+            _atomic_type(schema.dtype)
 
     def check_group(self, name: str) -> None:
         for part in name.split("/"):

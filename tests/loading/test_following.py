@@ -15,7 +15,6 @@ import xarray as xr
 import slabio
 from slabio.engine.commit import lineage, transaction
 from slabio.loading import following
-from slabio.saving.gathering import Gathering
 from tests import support
 from tests.loading import appender
 from tests.loading.appender import fields, step
@@ -201,7 +200,7 @@ def test_a_read_gets_through_a_file_that_never_stands_still(tmp_path, monkeypatc
             written.append(out.write(step(out.steps)))
         return settled(*arguments)
 
-    monkeypatch.setattr(Gathering, "of", lambda _: None)
+    monkeypatch.setattr("slabio.saving.append._MOST_GATHERED", 1)
     with slabio.Writer(path, "time", mode="a", flush_every=100) as out:
         out.write(step(8))
         out.flush()

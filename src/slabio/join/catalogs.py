@@ -40,14 +40,16 @@ class _Counterparts(NamedTuple):
 
 
 def join(
-    options: JoinOptions, inputs: Sequence[JoinInput], in_full: Callable[[JoinInput], JoinInput]
+    options: JoinOptions,
+    inputs: Sequence[JoinInput],
+    in_full: Callable[[JoinInput], JoinInput],
+    warnings: list[str],
 ) -> Catalog | Survey:
     """Return the joined catalog, or a survey that compares the inputs and then gives it.
 
     A variable's attributes come from the first input that holds it in the result. If that input's
-    catalog is abridged, `in_full` is called to inspect it again.
+    catalog is abridged, `in_full` is called to inspect it again. The join adds to `warnings`.
     """
-    warnings = list(dict.fromkeys(text for one in inputs for text in one.catalog.warnings))
     pairs: list[_Counterparts] = []
     pieces, seen = [], set[str]()
     for family, is_joined in _families(inputs, options.stack):

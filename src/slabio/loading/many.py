@@ -33,6 +33,8 @@ class Files(Survey):
 
     request: Request
     paths: Sequence[str]
+    warnings: Sequence[str] = ()
+    """Those of the join as a whole."""
 
     @property
     def parts(self) -> Sequence[str]:
@@ -74,7 +76,9 @@ class Files(Survey):
             request.join == "override",
             request.decoding in (Decoding.WHERE_NEEDED, Decoding.PACKED),
         )
-        return join(options, inputs, self._in_full)
+        # Also those of files that were passed over: one may say that the variable's link is broken.
+        warnings = [text for found in results for one in found for text in one.catalog.warnings]
+        return join(options, inputs, self._in_full, [*dict.fromkeys(warnings), *self.warnings])
 
     def inputs(self, results: Sequence[list[JoinInput]]) -> list[JoinInput]:
         """Return the inputs to join: those that hold what was asked for, under the same names."""
@@ -136,7 +140,8 @@ def _inputs_of(request: Request, catalog: Catalog, path: str) -> list[JoinInput]
         is_there = name is None or name in catalog.variables or name in catalog.unreadable
         if is_there or catalog.nameless:
             return [_input(request, _narrowed(request, catalog, path), path, path)]
-        return [JoinInput(path, path, Catalog({}), data_variables(catalog), ())]
+        empty = Catalog({}, warnings=catalog.warnings)
+        return [JoinInput(path, path, empty, data_variables(catalog), ())]
     if not matches:
         raise no_such_variable(catalog, str(name), path)
     return [

@@ -93,9 +93,8 @@ class _IndexedFiles(Files):
                 if found and name not in reasons:
                     what, a, b = found
                     reasons[name] = f"its {what} is {b} in {one.label}, but {a} in {first.label}"
-        left_out = refusals(reasons, self.skip)
-        warnings = (*(text for one in inputs for text in one.catalog.warnings), *left_out)
-        return without(inputs, reasons, warnings=warnings) if reasons else inputs
+        self.warnings = refusals(reasons, self.skip)
+        return without(inputs, reasons) if reasons else inputs
 
 
 def _at_hand(source: Source) -> Source:

@@ -283,3 +283,10 @@ def test_a_fill_value_that_may_be_data_is_not_declared_missing(tmp_path):
         file.create_dataset("v", (4096, 4096), "i2", chunks=(512, 512), fillvalue=7)[0, 0] = 7
     with pytest.raises(ValueError, match="read as 7, which is not its _FillValue"):
         slabio.index(tmp_path / "a.h5", tmp_path / "a.json")
+
+
+def test_variables_that_are_inspected_late_keep_their_notes(tmp_path):
+    field = slabio.from_local(np.int16([2]), dims=["n"], attrs={"scale_factor": np.float32(0.5)})
+    slabio.save({f"v{n}": field for n in range(70)}, tmp_path / "a.nc")
+    slabio.index(tmp_path / "a.nc", tmp_path / "a.json")
+    assert slabio.open(tmp_path / "a.json")["v69"].dtype == "f4"

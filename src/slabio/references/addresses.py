@@ -17,7 +17,7 @@ import numpy as np
 
 from slabio.engine.chunked import filters
 from slabio.engine.composite import Axes, Component, Composite, Ranges
-from slabio.engine.source import Source
+from slabio.engine.source import Source, View
 from slabio.engine.storage.inflated import Inflated
 from slabio.engine.storage.ranges import File, Window
 from slabio.engine.strided.source import RawSource
@@ -39,8 +39,8 @@ def stored_parts(source: Source, fills: list[Any]) -> list[Component]:
     match source:
         case _ if not all(cells):
             return []
-        case Flushed():
-            return stored_parts(source.inner if hasattr(source, "inner") else source.base, fills)
+        case Flushed() | View(is_transparent=True):
+            return stored_parts(source.base, fills)
         case Composite():
             fills += [source.fill] if source.holes else []
             return [

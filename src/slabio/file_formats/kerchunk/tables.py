@@ -22,9 +22,9 @@ import os
 import re
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TextIO, TypeAlias
 
 import numpy as np
@@ -168,7 +168,14 @@ def with_notes(notes: Json, catalog: Catalog, where: str) -> Catalog:
                 groups[name] = _typed(groups[name], noted["types"])
     except (AttributeError, LookupError, TypeError, ValueError, OverflowError) as error:
         raise FormatError(f"{where} is damaged: its notes do not fit it: {error!r}") from None
-    return replace(catalog, variables=variables | dict(catalog.variables), groups=groups)
+    more = catalog.more and partial(_more_with_notes, notes, catalog.more, where)
+    return replace(catalog, variables=variables | dict(catalog.variables), groups=groups, more=more)
+
+
+def _more_with_notes(
+    notes: Json, more: Callable[[Any], Catalog], where: str, names: Any
+) -> Catalog:
+    return with_notes(notes, more(names), where)
 
 
 def _typed(attrs: Attrs, types: Mapping[str, str]) -> Attrs:

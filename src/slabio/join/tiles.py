@@ -21,6 +21,7 @@ from slabio.join.inputs import JoinInput, coordinate_values, index_coordinate
 from slabio.join.variables import check_shapes, harmonised
 from slabio.schema import Schema
 from slabio.views.closeness import ranks_of, tolerance
+from slabio.views.decoded import declared
 
 
 @dataclass(frozen=True, eq=False)
@@ -153,7 +154,9 @@ def _composite(
         parts.append(
             Component(tiles[number], tuple(origin), hull, same, () if is_box else (*owned,))
         )
-    return Composite.of(schema, parts, fill, holes)
+    whole = Composite.of(schema, parts, fill, holes)
+    # xarray would take holes that only netCDF's default fill value marks for data.
+    return declared(whole) if holes and schema.dtype.kind in "iu" else whole
 
 
 def place(tiles: Sequence[JoinInput], duplicates: str | None) -> TilePlacement:

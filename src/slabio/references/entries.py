@@ -14,7 +14,7 @@ from typing import Any
 import numcodecs
 import numpy as np
 
-from slabio.cf.missing import markers_of
+from slabio.cf.missing import default_fill, implied_marker, markers_of
 from slabio.cf.references import data_variables, with_listed_coordinates
 from slabio.engine.composite import Component
 from slabio.engine.source import MemorySource, Source, read
@@ -218,7 +218,7 @@ class IndexDraft:
 
 
 def _as_in_zarr(variables: Mapping[str, Source]) -> dict[str, Source]:
-    """Name coordinates in attributes, and rename dimensions that occur with several lengths."""
+    """Put coordinates and markers in attributes, and give each dimension's name one length."""
     lengths: dict[tuple[str, str], int] = {}
     result, schemas = {}, {name: source.schema for name, source in variables.items()}
     for name, source in variables.items():
@@ -227,7 +227,10 @@ def _as_in_zarr(variables: Mapping[str, Source]) -> dict[str, Source]:
             dim if lengths.setdefault((group_of(name), dim), n) == n else f"{dim}_{n}"
             for dim, n in zip(schema.dims, schema.shape, strict=True)
         )
-        result[name] = relabelled(source, dims=dims, attrs=schema.attrs)
+        attrs, marker = schema.attrs, implied_marker(schema)
+        if marker is not None and marker != default_fill(schema.dtype):
+            attrs = {**attrs, FILL: marker}  # No other reader knows a marker such as ParFlow's.
+        result[name] = relabelled(source, dims=dims, attrs=attrs)
     return result
 
 

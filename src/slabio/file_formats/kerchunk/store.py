@@ -49,7 +49,6 @@ class Targets:
     """By store."""
     users: dict[str, str] = field(default_factory=dict, repr=False)
     """The login in the URL of the index, under its store."""
-    _roots: dict[tuple[str, str, str], Remote] = field(default_factory=dict, repr=False)
     _files: dict[str, File] = field(default_factory=dict, repr=False)
     """Each stays the version that was first read."""
 
@@ -129,10 +128,8 @@ class Targets:
                 f'remote_options={{"{store}": {{...}}}}, with an empty dict for the defaults'
             )
         named = Remote.at(url, self.options.get(store))
-        # The files of a store share one client.
-        root = replace(named, prefix="", user=named.user or self.users.get(store, ""))
-        root = self._roots.setdefault((store, root.user, root.query), root)
-        return RemoteFile(root, named.prefix, *self._recorded(url) or (UNKNOWN_SIZE, None))
+        named = replace(named, user=named.user or self.users.get(store, ""))
+        return RemoteFile(named, "", *self._recorded(url) or (UNKNOWN_SIZE, None))
 
 
 def _by_store(given: Any, where: str) -> dict[str, Mapping[str, Any]]:

@@ -45,7 +45,7 @@ from slabio.parallel.comm import SELF, Comm, Steps, steps_of
 from slabio.saving import background
 from slabio.saving.background import MOST_WAITING, SAVES, Queue, overlap
 from slabio.saving.bulk import Progress
-from slabio.saving.items import Contents, at_step, collect, copied
+from slabio.saving.inputs import Contents, at_step, collect, copied
 from slabio.saving.jobs import Budget
 from slabio.saving.options import Settings
 from slabio.saving.rewind import continued
@@ -66,7 +66,8 @@ _VIEWED_BYTES_A_SECOND = 2**26
 _SMALL_BYTES = 8 * 2**20
 """On a rank: the steps that are gathered, and a step whose session may be paused."""
 _FEWEST_GATHERED, _MOST_GATHERED = 4, 256
-_MOST_PAUSED, _MOST_PAUSED_VARIABLES = 8, 256
+_MOST_PAUSED, _MOST_VARIABLES = 8, 256
+"""A session with more variables would hold too many buffers and HDF5 objects to be paused."""
 
 
 class _Need(enum.IntEnum):
@@ -124,19 +125,18 @@ def store(
             if paused.session.commit_and_pause():
                 _paused.put(settings.path, paused)
                 paused = None
-            return _overtake(settings)
+            _overtake(settings)
+            return
     finally:
         if paused is not None:
             paused.session.abandon()
     if need == _Need.MAKE_WAY:
         make_way(steps, settings.path)
-        return store(steps, contents, settings, progress)
-    session, budget = Session(steps, settings), min(settings.round_bytes, ROUND_BYTES)
-    limits = None if need == _Need.METER else Budget(budget, ROUND_BYTES)
-    session.begin(contents, limits, progress=progress, drain=True)
+    budget = Budget(min(settings.round_bytes, ROUND_BYTES), ROUND_BYTES)
+    session = Session(steps, settings)
+    session.begin(contents, None if need > _Need.PLAN else budget, progress=progress, drain=True)
     stepper = session.stepper
-    is_small = stepper is not None and stepper.slab_bytes <= _SMALL_BYTES
-    if not (is_small and stepper and len(stepper.tracks) <= _MOST_PAUSED_VARIABLES):
+    if not stepper or stepper.slab_bytes > _SMALL_BYTES or len(stepper.tracks) > _MOST_VARIABLES:
         session.commit()
     elif session.commit_and_pause():
         try:
@@ -144,9 +144,9 @@ def store(
             _paused.put(settings.path, _Paused(session, signature, summary(vars(settings))))
         except MemoryError:  # The save is committed, so it must not fail any more.
             session.abandon()
+    _overtake(settings)
     if settings.losses is not None:
         settings.losses.gather(steps, contents, session.jobs)
-    return _overtake(settings)
 
 
 def make_way(steps: Steps, path: str, new: Appender | None = None) -> None:
@@ -174,7 +174,7 @@ def _in_the_way(steps: Steps, path: str, new: Appender | None = None) -> list[Ap
 
 
 def _overtake(settings: Settings) -> None:
-    """After a write: warn the writers that are yet to begin, and those whose file is gone."""
+    """After a write, mark the writers of its path that have not begun, or whose file is gone."""
     path = settings.path
     for writer in [*_unstarted, *(() if settings.updates else _started.values())]:
         if writer.is_at(path) or path.startswith(f"{writer.path}/"):

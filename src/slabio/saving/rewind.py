@@ -18,7 +18,7 @@ from slabio.geometry.index import Array, whole
 from slabio.labels import step_coordinate
 from slabio.loading.inputs import index_coordinate
 from slabio.parallel import interrupts
-from slabio.saving.items import coordinate_item
+from slabio.saving.inputs import coordinate_item
 from slabio.saving.options import Settings
 from slabio.saving.target import inspect_whole
 from slabio.saving.update import recount_into

@@ -22,12 +22,11 @@ from slabio.engine.source import MemorySource
 from slabio.geometry.index import Array, Shape
 from slabio.loading.digest import digest
 from slabio.loading.inputs import index_coordinate
-from slabio.saving.conversion import Conversion
-from slabio.saving.items import Contents, Item, coordinate_item, name_in, without_values
+from slabio.saving.encode import Conversion, conversion_into
+from slabio.saving.inputs import Contents, Item, coordinate_item, name_in, without_values
 from slabio.saving.jobs import Job, converted_bytes
 from slabio.saving.options import Settings
 from slabio.saving.session import Session
-from slabio.saving.update import conversion_into
 from slabio.schema import Attrs, Coordinate, leaf_of, own_copy
 from slabio.views.joined import same_attrs
 
@@ -211,7 +210,7 @@ class Signature:
             return None
         for name, (like, found) in self._static.items():
             item = items[name]
-            is_alike = item.schema.dims == like.schema.dims and _means_the_same(item, like)
+            is_alike = item.schema.dims == like.schema.dims and item.converts_like(like)
             if found is None or not is_alike or _digest_of(item) != found:
                 return None
         blocks, borrowed, fingerprint = {}, set(), count
@@ -221,15 +220,15 @@ class Signature:
                 item = items[job.item]
                 if self._layout(item) != growing.layout or _count_of(item, self._dim) != count:
                     return None
-                if not _means_the_same(item, growing.like):
+                if not item.converts_like(growing.like):
                     if (anew := self._converting(name, item, job)) is None:
                         return None
                     growing = self._growing[name] = anew
-                given = _values_of(item)
+                given = item.local
                 assert given is not None
             if job.new_axes:
                 given = given[(*(slice(None),) * job.new_axes[0], None, ...)]
-            is_direct = growing.is_direct and not np.ma.isMaskedArray(given)
+            is_direct = growing.is_direct and type(given) is np.ndarray
             block = blocks[name] = given if is_direct else growing.conversion(given)
             if block is given or np.may_share_memory(block, given):
                 borrowed.add(name)
@@ -315,26 +314,9 @@ def _with(bounds: tuple[Any, ...], new: Array) -> _Times:
     return _Times(np.fmin.reduce(both), np.fmax.reduce(both), new[-1])
 
 
-def _values_of(item: Item) -> Array | None:
-    """The values that this rank holds, or None if they are not in memory."""
-    data = item.data
-    if isinstance(data, Slabs):
-        return data.local
-    return data.values if isinstance(data, MemorySource) else None
-
-
 def _digest_of(item: Item) -> int | None:
-    return None if (values := _values_of(item)) is None else digest(values)
-
-
-def _means_the_same(item: Item, like: Item) -> bool:
-    """Whether the same conversion serves both items."""
-    return (
-        item.schema.dtype == like.schema.dtype
-        and (item.is_literal, item.is_dates) == (like.is_literal, like.is_dates)
-        and item.masked == like.masked
-        and same_attrs(item.schema.attrs, like.schema.attrs)
-    )
+    """Of the values that this rank holds, or None if they are not in memory."""
+    return None if item.local is None else digest(item.local)
 
 
 def _traits_of(value: Any) -> tuple[Any, ...] | None:

@@ -15,7 +15,7 @@ from slabio.parallel.comm import Steps, steps_of
 from slabio.saving import background
 from slabio.saving.append import make_way, store
 from slabio.saving.background import MOST_WAITING, SAVES
-from slabio.saving.items import Contents, collect, copied
+from slabio.saving.inputs import Contents, collect, copied
 from slabio.saving.options import Settings
 from slabio.verbs.save import check_communicators, communicator_of, settings_of
 

@@ -26,7 +26,6 @@ from slabio.errors import FileChangedError
 _SAMPLES, _SAMPLE_BYTES = 8, 4096
 MARK = "user.slabio.appends"
 _OPEN = "open"
-Stamp = FileVersion
 
 
 class Witness:

@@ -16,8 +16,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from slabio import activity
-from slabio.engine.storage.files import exists, is_folder, status
-from slabio.engine.storage.syncing import sync_path, sync_paths
+from slabio.engine.storage.files import exists, is_folder, status, sync_path, sync_paths
 from slabio.errors import FormatError
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2

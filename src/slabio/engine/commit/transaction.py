@@ -21,10 +21,9 @@ from typing import Self
 from slabio.engine.commit import lineage, renames
 from slabio.engine.commit.locks import FileLock, patience
 from slabio.engine.commit.recovery import WAIT_FOR_WRITER, HiddenFolder, Work
-from slabio.engine.storage import deferred, undo
-from slabio.engine.storage.files import FileVersion, exists, is_folder, privacy, status
-from slabio.engine.storage.output import Output, OutputFile
-from slabio.engine.storage.syncing import sync_path
+from slabio.engine.storage import undo
+from slabio.engine.storage.files import FileVersion, exists, is_folder, privacy, status, sync_path
+from slabio.engine.storage.output import Output, OutputFile, take_deferred
 from slabio.parallel import interrupts
 
 
@@ -326,7 +325,7 @@ class Stage(Transaction):
             undo.begin(self._journal.undo, self.path)
             target = Output(self.path, self.path, True, False, appended.kept, self._journal.undo)
         with OutputFile(target) as file:
-            for offset, data in deferred.take(self._work):
+            for offset, data in take_deferred(self._work):
                 file.write(data, offset)
 
     def _copy(self) -> Output | None:

@@ -1,9 +1,9 @@
-"""Collective steps that succeed on every rank or raise on every rank.
+"""Collectives that succeed on every rank or raise on every rank.
 
 Each method takes the local work as a function. The work must not communicate: it runs, the
 ranks learn whether any of them failed, and only then do results travel. Code that may raise
 belongs inside such a function, and then no rank can be left waiting for another. What raises
-between the steps all the same, as any allocation may, is passed on by `Steps.together`.
+between them all the same, as any allocation may, is passed on by `Steps.together`.
 """
 
 from __future__ import annotations
@@ -71,7 +71,7 @@ class Runs(NamedTuple):
 
 
 class Steps:
-    """The collective steps of a group. With one rank, each is a plain call."""
+    """The collectives of a group of ranks. With one rank, each is a plain call."""
 
     rank: int = 0
     size: int = 1
@@ -79,7 +79,7 @@ class Steps:
     topology: Shape = ()
     """The number of ranks along each axis of a Cartesian communicator."""
     is_broken = False
-    """Whether a rank has given up waiting, so that no further step can be taken."""
+    """Whether a rank has given up waiting, so that no further collective is possible."""
 
     @property
     def group(self) -> Hashable:
@@ -125,14 +125,14 @@ class Steps:
         return interrupts.allowing(lambda: answer([work()])[0])
 
     def duplicate(self) -> Steps:
-        """Steps of the same ranks whose messages never mix with these. Collective."""
+        """The same ranks, with messages that never mix with these. Collective."""
         return self
 
     def free(self) -> None:
         """Release what `duplicate` made. Collective."""
 
     def allows_threads(self) -> bool:
-        """Whether one thread may take steps while another communicates."""
+        """Whether one thread may run collectives while another communicates."""
         return True
 
     def before_finalize(self, finish: Callable[[], None]) -> None:
@@ -140,29 +140,29 @@ class Steps:
 
     @contextmanager
     def within(self, seconds: float) -> Iterator[None]:
-        """In this block, a step that waits so long for a rank raises `TimeoutError`.
+        """In this block, a collective that waits so long for a rank raises `TimeoutError`.
 
-        These steps are then unusable, so this is for a duplicate.
+        The object is then unusable, so this is for a duplicate.
         """
         yield
 
     def swap(self, sent: Runs, received: Runs) -> None:
         """Send each rank its run of bytes, and receive one from each.
 
-        It cannot report a failure, so it must directly follow another step.
+        It cannot report a failure, so it must directly follow another collective.
         """
         received.of(0)[:] = sent.of(0)
 
     def is_agreed(self, error: BaseException) -> bool:
-        """Whether every rank is raising this error, so that they may still take steps together."""
+        """Whether every rank is raising this error, so that they may still communicate."""
         return True
 
     @contextmanager
     def together(self, *, ends_with_step: bool = False) -> Iterator[None]:
-        """A block of steps that all ranks leave alike, wherever in it one of them raises.
+        """A block of collectives that all ranks leave alike, wherever in it one of them raises.
 
-        Every step begins with the same message, so a rank that fails between two steps can tell
-        the others in whichever they take next. Signals wait for the work of a step. A block that
+        All begin with the same message, so a rank that fails between two can tell the others in
+        whichever comes next. Signals wait for the work of a collective. A block that
         `ends_with_step` needs no further message to close it.
         """
         earlier = sys.exception()
@@ -218,13 +218,13 @@ def _raise(error: BaseException) -> NoReturn:
 
 
 def steps_of(comm: Comm) -> Steps:
-    """The collective steps of `comm`. The first use is itself collective."""
+    """The collectives of `comm`. The first use is itself collective."""
     return comm._steps
 
 
 @contextmanager
 def collective_call(name: str, path: Any, comm: Comm) -> Iterator[Steps]:
-    """Yield the steps of a call that is logged, and that all ranks leave alike.
+    """Yield the collectives of a call that is logged, and that all ranks leave alike.
 
     The first use of a communicator already waits for every rank, so it belongs to the call.
     """

@@ -1,4 +1,4 @@
-"""The collective steps over ``torch.distributed``.
+"""The collectives over ``torch.distributed``.
 
 slabio connects the ranks of a process group by a Gloo backend of its own. That works whatever the
 group's backend is, NCCL included, and its messages never mix with the caller's. Only the group's
@@ -32,7 +32,7 @@ A rank that has died is noticed without it.
 """
 _connected: weakref.WeakKeyDictionary[Any, dict[tuple[int, ...], Steps]]
 _connected = weakref.WeakKeyDictionary()
-"""For each default process group, the steps of its subsets by their global ranks."""
+"""For each default process group, the collectives of its subsets by their global ranks."""
 
 
 class TorchComm(Comm):
@@ -74,7 +74,7 @@ class TorchComm(Comm):
 
 
 class GlooSteps(GroupSteps):
-    """The steps over a new Gloo backend. Making one is collective.
+    """The collectives over a new Gloo backend. Making one is collective.
 
     The ranks find each other through the key-value `store`.
     """

@@ -1,7 +1,7 @@
-"""The collective steps of several ranks, on top of five collective operations.
+"""The collectives of several ranks, on top of five operations of the transport.
 
-Every step begins with one reduction, which tells all ranks whether any has failed and whether they
-take the same kind of step. MPI and PyTorch each supply the operations.
+Each begins with one reduction, which tells all ranks whether any has failed and whether all are in
+the same kind of collective. MPI and PyTorch each supply the operations.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ T = TypeVar("T")
 
 _LARGEST_MESSAGE = 2**30
 _SMALL_MESSAGE = 2**16
-"""A buffer of up to this size is allocated without a step to agree on a `MemoryError`."""
+"""A buffer of up to this size is allocated without agreeing on a `MemoryError`."""
 
 
 def _buffer_for(sizes: Array) -> Runs:
@@ -50,16 +50,16 @@ def _raise_any(error: BaseException | None) -> None:
 
 
 class _Kind(enum.IntEnum):
-    """The kind of a step. The reduction that begins each checks that all ranks take the same."""
+    """The kind of a collective. Its first reduction checks that all ranks are in the same."""
 
     AGREE, MOST, FROM_ROOT, FROM_ALL, ROUTE, VOTE, ASK = range(7)
 
 
 class GroupSteps(Steps, ABC):
-    """The steps of several ranks. A subclass supplies `swap` and the abstract operations."""
+    """The collectives of several ranks. A subclass supplies `swap` and the abstract methods."""
 
     _limit = math.inf
-    """The seconds after which `_maximum`, with which every step begins, raises `TimeoutError`."""
+    """The seconds after which `_maximum`, which begins each collective, raises `TimeoutError`."""
     _widest = 0
     _rows: Array
     """The buffer of `ask_root_numbers`, for questions of up to `_widest` numbers."""

@@ -1,6 +1,6 @@
 """Work that goes on in a thread while the caller computes, and that may end with the program.
 
-The thread takes its collective steps on a communicator of its own, and all ranks give it the same
+The thread runs its collectives on a communicator of its own, and all ranks give it the same
 tasks in the same order.
 """
 

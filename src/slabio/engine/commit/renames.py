@@ -55,8 +55,8 @@ def apply(moves: Sequence[Move], work: str, *, sync: bool) -> None:
             _sync_folders(moves)
     except BaseException as error:
         try:
-            for step in reversed(undo):
-                step()
+            for take_back in reversed(undo):
+                take_back()
             with suppress(FileNotFoundError):
                 os.unlink(manifest)
         except OSError as second:

@@ -1,12 +1,13 @@
 """The ``slabio`` command.
 
-``app`` declares the subcommands and ``arguments`` parses their values. Each subcommand has a module
-that is imported when it runs. All ranks run the same code, and only rank 0 prints.
+``app`` declares the subcommands and ``arguments`` parses their values. A subcommand's module is
+imported when it runs. All ranks run the same code, and only rank 0 prints.
 """
 
 from __future__ import annotations
 
 import os
+import signal
 import sys
 import warnings
 from collections.abc import Sequence
@@ -26,8 +27,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
                 status = _dispatch(sys.argv[1:] if arguments is None else arguments)
             sys.stdout.flush()
         except process.Stopped as stop:
-            output.complain(stop.word)
-            return 128 + stop.signal
+            number = signal.Signals[str(stop).split()[0]]
+            output.complain(process.SIGNALS[number])
+            return 128 + number
         except BrokenPipeError:
             # The pipe's reader has exited. Redirect stdout, or Python's flush at exit fails again.
             with suppress(OSError), open(os.devnull, "w") as nowhere:

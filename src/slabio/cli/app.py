@@ -1,6 +1,5 @@
 """The subcommands and their options. Each gives its exit status."""
 
-import enum
 import functools
 import inspect
 from collections.abc import Callable
@@ -11,8 +10,18 @@ from typer import Argument, Option
 from typer.core import TyperCommand
 
 import slabio
-from slabio.cli import arguments, output
-from slabio.cli.arguments import Wanted, combined
+from slabio.cli import output
+from slabio.cli.arguments import (
+    Wanted,
+    combined,
+    parse_chunks,
+    parse_concat,
+    parse_faces,
+    parse_pack,
+    parse_select,
+    parse_topology,
+    parse_variables,
+)
 
 app = typer.Typer(
     add_completion=False,
@@ -30,7 +39,7 @@ class _Command(TyperCommand):
         given = self.make_parser(ctx).parse_args(list(args))[2]
         for option in given:
             if given.count(option) > 1 and not option.multiple:
-                raise typer.BadParameter("it can be given only once", ctx, option)
+                raise typer.BadParameter("it can be given only once", ctx, param_hint=option.opts)
         return super().parse_args(ctx, args)
 
     def invoke(self, ctx: Any) -> Any:
@@ -38,18 +47,16 @@ class _Command(TyperCommand):
         return super().invoke(ctx)
 
 
-def _option(name: str, metavar: str, parse: Callable[[Any], Any], help: str) -> Any:
+def _option(metavar: str, help: str, *names: str, parse: Callable[[Any], Any] | None = None) -> Any:
+    """Declare an option that takes a value. With `parse`, the subcommand gets what that returns."""
+
     def callback(value: Any) -> Any:
         try:
-            return None if value is None else parse(value)
+            return value if value is None or parse is None else parse(value)
         except ValueError as error:
             raise typer.BadParameter(str(error)) from None
 
-    return Option(name, metavar=metavar, callback=callback, help=help)
-
-
-def _format_options(name: str, whose: str) -> Any:
-    return Option(name, metavar="KEY=VALUE", help=f"An option of {whose} format. Repeatable.")
+    return Option(*names, metavar=metavar, callback=callback, help=help)
 
 
 def _tolerance(value: float) -> float:
@@ -58,71 +65,59 @@ def _tolerance(value: float) -> float:
     return value
 
 
-class FaceAxis(enum.StrEnum):
-    x = "x"
-    y = "y"
-    z = "z"
-    none = "none"
-
-
-# typer reads these as text, and the callbacks give what the subcommands take.
 Select = Annotated[
     str | None,
     _option(
-        "--select",
         "CELLS",
-        arguments.parse_select,
         "Cells by dimension, as 'time=0:48:2,z=-1,x=[1,5]', or by position, as '0,:,::2'.",
+        parse=parse_select,
     ),
 ]
 Concat = Annotated[
     str | None,
     _option(
-        "--concat",
         "DIM",
-        arguments.parse_concat,
         "Join files along this dimension or axis, or tiles along several, as 'y,x'.",
+        parse=parse_concat,
     ),
 ]
 Order = Annotated[
-    str | None, Option(metavar="coords|given", help="Join files by their coordinate, or as listed.")
+    str | None, _option("coords|given", "Join files by their coordinate, or as listed.")
 ]
 Duplicates = Annotated[
-    str | None,
-    Option(metavar="first|last", help="Of joined steps with the same coordinate, keep this one."),
+    str | None, _option("first|last", "Of joined steps with the same coordinate, keep this one.")
 ]
 Join = Annotated[
-    str | None,
-    Option(metavar="override", help="Take what is not joined from the first file, unchecked."),
+    str | None, _option("override", "Take what is not joined from the first file, unchecked.")
 ]
-_TOPOLOGY = _option(
-    "--topology", "P,Q,R", arguments.parse_topology, "ParFlow's ranks along x, y and z."
-)
-Read = Annotated[list[str] | None, _format_options("--read", "the source's")]
+_TOPOLOGY = _option("P,Q,R", "ParFlow's ranks along x, y and z.", parse=parse_topology)
+Read = Annotated[
+    list[str] | None, _option("KEY=VALUE", "An option of the source's format. Repeatable.")
+]
 Stack = Annotated[
-    str | None, Option(metavar="DIM", help="Join files along a new first dimension of this name.")
+    str | None, _option("DIM", "Join files along a new first dimension of this name.")
 ]
-Variable = Annotated[
-    str | None, Option("--variable", "-v", metavar="NAME", help="Only this variable.")
-]
-Format = Annotated[
-    str | None, Option(metavar="NAME", help="The source's format, where it cannot be told.")
-]
+Variable = Annotated[str | None, _option("NAME", "Only this variable.", "--variable", "-v")]
+Format = Annotated[str | None, _option("NAME", "The source's format, where it cannot be told.")]
 Paths = Annotated[list[str], Argument(metavar="PATH", help="A file, store, run or series.")]
 Sources = Annotated[list[str], Argument(metavar="SRC", help="Files, URLs, a glob or a folder.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace DST if it exists.")]
 Unsupported = Annotated[
-    str, Option(metavar="error|skip", help="What to do about variables that DST cannot hold.")
+    str, _option("error|skip", "What to do about variables that DST cannot hold.")
 ]
 Missing = Annotated[
-    list[float] | None, Option(metavar="VALUE", help="A further value that marks missing cells.")
+    list[float] | None, _option("VALUE", "A further value that marks missing cells.")
 ]
 Progress = Annotated[
     bool | None, Option(help="Draw a progress bar. By default on a terminal.", show_default=False)
 ]
 Faces = Annotated[
-    FaceAxis | None,
-    Option(help="The axis on whose faces a velocity lies. By default told from the file."),
+    str | None,
+    _option(
+        "x|y|z|none",
+        "The axis of a velocity's faces. By default told from the file.",
+        parse=parse_faces,
+    ),
 ]
 
 
@@ -197,9 +192,9 @@ def convert(
     sources: Sources,
     target: Annotated[str, Argument(metavar="DST", help="Its extension gives the format.")],
     variable: Variable = None,
-    rename: Annotated[str | None, Option(metavar="NAME", help="Its name in DST.")] = None,
+    rename: Annotated[str | None, _option("NAME", "Its name in DST.")] = None,
     select: Select = None,
-    dtype: Annotated[str | None, Option(metavar="TYPE", help="Cast, as to float32.")] = None,
+    dtype: Annotated[str | None, _option("TYPE", "Cast, as to float32.")] = None,
     decode: Annotated[
         bool | None,
         Option(help="Unpack values and turn missing ones into NaN. By default only where needed."),
@@ -208,43 +203,35 @@ def convert(
         bool, Option("--mask", help="Decode, and mask the cells outside the valid range too.")
     ] = False,
     chunks: Annotated[
-        str | None,
-        _option("--chunks", "LENGTHS", arguments.parse_chunks, "As '1,64,64' or 'time=1,y=64'."),
+        str | None, _option("LENGTHS", "As '1,64,64' or 'time=1,y=64'.", parse=parse_chunks)
     ] = None,
-    compression: Annotated[
-        str | None, Option(metavar="NAME", help="gzip, zstd, blosc or none.")
-    ] = None,
-    level: Annotated[int | None, Option(metavar="N", help="Of the compression.")] = None,
-    keepbits: Annotated[
-        int | None, Option(metavar="N", help="Round floats to N bits of mantissa.")
-    ] = None,
+    compression: Annotated[str | None, _option("NAME", "gzip, zstd, blosc or none.")] = None,
+    level: Annotated[int | None, _option("N", "Of the compression.")] = None,
+    keepbits: Annotated[int | None, _option("N", "Round floats to N bits of mantissa.")] = None,
     max_error: Annotated[
-        float | None, Option(metavar="E", help="Round floats so that none is off by more than E.")
+        float | None, _option("E", "Round floats so that none is off by more than E.")
     ] = None,
     pack: Annotated[
-        str | None,
-        _option("--pack", "TYPE", arguments.parse_pack, "As 'int16' or 'int16,SCALE,OFFSET'."),
+        str | None, _option("TYPE", "As 'int16' or 'int16,SCALE,OFFSET'.", parse=parse_pack)
     ] = None,
     variables: Annotated[
         list[str] | None,
-        Option(
-            "--variables",
-            metavar="NAME:KEY=VALUE",
-            help="A storage option of one variable, as 'T:keepbits=10'. Repeatable.",
+        _option(
+            "NAME:KEY=VALUE", "A storage option of one variable, as 'T:keepbits=10'. Repeatable."
         ),
     ] = None,
     netcdf_format: Annotated[
-        str | None, Option(metavar="NAME", help="netcdf4 (the default), cdf1, cdf2 or cdf5.")
+        str | None, _option("NAME", "netcdf4 (the default), cdf1, cdf2 or cdf5.")
     ] = None,
     topology: Annotated[str | None, _TOPOLOGY] = None,
-    memory: Annotated[str, Option(metavar="SIZE", help="The budget of each rank.")] = "1GiB",
+    memory: Annotated[str, _option("SIZE", "The budget of each rank.")] = "1GiB",
     overwrite: Overwrite = False,
     add: Annotated[bool, Option("--add", help="Keep what DST holds, and add to it.")] = False,
     unsupported: Unsupported = "error",
-    to: Annotated[
-        str | None, Option(metavar="NAME", help="The format of DST, whatever its extension.")
+    to: Annotated[str | None, _option("NAME", "The format of DST, whatever its extension.")] = None,
+    write: Annotated[
+        list[str] | None, _option("KEY=VALUE", "An option of DST's format. Repeatable.")
     ] = None,
-    write: Annotated[list[str] | None, _format_options("--write", "DST's")] = None,
     progress: Progress = None,
 ) -> int:
     """Copy variables into any format, within a memory budget."""
@@ -269,7 +256,7 @@ def convert(
         keepbits=keepbits,
         max_error=max_error,
         pack=pack,
-        variables=arguments.parse_variables(variables) if variables else None,
+        variables=parse_variables(variables) if variables else None,
         memory=memory,
         unsupported=unsupported,
         format=to,
@@ -290,10 +277,8 @@ def index(
     """Write where every chunk lies, as kerchunk references."""
     from slabio.cli.convert import run_index
 
-    wanted = reading.of(sources, variable, target)
-    return run_index(
-        wanted, target, progress, mode="w" if overwrite else "x", unsupported=unsupported
-    )
+    wanted, mode = reading.of(sources, variable, target), "w" if overwrite else "x"
+    return run_index(wanted, target, progress, mode=mode, unsupported=unsupported)
 
 
 @_reading_command
@@ -302,12 +287,12 @@ def diff(
     a: Annotated[str, Argument(metavar="A", help="A file, store, run, quoted glob or folder.")],
     b: Annotated[str, Argument(metavar="B", help="The reference, in any format.")],
     rtol: Annotated[
-        float, _option("--rtol", "X", _tolerance, "Cells agree if |A - B| <= atol + rtol * |B|.")
+        float, _option("X", "Cells agree if |A - B| <= atol + rtol * |B|.", parse=_tolerance)
     ] = 0,
-    atol: Annotated[float, _option("--atol", "X", _tolerance, "The absolute tolerance.")] = 0,
+    atol: Annotated[float, _option("X", "The absolute tolerance.", parse=_tolerance)] = 0,
     variable: Annotated[
         list[str] | None,
-        Option("--variable", "-v", metavar="NAME", help="Only this one. Twice: in A, then in B."),
+        _option("NAME", "Only this one. Twice: in A, then in B.", "--variable", "-v"),
     ] = None,
     select: Select = None,
     decode: Annotated[bool, Option(help="Compare unpacked values, not stored ones.")] = True,
@@ -319,8 +304,7 @@ def diff(
     names: list[str | None] = [*variable] if variable else [None]
     if len(names) > 2:
         raise typer.BadParameter("give it once, or once for each source", param_hint="--variable")
-    first = reading.of([a], names[0])
-    second = reading.of([b], names[-1])
+    first, second = reading.of([a], names[0]), reading.of([b], names[-1])
     return run(first, second, select, Tolerance(rtol, atol), decode=decode, progress=progress)
 
 
@@ -328,14 +312,12 @@ def diff(
 def plot(
     reading: Wanted,
     paths: Paths,
-    picture: Annotated[
-        str, Option("--output", "-o", metavar="FILE", help="The picture: .png, .svg or .pdf.")
-    ],
+    picture: Annotated[str, _option("FILE", "The picture: .png, .svg or .pdf.", "--output", "-o")],
     variable: Variable = None,
     select: Select = None,
-    vmin: Annotated[float | None, Option(metavar="X", help="The scale's lower end.")] = None,
-    vmax: Annotated[float | None, Option(metavar="X", help="The scale's upper end.")] = None,
-    cmap: Annotated[str, Option(metavar="NAME", help="A Matplotlib colour map.")] = "viridis",
+    vmin: Annotated[float | None, _option("X", "The scale's lower end.")] = None,
+    vmax: Annotated[float | None, _option("X", "The scale's upper end.")] = None,
+    cmap: Annotated[str, _option("NAME", "A Matplotlib colour map.")] = "viridis",
     missing: Missing = None,
 ) -> int:
     """Draw a 2-D slice as a map, or a 1-D one as a line.

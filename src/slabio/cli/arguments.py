@@ -54,6 +54,12 @@ def parse_topology(text: str) -> tuple[int, int, int]:
     return p, q, r
 
 
+def parse_faces(text: str) -> str:
+    if text not in ("x", "y", "z", "none"):
+        raise ValueError(f"{text!r} is not one of x, y, z and none")
+    return text
+
+
 def parse_concat(text: str) -> int | str | tuple[int | str, ...]:
     """Parse a dimension or an axis number, or for tiles several with commas between them."""
     axes = tuple(int(item) if _INTEGER.fullmatch(item) else item for item in text.split(","))

@@ -74,4 +74,4 @@ def is_missing(values: Array, schema: Schema, further: Sequence[float] = ()) -> 
         further = [*further, INACTIVE, CLM_INACTIVE]
     with np.errstate(over="ignore"):
         mask = missing.marked(values, [*missing.markers_of(schema), *further])
-    return np.asarray(values != values) | (False if mask is None else mask)
+    return np.asarray((values != values) | (False if mask is None else mask))

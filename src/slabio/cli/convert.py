@@ -28,14 +28,8 @@ def run_convert(wanted: Wanted, target: str, progress: bool | None, **settings: 
     if any(isinstance(pick, slice | list) for pick in picks):
         catalog = wanted.open(steps, Decoding.WHERE_NEEDED, target=as_path(target))
         steps.agree(partial(_check_selection, catalog, wanted, select))
-    start, written, losses = time.monotonic(), 0, Losses()
-    with output.progress_bar(os.path.basename(target.rstrip("/")), progress) as advance:
-
-        def report(done: int, total: int) -> None:
-            nonlocal written
-            written = done
-            advance(done, total)
-
+    start, losses = time.monotonic(), Losses()
+    with output.progress_bar(os.path.basename(target.rstrip("/")), progress) as report:
         convert(
             wanted.source,
             target,
@@ -49,7 +43,7 @@ def run_convert(wanted: Wanted, target: str, progress: bool | None, **settings: 
             comm=comm,
             **settings,
         )
-    seconds = time.monotonic() - start
+    seconds, written = time.monotonic() - start, report.done
     stored = steps.from_root(lambda: _size_on_disk(as_path(target)))
     output.say(
         f"wrote {target}: {output.size(written)} of values in {seconds:.1f} s "
@@ -97,17 +91,9 @@ def _size_on_disk(path: str) -> int:
     )
 
 
-def run_index(
-    wanted: Wanted, target: str, progress: bool | None, *, mode: str, unsupported: str
-) -> int:
-    comm, start, files = process.ranks(), time.monotonic(), 0
-    with output.progress_bar(os.path.basename(target.rstrip("/")), progress, "files") as advance:
-
-        def report(done: int, total: int) -> None:
-            nonlocal files
-            files = total
-            advance(done, total)
-
+def run_index(wanted: Wanted, target: str, progress: bool | None, **settings: Any) -> int:
+    comm, start = process.ranks(), time.monotonic()
+    with output.progress_bar(os.path.basename(target.rstrip("/")), progress, "files") as report:
         index(
             wanted.source,
             target,
@@ -115,14 +101,13 @@ def run_index(
             concat=wanted.concat,
             stack=wanted.stack,
             format=wanted.format,
-            mode=mode,
-            unsupported=unsupported,
             progress=report,
             comm=comm,
+            **settings,
             **wanted.options,
         )
     output.say(
-        f"wrote {target}: references to {output.counted(files, 'file')} in "
+        f"wrote {target}: references to {output.counted(report.total, 'file')} in "
         f"{time.monotonic() - start:.1f} s on {output.counted(comm.size, 'rank')}"
     )
     return 0

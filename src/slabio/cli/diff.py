@@ -149,7 +149,7 @@ def _match(a: _Side, b: _Side) -> tuple[list[_Pair], list[str]]:
         pairs = [_Pair(" and ".join(map(str, dict.fromkeys(names))), x, y, is_place=left in places)]
         theirs = {leaf_of(name): name for name in y.schema.coords}
         labels = {n: theirs[leaf_of(n)] for n in x.schema.coords if leaf_of(n) in theirs}
-        asked, unmatched = [(left, right)] if left in ours and right in others else [], []
+        asked, unmatched = [(str(left), str(right))] if left in ours and right in others else [], []
     else:
         data = dict.fromkeys(a.data + b.data)
         pairs = [

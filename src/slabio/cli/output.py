@@ -10,11 +10,10 @@ import sys
 import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from dataclasses import dataclass
 
 from slabio.parallel.launch import launcher
 from slabio.parallel.protocol import describe
-
-Progress = Callable[[int, int], None]
 
 _RANK_VARIABLES = (
     "OMPI_COMM_WORLD_RANK",
@@ -133,14 +132,24 @@ def counted(count: int, noun: str, plural: str = "") -> str:
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
 
 
+@dataclass
+class Progress:
+    """A callback for the work done and its total, which keeps the last of both."""
+
+    draw: Callable[[int, int], None] = lambda done, total: None
+    done: int = 0
+    total: int = 0
+
+    def __call__(self, done: int, total: int) -> None:
+        self.done, self.total = done, total
+        self.draw(done, total)
+
+
 @contextmanager
 def progress_bar(label: str, shown: bool | None, unit: str = "") -> Iterator[Progress]:
-    """Yield a callback for the work done and its total, which are bytes unless `unit` names it.
-
-    By default only a terminal gets a bar.
-    """
+    """Show the work in bytes, unless `unit` names another. By default only on a terminal."""
     if launched_rank() or not (sys.stderr.isatty() if shown is None else shown):
-        yield lambda done, total: None
+        yield Progress()
         return
     from rich import progress
     from rich.console import Console
@@ -167,4 +176,4 @@ def progress_bar(label: str, shown: bool | None, unit: str = "") -> Iterator[Pro
             bar.update(task, speed=f"{speed:.0f} {unit}/s" if unit else f"{size(speed)}/s")
 
     with bar:
-        yield advance
+        yield Progress(advance)

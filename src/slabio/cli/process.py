@@ -9,33 +9,18 @@ from __future__ import annotations
 import signal
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import ClassVar
+from typing import Any
 
 from slabio.parallel import interrupts
 from slabio.parallel.comm import Comm, steps_of
 from slabio.parallel.launch import launcher, world
 
+SIGNALS = {signal.SIGINT: "interrupted", signal.SIGTERM: "terminated", signal.SIGHUP: "hung up"}
+"""The signals that end a command, each with the word that reports it."""
+
 
 class Stopped(BaseException):
-    """A signal has ended the command.
-
-    Each signal has a subclass, since only an exception's type and message travel between ranks.
-    """
-
-    signal: ClassVar[int]
-    word: ClassVar[str]
-
-
-class Interrupted(Stopped):
-    signal, word = signal.SIGINT, "interrupted"
-
-
-class Terminated(Stopped):
-    signal, word = signal.SIGTERM, "terminated"
-
-
-class HungUp(Stopped):
-    signal, word = signal.SIGHUP, "hung up"
+    """A signal has ended the command. The message, which is what other ranks get, is its name."""
 
 
 _until_the_end = ExitStack()
@@ -60,8 +45,7 @@ def ranks() -> Comm:
 
 @contextmanager
 def _signals_handled() -> Iterator[None]:
-    stops: dict[int, type[Stopped]] = {stop.signal: stop for stop in Stopped.__subclasses__()}
-    before = {number: signal.getsignal(number) for number in stops}
+    before: dict[int, Any] = {number: signal.getsignal(number) for number in SIGNALS}
     received = []
 
     def stop(number: int, _: object) -> None:
@@ -70,10 +54,10 @@ def _signals_handled() -> Iterator[None]:
         received.append(number)
         # Both scheduler and launcher may send a signal, and a second must not end the clean-up.
         if len(received) == 1 or number == signal.SIGINT:
-            raise stops[received[0]]
+            raise Stopped(signal.Signals(received[0]).name)
 
     try:
-        for number in stops:
+        for number in SIGNALS:
             signal.signal(number, stop)
         yield
     finally:

@@ -170,3 +170,11 @@ def test_a_missing_integer_becomes_an_inactive_cell(folder):
     slabio.save(slabio.load(folder / "a.nc"), folder / "b.pfb")
     for name in ("a.pfb", "b.pfb"):
         assert read(folder / name).ravel().tolist() == [3, np.finfo("f4").min]
+
+
+def test_a_selection_by_xarray_moves_the_origin(folder):
+    slabio.save(np.ones((2, 4, 6)), folder / "a.pfb", **GRID)
+    part = slabio.load(folder / "a.pfb").to_xarray().isel(x=slice(2, None, 2), y=slice(1, None))
+    slabio.save(part, folder / "b.pfb")
+    header = struct.unpack_from(">3d3i3d", (folder / "b.pfb").read_bytes())
+    assert header == (13, 24, 30, 2, 3, 2, 4, 4, 0.5)

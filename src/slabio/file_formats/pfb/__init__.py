@@ -12,7 +12,7 @@ from slabio.engine.storage.ranges import File
 from slabio.file_formats.base import Ability, Catalog, FileWriter, Plan
 from slabio.file_formats.pfb.planes import marker_of
 from slabio.file_formats.pfb.reader import inspect
-from slabio.file_formats.pfb.writer import PfbWriter, SeriesWriter, files_of, is_series
+from slabio.file_formats.pfb.writer import PfbWriter, files_of, is_series
 from slabio.file_formats.single import FileFormat
 
 
@@ -43,7 +43,7 @@ class Pfb(FileFormat):
     def writer(self, stage: Stage, plan: Plan) -> FileWriter:
         if stage.path.lower().endswith(".pfsb"):
             raise ValueError(f"{stage.path}: sparse files can be read but not written; use .pfb")
-        return (SeriesWriter if is_series(stage.path) else PfbWriter)(stage, plan)
+        return PfbWriter(stage, plan)
 
 
 FORMAT = Pfb()

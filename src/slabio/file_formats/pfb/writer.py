@@ -46,27 +46,6 @@ NUMBER = re.compile(r"%(0\d{1,2})?d")
 _CELLS_PER_OPENING = 2**19
 
 
-@dataclass
-class PfbWriter(FileWriter):
-    """Writes one 2-D or 3-D array as one PFB file."""
-
-    stage: Stage
-    plan: Plan
-
-    def lay_out(self) -> Mapping[str, Sink]:
-        path = self.stage.path
-        name, schema = self.plan.only
-        if schema.ndim == 4:
-            raise ValueError(
-                f"{path}: a PFB file holds a 2-D or 3-D array, not the shape {schema.shape}; "
-                'for one file a step, put the number in the name, as in "press.%05d.pfb"'
-            )
-        axes = spatial_axes(schema.dims, path)
-        field = Field.of(self.plan, schema, axes, path, path)
-        output = field.create(self.stage, path)
-        return {name: FieldSink(output, field.layouts(axes))}
-
-
 class FieldSink(DirectSink):
     """Writes each unit to every copy of the field."""
 
@@ -293,34 +272,42 @@ def files_of(path: str) -> dict[int, list[str]]:
 
 
 @dataclass
-class SeriesWriter(FileWriter):
-    """Writes each step along the first dimension to a file of its own."""
+class PfbWriter(FileWriter):
+    """Writes one array to a file, or each step along its first dimension to a file of a series."""
 
     stage: Stage
     plan: Plan
 
     def lay_out(self) -> Mapping[str, Sink]:
         path = self.stage.path
-        folder, pattern = os.path.split(path)
-        if len(NUMBER.findall(pattern)) > 1:
+        if len(NUMBER.findall(os.path.basename(path))) > 1:
             raise ValueError(f"{path}: the name of a series has one place for the number")
         name, schema = self.plan.only
-        dim = schema.dims[0] if schema.ndim > 2 and schema.dims[0] not in AXES else None
-        axes = spatial_axes(schema.dims[dim is not None :], path)
-        numbers = self._numbers(schema, dim)
-        targets = [os.path.join(folder, _numbered(pattern, number)) for number in numbers]
-        like = targets[0] if "topology" in self.plan.options else self._model(numbers[0])
+        if schema.ndim == 4 and not is_series(path):
+            raise ValueError(
+                f"{path}: a PFB file holds a 2-D or 3-D array, not the shape {schema.shape}; "
+                'for one file a step, put the number in the name, as in "press.%05d.pfb"'
+            )
+        has_steps = is_series(path) and schema.ndim > 2 and schema.dims[0] not in AXES
+        dim = schema.dims[0] if has_steps else None
+        axes = spatial_axes(schema.dims[has_steps:], path)
+        numbers = self._numbers(schema, dim) if is_series(path) else []
+        targets = [_numbered(path, number) for number in numbers] or [path]
+        like = (
+            self._model(numbers[0])
+            if numbers and "topology" not in self.plan.options
+            else targets[0]
+        )
         field = Field.of(self.plan, schema, axes, path, like)
         outputs = [field.create(self.stage, target) for target in targets]
-        if self.plan.first_step == 0 or (self.plan.first_step is None and dim is not None):
+        if self.plan.first_step == 0 or (self.plan.first_step is None and has_steps):
             self._remove_all_but(numbers)
         layouts = field.layouts(axes)
         return {name: _SeriesSink(outputs, layouts) if dim else FieldSink(outputs[0], layouts)}
 
     def _model(self, number: int) -> str:
         """Return the file whose topology is kept: that of `number` or before it, else the last."""
-        folder, pattern = os.path.split(self.stage.path)
-        near = [os.path.join(folder, _numbered(pattern, n)) for n in (number, number - 1)]
+        near = [_numbered(self.stage.path, n) for n in (number, number - 1)]
         if found := next(filter(os.path.exists, near), None):
             return found
         old = files_of(self.stage.path)
@@ -390,8 +377,9 @@ class SeriesWriter(FileWriter):
         return next(iter(named + marked + counts), None)
 
 
-def _numbered(pattern: str, number: int) -> str:
-    return NUMBER.sub(lambda place: place[0] % number, pattern)
+def _numbered(path: str, number: int) -> str:
+    folder, pattern = os.path.split(path)
+    return os.path.join(folder, NUMBER.sub(lambda place: place[0] % number, pattern))
 
 
 class _SeriesSink(DirectSink):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 from urllib.parse import unquote
@@ -40,6 +41,25 @@ class Url(str):
         url = cls(scheme + rest)
         url.user, url.query = user, query
         return url
+
+
+class StoreUrl(Url):
+    """Stands for a ``Store`` object of zarr-python's where a path is expected."""
+
+    store: Any
+    user = query = ""
+
+    @classmethod
+    def of_object(cls, given: object) -> StoreUrl | None:
+        """Return the name for a ``Store``, or None for anything else. It does not import zarr."""
+        if not isinstance(given, getattr(sys.modules.get("zarr.abc.store"), "Store", ())):
+            return None
+        url = cls(f"zarr://{type(given).__name__}-{id(given):x}")
+        url.store = given
+        return url
+
+    def __repr__(self) -> str:
+        return f"<{type(self.store).__name__}>"  # Ranks compare this, and each has its own object.
 
 
 def shown(path: str) -> str:

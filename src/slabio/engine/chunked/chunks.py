@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import itertools
 import math
-from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any, TypeAlias, TypeVar
@@ -16,14 +13,12 @@ import numpy as np
 from slabio import activity
 from slabio.engine.chunked.filters import Filter, bound
 from slabio.engine.native import kernels
-from slabio.engine.overlap import decoding, fetching, overlap, share_of
+from slabio.engine.overlap import decoding, fetching, overlap
 from slabio.engine.sink import Batch
-from slabio.engine.source import Source
 from slabio.engine.storage.files import bytes_of
-from slabio.engine.threads import batch_size, batched, run
+from slabio.engine.threads import run
 from slabio.errors import FormatError
 from slabio.geometry.grid import (
-    BlockIndex,
     Grid,
     Overlap,
     Span,
@@ -32,13 +27,11 @@ from slabio.geometry.grid import (
     is_box,
     outer_of,
 )
-from slabio.geometry.index import Array, Indices, Shape, view
+from slabio.geometry.index import Array, Shape, view
 from slabio.parallel.scratch import Scratch
 
 Stored: TypeAlias = tuple[Array, int]
 """A chunk's stored bytes, and a mask with bit ``i`` set if filter ``i`` was skipped."""
-Fetch: TypeAlias = Callable[[Sequence[BlockIndex], Scratch], Sequence[Stored | None]]
-"""Gives the chunks, None for a missing one. They last until the next fetch with that scratch."""
 Describe: TypeAlias = Callable[[int], str]
 """Names the chunk at a position of a batch, for an error message."""
 Address = TypeVar("Address")
@@ -250,6 +243,7 @@ def read_chunks(
 ) -> None:
     """Fetch, decode and place about `count` chunks on the threads, a batch at a time.
 
+    `fetch` gives None for a missing chunk; its results last until the scratch is used again.
     If fetches wait for a server, up to `requests` are made at a time. Each batch is then decoded
     when it has arrived and a core is free.
     """
@@ -272,44 +266,3 @@ def read_chunks(
     # Further threads are worth starting only if the buffers of each take little memory.
     may_grow = codec.nbytes <= _SMALL_BUFFERS
     run(work, batches, nbytes=count * codec.nbytes, decodes=may_grow)
-
-
-class ChunkedSource(Source):
-    """An array whose chunks lie in one file, which the format says how to fetch them from."""
-
-    codec: ChunkCodec
-
-    @abstractmethod
-    def open(self, indices: Indices) -> AbstractContextManager[Fetch]:
-        """Prepare for one read. Threads share the function."""
-
-    @abstractmethod
-    def describe(self, cell: BlockIndex) -> str:
-        """Name a chunk and its file, for an error message."""
-
-    def grain(self) -> Grid:
-        return Grid.regular(self.schema.shape, self.codec.shape)
-
-    def suits_tiles(self) -> bool:
-        return True
-
-    def read(self, indices: Indices, out: Array) -> None:
-        spans = self.grain().project(indices)
-        count = math.prod(map(len, spans))
-        chunks = ((block_of(part), part) for part in itertools.product(*spans))
-        access, size = self.access(), batch_size(count, self.codec.nbytes)
-        if access.requests:
-            size = min(
-                -(-count // share_of(access.requests)), access.request_bytes // self.codec.nbytes
-            )
-        batches = batched(chunks, max(size, 1))
-        with self.open(indices) as fetch:
-            read_chunks(
-                self.codec,
-                batches,
-                out,
-                fetch=fetch,
-                describe=self.describe,
-                count=count,
-                requests=access.requests,
-            )

@@ -18,7 +18,7 @@ from slabio.engine.native.symbols import NO_ISAL, addresses
 from slabio.geometry.index import Array
 
 Routine: TypeAlias = tuple[Any, ...]
-"""The name of a filter of _kernels.c, followed by its settings."""
+"""The name of a C routine of _kernels.c, and its settings. A None among them rules it out."""
 
 
 class Filter(ABC):

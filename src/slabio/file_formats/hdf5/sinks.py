@@ -42,9 +42,9 @@ class ChunkSink(PackedSink):
     name: str
     codec: ChunkCodec
     old: ChunkIndex | None
-    """The chunks that keep some of their cells."""
+    """Where the stored chunks lie that the save covers only in part, and so must read first."""
 
-    task_bytes = 2**20  # Each task ends with a turn at HDF5's index.
+    task_bytes = 2**20  # Larger than usual, since threads queue for HDF5 after each task.
 
     def __post_init__(self) -> None:
         self.unit_bytes = None if self.codec.filters else self.codec.nbytes
@@ -154,7 +154,7 @@ def _put(dataset: h5py.Dataset, box: Box, unit: Overlap, block: Array, what: str
     if dataset.dtype == "S1" and has_plain_type(dataset):
         _put_characters(dataset, [int(index[0]) for index in cells], block)
     elif ragged_type(dataset.dtype) is not None:
-        # Assignment would take cells of equal length for one more axis.
+        # If all cells are equally long, h5py's assignment sees one more axis and refuses them.
         dataset.write_direct(np.asarray(block, dataset.dtype, order="C"), dest_sel=around)
     else:
         dataset[around] = block

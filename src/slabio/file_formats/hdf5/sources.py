@@ -6,10 +6,10 @@ links and virtual datasets are followed to the files that hold their values.
 
 from __future__ import annotations
 
+import itertools
 import math
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -17,14 +17,16 @@ from typing import Any
 import h5py
 import numpy as np
 
-from slabio.engine.chunked.chunks import ChunkCodec, ChunkedSource, Fetch
+from slabio.engine.chunked.chunks import ChunkCodec, read_chunks
 from slabio.engine.chunked.decoders import ForeignChunkError
+from slabio.engine.overlap import share_of
 from slabio.engine.readcache.holding import Holding
 from slabio.engine.readcache.sources import HeldChunks, HeldIndexed
 from slabio.engine.source import TILE_BYTES, Source, View
 from slabio.engine.storage.files import FileRef, FileVersion, file_changed
 from slabio.engine.storage.ranges import Access, File
 from slabio.engine.strided.source import RawSource, check_extent
+from slabio.engine.threads import batch_size, batched
 from slabio.errors import FormatError
 from slabio.file_formats.hdf5.access import (
     flush_writers,
@@ -61,14 +63,16 @@ from slabio.geometry.index import (
 )
 from slabio.schema import Schema, default_dims, native
 
-# Looking up one chunk walks the index too, but about twenty times as fast as listing it.
 _FEW_CHUNKS = 16
+"""Up to so many chunks are looked up singly. Each takes a twentieth of the time to list all."""
 _LISTED_AT_ONCE = 64
 """A chunk index of up to this many chunks is read during the inspection."""
 
 
 @dataclass(eq=False)
-class ChunkedDataset(ChunkedSource):
+class ChunkedDataset(Source):
+    """A dataset whose chunks the engine fetches and decodes."""
+
     schema: Schema
     file: File
     name: str
@@ -78,12 +82,35 @@ class ChunkedDataset(ChunkedSource):
     def access(self) -> Access:
         return self.file.access
 
+    def grain(self) -> Grid:
+        return Grid.regular(self.schema.shape, self.codec.shape)
+
+    def suits_tiles(self) -> bool:
+        return True
+
     def describe(self, cell: BlockIndex) -> str:
         return f"{self.file.path}: chunk {cell} of {self.name}"
 
     def read(self, indices: Indices, out: Array) -> None:
+        index, spans = self.located(indices).index, self.grain().project(indices)
+        assert index is not None
+        count, access = math.prod(map(len, spans)), self.file.access
+        size = batch_size(count, self.codec.nbytes)
+        if access.requests:
+            share = -(-count // share_of(access.requests))
+            size = max(min(share, access.request_bytes // self.codec.nbytes), 1)
+        chunks = ((block_of(part), part) for part in itertools.product(*spans))
         try:
-            super().read(indices, out)
+            with self.file.open() as reader:
+                read_chunks(
+                    self.codec,
+                    batched(chunks, size),
+                    out,
+                    fetch=partial(index.read, reader.read_extents),
+                    describe=self.describe,
+                    count=count,
+                    requests=access.requests,
+                )
         except FormatError as error:
             if not isinstance(error.__cause__, ForeignChunkError):
                 raise
@@ -93,7 +120,7 @@ class ChunkedDataset(ChunkedSource):
         if self.index is not None:
             return self
         if self.file.access.requests:
-            # A look-up walks the index too, so it would save few requests.
+            # Looking up single chunks would fetch nearly as much of the index as listing it.
             self._table()
             return self
         with opened_file(self.file) as (h5, _):
@@ -133,16 +160,9 @@ class ChunkedDataset(ChunkedSource):
         found = all_chunks(dataset)
         self.index = ChunkIndex.of(self.schema.shape, self.codec.shape, found, self.file.size)
 
-    @contextmanager
-    def open(self, indices: Indices) -> Iterator[Fetch]:
-        index = self.located(indices).index
-        assert index is not None
-        with self.file.open() as reader:
-            yield partial(index.read, reader.read_extents)
-
 
 def _few_corners(grid: Grid, indices: Indices) -> list[tuple[int, ...]] | None:
-    """The first cell of each touched chunk, unless there are many."""
+    """Return the first cell of each chunk that `indices` touch, or None if there are many."""
     if not all(map(len, indices)):
         return []
     ascending = [sort_for_reading(index)[0] for index in indices]

@@ -372,7 +372,7 @@ class Hdf5Writer(FileWriter):
 
 
 def _allocated_at_once() -> h5p.PropDCID:
-    """Return the properties of a contiguous dataset whose offset the ranks need, and fill."""
+    """Return properties under which HDF5 gives a dataset its offset at once, and writes no cell."""
     properties = h5p.create(h5p.DATASET_CREATE)
     properties.set_alloc_time(h5d.ALLOC_TIME_EARLY)
     properties.set_fill_time(h5d.FILL_TIME_NEVER)

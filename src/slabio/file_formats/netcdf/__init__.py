@@ -13,8 +13,6 @@ from slabio.file_formats.base import Ability, Catalog, FileWriter, Plan
 from slabio.file_formats.capacity import Capacity
 from slabio.file_formats.hdf5 import has_late_signature, has_signature
 from slabio.file_formats.netcdf import classic, model
-from slabio.file_formats.netcdf.classic import SIGNATURES
-from slabio.file_formats.netcdf.model import HIDDEN_ATTRS
 from slabio.file_formats.single import FileFormat
 from slabio.schema import Schema
 
@@ -29,10 +27,10 @@ class Netcdf(FileFormat):
     )
     shares_dims = True
     has_netcdf_types = True
-    hidden_attrs = HIDDEN_ATTRS
+    hidden_attrs = model.HIDDEN_ATTRS
 
     def recognises(self, path: str, head: bytes) -> bool:
-        return head.startswith(SIGNATURES) or has_signature(head)
+        return head.startswith(classic.SIGNATURES) or has_signature(head)
 
     def finds_signature(self, file: File) -> bool:
         return has_late_signature(file)
@@ -53,7 +51,7 @@ class Netcdf(FileFormat):
 
     def capacity(self, path: str, options: Mapping[str, Any]) -> Capacity:
         if version := model.classic_version(path, options, None):
-            return model.ClassicCapacity(version)
+            return model.ClassicModel(f"CDF-{version}", version, "use netCDF-4")
         from slabio.file_formats.netcdf.netcdf4_writer import Netcdf4Capacity
 
         return Netcdf4Capacity()

@@ -27,7 +27,6 @@ from slabio.file_formats.netcdf.classic import (
     HeaderVariable,
     padded,
     read_header,
-    types_of,
     widths_of,
 )
 from slabio.file_formats.netcdf.model import ClassicModel, check_names
@@ -225,7 +224,7 @@ def extended(header: Header, plan: Plan, path: str) -> Header:
 
     Without any, the same object.
     """
-    model = ClassicModel(f"CDF-{header.version}", types_of(header.version), _REMEDY)
+    model = ClassicModel(f"CDF-{header.version}", header.version, _REMEDY)
     model.check(plan, path)
     check_names(plan, path)
     attrs = model.stored_attrs(plan.groups.get("", {}), path)

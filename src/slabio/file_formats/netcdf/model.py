@@ -67,6 +67,8 @@ def check_name(name: Any, what: str = "") -> None:
     raise ValueError(f"{what}: {problem}" if what else problem)
 
 
+RECODED = "bMm"
+"""The dtype kinds that are stored as numbers: booleans, dates and durations."""
 _VERSIONS = {"netcdf4": None, "cdf1": 1, "cdf2": 2, "cdf5": 5}
 _TIME_UNITS = re.compile(r".* since |\w*seconds$|minutes$|hours$|days$")
 
@@ -102,13 +104,18 @@ def label_type(schema: Schema, version: int | None) -> np.dtype[Any]:
 
 
 @dataclass(frozen=True)
-class ClassicModel:
-    """The limits of one format that follows the classic data model."""
+class ClassicModel(Capacity):
+    """The limits of netCDF's classic data model: few types, no groups, one unlimited dimension.
 
+    CDF-1, 2 and 5 follow it, and so does a netCDF-4 file with the attribute ``_nc3_strict``. The
+    library cannot read such a file once it holds anything more.
+    """
+
+    has_enums = False
     label: str
     """The name of the format in messages, such as "CDF-1"."""
-    types: tuple[np.dtype[Any], ...]
-    """The format's types, in big-endian byte order."""
+    version: int
+    """The version of CDF whose types it has."""
     remedy: str
     """What the user can do to get a file without these limits, in the imperative."""
 
@@ -122,7 +129,9 @@ class ClassicModel:
             if not self.has(schema.dtype)
         ]
         if wrong:
-            names = ", ".join("S1" if dtype.kind == "S" else dtype.name for dtype in self.types)
+            names = ", ".join(
+                "S1" if dtype.kind == "S" else dtype.name for dtype in types_of(self.version)
+            )
             raise TypeError(
                 f"{path}: {self.label} has no type for {', '.join(wrong)}; cast the values to one "
                 f"of {names}, or {self.remedy}"
@@ -143,7 +152,7 @@ class ClassicModel:
         }
 
     def has(self, dtype: np.dtype[Any]) -> bool:
-        return dtype.kind in "iufS" and dtype.newbyteorder(">") in self.types
+        return dtype.kind in "iufS" and dtype.newbyteorder(">") in types_of(self.version)
 
     def _stored(self, value: Any, what: str) -> Array:
         if value is None or isinstance(value, Mapping):
@@ -169,17 +178,6 @@ class ClassicModel:
             )
         return values.astype(values.dtype.newbyteorder(">")).reshape(-1)
 
-
-RECODED = "bMm"
-"""The dtype kinds that are stored as numbers: booleans, dates and durations."""
-
-
-class ClassicCapacity(Capacity):
-    has_enums = False
-
-    def __init__(self, version: int) -> None:
-        self._model = ClassicModel(f"CDF-{version}", types_of(version), "use netCDF-4")
-
     def check_variable(self, name: str, schema: Schema, is_label: bool) -> None:
         dtype = schema.dtype
         if "/" in name:
@@ -188,13 +186,13 @@ class ClassicCapacity(Capacity):
             check_name(part)
         # Coordinates and times take another type of number, if that is exact.
         may_change = is_label or " since " in str(schema.attrs.get("units"))
-        if not (dtype.kind in RECODED + "iu" * may_change or self._model.has(dtype)):
+        if not (dtype.kind in RECODED + "iu" * may_change or self.has(dtype)):
             kind = "cells of any length" if dtype.kind in "OUT" else dtype
-            raise TypeError(f"{self._model.label} has no type for {kind}")
+            raise TypeError(f"{self.label} has no type for {kind}")
 
     def check_group(self, name: str) -> None:
-        raise ValueError(f"{self._model.label} has no groups")
+        raise ValueError(f"{self.label} has no groups")
 
     def check_attribute(self, name: str, value: Any) -> None:
         check_name(name)
-        self._model.stored_attrs({name: value}, self._model.label)
+        self.stored_attrs({name: value}, self.label)

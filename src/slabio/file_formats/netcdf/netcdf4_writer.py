@@ -32,7 +32,6 @@ from slabio.file_formats.hdf5.scales import (
 )
 from slabio.file_formats.hdf5.types import name_of, ragged_type, stored_type
 from slabio.file_formats.hdf5.writer import Hdf5Writer, has_link
-from slabio.file_formats.netcdf.classic import types_of
 from slabio.file_formats.netcdf.dimensions import DIMENSION_ID, next_ids, number_all_scales
 from slabio.file_formats.netcdf.model import (
     HIDDEN_ATTRS,
@@ -46,7 +45,7 @@ from slabio.schema import Attrs, Schema, group_of, leaf_of
 
 _CLASSIC = ClassicModel(
     "netCDF-4 classic model",
-    types_of(1),
+    1,
     "make a full netCDF-4 copy with slabio.convert, which has no such limit",
 )
 

@@ -285,3 +285,17 @@ def test_text_that_netcdf_left_unwritten(tmp_path, fill):
         for name, variable in file.variables.items():
             assert dataset[name].load().local.tolist() == np.asarray(variable[...]).tolist()
         assert dataset["gaps"][1:, 1:].tolist() == file["gaps"][1:, 1:].tolist()
+
+
+@pytest.mark.collective
+@pytest.mark.parametrize("dtype", [">f4", ">i2"])
+def test_unwritten_chunks_of_a_big_endian_variable_in_repeated_loads(path, dtype):
+    def write():
+        with h5py.File(path, "w") as file:
+            options = {"chunks": (2, 4), "compression": "gzip", "fillvalue": -99}
+            file.create_dataset("v", (12, 12), dtype, **options)[:, 4:8] = 1
+
+    on_root(write)
+    variable, expected = slabio.open(path)["v"], by_h5py(path).astype(dtype[1:])
+    for _ in range(2):
+        assert_holds(variable.load(), expected)

@@ -169,3 +169,11 @@ for codec in ("gzip", "zstd", "blosc"):
         assert file["v"][:].sum() == slabio.load("a.nc").local.sum() == 4851
 """
     mpi(0, "-c", script, cwd=tmp_path)
+
+
+@pytest.mark.parametrize("options", [{}, {"compression": "gzip"}])
+def test_netcdf4_masks_no_byte_that_was_saved_as_data(folder, options):
+    values = {"u": np.uint8([0, 255]), "i": np.int8([0, -127])}
+    slabio.save(values, path := folder / "a.nc", **options)
+    with netCDF4.Dataset(path) as file:
+        assert {name: file[name][:].tolist() for name in values} == {"u": [0, 255], "i": [0, -127]}

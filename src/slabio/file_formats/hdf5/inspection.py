@@ -80,8 +80,9 @@ def _inspect(file: File, name: str | None, netcdf: bool, in_series: bool) -> Cat
     with opened_file(file) as (h5, file):
         inspection = _Hdf5Inspection(h5, file, netcdf)
         catalog = inspection.catalog(name)
-        if in_series and (template := inspection.template(catalog)) is not None:
-            _templates.put(key, template)
+        template = inspection.template(catalog) if in_series else None
+    if template is not None:  # Only now is it certain that no read has failed.
+        _templates.put(key, template)
     if is_near and inspection.is_reusable and (values := _extents_of_values(catalog)):
         _last.remember(file, key, values, _for_file(catalog, file, netcdf))
     return catalog

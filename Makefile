@@ -56,14 +56,14 @@ peers: .venv-phdf5/bin/python .venv-gemseo/.ready .venv-gemseo7/.ready .venv-hea
 	micromamba create --quiet --yes --prefix $(CURDIR)/.venv-phdf5 --channel conda-forge \
 		python=3.12 mpi4py 'h5py=*=mpi_mpich*' 'netcdf4=*=mpi_mpich*' 'adios2=*=mpi_mpich*'
 
-.venv-gemseo/.ready:
+.venv-gemseo/.ready: pyproject.toml
 	$(PYTHON) -m venv .venv-gemseo
-	.venv-gemseo/bin/python -m pip install --quiet gemseo==6.3.3
+	.venv-gemseo/bin/python -m pip install --quiet gemseo==6.3.3 --editable .
 	touch $@
 
-.venv-gemseo7/.ready:
+.venv-gemseo7/.ready: pyproject.toml
 	$(PYTHON) -m venv .venv-gemseo7
-	.venv-gemseo7/bin/python -m pip install --quiet --no-compile gemseo==7.0.0rc0
+	.venv-gemseo7/bin/python -m pip install --quiet --no-compile gemseo==7.0.0rc0 --editable .
 	touch $@
 
 $(VENV)/.pip:

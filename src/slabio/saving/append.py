@@ -558,7 +558,9 @@ class Appender:
         assert session is not None
         if self._queue is not None or self._gathering is not None:
             session.prepare(blocks, count, self._check_file)
-        if session.append(blocks, count, drain=is_due, wish=self._wishes_commit) or is_due:
+        if session.append(
+            blocks, count, drain=is_due, wish=lambda: is_due or self._wishes_commit()
+        ):
             self._commit(length, stay_open=True)
 
     def _check_file(self) -> None:

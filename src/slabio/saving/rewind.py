@@ -18,10 +18,10 @@ from slabio.geometry.index import Array, whole
 from slabio.labels import step_coordinate
 from slabio.loading.inputs import index_coordinate
 from slabio.parallel import interrupts
+from slabio.saving.encode import recount_into
 from slabio.saving.inputs import coordinate_item
 from slabio.saving.options import Settings
 from slabio.saving.target import inspect_whole
-from slabio.saving.update import recount_into
 from slabio.schema import Coordinate, Schema
 from slabio.views import cf
 

@@ -13,7 +13,7 @@ from typing import IO, Any, Literal, TypeAlias
 from slabio.engine.commit.recovery import recover, recover_series
 from slabio.engine.storage.fileobj import OpenFileName
 from slabio.engine.storage.files import exists, is_file, is_folder
-from slabio.engine.storage.urls import Url
+from slabio.engine.storage.urls import StoreUrl, Url
 from slabio.file_formats import registry
 from slabio.loading.locations import StorageOptions, is_local, urls_of
 
@@ -24,9 +24,11 @@ Nesting: TypeAlias = tuple[tuple[int, ...], ...]
 
 
 def as_path(path: Any) -> str:
-    """Validate a path and make it absolute. A URL or an open file gives a name for it."""
+    """Validate a path and make it absolute. A URL, store or open file gives a name for it."""
     if isinstance(path, OpenFileName):
         return path
+    if (store := StoreUrl.of_object(path)) is not None:
+        return store
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"a path must be a str or os.PathLike, not {type(path).__name__}")
     text = os.fsdecode(path)

@@ -11,7 +11,7 @@ from slabio.cf.missing import MISSING
 from slabio.cf.packing import PACKING
 from slabio.engine.source import MemorySource, Source, read
 from slabio.engine.storage.fileobj import OpenFileName
-from slabio.engine.storage.urls import Url, is_url
+from slabio.engine.storage.urls import StoreUrl, Url, is_url
 from slabio.file_formats.base import Catalog, Survey
 from slabio.geometry.grid import even_edges
 from slabio.join.inputs import JoinInput, without
@@ -116,8 +116,8 @@ def _difference(first: Source, other: Source) -> tuple[str, object, object] | No
 
 def _check_sources(paths: Sequence[str], request: Request) -> list[str]:
     """Refuse what no index can refer to, before any work, and return warnings."""
-    if opened := [path for path in paths if isinstance(path, OpenFileName)]:
-        raise TypeError(f"{opened[0]} is an open file, and an index needs a path or a URL")
+    if opened := [path for path in paths if isinstance(path, OpenFileName | StoreUrl)]:
+        raise TypeError(f"{opened[0]} is an open file or store, and an index needs a path or a URL")
     if (kind := request.format_of(paths[0]).name) in _WITHOUT_ADDRESSES:
         raise ValueError(f"{paths[0]} cannot be indexed: {_WITHOUT_ADDRESSES[kind]}")
     queries: dict[str, str] = {}

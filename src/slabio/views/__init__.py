@@ -1,1 +1,1 @@
-"""Sources that wrap sources: selections, joins, CF decoding and casts."""
+"""Sources that wrap sources: selections, CF decoding and casts."""

@@ -83,7 +83,8 @@ def write_pfb(path, array, topology=(1, 1, 1)):
 def read_pfb(path):
     from parflow.tools.io import read_pfb
 
-    return read_pfb(str(path))
+    values = read_pfb(str(path))
+    return np.where(values == np.finfo("f4").min, np.nan, values)  # ParFlow's inactive cells.
 
 
 def write_csv(path, array, **options):

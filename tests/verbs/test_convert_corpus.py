@@ -14,7 +14,7 @@ MASKED_BYTES = ("example_3_maskedvals", ".zarr", {})
 def with_unwritten_cells_masked(dataset, path):
     """Zarr implies no marker, so a copy declares netCDF's, and only then does xarray mask it."""
     with netCDF4.Dataset(path) as file:
-        for name, variable in dataset.variables.copy().items():
+        for name, variable in dict(dataset.variables).items():
             default = netCDF4.default_fillvals.get(variable.dtype.str[1:])
             is_implied = "_FillValue" not in file[name].ncattrs() and variable.dtype.itemsize > 1
             if is_implied and default and (variable == default).any():

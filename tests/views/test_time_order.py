@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from slabio.views.time_order import time_order_warning
+from slabio.cf.times import time_order_warning
 
 DAYS = np.array(["2020-01-02", "NaT", "2020-01-01"], "M8[D]")
 

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 from slabio.file_formats.registry import formats
-from slabio.heat.arrays import DNDarray
+from slabio.heat.bridge import DNDarray
 from slabio.heat.loaders import (
     load_csv,
     load_csv_from_folder,

@@ -28,7 +28,7 @@ from slabio.saving.inputs import Contents, Item
 from slabio.saving.lossy import RECORDS, Asked, ErrorMeter, Rounding, recorded_in
 from slabio.saving.options import Settings, UnmarkedFill
 from slabio.schema import Attrs, Schema
-from slabio.views.joined import other_units, same_value
+from slabio.views.closeness import other_units, same_value
 
 
 @dataclass(frozen=True, eq=False)

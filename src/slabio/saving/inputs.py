@@ -13,7 +13,7 @@ from slabio.array import DistArray
 from slabio.cf.references import coordinates_of, with_listed_coordinates
 from slabio.cf.times import as_cf_times
 from slabio.dataset import Dataset, Variable
-from slabio.engine.collective.routing import Slabs
+from slabio.engine.collective.schedule import Slabs
 from slabio.engine.source import MemorySource, Source, read
 from slabio.file_formats.base import UNNAMED
 from slabio.geometry.index import Array
@@ -21,8 +21,8 @@ from slabio.labels import Labels, as_block, coordinate_of, is_xarray, labels_of,
 from slabio.loading.digest import summary
 from slabio.schema import Attrs, Coordinate, Schema, group_of, leaf_of, native, own_copy
 from slabio.views import xarrays
-from slabio.views.joined import other_units, same_attrs, same_value
-from slabio.views.reshaped import expanded
+from slabio.views.closeness import other_units, same_attrs, same_value
+from slabio.views.labelled import expanded
 
 
 @dataclass(eq=False)

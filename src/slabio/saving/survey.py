@@ -19,7 +19,7 @@ import numpy as np
 from slabio.cf import missing
 from slabio.cf.packing import is_scaled
 from slabio.cf.references import placing_variables
-from slabio.engine.collective.routing import Slabs
+from slabio.engine.collective.schedule import Slabs
 from slabio.engine.source import MemorySource, Source, read, tiles
 from slabio.geometry.grid import Grid, row_block
 from slabio.geometry.index import Array, cells_of, view, whole

@@ -255,7 +255,7 @@ class DistArray:
         }
         values, attrs, encoding = self._local, dict(self.attrs), {}
         if isinstance(values, np.ma.MaskedArray):
-            values = values.astype(np.promote_types(self.dtype, np.float32)).filled(np.nan)
+            values = np.ma.filled(values.astype(np.promote_types(self.dtype, np.float32)), np.nan)
             encoding = {key: attrs.pop(key) for key in MISSING if key in attrs}
         array = require("xarray", "xarray").DataArray(values, coords, self.dims, self.name, attrs)
         array.encoding = encoding

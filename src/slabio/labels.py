@@ -131,7 +131,8 @@ def coordinate_of(name: Any, coord: Any) -> Coordinate:
     if coord.variable.ndim == 1 and getattr(coord.variable, "level_names", None):
         raise TypeError(f"no file can hold the MultiIndex {name!r}; call reset_index({name!r})")
     variable = xarrays.encoded(coord.variable)
-    return Coordinate(as_numpy(variable), tuple(map(str, coord.dims)), dict(variable.attrs))
+    dims, implied = tuple(map(str, coord.dims)), xarrays.implied_fill(coord.variable)
+    return Coordinate(as_numpy(variable), dims, dict(variable.attrs), _implied_fill=implied)
 
 
 def make_labels(

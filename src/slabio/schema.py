@@ -116,6 +116,8 @@ class Coordinate:
 
     An append along one extends the coordinate.
     """
+    _implied_fill: Any = field(default=None, repr=False)
+    """The `Schema.implied_fill` of the variable that it was read from."""
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.array(self.values, dtype=dtype, copy=copy)

@@ -142,7 +142,8 @@ def stepped(source, folder, reading):
 
 def into_region(source, folder, reading):
     slabio.convert(source, folder / "out.nc", **reading)
-    return saved(slabio.load(source, **reading), folder, region=...)
+    # A variable without _FillValue gets NaN, since xarray would take netCDF's default for data.
+    return in_memory(saved(slabio.load(source, **reading), folder, region=...))
 
 
 def streamed(source, folder, reading):

@@ -121,9 +121,7 @@ def test_cells_that_were_never_written_stay_masked(tmp_path, length, first):
         file.createVariable("full", "f4", [file.createDimension("y", 2)])[:] = 1
     with xr.open_dataset(tmp_path / "a.nc") as dataset:
         slabio.save(dataset, tmp_path / "b.nc")
-        xr.testing.assert_identical(
-            xr.load_dataset(tmp_path / "b.nc"), dataset.where(dataset < 9e36)
-        )
+        xr.testing.assert_identical(xr.load_dataset(tmp_path / "b.nc"), dataset)
     with netCDF4.Dataset(tmp_path / "b.nc") as file:
         assert file["v"][:].compressed().tolist() == ([1, 2] if first == 1 else [2])
         assert np.isnan(file["full"]._FillValue)

@@ -210,6 +210,14 @@ def test_a_valid_range_goes_only_if_new_values_contradict_it(folder):
     assert not keeps(labelled)
 
 
+def test_later_steps_cannot_contradict_an_inherited_range(tmp_path):
+    rain = slabio.load(write(tmp_path / "a.nc", np.ones(2), valid_range=np.array([0.0, 10])))
+    with slabio.Writer(tmp_path / "b.nc") as out:
+        for factor in (1, 40):
+            out.write(rain.with_local(rain.local * factor))
+    assert not by_netcdf4(tmp_path / "b.nc")[1].any()
+
+
 def test_pack_refuses_a_range_that_invalid_cells_would_stretch(tmp_path):
     values = np.array([270, 290, 1e20], "f4")
     source = write(tmp_path / "a.nc", values, valid_range=np.float32([200, 350]))
@@ -217,3 +225,13 @@ def test_pack_refuses_a_range_that_invalid_cells_would_stretch(tmp_path):
         slabio.convert(source, tmp_path / "b.nc", pack="int16")
     slabio.convert(source, tmp_path / "b.nc", pack="int16", decode="mask")
     np.testing.assert_allclose(slabio.load(tmp_path / "b.nc").local, [270, 290, np.nan], atol=1e-3)
+
+
+@pytest.mark.parametrize("read", [slabio.load, lambda path, name: xr.load_dataset(path)])
+def test_a_grid_mapping_without_a_value_stays_as_it_is(tmp_path, read):
+    source = write(tmp_path / "a.nc", np.array([1.0]), grid_mapping="crs")
+    with netCDF4.Dataset(source, "a") as file:
+        file.createVariable("crs", "i4")
+    slabio.save(read(source, "v"), tmp_path / "b.nc")
+    _, mask, attrs = by_netcdf4(tmp_path / "b.nc", "crs")
+    assert mask and attrs == {}

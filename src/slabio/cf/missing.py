@@ -127,13 +127,20 @@ def marked(values: Array, markers: Sequence[Any]) -> Array | None:
     """
     found = None
     for marker in markers:
-        # Markers are mostly extreme values, and finding an extreme is faster than comparing.
-        is_large = values.size > 2**14 and values.dtype.kind in "iu"
-        if is_large and (values.min() > marker if marker < 0 else values.max() < marker):
+        if values.size > 2**14 and values.dtype.kind in "iuf" and _lacks(values, marker):
             continue
         if np.count_nonzero(mask := values == marker if marker == marker else values != values):
             found = mask if found is None else found | mask
     return None if found is None else np.asarray(found)
+
+
+def _lacks(values: Array, marker: Any) -> bool:
+    """Rule out a marker by the extreme of the values, which is faster to find than to compare."""
+    if marker != marker:
+        return not np.isnan(values.min())
+    if marker < 0:
+        return bool(np.fmin.reduce(values, axis=None) > marker)
+    return bool(np.fmax.reduce(values, axis=None) < marker)
 
 
 def masked(values: Array, schema: Schema) -> Array:

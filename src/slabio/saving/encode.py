@@ -69,7 +69,7 @@ class Filling:
 
     def cells(self, block: Array) -> Array | None:
         """Return the mask of the missing cells that need the fill value, or None if none does."""
-        mask = missing.marked(np.asarray(block), self.markers)
+        mask: Any = missing.marked(np.asarray(block), self.markers)
         if isinstance(block, np.ma.MaskedArray) and block.mask.any():
             mask = block.mask if mask is None else mask | block.mask
         if mask is None:
@@ -332,18 +332,27 @@ def _default_markers(
         return {"_FillValue": item.spare}
     implied = missing.implied_marker(given)
     is_from_netcdf = implied is not None and implied == default_fill(given.dtype)
-    is_alike = stored.kind == given.dtype.kind or item.is_label
-    if "missing_value" in attrs or (
-        is_netcdf and is_from_netcdf and is_alike and not item.is_array
-    ):
+    if "missing_value" in attrs:
         return {}
+    known = {key: item.encoding[key] for key in MISSING if item.encoding.get(key) is not None}
+    if (
+        is_netcdf
+        and is_from_netcdf
+        and not known
+        and (stored.kind == given.dtype.kind or item.is_label)
+    ):
+        if item.is_label or not item.is_array or "_FillValue" in item.encoding:
+            return {}
+        if stored.kind == "f":  # As ``_FillValue``, NaN would unmask the default fill value.
+            return {"missing_value": stored.type(np.nan)}
+        if not given.is_decoded:  # Only the cells of a masked array are declared, for xarray.
+            return {}
     if implied is not None and stored == given.dtype and not (stored.kind == "f" and item.is_array):
         return {"_FillValue": implied}
     if stored.kind != "f":
         return {} if implied is None else {"_FillValue": stored.type(DEFAULT_FILLS[stored.str[1:]])}
     if not is_netcdf or item.encoding.get("_FillValue", np.nan) is None:
         return {}
-    known = {key: item.encoding[key] for key in MISSING if item.encoding.get(key) is not None}
     if known := cast_attrs(known, given.dtype, stored, what):
         return known
     # CF allows no missing cells in coordinates, so they declare a fill value only if they need one.
@@ -468,16 +477,7 @@ def conversion_into(item: Item, stored: Schema, settings: Settings, what: str) -
                 f"{what} has {key}={stored.attrs.get(key)} in the file, but the data has "
                 f"{given.attrs.get(key)}; load the data decoded"
             )
-    implied, marking = missing.implied_marker(stored), stored
-    is_undeclared = implied is not None and "missing_value" not in stored.attrs
-    if (
-        is_undeclared
-        and stored.dtype.kind == "f"
-        and fill is not False
-        and (item.is_array or given.is_masked)
-    ):
-        marking = replace(stored, attrs={"_FillValue": implied})  # netCDF4 would not mask NaN.
-    filling = Filling.of(item, marking, what, is_recoded=is_recoded or scales)
+    filling = Filling.of(item, stored, what, is_recoded=is_recoded or scales)
     rounding = Rounding.of(_rounding(item, stored, settings, what), given, dtype, stored, what)
     what += ", whose type its first step fixed" if item.is_label else ""
     if recount is not None and not scales:

@@ -91,15 +91,12 @@ class Item:
         a, b = self.schema, other.schema
         return (
             a.dtype == b.dtype
-            and a.implied_fill is None  # The survey may have found that no cell holds it.
-            and b.implied_fill is None
+            and a.implied_fill == b.implied_fill
+            # The survey of data may have found that no cell held the marker, and dropped it.
+            and (a.implied_fill is None or self.is_label)
             and (self.is_literal, self.is_dates) == (other.is_literal, other.is_dates)
             and same_attrs(a.attrs, b.attrs)
         )
-
-    @property
-    def masked(self) -> Any:
-        return self.schema.implied_fill, np.ma.isMaskedArray(self.local)
 
     def with_attrs(self, attrs: Attrs) -> Item:
         return replace(self, schema=replace(self.schema, attrs=attrs))
@@ -340,7 +337,9 @@ def coordinate_item(coord: Coordinate) -> Item:
     if values.dtype.kind in "Mm":
         values, units = as_cf_times(values)
         attrs = {**attrs, **units}
-    schema = Schema(values.shape, values.dtype, coord.dims, attrs)
+    is_held = coord._implied_fill is not None and np.any(values == coord._implied_fill)
+    implied = coord._implied_fill if is_held else None
+    schema = Schema(values.shape, values.dtype, coord.dims, attrs, implied_fill=implied)
     data, is_dates = MemorySource(schema, values), coord.values.dtype.kind == "M"
     return Item(
         schema, data, True, coord._dropped, is_dates=is_dates, is_array=True, is_range_doubtful=True

@@ -93,7 +93,9 @@ def surveyed(steps: Steps, contents: Contents, settings: Settings) -> Contents:
         for name, question in questions.items():
             what = f"{settings.path}: {name}"
             item = _with_markers(items[name], question, found[name], spares.get(name), what)
-            items[name] = _with_ranges(item, question, found[name], what)
+            items[name] = _with_ranges(
+                item, question, found[name], settings.append is not None, what
+            )
         return replace(contents, items=items)
 
     return steps.agree(conclude)
@@ -118,8 +120,11 @@ def _questions(contents: Contents, settings: Settings) -> dict[str, _Question]:
         # Masked cells may be on other ranks only.
         may_be_masked = isinstance(data, Slabs) or np.ma.isMaskedArray(item.local)
         if sought or valid or packs or (may_be_masked and schema.dtype.kind != "f"):
-            is_lazy = isinstance(data, Source) and item.local is None
-            source = data.located(whole(schema.shape)) if is_lazy else None
+            source = (
+                None
+                if isinstance(data, Slabs | MemorySource)
+                else data.located(whole(schema.shape))
+            )
             questions[name] = _Question(schema, source, sought, valid, packs)
     return questions
 
@@ -132,8 +137,10 @@ def _sought(item: Item, is_exact: bool, is_netcdf: Callable[[], bool]) -> list[A
     """
     schema, is_float = item.schema, item.schema.dtype.kind == "f"
     implied, default = missing.implied_marker(schema), missing.default_fill(schema.dtype)
-    if "_FillValue" in schema.attrs or (is_float and not is_exact):
+    if "_FillValue" in schema.attrs:
         return []
+    if is_float and not is_exact:
+        return [implied] if implied is not None and item.local is not None else []
     if implied is not None and implied == default and not item.is_array and is_netcdf():
         return []
     is_harmless = is_scaled(schema.attrs) and not is_exact
@@ -238,7 +245,7 @@ def _with_markers(item: Item, question: _Question, found: _Findings, spare: Any,
     return item
 
 
-def _with_ranges(item: Item, question: _Question, found: _Findings, what: str) -> Item:
+def _with_ranges(item: Item, question: _Question, found: _Findings, grows: bool, what: str) -> Item:
     """Note the span that ``pack=`` must fit, and drop a valid range that new values contradict."""
     if question.packs:
         low, high = found.span or (0.0, 0.0)
@@ -250,7 +257,10 @@ def _with_ranges(item: Item, question: _Question, found: _Findings, what: str) -
                 'the source with decode="mask"; if they are data, pass pack=(type, scale, offset)'
             )
         item = replace(item, span=(low, high))
-    if item.is_range_doubtful and found.has_invalid and (found.is_new or not found.has_valid):
+    # The steps that will follow new values may contradict the range when it is too late to drop it.
+    is_at_stake = found.has_invalid or (grows and not item.is_label)
+    is_wrong = is_at_stake if found.is_new else found.has_invalid and not found.has_valid
+    if item.is_range_doubtful and question.valid and is_wrong:
         attrs = item.schema.attrs
         item = item.with_attrs({key: attrs[key] for key in attrs if key not in missing.VALID})
     return item

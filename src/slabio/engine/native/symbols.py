@@ -11,6 +11,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import importlib
+import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeAlias
@@ -137,7 +138,7 @@ def _borrow(job: str) -> Addresses | str:
     except (AttributeError, ImportError, OSError):
         return f"{module} is missing or does not export its C functions"
     found = tuple(ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions)
-    with suppress(RuntimeError, ValueError):
+    with suppress(RuntimeError, ValueError, zlib.error):
         if round_trip(found) == _SAMPLE:
             return found
     return f"the C functions of {module} fail the self-test"

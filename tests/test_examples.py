@@ -41,7 +41,7 @@ def test_demo_on_a_file_of_the_user(mpi, tmp_path):
 KILLED_IN_STEP_71 = """if True:
     import itertools, os, signal, sys
     from examples import checkpoints
-    from slabio.saving import appending, background
+    from slabio.saving import append, background
 
     def advance(state, cart, steps=itertools.count(1), real=checkpoints.advance):
         if next(steps) == 71:
@@ -51,7 +51,7 @@ KILLED_IN_STEP_71 = """if True:
                 os.kill(os.getpid(), signal.SIGKILL)
         real(state, cart)
 
-    checkpoints.advance, appending.COMMIT_SECONDS = advance, 0
+    checkpoints.advance, append.COMMIT_SECONDS = advance, 0
     checkpoints.main()
 """
 

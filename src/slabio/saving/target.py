@@ -8,9 +8,11 @@ import posixpath
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 
 from slabio.engine.collective.schedule import GrowingTrack
 from slabio.engine.collective.write import Stepper
+from slabio.engine.commit.recovery import settled
 from slabio.engine.commit.transaction import Transaction
 from slabio.engine.sink import Sink
 from slabio.engine.storage.files import FileVersion
@@ -27,6 +29,7 @@ from slabio.file_formats.base import (
     finish_alone,
 )
 from slabio.file_formats.conventions import data_variables
+from slabio.file_formats.registry import is_url
 from slabio.geometry.index import whole
 from slabio.parallel import interrupts
 from slabio.saving.inputs import Contents
@@ -220,8 +223,9 @@ def _check_nothing_vanishes(
     """Raise `FileExistsError` if the file has data variables that `contents` would not renew."""
     if Ability.LABELS not in format.abilities:
         return
+    look = partial(inspect_whole, path, settings, format)
     try:
-        existing = inspect_whole(path, settings, format)
+        existing = look() if is_url(path) else settled(path, look)  # Another job may replace it.
     except (FormatError, FileNotFoundError):
         return  # An empty or broken file, such as a crashed program leaves, has no variables.
     names = [*data_variables(existing), *existing.unreadable]

@@ -386,6 +386,16 @@ def test_fork_after_use(folder, monkeypatch, suffix):
     use(2)
 
 
+def test_a_forked_child_does_not_resume_its_parents_appends(folder):
+    def append():
+        slabio.save(np.ones(2), folder / "a.h5", "v", append="t")
+
+    for _ in range(3):
+        append()
+    in_child(append)
+    holds(folder / "a.h5", np.ones((4, 2)))
+
+
 @pytest.mark.timeout(3600)
 @each_format
 def test_more_files_than_descriptors(scratch, suffix):

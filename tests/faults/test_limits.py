@@ -31,9 +31,9 @@ def test_dimensions_and_nesting(folder, suffix):
     path, name = folder / f"a{suffix}", "g/" * 64 + "v"
     slabio.save(np.ones((1,) * 32), path, name, compression="gzip")
     with pytest.raises(ValueError, match=r"33 dimensions, and a file holds 32"):
-        slabio.save(np.ones((1,) * 33), path, "v")
+        slabio.save(np.ones((1,) * 33), path, "v", mode="w")
     with pytest.raises(ValueError, match=r"2064 groups deep, and a file holds 64"):
-        slabio.save(np.ones(1), path, "g/" * 2000 + name)
+        slabio.save(np.ones(1), path, "g/" * 2000 + name, mode="w")
     assert slabio.load(path).ndim == 32
 
 

@@ -33,7 +33,7 @@ from slabio import activity
 from slabio.engine.collective.routing import ROUND_BYTES
 from slabio.engine.collective.stepping import Blocks, Stepper
 from slabio.engine.commit.lineage import Witness
-from slabio.engine.storage.files import status
+from slabio.engine.storage.files import exists, status
 from slabio.errors import FileChangedError
 from slabio.geometry.index import Array
 from slabio.labels import step_coordinate
@@ -81,9 +81,11 @@ class _Paused(NamedTuple):
     signature: Signature
     settings: str
     """Their summary, which does not change with the caller's dicts."""
+    process: int
 
     def fit(self, steps: Steps, contents: Contents, settings: Settings) -> Fitted | None:
-        if steps is self.session.steps and summary(vars(settings)) == self.settings:
+        is_own = steps is self.session.steps and self.process == os.getpid()
+        if is_own and summary(vars(settings)) == self.settings:
             # The file may have been replaced, so only a new plan can tell whether they are wrong.
             with suppress(ValueError, TypeError, OverflowError):
                 contents = with_static_variables(contents, settings.append)
@@ -141,7 +143,8 @@ def store(
     elif session.commit_and_pause():
         try:
             signature = Signature(with_static_variables(contents, settings.append), session)
-            _paused.put(settings.path, _Paused(session, signature, summary(vars(settings))))
+            paused = _Paused(session, signature, summary(vars(settings)), os.getpid())
+            _paused.put(settings.path, paused)
         except MemoryError:  # The save is committed, so it must not fail any more.
             session.abandon()
     _overtake(settings)
@@ -320,7 +323,7 @@ class Appender:
         """Commit, and leave the path to another call of this process."""
         with self._call("Writer.flush"):
             self._commit_all(stay_open=False)
-            self._witness = None
+            self._watch(False)
             if for_good:
                 self._closed_by = " by a later Writer of its path"
                 self._finish()
@@ -510,7 +513,7 @@ class Appender:
 
     def _note_plan(self, contents: Contents, session: Session, size: int | None) -> None:
         self._signature = Signature(contents, session, self._signature, self._queue is not None)
-        self._witness = None if size is None else Witness(self.path, size)
+        self._watch(size is not None, size)
         is_whole = session.stepper is None and self._settings.duplicates is None
         self._written_whole = set(contents.items) if is_whole else None
         if session.stepper is not None and self._flush_every != 1:
@@ -610,11 +613,16 @@ class Appender:
             if has_changes:
                 self._ledger.report("commit", f"steps {self._committed} to {length - 1}")
                 self._committed, self._commit_time = length, time.monotonic()
-                self._steps.agree(self._note_commit)
+                is_root = not self._steps.rank
+                self._steps.agree(lambda: self._watch(is_root and exists(self.path)))
 
-    def _note_commit(self) -> None:
-        is_watched = not self._steps.rank and status(self.path, follow=True)
-        self._witness = Witness(self.path) if is_watched else None
+    def _watch(self, is_wanted: bool, size: int | None = None) -> None:
+        """Take a new witness of the file, or none."""
+        earlier, self._witness = self._witness, None
+        if earlier is not None:
+            earlier.close()
+        if is_wanted:
+            self._witness = Witness(self.path, size)
 
     def _run(self, task: Callable[[], None]) -> None:
         """Do work after which no step can be refused any more, in the background if asked."""
@@ -646,12 +654,13 @@ class Appender:
             self._duplicates.pop().free()
 
     def _release(self) -> None:
-        self.is_closed, self._signature, self._gathering, self._witness = True, None, None, None
+        self.is_closed, self._signature, self._gathering = True, None, None
         _unstarted.discard(self)
         if _started.get(key := (self._votes, self._number)) is self:
             del _started[key]
         if self._queue is not None:
             self._queue.close()
+        self._watch(False)
 
     def _abandon(self) -> None:
         self._release()

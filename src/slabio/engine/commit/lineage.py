@@ -15,11 +15,9 @@ from __future__ import annotations
 import os
 import stat
 import sys
-import weakref
 from collections.abc import Callable
 from contextlib import suppress
 
-from slabio.engine.commit.locks import unlock_and_close
 from slabio.engine.storage.files import FileVersion, status
 from slabio.errors import FileChangedError
 
@@ -38,11 +36,18 @@ class Witness:
     def __init__(self, path: str, size: int | None = None) -> None:
         # While it is open, its inode cannot be given to a new file.
         self._path, self._descriptor = path, os.open(path, os.O_RDONLY)
-        weakref.finalize(self, unlock_and_close, self._descriptor).atexit = False
-        self._status = os.fstat(self._descriptor)
-        size = self._status.st_size if size is None else size
-        self._kept = self._size = size * stat.S_ISREG(self._status.st_mode)
-        self._samples = self._sample()
+        try:
+            self._status = os.fstat(self._descriptor)
+            size = self._status.st_size if size is None else size
+            self._kept = self._size = size * stat.S_ISREG(self._status.st_mode)
+            self._samples = self._sample()
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        with suppress(OSError):
+            os.close(self._descriptor)
 
     def allow_changes(self) -> None:
         """From now on, notice only another file under the path."""

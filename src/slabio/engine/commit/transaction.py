@@ -219,6 +219,7 @@ class Stage(Transaction):
             if self.mpiio:
                 lock.release()  # On NFS this lock would block the byte-range locks of MPI-IO.
             output = Output(self.path, self.path, True, self.mpiio, os.path.getsize(self.path))
+            self._release_witness()
             self._witness = lineage.Witness(self.path, output.kept)
             if self._appends:
                 lineage.begin(self.path)
@@ -292,7 +293,8 @@ class Stage(Transaction):
                 elif os.path.getsize(self.path) > kept:
                     os.truncate(self.path, kept)
         finally:
-            self._in_place = self._witness = None
+            self._in_place = None
+            self._release_witness()
             if self._appends and self._file_lock is not None:
                 lineage.end(self.path)
             self._release_file()
@@ -301,6 +303,11 @@ class Stage(Transaction):
             else:
                 self._own.remove()
             self._journal.unlock()
+
+    def _release_witness(self) -> None:
+        witness, self._witness = self._witness, None
+        if witness is not None:
+            witness.close()
 
     def _release_file(self) -> None:
         if self._file_lock is not None:

@@ -13,6 +13,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from slabio.cf.casts import ROUNDING_RECORDS
 from slabio.engine.commit.staging import Stage
 from slabio.engine.commit.transaction import Transaction
 from slabio.engine.sink import Sink
@@ -32,6 +33,7 @@ MOST_STEPS = 2**31 - 1
 MEANING_ATTRS = (
     *("scale_factor", "add_offset", "_Unsigned", "_FillValue", "missing_value"),
     *("valid_range", "valid_min", "valid_max", "actual_range", "units", "calendar"),
+    *ROUNDING_RECORDS,
 )
 """The attributes that say what a variable's numbers mean, which a join reads in every file."""
 

@@ -149,6 +149,7 @@ class Labelled:
                 coord.schema.dims,
                 own_copy(coord.schema.attrs),
                 self.dropped.get(name, frozenset()),
+                coord.schema.implied_fill,
             )
             for name, coord in self.coords.items()
         }

@@ -83,3 +83,12 @@ def test_a_coordinate_that_grows_takes_fractions_and_keeps_large_integers(tmp_pa
         for time in times:
             out.write({"v": np.ones(2)}, at=time)
     assert slabio.load(path, "v").coords["time"].values.tolist() == times
+
+
+def test_a_join_keeps_no_record_of_rounding_that_only_its_first_file_has(tmp_path):
+    paths = [tmp_path / "a.nc", tmp_path / "b.nc"]
+    for path, bits in zip(paths, (3, None), strict=True):
+        slabio.save(slabio.distribute(np.array([0.1, 0.2]), dims=["x"]), path, "v", keepbits=bits)
+    slabio.convert(paths, tmp_path / "c.nc", concat="x")
+    with netCDF4.Dataset(tmp_path / "c.nc") as file:
+        assert file["v"].quantization() is None

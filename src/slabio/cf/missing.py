@@ -19,7 +19,7 @@ from typing import Any
 
 import numpy as np
 
-from slabio.cf.casts import Cast, meant_type
+from slabio.cf.casts import ROUNDING_RECORDS, Cast, meant_type, without_records
 from slabio.geometry.index import Array
 from slabio.schema import Attrs, Schema
 
@@ -195,9 +195,13 @@ def with_widest_limits(parts: Sequence[Attrs]) -> Attrs:
     """Return the first part's attributes, with limits that admit whatever any part admits.
 
     Readers mask the cells outside a valid range, so the first part's range would hide good values
-    of the others. A side on which some part has no limit gets none.
+    of the others. A side on which some part has no limit gets none. A record of rounding stays only
+    if it is true of all parts.
     """
     first = parts[0]
+    records = [key for key in ROUNDING_RECORDS if key in first]
+    if any(not np.array_equal(part.get(key, ()), first[key]) for key in records for part in parts):
+        first = without_records(first)
     if not any(key in first for key in LIMITS) or all(
         part is first or all(np.array_equal(part.get(k, ()), first.get(k, ())) for k in LIMITS)
         for part in parts

@@ -220,11 +220,8 @@ def new_variable(
     is_recoded = conversion.recount is not None or conversion.packing is not None
     marking = schema
     if not _declares(format, schema.dtype):
-        marker = (
-            format.missing_marker(settings.path)
-            if item.is_array or item.schema.is_decoded
-            else None
-        )
+        is_raw = not (item.is_array or item.schema.is_decoded)
+        marker = None if is_raw else format.missing_marker(settings.path)
         marking = replace(schema, attrs={} if marker is None else {"_FillValue": marker})
         if not item.schema.is_decoded:  # The caller has asked for the stored values.
             item = replace(item, schema=replace(item.schema, attrs={}, implied_fill=None))
@@ -335,12 +332,8 @@ def _default_markers(
     if "missing_value" in attrs:
         return {}
     known = {key: item.encoding[key] for key in MISSING if item.encoding.get(key) is not None}
-    if (
-        is_netcdf
-        and is_from_netcdf
-        and not known
-        and (stored.kind == given.dtype.kind or item.is_label)
-    ):
+    is_alike = stored.kind == given.dtype.kind or item.is_label
+    if is_netcdf and is_from_netcdf and is_alike and not known:
         if item.is_label or not item.is_array or "_FillValue" in item.encoding:
             return {}
         if stored.kind == "f":  # As ``_FillValue``, NaN would unmask the default fill value.

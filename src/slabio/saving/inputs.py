@@ -25,13 +25,9 @@ from slabio.views.closeness import other_units, same_attrs, same_value
 from slabio.views.labelled import expanded
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class Item:
-    """One variable of a save: its schema, its values, and what the planner must know of them.
-
-    Items are never changed. The class is not frozen only because a writer makes one for each
-    variable of each step, which would take three times as long.
-    """
+    """One variable of a save: its schema, its values, and what the planner must know of them."""
 
     schema: Schema
     data: Slabs | Source
@@ -78,13 +74,10 @@ class Item:
         return data.values if isinstance(data, MemorySource) else None
 
     def with_local(self, values: Array) -> Item:
-        """Return the item with other values of the same type, shape and split. It is fast."""
-        item, data = Item(**vars(self)), self.data
-        if isinstance(data, Slabs):
-            item.data = Slabs(data.partition, values, data.box)
-        else:
-            item.data = MemorySource(self.schema, values)
-        return item
+        """Return the item with other values in memory, which are split as its own are."""
+        if isinstance(self.data, Slabs):
+            return replace(self, data=replace(self.data, local=values))
+        return replace(self, data=MemorySource(self.schema, values))
 
     def converts_like(self, other: Item) -> bool:
         """Tell whether the same conversion serves both items."""

@@ -7,11 +7,11 @@ variable must declare one if, and only if, some cell holds either. All variables
 
 from __future__ import annotations
 
-import itertools
 import operator
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cache, partial, reduce
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -56,6 +56,7 @@ class _Findings:
     has_invalid: bool = False
     has_valid: bool = False
     is_new: bool = False
+    """Whether the values are not those that a file had."""
 
     def __or__(self, other: _Findings) -> _Findings:
         return _Findings(
@@ -78,9 +79,10 @@ def surveyed(steps: Steps, contents: Contents, settings: Settings) -> Contents:
     def blocks(name: str) -> Iterator[Array]:
         return _share(items[name], questions[name].source, steps.rank, steps.size)
 
-    shares = steps.from_all(
-        lambda: {n: _look(q, items[n], blocks(n)) for n, q in questions.items()}
-    )
+    def look() -> dict[str, _Findings]:
+        return {name: _look(asked, items[name], blocks(name)) for name, asked in questions.items()}
+
+    shares, grows = steps.from_all(look), settings.append is not None
     found = {name: reduce(operator.or_, [share[name] for share in shares]) for name in questions}
     spares = {}
     if types := {n: q.schema.dtype for n, q in questions.items() if _needs_spare(q, found[n])}:
@@ -93,9 +95,7 @@ def surveyed(steps: Steps, contents: Contents, settings: Settings) -> Contents:
         for name, question in questions.items():
             what = f"{settings.path}: {name}"
             item = _with_markers(items[name], question, found[name], spares.get(name), what)
-            items[name] = _with_ranges(
-                item, question, found[name], settings.append is not None, what
-            )
+            items[name] = _with_ranges(item, question, found[name], grows, what)
         return replace(contents, items=items)
 
     return steps.agree(conclude)
@@ -120,11 +120,8 @@ def _questions(contents: Contents, settings: Settings) -> dict[str, _Question]:
         # Masked cells may be on other ranks only.
         may_be_masked = isinstance(data, Slabs) or np.ma.isMaskedArray(item.local)
         if sought or valid or packs or (may_be_masked and schema.dtype.kind != "f"):
-            source = (
-                None
-                if isinstance(data, Slabs | MemorySource)
-                else data.located(whole(schema.shape))
-            )
+            cells = whole(schema.shape)
+            source = None if isinstance(data, Slabs | MemorySource) else data.located(cells)
             questions[name] = _Question(schema, source, sought, valid, packs)
     return questions
 
@@ -154,17 +151,14 @@ def _sought(item: Item, is_exact: bool, is_netcdf: Callable[[], bool]) -> list[A
 
 def _share(item: Item, source: Source | None, rank: int, ranks: int) -> Iterator[Array]:
     """Iterate over this rank's part of the values, tile by tile."""
+    if isinstance(item.data, Slabs):
+        rank, ranks = 0, 1
     if source is not None and source.schema.nbytes:
-        for box in itertools.islice(
-            tiles(source, whole(source.schema.shape)).boxes(), rank, None, ranks
-        ):
-            yield read(source, cells_of(box))
+        boxes = tiles(source, whole(source.schema.shape)).boxes()
+        yield from (read(source, cells_of(box)) for box in islice(boxes, rank, None, ranks))
     elif (local := item.local) is not None and local.size:
         boxes = Grid.regular(local.shape, row_block(local.shape, _CELLS_IN_CACHE)).boxes()
-        for box in (
-            boxes if isinstance(item.data, Slabs) else itertools.islice(boxes, rank, None, ranks)
-        ):
-            yield view(local, box)
+        yield from (view(local, box) for box in islice(boxes, rank, None, ranks))
 
 
 def _look(question: _Question, item: Item, blocks: Iterable[Array]) -> _Findings:
@@ -214,12 +208,9 @@ def _needs_spare(question: _Question, found: _Findings) -> bool:
 def _taken(dtype: np.dtype[Any], blocks: Iterable[Array]) -> Array:
     """Return the mask of the candidates that some cell holds."""
     candidates = _candidates(dtype)
-    taken = np.zeros(len(candidates), bool)
-    for block in blocks:
-        values = np.ma.compressed(block)
-        taken |= np.isin(
-            candidates, values[(candidates.min() <= values) & (values <= candidates.max())]
-        )
+    taken, low, high = np.zeros(len(candidates), bool), candidates.min(), candidates.max()
+    for values in map(np.ma.compressed, blocks):
+        taken |= np.isin(candidates, values[(low <= values) & (values <= high)])
     return taken
 
 

@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+from slabio.cf.casts import ROUNDING_RECORDS
 from slabio.engine.commit import lineage
 from slabio.engine.commit.recovery import HiddenFolder, settled
 from slabio.engine.readcache.holding import Holding
@@ -29,7 +30,8 @@ from slabio.schema import Schema
 from slabio.views.closeness import same_value
 
 _TILE_BYTES = 32 * 2**20
-_FIXED_ATTRS = tuple(key for key in MEANING_ATTRS if key != "actual_range")
+_FIXED_ATTRS = set(MEANING_ATTRS) - {"actual_range", *ROUNDING_RECORDS}
+"""The attributes that an append leaves as they are."""
 
 
 def followed(

@@ -50,6 +50,8 @@ def outcome(path, checked):
     try:
         dataset = slabio.open(path)
         found = {name: variable.load().local for name, variable in dataset.items()}
+        if checked and "v" not in found:  # It was left out with a warning, and says why if asked.
+            dataset["v"]
     except slabio.FormatError as error:
         assert path.name in str(error), error
         return "FormatError"

@@ -37,7 +37,7 @@ class Injector:
         targets += [(builtins, "open"), (fcntl, "flock"), (renames, "_exchange")]
         targets += [(np, "empty"), (np, "zeros"), (h5py.File, "__init__")]
         if "mpi4py.MPI" in sys.modules:
-            from slabio.parallel.mpiio import MpiFile
+            from slabio.parallel.mpi import MpiFile
 
             targets += [(MpiFile, name) for name in ("__init__", "read", "write", "sync", "close")]
         for owner, name in targets:

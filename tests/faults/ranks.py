@@ -19,7 +19,7 @@ import pytest  # noqa: E402
 from mpi4py import MPI  # noqa: E402
 
 import slabio  # noqa: E402
-from slabio.parallel import exchange, mpi, mpiio  # noqa: E402
+from slabio.parallel import exchange, mpi  # noqa: E402
 from slabio.parallel.comm import steps_of  # noqa: E402
 from tests.faults.scenes import SCENES, Scene  # noqa: E402
 from tests.support import SOAK, assert_holds, from_all, on_root  # noqa: E402
@@ -197,7 +197,7 @@ def no_leak_of_communicators(folder):
 
 
 def mpi_is_called_as_its_thread_level_allows(folder):
-    write, callers = mpiio.MpiFile.write, set()
+    write, callers = mpi.MpiFile.write, set()
 
     def noted(self, *arguments):
         callers.add(threading.current_thread())
@@ -209,7 +209,7 @@ def mpi_is_called_as_its_thread_level_allows(folder):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SLABIO_THREADS", "3")
         patch.setenv("SLABIO_IO", "mpiio")
-        patch.setattr(mpiio.MpiFile, "write", noted)
+        patch.setattr(mpi.MpiFile, "write", noted)
         # Threads share the work only where there is some, such as a cast.
         array = slabio.distribute(values.astype("f4"))
         # ROMIO would take the start of this name for a file system's driver.

@@ -290,7 +290,7 @@ from tests.faults.test_hazards import mount_small_disk
 if not mount_small_disk(os.fsencode(sys.argv[1]), 2**20):
     sys.exit(print("no disk"))
 from mpi4py import MPI
-from slabio.parallel.mpiio import MpiFile
+from slabio.parallel.mpi import MpiFile
 path = sys.argv[1] + "/a"
 file = MpiFile(path, os.open(path, os.O_RDWR | os.O_CREAT))
 try:

@@ -44,8 +44,10 @@ def test_reading_deep_and_circular_groups(tmp_path):
     assert list(slabio.open(path)) == ["v"]
     with h5py.File(path, "r+") as file:
         file.create_group("h/" * 200)
-    with pytest.raises(slabio.FormatError, match="more than 100 deep; name the variable"):
-        slabio.open(path)
+    with pytest.warns(UserWarning, match="more than 100 deep; name the variable"):
+        assert list(slabio.open(path)) == ["v"]
+    with pytest.raises(slabio.FormatError, match="more than 100 deep"):
+        slabio.convert(path, tmp_path / "b.h5")
     assert slabio.load(path, "v").local == 1
 
 

@@ -43,7 +43,7 @@ def test_handles_keep_to_the_consistency_rules_of_mpi_io(folder, comm, monkeypat
     """What one handle wrote, another may touch only if it was opened after the first closed."""
     if comm.size == 1:
         pytest.skip("needs several ranks")
-    from slabio.parallel.mpiio import MpiFile
+    from slabio.parallel.mpi import MpiFile
 
     scene, numbers = Scene(kind, call, folder, comm), itertools.count(comm.rank, comm.size)
     on_root(lambda: bool(scene.build()))
@@ -52,28 +52,33 @@ def test_handles_keep_to_the_consistency_rules_of_mpi_io(folder, comm, monkeypat
         with open(folder / "log", "a") as log:  # Appending puts all ranks' events in one order.
             log.write(" ".join(map(str, words)) + "\n")
 
-    class Logged(MpiFile):
+    real = dict(vars(MpiFile))
+
+    class Logged:
         def __init__(self, path, descriptor):
             self.names = os.fstat(descriptor).st_ino, next(numbers)
             note("open", *self.names, 0, 0)
-            super().__init__(path, descriptor)
+            real["__init__"](self, path, descriptor)
 
         def read(self, buffer, offset):
-            note("read", *self.names, offset, offset + (count := super().read(buffer, offset)))
+            count = real["read"](self, buffer, offset)
+            note("read", *self.names, offset, offset + count)
             return count
 
         def write(self, buffer, offset):
-            note("write", *self.names, offset, offset + (count := super().write(buffer, offset)))
+            count = real["write"](self, buffer, offset)
+            note("write", *self.names, offset, offset + count)
             return count
 
         def close(self):
-            super().close()
+            real["close"](self)
             note("close", *self.names, 0, 0)
 
     commit = Stage.commit
     with monkeypatch.context() as patch:
         patch.setenv("SLABIO_IO", "mpiio")
-        patch.setattr("slabio.parallel.mpiio.MpiFile", Logged)
+        for method in ("__init__", "read", "write", "close"):
+            patch.setattr(MpiFile, method, vars(Logged)[method])
         patch.setattr(Stage, "commit", lambda stage: note("commit", 0, 0, 0, 0) or commit(stage))
         scene.run()
     lines = on_root((folder / "log").read_text).splitlines()

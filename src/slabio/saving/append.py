@@ -97,7 +97,7 @@ class _Paused(NamedTuple):
 _paused: LRU[str, _Paused] = LRU(_MOST_PAUSED, on_evict=lambda paused: paused.session.abandon())
 """By path. A save takes its session out while it uses it."""
 atexit.register(_paused.clear)  # HDF5 would close its files through an interpreter that is gone.
-_unstarted: weakref.WeakSet[Appender] = weakref.WeakSet()
+_unstarted: weakref.WeakValueDictionary[int, Appender] = weakref.WeakValueDictionary()
 _started: dict[tuple[Steps, int], Appender] = {}
 """The open writers that have been given steps, by their communicator and their path's number."""
 _votes: dict[Hashable, Steps] = {}
@@ -178,8 +178,8 @@ def _in_the_way(steps: Steps, path: str, new: Appender | None = None) -> list[Ap
 
 def _overtake(settings: Settings) -> None:
     """After a write, mark the writers of its path that have not begun, or whose file is gone."""
-    path = settings.path
-    for writer in [*_unstarted, *(() if settings.updates else _started.values())]:
+    path, unstarted = settings.path, filter(None, (ref() for ref in _unstarted.valuerefs()))
+    for writer in [*unstarted, *(() if settings.updates else _started.values())]:
         if writer.is_at(path) or path.startswith(f"{writer.path}/"):
             writer.is_overtaken = True
 
@@ -253,7 +253,7 @@ class Appender:
         self._written_whole: set[str] | None = None
         """The items of the last write, if no `Stepper` could take them, as in a series of files."""
         self._commit_time, self._has_failed_in_background = time.monotonic(), False
-        _unstarted.add(self)
+        _unstarted[id(self)] = self
 
     @property
     def is_inherited(self) -> bool:
@@ -484,7 +484,7 @@ class Appender:
         session = Session(self._steps, self._settings)
         session.begin(contents, budget, drain=is_due)
         self._session, self.has_path, _started[self._votes, self._number] = session, True, self
-        _unstarted.discard(self)
+        _unstarted.pop(id(self), None)
         _overtake(self._settings)
         self.is_overtaken = False
         with self._fatal():
@@ -655,7 +655,7 @@ class Appender:
 
     def _release(self) -> None:
         self.is_closed, self._signature, self._gathering = True, None, None
-        _unstarted.discard(self)
+        _unstarted.pop(id(self), None)
         if _started.get(key := (self._votes, self._number)) is self:
             del _started[key]
         if self._queue is not None:

@@ -218,6 +218,15 @@ def test_later_steps_cannot_contradict_an_inherited_range(tmp_path):
     assert not by_netcdf4(tmp_path / "b.nc")[1].any()
 
 
+def test_new_values_outside_the_range_of_the_files_variable_are_refused(tmp_path):
+    path = write(tmp_path / "a.nc", np.ones(2), valid_max=2.0)
+    with pytest.raises(ValueError, match="outside the variable's valid range"):
+        slabio.save(np.full(2, 9.0), path, "v", region=...)
+    assert by_netcdf4(path)[0].tolist() == [1, 1]
+    slabio.save(slabio.distribute([1.0, 9], attrs={"valid_max": 2.0}), path, "v", region=...)
+    assert by_netcdf4(path)[1].tolist() == [False, True]
+
+
 def test_pack_refuses_a_range_that_invalid_cells_would_stretch(tmp_path):
     values = np.array([270, 290, 1e20], "f4")
     source = write(tmp_path / "a.nc", values, valid_range=np.float32([200, 350]))

@@ -42,6 +42,8 @@ class Filling:
     """The markers in the data that cannot be stored as they are. They may include NaN."""
     reserved: tuple[Any, ...]
     """The variable's markers that no other cell may be stored as."""
+    valid: missing.ValidRange | None = None
+    """The range of an existing variable, if the values are new and must respect it."""
 
     @classmethod
     def of(cls, item: Item, stored: Schema, what: str, *, is_recoded: bool) -> Filling:
@@ -83,7 +85,13 @@ class Filling:
         return np.asarray(mask)
 
     def check(self, stored: Array) -> None:
-        """Raise `ValueError` if data has been converted into a marker."""
+        """Raise `ValueError` if data has been converted into what readers take for missing."""
+        if self.valid is not None and np.any(self.valid.excludes(stored)):
+            raise ValueError(
+                f"{self.what}: new values lie outside the variable's valid range, where other "
+                "readers would mask them. To store them all the same, give that range in the "
+                "attrs= of with_local, from_local or wrap"
+            )
         if (mask := missing.marked(stored, self.reserved)) is not None:
             raise ValueError(
                 f"{self.what}: the value {stored[mask].flat[0]} would be read back as missing. "
@@ -109,7 +117,8 @@ class Conversion:
 
     def leaves_alone(self, given: np.dtype[Any]) -> bool:
         """Tell whether a block of the type `given` that has no mask needs no call."""
-        fills = self.filling is not None and bool(self.filling.markers or self.filling.reserved)
+        filling = self.filling
+        fills = filling is not None and (filling.markers or filling.reserved or filling.valid)
         types = [self.dtype, *(dtype for _, dtype in self.casts)]
         changes = self.packing or self.rounding or self.recount or fills
         return not changes and all(dtype == given for dtype in types)
@@ -130,7 +139,7 @@ class Conversion:
             block = cast.to(block, dtype)
         if self.packing is not None:
             block = self.packing.pack(block)
-        if self.filling is not None and self.filling.reserved:
+        if self.filling is not None:
             self.filling.check(block)
         if self.meter is not None:
             self.meter.add(given, block)
@@ -471,6 +480,12 @@ def conversion_into(item: Item, stored: Schema, settings: Settings, what: str) -
                 f"{given.attrs.get(key)}; load the data decoded"
             )
     filling = Filling.of(item, stored, what, is_recoded=is_recoded or scales)
+    if (
+        item.is_range_doubtful
+        and not (item.is_as_read or item.is_label)
+        and stored.dtype.kind in "iuf"
+    ):
+        filling = replace(filling, valid=missing.ValidRange.of(stored.attrs, stored.dtype))
     rounding = Rounding.of(_rounding(item, stored, settings, what), given, dtype, stored, what)
     what += ", whose type its first step fixed" if item.is_label else ""
     if recount is not None and not scales:

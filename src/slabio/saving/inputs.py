@@ -88,6 +88,7 @@ class Item:
             # The survey of data may have found that no cell held the marker, and dropped it.
             and (a.implied_fill is None or self.is_label)
             and (self.is_literal, self.is_dates) == (other.is_literal, other.is_dates)
+            and self.is_as_read == other.is_as_read
             and same_attrs(a.attrs, b.attrs)
         )
 

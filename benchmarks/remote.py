@@ -1,5 +1,6 @@
-"""netCDF-4 files on a slow web server, beside h5py and h5netcdf on fsspec."""
+"""netCDF-4 on a slow web server and Zarr on as slow an S3, beside h5py, xarray and zarr-python."""
 
+import itertools
 import warnings
 from functools import partial
 
@@ -7,6 +8,8 @@ import fsspec
 import h5py
 import numpy as np
 import xarray
+import zarr
+from obstore.store import S3Store
 
 import slabio
 from benchmarks.harness import MIB, equal_to, field, precise_field, race
@@ -33,16 +36,69 @@ def with_h5netcdf(urls):
         return dataset["v"].values
 
 
-def counted_race(name, server, ours, peers, expected, turns):
+def counted_race(name, server, ours, peers, check, turns):
     traffic = Traffic(server)
     row = race(
         name,
         traffic.counted("slabio", ours),
         {label: traffic.counted(label, work) for label, work in peers.items()},
-        check=equal_to(expected),
+        check=check,
         turns=turns,
     )
     return traffic.noted(row)
+
+
+def zarr_rows(server):
+    """Eight variables of four chunks, so round trips take the time. The peers use obstore."""
+    options = {"endpoint": server.url, "skip_signature": True, "region": "us-east-1"}
+    values, numbers = precise_field((4, 256, 256)).astype("f4"), itertools.count()
+    fields = {f"v{n}": (("time", "y", "x"), values) for n in range(8)}
+    dataset, chunks = xarray.Dataset(fields, {"time": np.arange(4)}), (1, 256, 256)
+
+    def store(name):
+        client = S3Store("box", prefix=name, client_options={"allow_http": True}, **options)
+        return zarr.storage.ObjectStore(client)
+
+    def save(name):
+        slabio.save(dataset, f"s3://box/{name}", chunks={"time": 1}, storage_options=options)
+        return name
+
+    def to_zarr(name):
+        dataset.to_zarr(store(name), encoding={key: {"chunks": chunks} for key in fields})
+        return name
+
+    def region(steps):
+        slabio.save(values[steps], url, "v0", region=steps, storage_options=options)
+        return "a.zarr"
+
+    def assign(steps):
+        zarr.open_array(store("a.zarr"), path="v0", mode="r+", zarr_format=3)[steps] = values[steps]
+        return "a.zarr"
+
+    def is_saved(name):
+        return equal_to(values)(zarr.open_array(store(name), path="v0", mode="r")[...])
+
+    url = f"s3://box/{save('a.zarr')}"
+    with zarr.config.set({"async.concurrency": 32}):
+        yield counted_race(
+            "Zarr on S3: save 8 variables",
+            server,
+            lambda: save(f"{next(numbers)}.zarr"),
+            {"xarray": lambda: to_zarr(f"{next(numbers)}.zarr")},
+            is_saved,
+            3,
+        )
+        yield counted_race(
+            "Zarr on S3: open them, and read the times",
+            server,
+            lambda: slabio.open(url, storage_options=options)["time"][...],
+            {"xarray": lambda: xarray.open_zarr(store("a.zarr"), chunks=None)["time"].values},
+            equal_to(np.arange(4)),
+            3,
+        )
+        for name, steps in {"one chunk": slice(1, 2), "three chunks": slice(1, 4)}.items():
+            ours, peers = partial(region, steps), {"zarr-python": partial(assign, steps)}
+            yield counted_race(f"Zarr on S3: a region of {name}", server, ours, peers, is_saved, 3)
 
 
 def rows(folder):
@@ -61,13 +117,14 @@ def rows(folder):
             def ours(key=key):
                 return slabio.load(url, "v", select=key).local
 
-            yield counted_race(name, server, ours, peers, values[key], 2)
+            yield counted_race(name, server, ours, peers, equal_to(values[key]), 2)
         urls = [f"{server.url}/hour{number}.nc" for number in range(FILES)]
         yield counted_race(
             f"Remote: one step from each of {FILES} files",
             server,
             lambda: slabio.load(urls, "v", concat="time").local,
             {"open_mfdataset": partial(with_h5netcdf, urls)},
-            hours,
+            equal_to(hours),
             1,
         )
+        yield from zarr_rows(server)

@@ -1,11 +1,13 @@
 """A web server on loopback that is as slow as a nearby object store, and counts what it is asked.
 
+It also answers the requests of an S3 client, for which a folder is a bucket; nothing is signed.
 It runs in a process of its own, so that it never waits for the GIL of a contender.
 """
 
 import json
 import os
 import re
+import shutil
 import socketserver
 import subprocess
 import sys
@@ -15,7 +17,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from http.client import HTTPConnection
 from pathlib import Path
-from urllib.parse import unquote
+from urllib.parse import parse_qs, unquote, urlsplit
 
 DELAY = 0.030
 """Seconds before each answer."""
@@ -23,6 +25,7 @@ RATE = 80e6
 """Bytes a second on each connection."""
 _PIECE = 2**18
 _COUNTS = "/.counts"
+_MODIFIED = "Mon, 01 Jan 2024 00:00:00 GMT"
 
 
 @dataclass(frozen=True)
@@ -79,11 +82,54 @@ class _Handler(socketserver.StreamRequestHandler):
         with suppress(ConnectionError):
             while line := self.rfile.readline().decode():
                 method, target, _ = line.split()
-                headers = b"".join(iter(self._header, b"")).decode().lower()
+                headers = b"".join(iter(self._header, b"")).decode()
+                length = re.search(r"(?im)^content-length: *(\d+)", headers)
+                body = self.rfile.read(int(length[1])) if length else b""
                 if target == _COUNTS:
                     self._counts()
+                    continue
+                self.server.answers.append(sent := [])
+                time.sleep(DELAY + len(body) / RATE)
+                url = urlsplit(target)
+                path, query = self._path(unquote(url.path)), parse_qs(url.query)
+                if method in ("GET", "HEAD") and "list-type" not in query:
+                    self._file(method, path, headers.lower(), sent)
                 else:
-                    self._file(method, unquote(target.partition("?")[0]), headers)
+                    answer = self._bucket(method, path, query, headers, body).encode()
+                    self._start("200 OK", len(answer), 'ETag: "1"')
+                    self.wfile.write(answer)
+
+    def _path(self, name):
+        if ".." in name.split("/"):
+            raise ConnectionError(f"{name} leads outside the folder")
+        return self.server.folder / name.lstrip("/")
+
+    def _bucket(self, method, path, query, headers, body):
+        """Put, copy, delete or list, and return the XML of the answer."""
+        if method == "PUT":
+            path.parent.mkdir(parents=True, exist_ok=True)
+            if source := re.search(r"(?im)^x-amz-copy-source: *(\S+)", headers):
+                shutil.copyfile(self._path(unquote(source[1])), path)
+            else:
+                path.write_bytes(body)
+            return ""
+        if method == "POST":
+            keys = re.findall("<Key>(.*?)</Key>", body.decode())
+            for key in keys:
+                self._path(f"{path.name}/{key}").unlink(missing_ok=True)
+            deleted = "".join(f"<Deleted><Key>{key}</Key></Deleted>" for key in keys)
+            return f"<DeleteResult>{deleted}</DeleteResult>"
+        prefix, entries = query.get("prefix", [""])[0], set()
+        for file in filter(Path.is_file, self._path(f"{path.name}/{prefix}").rglob("*")):
+            key = file.relative_to(path).as_posix()
+            folder, slash, _ = key.removeprefix(prefix).partition("/")
+            entries.add(
+                f"<CommonPrefixes><Prefix>{prefix}{folder}/</Prefix></CommonPrefixes>"
+                if slash and "delimiter" in query
+                else f"<Contents><Key>{key}</Key><Size>{file.stat().st_size}</Size>"
+                "<LastModified>2024-01-01T00:00:00Z</LastModified></Contents>"
+            )
+        return f"<ListBucketResult>{''.join(sorted(entries))}</ListBucketResult>"
 
     def _header(self):
         return self.rfile.readline().lstrip(b"\r\n")
@@ -98,15 +144,13 @@ class _Handler(socketserver.StreamRequestHandler):
         self._start("200 OK", len(body))
         self.wfile.write(body)
 
-    def _file(self, method, name, headers):
-        self.server.answers.append(sent := [])
-        time.sleep(DELAY)
-        path = self.server.folder / name.lstrip("/")
-        if ".." in path.parts or not path.is_file():
+    def _file(self, method, path, headers, sent):
+        if not path.is_file():
             return self._start("404 Not Found", 0)
         with open(path, "rb") as file:
             status = os.fstat(file.fileno())
             size, facts = status.st_size, [f'ETag: "{status.st_mtime_ns}"', "Accept-Ranges: bytes"]
+            facts.append(f"Last-Modified: {_MODIFIED}")
             start, stop = 0, size
             if wanted := re.search(r"^range: *bytes=(\d*)-(\d*)", headers, re.MULTILINE):
                 first, last = wanted.groups()

@@ -24,8 +24,8 @@ def moto_endpoint():
 
 
 @pytest.fixture
-def loopback(monkeypatch):
-    """``loopback(endpoint)`` leaves obstore no other address to go to, and no keys to look for."""
+def loopback(monkeypatch, tmp_path):
+    """``loopback(endpoint)`` leaves a client no other address to go to, and no keys to look for."""
     pytest.importorskip("obstore")
     for name in list(os.environ):
         if name.startswith(_SETTINGS) or name.lower().endswith("_proxy"):
@@ -36,7 +36,10 @@ def loopback(monkeypatch):
         for name, value in {
             "AWS_ENDPOINT_URL": endpoint,
             "AWS_METADATA_ENDPOINT": endpoint,
-            "AWS_ALLOW_HTTP": "true",
+            "AWS_EC2_METADATA_DISABLED": "true",
+            "AWS_CONFIG_FILE": str(tmp_path / ".aws-config"),
+            "AWS_SHARED_CREDENTIALS_FILE": str(tmp_path / ".aws-credentials"),
+            "NETRC": str(tmp_path / ".netrc"),
             "AWS_REGION": "us-east-1",
             "AWS_ACCESS_KEY_ID": "dummy",
             "AWS_SECRET_ACCESS_KEY": "dummy",

@@ -5,6 +5,7 @@ import ssl
 import subprocess
 import sys
 import threading
+import time
 import zlib
 from dataclasses import dataclass
 from datetime import timedelta
@@ -51,7 +52,7 @@ class Bucket:
         return ObjectStore(self.client(prefix))
 
     def make_folder(self, key):
-        """Create the empty object, named with a final slash, that consoles show as a folder."""
+        """Create an empty object under a key that obstore cannot name, such as ``a/``."""
         import boto3
 
         keys = {"aws_access_key_id": "dummy", "aws_secret_access_key": "dummy"}
@@ -95,13 +96,20 @@ class _Handler(BaseHTTPRequestHandler):
                 stop = min(int(last) + 1, size) if first and last else size
                 status, body = 206 if start < size else 416, body[start:stop]
                 headers["Content-Range"] = f"bytes {start}-{stop - 1}/{size}"
+        status, headers, body = server.rewrite(self, status, headers, body)
         self.send_response(status)
-        for name, value in {**headers, "Content-Length": len(body)}.items():
-            self.send_header(name, str(value))
+        for name, value in {"Content-Length": len(body), **headers}.items():
+            if value is not None:
+                self.send_header(name, str(value))
+        self.close_connection |= headers.get("Content-Length", 0) is None
         self.end_headers()
         if self.command == "GET":
             server.sent.append(len(body))
-            self.wfile.write(body[: len(body) // 2] if is_cut else body)
+            body = body[: len(body) // 2] if is_cut else body
+            step = len(body) // 10 + 1 if server.pause else len(body) + 1
+            for start in range(0, len(body), step):
+                time.sleep(server.pause)
+                self.wfile.write(body[start : start + step])
         if is_stalled:
             self.rfile.read()  # Until the client hangs up.
 
@@ -112,9 +120,13 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 class WebServer(ThreadingHTTPServer):
-    """``fault(key, range)`` sees every request, and may give a status, `DROP`, `CUT` or `STALL`."""
+    """``fault(key, range)`` sees every request, and may give a status, `DROP`, `CUT` or `STALL`.
 
-    request_queue_size = 128
+    ``rewrite(request, status, headers, body)`` may change the answer; a header of None is left out.
+    `pause` is the time in seconds before each tenth of a body.
+    """
+
+    request_queue_size, pause = 128, 0
 
     def __init__(self, folder, tls=None):
         super().__init__(("127.0.0.1", 0), _Handler)
@@ -127,6 +139,7 @@ class WebServer(ThreadingHTTPServer):
         self.requests, self.sent, self.gives_ranges = [], [], True
         self.seen, self.gives_etags = [], True
         self.fault = lambda key, wanted: None
+        self.rewrite = lambda request, *answer: answer
 
     def handle_error(self, request, client_address):
         """A client hangs up on an answer that it does not want."""

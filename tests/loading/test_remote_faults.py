@@ -27,8 +27,7 @@ def test_a_lasting_fault_at_any_request_is_an_error(web, name, fault):
     ranges = [wanted for _, wanted in web.requests]
     assert len(ranges) > 1
     for spoilt in dict.fromkeys([*ranges[:3], ranges[-1]]):
-        end = spoilt.partition("-")[2]  # A retry asks only for the rest of a body.
-        web.fault = lambda _, wanted, end=end: fault if wanted.endswith(f"-{end}") else None
+        web.fault = lambda _, wanted, spoilt=spoilt: fault if wanted == spoilt else None
         with pytest.raises(PermissionError if fault == 403 else OSError, match=name):
             slabio.load(url, storage_options=IMPATIENT)
 
@@ -94,7 +93,7 @@ def _once(changes, wanted):
 def test_a_server_that_ignores_ranges_works_up_to_a_size(web, monkeypatch):
     url, web.gives_ranges = f"{web.url}/{write(web.folder / 'gzip.h5').name}", False
     assert_same(slabio.load(url).local, VALUES)
-    assert len(web.requests) == 2
+    assert len(web.requests) == 1
     monkeypatch.setattr(remote, "LARGEST_WITHOUT_RANGES", 100_000)
     with pytest.raises(
         OSError, match="ignores requests for ranges; that works up to 100,000 bytes"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import math
 import os
 import posixpath
@@ -171,7 +172,7 @@ class Transfer:
         path, spec, cells, places, _ = batch[0]
         if not isinstance(values, np.ndarray):
             raise UnsupportedError("arrays that are not NumPy's")
-        self._store = adopt(path.store)
+        self._store = adopt(path.store, asyncio.get_running_loop())
         self._translator = translator = Translator(cells, places, drop_axes, writes=writes)
         self.keys = [entry[0].path for entry in batch]
         # Chunks differ in shape only on a rectilinear grid.

@@ -11,6 +11,7 @@ import xarray as xr
 import zarr
 
 import slabio
+from slabio.engine.storage.buckets import BucketClient
 from slabio.engine.storage.remote import Remote
 from tests.servers import CUT, DROP, IMPATIENT, WebServer, self_signed
 from tests.support import ROOT, assert_same, sample
@@ -239,6 +240,26 @@ def test_of_two_jobs_that_append_to_a_bucket_the_later_one_fails(bucket):
     assert zarr.open_array(bucket.store("a.zarr/v")).shape == (12, 8)
 
 
+def test_a_region_within_one_object_is_put_straight_in_its_place(bucket, monkeypatch):
+    """It is atomic by itself, so it needs no round trips to list, copy and remove a draft."""
+    url, asking, paths = bucket.url("a.zarr"), BucketClient._asking, []
+    slabio.save(VALUES, url, "v", chunks=(2, 8))
+    monkeypatch.setattr(
+        BucketClient, "_asking", lambda c, path: paths.append(path) or asking(c, path)
+    )
+    slabio.save(VALUES[:2], url, "v", region=slice(2, 4))
+    assert paths[-1] == "a.zarr/v/c/1/0" and paths.count("a.zarr/v/zarr.json") == 1
+    assert not any(".slabio" in path for path in paths)
+    assert_same(zarr.open_array(bucket.store("a.zarr/v"), mode="r")[2:4], VALUES[:2])
+
+
+def test_the_nodes_of_a_store_are_read_side_by_side(web):
+    slabio.save(dict.fromkeys("abcdef", VALUES), web.folder / "a.zarr")
+    together = threading.Barrier(6, timeout=30)
+    web.fault = lambda key, _: together.wait() * 0 if re.search("/[a-f]/", key) else None
+    assert len(slabio.open(f"{web.url}/a.zarr", storage_options=IMPATIENT)) == 6
+
+
 def test_removing_goes_on_after_a_key_that_is_not_found(bucket, monkeypatch):
     """Azure and GCS answer so; S3 does not."""
     store, client = Remote.at(bucket.url(""), None), bucket.client()
@@ -251,7 +272,7 @@ def test_removing_goes_on_after_a_key_that_is_not_found(bucket, monkeypatch):
 
     for key in "acd":
         client.put(key, b"1")
-    monkeypatch.setattr(type(store), "client", Strict())
+    monkeypatch.setattr(store.client, "_store", Strict())
     store.remove_all(["a", "b", "c"])
     assert list(bucket.listing()) == ["d"]
 
@@ -341,21 +362,6 @@ def test_bad_urls_and_options(web):
     with pytest.raises(ValueError, match="bad storage_options"):
         slabio.load(f"{web.url}/a.zarr", storage_options={"colour": "red"})
     assert not web.requests
-
-
-@pytest.mark.sweep
-def test_forked_child_gets_an_error_where_obstore_would_hang(web, mpi):
-    slabio.save(np.arange(4), web.folder / "a.zarr")
-    script = """if True:
-        import os, signal, sys, slabio
-        assert slabio.load(sys.argv[1]).local.sum() == 6
-        if not os.fork():
-            signal.alarm(30)
-            slabio.load(sys.argv[1])
-        else:
-            os.wait()
-    """
-    assert "forked after its first use" in mpi(0, "-c", script, f"{web.url}/a.zarr").stderr
 
 
 @pytest.mark.skipif(not shutil.which("openssl"), reason="openssl is not installed")

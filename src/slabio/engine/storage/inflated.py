@@ -13,7 +13,7 @@ import tempfile
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from slabio.engine.storage.fileobj import BulkStream
 from slabio.engine.storage.files import Reader
@@ -53,11 +53,11 @@ class Spool:
         return Reader(path, os.dup(self._descriptor))
 
 
-spools = LRU[Hashable, Spool](64, nbytes=_KEPT_BYTES, size_of=lambda s: min(s.size, _KEPT_BYTES))
-_makers: weakref.WeakValueDictionary[Hashable, threading.Lock] = weakref.WeakValueDictionary()
+spools = LRU[Any, Spool](64, nbytes=_KEPT_BYTES, size_of=lambda s: min(s.size, _KEPT_BYTES))
+_makers: weakref.WeakValueDictionary[object, threading.Lock] = weakref.WeakValueDictionary()
 
 
-def spooled(key: Hashable, blocks: Callable[[], Iterable[bytes]]) -> Spool:
+def spooled(key: object, blocks: Callable[[], Iterable[bytes]]) -> Spool:
     """Return the spool that is kept under `key`. Of the threads that want it, only one makes it."""
     # A forked child must not wait for a lock that a thread of its parent held.
     with _makers.setdefault((os.getpid(), key), threading.Lock()):

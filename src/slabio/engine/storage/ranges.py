@@ -8,7 +8,7 @@ planners of reads follow that.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import NamedTuple, Protocol, Self
 
 import numpy as np
@@ -72,7 +72,7 @@ class RangeReader(ABC):
 
     path: str
     descriptor: int | None = None
-    """A local file that the C kernels may read these bytes from, if there is one."""
+    """A local file that the C routines may read these bytes from, if there is one."""
     base: int = 0
     """Where the first byte lies in the file of `descriptor`."""
 
@@ -111,6 +111,18 @@ class RangeReader(ABC):
         """Whether the file has these bytes at these offsets, which lie within it."""
         found = self.read_extents(offsets, list(map(len, parts)), Scratch())
         return all(a is not None and a.tobytes() == b for a, b in zip(found, parts, strict=True))
+
+
+class Reply(NamedTuple):
+    """A server's answer to a request for an object, or for a range of it."""
+
+    size: int | None
+    """Of the whole object, if the server tells it."""
+    version: str
+    """The object's ETag, or else its time of modification."""
+    is_range: bool
+    blocks: Iterable[bytes]
+    """The body, which arrives as this is iterated."""
 
 
 class RequestReader(RangeReader):

@@ -1,21 +1,22 @@
-"""Stores on S3, Google Cloud Storage, Azure and web servers, through obstore.
+"""Objects in a bucket or on a web server: as a `Store`, and each as a `File`.
 
-Only a 404 means that an object is missing. obstore itself retries 5xx answers, time-outs and
-dropped connections; whatever is left after that is an error.
+Only a 404 means that an object is missing. Every answer tells the object's size and ETag, and is
+refused unless they are those of the first answer. So a read never mixes two versions, and costs no
+request to make sure of that.
 """
 
 from __future__ import annotations
 
-import base64
 import errno
 import os
+import posixpath
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property
-from typing import Any
-from urllib.parse import quote, unquote
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar
+from urllib.parse import quote
 
 import numpy as np
 
@@ -24,16 +25,41 @@ from slabio.engine.overlap import claim, overlap_requests, overlapped_map, share
 from slabio.engine.storage.fileobj import OpenFileName
 from slabio.engine.storage.files import FileRef
 from slabio.engine.storage.inflated import spooled, spools
-from slabio.engine.storage.ranges import NETWORK, Access, File, RequestReader, cut_short, joined
+from slabio.engine.storage.ranges import (
+    NETWORK,
+    Access,
+    File,
+    Reply,
+    RequestReader,
+    cut_short,
+    joined,
+)
 from slabio.engine.storage.stores import Opened, Store
-from slabio.engine.storage.urls import Url, is_url, redacted, secrets_in
+from slabio.engine.storage.urls import Url, is_url
 from slabio.errors import FileChangedError, require
 from slabio.geometry.index import Array
 from slabio.lru import LRU
 from slabio.parallel.scratch import Scratch
 
+if TYPE_CHECKING:
+    from slabio.engine.storage.buckets import BucketClient
+    from slabio.engine.storage.web import WebClient
+
+T = TypeVar("T")
+
 BLOCK = 8 * 1024
 CAPACITY = 32 * 2**20
+UNKNOWN_SIZE = 2**62
+LARGEST_WITHOUT_RANGES = 2**30
+"""From a server that ignores ranges or encodes its replies, this much is copied to a spool."""
+_HEAD = 128 * 1024
+_LEAST_AHEAD = 32 * 1024
+_MOST_AHEAD = 4 * 2**20
+_UNCACHED = 256 * 1024
+"""A read of this size is one of values. Keeping it would only push metadata out of the cache."""
+_REQUESTS = NETWORK.requests or 1
+_UNESCAPED = "/%:@!$&'()*+,;="
+"""What the path of a web URL may hold as it is."""
 
 _blocks = LRU[tuple[str, int], bytes](CAPACITY // BLOCK)
 """The metadata of remote files, by the token of the file and the number of the block."""
@@ -64,28 +90,27 @@ def missing(token: str, start: int, stop: int) -> list[int]:
     return [number * BLOCK for number in numbers if (token, number) not in _blocks]
 
 
-UNKNOWN_SIZE = 2**62
-LARGEST_WITHOUT_RANGES = 2**30
-"""From a server that ignores ranges, an object of up to this size is copied to a temporary file."""
-_HEAD = 128 * 1024
-_LEAST_AHEAD = 32 * 1024
-_MOST_AHEAD = 4 * 2**20
-_UNCACHED = 256 * 1024
-"""A read of this size is one of values. Keeping it would only push metadata out of the cache."""
-_REQUESTS = NETWORK.requests or 1
+def _strong(version: str) -> str:
+    """Return an ETag without the marks that caches and Apache add when they compress a reply."""
+    return re.sub(r'^W/|-(gzip|br|zstd)(?="$)', "", version)
 
 
-class NoRangesError(OSError):
-    """The server answered a request for a range with the whole object."""
+def _up_to(limit: int, reply: Reply, error: Callable[[int], Exception]) -> Iterator[bytes]:
+    """Yield a reply's body, but raise the `error` for a size as soon as it is beyond `limit`."""
+    if (reply.size or 0) > limit:
+        raise error(reply.size or 0)
+    size = 0
+    for block in reply.blocks:
+        if (size := size + len(block)) > limit:
+            raise error(size)
+        yield block
 
 
-class BeyondEndError(OSError):
-    """A range starts past the end of the object."""
-
-
-def version_of(meta: Mapping[str, Any]) -> str:
-    """Return an object's ETag, or its time of modification if the server gives none."""
-    return str(meta["e_tag"] or meta["last_modified"].isoformat())
+def _array(blocks: Iterable[bytes]) -> Array:
+    parts = list(blocks)
+    data = np.frombuffer(parts[0] if len(parts) == 1 else b"".join(parts), np.uint8)
+    activity.count("reading", len(data))
+    return data
 
 
 @dataclass(frozen=True)
@@ -111,12 +136,7 @@ class RemoteFile:
     def with_edge(cls, store: Remote, key: str, edge: int) -> tuple[RemoteFile, Array]:
         """Return the object with its first `edge` bytes, or its last if `edge` is negative."""
         file = cls(store, key)
-        if edge < 0 and not store.has_suffix_ranges:
-            file._ask_for_version()
-            size = file._first[0][0]
-            data = file.get(max(size + edge, 0), size) if size else np.empty(0, np.uint8)
-        else:
-            data = file.get(min(edge, 0), max(edge, 0))
+        data = file.get(min(edge, 0), max(edge, 0))
         return cls(store, key, *file._first[0], file.token), data
 
     @property
@@ -136,62 +156,50 @@ class RemoteFile:
     def get(self, start: int, stop: int) -> Array:
         """Request a range, cut short by the end. A negative `start` asks for the last bytes."""
         try:
-            if self.token not in spools:
-                with suppress(NoRangesError):
-                    return self._get_range(start, stop)
-            spool = spooled(self.token, self._download)
-            start, stop = (max(spool.size + start, 0), spool.size) if start < 0 else (start, stop)
-            with spool.open(self.path) as reader:
-                data = reader.read(start, max(min(stop, spool.size) - start, 0))
-            return np.frombuffer(data, np.uint8)
+            if (found := spools.get(self.token)) is None:
+                with activity.phase("reading"):
+                    found = self.store.get(self.key, (start, stop), partial(self._take, start))
         except FileNotFoundError:
             if self.version is None and not self._first:
                 raise
             raise FileChangedError(f"{self.path} has been removed since it was opened") from None
-
-    def _download(self) -> Iterator[bytes]:
-        with self.store.asking(self.key) as (client, path):
-            answer = client.get(path)
-            self.accept(answer.meta)
-            if (size := answer.meta["size"]) > LARGEST_WITHOUT_RANGES:
-                raise OSError(
-                    errno.EFBIG,
-                    f"{self.path} has {size:,} bytes, and its server ignores requests for ranges; "
-                    f"that works up to {LARGEST_WITHOUT_RANGES:,} bytes, so download the file",
-                )
-            yield from answer.stream(2**20)
-
-    def _get_range(self, start: int, stop: int) -> Array:
-        wanted = {"suffix": -start} if start < 0 else (start, stop)
-        try:
-            with activity.phase("reading"), self.store.asking(self.key) as (client, path):
-                answer = client.get(path, options={"range": wanted})
-                self.accept(answer.meta)
-                data, (first, last) = np.frombuffer(answer.bytes(), np.uint8), answer.range
-        except BeyondEndError:
-            self._ask_for_version()
-            if max(start, 0) < self._first[0][0]:
-                raise
-            return np.empty(0, np.uint8)
-        activity.count("reading", len(data))
-        if len(data) != last - first:
-            raise OSError(
-                errno.EIO, f"{self.path}: the server sent {len(data)} of {last - first} bytes"
+        if isinstance(found, np.ndarray):
+            return found
+        start, stop = (max(found.size + start, 0), found.size) if start < 0 else (start, stop)
+        with found.open(self.path) as reader:
+            return np.frombuffer(
+                reader.read(start, max(min(stop, found.size) - start, 0)), np.uint8
             )
-        return data
 
-    def _ask_for_version(self) -> None:
-        with self.store.asking(self.key) as (client, path):
-            self.accept(client.head(path))
+    def _take(self, start: int, reply: Reply) -> Any:
+        """Return the range in a reply, or a `Spool` if the server sends the whole object."""
+        if reply.size is not None:
+            self._accept(reply.size, reply.version)
+            if reply.is_range or reply.size <= max(start, 0):
+                return _array(reply.blocks if reply.is_range else ())
+        return spooled(self.token, partial(self._whole, reply))
 
-    def accept(self, meta: Mapping[str, Any]) -> None:
-        """Raise `FileChangedError` unless an answer is about this version."""
-        found = size, version = meta["size"], version_of(meta)
+    def _whole(self, reply: Reply) -> Iterator[bytes]:
+        def too_large(_: int) -> OSError:
+            return OSError(
+                errno.EFBIG,
+                f"the server of {self.path} ignores requests for ranges; that works up to "
+                f"{LARGEST_WITHOUT_RANGES:,} bytes, so download the file",
+            )
+
+        size = 0
+        for block in _up_to(LARGEST_WITHOUT_RANGES, reply, too_large):
+            size += len(block)
+            yield block
+        self._accept(size, reply.version)
+
+    def _accept(self, size: int, version: str) -> None:
+        """Raise `FileChangedError` unless an answer is about this version of the object."""
         if not self._first:
-            self._first.append(found)
-        is_expected = self.size in (size, UNKNOWN_SIZE) and self.version in (version, None)
-        if not is_expected or found != self._first[0]:
-            raise FileChangedError(f"{self.path} changed while it was read; open it again")
+            self._first.append((size, version))
+        for known_size, known in (self._first[0], (self.size, self.version or version)):
+            if known_size not in (size, UNKNOWN_SIZE) or _strong(str(known)) != _strong(version):
+                raise FileChangedError(f"{self.path} changed while it was read; open it again")
 
 
 class RemoteReader(RequestReader):
@@ -260,37 +268,10 @@ class RemoteReader(RequestReader):
         overlap_requests(fetch, groups, _REQUESTS)
 
 
-_STORES = {
-    "s3": "S3Store",
-    "gs": "GCSStore",
-    "az": "AzureStore",
-    "http": "HTTPStore",
-    "https": "HTTPStore",
-}
-_SETTINGS = ("AWS_", "GOOGLE_", "AZURE_", "SERVICE_ACCOUNT", "IDENTITY_", "MSI_")
-"""How the names of obstore's environment variables start."""
-_RANGE_ERRORS = (
-    ("Range request not supported", NoRangesError),
-    ("non-partial", NoRangesError),
-    ("416 Range", BeyondEndError),
-)
+_SETTING = re.compile("^(AWS|GOOGLE|AZURE|SERVICE|IDENTITY|MSI|SSL)_|^NETRC$|_(proxy|PROXY)$")
+"""The names of the environment variables that a client depends on."""
 _clients = LRU[str, Any](16)
-"""A client keeps its connections and credentials, so it is worth reusing."""
-_first_user: list[int] = []
-
-
-def check_process(name: str) -> None:
-    """obstore's threads start at its first request, and a forked child would wait for them."""
-    _first_user[:] = _first_user or [os.getpid()]
-    if _first_user[0] != os.getpid():
-        raise RuntimeError(
-            f"{name}: obstore cannot be used in a process that was forked after its first use; "
-            'start workers with "spawn" or "forkserver"'
-        )
-
-
-def _settings() -> list[tuple[str, str]]:
-    return sorted((name, os.environ[name]) for name in os.environ if name.startswith(_SETTINGS))
+"""A client keeps its connections, credentials and cookies, so it is worth reusing."""
 
 
 @dataclass(frozen=True)
@@ -298,8 +279,8 @@ class Remote(Store):
     origin: str
     """The scheme with the bucket or host."""
     prefix: str
+    """The path from there. A web server's is kept as it was given, escapes included."""
     options: Mapping[str, Any] = field(repr=False, hash=False)
-    """For ``from_url`` of obstore's store."""
     user: str = field(default="", repr=False)
     query: str = field(default="", repr=False)
     """A web server's, such as a signature. It is sent with every request."""
@@ -309,7 +290,7 @@ class Remote(Store):
     @classmethod
     def at(cls, url: str, options: Mapping[str, Any] | None) -> Remote:
         url = Url.of(url)
-        match = re.fullmatch(r"((s3|gs|az|https?)://[^/?#]+)/*(.*?)/*", url, re.DOTALL)
+        match = re.fullmatch(r"((s3|gs|az|https?)://[^/?#]+)/?(.*)", url, re.DOTALL)
         if match is None:
             raise ValueError(f"{url} is not an s3://, gs://, az://, https:// or http:// URL")
         if not isinstance(options, Mapping | None):
@@ -317,14 +298,8 @@ class Remote(Store):
         is_web = match[2].startswith("http")
         if url.user and not is_web:
             raise ValueError(f"{url}: credentials belong in storage_options, not in the URL")
-        require("obstore", "remote")
-        prefix = unquote(match[3]) if is_web else match[3]
+        prefix = quote(match[3], _UNESCAPED) if is_web else match[3].strip("/")
         return cls(match[1], prefix, dict(options or {}), url.user, url.query)
-
-    @property
-    def has_suffix_ranges(self) -> bool:
-        """Whether the end of an object can be asked for without knowing its size."""
-        return not self.origin.startswith("az:")
 
     @property
     def is_web(self) -> bool:
@@ -336,87 +311,57 @@ class Remote(Store):
         return not self.is_web
 
     def _path(self, key: str) -> str:
-        return f"{self.prefix}/{key}".strip("/")
+        return (
+            posixpath.join(self.prefix, quote(key) if self.is_web else key) if key else self.prefix
+        )
 
     def name(self, key: str) -> str:
-        path = self._path(key)
-        return f"{self.origin}/{quote(path) if self.is_web else path}".rstrip("/")
-
-    @property
-    def client(self) -> Any:
-        check_process(self.origin)
-        return self._client
+        return f"{self.origin}/{self._path(key)}".rstrip("/")
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_client"}
 
-    @cached_property
-    def _client(self) -> Any:
-        identity = repr((self.origin, self.user, self.query, self.options, _settings()))
-        return _clients.get_or_make(identity, self._connect)
+    @property
+    def client(self) -> WebClient | BucketClient:
+        """This process's own, since a forked child must not use its parent's connections."""
+        process, client = vars(self).get("_client", (0, None))
+        if process != os.getpid():
+            settings = sorted(item for item in os.environ.items() if _SETTING.search(item[0]))
+            key = repr((os.getpid(), self.origin, self.user, self.query, self.options, settings))
+            client = _clients.get_or_make(key, self._connect)
+            vars(self)["_client"] = os.getpid(), client
+        return client  # type: ignore[no-any-return]
 
-    def _connect(self) -> Any:
-        import obstore.store
+    @property
+    def _bucket(self) -> BucketClient:
+        return self.client  # type: ignore[return-value]
 
-        options = dict(self.options)
-        client_options = dict(options.pop("client_options", None) or {})
-        addresses = self.origin, options.get("endpoint"), options.get("base_url")
-        if any(str(url).startswith("http://") for url in addresses):
-            client_options.setdefault("allow_http", True)
-        if self.user:
-            name, _, password = map(unquote, self.user.partition(":"))
-            login = base64.b64encode(f"{name}:{password}".encode()).decode()
-            headers = client_options.get("default_headers") or {}
-            client_options["default_headers"] = {"Authorization": f"Basic {login}", **headers}
-        kind = getattr(obstore.store, _STORES[self.origin.partition(":")[0]])
-        url = f"{self.origin}?{self.query}" if self.query else self.origin
+    def _connect(self) -> WebClient | BucketClient:
         try:
-            return kind.from_url(url, client_options=client_options or None, **options)
-        except Exception as error:
-            raise ValueError(f"{self.name('')}: bad storage_options: {self._gist(error)}") from None
+            if self.is_web:
+                require("urllib3", "remote")
+                from slabio.engine.storage.web import WebClient
 
-    @contextmanager
-    def asking(self, key: str) -> Iterator[tuple[Any, str]]:
-        """The client and the object's path there. obstore's errors become built-in ones."""
-        from obstore import exceptions
+                return WebClient(self.origin, self.options, self.user, self.query)
+            from slabio.engine.storage.buckets import BucketClient
 
-        client = self.client
-        try:
-            yield client, self._path(key)
-        except (FileNotFoundError, exceptions.NotFoundError):
-            raise FileNotFoundError(errno.ENOENT, f"{self.name(key)} is not found") from None
-        except exceptions.BaseError as error:
-            gist, refusals = self._gist(error), ("PermissionDeniedError", "UnauthenticatedError")
-            # A listing reports a refusal as a general error.
-            is_refused = type(error).__name__ in refusals or re.search(r"\b40[13] [A-Z]", gist)
-            kind = next((kind for text, kind in _RANGE_ERRORS if text in gist), OSError)
-            code = errno.EACCES if is_refused else errno.EIO
-            raise kind(code, f"{self.name(key)}: {gist}") from None
+            return BucketClient(self.origin, self.options)
+        except (ValueError, TypeError, AttributeError) as error:
+            raise ValueError(f"{self.name('')}: bad storage_options: {error}") from None
 
-    def _gist(self, error: Exception) -> str:
-        """Return obstore's message without credentials.
-
-        obstore adds a dump of its inner state, and the body of the answer, where servers quote the
-        request's key and signature. Of the body, only the error's code is kept.
-        """
-        text = str(error).partition("\n\nDebug source")[0]
-        if answer := re.search(r"(?s)(status code: \d+[^:]*):(.*)", text):
-            code = re.search(r"<Code>(\w+)</Code>", answer[2])
-            text = text[: answer.end(1)] + (f" ({code[1]})" if code else "")
-        secrets = [*secrets_in(self.options), *secrets_in(dict(_settings())), self.user, self.query]
-        return " ".join(redacted(text, secrets).split())[:600]
+    def get(self, key: str, wanted: tuple[int, int] | None, use: Callable[[Reply], T]) -> T:
+        """Request an object or a range of it, and return what `use` makes of the reply."""
+        return self.client.get(self._path(key), wanted, use)
 
     def fetch(self, keys: Sequence[str], limit: int, scratch: Scratch) -> Iterator[Array | None]:
+        def take(key: str, reply: Reply) -> Array:
+            claim(min(reply.size or NETWORK.request_bytes, limit))
+            return _array(_up_to(limit, reply, lambda size: self.too_large(key, size, limit)))
+
         for key in keys:
             data = None
-            with suppress(FileNotFoundError), self.asking(key) as (client, path):
-                with activity.phase("reading"):
-                    answer = client.get(path)
-                if (size := answer.meta["size"]) > limit:
-                    raise self.too_large(key, size, limit)
-                claim(size)
-                with activity.phase("reading", size):
-                    data = np.frombuffer(answer.bytes(), np.uint8)
+            with suppress(FileNotFoundError), activity.phase("reading"):
+                data = self.get(key, None, partial(take, key))
             yield data
 
     def open(self, key: str, edge: int) -> Opened | None:
@@ -426,52 +371,36 @@ class Remote(Store):
         return None
 
     def has(self, key: str) -> bool:
-        with suppress(FileNotFoundError), self.asking(key) as (client, path):
-            return client.head(path) is not None
-        return False
+        return self._bucket.has(self._path(key))
 
     def put(self, key: str, data: Array) -> None:
-        with activity.phase("writing", len(data)), self.asking(key) as (client, path):
-            client.put(path, data.tobytes())
+        with activity.phase("writing", len(data)):
+            self._bucket.put(self._path(key), data.tobytes())
 
     def remove(self, key: str) -> None:
         self.remove_all([key])
 
     def remove_all(self, keys: Sequence[str]) -> None:
-        """Remove objects, many with each request where the server can do that."""
-        try:
-            if keys:
-                with self.asking(keys[0]) as (client, _):
-                    client.delete([self._path(key) for key in keys])
-        except FileNotFoundError:
-            # Azure and GCS answer 404 for a missing key, at which obstore gives up the rest.
-            overlapped_map(self.remove, keys if len(keys) > 1 else (), _REQUESTS)
+        if keys:
+            self._bucket.remove(list(map(self._path, keys)))
 
     def copy(self, source: str, target: str) -> None:
-        """On the server's side."""
-        with self.asking(target) as (client, path):
-            client.copy(self._path(source), path)
+        """Have the server copy an object."""
+        self._bucket.copy(self._path(source), self._path(target))
 
     def children(self, key: str) -> list[str]:
-        with self.asking(key) as (client, path):
-            found = client.list_with_delimiter(path or None)["common_prefixes"]
-        return sorted(name.rstrip("/").rpartition("/")[2] for name in found)
+        found = self._bucket.listing(self._path(key), deep=False)
+        return sorted(path.rpartition("/")[2] for path, size in found if size is None)
 
     def entries(self, key: str) -> list[str]:
-        """The names of the objects and folders directly under `key`."""
-        with self.asking(key) as (client, path):
-            found = client.list_with_delimiter(path or None)
-        paths = [*found["common_prefixes"], *(entry["path"] for entry in found["objects"])]
-        return sorted({name.rstrip("/").rpartition("/")[2] for name in paths if name != path})
+        """Return the names of the objects and folders directly under `key`."""
+        found = self._bucket.listing(self._path(key), deep=False)
+        return sorted({path.rpartition("/")[2] for path, _ in found})
 
-    def objects(self, key: str) -> Iterator[tuple[str, int]]:
-        """The keys and sizes of all objects under `key`, without its own folder marker."""
-        with self.asking(key) as (client, path):
-            for page in client.list(path or None, chunk_size=1000):
-                for entry in page:
-                    # obstore lists the marker "a/b/" under the name "a/b".
-                    if entry["path"] != path:
-                        yield entry["path"].removeprefix(self.prefix).lstrip("/"), entry["size"]
+    def objects(self, key: str) -> Iterator[tuple[str, int | None]]:
+        """Yield the keys and sizes of all objects under `key`."""
+        for path, size in self._bucket.listing(self._path(key), deep=True):
+            yield path.removeprefix(self.prefix).lstrip("/"), size
 
     def within(self, key: str) -> Remote:
         return replace(self, prefix=self._path(key))

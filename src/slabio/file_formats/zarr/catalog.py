@@ -26,7 +26,7 @@ from slabio.file_formats.zarr.nodes import (
     on_disk,
     parents,
 )
-from slabio.file_formats.zarr.source import ArrayVersion, ZarrArray
+from slabio.file_formats.zarr.source import ZarrArray
 from slabio.schema import Schema
 
 _WAIT_FOR_A_PAUSE = 0.5
@@ -174,9 +174,7 @@ class _Inspection:
     def _source(self, name: str, node: Node) -> ZarrArray:
         if name not in self._sources:
             store = self._tree.store
-            version = ArrayVersion.of(store, name, node)
-            schema, form, keys = describe(store, name, node)
-            self._sources[name] = ZarrArray(schema, store, keys, form, version)
+            self._sources[name] = ZarrArray(*describe(store, name, node), store, name, node)
         return self._sources[name]
 
 

@@ -163,10 +163,26 @@ def _marker(value: Any, dtype: np.dtype[Any]) -> Any:
     return None if dtype.kind in "biu" and marker != given else marker
 
 
-def shards_for(schema: Schema, asked: Any, where: str) -> Shape | None:
-    """Parse ``shards=``, which takes the forms of ``chunks=``. None if it does not apply."""
-    if asked is None or not schema.ndim:
-        return None
+def shards_for(
+    created: Mapping[str, Schema], asked: Any, version: int, where: str
+) -> dict[str, Shape | None]:
+    """Parse ``shards=``, which takes the forms of ``chunks=``, for each new data variable."""
+    if asked is None or not created:
+        return {}
+    if version == 2:
+        raise ValueError(f"{where}: shards= needs zarr_format=3")
+    coords = {name for schema in created.values() for name in schema.coords}
+    data = {name: schema for name, schema in created.items() if name not in coords and schema.ndim}
+    dims = {dim for schema in data.values() for dim in schema.dims}
+    if isinstance(asked, Mapping) and (unknown := [dim for dim in asked if dim not in dims]):
+        raise ValueError(f"{where}: there is no dimension {unknown[0]!r} among {sorted(dims)}")
+    shards = {name: _shard(schema, asked, where) for name, schema in data.items()}
+    if isinstance(asked, tuple | list) and not any(shards.values()):
+        raise ValueError(f"{where}: shards={asked} does not have one length for each axis")
+    return shards
+
+
+def _shard(schema: Schema, asked: Any, where: str) -> Shape | None:
     lengths = asked
     if isinstance(asked, Mapping):
         lengths = [asked.get(dim) for dim in schema.dims]

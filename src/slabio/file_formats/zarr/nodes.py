@@ -20,7 +20,7 @@ from slabio.engine.overlap import overlapped_map
 from slabio.engine.storage.files import FileVersion, is_file, status
 from slabio.engine.storage.folders import Folder
 from slabio.engine.storage.stores import PackedStore, Store
-from slabio.engine.storage.urls import is_url
+from slabio.engine.storage.urls import StoreUrl, is_url
 from slabio.engine.threads import borrowed_scratch
 from slabio.errors import FormatError
 from slabio.file_formats.zarr import MARKS
@@ -313,6 +313,10 @@ def consolidated(name: str, group: Node, members: Mapping[str, Node]) -> dict[st
 
 
 def store_at(path: str, options: Mapping[str, Any] | None) -> Store:
+    if isinstance(path, StoreUrl):
+        from slabio.file_formats.zarr.bridge import adopt
+
+        return adopt(path.store)
     if is_url(path):
         from slabio.engine.storage.remote import Remote
 

@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from slabio.engine.chunked.chunks import Stored, read_chunks, unmasked
 from slabio.engine.readcache import plans
@@ -28,61 +28,31 @@ from slabio.engine.threads import batch_size, batched
 from slabio.errors import FormatError
 from slabio.file_formats.base import MEANING_ATTRS
 from slabio.file_formats.zarr.codecs import StoredForm
-from slabio.file_formats.zarr.nodes import Hierarchy, Node, OnDisk, join, on_disk
+from slabio.file_formats.zarr.nodes import Hierarchy, Node, join, on_disk
 from slabio.file_formats.zarr.shards import Shard, parse_index, split
 from slabio.geometry.grid import BlockIndex, Grid, Overlap, block_of
-from slabio.geometry.index import Array, Indices, Shape, c_strides
+from slabio.geometry.index import Array, Indices, c_strides
 from slabio.parallel.scratch import Scratch
 from slabio.schema import Schema
 
 _REQUEST_BYTES = 2 * 2**20
 
 
-class ArrayVersion(NamedTuple):
-    """Tells whether an array is still the one whose metadata was read, apart from having grown.
-
-    The chunks of one that was replaced would read as missing, or with another array's meaning.
-    """
-
-    name: str
-    mark: str
-    on_disk: OnDisk | None
-    meaning: str
-    """Of an array that is not on disk: what gives its stored bytes their values, as JSON."""
-
-    @classmethod
-    def of(cls, store: Store, name: str, node: Node) -> ArrayVersion | None:
-        if isinstance(store, PackedStore):
-            return None  # It checks the files that hold its objects.
-        attrs = {key: node.attrs.get(key) for key in MEANING_ATTRS if "range" not in key}
-        meaning = [{**node.document, "shape": None}, attrs]
-        text = "" if node.on_disk else json.dumps(meaning, sort_keys=True)
-        return cls(name, node.mark, node.on_disk, text)
-
-    def check(self, store: Store, shape: Shape) -> None:
-        if self.on_disk and on_disk(store.name(join(self.name, self.mark))) == self.on_disk:
-            return
-        with suppress(ValueError, KeyError, TypeError):
-            if node := Hierarchy(store).fresh(self.name, 3 if self.mark == "zarr.json" else 2):
-                now = tuple(node.document["shape"])
-                if self.on_disk and node.on_disk:
-                    # A new document of the same shape is the sign of a region being saved.
-                    is_same = node.on_disk[0] == self.on_disk[0] and now != shape
-                else:
-                    is_same = ArrayVersion.of(store, self.name, node) == self
-                if is_same and all(a >= b for a, b in zip(now, shape, strict=True)):
-                    return
-        raise file_changed(store.name(self.name))
+def _meaning(node: Node) -> str:
+    """Return what gives an array's stored bytes their values, as text in which NaN equals NaN."""
+    attrs = {key: node.attrs.get(key) for key in MEANING_ATTRS if "range" not in key}
+    return json.dumps([{**node.document, "shape": None}, attrs], sort_keys=True)
 
 
 @dataclass(eq=False)
 class ZarrArray(Source):
     schema: Schema
-    store: Store
-    keys: str
-    """``keys % cell`` is the key of an object."""
     form: StoredForm
-    version: ArrayVersion | None
+    keys: str
+    """``keys % position`` is the key of an object."""
+    store: Store
+    name: str
+    node: Node
     is_held: bool = False
 
     def grain(self) -> Grid:
@@ -109,25 +79,39 @@ class ZarrArray(Source):
         except FormatError:
             self.check_version()
             raise
-        if missing or self.document:
+        if missing or self.node.on_disk:
             self.check_version()
 
     @property
-    def document(self) -> str | None:
-        """The path of a local array's metadata."""
-        if self.version is None or self.version.on_disk is None:
-            return None
-        return self.store.name(join(self.version.name, self.version.mark))
+    def document(self) -> str:
+        return self.store.name(join(self.name, self.node.mark))
 
     def held(self, holding: Holding) -> Source:
-        if self.document is None:
+        if self.node.on_disk is None:
             # Only a request for each chunk could tell whether a cached one is still current.
-            return replace(self, is_held=self.version is not None)
-        return HeldObjects(self, holding, self.document) if self.schema.ndim else self
+            return replace(self, is_held=not isinstance(self.store, PackedStore))
+        return HeldObjects(self, holding) if self.schema.ndim else self
 
     def check_version(self) -> None:
-        if self.version is not None:
-            self.version.check(self.store, self.schema.shape)
+        """Raise unless the array is still the one whose metadata was read, or has only grown.
+
+        The chunks of one that was replaced would read as missing, or with another array's meaning.
+        A `PackedStore` checks the files that hold its objects instead.
+        """
+        known, shape = self.node.on_disk, self.schema.shape
+        if isinstance(self.store, PackedStore) or (known and on_disk(self.document) == known):
+            return
+        with suppress(ValueError, KeyError, TypeError):
+            if node := Hierarchy(self.store).fresh(self.name, self.node.version):
+                now = tuple(node.document["shape"])
+                if known and node.on_disk:
+                    # A new document of the same shape is the sign of a region being saved.
+                    is_same = node.on_disk[0] == known[0] and now != shape
+                else:
+                    is_same = _meaning(node) == _meaning(self.node)
+                if is_same and all(a >= b for a, b in zip(now, shape, strict=True)):
+                    return
+        raise file_changed(self.store.name(self.name))
 
 
 def read_objects(
@@ -227,10 +211,10 @@ class HeldObjects(HeldChunks):
     values. So each chunk in the cache, and each shard's index, has the stamp of its own file.
     """
 
-    def __init__(self, array: ZarrArray, holding: Holding, document: str) -> None:
+    def __init__(self, array: ZarrArray, holding: Holding) -> None:
         super().__init__(array, holding, None, array.form.codec)
         self._store, self._keys, self._form = array.store, array.keys, array.form
-        self._document, self._check = os.fsencode(document), array.check_version
+        self._document, self._check = os.fsencode(array.document), array.check_version
         self._stamp: bytes | None = None
         counts, sharding = array.grain().counts, array.form.sharding
         self._numbering = list(zip(c_strides(counts, 1), counts, strict=True))

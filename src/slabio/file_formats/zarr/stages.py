@@ -1,16 +1,19 @@
-"""Committing a save to a Zarr store, in a folder or a bucket, so that it appears as a whole."""
+"""Committing a save to a Zarr store, so that its objects become visible together."""
 
 from __future__ import annotations
 
 import errno
 import itertools
 import os
+import shutil
+import tempfile
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Self
+from pathlib import Path
+from typing import Any, NoReturn, Self
 
 import numpy as np
 
@@ -20,10 +23,19 @@ from slabio.engine.storage.files import exists, is_folder, sync_files
 from slabio.engine.storage.folders import Draft, Folder
 from slabio.engine.storage.remote import Remote
 from slabio.engine.storage.stores import Store
-from slabio.engine.storage.urls import is_url
+from slabio.engine.storage.urls import StoreUrl, is_url
 from slabio.engine.threads import run
 from slabio.file_formats.zarr import MARKS, is_node
-from slabio.file_formats.zarr.nodes import DOCUMENTS, Json, enclosing, encoded, join, together
+from slabio.file_formats.zarr.bridge import Bridge, adopt
+from slabio.file_formats.zarr.nodes import (
+    DOCUMENTS,
+    Hierarchy,
+    Json,
+    enclosing,
+    encoded,
+    join,
+    together,
+)
 
 
 class StoreStage(Transaction):
@@ -32,6 +44,7 @@ class StoreStage(Transaction):
     store: Store
     prefix: str
     """The node's name in `store`."""
+    can_consolidate = True
 
     @abstractmethod
     def replace(self) -> Store:
@@ -56,6 +69,11 @@ class StoreStage(Transaction):
         """Return the folder whose new files the ranks must sync, if they must."""
         return None
 
+    def occupied(self) -> FileExistsError:
+        return FileExistsError(
+            errno.EEXIST, f'{self.path} exists; mode="w" would replace it, and mode="a" add to it'
+        )
+
     def not_a_store(self, path: str) -> FileExistsError:
         return FileExistsError(
             errno.EEXIST, f"{path} exists and is not a Zarr store; remove it, or save elsewhere"
@@ -63,6 +81,12 @@ class StoreStage(Transaction):
 
 
 def stage_for(path: str, options: Any, settings: Mapping[str, Any]) -> StoreStage:
+    if isinstance(path, StoreUrl):
+        if path.store.read_only:
+            raise PermissionError(errno.EROFS, f"{path!r} is read-only")
+        if isinstance(store := adopt(path.store), Bridge):
+            return ObjectStage(path, store, settings.get("exclusive", False))
+        path = store.name("")
     if is_url(path):
         return RemoteStage(path, options, **settings)
     return FolderStage(path, **settings)
@@ -208,10 +232,7 @@ class RemoteStage(StoreStage):
         if (self.update or self.exclusive) and not (self._exists or self._is_blank):
             self._finish_interrupted()
         if self.exclusive and self._exists:
-            raise FileExistsError(
-                errno.EEXIST,
-                f'{self.path} exists; mode="w" would replace it, and mode="a" add to it',
-            )
+            raise self.occupied()
         return self
 
     def exists(self) -> bool:
@@ -351,3 +372,88 @@ def _is_document(key: str) -> bool:
 def _writing_order(key: str) -> tuple[int, bool]:
     """Sorts members before their group, and last the document that makes a node exist."""
     return -key.count("/"), key.rpartition("/")[2] in MARKS
+
+
+@dataclass(frozen=True)
+class _Staged(Draft):
+    """The objects of a save to a ``Store`` object. An empty file stands for a removal."""
+
+    def remove(self, key: str) -> None:
+        (mark := Path(self.hidden, key)).parent.mkdir(parents=True, exist_ok=True)
+        mark.write_bytes(b"")
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            f"{self.path} is a Store object, which ranks cannot write together; save to a path or "
+            "a URL, or gather the data and pass comm=slabio.SELF"
+        )
+
+
+class ObjectStage(StoreStage):
+    """A save to a ``Store`` object of zarr-python's, from one process.
+
+    The objects wait in a temporary folder, so the store is not touched until all are encoded.
+    """
+
+    store: Bridge
+    prefix = ""
+
+    def __init__(self, path: str, store: Bridge, exclusive: bool) -> None:
+        self.path, self.store, self._exclusive = path, store, exclusive
+        self.can_consolidate = store.store.supports_consolidated_metadata
+        self._documents: Mapping[str, Json] = {}
+        self._replaces = False
+
+    def __enter__(self) -> Self:
+        self._exists = Hierarchy(self.store).get("") is not None
+        if self._exclusive and self._exists:
+            raise self.occupied()
+        self._staged = _Staged(self.store.name(""), tempfile.mkdtemp(prefix="slabio-"))
+        return self
+
+    def exists(self) -> bool:
+        return self._exists
+
+    def replace(self) -> Store:
+        if self._exists and not self.store.store.supports_deletes:
+            raise PermissionError(errno.EROFS, f"{self.store.name('')} cannot be replaced")
+        self._replaces = self._exists
+        return self._staged if self._exists else self.add("")
+
+    def add(self, name: str) -> Store:
+        if not self.store.wait(self.store.store.is_empty(name))[0]:
+            raise self.not_a_store(self.store.name(name))
+        return self._staged
+
+    def change(self, document: str, *, appends: bool, is_one_object: bool) -> Store:
+        return self._staged
+
+    def publish(self, documents: Mapping[str, Json]) -> None:
+        self._documents = documents
+
+    def commit(self) -> None:
+        store, folder = self.store, Path(self._staged.hidden)
+
+        def upload(file: Path, _: object) -> None:
+            key, data = file.relative_to(folder).as_posix(), np.fromfile(file, np.uint8)
+            if len(data):
+                store.put(key, data)
+            else:
+                store.remove(key)
+
+        def put_chunks() -> None:
+            run(upload, filter(Path.is_file, folder.rglob("*")), workers=store.requests or 1)
+
+        if self._replaces:
+            store.wait(store.store.delete_dir(""))
+        # A store that interprets the metadata, as Icechunk does, takes no chunk of an array that
+        # it does not know. In any other the metadata goes last, to name only what is there.
+        if self.can_consolidate:
+            put_chunks()
+        for key in sorted(self._documents, key=_writing_order, reverse=not self.can_consolidate):
+            store.put(key, encoded(self._documents[key]))
+        if not self.can_consolidate:
+            put_chunks()
+
+    def close(self) -> None:
+        shutil.rmtree(self._staged.hidden, ignore_errors=True)

@@ -16,6 +16,7 @@ from slabio.file_formats.zarr.definition import check_name, define, shards_for
 from slabio.file_formats.zarr.metadata import FILL, describe, to_json
 from slabio.file_formats.zarr.nodes import Hierarchy, Json, Node, join, parents
 from slabio.file_formats.zarr.sink import ObjectSink, ObjectWriter
+from slabio.file_formats.zarr.source import ZarrArray
 from slabio.file_formats.zarr.stages import StoreStage
 from slabio.geometry.grid import Grid
 from slabio.geometry.index import Shape
@@ -89,8 +90,13 @@ class ZarrWriter(FileWriter):
             for name in (*plan.created, *plan.changed)
         }
         if plan.existing is not None:
-            self._tree.read(above for key in names.values() for above in (*parents(key), key))
-        shards, separator = self._shards(), self._ome.separator if self._ome else "."
+            for name, source in plan.existing.variables.items():
+                if name in plan.changed and isinstance(source, ZarrArray):
+                    self._tree.nodes[names[name]] = source.node  # This saves a round trip.
+            new = [names[name] for name in plan.created]
+            self._tree.read(above for key in new for above in (*parents(key), key))
+        shards = shards_for(plan.created, plan.options.get("shards"), self._version, self._path)
+        separator = self._ome.separator if self._ome else "."
         for name, schema in plan.created.items():
             where = self._path if is_bare else f"{self._path}: {name}"
             shuffle = plan.options_of(name).get("shuffle")
@@ -116,25 +122,6 @@ class ZarrWriter(FileWriter):
                 target = fresh or self._stage.add(key)
             sinks[name] = self._sink(name, node, target)
         return sinks
-
-    def _shards(self) -> dict[str, Shape | None]:
-        created, asked = self._plan.created, self._plan.options.get("shards")
-        if asked is None or not created:
-            return {}
-        if self._version == 2:
-            raise ValueError(f"{self._path}: shards= needs zarr_format=3")
-        coords = {name for schema in created.values() for name in schema.coords}
-        data = {name: schema for name, schema in created.items() if name not in coords}
-        dims = {dim for schema in data.values() for dim in schema.dims}
-        for dim in asked if isinstance(asked, Mapping) else ():
-            if dim not in dims:
-                raise ValueError(
-                    f"{self._path}: there is no dimension {dim!r} among {sorted(dims)}"
-                )
-        shards = {name: shards_for(schema, asked, self._path) for name, schema in data.items()}
-        if isinstance(asked, tuple | list) and not any(shards.values()):
-            raise ValueError(f"{self._path}: shards={asked} does not have one length for each axis")
-        return shards
 
     def _node(self, name: str) -> Node | None:
         return self._edited.get(name) or self._stored(name)
@@ -232,7 +219,7 @@ class ZarrWriter(FileWriter):
         members: dict[str, Node] | None = {}
         if (stored := self._stored(group)) is not None:
             members = self._tree.listing(group, stored)
-        elif group or not self._plan.options.get("consolidated", True):
+        elif group or not self._plan.options.get("consolidated", self._stage.can_consolidate):
             members = None
         if members is None:
             return None

@@ -33,15 +33,8 @@ def test_appends_in_place_give_the_bytes_of_netcdf4(folder, version, names):
     inode = path.stat().st_ino
     for start, stop in [(0, 1), (1, 4), (4, 4), (4, 8)]:
         slabio.save(steps(names, start, stop), path, append="t", attrs={"title": "tëst"})
-
-    def by_netcdf4():
-        with netCDF4.Dataset(theirs := write(folder / "theirs.nc", version, 8, names), "a") as file:
-            for name in names:  # NaN is stored as a missing cell.
-                values = steps_of(name, 8)
-                file[name][:] = np.ma.array(values, mask=np.isnan(values))
-        return theirs.read_bytes()
-
-    assert path.read_bytes() == on_root(by_netcdf4)
+    expected = on_root(lambda: write(folder / "theirs.nc", version, 8, names).read_bytes())
+    assert path.read_bytes() == expected
     assert path.stat().st_ino == inode
 
 

@@ -11,7 +11,7 @@ import pytest
 import xarray
 
 import slabio
-from slabio.saving.items import collect
+from slabio.saving.inputs import collect
 from slabio.saving.update import detached_from
 from tests.counting import io_counters
 from tests.support import assert_holds, assert_same, on_root, sample, snapshot

@@ -14,8 +14,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from slabio.cf.casts import ROUNDING_RECORDS
-from slabio.engine.commit.staging import Stage
-from slabio.engine.commit.transaction import Transaction
+from slabio.engine.commit.transaction import Stage, Transaction
 from slabio.engine.sink import Sink
 from slabio.engine.source import Source
 from slabio.file_formats.capacity import Capacity

@@ -30,8 +30,8 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from slabio import activity
-from slabio.engine.collective.routing import ROUND_BYTES
-from slabio.engine.collective.stepping import Blocks, Stepper
+from slabio.engine.collective.schedule import ROUND_BYTES
+from slabio.engine.collective.write import Blocks, Progress, Stepper
 from slabio.engine.commit.lineage import Witness
 from slabio.engine.storage.files import exists, status
 from slabio.errors import FileChangedError
@@ -44,7 +44,6 @@ from slabio.parallel import interrupts
 from slabio.parallel.comm import SELF, Comm, Steps, steps_of
 from slabio.saving import background
 from slabio.saving.background import MOST_WAITING, SAVES, Queue, overlap
-from slabio.saving.bulk import Progress
 from slabio.saving.inputs import Contents, at_step, collect, copied
 from slabio.saving.jobs import Budget
 from slabio.saving.options import Settings

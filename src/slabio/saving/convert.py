@@ -10,11 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from slabio.cf.references import bounds_of, companions_of, data_variables, named_in
 from slabio.errors import naming
 from slabio.file_formats.base import UNNAMED, Ability, Catalog, Format
 from slabio.file_formats.capacity import Capacity
-from slabio.file_formats.conventions import bounds_of, data_variables, named_in
-from slabio.file_formats.references import companions_of
 from slabio.file_formats.zarr.ome import demands_of, with_levels
 from slabio.geometry.index import as_key
 from slabio.geometry.selection import parse_selection

@@ -10,9 +10,11 @@ from typing import Any
 
 import numpy as np
 
+from slabio.cf.casts import parse_dtype
+from slabio.cf.packing import is_scaled
 from slabio.engine.collective.schedule import ROUND_BYTES
 from slabio.engine.sizes import parse_size
-from slabio.engine.storage.probing import status
+from slabio.engine.storage.files import status
 from slabio.file_formats import registry
 from slabio.file_formats.base import Ability, Format
 from slabio.geometry.index import Shape
@@ -20,8 +22,6 @@ from slabio.loading.paths import as_path
 from slabio.saving.inputs import Item
 from slabio.saving.lossy import Losses, Pack
 from slabio.schema import leaf_of
-from slabio.views.cast import parse_dtype
-from slabio.views.cf import is_scaled
 
 _LEVELS = {"gzip": range(10), "zstd": range(-7, 23), "blosc": range(10)}
 _LOSSY = ("keepbits", "max_error", "pack", "least_significant_digit")

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from slabio.cf.packing import Packing
 from slabio.engine.collective.schedule import Placement
 from slabio.engine.source import MemorySource, Source
 from slabio.file_formats.base import Ability, Catalog, Change, Format, Plan
@@ -20,7 +21,6 @@ from slabio.saving.jobs import Job
 from slabio.saving.lossy import ErrorMeter
 from slabio.saving.options import GrowingRegion, Settings
 from slabio.schema import DEEPEST_GROUP, MOST_DIMS, Schema, group_of, leaf_of
-from slabio.views.cf import Packing
 
 _UNNAMED_DIM = re.compile(r"dim_\d+")
 

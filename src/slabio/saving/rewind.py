@@ -15,15 +15,15 @@ from slabio.engine.commit.transaction import Stage
 from slabio.engine.source import Source, read
 from slabio.file_formats.base import Catalog, Change, Format, Plan
 from slabio.geometry.index import Array, whole
+from slabio.join.inputs import index_coordinate
 from slabio.labels import step_coordinate
-from slabio.loading.inputs import index_coordinate
 from slabio.parallel import interrupts
 from slabio.saving.encode import recount_into
 from slabio.saving.inputs import coordinate_item
 from slabio.saving.options import Settings
 from slabio.saving.target import inspect_whole
 from slabio.schema import Coordinate, Schema
-from slabio.views import cf
+from slabio.views.decoded import decoded
 
 
 @interrupts.held()
@@ -109,7 +109,7 @@ def _steps_up_to(
             f"{path} has no coordinate {dim!r} for rewind= to go by; write it with at="
         )
     what = f"{path}: {index}"
-    source = cf.decoded(variables[index], what)
+    source = decoded(variables[index], what)
     times, point = read(source), _in_terms_of(source.schema, rewind, what)
     is_later = times > point
     kept = int(np.argmax(is_later)) if is_later.any() else len(is_later)

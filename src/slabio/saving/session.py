@@ -17,8 +17,8 @@ from slabio.engine.collective.schedule import GrowingTrack, Slabs, Track
 from slabio.engine.collective.write import Blocks, Progress, Stepper, write
 from slabio.engine.sink import Sink
 from slabio.engine.source import MemorySource
+from slabio.engine.storage.files import is_folder
 from slabio.engine.storage.output import Outputs, may_use_threads, uses_mpiio
-from slabio.engine.storage.probing import is_folder
 from slabio.engine.threads import unthreaded
 from slabio.errors import FileChangedError
 from slabio.loading.catalogs import warn

@@ -17,18 +17,18 @@ import numpy as np
 from slabio.array import DistArray
 from slabio.cf.references import bounds_of
 from slabio.cf.times import is_time_coordinate, time_order_warning
-from slabio.engine.collective.routing import ROUND_BYTES, Slabs
+from slabio.engine.collective.schedule import ROUND_BYTES, Slabs
 from slabio.engine.source import MemorySource
 from slabio.geometry.index import Array, Shape
+from slabio.join.inputs import index_coordinate
 from slabio.loading.digest import digest
-from slabio.loading.inputs import index_coordinate
 from slabio.saving.encode import Conversion, conversion_into
 from slabio.saving.inputs import Contents, Item, coordinate_item, name_in, without_values
 from slabio.saving.jobs import Job, converted_bytes
 from slabio.saving.options import Settings
 from slabio.saving.session import Session
 from slabio.schema import Attrs, Coordinate, leaf_of, own_copy
-from slabio.views.joined import same_attrs
+from slabio.views.closeness import same_attrs
 
 
 class _Times(NamedTuple):

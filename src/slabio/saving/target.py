@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
+from slabio.cf.references import data_variables
 from slabio.engine.collective.schedule import GrowingTrack
 from slabio.engine.collective.write import Stepper
 from slabio.engine.commit.recovery import settled
@@ -28,7 +29,6 @@ from slabio.file_formats.base import (
     Plan,
     finish_alone,
 )
-from slabio.file_formats.conventions import data_variables
 from slabio.file_formats.registry import is_url
 from slabio.geometry.index import whole
 from slabio.parallel import interrupts

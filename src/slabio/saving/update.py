@@ -16,11 +16,13 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
+from slabio.cf.references import referred_to
+from slabio.cf.times import is_time_coordinate as is_time
+from slabio.cf.times import time_order_warning, units_of_bounds
 from slabio.engine.collective.schedule import Placement
 from slabio.engine.source import MemorySource, Source, check_fits, read, tiles
 from slabio.errors import naming
 from slabio.file_formats.base import Catalog, Change, Format
-from slabio.file_formats.references import referred_to
 from slabio.geometry.index import (
     Array,
     Index,
@@ -33,18 +35,16 @@ from slabio.geometry.index import (
     whole,
 )
 from slabio.geometry.selection import parse_selection
-from slabio.loading.inputs import index_coordinate
+from slabio.join.inputs import index_coordinate
 from slabio.loading.request import find_variable
 from slabio.saving.encode import conversion_into, recount_into
 from slabio.saving.inputs import Contents, Item, check_same_values
 from slabio.saving.jobs import Job
 from slabio.saving.options import Settings
 from slabio.schema import Schema, default_dims, group_of, leaf_of
-from slabio.views import cf
-from slabio.views.joined import same_value
+from slabio.views.closeness import same_value
+from slabio.views.decoded import decoded
 from slabio.views.labelled import relabelled
-from slabio.views.time_order import is_time, time_order_warning
-from slabio.views.times import units_of_bounds
 
 Updates = tuple[dict[str, Change], dict[str, Job]]
 _MADE_UP = re.compile(r"(.+_)?dim_\d+")
@@ -124,7 +124,7 @@ def _equals(stored: Source, item: Item, settings: Settings, what: str) -> bool:
     recount, given = recount_into(item, stored.schema, what), item.data
     if stored.schema.shape != item.schema.shape or not isinstance(given, Source):
         return stored.schema.shape == item.schema.shape
-    forms = stored, cf.decoded(stored, what)
+    forms = stored, decoded(stored, what)
 
     def agree(cells: Indices) -> bool:
         values = read(given, cells)

@@ -8,21 +8,21 @@ from dataclasses import fields, replace
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
+from slabio.cf.casts import applicable, parse_dtype
 from slabio.dataset import Dataset, Variable
-from slabio.engine.storage.probing import is_file
+from slabio.engine.storage.files import is_file
 from slabio.errors import FormatError
 from slabio.file_formats import registry
 from slabio.file_formats.base import Ability, Format
 from slabio.loading.catalogs import agree_on, open_catalog
 from slabio.loading.paths import PathLike, Sources
 from slabio.loading.request import Concat, Decoding, Request, is_file_order
-from slabio.parallel.calls import collective_call
+from slabio.parallel.comm import collective_call
 from slabio.parallel.launch import as_comm
+from slabio.saving.append import store
 from slabio.saving.convert import as_zarr_copy, contents_of, screened
 from slabio.saving.inputs import Contents
 from slabio.saving.options import Settings
-from slabio.saving.storing import store
-from slabio.views.cast import applicable, parse_dtype
 
 _SETTINGS = {field.name for field in fields(Settings)} - {"path", "dtype", "format", "options"}
 _STORAGE = "storage_options"

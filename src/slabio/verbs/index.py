@@ -10,7 +10,7 @@ from typing import Any
 from slabio.loading.catalogs import agree_on, warn
 from slabio.loading.paths import PathLike, Sources, as_path
 from slabio.loading.request import Concat, Decoding, Request
-from slabio.parallel.calls import collective_call
+from slabio.parallel.comm import collective_call
 from slabio.parallel.launch import as_comm
 
 

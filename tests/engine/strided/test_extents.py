@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import slabio
 from slabio.engine import source
-from slabio.engine.commit.staging import Stage
+from slabio.engine.commit.transaction import Stage
 from slabio.engine.native import kernels
 from slabio.engine.storage.ranges import Access
 from slabio.engine.strided import extents as pieces

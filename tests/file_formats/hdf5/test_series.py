@@ -7,10 +7,10 @@ import pytest
 import xarray as xr
 
 import slabio
+from slabio.cf import missing, packing
 from slabio.engine.storage.files import FileRef
 from slabio.file_formats.base import MEANING_ATTRS
 from slabio.file_formats.hdf5 import inspection
-from slabio.views import cf, limits
 from tests.support import assert_same
 
 pytestmark = pytest.mark.filterwarnings("ignore::xarray.SerializationWarning")
@@ -149,4 +149,6 @@ def test_contiguous_datasets_are_found_where_they_have_moved(tmp_path, inspected
 
 
 def test_all_that_decoding_and_joining_use_is_read_in_every_file():
-    assert {*cf.PACKING, *cf.MISSING, *cf.VALID, *limits.LIMITS} <= set(MEANING_ATTRS)
+    assert {*packing.PACKING, *missing.MISSING, *missing.VALID, *missing.LIMITS} <= set(
+        MEANING_ATTRS
+    )

@@ -167,7 +167,7 @@ def test_an_append_that_fails_half_way_is_undone(folder):
 
 KILLED = """
 import os, sys, slabio
-from slabio.engine.commit.staging import Stage
+from slabio.engine.commit.transaction import Stage
 from tests.file_formats.netcdf.test_updating import RECORDS, steps
 owner, method = {"data": (Stage, "commit"), "count": (os, "rename")}[sys.argv[2]]
 setattr(owner, method, lambda *_: os._exit(9))

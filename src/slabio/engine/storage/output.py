@@ -47,7 +47,7 @@ def uses_mpiio(ranks: int, hosts: int) -> bool:
 def may_use_threads(mpiio: bool) -> bool:
     if not mpiio:
         return True
-    from slabio.parallel.mpiio import allows_threads
+    from slabio.parallel.mpi import allows_threads
 
     return allows_threads()
 
@@ -116,7 +116,7 @@ class OutputFile:
         self._transport: _Transport = _Posix(self._descriptor)
         if output.mpiio:
             try:
-                from slabio.parallel.mpiio import MpiFile
+                from slabio.parallel.mpi import MpiFile
 
                 self._transport = MpiFile(output.path, self._descriptor)
             except BaseException:

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from slabio.engine.commit.staging import Stage
+from slabio.engine.commit.transaction import Stage
 from slabio.engine.sink import Batch, PackedSink, Sink
 from slabio.engine.source import read
 from slabio.engine.storage.files import Buffer

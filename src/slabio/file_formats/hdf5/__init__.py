@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from slabio.engine.commit.staging import Stage
+from slabio.engine.commit.transaction import Stage
 from slabio.engine.storage.ranges import File
 from slabio.file_formats import registry
 from slabio.file_formats.base import Ability, Catalog, FileWriter, Format, Plan

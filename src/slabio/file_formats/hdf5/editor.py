@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import h5py
 import numpy as np
 
-from slabio.engine.commit.staging import Stage
+from slabio.engine.commit.transaction import Stage
 from slabio.engine.storage.output import Output, OutputFile
 from slabio.file_formats.hdf5.access import refuse_other_writers
 

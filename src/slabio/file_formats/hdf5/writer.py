@@ -14,7 +14,7 @@ import h5py
 import numpy as np
 from h5py import h5d, h5p, h5s, h5t
 
-from slabio.engine.commit.staging import Stage
+from slabio.engine.commit.transaction import Stage
 from slabio.engine.sink import LibrarySink, Sink
 from slabio.engine.storage.output import OutputFile
 from slabio.engine.strided.layout import RawLayout

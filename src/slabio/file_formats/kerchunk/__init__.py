@@ -10,7 +10,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from slabio.engine.storage.probing import is_file
+from slabio.engine.storage.files import is_file
 from slabio.file_formats.base import Catalog, Format
 
 _JSON_HEAD = re.compile(

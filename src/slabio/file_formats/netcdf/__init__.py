@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from slabio.engine.commit.staging import Stage
+from slabio.engine.commit.transaction import Stage
 from slabio.engine.storage.ranges import File
 from slabio.file_formats.base import Ability, Catalog, FileWriter, Plan
 from slabio.file_formats.capacity import Capacity

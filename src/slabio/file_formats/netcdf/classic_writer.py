@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from slabio.cf.missing import DEFAULT_FILLS
-from slabio.engine.commit.staging import Stage
+from slabio.engine.commit.transaction import Stage
 from slabio.engine.sink import Sink
 from slabio.engine.storage.files import FileRef, Reader
 from slabio.engine.storage.output import OutputFile

@@ -16,7 +16,7 @@ import numpy as np
 
 from slabio.cf.missing import DEFAULT_FILLS
 from slabio.cf.references import places_of
-from slabio.engine.commit.staging import Stage
+from slabio.engine.commit.transaction import Stage
 from slabio.engine.sink import Sink
 from slabio.engine.storage.files import FileVersion
 from slabio.file_formats.base import Plan

@@ -17,8 +17,7 @@ from typing import Any, NoReturn, Self
 
 import numpy as np
 
-from slabio.engine.commit.staging import Stage
-from slabio.engine.commit.transaction import Transaction
+from slabio.engine.commit.transaction import Stage, Transaction
 from slabio.engine.storage.files import exists, is_folder, sync_files
 from slabio.engine.storage.folders import Draft, Folder
 from slabio.engine.storage.remote import Remote

@@ -1,2 +1,0 @@
-# Forwarded
-from slabio.engine.commit.transaction import Stage as Stage

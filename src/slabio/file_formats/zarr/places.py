@@ -1,2 +1,0 @@
-# Forwarded
-from slabio.file_formats.zarr.nodes import store_at as store_at

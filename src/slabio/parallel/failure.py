@@ -1,2 +1,0 @@
-# Forwarded
-from slabio.parallel.protocol import describe as describe

@@ -1,2 +1,0 @@
-# Forwarded
-from slabio.saving.encode import adapted as adapted

@@ -1,2 +1,0 @@
-# Forwarded
-from slabio.engine.collective.write import Progress as Progress

@@ -1,2 +1,0 @@
-# Forwarded
-from slabio.saving.lossy import Losses as Losses

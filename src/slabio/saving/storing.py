@@ -1,2 +1,0 @@
-# Forwarded
-from slabio.saving.append import store as store

@@ -1,2 +1,0 @@
-# Forwarded
-from slabio.saving.encode import new_variable as new_variable

@@ -1,3 +1,0 @@
-# Forwarded
-from slabio.views.labelled import expanded as expanded
-from slabio.views.labelled import selected as selected

@@ -51,7 +51,7 @@ def counting():
     """Counts this rank's bytes read and sent, its opens, and its collective calls."""
     from slabio.parallel import mpi
 
-    counts, wait, swap = Counter(), mpi._wait, mpi.MpiSteps.swap
+    counts, wait, swap = Counter(), mpi._wait, mpi.MpiTeam.swap
 
     def counted_wait(*arguments, **options):
         counts["calls"] += 1
@@ -68,7 +68,7 @@ def counting():
     _opens.clear()
     with (
         mock.patch.object(mpi, "_wait", counted_wait),
-        mock.patch.object(mpi.MpiSteps, "swap", counted_swap),
+        mock.patch.object(mpi.MpiTeam, "swap", counted_swap),
     ):
         yield counts
     counts["opens"] = len(_opens)

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 import slabio
-from slabio.parallel.comm import steps_of
+from slabio.parallel.comm import team_of
 
 ROOT = Path(__file__).resolve().parent.parent
 SOAK = bool(os.environ.get("SLABIO_SOAK"))
@@ -63,13 +63,13 @@ def abort_after_output():
 
 def on_root(work):
     """Run `work` on rank 0 while the others wait, and give all of them its result."""
-    steps = steps_of(slabio.world())
-    steps.agree(lambda: None)
-    return steps.from_root(work)
+    team = team_of(slabio.world())
+    team.agree(lambda: None)
+    return team.from_root(work)
 
 
 def from_all(value):
-    return steps_of(slabio.world()).from_all(lambda: value)
+    return team_of(slabio.world()).from_all(lambda: value)
 
 
 def sample(shape, dtype="f8", seed=0):

@@ -180,13 +180,13 @@ def test_cells_travel_raw_and_in_bounded_pieces(comm, monkeypatch):
     monkeypatch.setattr(exchange, "ROUND_BYTES", 2**12)
     monkeypatch.setattr(pickle, "dumps", lambda *a: pickles.append(len(data := dumps(*a))) or data)
     if comm.size > 1:
-        from slabio.parallel.mpi import MpiSteps
+        from slabio.parallel.mpi import MpiTeam
 
-        def swap(steps, sent, *rest, real=MpiSteps.swap):
+        def swap(steps, sent, *rest, real=MpiTeam.swap):
             pieces.append(sent.sizes.sum())
             real(steps, sent, *rest)
 
-        monkeypatch.setattr(MpiSteps, "swap", swap)
+        monkeypatch.setattr(MpiTeam, "swap", swap)
     columns = array.resplit(1)
     assert_holds(columns, values)
     assert sum(pieces) == array.local.nbytes - array.local[:, columns.region[1]].nbytes

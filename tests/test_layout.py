@@ -11,7 +11,7 @@ import zarr
 
 import slabio
 from slabio.parallel import rearrangement
-from slabio.parallel.comm import steps_of
+from slabio.parallel.comm import team_of
 from tests.counting import io_counters
 from tests.support import SOAK, assert_holds, assert_same, from_all, on_root, orthogonal, sample
 
@@ -192,7 +192,7 @@ def test_on_a_grid_wrap_copies_nothing_and_sends_nothing(comm):
     first, *others = [layout.wrap(block) for _ in range(2 + comm.rank)]
     assert first.region == (rows, slice(0, 3))
     assert first.local.base is block and first._partition is others[0]._partition
-    steps_of(comm).agree(lambda: None)
+    team_of(comm).agree(lambda: None)
 
 
 @pytest.mark.parametrize("suffix", [".npy", ".h5"])

@@ -16,7 +16,7 @@ import slabio
 from slabio.dataset.streaming import block_edges
 from slabio.engine.chunked.chunks import ChunkCodec
 from slabio.engine.collective.reading import SlabRead
-from slabio.parallel.protocol import GroupSteps
+from slabio.parallel.protocol import ParallelTeam
 from tests.support import ROOT, assert_holds, assert_same, from_all, on_root, sample
 
 VALUES = sample((23, 48, 64))
@@ -125,10 +125,10 @@ def test_the_writer_takes_the_blocks(folder, comm, suffix):
 @pytest.mark.collective
 def test_the_next_block_is_read_meanwhile_by_a_thread_that_sends_nothing(folder, comm, monkeypatch):
     variable, read, done = slabio.open(write(folder))["v"], SlabRead.read, threading.Semaphore(0)
-    reduce, senders = GroupSteps._reduce, set()
+    reduce, senders = ParallelTeam._reduce, set()
     monkeypatch.setattr(SlabRead, "read", lambda self: (read(self), done.release()))
     monkeypatch.setattr(
-        GroupSteps, "_reduce", lambda *a: (senders.add(threading.current_thread()), reduce(*a))[1]
+        ParallelTeam, "_reduce", lambda *a: (senders.add(threading.current_thread()), reduce(*a))[1]
     )
     blocks = variable.stream("time", memory=32 * STEP // comm.size)
     next(blocks)

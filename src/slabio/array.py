@@ -17,7 +17,7 @@ from slabio.geometry.index import Array, Box, Shape, cells_of, view
 from slabio.geometry.partition import Partition, parse_split
 from slabio.labels import Labels, as_block, gives_range, make_labels
 from slabio.loading.digest import digest, summary
-from slabio.parallel.comm import Comm, Steps, steps_of
+from slabio.parallel.comm import Comm, Team, team_of
 from slabio.parallel.exchange import Streams, transfer
 from slabio.parallel.scratch import Scratch
 from slabio.schema import Coordinate
@@ -156,16 +156,16 @@ class DistArray:
         >>> slabio.from_local(np.arange(3)).gather()
         array([0, 1, 2])
         """
-        steps = steps_of(self._comm)
+        team = team_of(self._comm)
 
         def receivers() -> Sequence[int]:
-            if root is not None and not 0 <= operator.index(root) < steps.size:
-                raise ValueError(f"root={root} is not one of the {steps.size} ranks")
-            return range(steps.size) if root is None else [root]
+            if root is not None and not 0 <= operator.index(root) < team.size:
+                raise ValueError(f"root={root} is not one of the {team.size} ranks")
+            return range(team.size) if root is None else [root]
 
-        ranks = steps.agree(receivers)
+        ranks = team.agree(receivers)
         everything = tuple(slice(0, n) for n in self.shape)
-        return self._moved(steps, dict.fromkeys(ranks, everything), root=root)
+        return self._moved(team, dict.fromkeys(ranks, everything), root=root)
 
     def resplit(self, split: Split) -> DistArray:
         """Return the array split evenly along other axes. Collective.
@@ -175,8 +175,8 @@ class DistArray:
         >>> slabio.from_local(np.eye(2), split=0).resplit(1).split
         1
         """
-        steps = steps_of(self._comm)
-        return self._spread(lambda: steps.balanced(self.shape, parse_split(split, self.dims)))
+        team = team_of(self._comm)
+        return self._spread(lambda: team.balanced(self.shape, parse_split(split, self.dims)))
 
     def balance(self) -> DistArray:
         """Return the array with slabs that are as equal in size as possible. Collective."""
@@ -231,9 +231,9 @@ class DistArray:
             labels = make_labels(self.shape, self._labels, name, attrs=attrs)
             return DistArray(local, self._partition, replace(labels, is_as_read=False), self._comm)
 
-        steps = steps_of(self._comm)
-        array = steps.agree(check)
-        steps.same(lambda: {"the type": array.dtype, "name": name})
+        team = team_of(self._comm)
+        array = team.agree(check)
+        team.same(lambda: {"the type": array.dtype, "name": name})
         return array
 
     def to_torch(self, device: Any = None) -> Any:
@@ -277,38 +277,38 @@ class DistArray:
 
     def _spread(self, make: Callable[[], Partition]) -> DistArray:
         """Return the array redistributed to the partition that `make` returns. Collective."""
-        steps = steps_of(self._comm)
-        partition = steps.agree(make)
-        boxes = {rank: partition.box(rank) for rank in range(steps.size)}
-        local = self._moved(steps, boxes, split=partition.axes, counts=partition.grid.edges)
+        team = team_of(self._comm)
+        partition = team.agree(make)
+        boxes = {rank: partition.box(rank) for rank in range(team.size)}
+        local = self._moved(team, boxes, split=partition.axes, counts=partition.grid.edges)
         assert local is not None
-        is_changed = steps.most(lambda: not self._is_as_read())
+        is_changed = team.most(lambda: not self._is_as_read())
         labels = replace(self._labels.copy(), is_as_read=not is_changed)
         return DistArray(local, partition, labels, self._comm)
 
-    def _moved(self, steps: Steps, boxes: Mapping[int, Box], **arguments: Any) -> Array | None:
+    def _moved(self, team: Team, boxes: Mapping[int, Box], **arguments: Any) -> Array | None:
         """Give each rank in `boxes` the cells of its box, and the others None. Collective.
 
         `arguments` are the caller's, and are checked to be equal on all ranks.
         """
-        with steps.together():
+        with team.together():
             facts: dict[str, Any] = {
                 "shape": self.shape,
                 "type": self.dtype,
                 "slabs": self._partition.grid.edges,
             }
             facts["the order of the slabs"] = self._partition.ranks
-            steps.same(lambda: {key: summary(value) for key, value in (facts | arguments).items()})
-            mine = boxes.get(steps.rank)
-            values = self._exchanged(steps, np.asarray(self._local), boxes, mine)
-            if self.dtype.kind in "iu" and steps.most(lambda: np.ma.is_masked(self._local)):
-                mask = self._exchanged(steps, np.ma.getmaskarray(self._local), boxes, mine)
+            team.same(lambda: {key: summary(value) for key, value in (facts | arguments).items()})
+            mine = boxes.get(team.rank)
+            values = self._exchanged(team, np.asarray(self._local), boxes, mine)
+            if self.dtype.kind in "iu" and team.most(lambda: np.ma.is_masked(self._local)):
+                mask = self._exchanged(team, np.ma.getmaskarray(self._local), boxes, mine)
                 if mask is not None and mask.any():
                     return np.ma.MaskedArray(values, mask)
             return values
 
     def _exchanged(
-        self, steps: Steps, local: Array, boxes: Mapping[int, Box], mine: Box | None
+        self, team: Team, local: Array, boxes: Mapping[int, Box], mine: Box | None
     ) -> Array | None:
         """Send the cells of `local`, the slab or its mask, and return those of `mine`."""
         result = None
@@ -326,5 +326,5 @@ class DistArray:
             parts = {rank: local[common_part(box, self.region)] for rank, box in boxes.items()}
             return {r: [p] for r, p in parts.items() if p.size and self._partition.axes}, incoming
 
-        transfer(steps, local.dtype, plan, Scratch())
+        transfer(team, local.dtype, plan, Scratch())
         return result

@@ -13,7 +13,7 @@ from slabio.dtensors import box_of, comm_of, is_dtensor, partition_of, plainly_s
 from slabio.geometry.index import Array, Box, Shape, view
 from slabio.geometry.partition import Partition, parse_split, process_grid
 from slabio.labels import Labels, as_block, as_numpy, is_xarray, labels_of, make_labels
-from slabio.parallel.comm import Steps, steps_of
+from slabio.parallel.comm import Team, team_of
 from slabio.parallel.launch import as_comm, comm_of_parts
 from slabio.schema import Coordinate
 
@@ -60,7 +60,7 @@ def from_local(
     if is_dtensor(block):
         return _from_dtensor(block, comm, name=name, dims=dims, attrs=attrs, coords=coords)
     communicator = comm_of_parts(comm)
-    steps = steps_of(communicator)
+    team = team_of(communicator)
 
     def prepare() -> tuple[Array, Labels, tuple[int, ...]]:
         values, own = labels_of(block)
@@ -68,41 +68,41 @@ def from_local(
         labels = make_labels(local.shape, own, name, dims, attrs, coords, checked=False)
         return local, labels, parse_split(split, labels.dims)
 
-    with steps.together():
-        local, labels, axes = steps.agree(prepare)
+    with team.together():
+        local, labels, axes = team.agree(prepare)
         facts = {"the type": local.dtype, "dims": labels.dims, "split": axes, "grid": grid}
-        steps.same(lambda: facts)
-        shapes = steps.from_all(lambda: local.shape)
+        team.same(lambda: facts)
+        shapes = team.from_all(lambda: local.shape)
 
         def join() -> Partition:
-            default = process_grid(steps.size, len(axes), steps.topology)
+            default = process_grid(team.size, len(axes), team.topology)
             parts = default if grid is None else tuple(grid)
-            if axes and (len(parts) != len(axes) or np.prod(parts) != steps.size or min(parts) < 1):
-                raise ValueError(f"grid={parts} does not arrange {steps.size} ranks along {axes}")
+            if axes and (len(parts) != len(axes) or np.prod(parts) != team.size or min(parts) < 1):
+                raise ValueError(f"grid={parts} does not arrange {team.size} ranks along {axes}")
             return Partition.of_blocks(shapes, axes, parts)
 
-        partition = steps.agree(join)
-        boxes = [partition.box(rank) for rank in range(steps.size)] if labels.coords else []
-        labels = _shared_labels(steps, labels, partition.shape, boxes)
+        partition = team.agree(join)
+        boxes = [partition.box(rank) for rank in range(team.size)] if labels.coords else []
+        labels = _shared_labels(team, labels, partition.shape, boxes)
         return DistArray(local, partition, labels, communicator)
 
 
 def _from_dtensor(tensor: Any, comm: Any, **given: Any) -> DistArray:
     communicator, shape = comm_of(tensor, comm), tuple(tensor.shape)
-    steps, tensor = steps_of(communicator), plainly_sharded(tensor)
+    team, tensor = team_of(communicator), plainly_sharded(tensor)
 
     def prepare() -> tuple[Array, Labels]:
         local = as_numpy(tensor.to_local(), contiguous=True)
         return local, make_labels(shape, None, **given, checked=False)
 
-    with steps.together():
-        local, labels = steps.agree(prepare)
-        steps.same(lambda: {"shape": shape, "the type": local.dtype, "dims": labels.dims})
-        boxes = steps.from_all(lambda: box_of(tensor))
-        partition = steps.agree(lambda: partition_of(shape, boxes))
-        if local.shape != (slab := partition.local_shape(steps.rank)):
+    with team.together():
+        local, labels = team.agree(prepare)
+        team.same(lambda: {"shape": shape, "the type": local.dtype, "dims": labels.dims})
+        boxes = team.from_all(lambda: box_of(tensor))
+        partition = team.agree(lambda: partition_of(shape, boxes))
+        if local.shape != (slab := partition.local_shape(team.rank)):
             local = np.empty(slab, local.dtype)  # The slab of a replica is empty.
-        labels = _shared_labels(steps, labels, shape, boxes)
+        labels = _shared_labels(team, labels, shape, boxes)
         return DistArray(local, partition, labels, communicator)
 
 
@@ -115,15 +115,15 @@ def with_distarrays(data: Any, comm: Any) -> Any:
     return data
 
 
-def _shared_labels(steps: Steps, labels: Labels, shape: Shape, boxes: Sequence[Box]) -> Labels:
+def _shared_labels(team: Team, labels: Labels, shape: Shape, boxes: Sequence[Box]) -> Labels:
     """Return rank 0's name and attributes with the global array's coordinates. Collective."""
-    coords = joined_coordinates(steps, labels, shape, boxes)
-    name, attrs = steps.from_root(lambda: (labels.name, labels.attrs))
+    coords = joined_coordinates(team, labels, shape, boxes)
+    name, attrs = team.from_root(lambda: (labels.name, labels.attrs))
     return replace(labels, name=name, attrs=dict(attrs), coords=coords)
 
 
 def joined_coordinates(
-    steps: Steps, labels: Labels, shape: Shape, boxes: Sequence[Box]
+    team: Team, labels: Labels, shape: Shape, boxes: Sequence[Box]
 ) -> dict[str, Coordinate]:
     """Return the global coordinates, where ranks may have only those of their box. Collective."""
     # Numbers in different units cannot be joined; xarray picks those of dates by the block.
@@ -131,16 +131,16 @@ def joined_coordinates(
         f"the units of {key!r}": str(coord.attrs.get("units"))
         for key, coord in labels.coords.items()
     }
-    steps.same(lambda: {**facts, "coords": sorted(labels.coords)})
+    team.same(lambda: {**facts, "coords": sorted(labels.coords)})
     whole, joined = dict(zip(labels.dims, shape, strict=True)), dict(labels.coords)
     partial = [k for k, c in joined.items() if c.values.shape != tuple(map(whole.get, c.dims))]
-    for key in sorted(set().union(*steps.from_all(lambda: partial))) if joined else ():
-        joined[key] = _join_coordinate(steps, key, joined[key], labels.dims, shape, boxes)
+    for key in sorted(set().union(*team.from_all(lambda: partial))) if joined else ():
+        joined[key] = _join_coordinate(team, key, joined[key], labels.dims, shape, boxes)
     return joined
 
 
 def _join_coordinate(
-    steps: Steps,
+    team: Team,
     name: str,
     coord: Coordinate,
     dims: tuple[str, ...],
@@ -149,7 +149,7 @@ def _join_coordinate(
 ) -> Coordinate:
     """Assemble one global coordinate from the values that each rank has for its box."""
     axes = [dims.index(dim) for dim in coord.dims]
-    parts = steps.from_all(lambda: coord.values)
+    parts = team.from_all(lambda: coord.values)
 
     def join() -> Coordinate:
         shape = tuple(whole[axis] for axis in axes)
@@ -164,7 +164,7 @@ def _join_coordinate(
             place[...] = part
         return replace(coord, values=values)
 
-    return steps.agree(join)
+    return team.agree(join)
 
 
 @overload
@@ -205,10 +205,10 @@ def distribute(
     array([ 0,  5, 10])
     """
     communicator = as_comm(comm)
-    steps = steps_of(communicator)
+    team = team_of(communicator)
     if is_xarray(whole, "Dataset"):
-        splits = steps.agree(lambda: _splits_in(whole, split, name or dims or attrs or coords))
-        steps.same(lambda: {"the variables": list(splits)})
+        splits = team.agree(lambda: _splits_in(whole, split, name or dims or attrs or coords))
+        team.same(lambda: {"the variables": list(splits)})
         return {
             key: distribute(whole[key], axes, name=key, comm=communicator)
             for key, axes in splits.items()
@@ -219,12 +219,12 @@ def distribute(
         values = values if len(getattr(values, "shape", ())) else as_block(values)
         shape = tuple(values.shape)
         labels = make_labels(shape, own, name, dims, attrs, coords)
-        partition = steps.balanced(shape, parse_split(split, labels.dims))
-        slab = values[partition.box(steps.rank)] if shape else values
+        partition = team.balanced(shape, parse_split(split, labels.dims))
+        slab = values[partition.box(team.rank)] if shape else values
         return DistArray(as_block(slab).copy(), partition, labels, communicator)
 
-    array = steps.agree(cut)
-    steps.same(
+    array = team.agree(cut)
+    team.same(
         lambda: {
             "shape": array.shape,
             "type": array.dtype,

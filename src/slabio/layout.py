@@ -30,7 +30,7 @@ from slabio.labels import Labels, as_block, gives_range, make_labels
 from slabio.loading.catalogs import agree_on, read_latest
 from slabio.loading.paths import Sources
 from slabio.loading.request import Concat, Request
-from slabio.parallel.comm import Comm, steps_of
+from slabio.parallel.comm import Comm, team_of
 from slabio.parallel.launch import comm_of_parts
 from slabio.parallel.rearrangement import Rearrangement
 from slabio.schema import Coordinate
@@ -85,43 +85,43 @@ class Layout:
         comm: Any = None,
     ) -> None:
         self._comm = comm_of_parts(comm)
-        steps = self._steps = steps_of(self._comm)
+        team = self._team = team_of(self._comm)
 
         def parse() -> tuple[Labels, Part, Partition | None]:
             whole = _parse_shape(shape)
             labels = make_labels(whole, None, dims=dims, coords=coords, checked=False)
             names = labels.dims
-            balanced = steps.balanced(whole, parse_split(split, names)) if part is None else None
-            cells = parse_cells(balanced.box(steps.rank) if balanced else part, whole, names)
+            balanced = team.balanced(whole, parse_split(split, names)) if part is None else None
+            cells = parse_cells(balanced.box(team.rank) if balanced else part, whole, names)
             mine = Part(whole, cells, parse_halo(halo, names), parse_periodic(periodic, names))
             return labels, mine, balanced
 
-        with steps.together():
-            labels, self._part, balanced = steps.agree(parse)
+        with team.together():
+            labels, self._part, balanced = team.agree(parse)
             self._dims, self._interior = labels.dims, self._part.interior
             self._local_shape, self._own_shape = self._part.block_shape, lengths(self._part.cells)
             facts = {"shape": self.shape, "dims": self.dims, "halo": self.halo}
             axes = balanced.axes if balanced else "part="
-            steps.same(lambda: {**facts, "periodic": self.periodic, "split": axes})
+            team.same(lambda: {**facts, "periodic": self.periodic, "split": axes})
             boxes = self._plan(balanced)
-            self._coords = joined_coordinates(steps, labels, self.shape, boxes)
+            self._coords = joined_coordinates(team, labels, self.shape, boxes)
 
     def _plan(self, balanced: Partition | None) -> list[Box]:
         """Choose the partition and plan the transfers. Return the box around each rank's part."""
-        steps, part = self._steps, self._part
+        team, part = self._team, self._part
         size = math.prod(self._own_shape)
-        found = steps.from_all(lambda: (part.box(), size, part.scattered_axis, part.hull))
+        found = team.from_all(lambda: (part.box(), size, part.scattered_axis, part.hull))
         boxes, sizes, axes, hulls = zip(*found, strict=True)
-        axis = steps.agree(partial(self._scattered_axis, set(axes) - {None}))
+        axis = team.agree(partial(self._scattered_axis, set(axes) - {None}))
         grid = balanced or (
-            None if None in boxes else steps.agree(partial(Partition.of_boxes, self.shape, boxes))
+            None if None in boxes else team.agree(partial(Partition.of_boxes, self.shape, boxes))
         )
         self._partition = grid or Partition.weighted(self.shape, sizes, axis)
-        self._slab_shape = self._partition.local_shape(steps.rank)
-        plan = partial(Rearrangement.plan, steps, self._partition, scattered_axis=axis)
+        self._slab_shape = self._partition.local_shape(team.rank)
+        plan = partial(Rearrangement.plan, team, self._partition, scattered_axis=axis)
         self._own = None if grid else plan(lambda: [part.own_segments()])
         if self._own is not None:
-            steps.agree(partial(check_cover, self._partition.box(steps.rank), self._own.in_slab))
+            team.agree(partial(check_cover, self._partition.box(team.rank), self._own.in_slab))
         self._ghosts = plan(part.ghost_segments) if any(map(any, part.halo)) else None
         if axis is None:
             return list(hulls)
@@ -222,25 +222,25 @@ class Layout:
         >>> slabio.Layout((2,), halo=1).load("steps.npy", select=1, fill=-9)
         array([-9,  3,  4, -9])
         """
-        steps = self._steps
+        team = self._team
 
         def make() -> Request:
             wanted = dtype if out is None else self._type_of(out, dtype)
             return Request.of(source, name, wanted, decode, concat, stack, format, options)
 
         def read(choose: Callable[[], Labelled]) -> Array:
-            stored = steps.from_root(partial(self._locate, choose, request.label))
-            block, slab = steps.agree(partial(self._buffers, stored.schema.dtype, out, fill))
-            read_slab(steps, stored, self._partition, slab)
+            stored = team.from_root(partial(self._locate, choose, request.label))
+            block, slab = team.agree(partial(self._buffers, stored.schema.dtype, out, fill))
+            read_slab(team, stored, self._partition, slab)
             if self._own is not None:
-                self._own.to_block(steps, slab, block[self._interior])
+                self._own.to_block(team, slab, block[self._interior])
             if self._ghosts is not None:
-                self._ghosts.to_block(steps, slab, block)
+                self._ghosts.to_block(team, slab, block)
             return as_result(block if out is None else out, stored.schema)
 
-        with activity.call("Layout.load", source, steps), steps.together():
-            request = agree_on(steps, make, select=select, layout=self.shape)
-            return read_latest(steps, request, select, read)
+        with activity.call("Layout.load", source, team), team.together():
+            request = agree_on(team, make, select=select, layout=self.shape)
+            return read_latest(team, request, select, read)
 
     def _type_of(self, out: Any, dtype: Any) -> np.dtype[Any]:
         """Validate ``out=``, and return its type."""
@@ -315,15 +315,15 @@ class Layout:
                 raise ValueError(f"the ranks' blocks differ in type; one has {values.dtype}")
             return allocate(self._slab_shape, values.dtype)
 
-        steps = self._steps
-        with steps.together():
-            values, labels = steps.agree(partial(self._checked, block, name, attrs, coords))
+        team = self._team
+        with team.together():
+            values, labels = team.agree(partial(self._checked, block, name, attrs, coords))
             code = zlib.crc32(str(values.dtype).encode())
-            highest = steps.most(lambda: code)
-            self._own.to_slab(steps, np.asarray(values), slab := steps.agree(allocate_slab))
-            if values.dtype.kind in "iu" and steps.most(lambda: int(np.ma.is_masked(values))):
-                mask = steps.agree(partial(allocate, self._slab_shape, np.dtype(bool)))
-                self._own.to_slab(steps, np.ma.getmaskarray(values), mask)
+            highest = team.most(lambda: code)
+            self._own.to_slab(team, np.asarray(values), slab := team.agree(allocate_slab))
+            if values.dtype.kind in "iu" and team.most(lambda: int(np.ma.is_masked(values))):
+                mask = team.agree(partial(allocate, self._slab_shape, np.dtype(bool)))
+                self._own.to_slab(team, np.ma.getmaskarray(values), mask)
                 slab = np.ma.MaskedArray(slab, mask) if mask.any() else slab
         return DistArray(slab, self._partition, labels, self._comm)
 

@@ -11,7 +11,7 @@ import numpy as np
 from slabio.cf.casts import Cast
 from slabio.errors import require
 from slabio.geometry.index import Array, Shape
-from slabio.parallel.comm import Comm, steps_of
+from slabio.parallel.comm import Comm, team_of
 
 _HEAT_TYPES = ("b1", "u1", "i1", "i2", "i4", "i8", "f2", "f4", "f8", "c8", "c16")
 _WIDER = {"u2": "i4", "u4": "i8", "u8": "i8"}
@@ -74,7 +74,7 @@ def as_dndarray(
         return Cast(what).to(_complete(slab, what), dtype)
 
     # Integers may be missing or too large, and on some ranks only.
-    widened = steps_of(comm).agree(widen) if slab.dtype.kind in "iu" else widen()
+    widened = team_of(comm).agree(widen) if slab.dtype.kind in "iu" else widen()
     tensor = as_tensor(widened, device.torch_device, what)
     kind = heat.canonical_heat_type(tensor.dtype)
     ranks = _heat_comm(comm) if heat_comm is None else heat_comm

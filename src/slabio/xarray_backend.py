@@ -29,7 +29,7 @@ from slabio.geometry.index import Array
 from slabio.loading.catalogs import open_catalog
 from slabio.loading.paths import as_path, is_pattern
 from slabio.loading.request import Decoding, Request, find_variable
-from slabio.parallel.comm import Steps
+from slabio.parallel.comm import Team
 from slabio.schema import Schema, group_of, leaf_of
 from slabio.views.decoded import cast, declared
 
@@ -115,7 +115,7 @@ def _open(
     concat, stack = options.pop("concat", None), options.pop("stack", None)
     holding = Holding(parse_cache(options.pop("chunk_cache", DEFAULT_CACHE)))
     request = Request.of(source, name, None, Decoding.WHERE_NEEDED, concat, stack, format, options)
-    catalog = open_catalog(Steps(), request, follow=True, parts=None if below else [f"{top}/"])
+    catalog = open_catalog(Team(), request, follow=True, parts=None if below else [f"{top}/"])
     if top and top not in catalog.groups:
         catalog = catalog.including(None)
     members: dict[str, dict[str, Source]] = {"": {}}

@@ -20,7 +20,7 @@ from mpi4py import MPI  # noqa: E402
 
 import slabio  # noqa: E402
 from slabio.parallel import exchange, mpi  # noqa: E402
-from slabio.parallel.comm import steps_of  # noqa: E402
+from slabio.parallel.comm import team_of  # noqa: E402
 from tests.faults.scenes import SCENES, Scene  # noqa: E402
 from tests.support import SOAK, assert_holds, from_all, on_root  # noqa: E402
 
@@ -156,7 +156,7 @@ def interrupt_while_waiting(folder):
 def sub_communicators(folder):
     part = MPI.COMM_WORLD.Split(rank % 2)
     for scene in [Scene(k, "append", folder / f"{k}-{rank % 2}", part) for k in ("hdf5", "zarr")]:
-        steps_of(slabio.parallel.as_comm(part)).from_root(lambda scene=scene: bool(scene.build()))
+        team_of(slabio.parallel.as_comm(part)).from_root(lambda scene=scene: bool(scene.build()))
         scene.run()
         assert_holds(slabio.load(scene.path, comm=part), scene.new["v"])
         # Both groups also extend one file.

@@ -45,7 +45,7 @@ def changing_steps(run, injector):
     for _ in range(2):
         with injector.armed():
             run.solve(KEPT, STOP)
-        run.comm._steps.from_root(run.reset)
+        run.comm._team.from_root(run.reset)
     return [at for at, name in enumerate(injector.steps) if name in injection.CHANGING]
 
 

@@ -71,9 +71,7 @@ def test_the_solver_restarts_across_two_hosts(mpi, tmp_path, hosts):
         return done.stdout
 
     # One string, so that the ranks' words are not interleaved.
-    survey = (
-        "import slabio, socket as s; print(f'{s.gethostname()} {slabio.world()._steps.hosts} ')"
-    )
+    survey = "import slabio, socket as s; print(f'{s.gethostname()} {slabio.world()._team.hosts} ')"
     assert set(run(2, "-c", survey).split()) == {*hosts, "2"}
     run(4, CHECKPOINTS, tmp_path / "apart.nc", "--every=5", "--steps=40")
     assert "step 40" in run(3, CHECKPOINTS, tmp_path / "apart.nc", "--every=5", "--steps=100")

@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
 import slabio
-from slabio.parallel.comm import steps_of
+from slabio.parallel.comm import team_of
 from tests.support import assert_holds, assert_same
 
 WHOLE = np.arange(5 * 7.0).reshape(5, 7)
@@ -56,12 +56,12 @@ def subgroups_work_side_by_side(group):
 
 
 def a_duplicate_serves_another_thread(group):
-    steps = steps_of(slabio.from_local([0], comm=group).comm)
-    second = steps.duplicate()
+    team = team_of(slabio.from_local([0], comm=group).comm)
+    second = team.duplicate()
     with ThreadPoolExecutor(1) as pool:
-        other = pool.submit(lambda: [second.from_all(lambda: -steps.rank) for _ in range(5)])
-        ranks = list(range(steps.size))
-        assert [steps.from_all(lambda: steps.rank) for _ in range(5)] == [ranks] * 5
+        other = pool.submit(lambda: [second.from_all(lambda: -team.rank) for _ in range(5)])
+        ranks = list(range(team.size))
+        assert [team.from_all(lambda: team.rank) for _ in range(5)] == [ranks] * 5
         assert other.result() == [[-rank for rank in ranks]] * 5
     second.free()
 

@@ -56,7 +56,7 @@ import slabio
 from mpi4py import MPI
 from slabio.engine.storage.output import uses_mpiio
 from slabio.parallel import comm, cores
-steps = comm.steps_of(slabio.world())
+steps = comm.team_of(slabio.world())
 found = steps.from_all(lambda: (cores.threads(), uses_mpiio(steps.size, steps.hosts)))
 if steps.rank == 0:
     print(sum(threads for threads, _ in found), found[0][1], MPI.get_vendor()[0])

@@ -3,21 +3,21 @@
 import numpy as np
 import pytest
 
-from slabio.parallel.comm import Runs, steps_of
+from slabio.parallel.comm import Runs, team_of
 
 pytestmark = pytest.mark.collective
 
 
 @pytest.mark.parametrize("senders", [slice(None), slice(2), slice(0)], ids=["all", "two", "none"])
 def test_an_empty_buffer_at_the_address_of_the_other(comm, senders):
-    steps = steps_of(comm)
-    ranks = np.arange(steps.size)
+    team = team_of(comm)
+    ranks = np.arange(team.size)
     sends = np.isin(ranks, ranks[senders])
-    memory = np.full(1 + steps.size, steps.rank, np.uint8)
-    sizes = sends * (steps.rank == 0)
-    sent = Runs.in_turn(memory[: int(sends[steps.rank])], (ranks == 0) * int(sends[steps.rank]))
+    memory = np.full(1 + team.size, team.rank, np.uint8)
+    sizes = sends * (team.rank == 0)
+    sent = Runs.in_turn(memory[: int(sends[team.rank])], (ranks == 0) * int(sends[team.rank]))
     received = Runs.in_turn(memory[1:][: sizes.sum()] if sizes.any() else memory[:0], sizes * 1)
 
-    steps.swap(sent, received)
+    team.swap(sent, received)
 
-    assert steps.from_all(received.buffer.tolist)[0] == ranks[senders].tolist()
+    assert team.from_all(received.buffer.tolist)[0] == ranks[senders].tolist()

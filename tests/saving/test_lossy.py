@@ -17,7 +17,7 @@ from numcodecs import BitRound
 import slabio
 from slabio.engine.native import kernels
 from slabio.file_formats.registry import by_name
-from slabio.parallel.comm import steps_of
+from slabio.parallel.comm import team_of
 from slabio.saving.inputs import collect
 from slabio.saving.options import Settings
 from slabio.saving.plan import make_plan
@@ -41,7 +41,7 @@ def field(shape=(4, 9), dtype="f4"):
 def planned(values, **options):
     """The values and the attributes that a save would store, without the file."""
     settings = Settings("a.h5", **options).normalised()
-    contents = surveyed(steps_of(slabio.SELF), collect(values, "v", None), settings)
+    contents = surveyed(team_of(slabio.SELF), collect(values, "v", None), settings)
     plan, jobs = make_plan(contents, settings, by_name("hdf5"), None)
     before = values.tobytes()
     stored = jobs["v"].conversion(values)

@@ -83,13 +83,13 @@ def test_a_step_makes_at_most_six_collective_calls(
     if comm.size == 1:
         pytest.skip("needs several ranks")
     data, calls = dict.fromkeys(map("v{}".format, range(count)), field(RUN[0])), []
-    kind = type(comm._steps)
+    kind = type(comm._team)
     with slabio.Writer(
         folder / name, flush_every=99, compression="gzip", chunks={"time": 1}
     ) as out:
         out.write(data, at=0)
         with monkeypatch.context() as patch:
-            for method in {"swap", *protocol.GroupSteps.__abstractmethods__}:
+            for method in {"swap", *protocol.ParallelTeam.__abstractmethods__}:
                 real = getattr(kind, method)
                 patch.setattr(kind, method, lambda *a, f=real: calls.append(f) or f(*a))
             out.write(data, at=1)

@@ -11,7 +11,7 @@ from slabio.cache.values import SCALAR_FORMS, Record, Value, freeze
 from slabio.construct import from_local
 from slabio.geometry.grid import even_edges
 from slabio.parallel import as_comm
-from slabio.parallel.comm import steps_of
+from slabio.parallel.comm import team_of
 
 
 class _Kind(NamedTuple):
@@ -27,7 +27,7 @@ def load_column(
 ) -> DistArray:
     """Implement `Cache.load`: each rank reads a run of the entries. Collective."""
     comm = as_comm(comm)
-    steps = steps_of(comm)
+    team = team_of(comm)
     label = f"{handle.path}: {name!r} of node {node!r}"
 
     def facts() -> dict[str, Any]:
@@ -55,11 +55,11 @@ def load_column(
         return kinds
 
     # Agreeing also waits for every rank, so what they stored before this call is listed.
-    steps.same(facts)
-    indices = steps.from_root(list_entries)
+    team.same(facts)
+    indices = team.from_root(list_entries)
     values: list[Value | None] = []
-    kinds = {kind: i for found in steps.from_all(read_share) for kind, i in found.items()}
-    block = steps.agree(lambda: _stack(label, values, kinds, fill_value))
+    kinds = {kind: i for found in team.from_all(read_share) for kind, i in found.items()}
+    block = team.agree(lambda: _stack(label, values, kinds, fill_value))
     column = from_local(
         block,
         0,

@@ -21,7 +21,7 @@ from slabio.geometry.selection import Selection, parse_selection
 from slabio.loading.catalogs import agree_on, open_catalog
 from slabio.loading.paths import natural
 from slabio.loading.request import Concat, Decoding, Request
-from slabio.parallel.comm import Steps
+from slabio.parallel.comm import Team
 
 T = TypeVar("T")
 Pick: TypeAlias = int | slice | list[int] | EllipsisType
@@ -204,10 +204,10 @@ class Wanted:
             self.options,
         )
 
-    def open(self, steps: Steps, decoding: Decoding = Decoding.ALL, **changes: Any) -> Catalog:
+    def open(self, team: Team, decoding: Decoding = Decoding.ALL, **changes: Any) -> Catalog:
         """Return the catalog. `changes` are further fields of the `Request`. Collective."""
-        request = agree_on(steps, lambda: replace(self.request(decoding), **changes))
-        return open_catalog(steps, request)
+        request = agree_on(team, lambda: replace(self.request(decoding), **changes))
+        return open_catalog(team, request)
 
 
 def _check_expansion(paths: Sequence[str], target: str, is_order_kept: bool) -> None:

@@ -15,7 +15,7 @@ from slabio.engine.source import TILE_BYTES, Source, read
 from slabio.file_formats.pfb.planes import CLM_INACTIVE, INACTIVE
 from slabio.geometry.grid import Grid
 from slabio.geometry.index import Array, Box, cells_of, whole
-from slabio.parallel.comm import Steps
+from slabio.parallel.comm import Team
 from slabio.schema import Schema
 
 T = TypeVar("T")
@@ -27,8 +27,8 @@ _LARGEST_TILE = 64 * 2**20
 class TileScanner:
     """One pass over `sources`, which count towards the progress as they are scanned."""
 
-    def __init__(self, steps: Steps, sources: Iterable[Source], progress: Progress) -> None:
-        self._steps, self._progress = steps, progress
+    def __init__(self, team: Team, sources: Iterable[Source], progress: Progress) -> None:
+        self._team, self._progress = team, progress
         self._done, self._total = 0, sum(source.schema.nbytes for source in sources)
 
     def scan(
@@ -38,11 +38,11 @@ class TileScanner:
 
         The tiles do not depend on the number of ranks, so neither does the rounding of a sum.
         """
-        steps, shape = self._steps, sources[0].schema.shape
+        team, shape = self._team, sources[0].schema.shape
         if not math.prod(shape):
             return
-        located = steps.from_root(lambda: [source.located(whole(shape)) for source in sources])
-        tiles = steps.agree(partial(_tiles, located))
+        located = team.from_root(lambda: [source.located(whole(shape)) for source in sources])
+        tiles = team.agree(partial(_tiles, located))
         count, start = math.prod(tiles.counts), self._done
         nbytes = sum(source.schema.nbytes for source in sources)
 
@@ -52,10 +52,10 @@ class TileScanner:
             box = tiles.nth_box(number)
             return [measure(box, [read(source, cells_of(box)) for source in located])]
 
-        for first in range(0, count, steps.size):
-            for results in steps.from_all(partial(work, first + steps.rank)):
+        for first in range(0, count, team.size):
+            for results in team.from_all(partial(work, first + team.rank)):
                 yield from results
-            self._done = start + nbytes * min(first + steps.size, count) // count
+            self._done = start + nbytes * min(first + team.size, count) // count
             self._progress(self._done, self._total)
 
 

@@ -13,7 +13,7 @@ from slabio.file_formats import registry
 from slabio.file_formats.base import Catalog
 from slabio.loading.paths import as_path
 from slabio.loading.request import Decoding, find_variable
-from slabio.parallel.comm import steps_of
+from slabio.parallel.comm import team_of
 from slabio.saving.lossy import Losses
 from slabio.verbs.convert import convert
 from slabio.verbs.index import index
@@ -21,13 +21,13 @@ from slabio.verbs.index import index
 
 def run_convert(wanted: Wanted, target: str, progress: bool | None, **settings: Any) -> int:
     comm = process.ranks()
-    steps = steps_of(comm)
-    steps.from_root(lambda: _check_target(target, settings["format"]))
+    team = team_of(comm)
+    team.from_root(lambda: _check_target(target, settings["format"]))
     select = settings["select"] or ()
     picks = select.values() if isinstance(select, dict) else select
     if any(isinstance(pick, slice | list) for pick in picks):
-        catalog = wanted.open(steps, Decoding.WHERE_NEEDED, target=as_path(target))
-        steps.agree(partial(_check_selection, catalog, wanted, select))
+        catalog = wanted.open(team, Decoding.WHERE_NEEDED, target=as_path(target))
+        team.agree(partial(_check_selection, catalog, wanted, select))
     start, losses = time.monotonic(), Losses()
     with output.progress_bar(os.path.basename(target.rstrip("/")), progress) as report:
         convert(
@@ -44,7 +44,7 @@ def run_convert(wanted: Wanted, target: str, progress: bool | None, **settings: 
             **settings,
         )
     seconds, written = time.monotonic() - start, report.done
-    stored = steps.from_root(lambda: _size_on_disk(as_path(target)))
+    stored = team.from_root(lambda: _size_on_disk(as_path(target)))
     output.say(
         f"wrote {target}: {output.size(written)} of values in {seconds:.1f} s "
         f"({output.size(written / seconds)}/s) on {output.counted(comm.size, 'rank')}"

@@ -21,7 +21,7 @@ from slabio.geometry.index import Array, Box
 from slabio.geometry.selection import Selection, parse_selection
 from slabio.loading.paths import is_pattern
 from slabio.loading.request import Decoding, find_variable
-from slabio.parallel.comm import Steps, steps_of
+from slabio.parallel.comm import Team, team_of
 from slabio.schema import Schema, leaf_of
 from slabio.views import closeness
 from slabio.views.labelled import expanded, selected
@@ -70,11 +70,11 @@ def run(
     decode: bool,
     progress: bool | None,
 ) -> int:
-    steps = steps_of(process.ranks())
-    a, b = _open(steps, [first, second], Decoding.ALL if decode else Decoding.NONE)
-    pairs, findings = steps.agree(lambda: _match(a, b))
-    pairs = steps.agree(lambda: [_aligned(pair) for pair in pairs])
-    selections = steps.agree(lambda: _selections(pairs, select))
+    team = team_of(process.ranks())
+    a, b = _open(team, [first, second], Decoding.ALL if decode else Decoding.NONE)
+    pairs, findings = team.agree(lambda: _match(a, b))
+    pairs = team.agree(lambda: [_aligned(pair) for pair in pairs])
+    selections = team.agree(lambda: _selections(pairs, select))
     sound = []
     for pair, selection in zip(pairs, selections, strict=True):
         if mismatch := _mismatch(pair):
@@ -82,7 +82,7 @@ def run(
         else:
             sound.append((pair, selection, [selected(s, selection) for s in (pair.a, pair.b)]))
     with output.progress_bar("comparing", progress) as advance:
-        stream = TileScanner(steps, [s for _, _, sources in sound for s in sources], advance)
+        stream = TileScanner(team, [s for _, _, sources in sound for s in sources], advance)
         for pair, selection, sources in sound:
             parts = stream.scan(sources, partial(_compare, pair, tolerance, decode))
             if (difference := sum(parts, Difference())).count:
@@ -98,10 +98,10 @@ def run(
     return 1 if findings else 0
 
 
-def _open(steps: Steps, both: list[Wanted], decoding: Decoding) -> list[_Side]:
+def _open(team: Team, both: list[Wanted], decoding: Decoding) -> list[_Side]:
     return [
-        _Side(wanted, wanted.open(steps, decoding, companions=True))
-        for wanted in steps.from_root(lambda: _each_with_its_options(both))
+        _Side(wanted, wanted.open(team, decoding, companions=True))
+        for wanted in team.from_root(lambda: _each_with_its_options(both))
     ]
 
 

@@ -21,7 +21,7 @@ from slabio.engine.storage.output import uses_mpiio
 from slabio.file_formats import registry
 from slabio.file_formats.zarr import internals as zarr_internals
 from slabio.parallel import cores
-from slabio.parallel.comm import Steps, steps_of
+from slabio.parallel.comm import Team, team_of
 from slabio.parallel.launch import launcher
 
 _LIBRARIES = ("numpy", "h5py", "zarr", "numcodecs", "imagecodecs", "isal", "polars")
@@ -56,14 +56,14 @@ class _Rank:
 def run() -> int:
     problems = []
     try:
-        steps = steps_of(process.ranks())
+        team = team_of(process.ranks())
     except (ImportError, RuntimeError) as error:
-        steps = Steps()
+        team = Team()
         problems.append(str(error))
-    ranks = steps.from_all(lambda: _look_around(steps))
-    mpi, mpi_problems = steps.from_root(lambda: _mpi(probe_launcher=launcher() is None))
+    ranks = team.from_all(lambda: _look_around(team))
+    mpi, mpi_problems = team.from_root(lambda: _mpi(probe_launcher=launcher() is None))
     problems += dict.fromkeys(problem for rank in ranks for problem in rank.problems)
-    problems += [*(mpi_problems if launcher() is None else ()), *_between(ranks, steps.hosts)]
+    problems += [*(mpi_problems if launcher() is None else ()), *_between(ranks, team.hosts)]
     first, hosts = ranks[0], list(dict.fromkeys(rank.host for rank in ranks))
     absent = {name: f'not installed; pip install "slabio[{e}]"' for name, e in _EXTRAS.items()}
     threads = sorted({rank.threads for rank in ranks})
@@ -71,8 +71,8 @@ def run() -> int:
         *((name, v or absent.get(name, "not installed")) for name, v in first.versions.items()),
         ("formats", ", ".join(name for name, usable in registry.formats().items() if usable)),
         *mpi.items(),
-        ("ranks", f"{steps.size}{'' if launcher() else ', without a launcher'}"),
-        ("hosts", f"{steps.hosts}: {', '.join(hosts[:8])}{', ...' if hosts[8:] else ''}"),
+        ("ranks", f"{team.size}{'' if launcher() else ', without a launcher'}"),
+        ("hosts", f"{team.hosts}: {', '.join(hosts[:8])}{', ...' if hosts[8:] else ''}"),
         ("threads", f"{' or '.join(map(str, threads))} on each rank" if threads[0] else "unknown"),
         ("transport", first.transport),
         *(("slow", line) for line in dict.fromkeys(line for rank in ranks for line in rank.slow)),
@@ -84,7 +84,7 @@ def run() -> int:
     return 1 if problems else 0
 
 
-def _look_around(steps: Steps) -> _Rank:
+def _look_around(team: Team) -> _Rank:
     """Collect this rank's versions, settings and problems."""
     versions = {"slabio": slabio.__version__, "Python": platform.python_version()}
     installed = {name: _version(name) for name in (*_LIBRARIES, *_EXTRAS)}
@@ -94,7 +94,7 @@ def _look_around(steps: Steps) -> _Rank:
     except ValueError as error:
         rank.problems.append(str(error))
     try:
-        rank.transport = "mpiio" if uses_mpiio(steps.size, steps.hosts) else "posix"
+        rank.transport = "mpiio" if uses_mpiio(team.size, team.hosts) else "posix"
     except ValueError as error:
         rank.problems.append(str(error))
     unusable = []

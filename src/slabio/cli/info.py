@@ -19,7 +19,7 @@ from slabio.engine.source import Source
 from slabio.file_formats.base import UNNAMED, Catalog
 from slabio.geometry.index import Array, Box
 from slabio.loading.request import Decoding, find_variable
-from slabio.parallel.comm import Steps, steps_of
+from slabio.parallel.comm import Team, team_of
 from slabio.schema import Schema
 from slabio.views.decoded import decoded
 
@@ -67,15 +67,15 @@ class Summary:
 def run(
     wanted: Wanted, *, as_json: bool, stats: bool, missing: Sequence[float], progress: bool | None
 ) -> int:
-    steps = steps_of(process.ranks())
-    report = steps.from_root(partial(_identify, wanted))
+    team = team_of(process.ranks())
+    report = team.from_root(partial(_identify, wanted))
     if "nodes" not in report:
-        catalog = wanted.open(steps, Decoding.WHERE_NEEDED)
-        catalog = steps.agree(partial(_narrowed, catalog, wanted))
-        report |= steps.agree(partial(_contents, catalog))
+        catalog = wanted.open(team, Decoding.WHERE_NEEDED)
+        catalog = team.agree(partial(_narrowed, catalog, wanted))
+        report |= team.agree(partial(_contents, catalog))
         if stats:
             with output.progress_bar("reading", progress) as advance:
-                for name, found in _statistics(steps, catalog, missing, advance):
+                for name, found in _statistics(team, catalog, missing, advance):
                     report["variables"][name]["stats"] = found
     if as_json:
         print(json.dumps(report, indent=2, allow_nan=False))
@@ -135,14 +135,14 @@ def _variable(schema: Schema, is_data: bool) -> Report:
 
 
 def _statistics(
-    steps: Steps, catalog: Catalog, missing: Sequence[float], advance: output.Progress
+    team: Team, catalog: Catalog, missing: Sequence[float], advance: output.Progress
 ) -> Iterator[tuple[str, Report]]:
     def real_numbers() -> dict[str, Source]:
         variables = catalog.variables.items()
         return {name: decoded(s, name) for name, s in variables if s.schema.dtype.kind in "biuf"}
 
-    sources = steps.agree(real_numbers)
-    stream = TileScanner(steps, sources.values(), advance)
+    sources = team.agree(real_numbers)
+    stream = TileScanner(team, sources.values(), advance)
     for name, source in sources.items():
         measure = partial(_summarise, source.schema, missing)
         found = sum(stream.scan([source], measure), Summary())

@@ -24,7 +24,7 @@ from slabio.file_formats.pfb.reader import open_field
 from slabio.file_formats.pfb.writer import Field
 from slabio.geometry.index import Shape
 from slabio.loading.paths import as_path, expand
-from slabio.parallel.comm import steps_of
+from slabio.parallel.comm import team_of
 from slabio.verbs.convert import convert
 
 _VELOCITY = re.compile(r"\.vel([xyz])\.")
@@ -131,9 +131,9 @@ def _cells(corner: Shape, shape: Shape) -> str:
 
 
 def run_check(names: Sequence[str], topology: Any, faces: str | None) -> int:
-    steps, failed = steps_of(process.ranks()), False
-    for name in steps.from_root(partial(_files, names)):
-        verdict, is_right = steps.from_root(partial(_verdict, name, topology, faces))
+    team, failed = team_of(process.ranks()), False
+    for name in team.from_root(partial(_files, names)):
+        verdict, is_right = team.from_root(partial(_verdict, name, topology, faces))
         output.say(f"{name}: {verdict}")
         failed |= not is_right
     return int(failed)
@@ -141,9 +141,9 @@ def run_check(names: Sequence[str], topology: Any, faces: str | None) -> int:
 
 def run_dist(names: Sequence[str], topology: Any, faces: str | None) -> int:
     comm = process.ranks()
-    steps = steps_of(comm)
+    team = team_of(comm)
     # Every file is checked before the first is touched.
-    plans = steps.from_root(lambda: [_plan(name, topology, faces) for name in _files(names)])
+    plans = team.from_root(lambda: [_plan(name, topology, faces) for name in _files(names)])
     for file, is_right in plans:
         if is_right:
             output.say(f"{file.name}: already right for {_text(topology)}")

@@ -25,7 +25,7 @@ from slabio.file_formats.base import Catalog
 from slabio.geometry.index import Array, Index, as_array
 from slabio.geometry.selection import parse_selection
 from slabio.loading.request import find_variable
-from slabio.parallel.comm import steps_of
+from slabio.parallel.comm import team_of
 from slabio.schema import Attrs, Coordinate, Schema
 from slabio.views.labelled import Labelled
 
@@ -167,7 +167,7 @@ def _wrapped(text: str, width: int = 50) -> str:
 
 
 def run(wanted: Wanted, path: str, select: Any, scale: Scale, missing: Sequence[float]) -> int:
-    steps = steps_of(process.ranks())
+    team = team_of(process.ranks())
     kind = os.path.splitext(path)[1][1:].lower()
 
     def check() -> None:
@@ -175,8 +175,8 @@ def run(wanted: Wanted, path: str, select: Any, scale: Scale, missing: Sequence[
             raise ValueError(f"{path}: the picture's extension must be one of {', '.join(_KINDS)}")
         scale.check()
 
-    steps.from_root(check)
-    catalog = wanted.open(steps)
+    team.from_root(check)
+    catalog = wanted.open(team)
 
     def render() -> tuple[str, bytes]:
         try:
@@ -186,8 +186,8 @@ def run(wanted: Wanted, path: str, select: Any, scale: Scale, missing: Sequence[
         cells = " x ".join(map(str, picture.values.shape))
         return f"{picture.title}; {cells} cells", _render(picture, scale, kind)
 
-    caption, data = steps.from_root(render)
-    steps.from_root(partial(_write, path, data))
+    caption, data = team.from_root(render)
+    team.from_root(partial(_write, path, data))
     output.say(f"wrote {path}: {caption}")
     return 0
 

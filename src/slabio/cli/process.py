@@ -12,7 +12,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from slabio.parallel import interrupts
-from slabio.parallel.comm import Comm, steps_of
+from slabio.parallel.comm import Comm, team_of
 from slabio.parallel.launch import launcher, world
 
 SIGNALS = {signal.SIGINT: "interrupted", signal.SIGTERM: "terminated", signal.SIGHUP: "hung up"}
@@ -39,7 +39,7 @@ def command() -> Iterator[None]:
 def ranks() -> Comm:
     """Return all launched ranks. Until the command ends, an error on one is raised on all."""
     comm = world()
-    _until_the_end.enter_context(steps_of(comm).together())
+    _until_the_end.enter_context(team_of(comm).together())
     return comm
 
 

@@ -33,7 +33,7 @@ from slabio.loading.catalogs import agree_on, including, naming_errors, open_cat
 from slabio.loading.digest import summary
 from slabio.loading.paths import Sources
 from slabio.loading.request import Concat, Decoding, Parts, Request, no_such_variable
-from slabio.parallel.comm import Comm, collective_call, steps_of
+from slabio.parallel.comm import Comm, collective_call, team_of
 from slabio.parallel.launch import as_comm
 from slabio.schema import Coordinate, own_copy
 from slabio.views.decoded import cast, decoded
@@ -180,11 +180,11 @@ class Dataset(Mapping[str, "Variable"]):
                 )
             return self._request
 
-        with collective_call("Dataset.refresh", self._path, self.comm) as steps:
+        with collective_call("Dataset.refresh", self._path, self.comm) as team:
             self._agree_on(call="refresh")
-            request = steps.agree(known_request)
+            request = team.agree(known_request)
             known = None if self._catalog.more is None else list(self._catalog.variables)
-            catalog = open_catalog(steps, request, follow=True, parts=known)
+            catalog = open_catalog(team, request, follow=True, parts=known)
         self._adopt(catalog, request.name)
         self._indexers = {}
         self._holding.release()
@@ -221,9 +221,9 @@ class Dataset(Mapping[str, "Variable"]):
             chosen = _selected_alike(variables.values(), select)
             return [(v, [a for a in wanted if _has_axis(v.source.schema.dims, a)]) for v in chosen]
 
-        with collective_call("Dataset.load", self._path, self.comm) as steps:
+        with collective_call("Dataset.load", self._path, self.comm) as team:
             self._agree_on(names=names, split=split, select=select)
-            keys = steps.from_root(partial(self._names_to_load, names))
+            keys = team.from_root(partial(self._names_to_load, names))
             return dict(zip(keys, load_variables(self.comm, choose, self._path), strict=True))
 
     def _names_to_load(self, names: Sequence[str] | None) -> list[str]:
@@ -245,7 +245,7 @@ class Dataset(Mapping[str, "Variable"]):
                 key: summary(value) for key, value in {"source": self._path, **arguments}.items()
             }
 
-        steps_of(self.comm).same(facts)
+        team_of(self.comm).same(facts)
 
 
 class Variable:
@@ -428,17 +428,17 @@ class Variable:
         [(2, 16), (2, 16), (1, 16)]
         """
         dataset = self._dataset
-        steps, ledger = steps_of(dataset.comm), activity.Ledger(dataset._path, dataset.comm)
+        team, ledger = team_of(dataset.comm), activity.Ledger(dataset._path, dataset.comm)
 
         def make() -> streaming.StreamPlan:
             with naming_errors(dataset._path):
                 variable = self._labelled().select(select)
-                return streaming.plan_stream(steps, variable, along, memory, split)
+                return streaming.plan_stream(team, variable, along, memory, split)
 
-        with ledger.during("Variable.stream"), steps.together():
+        with ledger.during("Variable.stream"), team.together():
             arguments = {"along": along, "memory": memory, "split": split, "select": select}
             dataset._agree_on(name=self.name, **arguments)
-            plan = steps.from_root(make)
+            plan = team.from_root(make)
         return streaming.blocks(dataset.comm, plan, ledger, dataset._check_open)
 
     def _labelled(self, dtype: Any = None) -> Labelled:
@@ -457,7 +457,7 @@ def load_variables(
     comm: Comm, choose: Callable[[], list[tuple[Labelled, Split]]], path: str
 ) -> list[DistArray]:
     """Rank 0 finds the labels and the bytes, and every rank reads its slabs. Collective."""
-    steps = steps_of(comm)
+    team = team_of(comm)
 
     def prepare() -> list[tuple[Source, Labels, tuple[int, ...]]]:
         with naming_errors(path):
@@ -465,17 +465,17 @@ def load_variables(
         prepared, known = [], dict[int, Coordinate]()
         for variable, axes in chosen:
             schema = variable.source.schema
-            check_fits(steps.balanced(schema.shape, axes).local_shape(0), schema.dtype)
+            check_fits(team.balanced(schema.shape, axes).local_shape(0), schema.dtype)
             new = {name: c for name, c in variable.coords.items() if id(c) not in known}
             known |= {id(new[n]): c for n, c in replace(variable, coords=new).read_coords().items()}
             coords = {name: known[id(coord)] for name, coord in variable.coords.items()}
             prepared.append((variable.located(), Labels.of(variable.name, schema, coords), axes))
         return prepared
 
-    arrays, prepared = [], steps.from_root(prepare)
+    arrays, prepared = [], team.from_root(prepare)
     for source, labels, axes in prepared:
-        partition = steps.balanced(source.schema.shape, axes)
-        local = as_result(read_slab(steps, source, partition), source.schema)
+        partition = team.balanced(source.schema.shape, axes)
+        local = as_result(read_slab(team, source, partition), source.schema)
         if len(prepared) > 1:
             labels = replace(labels, coords={n: _shared(c) for n, c in labels.coords.items()})
         arrays.append(DistArray(local, partition, labels, comm))
@@ -537,8 +537,8 @@ def open(
     ({'title': 'zeros'}, (2, 3))
     """
     communicator = as_comm(comm)
-    with collective_call("open", source, communicator) as steps:
+    with collective_call("open", source, communicator) as team:
         make = partial(Request.of, source, name, dtype, decode, concat, stack, format, options)
-        request, capacity = agree_on(steps, make), steps.agree(partial(parse_cache, cache))
-        catalog = open_catalog(steps, request, follow=True, parts=())
+        request, capacity = agree_on(team, make), team.agree(partial(parse_cache, cache))
+        catalog = open_catalog(team, request, follow=True, parts=())
         return Dataset(catalog, request, communicator, capacity)

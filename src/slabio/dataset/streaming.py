@@ -27,7 +27,7 @@ from slabio.geometry.index import whole
 from slabio.geometry.partition import parse_split
 from slabio.geometry.selection import find_axis
 from slabio.labels import Labels
-from slabio.parallel.comm import Comm, Steps, steps_of
+from slabio.parallel.comm import Comm, Team, team_of
 from slabio.parallel.scratch import Scratch
 from slabio.schema import Coordinate
 from slabio.views.labelled import Labelled
@@ -51,7 +51,7 @@ class StreamPlan:
 
 
 def plan_stream(
-    steps: Steps, variable: Labelled, along: int | str, memory: int | str, split: Any
+    team: Team, variable: Labelled, along: int | str, memory: int | str, split: Any
 ) -> StreamPlan:
     """Validate the arguments of `Variable.stream`, and look up what all blocks need."""
     schema, budget = variable.source.schema, parse_size(memory)
@@ -67,7 +67,7 @@ def plan_stream(
     coords = dict.fromkeys(variable.coords) | replace(variable, coords=fixed).read_coords()
 
     # A rank's share of one step, and the steps that the ranks hold side by side.
-    length, slabs = max(schema.shape[axis], 1), steps.balanced(schema.shape, axes).grid
+    length, slabs = max(schema.shape[axis], 1), team.balanced(schema.shape, axes).grid
     step_bytes = math.prod(slabs.largest_block[other] for other in others) * schema.dtype.itemsize
     abreast = slabs.counts[axis]
     label_bytes = sum(coord.schema.nbytes // length for coord in moving.values())
@@ -100,11 +100,11 @@ def block_edges(chunks: Edges, length: int, most: int) -> list[int]:
 class _Block:
     """One block on its way from the file to the caller. A thread may read it ahead."""
 
-    def __init__(self, steps: Steps, plan: StreamPlan, start: int, stop: int) -> None:
+    def __init__(self, team: Team, plan: StreamPlan, start: int, stop: int) -> None:
         part = plan.variable.select((*[slice(None)] * plan.axis, slice(start, stop)))
         self._plan, self._part = plan, replace(part, dropped=plan.variable.dropped)
-        self._partition = steps.balanced(part.source.schema.shape, plan.split)
-        self._slab = SlabRead(steps, part.source, self._partition, ahead=True)
+        self._partition = team.balanced(part.source.schema.shape, plan.split)
+        self._slab = SlabRead(team, part.source, self._partition, ahead=True)
         self._thread: threading.Thread | None = None
         self._labels: Future[Labels] = Future()
 
@@ -145,8 +145,8 @@ def blocks(
     comm: Comm, plan: StreamPlan, ledger: activity.Ledger, check_open: Callable[[], None]
 ) -> Generator[DistArray, None, None]:
     """Yield the blocks. Each ``next`` is collective; closing the generator is not."""
-    steps, scratch, queue = steps_of(comm), Scratch(), list[_Block]()
-    coming = (_Block(steps, plan, *bounds) for bounds in itertools.pairwise(plan.edges))
+    team, scratch, queue = team_of(comm), Scratch(), list[_Block]()
+    coming = (_Block(team, plan, *bounds) for bounds in itertools.pairwise(plan.edges))
 
     def read() -> Labels:
         check_open()
@@ -155,8 +155,8 @@ def blocks(
         return queue[0].read()
 
     def advance() -> DistArray:
-        with ledger.during("Variable.stream"), steps.together():
-            labels = steps.agree(read)
+        with ledger.during("Variable.stream"), team.together():
+            labels = team.agree(read)
             array = queue.pop().finish(labels, comm, scratch)
             if plan.reads_ahead and (block := next(coming, None)):
                 queue.append(block)

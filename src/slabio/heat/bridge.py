@@ -21,7 +21,7 @@ from slabio.construct import from_local
 from slabio.geometry.index import Array
 from slabio.labels import as_numpy
 from slabio.loading.digest import summary
-from slabio.parallel.comm import Comm, Steps, steps_of
+from slabio.parallel.comm import Comm, Team, team_of
 from slabio.parallel.launch import as_comm
 from slabio.tensors import import_heat
 
@@ -67,14 +67,14 @@ class Default(enum.Enum):
     __hash__ = enum.Enum.__hash__
 
 
-def check(steps: Steps, **arguments: Any) -> None:
+def check(team: Team, **arguments: Any) -> None:
     """Check the types of the arguments, and that all ranks pass the same values. Collective."""
 
     def facts() -> dict[str, str]:
         _check_types(**arguments)
         return {name: summary(value) for name, value in arguments.items()}
 
-    steps.same(facts)
+    team.same(facts)
 
 
 def _check_types(**arguments: Any) -> None:
@@ -175,7 +175,7 @@ def unwrap(data: DNDarray, comm: Any = None) -> DistArray:
     if not isinstance(data, heat.DNDarray):
         raise TypeError(f"data must be a Heat array, not {type(data).__name__}")
     communicator = comm_for(data.comm if comm is None else comm)
-    steps = steps_of(communicator)
+    team = team_of(communicator)
 
     def block() -> Array:
         local = as_numpy(data.larray, contiguous=True)
@@ -188,12 +188,12 @@ def unwrap(data: DNDarray, comm: Any = None) -> DistArray:
     def check() -> None:
         if array.shape != tuple(data.shape):
             raise ValueError(
-                f"the array has shape {data.shape}, but its blocks on these {steps.size} ranks "
+                f"the array has shape {data.shape}, but its blocks on these {team.size} ranks "
                 f"add up to {array.shape}"
             )
 
-    array = from_local(steps.agree(block), data.split, comm=communicator)
-    steps.agree(check)
+    array = from_local(team.agree(block), data.split, comm=communicator)
+    team.agree(check)
     return array
 
 
@@ -204,8 +204,8 @@ def truncated(array: DistArray, dtype: np.dtype[Any] | None, what: str) -> DistA
     """
     if dtype is None or array.dtype.kind + dtype.kind not in _DIFFERENT_CASTS:
         return array
-    steps = steps_of(array.comm)
-    return array.with_local(steps.agree(lambda: HeatCast(what).to(array.local, dtype)))
+    team = team_of(array.comm)
+    return array.with_local(team.agree(lambda: HeatCast(what).to(array.local, dtype)))
 
 
 def squeezed(array: DistArray, axes: Sequence[int]) -> DistArray:

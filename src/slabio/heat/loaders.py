@@ -44,7 +44,7 @@ from slabio.labels import make_labels
 from slabio.loading.catalogs import open_catalog
 from slabio.loading.paths import PathLike, as_path, is_pattern, natural
 from slabio.loading.request import Request, find_variable
-from slabio.parallel.comm import steps_of
+from slabio.parallel.comm import team_of
 from slabio.parallel.protocol import describe
 from slabio.schema import default_dims
 from slabio.tensors import as_dndarray, holding_type, import_heat
@@ -124,7 +124,7 @@ def load_multiple_hdf5(
         return chosen
 
     with _raising({FormatError: OSError}):
-        return reading.read(reading.many(reading.steps.from_root(find), "hdf5", dataset))
+        return reading.read(reading.many(reading.team.from_root(find), "hdf5", dataset))
 
 
 def load_netcdf(
@@ -149,7 +149,7 @@ def load_netcdf(
     reading = Reading(path, dtype, split, device, comm, variable=variable)
     with _raising({FormatError: OSError, KeyError: IndexError}):
         source = reading.one("netcdf", variable)
-        return reading.read(reading.steps.agree(lambda: unpacked(source, reading.path)))
+        return reading.read(reading.team.agree(lambda: unpacked(source, reading.path)))
 
 
 def load_csv(
@@ -234,7 +234,7 @@ def load_csv_from_folder(
     array([[1, 2]], dtype=int32)
     """
     reading = Reading(path, dtype, split, device, comm, func=func)
-    paths = reading.steps.from_root(lambda: _files(reading.path, ".csv"))
+    paths = reading.team.from_root(lambda: _files(reading.path, ".csv"))
     if func is None:
         options = {"sep": ",", "decimal": ".", "header_lines": 1, "index": False}
         return reading.read(reading.many(paths, "csv", None, **options))
@@ -275,7 +275,7 @@ def load_npy_from_path(
     """
     reading = Reading(path, dtype, split, device, comm)
     return reading.read(
-        reading.many(reading.steps.from_root(lambda: _files(reading.path, ".npy")), "npy")
+        reading.many(reading.team.from_root(lambda: _files(reading.path, ".npy")), "npy")
     )
 
 
@@ -306,10 +306,10 @@ def load_zarr(
     >>> slabio.heat.load_zarr("runs.zarr", "r*/n").numpy()
     array([1, 2, 3])
     """
-    select = steps_of(comm_for(comm)).agree(lambda: check_zarr_call(path, slices))
+    select = team_of(comm_for(comm)).agree(lambda: check_zarr_call(path, slices))
     name = "" if variable is None else variable
     reading = Reading(path, kwargs.get("dtype"), split, device, comm, variable=name, slices=select)
-    paths = reading.steps.from_root(lambda: _zarr_arrays(reading.path, name.strip("/")))
+    paths = reading.team.from_root(lambda: _zarr_arrays(reading.path, name.strip("/")))
     source = reading.many(paths, "zarr")
     if len(select) > source.schema.ndim:
         raise ValueError(f"{path}: {len(select)} slices for {source.schema.ndim} axes")
@@ -365,7 +365,7 @@ class Reading:
         heat = import_heat()
         self._heat_comm = heat.sanitize_comm(comm)
         self._comm = comm_for(self._heat_comm)
-        self.steps = steps_of(self._comm)
+        self.team = team_of(self._comm)
 
         def normalise() -> tuple[str, np.dtype[Any] | None, Any]:
             if splits and split not in splits:
@@ -376,21 +376,21 @@ class Reading:
             kind = None if named is None else numpy_type(named)
             return as_path(path), kind, heat.sanitize_device(device)
 
-        self.path, self._dtype, self._device = self.steps.agree(normalise)
-        check(self.steps, path=self.path, dtype=self._dtype, split=split, **others)
+        self.path, self._dtype, self._device = self.team.agree(normalise)
+        check(self.team, path=self.path, dtype=self._dtype, split=split, **others)
         self._split = split
         self._cast = (WatchedCast if isinstance(dtype, Default) else HeatCast)(self.path)
 
     def select(self, slices: Any) -> tuple[slice, ...]:
-        select = self.steps.agree(lambda: as_slices(slices))
-        check(self.steps, slices=select)
+        select = self.team.agree(lambda: as_slices(slices))
+        check(self.team, slices=select)
         return select
 
     def one(self, format: str, name: str | None = None, **options: Any) -> Source:
         """Return the source of a variable in the file at `path`, without decoding."""
         request = Request.of(self.path, name, None, False, None, None, format, options)
-        catalog = open_catalog(self.steps, request)
-        return self.steps.agree(lambda: find_variable(catalog, request.name, self.path)[1])
+        catalog = open_catalog(self.team, request)
+        return self.team.agree(lambda: find_variable(catalog, request.name, self.path)[1])
 
     def many(
         self, paths: Sequence[str], format: str, name: str | None = None, **options: Any
@@ -402,17 +402,17 @@ class Reading:
             source = find_variable(finish_alone(request.inspect(path)), request.name, path)[1]
             return relabelled(source, dims=default_dims(source.schema.ndim), attrs={}, coords=())
 
-        shares = self.steps.from_all(lambda: list(map(inspect, self.share(paths))))
+        shares = self.team.from_all(lambda: list(map(inspect, self.share(paths))))
         parts = [part for share in shares for part in share]
         if len(parts) == 1:
             return parts[0]
-        return self.steps.agree(
+        return self.team.agree(
             lambda: concatenated(parts, paths, self._joined_axis(parts[0].schema.ndim))
         )
 
     def share(self, items: Sequence[Any]) -> Sequence[Any]:
         """Return the consecutive part of `items` that falls to this rank. Not collective."""
-        start, stop = even_edges(len(items), self.steps.size)[self.steps.rank :][:2]
+        start, stop = even_edges(len(items), self.team.size)[self.team.rank :][:2]
         return items[start:stop]
 
     def read(self, source: Source, select: tuple[slice, ...] = ()) -> DNDarray:
@@ -428,16 +428,16 @@ class Reading:
                 return located
             return Mapped(replace(schema, dtype=dtype), located, self._cast)
 
-        located, axes = self.steps.from_root(locate)
-        partition = Partition.balanced(located.schema.shape, axes, self.steps.size)
-        local = read_slab(self.steps, self.steps.agree(convert), partition)
+        located, axes = self.team.from_root(locate)
+        partition = Partition.balanced(located.schema.shape, axes, self.team.size)
+        local = read_slab(self.team, self.team.agree(convert), partition)
         labels = make_labels(partition.shape, None)
         return self._finish(DistArray(local, partition, labels, self._comm))
 
     def from_blocks(self, make: Callable[[], list[Array]], axis: int | None = None) -> DNDarray:
         """Join the blocks that `make` gives on the ranks, by default along the split axis."""
-        blocks = self.steps.agree(make)
-        shares = self.steps.from_all(lambda: [(block.shape, block.dtype) for block in blocks])
+        blocks = self.team.agree(make)
+        shares = self.team.from_all(lambda: [(block.shape, block.dtype) for block in blocks])
 
         def join() -> tuple[Array, int]:
             shapes, types = zip(*(fact for share in shares for fact in share), strict=True)
@@ -452,7 +452,7 @@ class Reading:
                     f"{self.path}: the shapes {sorted(set(shapes))} do not join along axis {along}"
                 ) from None
 
-        array = from_local(*self.steps.agree(join), comm=self._comm)
+        array = from_local(*self.team.agree(join), comm=self._comm)
         blocks.clear()
         return self._finish(array.resplit(self._split))
 
@@ -467,13 +467,13 @@ class Reading:
     def _finish(self, array: DistArray) -> DNDarray:
         """Warn if the default type lost digits, and wrap the slabs in a Heat array."""
         if isinstance(cast := self._cast, WatchedCast):
-            losses = [loss for found in self.steps.from_all(lambda: cast.losses) for loss in found]
+            losses = [loss for found in self.team.from_all(lambda: cast.losses) for loss in found]
             if losses:
                 # A filter may turn warnings into errors on some ranks only.
-                self.steps.agree(partial(self._warn, losses[0]))
+                self.team.agree(partial(self._warn, losses[0]))
         assert not isinstance(array.split, tuple)
         slabs = array.local, array.shape, array.split, array.is_balanced
-        return self.steps.agree(
+        return self.team.agree(
             lambda: as_dndarray(*slabs, self._comm, self._device, self.path, self._heat_comm)
         )
 

@@ -35,7 +35,7 @@ from slabio.heat.bridge import (
 )
 from slabio.labels import Labels
 from slabio.loading.paths import PathLike, as_path
-from slabio.parallel.comm import Steps, steps_of
+from slabio.parallel.comm import Team, team_of
 from slabio.saving.options import GrowingRegion, UnmarkedFill
 from slabio.schema import Schema, group_of, leaf_of
 from slabio.tensors import import_heat
@@ -68,8 +68,8 @@ def save_hdf5(
     'gzip'
     """
     array = unwrap(data)
-    steps = steps_of(array.comm)
-    check(steps, path=path, dataset=dataset, mode=mode)
+    team = team_of(array.comm)
+    check(team, path=path, dataset=dataset, mode=mode)
 
     def translate() -> dict[str, Any]:
         if mode == "r+":
@@ -78,7 +78,7 @@ def save_hdf5(
         given = for_hdf5(str(path), kwargs, array.shape, array.dims, stored)
         return {"mode": _mode(mode, path), "dtype": stored, **given}
 
-    _save(array, path, dataset, format="hdf5", **steps.agree(translate))
+    _save(array, path, dataset, format="hdf5", **team.agree(translate))
 
 
 def save_netcdf(
@@ -118,9 +118,9 @@ def save_netcdf(
     <Variable 'rain' (time: 3, x: 4) float32>
     """
     array = unwrap(data)
-    steps = steps_of(array.comm)
+    team = team_of(array.comm)
     check(
-        steps,
+        team,
         path=path,
         variable=variable,
         mode=mode,
@@ -138,7 +138,7 @@ def save_netcdf(
         assignment = Assignment(*target, file_slices, dims, is_unlimited, kwargs)
         return assignment.translate(array.shape, array.dtype)
 
-    dropped, arguments = steps.from_root(translate)
+    dropped, arguments = team.from_root(translate)
     data = squeezed(array, dropped)
     _save(data, path, variable, format="netcdf", mode=_mode(mode, path), **arguments)
 
@@ -176,11 +176,11 @@ def save_csv(
     ['# in metres', '0.1,2.0']
     """
     array = unwrap(data, comm)
-    steps = steps_of(array.comm)
-    check(steps, path=path, sep=sep, decimals=decimals, encoding=encoding)
+    team = team_of(array.comm)
+    check(team, path=path, sep=sep, decimals=decimals, encoding=encoding)
     # An iterator can be neither compared among the ranks nor read twice.
     is_many = isinstance(header_lines, Iterable) and not isinstance(header_lines, str)
-    lines = steps.from_root(lambda: list(header_lines or ()) if is_many else header_lines)
+    lines = team.from_root(lambda: list(header_lines or ()) if is_many else header_lines)
     digits = None if decimals == -1 else decimals
     save(array, path, format="csv", preamble=lines, sep=sep, decimals=digits, encoding=encoding)
 
@@ -204,8 +204,8 @@ def save_zarr(dndarray: DNDarray, path: PathLike, overwrite: bool = False, **kwa
     (4, 3)
     """
     is_array = isinstance(dndarray, import_heat().DNDarray)
-    steps = steps_of(comm_for(dndarray.comm)) if is_array else Steps()
-    steps.agree(lambda: check_zarr_call(path))
+    team = team_of(comm_for(dndarray.comm)) if is_array else Team()
+    team.agree(lambda: check_zarr_call(path))
     array = unwrap(dndarray)
 
     def translate() -> tuple[tuple[str, ...], dict[str, Any]]:
@@ -216,7 +216,7 @@ def save_zarr(dndarray: DNDarray, path: PathLike, overwrite: bool = False, **kwa
         stored = array.dtype if dtype is None else parse_dtype(dtype)
         return dims, {"dtype": stored, **for_zarr(str(path), kwargs, stored)}
 
-    dims, arguments = steps.agree(translate)
+    dims, arguments = team.agree(translate)
     labels = Labels(None, dims, dict(kwargs.get("attributes") or {}), {})
     labelled = DistArray(array.local, array._partition, labels, array.comm)
     _save(labelled, path, None, format="zarr", mode="w" if overwrite else "x", **arguments)

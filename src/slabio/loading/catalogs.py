@@ -25,7 +25,7 @@ from slabio.loading.digest import summary
 from slabio.loading.following import followed
 from slabio.loading.locations import is_local
 from slabio.loading.request import Parts, Request, find_variable
-from slabio.parallel.comm import Steps
+from slabio.parallel.comm import Team
 from slabio.views.decoded import cast
 from slabio.views.labelled import Labelled, selected
 
@@ -37,11 +37,11 @@ _PAUSES = (0, *(2**n / 250 for n in range(9)))
 """The seconds to wait before each retry of a load. They grow, so that a burst of saves can end."""
 
 
-def agree_on(steps: Steps, make: Callable[[], Request], **others: Any) -> Request:
+def agree_on(team: Team, make: Callable[[], Request], **others: Any) -> Request:
     """Make the request, and check that it and `others` are the same on all ranks. Collective."""
-    request = steps.agree(make)
-    if steps.size > 1:
-        steps.same(partial(_facts, request, others))
+    request = team.agree(make)
+    if team.size > 1:
+        team.same(partial(_facts, request, others))
     return request
 
 
@@ -57,7 +57,7 @@ def _facts(request: Request, others: Mapping[str, Any]) -> dict[str, str]:
 
 
 def open_catalog(
-    steps: Steps, request: Request, *, follow: bool = False, parts: Parts = None
+    team: Team, request: Request, *, follow: bool = False, parts: Parts = None
 ) -> Catalog:
     """Return the source's catalog, joined, decoded and cast as requested. Collective.
 
@@ -69,20 +69,20 @@ def open_catalog(
     # What dtype= and masks do to a variable depends on whether another has it as a coordinate.
     if request.name is not None or request.dtype is not None or request.masks or not can_travel:
         parts = None
-    found, origin = steps.from_root(partial(_start, request, parts))
+    found, origin = team.from_root(partial(_start, request, parts))
     if isinstance(found, list):
         # Each rank builds this survey itself, since ``order=`` may be a function.
-        catalog = replace(finish_together(steps, many.Files(request, found)), more=None)
+        catalog = replace(finish_together(team, many.Files(request, found)), more=None)
     else:
-        single, request = finish_together(steps, found), replace(request, order=None)
+        single, request = finish_together(team, found), replace(request, order=None)
         single = replace(single, more=None) if parts is None else single
-        catalog = steps.agree(partial(_interpret, request, single))
+        catalog = team.agree(partial(_interpret, request, single))
         is_cheap = isinstance(found, Catalog) and catalog.plain is None
         if follow and can_travel and is_cheap and origin is not None:
             catalog = followed(catalog, *origin, partial(_inspect_again, request, origin[0]))
     if catalog.warnings:
         # A filter may turn warnings into errors on some ranks only.
-        steps.agree(partial(warn, catalog.warnings))
+        team.agree(partial(warn, catalog.warnings))
     return catalog
 
 
@@ -110,7 +110,7 @@ def including(catalog: Catalog, parts: Parts, path: str) -> Catalog:
 
 
 def read_latest(
-    steps: Steps, request: Request, select: Any, read: Callable[[Callable[[], Labelled]], T]
+    team: Team, request: Request, select: Any, read: Callable[[Callable[[], Labelled]], T]
 ) -> T:
     """Open the source and read from it, retrying if the file changes in between. Collective.
 
@@ -124,12 +124,12 @@ def read_latest(
             return Labelled.of(catalog, *found).select(select)
 
     def attempt() -> T:
-        return read(partial(choose, open_catalog(steps, request, follow=True)))
+        return read(partial(choose, open_catalog(team, request, follow=True)))
 
     for pause in _PAUSES:
         with suppress(FileChangedError):
             return attempt()
-        steps.agree(partial(time.sleep, pause))
+        team.agree(partial(time.sleep, pause))
     return attempt()
 
 
@@ -172,14 +172,14 @@ def _interpret_more(request: Request, more: Callable[[Parts], Catalog], parts: P
     return _interpret(request, more(parts))
 
 
-def finish_together(steps: Steps, found: Catalog | Survey) -> Catalog:
+def finish_together(team: Team, found: Catalog | Survey) -> Catalog:
     """Run a survey, with its parts divided among the ranks, until it gives a catalog.
 
     Collective.
     """
     while isinstance(found, Survey):
-        shares = steps.from_all(partial(_scan_share, found, steps.rank, steps.size))
-        found = steps.agree(partial(found.finish, [item for share in shares for item in share]))
+        shares = team.from_all(partial(_scan_share, found, team.rank, team.size))
+        found = team.agree(partial(found.finish, [item for share in shares for item in share]))
     return found
 
 

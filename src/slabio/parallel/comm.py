@@ -3,7 +3,7 @@
 Each method takes the local work as a function. The work must not communicate: it runs, the
 ranks learn whether any of them failed, and only then do results travel. Code that may raise
 belongs inside such a function, and then no rank can be left waiting for another. What raises
-between them all the same, as any allocation may, is passed on by `Steps.together`.
+between them all the same, as any allocation may, is passed on by `Team.together`.
 """
 
 from __future__ import annotations
@@ -51,7 +51,7 @@ class Comm:
         return _alone, ()
 
     @property
-    def _steps(self) -> Steps:
+    def _team(self) -> Team:
         return _ALONE
 
 
@@ -70,7 +70,7 @@ class Runs(NamedTuple):
         return self.buffer[self.starts[rank] :][: self.sizes[rank]]
 
 
-class Steps:
+class Team:
     """The collectives of a group of ranks. With one rank, each is a plain call."""
 
     rank: int = 0
@@ -124,7 +124,7 @@ class Steps:
         """`ask_root` in three messages, for integers. No answer is longer than its question."""
         return interrupts.allowing(lambda: answer([work()])[0])
 
-    def duplicate(self) -> Steps:
+    def duplicate(self) -> Team:
         """The same ranks, with messages that never mix with these. Collective."""
         return self
 
@@ -158,12 +158,12 @@ class Steps:
         return True
 
     @contextmanager
-    def together(self, *, ends_with_step: bool = False) -> Iterator[None]:
+    def together(self, *, ends_with_collective: bool = False) -> Iterator[None]:
         """A block of collectives that all ranks leave alike, wherever in it one of them raises.
 
         All begin with the same message, so a rank that fails between two can tell the others in
         whichever comes next. Signals wait for the work of a collective. A block that
-        `ends_with_step` needs no further message to close it.
+        `ends_with_collective` needs no further message to close it.
         """
         earlier = sys.exception()
         interrupts.refuse_within_call()
@@ -180,7 +180,7 @@ class Steps:
                         raise cause from error
                     cause = cause.__context__
                 self.agree(partial(_raise, error))
-            if not ends_with_step:
+            if not ends_with_collective:
                 self.agree(lambda: None)
 
     def ask_root(self, work: Callable[[], T], answer: Callable[[list[T]], Sequence[U]]) -> U:
@@ -217,22 +217,22 @@ def _raise(error: BaseException) -> NoReturn:
     raise error
 
 
-def steps_of(comm: Comm) -> Steps:
+def team_of(comm: Comm) -> Team:
     """The collectives of `comm`. The first use is itself collective."""
-    return comm._steps
+    return comm._team
 
 
 @contextmanager
-def collective_call(name: str, path: Any, comm: Comm) -> Iterator[Steps]:
+def collective_call(name: str, path: Any, comm: Comm) -> Iterator[Team]:
     """Yield the collectives of a call that is logged, and that all ranks leave alike.
 
     The first use of a communicator already waits for every rank, so it belongs to the call.
     """
     with activity.call(name, path, comm):
-        steps = steps_of(comm)
-        with steps.together():
-            yield steps
+        team = team_of(comm)
+        with team.together():
+            yield team
 
 
-_ALONE = Steps()
+_ALONE = Team()
 SELF = Comm()

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from slabio.geometry.index import Array
-from slabio.parallel.comm import Runs, Steps
+from slabio.parallel.comm import Runs, Team
 from slabio.parallel.scratch import Scratch
 
 ROUND_BYTES = 8 * 2**20
@@ -22,7 +22,7 @@ Streams: TypeAlias = Mapping[int, Sequence[Array]]
 
 
 def transfer(
-    steps: Steps,
+    team: Team,
     dtype: np.dtype[Any],
     plan: Callable[[], tuple[Streams, Streams]],
     scratch: Scratch,
@@ -35,10 +35,10 @@ def transfer(
     planned: list[Transfer] = []
 
     def count_rounds() -> int:
-        planned.append(Transfer(steps, *plan(), scratch))
+        planned.append(Transfer(team, *plan(), scratch))
         return rounds_for(planned[0].nbytes)
 
-    rounds = steps.most(count_rounds)
+    rounds = team.most(count_rounds)
     if dtype.hasobject:
         planned[0].send_objects(rounds)
     else:
@@ -53,16 +53,14 @@ def rounds_for(nbytes: int) -> int:
 class Transfer:
     """Arrays, of any types, on their way between ranks. This rank's own are copied at once."""
 
-    def __init__(
-        self, steps: Steps, outgoing: Streams, incoming: Streams, scratch: Scratch
-    ) -> None:
-        own = outgoing.get(steps.rank, ()), incoming.get(steps.rank, ())
+    def __init__(self, team: Team, outgoing: Streams, incoming: Streams, scratch: Scratch) -> None:
+        own = outgoing.get(team.rank, ()), incoming.get(team.rank, ())
         for source, target in zip(*own, strict=True):
             if target is not source:
                 target[...] = source
-        self._steps, self._scratch = steps, scratch
+        self._team, self._scratch = team, scratch
         self._outgoing, self._incoming = (
-            {rank: arrays for rank, arrays in sorted(side.items()) if rank != steps.rank}
+            {rank: arrays for rank, arrays in sorted(side.items()) if rank != team.rank}
             for side in (outgoing, incoming)
         )
         self._packed: tuple[Runs, Runs, Streams] | None = None
@@ -79,11 +77,11 @@ class Transfer:
         A caller that does this for round 0 in the collective call just before `send` spares one.
         """
         outgoing, incoming = (_share(s, turn, rounds) for s in (self._outgoing, self._incoming))
-        if (sent := _without_packing(outgoing, self._steps.size)) is None:
+        if (sent := _without_packing(outgoing, self._team.size)) is None:
             sent = self._buffer("sent", outgoing)
             for array, place in _packed(sent.buffer, outgoing):
                 place[...] = array
-        if (received := _without_packing(incoming, self._steps.size)) is None:
+        if (received := _without_packing(incoming, self._team.size)) is None:
             self._packed = sent, self._buffer("received", incoming), incoming
         else:
             self._packed = sent, received, {}
@@ -92,10 +90,10 @@ class Transfer:
         """Move the cells as raw bytes. Collective."""
         for turn in range(rounds):
             if self._packed is None:
-                self._steps.agree(partial(self.pack, turn, rounds))
+                self._team.agree(partial(self.pack, turn, rounds))
             assert self._packed is not None
             (sent, received, to_unpack), self._packed = self._packed, None
-            self._steps.swap(sent, received)
+            self._team.swap(sent, received)
             for array, place in _packed(received.buffer, to_unpack):
                 array[...] = place
 
@@ -107,7 +105,7 @@ class Transfer:
             return {r: [cell for a in arrays for cell in a.flat] for r, arrays in outgoing.items()}
 
         for turn in range(rounds):
-            received = self._steps.route(partial(cells_of, turn))
+            received = self._team.route(partial(cells_of, turn))
             for rank, arrays in _share(self._incoming, turn, rounds).items():
                 cells = iter(received[rank])
                 for array in arrays:
@@ -115,7 +113,7 @@ class Transfer:
                         array[position] = next(cells)
 
     def _buffer(self, name: str, streams: Streams) -> Runs:
-        sizes = _sizes(streams, self._steps.size)
+        sizes = _sizes(streams, self._team.size)
         return Runs.in_turn(self._scratch.bytes(name, int(sizes.sum())), sizes)
 
 

@@ -22,15 +22,15 @@ import torch.distributed as dist
 from slabio import activity
 from slabio.geometry.index import Array
 from slabio.parallel import cores
-from slabio.parallel.comm import Comm, Runs, Steps
-from slabio.parallel.protocol import GroupSteps
+from slabio.parallel.comm import Comm, Runs, Team
+from slabio.parallel.protocol import ParallelTeam
 
 _TIMEOUT = timedelta(days=14)
 """Gloo requires a time-out, but a rank may wait for another's I/O for any length of time.
 
 A rank that has died is noticed without it.
 """
-_connected: weakref.WeakKeyDictionary[Any, dict[tuple[int, ...], Steps]]
+_connected: weakref.WeakKeyDictionary[Any, dict[tuple[int, ...], Team]]
 _connected = weakref.WeakKeyDictionary()
 """For each default process group, the collectives of its subsets by their global ranks."""
 
@@ -55,25 +55,25 @@ class TorchComm(Comm):
         return hash(self._members)
 
     @cached_property
-    def _steps(self) -> Steps:
+    def _team(self) -> Team:
         if self.size == 1:
-            return Steps()
+            return Team()
         known = _connected.setdefault(dist.group.WORLD, {})
         if self._members not in known:
             name = "slabio/" + ",".join(map(str, self._members))
             store = dist.PrefixStore(name, dist.group.WORLD.get_group_store())
-            steps = known[self._members] = GlooSteps(store, self.rank, self.size)
+            team = known[self._members] = GlooTeam(store, self.rank, self.size)
             hosts, usable = zip(
-                *steps.from_all(lambda: (socket.gethostname(), cores.usable())), strict=True
+                *team.from_all(lambda: (socket.gethostname(), cores.usable())), strict=True
             )
-            steps.hosts = len(set(hosts))
+            team.hosts = len(set(hosts))
             cores.share_with(
                 [c for h, c in zip(hosts, usable, strict=True) if h == hosts[self.rank]]
             )
         return known[self._members]
 
 
-class GlooSteps(GroupSteps):
+class GlooTeam(ParallelTeam):
     """The collectives over a new Gloo backend. Making one is collective.
 
     The ranks find each other through the key-value `store`.
@@ -92,8 +92,8 @@ class GlooSteps(GroupSteps):
     def group(self) -> Hashable:
         return cast(Hashable, self._store)
 
-    def duplicate(self) -> Steps:
-        return GlooSteps(self._store, self.rank, self.size, self.hosts)
+    def duplicate(self) -> Team:
+        return GlooTeam(self._store, self.rank, self.size, self.hosts)
 
     def free(self) -> None:
         self.agree(lambda: None)  # No rank closes its sockets while another still receives.

@@ -19,9 +19,9 @@ from typing import Any
 from slabio import activity
 from slabio.geometry.index import Array
 from slabio.parallel import cores, interrupts
-from slabio.parallel.comm import Comm, Runs, Steps
+from slabio.parallel.comm import Comm, Runs, Team
 from slabio.parallel.launch import starting_mpi
-from slabio.parallel.protocol import GroupSteps, agreed
+from slabio.parallel.protocol import ParallelTeam, agreed
 
 with starting_mpi():  # PyTorch's ranks need MPI-IO too.
     from mpi4py import MPI
@@ -29,7 +29,7 @@ with starting_mpi():  # PyTorch's ranks need MPI-IO too.
 _SPIN_SECONDS = 0.002
 _SIGNALLED_SECONDS = 5.0
 """How long a rank with a deferred signal waits for the others to enter a call."""
-_STEPS_KEY = MPI.Comm.Create_keyval()
+_HOSTS_KEY = MPI.Comm.Create_keyval()
 _abandoned: list[MPI.Request] = []
 """A collective operation cannot be cancelled, and its request keeps its buffer alive."""
 _finishers: set[Callable[[], None]] = set()
@@ -46,15 +46,15 @@ class MpiComm(Comm):
         return hash(self.mpi.handle)
 
     @cached_property
-    def _steps(self) -> Steps:
+    def _team(self) -> Team:
         if self.size == 1:
-            return Steps()
+            return Team()
         # MPI drops the attribute when the communicator is freed.
-        hosts = self.mpi.Get_attr(_STEPS_KEY)
+        hosts = self.mpi.Get_attr(_HOSTS_KEY)
         if hosts is None:
             hosts = _survey_hosts(self.mpi)
-            self.mpi.Set_attr(_STEPS_KEY, hosts)
-        return MpiSteps(self.mpi, hosts)
+            self.mpi.Set_attr(_HOSTS_KEY, hosts)
+        return MpiTeam(self.mpi, hosts)
 
 
 def _survey_hosts(mpi: MPI.Intracomm) -> int:
@@ -98,7 +98,7 @@ def _message(runs: Runs) -> Any:
     return [runs.buffer if runs.buffer.size else None, (runs.sizes, runs.starts), MPI.BYTE]
 
 
-class MpiSteps(GroupSteps):
+class MpiTeam(ParallelTeam):
     def __init__(self, mpi: MPI.Intracomm, hosts: int) -> None:
         self._mpi, self.rank, self.size, self.hosts = mpi, mpi.Get_rank(), mpi.Get_size(), hosts
         if mpi.Get_topology() == MPI.CART:
@@ -112,10 +112,10 @@ class MpiSteps(GroupSteps):
         world.Free()
         return ranks
 
-    def duplicate(self) -> Steps:
+    def duplicate(self) -> Team:
         copy, request = self._mpi.Idup()
         _wait(request)
-        return MpiSteps(copy, self.hosts)
+        return MpiTeam(copy, self.hosts)
 
     def free(self) -> None:
         self._mpi.Free()

@@ -21,7 +21,7 @@ import numpy as np
 
 from slabio.geometry.index import Array
 from slabio.parallel import interrupts
-from slabio.parallel.comm import Runs, Steps
+from slabio.parallel.comm import Runs, Team
 
 T = TypeVar("T")
 
@@ -55,7 +55,7 @@ class _Kind(enum.IntEnum):
     AGREE, MOST, FROM_ROOT, FROM_ALL, ROUTE, VOTE, ASK = range(7)
 
 
-class GroupSteps(Steps, ABC):
+class ParallelTeam(Team, ABC):
     """The collectives of several ranks. A subclass supplies `swap` and the abstract methods."""
 
     _limit = math.inf

@@ -29,7 +29,7 @@ from slabio.geometry.index import (
 )
 from slabio.geometry.partition import Partition
 from slabio.geometry.parts import Segment
-from slabio.parallel.comm import Steps
+from slabio.parallel.comm import Team
 from slabio.parallel.exchange import ROUND_BYTES, Streams, transfer
 from slabio.parallel.scratch import Scratch
 
@@ -53,7 +53,7 @@ class Rearrangement:
     @classmethod
     def plan(
         cls,
-        steps: Steps,
+        team: Team,
         partition: Partition,
         segments: Callable[[], Iterable[tuple[Segment, ...]]],
         scattered_axis: int | None,
@@ -66,25 +66,25 @@ class Rearrangement:
             for piece in segments():
                 cells, places = zip(*piece, strict=True)
                 for holder, overlap in partition.holders(cells):
-                    rank = holder if partition.axes else steps.rank
+                    rank = holder if partition.axes else team.rank
                     in_block[rank].append(tuple(map(compose, places, cells_of(outer_of(overlap)))))
                     asked[rank].append(cells_of(inner_of(overlap)))
             return asked
 
-        in_slab = steps.route(ask)
-        most = steps.most(lambda: max(_count(in_block), _count(in_slab)))
+        in_slab = team.route(ask)
+        most = team.most(lambda: max(_count(in_block), _count(in_slab)))
         return cls(dict(in_block), in_slab, scattered_axis, most)
 
-    def to_slab(self, steps: Steps, block: Array, slab: Array) -> None:
+    def to_slab(self, team: Team, block: Array, slab: Array) -> None:
         """Copy the cells of every rank's block into the slabs. Collective."""
-        self._move(steps, block, self.in_block, slab, self.in_slab)
+        self._move(team, block, self.in_block, slab, self.in_slab)
 
-    def to_block(self, steps: Steps, slab: Array, block: Array) -> None:
+    def to_block(self, team: Team, slab: Array, block: Array) -> None:
         """Copy the cells that every rank's block needs out of the slabs. Collective."""
-        self._move(steps, slab, self.in_slab, block, self.in_block)
+        self._move(team, slab, self.in_slab, block, self.in_block)
 
     def _move(
-        self, steps: Steps, source: Array, sent: Pieces, target: Array, received: Pieces
+        self, team: Team, source: Array, sent: Pieces, target: Array, received: Pieces
     ) -> None:
         # Scattered cells have no view. They pass through buffers, which rounds keep small.
         nbytes = 0 if self.scattered_axis is None else self.most_cells * source.itemsize
@@ -105,7 +105,7 @@ class Rearrangement:
             )
 
         for turn in range(rounds):
-            transfer(steps, source.dtype, partial(streams, turn), self._scratch)
+            transfer(team, source.dtype, partial(streams, turn), self._scratch)
             while buffered:
                 piece, values = buffered.pop()
                 put(target, [*map(as_key, piece)], values)

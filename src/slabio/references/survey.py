@@ -18,7 +18,7 @@ from slabio.join.inputs import JoinInput, without
 from slabio.loading.catalogs import finish_together, open_catalog, warn
 from slabio.loading.many import Files
 from slabio.loading.request import Request
-from slabio.parallel.comm import Steps
+from slabio.parallel.comm import Team
 from slabio.references.addresses import located
 from slabio.references.entries import refusals
 from slabio.views.closeness import same_value
@@ -37,20 +37,20 @@ _WITHOUT_ADDRESSES = {
 
 
 def catalog_to_index(
-    steps: Steps, request: Request, skip: bool, progress: Callable[[int, int], object]
+    team: Team, request: Request, skip: bool, progress: Callable[[int, int], object]
 ) -> Catalog:
     """Return the catalog of the source. `progress` gets the files done and in all. Collective."""
-    found = steps.from_root(request.paths)
+    found = team.from_root(request.paths)
     paths = [found] if isinstance(found, str) else found
-    steps.agree(partial(warn, steps.from_root(partial(_check_sources, paths, request))))
-    steps.agree(partial(progress, 0, len(paths)))
+    team.agree(partial(warn, team.from_root(partial(_check_sources, paths, request))))
+    team.agree(partial(progress, 0, len(paths)))
     if not request.joins:
-        catalog = open_catalog(steps, request)
-        steps.agree(partial(progress, 1, 1))
+        catalog = open_catalog(team, request)
+        team.agree(partial(progress, 1, 1))
         return catalog
     files = _IndexedFiles(request, paths, skip=skip)
-    catalog = finish_together(steps, files.in_rounds(steps, progress))
-    steps.agree(partial(warn, catalog.warnings))
+    catalog = finish_together(team, files.in_rounds(team, progress))
+    team.agree(partial(warn, catalog.warnings))
     return catalog
 
 
@@ -69,18 +69,18 @@ class _IndexedFiles(Files):
         }
         return replace(one, catalog=replace(one.catalog, variables=variables))
 
-    def in_rounds(self, steps: Steps, progress: Callable[[int, int], object]) -> Catalog | Survey:
+    def in_rounds(self, team: Team, progress: Callable[[int, int], object]) -> Catalog | Survey:
         """Scan all files and join them. Collective."""
         count, results = len(self.paths), list[list[JoinInput]]()
-        share = -(-count // (_ROUNDS * steps.size))
-        size = steps.size * (max(share, _REMOTE_SHARE) if is_url(self.paths[0]) else share)
+        share = -(-count // (_ROUNDS * team.size))
+        size = team.size * (max(share, _REMOTE_SHARE) if is_url(self.paths[0]) else share)
         for start in range(0, count, size):
-            edges = even_edges(min(size, count - start), steps.size)
-            mine = self.paths[start + edges[steps.rank] : start + edges[steps.rank + 1]]
-            for found in steps.from_all(partial(self.scan_all, mine)):
+            edges = even_edges(min(size, count - start), team.size)
+            mine = self.paths[start + edges[team.rank] : start + edges[team.rank + 1]]
+            for found in team.from_all(partial(self.scan_all, mine)):
                 results += found
-            steps.agree(partial(progress, len(results), count))
-        return steps.agree(partial(self.finish, results))
+            team.agree(partial(progress, len(results), count))
+        return team.agree(partial(self.finish, results))
 
     def inputs(self, results: Sequence[list[JoinInput]]) -> list[JoinInput]:
         """Variables that a join would have to unpack or cast are refused, or left out."""

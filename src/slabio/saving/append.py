@@ -41,7 +41,7 @@ from slabio.loading.catalogs import warn
 from slabio.loading.digest import summary
 from slabio.lru import LRU
 from slabio.parallel import interrupts
-from slabio.parallel.comm import SELF, Comm, Steps, steps_of
+from slabio.parallel.comm import SELF, Comm, Team, team_of
 from slabio.saving import background
 from slabio.saving.background import MOST_WAITING, SAVES, Queue, overlap
 from slabio.saving.inputs import Contents, at_step, collect, copied
@@ -82,8 +82,8 @@ class _Paused(NamedTuple):
     """Their summary, which does not change with the caller's dicts."""
     process: int
 
-    def fit(self, steps: Steps, contents: Contents, settings: Settings) -> Fitted | None:
-        is_own = steps is self.session.steps and self.process == os.getpid()
+    def fit(self, team: Team, contents: Contents, settings: Settings) -> Fitted | None:
+        is_own = team is self.session.team and self.process == os.getpid()
         if is_own and summary(vars(settings)) == self.settings:
             # The file may have been replaced, so only a new plan can tell whether they are wrong.
             with suppress(ValueError, TypeError, OverflowError):
@@ -97,28 +97,28 @@ _paused: LRU[str, _Paused] = LRU(_MOST_PAUSED, on_evict=lambda paused: paused.se
 """By path. A save takes its session out while it uses it."""
 atexit.register(_paused.clear)  # HDF5 would close its files through an interpreter that is gone.
 _unstarted: weakref.WeakValueDictionary[int, Appender] = weakref.WeakValueDictionary()
-_started: dict[tuple[Steps, int], Appender] = {}
+_started: dict[tuple[Team, int], Appender] = {}
 """The open writers that have been given steps, by their communicator and their path's number."""
-_votes: dict[Hashable, Steps] = {}
+_votes: dict[Hashable, Team] = {}
 """The communicator of the writers of each group of ranks, until a rank gives up waiting on it."""
 
 
 def store(
-    steps: Steps, contents: Contents, settings: Settings, progress: Progress | None = None
+    team: Team, contents: Contents, settings: Settings, progress: Progress | None = None
 ) -> None:
     """Write and commit one save. Collective."""
     paused = _paused.pop(settings.path)
     is_metered = progress is not None or settings.losses is not None
 
     def choose() -> tuple[Fitted | None, int, int]:
-        if _in_the_way(steps, settings.path):
+        if _in_the_way(team, settings.path):
             return None, _Need.MAKE_WAY, 0
-        if is_metered or not paused or not (fitted := paused.fit(steps, contents, settings)):
+        if is_metered or not paused or not (fitted := paused.fit(team, contents, settings)):
             return None, _Need.METER if is_metered else _Need.PLAN, 0
         return fitted, _Need.STEPS, fitted.fingerprint ^ zlib.crc32(paused.settings.encode())
 
     try:
-        fitted, need, is_alike = steps.vote(choose)
+        fitted, need, is_alike = team.vote(choose)
         if need == _Need.STEPS and is_alike and paused and fitted and paused.session.resume():
             paused.session.prepare(fitted.blocks, fitted.length, lambda: warn(fitted.warnings))
             paused.signature.advance(fitted)
@@ -132,9 +132,9 @@ def store(
         if paused is not None:
             paused.session.abandon()
     if need == _Need.MAKE_WAY:
-        make_way(steps, settings.path)
+        make_way(team, settings.path)
     budget = Budget(min(settings.round_bytes, ROUND_BYTES), ROUND_BYTES)
-    session = Session(steps, settings)
+    session = Session(team, settings)
     session.begin(contents, None if need > _Need.PLAN else budget, progress=progress, drain=True)
     stepper = session.stepper
     if not stepper or stepper.slab_bytes > _SMALL_BYTES or len(stepper.tracks) > _MOST_VARIABLES:
@@ -148,29 +148,29 @@ def store(
             session.abandon()
     _overtake(settings)
     if settings.losses is not None:
-        settings.losses.gather(steps, contents, session.jobs)
+        settings.losses.gather(team, contents, session.jobs)
 
 
-def make_way(steps: Steps, path: str, new: Appender | None = None) -> None:
+def make_way(team: Team, path: str, new: Appender | None = None) -> None:
     """Have this process's writers of `path` commit and let go of it. Collective.
 
     They go on afterwards, unless the file was replaced. A `new` writer closes that of its path.
     """
-    found, most, _ = steps.vote(lambda: (own := _in_the_way(steps, path, new), len(own), 0))
+    found, most, _ = team.vote(lambda: (own := _in_the_way(team, path, new), len(own), 0))
     if most:
-        steps.same(lambda: {"the open writers": [writer.path for writer in found]})
+        team.same(lambda: {"the open writers": [writer.path for writer in found]})
         for writer in found:
             writer.let_go(for_good=new is not None and writer.is_at(path))
 
 
-def _in_the_way(steps: Steps, path: str, new: Appender | None = None) -> list[Appender]:
+def _in_the_way(team: Team, path: str, new: Appender | None = None) -> list[Appender]:
     found = [
         writer
         for writer in list(_started.values())
         if writer is not new and not writer.is_inherited
         if (writer.has_path and overlap(writer.path, path)) or (new and writer.is_at(path))
     ]
-    if any(writer.group != steps.group for writer in found):
+    if any(writer.group != team.group for writer in found):
         raise ValueError(f"{path} has an open Writer on other ranks than this call; close it first")
     return found
 
@@ -237,11 +237,11 @@ class Appender:
         self._closed_by, self._process, self._turn = "", os.getpid(), threading.RLock()
         self._error: BaseException | None = None
         self._number = zlib.crc32(os.fsencode(self.path))
-        self._votes = self._steps = steps_of(SELF)
-        self._ledger = activity.Ledger(self.path, self._steps)
+        self._votes = self._team = team_of(SELF)
+        self._ledger = activity.Ledger(self.path, self._team)
         self.group: Hashable = None
         """The ranks, from the first call of `write` on."""
-        self._duplicates: list[Steps] = []
+        self._duplicates: list[Team] = []
         self._rewind: Any = None
         """The value of ``rewind=``, while the file still has steps beyond it."""
         self._queue: Queue | None = None
@@ -262,18 +262,18 @@ class Appender:
     def is_at(self, path: str) -> bool:
         return os.path.realpath(path) == os.path.realpath(self.path)
 
-    def continue_file(self, steps: Steps, rewind: Any) -> None:
+    def continue_file(self, team: Team, rewind: Any) -> None:
         """For ``mode="a"``: find out how many steps there are, but for those beyond `rewind`."""
-        make_way(steps, self.path, self)
+        make_way(team, self.path, self)
         look = partial(continued, self._settings, rewind, drop=False)
-        self._settings, self.length, has_later = steps.from_root(look)
-        self._steps, self._committed = steps, self.length
+        self._settings, self.length, has_later = team.from_root(look)
+        self._team, self._committed = team, self.length
         self._rewind = rewind if has_later else None
 
     def write(self, comm: Comm, data: Any, at: Any, check: Callable[[], None]) -> None:
         """`check` may refuse the call on any rank."""
         if self.group is None and not self.is_closed:
-            self._join(steps_of(comm))
+            self._join(team_of(comm))
         with self._call("Writer.write"):
             self._check_open()
             self._settle(MOST_WAITING - 1)
@@ -327,21 +327,21 @@ class Appender:
                 self._closed_by = " by a later Writer of its path"
                 self._finish()
 
-    def _join(self, steps: Steps) -> None:
+    def _join(self, team: Team) -> None:
         """Take the communicator to vote on. Only the main thread's writers share one."""
         with interrupts.postponed():
             is_shared = threading.current_thread() is threading.main_thread()
-            votes = _votes.get(steps.group) if is_shared else None
+            votes = _votes.get(team.group) if is_shared else None
             if votes is None or votes.is_broken:
-                votes = steps.duplicate()
+                votes = team.duplicate()
                 if is_shared:
-                    _votes[steps.group] = votes
+                    _votes[team.group] = votes
                 else:
                     self._duplicates.append(votes)
-            self._votes = self._steps = votes
-            self.group, self._process = steps.group, os.getpid()
-            self._ledger = activity.Ledger(self.path, steps)
-            steps.before_finalize(_close_all)
+            self._votes = self._team = votes
+            self.group, self._process = team.group, os.getpid()
+            self._ledger = activity.Ledger(self.path, team)
+            team.before_finalize(_close_all)
 
     def _check_open(self) -> None:
         if self._error is not None:
@@ -388,7 +388,7 @@ class Appender:
         return (contents, fitted), need, fitted.fingerprint
 
     def _vote(self, own: _Need, work: Callable[[], tuple[T, int, int]]) -> tuple[T, int, bool]:
-        """`Steps.vote`, which goes along with ranks that leave a writer or flush one in a handler.
+        """`Team.vote`, which goes along with ranks that leave a writer or flush one in a handler.
 
         If that does what this rank came for, the result is their need. Otherwise it votes again.
         """
@@ -474,13 +474,13 @@ class Appender:
         self._votes.agree(self._check_start)
         make_way(self._votes, self.path, None if self._writes else self)
         if self._in_background and self._queue is None and background.is_possible(self._votes):
-            self._queue, self._steps = Queue(), self._votes.duplicate()
-            self._duplicates.append(self._steps)
+            self._queue, self._team = Queue(), self._votes.duplicate()
+            self._duplicates.append(self._team)
         budget = Budget(math.inf, ROUND_BYTES if self._queue is None else math.inf)
         if self._rewind is not None:
             self._try_after_rewind(contents, budget)
-        size = self._steps.agree(self._size_before)
-        session = Session(self._steps, self._settings)
+        size = self._team.agree(self._size_before)
+        session = Session(self._team, self._settings)
         session.begin(contents, budget, drain=is_due)
         self._session, self.has_path, _started[self._votes, self._number] = session, True, self
         _unstarted.pop(id(self), None)
@@ -489,8 +489,8 @@ class Appender:
         with self._fatal():
             ends = [j.placement.target[j.axis] for j in session.jobs.values() if j.axis is not None]
             self._count(count, max((int(new[-1]) + 1 for new in ends if len(new)), default=0))
-            self._steps.agree(partial(self._note_plan, contents, session, size))
-            if session.stepper is None or is_due or self._steps.most(self._wishes_commit):
+            self._team.agree(partial(self._note_plan, contents, session, size))
+            if session.stepper is None or is_due or self._team.most(self._wishes_commit):
                 self._commit(self.length, stay_open=session.stepper is not None)
         return None
 
@@ -507,7 +507,7 @@ class Appender:
     def _size_before(self) -> int | None:
         """On rank 0: the size of the file that the next session adds to, if there is one."""
         self._check_file()
-        found = None if self._steps.rank else status(self.path, follow=True)
+        found = None if self._team.rank else status(self.path, follow=True)
         return found.st_size if found and self._settings.updates else None
 
     def _note_plan(self, contents: Contents, session: Session, size: int | None) -> None:
@@ -526,19 +526,19 @@ class Appender:
     def _try_after_rewind(self, contents: Contents, budget: Budget) -> None:
         """Drop the steps beyond ``rewind=``, once the new ones have been appended on trial."""
         mode = "a" if self._settings.first_step is None else "w"
-        trial = Session(self._steps, replace(self._settings, mode=mode, rewound=self.length))
+        trial = Session(self._team, replace(self._settings, mode=mode, rewound=self.length))
         trial.begin(contents, budget)
         try:  # Rank 0 cuts the file back, so it is the last to let go.
-            self._steps.agree(lambda: trial.abandon() if self._steps.rank else None)
+            self._team.agree(lambda: trial.abandon() if self._team.rank else None)
         finally:
-            self._steps.agree(trial.abandon)
+            self._team.agree(trial.abandon)
         self._drop_later_steps()
 
     def _drop_later_steps(self) -> None:
         if self._rewind is not None:
-            with self._steps.together(ends_with_step=True):
+            with self._team.together(ends_with_collective=True):
                 drop = partial(continued, self._settings, self._rewind, drop=True)
-                self._settings, self.length, _ = self._steps.from_root(drop)
+                self._settings, self.length, _ = self._team.from_root(drop)
             self._rewind, self._committed = None, self.length
 
     def _count(self, count: int, length: int) -> None:
@@ -551,7 +551,7 @@ class Appender:
             self._settings = replace(self._settings, mode="x", first_step=first + count)
 
     def _store(self, contents: Contents, settings: Settings, length: int) -> None:
-        self._session = Session(self._steps, settings)
+        self._session = Session(self._team, settings)
         self._session.begin(contents, None)
         self._commit(length, stay_open=False)
 
@@ -586,7 +586,7 @@ class Appender:
         return True
 
     def _is_time_to_commit(self) -> bool:
-        is_timed = self._flush_every is None and not self._steps.rank
+        is_timed = self._flush_every is None and not self._team.rank
         return is_timed and time.monotonic() - self._commit_time >= COMMIT_SECONDS
 
     def _commit_all(self, *, stay_open: bool) -> None:
@@ -596,7 +596,7 @@ class Appender:
             if (gathering := self._gathering) is not None and (count := gathering.count):
                 self._append(gathering.take(for_good=False), count, False, self.length)
             elif self._session is not None and self._session.has_changes:
-                self._steps.agree(self._check_file)
+                self._team.agree(self._check_file)
             self._commit(self.length, stay_open=stay_open)
         if not stay_open:
             self.has_path, self._gathering = False, None
@@ -612,8 +612,8 @@ class Appender:
             if has_changes:
                 self._ledger.report("commit", f"steps {self._committed} to {length - 1}")
                 self._committed, self._commit_time = length, time.monotonic()
-                is_root = not self._steps.rank
-                self._steps.agree(lambda: self._watch(is_root and exists(self.path)))
+                is_root = not self._team.rank
+                self._team.agree(lambda: self._watch(is_root and exists(self.path)))
 
     def _watch(self, is_wanted: bool, size: int | None = None) -> None:
         """Take a new witness of the file, or none."""
@@ -632,7 +632,10 @@ class Appender:
         def unless_failed() -> None:
             if not self._has_failed_in_background:
                 self._has_failed_in_background = True
-                with self._ledger.during("Writer.write"), self._steps.together(ends_with_step=True):
+                with (
+                    self._ledger.during("Writer.write"),
+                    self._team.together(ends_with_collective=True),
+                ):
                     task()
                 self._has_failed_in_background = False
 

@@ -15,7 +15,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 from slabio import activity
-from slabio.parallel.comm import Steps
+from slabio.parallel.comm import Team
 
 MOST_WAITING = 2
 """The number of tasks, each with its copy of the data, that may be unfinished at a time."""
@@ -23,9 +23,9 @@ MOST_WAITING = 2
 _has_warned = threading.Event()
 
 
-def is_possible(steps: Steps) -> bool:
+def is_possible(team: Team) -> bool:
     """Whether MPI's thread level allows it on every rank. If not, warn once. Collective."""
-    if not steps.most(lambda: not steps.allows_threads()):
+    if not team.most(lambda: not team.allows_threads()):
         return True
 
     def warn() -> None:
@@ -38,7 +38,7 @@ def is_possible(steps: Steps) -> bool:
                 stacklevel=2,
             )
 
-    steps.agree(warn)
+    team.agree(warn)
     return False
 
 

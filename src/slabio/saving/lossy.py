@@ -20,7 +20,7 @@ from slabio.cf.missing import MISSING, VALID, ValidRange, markers_of
 from slabio.cf.packing import PACKING, Packing
 from slabio.engine.native.kernels import round_bits
 from slabio.geometry.index import Array
-from slabio.parallel.comm import Steps
+from slabio.parallel.comm import Team
 from slabio.schema import Attrs, Schema
 
 if TYPE_CHECKING:
@@ -271,9 +271,9 @@ class Losses:
     errors: dict[str, float] = field(default_factory=dict)
     """The largest absolute error in each variable that was rounded or packed."""
 
-    def gather(self, steps: Steps, contents: Contents, jobs: Mapping[str, Job]) -> None:
+    def gather(self, team: Team, contents: Contents, jobs: Mapping[str, Job]) -> None:
         """Collect the errors of all ranks, once the jobs have been carried out. Collective."""
         meters = {name: job.conversion.meter for name, job in jobs.items()}
-        found = steps.from_all(lambda: {name: m.largest for name, m in meters.items() if m})
+        found = team.from_all(lambda: {name: m.largest for name, m in meters.items() if m})
         self.errors = {name: max(share[name] for share in found) for name in found[0]}
         self.given_bytes = sum(contents.items[job.item].schema.nbytes for job in jobs.values())

@@ -24,7 +24,7 @@ from slabio.errors import FileChangedError
 from slabio.loading.catalogs import warn
 from slabio.loading.digest import summary
 from slabio.parallel import interrupts
-from slabio.parallel.comm import Steps
+from slabio.parallel.comm import Team
 from slabio.saving.inputs import Contents
 from slabio.saving.jobs import Budget, Job, next_steps
 from slabio.saving.options import Settings
@@ -40,10 +40,10 @@ class Session:
     session is closed.
     """
 
-    def __init__(self, steps: Steps, settings: Settings) -> None:
-        self.steps, self.settings = steps, settings
-        self._mpiio = steps.agree(lambda: uses_mpiio(steps.size, steps.hosts))
-        self._target = Target(settings, self._mpiio, steps.hosts, steps.size)
+    def __init__(self, team: Team, settings: Settings) -> None:
+        self.team, self.settings = team, settings
+        self._mpiio = team.agree(lambda: uses_mpiio(team.size, team.hosts))
+        self._target = Target(settings, self._mpiio, team.hosts, team.size)
         self._files = Outputs()
         self._naming = partial(naming_errors, settings.path)
         self._is_laid_out = self._has_kept_steps = False
@@ -66,18 +66,18 @@ class Session:
         An append that stays within `budget` is written by a `Stepper`. `drain` says that a commit
         comes next.
         """
-        steps, settings = self.steps, self.settings
-        if steps.size > 1:
-            steps.same(lambda: facts_of(contents, settings) | {"SLABIO_IO": str(self._mpiio)})
+        team, settings = self.team, self.settings
+        if team.size > 1:
+            team.same(lambda: facts_of(contents, settings) | {"SLABIO_IO": str(self._mpiio)})
         if settings.region is not None:
-            contents = steps.agree(partial(detached_from, settings.path, contents))
-        contents = surveyed(steps, contents, settings)
+            contents = team.agree(partial(detached_from, settings.path, contents))
+        contents = surveyed(team, contents, settings)
         with self._guarded():
             lay_out = self._naming()(partial(self._target.lay_out, contents, budget))
-            jobs, folder = steps.from_root(lay_out)
+            jobs, folder = team.from_root(lay_out)
             self.jobs = {name: job for name, (job, _) in jobs.items()}
             self._is_laid_out = self.has_changes = True
-            steps.agree(partial(self._check_start, folder))
+            team.agree(partial(self._check_start, folder))
             activity.count(
                 "data", sum(contents.items[j.item].schema.nbytes for j, _ in jobs.values())
             )
@@ -88,7 +88,7 @@ class Session:
                 self._begin_steps(
                     contents, {n: p for n, p in jobs.items() if n not in whole}, drain
                 )
-            steps.agree(lambda: None)
+            team.agree(lambda: None)
 
     def prepare(self, blocks: Blocks, count: int, check: Callable[[], object] = bool) -> None:
         """`Stepper.pack` as a step of its own, unless `check` raises."""
@@ -99,7 +99,7 @@ class Session:
             self.stepper.pack(blocks, count)
 
         with self._guarded():
-            self.steps.agree(pack)
+            self.team.agree(pack)
 
     def append(
         self, blocks: Blocks, count: int, *, drain: bool, wish: Callable[[], bool] = bool
@@ -109,7 +109,7 @@ class Session:
             assert self.stepper is not None
             if not self._is_laid_out:
                 lay_out = partial(self._target.lay_out_further, self.stepper.tracks, count)
-                self._continue_in(self.steps.from_root(self._naming()(lay_out)))
+                self._continue_in(self.team.from_root(self._naming()(lay_out)))
             self.has_changes, self._has_kept_steps = True, not drain
             activity.count("data", count * self.stepper.step_bytes)
             writer = self._target.writer
@@ -121,12 +121,12 @@ class Session:
             if self.has_changes:
                 self._finish_writing()
                 commit = partial(self._target.commit, self.stepper, stay_open=stay_open)
-                sinks = self.steps.from_root(self._naming()(commit))
+                sinks = self.team.from_root(self._naming()(commit))
                 self.has_changes = False
                 if sinks is not None:
                     self._continue_in(sinks)
             if not stay_open:
-                self.steps.agree(self._target.close)
+                self.team.agree(self._target.close)
 
     def commit_and_pause(self) -> bool:
         """Commit, and let go of the file. False if the session has ended, so it cannot `resume`."""
@@ -135,12 +135,12 @@ class Session:
             self._finish_writing()
             commit = self._naming()(partial(self._target.commit_and_pause, self.stepper))
             self.has_changes = False
-            return bool(self.steps.most(lambda: not self.steps.rank and commit()))
+            return bool(self.team.most(lambda: not self.team.rank and commit()))
 
     def resume(self) -> bool:
         """Take the file again. False if it has changed since the pause; the session then ends."""
         with self._guarded():
-            sinks = self.steps.from_root(self._naming()(self._target.resume))
+            sinks = self.team.from_root(self._naming()(self._target.resume))
             if sinks is not None:
                 self._continue_in(sinks)
             return sinks is not None
@@ -157,13 +157,13 @@ class Session:
     def _finish_writing(self) -> None:
         if self.stepper is not None and self._has_kept_steps:
             self.stepper.drain(self._files, self._target.writer)
-        self.steps.agree(self._naming()(self._files.close))
+        self.team.agree(self._naming()(self._files.close))
         self._files, self._is_laid_out = Outputs(), False
 
     def _check_start(self, folder: str | None) -> None:
         warn(message for job in self.jobs.values() for message in job.warnings)
         # On a disk of its own, a rank would create a store's folders anew and fill them unseen.
-        if self.steps.rank and folder is not None and not is_folder(folder):
+        if self.team.rank and folder is not None and not is_folder(folder):
             raise FileNotFoundError(
                 errno.ENOENT,
                 f"cannot write {self.settings.path}: this rank does not see the folder that rank 0 "
@@ -194,9 +194,9 @@ class Session:
                 track.source = data
             tracks.append(track)
         prepare_sources(
-            self.steps, tracks, nbytes, self._target.scratch_file if has_folder else None
+            self.team, tracks, nbytes, self._target.scratch_file if has_folder else None
         )
-        write(self.steps, tracks, blocks, self._files, self._target.writer, nbytes, progress)
+        write(self.team, tracks, blocks, self._files, self._target.writer, nbytes, progress)
 
     def _begin_steps(
         self, contents: Contents, jobs: dict[str, tuple[Job, Sink]], drain: bool
@@ -209,7 +209,7 @@ class Session:
             tracks.append(
                 GrowingTrack(name, sink, job.axis, int(new[0]), job.conversion.dtype, slabs)
             )
-        stepper = self.stepper = Stepper(self.steps, tracks, count)
+        stepper = self.stepper = Stepper(self.team, tracks, count)
 
         def pack() -> Blocks:
             blocks = {
@@ -220,14 +220,14 @@ class Session:
             return blocks
 
         self._has_kept_steps = not drain
-        stepper.write(self.steps.agree(pack), self._files, self._target.writer, drain=drain)
+        stepper.write(self.team.agree(pack), self._files, self._target.writer, drain=drain)
 
     def _continue_in(self, sinks: dict[str, Sink]) -> None:
         def take() -> None:
             if self.stepper is None or not self.stepper.continue_in(sinks):
                 raise FileChangedError(f"{self.settings.path} was replaced while it was written")
 
-        self.steps.agree(take)
+        self.team.agree(take)
         self._is_laid_out = True
 
     @contextmanager
@@ -235,14 +235,14 @@ class Session:
         """A block that ends with a step. No rank raises before rank 0 has cleared up."""
         with interrupts.held(), nullcontext() if may_use_threads(self._mpiio) else unthreaded():
             try:
-                with self.steps.together(ends_with_step=True):
+                with self.team.together(ends_with_collective=True):
                     yield
             except BaseException:
                 try:
                     self._files.abandon()
-                    self.steps.agree(lambda: None)  # Every rank has let go of the files.
+                    self.team.agree(lambda: None)  # Every rank has let go of the files.
                 finally:
-                    with self.steps.together():
+                    with self.team.together():
                         self._target.close()
                 raise
 

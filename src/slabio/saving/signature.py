@@ -92,7 +92,7 @@ class Signature:
         first: Signature | None = None,
         copies: bool = False,
     ) -> None:
-        self._settings, self._is_shared = session.settings, session.steps.size > 1
+        self._settings, self._is_shared = session.settings, session.team.size > 1
         self._dim, items = str(session.settings.append), contents.items
         likes = {name: without_values(item) for name, item in items.items()}
         self._first: dict[str, Item] = first._first if first else _data_of(likes)
@@ -116,7 +116,7 @@ class Signature:
         self._has_bounds = any(bounds_of(name, item.schema) for name, item in items.items())
         self._room = min(t.sink.grid.shape[t.axis] - t.length for t in stepper.tracks)
         count = _count_of(items[next(iter(jobs.values())).item], self._dim)
-        ranks = session.steps.size
+        ranks = session.team.size
         converted = sum(converted_bytes(items[job.item], job, ranks) for job in jobs.values())
         affordable = math.inf if copies or not converted else ROUND_BYTES * count // converted
         self._most = int(min(stepper.most_at_once, max(count, affordable)))

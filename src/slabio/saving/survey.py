@@ -23,7 +23,7 @@ from slabio.engine.collective.schedule import Slabs
 from slabio.engine.source import MemorySource, Source, read, tiles
 from slabio.geometry.grid import Grid, row_block
 from slabio.geometry.index import Array, cells_of, view, whole
-from slabio.parallel.comm import Steps
+from slabio.parallel.comm import Team
 from slabio.saving.inputs import Contents, Item
 from slabio.saving.options import Settings
 from slabio.schema import Schema
@@ -70,23 +70,23 @@ class _Findings:
         )
 
 
-def surveyed(steps: Steps, contents: Contents, settings: Settings) -> Contents:
+def surveyed(team: Team, contents: Contents, settings: Settings) -> Contents:
     """Return `contents` without masked arrays, and with what the plan needs to know. Collective."""
     items = dict(contents.items)
-    if not (questions := steps.from_root(partial(_questions, contents, settings))):
+    if not (questions := team.from_root(partial(_questions, contents, settings))):
         return contents
 
     def blocks(name: str) -> Iterator[Array]:
-        return _share(items[name], questions[name].source, steps.rank, steps.size)
+        return _share(items[name], questions[name].source, team.rank, team.size)
 
     def look() -> dict[str, _Findings]:
         return {name: _look(asked, items[name], blocks(name)) for name, asked in questions.items()}
 
-    shares, grows = steps.from_all(look), settings.append is not None
+    shares, grows = team.from_all(look), settings.append is not None
     found = {name: reduce(operator.or_, [share[name] for share in shares]) for name in questions}
     spares = {}
     if types := {n: q.schema.dtype for n, q in questions.items() if _needs_spare(q, found[n])}:
-        taken = steps.from_all(lambda: {n: _taken(types[n], blocks(n)) for n in types})
+        taken = team.from_all(lambda: {n: _taken(types[n], blocks(n)) for n in types})
         for name, dtype in types.items():
             is_taken = np.any([share[name] for share in taken], axis=0)
             spares[name] = next(iter(_candidates(dtype)[~is_taken]), None)
@@ -98,7 +98,7 @@ def surveyed(steps: Steps, contents: Contents, settings: Settings) -> Contents:
             items[name] = _with_ranges(item, question, found[name], grows, what)
         return replace(contents, items=items)
 
-    return steps.agree(conclude)
+    return team.agree(conclude)
 
 
 def _questions(contents: Contents, settings: Settings) -> dict[str, _Question]:

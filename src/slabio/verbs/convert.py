@@ -86,18 +86,18 @@ def convert(
     >>> slabio.open("small.nc")["n"]
     <Variable 'n' (dim_0: 2, dim_1: 3) float32>
     """
-    with collective_call("convert", target, as_comm(comm)) as steps:
+    with collective_call("convert", target, as_comm(comm)) as team:
         own = {key: options.pop(key) for key in _SETTINGS & set(options)}
         own |= {"format": format, "memory": memory}
         if concat is not None or stack is not None:  # Then the join takes duplicates= too.
             options["duplicates"] = own.get("duplicates")
             own |= {} if own.get("append") else {"duplicates": None}
-        settings = steps.agree(lambda: Settings(target, **own).normalised())
-        skip = steps.agree(partial(_skips, unsupported))
-        writer = registry.by_name(steps.from_root(lambda: settings.choose_format().name))
+        settings = team.agree(lambda: Settings(target, **own).normalised())
+        skip = team.agree(partial(_skips, unsupported))
+        writer = registry.by_name(team.from_root(lambda: settings.choose_format().name))
 
         # Listed once, because an iterator of paths would be used up by the first request.
-        wanted = _Wanted(steps.agree(partial(_listed, source)), name, concat, stack, source_format)
+        wanted = _Wanted(team.agree(partial(_listed, source)), name, concat, stack, source_format)
         # A cast while reading would come before a variable's own dtype, and outside max_error.
         casts_late = bool(settings.variables or settings.rounding or settings.pack)
         decoding = _decoding(decode, dtype, writer)
@@ -105,11 +105,11 @@ def convert(
             wanted.request, None if casts_late else dtype, decoding, writer, settings.path
         )
         access = {k: v for k, v in (options | dict(source_options or {})).items() if k == _STORAGE}
-        reader = registry.by_name(steps.from_root(lambda: _format_of(make(access)).name))
+        reader = registry.by_name(team.from_root(lambda: _format_of(make(access)).name))
         reading, writing = _by_side(options, reader, writer)
         settings = replace(settings, options=writing | dict(target_options or {}))
         request = agree_on(
-            steps,
+            team,
             lambda: make(reading | dict(source_options or {})),
             select=select,
             memory=settings.round_bytes,
@@ -117,8 +117,8 @@ def convert(
             unsupported=unsupported,
         )
         if settings.updates:
-            steps.from_root(partial(_check_apart, request, settings.path))
-        catalog = open_catalog(steps, request)
+            team.from_root(partial(_check_apart, request, settings.path))
+        catalog = open_catalog(team, request)
 
         def prepare() -> tuple[Contents, Settings]:
             if catalog.unreadable and request.name is None and not skip:
@@ -133,7 +133,7 @@ def convert(
             contents = screened(contents, cast(contents), writer, skip)
             return contents, cast(contents)
 
-        store(steps, *steps.agree(prepare), progress=progress)
+        store(team, *team.agree(prepare), progress=progress)
 
 
 class _Wanted(NamedTuple):

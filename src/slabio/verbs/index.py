@@ -69,15 +69,15 @@ def index(
         return replace(request, companions=name is not None, target=path)
 
     skip = unsupported == "skip"
-    with collective_call("index", target, as_comm(comm)) as steps:
-        path = steps.agree(partial(as_path, target))
-        request = agree_on(steps, make, target=path, mode=mode, unsupported=unsupported)
-        steps.from_root(partial(check_target, path, mode == "x"))
-        catalog = catalog_to_index(steps, request, skip, progress or (lambda done, total: None))
-        draft = steps.agree(partial(IndexDraft.of, catalog, request))
+    with collective_call("index", target, as_comm(comm)) as team:
+        path = team.agree(partial(as_path, target))
+        request = agree_on(team, make, target=path, mode=mode, unsupported=unsupported)
+        team.from_root(partial(check_target, path, mode == "x"))
+        catalog = catalog_to_index(team, request, skip, progress or (lambda done, total: None))
+        draft = team.agree(partial(IndexDraft.of, catalog, request))
         write = partial(draft.write, path=path, mode=mode, skip=skip)
-        warnings = steps.ask_root(partial(draft.entries, steps.rank, steps.size), write)
-        steps.agree(partial(warn, warnings))
+        warnings = team.ask_root(partial(draft.entries, team.rank, team.size), write)
+        team.agree(partial(warn, warnings))
 
 
 def _check_arguments(mode: Any, unsupported: Any, options: Mapping[str, Any]) -> None:

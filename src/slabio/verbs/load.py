@@ -76,11 +76,11 @@ def load(
            [ 8., 11.]])
     """
     communicator = as_comm(comm)
-    with collective_call("load", source, communicator) as steps:
+    with collective_call("load", source, communicator) as team:
         make = partial(Request.of, source, name, dtype, decode, concat, stack, format, options)
-        request = agree_on(steps, make, split=split, select=select)
+        request = agree_on(team, make, split=split, select=select)
 
         def read(choose: Callable[[], Labelled]) -> DistArray:
             return load_variables(communicator, lambda: [(choose(), split)], request.label)[0]
 
-        return read_latest(steps, request, select, read)
+        return read_latest(team, request, select, read)

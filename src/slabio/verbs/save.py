@@ -145,8 +145,8 @@ def save(
         SAVES.wait_for(settings.path)
         return collect(data, name, attrs), settings
 
-    with collective_call("save", path, communicator) as steps:
-        store(steps, *steps.agree(check))
+    with collective_call("save", path, communicator) as team:
+        store(team, *team.agree(check))
 
 
 def settings_of(path: PathLike, **arguments: Any) -> Settings:

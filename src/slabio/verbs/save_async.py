@@ -11,7 +11,7 @@ from typing import Any
 from slabio import activity
 from slabio.construct import with_distarrays
 from slabio.loading.paths import PathLike
-from slabio.parallel.comm import Steps, steps_of
+from slabio.parallel.comm import Team, team_of
 from slabio.saving import background
 from slabio.saving.append import make_way, store
 from slabio.saving.background import MOST_WAITING, SAVES
@@ -89,30 +89,30 @@ def save_async(data: Any, path: PathLike, name: str | None = None, **options: An
         SAVES.shorten(MOST_WAITING - 1)
         return copied(collect(data, name, attrs)), settings
 
-    steps = steps_of(communicator)
-    with steps.together():
-        contents, settings = steps.agree(check)
-        make_way(steps, settings.path)
-        if background.is_possible(steps):
-            steps.before_finalize(_finish_all)
-            task = partial(_save, steps.duplicate(), contents, settings, is_duplicate=True)
+    team = team_of(communicator)
+    with team.together():
+        contents, settings = team.agree(check)
+        make_way(team, settings.path)
+        if background.is_possible(team):
+            team.before_finalize(_finish_all)
+            task = partial(_save, team.duplicate(), contents, settings, is_duplicate=True)
             return PendingSave(SAVES.add(settings.path, task), settings.path)
     future: Future[None] = Future()
     try:
-        _save(steps, contents, settings, is_duplicate=False)
+        _save(team, contents, settings, is_duplicate=False)
         future.set_result(None)
     except Exception as error:
         future.set_exception(error)
     return PendingSave(future, settings.path)
 
 
-def _save(steps: Steps, contents: Contents, settings: Settings, *, is_duplicate: bool) -> None:
+def _save(team: Team, contents: Contents, settings: Settings, *, is_duplicate: bool) -> None:
     try:
-        with activity.call("save_async", settings.path, steps), steps.together():
-            store(steps, contents, settings)
+        with activity.call("save_async", settings.path, team), team.together():
+            store(team, contents, settings)
     finally:
         if is_duplicate:
-            steps.free()
+            team.free()
 
 
 @atexit.register

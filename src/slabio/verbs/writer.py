@@ -87,9 +87,9 @@ class Writer:
             if mode is None and is_only_process(self._asked_comm):
                 _refuse_existing(self._settings)
             return
-        with collective_call("Writer", path, communicator_of((), self._asked_comm)) as steps:
-            steps.same(lambda: {"path": check().path, "append": append, "rewind": repr(rewind)})
-            self._appender.continue_file(steps, rewind)
+        with collective_call("Writer", path, communicator_of((), self._asked_comm)) as team:
+            team.same(lambda: {"path": check().path, "append": append, "rewind": repr(rewind)})
+            self._appender.continue_file(team, rewind)
 
     def __repr__(self) -> str:
         state, settings = "closed " * self._appender.is_closed, self._settings

@@ -17,7 +17,7 @@ from slabio.file_formats.hdf5.writer import ChunkSink
 from slabio.geometry.grid import Grid
 from slabio.geometry.index import whole
 from slabio.parallel import exchange
-from slabio.parallel.comm import steps_of
+from slabio.parallel.comm import team_of
 from tests.counting import io_counters
 from tests.support import assert_holds, assert_same, from_all, on_root, sample
 
@@ -81,10 +81,10 @@ def test_rounds_are_long_only_where_no_cell_travels(comm, monkeypatch, split, lo
     shape, dtype = (960, 5, 500), np.dtype("f8")
     sink = raw_sink.RawSink(None, RawLayout.packed(Grid.regular(shape, shape), dtype))
     placement = schedule.Placement(whole(shape), whole(shape))
-    track = schedule.Track("v", sink, placement, dtype, steps_of(comm).balanced(shape, (split,)))
+    track = schedule.Track("v", sink, placement, dtype, team_of(comm).balanced(shape, (split,)))
     sizes = [
         8 * sum(math.prod(s.size for s in unit) for lane in one.lanes for unit in lane.units)
-        for one in schedule.schedule(steps_of(comm), [track], 400_000)
+        for one in schedule.schedule(team_of(comm), [track], 400_000)
     ]
     assert longest / 2 < max(from_all(max(sizes))) <= longest + 20_000
     assert sum(from_all(sum(sizes))) == 8 * math.prod(shape)
@@ -108,11 +108,11 @@ def test_variables_of_all_kinds_share_their_rounds(folder, name, memory):
 
 def counted_calls(comm, monkeypatch, work):
     """The number of collective operations that `work` makes on this rank."""
-    steps, calls = steps_of(comm), []
+    team, calls = team_of(comm), []
     with monkeypatch.context() as patch:
         for name in ("agree", "most", "from_root", "from_all", "route", "vote", "swap"):
-            method = getattr(steps, name)
-            patch.setattr(steps, name, lambda *a, m=method: calls.append(m) or m(*a), False)
+            method = getattr(team, name)
+            patch.setattr(team, name, lambda *a, m=method: calls.append(m) or m(*a), False)
         work()
     return len(calls)
 

@@ -14,7 +14,7 @@ from slabio.engine.source import Source, allocate, read_into
 from slabio.geometry.grid import common_part, outer_of
 from slabio.geometry.index import Array, Box, cells_of, lengths
 from slabio.geometry.partition import Partition
-from slabio.parallel.comm import Steps
+from slabio.parallel.comm import Team
 from slabio.parallel.exchange import ROUND_BYTES, Streams, transfer
 from slabio.parallel.scratch import Scratch
 
@@ -26,16 +26,14 @@ _TILES_AHEAD = 4
 """A rank that reads ahead gets at least so many tiles, so that one more adds little memory."""
 
 
-def read_slab(
-    steps: Steps, source: Source, partition: Partition, out: Array | None = None
-) -> Array:
+def read_slab(team: Team, source: Source, partition: Partition, out: Array | None = None) -> Array:
     """Read this rank's slab into `out`, which may have any strides, or a new array. Collective."""
 
     def start() -> SlabRead:
-        (slab := SlabRead(steps, source, partition, out)).read()
+        (slab := SlabRead(team, source, partition, out)).read()
         return slab
 
-    return steps.agree(start).finish(Scratch())
+    return team.agree(start).finish(Scratch())
 
 
 class SlabRead:
@@ -48,20 +46,20 @@ class SlabRead:
 
     def __init__(
         self,
-        steps: Steps,
+        team: Team,
         source: Source,
         partition: Partition,
         out: Array | None = None,
         *,
         ahead: bool = False,
     ) -> None:
-        self._steps, self._source, self._partition, self._out = steps, source, partition, out
+        self._team, self._source, self._partition, self._out = team, source, partition, out
         self._tiles = self._tiles_to_deal(_TILES_AHEAD if ahead else 1)
         self._buffers: list[tuple[Box, Array]] = []
         if not self._tiles:
-            self._buffers = [(partition.box(steps.rank), self._slab())]
+            self._buffers = [(partition.box(team.rank), self._slab())]
         elif ahead:
-            mine, dtype = self._tiles[steps.rank :: steps.size], source.schema.dtype
+            mine, dtype = self._tiles[team.rank :: team.size], source.schema.dtype
             self._buffers = [(box, allocate(lengths(cells_of(box)), dtype)) for box in mine]
 
     def read(self) -> None:
@@ -71,23 +69,23 @@ class SlabRead:
 
     def finish(self, scratch: Scratch) -> Array:
         """Return the slab, and keep no array. Collective."""
-        steps, schema = self._steps, self._source.schema
+        team, schema = self._team, self._source.schema
         activity.count("data", schema.nbytes)
         if not self._tiles:
             return self._buffers.pop()[1]
-        slab = steps.agree(self._slab)
-        for first in range(0, len(self._tiles), steps.size):
-            boxes = self._tiles[first : first + steps.size]
-            transfer(steps, schema.dtype, partial(self._deal, boxes, slab, scratch), scratch)
+        slab = team.agree(self._slab)
+        for first in range(0, len(self._tiles), team.size):
+            boxes = self._tiles[first : first + team.size]
+            transfer(team, schema.dtype, partial(self._deal, boxes, slab, scratch), scratch)
         return slab
 
     def _slab(self) -> Array:
-        shape = self._partition.local_shape(self._steps.rank)
+        shape = self._partition.local_shape(self._team.rank)
         return allocate(shape, self._source.schema.dtype) if self._out is None else self._out
 
     def _tiles_to_deal(self, per_rank: int) -> list[Box]:
         """Return the tiles that the ranks read in turn, or none if each can read its own slab."""
-        schema, ranks = self._source.schema, self._steps.size
+        schema, ranks = self._source.schema, self._team.size
         if ranks == 1 or not self._partition.axes or schema.nbytes <= _SMALL:
             return []
         grain = self._source.grain()
@@ -98,7 +96,7 @@ class SlabRead:
 
     def _deal(self, boxes: list[Box], slab: Array, scratch: Scratch) -> tuple[Streams, Streams]:
         """Return what to send and to receive in a round in which rank ``r`` reads ``boxes[r]``."""
-        rank = self._steps.rank
+        rank = self._team.rank
         mine = self._partition.box(rank)
         awaited = {reader: slab[common_part(box, mine)] for reader, box in enumerate(boxes)}
         incoming = {reader: [part] for reader, part in awaited.items() if part.size}

@@ -22,7 +22,7 @@ from slabio.engine.strided.source import RawSource
 from slabio.engine.threads import run
 from slabio.geometry.grid import Grid, outer_of
 from slabio.geometry.index import Array, Box, as_array, cells_of, is_whole, whole
-from slabio.parallel.comm import Steps
+from slabio.parallel.comm import Team
 from slabio.parallel.scratch import Scratch
 
 _TOLERATED_AMPLIFICATION = 3.0
@@ -30,7 +30,7 @@ _TOLERATED_AMPLIFICATION = 3.0
 
 
 def prepare_sources(
-    steps: Steps, tracks: Sequence[Track], nbytes: int, scratch_file: Callable[[], Output] | None
+    team: Team, tracks: Sequence[Track], nbytes: int, scratch_file: Callable[[], Output] | None
 ) -> None:
     """Give each track a source whose chunks are looked up, and suit its tiles. Collective."""
     lazy = [(track, track.source) for track in tracks if track.source is not None and track.cells]
@@ -41,19 +41,19 @@ def prepare_sources(
         is_in_order = all(map(is_whole, track.placement.order, schema.shape))
         if schema.nbytes <= nbytes or schema.dtype.hasobject or not is_in_order:
             return source, None
-        wanted = tiles_of(replace(track, source=source), nbytes, steps.size)
+        wanted = tiles_of(replace(track, source=source), nbytes, team.size)
         is_wasteful = wanted.amplification(source.grain()) > _TOLERATED_AMPLIFICATION
         return source, wanted if is_wasteful else None
 
-    found = steps.from_root(lambda: [look_up(*pair) for pair in lazy]) if lazy else []
+    found = team.from_root(lambda: [look_up(*pair) for pair in lazy]) if lazy else []
     for (track, _), (source, wanted) in zip(lazy, found, strict=True):
         if wanted is not None and scratch_file is not None:
-            source = restage(steps, source, wanted, nbytes, scratch_file)
+            source = restage(team, source, wanted, nbytes, scratch_file)
         track.source = source
 
 
 def restage(
-    steps: Steps, source: Source, wanted: Grid, nbytes: int, scratch_file: Callable[[], Output]
+    team: Team, source: Source, wanted: Grid, nbytes: int, scratch_file: Callable[[], Output]
 ) -> Source:
     """Copy `source` to a temporary file laid out for reading the blocks of `wanted`. Collective.
 
@@ -70,18 +70,18 @@ def restage(
         )
         return stored, RawLayout.packed(Grid(schema.shape, edges), schema.dtype)
 
-    stored, layout = steps.agree(plan)
-    output = steps.from_root(scratch_file)
+    stored, layout = team.agree(plan)
+    output = team.from_root(scratch_file)
 
     def copy() -> None:
         sink, scratch = RawSink(output, layout), Scratch()
         with Outputs() as files:
-            for number in range(steps.rank, math.prod(stored.counts), steps.size):
+            for number in range(team.rank, math.prod(stored.counts), team.size):
                 box = stored.nth_box(number)
                 _write_tile(read_tile(source, cells_of(box), scratch), box, sink, files)
 
-    steps.agree(copy)
-    return steps.agree(lambda: RawSource(schema, FileRef.of(output.path), layout))
+    team.agree(copy)
+    return team.agree(lambda: RawSource(schema, FileRef.of(output.path), layout))
 
 
 def _write_tile(tile: Array, box: Box, sink: RawSink, files: Outputs) -> None:

@@ -41,7 +41,7 @@ from slabio.geometry.index import (
 )
 from slabio.geometry.owners import Units, owned_units
 from slabio.geometry.partition import Partition
-from slabio.parallel.comm import Steps
+from slabio.parallel.comm import Team
 
 ROUND_BYTES = 32 * 2**20
 """The most bytes of values, encoded or not, that a rank holds in one round."""
@@ -246,7 +246,7 @@ class _Share(NamedTuple):
     is_divisible: bool = False
 
 
-def schedule(steps: Steps, tracks: Sequence[Track], nbytes: int, count: int = 1) -> Iterator[Round]:
+def schedule(team: Team, tracks: Sequence[Track], nbytes: int, count: int = 1) -> Iterator[Round]:
     """Yield this rank's rounds, as many on every rank. Collective.
 
     A round holds up to `ROUND_BYTES` of values. It holds up to `nbytes` if that is less, or if it
@@ -259,17 +259,17 @@ def schedule(steps: Steps, tracks: Sequence[Track], nbytes: int, count: int = 1)
     def least_rounds() -> int:
         turns = itertools.count()
         for salt, track in enumerate(tracks):
-            shares.extend(_shares_of(track, steps, nbytes, count, salt, turns))
+            shares.extend(_shares_of(track, team, nbytes, count, salt, turns))
         return -(-sum(share.weight for share in shares) // limit)
 
     def group() -> int:
         groups.extend(_grouped(shares, limit, least))
         return len(groups)
 
-    least = steps.most(least_rounds)
-    rounds = steps.most(group)
+    least = team.most(least_rounds)
+    rounds = team.most(group)
     for number in range(rounds):
-        yield _round(steps, tracks, groups[number] if number < len(groups) else [])
+        yield _round(team, tracks, groups[number] if number < len(groups) else [])
 
 
 def _grouped(
@@ -292,7 +292,7 @@ def _grouped(
 
 
 def _round(
-    steps: Steps, tracks: Sequence[Track], group: list[tuple[int, Callable[[], Lane]]]
+    team: Team, tracks: Sequence[Track], group: list[tuple[int, Callable[[], Lane]]]
 ) -> Round:
     """Make the lanes of a round, and tell the other ranks which cells they need. Collective."""
     result = Round([], sum(held for held, _ in group))
@@ -305,7 +305,7 @@ def _round(
         for lane in result.lanes:
             for place in lane.places if lane.track.partition else ():
                 for patch in place.patches if isinstance(place, Spread) else ():
-                    if patch.rank != steps.rank:
+                    if patch.rank != team.rank:
                         wanted[patch.rank].append((numbers[lane.track], patch.in_slab))
                         received += _bytes_of(lane.track, patch.in_slab)
         return wanted
@@ -315,11 +315,11 @@ def _round(
         return max(received, sum(_bytes_of(track, keys) for _, track, keys in result.sent))
 
     if any(track.partition for track in tracks):
-        asked = steps.route(ask)
-        result.moved_bytes = steps.most(answer)
+        asked = team.route(ask)
+        result.moved_bytes = team.most(answer)
         result.has_objects = any(track.partition and track.dtype.hasobject for track in tracks)
     else:
-        steps.agree(ask)
+        team.agree(ask)
     return result
 
 
@@ -328,14 +328,14 @@ def _bytes_of(track: Track, keys: Keys) -> int:
 
 
 def _shares_of(
-    track: Track, steps: Steps, nbytes: int, count: int, salt: int, turns: Iterator[int]
+    track: Track, team: Team, nbytes: int, count: int, salt: int, turns: Iterator[int]
 ) -> Iterator[_Share]:
     """Yield this rank's shares of a track. `turns` deals tiles to the ranks across all tracks."""
     if not track.cells:
         return
     if _is_small(track):
         held = 0 if track.source is None else track.cells * track.itemsize
-        if steps.rank == (next(turns) % steps.size if held else 0):
+        if team.rank == (next(turns) % team.size if held else 0):
             tile = tuple(map(as_key, track.placement.order))
             yield _Share(
                 held + _UNIT_BYTES, held, lambda *_: Lane(track, tile, [], [], is_whole=True)
@@ -343,9 +343,9 @@ def _shares_of(
         return
     track.align_units()
     if track.partition and not (track.is_ordered or isinstance(track.sink, LibrarySink)):
-        yield from _shares_in_place(track, track.partition, steps, count, salt)
+        yield from _shares_in_place(track, track.partition, team, count, salt)
     else:
-        yield from _shares_in_turn(track, steps, nbytes, count, turns)
+        yield from _shares_in_turn(track, team, nbytes, count, turns)
 
 
 def _is_small(track: Track) -> bool:
@@ -365,20 +365,20 @@ def _weight(nbytes: int, units: int, ranks: int, *, is_held: bool) -> int:
 
 
 def _shares_in_place(
-    track: Track, slabs: Partition, steps: Steps, count: int, salt: int
+    track: Track, slabs: Partition, team: Team, count: int, salt: int
 ) -> Iterator[_Share]:
     """Give each unit to a rank that holds cells of it, so only those that straddle slabs move."""
-    target, order, slab = track.placement.target, track.placement.order, slabs.box(steps.rank)
-    units = owned_units(track.grid, target, order, slabs, steps.rank, salt)
+    target, order, slab = track.placement.target, track.placement.order, slabs.box(team.rank)
+    units = owned_units(track.grid, target, order, slabs, team.rank, salt)
 
     def lane(part: int, parts: int) -> Lane:
-        return _lane_of_slabs(track, slabs, order, units.share(part, parts), steps.rank)
+        return _lane_of_slabs(track, slabs, order, units.share(part, parts), team.rank)
 
     if len(units):
         largest = math.prod(max(span.size for span in spans) for spans in units.spans)
         nbytes = len(units) * largest * track.itemsize * count
         is_held = track.is_encoded_first or not _lie_within(units, order, slab)
-        weight = _weight(nbytes, len(units), steps.size, is_held=is_held)
+        weight = _weight(nbytes, len(units), team.size, is_held=is_held)
         yield _Share(weight, nbytes * is_held, lane, is_divisible=True)
 
 
@@ -392,25 +392,25 @@ def _lie_within(units: Units, order: Indices, slab: Box) -> bool:
 
 
 def _shares_in_turn(
-    track: Track, steps: Steps, nbytes: int, count: int, turns: Iterator[int]
+    track: Track, team: Team, nbytes: int, count: int, turns: Iterator[int]
 ) -> Iterator[_Share]:
     """Deal tiles of units to the ranks in turn, in C order. Rank 0 gets all of a `LibrarySink`."""
-    writers = 1 if isinstance(track.sink, LibrarySink) else steps.size
+    writers = 1 if isinstance(track.sink, LibrarySink) else team.size
     is_view = not (track.partition or track.source) and are_ranges(track.placement.order)
     # A lone process writes a unit as soon as it is encoded.
-    is_held = not is_view or (track.is_encoded_first and steps.size > 1)
-    if is_held or steps.size > 1:
-        tiles = tiles_of(track, nbytes, steps.size, count)
+    is_held = not is_view or (track.is_encoded_first and team.size > 1)
+    if is_held or team.size > 1:
+        tiles = tiles_of(track, nbytes, team.size, count)
     else:
         units = track.grid.within(track.placement.target)
         tiles = units.coarsened(math.prod(units.largest_block) * ROUND_BYTES // _UNIT_BYTES)
     cells = math.prod(tiles.largest_block)
     held = cells * track.itemsize * count
     units_a_tile = -(-cells // max(math.prod(track.grid.largest_block), 1))
-    weight = _weight(held, units_a_tile, steps.size, is_held=is_held)
+    weight = _weight(held, units_a_tile, team.size, is_held=is_held)
     for number in range(math.prod(tiles.counts)):
-        if (number if track.is_ordered else next(turns)) % writers == steps.rank:
-            lane = partial(_lane_of_tile, track, tiles, number, steps.rank)
+        if (number if track.is_ordered else next(turns)) % writers == team.rank:
+            lane = partial(_lane_of_tile, track, tiles, number, team.rank)
             # Ordered units get their places rank after rank, so a round takes one tile of each.
             yield _Share(ROUND_BYTES if track.is_ordered else weight, held * is_held, lane)
 

@@ -36,7 +36,7 @@ from slabio.engine.threads import batch_size, run
 from slabio.geometry.grid import BlockIndex, Overlap, Span, block_of, project
 from slabio.geometry.index import Array, Box, Shape, cells_of, lengths, take, view
 from slabio.parallel import exchange
-from slabio.parallel.comm import Steps
+from slabio.parallel.comm import Team
 from slabio.parallel.exchange import Streams, Transfer
 from slabio.parallel.scratch import Scratch
 
@@ -48,7 +48,7 @@ _Place: TypeAlias = Callable[[int, Sequence[BlockIndex], Sequence[int]], Sequenc
 
 
 def write(
-    steps: Steps,
+    team: Team,
     tracks: Sequence[Track],
     blocks: Blocks,
     files: Outputs,
@@ -60,18 +60,18 @@ def write(
 
     `root` is given on rank 0 only. `progress` gets the bytes written by all ranks, and the total.
     """
-    executor, done = _Executor(steps, tracks), 0
+    executor, done = _Executor(team, tracks), 0
     total = sum(track.cells * track.stored_itemsize for track in tracks)
-    is_watched = steps.most(lambda: progress is not None)
+    is_watched = team.most(lambda: progress is not None)
 
     def report(nbytes: int) -> None:
         nonlocal done
         if is_watched:
-            done += sum(steps.from_all(lambda: nbytes))
-            steps.agree(lambda: progress and progress(done, total))
+            done += sum(team.from_all(lambda: nbytes))
+            team.agree(lambda: progress and progress(done, total))
 
     report(0)
-    for current in schedule(steps, tracks, nbytes):
+    for current in schedule(team, tracks, nbytes):
         executor.run(executor.fetch(current, blocks, 1), files, root)
         report(sum(_cells_in(lane) * lane.track.stored_itemsize for lane in current.lanes))
 
@@ -85,18 +85,18 @@ def _cells_in(lane: Lane) -> int:
 class Stepper:
     """Appends steps to `tracks`, all of which get the same number in each write."""
 
-    def __init__(self, steps: Steps, tracks: Sequence[GrowingTrack], count: int) -> None:
+    def __init__(self, team: Team, tracks: Sequence[GrowingTrack], count: int) -> None:
         """Collective. `count` is the number of steps that a write is expected to bring."""
-        self.steps, self.tracks, self._expected = steps, tracks, count
-        self._rounds = list(schedule(steps, tracks, ROUND_BYTES, count))
-        busiest = steps.most(lambda: max((one.held_bytes for one in self._rounds), default=0))
+        self.team, self.tracks, self._expected = team, tracks, count
+        self._rounds = list(schedule(team, tracks, ROUND_BYTES, count))
+        busiest = team.most(lambda: max((one.held_bytes for one in self._rounds), default=0))
         self.most_at_once = max(count, ROUND_BYTES * count // max(busiest, 1))
         """The largest number of steps that one write may bring."""
         self.step_bytes = sum(track.cells * track.dtype.itemsize for track in tracks)
         """The size of one step of all tracks, on all ranks together."""
         self.slab_bytes = sum(map(_largest_slab_bytes, tracks))
         """The same on one rank, at most."""
-        self._executor = _Executor(steps, tracks)
+        self._executor = _Executor(team, tracks)
         self._backlogs = {lane: _Backlog(lane) for one in self._rounds for lane in one.lanes}
         self._extended: dict[Track, int] = {}
         self._next: tuple[int, list[Round], _Cells] | None = None
@@ -236,10 +236,10 @@ class _Cells:
     """The values of a round's lanes. Those of other ranks' slabs arrive in `exchange`."""
 
     def __init__(
-        self, steps: Steps, current: Round, blocks: Blocks, count: int, scratch: Scratch
+        self, team: Team, current: Round, blocks: Blocks, count: int, scratch: Scratch
     ) -> None:
         self._has_objects = current.has_objects
-        self._steps, self._blocks, self._count, self._scratch = steps, blocks, count, scratch
+        self._team, self._blocks, self._count, self._scratch = team, blocks, count, scratch
         self._lanes, self._rounds = current.lanes, exchange.rounds_for(current.moved_bytes * count)
         self._awaited: dict[int, list[tuple[_Patchwork, Box]]] = defaultdict(list)
         self._of_slabs = {
@@ -251,7 +251,7 @@ class _Cells:
                 outgoing[rank].append(take(blocks[track.name], keys))
             incoming = self._incoming()
             self._raw, self._objects = (
-                Transfer(steps, _of_kind(outgoing, objects), _of_kind(incoming, objects), scratch)
+                Transfer(team, _of_kind(outgoing, objects), _of_kind(incoming, objects), scratch)
                 for objects in (False, True)
             )
             self._raw.pack(0, self._rounds)
@@ -292,7 +292,7 @@ class _Cells:
                 continue
             block = _Patchwork(track.with_steps(place.shape, self._count), track.dtype, place.order)
             for rank, in_unit, in_slab in place.patches:
-                if rank == self._steps.rank:
+                if rank == self._team.rank:
                     block.patches.append((in_unit, take(slab, in_slab)))
                 else:
                     self._awaited[rank].append((block, in_unit))
@@ -387,19 +387,19 @@ class _Backlog:
 class _Executor:
     """Runs the rounds of a schedule. Its buffers serve one round after the other."""
 
-    def __init__(self, steps: Steps, tracks: Sequence[Track]) -> None:
-        self._steps, self._tracks, self._scratch = steps, tracks, Scratch()
+    def __init__(self, team: Team, tracks: Sequence[Track]) -> None:
+        self._team, self._tracks, self._scratch = team, tracks, Scratch()
         self._numbers = {track: number for number, track in enumerate(tracks)}
         self._needs_places = any(isinstance(track.sink, PackedSink) for track in tracks)
 
     def pack(self, current: Round, blocks: Blocks, count: int) -> _Cells:
-        return _Cells(self._steps, current, blocks, count, self._scratch)
+        return _Cells(self._team, current, blocks, count, self._scratch)
 
     def fetch(self, current: Round, blocks: Blocks, count: int) -> _Cells:
         """Return the values of a round's lanes, those from other ranks included. Collective."""
         if not current.moved_bytes:
             return self.pack(current, blocks, count)
-        cells = self._steps.agree(partial(self.pack, current, blocks, count))
+        cells = self._team.agree(partial(self.pack, current, blocks, count))
         cells.exchange()
         return cells
 
@@ -422,7 +422,7 @@ class _Executor:
             extend(number)
             return root.reserve(self._tracks[number].name, units, sizes)
 
-        work = _Work(files, place if self._steps.size == 1 else None)
+        work = _Work(files, place if self._team.size == 1 else None)
 
         def encode() -> list[int]:
             for lane, values in cells:
@@ -450,8 +450,8 @@ class _Executor:
             work.write(encode() if offsets is None else offsets)
             return finish()
 
-        offsets = self._steps.ask_root_numbers(encode, answer) if self._needs_places else None
-        return bool(self._steps.most(write))
+        offsets = self._team.ask_root_numbers(encode, answer) if self._needs_places else None
+        return bool(self._team.most(write))
 
     def _places(self, question: list[int], place: _Place) -> list[int]:
         """Return the offsets of the units that `_Work.encode` has listed on one rank."""

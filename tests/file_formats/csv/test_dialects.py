@@ -50,7 +50,6 @@ VARIANTS = {
     "UTF-16 big-endian": ("\ufeff" + CLEAN).encode("utf-16-be"),
     "UTF-16 without BOM": CLEAN.encode("utf-16-le"),
     "UTF-32": CLEAN.encode("utf-32"),
-    "Windows-1252": GERMAN.encode("cp1252"),
     "gzip": gzip.compress(CLEAN.encode()),
     "gzip in members": b"".join(gzip.compress(f"{line}\n".encode()) for line in LINES),
     "gzip of UTF-16": gzip.compress(CLEAN.encode("utf-16")),
@@ -65,6 +64,15 @@ VARIANTS = {
     "comments": f'# it\'s 5", "wide\n{LINES[0]}\n{LINES[1]}\n  #1,2,3\n{LINES[2]}\n{LINES[3]}\n#',
     "comment after a row": CLEAN.replace("-3.5", "-3.5  # checked, twice"),
     "header as a comment": "# made by savetxt\n# " + CLEAN,
+    "units of any kind": CLEAN.replace("flux\n", "flux\nticks,psu,cfs\n"),
+    "details with numbers": "7231,GREENSBORO,NC,-5.0,36.1\n" + CLEAN,
+    "details that fit": "36.1,-79.95,273\n" + CLEAN,
+    "more details than rows": "".join(f"gain {n},{n}\n" for n in range(30)) + CLEAN,
+    "notes": CLEAN + "\nt: in hours\nflux: in W/m2, 5 % off\n\n(c) 2001-2021",
+    "notes that touch": CLEAN + "Source: gauge 7\n",
+    "notes with numbers": CLEAN + "\nLatitude,45.5,N\n",
+    "totals": CLEAN + "Total,4.375,41231.25\n",
+    "code fence": f"```csv\n{CLEAN}```\n",
     "sep line": "sep=;\n" + GERMAN,
     "blank rows": "\n \n" + CLEAN.replace("\n", "\n\n") + " \t\n",
     "empty rows": CLEAN.replace("\n2", '\n,,\n"","",""\n , , \n2') + ",,\n,,",
@@ -104,11 +112,13 @@ def test_suffixes(load_text, name):
     ("text", "expected"),
     [
         ("1,234\n5,678\n", [[1, 234], [5, 678]]),
-        ("+1;-0\n007;5\n", [[1, 0], [7, 5]]),
+        ("+1;-0\n07;5\n", [[1, 0], [7, 5]]),
+        ("007;012\n100;200\n", [[7, 12], [100, 200]]),
+        ("-12,1\n007,5\n", [[-12, 1], [7, 5]]),
         (f"{2**63 - 1},{-(2**63)}\n1,2", [[2**63 - 1, -(2**63)], [1, 2]]),
         (f"1,2\n{2**64 - 1},0", np.array([[1, 2], [2**64 - 1, 0]], np.uint64)),
         (f"-1,2\n{2**63},0", [[-1.0, 2], [2.0**63, 0]]),
-        (f"1,2\n{10**30},0", [[1.0, 2], [1e30, 0]]),
+        (f"1.5,2\n{10**30},0", [[1.5, 2], [1e30, 0]]),
         ("1,2\n3,4.0\n", [[1.0, 2], [3, 4]]),
         ("1.5,-0\n", [[1.5, -0.0]]),
         ("1.125;NaN\n2.000;3.500\n", [[1.125, nan], [2, 3.5]]),
@@ -132,7 +142,6 @@ def test_suffixes(load_text, name):
         ("a,b\n", np.empty((0, 2), np.int64)),
     ],
 )
-@pytest.mark.filterwarnings("ignore:.*float64 rounds")
 def test_values_and_types(load_text, engine, text, expected):
     assert_identical(load_text(text).local, expected)
 
@@ -212,6 +221,57 @@ def test_rows_within_quotes_are_not_rows(load_text, piece):
     notes = ['"x\n8,9\n8,9\n"', '"\n"', '5" pipe', '"a ""b""\r\n#c"', '""', '",\n7,"']
     text = "note,n\n" + "".join(f"{note},{n}\n" for n, note in enumerate(notes * 3))
     assert_identical(load_text(text, piece, columns=["n"]).local, np.arange(18)[:, None])
+
+
+@pytest.mark.parametrize("rows", [2, 20, 5000])
+def test_the_lines_around_the_table_become_attributes(load_text, engine, rows):
+    body = "".join(f"2020-01-01 00:{n % 60:02},{n},1.5\n" for n in range(rows))
+    above = '"TOA5","mast","CR1000","1"\n# calibrated\n\nat,n,T\nTS,RN,degC\n,,Avg\n'
+    array = load_text(above + body + "\nT: at 2 m,,\n# end\n", 4096)
+    assert_identical(array.local, np.c_[np.arange(rows), np.full(rows, 1.5)])
+    assert array.attrs == {
+        "preamble": '"TOA5","mast","CR1000","1"\n# calibrated\n,,Avg',
+        "footer": "T: at 2 m\n# end",
+    }
+    assert (labels(array), list(array.coords["units"].values)) == (["n", "T"], ["RN", "degC"])
+    assert array.coords["at"].attrs == {"original_units": "TS"}
+
+
+def test_notes_longer_than_the_sample(load_text):
+    array = load_text(CLEAN + "4,5.5,6\n" * 4000 + "\n" + "A long story, told in words\n" * 3000)
+    assert array.shape == (4003, 3)
+    assert len(array.attrs["footer"].splitlines()) == 3000
+
+
+def test_names_and_units_in_comments(load_text):
+    array = load_text("#YY  MM WSPD\n#yr  mo m/s\n2020 01 5.5\n2020 02 6.5\n")
+    assert_identical(array.local, [[2020, 1, 5.5], [2020, 2, 6.5]])
+    assert labels(array) == ["YY", "MM", "WSPD"]
+    assert list(array.coords["units"].values) == ["yr", "mo", "m/s"]
+
+
+def test_tables_in_other_units_are_not_joined(tmp_path):
+    for name, units in {"a": "m,degC", "b": "m,degC", "c": "ft,degF"}.items():
+        (tmp_path / f"{name}.csv").write_text(f"depth,temp\n{units}\n5,18.25\n")
+    assert slabio.load(tmp_path / "[ab].csv", concat="row").shape == (2, 2)
+    with pytest.raises(ValueError, match="units"):
+        slabio.load(tmp_path, concat="row")
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "note"),
+    [
+        ("723170TYA.CSV", {"skiprows": 1}, "GREENSBORO"),
+        ("pvgis_hourly_*.csv", {"skiprows": 8, "nrows": 14}, "European Union"),
+        ("surfrad-slv16001.dat", {"skiprows": 2, "header": None, "sep": r"\s+"}, "2317 m"),
+    ],
+)
+def test_files_of_weather_services(data, engine, name, options, note):
+    (path,) = (data.parent / "samples" / "tables").glob(name)
+    array, table = slabio.load(path), pd.read_csv(path, **options)
+    assert_identical(array.local, table.select_dtypes("number").to_numpy())
+    assert len(array.coords) - ("column" in array.coords) == table.shape[1] - array.shape[1]
+    assert note in "".join(array.attrs.values())
 
 
 def test_files_of_numpy_and_pandas(tmp_path, engine):

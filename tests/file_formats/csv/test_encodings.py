@@ -8,38 +8,30 @@ import pytest
 import slabio
 from tests.file_formats.csv.support import assert_identical, labels
 
-WESTERN = ["é;€;c", "T °C;µ;±", "Año;Niño;été", "ÄÖÜ;Größe;y", "Määrä;Pääte;Hyvää", "“x”;a–b;£"]
-FOREIGN = [
+HEADERS = [
+    ("T °C;µ;±", "cp1252"),
+    ("Łódź;przepływ;a", "cp1250"),
     ("время;уровень;расход", "cp1251"),
-    ("Дата;T;Q", "cp1251"),
     ("время;уровень;расход", "koi8-r"),
-    ("χρόνος;στάθμη;a", "cp1253"),
     ("時間;水位;流量", "shift_jis"),
     ("时间;水位;流量", "gbk"),
-    ("시간;수위;a", "euc-kr"),
 ]
 
 
-@pytest.mark.parametrize("header", WESTERN)
-@pytest.mark.parametrize(
-    "encoding", ["utf-8", "utf-8-sig", "cp1252", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
-)
-def test_western_text_needs_no_option(load_text, header, encoding):
-    for rows in (1, 100):
-        array = load_text((header + "\n1;2;3" * rows).encode(encoding))
-        assert labels(array) == header.split(";")
-        assert array.shape == (rows, 3)
-
-
-@pytest.mark.parametrize(("header", "encoding"), FOREIGN)
-def test_other_scripts_need_their_encoding_named(load_text, header, encoding):
-    text = header + "\n1;2;3" * 500
+@pytest.mark.parametrize(("header", "encoding"), HEADERS)
+def test_unicode_is_recognised_and_other_encodings_are_named(load_text, header, encoding):
+    text = f"n;{header}" + "\n0;1;2;3" * 500
+    for unicode in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"):
+        assert labels(load_text(text.encode(unicode)))[1:] == header.split(";")
     for options in ({}, {"encoding": "utf-8"}):
         with pytest.raises(slabio.FormatError, match=r"table.csv.*encoding="):
             load_text(text.encode(encoding), **options)
-    assert labels(load_text(text.encode(encoding), encoding=encoding)) == header.split(";")
-    for unicode in ("utf-8", "utf-16", "utf-16-le", "utf-16-be"):
-        assert labels(load_text(text.encode(unicode))) == header.split(";")
+    assert labels(load_text(text.encode(encoding), encoding=encoding))[1:] == header.split(";")
+
+
+def test_a_name_that_the_wrong_encoding_splits_in_two_blames_the_encoding(load_text):
+    with pytest.raises(slabio.FormatError, match=r"line 1.*encoding="):
+        load_text("ポンプ|水位\n1|0.5\n2|1.5\n".encode("cp932"))
 
 
 @pytest.mark.parametrize("encoding", ["shift_jis", "gb18030", "iso2022_jp", "utf-16-be", "utf-7"])
@@ -53,14 +45,15 @@ def test_no_separator_is_found_inside_a_character(load_text, engine, encoding, p
 
 def test_a_named_encoding_beats_the_guess(load_text):
     assert labels(load_text("é,b\n1,2\n", encoding="latin-1")) == ["Ã©", "b"]
-    assert labels(load_text("é,b\n1,2\n".encode("utf-16-be"), encoding="utf-16")) == ["é", "b"]
     with pytest.raises(slabio.FormatError, match="encoding="):
         load_text("é,b\n1,2\n".encode("cp1252"), encoding="utf-8")
 
 
-def test_text_that_is_not_kept_may_be_in_any_encoding(load_text):
+def test_notes_and_columns_that_are_left_out_may_be_in_any_encoding(load_text):
     text = "\n".join(["Уровень", "# заметка", "", "site,h", "Казань,1", "Тверь,2"]).encode("cp1251")
-    assert_identical(load_text(text, columns="h").local, [[1], [2]])
+    array = load_text(text, columns="h")
+    assert_identical(array.local, [[1], [2]])
+    assert array.attrs["preamble"].startswith(r"\xd3\xf0")
     with pytest.raises(slabio.FormatError, match=r"line 5, column 1.*encoding="):
         load_text(text, transform=lambda table: table.drop("site"))
 
@@ -68,4 +61,7 @@ def test_text_that_is_not_kept_may_be_in_any_encoding(load_text):
 @pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
 def test_the_first_non_ascii_byte_may_come_late(load_text, encoding):
     text = "a;b\n" + "1;2,5\n" * 5000 + "–1;1\xa0234,5\n"
-    assert load_text(text.encode(encoding), 4096).local[-1].tolist() == [-1, 1234.5]
+    assert load_text(text.encode(encoding), 4096, encoding=encoding).local[-1].tolist() == [
+        -1,
+        1234.5,
+    ]

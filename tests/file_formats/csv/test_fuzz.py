@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import slabio
-from slabio.file_formats.csv import kernel, lazy_polars, parse
+from slabio.file_formats.csv import routines
 from tests.counting import memory_cap
 from tests.file_formats.csv.support import assert_identical, examples, labels
 
@@ -49,7 +49,7 @@ def saved_tables(draw):
         lines[:0] = draw(st.sampled_from([[], ["My results", ""], ["Run 5 of 7, corrected"]]))
     ends = st.sampled_from(["\n", "\r\n", "\r"])
     text = draw(ends).join(lines) + draw(ends | st.just(""))
-    data = text.encode(draw(st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"])))
+    data = text.encode(draw(st.sampled_from(["utf-8", "utf-8-sig", "utf-16"])))
     return gzip.compress(data) if draw(st.booleans()) else data, np.array(rows), names
 
 
@@ -76,17 +76,13 @@ def outcome(load_text, content, piece, **options):
     return array.dtype, array.shape, np.where(np.isnan(array.local), 7, array.local).tobytes()
 
 
-@pytest.mark.filterwarnings("ignore:.*float64 rounds")
 @given(garbage | st.binary(max_size=40))
 @memory_cap()
 def test_garbage_has_one_outcome_whatever_the_engine_and_the_borders(load_text, content):
     expected = outcome(load_text, content, 2**20)
     assert outcome(load_text, content, 2) == expected
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(kernel, "compiled", None)
-        patch.setattr(parse, "_WORTH_POLARS", 0)
-        assert outcome(load_text, content, 2**20) == expected
-        patch.setattr(lazy_polars, "_forked_after_import", True)
+        patch.setattr(routines, "compiled", None)
         assert outcome(load_text, content, 2**20) == expected
 
 
@@ -106,7 +102,6 @@ def test_no_damaged_row_is_dropped(load_text, row, column, damage, header):
         load_text("a,b,c\n" * header + "\n".join(map(",".join, rows)))
 
 
-@pytest.mark.filterwarnings("ignore:.*float64 rounds")
 def test_digits_are_rounded_as_python_rounds_them(load_text, engine):
     rng = random.Random(0)
     cells = ["0.5", "5e-324", "2.4703282292062327e-324", "1.7976931348623159e308", "1e-400"]

@@ -1,7 +1,5 @@
 """Columns of dates or text become coordinates along the rows, and `index=` writes them back."""
 
-import warnings
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -9,7 +7,7 @@ import xarray as xr
 
 import slabio
 from slabio.cli import main
-from slabio.file_formats.csv import scan, writer
+from slabio.file_formats.csv import survey, writer
 from tests.file_formats.csv.support import assert_identical, labels
 from tests.support import assert_holds, on_root
 
@@ -79,27 +77,20 @@ def test_any_row_settles_day_and_month_or_else_the_option_must(load_text, piece)
             dates(load_text, [*fields, last], piece, dayfirst=not dayfirst)
 
 
+def test_a_column_may_mix_forms_of_dates(load_text):
+    fields = ["31.12.69 24:00", "NA", " 1.1.2020 0:30+01:00", "5 Sept 0050", "20160101:0010"]
+    expected = ["1970-01-01", "NaT", "2019-12-31T23:30", "0050-09-05", "2016-01-01T00:10"]
+    assert_identical(dates(load_text, fields).view("i8"), np.array(expected, "M8[s]").view("i8"))
+
+
 @pytest.mark.parametrize(
-    ("text", "where", "remedy"),
-    [
-        ("a,b\nx,1\ny,2\n3,4\n", "line 2, column 1", "index="),
-        ("a,b\n" + "n.d.,1\n" * 200_000 + "3,4\n", "line 200002, column 1", "index="),
-        ("a,b\n1,5%\n2,7%\n", "line 2, column 2", "columns="),
-        ("a,b\n1,-\n2,-\n", "line 2, column 2", "missing="),
-        ("a,b\nx,y\nz,w\nu,v\n", "line 2, column 1", "columns="),
-        ("t,b\n2020-01-01,1\n2020-01-02,2\nTotal,3\n", "line 4, column 1", "missing="),
-        ("t,b\n2020-02-28,1\n2020-02-29,2\n2020-02-30,3\n", "line 4, column 1", "not a date"),
-        ("t,b\n13/01/2020,1\n14/01/2020,1\n01/15/2020,3\n", "line 4, column 1", "dayfirst="),
-        ("the day,the flow\n2020-01-01,dry\n2020-01-02,2\n", "line 2, column 2", "missing="),
-        ("s,a,b\nx,1,2\ny,3\nz,4,5\n", "line 3, column 3", "sep="),
-        ("site,2019,2020\nx,1.5,2\ny,3,4\n", "line 1, column 1", "header_lines=1"),
-        (b"s,h\nx,1\n" + "Тверь".encode("cp1251") + b",2\n", "line 3", "encoding="),
-    ],
-    ids=lambda value: str(value)[:20],
+    ("comments", "expected"), [(True, ["A1", "A3"]), (False, ["A1", "#2", "A3"])]
 )
-def test_doubts_and_damage_are_refused(load_text, text, where, remedy):
-    with pytest.raises(slabio.FormatError, match=f"{where}.*{remedy}"):
-        load_text(text)
+def test_labels_that_start_with_a_hash(load_text, engine, comments, expected):
+    array = load_text("well,level\nA1,1.5\n#2,2.5\nA3,3.5\n", comments=comments)
+    assert along_rows(array) == {"well": expected}
+    array = load_text('well,level\n# checked\nA #1,1.5\n"#2",2.5\n# by hand, twice\n')
+    assert along_rows(array) == {"well": ["A #1", "#2"]}
 
 
 @pytest.mark.parametrize(
@@ -196,7 +187,7 @@ def test_the_command_takes_the_options(tmp_path, monkeypatch, capsys):
 @pytest.mark.collective
 @pytest.mark.parametrize("cells", [2, 20])
 def test_ranks_share_the_coordinates_and_write_them_back(folder, monkeypatch, cells):
-    monkeypatch.setattr(scan, "PIECE", 100)
+    monkeypatch.setattr(survey, "PIECE", 100)
     monkeypatch.setattr(writer, "UNIT_CELLS", cells)
     values, days = np.arange(123).reshape(41, 3) / 2, pd.date_range("2020-01-01", periods=41)
     table = pd.DataFrame(values, columns=list("abc"))
@@ -214,29 +205,61 @@ def test_ranks_share_the_coordinates_and_write_them_back(folder, monkeypatch, ce
 
 
 @pytest.mark.collective
-@pytest.mark.parametrize("row", [0, 3000])
-def test_integers_that_float64_rounds_warn(folder, monkeypatch, engine, row):
-    monkeypatch.setattr(scan, "PIECE", 2**14)
-    rows = [f"{2**60},0.12345678901234567"] * 3500
+@pytest.mark.parametrize("row", [0, 2000])
+@pytest.mark.parametrize("label", ["01646500", -(2**53) - 1, str(10**19 * 8 + 1)])
+@pytest.mark.parametrize("value", [2.5, 2])
+def test_ids_and_long_integers_stay_exact(folder, monkeypatch, engine, row, label, value):
+    monkeypatch.setattr(survey, "PIECE", 2**13)
+    ids = [type(label)(10_000_000 + n) for n in range(3500)]
+    ids[row] = label
     path = folder / "log.csv"
-    on_root(lambda: path.write_text("\n".join(["t_ns,flow", *rows])))
-    with warnings.catch_warnings(action="error"):
-        slabio.load(path)
-    rows = ["1,2.5"] * 3500
-    rows[row] = f"{-(2**53) - 1},2.5"
-    on_root(lambda: path.write_text("\n".join(["t_ns,flow", *rows])))
-    for options in [{}] + [{"transform": lambda table: table}] * (engine != "forked"):
-        with pytest.warns(UserWarning, match="'t_ns'.* float64 rounds"):
-            slabio.load(path, **options)
-    with warnings.catch_warnings(action="error"):
-        assert slabio.load(path, index="t_ns").coords["t_ns"].values[row] == -(2**53) - 1
-        assert slabio.load(path, columns="t_ns").gather()[row] == -(2**53) - 1
+    on_root(lambda: path.write_text("id,flow\n" + "".join(f"{n},{value}\n" for n in ids)))
+    array = slabio.load(path)
+    if isinstance(label, int) and isinstance(value, int):
+        assert_holds(array, np.c_[ids, np.full(3500, value)])
+    else:
+        assert along_rows(array) == {"id": ids}
+        assert_holds(array, np.full((3500, 1), value))
+    assert slabio.load(path, index=False).shape == (3500, 2)
 
 
-def test_a_last_row_of_totals_warns(tmp_path):
-    (path := tmp_path / "a.csv").write_text("station,rain\nBern,1\nThun,2\nTotal,3\n")
-    with pytest.warns(UserWarning, match="the last row, 'Total', seems to sum up the others"):
-        assert slabio.load(path).local.tolist() == [[1], [2], [3]]
-    path.write_text("statistic,rain\nsum,3\nmean,1.5\n")
-    with warnings.catch_warnings(action="error"):
-        assert slabio.load(path).shape == (2, 1)
+def test_integers_are_rounded_only_on_request(load_text, engine):
+    text = f"site,t,v\nx,{2**60},0.5\ny,{2**60 + 1},1.5\n"
+    with pytest.raises(slabio.FormatError, match=r"'t'.* would round; pass index=\[0, 1\]"):
+        load_text(text, index="site")
+    assert along_rows(load_text(text, index=[0, 1]))["t"] == [2**60, 2**60 + 1]
+    assert load_text(text, columns=["t"]).local.tolist() == [[2**60], [2**60 + 1]]
+    assert load_text(text, columns=[1, 2], index=False).local[1].tolist() == [2.0**60, 1.5]
+
+
+def test_long_integers_beside_empty_fields_are_masked(load_text, engine):
+    assert load_text(f"a,b\n{2**60 + 1},\nNA,3\n").local.tolist() == [[2**60 + 1, None], [None, 3]]
+
+
+@pytest.mark.parametrize("by_way_of", ["csv", "nc", "zarr"])
+def test_a_copy_keeps_dates_labels_and_units(tmp_path, by_way_of):
+    text = (
+        "Date/Time,site,t_ns,depth,flow\nUTC,id,ns,m,cfs\n"
+        "2024-01-31,01646500,1700000000123456789,1.5,2.0\n"
+        "2024-02-01,12345678,1700000000123456790,2.5,NaN\n"
+    )
+    (tmp_path / "in.csv").write_text(text)
+    slabio.convert(tmp_path / "in.csv", tmp_path / f"copy.{by_way_of}")
+    slabio.convert(tmp_path / f"copy.{by_way_of}", tmp_path / "out.csv")
+    assert (tmp_path / "out.csv").read_text() == text
+
+
+def test_series_at_stations_become_a_column_of_dates_and_one_for_each_station(tmp_path):
+    coords = {
+        "time": ("time", [0, 1.5], {"units": "days since 2000-02-28"}),
+        "height": ("time", [2, 3]),
+        "point": [0, 1],
+        "lat": ("point", [46.9, 47.4]),
+        "name": ("point", ["Bern", "Zürich"]),
+    }
+    xr.Dataset({"t": (("time", "point"), [[1.5, 2], [3, 4]])}, coords).to_netcdf(tmp_path / "a.nc")
+    slabio.convert(tmp_path / "a.nc", tmp_path / "a.csv")
+    expected = "time,Bern,Zürich\n2000-02-28 00:00:00,1.5,2.0\n2000-02-29 12:00:00,3.0,4.0\n"
+    assert (tmp_path / "a.csv").read_text() == expected
+    slabio.convert(tmp_path / "a.nc", tmp_path / "a.csv", index=False, header=False)
+    assert (tmp_path / "a.csv").read_text() == "1.5,2.0\n3.0,4.0\n"

@@ -12,7 +12,7 @@ import slabio
 from benchmarks.scale import counting
 from slabio.engine.collective import schedule
 from slabio.engine.storage.files import Reader
-from slabio.file_formats.csv import scan, sniff_header, writer
+from slabio.file_formats.csv import outline, routines, survey, writer
 from tests.file_formats.csv.support import labels
 from tests.support import assert_holds, on_root, sample
 
@@ -46,7 +46,7 @@ def bytes_read(monkeypatch):
 def test_every_row_once_and_in_order(folder, monkeypatch, packing):
     path = written(folder, PACKINGS[packing](TEXT))
     for piece, split in [(7, 0), (61, 1), (61, (0, 1)), (200, None), (2**20, "row")]:
-        monkeypatch.setattr(scan, "PIECE", piece)
+        monkeypatch.setattr(survey, "PIECE", piece)
         array = slabio.load(path, split=split)
         assert_holds(array, VALUES)
         assert array.is_balanced
@@ -61,14 +61,14 @@ def test_more_ranks_than_rows(folder):
 
 @pytest.mark.collective
 def test_the_last_rank_settles_the_type_for_all(folder, monkeypatch):
-    monkeypatch.setattr(scan, "PIECE", 4096)
+    monkeypatch.setattr(survey, "PIECE", 4096)
     array = slabio.load(written(folder, b"1;2\n" * 6000 + b"3;4,5\n"))
     assert_holds(array, np.array([[1, 2]] * 6000 + [[3, 4.5]]))
 
 
 @pytest.mark.collective
 def test_one_bad_row_is_an_error_on_every_rank(folder, monkeypatch):
-    monkeypatch.setattr(scan, "PIECE", 4096)
+    monkeypatch.setattr(survey, "PIECE", 4096)
     path = written(folder, b"1.5,2\n" * 6000 + b"3,x\n")
     for split in (0, 1):
         with pytest.raises(slabio.FormatError, match="line 6001, column 2"):
@@ -115,21 +115,22 @@ def test_rows_that_fit_in_a_round_do_not_travel(folder, comm, name, lengths):
 
 @pytest.mark.collective
 def test_a_rank_reads_its_share(folder, monkeypatch, comm, bytes_read):
-    monkeypatch.setattr(scan, "PIECE", 2**15)
+    monkeypatch.setattr(survey, "PIECE", 2**15)
     values, path = sample((12000, 4)), folder / "table.csv"
     slabio.save(values, path)
     assert_holds(slabio.load(path), values)
     # Once to count and once to parse, with the pieces at the slab's ends and the sample.
-    assert sum(bytes_read) < 2.1 * path.stat().st_size / comm.size + 4 * scan.PIECE
+    assert sum(bytes_read) < 2.1 * path.stat().st_size / comm.size + 4 * survey.PIECE
 
 
-def test_gzip_is_converted_in_two_passes_and_bounded_memory(tmp_path, monkeypatch, bytes_read):
-    monkeypatch.setattr(scan, "PIECE", 2**16)
+def test_gzip_is_converted_in_bounded_memory(tmp_path, monkeypatch):
+    monkeypatch.setattr(survey, "PIECE", 2**16)
     rows = np.random.default_rng(0).integers(0, 9, 40_000)
     path = tmp_path / "table.csv.gz"
     path.write_bytes(gzip.compress("".join(f"{n}.5{'0' * 300}\n" for n in rows).encode(), 1))
     slabio.convert(path, tmp_path / "first.npy", memory=2**14)
-    assert sum(bytes_read) < 2 * path.stat().st_size + 3 * 2**16
+    with pytest.raises(slabio.FormatError, match="max_inflated="):
+        slabio.load(path, max_inflated="1MiB")
     tracemalloc.start()
     try:
         slabio.convert(path, tmp_path / "out.npy", memory=2**14)
@@ -152,21 +153,29 @@ def test_polars_gets_the_ranks_share_of_the_cores(mpi, tmp_path, monkeypatch):
     assert 2 <= threads <= max(os.cpu_count(), 2)
 
 
-def test_a_forked_child_does_without_polars(mpi, tmp_path):
+def test_a_forked_child_reads_what_takes_polars(mpi, tmp_path):
+    (tmp_path / "a.csv").write_text("t,v\n# note\n" + "2020-01-02,1.5\n# note\n" * 3000)
     script = """
-import multiprocessing, numpy as np, slabio
-def round_trip():
-    values = np.arange(3000).reshape(-1, 3) / 2
-    slabio.save(values, "a.csv", decimals=1, header=["#", "b", "c"])
-    open("a.csv", "a").write("# This comment is too much for the kernel.")
-    assert (slabio.load("a.csv").local == values).all()
-round_trip()
-child = multiprocessing.get_context("fork").Process(target=round_trip, daemon=True)
+import multiprocessing, slabio
+def read():
+    table = slabio.load("a.csv")
+    assert table.local.sum() == 4500 and str(table.coords["t"].values[-1]).startswith("2020-01-02")
+    assert slabio.load("a.csv", transform=lambda t: t["v"] * 2).local.sum() == 9000
+read()
+child = multiprocessing.get_context("fork").Process(target=read, daemon=True)
 child.start()
 child.join(60)
 print(child.exitcode)
 """
     assert mpi(0, "-c", script, cwd=tmp_path).stdout == "0\n"
+
+
+def test_plain_numbers_do_without_polars(mpi, tmp_path):
+    if routines.compiled is None:
+        pytest.skip("the C routines of CSV were not compiled")
+    (tmp_path / "a.csv").write_text("Title\n\na;b\nm;s\n1,5;2\n3;\n\nA note\n")
+    script = "import sys, slabio; print(slabio.load('a.csv').shape, 'polars' in sys.modules)"
+    assert mpi(0, "-c", script, cwd=tmp_path).stdout == "(2, 2) False\n"
 
 
 @pytest.mark.collective
@@ -188,7 +197,7 @@ def test_columns_by_name_cost_the_same_each_at_ten_times_the_width(tmp_path, mon
             comparisons.append(1)
             return str.__eq__(self, other)
 
-    monkeypatch.setattr(sniff_header, "unguard", Name)
+    monkeypatch.setattr(outline, "unguard", Name)
     counts = []
     for width in (200, 2000):
         names, comparisons = [f"c{i}" for i in range(width)], []

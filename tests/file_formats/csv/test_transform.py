@@ -13,11 +13,10 @@ def test_the_table_has_typed_columns_and_nulls(load_text):
 
     def transform(table):
         seen.append(table)
-        return table.drop("site")
+        return table.drop("site").cast(float)
 
     text = f'Title\n\nsite;n;level\n"a;b";{2**60 + 1};1,5\n# skip\nSüd;;NaN\n;3;NA\n'
-    with pytest.warns(UserWarning, match="'n' has integers that float64 rounds"):
-        load_text(text.encode("cp1252"), transform=transform)
+    load_text(text.encode("cp1252"), encoding="cp1252", transform=transform)
     assert seen[0].schema == {"site": pl.String, "n": pl.Int64, "level": pl.Float64}
     assert repr(seen[0].rows()) == repr(
         [("a;b", 2**60 + 1, 1.5), ("Süd", None, np.nan), (None, 3, None)]
@@ -59,6 +58,7 @@ lengths = itertools.count(1)
         ("a,b\n0,1\n", lambda t: None, TypeError, "gave NoneType"),
         ("a,b\n0,1\n", lambda t: 1 / 0, ZeroDivisionError, "while transforming"),
         ("a,b\n0,1\n2,3\n", lambda t: t.head(next(lengths)), ValueError, "same table each time"),
+        (f"a,b\n{2**60 + 1},0.5\n", lambda t: t, ValueError, "'a' that float64 would round"),
         ("a,b\n0,1\n2\n", lambda t: t, slabio.FormatError, "line 3, column 2"),
         ("a;b\n0,5;1.234\n", lambda t: t, slabio.FormatError, "line 2, column 2"),
     ],

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import slabio
-from slabio.file_formats.csv import kernel, writer
+from slabio.file_formats.csv import routines, writer
 from tests.file_formats.csv.support import assert_identical, examples, labels
 
 SPECIAL = [0.1, -0.0, np.nan, np.inf, -np.inf, 5e-324, 1.7976931348623157e308, 1e22, 1 / 3]
@@ -74,6 +74,27 @@ def test_blocks_join_into_one_text(tmp_path, monkeypatch, cells, encoding, name)
     assert (gzip.decompress(data) if "gz" in name else data) == expected.encode(encoding)
 
 
+@pytest.mark.parametrize(
+    ("values", "options", "expected"),
+    [
+        ([[1, None, 3], [None, 5, None]], {}, "1,,3\n,5,\n"),
+        ([[None, None], [1, 2]], {}, "NA,\n1,2\n"),
+        ([[1, None], [2, None]], {}, "1,NA\n2,NA\n"),
+        ([[1, None], [2, None]], {"header": "a,b"}, "a,b\n1,\n2,\n"),
+        ([[1, None, 3]], {"sep": " "}, "1 NA 3\n"),
+        ([[None], [1], [None]], {"header": "n"}, 'n\n""\n1\n""\n'),
+        ([[None], [1], [None]], {}, '""\n1\n""\n'),
+    ],
+)
+def test_missing_integers_are_empty_fields(path, engine, values, options, expected):
+    values = np.array(values, float)
+    slabio.save(
+        np.ma.array(np.nan_to_num(values).astype("i2"), mask=np.isnan(values)), path, **options
+    )
+    assert path.read_text() == expected
+    assert_identical(slabio.load(path).local, values)
+
+
 def test_header_follows_the_coordinate(path):
     slabio.save(named([[1, 2]], ["a", "b"]), path, header=False)
     assert path.read_text() == "1,2\n"
@@ -135,9 +156,9 @@ def test_a_refused_save_keeps_the_old_file(path, values, options, error, message
     assert [file.read_text() for file in path.parent.iterdir()] == ["1\n"]
 
 
-@pytest.mark.skipif(kernel.compiled is None, reason="the CSV kernel was not compiled")
+@pytest.mark.skipif(routines.compiled is None, reason="the C routines of CSV were not compiled")
 @pytest.mark.parametrize("dtype", ["f8", "f4", "i8", "u8"])
-def test_the_kernel_and_the_general_path_write_the_same_text(path, monkeypatch, dtype):
+def test_c_and_python_write_the_same_text(path, monkeypatch, dtype):
     random, count = np.random.default_rng(0), examples(8000)
     bits = random.integers(0, 2**64, count, np.uint64) >> random.integers(0, 64, count, np.uint64)
     parts = [bits.view(dtype), (~bits).view(dtype)]
@@ -156,10 +177,10 @@ def test_the_kernel_and_the_general_path_write_the_same_text(path, monkeypatch, 
         parts.append(np.array([10**n + d for n in range(19) for d in (-1, 0)], dtype))
     values = np.concatenate(parts, dtype=dtype)
     slabio.save(values, path)
-    by_kernel = path.read_text().split()
-    monkeypatch.setattr(kernel, "compiled", None)
+    by_c = path.read_text().split()
+    monkeypatch.setattr(routines, "compiled", None)
     slabio.save(values, path)
-    assert path.read_text().split() == by_kernel
+    assert path.read_text().split() == by_c
 
 
 @pytest.mark.parametrize("dtype", ["f8", "f4"])

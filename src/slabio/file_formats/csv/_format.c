@@ -1,6 +1,6 @@
 /* Format rows of numbers, with fixed decimals or with the fewest digits that read back exactly.
  *
- * The text is that of formatting.py. The shortest digits come from
+ * The text is that of `RowFormat` in writer.py. The shortest digits come from
  * the method of R. Giulietti's "The Schubfach way to render doubles".
  */
 #define Py_LIMITED_API 0x030B0000
@@ -319,7 +319,7 @@ VECTORISED static char *write_rows(char *p, const void *values, Py_ssize_t count
 }
 
 /* The type is 'f' for float32, 'd' for float64, 'i' for int64 or 'u' for uint64.
- * Return the length of the text, or None if the kernel gives up. */
+ * Return the length of the text, or None if a field is too long. */
 PyObject *slabio_format(PyObject *self, PyObject *args)
 {
     Py_buffer values, powers, out;

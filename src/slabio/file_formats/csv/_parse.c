@@ -1,7 +1,7 @@
-/* Count and parse the commonest rows of numbers in one pass, without the GIL.
+/* Count, examine and parse rows of plain numbers, without the GIL.
  *
- * This module is optional. It gives up at anything unusual, and the general code, which alone
- * decides what is an error, takes over. Text must end with a line feed: no loop reads past one.
+ * This module is optional. It gives up at anything unusual, and polars, in fields.py, takes over
+ * and alone decides what is an error. Text must end with a line feed: no loop reads past one.
  */
 #define Py_LIMITED_API 0x030B0000
 #include <Python.h>
@@ -20,6 +20,12 @@
 #endif
 
 enum { MIN_POWER = -342, MAX_POWER = 308, EXACT_DIGITS = 19, LONGEST_NUMBER = 400 };
+
+/* What is done with a column, and what its numbers can show. dialect.py explains the latter. */
+enum { SKIPPED, NUMBER, LABEL };
+enum { REAL = 1, MARKED = 2, EMPTY = 4, NEGATIVE = 8, PADDED = 16, ROUNDED = 32 };
+
+#define INLINE static inline __attribute__((always_inline))
 
 typedef const unsigned char *Text;
 
@@ -121,8 +127,8 @@ static Text read_word(Text p, Text end, bool has_sign, Value *value)
     return NULL;
 }
 
-/* Return the end of the number at `p`, or NULL. */
-static inline Text read_number(Text p, const Syntax *syntax, Value *value)
+/* Return the end of the number at `p`, or NULL. With `traits`, note those instead of the value. */
+INLINE Text read_number(Text p, const Syntax *syntax, Value *value, unsigned char *traits)
 {
     bool negative = *p == '-', has_sign = negative | (*p == '+');
     Text start = p += has_sign;
@@ -132,14 +138,19 @@ static inline Text read_number(Text p, const Syntax *syntax, Value *value)
     else
         p = read_digits(p, syntax->end, &digits);
     Py_ssize_t count = p - start, fraction = 0;
-    if (syntax->integers) {
+    if (syntax->integers || (traits && count && *p != syntax->decimal && (*p | 0x21) != 'e')) {
         value->bits = (digits ^ -(uint64_t)negative) + negative;
+        if (traits && digits <= INT64_MAX)
+            *traits |= NEGATIVE * (negative && digits)
+                       | PADDED * (!has_sign && *start == '0' && count > 2)
+                       | ROUNDED * (digits >> 53 && (uint64_t)(double)digits != digits);
         return count && count <= EXACT_DIGITS && digits <= INT64_MAX ? p : NULL;
     }
     if (*p == syntax->decimal) {
         Text mark = p;
         p = read_digits(p + 1, syntax->end, &digits);
         count += fraction = p - mark - 1;
+        if (traits) *traits |= MARKED;
     }
     if (count > LONGEST_NUMBER) return NULL;
     if (count) {
@@ -152,6 +163,7 @@ static inline Text read_number(Text p, const Syntax *syntax, Value *value)
             if (p == first) return NULL;
             power = down ? -power : power;
         }
+        if (traits) return *traits |= REAL, p;
         power -= (int)fraction;
         for (Text q = start; count > EXACT_DIGITS && q < stop && (*q == '0' || !is_digit(*q)); q++)
             count -= *q == '0';
@@ -160,38 +172,47 @@ static inline Text read_number(Text p, const Syntax *syntax, Value *value)
     } else {
         p = read_word(start, syntax->end, has_sign, value);
         if (!p) return NULL;
+        if (traits) *traits |= p - start == 2 ? EMPTY : REAL; /* NA, or else NaN or infinity. */
     }
     value->bits |= (uint64_t)negative << 63;
     return p;
 }
 
 /* Return the end of the field at `p`, whose padding has been skipped, or NULL. */
-static inline Text read_field(Text p, const Syntax *syntax, Value *value, bool *filled)
+INLINE Text read_field(Text p, const Syntax *syntax, Value *value, unsigned char *traits,
+                       bool *filled)
 {
     bool quoted = *p == '"';
     p += quoted;
     if (quoted ? *p == '"' : *p == syntax->sep || is_line_end(p)) {
-        value->real = NAN;
-        return syntax->integers || (!quoted && syntax->sep == ' ') ? NULL : p + quoted;
+        *value = syntax->integers ? (Value){.integer = INT64_MIN} : (Value){.real = NAN};
+        if (traits) *traits |= EMPTY;
+        return !quoted && syntax->sep == ' ' ? NULL : p + quoted;
     }
     *filled = true;
-    p = read_number(p, syntax, value);
+    p = read_number(p, syntax, value, traits);
     return !p || !quoted ? p : *p == '"' ? p + 1 : NULL;
 }
 
-/* Return the end of a field that is not wanted, or NULL. */
-static inline Text skip_field(Text p, const Syntax *syntax, bool *filled)
+/* Return the end of a field that is no number, or NULL. With `copy`, append it there as a line. */
+INLINE Text pass_field(Text p, const Syntax *syntax, unsigned char **copy, bool *filled)
 {
     Text start = p;
+    unsigned char *to = copy ? *copy : NULL;
     if (*p == '"') {
-        while (*++p != '"')
+        for (p++; *p != '"' || *++p == '"'; p++) {
             if (*p < ' ') return NULL;
-        return p + 1;
+            if (copy) *to++ = *p;
+        }
+        *filled |= start[1] > ' ' && start[1] != '"';
+    } else {
+        for (; *p != syntax->sep && *p >= ' '; p++)
+            if (copy) *to++ = *p;
+        if (p == start && syntax->sep == ' ') return NULL;
+        *filled |= p > start;
     }
-    for (; *p != syntax->sep && *p != '\n' && *p != '\r'; p++)
-        if (*p == '"' || *p == '#' || *p < ' ') return NULL;
-    *filled |= p > start;
-    return p == start && syntax->sep == ' ' ? NULL : p;
+    if (copy) *to++ = '\n', *copy = to;
+    return p;
 }
 
 /* Return the end of an integer of up to seven digits that a separator follows, or NULL. */
@@ -205,49 +226,72 @@ static inline Text read_short_integer(Text p, const Syntax *syntax, Value *value
     return (size_t)(stop - p - negative - 1) < 7 && *stop == syntax->sep ? stop : NULL;
 }
 
-/* Parse exactly `rows` rows. `wanted` has a byte for each column. `out` may be NULL. */
-static bool parse_rows(Text p, const Syntax rules, Text wanted, Py_ssize_t width,
-                       Py_ssize_t rows, Value *restrict out)
+/* Return the end of the line in which `p` lies, or NULL if a quote may be open there. */
+static inline Text pass_line(Text p, Text end, bool has_quotes)
 {
-    const Syntax *syntax = &rules;
-    while (p < syntax->end) {
-        p = skip_padding(p, syntax);
-        if (!is_line_end(p)) {
-            bool filled = false;
-            if (!rows--) return false;
-            for (Py_ssize_t column = 0; column < width; column++) {
-                Value value;
-                Text stop = out && wanted[column] ? read_short_integer(p, syntax, &value) : NULL;
-                if (stop) {
-                    *out++ = value;
-                    filled = true;
-                    p = stop + 1;
-                    continue;
-                }
-                p = skip_padding(p, syntax);
-                if (wanted[column]) {
-                    if (!(p = read_field(p, syntax, &value, &filled))) return false;
-                    if (out) *out++ = value;
-                } else if (!(p = skip_field(p, syntax, &filled))) {
-                    return false;
-                }
-                if (*p == syntax->sep) {
-                    p++;
-                    continue;
-                }
-                Text next = skip_padding(p, syntax);
-                if (*next == syntax->sep)
-                    next++;
-                else if (!(syntax->sep == ' ' && next > p) && column < width - 1)
-                    return false;
-                p = next;
+    Text stop = memchr(p, '\n', end - p);
+    bool open = false;
+    for (; has_quotes && p < stop; p++) open ^= *p == '"';
+    return open ? NULL : stop;
+}
+
+typedef struct {
+    Py_ssize_t rows, lines;
+    Py_ssize_t examined;            /* The later columns have nothing more to show. */
+    Value *values;                  /* To parse: room for exactly `rows` rows. */
+    unsigned char *traits, *labels; /* To examine: a byte for each column, and room for the text. */
+} Output;
+
+/* Parse or examine rows. `roles` has a byte for each column. */
+INLINE bool read_rows(Text p, const Syntax *syntax, Text roles, Py_ssize_t width, Output *output,
+                      bool examines)
+{
+    Value value, *restrict out = output->values;
+    unsigned char *labels = output->labels;
+    Py_ssize_t rows = 0, lines = 0;
+    bool has_quotes = examines && memchr(p, '"', syntax->end - p);
+    for (; p < syntax->end; p += 1 + (*p == '\r'), lines++) {
+        if (is_line_end(p = skip_padding(p, syntax))) continue;
+        if (*p == '#' || rows++ == output->rows) return false;
+        bool filled = false;
+        for (Py_ssize_t column = 0; column < width; column++) {
+            if (examines && column == output->examined && filled) {
+                if (!(p = pass_line(p, syntax->end, has_quotes))) return false;
+                break;
             }
+            bool is_number = roles[column] == NUMBER;
+            Text stop = is_number ? read_short_integer(p, syntax, &value) : NULL;
+            if (stop) {
+                *out++ = value;
+                filled = true;
+                p = stop + 1;
+                continue;
+            }
+            unsigned char *traits = examines ? output->traits + column : NULL;
             p = skip_padding(p, syntax);
-            if (!filled || !is_line_end(p)) return false;
+            if (is_number)
+                p = read_field(p, syntax, &value, traits, &filled);
+            else if (examines && roles[column] == LABEL)
+                p = pass_field(p, syntax, &labels, &filled);
+            else
+                p = pass_field(p, syntax, NULL, &filled);
+            if (!p) return false;
+            if (is_number && !examines) *out++ = value;
+            if (*p == syntax->sep) {
+                p++;
+                continue;
+            }
+            Text next = skip_padding(p, syntax);
+            if (*next == syntax->sep)
+                next++;
+            else if (!(syntax->sep == ' ' && next > p) && column < width - 1)
+                return false;
+            p = next;
         }
-        p += 1 + (*p == '\r');
+        if (!filled || !is_line_end(p = skip_padding(p, syntax))) return false;
     }
-    return !rows;
+    output->rows = rows, output->lines = lines, output->labels = labels;
+    return true;
 }
 
 static inline bool is_edge(unsigned char c, unsigned char sep)
@@ -268,11 +312,17 @@ static bool has_simple_quotes(Text start, Text end, unsigned char sep)
     return true;
 }
 
+static bool has_lone_return(Text p, Text end)
+{
+    for (; (p = memchr(p, '\r', end - p)); p++)
+        if (p[1] != '\n') return true;
+    return false;
+}
+
 static bool count_rows(Text p, Text end, unsigned char sep, Py_ssize_t *rows, Py_ssize_t *lines)
 {
-    if (memchr(p, '#', end - p) || !has_simple_quotes(p, end, sep)) return false;
-    for (Text q = p; (q = memchr(q, '\r', end - q)); q++)
-        if (q[1] != '\n') return false;
+    if (memchr(p, '#', end - p) || !has_simple_quotes(p, end, sep) || has_lone_return(p, end))
+        return false;
     for (; p < end; ++*lines) {
         while (*p == ' ' || *p == '\t' || *p == sep) p++;
         /* Quotes around nothing may leave the row blank. */
@@ -313,27 +363,29 @@ static bool has_short_integers(Text p, Text end, unsigned char sep)
 
 enum { LONG_DIGITS = 16, BLOCK = 512 };
 
-/* Tell whether a run of LONG_DIGITS digits or more has no decimal mark on either side. */
-VECTORISED static bool find_long_integer(Text start, Text end, unsigned char decimal)
+/* Tell whether a run of digits without a decimal mark on either side may be PADDED or ROUNDED. */
+VECTORISED static bool has_unusual_integer(Text start, Text end, unsigned char decimal)
 {
     for (Text block = start; block < end; block += BLOCK) {
         /* A vectorised test passes over the blocks in which no such run can start. */
         if (block > start && end - block >= BLOCK + LONG_DIGITS) {
-            unsigned char highest = 0;
+            unsigned char highest = 0, padded = 0;
             for (int i = 0; i < BLOCK; i++) {
                 unsigned char lowest = is_digit(block[i - 1]) | (block[i - 1] == decimal) ? 0 : 255;
 #pragma GCC unroll 16
-                for (int k = 0; k < LONG_DIGITS; k++)
+                for (int k = 0; k < LONG_DIGITS; k++) {
                     lowest = block[i + k] < lowest ? block[i + k] : lowest;
+                    if (k == 2) padded |= (lowest >= '0') & (block[i] == '0');
+                }
                 highest = lowest > highest ? lowest : highest;
             }
-            if (highest < '0') continue;
+            if (highest < '0' && !padded) continue;
         }
         for (Text p = block; p < end && p < block + BLOCK; p++) {
             if (p > start && (is_digit(p[-1]) || p[-1] == decimal)) continue;
             Text first = p;
             while (is_digit(*p)) p++;
-            if (p - first >= LONG_DIGITS && *p != decimal) return true;
+            if (p - first >= (*first == '0' ? 3 : LONG_DIGITS) && *p != decimal) return true;
         }
     }
     return false;
@@ -344,63 +396,87 @@ static bool ends_with_line_feed(const Py_buffer *text)
     return text->len && ((Text)text->buf)[text->len - 1] == '\n';
 }
 
+static Syntax syntax_of(const Py_buffer *text, int sep, int decimal)
+{
+    return (Syntax){(Text)text->buf + text->len, sep, decimal, sep == '\t' ? ' ' : '\t'};
+}
+
+/* Return the numbers of rows and lines, or None if an integer in them needs `examine`.
+ * With `integers`, any other field does too. */
 static PyObject *count(PyObject *self, PyObject *args)
 {
     Py_buffer text;
-    int sep;
+    int sep, decimal, integers;
     Py_ssize_t rows = 0, lines = 0;
-    if (!PyArg_ParseTuple(args, "y*C", &text, &sep)) return NULL;
-    bool done = ends_with_line_feed(&text);
+    if (!PyArg_ParseTuple(args, "y*CCp", &text, &sep, &decimal, &integers)) return NULL;
+    Text start = text.buf, end = start + text.len;
+    bool done = ends_with_line_feed(&text) && sep != decimal;
     Py_BEGIN_ALLOW_THREADS
-    done = done && count_rows(text.buf, (Text)text.buf + text.len, sep, &rows, &lines);
+    done = done && (!integers || has_short_integers(start, end, sep))
+           && !has_unusual_integer(start, end, decimal)
+           && count_rows(start, end, sep, &rows, &lines);
     Py_END_ALLOW_THREADS
     PyBuffer_Release(&text);
     return done ? Py_BuildValue("nn", rows, lines) : Py_BuildValue("");
 }
 
-static PyObject *has_long_integer(PyObject *self, PyObject *args)
+/* Fill `traits` and `labels`. Return the numbers of rows, lines and bytes of labels, or None. */
+static PyObject *examine(PyObject *self, PyObject *args)
 {
-    Py_buffer text;
-    int decimal;
-    if (!PyArg_ParseTuple(args, "y*C", &text, &decimal)) return NULL;
-    bool found = !ends_with_line_feed(&text);
+    Py_buffer text, roles, traits, labels;
+    int sep, decimal;
+    Py_ssize_t examined;
+    if (!PyArg_ParseTuple(args, "y*CCy*nw*w*", &text, &sep, &decimal, &roles, &examined, &traits,
+                          &labels))
+        return NULL;
+    const Syntax syntax = syntax_of(&text, sep, decimal);
+    Output output = {.rows = -1, .examined = examined, .traits = traits.buf, .labels = labels.buf};
+    /* A label and its line feed take no more room than its field and the separator. */
+    bool done = ends_with_line_feed(&text) && sep != decimal && traits.len == roles.len
+                && (labels.len >= text.len || !memchr(roles.buf, LABEL, roles.len));
     Py_BEGIN_ALLOW_THREADS
-    found = found || find_long_integer(text.buf, (Text)text.buf + text.len, decimal);
+    done = done && !has_lone_return(text.buf, syntax.end)
+           && read_rows(text.buf, &syntax, roles.buf, roles.len, &output, true);
     Py_END_ALLOW_THREADS
+    Py_ssize_t size = output.labels - (unsigned char *)labels.buf;
     PyBuffer_Release(&text);
-    return PyBool_FromLong(found);
+    PyBuffer_Release(&roles);
+    PyBuffer_Release(&traits);
+    PyBuffer_Release(&labels);
+    return done ? Py_BuildValue("nnn", output.rows, output.lines, size) : Py_BuildValue("");
 }
 
+/* Fill `out` with int64 or float64, and tell whether the text had exactly as many numbers. */
 static PyObject *parse(PyObject *self, PyObject *args)
 {
-    Py_buffer text, wanted, powers, out;
+    Py_buffer text, roles, powers, out;
     int sep, decimal, integers;
-    Py_ssize_t rows, columns = 0;
-    if (!PyArg_ParseTuple(args, "y*CCy*npy*w*", &text, &sep, &decimal, &wanted, &rows, &integers,
-                          &powers, &out))
+    if (!PyArg_ParseTuple(args, "y*CCy*py*w*", &text, &sep, &decimal, &roles, &integers, &powers,
+                          &out))
         return NULL;
-    for (Py_ssize_t i = 0; i < wanted.len; i++) columns += ((Text)wanted.buf)[i] != 0;
-    Syntax syntax = {(Text)text.buf + text.len, sep, decimal, sep == '\t' ? ' ' : '\t', integers,
-                     powers.buf};
-    bool done = ends_with_line_feed(&text) && columns && rows >= 0 && sep != decimal
-                && powers.len == 8 * (MAX_POWER - MIN_POWER + 1)
-                && (!out.len || out.len / 8 / columns == rows);
+    Py_ssize_t columns = 0;
+    for (Py_ssize_t i = 0; i < roles.len; i++) columns += ((Text)roles.buf)[i] == NUMBER;
+    Syntax syntax = syntax_of(&text, sep, decimal);
+    syntax.integers = integers, syntax.powers = powers.buf;
+    Py_ssize_t rows = columns ? out.len / 8 / columns : 0;
+    Output output = {.rows = rows, .values = out.buf};
+    bool done = ends_with_line_feed(&text) && sep != decimal
+                && powers.len == 8 * (MAX_POWER - MIN_POWER + 1);
     Py_BEGIN_ALLOW_THREADS
-    if (done && !(integers && !out.len && has_short_integers(text.buf, syntax.end, sep)))
-        done = parse_rows(text.buf, syntax, wanted.buf, wanted.len, rows, out.len ? out.buf : NULL);
+    done = done && read_rows(text.buf, &syntax, roles.buf, roles.len, &output, false);
     Py_END_ALLOW_THREADS
     PyBuffer_Release(&text);
-    PyBuffer_Release(&wanted);
+    PyBuffer_Release(&roles);
     PyBuffer_Release(&powers);
     PyBuffer_Release(&out);
-    return PyBool_FromLong(done);
+    return PyBool_FromLong(done && output.rows == rows);
 }
 
 PyObject *slabio_format(PyObject *self, PyObject *args);
 
 static PyMethodDef methods[] = {
     {"count", count, METH_VARARGS, NULL},
-    {"has_long_integer", has_long_integer, METH_VARARGS, NULL},
+    {"examine", examine, METH_VARARGS, NULL},
     {"parse", parse, METH_VARARGS, NULL},
     {"format", slabio_format, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},

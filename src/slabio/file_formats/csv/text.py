@@ -1,161 +1,225 @@
-"""A text file as bytes in which digits, separators and line ends are ASCII.
+"""A text file as bytes that can be read by range, and the grammar of its rows and fields.
 
-UTF-8 and the common one-byte encodings are read in place, and only names and unusual fields are
-decoded. Any other encoding is recoded to UTF-8 on the way in, so no separator is ever found
-inside a character.
+UTF-8 and the common one-byte encodings are read in place. Gzip and other encodings are read from a
+temporary copy in UTF-8, so no separator is ever found inside a character.
 """
 
-import codecs
+import json
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import cached_property
-from typing import TypeVar
+from functools import cache
+from typing import NamedTuple
 
-from slabio.engine.overlap import overlap
-from slabio.engine.storage.ranges import File
-from slabio.engine.threads import run
+from slabio.engine.storage.inflated import Inflated
+from slabio.engine.storage.ranges import File, RangeReader
 from slabio.errors import FormatError
-from slabio.file_formats.csv.encoding import NARROW, WIDE, detect_encoding, is_western
-from slabio.file_formats.csv.streams import Seekable, Stream, open_content
-from slabio.parallel.scratch import Scratch
+from slabio.file_formats.csv.notation import SPREADSHEET_ERROR
 
-T = TypeVar("T")
-
+ALIGNED = " "
+"""The separator that stands for any run of spaces and tabs."""
+QUOTED = '"[^"]*(?:""[^"]*)*"'
 MAX_ROW = 256 * 2**20
-LINE_END = re.compile(rb"\r\n?|\n")
+MAX_QUOTED = 16 * 2**20
+"""A quote that is not closed within this many bytes is an ordinary character."""
 
-_HEAD = 256
-_TASK_BYTES = 2 * 2**20
-_GZIP_MAGIC = b"\x1f\x8b"
+_HEAD = 16 * 2**10
+_LINE_END = re.compile(rb"\r\n?|\n")
 _READ_IN_PLACE = ("utf-8", "ascii", "cp125", "iso8859")
-_NOT_ASCII_TEXT = re.compile(rb"[\0\x80-\xff]")
-_UNDECODED = re.compile("[\udc80-\udcff]")
 
 
-@dataclass(frozen=True)
-class Piece:
-    """A run of a file's text in memory."""
+def terminated(data: bytes) -> bytes:
+    return data if data.endswith(b"\n") or not data else data + b"\n"
 
-    data: bytes
-    encoding: str | None
-    """None if it is to be detected, which happens when the first non-ASCII byte is decoded."""
 
-    def __getitem__(self, span: slice) -> "Piece":
-        return Piece(self.data[span], self.encoding)
+def with_line_feeds(data: bytes) -> bytes:
+    """Return whole lines so that each ends with a line feed, at the offsets that they had."""
+    return terminated(re.sub(rb"\r(?!\n)", b"\n", data) if b"\r" in data else data)
 
-    @cached_property
-    def _codec(self) -> str:
-        return self.encoding or detect_encoding(self.data, NARROW) or "ascii"
 
-    def text(self, start: int, stop: int) -> str:
-        """Decode a range. Invalid bytes become surrogates, for `decoding_fault` to find."""
-        data = self.data[start:stop]
-        return data.decode() if data.isascii() else data.decode(self._codec, "surrogateescape")
+def unquoted(field: bytes) -> bytes:
+    """Return a field without its padding and quotes."""
+    field = field.strip(b" \t\r\n")
+    if field.startswith(b'"') and re.fullmatch(QUOTED.encode(), field):
+        return field[1:-1].replace(b'""', b'"').strip(b" \t\r\n")
+    return field
 
-    def decoding_fault(self, text: str) -> str | None:
-        """Say why `text` from this piece cannot be given to the caller, if it was misdecoded."""
-        if text.isascii():
-            return None
-        guessed = self.encoding is None and self._codec == "cp1252"
-        if not _UNDECODED.search(text) and (not guessed or is_western(text)):
-            return None
-        return (
-            f"{text[:40].encode(self._codec, 'surrogateescape')!r} is not text in "
-            f"{self.encoding or 'UTF-8 or Windows-1252'}; name the file's encoding, as in "
-            'encoding="cp1251" or encoding="shift_jis"'
+
+def not_text(raw: bytes, encoding: str) -> str:
+    """Say that bytes cannot be decoded, and which option settles it."""
+    return (
+        f"{raw[:40]!r} is not text in {encoding}; name the file's encoding, such as "
+        'encoding="cp1252" for Western Windows and Excel, or "cp1251" or "shift_jis"'
+    )
+
+
+class Grammar:
+    """The patterns of lines that `with_line_feeds` has prepared.
+
+    A field is quoted only if a quote stands at each of its edges. Any other quote, as in
+    ``5" pipe``, is an ordinary character. With `inline`, `` # text`` after numbers is a comment.
+    """
+
+    def __init__(self, sep: str, comments: bool, inline: bool) -> None:
+        self.sep = sep.encode()
+        pad, ends = r"[ \r]*" if sep == "\t" else r"[ \t\r]*", rf"\x{ord(sep):02x}\n"
+        self.field = f"(?:{pad}{QUOTED}{pad}|[^{ends}]*)[{ends}]"
+        """A field with the separator or line feed that ends it, for Python and for polars."""
+        if sep == ALIGNED:
+            self.field = rf"[ \t]*(?:{QUOTED}|[^ \t\n]+)(?:{pad}\n|[ \t])|[ \t]*\n"
+        # A spreadsheet's error in the first column must not turn its row into a comment.
+        mark = rf"(?!#N/?A\b|{SPREADSHEET_ERROR})#" if comments else "(?!)"
+        self._line_comment = rf"[ \t]*+{mark}[^\n]*+\n".encode()
+        numbers = r"[-+\d.,;|eEdD \t]*[\d.][ \t]* " if inline else "(?!)"
+        self._comment = rf'(?:{numbers}{mark}[^"\n]*+\n|%b)'.encode() % self._line_comment
+        free, closed = (
+            rf'[^"\n]*+\n|{field}(?:(?<!\n){field})*+(?<=\n)'.encode()
+            for field in (f"(?>{self.field})", rf"(?!{pad}{QUOTED[:-1]}+\Z)(?>{self.field})")
         )
+        self.row = b"%b|%b" % (self._line_comment, free)
+        self.closed_rows = b"(?:%b|%b)*+" % (self._line_comment, closed)
+        """All rows before the first in which a quote is still open at the end of the text."""
+        self._until_comment = rb'(?:[^"#\n]*+\n|(?!%b)(?:%b))*+' % (self._comment, free)
 
-    def lines(self, stop: int) -> int:
-        """Count the line ends before an offset."""
-        count = self.data.count
-        returns = count(b"\r", 0, stop)
-        return count(b"\n", 0, stop) + (returns and returns - count(b"\r\n", 0, stop))
+    def rows(self, data: bytes) -> list[bytes]:
+        data = with_line_feeds(data)
+        return re.findall(self.row, data) if b'"' in data else data.splitlines(True)
+
+    def is_comment(self, row: bytes) -> bool:
+        return b"#" in row and re.match(self._line_comment, row) is not None
+
+    def comments(self, data: bytes) -> Iterator[tuple[int, int]]:
+        """Yield where each comment starts, and where its line feed is."""
+        stop = 0 if b"#" in data else len(data)
+        while stop < len(data) and (start := _end(self._until_comment, data, stop)) < len(data):
+            yield data.index(b"#", start), (stop := data.index(b"\n", start) + 1) - 1
+
+    def split(self, row: bytes) -> list[bytes]:
+        """Return the fields of a row with their padding and quotes."""
+        if b" #" in row and re.match(self._comment, row) and not self.is_comment(row):
+            row = row[: row.index(b"#")] + b"\n"
+        if b'"' in row:
+            return [field[:-1] for field in re.findall(self.field.encode(), row)]
+        return row.split() if self.sep == b" " else row.split(self.sep)
 
 
-@dataclass(frozen=True)
-class TextFile:
+grammar_of = cache(Grammar)
+
+
+def _end(pattern: bytes, data: bytes, position: int) -> int:
+    match = re.compile(pattern).match(data, position)
+    return max(match.end() if match else 0, position)
+
+
+class TextFile(NamedTuple):
     """A text file that any rank can open."""
 
     file: File
-    gzipped: bool
-    encoding: str | None
+    """Its bytes are in `encoding`, which keeps ASCII as it is."""
+    encoding: str
+    stored_as: dict[str, str]
+    """The compression and the encoding of the file itself, where they are not the usual ones."""
 
     @classmethod
-    def detect(cls, file: File, encoding: str | None) -> "TextFile":
-        """Recognise gzip, and UTF-16 or UTF-32 as far as `encoding` leaves that open."""
-        with open_content(file) as content:
-            head = content.read(0, _HEAD)
-        if gzipped := head.startswith(_GZIP_MAGIC):
-            with open_content(file, gzipped) as content:
-                head = content.read(0, _HEAD)
-        if encoding in ("utf-16", "utf-32") or (not encoding and _NOT_ASCII_TEXT.search(head)):
-            family = (encoding or "").replace("-", "_")
-            candidates = [name for name in WIDE if name.startswith(family)]
-            found = detect_encoding(head[: len(head) // 4 * 4 or 2], candidates)
-            encoding = codecs.lookup(found).name if found else encoding
-        return cls(file, gzipped, "utf-8" if encoding == "utf-8-sig" else encoding)
-
-    @property
-    def _recoded_from(self) -> str | None:
-        in_place = self.encoding is None or self.encoding.startswith(_READ_IN_PLACE)
-        return None if in_place else self.encoding
-
-    @property
-    def end(self) -> int | None:
-        """The offset at which the text ends; None for a stream, which is read from its start."""
-        return None if self.gzipped or self._recoded_from else self.file.size
-
-    def on_threads(self, work: Callable[[T, Scratch], object], tasks: Iterable[T]) -> None:
-        """Run tasks that each read and parse a piece. For a remote file, more of them at a time."""
-        if (requests := self.file.access.requests) and self.end is not None:
-            overlap(work, tasks, requests, buffered=_TASK_BYTES)
-        else:
-            run(work, tasks)
+    def of(cls, file: File, encoding: str | None, max_inflated: int) -> "TextFile":
+        """Recognise gzip and, unless `encoding` is given, the forms of Unicode."""
+        stored_as = {}
+        if (head := _first_bytes(file)).startswith(b"\x1f\x8b"):
+            file, stored_as["compression"] = Inflated.of_gzip(file, max_inflated), "gzip"
+            head = _first_bytes(file)
+        # Like JSON, a table starts with a byte order mark or with ASCII.
+        if (encoding := (encoding or json.detect_encoding(head)).removesuffix("-sig")) != "utf-8":
+            stored_as["encoding"] = encoding
+        if encoding.startswith(_READ_IN_PLACE):
+            return cls(file, encoding, stored_as)
+        try:
+            return cls(Inflated.of_text(file, encoding, max_inflated), "utf-8", stored_as)
+        except UnicodeError as error:
+            raise FormatError(
+                f"{file.path} is cut off or is not {encoding} ({error}); "
+                "if it has another encoding, name that with encoding="
+            ) from None
 
     @contextmanager
-    def open(self) -> Iterator["Text"]:
-        """Open the file for reading."""
-        with open_content(self.file, self.gzipped, self._recoded_from) as content:
-            yield Text(self.file.path, content, "utf-8" if self._recoded_from else self.encoding)
+    def open(self, end: int | None = None) -> Iterator["Text"]:
+        """Open the file as if it ended at the offset `end`; without one, keep its start at hand."""
+        with self.file.open() as reader:
+            text = Text(
+                self.file.path, reader, self.encoding, self.file.size if end is None else end
+            )
+            yield text._replace(head=text.read(0, _HEAD)) if end is None else text
 
 
-@dataclass(frozen=True)
-class Text:
+def _first_bytes(file: File) -> bytes:
+    with file.open() as reader:
+        return reader.read(0, min(file.size, 4)) if file.size else b""
+
+
+class Text(NamedTuple):
     """An open text file."""
 
-    name: str
-    content: Seekable | Stream
-    encoding: str | None
+    path: str
+    reader: RangeReader
+    encoding: str
+    end: int
+    head: bytes = b""
 
-    @cached_property
-    def start(self) -> int:
-        """The offset after the byte order mark, if there is one."""
-        return 3 if self.content.read(0, 3) == codecs.BOM_UTF8 else 0
+    def read(self, start: int, stop: int) -> bytes:
+        """Read a range, cut short by the end."""
+        if (stop := min(stop, self.end)) <= max(len(self.head), start):
+            return self.head[start:stop]
+        return self.reader.read(start, stop - start)
 
-    def piece(self, start: int, stop: int) -> Piece:
-        """Read a range, cut short by the end of the file."""
-        return Piece(self.content.read(start, stop), self.encoding)
+    def line(self, offset: int) -> int:
+        """Return the number of the line at an offset, from 1."""
+        return len((self.read(0, offset) + b".").splitlines())
+
+    def error(self, offset: int, cause: str, column: int = 0) -> FormatError:
+        return FormatError(f"{self.path}, line {self.line(offset)}, column {column + 1}: {cause}")
 
     def line_border(self, offset: int, limit: int | None = None) -> int:
-        """Return the first start of a line at or after `offset`, or else `limit`.
-
-        The end of the file counts as a start. For an offset past it, the result is `offset`.
-        """
-        position, step = offset - 1, 2**10
-        while limit is None or position < limit:
+        """Return the first start of a line at or after `offset`; the end and `limit` count too."""
+        position, step, limit = offset - 1, 2**10, self.end if limit is None else limit
+        while position < limit - 1:
             if position - offset > MAX_ROW:
-                raise FormatError(
-                    f"{self.name}: the line at byte {offset} is longer than the "
-                    f"limit of {MAX_ROW // 2**20} MiB"
-                )
+                cause = f"is longer than the limit of {MAX_ROW // 2**20} MiB"
+                raise FormatError(f"{self.path}: the line at byte {offset} {cause}")
             # One byte more shows whether a CR at the end is half of a CRLF.
-            data = self.content.read(position, position + step + 1)
-            match = LINE_END.search(data)
+            match = _LINE_END.search(self.read(position, position + step + 1))
             if match and match.start() < step:
                 return position + match.end()
-            if len(data) <= step:
-                return max(offset, position + len(data))
             position, step = position + step, min(4 * step, 2**20)
         return limit
+
+    def after_lines(self, count: int) -> int:
+        """Return the offset after the first `count` lines."""
+        offset = 0
+        for _ in range(count):
+            if offset == self.end:
+                raise FormatError(f"{self.path}: header_lines={count} reaches past the end")
+            offset = self.line_border(offset + 1)
+        return offset
+
+    def before_lines(self, count: int, floor: int) -> int:
+        """Return the offset of the last `count` lines, which must not lie before `floor`."""
+        start, lines = self.end, list[bytes]()
+        while count and len(lines) <= count and start > floor:
+            start = max(4 * start - 3 * self.end - 2**10, floor)
+            lines = self.read(start, self.end).splitlines(True)
+        if len(lines) < count:
+            raise FormatError(f"{self.path}: footer_lines={count} reaches past the table's start")
+        return self.end - sum(map(len, lines[-count:]))
+
+    def whole_rows(self, start: int, data: bytes, grammar: Grammar) -> bytes:
+        """Extend the lines `data`, which start a row at `start`, until no quote is left open."""
+        if b'"' not in data:
+            return data
+        checked, lines = 0, with_line_feeds(data)
+        while (checked := _end(grammar.closed_rows, lines, checked)) < len(data):
+            for size in (2**10, 2**17, MAX_QUOTED):
+                stop = self.line_border(start + checked + size)
+                ahead = with_line_feeds(self.read(start + checked, stop))
+                if stop == self.end or _end(grammar.closed_rows, ahead, 0):
+                    break
+            checked += _end(grammar.row, ahead, 0)
+        return data + self.read(start + len(data), start + checked)

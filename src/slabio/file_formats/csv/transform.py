@@ -1,6 +1,6 @@
 """The `transform` option: a file as a polars table, and the user's table as an array."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,17 +9,17 @@ import numpy as np
 from slabio.engine.source import Source
 from slabio.file_formats.base import Catalog
 from slabio.file_formats.csv.dialect import Dialect
-from slabio.file_formats.csv.fields import Fields, Offsets
-from slabio.file_formats.csv.lazy_polars import import_polars
-from slabio.file_formats.csv.notation import Notation, is_number
-from slabio.file_formats.csv.parse import Fault, bulk_values, field_fault, field_value, tabulate
-from slabio.file_formats.csv.scan import Scanner
-from slabio.file_formats.csv.source import table_catalog, table_schema
-from slabio.file_formats.csv.survey import conclude, describe
+from slabio.file_formats.csv.fields import Numbers, Table
+from slabio.file_formats.csv.lazy_polars import sized_pool, with_polars
+from slabio.file_formats.csv.notation import is_number
+from slabio.file_formats.csv.survey import DIMS, CsvSurvey, error
 from slabio.file_formats.csv.text import TextFile
 from slabio.geometry.grid import Grid
 from slabio.geometry.index import Array, Indices, as_key, take
 from slabio.schema import Schema
+
+with sized_pool():
+    import polars as pl
 
 
 @dataclass(frozen=True)
@@ -52,81 +52,49 @@ class _Transformation:
 
     file: TextFile
     dialect: Dialect
-    notation: Notation
-    end: int
+    lines: Sequence[int]
     function: _Function
 
-    def evaluate(self) -> tuple[Array, Any]:
-        """Return the transformed table as an array, and as it came from the function."""
-        path = self.file.file.path
-        pl = import_polars()
-        if pl is None:
-            raise RuntimeError(
-                f"{path}: transform needs polars, which hangs in a forked process; "
-                'start workers with the "spawn" method'
-            )
-        table = self._table(pl)
+    def evaluate(self) -> tuple[Array, list[str]]:
+        """Return the values of the transformed table, and the names of its columns."""
+        with self.file.open(self.dialect.stop) as text:
+            return with_polars(self._apply, text.read(self.dialect.start, self.dialect.stop))
+
+    def _apply(self, data: bytes) -> tuple[Array, list[str]]:
+        path, rows = self.file.file.path, Table(data, self.dialect)
+        columns = zip(_names(self.dialect), self.dialect.used, strict=True)
+        table: Any = pl.DataFrame({name: _typed(rows, column) for name, column in columns})
+        if rows.faults:
+            raise error(self.file, self.dialect, min(rows.faults), self.lines)
         try:
             table = self.function.call(table)
             table = table.collect() if isinstance(table, pl.LazyFrame) else table
-        except Exception as error:
-            error.add_note(f"while transforming {path}")
+        except Exception as failure:
+            failure.add_note(f"while transforming {path}")
             raise
         table = table.to_frame() if isinstance(table, pl.Series) else table
         if not isinstance(table, pl.DataFrame) or not table.width:
             kind = "no columns" if isinstance(table, pl.DataFrame) else type(table).__name__
             raise TypeError(f"{path}: transform must return a polars table, but gave {kind}")
-        return _values(path, table, pl), table
-
-    def _table(self, pl: Any) -> Any:
-        dialect, notation = self.dialect, self.notation
-        with self.file.open() as text:
-            fields, table, ragged = tabulate(text.piece(dialect.start, self.end), dialect)
-        by_column = np.ascontiguousarray(table.T)
-        attempts = []
-        for dtype in map(np.dtype, (np.int64, np.float64)):
-            values, unusual = bulk_values(fields, by_column.ravel(), notation.decimal, dtype)
-            is_unusual = np.zeros(by_column.shape, bool)
-            is_unusual.flat[unusual] = True
-            attempts.append((values.reshape(by_column.shape), is_unusual))
-        columns = {}
-        for place, name in enumerate(_names(dialect)):
-            parsed = [(values[place], is_unusual[place]) for values, is_unusual in attempts]
-            column = ragged or _column(pl, fields, by_column[place], notation, parsed)
-            if isinstance(column, Fault):
-                raise column.error(self.file.file.path, dialect, dialect.first_line)
-            columns[name] = column
-        return pl.DataFrame(columns)
+        return _values(path, table), table.columns
 
 
-def _column(
-    pl: Any, fields: Fields, chosen: Offsets, notation: Notation, parsed: list[tuple[Array, Array]]
-) -> Any:
-    """Make a column of integers, floats or text, with nulls for missing fields."""
-    for values, is_unusual in parsed:
-        missing = []
-        for place in np.flatnonzero(is_unusual):
-            if (text := fields.text(chosen[place])) in notation.missing:
-                missing.append(place)
-            elif (value := field_value(text, notation, values.dtype)) is not None:
-                values[place] = value
-            else:
-                break
-        else:
-            return pl.Series(values).scatter(missing, None) if missing else pl.Series(values)
-    texts = [fields.text(field) for field in chosen.tolist()]
-    if all(is_number(text) or text in notation.missing for text in texts):
-        return field_fault(fields, int(chosen[place]), notation)
-    for field, text in zip(chosen.tolist(), texts, strict=True):
-        if fields.piece.decoding_fault(text):
-            return field_fault(fields, field, notation)
-    return pl.Series([text or None for text in texts], dtype=pl.String)
+def _typed(table: Table, column: int) -> pl.Series:
+    """Return a column as integers, floats or text, with nulls for missing fields."""
+    numbers = Numbers(texts := table.texts(column), table.dialect)
+    if not len(numbers.wrong):
+        choices = (numbers.cast(kind) for kind in (pl.Int64, pl.UInt64))
+        missing = numbers.reals.null_count()
+        return next((cast for cast in choices if cast.null_count() == missing), numbers.reals)
+    if all(map(is_number, texts.gather(numbers.wrong))):
+        table.numbers([column])  # Notes that a number does not fit the decimal mark.
+    return texts.replace("", None)
 
 
 def _names(dialect: Dialect) -> list[str]:
     """Name the columns; polars needs the names to differ."""
     names: dict[str, None] = {}
-    for column in dialect.columns:
+    for column in dialect.used:
         name = dialect.name(column)
         while name in names:
             name += f"_{column}"
@@ -134,19 +102,27 @@ def _names(dialect: Dialect) -> list[str]:
     return list(names)
 
 
-def _values(path: str, table: Any, pl: Any) -> Array:
+def _values(path: str, table: pl.DataFrame) -> Array:
     for name, kind in table.schema.items():
         if not (kind.is_numeric() or kind in (pl.Boolean, pl.Null)):
             raise TypeError(
                 f"{path}: transform left column {name!r} as {kind}; drop it or cast it to a number"
             )
-    whole = all(kind.is_integer() or kind == pl.Boolean for kind in table.dtypes)
-    if whole and not any(table.null_count().row(0)):
-        for kind in (pl.Int64, pl.UInt64):
-            cast = table.cast(kind, strict=False)
-            if not any(cast.null_count().row(0)):
-                return np.asarray(cast.to_numpy())
-    return np.asarray(table.cast(pl.Float64).to_numpy())
+    if all(kind.is_integer() or kind == pl.Boolean for kind in table.dtypes):
+        for integers in (table.cast(kind, strict=False) for kind in (pl.Int64, pl.UInt64)):
+            if not any(integers.null_count().row(0)):
+                return integers.to_numpy()
+    reals = table.cast(pl.Float64)
+    for given, real in zip(table, reals, strict=True):
+        if (
+            given.dtype.is_integer()
+            and given.ne_missing(real.cast(given.dtype, strict=False)).any()
+        ):
+            raise ValueError(
+                f"{path}: transform left integers in column {given.name!r} that float64 would "
+                "round; drop the column, or cast it to floats there"
+            )
+    return reals.to_numpy()
 
 
 @dataclass(eq=False)
@@ -170,27 +146,15 @@ class _TransformedSource(Source):
         out[...] = take(values, [as_key(index) for index in indices])
 
 
-def inspect_transformed(
-    file: TextFile, scanner: Scanner, function: Callable[[Any], Any]
-) -> Catalog:
-    """Run the function once to learn the shape, type and names of its table."""
-    dialect = scanner.dialect
-    with file.open() as text:
-        tallies = scanner.scan(text, *scanner.segments(None))
-    notation, _ = conclude(file, scanner, tallies)
-    end = tallies[-1].stop if tallies else dialect.start
-    transformation = _Transformation(file, dialect, notation, end, _Function(function))
-    values, table = transformation.evaluate()
-    names = table.columns
-    warnings = [
-        f"{file.file.path}: column {column.name!r} has integers that float64 rounds"
-        for column in table
-        if values.dtype.kind == "f"
-        and column.dtype.is_integer()
-        and column.ne_missing(column.cast(float).cast(column.dtype, strict=False)).any()
-    ]
-    labelled = dialect.labels is not None or not set(names) <= set(_names(dialect))
-    source = _TransformedSource(table_schema(values.shape, values.dtype), transformation)
-    return table_catalog(
-        source, names if labelled else None, describe(file, scanner, notation), warnings
+def inspect_transformed(survey: CsvSurvey, function: Callable[[Any], Any]) -> Catalog:
+    """Settle the dialect, and run the function once to learn the shape, type and names."""
+    while isinstance(settled := survey.settle(survey.scan_all(survey.parts)), CsvSurvey):
+        survey = settled
+    dialect, lines = survey.dialect, survey.lines(settled)
+    transformation = _Transformation(
+        survey.file, dialect, [lines[0], lines[-1]], _Function(function)
     )
+    values, names = transformation.evaluate()
+    schema = Schema(values.shape, np.dtype(values.dtype), DIMS, survey.attrs)
+    is_named = dialect.names is not None or not set(names) <= set(_names(dialect))
+    return survey.catalog(_TransformedSource(schema, transformation), names if is_named else None)

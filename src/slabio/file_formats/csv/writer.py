@@ -1,29 +1,27 @@
-"""Write a table: ranks encode blocks of rows side by side, and one rank assigns their offsets."""
+"""Write a table: ranks format blocks of rows side by side, and one rank assigns their offsets."""
 
 import codecs
 import csv
 import gzip
 import itertools
 import math
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
+from slabio.cf import missing, times
 from slabio.engine.commit.transaction import Stage
 from slabio.engine.sink import Batch, PackedSink, Sink
-from slabio.engine.source import read
+from slabio.engine.source import Source, read
 from slabio.engine.storage.files import Buffer
 from slabio.engine.storage.output import Output, OutputFile, Outputs
 from slabio.file_formats.base import FileWriter, Plan
-from slabio.file_formats.csv.column_names import as_text, header_line
-from slabio.file_formats.csv.dialect import (
-    check_decimal,
-    check_encoding,
-    check_integer,
-    check_separator,
-)
-from slabio.file_formats.csv.formatting import RowFormat
-from slabio.file_formats.csv.index_writing import choose_index, format_index
+from slabio.file_formats.csv import dialect, routines
+from slabio.file_formats.csv.notation import is_misleading, kind_of, unguard
+from slabio.file_formats.csv.survey import ROW, UNITS, coarsest
 from slabio.geometry.grid import BlockIndex, Grid, Overlap, row_block
 from slabio.geometry.index import Array
 from slabio.parallel.scratch import Scratch
@@ -35,6 +33,90 @@ UNIT_CELLS = 2**15
 _MOST_DECIMALS = 1074
 _GZIP_LEVEL = 4
 _DATE_LENGTH = 32
+_GREGORIAN_START = np.datetime64("1582-10-15", "us").astype(int)
+# By a float's size in bytes, the magnitudes that are written without an exponent.
+_POSITIONAL = {8: np.array([1e-5, 1e16]), 4: np.array([1e-6, 1e13], np.float32)}
+_BARE = re.compile(r"[^\W\d][^\x00-\x1f\",;|#=]*(?<!\s)")
+
+
+@dataclass(frozen=True)
+class RowFormat:
+    """The separator and number format of the rows to be written."""
+
+    sep: str = ","
+    decimal: str = "."
+    decimals: int | None = None
+    """Digits after the decimal mark; None for the fewest that give the same value back."""
+
+    def usual_length(self, dtype: np.dtype[Any]) -> int:
+        """Return a bound on a field's length, which only a huge float with `decimals` exceeds."""
+        if dtype.kind == "f":
+            return routines.LONGEST_FIELD + (self.decimals or 0)
+        return 2 + 3 * dtype.itemsize
+
+    def format(self, block: Array) -> Buffer:
+        """Return the rows of a 2-D block as ASCII, each with its line end."""
+        wide = {"f": "f8" if block.itemsize == 8 else "f4", "u": "u8"}.get(block.dtype.kind, "i8")
+        block = np.require(block, wide, ["C_CONTIGUOUS", "ALIGNED"])
+        if (done := routines.format_rows(block, self.sep, self.decimal, self.decimals)) is not None:
+            return done
+        number = self._format_float if block.dtype.kind == "f" else str
+        text = "".join(self.sep.join(map(number, row)) + "\n" for row in block)
+        return text.replace("nan", "NaN").replace(".", self.decimal).encode()
+
+    def _format_float(self, value: np.floating[Any]) -> str:
+        if self.decimals is not None:
+            return f"{float(value):.{self.decimals}f}"
+        low, high = _POSITIONAL[value.itemsize]
+        if value == 0 or low <= abs(value) < high:
+            return np.format_float_positional(value, trim="0")
+        return np.format_float_scientific(value, trim="-", exp_digits=1)
+
+    def with_gaps(self, block: Array, mask: Array, is_labelled: bool) -> bytes:
+        """Format integers, with an empty field for each that is missing.
+
+        `NA` takes its place where a reader would pass over it: among aligned columns, in a row of
+        nothing else and, in a table without names or labels, all down the last column.
+        """
+        fields = np.array(bytes(self.format(block.reshape(-1, 1))).split(), object).reshape(
+            mask.shape
+        )
+        is_lost = np.zeros_like(mask) | (self.sep == " ")
+        if not is_labelled:
+            is_lost[:, -1] |= mask[:, -1].all()
+        fields[mask] = b""
+        fields[mask & is_lost] = b"NA"
+        fields[mask.all(axis=1), 0] = b'""' if mask.shape[1] == 1 else b"NA"
+        return b"".join(self.sep.encode().join(row) + b"\n" for row in fields.tolist())
+
+    def labels(self, values: Array) -> list[bytes]:
+        """Return a field in UTF-8 for each value of an index column."""
+        if values.dtype.kind == "O":
+            return list(values)
+        if values.dtype.kind != "M":
+            return bytes(RowFormat(self.sep, self.decimal).format(values[:, None])).split()
+        fields = values.astype(f"S{_DATE_LENGTH}")
+        letters = fields.view(np.uint8).reshape(len(fields), -1)
+        if self.sep not in " :":
+            letters[letters[:, 10] == ord("T"), 10] = ord(" ")
+        fields[np.isnat(values)] = b""
+        return [b'"%b"' % field for field in fields] if self.sep in " :" else list(fields.tolist())
+
+    def field(self, text: str, is_guarded: bool = False) -> str:
+        """Quote text where needed, with an apostrophe before what looks like a formula or a number.
+
+        Quotes alone do not stop a spreadsheet from evaluating a field; its apostrophe does.
+        """
+        if not is_guarded and self.sep not in text and _BARE.fullmatch(text):
+            return text
+        is_guarded = is_guarded or is_misleading(text) or text != unguard(text)
+        return '"' + "'" * is_guarded + text.replace('"', '""') + '"'
+
+    def header_line(self, names: Sequence[str]) -> str:
+        """Join names or units into a line that no reader mistakes for a row of data."""
+        kinds = [kind_of(name.strip()) for name in names]
+        guards = [kind == "d" or "t" not in kinds for kind in kinds]
+        return self.sep.join(map(self.field, names, guards)) + "\n"
 
 
 @dataclass(frozen=True)
@@ -76,20 +158,33 @@ class _RowSink(PackedSink):
     encoder: _Encoder
     growth: int
     index: Sequence[Array] = ()
+    """The index columns as numbers, dates, or fields in UTF-8."""
+    markers: Sequence[Any] = ()
+    has_header: bool = False
     ordered = True
 
     def encode(self, batch: Batch, files: Outputs, scratch: Scratch) -> list[Buffer]:
-        return [self._encode(unit, block) for unit, block in batch]
+        return [self._encode(unit, block.reshape(len(block), -1)) for unit, block in batch]
 
     def _encode(self, unit: Overlap, block: Array) -> Buffer:
-        text = self.rows.format(block.reshape(len(block), -1))
+        sep = self.rows.sep.encode()
+        if (mask := missing.marked(block, self.markers)) is None:
+            text = self.rows.format(block)
+        else:
+            text = self.rows.with_gaps(block, mask, self.has_header)
         if len(unit) == 2 and unit[1].block < self.grid.counts[1] - 1:
-            text = bytes(text[:-1]) + self.rows.sep.encode()
+            text = bytes(text[:-1]) + sep
         if self.index and not (len(unit) == 2 and unit[1].block):
             start, stop = self.grid.edges[0][unit[0].block : unit[0].block + 2]
-            index = [format_index(c[start:stop][unit[0].inner], self.rows) for c in self.index]
-            lines = bytes(text).decode().splitlines(keepends=True)
-            text = "".join(map(self.rows.sep.join, zip(*index, lines, strict=True))).encode()
+            labels: list[Any] = [None] * (len(block) * len(self.index))
+            for place, values in enumerate(self.index):
+                labels[place :: len(self.index)] = self.rows.labels(
+                    values[start:stop][unit[0].inner]
+                )
+            # Formatting puts the labels before all rows in one step.
+            slots = (b"%b" + sep.replace(b"%", b"%%")) * len(self.index)
+            rows = bytes(text).replace(b"%", b"%%").replace(b"\n", b"\n" + slots, len(block) - 1)
+            text = (slots + rows) % tuple(labels)
         return self.encoder.rows(text)
 
 
@@ -107,20 +202,21 @@ class CsvWriter(FileWriter):
         try:
             _check_array(schema)
             rows = _row_format(path, options)
-            encoder = _Encoder(
-                check_encoding(options.get("encoding") or "utf-8"), path.lower().endswith(".gz")
-            )
-            index = choose_index(options.get("index"), self.plan.coordinates, schema.dims[0])
-            texts = [set(column) for column in index.values() if column.dtype.kind == "O"]
-            "".join(itertools.chain(*texts)).encode(encoder.encoding)
-            labels = self._labels(name, schema, rows.sep, list(index))
+            encoding = dialect.check_encoding(options.get("encoding") or "utf-8")
+            encoder = _Encoder(encoding, path.lower().endswith(".gz"))
+            chosen = self._index(schema.dims[0])
+            index = [_index_values(source, rows, encoding) for source in chosen.values()]
             above = _preamble(options.get("preamble") or ())
-            names = header_line(labels, rows.sep) if labels else ""
+            names = "".join(map(rows.header_line, self._header(name, schema, rows.sep, chosen)))
             header = encoder.header(above + names if names else _sep_line(schema, rows) + above)
         except UnicodeEncodeError as error:
+            text = error.object[error.start : error.end]
+            is_surrogate = "\ud800" <= text[0] <= "\udfff"
+            remedy = (
+                "it is a lone surrogate, so mend it" if is_surrogate else 'pass encoding="utf-8"'
+            )
             raise ValueError(
-                f"{path}: {error.object[error.start : error.end]!r} cannot be "
-                f"written in {encoder.encoding}; {_remedy(error)}"
+                f"{path}: {text!r} cannot be written in {encoding}; {remedy}"
             ) from None
         except (TypeError, ValueError) as error:
             raise type(error)(f"{path}: {error}") from None
@@ -130,11 +226,14 @@ class CsvWriter(FileWriter):
         self._end = len(header)
         grid = Grid.regular(schema.shape, row_block(schema.shape, UNIT_CELLS))
         # The bytes of text for each byte of the array, which size the rounds of the save.
+        texts = sum(
+            max(map(len, column), default=0) for column in index if column.dtype.kind == "O"
+        )
         length = rows.usual_length(schema.dtype)
-        index_length = _DATE_LENGTH * len(index) + sum(max(map(len, t), default=0) for t in texts)
-        length += -(-index_length // max(math.prod(schema.shape[1:]), 1))
+        length += -(-(_DATE_LENGTH * len(index) + texts) // max(math.prod(schema.shape[1:]), 1))
         growth = -(-length * encoder.digit_size // schema.dtype.itemsize)
-        return {name: _RowSink(grid, output, rows, encoder, growth, list(index.values()))}
+        markers = missing.markers_of(schema) if schema.dtype.kind in "iu" else ()
+        return {name: _RowSink(grid, output, rows, encoder, growth, index, markers, bool(names))}
 
     def reserve(
         self, name: str, cells: Sequence[BlockIndex], sizes: Sequence[int]
@@ -142,47 +241,129 @@ class CsvWriter(FileWriter):
         *offsets, self._end = itertools.accumulate(sizes, initial=self._end)
         return offsets
 
-    def _labels(self, name: str, schema: Schema, sep: str, index: list[str]) -> list[str] | None:
-        """Return the names for the header line, or None if there is to be none."""
-        header = self.plan.options.get("header")
-        width = schema.shape[1] if schema.ndim == 2 else 1
-        if header is None or isinstance(header, bool):
-            named = bool(header) or not all(key.startswith("column_") for key in index)
-            own = None if header is False else self._own_labels(name, schema, width, named)
-            return own and index + own
-        if isinstance(header, str):
-            header = (
-                [header] if width == 1 and not index else next(csv.reader([header], delimiter=sep))
-            )
+    def _along(self, *dims: str) -> dict[str, Source]:
+        """Return the coordinates along some dimensions, with the dimension's own one first."""
+        found = {leaf_of(n): c for n, c in self.plan.coordinates.items() if c.schema.dims == dims}
+        return dict(sorted(found.items(), key=lambda item: item[0] not in dims))
+
+    def _index(self, dim: str) -> dict[str, Source]:
+        """Return the coordinates that become the first columns.
+
+        Unasked, numbers do so only if they were a table's index, since a reader takes them as data.
+        """
+        option, along = self.plan.options.get("index"), self._along(dim)
+        if option is None:
+            return {
+                name: source
+                for name, source in along.items()
+                if dim == ROW
+                or source.schema.dtype.kind in "MOSUT"
+                or times.is_time(source.schema.attrs)
+            }
+        if isinstance(option, bool):
+            return along if option else {}
+        if not isinstance(option, Iterable):
+            raise TypeError(f"index must be True, False or a list of coordinates, not {option!r}")
+        for name in (names := dialect.as_list(option)):
+            if name not in along:
+                raise ValueError(
+                    f"index: {name!r} is not a coordinate along {dim!r}: {list(along)}"
+                )
+        return {name: along[name] for name in names}
+
+    def _header(
+        self, name: str, schema: Schema, sep: str, index: Mapping[str, Source]
+    ) -> list[list[str]]:
+        """Return the rows above the data: none, or the names, or the names and the units."""
+        header, width = self.plan.options.get("header"), math.prod(schema.shape[1:])
+        along = self._along(*schema.dims[1:]) if schema.ndim == 2 else {}
+        units = along.pop(UNITS, None)
+        first = [_index_name(key, source.schema) for key, source in index.items()]
+        if header is None or header is True:
+            texts = [source for source in along.values() if source.schema.dtype.kind in "OSUT"]
+            if not (header or texts or units or any(not n.startswith("column_") for n in first)):
+                return []
+            made_up = [leaf_of(name)] if schema.ndim == 1 else [f"column_{n}" for n in range(width)]
+            header = next(map(read, texts or along.values()), made_up)
+        elif isinstance(header, str):
+            header = next(csv.reader([header], delimiter=sep)) if width > 1 or index else [header]
+        elif header is False:
+            return []
         if not isinstance(header, Iterable):
             raise TypeError(f"header must be True, False or a list of names, not {header!r}")
-        labels = [as_text(label) for label in header]
-        if len(labels) not in (width, len(index) + width):
-            raise ValueError(f"header has {len(labels)} names, but the table has {width} columns")
-        return labels if len(labels) > width else index + labels
+        names = list(map(_as_text, header))
+        if len(names) not in (width, len(index) + width):
+            raise ValueError(f"header has {len(names)} names, but the table has {width} columns")
+        names = names if len(names) > width else first + names
+        if units is None:
+            return [names] if names else []
+        stated = [_units_of(source.schema) for source in index.values()]
+        stated += map(_as_text, read(units))
+        return [names, stated] if any(stated) else [names]
 
-    def _own_labels(self, name: str, schema: Schema, width: int, wanted: bool) -> list[str] | None:
-        """Take the names from the columns' coordinate; numbers become names only on request."""
-        coordinates = self.plan.coordinates if schema.ndim == 2 else {}
-        # The coordinate that is named after the dimension comes before any other along it.
-        for key in sorted(coordinates, key=lambda key: leaf_of(key) != schema.dims[-1]):
-            found = coordinates[key].schema
-            if found.dims == schema.dims[1:] and (wanted or found.dtype.kind in "OSUT"):
-                return [as_text(label) for label in read(coordinates[key])]
-        if not wanted:
-            return None
-        return (
-            [leaf_of(name)] if schema.ndim == 1 else [f"column_{index}" for index in range(width)]
+
+def _index_name(name: str, schema: Schema) -> str:
+    """Return the name that a column had before the reader made a variable's name of it."""
+    header = str(schema.attrs.get("long_name", name))
+    return header if " ".join(header.replace("/", "_").split()) == name.rstrip("_") else name
+
+
+def _units_of(schema: Schema) -> str:
+    is_time = schema.dtype.kind == "M" or times.is_time(schema.attrs)
+    return str(schema.attrs.get("original_units" if is_time else UNITS, ""))
+
+
+def _as_text(label: object) -> str:
+    return label.decode(errors="replace") if isinstance(label, bytes) else str(label)
+
+
+def _index_values(coordinate: Source, rows: RowFormat, encoding: str) -> Array:
+    """Read a coordinate as numbers or dates, or else as its fields in UTF-8."""
+    values = read(coordinate)
+    if values.dtype.kind in "iuf" and times.is_time(coordinate.schema.attrs) and len(values):
+        values = _as_dates(values, coordinate.schema)
+    if values.dtype.kind == "M":
+        return coarsest(values, ("D", "s", "ms", "us"))
+    if values.dtype.kind in "biuf":
+        return values
+    labels = values.tolist()
+    texts = {label: _as_text(label) for label in set(labels)}
+    "".join(texts.values()).encode(encoding)
+    # Ids such as 007 need no apostrophe, since the reader keeps a column of them as text.
+    are_ids = all(text.isascii() and text.isdigit() for text in texts.values() if text)
+    are_ids = are_ids and any(re.match("0..", text) for text in texts.values())
+    fields = {
+        label: (text if are_ids and text else rows.field(text)).encode()
+        for label, text in texts.items()
+    }
+    return np.fromiter(map(fields.__getitem__, labels), object, len(labels))
+
+
+def _as_dates(numbers: Array, schema: Schema) -> Array:
+    """Turn CF times into NumPy's dates, or into ISO text if their calendar is not NumPy's."""
+    is_missing = np.isin(numbers, missing.markers_of(schema)) | (numbers != numbers)
+    numbers, calendar = np.where(is_missing, 0, numbers), schema.attrs.get("calendar", "standard")
+    unit = np.dtype("M8[ns]" if schema.attrs["units"].startswith("nano") else "M8[us]")
+    wanted = times.time_attrs(unit) | {"calendar": calendar}
+    counts = (recount := times.Recount.between(schema.attrs, wanted, "index"))(numbers)
+    if counts.dtype.kind == "f":
+        # A third of a day is not exact as a float, but means 08:00:00.
+        error = (
+            1 + 2 * np.spacing(np.abs(numbers.astype(float))) * recount.old_step / recount.new_step
         )
+        is_round = np.abs(counts.round(-3) - counts) <= error
+        counts = np.where(is_round, counts.round(-3), counts.round()).astype(np.int64)
+    is_gregorian = times.calendar_of(wanted) == times.calendar_of({})
+    if is_gregorian and (calendar == "proleptic_gregorian" or counts.min() >= _GREGORIAN_START):
+        return np.where(is_missing, np.datetime64("NaT"), counts.view(unit))
+    import cftime
+
+    dates: Any = cftime.num2date(counts, wanted["units"], calendar)
+    return np.where(is_missing, "", np.array([date.isoformat() for date in dates], object))
 
 
-def _remedy(error: UnicodeEncodeError) -> str:
-    is_surrogate = "\ud800" <= error.object[error.start] <= "\udfff"
-    return "it is a lone surrogate, so mend the text" if is_surrogate else 'pass encoding="utf-8"'
-
-
-def _preamble(lines: Any) -> str:
-    lines = list(lines) if isinstance(lines, Iterable) and not isinstance(lines, str) else [lines]
+def _preamble(option: Any) -> str:
+    lines = dialect.as_list(option)
     if not all(isinstance(line, str) for line in lines):
         raise TypeError(f"preamble takes lines of text, not {lines!r}")
     return "".join(line.removesuffix("\n") + "\n" for line in lines)
@@ -210,15 +391,13 @@ def _check_array(schema: Schema) -> None:
 
 
 def _row_format(path: str, options: Mapping[str, Any]) -> RowFormat:
-    decimal = check_decimal(options.get("decimal") or ".")
-    sep = options.get("sep")
+    decimal = dialect.check_decimal(options.get("decimal") or ".")
+    sep, decimals = options.get("sep"), options.get("decimals")
     if sep is None:
         tabs = path.lower().removesuffix(".gz").endswith((".tsv", ".tab"))
         sep = "\t" if tabs else ";" if decimal == "," else ","
-    sep = check_separator(sep)
-    if sep == decimal:
+    if (sep := dialect.check_separator(sep)) == decimal:
         raise ValueError('a comma cannot be both sep and decimal; pass sep=";"')
-    decimals = options.get("decimals")
-    if decimals is not None and not 0 <= check_integer(decimals, "decimals") <= _MOST_DECIMALS:
+    if decimals is not None and dialect.check_count(decimals, "decimals") > _MOST_DECIMALS:
         raise ValueError(f"decimals must be from 0 to {_MOST_DECIMALS}, not {decimals}")
     return RowFormat(sep, decimal, None if decimals is None else int(decimals))

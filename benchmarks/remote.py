@@ -7,6 +7,7 @@ from functools import partial
 import fsspec
 import h5py
 import numpy as np
+import tensorstore
 import xarray
 import zarr
 from obstore.store import S3Store
@@ -101,6 +102,34 @@ def zarr_rows(server):
             yield counted_race(f"Zarr on S3: a region of {name}", server, ours, peers, is_saved, 3)
 
 
+def local_rows(folder):
+    """Parts of files that hold many objects: a shard, and a zip file."""
+    values, key = field((32, 512, 512), "f4"), np.s_[3:5, 100:200, 100:200]
+    slabio.save(values, path := folder / "shard.zarr", chunks=(1, 64, 64), shards=-1)
+    spec = {"driver": "zarr3", "kvstore": {"driver": "file", "path": str(path)}}
+    variable, opened = slabio.open(path, cache=0)["data"], tensorstore.open(spec).result()
+    yield race(
+        "Load a region of a shard",
+        lambda: slabio.load(path, select=key).local,
+        {"TensorStore": lambda: tensorstore.open(spec).result()[key].read().result()},
+        check=equal_to(values[key]),
+    )
+    yield race(
+        "Read a region of an open shard",
+        lambda: variable[key],
+        {"TensorStore": lambda: opened[key].read().result()},
+        check=equal_to(values[key]),
+    )
+    np.savez_compressed(archive := folder / "a.npz", v=values)
+    yield race(
+        "Load a deflated NPZ of 32 MiB",
+        lambda: slabio.load(archive).local,
+        {"NumPy": lambda: np.load(archive)["v"]},
+        check=equal_to(values),
+        before=archive.touch,  # A new version of the file is inflated again.
+    )
+
+
 def rows(folder):
     values, hours = precise_field(SHAPE).astype("f4"), field((FILES, 90, 180), "f4")
     write_netcdf4(folder / "a.nc", values, CHUNKS)
@@ -128,3 +157,4 @@ def rows(folder):
             1,
         )
         yield from zarr_rows(server)
+    yield from local_rows(folder)

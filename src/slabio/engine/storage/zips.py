@@ -15,7 +15,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -55,6 +55,9 @@ class _Spellings:
 
     def __init__(self, entries: Sequence[tuple[int, bytes]]) -> None:
         self.entries, self.is_confirmed = entries, np.zeros(len(entries), bool)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Spellings, (self.entries,)
 
     def suspects(self, wanted: bytes, count: int) -> list[int]:
         """Return which of the `count` names that may most likely be `wanted` are unconfirmed.
@@ -165,7 +168,8 @@ class Archive(PackedStore):
         if (spellings := self.spellings.get(length := len(wanted))) is None:
             return
         numbers = spellings.suspects(wanted, _SUSPECTS if self.requests else len(spellings.entries))
-        entries = [spellings.entries[number] for number in numbers]
+        if not (entries := [spellings.entries[number] for number in numbers]):
+            return
         offsets = [min(start + _HEADER.size, self.file.size - length) for start, _ in entries]
         with self.file.open() as reader:
             found = reader.read_extents(offsets, [length] * len(entries), Scratch())

@@ -170,9 +170,12 @@ def _read_shards(
     codec, sharding, shards = form.codec, form.sharding, list[Shard]()
     assert sharding is not None
 
+    cut = ((key, split(part, codec.shape, sharding.counts)) for key, part in parts)
+    if (first := next(cut, None)) is None:
+        return set()
+
     def batches() -> Iterator[list[tuple[tuple[Shard, int], Overlap]]]:
-        for key, part in parts:
-            chunks = split(part, codec.shape, sharding.counts)
+        for key, chunks in itertools.chain([first], cut):
             if store.requests:
                 size = max(_REQUEST_BYTES // codec.nbytes, 1)
             else:
@@ -190,7 +193,8 @@ def _read_shards(
             out,
             fetch=fetch,
             describe=lambda address: address[0].describe(address[1]),
-            count=count * math.prod(sharding.counts),
+            # The first shard may be cut by the selection, so the size of `out` is a bound too.
+            count=max(count * len(first[1]), out.nbytes // codec.nbytes),
             requests=store.workers(codec.nbytes),
         )
     finally:

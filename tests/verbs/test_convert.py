@@ -79,8 +79,8 @@ def test_a_format_without_attributes_gets_decoded_values(tmp_path):
 def test_rows_become_columns_through_a_temporary_file(folder, monkeypatch):
     values, calls, seen = sample((90, 100)), [], []
     slabio.save(values, folder / "rows.h5", "v", chunks=(1, 100), compression="gzip")
-    restage = rechunking.restage
-    monkeypatch.setattr(rechunking, "restage", lambda *args: calls.append(args) or restage(*args))
+    copy_of = rechunking._copy_of
+    monkeypatch.setattr(rechunking, "_copy_of", lambda *args: calls.append(args) or copy_of(*args))
     options = {"chunks": (90, 1), "memory": 30000, "progress": lambda *state: seen.append(state)}
     slabio.convert(folder / "rows.h5", folder / "columns.nc", **options)
     assert len(calls) == 1

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Protocol, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias
 
 from slabio.engine.storage.files import Buffer
 from slabio.engine.storage.output import Output, Outputs
@@ -19,6 +19,17 @@ from slabio.geometry.index import Array, Indices, Shape
 from slabio.parallel.scratch import Scratch
 
 Batch: TypeAlias = Sequence[tuple[Overlap, Array]]
+
+
+class Encoded(NamedTuple):
+    """The stored bytes of a unit, which need only be written."""
+
+    data: Buffer | None
+    """None if the unit is not stored, and so reads as the fill value."""
+
+    @property
+    def nbytes(self) -> int:
+        return 0 if self.data is None else len(self.data)
 
 
 class Sink:
@@ -37,6 +48,14 @@ class Sink:
         """Whether nothing but a write to a shared file is left, which threads would queue for."""
         return False
 
+    def encodes_apart(self, units: Sequence[Overlap]) -> bool:
+        """Tell whether `encoded` takes these units. It takes none that keep some old cells."""
+        return False
+
+    def encoded(self, batch: Batch, scratch: Scratch) -> list[Encoded]:
+        """Encode units in any process, without touching the file. No result lies in `scratch`."""
+        raise NotImplementedError
+
     def takes_whole(self, cells: Indices) -> bool:
         """Tell whether `cells` are all of the variable, and one extent for `write_whole`."""
         return False
@@ -51,6 +70,10 @@ class DirectSink(Sink, ABC):
 
     @abstractmethod
     def write(self, batch: Batch, files: Outputs, scratch: Scratch) -> None: ...
+
+    def write_encoded(self, units: Sequence[tuple[Overlap, Encoded]], files: Outputs) -> None:
+        """Write what `encoded` has made."""
+        raise NotImplementedError
 
 
 class PackedSink(Sink, ABC):

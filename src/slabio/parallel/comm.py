@@ -76,6 +76,8 @@ class Team:
     rank: int = 0
     size: int = 1
     hosts: int = 1
+    rank_on_host: int = 0
+    """This rank's number among those of its host."""
     topology: Shape = ()
     """The number of ranks along each axis of a Cartesian communicator."""
     is_broken = False

@@ -67,6 +67,7 @@ class TorchComm(Comm):
                 *team.from_all(lambda: (socket.gethostname(), cores.usable())), strict=True
             )
             team.hosts = len(set(hosts))
+            team.rank_on_host = hosts[: self.rank].count(hosts[self.rank])
             cores.share_with(
                 [c for h, c in zip(hosts, usable, strict=True) if h == hosts[self.rank]]
             )
@@ -93,7 +94,9 @@ class GlooTeam(ParallelTeam):
         return cast(Hashable, self._store)
 
     def duplicate(self) -> Team:
-        return GlooTeam(self._store, self.rank, self.size, self.hosts)
+        copy = GlooTeam(self._store, self.rank, self.size, self.hosts)
+        copy.rank_on_host = self.rank_on_host
+        return copy
 
     def free(self) -> None:
         self.agree(lambda: None)  # No rank closes its sockets while another still receives.

@@ -11,7 +11,7 @@ import math
 import os
 import threading
 import time
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
@@ -54,16 +54,16 @@ class MpiComm(Comm):
         if hosts is None:
             hosts = _survey_hosts(self.mpi)
             self.mpi.Set_attr(_HOSTS_KEY, hosts)
-        return MpiTeam(self.mpi, hosts)
+        return MpiTeam(self.mpi, *hosts)
 
 
-def _survey_hosts(mpi: MPI.Intracomm) -> int:
-    """Count the hosts, and note with how many ranks this one shares its cores."""
+def _survey_hosts(mpi: MPI.Intracomm) -> tuple[int, int]:
+    """Return the number of hosts and this rank's number on its own; note who shares its cores."""
     _wait(mpi.Ibarrier())
     host = mpi.Split_type(MPI.COMM_TYPE_SHARED)
     try:
         cores.share_with(host.allgather(cores.usable()))
-        return int(mpi.allreduce(int(host.Get_rank() == 0)))
+        return int(mpi.allreduce(int(host.Get_rank() == 0))), host.Get_rank()
     finally:
         host.Free()
 
@@ -99,7 +99,8 @@ def _message(runs: Runs) -> Any:
 
 
 class MpiTeam(ParallelTeam):
-    def __init__(self, mpi: MPI.Intracomm, hosts: int) -> None:
+    def __init__(self, mpi: MPI.Intracomm, hosts: int, rank_on_host: int) -> None:
+        self.rank_on_host = rank_on_host
         self._mpi, self.rank, self.size, self.hosts = mpi, mpi.Get_rank(), mpi.Get_size(), hosts
         if mpi.Get_topology() == MPI.CART:
             self.topology = tuple(MPI.Cartcomm(mpi).dims)
@@ -115,7 +116,7 @@ class MpiTeam(ParallelTeam):
     def duplicate(self) -> Team:
         copy, request = self._mpi.Idup()
         _wait(request)
-        return MpiTeam(copy, self.hosts)
+        return MpiTeam(copy, self.hosts, self.rank_on_host)
 
     def free(self) -> None:
         self._mpi.Free()
@@ -163,6 +164,24 @@ def allows_threads() -> bool:
     return MPI.Query_thread() >= MPI.THREAD_SERIALIZED
 
 
+def create_file(path: str, hints: Mapping[str, str]) -> None:
+    """Create an empty file through MPI-IO, which applies hints such as its striping only then."""
+    info, mode = MPI.Info.Create(hints), MPI.MODE_WRONLY | MPI.MODE_CREATE | MPI.MODE_EXCL
+    folder = os.open(os.path.dirname(path), os.O_RDONLY)
+    try:
+        name = path if _is_plain(path) else f"/dev/fd/{folder}/{os.path.basename(path)}"
+        with _calling(path):
+            MPI.File.Open(MPI.COMM_SELF, name, mode, info).Close()
+    finally:
+        os.close(folder)
+        info.Free()
+
+
+def _is_plain(path: str) -> bool:
+    """ROMIO takes what precedes a colon for the name of a file system driver."""
+    return ":" not in path and path.isascii()
+
+
 class MpiFile:
     """An MPI file handle. Each rank opens its own, so a failure on one cannot block another.
 
@@ -173,44 +192,43 @@ class MpiFile:
 
     def __init__(self, path: str, descriptor: int) -> None:
         self._path, self._descriptor, self._process = path, descriptor, os.getpid()
-        # ROMIO takes what precedes a colon for the name of a file system driver.
-        name = f"/dev/fd/{descriptor}" if ":" in path or not path.isascii() else path
-        with self._call():
+        name = path if _is_plain(path) else f"/dev/fd/{descriptor}"
+        with _calling(self._path):
             self._file = MPI.File.Open(MPI.COMM_SELF, name, MPI.MODE_RDWR)
 
     def read(self, buffer: memoryview, offset: int) -> int:
         status = MPI.Status()
-        with self._call():
+        with _calling(self._path):
             self._file.Read_at(offset, [buffer[:_LARGEST_CALL], MPI.BYTE], status)
             return status.Get_count(MPI.BYTE)
 
     def write(self, buffer: memoryview, offset: int) -> int:
         status = MPI.Status()
-        with self._call():
+        with _calling(self._path):
             self._file.Write_at(offset, [buffer[:_LARGEST_CALL], MPI.BYTE], status)
             return status.Get_count(MPI.BYTE)
 
     def sync(self) -> None:
-        with self._call():
+        with _calling(self._path):
             self._file.Sync()
         # MPI promises only that other handles see the bytes, not that they outlast a power cut.
         os.fsync(self._descriptor)
 
     def close(self) -> None:
         if self._process == os.getpid():  # A forked child must not call MPI.
-            with self._call():
+            with _calling(self._path):
                 self._file.Close()
 
-    @contextmanager
-    def _call(self) -> Iterator[None]:
-        try:
-            with _TURN:
-                yield
-        except MPI.Exception as error:
-            detail = " ".join(error.Get_error_string().split())
-            # ROMIO gives most failures the class ERR_IO, and the system's cause only as text.
-            causes = (
-                code for code in (*_ERRNO.values(), errno.EFBIG) if os.strerror(code) in detail
-            )
-            code = _ERRNO.get(error.Get_error_class()) or next(causes, errno.EIO)
-            raise OSError(code, f"{os.strerror(code)} (MPI-IO: {detail})", self._path) from error
+
+@contextmanager
+def _calling(path: str) -> Iterator[None]:
+    """Around a call of MPI-IO: one thread at a time, and its error as the system's."""
+    try:
+        with _TURN:
+            yield
+    except MPI.Exception as error:
+        detail = " ".join(error.Get_error_string().split())
+        # ROMIO gives most failures the class ERR_IO, and the system's cause only as text.
+        causes = (code for code in (*_ERRNO.values(), errno.EFBIG) if os.strerror(code) in detail)
+        code = _ERRNO.get(error.Get_error_class()) or next(causes, errno.EIO)
+        raise OSError(code, f"{os.strerror(code)} (MPI-IO: {detail})", path) from error

@@ -14,6 +14,7 @@ from slabio.cf.references import coordinates_of, with_listed_coordinates
 from slabio.cf.times import as_cf_times
 from slabio.dataset import Dataset, Variable
 from slabio.engine.collective.schedule import Slabs
+from slabio.engine.graphs import Computed, is_dask_array
 from slabio.engine.source import MemorySource, Source, read
 from slabio.file_formats.base import UNNAMED
 from slabio.geometry.index import Array
@@ -115,6 +116,8 @@ class Item:
         old = self.schema
         shape = (*old.shape[:axis], 1, *old.shape[axis:])
         schema = replace(old, shape=shape, dims=(*old.dims[:axis], dim, *old.dims[axis:]))
+        if isinstance(self.data, Computed):
+            return replace(self, schema=schema, data=self.data.with_axis(axis, schema))
         if isinstance(self.data, Source):
             return replace(self, schema=schema, data=expanded(self.data, axis, dim))
         data = self.data.with_axis(axis)
@@ -292,6 +295,11 @@ def _item(value: Any) -> tuple[Item, Labels]:
         item = Item(schema, data, is_array=True, is_range_doubtful=not labels.is_range_given)
         return replace(item, is_as_read=True) if value._is_as_read() else item, labels
     values, own = labels_of(value)
+    graph = values if own is None else values._data
+    if is_dask_array(graph) and (own is None or own.name not in own.coords):
+        own = make_labels(graph.shape, own)
+        data = Computed(schema := _schema(graph, own), graph)
+        return Item(schema, data, is_array=True, is_range_doubtful=not own.is_as_read), own
     if own is not None and own.name not in own.coords and xarrays.is_worth_streaming(values):
         data = xarrays.LazyVariable(schema := _schema(values, own), values)
         return Item(schema, data, is_array=True, is_range_doubtful=not own.is_as_read), own

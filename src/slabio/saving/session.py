@@ -12,8 +12,8 @@ from contextlib import contextmanager, nullcontext
 from functools import partial
 
 from slabio import activity
-from slabio.engine.collective.rechunking import prepare_sources
 from slabio.engine.collective.schedule import GrowingTrack, Slabs, Track
+from slabio.engine.collective.stripes import RelayedOutputs, choose_writers
 from slabio.engine.collective.write import Blocks, Progress, Stepper, write
 from slabio.engine.sink import Sink
 from slabio.engine.source import MemorySource
@@ -44,7 +44,9 @@ class Session:
         self.team, self.settings = team, settings
         self._mpiio = team.agree(lambda: uses_mpiio(team.size, team.hosts))
         self._target = Target(settings, self._mpiio, team.hosts, team.size)
-        self._files = Outputs()
+        writers = choose_writers(team)
+        self._new_files = partial(RelayedOutputs, team, writers) if writers else Outputs
+        self._files = self._new_files()
         self._naming = partial(naming_errors, settings.path)
         self._is_laid_out = self._has_kept_steps = False
         self.jobs: dict[str, Job] = {}
@@ -158,7 +160,7 @@ class Session:
         if self.stepper is not None and self._has_kept_steps:
             self.stepper.drain(self._files, self._target.writer)
         self.team.agree(self._naming()(self._files.close))
-        self._files, self._is_laid_out = Outputs(), False
+        self._files, self._is_laid_out = self._new_files(), False
 
     def _check_start(self, folder: str | None) -> None:
         warn(message for job in self.jobs.values() for message in job.warnings)
@@ -193,10 +195,8 @@ class Session:
             else:
                 track.source = data
             tracks.append(track)
-        prepare_sources(
-            self.team, tracks, nbytes, self._target.scratch_file if has_folder else None
-        )
-        write(self.team, tracks, blocks, self._files, self._target.writer, nbytes, progress)
+        root, scratch_file = self._target.writer, self._target.scratch_file if has_folder else None
+        write(self.team, tracks, blocks, self._files, root, nbytes, scratch_file, progress)
 
     def _begin_steps(
         self, contents: Contents, jobs: dict[str, tuple[Job, Sink]], drain: bool

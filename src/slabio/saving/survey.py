@@ -7,12 +7,13 @@ variable must declare one if, and only if, some cell holds either. All variables
 
 from __future__ import annotations
 
+import math
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache, partial, reduce
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -20,6 +21,7 @@ from slabio.cf import missing
 from slabio.cf.packing import is_scaled
 from slabio.cf.references import placing_variables
 from slabio.engine.collective.schedule import Slabs
+from slabio.engine.graphs import Computed, TileWork, computed_tiles
 from slabio.engine.source import MemorySource, Source, read, tiles
 from slabio.geometry.grid import Grid, row_block
 from slabio.geometry.index import Array, cells_of, view, whole
@@ -27,6 +29,8 @@ from slabio.parallel.comm import Team
 from slabio.saving.inputs import Contents, Item
 from slabio.saving.options import Settings
 from slabio.schema import Schema
+
+T = TypeVar("T")
 
 _CELLS_IN_CACHE = 2**18
 _CANDIDATES = 2**16
@@ -76,20 +80,22 @@ def surveyed(team: Team, contents: Contents, settings: Settings) -> Contents:
     if not (questions := team.from_root(partial(_questions, contents, settings))):
         return contents
 
-    def blocks(name: str) -> Iterator[Array]:
-        return _share(items[name], questions[name].source, team.rank, team.size)
+    def combined(looks: Mapping[str, Callable[[Iterable[Array]], T]]) -> dict[str, T]:
+        sources = {name: questions[name].source for name in looks}
+        shares = team.from_all(partial(_found_on_rank, team, items, sources, looks))
+        return {name: reduce(operator.or_, [share[name] for share in shares]) for name in looks}
 
-    def look() -> dict[str, _Findings]:
-        return {name: _look(asked, items[name], blocks(name)) for name, asked in questions.items()}
-
-    shares, grows = team.from_all(look), settings.append is not None
-    found = {name: reduce(operator.or_, [share[name] for share in shares]) for name in questions}
+    grows = settings.append is not None
+    found = combined(
+        {
+            n: partial(_look, q._replace(source=None), items[n].is_as_read)
+            for n, q in questions.items()
+        }
+    )
     spares = {}
     if types := {n: q.schema.dtype for n, q in questions.items() if _needs_spare(q, found[n])}:
-        taken = team.from_all(lambda: {n: _taken(types[n], blocks(n)) for n in types})
-        for name, dtype in types.items():
-            is_taken = np.any([share[name] for share in taken], axis=0)
-            spares[name] = next(iter(_candidates(dtype)[~is_taken]), None)
+        for name, is_taken in combined({n: partial(_taken, t) for n, t in types.items()}).items():
+            spares[name] = next(iter(_candidates(types[name])[~is_taken]), None)
 
     def conclude() -> Contents:
         for name, question in questions.items():
@@ -149,6 +155,31 @@ def _sought(item: Item, is_exact: bool, is_netcdf: Callable[[], bool]) -> list[A
     return sought
 
 
+def _found_on_rank(
+    team: Team,
+    items: Mapping[str, Item],
+    sources: Mapping[str, Source | None],
+    looks: Mapping[str, Callable[[Iterable[Array]], Any]],
+) -> dict[str, Any]:
+    """Apply each variable's look to this rank's blocks of it. All of dask's are one graph."""
+    found, works = {}, {}
+    for name, look in looks.items():
+        if isinstance(source := sources[name], Computed):
+            own = range(team.rank, math.prod((blocks := source.grain()).counts), team.size)
+            found[name] = look([])
+            works[name] = TileWork(source, blocks, own, partial(_look_at_tile, look))
+        else:
+            found[name] = look(_share(items[name], source, team.rank, team.size))
+    names = list(works)
+    for number, result in computed_tiles(list(works.values())):
+        found[names[number]] |= result
+    return found
+
+
+def _look_at_tile(look: Callable[[Iterable[Array]], T], _: int, tile: Array) -> T:
+    return look([tile])
+
+
 def _share(item: Item, source: Source | None, rank: int, ranks: int) -> Iterator[Array]:
     """Iterate over this rank's part of the values, tile by tile."""
     if isinstance(item.data, Slabs):
@@ -161,8 +192,8 @@ def _share(item: Item, source: Source | None, rank: int, ranks: int) -> Iterator
         yield from (view(local, box) for box in islice(boxes, rank, None, ranks))
 
 
-def _look(question: _Question, item: Item, blocks: Iterable[Array]) -> _Findings:
-    found = _Findings(is_new=not item.is_as_read)
+def _look(question: _Question, is_as_read: bool, blocks: Iterable[Array]) -> _Findings:
+    found = _Findings(is_new=not is_as_read)
     markers, valid = missing.markers_of(question.schema), question.valid
     for block in blocks:
         if isinstance(block, np.ma.MaskedArray):

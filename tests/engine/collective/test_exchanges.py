@@ -75,8 +75,8 @@ def test_units_that_straddle_slabs_keep_their_values(folder, chunks, split):
 
 @pytest.mark.parametrize(("split", "longest"), [(0, 8 * 400_000), (2, 400_000)])
 def test_rounds_are_long_only_where_no_cell_travels(comm, monkeypatch, split, longest):
-    if comm.size == 1:
-        pytest.skip("needs several ranks")
+    if comm.size == 1 or team_of(comm).hosts > 1:
+        pytest.skip("needs several ranks on one host")
     monkeypatch.setattr(schedule, "_UNIT_BYTES", 0)
     shape, dtype = (960, 5, 500), np.dtype("f8")
     sink = raw_sink.RawSink(None, RawLayout.packed(Grid.regular(shape, shape), dtype))

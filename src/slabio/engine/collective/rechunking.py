@@ -9,21 +9,21 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
-from slabio.engine.collective.schedule import Track, tiles_of
-from slabio.engine.source import Source, read_tile, tiles
+from slabio.engine.collective.schedule import ROUND_BYTES, Placement, Track, tiles_of
+from slabio.engine.graphs import Computed
+from slabio.engine.source import Source, tiles
 from slabio.engine.storage.files import FileRef
 from slabio.engine.storage.output import Output, Outputs
 from slabio.engine.strided.layout import RawLayout
 from slabio.engine.strided.sink import RawSink
 from slabio.engine.strided.source import RawSource
-from slabio.engine.threads import run
-from slabio.geometry.grid import Grid, outer_of
-from slabio.geometry.index import Array, Box, as_array, cells_of, is_whole, whole
+from slabio.geometry.grid import Grid
+from slabio.geometry.index import as_array, compose, is_whole, lengths, whole
 from slabio.parallel.comm import Team
-from slabio.parallel.scratch import Scratch
 
 _TOLERATED_AMPLIFICATION = 3.0
 """If the source would be read more often than this, a temporary copy costs less."""
@@ -31,61 +31,119 @@ _TOLERATED_AMPLIFICATION = 3.0
 
 def prepare_sources(
     team: Team, tracks: Sequence[Track], nbytes: int, scratch_file: Callable[[], Output] | None
-) -> None:
-    """Give each track a source whose chunks are looked up, and suit its tiles. Collective."""
-    lazy = [(track, track.source) for track in tracks if track.source is not None and track.cells]
+) -> dict[Track, Track]:
+    """Look up the chunks of the tracks' sources, and choose their tiles. Collective.
 
-    def look_up(track: Track, source: Source) -> tuple[Source, Grid | None]:
-        schema = source.schema
-        source = source.located(whole(schema.shape))
-        is_in_order = all(map(is_whole, track.placement.order, schema.shape))
-        if schema.nbytes <= nbytes or schema.dtype.hasobject or not is_in_order:
-            return source, None
-        wanted = tiles_of(replace(track, source=source), nbytes, team.size)
-        is_wasteful = wanted.amplification(source.grain()) > _TOLERATED_AMPLIFICATION
-        return source, wanted if is_wasteful else None
-
-    found = team.from_root(lambda: [look_up(*pair) for pair in lazy]) if lazy else []
-    for (track, _), (source, wanted) in zip(lazy, found, strict=True):
-        if wanted is not None and scratch_file is not None:
-            source = restage(team, source, wanted, nbytes, scratch_file)
-        track.source = source
-
-
-def restage(
-    team: Team, source: Source, wanted: Grid, nbytes: int, scratch_file: Callable[[], Output]
-) -> Source:
-    """Copy `source` to a temporary file laid out for reading the blocks of `wanted`. Collective.
-
-    The copy is cut at the edges of both the source's tiles and `wanted`, so each of its blocks is
-    written as one extent and read as one.
+    Return the tracks whose sources must be copied first, each with the track that writes the copy.
     """
-    schema = source.schema
+    lazy = [track for track in tracks if track.source is not None and track.cells]
 
-    def plan() -> tuple[Grid, RawLayout]:
-        stored = tiles(source, whole(schema.shape), nbytes)
-        edges = tuple(
-            np.unique(np.minimum(np.concatenate([as_array(a), as_array(b)]), n))
-            for n, a, b in zip(schema.shape, stored.edges, wanted.edges, strict=True)
-        )
-        return stored, RawLayout.packed(Grid(schema.shape, edges), schema.dtype)
+    def look_up() -> list[tuple[Source, Output | None]]:
+        found = []
+        for track in lazy:
+            assert track.source is not None
+            track.source = source = track.source.located(whole(track.source.schema.shape))
+            needs_copy = scratch_file and _is_wasteful(_fitted(replace(track)), nbytes, team.size)
+            found.append((source, scratch_file() if scratch_file and needs_copy else None))
+        return found
 
-    stored, layout = team.agree(plan)
-    output = team.from_root(scratch_file)
+    def choose() -> dict[Track, Track]:
+        copies = {}
+        for track, (source, output) in zip(lazy, found, strict=True):
+            track.source = source
+            _fitted(track)
+            if output is not None:
+                copies[track] = _copy_of(track, output, nbytes, team.size)
+            elif isinstance(track.source, Computed):
+                track.tiles = _tiles_for_graph(track, nbytes, team.size)
+        return copies
 
-    def copy() -> None:
-        sink, scratch = RawSink(output, layout), Scratch()
-        with Outputs() as files:
-            for number in range(team.rank, math.prod(stored.counts), team.size):
-                box = stored.nth_box(number)
-                _write_tile(read_tile(source, cells_of(box), scratch), box, sink, files)
-
-    team.agree(copy)
-    return team.agree(lambda: RawSource(schema, FileRef.of(output.path), layout))
+    if not lazy:
+        return {}
+    found = team.from_root(look_up)
+    return team.agree(choose)
 
 
-def _write_tile(tile: Array, box: Box, sink: RawSink, files: Outputs) -> None:
-    run(
-        lambda unit, scratch: sink.write([(unit, tile[outer_of(unit)])], files, scratch),
-        sink.grid.overlaps(cells_of(box)),
+def read_from_copies(team: Team, copies: dict[Track, Track], files: Outputs) -> None:
+    """Once the copies are written, make them the sources of their tracks. Collective."""
+    sinks = {t: copy.sink for t, copy in copies.items() if isinstance(copy.sink, RawSink)}
+
+    def take() -> None:
+        for track, sink in sinks.items():
+            assert track.source is not None
+            track.source = RawSource(track.source.schema, FileRef.of(sink.output.path), sink.layout)
+
+    if sinks:
+        team.agree(partial(files.release, [sink.output for sink in sinks.values()]))
+        team.agree(take)
+
+
+def _fitted(track: Track) -> Track:
+    """Let a track's graph pick the cells to write, and its units end at the graph's blocks."""
+    if isinstance(track.source, Computed):
+        target = track.placement.target
+        track.source = track.source.part(track.placement.order)
+        track.placement = Placement(target, whole(lengths(target)))
+        for axis, edges in enumerate(track.source.grain().edges):
+            track.sink.cut_at(axis, as_array(compose(target[axis], as_array(edges)[:-1])))
+    return track
+
+
+def _is_wasteful(track: Track, nbytes: int, ranks: int) -> bool:
+    """Tell whether to copy a source first, as a graph is if its target must be written in order."""
+    assert track.source is not None
+    schema, grain = track.source.schema, track.source.grain()
+    if isinstance(track.source, Computed):
+        return track.is_ordered or _snapped(track, nbytes) is None
+    is_in_order = all(map(is_whole, track.placement.order, schema.shape))
+    if schema.nbytes <= nbytes or schema.dtype.hasobject or not is_in_order:
+        return False
+    return tiles_of(track, nbytes, ranks).amplification(grain) > _TOLERATED_AMPLIFICATION
+
+
+def _snapped(track: Track, nbytes: int) -> Grid | None:
+    """Return the blocks of a graph with their edges moved to those of the units.
+
+    None if that makes them larger than `nbytes`, and far larger than either blocks or units.
+    """
+    assert track.source is not None
+    units, blocks, edges = track.grid.within(track.placement.target), track.source.grain(), []
+    for n, fine, wanted in zip(units.shape, units.edges, blocks.edges, strict=True):
+        allowed = np.minimum(as_array(fine), n)
+        edges.append(np.unique(allowed[np.searchsorted(allowed, wanted)]))
+    snapped = Grid(units.shape, tuple(edges))
+    cells, *given = (math.prod(grid.largest_block) for grid in (snapped, units, blocks))
+    return snapped if cells <= max(nbytes // track.itemsize, 4 * max(given)) else None
+
+
+def _tiles_for_graph(track: Track, nbytes: int, ranks: int) -> Grid:
+    """Return tiles of whole units, each from few blocks, and small enough to share out."""
+    if (snapped := _snapped(track, nbytes)) is None:
+        return tiles_of(track, nbytes, ranks)
+    most = min(nbytes, ROUND_BYTES) // track.itemsize
+    if math.prod(snapped.largest_block) <= most:
+        return snapped
+    return _cut_at_both(snapped, track.grid.within(track.placement.target).coarsened(most))
+
+
+def _copy_of(track: Track, output: Output, nbytes: int, ranks: int) -> Track:
+    """Return the track that copies a source into `output`.
+
+    The copy is cut at the edges of the tiles in which it is written, and of those in which it is
+    read, so each of its blocks is written as one extent and read as one.
+    """
+    source = track.source
+    assert source is not None
+    cells, dtype = whole(source.schema.shape), source.schema.dtype
+    stored = source.grain() if isinstance(source, Computed) else tiles(source, cells, nbytes)
+    track.tiles = tiles_of(track, nbytes, ranks)
+    sink = RawSink(output, RawLayout.packed(_cut_at_both(stored, track.tiles), dtype))
+    return Track(track.name, sink, Placement(cells, cells), dtype, source=source, tiles=stored)
+
+
+def _cut_at_both(first: Grid, second: Grid) -> Grid:
+    edges = (
+        np.unique(np.minimum(np.concatenate([as_array(a), as_array(b)]), n))
+        for n, a, b in zip(first.shape, first.edges, second.edges, strict=True)
     )
+    return Grid(first.shape, tuple(edges))

@@ -50,7 +50,8 @@ _UNIT_BYTES = ROUND_BYTES // 4096
 _LONGER_FOR_VIEWS = 8
 """How many times longer a round is if it writes straight from the slabs.
 
-Such a round takes no memory, and ends only so that the ranks learn of progress and failures.
+Such a round takes no memory, and ends only so that the ranks learn of progress and failures. On
+several hosts there is none, because all bytes travel to the writers.
 """
 _SMALL = 2**18
 """A variable of up to this many bytes is written with one call, if its sink allows that."""
@@ -99,6 +100,8 @@ class Track:
     convert: Callable[[Array], Array] | None = None
     """Turns given values into stored ones, if they differ."""
     stored_itemsize: int = 0
+    tiles: Grid | None = None
+    """The boxes of whole units in which a source is read, if they are chosen already."""
 
     @property
     def itemsize(self) -> int:
@@ -126,6 +129,10 @@ class Track:
     @property
     def is_ordered(self) -> bool:
         return isinstance(self.sink, PackedSink) and self.sink.ordered
+
+    def writers(self, ranks: int) -> int:
+        """Return how many of the first ranks can write its units."""
+        return 1 if isinstance(self.sink, LibrarySink) else ranks
 
     def with_steps(self, values: Sequence[Any], steps: Any = slice(None)) -> tuple[Any, ...]:
         """Return a subscript or shape of the schedule as it is for a write of many steps."""
@@ -377,7 +384,7 @@ def _shares_in_place(
     if len(units):
         largest = math.prod(max(span.size for span in spans) for spans in units.spans)
         nbytes = len(units) * largest * track.itemsize * count
-        is_held = track.is_encoded_first or not _lie_within(units, order, slab)
+        is_held = track.is_encoded_first or team.hosts > 1 or not _lie_within(units, order, slab)
         weight = _weight(nbytes, len(units), team.size, is_held=is_held)
         yield _Share(weight, nbytes * is_held, lane, is_divisible=True)
 
@@ -395,12 +402,14 @@ def _shares_in_turn(
     track: Track, team: Team, nbytes: int, count: int, turns: Iterator[int]
 ) -> Iterator[_Share]:
     """Deal tiles of units to the ranks in turn, in C order. Rank 0 gets all of a `LibrarySink`."""
-    writers = 1 if isinstance(track.sink, LibrarySink) else team.size
+    # A coordinate is not worth dealing out, and its owner must read the chunk that an append fills.
+    is_tiny = track.source is None and track.cells * track.itemsize * count <= _UNIT_BYTES
+    writers = 1 if is_tiny and not track.is_ordered else track.writers(team.size)
     is_view = not (track.partition or track.source) and are_ranges(track.placement.order)
     # A lone process writes a unit as soon as it is encoded.
-    is_held = not is_view or (track.is_encoded_first and team.size > 1)
+    is_held = not is_view or team.hosts > 1 or (track.is_encoded_first and team.size > 1)
     if is_held or team.size > 1:
-        tiles = tiles_of(track, nbytes, team.size, count)
+        tiles = track.tiles or tiles_of(track, nbytes, team.size, count)
     else:
         units = track.grid.within(track.placement.target)
         tiles = units.coarsened(math.prod(units.largest_block) * ROUND_BYTES // _UNIT_BYTES)
@@ -410,7 +419,7 @@ def _shares_in_turn(
     weight = _weight(held, units_a_tile, team.size, is_held=is_held)
     for number in range(math.prod(tiles.counts)):
         if (number if track.is_ordered else next(turns)) % writers == team.rank:
-            lane = partial(_lane_of_tile, track, tiles, number, team.rank)
+            lane = partial(lane_of_tile, track, tiles, number, team.rank)
             # Ordered units get their places rank after rank, so a round takes one tile of each.
             yield _Share(ROUND_BYTES if track.is_ordered else weight, held * is_held, lane)
 
@@ -428,7 +437,7 @@ def tiles_of(track: Track, nbytes: int, ranks: int, count: int = 1) -> Grid:
     if slabs and is_in_order and track.is_ordered and math.prod(slabs.grid.largest_block) <= usual:
         return slabs.grid
     units = track.grid.within(track.placement.target)
-    fair = -(-track.cells // (1 if isinstance(sink, LibrarySink) else ranks))
+    fair = -(-track.cells // track.writers(ranks))
     tiles = units.coarsened(min(usual, fair))
     if track.source is None or track.is_ordered or math.prod(tiles.counts) == 1:
         return tiles
@@ -438,7 +447,8 @@ def tiles_of(track: Track, nbytes: int, ranks: int, count: int = 1) -> Grid:
     return min(choices, key=lambda choice: max(choice.amplification(grain), 1.1))
 
 
-def _lane_of_tile(track: Track, tiles: Grid, number: int, rank: int, *_: int) -> Lane:
+def lane_of_tile(track: Track, tiles: Grid, number: int, rank: int, *_: int) -> Lane:
+    """Return the lane of the units in one of `tiles`."""
     positions = cells_of(tiles.nth_box(number))
     cells = tuple(map(compose, track.placement.order, positions))
     units = list(track.grid.overlaps(tuple(map(compose, track.placement.target, positions))))

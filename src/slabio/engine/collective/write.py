@@ -7,16 +7,19 @@ slabs, three ask rank 0 for places in the file, and one agrees on the outcome.
 
 from __future__ import annotations
 
+import itertools
 import math
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from contextlib import closing
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from slabio.engine.collective.rechunking import prepare_sources, read_from_copies
 from slabio.engine.collective.schedule import (
     ROUND_BYTES,
     GrowingTrack,
@@ -25,15 +28,17 @@ from slabio.engine.collective.schedule import (
     Round,
     Spread,
     Track,
+    lane_of_tile,
     schedule,
 )
+from slabio.engine.graphs import Computed, TileWork, computed_tiles
 from slabio.engine.native import kernels
-from slabio.engine.sink import Allocator, Batch, DirectSink, PackedSink, Sink
+from slabio.engine.sink import Allocator, Batch, DirectSink, Encoded, PackedSink, Sink
 from slabio.engine.source import check_fits, read_into
 from slabio.engine.storage.files import Buffer
 from slabio.engine.storage.output import Output, Outputs
-from slabio.engine.threads import batch_size, run
-from slabio.geometry.grid import BlockIndex, Overlap, Span, block_of, project
+from slabio.engine.threads import batch_size, batched, borrowed_scratch, run, unthreaded
+from slabio.geometry.grid import BlockIndex, Overlap, Span, block_of, outer_of, project
 from slabio.geometry.index import Array, Box, Shape, cells_of, lengths, take, view
 from slabio.parallel import exchange
 from slabio.parallel.comm import Team
@@ -54,26 +59,84 @@ def write(
     files: Outputs,
     root: Allocator | None,
     nbytes: int,
+    scratch_file: Callable[[], Output] | None = None,
     progress: Progress | None = None,
 ) -> None:
     """Write `tracks`, with at most about `nbytes` of values in memory at a time. Collective.
 
-    `root` is given on rank 0 only. `progress` gets the bytes written by all ranks, and the total.
+    `root` and `scratch_file` are used on rank 0 only. `progress` gets the bytes written by all
+    ranks, and the total.
     """
-    executor, done = _Executor(team, tracks), 0
-    total = sum(track.cells * track.stored_itemsize for track in tracks)
+    done, total = 0, sum(track.cells * track.stored_itemsize for track in tracks)
     is_watched = team.most(lambda: progress is not None)
 
-    def report(nbytes: int) -> None:
+    def report(lanes: Sequence[Lane]) -> None:
         nonlocal done
         if is_watched:
-            done += sum(team.from_all(lambda: nbytes))
+            own = sum(_cells_in(lane) * lane.track.stored_itemsize for lane in lanes)
+            done += sum(team.from_all(lambda: own))
             team.agree(lambda: progress and progress(done, total))
 
-    report(0)
-    for current in schedule(team, tracks, nbytes):
-        executor.run(executor.fetch(current, blocks, 1), files, root)
-        report(sum(_cells_in(lane) * lane.track.stored_itemsize for lane in current.lanes))
+    def write_scheduled(some: Sequence[Track]) -> None:
+        executor = _Executor(team, some)
+        for current in schedule(team, some, nbytes) if some else ():
+            executor.run(executor.fetch(current, blocks, 1), files, root)
+            report(current.lanes)
+
+    report([])
+    copies = prepare_sources(team, tracks, nbytes, scratch_file)
+    first = [copies.get(track, track) for track in tracks]
+    computed = [track for track in first if track.cells and isinstance(track.source, Computed)]
+    _write_computed(team, computed, files, root, report)
+    write_scheduled([track for track in copies.values() if track not in computed])
+    read_from_copies(team, copies, files)
+    write_scheduled([track for track in tracks if not isinstance(track.source, Computed)])
+
+
+def _write_computed(
+    team: Team,
+    tracks: Sequence[Track],
+    files: Outputs,
+    root: Allocator | None,
+    report: Callable[[Sequence[Lane]], None],
+) -> None:
+    """Write tracks that dask computes. A round takes whichever tile is ready next on each rank."""
+    executor, works, turns = _Executor(team, tracks), [], itertools.count()
+    for track in tracks:
+        assert isinstance(track.source, Computed) and track.tiles is not None
+        numbers, writers = range(math.prod(track.tiles.counts)), track.writers(team.size)
+        own = [number for number in numbers if next(turns) % writers == team.rank]
+        task = partial(_encode_tile, replace(track, source=None))
+        works.append(TileWork(track.source, track.tiles, own, task))
+    left, lanes = sum(len(work.numbers) for work in works), list[Lane]()
+
+    def next_tile() -> Iterator[tuple[Lane, _Values]]:
+        nonlocal left
+        lanes.clear()
+        for number, (units, values) in itertools.islice(results, 1 if left else 0):
+            left -= 1
+            lanes.append(Lane(tracks[number], (), units, []))
+            yield lanes[0], values
+
+    with closing(computed_tiles(works)) as results:
+        is_unfinished = bool(tracks)
+        while is_unfinished:
+            is_unfinished = executor.run(next_tile(), files, root, finish=lambda: left > 0)
+            report(lanes)
+
+
+def _encode_tile(track: Track, number: int, tile: Array) -> tuple[list[Overlap], _Values]:
+    """Return the units of a tile with their values, encoded if the sink allows it. A dask task."""
+    assert track.tiles is not None
+    lane = lane_of_tile(track, track.tiles, number, 0)
+    blocks, encoded = [view(tile, outer_of(unit)) for unit in lane.units], list[Encoded]()
+    size = max(track.sink.task_bytes // track.unit_bytes, 1)
+    if not track.sink.encodes_apart(lane.units):
+        return lane.units, blocks
+    with unthreaded(), borrowed_scratch() as scratch:
+        for some in batched(zip(lane.units, blocks, strict=True), size):
+            encoded += track.sink.encoded(_Task(0, track, some).stored(scratch), scratch)
+    return lane.units, encoded
 
 
 def _cells_in(lane: Lane) -> int:
@@ -197,14 +260,15 @@ class _Patchwork:
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-_Values: TypeAlias = Sequence[Array | _Patchwork]
-_Units: TypeAlias = Sequence[tuple[Overlap, Array | _Patchwork]]
+_Block: TypeAlias = Array | _Patchwork | Encoded
+_Values: TypeAlias = Sequence[_Block]
+_Units: TypeAlias = Sequence[tuple[Overlap, _Block]]
 
 
-def _part(block: Array | _Patchwork, steps: Box) -> Array | _Patchwork:
+def _part(block: _Block, steps: Box) -> _Block:
     """Return some steps of a block. The last slice of `steps` selects them."""
     if not isinstance(block, _Patchwork):
-        return block[steps]
+        return np.asarray(block)[steps]
     patches, axis = [(box, cells[steps]) for box, cells in block.patches], len(steps) - 1
     shape = (*block.shape[:axis], patches[0][1].shape[axis], *block.shape[axis + 1 :])
     return _Patchwork(shape, block.dtype, block.order, patches)
@@ -219,7 +283,7 @@ def _assembled(blocks: _Values, scratch: Scratch) -> list[Array]:
         cells = buffers.get(block, block.patches[0][1])
         return cells if block.order is None else take(cells, block.order)
 
-    return [array_of(block) if isinstance(block, _Patchwork) else block for block in blocks]
+    return [array_of(b) if isinstance(b, _Patchwork) else np.asarray(b) for b in blocks]
 
 
 def _with_patches(blocks: Sequence[_Patchwork], name: str, scratch: Scratch) -> list[Array]:
@@ -348,7 +412,7 @@ class _Backlog:
 
     def due(self, values: _Values, count: int, *, drain: bool) -> _Units:
         """Return the units to write now, given the next `count` steps of each of the lane's."""
-        track, batch = self._track, list[tuple[Overlap, Array | _Patchwork]]()
+        track, batch = self._track, list[tuple[Overlap, _Block]]()
         edges = track.sink.grid.edges[track.axis]
         for span in project(range(track.length, track.length + count), edges):
             depth = int(edges[span.block + 1] - edges[span.block])
@@ -373,7 +437,8 @@ class _Backlog:
     def _keep(self, chunk: int, steps: slice, blocks: _Values, depth: int) -> None:
         track, size = self._track, steps.stop - steps.start + (self._span.size if self._span else 0)
         if self._span is None:
-            self._kept = [np.empty(track.with_steps(b.shape, depth), track.dtype) for b in blocks]
+            shapes = ([span.size for span in unit] for unit in self._units)
+            self._kept = [np.empty(track.with_steps(s, depth), track.dtype) for s in shapes]
         for kept, block in zip(self._kept, blocks, strict=True):
             for box, cells in block.patches if isinstance(block, _Patchwork) else [((), block)]:
                 kept[(*track.before_steps, steps)][box] = cells
@@ -451,7 +516,9 @@ class _Executor:
             return finish()
 
         offsets = self._team.ask_root_numbers(encode, answer) if self._needs_places else None
-        return bool(self._team.most(write))
+        outcome = bool(self._team.most(write))
+        files.deliver()
+        return outcome
 
     def _places(self, question: list[int], place: _Place) -> list[int]:
         """Return the offsets of the units that `_Work.encode` has listed on one rank."""
@@ -511,13 +578,23 @@ class _Work:
     def __init__(self, files: Outputs, place: _Place | None) -> None:
         self._files, self._place = files, place
         self._batches: list[_Task] = []
+        self._copied: list[_Task] = []
+        """The tasks whose units came in their stored form."""
         self._unplaced: list[_Task] = []
         """The tasks whose units still need a place in the file, in the order of their places."""
         self._turn, self._placed = threading.Lock(), 0
 
     def add(self, number: int, track: Track, units: _Units) -> None:
-        if units:
-            self._batches.append(_Task(number, track, units))
+        ready = [(unit, block) for unit, block in units if isinstance(block, Encoded)]
+        if len(ready) < len(units):
+            rest = [pair for pair in units if not isinstance(pair[1], Encoded)] if ready else units
+            self._batches.append(_Task(number, track, rest))
+        if isinstance(sink := track.sink, DirectSink):
+            size = 1 if sink.workers else batch_size(len(ready), track.unit_bytes)
+            self._copied += [_Task(number, track, some) for some in batched(ready, size)]
+        elif stored := [(unit, block) for unit, block in ready if block.data is not None]:
+            encoded: list[Any] = [block.data for _, block in stored]
+            self._copied.append(_Task(number, track, stored, encoded))
 
     def encode(self) -> list[int]:
         """Write the units that have their place, and encode those whose size is not yet known.
@@ -538,8 +615,9 @@ class _Work:
             for first in range(0, len(batch.units), size):
                 tasks.append(_Task(batch.number, batch.track, batch.units[first : first + size]))
         self._unplaced = [task for task in shared if task.track.is_encoded_first]
-        _share_out(self._start, shared)
+        _share_out(self._start, shared + [task for task in self._copied if not task.encoded])
         self._unplaced = self._unplaced[self._placed :] + sized
+        self._unplaced += [task for task in self._copied if task.encoded]
         question: list[int] = []
         for task in self._unplaced:
             sizes = [task.sink.unit_bytes or 0] * len(task.units)
@@ -559,6 +637,8 @@ class _Work:
 
     def _start(self, task: _Task, scratch: Scratch) -> None:
         if isinstance(sink := task.track.sink, DirectSink):
+            if ready := [(unit, b) for unit, b in task.units if isinstance(b, Encoded)]:
+                return sink.write_encoded(ready, self._files)
             return sink.write(task.stored(scratch), self._files, scratch)
         encoded, due = task.sink.encode(task.stored(scratch), self._files, scratch), []
         with self._turn:

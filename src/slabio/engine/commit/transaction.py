@@ -23,7 +23,7 @@ from slabio.engine.commit.locks import FileLock, patience
 from slabio.engine.commit.recovery import WAIT_FOR_WRITER, HiddenFolder, Work
 from slabio.engine.storage import undo
 from slabio.engine.storage.files import FileVersion, exists, is_folder, privacy, status, sync_path
-from slabio.engine.storage.output import Output, OutputFile, take_deferred
+from slabio.engine.storage.output import Output, OutputFile, mpiio_hints, stripe_of, take_deferred
 from slabio.parallel import interrupts
 
 
@@ -200,15 +200,23 @@ class Stage(Transaction):
             raise IsADirectoryError(errno.EISDIR, f"{target} is a folder; a file cannot replace it")
         if not companion:
             self.check_target(target)
-        path = self.scratch_file().path
-        self.move(path, target, companion=companion)
-        return Output(path, target, self.needs_sync(target), self.mpiio)
+        output = self.scratch_file()
+        self.move(output.path, target, companion=companion)
+        return replace(output, target=target, sync=self.needs_sync(target))
 
     def scratch_file(self) -> Output:
         """Create an empty file that all ranks can use, and that is removed at the end."""
         path = self.new_path()
-        os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666))
-        return Output(path, self.path, mpiio=self.mpiio)
+        if self._hosts > 1 and (hints := mpiio_hints()):
+            from slabio.parallel.mpi import create_file
+
+            create_file(path, hints)
+        else:
+            os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666))
+        return self._striped(Output(path, self.path, mpiio=self.mpiio))
+
+    def _striped(self, output: Output) -> Output:
+        return replace(output, stripe=stripe_of(output.path)) if self._hosts > 1 else output
 
     @interrupts.held()
     def in_place(self) -> Output:
@@ -219,6 +227,7 @@ class Stage(Transaction):
             if self.mpiio:
                 lock.release()  # On NFS this lock would block the byte-range locks of MPI-IO.
             output = Output(self.path, self.path, True, self.mpiio, os.path.getsize(self.path))
+            output = self._striped(output)
             self._release_witness()
             self._witness = lineage.Witness(self.path, output.kept)
             if self._appends:

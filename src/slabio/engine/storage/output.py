@@ -44,6 +44,25 @@ def uses_mpiio(ranks: int, hosts: int) -> bool:
     return mpiio
 
 
+def mpiio_hints() -> dict[str, str]:
+    """Return the hints that ``SLABIO_HINTS`` gives as ``name=value,name=value``."""
+    setting = os.environ.get("SLABIO_HINTS", "")
+    pairs = [item.partition("=")[::2] for item in setting.split(",") if item.strip()]
+    hints = {name.strip(): value.strip() for name, value in pairs}
+    unit = hints.get("striping_unit", "1")
+    if not all(map(all, hints.items())) or not unit.isdecimal() or not int(unit):
+        raise ValueError(
+            f"SLABIO_HINTS takes hints such as striping_factor=16,striping_unit=1048576, not "
+            f"{setting!r}"
+        )
+    return hints
+
+
+def stripe_of(path: str) -> int:
+    """Return a file's stripe size: as hinted, or else its block size, but at least 1 MiB."""
+    return int(mpiio_hints().get("striping_unit", 0)) or max(os.stat(path).st_blksize, 2**20)
+
+
 def may_use_threads(mpiio: bool) -> bool:
     if not mpiio:
         return True
@@ -67,6 +86,8 @@ class Output:
     """The folder of the undo log."""
     deferred: str = ""
     """In an append, the folder in which writes over old bytes wait for the commit."""
+    stripe: int = 2**20
+    """The bytes that the file system locks as one."""
 
 
 class _Transport(Protocol):
@@ -104,16 +125,14 @@ class OutputFile:
     Leaving the ``with`` block without an error completes all writes.
     """
 
+    _transport: _Transport
+
     def __init__(self, output: Output) -> None:
         self.output = output
         self._pending: list[tuple[Sequence[int], memoryview]] = []
         self._pending_bytes = 0
         self._turn = threading.Lock()
-        try:
-            self._descriptor = os.open(output.path, os.O_RDWR)
-        except OSError as error:
-            raise self._named(error) from error
-        self._transport: _Transport = _Posix(self._descriptor)
+        self._open(os.O_RDWR)
         if output.mpiio:
             try:
                 from slabio.parallel.mpi import MpiFile
@@ -122,6 +141,13 @@ class OutputFile:
             except BaseException:
                 os.close(self._descriptor)
                 raise
+
+    def _open(self, flags: int) -> None:
+        try:
+            self._descriptor = os.open(self.output.path, flags)
+        except OSError as error:
+            raise self._named(error) from error
+        self._transport = _Posix(self._descriptor)
 
     def __enter__(self) -> Self:
         return self
@@ -280,34 +306,53 @@ def _allocates_quickly(descriptor: int) -> bool:
     return os.major(status.st_dev) != 0 and status.st_blksize <= 4096
 
 
-class Outputs(ExitStack):
+class Outputs:
     """The files that one rank has open during a save."""
 
     def __init__(self) -> None:
-        super().__init__()
-        self._open: dict[str, OutputFile] = {}
+        self._closing = ExitStack()
+        self._files: dict[str, OutputFile] = {}
         self._unsynced: dict[str, list[str]] = {}
         self._turn = threading.Lock()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        (self.close if kind is None else self.abandon)()
 
     def get(self, output: Output) -> OutputFile:
         """The handle on a file that many units share. It is closed at the end of the save."""
         with self._turn:
-            if output.path not in self._open:
-                self._open[output.path] = self.enter_context(OutputFile(output))
-            return self._open[output.path]
+            if output.path not in self._files:
+                self._files[output.path] = self._closing.enter_context(OutputFile(output))
+            return self._files[output.path]
+
+    def deliver(self) -> None:
+        """End a round of writes. Collective, where other ranks write for this one."""
+
+    def release(self, outputs: Iterable[Output]) -> None:
+        """Close temporary files now, so that all ranks can read what this one has written."""
+        for output in outputs:
+            if (file := self._files.pop(output.path, None)) is not None:
+                file.close()
 
     def sync_at_end(self, folder: str, keys: Sequence[str]) -> None:
         """Note files below `folder`. Those of all variables are synced together, at the end."""
         with self._turn:
             if folder not in self._unsynced:
                 self._unsynced[folder] = []
-                self.push(lambda kind, *_: None if kind else self._sync(folder))
+                self._closing.push(lambda kind, *_: None if kind else self._sync(folder))
             self._unsynced[folder] += keys
+
+    def close(self) -> None:
+        """Complete all writes, and close the files."""
+        self._closing.close()
 
     def abandon(self) -> None:
         """Close the files without completing their writes."""
-        self.pop_all()
-        for file in self._open.values():
+        self._closing.pop_all()
+        for file in self._files.values():
             file.abandon()
 
     def _sync(self, folder: str) -> None:

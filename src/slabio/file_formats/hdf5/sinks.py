@@ -8,7 +8,7 @@ chunk is read back. The file must have no chunk cache, which would answer in pla
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -17,7 +17,7 @@ import h5py
 import numpy as np
 
 from slabio.engine.chunked.chunks import ChunkCodec, covers
-from slabio.engine.sink import Batch, PackedSink
+from slabio.engine.sink import Batch, Encoded, PackedSink
 from slabio.engine.storage.files import Buffer, bytes_of
 from slabio.engine.storage.output import Output, Outputs
 from slabio.engine.storage.ranges import read_extents
@@ -55,6 +55,13 @@ class ChunkSink(PackedSink):
         return (
             bytes_of(block) if self.unit_bytes and is_chunk and block.flags.c_contiguous else None
         )
+
+    def encodes_apart(self, units: Sequence[Overlap]) -> bool:
+        is_whole = self.old is None or all(covers(self.grid, unit) for unit in units)
+        return is_whole and bool(self.codec.filters)
+
+    def encoded(self, batch: Batch, scratch: Scratch) -> list[Encoded]:
+        return [Encoded(data) for data in self.encode(batch, Outputs(), scratch)]
 
     def encode(self, batch: Batch, files: Outputs, scratch: Scratch) -> list[Buffer]:
         # An unfiltered chunk may be the caller's own memory, which needs no copy.

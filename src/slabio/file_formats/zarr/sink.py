@@ -8,8 +8,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
 from slabio.engine.chunked.chunks import Describe, covers, unmasked
-from slabio.engine.sink import Batch, DirectSink
+from slabio.engine.sink import Batch, DirectSink, Encoded
 from slabio.engine.storage.output import Outputs
 from slabio.engine.storage.stores import Store
 from slabio.engine.threads import batch_size, batched, run
@@ -53,17 +55,21 @@ class ObjectWriter:
             needed = [key for key, edit in zip(keys, edits, strict=True) if not edit.covers]
             stored = dict(zip(needed, old.fetch(needed, self.form.limit, scratch), strict=True))
         name = (old or self.target).name
-        encoded = self._encode(
+        encoded = self.encode(
             keys[0],
             edits,
             list(map(stored.get, keys)),
             scratch,
             lambda n: f"the chunk {name(keys[n])}",
         )
+        self.put(keys, encoded)
+
+    def put(self, keys: Sequence[str], encoded: Sequence[Array | None]) -> None:
+        """Store objects. For None there is to be no object."""
         objects = list(zip(keys, encoded, strict=True))
         self.target.put_all([(key, data) for key, data in objects if data is not None])
         for key, data in objects:
-            if data is None and old is not None:
+            if data is None and self.old is not None:
                 self.target.remove(key)
 
     def write_shard(
@@ -108,7 +114,7 @@ class ObjectWriter:
         needed = [slot for slot in slots if slot not in edits or not edits[slot].covers]
         stored = dict(zip(needed, old.fetch(needed, scratch), strict=True)) if old else {}
         changed = [slot for slot in slots if slot in edits]
-        encoded = self._encode(
+        encoded = self.encode(
             key,
             [edits[slot] for slot in changed],
             list(map(stored.get, changed)),
@@ -124,7 +130,7 @@ class ObjectWriter:
             end += len(data)
         return list(kept), sizes, packed
 
-    def _encode(
+    def encode(
         self,
         key: str,
         edits: Sequence[Edit],
@@ -164,12 +170,7 @@ class ObjectSink(DirectSink):
     def write(self, batch: Batch, files: Outputs, scratch: Scratch) -> None:
         objects = self.objects
         keys = [self.keys % block_of(unit) for unit, _ in batch]
-        edits = [
-            Edit(unit, block, True)
-            if objects.old is None
-            else Edit(unit, block, covers(self.grid, unit), inside=self._inside(unit))
-            for unit, block in batch
-        ]
+        edits = [self._edit(unit, block) for unit, block in batch]
         if objects.form.sharding is None:
             objects.write_chunks(keys, edits, scratch)
         else:
@@ -177,6 +178,27 @@ class ObjectSink(DirectSink):
                 objects.write_shard(key, self._edits(unit, block), whole, scratch)
         if self.synced is not None:
             files.sync_at_end(self.synced, keys)
+
+    def encodes_apart(self, units: Sequence[Overlap]) -> bool:
+        is_whole = self.objects.old is None or all(covers(self.grid, unit) for unit in units)
+        return is_whole and self.objects.form.sharding is None
+
+    def encoded(self, batch: Batch, scratch: Scratch) -> list[Encoded]:
+        key, edits = self.keys % block_of(batch[0][0]), [self._edit(*pair) for pair in batch]
+        chunks = self.objects.encode(key, edits, [None] * len(edits), scratch, str)
+        return [Encoded(None if data is None else data.copy()) for data in chunks]
+
+    def write_encoded(self, units: Sequence[tuple[Overlap, Encoded]], files: Outputs) -> None:
+        keys = [self.keys % block_of(unit) for unit, _ in units]
+        objects = [None if data is None else np.frombuffer(data, np.uint8) for _, (data,) in units]
+        self.objects.put(keys, objects)
+        if self.synced is not None:
+            files.sync_at_end(self.synced, keys)
+
+    def _edit(self, unit: Overlap, block: Array) -> Edit:
+        if self.objects.old is None:
+            return Edit(unit, block, True)
+        return Edit(unit, block, covers(self.grid, unit), inside=self._inside(unit))
 
     def _inside(self, unit: Overlap) -> Box:
         return tuple([slice(part.stop - part.start) for part in self.grid.box(block_of(unit))])

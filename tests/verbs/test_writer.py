@@ -38,7 +38,7 @@ def test_steps_are_visible_after_each_commit_and_not_before(folder, kind, backgr
 @pytest.mark.parametrize("flush_every", [1, 2, None])
 @pytest.mark.parametrize("kind", TARGETS)
 def test_many_steps_at_once_in_several_rounds(folder, monkeypatch, kind, flush_every, background):
-    for module in ("schedule", "write"):
+    for module in ("schedule", "stepper"):
         monkeypatch.setattr(f"slabio.engine.collective.{module}.ROUND_BYTES", 300)
     name, options = TARGETS[kind]
     path = folder / name

@@ -20,6 +20,7 @@ import numpy as np
 from slabio.engine.overlap import overlap
 from slabio.engine.source import TILE_BYTES, Source
 from slabio.engine.storage.ranges import Access
+from slabio.engine.stored import ChunkForm, Encoded
 from slabio.engine.threads import run
 from slabio.geometry.grid import Edges, Grid, edges_within
 from slabio.geometry.index import (
@@ -28,6 +29,7 @@ from slabio.geometry.index import (
     Index,
     Indices,
     Shape,
+    are_runs,
     as_array,
     as_key,
     cells_of,
@@ -37,7 +39,7 @@ from slabio.geometry.index import (
     sort_for_reading,
     whole,
 )
-from slabio.parallel.scratch import Scratch
+from slabio.parallel.scratch import Arena, Scratch
 from slabio.schema import Schema
 
 if TYPE_CHECKING:
@@ -270,6 +272,29 @@ class Composite(Source):
             out[list(keys)] = values
         return out if batches else None
 
+    def stored_chunks(
+        self, boxes: Sequence[Ranges], form: ChunkForm, arena: Arena
+    ) -> list[Encoded | None]:
+        asked: dict[tuple[Source, Shape], dict[int, Any]] = {}
+        for number, box in enumerate(boxes):
+            match self._reads(box):
+                case [(part, cells, _)] if not part.owned and _cells(cells) == _cells(box):
+                    shape = [1] * len(cells)
+                    for own, length in zip(part.axes, form.shape, strict=True):
+                        if own is not None:
+                            shape[own] = length
+                    if math.prod(shape) == math.prod(form.shape) and are_runs(cells):
+                        asked.setdefault((self._source(part), (*shape,)), {})[number] = cells
+        found: dict[int, Encoded | None] = {}
+
+        def ask(item: tuple[tuple[Source, Shape], dict[int, Any]], _: object = None) -> None:
+            (source, shape), some = item
+            chunks = source.stored_chunks(list(some.values()), form._replace(shape=shape), arena)
+            found.update(zip(some, chunks, strict=True))
+
+        overlap(ask, asked.items(), self.access().requests or 1)
+        return list(map(found.get, range(len(boxes))))
+
     def _in_one_part(self, key: Any) -> tuple[Source, tuple[Any, ...]] | None:
         """If one part supplies all cells of a user's key, return its source and the key there."""
         shape, items = self.schema.shape, key if type(key) is tuple else (key,)
@@ -305,6 +330,10 @@ def _key_in(
         else:
             inner[own] = item
     return tuple(inner)
+
+
+def _cells(indices: Indices) -> int:
+    return math.prod(lengths(indices))
 
 
 def _is_plain(item: Any) -> bool:

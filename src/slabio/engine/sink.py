@@ -10,26 +10,16 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import Protocol, TypeAlias
 
 from slabio.engine.storage.files import Buffer
 from slabio.engine.storage.output import Output, Outputs
+from slabio.engine.stored import ChunkForm, Encoded
 from slabio.geometry.grid import BlockIndex, Grid, Overlap
 from slabio.geometry.index import Array, Indices, Shape
 from slabio.parallel.scratch import Scratch
 
 Batch: TypeAlias = Sequence[tuple[Overlap, Array]]
-
-
-class Encoded(NamedTuple):
-    """The stored bytes of a unit, which need only be written."""
-
-    data: Buffer | None
-    """None if the unit is not stored, and so reads as the fill value."""
-
-    @property
-    def nbytes(self) -> int:
-        return 0 if self.data is None else len(self.data)
 
 
 class Sink:
@@ -47,6 +37,10 @@ class Sink:
     def takes_as_it_is(self, unit: Overlap, block: Array) -> bool:
         """Whether nothing but a write to a shared file is left, which threads would queue for."""
         return False
+
+    def chunk_form(self) -> ChunkForm | None:
+        """Return the form of its units, if it takes a source's chunks of that form as they are."""
+        return None
 
     def encodes_apart(self, units: Sequence[Overlap]) -> bool:
         """Tell whether `encoded` takes these units. It takes none that keep some old cells."""
@@ -72,7 +66,7 @@ class DirectSink(Sink, ABC):
     def write(self, batch: Batch, files: Outputs, scratch: Scratch) -> None: ...
 
     def write_encoded(self, units: Sequence[tuple[Overlap, Encoded]], files: Outputs) -> None:
-        """Write what `encoded` has made."""
+        """Write units that are in their stored form already."""
         raise NotImplementedError
 
 

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import numpy as np
 
 from slabio.engine.storage.ranges import DISK, Access
+from slabio.engine.stored import ChunkForm, Encoded
 from slabio.geometry.grid import Grid, row_block
 from slabio.geometry.index import (
     Array,
@@ -31,7 +32,7 @@ from slabio.geometry.index import (
     take,
     whole,
 )
-from slabio.parallel.scratch import Scratch
+from slabio.parallel.scratch import Arena, Scratch
 from slabio.schema import Schema
 
 if TYPE_CHECKING:
@@ -109,6 +110,12 @@ class Source(ABC):
         """
         return None
 
+    def stored_chunks(
+        self, boxes: Sequence[tuple[range, ...]], form: ChunkForm, arena: Arena
+    ) -> list[Encoded | None]:
+        """Return the stored bytes of each of `boxes` that is one chunk of `form`, and else None."""
+        return [None] * len(boxes)
+
 
 class View(Source):
     """A source that wraps another, `base`, and forwards every hook to it.
@@ -162,6 +169,12 @@ class View(Source):
 
     def pick(self, key: Any, stacked: bool, out: Array | None) -> Array | None:
         return self.base.pick(key, stacked, out) if self.is_transparent else None
+
+    def stored_chunks(
+        self, boxes: Sequence[tuple[range, ...]], form: ChunkForm, arena: Arena
+    ) -> list[Encoded | None]:
+        forward = self.base.stored_chunks if self.is_transparent else super().stored_chunks
+        return forward(boxes, form, arena)
 
 
 def read_into(source: Source, indices: Indices, out: Array) -> None:

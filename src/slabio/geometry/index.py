@@ -40,6 +40,11 @@ def are_ranges(indices: Indices) -> TypeGuard[tuple[range, ...]]:
     return set(map(type, indices)) <= {range}
 
 
+def are_runs(indices: Indices) -> TypeGuard[tuple[range, ...]]:
+    """Tell whether `indices` select a box: adjacent cells, ascending, along each axis."""
+    return all(isinstance(index, range) and index.step == 1 for index in indices)
+
+
 def simplify(index: Index) -> Index:
     """Return an index in canonical form: a range if its cells are evenly spaced."""
     if len(index) == 0:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -73,6 +74,26 @@ class Scratch:
             np.empty(shape, dtype) if dtype.hasobject else np.ndarray(shape, dtype, buffer, start)
             for (shape, dtype), start in zip(wanted, starts, strict=True)
         ]
+
+
+class Arena(Scratch):
+    """Buffers that all last until `reset`, whatever their names. Threads may share it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._free, self._asked, self._turn = _NOTHING, 0, threading.Lock()
+
+    def bytes(self, name: object, size: int) -> Array:
+        with self._turn:
+            aligned = -(-size // 64) * 64
+            self._asked += aligned
+            buffer, self._free = self._free[:size], self._free[aligned:]
+        return buffer if len(buffer) == size else np.empty(size, np.uint8)
+
+    def reset(self) -> None:
+        """Reuse the memory. There is now as much in one piece as was last asked for."""
+        super().bytes("all", self._asked)
+        self._free, self._asked = self._buffers["all"], 0
 
 
 def cut(cells: Array, shapes: Sequence[Sequence[int]]) -> list[Array]:

@@ -31,7 +31,9 @@ import numpy as np
 
 from slabio import activity
 from slabio.engine.collective.schedule import ROUND_BYTES
-from slabio.engine.collective.write import Blocks, Progress, Stepper
+from slabio.engine.collective.stepper import Stepper
+from slabio.engine.collective.values import Blocks
+from slabio.engine.collective.write import Progress
 from slabio.engine.commit.lineage import Witness
 from slabio.engine.storage.files import exists, status
 from slabio.errors import FileChangedError

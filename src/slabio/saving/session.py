@@ -13,8 +13,10 @@ from functools import partial
 
 from slabio import activity
 from slabio.engine.collective.schedule import GrowingTrack, Slabs, Track
+from slabio.engine.collective.stepper import Stepper
 from slabio.engine.collective.stripes import RelayedOutputs, choose_writers
-from slabio.engine.collective.write import Blocks, Progress, Stepper, write
+from slabio.engine.collective.values import Blocks
+from slabio.engine.collective.write import Progress, write
 from slabio.engine.sink import Sink
 from slabio.engine.source import MemorySource
 from slabio.engine.storage.files import is_folder

@@ -12,7 +12,7 @@ from functools import partial
 
 from slabio.cf.references import data_variables
 from slabio.engine.collective.schedule import GrowingTrack
-from slabio.engine.collective.write import Stepper
+from slabio.engine.collective.stepper import Stepper
 from slabio.engine.commit.recovery import settled
 from slabio.engine.commit.transaction import Transaction
 from slabio.engine.sink import Sink

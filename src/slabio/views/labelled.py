@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,11 +11,13 @@ import numpy as np
 
 from slabio.engine.composite import end_to_end
 from slabio.engine.source import MemorySource, Source, View, read, read_into
+from slabio.engine.stored import ChunkForm, Encoded
 from slabio.file_formats.base import Catalog
 from slabio.file_formats.grid_attributes import attrs_of_selection
 from slabio.geometry.grid import Grid, edges_of, edges_within
-from slabio.geometry.index import Array, Indices, Shape, as_array, as_key, take, whole
+from slabio.geometry.index import Array, Indices, Shape, are_runs, as_array, as_key, take, whole
 from slabio.geometry.selection import Selection, parse_selection
+from slabio.parallel.scratch import Arena
 from slabio.schema import Coordinate, Schema, default_dims, leaf_of, own_copy
 
 
@@ -72,6 +74,17 @@ class Selected(View):
         edges = self.base.grain().within(self.selection.indices).edges
         kept = tuple(e for e, keep in zip(edges, self.selection.kept, strict=True) if keep)
         return Grid(self.schema.shape, kept)
+
+    def stored_chunks(
+        self, boxes: Sequence[tuple[range, ...]], form: ChunkForm, arena: Arena
+    ) -> list[Encoded | None]:
+        own = iter(form.shape)
+        shape = tuple(next(own) if kept else 1 for kept in self.selection.kept)
+        inner = {
+            n: cells for n, box in enumerate(boxes) if are_runs(cells := self.base_indices(box))
+        }
+        found = self.base.stored_chunks(list(inner.values()), form._replace(shape=shape), arena)
+        return list(map(dict(zip(inner, found, strict=True)).get, range(len(boxes))))
 
     def file_lengths(self) -> dict[int, Shape]:
         indices, kept = self.selection.indices, self.selection.kept

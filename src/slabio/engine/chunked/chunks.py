@@ -13,12 +13,14 @@ import numpy as np
 from slabio import activity
 from slabio.engine.chunked.filters import Filter, bound
 from slabio.engine.native import kernels
-from slabio.engine.overlap import decoding, fetching, overlap
+from slabio.engine.overlap import decoding, fetching, overlap, share_of
 from slabio.engine.sink import Batch
 from slabio.engine.storage.files import bytes_of
-from slabio.engine.threads import run
+from slabio.engine.stored import ChunkForm, Encoded
+from slabio.engine.threads import batched, run
 from slabio.errors import FormatError
 from slabio.geometry.grid import (
+    BlockIndex,
     Grid,
     Overlap,
     Span,
@@ -83,6 +85,10 @@ class ChunkCodec:
         for axis in reversed(self.axes or range(len(self.shape))):
             strides[axis], step = step, step * self.shape[axis]
         return tuple(strides)
+
+    @property
+    def form(self) -> ChunkForm:
+        return ChunkForm(self.shape, (self.dtype, self.axes, self.filters), self.fill.tobytes())
 
     def _is_stored_form(self, array: Array) -> bool:
         return (
@@ -266,3 +272,33 @@ def read_chunks(
     # Further threads are worth starting only if the buffers of each take little memory.
     may_grow = codec.nbytes <= _SMALL_BUFFERS
     run(work, batches, nbytes=count * codec.nbytes, decodes=may_grow)
+
+
+def copy_chunks(
+    own: ChunkForm,
+    shape: Shape,
+    boxes: Sequence[tuple[range, ...]],
+    target: ChunkForm,
+    *,
+    fetch: Callable[[Sequence[BlockIndex]], Sequence[Stored | None]],
+    requests: int | None,
+) -> list[Encoded | None]:
+    """Do `Source.stored_chunks` for an array of `shape`, whose chunks have the form `own`.
+
+    If `fetch` waits for a server, up to `requests` calls are made at a time.
+    """
+    found: list[Encoded | None] = [None] * len(boxes)
+    if (own.shape, own.encoding) != (target.shape, target.encoding):
+        return found
+    cells = [(n, own.chunk_at(box, shape, target)) for n, box in enumerate(boxes)]
+    wanted = [(number, cell) for number, cell in cells if cell is not None]
+
+    def work(batch: Sequence[tuple[int, BlockIndex]], _: Scratch) -> None:
+        with fetching():
+            for (number, _cell), stored in zip(batch, fetch([c for _, c in batch]), strict=True):
+                data, skipped = stored or (None, 0)
+                found[number] = None if skipped else own.for_target(data, target)
+
+    size = max(-(-len(wanted) // share_of(requests or 1)), 1)
+    overlap(work, batched(wanted, size), requests or 1)
+    return found

@@ -177,8 +177,6 @@ class GrowingTrack(Track):
     def with_steps(self, values: Sequence[Any], steps: Any = slice(None)) -> tuple[Any, ...]:
         return (*values[: self.axis], steps, *values[self.axis + 1 :])
 
-    along = with_steps
-
     def shape_with(self, steps: int) -> Shape:
         return self.with_steps(self.sink.grid.shape, steps)
 

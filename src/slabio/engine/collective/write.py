@@ -11,9 +11,9 @@ import itertools
 import math
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -21,32 +21,33 @@ import numpy as np
 
 from slabio.engine.collective.rechunking import prepare_sources, read_from_copies
 from slabio.engine.collective.schedule import (
-    ROUND_BYTES,
-    GrowingTrack,
-    Keys,
     Lane,
     Round,
-    Spread,
     Track,
     lane_of_tile,
     schedule,
 )
+from slabio.engine.collective.values import (
+    Blocks,
+    Pending,
+    RoundValues,
+    Values,
+    assembled,
+)
 from slabio.engine.graphs import Computed, TileWork, computed_tiles
-from slabio.engine.native import kernels
-from slabio.engine.sink import Allocator, Batch, DirectSink, Encoded, PackedSink, Sink
-from slabio.engine.source import check_fits, read_into
+from slabio.engine.sink import Allocator, Batch, DirectSink, PackedSink
 from slabio.engine.storage.files import Buffer
 from slabio.engine.storage.output import Output, Outputs
+from slabio.engine.stored import Encoded
 from slabio.engine.threads import batch_size, batched, borrowed_scratch, run, unthreaded
-from slabio.geometry.grid import BlockIndex, Overlap, Span, block_of, outer_of, project
-from slabio.geometry.index import Array, Box, Shape, cells_of, lengths, take, view
-from slabio.parallel import exchange
+from slabio.geometry.grid import BlockIndex, Overlap, block_of, outer_of
+from slabio.geometry.index import (
+    Array,
+    view,
+)
 from slabio.parallel.comm import Team
-from slabio.parallel.exchange import Streams, Transfer
-from slabio.parallel.scratch import Scratch
+from slabio.parallel.scratch import Arena, Scratch
 
-Blocks: TypeAlias = Mapping[str, Array]
-"""This rank's values of the tracks that lie in memory, by name."""
 Progress: TypeAlias = Callable[[int, int], object]
 _Place: TypeAlias = Callable[[int, Sequence[BlockIndex], Sequence[int]], Sequence[int]]
 """Finds offsets for units, given the number of their track, their positions and their sizes."""
@@ -78,7 +79,7 @@ def write(
             team.agree(lambda: progress and progress(done, total))
 
     def write_scheduled(some: Sequence[Track]) -> None:
-        executor = _Executor(team, some)
+        executor = Executor(team, some)
         for current in schedule(team, some, nbytes) if some else ():
             executor.run(executor.fetch(current, blocks, 1), files, root)
             report(current.lanes)
@@ -101,7 +102,7 @@ def _write_computed(
     report: Callable[[Sequence[Lane]], None],
 ) -> None:
     """Write tracks that dask computes. A round takes whichever tile is ready next on each rank."""
-    executor, works, turns = _Executor(team, tracks), [], itertools.count()
+    executor, works, turns = Executor(team, tracks), [], itertools.count()
     for track in tracks:
         assert isinstance(track.source, Computed) and track.tiles is not None
         numbers, writers = range(math.prod(track.tiles.counts)), track.writers(team.size)
@@ -110,7 +111,7 @@ def _write_computed(
         works.append(TileWork(track.source, track.tiles, own, task))
     left, lanes = sum(len(work.numbers) for work in works), list[Lane]()
 
-    def next_tile() -> Iterator[tuple[Lane, _Values]]:
+    def next_tile() -> Iterator[tuple[Lane, Values]]:
         nonlocal left
         lanes.clear()
         for number, (units, values) in itertools.islice(results, 1 if left else 0):
@@ -125,7 +126,7 @@ def _write_computed(
             report(lanes)
 
 
-def _encode_tile(track: Track, number: int, tile: Array) -> tuple[list[Overlap], _Values]:
+def _encode_tile(track: Track, number: int, tile: Array) -> tuple[list[Overlap], Values]:
     """Return the units of a tile with their values, encoded if the sink allows it. A dask task."""
     assert track.tiles is not None
     lane = lane_of_tile(track, track.tiles, number, 0)
@@ -145,322 +146,19 @@ def _cells_in(lane: Lane) -> int:
     return sum(math.prod(span.size for span in unit) for unit in lane.units)
 
 
-class Stepper:
-    """Appends steps to `tracks`, all of which get the same number in each write."""
-
-    def __init__(self, team: Team, tracks: Sequence[GrowingTrack], count: int) -> None:
-        """Collective. `count` is the number of steps that a write is expected to bring."""
-        self.team, self.tracks, self._expected = team, tracks, count
-        self._rounds = list(schedule(team, tracks, ROUND_BYTES, count))
-        busiest = team.most(lambda: max((one.held_bytes for one in self._rounds), default=0))
-        self.most_at_once = max(count, ROUND_BYTES * count // max(busiest, 1))
-        """The largest number of steps that one write may bring."""
-        self.step_bytes = sum(track.cells * track.dtype.itemsize for track in tracks)
-        """The size of one step of all tracks, on all ranks together."""
-        self.slab_bytes = sum(map(_largest_slab_bytes, tracks))
-        """The same on one rank, at most."""
-        self._executor = _Executor(team, tracks)
-        self._backlogs = {lane: _Backlog(lane) for one in self._rounds for lane in one.lanes}
-        self._extended: dict[Track, int] = {}
-        self._next: tuple[int, list[Round], _Cells] | None = None
-
-    @property
-    def kept_bytes(self) -> int:
-        """The size of this rank's steps that wait for the rest of their chunks."""
-        return sum(backlog.nbytes for backlog in self._backlogs.values())
-
-    def continue_in(self, sinks: Mapping[str, Sink]) -> bool:
-        """Take the sinks of a new transaction. False if their units are not the scheduled ones."""
-        for track in self.tracks:
-            before, track.sink = track.sink, sinks[track.name]
-            track.align_units()
-            grids = before.grid, track.sink.grid
-            if type(before) is not type(track.sink) or len({g.largest_block for g in grids}) > 1:
-                return False
-        return True
-
-    def pack(self, blocks: Blocks, count: int) -> None:
-        """Prepare the first message of a write, as the work of the collective call just before."""
-        rounds, merged = self._rounds, self._expected // count
-        if merged > 1:  # With fewer steps than expected, several rounds fit in one.
-            starts = range(0, len(rounds), merged)
-            rounds = [sum(rounds[at : at + merged], Round([])) for at in starts]
-        self._next = count, rounds, self._executor.pack(rounds[0], blocks, count)
-
-    def write(
-        self,
-        blocks: Blocks,
-        files: Outputs,
-        root: Allocator | None,
-        *,
-        drain: bool,
-        wish: Callable[[], bool] = bool,
-    ) -> bool:
-        """Write what `pack` was given. Collective; `root` is given on rank 0 only.
-
-        With `drain`, no step is kept back. True if `wish` is true afterwards on any rank.
-        """
-        assert self._next is not None
-        (count, rounds, cells), self._next = self._next, None
-
-        def finish() -> bool:
-            for track in self.tracks:
-                track.length += count
-            return wish()
-
-        def batch_of(lane: Lane, values: _Values) -> _Units:
-            return self._backlogs[lane].due(values, count, drain=drain)
-
-        cells.exchange()
-        extend = partial(self._extend, root, count)
-        for following in rounds[1:]:
-            self._executor.run(cells, files, root, batch_of, extend)
-            cells = self._executor.fetch(following, blocks, count)
-        return self._executor.run(cells, files, root, batch_of, extend, finish)
-
-    def drain(self, files: Outputs, root: Allocator | None) -> None:
-        """Write the steps that are kept back. Collective."""
-        nothing: list[tuple[Lane, _Values]] = [(lane, []) for lane in self._backlogs]
-        extend = partial(self._extend, root, 0)
-        self._executor.run(nothing, files, root, lambda n, _: self._backlogs[n].release(), extend)
-
-    def extend_all(self, root: Allocator) -> None:
-        """Give every variable the length of its track, before a commit."""
-        for number in range(len(self.tracks)):
-            self._extend(root, 0, number)
-
-    def _extend(self, root: Allocator | None, count: int, number: int) -> None:
-        track = self.tracks[number]
-        if root is not None and self._extended.get(track) != (length := track.length + count):
-            root.extend(track.name, track.shape_with(length))
-            self._extended[track] = length
-
-
-def _largest_slab_bytes(track: Track) -> int:
-    cells = math.prod(track.partition.grid.largest_block) if track.partition else track.cells
-    return cells * track.dtype.itemsize
-
-
-@dataclass(eq=False)
-class _Patchwork:
-    """A block whose cells are not yet assembled: they lie in the slab and in received messages.
-
-    The thread that writes the block assembles it. So it is copied only once, into that core's
-    cache, and while other ranks are writing.
-    """
-
-    shape: Shape
-    dtype: np.dtype[Any]
-    order: Keys | None
-    """The positions of the block's cells in the assembled patches, unless that is their order."""
-    patches: list[tuple[Box, Array]] = field(default_factory=list)
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
-
-
-_Block: TypeAlias = Array | _Patchwork | Encoded
-_Values: TypeAlias = Sequence[_Block]
-_Units: TypeAlias = Sequence[tuple[Overlap, _Block]]
-
-
-def _part(block: _Block, steps: Box) -> _Block:
-    """Return some steps of a block. The last slice of `steps` selects them."""
-    if not isinstance(block, _Patchwork):
-        return np.asarray(block)[steps]
-    patches, axis = [(box, cells[steps]) for box, cells in block.patches], len(steps) - 1
-    shape = (*block.shape[:axis], patches[0][1].shape[axis], *block.shape[axis + 1 :])
-    return _Patchwork(shape, block.dtype, block.order, patches)
-
-
-def _assembled(blocks: _Values, scratch: Scratch) -> list[Array]:
-    """Return the blocks as arrays, in a buffer that the next call with `scratch` reuses."""
-    loose = [block for block in blocks if isinstance(block, _Patchwork) and len(block.patches) > 1]
-    buffers = dict(zip(loose, _with_patches(loose, "assembled", scratch), strict=True))
-
-    def array_of(block: _Patchwork) -> Array:
-        cells = buffers.get(block, block.patches[0][1])
-        return cells if block.order is None else take(cells, block.order)
-
-    return [array_of(b) if isinstance(b, _Patchwork) else np.asarray(b) for b in blocks]
-
-
-def _with_patches(blocks: Sequence[_Patchwork], name: str, scratch: Scratch) -> list[Array]:
-    """Return an array for each block, filled with the patches that it has so far."""
-    if not blocks:
-        return []
-    buffers = scratch.mixed(name, [(block.shape, block.dtype) for block in blocks], align=64)
-    for block, buffer in zip(blocks, buffers, strict=True):
-        kernels.copy_all([(buffer, *patch, None) for patch in block.patches])
-    return buffers
-
-
-class _Cells:
-    """The values of a round's lanes. Those of other ranks' slabs arrive in `exchange`."""
-
-    def __init__(
-        self, team: Team, current: Round, blocks: Blocks, count: int, scratch: Scratch
-    ) -> None:
-        self._has_objects = current.has_objects
-        self._team, self._blocks, self._count, self._scratch = team, blocks, count, scratch
-        self._lanes, self._rounds = current.lanes, exchange.rounds_for(current.moved_bytes * count)
-        self._awaited: dict[int, list[tuple[_Patchwork, Box]]] = defaultdict(list)
-        self._of_slabs = {
-            lane: self._in_slabs(lane) for lane in self._lanes if lane.track.partition
-        }
-        if self._rounds:
-            outgoing = defaultdict(list)
-            for rank, track, keys in current.sent:
-                outgoing[rank].append(take(blocks[track.name], keys))
-            incoming = self._incoming()
-            self._raw, self._objects = (
-                Transfer(team, _of_kind(outgoing, objects), _of_kind(incoming, objects), scratch)
-                for objects in (False, True)
-            )
-            self._raw.pack(0, self._rounds)
-
-    def exchange(self) -> None:
-        """Send and receive. It must directly follow the collective call that made these cells."""
-        if self._rounds:
-            self._raw.send(self._rounds)
-            self._objects.send_objects(self._rounds * self._has_objects)
-
-    def __iter__(self) -> Iterator[tuple[Lane, _Values]]:
-        """Yield each lane with the values of its units. Sources are read now."""
-        tiles = self._tiles([lane for lane in self._lanes if lane.track.source is not None])
-        for lane in self._lanes:
-            if lane in self._of_slabs:
-                yield lane, self._of_slabs[lane]
-                continue
-            tile = tiles[lane] if lane in tiles else take(self._blocks[lane.track.name], lane.tile)
-            boxes: list[Any] = lane.places
-            yield lane, [tile] if lane.is_whole else [view(tile, box) for box in boxes]
-
-    def _tiles(self, lanes: list[Lane]) -> dict[Lane, Array]:
-        wanted = [(lengths(cells_of(lane.tile)), lane.track.dtype) for lane in lanes]
-        for shape, dtype in wanted:
-            check_fits(shape, dtype)
-        tiles = dict(zip(lanes, self._scratch.mixed("tiles", wanted, align=64), strict=True))
-        for lane, tile in tiles.items():
-            assert lane.track.source is not None
-            read_into(lane.track.source, cells_of(lane.tile), tile)
-        return tiles
-
-    def _in_slabs(self, lane: Lane) -> _Values:
-        track, slab = lane.track, self._blocks[lane.track.name]
-        values: list[Array | _Patchwork] = []
-        for place in lane.places:
-            if not isinstance(place, Spread):
-                values.append(slab[place])
-                continue
-            block = _Patchwork(track.with_steps(place.shape, self._count), track.dtype, place.order)
-            for rank, in_unit, in_slab in place.patches:
-                if rank == self._team.rank:
-                    block.patches.append((in_unit, take(slab, in_slab)))
-                else:
-                    self._awaited[rank].append((block, in_unit))
-            values.append(block)
-        return values
-
-    def _incoming(self) -> Streams:
-        """Return the arrays that receive each rank's cells, and make them patches of their blocks.
-
-        They lie back to back, so they are the message buffer. But a large block receives its cells
-        in place, since assembling it later would take twice its memory.
-        """
-        awaited = [(r, *patch) for r in sorted(self._awaited) for patch in self._awaited[r]]
-        large = list({block: 0 for _, block, _ in awaited if block.nbytes > exchange.ROUND_BYTES})
-        buffers = dict(zip(large, _with_patches(large, "large", self._scratch), strict=True))
-        for block, buffer in buffers.items():
-            block.patches = [((), buffer)]
-        wanted = [
-            ([len(range(n)[part]) for n, part in zip(block.shape, box, strict=True)], block.dtype)
-            for _, block, box in awaited
-            if block not in buffers
-        ]
-        patches, incoming = iter(self._scratch.mixed("patches", wanted)), defaultdict(list)
-        for rank, block, box in awaited:
-            incoming[rank].append(buffers[block][box] if block in buffers else next(patches))
-            if block not in buffers:
-                block.patches.append((box, incoming[rank][-1]))
-        return incoming
-
-
-def _of_kind(streams: Streams, objects: bool) -> Streams:
-    return {r: [a for a in arrays if a.dtype.hasobject == objects] for r, arrays in streams.items()}
-
-
-class _Backlog:
-    """The steps of a lane that wait for the rest of their chunks.
-
-    Where a chunk spans several steps, they are kept back until it is complete or a commit is due,
-    so that a transaction writes each chunk once.
-    """
-
-    def __init__(self, lane: Lane) -> None:
-        assert isinstance(lane.track, GrowingTrack)
-        self._track, self._units = lane.track, lane.units
-        self._kept: list[Array] = []
-        self._span: Span | None = None
-        """The steps that `_kept` holds, within their chunk."""
-
-    @property
-    def nbytes(self) -> int:
-        steps, axis = 0 if self._span is None else self._span.size, self._track.axis
-        return steps * sum(kept.nbytes // kept.shape[axis] for kept in self._kept)
-
-    def due(self, values: _Values, count: int, *, drain: bool) -> _Units:
-        """Return the units to write now, given the next `count` steps of each of the lane's."""
-        track, batch = self._track, list[tuple[Overlap, _Block]]()
-        edges = track.sink.grid.edges[track.axis]
-        for span in project(range(track.length, track.length + count), edges):
-            depth = int(edges[span.block + 1] - edges[span.block])
-            assert isinstance(span.inner, slice)
-            is_due = span.inner.stop == depth or drain
-            steps = (*track.before_steps, span.outer)
-            some = values if span.size == count else [_part(block, steps) for block in values]
-            if self._span is None and is_due:
-                batch += self._placed(span, some)
-                continue
-            self._keep(span.block, span.inner, some, depth)
-            if is_due:
-                batch += self.release()
-        return batch
-
-    def release(self) -> _Units:
-        span, kept, self._span, self._kept = self._span, self._kept, None, []
-        if span is None:
-            return []
-        return self._placed(span, [k[(*self._track.before_steps, span.inner)] for k in kept])
-
-    def _keep(self, chunk: int, steps: slice, blocks: _Values, depth: int) -> None:
-        track, size = self._track, steps.stop - steps.start + (self._span.size if self._span else 0)
-        if self._span is None:
-            shapes = ([span.size for span in unit] for unit in self._units)
-            self._kept = [np.empty(track.with_steps(s, depth), track.dtype) for s in shapes]
-        for kept, block in zip(self._kept, blocks, strict=True):
-            for box, cells in block.patches if isinstance(block, _Patchwork) else [((), block)]:
-                kept[(*track.before_steps, steps)][box] = cells
-        self._span = Span(chunk, slice(steps.stop - size, steps.stop, 1), slice(0, size), size)
-
-    def _placed(self, span: Span, values: _Values) -> _Units:
-        pairs = zip(self._units, values, strict=True)
-        return [(self._track.with_steps(unit, span), block) for unit, block in pairs]
-
-
-class _Executor:
+class Executor:
     """Runs the rounds of a schedule. Its buffers serve one round after the other."""
 
     def __init__(self, team: Team, tracks: Sequence[Track]) -> None:
         self._team, self._tracks, self._scratch = team, tracks, Scratch()
+        self._arena = Arena()
         self._numbers = {track: number for number, track in enumerate(tracks)}
         self._needs_places = any(isinstance(track.sink, PackedSink) for track in tracks)
 
-    def pack(self, current: Round, blocks: Blocks, count: int) -> _Cells:
-        return _Cells(self._team, current, blocks, count, self._scratch)
+    def pack(self, current: Round, blocks: Blocks, count: int) -> RoundValues:
+        return RoundValues(self._team, current, blocks, count, self._scratch, self._arena)
 
-    def fetch(self, current: Round, blocks: Blocks, count: int) -> _Cells:
+    def fetch(self, current: Round, blocks: Blocks, count: int) -> RoundValues:
         """Return the values of a round's lanes, those from other ranks included. Collective."""
         if not current.moved_bytes:
             return self.pack(current, blocks, count)
@@ -470,10 +168,10 @@ class _Executor:
 
     def run(
         self,
-        cells: Iterable[tuple[Lane, _Values]],
+        cells: Iterable[tuple[Lane, Values]],
         files: Outputs,
         root: Allocator | None,
-        batch_of: Callable[[Lane, _Values], _Units] | None = None,
+        batch_of: Callable[[Lane, Values], Pending] | None = None,
         extend: Callable[[int], object] = bool,
         finish: Callable[[], bool] = bool,
     ) -> bool:
@@ -542,7 +240,7 @@ class _Task:
     number: int
     """The track's number."""
     track: Track
-    units: _Units
+    units: Pending
     encoded: Sequence[Buffer] | None = None
     offsets: Sequence[int] = ()
 
@@ -553,7 +251,7 @@ class _Task:
 
     def stored(self, scratch: Scratch) -> Batch:
         """Return the units with their values assembled and converted."""
-        blocks = _assembled([block for _, block in self.units], scratch)
+        blocks = assembled([block for _, block in self.units], scratch)
         if (convert := self.track.convert) is not None:
             blocks = [convert(block) for block in blocks]
         return [(unit, block) for (unit, _), block in zip(self.units, blocks, strict=True)]
@@ -584,7 +282,7 @@ class _Work:
         """The tasks whose units still need a place in the file, in the order of their places."""
         self._turn, self._placed = threading.Lock(), 0
 
-    def add(self, number: int, track: Track, units: _Units) -> None:
+    def add(self, number: int, track: Track, units: Pending) -> None:
         ready = [(unit, block) for unit, block in units if isinstance(block, Encoded)]
         if len(ready) < len(units):
             rest = [pair for pair in units if not isinstance(pair[1], Encoded)] if ready else units

@@ -17,10 +17,11 @@ import h5py
 import numpy as np
 
 from slabio.engine.chunked.chunks import ChunkCodec, covers
-from slabio.engine.sink import Batch, Encoded, PackedSink
+from slabio.engine.sink import Batch, PackedSink
 from slabio.engine.storage.files import Buffer, bytes_of
 from slabio.engine.storage.output import Output, Outputs
 from slabio.engine.storage.ranges import read_extents
+from slabio.engine.stored import ChunkForm, Encoded
 from slabio.file_formats.hdf5.pipeline import FilterPipeline
 from slabio.file_formats.hdf5.storage import (
     ChunkIndex,
@@ -43,6 +44,8 @@ class ChunkSink(PackedSink):
     codec: ChunkCodec
     old: ChunkIndex | None
     """Where the stored chunks lie that the save covers only in part, and so must read first."""
+    is_new: bool = False
+    """Whether the dataset has no chunk yet."""
 
     task_bytes = 2**20  # Larger than usual, since threads queue for HDF5 after each task.
 
@@ -55,6 +58,9 @@ class ChunkSink(PackedSink):
         return (
             bytes_of(block) if self.unit_bytes and is_chunk and block.flags.c_contiguous else None
         )
+
+    def chunk_form(self) -> ChunkForm:
+        return self.codec.form._replace(may_be_absent=self.is_new)
 
     def encodes_apart(self, units: Sequence[Overlap]) -> bool:
         is_whole = self.old is None or all(covers(self.grid, unit) for unit in units)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -17,7 +17,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from slabio.engine.chunked.chunks import ChunkCodec, read_chunks
+from slabio.engine.chunked.chunks import ChunkCodec, Stored, copy_chunks, read_chunks
 from slabio.engine.chunked.decoders import ForeignChunkError
 from slabio.engine.overlap import share_of
 from slabio.engine.readcache.holding import Holding
@@ -25,6 +25,7 @@ from slabio.engine.readcache.sources import HeldChunks, HeldIndexed
 from slabio.engine.source import TILE_BYTES, Source, View
 from slabio.engine.storage.files import FileRef, FileVersion, file_changed
 from slabio.engine.storage.ranges import Access, File
+from slabio.engine.stored import ChunkForm, Encoded
 from slabio.engine.strided.source import RawSource, check_extent
 from slabio.engine.threads import batch_size, batched
 from slabio.errors import FormatError
@@ -61,6 +62,7 @@ from slabio.geometry.index import (
     take,
     view,
 )
+from slabio.parallel.scratch import Arena
 from slabio.schema import Schema, default_dims, native
 
 _FEW_CHUNKS = 16
@@ -115,6 +117,20 @@ class ChunkedDataset(Source):
             if not isinstance(error.__cause__, ForeignChunkError):
                 raise
             LibraryDataset(self.schema, self.file, self.name).read(indices, out)
+
+    def stored_chunks(
+        self, boxes: Sequence[tuple[range, ...]], form: ChunkForm, arena: Arena
+    ) -> list[Encoded | None]:
+        def fetch(cells: Sequence[BlockIndex]) -> Sequence[Stored | None]:
+            self._table()
+            assert self.index is not None
+            with self.file.open() as reader:
+                return self.index.read(reader.read_extents, cells, arena)
+
+        own, shape, requests = self.codec.form, self.schema.shape, self.file.access.requests
+        if requests and own.encoding == form.encoding:
+            self._table()  # Once, and not in each request.
+        return copy_chunks(own, shape, boxes, form, fetch=fetch, requests=requests)
 
     def located(self, indices: Indices) -> ChunkedDataset:
         if self.index is not None:

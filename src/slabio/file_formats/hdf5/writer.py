@@ -340,7 +340,7 @@ class Hdf5Writer(FileWriter):
             if not can_list_chunks(dataset):
                 return _library_sink(dataset, reach)
             old = self._find_chunks(dataset, starts, reach)
-        return ChunkSink(grid, self._output, name, storage.codec, old)
+        return ChunkSink(grid, self._output, name, storage.codec, old, is_new=change is None)
 
     def _find_chunks(
         self, dataset: h5py.Dataset, starts: list[list[int]], reach: Shape

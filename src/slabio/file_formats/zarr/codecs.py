@@ -18,6 +18,7 @@ from slabio.engine.chunked.chunks import ChunkCodec, Describe, Stored
 from slabio.engine.chunked.filters import Filter, bound
 from slabio.engine.sink import Batch
 from slabio.engine.storage.files import bytes_of
+from slabio.engine.stored import ChunkForm
 from slabio.file_formats.zarr import internals
 from slabio.geometry.grid import inner_of
 from slabio.geometry.index import Array, Box, Shape, put
@@ -72,6 +73,14 @@ class StoredForm:
     def limit(self) -> int:
         """An upper bound on the bytes of a stored chunk, however poor its encoder."""
         return 2 * self.codec.nbytes + 2**16 if self.is_direct else _LARGEST_CHUNK
+
+    def of_objects(self) -> ChunkForm | None:
+        """Return the form of a stored object, unless only zarr-python knows its codecs."""
+        form, sharding = self.codec.form._replace(may_be_absent=self.omits_fill), self.sharding
+        if sharding is not None:
+            inner = form[:3], sharding.index.form[:2], sharding.index_first
+            form = form._replace(shape=sharding.shape, encoding=inner)
+        return form if self.is_direct else None
 
     def is_fill(self, data: Array) -> bool:
         """Tell whether an assembled chunk has the bits of the fill value in every cell."""

@@ -11,9 +11,10 @@ from typing import NamedTuple
 import numpy as np
 
 from slabio.engine.chunked.chunks import Describe, covers, unmasked
-from slabio.engine.sink import Batch, DirectSink, Encoded
+from slabio.engine.sink import Batch, DirectSink
 from slabio.engine.storage.output import Outputs
 from slabio.engine.storage.stores import Store
+from slabio.engine.stored import ChunkForm, Encoded
 from slabio.engine.threads import batch_size, batched, run
 from slabio.errors import naming
 from slabio.file_formats.zarr.codecs import LibraryCodec, StoredForm
@@ -178,6 +179,9 @@ class ObjectSink(DirectSink):
                 objects.write_shard(key, self._edits(unit, block), whole, scratch)
         if self.synced is not None:
             files.sync_at_end(self.synced, keys)
+
+    def chunk_form(self) -> ChunkForm | None:
+        return self.objects.form.of_objects()
 
     def encodes_apart(self, units: Sequence[Overlap]) -> bool:
         is_whole = self.objects.old is None or all(covers(self.grid, unit) for unit in units)

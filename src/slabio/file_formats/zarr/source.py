@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from slabio.engine.chunked.chunks import Stored, read_chunks, unmasked
+from slabio.engine.chunked.chunks import Stored, copy_chunks, read_chunks, unmasked
 from slabio.engine.readcache import plans
 from slabio.engine.readcache.holding import ChunkCache, Entry, Holding
 from slabio.engine.readcache.plans import WHOLE_FILE, Kind, Place
@@ -24,6 +24,7 @@ from slabio.engine.source import Source
 from slabio.engine.storage.files import FileVersion, file_changed
 from slabio.engine.storage.ranges import Access
 from slabio.engine.storage.stores import PackedStore, Store
+from slabio.engine.stored import ChunkForm, Encoded
 from slabio.engine.threads import batch_size, batched
 from slabio.errors import FormatError
 from slabio.file_formats.base import MEANING_ATTRS
@@ -32,7 +33,7 @@ from slabio.file_formats.zarr.nodes import Hierarchy, Node, join, on_disk
 from slabio.file_formats.zarr.shards import Shard, parse_index, split
 from slabio.geometry.grid import BlockIndex, Grid, Overlap, block_of
 from slabio.geometry.index import Array, Indices, c_strides
-from slabio.parallel.scratch import Scratch
+from slabio.parallel.scratch import Arena, Scratch
 from slabio.schema import Schema
 
 _REQUEST_BYTES = 2 * 2**20
@@ -81,6 +82,21 @@ class ZarrArray(Source):
             raise
         if missing or self.node.on_disk:
             self.check_version()
+
+    def stored_chunks(
+        self, boxes: Sequence[tuple[range, ...]], form: ChunkForm, arena: Arena
+    ) -> list[Encoded | None]:
+        def fetch(cells: Sequence[BlockIndex]) -> Sequence[Stored | None]:
+            return unmasked(self.store.fetch([self.keys % cell for cell in cells], limit, arena))
+
+        if (own := self.form.of_objects()) is None:
+            return super().stored_chunks(boxes, form, arena)
+        limit = self.form.limit * math.prod(self.form.sharding.counts if self.form.sharding else ())
+        requests = self.store.workers(math.prod(own.shape) * self.schema.dtype.itemsize)
+        found = copy_chunks(own, self.schema.shape, boxes, form, fetch=fetch, requests=requests)
+        if any(found) and (self.document or any(c and c.data is None for c in found)):
+            self.check_version()
+        return found
 
     @property
     def document(self) -> str:

@@ -18,7 +18,7 @@ def path(tmp_path):
 def program():
     """Run a module of this folder as a program, and return what it printed."""
 
-    def run(module, *args, python=sys.executable):
+    def run(module, *args, python=sys.executable, status=0):
         with subprocess.Popen(
             [python, "-m", f"tests.cache.{module}", *map(str, args)],
             cwd=Path(__file__).parents[2],
@@ -32,7 +32,7 @@ def program():
             except BaseException:
                 os.killpg(process.pid, signal.SIGKILL)
                 raise
-        assert process.returncode == 0, output + errors
+        assert process.returncode == status, output + errors
         return output
 
     return run

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import signal
 
 import h5py
 import numpy as np
@@ -178,3 +179,28 @@ def test_the_journal_is_merged_with_what_another_program_added(path):
     cache.close()
     with h5py.File(path) as file:
         assert [file[f"node/{i}/inputs/x"][0] for i in file["node"]] == [7, 2, 1, 3]
+
+
+@pytest.fixture(params=PYTHONS.values())
+def study(request, program):
+    if not (python := os.environ.get(request.param)):
+        pytest.skip(f"{request.param} does not name the Python of a GEMSEO environment")
+    return lambda *arguments, **options: program(
+        "gemseo_study", *arguments, python=python, **options
+    )
+
+
+@pytest.mark.sweep
+def test_a_parallel_design_of_experiments_is_killed_and_resumed(study, tmp_path, path):
+    study("doe", tmp_path, 20, status=-signal.SIGKILL)
+    kept, runs = len(Cache(path, "square")), (tmp_path / "runs.log").stat().st_size
+    assert 20 - 2 <= kept <= runs < 40
+    study("doe", tmp_path, 0)
+    assert (tmp_path / "runs.log").stat().st_size == runs + 40 - kept
+    assert describe(alone(path)) == {"square": 40}
+
+
+@pytest.mark.sweep
+def test_the_plug_in_serves_tolerances_jacobians_and_coupled_analyses(study, tmp_path):
+    study("interface", tmp_path)
+    assert describe(alone(tmp_path / "mda.h5"))["MDAGaussSeidel"] == 2

@@ -61,7 +61,7 @@ def test_ranks_print_once_what_one_process_prints(mpi, cli, tmp_path, monkeypatc
     )
     monkeypatch.setattr(cells, "TILE_BYTES", 2**16)
     alone = [cli(line, status=status) for line, status in lines.items()]
-    slabio.save(values, "b.pfb")
+    slabio.save(values, "b.pfb", topology=(1, 1, 1))
     together = mpi(3, "-c", script, cwd=tmp_path)
     summary, *rest = together.stdout.splitlines()
     assert "on 3 ranks" in summary and rest == "".join(r.out for r in alone[1:]).splitlines()

@@ -70,12 +70,8 @@ class Cache:
         durable: bool = False,
         locking: bool = True,
     ) -> None:
-        if not isinstance(tolerance, int | float | numbers.Real):
-            raise TypeError(f"tolerance must be a number, not {tolerance!r}")
-        if not 0 <= tolerance < math.inf:
-            raise ValueError(f"tolerance must be finite and not negative, not {tolerance}")
         self._node = layout.node_path(node)
-        self._tolerance = float(tolerance)
+        self.tolerance = tolerance
         self._handle = CacheHandle(path, readonly=readonly, durable=durable, locking=locking)
         self._handle.attach(self._node)
         self._memoized: matching.Function | None = None
@@ -92,8 +88,16 @@ class Cache:
 
     @property
     def tolerance(self) -> float:
-        """How far inputs may lie from stored ones and still match."""
+        """How far inputs may lie from stored ones and still match. It can be set."""
         return self._tolerance
+
+    @tolerance.setter
+    def tolerance(self, tolerance: float) -> None:
+        if not isinstance(tolerance, int | float | numbers.Real):
+            raise TypeError(f"tolerance must be a number, not {tolerance!r}")
+        if not 0 <= tolerance < math.inf:
+            raise ValueError(f"tolerance must be finite and not negative, not {tolerance}")
+        self._tolerance = float(tolerance)
 
     def store(
         self,

@@ -22,6 +22,23 @@ class _Kind(NamedTuple):
     scalar: bool
 
 
+class _Rows:
+    """One rank's values. Those of the first one's type and shape go straight into the result."""
+
+    def __init__(self) -> None:
+        self.block: NDArray[Any] | None = None
+        self.items: list[NDArray[Any] | None] = []
+
+    def add(self, array: NDArray[Any] | None, count: int) -> None:
+        if array is not None:
+            if self.block is None:
+                self.block = np.empty((count, *array.shape), array.dtype)
+            row = self.block[len(self.items)]
+            if (row.dtype, row.shape) == (array.dtype, array.shape):
+                row[...], array = array, row
+        self.items.append(array)
+
+
 def load_column(
     handle: CacheHandle, node: str, name: str, split: Any, fill_value: Any, comm: Any
 ) -> DistArray:
@@ -49,7 +66,8 @@ def load_column(
         part, _, wanted = name.partition("/")
         kinds: dict[_Kind, int] = {}
         for index, record in handle.records(node, share, (part,)):
-            values.append(value := _pick(label, index, getattr(record, part), wanted, fill_value))
+            value = _pick(label, index, getattr(record, part), wanted, fill_value)
+            rows.add(None if value is None else value.dense(), len(share))
             if value is not None:
                 kinds.setdefault(_Kind(value.dtype, value.shape, value.form in SCALAR_FORMS), index)
         return kinds
@@ -57,9 +75,9 @@ def load_column(
     # Agreeing also waits for every rank, so what they stored before this call is listed.
     team.same(facts)
     indices = team.from_root(list_entries)
-    values: list[Value | None] = []
+    rows = _Rows()
     kinds = {kind: i for found in team.from_all(read_share) for kind, i in found.items()}
-    block = team.agree(lambda: _stack(label, values, kinds, fill_value))
+    block = team.agree(lambda: _stack(label, rows, kinds, fill_value))
     column = from_local(
         block,
         0,
@@ -87,9 +105,7 @@ def _pick(
     return found[0] if found else None
 
 
-def _stack(
-    label: str, values: list[Value | None], kinds: dict[_Kind, int], fill_value: Any
-) -> NDArray[Any]:
+def _stack(label: str, rows: _Rows, kinds: dict[_Kind, int], fill_value: Any) -> NDArray[Any]:
     """Stack this rank's values into one array. `kinds` has the kinds found on all ranks."""
     if not kinds:
         raise KeyError(f"{label} is in no entry")
@@ -105,11 +121,12 @@ def _stack(
     dtype = np.result_type(*(kind.dtype for kind in kinds))
     if fill_value is not None:
         dtype = _widened(label, dtype, fill_value)
-    block = np.empty((len(values), *first.shape), dtype)
-    # The list is emptied as the block is filled, so that the slab is not held twice.
-    while values:
-        value = values.pop()
-        block[len(values)] = fill_value if value is None else _exactly(label, value.dense(), dtype)
+    block = rows.block
+    if block is None or block.dtype != dtype:
+        block = np.empty((len(rows.items), *first.shape), dtype)
+    for number, array in enumerate(rows.items):
+        if array is None or array.base is not block:
+            block[number] = fill_value if array is None else _exactly(label, array, dtype)
     return block[:, 0] if all(kind.scalar for kind in kinds) else block
 
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from xxhash import xxh3_64_intdigest
+from xxhash import xxh3_64, xxh3_64_intdigest
 
 from slabio.errors import require
 
@@ -333,8 +333,13 @@ def pack(record: Record) -> bytes:
             ]
         )
     )
-    body = b"".join([header, *[value.data for part in record for value in part.values()]])
-    return _PREFIX.pack(xxh3_64_intdigest(body), len(header)) + body
+    pieces, checksum = (
+        [header, *[value.data for part in record for value in part.values()]],
+        xxh3_64(),
+    )
+    for piece in pieces:
+        checksum.update(piece)
+    return b"".join([_PREFIX.pack(checksum.intdigest(), len(header)), *pieces])
 
 
 def unpack(packed: bytes) -> Record:

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.harness import ROOT, Row
+from benchmarks.harness import ROOT, Row, race
 
 TOLERANCE = 1e-6
 ALONE = ", file copied alone"
@@ -116,6 +116,83 @@ def growth(library, folder, count):
     return result
 
 
+def experiments(library, folder, count):
+    """The seconds of a design of experiments on Sellar's first discipline, and of its rerun."""
+    from gemseo import create_design_space, create_discipline, sample_disciplines
+
+    space, result = create_design_space(), {}
+    space.add_variable("x_shared", 2, lower_bound=1.0, upper_bound=2.0)
+    samples = 1 + np.random.default_rng(0).random((count, 2))
+
+    def sample():
+        discipline = create_discipline("Sellar1")
+        kind = "HDF5Cache" if library is Gemseo else "SlabioCache"
+        discipline.set_cache(kind, hdf_file_path=str(folder / "doe.h5"), hdf_node_path="sellar")
+        sample_disciplines([discipline], space, "y_1", algo_name="CustomDOE", samples=samples)
+        assert len(discipline.cache) == count
+        if library is Slabio:
+            discipline.cache.entries.flush()
+
+    create_discipline("Sellar1").execute()
+    for name in ("computed", "all hits"):
+        result[name] = timed(sample)[0]
+    return result
+
+
+def large_outputs(folder, count):
+    """Entries with an output of 400 kB, beside h5py writing and reading the same groups."""
+    import h5py
+
+    from slabio.cache import Cache
+
+    output, ours, theirs = np.random.default_rng(0).random(50_000), folder / "a", folder / "b"
+
+    def store():
+        with Cache(ours / "large.h5") as cache:
+            for number in range(count):
+                cache.store({"x": np.array([number])}, {"y": output})
+
+    def write():
+        with h5py.File(theirs / "large.h5", "w") as file:
+            for number in range(count):
+                entry = file.create_group(f"node/{number + 1}")
+                entry["hash"], entry["inputs/x"], entry["outputs/y"] = [b"0"], [number], output
+
+    def load():
+        with Cache(ours / "large.h5") as cache:
+            return cache.load("outputs/y").local
+
+    def read():
+        result = np.empty((count, output.size))
+        with h5py.File(theirs / "large.h5") as file:
+            for number in range(count):
+                file[f"node/{number + 1}/outputs/y"].read_direct(result[number])
+        return result
+
+    def empty():
+        for home in ours, theirs:
+            shutil.rmtree(home, ignore_errors=True)
+            home.mkdir()
+
+    def check(result):
+        assert result.shape == (count, output.size) and (result == output).all()
+
+    what, nbytes = "cache: outputs of 400 kB", count * output.nbytes
+    yield race(
+        f"{what}, store and close",
+        store,
+        {"h5py": write},
+        check=lambda _: check(load() if any(ours.iterdir()) else read()),
+        before=empty,
+        nbytes=nbytes,
+        note="h5py neither journals nor syncs",
+    )
+    for prepare in empty, store, write:
+        prepare()
+    yield race(f"{what}, load", load, {"h5py": read}, check=check, nbytes=nbytes)
+    empty()
+
+
 def forked(function, *args):
     """Start a child, which exits with 1 if the function raises."""
     if pid := os.fork():
@@ -195,7 +272,8 @@ def kills(library, folder, count):
 
 def run(library, task, folder, count):
     """Run a task in a new process of a library's Python, and return its result."""
-    python = sys.executable if library is Slabio else os.environ["SLABIO_GEMSEO_PYTHON"]
+    is_ours = library is Slabio and task is not experiments
+    python = sys.executable if is_ours else os.environ["SLABIO_GEMSEO_PYTHON"]
     (folder := folder.resolve() / f"{library.__name__}-{task.__name__}").mkdir()
     arguments = [library.__name__, task.__name__, folder, str(count)]
     subprocess.run([python, "-m", "benchmarks.cache", *arguments], cwd=ROOT, check=True)
@@ -204,7 +282,7 @@ def run(library, task, folder, count):
     return result
 
 
-def rows(folder, entries=5000, stores=600, killed=200, most=50_000):
+def rows(folder, entries=5000, stores=600, killed=200, most=50_000, samples=1000, large=500):
     peer = "GEMSEO 6.3.3" if os.environ.get("SLABIO_GEMSEO_PYTHON") else ""
     note = f"{entries:,} entries" + ("" if peer else "; no peer without SLABIO_GEMSEO_PYTHON")
     theirs = run(Gemseo, speed, folder, entries) if peer else {}
@@ -213,6 +291,13 @@ def rows(folder, entries=5000, stores=600, killed=200, most=50_000):
             yield Row(f"cache: {name}", seconds, peer, other / seconds, note=note)
         else:
             yield Row(f"cache: {name}", seconds, note=note)
+
+    if peer:
+        theirs = run(Gemseo, experiments, folder, samples)
+        for name, seconds in run(Slabio, experiments, folder, samples).items():
+            title = f"cache: inside GEMSEO, {samples:,} samples, {name}"
+            yield Row(title, seconds, peer, theirs[name] / seconds)
+    yield from large_outputs(folder, large)
 
     (few, first), (many, last) = run(Slabio, growth, folder, most).items()
     for name, seconds in last.items():

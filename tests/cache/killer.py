@@ -16,12 +16,12 @@ from pathlib import Path
 import h5py
 import numpy as np
 
-from slabio.cache import Cache, handle
+from slabio.cache import Cache, handle, journal
 from slabio.engine.commit.recovery import HiddenFolder
 from tests.cache.support import alone, assert_same, folder_of
 
-# Every seventh entry then bypasses the journal, and every third loses its copy there.
-handle._JOURNAL_BYTES = 20_000
+# Every seventh entry then bypasses the journal, and every third goes to its overflow file.
+handle._JOURNAL_BYTES, journal._OVERFLOW_BYTES = 20_000, 4500
 WRITES = {"pwrite", "pwritev", "write", "ftruncate", "rename", "replace", "unlink", "mkdir"}
 WRITES |= {"rmdir", "commit", "executescript"}
 

@@ -12,9 +12,10 @@ import h5py
 import numpy as np
 import pytest
 
+import slabio
 from slabio.cache import Cache, handle
 from slabio.cache.handle import describe
-from tests.cache.support import SOAK, alone, fill, folder_of, snapshot, xs
+from tests.cache.support import SOAK, alone, assert_same, fill, folder_of, snapshot, xs
 
 
 def test_entries_are_counted_listed_and_indexed(path):
@@ -483,3 +484,28 @@ def test_describe_knows_other_files(path, version):
     assert describe(path) is None
     path.write_text("a,b\n")
     assert describe(path) is None
+
+
+def test_large_entries_wait_in_a_file_beside_the_journal(path):
+    field, overflow = np.arange(9000.0), folder_of(path) / "cache.sqlite-overflow"
+    Cache(path).close()
+    path.chmod(0o600)
+    cache, reader = Cache(path, durable=True), Cache(path, readonly=True)
+    for number in range(3):
+        cache.store({"x": number}, {"y": field + number})
+        cache.store({"x": number}, {"z": -field})
+        with overflow.open("ab") as file:
+            file.write(b"half of a killed store")
+        assert_same(reader.lookup({"x": number}).outputs, {"y": field + number, "z": -field})
+        os.utime(path)
+        assert len(reader) == len(cache) == number + 1
+    assert overflow.stat().st_mode & 0o777 == 0o600
+    cache.flush()
+    assert not overflow.exists()
+    for found in reader, cache, Cache(alone(path)):
+        assert_same(found.load("outputs/y").local, field + np.arange(3)[:, None])
+    cache.store({"x": 9}, {"y": field})
+    for damage in lambda: os.truncate(overflow, 100), overflow.unlink:
+        damage()
+        with pytest.raises(slabio.FormatError, match=r"journal .* is damaged"):
+            cache.lookup({"x": 9})

@@ -137,7 +137,7 @@ def test_overwritten_bytes_give_the_same_entries_or_a_format_error(bare, program
         (None, "is damaged.*delete the journal"),
         ("UPDATE entries SET packed = substr(packed, 1, 40) WHERE idx = 2", "checksum"),
         ("DROP TABLE nodes", "is damaged"),
-        ("PRAGMA user_version = 2", "version 2, newer"),
+        ("PRAGMA user_version = 3", "version 3, newer"),
     ],
 )
 def test_a_bad_journal_is_refused(path, statement, message):

@@ -65,11 +65,16 @@ def load_column(
         share = indices[edges[comm.rank] : edges[comm.rank + 1]].tolist()
         part, _, wanted = name.partition("/")
         kinds: dict[_Kind, int] = {}
-        for index, record in handle.records(node, share, (part,)):
+
+        def take(index: int, record: Record) -> None:
             value = _pick(label, index, getattr(record, part), wanted, fill_value)
             rows.add(None if value is None else value.dense(), len(share))
             if value is not None:
                 kinds.setdefault(_Kind(value.dtype, value.shape, value.form in SCALAR_FORMS), index)
+
+        done = 0
+        while done < len(share):
+            done = handle.visit(node, share, done, (part,), take)
         return kinds
 
     # Agreeing also waits for every rank, so what they stored before this call is listed.

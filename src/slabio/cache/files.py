@@ -15,7 +15,7 @@ import h5py
 from slabio.cache import layout
 from slabio.engine.commit import locks, recovery
 from slabio.engine.commit.transaction import Stage
-from slabio.engine.storage.files import ABSENT, FileVersion
+from slabio.engine.storage.files import ABSENT, FileVersion, sync_path
 from slabio.file_formats.hdf5.editor import Editor, edit
 
 _WAIT_FOR_OTHER_PROGRAM = 10.0
@@ -45,11 +45,13 @@ class CacheFiles:
         self._folder = self._hidden.folder
         self.journal_path = os.path.join(self._folder, "cache.sqlite")
         self._lock = os.path.join(self._folder, "cache.lock")
+        self._overflow = f"{self.journal_path}-overflow"
+        self._journal_files = self.journal_path, f"{self.journal_path}-journal", self._overflow
         self.locking = locking
 
     def follow_permissions(self) -> None:
         """Give the hidden folder and its files the permissions that the HDF5 file has now."""
-        for path in self._folder, self._lock, self.journal_path, f"{self.journal_path}-journal":
+        for path in self._folder, self._lock, *self._journal_files:
             self._share(path)
 
     def require_privacy(self) -> None:
@@ -160,9 +162,32 @@ class CacheFiles:
         return os.stat(self.journal_path).st_ino
 
     def delete_journal(self) -> None:
-        for suffix in ("", "-journal"):
-            with suppress(FileNotFoundError):
-                os.unlink(self.journal_path + suffix)
+        for path in self._journal_files:
+            locks.remove(path)
+
+    def append_overflow(self, data: bytes, *, sync: bool) -> int:
+        """Append a large entry of the journal to the overflow file, and return its offset."""
+        if not os.path.exists(self._overflow):
+            os.close(self._create(self._overflow))
+        try:
+            with open(self._overflow, "ab") as file:
+                offset = file.tell()
+                file.write(data)
+        except OSError as error:
+            message = f"{self.path}: cannot use its journal {self._overflow} ({error.strerror})"
+            raise OSError(error.errno, message) from error
+        for path in (self._overflow, self._folder) if sync else ():
+            sync_path(path)
+        return offset
+
+    def read_overflow(self, offset: int, size: int) -> bytes:
+        with open(self._overflow, "rb") as file:
+            file.seek(offset)
+            return file.read(size)
+
+    def delete_overflow(self) -> None:
+        """Delete the overflow file. No row of the journal may be pending."""
+        locks.remove(self._overflow)
 
     def _open_lock(self, exclusive: bool) -> int | None:
         try:

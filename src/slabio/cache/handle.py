@@ -187,25 +187,44 @@ class CacheHandle:
                 node.add_points()
             yield node
 
-    def records(
-        self, name: str, indices: Sequence[int], parts: tuple[str, ...] = Record._fields
-    ) -> Iterator[tuple[int, Record]]:
-        """Yield entries, read in short transactions so that the caller never holds the lock."""
+    def visit(
+        self,
+        name: str,
+        indices: Sequence[int],
+        start: int,
+        parts: tuple[str, ...],
+        take: Callable[[int, Record], object],
+    ) -> int:
+        """Pass `indices[start:]` to `take` for one short transaction; return where to go on.
+
+        It ends early if `take` returns true. The lock is held, so `take` must not be a user's.
+        """
+        with self.reading(name) as node:
+            for index in indices[start : start + _BATCH_ENTRIES]:
+                start += 1
+                try:
+                    record = node.read(index, parts)
+                except KeyError:
+                    raise RuntimeError(
+                        f"{self.path}: node {name!r} was cleared while it was being read"
+                    ) from None
+                if take(index, record):
+                    break
+        return start
+
+    def records(self, name: str, indices: Sequence[int]) -> Iterator[tuple[int, Record]]:
+        """Yield entries, which are read in batches so that the caller never holds the lock."""
+        batch: dict[int, Record] = {}
+
+        def take(index: int, record: Record) -> bool:
+            batch[index] = record
+            return record.nbytes() * len(batch) > _BATCH_BYTES
+
         done = 0
         while done < len(indices):
-            batch, nbytes = [], 0
-            with self.reading(name) as node:
-                for index in indices[done : done + _BATCH_ENTRIES]:
-                    try:
-                        batch.append((index, record := node.read(index, parts)))
-                    except KeyError:
-                        raise RuntimeError(
-                            f"{self.path}: node {name!r} was cleared while it was being read"
-                        ) from None
-                    if (nbytes := nbytes + record.nbytes()) > _BATCH_BYTES:
-                        break
-            done += len(batch)
-            yield from batch
+            done = self.visit(name, indices, done, Record._fields, take)
+            yield from batch.items()
+            batch.clear()
 
     def counts(self) -> dict[str, int]:
         """Return the number of entries of every node, those in the journal included."""
@@ -267,6 +286,7 @@ class CacheHandle:
             if node.journal.pending_nodes():
                 with self._flushing(node):
                     self._unflushed = 0
+            self._files.delete_overflow()  # Also what a killed store or flush has left.
 
         self._require_open()
         if not self.readonly:
@@ -376,6 +396,7 @@ class CacheHandle:
         journal.mark_flushed()
         journal.commit_stamp(self._files.stamp(), node.version)
         journal.shrink()
+        self._files.delete_overflow()
 
     def _begin_reading(
         self, name: str, stack: ExitStack
@@ -408,7 +429,7 @@ class CacheHandle:
             self._shared = None
             locking = self._files.locking
             journal = CacheJournal.open(
-                path, readonly=self.readonly, locking=locking, durable=self.durable
+                path, self._files, readonly=self.readonly, locking=locking, durable=self.durable
             )
             self._shared = identity, journal
         return self._shared[1]
@@ -417,7 +438,7 @@ class CacheHandle:
         """Return an up-to-date private copy of the journal, which a read-only user may change."""
         identity = os.getpid(), generation(self._files.journal_path)
         if not self._private or self._private[0] != identity:
-            self._private = identity, CacheJournal.private_copy(self._files.journal_path)
+            self._private = identity, CacheJournal.private_copy(self._files)
         return self._private[1]
 
     def _discard_journal(self) -> None:

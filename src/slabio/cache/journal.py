@@ -3,6 +3,10 @@
 An entry is *pending* until a flush has written it to the HDF5 file. All other rows can be rebuilt
 from that file, and are rebuilt whenever its stamp (inode, size and times) is not the recorded one.
 
+SQLite cuts a large row into pages, which costs several times a plain write. So large entries are
+appended to the *overflow* file, and their rows hold the text ``OFFSET SIZE`` in place of the bytes.
+The journal has version 2 for as long as it has such rows.
+
 SQLite runs in rollback mode rather than WAL, which needs memory shared by all processes and so
 fails between hosts. Also, no lock outlives a transaction, which makes a fork harmless.
 """
@@ -17,10 +21,11 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 from urllib.parse import quote
 
+from slabio.cache.files import CacheFiles
 from slabio.cache.matching import Point
 from slabio.errors import FormatError
 
-_VERSION = 1
+_VERSION = 2
 _SCHEMA = (
     "CREATE TABLE file (stamp TEXT NOT NULL)",
     "INSERT INTO file VALUES ('')",
@@ -33,7 +38,7 @@ _SCHEMA = (
     "CREATE INDEX unfolded ON entries (node, idx) WHERE pending",
     "CREATE TABLE points (node INTEGER, family BLOB, position REAL, idx INTEGER, floats BLOB,"
     " PRIMARY KEY (node, family, position, idx)) WITHOUT ROWID",
-    f"PRAGMA user_version = {_VERSION}",
+    "PRAGMA user_version = 1",
 )
 # A journal may lack this table, and a slabio that does not know it is not disturbed by it.
 _FUNCTIONS = "CREATE TABLE functions (node TEXT PRIMARY KEY, function TEXT NOT NULL)"
@@ -45,6 +50,7 @@ _BIAS = 1 << 63
 # An entry of up to this size keeps its copy in the journal after a flush, because opening its HDF5
 # datasets would cost more than all the rest of a lookup.
 _KEPT_BYTES = 4000
+_OVERFLOW_BYTES = 32 << 10
 # Under the cache's own lock, SQLite only ever waits for another reader to finish a rollback.
 _BUSY_SECONDS = 60.0
 _ROWS_AT_ONCE = 1024
@@ -67,7 +73,8 @@ class NodeState(NamedTuple):
 class CacheJournal:
     """A connection to the journal. The caller holds the cache's lock around all use."""
 
-    def __init__(self, uri: str, *, durable: bool = False) -> None:
+    def __init__(self, uri: str, files: CacheFiles, *, durable: bool = False) -> None:
+        self._files, self._durable, self._is_private = files, durable, not uri
         self._db = sqlite3.connect(
             uri, timeout=_BUSY_SECONDS, uri=True, isolation_level=None, check_same_thread=False
         )
@@ -81,22 +88,26 @@ class CacheJournal:
         self._ready = False
 
     @classmethod
-    def open(cls, path: str, *, readonly: bool, locking: bool, durable: bool) -> "CacheJournal":
+    def open(
+        cls, path: str, files: CacheFiles, *, readonly: bool, locking: bool, durable: bool
+    ) -> "CacheJournal":
         # With nolock=1 instead, SQLite would still ask whether another holds a lock.
         options = f"mode={'ro' if readonly else 'rwc'}&vfs={'unix' if locking else 'unix-none'}"
-        return cls(f"file://{quote(os.fsencode(path))}?{options}", durable=durable)
+        return cls(f"file://{quote(os.fsencode(path))}?{options}", files, durable=durable)
 
     @classmethod
-    def private_copy(cls, path: str) -> "CacheJournal":
-        """Return a temporary journal, filled from the journal at `path` if there is one."""
-        copy = cls("")
+    def private_copy(cls, files: CacheFiles) -> "CacheJournal":
+        """Return a temporary journal, filled from the cache's journal if there is one."""
+        copy, path = cls("", files), files.journal_path
         if os.path.exists(path):
             # Copied as files, because a killed transaction can only be undone by writing.
             with tempfile.TemporaryDirectory(prefix="slabio-") as folder:
                 for suffix in ("", "-journal"):
                     if os.path.exists(path + suffix):
                         shutil.copyfile(path + suffix, f"{folder}/copy{suffix}")
-                source = cls.open(f"{folder}/copy", readonly=False, locking=False, durable=False)
+                source = cls.open(
+                    f"{folder}/copy", files, readonly=False, locking=False, durable=False
+                )
                 source._db.backup(copy._db)
                 source.close()
         return copy
@@ -204,7 +215,12 @@ class CacheJournal:
 
     def put(self, node: int, index: int, digest: int, packed: bytes | None) -> None:
         """Add or replace a pending entry, or, if `packed` is None, one that is in the HDF5 file."""
-        row = (node, index, digest - _BIAS, packed is not None, packed)
+        held: bytes | str | None = packed
+        if packed is not None and len(packed) > _OVERFLOW_BYTES and not self._is_private:
+            held = f"{self._files.append_overflow(packed, sync=self._durable)} {len(packed)}"
+            if self._version() < _VERSION:
+                self._db.execute(f"PRAGMA user_version = {_VERSION}")
+        row = (node, index, digest - _BIAS, packed is not None, held)
         self._db.execute("REPLACE INTO entries VALUES (?, ?, ?, ?, ?)", row)
 
     def with_hash(self, node: int, digest: int) -> list[int]:
@@ -218,10 +234,10 @@ class CacheJournal:
     def packed(self, node: int, index: int) -> bytes | None:
         """Return the copy of an entry, or None if it has none; `KeyError` if there is no entry."""
         query = "SELECT packed FROM entries WHERE node = ? AND idx = ?"
-        row: tuple[bytes | None] | None = self._db.execute(query, (node, index)).fetchone()
+        row = self._db.execute(query, (node, index)).fetchone()
         if row is None:
             raise KeyError(index)
-        return row[0]
+        return None if row[0] is None else self._bytes_of(row[0])
 
     def pending(self, node: int) -> Iterator[tuple[int, int, bytes]]:
         """Yield the index, hash and copy of each entry that the HDF5 file lacks, in order."""
@@ -230,15 +246,25 @@ class CacheJournal:
             " WHERE node = ? AND pending ORDER BY idx",
             (node,),
         ):
-            yield index, digest + _BIAS, packed
+            yield index, digest + _BIAS, self._bytes_of(packed)
+
+    def _bytes_of(self, held: bytes | str) -> bytes:
+        if not isinstance(held, str):
+            return held
+        try:
+            return self._files.read_overflow(*map(int, held.split()))
+        except (FileNotFoundError, ValueError, TypeError) as error:
+            raise sqlite3.DatabaseError(error) from error
 
     def mark_flushed(self) -> None:
         """Note that the HDF5 file now holds every entry."""
         self._db.execute(
             "UPDATE entries INDEXED BY unfolded SET pending = 0,"
-            " packed = CASE WHEN length(packed) <= ? THEN packed END WHERE pending",
+            " packed = CASE WHEN typeof(packed) = 'blob' AND length(packed) <= ? THEN packed END"
+            " WHERE pending",
             (_KEPT_BYTES,),
         )
+        self._db.execute("PRAGMA user_version = 1")
 
     def shrink(self) -> None:
         """Commit, and give free pages back to the file system."""

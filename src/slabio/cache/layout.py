@@ -375,6 +375,7 @@ def _require_group(parent: Any, link: bytes) -> tuple[Any, bool]:
     return h5g.create(parent, link, lcpl=_utf8_links(), gcpl=_ordered_group()), True
 
 
+@cache
 def _ordered_group() -> Any:
     # Tracking keeps names in the order given, and selects the group storage whose cost of
     # adding a link does not grow with the group.
@@ -534,6 +535,7 @@ def _read_array(dataset: Any) -> NDArray[Any]:
     return array
 
 
+@cache
 def _utf8_links() -> Any:
     """Return the link creation properties for names in UTF-8."""
     properties = h5p.create(h5p.LINK_CREATE)

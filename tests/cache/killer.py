@@ -157,7 +157,9 @@ def with_a_full_disk(folder, count):
     """Let the files grow no further than a limit; then lift it, and go on with the same object."""
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     unlimited, errors = resource.getrlimit(resource.RLIMIT_FSIZE), Counter()
-    for limit in np.geomspace(45_000, 400_000, count):
+    for trial, limit in enumerate(np.geomspace(45_000, 400_000, count)):
+        # Where no entry bypasses the journal, that fills up before the HDF5 file.
+        handle._JOURNAL_BYTES = 2**20 if trial % 2 else 20_000
         path, log, told = fresh(folder)
         cache = Cache(path)
         resource.setrlimit(resource.RLIMIT_FSIZE, (int(limit), unlimited[1]))

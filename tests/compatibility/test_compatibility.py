@@ -18,9 +18,6 @@ from tests.compatibility import record
 from tests.compatibility.record import FILES, HERE, LOSSY, VALUES, steps
 from tests.support import assert_same
 
-UPGRADES = {}
-"""For each page of a manual, the upgrade steps of the changelog that its examples need."""
-
 
 def recorded(*patterns):
     paths = sorted(path for pattern in patterns for path in HERE.glob(f"[0-9]*/{pattern}"))
@@ -100,11 +97,7 @@ def test_what_a_killed_writer_has_left_is_recovered(path, enter_copy):
 @pytest.mark.sweep
 @recorded("manual/*.txt")
 def test_the_examples_of_a_manual_run(path, mpi, tmp_path):
-    code = path.read_text()
-    for old, new in UPGRADES.get(f"{path.parents[1].name}/{path.stem}", ()):
-        assert old in code
-        code = code.replace(old, new)
-    (tmp_path / "page.py").write_text(code)
+    shutil.copyfile(path, tmp_path / "page.py")
     mpi(0, "page.py", cwd=tmp_path)
 
 

@@ -15,7 +15,11 @@ from slabio.parallel import interrupts
 from slabio.parallel.comm import Comm, team_of
 from slabio.parallel.launch import launcher, world
 
-SIGNALS = {signal.SIGINT: "interrupted", signal.SIGTERM: "terminated", signal.SIGHUP: "hung up"}
+SIGNALS: dict[int, str] = {
+    signal.SIGINT: "interrupted",
+    signal.SIGTERM: "terminated",
+    signal.SIGHUP: "hung up",
+}
 """The signals that end a command, each with the word that reports it."""
 
 

@@ -40,7 +40,7 @@ class SlabioCache(BaseCache):  # type: ignore[misc]
         name: str = "",
         **options: bool,
     ) -> None:
-        """Open the cache. GEMSEO does not tell it the discipline's name, so the node has no default.
+        """Open the cache. GEMSEO withholds the discipline's name, so the node has no default.
 
         Args:
             hdf_file_path: The HDF5 file.

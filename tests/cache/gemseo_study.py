@@ -11,6 +11,8 @@ import numpy as np
 from gemseo import create_design_space, create_discipline, create_mda, sample_disciplines
 from gemseo.core.discipline import Discipline
 
+import slabio
+
 SAMPLES = 40
 
 
@@ -83,6 +85,21 @@ def interface(folder):
     assert mda.execute()["y_1"] == expected == mda.execute()["y_1"]
     mda.execute({"x_1": np.array([0.5])})
     assert len(mda.cache) == 2 and len(disciplines[0].cache) > 4
+
+
+def memoized(folder):
+    """GEMSEO's own cache hits and extends a node that records its function."""
+
+    def square(x):
+        return {"y": -x}
+
+    with slabio.Cache(f"{folder}/study.h5", "square") as cache:
+        cache.memoize(square)(np.ones(2))
+    theirs = Square(folder, cache="HDF5Cache")
+    assert theirs.execute({"x": np.ones(2)})["y"].tolist() == [-1, -1]
+    theirs.execute({"x": np.full(2, 3.0)})
+    with slabio.Cache(f"{folder}/study.h5", "square") as cache:
+        assert cache.memoize(square)(np.full(2, 3.0))["y"].tolist() == [9, 9]
 
 
 if __name__ == "__main__":

@@ -204,3 +204,9 @@ def test_a_parallel_design_of_experiments_is_killed_and_resumed(study, tmp_path,
 def test_the_plug_in_serves_tolerances_jacobians_and_coupled_analyses(study, tmp_path):
     study("interface", tmp_path)
     assert describe(alone(tmp_path / "mda.h5"))["MDAGaussSeidel"] == 2
+
+
+@pytest.mark.sweep
+def test_gemseo_reads_a_node_that_records_its_function(study, tmp_path, path):
+    study("memoized", tmp_path)
+    assert describe(path) == {"square": 2}

@@ -8,6 +8,7 @@ import numpy as np
 
 import slabio
 from benchmarks.harness import elsewhere, equal_to, field, race, remove
+from slabio.engine.storage.inflated import spools
 
 CELLS = 13_000_000
 """As floats, about 230 MiB of text."""
@@ -113,10 +114,9 @@ def labelled_cases(folder):
     named.write_csv(path := folder / "quoted.csv", quote_style="always")
     yield reading("quoted fields", path, sites)
 
-    # Each call gets a new version of the file, since slabio keeps what it has inflated.
     (path := folder / "table.csv.gz").write_bytes(gzip.compress(numbers.write_csv().encode(), 6))
     name, ours, peer, check = reading("gzip", path)
-    yield name, lambda: path.touch() or ours(), peer, check
+    yield name, lambda: spools.clear() or ours(), peer, check  # slabio keeps what it inflates.
 
     (parts := folder / "parts").mkdir()
     for number, part in enumerate(numbers.iter_slices(ROWS // FILES)):

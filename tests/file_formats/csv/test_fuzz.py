@@ -116,3 +116,13 @@ def test_digits_are_rounded_as_python_rounds_them(load_text, engine):
         cells.append(f"{rng.random() * 10 ** rng.randrange(-4, 9):.{rng.randrange(20)}f}")
     loaded = load_text("\n".join(cells), 2**13).local[:, 0]
     assert_identical(loaded, np.array([float(cell) for cell in cells]))
+
+
+@pytest.mark.parametrize("decimal", ".,")
+def test_short_numbers_are_rounded_as_python_rounds_them(load_text, engine, decimal):
+    rng = random.Random(0)
+    cells = ["0.5", "-0.0", "5.", ".5", "123456.", "999999.9", "1234567", "1.5e3", "-9.99999"]
+    cells += [f"{rng.uniform(-1, 1) * 10 ** rng.randrange(7):.{n % 7}f}" for n in range(2991)]
+    text = "".join(cell + ";;\n"[n % 3] for n, cell in enumerate(cells))
+    loaded = load_text(text.replace(".", decimal)).local
+    assert_identical(loaded.ravel(), np.array([float(cell) for cell in cells]))

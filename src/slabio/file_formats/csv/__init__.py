@@ -41,8 +41,7 @@ class Csv(FileFormat):
             )
         except (TypeError, ValueError) as error:
             raise type(error)(f"{file.path}: {error}") from None
-        content = text.TextFile.of(file, checked.encoding, checked.max_inflated)
-        with content.open() as opened:
+        with text.open_text(file, checked.encoding, checked.max_inflated) as (content, opened):
             found = survey.CsvSurvey.of(content, *outline.find_table(opened, checked))
         if options.get("transform") is not None:
             from slabio.file_formats.csv.transform import inspect_transformed

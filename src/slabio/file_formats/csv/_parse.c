@@ -60,23 +60,29 @@ static inline uint32_t eight_digits(uint64_t word)
     return (uint32_t)(word * 10000 + (word >> 32));
 }
 
+static const uint32_t TENS[] = {1, 10, 100, 1000, 10000, 100000, 1000000, 10000000, 100000000};
+
+/* Load eight bytes as digit values, and return a mask with bits in each byte that is no digit. */
+static inline uint64_t load_digits(Text p, uint64_t *word)
+{
+    memcpy(word, p, 8);
+    *word ^= 0x3030303030303030;
+    return (*word | (*word + 0x0606060606060606)) & 0xF0F0F0F0F0F0F0F0;
+}
+
 /* Append digits to `*number`, modulo 2^64. */
 static inline Text read_digits(Text p, Text end, uint64_t *number)
 {
     uint64_t n = *number;
-    static const uint32_t scale[] = {1, 10, 100, 1000, 10000, 100000, 1000000, 10000000, 100000000};
     /* Eight bytes at a time, which avoids a mispredicted branch for each number. */
     for (; end - p >= 8; p += 8) {
-        uint64_t word;
-        memcpy(&word, p, 8);
-        word ^= 0x3030303030303030;
-        uint64_t others = (word | (word + 0x0606060606060606)) & 0xF0F0F0F0F0F0F0F0;
+        uint64_t word, others = load_digits(p, &word);
         if (others) {
             int count = __builtin_ctzll(others) / 8;
-            *number = n * scale[count] + eight_digits(word << (63 - 8 * count) << 1);
+            *number = n * TENS[count] + eight_digits(word << (63 - 8 * count) << 1);
             return p + count;
         }
-        n = n * scale[8] + eight_digits(word);
+        n = n * TENS[8] + eight_digits(word);
     }
     for (; is_digit(*p); p++) n = n * 10 + (*p - '0');
     *number = n;
@@ -215,15 +221,28 @@ INLINE Text pass_field(Text p, const Syntax *syntax, unsigned char **copy, bool 
     return p;
 }
 
-/* Return the end of an integer of up to seven digits that a separator follows, or NULL. */
-static inline Text read_short_integer(Text p, const Syntax *syntax, Value *value)
+/* Read a number of up to seven characters besides its sign, all from one word. Return its end, or
+ * NULL if it has another form or neither a separator nor a line feed follows it. */
+INLINE Text read_short_number(Text p, const Syntax *syntax, Value *value)
 {
-    uint64_t digits = 0;
+    if (syntax->end - p < 9) return NULL;
     bool negative = *p == '-';
-    if (!syntax->integers || syntax->end - p < 9) return NULL;
-    Text stop = read_digits(p + negative, syntax->end, &digits);
-    value->bits = negative ? -digits : digits;
-    return (size_t)(stop - p - negative - 1) < 7 && *stop == syntax->sep ? stop : NULL;
+    uint64_t word, others = load_digits(p += negative, &word) | 1ULL << 63;
+    int count = __builtin_ctzll(others) / 8;
+    if (syntax->integers) {
+        value->bits = eight_digits(word << (63 - 8 * count) << 1);
+        value->bits = negative ? -value->bits : value->bits;
+    } else {
+        if (p[count] != syntax->decimal || count - 1U > 5) return NULL;
+        /* The digits before the mark move up into its place. The division rounds only once. */
+        uint64_t through_mark = (256ULL << 8 * count) - 1;
+        int whole = count;
+        count = __builtin_ctzll(others & ~through_mark) / 8;
+        word = (word << 8 & through_mark) | (word & ~through_mark);
+        value->real = eight_digits(word << (64 - 8 * count)) / (double)TENS[count - whole - 1];
+        value->bits |= (uint64_t)negative << 63;
+    }
+    return count && (p[count] == syntax->sep || p[count] == '\n') ? p + count : NULL;
 }
 
 /* Return the end of the line in which `p` lies, or NULL if a quote may be open there. */
@@ -238,8 +257,8 @@ static inline Text pass_line(Text p, Text end, bool has_quotes)
 typedef struct {
     Py_ssize_t rows, lines;
     Py_ssize_t examined;            /* The later columns have nothing more to show. */
-    Value *values;                  /* To parse: room for exactly `rows` rows. */
-    unsigned char *traits, *labels; /* To examine: a byte for each column, and room for the text. */
+    Value *values;                  /* To parse: the buffer for exactly `rows` rows. */
+    unsigned char *traits, *labels; /* To examine: a byte for each column, and a buffer for text. */
 } Output;
 
 /* Parse or examine rows. `roles` has a byte for each column. */
@@ -249,6 +268,7 @@ INLINE bool read_rows(Text p, const Syntax *syntax, Text roles, Py_ssize_t width
     Value value, *restrict out = output->values;
     unsigned char *labels = output->labels;
     Py_ssize_t rows = 0, lines = 0;
+    bool is_short = !examines && syntax->end - p < 14 * width * output->rows;
     bool has_quotes = examines && memchr(p, '"', syntax->end - p);
     for (; p < syntax->end; p += 1 + (*p == '\r'), lines++) {
         if (is_line_end(p = skip_padding(p, syntax))) continue;
@@ -260,11 +280,13 @@ INLINE bool read_rows(Text p, const Syntax *syntax, Text roles, Py_ssize_t width
                 break;
             }
             bool is_number = roles[column] == NUMBER;
-            Text stop = is_number ? read_short_integer(p, syntax, &value) : NULL;
-            if (stop) {
+            Text stop = is_number && is_short ? read_short_number(p, syntax, &value) : NULL;
+            if (stop && (*stop == syntax->sep || column == width - 1)) {
                 *out++ = value;
                 filled = true;
-                p = stop + 1;
+                p = stop;
+                if (*p != syntax->sep) break;
+                p++;
                 continue;
             }
             unsigned char *traits = examines ? output->traits + column : NULL;
@@ -401,19 +423,20 @@ static Syntax syntax_of(const Py_buffer *text, int sep, int decimal)
     return (Syntax){(Text)text->buf + text->len, sep, decimal, sep == '\t' ? ' ' : '\t'};
 }
 
-/* Return the numbers of rows and lines, or None if an integer in them needs `examine`.
- * With `integers`, any other field does too. */
+/* Return the numbers of rows and lines, or None if it takes `examine`: with `some_integers` for an
+ * unusual integer, and with `only_integers` for any field that is no short integer. */
 static PyObject *count(PyObject *self, PyObject *args)
 {
     Py_buffer text;
-    int sep, decimal, integers;
+    int sep, decimal, some_integers, only_integers;
     Py_ssize_t rows = 0, lines = 0;
-    if (!PyArg_ParseTuple(args, "y*CCp", &text, &sep, &decimal, &integers)) return NULL;
+    if (!PyArg_ParseTuple(args, "y*CCpp", &text, &sep, &decimal, &some_integers, &only_integers))
+        return NULL;
     Text start = text.buf, end = start + text.len;
     bool done = ends_with_line_feed(&text) && sep != decimal;
     Py_BEGIN_ALLOW_THREADS
-    done = done && (!integers || has_short_integers(start, end, sep))
-           && !has_unusual_integer(start, end, decimal)
+    done = done && (!only_integers || has_short_integers(start, end, sep))
+           && !(some_integers && has_unusual_integer(start, end, decimal))
            && count_rows(start, end, sep, &rows, &lines);
     Py_END_ALLOW_THREADS
     PyBuffer_Release(&text);
@@ -431,7 +454,7 @@ static PyObject *examine(PyObject *self, PyObject *args)
         return NULL;
     const Syntax syntax = syntax_of(&text, sep, decimal);
     Output output = {.rows = -1, .examined = examined, .traits = traits.buf, .labels = labels.buf};
-    /* A label and its line feed take no more room than its field and the separator. */
+    /* A label and its line feed are no longer than its field and the separator. */
     bool done = ends_with_line_feed(&text) && sep != decimal && traits.len == roles.len
                 && (labels.len >= text.len || !memchr(roles.buf, LABEL, roles.len));
     Py_BEGIN_ALLOW_THREADS

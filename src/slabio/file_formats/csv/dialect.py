@@ -3,7 +3,7 @@
 import codecs
 import operator
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ from slabio.file_formats.csv.notation import MISSING, Marks, is_number
 from slabio.file_formats.csv.text import ALIGNED, Grammar, grammar_of
 from slabio.geometry.index import Array
 
+Names = tuple[str, ...] | None
 COMMENT_OR_ROW = (
     "this line may be a comment, or a row whose label starts with #; pass comments=True to skip "
     "it, or comments=False to read it"
@@ -67,6 +68,15 @@ class ReadOptions:
         return cls(**{name: _CHECKS[name](value, name) for name, value in given.items()})
 
 
+class Bounds(NamedTuple):
+    """The offsets between which the rows of data lie, and the lines before and after them."""
+
+    start: int
+    stop: int
+    first_line: int
+    lines_below: int
+
+
 @dataclass(frozen=True)
 class Dialect:
     """Where a file's table lies, how its rows are built, and what is done with each column."""
@@ -76,22 +86,18 @@ class Dialect:
     sep: str
     width: int
     """The fields in a row, not counting empty ones after a trailing separator."""
-    names: tuple[str, ...] | None
-    units: tuple[str, ...] | None
+    names: Names
+    units: Names
     used: tuple[int, ...]
     """The columns of the array, in order."""
-    index: Mapping[int, str] = field(default_factory=dict)
+    index: Mapping[int, str]
     """The columns that become coordinates, each with its "dates", "text" or "numbers"."""
-    words: Mapping[int, list[str]] = field(default_factory=dict)
+    words: Mapping[int, list[str]]
     """For each column that holds text, some of its first fields."""
-    marks: Marks = Marks()  # noqa: RUF009
-    traits: bytes = b""
+    marks: Marks
+    traits: bytes
     """For each column, whether its first rows are `REAL` or `NEGATIVE`."""
-    start: int = 0
-    stop: int = 0
-    """The rows of data lie between these two offsets."""
-    first_line: int = 1
-    lines_below: int = 0
+    bounds: Bounds
 
     @property
     def decimal(self) -> str:
@@ -114,27 +120,6 @@ class Dialect:
     def name(self, column: int) -> str:
         """Return a column's name in the header, or else one made from its position."""
         return (self.names and self.names[column]) or f"column_{column}"
-
-    def positions(self, columns: Iterable[int | str], path: str) -> tuple[int, ...]:
-        """Turn names and positions of columns into positions from 0."""
-        names, used = self.names or (), []
-        known: dict[int | str, list[int]] = {}
-        for position, name in enumerate(names):
-            known.setdefault(name, []).append(position)
-        for column in columns:
-            if isinstance(column, int):
-                if not -self.width <= column < self.width:
-                    raise IndexError(f"{path} has {self.width} columns, so none at {column}")
-                used.append(column % self.width)
-            elif len(known.get(column, ())) == 1:
-                used += known[column]
-            elif column in known:
-                raise KeyError(f"{path} has several columns named {column!r}; give a position")
-            else:
-                present = ", ".join(map(repr, names[:30])) + ", ..." * (len(names) > 30)
-                there = f"it has {present}" if names else "it has no header, so give positions"
-                raise KeyError(f"{path} has no column {column!r}; {there}")
-        return tuple(used)
 
     def place(self, column: int) -> str:
         """Name a column in a message."""
@@ -187,6 +172,30 @@ class Tally(NamedTuple):
     """A field such as `1,234`, which is an error unless another piece shows the decimal mark."""
     start: int = 0
     stop: int = 0
+
+
+def positions(
+    columns: Iterable[int | str] | None, names: Names, width: int, path: str
+) -> tuple[int, ...]:
+    """Turn names and positions of columns into positions from 0."""
+    names, used = names or (), []
+    known: dict[int | str, list[int]] = {}
+    for position, name in enumerate(names):
+        known.setdefault(name, []).append(position)
+    for column in columns or ():
+        if isinstance(column, int):
+            if not -width <= column < width:
+                raise IndexError(f"{path} has {width} columns, so none at {column}")
+            used.append(column % width)
+        elif len(known.get(column, ())) == 1:
+            used += known[column]
+        elif column in known:
+            raise KeyError(f"{path} has several columns named {column!r}; give a position")
+        else:
+            present = ", ".join(map(repr, names[:30])) + ", ..." * (len(names) > 30)
+            there = f"it has {present}" if names else "it has no header, so give positions"
+            raise KeyError(f"{path} has no column {column!r}; {there}")
+    return tuple(used)
 
 
 def shown(text: str) -> str:

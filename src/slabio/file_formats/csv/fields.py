@@ -265,8 +265,8 @@ def plain_labels(lines: bytes, dialect: Dialect) -> Mapping[int, Labels] | None:
     except UnicodeDecodeError:
         return None
     return {
-        column: _read_labels(fields.gather_every(count, place), column, dialect, Fault)
-        for place, column in enumerate(sorted(dialect.index))
+        c: _read_labels(fields.gather_every(count, n) if count > 1 else fields, c, dialect, Fault)
+        for n, c in enumerate(sorted(dialect.index))
     }
 
 
@@ -282,18 +282,20 @@ def _read_labels(fields: pl.Series, column: int, dialect: Dialect, fault: _Place
         is_rounded = (numbers.traits() & Trait.ROUNDED).any()
         return Labels(numbers.reals.to_numpy(), retry="text" if is_rounded else None)
     distinct = fields.unique(maintain_order=True)
-    texts = distinct.str.strip_chars()
-    if dialect.options.index is True and column in dialect.words:
-        for field in distinct.filter(texts.str.contains(_ANY_NUMBER))[:1]:
+    values, are_words = (
+        distinct.to_numpy(),
+        dialect.options.index is True and column in dialect.words,
+    )
+    unusual = distinct.str.contains(r"^[\s']|\s$" + f"|{_ANY_NUMBER}" * are_words)
+    for place in np.flatnonzero(unusual.to_numpy()):
+        if are_words and is_number(text := values[place].strip()):
             cause = (
-                f"{shown(field.strip())} is a number, but the column's first fields are words; "
+                f"{shown(text)} is a number, but the column's first fields are words; "
                 f"pass {dialect.as_labels(column)} if all are labels, or else "
                 f"{dialect.as_missing(dialect.words[column])}"
             )
-            return Labels(None, fault(fields.index_of(field), column, cause, False))
-    values = texts.to_numpy()
-    for place in texts.str.starts_with("'").arg_true():
-        values[place] = notation.unguard(values[place])
+            return Labels(None, fault(fields.index_of(values[place]), column, cause, False))
+        values[place] = notation.unguard(values[place].strip())
     if len(values) < len(fields):
         values = values[fields.cast(pl.Enum(distinct)).to_physical().to_numpy()]
     return Labels(values)
@@ -319,7 +321,8 @@ def _read_dates(fields: pl.Series, column: int, dialect: Dialect, fault: _Placer
                     cause += "; pass dayfirst=True or dayfirst=False"
                     doubt = doubt or fault(int(rows[place]), column, cause, False)
             dates = dates.astype(np.result_type(dates, parsed), copy=False)
-            dates[rows] = parsed + np.timedelta64(form.shift, "m") if form.shift else parsed
+            parsed = parsed + np.timedelta64(form.shift, "m") if form.shift else parsed
+            dates[rows if len(rows) < len(dates) else ...] = parsed
         if failed[0] and is_stripped:
             cause = f"{shown(field)} is not a date like the others in its column; mend it, or "
             cause += f"read it as missing with {dialect.as_missing([field])}"
@@ -330,12 +333,15 @@ def _read_dates(fields: pl.Series, column: int, dialect: Dialect, fault: _Placer
                 cause += f", or the column as text with {dialect.as_labels(column)}"
                 retry = "dates, day first" if form.may_swap else "text"
             return Labels(None, fault(int(rows[0]), column, cause), retry, None, proof < rows[0])
+        if not failed.any():
+            break
         fields, rows = fields.filter(failed), rows[failed]
-        if len(rows) and not is_stripped:
+        if not is_stripped:
             fields, is_stripped = fields.str.strip_chars(), True
             is_filled = ~fields.is_in([*options.missing, "NaT", "nat", "NaN", "nan"])
             fields = fields.filter(is_filled).str.replace(r"(?i)(sep)t([^e])", "${1}${2}")
             rows = rows[is_filled.to_numpy()]
+    dates = notation.coarsest(dates, ("s", "ms", "us"))
     return Labels(dates, None, None, doubt, proof < len(dates))
 
 

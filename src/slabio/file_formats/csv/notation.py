@@ -8,6 +8,10 @@ from collections.abc import Sequence
 from functools import cache
 from typing import NamedTuple
 
+import numpy as np
+
+from slabio.geometry.index import Array
+
 MISSING = frozenset(
     {"", "NA", "N/A", "n/a", "na", "N.A.", "n.a.", "#N/A", "#NA", "<NA>"}
     | {"NULL", "null", "None", "none", "missing"}
@@ -155,6 +159,16 @@ def date_format(field: str, dayfirst: bool | None) -> DateFormat | None:
         start = match.start(code) - (codes[code] == "%.f")
         pattern = pattern[:start] + codes[code] + pattern[match.end(code) :]
     return DateFormat(pattern, shift, digits, dayfirst is None and found.get("swap", "?") in "-/")
+
+
+def coarsest(dates: Array, units: Sequence[str]) -> Array:
+    """Return dates in the first of some units that holds them exactly."""
+    counts, is_missing = dates.view(np.int64), np.isnat(dates)
+    for unit in units:
+        step = np.timedelta64(1, unit) // np.timedelta64(1, np.datetime_data(dates.dtype)[0])
+        if step and (((coarse := counts // step) * step == counts) | is_missing).all():
+            return np.where(is_missing, counts, coarse).view(f"M8[{unit}]")
+    return dates
 
 
 # The prefixes that a spreadsheet acts on: those of formulas, and Excel's ``sep=`` line.

@@ -12,20 +12,23 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from itertools import accumulate, pairwise, takewhile
+from itertools import accumulate, compress, pairwise, takewhile
 from typing import Any
 
 from slabio.errors import FormatError
 from slabio.file_formats.csv import notation
 from slabio.file_formats.csv.dialect import (
     COMMENT_OR_ROW,
+    Bounds,
     Dialect,
+    Names,
     ReadOptions,
     Trait,
     check_separator,
+    positions,
     shown,
 )
-from slabio.file_formats.csv.notation import SPREADSHEET_ERROR, is_number, unguard
+from slabio.file_formats.csv.notation import SPREADSHEET_ERROR, date_format, is_number, unguard
 from slabio.file_formats.csv.text import ALIGNED, Text, grammar_of, not_text, unquoted
 
 SAMPLE = 16 * 2**10
@@ -38,8 +41,9 @@ _FEW_LINES = 6
 # In order of precedence: a comma may be a decimal mark and a space may be padding.
 _SEPARATORS = ("\t", ";", "|", ",", ALIGNED)
 _EXCEL_LINE = re.compile(rb'"?sep=(.)"?[,;\t ]*(?:\r\n?|\n|\Z)', re.IGNORECASE)
-_BINARY = re.compile(rb"[\x00-\x08\x0e-\x19\x1c-\x1f]")
+_TEXT = b"\t\n\v\f\r\x1a\x1b" + bytes(range(32, 256))
 _LABELLED = re.compile(rb"(?m)^#[^\s#].*[,;\t| ][-+.,\d]*\d\r?$")
+_LAST_COMMENTS = re.compile(rb"(?m)(?:^#\S.*\n(?=#\S))?^[ \t]*#.*\s*\Z")
 _SAME_DIGITS = bytes.maketrans(b"023456789", b"111111111")
 _AS_PATTERN = str.maketrans("iem", "n??")
 _SUMMARY = r"(?i)(grand )?(totals?|totale|totaal|sum|summe|somme|gesamt|mean|average|mittelwert):?"
@@ -72,9 +76,9 @@ class Row:
 
     @property
     def fields(self) -> list[str]:
-        return [
-            unquoted(f).decode(self._encoding, "replace").strip() for f in self._split(self.raw)
-        ]
+        fields = self._split(self.raw)
+        bare = map(unquoted, fields) if b'"' in self.raw else fields
+        return [field.decode(self._encoding, "replace").strip() for field in bare]
 
 
 @dataclass
@@ -268,7 +272,7 @@ class Sample:
         if run.is_as_wide(row) and (agrees or row.filled == len(run.pattern) or run.fits(row)):
             return agrees or ": " not in label
         is_cut_off = run.pattern[0] != "t" and re.fullmatch(r"[-+.\d][-+.,:/ \dTeE]*", label)
-        return bool(leads or is_cut_off or _BINARY.search(row.raw))
+        return bool(leads or is_cut_off or row.raw.translate(None, _TEXT))
 
     def header(self, above: Sequence[Row], widths: range) -> dict[Row, list[str]]:
         """Choose the names, and the units below them, among the last rows of a fitting width."""
@@ -319,9 +323,9 @@ class Sample:
 
 def find_table(text: Text, options: ReadOptions) -> tuple[Dialect, dict[str, str]]:
     """Return the dialect, and the lines above and below the table as attributes."""
-    if match := _BINARY.search(text.head):
-        cause = f"this is not text (it has the control character {match[0][0]:#04x})"
-        raise text.error(match.start(), f"{cause}; export it as CSV, or pass encoding= or format=")
+    for code in text.head.translate(None, _TEXT)[:1]:
+        cause = f"this is not text (it has the control character {code:#04x}); export it as CSV"
+        raise text.error(text.head.index(code), f"{cause}, or pass encoding= or format=")
     top = len(codecs.BOM_UTF8) * text.head.startswith(codecs.BOM_UTF8)
     if match := _EXCEL_LINE.match(text.head, top):
         try:
@@ -330,7 +334,8 @@ def find_table(text: Text, options: ReadOptions) -> tuple[Dialect, dict[str, str
             raise text.error(0, str(error)) from None
         top, options = match.end(), replace(options, sep=sep)
     # DOS ends a file with Ctrl-Z.
-    text = text._replace(end=text.end - (text.read(text.end - 1, text.end) == b"\x1a"))
+    if text.read(text.end - 1, text.end) == b"\x1a":
+        text = text._replace(end=text.end - 1)
     return _Outline(text, options, top).describe()
 
 
@@ -359,10 +364,10 @@ class _Outline:
         if len(lines) > 2 * _FEW_LINES:
             sample = self._cut(text, b"".join(lines[:_FEW_LINES]))
             run = sample.run
-            # Decimal commas beside a number such as 1.234 need more fields to explain them.
-            has_commas = sample.sep != "," and b"," in lines[_FEW_LINES] + lines[_FEW_LINES - 1]
-            is_open = run.is_weak or "?" in run.pattern or run.rows[-4:] != sample.rows[-4:]
-            if len(run.rows) > 3 and not (is_open or (has_commas and b"." in text.head)):
+            # Where commas may be decimal marks, it can take many fields to explain 1.234.
+            has_commas = sample.sep == ";" or (sample.sep != "," and b"," in lines[_FEW_LINES])
+            is_open = run.is_weak or "?" in run.pattern or (has_commas and b"." in text.head)
+            if len(run.rows) > 3 and run.rows[-1] is sample.rows[-1] and not is_open:
                 tail = self._tail(sample, 2 * len(lines[_FEW_LINES]))
                 if tail and tail[-1].pattern == run.pattern:
                     return sample, tail
@@ -376,14 +381,10 @@ class _Outline:
                 raise text.error(self.start + row.start(), COMMENT_OR_ROW)
             if sample.is_whole:
                 return sample, sample.rows
-            if len(sample.run.rows) > 1:
-                tail = self._tail(sample, len(data))
-                if sample.last_row(tail) or size >= MAX_NOTES:
-                    return sample, tail
-            elif len(sample.rows) > 2 and sum(len(row.raw) for row in sample.rows) >= MAX_NOTES:
-                return sample, []
-            if sample.run.rows and size >= MAX_PREAMBLE:
-                return sample, []
+            tail = self._tail(sample, len(data)) if len(sample.run.rows) > 1 else []
+            is_long = sum(len(row.raw) for row in sample.rows[1:]) >= MAX_NOTES
+            if sample.last_row(tail) or is_long or (sample.run.rows and size >= MAX_PREAMBLE):
+                return sample, tail
             _check_limit(text, size, 0)
             size = max(min(4 * size, MAX_PREAMBLE), len(data) + 1)
 
@@ -392,11 +393,9 @@ class _Outline:
         options, seen = self.options, data.strip() or text.read(self.top, self.start)
         # One column gets a separator that does not occur in it.
         lone = "," if options.decimal != "," or b'",' in seen else ";"
-        found = [s for s in _SEPARATORS if s == lone or (s != "," and s.encode() in seen)]
-        found = (
-            [options.sep] if options.sep else found + [ALIGNED] * (found[0] == "\t" != found[-1])
-        )
-        samples = [Sample(text, options, sep, self.start, data) for sep in dict.fromkeys(found)]
+        present = seen.replace(b",", b"") + lone.encode() + b" " * (b"\t" in seen)
+        found = [options.sep] if options.sep else [s for s in _SEPARATORS if ord(s) in present]
+        samples = [Sample(text, options, sep, self.start, data) for sep in found]
         if len(samples) == 1:
             return samples[0]
         merits = {sample: sample.merit() for sample in samples}
@@ -421,39 +420,32 @@ class _Outline:
             raise FormatError(f"{text.path}: the file is empty, or has only comments")
         if sep == "," and not (options.sep or options.decimal) and self._is_one_column():
             return _Outline(text, replace(options, sep=";"), self.top).describe()
-        names, units, *_ = [self._checked(row, fields) for row, fields in header.items()] + [
-            None
-        ] * 2
-        dialect = Dialect(options, text.encoding, sep, width, names, units, tuple(range(width)))
-        dialect = self._with_columns(dialect)
-        start, stop = self.start, self.stop
-        if 0 in dialect.words and options.comments is None:
-            # The comments at both ends may be rows whose label starts with #, which parsing tells.
-            start = (
-                min(self.above[-1].stop, start)
-                if self.above and not options.header_lines
-                else start
-            )
-            after = self.sample.cut(stop, text.read(stop, text.end))
-            stop = stop if options.footer_lines else after[0].start if after else text.end
-        below = len(text.read(stop, text.end).splitlines())
-        dialect = replace(
-            dialect, start=start, stop=stop, first_line=text.line(start), lines_below=below
-        )
+        names, units, *_ = (*map(self._checked, header, header.values()), None, None)
+        dialect = self._dialect(width, names, units)
         if self.rows:
             self._refuse_doubts(dialect)
         edges = [self.top, *(edge for row in header for edge in (row.start, row.stop)), self.start]
-        preamble = b"".join(map(text.read, edges[::2], edges[1::2]))
-        notes = {"preamble": preamble, "footer": text.read(self.stop, text.end)}
-        padding = b" \t" + sep.encode()
-        for key, note in notes.items():
-            lines = [
-                line.rstrip(padding) for line in note.splitlines() if line.strip(padding + b'"')
-            ]
-            notes[key] = b"\n".join(lines)
-        return dialect, {
-            k: v.decode(text.encoding, "backslashreplace") for k, v in notes.items() if v
+        notes = {
+            "preamble": self._note(b"".join(map(text.read, edges[::2], edges[1::2]))),
+            "footer": self._note(text.read(self.stop, text.end)),
         }
+        return dialect, {key: note for key, note in notes.items() if note}
+
+    def _note(self, data: bytes) -> str:
+        padding = b" \t" + self.sample.sep.encode()
+        lines = [line.rstrip(padding) for line in data.splitlines() if line.strip(padding + b'"')]
+        return b"\n".join(lines).decode(self.text.encoding, "backslashreplace")
+
+    def _bounds(self, has_labels: bool) -> Bounds:
+        """Return where the rows lie. Beside labels, comments at both ends may be rows too."""
+        text, options, start, stop = self.text, self.options, self.start, self.stop
+        if has_labels and options.comments is None:
+            if self.above and options.header_lines is None:
+                start = min(self.above[-1].stop, start)
+            if options.footer_lines is None:
+                notes = self.sample.cut(stop, text.read(stop, text.end))
+                stop = notes[0].start if notes else text.end
+        return Bounds(start, stop, text.line(start), len(text.read(stop, text.end).splitlines()))
 
     def _checked(self, row: Row, fields: list[str]) -> tuple[str, ...]:
         try:
@@ -479,10 +471,7 @@ class _Outline:
             return 0, {}
         # numpy.savetxt writes the names as a comment; NOAA's have no space, and units below them.
         head = self.text.read(self.top, self.start)
-        pattern = rb"(?m)(?:^#\S[^\n]*\n(?=#\S))?^[ \t]*#[^\n]*\s*\Z"
-        if b"#" in head and (
-            found := re.compile(pattern).search(head, max(len(head) - MAX_NOTES, 0))
-        ):
+        if found := _LAST_COMMENTS.search(head, max(len(head) - MAX_NOTES, 0)):
             lines = re.sub(rb"(?m)^[ \t]*#+", lambda mark: b" " * len(mark[0]), found[0])
             comments = sample.cut(self.top + found.start(), lines)
             header = sample.header([row for row in comments if not row.values], choices[0])
@@ -508,23 +497,20 @@ class _Outline:
             )
         return has_one_name
 
-    def _with_columns(self, dialect: Dialect) -> Dialect:
+    def _dialect(self, width: int, names: Names, units: Names) -> Dialect:
         """Tell the array's columns from those of dates or text, and find the decimal mark."""
-        options, path = self.options, self.text.path
-        used = dialect.used if options.columns is None else dialect.positions(options.columns, path)
-        named = () if isinstance(options.index, bool) else dialect.positions(options.index, path)
-        rows = [row for row in self.rows if row.width >= dialect.width]
-        kinds = list(zip(*(row.kinds for row in rows), strict=False))[: dialect.width]
-        fields = list(zip(*(row.fields for row in rows), strict=False))[: dialect.width]
+        options, path, sep = self.options, self.text.path, self.sample.sep
+        used = positions(options.columns, names, width, path) or tuple(range(width))
+        named = (
+            () if isinstance(options.index, bool) else positions(options.index, names, width, path)
+        )
+        rows = [row for row in self.rows if row.width >= width]
+        kinds = list(zip(*(row.kinds for row in rows), strict=False))[:width]
+        fields = list(zip(*(row.fields for row in rows), strict=False))[:width]
         words, found = {}, dict.fromkeys(named, "numbers")
-        for column in (c for c, seen in enumerate(kinds) if "t" in seen or "d" in seen):
-            seen = kinds[column]
-            texts = [
-                field for field, kind in zip(fields[column], seen, strict=True) if kind in "td"
-            ]
-            if seen.count("d") >= seen.count("t") and any(
-                notation.date_format(t, None) for t in texts
-            ):
+        for column, seen in ((c, s) for c, s in enumerate(kinds) if "t" in s or "d" in s):
+            texts = list(compress(fields[column], (kind in "td" for kind in seen)))
+            if seen.count("d") >= seen.count("t") and any(date_format(t, None) for t in texts):
                 found[column] = "dates"
             elif column in named or ({"i", "n"}.isdisjoint(seen) and _are_labels(texts)):
                 found[column], words[column] = "text", list(dict.fromkeys(texts))[:8]
@@ -536,17 +522,15 @@ class _Outline:
         numbers = [c for c in (*used, *named) if c not in words and c < len(fields)]
         marks = notation.Marks(options.decimal, True)
         if not options.decimal:
-            marks = notation.find_marks([f for c in numbers for f in fields[c]], dialect.sep)
-        traits = bytearray(dialect.width)
+            marks = notation.find_marks([f for c in numbers for f in fields[c]], sep)
+        traits = bytearray(width)
         for column in numbers:
             joined = "\n" + "\n".join(fields[column])
-            traits[column] = Trait.REAL * ((marks.decimal or "\0") in joined) | Trait.NEGATIVE * (
-                "\n-" in joined
-            )
-        used = tuple(column for column in used if column not in index)
-        return replace(
-            dialect, used=used, index=index, words=words, marks=marks, traits=bytes(traits)
-        )
+            is_real = marks.decimal is not None and marks.decimal in joined
+            traits[column] = Trait.REAL * is_real | Trait.NEGATIVE * ("\n-" in joined)
+        used, bounds = tuple(c for c in used if c not in index), self._bounds(0 in words)
+        layout = self.text.encoding, sep, width, names, units
+        return Dialect(options, *layout, used, index, words, marks, bytes(traits), bounds)
 
     def _refuse_doubts(self, dialect: Dialect) -> None:
         """Raise `FormatError` if it is unclear where the table starts or ends."""
@@ -558,7 +542,7 @@ class _Outline:
                 raise text.error(
                     rows[-1].start,
                     f"the last row, {last[0]!r}, may sum up the others; pass footer_lines={below} "
-                    f"to set it apart, or footer_lines={dialect.lines_below} to read it as data",
+                    f"to set it apart, or footer_lines={dialect.bounds.lines_below} to read it",
                 )
         if self.options.header_lines is not None:
             return
@@ -567,10 +551,8 @@ class _Outline:
             units = {dialect.units[column] for column in dialect.used}
             labels = [dialect.units[column] for column in dialect.words]
             if len(units) == 1 and all(re.search(r"\w", word) for word in (*units, *labels)):
-                cause = (
-                    f"this row may hold units or data; pass {skip} or {dialect.as_missing(units)}"
-                )
-                raise text.error(self.above[-1].start, cause)
+                advice = f"pass {skip} for units, or {dialect.as_missing(units)} for data"
+                raise text.error(self.above[-1].start, f"this row may hold units or data; {advice}")
         if not dialect.names and _has_numbers_for_names(rows):
             cause = "this row may be data, or a header whose names are numbers"
             raise text.error(self.start, f"{cause}; pass {skip} or header_lines={line}")
@@ -609,9 +591,7 @@ def _may_be_units(fields: Sequence[str]) -> bool:
 
 def _are_labels(texts: list[str]) -> bool:
     """Tell labels from a spreadsheet's errors and from numbers with a mark, such as ``12%``."""
-    has_quantity = any(
-        text[:1] != "'" and is_number(text.strip(_DECORATION)) for text in set(texts)
-    )
+    has_quantity = any(t[:1] != "'" and is_number(t.strip(_DECORATION)) for t in set(texts))
     return not has_quantity and not all(re.fullmatch(SPREADSHEET_ERROR, text) for text in texts)
 
 

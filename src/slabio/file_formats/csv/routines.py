@@ -33,7 +33,8 @@ def examine(data: bytes, dialect: Dialect, scratch: Scratch) -> tuple[Tally, byt
     syntax = terminated(data), dialect.sep, dialect.decimal
     # Nothing in a column of floats can change the type, once the decimal mark is known.
     floats = {c for c in dialect.used if dialect.traits[c] & Trait.REAL and dialect.marks.decimal}
-    if not dialect.index and (counted := compiled.count(*syntax, not floats)):
+    integers = len(floats) < len(dialect.used), not floats
+    if not dialect.index and (counted := compiled.count(*syntax, *integers)):
         # A sign matters only for the type of the whole array, so any of its columns may note it.
         signs = bytes(dialect.used[0]) + bytes([Trait.NEGATIVE * (not floats and b"-" in data)])
         return Tally(counted[0], counted[1], signs), b""

@@ -61,9 +61,9 @@ class CsvSurvey(Survey):
 
     @classmethod
     def of(cls, file: TextFile, dialect: Dialect, attrs: Attrs) -> "CsvSurvey":
-        start, size = dialect.start, dialect.stop - dialect.start
+        start, size = dialect.bounds.start, dialect.bounds.stop - dialect.bounds.start
         count = min(-(-size // PIECE), _MOST_PIECES)
-        borders = [start + size * n // count for n in range(count)] + [dialect.stop]
+        borders = [start + size * n // count for n in range(count)] + [dialect.bounds.stop]
         return cls(file, dialect, attrs, [Segment(a, b, a == start) for a, b in pairwise(borders)])
 
     @property
@@ -80,7 +80,7 @@ class CsvSurvey(Survey):
             tallies[number] = self._tally(text, parts[number], scratch)
 
         if parts:
-            with self.file.open(self.dialect.stop) as text:
+            with self.file.open(self.dialect.bounds.stop) as text:
                 threads.run(work, range(len(parts)), nbytes=parts[-1].stop - parts[0].start)
         return [tallies[number] for number in range(len(parts))]
 
@@ -101,9 +101,8 @@ class CsvSurvey(Survey):
         tally, lines = found
         if not dialect.marks.decimal and any(byte & Trait.MARKED for byte in set(tally.traits)):
             # Beside semicolons, `1.200` may be a thousand, which takes a closer look.
-            return (
-                None if dialect.sep == ";" else tally._replace(marks=Marks(".", dialect.sep == ","))
-            )
+            marks = Marks(".", grouped=dialect.sep == ",")
+            return None if dialect.sep == ";" else tally._replace(marks=marks)
         if not dialect.index:
             return tally
         if not (labels := with_polars(_fields().plain_labels, lines, dialect)):
@@ -133,7 +132,9 @@ class CsvSurvey(Survey):
 
     def lines(self, tallies: Sequence[Tally]) -> list[int]:
         """Return the number of each piece's first line, and of the line after the table."""
-        return list(accumulate((tally.lines for tally in tallies), initial=self.dialect.first_line))
+        return list(
+            accumulate((tally.lines for tally in tallies), initial=self.dialect.bounds.first_line)
+        )
 
     def _raise_first(self, faults: Sequence[Fault | None], tallies: Sequence[Tally]) -> None:
         for number, fault in enumerate(faults):
@@ -149,31 +150,28 @@ class CsvSurvey(Survey):
                 f"{self.file.file.path}: {dialect.place(column)} has integers that float64 would "
                 f"round; pass {advice * (len(set(dialect.used)) > 1)}index=False to round them"
             )
-        # Without index columns, a fault waits for a read of its rows: an earlier one may be unseen.
-        faults = [
-            [t.fault, *(x.fault for x in t.labels.values())] for t in tallies if dialect.index
-        ]
-        self._raise_first([min(filter(None, each), default=None) for each in faults], tallies)
-        index = {}
-        for column in dialect.index:
-            parts = [tally.labels[column] for tally in tallies]
-            if not any(part.is_month_first for part in parts):
-                self._raise_first([part.doubt for part in parts], tallies)
-            values = np.concatenate([part.values for part in parts] or [np.empty(0, object)])
-            index[column] = (
-                coarsest(values, ("s", "ms", "us")) if values.dtype.kind == "M" else values
-            )
+        index = self._index(tallies) if dialect.index else {}
         rows = list(accumulate((tally.rows for tally in tallies), initial=0))
         marker = np.int64(-(2**63)) if dtype.kind == "i" and found & Trait.EMPTY else None
         shape = rows[-1], len(dialect.used)
         schema = Schema(shape, dtype, DIMS, self.attrs, implied_fill=marker)
-        offsets = [dialect.start, *(tally.stop for tally in tallies)]
+        offsets = [dialect.bounds.start, *(tally.stop for tally in tallies)]
         source = CsvSource(schema, self.file, dialect, offsets, np.array(rows), self.lines(tallies))
-        names, units = (
-            row and [row[column] for column in dialect.used]
-            for row in (dialect.names, dialect.units)
-        )
-        return self.catalog(source, names or None, units or None, index)
+        names = [dialect.names[column] for column in dialect.used] if dialect.names else None
+        units = [dialect.units[column] for column in dialect.used] if dialect.units else None
+        return self.catalog(source, names, units, index)
+
+    def _index(self, tallies: list[Tally]) -> dict[int, Array]:
+        """Join the pieces of the index columns, or raise the first fault of any column."""
+        faults = ([tally.fault, *(x.fault for x in tally.labels.values())] for tally in tallies)
+        self._raise_first([min(filter(None, each), default=None) for each in faults], tallies)
+        index = {}
+        for column in self.dialect.index:
+            parts = [tally.labels[column] for tally in tallies]
+            if not any(part.is_month_first for part in parts):
+                self._raise_first([part.doubt for part in parts], tallies)
+            index[column] = np.concatenate([part.values for part in parts] or [np.empty(0, object)])
+        return index
 
     def catalog(
         self,
@@ -194,18 +192,16 @@ class CsvSurvey(Survey):
             while name in (UNNAMED, COLUMN, *coords):
                 name += "_"
             attrs = {} if name == header else {"long_name": header}
-            if dialect.units and dialect.units[column]:
+            if stated := dialect.units and dialect.units[column]:
                 # Other formats store dates as numbers, whose own units would take this place.
-                attrs["original_units" if values.dtype.kind == "M" else UNITS] = dialect.units[
-                    column
-                ]
+                attrs["original_units" if values.dtype.kind == "M" else UNITS] = stated
             coords[name] = MemorySource(Schema(values.shape, values.dtype, (ROW,), attrs), values)
         source.schema = replace(source.schema, coords=tuple(coords))
         details = {
             "sep": dialect.sep,
             "decimal": dialect.decimal,
-            "header_lines": dialect.first_line - 1,
-            **({"footer_lines": dialect.lines_below} if dialect.lines_below else {}),
+            "header_lines": dialect.bounds.first_line - 1,
+            **({"footer_lines": dialect.bounds.lines_below} if dialect.bounds.lines_below else {}),
             **self.file.stored_as,
         }
         return Catalog({UNNAMED: source, **coords}, nameless=True, details=details)
@@ -237,9 +233,8 @@ def _misaligned(segments: Sequence[Segment], tallies: Sequence[Tally]) -> dict[i
 
 def _all_traits(dialect: Dialect, tallies: Sequence[Tally]) -> bytes:
     """Return for each column the traits that it has in any piece."""
-    total = int.from_bytes(dialect.traits, "little")
-    for tally in tallies:
-        total |= int.from_bytes(tally.traits, "little")
+    each = (int.from_bytes(tally.traits, "little") for tally in tallies)
+    total = reduce(or_, each, int.from_bytes(dialect.traits, "little"))
     return total.to_bytes(dialect.width, "little")
 
 
@@ -299,14 +294,6 @@ def _would_round(parts: Sequence[Any]) -> bool:
     return longest > 2**53 and any(part.dtype.kind == "f" for part in parts)
 
 
-def coarsest(dates: Array, units: Sequence[str]) -> Array:
-    """Return dates in the first of some units that holds them exactly."""
-    for cast in (dates.astype(f"M8[{unit}]") for unit in units):
-        if np.array_equal(cast.astype(dates.dtype).view(np.int64), dates.view(np.int64)):
-            return cast
-    return dates
-
-
 def error(
     file: TextFile, dialect: Dialect, fault: Fault, lines: Sequence[int], piece: int = 0
 ) -> FormatError:
@@ -316,7 +303,7 @@ def error(
     if fault.is_about_row and line < min(lines[0] + _NEAR_AN_END, lines[-1] - 1):
         message += f". If the table starts below this line, pass header_lines={line}"
     if fault.is_about_row and max(lines[0], lines[-1] - _NEAR_AN_END) < line:
-        below = lines[-1] - line + dialect.lines_below
+        below = lines[-1] - line + dialect.bounds.lines_below
         message += f". If the table ends above this line, pass footer_lines={below}"
     return FormatError(message)
 
@@ -347,7 +334,7 @@ class CsvSource(Source):
                 target[...] = take(values, [span.inner, as_key(indices[1])])
 
         spans = project(indices[0], self.rows)
-        with self.file.open(self.dialect.stop) as text:
+        with self.file.open(self.dialect.bounds.stop) as text:
             if requests := self.access().requests:
                 overlap(work, spans, requests, buffered=2 * PIECE)
             else:

@@ -7,7 +7,7 @@ temporary copy in UTF-8, so no separator is ever found inside a character.
 import json
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import NamedTuple
 
@@ -120,39 +120,42 @@ class TextFile(NamedTuple):
     stored_as: dict[str, str]
     """The compression and the encoding of the file itself, where they are not the usual ones."""
 
-    @classmethod
-    def of(cls, file: File, encoding: str | None, max_inflated: int) -> "TextFile":
-        """Recognise gzip and, unless `encoding` is given, the forms of Unicode."""
-        stored_as = {}
-        if (head := _first_bytes(file)).startswith(b"\x1f\x8b"):
-            file, stored_as["compression"] = Inflated.of_gzip(file, max_inflated), "gzip"
-            head = _first_bytes(file)
+    @contextmanager
+    def open(self, end: int) -> Iterator["Text"]:
+        """Open the file as if it ended at the offset `end`."""
+        with self.file.open() as reader:
+            yield Text(self.file.path, reader, self.encoding, end)
+
+
+@contextmanager
+def open_text(file: File, encoding: str | None, limit: int) -> Iterator[tuple[TextFile, "Text"]]:
+    """Open a file that may be gzip and, unless `encoding` is given, in any form of Unicode."""
+    with ExitStack() as stack:
+
+        def opened(file: File) -> tuple[File, RangeReader, bytes]:
+            reader = stack.enter_context(file.open())
+            return file, reader, reader.read(0, min(file.size, _HEAD)) if file.size else b""
+
+        stored_as, (file, reader, head) = {}, opened(file)
+        if head.startswith(b"\x1f\x8b"):
+            stored_as["compression"] = "gzip"
+            file, reader, head = opened(Inflated.of_gzip(file, limit))
         # Like JSON, a table starts with a byte order mark or with ASCII.
         if (encoding := (encoding or json.detect_encoding(head)).removesuffix("-sig")) != "utf-8":
             stored_as["encoding"] = encoding
-        if encoding.startswith(_READ_IN_PLACE):
-            return cls(file, encoding, stored_as)
-        try:
-            return cls(Inflated.of_text(file, encoding, max_inflated), "utf-8", stored_as)
-        except UnicodeError as error:
-            raise FormatError(
-                f"{file.path} is cut off or is not {encoding} ({error}); "
-                "if it has another encoding, name that with encoding="
-            ) from None
-
-    @contextmanager
-    def open(self, end: int | None = None) -> Iterator["Text"]:
-        """Open the file as if it ended at the offset `end`; without one, keep its start at hand."""
-        with self.file.open() as reader:
-            text = Text(
-                self.file.path, reader, self.encoding, self.file.size if end is None else end
-            )
-            yield text._replace(head=text.read(0, _HEAD)) if end is None else text
-
-
-def _first_bytes(file: File) -> bytes:
-    with file.open() as reader:
-        return reader.read(0, min(file.size, 4)) if file.size else b""
+        if not encoding.startswith(_READ_IN_PLACE):
+            try:
+                file, reader, head = opened(Inflated.of_text(file, encoding, limit))
+            except UnicodeError as error:
+                raise FormatError(
+                    f"{file.path} is cut off or is not {encoding} ({error}); "
+                    "if it has another encoding, name that with encoding="
+                ) from None
+            encoding = "utf-8"
+        yield (
+            TextFile(file, encoding, stored_as),
+            Text(file.path, reader, encoding, file.size, head),
+        )
 
 
 class Text(NamedTuple):
@@ -163,6 +166,7 @@ class Text(NamedTuple):
     encoding: str
     end: int
     head: bytes = b""
+    """The first bytes, if they have been read."""
 
     def read(self, start: int, stop: int) -> bytes:
         """Read a range, cut short by the end."""

@@ -57,8 +57,10 @@ class _Transformation:
 
     def evaluate(self) -> tuple[Array, list[str]]:
         """Return the values of the transformed table, and the names of its columns."""
-        with self.file.open(self.dialect.stop) as text:
-            return with_polars(self._apply, text.read(self.dialect.start, self.dialect.stop))
+        with self.file.open(self.dialect.bounds.stop) as text:
+            return with_polars(
+                self._apply, text.read(self.dialect.bounds.start, self.dialect.bounds.stop)
+            )
 
     def _apply(self, data: bytes) -> tuple[Array, list[str]]:
         path, rows = self.file.file.path, Table(data, self.dialect)

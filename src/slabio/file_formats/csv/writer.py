@@ -8,6 +8,7 @@ import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -20,8 +21,8 @@ from slabio.engine.storage.files import Buffer
 from slabio.engine.storage.output import Output, OutputFile, Outputs
 from slabio.file_formats.base import FileWriter, Plan
 from slabio.file_formats.csv import dialect, routines
-from slabio.file_formats.csv.notation import is_misleading, kind_of, unguard
-from slabio.file_formats.csv.survey import ROW, UNITS, coarsest
+from slabio.file_formats.csv.notation import coarsest, is_misleading, kind_of, unguard
+from slabio.file_formats.csv.survey import ROW, UNITS
 from slabio.geometry.grid import BlockIndex, Grid, Overlap, row_block
 from slabio.geometry.index import Array
 from slabio.parallel.scratch import Scratch
@@ -95,10 +96,14 @@ class RowFormat:
             return list(values)
         if values.dtype.kind != "M":
             return bytes(RowFormat(self.sep, self.decimal).format(values[:, None])).split()
-        fields = values.astype(f"S{_DATE_LENGTH}")
-        letters = fields.view(np.uint8).reshape(len(fields), -1)
-        if self.sep not in " :":
-            letters[letters[:, 10] == ord("T"), 10] = ord(" ")
+        # NumPy is slow to format dates, so it gets each day once, and the times from a table.
+        days = values.astype("M8[D]")
+        distinct, codes = np.unique(days, return_inverse=True)
+        fields = np.array(distinct.astype("S").tolist())[codes]
+        if values.dtype == "M8[s]":
+            fields = np.char.add(fields, _clock().take((values - days).view(np.int64), mode="clip"))
+        elif values.dtype != days.dtype:
+            fields = np.char.replace(values.astype("S"), b"T", b" ")
         fields[np.isnat(values)] = b""
         return [b'"%b"' % field for field in fields] if self.sep in " :" else list(fields.tolist())
 
@@ -117,6 +122,14 @@ class RowFormat:
         kinds = [kind_of(name.strip()) for name in names]
         guards = [kind == "d" or "t" not in kinds for kind in kinds]
         return self.sep.join(map(self.field, names, guards)) + "\n"
+
+
+@cache
+def _clock() -> Array:
+    """Return `` HH:MM:SS`` for each second of a day."""
+    pairs = np.array([b":%02d" % n for n in range(60)])
+    hours = np.array([b" %02d" % n for n in range(24)])
+    return np.char.add(np.char.add(hours[:, None], pairs).reshape(-1, 1), pairs).ravel()
 
 
 @dataclass(frozen=True)

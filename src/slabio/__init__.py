@@ -5,25 +5,26 @@ other modules are internal and may change.
 """
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from slabio.array import DistArray
-from slabio.construct import distribute, from_local
-from slabio.dataset import Dataset, Variable, open
-from slabio.errors import FormatError
-from slabio.file_formats.registry import formats
-from slabio.layout import Layout
+# Imported at once, since it must see every fork: the child of a rank is no rank.
 from slabio.parallel import SELF, world
-from slabio.schema import Coordinate
-from slabio.verbs.convert import convert
-from slabio.verbs.index import index
-from slabio.verbs.load import load
-from slabio.verbs.save import save
-from slabio.verbs.save_async import save_async
-from slabio.verbs.writer import Writer
 
 if TYPE_CHECKING:
+    from slabio.array import DistArray
     from slabio.cache import Cache
+    from slabio.construct import distribute, from_local
+    from slabio.dataset import Dataset, Variable, open
+    from slabio.errors import FormatError
+    from slabio.file_formats.registry import formats
+    from slabio.layout import Layout
+    from slabio.schema import Coordinate
+    from slabio.verbs.convert import convert
+    from slabio.verbs.index import index
+    from slabio.verbs.load import load
+    from slabio.verbs.save import save
+    from slabio.verbs.save_async import save_async
+    from slabio.verbs.writer import Writer
 
 __version__ = "0.2.0"
 
@@ -49,13 +50,38 @@ __all__ = [
     "world",
 ]
 
+_MODULES = {
+    "Cache": "cache",
+    "Coordinate": "schema",
+    "Dataset": "dataset",
+    "DistArray": "array",
+    "FormatError": "errors",
+    "Layout": "layout",
+    "Variable": "dataset",
+    "Writer": "verbs.writer",
+    "convert": "verbs.convert",
+    "distribute": "construct",
+    "formats": "file_formats.registry",
+    "from_local": "construct",
+    "index": "verbs.index",
+    "load": "verbs.load",
+    "open": "dataset",
+    "save": "verbs.save",
+    "save_async": "verbs.save_async",
+}
+"""Where each public name is defined. It is imported on first use, so a script that only loads does
+not pay for the code that saves."""
+_SUBMODULES = ("heat", "zarr_pipeline")
 
-def __getattr__(name: str) -> Any:
-    if name == "Cache":
-        return importlib.import_module("slabio.cache").Cache
-    if name in ("heat", "zarr_pipeline"):
-        return importlib.import_module(f"slabio.{name}")
-    raise AttributeError(f"module 'slabio' has no attribute {name!r}")
+if not TYPE_CHECKING:  # A type checker that saw this function would accept any misspelt name.
+
+    def __getattr__(name: str) -> object:
+        if name in _SUBMODULES:
+            return importlib.import_module(f"slabio.{name}")
+        if name not in _MODULES:
+            raise AttributeError(f"module 'slabio' has no attribute {name!r}")
+        found = globals()[name] = getattr(importlib.import_module(f"slabio.{_MODULES[name]}"), name)
+        return found
 
 
 def __dir__() -> list[str]:

@@ -9,16 +9,18 @@ import posixpath
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from slabio.engine.overlap import overlapped_map
 from slabio.engine.storage.fileobj import OpenFileName
 from slabio.engine.storage.ranges import File
-from slabio.engine.storage.remote import Remote, file_at
 from slabio.engine.storage.urls import Url, is_url
 from slabio.file_formats import registry
 from slabio.file_formats.base import Format
 from slabio.file_formats.single import FileFormat
+
+if TYPE_CHECKING:
+    from slabio.engine.storage.remote import Remote
 
 StorageOptions = Mapping[str, Any] | None
 
@@ -32,6 +34,8 @@ def locate(path: str, name: str | None, options: StorageOptions) -> tuple[Format
 
     `name` is the format that the caller has named, if any.
     """
+    from slabio.engine.storage.remote import file_at
+
     if isinstance(path, OpenFileName):
         return registry.of_file(path.file, name), path.file
     format = registry.by_name(name) if name is not None else registry.by_suffix(path)
@@ -59,6 +63,8 @@ def urls_of(url: str, format: str | None, options: StorageOptions) -> str | list
 
     A folder's URL ends with a slash. A web server cannot be listed.
     """
+    from slabio.engine.storage.remote import Remote
+
     if not (url.endswith("/") or glob.has_magic(url.split("/", 3)[-1])):
         return url
     store = Remote.at(url, options)

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
-from typing import Any, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -14,7 +14,6 @@ from slabio import activity
 from slabio.engine.chunked.filters import Filter, bound
 from slabio.engine.native import kernels
 from slabio.engine.overlap import decoding, fetching, overlap, share_of
-from slabio.engine.sink import Batch
 from slabio.engine.storage.files import bytes_of
 from slabio.engine.stored import ChunkForm, Encoded
 from slabio.engine.threads import batched, run
@@ -31,6 +30,9 @@ from slabio.geometry.grid import (
 )
 from slabio.geometry.index import Array, Shape, view
 from slabio.parallel.scratch import Scratch
+
+if TYPE_CHECKING:
+    from slabio.engine.sink import Batch
 
 Stored: TypeAlias = tuple[Array, int]
 """A chunk's stored bytes, and a mask with bit ``i`` set if filter ``i`` was skipped."""

@@ -11,7 +11,6 @@ from typing import Any, ClassVar, TypeAlias
 
 import imagecodecs
 import numpy as np
-import xxhash
 
 from slabio.engine.native import kernels
 from slabio.engine.native.symbols import NO_ISAL, addresses
@@ -216,6 +215,8 @@ class Zstd(Filter):
 
 def _with_checksum(frame: Array, content: Array) -> Array:
     """End a frame with the low 32 bits of its content's XXH64, which imagecodecs cannot do."""
+    import xxhash
+
     digest = xxhash.xxh64_intdigest(content.data).to_bytes(8, "little")
     frame = np.concatenate([frame, as_bytes(digest[:4])])
     frame[_DESCRIPTOR] |= _HAS_CHECKSUM

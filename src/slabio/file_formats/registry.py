@@ -1,13 +1,16 @@
-"""The registered formats, and the choice of one for a path."""
+"""The built-in formats and the plug-ins, and the choice of one for a path.
+
+Built-in formats are imported one by one until one fits. Installed packages are searched for
+plug-ins only when none does, so a plug-in can neither slow down nor break the other formats.
+"""
 
 from __future__ import annotations
 
 import functools
-import importlib.metadata
-import importlib.util
+import importlib
 import os
 import stat
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,82 +21,154 @@ from slabio.errors import FormatError
 from slabio.file_formats.base import Format
 from slabio.file_formats.single import FileFormat
 
-_HEAD_BYTES = 4096
+HEAD_BYTES = 4096
 _ALIASES = {"h5": "hdf5", "nc": "netcdf", "netcdf4": "netcdf"}
+_BUILT_IN = {
+    "npy": "npy:FORMAT",
+    "hdf5": "hdf5:FORMAT",
+    "netcdf": "netcdf:FORMAT",
+    "zarr": "zarr:FORMAT",
+    "csv": "csv:FORMAT",
+    "pfb": "pfb:FORMAT",
+    "parflow": "parflow:FORMAT",
+    "kerchunk": "kerchunk:FORMAT",
+    "gzip": "archives:GZIP",
+    "npz": "archives:NPZ",
+    "zip": "archives:ZIP",
+}
+"""Each format's module and object. Of two with one signature, the earlier is the default."""
+
+_registered: dict[str, Format] = {}
+"""The plug-ins that this process has passed to `slabio.plugins.register`."""
 
 
 @functools.cache
-def _registered() -> dict[str, Format | Exception]:
-    """Load the entry points. A format that fails to import is kept as its exception."""
-    found: dict[str, Format | Exception] = {}
-    for entry in sorted(
-        importlib.metadata.entry_points(group="slabio.formats"), key=lambda e: e.name
-    ):
-        try:
-            found[entry.name] = entry.load()
-        except Exception as error:  # One broken plug-in must not disable the other formats.
-            found[entry.name] = error
+def _import(name: str) -> Format:
+    module, _, attribute = _BUILT_IN[name].partition(":")
+    format: Format = getattr(importlib.import_module(f"slabio.file_formats.{module}"), attribute)
+    return format
+
+
+def built_in() -> Iterator[Format]:
+    """Iterate over slabio's own formats, importing each when it is reached."""
+    return map(_import, _BUILT_IN)
+
+
+@functools.cache
+def _installed() -> dict[str, Format | str]:
+    """Load the plug-ins of the installed packages. A broken one is kept as a message."""
+    from importlib.metadata import entry_points
+
+    found: dict[str, Format | str] = {}
+    for entry in sorted(entry_points(group="slabio.formats"), key=lambda entry: entry.name):
+        if entry.name not in _BUILT_IN:
+            try:
+                found[entry.name] = _adapted(entry.load(), entry.name)
+            except (Exception, SystemExit) as error:
+                package = f" of the package {entry.dist.name}" if entry.dist else ""
+                found[entry.name] = (
+                    f"the plug-in {entry.name!r}{package} cannot be loaded "
+                    f"({type(error).__name__}: {error})"
+                )
     return found
 
 
-@functools.cache
-def _loaded() -> list[Format]:
-    return [format for format in _registered().values() if isinstance(format, Format)]
+def _adapted(plugin: Any, entry_name: str | None = None) -> Format:
+    from slabio.file_formats.external import PluginFormat
+
+    format = PluginFormat(plugin)
+    if format.name in _BUILT_IN or format.name in _ALIASES:
+        raise ValueError(f"{format.name!r} is the name of a built-in format")
+    if entry_name not in (None, format.name):
+        raise ValueError(f"its entry point must have the format's name, {format.name!r}")
+    return format
+
+
+def register(plugin: Any) -> None:
+    """Add a plug-in to this process, in place of any other of its name."""
+    format = _adapted(plugin)
+    _registered[format.name] = format
+
+
+def _plugins() -> dict[str, Format | str]:
+    return {**_installed(), **_registered}
+
+
+def _all() -> Iterator[Format]:
+    yield from built_in()
+    yield from (format for format in _plugins().values() if isinstance(format, Format))
+
+
+def _names() -> list[str]:
+    return sorted([*_BUILT_IN, *_plugins()])
 
 
 def formats() -> dict[str, bool]:
-    """Tell for each format whether it is usable here. Not collective.
+    """Tell for each format, plug-ins included, whether it is usable here. Not collective.
+
+    Returns
+    -------
+    dict
+        The names that ``format=`` takes. A format is unusable if its library is not installed, or
+        if it is a plug-in that fails to load; ``slabio doctor`` says why.
 
     Examples
     --------
     >>> slabio.formats()["hdf5"]
     True
     """
-    return {
-        name: isinstance(format, Format) and all(map(importlib.util.find_spec, format.libraries))
-        for name, format in _registered().items()
-    }
+    from importlib.util import find_spec
+
+    usable = {format.name for format in _all() if all(map(find_spec, format.libraries))}
+    return {name: name in usable for name in _names()}
 
 
 def by_name(name: str) -> Format:
     """Return the format with this name or alias, in any case."""
-    key = str(name).lower()
-    format = _registered().get(_ALIASES.get(key, key))
+    key = _ALIASES.get(str(name).lower(), str(name).lower())
+    format = _import(key) if key in _BUILT_IN else _plugins().get(key)
     if format is None:
-        raise ValueError(f"unknown format {name!r}; the formats are {', '.join(_registered())}")
-    if isinstance(format, Exception):
-        raise ImportError(f"the format {name!r} cannot be loaded: {format}") from format
+        raise ValueError(f"unknown format {name!r}; the formats are {', '.join(_names())}")
+    if isinstance(format, str):
+        raise ImportError(format)
     return format
 
 
 def by_suffix(path: str, among: Iterable[Format] | None = None) -> Format | None:
     """Return the format that the path's extension stands for, if any."""
     name = path.rstrip("/").lower()
-    for format in among or _loaded():
-        if name.endswith(format.suffixes):
-            return format
-    return None
+    if "." not in os.path.basename(name):
+        return None
+    return next((format for format in among or _all() if name.endswith(format.suffixes)), None)
 
 
 def signed_as(path: str) -> list[Format]:
-    """The formats whose signature a local file or folder has."""
+    """Return the formats whose signature a local file or folder has; see `_signed_as`."""
     status = os.stat(path)
     if stat.S_ISDIR(status.st_mode):
-        return [format for format in _loaded() if format.recognises(path, b"")]
+        return [format for format in built_in() if format.recognises(path, b"")]
     if not stat.S_ISREG(status.st_mode):
         raise FormatError(f"{path} is not a regular file")
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        head = os.read(descriptor, _HEAD_BYTES)
+        head = os.read(descriptor, HEAD_BYTES)
     finally:
         os.close(descriptor)
     return _signed_as(FileRef.of(path, status), head)
 
 
 def _signed_as(file: File, head: bytes) -> list[Format]:
-    return [format for format in _loaded() if format.recognises(file.path, head)] or [
+    """Return the formats whose signature a file has: only that of its extension, if that is one.
+
+    No plug-in is asked about a file with the extension of a built-in format.
+    """
+    suggested = by_suffix(file.path)
+    if suggested is not None and suggested.recognises(file.path, head):
+        return [suggested]
+    formats = list(built_in() if suggested and suggested.name in _BUILT_IN else _all())
+    return [format for format in formats if format.recognises(file.path, head)] or [
         format
-        for format in _loaded()
+        for format in formats
         if isinstance(format, FileFormat) and format.finds_signature(file)
     ]
 
@@ -118,7 +193,7 @@ def of_file(file: File, name: str | None) -> FileFormat:
     format = None if name is None else by_name(name)
     if format is None or archive_of(format, file.path):
         with file.open() as reader:
-            head = reader.read(0, min(_HEAD_BYTES, file.size))
+            head = reader.read(0, min(HEAD_BYTES, file.size))
         matches = _signed_as(file, head) if head else []
         format = by_suffix(file.path, matches) or next(iter(matches), format)
     if format is None:
@@ -133,10 +208,11 @@ class UnknownFormatError(ValueError):
 
 
 def _unknown(path: str) -> ValueError:
-    known = ", ".join(suffix for format in _loaded() for suffix in format.suffixes)
+    known = ", ".join(suffix for format in _all() for suffix in format.suffixes)
+    broken = "".join(f"; {why}" for why in _plugins().values() if isinstance(why, str))
     return UnknownFormatError(
-        f"cannot tell the format of {path}; pass format= ({', '.join(_registered())}) "
-        f"or use one of the extensions {known}"
+        f"cannot tell the format of {path}; pass format= ({', '.join(_names())}) "
+        f"or use one of the extensions {known}{broken}"
     )
 
 

@@ -6,7 +6,7 @@ import copy
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -50,6 +50,33 @@ DEEPEST_GROUP = 64
 """The deepest nesting of groups that is read or written."""
 
 
+class Encoding(NamedTuple):
+    """How a variable is stored in the file that it comes from, so that a copy can do likewise.
+
+    Joins, selections and casts pass it on unchanged, so it may describe other axes and another
+    type than the variable now has.
+    """
+
+    dtype: np.dtype[Any]
+    """The stored type, byte order included."""
+    dims: tuple[str, ...]
+    chunks: Shape | None = None
+    compression: str | None = None
+    """The value of ``compression=`` that comes nearest to its codec; None if it has no codec."""
+    level: int | None = None
+    shuffle: bool = False
+    checksum: bool = False
+    blosc: tuple[str, int] = ("lz4", 1)
+    """If the codec is Blosc: its compressor, and its shuffle (0 none, 1 bytes, 2 bits)."""
+    shards: Shape | None = None
+    name: str | None = None
+    """The variable's path in an HDF5 or netCDF file."""
+    exact: Any = None
+    """The format's own description: HDF5's filter pipeline, or the metadata of a Zarr array."""
+    opaque_attrs: tuple[str, ...] = ()
+    """The attributes that only a file of the same format can hold, such as HDF5's references."""
+
+
 @dataclass(frozen=True, eq=False)
 class Schema:
     """A variable without its values: as found in a file, or as it is to be stored.
@@ -83,6 +110,8 @@ class Schema:
     """
     is_decoded: bool = False
     """Whether the CF attributes have been applied, so that missing integers are to be masked."""
+    encoding: Encoding | None = None
+    """How its source stores it. In a plan, this is set only if the new variable is to follow it."""
 
     @property
     def ndim(self) -> int:

@@ -17,6 +17,7 @@ from slabio.cf.casts import ROUNDING_RECORDS
 from slabio.engine.commit.transaction import Stage, Transaction
 from slabio.engine.sink import Sink
 from slabio.engine.source import Source
+from slabio.engine.storage.ranges import File
 from slabio.file_formats.capacity import Capacity
 from slabio.geometry.grid import BlockIndex, Overlap
 from slabio.geometry.index import Array, Indices, Shape
@@ -71,6 +72,10 @@ class Catalog:
     """Whether writers often leave the coordinates unset, so a join only warns if they differ."""
     unreadable: Mapping[str, str] = field(default_factory=dict)
     """For each variable that exists but cannot be read, by full name, a message that says why."""
+    file: File | None = None
+    """The HDF5 or netCDF file, or the first of a join, from which a copy takes its structure."""
+    opaque: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """By group, a phrase for each attribute or member that only the same format can hold."""
     more: Callable[[Sequence[str] | None], Catalog] | None = None
     """Inspects further parts of the same file; None if this catalog is whole. It is picklable.
 
@@ -95,6 +100,7 @@ class Catalog:
             variables={**found.variables, **self.variables},
             groups={**found.groups, **self.groups},
             unreadable={**found.unreadable, **self.unreadable},
+            opaque={**found.opaque, **self.opaque},
             dims={**found.dims, **self.dims},
             warnings=tuple(dict.fromkeys(self.warnings + found.warnings)),
             is_netcdf4=self.is_netcdf4 or found.is_netcdf4,
@@ -143,6 +149,22 @@ class Change:
 
 
 @dataclass(frozen=True, eq=False)
+class Origin:
+    """The source of a copy into a new file of the same format, which keeps all that it can."""
+
+    file: File | None
+    """As `Catalog.file`."""
+    version: int | None
+    """As `Catalog.version`."""
+    is_whole: bool
+    """Whether the copy is of the file, and not of variables that are chosen by name."""
+    unreadable: frozenset[str] = frozenset()
+    """The objects that slabio cannot read, and that the format's library is to copy."""
+    untouched: frozenset[str] = frozenset()
+    """The variables whose values are all those of the source, in the same places."""
+
+
+@dataclass(frozen=True, eq=False)
 class Plan:
     """What one save does to a file. It has been checked against what the file holds."""
 
@@ -169,6 +191,7 @@ class Plan:
     """The caller's ``mode=``, which tells a series of files what to do with the old series."""
     first_step: int | None = None
     """For a series of files: the number of the first, if no coordinate numbers them."""
+    origin: Origin | None = None
 
     def reach(self, name: str, shape: Shape) -> Shape:
         """The shape that a variable's sink must cover: `shape`, with room for all later steps."""
@@ -304,6 +327,10 @@ class Format(ABC):
     ) -> np.dtype[Any]:
         """Return the type in which a new coordinate or time is stored. The cast must be exact."""
         return schema.dtype
+
+    def takes_chunks(self, path: str, options: Mapping[str, Any], existing: Catalog | None) -> bool:
+        """Tell whether the variables of this file can have chunks and compression."""
+        return Ability.CHUNKS in self.abilities
 
     def capacity(self, path: str, options: Mapping[str, Any]) -> Capacity | None:
         """Return what a new file with these options can hold, for a format of many variables."""

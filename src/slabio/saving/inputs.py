@@ -16,7 +16,7 @@ from slabio.dataset import Dataset, Variable
 from slabio.engine.collective.schedule import Slabs
 from slabio.engine.graphs import Computed, is_dask_array
 from slabio.engine.source import MemorySource, Source, read
-from slabio.file_formats.base import UNNAMED
+from slabio.file_formats.base import UNNAMED, Origin
 from slabio.geometry.index import Array
 from slabio.labels import Labels, as_block, coordinate_of, is_xarray, labels_of, make_labels
 from slabio.loading.digest import summary
@@ -149,6 +149,7 @@ class Contents:
     """Whether the variables come from one file or `xarray.Dataset`, and so share dimensions."""
     is_verbatim: bool = False
     """Whether they come from a store of the target's format, and keep their dimension names."""
+    origin: Origin | None = None
 
     @property
     def data(self) -> list[str]:

@@ -12,7 +12,7 @@ import threading
 import warnings
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Executor, Future, wait
 
 from slabio import activity
 from slabio.parallel.comm import Team
@@ -65,12 +65,15 @@ class Queue:
     """Tasks that one thread runs in order. The interpreter waits for them before it exits."""
 
     def __init__(self) -> None:
-        self._executor: ThreadPoolExecutor | None = None
+        self._executor: Executor | None = None
         self._process = os.getpid()
         self._tasks: deque[tuple[str, Future[None]]] = deque()
 
     def add(self, path: str, task: Callable[[], None]) -> Future[None]:
         self._forget_parent()
+        # It cannot be imported in an exit handler, where a script may make its first save.
+        from concurrent.futures import ThreadPoolExecutor
+
         self._executor = self._executor or ThreadPoolExecutor(1, "slabio background")
         self._tasks.append((path, future := self._executor.submit(task)))
         return future

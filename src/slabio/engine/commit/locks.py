@@ -13,7 +13,6 @@ import errno
 import fcntl
 import math
 import os
-import socket
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -140,7 +139,7 @@ def _claim(path: str) -> list[str]:
         claims = []
         try:
             with file:
-                file.write(f"{socket.gethostname()} {os.getpid()}\n")
+                file.write(f"{os.uname().nodename} {os.getpid()}\n")
             # Another process may have held the lock and removed those claims meanwhile.
             if all(_dead_holder(earlier) == holder for earlier, holder in dead.items()):
                 claims = [*dead, claim]
@@ -160,7 +159,7 @@ def _dead_holder(claim: str) -> str | None:
     host, _, process = text.removesuffix("\n").rpartition(" ")
     if not text.endswith("\n") or not process.isdecimal():
         return text if age > _UNSIGNED_CLAIM_SECONDS else None
-    if host != socket.gethostname():
+    if host != os.uname().nodename:
         return text if age > _SILENT_OWNER_SECONDS else None
     try:
         with suppress(PermissionError):

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import errno
 import glob
-import hashlib
 import itertools
 import os
 import shutil
@@ -47,6 +46,8 @@ class HiddenFolder:
         self.path = followed(path)
         home, _, name = self.path.rpartition("/")
         if len(os.fsencode(name)) > 240:
+            import hashlib  # Loading OpenSSL would add to the start of every script.
+
             name = hashlib.sha256(os.fsencode(name)).hexdigest()
         self.home, self.folder = home or "/", f"{home}/.{name}.slabio"
         self.undo = f"{self.folder}/undo"

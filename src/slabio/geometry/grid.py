@@ -252,7 +252,8 @@ def default_chunks(shape: Shape, itemsize: int, growing: Sequence[bool], size: i
     """Choose a chunk shape of at most `size` bytes, as near to a cube as `shape` allows.
 
     Along an axis that is `growing`, a chunk is one cell long, so that an append rewrites nothing.
-    If a step is so small that the chunk index would outweigh the data, a chunk holds several.
+    If a step is so small that the chunk index would outweigh the data, a chunk holds several: 4 KiB
+    of them, or about an eighth of those that `shape` has, since later appends will be like it.
     """
     fixed = [1 if grows else max(n, 1) for n, grows in zip(shape, growing, strict=True)]
     parts, chunks = [1] * len(shape), list(fixed)
@@ -263,5 +264,8 @@ def default_chunks(shape: Shape, itemsize: int, growing: Sequence[bool], size: i
         parts[axis] *= 2
         chunks[axis] = -(-fixed[axis] // parts[axis])
     if any(growing):
-        chunks[list(growing).index(True)] = max(4096 // (math.prod(chunks) * itemsize), 1)
+        axis, step = list(growing).index(True), math.prod(chunks) * itemsize
+        if (fewest := 4096 // step) > 1:
+            eighth = 2 ** shape[axis].bit_length() // 16
+            chunks[axis] = max(fewest, min(eighth, size // step))
     return tuple(chunks)

@@ -86,6 +86,7 @@ def make_plan(
         own,
         growing,
         mode=settings.mode,
+        origin=contents.origin if existing is None else None,
     ), jobs
 
 

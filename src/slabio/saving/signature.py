@@ -327,8 +327,9 @@ def _traits_of(value: Any) -> tuple[Any, ...] | None:
         if local.dtype.kind in "biufc" and type(local) is np.ndarray:
             coords = tuple(labels.coords.items())  # They compare by identity.
             if not (coords and any(coord.values.dtype.kind in "Mm" for _, coord in coords)):
-                named = labels.name, labels.dims, labels.implied_fill, labels.is_range_given
-                return value._partition, value._comm, local.dtype, named, coords
+                named = labels.name, labels.dims, labels.implied_fill
+                ranged = labels.is_range_given, value._is_as_read()
+                return value._partition, value._comm, local.dtype, named, ranged, coords
     elif type(value) in (int, float, np.ndarray) or isinstance(value, np.number):
         array = np.asarray(value)
         if array.dtype.kind in "biufc" and array.dtype.isnative:

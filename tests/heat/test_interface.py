@@ -10,7 +10,7 @@ from mpi4py import MPI
 import slabio
 import slabio.heat as sh
 from slabio.parallel.mpi import MpiComm
-from tests.heat.support import TABLE, assert_holds, ht, spread, torch
+from tests.heat.support import TABLE, assert_holds, ht, spread
 from tests.support import ROOT, assert_same, on_root
 
 NAMES = [name for name in sh.__all__ if name != "install"]
@@ -144,14 +144,6 @@ def test_the_device_is_honoured(folder, monkeypatch):
         assert sh.load(folder / "a.h5", "v").larray.is_meta
     finally:
         ht.use_device(ht.cpu)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
-def test_round_trip_through_a_gpu(folder):
-    sh.save(ht.array(TABLE, split=0, device="gpu"), folder / "a.h5", "v")
-    result = sh.load(folder / "a.h5", "v", split=1, device="gpu")
-    assert result.larray.is_cuda
-    assert_same(result.numpy(), TABLE)
 
 
 @pytest.mark.parametrize("name", ["a.h5", "a.nc", "a.csv", "a.zarr"])

@@ -100,6 +100,7 @@ def test_each_option_that_a_message_names_works(load_text, engine, content, line
         ("s,v\nx,1\n\ns,v\ny,2\nz,3\n", 4),
         ("a,b\n" + ROWS + "\nSecond station\n\n" + ROWS, 4003),
         ("a,b\n1,5%\n2,7%\n", 2),
+        ("a,b\n" + "n.d.,n.d.\n" * 12 + "1,2\n", 2),
         ("a,b\nx,y\nz,w\nu,v\n", 2),
     ],
     ids=lambda value: repr(value)[:30],

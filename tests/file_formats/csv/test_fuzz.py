@@ -65,7 +65,16 @@ TOKENS = ["1", "23", "456", "0", ".", ",", ";", "\t", " ", "|", "\n", "\n", "\r"
 TOKENS += ["-", "+", "e", "D", "a", "NA", "nan", "inf", "é", "\0", "\x1a", "sep=", "9" * 19]
 soup = st.lists(st.sampled_from(TOKENS), max_size=14).map("".join)
 TOPS = ["", "a,b\n", "a,b\n1,2\n", "1.5,2\n", "x\n1\n", "1 2\n", "0,5;2\n", "1\t2\n"]
-garbage = st.builds(lambda top, rest: (top + rest).encode(), st.sampled_from(TOPS), soup)
+TOPS += ["s,v\nx,1.5\n", 's,n,v\n"x",1,1.5\n', "t;v\n1.2.2020;0,5\n"]
+
+
+@st.composite
+def garbage(draw):
+    """Return some good rows and then any text, perhaps with the last good row again below it."""
+    top = draw(st.sampled_from(TOPS))
+    return (
+        top + draw(soup) + draw(st.sampled_from(["", "\n" + "".join(top.splitlines()[-1:])]))
+    ).encode()
 
 
 def outcome(load_text, content, piece, **options):
@@ -73,10 +82,11 @@ def outcome(load_text, content, piece, **options):
         array = load_text(content, piece, **options)
     except slabio.FormatError:
         return None
-    return array.dtype, array.shape, np.where(np.isnan(array.local), 7, array.local).tobytes()
+    coords = {name: coordinate.values.tolist() for name, coordinate in array.coords.items()}
+    return array.dtype, array.shape, repr(array.local.tolist()), coords
 
 
-@given(garbage | st.binary(max_size=40))
+@given(garbage() | st.binary(max_size=40))
 @memory_cap()
 def test_garbage_has_one_outcome_whatever_the_engine_and_the_borders(load_text, content):
     expected = outcome(load_text, content, 2**20)

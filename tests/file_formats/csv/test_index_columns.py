@@ -1,5 +1,6 @@
 """Columns of dates or text become coordinates along the rows, and `index=` writes them back."""
 
+import cftime
 import numpy as np
 import pandas as pd
 import pytest
@@ -122,6 +123,13 @@ def test_options_choose_the_index(load_text):
         load_text("a\n1\n", index="a")
 
 
+@pytest.mark.parametrize("piece", [2**20, 9])
+def test_a_named_index_is_text_where_numbers_or_dates_would_spoil_it(load_text, piece):
+    text = f"n,day,v\n{2**60 + 1},2000-02-29,1\n0.5,2000-02-30,2\n"
+    expected = {"n": [str(2**60 + 1), "0.5"], "day": ["2000-02-29", "2000-02-30"]}
+    assert along_rows(load_text(text, piece, index=[0, 1])) == expected
+
+
 def test_coordinates_get_names_that_a_variable_can_have(load_text):
     array = load_text(",data,Date/Time,data,v\na,b,2020-01-01,c,1\n")
     assert list(along_rows(array)) == ["column_0", "data_", "Date_Time", "data__"]
@@ -159,6 +167,17 @@ def test_cf_times_are_written_as_dates(tmp_path, calendar, expected):
     table = pd.read_csv(tmp_path / "a.csv")
     assert table["q"].tolist() == [1, 2]
     assert table["time"][1].startswith(expected)
+
+
+def test_times_in_fractions_of_a_day_are_written_as_whole_seconds(tmp_path):
+    time = ("time", 737_000 + np.array([1, 2]) / 3, {"units": "days since 0001-01-01"})
+    slabio.save(
+        slabio.distribute(np.arange(2), dims=["time"], coords={"time": time}), tmp_path / "a.csv"
+    )
+    expected = cftime.num2date(737_000, "days since 0001-01-01").strftime("%Y-%m-%d")
+    assert pd.read_csv(tmp_path / "a.csv")["time"].tolist() == [
+        f"{expected} {h}:00:00" for h in ("08", "16")
+    ]
 
 
 @pytest.mark.parametrize("suffix", ["nc", "zarr"])

@@ -165,7 +165,7 @@ def coarsest(dates: Array, units: Sequence[str]) -> Array:
     """Return dates in the first of some units that holds them exactly."""
     counts, is_missing = dates.view(np.int64), np.isnat(dates)
     for unit in units:
-        step = np.timedelta64(1, unit) // np.timedelta64(1, np.datetime_data(dates.dtype)[0])
+        step = np.array(1, f"M8[{unit}]").astype(dates.dtype).astype(np.int64)
         if step and (((coarse := counts // step) * step == counts) | is_missing).all():
             return np.where(is_missing, counts, coarse).view(f"M8[{unit}]")
     return dates

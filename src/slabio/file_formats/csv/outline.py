@@ -42,7 +42,7 @@ _FEW_LINES = 6
 _SEPARATORS = ("\t", ";", "|", ",", ALIGNED)
 _EXCEL_LINE = re.compile(rb'"?sep=(.)"?[,;\t ]*(?:\r\n?|\n|\Z)', re.IGNORECASE)
 _TEXT = b"\t\n\v\f\r\x1a\x1b" + bytes(range(32, 256))
-_LABELLED = re.compile(rb"(?m)^#[^\s#].*[,;\t| ][-+.,\d]*\d\r?$")
+_LABELLED = re.compile(rb"(?m)^#[^\s#].*[,;\t| ][-+.\d]*+(?<=\d)\r?$")
 _LAST_COMMENTS = re.compile(rb"(?m)(?:^#\S.*\n(?=#\S))?^[ \t]*#.*\s*\Z")
 _SAME_DIGITS = bytes.maketrans(b"023456789", b"111111111")
 _AS_PATTERN = str.maketrans("iem", "n??")
@@ -114,9 +114,9 @@ class Run:
         return sum(a == b and a in "nd" for a, b in zip(row.pattern, self.pattern, strict=False))
 
     def touch(self, above: Row, below: Row) -> bool:
-        """Tell whether no more blank lines lie between two rows than between those of the run."""
-        spacing = min((b.number - a.number for a, b in pairwise(self.rows[:4])), default=1)
-        return below.number - above.number <= max(spacing, 1)
+        """Tell whether no blank line lies between two rows, or one where each row has one."""
+        is_spaced = {b.number - a.number for a, b in pairwise(self.rows[:4])} == {2}
+        return below.number - above.number <= 1 + is_spaced
 
     @property
     def values(self) -> int:
@@ -178,48 +178,47 @@ class Sample:
         sure = [field for field, kind in values if is_headed or kind == "d" or " " not in field]
         digits, count = sum(map(str.isdigit, "".join(sure))), len(run.rows) + run.is_headed
         pure = count * ("t" not in run.pattern and len(sure) == len(values))
-        return digits, (
-            count > 1,
-            pure,
-            is_marked and is_headed,
-            not run.is_weak,
-            is_marked,
-            digits,
-        )
+        signs = is_marked and is_headed, not run.is_weak, is_marked
+        return digits, (count > 1, pure, *signs, digits, is_split)
 
     def first_row(self) -> int:
         """Return the offset of the table's first row of data."""
         rows, run = self.rows, self.run
         if not run.rows:
             return next((row.stop for row in rows if run.is_as_wide(row)), self.text.end)
-        fitting = [row for row in rows if row.has_data and run.fits(row)]
-        least = len(run.pattern.rstrip("?"))
-        headers = [r for r in rows if least <= r.filled and not r.has_data and not run.fits(r)]
-        headers = [row for row in headers if row.filled <= len(run.pattern)]
-        for header in headers[:0:-1] if run.is_weak else headers[:1]:
-            # Details that happen to fit the table may stand above its header.
-            earlier = sum(row.start < header.start for row in fitting)
-            is_apart = not run.touch(rows[rows.index(header) - 1], header)
-            is_new = is_apart and header.raw != headers[0].raw
-            if earlier < len(fitting) and (
-                is_new or 2 * earlier < min(len(fitting), 5) * (header is headers[0])
-            ):
-                fitting = fitting[earlier:]
-                break
+        widths = range(len(run.pattern.rstrip("?")), len(run.pattern) + 1)
+        headers = [r for r in rows if r.filled in widths and not r.has_data and not run.fits(r)]
+        fitting = self._below_details([r for r in rows if r.has_data and run.fits(r)], headers)
         first = fitting[0]
-        if _is_pandas_header(fitting):
-            return first.stop
         upper = [row for row in headers if row.start < first.start]
-        for row in reversed(rows[: rows.index(first)]):
+        is_named = self._names_asked_for(first) and not any(map(self._names_asked_for, upper))
+        if is_named or _is_pandas_header(fitting):
+            return first.stop
+        for place in reversed(range(rows.index(first))):
+            row = rows[place]
             if run.fits(row) and not row.values:
                 is_data = bool(upper or not row.filled or re.search(rb"(?i)\bn/?an?\b", row.raw))
+            elif upper and upper[0].raw != row.raw and row.raw in (first.raw, rows[place - 1].raw):
+                is_data = True  # Words such as `n.d.` in row after row are neither names nor units.
             else:
                 is_under = any(h.start < row.start and run.touch(h, row) for h in upper[-2:])
                 is_data = run.touch(row, first) and self._is_damaged(row, is_under)
             if not is_data or self._names_asked_for(row):
                 break
             first = row
-        return first.stop if self._names_asked_for(first) else first.start
+        return first.start
+
+    def _below_details(self, fitting: list[Row], headers: list[Row]) -> list[Row]:
+        """Leave out the details above a header that happen to fit the table."""
+        for header in headers[::-1] if self.run.is_weak else headers[:1]:
+            later = [row for row in fitting if row.start > header.start]
+            is_first, count = header is headers[0], len(fitting) - len(later)
+            are_few = is_first and count < min(len(later), 3)
+            is_apart = not self.run.touch(self.rows[self.rows.index(header) - 1], header)
+            is_new = self.run.is_weak and is_apart and (is_first or header.raw != headers[0].raw)
+            if later and (are_few or is_new):
+                return later
+        return fitting
 
     def _names_asked_for(self, row: Row) -> bool:
         """Tell whether a row has all the names that the caller has given, and so is the header."""
@@ -289,9 +288,8 @@ class Sample:
             named = [max(named, key=lambda row: self._rank_as_names(row, block[row]))]
         header = {row: block[row] for row in named}
         for row in [row for row in block if named and row.start > named[0].start][:1]:
-            if _may_be_units(block[row]) and not re.fullmatch(
-                r"([-=_*]{2,} ?)+", " ".join(block[row])
-            ):
+            is_rule = all(re.fullmatch("([-=_*:]{2,})?", field) for field in block[row])
+            if _may_be_units(block[row]) and not is_rule:
                 header[row] = (block[row] + [""] * widths[-1])[: len(block[named[0]])]
         return header
 
@@ -309,16 +307,16 @@ class Sample:
 
     def _rank_as_names(self, row: Row, names: list[str]) -> tuple[Any, ...]:
         """Names beat a sentence, a rule, units in brackets and groups of columns."""
-        words = {
-            name for name in names if re.match(r"(?![(\[{].*[)\]}]$).*[^\W_]", name, re.DOTALL)
-        }
+        words = {n for n in names if re.match(r"(?s)(?![(\[{].*[)\]}]$).*[^\W_]", n)}
         return self._names_asked_for(row), bool(words), not self.is_prose(row), len(words)
 
     def is_prose(self, row: Row) -> bool:
-        """Tell whether a row has spaces, or a colon, where a row of names would have none."""
+        """Tell whether a row reads like a sentence, or like a detail such as ``Site:,Bern``."""
+        if self.sep == ALIGNED:
+            return re.fullmatch(rb"[A-Z][a-z]+( [a-z]{2,})+\W*", row.raw) is not None
         gap = b" " if row.width == 1 else self.sep.encode() + b" "
         is_spaced = gap in row.raw.strip() and not any(gap in r.raw for r in self.run.rows[:1])
-        return row.fields[0].endswith(":") or (is_spaced and self.sep != ALIGNED)
+        return is_spaced or row.fields[0].endswith(":")
 
 
 def find_table(text: Text, options: ReadOptions) -> tuple[Dialect, dict[str, str]]:

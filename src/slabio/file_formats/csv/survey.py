@@ -20,7 +20,7 @@ from slabio.engine.storage.ranges import Access
 from slabio.errors import FileChangedError, FormatError
 from slabio.file_formats.base import UNNAMED, Catalog, Survey
 from slabio.file_formats.csv import routines
-from slabio.file_formats.csv.dialect import Dialect, Fault, Tally, Trait
+from slabio.file_formats.csv.dialect import Dialect, Fault, Labels, Tally, Trait
 from slabio.file_formats.csv.lazy_polars import with_polars
 from slabio.file_formats.csv.notation import Marks
 from slabio.file_formats.csv.text import Text, TextFile
@@ -269,13 +269,7 @@ def _with_labels_apart(dialect: Dialect, tallies: Sequence[Tally]) -> Dialect:
             changed |= {c: "text"} if traits[c] & Trait.PADDED and not is_measured else {}
         changed = changed if set(dialect.used) - set(changed) else {}
     for column, kind in dialect.index.items():
-        parts = [tally.labels[column] for tally in tallies]
-        last = next((n for n, part in enumerate(parts) if part.retry), None)
-        retry = None if last is None else parts[last].retry
-        if retry and any(part.is_month_first for part in parts[: (last or 0) + 1]):
-            retry = "text"
-        if kind == "numbers" and not retry and _would_round([part.values for part in parts]):
-            retry = "text"
+        retry = _retry([tally.labels[column] for tally in tallies])
         # Dates that are no dates are an error, unless the caller has named their column.
         if retry and not (retry == "text" and is_free and kind != "numbers"):
             changed[column] = retry
@@ -286,12 +280,19 @@ def _with_labels_apart(dialect: Dialect, tallies: Sequence[Tally]) -> Dialect:
     return replace(dialect, index=dict(sorted(index.items())) if is_free else index, used=used)
 
 
-def _would_round(parts: Sequence[Any]) -> bool:
-    """Tell whether some parts are floats, and others integers that float64 may not hold."""
-    longest = max(
-        (np.abs(part).max(initial=0) for part in parts if part.dtype.kind == "i"), default=0
-    )
-    return longest > 2**53 and any(part.dtype.kind == "f" for part in parts)
+def _retry(parts: Sequence[Labels]) -> str | None:
+    """Return what an index column may hold, if its pieces show that it is not what it seemed."""
+    is_month_first = False
+    for part in parts:
+        is_month_first |= part.is_month_first
+        if part.retry:
+            return "text" if is_month_first else part.retry
+    # Joined with floats, long integers would be rounded.
+    values = [part.values for part in parts if part.values is not None]
+    if any(part.dtype.kind == "f" for part in values):
+        integers = (part for part in values if part.dtype.kind == "i")
+        return "text" if any((np.abs(part) > 2**53).any() for part in integers) else None
+    return None
 
 
 def error(

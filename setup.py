@@ -1,5 +1,6 @@
 """The optional C routines. Without a compiler, NumPy and polars do their work."""
 
+import os
 from glob import glob
 
 from setuptools import Extension, setup
@@ -19,7 +20,7 @@ setup(
             [f"src/slabio/{source}" for source in sources],
             depends=sorted(glob("src/slabio/engine/native/*.h")),
             extra_compile_args=["-O3"],
-            optional=True,
+            optional="CIBUILDWHEEL" not in os.environ,  # A published wheel must have them all.
             py_limited_api=True,
         )
         for name, sources in ROUTINES.items()

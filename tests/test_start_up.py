@@ -35,3 +35,17 @@ for name in {slabio.__all__}:
     print(name)
 """
     assert run(script, tmp_path) == slabio.__all__
+
+
+def test_a_build_without_the_c_routines_warns_once(tmp_path):
+    script = """
+import sys, warnings, numpy as np, slabio
+sys.modules["slabio.engine.native._copies"] = None
+with warnings.catch_warnings(record=True) as caught:
+    warnings.simplefilter("always")
+    for _ in range(2):
+        slabio.save(np.ones(3), "a.npy")
+        assert slabio.load("a.npy").local.sum() == 3
+print(sum("without its C routines" in str(warning.message) for warning in caught))
+"""
+    assert run(script, tmp_path) == ["1"]

@@ -1,7 +1,7 @@
 """Parallel I/O of large N-dimensional arrays: each MPI rank loads and saves its slab.
 
-The public interface is what ``__all__`` lists, `slabio.heat` and `slabio.zarr_pipeline`. The
-other modules are internal and may change.
+The public interface is what ``__all__`` lists, `slabio.heat`, `slabio.plugins` and
+`slabio.zarr_pipeline`. The other modules are internal and may change.
 """
 
 import importlib
@@ -71,7 +71,7 @@ _MODULES = {
 }
 """Where each public name is defined. It is imported on first use, so a script that only loads does
 not pay for the code that saves."""
-_SUBMODULES = ("heat", "zarr_pipeline")
+_SUBMODULES = ("heat", "plugins", "zarr_pipeline")
 
 if not TYPE_CHECKING:  # A type checker that saw this function would accept any misspelt name.
 

@@ -95,6 +95,28 @@ def test_real_fields_stay_near_zlibs_size(data, file, name, chunks):
 
 
 @needs_kernel
+@pytest.mark.parametrize(
+    ("file", "name"), [("fice", "fice"), ("vinth2p", "T"), ("foam.ocean", "V"), ("v1", "v1")]
+)
+def test_a_trial_gives_isal_planes_that_the_estimate_forbids(data, file, name):
+    with netCDF4.Dataset(data.parent / f"samples/fields/{file}.nc") as dataset:
+        values = np.array(dataset[name][...]).ravel()[: 2**18]
+    stream, plain = encoded(values), shuffled(values).tobytes()
+    assert zlib.decompress(stream) == plain
+    assert len(stream) <= 1.03 * len(zlib.compress(plain, 4))
+    if symbols.addresses("deflating floats"):
+        assert b"\0\0\xff\xff" in stream  # ISA-L ends each of its planes so.
+
+
+@needs_kernel
+@pytest.mark.usefixtures("encoders")
+def test_short_runs_after_a_start_of_fill_are_found():
+    values = np.repeat(np.random.default_rng(0).integers(0, 256, 6000, "u1"), 4)
+    values[:4500] = 0
+    assert len(encoded(values)) <= 1.03 * len(zlib.compress(values, 4))
+
+
+@needs_kernel
 def test_noise_is_stored_and_isal_takes_the_rest():
     stream, plane = encoded(NOISY), NOISY.size
     assert stream[2:7] == b"\0\0\x80\xff\x7f"  # A stored block of one plane.

@@ -119,7 +119,7 @@ def _transposed(data: Array, out: Array, rows: int, columns: int) -> Array:
 _TOLERANCES = {1: 0.18, 2: 0.1, 3: 0.05, 4: 0.027}
 """By level, the fraction by which a chunk may grow if the faster ISA-L replaces libdeflate.
 
-The growth is estimated from a sample, and the estimate errs high.
+The growth is estimated from a sample; see ``planes.h``.
 """
 
 

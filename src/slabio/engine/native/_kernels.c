@@ -80,7 +80,6 @@ static size_t deflate_one(Settings *s, const uint8_t *from, size_t size, uint8_t
     if (d->planes < 1 || space < size + size / 64 + 1024) return 0;
     memcpy(to, s->is_gzip ? "\x1f\x8b\x08\0\0\0\0\0\0\xff" : "\x78\x5e", head);
     size_t made = deflate_planes(d, from, size, to + head, space - head - tail);
-    s->state = d->compressor;
     if (!made) return 0;
     uint32_t seed = s->is_gzip ? 0 : 1;
     uint64_t sum = CALL(s->checksum, uint32_t, uint32_t, const void *, size_t)(seed, from, size);
@@ -237,6 +236,9 @@ static PyObject *for_each(Codec *codec, Settings *settings, PyObject *list, PyOb
         done = (sizes[i] = codec(settings, chunks[i].buf, (size_t)chunks[i].len, to, space));
     }
     if (settings->state) CALL(settings->destroy, void, void *)(settings->state);
+    for (int i = 0; i < 2; i++)
+        if (settings->deflater.compressors[i])
+            CALL(settings->destroy, void, void *)(settings->deflater.compressors[i]);
     free(settings->deflater.isal);
     if (thread) PyEval_RestoreThread(thread);
     for (Py_ssize_t i = 0; chunks && i < count; i++) PyBuffer_Release(&chunks[i]);

@@ -5,6 +5,7 @@ No source may overlap its target.
 
 from __future__ import annotations
 
+import warnings
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -21,6 +22,12 @@ try:
     compiled = True
 except ImportError:
     compiled = False
+    warnings.warn(
+        "slabio was built without its C routines, and is several times slower; install it from a "
+        "wheel, or where there is a C compiler",
+        RuntimeWarning,
+        stacklevel=1,
+    )
 
 Copy: TypeAlias = tuple[Array, tuple[Key, ...] | None, Array, tuple[Key, ...] | None]
 """``(target, keys, source, keys)``, for ``target[keys] = source[keys]``. None selects all."""

@@ -4,9 +4,10 @@
  * failing to shrink them. Such a plane is stored, apart from its runs of fill. ISA-L is about five
  * times as fast as libdeflate on the other planes, but finds fewer matches. A plane takes one of
  * these two shortcuts while the bytes that they are estimated to add stay within a tolerated share
- * of the result.
+ * of the result. The estimate comes from byte counts and errs high. Where it forbids a shortcut,
+ * both encoders are tried on a sample, and ISA-L takes as much of the chunk as that measure allows.
  *
- * libdeflate always ends the stream, so the first plane that needs it takes all later ones along.
+ * libdeflate always ends the stream, so it takes everything after the first byte that needs it.
  * Every choice depends on the chunk's bytes alone.
  */
 #include <stdbool.h>
@@ -24,6 +25,10 @@
 #define BEST_RATIO (1 / 1032.0) /* Two bits for each match of 258 bytes. */
 #define ANCHOR 0x5B
 #define ANCHOR_BITS 10
+#define TRIED_PLANE 65536   /* An eighth of a shorter plane says too little about the encoders. */
+#define LONGEST_PIECE 32768 /* A trial takes two pieces of a plane. */
+#define TRUST 0.8           /* Short pieces have fewer matches to miss, and so flatter ISA-L. */
+#define LAZY_LEVEL 5
 
 /* The start of ISA-L's isal_zstream, which is the same in all its versions 2.x since 2.20. */
 typedef struct {
@@ -49,7 +54,7 @@ typedef struct {
     size_t (*compress)(void *, const void *, size_t, void *, size_t);
     void (*isal_init)(IsalStream *); /* NULL without ISA-L. */
     int (*isal_deflate)(IsalStream *);
-    void *compressor;
+    void *compressors[2]; /* At `level`, and at LAZY_LEVEL. */
     IsalStream *isal;
 } Deflater;
 
@@ -61,6 +66,11 @@ typedef struct {
     double noise;    /* What no encoder can remove, where noise is mixed with one fill value. */
     double forecast; /* A guess at what ISA-L will leave of it. */
 } Survey;
+
+/* What is left of a plane, and how much of that is due to a shortcut, as shares of its length. */
+typedef struct {
+    double ratio, excess;
+} Cost;
 
 /* Within 0.01 of the binary logarithm, without linking the maths library. */
 static double rough_log2(uint32_t n)
@@ -264,65 +274,151 @@ static size_t with_isal(Deflater *d, const uint8_t *from, size_t size, uint8_t *
     return failure ? 0 : stream->total_out;
 }
 
-/* A raw deflate stream. Tells its size, or 0 if there is none. `space` is at least bound(size). */
-static size_t deflate_planes(Deflater *d, const uint8_t *from, size_t size, uint8_t *to,
-                             size_t space)
+static int distinct_values(const uint8_t *from, size_t count, size_t step)
 {
-    int planes = d->planes <= MOST_PLANES && size % (size_t)d->planes == 0 ? d->planes : 1;
-    size_t length = size / (size_t)planes, done = 0, made = 0;
-    if (length < SHORTEST_PLANE || !d->level) planes = 0;
-    const uint8_t *seen[1 << ANCHOR_BITS] = {0};
+    uint8_t is_seen[256] = {0};
+    int distinct = 0;
+    for (size_t i = 0; i < count; i++) is_seen[from[i * step]] = 1;
+    for (int value = 0; value < 256; value++) distinct += is_seen[value];
+    return distinct;
+}
+
+/* Below its lazy levels, libdeflate takes only long matches if the first 4 KiB have few distinct
+ * values. A field that starts with fill could then become twice as large as zlib makes it. */
+static size_t with_libdeflate(Deflater *d, const uint8_t *from, size_t size, uint8_t *to,
+                              size_t space)
+{
+    bool is_greedy = size > 8192 && d->level && d->level < LAZY_LEVEL;
+    int first = is_greedy ? distinct_values(from, 4096, 1) : 256;
+    bool is_lazy = first < 64 && 2 * first < distinct_values(from, 1024, size / 1024);
+    void **compressor = &d->compressors[is_lazy];
+    if (!*compressor && !(*compressor = d->create(is_lazy ? LAZY_LEVEL : d->level))) return 0;
+    return d->compress(*compressor, from, size, to, space);
+}
+
+/* A chunk while it is encoded. */
+typedef struct {
+    const uint8_t *from;
+    uint8_t *to;
+    size_t length, space; /* Of one plane, and of `to`. */
+    int planes, encoded;  /* How many planes there are, and how many have taken a shortcut. */
+    size_t ends[MOST_PLANES + 1]; /* The size of the stream after so many planes. */
+    bool by_isal[MOST_PLANES];    /* Otherwise the plane is stored. */
     Survey surveys[MOST_PLANES];
-    bool is_noise[MOST_PLANES];
+    Cost costs[MOST_PLANES];
+} Chunk;
+
+/* Encodes planes while the estimates allow shortcuts. Tells how many are within the tolerance. */
+static int take_shortcuts(Deflater *d, Chunk *c)
+{
+    const uint8_t *seen[1 << ANCHOR_BITS] = {0};
+    Survey *surveys = c->surveys;
     double allowance = 0; /* What the shortcuts may still add, in lengths of a plane. */
     /* zlib gives short planes a common Huffman code, which loses about a percent to ours. */
-    double tolerance = d->tolerance + (d->tolerance && planes > 1 && length <= STRETCH ? 0.012 : 0);
-    for (int n = 0; n < planes; n++) {
-        surveys[n] = survey(from + (size_t)n * length, length, seen);
-        is_noise[n] = surveys[n].saving < 0.005 + d->tolerance / 8;
-        if (is_noise[n]) allowance += tolerance - surveys[n].saving;
+    bool is_short = c->planes > 1 && c->length <= STRETCH;
+    double tolerance = d->tolerance + (d->tolerance && is_short ? 0.012 : 0);
+    for (int n = 0; n < c->planes; n++) {
+        surveys[n] = survey(c->from + (size_t)n * c->length, c->length, seen);
+        c->by_isal[n] = surveys[n].saving >= 0.005 + d->tolerance / 8;
+        c->costs[n] = (Cost){1, surveys[n].saving};
+        if (!c->by_isal[n]) allowance += tolerance - surveys[n].saving;
     }
-    /* A constant plane costs a little and earns nothing, so a later plane may pay for it. `done`
-     * and `made` count only the planes that are paid for. */
-    uint8_t *end = to;
-    for (int n = 0; n < planes; n++) {
-        const uint8_t *plane = from + (size_t)n * length;
-        size_t left = space - (size_t)(end - to), added = 0;
-        bool is_constant = surveys[n].entropy < 0.005;
+    /* A constant plane costs a little and earns nothing, so a later plane may pay for it. */
+    int paid = 0;
+    for (int n = 0; n < c->planes; n++) {
+        const uint8_t *plane = c->from + (size_t)n * c->length;
+        uint8_t *end = c->to + c->ends[n];
+        size_t added = 0;
+        bool is_noise = !c->by_isal[n], is_constant = surveys[n].entropy < 0.005;
         /* Whichever encoder takes this plane, it is large enough to pay for the constant ones. */
-        if (!is_constant && allowance + tolerance * surveys[n].forecast / 4 >= 0) {
-            done = (size_t)n * length;
-            made = (size_t)(end - to);
-        }
-        if (is_noise[n]) {
-            added = store(plane, length, end);
+        if (!is_constant && allowance + tolerance * surveys[n].forecast / 4 >= 0) paid = n;
+        if (is_noise) {
+            added = store(plane, c->length, end);
         } else if (surveys[n].noise && tolerance) {
-            added = store_around_runs(plane, length, end);
-            double ratio = (double)added / (double)length;
-            double gain = tolerance * ratio - above_noise(ratio, surveys[n]);
-            if (gain < 0) added = 0;
+            added = store_around_runs(plane, c->length, end);
+            double ratio = (double)added / (double)c->length;
+            c->costs[n] = (Cost){ratio, above_noise(ratio, surveys[n])};
+            double gain = tolerance * ratio - c->costs[n].excess;
+            if ((c->by_isal[n] = gain < 0)) added = 0;
             else allowance += gain;
         }
         if (!added && tolerance) {
             /* The forecast spares encoding a plane twice where ISA-L has no chance. */
             double ratio = surveys[n].forecast;
             double hope = allowance + tolerance * ratio - isal_excess(ratio, surveys[n]);
-            if (is_constant || hope > -0.012) added = with_isal(d, plane, length, end, left);
-            ratio = (double)added / (double)length;
+            if (is_constant || hope > -0.012)
+                added = with_isal(d, plane, c->length, end, c->space - c->ends[n]);
+            ratio = (double)added / (double)c->length;
             allowance += tolerance * ratio - isal_excess(ratio, surveys[n]);
         }
-        end += added;
-        if (!added || (allowance < 0 && !is_noise[n] && !is_constant)) break;
-        if (allowance >= 0 || is_noise[n]) {
-            done = (size_t)(n + 1) * length;
-            made = (size_t)(end - to);
+        if (!added) break;
+        c->ends[c->encoded = n + 1] = c->ends[n] + added;
+        if (allowance >= 0 || is_noise) paid = n + 1;
+        else if (!is_constant) break;
+    }
+    return paid;
+}
+
+
+/* Runs both encoders on a piece of each half of a plane. False if one of them fails. */
+static bool try_both(Deflater *d, const uint8_t *plane, size_t length, double repeats, Cost *cost)
+{
+    size_t piece = length / 16 < LONGEST_PIECE ? length / 16 : LONGEST_PIECE;
+    size_t size = 2 * piece, space = 2 * size, slow = 0, fast = 0;
+    uint8_t *sample = malloc(size + space);
+    for (size_t n = 0; sample && n < 2; n++)
+        memcpy(sample + n * piece, plane + (2 * n + 1) * length / 4 - piece / 2, piece);
+    if (sample && (fast = with_isal(d, sample, size, sample + size, space)))
+        slow = with_libdeflate(d, sample, size, sample + size, space);
+    free(sample);
+    *cost = (Cost){(double)slow / (double)size, ((double)fast - (double)slow) / (double)size};
+    /* Pieces hide the repeats that lie far apart. The survey has looked at the whole plane. */
+    double hidden = 0.7 * repeats - (1 - cost->ratio);
+    if (hidden > 0) *cost = (Cost){cost->ratio - hidden, cost->excess + hidden};
+    return slow;
+}
+
+/* How many planes, with a fraction, can take shortcuts by the measure of a trial on each. */
+static double planes_by_trial(Deflater *d, Chunk *c)
+{
+    double allowance = 0, spent = 0, reach = 0;
+    for (int n = 0; n < c->planes; n++) {
+        const uint8_t *plane = c->from + (size_t)n * c->length;
+        double repeats = c->surveys[n].repeats;
+        if (c->by_isal[n] && !try_both(d, plane, c->length, repeats, &c->costs[n])) return 0;
+        allowance += TRUST * d->tolerance * c->costs[n].ratio;
+    }
+    /* ISA-L beats libdeflate on some planes, which then pay for earlier ones. */
+    for (int n = 0; n < c->planes; spent += c->costs[n++].excess) {
+        if (spent + c->costs[n].excess <= allowance) reach = n + 1;
+        else if (spent <= allowance) reach = n + (allowance - spent) / c->costs[n].excess;
+    }
+    return reach;
+}
+
+/* A raw deflate stream. Tells its size, or 0 if there is none. `space` is at least bound(size). */
+static size_t deflate_planes(Deflater *d, const uint8_t *from, size_t size, uint8_t *to,
+                             size_t space)
+{
+    int planes = d->planes <= MOST_PLANES && size % (size_t)d->planes == 0 ? d->planes : 1;
+    Chunk c = {from, to, size / (size_t)planes, space, planes};
+    int paid = c.length < SHORTEST_PLANE || !d->level ? 0 : take_shortcuts(d, &c);
+    size_t done = (size_t)paid * c.length, made = c.ends[paid];
+    if (paid < planes && d->tolerance && c.length >= TRIED_PLANE) {
+        double reach = planes_by_trial(d, &c);
+        for (int n = paid; reach > n + 0.2; n++) {
+            size_t part = reach >= n + 1 ? c.length : (size_t)((reach - n) * (double)c.length);
+            size_t added = n < c.encoded && part == c.length ? c.ends[n + 1] - made
+                           : c.by_isal[n] ? with_isal(d, from + done, part, to + made, space - made)
+                                          : store(from + done, part, to + made);
+            if (!added) break;
+            done += part, made += added;
         }
     }
     if (made && done == size) {
         memcpy(to + made, "\3\0", 2); /* An empty final block. */
         return made + 2;
     }
-    if (!d->compressor && !(d->compressor = d->create(d->level))) return 0;
-    size_t rest = d->compress(d->compressor, from + done, size - done, to + made, space - made);
+    size_t rest = with_libdeflate(d, from + done, size - done, to + made, space - made);
     return rest ? made + rest : 0;
 }

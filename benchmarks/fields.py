@@ -59,6 +59,15 @@ def forcing(data):
     return repeated(np.concatenate([slabio.load(file).local for file in files]))
 
 
+def archived(data):
+    """Yield the largest data variable of each real file, as stored, repeated to 16 MiB."""
+    for path in sorted([*data.glob("fields/*.nc"), *data.parent.glob("samples/fields/*.nc")]):
+        with slabio.open(path, decode=False) as file:
+            names = [name for name in file.data_variables if not name.startswith("time")]
+            block = max((file[name][...] for name in names), key=np.size)
+        yield np.concatenate([block] * math.ceil(16 * MIB / block.nbytes))
+
+
 def rows_by_field(rows_of):
     """Yield what ``rows_of(field)`` yields, for each `Field` in turn."""
     kinds = {

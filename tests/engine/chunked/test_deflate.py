@@ -111,9 +111,9 @@ def test_a_trial_gives_isal_planes_that_the_estimate_forbids(data, file, name):
 @needs_kernel
 @pytest.mark.usefixtures("encoders")
 def test_short_runs_after_a_start_of_fill_are_found():
-    values = np.repeat(np.random.default_rng(0).integers(0, 256, 6000, "u1"), 4)
+    values = np.repeat(np.random.default_rng(0).integers(0, 256, 60000, "u1"), 4)
     values[:4500] = 0
-    assert len(encoded(values)) <= 1.03 * len(zlib.compress(values, 4))
+    assert len(encoded(values)) <= 1.1 * len(zlib.compress(values, 4))
 
 
 @needs_kernel

@@ -10,7 +10,7 @@ import pytest
 import zarr
 
 import slabio
-from slabio.parallel import rearrangement
+from slabio.engine.collective import rearrangement
 from slabio.parallel.comm import team_of
 from tests.counting import io_counters
 from tests.support import SOAK, assert_holds, assert_same, from_all, on_root, orthogonal, sample

@@ -22,6 +22,7 @@ from slabio.cf.casts import Cast, parse_dtype
 from slabio.construct import joined_coordinates
 from slabio.dataset.indexer import as_result
 from slabio.engine.collective.reading import read_slab
+from slabio.engine.collective.rearrangement import Rearrangement
 from slabio.engine.source import Source, allocate
 from slabio.geometry.index import Array, Box, Key, Shape, lengths
 from slabio.geometry.partition import Partition, parse_split
@@ -32,7 +33,6 @@ from slabio.loading.paths import Sources
 from slabio.loading.request import Concat, Request
 from slabio.parallel.comm import Comm, team_of
 from slabio.parallel.launch import comm_of_parts
-from slabio.parallel.rearrangement import Rearrangement
 from slabio.schema import Coordinate
 from slabio.views.labelled import Labelled
 

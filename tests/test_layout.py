@@ -224,7 +224,7 @@ def test_parts_that_do_not_tile_the_array_are_refused_on_every_rank(comm):
         ((slice(start, start + 2 - last), ALL), rf"no rank's part has the cell \({n - 1}, 0\)"),
         ((slice(start, start + 2), slice(last, 3)), rf"has the cell \({n - 2}, 0\)"),
         ((ids[last:], ALL), rf"has the cell \({n - 1}, 0\)"),
-        ((ids + ids[:last], ALL), f"the index {n - 1} twice"),
+        ((ids + ids[:last], ALL), rf"rank {comm.size - 1} has the cell \({n - 1}, 0\) twice"),
         (([], ALL), r"has the cell \(0, 0\)"),
         ((ids, [0, 2, 1]), "only one axis"),
         ((ALL,), "each of the 2 axes"),
@@ -262,11 +262,11 @@ def test_loads_and_blocks_that_do_not_fit_are_refused_on_every_rank(folder, comm
     ]:
         with pytest.raises(ValueError, match=message):
             layout.load(path, **options)
-    with pytest.raises(ValueError, match=r"the layout has \('x', 'y'\)"):
-        slabio.Layout((4, 4), dims=("x", "y")).load(path)
+    with pytest.raises(ValueError, match=r"the layout has \('x', 'y'\).*differ along 'x'"):
+        slabio.Layout((5, 4), dims=("x", "y")).load(path)
     mesh = slabio.Layout(2 * comm.size, [comm.rank + comm.size, comm.rank])
     with pytest.raises(ValueError, match=r"the block has shape \(3,\)"):
         mesh.wrap(np.zeros(2 + last))
     if comm.size > 1:
-        with pytest.raises(ValueError, match="differ in type"):
+        with pytest.raises(ValueError, match="disagree on the type"):
             mesh.wrap(np.zeros(2, "i8" if last else "f8"))

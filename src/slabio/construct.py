@@ -42,7 +42,8 @@ def from_local(
         The array's name, the names of its axes, and its attributes. Rank 0's are used.
     coords
         By name: values, ``(values, attrs)``, ``(dims, values)`` or ``(dims, values, attrs)``.
-        The values are those of the whole array, or those of this rank's block.
+        The values are those of the whole array, or those of this rank's block. A
+        `DistArray` is a coordinate that stays split over the ranks, and is saved with the array.
     comm
         An mpi4py communicator, a process group of ``torch.distributed``, `SELF`, or None for
         `world()`.
@@ -118,6 +119,8 @@ def with_distarrays(data: Any, comm: Any) -> Any:
 def _shared_labels(team: Team, labels: Labels, shape: Shape, boxes: Sequence[Box]) -> Labels:
     """Return rank 0's name and attributes with the global array's coordinates. Collective."""
     coords = joined_coordinates(team, labels, shape, boxes)
+    if labels.split_coords:
+        team.agree(lambda: make_labels(shape, None, dims=labels.dims, coords=labels.split_coords))
     name, attrs = team.from_root(lambda: (labels.name, labels.attrs))
     return replace(labels, name=name, attrs=dict(attrs), coords=coords)
 
@@ -131,7 +134,7 @@ def joined_coordinates(
         f"the units of {key!r}": str(coord.attrs.get("units"))
         for key, coord in labels.coords.items()
     }
-    team.same(lambda: {**facts, "coords": sorted(labels.coords)})
+    team.same(lambda: {**facts, "coords": sorted({*labels.coords, *labels.split_coords})})
     whole, joined = dict(zip(labels.dims, shape, strict=True)), dict(labels.coords)
     partial = [k for k, c in joined.items() if c.values.shape != tuple(map(whole.get, c.dims))]
     for key in sorted(set().union(*team.from_all(lambda: partial))) if joined else ():
@@ -154,14 +157,21 @@ def _join_coordinate(
     def join() -> Coordinate:
         shape = tuple(whole[axis] for axis in axes)
         values = np.empty(shape, np.result_type(*(part for part in parts if part.size), parts[0]))
+        is_given = np.zeros(shape, bool)
         for rank, part in enumerate(parts):
-            place = view(values, [boxes[rank][axis] for axis in axes])
+            box = [] if part.shape == shape else [boxes[rank][axis] for axis in axes]
+            place = view(values, box)
             if part.shape != place.shape:
                 raise ValueError(
                     f"the coordinate {name!r} has shape {part.shape} on rank {rank}; it needs "
                     f"{shape} for the whole array, or {place.shape} for that rank's block"
                 )
-            place[...] = part
+            place[...], view(is_given, box)[...] = part, True
+        if not is_given.all():
+            raise ValueError(
+                f"no rank has all of the coordinate {name!r}, and their blocks leave gaps; give "
+                "the values of the whole array"
+            )
         return replace(coord, values=values)
 
     return team.agree(join)

@@ -6,8 +6,8 @@ import datetime
 import itertools
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -16,6 +16,9 @@ from slabio.file_formats.grid_attributes import attrs_for_coords
 from slabio.geometry.index import Array, Shape
 from slabio.schema import Coordinate, Schema, default_dims, native, own_copy
 from slabio.views import xarrays
+
+if TYPE_CHECKING:
+    from slabio.array import DistArray
 
 # Types that are widened to float32, because no file format has them.
 _WIDENED = ("bfloat16", "float8")
@@ -35,6 +38,8 @@ class Labels:
     """Whether the valid range came in the call that gave the values, so that a save keeps it."""
     is_as_read: bool = False
     """Whether the values came from a file together with these labels, and were not computed."""
+    split_coords: Mapping[str, DistArray] = field(default_factory=dict)
+    """The coordinates that no rank holds whole. Each keeps its own slabs."""
 
     @classmethod
     def of(cls, name: str | None, schema: Schema, coords: Mapping[str, Coordinate]) -> Labels:
@@ -162,7 +167,16 @@ def make_labels(
         key: replace(c, dims=tuple(map(renamed.__getitem__, c.dims)))
         for key, c in own.coords.items()
     }
-    found |= {key: _coordinate(key, value, names, shape) for key, value in (coords or {}).items()}
+    split = dict(own.split_coords)
+    for key, value in (coords or {}).items():
+        if not isinstance(key, str) or not key or "/" in key:
+            raise ValueError(f"{key!r} cannot be the name of a coordinate")
+        found.pop(key, None)
+        split.pop(key, None)
+        if _is_split(value):
+            split[key] = _split_coordinate(key, value, names, shape if checked else None)
+        else:
+            found[key] = _coordinate(key, value, names, shape)
     for key, coord in found.items():
         if not set(coord.dims) <= set(names) or len(coord.dims) != coord.values.ndim:
             raise ValueError(
@@ -176,7 +190,42 @@ def make_labels(
             )
     merged = {**own.attrs, **(attrs or {})}
     name, is_given = name or own.name, gives_range(attrs)
-    return replace(own, name=name, dims=names, attrs=merged, coords=found, is_range_given=is_given)
+    own = replace(own, coords=found, split_coords=split)
+    return replace(own, name=name, dims=names, attrs=merged, is_range_given=is_given)
+
+
+def _is_split(value: Any) -> bool:
+    """Tell whether `value` is a `DistArray`, whose module builds on this one."""
+    module = sys.modules.get("slabio.array")
+    return module is not None and isinstance(value, module.DistArray)
+
+
+def _split_coordinate(
+    name: str, array: DistArray, dims: tuple[str, ...], shape: Shape | None
+) -> DistArray:
+    """Validate a coordinate that is split over ranks, for an array whose `shape` may be unknown."""
+    if name in dims:
+        raise ValueError(
+            f"the coordinate {name!r} has the name of a dimension, so every rank needs it whole; "
+            "pass its gather()"
+        )
+    if not set(array.dims) <= set(dims):
+        raise ValueError(
+            f"the coordinate {name!r} has the dimensions {array.dims}, which must be among {dims}"
+        )
+    if shape and array.shape != (expected := tuple(shape[dims.index(d)] for d in array.dims)):
+        raise ValueError(f"the coordinate {name!r} has shape {array.shape}, not {expected}")
+    return array
+
+
+def dims_of_coord(name: str, given: Any) -> Sequence[str]:
+    """Return the dimensions that an item of ``coords=`` names, or that its name implies."""
+    if isinstance(given, tuple) and len(given) > 1 and names_dims(*given[:2]):
+        return (given[0],) if isinstance(given[0], str) else tuple(given[0])
+    if hasattr(given, "dims"):
+        return tuple(given.dims)
+    has_attrs = isinstance(given, tuple) and len(given) == 2 and isinstance(given[1], Mapping)
+    return (name,) if np.ndim(given[0] if has_attrs else given) == 1 else ()
 
 
 def step_coordinate(dim: str, at: Any) -> Coordinate:
@@ -200,8 +249,6 @@ def step_coordinate(dim: str, at: Any) -> Coordinate:
 
 def _coordinate(name: str, given: Any, dims: tuple[str, ...], shape: Shape) -> Coordinate:
     """Convert one item of ``coords=``: values, or a tuple of them with dimensions or attributes."""
-    if not isinstance(name, str) or not name or "/" in name:
-        raise ValueError(f"{name!r} cannot be the name of a coordinate")
     if isinstance(given, Coordinate):
         return given
     values, labels = labels_of(given)
@@ -210,14 +257,14 @@ def _coordinate(name: str, given: Any, dims: tuple[str, ...], shape: Shape) -> C
     attrs: Mapping[str, Any] = {}
     if isinstance(given, tuple) and len(given) in (2, 3) and isinstance(given[-1], Mapping):
         attrs, given = given[-1], given[0] if len(given) == 2 else given[:2]
-    if isinstance(given, tuple) and len(given) == 2 and _names_dims(*given):
+    if isinstance(given, tuple) and len(given) == 2 and names_dims(*given):
         own = (given[0],) if isinstance(given[0], str) else tuple(given[0])
         return Coordinate(as_numpy(given[1]), own, dict(attrs))
     values = as_numpy(given)
     return Coordinate(values, _guess_dims(name, values.shape, dims, shape), dict(attrs))
 
 
-def _names_dims(first: Any, second: Any) -> bool:
+def names_dims(first: Any, second: Any) -> bool:
     """Tell whether a pair is ``(dims, values)``, as opposed to two values."""
     if isinstance(first, str):
         return not isinstance(second, str)

@@ -1,64 +1,131 @@
-"""`Layout`: the caller's own decomposition of an array, checked and planned once.
+"""`Layout`: the caller's own decomposition of a grid, checked and planned once.
 
 The engine reads and writes by a `Partition`: a grid with at most one block for each rank. If the
-caller's parts form a grid, they are that partition. Otherwise a partition is made with slabs about
-as large as the parts, and cells are exchanged between the parts and the slabs.
+cells that the ranks own form a grid, they are that partition. Otherwise a partition is made with
+slabs in proportion to the parts, and cells are exchanged between the parts and the slabs.
 """
 
 from __future__ import annotations
 
-import math
+import functools
 import operator
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple, overload
 
 import numpy as np
 
 from slabio import activity
 from slabio.array import DistArray, Split
 from slabio.cf.casts import Cast, parse_dtype
+from slabio.cf.missing import with_fill
 from slabio.construct import joined_coordinates
 from slabio.dataset.indexer import as_result
 from slabio.engine.collective.reading import read_slab
-from slabio.engine.collective.rearrangement import Rearrangement
-from slabio.engine.source import Source, allocate
-from slabio.geometry.index import Array, Box, Key, Shape, lengths
+from slabio.engine.collective.rearrangement import Field, FieldForm, Move, Rearrangement
+from slabio.engine.source import Source, allocate, check_fits, read
+from slabio.geometry.index import Array, Box, Indices, Shape
 from slabio.geometry.partition import Partition, parse_split
-from slabio.geometry.parts import Part, check_cover, parse_cells, parse_halo, parse_periodic
-from slabio.labels import Labels, as_block, gives_range, make_labels
+from slabio.geometry.parts import (
+    Part,
+    is_list_of_boxes,
+    parse_boxes,
+    parse_halo,
+    parse_owned,
+    parse_periodic,
+)
+from slabio.geometry.pieces import check_cover
+from slabio.labels import Labels, as_block, dims_of_coord, gives_range, make_labels, names_dims
 from slabio.loading.catalogs import agree_on, read_latest
 from slabio.loading.paths import Sources
 from slabio.loading.request import Concat, Request
 from slabio.parallel.comm import Comm, team_of
 from slabio.parallel.launch import comm_of_parts
-from slabio.schema import Coordinate
+from slabio.saving.encode import recount_into
+from slabio.saving.inputs import coordinate_item
+from slabio.schema import Attrs, Coordinate, Schema, default_dims
+from slabio.views.closeness import are_close
 from slabio.views.labelled import Labelled
+
+_MOST_SHAPES = 64
+"""For so many shapes of field, a layout keeps what it has worked out."""
+_Dims = str | Sequence[str] | None
+_Traits = tuple[np.dtype[Any], Shape]
+"""The type and the global shape of a field."""
+
+
+class _Report(NamedTuple):
+    """What each rank tells all others of its part."""
+
+    hull: Box
+    owned_cells: int
+    boxes: int
+    is_list: bool
+    is_one_box: bool
+    loads_what_it_owns: bool
+    scattered_axis: int | None
+    cut_axes: set[int]
+    frame: Box
+    """The cells for which it may give a coordinate's values, if it does not give all."""
+
+
+class _Geometry(NamedTuple):
+    """Where the cells of the fields with some dimensions and shape lie on this rank."""
+
+    form: FieldForm
+    partition: Partition
+    slab_shape: Shape
+    block_shapes: list[Shape]
+    bare_shapes: list[Shape]
+    """Those of the blocks without their ghost cells."""
+    owned: Box
+    """Where the part is one box: its owned cells in the block."""
+    bare_owned: Box
+    coords: dict[str, Coordinate]
+
+
+class _Given(NamedTuple):
+    """One field in a call of `Layout.wrap`."""
+
+    blocks: Any
+    dims: _Dims
+    name: str | None
+    attrs: Attrs | None
 
 
 class Layout:
-    """How a program has divided an array among its ranks. Making one is collective.
+    """How a program has divided a grid among its ranks. Making one is collective.
+
+    One layout serves all fields of the grid. A field may have further dimensions, lack those that
+    the layout does not cut, and have them in any order.
 
     Parameters
     ----------
     shape
         The shape of the global array.
     part
-        This rank's cells, perhaps none: a slice for each axis. One axis may have an array of
-        indices in any order instead. The parts must cover every cell exactly once.
+        This rank's cells. A box is a tuple with a slice for each axis, or a dict of some by
+        dimension; one axis may have an array of indices in any order instead. A list of boxes,
+        perhaps empty, stands for several blocks: then `load` returns a list, and `wrap` takes one.
     split
-        Without `part`: the axes along which the array is balanced, as in `load`.
+        Without `part`: the axes along which the array is balanced, as in `slabio.load`.
     dims, coords
-        Labels for the arrays that `wrap` makes, as in `from_local`. Along an axis with scattered
-        indices, a coordinate has the values of the whole array.
+        Labels for the arrays that `wrap` makes, as in `from_local`. Along scattered indices, and
+        with a list of boxes, a coordinate has the values of the whole array.
     halo
-        The widths of the ghost cells: a number for all axes, or a dict by dimension of numbers
-        or of ``(low, high)``.
+        The widths of the ghost cells round each box: a number for all axes, or a dict by dimension
+        of numbers or of ``(low, high)``.
     periodic
         The dimensions that wrap round.
+    gaps
+        Allow cells that no rank owns, such as land. They are missing in what is saved.
+    owned
+        The cells of the part that this rank saves: slices that count from the box's corner, or a
+        mask along its scattered indices; for several boxes, one value for all or a list. The other
+        cells, such as shared faces and ghost nodes, are only loaded. No cell may be owned twice.
     comm
-        The ranks, as in `load`.
+        The ranks, as in `slabio.load`.
 
     Examples
     --------
@@ -68,6 +135,9 @@ class Layout:
     array([4, 1, 2, 3, 4, 1])
     >>> layout.wrap(block).gather()
     array([1, 2, 3, 4])
+    >>> sea = slabio.Layout((4,), [(slice(0, 2),), (slice(3, 4),)], gaps=True)
+    >>> sea.wrap([np.array([1.0, 2.0]), np.array([4.0])]).gather()
+    array([ 1.,  2., nan,  4.])
     """
 
     __module__ = "slabio"
@@ -82,6 +152,8 @@ class Layout:
         coords: Mapping[str, Any] | None = None,
         halo: int | Mapping[Any, int | tuple[int, int]] = 0,
         periodic: Any = (),
+        gaps: bool = False,
+        owned: Any = None,
         comm: Any = None,
     ) -> None:
         self._comm = comm_of_parts(comm)
@@ -90,49 +162,80 @@ class Layout:
         def parse() -> tuple[Labels, Part, Partition | None]:
             whole = _parse_shape(shape)
             labels = make_labels(whole, None, dims=dims, coords=coords, checked=False)
-            names = labels.dims
+            if labels.split_coords:
+                raise TypeError("a coordinate that is split over ranks goes to wrap, not to Layout")
+            names, self._gaps, self._is_list = labels.dims, bool(gaps), is_list_of_boxes(part)
             balanced = team.balanced(whole, parse_split(split, names)) if part is None else None
-            cells = parse_cells(balanced.box(team.rank) if balanced else part, whole, names)
-            mine = Part(whole, cells, parse_halo(halo, names), parse_periodic(periodic, names))
-            return labels, mine, balanced
+            if balanced and owned is not None:
+                raise ValueError("owned= needs part=, since a balanced part shares no cells")
+            boxes = part if self._is_list else [balanced.box(team.rank) if balanced else part]
+            cells = parse_boxes(boxes, whole, names)
+            around = parse_halo(halo, names), parse_periodic(periodic, names)
+            return labels, Part(whole, cells, parse_owned(owned, cells, names), *around), balanced
 
         with team.together():
             labels, self._part, balanced = team.agree(parse)
-            self._dims, self._interior = labels.dims, self._part.interior
-            self._local_shape, self._own_shape = self._part.block_shape, lengths(self._part.cells)
-            facts = {"shape": self.shape, "dims": self.dims, "halo": self.halo}
+            self._dims = labels.dims
+            facts = {"shape": self.shape, "dims": self.dims, "halo": self.halo, "gaps": self._gaps}
             axes = balanced.axes if balanced else "part="
             team.same(lambda: {**facts, "periodic": self.periodic, "split": axes})
-            boxes = self._plan(balanced)
-            self._coords = joined_coordinates(team, labels, self.shape, boxes)
+            reports = team.from_all(self._report)
+            self._plan(reports, balanced)
+            frames = [report.frame for report in reports]
+            self._coords = joined_coordinates(team, labels, self.shape, frames)
+        self._geometry = functools.lru_cache(_MOST_SHAPES)(self._geometry_of)
+        self._traits: dict[int, list[_Traits]] = {}
 
-    def _plan(self, balanced: Partition | None) -> list[Box]:
-        """Choose the partition and plan the transfers. Return the box around each rank's part."""
-        team, part = self._team, self._part
-        size = math.prod(self._own_shape)
-        found = team.from_all(lambda: (part.box(), size, part.scattered_axis, part.hull))
-        boxes, sizes, axes, hulls = zip(*found, strict=True)
-        axis = team.agree(partial(self._scattered_axis, set(axes) - {None}))
-        grid = balanced or (
-            None if None in boxes else team.agree(partial(Partition.of_boxes, self.shape, boxes))
+    def _report(self) -> _Report:
+        part = self._part
+        frame = [slice(0, n) for n in self.shape]
+        for axis, index in enumerate(() if self._is_list else part.cells[0]):
+            frame[axis] = slice(index.start, index.stop) if type(index) is range else frame[axis]
+        cells, kind = int(part.owned_sizes.prod(1).sum()), (self._is_list, part.is_one_box)
+        axes = part.scattered_axis, part.cut_axes()
+        return _Report(
+            part.hull(), cells, len(part.cells), *kind, part.loads_what_it_owns, *axes, tuple(frame)
         )
-        self._partition = grid or Partition.weighted(self.shape, sizes, axis)
-        self._slab_shape = self._partition.local_shape(team.rank)
-        plan = partial(Rearrangement.plan, team, self._partition, scattered_axis=axis)
-        self._own = None if grid else plan(lambda: [part.own_segments()])
-        if self._own is not None:
-            team.agree(partial(check_cover, self._partition.box(team.rank), self._own.in_slab))
-        self._ghosts = plan(part.ghost_segments) if any(map(any, part.halo)) else None
-        if axis is None:
-            return list(hulls)
-        return [(*hull[:axis], slice(0, self.shape[axis]), *hull[axis + 1 :]) for hull in hulls]
 
-    def _scattered_axis(self, axes: set[int]) -> int | None:
-        names = [self.dims[axis] for axis in sorted(axes)]
+    def _plan(self, reports: Sequence[_Report], balanced: Partition | None) -> None:
+        """Choose the partition, plan the way into its slabs, and check the cover. Collective."""
+        team, shape = self._team, self.shape
+        scattered = team.agree(partial(self._scattered_axis, {r.scattered_axis for r in reports}))
+        hulls = [report.hull for report in reports]
+        grid = balanced or team.agree(partial(Partition.of_boxes, shape, hulls))
+        cut = set(balanced.axes if balanced else ()).union(*(report.cut_axes for report in reports))
+        self._scattered = scattered if scattered in cut else None
+        choices = sorted(cut or range(len(shape))) if self._scattered is None else [self._scattered]
+        self._partition = grid or Partition.weighted(
+            shape, [report.owned_cells for report in reports], choices
+        )
+        self._cut = cut | {a for a, n in enumerate(self._partition.grid.counts) if n != 1}
+        self._has_idle_ranks = not all(report.boxes for report in reports)
+        self._loads_what_it_owns = all(report.loads_what_it_owns for report in reports)
+        # On one axis, ``[]`` beside other ranks' lists of indices is no indices, not no boxes.
+        if len(shape) == 1 and not self._part.cells and not all(r.is_list for r in reports):
+            self._is_list, nothing = False, [(np.empty(0, np.int64),)]
+            self._part = Part(shape, nothing, [(range(0),)], self._part.halo, self._part.periodic)
+        self._rearrange = partial(Rearrangement, team, self._part, self._partition, self._scattered)
+        self._loaded: Rearrangement | None = None
+        is_view = grid and all(report.is_one_box for report in reports)
+        self._saved = saved = None if is_view else self._rearrange(owned=True)
+        self._slab_has_gaps = saved is not None and team.agree(
+            lambda: check_cover(
+                self._partition.box(team.rank), saved.in_slab, self._scattered, gaps=self._gaps
+            )
+        )
+
+    def _scattered_axis(self, found: set[int | None]) -> int | None:
+        axes = sorted(axis for axis in found if axis is not None)
+        names = [self.dims[axis] for axis in axes]
         if len(axes) > 1:
             raise ValueError(f"the parts have scattered indices along {names}; only one axis can")
         if names and any(self.halo[names[0]]):
-            raise ValueError(f"{names[0]!r} has scattered indices, so it cannot have a halo")
+            raise ValueError(
+                f"{names[0]!r} has scattered indices, so it cannot have a halo; list the ghost "
+                "cells in the part, and leave them out of owned="
+            )
         return min(axes, default=None)
 
     @property
@@ -156,14 +259,18 @@ class Layout:
         return self._comm
 
     @property
-    def part(self) -> tuple[Key, ...]:
-        """This rank's cells: for each axis a slice, or the array of scattered indices."""
-        cells = self._part.cells
-        return tuple(slice(i.start, i.stop) if isinstance(i, range) else i.copy() for i in cells)
+    def part(self) -> Any:
+        """This rank's box, or list of boxes: for each axis a slice, or the scattered indices."""
+        return self._as_given([*map(_subscript, self._part.cells)])
+
+    @property
+    def owned(self) -> Any:
+        """The subscript of the cells that are saved, in a box without ghost cells; or a list."""
+        return self._as_given([*map(_subscript, self._part.owned)])
 
     @property
     def halo(self) -> dict[str, tuple[int, int]]:
-        """The numbers of ghost cells below and above the part, by dimension."""
+        """The numbers of ghost cells below and above each box, by dimension."""
         return dict(zip(self.dims, self._part.halo, strict=True))
 
     @property
@@ -172,29 +279,75 @@ class Layout:
         return tuple(self.dims[axis] for axis in sorted(self._part.periodic))
 
     @property
-    def local_shape(self) -> Shape:
-        """The shape of this rank's part with its ghost cells."""
-        return self._local_shape
+    def gaps(self) -> bool:
+        """Whether there may be cells that no rank owns."""
+        return self._gaps
 
-    @property
-    def interior(self) -> Box:
-        """The slices that take the part out of a block with ghost cells."""
-        return self._interior
+    @functools.cached_property
+    def local_shape(self) -> Any:
+        """The shape of this rank's box with its ghost cells, or a list with that of each box."""
+        return self._as_given([*map(tuple, self._part.block_sizes.tolist())])
+
+    @functools.cached_property
+    def interior(self) -> Any:
+        """The slices that take the box out of a block with ghost cells, or a list of them."""
+        lows = [low for low, _ in self._part.halo]
+        return self._as_given([(*map(slice, lows, s),) for s in (self._part.sizes + lows).tolist()])
+
+    def _as_given(self, each: list[Any]) -> Any:
+        return each if self._is_list else each[0]
 
     def __repr__(self) -> str:
         axes = ", ".join(f"{dim}: {n}" for dim, n in zip(self.dims, self.shape, strict=True))
+        boxes = self._part.cells
         cells = ", ".join(
             f"{i.start}:{i.stop}" if isinstance(i, range) else f"{len(i)} indices"
-            for i in self._part.cells
+            for box in boxes[:1]
+            for i in box
         )
-        return f"<Layout ({axes}); rank {self.comm.rank} of {self.comm.size} has [{cells}]>"
+        held = f"[{cells}]" if len(boxes) == 1 else f"{len(boxes)} boxes"
+        return f"<Layout ({axes}); rank {self.comm.rank} of {self.comm.size} has {held}>"
+
+    def _geometry_of(self, dims: tuple[str, ...], shape: Shape) -> _Geometry:
+        """Work out the geometry of a field, and refuse one that does not fit. Not collective."""
+        part, names = self._part, self._dims
+        axes = tuple(names.index(dim) if dim in names else None for dim in dims)
+        if lacking := [names[axis] for axis in sorted(self._cut) if axis not in axes]:
+            raise ValueError(f"the ranks divide {lacking[0]!r}, which is not among {dims}")
+        if not set(dims) & set(names) or len(set(dims)) < len(dims):
+            raise ValueError(f"{dims} must have one of {names} or more, and no name twice")
+
+        def per_box(table: Array, others: Sequence[int]) -> list[Shape]:
+            rows = np.tile(others, (len(table), 1))
+            for column, axis in enumerate(axes):
+                rows[:, column] = rows[:, column] if axis is None else table[:, axis]
+            return [*map(tuple, rows.tolist())]
+
+        def owned(starts: Array) -> Box:
+            if not part.is_one_box:
+                return ()
+            corners = per_box(starts, [0] * len(axes)), per_box(starts + part.owned_sizes, shape)
+            return tuple(map(slice, corners[0][0], corners[1][0]))
+
+        partition = self._partition.for_axes(axes, shape)
+        return _Geometry(
+            FieldForm(axes, shape),
+            partition,
+            partition.local_shape(self._team.rank),
+            per_box(part.block_sizes, shape),
+            per_box(part.sizes, shape),
+            owned(part.owned_starts + np.array(part.halo)[:, 0]),
+            owned(part.owned_starts),
+            {name: coord for name, coord in self._coords.items() if set(coord.dims) <= set(dims)},
+        )
 
     def load(
         self,
         source: Sources,
         name: str | None = None,
         *,
-        out: Array | None = None,
+        dims: _Dims = None,
+        out: Any = None,
         fill: Any = 0,
         select: Any = None,
         dtype: Any = None,
@@ -203,15 +356,23 @@ class Layout:
         stack: str | None = None,
         format: str | None = None,
         **options: Any,
-    ) -> Array:
+    ) -> Any:
         """Read this rank's part of a variable, with its ghost cells and corners. Collective.
+
+        The result is a NumPy array, or a list with one for each box if the part is a list.
+        Dimensions that the layout lacks are whole. A coordinate that both the layout and the
+        variable have must be the same in both.
 
         Parameters
         ----------
         source, name, select, dtype, decode, concat, stack, format, **options
-            As in `slabio.load`. What is selected must have the layout's shape.
+            As in `slabio.load`. What is selected must have the layout's lengths.
+        dims
+            The dimensions of the result. If they are the variable's in another order, it is
+            transposed; otherwise they rename its axes. By default they are the variable's, or the
+            layout's if the shapes are equal.
         out
-            A NumPy array of `local_shape` to read into and return. Values are cast to its type.
+            A NumPy array to read into and return, or one for each box. Values are cast to its type.
             Integers with missing cells are returned as a masked view of it.
         fill
             The value of ghost cells beyond an edge that does not wrap. In `out` they are kept.
@@ -219,133 +380,330 @@ class Layout:
         Examples
         --------
         >>> slabio.save(np.array([[1, 2], [3, 4]]), "steps.npy")
-        >>> slabio.Layout((2,), halo=1).load("steps.npy", select=1, fill=-9)
+        >>> line = slabio.Layout((2,), dims=["x"], halo=1)
+        >>> line.load("steps.npy", select=1, fill=-9)
         array([-9,  3,  4, -9])
+        >>> line.load("steps.npy", dims=("time", "x"))
+        array([[0, 1, 2, 0],
+               [0, 3, 4, 0]])
         """
-        team = self._team
+        team, given = self._team, list[Array]()
+
+        def wanted_type() -> Any:
+            given[:] = () if out is None else self._each(out, "out")
+            return _type_of(given, dtype) if given else dtype
 
         def make() -> Request:
-            wanted = dtype if out is None else self._type_of(out, dtype)
-            return Request.of(source, name, wanted, decode, concat, stack, format, options)
+            return Request.of(source, name, wanted_type(), decode, concat, stack, format, options)
 
-        def read(choose: Callable[[], Labelled]) -> Array:
-            stored = team.from_root(partial(self._locate, choose, request.label))
-            block, slab = team.agree(partial(self._buffers, stored.schema.dtype, out, fill))
-            read_slab(team, stored, self._partition, slab)
-            if self._own is not None:
-                self._own.to_block(team, slab, block[self._interior])
-            if self._ghosts is not None:
-                self._ghosts.to_block(team, slab, block)
-            return as_result(block if out is None else out, stored.schema)
+        def read(choose: Callable[[], Labelled]) -> Any:
+            stored, names, order = team.from_root(lambda: self._locate(choose(), dims, request))
+            schema = stored.schema
+            geometry = self._geometry(names, tuple(schema.shape[axis] for axis in order))
+            blocks = team.agree(lambda: self._blocks(geometry, schema.dtype, given, fill))
+            self._read_blocks(stored, order, geometry, blocks)
+            return self._as_given([as_result(block, schema) for block in given or blocks])
 
         with activity.call("Layout.load", source, team), team.together():
-            request = agree_on(team, make, select=select, layout=self.shape)
+            if self._has_idle_ranks:  # A rank without blocks cannot tell the type of ``out=``.
+                dtype = next((t for t in team.from_all(wanted_type) if t is not None), None)
+            request = agree_on(team, make, select=select, layout=self.shape, dims=dims)
             return read_latest(team, request, select, read)
 
-    def _type_of(self, out: Any, dtype: Any) -> np.dtype[Any]:
-        """Validate ``out=``, and return its type."""
-        if not isinstance(out, np.ndarray) or not out.dtype.isnative:
-            raise TypeError("out must be a NumPy array in native byte order")
-        if out.shape != self._local_shape:
-            raise ValueError(f"out has shape {out.shape}, not the local_shape {self._local_shape}")
-        if not out.flags.writeable:
-            raise ValueError("out is read-only")
-        if dtype is not None and parse_dtype(dtype) != out.dtype:
-            raise ValueError(f"out has the type {out.dtype}, not dtype={dtype!r}")
-        return np.dtype(out.dtype)
+    def _locate(
+        self, variable: Labelled, dims: _Dims, request: Request
+    ) -> tuple[Source, tuple[str, ...], list[int]]:
+        """Check a variable against the layout, and look up its chunks.
 
-    def _locate(self, choose: Callable[[], Labelled], path: str) -> Source:
-        """Select the variable, check it against the layout, and look up its chunks."""
-        variable = choose()
-        schema = variable.source.schema
-        is_transposed = any(
-            a != b and a in self.dims for a, b in zip(schema.dims, self.dims, strict=False)
+        Return it with the dimensions of the blocks, and for each the variable's axis.
+        """
+        schema, what = variable.source.schema, f"{request.label}: {variable.name or 'the array'}"
+        names = self._dims_of(schema) if dims is None else _names(dims)
+        is_permuted = sorted(names) == sorted(schema.dims) and schema.has_named_dims
+        order = [*(map(schema.dims.index, names) if is_permuted else range(schema.ndim))]
+        shape, own = (
+            tuple(schema.shape[a] for a in order),
+            dict(zip(self.dims, self.shape, strict=True)),
         )
-        if schema.shape != self.shape or (is_transposed and schema.has_named_dims):
+        try:
+            if len(names) != schema.ndim:
+                raise ValueError("dims= must name each axis of the variable")
+            if unequal := [d for d, n in zip(names, shape, strict=True) if own.get(d, n) != n]:
+                raise ValueError(f"they differ along {unequal[0]!r}")
+            coords = self._geometry(names, shape).coords
+        except ValueError as error:
             raise ValueError(
-                f"{path}: {variable.name or 'the array'} has the dimensions {schema.dims} and "
-                f"shape {schema.shape}, but the layout has {self.dims} and {self.shape}"
+                f"{what} has the dimensions {schema.dims} and shape {schema.shape}, but the "
+                f"layout has {self.dims} and {self.shape}: {error}"
+            ) from None
+        for key in coords.keys() & variable.coords.keys():
+            _check_coordinate(coords[key], variable.coords[key], f"{request.label}: {key}")
+        return variable.located(), names, order
+
+    def _dims_of(self, schema: Schema) -> tuple[str, ...]:
+        """Return the dimensions as which a variable is loaded by default."""
+        are_named = schema.has_named_dims and self.dims != default_dims(len(self.shape))
+        if schema.shape == self.shape:
+            pairs = zip(schema.dims, self.dims, strict=True)
+            if not (are_named and any(a != b and a in self.dims for a, b in pairs)):
+                return self.dims
+        return schema.dims if are_named else self.dims
+
+    def _blocks(
+        self, geometry: _Geometry, dtype: np.dtype[Any], given: list[Array], fill: Any
+    ) -> list[Array]:
+        """Return the blocks to read into: the `given` ones, or new ones with their outer ghosts."""
+        part, shapes, axes = self._part, geometry.block_shapes, geometry.form.axes
+        for block, shape in zip(given, shapes, strict=False):
+            if block.shape != shape:
+                raise ValueError(f"out has shape {block.shape}, not the local_shape {shape}")
+        if given:
+            return [*map(np.asarray, given)]
+        check_fits((int(np.prod(shapes, -1).sum()),), dtype)
+        blocks = [np.empty(shape, dtype) for shape in shapes]
+        outside = [(n, axes.index(axis), cells) for n, axis, cells in part.outside if axis in axes]
+        # A box that is empty only along axes that the field lacks has a block, but no cells.
+        outside += [(n, 0, slice(None)) for n in np.flatnonzero(~part.block_sizes.all(1))]
+        value = _fill_value(fill, dtype) if outside or any(map(any, part.halo)) else None
+        for number, axis, cells in outside:
+            blocks[number][(*[slice(None)] * axis, cells)] = value
+        return blocks
+
+    def _read_blocks(
+        self, stored: Source, order: list[int], geometry: _Geometry, blocks: list[Array]
+    ) -> None:
+        """Read the slab, and fill the blocks from all slabs. Collective."""
+        team, schema, back = self._team, stored.schema, np.argsort(order).tolist()
+        if self._saved is None:  # Only an empty part differs from its slab.
+            slab = blocks[0][geometry.owned]
+            slab = slab if slab.size else slab.reshape(geometry.slab_shape)
+        else:
+            slab = team.agree(partial(allocate, geometry.slab_shape, schema.dtype))
+        partition = geometry.partition.for_axes(back, schema.shape)
+        read_slab(team, stored, partition, slab.transpose(back))
+        if not (self._loads_what_it_owns or self._loaded):
+            self._loaded = self._rearrange(owned=False)
+        if plan := self._loaded or self._saved:
+            fields = [Field(geometry.form, blocks, slab)]
+            in_place = (
+                None
+                if self._saved
+                else tuple(
+                    slice(None) if axis is None else cells
+                    for axis, cells in zip(geometry.form.axes, geometry.owned, strict=True)
+                )
             )
-        return variable.located()
+            team.agree(lambda: Move(plan, fields, to_slab=False, in_place=in_place)).finish()
 
-    def _buffers(self, dtype: np.dtype[Any], out: Array | None, fill: Any) -> tuple[Array, Array]:
-        """Allocate the block to return and the slab to read into, which may be a view of it."""
-        block = allocate(self._local_shape, dtype) if out is None else np.asarray(out)
-        for box in self._part.outside() if out is None else ():
-            block[box] = _fill_value(fill, dtype)
-        is_in_place = self._own is None and self._own_shape == self._slab_shape
-        slab = block[self._interior] if is_in_place else allocate(self._slab_shape, dtype)
-        return block, slab
+    def _each(self, blocks: Any, what: str) -> list[Any]:
+        """Return the argument `what` as a list with an item for each box."""
+        if not self._is_list:
+            return [blocks]
+        if len(blocks) != (count := len(self._part.cells)):
+            raise ValueError(f"{what} needs an array for each of {count} boxes, not {len(blocks)}")
+        return list(blocks)
 
+    @overload
+    def wrap(
+        self,
+        block: dict[str, Any],
+        *,
+        dims: _Dims = ...,
+        attrs: Attrs | None = ...,
+        coords: Mapping[str, Any] | None = ...,
+    ) -> dict[str, DistArray]: ...
+    @overload
+    def wrap(
+        self,
+        block: Array | Sequence[Any],
+        *,
+        name: str | None = ...,
+        dims: _Dims = ...,
+        attrs: Attrs | None = ...,
+        coords: Mapping[str, Any] | None = ...,
+    ) -> DistArray: ...
     def wrap(
         self,
         block: Any,
         *,
         name: str | None = None,
-        attrs: Mapping[str, Any] | None = None,
+        dims: _Dims = None,
+        attrs: Attrs | None = None,
         coords: Mapping[str, Any] | None = None,
-    ) -> DistArray:
-        """Return the `DistArray` of this rank's block, for `save` or a `Writer`.
+    ) -> DistArray | dict[str, DistArray]:
+        """Return the `DistArray` of this rank's block or blocks, for `save` or a `Writer`.
 
-        Where the parts form a grid, its ``local`` is a view of the block and no message is sent.
-        Otherwise the call is collective, and copies the cells into slabs.
+        Where each rank has one box and their owned cells form a grid, its ``local`` is a view of
+        the block and no message is sent. Otherwise the call is collective, and copies the cells
+        into slabs.
 
         Parameters
         ----------
         block
-            The part, with its ghost cells or without.
+            The part, with its ghost cells or without; for a list of boxes, a sequence of blocks.
+            Or a dict of fields by name, which share their messages and give a dict. Its values may
+            also be ``(dims, block)`` or ``(dims, block, attrs)``.
+        dims
+            The dimensions of the block, by default the layout's.
         name, attrs, coords
-            Labels, as in `from_local`. The coordinates join the layout's, and have the values of
-            the whole array.
+            Labels, as in `from_local`. The coordinates join the layout's. Each has the values of
+            the whole array, or is itself a result of `wrap`. Each field of a dict gets those
+            coordinates whose dimensions it has.
 
         Examples
         --------
         >>> mesh = slabio.Layout((3,), ([2, 0, 1],), dims=["cell"])
         >>> mesh.wrap(np.array([30, 10, 20])).gather()
         array([10, 20, 30])
+        >>> fields = {"h": np.zeros(3), "u": (("cell", "level"), np.zeros((3, 5)))}
+        >>> mesh.wrap(fields, coords={"lat": mesh.wrap(np.array([62.0, 60.0, 61.0]))})["u"]
+        <DistArray 'u' (cell: 3, level: 5) float64, split=0; rank 0 of 1 holds [0:3, 0:5]>
         """
-        if self._own is None:
-            values, labels = self._checked(block, name, attrs, coords)
-            if values.shape != self._slab_shape:  # Only an empty part differs from its slab.
-                values = values.reshape(self._slab_shape)
-            return DistArray(values, self._partition, labels, self._comm)
+        if not isinstance(block, dict):
+            if self._saved is None:
+                return self._viewed(_Given(block, dims, name, attrs), coords)
+            return self._copied(lambda: [_Given(block, dims, name, attrs)], coords)[0]
 
-        def allocate_slab() -> Array:
-            if code != highest:
-                raise ValueError(f"the ranks' blocks differ in type; one has {values.dtype}")
-            return allocate(self._slab_shape, values.dtype)
+        def fields() -> list[_Given]:
+            if name is not None:
+                raise TypeError("the keys of a dict are the names of its fields; pass no name=")
+            return [_given(key, value, dims, attrs) for key, value in block.items()]
 
-        team = self._team
+        if self._saved is None:
+            arrays = [self._viewed(field, coords, is_shared=True) for field in fields()]
+        else:
+            arrays = self._copied(fields, coords, is_shared=True)
+        for key in coords or ():
+            if not any(key in a.coords or key in a._labels.split_coords for a in arrays):
+                raise ValueError(
+                    f"no field has the dimensions of the coordinate {key!r}; give it as (dims, "
+                    "values)"
+                )
+        return dict(zip(block, arrays, strict=True))
+
+    def _viewed(
+        self, given: _Given, coords: Mapping[str, Any] | None, *, is_shared: bool = False
+    ) -> DistArray:
+        """`wrap` where the owned cells are the slab."""
+        dims, (block,) = self._checked(given)
+        geometry = self._geometry(dims, self._shape_of(dims, block))
+        if block.shape == geometry.block_shapes[0]:
+            local = block[geometry.owned]
+        else:
+            _has_halo([block], geometry)
+            local = block[geometry.bare_owned]
+        if local.shape != geometry.slab_shape:  # Only an empty part differs from its slab.
+            local = local.reshape(geometry.slab_shape)
+        labels = _labels(given, dims, geometry, coords, is_shared)
+        return DistArray(local, geometry.partition, labels, self._comm)
+
+    def _copied(
+        self,
+        listed: Callable[[], list[_Given]],
+        coords: Mapping[str, Any] | None,
+        *,
+        is_shared: bool = False,
+    ) -> list[DistArray]:
+        """`wrap` where the cells must be copied into slabs. Collective."""
+        team, plan = self._team, self._saved
+        assert plan is not None
+        checked: list[tuple[_Given, tuple[str, ...], list[Array]]] = []
+        traits: list[_Traits] = []
+        fields: list[Field] = []
+        labelled: list[tuple[Partition, Labels]] = []
+
+        def check() -> None:
+            checked.extend((given, *self._checked(given)) for given in listed())
+            traits.extend((b[0].dtype, self._shape_of(dims, b[0])) for _, dims, b in checked if b)
+
+        def facts() -> dict[str, Any]:
+            found = {"the fields": [given.name for given, _, _ in checked] if is_shared else 1}
+            for (given, dims, _), (dtype, shape) in zip(checked, traits, strict=False):
+                field = given.name if is_shared else "the field"
+                found[f"the type, dimensions and shape of {field}"] = dtype, dims, shape
+            return found
+
+        def start() -> tuple[Move, int, int]:
+            if not self._has_idle_ranks:
+                check()
+            is_masked = False
+            for (given, dims, blocks), (dtype, shape) in zip(checked, traits, strict=True):
+                geometry = self._geometry(dims, shape)
+                form = geometry.form._replace(has_halo=_has_halo(blocks, geometry))
+                slab = allocate(geometry.slab_shape, dtype)
+                if self._slab_has_gaps:
+                    slab[...] = with_fill(Schema((), dtype, ()))[1]
+                fields.append(Field(form, blocks, slab))
+                labels = _labels(given, dims, geometry, coords, is_shared)
+                labelled.append((geometry.partition, labels))
+                is_masked |= dtype.kind in "iu" and np.ma.MaskedArray in map(type, blocks)
+            named = [(given.name if is_shared else None, dims) for given, dims, _ in checked]
+            return Move(plan, fields, to_slab=True), is_masked, _code(traits, named)
+
         with team.together():
-            values, labels = team.agree(partial(self._checked, block, name, attrs, coords))
-            code = zlib.crc32(str(values.dtype).encode())
-            highest = team.most(lambda: code)
-            self._own.to_slab(team, np.asarray(values), slab := team.agree(allocate_slab))
-            if values.dtype.kind in "iu" and team.most(lambda: int(np.ma.is_masked(values))):
-                mask = team.agree(partial(allocate, self._slab_shape, np.dtype(bool)))
-                self._own.to_slab(team, np.ma.getmaskarray(values), mask)
-                slab = np.ma.MaskedArray(slab, mask) if mask.any() else slab
-        return DistArray(slab, self._partition, labels, self._comm)
+            if self._has_idle_ranks:
+                traits[:] = self._shared_traits(check, traits)
+            move, is_masked, is_alike = team.vote(start)
+            if not is_alike:
+                team.same(facts)
+            move.finish()
+            slabs = self._masked(plan, fields, exchange=bool(is_masked))
+            pairs = zip(slabs, labelled, strict=True)
+            return [DistArray(slab, *labels, self._comm) for slab, labels in pairs]
 
-    def _checked(self, block: Any, name: Any, attrs: Any, coords: Any) -> tuple[Array, Labels]:
-        """Validate the arguments of `wrap`.
+    def _shared_traits(self, check: Callable[[], None], own: list[_Traits]) -> list[_Traits]:
+        """Run `check`, which fills `own`, and tell those to ranks without blocks. Collective."""
 
-        Return the block without ghost cells, and its labels.
+        def code() -> int:
+            check()
+            return _code(own) + 1 if self._part.cells else 0
+
+        if (highest := self._team.most(code)) not in self._traits:
+            found = self._team.from_all(lambda: own if self._part.cells else None)
+            known = [t for t in found if t is not None and _code(t) + 1 == highest]
+            if not known:
+                raise ValueError("no rank has a block, so the type of the field is unknown")
+            self._traits = {**dict([*self._traits.items()][-_MOST_SHAPES:]), highest: known[0][:]}
+        return own if self._part.cells else self._traits[highest]
+
+    def _masked(self, plan: Rearrangement, fields: list[Field], *, exchange: bool) -> list[Array]:
+        """Return the slabs, those of integers with a mask over their gaps and masked cells.
+
+        With `exchange`, some rank has masked cells, and the call is collective.
         """
-        is_plain = type(block) is np.ndarray and block.dtype.kind in "biufc"
-        values = block if is_plain and block.dtype.isnative else as_block(block)
-        if values.shape == self._local_shape:
-            values = values[self._interior]
-        elif values.shape != self._own_shape:
+        masks = {}
+        for number, (form, blocks, slab) in enumerate(fields):
+            if slab.dtype.kind in "iu" and (exchange or self._slab_has_gaps):
+                own = [*map(np.ma.getmaskarray, blocks)] if exchange else []
+                masks[number] = Field(form, own, plan.gaps(form, slab.shape).copy())
+        if exchange:
+            self._team.agree(lambda: Move(plan, [*masks.values()], to_slab=True)).finish()
+        slabs = [field.slab for field in fields]
+        for number, (_, _, mask) in masks.items():
+            slabs[number] = np.ma.MaskedArray(slabs[number], mask) if mask.any() else slabs[number]
+        return slabs
+
+    def _checked(self, given: _Given) -> tuple[tuple[str, ...], list[Array]]:
+        """Return the dimensions of a field, and its blocks as NumPy arrays of one type."""
+        blocks = self._each(given.blocks, "wrap")
+        types = {block.dtype if type(block) is np.ndarray else None for block in blocks}
+        if not all(t is not None and t.kind in "biufc" and t.isnative for t in types):
+            blocks = [*map(as_block, blocks)]
+            types = {block.dtype for block in blocks}
+        if len(types) > 1:
+            raise ValueError(f"the blocks of a field differ in type: {sorted(map(str, types))}")
+        return self._dims if given.dims is None else _names(given.dims), blocks
+
+    def _shape_of(self, dims: tuple[str, ...], block: Array) -> Shape:
+        """Return the global shape of the field that has this block."""
+        if block.ndim != len(dims):
             raise ValueError(
-                f"the block has shape {values.shape}, but the part has {self._own_shape}, and "
-                f"{self._local_shape} with its ghost cells"
+                f"the block has shape {block.shape}, which does not fit the dimensions {dims}; "
+                "name its own in dims="
             )
-        found = dict(self._coords)
-        if coords or not (name is None or type(name) is str):
-            found |= make_labels(self.shape, None, name, self._dims, None, coords).coords
-        own = dict(attrs) if attrs else {}
-        return values, Labels(name, self._dims, own, found, is_range_given=gives_range(attrs))
+        if dims is self._dims:
+            return self._part.shape
+        return tuple(map(dict(zip(self._dims, self.shape, strict=True)).get, dims, block.shape))
 
 
 def _parse_shape(shape: Any) -> Shape:
@@ -353,6 +711,93 @@ def _parse_shape(shape: Any) -> Shape:
     if not found or min(found) < 0:
         raise ValueError(f"a layout needs one axis or more, and no negative length: {shape!r}")
     return found
+
+
+def _names(dims: str | Sequence[str]) -> tuple[str, ...]:
+    names = (dims,) if isinstance(dims, str) else tuple(dims)
+    if not all(isinstance(dim, str) and dim for dim in names):
+        raise ValueError(f"dims={dims!r} must give a name to each axis")
+    return names
+
+
+def _subscript(cells: Indices) -> tuple[Any, ...]:
+    return tuple(slice(i.start, i.stop) if isinstance(i, range) else i.copy() for i in cells)
+
+
+def _given(name: str, value: Any, dims: _Dims, attrs: Attrs | None) -> _Given:
+    """Parse one item of a dict of fields, for which `dims` and `attrs` are the defaults."""
+    if isinstance(value, tuple) and len(value) in (2, 3) and names_dims(*value[:2]):
+        return _Given(value[1], value[0], name, {**(attrs or {}), **dict(*value[2:])})
+    return _Given(value, dims, name, attrs)
+
+
+def _has_halo(blocks: Sequence[Array], geometry: _Geometry) -> bool:
+    """Tell whether the blocks have their ghost cells, or raise `ValueError` if they do not fit."""
+    shapes, full, bare = [b.shape for b in blocks], geometry.block_shapes, geometry.bare_shapes
+    if shapes not in (full, bare):
+        expected = bare if shapes[0] == bare[0] else full
+        n = next(n for n, shape in enumerate(shapes) if shape != expected[n])
+        raise ValueError(
+            f"{f'block {n}' if len(shapes) > 1 else 'the block'} has shape {shapes[n]}, but its "
+            f"part has {bare[n]}, and {full[n]} with its ghost cells"
+        )
+    return shapes == full
+
+
+def _labels(
+    given: _Given,
+    dims: tuple[str, ...],
+    geometry: _Geometry,
+    coords: Mapping[str, Any] | None,
+    is_shared: bool,
+) -> Labels:
+    """Return the labels of a field. Of `coords` that are shared, it takes those that fit it."""
+    _, _, name, attrs = given
+    found, split = dict(geometry.coords), {}
+    if coords and is_shared:
+        coords = {key: c for key, c in coords.items() if set(dims_of_coord(key, c)) <= set(dims)}
+    if coords or not (name is None or type(name) is str):
+        own = make_labels(geometry.form.shape, None, name, dims, None, coords)
+        split = dict(own.split_coords)
+        found = {key: c for key, c in (found | dict(own.coords)).items() if key not in split}
+    attrs = dict(attrs) if attrs else {}
+    return Labels(name, dims, attrs, found, is_range_given=gives_range(attrs), split_coords=split)
+
+
+def _code(traits: Sequence[_Traits], *others: object) -> int:
+    """Return a number that is equal on ranks whose fields are alike."""
+    types = [(dtype.descr if dtype.names else dtype.str, shape) for dtype, shape in traits]
+    return zlib.crc32(repr((types, others)).encode())
+
+
+def _type_of(blocks: Sequence[Any], dtype: Any) -> np.dtype[Any]:
+    """Validate the arrays of ``out=``, and return their type."""
+    for block in blocks:
+        if not isinstance(block, np.ndarray) or not block.dtype.isnative:
+            raise TypeError("out must be a NumPy array in native byte order")
+        if not block.flags.writeable:
+            raise ValueError("out is read-only")
+        if block.dtype != (dtype := block.dtype if dtype is None else parse_dtype(dtype)):
+            raise ValueError(f"out has the type {block.dtype}, not dtype={str(dtype)!r}")
+    return np.dtype(dtype)
+
+
+def _check_coordinate(own: Coordinate, stored: Source, what: str) -> None:
+    """Raise `ValueError` unless a file's coordinate is the layout's, but for rounding."""
+    if not own.dims:  # A scalar, such as a time, says nothing about which cell is which.
+        return
+    item, schema = coordinate_item(own), stored.schema
+    recount, values, found = recount_into(item, schema, what), np.asarray(item.local), read(stored)
+    values = values if recount is None else recount(values)
+    if sorted(own.dims) == sorted(schema.dims):
+        found = found.transpose([*map(schema.dims.index, own.dims)])
+    if not are_close(values, found):
+        shown = partial(np.array2string, threshold=6, edgeitems=2, separator=", ")
+        raise ValueError(
+            f"{what} has the values {shown(found.ravel())}, but the layout has "
+            f"{shown(values.ravel())}; select the layout's cells in its order, or load with a "
+            "layout that lacks this coordinate"
+        )
 
 
 def _fill_value(fill: Any, dtype: np.dtype[Any]) -> Array:

@@ -113,14 +113,13 @@ class Partition:
         return cls(grid, axes, None if ranks == tuple(range(len(boxes))) else ranks)
 
     @classmethod
-    def weighted(cls, shape: Shape, weights: Sequence[int], axis: int | None) -> Partition:
-        """Return a partition along one axis, with slabs in proportion to `weights`.
+    def weighted(cls, shape: Shape, weights: Sequence[int], axes: Sequence[int]) -> Partition:
+        """Return a partition with slabs in proportion to `weights`.
 
-        Without an `axis`, the first that is long enough is split.
+        It splits the first of `axes` that is long enough, or else the longest.
         """
-        if axis is None:
-            enough = min(_CELLS_A_RANK * len(weights), max(shape))
-            axis = next(axis for axis, n in enumerate(shape) if n >= enough)
+        enough = min(_CELLS_A_RANK * len(weights), max(shape[axis] for axis in axes))
+        axis = next(axis for axis in axes if shape[axis] >= enough)
         sums = [0, *itertools.accumulate(weights if any(weights) else [1] * len(weights))]
         edges = [even_edges(n, 1) for n in shape]
         edges[axis] = np.array([shape[axis] * some // sums[-1] for some in sums], np.int64)
@@ -176,6 +175,18 @@ class Partition:
         edges.insert(axis, even_edges(length, 1))
         axes = tuple(a + (a >= axis) for a in self.axes)
         return Partition(Grid(tuple(shape), tuple(edges)), axes, self.ranks)
+
+    def for_axes(self, axes: Sequence[int | None], shape: Shape) -> Partition:
+        """Return the same slabs for an array of `shape` whose axis ``i`` is ``axes[i]`` of this.
+
+        None is a further axis, which is not split. An axis that is left out must be one block.
+        """
+        pairs = zip(axes, shape, strict=True)
+        edges = tuple(even_edges(n, 1) if a is None else self.grid.edges[a] for a, n in pairs)
+        split = tuple(axes.index(axis) for axis in self.axes if axis in axes)
+        if self.axes and not split:  # One rank has all, which differs from every rank having it.
+            split = (next(at for at, axis in enumerate(axes) if axis is not None),)
+        return Partition(Grid(shape, edges), split, self.ranks)
 
 
 def _bounds(box: Box) -> tuple[tuple[int, int], ...]:

@@ -1,147 +1,172 @@
-"""The geometry behind `Layout`: each rank's part, its ghost cells, and the check of the cover."""
+"""A rank's part of a `Layout`: its boxes or scattered indices, what it owns, and its halo."""
 
 from __future__ import annotations
 
-import itertools
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from slabio.geometry.index import (
-    Box,
-    Index,
-    Indices,
-    Key,
-    Shape,
-    as_array,
-    as_key,
-    is_ascending,
-    put,
-    shift,
-    simplify,
-    take,
-)
+from slabio.geometry.index import Array, Box, Index, Indices, Shape, are_runs, as_array, simplify
 from slabio.geometry.selection import find_axis, parse_selection
 
+_ALL = slice(None)
 
-class Segment(NamedTuple):
-    """Some cells along one axis of the global array, and their positions in a rank's block."""
 
-    cells: Index
-    """The cells in the global array, strictly ascending."""
+class Scattered(NamedTuple):
+    """Cells along one axis, in any order, and the position of each in the rank's block."""
+
+    axis: int
+    cells: Array
     places: Index
-    """The position of each in the block."""
 
 
 @dataclass(frozen=True, eq=False)
 class Part:
-    """One rank's cells of an array of `shape`, and the ghost cells around them in its block."""
+    """One rank's cells of an array of `shape`. It keeps each box in a block, with a halo round it.
+
+    Tables have a row for each box and a column for each axis.
+    """
 
     shape: Shape
-    cells: Indices
-    """For each axis a range with step 1. One axis may be scattered: an array in any order."""
+    cells: Sequence[Indices]
+    """For each box, a range with step 1 on each axis. A lone box may have an array on one."""
+    owned: Sequence[Indices]
+    """For each box, the positions within it of the cells that this rank saves."""
     halo: tuple[tuple[int, int], ...]
-    """For each axis, the number of ghost cells below and above the part."""
+    """For each axis, the number of ghost cells below and above a box."""
     periodic: frozenset[int]
 
-    @property
+    @cached_property
     def scattered_axis(self) -> int | None:
-        """The axis that has an array of indices, if there is one."""
-        return next((a for a, index in enumerate(self.cells) if not isinstance(index, range)), None)
+        """The axis that was given an array of indices, if there is one."""
+        axes = (a for box in self.cells[:1] for a, i in enumerate(box) if type(i) is not range)
+        return next(axes, None)
+
+    @cached_property
+    def _runs(self) -> tuple[Sequence[Indices], Sequence[Indices], int | None]:
+        """`cells`, `owned` and `scattered_axis`, with consecutive indices taken for a range."""
+        if self.scattered_axis is None:
+            return self.cells, self.owned, None
+        cells, owned = (tuple(map(simplify, box[0])) for box in (self.cells, self.owned))
+        if are_runs(cells) and are_runs(owned):
+            return [cells], [owned], None
+        return self.cells, self.owned, self.scattered_axis
 
     @property
-    def block_shape(self) -> Shape:
-        """The shape of the part with its ghost cells."""
-        return tuple(len(i) + sum(widths) for i, widths in zip(self.cells, self.halo, strict=True))
+    def is_one_box(self) -> bool:
+        return len(self.cells) == 1 and self._runs[2] is None
+
+    @cached_property
+    def starts(self) -> Array:
+        """The table of the boxes' first cells. It has 0 for a scattered axis."""
+        return self._table([[getattr(i, "start", 0) for i in box] for box in self._runs[0]])
+
+    @cached_property
+    def sizes(self) -> Array:
+        return self._table([[*map(len, box)] for box in self.cells])
+
+    @cached_property
+    def owned_starts(self) -> Array:
+        """The table of the first owned cells, counted from the boxes' corners."""
+        return self._table([[getattr(i, "start", 0) for i in box] for box in self._runs[1]])
+
+    @cached_property
+    def owned_sizes(self) -> Array:
+        """The table of the owned cells' shapes. A box that has none has 0 on every axis."""
+        sizes = self._table([[*map(len, box)] for box in self.owned])
+        return self._table(sizes * sizes.all(1, keepdims=True))
+
+    @cached_property
+    def block_sizes(self) -> Array:
+        """The table of the blocks' shapes: the boxes with their halos."""
+        return self._table(self.sizes + np.sum(self.halo, 1))
 
     @property
-    def interior(self) -> Box:
-        """The box of the block that holds the part, without the ghost cells."""
-        pairs = zip(self.cells, self.halo, strict=True)
-        return tuple(slice(low, low + len(index)) for index, (low, _) in pairs)
+    def loads_what_it_owns(self) -> bool:
+        return bool((self.owned_sizes.prod(1) == self.block_sizes.prod(1)).all())
 
-    @property
+    def _table(self, rows: Any) -> Array:
+        return np.asarray(rows, np.int64).reshape(-1, len(self.shape))
+
+    def scattered(self, *, owned: bool) -> Scattered | None:
+        """Return the scattered cells, all or the `owned` ones. None if the part is boxes."""
+        if (axis := self._runs[2]) is None:
+            return None
+        cells = as_array(self.cells[0][axis])
+        places = self.owned[0][axis] if owned else range(len(cells))
+        return Scattered(axis, cells if len(places) == len(cells) else cells[places], places)
+
     def hull(self) -> Box:
-        """The part as a box of the global array, widened to the full length of a scattered axis."""
-        pairs = zip(self.cells, self.shape, strict=True)
-        return tuple(slice(i.start, i.stop) if type(i) is range else slice(0, n) for i, n in pairs)
+        """Return the smallest box of the global array that holds the owned cells."""
+        if not (kept := self.owned_sizes.all(1)).any():
+            return (slice(0, 0),) * len(self.shape)
+        starts = (self.starts + self.owned_starts)[kept]
+        low, high = starts.min(0), (starts + self.owned_sizes[kept]).max(0)
+        if (found := self.scattered(owned=True)) is not None:
+            low[found.axis], high[found.axis] = found.cells.min(), found.cells.max() + 1
+        return tuple(map(slice, low.tolist(), high.tolist()))
 
-    def box(self) -> Box | None:
-        """Return the part as a box, or None if its scattered indices are not consecutive."""
-        runs = [index if isinstance(index, range) else simplify(index) for index in self.cells]
-        box = tuple(slice(r.start, r.stop) for r in runs if isinstance(r, range) and r.step == 1)
-        return box if len(box) == len(runs) else None
+    def cut_axes(self) -> set[int]:
+        """Return the axes of which some box has or owns less than all, or all in another order."""
+        short = [sizes[sizes.all(1)] != self.shape for sizes in (self.sizes, self.owned_sizes)]
+        axes = np.flatnonzero(np.concatenate(short).any(0)).tolist()
+        return {axis for axis in (*axes, self._runs[2]) if axis is not None}
 
-    def own_segments(self) -> tuple[Segment, ...]:
-        """Return the part as one segment for each axis, with places counted within the interior."""
-        return tuple(map(self._own_segment, range(len(self.shape))))
-
-    def ghost_segments(self) -> Iterator[tuple[Segment, ...]]:
-        """Iterate over the halo's faces, edges and corners that lie in the global array."""
-        axes = [
-            [Segment(cells, shift(places, self.halo[axis][0])), *self._ghosts(axis)]
-            for axis, (cells, places) in enumerate(self.own_segments())
-        ]
-        return itertools.islice(itertools.product(*axes), 1, None)
-
-    def outside(self) -> Iterator[Box]:
-        """Iterate over the boxes of the block that lie beyond an edge that is not periodic."""
-        for axis, (index, (low, high)) in enumerate(zip(self.cells, self.halo, strict=True)):
-            if (low or high) and not self._wraps(axis):
-                assert isinstance(index, range)
-                before, origin = (slice(None),) * axis, index.start - low
-                yield (*before, slice(0, max(-origin, 0)))
-                yield (*before, slice(self.shape[axis] - origin, None))
-
-    def _wraps(self, axis: int) -> bool:
-        return axis in self.periodic and self.shape[axis] > 0
-
-    def _own_segment(self, axis: int) -> Segment:
-        index = self.cells[axis]
-        if is_ascending(index):
-            return Segment(index, range(len(index)))
-        order = np.argsort(index)
-        cells = as_array(index)[order]
-        if len(repeats := cells[1:][cells[1:] == cells[:-1]]):
-            raise ValueError(f"the part has the index {repeats[0]} twice")
-        return Segment(cells, order)
-
-    def _ghosts(self, axis: int) -> Iterator[Segment]:
-        """Iterate over the ghost cells below and above the part on one axis.
-
-        A wide halo may wrap round a periodic axis more than once, and is cut at every wrap.
-        """
-        index, length, (low, high) = self.cells[axis], self.shape[axis], self.halo[axis]
-        if not isinstance(index, range):
-            return
-        origin = index.start - low
-        for start, stop in ((origin, index.start), (index.stop, index.stop + high)):
-            if not self._wraps(axis):
-                start, stop = max(start, 0), min(stop, length)
-            while start < stop:
-                first = start % length
-                count = min(stop - start, length - first)
-                place = start - origin
-                yield Segment(range(first, first + count), range(place, place + count))
-                start += count
+    @cached_property
+    def outside(self) -> list[tuple[int, int, slice]]:
+        """The ghost cells beyond edges that do not wrap: as a block, an axis and a slice."""
+        found = []
+        for axis, (length, (low, high)) in enumerate(zip(self.shape, self.halo, strict=True)):
+            if (low or high) and not (length and axis in self.periodic):
+                origins = self.starts[:, axis] - low
+                for block in np.flatnonzero(origins < 0).tolist():
+                    found.append((block, axis, slice(0, -int(origins[block]))))
+                for block in np.flatnonzero(origins + self.block_sizes[:, axis] > length).tolist():
+                    found.append((block, axis, slice(length - int(origins[block]), None)))
+        return found
 
 
-def parse_cells(part: Any, shape: Shape, dims: Sequence[str]) -> Indices:
+def is_list_of_boxes(part: Any) -> bool:
+    """Tell a list of boxes from a list of indices, and from a list with an item for each axis."""
+    return isinstance(part, list) and all(
+        isinstance(box, Mapping)
+        or (isinstance(box, tuple | list) and bool(box) and not np.isscalar(box[0]))
+        for box in part
+    )
+
+
+def parse_boxes(boxes: Sequence[Any], shape: Shape, dims: Sequence[str]) -> list[Indices]:
     """Parse ``part=`` into `Part.cells`. A slice with a step counts as scattered."""
-    if isinstance(part, Mapping):
-        by_axis = {find_axis(dim, dims, "part"): item for dim, item in part.items()}
-        part = tuple(by_axis.get(axis, slice(None)) for axis in range(len(shape)))
-    is_list_of_axes = isinstance(part, list) and part and not np.isscalar(part[0])
-    items = tuple(part) if isinstance(part, tuple) or is_list_of_axes else (part,)
-    if len(items) != len(shape):
-        raise ValueError(f"part needs a slice for each of the {len(shape)} axes, not {len(items)}")
-    cells = tuple(map(_parse_axis, items, shape, dims))
-    if sum(not isinstance(index, range) for index in cells) > 1:
+    cells = [tuple(map(_parse_axis, _by_axis(box, dims, "part"), shape, dims)) for box in boxes]
+    scattered = sum(type(index) is not range for box in cells for index in box)
+    if scattered and len(cells) > 1:
+        raise ValueError("a part of several boxes takes slices only, and no scattered indices")
+    if scattered > 1:
         raise ValueError("only one axis of a part can have scattered indices")
     return cells
+
+
+def _by_axis(given: Any, dims: Sequence[str], what: str) -> Sequence[Any]:
+    """Return an item for each axis, from a sequence of them or a dict of some by dimension."""
+    if isinstance(given, tuple) or (
+        isinstance(given, list) and given and not np.isscalar(given[0])
+    ):
+        items = given
+    elif isinstance(given, Mapping):
+        by_axis = {find_axis(dim, dims, what): item for dim, item in given.items()}
+        items = [by_axis.get(axis, _ALL) for axis in range(len(dims))]
+    else:
+        items = [given]
+    if len(items) != len(dims):
+        raise ValueError(
+            f"{what} needs a slice for each of the {len(dims)} axes, not {len(items)}; several "
+            "boxes are a list of tuples"
+        )
+    return items
 
 
 def _parse_axis(item: Any, length: int, dim: str) -> Index:
@@ -153,7 +178,39 @@ def _parse_axis(item: Any, length: int, dim: str) -> Index:
         raise TypeError(f"part takes a slice or an array of indices for {dim!r}, not {item!r}")
     index = selection.indices[0]
     is_run = isinstance(item, range) and item.step == 1
-    return index if is_run or item is Ellipsis else as_array(index)
+    return index if is_run or item is Ellipsis else np.array(as_array(index))
+
+
+def parse_owned(owned: Any, cells: Sequence[Indices], dims: Sequence[str]) -> list[Indices]:
+    """Parse ``owned=`` into `Part.owned`: one value for all boxes, or a list with one for each."""
+    if owned is None:
+        return [tuple([range(len(index)) for index in box]) for box in cells]
+    is_each = is_list_of_boxes(owned) and (bool(owned) or not cells)
+    if len(each := owned if is_each else [owned] * len(cells)) != len(cells):
+        raise ValueError(f"owned has {len(each)} items, but the part has {len(cells)} boxes")
+    found = []
+    for given, box in zip(each, cells, strict=True):
+        if isinstance(given, np.ndarray | list) and all(map(np.isscalar, given[:1])):
+            scattered = [dim for dim, i in zip(dims, box, strict=True) if type(i) is not range]
+            given = {(scattered or dims)[0]: given}
+        found.append(tuple(map(_parse_owned_axis, _by_axis(given, dims, "owned"), box, dims)))
+    return found
+
+
+def _parse_owned_axis(item: Any, index: Index, dim: str) -> Index:
+    if isinstance(item, slice) and item.step in (None, 1):
+        return _parse_axis(item, len(index), dim)
+    mask = np.asarray(item)
+    if type(index) is range or (mask.dtype != bool and mask.size):
+        raise TypeError(
+            f"owned takes slices without a step, or a mask of booleans along scattered indices; "
+            f"for {dim!r} it has {item!r}"
+        )
+    if mask.shape != (len(index),):
+        raise ValueError(
+            f"the mask of owned has shape {mask.shape}, but the part has {len(index)} indices"
+        )
+    return np.flatnonzero(mask)
 
 
 def parse_halo(halo: Any, dims: Sequence[str]) -> tuple[tuple[int, int], ...]:
@@ -181,47 +238,3 @@ def parse_periodic(periodic: Any, dims: Sequence[str]) -> frozenset[int]:
         return frozenset(range(len(dims)) if periodic else ())
     named = periodic if isinstance(periodic, tuple | list | set | frozenset) else (periodic,)
     return frozenset(find_axis(dim, dims, "periodic") for dim in named)
-
-
-def check_cover(slab: Box, pieces: Mapping[int, Sequence[Indices]]) -> None:
-    """Raise `ValueError` unless the ranks' `pieces` cover each cell of `slab` exactly once.
-
-    The pieces' indices count from the slab's corner. To save memory, a run of cells that lies in
-    the same pieces is checked as one cell.
-    """
-    listed = [(rank, piece) for rank, some in sorted(pieces.items()) for piece in some]
-    axes = [
-        _compressed(part.stop - part.start, [piece[axis] for _, piece in listed])
-        for axis, part in enumerate(slab)
-    ]
-    owners = np.full([len(starts) for starts, _ in axes], -1, np.int32)
-
-    def cell(position: Sequence[Any]) -> tuple[int, ...]:
-        triples = zip(slab, axes, position, strict=True)
-        return tuple(part.start + int(starts[at]) for part, (starts, _), at in triples)
-
-    for number, (rank, _) in enumerate(listed):
-        keys = [keys[number] for _, keys in axes]
-        if (earlier := take(owners, keys)).max() >= 0:
-            within = np.unravel_index(earlier.argmax(), earlier.shape)
-            at = [np.arange(n)[k][i] for n, k, i in zip(owners.shape, keys, within, strict=True)]
-            raise ValueError(
-                f"the parts of ranks {earlier.max()} and {rank} both have the cell {cell(at)}; "
-                "ghost cells belong in halo=, not in the part"
-            )
-        put(owners, keys, np.array(rank))
-    if owners.size and owners.min() < 0:
-        missing = cell(np.unravel_index(owners.argmin(), owners.shape))
-        raise ValueError(f"no rank's part has the cell {missing}")
-
-
-def _compressed(length: int, indices: Sequence[Index]) -> tuple[Index, list[Key]]:
-    """Merge the cells of an axis into runs that no index starts or ends within.
-
-    Return the first cell of each run, and each index as a subscript into the runs.
-    """
-    runs = [index for index in indices if isinstance(index, range) and index.step == 1]
-    if len(runs) < len(indices):
-        return range(length), [as_key(index) for index in indices]
-    edges = np.unique([0, length, *(end for run in runs for end in (run.start, run.stop))])
-    return edges[:-1], [slice(*np.searchsorted(edges, (r.start, r.stop)).tolist()) for r in runs]

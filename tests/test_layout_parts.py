@@ -91,7 +91,7 @@ def test_any_layout_and_field_agree_with_numpy(folder, comm, monkeypatch):
     team, path = team_of(comm), folder / "a.h5"
 
     # Every rank draws the same cases, and each check fails on all ranks or on none.
-    @settings(max_examples=2000 if SOAK else 60, database=None, derandomize=True)
+    @settings(max_examples=2000 if SOAK else 60)
     @given(cases(comm.size), st.booleans())
     def check(case, has_halo):
         if not any(case.parts):
@@ -115,7 +115,8 @@ def test_any_layout_and_field_agree_with_numpy(folder, comm, monkeypatch):
             gaps=not is_owned.all(),
         )
         slabio.save(slabio.distribute(whole, dims=case.dims), path, "v", mode="w")
-        loaded = layout.load(path, fill=OUTSIDE)
+        # A variable of the layout's shape is taken for the grid, whatever its dimensions' names.
+        loaded = layout.load(path, fill=OUTSIDE, dims=case.dims if shape == case.shape else None)
         expected = [numpy_block(whole, case, box, halo=True) for box in boxes]
         pairs = zip(loaded if is_list else [loaded], expected, strict=True)
         team.agree(lambda: [assert_same(*pair) for pair in pairs])

@@ -12,6 +12,7 @@ from slabio.parallel import SELF, world
 
 if TYPE_CHECKING:
     from slabio.array import DistArray
+    from slabio.blank import empty
     from slabio.cache import Cache
     from slabio.construct import distribute, from_local
     from slabio.dataset import Dataset, Variable, open
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
     from slabio.verbs.save_async import save_async
     from slabio.verbs.writer import Writer
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "SELF",
@@ -40,6 +41,7 @@ __all__ = [
     "Writer",
     "convert",
     "distribute",
+    "empty",
     "formats",
     "from_local",
     "index",
@@ -61,6 +63,7 @@ _MODULES = {
     "Writer": "verbs.writer",
     "convert": "verbs.convert",
     "distribute": "construct",
+    "empty": "blank",
     "formats": "file_formats.registry",
     "from_local": "construct",
     "index": "verbs.index",

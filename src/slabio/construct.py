@@ -111,7 +111,7 @@ def with_distarrays(data: Any, comm: Any) -> Any:
     """Convert each DTensor in the data of a save to a `DistArray`. Collective if there is one."""
     if is_dtensor(data):
         return _from_dtensor(data, comm)
-    if isinstance(data, dict) and any(map(is_dtensor, data.values())):
+    if isinstance(data, dict) and any(is_dtensor(v) or isinstance(v, dict) for v in data.values()):
         return {name: with_distarrays(value, comm) for name, value in data.items()}
     return data
 

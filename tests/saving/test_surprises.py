@@ -86,3 +86,42 @@ def test_a_region_takes_data_with_its_own_coordinates(folder, suffix, region):
     expected = field()
     expected[region] *= -2
     np.testing.assert_array_equal(slabio.load(path, "a", split=None).local, expected)
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES)
+@pytest.mark.parametrize("region", ["auto", {"time": "auto", "lat": [2, 0]}])
+@pytest.mark.parametrize("time", [2, [3, 1]])
+def test_an_automatic_region_goes_by_the_coordinates(folder, suffix, region, time):
+    slabio.save(field(), path := folder / f"a{suffix}")
+    slabio.save(-field()[time, [2, 0]], path, region=region)
+    expected = field()
+    expected[time, [2, 0]] *= -1
+    np.testing.assert_array_equal(slabio.load(path, "a", split=None).local, expected)
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (lambda a: a.assign_coords(lat=LAT + 1), "lat has the value 61.0 in the data"),
+        (lambda a: a.values, "needs data with coordinates"),
+        (lambda a: a.drop_vars("lat")[:, :2], "does not fit a region"),
+    ],
+)
+def test_an_automatic_region_refuses_what_it_cannot_place(folder, data, message):
+    slabio.save(field(), folder / "a.nc")
+    with pytest.raises(ValueError, match=message):
+        slabio.save(data(field()), folder / "a.nc", "a", region="auto")
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES)
+def test_nested_dicts_are_groups(folder, suffix):
+    moment, path = slabio.distribute(np.arange(5.0)), folder / f"a{suffix}"
+    state = {"step": 3, "adam": {"first": {"w": moment}, "none": {}}, "run": field().to_dataset()}
+    slabio.save(state, path)
+    opened = slabio.open(path)
+    assert sorted(opened.data_variables) == ["adam/first/w", "run/a", "step"]
+    assert "adam/none" in opened.groups and opened["adam/first/w"][4] == 4
+    with pytest.raises(ValueError, match="two variables of this save are named 'a/b'"):
+        slabio.save({"a/b": 1, "a": {"b": 2}}, path, mode="w")
+    with pytest.raises((TypeError, ValueError), match="a/b"):
+        slabio.save({"a": {"b": [[1], [2, 3]]}}, path, mode="w")

@@ -189,6 +189,8 @@ class Plan:
     """The variables that may get further steps after these, each with the axis of its steps."""
     mode: str | None = "w"
     """The caller's ``mode=``, which tells a series of files what to do with the old series."""
+    blank: frozenset[str] = frozenset()
+    """New variables without values. A format that can leave their chunks out gives them no sink."""
     first_step: int | None = None
     """For a series of files: the number of the first, if no coordinate numbers them."""
     origin: Origin | None = None

@@ -10,12 +10,14 @@ from typing import Any
 import numpy as np
 
 from slabio.array import DistArray
+from slabio.blank import Blank
 from slabio.cf.references import coordinates_of, with_listed_coordinates
 from slabio.cf.times import as_cf_times
 from slabio.dataset import Dataset, Variable
 from slabio.engine.collective.schedule import Slabs
 from slabio.engine.graphs import Computed, is_dask_array
 from slabio.engine.source import MemorySource, Source, read
+from slabio.errors import naming
 from slabio.file_formats.base import UNNAMED, Origin
 from slabio.geometry.index import Array
 from slabio.labels import Labels, as_block, coordinate_of, is_xarray, labels_of, make_labels
@@ -159,8 +161,10 @@ class Contents:
 
 def arrays_in(data: Any) -> list[DistArray]:
     """Return the `DistArray` objects in the data of a save."""
-    values = data.values() if isinstance(data, Mapping) and type(data) is not Dataset else [data]
-    return [value for value in values if isinstance(value, DistArray)]
+    if isinstance(data, DistArray):
+        return [data]
+    is_dict = isinstance(data, Mapping) and not _is_dataset(data)
+    return [array for value in (data.values() if is_dict else ()) for array in arrays_in(value)]
 
 
 def collect(data: Any, name: str | None, attrs: Attrs | None) -> Contents:
@@ -177,28 +181,44 @@ def collect(data: Any, name: str | None, attrs: Attrs | None) -> Contents:
         group = check_name(name) if name else ""
         if not data and not attrs and not getattr(data, "coords", None):
             raise ValueError("there is nothing to save: the dict of variables is empty")
-        if is_xarray(data, "DataTree"):
-            tree: Any = data
-            for node in tree.subtree:
-                path = posixpath.normpath(f"/{group}/{node.relative_to(tree)}").strip("/")
-                groups[path] = _add_dataset(items, path, node.to_dataset(), node.encoding)
-        elif isinstance(data, Dataset):
-            groups |= _add_opened(items, group, data)
-        elif is_xarray(data, "Dataset"):
-            dataset: Any = data
-            groups[group] = _add_dataset(items, group, dataset, dataset.encoding)
-        else:
-            for key, value in data.items():
-                _add_array(items, name_in(group, key), value, *_item(value))
+        _add_group(items, groups, group, data)
     else:
         item, labels = _item(data)
         nameless = not (name or labels.name)
         _add_array(items, check_name(name or labels.name or UNNAMED), data, item, labels)
     groups[""].update(attrs or {})
-    is_dataset = (
-        isinstance(data, Dataset) or is_xarray(data, "Dataset") or is_xarray(data, "DataTree")
-    )
-    return Contents(with_coordinates(items), groups, nameless, is_dataset)
+    return Contents(with_coordinates(items), groups, nameless, _is_dataset(data))
+
+
+def _is_dataset(data: Any) -> bool:
+    return isinstance(data, Dataset) or is_xarray(data, "Dataset") or is_xarray(data, "DataTree")
+
+
+def _add_group(
+    items: dict[str, Item], groups: dict[str, dict[str, Any]], group: str, data: Any
+) -> None:
+    """Add the variables of a dict or a dataset to `items`, and its attributes to `groups`."""
+    if is_xarray(data, "DataTree"):
+        for node in data.subtree:
+            path = posixpath.normpath(f"/{group}/{node.relative_to(data)}").strip("/")
+            groups[path] = _add_dataset(items, path, node.to_dataset(), node.encoding)
+    elif isinstance(data, Dataset):
+        groups |= _add_opened(items, group, data)
+    elif is_xarray(data, "Dataset"):
+        groups[group] = _add_dataset(items, group, data, data.encoding)
+    elif not data:
+        groups.setdefault(group, {})
+    else:
+        for key, value in data.items():
+            name = name_in(group, key)
+            if isinstance(value, Mapping):
+                _add_group(items, groups, name, value)
+                continue
+            try:
+                item, labels = _item(value)
+            except (TypeError, ValueError) as error:
+                raise naming(name, error) from None
+            _add_array(items, name, value, item, labels)
 
 
 def _add_array(items: dict[str, Item], name: str, array: Any, item: Item, labels: Labels) -> None:
@@ -278,6 +298,8 @@ def check_name(name: Any) -> str:
 
 def _item(value: Any) -> tuple[Item, Labels]:
     """Make the item for one array of any kind, and return it with the array's labels."""
+    if isinstance(value, Blank):
+        return Item(value.schema, value, is_array=True), value.labels
     if isinstance(value, Variable):
         variable = value._labelled()
         schema = replace(variable.source.schema, coords=())

@@ -9,13 +9,15 @@ from dataclasses import replace
 
 import numpy as np
 
+from slabio.blank import Blank
+from slabio.cf.missing import markers_in
 from slabio.cf.packing import Packing
 from slabio.engine.collective.schedule import Placement
 from slabio.engine.source import MemorySource, Source
 from slabio.file_formats.base import Ability, Catalog, Change, Format, Plan
 from slabio.geometry.index import lengths, whole
 from slabio.saving import update
-from slabio.saving.encode import adapted, new_variable
+from slabio.saving.encode import Conversion, adapted, new_variable
 from slabio.saving.inputs import Contents, Item, check_listed_coordinates
 from slabio.saving.jobs import Job
 from slabio.saving.lossy import ErrorMeter
@@ -52,7 +54,8 @@ def make_plan(
                 item = update.as_companion(name, item, stored)
                 update.check_already_there(name, item, stored, settings)
             else:
-                created[name], conversion = new_variable(name, shaped, settings, format, existing)
+                make = _new_blank if isinstance(item.data, Blank) else new_variable
+                created[name], conversion = make(name, shaped, settings, format, existing)
                 new_axes = (0,) if created[name].ndim > item.schema.ndim else ()
                 cells = whole(created[name].shape)
                 dims = created[name].dims
@@ -87,7 +90,24 @@ def make_plan(
         growing,
         mode=settings.mode,
         origin=contents.origin if existing is None else None,
+        blank=frozenset(n for n in created if isinstance(contents.items[n].data, Blank)),
     ), jobs
+
+
+def _new_blank(
+    name: str,
+    items: Mapping[str, Item],
+    settings: Settings,
+    format: Format,
+    existing: Catalog | None,
+) -> tuple[Schema, Conversion]:
+    """`new_variable` for one without values, whose unwritten cells are to read as missing."""
+    if (pack := settings.of(name, items[name]).pack) is not None and pack.factors is None:
+        raise ValueError(f"{settings.path}: {name} has no values; pass pack=(type, scale, offset)")
+    schema, conversion = new_variable(name, items, settings, format, existing)
+    fills = [*markers_in(schema.attrs, schema.dtype)] if schema.dtype.kind in "iuf" else []
+    fills += [schema.dtype.type("nan")] if schema.dtype.kind in "fc" else []
+    return replace(schema, fill_value=fills[0]) if fills else schema, conversion
 
 
 def _plan_growing_region(

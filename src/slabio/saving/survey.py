@@ -17,6 +17,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from slabio.blank import Blank
 from slabio.cf import missing
 from slabio.cf.packing import is_scaled
 from slabio.cf.references import placing_variables
@@ -114,7 +115,7 @@ def _questions(contents: Contents, settings: Settings) -> dict[str, _Question]:
     creates, questions = settings.region is None, {}
     for name, item in contents.items.items():
         schema, data = item.schema, item.data
-        if schema.dtype.kind not in "iuf":
+        if schema.dtype.kind not in "iuf" or isinstance(data, Blank):
             continue
         is_exact = item.is_label or name in placing()
         sought = _sought(item, is_exact, is_netcdf) if creates else []

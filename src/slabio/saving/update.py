@@ -338,8 +338,9 @@ def plan_region(contents: Contents, settings: Settings, existing: Catalog) -> Up
     for name, stored_name in _stored_names(contents, existing, settings.path).items():
         item, stored = contents.items[name], existing.variables[stored_name].schema
         what = f"{settings.path}: {stored_name}"
+        region = _resolved_region(name, stored, contents, existing, settings)
         try:
-            selection = parse_selection(settings.region, stored.shape, stored.dims)
+            selection = parse_selection(region, stored.shape, stored.dims)
         except (IndexError, KeyError, ValueError) as error:
             raise naming(what, error) from None
         # Axes that an integer picks may be left out of the data, or be there with length one.
@@ -374,6 +375,41 @@ def plan_region(contents: Contents, settings: Settings, existing: Catalog) -> Up
         conversion = conversion_into(item, stored, settings.of(name, item), what)
         jobs[stored_name] = Job(name, new_axes, Placement(tuple(target), tuple(order)), conversion)
     return changes, jobs
+
+
+def _resolved_region(
+    name: str, stored: Schema, contents: Contents, existing: Catalog, settings: Settings
+) -> Any:
+    """Return ``region=`` with ``"auto"``, for all or some dimensions, replaced by their cells."""
+    region, places = settings.region, {leaf_of(place): place for place in stored.coords}
+    given = {dim: contents.items.get(posixpath.join(group_of(name), dim)) for dim in stored.dims}
+    if isinstance(region, str) and region == "auto":
+        region = {dim: "auto" for dim, item in given.items() if item is not None}
+        if not region:
+            raise ValueError(f'{settings.path}: region="auto" needs data with coordinates')
+    if not isinstance(region, Mapping):
+        return region
+
+    def cells_of_labels(dim: str) -> Any:
+        what, item = f"{settings.path}: {dim}", given.get(dim)
+        if item is None or dim not in places or not isinstance(item.data, Source):
+            raise ValueError(f'{what}: "auto" needs this coordinate in the data and in the file')
+        known, values = existing.variables[places[dim]], read(item.data)
+        recount = recount_into(item, known.schema, what)
+        values, labels = values if recount is None else recount(values), read(decoded(known, what))
+        order = np.argsort(labels, kind="stable")
+        first, stop = (np.searchsorted(labels, values, s, order) for s in ("left", "right"))
+        if (wrong := np.ravel(stop - first != 1)).any():
+            raise ValueError(
+                f"{what} has the value {values.flat[wrong.argmax()]} in the data, and must have it "
+                f"exactly once in the file, where it runs from {labels[:1]} to {labels[-1:]}"
+            )
+        return order[first] if values.ndim else int(order[first])
+
+    return {
+        dim: cells_of_labels(dim) if isinstance(index, str) and index == "auto" else index
+        for dim, index in region.items()
+    }
 
 
 def _check_region(

@@ -61,7 +61,8 @@ def save(
     ----------
     data
         A `DistArray` or a DTensor; an array that every rank holds alike (NumPy, PyTorch, xarray);
-        a `Variable`; or a dict of those by name, a `Dataset`, a `xarray.Dataset` or a `DataTree`.
+        a `Variable`; the result of `empty`; or a dict of those by name, a `Dataset`, a
+        `xarray.Dataset` or a `DataTree`. A dict within a dict is a group.
     path
         The file or store.
     name
@@ -77,6 +78,7 @@ def save(
     region
         The cells of an existing variable to overwrite, in any form of ``select=``. The data is
         broadcast to them. Its coordinates, if it has any, must equal those of the region.
+        With ``"auto"``, for all dimensions or for some in a dict, they choose it.
     dtype
         The type to store. The cast may round, but not wrap, overflow or turn NaN into an integer.
     chunks

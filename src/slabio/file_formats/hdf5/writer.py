@@ -83,6 +83,7 @@ class Hdf5Writer(FileWriter):
             if name in self._layouts
             else self._sink(name)
             for name in self.plan.created
+            if name not in self.plan.blank or self.datasets[name].chunks is None
         }
         for name, change in self.plan.changed.items():
             self.datasets[name] = self.find(name)
@@ -292,7 +293,8 @@ class Hdf5Writer(FileWriter):
             ):
                 if options.get(option, default):
                     settings[option] = True
-        if not (settings or schema.chunks or any(growing)):
+        is_blank = schema.ndim and name in self.plan.blank
+        if not (settings or schema.chunks or any(growing) or is_blank):
             return {}
         limits = [
             None if grows or not n else n for n, grows in zip(schema.shape, growing, strict=True)

@@ -64,6 +64,10 @@ class StoreStage(Transaction):
     def lock(self) -> None:
         """From now on, keep other writers from changing the hierarchy, if the store can."""
 
+    def unlock(self) -> bool:
+        """Let other writers in until `lock`. False if the store has no lock to give up."""
+        return False
+
     def folder_to_sync(self) -> str | None:
         """Return the folder whose new files the ranks must sync, if they must."""
         return None
@@ -119,6 +123,10 @@ class FolderStage(Stage, StoreStage):
 
     def lock(self) -> None:
         self._journal.lock(self._wait)
+
+    def unlock(self) -> bool:
+        self._journal.unlock()
+        return True
 
     def _check_replaceable(self) -> None:
         if self.exists() and not is_node(self.path):

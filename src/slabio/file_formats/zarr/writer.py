@@ -44,6 +44,8 @@ class ZarrWriter(FileWriter):
         self._new: set[str] = set()
         self._grown: set[str] = set()
         self._keys: dict[str, str] = {}
+        self._unlocked: dict[str, Node | None] = {}
+        """The arrays whose objects are written while other jobs may commit, as they were found."""
         self._dropped: list[Iterator[str]] = []
         """For each shortened array, the keys of the objects beyond its new end."""
         known = plan.existing.groups.values() if plan.existing else ()
@@ -120,8 +122,25 @@ class ZarrWriter(FileWriter):
                 target = self._stage.change(document, appends=appends, is_one_object=is_lone)
             else:
                 target = fresh or self._stage.add(key)
-            sinks[name] = self._sink(name, node, target)
+            if name not in plan.blank:
+                sinks[name] = self._sink(name, node, target)
+        if plan.changed and not self._edited and all(map(self._is_overwritten, plan.changed)):
+            keys = names.values() if self._stage.unlock() else ()
+            self._unlocked = {key: self._node(key) for key in keys}
         return sinks
+
+    def _is_overwritten(self, name: str) -> bool:
+        """Tell whether a change covers each object that it touches, and so reads no old cell."""
+        change, node = self._plan.changed[name], self._node(self._keys[name])
+        assert node is not None
+        grid = Grid.regular(change.shape, node.object_shape)
+        return all(
+            span.size == min(edges[span.block + 1], n) - edges[span.block]
+            for spans, edges, n in zip(
+                grid.project(change.target), grid.edges, grid.shape, strict=True
+            )
+            for span in spans
+        )
 
     def _node(self, name: str) -> Node | None:
         return self._edited.get(name) or self._stored(name)
@@ -188,6 +207,12 @@ class ZarrWriter(FileWriter):
         if self._plan.existing is not None:
             self._tree.read(names)
             self._check_unchanged(known)
+        for key, node in self._unlocked.items():
+            if self._tree.get(key) != node:
+                raise FileChangedError(
+                    f"another job has changed the array {self._store.name(key)} during this save; "
+                    "nothing was stored, so save the region again"
+                )
         documents: dict[str, Json] = {}
         # A group comes after its members, so that it never lists what is not there yet.
         for name in sorted(names, key=lambda name: (-len(parents(name)), name)):

@@ -9,7 +9,7 @@ KERNELS := setup.py $(shell find src -name '*.[ch]')
 export PATH := $(BIN):$(PATH)
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test sweeps soak lint bench peers clean
+.PHONY: demo test sweeps soak lint docs bench peers clean
 
 # The tests against GEMSEO are skipped where its environments are absent.
 export SLABIO_GEMSEO_PYTHON ?= $(wildcard $(CURDIR)/.venv-gemseo/bin/python)
@@ -32,6 +32,9 @@ lint: $(VENV)/.test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(VENV)/.docs
+	$(BIN)/mkdocs build --strict
 
 # The rows of a peer that `make peers` installs are skipped where it is absent.
 bench: export SLABIO_PHDF5_PYTHON ?= $(CURDIR)/.venv-phdf5/bin/python
@@ -77,6 +80,10 @@ $(VENV)/.demo: $(VENV)/.pip pyproject.toml $(KERNELS)
 
 $(VENV)/.test: $(VENV)/.demo
 	$(INSTALL) --editable '.[$(MPI),plot,remote,sparse,xarray]' --group test --group lint
+	touch $@
+
+$(VENV)/.docs: $(VENV)/.pip pyproject.toml
+	$(INSTALL) --group docs
 	touch $@
 
 $(VENV)/.bench: $(VENV)/.test

@@ -45,6 +45,11 @@ def test_cells_are_missing_until_a_region_fills_them(folder, name, options, dtyp
     def by_its_library():
         if name == "a.zarr":
             return np.ma.masked_invalid(xr.open_zarr(path)["T"].values)[:, 0].tolist()
+        if name == "a.h5":
+            with h5py.File(path) as file:
+                stored, attrs = file["T"][:, 0], file["T"].attrs
+                marked = np.ma.masked_equal(stored, attrs.get("_FillValue", np.nan))
+                return np.ma.masked_invalid(marked * attrs.get("scale_factor", 1.0)).tolist()
         with netCDF4.Dataset(path) as file:
             return np.ma.masked_invalid(file["T"][:, 0].astype("f8")).tolist()
 

@@ -239,6 +239,12 @@ class Grid:
         return Grid(self.shape, tuple(axes))
 
 
+def covers(grid: Grid, unit: Overlap) -> bool:
+    """Whether `unit` is all of its block that lies inside the array."""
+    box = grid.box(block_of(unit))
+    return all(span.size == part.stop - part.start for span, part in zip(unit, box, strict=True))
+
+
 def row_block(shape: Sequence[int], cells: int) -> Shape:
     """Return the shape of the largest block of at most `cells` that is contiguous in C order."""
     block = []

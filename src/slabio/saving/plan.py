@@ -17,7 +17,7 @@ from slabio.engine.source import MemorySource, Source
 from slabio.file_formats.base import Ability, Catalog, Change, Format, Plan
 from slabio.geometry.index import lengths, whole
 from slabio.saving import update
-from slabio.saving.encode import Conversion, adapted, new_variable
+from slabio.saving.encode import Conversion, Filling, adapted, new_variable
 from slabio.saving.inputs import Contents, Item, check_listed_coordinates
 from slabio.saving.jobs import Job
 from slabio.saving.lossy import ErrorMeter
@@ -106,6 +106,9 @@ def _new_blank(
         raise ValueError(f"{settings.path}: {name} has no values; pass pack=(type, scale, offset)")
     schema, conversion = new_variable(name, items, settings, format, existing)
     fills = [*markers_in(schema.attrs, schema.dtype)] if schema.dtype.kind in "iuf" else []
+    if fills and items[name].schema.dtype.itemsize == 1:  # Bytes have no marker, and come as zeros.
+        what = f"{settings.path}: {name}"
+        conversion = Conversion(schema.dtype, filling=Filling(what, (0,), fills[0]))
     fills += [schema.dtype.type("nan")] if schema.dtype.kind in "fc" else []
     return replace(schema, fill_value=fills[0]) if fills else schema, conversion
 

@@ -20,10 +20,8 @@ from slabio.engine.threads import batched, run
 from slabio.errors import FormatError
 from slabio.geometry.grid import (
     BlockIndex,
-    Grid,
     Overlap,
     Span,
-    block_of,
     inner_of,
     is_box,
     outer_of,
@@ -227,12 +225,6 @@ def _buffers(scratch: Scratch, name: object, count: int, size: int) -> Array:
 def unmasked(chunks: Iterable[Array | None]) -> list[Stored | None]:
     """Give stored chunks the filter mask 0, for a format in which no filter is ever skipped."""
     return [None if data is None else (data, 0) for data in chunks]
-
-
-def covers(grid: Grid, unit: Overlap) -> bool:
-    """Whether `unit` is all of its block that lies inside the array."""
-    box = grid.box(block_of(unit))
-    return all(span.size == part.stop - part.start for span, part in zip(unit, box, strict=True))
 
 
 def damaged(where: str, error: Exception) -> FormatError:

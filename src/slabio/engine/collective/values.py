@@ -11,7 +11,6 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from slabio.engine.chunked.chunks import covers
 from slabio.engine.collective.schedule import (
     Keys,
     Lane,
@@ -22,7 +21,7 @@ from slabio.engine.native import kernels
 from slabio.engine.overlap import overlapped_map
 from slabio.engine.source import Source, check_fits, read_into
 from slabio.engine.stored import Encoded
-from slabio.geometry.grid import Overlap
+from slabio.geometry.grid import Overlap, covers
 from slabio.geometry.index import (
     Array,
     Box,

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from slabio.engine.chunked.chunks import ChunkCodec, covers
+from slabio.engine.chunked.chunks import ChunkCodec
 from slabio.engine.native import kernels
 from slabio.engine.readcache import plans
 from slabio.engine.readcache.holding import OVERHEAD, Entry, Holding, Key
@@ -25,7 +25,7 @@ from slabio.engine.source import Source, View, read
 from slabio.engine.storage.files import ABSENT, FileRef, FileVersion
 from slabio.engine.storage.ranges import File, Window
 from slabio.errors import FormatError
-from slabio.geometry.grid import BlockIndex, block_of, inner_of, outer_of
+from slabio.geometry.grid import BlockIndex, block_of, covers, inner_of, outer_of
 from slabio.geometry.index import Array, Indices, are_ranges, as_key, c_strides, simplify
 
 if TYPE_CHECKING:

@@ -16,7 +16,7 @@ from functools import partial
 import h5py
 import numpy as np
 
-from slabio.engine.chunked.chunks import ChunkCodec, covers
+from slabio.engine.chunked.chunks import ChunkCodec
 from slabio.engine.sink import Batch, PackedSink
 from slabio.engine.storage.files import Buffer, bytes_of
 from slabio.engine.storage.output import Output, Outputs
@@ -31,7 +31,7 @@ from slabio.file_formats.hdf5.storage import (
     unwritten_value,
 )
 from slabio.file_formats.hdf5.types import ragged_type
-from slabio.geometry.grid import Grid, Overlap, block_of, inner_of, row_block
+from slabio.geometry.grid import Grid, Overlap, block_of, covers, inner_of, row_block
 from slabio.geometry.index import Array, Box, Shape, as_index, as_key, put, shift, whole
 from slabio.parallel.scratch import Scratch
 

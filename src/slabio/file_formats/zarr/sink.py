@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from slabio.engine.chunked.chunks import Describe, covers, unmasked
+from slabio.engine.chunked.chunks import Describe, unmasked
 from slabio.engine.sink import Batch, DirectSink
 from slabio.engine.storage.output import Outputs
 from slabio.engine.storage.stores import Store
@@ -19,7 +19,7 @@ from slabio.engine.threads import batch_size, batched, run
 from slabio.errors import naming
 from slabio.file_formats.zarr.codecs import LibraryCodec, StoredForm
 from slabio.file_formats.zarr.shards import Shard, ShardWriter
-from slabio.geometry.grid import Grid, Overlap, block_of, project, regular_edges
+from slabio.geometry.grid import Grid, Overlap, block_of, covers, project, regular_edges
 from slabio.geometry.index import Array, Box, as_index
 from slabio.parallel.scratch import Scratch
 

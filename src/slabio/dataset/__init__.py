@@ -19,7 +19,6 @@ import numpy as np
 from slabio import activity
 from slabio.array import DistArray, Split
 from slabio.cf.references import data_variables
-from slabio.dataset import streaming
 from slabio.dataset.indexer import Indexer, as_result
 from slabio.engine.collective.reading import read_slab
 from slabio.engine.readcache.holding import Holding
@@ -27,17 +26,20 @@ from slabio.engine.sizes import parse_cache
 from slabio.engine.source import Source, check_fits
 from slabio.file_formats.base import UNNAMED, Catalog
 from slabio.geometry.index import Array, Shape
-from slabio.geometry.partition import parse_split
+from slabio.geometry.partition import Partition, parse_split
 from slabio.labels import Labels
 from slabio.loading.catalogs import agree_on, including, naming_errors, open_catalog
+from slabio.loading.choice import Choice
 from slabio.loading.digest import summary
 from slabio.loading.paths import Sources
-from slabio.loading.request import Concat, Decoding, Parts, Request, no_such_variable
-from slabio.parallel.comm import Comm, collective_call, team_of
+from slabio.loading.request import Concat, Decoding, Names, Parts, Request, no_such_variable
+from slabio.parallel.comm import Comm, Team, collective_call, team_of
 from slabio.parallel.launch import as_comm
 from slabio.schema import Coordinate, own_copy
 from slabio.views.decoded import cast, decoded
+from slabio.views.fields import field_of
 from slabio.views.labelled import Labelled
+from slabio.views.points import Points
 
 __all__ = ["Dataset", "Variable", "open"]
 
@@ -195,7 +197,12 @@ class Dataset(Mapping[str, "Variable"]):
         return data_variables(self._inspected())
 
     def load(
-        self, names: Sequence[str] | None = None, split: Split = 0, *, select: Any = None
+        self,
+        names: Sequence[str] | None = None,
+        split: Split = 0,
+        *,
+        select: Any = None,
+        sel: Mapping[str, Any] | None = None,
     ) -> dict[str, DistArray]:
         """Read several variables, by default all data variables. Collective.
 
@@ -213,7 +220,7 @@ class Dataset(Mapping[str, "Variable"]):
         wanted = split if isinstance(split, tuple | list) else () if split is None else (split,)
 
         def choose() -> list[tuple[Labelled, Split]]:
-            variables = {name: self[name]._labelled() for name in keys}
+            variables = dict(zip(keys, self._labelled(keys, sel=sel), strict=True))
             dims = {dim for variable in variables.values() for dim in variable.source.schema.dims}
             for dim in [*wanted, *(select if isinstance(select, Mapping) else ())]:
                 if isinstance(dim, str) and dim not in dims:
@@ -222,7 +229,7 @@ class Dataset(Mapping[str, "Variable"]):
             return [(v, [a for a in wanted if _has_axis(v.source.schema.dims, a)]) for v in chosen]
 
         with collective_call("Dataset.load", self._path, self.comm) as team:
-            self._agree_on(names=names, split=split, select=select)
+            self._agree_on(names=names, split=split, select=select, sel=sel)
             keys = team.from_root(partial(self._names_to_load, names))
             return dict(zip(keys, load_variables(self.comm, choose, self._path), strict=True))
 
@@ -233,6 +240,24 @@ class Dataset(Mapping[str, "Variable"]):
         names = sorted(names) if isinstance(names, set | frozenset) else list(names)
         self._inspected([name.strip("/") for name in names if isinstance(name, str)])
         return list(dict.fromkeys(self[name].name for name in names))
+
+    def _labelled(self, names: Sequence[str], dtype: Any = None, sel: Any = None) -> list[Labelled]:
+        """Return variables with their coordinates, cast to `dtype` and cut by `sel`."""
+        self._check_open()
+        found = [self._source_of(name.strip("/"))[0] for name in names]
+        keys = [self._aliases.get(name, name) for name in names]
+        if found and (choice := Choice.of(None, {"sel": sel})):
+            own = replace(choice, names=tuple(keys)).variables_of(self._inspected(keys))
+            found = [choice.cells_of(own, keys[0] if len(keys) == 1 else None)] * len(keys)
+        variables = []
+        for name, key, catalog in zip(names, keys, found, strict=True):
+            source, what = catalog.variables[key], f"{self._path}: {name}"
+            if dtype is not None and self._decodes:
+                source = decoded(source, what, dtype)
+            is_named = not catalog.nameless or name in self._aliases.values()
+            label = name if is_named else None
+            variables.append(Labelled.of(catalog, label, cast(source, dtype, what)))
+        return variables
 
     def _check_open(self) -> None:
         if self._closed:
@@ -319,7 +344,9 @@ class Variable:
     def __bool__(self) -> bool:
         return True  # Whatever its length.
 
-    def read(self, select: Any = None, out: Array | None = None) -> Array:
+    def read(
+        self, select: Any = None, out: Array | None = None, *, sel: Mapping[str, Any] | None = None
+    ) -> Array:
         """Read any ``select=`` form as NumPy, like ``variable[select]``. Not collective.
 
         Integers with missing cells come as a masked array, which is a view of `out` if given.
@@ -330,6 +357,9 @@ class Variable:
             The cells, as in `slabio.load`. By default all.
         out
             An array with the result's shape and type, and any strides, to fill and return.
+        sel
+            Cells by the values of their coordinates, as in `slabio.load`. They are looked up in
+            each call; for a loop, give `sel` to `slabio.open`.
 
         Examples
         --------
@@ -338,7 +368,12 @@ class Variable:
         >>> slabio.open("rows.npy", "rows")["rows"].read(1, out=row)
         array([3, 4, 5])
         """
-        return self._indexer().read(select, out)
+        if sel is None:
+            return self._indexer().read(select, out)
+        dataset = self._dataset
+        with naming_errors(dataset._path):
+            source = self._labelled(sel=sel).source
+        return Indexer(source, dataset._holding, dataset._path).read(select, out)
 
     def read_many(self, selections: Iterable[Any], out: Array | None = None) -> Array:
         """Read selections of one shape as a batch, on the threads. Not collective.
@@ -367,8 +402,20 @@ class Variable:
         return self._indexer().read_many(selections, out)
 
     def __getitem__(self, select: Any) -> Array:
-        """Read any ``select=`` form as NumPy. Not collective."""
-        return self.read(select)
+        """Read any ``select=`` form as NumPy. Not collective.
+
+        Of a table of records, ``variable["time"]`` reads one field without holding the others, and
+        ``variable["time", :10]`` some of its cells.
+        """
+        if type(select) is str or (type(select) is tuple and select and type(select[0]) is str):
+            return self._read_field(*([select] if type(select) is str else select))
+        return self._indexer().read(select)
+
+    def _read_field(self, name: str, *select: Any) -> Array:
+        dataset = self._dataset
+        with naming_errors(f"{dataset._path}: {self.name}"):
+            source = field_of(self._indexer().source, name)
+        return Indexer(source, dataset._holding, dataset._path).read(select)
 
     def _indexer(self) -> Indexer:
         """Return what the dataset keeps between reads of this variable."""
@@ -384,15 +431,22 @@ class Variable:
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.asanyarray(self[...], dtype)
 
-    def load(self, split: Split = 0, *, select: Any = None, dtype: Any = None) -> DistArray:
+    def load(
+        self,
+        split: Split = 0,
+        *,
+        select: Any = None,
+        sel: Mapping[str, Any] | None = None,
+        dtype: Any = None,
+    ) -> DistArray:
         """Read it into a `DistArray`; the arguments are those of `slabio.load`. Collective."""
         dataset = self._dataset
 
         def choose() -> list[tuple[Labelled, Split]]:
-            return [(self._labelled(dtype).select(select), split)]
+            return [(self._labelled(dtype, sel).select(select), split)]
 
         with collective_call("Variable.load", dataset._path, dataset.comm):
-            dataset._agree_on(name=self.name, split=split, select=select, dtype=dtype)
+            dataset._agree_on(name=self.name, split=split, select=select, sel=sel, dtype=dtype)
             return load_variables(dataset.comm, choose, dataset._path)[0]
 
     def stream(
@@ -402,6 +456,7 @@ class Variable:
         memory: int | str = "256MiB",
         split: Split | EllipsisType = ...,
         select: Any = None,
+        sel: Mapping[str, Any] | None = None,
     ) -> Generator[DistArray, None, None]:
         """Yield it as labelled blocks that follow each other along a dimension. Collective.
 
@@ -418,7 +473,7 @@ class Variable:
         split
             How each block is spread over the ranks, as in `slabio.load`. By default along the
             first other dimension, so that a rank gets the same cells of every step.
-        select
+        select, sel
             The cells, as in `slabio.load`. By default all.
 
         Examples
@@ -427,30 +482,24 @@ class Variable:
         >>> [block.shape for block in slabio.open("ones.h5")["v"].stream(0, memory="1KiB")]
         [(2, 16), (2, 16), (1, 16)]
         """
+        from slabio.dataset import streaming
+
         dataset = self._dataset
         team, ledger = team_of(dataset.comm), activity.Ledger(dataset._path, dataset.comm)
 
         def make() -> streaming.StreamPlan:
             with naming_errors(dataset._path):
-                variable = self._labelled().select(select)
+                variable = self._labelled(sel=sel).select(select)
                 return streaming.plan_stream(team, variable, along, memory, split)
 
         with ledger.during("Variable.stream"), team.together():
             arguments = {"along": along, "memory": memory, "split": split, "select": select}
-            dataset._agree_on(name=self.name, **arguments)
+            dataset._agree_on(name=self.name, sel=sel, **arguments)
             plan = team.from_root(make)
         return streaming.blocks(dataset.comm, plan, ledger, dataset._check_open)
 
-    def _labelled(self, dtype: Any = None) -> Labelled:
-        dataset = self._dataset
-        dataset._check_open()
-        catalog, source = dataset._source_of(self.name)
-        what = f"{dataset._path}: {self.name}"
-        if dtype is not None and dataset._decodes:
-            source = decoded(source, what, dtype)
-        is_named = not catalog.nameless or self.name in dataset._aliases.values()
-        name = self.name if is_named else None
-        return Labelled.of(catalog, name, cast(source, dtype, what))
+    def _labelled(self, dtype: Any = None, sel: Any = None) -> Labelled:
+        return self._dataset._labelled([self.name], dtype, sel)[0]
 
 
 def load_variables(
@@ -475,11 +524,19 @@ def load_variables(
     arrays, prepared = [], team.from_root(prepare)
     for source, labels, axes in prepared:
         partition = team.balanced(source.schema.shape, axes)
-        local = as_result(read_slab(team, source, partition), source.schema)
+        local = as_result(_read_slab(team, source, partition), source.schema)
         if len(prepared) > 1:
             labels = replace(labels, coords={n: _shared(c) for n, c in labels.coords.items()})
         arrays.append(DistArray(local, partition, labels, comm))
     return arrays
+
+
+def _read_slab(team: Team, source: Source, partition: Partition) -> Array:
+    """Read this rank's slab. Points are read in the order of their chunks, for ranks to share."""
+    if team.size == 1 or not isinstance(source, Points) or source.axis in partition.axes:
+        return read_slab(team, source, partition)
+    in_order, back = source.by_block()
+    return read_slab(team, in_order, partition).take(back, source.axis)
 
 
 def _shared(coord: Coordinate) -> Coordinate:
@@ -512,8 +569,11 @@ def _has_axis(dims: tuple[str, ...], axis: int | str) -> bool:
 
 def open(
     source: Sources,
-    name: str | None = None,
+    name: Names = None,
     *,
+    drop: Names = None,
+    sel: Mapping[str, Any] | None = None,
+    points: Mapping[str, Any] | None = None,
     dtype: Any = None,
     decode: bool | Literal["mask"] = True,
     concat: Concat = None,
@@ -526,8 +586,11 @@ def open(
     """Read the metadata of a source, for lazy access to its variables. Collective.
 
     The arguments are those of `load`. With a `name`, the dataset may hold only that variable
-    and its coordinates. `cache` bounds the memory for decoded chunks that were read in part, and
-    0 turns that off. The datasets of a process that ask for the same size share one cache.
+    and its coordinates. A list of names gives those variables with all that their CF attributes
+    refer to, and `drop` gives all but some; both take wildcards. `sel` and `points` cut every
+    variable that has the dimensions. `cache` bounds the memory for decoded chunks that were read
+    in part, and 0 turns that off. The datasets of a process that ask for the same size share one
+    cache.
 
     Examples
     --------
@@ -538,6 +601,7 @@ def open(
     """
     communicator = as_comm(comm)
     with collective_call("open", source, communicator) as team:
+        options |= {"drop": drop, "sel": sel, "points": points}
         make = partial(Request.of, source, name, dtype, decode, concat, stack, format, options)
         request, capacity = agree_on(team, make), team.agree(partial(parse_cache, cache))
         catalog = open_catalog(team, request, follow=True, parts=())

@@ -130,7 +130,8 @@ def as_result(values: Array, schema: Schema) -> Array:
 
     Every read ends here. A masked array that was the user's ``out=`` gets the new mask.
     """
-    if not isinstance(values, np.ma.MaskedArray):
+    # The first test spares a short script the import of numpy.ma.
+    if type(values) is np.ndarray or not isinstance(values, np.ma.MaskedArray):
         return masked(values, schema)
     values.mask = np.ma.getmaskarray(masked(values.data, schema))
     return values

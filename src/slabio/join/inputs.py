@@ -47,6 +47,10 @@ class JoinInput:
     """The dimensions to join along: several for tiles, and none if it is only merged."""
     position: tuple[int, ...] | None = None
     """Its place in a nested list."""
+    omitted: Sequence[str] = ()
+    """The variables of its file that ``name=[...]`` or ``drop=`` have left out."""
+    has_only_labels: bool = False
+    """Whether they have left nothing but coordinates and bounds."""
 
     def only(self, names: Collection[str]) -> JoinInput:
         """Return this input without the variables that are not among `names`."""

@@ -20,7 +20,7 @@ from slabio.file_formats.base import Catalog, Survey, finish_alone
 from slabio.geometry.grid import even_edges
 from slabio.geometry.index import whole
 from slabio.geometry.selection import Selection
-from slabio.loading import many
+from slabio.loading.choice import nothing_left
 from slabio.loading.digest import summary
 from slabio.loading.following import followed
 from slabio.loading.locations import is_local
@@ -53,7 +53,8 @@ def _facts(request: Request, others: Mapping[str, Any]) -> dict[str, str]:
                 f"{path} is an open file, which ranks cannot share; pass its path or URL, or "
                 "comm=slabio.SELF"
             )
-    return {key: summary(value) for key, value in {**vars(request), **others}.items()}
+    facts = {**vars(request), "choice": None, **vars(request.choice), **others}
+    return {key: summary(value) for key, value in facts.items()}
 
 
 def open_catalog(
@@ -67,10 +68,13 @@ def open_catalog(
     # Catalogs travel between processes, and an option that is a function may not pickle.
     can_travel = not any(map(callable, request.options.values()))
     # What dtype= and masks do to a variable depends on whether another has it as a coordinate.
-    if request.name is not None or request.dtype is not None or request.masks or not can_travel:
+    needs_all = request.dtype is not None or request.masks or request.choice
+    if request.name is not None or needs_all or not can_travel:
         parts = None
     found, origin = team.from_root(partial(_start, request, parts))
     if isinstance(found, list):
+        from slabio.loading import many  # A single file needs none of the code that joins.
+
         # Each rank builds this survey itself, since ``order=`` may be a function.
         catalog = replace(finish_together(team, many.Files(request, found)), more=None)
     else:
@@ -83,7 +87,16 @@ def open_catalog(
     if catalog.warnings:
         # A filter may turn warnings into errors on some ranks only.
         team.agree(partial(warn, catalog.warnings))
+    if request.choice.sel or request.choice.points:
+        return team.from_root(partial(_chosen_cells, request, catalog))
     return catalog
+
+
+def _chosen_cells(request: Request, catalog: Catalog) -> Catalog:
+    with naming_errors(request.label):
+        if request.name is not None:
+            find_variable(catalog, request.name, request.label)
+        return request.choice.cells_of(catalog, request.name)
 
 
 def including(catalog: Catalog, parts: Parts, path: str) -> Catalog:
@@ -119,6 +132,8 @@ def read_latest(
     """
 
     def choose(catalog: Catalog) -> Labelled:
+        if request.choice.names:
+            raise TypeError("name must be a str; slabio.open takes several, and has a load method")
         with naming_errors(request.label):
             found = find_variable(catalog, request.name, request.label)
             return Labelled.of(catalog, *found).select(select)
@@ -190,11 +205,18 @@ def _scan_share(survey: Survey, rank: int, ranks: int) -> list[Any]:
 
 
 def _interpret(request: Request, catalog: Catalog) -> Catalog:
-    """Resolve a wildcard in the name, and decode and cast the variables of a single file."""
+    """Choose, decode and cast the variables of a single file."""
+    if request.choice.names or request.choice.drop:
+        request.choice.check_names([*catalog.variables, *catalog.unreadable], request.label)
+        catalog = request.choice.variables_of(catalog)
+        if not (catalog.variables or catalog.unreadable):
+            raise nothing_left(request.label)
     variables: Mapping[str, Any] = catalog.variables
     if matches := request.wildcard_matches(catalog):
         if len(matches) > 1:
-            raise many.needs_a_join(
+            from slabio.loading.many import needs_a_join
+
+            raise needs_a_join(
                 f"{request.name!r} matches {len(matches)} variables of {request.label}"
             )
         variables = {**variables, str(request.name): variables[matches[0]]}

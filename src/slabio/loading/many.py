@@ -16,6 +16,7 @@ from slabio.file_formats.base import UNNAMED, Catalog, Survey, finish_alone
 from slabio.geometry.selection import find_axis
 from slabio.join.catalogs import join
 from slabio.join.inputs import JoinInput, JoinOptions, index_coordinate, without
+from slabio.loading.choice import Choice, nothing_left
 from slabio.loading.request import Decoding, Request, find_variable, no_such_variable
 from slabio.schema import group_of, leaf_of
 from slabio.views.labelled import relabelled
@@ -83,7 +84,16 @@ class Files(Survey):
     def inputs(self, results: Sequence[list[JoinInput]]) -> list[JoinInput]:
         """Return the inputs to join: those that hold what was asked for, under the same names."""
         inputs = [one for found in results for one in found if one.catalog.variables]
-        if lacking := [one for found in results for one in found if not one.catalog.variables]:
+        every = [one for found in results for one in found]
+        if (choice := self.request.choice).names or choice.drop:
+            present = (n for one in every for n in (*one.catalog.variables, *one.omitted))
+            choice.check_names(dict.fromkeys(present), self.request.label)
+            if not inputs and self.request.name is None:
+                raise nothing_left(self.request.label)
+            # The files of other variables also hold the coordinates that were asked for.
+            held = {n for one in inputs if not one.has_only_labels for n in one.catalog.variables}
+            inputs = [one for one in inputs if not (one.has_only_labels and held >= {*one.data})]
+        if lacking := [one for one in every if not one.catalog.variables and one.data]:
             self._check_lacking(inputs, lacking)
         if (nesting := self.request.nesting) is not None:
             if len(nesting) != len(inputs):
@@ -100,15 +110,21 @@ class Files(Survey):
 
         It would if they are otherwise like its holders, and no coordinate labels the steps.
         """
+        wanted = self.request.name
         if holders:
             first = holders[0]
             if all(index_coordinate(first.catalog.variables, dim) for dim in first.dims):
                 return
-            kin = data_variables(finish_alone(replace(self.request, name=None).inspect(first.path)))
+            kin = data_variables(finish_alone(self._whole.inspect(first.path)))
+            wanted = wanted or first.data[0]
             lacking = [one for one in lacking if not set(one.data).isdisjoint(kin)]
         if lacking:
-            catalog = finish_alone(self.request.inspect(path := lacking[0].path))
-            raise no_such_variable(catalog, str(self.request.name), path)
+            catalog = finish_alone(self._whole.inspect(path := lacking[0].path))
+            raise no_such_variable(catalog, str(wanted), path)
+
+    @property
+    def _whole(self) -> Request:
+        return replace(self.request, name=None, choice=Choice())
 
     def _check_merge(self, inputs: Sequence[JoinInput]) -> None:
         """Raise unless the inputs have different variables, so that they merge without a join."""
@@ -135,6 +151,20 @@ def _named_like(one: JoinInput, model: JoinInput) -> JoinInput:
 
 def _inputs_of(request: Request, catalog: Catalog, path: str) -> list[JoinInput]:
     """Return a file's inputs to the join: one, or one for each variable that a wildcard matches."""
+    if (chosen := request.choice.variables_of(catalog)) is catalog:
+        return _named_inputs(request, catalog, path)
+    omitted = [n for n in (*catalog.variables, *catalog.unreadable) if n not in chosen.variables]
+    if chosen.variables:
+        only_labels = chosen.variables.keys().isdisjoint(data_variables(catalog))
+        inputs = _named_inputs(request, chosen, path)
+        return [replace(one, omitted=omitted, has_only_labels=only_labels) for one in inputs]
+    for name in chosen.unreadable:
+        raise no_such_variable(chosen, name, path)
+    data = data_variables(catalog) if request.choice.names else ()
+    return [JoinInput(path, path, chosen, data, (), omitted=omitted)]
+
+
+def _named_inputs(request: Request, catalog: Catalog, path: str) -> list[JoinInput]:
     name, matches = request.name, request.wildcard_matches(catalog)
     if matches is None:
         is_there = name is None or name in catalog.variables or name in catalog.unreadable

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import enum
-import fnmatch
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -21,16 +20,18 @@ from slabio.errors import FormatError
 from slabio.file_formats import registry
 from slabio.file_formats.base import OUTLINE, Catalog, Format, Survey, finish_alone
 from slabio.file_formats.single import FileFormat
+from slabio.loading.choice import Choice, listed, matches
 from slabio.loading.locations import StorageOptions, is_local, locate
-from slabio.loading.paths import Nesting, Order, as_paths, expand, is_pattern, natural, nesting_of
+from slabio.loading.paths import Nesting, Order, as_paths, expand, is_pattern, nesting_of
 from slabio.schema import leaf_of
 from slabio.views.decoded import decoded, with_invalid_marked
 
 Concat: TypeAlias = int | str | tuple[int | str, ...] | None
 """The axis or dimension to join along, or several of them for tiles."""
+Names: TypeAlias = str | Sequence[str] | None
+"""One variable, or several."""
 Parts: TypeAlias = Sequence[str] | None
 """Names of variables and groups as `Catalog.more` takes them; None for the whole file."""
-_LISTED_NAMES = 30
 
 
 class Decoding(enum.Enum):
@@ -68,12 +69,13 @@ class Request:
     """Whether the variable `name` comes with all that its CF attributes refer to."""
     target: str | None = None
     """The path that the call writes, which a glob or folder never takes in."""
+    choice: Choice = field(default_factory=Choice)
 
     @classmethod
     def of(
         cls,
         source: Any,
-        name: str | None,
+        name: Names,
         dtype: Any,
         decode: bool | str | Decoding,
         concat: Concat,
@@ -82,8 +84,6 @@ class Request:
         options: Mapping[str, Any],
     ) -> Request:
         """Validate the arguments of a public function, and make the request."""
-        if name is not None and not isinstance(name, str):
-            raise TypeError(f"name must be a str, not {name!r}")
         if concat is not None and stack is not None:
             raise ValueError("pass concat= or stack=, not both")
         if stack is not None and not (isinstance(stack, str) and stack):
@@ -93,13 +93,14 @@ class Request:
         if not isinstance(decode, Decoding):
             decode = Decoding.ALL if decode else Decoding.NONE
         options = dict(options)
+        choice = Choice.of(None if isinstance(name, str) else name, options)
         order = options.pop("order", None)
         if order is not None and not is_file_order(order):
             raise TypeError(
                 f'order takes "coords", or a function that gives a path\'s sort key, not {order!r}'
             )
-        duplicates = _choice(options, "duplicates", "first", "last")
-        join = _choice(options, "join", "exact", "override")
+        duplicates = _one_of(options, "duplicates", "first", "last")
+        join = _one_of(options, "join", "exact", "override")
         concat = tuple(concat) if isinstance(concat, list) else concat
         if concat == ():
             raise ValueError("concat=() names no dimension")
@@ -109,11 +110,9 @@ class Request:
         if nesting is not None and order is not None:
             raise ValueError("a nested list places its files itself, so it takes no order=")
         dtype = None if dtype is None else parse_dtype(dtype)
-        name = name and name.strip("/")
-        rest = duplicates, join, nesting, masks
-        return cls(
-            as_paths(source), name, dtype, decode, concat, stack, format, order, options, *rest
-        )
+        one = name.strip("/") if isinstance(name, str) else None
+        rest = format, order, options, duplicates, join, nesting, masks
+        return cls(as_paths(source), one, dtype, decode, concat, stack, *rest, choice=choice)
 
     @property
     def joins(self) -> bool:
@@ -178,7 +177,17 @@ class Request:
         if parts is not None:
             found = inspect(OUTLINE)
             return found.including(parts) if isinstance(found, Catalog) else found
-        found = inspect(self.name)
+        if (names := self.choice.names) and not in_series:
+            if not isinstance(found := inspect(OUTLINE), Catalog):
+                return found
+            # A wildcard or a wrong name needs the list of all variables, and so does ``drop=``.
+            found = found.including(names)
+            if self.choice.drop or not found.variables.keys() >= set(names):
+                return found.including(None)
+            for name in names if found.more else ():
+                found = _with_companions(found, name, inspect)
+            return found
+        found = inspect(None if self.choice.drop else self.name)
         if self.companions and isinstance(found, Catalog) and self.name in found.variables:
             return _with_companions(found, str(self.name), inspect)
         return found
@@ -199,14 +208,7 @@ class Request:
         """Return the variables that the name matches as a pattern; None if it is no pattern."""
         if self.name is None or self.name in catalog.variables or not is_pattern(self.name):
             return None
-        parts = self.name.split("/")
-        matches = [
-            name
-            for name in catalog.variables
-            if len(levels := name.split("/")) == len(parts)
-            and all(map(fnmatch.fnmatchcase, levels, parts))
-        ]
-        return sorted(matches, key=natural)
+        return matches(self.name, catalog.variables)
 
 
 def _with_companions(
@@ -239,7 +241,7 @@ def is_file_order(order: Any) -> bool:
     return callable(order) or (isinstance(order, str) and order == "coords")
 
 
-def _choice(options: dict[str, Any], key: str, *allowed: str) -> str | None:
+def _one_of(options: dict[str, Any], key: str, *allowed: str) -> str | None:
     """Take the option `key` out of `options`, and check its value."""
     value = options.pop(key, None)
     if value is None or (isinstance(value, str) and value in allowed):
@@ -261,17 +263,12 @@ def find_variable(catalog: Catalog, name: str | None, path: str) -> tuple[str | 
     if not candidates:
         raise ValueError(f"{path} holds no variables")
     if len(candidates) > 1:
-        raise ValueError(f"{path} holds several variables; name one of {_listed(candidates)}")
+        raise ValueError(f"{path} holds several variables; name one of {listed(candidates)}")
     return find_variable(catalog, candidates[0], path)
 
 
 def no_such_variable(catalog: Catalog, name: str, path: str) -> KeyError | FormatError:
     if name in catalog.unreadable:
         return FormatError(catalog.unreadable[name])
-    present = f"; it has {_listed(list(catalog.variables)) or 'none'}" if not catalog.more else ""
+    present = f"; it has {listed(list(catalog.variables)) or 'none'}" if not catalog.more else ""
     return KeyError(f"{path} has no variable {name!r}{present}")
-
-
-def _listed(names: list[str]) -> str:
-    more = f" and {len(names) - _LISTED_NAMES} more" if len(names) > _LISTED_NAMES else ""
-    return ", ".join(names[:_LISTED_NAMES]) + more

@@ -13,13 +13,14 @@ from slabio.dataset import Dataset, Variable
 from slabio.engine.storage.files import is_file
 from slabio.errors import FormatError
 from slabio.file_formats import registry
-from slabio.file_formats.base import Ability, Format
+from slabio.file_formats.base import Ability, Catalog, Format
 from slabio.loading.catalogs import agree_on, open_catalog
+from slabio.loading.choice import renamed
 from slabio.loading.paths import PathLike, Sources
-from slabio.loading.request import Concat, Decoding, Request, is_file_order
+from slabio.loading.request import Concat, Decoding, Names, Request, is_file_order
 from slabio.parallel.comm import collective_call
 from slabio.parallel.launch import as_comm
-from slabio.saving.append import store
+from slabio.saving.batches import store_in_batches
 from slabio.saving.convert import as_zarr_copy, contents_of, screened
 from slabio.saving.inputs import Contents
 from slabio.saving.options import Settings
@@ -31,15 +32,18 @@ _STORAGE = "storage_options"
 def convert(
     source: Sources | Dataset | Variable,
     target: PathLike,
-    name: str | None = None,
+    name: Names = None,
     *,
+    drop: Names = None,
     memory: int | str = "1GiB",
     select: Any = None,
+    sel: Mapping[str, Any] | None = None,
+    points: Mapping[str, Any] | None = None,
     dtype: Any = None,
     decode: bool | Literal["mask"] | None = None,
     concat: Concat = None,
     stack: str | None = None,
-    rename: str | None = None,
+    rename: str | Mapping[str, str] | None = None,
     attrs: Mapping[str, Any] | None = None,
     format: str | None = None,
     source_format: str | None = None,
@@ -54,10 +58,12 @@ def convert(
 
     Parameters
     ----------
-    source, name, select, dtype, concat, stack, comm
-        As for `load`. Without a `name` all variables are copied, and a `select` dict applies to
-        each of them that has the dimension. One variable brings what its CF attributes name.
-        The source may also be an open `Dataset` or one of its variables.
+    source, select, sel, points, dtype, concat, stack, comm
+        As for `load`. A `select` dict, `sel` and `points` apply to each variable that has the
+        dimension. The source may also be an open `Dataset` or one of its variables.
+    name, drop
+        A variable or a list of them, which bring what their CF attributes name; all but these.
+        By default all variables are copied.
     target, attrs, format
         As for `save`.
     memory
@@ -67,7 +73,9 @@ def convert(
         By default packing and fill values are kept as they are, except where a cast, a join or
         the target's format would lose their meaning.
     rename
-        The name in the target, for a single variable.
+        The name in the target for a single variable, or a dict of old and new names. A coordinate
+        takes its dimension along, and CF attributes follow. Options of the source use the old
+        names, and those of the target the new.
     source_format, source_options, target_options
         For one side alone, where the two formats have options of the same name, or two stores
         need different ``storage_options``.
@@ -77,7 +85,10 @@ def convert(
     progress
         Called after each round with the bytes written so far by all ranks, and the total.
     **options
-        Any other argument of `save`, the options of a join, and those of both formats.
+        Any other argument of `save`, the options of a join, and those of both formats. With
+        ``append="time"`` and ``duplicates="first"``, only the steps that the target lacks are
+        added, and they are committed as the work goes on, so a second run resumes or does
+        nothing. With ``"last"``, the steps that it has are overwritten.
 
     Examples
     --------
@@ -87,23 +98,19 @@ def convert(
     <Variable 'n' (dim_0: 2, dim_1: 3) float32>
     """
     with collective_call("convert", target, as_comm(comm)) as team:
-        own = {key: options.pop(key) for key in _SETTINGS & set(options)}
-        own |= {"format": format, "memory": memory}
-        if concat is not None or stack is not None:  # Then the join takes duplicates= too.
-            options["duplicates"] = own.get("duplicates")
-            own |= {} if own.get("append") else {"duplicates": None}
-        settings = team.agree(lambda: Settings(target, **own).normalised())
+        joins = concat is not None or stack is not None
+        settings = team.agree(partial(_settings, target, format, memory, joins, options))
         skip = team.agree(partial(_skips, unsupported))
         writer = registry.by_name(team.from_root(lambda: settings.choose_format().name))
 
         # Listed once, because an iterator of paths would be used up by the first request.
-        wanted = _Wanted(team.agree(partial(_listed, source)), name, concat, stack, source_format)
+        source = team.agree(partial(_listed, source))
+        choice = {"drop": drop, "sel": sel, "points": points}
+        wanted = _Wanted(source, name, choice, concat, stack, source_format)
         # A cast while reading would come before a variable's own dtype, and outside max_error.
         casts_late = bool(settings.variables or settings.rounding or settings.pack)
         decoding = _decoding(decode, dtype, writer)
-        make = partial(
-            wanted.request, None if casts_late else dtype, decoding, writer, settings.path
-        )
+        make = partial(wanted.request, None if casts_late else dtype, decoding, writer, settings)
         access = {k: v for k, v in (options | dict(source_options or {})).items() if k == _STORAGE}
         reader = registry.by_name(team.from_root(lambda: _format_of(make(access)).name))
         reading, writing = _by_side(options, reader, writer)
@@ -126,40 +133,81 @@ def convert(
                     f"{'; '.join(catalog.unreadable.values())}; "
                     'pass unsupported="skip" to copy the rest'
                 )
-            contents = contents_of(catalog, request, select, rename, attrs, writer, settings.append)
+            named = _with_new_names(catalog, request, select, rename)
+            contents = contents_of(*named, attrs, writer, settings.append)
             if reader.name == writer.name == "zarr":
                 contents = as_zarr_copy(contents, catalog.version)
             cast = partial(_with_cast, settings, dtype if casts_late else None)
             contents = screened(contents, cast(contents), writer, skip)
             return contents, cast(contents)
 
-        store(team, *team.agree(prepare), progress=progress)
+        store_in_batches(team, *team.agree(prepare), progress)
+
+
+def _settings(
+    target: PathLike, format: str | None, memory: Any, joins: bool, options: dict[str, Any]
+) -> Settings:
+    """Take the arguments of the save out of `options`. A join keeps ``duplicates=`` too."""
+    own = {key: options.pop(key) for key in _SETTINGS & set(options)}
+    if joins:
+        options["duplicates"] = own.get("duplicates")
+        own |= {} if own.get("append") else {"duplicates": None}
+    return Settings(target, **own, format=format, memory=memory).normalised()
+
+
+def _with_new_names(
+    catalog: Catalog, request: Request, select: Any, rename: Any
+) -> tuple[Catalog, Request, Any, str | None]:
+    """Apply a ``rename=`` dict. Return the other arguments as they are then, and a single name."""
+    if not isinstance(rename, Mapping):
+        return catalog, request, select, rename
+    if catalog.nameless and request.name in rename:
+        return catalog, request, select, rename[request.name]
+    result, names, dims = renamed(catalog, rename, request.label)
+    if isinstance(select, Mapping):
+        select = {dims.get(dim, dim): cells for dim, cells in select.items()}
+    return (
+        result,
+        replace(request, name=request.name and names.get(request.name, request.name)),
+        select,
+        None,
+    )
 
 
 class _Wanted(NamedTuple):
     """The arguments of a conversion that say what to read."""
 
     source: Any
-    name: str | None
+    name: Names
+    choice: Mapping[str, Any]
     concat: Concat
     stack: str | None
     format: str | None
 
     def request(
-        self, dtype: Any, decoding: Any, writer: Format, target: str, options: Mapping[str, Any]
+        self,
+        dtype: Any,
+        decoding: Any,
+        writer: Format,
+        settings: Settings,
+        options: Mapping[str, Any],
     ) -> Request:
         if not isinstance(self.source, Dataset | Variable):
-            source, name, concat, stack, format = self
+            source, name, choice, concat, stack, format = self
+            options = {**options, **choice}
             request = Request.of(source, name, dtype, decoding, concat, stack, format, options)
-        elif self[2:] != (None, None, None) or options.keys() - {_STORAGE}:
+        elif self[3:] != (None, None, None) or options.keys() - {_STORAGE}:
             raise ValueError("an open dataset is read as it was opened; pass such options to open")
         else:
-            request = _reopened(self.source, self.name, dtype, decoding)
+            request = _reopened(self.source, self.name, self.choice, dtype, decoding)
         companions = request.name is not None and Ability.LABELS in writer.abilities
-        return replace(request, companions=companions, target=target)
+        chosen = replace(request.choice, kept=settings.append)
+        return replace(request, companions=companions, target=settings.path, choice=chosen)
 
 
-def _reopened(opened: Dataset | Variable, name: str | None, dtype: Any, decoding: Any) -> Request:
+def _reopened(
+    opened: Dataset | Variable, name: Names, choice: Mapping[str, Any], dtype: Any, decoding: Any
+) -> Request:
     """Return the request that reads the files of an open dataset, or one of its variables."""
     dataset = opened if isinstance(opened, Dataset) else opened._dataset
     if (earlier := dataset._request) is None:
@@ -168,7 +216,11 @@ def _reopened(opened: Dataset | Variable, name: str | None, dtype: Any, decoding
     is_default = isinstance(decoding, Decoding)
     if is_default and (earlier.masks or earlier.decoding is Decoding.NONE or earlier.dtype):
         decoding = "mask" if earlier.masks else earlier.decoding
-    own = Request.of("-", name, dtype, decoding, None, None, None, {})
+    own = Request.of("-", name, dtype, decoding, None, None, None, choice)
+    given = {key: value for key, value in vars(own.choice).items() if value}
+    if twice := [key for key in given.keys() - {"names"} if vars(earlier.choice)[key]]:
+        raise ValueError(f"this dataset was opened with {twice[0]}=; give it in one place")
+    earlier = replace(earlier, choice=replace(earlier.choice, **given))
     cast = earlier.dtype if own.dtype is None else own.dtype
     return replace(earlier, name=own.name, dtype=cast, decoding=own.decoding, masks=own.masks)
 

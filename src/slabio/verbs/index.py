@@ -9,7 +9,7 @@ from typing import Any
 
 from slabio.loading.catalogs import agree_on, warn
 from slabio.loading.paths import PathLike, Sources, as_path
-from slabio.loading.request import Concat, Decoding, Request
+from slabio.loading.request import Concat, Decoding, Names, Request
 from slabio.parallel.comm import collective_call
 from slabio.parallel.launch import as_comm
 
@@ -17,8 +17,9 @@ from slabio.parallel.launch import as_comm
 def index(
     source: Sources,
     target: PathLike,
-    name: str | None = None,
+    name: Names = None,
     *,
+    drop: Names = None,
     concat: Concat = None,
     stack: str | None = None,
     format: str | None = None,
@@ -39,8 +40,8 @@ def index(
     target
         A local name that ends in ``.json``, or in ``.parq`` or ``.parquet`` for a folder of
         Parquet files. It appears whole or not at all.
-    name
-        Only this variable, with what its CF attributes name.
+    name, drop
+        Only these variables, with what their CF attributes name; all but these.
     mode
         ``"w"`` replaces an existing index, and ``"x"`` refuses to.
     unsupported
@@ -65,8 +66,9 @@ def index(
 
     def make() -> Request:
         _check_arguments(mode, unsupported, options)
-        request = Request.of(source, name, None, Decoding.NONE, concat, stack, format, options)
-        return replace(request, companions=name is not None, target=path)
+        own = options | {"drop": drop}
+        request = Request.of(source, name, None, Decoding.NONE, concat, stack, format, own)
+        return replace(request, companions=request.name is not None, target=path)
 
     skip = unsupported == "skip"
     with collective_call("index", target, as_comm(comm)) as team:
@@ -85,7 +87,9 @@ def _check_arguments(mode: Any, unsupported: Any, options: Mapping[str, Any]) ->
         raise ValueError(f'mode takes "w" or "x", not {mode!r}')
     if unsupported not in ("error", "skip"):
         raise ValueError(f'unsupported takes "error" or "skip", not {unsupported!r}')
-    if given := [key for key in ("dtype", "decode", "select", "cache") if key in options]:
+    if given := [
+        key for key in ("dtype", "decode", "select", "sel", "points", "cache") if key in options
+    ]:
         raise TypeError(
             f"an index describes values as they are stored; pass {given[0]}= when you read it"
         )

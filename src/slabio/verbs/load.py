@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, Literal
 
@@ -22,6 +22,8 @@ def load(
     *,
     split: Split = 0,
     select: Any = None,
+    sel: Mapping[str, Any] | None = None,
+    points: Mapping[str, Any] | None = None,
     dtype: Any = None,
     decode: bool | Literal["mask"] = True,
     concat: Concat = None,
@@ -46,6 +48,16 @@ def load(
     select
         Integers, slices, ``...`` and 1-D integer or boolean arrays, each applied to its own axis:
         as a tuple, or as a dict by dimension name.
+    sel
+        Cells by the values of their coordinates, applied before `select`. A slice includes both
+        ends, whichever way the coordinate runs, and wraps round for a longitude. Dates are text in
+        the file's calendar, and ``"2000-06"`` is all of June. A number takes the nearest cell and
+        drops the dimension, and a list takes the nearest to each. Slices of a 2-D latitude and
+        longitude give the smallest box of cells that holds them.
+    points
+        Lists of equal length by coordinate, such as ``{"lat": [...], "lon": [...]}``. The nearest
+        cell to each point is taken, along a new last dimension ``point``. Further keys, such as
+        ``"name"``, become its coordinates.
     dtype
         By default the stored type. A cast may round, but one that would wrap, overflow or turn
         NaN into an integer is an error.
@@ -74,9 +86,17 @@ def load(
     >>> slabio.load("field.npy", split=1, select=(slice(1, None), [0, 3])).gather()
     array([[ 4.,  7.],
            [ 8., 11.]])
+    >>> lon = {"lon": [0.0, 90.0, 180.0, 270.0]}
+    >>> slabio.save(slabio.distribute([5, 6, 7, 8], dims=["lon"], coords=lon), "ring.nc", "n")
+    >>> part = slabio.load("ring.nc", sel={"lon": slice(-100, 100)})
+    >>> part.gather(), part.coords["lon"].values
+    (array([8, 5, 6]), array([-90.,   0.,  90.]))
+    >>> slabio.load("ring.nc", points={"lon": [-80, 100]}).gather()
+    array([8, 6])
     """
     communicator = as_comm(comm)
     with collective_call("load", source, communicator) as team:
+        options |= {"sel": sel, "points": points}
         make = partial(Request.of, source, name, dtype, decode, concat, stack, format, options)
         request = agree_on(team, make, split=split, select=select)
 

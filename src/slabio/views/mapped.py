@@ -24,6 +24,40 @@ _SMALLEST_TILE = 2**20
 """The fewest bytes for which it pays to give each thread tiles of its own."""
 
 
+def for_each_tile(source: Source, indices: Indices, use: Callable[[Box, Array], None]) -> None:
+    """Read the ascending `indices` a tile at a time, on the threads where that is faster.
+
+    `use` gets each tile's box among the selected cells, and its values in a borrowed buffer.
+    """
+
+    def read_box(box: Box, scratch: Scratch) -> None:
+        cells = tuple(map(compose, indices, cells_of(box)))
+        source.read(cells, tile := scratch.array("unmapped", lengths(cells), dtype))
+        use(box, tile)
+
+    dtype = source.schema.dtype
+    if requests := source.access().requests:
+        grid = tiles(source, indices, TILE_BYTES // 2)
+        nbytes = math.prod(grid.largest_block) * dtype.itemsize
+        overlap(read_box, grid.boxes(), requests, buffered=nbytes)
+    elif (shared := _tiles_for_threads(source, indices)) is not None:
+        run(read_box, shared.boxes(), decodes=True)
+    else:
+        scratch = Scratch()
+        for box in tiles(source, indices).boxes():
+            read_box(box, scratch)
+
+
+def _tiles_for_threads(source: Source, indices: Indices) -> Grid | None:
+    """Return tiles for the threads to read and use independently, if that is faster."""
+    itemsize = source.schema.dtype.itemsize
+    share = math.prod(lengths(indices)) * itemsize // (4 * threads())
+    if share < _SMALLEST_TILE or not source.suits_tiles():
+        return None
+    grid = tiles(source, indices, nbytes := min(share, TILE_BYTES))
+    return grid if math.prod(grid.largest_block) * itemsize <= nbytes else None
+
+
 @dataclass(eq=False)
 class Mapped(View):
     """The values of `base`, passed through an elementwise function such as a cast."""
@@ -34,35 +68,11 @@ class Mapped(View):
     """Called as ``function(values, out)``, where both may be one array. It must be picklable."""
 
     def read(self, indices: Indices, out: Array) -> None:
-        def read_box(box: Box, scratch: Scratch) -> None:
-            target = view(out, box)
-            stored = scratch.array("unmapped", target.shape, dtype)
-            self.base.read(tuple(map(compose, indices, cells_of(box))), stored)
-            self._apply(stored, target)
-
-        dtype = self.base.schema.dtype
-        if dtype == out.dtype:
+        if self.base.schema.dtype == out.dtype:
             self.base.read(indices, out)
             self._apply(out, out)
-        elif requests := self.access().requests:
-            grid = tiles(self.base, indices, TILE_BYTES // 2)
-            nbytes = math.prod(grid.largest_block) * dtype.itemsize
-            overlap(read_box, grid.boxes(), requests, buffered=nbytes)
-        elif (shared := self._tiles_for_threads(indices)) is not None:
-            run(read_box, shared.boxes(), decodes=True)
         else:
-            scratch = Scratch()
-            for box in tiles(self.base, indices).boxes():
-                read_box(box, scratch)
-
-    def _tiles_for_threads(self, indices: Indices) -> Grid | None:
-        """Return tiles for the threads to read and convert independently, if that is faster."""
-        itemsize = self.base.schema.dtype.itemsize
-        share = math.prod(lengths(indices)) * itemsize // (4 * threads())
-        if share < _SMALLEST_TILE or not self.base.suits_tiles():
-            return None
-        grid = tiles(self.base, indices, nbytes := min(share, TILE_BYTES))
-        return grid if math.prod(grid.largest_block) * itemsize <= nbytes else None
+            for_each_tile(self.base, indices, lambda box, tile: self._apply(tile, view(out, box)))
 
     def _apply(self, values: Array, out: Array) -> None:
         pieces = Grid.regular(out.shape, row_block(out.shape, _CELLS_IN_CACHE)).boxes()

@@ -93,7 +93,7 @@ def test_the_manual_page(one_process):
 def test_to_heat_neither_copies_nor_communicates(split, monkeypatch):
     array = slabio.distribute(TABLE, split)
     with monkeypatch.context() as patch:
-        patch.setattr(MpiComm, "_steps", property(lambda _: pytest.fail("communicated")))
+        patch.setattr(MpiComm, "_team", property(lambda _: pytest.fail("communicated")))
         result = array.to_heat()
     assert result.larray.data_ptr() == array.local.ctypes.data
     assert result.comm is ht.MPI_WORLD

@@ -173,7 +173,9 @@ def test_zarr(folder, split):
         {"chunks": (2, 3), "fill_value": 3, "attributes": {"units": "m"}},
         {"dimension_names": ("y", "x")},
     ]
-    calls = [(TABLE + n, {"overwrite": True, **o}) for n, o in enumerate(options)]
+    # Floats are compared only with a fill value, since their default is NaN here and 0 in Heat.
+    calls = [(TABLE.astype("i8") + n, {"overwrite": True, **o}) for n, o in enumerate(options)]
+    calls.append((TABLE, {"overwrite": True, "fill_value": 3}))
     compare(folder, "a.zarr", zarr_contents, calls, split)
 
 

@@ -74,14 +74,14 @@ class InputFile:
 class Contents:
     """What `Plugin.inspect` has found in a file.
 
-    Parameters
+    Attributes
     ----------
     variables : dict
         By name, or ``"group/name"``, the results of `strided`, `chunked`, `callback` and
         `in_memory`. As in netCDF, a variable that is named after its dimension, or is listed in
         another's attribute ``coordinates``, is a coordinate.
-    attrs : dict, optional
-        The attributes of the file.
+    attrs : dict
+        The attributes of the file; none by default.
     """
 
     variables: Mapping[str, Source]

@@ -34,7 +34,7 @@ lint: $(VENV)/.test
 	$(BIN)/lint-imports
 
 docs: $(VENV)/.docs
-	$(BIN)/mkdocs build --strict
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
 # The rows of a peer that `make peers` installs are skipped where it is absent.
 bench: export SLABIO_PHDF5_PYTHON ?= $(CURDIR)/.venv-phdf5/bin/python

@@ -238,3 +238,8 @@ def collective_call(name: str, path: Any, comm: Comm) -> Iterator[Team]:
 
 _ALONE = Team()
 SELF = Comm()
+"""The communicator of this process alone. With ``comm=slabio.SELF`` no call waits for other ranks.
+
+Like the result of `world`, it has ``rank``, ``size`` and ``mpi``, which is mpi4py's communicator or
+None.
+"""

@@ -24,7 +24,7 @@ def ncdump(path, *flags):
     return run.stdout.decode(errors="replace")
 
 
-def team_of(name, count):
+def steps_of(name, count):
     dtype, dims = RECORDS[name]
     return sample((9, *(LENGTHS[dim] for dim in dims)), dtype, len(name))[:count]
 
@@ -44,7 +44,7 @@ def write(path, version=1, records=4, names=tuple(RECORDS)):
             file.createVariable(name, dtype, ("t", *dims), fill_value=77 if name == "u" else None)
         file.set_auto_maskandscale(False)
         for name in names:
-            file[name][:records] = team_of(name, records)
+            file[name][:records] = steps_of(name, records)
     return path
 
 

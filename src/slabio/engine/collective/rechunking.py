@@ -36,7 +36,11 @@ def prepare_sources(
 
     Return the tracks whose sources must be copied first, each with the track that writes the copy.
     """
-    lazy = [track for track in tracks if track.source is not None and track.cells]
+    lazy = [
+        track
+        for track in tracks
+        if track.source is not None and track.cells and not track.is_located
+    ]
 
     def look_up() -> list[tuple[Source, Output | None]]:
         found = []

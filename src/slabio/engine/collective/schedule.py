@@ -102,6 +102,8 @@ class Track:
     stored_itemsize: int = 0
     tiles: Grid | None = None
     """The boxes of whole units in which a source is read, if they are chosen already."""
+    is_located: bool = False
+    """Whether the source needs no look into a file, so that rank 0 need not send it to all."""
 
     @property
     def itemsize(self) -> int:

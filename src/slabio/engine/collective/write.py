@@ -20,6 +20,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from slabio.engine.collective.rechunking import prepare_sources, read_from_copies
+from slabio.engine.collective.records import as_records
 from slabio.engine.collective.schedule import (
     Lane,
     Round,
@@ -68,6 +69,7 @@ def write(
     `root` and `scratch_file` are used on rank 0 only. `progress` gets the bytes written by all
     ranks, and the total.
     """
+    tracks, blocks = team.agree(partial(as_records, tracks, blocks))
     done, total = 0, sum(track.cells * track.stored_itemsize for track in tracks)
     is_watched = team.most(lambda: progress is not None)
 

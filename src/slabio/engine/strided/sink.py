@@ -45,13 +45,22 @@ class _Extent(NamedTuple):
     block: Array
 
 
+class Records(NamedTuple):
+    """Where variables take turns in a file, each with one index of its first axis a record."""
+
+    offset: int
+    blank: bytes
+    """A record with only its padding."""
+    variables: int
+
+
 class RawSink(DirectSink):
     """The sink of an uncompressed array. Each unit is one extent, so writers never interleave."""
 
     task_bytes = _GATHERED
 
-    def __init__(self, output: Output, layout: RawLayout) -> None:
-        self.output, self.layout = output, layout
+    def __init__(self, output: Output, layout: RawLayout, records: Records | None = None) -> None:
+        self.output, self.layout, self.records = output, layout, records
 
     @cached_property
     def grid(self) -> Grid:  # type: ignore[override]

@@ -15,7 +15,7 @@ from slabio.engine.commit.transaction import Stage
 from slabio.engine.sink import Sink
 from slabio.engine.storage.files import FileRef, Reader
 from slabio.engine.storage.output import OutputFile
-from slabio.engine.strided.sink import RawSink
+from slabio.engine.strided.sink import RawSink, Records
 from slabio.file_formats.base import MOST_STEPS, FileWriter, Plan
 from slabio.file_formats.netcdf.classic import (
     ATTRIBUTES,
@@ -67,15 +67,16 @@ class ClassicWriter(FileWriter):
                 if self._is_rewritten and self._file is not None:
                     with self._file.open() as reader:
                         _copy_values(reader, old, file, new)
-                _pad(file, new, None if self._is_rewritten else old.records)
+                _pad(file, new, None if self._is_rewritten else old.records, old.records)
                 for name, variable in new.variables.items():
                     for offset in self._unwritten(name, variable):
                         _fill(file, variable, offset)
         self._padded = new.records
         reach = replace(new, records=MOST_STEPS) if self._plan.stepping else new
+        records, written = _short_records(new), (*self._plan.created, *self._plan.changed)
         return {
-            name: RawSink(self._output, reach.layout(new.variables[name]))
-            for name in (*self._plan.created, *self._plan.changed)
+            name: RawSink(self._output, reach.layout(v), records if v.has_records else None)
+            for name, v in ((name, new.variables[name]) for name in written)
         }
 
     def extend(self, name: str, shape: Shape) -> None:
@@ -184,14 +185,39 @@ def _copy_values(reader: Reader, old: Header, file: OutputFile, new: Header) -> 
         file.write(ours.reshape(-1), new.first_record + after)
 
 
-def _pad(file: OutputFile, header: Header, first_record: int | None) -> None:
-    """Write the fill value into the padding of each variable: all, or from `first_record` on."""
-    for variable in header.variables.values():
-        if header.stored_size(variable) == variable.size:
-            continue
+def _short_records(header: Header) -> Records | None:
+    """Describe the records, unless they are long or do not follow one another."""
+    variables = header.record_variables
+    if not variables or header.record_size > _PIECE or not _can_grow(header):
+        return None
+    blank = bytearray(header.record_size)
+    for variable in variables:
+        if header.stored_size(variable) > variable.size:
+            end, padding = variable.begin - header.first_record + variable.size, _padding(variable)
+            blank[end : end + len(padding)] = padding
+    return Records(header.first_record, bytes(blank), len(variables))
+
+
+def _pad(
+    file: OutputFile, header: Header, first_record: int | None, first_empty: int | None = None
+) -> None:
+    """Write the fill value into the padding of each variable: all, or from `first_record` on.
+
+    The records from `first_empty` on hold no value yet, so short ones are written whole.
+    """
+    padded_ones = [v for v in header.variables.values() if header.stored_size(v) > v.size]
+    stop, records = header.records, _short_records(header)
+    if records and first_empty is not None and any(v.has_records for v in padded_ones):
+        # Writes over old bytes, such as a killed append leaves, are made later and in any order.
+        beyond = -((records.offset - file.output.kept) // header.record_size)
+        stop, together = min(max(first_empty, beyond), stop), _PIECE // header.record_size
+        for first in range(stop, header.records, together):
+            count = min(together, header.records - first)
+            file.write(records.blank * count, records.offset + first * header.record_size)
+    for variable in padded_ones:
         padding, end = _padding(variable), variable.begin + variable.size
         if variable.has_records:
-            for record in range(first_record or 0, header.records):
+            for record in range(first_record or 0, stop):
                 file.write(padding, end + record * header.record_size)
         elif first_record is None:
             file.write(padding, end)

@@ -84,8 +84,8 @@ class TestAllConstructors(PluginTests):
         return write_all_kinds(folder)
 
     @pytest.mark.sweep
-    def test_two_ranks(self):
-        super().test_two_ranks()
+    def test_two_ranks(self, tmp_path):
+        super().test_two_ranks(tmp_path)
 
 
 @pytest.fixture(autouse=True)

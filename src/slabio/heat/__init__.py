@@ -130,7 +130,7 @@ def size_from_slice(size: int, s: slice) -> tuple[int, int]:
 
 
 def supports_hdf5() -> bool:
-    """Whether HDF5 files can be used here.
+    """Whether HDF5 files can be used here. Not collective.
 
     Examples
     --------
@@ -141,7 +141,7 @@ def supports_hdf5() -> bool:
 
 
 def supports_netcdf() -> bool:
-    """Whether netCDF files can be used here.
+    """Whether netCDF files can be used here. Not collective.
 
     Examples
     --------
@@ -152,7 +152,7 @@ def supports_netcdf() -> bool:
 
 
 def supports_zarr() -> bool:
-    """Whether Zarr stores can be used here.
+    """Whether Zarr stores can be used here. Not collective.
 
     Examples
     --------
@@ -164,6 +164,8 @@ def supports_zarr() -> bool:
 
 def supports_pandas() -> bool:
     """Whether pandas is installed, which only the `func` of `load_csv_from_folder` needs.
+
+    Not collective.
 
     Examples
     --------

@@ -105,8 +105,9 @@ def save_netcdf(
         The cells to write, in any form that indexes a netCDF4 variable. The data is broadcast
         to them, even with extra axes of length one, and unlimited dimensions grow to reach them.
     **kwargs
-        For a new variable, netCDF4's ``zlib``, ``compression``, ``complevel``, ``shuffle``,
-        ``fletcher32``, ``chunksizes``, ``fill_value`` and ``least_significant_digit``.
+        For a new variable, netCDF4's ``zlib``, ``compression`` (zlib, zstd or blosc_lz4),
+        ``complevel``, ``shuffle``, ``fletcher32``, ``chunksizes``, ``fill_value`` and
+        ``least_significant_digit``.
 
     Examples
     --------

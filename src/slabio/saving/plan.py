@@ -108,7 +108,7 @@ def _new_blank(
     fills = [*markers_in(schema.attrs, schema.dtype)] if schema.dtype.kind in "iuf" else []
     if fills and items[name].schema.dtype.itemsize == 1:  # Bytes have no marker, and come as zeros.
         what = f"{settings.path}: {name}"
-        conversion = Conversion(schema.dtype, filling=Filling(what, (0,), (), fills[0]))
+        conversion = Conversion(schema.dtype, filling=Filling(what, fills[0], (0,), ()))
     fills += [schema.dtype.type("nan")] if schema.dtype.kind in "fc" else []
     return replace(schema, fill_value=fills[0]) if fills else schema, conversion
 

@@ -7,7 +7,7 @@ import scipy.io
 import xarray
 
 import slabio
-from tests.file_formats.netcdf.support import RECORDS, VERSIONS, ncdump, team_of
+from tests.file_formats.netcdf.support import RECORDS, VERSIONS, ncdump, steps_of
 from tests.support import assert_same, on_root, sample
 
 KINDS = {1: "classic", 2: "64-bit offset", 5: "cdf5"}
@@ -24,14 +24,14 @@ def test_appends_from_the_first_step(folder, version):
     for start, stop in [(0, 1), (1, 4), (4, 6)]:
         team = {
             name: slabio.distribute(
-                team_of(name, stop)[start:], -1, dims=("t", *dims), attrs={"units": "°C", "n": 3}
+                steps_of(name, stop)[start:], -1, dims=("t", *dims), attrs={"units": "°C", "n": 3}
             )
             for name, (_, dims) in RECORDS.items()
             if dims
         }
         slabio.save(team, path, append="t", netcdf_format=f"cdf{version}", attrs={"title": "run"})
     slabio.save(slabio.distribute(sample((3,), "i2"), dims=["y"]), path, "level", mode="a")
-    expected = {name: team_of(name, 6) for name in team} | {"level": sample((3,), "i2")}
+    expected = {name: steps_of(name, 6) for name in team} | {"level": sample((3,), "i2")}
 
     def check():
         with netCDF4.Dataset(path) as file:

@@ -14,7 +14,7 @@ from tests.file_formats.netcdf.support import (
     RECORDS,
     VERSIONS,
     assert_reads_as_netcdf4,
-    team_of,
+    steps_of,
     write,
 )
 from tests.file_formats.pfb.support import renew
@@ -33,8 +33,8 @@ def test_records_with_and_without_padding(folder, version, names, records):
 def test_selections_of_interleaved_records(folder):
     path = write(folder / "no suffix", records=9)
     array = slabio.load(path, "u", split="x", select={"t": [8, 0, 3], "y": slice(None, None, -2)})
-    assert_holds(array, team_of("u", 9)[[8, 0, 3], ::-2])
-    assert_same(array.coords["t"].values, team_of("t", 9)[[8, 0, 3]])
+    assert_holds(array, steps_of("u", 9)[[8, 0, 3], ::-2])
+    assert_same(array.coords["t"].values, steps_of("t", 9)[[8, 0, 3]])
 
 
 @versions
@@ -47,13 +47,13 @@ def test_a_streamed_file_has_as_many_records_as_are_whole(folder, version, names
     for cut, records in [(0, 5), (4, 4)]:
         path.write_bytes(data[: len(data) - cut])
         for name in names:
-            assert_same(slabio.open(path, decode=False)[name][...], team_of(name, records))
+            assert_same(slabio.open(path, decode=False)[name][...], steps_of(name, records))
 
 
 def test_the_last_padding_may_be_missing(folder):
     path = write(folder / "a.nc", names=("flag", "u"))
     path.write_bytes(path.read_bytes()[:-2])
-    assert_holds(slabio.load(path, "u"), team_of("u", 4))
+    assert_holds(slabio.load(path, "u"), steps_of("u", 4))
 
 
 def test_a_file_without_anything(folder):
@@ -161,7 +161,7 @@ def test_fuzzed_headers_give_netcdf4s_values_or_a_format_error(originals, which,
 
 @pytest.mark.parametrize("format", ["NETCDF4", *VERSIONS.values()])
 def test_values_are_read_by_the_engine_and_not_by_a_library(folder, monkeypatch, format):
-    values = team_of("v", 4)
+    values = steps_of("v", 4)
     with netCDF4.Dataset(folder / "a.nc", "w", format=format) as file:
         for dim, n in (("t", None), ("y", 4), ("x", 5)):
             file.createDimension(dim, n)

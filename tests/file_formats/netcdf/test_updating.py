@@ -13,7 +13,7 @@ from tests.file_formats.netcdf.support import (
     RECORDS,
     VERSIONS,
     assert_reads_as_netcdf4,
-    team_of,
+    steps_of,
     write,
 )
 from tests.support import ROOT, assert_same, on_root, sample
@@ -21,7 +21,7 @@ from tests.support import ROOT, assert_same, on_root, sample
 
 def steps(names, start, stop):
     return {
-        name: slabio.distribute(team_of(name, stop)[start:], -1, dims=("t", *RECORDS[name][1]))
+        name: slabio.distribute(steps_of(name, stop)[start:], -1, dims=("t", *RECORDS[name][1]))
         for name in names
     }
 
@@ -81,7 +81,7 @@ def test_further_variables(folder, monkeypatch, version, names, piece):
             assert_same(file["w"][:], sample((7, 3), "i1"))
             assert_same(file["depth"][:], sample((2, 5)))
             for name in names:
-                assert_same(file[name][:], team_of(name, 7))
+                assert_same(file[name][:], steps_of(name, 7))
 
     on_root(check)
 
@@ -110,7 +110,7 @@ def test_an_append_to_a_streamed_file_counts_its_records(folder):
     path.write_bytes(data[:4] + b"\xff" * 4 + data[8:])
     slabio.save(steps(RECORDS, 4, 6), path, append="t")
     with netCDF4.Dataset(path) as file:
-        assert_same(file["v"][:].data, team_of("v", 6))
+        assert_same(file["v"][:].data, steps_of("v", 6))
 
 
 def along(*dims, dtype="f8", **labels):
@@ -181,7 +181,7 @@ def test_a_killed_append_never_shows_half_a_record(folder, written, seen):
     assert subprocess.run([sys.executable, "-c", KILLED, path, written], cwd=ROOT).returncode == 9
     with netCDF4.Dataset(path) as file:
         assert_same(
-            file["v"][:].data, np.concatenate([team_of("v", 4), team_of("v", 11)[8 : 4 + seen]])
+            file["v"][:].data, np.concatenate([steps_of("v", 4), steps_of("v", 11)[8 : 4 + seen]])
         )
     assert slabio.load(path, "v").shape[0] == 4
     slabio.save(steps(RECORDS, 4, 8), path, append="t")

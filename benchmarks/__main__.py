@@ -12,6 +12,7 @@ from benchmarks import report
 MODULES = [
     "steps",
     "variables",
+    "lazy",
     "hdf5",
     "filters",
     "compression",

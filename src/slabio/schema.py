@@ -133,7 +133,24 @@ class Schema:
 
 @dataclass(frozen=True, eq=False)
 class Coordinate:
-    """The labels along some dimensions of an array. Every rank holds all of them."""
+    """The labels along some dimensions of an array. Every rank holds all of them.
+
+    Attributes
+    ----------
+    values : numpy.ndarray
+        The labels of the whole array.
+    dims : tuple of str
+        The dimensions that they run along; none for a scalar coordinate.
+    attrs : dict
+        Their attributes, such as ``units``.
+
+    Examples
+    --------
+    >>> labels = {"x": ([0, 5], {"units": "m"})}
+    >>> x = slabio.distribute(np.zeros(2), dims=["x"], coords=labels).coords["x"]
+    >>> x.values, x.dims, x.attrs
+    (array([0, 5]), ('x',), {'units': 'm'})
+    """
 
     __module__ = "slabio"
 

@@ -162,7 +162,7 @@ class Contents:
 def arrays_in(data: Any) -> list[DistArray]:
     """Return the `DistArray` objects in the data of a save."""
     if isinstance(data, DistArray):
-        return [data]
+        return [data, *data._labels.split_coords.values()]
     is_dict = isinstance(data, Mapping) and not _is_dataset(data)
     return [array for value in (data.values() if is_dict else ()) for array in arrays_in(value)]
 
@@ -343,7 +343,8 @@ def _schema(array: Any, labels: Labels) -> Schema:
 
 def _add(items: dict[str, Item], name: str, item: Item, labels: Labels) -> None:
     """Add a data variable and its coordinates to `items`."""
-    coords = {posixpath.join(group_of(name), leaf): c for leaf, c in labels.coords.items()}
+    given: dict[str, Coordinate | DistArray] = {**labels.coords, **labels.split_coords}
+    coords = {posixpath.join(group_of(name), leaf): c for leaf, c in given.items()}
     if leaf_of(name) == labels.name:
         coords.pop(name, None)  # xarray's coordinates are their own coordinates.
     for full, coord in coords.items():
@@ -371,8 +372,11 @@ def coordinate_item(coord: Coordinate) -> Item:
     )
 
 
-def _add_coordinate(items: dict[str, Item], name: str, coord: Coordinate) -> None:
-    item = coordinate_item(coord)
+def _add_coordinate(items: dict[str, Item], name: str, coord: Coordinate | DistArray) -> None:
+    if isinstance(coord, DistArray):
+        item = replace(_item(coord)[0], is_label=True)
+    else:
+        item = coordinate_item(coord)
     check_same_values(name, items.get(name), item)
     items[name] = _as_label(items[name], item) if name in items else item
 
@@ -394,6 +398,8 @@ def check_same_values(name: str, known: Item | None, item: Item) -> None:
     same = same and not other_units(known.schema.attrs, item.schema.attrs)
     if len(held) == 2:
         same = same and same_value(held[0].values, held[1].values)
+    elif isinstance(a := known.data, Slabs) and isinstance(b := item.data, Slabs):
+        same = same and a.box == b.box and (a.local is b.local or same_value(a.local, b.local))
     elif held and same and any(isinstance(other.data, Slabs) for other in (known, item)):
         (slabs,) = (other.data for other in (known, item) if isinstance(other.data, Slabs))
         same = same_value(held[0].values[slabs.box], slabs.local)

@@ -3,6 +3,7 @@
 import os
 import pickle
 import shutil
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,6 +16,8 @@ from hypothesis import strategies as st
 
 import slabio
 from slabio.engine.readcache import plans
+from slabio.engine.strided.extents import pieces_of
+from slabio.engine.strided.layout import RawLayout
 from tests.counting import io_counters, memory_growth
 from tests.faults.children import in_child
 from tests.strategies import selections
@@ -204,3 +207,40 @@ def test_closing_gives_back_every_descriptor(tmp_path, kind):
         for step in range(6):
             assert_same(dataset["v"][step], VALUES[step])
     assert len(os.listdir("/dev/fd")) == before
+
+
+def bytes_read():
+    with open("/proc/self/io") as file:
+        return int(file.readline().split()[1])
+
+
+@pytest.mark.skipif(not plans.compiled or sys.platform != "linux", reason="C reads; Linux counts")
+def test_a_plane_of_an_unfiltered_chunk_is_read_without_the_rest(tmp_path):
+    values = np.arange(2**21, dtype=">f4").reshape(128, 128, 128)
+    with h5py.File(path := tmp_path / "a.h5", "w") as file:
+        file.create_dataset("v", data=values, chunks=(100, 128, 128))
+    slabio.load(path, "v", select=0)
+    before = bytes_read()
+    assert np.array_equal(slabio.load(path, "v", select=slice(99, 101)).local, values[99:101])
+    assert bytes_read() - before < 4 * values[0].nbytes
+
+
+@pytest.mark.parametrize("filters", [{}, {"compression": "gzip", "shuffle": True}])
+@pytest.mark.parametrize("key", [np.s_[...], np.s_[5:990:3, 1:], np.s_[::-1, 4], [7, 3, 800]])
+def test_tiny_chunks_in_any_order_with_gaps(tmp_path, filters, key):
+    values = np.full((1000, 7), -1, "i4")
+    with h5py.File(path := tmp_path / "a.h5", "w") as file:
+        dataset = file.create_dataset("v", (1000, 7), "i4", chunks=(2, 3), fillvalue=-1, **filters)
+        for row in [*range(400), *np.random.default_rng(0).integers(600, 1000, 200)]:
+            dataset[row] = values[row] = np.arange(7) + 7 * row
+    assert np.array_equal(slabio.load(path, "v", select=key).local, values[key])
+
+
+@pytest.mark.parametrize("share", [0.002, 0.02, 0.5])
+def test_scattered_rows_take_few_pieces(tmp_path, share):
+    values = np.arange(100_000 * 32, dtype="f4").reshape(-1, 32)
+    rows = np.flatnonzero(np.random.default_rng(0).random(len(values)) < share)
+    np.save(path := tmp_path / "a.npy", values)
+    assert np.array_equal(slabio.load(path, select=(rows,)).local, values[rows])
+    layout = RawLayout.single(values.shape, values.dtype, 0)
+    assert len(list(pieces_of(layout, (rows, range(32)), 0))) < 40

@@ -151,4 +151,6 @@ def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
 
 def batch_size(count: int, item_bytes: int, batch_bytes: int = 2**20) -> int:
     """Return how many items make a task: enough to hide its overhead, few enough to share out."""
-    return max(min(batch_bytes // max(item_bytes, 1), count // (4 * threads()), 256), 1)
+    item_bytes = max(item_bytes, 1)
+    share = max(count // (4 * threads()), _WORTH_A_THREAD // item_bytes)
+    return max(min(batch_bytes // item_bytes, share, 256), 1)

@@ -19,7 +19,6 @@ enum { MOST_TOUCHES = 1 << 20, MOST_DECODED = 1 << 30 };
 /* What a thread must have to do to repay its start, in bytes to decode. Reading and copying a byte
  * take an eighth as long, and so many bytes as long as a system call. */
 enum { WORTH_A_THREAD = 96 * 1024, FASTER_TO_COPY = 8, A_CALL = 1024 };
-enum { TINY_CHUNK = 4096, MOST_ADJOINING = 32 };
 enum { STRIDED, INDEXED, OBJECTS, CACHED };
 
 typedef struct {
@@ -255,7 +254,7 @@ static bool make_tasks(Read *read)
     work->tasks = calloc((size_t)read->touch_count, sizeof *work->tasks);
     read->owners = calloc((size_t)read->touch_count, sizeof *read->owners);
     if (!work->tasks || !read->owners) return false;
-    int64_t space = plan->capacity, kept = 0, decoded = 0, adjoining = 0;
+    int64_t space = plan->capacity, kept = 0, decoded = 0;
     for (const Touch *next = read->touches, *end = next + read->touch_count; next < end;) {
         Owners *owners = &read->owners[work->task_count];
         Task *task = &work->tasks[work->task_count++];
@@ -266,14 +265,9 @@ static bool make_tasks(Read *read)
         if (task->cached) space--;
         else if (plan->kind == CACHED) return false;
         else if (work->decoder_count && task->offset >= 0) decoded++;
-        if (!task->cached && task > work->tasks)
-            adjoining += task->offset == task[-1].offset + task[-1].size;
         if (task->path || !task->cached) read->cost += task->count * A_CALL;
     }
     if (decoded && work->chunk_bytes > MOST_DECODED / decoded) return false;
-    /* The general path reads tiny chunks that follow each other in a file with one call. */
-    if (plan->kind == INDEXED && work->chunk_bytes < TINY_CHUNK && adjoining > MOST_ADJOINING)
-        return false;
     read->cost += decoded * work->chunk_bytes + read->out.len / FASTER_TO_COPY;
     for (Task *task = work->tasks; decoded && task < work->tasks + work->task_count; task++) {
         Box box;
@@ -335,7 +329,7 @@ static Outcome run(Read *read, const char *path)
     busy += 1 + helpers;
     Py_BEGIN_ALLOW_THREADS
     perform_all(work, helpers);
-    if (!is_current(path, stamp)) work->outcome = CHANGED;
+    if (*path && !is_current(path, stamp)) work->outcome = CHANGED;
     Py_END_ALLOW_THREADS
     busy -= 1 + helpers;
     return work->outcome != DONE || keep_chunks(read, NANOSECONDS(began)) ? work->outcome : GAVE_UP;
@@ -364,7 +358,8 @@ static Outcome read_into(Read *read, PyObject *keys, int stacked, const char *pa
 }
 
 /* read(plan, keys, stacked, out, descriptor, path, stamp) gives the array, None if it gives up, or
- * False if a file is not the version that it was taken for. */
+ * False if a file is not the version that it was taken for. With an empty path, the caller checks
+ * the version of the one file itself. */
 static PyObject *read_selections(PyObject *module, PyObject *args)
 {
     Read read = {0};

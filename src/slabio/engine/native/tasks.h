@@ -14,6 +14,8 @@
 
 enum { MOST_DECODERS = 4, MOST_THREADS = 64 };
 enum { WHOLE_FILE = -1 };
+/* A thread takes a batch of tiny chunks at a time, and reads those that are close with one call. */
+enum { TINY_CHUNK = 16384, LONGEST_BATCH = 64, BATCH_BYTES = 65536 };
 typedef enum { DONE, GAVE_UP, CHANGED } Outcome;
 
 /* One version of a file, as FileVersion.stamp. All is zero for a file that is not there. */
@@ -52,6 +54,8 @@ typedef struct {
     /* The version of `path` that the offset or the cached chunk belongs to, and the one found. */
     const void *expected;
     Stamp seen;
+    /* Its stored bytes, if they were read with those of its neighbours. */
+    const uint8_t *fetched;
     /* The chunk from the cache, and the place for one that the cache is to keep. */
     const uint8_t *cached;
     uint8_t *kept;
@@ -74,7 +78,7 @@ typedef struct {
 } Work;
 
 typedef struct {
-    Buffer buffers[2];
+    Buffer buffers[2], batch;
     Decoder *decoders[MOST_DECODERS];
 } Worker;
 
@@ -183,7 +187,9 @@ static bool read_chunk(const Work *work, Task *task, int descriptor, Worker *wor
     if (size > 2 * bound + 65536) return false;
     uint8_t *data = reserve(&worker->buffers[0], size > bound ? size : bound);
     uint8_t *spare = reserve(&worker->buffers[1], bound);
-    if (!spare || !read_whole(descriptor, data, task->size, task->offset)) return false;
+    if (!data || !spare) return false;
+    if (task->fetched) memcpy(data, task->fetched, size);
+    else if (!read_whole(descriptor, data, task->size, task->offset)) return false;
     uint8_t *last = task->kept ? task->kept : place_of_whole(work, task);
     for (int i = work->decoder_count - 1; i >= 0; i--) {
         if (task->skipped_filters >> i & 1) continue;
@@ -203,9 +209,31 @@ static Outcome read_stored(const Work *work, Task *task, int descriptor, Worker 
 {
     if (task->offset < 0) return place(work, task, work->fill, NULL), DONE;
     if (work->decoder_count) return read_chunk(work, task, descriptor, worker) ? DONE : GAVE_UP;
-    return task->size == work->chunk_bytes && read_strided(work, task, descriptor, worker)
-               ? DONE
-               : GAVE_UP;
+    if (task->size != work->chunk_bytes) return GAVE_UP;
+    if (task->fetched) return place(work, task, task->fetched, task->strides), DONE;
+    return read_strided(work, task, descriptor, worker) ? DONE : GAVE_UP;
+}
+
+static bool lies_in_the_file(const Task *task)
+{
+    return !task->cached && !task->path && task->offset >= 0 && task->size > 0;
+}
+
+/* Reads the chunks of some tasks with one call, unless too much else lies between them. */
+static void fetch_together(const Work *work, Task *first, Task *end, Worker *worker)
+{
+    int64_t start = INT64_MAX, stop = 0, count = 0, wanted = 0;
+    for (Task *task = first; task < end; task++) {
+        if (!lies_in_the_file(task)) continue;
+        if (task->offset < start) start = task->offset;
+        if (task->offset + task->size > stop) stop = task->offset + task->size;
+        count++, wanted += task->size;
+    }
+    if (count < 2 || wanted > 4 * BATCH_BYTES || stop - start > wanted + GAP) return;
+    uint8_t *bytes = reserve(&worker->batch, (size_t)(stop - start));
+    if (!read_whole(work->descriptor, bytes, stop - start, start)) return;
+    for (Task *task = first; task < end; task++)
+        if (lies_in_the_file(task)) task->fetched = bytes + (task->offset - start);
 }
 
 static Outcome perform(const Work *work, Task *task, Worker *worker)
@@ -239,9 +267,18 @@ static void *serve(void *shared)
         else
             work->outcome = GAVE_UP;
     }
-    for (int64_t i; work->outcome == DONE && (i = work->next++) < work->task_count;) {
-        Outcome outcome = perform(work, &work->tasks[i], &worker);
-        if (outcome != DONE) work->outcome = outcome;
+    bool is_tiny = work->chunk_bytes && work->chunk_bytes < TINY_CHUNK;
+    int64_t batch = is_tiny ? BATCH_BYTES / work->chunk_bytes : 1;
+    if (batch > LONGEST_BATCH) batch = LONGEST_BATCH;
+    while (work->outcome == DONE) {
+        int64_t first = atomic_fetch_add(&work->next, batch), left = work->task_count - first;
+        if (left <= 0) break;
+        Task *task = work->tasks + first, *end = task + (left < batch ? left : batch);
+        fetch_together(work, task, end, &worker);
+        for (; task < end && work->outcome == DONE; task++) {
+            Outcome outcome = perform(work, task, &worker);
+            if (outcome != DONE) work->outcome = outcome;
+        }
     }
     for (int i = 0; i < work->decoder_count; i++) {
         if (worker.decoders[i]) worker.decoders[i]->finish(worker.decoders[i]);
@@ -249,6 +286,7 @@ static void *serve(void *shared)
     }
     free(worker.buffers[0].bytes);
     free(worker.buffers[1].bytes);
+    free(worker.batch.bytes);
     return NULL;
 }
 

@@ -2,20 +2,33 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from enum import IntEnum
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from slabio.engine.chunked.chunks import ChunkCodec
+from slabio import activity
 from slabio.engine.native import kernels
 from slabio.engine.readcache.holding import OVERHEAD, ChunkCache
-from slabio.geometry.index import Array, as_array
+from slabio.engine.source import TILE_BYTES, Source, tiles
+from slabio.geometry.index import (
+    Array,
+    Indices,
+    are_ranges,
+    as_array,
+    as_key,
+    cells_of,
+    compose,
+    view,
+)
 from slabio.parallel.cores import threads
 from slabio.schema import Schema
 
 if TYPE_CHECKING:
+    from slabio.engine.chunked.chunks import ChunkCodec
+    from slabio.engine.storage.ranges import RangeReader
     from slabio.engine.strided.layout import RawLayout
 
 try:
@@ -35,6 +48,8 @@ Result: TypeAlias = Array | Literal[False] | None
 _MOST_AXES = 8
 _MOST_STRIDED, _MOST_CHUNKED = 2**22, 2**27
 """Beyond these bytes a selection is left to the general path, which is made for bulk."""
+_TINY_CHUNK = 2**14
+"""Below this size, the Python code for each chunk takes longer than decoding it."""
 
 
 class Kind(IntEnum):
@@ -101,6 +116,8 @@ def has_plain_cells(dtype: np.dtype[Any]) -> bool:
 
 def decoders_of(codec: ChunkCodec) -> tuple[bytes, ...] | None:
     """The codec's filters as C calls them, or None unless it can call them all."""
+    from slabio.engine.chunked.chunks import ChunkCodec  # A strided read needs no codecs.
+
     found = [step.decoding_kernel() for step in codec.filters]
     usable = [kernel for kernel in found if kernel and None not in kernel]
     if not compiled or type(codec) is not ChunkCodec or len(usable) < len(found):
@@ -108,10 +125,8 @@ def decoders_of(codec: ChunkCodec) -> tuple[bytes, ...] | None:
     return tuple(getattr(_kernels, name)([], None, *settings) for name, *settings in usable)
 
 
-def cached_plan(
-    schema: Schema, codec: ChunkCodec, cache: ChunkCache, token: int
-) -> ReadPlan | None:
-    """Return the plan that copies cells out of cached chunks, and decodes none."""
+def chunk_plan(schema: Schema, codec: ChunkCodec) -> ReadPlan | None:
+    """Return a plan that knows the grid of chunks, and as yet no place to find them."""
     axes = [(n, c, -(-n // c)) for n, c in zip(schema.shape, codec.shape, strict=True)]
     if not suits(schema, codec.dtype) or np.prod([axis[2] for axis in axes], dtype=float) > 2**61:
         return None
@@ -125,9 +140,25 @@ def cached_plan(
         most_bytes=_MOST_CHUNKED,
         chunk_bytes=codec.nbytes,
         fill=np.asarray(codec.fill, codec.dtype).tobytes(),
+    )
+
+
+def indexed(plan: ReadPlan, codec: ChunkCodec, table: Array, base: int) -> ReadPlan:
+    """Add the `table` of `Kind.INDEXED`, with `base` added to its offsets, if C has the filters."""
+    if (decoders := decoders_of(codec)) is None:
+        return plan
+    if base:
+        table = table.copy()
+        table[1, table[1] >= 0] += base
+    return plan._replace(kind=Kind.INDEXED, table=table.data, decoders=decoders)
+
+
+def cached(plan: ReadPlan, cache: ChunkCache, token: int) -> ReadPlan:
+    """Add a cache of decoded chunks, in which those of this array have the `token`."""
+    return plan._replace(
         token=token,
         entries=cache.entries,
-        capacity=cache.capacity // (codec.nbytes + OVERHEAD),
+        capacity=cache.capacity // (plan.chunk_bytes + OVERHEAD),
         refresh=cache.entries.move_to_end,
         make_room=cache.make_room_for,
         keep=cache.keep,
@@ -160,3 +191,42 @@ def _give_up(*_: Any) -> Result:
 
 
 read: Callable[..., Result] = _reads.read if compiled else _give_up
+
+
+def read_once(plan: ReadPlan | None, reader: RangeReader, indices: Indices, out: Array) -> bool:
+    """Fill `out` from an open file, whose version `reader` checks. False if C gives up."""
+    if plan is None or reader.descriptor is None or not are_ranges(indices):
+        return False
+    key = tuple(map(as_key, indices))
+    with activity.phase("reading"):
+        is_done = read(plan, key, False, out, reader.descriptor, b"", b"") is out
+    activity.count("reading", is_done and out.nbytes)
+    return is_done
+
+
+def read_chunks_once(
+    source: Source,
+    codec: ChunkCodec,
+    table: Array,
+    reader: RangeReader,
+    indices: Indices,
+    out: Array,
+) -> bool:
+    """Read chunks of one local file in C, where the general path is slow. Tell whether it did.
+
+    That is so for tiny chunks, and for parts of chunks without filters, of which C reads only
+    the wanted bytes. `table` is that of `Kind.INDEXED`.
+    """
+    if reader.descriptor is None or not are_ranges(indices):
+        return False
+    if codec.nbytes >= _TINY_CHUNK and (
+        codec.filters
+        or 2 * out.nbytes > math.prod(source.grain().within(indices).counts) * codec.nbytes
+    ):
+        return False
+    plan = chunk_plan(source.schema, codec)
+    plan = plan and indexed(plan, codec, table, reader.base)
+    return all(
+        read_once(plan, reader, tuple(map(compose, indices, cells_of(box))), view(out, box))
+        for box in tiles(source, indices, min(TILE_BYTES, 2**16 * codec.nbytes)).boxes()
+    )

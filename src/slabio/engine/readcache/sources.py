@@ -20,7 +20,7 @@ from slabio.engine.chunked.chunks import ChunkCodec
 from slabio.engine.native import kernels
 from slabio.engine.readcache import plans
 from slabio.engine.readcache.holding import OVERHEAD, Entry, Holding, Key
-from slabio.engine.readcache.plans import Kind, ReadPlan
+from slabio.engine.readcache.plans import ReadPlan
 from slabio.engine.source import Source, View, read
 from slabio.engine.storage.files import ABSENT, FileRef, FileVersion
 from slabio.engine.storage.ranges import File, Window
@@ -93,7 +93,8 @@ class HeldChunks(Held):
         self._plan, self._is_planned = self._cached_plan(), True
 
     def _cached_plan(self) -> ReadPlan | None:
-        return plans.cached_plan(self.schema, self._codec, self._holding.cache, self._token)
+        plan = plans.chunk_plan(self.schema, self._codec)
+        return plan and plans.cached(plan, self._holding.cache, self._token)
 
     def _stamps(self, cells: Sequence[BlockIndex]) -> list[bytes]:
         """For each chunk, the stamp that its file has now. Raises if the array has changed."""
@@ -185,17 +186,12 @@ class HeldIndexed(HeldChunks):
                     self._plan, self._is_planned = self._indexed_plan(), True
 
     def _indexed_plan(self) -> ReadPlan | None:
-        plan, decoders = self._cached_plan(), plans.decoders_of(self._codec)
+        plan = self._cached_plan()
         try:
             table = self._list_chunks()
         except FormatError:
             return plan  # The damage may lie in a part of the index that no read needs.
-        if plan is None or decoders is None:
-            return plan
-        if self._offset:
-            table = table.copy()
-            table[1, table[1] >= 0] += self._offset
-        return plan._replace(kind=Kind.INDEXED, table=table.data, decoders=decoders)
+        return plan and plans.indexed(plan, self._codec, table, self._offset)
 
 
 def _as_stored(codec: ChunkCodec, cells: Array) -> bytes:

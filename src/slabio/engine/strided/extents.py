@@ -29,6 +29,8 @@ PIECE = 2**19
 """The most bytes that are read into a buffer at a time: few enough to stay in a core's cache."""
 _PLANNED_ONCE = 2**25
 _MERGED_BLOCKS = 64
+_CALLS_PER_PLAN = 16
+"""Planning one piece takes about as long as so many short reads of a local file."""
 
 
 class Piece(NamedTuple):
@@ -114,7 +116,7 @@ def _plan(
         index = indices[axis]
         packed = isinstance(index, range) and index.step * strides[axis] == wanted_bytes
         limit = direct if direct and packed and axes == sorted(axes) else PIECE
-        starts = _neighbours(index, strides[axis], run_bytes, limit, access.gap)
+        starts = _neighbours(index, strides[axis], run_bytes, limit, access)
         if len(starts) == len(index) > 1:
             break
         edges = [*as_array(starts).tolist(), len(index)]
@@ -144,14 +146,20 @@ def _plan(
         yield sum([int(i[0]) * n for i, n in zip(cells, strides, strict=True)]), piece, place
 
 
-def _neighbours(index: Index, stride: int, run_bytes: int, limit: int, gap: int) -> Index:
+def _neighbours(index: Index, stride: int, run_bytes: int, limit: int, access: Access) -> Index:
     """Group the positions of `index` that are best read with one call; return the first of each."""
-    reach = max((limit - run_bytes) // max(stride, 1), 0)
+    gap, reach = access.gap, max((limit - run_bytes) // max(stride, 1), 0)
     if isinstance(index, range):
         step = reach // index.step + 1 if index.step * stride - run_bytes <= gap else 1
         return range(0, len(index), step)
-    far = np.diff(index) * stride - run_bytes > gap
-    return np.flatnonzero(np.append(True, far | (np.diff(index // (reach + 1)) > 0)))
+    # Uneven groups all differ, so each is planned on its own, whereas single positions share a
+    # piece. Both ways are priced in bytes, with a call at the price of a gap.
+    price = gap if access.requests else _CALLS_PER_PLAN * gap
+    gaps = np.diff(index) * stride - run_bytes
+    is_cut = (gaps > price) | (np.diff(index // (reach + 1)) > 0)
+    if np.where(is_cut, price, gaps).sum() > len(gaps) * gap:
+        return range(len(index))
+    return np.flatnonzero(np.append(True, is_cut))
 
 
 def _piece(

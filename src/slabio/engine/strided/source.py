@@ -12,6 +12,7 @@ import numpy as np
 
 from slabio.engine.native import kernels
 from slabio.engine.overlap import fetching, overlap, share_of
+from slabio.engine.readcache import plans
 from slabio.engine.readcache.holding import Holding
 from slabio.engine.source import Source
 from slabio.engine.storage.files import bytes_of
@@ -25,7 +26,6 @@ from slabio.geometry.index import (
     Array,
     Box,
     Indices,
-    are_ranges,
     cells_of,
     lengths,
     view,
@@ -41,6 +41,8 @@ _SHORTEST_CALL = 2**22
 _PIECES_IN_A_TASK = 64
 _SORTED_AT_ONCE = 4096
 _GRAIN = 2**15
+_SMALL = 2**20
+"""Up to this size, planning a read for the threads would take longer than one C call."""
 _SCATTERED_RUN = 512
 """Shorter runs of bytes are copied out of one buffer faster than ``preadv`` scatters them."""
 
@@ -77,15 +79,14 @@ class RawSource(Source):
             layout = self.layout_for(reader, indices)
             if (access := self.file.access).requests:
                 return _read_by_requests(reader, access, layout, indices, out)
-            direct = out.dtype == layout.dtype
-            tasks: Iterable[list[Placed]]
-            if out.nbytes <= _GRAIN and are_ranges(indices):
-                tasks = _small_read(layout, indices, direct)
-            else:
-                share = min(_TASK, max(-(-out.nbytes // threads()), PIECE))
-                call = max(share, _SHORTEST_CALL) if direct and out.flags.c_contiguous else 0
-                tasks = _tasks(pieces_of(layout, indices, call), share)
-            run(work, tasks, nbytes=out.nbytes)
+            if out.nbytes <= _SMALL and reader.descriptor is not None:
+                plan = _plan_of(self.schema, layout, reader.base)
+                if plans.read_once(plan, reader, indices, out):
+                    return None
+            share = min(_TASK, max(-(-out.nbytes // threads()), PIECE))
+            is_direct = out.dtype == layout.dtype and out.flags.c_contiguous
+            pieces = pieces_of(layout, indices, max(share, _SHORTEST_CALL) if is_direct else 0)
+            return run(work, _tasks(pieces, share), nbytes=out.nbytes)
 
     def deal(
         self, box: Box, parts: Sequence[tuple[Box, Array | None]], scratch: Scratch
@@ -136,10 +137,8 @@ def _tasks(pieces: Iterable[Placed], nbytes: int) -> Iterator[list[Placed]]:
         yield task
 
 
-@functools.lru_cache(maxsize=8)
-def _small_read(layout: RawLayout, indices: Indices, direct: bool) -> list[list[Placed]]:
-    """The files of a series share their layout, and get asked for the same few cells."""
-    return list(_tasks(pieces_of(layout, indices, _GRAIN if direct else 0), _TASK))
+_plan_of = functools.lru_cache(maxsize=8)(plans.strided_plan)
+"""The files of a series share their schema and layout."""
 
 
 def _read_pieces(

@@ -165,6 +165,8 @@ def _layout(shape: Shape, subgrids: tuple[Subgrid, ...]) -> RawLayout:
 
     The files of a series mostly share their subgrids, and then share this result.
     """
+    if len(subgrids) == 1 and subgrids[0].shape == shape:
+        return RawLayout.single(shape, VALUE, subgrids[0].offset)
     starts = np.array([s.corner for s in subgrids], np.int64)
     sizes = np.array([s.shape for s in subgrids], np.int64)
     edges = [np.unique([0, n, *starts[:, a], *(starts + sizes)[:, a]]) for a, n in enumerate(shape)]

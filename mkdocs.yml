@@ -67,6 +67,7 @@ nav:
       - index.md
       - getting-started.md
       - migrating.md
+      - CHANGELOG.md
   - Analysis:
       - loading.md
       - joins.md

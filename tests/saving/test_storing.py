@@ -20,7 +20,7 @@ from tests.verbs.steps import RUN, field, theirs
 def plans(monkeypatch):
     """Gets an entry for each save that is planned from nothing."""
     made, real = [], target.make_plan
-    monkeypatch.setattr(target, "make_plan", lambda *given: made.append(1) or real(*given))
+    monkeypatch.setattr(target, "make_plan", lambda *a, **k: made.append(1) or real(*a, **k))
     return made
 
 

@@ -7,6 +7,9 @@ are appended by that plan, and anything else begins a new session.
 Between its calls a writer keeps its session open. A loop of ``save(append=)`` has its session
 paused instead, without a lock, a descriptor or data, and resumes it if nobody has touched the file.
 
+A writer may have steps along several dimensions, each a *stream* with a plan of its own. One
+session takes the steps of all, so they are committed together.
+
 All writers of one group of ranks vote on one communicator. So a rank that leaves one writer because
 of an exception, or flushes it in a signal handler, meets the others in their next call of any.
 """
@@ -17,13 +20,16 @@ import atexit
 import enum
 import math
 import os
+import sys
 import threading
 import time
+import warnings
 import weakref
 import zlib
-from collections.abc import Callable, Hashable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -31,12 +37,11 @@ import numpy as np
 
 from slabio import activity
 from slabio.engine.collective.schedule import ROUND_BYTES
-from slabio.engine.collective.stepper import Stepper
-from slabio.engine.collective.values import Blocks
+from slabio.engine.collective.stepper import Stepper, Steps
 from slabio.engine.collective.write import Progress
 from slabio.engine.commit.lineage import Witness
 from slabio.engine.storage.files import exists, status
-from slabio.errors import FileChangedError
+from slabio.errors import FileChangedError, user_stacklevel
 from slabio.geometry.index import Array
 from slabio.labels import step_coordinate
 from slabio.loading.catalogs import warn
@@ -44,16 +49,18 @@ from slabio.loading.digest import summary
 from slabio.lru import LRU
 from slabio.parallel import interrupts
 from slabio.parallel.comm import SELF, Comm, Team, team_of
-from slabio.saving import background
+from slabio.saving import background, ragged
 from slabio.saving.background import MOST_WAITING, SAVES, Queue, overlap
-from slabio.saving.inputs import Contents, at_step, collect, copied
+from slabio.saving.inputs import Contents, check_same_values, collect, copied
 from slabio.saving.jobs import Budget
+from slabio.saving.numbered import NumberedFiles, some_steps, with_inherited_attrs
 from slabio.saving.options import Settings
-from slabio.saving.rewind import continued
+from slabio.saving.rewind import Ending, continued
 from slabio.saving.session import Session, facts_of
 from slabio.saving.signature import Fitted, Signature, count_steps
-from slabio.saving.update import with_static_variables
-from slabio.schema import Attrs
+from slabio.saving.survey import surveyed
+from slabio.saving.update import check_own_cells, with_static_variables
+from slabio.schema import Attrs, leaf_of
 
 T = TypeVar("T")
 
@@ -91,7 +98,9 @@ class _Paused(NamedTuple):
             with suppress(ValueError, TypeError, OverflowError):
                 contents = with_static_variables(contents, settings.append)
                 self.signature.check(contents)
-                return self.signature.fit(contents, count_steps(contents, settings))
+                return self.signature.fit(
+                    contents, count_steps(contents, str(settings.append), settings.path)
+                )
         return None
 
 
@@ -122,9 +131,10 @@ def store(
     try:
         fitted, need, is_alike = team.vote(choose)
         if need == _Need.STEPS and is_alike and paused and fitted and paused.session.resume():
-            paused.session.prepare(fitted.blocks, fitted.length, lambda: warn(fitted.warnings))
+            (kept,) = paused.session.steppers
+            paused.session.prepare(kept, fitted.steps, lambda: warn(fitted.warnings))
             paused.signature.advance(fitted)
-            paused.session.append(fitted.blocks, fitted.length, drain=True)
+            paused.session.append(kept, fitted.steps, drain=True)
             if paused.session.commit_and_pause():
                 _paused.put(settings.path, paused)
                 paused = None
@@ -198,7 +208,7 @@ class _Gathering:
         self._tracks, self.count = stepper.tracks, 0
         self._buffers: dict[str, Array] = {}
 
-    def offer(self, blocks: Blocks) -> None:
+    def offer(self, blocks: Mapping[str, Array]) -> None:
         """Copy one step to the first free place. It is kept only if `count` is then raised."""
         if not self._buffers:
             self._buffers = {
@@ -209,47 +219,67 @@ class _Gathering:
         for track in self._tracks:
             self._buffers[track.name][(*track.before_steps, place)] = blocks[track.name]
 
-    def take(self, *, for_good: bool) -> Blocks:
+    def take(self, *, for_good: bool) -> Steps:
         """Remove and return the steps. Unless it is `for_good`, the next ones overwrite them."""
         some = slice(self.count)
         blocks = {t.name: self._buffers[t.name][(*t.before_steps, some)] for t in self._tracks}
         self._buffers, self.count = {} if for_good else self._buffers, 0
-        return blocks
+        return Steps(blocks, some.stop)
+
+
+@dataclass
+class _Stream:
+    """The steps of a writer along one dimension."""
+
+    signature: Signature | None = None
+    stepper: Stepper | None = None
+    """Set as long as steps that fit the signature need no new plan."""
+    gathering: _Gathering | None = None
+
+
+class WriterOptions(NamedTuple):
+    """What a `Writer` takes beyond the settings of a save. The first two are those of `collect`."""
+
+    name: str | None
+    attrs: Attrs | None
+    flush_every: int | None
+    in_background: bool
+    ragged: tuple[str, ...]
+    files: NumberedFiles | None
 
 
 class Appender:
     """What lies behind a `Writer`: sessions that follow one another, and when to commit them.
 
-    Its calls are collective. `name` and `attrs` are those of `collect`.
+    Its calls are collective. `static` is written with the first step of each file.
     """
 
-    def __init__(
-        self,
-        settings: Settings,
-        name: str | None,
-        attrs: Attrs | None,
-        flush_every: int | None,
-        in_background: bool,
-    ) -> None:
-        self.path: str = settings.path
-        self._settings, self._name, self._attrs = settings, name, attrs
-        self._flush_every, self._in_background = flush_every, in_background
+    def __init__(self, settings: Settings, options: WriterOptions, static: Contents | None) -> None:
+        self.name: str = settings.path
+        """The path as the caller gave it, which for numbered files is their pattern."""
+        self._options, self._static, self._dim = options, static, str(settings.append)
+        self._files, self._flush_every = options.files, options.flush_every
+        self._settings = replace(settings, path=self._files.path(0)) if self._files else settings
+        self._file_number = self._steps_before = 0
+        """Among numbered files: that of the current one, and the steps in those before it."""
+        self._streams: dict[str, _Stream] = defaultdict(_Stream)
+        self._unused = _named_in(settings)
+        """What options are given for, although no step has had it yet."""
         self.length = self._committed = self._writes = 0
-        self.is_closed = self.is_overtaken = self.has_path = self._is_busy = False
+        self.is_closed = self.is_overtaken = self.has_path = self.has_begun = self._is_busy = False
         self._closed_by, self._process, self._turn = "", os.getpid(), threading.RLock()
         self._error: BaseException | None = None
-        self._number = zlib.crc32(os.fsencode(self.path))
+        self._number = zlib.crc32(os.fsencode(self.name))
         self._votes = self._team = team_of(SELF)
-        self._ledger = activity.Ledger(self.path, self._team)
+        self._ledger = activity.Ledger(self.name, self._team)
         self.group: Hashable = None
         """The ranks, from the first call of `write` on."""
         self._duplicates: list[Team] = []
         self._rewind: Any = None
         """The value of ``rewind=``, while the file still has steps beyond it."""
+        self._rewound: dict[str, int] = {}
         self._queue: Queue | None = None
         self._session: Session | None = None
-        self._signature: Signature | None = None
-        self._gathering: _Gathering | None = None
         self._witness: Witness | None = None
         self._written_whole: set[str] | None = None
         """The items of the last write, if no `Stepper` could take them, as in a series of files."""
@@ -257,42 +287,49 @@ class Appender:
         _unstarted[id(self)] = self
 
     @property
+    def path(self) -> str:
+        """The file that takes the steps now."""
+        return str(self._settings.path)
+
+    @property
     def is_inherited(self) -> bool:
         """Whether this process is a forked child of the one that the writer belongs to."""
         return self._process != os.getpid()
 
     def is_at(self, path: str) -> bool:
-        return os.path.realpath(path) == os.path.realpath(self.path)
+        return os.path.realpath(path) in map(os.path.realpath, {self.name, self.path})
 
     def continue_file(self, team: Team, rewind: Any) -> None:
         """For ``mode="a"``: find out how many steps there are, but for those beyond `rewind`."""
-        make_way(team, self.path, self)
-        look = partial(continued, self._settings, rewind, drop=False)
-        self._settings, self.length, has_later = team.from_root(look)
-        self._team, self._committed = team, self.length
-        self._rewind = rewind if has_later else None
+        make_way(team, self.name, self)
+        look = partial(continued, self._settings, rewind, self._files, drop=False)
+        self._go_on_from(ending := team.from_root(look))
+        self._team, self._rewind = team, rewind if ending.has_later else None
 
-    def write(self, comm: Comm, data: Any, at: Any, check: Callable[[], None]) -> None:
+    def write(
+        self, comm: Comm, data: Any, at: Any, along: str | None, check: Callable[[], None]
+    ) -> None:
         """`check` may refuse the call on any rank."""
         if self.group is None and not self.is_closed:
             self._join(team_of(comm))
+        dim = self._dim if along is None else along
         with self._call("Writer.write"):
             self._check_open()
             self._settle(MOST_WAITING - 1)
-            prepare = partial(self._prepare, data, at, check)
+            prepare = partial(self._prepare, data, at, dim, check)
             (contents, fitted), need, is_alike = self._vote(_Need.STEPS, prepare)
             if need < _Need.PLAN and not is_alike:
-                self._votes.same(lambda: facts_of(self._collect(data, at), self._settings))
+                settings = replace(self._settings, append=dim)
+                self._votes.same(lambda: facts_of(self._collect(data, at, dim), settings))
             if need > _Need.PLAN or not (is_alike or need == _Need.PLAN):
                 self._votes.agree(self._disagree)
             is_due = bool(self._flush_every and (self._writes + 1) % self._flush_every == 0)
             if need == _Need.PLAN:
-                contents = self._votes.agree(lambda: contents or self._collect(data, at))
-                self._plan_anew(contents, is_due)
+                contents = self._votes.agree(lambda: contents or self._collect(data, at, dim))
+                self._plan_file_by_file(contents, dim, is_due)
             else:
-                assert self._signature is not None and fitted is not None
-                self._signature.advance(fitted)
-                self._take(fitted, is_due, is_awaited=need == _Need.STEPS)
+                assert fitted is not None
+                self._take(dim, fitted, is_due, is_awaited=need == _Need.STEPS)
             self._writes += 1
 
     def flush(self) -> None:
@@ -318,6 +355,11 @@ class Appender:
                 self._release()
             elif self._agree_to(_Need.LEAVE if alone else _Need.CLOSE):
                 self._finish()
+                if self._unused and self._writes:
+                    warnings.warn(
+                        f"{self.name}: an option names {min(self._unused)!r}, which no step had",
+                        stacklevel=user_stacklevel(),
+                    )
         return None
 
     def let_go(self, *, for_good: bool) -> None:
@@ -342,7 +384,7 @@ class Appender:
                     self._duplicates.append(votes)
             self._votes = self._team = votes
             self.group, self._process = team.group, os.getpid()
-            self._ledger = activity.Ledger(self.path, team)
+            self._ledger = activity.Ledger(self.name, team)
             team.before_finalize(_close_all)
 
     def _check_open(self) -> None:
@@ -354,40 +396,44 @@ class Appender:
         if self.is_closed:
             raise ValueError(f"the writer of {self.path} is closed{self._closed_by}")
 
-    def _collect(self, data: Any, at: Any) -> Contents:
-        dim = str(self._settings.append)
-        contents = with_static_variables(collect(data, self._name, self._attrs), dim)
-        return contents if at is None else at_step(contents, dim, step_coordinate(dim, at))
+    def _collect(self, data: Any, at: Any, dim: str) -> Contents:
+        contents = collect(data, self._options.name, self._options.attrs)
+        if samples := self._options.ragged:
+            contents = ragged.with_counts(contents, dim, samples)
+        contents = with_static_variables(contents, dim)
+        if at is None:
+            return contents
+        return ragged.at_ragged_step(contents, dim, step_coordinate(dim, at))
 
     def _prepare(
-        self, data: Any, at: Any, check: Callable[[], None]
+        self, data: Any, at: Any, dim: str, check: Callable[[], None]
     ) -> tuple[tuple[Contents | None, Fitted | None], int, int]:
         """This rank's work in the vote of a write."""
         check()
-        signature, contents, fitted = self._signature, None, None
-        if signature is not None:
-            coordinate = None if at is None else step_coordinate(str(self._settings.append), at)
-            fitted = signature.fit_dict(data, coordinate)
+        stream, contents, fitted = self._streams[dim], None, None
+        signature, stepper, gathering = stream.signature, stream.stepper, stream.gathering
+        if signature and stepper:
+            fitted = signature.fit_dict(data, None if at is None else step_coordinate(dim, at))
         if fitted is None:
-            contents = self._collect(data, at)
+            contents = self._collect(data, at, dim)
             if signature is not None:
                 signature.check(contents)
-            count = count_steps(contents, self._settings)
-            if signature is None or (fitted := signature.fit(contents, count)) is None:
+            count = count_steps(contents, dim, self.name)
+            if not (signature and stepper) or (fitted := signature.fit(contents, count)) is None:
                 return (contents, None), _Need.PLAN, 0
-            signature.remember(data, self._name or "", contents, count, at is not None)
+            signature.remember(data, self._options.name or "", contents, count, at is not None)
         warn(fitted.warnings)
         need = _Need.STEPS
-        if self._gathering is not None and fitted.length == 1:
-            self._gathering.offer(fitted.blocks)
+        if gathering is not None and fitted.steps.length == 1:
+            gathering.offer(fitted.steps.blocks)
             need = _Need.STEPS if self._is_time_to_commit() else _Need.GATHER
         elif self._queue is not None:
             fitted = fitted.detached()
-        elif self._gathering is None:
-            assert self._session is not None and self._session.stepper is not None
+        elif gathering is None:
+            assert stepper is not None
             self._check_file()
-            self._session.stepper.pack(fitted.blocks, fitted.length)  # This spares a message.
-        return (contents, fitted), need, fitted.fingerprint
+            stepper.pack(fitted.steps)  # This spares a message.
+        return (contents, fitted), need, fitted.fingerprint ^ zlib.crc32(dim.encode())
 
     def _vote(self, own: _Need, work: Callable[[], tuple[T, int, int]]) -> tuple[T, int, bool]:
         """`Team.vote`, which goes along with ranks that leave a writer or flush one in a handler.
@@ -446,55 +492,121 @@ class Appender:
             "same calls, with the same scalars and coordinates"
         )
 
-    def _take(self, fitted: Fitted, is_due: bool, *, is_awaited: bool) -> None:
+    def _take(self, dim: str, fitted: Fitted, is_due: bool, *, is_awaited: bool) -> None:
         """Write or gather steps that all ranks have accepted."""
-        if (gathering := self._gathering) is not None and fitted.length == 1:
-            gathering.count += 1
-            self.length += 1
-            if is_due or is_awaited or gathering.count == gathering.capacity:
-                self._write_gathered(is_due)
-        else:
+        stream, steps = self._streams[dim], fitted.steps
+        assert stream.signature is not None
+        stream.signature.advance(fitted)
+        gathering = stream.gathering if steps.length == 1 else None
+        if gathering is None or not gathering.count:  # A commit must not pass over older steps.
             self._write_gathered()
-            self.length += fitted.length
-            self._run(partial(self._append, fitted.blocks, fitted.length, is_due, self.length))
+        self.length += steps.length * (dim == self._dim)
+        if gathering is None:
+            return self._run(partial(self._append, stream, steps, is_due, self.length))
+        gathering.count += 1
+        if is_due or is_awaited or gathering.count == gathering.capacity:
+            self._write_gathered(is_due)
+        return None
+
+    def _gathered(self, *, for_good: bool) -> tuple[_Stream, Steps] | None:
+        """Remove and return the steps that are gathered. They are all of one stream."""
+        for stream in self._streams.values():
+            if stream.gathering is not None and stream.gathering.count:
+                return stream, stream.gathering.take(for_good=for_good)
+        return None
 
     def _write_gathered(self, is_due: bool = False) -> None:
-        if (gathering := self._gathering) is not None and (count := gathering.count):
-            blocks = gathering.take(for_good=self._queue is not None)
-            self._run(partial(self._append, blocks, count, is_due, self.length))
+        if gathered := self._gathered(for_good=self._queue is not None):
+            self._run(partial(self._append, *gathered, is_due, self.length))
 
-    def _plan_anew(self, contents: Contents, is_due: bool) -> None:
+    def _room(self, dim: str) -> int:
+        """Return how many more steps along `dim` the current file takes."""
+        if self._files is None or dim != self._dim:
+            return sys.maxsize
+        return max(self._steps_before + self._files.steps - self.length, 0)
+
+    def _plan_file_by_file(self, contents: Contents, dim: str, is_due: bool) -> None:
+        options = self._options._replace(attrs=None)._asdict()
+        facts = {"path": self.name, "along": dim, **options}
+        self._votes.same(lambda: facts | {"the number of steps": count_steps(contents, dim, "")})
+        count, done = count_steps(contents, dim, self.name), 0
+        if self._files is None or count <= (self._room(dim) or self._files.steps):
+            return self._plan_anew(contents, dim, is_due)
+        while done < count:
+            some = slice(done, done := min(done + (self._room(dim) or self._files.steps), count))
+            part = self._votes.agree(partial(some_steps, contents, dim, some, self._votes.rank))
+            self._plan_anew(part, dim, is_due and done == count)
+        return None
+
+    def _plan_anew(self, contents: Contents, dim: str, is_due: bool) -> None:
         """Commit the session so far, so that a step which the next one refuses loses nothing."""
-        facts = {"flush_every": self._flush_every, "background": self._in_background}
-        self._votes.same(lambda: {"path": self.path, **facts})
-        count = count_steps(contents, self._settings)
-        if self._queue is not None and self.has_path and set(contents.items) == self._written_whole:
+        count, is_full = count_steps(contents, dim, self.name), not self._room(dim)
+        is_plain = self._queue is not None and self.has_path and list(self._streams) == [dim]
+        if is_plain and set(contents.items) == self._written_whole:
             own = self._votes.agree(partial(copied, contents))
-            self._run(partial(self._store, own, self._settings, self.length + count))
+            settings = _narrowed(self._settings, contents, dim)
+            self._run(partial(self._store, own, settings, self.length + count))
             return self._count(count, self.length + count)
+        others = {n: replace(s) for n, s in self._streams.items() if s.stepper and n != dim}
         self._commit_all(stay_open=False)
         self._votes.agree(self._check_start)
-        make_way(self._votes, self.path, None if self._writes else self)
-        if self._in_background and self._queue is None and background.is_possible(self._votes):
+        make_way(self._votes, self.path, None if self.has_begun else self)
+        in_background = self._options.in_background and self._queue is None
+        if in_background and background.is_possible(self._votes):
             self._queue, self._team = Queue(), self._votes.duplicate()
             self._duplicates.append(self._team)
         budget = Budget(math.inf, ROUND_BYTES if self._queue is None else math.inf)
+        settings, number = self._settings, self._file_number + is_full
+        if self._files is not None and is_full:
+            path = self._files.path(number)
+            settings, others = replace(settings, path=path, mode="x", replaces=True), {}
+        whole = self._as_written(contents, replace(settings, append=dim), number)
         if self._rewind is not None:
-            self._try_after_rewind(contents, budget)
-        size = self._team.agree(self._size_before)
-        session = Session(self._team, self._settings)
-        session.begin(contents, budget, drain=is_due)
+            self._try_after_rewind(whole, _narrowed(settings, whole, dim), budget)
+            settings = settings if is_full else self._settings
+        size = self._team.agree(partial(self._size_before, settings))
+        obsolete = self._later_files if settings.mode == "w" else list
+        session = Session(self._team, _narrowed(settings, whole, dim), adds=True, obsolete=obsolete)
+        session.begin(whole, budget, drain=is_due)
         self._session, self.has_path, _started[self._votes, self._number] = session, True, self
+        self._settings, self._file_number, self.has_begun = settings, number, True
+        self._steps_before = self.length if is_full else self._steps_before
+        self._static = self._static if self._files else None
+        self._unused -= _named_in(session.settings)
         _unstarted.pop(id(self), None)
         _overtake(self._settings)
         self.is_overtaken = False
         with self._fatal():
-            ends = [j.placement.target[j.axis] for j in session.jobs.values() if j.axis is not None]
-            self._count(count, max((int(new[-1]) + 1 for new in ends if len(new)), default=0))
+            self._count(count, self._steps_before + _end_of(session, whole) * (dim == self._dim))
             self._team.agree(partial(self._note_plan, contents, session, size))
-            if session.stepper is None or is_due or self._team.most(self._wishes_commit):
+            if others:
+                self._commit(self.length, stay_open=False)
+                session.adopt([stream.stepper for stream in others.values() if stream.stepper])
+                self._session = session
+                self._streams.update(others)
+            elif session.stepper is None or is_due or self._team.most(self._wishes_commit):
                 self._commit(self.length, stay_open=session.stepper is not None)
         return None
+
+    def _as_written(self, contents: Contents, settings: Settings, number: int) -> Contents:
+        """Add to the steps what is static, and check both against the numbered files before."""
+        team, files, static = self._team, self._files, self._static
+        if files is not None and number:
+            earlier = team.from_root(partial(files.check_times, number, contents, settings))
+            contents = with_inherited_attrs(contents, earlier)
+            if static is not None and not self.has_begun:
+                stored = team.from_root(partial(files.last_of, number, static, settings))
+                team.agree(
+                    partial(check_own_cells, surveyed(team, static, settings), stored, settings)
+                )
+        if static is None or (self.has_begun and not settings.replaces):
+            return contents
+        return team.agree(partial(_with_static, contents, static))
+
+    def _later_files(self) -> list[str]:
+        """Return the numbered files that a new first one makes obsolete."""
+        found = self._files.existing() if self._files else {}
+        return [found[number] for number in reversed(found) if number]
 
     def _check_start(self) -> None:
         SAVES.wait_for(self.path)
@@ -506,29 +618,31 @@ class Appender:
                 'would erase that; make the Writer afterwards, with mode="a" to keep the file'
             )
 
-    def _size_before(self) -> int | None:
+    def _size_before(self, settings: Settings) -> int | None:
         """On rank 0: the size of the file that the next session adds to, if there is one."""
         self._check_file()
         found = None if self._team.rank else status(self.path, follow=True)
-        return found.st_size if found and self._settings.updates else None
+        return found.st_size if found and settings.updates else None
 
     def _note_plan(self, contents: Contents, session: Session, size: int | None) -> None:
-        self._signature = Signature(contents, session, self._signature, self._queue is not None)
+        stream = self._streams[dim := str(session.settings.append)]
+        copies, stream.stepper = self._queue is not None, session.stepper
+        stream.signature = Signature(contents, session, stream.signature, copies, self._room(dim))
         self._watch(size is not None, size)
-        is_whole = session.stepper is None and self._settings.duplicates is None
-        self._written_whole = set(contents.items) if is_whole else None
+        is_whole = session.stepper is None and not (self._settings.duplicates or self._files)
+        self._written_whole = set(contents.items) if is_whole and dim == self._dim else None
         if session.stepper is not None and self._flush_every != 1:
             gathering = _Gathering(session.stepper)
-            self._gathering = gathering if gathering.capacity >= _FEWEST_GATHERED else None
+            stream.gathering = gathering if gathering.capacity >= _FEWEST_GATHERED else None
         if any(item.schema.dtype.kind in "OSUTV" for item in contents.items.values()):
             # h5py, which may have been imported just now, can store no text after its exit handler.
             atexit.unregister(_close_all)
             atexit.register(_close_all)
 
-    def _try_after_rewind(self, contents: Contents, budget: Budget) -> None:
+    def _try_after_rewind(self, contents: Contents, settings: Settings, budget: Budget) -> None:
         """Drop the steps beyond ``rewind=``, once the new ones have been appended on trial."""
-        mode = "a" if self._settings.first_step is None else "w"
-        trial = Session(self._team, replace(self._settings, mode=mode, rewound=self.length))
+        mode, kept = "w" if settings.replaces else "a", self._rewound.get(str(settings.append))
+        trial = Session(self._team, replace(settings, mode=mode, rewound=kept), adds=True)
         trial.begin(contents, budget)
         try:  # Rank 0 cuts the file back, so it is the last to let go.
             self._team.agree(lambda: trial.abandon() if self._team.rank else None)
@@ -539,9 +653,15 @@ class Appender:
     def _drop_later_steps(self) -> None:
         if self._rewind is not None:
             with self._team.together(ends_with_collective=True):
-                drop = partial(continued, self._settings, self._rewind, drop=True)
-                self._settings, self.length, _ = self._team.from_root(drop)
-            self._rewind, self._committed = None, self.length
+                drop = partial(continued, self._settings, self._rewind, self._files, drop=True)
+                self._go_on_from(self._team.from_root(drop))
+            self._rewind = None
+
+    def _go_on_from(self, ending: Ending) -> None:
+        self._settings, self._rewound = ending.settings, ending.lengths
+        self._file_number = ending.number
+        self._steps_before = ending.number * self._files.steps if self._files else 0
+        self.length = self._committed = self._steps_before + ending.lengths.get(self._dim, 0)
 
     def _count(self, count: int, length: int) -> None:
         """After a write by a new plan: the next session continues what this one has written."""
@@ -553,17 +673,17 @@ class Appender:
             self._settings = replace(self._settings, mode="x", first_step=first + count)
 
     def _store(self, contents: Contents, settings: Settings, length: int) -> None:
-        self._session = Session(self._team, settings)
+        self._session = Session(self._team, settings, adds=True)
         self._session.begin(contents, None)
         self._commit(length, stay_open=False)
 
-    def _append(self, blocks: Blocks, count: int, is_due: bool, length: int) -> None:
-        session = self._session
-        assert session is not None
-        if self._queue is not None or self._gathering is not None:
-            session.prepare(blocks, count, self._check_file)
+    def _append(self, stream: _Stream, steps: Steps, is_due: bool, length: int) -> None:
+        session, stepper = self._session, stream.stepper
+        assert session is not None and stepper is not None
+        if self._queue is not None or stream.gathering is not None:
+            session.prepare(stepper, steps, self._check_file)
         if session.append(
-            blocks, count, drain=is_due, wish=lambda: is_due or self._wishes_commit()
+            stepper, steps, drain=is_due, wish=lambda: is_due or self._wishes_commit()
         ):
             self._commit(length, stay_open=True)
 
@@ -574,9 +694,9 @@ class Appender:
     def _wishes_commit(self) -> bool:
         """Rank 0 watches the clock, the viewers and the file, and every rank its memory."""
         session = self._session
-        assert session is not None and session.stepper is not None
+        assert session is not None
         self._check_file()
-        if session.stepper.kept_bytes > _MOST_KEPT:
+        if sum(stepper.kept_bytes for stepper in session.steppers) > _MOST_KEPT:
             return True
         if not self._is_time_to_commit():
             return False
@@ -595,15 +715,15 @@ class Appender:
         """In the foreground, since at exit the interpreter runs no more background work."""
         self._settle(0)
         with self._fatal():
-            if (gathering := self._gathering) is not None and (count := gathering.count):
-                self._append(gathering.take(for_good=False), count, False, self.length)
+            if gathered := self._gathered(for_good=False):
+                self._append(*gathered, False, self.length)
             elif self._session is not None and self._session.has_changes:
                 self._team.agree(self._check_file)
             self._commit(self.length, stay_open=stay_open)
         if not stay_open:
-            self.has_path, self._gathering = False, None
-            if self._signature is not None:
-                self._signature.retire()
+            self.has_path = False
+            for stream in self._streams.values():
+                stream.stepper = stream.gathering = None
             if self._witness is not None:
                 self._witness.allow_changes()
 
@@ -658,7 +778,7 @@ class Appender:
             self._duplicates.pop().free()
 
     def _release(self) -> None:
-        self.is_closed, self._signature, self._gathering = True, None, None
+        self.is_closed, self._streams, self._static = True, {}, None
         _unstarted.pop(id(self), None)
         if _started.get(key := (self._votes, self._number)) is self:
             del _started[key]
@@ -698,6 +818,51 @@ class Appender:
                 self._abandon()
                 self.length = self._committed
             raise
+
+
+def _named_in(settings: Settings) -> set[str]:
+    """Return the variables and dimensions that options are given for."""
+    given = settings.variables, settings.chunks, settings.options.get("shards")
+    return {name for own in given if isinstance(own, Mapping) for name in own}
+
+
+def _narrowed(settings: Settings, contents: Contents, dim: str) -> Settings:
+    """Return the settings for steps along `dim`, without the options of other streams."""
+    names = {*contents.items, *map(leaf_of, contents.items)}
+    dims = {dim, *(own for name in contents.data for own in contents.items[name].schema.dims)}
+
+    def only(keys: set[str], given: Any) -> Any:
+        is_dict = isinstance(given, Mapping)
+        return {key: given[key] for key in given if key in keys} or None if is_dict else given
+
+    options = {k: only(dims, v) if k == "shards" else v for k, v in settings.options.items()}
+    variables, chunks = only(names, settings.variables), only(dims, settings.chunks)
+    return replace(settings, append=dim, variables=variables, chunks=chunks, options=options)
+
+
+def _with_static(contents: Contents, static: Contents) -> Contents:
+    for name in contents.items.keys() & static.items.keys():
+        if not contents.items[name].is_label:
+            raise ValueError(f"{name!r} is static, so it cannot be in a step too")
+        check_same_values(name, static.items[name], contents.items[name])
+    groups = {
+        name: {**static.groups.get(name, {}), **contents.groups.get(name, {})}
+        for name in {**static.groups, **contents.groups}
+    }
+    return replace(
+        contents, items={**static.items, **contents.items}, groups=groups, nameless=False
+    )
+
+
+def _end_of(session: Session, contents: Contents) -> int:
+    """Return the position in the file after the last step that a session has begun with."""
+    samples = set(ragged.counts_in(contents.items, session.settings.append).values())
+    targets = [
+        job.placement.target[job.axis]
+        for job in session.jobs.values()
+        if job.axis is not None and samples.isdisjoint(contents.items[job.item].schema.dims)
+    ]
+    return max((int(steps[-1]) + 1 for steps in targets if len(steps)), default=0)
 
 
 @atexit.register

@@ -11,6 +11,7 @@ from slabio.file_formats.base import Plan
 from slabio.geometry.index import Array, lengths
 from slabio.saving.encode import Conversion
 from slabio.saving.inputs import Contents, Item
+from slabio.saving.ragged import counts_in
 from slabio.schema import Schema
 
 
@@ -32,6 +33,8 @@ class Job:
     """For the time coordinate of an append: the least and the greatest time that the file has."""
     stored: Schema | None = None
     """The variable in the file, if it is written step by step."""
+    varies: bool = False
+    """If so, whether each write may split its cells differently, or bring another number."""
 
     def data_of(self, item: Item) -> Slabs | Source:
         """The item's values, with the axes of the stored variable."""
@@ -51,26 +54,32 @@ class Budget(NamedTuple):
 
 
 def with_stepping(
-    plan: Plan, jobs: dict[str, Job], contents: Contents, budget: Budget, ranks: int
+    plan: Plan, jobs: dict[str, Job], contents: Contents, dim: str, budget: Budget, ranks: int
 ) -> tuple[Plan, dict[str, Job]]:
     """The plan and jobs of an append, made ready for further steps if all variables allow it."""
     growing = {name: job for name, job in jobs.items() if job.axis is not None}
+    known = {n: s.schema for n, s in plan.existing.variables.items()} if plan.existing else {}
+    stored, samples = {**known, **plan.created}, set(counts_in(contents.items, dim).values())
     data = converted = 0
-    counts, stepping = set(), {}
+    counts, stepping, ragged, is_cut = set(), {}, set(), False
     for name, job in growing.items():
         assert job.axis is not None
         item, stepping[name] = contents.items[job.item], job.axis
         if not (_is_in_memory(item, job) and _only_adds(item, job, plan, name)):
             return plan, jobs
-        counts.add(lengths(job.placement.target)[job.axis])
+        if samples.isdisjoint(item.schema.dims):
+            counts.add(lengths(job.placement.target)[job.axis])
+            slabs = job.data_of(item)
+            is_cut |= isinstance(slabs, Slabs) and job.axis in slabs.partition.axes
+        else:
+            ragged.add(name)
         data += item.schema.nbytes // ranks
         converted += converted_bytes(item, job, ranks)
     if len(counts) != 1 or data > budget.data or converted > budget.converted:
         return plan, jobs
-    known = {n: s.schema for n, s in plan.existing.variables.items()} if plan.existing else {}
-    stored = {**known, **plan.created}
     return replace(plan, stepping=stepping), jobs | {
-        name: replace(job, stored=stored[name]) for name, job in growing.items()
+        name: replace(job, stored=stored[name], varies=is_cut or name in ragged)
+        for name, job in growing.items()
     }
 
 
@@ -92,9 +101,9 @@ def next_steps(item: Item, job: Job) -> Array:
 def _only_adds(item: Item, job: Job, plan: Plan, name: str) -> bool:
     """Whether all steps of the item go behind the file's last, as they do without duplicates."""
     assert job.axis is not None
-    if plan.existing is None or name in plan.created:
+    if plan.existing is None or name not in plan.changed:
         return True
-    length = plan.existing.variables[name].schema.shape[job.axis]
+    length = (plan.created.get(name) or plan.existing.variables[name].schema).shape[job.axis]
     count = 1 if job.new_axes else item.schema.shape[job.axis]
     target = job.placement.target[job.axis]
     return isinstance(target, range) and target == range(length, length + count)
@@ -106,6 +115,4 @@ def _is_in_memory(item: Item, job: Job) -> bool:
     data = job.data_of(item)
     if not isinstance(data, Slabs):
         return isinstance(data, MemorySource)
-    assert job.axis is not None
-    is_raw = not (data.local.dtype.hasobject or job.conversion.dtype.hasobject)
-    return is_raw and job.axis not in data.partition.axes
+    return not (data.local.dtype.hasobject or job.conversion.dtype.hasobject)

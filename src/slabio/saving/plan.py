@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import posixpath
 import re
 from collections.abc import Mapping
@@ -15,8 +16,9 @@ from slabio.cf.packing import Packing
 from slabio.engine.collective.schedule import Placement
 from slabio.engine.source import MemorySource, Source
 from slabio.file_formats.base import Ability, Catalog, Change, Format, Plan
+from slabio.geometry.grid import default_chunks
 from slabio.geometry.index import lengths, whole
-from slabio.saving import update
+from slabio.saving import ragged, update
 from slabio.saving.encode import Conversion, Filling, adapted, new_variable
 from slabio.saving.inputs import Contents, Item, check_listed_coordinates
 from slabio.saving.jobs import Job
@@ -25,12 +27,22 @@ from slabio.saving.options import GrowingRegion, Settings
 from slabio.schema import DEEPEST_GROUP, MOST_DIMS, Schema, group_of, leaf_of
 
 _UNNAMED_DIM = re.compile(r"dim_\d+")
+_LEAST_RAGGED_BYTES = 2**19
+"""A ragged variable is chunked as if its first step had at least this size."""
 
 
 def make_plan(
-    contents: Contents, settings: Settings, format: Format, existing: Catalog | None
+    contents: Contents,
+    settings: Settings,
+    format: Format,
+    existing: Catalog | None,
+    *,
+    adds: bool = False,
 ) -> tuple[Plan, dict[str, Job]]:
-    """The plan for the format, and a job for each variable to write, by its name in the file."""
+    """The plan for the format, and a job for each variable to write, by its name in the file.
+
+    With `adds`, an append creates the variables that the file lacks, where it would refuse them.
+    """
     if isinstance(settings.region, GrowingRegion):
         return _plan_growing_region(contents, settings, format, existing)
     path = settings.path
@@ -38,18 +50,26 @@ def make_plan(
     given = contents.items
     stored = existing and update.with_inherited_units(existing)
     contents = adapted(update.with_static_variables(contents, settings.append), format, stored)
+    ragged.check_counts(contents.items, settings.append, path)
+    samples = set(ragged.counts_in(contents.items, settings.append).values())
     created: dict[str, Schema] = {}
     changed: dict[str, Change] = {}
     jobs: dict[str, Job] = {}
     if settings.region is not None:
         assert stored is not None
         changed, jobs = update.plan_region(contents, settings, stored)
-    elif stored is not None and update.extends(contents, settings, stored):
-        changed, jobs = update.plan_append(contents, settings, format, stored)
     else:
-        _check_named_dims(contents, settings)
-        shaped = {name: _shaped(name, item, settings) for name, item in contents.items.items()}
-        for name, item in contents.items.items():
+        new = contents.items
+        if is_append := stored is not None and update.extends(contents, settings, stored):
+            assert stored is not None
+            new = update.new_items(contents, settings, stored) if adds else {}
+            changed, jobs = update.plan_append(contents, new, settings, format, stored)
+        else:
+            _check_named_dims(contents, settings)
+            if settings.duplicates is not None:
+                update.check_has_index(contents, settings)
+        shaped = {n: _shaped(n, i, settings, samples) for n, i in contents.items.items() if new}
+        for name, item in new.items():
             if stored is not None and name in stored.variables:
                 item = update.as_companion(name, item, stored)
                 update.check_already_there(name, item, stored, settings)
@@ -59,17 +79,33 @@ def make_plan(
                 new_axes = (0,) if created[name].ndim > item.schema.ndim else ()
                 cells = whole(created[name].shape)
                 dims = created[name].dims
-                axis = dims.index(settings.append) if settings.append in dims else None
+                along = settings.append and ragged.dim_of(item, settings.append, samples)
+                axis = dims.index(along) if along in dims else None
                 jobs[name] = Job(name, new_axes, Placement(cells, cells), conversion, axis=axis)
+                is_sharded = settings.options.get("shards") is not None
+                if (
+                    along in samples
+                    and not is_sharded
+                    and format.takes_chunks(path, settings.options, existing)
+                ):
+                    created[name] = _with_ragged_chunks(created[name], along)
             if Ability.LABELS in format.abilities:
                 check_listed_coordinates(name, contents.items, path)
-        if format.shares_dims and not (contents.is_verbatim and existing is None):
+        for name in created if is_append else ():
+            assert stored is not None
+            if late := update.started_late(
+                created[name], jobs[name], changed, jobs, stored, settings
+            ):
+                created[name], changed[name], jobs[name] = late
+        if created and format.shares_dims and not (contents.is_verbatim and existing is None):
             created = _with_shared_dims(created, existing, path)
     for name, job in jobs.items():
         if (schema := contents.items[job.item].schema).ndim > given[job.item].schema.ndim:
             jobs[name] = replace(job, width=schema.shape[-1])
         if settings.losses is not None and (job.conversion.rounding or job.conversion.packing):
-            target = stored.variables[name].schema if stored and name in changed else created[name]
+            target = (
+                created[name] if name in created or not stored else stored.variables[name].schema
+            )
             meter = ErrorMeter(Packing.of(target, f"{path}: {name}"))
             jobs[name] = replace(job, conversion=replace(job.conversion, meter=meter))
     own = {n: settings.of(n, contents.items[n]).options for n in created if settings.variables}
@@ -77,7 +113,7 @@ def make_plan(
         n: i.data for n, i in contents.items.items() if i.is_label and isinstance(i.data, Source)
     }
     groups = {name: attrs for name, attrs in contents.groups.items() if attrs or existing is None}
-    growing = frozenset(filter(None, {*_unlimited(settings), settings.append}))
+    growing = frozenset(filter(None, {*_unlimited(settings), settings.append, *samples}))
     return Plan(
         created,
         changed,
@@ -164,10 +200,27 @@ def _check_named_dims(contents: Contents, settings: Settings) -> None:
             )
 
 
-def _shaped(name: str, item: Item, settings: Settings) -> Item:
+def _with_ragged_chunks(schema: Schema, dim: str) -> Schema:
+    """The first step may have few cells or none, and says little of how many will follow."""
+    if schema.chunks is not None or not (nbytes := schema.dtype.itemsize):
+        return schema
+    growing = [own == dim for own in schema.dims]
+    cell = nbytes * math.prod(
+        n for n, grows in zip(schema.shape, growing, strict=True) if not grows
+    )
+    least = _LEAST_RAGGED_BYTES // max(cell, 1)
+    shape = tuple(max(n, least * grows) for n, grows in zip(schema.shape, growing, strict=True))
+    return replace(schema, chunks=default_chunks(shape, nbytes, growing, 2**20))
+
+
+def _shaped(name: str, item: Item, settings: Settings, samples: set[str]) -> Item:
     """The item with the axes of the variable that it creates, and their limits checked."""
     what, dim = f"{settings.path}: {name}", settings.append
-    if dim is not None and update.is_one_step(name, item, dim):
+    if (
+        dim is not None
+        and samples.isdisjoint(item.schema.dims)
+        and update.is_one_step(name, item, dim)
+    ):
         item = item.with_axis(0, dim)
     schema = item.schema
     if schema.ndim > MOST_DIMS:
@@ -177,7 +230,7 @@ def _shaped(name: str, item: Item, settings: Settings) -> Item:
             f"{settings.path}: a variable is nested {depth} groups deep, and a file holds "
             f"{DEEPEST_GROUP}"
         )
-    unlimited = frozenset(schema.dims) & {*schema.unlimited, *_unlimited(settings), dim}
+    unlimited = frozenset(schema.dims) & {*schema.unlimited, *_unlimited(settings), dim, *samples}
     if unlimited != schema.unlimited:
         item = replace(item, schema=replace(schema, unlimited=unlimited))
     if settings.variables:

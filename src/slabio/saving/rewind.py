@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import closing
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,54 +13,71 @@ from slabio.engine.commit import lineage
 from slabio.engine.commit.recovery import recover
 from slabio.engine.commit.transaction import Stage
 from slabio.engine.source import Source, read
-from slabio.file_formats.base import Catalog, Change, Format, Plan
-from slabio.geometry.index import Array, whole
+from slabio.file_formats.base import Catalog, Change, Plan
+from slabio.geometry.index import Array, Shape, whole
 from slabio.join.inputs import index_coordinate
 from slabio.labels import step_coordinate
 from slabio.parallel import interrupts
 from slabio.saving.encode import recount_into
 from slabio.saving.inputs import coordinate_item
+from slabio.saving.numbered import NumberedFiles
 from slabio.saving.options import Settings
+from slabio.saving.ragged import counted_dim
 from slabio.saving.target import inspect_whole
-from slabio.schema import Coordinate, Schema
+from slabio.schema import Coordinate, Schema, group_of
 from slabio.views.decoded import decoded
 
 
+class Ending(NamedTuple):
+    """Where the steps end that are not beyond ``rewind=``."""
+
+    settings: Settings
+    """Those of the first write."""
+    lengths: dict[str, int]
+    """The number of these steps in that file, by dimension."""
+    has_later: bool = False
+    """Whether there are steps beyond."""
+    number: int = 0
+    """Among numbered files, the number of that file."""
+
+
 @interrupts.held()
-def continued(settings: Settings, rewind: Any, *, drop: bool) -> tuple[Settings, int, bool]:
-    """For ``mode="a"``, on one rank: look at the steps that there are, and perhaps `drop` some.
+def continued(
+    settings: Settings, rewind: Any, files: NumberedFiles | None, *, drop: bool
+) -> Ending:
+    """For ``mode="a"``, on one rank: look at the steps that there are, and perhaps `drop` some."""
+    asked = rewind if isinstance(rewind, Mapping) else {settings.append: rewind}
+    points = {dim: step_coordinate(dim, at) for dim, at in asked.items() if at is not None}
+    if not all(isinstance(dim, str) and not point.values.ndim for dim, point in points.items()):
+        raise ValueError(
+            f"{settings.path}: rewind takes one number or date, or a dict of them by dimension, "
+            f"not {rewind!r}"
+        )
+    if files is not None:
+        return _continue_numbered(settings, files, points, drop)
+    if settings.first_step is not None:
+        return _continue_series(settings, points.get(str(settings.append)), drop)
+    return _continue_file(settings, points, drop)
 
-    Return the settings of the first write, the number of steps that are not beyond `rewind`, and
-    whether any is.
-    """
+
+def _continue_file(settings: Settings, points: Mapping[str, Coordinate], drop: bool) -> Ending:
     format = settings.choose_format()
-    point = None if rewind is None else step_coordinate(str(settings.append), rewind)
-    if point is not None and point.values.ndim:
-        raise ValueError(f"{settings.path}: rewind takes one number or date, not {rewind!r}")
-    look = _continue_file if settings.first_step is None else _continue_series
-    return look(settings, format, point, drop)
-
-
-def _continue_file(
-    settings: Settings, format: Format, rewind: Coordinate | None, drop: bool
-) -> tuple[Settings, int, bool]:
-    dim = str(settings.append)
     with format.stage(
         settings.path, settings.options, update=True, exclusive=False, durable=True, appends=True
     ) as stage:
         if not stage.exists():
-            return settings, 0, False
+            return Ending(settings, {})
         existing = inspect_whole(stage.path, settings, format)
-        axes = _step_axes(existing, dim)
-        lengths = {name: existing.variables[name].schema.shape[axis] for name, axis in axes.items()}
-        changes = {}
-        for name, axis in axes.items() if rewind is not None else ():
-            assert rewind is not None
-            kept = _steps_up_to(existing.variables, name, dim, rewind, settings.path)
-            if kept < lengths[name]:
-                shape = existing.variables[name].schema.shape
-                shape = (*shape[:axis], kept, *shape[axis + 1 :])
-                changes[name], lengths[name] = Change(shape, whole((0,) * len(shape))), kept
+        shapes = {name: source.schema.shape for name, source in existing.variables.items()}
+        lengths = {
+            dim: _shorten(shapes, existing, dim, points.get(dim), settings.path)
+            for dim in dict.fromkeys([str(settings.append), *points])
+        }
+        changes = {
+            name: Change(shape, whole((0,) * len(shape)))
+            for name, shape in shapes.items()
+            if shape != existing.variables[name].schema.shape
+        }
         if changes and drop:
             plan = Plan({}, changes, {}, settings.options, existing)
             with closing(format.writer(stage, plan)) as writer:
@@ -70,14 +87,66 @@ def _continue_file(
                 stage.commit()
                 writer.free_space()
                 lineage.cut(stage.path)
-        return settings, max(lengths.values(), default=0), bool(changes)
+        return Ending(settings, lengths, bool(changes))
 
 
-def _continue_series(
-    settings: Settings, format: Format, rewind: Coordinate | None, drop: bool
-) -> tuple[Settings, int, bool]:
+def _shorten(
+    shapes: dict[str, Shape], existing: Catalog, dim: str, rewind: Coordinate | None, path: str
+) -> int:
+    """Cut `shapes` to the steps along `dim` that are not beyond `rewind`; return their number."""
+
+    def cut(name: str, axis: int, length: int) -> None:
+        shapes[name] = (*shapes[name][:axis], length, *shapes[name][axis + 1 :])
+
+    axes = _axes_along(existing, dim)
+    for name, axis in axes.items() if rewind is not None else ():
+        assert rewind is not None
+        source = existing.variables[name]
+        cut(name, axis, kept := _steps_up_to(existing.variables, name, dim, rewind, path))
+        if (sample := counted_dim(source.schema, dim)) and kept < source.schema.shape[0]:
+            cells = int(read(source)[:kept].sum())
+            for other, along in _axes_along(existing, sample).items():
+                if group_of(other) == group_of(name):
+                    cut(other, along, cells)
+    return max((shapes[name][axis] for name, axis in axes.items()), default=0)
+
+
+def _continue_numbered(
+    settings: Settings, files: NumberedFiles, points: Mapping[str, Coordinate], drop: bool
+) -> Ending:
+    """Go back from the last file, until each dimension has a step that stays.
+
+    The later files go before an earlier one is cut, so that a kill leaves no gap.
+    """
+    dim, paths = str(settings.append), files.existing()
+    endings: list[Ending] = []
+    unsettled = {dim, *points}
+    for number in reversed(paths):
+        if unsettled:
+            ending = _continue_file(replace(settings, path=paths[number]), points, drop=False)
+            endings.append(ending._replace(number=number))
+            unsettled -= {name for name, length in ending.lengths.items() if length}
+    if not endings:
+        return Ending(replace(settings, path=files.path(0)), {})
+    last = next((ending for ending in endings if ending.lengths.get(dim)), endings[-1])
+    later = [ending for ending in endings if ending.number > last.number]
+    for ending in later:
+        if staying := [name for name, length in ending.lengths.items() if length]:
+            raise ValueError(
+                f"{ending.settings.path}: rewind= drops all its steps along {dim!r}, but not those "
+                f"along {staying[0]!r}, which were written after them"
+            )
+    if later and drop:
+        _remove(last.settings.path, (ending.settings.path for ending in later))
+    for ending in endings[len(later) :] if drop else ():
+        if ending.has_later:
+            _continue_file(ending.settings, points, drop=True)
+    return last._replace(has_later=bool(later) or any(ending.has_later for ending in endings))
+
+
+def _continue_series(settings: Settings, rewind: Coordinate | None, drop: bool) -> Ending:
     recover(settings.path)
-    files = format.numbered_files(settings.path) or {}
+    files = settings.choose_format().numbered_files(settings.path) or {}
     if rewind is not None and (rewind.values.dtype.kind not in "iu" or rewind.attrs):
         raise ValueError(
             f"{settings.path}: these files hold no time, so rewind= takes the number of a file, "
@@ -85,15 +154,21 @@ def _continue_series(
         )
     kept = [number for number in files if rewind is None or number <= rewind.values]
     if (later := list(files)[len(kept) :]) and drop:
-        with Stage(settings.path, update=True, durable=True) as stage:
-            for path in (path for number in reversed(later) for path in files[number]):
-                stage.move(None, path)
-            stage.commit()
-    return replace(settings, mode="x", first_step=max(kept, default=-1) + 1), len(kept), bool(later)
+        _remove(settings.path, (path for number in reversed(later) for path in files[number]))
+    settings = replace(settings, mode="x", first_step=max(kept, default=-1) + 1)
+    return Ending(settings, {str(settings.append): len(kept)}, bool(later))
 
 
-def _step_axes(existing: Catalog, dim: str) -> dict[str, int]:
-    """The axis of the steps in each variable that has them."""
+def _remove(beside: str, paths: Iterable[str]) -> None:
+    """Remove files together, under the lock and the journal of a path in their folder."""
+    with Stage(beside, update=True, durable=True) as stage:
+        for path in paths:
+            stage.move(None, path)
+        stage.commit()
+
+
+def _axes_along(existing: Catalog, dim: str) -> dict[str, int]:
+    """Return the axis of `dim` in each variable that has it."""
     schemas = {name: source.schema for name, source in existing.variables.items()}
     return {name: schema.dims.index(dim) for name, schema in schemas.items() if dim in schema.dims}
 

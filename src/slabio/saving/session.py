@@ -7,15 +7,14 @@ the same plan.
 from __future__ import annotations
 
 import errno
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
 
 from slabio import activity
 from slabio.engine.collective.schedule import GrowingTrack, Slabs, Track
-from slabio.engine.collective.stepper import Stepper
+from slabio.engine.collective.stepper import Stepper, Steps, VaryingTrack
 from slabio.engine.collective.stripes import RelayedOutputs, choose_writers
-from slabio.engine.collective.values import Blocks
 from slabio.engine.collective.write import Progress, write
 from slabio.engine.sink import Sink
 from slabio.engine.source import MemorySource
@@ -32,7 +31,7 @@ from slabio.saving.jobs import Budget, Job, next_steps
 from slabio.saving.options import Settings
 from slabio.saving.survey import surveyed
 from slabio.saving.target import Target, naming_errors
-from slabio.saving.update import detached_from
+from slabio.saving.update import check_own_cells, detached_from
 
 
 class Session:
@@ -40,20 +39,32 @@ class Session:
 
     An error is raised on every rank, once all that was not committed has been undone and the
     session is closed.
+
+    With `adds`, an append may bring variables that the file lacks. `obsolete` lists, on rank 0,
+    other files of the folder that the first commit removes.
     """
 
-    def __init__(self, team: Team, settings: Settings) -> None:
+    def __init__(
+        self,
+        team: Team,
+        settings: Settings,
+        *,
+        adds: bool = False,
+        obsolete: Callable[[], Sequence[str]] = list,
+    ) -> None:
         self.team, self.settings = team, settings
         self._mpiio = team.agree(lambda: uses_mpiio(team.size, team.hosts))
-        self._target = Target(settings, self._mpiio, team.hosts, team.size)
+        self._target = Target(settings, self._mpiio, team.hosts, team.size, adds, obsolete)
         writers = choose_writers(team)
         self._new_files = partial(RelayedOutputs, team, writers) if writers else Outputs
         self._files = self._new_files()
         self._naming = partial(naming_errors, settings.path)
-        self._is_laid_out = self._has_kept_steps = False
+        self._is_laid_out = False
         self.jobs: dict[str, Job] = {}
         self.stepper: Stepper | None = None
         """Set by `begin` if further steps can follow."""
+        self.steppers: list[Stepper] = []
+        """That one, and those that `adopt` has added."""
         self.has_changes = False
         """Whether anything has been written since the last commit."""
 
@@ -77,6 +88,10 @@ class Session:
             contents = team.agree(partial(detached_from, settings.path, contents))
         contents = surveyed(team, contents, settings)
         with self._guarded():
+            if settings.updates and (split := _split_constants(contents)):
+                find = partial(self._target.counterparts, contents, split)
+                stored = team.from_root(self._naming()(find))
+                team.agree(partial(check_own_cells, contents, stored, settings))
             lay_out = self._naming()(partial(self._target.lay_out, contents, budget))
             jobs, folder = team.from_root(lay_out)
             self.jobs = {name: job for name, (job, _) in jobs.items()}
@@ -94,37 +109,47 @@ class Session:
                 )
             team.agree(lambda: None)
 
-    def prepare(self, blocks: Blocks, count: int, check: Callable[[], object] = bool) -> None:
-        """`Stepper.pack` as a step of its own, unless `check` raises."""
+    def adopt(self, steppers: Sequence[Stepper]) -> None:
+        """Go on with the steppers of an earlier session too, whose dimensions are others.
+
+        The format's writer knows only the variables of its own plan, so this must follow a commit
+        that has let go of the file.
+        """
+        self.steppers += steppers
+
+    def prepare(self, stepper: Stepper, steps: Steps, check: Callable[[], object] = bool) -> None:
+        """`Stepper.pack` as a collective of its own, unless `check` raises."""
 
         def pack() -> None:
-            assert self.stepper is not None
             check()
-            self.stepper.pack(blocks, count)
+            stepper.pack(steps)
 
         with self._guarded():
             self.team.agree(pack)
 
     def append(
-        self, blocks: Blocks, count: int, *, drain: bool, wish: Callable[[], bool] = bool
+        self, stepper: Stepper, steps: Steps, *, drain: bool, wish: Callable[[], bool] = bool
     ) -> bool:
         """Write further steps, as `Stepper.write` does, after `Stepper.pack`."""
+
+        def lay_out() -> dict[str, Sink]:
+            added = {track: 0 for one in self.steppers for track in one.tracks}
+            added |= {track: steps.added_to(track) for track in stepper.tracks}
+            return self._target.lay_out_further(added)
+
         with self._guarded():
-            assert self.stepper is not None
             if not self._is_laid_out:
-                lay_out = partial(self._target.lay_out_further, self.stepper.tracks, count)
                 self._continue_in(self.team.from_root(self._naming()(lay_out)))
-            self.has_changes, self._has_kept_steps = True, not drain
-            activity.count("data", count * self.stepper.step_bytes)
-            writer = self._target.writer
-            return self.stepper.write(blocks, self._files, writer, drain=drain, wish=wish)
+            self.has_changes = True
+            activity.count("data", stepper.bytes_of(steps))
+            return stepper.write(steps, self._files, self._target.writer, drain=drain, wish=wish)
 
     def commit(self, *, stay_open: bool = False) -> None:
-        """Make all that was written visible. Unless it is to `stay_open`, the session ends."""
+        """Make all that was written visible. Unless it is to `stay_open`, let go of the file."""
         with self._guarded():
             if self.has_changes:
                 self._finish_writing()
-                commit = partial(self._target.commit, self.stepper, stay_open=stay_open)
+                commit = partial(self._target.commit, self.steppers, stay_open=stay_open)
                 sinks = self.team.from_root(self._naming()(commit))
                 self.has_changes = False
                 if sinks is not None:
@@ -159,8 +184,8 @@ class Session:
         self._target.close()
 
     def _finish_writing(self) -> None:
-        if self.stepper is not None and self._has_kept_steps:
-            self.stepper.drain(self._files, self._target.writer)
+        for stepper in self.steppers:
+            stepper.drain(self._files, self._target.writer)
         self.team.agree(self._naming()(self._files.close))
         self._files, self._is_laid_out = self._new_files(), False
 
@@ -203,30 +228,33 @@ class Session:
     def _begin_steps(
         self, contents: Contents, jobs: dict[str, tuple[Job, Sink]], drain: bool
     ) -> None:
-        tracks, count = [], 0
+        tracks, partitions, counts = list[GrowingTrack](), {}, {}
         for name, (job, sink) in jobs.items():
             assert job.axis is not None
             data, new = job.data_of(contents.items[job.item]), job.placement.target[job.axis]
-            slabs, count = data.partition if isinstance(data, Slabs) else None, len(new)
-            tracks.append(
-                GrowingTrack(name, sink, job.axis, int(new[0]), job.conversion.dtype, slabs)
-            )
+            slabs = data.partition if isinstance(data, Slabs) else None
+            if job.varies and slabs:
+                partitions[name], slabs = slabs, None
+            kind = VaryingTrack if job.varies else GrowingTrack
+            tracks.append(kind(name, sink, job.axis, int(new[0]), job.conversion.dtype, slabs))
+            counts[job.varies] = len(new)
+        count = counts.get(False) or counts[True]
         stepper = self.stepper = Stepper(self.team, tracks, count)
+        self.steppers = [stepper]
 
-        def pack() -> Blocks:
+        def pack() -> Steps:
             blocks = {
                 name: job.conversion(next_steps(contents.items[job.item], job))
                 for name, (job, _) in jobs.items()
             }
-            stepper.pack(blocks, count)
-            return blocks
+            stepper.pack(steps := Steps(blocks, count, partitions))
+            return steps
 
-        self._has_kept_steps = not drain
         stepper.write(self.team.agree(pack), self._files, self._target.writer, drain=drain)
 
-    def _continue_in(self, sinks: dict[str, Sink]) -> None:
+    def _continue_in(self, sinks: Mapping[str, Sink]) -> None:
         def take() -> None:
-            if self.stepper is None or not self.stepper.continue_in(sinks):
+            if not all(stepper.continue_in(sinks) for stepper in self.steppers):
                 raise FileChangedError(f"{self.settings.path} was replaced while it was written")
 
         self.team.agree(take)
@@ -247,6 +275,15 @@ class Session:
                     with self.team.together():
                         self._target.close()
                 raise
+
+
+def _split_constants(contents: Contents) -> list[str]:
+    """Return the coordinates and static variables that rank 0 cannot compare with the file's."""
+    return [
+        name
+        for name, item in contents.items.items()
+        if isinstance(item.data, Slabs) and (item.is_label or item.is_static)
+    ]
 
 
 def facts_of(contents: Contents, settings: Settings) -> dict[str, str]:

@@ -8,6 +8,7 @@ all the checks of ``save``.
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -18,15 +19,17 @@ from slabio.array import DistArray
 from slabio.cf.references import bounds_of
 from slabio.cf.times import is_time_coordinate, time_order_warning
 from slabio.engine.collective.schedule import ROUND_BYTES, Slabs
+from slabio.engine.collective.stepper import Steps
 from slabio.engine.source import MemorySource
 from slabio.geometry.index import Array, Shape
 from slabio.join.inputs import index_coordinate
 from slabio.loading.digest import digest
+from slabio.saving import ragged
 from slabio.saving.encode import Conversion, conversion_into
 from slabio.saving.inputs import Contents, Item, coordinate_item, name_in, without_values
 from slabio.saving.jobs import Job, converted_bytes
-from slabio.saving.options import Settings
 from slabio.saving.session import Session
+from slabio.saving.update import guarding_marker
 from slabio.schema import Attrs, Coordinate, leaf_of, own_copy
 from slabio.views.closeness import same_attrs
 
@@ -42,9 +45,7 @@ class _Times(NamedTuple):
 class Fitted(NamedTuple):
     """Steps that fit the current plan, ready for its `Stepper`."""
 
-    blocks: dict[str, Array]
-    length: int
-    """The number of these steps."""
+    steps: Steps
     fingerprint: int
     """Of what all ranks must have alike."""
     times: dict[str, _Times]
@@ -54,8 +55,9 @@ class Fitted(NamedTuple):
     """The blocks that may lie in the caller's arrays."""
 
     def detached(self) -> Fitted:
-        copies = {name: self.blocks[name].copy() for name in self.borrowed}
-        return self._replace(blocks=self.blocks | copies, borrowed=set())
+        blocks = self.steps.blocks
+        copies = {name: blocks[name].copy() for name in self.borrowed}
+        return self._replace(steps=self.steps._replace(blocks={**blocks, **copies}), borrowed=set())
 
 
 class _Growing(NamedTuple):
@@ -82,7 +84,7 @@ class Signature:
 
     It keeps no reference to the values of the caller's variables. `first` is an earlier signature
     of the same writer. With `copies`, the steps will be copied anyway, so any number of them may
-    be converted at a time.
+    be converted at a time. `room` is the most steps that may follow in this file.
     """
 
     def __init__(
@@ -91,9 +93,11 @@ class Signature:
         session: Session,
         first: Signature | None = None,
         copies: bool = False,
+        room: int = sys.maxsize,
     ) -> None:
         self._settings, self._is_shared = session.settings, session.team.size > 1
         self._dim, items = str(session.settings.append), contents.items
+        self._samples = set(ragged.counts_in(items, self._dim).values())
         likes = {name: without_values(item) for name, item in items.items()}
         self._first: dict[str, Item] = first._first if first else _data_of(likes)
         self._entries: dict[str, _Entry] = {}
@@ -114,8 +118,14 @@ class Signature:
         }
         # Cell bounds count in the units of their time, so those cannot change for it alone.
         self._has_bounds = any(bounds_of(name, item.schema) for name, item in items.items())
-        self._room = min(t.sink.grid.shape[t.axis] - t.length for t in stepper.tracks)
-        count = _count_of(items[next(iter(jobs.values())).item], self._dim)
+        rooms = {
+            track: track.sink.grid.shape[track.axis] - track.length for track in stepper.tracks
+        }
+        self._ragged = [t for t in rooms if self._dim_of(items[jobs[t.name].item]) != self._dim]
+        self._room = min(room, *(n for track, n in rooms.items() if track not in self._ragged))
+        self._ragged_room = min((rooms[track] for track in self._ragged), default=0)
+        self._varies = any(job.varies for job in jobs.values())
+        count = max(_count_of(items[job.item], self._dim) for job in jobs.values())
         ranks = session.team.size
         converted = sum(converted_bytes(items[job.item], job, ranks) for job in jobs.values())
         affordable = math.inf if copies or not converted else ROUND_BYTES * count // converted
@@ -125,6 +135,8 @@ class Signature:
             job = jobs[name]
             if isinstance(data := items[job.item].data, MemorySource):
                 self._times[name] = _with(job.times or (), job.conversion(data.values).ravel())
+        if self._settings.duplicates is not None and not self._times:
+            self._room = 0  # Only a plan compares other labels than times with the file's.
 
     def check(self, contents: Contents) -> None:
         """Refuse steps with other variables, shapes or types than the first."""
@@ -170,7 +182,7 @@ class Signature:
         items of them would cost more than the rest of a small step.
         """
         entries, labels = {}, dict(contents.items)
-        for key, value in data.items() if type(data) is dict else ():
+        for key, value in data.items() if type(data) is dict and not self._varies else ():
             item = labels.pop(name := name_in(group, key), None)
             if (traits := _traits_of(value)) is None or item is None or item.is_label:
                 return
@@ -196,11 +208,9 @@ class Signature:
 
     def advance(self, fitted: Fitted) -> None:
         """Note that all ranks have accepted these steps."""
-        self._room, self._times = self._room - fitted.length, fitted.times
-
-    def retire(self) -> None:
-        """Note that the plan has ended, so that no step fits it any more."""
-        self._room, self._entries = 0, {}
+        self._room, self._times = self._room - fitted.steps.length, fitted.times
+        if self._ragged:
+            self._ragged_room -= max(map(fitted.steps.added_to, self._ragged))
 
     def _fit(
         self, items: Mapping[str, Item], values: Mapping[str, Array], count: int
@@ -213,13 +223,18 @@ class Signature:
             is_alike = item.schema.dims == like.schema.dims and item.converts_like(like)
             if found is None or not is_alike or _digest_of(item) != found:
                 return None
-        blocks, borrowed, fingerprint = {}, set(), count
+        blocks, partitions, borrowed, fingerprint = {}, {}, set(), count
         for name, growing in self._growing.items():
             job = growing.job
             if (given := values.get(job.item)) is None:
                 item = items[job.item]
-                if self._layout(item) != growing.layout or _count_of(item, self._dim) != count:
+                if self._layout(item, job) != growing.layout:
                     return None
+                if self._dim_of(item) == self._dim and _count_of(item, self._dim) != count:
+                    return None
+                if job.varies and isinstance(slabs := job.data_of(item), Slabs):
+                    partitions[name] = slabs.partition
+                    fingerprint = hash((fingerprint, slabs.partition.key[:3]))
                 if not item.converts_like(growing.like):
                     if (anew := self._converting(name, item, job)) is None:
                         return None
@@ -234,12 +249,15 @@ class Signature:
                 borrowed.add(name)
             if self._is_shared and growing.layout[0] is MemorySource:
                 fingerprint = hash((fingerprint, digest(block)))
-        return self._in_time(Fitted(blocks, count, fingerprint % 2**62, {}, [], borrowed))
+        steps = Steps(blocks, count, partitions)
+        if any(steps.added_to(track) > self._ragged_room for track in self._ragged):
+            return None
+        return self._in_time(Fitted(steps, fingerprint % 2**62, {}, [], borrowed))
 
     def _in_time(self, fitted: Fitted) -> Fitted | None:
         """Add the times to `fitted`. None if one may be a repeat, which only a plan can tell."""
         for name, (least, greatest, last) in self._times.items():
-            new = fitted.blocks[name]
+            new = fitted.steps.blocks[name]
             if len(new) == 1 and new[0] > greatest:
                 fitted.times[name] = _Times(least, new[0], new[0])
                 continue
@@ -250,20 +268,30 @@ class Signature:
                 fitted.warnings.append(warning)
         return fitted
 
+    def _dim_of(self, item: Item) -> str:
+        return ragged.dim_of(item, self._dim, self._samples)
+
     def _step_shape(self, item: Item) -> Shape:
-        dims, shape = item.schema.dims, item.schema.shape
-        axis = dims.index(self._dim) if self._dim in dims else len(dims)
+        dims, shape, dim = item.schema.dims, item.schema.shape, self._dim_of(item)
+        axis = dims.index(dim) if dim in dims else len(dims)
         return shape[:axis] + shape[axis + 1 :]
 
-    def _layout(self, item: Item) -> tuple[Any, ...]:
+    def _layout(self, item: Item, job: Job) -> tuple[Any, ...]:
         """Which rank holds which cells of an item, its dimensions, and the shape of a step."""
-        holders = item.data.partition.key[1:] if isinstance(item.data, Slabs) else type(item.data)
+        data = item.data
+        holders = (
+            data.partition.key[1:] if isinstance(data, Slabs) and not job.varies else type(data)
+        )
         kind = item.is_label, item.is_static, item.dropped
         return holders, item.schema.dims, self._step_shape(item), kind
 
     def _expecting(self, job: Job, item: Item, conversion: Conversion) -> _Growing:
+        assert job.stored is not None
+        conversion = guarding_marker(
+            conversion, item, job.stored, self._settings.of(job.item, item)
+        )
         is_direct = conversion.leaves_alone(item.schema.dtype)
-        return _Growing(job, without_values(item), self._layout(item), conversion, is_direct)
+        return _Growing(job, without_values(item), self._layout(item, job), conversion, is_direct)
 
     def _converting(self, name: str, item: Item, job: Job) -> _Growing | None:
         """For numbers of another type or in other units than the last; None for other values."""
@@ -275,14 +303,18 @@ class Signature:
         return self._expecting(job, item, conversion_into(exact, job.stored, settings, what))
 
 
-def count_steps(contents: Contents, settings: Settings) -> int:
+def count_steps(contents: Contents, dim: str, path: str) -> int:
     """Return the number of steps in `contents`, which must be the same in all variables."""
-    dim = str(settings.append)
-    counts = {name: _count_of(item, dim) for name, item in _data_of(contents.items).items()}
+    samples = set(ragged.counts_in(contents.items, dim).values())
+    ragged.check_counts(contents.items, dim, path)
+    counts = {
+        name: _count_of(item, dim)
+        for name, item in _data_of(contents.items).items()
+        if samples.isdisjoint(item.schema.dims)
+    }
     if len(set(counts.values())) > 1:
         raise ValueError(
-            f"{settings.path}: the variables must bring the same number of steps along {dim!r}, "
-            f"not {counts}"
+            f"{path}: the variables must bring the same number of steps along {dim!r}, not {counts}"
         )
     return max(counts.values(), default=0)
 
@@ -329,7 +361,8 @@ def _traits_of(value: Any) -> tuple[Any, ...] | None:
             if not (coords and any(coord.values.dtype.kind in "Mm" for _, coord in coords)):
                 named = labels.name, labels.dims, labels.implied_fill
                 ranged = labels.is_range_given, value._is_as_read()
-                return value._partition, value._comm, local.dtype, named, ranged, coords
+                split = tuple(labels.split_coords.items())
+                return value._partition, value._comm, local.dtype, named, ranged, coords, split
     elif type(value) in (int, float, np.ndarray) or isinstance(value, np.number):
         array = np.asarray(value)
         if array.dtype.kind in "biufc" and array.dtype.isnative:

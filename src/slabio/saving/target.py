@@ -5,7 +5,7 @@ from __future__ import annotations
 import errno
 import os
 import posixpath
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -14,8 +14,9 @@ from slabio.cf.references import data_variables
 from slabio.engine.collective.schedule import GrowingTrack
 from slabio.engine.collective.stepper import Stepper
 from slabio.engine.commit.recovery import settled
-from slabio.engine.commit.transaction import Transaction
+from slabio.engine.commit.transaction import Stage, Transaction
 from slabio.engine.sink import Sink
+from slabio.engine.source import Source
 from slabio.engine.storage.files import FileVersion
 from slabio.engine.storage.output import Output
 from slabio.errors import FileChangedError, FormatError
@@ -36,6 +37,7 @@ from slabio.saving.inputs import Contents
 from slabio.saving.jobs import Budget, Job, with_stepping
 from slabio.saving.options import Settings
 from slabio.saving.plan import make_plan
+from slabio.saving.update import counterparts
 from slabio.schema import group_of
 
 
@@ -64,7 +66,17 @@ def inspect_whole(path: str, settings: Settings, format: Format) -> Catalog:
 class Target:
     """The transaction and the format's writer of a session. On other ranks it stays empty."""
 
-    def __init__(self, settings: Settings, mpiio: bool, hosts: int, ranks: int) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        mpiio: bool,
+        hosts: int,
+        ranks: int,
+        adds: bool,
+        obsolete: Callable[[], Sequence[str]],
+    ) -> None:
+        self._adds, self._obsolete = adds, obsolete
+        self._existing: Catalog | None = None
         self._settings, self._mpiio, self._hosts, self._ranks = settings, mpiio, hosts, ranks
         self.writer: FileWriter | None = None
         self._stage: Transaction | None = None
@@ -72,39 +84,43 @@ class Target:
         self._seal: FileVersion | None = None
 
     @interrupts.held()
+    def counterparts(self, contents: Contents, names: Sequence[str]) -> dict[str, Source]:
+        """Before `lay_out`: return the cells of the file that these items must equal."""
+        self._open(contents)
+        if self._existing is None:
+            return {}
+        return counterparts(names, contents, self._settings, self._existing)
+
+    @interrupts.held()
     def lay_out(
         self, contents: Contents, budget: Budget | None
     ) -> tuple[dict[str, tuple[Job, Sink]], str | None]:
         """The jobs with their sinks, and the folder that all ranks must see."""
-        settings = self._settings
-        format = self._format = settings.choose_format()
-        settings.check(format, len(contents.data), bool(contents.groups.get("")))
-        stage, existing = self._enter(settings), None
-        if settings.updates and stage.exists():
-            existing = _inspect(stage.path, contents, settings, format)
-        elif settings.needs_file:
-            raise FileNotFoundError(
-                errno.ENOENT, f"region= needs an existing file, and there is no {settings.path}"
-            )
-        elif settings.mode is None and stage.exists():
-            _check_nothing_vanishes(stage.path, contents, settings, format)
-        plan, jobs = make_plan(contents, settings, format, existing)
+        stage = self._stage or self._open(contents)
+        settings, existing, self._existing = self._settings, self._existing, None
+        plan, jobs = make_plan(contents, settings, self._format, existing, adds=self._adds)
         if existing is not None and not (jobs or plan.groups):
             return {}, stage.shared_folder
         if settings.first_step is not None:
             plan = replace(plan, first_step=settings.first_step)
         elif settings.append is not None and budget is not None:
-            plan, jobs = with_stepping(plan, jobs, contents, budget, self._ranks)
+            plan, jobs = with_stepping(plan, jobs, contents, settings.append, budget, self._ranks)
+        for path in self._obsolete():
+            assert isinstance(stage, Stage)
+            stage.move(None, path)
         sinks, self._is_new = self._start(stage, plan), existing is None
         return {name: (jobs[name], sink) for name, sink in sinks.items()}, stage.shared_folder
 
     @interrupts.held()
-    def lay_out_further(self, tracks: Sequence[GrowingTrack], count: int) -> dict[str, Sink]:
-        """Begin a transaction for `count` more steps, where the last commit has closed the file."""
+    def lay_out_further(self, tracks: Mapping[GrowingTrack, int]) -> dict[str, Sink]:
+        """Begin a transaction where the last commit has closed the file.
+
+        Each track is lengthened by its number of cells now, and may get more later.
+        """
         settings = replace(self._settings, mode="a", replaces=False)
         stage, changes = self._enter(settings), {}
         existing = outline(stage.path, settings, self._format).including(t.name for t in tracks)
-        for track in tracks:
+        for track, count in tracks.items():
             found = existing.variables.get(track.name)
             if existing.nameless and len(existing.variables) == 1:
                 (found,) = existing.variables.values()
@@ -114,7 +130,8 @@ class Target:
                     "commit"
                 )
             shape = track.shape_with(track.length + count)
-            new = range(track.length, track.length + count)
+            # A sink keeps the old cells only of the chunks that the change touches.
+            new = range(track.length, track.length + max(count, 1))
             changes[track.name] = Change(shape, track.with_steps(whole(shape), new))
         stepping = {track.name: track.axis for track in tracks}
         return self._start(
@@ -129,12 +146,12 @@ class Target:
         return self._stage is not None and self._stage.would_wait()
 
     @interrupts.held()
-    def commit(self, stepper: Stepper | None, *, stay_open: bool) -> dict[str, Sink] | None:
+    def commit(self, steppers: Sequence[Stepper], *, stay_open: bool) -> dict[str, Sink] | None:
         """If the file is to `stay_open` and its format allows that, give the next sinks."""
         if self.writer is None or self._stage is None:  # The file has all the steps already.
             self.close()
             return None
-        if stepper is not None:
+        for stepper in steppers:
             stepper.extend_all(self.writer)
         if not stay_open:
             self.writer.finish()
@@ -152,7 +169,7 @@ class Target:
         writer, stage = self.writer, self._stage
         assert writer is not None and stage is not None
         if self._is_new:  # Nothing says yet that this is a loop.
-            self.commit(stepper, stay_open=False)
+            self.commit([stepper], stay_open=False)
             return False
         stepper.extend_all(writer)
         resumes = writer.flush()
@@ -184,6 +201,22 @@ class Target:
         finally:
             if stage is not None and os.getpid() == self._process:  # A forked child leaves it be.
                 stage.close()
+
+    def _open(self, contents: Contents) -> Transaction:
+        """Begin the transaction, and inspect the file that it updates."""
+        settings = self._settings
+        format = self._format = settings.choose_format()
+        settings.check(format, len(contents.data), bool(contents.groups.get("")))
+        stage = self._enter(settings)
+        if settings.updates and stage.exists():
+            self._existing = _inspect(stage.path, contents, settings, format)
+        elif settings.needs_file:
+            raise FileNotFoundError(
+                errno.ENOENT, f"region= needs an existing file, and there is no {settings.path}"
+            )
+        elif settings.mode is None and stage.exists():
+            _check_nothing_vanishes(stage.path, contents, settings, format)
+        return stage
 
     def _enter(self, settings: Settings) -> Transaction:
         self._stage = self._format.stage(

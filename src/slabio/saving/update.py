@@ -7,7 +7,7 @@ import os
 import posixpath
 import re
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -16,10 +16,11 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
+from slabio.cf import missing
 from slabio.cf.references import referred_to
 from slabio.cf.times import is_time_coordinate as is_time
 from slabio.cf.times import time_order_warning, units_of_bounds
-from slabio.engine.collective.schedule import Placement
+from slabio.engine.collective.schedule import Placement, Slabs
 from slabio.engine.source import MemorySource, Source, check_fits, read, tiles
 from slabio.errors import naming
 from slabio.file_formats.base import Catalog, Change, Format
@@ -34,21 +35,24 @@ from slabio.geometry.index import (
     sort_for_writing,
     whole,
 )
-from slabio.geometry.selection import parse_selection
+from slabio.geometry.selection import Selection, parse_selection
 from slabio.join.inputs import index_coordinate
 from slabio.loading.request import find_variable
-from slabio.saving.encode import conversion_into, recount_into
+from slabio.saving import ragged
+from slabio.saving.encode import Conversion, conversion_into, recount_into
 from slabio.saving.inputs import Contents, Item, check_same_values
 from slabio.saving.jobs import Job
 from slabio.saving.options import Settings
 from slabio.schema import Schema, default_dims, group_of, leaf_of
 from slabio.views.closeness import same_value
 from slabio.views.decoded import decoded
-from slabio.views.labelled import relabelled
+from slabio.views.labelled import relabelled, selected
 
 Updates = tuple[dict[str, Change], dict[str, Job]]
 _MADE_UP = re.compile(r"(.+_)?dim_\d+")
 """Matches the names that slabio gives to dimensions that have none."""
+_NEAR_EXTREME = 256
+"""A marker this near to the end of its type may be one that slabio has chosen."""
 
 
 def is_one_step(name: str, item: Item, dim: str) -> bool:
@@ -66,8 +70,12 @@ def with_static_variables(contents: Contents, dim: str | None) -> Contents:
     An append writes a static variable once, instead of adding a step to it.
     """
     items = contents.items
-    lacking = [n for n in contents.data if dim not in {*items[n].schema.dims, *items[n].dropped}]
-    if not contents.is_dataset or len(lacking) == len(contents.data):
+    if not contents.is_dataset:
+        return contents
+    counts = ragged.counts_in(items, dim)
+    steady = [n for n in contents.data if set(counts.values()).isdisjoint(items[n].schema.dims)]
+    lacking = [n for n in steady if dim not in {*items[n].schema.dims, *items[n].dropped}]
+    if len(lacking) == len(steady) or not (lacking := [n for n in lacking if n not in counts]):
         return contents
     return replace(
         contents, items={**items, **{n: replace(items[n], is_static=True) for n in lacking}}
@@ -119,6 +127,48 @@ def check_already_there(name: str, item: Item, existing: Catalog, settings: Sett
         raise ValueError(f"{path}: the {kind} {name!r} differs from the one in the file")
 
 
+def counterparts(
+    names: Iterable[str], contents: Contents, settings: Settings, existing: Catalog
+) -> dict[str, Source]:
+    """Return the cells of the file that each of these items must equal, if it has them."""
+    found, growing = (
+        {},
+        {settings.append, *ragged.counts_in(contents.items, settings.append).values()},
+    )
+    for name in names:
+        item, region = contents.items[name], None
+        users = [n for n in contents.data if name in contents.items[n].schema.coords]
+        owners = {n: existing.variables[n].schema for n in users if n in existing.variables}
+        places = (c for s in owners.values() for c in s.coords if leaf_of(c) == leaf_of(name))
+        source = existing.variables.get(name) or existing.variables.get(next(places, ""))
+        if source is None or growing.intersection(source.schema.dims):
+            continue
+        schema = source.schema
+        for user, owner in owners.items() if settings.needs_file else ():
+            cells = _region_in(user, owner, contents, existing, settings).indices
+            region = dict(zip(owner.dims, cells, strict=True))
+        if region is not None:
+            pairs = zip(schema.dims, schema.shape, strict=True)
+            cells = tuple(region.get(dim, range(n)) for dim, n in pairs)
+            pairs = zip(schema.dims, map(len, cells), strict=True)
+            kept = tuple(n != 1 or dim in item.schema.dims for dim, n in pairs)
+            source = selected(source, Selection(cells, kept))
+        if source.schema.shape == item.schema.shape:  # The plan refuses any other.
+            found[name] = source.located(whole(source.schema.shape))
+    return found
+
+
+def check_own_cells(contents: Contents, stored: Mapping[str, Source], settings: Settings) -> None:
+    """Raise `ValueError` unless this rank's cells of these items equal the stored ones."""
+    for name, source in stored.items():
+        item = contents.items[name]
+        if isinstance(data := item.data, Slabs) and source.schema.shape == item.schema.shape:
+            own = replace(item.schema, shape=data.local.shape)
+            item = replace(item, schema=own, data=MemorySource(own, data.local))
+            source = selected(source, Selection(cells_of(data.box), (True,) * own.ndim))
+        check_already_there(name, item, Catalog({name: source}), settings)
+
+
 def _equals(stored: Source, item: Item, settings: Settings, what: str) -> bool:
     """Tell whether an item has the values of `stored`: as they are, decoded, or once encoded."""
     recount, given = recount_into(item, stored.schema, what), item.data
@@ -149,11 +199,120 @@ def _stored_names(contents: Contents, existing: Catalog, path: str) -> dict[str,
     return {name: name for name in contents.data}
 
 
+def new_items(contents: Contents, settings: Settings, existing: Catalog) -> dict[str, Item]:
+    """Return the variables of an append that the file lacks, with their coordinates."""
+    lacking = {n: item for n, item in contents.items.items() if n not in existing.variables}
+    if contents.nameless or existing.nameless or all(item.is_label for item in lacking.values()):
+        return {}
+    dim = str(settings.append)
+    samples = set(ragged.counts_in(contents.items, dim).values())
+
+    def has_earlier_cells(name: str, item: Item) -> bool:
+        if (along := ragged.dim_of(item, dim, samples)) == dim:
+            return dim in item.schema.dims or is_one_step(name, item, dim)
+        return bool(_variables_along(along, name, existing))
+
+    return {n: i for n, i in lacking.items() if not (i.is_label and has_earlier_cells(n, i))}
+
+
+def started_late(
+    schema: Schema,
+    job: Job,
+    changes: Mapping[str, Change],
+    jobs: Mapping[str, Job],
+    existing: Catalog,
+    settings: Settings,
+) -> tuple[Schema, Change, Job] | None:
+    """For a new variable of an append: create it with the file's steps missing, and lengthen it.
+
+    `changes` and `jobs` are those of the file's variables. None if it has no earlier steps.
+    """
+    if (axis := job.axis) is None:
+        return None
+    dim, what = schema.dims[axis], f"{settings.path}: {job.item}"
+    if not (older := _variables_along(dim, job.item, existing)):
+        return None
+    length, steps, order = max(older.values()), np.empty(0, int), np.empty(0, int)
+    if (model := next((jobs[name] for name in older if name in changes), None)) is not None:
+        assert model.axis is not None
+        steps, order = (
+            as_array(cells[model.axis]) for cells in (model.placement.target, model.placement.order)
+        )
+    elif schema.shape[axis] and settings.duplicates is None:
+        raise ValueError(
+            f"{settings.path}: {min(older)!r} runs along {dim!r} too, so this append must "
+            "include it"
+        )
+    if schema.dtype.kind not in "iufcOUT" or schema.attrs.get("dtype") == "bool":
+        raise TypeError(f"{what} is new, and its type cannot be missing in the earlier steps")
+    filling = job.conversion.filling
+    if ragged.counted_dim(schema, dim):
+        schema = replace(schema, fill_value=schema.dtype.type(0))
+    elif schema.dtype.kind in "iufc":
+        known = missing.markers_of(schema)
+        schema, fill = missing.with_fill(replace(schema, implied_fill=None))
+        schema = replace(schema, fill_value=schema.dtype.type(fill))
+        if filling is not None and schema.dtype.kind in "iu" and fill not in known:
+            filling = replace(filling, fill=fill, reserved=(*filling.reserved, fill))
+    job = replace(job, conversion=replace(job.conversion, filling=filling))
+    change, job = _placed(Change(schema.shape, whole(schema.shape)), job, length, steps, order)
+    shape = (*schema.shape[:axis], length, *schema.shape[axis + 1 :])
+    return replace(schema, shape=shape), change, job
+
+
+def _variables_along(dim: str, name: str, existing: Catalog) -> dict[str, int]:
+    """Return the length of `dim` in each variable beside `name` that has it."""
+    schemas = {n: s.schema for n, s in existing.variables.items() if group_of(n) == group_of(name)}
+    return {n: s.shape[s.dims.index(dim)] for n, s in schemas.items() if dim in s.dims}
+
+
+def guarding_marker(
+    conversion: Conversion, item: Item, stored: Schema, settings: Settings
+) -> Conversion:
+    """Return a conversion that refuses plain integers which equal a marker of slabio's choice.
+
+    Masked cells of an earlier step were stored as a value that none of its other cells had:
+    netCDF's default fill value, or else one from the end of the type. In a later step that value
+    is data, unless the caller says otherwise.
+    """
+    filling, kinds = conversion.filling, {item.schema.dtype.kind, stored.dtype.kind}
+    if filling is None or not kinds <= set("iu") or missing.markers_of(item.schema):
+        return conversion
+    info, reserved = np.iinfo(stored.dtype), filling.reserved
+    fill, is_named = filling.fill, settings.fill_value is not None or conversion.packing is not None
+    if (
+        fill is not None
+        and not is_named
+        and abs(int(fill) - (info.min or info.max)) < _NEAR_EXTREME
+    ):
+        reserved = (*(marker for marker in reserved if marker != fill), fill)
+    return replace(conversion, filling=replace(filling, markers=(), reserved=reserved))
+
+
 def plan_append(
-    contents: Contents, settings: Settings, format: Format, existing: Catalog
+    contents: Contents, new: Collection[str], settings: Settings, format: Format, existing: Catalog
 ) -> Updates:
-    """Check an append against the file; return the change and the job for each variable."""
-    path, dim = settings.path, str(settings.append)
+    """Check an append against the file; return the change and the job for each variable.
+
+    The items `new` are left out.
+    """
+    dim, changes, jobs = str(settings.append), dict[str, Change](), dict[str, Job]()
+    samples = set(ragged.counts_in(contents.items, dim).values())
+    if samples and settings.duplicates is not None:
+        raise ValueError(f"{settings.path}: duplicates= cannot choose among ragged steps")
+    old = {name: item for name, item in contents.items.items() if name not in new}
+    for along in (dim, *sorted(samples)):
+        part = {n: item for n, item in old.items() if ragged.dim_of(item, dim, samples) == along}
+        more = _plan_along(along, replace(contents, items=part), settings, format, existing)
+        changes, jobs = changes | more[0], jobs | more[1]
+    return changes, jobs
+
+
+def _plan_along(
+    dim: str, contents: Contents, settings: Settings, format: Format, existing: Catalog
+) -> Updates:
+    """`plan_append` for the steps' dimension or a ragged one, and the items that go with it."""
+    path, is_ragged = settings.path, dim != settings.append
     names = _stored_names(contents, existing, path)
     # The file may keep a coordinate in another group than the variable's.
     places = {
@@ -194,11 +353,17 @@ def plan_append(
         extents[stored_name] = (start, stop)
         target = tuple(range(start, stop) if a == axis else range(n) for a, n in enumerate(shape))
         changes[stored_name] = Change((*shape[:axis], stop, *shape[axis + 1 :]), target)
-        conversion = conversion_into(item, stored, settings.of(name, item), what)
+        own = settings.of(name, item)
+        conversion = guarding_marker(conversion_into(item, stored, own, what), item, stored, own)
         placement = Placement(target, whole(shape))
         jobs[stored_name] = Job(name, new_axes, placement, conversion, axis=axis)
-    _check_in_step(extents, dim, format.shares_dims or existing.is_netcdf4, existing, path)
-    for index, timed in _by_time_coordinate(jobs, existing, dim).items():
+    is_shared = is_ragged or format.shares_dims or existing.is_netcdf4
+    _check_in_step(extents, dim, is_shared, existing, path)
+    is_asked = settings.duplicates is not None
+    groups = _by_coordinate(() if is_ragged else jobs, existing, dim, only_times=not is_asked)
+    if is_asked and not groups:
+        raise _without_index(settings)
+    for index, timed in groups.items():
         job = jobs[index]
         if not isinstance(given := contents.items[job.item].data, Source):
             continue
@@ -206,22 +371,36 @@ def plan_append(
         new = job.conversion(read(given)).ravel()
         steps, order = _places_of_times(old, new, settings, f"{path}: {index}")
         added = new[order][steps >= len(old)]
-        jobs[index] = _with_known_times(job, old, added, path, index)
+        if is_time(index, existing.variables[index].schema):
+            jobs[index] = _with_known_times(job, old, added, path, index)
         for name in timed if len(added) < len(new) else ():
             changes[name], jobs[name] = _placed(changes[name], jobs[name], len(old), steps, order)
     jobs = {n: job for n, job in jobs.items() if len(job.placement.target[job.axis or 0])}
     return {name: changes[name] for name in jobs}, jobs
 
 
-def _by_time_coordinate(jobs: Iterable[str], existing: Catalog, dim: str) -> dict[str, list[str]]:
-    """Group the variables of an append by the coordinate that gives the times of their steps."""
+def check_has_index(contents: Contents, settings: Settings) -> None:
+    """Refuse ``duplicates=`` for steps that no coordinate tells apart."""
+    variables = {name: MemorySource(i.schema, np.empty(0)) for name, i in contents.items.items()}
+    if index_coordinate(variables, str(settings.append)) is None:
+        raise _without_index(settings)
+
+
+def _without_index(settings: Settings) -> ValueError:
+    return ValueError(f"{settings.path}: duplicates= needs a coordinate along {settings.append!r}")
+
+
+def _by_coordinate(
+    jobs: Iterable[str], existing: Catalog, dim: str, *, only_times: bool
+) -> dict[str, list[str]]:
+    """Group the variables of an append by the coordinate that labels their steps."""
     growing = {name: existing.variables[name] for name in jobs}
     found: dict[str, list[str]] = {}
     common = index_coordinate(growing, dim)
     for name, source in growing.items():
         near = [name, *source.schema.coords, posixpath.join(group_of(name), dim)]
         index = index_coordinate({n: growing[n] for n in near if n in growing}, dim) or common
-        if index is not None and is_time(index, growing[index].schema):
+        if index is not None and (not only_times or is_time(index, growing[index].schema)):
             found.setdefault(index, []).append(name)
     return found
 
@@ -338,11 +517,7 @@ def plan_region(contents: Contents, settings: Settings, existing: Catalog) -> Up
     for name, stored_name in _stored_names(contents, existing, settings.path).items():
         item, stored = contents.items[name], existing.variables[stored_name].schema
         what = f"{settings.path}: {stored_name}"
-        region = _resolved_region(name, stored, contents, existing, settings)
-        try:
-            selection = parse_selection(region, stored.shape, stored.dims)
-        except (IndexError, KeyError, ValueError) as error:
-            raise naming(what, error) from None
+        selection = _region_in(name, stored, contents, existing, settings)
         # Axes that an integer picks may be left out of the data, or be there with length one.
         present = (
             selection.kept if item.schema.ndim <= sum(selection.kept) else (True,) * stored.ndim
@@ -375,6 +550,17 @@ def plan_region(contents: Contents, settings: Settings, existing: Catalog) -> Up
         conversion = conversion_into(item, stored, settings.of(name, item), what)
         jobs[stored_name] = Job(name, new_axes, Placement(tuple(target), tuple(order)), conversion)
     return changes, jobs
+
+
+def _region_in(
+    name: str, stored: Schema, contents: Contents, existing: Catalog, settings: Settings
+) -> Selection:
+    """Return the cells of the variable `stored` that ``region=`` chooses for the item `name`."""
+    region = _resolved_region(name, stored, contents, existing, settings)
+    try:
+        return parse_selection(region, stored.shape, stored.dims)
+    except (IndexError, KeyError, ValueError) as error:
+        raise naming(f"{settings.path}: {name}", error) from None
 
 
 def _resolved_region(

@@ -1,10 +1,18 @@
-"""Writing the steps of a run, all by one schedule."""
+"""Writing the steps of a run.
+
+Tracks whose steps are all alike are scheduled once. Those whose slabs change from write to write,
+as particles' do, are scheduled for each. Either way a chunk is written only once in a transaction:
+cells that do not complete one are kept back until later steps do, or until the commit.
+"""
 
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -12,7 +20,9 @@ from slabio.engine.collective.schedule import (
     ROUND_BYTES,
     GrowingTrack,
     Lane,
+    Placement,
     Round,
+    Slabs,
     Track,
     schedule,
 )
@@ -25,39 +35,66 @@ from slabio.engine.collective.values import (
     Values,
     steps_in,
 )
-from slabio.engine.collective.write import Executor
+from slabio.engine.collective.write import Executor, write
 from slabio.engine.sink import Allocator, Sink
 from slabio.engine.storage.output import Outputs
-from slabio.geometry.grid import Overlap, Span, project
-from slabio.geometry.index import (
-    Array,
-)
+from slabio.geometry.grid import Grid, Overlap, Span, block_at, project
+from slabio.geometry.index import Array, Box, as_array, whole
+from slabio.geometry.partition import Partition
 from slabio.parallel.comm import Team
+
+_Part: TypeAlias = tuple[Track, Array]
+"""Some cells of a varying track, with this rank's values of them."""
+
+
+class VaryingTrack(GrowingTrack):
+    """A variable that gets any number of cells along `axis` in a write, in any partition."""
+
+
+class Steps(NamedTuple):
+    """This rank's values for one write, in their stored types."""
+
+    blocks: Blocks
+    length: int
+    """The number of steps."""
+    partitions: Mapping[str, Partition] = {}
+    """Of the varying tracks that are split."""
+
+    def added_to(self, track: GrowingTrack) -> int:
+        """Return by how many cells these steps lengthen a track."""
+        return (self.partitions.get(track.name) or self.blocks[track.name]).shape[track.axis]
 
 
 class Stepper:
-    """Appends steps to `tracks`, all of which get the same number in each write."""
+    """Appends steps to `tracks`. All but the varying ones get the same number in each write."""
 
     def __init__(self, team: Team, tracks: Sequence[GrowingTrack], count: int) -> None:
         """Collective. `count` is the number of steps that a write is expected to bring."""
         self.team, self.tracks, self._expected = team, tracks, count
-        self._rounds = list(schedule(team, tracks, ROUND_BYTES, count))
+        steady = self._steady = [t for t in tracks if not isinstance(t, VaryingTrack)]
+        self._tails = [_Tail(track) for track in tracks if isinstance(track, VaryingTrack)]
+        self._rounds = list(schedule(team, steady, ROUND_BYTES, count)) if steady else []
         busiest = team.most(lambda: max((one.held_bytes for one in self._rounds), default=0))
         self.most_at_once = max(count, ROUND_BYTES * count // max(busiest, 1))
         """The largest number of steps that one write may bring."""
-        self.step_bytes = sum(track.cells * track.dtype.itemsize for track in tracks)
-        """The size of one step of all tracks, on all ranks together."""
-        self.slab_bytes = sum(map(_largest_slab_bytes, tracks))
-        """The same on one rank, at most."""
-        self._executor = Executor(team, tracks)
+        self.slab_bytes = sys.maxsize if self._tails else sum(map(_largest_slab_bytes, tracks))
+        """The size of one step of all tracks on one rank, at most."""
+        self._step_bytes = sum(track.cells * track.dtype.itemsize for track in steady)
+        self._executor = Executor(team, steady)
         self._backlogs = {lane: _Backlog(lane) for one in self._rounds for lane in one.lanes}
         self._extended: dict[Track, int] = {}
-        self._next: tuple[int, list[Round], RoundValues] | None = None
+        self._next: tuple[list[Round], RoundValues] | None = None
+        self._is_drained = True
 
     @property
     def kept_bytes(self) -> int:
         """The size of this rank's steps that wait for the rest of their chunks."""
         return sum(backlog.nbytes for backlog in self._backlogs.values())
+
+    def bytes_of(self, steps: Steps) -> int:
+        """Return the size of these steps on all ranks together."""
+        varying = (steps.added_to(t.track) * t.track.cells * t.track.itemsize for t in self._tails)
+        return steps.length * self._step_bytes + sum(varying)
 
     def continue_in(self, sinks: Mapping[str, Sink]) -> bool:
         """Take the sinks of a new transaction. False if their units are not the scheduled ones."""
@@ -69,66 +106,206 @@ class Stepper:
                 return False
         return True
 
-    def pack(self, blocks: Blocks, count: int) -> None:
+    def pack(self, steps: Steps) -> None:
         """Prepare the first message of a write, as the work of the collective call just before."""
-        rounds, merged = self._rounds, self._expected // count
+        rounds, merged = self._rounds, self._expected // steps.length
         if merged > 1:  # With fewer steps than expected, several rounds fit in one.
             starts = range(0, len(rounds), merged)
             rounds = [sum(rounds[at : at + merged], Round([])) for at in starts]
-        self._next = count, rounds, self._executor.pack(rounds[0], blocks, count)
+        if rounds:
+            self._next = rounds, self._executor.pack(rounds[0], steps.blocks, steps.length)
 
     def write(
         self,
-        blocks: Blocks,
+        steps: Steps,
         files: Outputs,
         root: Allocator | None,
         *,
         drain: bool,
         wish: Callable[[], bool] = bool,
     ) -> bool:
-        """Write what `pack` was given. Collective; `root` is given on rank 0 only.
+        """Write the steps that `pack` was given. Collective; `root` is given on rank 0 only.
 
         With `drain`, no step is kept back. True if `wish` is true afterwards on any rank.
         """
-        assert self._next is not None
-        (count, rounds, cells), self._next = self._next, None
+        packed, self._next, self._is_drained = self._next, None, drain
+        count = steps.length
 
         def finish() -> bool:
-            for track in self.tracks:
+            for track in self._steady:
                 track.length += count
             return wish()
 
         def batch_of(lane: Lane, values: Values) -> Pending:
             return self._backlogs[lane].due(values, count, drain=drain)
 
+        if packed is None:
+            self._write_varying(steps, files, root, drain=drain)
+            return bool(self.team.most(wish))
+        rounds, cells = packed
         cells.exchange()
-        extend = partial(self._extend, root, count)
+        self._write_varying(steps, files, root, drain=drain)
+        extend = partial(self._extend_steady, root, count)
         for following in rounds[1:]:
             self._executor.run(cells, files, root, batch_of, extend)
-            cells = self._executor.fetch(following, blocks, count)
+            cells = self._executor.fetch(following, steps.blocks, count)
         return self._executor.run(cells, files, root, batch_of, extend, finish)
 
     def drain(self, files: Outputs, root: Allocator | None) -> None:
         """Write the steps that are kept back. Collective."""
+        if self._is_drained:
+            return
+        self._is_drained = True
+        self._write_once([tail.take() for tail in self._tails if tail.cells], files, root)
         nothing: list[tuple[Lane, Values]] = [(lane, []) for lane in self._backlogs]
-        extend = partial(self._extend, root, 0)
+        extend = partial(self._extend_steady, root, 0)
         self._executor.run(nothing, files, root, lambda n, _: self._backlogs[n].release(), extend)
 
     def extend_all(self, root: Allocator) -> None:
         """Give every variable the length of its track, before a commit."""
-        for number in range(len(self.tracks)):
-            self._extend(root, 0, number)
+        for track in self.tracks:
+            self._extend(root, track, track.length)
 
-    def _extend(self, root: Allocator | None, count: int, number: int) -> None:
-        track = self.tracks[number]
-        if root is not None and self._extended.get(track) != (length := track.length + count):
+    def _extend_steady(self, root: Allocator | None, count: int, number: int) -> None:
+        self._extend(root, track := self._steady[number], track.length + count)
+
+    def _extend(self, root: Allocator | None, track: GrowingTrack, length: int) -> None:
+        if root is not None and self._extended.get(track) != length:
             root.extend(track.name, track.shape_with(length))
             self._extended[track] = length
+
+    def _write_varying(
+        self, steps: Steps, files: Outputs, root: Allocator | None, *, drain: bool
+    ) -> None:
+        """Write whole chunks from the slabs. The cells before and after them go to rank 0."""
+        if not self._tails:
+            return
+        tails, rank = self._tails, self.team.rank
+        cuts = [tail.cut(steps.added_to(tail.track), drain=drain) for tail in tails]
+
+        pairs = list(zip(tails, cuts, strict=True))
+
+        def ends() -> dict[int, list[list[list[tuple[Box, Array]]]]]:
+            for tail, (_, _, after) in pairs:
+                self._extend(root, tail.track, after.stop)
+            return {0: [[t.patches(steps, cut[n], rank) for t, cut in pairs] for n in (0, 2)]}
+
+        def keep(side: int) -> None:
+            for number, (tail, cut) in enumerate(pairs):
+                tail.keep(cut[2 * side], [p for own in sent.values() for p in own[side][number]])
+
+        sent = self.team.route(ends)
+        self.team.agree(partial(keep, 0))
+        self._write_once(
+            [t.take() for t in tails if t.cells and (drain or t.is_complete)], files, root
+        )
+        self._write_once([t.middle(steps, cut[1], rank) for t, cut in pairs if cut[1]], files, root)
+        self.team.agree(partial(keep, 1))
+        for tail, (_, _, after) in pairs:
+            tail.track.length = after.stop
+
+    def _write_once(self, parts: Sequence[_Part], files: Outputs, root: Allocator | None) -> None:
+        if parts:
+            blocks = {track.name: values for track, values in parts}
+            write(self.team, [track for track, _ in parts], blocks, files, root, ROUND_BYTES)
+
+
+def cut_slabs(partition: Partition, local: Array, rank: int, axis: int, cells: range) -> Slabs:
+    """Return a run of the cells of a distributed array along one axis. Nothing moves."""
+    shape, edges = list(partition.shape), list(partition.grid.edges)
+    shape[axis], first = len(cells), partition.box(rank)[axis].start
+    edges[axis] = np.clip(as_array(edges[axis]) - cells.start, 0, len(cells))
+    cut = replace(partition, grid=Grid(tuple(shape), tuple(edges)))
+    own = slice(max(cells.start - first, 0), max(cells.stop - first, 0))
+    return Slabs(cut, local[(*[slice(None)] * axis, own)], cut.box(rank))
 
 
 def _largest_slab_bytes(track: Track) -> int:
     cells = math.prod(track.partition.grid.largest_block) if track.partition else track.cells
     return cells * track.dtype.itemsize
+
+
+class _Passing(Track):
+    """Cells of a varying track in one write. They leave the sink's units as they are."""
+
+    def align_units(self) -> None:
+        pass
+
+
+class _OnRoot(_Passing):
+    """Such cells that only rank 0 holds."""
+
+    def writers(self, ranks: int) -> int:
+        return 1
+
+
+class _Tail:
+    """The last cells of a varying track, which wait on rank 0 for the rest of their chunks."""
+
+    def __init__(self, track: VaryingTrack) -> None:
+        self.track, self.cells = track, range(0)
+        self._values: Array = np.empty(0)
+
+    @property
+    def is_complete(self) -> bool:
+        return self._chunk_at(self.cells.stop).start == self.cells.stop
+
+    def cut(self, count: int, *, drain: bool) -> tuple[range, range, range]:
+        """Cut the next cells into those for the kept chunk, those to write, and those to keep."""
+        start, stop = self.track.length, self.track.length + count
+        first = min(self._chunk_at(start).stop, stop) if self.cells else start
+        last = stop if drain else max(self._chunk_at(stop).start, first)
+        return range(start, first), range(first, last), range(last, stop)
+
+    def patches(self, steps: Steps, cells: range, rank: int) -> list[tuple[Box, Array]]:
+        """Return this rank's part of `cells`, if it has one, with its box in the variable."""
+        track, block = self.track, steps.blocks[self.track.name]
+        partition = steps.partitions.get(track.name)
+        box = partition.box(rank) if partition else tuple(slice(0, n) for n in block.shape)
+        first = track.length + box[track.axis].start
+        start, stop = max(cells.start, first), min(cells.stop, first + block.shape[track.axis])
+        if start >= stop or not block.size or (rank and not partition):
+            return []
+        values = block[(*track.before_steps, slice(start - first, stop - first))]
+        return [(track.with_steps(box, slice(start, stop)), values)]
+
+    def keep(self, cells: range, patches: Sequence[tuple[Box, Array]]) -> None:
+        """Add `cells` to the kept ones. Their `patches` are given on rank 0 only."""
+        if not cells:
+            return
+        track, start = self.track, self.cells.start if self.cells else cells.start
+        if patches and not self.cells:
+            shape = track.shape_with(self._chunk_at(start).stop - start)
+            self._values = np.empty(shape, track.dtype)
+        for box, values in patches:
+            own = box[track.axis]
+            self._values[track.with_steps(box, slice(own.start - start, own.stop - start))] = values
+        self.cells = range(start, cells.stop)
+
+    def take(self) -> _Part:
+        """Remove and return the kept cells. The values may be followed by unused space."""
+        cells, values, self.cells, self._values = self.cells, self._values, range(0), np.empty(0)
+        return _OnRoot(self.track.name, self.track.sink, self._to(cells), self.track.dtype), values
+
+    def middle(self, steps: Steps, cells: range, rank: int) -> _Part:
+        """Return those `cells` of the steps that are written straight from the slabs."""
+        track, values = self.track, steps.blocks[self.track.name]
+        start, stop = cells.start - track.length, cells.stop - track.length
+        if (partition := steps.partitions.get(track.name)) is None:
+            values = values[(*track.before_steps, slice(start, stop))]
+        else:
+            slabs = cut_slabs(partition, values, rank, track.axis, range(start, stop))
+            partition, values = slabs.partition, slabs.local
+        return _Passing(track.name, track.sink, self._to(cells), track.dtype, partition), values
+
+    def _to(self, cells: range) -> Placement:
+        every = whole(self.track.shape_with(len(cells)))
+        return Placement(self.track.with_steps(every, cells), every)
+
+    def _chunk_at(self, cell: int) -> range:
+        edges = self.track.sink.grid.edges[self.track.axis]
+        block = min(block_at(edges, cell), len(edges) - 2)
+        return range(int(edges[block]), int(edges[block + 1]))
 
 
 class _Backlog:

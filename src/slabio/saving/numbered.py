@@ -1,0 +1,139 @@
+"""A run's output in numbered files, each of which holds some steps and can be read alone."""
+
+from __future__ import annotations
+
+import glob
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from slabio.cf.times import is_time_coordinate
+from slabio.engine.collective.stepper import cut_slabs
+from slabio.engine.commit.recovery import recover, settled
+from slabio.engine.source import MemorySource, Source, read
+from slabio.engine.storage.files import exists
+from slabio.file_formats.base import Catalog
+from slabio.file_formats.pfb.writer import NUMBER, files_of
+from slabio.geometry.index import whole
+from slabio.geometry.selection import parse_selection
+from slabio.saving import ragged
+from slabio.saving.encode import recount_into
+from slabio.saving.inputs import Contents, Item
+from slabio.saving.options import Settings
+from slabio.saving.target import outline
+from slabio.schema import Attrs, leaf_of
+from slabio.views.decoded import decoded
+from slabio.views.labelled import selected
+
+
+def places_for_number(path: str) -> int:
+    """Return how many places such as ``%04d`` the name of a file has."""
+    return len(NUMBER.findall(os.path.basename(path)))
+
+
+@dataclass(frozen=True)
+class NumberedFiles:
+    pattern: str
+    steps: int
+    """The steps that fill a file."""
+
+    def path(self, number: int) -> str:
+        folder, name = os.path.split(self.pattern)
+        return os.path.join(folder, NUMBER.sub(lambda place: place[0] % number, name))
+
+    def existing(self) -> dict[int, str]:
+        """Return the files by ascending number, once what a kill has left of any is mended."""
+        folder, name = os.path.split(self.pattern)
+        before, _, after = map(glob.escape, (part or "" for part in NUMBER.split(name, 1)))
+        for hidden in glob.glob(f".{before}[0-9]*{after}.slabio", root_dir=folder):
+            recover(os.path.join(folder, hidden[1:].removesuffix(".slabio")))
+        return {number: self.path(number) for number in files_of(self.pattern)}
+
+    def before(self, number: int, names: list[str], settings: Settings) -> Iterator[Catalog]:
+        """Inspect the variables `names` in the files before `number`, from the last backwards."""
+        while number and exists(path := self.path(number := number - 1)):
+            own = replace(settings, path=path, mode="a", replaces=False)
+            yield settled(path, lambda: outline(path, own, own.choose_format()).including(names))  # noqa: B023
+
+    def last_of(self, number: int, static: Contents, settings: Settings) -> dict[str, Source]:
+        """Return the static variables as the file before `number` has them."""
+        last = next(self.before(number, list(static.items), settings), Catalog({}))
+        found = {name: last.variables[name] for name in static.items if name in last.variables}
+        return {name: source.located(whole(source.schema.shape)) for name, source in found.items()}
+
+    def check_times(self, number: int, contents: Contents, settings: Settings) -> dict[str, Attrs]:
+        """Refuse a time that a file before `number` has.
+
+        Return the attributes that the steps' coordinates have there, since a caller may give their
+        units with the first step only.
+        """
+        dim, found = settings.append, dict[str, Attrs]()
+        names = [n for n, item in contents.items.items() if leaf_of(n) == dim and item.is_label]
+        for catalog in self.before(number, names, settings) if names else ():
+            for name in [name for name in names if name in catalog.variables]:
+                what, item = f"{self.pattern}: {name}", contents.items[name]
+                stored = decoded(catalog.variables[name], what)
+                found.setdefault(name, stored.schema.attrs)
+                if not _may_be_earlier(name, item, stored, what):
+                    names.remove(name)
+            if not names:
+                break
+        return found
+
+
+def _may_be_earlier(name: str, item: Item, stored: Source, what: str) -> bool:
+    """Raise if `stored` has a time of `item`, and else tell whether a file before it might."""
+    if not (isinstance(item.data, Source) and is_time_coordinate(name, stored.schema)):
+        return False
+    if stored.schema.dtype.kind not in "iuf" or item.schema.dtype.kind not in "iuf":
+        return False
+    recount, old, new = recount_into(item, stored.schema, what), read(stored), read(item.data)
+    new = np.ravel(new if recount is None else recount(new))
+    if len(repeated := new[np.isin(new, old)]):
+        raise ValueError(
+            f"{what} has the time {repeated[0]} in an earlier file already. To go on from a "
+            'checkpoint, use mode="a" and rewind='
+        )
+    if not (len(old) and len(new)):
+        return bool(len(new))
+    return bool(new.max() > old.min() if old[-1] < old[0] else new.min() < old.max())
+
+
+def with_inherited_attrs(contents: Contents, earlier: dict[str, Attrs]) -> Contents:
+    """Give coordinates that come without units the attributes that `check_times` has found."""
+    items = dict(contents.items)
+    for name, attrs in earlier.items():
+        if "units" not in (own := items[name].schema.attrs):
+            items[name] = items[name].with_attrs({**attrs, **own})
+    return replace(contents, items=items)
+
+
+def some_steps(contents: Contents, dim: str, steps: slice, rank: int) -> Contents:
+    """Return a run of the steps in `contents`, with their share of any ragged variable."""
+    cuts = {dim: steps}
+    for name, sample in ragged.counts_in(contents.items, dim).items():
+        counts = ragged.counts_of(contents.items[name], name)
+        cuts[sample] = slice(int(counts[: steps.start].sum()), int(counts[: steps.stop].sum()))
+    items = dict(contents.items)
+    for name, item in items.items():
+        if (own := ragged.dim_of(item, dim, cuts)) in item.schema.dims:
+            items[name] = _cut(item, item.schema.dims.index(own), cuts[own], rank)
+    return replace(contents, items=items)
+
+
+def _cut(item: Item, axis: int, cells: slice, rank: int) -> Item:
+    def of_source(source: Source) -> Source:
+        key = (*[slice(None)] * axis, cells)
+        return selected(source, parse_selection(key, source.schema.shape, source.schema.dims))
+
+    data, shape = item.data, list(item.schema.shape)
+    shape[axis] = cells.stop - cells.start
+    item = replace(item, schema=replace(item.schema, shape=tuple(shape)))
+    if isinstance(data, Source):
+        characters = item.characters and of_source(item.characters)
+        assert characters is None or isinstance(characters, MemorySource)
+        return replace(item, data=of_source(data), characters=characters)
+    run = range(cells.start, cells.stop)
+    return replace(item, data=cut_slabs(data.partition, data.local, rank, axis, run))

@@ -1,0 +1,105 @@
+"""Steps whose length varies along a dimension, stored as CF's contiguous ragged array.
+
+The variables that have that *sample dimension* get no axis for the steps. Each step adds its cells
+at their end, and their number to a *count variable*, which is an ordinary variable of the steps.
+Its attribute ``sample_dimension`` is all that tells a ragged append from another.
+"""
+
+from __future__ import annotations
+
+import posixpath
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from slabio.engine.source import MemorySource, Source, read
+from slabio.geometry.index import Array
+from slabio.saving.inputs import Contents, Item, at_step
+from slabio.schema import Coordinate, Schema, group_of, leaf_of
+
+
+def counted_dim(schema: Schema, dim: str | None) -> str | None:
+    """Return the sample dimension, if this is the count variable of steps along `dim`."""
+    sample = schema.attrs.get("sample_dimension")
+    is_count = isinstance(sample, str) and schema.dims in ((), (dim,)) and schema.dtype.kind in "iu"
+    return sample if is_count and dim not in (None, sample) else None
+
+
+def counts_in(items: Mapping[str, Item], dim: str | None) -> dict[str, str]:
+    """Map the name of each count variable of an append along `dim` to its sample dimension."""
+    return {name: found for name, i in items.items() if (found := counted_dim(i.schema, dim))}
+
+
+def dim_of(item: Item, dim: str, samples: Collection[str]) -> str:
+    """Return the dimension along which an item grows in an append along `dim`, if it grows."""
+    return next((own for own in item.schema.dims if own in samples), dim)
+
+
+def counts_of(item: Item, what: str) -> Array:
+    if not isinstance(item.data, Source):
+        raise ValueError(f"{what} counts the cells of each step, so it cannot be split")
+    return read(item.data).ravel()
+
+
+def check_counts(items: Mapping[str, Item], dim: str | None, path: str) -> None:
+    """Raise `ValueError` unless each ragged variable has as many cells as its steps count."""
+    for count, sample in counts_in(items, dim).items():
+        total = int(counts_of(items[count], f"{path}: {count}").sum())
+        for name, item in items.items():
+            lengths = dict(zip(item.schema.dims, item.schema.shape, strict=True))
+            if sample in lengths and dim in lengths:
+                raise ValueError(f"{path}: {name} is ragged along {sample!r}, so it has no {dim!r}")
+            if lengths.get(sample, total) != total and group_of(name) == group_of(count):
+                raise ValueError(
+                    f"{path}: {name} has {lengths[sample]} cells along {sample!r}, but the other "
+                    f"variables of this step have {total}"
+                )
+
+
+def with_counts(contents: Contents, dim: str, samples: Collection[str]) -> Contents:
+    """Return one step with a count variable for each of `samples` that it has and does not count.
+
+    A coordinate `dim` of the ragged variables passes to their count.
+    """
+    items = dict(contents.items)
+    counted = {(group_of(name), sample) for name, sample in counts_in(items, dim).items()}
+    for name, item in contents.items.items():
+        schema, group = item.schema, group_of(name)
+        if (sample := dim_of(item, dim, samples)) == dim:
+            continue
+        time = posixpath.join(group, dim)
+        if time in schema.coords:
+            items[name] = _without_coordinate(item, time)
+        if (group, sample) in counted:
+            continue
+        counted.add((group, sample))
+        if (count := posixpath.join(group, f"{sample}_count")) in items:
+            raise ValueError(f"the name {count!r} is needed for the number of cells in each step")
+        attrs = {"long_name": f"length of {sample} in each step", "sample_dimension": sample}
+        value = np.array(schema.shape[schema.dims.index(sample)], np.int64)
+        own = Schema((), value.dtype, (), attrs, (time,) if time in items else ())
+        items[count] = Item(own, MemorySource(own, value))
+    if not counted and (bare := [n for n in contents.data if "dim_0" in items[n].schema.dims]):
+        raise ValueError(
+            f"no variable has a ragged dimension, and {bare[0]!r} has no names for its own; pass "
+            f"from_local(values, dims=({min(samples)!r}, ...))"
+        )
+    return replace(contents, items=items, nameless=contents.nameless and not counted)
+
+
+def at_ragged_step(contents: Contents, dim: str, coord: Coordinate) -> Contents:
+    """`at_step`, which leaves the ragged variables without the coordinate."""
+    samples = set(counts_in(contents.items, dim).values())
+    ragged = {n: i for n, i in contents.items.items() if dim_of(i, dim, samples) != dim}
+    passed = {name: replace(item, is_static=True) for name, item in ragged.items()}
+    contents = at_step(replace(contents, items={**contents.items, **passed}), dim, coord)
+    return replace(contents, items={**contents.items, **ragged})
+
+
+def _without_coordinate(item: Item, name: str) -> Item:
+    attrs = dict(item.schema.attrs)
+    if listed := [c for c in str(attrs.pop("coordinates", "")).split() if c != leaf_of(name)]:
+        attrs["coordinates"] = " ".join(listed)
+    coords = tuple(coord for coord in item.schema.coords if coord != name)
+    return replace(item, schema=replace(item.schema, attrs=attrs, coords=coords))

@@ -60,21 +60,27 @@ class Encoding(NamedTuple):
     dtype: np.dtype[Any]
     """The stored type, byte order included."""
     dims: tuple[str, ...]
+    """The dimensions that `chunks` and `shards` run along, under the names that they have now."""
     chunks: Shape | None = None
     compression: str | None = None
-    """The value of ``compression=`` that comes nearest to its codec; None if it has no codec."""
+    """The nearest value of ``compression=``. None leaves it to the default of a copy's format."""
     level: int | None = None
-    shuffle: bool = False
+    shuffle: bool | None = False
+    """Whether the bytes are shuffled first. In a plan, None leaves it to the format's default."""
     checksum: bool = False
     blosc: tuple[str, int] = ("lz4", 1)
     """If the codec is Blosc: its compressor, and its shuffle (0 none, 1 bytes, 2 bits)."""
     shards: Shape | None = None
     name: str | None = None
     """The variable's path in an HDF5 or netCDF file."""
+    stored_dims: tuple[str, ...] = ()
+    """The names of its dimensions there."""
     exact: Any = None
     """The format's own description: HDF5's filter pipeline, or the metadata of a Zarr array."""
     opaque_attrs: tuple[str, ...] = ()
     """The attributes that only a file of the same format can hold, such as HDF5's references."""
+    keeps_codec: bool = True
+    """False in a plan whose options name another codec or level, which `exact` does not have."""
 
 
 @dataclass(frozen=True, eq=False)

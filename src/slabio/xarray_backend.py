@@ -172,7 +172,7 @@ class _Group(AbstractDataStore):
         for name, stored in self.variables.items():
             what = f"{self.path}: {name}"
             dims, source = self.dims[name], _for_xarray(stored, what, self.masks)
-            encoding = {"source": self.path, **_chunking(source, dims)}
+            encoding = {"source": self.path, **_chunking(source, dims), **_storage(stored.schema)}
             if stored.schema.implied_fill is not None:
                 encoding["original_shape"] = source.schema.shape  # As xarray's netCDF engines do.
             lazy = indexing.LazilyIndexedArray(_Array(source, self.holding, what))
@@ -218,6 +218,45 @@ def _chunking(source: Source, dims: list[str]) -> dict[str, Any]:
         return {"preferred_chunks": dict(zip(dims, source.schema.chunks, strict=True))}
     lengths = {dims[axis]: along for axis, along in source.file_lengths().items()}
     return {"preferred_chunks": lengths} if lengths else {}
+
+
+def _storage(schema: Schema) -> dict[str, Any]:
+    """Return the chunks and the codec, in the keys that xarray's own engine for the format has."""
+    stored = schema.encoding
+    if stored is None:
+        return {}
+    by_dim = dict(zip(stored.dims, stored.chunks or (), strict=False))
+    chunks = stored.chunks
+    if chunks is not None and stored.dims != schema.dims:  # A stack has added an axis.
+        chunks = tuple(by_dim.get(dim, 1) for dim in schema.dims) if schema.has_named_dims else None
+    if stored.name is None:
+        from slabio.file_formats.zarr.metadata import codecs_of
+
+        codecs = codecs_of(stored.exact)
+        if schema.dtype != stored.dtype.newbyteorder("=") or stored.dims != schema.dims:
+            return {"chunks": chunks, "compressors": codecs["compressors"]}
+        fill = {"fill_value": schema.fill_value} if stored.exact.version == 3 else {}
+        return {"chunks": chunks or (), "shards": stored.shards, **codecs} | fill
+    name = stored.compression
+    found: dict[str, Any] = {
+        "zlib": name in ("gzip", "lzf"),
+        "szip": False,
+        "zstd": name == "zstd",
+        "bzip2": False,
+        "blosc": False,
+        "shuffle": bool(stored.shuffle),
+        "complevel": 0 if name is None else 4 if stored.level is None else stored.level,
+        "fletcher32": stored.checksum,
+        "contiguous": chunks is None and not schema.unlimited,
+        "chunksizes": chunks,
+    }
+    if name == "zstd":
+        found["compression"] = name  # ``to_netcdf`` goes by this key alone.
+    elif name == "blosc":
+        compressor = "blosc_" + stored.blosc[0].removeprefix("blosc")
+        found["blosc"] = {"compressor": compressor, "shuffle": stored.blosc[1]}
+        found |= {"compression": compressor, "blosc_shuffle": stored.blosc[1]}
+    return found
 
 
 class _Array(BackendArray):

@@ -138,10 +138,10 @@ def test_attributes_that_are_not_utf8(tmp_path):
         "any": "°F",
         "list": ["m", "µm"],
     }
-    for target in ("b.h5", "b.nc"):
+    for target, text in (("b.h5", "\udcb0F"), ("b.nc", b"\xb0F")):
         slabio.convert(tmp_path / "a.h5", tmp_path / target)
         with h5py.File(tmp_path / target) as file:
-            assert (file["v"].attrs["fixed"], file["v"].attrs["any"]) == (b"\xb0C", b"\xb0F")
+            assert (file["v"].attrs["fixed"], file["v"].attrs["any"]) == (b"\xb0C", text)
 
 
 def test_a_group_is_copied_under_all_its_names(tmp_path):
@@ -182,7 +182,7 @@ def test_an_ome_pyramid_stays_valid(tmp_path, version):
         array = copy[str(level)]
         np.testing.assert_equal(array[:], np.eye(side))
         assert (getattr(array.metadata, "dimension_names", None), dict(array.attrs)) == (names, {})
-        assert (tmp_path / "b.zarr" / str(level) / ("c/0/0" if version == 3 else "0/0")).is_file()
+        assert (tmp_path / "b.zarr" / str(level) / ("c/0/0" if version == 3 else "0.0")).is_file()
     slabio.convert(tmp_path / "a.zarr", tmp_path / "one.zarr", "1")
     alone = dict(zarr.open_group(tmp_path / "one.zarr").attrs)
     assert alone.get("ome", alone)["multiscales"][0]["datasets"] == [{"path": "1"}]
@@ -202,7 +202,6 @@ def write_odd(path):
 @pytest.mark.parametrize(
     ("suffix", "refused"),
     [
-        (".h5", ["cell"]),
         (".zarr", ["cell", "ragged", "phase"]),
         (".nc", ["cell", "half", "ragged", "phase"]),
     ],

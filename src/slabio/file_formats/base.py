@@ -160,8 +160,10 @@ class Origin:
     """Whether the copy is of the file, and not of variables that are chosen by name."""
     unreadable: frozenset[str] = frozenset()
     """The objects that slabio cannot read, and that the format's library is to copy."""
+    verbatim: frozenset[str] = frozenset()
+    """The variables that keep their type and their stored values, if joined or selected."""
     untouched: frozenset[str] = frozenset()
-    """The variables whose values are all those of the source, in the same places."""
+    """Those of them that are neither joined nor selected."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -288,6 +290,8 @@ class Format(ABC):
     compressions: ClassVar[tuple[str, ...]] = ("gzip", "zstd", "blosc", "none")
     """What ``compression=`` may name, if the format has `Ability.CHUNKS`."""
     default_compression: ClassVar[str] = "none"
+    shuffles_in_blosc: ClassVar[bool] = False
+    """Whether the format has no shuffle of its own, so that a shuffled codec becomes Blosc's."""
     shares_dims: ClassVar[bool] = False
     """Whether a dimension's name stands for one length in a whole group."""
     hidden_attrs: ClassVar[frozenset[str]] = frozenset()

@@ -24,6 +24,10 @@ class Capacity(ABC):
     @abstractmethod
     def check_attribute(self, name: str, value: Any) -> None: ...
 
+    def keeps(self, schema: Schema) -> bool:
+        """Tell whether a variable from a file of this format fits in the very type that it has."""
+        return False
+
     def loss_of(self, schema: Schema) -> str | None:
         """Describe what other readers will miss of a variable, as words to follow its name."""
         return None

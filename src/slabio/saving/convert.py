@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import posixpath
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from slabio.cf.references import bounds_of, companions_of, data_variables, named_in
-from slabio.errors import naming
-from slabio.file_formats.base import UNNAMED, Ability, Catalog, Format
+from slabio.errors import FormatError, naming
+from slabio.file_formats.base import UNNAMED, Ability, Catalog, Format, Origin
 from slabio.file_formats.capacity import Capacity
 from slabio.file_formats.zarr.ome import demands_of, with_levels
 from slabio.geometry.index import as_key
@@ -20,6 +20,7 @@ from slabio.geometry.selection import parse_selection
 from slabio.loading.catalogs import warn
 from slabio.loading.paths import is_pattern
 from slabio.loading.request import Request, find_variable
+from slabio.saving.copies import as_copy, format_of_copy, is_update
 from slabio.saving.inputs import Contents, Item, check_name, with_coordinates
 from slabio.saving.options import Settings
 from slabio.schema import Attrs, group_of, leaf_of
@@ -55,18 +56,48 @@ def contents_of(
 
 
 def as_zarr_copy(contents: Contents, source_version: int | None) -> Contents:
-    """Make the arrays of a Zarr to Zarr copy keep their fill values, so absent chunks stay absent.
+    return contents
 
-    For integers in version 3, a fill value of zero is only the default, and is not carried over.
+
+def fitted(
+    contents: Contents,
+    settings: Settings,
+    catalog: Catalog,
+    formats: tuple[Format, Format],
+    *,
+    is_whole: bool,
+    skip: bool,
+) -> tuple[Contents, Settings]:
+    """Return what a conversion from the first of `formats` to the second writes, and how.
+
+    It keeps all that the target can hold, and the rest is named in an error, or with `skip` in a
+    warning. `is_whole` says that the caller chose no variables by name.
     """
+    own = format_of_copy(catalog, *formats)
+    contents, settings = as_copy(contents, settings, catalog, own, is_whole=is_whole)
+    writer = own or formats[1]
+    # Between HDF5 files the library copies even what slabio cannot read.
+    is_hdf5 = catalog.file is not None and catalog.version is None
+    by_library = own is not None and is_hdf5 and not is_update(settings)
+    by_library = by_library and writer.takes_chunks(settings.path, settings.options, None)
+    if catalog.unreadable and is_whole and not (skip or by_library):
+        raise FormatError(
+            f'{"; ".join(catalog.unreadable.values())}; pass unsupported="skip" to copy the rest'
+        )
+    if skip and contents.origin is not None:
+        contents = replace(contents, origin=replace(contents.origin, unreadable=frozenset()))
+    opaque = [] if by_library else _opaque_parts(contents, catalog, is_whole)
+    return screened(contents, settings, writer, skip, opaque, by_library), settings
 
-    def kept(item: Item) -> Item:
-        fill = item.schema.fill_value
-        is_default = source_version != 2 and not fill and item.schema.dtype.kind not in "fc"
-        return item if is_default else replace(item, unwritten=fill)
 
-    items = {name: kept(item) for name, item in contents.items.items()}
-    return replace(contents, items=items, is_verbatim=True)
+def _opaque_parts(contents: Contents, catalog: Catalog, is_whole: bool) -> list[str]:
+    """Return a phrase for each thing that only a new file of the source's format can hold."""
+    parts = [
+        f"the attribute {key!r} of {name!r}"
+        for name, item in contents.items.items()
+        for key in (item.schema.encoding.opaque_attrs if item.schema.encoding else ())
+    ]
+    return parts + [part for g in contents.groups if is_whole for part in catalog.opaque.get(g, ())]
 
 
 def _with_copied_levels(group: str, attrs: Attrs, items: Mapping[str, Item]) -> Attrs:
@@ -173,11 +204,19 @@ _NAMED = 50
 """The most variables and attributes that one message names."""
 
 
-def screened(contents: Contents, settings: Settings, format: Format, skip: bool) -> Contents:
+def screened(
+    contents: Contents,
+    settings: Settings,
+    format: Format,
+    skip: bool,
+    opaque: Sequence[str] = (),
+    by_library: bool = False,
+) -> Contents:
     """Return `contents` as `format` can hold them.
 
     All variables and attributes that it cannot hold are named in one error. With `skip` they are
-    named in a warning, and left out.
+    named in a warning, and left out. The `opaque` parts of the source are among them. With
+    `by_library`, whatever is as in the source passes.
     """
     if (capacity := format.capacity(settings.path, settings.options)) is None:
         return contents
@@ -188,10 +227,10 @@ def screened(contents: Contents, settings: Settings, format: Format, skip: bool)
         for name, item in items.items()
         if not contents.is_verbatim and (loss := capacity.loss_of(item.schema))
     )
-    if settings.updates and not skip:
-        return contents  # The variables in the file decide what fits, and the plan checks that.
-    screen = _Screen(settings, capacity, format.hidden_attrs)
-    kept = screen.contents(contents)
+    screen = _Screen(settings, capacity, format.hidden_attrs, contents.origin, by_library)
+    screen.refusals |= dict.fromkeys(opaque, TypeError("only a copy to a new HDF5 file keeps it"))
+    # In an update the variables in the file decide what fits, and the plan checks that.
+    kept = contents if settings.updates and not skip else screen.contents(contents)
     if not screen.refusals:
         return kept
     listed = [f"{what} ({error})" for what, error in screen.refusals.items()]
@@ -210,7 +249,16 @@ def screened(contents: Contents, settings: Settings, format: Format, skip: bool)
 class _Screen:
     """Drops what the format refuses, and collects the reasons."""
 
-    def __init__(self, settings: Settings, capacity: Capacity, reserved: frozenset[str]) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        capacity: Capacity,
+        reserved: frozenset[str],
+        origin: Origin | None,
+        by_library: bool,
+    ) -> None:
+        self._by_library = by_library
+        self._untouched = origin.untouched if origin and by_library else frozenset()
         self._settings, self._capacity, self._reserved = settings, capacity, reserved
         self.refusals: dict[str, Exception] = {}
 
@@ -231,6 +279,8 @@ class _Screen:
         return replace(contents, items=items, groups=groups)
 
     def _holds(self, name: str, item: Item) -> bool:
+        if name in self._untouched or (item.is_verbatim and self._capacity.keeps(item.schema)):
+            return True
         own = self._settings.of(name, item)
         dtype = own.pack.dtype if own.pack else own.dtype
         schema = item.schema if dtype is None else replace(item.schema, dtype=dtype)
@@ -247,7 +297,8 @@ class _Screen:
         return {
             key: value
             for key, value in attrs.items()
-            if key == "_FillValue"  # It has its variable's type, and is stored in its own way.
+            if self._by_library
+            or key == "_FillValue"  # It has its variable's type, and is stored in its own way.
             or self._passes(f"the attribute {key!r} of {owner}", partial(check, key, value))
         }
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,8 +23,8 @@ from slabio.cf.references import bounds_of, placing_variables
 from slabio.cf.times import NOT_A_TIME, Recount
 from slabio.engine.source import MemorySource, Source, read
 from slabio.file_formats.base import Ability, Catalog, Format
-from slabio.geometry.grid import default_chunks
-from slabio.geometry.index import Array, Shape
+from slabio.geometry.index import Array
+from slabio.saving.copies import with_storage
 from slabio.saving.inputs import Contents, Item
 from slabio.saving.lossy import RECORDS, Asked, ErrorMeter, Rounding, recorded_in
 from slabio.saving.options import Settings, UnmarkedFill
@@ -57,8 +58,9 @@ class Filling:
         markers = [marker for marker in own if is_recoded or marker not in theirs]
         declared = [marker for marker in own if marker != missing.implied_marker(given)]
         implied = None if stored.dtype.kind == "f" else missing.implied_marker(stored)
-        # A copy of stored values that declares markers of its own keeps any NaN as NaN.
-        means_missing = given.dtype.kind == "f" and (item.is_array or not declared)
+        # A copy of stored values that has markers of its own keeps any NaN as NaN.
+        has_markers = bool(declared) or (fill in own and not is_recoded)
+        means_missing = given.dtype.kind == "f" and (item.is_array or not has_markers)
         is_time = given.dtype.kind in "Mm" and stored.dtype.kind in "iuf"
         if is_time or (means_missing and fill not in (None, implied) and fill == fill):
             markers.append(np.nan)
@@ -202,7 +204,11 @@ def new_variable(
     `items` must have been surveyed, and have their final axes and unlimited dimensions.
     """
     item, what = items[name], f"{settings.path}: {name}"
-    settings = settings.of(name, item)
+    call, settings = settings, settings.of(name, item)
+    inherits = item.keeps_storage and format.takes_chunks(call.path, call.options, existing)
+    stored = partial(with_storage, item=item, call=call, own=settings, format=format)
+    if item.is_verbatim and _keeps_type(item, settings, format, existing):
+        return stored(item.schema, inherits=inherits), Conversion(item.schema.dtype)
     if settings.pack is not None:
         schema, conversion = _packed(item, settings, what)
     else:
@@ -215,13 +221,8 @@ def new_variable(
     marker = schema.attrs.get("_FillValue")
     fill = marker if schema.dtype.kind in "iuf" and np.isscalar(marker) else None
     is_as_it_was = schema.dtype == item.schema.dtype and settings.fill_value is None
-    if item.unwritten is not None and is_as_it_was:
-        fill = item.unwritten
     schema = replace(
-        schema,
-        chunks=_chunks(schema, settings),
-        compression=settings.compression or format.default_compression,
-        level=settings.level,
+        stored(schema, inherits=inherits),
         fill_value=asked.value if isinstance(asked := settings.fill_value, UnmarkedFill) else fill,
         implied_fill=default_fill(schema.dtype) if format.has_netcdf_types else None,
         is_decoded=False,
@@ -238,6 +239,15 @@ def new_variable(
     if item.holds_default is False and is_as_it_was and not schema.unlimited:
         filling = replace(filling, reserved=())  # The survey has seen all values.
     return schema, replace(conversion, filling=filling)
+
+
+def _keeps_type(item: Item, settings: Settings, format: Format, existing: Catalog | None) -> bool:
+    """Tell whether a variable's type suits the target: its variant, and the steps to come."""
+    schema = item.schema
+    if schema.dtype.kind not in "iu" or not (item.is_exact or times.is_duration(schema.attrs)):
+        return True
+    label = format.label_type(schema, settings.path, settings.options, existing)
+    return bool(label == schema.dtype == _roomy_type(item, schema, settings))
 
 
 def _declares(format: Format, dtype: np.dtype[Any]) -> bool:
@@ -402,31 +412,6 @@ def _packed(item: Item, settings: Settings, what: str) -> tuple[Schema, Conversi
     return schema, Conversion(pack.dtype, packing=Packing.of(schema, what))
 
 
-def _chunks(schema: Schema, settings: Settings) -> Shape | None:
-    """Return the chunk shape that ``chunks=`` asks for; -1 and None stand for a whole axis."""
-    asked = settings.chunks
-    if asked is None or not schema.ndim:
-        return None
-    if asked is True:
-        growing = [dim in schema.unlimited for dim in schema.dims]
-        return default_chunks(schema.shape, schema.dtype.itemsize, growing, 2**20)
-    if isinstance(asked, Mapping):
-        asked = [asked.get(dim) for dim in schema.dims]
-    elif not isinstance(asked, tuple | list):
-        asked = [asked] * schema.ndim
-    if len(asked) != schema.ndim:
-        return None
-    if not all(
-        c is None
-        or (isinstance(c, int | np.integer) and not isinstance(c, bool) and (c > 0 or c == -1))
-        for c in asked
-    ):
-        raise ValueError(f"{settings.path}: chunks takes positive lengths, not {settings.chunks!r}")
-    return tuple(
-        max(n, 1) if c in (None, -1) else int(c) for c, n in zip(asked, schema.shape, strict=True)
-    )
-
-
 def recount_into(item: Item, stored: Schema, what: str) -> Recount | None:
     """Return the conversion of times to the file's units, if they need one.
 
@@ -480,6 +465,12 @@ def conversion_into(item: Item, stored: Schema, settings: Settings, what: str) -
                 f"{given.attrs.get(key)}; load the data decoded"
             )
     filling = Filling.of(item, stored, what, is_recoded=is_recoded or scales)
+    if not item.is_array and given.implied_fill is not None:
+        # Its own file says what is missing, so any other value is data.
+        own = () if is_recoded or scales else missing.markers_of(given)
+        filling = replace(
+            filling, reserved=tuple(m for m in missing.markers_of(stored) if m not in own)
+        )
     if (
         item.is_range_doubtful
         and not (item.is_as_read or item.is_label)

@@ -65,8 +65,10 @@ class Item:
     """If so, a value that no cell holds, if there is one."""
     is_optional: bool = False
     """Whether it comes only because an attribute names it. An append skips it if the file does."""
-    unwritten: Any = None
-    """In a Zarr to Zarr copy, the source's fill value: what the cells of absent chunks read as."""
+    keeps_storage: bool = False
+    """Whether a new variable takes its chunks and codec from the schema's `encoding`."""
+    is_verbatim: bool = False
+    """Whether it is copied within a format, with its type, its markers and its stored values."""
 
     @property
     def local(self) -> Array | None:
@@ -275,9 +277,12 @@ def _note_encodings(
     numeric = xarrays.numeric_dims(variables)
     for key, variable in variables.items():
         item = items[name := name_in(group, str(key))]
+        growing = frozenset(unlimited) & set(item.schema.dims)
+        storage = xarrays.storage_in(variable, item.schema)
         items[name] = replace(
             item,
-            schema=replace(item.schema, unlimited=frozenset(unlimited) & set(item.schema.dims)),
+            schema=replace(item.schema, unlimited=growing, encoding=storage),
+            keeps_storage=True,
             encoding=xarrays.encoded_attrs(variable, item.schema),
             characters=xarrays.characters_of(str(key), variable, numeric),
         )

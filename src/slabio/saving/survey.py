@@ -93,8 +93,15 @@ def surveyed(team: Team, contents: Contents, settings: Settings) -> Contents:
             for n, q in questions.items()
         }
     )
-    spares = {}
-    if types := {n: q.schema.dtype for n, q in questions.items() if _needs_spare(q, found[n])}:
+    types = {n: q.schema.dtype for n, q in questions.items() if _needs_spare(q, found[n])}
+    # The first candidate needs no second pass if the first has looked for it in vain.
+    spares = {
+        name: default
+        for name, dtype in types.items()
+        if (default := missing.default_fill(dtype)) in questions[name].sought
+        and default not in found[name].held
+    }
+    if types := {name: dtype for name, dtype in types.items() if name not in spares}:
         for name, is_taken in combined({n: partial(_taken, t) for n, t in types.items()}).items():
             spares[name] = next(iter(_candidates(types[name])[~is_taken]), None)
 
@@ -115,7 +122,7 @@ def _questions(contents: Contents, settings: Settings) -> dict[str, _Question]:
     creates, questions = settings.region is None, {}
     for name, item in contents.items.items():
         schema, data = item.schema, item.data
-        if schema.dtype.kind not in "iuf" or isinstance(data, Blank):
+        if schema.dtype.kind not in "iuf" or isinstance(data, Blank) or item.is_verbatim:
             continue
         is_exact = item.is_label or name in placing()
         sought = _sought(item, is_exact, is_netcdf) if creates else []
@@ -198,7 +205,12 @@ def _look(question: _Question, is_as_read: bool, blocks: Iterable[Array]) -> _Fi
     markers, valid = missing.markers_of(question.schema), question.valid
     for block in blocks:
         if isinstance(block, np.ma.MaskedArray):
-            found.is_masked, block = found.is_masked or bool(block.mask.any()), block.compressed()
+            found.is_masked = found.is_masked or bool(block.mask.any())
+            # Leaving out the masked cells is slow, and needless if no cell at all is of interest.
+            is_plain = valid is None and not question.packs
+            if is_plain and missing.marked(block.data, question.sought) is None:
+                continue
+            block = block.compressed()
         found.held |= {v for v in question.sought if missing.marked(block, [v]) is not None}
         if valid is None and not question.packs:
             continue

@@ -19,12 +19,17 @@ from slabio.cf.packing import PACKING, Packing, with_unpacked_limits
 from slabio.cf.references import named_in
 from slabio.cf.times import NOT_A_TIME
 from slabio.engine.source import MemorySource, Source
+from slabio.file_formats.encodings import codec_fields
 from slabio.geometry.grid import Grid, edges_of
-from slabio.geometry.index import Array, Indices, as_key
-from slabio.schema import Schema, native
+from slabio.geometry.index import Array, Indices, Shape, as_key
+from slabio.schema import Encoding, Schema, native
 
 _WORTH_STREAMING = 2**20
 """A lazy variable of more bytes than this is not loaded whole."""
+_STORAGE_KEYS = (
+    *("chunksizes", "zlib", "zstd", "blosc", "compression", "fletcher32"),
+    *("chunks", "shards", "compressors", "compressor"),
+)
 
 
 def encoded(variable: Any) -> Any:
@@ -142,6 +147,59 @@ def encoded_attrs(variable: Any, schema: Schema) -> dict[str, Any]:
         # Arithmetic drops the encoding, so these values are still as their file had rounded them.
         found |= {key: schema.attrs[key] for key in ROUNDING_RECORDS if key in schema.attrs}
     return found
+
+
+def storage_in(variable: Any, schema: Schema) -> Encoding | None:
+    """Return the chunks and the codec that a variable's ``encoding`` names, if it names any."""
+    given = variable.encoding
+    if given.keys().isdisjoint(_STORAGE_KEYS):
+        return None
+    chunks = None if given.get("contiguous") else given.get("chunksizes") or given.get("chunks")
+    shards, ndim = given.get("shards"), schema.ndim
+    # Only the preferred chunks name their dimensions, and so survive a transpose or a selection.
+    dims = tuple(map(str, given.get("preferred_chunks") or ()))
+    chunks = (chunks,) * ndim if isinstance(chunks, int) else chunks
+    if chunks is None or len(chunks) != len(dims):
+        dims = schema.dims
+    chunks, shards = (_lengths(lengths, len(dims)) for lengths in (chunks, shards))
+    if "compressors" in given or "compressor" in given:
+        from slabio.file_formats.zarr.codecs import known_filters
+
+        listed = given.get("compressors", given.get("compressor")) or ()
+        listed = listed if isinstance(listed, tuple | list) else [listed]
+        codecs = known_filters([*(given.get("filters") or ()), *listed], schema.dtype.itemsize)
+        fields = {} if listed == ["auto"] else {"compression": "none", **codec_fields(codecs)}
+    else:
+        fields = _netcdf_codec(given)
+    return Encoding(schema.dtype, dims, chunks, shards=shards, **fields)
+
+
+def _lengths(given: Any, ndim: int) -> Shape | None:
+    """Return the shape of chunks or shards, unless it is not a positive length for each axis."""
+    fits = isinstance(given, tuple | list) and len(given) == ndim
+    if fits and all(isinstance(n, int | np.integer) and n > 0 for n in given):
+        return tuple(map(int, given))
+    return None
+
+
+def _netcdf_codec(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the fields of an `Encoding` for the keys of xarray's netcdf4 and h5netcdf engines."""
+    flags = (key for key in ("zlib", "zstd", "blosc", "szip", "bzip2") if given.get(key))
+    name, blosc = given.get("compression") or next(flags, None), given.get("blosc")
+    fields: dict[str, Any] = {"checksum": bool(given.get("fletcher32"))}
+    if name is None:
+        return fields
+    name = str(blosc.get("compressor", name) if isinstance(blosc, Mapping) else name)
+    level = given.get("complevel") or given.get("compression_opts")
+    level = int(level) if isinstance(level, int | np.integer) else None
+    if name.startswith("blosc"):
+        shuffle = blosc.get("shuffle") if isinstance(blosc, Mapping) else given.get("blosc_shuffle")
+        compressor = name.removeprefix("blosc").lstrip("_") or "lz4"
+        inner = "blosclz" if compressor == "lz" else compressor, 1 if shuffle is None else shuffle
+        return fields | {"compression": "blosc", "level": level, "blosc": inner}
+    compression = name if name in ("zstd", "lzf") else "gzip"
+    level = level if name in ("zlib", "gzip", "zstd") else None
+    return fields | {"compression": compression, "level": level, "shuffle": given.get("shuffle")}
 
 
 def implied_fill(variable: Any) -> Any:

@@ -249,7 +249,7 @@ def test_what_hdf5_would_spoil_is_kept_or_refused_by_name(tmp_path):
 @pytest.mark.collective
 @pytest.mark.parametrize("suffix", [".h5", ".nc"])
 def test_each_rank_encodes_and_decodes_its_own_chunks(folder, comm, monkeypatch, suffix):
-    values, path, calls = sample((4 * comm.size, 6)), folder / f"a{suffix}", []
+    values, path, calls = sample((4 * comm.size, 2**15)), folder / f"a{suffix}", []
 
     def note(name):
         real = getattr(filters.Zlib, name)
@@ -257,7 +257,7 @@ def test_each_rank_encodes_and_decodes_its_own_chunks(folder, comm, monkeypatch,
 
     note("encode")
     note("decode")
-    slabio.save(slabio.distribute(values), path, "v", compression="gzip", chunks=(2, 6))
+    slabio.save(slabio.distribute(values), path, "v", compression="gzip", chunks=(2, 2**15))
     assert_holds(slabio.load(path), values)
     assert from_all(calls) == [["encode"] * 2 + ["decode"] * 2] * comm.size
     with h5py.File(path) as file:

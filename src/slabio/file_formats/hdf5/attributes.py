@@ -41,11 +41,15 @@ def text_of(value: bytes) -> str | bytes:
         return bytes(value)
 
 
-def read_attrs(node: h5py.HLObject, *, netcdf: bool) -> tuple[dict[str, Any], dict[str, Any]]:
+def read_attrs(
+    node: h5py.HLObject, *, netcdf: bool, opaque: list[str] | None = None
+) -> tuple[dict[str, Any], dict[str, Any]]:
     """Return the user's attributes, and the reserved ones that describe dimensions.
 
-    References are left out: they mean nothing outside their file.
+    References, which mean nothing outside their file, and types that NumPy lacks are left out.
+    Their names are added to `opaque`.
     """
+    opaque = [] if opaque is None else opaque
     attrs: dict[str, Any] = {}
     reserved: dict[str, Any] = {}
     stored = node.attrs
@@ -58,11 +62,14 @@ def read_attrs(node: h5py.HLObject, *, netcdf: bool) -> tuple[dict[str, Any], di
         except (TypeError, ValueError, OSError):
             if name in MEANING_ATTRS:
                 raise  # Without it the values would be wrong.
-            continue  # h5py has no NumPy type for it.
+            opaque.append(name)
+            continue
         if name in RESERVED:
             reserved[name] = value
         elif (value := _plain(value, netcdf, name)) is not None:
             attrs[name] = value
+        else:
+            opaque.append(name)
     if isinstance(attrs.get("CLASS"), str) and attrs["CLASS"] == "DIMENSION_SCALE":
         reserved["CLASS"], reserved["NAME"] = attrs.pop("CLASS"), attrs.pop("NAME", "")
     return attrs, reserved
@@ -86,6 +93,21 @@ def _plain(value: Any, netcdf: bool, name: str) -> Any:
     if isinstance(value, h5py.Reference) or (isinstance(value, np.void) and value.dtype.hasobject):
         return None
     return value
+
+
+def is_same_attr(a: Any, b: Any) -> bool:
+    """Tell whether two plain attributes have the same type, shape and bits."""
+    if type(a) is not type(b):
+        return False
+    if isinstance(a, list) or (isinstance(a, np.ndarray) and a.dtype.kind == "O"):
+        return len(a) == len(b) and all(map(is_same_attr, a, b))
+    if isinstance(a, np.ndarray | np.generic):
+        if (a.dtype, a.shape) != (b.dtype, b.shape):
+            return False
+        if a.dtype.names:  # The padding between the fields holds anything.
+            return all(is_same_attr(a[field], b[field]) for field in a.dtype.names)
+        return bool(a.tobytes() == b.tobytes())
+    return bool(a == b)
 
 
 def check_name(name: Any, of: str) -> None:

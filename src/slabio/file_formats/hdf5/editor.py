@@ -223,9 +223,8 @@ class Editor:
             if output.kept:
                 self.h5 = h5py.File(self.overlay, "r+", libver=_VERSIONS, **settings)
             else:
-                self.h5 = h5py.File(
-                    self.overlay, "w", libver=_VERSIONS, track_order=track_order, **settings
-                )
+                settings = {"libver": _VERSIONS, **settings}
+                self.h5 = h5py.File(self.overlay, "w", track_order=track_order, **settings)
         except BaseException:
             self.overlay.abandon()
             raise

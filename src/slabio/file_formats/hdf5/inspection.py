@@ -49,7 +49,7 @@ from slabio.file_formats.hdf5.template import KnownDataset, Template
 from slabio.file_formats.hdf5.types import type_name_of
 from slabio.file_formats.hdf5.virtual import names_other_files
 from slabio.lru import LRU
-from slabio.schema import Schema, default_dims, group_of, leaf_of
+from slabio.schema import Attrs, Encoding, Schema, default_dims, group_of, leaf_of
 
 _DEEPEST_WALK = 100
 _MOST_REVISITS = 10_000
@@ -76,7 +76,8 @@ def _inspect(file: File, name: str | None, netcdf: bool, in_series: bool) -> Cat
         return _for_file(twin, file, netcdf)
     template = _templates.get(key) if is_closed and in_series else None
     if template is not None and (abridged := template.catalog_of(file)) is not None:
-        return replace(abridged, more=abridged.more and partial(_inspect_parts, file, netcdf))
+        more = abridged.more and partial(_inspect_parts, file, netcdf)
+        return replace(abridged, file=file, more=more)
     with opened_file(file) as (h5, file):
         inspection = _Hdf5Inspection(h5, file, netcdf)
         catalog = inspection.catalog(name)
@@ -107,6 +108,7 @@ def _for_file(catalog: Catalog, file: File, netcdf: bool) -> Catalog:
     return replace(
         catalog,
         variables={name: replace(source, file=file) for name, source in sources.items()},
+        file=file,
         more=catalog.more and partial(_inspect_parts, file, netcdf),
     )
 
@@ -131,6 +133,8 @@ class _Node:
     dataset: h5py.Dataset
     attrs: dict[str, Any]
     reserved: dict[str, Any]
+    opaque: list[str]
+    """The names of the attributes that have no plain value."""
 
     @property
     def is_scale(self) -> bool:
@@ -149,7 +153,9 @@ class _Hdf5Inspection:
         self._more = partial(_inspect_parts, file, netcdf)
         self._written_by_netcdf = "_NCProperties" in h5.attrs or "_nc3_strict" in h5.attrs
         self._netcdf = netcdf or self._written_by_netcdf
-        self._groups = {"": read_attrs(h5, netcdf=self._netcdf)[0]}
+        self._groups: dict[str, Attrs] = {}
+        self._opaque: dict[str, list[str]] = {}
+        self._note_group("", h5)
         self._nodes: dict[str, _Node | None] = {}
         self._sources: dict[str, Source | None] = {}
         self._names: dict[h5py.h5d.DatasetID, str] = {}
@@ -216,6 +222,8 @@ class _Hdf5Inspection:
             warnings=(*self._warnings, *left_out),
             unreadable={name: self._reason(name) for name in self._unreadable},
             is_netcdf4=is_netcdf4,
+            file=self._file,
+            opaque={group: tuple(parts) for group, parts in self._opaque.items() if parts},
         )
 
     def _reason(self, name: str) -> str:
@@ -268,6 +276,13 @@ class _Hdf5Inspection:
                 raise
             self._unreadable[name] = f"it is damaged: {error}"
 
+    def _note_group(self, path: str, group: h5py.Group) -> None:
+        opaque: list[str] = []
+        self._groups[path] = read_attrs(group, netcdf=self._netcdf, opaque=opaque)[0]
+        self._opaque[path] = [
+            f"the attribute {key!r} of the group {f'/{path}'!r}" for key in opaque
+        ]
+
     def _enter(self, path: str) -> h5py.Group | None:
         """Return a group if it exists, having noted its attributes and those of the ones above."""
         group = self._h5.get(f"/{path}")
@@ -275,7 +290,7 @@ class _Hdf5Inspection:
             return None
         if path not in self._groups:
             self._enter(group_of(path))
-            self._groups[path] = read_attrs(group, netcdf=self._netcdf)[0]
+            self._note_group(path, group)
         return group
 
     def _list(self, path: str) -> list[str]:
@@ -297,12 +312,14 @@ class _Hdf5Inspection:
                 if leaf.encode() != link:
                     raise FormatError("its name is not UTF-8; rename it")
                 member = self._member(group, leaf, name)
-                if isinstance(member, h5py.Dataset):
+                if isinstance(member, h5py.Dataset) and member.shape is None:
+                    self._opaque[path].append(f"{name!r}, which has no dataspace")
+                elif isinstance(member, h5py.Dataset):
                     names.append(posixpath.join(path, leaf.removeprefix(NOT_A_COORDINATE)))
                 elif member is None:
                     self._warn_if_dangling(group, leaf, name)
                 elif above is not None and member.id not in above and self._may_enter(member):
-                    self._groups[name] = read_attrs(member, netcdf=self._netcdf)[0]
+                    self._note_group(name, member)
                     names += self._walk(member, name, {*above, member.id})
         return names
 
@@ -345,7 +362,9 @@ class _Hdf5Inspection:
         if not isinstance(identifier, h5py.h5d.DatasetID):
             return h5py.Group(identifier) if isinstance(identifier, h5py.h5g.GroupID) else None
         dataset = h5py.Dataset(identifier, readonly=True)
-        self._nodes[name] = _Node(dataset, *read_attrs(dataset, netcdf=self._netcdf))
+        opaque: list[str] = []
+        attrs, reserved = read_attrs(dataset, netcdf=self._netcdf, opaque=opaque)
+        self._nodes[name] = _Node(dataset, attrs, reserved, opaque)
         self._names.setdefault(identifier, name)
         return dataset
 
@@ -397,8 +416,12 @@ class _Hdf5Inspection:
         source = source_of(dataset, self._h5, self._file, name)
         if shape != dataset.shape:
             source = padded(source, shape + dtype.shape, netcdf_padding(dataset))
+        encoding = source.schema.encoding or Encoding(dtype, dims)
         source.schema = replace(
             source.schema,
+            encoding=encoding._replace(
+                dims=dims, name=name, stored_dims=dims, opaque_attrs=tuple(node.opaque)
+            ),
             dims=dims,
             attrs=node.attrs,
             type_name=type_name_of(dataset) if self._netcdf else None,

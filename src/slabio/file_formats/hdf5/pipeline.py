@@ -4,12 +4,17 @@ from __future__ import annotations
 
 import ctypes
 import functools
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 from h5py import h5z
 
 from slabio.engine.chunked import decoders, filters
+from slabio.file_formats.encodings import codec_fields
+from slabio.geometry.index import Shape
+from slabio.schema import Encoding, Schema
 
 _BZIP2, _BLOSC, _LZ4, _BITSHUFFLE, _ZSTD, _BLOSC2 = 307, 32001, 32004, 32008, 32015, 32026
 _COMPRESSION = {h5z.FILTER_DEFLATE: "gzip", _BLOSC: "blosc", _ZSTD: "zstd"}
@@ -18,6 +23,16 @@ _BITSHUFFLE_COMPRESSORS = {0: None, 2: "lz4", 3: "zstd"}
 _NO_COMPRESSION = {h5z.FILTER_SHUFFLE, h5z.FILTER_FLETCHER32}
 _ENCODED = {*_NO_COMPRESSION, *_COMPRESSION}
 _LOSSLESS = {*_ENCODED, h5z.FILTER_LZF, _BZIP2, _LZ4, _BITSHUFFLE}
+_BUILT_IN = {*_NO_COMPRESSION, h5z.FILTER_DEFLATE, h5z.FILTER_LZF}
+_CHOSEN = {
+    h5z.FILTER_SHUFFLE: slice(0),
+    h5z.FILTER_NBIT: slice(0),
+    h5z.FILTER_SZIP: slice(2),
+    h5z.FILTER_SCALEOFFSET: slice(2),
+    _BITSHUFFLE: slice(3, None),
+    _BLOSC2: slice(7),
+}
+"""Which values of a filter a creator gives. The filter works out the others for each dataset."""
 
 
 class _PipelineEntry(NamedTuple):
@@ -68,6 +83,26 @@ class FilterPipeline:
         chain = [_filter(entry.code, entry.values, itemsize) for entry in self.entries]
         return None if None in chain else tuple(filter(None, chain))
 
+    def encoding(self, dtype: np.dtype[Any], chunks: Shape | None) -> Encoding:
+        """Describe a dataset with this pipeline, as yet without its name and its dimensions."""
+        if chunks is None:
+            return Encoding(dtype, ())
+        chain = (_filter(entry.code, entry.values, dtype.itemsize) for entry in self.entries)
+        return Encoding(dtype, (), chunks, exact=self, **codec_fields(chain))
+
+    def can_repeat(self, dtype: np.dtype[Any]) -> bool:
+        """Tell whether values that came through these filters pass them again unchanged."""
+        exact = {*_LOSSLESS, _BLOSC2, h5z.FILTER_SZIP, h5z.FILTER_NBIT}
+        exact |= {h5z.FILTER_SCALEOFFSET} if dtype.kind in "iu" else set()
+        return all(entry.code in exact for entry in self.entries)
+
+    def set_in(self, properties: Any) -> None:
+        """Make this the pipeline of a creation property list that has none."""
+        for code, flags, values, _ in self.entries:
+            if code not in _BUILT_IN:
+                plugins()
+            properties.set_filter(code, flags, values[_CHOSEN.get(code, slice(None))])
+
     def lossy(self) -> str | None:
         """Return the name of a filter that is not known to be lossless, if there is one."""
         return next((entry.label for entry in self.entries if entry.code not in _LOSSLESS), None)
@@ -77,6 +112,48 @@ class FilterPipeline:
         return next(
             (entry.label for entry in self.entries if not h5z.filter_avail(entry.code)), None
         )
+
+
+def pipeline_for(schema: Schema, options: Mapping[str, Any], *, is_exact: bool) -> FilterPipeline:
+    """Return the filters of a new dataset: its source's, as far as no option names others.
+
+    Unless `is_exact`, only filters that the engine encodes are taken over as they are.
+    """
+    encoding = schema.encoding or Encoding(schema.dtype, (), shuffle=None)
+    old = encoding.exact if encoding.keeps_codec else None
+    if isinstance(old, FilterPipeline) and (is_exact or old.can_encode):
+        entries = list(old.entries)
+    else:
+        entries = _compressor(schema, encoding)
+    shuffle = schema.compression == "gzip" if encoding.shuffle is None else encoding.shuffle
+    for code, flags, is_wanted in (
+        (h5z.FILTER_SHUFFLE, h5z.FLAG_OPTIONAL, options.get("shuffle", shuffle)),
+        (h5z.FILTER_FLETCHER32, h5z.FLAG_MANDATORY, options.get("fletcher32", encoding.checksum)),
+    ):
+        if not is_wanted:
+            entries = [entry for entry in entries if entry.code != code]
+        elif all(entry.code != code for entry in entries):
+            place = 0 if code == h5z.FILTER_SHUFFLE else len(entries)
+            entries.insert(place, _PipelineEntry(code, flags, (), b""))
+    return FilterPipeline(tuple(entries))
+
+
+def _compressor(schema: Schema, encoding: Encoding) -> list[_PipelineEntry]:
+    level, values = schema.level, tuple[int, ...]()
+    if schema.compression in (None, "none"):
+        return []
+    if schema.compression == "gzip":
+        code, values = h5z.FILTER_DEFLATE, (4 if level is None else level,)
+    elif schema.compression == "lzf":
+        code = h5z.FILTER_LZF
+    elif schema.compression == "zstd":
+        code, values = _ZSTD, (ctypes.c_uint32(3 if level is None else level).value,)
+    else:
+        numbers = {name: number for number, name in _BLOSC_COMPRESSORS.items()}
+        compressor, shuffle = encoding.blosc
+        chosen = 5 if level is None else level, shuffle, numbers.get(compressor, numbers["lz4"])
+        code, values = _BLOSC, (0, 0, 0, 0, *chosen)
+    return [_PipelineEntry(code, h5z.FLAG_OPTIONAL, tuple(map(int, values)), b"")]
 
 
 def _filter(code: int, values: tuple[int, ...], itemsize: int) -> filters.Filter | None:

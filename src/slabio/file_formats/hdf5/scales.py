@@ -29,6 +29,12 @@ _SCALES = h5py.vlen_dtype(h5py.ref_dtype)
 _USERS = np.dtype([("dataset", h5py.ref_dtype), ("dimension", np.int32)], align=True)
 
 
+def is_bare(dataset: h5py.Dataset) -> bool:
+    """Tell whether a scale is only the placeholder of a dimension without a coordinate."""
+    label = dataset.attrs.get("NAME")
+    return isinstance(label, bytes) and label.startswith(BARE_DIMENSION.encode())
+
+
 def dataset_at(reference: h5py.Reference, file: Any) -> h5d.DatasetID | None:
     """Return the dataset behind a reference, if there still is one. `file` is any id in it."""
     try:

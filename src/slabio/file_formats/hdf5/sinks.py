@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 
@@ -101,9 +101,16 @@ def grid_of(dataset: h5py.Dataset) -> Grid:
 
 def put_unit(dataset: h5py.Dataset, unit: Overlap, block: Array, what: str) -> None:
     """Write `block` to its cells. `what` names the file and the variable in an error."""
+    unit = unit[: dataset.ndim]  # The axes of an array type come last, and are whole.
     box = grid_of(dataset).box(block_of(unit))
     with _mask_updated(dataset, tuple(part.start for part in box)):
         _put(dataset, box, unit, block, what)
+
+
+def put_unconverted(dataset: h5py.Dataset, unit: Overlap, block: Array) -> None:
+    """Write a whole unit of a new dataset whose type `has_bytes_of_numpy`."""
+    box = grid_of(dataset).box(block_of(unit[: dataset.ndim]))
+    _put_bytes(dataset, [part.start for part in box], block.astype(dataset.dtype.base))
 
 
 @contextmanager
@@ -165,7 +172,7 @@ def _put(dataset: h5py.Dataset, box: Box, unit: Overlap, block: Array, what: str
         put(values, [as_key(shift(index, -int(index[0]))) for index in cells], block)
         block = values
     if dataset.dtype == "S1" and has_plain_type(dataset):
-        _put_characters(dataset, [int(index[0]) for index in cells], block)
+        _put_bytes(dataset, [int(index[0]) for index in cells], block)
     elif ragged_type(dataset.dtype) is not None:
         # If all cells are equally long, h5py's assignment sees one more axis and refuses them.
         dataset.write_direct(np.asarray(block, dataset.dtype, order="C"), dest_sel=around)
@@ -173,12 +180,12 @@ def _put(dataset: h5py.Dataset, box: Box, unit: Overlap, block: Array, what: str
         dataset[around] = block
 
 
-def _put_characters(dataset: h5py.Dataset, corner: list[int], block: Array) -> None:
+def _put_bytes(dataset: h5py.Dataset, corner: list[int], block: Array) -> None:
     """Write without HDF5's conversion, which would replace each of netCDF's characters by NUL."""
     memory = space = dataset.id.get_space()
     if corner:
-        memory = h5py.h5s.create_simple(block.shape)
-        space.select_hyperslab(tuple(corner), block.shape)
+        memory = h5py.h5s.create_simple(shape := block.shape[: len(corner)])
+        space.select_hyperslab(tuple(corner), shape)
     dataset.id.write(memory, space, np.ascontiguousarray(block), dataset.id.get_type())
 
 
@@ -235,8 +242,13 @@ def _check_stored(given: Array, stored: Array, what: str) -> None:
 
 
 def _encoded_text(block: Array, what: str) -> Array:
-    encoded = np.empty(block.size, object)
-    for position, cell in enumerate(block.ravel().tolist()):
+    cells, encoded = block.ravel().tolist(), np.empty(block.size, object)
+    with suppress(TypeError):  # Where all cells are str, one call encodes them.
+        parts = "\0".join(cells).encode(errors="surrogateescape").split(b"\0")
+        if len(parts) == len(cells):
+            encoded[:] = parts
+            return encoded.reshape(block.shape)
+    for position, cell in enumerate(cells):
         if not isinstance(cell, str | bytes):
             raise TypeError(f"{what} holds a {type(cell).__name__}, not text")
         if (b"\0" in cell) if isinstance(cell, bytes) else ("\0" in cell):

@@ -21,6 +21,7 @@ from slabio.engine.chunked.chunks import ChunkCodec, Stored, copy_chunks, read_c
 from slabio.engine.chunked.decoders import ForeignChunkError
 from slabio.engine.overlap import share_of
 from slabio.engine.readcache.holding import Holding
+from slabio.engine.readcache.plans import read_chunks_once
 from slabio.engine.readcache.sources import HeldChunks, HeldIndexed
 from slabio.engine.source import TILE_BYTES, Source, View
 from slabio.engine.storage.files import FileRef, FileVersion, file_changed
@@ -94,9 +95,14 @@ class ChunkedDataset(Source):
         return f"{self.file.path}: chunk {cell} of {self.name}"
 
     def read(self, indices: Indices, out: Array) -> None:
-        index, spans = self.located(indices).index, self.grain().project(indices)
+        index, access = self.located(indices).index, self.file.access
         assert index is not None
-        count, access = math.prod(map(len, spans)), self.file.access
+        if not access.requests:
+            with self.file.open() as reader:
+                if read_chunks_once(self, self.codec, index.entries, reader, indices, out):
+                    return
+        spans = self.grain().project(indices)
+        count = math.prod(map(len, spans))
         size = batch_size(count, self.codec.nbytes)
         if access.requests:
             share = -(-count // share_of(access.requests))
@@ -330,8 +336,9 @@ def source_of(
         np.dtype(object) if is_text else native(dtype.base),
         default_dims(len(shape)),
         chunks=storage.chunks and storage.chunks + dtype.shape,
-        compression=storage.compression,
+        compression=storage.pipeline.compression,
         fill_value=storage.codec and storage.codec.fill[()],
+        encoding=storage.pipeline.encoding(dtype, storage.chunks and storage.chunks + dtype.shape),
     )
     source: Source = LibraryDataset(schema, file, name)
     if is_live(h5):

@@ -23,6 +23,7 @@ from slabio.parallel.scratch import Scratch
 
 _ADDRESSES_COUNT_USER_BLOCK = (1, 14, 4)
 """Older versions of HDF5 report a chunk's address from the end of the user block."""
+_NO_FILTERS = FilterPipeline(())
 
 
 @dataclass(frozen=True)
@@ -35,9 +36,7 @@ class Storage:
     layout: RawLayout | None = None
     codec: ChunkCodec | None = None
     chunks: Shape | None = None
-    compression: str | None = None
-    can_encode: bool = False
-    """Whether the codec can write chunks as well as read them."""
+    pipeline: FilterPipeline = _NO_FILTERS
 
 
 def storage_of(dataset: h5py.Dataset) -> Storage:
@@ -53,7 +52,7 @@ def storage_of(dataset: h5py.Dataset) -> Storage:
             chain and h5py_internals.may_skip_filters_at_edges(properties)
         ):
             codec = ChunkCodec(chunks, dtype, chain, unwritten_value(dataset))
-        return Storage(None, codec, chunks, pipeline.compression, pipeline.can_encode)
+        return Storage(None, codec, chunks, pipeline)
     return Storage()
 
 
@@ -66,6 +65,23 @@ def has_plain_type(dataset: h5py.Dataset) -> bool:
     if dtype.hasobject or dtype.subdtype:
         return False
     return bool(stored == h5t.py_create(dtype, logical=True))
+
+
+def has_bytes_of_numpy(stored: h5t.TypeID) -> bool:
+    """Tell whether values that h5py has read from this type have the bytes that it stores.
+
+    h5py's conversion on the way back would cut the last byte off text that fills its cell.
+    """
+    if isinstance(stored, h5t.TypeCompoundID):
+        members = map(stored.get_member_type, range(stored.get_nmembers()))
+        return stored.dtype.itemsize == stored.get_size() and all(map(has_bytes_of_numpy, members))
+    if isinstance(stored, h5t.TypeArrayID):
+        return has_bytes_of_numpy(stored.get_super())
+    if isinstance(stored, h5t.TypeStringID):
+        return not stored.is_variable_str() and stored.get_strpad() != h5t.STR_SPACEPAD
+    if isinstance(stored, h5t.TypeBitfieldID):
+        return True
+    return not stored.dtype.hasobject and stored == h5t.py_create(stored.dtype, logical=True)
 
 
 def is_filled(dataset: h5py.Dataset) -> bool:

@@ -8,7 +8,7 @@ import operator
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeAlias
 
 import h5py
 import numpy as np
@@ -16,6 +16,7 @@ from h5py import h5d, h5p, h5s, h5t
 
 from slabio.engine.commit.transaction import Stage
 from slabio.engine.sink import LibrarySink, Sink
+from slabio.engine.storage.files import FileRef
 from slabio.engine.storage.output import OutputFile
 from slabio.engine.strided.layout import RawLayout
 from slabio.engine.strided.sink import RawSink
@@ -25,13 +26,15 @@ from slabio.file_formats.capacity import Capacity
 from slabio.file_formats.hdf5.access import flush_writers
 from slabio.file_formats.hdf5.attributes import check_name, storable, write_attrs
 from slabio.file_formats.hdf5.editor import Editor
-from slabio.file_formats.hdf5.pipeline import plugins
+from slabio.file_formats.hdf5.original import Original, link_properties
+from slabio.file_formats.hdf5.pipeline import FilterPipeline, pipeline_for, plugins
 from slabio.file_formats.hdf5.scales import attach_scales
 from slabio.file_formats.hdf5.sinks import (
     ChunkSink,
     clear_cut_cells,
     grid_of,
     keep_padding,
+    put_unconverted,
     put_unit,
 )
 from slabio.file_formats.hdf5.storage import (
@@ -39,9 +42,10 @@ from slabio.file_formats.hdf5.storage import (
     ChunkList,
     all_chunks,
     can_list_chunks,
+    has_bytes_of_numpy,
     storage_of,
 )
-from slabio.file_formats.hdf5.types import stored_type
+from slabio.file_formats.hdf5.types import holds_references, stored_type
 from slabio.geometry.grid import BlockIndex, Grid, Overlap, default_chunks
 from slabio.geometry.index import Array, Shape
 from slabio.parallel import interrupts
@@ -51,6 +55,9 @@ _CHUNK_BYTES = 2**20
 _LARGEST_CHUNK = 2**31 - 2**26
 _PROBED_BYTES = 2**24
 """If the chunks to be found hold more than this, the whole index is listed instead."""
+_SMALL_BYTES = 2**18
+"""HDF5 copies a dataset of up to so many bytes in less time than planning its copy takes."""
+_Limits: TypeAlias = tuple[int | None, ...]
 
 
 class Hdf5Writer(FileWriter):
@@ -62,8 +69,21 @@ class Hdf5Writer(FileWriter):
     def __init__(self, stage: Stage, plan: Plan) -> None:
         self.path, self.plan = stage.path, plan
         self._output = stage.new_file() if plan.existing is None else stage.in_place()
-        self._editor = Editor(self._output, track_order=self.netcdf, rdcc_nbytes=0)
+        self.original: Original | None = None
+        settings: dict[str, Any] = {"track_order": self.netcdf}
+        if (origin := plan.origin) is not None and origin.file and origin.version is None:
+            self.original = Original(plan, origin, self.path, netcdf=self.netcdf)
+            settings = self.original.file_settings
+        try:
+            self._editor = Editor(self._output, rdcc_nbytes=0, **settings)
+        except BaseException:
+            self._close_original()
+            raise
         self.h5 = self._editor.h5
+        self._copied: set[str] = set()
+        """The variables that HDF5 has copied with their values."""
+        self._unconverted: set[str] = set()
+        """The variables whose values go into their source's type as they are."""
         self.datasets: dict[str, h5py.Dataset] = {}
         self._groups: dict[str, h5py.Group] = {}
         self._kinds: dict[tuple[str, bytes | None], tuple[h5t.TypeID, h5p.PropDCID]] = {}
@@ -74,15 +94,23 @@ class Hdf5Writer(FileWriter):
 
     def lay_out(self) -> Mapping[str, Sink]:
         self._groups[""] = self.h5["/"]
-        for name, attrs in self.plan.groups.items():
+        created, groups = self.plan.created, self.plan.groups
+        if self.original is not None:
+            self._editor.overlay.file.write(self.original.user_block, 0)
+            created, groups = self.original.lay_out(self.h5, self._create, self._write_attrs)
+        for name, attrs in groups.items():
             self._write_attrs(self.group(name), attrs)
-        self.define(self.plan.created)
+        self.define(created)
+        if self.original is not None:
+            self.original.finish()
+            self._close_original()
         self._allocate(list(self._layouts.values()))
         sinks = {
             name: RawSink(self._output, self._layouts[name])
             if name in self._layouts
             else self._sink(name)
             for name in self.plan.created
+            if name in self.datasets and name not in self._copied
             if name not in self.plan.blank or self.datasets[name].chunks is None
         }
         for name, change in self.plan.changed.items():
@@ -112,7 +140,10 @@ class Hdf5Writer(FileWriter):
 
     @interrupts.held()
     def put(self, name: str, unit: Overlap, block: Array) -> None:
-        put_unit(self.datasets[name], unit, block, f"{self.path}: {name!r}")
+        if name in self._unconverted:
+            put_unconverted(self.datasets[name], unit, block)
+        else:
+            put_unit(self.datasets[name], unit, block, f"{self.path}: {name!r}")
         self._editor.overlay.check()
 
     def finish(self) -> None:
@@ -153,6 +184,13 @@ class Hdf5Writer(FileWriter):
 
     def close(self) -> None:
         self._editor.close()
+        with suppress(OSError):
+            self._close_original()
+
+    def _close_original(self) -> None:
+        original, self.original = self.original, None
+        if original is not None:
+            original.close()
 
     def group(self, name: str) -> h5py.Group:
         """Return the group of this full name, which is created if it is missing."""
@@ -179,7 +217,7 @@ class Hdf5Writer(FileWriter):
     def define(self, created: Mapping[str, Schema]) -> None:
         """Create the datasets, with their dimensions as labels and scales."""
         for name, schema in created.items():
-            dataset = self.datasets[name] = self.create(name, schema)
+            dataset = self.create(name, schema)
             if schema.has_named_dims:
                 for axis, dim in enumerate(schema.dims):
                     check_name(dim, f"a dimension in {self.path}")
@@ -202,32 +240,119 @@ class Hdf5Writer(FileWriter):
 
     def create(self, name: str, schema: Schema, leaf: str | None = None) -> h5py.Dataset:
         """Create the variable's dataset, under the name `leaf` in its group if that is given."""
-        try:
-            dtype = self.stored_type(schema)
-        except TypeError as error:
-            raise naming(f"{self.path}: {name!r}", error) from None
         group, leaf = self.group(group_of(name)), leaf or leaf_of(name)
         check_name(leaf, f"a variable in {self.path}")
         if has_link(group, leaf):
             raise ValueError(f"{self.path} already has something named {name!r}")
-        settings = self._chunk_settings(name, schema, dtype)
-        fill = None if dtype.hasobject else self.fill_value(schema)
-        if not settings and dtype.kind in "biufc" and not dtype.metadata and all(schema.shape):
-            dataset = self._create_contiguous(group, leaf, schema.shape, dtype, fill)
-            self._layouts[name] = RawLayout.single(schema.shape, dtype, dataset.id.get_offset())
-        else:
-            if not settings and not dtype.hasobject:
-                settings = {"dcpl": _allocated_at_once(), "fill_time": "never"}
-            settings |= {"fillvalue": fill, "track_order": self.netcdf}
-            dataset = group.create_dataset(leaf, schema.shape, dtype, **settings)
-        attrs = dict(schema.attrs)
-        fill = attrs.get("_FillValue")
+        dataset, attrs = self._create(name, group, leaf, schema), dict(schema.attrs)
+        if self.original is not None and (model := self.original.model_of(schema)) is not None:
+            self.original.copy_attrs(model, dataset, attrs, False)
+            return dataset
+        fill, dtype = attrs.get("_FillValue"), dataset.dtype
         if self.netcdf and dtype.hasobject and isinstance(fill, str | bytes):
             attrs["_FillValue"] = [fill]  # netCDF wants a string here, not characters.
         elif self.netcdf and fill is not None and h5py.check_enum_dtype(dtype):
             attrs["_FillValue"] = np.array([fill], dtype)
         self._write_attrs(dataset, attrs)
         return dataset
+
+    def _create(
+        self, name: str, group: h5py.Group, leaf: str, schema: Schema | None = None
+    ) -> h5py.Dataset:
+        """Create a dataset without attributes. If it can be, it is made like its source."""
+        schema, origin = schema or self.plan.created[name], self.plan.origin
+        model = None
+        if self.original is not None and origin is not None and name in origin.verbatim:
+            model = self.original.model_of(schema)
+        if model is not None and _has_cells_of(schema, model.dtype):
+            dataset = self._create_like(model, name, schema, group, leaf.encode())
+        else:
+            dataset = self._create_anew(name, schema, group, leaf)
+        self.datasets[name] = dataset
+        return dataset
+
+    def _create_anew(self, name: str, schema: Schema, group: h5py.Group, leaf: str) -> h5py.Dataset:
+        try:
+            dtype = self.stored_type(schema)
+        except TypeError as error:
+            raise naming(f"{self.path}: {name!r}", error) from None
+        fill = None if dtype.hasobject else self.fill_value(schema)
+        pipeline = FilterPipeline(())
+        if schema.ndim and not dtype.hasobject:
+            pipeline = pipeline_for(schema, self.plan.options_of(name), is_exact=False)
+        limits = _limits(schema, schema.shape, schema.shape)
+        settings: dict[str, Any] = {"fillvalue": fill, "track_order": self.netcdf}
+        if chunks := self._chunks_for(name, schema, limits, dtype.itemsize, pipeline):
+            pipeline.set_in(properties := h5p.create(h5p.DATASET_CREATE))
+            limits = tuple(limit or None for limit in limits)
+            settings |= {"dcpl": properties, "chunks": chunks, "maxshape": limits}
+        elif dtype.kind in "biufc" and not dtype.metadata and all(schema.shape):
+            dataset = self._create_contiguous(group, leaf, schema.shape, dtype, fill)
+            self._layouts[name] = RawLayout.single(schema.shape, dtype, dataset.id.get_offset())
+            return dataset
+        elif not dtype.hasobject:
+            settings |= {"dcpl": _allocated_at_once(), "fill_time": "never"}
+        return group.create_dataset(leaf, schema.shape, dtype, **settings)
+
+    def _create_like(
+        self, model: h5py.Dataset, name: str, schema: Schema, group: h5py.Group, leaf: bytes
+    ) -> h5py.Dataset:
+        """Create a dataset with the type and the properties of `model`, where no option differs."""
+        assert self.original is not None
+        assert self.plan.origin is not None
+        dtype, stored, options = model.dtype, model.id.get_type(), self.plan.options_of(name)
+        properties, shape = model.id.get_create_plist(), schema.shape[: schema.ndim - dtype.ndim]
+        old, layout = FilterPipeline.of(properties), properties.get_layout()
+        limits = _limits(schema, shape, model.shape, model.maxshape)
+        pipeline = pipeline_for(schema, options, is_exact=True) if shape else old
+        if dtype.hasobject and pipeline != old:
+            pipeline = FilterPipeline(())  # Filters would see only the addresses of the cells.
+        chunks = self._chunks_for(name, schema, limits, dtype.itemsize, pipeline)
+        is_here = layout != h5d.VIRTUAL and not properties.get_external_count()
+        is_untouched = name in self.plan.origin.untouched and shape == model.shape and is_here
+        is_same = (chunks, limits, pipeline) == (model.chunks, model.maxshape, old)
+        if is_untouched and (
+            holds_references(dtype) or (is_same and self._suits_library(model, stored))
+        ):
+            self._copied.add(name)
+            return h5py.Dataset(self.original.copy_by_library(model.id, group.id, leaf))
+        if holds_references(dtype):
+            raise TypeError(f"{self.path}: {name!r} holds references, so it is copied only whole")
+        if not pipeline.can_repeat(dtype):
+            pipeline = pipeline_for(schema, options, is_exact=False)
+        if not is_here:
+            properties = h5p.create(h5p.DATASET_CREATE)
+            if not (dtype.hasobject or dtype.subdtype):
+                properties.set_fill_value(np.array(model.fillvalue, dtype))
+        if old.entries:
+            properties.remove_filter(h5py.h5z.FILTER_ALL)
+        if chunks:
+            properties.set_chunk(chunks)
+            properties.set_alloc_time(h5d.ALLOC_TIME_INCR)
+            pipeline.set_in(properties)
+        elif layout != h5d.COMPACT or shape != model.shape:
+            properties.set_layout(h5d.CONTIGUOUS)
+            if not dtype.hasobject:
+                _allocated_at_once(properties)
+        space = h5s.create_simple(shape, tuple(h5s.UNLIMITED if n is None else n for n in limits))
+        stored_as, link = self.original.type_of(stored), link_properties(leaf)
+        if has_bytes_of_numpy(stored) and name not in self.plan.stepping:
+            self._unconverted.add(name)
+        return h5py.Dataset(h5d.create(group.id, leaf, stored_as, space, properties, link))
+
+    def _suits_library(self, model: h5py.Dataset, stored: h5t.TypeID) -> bool:
+        """Tell whether HDF5 copies a dataset on this rank faster than the engine on all."""
+        if stored.committed():
+            return False  # HDF5 would pick any named type that is equal.
+        is_filled = model.id.get_create_plist().fill_value_defined() == h5d.FILL_VALUE_USER_DEFINED
+        if is_filled and model.dtype.hasobject:
+            return False  # HDF5 would leave the fill value pointing into the source's heap.
+        assert self.plan.origin is not None
+        is_local = isinstance(self.plan.origin.file, FileRef)
+        if is_local and model.nbytes <= _SMALL_BYTES:
+            return True
+        storage = storage_of(model)
+        return storage.layout is None and not (storage.codec and storage.pipeline.can_encode)
 
     def _create_contiguous(
         self, group: h5py.Group, leaf: str, shape: Shape, dtype: np.dtype[Any], fill: Any
@@ -244,10 +369,7 @@ class Hdf5Writer(FileWriter):
             if fill is not None:
                 properties.set_fill_value(np.array(fill, dtype))
             self._kinds[kind] = h5t.py_create(dtype, logical=True), properties
-        (stored, properties), link = self._kinds[kind], None
-        if not leaf.isascii():
-            link = h5p.create(h5p.LINK_CREATE)
-            link.set_char_encoding(h5t.CSET_UTF8)
+        (stored, properties), link = self._kinds[kind], link_properties(leaf.encode())
         space = h5s.create_simple(shape)
         return h5py.Dataset(h5d.create(group.id, leaf.encode(), stored, space, properties, link))
 
@@ -280,32 +402,19 @@ class Hdf5Writer(FileWriter):
     def resize_dimensions(self, shapes: Mapping[str, Shape]) -> None:
         """Update whatever else records the lengths of these variables. Plain HDF5 has nothing."""
 
-    def _chunk_settings(self, name: str, schema: Schema, dtype: np.dtype[Any]) -> dict[str, Any]:
-        """Return the arguments of ``create_dataset`` for chunks and filters; none if contiguous."""
-        options = self.plan.options_of(name)
-        growing = [dim in schema.unlimited for dim in schema.dims]
-        settings: dict[str, Any] = {}
-        if schema.ndim and not dtype.hasobject:
-            settings = _compression_settings(schema)
-            for option, default in (
-                ("shuffle", schema.compression == "gzip"),
-                ("fletcher32", False),
-            ):
-                if options.get(option, default):
-                    settings[option] = True
-        is_blank = schema.ndim and name in self.plan.blank
-        if not (settings or schema.chunks or any(growing) or is_blank):
-            return {}
-        limits = [
-            None if grows or not n else n for n, grows in zip(schema.shape, growing, strict=True)
-        ]
-        chunks = schema.chunks or default_chunks(
-            schema.shape, dtype.itemsize, growing, _CHUNK_BYTES
-        )
-        chunks = tuple(min(c, limit or c) for c, limit in zip(chunks, limits, strict=True))
-        if math.prod(chunks) * dtype.itemsize > _LARGEST_CHUNK:
+    def _chunks_for(
+        self, name: str, schema: Schema, limits: _Limits, itemsize: int, pipeline: FilterPipeline
+    ) -> Shape | None:
+        """Return the chunk shape of a dataset with these `limits`, or None if it needs none."""
+        shape, growing = schema.shape[: len(limits)], [limit is None for limit in limits]
+        is_needed = pipeline.entries or limits != shape or name in self.plan.blank
+        if not (shape and (schema.chunks or is_needed)):
+            return None
+        chunks = schema.chunks or default_chunks(shape, itemsize, growing, _CHUNK_BYTES)
+        chunks = tuple(min(c, limit or c) for c, limit in zip(chunks, limits, strict=False))
+        if math.prod(chunks) * itemsize > _LARGEST_CHUNK:
             raise ValueError(f"{self.path}: the chunks {chunks} of {name!r} must stay below 2 GiB")
-        return {**settings, "chunks": chunks, "maxshape": tuple(limits)}
+        return chunks
 
     def _allocate(self, layouts: Sequence[RawLayout]) -> None:
         """Take the extents of new contiguous datasets over from HDF5, and reserve them on disk."""
@@ -334,7 +443,7 @@ class Hdf5Writer(FileWriter):
             if change is None:
                 self._allocate([storage.layout])
             return RawSink(self._output, storage.layout)
-        if storage.codec is None or not storage.can_encode:
+        if storage.codec is None or not storage.pipeline.can_encode:
             return _library_sink(dataset, reach)
         grid, old = Grid.regular(reach, storage.codec.shape), None
         self._chunks[name] = storage.codec.shape
@@ -373,19 +482,42 @@ class Hdf5Writer(FileWriter):
         return (corner, *dataset.id.get_chunk_info_by_coord(corner)[1:])
 
 
-def _allocated_at_once() -> h5p.PropDCID:
+def _has_cells_of(schema: Schema, dtype: np.dtype[Any]) -> bool:
+    """Tell whether a variable's last axes are still those of an array type, if `dtype` is one."""
+    return schema.shape[schema.ndim - dtype.ndim :] == dtype.shape
+
+
+def _limits(schema: Schema, shape: Shape, old: Shape, old_limits: _Limits = ()) -> _Limits:
+    """Return how far each axis may grow. Room that the source had beyond its `old` shape stays."""
+    limits = list(shape)
+    if len(old_limits) == len(shape):
+        for axis, limit in enumerate(old_limits):
+            if limit is not None and limit > old[axis]:
+                limits[axis] = max(limit, shape[axis])
+    dims = zip(schema.dims, limits, strict=False)
+    return tuple(None if dim in schema.unlimited else n for dim, n in dims)
+
+
+def _allocated_at_once(properties: h5p.PropDCID | None = None) -> h5p.PropDCID:
     """Return properties under which HDF5 gives a dataset its offset at once, and writes no cell."""
-    properties = h5p.create(h5p.DATASET_CREATE)
+    would_fill = True
+    if properties is None:
+        properties = h5p.create(h5p.DATASET_CREATE)
+        properties.set_obj_track_times(False)
+    elif properties.get_fill_time() == h5d.FILL_TIME_IFSET:
+        would_fill = properties.fill_value_defined() == h5d.FILL_VALUE_USER_DEFINED
     properties.set_alloc_time(h5d.ALLOC_TIME_EARLY)
-    properties.set_fill_time(h5d.FILL_TIME_NEVER)
-    properties.set_obj_track_times(False)
+    if would_fill:
+        properties.set_fill_time(h5d.FILL_TIME_NEVER)
     return properties
 
 
 def _library_sink(dataset: h5py.Dataset, reach: Shape) -> Sink:
     plugins()
-    chunks = dataset.chunks
-    return LibrarySink(Grid.regular(reach, chunks) if chunks else grid_of(dataset))
+    grid = Grid.regular(reach, dataset.chunks) if dataset.chunks else grid_of(dataset)
+    if cell := dataset.dtype.shape:
+        grid = Grid(grid.shape + cell, grid.edges + Grid.regular(cell, cell).edges)
+    return LibrarySink(grid)
 
 
 def has_link(group: h5py.Group, leaf: str) -> bool:
@@ -408,19 +540,6 @@ def _starts_of_kept_chunks(grid: Grid, change: Change, before: Shape) -> list[li
             span.size < min(edges[span.block + 1], n) - edges[span.block] for span in touched
         )
     return starts if is_partial and all(starts) else []
-
-
-def _compression_settings(schema: Schema) -> dict[str, Any]:
-    level = schema.level
-    if schema.compression in (None, "none"):
-        return {}
-    if schema.compression == "gzip":
-        return {"compression": "gzip", "compression_opts": 4 if level is None else level}
-    if schema.compression == "lzf":
-        return {"compression": "lzf"}
-    if schema.compression == "zstd":
-        return dict(plugins().Zstd(3 if level is None else level))
-    return dict(plugins().Blosc("lz4", 5 if level is None else level))
 
 
 class Hdf5Capacity(Capacity):

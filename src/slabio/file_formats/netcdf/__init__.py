@@ -49,6 +49,9 @@ class Netcdf(FileFormat):
     ) -> np.dtype[Any]:
         return model.label_type(schema, model.classic_version(path, options, existing))
 
+    def takes_chunks(self, path: str, options: Mapping[str, Any], existing: Catalog | None) -> bool:
+        return model.classic_version(path, options, existing) is None
+
     def capacity(self, path: str, options: Mapping[str, Any]) -> Capacity:
         if version := model.classic_version(path, options, None):
             return model.ClassicModel(f"CDF-{version}", version, "use netCDF-4")

@@ -25,7 +25,7 @@ from slabio.engine.strided.source import RawSource, check_extent
 from slabio.errors import FormatError
 from slabio.file_formats.base import Catalog
 from slabio.geometry.index import Array, Shape, c_strides
-from slabio.schema import Schema, native
+from slabio.schema import Encoding, Schema, native
 
 T = TypeVar("T")
 
@@ -283,6 +283,9 @@ def inspect(file: File, wanted: str | None) -> Catalog:
                 plain_attrs(variable.attrs),
                 unlimited=frozenset(variable.dims[: variable.has_records]),
                 implied_fill=default_fill(native(variable.dtype)),
+                encoding=Encoding(
+                    native(variable.dtype), variable.dims, name=name, stored_dims=variable.dims
+                ),
             )
             found[name] = RawSource(schema, file, layout)
         return found[name].schema if name in found else None
@@ -300,6 +303,7 @@ def inspect(file: File, wanted: str | None) -> Catalog:
         {"": plain_attrs(header.attrs)},
         details={"version": f"CDF-{header.version}"},
         version=header.version,
+        file=file,
         more=partial(_inspect_whole, file) if is_part else None,
     )
 

@@ -26,6 +26,7 @@ from slabio.file_formats.netcdf.classic import (
     Header,
     HeaderVariable,
     padded,
+    plain_attrs,
     read_header,
     widths_of,
 )
@@ -46,6 +47,8 @@ class ClassicWriter(FileWriter):
         old = Header(version, 0, {}, {}, {}) if self._file is None else read_header(self._file)
         self._old = old
         new = extended(old, plan, self._path)
+        if plan.origin is not None:
+            new = _like_source(new, plan)
         records = self._records(new)
         self._is_rewritten = (
             self._file is None or new is not old or (records > old.records and not _can_grow(old))
@@ -66,8 +69,8 @@ class ClassicWriter(FileWriter):
                     file.write(encoded(new), 0)
                 if self._is_rewritten and self._file is not None:
                     with self._file.open() as reader:
-                        _copy_values(reader, old, file, new)
-                _pad(file, new, None if self._is_rewritten else old.records, old.records)
+                        copy_values(reader, old, file, new)
+                pad(file, new, None if self._is_rewritten else old.records, old.records)
                 for name, variable in new.variables.items():
                     for offset in self._unwritten(name, variable):
                         _fill(file, variable, offset)
@@ -92,7 +95,7 @@ class ClassicWriter(FileWriter):
         if self._is_rewritten or new.records != self._old.records:
             with OutputFile(self._output) as file:
                 if new.records > self._padded:
-                    _pad(file, new, self._padded)
+                    pad(file, new, self._padded)
                 file.write(encoded_records(new, self._path), _COUNT_AT)
 
     def free_space(self) -> None:
@@ -152,7 +155,7 @@ def _end(header: Header) -> int:
     return max((v.begin + header.stored_size(v) for v in header.variables.values()), default=0)
 
 
-def _copy_values(reader: Reader, old: Header, file: OutputFile, new: Header) -> None:
+def copy_values(reader: Reader, old: Header, file: OutputFile, new: Header) -> None:
     """Copy every variable's values from the layout of the header `old` to that of `new`."""
 
     def copy(source: int, target: int, size: int) -> None:
@@ -161,13 +164,15 @@ def _copy_values(reader: Reader, old: Header, file: OutputFile, new: Header) -> 
 
     slabs = []
     for name, variable in old.variables.items():
+        if name not in new.variables:
+            continue
         if variable.has_records:
             slabs.append((variable.begin, new.variables[name].begin, variable.size))
         else:
             copy(variable.begin, new.variables[name].begin, variable.size)
     if not slabs:
         return
-    together = _PIECE // new.record_size
+    together = _PIECE // max(old.record_size, new.record_size)
     for first in range(0, old.records, together or 1):
         before, after = first * old.record_size, first * new.record_size
         if not together:
@@ -198,7 +203,7 @@ def _short_records(header: Header) -> Records | None:
     return Records(header.first_record, bytes(blank), len(variables))
 
 
-def _pad(
+def pad(
     file: OutputFile, header: Header, first_record: int | None, first_empty: int | None = None
 ) -> None:
     """Write the fill value into the padding of each variable: all, or from `first_record` on.
@@ -278,6 +283,40 @@ def extended(header: Header, plan: Plan, path: str) -> Header:
     records = header.records if records is None else records
     attrs = {**header.attrs, **attrs}
     return replace(header, records=records, dims=dims, attrs=attrs, variables=variables)
+
+
+def _like_source(header: Header, plan: Plan) -> Header:
+    """Return the header of a copy with its source's order, unused dimensions and exact text."""
+    from slabio.file_formats.netcdf.dimensions import inherited_outline  # It imports h5py.
+
+    inherited, order = inherited_outline(plan)
+    dims = {}
+    for dim, (length, grows) in inherited.items():
+        is_free = 0 not in (*dims.values(), *header.dims.values())
+        if dim in header.dims or length or is_free:
+            dims[dim] = header.dims.get(dim, 0 if grows and is_free else length)
+    variables = {name: header.variables[name] for name in order if name in header.variables}
+    header = replace(
+        header, dims=dims | dict(header.dims), variables=variables | dict(header.variables)
+    )
+    if plan.origin is None or plan.origin.file is None or plan.origin.version is None:
+        return header
+    source = read_header(plan.origin.file)
+
+    def exact(attrs: Mapping[str, Array], old: Mapping[str, Array]) -> dict[str, Array]:
+        """Give text back the null bytes that reading it has removed."""
+        texts = {key: value for key, value in old.items() if value.dtype.kind == "S"}
+        was, now = plain_attrs(texts), plain_attrs(attrs)
+        same = [key for key in texts if isinstance(now.get(key), str | bytes)]
+        return {**attrs, **{key: texts[key] for key in same if was[key] == now[key]}}
+
+    variables = {
+        name: replace(v, attrs=exact(v.attrs, source.variables[name].attrs))
+        if name in source.variables
+        else v
+        for name, v in header.variables.items()
+    }
+    return replace(header, attrs=exact(header.attrs, source.attrs), variables=variables)
 
 
 def _same(old: Array | None, new: Array) -> bool:

@@ -19,8 +19,9 @@ import numpy as np
 from h5py import h5a, h5d, h5ds, h5g, h5o
 
 from slabio.engine.storage.files import FileRef, FileVersion
-from slabio.file_formats.hdf5.access import links_of, opened
-from slabio.file_formats.hdf5.scales import dimension_length
+from slabio.file_formats.base import Plan
+from slabio.file_formats.hdf5.access import links_of, opened, opened_file
+from slabio.file_formats.hdf5.scales import NOT_A_COORDINATE, dimension_length
 from slabio.file_formats.netcdf.classic import is_classic, read_header
 from slabio.lru import LRU
 
@@ -50,6 +51,34 @@ def visible_dimensions(path: str, group: str) -> dict[str, Dimension]:
             for name, node in found.items()
             if isinstance(node, h5py.Dataset) and node.ndim and node.is_scale
         }
+
+
+def inherited_outline(plan: Plan) -> tuple[dict[str, Dimension], list[str]]:
+    """Return the root's dimensions that a copy keeps, and its source's variables, both in order.
+
+    A dimension that no variable of the copy has is kept only if none had it in the source.
+    """
+    origin = plan.origin
+    assert origin is not None
+    assert origin.file is not None
+    if origin.version is not None:
+        header = read_header(origin.file)
+        dims = {dim: Dimension(n or header.records, not n) for dim, n in header.dims.items()}
+        order = list(header.variables)
+    else:
+        with opened_file(origin.file) as (h5, _):
+            nodes = {name: h5.get(name) for name in h5}
+            scales = {n: d for n, d in nodes.items() if isinstance(d, h5py.Dataset) and d.is_scale}
+            dims = {
+                dim: Dimension(len(scales[dim]), scales[dim].maxshape[0] is None)
+                for dim in sorted(scales, key=lambda n: scales[n].attrs.get(DIMENSION_ID, 0))
+            }
+            order = [name.removeprefix(NOT_A_COORDINATE) for name in nodes]
+    schemas = plan.created.values()
+    used = {dim for schema in schemas for dim in schema.dims}
+    gone = {dim for schema in schemas if schema.encoding for dim in schema.encoding.stored_dims}
+    kept = {d: v for d, v in dims.items() if d in used or (origin.is_whole and d not in gone)}
+    return kept, order
 
 
 def number_all_scales(file: h5py.File) -> int:

@@ -22,17 +22,25 @@ from slabio.engine.storage.files import FileVersion
 from slabio.file_formats.base import Plan
 from slabio.file_formats.capacity import Capacity
 from slabio.file_formats.hdf5.attributes import create_attr, storable
+from slabio.file_formats.hdf5.original import put_in_order
 from slabio.file_formats.hdf5.scales import (
     BARE_DIMENSION,
     NOT_A_COORDINATE,
     attach_scales,
     dimension_length,
+    is_bare,
     take_over,
     users_of,
 )
 from slabio.file_formats.hdf5.types import name_of, ragged_type, stored_type
 from slabio.file_formats.hdf5.writer import Hdf5Writer, has_link
-from slabio.file_formats.netcdf.dimensions import DIMENSION_ID, next_ids, number_all_scales
+from slabio.file_formats.netcdf.dimensions import (
+    DIMENSION_ID,
+    Dimension,
+    inherited_outline,
+    next_ids,
+    number_all_scales,
+)
 from slabio.file_formats.netcdf.model import (
     HIDDEN_ATTRS,
     RECODED,
@@ -46,7 +54,8 @@ from slabio.schema import Attrs, Schema, group_of, leaf_of
 _CLASSIC = ClassicModel(
     "netCDF-4 classic model",
     1,
-    "make a full netCDF-4 copy with slabio.convert, which has no such limit",
+    "make a full netCDF-4 copy with slabio.convert and "
+    'netcdf_format="netcdf4", which has no such limit',
 )
 
 
@@ -69,17 +78,43 @@ class NetcdfWriter(Hdf5Writer):
 
     def __init__(self, stage: Stage, plan: Plan) -> None:
         check_names(plan, stage.path)
-        _check_visible(plan, stage.path)
+        if plan.origin is None or plan.origin.version is not None:  # Else they are hidden already.
+            _check_visible(plan, stage.path)
         self._next_id = 0 if plan.existing is None else next_ids.get(FileVersion.of(stage.path))
         super().__init__(stage, plan)
         self._is_classic = False
+        self._inherited: dict[str, Dimension] = {}
+        """The dimensions of a classic file that is copied. Their order gives their ids."""
         self._bare_scales: dict[str, list[tuple[int, h5py.Dataset]]] = {}
 
     def lay_out(self) -> Mapping[str, Sink]:
-        self._is_classic = "_nc3_strict" in self.h5.attrs
-        if self._is_classic:
-            self.plan = _in_classic_model(self.plan, self.path)
+        if self.original is not None:
+            self._next_id = None
+            if "_nc3_strict" in self.original.h5.attrs and _fits_classic_model(self.plan):
+                self.original.omitted.clear()
+                self._is_classic = True
+        elif "_nc3_strict" in self.h5.attrs:
+            self._is_classic = True
+            _CLASSIC.check(self.plan, self.path)
+        elif self.plan.origin is not None:
+            return self._lay_out_as_classic_source()
         return super().lay_out()
+
+    def _lay_out_as_classic_source(self) -> Mapping[str, Sink]:
+        """Lay out the copy of a classic file, with all its dimensions and in its order."""
+        self._inherited, order = inherited_outline(self.plan)
+        self._next_id = len(self._inherited)
+        sinks = super().lay_out()
+        for dim, (length, grows) in self._inherited.items():
+            if not _is_scale(self.h5.get(dim)):
+                self._new_dimension("", dim, length, grows)
+        ranks = {name.encode(): rank for rank, name in enumerate(order)}
+        ranks |= {NOT_A_COORDINATE.encode() + leaf: rank for leaf, rank in ranks.items()}
+        put_in_order(self.h5.id, ranks)
+        return sinks
+
+    def _write_attrs(self, node: h5py.HLObject, attrs: Attrs) -> None:
+        super()._write_attrs(node, _narrowed(attrs, self.path) if self._is_classic else attrs)
 
     def finish(self) -> None:
         super().finish()
@@ -87,7 +122,7 @@ class NetcdfWriter(Hdf5Writer):
             next_ids.put(FileVersion.of(self._output.path), self._next_id)
 
     def define(self, created: Mapping[str, Schema]) -> None:
-        if self.plan.existing is None:
+        if self.plan.existing is None and self.original is None:
             provenance = f"version=2,slabio=1,hdf5={h5py.version.hdf5_version}"
             self.h5.attrs["_NCProperties"] = np.bytes_(provenance)
         if not created:
@@ -119,7 +154,7 @@ class NetcdfWriter(Hdf5Writer):
         attach_scales(
             (self.datasets[name], [d.scale for d in dims]) for name, dims in along.items()
         )
-        if self._is_classic:
+        if self._is_classic and self.original is None:
             self._check_unlimited(created)
 
     def find(self, name: str) -> h5py.Dataset:
@@ -144,7 +179,7 @@ class NetcdfWriter(Hdf5Writer):
                     for axis, references in listed
                     if self.datasets[name].maxshape[axis] is None
                     for scale in (self.h5[reference] for reference in references)
-                    if _is_bare(scale) and scale.maxshape == (None,)
+                    if is_bare(scale) and scale.maxshape == (None,)
                 ]
             for axis, scale in self._bare_scales[name]:
                 lengths[scale] = max(lengths.get(scale, 0), shape[axis])
@@ -176,7 +211,9 @@ class NetcdfWriter(Hdf5Writer):
             self._next_id = number_all_scales(self.h5)
         return self._next_id
 
-    def _new_id(self) -> int:
+    def _new_id(self, name: str) -> int:
+        if name in self._inherited:
+            return list(self._inherited).index(name)
         number = self._number_old_scales()
         self._next_id = number + 1
         return number
@@ -185,16 +222,16 @@ class NetcdfWriter(Hdf5Writer):
         """Create a coordinate variable as its dimension's scale, replacing any placeholder."""
         bare, users = self.h5.get(name), []
         grows = (group_of(name), leaf_of(name)) in self._growing
-        if isinstance(bare, h5py.Dataset) and _is_bare(bare):
+        if isinstance(bare, h5py.Dataset) and is_bare(bare):
             self._check_length(bare, name, leaf_of(name), schema.shape[0])
             self._number_old_scales()
             number, grows = bare.attrs[DIMENSION_ID], bare.maxshape == (None,)
             users = list(users_of(bare))
             del self.h5[name]
         else:
-            number = self._new_id()
+            number = self._new_id(name)
         unlimited = frozenset(schema.dims if grows else ())
-        scale = self.datasets[name] = self.create(name, replace(schema, unlimited=unlimited))
+        scale = self.create(name, replace(schema, unlimited=unlimited))
         _make_dimension(scale, leaf_of(name), number)
         take_over(scale, users)
 
@@ -209,14 +246,15 @@ class NetcdfWriter(Hdf5Writer):
                 if dimension_length(scale, len(scale)) == length:
                     return scale
                 break
-        group, number = self.group(group_of(name)), self._new_id()
+        grows = (group_of(name), dim) in self._growing
+        return self._new_dimension(group_of(name), dim, length, grows)
+
+    def _new_dimension(self, path: str, dim: str, length: int, grows: bool) -> h5py.Dataset:
+        """Create a dimension without a coordinate in the group `path`."""
+        group, number = self.group(path), self._new_id(posixpath.join(path, dim))
         if dim in group:
             group.move(dim, NOT_A_COORDINATE + dim)
-        growing = (
-            {"maxshape": (None,), "chunks": (1024,)}
-            if (group_of(name), dim) in self._growing
-            else {}
-        )
+        growing = {"maxshape": (None,), "chunks": (1024,)} if grows else {}
         scale = group.create_dataset(dim, (length,), ">f4", track_order=True, **growing)
         _make_dimension(scale, f"{BARE_DIMENSION}{length:10d}", number)
         return scale
@@ -231,11 +269,9 @@ class NetcdfWriter(Hdf5Writer):
         unlimited = frozenset(n for n, dim in zip(schema.dims, dims, strict=True) if dim.grows)
         group, leaf = self.group(group_of(name)), leaf_of(name)
         namesake = group.get(leaf) if has_link(group, leaf) else None
-        if isinstance(namesake, h5py.Dataset) and _is_bare(namesake):
+        if isinstance(namesake, h5py.Dataset) and is_bare(namesake):
             leaf = NOT_A_COORDINATE + leaf
-        dataset = self.datasets[name] = self.create(
-            name, replace(schema, unlimited=unlimited), leaf
-        )
+        dataset = self.create(name, replace(schema, unlimited=unlimited), leaf)
         if dims and all(dim.number is not None for dim in dims):
             numbers = np.array([dim.number for dim in dims], np.int32)
             create_attr(dataset, "_Netcdf4Coordinates", numbers)
@@ -252,24 +288,24 @@ def _check_visible(plan: Plan, path: str) -> None:
             )
 
 
-def _in_classic_model(plan: Plan, path: str) -> Plan:
-    """Return `plan` with its attributes in the classic model's types."""
+def _fits_classic_model(plan: Plan) -> bool:
+    """Tell whether the copy of a file in the classic model can stay in it, and is to."""
+    schemas = plan.created.values()
+    growing = {dim for schema in schemas for dim in schema.unlimited}
+    try:
+        _CLASSIC.check(plan, "")
+        _narrowed(plan.groups.get("", {}), "")
+    except (TypeError, ValueError):
+        return False
+    return len(growing) < 2 and "netcdf_format" not in plan.options
 
-    def converted(attrs: Attrs, what: str) -> Attrs:
-        return {
-            key: value.tobytes() if value.dtype.kind == "S" else value.astype(value.dtype.type)
-            for key, value in _CLASSIC.stored_attrs(attrs, what).items()
-        }
 
-    _CLASSIC.check(plan, path)
-    return replace(
-        plan,
-        groups={group: converted(attrs, path) for group, attrs in plan.groups.items()},
-        created={
-            name: replace(schema, attrs=converted(schema.attrs, f"{path}: {name}"))
-            for name, schema in plan.created.items()
-        },
-    )
+def _narrowed(attrs: Attrs, what: str) -> Attrs:
+    """Return attributes in the classic model's types."""
+    return {
+        key: value.tobytes() if value.dtype.kind == "S" else value.astype(value.dtype.type)
+        for key, value in _CLASSIC.stored_attrs(attrs, what).items()
+    }
 
 
 def _make_dimension(scale: h5py.Dataset, label: str, number: int) -> None:
@@ -283,12 +319,6 @@ def _is_scale(node: Any) -> bool:
 
 def _not_a_coordinate(name: str) -> str:
     return posixpath.join(group_of(name), NOT_A_COORDINATE + leaf_of(name))
-
-
-def _is_bare(dataset: h5py.Dataset) -> bool:
-    """Tell whether a scale is only the placeholder of a dimension without a coordinate."""
-    label = dataset.attrs.get("NAME")
-    return isinstance(label, bytes) and label.startswith(BARE_DIMENSION.encode())
 
 
 def _atomic_type(dtype: np.dtype[Any]) -> np.dtype[Any]:

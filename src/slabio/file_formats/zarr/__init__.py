@@ -32,6 +32,7 @@ class Zarr(Format):
         {"shards", "zarr_format", "consolidated", "shuffle", "storage_options"}
     )
     default_compression = "zstd"
+    shuffles_in_blosc = True
     shares_dims = True
     remote = True
 

@@ -210,6 +210,21 @@ def _known_tail(
     return tuple(known)
 
 
+def known_filters(codecs: Sequence[Any], itemsize: int) -> list[Filter]:
+    """Return the engine's filters for those of zarr-python's or numcodecs' codecs that it has."""
+    found = []
+    for codec in codecs:
+        if hasattr(codec, "get_config"):
+            config = dict(codec.get_config())
+            found.append(_filter(config.pop("id"), config, itemsize))
+        elif isinstance(codec, Codec | Mapping):
+            named: Any = codec if isinstance(codec, Mapping) else codec.to_dict()
+            name = str(named.get("name", named.get("id"))).removeprefix("numcodecs.")
+            config = {k: v for k, v in named.items() if k not in ("name", "id")}
+            found.append(_filter(name, named.get("configuration", config), itemsize))
+    return [step for step in found if step is not None]
+
+
 def _filter(name: str, config: Mapping[str, Any], itemsize: int) -> Filter | None:
     match name:
         case "zstd":

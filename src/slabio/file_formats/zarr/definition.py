@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 import operator
 import re
@@ -10,19 +11,24 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from zarr.dtype import VariableLengthUTF8, parse_dtype
+from zarr.dtype import VariableLengthBytes, VariableLengthUTF8, parse_dtype
 
 from slabio.file_formats.capacity import Capacity
-from slabio.file_formats.zarr.metadata import DIMENSIONS, FILL, marker_to_json, to_json
+from slabio.file_formats.zarr.metadata import DIMENSIONS, FILL, dims_of, marker_to_json, to_json
 from slabio.file_formats.zarr.nodes import DOCUMENTS, Json, Node, is_inside
 from slabio.geometry.grid import default_chunks
 from slabio.geometry.index import Shape
-from slabio.schema import Schema
+from slabio.schema import Encoding, Schema
 
 _CHUNK_BYTES = 2**20
 _SHUFFLED_BLOCK = 2**20
 _LARGEST_CHUNK = 2**31 - 2**26
 _BYTES = {"name": "bytes", "configuration": {"endian": "little"}}
+_KEYS = {"name": "default", "configuration": {"separator": "/"}}
+_SHARDING = "sharding_indexed"
+_SERIALISERS = ("bytes", "vlen-utf8", "vlen-bytes")
+_BYTE_FILTERS = ("shuffle", "zlib", "gzip", "zstd", "blosc", "lz4", "bz2", "lzma")
+"""The filters of version 2 that ``compression=`` replaces along with the compressor."""
 _XARRAY_UNNAMED = "__xarray_dataarray_variable__"
 _UNENCODABLE = re.compile("[\ud800-\udc7f\udd00-\udfff]")
 """The surrogates that stand for no byte of a file name."""
@@ -71,15 +77,17 @@ def define(
     `shards` is the least shape of a shard, as `shards_for` gives it. `separator` stands between the
     numbers in a chunk's key in version 2.
     """
-    kind = data_type(schema.dtype, where)
-    is_text = schema.dtype.hasobject
+    kind, source = data_type(schema.dtype, where), _source_of(schema)
+    serialiser = "vlen-utf8" if schema.dtype.hasobject else None
+    if serialiser and source and '"vlen-bytes"' in json.dumps(source.document):
+        kind, serialiser = VariableLengthBytes(), "vlen-bytes"
     attrs = dict(schema.attrs)
     marker = _marker(attrs.pop(FILL), schema.dtype) if FILL in attrs else None
     if marker is None and FILL in schema.attrs and schema.dtype.kind in "biufc":
         raise ValueError(
             f"{where}: {FILL} is {schema.attrs[FILL]!r}, which is not one value of {schema.dtype}"
         )
-    chunks = _chunks(schema, shards, where)
+    chunks, shards = _chunks_and_shards(schema, shards, version, where)
     given = _fill_value(schema, marker, version)
     fill = kind.default_scalar() if given is None else given
     with warnings.catch_warnings():
@@ -92,6 +100,7 @@ def define(
     }
     stored = to_json(attrs, where)
     compressor = _compressor(schema, version, shuffle, where)
+    alike = source.document if source and source.version == version else {}
     if version == 2:
         if given is None:
             document["fill_value"] = None  # xarray would mask any other.
@@ -99,26 +108,19 @@ def define(
             "chunks": list(chunks),
             "dtype": type_name["name"],
             "order": "C",
-            "filters": [{"id": "vlen-utf8"}] if is_text else None,
+            "filters": [{"id": serialiser}] if serialiser else None,
             "compressor": compressor,
-            "dimension_separator": separator,
+            "dimension_separator": alike.get("dimension_separator") or separator,
         }
         if given is not None and marker is None and _would_mask(given, schema.dtype):
             return Node(2, True, document, stored)
         return Node(2, True, document, {**stored, DIMENSIONS: list(schema.dims)})
-    codecs: list[Json] = [{"name": "vlen-utf8", "configuration": {}} if is_text else _BYTES]
-    codecs += [compressor] if compressor else []
-    if shards is not None:
-        index = {"index_codecs": [_BYTES, {"name": "crc32c"}], "index_location": "end"}
-        inner = {"chunk_shape": list(chunks), "codecs": codecs, **index}
-        codecs = [{"name": "sharding_indexed", "configuration": inner}]
-        chunks = tuple(-(-n // c) * c for n, c in zip(shards, chunks, strict=True))
+    codecs: list[Json] = [{"name": serialiser, "configuration": {}} if serialiser else _BYTES]
     document |= {
         "node_type": "array",
         "data_type": type_name,
-        "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": list(chunks)}},
-        "chunk_key_encoding": {"name": "default", "configuration": {"separator": "/"}},
-        "codecs": codecs,
+        **_grid_and_codecs(chunks, shards, codecs + _tail(schema, compressor), {}),
+        "chunk_key_encoding": alike.get("chunk_key_encoding", _KEYS),
         "dimension_names": list(schema.dims),
     }
     if marker is not None and schema.dtype.kind in "biufc":
@@ -126,6 +128,97 @@ def define(
     elif isinstance(marker, str) and marker:
         stored.setdefault("missing_value", marker)  # xarray refuses ``_FillValue`` on text.
     return Node(3, True, document, stored)
+
+
+def _source_of(schema: Schema) -> Node | None:
+    """Return the metadata of the Zarr array that a variable is copied from, if it is."""
+    found = schema.encoding.exact if schema.encoding else None
+    return found if isinstance(found, Node) else None
+
+
+def is_of(schema: Schema, version: int) -> bool:
+    """Tell whether a variable is copied from an array of this version of Zarr."""
+    return (source := _source_of(schema)) is not None and source.version == version
+
+
+def define_copy(schema: Schema, shards: Shape | None, shuffle: Any, where: str) -> Node:
+    """Return the metadata of the variable's source, changed only where the variable differs."""
+    source = _source_of(schema)
+    assert source is not None
+    assert schema.encoding is not None
+    old, version = source.document, source.version
+    chunks, shards = _chunks_and_shards(schema, shards, version, where)
+    keeps_codec = schema.encoding.keeps_codec and shuffle is None
+    compressor = _compressor(schema, version, shuffle, where)
+    document = {**old, "shape": list(schema.shape)}
+    attrs = to_json({key: value for key, value in schema.attrs.items() if key != FILL}, where)
+    attrs = {
+        key: attrs.get(key, value)
+        for key, value in source.attrs.items()
+        if key in {*attrs, FILL, DIMENSIONS}
+    } | attrs
+    has_new_dims = len(old["shape"]) != schema.ndim or dims_of(source, schema.ndim) != schema.dims
+    if version == 2:
+        document["chunks"] = list(chunks)
+        if not keeps_codec:
+            others = [f for f in old.get("filters") or () if f["id"] not in _BYTE_FILTERS]
+            document |= {"compressor": compressor, "filters": others or None}
+        if has_new_dims:
+            attrs[DIMENSIONS] = list(schema.dims)
+            if DIMENSIONS not in source.attrs and _would_mask(schema.fill_value or 0, schema.dtype):
+                document["fill_value"] = None  # With named dimensions, xarray would mask it.
+        return Node(2, True, document, attrs)
+    codecs, sharding, old_chunks = old["codecs"], {}, source.object_shape
+    if [_name_of(codec) for codec in codecs] == [_SHARDING]:
+        sharding = codecs[0]["configuration"]
+        codecs, old_chunks = sharding["codecs"], sharding["chunk_shape"]
+    if len(old_chunks) != schema.ndim:
+        codecs = [codec for codec in codecs if _name_of(codec) != "transpose"]
+    has_inner_shards = _SHARDING in map(_name_of, codecs)
+    if not keeps_codec or (has_inner_shards and list(chunks) != old_chunks):
+        ends = [n + 1 for n, codec in enumerate(codecs) if _name_of(codec) in _SERIALISERS]
+        plain = {"name": "vlen-utf8", "configuration": {}} if schema.dtype.hasobject else _BYTES
+        codecs = (codecs[: ends[0]] if ends else [plain]) + _tail(schema, compressor)
+    document |= _grid_and_codecs(chunks, shards, codecs, sharding)
+    if has_new_dims:
+        document["dimension_names"] = list(schema.dims)
+        attrs.pop(DIMENSIONS, None)
+    return Node(3, True, document, attrs)
+
+
+def _name_of(codec: Json | str) -> str:
+    return codec if isinstance(codec, str) else str(codec["name"])
+
+
+def _tail(schema: Schema, compressor: Json | None) -> list[Json]:
+    """Return the codecs of version 3 that work on bytes: compression, and a source's checksum."""
+    has_checksum = schema.encoding is not None and schema.encoding.checksum
+    return ([compressor] if compressor else []) + [{"name": "crc32c"}] * has_checksum
+
+
+def _grid_and_codecs(chunks: Shape, shards: Shape | None, codecs: list[Json], like: Json) -> Json:
+    """Return these two fields of version 3. A shard's index is as in the configuration `like`."""
+    if shards is not None:
+        index = like or {"index_codecs": [_BYTES, {"name": "crc32c"}], "index_location": "end"}
+        inner = {**index, "chunk_shape": list(chunks), "codecs": codecs}
+        codecs = [{"name": _SHARDING, "configuration": inner}]
+    grid = {"name": "regular", "configuration": {"chunk_shape": list(shards or chunks)}}
+    return {"chunk_grid": grid, "codecs": codecs}
+
+
+def _chunks_and_shards(
+    schema: Schema, shards: Shape | None, version: int, where: str
+) -> tuple[Shape, Shape | None]:
+    """Return the chunks, and the shards that are asked for or inherited as multiples of them."""
+    chunks = _chunks(schema, shards, where)
+    if shards is None and version == 3 and schema.encoding is not None:
+        shards = schema.encoding.shards
+    return chunks, shards and tuple(-(-n // c) * c for n, c in zip(shards, chunks, strict=True))
+
+
+def _has_inherited_chunks(schema: Schema) -> bool:
+    """Tell whether the chunks are only those of the source, and so give way to ``shards=``."""
+    return schema.encoding is not None and schema.encoding.chunks == schema.chunks
 
 
 def _fill_value(schema: Schema, marker: Any, version: int) -> Any:
@@ -196,7 +289,7 @@ def _shard(schema: Schema, asked: Any, where: str) -> Shape | None:
     ):
         raise ValueError(f"{where}: shards takes positive lengths, not {asked!r}")
     for n, chunk in zip(lengths, schema.chunks or (), strict=False):
-        if n not in (None, -1) and n % chunk:
+        if n not in (None, -1) and n % chunk and not _has_inherited_chunks(schema):
             raise ValueError(f"{where}: the chunks {schema.chunks} do not divide shards={asked!r}")
     pairs = zip(lengths, schema.shape, strict=True)
     return tuple(max(size, 1) if n in (None, -1) else operator.index(n) for n, size in pairs)
@@ -207,7 +300,10 @@ def _chunks(schema: Schema, shards: Shape | None, where: str) -> Shape:
     if schema.chunks is not None:
         if math.prod(schema.chunks) * itemsize > _LARGEST_CHUNK:
             raise ValueError(f"{where}: the chunks {schema.chunks} must stay below 2 GiB")
-        return schema.chunks
+        if shards is None or not _has_inherited_chunks(schema):
+            return schema.chunks
+        sides = zip(shards, schema.chunks, schema.shape, strict=True)
+        return tuple(c if c <= shard == n else _divisor(shard, c) for shard, c, n in sides)
     growing = [dim in schema.unlimited for dim in schema.dims]
     chunks = default_chunks(shards or schema.shape, itemsize, growing, _CHUNK_BYTES)
     if shards is None:
@@ -221,7 +317,7 @@ def _divisor(length: int, most: int) -> int:
     return next(fits, length)
 
 
-def _blosc(schema: Schema, version: int, codec: str, level: int, shuffle: bool) -> Json:
+def _blosc(schema: Schema, version: int, codec: str, level: int, shuffle: int) -> Json:
     # Blosc's own choice of blocks is so small that zstd would see several planes at once.
     blocksize = 0 if codec == "lz4" else _SHUFFLED_BLOCK
     config: Json = {"cname": codec, "clevel": level, "blocksize": blocksize}
@@ -229,7 +325,10 @@ def _blosc(schema: Schema, version: int, codec: str, level: int, shuffle: bool) 
         return config | {"shuffle": int(shuffle)}
     itemsize = schema.dtype.itemsize
     itemsize = 1 if schema.dtype.hasobject or itemsize > 255 else itemsize
-    return config | {"shuffle": "shuffle" if shuffle else "noshuffle", "typesize": itemsize}
+    return config | {
+        "shuffle": ("noshuffle", "shuffle", "bitshuffle")[shuffle],
+        "typesize": itemsize,
+    }
 
 
 def _compressor(schema: Schema, version: int, shuffle: Any, where: str) -> Json | None:
@@ -238,10 +337,14 @@ def _compressor(schema: Schema, version: int, shuffle: Any, where: str) -> Json 
     if not isinstance(shuffle, bool | np.bool_ | None):
         raise TypeError(f"{where}: shuffle must be True or False, not {shuffle!r}")
     config: Json
+    encoding = schema.encoding or Encoding(schema.dtype, (), keeps_codec=False)
+    if shuffle is None and name != "blosc":
+        shuffle = encoding.shuffle
     if name == "blosc":
-        config = _blosc(
-            schema, version, "lz4", 5 if level is None else level, shuffle in (None, True)
-        )
+        codec, kind = encoding.blosc
+        kind = kind if shuffle is None else int(shuffle)
+        config = _blosc(schema, version, codec, 5 if level is None else level, kind)
+        config["blocksize"] = 0  # As in HDF5, whose chunks then move as they are.
     elif shuffle and name in ("zstd", "gzip") and not schema.dtype.hasobject:
         # Blosc is the only shuffle that TensorStore reads, and the only one that version 3 defines.
         if name == "zstd":
@@ -255,6 +358,8 @@ def _compressor(schema: Schema, version: int, shuffle: Any, where: str) -> Json 
         config |= {"checksum": False} if version == 3 else {}
     elif name == "gzip":
         config = {"level": 4 if level is None else level}
+        if version == 2 and encoding.keeps_codec and encoding.name and encoding.compression:
+            name = "zlib"  # HDF5's own wrapper, which every reader of version 2 has.
     else:
         return None
     config = {key: int(v) if isinstance(v, np.integer) else v for key, v in config.items()}
@@ -270,6 +375,9 @@ class ZarrCapacity(Capacity):
     def check_variable(self, name: str, schema: Schema, is_label: bool) -> None:
         self.check_group(name)
         data_type(schema.dtype, name)
+
+    def keeps(self, schema: Schema) -> bool:
+        return _source_of(schema) is not None
 
     def check_group(self, name: str) -> None:
         check_name(name, self._version, name)

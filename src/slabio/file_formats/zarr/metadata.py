@@ -12,15 +12,17 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+from zarr.abc.codec import ArrayArrayCodec, ArrayBytesCodec, BytesBytesCodec
 from zarr.buffer.cpu import buffer_prototype
 
 from slabio.engine.storage.stores import Store
 from slabio.errors import FormatError
+from slabio.file_formats.encodings import codec_fields
 from slabio.file_formats.zarr import internals
 from slabio.file_formats.zarr.codecs import StoredForm, form_of, refuse_pickle
 from slabio.file_formats.zarr.nodes import Json, Node, join
 from slabio.geometry.index import Shape
-from slabio.schema import Attrs, Schema, default_dims, native
+from slabio.schema import Attrs, Encoding, Schema, default_dims, native
 
 DIMENSIONS = "_ARRAY_DIMENSIONS"
 """The attribute that names the dimensions in version 2."""
@@ -162,16 +164,37 @@ def _describe(node: Node, name: str) -> Description:
     dtype = native(form.codec.dtype)
     if len(shape) > _MOST_DIMENSIONS or math.prod(n or 1 for n in shape) * dtype.itemsize >= 2**62:
         raise ValueError(f"the shape {shape} cannot be real")
+    dims, chunks = dims_of(node, len(shape)), form.codec.shape if shape else None
+    codecs = {"compression": "none", **codec_fields(form.codec.filters)}
+    shards = form.sharding.shape if form.sharding else None
     schema = Schema(
         shape,
         dtype,
-        dims_of(node, len(shape)),
+        dims,
         _attrs(node, dtype, fill),
-        chunks=form.codec.shape if shape else None,
+        chunks=chunks,
         compression=_compression(form),
         fill_value=None if fill is None else form.codec.fill[()],
+        encoding=Encoding(form.codec.dtype, dims, chunks, shards=shards, exact=node, **codecs),
     )
     return Description(schema, form, _keys(node, name, shape))
+
+
+def codecs_of(node: Node) -> dict[str, Any]:
+    """Return an array's codecs as zarr-python's objects, by the arguments that create an array."""
+    document = json.loads(json.dumps(node.document))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        if node.version == 2:
+            old = internals.ArrayV2Metadata.from_dict(document)
+            compressors = (old.compressor,) if old.compressor else ()
+            return {"compressors": compressors, "filters": old.filters or ()}
+        codecs = internals.ArrayV3Metadata.from_dict(document).inner_codecs
+    return {
+        "compressors": tuple(codec for codec in codecs if isinstance(codec, BytesBytesCodec)),
+        "filters": tuple(codec for codec in codecs if isinstance(codec, ArrayArrayCodec)),
+        "serializer": next(codec for codec in codecs if isinstance(codec, ArrayBytesCodec)),
+    }
 
 
 def dims_of(node: Node, ndim: int) -> tuple[str, ...]:

@@ -12,7 +12,7 @@ from slabio.engine.storage.stores import Store
 from slabio.errors import FileChangedError
 from slabio.file_formats.base import FEW_OBJECTS, Change, FileWriter, Plan
 from slabio.file_formats.zarr import nodes, ome
-from slabio.file_formats.zarr.definition import check_name, define, shards_for
+from slabio.file_formats.zarr.definition import check_name, define, define_copy, is_of, shards_for
 from slabio.file_formats.zarr.metadata import FILL, describe, to_json
 from slabio.file_formats.zarr.nodes import Hierarchy, Json, Node, join, parents
 from slabio.file_formats.zarr.sink import ObjectSink, ObjectWriter
@@ -70,7 +70,9 @@ class ZarrWriter(FileWriter):
                 f"{self._path}: the metadata of this OME-Zarr image is valid only with "
                 f"zarr_format={needed}, not {asked}"
             )
-        return int(asked or found or needed or 3)
+        origin = self._plan.origin
+        own = origin.version if origin and self._plan.options.get("shards") is None else None
+        return int(asked or found or needed or own or 3)
 
     def _stored(self, name: str) -> Node | None:
         """Return the node as it is in the store, or None if this save replaces it."""
@@ -105,7 +107,10 @@ class ZarrWriter(FileWriter):
             if schema.dtype.kind in "fc" and schema.fill_value is None and FILL not in schema.attrs:
                 # A chunk that is lost must not pass for zeros.
                 schema = replace(schema, fill_value=schema.dtype.type("nan"))
-            array = define(schema, self._version, shards.get(name), shuffle, where, separator)
+            if plan.origin and name in plan.origin.verbatim and is_of(schema, self._version):
+                array = define_copy(schema, shards.get(name), shuffle, where)
+            else:
+                array = define(schema, self._version, shards.get(name), shuffle, where, separator)
             self._create(names[name], array)
         for name, change in plan.changed.items():
             self.extend(name, change.shape)

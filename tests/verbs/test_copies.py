@@ -1,0 +1,427 @@
+"""A copy equals its source by the format's own library and tools, whatever rewrites its values."""
+
+import shutil
+import subprocess
+import warnings
+
+import h5py
+import netCDF4
+import numpy as np
+import pytest
+import xarray as xr
+import zarr
+from h5py import h5a, h5d, h5s, h5t
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+import slabio
+from tests.file_formats.hdf5 import drawn
+from tests.support import on_root, sample
+from tests.verbs.copy_facts import hdf5_facts, netcdf_facts, zarr_documents
+
+DRAWN = settings(max_examples=30, deadline=None, suppress_health_check=list(HealthCheck))
+VARIANTS = [
+    "NETCDF4",
+    "NETCDF4_CLASSIC",
+    "NETCDF3_CLASSIC",
+    "NETCDF3_64BIT_OFFSET",
+    "NETCDF3_64BIT_DATA",
+]
+pytestmark = pytest.mark.filterwarnings("ignore:.*is left out:UserWarning")
+
+
+def tool(*command):
+    if shutil.which(command[0]) is None:
+        pytest.skip(f"{command[0]} is not installed")
+    return subprocess.run(list(map(str, command)), capture_output=True, check=True).stdout
+
+
+def write_hdf5(path):
+    """One of everything that a catalog does not describe."""
+    with h5py.File(path.with_name("outside.h5"), "w") as file:
+        file["far"] = [1, 2, 3]
+    with h5py.File(path, "w", userblock_size=512, track_order=True) as file:
+        file["z/large"] = sample((300, 300))
+        large = file["z/large"]
+        file["kind"] = np.dtype([("a", ">i2"), ("b", "f8")])
+        file["kind"].attrs["why"] = np.bytes_("named")
+        file.create_dataset("records", data=np.ones(300, file["kind"].dtype), dtype=file["kind"])
+        file.create_dataset("cells", (300,), np.dtype(("f4", (2, 3))))[...] = sample((300, 2, 3))
+        full = h5t.C_S1.copy()
+        full.set_size(3)
+        words = h5d.create(file.id, b"words", full, h5s.create_simple((300,)))
+        words.write(h5s.ALL, h5s.ALL, np.full(300, b"abc"), full)
+        file["text"], file["nothing"], file["scalar"] = ["é", ""] * 150, h5py.Empty("f4"), 1.5
+        file["hard"], file["z/loop"], file["z/again"] = large, file["/"], file.create_group("g")
+        file["soft"], file["g/dangling"] = h5py.SoftLink("/z"), h5py.SoftLink("../missing")
+        file["external"] = h5py.ExternalLink("outside.h5", "/far")
+        file["pointers"] = np.array([large.ref, h5py.Reference(), file["g"].ref], h5py.ref_dtype)
+        file["regions"] = np.array([large.regionref[1:3, ::100]], h5py.regionref_dtype)
+        file["x"] = np.arange(300)
+        file["x"].make_scale("across")
+        large.dims[1].attach_scale(file["x"])
+        pair = np.dtype([("to", h5py.ref_dtype), ("n", "i4")])
+        for node in (file, large):
+            node.attrs["z first"] = np.array(b"Zone", "S33")
+            node.attrs["one"], node.attrs["empty"] = np.ones((1, 1), ">u2"), h5py.Empty("i1")
+            node.attrs["refers"], node.attrs["part"] = file["text"].ref, large.regionref[0, :2]
+            node.attrs["pairs"] = np.array([(file["x"].ref, 7)], pair)
+            node.attrs.create("typed", np.ones((), file["kind"].dtype), dtype=file["kind"])
+            bit = h5t.decode(h5t.STD_B8LE.encode()[:-2] + b"\1\0")
+            h5a.create(node.id, b"flag", bit, h5s.create(h5s.SCALAR)).write(np.ones((), "u1"), bit)
+    with open(path, "r+b") as file:
+        file.write(b"MATLAB 7.3 MAT-file")
+
+
+def write_netcdf(path, variant="NETCDF4", start=0, **storage):
+    with netCDF4.Dataset(path, "w", format=variant) as file:
+        for dim, length in (("unused", 7), ("x", 40), ("time", None), ("letters", 3), ("y", 30)):
+            file.createDimension(dim, length)
+        file.z_first, file.count = "text", np.int16(3)
+        is_hdf5 = variant.startswith("NETCDF4")
+        packed = {"zlib": True, "complevel": 6, "chunksizes": (2, 10, 40), "fletcher32": True}
+        storage = {**packed, **storage} if is_hdf5 else {}
+        field = file.createVariable("field", "f4", ("time", "y", "x"), **storage)
+        field[:] = sample((4, 30, 40), "f4", start)
+        field.setncatts({"valid_max": 1e30, "long_name": "", "units": "K"})
+        file.createVariable("names", "S1", ("x", "letters"))[:] = np.full((40, 3), b"a")
+        order = {"endian": "big"} if is_hdf5 else {}
+        file.createVariable("x", ">i4" if order else "i4", "x", **order)[:] = np.arange(40)
+        file.createVariable("counts", "i2", ("time", "x"))[:] = np.arange(160).reshape(4, 40)
+        file.createVariable("time", "f8", "time")[:] = np.arange(start, start + 4)
+        if variant == "NETCDF4":
+            file.setncattr_string("as_string", "text")
+            below = file.createGroup("below")
+            kind = below.createEnumType("u1", "sky_t", {"clear": 0, "cloudy": 1})
+            below.createVariable("sky", kind, "y", fill_value=0)[:] = np.ones(30, "u1")
+            below.createVariable("notes", str, "y")[3] = "é"
+
+
+@pytest.mark.collective
+@pytest.mark.parametrize("options", [{}, {"compression": "gzip"}])
+def test_hdf5_keeps_links_types_references_and_order(folder, options):
+    on_root(lambda: write_hdf5(folder / "a.h5"))
+    slabio.convert(folder / "a.h5", folder / "b.h5", **options)
+    without = ("storage",) if options else ()
+    expected, actual = (
+        on_root(lambda n=n: hdf5_facts(folder / n, without)) for n in ("a.h5", "b.h5")
+    )
+    assert actual == expected
+    assert slabio.open(folder / "b.h5")["hard"].compression == options.get("compression")
+
+
+def test_a_type_that_numpy_lacks_is_copied_by_the_library(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        times = h5d.create(file.id, b"times", h5t.UNIX_D32LE, h5s.create_simple((2,)))
+        times.write(h5s.ALL, h5s.ALL, np.array([5, 6], "<i4"), h5t.UNIX_D32LE)
+    slabio.convert(tmp_path / "a.h5", tmp_path / "b.h5")
+    assert hdf5_facts(tmp_path / "b.h5") == hdf5_facts(tmp_path / "a.h5")
+
+
+def test_a_variable_brings_what_its_references_lead_to(tmp_path):
+    write_hdf5(tmp_path / "a.h5")
+    slabio.convert(tmp_path / "a.h5", tmp_path / "b.h5", "z/large", rename="big")
+    with h5py.File(tmp_path / "b.h5") as file:
+        assert file[file["big"].attrs["refers"]].asstr()[0] == "é"
+        assert file[file["big"].attrs["part"]].name == "/big"
+    with pytest.raises(ValueError, match="refers to a region of /"):
+        slabio.convert(tmp_path / "a.h5", tmp_path / "c.h5", "z/large", select=np.s_[5:])
+
+
+def test_a_link_takes_the_values_when_its_target_is_dropped(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["v"], file["w"] = [1, 2], [3]
+        file["alias"], file["other"] = h5py.SoftLink("v"), h5py.SoftLink("/w")
+    slabio.convert(tmp_path / "a.h5", tmp_path / "b.h5", drop=["v", "other"])
+    with h5py.File(tmp_path / "b.h5") as file:
+        assert {name: file[name][:].tolist() for name in file} == {"alias": [1, 2], "w": [3]}
+
+
+@pytest.mark.parametrize("suffix", [".nc", ".zarr"])
+def test_what_only_hdf5_holds_is_named_before_any_work(tmp_path, suffix):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["codes"], file["labels"], file["nothing"] = [1, 0], ["a", "b"], h5py.Empty("f4")
+        file["codes"].attrs["categories"] = file.attrs["main"] = file["labels"].ref
+    target, names = (
+        tmp_path / f"b{suffix}",
+        "'categories' of 'codes'.*'main' of the group.*'nothing'",
+    )
+    with pytest.raises(TypeError, match=names):
+        slabio.convert(tmp_path / "a.h5", target)
+    assert not target.exists()
+    with pytest.warns(UserWarning, match=names):
+        slabio.convert(tmp_path / "a.h5", target, unsupported="skip")
+    assert set(slabio.open(target)) == {"codes", "labels"}
+
+
+@pytest.mark.sweep
+@DRAWN
+@given(data=st.data(), joined=st.booleans())
+def test_a_drawn_hdf5_file_equals_its_copy(tmp_path_factory, data, joined):
+    source, copy = (tmp_path_factory.mktemp("drawn") / name for name in ("a.h5", "b.h5"))
+    with h5py.File(source, "w", **data.draw(drawn.file_options())) as file:
+        drawn.create_dataset(data.draw, file, "g/v")
+    # A join of one file rewrites the values, which a plain copy leaves to HDF5.
+    slabio.convert([source], copy, **({"name": "g/v", "concat": 0} if joined else {}))
+    assert hdf5_facts(copy) == hdf5_facts(source)
+
+
+@pytest.mark.collective
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_netcdf_keeps_its_variant_order_and_storage_through_joins_and_selections(folder, variant):
+    a, b, joined, part = (folder / f"{name}.nc" for name in ("a", "b", "joined", "part"))
+    on_root(lambda: (write_netcdf(a, variant), write_netcdf(b, variant, 4)))
+    slabio.convert([a, b], joined, concat="time")
+    slabio.convert(joined, part, select={"time": slice(4, 8)})
+    slabio.convert(part, folder / "copy.nc")
+    expected, actual = on_root(lambda: (netcdf_facts(b), netcdf_facts(folder / "copy.nc")))
+    assert actual == expected
+
+
+@pytest.mark.parametrize("variant", VARIANTS[:3])
+@pytest.mark.parametrize(
+    ("options", "dims"),
+    [
+        ({"select": {"y": 0}}, {"unused": 7, "x": 40, "time": 4, "letters": 3}),
+        ({"select": {"y": slice(5)}}, {"unused": 7, "x": 40, "time": 4, "letters": 3, "y": 5}),
+        ({"name": "field"}, {"x": 40, "time": 4, "y": 30}),
+        ({"drop": ["x"]}, {"unused": 7, "x": 40, "time": 4, "letters": 3, "y": 30}),
+        ({"rename": {"x": "lon"}}, {"unused": 7, "lon": 40, "time": 4, "letters": 3, "y": 30}),
+    ],
+)
+def test_netcdf_stays_sound_when_dimensions_change(tmp_path, variant, options, dims):
+    write_netcdf(tmp_path / "a.nc", variant)
+    slabio.convert(tmp_path / "a.nc", tmp_path / "b.nc", **options)
+    with netCDF4.Dataset(tmp_path / "a.nc") as old, netCDF4.Dataset(tmp_path / "b.nc") as new:
+        assert {name: len(dim) for name, dim in new.dimensions.items()} == dims
+        assert (new.data_model, new["field"].filters()) == (variant, old["field"].filters())
+        rows = options.get("select", {}).get("y", slice(None))
+        np.testing.assert_equal(new["field"][:].data, old["field"][:, rows].data)
+        assert set(new["field"].dimensions) <= set(dims)
+    assert b"field(time" in tool("ncdump", "-h", tmp_path / "b.nc")
+
+
+@pytest.mark.parametrize(
+    ("variant", "options", "result"),
+    [
+        ("NETCDF3_CLASSIC", {"compression": "gzip"}, "NETCDF4"),
+        ("NETCDF3_CLASSIC", {"unlimited": "x"}, "NETCDF4"),
+        ("NETCDF3_CLASSIC", {"variables": {"counts": {"dtype": "u2"}}}, "NETCDF3_64BIT_DATA"),
+        ("NETCDF4_CLASSIC", {"variables": {"counts": {"dtype": "u2"}}}, "NETCDF4"),
+        ("NETCDF4_CLASSIC", {"netcdf_format": "netcdf4"}, "NETCDF4"),
+        ("NETCDF4_CLASSIC", {"netcdf_format": "cdf2"}, "NETCDF3_64BIT_OFFSET"),
+    ],
+)
+def test_an_option_moves_to_a_variant_that_can_hold_it(tmp_path, variant, options, result):
+    write_netcdf(tmp_path / "a.nc", variant)
+    slabio.convert(tmp_path / "a.nc", tmp_path / "b.nc", **options)
+    old, new = netcdf_facts(tmp_path / "a.nc"), netcdf_facts(tmp_path / "b.nc")
+    assert new["/", "variant"] == result
+    assert [dim[:2] for dim in new["/", "dimensions"]] == [d[:2] for d in old["/", "dimensions"]]
+    for key in (("/", "members"), ("/", "attributes"), ("/field", "values")):
+        assert new[key] == old[key]
+
+
+@pytest.mark.parametrize(
+    ("options", "changes", "chunks"),
+    [
+        ({"compression": "gzip"}, {}, [2, 10, 40]),
+        ({"level": 2}, {"complevel": 2}, [2, 10, 40]),
+        ({"shuffle": False}, {"shuffle": False}, [2, 10, 40]),
+        ({"compression": "zstd"}, {"zlib": False, "zstd": True, "complevel": 3}, [2, 10, 40]),
+        ({"compression": "none"}, {"zlib": False, "shuffle": False, "complevel": 0}, [2, 10, 40]),
+        ({"chunks": {"y": 5}}, {}, [2, 5, 40]),
+        ({"dtype": "f8"}, {}, [2, 10, 40]),
+        ({"keepbits": 5}, {}, [2, 10, 40]),
+        ({"name": "field", "select": {"time": 1, "x": slice(20)}}, {}, [10, 20]),
+        ({"name": "field", "stack": "run"}, {}, [1, 2, 10, 40]),
+    ],
+)
+def test_an_option_changes_only_what_it_names(tmp_path, options, changes, chunks):
+    write_netcdf(tmp_path / "a.nc")
+    slabio.convert([tmp_path / "a.nc"], tmp_path / "b.nc", **options)
+    with netCDF4.Dataset(tmp_path / "a.nc") as old, netCDF4.Dataset(tmp_path / "b.nc") as new:
+        assert new["field"].filters() == old["field"].filters() | changes
+        assert new["field"].chunking() == chunks
+
+
+def test_chunks_true_asks_for_the_default(tmp_path):
+    write_netcdf(tmp_path / "a.nc")
+    slabio.convert(tmp_path / "a.nc", tmp_path / "b.nc", "field", chunks=True)
+    slabio.save(slabio.open(tmp_path / "a.nc")["field"], tmp_path / "c.nc", chunks=True)
+    copy, saved = (slabio.open(tmp_path / name)["field"] for name in ("b.nc", "c.nc"))
+    assert (copy.chunks, copy.compression) == (saved.chunks, "gzip")
+    assert copy.chunks != (2, 10, 40)
+
+
+@pytest.mark.parametrize("version", [2, 3])
+@pytest.mark.parametrize(
+    "storage",
+    [
+        {},
+        {"shuffle": False, "fletcher32": False},
+        {"zlib": False, "compression": "zstd", "fletcher32": False},
+    ],
+)
+def test_chunks_and_codec_cross_to_zarr_and_back(tmp_path, version, storage):
+    a, store, b = (tmp_path / name for name in ("a.nc", "store.zarr", "b.nc"))
+    write_netcdf(a, **storage)
+    slabio.convert(a, store, "field", zarr_format=version)
+    slabio.convert(store, b)
+    with netCDF4.Dataset(a) as old, netCDF4.Dataset(b) as new:
+        kept = old["field"].filters() | ({"fletcher32": False} if version == 2 else {})
+        assert (new["field"].filters(), new["field"].chunking()) == (kept, [2, 10, 40])
+        values = old["field"][:].data
+    np.testing.assert_equal(xr.open_zarr(store).field.values, values)
+    if version == 2 and storage:
+        with h5py.File(a) as file:
+            chunk = file["field"].id.read_direct_chunk((0, 0, 0))[1]
+        assert (store / "field/0.0.0").read_bytes() == chunk
+    tensorstore = pytest.importorskip("tensorstore")
+    spec = {"driver": "zarr" if version == 2 else "zarr3", "kvstore": f"file://{store}/field"}
+    np.testing.assert_equal(tensorstore.open(spec).result().read().result(), values)
+
+
+@st.composite
+def zarr_arrays(draw):
+    version = draw(st.sampled_from([2, 3]))
+    kinds = [">i2", "u1", "f4", "c8", "?", "M8[s]", "S3", "U2", "V4", [("a", "i2"), ("b", "f4")]]
+    dtype = draw(st.sampled_from([*kinds, str, zarr.dtype.VariableLengthBytes()]))
+    options = {"dtype": dtype, "shape": (6, 4), "chunks": (draw(st.integers(1, 7)), 2)}
+    name = draw(st.sampled_from(["default", "v2"])) if version == 3 else "v2"
+    options["chunk_key_encoding"] = {"name": name, "separator": draw(st.sampled_from("./"))}
+    if version == 2:
+        codecs = [None, {"id": "zlib", "level": 7}, {"id": "lz4"}, {"id": "blosc", "shuffle": 2}]
+        options["order"] = draw(st.sampled_from("CF"))
+    else:
+        blosc = zarr.codecs.BloscCodec(cname="zstd", shuffle="bitshuffle")
+        codecs = [None, [zarr.codecs.GzipCodec(level=2), zarr.codecs.Crc32cCodec()], blosc]
+        if draw(st.booleans()):
+            options["shards"] = {"shape": (2 * options["chunks"][0], 4), "index_location": "start"}
+        if draw(st.booleans()) and isinstance(dtype, str):
+            options["filters"] = [zarr.codecs.TransposeCodec(order=(1, 0))]
+    return version, options | {"compressors": draw(st.sampled_from(codecs))}
+
+
+@pytest.mark.sweep
+@settings(DRAWN, max_examples=60)
+@given(drawn=zarr_arrays(), compression=st.sampled_from([None, "zstd"]))
+def test_a_drawn_zarr_store_equals_its_copy(tmp_path_factory, drawn, compression):
+    (version, options), folder = drawn, tmp_path_factory.mktemp("drawn")
+    with warnings.catch_warnings(action="ignore"):
+        group = zarr.open_group(folder / "a.zarr", mode="w", zarr_format=version)
+        array = group.create_array("v", attributes={"any": {"json": [1, None]}}, **options)
+        if array.dtype.kind in "OT":
+            array[:3] = np.full((3, 4), b"\xff" if array.dtype.kind == "O" else "é", object)
+        else:
+            array[:3] = np.ones((3, 4), "u4").astype(array.dtype)
+        slabio.convert(folder / "a.zarr", folder / "b.zarr", compression=compression)
+        copy = zarr.open_array(folder / "b.zarr/v")
+        assert copy[:].tolist() == array[:].tolist()
+    if compression is None:
+        assert zarr_documents(folder / "b.zarr") == zarr_documents(folder / "a.zarr")
+    else:
+        for key in ("chunks", "shards", "dtype", "filters", "order"):
+            assert getattr(copy, key) == getattr(array, key)
+        assert "zstd" in type(copy.compressors[0]).__name__.lower()
+
+
+def test_the_engine_fills_the_encoding_as_xarrays_own_do(tmp_path):
+    write_netcdf(tmp_path / "a.nc", "NETCDF4_CLASSIC")
+    slabio.convert(tmp_path / "a.nc", tmp_path / "a.zarr", "field", shards={"time": 4})
+    for name in ("a.nc", "a.zarr"):
+        with xr.open_dataset(tmp_path / name) as stock:
+            ours = xr.open_dataset(tmp_path / name, engine="slabio").field.encoding
+            expected = {
+                k: v for k, v in stock.field.encoding.items() if k not in ("source", "_FillValue")
+            }
+            assert {key: ours.get(key) for key in expected} == expected
+    xr.open_dataset(tmp_path / "a.nc", engine="slabio").to_netcdf(tmp_path / "b.nc")
+    old, new = netcdf_facts(tmp_path / "a.nc"), netcdf_facts(tmp_path / "b.nc")
+    assert new["/field", "storage"] == old["/field", "storage"]
+
+
+@pytest.mark.parametrize("source", ["a.nc", "a.zarr"])
+@pytest.mark.parametrize("target", ["b.nc", "b.zarr"])
+def test_save_follows_the_encoding_unless_told_otherwise(tmp_path, source, target):
+    write_netcdf(tmp_path / "a.nc")
+    slabio.convert(tmp_path / "a.nc", tmp_path / "a.zarr", "field", shuffle=False)
+
+    def saved(data, **options):
+        slabio.save(data, tmp_path / target, mode="w", **options)
+        with slabio.open(tmp_path / target) as result:
+            return result["field"].chunks, result["field"].compression
+
+    with xr.open_dataset(tmp_path / source) as dataset:
+        field = dataset.field
+        assert saved(dataset[["field"]], shuffle=False) == ((2, 10, 40), "gzip")
+        assert saved(field.isel(time=0, x=slice(20)).T, compression="zstd") == ((20, 10), "zstd")
+        assert saved(field, chunks=(1, 30, 40), compression="none") == ((1, 30, 40), None)
+
+
+@pytest.mark.parametrize("dtype", ["i2", "f4"])
+def test_an_appended_file_may_not_hold_the_targets_marker_as_data(tmp_path, dtype):
+    for name, fill in (("a.nc", -99), ("b.nc", None)):
+        with netCDF4.Dataset(tmp_path / name, "w") as file:
+            file.createDimension("time", None)
+            file.createVariable("v", dtype, "time", fill_value=fill)[:] = [-99, 2]
+    with pytest.raises(ValueError, match="would be read back as missing"):
+        slabio.convert(tmp_path / "b.nc", tmp_path / "a.nc", append="time")
+
+
+def ncdump(path):
+    return tool("ncdump", "-hs", path).partition(b"\n")[2]
+
+
+@pytest.mark.sweep
+def test_real_netcdf_files_equal_their_copies(data, tmp_path):
+    samples = data.parent / "samples"
+    sources = [*data.rglob("*.nc"), *samples.rglob("*.nc"), *samples.rglob("*.exo")]
+    assert sources
+    for source in sources:
+        slabio.convert(source, copy := tmp_path / source.name, format="netcdf", mode="w")
+        assert ncdump(copy) == ncdump(source), source
+        assert netcdf_facts(copy) == netcdf_facts(source), source
+
+
+def read_with_own_reader(path):
+    if path.suffix == ".cgns":
+        return tool("cgnslist", "-a", path)
+    if path.suffix == ".h5ad":
+        found = pytest.importorskip("anndata").read_h5ad(path)
+        return str(found), found.obs.to_csv(), found.var.to_csv(), found.X.sum()
+    if path.suffix == ".mnc":
+        image = pytest.importorskip("nibabel").load(path)
+        return image.get_fdata().tolist(), image.affine.tolist()
+    if path.suffix == ".mat":
+        return repr(pytest.importorskip("mat73").loadmat(path))
+    with pytest.importorskip("tables").open_file(path) as file:
+        return str(file).split("\n")[2:], [
+            repr(leaf.read()) for leaf in file.walk_nodes("/", "Leaf")
+        ]
+
+
+@pytest.mark.sweep
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("options", [{}, {"compression": "gzip"}])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "adata.h5ad",
+        "array_mdatom.h5",
+        "cell.mat",
+        "cgnslib_vers-4400.cgns",
+        "slink.h5",
+        "small.mnc",
+    ],
+)
+def test_files_of_other_fields_equal_their_copies(data, tmp_path, name, options):
+    if not (source := data.parent / "samples/formats" / name).exists():
+        pytest.skip(f"there is no {source}")
+    slabio.convert(source, copy := tmp_path / name, format="hdf5", **options)
+    without = ("storage",) if options else ()
+    assert hdf5_facts(copy, without) == hdf5_facts(source, without)
+    if source.suffix != ".h5ad":  # h5diff 1.10 aborts on it, even against itself.
+        tool("h5diff", source, copy)
+    if not options or source.suffix != ".h5":  # PyTables names another class for chunked arrays.
+        assert read_with_own_reader(copy) == read_with_own_reader(source)

@@ -123,10 +123,15 @@ def many_objects(folder):
 
 
 def records(folder):
-    values, path = field((50, 500, 8, 16), "f4"), folder / "records.nc"
+    yield records_of(folder / "records.nc", 500, 8, 16)
+    yield records_of(folder / "records.nc", 50_000, 1, 1)
+
+
+def records_of(path, steps, rows, columns):
+    values = field((50, steps, rows, columns), "f4")
     names = [f"v{number}" for number in range(len(values))]
     with netCDF4.Dataset(path, "w", format="NETCDF3_64BIT_OFFSET") as file:
-        for dim, length in {"time": None, "y": 8, "x": 16}.items():
+        for dim, length in {"time": None, "y": rows, "x": columns}.items():
             file.createDimension(dim, length)
         variables = [file.createVariable(name, "f4", ("time", "y", "x")) for name in names]
         for variable, block in zip(variables, values, strict=True):
@@ -136,8 +141,8 @@ def records(folder):
         with scipy.io.netcdf_file(path) as file:
             return [file.variables[name][...].astype("=f4") for name in names]
 
-    yield read_race(
-        "Classic netCDF: read 50 record variables",
+    return read_race(
+        f"Classic netCDF: read 50 record variables, {steps:,} steps of {rows * columns}",
         path,
         lambda: [array.local for array in slabio.open(path).load().values()],
         {"SciPy": with_scipy},

@@ -73,6 +73,10 @@ def test_formats_without_chunks_and_wrong_arguments(tmp_path):
         assert np.isnan(file["v"][()])
     with pytest.raises(ValueError, match=r"no values; pass pack=\("):
         slabio.save(slabio.empty(3), tmp_path / "a.nc", pack="int16")
+    with pytest.raises(ValueError, match="give its type to empty"):
+        slabio.save(slabio.empty(3), tmp_path / "a.zarr", "v", dtype="i2")
+    slabio.save(slabio.empty(2, "M8[s]"), tmp_path / "dates.npy")
+    assert np.isnat(np.load(tmp_path / "dates.npy")).tolist() == [True] * 2
     with pytest.raises(ValueError, match="negative"):
         slabio.empty((2, -1))
 

@@ -31,7 +31,8 @@ class Blank(Source):
     def read(self, indices: Indices, out: Array) -> None:
         markers, kind = missing.markers_of(self.schema), out.dtype.kind
         zero = "" if kind == "O" else np.zeros((), out.dtype)
-        out[...] = np.nan if kind in "fc" else markers[0] if markers else zero
+        marker = {"f": np.nan, "c": np.nan, "M": "NaT", "m": "NaT"}.get(kind)
+        out[...] = marker or (markers[0] if markers else zero)
 
 
 def empty(

@@ -138,8 +138,11 @@ def _new_blank(
     existing: Catalog | None,
 ) -> tuple[Schema, Conversion]:
     """`new_variable` for one without values, whose unwritten cells are to read as missing."""
-    if (pack := settings.of(name, items[name]).pack) is not None and pack.factors is None:
+    own, given = settings.of(name, items[name]), items[name].schema.dtype
+    if own.pack is not None and own.pack.factors is None:
         raise ValueError(f"{settings.path}: {name} has no values; pass pack=(type, scale, offset)")
+    if not (own.pack or own.dtype is None or own.dtype == given or own.dtype.kind == "f"):
+        raise ValueError(f"{settings.path}: {name} has no values to cast; give its type to empty")
     schema, conversion = new_variable(name, items, settings, format, existing)
     fills = [*markers_in(schema.attrs, schema.dtype)] if schema.dtype.kind in "iuf" else []
     if fills and items[name].schema.dtype.itemsize == 1:  # Bytes have no marker, and come as zeros.

@@ -201,3 +201,8 @@ def test_fixed_decimals_are_rounded_as_printf_rounds_them(path, engine, dtype, d
 def test_empty_names_come_back(path, names, sep):
     slabio.save(np.ones((2, len(names))), path, header=names, sep=sep)
     assert labels(slabio.load(path)) == names
+
+
+def test_a_column_of_nothing_but_missing_integers_keeps_its_rows(tmp_path):
+    slabio.save(np.ma.array([1, 2, 3], mask=True), tmp_path / "a.csv")
+    assert np.isnan(slabio.load(tmp_path / "a.csv").local).ravel().tolist() == [True] * 3

@@ -87,7 +87,8 @@ class RowFormat:
             is_lost[:, -1] |= mask[:, -1].all()
         fields[mask] = b""
         fields[mask & is_lost] = b"NA"
-        fields[mask.all(axis=1), 0] = b'""' if mask.shape[1] == 1 else b"NA"
+        is_plain = mask.shape[1] == 1 and not mask.all()  # Or the first would pass for a header.
+        fields[mask.all(axis=1), 0] = b'""' if is_plain else b"NA"
         return b"".join(self.sep.encode().join(row) + b"\n" for row in fields.tolist())
 
     def labels(self, values: Array) -> list[bytes]:

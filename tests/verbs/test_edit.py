@@ -166,7 +166,7 @@ def test_groups_of_a_store_and_chunks_that_stay_in_place(tmp_path, version):
     climate().to_zarr(path := tmp_path / "a.zarr", group="g/h", zarr_format=version)
     chunk = "c/0/0/0" if version == 3 else "0.0.0"
     inode = (path / "g/h/tas" / chunk).stat().st_ino
-    edit(path, "g", attrs={"a": [1, {"b": 2}]}, rename={"g/h/tas": "g/h/t"})
+    edit(path, "g", attrs={"a": [1, {"b": 2}]}, rename={"g/h/tas": "t"})
     edit(path / "g/h", drop="count")
     edit(path / "g/h/t", attrs={"units": "degC"})
     root = zarr.open_consolidated(path)
@@ -236,8 +236,16 @@ def test_open_datasets_and_writers_notice(tmp_path, monkeypatch, kind):
     with slabio.Writer(path, **options) as writer:
         writer.write({"v": np.ones(2)})
         writer.flush()
+        writer.write({"v": np.ones(2)})
         with pytest.raises(BlockingIOError, match="another writer"):
             edit(path, attrs={"a": 1})
+    if kind not in NETCDF:  # Between two commits, a store is not locked.
+        with pytest.raises(FileChangedError), slabio.Writer(path, mode="a") as writer:
+            writer.write({"v": np.ones(2)})
+            writer.flush()
+            edit(path, rename={"v": "w"})
+            writer.write({"v": np.ones(2)})
+        assert xr.load_dataset(path).w.shape == (3, 2)
     path = path.with_stem("saves")
     for number in range(5):
         slabio.save(step, path, "v", append="time", **options)
@@ -248,15 +256,15 @@ def test_open_datasets_and_writers_notice(tmp_path, monkeypatch, kind):
 
 
 @pytest.mark.collective
-def test_ranks_edit_and_fail_together(scratch):
-    on_root(lambda: write(scratch, "NETCDF4"))
-    edit(scratch / "a.nc", rename={"tas": "t"})
-    assert slabio.load(scratch / "a.nc", "t").shape == (2, 3, 4)
+def test_ranks_edit_and_fail_together(folder):
+    on_root(lambda: write(folder, "NETCDF4"))
+    edit(folder / "a.nc", rename={"tas": "t"})
+    assert slabio.load(folder / "a.nc", "t").shape == (2, 3, 4)
     with pytest.raises(KeyError, match="no variable 'tas'"):
-        edit(scratch / "a.nc", drop="tas")
+        edit(folder / "a.nc", drop="tas")
     if slabio.world().size > 1:
         with pytest.raises(ValueError, match="attrs"):
-            edit(scratch / "a.nc", attrs={"rank": slabio.world().rank})
+            edit(folder / "a.nc", attrs={"rank": slabio.world().rank})
 
 
 def stored(path):

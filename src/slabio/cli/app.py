@@ -10,7 +10,7 @@ from typer import Argument, Option
 from typer.core import TyperCommand
 
 import slabio
-from slabio.cli import output
+from slabio.cli import output, process
 from slabio.cli.arguments import (
     Wanted,
     combined,
@@ -18,10 +18,14 @@ from slabio.cli.arguments import (
     parse_concat,
     parse_faces,
     parse_pack,
+    parse_renames,
+    parse_sel,
     parse_select,
     parse_topology,
     parse_variables,
+    read_points,
 )
+from slabio.parallel.comm import team_of
 
 app = typer.Typer(
     add_completion=False,
@@ -73,6 +77,17 @@ Select = Annotated[
         parse=parse_select,
     ),
 ]
+Sel = Annotated[
+    str | None,
+    _option(
+        "VALUES",
+        "Cells by coordinate, as 'time=2000-06..2001-08,lat=30..60,lev=850'. Before --select.",
+        parse=parse_sel,
+    ),
+]
+Points = Annotated[
+    str | None, _option("FILE", "The cell nearest to each row of a CSV file such as name,lat,lon.")
+]
 Concat = Annotated[
     str | None,
     _option(
@@ -85,7 +100,7 @@ Order = Annotated[
     str | None, _option("coords|given", "Join files by their coordinate, or as listed.")
 ]
 Duplicates = Annotated[
-    str | None, _option("first|last", "Of joined steps with the same coordinate, keep this one.")
+    str | None, _option("first|last", "Of steps with the same coordinate, keep this one.")
 ]
 Join = Annotated[
     str | None, _option("override", "Take what is not joined from the first file, unchecked.")
@@ -97,7 +112,12 @@ Read = Annotated[
 Stack = Annotated[
     str | None, _option("DIM", "Join files along a new first dimension of this name.")
 ]
-Variable = Annotated[str | None, _option("NAME", "Only this variable.", "--variable", "-v")]
+Variables = Annotated[
+    list[str] | None, _option("NAME", "Only this variable. Repeatable.", "--variable", "-v")
+]
+Drop = Annotated[
+    list[str] | None, _option("NAME", "Not this variable. Repeatable.", "--drop", "-x")
+]
 Format = Annotated[str | None, _option("NAME", "The source's format, where it cannot be told.")]
 Paths = Annotated[list[str], Argument(metavar="PATH", help="A file, store, run or series.")]
 Sources = Annotated[list[str], Argument(metavar="SRC", help="Files, URLs, a glob or a folder.")]
@@ -135,6 +155,11 @@ def _reading(
     return Wanted((), None, stack, concat, format, combined(read or (), **joining))
 
 
+def _points(path: str | None) -> dict[str, list[Any]] | None:
+    """Read the file of ``--points`` on rank 0. Collective, if there is one."""
+    return None if path is None else team_of(process.ranks()).from_root(lambda: read_points(path))
+
+
 def _reading_command(command: Callable[..., int]) -> None:
     """Declare a subcommand that has the options of `_reading`, whose result it takes first."""
     shared = inspect.signature(_reading).parameters
@@ -161,7 +186,7 @@ def _slabio(
         bool, Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
     ] = False,
 ) -> None:
-    """Inspect, convert, compare and plot large arrays, alone or under mpiexec.
+    """Inspect, convert, edit, compare and plot large arrays, alone or under mpiexec.
 
     Exit status: 0 for success, 1 for a difference or a failed check, 2 for an error.
     """
@@ -175,14 +200,17 @@ def info(
     stats: Annotated[
         bool, Option("--stats", help="Read all values for minimum, mean, maximum, missing cells.")
     ] = False,
-    variable: Variable = None,
+    variable: Variables = None,
+    drop: Drop = None,
+    sel: Sel = None,
+    points: Points = None,
     missing: Missing = None,
     progress: Progress = None,
 ) -> int:
     """Show the variables of a source, or the nodes of a cache."""
     from slabio.cli.info import run
 
-    wanted = reading.of(paths, variable)
+    wanted = reading.of(paths, variable, drop=drop, sel=sel, points=_points(points))
     return run(wanted, as_json=json, stats=stats, missing=missing or (), progress=progress)
 
 
@@ -191,8 +219,14 @@ def convert(
     reading: Wanted,
     sources: Sources,
     target: Annotated[str, Argument(metavar="DST", help="Its extension gives the format.")],
-    variable: Variable = None,
-    rename: Annotated[str | None, _option("NAME", "Its name in DST.")] = None,
+    variable: Variables = None,
+    drop: Drop = None,
+    rename: Annotated[
+        list[str] | None,
+        _option("OLD=NEW", "A variable's name in DST; NEW will do for the only one. Repeatable."),
+    ] = None,
+    sel: Sel = None,
+    points: Points = None,
     select: Select = None,
     dtype: Annotated[str | None, _option("TYPE", "Cast, as to float32.")] = None,
     decode: Annotated[
@@ -227,6 +261,10 @@ def convert(
     memory: Annotated[str, _option("SIZE", "The budget of each rank.")] = "1GiB",
     overwrite: Overwrite = False,
     add: Annotated[bool, Option("--add", help="Keep what DST holds, and add to it.")] = False,
+    append: Annotated[
+        str | None,
+        _option("DIM", "Add steps to DST; with --duplicates first, only those that it lacks."),
+    ] = None,
     unsupported: Unsupported = "error",
     to: Annotated[str | None, _option("NAME", "The format of DST, whatever its extension.")] = None,
     write: Annotated[
@@ -241,12 +279,14 @@ def convert(
         raise ValueError("--overwrite replaces DST, so it does not go with --add")
     if mask and decode is False:
         raise ValueError("--mask decodes the values, so it does not go with --no-decode")
+    is_one_name = rename is not None and len(rename) == 1 and "=" not in rename[0]
     return run_convert(
-        reading.of(sources, variable, target),
+        reading.of(sources, variable, target, drop=drop, sel=sel, points=_points(points)),
         target,
         progress,
-        mode="w" if overwrite else "a" if add else "x",
-        rename=rename,
+        mode="w" if overwrite else "a" if add or append else "x",
+        append=append,
+        rename=(rename[0] if is_one_name else parse_renames(rename)) if rename else None,
         select=select,
         dtype=dtype,
         decode="mask" if mask else decode,
@@ -269,7 +309,8 @@ def index(
     reading: Wanted,
     sources: Sources,
     target: Annotated[str, Argument(metavar="DST", help="It ends in .json, .parq or .parquet.")],
-    variable: Variable = None,
+    variable: Variables = None,
+    drop: Drop = None,
     overwrite: Overwrite = False,
     unsupported: Unsupported = "error",
     progress: Progress = None,
@@ -277,8 +318,34 @@ def index(
     """Write where every chunk lies, as kerchunk references."""
     from slabio.cli.convert import run_index
 
-    wanted, mode = reading.of(sources, variable, target), "w" if overwrite else "x"
+    wanted, mode = reading.of(sources, variable, target, drop=drop), "w" if overwrite else "x"
     return run_index(wanted, target, progress, mode=mode, unsupported=unsupported)
+
+
+@app.command(cls=_Command)
+def edit(
+    paths: Annotated[list[str], Argument(metavar="PATH", help="HDF5, netCDF or Zarr.")],
+    variable: Annotated[
+        str | None,
+        _option("NAME", "The variable or group of --set and --delete.", "--variable", "-v"),
+    ] = None,
+    settings: Annotated[
+        list[str] | None,
+        _option("KEY=TEXT", "Set an attribute; numbers as 'KEY:int32=1,2'. Repeatable.", "--set"),
+    ] = None,
+    delete: Annotated[list[str] | None, _option("KEY", "Delete an attribute. Repeatable.")] = None,
+    rename: Annotated[
+        list[str] | None, _option("OLD=NEW", "Rename a variable. Repeatable.")
+    ] = None,
+    drop: Annotated[
+        list[str] | None, _option("NAME", "Remove a variable. Repeatable.", "--drop", "-x")
+    ] = None,
+) -> int:
+    """Change attributes, and rename and drop variables, in place and atomically."""
+    from slabio.cli.edit import parse_attrs, run
+
+    attrs = parse_attrs(settings or (), delete or ())
+    return run(paths, variable, attrs, parse_renames(rename or ()), drop or [])
 
 
 @_reading_command
@@ -294,18 +361,23 @@ def diff(
         list[str] | None,
         _option("NAME", "Only this one. Twice: in A, then in B.", "--variable", "-v"),
     ] = None,
+    drop: Drop = None,
+    sel: Sel = None,
+    points: Points = None,
     select: Select = None,
+    attrs: Annotated[bool, Option("--attrs", help="Compare attributes too.")] = False,
     decode: Annotated[bool, Option(help="Compare unpacked values, not stored ones.")] = True,
     progress: Progress = None,
 ) -> int:
     """Count the cells in which two sources differ, and find the worst."""
     from slabio.cli.diff import Tolerance, run
 
-    names: list[str | None] = [*variable] if variable else [None]
+    names = variable or []
     if len(names) > 2:
         raise typer.BadParameter("give it once, or once for each source", param_hint="--variable")
-    first, second = reading.of([a], names[0]), reading.of([b], names[-1])
-    return run(first, second, select, Tolerance(rtol, atol), decode=decode, progress=progress)
+    choice: dict[str, Any] = {"drop": drop, "sel": sel, "points": _points(points)}
+    both = [reading.of([a], names[:1], **choice), reading.of([b], names[-1:], **choice)]
+    return run(both, select, Tolerance(rtol, atol), attrs=attrs, decode=decode, progress=progress)
 
 
 @_reading_command
@@ -313,7 +385,9 @@ def plot(
     reading: Wanted,
     paths: Paths,
     picture: Annotated[str, _option("FILE", "The picture: .png, .svg or .pdf.", "--output", "-o")],
-    variable: Variable = None,
+    variable: Annotated[str | None, _option("NAME", "What to draw.", "--variable", "-v")] = None,
+    sel: Sel = None,
+    points: Points = None,
     select: Select = None,
     vmin: Annotated[float | None, _option("X", "The scale's lower end.")] = None,
     vmax: Annotated[float | None, _option("X", "The scale's upper end.")] = None,
@@ -326,7 +400,7 @@ def plot(
     """
     from slabio.cli.plot import Scale, run
 
-    wanted = reading.of(paths, variable)
+    wanted = reading.of(paths, [variable] if variable else [], sel=sel, points=_points(points))
     return run(wanted, picture, select, Scale(vmin, vmax, cmap), missing or ())
 
 

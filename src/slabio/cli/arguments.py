@@ -6,6 +6,7 @@ Each parser raises `ValueError` for text that it cannot parse.
 from __future__ import annotations
 
 import ast
+import csv
 import os
 import re
 import warnings
@@ -20,7 +21,7 @@ from slabio.geometry.index import Shape
 from slabio.geometry.selection import Selection, parse_selection
 from slabio.loading.catalogs import agree_on, open_catalog
 from slabio.loading.paths import natural
-from slabio.loading.request import Concat, Decoding, Request
+from slabio.loading.request import Concat, Decoding, Names, Request
 from slabio.parallel.comm import Team
 
 T = TypeVar("T")
@@ -29,6 +30,9 @@ Select: TypeAlias = dict[str, Pick] | tuple[Pick, ...]
 
 _INTEGER = re.compile(r"\s*[+-]?[0-9]{1,18}\s*")
 _COMMA_OUTSIDE_BRACKETS = re.compile(r",(?![^\[\]]*\])")
+_DECIMAL = re.compile(r"[+-]?(0|[1-9][0-9]{0,14})(\.[0-9]*)?")
+_TEXT_COLUMNS = ("id", "name", "station", "time")
+"""The columns of ``--points`` that are passed on as text, even if all their cells are digits."""
 
 
 def parse_select(text: str) -> Select:
@@ -37,6 +41,64 @@ def parse_select(text: str) -> Select:
     if isinstance(select, tuple) and select.count(...) > 1:
         raise ValueError("a selection can hold only one '...'")
     return select
+
+
+def parse_sel(text: str) -> dict[str, str | slice | list[str]]:
+    """Parse ``time=2000-06..2001-08,lat=30..,lev=[850,500]``.
+
+    Values stay text, since only the coordinate can tell a date from a number or a label.
+    """
+    sel: dict[str, str | slice | list[str]] = {}
+    for item in _COMMA_OUTSIDE_BRACKETS.split(text):
+        name, _, value = (part.strip() for part in item.partition("="))
+        if not (name and value) or "..." in value or value.count("..") > 1:
+            raise ValueError(f"{item!r} is not NAME=VALUE, NAME=FIRST..LAST or NAME=[A,B]")
+        if value.startswith("[") and value.endswith("]"):
+            _set_once(sel, name, [cell.strip() for cell in value[1:-1].split(",")])
+        else:
+            first, is_range, last = (part.strip() for part in value.partition(".."))
+            _set_once(sel, name, slice(first or None, last or None) if is_range else value)
+    return sel
+
+
+def read_points(path: str) -> dict[str, list[Any]]:
+    """Read the columns of a CSV file that has a header, and a row for each point."""
+    try:
+        with open(path, encoding="utf-8-sig", newline="") as file:
+            lines = [line for line in file if not line.startswith("#")]
+        separator = max(",;\t", key=next(filter(str.strip, lines), "").count)
+        cells = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
+        table = [row for row in ([cell.strip() for cell in row] for row in cells) if any(row)]
+    except (UnicodeDecodeError, csv.Error) as error:
+        raise ValueError(f"{path} is not a CSV file in UTF-8: {error}") from None
+    if (
+        len(table) < 2
+        or len(set(table[0])) < len(table[0])
+        or any(map(_DECIMAL.fullmatch, table[0]))
+    ):
+        raise ValueError(f"{path} needs a header such as name,lat,lon, and a row for each point")
+    for row in table:
+        if len(row) != len(table[0]):
+            raise ValueError(f"{path}: the header has {len(table[0])} fields, unlike the row {row}")
+    # pandas gives no name to the column of its row numbers.
+    return {name: _column(name, texts) for name, *texts in zip(*table, strict=True) if name}
+
+
+def _column(name: str, texts: list[str]) -> list[Any]:
+    if name.lower() in _TEXT_COLUMNS or not all(map(_DECIMAL.fullmatch, texts)):
+        return texts
+    return [float(text) if "." in text else int(text) for text in texts]
+
+
+def parse_renames(items: Iterable[str]) -> dict[str, str]:
+    """Parse items such as ``t=tas`` or ``t=tas,lat=y``."""
+    names: dict[str, str] = {}
+    for pair in (pair for item in items for pair in item.split(",")):
+        old, _, new = (part.strip() for part in pair.partition("="))
+        if not (old and new):
+            raise ValueError(f"{pair!r} is not OLD=NEW")
+        _set_once(names, old, new)
+    return names
 
 
 def parse_chunks(text: str) -> int | tuple[int, ...] | dict[str, int]:
@@ -165,8 +227,14 @@ class Wanted:
     format: str | None = None
     options: Mapping[str, Any] = field(default_factory=dict)
     """The options of the format and of a join."""
+    several: Sequence[str] = ()
+    """The variables, if more than one is named. `variable` is then None."""
+    choice: Mapping[str, Any] = field(default_factory=dict)
+    """The library's ``drop``, ``sel`` and ``points``, as far as they are given."""
 
-    def of(self, paths: Sequence[str], variable: str | None, target: str = "") -> Wanted:
+    def of(
+        self, paths: Sequence[str], names: Sequence[str] | None, target: str = "", **choice: Any
+    ) -> Wanted:
         """Return these options with paths, which are checked unless ``--order given`` says so."""
         options = dict(self.options)
         if options.get("order") == "given":
@@ -174,7 +242,16 @@ class Wanted:
         elif len(paths) > 1:
             in_turn = "order" not in options and (self.stack or isinstance(self.concat, int | str))
             _check_expansion(paths, target, bool(in_turn))
-        return replace(self, paths=paths, variable=variable, options=options)
+        one, several = (names[0], ()) if names and len(names) == 1 else (None, names or ())
+        choice = {key: value for key, value in choice.items() if value}
+        return replace(
+            self, paths=paths, variable=one, several=several, options=options, choice=choice
+        )
+
+    @property
+    def names(self) -> Names:
+        """The ``name`` argument for the library."""
+        return self.variable or list(self.several) or None
 
     @property
     def source(self) -> str | list[str]:
@@ -195,13 +272,13 @@ class Wanted:
     def request(self, decoding: Decoding = Decoding.ALL) -> Request:
         return Request.of(
             self.source,
-            self.variable,
+            self.names,
             None,
             decoding,
             self.concat,
             self.stack,
             self.format,
-            self.options,
+            {**self.options, **self.choice},
         )
 
     def open(self, team: Team, decoding: Decoding = Decoding.ALL, **changes: Any) -> Catalog:
@@ -234,6 +311,6 @@ def require_cells(select: Select | None, shape: Shape, dims: tuple[str, ...]) ->
         if n and not len(index):
             raise ValueError(
                 f"--select leaves no cells along {dim!r}; it takes the numbers of cells, here "
-                f"from 0 to {n - 1}, and not the values of a coordinate"
+                f"from 0 to {n - 1}, and not the values of a coordinate, as --sel does"
             )
     return selection

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import time
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -23,6 +24,10 @@ def run_convert(wanted: Wanted, target: str, progress: bool | None, **settings: 
     comm = process.ranks()
     team = team_of(comm)
     team.from_root(lambda: _check_target(target, settings["format"]))
+    if settings["append"] and "duplicates" in wanted.options:
+        # It also settles the steps that the target has, and so needs no join.
+        options = dict(wanted.options)
+        settings["duplicates"], wanted = options.pop("duplicates"), replace(wanted, options=options)
     select = settings["select"] or ()
     picks = select.values() if isinstance(select, dict) else select
     if any(isinstance(pick, slice | list) for pick in picks):
@@ -33,7 +38,7 @@ def run_convert(wanted: Wanted, target: str, progress: bool | None, **settings: 
         convert(
             wanted.source,
             target,
-            wanted.variable,
+            wanted.names,
             stack=wanted.stack,
             concat=wanted.concat,
             source_format=wanted.format,
@@ -42,9 +47,16 @@ def run_convert(wanted: Wanted, target: str, progress: bool | None, **settings: 
             losses=losses,
             comm=comm,
             **settings,
+            **wanted.choice,
         )
     seconds, written = time.monotonic() - start, report.done
-    stored = team.from_root(lambda: _size_on_disk(as_path(target)))
+    if settings["append"] and not written:
+        output.say(f"{target} has all these steps already")
+        return 0
+    # The size of a target that has been added to says nothing of this run, and is slow to find.
+    stored = (
+        0 if settings["mode"] == "a" else team.from_root(lambda: _size_on_disk(as_path(target)))
+    )
     output.say(
         f"wrote {target}: {output.size(written)} of values in {seconds:.1f} s "
         f"({output.size(written / seconds)}/s) on {output.counted(comm.size, 'rank')}"
@@ -97,7 +109,7 @@ def run_index(wanted: Wanted, target: str, progress: bool | None, **settings: An
         index(
             wanted.source,
             target,
-            wanted.variable,
+            wanted.names,
             concat=wanted.concat,
             stack=wanted.stack,
             format=wanted.format,
@@ -105,6 +117,7 @@ def run_index(wanted: Wanted, target: str, progress: bool | None, **settings: An
             comm=comm,
             **settings,
             **wanted.options,
+            **wanted.choice,
         )
     output.say(
         f"wrote {target}: references to {output.counted(report.total, 'file')} in "

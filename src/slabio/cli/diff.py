@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -19,6 +20,7 @@ from slabio.errors import FormatError
 from slabio.file_formats.base import UNNAMED, Catalog, Format
 from slabio.geometry.index import Array, Box
 from slabio.geometry.selection import Selection, parse_selection
+from slabio.loading.choice import Choice, nothing_left
 from slabio.loading.paths import is_pattern
 from slabio.loading.request import Decoding, find_variable
 from slabio.parallel.comm import Team, team_of
@@ -62,20 +64,23 @@ class _Pair:
 
 
 def run(
-    first: Wanted,
-    second: Wanted,
+    both: list[Wanted],
     select: Any,
     tolerance: Tolerance,
     *,
+    attrs: bool,
     decode: bool,
     progress: bool | None,
 ) -> int:
     team = team_of(process.ranks())
-    a, b = _open(team, [first, second], Decoding.ALL if decode else Decoding.NONE)
+    a, b = _open(team, both, Decoding.ALL if decode else Decoding.NONE)
     pairs, findings = team.agree(lambda: _match(a, b))
+    if attrs:  # Decoding would hide those of packing and missing cells.
+        stored = _open(team, both, Decoding.WHERE_NEEDED) if decode else [a, b]
+        findings += team.agree(lambda: list(_different_metadata(*stored)))
     pairs = team.agree(lambda: [_aligned(pair) for pair in pairs])
     selections = team.agree(lambda: _selections(pairs, select))
-    sound = []
+    sound, errors = [], []
     for pair, selection in zip(pairs, selections, strict=True):
         if mismatch := _mismatch(pair):
             findings.append(f"{pair.name}: {mismatch}")
@@ -87,22 +92,36 @@ def run(
             parts = stream.scan(sources, partial(_compare, pair, tolerance, decode))
             if (difference := sum(parts, Difference())).count:
                 findings.append(_describe(pair, selection, difference))
+            elif worst := difference.worst:
+                place = " at ".join(filter(None, [pair.name, _place(pair, selection, worst)]))
+                errors.append((worst.gap, f"; the largest error is {worst.gap:.6g}, in {place}"))
     for finding in findings:
         output.say(finding)
     if not findings:
         sizes = [math.prod(selection.shape) for pair, selection, _ in sound if not pair.is_label]
+        is_exact = tolerance == Tolerance()
         output.say(
-            f"no difference{'' if tolerance == Tolerance() else ' beyond the tolerance'} in "
+            f"no difference{'' if is_exact else ' beyond the tolerance'} in "
             f"{output.counted(sum(sizes), 'cell')} of {output.counted(len(sizes), 'variable')}"
+            + (", nor in attributes" if attrs else "")
+            + ("" if is_exact else max(errors, default=(0, "; the largest error is 0"))[1])
         )
     return 1 if findings else 0
 
 
 def _open(team: Team, both: list[Wanted], decoding: Decoding) -> list[_Side]:
-    return [
-        _Side(wanted, wanted.open(team, decoding, companions=True))
-        for wanted in team.from_root(lambda: _each_with_its_options(both))
-    ]
+    # A variable that is left out need be in only one of the sources.
+    dropped = Choice(drop=tuple(name.strip("/") for name in both[0].choice.get("drop", ())))
+    sides = []
+    for wanted in team.from_root(lambda: _each_with_its_options(both)):
+        whole = replace(wanted, choice={**wanted.choice, "drop": None})
+        sides.append(_Side(wanted, whole.open(team, decoding, companions=True)))
+    present = {n: None for s in sides for n in (*s.catalog.variables, *s.catalog.unreadable)}
+    dropped.check_names(present, f"{both[0].label} or {both[1].label}")
+    sides = [replace(side, catalog=dropped.variables_of(side.catalog)) for side in sides]
+    if dropped and not any(side.catalog.variables for side in sides):
+        raise nothing_left(both[0].label)
+    return sides
 
 
 def _each_with_its_options(both: list[Wanted]) -> list[Wanted]:
@@ -175,6 +194,46 @@ def _match(a: _Side, b: _Side) -> tuple[list[_Pair], list[str]]:
             p for p in found if not is_mixed or are_comparable(p.a.schema.dtype, p.b.schema.dtype)
         ]
     return pairs, unmatched
+
+
+def _different_metadata(a: _Side, b: _Side) -> Iterator[str]:
+    """Yield a message for each attribute that differs, and each coordinate that one side lacks."""
+    owners = {pair.name: (pair.a.schema.attrs, pair.b.schema.attrs) for pair in _match(a, b)[0]}
+    if not a.wanted.variable:
+        ours, others = a.catalog.groups, b.catalog.groups
+        owners |= {f"/{g}": (ours.get(g, {}), others.get(g, {})) for g in {**ours, **others}}
+        for side, other in ((a, b), (b, a)):
+            labels = side.catalog.variables.keys() - other.catalog.variables.keys() - {*side.data}
+            yield from (f"{name}: only in {side.wanted.label}" for name in sorted(labels))
+    for owner, (x, y) in owners.items():
+        for key in {**x, **y}:
+            if key not in x or key not in y:
+                yield f"{owner}: the attribute {key} is only in {(a if key in x else b).wanted.label}"
+            elif contrast := _attribute_contrast(x[key], y[key]):
+                yield f"{owner}: the attribute {key} differs: {contrast}"
+
+
+def _attribute_contrast(a: Any, b: Any) -> str | None:
+    """Say how two attributes differ. Types count only where both formats keep them."""
+    x, y = _plain_attribute(a), _plain_attribute(b)
+    if x != y:
+        return f"{x!r:.80} against {y!r:.80}"
+    types = {
+        v.dtype.name: None for v in (a, b) if getattr(v, "dtype", np.dtype("O")).kind in "biufc"
+    }
+    return " against ".join(types) if len(types) > 1 else None
+
+
+def _plain_attribute(value: Any) -> Any:
+    """Return a value in Python's types, such that NaN equals itself, and a list of one its item."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, list | tuple):
+        items = list(map(_plain_attribute, value))
+        return items[0] if len(items) == 1 else items
+    if isinstance(value, bytes):
+        return value.decode(errors="surrogateescape")
+    return "NaN" if isinstance(value, float) and math.isnan(value) else value
 
 
 def _aligned(pair: _Pair) -> _Pair:
@@ -257,9 +316,13 @@ def _describe(pair: _Pair, selection: Selection, difference: Difference) -> str:
     line += "s" if difference.count == 1 else ""
     if difference.one_sided:
         line += f", {difference.one_sided:,} of them missing on one side only"
-    place = selection.narrow(tuple(range(n, n + 1) for n in worst.cell))
-    where = ",".join(f"{dim}={at[0]}" for dim, at in zip(_dims(pair), place, strict=True))
+    where = _place(pair, selection, worst)
     return f"{line}; the worst{f' is at {where}' if where else ''}: {_contrast(worst)}"
+
+
+def _place(pair: _Pair, selection: Selection, worst: Worst) -> str:
+    place = selection.narrow(tuple(range(n, n + 1) for n in worst.cell))
+    return ",".join(f"{dim}={at[0]}" for dim, at in zip(_dims(pair), place, strict=True))
 
 
 def _contrast(worst: Worst) -> str:
@@ -294,25 +357,28 @@ class Difference:
     one_sided: int = 0
     """How many of those cells are NaN in only one source."""
     worst: Worst | None = None
+    """Without such cells, it is the worst of those that the tolerance allows."""
 
     @classmethod
     def of(cls, box: Box, a: Array, b: Array, tolerance: Tolerance) -> Difference:
         cells = np.flatnonzero(_unequal(a.ravel(), b.ravel()))
         left, right = a.ravel()[cells], b.ravel()[cells]
-        gaps, one_sided = np.full(len(cells), np.inf), 0
+        gaps, count, one_sided = np.full(len(cells), np.inf), len(cells), 0
         if a.dtype.kind in _NUMBERS:
             gaps, beyond = _gaps(left, right, tolerance)
             one_sided = int(np.count_nonzero((left != left) | (right != right)))
-            cells, gaps, left, right = cells[beyond], gaps[beyond], left[beyond], right[beyond]
+            if count := int(np.count_nonzero(beyond)):
+                cells, gaps, left, right = cells[beyond], gaps[beyond], left[beyond], right[beyond]
         if not len(cells):
             return cls()
         at = int(gaps.argmax())
         inner = np.unravel_index(cells[at], a.shape) if a.ndim else ()
         cell = tuple(int(part.start + n) for part, n in zip(box, inner, strict=True))
-        return cls(len(cells), one_sided, Worst(float(gaps[at]), cell, left[at], right[at]))
+        return cls(count, one_sided, Worst(float(gaps[at]), cell, left[at], right[at]))
 
     def __add__(self, other: Difference) -> Difference:
-        found = [part.worst for part in (self, other) if part.worst]
+        is_equal = not (self.count or other.count)
+        found = [part.worst for part in (self, other) if part.worst and (part.count or is_equal)]
         return Difference(
             self.count + other.count,
             self.one_sided + other.one_sided,

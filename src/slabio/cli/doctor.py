@@ -98,13 +98,18 @@ def _look_around(team: Team) -> _Rank:
     except ValueError as error:
         rank.problems.append(str(error))
     unusable = []
-    for name in registry.formats():
+    for format in registry.built_in():
         try:
-            for library in registry.by_name(name).libraries:
+            for library in format.libraries:
                 importlib.import_module(library)
         except Exception as error:  # A library built for another NumPy may raise anything.
-            unusable.append(f"{name} is unusable ({error}); install slabio anew")
+            unusable.append(f"{format.name} is unusable ({error}); install slabio anew")
     rank.problems += unusable
+    for name in registry.formats():
+        try:
+            registry.by_name(name)
+        except ImportError as error:  # It says which plug-in is broken, and why.
+            rank.problems.append(str(error))
     if not unusable:
         rank.problems += zarr_internals.problems()
         rank.slow += _lost_fast_paths()

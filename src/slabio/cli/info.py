@@ -11,21 +11,25 @@ from typing import Any
 
 import numpy as np
 
+from slabio.cf.dates import Span, span_of
 from slabio.cf.references import data_variables
 from slabio.cli import output, process
 from slabio.cli.arguments import Wanted
 from slabio.cli.cells import TileScanner, is_missing
-from slabio.engine.source import Source
+from slabio.engine.source import Source, read
+from slabio.errors import FormatError
 from slabio.file_formats.base import UNNAMED, Catalog
 from slabio.geometry.index import Array, Box
 from slabio.loading.request import Decoding, find_variable
 from slabio.parallel.comm import Team, team_of
-from slabio.schema import Schema
+from slabio.schema import Schema, leaf_of
 from slabio.views.decoded import decoded
 
 Report = dict[str, Any]
 
 _LONGEST_VALUE = 120
+_MOST_CELLS = 2**22
+"""Of a coordinate with more cells, only the ends are read."""
 
 
 @dataclass(frozen=True)
@@ -73,6 +77,8 @@ def run(
         catalog = wanted.open(team, Decoding.WHERE_NEEDED)
         catalog = team.agree(partial(_narrowed, catalog, wanted))
         report |= team.agree(partial(_contents, catalog))
+        for name, span in team.from_root(partial(_spans, catalog)).items():
+            report["variables"][name] |= span
         if stats:
             with output.progress_bar("reading", progress) as advance:
                 for name, found in _statistics(team, catalog, missing, advance):
@@ -89,7 +95,7 @@ def _identify(wanted: Wanted) -> Report:
     """Start the report with the path and the format. For a cache, that is the whole report."""
     files, format = wanted.files(), wanted.find_format().name
     # A cache has a group for each entry, so it is summarised by node instead.
-    if format == "hdf5" and len(files) == 1 and not wanted.variable and not wanted.format:
+    if format == "hdf5" and len(files) == 1 and not wanted.names and not wanted.format:
         from slabio.cache.handle import describe
 
         if (nodes := describe(files[0])) is not None:
@@ -132,6 +138,29 @@ def _variable(schema: Schema, is_data: bool) -> Report:
         "coords": list(schema.coords),
         "attrs": _plain(schema.attrs),
     }
+
+
+def _spans(catalog: Catalog) -> dict[str, Report]:
+    """Return for each coordinate its first value, last value and step, or why it has none."""
+    schemas = {name: source.schema for name, source in catalog.variables.items()}
+    coords = {coord for schema in schemas.values() for coord in schema.coords}
+    found: dict[str, Report] = {}
+    for name, schema in schemas.items():
+        is_coord = name in coords or schema.dims == (leaf_of(name),)
+        cells = math.prod(schema.shape)
+        is_shown = schema.ndim < 2 or (schema.dtype.kind in "iufM" and cells <= _MOST_CELLS)
+        if not (is_coord and cells and is_shown) or "grid_mapping_name" in schema.attrs:
+            continue
+        try:
+            source = decoded(catalog.variables[name], name)
+            ends = range(0, cells, max(cells - 1, 1))
+            values = read(source, (ends,)) if cells > _MOST_CELLS else read(source)
+        except (FormatError, FileNotFoundError) as error:
+            found[name] = {"error": output.explain(error)}
+            continue
+        span = span_of(values, source.schema.attrs)
+        found[name] = {"values": span._asdict() | ({"step": None} if cells > _MOST_CELLS else {})}
+    return found
 
 
 def _statistics(
@@ -187,6 +216,10 @@ def _lines(report: Report) -> Iterator[str]:
         heads = output.table([(name, *_heading(v)) for name, v in variables.items()], "  ")
         for head, variable in zip(heads, variables.values(), strict=True):
             yield head
+            if "values" in variable:
+                yield f"      {Span(**variable['values'])}"
+            if "error" in variable:
+                yield f"      cannot be read: {variable['error']}"
             if "stats" in variable:
                 yield f"      {_stats_line(variable['stats'], math.prod(variable['shape']))}"
             yield from _attributes(variable["attrs"], "      ")

@@ -93,7 +93,7 @@ def _as_flag(found: re.Match[str]) -> str:
     name, value = found.groups()
     if name is None:
         return found[0]
-    formats = [registry.by_name(format) for format in registry.formats()]
+    formats = list(registry.built_in())
     flag = _OWN_FLAGS.get(found[0].replace("'", '"'), f"--{name.replace('_', '-')}")
     if any(name in format.read_options for format in formats):
         return f"--read {shlex.quote(found[0])}"

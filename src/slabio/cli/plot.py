@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from slabio.cf.dates import format_values
 from slabio.cli import output, process
 from slabio.cli.arguments import Wanted, require_cells
 from slabio.cli.cells import is_missing
@@ -51,6 +52,8 @@ class Axis:
     ticks: Sequence[str] = ()
     """A label for each cell, if the centres are only cell numbers."""
     widths: Array | None = None
+    time_attrs: Attrs | None = None
+    """The units and calendar of centres that are times which Matplotlib has no dates for."""
 
     @property
     def edges(self) -> Array:
@@ -145,7 +148,9 @@ def _map(plot: Any, picture: Picture, scale: Scale) -> None:
 
 def _is_to_scale(up: Axis, across: Axis) -> bool:
     """Tell whether to draw with equal aspect: the units agree, and the map is not too narrow."""
-    if any(axis.ticks or axis.centres.dtype.kind == "M" for axis in (up, across)):
+    if any(
+        axis.ticks or axis.time_attrs or axis.centres.dtype.kind == "M" for axis in (up, across)
+    ):
         return False
     alike = up.units.partition("_")[0] == across.units.partition("_")[0]
     height, width = (np.ptp(axis.centres.astype(float)) for axis in (up, across))
@@ -154,9 +159,12 @@ def _is_to_scale(up: Axis, across: Axis) -> bool:
 
 def _annotate(side: Any, axis: Axis) -> None:
     side.set_label_text(_wrapped(axis.label))
-    if axis.ticks:
+    slant = {"rotation": 45, "ha": "right"} if side.axis_name == "x" else {}
+    if axis.time_attrs:
+        times = axis.centres[:: -(-len(axis.centres) // 8)]
+        side.set_ticks(times, format_values(times, axis.time_attrs), **slant)
+    elif axis.ticks:
         shown = range(0, len(axis.ticks), -(-len(axis.ticks) // 20))
-        slant = {"rotation": 45, "ha": "right"} if side.axis_name == "x" else {}
         side.set_ticks(list(shown), [output.printable(axis.ticks[n])[:24] for n in shown], **slant)
     elif axis.centres.dtype.kind in "iu":
         side.get_major_locator().set_params(integer=True)
@@ -212,9 +220,14 @@ def picture_of(catalog: Catalog, wanted: Wanted, select: Any, missing: Sequence[
     mask = is_missing(values, schema, missing) | np.isinf(values)
     kept = [(dim, p) for dim, p in zip(schema.dims, picks, strict=True) if not isinstance(p, int)]
     places = [
-        _place(dim, pick, coords.get(dim))
+        _place(dim, pick, _coordinate(dim, coords))
         for dim, pick, n in zip(schema.dims, picks, schema.shape, strict=True)
-        if isinstance(pick, int) and (n > 1 or dim == "time")
+        if isinstance(pick, int) and (n > 1 or dim == "time" or dim in wanted.choice.get("sel", ()))
+    ]
+    places += [  # Those that --sel has dropped.
+        f"{name} = {_value(coord)}"
+        for name, coord in coords.items()
+        if name in wanted.choice.get("sel", ()) and name not in schema.dims and not coord.dims
     ]
     title = ", ".join([os.path.basename(wanted.label.rstrip("/")), *places, *thinned])
     return Picture(
@@ -245,6 +258,11 @@ def _cells_to_draw(schema: Schema, select: Any, what: str) -> tuple[list[Index |
     return picks, notes
 
 
+def _coordinate(dim: str, coords: dict[str, Coordinate]) -> Coordinate | None:
+    """Return the coordinate of a dimension. The points of ``--points`` go by their names."""
+    return coords.get(dim, coords.get("name") if dim == "point" else None)
+
+
 def _axes(kept: list[tuple[str, Any]], coords: dict[str, Coordinate]) -> list[Axis]:
     if not any(dim in coords for dim, _ in kept) and (geographic := _geographic(coords)):
         return geographic
@@ -253,13 +271,16 @@ def _axes(kept: list[tuple[str, Any]], coords: dict[str, Coordinate]) -> list[Ax
 
 def _axis(dim: str, cells: Array, coords: dict[str, Coordinate]) -> Axis:
     """Return an axis placed by its coordinate if that is monotonic, and else by cell numbers."""
-    coord = coords.get(dim)
+    coord = _coordinate(dim, coords)
     if coord is not None and coord.values.ndim == 1:
         if coord.values.dtype.kind in "OSUT":
             return Axis(dim, dim, np.arange(len(cells)), ticks=[_text(v) for v in coord.values])
         if coord.values.dtype.kind in "iufM" and _is_monotonic(coord.values):
             if (dates := _dates(coord)) is not None:
                 return Axis(dim, dim, dates)
+            if _is_date(coord):
+                label = f"{dim} [{_text(coord.attrs.get('calendar', 'standard'))} calendar]"
+                return Axis(dim, label, coord.values, time_attrs=coord.attrs)
             downwards = str(coord.attrs.get("positive")).lower() == "down"
             units = _text(coord.attrs.get("units", ""))
             widths = _widths(coords.get(f"d{dim}"), coord)
@@ -313,11 +334,19 @@ def _place(dim: str, cell: int, coord: Coordinate | None) -> str:
     """Describe for the title the cell at which a dimension is cut."""
     if coord is None or coord.values.ndim:
         return f"{dim}[{cell}]"
-    if coord.values.dtype.kind not in "iufM":
-        return f"{dim}[{cell}] = {_text(coord.values[()])}"
-    if (date := _dates(coord)) is not None:
-        return f"{dim}[{cell}] = {np.datetime_as_string(date, 'auto')}"
-    return f"{dim}[{cell}] = {coord.values[()]:g} {_text(coord.attrs.get('units', ''))}".rstrip()
+    return f"{dim}[{cell}] = {_value(coord)}"
+
+
+def _value(coord: Coordinate) -> str:
+    """Return a scalar coordinate as a date, or with its units."""
+    units = "" if _is_date(coord) else _text(coord.attrs.get("units", ""))
+    return f"{format_values(coord.values, coord.attrs)[0]} {units}".rstrip()
+
+
+def _is_date(coord: Coordinate) -> bool:
+    """Tell whether the values show as dates, which times in units such as months do not."""
+    first = coord.values.ravel()[:1]
+    return format_values(first, coord.attrs) != format_values(first, {})
 
 
 def _label(name: str, attrs: Attrs) -> str:

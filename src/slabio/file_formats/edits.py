@@ -25,7 +25,7 @@ class Edit:
     attrs: Mapping[str, Attrs]
     """The attributes to set, with None for those to delete. The root group is ``""``."""
     names: Mapping[str, str | None]
-    """The new full names of variables, with None for those to drop. None leaves its group."""
+    """The new full names of variables, with None for those to drop. Each stays in its group."""
     dims: Mapping[str, tuple[str, ...]]
     """The new dimensions of each variable along a coordinate that is renamed."""
 
@@ -73,7 +73,10 @@ def _new_dims(
 
 
 def _check_new_names(
-    catalog: Catalog, names: Mapping[str, str | None], dims: Mapping[str, tuple[str, ...]], path: str
+    catalog: Catalog,
+    names: Mapping[str, str | None],
+    dims: Mapping[str, tuple[str, ...]],
+    path: str,
 ) -> None:
     schemas = {name: source.schema for name, source in catalog.variables.items()}
     taken = Counter(names.get(n, n) for n in {*schemas, *catalog.unreadable, *catalog.groups})
@@ -82,10 +85,7 @@ def _check_new_names(
             continue
         group, leaf = group_of(old), leaf_of(new)
         if group_of(new) != group:
-            raise ValueError(
-                f"{path}: {old!r} cannot leave its group; rename it to "
-                f"{posixpath.join(group, leaf)!r}, or move it with slabio.convert"
-            )
+            raise ValueError(f"{path}: {old!r} cannot leave its group; slabio.convert can move it")
         if taken[new] > 1:
             raise ValueError(f"{path}: {old!r} cannot be named {new!r}, which is taken")
         if old in schemas and old not in dims and schemas[old].dims == (leaf,):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import posixpath
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -20,6 +21,7 @@ from slabio.parallel import interrupts
 from slabio.parallel.comm import collective_call
 from slabio.parallel.launch import as_comm
 from slabio.saving.target import naming_errors
+from slabio.schema import group_of
 
 
 def edit(
@@ -49,7 +51,7 @@ def edit(
         The attributes to set. None as a value deletes one. ``_FillValue`` and ``missing_value``
         get the variable's type, and so do valid ranges and flags that are given as Python numbers.
     rename
-        New names by old name, such as ``{"ocean/t": "ocean/temp"}``; a variable stays in its group.
+        New names by old name, such as ``{"ocean/t": "temp"}``; a variable stays in its group.
         CF attributes that name it follow, and so does the dimension of a coordinate variable.
     drop
         The variables to remove. CF attributes cease to name them, and their dimensions stay. An
@@ -95,7 +97,9 @@ class _EditRequest:
         for key in attrs or ():
             if not isinstance(key, str):
                 raise TypeError(f"the name of an attribute is a str, not {key!r}")
-        names: dict[str, str | None] = {_name(k): _name(v) for k, v in (rename or {}).items()}
+        names: dict[str, str | None] = {}
+        for old, new in (map(_name, pair) for pair in (rename or {}).items()):
+            names[old] = new if "/" in new else posixpath.join(group_of(old), new)
         for old in map(_name, [drop] if isinstance(drop, str) else drop or ()):
             if names.setdefault(old, None) is not None:
                 raise ValueError(f"{old!r} cannot be both renamed and dropped")

@@ -126,7 +126,9 @@ class _EditedFile:
         model.check_name(key)
         if "_nc3_strict" in self._h5.attrs:
             stored = _CLASSIC.stored_attrs({key: value}, self._path)[key]
-            return stored.tobytes() if stored.dtype.kind == "S" else stored.astype(stored.dtype.type)
+            return (
+                stored.tobytes() if stored.dtype.kind == "S" else stored.astype(stored.dtype.type)
+            )
         is_string = isinstance(node, h5py.Dataset) and node.dtype.hasobject
         return [value] if key == "_FillValue" and is_string and isinstance(value, str) else value
 
@@ -197,7 +199,9 @@ class _EditedFile:
             return
         for user, axis in users:
             listed = user.attrs["DIMENSION_LIST"]
-            listed[axis] = listed[axis][[dataset_at(r, user.id) != dataset.id for r in listed[axis]]]
+            listed[axis] = listed[axis][
+                [dataset_at(r, user.id) != dataset.id for r in listed[axis]]
+            ]
             _replace_list(user, "DIMENSION_LIST", listed, is_needed=any(map(len, listed)))
             if not len(listed[axis]) and not user.dims[axis].label:
                 user.dims[axis].label = leaf  # The dimension had its name from the scale.

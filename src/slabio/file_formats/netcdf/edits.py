@@ -51,7 +51,9 @@ def apply(stage: Stage, edit: Edit) -> None:
 
 def _with_count(header: Header, path: str) -> bytes:
     data, count = encoded(header), encoded_records(header, path)
-    return data[:4] + (b"\xff" * len(count) if header.is_streaming else count) + data[4 + len(count) :]
+    return (
+        data[:4] + (b"\xff" * len(count) if header.is_streaming else count) + data[4 + len(count) :]
+    )
 
 
 def _edited(header: Header, edit: Edit, path: str) -> Header:
@@ -75,7 +77,9 @@ def _edited(header: Header, edit: Edit, path: str) -> Header:
         taken = min(set(renamed.values()) & (header.dims.keys() - renamed.keys()))
         raise ValueError(f"{path} already has a dimension named {taken!r}")
     variables = {
-        new: replace(v, dims=tuple(renamed.get(d, d) for d in v.dims), attrs=attrs_of(name, v.attrs))
+        new: replace(
+            v, dims=tuple(renamed.get(d, d) for d in v.dims), attrs=attrs_of(name, v.attrs)
+        )
         for name, v in header.variables.items()
         if (new := edit.names.get(name, name))
     }

@@ -208,7 +208,8 @@ def _different_metadata(a: _Side, b: _Side) -> Iterator[str]:
     for owner, (x, y) in owners.items():
         for key in {**x, **y}:
             if key not in x or key not in y:
-                yield f"{owner}: the attribute {key} is only in {(a if key in x else b).wanted.label}"
+                holder = a if key in x else b
+                yield f"{owner}: the attribute {key} is only in {holder.wanted.label}"
             elif contrast := _attribute_contrast(x[key], y[key]):
                 yield f"{owner}: the attribute {key} differs: {contrast}"
 

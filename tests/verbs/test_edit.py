@@ -233,19 +233,14 @@ def test_open_datasets_and_writers_notice(tmp_path, monkeypatch, kind):
     monkeypatch.setenv("SLABIO_LOCK_TIMEOUT", "0.01")
     path, step = path.with_stem("steps"), slabio.distribute(np.ones((1, 2)), dims=("time", "x"))
     options = {"netcdf_format": "cdf1"} if kind == "NETCDF3_CLASSIC" else {}
-    with slabio.Writer(path, **options) as writer:
+    # A writer keeps an HDF5 file locked between its commits. Other formats it looks at again.
+    error = BlockingIOError if kind == "NETCDF4" else FileChangedError
+    with pytest.raises(error), slabio.Writer(path, **options) as writer:
         writer.write({"v": np.ones(2)})
         writer.flush()
+        edit(path, rename={"v": "w"})
         writer.write({"v": np.ones(2)})
-        with pytest.raises(BlockingIOError, match="another writer"):
-            edit(path, attrs={"a": 1})
-    if kind not in NETCDF:  # Between two commits, a store is not locked.
-        with pytest.raises(FileChangedError), slabio.Writer(path, mode="a") as writer:
-            writer.write({"v": np.ones(2)})
-            writer.flush()
-            edit(path, rename={"v": "w"})
-            writer.write({"v": np.ones(2)})
-        assert xr.load_dataset(path).w.shape == (3, 2)
+    assert xr.load_dataset(path)["v" if kind == "NETCDF4" else "w"].shape == (1, 2)
     path = path.with_stem("saves")
     for number in range(5):
         slabio.save(step, path, "v", append="time", **options)

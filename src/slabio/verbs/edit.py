@@ -41,6 +41,9 @@ def edit(
     header outgrows its space or that loses a record variable. In a bucket, only attributes can be
     edited. All names are those from before the call.
 
+    An open `Dataset` raises ``FileChangedError`` at its next read. A running `Writer` makes this
+    wait, or raises that error itself if its variables have been renamed or its file replaced.
+
     Parameters
     ----------
     path

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
@@ -22,6 +22,9 @@ from slabio.parallel.exchange import Streams, transfer
 from slabio.parallel.scratch import Scratch
 from slabio.schema import Coordinate
 from slabio.tensors import as_dndarray, as_tensor
+
+if TYPE_CHECKING:
+    from slabio.views.display import Summary
 
 Split: TypeAlias = int | str | Sequence[int | str] | None
 _SAMPLED_CELLS = 2**14
@@ -135,13 +138,33 @@ class DistArray:
         """The coordinates of the global array, by name."""
         return self._labels.coords
 
-    def __repr__(self) -> str:
-        axes = ", ".join(f"{dim}: {n}" for dim, n in zip(self.dims, self.shape, strict=True))
+    @property
+    def split_coords(self) -> Mapping[str, DistArray]:
+        """The coordinates that no rank holds whole, by name. `coords` has the others."""
+        return self._labels.split_coords
+
+    def _shown(self) -> tuple[Summary, str, list[Summary]]:
+        """Return what a ``repr`` shows: the array, its split, and its coordinates."""
+        from slabio.views.display import Summary
+
         region = ", ".join(f"{part.start}:{part.stop}" for part in self.region)
-        return (
-            f"<DistArray{f' {self.name!r}' if self.name else ''} ({axes}) {self.dtype}, "
-            f"split={self.split}; rank {self._comm.rank} of {self._comm.size} holds [{region}]>"
-        )
+        note = f"split={self.split}; rank {self._comm.rank} of {self._comm.size} holds [{region}]"
+        coords = [Summary.of_values(n, c.dims, c.values, c.attrs) for n, c in self.coords.items()]
+        coords += [
+            Summary(n, c.dims, c.shape, c.dtype, c.attrs) for n, c in self.split_coords.items()
+        ]
+        return Summary(self.name or "", self.dims, self.shape, self.dtype, self.attrs), note, coords
+
+    def __repr__(self) -> str:
+        own, note, coords = self._shown()
+        head = f"<DistArray{f' {self.name!r}' if self.name else ''} {own.signature}, {note}>"
+        return "\n  ".join([head, *map(str, coords)])
+
+    def _repr_html_(self) -> str:
+        from slabio.views.display import as_html
+
+        own, note, coords = self._shown()
+        return as_html("slabio.DistArray", note, {"Data": [own], "Coordinates": coords}, {})
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         raise TypeError("a DistArray is spread over ranks; use .local for the slab, or .gather()")
@@ -253,6 +276,9 @@ class DistArray:
             name: (coord.dims, view(coord.values, [region[dim] for dim in coord.dims]), coord.attrs)
             for name, coord in self.coords.items()
         }
+        for name, split in self.split_coords.items():
+            if split.region == tuple(region[dim] for dim in split.dims):
+                coords[name] = (split.dims, split.local, split.attrs)
         values, attrs, encoding = self._local, dict(self.attrs), {}
         if isinstance(values, np.ma.MaskedArray):
             values = np.ma.filled(values.astype(np.promote_types(self.dtype, np.float32)), np.nan)

@@ -12,7 +12,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from types import EllipsisType
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
 
@@ -24,6 +24,7 @@ from slabio.engine.collective.reading import read_slab
 from slabio.engine.readcache.holding import Holding
 from slabio.engine.sizes import parse_cache
 from slabio.engine.source import Source, check_fits
+from slabio.errors import require
 from slabio.file_formats.base import UNNAMED, Catalog
 from slabio.geometry.index import Array, Shape
 from slabio.geometry.partition import Partition, parse_split
@@ -35,11 +36,15 @@ from slabio.loading.paths import Sources
 from slabio.loading.request import Concat, Decoding, Names, Parts, Request, no_such_variable
 from slabio.parallel.comm import Comm, Team, collective_call, team_of
 from slabio.parallel.launch import as_comm
-from slabio.schema import Coordinate, own_copy
+from slabio.schema import Coordinate, group_of, leaf_of, own_copy
 from slabio.views.decoded import cast, decoded
 from slabio.views.fields import field_of
 from slabio.views.labelled import Labelled
 from slabio.views.points import Points
+from slabio.views.ragged import counts_along, with_samples
+
+if TYPE_CHECKING:
+    from slabio.views.display import Summary
 
 __all__ = ["Dataset", "Variable", "open"]
 
@@ -49,13 +54,16 @@ DEFAULT_CACHE = "64MiB"
 class Dataset(Mapping[str, "Variable"]):
     """The variables of a source by name, coordinates included. Made by `slabio.open`.
 
-    It keeps chunk indexes, decoded chunks and a few descriptors between reads, and no lock. Threads
-    and forked processes may share it, and one that was opened on `SELF` can be pickled.
+    It is a mapping and a context manager. It keeps chunk indexes, decoded chunks and a few
+    descriptors between reads, and no lock. Threads and forked processes may share it, and one that
+    was opened on `SELF` can be pickled.
 
     Attributes
     ----------
     attrs : dict
         The file's global attributes.
+    comm : Comm
+        The communicator of its collective calls.
     """
 
     __module__ = "slabio"
@@ -142,8 +150,52 @@ class Dataset(Mapping[str, "Variable"]):
     def __len__(self) -> int:
         return len(self._inspected().variables)
 
+    def _shown(self) -> tuple[list[Summary], list[Summary], str]:
+        """Return what a ``repr`` shows: data variables, coordinates, and a note on any others."""
+        from slabio.views.display import MOST_ROWS, Summary
+
+        variables, data = self._inspected().variables, set(self.data_variables)
+        coords = {coord for source in variables.values() for coord in source.schema.coords}
+        shown = [
+            Summary.of(name, source, with_span=name in coords and not self._closed)
+            for name, source in list(variables.items())[:MOST_ROWS]
+        ]
+        more = f"and {len(variables) - MOST_ROWS} more" if len(variables) > MOST_ROWS else ""
+        return [s for s in shown if s.name in data], [s for s in shown if s.name not in data], more
+
     def __repr__(self) -> str:
-        return "\n  ".join([f"<Dataset {self._path!r}>", *map(repr, self.values())])
+        data, coords, more = self._shown()
+        rows = filter(None, [*data, *coords, more])
+        return "\n  ".join([f"<Dataset {self._path!r}>", *map(str, rows)])
+
+    def _repr_html_(self) -> str:
+        from slabio.views.display import as_html
+
+        data, coords, more = self._shown()
+        sections = {"Data variables": data, "Coordinates": coords}
+        note = self._path + (more and f": these variables {more}")
+        return as_html("slabio.Dataset", note, sections, self.attrs)
+
+    def to_xarray(self, **options: Any) -> Any:
+        """Return it as an `xarray.Dataset` that reads values only when they are needed.
+
+        Not collective.
+
+        Parameters
+        ----------
+        **options
+            Those of ``xarray.open_dataset``, such as ``chunks={}`` for dask, or ``group``.
+
+        Examples
+        --------
+        >>> rain = slabio.distribute([1.0, 2.0, 4.0], dims=["x"], coords={"x": [10, 20, 30]})
+        >>> slabio.save(rain, "gauges.nc", "rain")
+        >>> float(slabio.open("gauges.nc", sel={"x": slice(20, 30)}).to_xarray()["rain"].mean())
+        3.0
+        """
+        self._check_open()
+        xarray = require("xarray", "xarray")
+        return xarray.open_dataset(self, engine="slabio", **options)
 
     def __enter__(self) -> Self:
         return self
@@ -208,7 +260,8 @@ class Dataset(Mapping[str, "Variable"]):
 
         A variable that lacks the split dimension is copied to every rank, and one that lacks a
         dimension of a `select` dict is not selected along it. Coordinates are read once; the
-        arrays share those of several dimensions, which are therefore read-only.
+        arrays share those of several dimensions, which are therefore read-only. With
+        ``list(dataset)`` as the names, bounds and unused coordinates are read too.
 
         Examples
         --------
@@ -222,10 +275,16 @@ class Dataset(Mapping[str, "Variable"]):
         def choose() -> list[tuple[Labelled, Split]]:
             variables = dict(zip(keys, self._labelled(keys, sel=sel), strict=True))
             dims = {dim for variable in variables.values() for dim in variable.source.schema.dims}
+            cells = select
+            if isinstance(select, Mapping):
+                near = Choice.of(None, {"sel": sel}).cells_of(self._with_neighbours(keys), None)
+                counts = counts_along(near.variables, select)
+                dims |= {near.variables[n].schema.dims[0] for n, d in counts.items() if d in dims}
+                cells = with_samples(select, near.variables)
             for dim in [*wanted, *(select if isinstance(select, Mapping) else ())]:
                 if isinstance(dim, str) and dim not in dims:
                     raise ValueError(f"{dim!r} is not among the dimensions {sorted(dims)}")
-            chosen = _selected_alike(variables.values(), select)
+            chosen = _selected_alike(variables.values(), cells)
             return [(v, [a for a in wanted if _has_axis(v.source.schema.dims, a)]) for v in chosen]
 
         with collective_call("Dataset.load", self._path, self.comm) as team:
@@ -247,7 +306,7 @@ class Dataset(Mapping[str, "Variable"]):
         found = [self._source_of(name.strip("/"))[0] for name in names]
         keys = [self._aliases.get(name, name) for name in names]
         if found and (choice := Choice.of(None, {"sel": sel})):
-            own = replace(choice, names=tuple(keys)).variables_of(self._inspected(keys))
+            own = self._with_neighbours(keys)
             found = [choice.cells_of(own, keys[0] if len(keys) == 1 else None)] * len(keys)
         variables = []
         for name, key, catalog in zip(names, keys, found, strict=True):
@@ -258,6 +317,12 @@ class Dataset(Mapping[str, "Variable"]):
             label = name if is_named else None
             variables.append(Labelled.of(catalog, label, cast(source, dtype, what)))
         return variables
+
+    def _with_neighbours(self, names: Sequence[str]) -> Catalog:
+        """Return a catalog of these variables and of all others in their groups."""
+        with suppress(ValueError):  # A store on a web server may have no list of variables.
+            return self._inspected([f"{group_of(name)}/" for name in names])
+        return self._catalog
 
     def _check_open(self) -> None:
         if self._closed:
@@ -275,6 +340,14 @@ class Dataset(Mapping[str, "Variable"]):
 
 class Variable:
     """One variable of a `Dataset`. Nothing is read until it is indexed or loaded.
+
+    ``variable[select]`` reads those cells as NumPy, and ``variable["time"]`` one field of a table
+    of records. ``len`` is the length of the first dimension. None of these is collective.
+
+    Attributes
+    ----------
+    name : str
+        The variable's full name, ``group/name`` for a nested one.
 
     Examples
     --------
@@ -297,22 +370,27 @@ class Variable:
 
     @property
     def shape(self) -> Shape:
+        """The length of each dimension."""
         return self._source.schema.shape
 
     @property
     def ndim(self) -> int:
+        """The number of dimensions."""
         return self._source.schema.ndim
 
     @property
     def dtype(self) -> np.dtype[Any]:
+        """The type of a cell, after decoding."""
         return self._source.schema.dtype
 
     @property
     def dims(self) -> tuple[str, ...]:
+        """The names of the axes. Axes without a name are ``dim_0``, ``dim_1``, ..."""
         return self._source.schema.dims
 
     @property
     def attrs(self) -> dict[str, Any]:
+        """A copy of the attributes."""
         return own_copy(self._source.schema.attrs)
 
     @property
@@ -322,19 +400,38 @@ class Variable:
 
     @property
     def compression(self) -> str | None:
+        """The name of the codec that the values are stored with, if any."""
         return self._source.schema.compression
 
     @property
     def coords(self) -> dict[str, Coordinate]:
-        """Read on first use. Not collective."""
+        """The coordinates by name, which are read on first use. Not collective."""
         source = self._source
         if self._coords is None or self._coords[0] is not source:
             self._coords = source, self._labelled().read_coords()
         return self._coords[1]
 
+    def _shown(self) -> tuple[Summary, list[Summary]]:
+        """Return what a ``repr`` shows: the variable and its coordinates."""
+        from slabio.views.display import Summary
+
+        catalog, source = self._dataset._source_of(self.name)
+        coords, is_open = Labelled.of(catalog, None, source).coords, not self._dataset._closed
+        is_index = self.dims == (leaf_of(self.name),)
+        own = Summary.of(self.name, source, with_span=is_open and is_index)
+        return own, [Summary.of(name, coord, with_span=is_open) for name, coord in coords.items()]
+
     def __repr__(self) -> str:
-        axes = ", ".join(f"{dim}: {n}" for dim, n in zip(self.dims, self.shape, strict=True))
-        return f"<Variable {self.name!r} ({axes}) {self.dtype}>"
+        own, coords = self._shown()
+        head = f"<Variable {self.name!r} {own.signature}>"
+        return "\n  ".join([head, *map(str, [own] * bool(own.span) + coords)])
+
+    def _repr_html_(self) -> str:
+        from slabio.views.display import as_html
+
+        own, coords = self._shown()
+        sections = {"Data": [own], "Coordinates": coords}
+        return as_html("slabio.Variable", self._dataset._path, sections, {})
 
     def __len__(self) -> int:
         if not self.shape:
@@ -369,11 +466,12 @@ class Variable:
         array([3, 4, 5])
         """
         if sel is None:
-            return self._indexer().read(select, out)
+            key = self._with_samples(select) if type(select) is dict else select
+            return self._indexer().read(key, out)
         dataset = self._dataset
         with naming_errors(dataset._path):
-            source = self._labelled(sel=sel).source
-        return Indexer(source, dataset._holding, dataset._path).read(select, out)
+            source = self._labelled(None, sel, select).source
+        return Indexer(source, dataset._holding, dataset._path).read(None, out)
 
     def read_many(self, selections: Iterable[Any], out: Array | None = None) -> Array:
         """Read selections of one shape as a batch, on the threads. Not collective.
@@ -409,7 +507,7 @@ class Variable:
         """
         if type(select) is str or (type(select) is tuple and select and type(select[0]) is str):
             return self._read_field(*([select] if type(select) is str else select))
-        return self._indexer().read(select)
+        return self._indexer().read(self._with_samples(select) if type(select) is dict else select)
 
     def _read_field(self, name: str, *select: Any) -> Array:
         dataset = self._dataset
@@ -443,7 +541,7 @@ class Variable:
         dataset = self._dataset
 
         def choose() -> list[tuple[Labelled, Split]]:
-            return [(self._labelled(dtype, sel).select(select), split)]
+            return [(self._labelled(dtype, sel, select), split)]
 
         with collective_call("Variable.load", dataset._path, dataset.comm):
             dataset._agree_on(name=self.name, split=split, select=select, sel=sel, dtype=dtype)
@@ -489,7 +587,7 @@ class Variable:
 
         def make() -> streaming.StreamPlan:
             with naming_errors(dataset._path):
-                variable = self._labelled(sel=sel).select(select)
+                variable = self._labelled(None, sel, select)
                 return streaming.plan_stream(team, variable, along, memory, split)
 
         with ledger.during("Variable.stream"), team.together():
@@ -498,8 +596,19 @@ class Variable:
             plan = team.from_root(make)
         return streaming.blocks(dataset.comm, plan, ledger, dataset._check_open)
 
-    def _labelled(self, dtype: Any = None, sel: Any = None) -> Labelled:
-        return self._dataset._labelled([self.name], dtype, sel)[0]
+    def _labelled(self, dtype: Any = None, sel: Any = None, select: Any = None) -> Labelled:
+        (variable,) = self._dataset._labelled([self.name], dtype, sel)
+        return variable.select(self._with_samples(select, sel))
+
+    def _with_samples(self, select: Any, sel: Any = None) -> Any:
+        """Translate a ``select=`` dict that chooses steps of a ragged variable."""
+        if not isinstance(select, Mapping) or select.keys() <= set(self.dims):
+            return select
+        catalog = self._dataset._with_neighbours([self.name])
+        catalog = Choice.of(None, {"sel": sel}).cells_of(catalog, None)
+        return with_samples(
+            select, catalog.variables, self._dataset._aliases.get(self.name, self.name)
+        )
 
 
 def load_variables(

@@ -20,7 +20,7 @@ from slabio.file_formats.base import Catalog, Survey, finish_alone
 from slabio.geometry.grid import even_edges
 from slabio.geometry.index import whole
 from slabio.geometry.selection import Selection
-from slabio.loading.choice import nothing_left
+from slabio.loading.choice import Choice, nothing_left
 from slabio.loading.digest import summary
 from slabio.loading.following import followed
 from slabio.loading.locations import is_local
@@ -28,6 +28,7 @@ from slabio.loading.request import Parts, Request, find_variable
 from slabio.parallel.comm import Team
 from slabio.views.decoded import cast
 from slabio.views.labelled import Labelled, selected
+from slabio.views.ragged import with_samples
 
 T = TypeVar("T")
 _Origin: TypeAlias = tuple[str, FileVersion] | None
@@ -96,7 +97,20 @@ def _chosen_cells(request: Request, catalog: Catalog) -> Catalog:
     with naming_errors(request.label):
         if request.name is not None:
             find_variable(catalog, request.name, request.label)
+            with suppress(KeyError):
+                return request.choice.cells_of(catalog, request.name)
+            # The variable may not list the coordinate that is meant.
+            catalog = _with_the_rest(replace(request, choice=Choice()), catalog)
         return request.choice.cells_of(catalog, request.name)
+
+
+def _with_the_rest(request: Request, catalog: Catalog) -> Catalog:
+    """Add the source's other variables to the catalog of one, if they open. Not collective."""
+    if request.name is not None:
+        with suppress(KeyError, OSError, ValueError):
+            rest = open_catalog(Team(), replace(request, name=None, dtype=None))
+            return replace(catalog, variables={**rest.variables, **catalog.variables})
+    return catalog
 
 
 def including(catalog: Catalog, parts: Parts, path: str) -> Catalog:
@@ -136,7 +150,12 @@ def read_latest(
             raise TypeError("name must be a str; slabio.open takes several, and has a load method")
         with naming_errors(request.label):
             found = find_variable(catalog, request.name, request.label)
-            return Labelled.of(catalog, *found).select(select)
+            variable = Labelled.of(catalog, *found)
+            if isinstance(select, Mapping) and select.keys() - set(found[1].schema.dims):
+                # The steps of a ragged variable are told by another, which counts their samples.
+                near = _with_the_rest(request, catalog).variables
+                return variable.select(with_samples(select, near, found[0]))
+            return variable.select(select)
 
     def attempt() -> T:
         return read(partial(choose, open_catalog(team, request, follow=True)))

@@ -23,6 +23,7 @@ from slabio.schema import Schema, default_dims, group_of, leaf_of
 from slabio.views.decoded import decoded
 from slabio.views.labelled import Labelled, relabelled
 from slabio.views.points import at_points
+from slabio.views.ragged import counts_along, with_samples
 
 POINT = "point"
 _PLAIN = "/"
@@ -115,10 +116,16 @@ def with_sel(
     """Cut all variables to the cells that `sel` chooses. No value drops the dimension `kept`."""
     known, variables, used = _Coordinates(catalog, name, _SHORT_NAMES), {}, set[str]()
     cuts: dict[tuple[tuple[str, str], ...], _Cut] = {}
+    ragged = counts_along(
+        catalog.variables, {d for s in known.variables.values() for d in s.schema.dims}
+    )
     for owner, source in known.variables.items():
         meant = {key: coord for key in sel if (coord := known.meant_by(key, owner))}
         # A coordinate of other dimensions, such as depth for a surface field, is not looked up.
-        dims = set(source.schema.dims)
+        steps = {
+            known.variables[n].schema.dims[0] for n, d in ragged.items() if d in source.schema.dims
+        }
+        dims = {*source.schema.dims, *steps}
         if all(
             dims.isdisjoint(d) and d
             for d in (known.variables[c].schema.dims for c in meant.values())
@@ -128,13 +135,17 @@ def with_sel(
         if (pairs := tuple(meant.items())) not in cuts:
             cuts[pairs] = _cut_by_values([(known.lookup(c), sel[key]) for key, c in pairs])
         by_dim = known.dims_cut(owner, tuple(meant.values()), cuts[pairs])
+        if chosen := {dim: cells for dim, cells in cuts[pairs].by_dim.items() if dim in steps}:
+            by_dim = with_samples(by_dim | chosen, known.variables, owner)
         if kept in by_dim:
             by_dim[kept] = np.ravel(by_dim[kept])
         if owner in known.data:
             own = {key: known.lookup(coord).dims for key, coord in pairs if coord != owner}
-            used |= {key for key, along in own.items() if not along or by_dim.keys() & set(along)}
+            used |= {
+                key for key, along in own.items() if not along or {*by_dim, *chosen} & {*along}
+            }
         part = Labelled(owner, source, {}).select(by_dim).source
-        left = tuple(dim for dim in source.schema.dims if np.ndim(by_dim.get(dim, [])))
+        left = tuple(dim for dim in source.schema.dims if not is_single(by_dim.get(dim, [])))
         variables[owner] = relabelled(part, dims=left, unlimited=part.schema.unlimited & {*left})
     if name in known.labels or not known.labels:
         used |= {key for pairs in cuts for key, coord in pairs if known.data == [coord]}

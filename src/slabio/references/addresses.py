@@ -24,7 +24,8 @@ from slabio.engine.strided.source import RawSource
 from slabio.file_formats.hdf5.sources import ChunkedDataset, Flushed
 from slabio.file_formats.pfb.planes import Planes
 from slabio.file_formats.zarr.nodes import Json
-from slabio.geometry.index import Array, Index, Shape, as_array, whole
+from slabio.geometry.index import Array, Index, Shape, as_array, c_strides, whole
+from slabio.references.earlier import Indexed, with_addresses
 from slabio.views.labelled import Selected
 
 _RAW_CHUNK = 4 * 2**20
@@ -80,7 +81,7 @@ def located(source: Source) -> Source:
     if isinstance(source, RawSource) and type(source) is not RawSource:
         with source.file.open() as reader:
             return RawSource(source.schema, source.file, source.layout_for(reader, cells))
-    return source.located(cells) if isinstance(source, ChunkedDataset) else source
+    return source.located(cells) if isinstance(source, ChunkedDataset) else with_addresses(source)
 
 
 def _runs(index: Index) -> list[tuple[range, range]]:
@@ -141,25 +142,44 @@ class Addresses:
 
 def has_addresses(part: Component) -> bool:
     source = part.source
-    return isinstance(source, RawSource | ChunkedDataset) and not isinstance(source.file, Inflated)
+    is_known = isinstance(source, RawSource | ChunkedDataset | Indexed)
+    return is_known and not isinstance(_file(part), Inflated)
 
 
 def addresses_of(parts: Sequence[Component], shape: Shape) -> Addresses:
     """Lay a grid over parts that all have addresses, or raise `InexpressibleError`."""
+    earlier = [part.source for part in parts if isinstance(part.source, Indexed)]
+    if earlier and _need_a_new_grid(parts):
+        parts = [raw for part in parts for raw in _as_raw(part)]
     _check_alike(parts, "storage", lambda p: "chunked" if _is_chunked(p) else "contiguous")
     found = (_chunked if _is_chunked(parts[0]) else _contiguous)(parts, shape)
+    found = replace(found, fills=found.fills + [fill for one in earlier for fill in one.fills])
     # A member of an archive is referred to as a part of the archive.
     starts = np.array([file.start if isinstance(file, Window) else 0 for file in found.files])
     found.rows[:, 2] += starts[found.rows[:, 1]]
     return replace(found, files=[f.outer if isinstance(f, Window) else f for f in found.files])
 
 
+def _need_a_new_grid(parts: Sequence[Component]) -> bool:
+    """Tell whether the chunks of earlier indexes are uncompressed, and must be cut to fit."""
+    sources = [part.source for part in parts if not isinstance(part.source, RawSource)]
+    codecs = [source.codec for source in sources if isinstance(source, Indexed)]
+    if len(codecs) < len(sources) or any(codec.filters for codec in codecs):
+        return False
+    is_mixed = len(sources) < len(parts) or len(set(map(_chunk_shape, parts))) > 1
+    return is_mixed or any(codec.axes for codec in codecs)
+
+
+def _as_raw(part: Component) -> list[Component]:
+    return _moved(part.source.raw_parts(), part) if isinstance(part.source, Indexed) else [part]
+
+
 def _is_chunked(part: Component) -> bool:
-    return isinstance(part.source, ChunkedDataset)
+    return isinstance(part.source, ChunkedDataset | Indexed)
 
 
 def _file(part: Component) -> File:
-    return cast(RawSource | ChunkedDataset, part.source).file
+    return cast(RawSource | ChunkedDataset | Indexed, part.source).file
 
 
 def _check_alike(parts: Sequence[Component], what: str, fact: Callable[[Any], object]) -> None:
@@ -201,14 +221,17 @@ def _chunked(parts: Sequence[Component], shape: Shape) -> Addresses:
     _check_alike(parts, "compression", _chain)
     first, chunks = cast(ChunkedDataset, parts[0].source), _chunk_shape(parts[0])
     codecs, strides = _codecs(first), _grid_strides(shape, chunks, first.file.path)
-    tables, fills = [], []
-    for number, part in enumerate(parts):
+    tables, fills, files = [], [], list[File]()
+    for part in parts:
         _check_even(part, shape)
         tables.append(rows := _chunk_rows(part, strides))
-        rows[:, 1] = number
+        rows[:, 1] += len(files)
+        if isinstance(part.source, Indexed):
+            files += part.source.files
+            continue
+        files.append(_file(part))
         if len(rows) < math.prod(-(-len(r) // c) for r, c in zip(part.place, chunks, strict=True)):
             fills.append(cast(ChunkedDataset, part.source).codec.fill)
-    files = list(map(_file, parts))
     return Addresses(chunks, first.codec.dtype, "C", codecs, files, np.vstack(tables), fills)
 
 
@@ -228,20 +251,27 @@ def _check_even(part: Component, shape: Shape) -> None:
             )
 
 
-def _chunk_rows(part: Component, strides: Sequence[int]) -> Array:
-    source = cast(ChunkedDataset, part.source)
+def _stored_rows(source: ChunkedDataset | Indexed) -> tuple[Array, Sequence[int]]:
+    """Return the rows of all chunks as in `Addresses`, and the strides of the chunks' numbers."""
+    if isinstance(source, Indexed):
+        return source.rows.copy(), c_strides(source.grain().counts, 1)
     assert source.index is not None
     numbers, offsets, sizes, masks = source.index.entries[:, :-1]
     if masks.any():
         raise InexpressibleError(
             f"some of its chunks in {source.file.path} were stored without one of its filters"
         )
-    rows = np.zeros((len(numbers), 4), np.int64)
-    rows[:, 2], rows[:, 3], wanted = offsets, sizes, np.ones(len(numbers), bool)
+    return np.stack([numbers, 0 * numbers, offsets, sizes], 1, dtype=np.int64), source.index.strides
+
+
+def _chunk_rows(part: Component, strides: Sequence[int]) -> Array:
+    source = cast(ChunkedDataset | Indexed, part.source)
+    rows, own_strides = _stored_rows(source)
+    numbers, wanted = rows[:, 0].copy(), np.ones(len(rows), bool)
     corner = zip(part.place, _chunk_shape(part), strides, strict=True)
     rows[:, 0] = sum(cells.start // step * stride for cells, step, stride in corner)
     for axis, (cells, step) in enumerate(zip(part.origin, source.codec.shape, strict=True)):
-        along, numbers = np.divmod(numbers, source.index.strides[axis])
+        along, numbers = np.divmod(numbers, own_strides[axis])
         if len(cells) < source.schema.shape[axis]:
             along -= cells.start // step
             wanted &= (along >= 0) & (along * step < len(cells))

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numcodecs
@@ -20,7 +20,14 @@ from slabio.engine.composite import Component
 from slabio.engine.source import MemorySource, Source, read
 from slabio.engine.storage.ranges import File
 from slabio.file_formats.base import Catalog
-from slabio.file_formats.kerchunk.tables import COPIED, IndexContents, IndexedArray, notes_on, write
+from slabio.file_formats.kerchunk.tables import (
+    COPIED,
+    IndexContents,
+    IndexedArray,
+    notes_for_a_move,
+    notes_on,
+    write,
+)
 from slabio.file_formats.zarr.definition import check_name, define
 from slabio.file_formats.zarr.metadata import DIMENSIONS, FILL, to_json
 from slabio.file_formats.zarr.nodes import Json, Node, parents
@@ -33,6 +40,7 @@ from slabio.references.addresses import (
     has_addresses,
     stored_parts,
 )
+from slabio.references.earlier import Indexed
 from slabio.schema import Schema, group_of, leaf_of
 from slabio.views.labelled import relabelled
 
@@ -50,6 +58,8 @@ class IndexEntry:
 
     array: IndexedArray
     files: Sequence[File] = ()
+    marks: Mapping[str, str] = field(default_factory=dict)
+    """The fingerprints of those that earlier indexes have, by path."""
 
 
 def entry_of(name: str, source: Source, is_data: bool, label: str) -> IndexEntry:
@@ -64,6 +74,8 @@ def entry_of(name: str, source: Source, is_data: bool, label: str) -> IndexEntry
         return IndexEntry(IndexedArray(node, [], np.empty((0, 4), np.int64)))
     is_small = schema.nbytes <= _MOST_COPIED
     is_label = isinstance(source, MemorySource) or schema.dims in ((), (leaf_of(name),))
+    # A join reads such coordinates and bounds, and an index that grows must spare its old files.
+    is_label |= not is_data and schema.shape[1:] in ((), (2,))
     if is_small and (is_label or schema.dtype.hasobject):
         return _copied(node, source, label)
     fills: list[Any] = []
@@ -73,7 +85,9 @@ def entry_of(name: str, source: Source, is_data: bool, label: str) -> IndexEntry
         if lacking or not parts:
             raise _no_addresses(lacking, label)
         found = addresses_of(parts, schema.shape)
-        return _referenced(schema, found, [*found.fills, *fills], label)
+        earlier = [part.source for part in parts if isinstance(part.source, Indexed)]
+        marks = {path: mark for one in earlier for path, mark in one.marks.items()}
+        return replace(_referenced(schema, found, [*found.fills, *fills], label), marks=marks)
     except InexpressibleError:
         is_compact = lacking and all(part.source.schema.nbytes <= _COMPACT for part in lacking)
         if not (is_small and (not is_data or schema.ndim <= 1 or is_compact or not parts)):
@@ -212,7 +226,8 @@ class IndexDraft:
         }
         files = [file for entry in entries.values() for file in entry.files]
         schemas = {name: self.variables[name].schema for name in arrays}
-        notes = notes_on(files, schemas, self.groups)
+        marks = {name: mark for entry in entries.values() for name, mark in entry.marks.items()}
+        notes = notes_on(files, schemas, self.groups) | notes_for_a_move(path, files, marks)
         write(IndexContents(groups, arrays, notes), path, mode == "x")
         return [warnings] * len(shares)
 

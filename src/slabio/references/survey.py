@@ -30,7 +30,6 @@ _FEW_TEXTS = 1024
 _WITHOUT_ADDRESSES = {
     "csv": "its numbers are text; convert it",
     "gzip": "a gzip stream cannot be read by range; decompress it, or convert it",
-    "kerchunk": "it is an index already; index the files that it refers to",
     "zarr": "a Zarr store is its own index; to make one of several, convert them",
     "zip": "a zipped Zarr store is its own index; to make one of several, convert them",
 }

@@ -24,6 +24,7 @@ from slabio.saving.batches import store_in_batches
 from slabio.saving.convert import as_zarr_copy, contents_of, screened
 from slabio.saving.inputs import Contents
 from slabio.saving.options import Settings
+from slabio.views.ragged import with_samples
 
 _SETTINGS = {field.name for field in fields(Settings)} - {"path", "dtype", "format", "options"}
 _STORAGE = "storage_options"
@@ -133,7 +134,8 @@ def convert(
                     f"{'; '.join(catalog.unreadable.values())}; "
                     'pass unsupported="skip" to copy the rest'
                 )
-            named = _with_new_names(catalog, request, select, rename)
+            cells = with_samples(select, catalog.variables)
+            named = _with_new_names(catalog, request, cells, rename)
             contents = contents_of(*named, attrs, writer, settings.append)
             if reader.name == writer.name == "zarr":
                 contents = as_zarr_copy(contents, catalog.version)

@@ -32,11 +32,13 @@ def index(
     """Write where every chunk of a file or a join lies, as kerchunk references. Collective.
 
     `open` and `load` read the index in place of the files, and so does fsspec with xarray.
+    slabio also finds local files that have been moved, copied or uploaded together with the index.
 
     Parameters
     ----------
     source, concat, stack, format, comm, **options
-        As for `open`. The files are HDF5, netCDF, NPY or PFB, local or remote.
+        As for `open`. The files are HDF5, netCDF, NPY or PFB, local or remote. An
+        earlier index may be among them, also the target itself, and its files are not read again.
     target
         A local name that ends in ``.json``, or in ``.parq`` or ``.parquet`` for a folder of
         Parquet files. It appears whole or not at all.

@@ -37,8 +37,9 @@ def load(
     Parameters
     ----------
     source
-        A file or store; or many, as a list (in its order), a glob or a folder (in the order of the
-        coordinate that they are joined along, or else of their names).
+        A file or store, a URL, or a zarr-python ``Store``; or many, as a list (in its order), a
+        glob or a folder (in the order of the coordinate that they are joined along, or else of
+        their names).
     name
         The variable, ``group/name`` for a nested one, or a wildcard over several. It may be left
         out where there is one data variable.
@@ -47,7 +48,8 @@ def load(
         process grid, or None for a full copy on each rank.
     select
         Integers, slices, ``...`` and 1-D integer or boolean arrays, each applied to its own axis:
-        as a tuple, or as a dict by dimension name.
+        as a tuple, or as a dict by dimension name. Of a ragged variable, such as particles,
+        ``{"time": 3}`` takes one step's share.
     sel
         Cells by the values of their coordinates, applied before `select`. A slice includes both
         ends, whichever way the coordinate runs, and wraps round for a longitude. Dates are text in

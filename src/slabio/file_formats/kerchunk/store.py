@@ -10,22 +10,29 @@ import errno
 import os
 import stat
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
+from urllib.parse import quote
 
 import numpy as np
 
 from slabio.engine.source import check_fits
-from slabio.engine.storage.files import FileRef, is_folder
+from slabio.engine.storage.files import FileRef, file_changed, is_file, is_folder
 from slabio.engine.storage.ranges import DISK, NETWORK, Access, File, Window
 from slabio.engine.storage.remote import UNKNOWN_SIZE, Remote, RemoteFile, file_at
 from slabio.engine.storage.stores import Opened, PackedStore, opened
 from slabio.engine.storage.urls import Url, is_url, shown
 from slabio.errors import FileChangedError, FormatError
 from slabio.file_formats.base import Catalog
-from slabio.file_formats.kerchunk.tables import JsonTable, ParquetTable, ReferenceTable, with_notes
+from slabio.file_formats.kerchunk.tables import (
+    JsonTable,
+    ParquetTable,
+    ReferenceTable,
+    fingerprint,
+    with_notes,
+)
 from slabio.file_formats.zarr.catalog import inspect_store
 from slabio.file_formats.zarr.nodes import store_at
 from slabio.geometry.index import Array
@@ -43,6 +50,8 @@ def store_of(path: str) -> str | None:
 @dataclass(eq=False)
 class Targets:
     table: ReferenceTable
+    path: str
+    """That of the index."""
     folder: str | None
     """Where relative paths start, as in fsspec: the working folder. None for a remote index."""
     options: dict[str, Mapping[str, Any]] = field(repr=False)
@@ -56,7 +65,7 @@ class Targets:
     def of(cls, table: ReferenceTable, path: str, own: Any, others: Any) -> Targets:
         """`own` are the options of the index's store, or for a local one of the store it names."""
         home = store_of(path)
-        targets = cls(table, None if home else os.getcwd(), _by_store(others, path))
+        targets = cls(table, path, None if home else os.getcwd(), _by_store(others, path))
         if not isinstance(own, Mapping | None):
             raise TypeError(f"{path}: storage_options must be a dict, not {type(own).__name__}")
         if home:
@@ -87,7 +96,7 @@ class Targets:
 
     def file(self, path: str) -> File:
         if (file := self._files.get(path)) is None:
-            found = self._remote(path) if store_of(path) else self._local(path)
+            found = self._remote(path) if store_of(path) else self._moved(path) or self._local(path)
             file = self._files.setdefault(path, found)
         return file
 
@@ -104,6 +113,30 @@ class Targets:
                 return size, version
         raise FormatError(f"{self.table.where} is damaged: its note on {path} is unusable")
 
+    def _moved(self, path: str) -> File | None:
+        """Return a local file at its new place, if it has come along with the index."""
+        notes, here = self.table.notes, os.path.dirname(self.path.rstrip("/"))
+        mark, recorded = notes.get("marks", {}).get(path), self._recorded(path)
+        if not (mark and recorded) or notes.get("home", here) == here:
+            return None
+        file: Any = None
+        relative = os.path.relpath(path, notes["home"])
+        with suppress(FileNotFoundError, NotADirectoryError):
+            if self.folder is not None:
+                beside = os.path.normpath(os.path.join(self.folder, here, relative))
+                file = FileRef.of(beside) if is_file(beside) else None
+                if file and file[1:] == recorded:
+                    return file
+            elif ".." not in relative.split(os.sep):
+                name = quote(relative) if here.startswith("http") else relative
+                file = RemoteFile.of(self._object(f"{here}/{name}"), "")
+        # The index may have been moved alone, to a folder that has another file of this name.
+        if file is None or (self.folder and is_file(path) and FileRef.of(path)[1:] == recorded):
+            return None
+        if file.size != recorded[0] or fingerprint(file) != mark:
+            raise file_changed(file.path)
+        return file
+
     def _local(self, path: str) -> File:
         if self.folder is None:
             raise FormatError(
@@ -116,6 +149,9 @@ class Targets:
         return FileRef(local, *recorded) if recorded else FileRef.of(local, status)
 
     def _remote(self, url: str) -> File:
+        return RemoteFile(self._object(url), "", *self._recorded(url) or (UNKNOWN_SIZE, None))
+
+    def _object(self, url: str) -> Remote:
         store = str(store_of(url))
         if (
             store not in self.options
@@ -128,8 +164,7 @@ class Targets:
                 f'remote_options={{"{store}": {{...}}}}, with an empty dict for the defaults'
             )
         named = Remote.at(url, self.options.get(store))
-        named = replace(named, user=named.user or self.users.get(store, ""))
-        return RemoteFile(named, "", *self._recorded(url) or (UNKNOWN_SIZE, None))
+        return replace(named, user=named.user or self.users.get(store, ""))
 
 
 def _by_store(given: Any, where: str) -> dict[str, Mapping[str, Any]]:
@@ -193,7 +228,7 @@ class References(PackedStore):
             elif reference is None:
                 continue
             else:
-                path, offset, size = self._extent(reference)
+                path, offset, size = self.extent(reference)
                 wanted.setdefault(path, []).append((number, offset, size))
             if size > limit:
                 raise self.too_large(key, size, limit)
@@ -208,7 +243,13 @@ class References(PackedStore):
                 found[number] = data.copy() if data is not None and len(wanted) > 1 else data
         return found
 
-    def _extent(self, reference: tuple[str, int, int | None]) -> tuple[str, int, int]:
+    def file(self, path: str) -> File:
+        """Return the file that references mean by `path`."""
+        with self._reading(path):
+            return self.targets.file(path)
+
+    def extent(self, reference: tuple[str, int, int | None]) -> tuple[str, int, int]:
+        """Return a reference with its size, which is left out for a whole file."""
         path, offset, size = reference
         if size is None:
             with self._reading(path):
@@ -235,6 +276,6 @@ class References(PackedStore):
             return None
         if isinstance(reference, bytes):
             raise FormatError(f"{self.name(key)} is a shard inside the index, which is unsupported")
-        path, offset, size = self._extent(reference)
+        path, offset, size = self.extent(reference)
         with self._reading(path):
             return opened(Window(self.name(key), self.targets.file(path), offset, size), edge)

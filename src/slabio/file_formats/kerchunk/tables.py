@@ -9,12 +9,17 @@ Beyond the references, an index of slabio's has *notes*: the size and version of
 that a change is noticed, and what Zarr's JSON loses. That is the order of the variables, their
 unlimited dimensions, the marker that their format implies, and the types of attributes. The type of
 ``scale_factor``, for one, decides that of the unpacked values.
+
+References name local files by absolute paths, as other readers need. The notes also have the
+folder that the index was written to and a fingerprint of each file, by which slabio finds the files
+again when they have been moved or uploaded together with the index.
 """
 
 from __future__ import annotations
 
 import base64
 import errno
+import hashlib
 import io
 import json
 import math
@@ -31,7 +36,7 @@ import numpy as np
 
 from slabio.cf.missing import implied_marker
 from slabio.engine.commit.transaction import Stage
-from slabio.engine.storage.files import exists, is_folder, sync_files
+from slabio.engine.storage.files import FileRef, exists, is_folder, sync_files
 from slabio.engine.storage.ranges import File
 from slabio.engine.storage.stores import Store
 from slabio.engine.threads import borrowed_scratch
@@ -54,11 +59,13 @@ _BASE64 = "base64:"
 _TEMPLATE = re.compile(r"\{\{\s*(\w+)\s*\}\}")
 _ROWS_AT_ONCE = 2**16
 _METADATA = ".zmetadata"
+_MARKED_BYTES = 2**14
 _RECORD_SIZE = 10_000
 _KEPT_RECORDS = 16
 _LARGEST_RECORD = 2**30
 _MOST_ROWS = 2**24
 _COLUMNS = ("path", "offset", "size", "raw")
+_KINDS = (("sources", dict), ("marks", dict), ("home", str))
 _NULL_COUNT = {"null_count": True}
 """Without this statistic, fastparquet reads the columns of integers as floats."""
 
@@ -100,7 +107,10 @@ class ReferenceTable(ABC):
 
     def __init__(self, where: str, documents: Iterable[str], notes: Any) -> None:
         notes = notes or {}
-        if not (isinstance(notes, dict) and isinstance(notes.get("sources", {}), dict)):
+        if not (
+            isinstance(notes, dict)
+            and all(isinstance(notes.get(key, kind()), kind) for key, kind in _KINDS)
+        ):
             raise FormatError(f"{where} is damaged: it has {notes!r:.40} under {NOTES!r}")
         self.where, self.documents = where, list(documents)
         self.notes: Json = notes
@@ -139,6 +149,21 @@ def notes_on(
         },
         "groups": {name: {"types": _types(attrs)} for name, attrs in groups.items()},
     }
+
+
+def notes_for_a_move(path: str, files: Iterable[File], known: Mapping[str, str]) -> Json:
+    """Return the notes for an index at `path`. Files whose fingerprint is `known` are not read."""
+    local = {file.path: file for file in files if isinstance(file, FileRef)}
+    marks = {name: known.get(name) or fingerprint(file) for name, file in local.items()}
+    return {"home": os.path.dirname(path), "marks": marks}
+
+
+def fingerprint(file: File) -> str:
+    """Hash the two ends of a file. A copy has another modification time, but the same of these."""
+    size = min(file.size, _MARKED_BYTES)
+    with file.open() as reader:
+        ends = bytes(reader.read(0, size)) + bytes(reader.read(file.size - size, size))
+    return hashlib.blake2b(ends, digest_size=8).hexdigest()
 
 
 def _types(attrs: Attrs) -> dict[str, str]:

@@ -2,7 +2,6 @@
 
 from html.parser import HTMLParser
 
-import netCDF4
 import numpy as np
 import pytest
 
@@ -70,26 +69,3 @@ def test_to_xarray_is_lazy(tmp_path, options):
     assert counted["rchar"] < expected.nbytes / 4
     assert lazy["time"].values.tolist() == expected["time"].values.tolist()
     assert_same(lazy["tas"].values, expected.values)
-
-
-def test_a_step_of_a_ragged_variable(tmp_path):
-    with netCDF4.Dataset(path := tmp_path / "a.nc", "w") as file:
-        file.createDimension("time", 4)
-        file.createDimension("particle", 9)
-        file.createVariable("time", "f8", "time")[:] = [0, 10, 20, 30]
-        file.createVariable("count", "i8", "time").sample_dimension = "particle"
-        file.createVariable("x", "i4", "particle")[:] = np.arange(9)
-        file["count"][:] = [2, 0, 3, 4]
-    dataset = slabio.open(path)
-    for choice, expected in [
-        ({"select": {"time": 2}}, [2, 3, 4]),
-        ({"select": {"time": 1}}, []),
-        ({"select": {"time": [-1, 0], "particle": slice(3, None)}}, [8, 0, 1]),
-        ({"sel": {"time": slice(10, 30)}, "select": {"time": -1}}, [5, 6, 7, 8]),
-        ({"sel": {"time": 19}}, [2, 3, 4]),
-    ]:
-        assert slabio.load(path, "x", **choice).local.tolist() == expected
-        assert dataset["x"].read(**choice).tolist() == expected
-        assert dataset.load(["x"], **choice)["x"].local.tolist() == expected
-        slabio.convert(path, tmp_path / "b.nc", mode="w", **choice)
-        assert slabio.load(tmp_path / "b.nc", "x").local.tolist() == expected

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from slabio.cf.casts import applicable
+from slabio.cf.dates import format_values
 from slabio.cf.references import bounds_of
 from slabio.engine.source import MemorySource, Source, read
 from slabio.file_formats.base import Catalog, Survey
@@ -167,7 +168,8 @@ class _Joiner:
             return stacked(sources, labels, options.stack, dtype)
         if self._tiles:
             return self._tiles.join(sources, dtype)
-        return concatenated(sources, labels, dims.index(self._first.dims[0]), dtype)
+        dim = next(dim for dim in (*self._first.dims, *self._first.samples) if dim in dims)
+        return concatenated(sources, labels, dims.index(dim), dtype)
 
     def _stacked_if_it_varies(self, name: str, sources: Sequence[Source], dim: str) -> Source:
         """Return a scalar coordinate as it is, or along `dim` if it differs or has that name."""
@@ -264,10 +266,11 @@ def _check_same_steps(a: JoinInput, b: JoinInput, dim: str, *lengths: int) -> No
             problem = "their steps are in different orders"
         for has, lacks in ((1, 0), (0, 1)):
             if len(stretch := values[has][~np.isin(ranks[has], ranks[lacks])]):
-                units = a.catalog.variables[str(coord)].schema.attrs.get("units", "")
+                attrs = a.catalog.variables[str(coord)].schema.attrs
+                first, last = format_values(stretch[[0, -1]], attrs)
                 problem = (
-                    f"{names[lacks]} lacks {len(stretch)} of the other's steps, from {stretch[0]} "
-                    f"to {stretch[-1]} {units}".rstrip()
+                    f"{names[lacks]} lacks {len(stretch)} of the other's steps, from {first} "
+                    f"to {last}"
                 )
     if problem:
         remedy = "open them apart, by name" if a.dims else "pass concat= to join along it"

@@ -51,6 +51,8 @@ class JoinInput:
     """The variables of its file that ``name=[...]`` or ``drop=`` have left out."""
     has_only_labels: bool = False
     """Whether they have left nothing but coordinates and bounds."""
+    samples: tuple[str, ...] = ()
+    """The dimensions of ragged variables, which are joined in place of their steps' dimension."""
 
     def only(self, names: Collection[str]) -> JoinInput:
         """Return this input without the variables that are not among `names`."""
@@ -61,7 +63,7 @@ class JoinInput:
     def is_joined(self, name: str, stack: str | None) -> bool:
         """Tell whether a variable is joined with those of other inputs, and not compared."""
         dims = self.catalog.variables[name].schema.dims
-        return name in self.data if stack else not set(self.dims).isdisjoint(dims)
+        return name in self.data if stack else not {*self.dims, *self.samples}.isdisjoint(dims)
 
 
 def without(inputs: Sequence[JoinInput], names: Collection[str], **changes: Any) -> list[JoinInput]:

@@ -15,6 +15,7 @@ from slabio.join.inputs import JoinInput, JoinOptions, coordinate_values, index_
 from slabio.schema import Schema
 from slabio.views.closeness import ranks_of, tolerance
 from slabio.views.labelled import selected
+from slabio.views.ragged import with_samples
 
 
 def in_order(options: JoinOptions, inputs: Sequence[JoinInput]) -> tuple[Sequence[JoinInput], int]:
@@ -72,11 +73,13 @@ def arranged(
         return variables
     if options.duplicates == "last":
         kept = len(ranks) - 1 - np.unique(ranks[::-1], return_index=True)[1]
-    select = {dim: simplify(kept[::direction] if direction else kept[np.argsort(firsts)])}
+    steps = simplify(kept[::direction] if direction else kept[np.argsort(firsts)])
+    select = with_samples({dim: steps}, variables)
 
     def chosen(source: Source) -> Source:
         shape, dims = source.schema.shape, source.schema.dims
-        return selected(source, parse_selection(select if dim in dims else None, shape, dims))
+        own = {key: cells for key, cells in select.items() if key in dims}
+        return selected(source, parse_selection(own or None, shape, dims))
 
     return {name: chosen(source) for name, source in variables.items()}
 

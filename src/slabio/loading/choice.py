@@ -20,6 +20,7 @@ from slabio.geometry.index import Array
 from slabio.loading.paths import natural
 from slabio.schema import group_of, leaf_of
 from slabio.views.labelled import relabelled
+from slabio.views.ragged import counts_of
 
 _LISTED_NAMES = 30
 
@@ -68,7 +69,8 @@ class Choice:
         named = [found for name in self.names for found in matches(name, present)]
         kept = dict.fromkeys(named if self.names else present)
         for name in variables.keys() & named:
-            kept |= dict.fromkeys(companions_of(name, variables))
+            for needed in (name, *counts_of(name, variables)):
+                kept |= dict.fromkeys([needed, *companions_of(needed, variables)])
         dropped = {found for name in self.drop for found in matches(name, present)}
         asked = named if self.names else [*data_variables(catalog), *catalog.unreadable]
         order = [*named, *present] if set(asked) - dropped else []

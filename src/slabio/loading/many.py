@@ -20,6 +20,7 @@ from slabio.loading.choice import Choice, nothing_left
 from slabio.loading.request import Decoding, Request, find_variable, no_such_variable
 from slabio.schema import group_of, leaf_of
 from slabio.views.labelled import relabelled
+from slabio.views.ragged import counts_along, counts_of
 
 
 def needs_a_join(what: str) -> ValueError:
@@ -43,10 +44,19 @@ class Files(Survey):
 
     def scan(self, part: str) -> list[JoinInput]:
         """A file that lacks the requested variable gives an input with an empty catalog."""
-        catalog = finish_alone(self.request.inspect(part, in_series=True))
+        catalog = self._inspect(part, in_series=True)
         if catalog.is_abridged and part == self.paths[0]:
-            catalog = finish_alone(self.request.inspect(part))
+            catalog = self._inspect(part)
         return _inputs_of(self.request, catalog, part)
+
+    def _inspect(self, path: str, *, in_series: bool = False) -> Catalog:
+        """A variable without the joined dimension may be ragged, and then needs its counts."""
+        request = self.request
+        catalog = finish_alone(request.inspect(path, in_series=in_series))
+        source = catalog.variables.get(request.name or "")
+        if source and isinstance(request.concat, str) and request.concat not in source.schema.dims:
+            return finish_alone(self._whole.inspect(path, in_series=in_series))
+        return catalog
 
     def scan_all(self, parts: Sequence[str]) -> list[list[JoinInput]]:
         """Remote files are inspected side by side."""
@@ -133,7 +143,7 @@ class Files(Survey):
             raise needs_a_join(f"{self.request.label} stands for {len(self.paths)} files")
 
     def _in_full(self, abridged: JoinInput) -> JoinInput:
-        catalog = finish_alone(self.request.inspect(abridged.path))
+        catalog = self._inspect(abridged.path)
         inputs = _inputs_of(self.request, catalog, abridged.path)
         full = _named_like(next(one for one in inputs if one.label == abridged.label), abridged)
         catalog = replace(full.catalog, unreadable=abridged.catalog.unreadable)
@@ -187,6 +197,8 @@ def _narrowed(request: Request, catalog: Catalog, path: str) -> Catalog:
     source = find_variable(catalog, request.name, path)[1]
     alone = _alone(catalog, source, request.name)
     companions = companions_of(request.name, catalog.variables) if request.companions else {}
+    for count in counts_of(request.name, catalog.variables):
+        companions |= {count: count, **companions_of(count, catalog.variables)}
     more = {n: catalog.variables[n] for n in companions if n not in source.schema.coords}
     return replace(alone, variables={**more, **alone.variables}) if more else alone
 
@@ -233,6 +245,10 @@ def _input(request: Request, catalog: Catalog, path: str, label: str) -> JoinInp
     data = [str(request.name)] if request.name in catalog.variables else data_variables(catalog)
     sources = [catalog.plain] if catalog.plain else [catalog.variables[name] for name in data]
     asked = set(data)
+    counts = (
+        counts_along(catalog.variables, [request.concat]) if isinstance(request.concat, str) else {}
+    )
+    sources += [catalog.variables[count] for count in counts]
     if request.companions:
         listed = named_in(sources[0].schema.attrs, "coordinates")
         data = list(
@@ -258,7 +274,7 @@ def _input(request: Request, catalog: Catalog, path: str, label: str) -> JoinInp
             variables[name] = MemorySource(schema, read(source))
     if variables != catalog.variables:
         catalog = replace(catalog, variables=variables)
-    return JoinInput(label, path, catalog, data, dims)
+    return JoinInput(label, path, catalog, data, dims, samples=tuple(counts.values()))
 
 
 def _dimension(axis: int | str, sources: Sequence[Source], label: str) -> str:

@@ -27,8 +27,8 @@ from slabio.parallel.comm import Team
 from slabio.saving.append import store
 from slabio.saving.inputs import Contents, Item
 from slabio.saving.lossy import Losses
+from slabio.saving.numbered import some_steps
 from slabio.saving.options import Settings
-from slabio.views.labelled import Labelled
 
 BATCH_BYTES = 256 * 2**20
 """The new values that each rank writes between two commits, unless ``memory=`` is smaller."""
@@ -42,14 +42,14 @@ def store_in_batches(
     edges = team.from_root(partial(_edges, contents, settings, team.size)) if is_resumable else []
     if len(edges) <= 2:
         return store(team, contents, settings, progress)
+    total = sum(item.schema.nbytes for item in contents.items.values())
     for start, stop in itertools.pairwise(edges):
-        items = {n: _steps(i, str(settings.append), start, stop) for n, i in contents.items.items()}
+        batch = some_steps(contents, str(settings.append), slice(start, stop), team.rank)
         # Only the first batch may demand that the target is new.
         own = replace(settings, mode=None) if start and settings.mode == "x" else settings
         own = replace(own, losses=settings.losses and Losses())
-        total = sum(item.schema.nbytes for item in contents.items.values())
         report = progress and partial(_report, progress, start / edges[-1], stop / edges[-1], total)
-        store(team, replace(contents, items=items), own, report)
+        store(team, batch, own, report)
         if settings.losses is not None and own.losses is not None:
             errors = settings.losses.errors
             errors |= {n: max(error, errors.get(n, 0)) for n, error in own.losses.errors.items()}
@@ -59,13 +59,6 @@ def store_in_batches(
 def _report(progress: Progress, begin: float, end: float, total: int, done: int, of: int) -> None:
     """Report the progress of the batch that covers the fraction `begin` to `end` of the whole."""
     progress(round(total * (end if done >= of else begin + (end - begin) * done / of)), total)
-
-
-def _steps(item: Item, dim: str, start: int, stop: int) -> Item:
-    if dim not in item.schema.dims or not isinstance(item.data, Source):
-        return item
-    part = Labelled(None, item.data, {}).select({dim: slice(start, stop)}).source
-    return replace(item, schema=replace(item.schema, shape=part.schema.shape), data=part)
 
 
 def _edges(contents: Contents, settings: Settings, ranks: int) -> list[int]:

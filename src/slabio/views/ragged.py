@@ -30,6 +30,17 @@ def counts_along(variables: Mapping[str, Source], dims: Collection[str]) -> dict
     }
 
 
+def counts_of(name: str, variables: Mapping[str, Source]) -> list[str]:
+    """Return the count variables that divide the variable `name` into steps."""
+    dims = variables[name].schema.dims
+    return [
+        count
+        for count, source in variables.items()
+        if str(source.schema.attrs.get("sample_dimension")) in dims
+        and group_of(count) == group_of(name)
+    ]
+
+
 def with_samples(select: Any, variables: Mapping[str, Source], owner: str | None = None) -> Any:
     """Add to a ``select=`` dict that chooses steps the samples which belong to these steps.
 

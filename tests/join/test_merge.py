@@ -71,13 +71,13 @@ def test_a_stack_of_one_variable_a_file(tmp_path):
 @pytest.mark.parametrize(
     ("files", "stretch"),
     [
-        ([("u", EARLY), ("u v", LATE)], "0.0 to 1.0"),
-        ([("u v", EARLY), ("u", LATE)], "2.0 to 3.0"),
-        ([("u", EARLY), ("v", LATE)], "0.0 to 1.0"),
+        ([("u", EARLY), ("u v", LATE)], "2000-01-01 to 2000-01-02"),
+        ([("u v", EARLY), ("u", LATE)], "2000-01-03 to 2000-01-04"),
+        ([("u", EARLY), ("v", LATE)], "2000-01-01 to 2000-01-02"),
     ],
 )
 def test_a_missing_stretch_is_named(folder, files, stretch, join):
-    message = rf"'u' .* and 'v' .* 'time': 'v' .* lacks 2 .* from {stretch} days since 2000"
+    message = rf"'u' .* and 'v' .* 'time': 'v' .* lacks 2 .* from {stretch};"
     with pytest.raises(ValueError, match=message):
         slabio.convert(write(folder, *files), folder / "all.h5", concat="time", join=join)
     assert not (folder / "all.h5").exists()

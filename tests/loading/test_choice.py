@@ -93,6 +93,16 @@ def test_wrong_names(source, tmp_path, choice, message):
     assert not list(tmp_path.iterdir())
 
 
+def test_a_target_with_the_extension_of_the_source_gets_its_format(tmp_path):
+    with h5py.File(tmp_path / "a.h5ad", "w") as file:
+        file["X"] = [1, 2]
+    slabio.convert(tmp_path / "a.h5ad", tmp_path / "b.h5ad")
+    with h5py.File(tmp_path / "b.h5ad") as file:
+        assert file["X"][:].tolist() == [1, 2]
+    with pytest.raises(ValueError, match="format"):
+        slabio.convert(tmp_path / "a.h5ad", tmp_path / "b.other")
+
+
 @pytest.mark.parametrize("storage", [{}, {"chunks": (1000,), "compression": "gzip"}], ids=str)
 def test_one_field_is_read_without_holding_the_others(tmp_path, storage):
     events = np.zeros(50_000, [("time", ">u8"), ("wave", "f4", 400)])

@@ -50,6 +50,7 @@ def line(path, name, values, **attrs):
         ({"time": np.datetime64("2001-02")}, {"time": "2001-02"}),
         ({"time": datetime.datetime(2001, 2, 20)}, {"time": cftime.Datetime360Day(2001, 2, 16)}),
         ({"lat": S(32.5, 57.5)}, {"lat": S(57.5, 32.5)}),
+        ({"lat": S(70, np.inf), "lev": xr.DataArray(500)}, {"lat": S(None, 70), "lev": 500}),
         ({"lat": S(60, 30), "lon": S(15, 90)}, None),
         ({"lev": 860, "height": 2}, {"lev": 850}),
         ({"lev": ["500", 990]}, {"lev": [500, 1000]}),
@@ -155,6 +156,9 @@ def test_ends_are_included_despite_rounding(tmp_path):
     assert hours("2000-01-01")[0] == list(range(24, 48))
     assert hours("2000-01-01 07")[0] == [31]
     assert hours("2000-01-01T09:00:00+02:00")[0] == 31
+    assert (
+        line(tmp_path / "e.nc", "lead", [0, 6, 12], units="hours")(np.timedelta64(360, "m"))[0] == 1
+    )
     ticks = 10**18 + np.arange(3)
     assert line(tmp_path / "d.nc", "t", ticks)(10**18 + 1)[0] == 1
 

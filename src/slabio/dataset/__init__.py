@@ -26,7 +26,7 @@ from slabio.engine.sizes import parse_cache
 from slabio.engine.source import Source, check_fits
 from slabio.errors import require
 from slabio.file_formats.base import UNNAMED, Catalog
-from slabio.geometry.index import Array, Shape
+from slabio.geometry.index import Array, Shape, cells_of
 from slabio.geometry.partition import Partition, parse_split
 from slabio.labels import Labels
 from slabio.loading.catalogs import agree_on, including, naming_errors, open_catalog
@@ -631,8 +631,15 @@ def load_variables(
         return prepared
 
     arrays, prepared = [], team.from_root(prepare)
-    for source, labels, axes in prepared:
-        partition = team.balanced(source.schema.shape, axes)
+    sources = [source for source, _, _ in prepared]
+    partitions = [team.balanced(source.schema.shape, axes) for source, _, axes in prepared]
+    if len(prepared) > 1:
+        from slabio.engine.strided.records import fetched_together
+
+        slabs = [cells_of(partition.box(team.rank)) for partition in partitions]
+        sources = team.agree(partial(fetched_together, list(zip(sources, slabs, strict=True))))
+    for (_, labels, _), partition in zip(prepared, partitions, strict=True):
+        source = sources.pop(0)  # What it has fetched is freed after its turn.
         local = as_result(_read_slab(team, source, partition), source.schema)
         if len(prepared) > 1:
             labels = replace(labels, coords={n: _shared(c) for n, c in labels.coords.items()})

@@ -280,6 +280,8 @@ def with_points(catalog: Catalog, name: str | None, points: Mapping[str, Array])
                 n: MemorySource(Schema(c.shape, c.dtype, (POINT,)), c) for n, c in own.items()
             }
             variables[owner] = relabelled(part, coords=(*part.schema.coords, *own))
+    if all(variables[owner] is known.variables[owner] for owner in known.data):
+        raise known.unknown(" or ".join(map(repr, coords)))
     if taken := sorted(added.keys() & variables.keys()):
         raise ValueError(f"points has a column {taken[0]!r}, which is the name of a variable")
     return known.as_catalog(variables | added)

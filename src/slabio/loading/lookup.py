@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from datetime import timedelta
 from fractions import Fraction
 from functools import cached_property
 from numbers import Real
@@ -13,7 +14,7 @@ import numpy as np
 
 from slabio.cf.dates import Period, format_values, period_of, span_of
 from slabio.cf.missing import masked
-from slabio.cf.times import NOT_A_TIME, as_cf_times, is_time
+from slabio.cf.times import NOT_A_TIME, Recount, as_cf_times, is_time
 from slabio.engine.source import Source, read
 from slabio.geometry.index import Array
 from slabio.schema import Schema, leaf_of
@@ -58,7 +59,7 @@ class Lookup:
         if values.dtype == "S1" and values.ndim == 2:  # netCDF's array of characters
             self.dims, values = self.dims[:1], np.array([b"".join(row) for row in values], "S")
         self.shape = values.shape
-        if values.dtype.kind == "M":
+        if values.dtype.kind in "Mm":
             values, self._attrs = as_cf_times(values)
             self._is_known = values.ravel() != NOT_A_TIME
         self._is_text = values.dtype.kind not in "iuf"
@@ -104,7 +105,10 @@ class Lookup:
             places = [None if end is None else self.find(end).cells[0] for end in ends]
             first, last = places if None in places else sorted(places)  # type: ignore[type-var]
             return Found(np.arange(len(self.values))[first : last if last is None else last + 1])
-        low, high = (None if end is None else self._period(end) for end in ends)
+        is_open = [end is None or (isinstance(end, float) and math.isinf(end)) for end in ends]
+        low, high = (None if o else self._period(e) for e, o in zip(ends, is_open, strict=True))
+        if (is_open[0] and ends[0] == math.inf) or (is_open[1] and ends[1] == -math.inf):
+            low, high = high, low
         if low and high and self._wraps(float(low.start), float(high.start)):
             cells, turns = self._eastwards(float(low.start), float(high.start))
         else:
@@ -163,13 +167,19 @@ class Lookup:
     def _period(self, wanted: Any) -> Period:
         """Return a user's value in the coordinate's units. A number is an instant."""
         is_dated = is_time(self._attrs)
+        if hasattr(wanted, "__array__") and not isinstance(wanted, np.generic):
+            wanted = np.asarray(wanted)[()]
         try:
+            if isinstance(wanted, timedelta | np.timedelta64):
+                count, attrs = as_cf_times(np.array(np.timedelta64(wanted)))
+                recount = Recount.between(attrs, self._attrs, repr(wanted))
+                return Period(*[Fraction(int(count) * recount.old_step, recount.new_step)] * 2)
             if is_dated and (period := period_of(wanted, self._attrs)):
                 return period
         except ValueError as error:
             raise self.error(str(error)) from None
         try:
-            number = wanted.item() if isinstance(wanted, np.number | np.ndarray) else wanted
+            number = wanted.item() if isinstance(wanted, np.number) else wanted
             if isinstance(number, bool) or not isinstance(number, str | Real):
                 raise ValueError(number)
             exact = Fraction(number)  # type: ignore[arg-type]

@@ -11,7 +11,6 @@ from typing import Any, Literal, NamedTuple
 from slabio.cf.casts import applicable, parse_dtype
 from slabio.dataset import Dataset, Variable
 from slabio.engine.storage.files import is_file
-from slabio.errors import FormatError
 from slabio.file_formats import registry
 from slabio.file_formats.base import Ability, Catalog, Format
 from slabio.loading.catalogs import agree_on, open_catalog
@@ -21,7 +20,7 @@ from slabio.loading.request import Concat, Decoding, Names, Request, is_file_ord
 from slabio.parallel.comm import collective_call
 from slabio.parallel.launch import as_comm
 from slabio.saving.batches import store_in_batches
-from slabio.saving.convert import as_zarr_copy, contents_of, screened
+from slabio.saving.convert import contents_of, fitted
 from slabio.saving.inputs import Contents
 from slabio.saving.options import Settings
 from slabio.views.ragged import with_samples
@@ -56,6 +55,9 @@ def convert(
     **options: Any,
 ) -> None:
     """Copy one variable, or all, into another file without holding them. Collective.
+
+    Without options the copy keeps chunks and compression, and within a format all else. An option
+    changes only what it names, and ``chunks=True`` asks for the default chunks.
 
     Parameters
     ----------
@@ -102,20 +104,21 @@ def convert(
         joins = concat is not None or stack is not None
         settings = team.agree(partial(_settings, target, format, memory, joins, options))
         skip = team.agree(partial(_skips, unsupported))
-        writer = registry.by_name(team.from_root(lambda: settings.choose_format().name))
 
         # Listed once, because an iterator of paths would be used up by the first request.
         source = team.agree(partial(_listed, source))
         choice = {"drop": drop, "sel": sel, "points": points}
         wanted = _Wanted(source, name, choice, concat, stack, source_format)
+        access = {k: v for k, v in (options | dict(source_options or {})).items() if k == _STORAGE}
+        names, format = team.from_root(partial(_formats, wanted, settings, access))
+        reader, writer = map(registry.by_name, names)
+
         # A cast while reading would come before a variable's own dtype, and outside max_error.
         casts_late = bool(settings.variables or settings.rounding or settings.pack)
         decoding = _decoding(decode, dtype, writer)
         make = partial(wanted.request, None if casts_late else dtype, decoding, writer, settings)
-        access = {k: v for k, v in (options | dict(source_options or {})).items() if k == _STORAGE}
-        reader = registry.by_name(team.from_root(lambda: _format_of(make(access)).name))
         reading, writing = _by_side(options, reader, writer)
-        settings = replace(settings, options=writing | dict(target_options or {}))
+        settings = replace(settings, format=format, options=writing | dict(target_options or {}))
         request = agree_on(
             team,
             lambda: make(reading | dict(source_options or {})),
@@ -129,19 +132,12 @@ def convert(
         catalog = open_catalog(team, request)
 
         def prepare() -> tuple[Contents, Settings]:
-            if catalog.unreadable and request.name is None and not skip:
-                raise FormatError(
-                    f"{'; '.join(catalog.unreadable.values())}; "
-                    'pass unsupported="skip" to copy the rest'
-                )
             cells = with_samples(select, catalog.variables)
             named = _with_new_names(catalog, request, cells, rename)
             contents = contents_of(*named, attrs, writer, settings.append)
-            if reader.name == writer.name == "zarr":
-                contents = as_zarr_copy(contents, catalog.version)
-            cast = partial(_with_cast, settings, dtype if casts_late else None)
-            contents = screened(contents, cast(contents), writer, skip)
-            return contents, cast(contents)
+            cast = _with_cast(settings, dtype if casts_late else None, contents)
+            is_whole = request.name is None and not request.choice.names
+            return fitted(contents, cast, named[0], (reader, writer), is_whole=is_whole, skip=skip)
 
         store_in_batches(team, *team.agree(prepare), progress)
 
@@ -202,7 +198,7 @@ class _Wanted(NamedTuple):
             raise ValueError("an open dataset is read as it was opened; pass such options to open")
         else:
             request = _reopened(self.source, self.name, self.choice, dtype, decoding)
-        companions = request.name is not None and Ability.LABELS in writer.abilities
+        companions = request.name is not None and (not writer or Ability.LABELS in writer.abilities)
         chosen = replace(request.choice, kept=settings.append)
         return replace(request, companions=companions, target=settings.path, choice=chosen)
 
@@ -280,9 +276,22 @@ def _check_apart(request: Request, target: str) -> None:
             )
 
 
-def _format_of(request: Request) -> Format:
+def _formats(
+    wanted: _Wanted, settings: Settings, access: Mapping[str, Any]
+) -> tuple[tuple[str, str], str | None]:
+    """Return the names of the source's and the target's formats, and the ``format=`` to save with.
+
+    A target with the source's extension, such as ``.h5ad``, is a copy in the source's format.
+    """
+    request = wanted.request(None, Decoding.NONE, None, settings, access)
     paths = replace(request, order=None).paths()
-    return request.format_of(paths if isinstance(paths, str) else paths[0])
+    reader = request.format_of(first := paths if isinstance(paths, str) else paths[0]).name
+    try:
+        return (reader, settings.choose_format().name), settings.format
+    except registry.UnknownFormatError:
+        if not (suffix := os.path.splitext(first)[1]) or not settings.path.endswith(suffix):
+            raise
+        return (reader, reader), reader
 
 
 def _listed(source: Any) -> Any:

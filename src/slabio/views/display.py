@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import html
 import math
+import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -61,8 +62,8 @@ class Summary(NamedTuple):
     @property
     def units(self) -> str:
         """Dates need no units, but their calendar."""
-        key = "calendar" if self.span and is_time(self.attrs) and "-" in self.span[1:] else "units"
-        return _plain(self.attrs.get(key, ""))
+        has_dates = is_time(self.attrs) and re.match(r"-?\d+-\d", self.span)
+        return _plain(self.attrs.get("calendar" if has_dates else "units", "")).strip()
 
     @property
     def signature(self) -> str:
@@ -82,7 +83,7 @@ def as_html(title: str, note: str, sections: dict[str, Sequence[Summary]], attrs
         for one in summaries:
             texts = (one.axes, one.dtype, one.units, one.span or one.attrs.get("long_name", ""))
             cells = [f"<b>{_escaped(one.name)}</b>", *map(_escaped, texts), _folded(one.attrs)]
-            rows.append(_row(cells))
+            rows.append(_row(cells, unbroken=4))
     head = f'<b>{_escaped(title)}</b> <span style="{_FAINT}">{_escaped(note)}</span>'
     return f'<div class="slabio">{head}<table>{"".join(rows)}</table>{_folded(attrs)}</div>'
 
@@ -95,8 +96,10 @@ def _folded(attrs: Attrs) -> str:
     return f'<details><summary style="{_FAINT}">{label}</summary><table>{rows}</table></details>'
 
 
-def _row(cells: Iterable[str]) -> str:
-    return "<tr>" + "".join(f'<td style="{_CELL}">{cell}</td>' for cell in cells) + "</tr>"
+def _row(cells: Iterable[str], unbroken: int = 0) -> str:
+    """The first `unbroken` cells are each kept on one line."""
+    styles = [_CELL + "white-space:nowrap;"] * unbroken + [_CELL] * 2
+    return "<tr>" + "".join(map('<td style="{}">{}</td>'.format, styles, cells)) + "</tr>"
 
 
 def _plain(value: Any) -> str:

@@ -24,7 +24,10 @@ def at_points(source: Source, cells: Mapping[str, Array], dim: str, axis: int = 
     dims.insert(axis, dim)
     shape.insert(axis, len(next(iter(picked.values()))))
     unlimited = schema.unlimited.difference(cells)
-    schema = replace(schema, shape=(*shape,), dims=(*dims,), chunks=None, unlimited=unlimited)
+    # Chunks that suit a field, such as one for each step, would be tiny.
+    encoding = schema.encoding and schema.encoding._replace(chunks=None, shards=None)
+    schema = replace(schema, shape=(*shape,), dims=(*dims,), chunks=None)
+    schema = replace(schema, unlimited=unlimited, encoding=encoding)
     return Points(schema, source, picked, axis)
 
 

@@ -186,7 +186,7 @@ class _Wanted(NamedTuple):
         self,
         dtype: Any,
         decoding: Any,
-        writer: Format,
+        writer: Format | None,
         settings: Settings,
         options: Mapping[str, Any],
     ) -> Request:

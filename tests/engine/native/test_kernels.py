@@ -106,3 +106,16 @@ def test_an_extent_is_scattered_whole_or_reported(tmp_path):
         assert kernels.scatter(reader, 4, 700, rooms) == kernels.compiled
     if kernels.compiled:
         assert_same(np.hstack([room.reshape(700, -1) for room in rooms]), rows)
+
+
+@pytest.mark.parametrize("dtype", ["f4", ">f4", "f8", ">i8", "i2"])
+@pytest.mark.parametrize("shape", [(130, 21), (19, 3, 140), (2, 17, 1, 35)])
+@pytest.mark.parametrize("orders", ["CF", "FC"])
+def test_copies_between_c_and_fortran_order(dtype, shape, orders):
+    source = np.arange(np.prod(shape)).reshape(shape).astype(dtype, order=orders[1])
+    for key in [None, (slice(1, None), *[slice(None)] * (len(shape) - 2), slice(None, 1, -1))]:
+        target = np.zeros(shape, source.dtype.newbyteorder("="), order=orders[0])
+        expected = target.copy()
+        expected[key or ...] = source[key or ...]
+        kernels.copy_all([(target, key, source, key)])
+        assert np.array_equal(target, expected)

@@ -18,6 +18,8 @@
 
 enum { MOST_AXES = 8, MOST_RUNS = 1024 };
 enum { CACHE_LINE = 64, SHORT_ROW = 2048, AHEAD = 2048 };
+/* A transposing copy goes by blocks of so many rows and columns, whose lines stay in the cache. */
+enum { BLOCK_ROWS = 128, BLOCK_COLUMNS = 8 };
 
 /* The cells that one key picks, as distances in bytes from the first cell of its array. */
 typedef struct {
@@ -35,6 +37,7 @@ typedef struct {
     off_t *offsets;
     Cells target, source;
     int last_axis;
+    bool transposes;
 } Job;
 
 static inline Py_ssize_t distance(const Axis *axis, Py_ssize_t i)
@@ -93,6 +96,27 @@ static void join_rows(Axis *rows)
     rows[0] = (Axis){rows[0].count * rows[1].count, rows[0].start + rows[1].start, rows[1].step};
 }
 
+/* Tells whether one array is contiguous along another axis than the last, as in Fortran order. That
+ * axis is then moved before the last, so that each plane holds whole cache lines of both arrays. */
+static bool arrange_transpose(Job *job)
+{
+    Axis *to = job->target.axes, *from = job->source.axes;
+    const int last = job->last_axis;
+    const Py_ssize_t size = job->target.view.itemsize;
+    for (int i = 0; i <= last; i++)
+        if (to[i].listed || from[i].listed) return false;
+    const Axis *across = to[last].step == size ? from : to;
+    if ((size != 4 && size != 8) || across[last].step < CACHE_LINE) return false;
+    for (int i = 0; i < last; i++) {
+        if (across[i].step != size || across[i].count < 2) continue;
+        const Axis place = to[i], pick = from[i];
+        to[i] = to[last - 1], from[i] = from[last - 1];
+        to[last - 1] = place, from[last - 1] = pick;
+        return true;
+    }
+    return false;
+}
+
 static bool parse_copy(PyObject *copy, bool swap, Job *job)
 {
     PyObject *target, *places, *source, *picks;
@@ -112,6 +136,7 @@ static bool parse_copy(PyObject *copy, bool swap, Job *job)
         join_rows(places);
         join_rows(picks);
     }
+    job->transposes = arrange_transpose(job);
     return !swap || to->itemsize == 2 || to->itemsize == 4 || to->itemsize == 8;
 }
 
@@ -211,13 +236,35 @@ static void copy_plane(int axis, const Job *job, char *to, const char *from, boo
     }
 }
 
+#define COPY_BLOCK(bits)                                                                        \
+    for (Py_ssize_t i = row; i < row_end; i++)                                                  \
+        for (Py_ssize_t j = column; j < column_end; j++)                                        \
+            MOVE(bits, to + i * a[0].step + j * a[1].step, from + i * b[0].step + j * b[1].step, swap)
+
+static void transpose_plane(int axis, const Job *job, char *to, const char *from, bool swap)
+{
+    const Axis a[] = {job->target.axes[axis], job->target.axes[axis + 1]};
+    const Axis b[] = {job->source.axes[axis], job->source.axes[axis + 1]};
+    const Py_ssize_t size = job->target.view.itemsize, rows = a->count, columns = a[1].count;
+    to += a[0].start + a[1].start;
+    from += b[0].start + b[1].start;
+    for (Py_ssize_t row = 0; row < rows; row += BLOCK_ROWS) {
+        const Py_ssize_t row_end = Py_MIN(row + BLOCK_ROWS, rows);
+        for (Py_ssize_t column = 0; column < columns; column += BLOCK_COLUMNS) {
+            const Py_ssize_t column_end = Py_MIN(column + BLOCK_COLUMNS, columns);
+            if (size == 8) COPY_BLOCK(64)
+            else COPY_BLOCK(32)
+        }
+    }
+}
+
 static void copy_from(int axis, const Job *job, char *to, const char *from, bool swap)
 {
     const Axis *places = &job->target.axes[axis], *picks = &job->source.axes[axis];
     if (axis == job->last_axis)
         copy_row(to, from, places, picks, job->target.view.itemsize, swap);
     else if (axis == job->last_axis - 1)
-        copy_plane(axis, job, to, from, swap);
+        (job->transposes ? transpose_plane : copy_plane)(axis, job, to, from, swap);
     else
         for (Py_ssize_t i = 0; i < places->count; i++)
             copy_from(axis + 1, job, to + distance(places, i), from + distance(picks, i), swap);

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from slabio.layout import Layout
     from slabio.schema import Coordinate
     from slabio.verbs.convert import convert
+    from slabio.verbs.edit import edit
     from slabio.verbs.index import index
     from slabio.verbs.load import load
     from slabio.verbs.save import save
@@ -41,6 +42,7 @@ __all__ = [
     "Writer",
     "convert",
     "distribute",
+    "edit",
     "empty",
     "formats",
     "from_local",
@@ -64,6 +66,7 @@ _MODULES = {
     "convert": "verbs.convert",
     "distribute": "construct",
     "empty": "blank",
+    "edit": "verbs.edit",
     "formats": "file_formats.registry",
     "from_local": "construct",
     "index": "verbs.index",

@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-import typer.main
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -99,7 +98,7 @@ def options_of(command, path=""):
 
 
 def test_no_option_of_any_command_is_dropped_when_it_is_repeated(cli):
-    options = list(options_of(typer.main.get_command(app)))
+    options = list(options_of(app))
     assert len(options) > 70
     for path, option in options:
         value = "" if option.is_flag else "1"

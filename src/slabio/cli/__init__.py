@@ -44,21 +44,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _dispatch(arguments: Sequence[str]) -> int:
-    import typer
+    import click
 
     from slabio.cli.app import app
 
-    command = typer.main.get_command(app)
     try:
-        with command.make_context("slabio", list(arguments) or ["--help"]) as context:
-            return int(command.invoke(context))
-    except typer.Exit as done:
+        with app.make_context("slabio", list(arguments) or ["--help"]) as context:
+            return int(app.invoke(context))
+    except click.exceptions.Exit as done:
         return done.exit_code
-    except Exception as error:
-        # Where the class of usage errors lives depends on typer's version.
-        if not hasattr(error, "format_message"):
-            raise
-        path = getattr(getattr(error, "ctx", None), "command_path", "slabio")
+    except click.UsageError as error:
+        path = error.ctx.command_path if error.ctx else "slabio"
         output.complain(f"error: {error.format_message().rstrip('.')}; see {path} --help")
         # MPI has not started, and some launchers kill all ranks as soon as one of them fails.
         return ERROR if output.launched_rank() == 0 else 0

@@ -232,21 +232,16 @@ class Wanted:
     choice: Mapping[str, Any] = field(default_factory=dict)
     """The library's ``drop``, ``sel`` and ``points``, as far as they are given."""
 
-    def of(
-        self, paths: Sequence[str], names: Sequence[str] | None, target: str = "", **choice: Any
-    ) -> Wanted:
+    def of(self, paths: Sequence[str], names: Sequence[str], target: str = "") -> Wanted:
         """Return these options with paths, which are checked unless ``--order given`` says so."""
         options = dict(self.options)
         if options.get("order") == "given":
             del options["order"]
         elif len(paths) > 1:
             in_turn = "order" not in options and (self.stack or isinstance(self.concat, int | str))
-            _check_expansion(paths, target, bool(in_turn))
-        one, several = (names[0], ()) if names and len(names) == 1 else (None, names or ())
-        choice = {key: value for key, value in choice.items() if value}
-        return replace(
-            self, paths=paths, variable=one, several=several, options=options, choice=choice
-        )
+            _check_expansion(list(paths), target, bool(in_turn))
+        one, several = (names[0], ()) if len(names) == 1 else (None, names)
+        return replace(self, paths=paths, variable=one, several=several, options=options)
 
     @property
     def names(self) -> Names:

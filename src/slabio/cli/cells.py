@@ -12,7 +12,6 @@ import numpy as np
 from slabio.cf import missing
 from slabio.cli.output import Progress
 from slabio.engine.source import TILE_BYTES, Source, read
-from slabio.file_formats.pfb.planes import CLM_INACTIVE, INACTIVE
 from slabio.geometry.grid import Grid
 from slabio.geometry.index import Array, Box, cells_of, whole
 from slabio.parallel.comm import Team
@@ -70,6 +69,8 @@ def _tiles(sources: Sequence[Source]) -> Grid:
 def is_missing(values: Array, schema: Schema, further: Sequence[float] = ()) -> Array:
     """Return the mask of the missing cells: NaN, the variable's markers, and `further` values."""
     if schema.dtype.kind == "f" and {"origin", "spacing"} <= schema.attrs.keys():
+        from slabio.file_formats.pfb.planes import CLM_INACTIVE, INACTIVE
+
         # A ParFlow field that was renamed or copied may not say which of the markers it has.
         further = [*further, INACTIVE, CLM_INACTIVE]
     with np.errstate(over="ignore"):

@@ -111,15 +111,22 @@ def _as_flag(found: re.Match[str]) -> str:
 
 def table(rows: Sequence[Sequence[object]], indent: str = "") -> list[str]:
     """Return lines with aligned columns. Nothing is cut or wrapped, so they can be searched."""
-    from rich.cells import cell_len
-
     cells = [[printable(cell) for cell in row] for row in rows]
-    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+    widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
     padded = (
-        [cell + " " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)]
+        [cell + " " * (width - _width(cell)) for cell, width in zip(row, widths, strict=True)]
         for row in cells
     )
     return [indent + "  ".join(row).rstrip() for row in padded]
+
+
+def _width(text: str) -> int:
+    """Return the columns that text takes on a terminal."""
+    if text.isascii():
+        return len(text)
+    from rich.cells import cell_len
+
+    return cell_len(text)
 
 
 def size(nbytes: float) -> str:

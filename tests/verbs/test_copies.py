@@ -128,6 +128,22 @@ def test_a_variable_brings_what_its_references_lead_to(tmp_path):
         slabio.convert(tmp_path / "a.h5", tmp_path / "c.h5", "z/large", select=np.s_[5:])
 
 
+def test_an_external_link_that_the_copy_cannot_follow_is_named(tmp_path):
+    write_hdf5(tmp_path / "a.h5")
+    (tmp_path / "elsewhere").mkdir()
+    with pytest.warns(UserWarning, match="external links to outside.h5"):
+        slabio.convert(tmp_path / "a.h5", tmp_path / "elsewhere/b.h5")
+    slabio.convert(tmp_path / "a.h5", tmp_path / "elsewhere/c.h5", "external")
+    assert slabio.load(tmp_path / "elsewhere/c.h5").local.tolist() == [1, 2, 3]
+
+
+def test_a_user_block_is_not_dropped_in_silence(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w", userblock_size=512) as file:
+        file["v"] = [1.0]
+    with pytest.warns(UserWarning, match="user block"):
+        slabio.convert(tmp_path / "a.h5", tmp_path / "b.zarr")
+
+
 def test_a_link_takes_the_values_when_its_target_is_dropped(tmp_path):
     with h5py.File(tmp_path / "a.h5", "w") as file:
         file["v"], file["w"] = [1, 2], [3]
@@ -296,7 +312,8 @@ def zarr_arrays(draw):
     else:
         blosc = zarr.codecs.BloscCodec(cname="zstd", shuffle="bitshuffle")
         codecs = [None, [zarr.codecs.GzipCodec(level=2), zarr.codecs.Crc32cCodec()], blosc]
-        if draw(st.booleans()):
+        # zarr-python cannot write shards of raw or structured cells.
+        if draw(st.booleans()) and dtype not in kinds[-2:]:
             options["shards"] = {"shape": (2 * options["chunks"][0], 4), "index_location": "start"}
         if draw(st.booleans()) and isinstance(dtype, str):
             options["filters"] = [zarr.codecs.TransposeCodec(order=(1, 0))]
@@ -316,7 +333,7 @@ def test_a_drawn_zarr_store_equals_its_copy(tmp_path_factory, drawn, compression
         else:
             array[:3] = np.ones((3, 4), "u4").astype(array.dtype)
         slabio.convert(folder / "a.zarr", folder / "b.zarr", compression=compression)
-        copy = zarr.open_array(folder / "b.zarr/v")
+        array, copy = (zarr.open_array(folder / name / "v") for name in ("a.zarr", "b.zarr"))
         assert copy[:].tolist() == array[:].tolist()
     if compression is None:
         assert zarr_documents(folder / "b.zarr") == zarr_documents(folder / "a.zarr")
@@ -421,7 +438,7 @@ def test_files_of_other_fields_equal_their_copies(data, tmp_path, name, options)
     slabio.convert(source, copy := tmp_path / name, format="hdf5", **options)
     without = ("storage",) if options else ()
     assert hdf5_facts(copy, without) == hdf5_facts(source, without)
-    if source.suffix != ".h5ad":  # h5diff 1.10 aborts on it, even against itself.
+    if source.suffix != ".h5ad":  # h5diff 1.10 aborts on it, even beside a copy of its bytes.
         tool("h5diff", source, copy)
     if not options or source.suffix != ".h5":  # PyTables names another class for chunked arrays.
         assert read_with_own_reader(copy) == read_with_own_reader(source)

@@ -76,6 +76,8 @@ class Catalog:
     """The HDF5 or netCDF file, or the first of a join, from which a copy takes its structure."""
     opaque: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     """By group, a phrase for each attribute or member that only the same format can hold."""
+    user_block: int = 0
+    """The bytes before an HDF5 file's superblock, which belong to another program."""
     more: Callable[[Sequence[str] | None], Catalog] | None = None
     """Inspects further parts of the same file; None if this catalog is whole. It is picklable.
 
@@ -162,8 +164,8 @@ class Origin:
     """The objects that slabio cannot read, and that the format's library is to copy."""
     verbatim: frozenset[str] = frozenset()
     """The variables that keep their type and their stored values, if joined or selected."""
-    untouched: frozenset[str] = frozenset()
-    """Those of them that are neither joined nor selected."""
+    untouched: Mapping[str, File] = field(default_factory=dict)
+    """Those of them that are neither joined nor selected, each with the file that holds it."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -86,6 +86,8 @@ def fitted(
         )
     if skip and contents.origin is not None:
         contents = replace(contents, origin=replace(contents.origin, unreadable=frozenset()))
+    if catalog.user_block and is_whole and not by_library:
+        warn([f"{settings.path}: the source's user block is kept only in a new HDF5 file"])
     opaque = [] if by_library else _opaque_parts(contents, catalog, is_whole)
     return screened(contents, settings, writer, skip, opaque, by_library), settings
 
@@ -258,7 +260,7 @@ class _Screen:
         by_library: bool,
     ) -> None:
         self._by_library = by_library
-        self._untouched = origin.untouched if origin and by_library else frozenset()
+        self._untouched = origin.untouched if origin and by_library else {}
         self._settings, self._capacity, self._reserved = settings, capacity, reserved
         self.refusals: dict[str, Exception] = {}
 

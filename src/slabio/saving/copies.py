@@ -68,7 +68,8 @@ def as_copy(
         items[name] = item
     verbatim = frozenset(name for name, item in items.items() if item.is_verbatim)
     # Only a format's own sources have a file; the views and joins above them have none.
-    untouched = frozenset(name for name in verbatim if hasattr(items[name].data, "file"))
+    files = {name: getattr(items[name].data, "file", None) for name in verbatim}
+    untouched = {name: file for name, file in files.items() if file and settings.append is None}
     unreadable = frozenset(catalog.unreadable)
     origin = Origin(catalog.file, catalog.version, is_whole, unreadable, verbatim, untouched)
     contents = replace(contents, is_verbatim=True, origin=origin)

@@ -208,7 +208,11 @@ def new_variable(
     inherits = item.keeps_storage and format.takes_chunks(call.path, call.options, existing)
     stored = partial(with_storage, item=item, call=call, own=settings, format=format)
     if item.is_verbatim and _keeps_type(item, settings, format, existing):
-        return stored(item.schema, inherits=inherits), Conversion(item.schema.dtype)
+        schema = item.schema
+        if format.has_netcdf_types or schema.fill_value is None:
+            fill = missing.fill_of(schema) if "_FillValue" in schema.attrs else None
+            schema = replace(schema, fill_value=fill)
+        return stored(schema, inherits=inherits), Conversion(schema.dtype)
     if settings.pack is not None:
         schema, conversion = _packed(item, settings, what)
     else:

@@ -223,6 +223,7 @@ class _Hdf5Inspection:
             unreadable={name: self._reason(name) for name in self._unreadable},
             is_netcdf4=is_netcdf4,
             file=self._file,
+            user_block=self._h5.userblock_size,
             opaque={group: tuple(parts) for group, parts in self._opaque.items() if parts},
         )
 

@@ -11,7 +11,9 @@ scales. Any other is left to the writer, which defines it as it would in an upda
 
 from __future__ import annotations
 
+import os
 import posixpath
+import warnings
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple, TypeAlias
@@ -21,7 +23,7 @@ import numpy as np
 from h5py import h5a, h5d, h5g, h5i, h5l, h5o, h5p, h5r, h5s, h5t
 
 from slabio.cf.references import places_of
-from slabio.errors import FormatError
+from slabio.errors import FormatError, user_stacklevel
 from slabio.file_formats.base import Origin, Plan
 from slabio.file_formats.hdf5.access import is_complaint, is_live, links_of, opened_file
 from slabio.file_formats.hdf5.attributes import RESERVED, is_same_attr, read_attrs
@@ -326,9 +328,11 @@ class Original:
             if link.source.links.get_info(link.leaf).type == h5l.TYPE_SOFT:
                 link.target.links.create_soft(link.leaf, value, lcpl=properties)
                 soft.append((link, below))
-            elif origin.is_whole and origin.untouched.issuperset(below):
+            elif origin.is_whole and origin.untouched.keys() >= set(below):
                 link.target.links.create_external(link.leaf, *value, lcpl=properties)
                 self._aliases.add(link.name)
+                if found is not None:
+                    self._warn_if_out_of_reach(link.name, os.fsdecode(value[0]))
         for link, below in soft:
             path = link.source.links.get_val(link.leaf).decode(errors="backslashreplace")
             path = posixpath.normpath(posixpath.join("/", group_of(link.name), path)).lstrip("/")
@@ -339,6 +343,14 @@ class Original:
                 self._aliases.add(link.name)
             else:
                 link.target.unlink(link.leaf)  # What it led to is gone, so it takes the values.
+
+    def _warn_if_out_of_reach(self, name: str, filename: str) -> None:
+        if not os.path.exists(os.path.join(os.path.dirname(self._path), filename)):
+            warnings.warn(
+                f"{self._path}: {name} links to {filename}, which is not beside the copy; put "
+                "that file there, or name the variables to copy their values",
+                stacklevel=user_stacklevel(),
+            )
 
     def type_of(self, stored: h5t.TypeID) -> h5t.TypeID:
         """Return a type of the source for use in the copy: a named one is the copy's own."""

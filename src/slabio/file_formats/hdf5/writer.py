@@ -309,7 +309,7 @@ class Hdf5Writer(FileWriter):
             pipeline = FilterPipeline(())  # Filters would see only the addresses of the cells.
         chunks = self._chunks_for(name, schema, limits, dtype.itemsize, pipeline)
         is_here = layout != h5d.VIRTUAL and not properties.get_external_count()
-        is_untouched = name in self.plan.origin.untouched and shape == model.shape and is_here
+        is_untouched = is_here and self.plan.origin.untouched.get(name) == self.plan.origin.file
         is_same = (chunks, limits, pipeline) == (model.chunks, model.maxshape, old)
         if is_untouched and (
             holds_references(dtype) or (is_same and self._suits_library(model, stored))

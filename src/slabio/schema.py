@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
@@ -77,10 +77,20 @@ class Encoding(NamedTuple):
     """The names of its dimensions there."""
     exact: Any = None
     """The format's own description: HDF5's filter pipeline, or the metadata of a Zarr array."""
+    value_filters: object = ()
+    """The filters of `exact` that may hold only some values, in a form that can be compared."""
     opaque_attrs: tuple[str, ...] = ()
     """The attributes that only a file of the same format can hold, such as HDF5's references."""
     keeps_codec: bool = True
     """False in a plan whose options name another codec or level, which `exact` does not have."""
+
+    def joined_with(self, others: Iterable[Encoding | None]) -> Encoding:
+        """Return the encoding of a join, without filters that may not hold the others' values."""
+        if not self.value_filters or all(
+            other is not None and other.value_filters == self.value_filters for other in others
+        ):
+            return self
+        return self._replace(exact=None, value_filters=())
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,8 +7,8 @@ give. xarray imports this module whenever it lists its engines, so it loads no f
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -18,20 +18,21 @@ from xarray.backends.store import StoreBackendEntrypoint
 from xarray.core import indexing
 
 from slabio.cf.references import named_in
-from slabio.dataset import DEFAULT_CACHE
+from slabio.dataset import DEFAULT_CACHE, Dataset
 from slabio.dataset.indexer import Indexer
 from slabio.engine.readcache.holding import Holding
 from slabio.engine.sizes import parse_cache
-from slabio.engine.source import Source
+from slabio.engine.source import Source, read
 from slabio.file_formats import registry
 from slabio.file_formats.base import UNNAMED, Catalog
-from slabio.geometry.index import Array
+from slabio.geometry.index import Array, simplify
 from slabio.loading.catalogs import open_catalog
 from slabio.loading.paths import as_path, is_pattern
 from slabio.loading.request import Decoding, Request, find_variable
 from slabio.parallel.comm import Team
-from slabio.schema import Schema, group_of, leaf_of
+from slabio.schema import Schema, default_dims, group_of, leaf_of
 from slabio.views.decoded import cast, declared
+from slabio.views.points import Points
 
 __all__ = ["SlabioBackend"]
 
@@ -51,9 +52,10 @@ _CLAIMED_SUFFIXES = (".pfb", ".pfsb", ".pfmetadata", ".npy")
 class SlabioBackend(BackendEntrypoint):
     """The engine ``"slabio"``. Not collective: each process that calls it works alone.
 
-    Besides xarray's own arguments it takes ``group``, and ``name``, ``concat``, ``stack``,
-    ``format``, and the options of a join and of the format, as `slabio.open` does. The ``cache``
-    of that function is ``chunk_cache`` here, since xarray takes that name itself.
+    Besides xarray's own arguments it takes ``group``, and ``name``, ``drop``, ``sel``, ``points``,
+    ``concat``, ``stack``, ``format``, and the options of a join and of the format, as `slabio.open`
+    does. The ``cache`` of that function is ``chunk_cache`` here, since xarray takes that name
+    itself. Each variable's ``encoding`` has its chunks and compression, as with xarray's engines.
 
     Examples
     --------
@@ -114,8 +116,16 @@ def _open(
     name, format = options.pop("name", None), options.pop("format", None)
     concat, stack = options.pop("concat", None), options.pop("stack", None)
     holding = Holding(parse_cache(options.pop("chunk_cache", DEFAULT_CACHE)))
-    request = Request.of(source, name, None, Decoding.WHERE_NEEDED, concat, stack, format, options)
-    catalog = open_catalog(Team(), request, follow=True, parts=None if below else [f"{top}/"])
+    parts = None if below else [f"{top}/"]
+    if isinstance(source, Dataset):
+        if options or (name, format, concat, stack) != (None,) * 4:
+            raise ValueError("an open dataset is read as it was opened; pass such options to open")
+        request = Request.of(source._path, None, None, Decoding.ALL, None, None, None, {})
+        catalog, request = source._inspected(parts), replace(request, source=source._path)
+    else:
+        decoding = Decoding.WHERE_NEEDED
+        request = Request.of(source, name, None, decoding, concat, stack, format, options)
+        catalog = open_catalog(Team(), request, follow=True, parts=parts)
     if top and top not in catalog.groups:
         catalog = catalog.including(None)
     members: dict[str, dict[str, Source]] = {"": {}}
@@ -229,7 +239,7 @@ def _storage(schema: Schema) -> dict[str, Any]:
     chunks = stored.chunks
     if chunks is not None and stored.dims != schema.dims:  # A stack has added an axis.
         chunks = tuple(by_dim.get(dim, 1) for dim in schema.dims) if schema.has_named_dims else None
-    if stored.name is None:
+    if stored.name is None and stored.exact is not None:
         from slabio.file_formats.zarr.metadata import codecs_of
 
         codecs = codecs_of(stored.exact)
@@ -269,11 +279,48 @@ class _Array(BackendArray):
     def __getitem__(self, key: indexing.ExplicitIndexer) -> Any:
         if not isinstance(key, indexing.VectorizedIndexer):
             return self._read(key.tuple)  # Any order and step can be read.
+        if key.tuple and all(isinstance(index, np.ndarray) and index.size for index in key.tuple):
+            return self._read_points(np.broadcast_arrays(*key.tuple))
         support = indexing.IndexingSupport.OUTER
         return indexing.explicit_indexing_adapter(key, self.shape, support, self._read)
 
+    def _read_points(self, key: Sequence[Array]) -> Array:
+        """Read as NumPy indexes by arrays of one shape, and not their outer product.
+
+        With stations by ``isel``, the indices of y and x vary along the same dimension of the
+        result, so they name points. That of time varies along a dimension of its own.
+        """
+        shape = key[0].shape
+        key = [_unbroadcast(index) % n for index, n in zip(key, self.shape, strict=True)]
+        varies = np.array([index.shape for index in key], int) > 1
+        is_own = (varies @ varies.sum(axis=0)) <= 1
+        paired, own = np.flatnonzero(~is_own).tolist(), np.flatnonzero(is_own).tolist()
+        outer: list[Any] = [key[axis].ravel() for axis in own]
+        if paired:
+            cells = [c.ravel() for c in np.broadcast_arrays(*[key[axis] for axis in paired])]
+            lengths = (*[self.shape[axis] for axis in own], len(cells[0]))
+            schema = Schema(lengths, self.dtype, default_dims(len(lengths)))
+            picked = dict(zip(paired, cells, strict=True))
+            points = Points(schema, self._indexer._hold(), picked, len(own))
+            values = read(points, (*map(simplify, outer), range(lengths[-1])))
+        else:
+            values = self._read(tuple(outer))
+        # The dimensions of the result in the order in which they were read; the rest repeat.
+        order = [*np.nonzero(varies[own])[1], *np.flatnonzero(varies[paired].any(axis=0))]
+        values = values.reshape([shape[dim] for dim in order]).transpose(np.argsort(order))
+        values = values.reshape([n if dim in order else 1 for dim, n in enumerate(shape)])
+        return values if values.shape == shape else np.broadcast_to(values, shape).copy()
+
     def _read(self, key: tuple[Any, ...]) -> Array:
         return np.asarray(self._indexer.read(key))  # xarray makes its own mask from the attributes.
+
+
+def _unbroadcast(index: Array) -> Array:
+    """Shorten to one cell each dimension along which an array does not change."""
+    for dim in range(index.ndim):
+        if (index == (first := index.take([0], dim))).all():
+            index = first
+    return index
 
 
 def _for_xarray(source: Source, what: str, masks: bool) -> Source:

@@ -2,6 +2,7 @@
 
 import shutil
 import subprocess
+import sys
 import warnings
 
 import h5py
@@ -128,13 +129,23 @@ def test_a_variable_brings_what_its_references_lead_to(tmp_path):
         slabio.convert(tmp_path / "a.h5", tmp_path / "c.h5", "z/large", select=np.s_[5:])
 
 
-def test_an_external_link_that_the_copy_cannot_follow_is_named(tmp_path):
-    write_hdf5(tmp_path / "a.h5")
+@pytest.mark.parametrize(
+    ("target", "kind"), [("elsewhere/b.h5", h5py.ExternalLink), ("data.h5", h5py.HardLink)]
+)
+def test_an_external_link_still_leads_to_its_values(tmp_path, target, kind):
+    with h5py.File(tmp_path / "data.h5", "w") as data, h5py.File(tmp_path / "a.h5", "w") as file:
+        data["v"], file["v"] = [1, 2, 3], h5py.ExternalLink("data.h5", "/v")
     (tmp_path / "elsewhere").mkdir()
-    with pytest.warns(UserWarning, match="external links to outside.h5"):
-        slabio.convert(tmp_path / "a.h5", tmp_path / "elsewhere/b.h5")
-    slabio.convert(tmp_path / "a.h5", tmp_path / "elsewhere/c.h5", "external")
-    assert slabio.load(tmp_path / "elsewhere/c.h5").local.tolist() == [1, 2, 3]
+    slabio.convert(tmp_path / "a.h5", tmp_path / target)
+    with h5py.File(tmp_path / target) as file:
+        assert (type(file.get("v", getlink=True)), file["v"][:].tolist()) == (kind, [1, 2, 3])
+
+
+def test_a_plugins_filter_can_be_the_first_that_a_process_meets(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("v", data=np.arange(10**5), **drawn.FILTERS["blosc"]())
+    tool(sys.executable, "-m", "slabio", "convert", tmp_path / "a.h5", tmp_path / "b.h5")
+    assert hdf5_facts(tmp_path / "b.h5") == hdf5_facts(tmp_path / "a.h5")
 
 
 def test_a_user_block_is_not_dropped_in_silence(tmp_path):
@@ -296,6 +307,47 @@ def test_chunks_and_codec_cross_to_zarr_and_back(tmp_path, version, storage):
     tensorstore = pytest.importorskip("tensorstore")
     spec = {"driver": "zarr" if version == 2 else "zarr3", "kvstore": f"file://{store}/field"}
     np.testing.assert_equal(tensorstore.open(spec).result().read().result(), values)
+
+
+@pytest.mark.collective
+@pytest.mark.parametrize("version", [2, 3])
+@pytest.mark.parametrize(
+    "values",
+    [
+        np.arange(6000.0).reshape(60, 100),
+        np.random.default_rng(0).integers(0, 2**16, (60, 100), "u2"),  # Deflate makes it longer.
+        np.ones((3, 1), "i4"),
+        np.arange(200, dtype="u1").reshape(50, 4),
+    ],
+)
+def test_shuffled_gzip_moves_into_zarr_undecoded(folder, values, version):
+    def write():
+        with h5py.File(folder / "a.h5", "w") as file:
+            chunks = (len(values) // 2, values.shape[1])
+            stored = file.create_dataset(
+                "v", data=values, chunks=chunks, compression=9, shuffle=True
+            )
+            return stored.id.read_direct_chunk((0, 0))[1]
+
+    chunk, store = on_root(write), folder / "b.zarr"
+    slabio.convert(folder / "a.h5", store, zarr_format=version)
+    assert chunk in (store / ("v/0.0" if version == 2 else "v/c/0/0")).read_bytes()
+    np.testing.assert_equal(zarr.open_array(store / "v")[:], values)
+    np.testing.assert_equal(slabio.load(store).gather(), values)
+    tensorstore = pytest.importorskip("tensorstore")
+    spec = {"driver": "zarr" if version == 2 else "zarr3", "kvstore": f"file://{store}/v"}
+    np.testing.assert_equal(tensorstore.open(spec).result().read().result(), values)
+
+
+def test_a_chunk_that_deflates_to_its_own_length_is_not_taken_for_raw(tmp_path):
+    noise = np.random.default_rng(0).integers(1, 2**16, 200, "u2")
+    rows = np.tril(np.tile(noise, (200, 1)))
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        stored = file.create_dataset("v", data=rows, chunks=(1, 200), compression=4, shuffle=True)
+        assert 400 in {stored.id.get_chunk_info(n).size for n in range(200)}
+    slabio.convert(tmp_path / "a.h5", tmp_path / "b.zarr")
+    np.testing.assert_equal(zarr.open_array(tmp_path / "b.zarr/v")[:], rows)
+    np.testing.assert_equal(slabio.load(tmp_path / "b.zarr").local, rows)
 
 
 @st.composite

@@ -8,6 +8,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from slabio.engine.chunked.filters import Filter
 
+SHUFFLED_BLOCK = 2**20
+"""The block size of the Blosc that stands in Zarr for a shuffle before gzip or zstd."""
+
 
 def codec_fields(chain: Iterable[Filter | None]) -> dict[str, Any]:
     """Return the fields of an `Encoding` that describe `chain`. None is an unknown codec."""

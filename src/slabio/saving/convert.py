@@ -55,10 +55,6 @@ def contents_of(
     return replace(contents, groups={**groups, "": {**groups.get("", {}), **(attrs or {})}})
 
 
-def as_zarr_copy(contents: Contents, source_version: int | None) -> Contents:
-    return contents
-
-
 def fitted(
     contents: Contents,
     settings: Settings,

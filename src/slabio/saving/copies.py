@@ -62,7 +62,11 @@ def as_copy(
     for name, item in contents.items.items():
         if _is_verbatim(item, settings.of(name, item), own):
             item = replace(item, is_verbatim=True)
-        if _has_own_axes(item) and all(_has_own_axes(items[c]) for c in item.schema.coords):
+        if (
+            item.schema.coords
+            and _has_own_axes(item)
+            and all(_has_own_axes(items[c]) for c in item.schema.coords)
+        ):
             assert isinstance(item.data, Source)
             item = item.with_attrs(item.data.schema.attrs)  # It lists no further coordinates.
         items[name] = item
@@ -105,6 +109,8 @@ def _is_verbatim(item: Item, settings: Settings, format: Format) -> bool:
 def _with_level_of_own_codec(settings: Settings, items: Mapping[str, Item]) -> Settings:
     """Make a ``level=`` without ``compression=`` that of each compressed variable's own codec."""
     variables = dict(settings.variables or {})
+    if settings.level is None and not variables:
+        return settings
     for name, item in items.items():
         own, codec = settings.of(name, item), item.schema.encoding
         is_compressed = codec is not None and codec.compression in ("gzip", "zstd", "blosc")

@@ -13,7 +13,6 @@ from __future__ import annotations
 
 import os
 import posixpath
-import warnings
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple, TypeAlias
@@ -23,7 +22,8 @@ import numpy as np
 from h5py import h5a, h5d, h5g, h5i, h5l, h5o, h5p, h5r, h5s, h5t
 
 from slabio.cf.references import places_of
-from slabio.errors import FormatError, user_stacklevel
+from slabio.engine.storage.files import FileRef
+from slabio.errors import FormatError
 from slabio.file_formats.base import Origin, Plan
 from slabio.file_formats.hdf5.access import is_complaint, is_live, links_of, opened_file
 from slabio.file_formats.hdf5.attributes import RESERVED, is_same_attr, read_attrs
@@ -328,11 +328,11 @@ class Original:
             if link.source.links.get_info(link.leaf).type == h5l.TYPE_SOFT:
                 link.target.links.create_soft(link.leaf, value, lcpl=properties)
                 soft.append((link, below))
-            elif origin.is_whole and origin.untouched.keys() >= set(below):
-                link.target.links.create_external(link.leaf, *value, lcpl=properties)
+                continue
+            is_kept = origin.is_whole and origin.untouched.keys() >= set(below)
+            if is_kept and (filename := self._linked_file(value[0], found)):
+                link.target.links.create_external(link.leaf, filename, value[1], properties)
                 self._aliases.add(link.name)
-                if found is not None:
-                    self._warn_if_out_of_reach(link.name, os.fsdecode(value[0]))
         for link, below in soft:
             path = link.source.links.get_val(link.leaf).decode(errors="backslashreplace")
             path = posixpath.normpath(posixpath.join("/", group_of(link.name), path)).lstrip("/")
@@ -344,13 +344,20 @@ class Original:
             else:
                 link.target.unlink(link.leaf)  # What it led to is gone, so it takes the values.
 
-    def _warn_if_out_of_reach(self, name: str, filename: str) -> None:
-        if not os.path.exists(os.path.join(os.path.dirname(self._path), filename)):
-            warnings.warn(
-                f"{self._path}: {name} links to {filename}, which is not beside the copy; put "
-                "that file there, or name the variables to copy their values",
-                stacklevel=user_stacklevel(),
-            )
+    def _linked_file(self, filename: bytes, found: Any) -> bytes | None:
+        """Return the name under which the copy finds the file of an external link to `found`.
+
+        None if that is the source, which may be deleted next, or the file that the copy replaces.
+        """
+        if found is None or not isinstance(self._file, FileRef):
+            return filename
+        linked = os.path.realpath(h5py.h5f.get_name(found))
+        source, target = (os.fsencode(path) for path in (self._file.path, self._path))
+        if linked in map(os.path.realpath, (source, target)):
+            return None
+        beside = os.path.realpath(os.path.join(os.path.dirname(target), filename))
+        # Where an absolute name fails, HDF5 still looks for the file beside the copy.
+        return filename if beside == linked else bytes(linked)
 
     def type_of(self, stored: h5t.TypeID) -> h5t.TypeID:
         """Return a type of the source for use in the copy: a named one is the copy's own."""

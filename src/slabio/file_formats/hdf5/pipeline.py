@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -88,7 +89,8 @@ class FilterPipeline:
         if chunks is None:
             return Encoding(dtype, ())
         chain = (_filter(entry.code, entry.values, dtype.itemsize) for entry in self.entries)
-        return Encoding(dtype, (), chunks, exact=self, **codec_fields(chain))
+        lossy = tuple(entry[::2] for entry in self.entries if entry.code not in _LOSSLESS)
+        return Encoding(dtype, (), chunks, exact=self, value_filters=lossy, **codec_fields(chain))
 
     def can_repeat(self, dtype: np.dtype[Any]) -> bool:
         """Tell whether values that came through these filters pass them again unchanged."""
@@ -195,5 +197,7 @@ def plugins() -> Any:
     """
     import hdf5plugin
 
-    hdf5plugin.register(force=True)
+    for name in hdf5plugin.FILTERS:
+        with suppress(RuntimeError):  # HDF5 keeps a filter that an open dataset uses.
+            hdf5plugin.register(name, force=True)
     return hdf5plugin

@@ -38,6 +38,7 @@ from slabio.file_formats.hdf5.access import (
     opened_file,
     without_waiting,
 )
+from slabio.file_formats.hdf5.frames import fits_blosc_frame, in_blosc_frame
 from slabio.file_formats.hdf5.pipeline import FilterPipeline, plugins
 from slabio.file_formats.hdf5.storage import (
     ChunkIndex,
@@ -70,6 +71,8 @@ _FEW_CHUNKS = 16
 """Up to so many chunks are looked up singly. Each takes a twentieth of the time to list all."""
 _LISTED_AT_ONCE = 64
 """A chunk index of up to this many chunks is read during the inspection."""
+_SHORT_INDEX, _BYTES_PER_ENTRY = 256, 50
+"""Beyond so many chunks, walking an entry of the index costs as much as decoding so many bytes."""
 
 
 @dataclass(eq=False)
@@ -95,6 +98,9 @@ class ChunkedDataset(Source):
         return f"{self.file.path}: chunk {cell} of {self.name}"
 
     def read(self, indices: Indices, out: Array) -> None:
+        if self.index is None and self._is_cheaper_through_library(indices):
+            LibraryDataset(self.schema, self.file, self.name).read(indices, out)
+            return
         index, access = self.located(indices).index, self.file.access
         assert index is not None
         if not access.requests:
@@ -124,6 +130,17 @@ class ChunkedDataset(Source):
                 raise
             LibraryDataset(self.schema, self.file, self.name).read(indices, out)
 
+    def _is_cheaper_through_library(self, indices: Indices) -> bool:
+        """Tell whether HDF5 reads a few chunks in less time than it takes to say where they are.
+
+        To find a chunk's address it walks the whole index, but to read one it descends the index.
+        """
+        if self.file.access.requests or self.schema.compression not in (None, "gzip"):
+            return False
+        allowance = _BYTES_PER_ENTRY * (math.prod((grid := self.grain()).counts) - _SHORT_INDEX)
+        corners = _few_corners(grid, indices) if allowance > 0 else None
+        return corners is not None and len(corners) * self.codec.nbytes < allowance
+
     def stored_chunks(
         self, boxes: Sequence[tuple[range, ...]], form: ChunkForm, arena: Arena
     ) -> list[Encoded | None]:
@@ -131,9 +148,16 @@ class ChunkedDataset(Source):
             self._table()
             assert self.index is not None
             with self.file.open() as reader:
-                return self.index.read(reader.read_extents, cells, arena)
+                found = self.index.read(reader.read_extents, cells, arena)
+            if not is_framed:
+                return found
+            return [
+                chunk and (in_blosc_frame(chunk[0], self.codec, arena), chunk[1]) for chunk in found
+            ]
 
         own, shape, requests = self.codec.form, self.schema.shape, self.file.access.requests
+        if is_framed := fits_blosc_frame(self.codec, form):
+            own = own._replace(encoding=form.encoding)
         if requests and own.encoding == form.encoding:
             self._table()  # Once, and not in each request.
         return copy_chunks(own, shape, boxes, form, fetch=fetch, requests=requests)

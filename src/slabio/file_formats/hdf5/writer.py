@@ -336,7 +336,7 @@ class Hdf5Writer(FileWriter):
                 _allocated_at_once(properties)
         space = h5s.create_simple(shape, tuple(h5s.UNLIMITED if n is None else n for n in limits))
         stored_as, link = self.original.type_of(stored), link_properties(leaf)
-        if has_bytes_of_numpy(stored) and name not in self.plan.stepping:
+        if has_bytes_of_numpy(stored) and not pipeline.lossy() and name not in self.plan.stepping:
             self._unconverted.add(name)
         return h5py.Dataset(h5d.create(group.id, leaf, stored_as, space, properties, link))
 

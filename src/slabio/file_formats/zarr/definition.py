@@ -14,6 +14,7 @@ import numpy as np
 from zarr.dtype import VariableLengthBytes, VariableLengthUTF8, parse_dtype
 
 from slabio.file_formats.capacity import Capacity
+from slabio.file_formats.encodings import SHUFFLED_BLOCK
 from slabio.file_formats.zarr.metadata import DIMENSIONS, FILL, dims_of, marker_to_json, to_json
 from slabio.file_formats.zarr.nodes import DOCUMENTS, Json, Node, is_inside
 from slabio.geometry.grid import default_chunks
@@ -21,7 +22,6 @@ from slabio.geometry.index import Shape
 from slabio.schema import Encoding, Schema
 
 _CHUNK_BYTES = 2**20
-_SHUFFLED_BLOCK = 2**20
 _LARGEST_CHUNK = 2**31 - 2**26
 _BYTES = {"name": "bytes", "configuration": {"endian": "little"}}
 _KEYS = {"name": "default", "configuration": {"separator": "/"}}
@@ -319,7 +319,7 @@ def _divisor(length: int, most: int) -> int:
 
 def _blosc(schema: Schema, version: int, codec: str, level: int, shuffle: int) -> Json:
     # Blosc's own choice of blocks is so small that zstd would see several planes at once.
-    blocksize = 0 if codec == "lz4" else _SHUFFLED_BLOCK
+    blocksize = 0 if codec == "lz4" else SHUFFLED_BLOCK
     config: Json = {"cname": codec, "clevel": level, "blocksize": blocksize}
     if version == 2:
         return config | {"shuffle": int(shuffle)}

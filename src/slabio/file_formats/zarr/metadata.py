@@ -165,7 +165,9 @@ def _describe(node: Node, name: str) -> Description:
     if len(shape) > _MOST_DIMENSIONS or math.prod(n or 1 for n in shape) * dtype.itemsize >= 2**62:
         raise ValueError(f"the shape {shape} cannot be real")
     dims, chunks = dims_of(node, len(shape)), form.codec.shape if shape else None
-    codecs = {"compression": "none", **codec_fields(form.codec.filters)}
+    codecs: dict[str, Any] = {"compression": "none", **codec_fields(form.codec.filters)}
+    if not form.is_direct and dtype.kind in "biufc":
+        codecs["value_filters"] = node.document.get("codecs") or node.document.get("filters")
     shards = form.sharding.shape if form.sharding else None
     schema = Schema(
         shape,

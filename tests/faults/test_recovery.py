@@ -2,6 +2,7 @@
 
 import errno
 import fcntl
+import itertools
 import os
 import shutil
 import signal
@@ -16,7 +17,7 @@ import slabio
 from slabio.engine.commit import renames
 from slabio.engine.commit.transaction import Stage
 from slabio.engine.native import kernels
-from slabio.engine.storage import files, output
+from slabio.engine.storage import files, output, undo
 from tests.faults.children import Child
 from tests.faults.scenes import Scene
 from tests.support import assert_same
@@ -28,10 +29,10 @@ def killed(work, owner, name, when=lambda *_: True):
     def victim():
         real = getattr(owner, name)
 
-        def fatal(*arguments):
+        def fatal(*arguments, **options):
             if when(*arguments):
                 os.kill(os.getpid(), signal.SIGKILL)
-            return real(*arguments)
+            return real(*arguments, **options)
 
         setattr(owner, name, fatal)
         work()
@@ -43,13 +44,9 @@ def moves_onto(name):
     return lambda source, target: target.endswith(name)
 
 
-def retires_the_undo_log(source, target):
-    return source.endswith("undo")
-
-
 def test_steps_that_another_program_has_appended_since_are_not_undone(tmp_path):
     scene = Scene("hdf5", "append", tmp_path).build()
-    killed(scene.run, os, "rename", retires_the_undo_log)
+    killed(scene.run, undo.AppendLog, "retire")
     with h5py.File(scene.path, "r+") as file:
         file["v"].resize(500, axis=0)
         file["v"][5:] = 7
@@ -156,7 +153,7 @@ def test_a_dead_writers_claim_where_there_are_no_locks(tmp_path, monkeypatch):
     monkeypatch.setattr(fcntl, "flock", no_locks)
     scene = Scene("hdf5", "append", tmp_path).build()
     for _ in range(2):
-        killed(scene.run, os, "rename", retires_the_undo_log)
+        killed(scene.run, undo.AppendLog, "retire")
     assert (scene.version(), scene.hidden()) == ("old", [])
 
 
@@ -271,3 +268,10 @@ def test_new_data_is_on_disk_before_the_old_is_given_up(tmp_path, monkeypatch):
     slabio.save(1.0, path, region=0, durable=True)
     journal = ["sync log", "sync head", "sync undo", "sync .a.npy.slabio", home]
     assert events == [*journal, "write a.npy", "sync a.npy", "commit", "sync .a.npy.slabio"]
+    with slabio.Writer(tmp_path / "a.nc", flush_every=1) as out:
+        for _ in range(3):
+            events.clear()
+            out.write({"a": 1.0})
+        events = [event for event, _ in itertools.groupby(events)]
+        commit = ["sync a.nc", "sync log", "write a.nc", "sync a.nc", "write log", "sync log"]
+        assert events[events.index("sync a.nc") :] == commit

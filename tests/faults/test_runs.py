@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.faults.run_killer import check_and_restart
-from tests.faults.runs import CALLS, KINDS, Run
+from tests.faults.runs import KINDS, Run, calls_of
 from tests.support import SOAK
 
 pytestmark = pytest.mark.timeout(7200)
@@ -19,7 +19,7 @@ sweep = pytest.mark.sweep
         pytest.param(0, "posix", "fail", 9, "", marks=sweep),
         pytest.param(0, "posix", "interrupt", 19, "", marks=sweep),
         pytest.param(3, "posix", "fail", 59, "", marks=sweep),
-        pytest.param(3, "mpiio", "fail", 29, "netcdf classic", marks=sweep),
+        pytest.param(3, "mpiio", "fail", 29, "netcdf classic streams", marks=sweep),
         pytest.param(3, "posix", "interrupt", 39, "hdf5", marks=sweep),
     ],
 )
@@ -57,15 +57,14 @@ def test_a_kill_leaves_whole_steps_and_all_that_were_flushed(mpi, scratch):
     """Each format has three or four calls, so ``make soak`` kills it over 200 times."""
     kills = 70 if SOAK else 6
     result = mpi(0, "-m", "tests.faults.run_killer", scratch, kills, timeout=7000)
-    assert list(json.loads(result.stdout).values()) == [kills] * (len(KINDS) * len(CALLS) - 1)
+    assert list(json.loads(result.stdout).values()) == [kills] * sum(map(len, map(calls_of, KINDS)))
 
 
 RANKED = [
     (kind, call, transport)
     for transport in ("posix", "mpiio")
     for kind in KINDS
-    for call in CALLS
-    if (kind, call) != ("series", "save_async")
+    for call in calls_of(kind)
 ]
 
 

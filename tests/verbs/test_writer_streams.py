@@ -268,6 +268,62 @@ def test_many_steps_of_one_write_fill_several_files(folder, split):
     assert_same(slabio.load(folder / "*.zarr", "h", concat="time").gather(), RUN)
 
 
+@pytest.mark.parametrize("suffix", ["npy", "csv"])
+def test_a_format_without_steps_gets_a_file_for_each(folder, suffix):
+    path = folder / f"%d.{suffix}"
+    for numbers, options in (
+        (range(5), {}),
+        (range(2, 4), {"mode": "a", "rewind": 1}),
+        (range(3), {"mode": "a", "rewind": -1}),
+        (range(3, 4), {"mode": "a"}),
+        (range(2), {"mode": "w"}),
+    ):
+        with slabio.Writer(path, **options) as out:
+            for number in numbers:
+                out.write(field(RUN[number]), at=number / 2)
+        assert names(folder) == [f"{n}.{suffix}" for n in range(numbers.stop)]
+        assert out.steps == numbers.stop
+        last = folder / f"{numbers[-1]}.{suffix}"
+        assert (slabio.load(last, dtype=RUN.dtype).gather() == RUN[numbers[-1]]).all()
+
+
+@pytest.mark.parametrize(("duplicates", "kept"), [("first", [0, 1, 4]), ("last", [0, 3, 4])])
+def test_duplicates_go_by_any_coordinate_from_the_first_call_on(folder, duplicates, kept):
+    path, options = folder / "a.nc", {"append": "member", "duplicates": duplicates}
+    data = xr.DataArray(np.arange(5.0), coords={"member": list("abbbc")}, name="v")
+    for some in (slice(0, 3), slice(3, 5)):
+        slabio.save(data[some], path, **options)
+    assert theirs(path, "v").tolist() == kept
+    with pytest.raises(ValueError, match="needs a coordinate along 'member'"):
+        slabio.save(data.drop_vars("member"), folder / "b.nc", **options)
+
+
+def test_a_region_goes_by_coordinates_as_the_file_has_rounded_them(folder):
+    data = xr.Dataset({"a": ("x", [1.0, 2.0]), "crs": 3.0}, coords={"x": [0.1, 0.2]})
+    slabio.save(data, path := folder / "a.nc", variables={"x": {"dtype": "f4"}})
+    slabio.save(-data.isel(x=[1]), path, region="auto")
+    assert theirs(path, "a").tolist() == [1, -2]
+
+
+def test_a_later_step_is_checked_against_the_valid_range(folder):
+    attrs = {"valid_range": np.array([0.0, 1.0])}
+    slabio.save(slabio.distribute(np.zeros(6), attrs=attrs), folder / "in.nc", "a")
+    array = slabio.load(folder / "in.nc", "a")
+    with slabio.Writer(folder / "a.nc") as out:
+        for _ in range(3):
+            out.write({"a": array})
+        array.local[...] = 2
+        with pytest.raises(ValueError, match="valid range"):
+            out.write({"a": array})
+
+
+@pytest.mark.parametrize("name", ["a.h5", "a.zarr"])
+def test_long_appends_get_long_chunks(folder, name):
+    with slabio.Writer(folder / name, "particle") as out:
+        out.write({"x": slabio.distribute(np.arange(1e6), dims=("particle",))})
+    assert slabio.open(folder / name)["x"].chunks == (2**16,)
+
+
 def test_numbered_files_have_all_streams(folder):
     path, options = folder / "%d.nc", {"steps_per_file": 4, "ragged": "particle", "mode": "a"}
     for numbers, rewind in ((range(12), None), (range(5, 11), {"time": 2, "day": 0})):

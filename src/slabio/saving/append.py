@@ -152,8 +152,9 @@ def store(
     if not stepper or stepper.slab_bytes > _SMALL_BYTES or len(stepper.tracks) > _MOST_VARIABLES:
         session.commit()
     elif session.commit_and_pause():
+        dim = str(settings.append)
         try:
-            signature = Signature(with_static_variables(contents, settings.append), session)
+            signature = Signature(with_static_variables(contents, dim), session, dim)
             paused = _Paused(session, signature, summary(vars(settings)), os.getpid())
             _paused.put(settings.path, paused)
         except MemoryError:  # The save is committed, so it must not fail any more.
@@ -544,7 +545,7 @@ class Appender:
         is_plain = self._queue is not None and self.has_path and list(self._streams) == [dim]
         if is_plain and set(contents.items) == self._written_whole:
             own = self._votes.agree(partial(copied, contents))
-            settings = _narrowed(self._settings, contents, dim)
+            settings = self._narrowed(self._settings, contents, dim)
             self._run(partial(self._store, own, settings, self.length + count))
             return self._count(count, self.length + count)
         others = {n: replace(s) for n, s in self._streams.items() if s.stepper and n != dim}
@@ -562,11 +563,13 @@ class Appender:
             settings, others = replace(settings, path=path, mode="x", replaces=True), {}
         whole = self._as_written(contents, replace(settings, append=dim), number)
         if self._rewind is not None:
-            self._try_after_rewind(whole, _narrowed(settings, whole, dim), budget)
+            self._try_after_rewind(whole, self._narrowed(settings, whole, dim), budget)
             settings = settings if is_full else self._settings
         size = self._team.agree(partial(self._size_before, settings))
         obsolete = self._later_files if settings.mode == "w" else list
-        session = Session(self._team, _narrowed(settings, whole, dim), adds=True, obsolete=obsolete)
+        session = Session(
+            self._team, self._narrowed(settings, whole, dim), adds=True, obsolete=obsolete
+        )
         session.begin(whole, budget, drain=is_due)
         self._session, self.has_path, _started[self._votes, self._number] = session, True, self
         self._settings, self._file_number, self.has_begun = settings, number, True
@@ -577,8 +580,9 @@ class Appender:
         _overtake(self._settings)
         self.is_overtaken = False
         with self._fatal():
-            self._count(count, self._steps_before + _end_of(session, whole) * (dim == self._dim))
-            self._team.agree(partial(self._note_plan, contents, session, size))
+            end = _end_of(session, whole) if session.settings.append else count
+            self._count(count, self._steps_before + end * (dim == self._dim))
+            self._team.agree(partial(self._note_plan, contents, session, dim, size))
             if others:
                 self._commit(self.length, stay_open=False)
                 session.adopt([stream.stepper for stream in others.values() if stream.stepper])
@@ -591,7 +595,7 @@ class Appender:
     def _as_written(self, contents: Contents, settings: Settings, number: int) -> Contents:
         """Add to the steps what is static, and check both against the numbered files before."""
         team, files, static = self._team, self._files, self._static
-        if files is not None and number:
+        if files is not None and files.can_grow and number:
             earlier = team.from_root(partial(files.check_times, number, contents, settings))
             contents = with_inherited_attrs(contents, earlier)
             if static is not None and not self.has_begun:
@@ -602,6 +606,20 @@ class Appender:
         if static is None or (self.has_begun and not settings.replaces):
             return contents
         return team.agree(partial(_with_static, contents, static))
+
+    def _narrowed(self, settings: Settings, contents: Contents, dim: str) -> Settings:
+        """Return the settings for steps along `dim`, without the options of other streams."""
+        names = {*contents.items, *map(leaf_of, contents.items)}
+        dims = {dim, *(own for name in contents.data for own in contents.items[name].schema.dims)}
+
+        def only(keys: set[str], given: Any) -> Any:
+            is_dict = isinstance(given, Mapping)
+            return {key: given[key] for key in given if key in keys} or None if is_dict else given
+
+        options = {k: only(dims, v) if k == "shards" else v for k, v in settings.options.items()}
+        variables, chunks = only(names, settings.variables), only(dims, settings.chunks)
+        along = dim if self._files is None or self._files.can_grow else None
+        return replace(settings, append=along, variables=variables, chunks=chunks, options=options)
 
     def _later_files(self) -> list[str]:
         """Return the numbered files that a new first one makes obsolete."""
@@ -624,10 +642,12 @@ class Appender:
         found = None if self._team.rank else status(self.path, follow=True)
         return found.st_size if found and settings.updates else None
 
-    def _note_plan(self, contents: Contents, session: Session, size: int | None) -> None:
-        stream = self._streams[dim := str(session.settings.append)]
+    def _note_plan(self, contents: Contents, session: Session, dim: str, size: int | None) -> None:
+        stream = self._streams[dim]
         copies, stream.stepper = self._queue is not None, session.stepper
-        stream.signature = Signature(contents, session, stream.signature, copies, self._room(dim))
+        stream.signature = Signature(
+            contents, session, dim, stream.signature, copies, self._room(dim)
+        )
         self._watch(size is not None, size)
         is_whole = session.stepper is None and not (self._settings.duplicates or self._files)
         self._written_whole = set(contents.items) if is_whole and dim == self._dim else None
@@ -824,20 +844,6 @@ def _named_in(settings: Settings) -> set[str]:
     """Return the variables and dimensions that options are given for."""
     given = settings.variables, settings.chunks, settings.options.get("shards")
     return {name for own in given if isinstance(own, Mapping) for name in own}
-
-
-def _narrowed(settings: Settings, contents: Contents, dim: str) -> Settings:
-    """Return the settings for steps along `dim`, without the options of other streams."""
-    names = {*contents.items, *map(leaf_of, contents.items)}
-    dims = {dim, *(own for name in contents.data for own in contents.items[name].schema.dims)}
-
-    def only(keys: set[str], given: Any) -> Any:
-        is_dict = isinstance(given, Mapping)
-        return {key: given[key] for key in given if key in keys} or None if is_dict else given
-
-    options = {k: only(dims, v) if k == "shards" else v for k, v in settings.options.items()}
-    variables, chunks = only(names, settings.variables), only(dims, settings.chunks)
-    return replace(settings, append=dim, variables=variables, chunks=chunks, options=options)
 
 
 def _with_static(contents: Contents, static: Contents) -> Contents:

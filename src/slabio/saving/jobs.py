@@ -101,9 +101,9 @@ def next_steps(item: Item, job: Job) -> Array:
 def _only_adds(item: Item, job: Job, plan: Plan, name: str) -> bool:
     """Whether all steps of the item go behind the file's last, as they do without duplicates."""
     assert job.axis is not None
-    if plan.existing is None or name not in plan.changed:
-        return True
-    length = (plan.created.get(name) or plan.existing.variables[name].schema).shape[job.axis]
+    length = 0
+    if plan.existing is not None and name in plan.changed:
+        length = (plan.created.get(name) or plan.existing.variables[name].schema).shape[job.axis]
     count = 1 if job.new_axes else item.schema.shape[job.axis]
     target = job.placement.target[job.axis]
     return isinstance(target, range) and target == range(length, length + count)

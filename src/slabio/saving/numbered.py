@@ -38,6 +38,8 @@ class NumberedFiles:
     pattern: str
     steps: int
     """The steps that fill a file."""
+    can_grow: bool
+    """Whether the format has steps. If not, a file is a plain save of one, without its time."""
 
     def path(self, number: int) -> str:
         folder, name = os.path.split(self.pattern)

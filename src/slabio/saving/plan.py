@@ -52,6 +52,8 @@ def make_plan(
     contents = adapted(update.with_static_variables(contents, settings.append), format, stored)
     ragged.check_counts(contents.items, settings.append, path)
     samples = set(ragged.counts_in(contents.items, settings.append).values())
+    if samples and settings.duplicates is not None:
+        raise ValueError(f"{path}: duplicates= cannot choose among ragged steps")
     created: dict[str, Schema] = {}
     changed: dict[str, Change] = {}
     jobs: dict[str, Job] = {}
@@ -66,8 +68,6 @@ def make_plan(
             changed, jobs = update.plan_append(contents, new, settings, format, stored)
         else:
             _check_named_dims(contents, settings)
-            if settings.duplicates is not None:
-                update.check_has_index(contents, settings)
         shaped = {n: _shaped(n, i, settings, samples) for n, i in contents.items.items() if new}
         for name, item in new.items():
             if stored is not None and name in stored.variables:
@@ -91,6 +91,8 @@ def make_plan(
                     created[name] = _with_ragged_chunks(created[name], along)
             if Ability.LABELS in format.abilities:
                 check_listed_coordinates(name, contents.items, path)
+        if settings.duplicates is not None and settings.first_step is None and not is_append:
+            update.without_duplicates(contents, settings, created, jobs)
         for name in created if is_append else ():
             assert stored is not None
             if late := update.started_late(

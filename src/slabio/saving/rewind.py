@@ -53,10 +53,10 @@ def continued(
             f"{settings.path}: rewind takes one number or date, or a dict of them by dimension, "
             f"not {rewind!r}"
         )
-    if files is not None:
+    if files is not None and files.can_grow:
         return _continue_numbered(settings, files, points, drop)
-    if settings.first_step is not None:
-        return _continue_series(settings, points.get(str(settings.append)), drop)
+    if files is not None or settings.first_step is not None:
+        return _continue_series(settings, files, points.get(str(settings.append)), drop)
     return _continue_file(settings, points, drop)
 
 
@@ -144,9 +144,15 @@ def _continue_numbered(
     return last._replace(has_later=bool(later) or any(ending.has_later for ending in endings))
 
 
-def _continue_series(settings: Settings, rewind: Coordinate | None, drop: bool) -> Ending:
-    recover(settings.path)
-    files = settings.choose_format().numbered_files(settings.path) or {}
+def _continue_series(
+    settings: Settings, numbered: NumberedFiles | None, rewind: Coordinate | None, drop: bool
+) -> Ending:
+    """For files of one step each, which the format numbers itself unless they are `numbered`."""
+    if numbered is None:
+        recover(settings.path)
+        files = settings.choose_format().numbered_files(settings.path) or {}
+    else:
+        files = {number: [path] for number, path in numbered.existing().items()}
     if rewind is not None and (rewind.values.dtype.kind not in "iu" or rewind.attrs):
         raise ValueError(
             f"{settings.path}: these files hold no time, so rewind= takes the number of a file, "
@@ -155,6 +161,10 @@ def _continue_series(settings: Settings, rewind: Coordinate | None, drop: bool) 
     kept = [number for number in files if rewind is None or number <= rewind.values]
     if (later := list(files)[len(kept) :]) and drop:
         _remove(settings.path, (path for number in reversed(later) for path in files[number]))
+    if numbered is not None:
+        last = max(kept, default=0)
+        settings = replace(settings, path=numbered.path(last), mode="x", replaces=True)
+        return Ending(settings, {str(settings.append): min(len(kept), 1)}, bool(later), last)
     settings = replace(settings, mode="x", first_step=max(kept, default=-1) + 1)
     return Ending(settings, {str(settings.append): len(kept)}, bool(later))
 

@@ -91,12 +91,13 @@ class Signature:
         self,
         contents: Contents,
         session: Session,
+        dim: str,
         first: Signature | None = None,
         copies: bool = False,
         room: int = sys.maxsize,
     ) -> None:
         self._settings, self._is_shared = session.settings, session.team.size > 1
-        self._dim, items = str(session.settings.append), contents.items
+        self._dim, items = dim, contents.items
         self._samples = set(ragged.counts_in(items, self._dim).values())
         likes = {name: without_values(item) for name, item in items.items()}
         self._first: dict[str, Item] = first._first if first else _data_of(likes)

@@ -179,6 +179,8 @@ def _equals(stored: Source, item: Item, settings: Settings, what: str) -> bool:
     def agree(cells: Indices) -> bool:
         values = read(given, cells)
         counted = values if recount is None else recount(values)
+        if stored.schema.dtype.kind == counted.dtype.kind == "f" and item.is_label:
+            counted = _rounded_like(counted, stored.schema.dtype)
         if any(same_value(read(form, cells), counted) for form in forms):
             return True
         with suppress(TypeError, ValueError):
@@ -187,6 +189,12 @@ def _equals(stored: Source, item: Item, settings: Settings, what: str) -> bool:
         return False
 
     return all(agree(cells_of(box)) for box in tiles(stored, whole(stored.schema.shape)).boxes())
+
+
+def _rounded_like(values: Array, dtype: np.dtype[Any]) -> Array:
+    """Return floats as a coordinate of a narrower type has them."""
+    with np.errstate(over="ignore"):
+        return values.astype(dtype) if values.dtype.itemsize > dtype.itemsize else values
 
 
 def _stored_names(contents: Contents, existing: Catalog, path: str) -> dict[str, str]:
@@ -298,8 +306,6 @@ def plan_append(
     """
     dim, changes, jobs = str(settings.append), dict[str, Change](), dict[str, Job]()
     samples = set(ragged.counts_in(contents.items, dim).values())
-    if samples and settings.duplicates is not None:
-        raise ValueError(f"{settings.path}: duplicates= cannot choose among ragged steps")
     old = {name: item for name, item in contents.items.items() if name not in new}
     for along in (dim, *sorted(samples)):
         part = {n: item for n, item in old.items() if ragged.dim_of(item, dim, samples) == along}
@@ -379,11 +385,22 @@ def _plan_along(
     return {name: changes[name] for name in jobs}, jobs
 
 
-def check_has_index(contents: Contents, settings: Settings) -> None:
-    """Refuse ``duplicates=`` for steps that no coordinate tells apart."""
-    variables = {name: MemorySource(i.schema, np.empty(0)) for name, i in contents.items.items()}
-    if index_coordinate(variables, str(settings.append)) is None:
+def without_duplicates(
+    contents: Contents, settings: Settings, created: dict[str, Schema], jobs: dict[str, Job]
+) -> None:
+    """Apply ``duplicates=`` to the steps that start an append, by changing the last two."""
+    growing = {n: MemorySource(created[n], np.empty(0)) for n in jobs if jobs[n].axis is not None}
+    groups = _by_coordinate(growing, Catalog(growing), str(settings.append), only_times=False)
+    if not groups:
         raise _without_index(settings)
+    for index, names in groups.items():
+        if isinstance(given := contents.items[index].data, Source):
+            new = read(given).ravel()
+            steps, order = _places_of_times(new[:0], new, settings, "")
+            for name in names if len(steps) < len(new) else ():
+                change = Change(created[name].shape, whole(created[name].shape))
+                change, jobs[name] = _placed(change, jobs[name], 0, steps, order)
+                created[name] = replace(created[name], shape=change.shape)
 
 
 def _without_index(settings: Settings) -> ValueError:
@@ -571,7 +588,9 @@ def _resolved_region(
     given = {dim: contents.items.get(posixpath.join(group_of(name), dim)) for dim in stored.dims}
     if isinstance(region, str) and region == "auto":
         region = {dim: "auto" for dim, item in given.items() if item is not None}
-        if not region:
+        if not region and not any(
+            i.schema.dims == (leaf_of(n),) for n, i in contents.items.items()
+        ):
             raise ValueError(f'{settings.path}: region="auto" needs data with coordinates')
     if not isinstance(region, Mapping):
         return region
@@ -583,6 +602,8 @@ def _resolved_region(
         known, values = existing.variables[places[dim]], read(item.data)
         recount = recount_into(item, known.schema, what)
         values, labels = values if recount is None else recount(values), read(decoded(known, what))
+        if values.dtype.kind == labels.dtype.kind == "f":
+            values = _rounded_like(values, labels.dtype)
         order = np.argsort(labels, kind="stable")
         first, stop = (np.searchsorted(labels, values, s, order) for s in ("left", "right"))
         if (wrong := np.ravel(stop - first != 1)).any():

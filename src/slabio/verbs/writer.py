@@ -12,6 +12,7 @@ from typing import Any, Self
 from slabio.construct import with_distarrays
 from slabio.engine.storage.files import is_folder
 from slabio.file_formats import registry
+from slabio.file_formats.base import Ability
 from slabio.loading.paths import PathLike
 from slabio.parallel.comm import Comm, collective_call
 from slabio.parallel.launch import is_only_process
@@ -54,7 +55,8 @@ class Writer:
         contiguous ragged array: the steps follow one another along it, and for ``"particle"`` the
         variable ``particle_count`` has the length of each.
     steps_per_file
-        With numbered files: the steps along `append` that fill one, by default 1.
+        With numbered files: the steps along `append` that fill one, by default 1. A file of NPY,
+        CSV or PFB holds one step and no time, so `rewind` takes its number.
     flush_every
         Commit after this many calls of `write`. By default a `write` commits if two seconds have
         passed since the last commit.
@@ -219,7 +221,8 @@ class Writer:
         path = self._settings.path
         if not (isinstance(along, str) and along) or along in self._ragged:
             raise TypeError(f"{path}: along takes the name of a dimension of steps, not {along!r}")
-        if self._settings.first_step is not None and along != self._settings.append:
+        can_grow = self._files.can_grow if self._files else self._settings.first_step is None
+        if not can_grow and along != self._settings.append:
             raise ValueError(f"{path}: these files hold one step each, and no second dimension")
 
     def _refuse_existing(self) -> None:
@@ -252,11 +255,11 @@ def _numbered_files(settings: Settings, steps: Any) -> NumberedFiles | None:
         )
     if not places or not is_folder(os.path.dirname(path)):
         return None
-    if (format := settings.choose_format()).numbered_files(path) is None:
-        return NumberedFiles(path, int(steps or 1))
-    if steps not in (None, 1):
+    can_grow = Ability.APPEND in (format := settings.choose_format()).abilities
+    if steps not in (None, 1) and not can_grow:
         raise ValueError(f"{path}: a {format.name} file holds one step, not steps_per_file={steps}")
-    return None
+    is_own = format.numbered_files(path) is not None
+    return None if is_own else NumberedFiles(path, int(steps or 1), can_grow)
 
 
 def _ragged_dims(ragged: Any, settings: Settings) -> tuple[str, ...]:
@@ -298,6 +301,9 @@ def _checked(settings: Settings, rewind: Any, own: WriterOptions, variables: int
     SAVES.wait_for(path)
     settings = replace(settings, replaces=settings.mode != "a")
     format = settings.choose_format()
+    if own.files is not None and not own.files.can_grow:
+        replace(settings, append=None, mode="w").check(format, variables, has_attrs)
+        return settings
     if format.numbered_files(path) is None:
         settings.check(format, variables, has_attrs)
         return settings

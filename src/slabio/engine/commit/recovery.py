@@ -102,6 +102,12 @@ class HiddenFolder:
             os.unlink(os.path.join(self.undo, name))
         os.rmdir(self.undo)
 
+    def remove_log(self) -> None:
+        """Remove an undo log that has no records. The save is over, so errors are ignored."""
+        for _ in range(2):
+            with suppress(OSError):
+                self.roll_back(own=True)
+
     def is_written(self) -> bool:
         """Whether a writer has the path, or had it when it was killed."""
         with suppress(PermissionError):

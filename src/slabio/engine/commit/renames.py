@@ -123,12 +123,18 @@ def _identity(path: str | None) -> list[int] | None:
     return None if found is None else [found.st_ino, found.st_mtime_ns]
 
 
+def _relative(path: str, folder: str) -> str:
+    """`os.path.relpath`, which takes longer than a rename does."""
+    inner = path.removeprefix(f"{folder}/")
+    return os.path.relpath(path, folder) if inner == path or inner.startswith("/") else inner
+
+
 def _write_manifest(path: str, moves: Sequence[Move], work: str, sync: bool) -> None:
-    hidden = os.path.dirname(work)
+    home = os.path.dirname(os.path.dirname(work))
     entries = [
         [
-            move.source and os.path.relpath(move.source, work),
-            os.path.relpath(move.target, os.path.dirname(hidden)),
+            move.source and _relative(move.source, work),
+            _relative(move.target, home),
             move.companion,
             _identity(move.target),
             _identity(move.source),

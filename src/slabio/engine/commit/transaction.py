@@ -129,6 +129,7 @@ class Stage(Transaction):
         self._in_place: Output | None = None
         self._file_lock: FileLock | None = None
         self._witness: lineage.Witness | None = None
+        self._log: undo.AppendLog | None = None
 
     @interrupts.held()
     def __enter__(self) -> Self:
@@ -248,7 +249,7 @@ class Stage(Transaction):
         interrupts.deliver()
         if self._in_place is not None and self._appends:
             self._make_deferred_writes(self._in_place)
-        if is_folder(self._journal.undo):
+        elif self._log is None and is_folder(self._journal.undo):
             done = self.new_path()
             os.rename(self._journal.undo, done)
             try:
@@ -293,6 +294,8 @@ class Stage(Transaction):
     @interrupts.held()
     def close(self) -> None:
         try:
+            if self._log is not None and self._log.is_retired:
+                self._journal.remove_log()
             if self._in_place is not None and self._witness is not None:
                 if is_folder(self._journal.undo):
                     self._journal.roll_back(own=True)
@@ -302,7 +305,7 @@ class Stage(Transaction):
                 elif os.path.getsize(self.path) > kept:
                     os.truncate(self.path, kept)
         finally:
-            self._in_place = None
+            self._in_place = self._log = None
             self._release_witness()
             if self._appends and self._file_lock is not None:
                 lineage.end(self.path)
@@ -330,19 +333,20 @@ class Stage(Transaction):
         self._witness.check()
         sync_path(self.path)  # The bulk goes to disk while readers are still welcome.
         seconds = max(os.path.getsize(self.path) / _COPIED_A_SECOND, _LEAST_WAIT_FOR_READERS)
-        target = None if lock.exclude_readers(hidden, seconds) else self._copy()
-        if target is None:
-            if not lock.exclude_readers(hidden, patience(WAIT_FOR_WRITER)):
-                raise OSError(
-                    errno.ENOSPC,
-                    f"another program keeps {self.path} open, and there is no space to go on in "
-                    "a copy; close it there",
-                )
-            undo.begin(self._journal.undo, self.path)
-            target = Output(self.path, self.path, True, False, appended.kept, self._journal.undo)
-        with OutputFile(target) as file:
-            for offset, data in take_deferred(self._work):
-                file.write(data, offset)
+        if not lock.exclude_readers(hidden, seconds) and (copy := self._copy()):
+            with OutputFile(copy) as file:
+                for offset, data in take_deferred(self._work):
+                    file.write(data, offset)
+            return
+        if not lock.exclude_readers(hidden, patience(WAIT_FOR_WRITER)):
+            raise OSError(
+                errno.ENOSPC,
+                f"another program keeps {self.path} open, and there is no space to go on in a "
+                "copy; close it there",
+            )
+        self._log = self._log or undo.AppendLog(self._journal.undo, self.path)
+        self._log.overwrite(take_deferred(self._work))
+        self._log.retire(sync=self.durable)
 
     def _copy(self) -> Output | None:
         """Copy the file, for the commit to rename over it. Return None if the disk is too full."""

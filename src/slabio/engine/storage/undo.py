@@ -6,14 +6,19 @@ both and the data) and the bytes that were there. A record is on disk before its
 overwritten, and no byte is overwritten twice, so records may be undone in any order and a torn one
 may be ignored. A record whose offset has the top bit set is a witness: it holds the first of the
 new bytes, by which a half-written file is told from one changed since.
+
+An append that commits again and again keeps its folder, and empties its one log after each commit.
+Its ``head`` has only the signature, and the file's first bytes are a record with a witness.
 """
 
 from __future__ import annotations
 
+import errno
 import os
 import struct
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import BinaryIO
 
 import numpy as np
@@ -27,6 +32,7 @@ _HEAD_BYTES = 4096
 _WITNESS, _WITNESS_BYTES = 2**63, 4096
 _EXTENT = struct.Struct("<QQ")
 _CHECKSUM = struct.Struct("<I")
+_BATCH_BYTES = 16 * 2**20
 
 
 def begin(folder: str, path: str) -> None:
@@ -45,21 +51,108 @@ def record(folder: str, changes: Iterable[tuple[Sequence[int], memoryview, memor
     Only its first extent gets a witness.
     """
     with open(os.path.join(folder, f"log-{os.urandom(8).hex()}"), "xb", 2**18) as log:
-
-        def append(offset: int, data: memoryview) -> None:
-            extent = _EXTENT.pack(offset, len(data))
-            log.write(extent + _CHECKSUM.pack(zlib.crc32(data, zlib.crc32(extent))))
-            log.write(data)
-
         for offsets, old, new in changes:
             size = len(old) // len(offsets)
             for number, offset in enumerate(offsets):
-                append(offset, old[number * size : (number + 1) * size])
+                log.writelines(_record(offset, old[number * size : (number + 1) * size]))
                 if not number:
-                    append(offset | _WITNESS, new[: min(size, _WITNESS_BYTES)])
+                    log.writelines(_record(offset | _WITNESS, new[: min(size, _WITNESS_BYTES)]))
         log.flush()
-        with activity.phase("syncing"):
-            os.fsync(log.fileno())
+        _sync(log.fileno())
+    _sync_folder(folder)
+
+
+class AppendLog:
+    """The undo log of an append, for all of its commits. Its folder is synced only once."""
+
+    def __init__(self, folder: str, path: str) -> None:
+        os.mkdir(folder, privacy(path))
+        with open(os.path.join(folder, "head"), "wb") as file:
+            file.write(_SIGNATURE)
+        self._path, self._log = path, os.path.join(folder, "log-appends")
+        open(self._log, "xb").close()
+        _sync_folder(folder)
+        self.is_retired = True
+        """Whether there is nothing to undo."""
+
+    def overwrite(self, writes: Iterable[tuple[int, bytes]]) -> None:
+        """Replace disjoint extents of the file, each once it is recorded, and sync the file."""
+        self.is_retired = False
+        with open(self._path, "r+b", 0) as file, open(self._log, "wb") as log:
+            for batch in _batches(file.fileno(), writes):
+                for offset, data in batch:
+                    log.writelines(_record(offset, _read(file.fileno(), len(data), offset)))
+                    log.writelines(_record(offset | _WITNESS, data[:_WITNESS_BYTES]))
+                log.flush()
+                _sync(log.fileno())
+                for offset, data in batch:
+                    _write(file.fileno(), data, offset)
+            _sync(file.fileno())
+
+    def retire(self, *, sync: bool) -> None:
+        """Commit, by spoiling the first record, which hides the rest. An error takes that back."""
+        descriptor = os.open(self._log, os.O_RDWR)
+        try:
+            checksum = _read(descriptor, _CHECKSUM.size, _EXTENT.size)
+            try:
+                _write(descriptor, bytes(~byte & 255 for byte in checksum), _EXTENT.size)
+                if sync:
+                    _sync(descriptor)
+            except BaseException:
+                _write(descriptor, checksum, _EXTENT.size)
+                raise
+            self.is_retired = True
+        finally:
+            with suppress(OSError):
+                os.close(descriptor)
+
+
+def _batches(
+    descriptor: int, writes: Iterable[tuple[int, bytes]]
+) -> Iterator[list[tuple[int, bytes]]]:
+    """Group writes by their size. Those to the head of the file come last, as one of all of it."""
+    head, batch, size = bytearray(os.pread(descriptor, _HEAD_BYTES, 0)), [], 0
+    for offset, data in writes:
+        if (inside := min(len(head) - offset, len(data))) > 0:
+            head[offset : offset + inside] = data[:inside]
+            offset, data = offset + inside, data[inside:]
+        if size >= _BATCH_BYTES:
+            yield batch
+            batch, size = [], 0
+        if data:
+            batch.append((offset, data))
+            size += len(data)
+    yield [*batch, (0, bytes(head))]
+
+
+def _read(descriptor: int, size: int, offset: int) -> bytes:
+    data = b""
+    while len(data) < size:
+        if not (more := os.pread(descriptor, size - len(data), offset + len(data))):
+            raise OSError(errno.EIO, "a file was cut short during its commit")
+        data += more
+    return data
+
+
+def _write(descriptor: int, data: bytes, offset: int) -> None:
+    view = memoryview(data)
+    while view:
+        if not (count := os.pwrite(descriptor, view, offset)):
+            raise OSError(errno.EIO, "nothing was written")
+        view, offset = view[count:], offset + count
+
+
+def _record(offset: int, data: bytes | memoryview) -> tuple[bytes, bytes | memoryview]:
+    extent = _EXTENT.pack(offset, len(data))
+    return extent + _CHECKSUM.pack(zlib.crc32(data, zlib.crc32(extent))), data
+
+
+def _sync(descriptor: int) -> None:
+    with activity.phase("syncing"):
+        os.fsync(descriptor)
+
+
+def _sync_folder(folder: str) -> None:
     hidden = os.path.dirname(folder)
     for path in (os.path.join(folder, "head"), folder, hidden, os.path.dirname(hidden)):
         sync_path(path)
@@ -120,6 +213,8 @@ def _records(folder: str) -> Iterator[tuple[int, bytes]]:
             size = os.fstat(log.fileno()).st_size
             while log.tell() + _EXTENT.size + _CHECKSUM.size <= size:
                 extent, checksum = log.read(_EXTENT.size), log.read(_CHECKSUM.size)
+                if len(checksum) < _CHECKSUM.size:  # A live writer has emptied the log.
+                    break
                 offset, length = _EXTENT.unpack(extent)
                 old = log.read(min(length, size))
                 if _CHECKSUM.pack(zlib.crc32(old, zlib.crc32(extent))) != checksum:

@@ -15,7 +15,7 @@ import numpy as np
 
 from benchmarks import step_writers as writers
 from benchmarks.harness import Row, elsewhere, measure, race, remove
-from benchmarks.step_writers import FIELDS, Run
+from benchmarks.step_writers import FIELDS, Run, Swarm
 
 PEERS = {
     "netCDF4": (".nc", writers.with_netcdf4),
@@ -63,8 +63,23 @@ def contender(library, path, size, steps, sync, comm=None):
     return partial(work, run), bool if library == "bare" else run.check, partial(remove, path)
 
 
-def alone(*arguments):
-    work, check, before = contender(*arguments)
+def swarm_contender(library, path, size, steps, comm=None):
+    """`contender` for particles."""
+    if comm:
+        from mpi4py.MPI import COMM_WORLD as comm
+    run = Swarm(Path(path), size, steps, comm or None)
+    work = {
+        "ragged": writers.swarm_with_slabio,
+        "appends": partial(writers.swarm_with_slabio, ragged=False),
+        "h5py": writers.swarm_with_h5py,
+        "ADIOS2": writers.swarm_with_adios2,
+        "bare": writers.bare_swarm,
+    }[library]
+    return partial(work, run), bool if library == "bare" else run.check, partial(remove, path)
+
+
+def alone(*arguments, make=contender):
+    work, check, before = make(*arguments)
 
     def timed():
         before()
@@ -94,6 +109,28 @@ def steps_row(folder, name, ours, suffix, peers, size, sync, ranks=1, steps=None
         limit=of("bare", ".bare") if ours == "slabio" and sync != "every step" else None,
         nbytes=FIELDS * size**2 * 4 * steps,
         note=note,
+        lists_peers=True,
+        turns=3 if ranks > 1 else None,
+    )
+
+
+def swarm_row(folder, name, ours, peers, size, steps, ranks=1):
+    def of(library, suffix):
+        arguments = library, folder / f"swarm{suffix}", size, steps
+        if ranks == 1:
+            return alone(*arguments, make=swarm_contender)
+        python = {"python": os.environ["SLABIO_PHDF5_PYTHON"]} if library in PEERS else {}
+        return elsewhere(
+            "benchmarks.steps:swarm_contender", *arguments, True, ranks=ranks, **python
+        )
+
+    return race(
+        name,
+        of(ours, ".h5"),
+        {label: of(label, PEERS[label][0]) for label in peers},
+        check=bool,
+        limit=of("bare", ".bare"),
+        nbytes=7 * 8 * size * steps,
         lists_peers=True,
         turns=3 if ranks > 1 else None,
     )
@@ -159,6 +196,12 @@ def rows(folder):
         yield row(name, "slabio", suffix, ["netCDF4"], 128, "every step", steps=50)
         name, note = f"{format}, save(append=) in a loop", "only slabio syncs"
         yield row(name, "appends", suffix, ["netCDF4"], 128, "never", steps=50, note=note)
+    for size, steps in ((10_000, 200), (1_000_000, 6)):
+        name = f"HDF5, appends of about {size:,} cells to 7 fields"
+        yield swarm_row(folder, name, "appends", ["h5py"], size, steps)
+    for ranks in (1, 2)[: 1 + has_mpi]:
+        name = "HDF5, ragged steps of about a million particles" + ", 2 ranks" * (ranks > 1)
+        yield swarm_row(folder, name, "ragged", ["h5py", "ADIOS2"], 1_000_000, 6, ranks)
     for call in ("a background write", "save_async"):
         yield blocking_row(folder, call)
     for suffix in (".nc", ".zarr"):

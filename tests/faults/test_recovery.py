@@ -189,16 +189,16 @@ def test_an_update_during_a_read_makes_the_reader_start_again(tmp_path, monkeypa
 
 @pytest.mark.parametrize("saves", [10, 11])
 def test_a_load_outlasts_a_burst_of_saves_but_not_an_endless_one(tmp_path, monkeypatch, saves):
-    path, read_all, pauses = tmp_path / "a.npy", kernels.read_all, []
+    path, read_into, pauses = tmp_path / "a.npy", files.Reader.read_into, []
     slabio.save(np.zeros(1), path)
     lengths = list(range(saves + 1, 1, -1))
 
-    def then_rewrite(*arguments):
-        read_all(*arguments)
-        if lengths:
+    def then_rewrite(self, buffer, offset):
+        read_into(self, buffer, offset)
+        if offset and lengths:
             np.save(path, np.ones(lengths.pop()))
 
-    monkeypatch.setattr(kernels, "read_all", then_rewrite)
+    monkeypatch.setattr(files.Reader, "read_into", then_rewrite)
     monkeypatch.setattr(time, "sleep", pauses.append)
     if saves == 10:
         assert slabio.load(path).local.tolist() == [1] * 11

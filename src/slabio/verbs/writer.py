@@ -73,6 +73,7 @@ class Writer:
     ...         out.write({"rain": rain, "total": 4.0}, at=(hour, {"units": "h"}))
     >>> slabio.open("run.nc")["rain"]
     <Variable 'rain' (time: 3, y: 2, x: 4) float64>
+      time (time: 3) float64 [h] 0 to 2 by 1
 
     Particles whose number changes, in a file for each two steps:
 

@@ -9,19 +9,21 @@ import enum
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
 from slabio.cf.casts import ROUNDING_RECORDS
-from slabio.engine.commit.transaction import Stage, Transaction
-from slabio.engine.sink import Sink
 from slabio.engine.source import Source
 from slabio.engine.storage.ranges import File
 from slabio.file_formats.capacity import Capacity
 from slabio.geometry.grid import BlockIndex, Overlap
 from slabio.geometry.index import Array, Indices, Shape
 from slabio.schema import Attrs, Schema
+
+if TYPE_CHECKING:
+    from slabio.engine.commit.transaction import Transaction
+    from slabio.engine.sink import Sink
 
 UNNAMED = "data"
 """The name of an array that has none."""
@@ -354,6 +356,8 @@ class Format(ABC):
 
     def stage(self, path: str, options: Mapping[str, Any], **settings: Any) -> Transaction:
         """The stage for a save with the format's `options`; `settings` are those of `Stage`."""
+        from slabio.engine.commit.transaction import Stage
+
         return Stage(path, **settings)
 
     def numbered_files(self, path: str) -> Mapping[int, Sequence[str]] | None:

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from slabio.engine.commit.transaction import Stage
 from slabio.engine.storage.ranges import File
 from slabio.file_formats import registry
 from slabio.file_formats.base import Ability, Catalog, FileWriter, Format, Plan
 from slabio.file_formats.capacity import Capacity
 from slabio.file_formats.single import FileFormat
+
+if TYPE_CHECKING:
+    from slabio.engine.commit.transaction import Stage
 
 SIGNATURE = b"\x89HDF\r\n\x1a\n"
 

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import h5py
 import numpy as np
@@ -45,11 +45,13 @@ from slabio.file_formats.hdf5.scales import (
 )
 from slabio.file_formats.hdf5.sources import ChunkedDataset, source_of
 from slabio.file_formats.hdf5.storage import netcdf_padding
-from slabio.file_formats.hdf5.template import KnownDataset, Template
 from slabio.file_formats.hdf5.types import type_name_of
 from slabio.file_formats.hdf5.virtual import names_other_files
 from slabio.lru import LRU
 from slabio.schema import Attrs, Encoding, Schema, default_dims, group_of, leaf_of
+
+if TYPE_CHECKING:
+    from slabio.file_formats.hdf5.template import Template
 
 _DEEPEST_WALK = 100
 _MOST_REVISITS = 10_000
@@ -247,6 +249,8 @@ class _Hdf5Inspection:
 
     def template(self, catalog: Catalog) -> Template | None:
         """Return the template for files like this one, if the engine reads all its datasets."""
+        from slabio.file_formats.hdf5.template import KnownDataset, Template
+
         datasets, absent = {}, []
         for name, node in list(self._nodes.items()):
             if node is None:

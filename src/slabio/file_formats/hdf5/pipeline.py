@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from h5py import h5z
 
-from slabio.engine.chunked import decoders, filters
+from slabio.engine.chunked import filters
 from slabio.file_formats.encodings import codec_fields
 from slabio.geometry.index import Shape
 from slabio.schema import Encoding, Schema
@@ -172,6 +172,8 @@ def _filter(code: int, values: tuple[int, ...], itemsize: int) -> filters.Filter
         if compressor in _BLOSC_COMPRESSORS:
             return filters.Blosc(itemsize, level, _BLOSC_COMPRESSORS[compressor], shuffle)
     # The engine decodes these, but leaves their encoding to HDF5.
+    from slabio.engine.chunked import decoders
+
     if code == h5z.FILTER_LZF:
         return decoders.Lzf()
     if code == h5z.FILTER_SZIP and len(values) == 4:

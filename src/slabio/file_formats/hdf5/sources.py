@@ -18,11 +18,9 @@ import h5py
 import numpy as np
 
 from slabio.engine.chunked.chunks import ChunkCodec, Stored, copy_chunks, read_chunks
-from slabio.engine.chunked.decoders import ForeignChunkError
 from slabio.engine.overlap import share_of
 from slabio.engine.readcache.holding import Holding
 from slabio.engine.readcache.plans import read_chunks_once
-from slabio.engine.readcache.sources import HeldChunks, HeldIndexed
 from slabio.engine.source import TILE_BYTES, Source, View
 from slabio.engine.storage.files import FileRef, FileVersion, file_changed
 from slabio.engine.storage.ranges import Access, File
@@ -126,6 +124,8 @@ class ChunkedDataset(Source):
                     requests=access.requests,
                 )
         except FormatError as error:
+            from slabio.engine.chunked.decoders import ForeignChunkError
+
             if not isinstance(error.__cause__, ForeignChunkError):
                 raise
             LibraryDataset(self.schema, self.file, self.name).read(indices, out)
@@ -188,6 +188,8 @@ class ChunkedDataset(Source):
             )
 
     def held(self, holding: Holding) -> Source:
+        from slabio.engine.readcache.sources import HeldIndexed
+
         return HeldIndexed(self, holding, self.file, self.codec, self._table, bool(self.index))
 
     def _table(self) -> Array:
@@ -241,6 +243,8 @@ class LibraryDataset(Source):
                 raise
 
     def held(self, holding: Holding) -> Source:
+        from slabio.engine.readcache.sources import HeldChunks
+
         chunks, dtype = self.schema.chunks, self.schema.dtype
         if chunks is None or len(chunks) != self.schema.ndim:
             return self

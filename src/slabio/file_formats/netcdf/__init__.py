@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from slabio.engine.commit.transaction import Stage
 from slabio.engine.storage.ranges import File
 from slabio.file_formats.base import Ability, Catalog, FileWriter, Plan
 from slabio.file_formats.capacity import Capacity
@@ -15,6 +14,9 @@ from slabio.file_formats.hdf5 import has_late_signature, has_signature
 from slabio.file_formats.netcdf import classic, model
 from slabio.file_formats.single import FileFormat
 from slabio.schema import Schema
+
+if TYPE_CHECKING:
+    from slabio.engine.commit.transaction import Stage
 
 
 class Netcdf(FileFormat):

@@ -6,12 +6,13 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 import xarray as xr
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import slabio
 from slabio.engine.collective import rearrangement
 from slabio.parallel.comm import Team, team_of
+from slabio.saving import signature
 from tests.counting import io_counters
 from tests.support import SOAK, assert_same, on_root
 
@@ -94,8 +95,6 @@ def test_any_layout_and_field_agree_with_numpy(folder, comm, monkeypatch):
     @settings(max_examples=2000 if SOAK else 60)
     @given(cases(comm.size), st.booleans())
     def check(case, has_halo):
-        if not any(case.parts):
-            return
         lengths = {"tracer": 2, **dict(zip(DIMS, case.shape, strict=True))}
         shape = tuple(lengths[dim] for dim in case.dims)
         whole = np.arange(np.prod(shape), dtype="i4").reshape(shape)
@@ -103,6 +102,7 @@ def test_any_layout_and_field_agree_with_numpy(folder, comm, monkeypatch):
         for box, owned in (pair for part in case.parts for pair in part):
             keys = [owned[DIMS.index(dim)] if dim in DIMS else ALL for dim in case.dims]
             is_owned[numpy_block(whole, case, box, halo=False)[tuple(keys)]] = True
+        assume(is_owned.any())
         boxes, owned = ([pair[n] for pair in case.parts[comm.rank]] for n in (0, 1))
         is_list = not case.is_mesh and not (len(boxes) == 1 and has_halo)
         layout = slabio.Layout(
@@ -311,3 +311,65 @@ def test_memory_and_bytes_read_follow_the_boxes(folder, comm, monkeypatch):
         tracemalloc.stop()
     assert peak < 2.2 * share + 2**20 and counted["rchar"] < 1.02 * share + 2**17
     assert_same(array.gather(), whole)
+
+
+def with_latitude(layout, whole, lat, **options):
+    coords = {
+        "lat": layout.wrap([lat[box] for box in layout.part], attrs={"units": "degrees_north"})
+    }
+    blocks = [whole[box] for box in layout.part]
+    return layout.wrap({"t": blocks, "s": blocks}, coords=coords, **options)
+
+
+@pytest.mark.parametrize("suffix", [".nc", ".h5", ".zarr"])
+def test_a_coordinate_that_no_rank_holds_whole(folder, comm, suffix):
+    path, whole = folder / f"a{suffix}", np.arange(24.0).reshape(4, 6)
+    layout = slabio.Layout((4, 6), tiles(comm, (4, 6), 2, land=[0]), dims=("y", "x"), gaps=True)
+    lat = whole + 40
+    slabio.save(with_latitude(layout, whole, lat), path, append="time")
+    with slabio.Writer(path, mode="a") as out:
+        fields = with_latitude(layout, whole, lat)
+        for _ in range(3):
+            out.write(fields)
+        out.write(with_latitude(layout, whole, lat))
+        for array in fields.values():
+            assert set(array.resplit("x")._labels.split_coords) == {"lat"}
+    engine = "zarr" if suffix == ".zarr" else "netcdf4"
+    found = on_root(lambda: xr.load_dataset(path, engine=engine))
+    assert found["t"].shape == (5, 4, 6) and set(found["s"].coords) == {"lat"}
+    assert found["lat"].units == "degrees_north"
+    lat[:2, :2] = np.nan
+    assert_same(found["lat"].values, lat)
+
+
+def test_split_coordinates_that_differ_are_refused(folder, comm):
+    path, whole = folder / "a.nc", np.arange(24.0).reshape(4, 6)
+    layout = slabio.Layout((4, 6), tiles(comm, (4, 6), 2), dims=("y", "x"))
+    lat, other = whole + 40, whole + 40 + (whole == 23)
+    first, second = (with_latitude(layout, whole, values) for values in (lat, other))
+    with pytest.raises(ValueError, match="disagree on the coordinate 'lat'"):
+        slabio.save({"t": first["t"], "s": second["s"]}, path)
+    with slabio.Writer(path) as out:
+        out.write(first)
+        out.write(first)
+        with pytest.raises(ValueError, match="'lat' differs"):
+            out.write(second)
+    for options in ({"append": "time"}, {"region": 0}):
+        with pytest.raises(ValueError, match="lat"):
+            slabio.save(second, path, **options)
+    with pytest.raises(ValueError, match="name of a dimension"):
+        layout.wrap([whole[box] for box in layout.part], coords={"x": first["t"]})
+
+
+def test_later_steps_do_not_look_at_a_split_coordinate(folder, comm, monkeypatch):
+    whole = np.arange(24.0).reshape(4, 6)
+    layout = slabio.Layout((4, 6), tiles(comm, (4, 6), 2), dims=("y", "x"))
+    blocks, looked_at = [whole[box] for box in layout.part], []
+    lat = layout.wrap(blocks)
+    monkeypatch.setattr(signature, "digest", lambda a: looked_at.append(a is lat.local) or 0)
+    with slabio.Writer(folder / "a.nc") as out:
+        for step in range(6):
+            out.write({"t": layout.wrap(blocks, coords={"lat": lat})}, at=step)
+            if step == 1:
+                looked_at.clear()
+    assert not any(looked_at)

@@ -350,6 +350,7 @@ class Layout:
         out: Any = None,
         fill: Any = 0,
         select: Any = None,
+        sel: Mapping[str, Any] | None = None,
         dtype: Any = None,
         decode: bool | Literal["mask"] = True,
         concat: Concat = None,
@@ -365,7 +366,7 @@ class Layout:
 
         Parameters
         ----------
-        source, name, select, dtype, decode, concat, stack, format, **options
+        source, name, select, sel, dtype, decode, concat, stack, format, **options
             As in `slabio.load`. What is selected must have the layout's lengths.
         dims
             The dimensions of the result. If they are the variable's in another order, it is
@@ -394,7 +395,8 @@ class Layout:
             return _type_of(given, dtype) if given else dtype
 
         def make() -> Request:
-            return Request.of(source, name, wanted_type(), decode, concat, stack, format, options)
+            others = options | {"sel": sel}
+            return Request.of(source, name, wanted_type(), decode, concat, stack, format, others)
 
         def read(choose: Callable[[], Labelled]) -> Any:
             stored, names, order = team.from_root(lambda: self._locate(choose(), dims, request))

@@ -9,14 +9,13 @@ from __future__ import annotations
 
 import functools
 import math
-from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from slabio.engine.native.kernels import Copy, copy_all
+from slabio.engine.native.kernels import copy_all
 from slabio.geometry.index import Array, Key, Shape, take
 from slabio.geometry.partition import Partition
 from slabio.geometry.parts import Part
@@ -66,6 +65,16 @@ class _Route(NamedTuple):
     in_slab: list[_ByRank]
 
 
+_Kinds = tuple[tuple[FieldForm, np.dtype[Any]], ...]
+"""The form and the type of each field that shares a message."""
+
+
+class _Message(NamedTuple):
+    runs: Runs
+    pieces: list[list[tuple[int, tuple[Key, ...], Array]]]
+    """For each field and piece: the block, the subscript in it, and the place in the buffer."""
+
+
 class Rearrangement:
     """The plan of which cells go between which ranks. Making one is collective.
 
@@ -90,7 +99,8 @@ class Rearrangement:
 
         asked = team.route(ask)
         self._most_cells, self._shape = team.most(count), part.shape
-        self.scratch = Scratch()
+        self._scratch = Scratch()
+        self.message = functools.lru_cache(_MOST_FORMS)(self._message)
         self.route = functools.lru_cache(_MOST_FORMS)(self._route)
         self.gaps = functools.lru_cache(_MOST_FORMS)(self._gaps)
 
@@ -105,6 +115,27 @@ class Rearrangement:
         for subscript in self.in_slab.subscripts(form.axes, self._scattered):
             mask[subscript] = False
         return np.broadcast_to(mask, shape)
+
+    def _message(self, kinds: _Kinds, turn: int, rounds: int, of_blocks: bool) -> _Message:
+        """Lay out one round's cells of the blocks, or else of the slab, in a reused buffer."""
+        routes = [self.route(form, rounds) for form, _ in kinds]
+        ends = [(route.in_blocks if of_blocks else route.in_slab)[turn] for route in routes]
+        sizes = np.zeros(self.team.size, np.int64)
+        for (_, dtype), by_rank in zip(kinds, ends, strict=True):
+            for rank, pieces in by_rank.items():
+                sizes[rank] += sum(piece.cells for piece in pieces) * dtype.itemsize
+        held = self._scratch.nbytes
+        runs = Runs.in_turn(self._scratch.bytes(of_blocks, int(sizes.sum())), sizes)
+        if self._scratch.nbytes != held:  # Earlier messages would keep the old buffer alive.
+            self.message.cache_clear()
+        offsets, message = runs.starts.tolist(), _Message(runs, [[] for _ in kinds])
+        for (_, dtype), by_rank, placed in zip(kinds, ends, message.pieces, strict=True):
+            for rank, pieces in by_rank.items():
+                for block, subscript, shape, cells in pieces:
+                    packed = np.ndarray(shape, dtype, runs.buffer, offsets[rank])
+                    placed.append((block, subscript, packed))
+                    offsets[rank] += cells * dtype.itemsize
+        return message
 
     def _route(self, form: FieldForm, rounds: int) -> _Route:
         lacking = [axis for axis in range(len(self._shape)) if axis not in form.axes]
@@ -153,12 +184,12 @@ class Move:
         to_slab: bool,
         in_place: tuple[slice, ...] | None = None,
     ) -> None:
-        self._team, self._scratch, self._to_slab = plan.team, plan.scratch, to_slab
+        self._plan, self._team, self._to_slab = plan, plan.team, to_slab
         self._rounds = plan.rounds_for(fields)
-        routed = [(field, plan.route(field.form, self._rounds)) for field in fields]
-        self._raw = [pair for pair in routed if not pair[0].slab.dtype.hasobject]
-        self._objects = [pair for pair in routed if pair[0].slab.dtype.hasobject]
-        for (_, blocks, slab), route in routed:
+        self._raw = [field for field in fields if not field.slab.dtype.hasobject]
+        self._objects = [field for field in fields if field.slab.dtype.hasobject]
+        for form, blocks, slab in fields:
+            route = plan.route(form, self._rounds)
             if to_slab:
                 copy_all([(slab, there, blocks[n], here) for n, here, there in route.own])
             else:
@@ -172,54 +203,35 @@ class Move:
         for turn in range(self._rounds):
             if turn:
                 self._team.agree(partial(self._pack, turn))
-            self._team.swap(self._sent, self._received)
-            for copies in self._unpacking:
-                copy_all(copies)
-            for field, route in self._objects:
-                self._send_objects(field, route, turn)
+            self._team.swap(self._sent, self._received.runs)
+            self._unpack()
+            for field in self._objects:
+                self._send_objects(field, turn)
 
-    def _end(
-        self, field: Field, route: _Route, turn: int, *, sends: bool
-    ) -> tuple[Sequence[Array], _ByRank]:
-        """Return the arrays that this rank sends from or receives into, and their pieces."""
-        if sends == self._to_slab:
-            return field.blocks, route.in_blocks[turn]
-        return [field.slab], route.in_slab[turn]
+    def _arrays(self, field: Field, *, sends: bool) -> Sequence[Array]:
+        """Return the arrays of a field that this rank sends from, or receives into."""
+        return field.blocks if sends == self._to_slab else [field.slab]
 
     def _pack(self, turn: int) -> None:
-        self._sent, packing = self._message(turn, sends=True)
-        self._received, self._unpacking = self._message(turn, sends=False)
-        for copies in packing:
-            copy_all(copies)
+        kinds = tuple([(field.form, field.slab.dtype) for field in self._raw])
+        ends = [self._plan.message(kinds, turn, self._rounds, end) for end in (True, False)]
+        sent, self._received = ends if self._to_slab else ends[::-1]
+        self._sent = sent.runs
+        for field, pieces in zip(self._raw, sent.pieces, strict=True):
+            arrays = self._arrays(field, sends=True)
+            copy_all([(packed, None, arrays[n], subscript) for n, subscript, packed in pieces])
 
-    def _message(self, turn: int, *, sends: bool) -> tuple[Runs, list[list[Copy]]]:
-        """Return a round's buffer, and for each field the copies into it or out of it."""
-        ends = [(f.slab.dtype, *self._end(f, route, turn, sends=sends)) for f, route in self._raw]
-        sizes = np.zeros(self._team.size, np.int64)
-        for dtype, _, by_rank in ends:
-            for rank, pieces in by_rank.items():
-                sizes[rank] += sum([piece.cells for piece in pieces]) * dtype.itemsize
-        runs = Runs.in_turn(self._scratch.bytes(sends, int(sizes.sum())), sizes)
-        offsets, buffer, copies = runs.starts.tolist(), runs.buffer, defaultdict(list)
-        for dtype, arrays, by_rank in ends:
-            some, itemsize = copies[dtype], dtype.itemsize
-            for rank, pieces in by_rank.items():
-                offset = offsets[rank]
-                for block, subscript, shape, cells in pieces:
-                    packed, array = np.ndarray(shape, dtype, buffer, offset), arrays[block]
-                    offset += cells * itemsize
-                    some.append(
-                        (packed, None, array, subscript)
-                        if sends
-                        else (array, subscript, packed, None)
-                    )
-                offsets[rank] = offset
-        return runs, list(copies.values())
+    def _unpack(self) -> None:
+        for field, pieces in zip(self._raw, self._received.pieces, strict=True):
+            arrays = self._arrays(field, sends=False)
+            copy_all([(arrays[n], subscript, packed, None) for n, subscript, packed in pieces])
 
-    def _send_objects(self, field: Field, route: _Route, turn: int) -> None:
+    def _send_objects(self, field: Field, turn: int) -> None:
         """Move cells that have no fixed size, such as text, as pickled arrays. Collective."""
-        sources, sent = self._end(field, route, turn, sends=True)
-        targets, awaited = self._end(field, route, turn, sends=False)
+        sources, targets = self._arrays(field, sends=True), self._arrays(field, sends=False)
+        route = self._plan.route(field.form, self._rounds)
+        ends = route.in_blocks[turn], route.in_slab[turn]
+        sent, awaited = ends if self._to_slab else ends[::-1]
         received = self._team.route(
             lambda: {r: [take(sources[p.block], p.subscript) for p in s] for r, s in sent.items()}
         )

@@ -11,8 +11,7 @@ from hypothesis import strategies as st
 
 import slabio
 from slabio.engine.collective import rearrangement
-from slabio.parallel.comm import Team, team_of
-from slabio.saving import signature
+from slabio.parallel.comm import team_of
 from tests.counting import io_counters
 from tests.support import SOAK, assert_same, on_root
 
@@ -270,7 +269,6 @@ def messages(monkeypatch, comm):
 
     for name in ("agree", "most", "vote", "from_all", "from_root", "route", "swap"):
         monkeypatch.setattr(kind, name, counting(name, getattr(kind, name)))
-    assert issubclass(kind, Team)
     return calls
 
 
@@ -333,7 +331,7 @@ def test_a_coordinate_that_no_rank_holds_whole(folder, comm, suffix):
             out.write(fields)
         out.write(with_latitude(layout, whole, lat))
         for array in fields.values():
-            assert set(array.resplit("x")._labels.split_coords) == {"lat"}
+            assert set(array.resplit("x").split_coords) == {"lat"}
     engine = "zarr" if suffix == ".zarr" else "netcdf4"
     found = on_root(lambda: xr.load_dataset(path, engine=engine))
     assert found["t"].shape == (5, 4, 6) and set(found["s"].coords) == {"lat"}
@@ -361,15 +359,16 @@ def test_split_coordinates_that_differ_are_refused(folder, comm):
         layout.wrap([whole[box] for box in layout.part], coords={"x": first["t"]})
 
 
-def test_later_steps_do_not_look_at_a_split_coordinate(folder, comm, monkeypatch):
-    whole = np.arange(24.0).reshape(4, 6)
-    layout = slabio.Layout((4, 6), tiles(comm, (4, 6), 2), dims=("y", "x"))
-    blocks, looked_at = [whole[box] for box in layout.part], []
-    lat = layout.wrap(blocks)
-    monkeypatch.setattr(signature, "digest", lambda a: looked_at.append(a is lat.local) or 0)
-    with slabio.Writer(folder / "a.nc") as out:
-        for step in range(6):
-            out.write({"t": layout.wrap(blocks, coords={"lat": lat})}, at=step)
-            if step == 1:
-                looked_at.clear()
-    assert not any(looked_at)
+def test_a_split_coordinate_costs_later_steps_no_message_and_no_write(folder, comm, messages):
+    layout = slabio.Layout((256, 256), tiles(comm, (256, 256), 32), dims=("y", "x"))
+    blocks, costs = np.ones((len(layout.part), 32, 32)), []
+    for coords in ({}, {"lat": layout.wrap(blocks)}):
+        with slabio.Writer(folder / f"{len(coords)}.nc", flush_every=100) as out:
+            for step in range(2):
+                out.write({"t": layout.wrap(blocks, coords=coords)}, at=step)
+            messages.clear()
+            with io_counters() as counted:
+                for step in range(2, 6):
+                    out.write({"t": layout.wrap(blocks, coords=coords)}, at=step)
+            costs.append((list(messages), counted["wchar"] // 2**12, counted["rchar"] // 2**12))
+    assert costs[0] == costs[1]

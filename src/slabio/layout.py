@@ -465,7 +465,7 @@ class Layout:
         blocks = [np.empty(shape, dtype) for shape in shapes]
         outside = [(n, axes.index(axis), cells) for n, axis, cells in part.outside if axis in axes]
         # A box that is empty only along axes that the field lacks has a block, but no cells.
-        outside += [(n, 0, slice(None)) for n in np.flatnonzero(~part.block_sizes.all(1))]
+        outside += [(int(n), 0, slice(None)) for n in np.flatnonzero(~part.block_sizes.all(1))]
         value = _fill_value(fill, dtype) if outside or any(map(any, part.halo)) else None
         for number, axis, cells in outside:
             blocks[number][(*[slice(None)] * axis, cells)] = value
@@ -619,7 +619,7 @@ class Layout:
             traits.extend((b[0].dtype, self._shape_of(dims, b[0])) for _, dims, b in checked if b)
 
         def facts() -> dict[str, Any]:
-            found = {"the fields": [given.name for given, _, _ in checked] if is_shared else 1}
+            found: dict[str, Any] = {"the fields": [g.name for g, _, _ in checked if is_shared]}
             for (given, dims, _), (dtype, shape) in zip(checked, traits, strict=False):
                 field = given.name if is_shared else "the field"
                 found[f"the type, dimensions and shape of {field}"] = dtype, dims, shape
@@ -781,7 +781,7 @@ def _type_of(blocks: Sequence[Any], dtype: Any) -> np.dtype[Any]:
             raise ValueError("out is read-only")
         if block.dtype != (dtype := block.dtype if dtype is None else parse_dtype(dtype)):
             raise ValueError(f"out has the type {block.dtype}, not dtype={str(dtype)!r}")
-    return np.dtype(dtype)
+    return parse_dtype(dtype)
 
 
 def _check_coordinate(own: Coordinate, stored: Source, what: str) -> None:

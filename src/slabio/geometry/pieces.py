@@ -93,7 +93,8 @@ def cut_part(part: Part, partition: Partition, rank: int, *, owned: bool) -> tup
     # Until the end, the starts are cells of the array or of a slab, and `ranks` number the slabs.
     zeros, nothing = np.zeros(count, np.int64), np.full(count, None)
     found = Pieces(zeros, np.arange(count), origins + places, sizes, sizes < 0, nothing)
-    found, places = found.where(sizes.all(1)), places[sizes.all(1)]
+    kept = np.flatnonzero(sizes.all(1))
+    found, places = found.where(kept), places[kept]
     strides = dict.fromkeys(range(len(part.shape)), 0)
     stride = 1
     for axis in reversed(partition.axes):

@@ -141,7 +141,8 @@ class Rearrangement:
         lacking = [axis for axis in range(len(self._shape)) if axis not in form.axes]
         ends = []
         for end, shift in ((self._in_blocks, self._halo * (not form.has_halo)), (self.in_slab, 0)):
-            end = end._replace(starts=end.starts - shift).where(~end.is_wrapped[:, lacking].any(1))
+            kept = np.flatnonzero(~end.is_wrapped[:, lacking].any(1))
+            end = end._replace(starts=end.starts - shift).where(kept)
             end.sizes[:, lacking] = 1
             ends.append(end.by_rank())
         own = [self._listed(end.pop(self.team.rank, None), form) for end in ends]

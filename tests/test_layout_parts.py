@@ -372,3 +372,8 @@ def test_a_split_coordinate_costs_later_steps_no_message_and_no_write(folder, co
                     out.write({"t": layout.wrap(blocks, coords=coords)}, at=step)
             costs.append((list(messages), counted["wchar"] // 2**12, counted["rchar"] // 2**12))
     assert costs[0] == costs[1]
+
+
+def test_from_local_makes_few_collective_calls(comm, messages):
+    array = slabio.from_local(np.zeros(comm.rank), dims=["particle"], attrs={"from": comm.rank})
+    assert array.attrs == {"from": 0} and len(messages) <= 4

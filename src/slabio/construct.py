@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, overload
@@ -63,29 +65,38 @@ def from_local(
     communicator = comm_of_parts(comm)
     team = team_of(communicator)
 
-    def prepare() -> tuple[Array, Labels, tuple[int, ...]]:
+    prepared: list[tuple[Array, Labels, tuple[int, ...]]] = []
+
+    def facts() -> dict[str, Any]:
+        ((local, labels, axes),) = prepared
+        found = {"the type": local.dtype, "dims": labels.dims, "split": axes, "grid": grid}
+        return {**found, "coords": sorted({*labels.coords, *labels.split_coords})}
+
+    def report() -> tuple[Shape, int, dict[str, Any] | None]:
+        """A solver may call for every field at every step, so one message tells all."""
         values, own = labels_of(block)
         local = as_block(values, contiguous=True)
         labels = make_labels(local.shape, own, name, dims, attrs, coords, checked=False)
-        return local, labels, parse_split(split, labels.dims)
+        prepared.append((local, labels, parse_split(split, labels.dims)))
+        named = None if team.rank else {"name": labels.name, "attrs": labels.attrs}
+        return local.shape, zlib.crc32(repr(facts()).encode()), named
 
     with team.together():
-        local, labels, axes = team.agree(prepare)
-        facts = {"the type": local.dtype, "dims": labels.dims, "split": axes, "grid": grid}
-        team.same(lambda: facts)
-        shapes = team.from_all(lambda: local.shape)
-
-        def join() -> Partition:
-            default = process_grid(team.size, len(axes), team.topology)
-            parts = default if grid is None else tuple(grid)
-            if axes and (len(parts) != len(axes) or np.prod(parts) != team.size or min(parts) < 1):
-                raise ValueError(f"grid={parts} does not arrange {team.size} ranks along {axes}")
-            return Partition.of_blocks(shapes, axes, parts)
-
-        partition = team.agree(join)
-        boxes = [partition.box(rank) for rank in range(team.size)] if labels.coords else []
-        labels = _shared_labels(team, labels, partition.shape, boxes)
-        return DistArray(local, partition, labels, communicator)
+        shapes, codes, (named, *_) = zip(*team.from_all(report), strict=True)
+        if len(set(codes)) > 1:
+            team.same(facts)
+        ((local, labels, axes),) = prepared
+        default = process_grid(team.size, len(axes), team.topology)
+        parts = default if grid is None else tuple(grid)
+        if axes and (len(parts) != len(axes) or math.prod(parts) != team.size or min(parts) < 1):
+            raise ValueError(f"grid={parts} does not arrange {team.size} ranks along {axes}")
+        partition = Partition.of_blocks(shapes, axes, parts)
+        if labels.coords or labels.split_coords:
+            boxes = [partition.box(rank) for rank in range(team.size)]
+            labels = replace(
+                labels, coords=joined_coordinates(team, labels, partition.shape, boxes)
+            )
+        return DistArray(local, partition, replace(labels, **named), communicator)
 
 
 def _from_dtensor(tensor: Any, comm: Any, **given: Any) -> DistArray:
@@ -103,7 +114,9 @@ def _from_dtensor(tensor: Any, comm: Any, **given: Any) -> DistArray:
         partition = team.agree(lambda: partition_of(shape, boxes))
         if local.shape != (slab := partition.local_shape(team.rank)):
             local = np.empty(slab, local.dtype)  # The slab of a replica is empty.
-        labels = _shared_labels(team, labels, shape, boxes)
+        coords = joined_coordinates(team, labels, shape, boxes)
+        name, attrs = team.from_root(lambda: (labels.name, labels.attrs))
+        labels = replace(labels, name=name, attrs=dict(attrs), coords=coords)
         return DistArray(local, partition, labels, communicator)
 
 
@@ -116,15 +129,6 @@ def with_distarrays(data: Any, comm: Any) -> Any:
     return data
 
 
-def _shared_labels(team: Team, labels: Labels, shape: Shape, boxes: Sequence[Box]) -> Labels:
-    """Return rank 0's name and attributes with the global array's coordinates. Collective."""
-    coords = joined_coordinates(team, labels, shape, boxes)
-    if labels.split_coords:
-        team.agree(lambda: make_labels(shape, None, dims=labels.dims, coords=labels.split_coords))
-    name, attrs = team.from_root(lambda: (labels.name, labels.attrs))
-    return replace(labels, name=name, attrs=dict(attrs), coords=coords)
-
-
 def joined_coordinates(
     team: Team, labels: Labels, shape: Shape, boxes: Sequence[Box]
 ) -> dict[str, Coordinate]:
@@ -135,6 +139,8 @@ def joined_coordinates(
         for key, coord in labels.coords.items()
     }
     team.same(lambda: {**facts, "coords": sorted({*labels.coords, *labels.split_coords})})
+    if labels.split_coords:
+        team.agree(lambda: make_labels(shape, None, dims=labels.dims, coords=labels.split_coords))
     whole, joined = dict(zip(labels.dims, shape, strict=True)), dict(labels.coords)
     partial = [k for k, c in joined.items() if c.values.shape != tuple(map(whole.get, c.dims))]
     for key in sorted(set().union(*team.from_all(lambda: partial))) if joined else ():

@@ -255,6 +255,25 @@ def test_a_file_with_other_coordinates_is_refused(folder):
         load(time=days + 3600)
 
 
+def test_coordinates_are_compared_unpacked_and_where_the_file_has_them(folder):
+    path, lat = folder / "a.nc", np.array([[50.0, 50.5], [51.0, np.nan]])
+    data = xr.DataArray(np.ones((2, 2)), {"lat": (("y", "x"), lat)}, ("y", "x"), "v")
+    encoding = {"lat": {"dtype": "i2", "scale_factor": 0.5, "_FillValue": -1}}
+    on_root(lambda: data.to_netcdf(path, encoding=encoding))
+    layout = slabio.Layout((2, 2), dims=("x", "y"), coords={"lat": np.nan_to_num(lat.T, nan=51.5)})
+    assert layout.load(path, "v").all() and layout.load(path, "v", decode=False).all()
+
+
+def test_boxes_of_a_join_chosen_by_coordinate(folder, comm):
+    whole, boxes = np.arange(96.0).reshape(4, 4, 6), tiles(comm, (4, 6), 2)
+    for n in range(2):
+        labels = {"dims": ("time", "y", "x"), "coords": {"time": [20 * n, 20 * n + 10]}}
+        slabio.save(slabio.distribute(whole[2 * n :][:2], **labels), folder / f"{n}.nc", "v")
+    layout = slabio.Layout((4, 6), boxes, dims=("y", "x"))
+    blocks = layout.load(folder / "*.nc", concat="time", sel={"time": slice(10, 20)})
+    assert_same(blocks, np.stack([whole[1:3, y, x] for y, x in boxes]))
+
+
 @pytest.fixture
 def messages(monkeypatch, comm):
     """The names of this rank's collective calls, and the bytes that it sent in each."""

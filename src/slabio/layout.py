@@ -46,10 +46,13 @@ from slabio.saving.encode import recount_into
 from slabio.saving.inputs import coordinate_item
 from slabio.schema import Attrs, Coordinate, Schema, default_dims
 from slabio.views.closeness import are_close
+from slabio.views.decoded import decoded
 from slabio.views.labelled import Labelled
 
 _MOST_SHAPES = 64
 """For so many shapes of field, a layout keeps what it has worked out."""
+_PLAIN_TYPES = frozenset(map(np.dtype, "?bBhHiIlLqQefdFD"))
+"""The types of NumPy arrays that `as_block` would return as they are."""
 _Dims = str | Sequence[str] | None
 _Traits = tuple[np.dtype[Any], Shape]
 """The type and the global shape of a field."""
@@ -183,7 +186,8 @@ class Layout:
             self._plan(reports, balanced)
             frames = [report.frame for report in reports]
             self._coords = joined_coordinates(team, labels, self.shape, frames)
-        self._geometry = functools.lru_cache(_MOST_SHAPES)(self._geometry_of)
+            self._geometry = functools.lru_cache(_MOST_SHAPES)(self._geometry_of)
+            self._own_geometry = self._geometry(self._dims, self.shape)
         self._traits: dict[int, list[_Traits]] = {}
 
     def _report(self) -> _Report:
@@ -563,7 +567,7 @@ class Layout:
         """
         if not isinstance(block, dict):
             if self._saved is None:
-                return self._viewed(_Given(block, dims, name, attrs), coords)
+                return self._viewed((block, dims, name, attrs), coords)
             return self._copied(lambda: [_Given(block, dims, name, attrs)], coords)[0]
 
         def fields() -> list[_Given]:
@@ -584,19 +588,23 @@ class Layout:
         return dict(zip(block, arrays, strict=True))
 
     def _viewed(
-        self, given: _Given, coords: Mapping[str, Any] | None, *, is_shared: bool = False
+        self,
+        given: tuple[Any, _Dims, str | None, Attrs | None],
+        coords: Mapping[str, Any] | None,
+        is_shared: bool = False,
     ) -> DistArray:
-        """`wrap` where the owned cells are the slab."""
-        dims, (block,) = self._checked(given)
-        geometry = self._geometry(dims, self._shape_of(dims, block))
-        if block.shape == geometry.block_shapes[0]:
-            local = block[geometry.owned]
-        else:
-            _has_halo([block], geometry)
-            local = block[geometry.bare_owned]
+        """`wrap` where the owned cells are the slab. A solver calls it for each field and step."""
+        block, dims, name, attrs = given
+        if self._is_list or not (type(block) is np.ndarray and block.dtype in _PLAIN_TYPES):
+            (block,) = self._as_arrays(block)
+        geometry, names = self._own_geometry, self._dims if dims is None else _names(dims)
+        if dims is not None or block.ndim != len(names):
+            geometry = self._geometry(names, self._shape_of(names, block))
+        has_halo = block.shape == geometry.block_shapes[0] or _has_halo([block], geometry)
+        local = block[geometry.owned if has_halo else geometry.bare_owned]
         if local.shape != geometry.slab_shape:  # Only an empty part differs from its slab.
             local = local.reshape(geometry.slab_shape)
-        labels = _labels(given, dims, geometry, coords, is_shared)
+        labels = _labels(name, names, attrs, geometry, coords, is_shared)
         return DistArray(local, geometry.partition, labels, self._comm)
 
     def _copied(
@@ -615,7 +623,9 @@ class Layout:
         labelled: list[tuple[Partition, Labels]] = []
 
         def check() -> None:
-            checked.extend((given, *self._checked(given)) for given in listed())
+            for given in listed():
+                dims = self._dims if given.dims is None else _names(given.dims)
+                checked.append((given, dims, self._as_arrays(given.blocks)))
             traits.extend((b[0].dtype, self._shape_of(dims, b[0])) for _, dims, b in checked if b)
 
         def facts() -> dict[str, Any]:
@@ -636,7 +646,7 @@ class Layout:
                 if self._slab_has_gaps:
                     slab[...] = with_fill(Schema((), dtype, ()))[1]
                 fields.append(Field(form, blocks, slab))
-                labels = _labels(given, dims, geometry, coords, is_shared)
+                labels = _labels(given.name, dims, given.attrs, geometry, coords, is_shared)
                 labelled.append((geometry.partition, labels))
                 is_masked |= dtype.kind in "iu" and np.ma.MaskedArray in map(type, blocks)
             named = [(given.name if is_shared else None, dims) for given, dims, _ in checked]
@@ -685,16 +695,16 @@ class Layout:
             slabs[number] = np.ma.MaskedArray(slabs[number], mask) if mask.any() else slabs[number]
         return slabs
 
-    def _checked(self, given: _Given) -> tuple[tuple[str, ...], list[Array]]:
-        """Return the dimensions of a field, and its blocks as NumPy arrays of one type."""
-        blocks = self._each(given.blocks, "wrap")
+    def _as_arrays(self, given: Any) -> list[Array]:
+        """Return the blocks of a field as NumPy arrays of one type."""
+        blocks = self._each(given, "wrap")
         types = {block.dtype if type(block) is np.ndarray else None for block in blocks}
-        if not all(t is not None and t.kind in "biufc" and t.isnative for t in types):
+        if not types <= _PLAIN_TYPES:
             blocks = [*map(as_block, blocks)]
             types = {block.dtype for block in blocks}
         if len(types) > 1:
             raise ValueError(f"the blocks of a field differ in type: {sorted(map(str, types))}")
-        return self._dims if given.dims is None else _names(given.dims), blocks
+        return blocks
 
     def _shape_of(self, dims: tuple[str, ...], block: Array) -> Shape:
         """Return the global shape of the field that has this block."""
@@ -747,14 +757,14 @@ def _has_halo(blocks: Sequence[Array], geometry: _Geometry) -> bool:
 
 
 def _labels(
-    given: _Given,
+    name: str | None,
     dims: tuple[str, ...],
+    attrs: Attrs | None,
     geometry: _Geometry,
     coords: Mapping[str, Any] | None,
     is_shared: bool,
 ) -> Labels:
     """Return the labels of a field. Of `coords` that are shared, it takes those that fit it."""
-    _, _, name, attrs = given
     found, split = dict(geometry.coords), {}
     if coords and is_shared:
         coords = {key: c for key, c in coords.items() if set(dims_of_coord(key, c)) <= set(dims)}
@@ -762,8 +772,8 @@ def _labels(
         own = make_labels(geometry.form.shape, None, name, dims, None, coords)
         split = dict(own.split_coords)
         found = {key: c for key, c in (found | dict(own.coords)).items() if key not in split}
-    attrs = dict(attrs) if attrs else {}
-    return Labels(name, dims, attrs, found, is_range_given=gives_range(attrs), split_coords=split)
+    is_given = gives_range(attrs)
+    return Labels(name, dims, dict(attrs or ()), found, is_range_given=is_given, split_coords=split)
 
 
 def _code(traits: Sequence[_Traits], *others: object) -> int:
@@ -788,11 +798,14 @@ def _check_coordinate(own: Coordinate, stored: Source, what: str) -> None:
     """Raise `ValueError` unless a file's coordinate is the layout's, but for rounding."""
     if not own.dims:  # A scalar, such as a time, says nothing about which cell is which.
         return
+    stored = stored if stored.schema.is_decoded else decoded(stored, what)
     item, schema = coordinate_item(own), stored.schema
     recount, values, found = recount_into(item, schema, what), np.asarray(item.local), read(stored)
     values = values if recount is None else recount(values)
     if sorted(own.dims) == sorted(schema.dims):
         found = found.transpose([*map(schema.dims.index, own.dims)])
+    if values.shape == found.shape and values.dtype.kind == found.dtype.kind == "f":
+        values = np.where(np.isnan(found), np.nan, values)  # A run with gaps has saved none there.
     if not are_close(values, found):
         shown = partial(np.array2string, threshold=6, edgeitems=2, separator=", ")
         raise ValueError(

@@ -374,6 +374,8 @@ def test_split_coordinates_that_differ_are_refused(folder, comm):
     for options in ({"append": "time"}, {"region": 0}):
         with pytest.raises(ValueError, match="lat"):
             slabio.save(second, path, **options)
+    with pytest.raises(TypeError, match="without a tuple"):
+        slabio.from_local(whole, None, dims=("y", "x"), coords={"lat": (first["t"], {})})
     with pytest.raises(ValueError, match="name of a dimension"):
         layout.wrap([whole[box] for box in layout.part], coords={"x": first["t"]})
 

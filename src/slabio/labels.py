@@ -173,6 +173,11 @@ def make_labels(
             raise ValueError(f"{key!r} cannot be the name of a coordinate")
         found.pop(key, None)
         split.pop(key, None)
+        if isinstance(value, tuple) and any(map(_is_split, value)):
+            raise TypeError(
+                f"the coordinate {key!r} is a DistArray, which has its own dims and attrs; pass it "
+                "without a tuple"
+            )
         if _is_split(value):
             split[key] = _split_coordinate(key, value, names, shape if checked else None)
         else:
@@ -224,8 +229,9 @@ def dims_of_coord(name: str, given: Any) -> Sequence[str]:
         return (given[0],) if isinstance(given[0], str) else tuple(given[0])
     if hasattr(given, "dims"):
         return tuple(given.dims)
-    has_attrs = isinstance(given, tuple) and len(given) == 2 and isinstance(given[1], Mapping)
-    return (name,) if np.ndim(given[0] if has_attrs else given) == 1 else ()
+    if isinstance(given, tuple) and len(given) == 2 and isinstance(given[1], Mapping):
+        return dims_of_coord(name, given[0])
+    return (name,) if np.ndim(given) == 1 else ()
 
 
 def step_coordinate(dim: str, at: Any) -> Coordinate:

@@ -564,6 +564,7 @@ class Layout:
         >>> fields = {"h": np.zeros(3), "u": (("cell", "level"), np.zeros((3, 5)))}
         >>> mesh.wrap(fields, coords={"lat": mesh.wrap(np.array([62.0, 60.0, 61.0]))})["u"]
         <DistArray 'u' (cell: 3, level: 5) float64, split=0; rank 0 of 1 holds [0:3, 0:5]>
+          lat (cell: 3) float64
         """
         if not isinstance(block, dict):
             if self._saved is None:

@@ -24,9 +24,9 @@ from slabio.file_formats.single import FileFormat
 HEAD_BYTES = 4096
 _ALIASES = {"h5": "hdf5", "nc": "netcdf", "netcdf4": "netcdf"}
 _BUILT_IN = {
-    "npy": "npy:FORMAT",
     "hdf5": "hdf5:FORMAT",
     "netcdf": "netcdf:FORMAT",
+    "npy": "npy:FORMAT",
     "zarr": "zarr:FORMAT",
     "csv": "csv:FORMAT",
     "pfb": "pfb:FORMAT",

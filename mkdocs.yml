@@ -69,6 +69,7 @@ nav:
       - migrating.md
       - CHANGELOG.md
   - Analysis:
+      - recipes.md
       - loading.md
       - joins.md
       - saving.md
@@ -80,6 +81,7 @@ nav:
       - remote.md
       - cli.md
   - Models:
+      - layouts.md
       - simulations.md
       - cache.md
       - heat.md

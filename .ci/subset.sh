@@ -47,5 +47,6 @@ subset=(
     tests/file_formats/netcdf/test_netcdf4.py
     tests/file_formats/zarr/test_{internals,reading,writing}.py
     tests/test_{xarray,zarr_pipeline}.py
-    tests/views/test_many.py
+    tests/join/test_many.py
+    tests/engine/test_graphs.py
 )

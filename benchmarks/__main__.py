@@ -12,7 +12,11 @@ from benchmarks import report
 MODULES = [
     "steps",
     "variables",
+    "layouts",
     "lazy",
+    "calls",
+    "copies",
+    "archive",
     "hdf5",
     "filters",
     "compression",

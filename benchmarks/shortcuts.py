@@ -19,6 +19,7 @@ import slabio
 from benchmarks.harness import Row, race
 from benchmarks.server import serving
 from benchmarks.workloads import workloads
+from slabio.lru import LRU
 
 
 class Forgetful(dict):
@@ -41,28 +42,27 @@ def nothing(*_):
 
 
 SWITCHES = {
-    "small variables in one step": {"engine.collective.schedule:_SMALL": 0},
-    "the paused session of an append": {"saving.storing:_MOST_BYTES": -1},
-    "a writer's last items": {"saving.collecting:_form_of": nothing},
+    "small variables in one write": {"engine.collective.schedule:_SMALL": 0},
+    "the paused session of an append": {"saving.append:_MOST_VARIABLES": -1},
+    "a writer's last items": {"saving.signature:_traits_of": nothing},
     "equal headers": {"engine.storage.header_cache:LastInspection.recall": nothing},
     "the template of a series": {
-        "file_formats.hdf5.inspection:_Inspection.template": nothing,
+        "file_formats.hdf5.inspection:_Hdf5Inspection.template": nothing,
         "file_formats.hdf5.template:Template.catalog_of": nothing,
     },
     "spare buffers": {"engine.threads:_spare": Emptied()},
     "chunks coded in place": {"engine.chunked.chunks:ChunkCodec._is_stored_form": nothing},
     "writing from the caller's array": {"engine.strided.sink:RawSink._stored_bytes": nothing},
-    "converting on threads": {"views.mapped:Mapped._tiles_for_threads": nothing},
-    "the kernel of copies": {"engine.native.kernels:_copy_compiled": nothing},
-    "the kernel of filters": {"engine.native.kernels:run_filter": lambda *_: []},
-    "the kernel of small files": {"engine.storage.folders:compiled": False},
-    "the kernel of small reads": {"engine.readcache.plans:compiled": False},
-    "the kernel of CSV": {"file_formats.csv.kernel:compiled": None},
-    "indexes of shards": {"file_formats.zarr.held:Objects._read_index": nothing},
-    "the last CSV stream": {"file_formats.csv.streams:_last_stream": Emptied()},
-    "clients of stores": {"engine.storage.remote:_clients": Forgetful()},
-    "blocks of remote metadata": {"engine.storage.blocks:find": nothing},
-    "types of a cache's datasets": {"cache.datasets:_memory_types": Forgetful()},
+    "converting on threads": {"views.mapped:_tiles_for_threads": nothing},
+    "the C routine of copies": {"engine.native.kernels:_copy_compiled": nothing},
+    "the C routine of filters": {"engine.native.kernels:run_filter": lambda *_: []},
+    "the C routine of small files": {"engine.storage.folders:compiled": False},
+    "the C routine of small reads": {"engine.readcache.plans:compiled": False},
+    "the C routine of CSV": {"file_formats.csv.routines:compiled": None},
+    "indexes of shards": {"file_formats.zarr.source:HeldObjects._read_index": nothing},
+    "clients of stores": {"engine.storage.remote:_clients": LRU(0)},
+    "blocks of remote metadata": {"engine.storage.remote:find": nothing},
+    "types of a cache's datasets": {"cache.layout:_memory_types": Forgetful()},
 }
 """By name, what is replaced with what."""
 ONCE_ONLY = {"_warn_once", "plugins", "_registered", "_is_subprocess"}

@@ -118,6 +118,7 @@ def save(
     ...     slabio.save(field, "run.nc", "rain", append="time", compression="gzip")
     >>> slabio.open("run.nc")["rain"]
     <Variable 'rain' (time: 3, y: 2, x: 4) int64>
+      time (time: 3) float64 0 to 2 by 1
     """
     data = with_distarrays(data, comm)
     communicator = communicator_of(data, comm)

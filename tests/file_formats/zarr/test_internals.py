@@ -52,7 +52,7 @@ def test_the_entry_point_never_breaks_zarr(mpi):
     script = """if True:
         import sys, pytest, zarr, zarr.core.codec_pipeline
         del zarr.core.codec_pipeline.BatchedCodecPipeline
-        for library in "cftime h5py imagecodecs mpi4py netCDF4 polars typer xxhash".split():
+        for library in "cftime h5py imagecodecs mpi4py netCDF4 polars click xxhash".split():
             sys.modules[library] = None
         array = zarr.create_array({}, shape=(2,), dtype="i2")
         array[:] = 3

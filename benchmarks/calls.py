@@ -180,6 +180,7 @@ def unusual_types(folder):
         ("Masked integers", masked, ".nc", "netCDF4", write_masked, read_masked),
         ("Dates", np.arange(2**22).astype("M8[s]"), ".npy", "NumPy", *npy),
         ("Records", np.asarray(table), ".h5", "h5py", write_h5py, read_h5py),
+        ("Fortran order", np.asfortranarray(numbers), ".h5", "h5py", write_h5py, read_h5py),
         ("Fortran order", np.asfortranarray(numbers), ".npy", "NumPy", *npy),
     ]:
         path, is_right = folder / f"type{suffix}", equal_to(np.ma.filled(values, -1))
@@ -191,6 +192,8 @@ def unusual_types(folder):
             before=partial(remove, path),
         )
         write(path, values)
+        if suffix == ".h5" and not values.flags.c_contiguous:
+            continue  # HDF5 stores C order, so there is nothing special to read.
         yield race(
             f"{name}, {suffix}: read",
             partial(load, path),
@@ -249,7 +252,7 @@ def xarray_engine(folder):
 
     def load_all(engine):
         loaded = [xarray.load_dataset(file, engine=engine, decode_times=False) for file in real]
-        return [{name: v.shape for name, v in each.variables.items()} for each in loaded]
+        return [{name: v.values for name, v in each.variables.items()} for each in loaded]
 
     with warnings.catch_warnings(action="ignore"):
         yield engine_race(f"load {len(real)} small real files", load_all, [])

@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 
 import h5py
+import numpy as np
 
 import slabio
 from benchmarks.fields import archived, rows_by_field, write_row
@@ -30,17 +31,24 @@ def gzip_rows(path, field):
 
 
 def real_fields_row(path, data):
-    """One row for all real fields, in the chunks that slabio chooses, which h5py is given too."""
+    """One row for all real fields, each repeated to 16 MiB.
+
+    Both writers get slabio's default chunks for one repeat, so that no chunk holds a value twice.
+    """
     found, growths = [], []
-    for values in archived(data):
-        ours = partial(slabio.save, values, path, "v", compression="gzip", mode="w")
-        ours()
+    for block in archived(data):
+        slabio.save(block, path, "v", compression="gzip", mode="w")
         with h5py.File(path) as file:
-            peer = partial(write_h5py, path, values, file["v"].chunks)
+            chunks = file["v"].chunks
+        values = np.concatenate([block] * -(-16 * MIB // block.nbytes))
+        ours = partial(slabio.save, values, path, "v", compression="gzip", chunks=chunks, mode="w")
+        peer = partial(write_h5py, path, values, chunks)
+        ours()
         size = path.stat().st_size
         peer()
         growths.append(size / path.stat().st_size - 1)
-        found.append(write_row("", path, values, ours, {"h5py": peer}, read_h5py))
+        check = partial(np.testing.assert_array_equal, desired=values)  # Some fields hold NaN.
+        found.append(write_row("", path, values, ours, {"h5py": peer}, read_h5py, check))
     ratios = [row.ratio for row in found]
     return Row(
         f"HDF5 gzip, median of {len(found)} real fields: write",

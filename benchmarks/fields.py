@@ -60,12 +60,11 @@ def forcing(data):
 
 
 def archived(data):
-    """Yield the largest data variable of each real file, as stored, repeated to 16 MiB."""
+    """Yield the largest data variable of each real file, as it is stored."""
     for path in sorted([*data.glob("fields/*.nc"), *data.parent.glob("samples/fields/*.nc")]):
         with slabio.open(path, decode=False) as file:
             names = [name for name in file.data_variables if not name.startswith("time")]
-            block = max((file[name][...] for name in names), key=np.size)
-        yield np.concatenate([block] * math.ceil(16 * MIB / block.nbytes))
+            yield max((file[name][...] for name in names), key=np.size)
 
 
 def rows_by_field(rows_of):

@@ -109,6 +109,18 @@ def test_a_trial_gives_isal_planes_that_the_estimate_forbids(data, file, name):
 
 
 @needs_kernel
+@pytest.mark.parametrize(
+    ("file", "name", "period"),
+    [("fice", "fice", 12000), ("foam.ocean", "V", 25000), ("vinth2p", "T", 1000)],
+)
+def test_a_field_that_is_constant_in_time_does_not_mislead_the_trial(data, file, name, period):
+    with netCDF4.Dataset(data.parent / f"samples/fields/{file}.nc") as dataset:
+        values = np.array(dataset[name][...]).ravel()
+    values = np.resize(values[len(values) // 3 :][:period], 2**18)
+    assert len(encoded(values)) <= 1.03 * len(zlib.compress(shuffled(values), 4))
+
+
+@needs_kernel
 @pytest.mark.usefixtures("encoders")
 def test_short_runs_after_a_start_of_fill_are_found():
     values = np.repeat(np.random.default_rng(0).integers(0, 256, 60000, "u1"), 4)

@@ -396,6 +396,35 @@ static double planes_by_trial(Deflater *d, Chunk *c)
     return reach;
 }
 
+/* Takes shortcuts beyond the `paid` planes, and adds them to the bytes that are done and made. */
+static void extend_by_trial(Deflater *d, Chunk *c, int paid, size_t *done, size_t *made)
+{
+    double reach = planes_by_trial(d, c);
+    size_t from = *done, to = *made;
+    /* Values that repeat do so in every plane, and that shows best in the one of most entropy. */
+    const uint8_t *seen[1 << ANCHOR_BITS] = {0};
+    int most = 0;
+    for (int n = 1; n < c->planes; n++)
+        if (c->surveys[n].entropy > c->surveys[most].entropy) most = n;
+    const uint8_t *varied = c->from + (size_t)most * c->length;
+    bool may_repeat = c->surveys[most].entropy < 0.2
+                      || repeated_share(varied, c->length, ANCHOR, 8, seen) > 0.3;
+    for (int n = paid; reach > n + 0.2; n++) {
+        const uint8_t *plane = c->from + from;
+        size_t part = reach >= n + 1 ? c->length : (size_t)((reach - n) * (double)c->length);
+        size_t added = n < c->encoded && part == c->length ? c->ends[n + 1] - to
+                       : c->by_isal[n] ? with_isal(d, plane, part, c->to + to, c->space - to)
+                                       : store(plane, part, c->to + to);
+        /* A plane that shrinks quite unlike its sample may repeat itself at a distance, as a field
+         * that is constant in time does. ISA-L can then be several times worse than libdeflate. */
+        double tried = c->costs[n].ratio + c->costs[n].excess, found = (double)added / (double)part;
+        bool is_unlike = found < 0.7 * tried - 0.004 || found > 1.5 * tried + 0.004;
+        if (!added || (may_repeat && is_unlike)) return;
+        from += part, to += added;
+    }
+    *done = from, *made = to;
+}
+
 /* A raw deflate stream. Tells its size, or 0 if there is none. `space` is at least bound(size). */
 static size_t deflate_planes(Deflater *d, const uint8_t *from, size_t size, uint8_t *to,
                              size_t space)
@@ -404,17 +433,8 @@ static size_t deflate_planes(Deflater *d, const uint8_t *from, size_t size, uint
     Chunk c = {from, to, size / (size_t)planes, space, planes};
     int paid = c.length < SHORTEST_PLANE || !d->level ? 0 : take_shortcuts(d, &c);
     size_t done = (size_t)paid * c.length, made = c.ends[paid];
-    if (paid < planes && d->tolerance && c.length >= TRIED_PLANE) {
-        double reach = planes_by_trial(d, &c);
-        for (int n = paid; reach > n + 0.2; n++) {
-            size_t part = reach >= n + 1 ? c.length : (size_t)((reach - n) * (double)c.length);
-            size_t added = n < c.encoded && part == c.length ? c.ends[n + 1] - made
-                           : c.by_isal[n] ? with_isal(d, from + done, part, to + made, space - made)
-                                          : store(from + done, part, to + made);
-            if (!added) break;
-            done += part, made += added;
-        }
-    }
+    if (paid < planes && d->tolerance && c.length >= TRIED_PLANE)
+        extend_by_trial(d, &c, paid, &done, &made);
     if (made && done == size) {
         memcpy(to + made, "\3\0", 2); /* An empty final block. */
         return made + 2;

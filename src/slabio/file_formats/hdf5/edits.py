@@ -193,7 +193,7 @@ class _EditedFile:
         if self._netcdf and dataset.is_scale and dataset.ndim:
             length, number = dimension_length(dataset, len(dataset)), dataset.attrs[DIMENSION_ID]
             growing = {"maxshape": (None,), "chunks": (1024,)} if not dataset.maxshape[0] else {}
-            del group[leaf]
+            _delete(group, leaf, dataset)
             bare = group.create_dataset(leaf, (length,), ">f4", track_order=True, **growing)
             _make_dimension(bare, f"{BARE_DIMENSION}{length:10d}", number, users)
             return
@@ -205,7 +205,7 @@ class _EditedFile:
             _replace_list(user, "DIMENSION_LIST", listed, is_needed=any(map(len, listed)))
             if not len(listed[axis]) and not user.dims[axis].label:
                 user.dims[axis].label = leaf  # The dimension had its name from the scale.
-        del group[leaf]
+        _delete(group, leaf, dataset)
 
     def _prepare_for_name(self, group: h5py.Group, old: str, new: str) -> None:
         """Give a scale its new name, or make a variable the scale of the dimension `new`."""
@@ -225,8 +225,15 @@ class _EditedFile:
             if (dataset, 0) in users:
                 users.remove((dataset, 0))
                 number = bare.attrs[DIMENSION_ID]
-                del dataset.attrs["DIMENSION_LIST"], group[new]
+                del dataset.attrs["DIMENSION_LIST"]
+                _delete(group, new, bare)
                 _make_dimension(dataset, new, number, users)
+
+
+def _delete(group: h5py.Group, leaf: str, dataset: h5py.Dataset) -> None:
+    """Delete a dataset now. An open one would be freed by its finaliser, which cannot raise."""
+    dataset.id.close()
+    del group[leaf]
 
 
 def _absolute(group: str, target: str) -> str:

@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import slabio
-from slabio.verbs.edit import edit
+from slabio import edit
 from tests.faults import injection, sweep
 from tests.faults.children import Child
 from tests.faults.scenes import Scene

@@ -12,8 +12,8 @@ import xarray as xr
 import zarr
 
 import slabio
+from slabio import edit
 from slabio.errors import FileChangedError
-from slabio.verbs.edit import edit
 from tests.support import on_root
 
 pytestmark = pytest.mark.filterwarnings("ignore:Consolidated metadata")
@@ -115,6 +115,20 @@ def test_markers_take_the_type_of_the_variable(tmp_path, kind):
             assert file["count"].valid_range.dtype == file["count"]._FillValue.dtype == "i2"
 
 
+@pytest.mark.parametrize("kind", ["NETCDF4", "NETCDF3_CLASSIC", 3])
+def test_a_new_fill_value_unmasks_no_cell(tmp_path, kind):
+    path = write(tmp_path, kind)
+    edit(path, "count", attrs={"_FillValue": 4})
+    with pytest.raises(ValueError, match="would unmask them"):
+        edit(path, "count", attrs={"_FillValue": 1})
+    edit(path, "count", attrs={"_FillValue": 1, "missing_value": 4})
+    assert slabio.load(path, "count").local.compressed().tolist() == [0, 2, 3, 5]
+    with netCDF4.Dataset(path := tmp_path / "unwritten.nc", "w") as file:
+        file.createVariable("v", "i2")
+    with pytest.raises(ValueError, match="that -32767 marks as missing"):
+        edit(path, "v", attrs={"_FillValue": 1})
+
+
 @pytest.mark.parametrize("kind", ["NETCDF4", "NETCDF3_CLASSIC", 2, 3])
 def test_bad_requests_change_nothing(tmp_path, kind):
     path = write(tmp_path, kind)
@@ -181,6 +195,16 @@ def test_in_a_store_without_renames_only_attributes_change():
     with pytest.raises(ValueError, match="only attributes can be edited"):
         edit(store, drop="tas")
     assert zarr.open_consolidated(store)["tas"].attrs["units"] == "degC"
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_in_a_bucket_only_attributes_change(bucket, version):
+    climate().to_zarr(store := bucket.store("a.zarr"), zarr_format=version)
+    edit(bucket.url("a.zarr"), "tas", attrs={"units": "degC"})
+    with pytest.raises(ValueError, match="only attributes can be edited"):
+        edit(bucket.url("a.zarr"), attrs={"title": "new"}, rename={"tas": "t"})
+    for root in (zarr.open_consolidated(store), zarr.open_group(store, use_consolidated=False)):
+        assert (root.attrs["title"], root["tas"].attrs["units"]) == ("old", "degC")
 
 
 def test_links_scales_and_text_of_plain_hdf5(tmp_path):
@@ -284,3 +308,28 @@ def test_real_files_are_renamed_there_and_back(data, tmp_path):
         assert repr(stored(copy)) == repr(before[1::2]), path
         if shutil.which("ncdump"):
             subprocess.run(["ncdump", "-hs", copy], check=True, capture_output=True)
+
+
+def objects(path):
+    found = {}
+
+    def note(name, node):
+        found[name] = sorted(node.attrs), isinstance(node, h5py.Dataset) and repr(node[()])
+
+    with h5py.File(path) as file:
+        file.visititems(note)
+        return found, path.read_bytes()[: file.userblock_size]
+
+
+@pytest.mark.sweep
+@pytest.mark.filterwarnings("ignore")
+def test_files_of_other_fields_are_renamed_there_and_back(data, tmp_path):
+    paths = list(filter(h5py.is_hdf5, sorted((data.parent / "samples/formats").iterdir())))
+    assert paths
+    for path in paths:
+        copy = shutil.copyfile(path, tmp_path / path.name)
+        names = {name: f"{name}_new" for name in slabio.open(path)}
+        edit(copy, attrs={"note": "edited"}, rename=names)
+        assert set(slabio.open(copy)) == set(names.values()), path
+        edit(copy, attrs={"note": None}, rename={new: old for old, new in names.items()})
+        assert objects(copy) == objects(path), path

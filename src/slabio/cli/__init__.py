@@ -6,6 +6,8 @@ imported when it runs. All ranks run the same code, and only rank 0 prints.
 
 from __future__ import annotations
 
+import atexit
+import gc
 import os
 import signal
 import sys
@@ -20,6 +22,10 @@ ERROR = 2
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit status."""
+    if arguments is None:
+        # At its exit Python searches all modules' objects for cycles, which takes a tenth of the
+        # time of a short command. Every file is closed by then.
+        atexit.register(gc.freeze)
     with output.from_first_rank(), warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: output.warn(str(message))
         try:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import slabio
 from slabio.cli import output, process
 from slabio.cli.arguments import Select, Wanted, require_cells
 from slabio.file_formats import registry
@@ -16,8 +17,6 @@ from slabio.loading.paths import as_path
 from slabio.loading.request import Decoding, find_variable
 from slabio.parallel.comm import team_of
 from slabio.saving.lossy import Losses
-from slabio.verbs.convert import convert
-from slabio.verbs.index import index
 
 
 def run_convert(wanted: Wanted, target: str, progress: bool | None, **settings: Any) -> int:
@@ -35,7 +34,7 @@ def run_convert(wanted: Wanted, target: str, progress: bool | None, **settings: 
         team.agree(partial(_check_selection, catalog, wanted, select))
     start, losses = time.monotonic(), Losses()
     with output.progress_bar(os.path.basename(target.rstrip("/")), progress) as report:
-        convert(
+        slabio.convert(
             wanted.source,
             target,
             wanted.names,
@@ -106,7 +105,7 @@ def _size_on_disk(path: str) -> int:
 def run_index(wanted: Wanted, target: str, progress: bool | None, **settings: Any) -> int:
     comm, start = process.ranks(), time.monotonic()
     with output.progress_bar(os.path.basename(target.rstrip("/")), progress, "files") as report:
-        index(
+        slabio.index(
             wanted.source,
             target,
             wanted.names,

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import math
 import posixpath
 from collections import Counter
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from slabio.cf.missing import marked, markers_of
 from slabio.cf.renaming import with_new_names
+from slabio.engine.source import Source, read_tile, tiles
 from slabio.file_formats.base import Catalog
+from slabio.geometry.index import cells_of, whole
+from slabio.parallel.scratch import Scratch
 from slabio.schema import Attrs, Schema, group_of, leaf_of
 
 _MARKERS = ("_FillValue", "missing_value")
@@ -44,6 +49,8 @@ class Edit:
             if name in schemas and value is not None:
                 value = _typed(key, value, schemas[name].dtype, f"{path}: {name}")
             changes.setdefault(name, {})[key] = value
+        if name in schemas and attrs.get("_FillValue") is not None and "missing_value" not in attrs:
+            _check_stays_missing(catalog.variables[name], changes[name], f"{path}: {name}")
         return cls(changes, names, dims)
 
 
@@ -116,6 +123,23 @@ def _following(catalog: Catalog, names: Mapping[str, str | None]) -> dict[str, d
         if found and names.get(name, name) is not None:
             changes[name] = found
     return changes
+
+
+def _check_stays_missing(source: Source, changes: Attrs, what: str) -> None:
+    """Refuse a new ``_FillValue`` if cells hold the former one, and would turn into data."""
+    schema = source.schema
+    kept = markers_of(replace(schema, attrs={**schema.attrs, **changes}))
+    lost = [marker for marker in markers_of(schema) if marker not in kept]
+    if not (lost and schema.nbytes):
+        return
+    source, scratch = source.located(whole(schema.shape)), Scratch()
+    grid = tiles(source, whole(schema.shape))
+    for box in map(grid.nth_box, range(math.prod(grid.counts))):
+        if marked(read_tile(source, cells_of(box), scratch), lost) is not None:
+            raise ValueError(
+                f"{what} has cells that {lost[0]} marks as missing, and a new _FillValue would "
+                "unmask them; give the new marker as missing_value, or set both attributes"
+            )
 
 
 def _typed(key: str, value: Any, dtype: np.dtype[Any], what: str) -> Any:

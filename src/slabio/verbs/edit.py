@@ -37,7 +37,7 @@ def edit(
     """Set and delete attributes, and rename and drop variables, in place. Collective.
 
     It works on HDF5, netCDF and Zarr, in one transaction: after an error or a kill, the file has
-    all the changes or none. No value is read or rewritten, except in a classic netCDF file whose
+    all the changes or none. No value is rewritten, except in a classic netCDF file whose
     header outgrows its space or that loses a record variable. In a bucket, only attributes can be
     edited. All names are those from before the call.
 
@@ -53,6 +53,8 @@ def edit(
     attrs
         The attributes to set. None as a value deletes one. ``_FillValue`` and ``missing_value``
         get the variable's type, and so do valid ranges and flags that are given as Python numbers.
+        A new ``_FillValue`` is refused if cells hold the former one, unless ``missing_value`` is
+        given too. To find out, the variable is read.
     rename
         New names by old name, such as ``{"ocean/t": "temp"}``; a variable stays in its group.
         CF attributes that name it follow, and so does the dimension of a coordinate variable.

@@ -1,5 +1,6 @@
 """Files with different variables, and with different ways to mark missing cells."""
 
+import h5py
 import netCDF4
 import numpy as np
 import pytest
@@ -162,3 +163,11 @@ def test_a_real_file_is_put_together_from_its_halves(tmp_path, data, name):
         joined = slabio.open(tmp_path, concat=dim, decode=False)
         for key, variable in whole.variables.items():
             assert_same(joined[key][...], variable.values)
+
+
+def test_enums_with_other_members_are_not_joined(tmp_path):
+    for n in range(2):
+        with h5py.File(tmp_path / f"{n}.h5", "w") as file:
+            file.create_dataset("v", data=[0, 1], dtype=h5py.enum_dtype({"a": n, "b": 1 - n}))
+    with pytest.raises(ValueError, match="its enum has the members"):
+        slabio.load(tmp_path, concat=0)

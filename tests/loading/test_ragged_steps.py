@@ -1,5 +1,7 @@
 """Choosing the steps of CF's contiguous ragged arrays, in one file and in a join."""
 
+from functools import partial
+
 import netCDF4
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ import slabio
 
 def write(path, times, counts, first):
     with netCDF4.Dataset(path, "w") as file:
+        file.featureType = "profile"
         file.createDimension("time", len(times))
         file.createDimension("particle", sum(counts))
         file.createVariable("time", "f8", "time")[:] = times
@@ -40,6 +43,12 @@ def test_a_step_has_its_own_samples(tmp_path, join, choice, expected):
     assert slabio.load(source, "x", **choice, **join).local.tolist() == expected
     assert dataset["x"].read(**choice).tolist() == expected
     assert dataset.load(["x"], **choice)["x"].local.tolist() == expected
-    slabio.convert(source, tmp_path / "part.nc", ["x"], **choice, **join)
+    copy = partial(slabio.convert, source, tmp_path / "part.nc", "x", **choice, **join)
+    if "particle" in choice.get("select", ()):
+        with pytest.raises(ValueError, match="would be wrong"):
+            copy()
+        return
+    copy(rename={"particle": "drop"})
     with netCDF4.Dataset(tmp_path / "part.nc") as file:
         assert file["x"][:].tolist() == expected
+        assert (file["count"][:].sum(), file["count"].sample_dimension) == (len(expected), "drop")

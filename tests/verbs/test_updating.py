@@ -79,6 +79,18 @@ def test_last_overwrites_and_the_default_refuses(tmp_path, suffix):
     assert_same(slabio.load(target, "tas").local, by_xarray(tmp_path).values)
 
 
+@suffixes
+@pytest.mark.parametrize("first", ["0.nc", "[01].nc"])
+def test_each_file_may_have_its_own_packing(tmp_path, suffix, first):
+    for day, scale in enumerate([0.25, 0.5, 1.0]):
+        data = xr.Dataset({"t": (("time", "x"), [[day + 1.0, np.nan]])}, {"time": [day]})
+        packing = {"dtype": "i2", "scale_factor": scale, "_FillValue": -1 - day}
+        data.to_netcdf(tmp_path / f"{day}.nc", encoding={"t": packing})
+    for source in (first, "1.nc", "2.nc"):
+        slabio.convert(f"{tmp_path}/{source}", target := tmp_path / f"all{suffix}", **NIGHTLY)
+    assert_same(xr.load_dataset(target)["t"].values, np.array([[n, np.nan] for n in (1, 2, 3)]))
+
+
 def test_a_choice_is_kept_up_to_date(tmp_path):
     target, points = tmp_path / "stations.zarr", {"lat": [2.5], "lon": [15], "name": ["a"]}
     for year in (2000, 2001):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -42,9 +43,9 @@ def nearest_cells(lat: Array, lon: Array, point_lat: Array, point_lon: Array) ->
             is_inside = distance <= _spacing(grid, int(numbers[best])) + 1e-7
         else:
             others = cells[run_near(point, 4 * distance)]
-            is_close = np.count_nonzero(_squares(others - cell) < distance**2) <= _NEIGHBOURS
+            is_close = int(np.count_nonzero(_squares(others - cell) < distance**2)) <= _NEIGHBOURS
             offsets = others[_squares(others - point) <= 16 * distance**2] - point
-            is_between = (offsets @ (cell - point) < 0).any()
+            is_between = bool((offsets @ (cell - point) < 0).any())
             is_inside = distance < 1e-7 or is_between or (is_close and len(cells) > _NEIGHBOURS)
         found[n] = numbers[best] if is_inside else -1
     return found
@@ -62,6 +63,6 @@ def _squares(vectors: Array) -> Array:
 
 def _spacing(grid: Array, number: int) -> float:
     """Return the distance from a cell to the furthest of those next to it along an axis."""
-    at = np.unravel_index(number, grid.shape[:-1])
+    at: Any = np.unravel_index(number, grid.shape[:-1])
     lines = [grid[(*at[:a], slice(max(i - 1, 0), i + 2), *at[a + 1 :])] for a, i in enumerate(at)]
     return math.sqrt(np.nanmax(_squares(np.concatenate(lines) - grid[at])))

@@ -68,6 +68,13 @@ def harmonised(
     `dtype`, or else the smallest that holds every value.
     """
     parts = in_common_time_units(parts, names)
+    members = [dict(part.schema.dtype.metadata or {}).get("enum") for part in parts]
+    for own, name in zip(members, names, strict=True):
+        if own != members[0]:
+            raise ValueError(
+                f"{name} does not fit: its enum has the members {own}, but that of {names[0]} has "
+                f"{members[0]}"
+            )
     if dtype is None:
         try:
             common = np.result_type(*{part.schema.dtype for part in parts})
@@ -82,7 +89,9 @@ def harmonised(
     attrs = _common_attrs(parts, names)
     implied = next((m for part in parts if (m := part.schema.implied_fill) is not None), None)
     changes = {"attrs": attrs, "chunks": None, "fill_value": fill, "implied_fill": implied}
-    return parts, replace(parts[0].schema, **changes)
+    encoding = parts[0].schema.encoding
+    encoding = encoding and encoding.joined_with(part.schema.encoding for part in parts)
+    return parts, replace(parts[0].schema, encoding=encoding, **changes)
 
 
 def _with_one_implied_marker(parts: Sequence[Source], names: Sequence[str]) -> Sequence[Source]:

@@ -58,7 +58,9 @@ class _Coordinates:
         self.variables = {**catalog.variables, **({_PLAIN: catalog.plain} if catalog.plain else {})}
         data = data_variables(catalog)
         self.labels = catalog.variables.keys() - data
-        self.data = [name] if name in catalog.variables else data + [_PLAIN] * bool(catalog.plain)
+        self.data = (
+            [str(name)] if name in catalog.variables else data + [_PLAIN] * bool(catalog.plain)
+        )
         self._kinds = {
             n: k for n, s in catalog.variables.items() if (k := geographic_kind(n, s.schema))
         }

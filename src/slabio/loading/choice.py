@@ -182,7 +182,12 @@ def renamed(
         schema, encoding = source.schema, source.schema.encoding
         encoding = encoding and encoding._replace(dims=new(encoding.dims))
         unlimited = frozenset(new(schema.unlimited))
-        return relabelled(source, dims=new(schema.dims), unlimited=unlimited, encoding=encoding)
+        attrs = dict(schema.attrs)
+        for key in ("sample_dimension", "instance_dimension", "compress"):
+            if isinstance(text := attrs.get(key), str) and new_dims.keys() & text.split():
+                attrs[key] = " ".join(new(text.split()))
+        changes = {"unlimited": unlimited, "encoding": encoding, "attrs": attrs}
+        return relabelled(source, dims=new(schema.dims), **changes)
 
     result = {name: in_new_dims(s) for name, s in _with_names(catalog, names).variables.items()}
     is_nameless = catalog.nameless and names.keys().isdisjoint(data_variables(catalog))

@@ -134,11 +134,11 @@ class Lookup:
             places = dict(zip(self.values.tolist()[::-1], cells[::-1], strict=True))
             texts = format_values(np.array(wanted, object), {})
             return np.array([places.get(text.strip(), -1) for text in texts])
-        starts, values = [self._period(item).start for item in wanted], self.values[cells]
+        values = self.values[cells]
         # Large integers, such as nanoseconds, stay distinct only if counted from one of them.
         origin = int(values.min()) if values.dtype.kind in "iu" else 0
         values = (values - origin).astype(np.float64)
-        targets = np.array([float(start - origin) for start in starts])
+        targets = self.numbers(wanted, origin)
         if self.kind == "longitude":
             values = np.unwrap(values, period=360) if self.is_axis else values
             centre = (values.min() + values.max()) / 2
@@ -151,9 +151,11 @@ class Lookup:
         is_near = (values[0] - below - margin <= targets) & (targets <= values[-1] + above + margin)
         return np.where(is_near, cells[firsts[found]], -1)
 
-    def numbers(self, wanted: Sequence[Any]) -> Array:
-        """Return a user's values, which may be text, as floats."""
-        return np.array([float(self._period(item).start) for item in wanted])
+    def numbers(self, wanted: Sequence[Any], origin: int = 0) -> Array:
+        """Return a user's values, which may be text or dates, as floats counted from `origin`."""
+        if all(isinstance(item, float) and math.isfinite(item) for item in wanted):
+            return np.array([item - origin for item in wanted])
+        return np.array([float(self._period(item).start - origin) for item in wanted])
 
     @cached_property
     def is_axis(self) -> bool:

@@ -23,7 +23,7 @@ from slabio.file_formats.single import FileFormat
 from slabio.loading.choice import Choice, listed, matches
 from slabio.loading.locations import StorageOptions, is_local, locate
 from slabio.loading.paths import Nesting, Order, as_paths, expand, is_pattern, nesting_of
-from slabio.schema import leaf_of
+from slabio.schema import group_of, leaf_of
 from slabio.views.decoded import decoded, with_invalid_marked
 
 Concat: TypeAlias = int | str | tuple[int | str, ...] | None
@@ -185,6 +185,10 @@ class Request:
             if self.choice.drop or not found.variables.keys() >= set(names):
                 return found.including(None)
             for name in names if found.more else ():
+                schema = found.variables[name].schema
+                if schema.unlimited or "featureType" in found.groups.get("", {}):
+                    # It may be ragged, and then a neighbour has its counts.
+                    found = found.including([f"{group_of(name)}/"])
                 found = _with_companions(found, name, inspect)
             return found
         found = inspect(None if self.choice.drop else self.name)

@@ -251,7 +251,7 @@ def _check_even(part: Component, shape: Shape) -> None:
             )
 
 
-def _stored_rows(source: ChunkedDataset | Indexed) -> tuple[Array, Sequence[int]]:
+def _stored_rows(source: ChunkedDataset | Indexed) -> tuple[Array, Array | Shape]:
     """Return the rows of all chunks as in `Addresses`, and the strides of the chunks' numbers."""
     if isinstance(source, Indexed):
         return source.rows.copy(), c_strides(source.grain().counts, 1)

@@ -69,7 +69,7 @@ def _edges(contents: Contents, settings: Settings, ranks: int) -> list[int]:
     budget = ranks * min(BATCH_BYTES, 3 * settings.round_bytes)
     if len(lengths) != 1 or (total := sum(i.schema.nbytes for i in items.values())) <= budget:
         return []
-    (length,), target = lengths, _target(settings)
+    (length,), target = lengths, target_of(settings)
     is_new, stored = _new_steps(items, target, dim, length)
     depth = max(_chunk_depth(name, item, settings, target) for name, item in items.items())
     size = math.ceil(max(budget * length // total, 1) / depth) * depth
@@ -80,7 +80,7 @@ def _edges(contents: Contents, settings: Settings, ranks: int) -> list[int]:
     return sorted({0, *ends.tolist(), length})
 
 
-def _target(settings: Settings) -> Catalog:
+def target_of(settings: Settings) -> Catalog:
     """Return what the target holds. Whatever is wrong with it, the save itself will report."""
     options = {key: value for key, value in settings.options.items() if key == "storage_options"}
     with suppress(OSError, ValueError):

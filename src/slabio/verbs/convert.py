@@ -9,7 +9,9 @@ from functools import partial
 from typing import Any, Literal, NamedTuple
 
 from slabio.cf.casts import applicable, parse_dtype
+from slabio.cf.packing import PACKING
 from slabio.dataset import Dataset, Variable
+from slabio.engine.source import Source
 from slabio.engine.storage.files import is_file
 from slabio.file_formats import registry
 from slabio.file_formats.base import Ability, Catalog, Format
@@ -17,13 +19,17 @@ from slabio.loading.catalogs import agree_on, open_catalog
 from slabio.loading.choice import renamed
 from slabio.loading.paths import PathLike, Sources
 from slabio.loading.request import Concat, Decoding, Names, Request, is_file_order
-from slabio.parallel.comm import collective_call
+from slabio.parallel.comm import Team, collective_call
 from slabio.parallel.launch import as_comm
-from slabio.saving.batches import store_in_batches
+from slabio.saving.batches import store_in_batches, target_of
 from slabio.saving.convert import contents_of, fitted
 from slabio.saving.inputs import Contents
 from slabio.saving.options import Settings
-from slabio.views.ragged import with_samples
+from slabio.schema import Attrs, leaf_of
+from slabio.views.closeness import same_value
+from slabio.views.decoded import decoded
+from slabio.views.labelled import relabelled
+from slabio.views.ragged import check_counts, counts_of, with_samples
 
 _SETTINGS = {field.name for field in fields(Settings)} - {"path", "dtype", "format", "options"}
 _STORAGE = "storage_options"
@@ -129,12 +135,15 @@ def convert(
         )
         if settings.updates:
             team.from_root(partial(_check_apart, request, settings.path))
-        catalog = open_catalog(team, request)
+        catalog, request, rename = _opened(team, request, rename)
+        stored = _packings(team, catalog, settings) if decode is None else {}
 
         def prepare() -> tuple[Contents, Settings]:
+            if select is not None or sel or points:
+                check_counts(catalog.variables, select)
             cells = with_samples(select, catalog.variables)
             named = _with_new_names(catalog, request, cells, rename)
-            contents = contents_of(*named, attrs, writer, settings.append)
+            contents = _unpacked(contents_of(*named, attrs, writer, settings.append), stored)
             cast = _with_cast(settings, dtype if casts_late else None, contents)
             is_whole = request.name is None and not request.choice.names
             return fitted(contents, cast, named[0], (reader, writer), is_whole=is_whole, skip=skip)
@@ -151,6 +160,46 @@ def _settings(
         options["duplicates"] = own.get("duplicates")
         own |= {} if own.get("append") else {"duplicates": None}
     return Settings(target, **own, format=format, memory=memory).normalised()
+
+
+def _opened(team: Team, request: Request, rename: Any) -> tuple[Catalog, Request, Any]:
+    """Open the source. A ragged variable is asked for as a list, which brings its counts."""
+    catalog, name = open_catalog(team, request), request.name
+    if not request.companions or name is None or name not in catalog.variables:
+        return catalog, request, rename
+    schema = catalog.variables[name].schema
+    is_ragged = bool(counts_of(name, catalog.variables))
+    may_be_ragged = schema.unlimited or "featureType" in catalog.groups.get("", {})
+    if is_ragged or (
+        may_be_ragged and not request.joins and {*schema.dims[:1]} - {*map(leaf_of, schema.coords)}
+    ):
+        listed = replace(request, name=None, companions=False)
+        listed = replace(listed, choice=replace(request.choice, names=(name,)))
+        if counts_of(name, (found := open_catalog(team, listed)).variables):
+            return found, listed, {name: rename} if isinstance(rename, str) else rename
+    return catalog, request, rename
+
+
+def _packings(team: Team, catalog: Catalog, settings: Settings) -> dict[str, Attrs]:
+    """Return the attributes of the target's variables, if it is updated from a packed source."""
+
+    def look() -> dict[str, Attrs]:
+        return {name: s.schema.attrs for name, s in target_of(settings).variables.items()}
+
+    is_packed = any(key in s.schema.attrs for s in catalog.variables.values() for key in PACKING)
+    return team.from_root(look) if settings.updates and is_packed else {}
+
+
+def _unpacked(contents: Contents, stored: Mapping[str, Attrs]) -> Contents:
+    """Decode the variables that are packed otherwise than the `stored` ones that they update."""
+    items = dict(contents.items)
+    for name in items.keys() & stored.keys():
+        item, attrs = items[name], items[name].schema.attrs
+        is_alike = all(same_value(attrs.get(key), stored[name].get(key)) for key in PACKING)
+        if not is_alike and isinstance(item.data, Source):
+            source = decoded(relabelled(item.data, **vars(item.schema)), name)
+            items[name] = replace(item, schema=source.schema, data=source)
+    return replace(contents, items=items)
 
 
 def _with_new_names(

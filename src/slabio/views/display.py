@@ -5,7 +5,7 @@ from __future__ import annotations
 import html
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -74,7 +74,7 @@ class Summary(NamedTuple):
         return f"{_plain(self.name)} {self.signature}" + (self.span and f" {_plain(self.span)}")
 
 
-def as_html(title: str, note: str, sections: dict[str, Sequence[Summary]], attrs: Attrs) -> str:
+def as_html(title: str, note: str, sections: Mapping[str, Sequence[Summary]], attrs: Attrs) -> str:
     """Return a table without scripts or colours of its own, in which all text is escaped."""
     rows = []
     for heading, summaries in sections.items():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -78,7 +79,8 @@ class Points(View):
             inside = np.all([(box[a].start <= c) & (c < box[a].stop) for a, c in at.items()], 0)
             key = tuple(c[inside] - box[a].start for a, c in at.items())
             values = np.moveaxis(tile, list(at), range(len(at)))[key]
-            np.moveaxis(out, self.axis, 0)[(group[inside], *[box[a] for a in others])] = values
+            place: Any = (group[inside], *[box[axis] for axis in others])
+            np.moveaxis(out, self.axis, 0)[place] = values
 
         others = self._others
         for_each_tile(self.base, cover, pick)

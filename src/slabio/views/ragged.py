@@ -13,7 +13,7 @@ import numpy as np
 
 from slabio.cf.missing import masked
 from slabio.engine.source import Source, read
-from slabio.geometry.index import as_array, as_key, compose, simplify
+from slabio.geometry.index import Array, as_array, as_key, compose, simplify
 from slabio.geometry.selection import parse_selection
 from slabio.schema import group_of
 from slabio.views.decoded import decoded
@@ -41,6 +41,30 @@ def counts_of(name: str, variables: Mapping[str, Source]) -> list[str]:
     ]
 
 
+def check_counts(variables: Mapping[str, Source], select: Any) -> None:
+    """Raise `ValueError` if a choice among the samples would leave a count variable untrue."""
+    lengths = {
+        (group_of(name), dim): length
+        for name, source in variables.items()
+        for dim, length in zip(source.schema.dims, source.schema.shape, strict=True)
+    }
+    for name, source in variables.items():
+        place = group_of(name), str(source.schema.attrs.get("sample_dimension"))
+        is_chosen = isinstance(select, Mapping) and place[1] in select
+        if place in lengths and (is_chosen or _counts(source, name).sum() > lengths[place]):
+            raise ValueError(
+                f"{name!r} counts the cells of {place[1]!r} in each step, and would be wrong for "
+                f"only some of them; choose whole steps, or pass drop={name!r}"
+            )
+
+
+def _counts(source: Source, name: str) -> Array:
+    """Read a count variable. A step whose count is missing has no samples."""
+    count = decoded(source, name)
+    counts: Array = np.nan_to_num(np.ma.filled(masked(read(count), count.schema), 0))
+    return counts.astype(np.int64)
+
+
 def with_samples(select: Any, variables: Mapping[str, Source], owner: str | None = None) -> Any:
     """Add to a ``select=`` dict that chooses steps the samples which belong to these steps.
 
@@ -53,8 +77,7 @@ def with_samples(select: Any, variables: Mapping[str, Source], owner: str | None
     for name, samples in counts_along(variables, select).items():
         if dims is not None and (samples not in dims or group_of(name) != group_of(str(owner))):
             continue
-        schema = (count := decoded(variables[name], name)).schema
-        counts = np.nan_to_num(np.ma.filled(masked(read(count), schema), 0)).astype(np.int64)
+        schema, counts = variables[name].schema, _counts(variables[name], name)
         (steps,) = parse_selection((select[schema.dims[0]],), schema.shape, schema.dims).indices
         starts, lengths = (np.cumsum(counts) - counts)[as_key(steps)], counts[as_key(steps)]
         cells: Any = range(0)

@@ -119,13 +119,13 @@ class Targets:
         mark, recorded = notes.get("marks", {}).get(path), self._recorded(path)
         if not (mark and recorded) or notes.get("home", here) == here:
             return None
-        file: Any = None
+        file: File | None = None
         relative = os.path.relpath(path, notes["home"])
         with suppress(FileNotFoundError, NotADirectoryError):
             if self.folder is not None:
                 beside = os.path.normpath(os.path.join(self.folder, here, relative))
                 file = FileRef.of(beside) if is_file(beside) else None
-                if file and file[1:] == recorded:
+                if file == FileRef(beside, *recorded):
                     return file
             elif ".." not in relative.split(os.sep):
                 name = quote(relative) if here.startswith("http") else relative

@@ -17,6 +17,7 @@ import slabio
 from slabio.engine.commit import renames
 from slabio.engine.commit.transaction import Stage
 from slabio.engine.native import kernels
+from slabio.engine.readcache import plans
 from slabio.engine.storage import files, output, undo
 from tests.faults.children import Child
 from tests.faults.scenes import Scene
@@ -189,16 +190,17 @@ def test_an_update_during_a_read_makes_the_reader_start_again(tmp_path, monkeypa
 
 @pytest.mark.parametrize("saves", [10, 11])
 def test_a_load_outlasts_a_burst_of_saves_but_not_an_endless_one(tmp_path, monkeypatch, saves):
-    path, read_into, pauses = tmp_path / "a.npy", files.Reader.read_into, []
+    path, read_once, pauses = tmp_path / "a.npy", plans.read_once, []
     slabio.save(np.zeros(1), path)
     lengths = list(range(saves + 1, 1, -1))
 
-    def then_rewrite(self, buffer, offset):
-        read_into(self, buffer, offset)
-        if offset and lengths:
+    def then_rewrite(*arguments):
+        assert read_once(*arguments)
+        if lengths:
             np.save(path, np.ones(lengths.pop()))
+        return True
 
-    monkeypatch.setattr(files.Reader, "read_into", then_rewrite)
+    monkeypatch.setattr(plans, "read_once", then_rewrite)
     monkeypatch.setattr(time, "sleep", pauses.append)
     if saves == 10:
         assert slabio.load(path).local.tolist() == [1] * 11

@@ -18,6 +18,12 @@ COUNTS = [5, 0, 23, 1, 2, 40, 0, 0, 9, 8, 16, 3]
 DEPTH = RUN[0] + 100
 
 
+@pytest.fixture(autouse=True)
+def short_tails(monkeypatch):
+    """Few particles then take all the ways that many would."""
+    monkeypatch.setattr("slabio.engine.collective.stepper._TAIL_BYTES", 64)
+
+
 def target(folder, kind, name="a"):
     file, options = TARGETS[kind]
     return folder / file.replace("a", name, 1), options
@@ -298,6 +304,17 @@ def test_duplicates_go_by_any_coordinate_from_the_first_call_on(folder, duplicat
         slabio.save(data.drop_vars("member"), folder / "b.nc", **options)
 
 
+def test_a_time_that_differs_in_its_last_bit_is_a_duplicate(folder):
+    with slabio.Writer(path := folder / "a.nc") as out:
+        for time in (2.0, 7 / 3):
+            out.write({"a": 1.0}, at=time)
+        with pytest.raises(ValueError, match="already"):
+            out.write({"a": 2.0}, at=np.nextafter(7 / 3, 3))
+    with slabio.Writer(path, mode="a", duplicates="last") as out:
+        out.write({"a": 3.0}, at=np.nextafter(7 / 3, 0))
+    assert theirs(path, "a").tolist() == [1, 3]
+
+
 def test_a_region_goes_by_coordinates_as_the_file_has_rounded_them(folder):
     data = xr.Dataset({"a": ("x", [1.0, 2.0]), "crs": 3.0}, coords={"x": [0.1, 0.2]})
     slabio.save(data, path := folder / "a.nc", variables={"x": {"dtype": "f4"}})
@@ -353,6 +370,19 @@ def test_numbered_files_have_all_streams(folder):
 def test_bad_arguments_are_refused_at_once(folder, name, options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         slabio.Writer(folder / name, **options)
+
+
+def test_an_object_store_takes_all_streams(bucket):
+    url, static = f"{bucket}/a.zarr", {"depth": field(DEPTH)}
+    options = {"ragged": "particle", "static": static, "mode": "a", "chunks": {"particle": 4}}
+    for numbers, rewind in ((range(4), None), (range(3, 6), {"time": 2, "day": 2})):
+        with slabio.Writer(url, rewind=rewind, flush_every=3, **options) as out:
+            for number in numbers:
+                out.write(particles(number) | ({"w": 1.0} if rewind else {}), at=number)
+                out.write({"mean": 2.0 * number}, at=number, along="day")
+    assert_same(slabio.load(url, "id").gather(), cells(range(6)))
+    assert_same(slabio.load(url, "mean").gather(), 2.0 * np.arange(6))
+    assert_same(slabio.load(url, "w").gather(), np.repeat([np.nan, 1], 3))
 
 
 def write_everything(path):

@@ -259,7 +259,7 @@ def default_chunks(shape: Shape, itemsize: int, growing: Sequence[bool], size: i
 
     Along an axis that is `growing`, a chunk is one cell long, so that an append rewrites nothing.
     If a step is so small that the chunk index would outweigh the data, a chunk holds several: 4 KiB
-    of them, or about an eighth of those that `shape` has, since later appends will be like it.
+    of them, or about as many as `shape` has, up to half of `size`, as later appends will be alike.
     """
     fixed = [1 if grows else max(n, 1) for n, grows in zip(shape, growing, strict=True)]
     parts, chunks = [1] * len(shape), list(fixed)
@@ -272,6 +272,5 @@ def default_chunks(shape: Shape, itemsize: int, growing: Sequence[bool], size: i
     if any(growing):
         axis, step = list(growing).index(True), math.prod(chunks) * itemsize
         if (fewest := 4096 // step) > 1:
-            eighth = 2 ** shape[axis].bit_length() // 16
-            chunks[axis] = max(fewest, min(eighth, size // step))
+            chunks[axis] = max(fewest, min(2 ** shape[axis].bit_length() // 2, size // 2 // step))
     return tuple(chunks)

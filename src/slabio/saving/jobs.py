@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -13,6 +14,8 @@ from slabio.saving.encode import Conversion
 from slabio.saving.inputs import Contents, Item
 from slabio.saving.ragged import counts_in
 from slabio.schema import Schema
+
+_MANY_STEPS = 1024
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,6 +78,8 @@ def with_stepping(
             ragged.add(name)
         data += item.schema.nbytes // ranks
         converted += converted_bytes(item, job, ranks)
+    # A writer that is given many small steps at a time will not get the same number again.
+    is_cut |= budget.data == math.inf and max(counts, default=0) >= _MANY_STEPS
     if len(counts) != 1 or data > budget.data or converted > budget.converted:
         return plan, jobs
     return replace(plan, stepping=stepping), jobs | {

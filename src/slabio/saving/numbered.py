@@ -23,6 +23,7 @@ from slabio.saving.encode import recount_into
 from slabio.saving.inputs import Contents, Item
 from slabio.saving.options import Settings
 from slabio.saving.target import outline
+from slabio.saving.update import snapped
 from slabio.schema import Attrs, leaf_of
 from slabio.views.decoded import decoded
 from slabio.views.labelled import selected
@@ -92,7 +93,7 @@ def _may_be_earlier(name: str, item: Item, stored: Source, what: str) -> bool:
     if stored.schema.dtype.kind not in "iuf" or item.schema.dtype.kind not in "iuf":
         return False
     recount, old, new = recount_into(item, stored.schema, what), read(stored), read(item.data)
-    new = np.ravel(new if recount is None else recount(new))
+    new = snapped(np.ravel(new if recount is None else recount(new)), old)
     if len(repeated := new[np.isin(new, old)]):
         raise ValueError(
             f"{what} has the time {repeated[0]} in an earlier file already. To go on from a "

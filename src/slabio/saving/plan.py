@@ -27,7 +27,7 @@ from slabio.saving.options import GrowingRegion, Settings
 from slabio.schema import DEEPEST_GROUP, MOST_DIMS, Schema, group_of, leaf_of
 
 _UNNAMED_DIM = re.compile(r"dim_\d+")
-_LEAST_RAGGED_BYTES = 2**19
+_LEAST_RAGGED_BYTES = 2**16
 """A ragged variable is chunked as if its first step had at least this size."""
 
 

@@ -29,7 +29,7 @@ from slabio.saving.encode import Conversion, conversion_into
 from slabio.saving.inputs import Contents, Item, coordinate_item, name_in, without_values
 from slabio.saving.jobs import Job, converted_bytes
 from slabio.saving.session import Session
-from slabio.saving.update import guarding_marker
+from slabio.saving.update import ROUNDING, guarding_marker
 from slabio.schema import Attrs, Coordinate, leaf_of, own_copy
 from slabio.views.closeness import same_attrs
 
@@ -259,10 +259,12 @@ class Signature:
         """Add the times to `fitted`. None if one may be a repeat, which only a plan can tell."""
         for name, (least, greatest, last) in self._times.items():
             new = fitted.steps.blocks[name]
-            if len(new) == 1 and new[0] > greatest:
+            slack = ROUNDING * max(abs(least), abs(greatest)) if new.dtype.kind == "f" else 0
+            if len(new) == 1 and new[0] > greatest + slack:
                 fitted.times[name] = _Times(least, new[0], new[0])
                 continue
-            if ((new >= least) & (new <= greatest)).any() or len(np.unique(new)) < len(new):
+            is_within = (new >= least - slack) & (new <= greatest + slack)
+            if is_within.any() or len(np.unique(new)) < len(new):
                 return None
             fitted.times[name] = _with((least, greatest), new)
             if warning := time_order_warning(last, new, f"{self._settings.path}: {name}"):

@@ -51,6 +51,8 @@ from slabio.views.labelled import relabelled, selected
 Updates = tuple[dict[str, Change], dict[str, Job]]
 _MADE_UP = re.compile(r"(.+_)?dim_\d+")
 """Matches the names that slabio gives to dimensions that have none."""
+ROUNDING = 4 * float(np.finfo(float).eps)
+"""The relative error that a conversion between time units may leave."""
 _NEAR_EXTREME = 256
 """A marker this near to the end of its type may be one that slabio has chosen."""
 
@@ -181,6 +183,8 @@ def _equals(stored: Source, item: Item, settings: Settings, what: str) -> bool:
         counted = values if recount is None else recount(values)
         if stored.schema.dtype.kind == counted.dtype.kind == "f" and item.is_label:
             counted = _rounded_like(counted, stored.schema.dtype)
+            if recount is not None:
+                counted = snapped(counted, read(forms[1], cells))
         if any(same_value(read(form, cells), counted) for form in forms):
             return True
         with suppress(TypeError, ValueError):
@@ -374,7 +378,7 @@ def _plan_along(
         if not isinstance(given := contents.items[job.item].data, Source):
             continue
         old = read(existing.variables[index])[: settings.rewound]
-        new = job.conversion(read(given)).ravel()
+        new = snapped(job.conversion(read(given)).ravel(), old)
         steps, order = _places_of_times(old, new, settings, f"{path}: {index}")
         added = new[order][steps >= len(old)]
         if is_time(index, existing.variables[index].schema):
@@ -420,6 +424,20 @@ def _by_coordinate(
         if index is not None and (not only_times or is_time(index, growing[index].schema)):
             found.setdefault(index, []).append(name)
     return found
+
+
+def snapped(new: Array, old: Array) -> Array:
+    """Return `new` with each float replaced by one of `old` that is only a rounding error off.
+
+    A time that was converted from other units may differ from its twin in the last bits.
+    """
+    if not (
+        new.dtype.kind == old.dtype.kind == "f" and len(known := np.unique(old[np.isfinite(old)]))
+    ):
+        return new
+    slack = min(ROUNDING * float(np.abs(known).max()), np.diff(known).min(initial=np.inf) / 1000)
+    near = known[np.minimum(np.searchsorted(known, new - np.float64(slack)), len(known) - 1)]
+    return np.where(np.abs(near - new) <= slack, near, new)
 
 
 def _places_of_times(old: Array, new: Array, settings: Settings, what: str) -> tuple[Array, Array]:
@@ -603,7 +621,7 @@ def _resolved_region(
         recount = recount_into(item, known.schema, what)
         values, labels = values if recount is None else recount(values), read(decoded(known, what))
         if values.dtype.kind == labels.dtype.kind == "f":
-            values = _rounded_like(values, labels.dtype)
+            values = snapped(_rounded_like(values, labels.dtype), labels)
         order = np.argsort(labels, kind="stable")
         first, stop = (np.searchsorted(labels, values, s, order) for s in ("left", "right"))
         if (wrong := np.ravel(stop - first != 1)).any():

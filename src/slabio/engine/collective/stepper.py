@@ -43,6 +43,9 @@ from slabio.geometry.index import Array, Box, as_array, whole
 from slabio.geometry.partition import Partition
 from slabio.parallel.comm import Team
 
+_TAIL_BYTES = 2**19
+"""Fewer bytes of a varying track are not worth a schedule, and wait for more."""
+
 _Part: TypeAlias = tuple[Track, Array]
 """Some cells of a varying track, with this rank's values of them."""
 
@@ -245,16 +248,18 @@ class _Tail:
     def __init__(self, track: VaryingTrack) -> None:
         self.track, self.cells = track, range(0)
         self._values: Array = np.empty(0)
+        depth = track.sink.grid.largest_block[track.axis]
+        self._run = max(_TAIL_BYTES // max(depth * track.cells * track.itemsize, 1), 1)
 
     @property
     def is_complete(self) -> bool:
-        return self._chunk_at(self.cells.stop).start == self.cells.stop
+        return self._chunks_at(self.cells.stop).start == self.cells.stop
 
     def cut(self, count: int, *, drain: bool) -> tuple[range, range, range]:
         """Cut the next cells into those for the kept chunk, those to write, and those to keep."""
         start, stop = self.track.length, self.track.length + count
-        first = min(self._chunk_at(start).stop, stop) if self.cells else start
-        last = stop if drain else max(self._chunk_at(stop).start, first)
+        first = min(self._chunks_at(start).stop, stop) if self.cells else start
+        last = stop if drain else max(self._chunks_at(stop).start, first)
         return range(start, first), range(first, last), range(last, stop)
 
     def patches(self, steps: Steps, cells: range, rank: int) -> list[tuple[Box, Array]]:
@@ -275,7 +280,7 @@ class _Tail:
             return
         track, start = self.track, self.cells.start if self.cells else cells.start
         if patches and not self.cells:
-            shape = track.shape_with(self._chunk_at(start).stop - start)
+            shape = track.shape_with(self._chunks_at(start).stop - start)
             self._values = np.empty(shape, track.dtype)
         for box, values in patches:
             own = box[track.axis]
@@ -302,10 +307,12 @@ class _Tail:
         every = whole(self.track.shape_with(len(cells)))
         return Placement(self.track.with_steps(every, cells), every)
 
-    def _chunk_at(self, cell: int) -> range:
-        edges = self.track.sink.grid.edges[self.track.axis]
-        block = min(block_at(edges, cell), len(edges) - 2)
-        return range(int(edges[block]), int(edges[block + 1]))
+    def _chunks_at(self, cell: int) -> range:
+        """Return the cells of the run of chunks that has `cell`, which is written in one go."""
+        grid, axis = self.track.sink.grid, self.track.axis
+        edges, last = grid.edges[axis], len(grid.edges[axis]) - 1
+        first = min(block_at(edges, cell), last - 1) // self._run * self._run
+        return range(int(edges[first]), int(edges[min(first + self._run, last)]))
 
 
 class _Backlog:
@@ -331,7 +338,15 @@ class _Backlog:
         """Return the units to write now, given the next `count` steps of each of the lane's."""
         track, batch = self._track, list[tuple[Overlap, UnitValues]]()
         edges = track.sink.grid.edges[track.axis]
-        for span in project(range(track.length, track.length + count), edges):
+        spans = project(range(track.length, track.length + count), edges)
+        if isinstance(edges, range) and edges.step == 1:  # Each step completes its chunks.
+            axis, before = track.axis, track.before_steps
+            return [
+                ((*unit[:axis], span, *unit[axis + 1 :]), steps_in(block, (*before, span.outer)))
+                for span in spans
+                for unit, block in zip(self._units, values, strict=True)
+            ]
+        for span in spans:
             depth = int(edges[span.block + 1] - edges[span.block])
             assert isinstance(span.inner, slice)
             is_due = span.inner.stop == depth or drain

@@ -305,6 +305,8 @@ class Appender:
         make_way(team, self.name, self)
         look = partial(continued, self._settings, rewind, self._files, drop=False)
         self._go_on_from(ending := team.from_root(look))
+        if isinstance(rewind, Mapping):
+            self._unused |= {dim for dim in rewind if not ending.lengths.get(dim)} - {self._dim}
         self._team, self._rewind = team, rewind if ending.has_later else None
 
     def write(
@@ -575,7 +577,7 @@ class Appender:
         self._settings, self._file_number, self.has_begun = settings, number, True
         self._steps_before = self.length if is_full else self._steps_before
         self._static = self._static if self._files else None
-        self._unused -= _named_in(session.settings)
+        self._unused -= {dim, *_named_in(session.settings)}
         _unstarted.pop(id(self), None)
         _overtake(self._settings)
         self.is_overtaken = False

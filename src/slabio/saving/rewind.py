@@ -46,7 +46,7 @@ def continued(
     settings: Settings, rewind: Any, files: NumberedFiles | None, *, drop: bool
 ) -> Ending:
     """For ``mode="a"``, on one rank: look at the steps that there are, and perhaps `drop` some."""
-    asked = rewind if isinstance(rewind, Mapping) else {settings.append: rewind}
+    asked = rewind if isinstance(rewind, Mapping) else {str(settings.append): rewind}
     points = {dim: step_coordinate(dim, at) for dim, at in asked.items() if at is not None}
     if not all(isinstance(dim, str) and not point.values.ndim for dim, point in points.items()):
         raise ValueError(

@@ -111,7 +111,8 @@ def _batches(
     descriptor: int, writes: Iterable[tuple[int, bytes]]
 ) -> Iterator[list[tuple[int, bytes]]]:
     """Group writes by their size. Those to the head of the file come last, as one of all of it."""
-    head, batch, size = bytearray(os.pread(descriptor, _HEAD_BYTES, 0)), [], 0
+    head, size = bytearray(os.pread(descriptor, _HEAD_BYTES, 0)), 0
+    batch: list[tuple[int, bytes]] = []
     for offset, data in writes:
         if (inside := min(len(head) - offset, len(data))) > 0:
             head[offset : offset + inside] = data[:inside]

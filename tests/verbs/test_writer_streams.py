@@ -372,8 +372,9 @@ def test_bad_arguments_are_refused_at_once(folder, name, options, message):
         slabio.Writer(folder / name, **options)
 
 
+@pytest.mark.skipif(slabio.world().size > 1, reason="each rank would start a server")
 def test_an_object_store_takes_all_streams(bucket):
-    url, static = f"{bucket}/a.zarr", {"depth": field(DEPTH)}
+    url, static = bucket.url("a.zarr"), {"depth": field(DEPTH)}
     options = {"ragged": "particle", "static": static, "mode": "a", "chunks": {"particle": 4}}
     for numbers, rewind in ((range(4), None), (range(3, 6), {"time": 2, "day": 2})):
         with slabio.Writer(url, rewind=rewind, flush_every=3, **options) as out:

@@ -38,7 +38,8 @@ from slabio.engine.collective.values import (
 from slabio.engine.collective.write import Executor, write
 from slabio.engine.sink import Allocator, Sink
 from slabio.engine.storage.output import Outputs
-from slabio.geometry.grid import Grid, Overlap, Span, block_at, project
+from slabio.engine.strided.sink import RawSink
+from slabio.geometry.grid import BlockIndex, Grid, Overlap, Span, block_at, project
 from slabio.geometry.index import Array, Box, as_array, whole
 from slabio.geometry.partition import Partition
 from slabio.parallel.comm import Team
@@ -46,6 +47,10 @@ from slabio.parallel.comm import Team
 _TAIL_BYTES = 2**19
 """Fewer bytes of a varying track are not worth a schedule, and wait for more."""
 
+_TAIL = "/"
+"""Added to the name of a variable, it names its kept cells, which share a write with others."""
+
+_Patches: TypeAlias = list[tuple[Box, Array]]
 _Part: TypeAlias = tuple[Track, Array]
 """Some cells of a varying track, with this rank's values of them."""
 
@@ -183,34 +188,49 @@ class Stepper:
         """Write whole chunks from the slabs. The cells before and after them go to rank 0."""
         if not self._tails:
             return
-        tails, rank = self._tails, self.team.rank
-        cuts = [tail.cut(steps.added_to(tail.track), drain=drain) for tail in tails]
+        rank, parts = self.team.rank, list[_Part]()
+        cuts = {tail: tail.cut(steps.added_to(tail.track), drain=drain) for tail in self._tails}
 
-        pairs = list(zip(tails, cuts, strict=True))
-
-        def ends() -> dict[int, list[list[list[tuple[Box, Array]]]]]:
-            for tail, (_, _, after) in pairs:
+        def ends() -> dict[int, list[tuple[_Patches, _Patches]]]:
+            own = []
+            for tail, (before, _, after) in cuts.items():
                 self._extend(root, tail.track, after.stop)
-            return {0: [[t.patches(steps, cut[n], rank) for t, cut in pairs] for n in (0, 2)]}
+                own.append((tail.patches(steps, before, rank), tail.patches(steps, after, rank)))
+            return {0: own} if any(map(any, own)) else {}
 
-        def keep(side: int) -> None:
-            for number, (tail, cut) in enumerate(pairs):
-                tail.keep(cut[2 * side], [p for own in sent.values() for p in own[side][number]])
+        def arrange() -> None:
+            for number, (tail, (before, middle, after)) in enumerate(cuts.items()):
+                tail.keep(before, [patch for own in sent.values() for patch in own[number][0]])
+                if tail.cells and (drain or tail.is_complete):
+                    parts.append(tail.take())
+                if middle:
+                    parts.append(tail.middle(steps, middle, rank))
+                tail.keep(after, [patch for own in sent.values() for patch in own[number][1]])
+                tail.track.length = after.stop
 
         sent = self.team.route(ends)
-        self.team.agree(partial(keep, 0))
-        self._write_once(
-            [t.take() for t in tails if t.cells and (drain or t.is_complete)], files, root
-        )
-        self._write_once([t.middle(steps, cut[1], rank) for t, cut in pairs if cut[1]], files, root)
-        self.team.agree(partial(keep, 1))
-        for tail, (_, _, after) in pairs:
-            tail.track.length = after.stop
+        self.team.agree(arrange)
+        self._write_once(parts, files, root)
 
     def _write_once(self, parts: Sequence[_Part], files: Outputs, root: Allocator | None) -> None:
         if parts:
-            blocks = {track.name: values for track, values in parts}
-            write(self.team, [track for track, _ in parts], blocks, files, root, ROUND_BYTES)
+            tracks, blocks = [t for t, _ in parts], {t.name: values for t, values in parts}
+            write(self.team, tracks, blocks, files, root and _TailAllocator(root), ROUND_BYTES)
+
+
+class _TailAllocator:
+    """Passes requests on to the format's writer, which knows a tail by its variable's name."""
+
+    def __init__(self, root: Allocator) -> None:
+        self._root, self.extend = root, root.extend
+
+    def reserve(
+        self, name: str, cells: Sequence[BlockIndex], sizes: Sequence[int]
+    ) -> Sequence[int]:
+        return self._root.reserve(name.removesuffix(_TAIL), cells, sizes)
+
+    def put(self, name: str, unit: Overlap, block: Array) -> None:
+        self._root.put(name.removesuffix(_TAIL), unit, block)
 
 
 def cut_slabs(partition: Partition, local: Array, rank: int, axis: int, cells: range) -> Slabs:
@@ -259,10 +279,11 @@ class _Tail:
         """Cut the next cells into those for the kept chunk, those to write, and those to keep."""
         start, stop = self.track.length, self.track.length + count
         first = min(self._chunks_at(start).stop, stop) if self.cells else start
-        last = stop if drain else max(self._chunks_at(stop).start, first)
+        has_chunks = not isinstance(self.track.sink, RawSink)
+        last = stop if drain or not has_chunks else max(self._chunks_at(stop).start, first)
         return range(start, first), range(first, last), range(last, stop)
 
-    def patches(self, steps: Steps, cells: range, rank: int) -> list[tuple[Box, Array]]:
+    def patches(self, steps: Steps, cells: range, rank: int) -> _Patches:
         """Return this rank's part of `cells`, if it has one, with its box in the variable."""
         track, block = self.track, steps.blocks[self.track.name]
         partition = steps.partitions.get(track.name)
@@ -274,7 +295,7 @@ class _Tail:
         values = block[(*track.before_steps, slice(start - first, stop - first))]
         return [(track.with_steps(box, slice(start, stop)), values)]
 
-    def keep(self, cells: range, patches: Sequence[tuple[Box, Array]]) -> None:
+    def keep(self, cells: range, patches: _Patches) -> None:
         """Add `cells` to the kept ones. Their `patches` are given on rank 0 only."""
         if not cells:
             return
@@ -290,7 +311,8 @@ class _Tail:
     def take(self) -> _Part:
         """Remove and return the kept cells. The values may be followed by unused space."""
         cells, values, self.cells, self._values = self.cells, self._values, range(0), np.empty(0)
-        return _OnRoot(self.track.name, self.track.sink, self._to(cells), self.track.dtype), values
+        track = self.track
+        return _OnRoot(track.name + _TAIL, track.sink, self._to(cells), track.dtype), values
 
     def middle(self, steps: Steps, cells: range, rank: int) -> _Part:
         """Return those `cells` of the steps that are written straight from the slabs."""

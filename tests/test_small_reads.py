@@ -3,7 +3,6 @@
 import os
 import pickle
 import shutil
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -209,20 +208,16 @@ def test_closing_gives_back_every_descriptor(tmp_path, kind):
     assert len(os.listdir("/dev/fd")) == before
 
 
-def bytes_read():
-    with open("/proc/self/io") as file:
-        return int(file.readline().split()[1])
-
-
-@pytest.mark.skipif(not plans.compiled or sys.platform != "linux", reason="C reads; Linux counts")
-def test_a_plane_of_an_unfiltered_chunk_is_read_without_the_rest(tmp_path):
+@pytest.mark.skipif(not plans.compiled, reason="slabio has no C routines")
+@pytest.mark.parametrize("name", ["a.h5", "a.zarr"])
+def test_a_plane_of_an_unfiltered_chunk_is_read_without_the_rest(tmp_path, name):
     values = np.arange(2**21, dtype=">f4").reshape(128, 128, 128)
-    with h5py.File(path := tmp_path / "a.h5", "w") as file:
-        file.create_dataset("v", data=values, chunks=(100, 128, 128))
+    slabio.save(values, path := tmp_path / name, "v", chunks=(100, 128, 128), compression="none")
     slabio.load(path, "v", select=0)
-    before = bytes_read()
-    assert np.array_equal(slabio.load(path, "v", select=slice(99, 101)).local, values[99:101])
-    assert bytes_read() - before < 4 * values[0].nbytes
+    with io_counters() as counted:
+        planes = slabio.load(path, "v", select=slice(99, 101)).local
+    assert np.array_equal(planes, values[99:101])
+    assert counted["rchar"] < 4 * values[0].nbytes
 
 
 @pytest.mark.parametrize("filters", [{}, {"compression": "gzip", "shuffle": True}])

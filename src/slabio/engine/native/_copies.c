@@ -239,7 +239,8 @@ static void copy_plane(int axis, const Job *job, char *to, const char *from, boo
 #define COPY_BLOCK(bits)                                                                        \
     for (Py_ssize_t i = row; i < row_end; i++)                                                  \
         for (Py_ssize_t j = column; j < column_end; j++)                                        \
-            MOVE(bits, to + i * a[0].step + j * a[1].step, from + i * b[0].step + j * b[1].step, swap)
+            MOVE(bits, to + i * a[0].step + j * a[1].step, from + i * b[0].step + j * b[1].step, \
+                 swap)
 
 static void transpose_plane(int axis, const Job *job, char *to, const char *from, bool swap)
 {

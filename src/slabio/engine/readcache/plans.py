@@ -204,6 +204,14 @@ def read_once(plan: ReadPlan | None, reader: RangeReader, indices: Indices, out:
     return is_done
 
 
+def is_raw_part(source: Source, codec: ChunkCodec, indices: Indices) -> bool:
+    """Whether the cells are at most half of their chunks, and no filter makes C read the rest."""
+    if codec.filters or not are_ranges(indices):
+        return False
+    chunks = math.prod(source.grain().within(indices).counts)
+    return 2 * math.prod(map(len, indices)) <= chunks * math.prod(codec.shape)
+
+
 def read_chunks_once(
     source: Source,
     codec: ChunkCodec,
@@ -214,15 +222,11 @@ def read_chunks_once(
 ) -> bool:
     """Read chunks of one local file in C, where the general path is slow. Tell whether it did.
 
-    That is so for tiny chunks, and for parts of chunks without filters, of which C reads only
-    the wanted bytes. `table` is that of `Kind.INDEXED`.
+    That is so for tiny chunks, and where `is_raw_part` holds. `table` is that of `Kind.INDEXED`.
     """
     if reader.descriptor is None or not are_ranges(indices):
         return False
-    if codec.nbytes >= _TINY_CHUNK and (
-        codec.filters
-        or 2 * out.nbytes > math.prod(source.grain().within(indices).counts) * codec.nbytes
-    ):
+    if codec.nbytes >= _TINY_CHUNK and not is_raw_part(source, codec, indices):
         return False
     plan = chunk_plan(source.schema, codec)
     plan = plan and indexed(plan, codec, table, reader.base)

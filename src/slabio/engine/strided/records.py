@@ -72,7 +72,7 @@ def fetched_together(reads: Sequence[tuple[Source, Indices]]) -> list[Source]:
 
 def _member(source: Source, indices: Indices) -> _Member | None:
     while isinstance(source, View) and all(map(len, indices)):
-        source, indices = source.base, source.base_indices(indices)
+        indices, source = source.base_indices(indices), source.base
     if type(source) is not RawSource or source.layout.offsets.size != 1:
         return None
     if not (indices and are_runs(indices) and all(map(len, indices))):

@@ -32,7 +32,7 @@ from slabio.file_formats.zarr.codecs import StoredForm
 from slabio.file_formats.zarr.nodes import Hierarchy, Node, join, on_disk
 from slabio.file_formats.zarr.shards import Shard, parse_index, split
 from slabio.geometry.grid import BlockIndex, Grid, Overlap, block_of
-from slabio.geometry.index import Array, Indices, c_strides
+from slabio.geometry.index import Array, Indices, as_key, c_strides
 from slabio.parallel.scratch import Arena, Scratch
 from slabio.schema import Schema
 
@@ -66,6 +66,10 @@ class ZarrArray(Source):
         return self.store.requests is None
 
     def read(self, indices: Indices, out: Array) -> None:
+        if self.node.on_disk and plans.is_raw_part(self, self.form.codec, indices):
+            key = tuple(map(as_key, indices))
+            if HeldObjects(self, Holding(0)).pick(key, False, out) is not None:
+                return None
         spans = Grid.regular(self.schema.shape, self.form.object_shape).project(indices)
         parts = ((self.keys % block_of(part), part) for part in itertools.product(*spans))
         read = partial(read_objects, self.store, self.form, parts, math.prod(map(len, spans)), out)

@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import sys
 import warnings
+from functools import partial
 
 import h5py
 import netCDF4
@@ -34,7 +35,9 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*is left out:UserWarning")
 def tool(*command):
     if shutil.which(command[0]) is None:
         pytest.skip(f"{command[0]} is not installed")
-    return subprocess.run(list(map(str, command)), capture_output=True, check=True).stdout
+    done = subprocess.run(list(map(str, command)), capture_output=True, check=False)
+    assert done.returncode == 0, done.stderr.decode()
+    return done.stdout
 
 
 def write_hdf5(path):
@@ -146,6 +149,15 @@ def test_a_plugins_filter_can_be_the_first_that_a_process_meets(tmp_path):
         file.create_dataset("v", data=np.arange(10**5), **drawn.FILTERS["blosc"]())
     tool(sys.executable, "-m", "slabio", "convert", tmp_path / "a.h5", tmp_path / "b.h5")
     assert hdf5_facts(tmp_path / "b.h5") == hdf5_facts(tmp_path / "a.h5")
+
+
+def test_progress_counts_what_the_library_copies(tmp_path):
+    slabio.save({"small": np.ones(10), "large": np.ones(10**5)}, tmp_path / "a.h5")
+    for name, nbytes in ((None, 800_080), ("small", 80)):
+        seen = []
+        report = partial(lambda seen, *now: seen.append(now), seen)
+        slabio.convert(tmp_path / "a.h5", tmp_path / "b.h5", name, mode="w", progress=report)
+        assert seen[-1] == (nbytes, nbytes)
 
 
 def test_a_user_block_is_not_dropped_in_silence(tmp_path):

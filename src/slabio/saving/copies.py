@@ -166,9 +166,9 @@ def with_storage(
     """
     encoding, asked, level = schema.encoding, own.compression, own.level
     if encoding is None or not inherits:
-        chunks, compression = _chunks(schema, own, None), asked or format.default_compression
+        chunks, codec = _chunks(schema, own, None), asked or format.default_compression
         bare = encoding if item.is_verbatim else None
-        return replace(schema, chunks=chunks, compression=compression, level=level, encoding=bare)
+        return replace(schema, chunks=chunks, compression=codec, level=level, encoding=bare)
     if asked is None and call.compression == "none":
         asked = "none"  # Other codecs of the call pass over small coordinates.
     compression = encoding.compression

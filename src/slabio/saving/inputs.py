@@ -160,6 +160,13 @@ class Contents:
         """The names of the items that are not coordinates or bounds."""
         return [name for name, item in self.items.items() if not item.is_label]
 
+    def bytes_copied_beside(self, written: Collection[str]) -> int:
+        """Return the size of the variables that the format's library copies while it lays out."""
+        untouched = self.origin.untouched if self.origin else ()
+        return sum(
+            self.items[n].schema.nbytes for n in untouched if n in self.items and n not in written
+        )
+
 
 def arrays_in(data: Any) -> list[DistArray]:
     """Return the `DistArray` objects in the data of a save."""

@@ -277,3 +277,4 @@ class Losses:
         found = team.from_all(lambda: {name: m.largest for name, m in meters.items() if m})
         self.errors = {name: max(share[name] for share in found) for name in found[0]}
         self.given_bytes = sum(contents.items[job.item].schema.nbytes for job in jobs.values())
+        self.given_bytes += contents.bytes_copied_beside(jobs)

@@ -56,7 +56,7 @@ def test_decoded_values(paths):
 
 def test_conversion_to_netcdf4_keeps_everything(paths, folder):
     for path in paths:
-        slabio.convert(path, folder / path.name)
+        slabio.convert(path, folder / path.name, netcdf_format="netcdf4")
         with netCDF4.Dataset(path) as old, netCDF4.Dataset(folder / path.name) as new:
             assert new.data_model == "NETCDF4"
             assert set(new.variables) == set(old.variables)

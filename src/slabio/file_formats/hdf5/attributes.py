@@ -99,13 +99,15 @@ def is_same_attr(a: Any, b: Any) -> bool:
     """Tell whether two plain attributes have the same type, shape and bits."""
     if type(a) is not type(b):
         return False
-    if isinstance(a, list) or (isinstance(a, np.ndarray) and a.dtype.kind == "O"):
+    if isinstance(a, np.ndarray) and a.dtype.kind == "O":
+        return a.shape == b.shape and all(map(is_same_attr, a.flat, b.flat))
+    if isinstance(a, list):
         return len(a) == len(b) and all(map(is_same_attr, a, b))
     if isinstance(a, np.ndarray | np.generic):
         if (a.dtype, a.shape) != (b.dtype, b.shape):
             return False
-        if a.dtype.names:  # The padding between the fields holds anything.
-            return all(is_same_attr(a[field], b[field]) for field in a.dtype.names)
+        if fields := a.dtype.names:  # The padding between them holds anything.
+            return all(is_same_attr(np.asarray(a)[field], np.asarray(b)[field]) for field in fields)
         return bool(a.tobytes() == b.tobytes())
     return bool(a == b)
 

@@ -133,7 +133,11 @@ class Overlay(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         out = np.frombuffer(buffer, np.uint8)
         self.last_read = (self._position, len(out))
-        out[self.file.read_some(out, self._position) :] = 0
+        try:
+            out[self.file.read_some(out, self._position) :] = 0
+        except BaseException as error:  # h5py may take it for a missing object; `check` raises.
+            self.error = self.error or error
+            raise
         self._held.patch(out.data, self._position)
         self._position += len(out)
         return len(out)

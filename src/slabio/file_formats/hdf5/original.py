@@ -27,6 +27,7 @@ from slabio.errors import FormatError
 from slabio.file_formats.base import Origin, Plan
 from slabio.file_formats.hdf5.access import is_complaint, is_live, links_of, opened_file
 from slabio.file_formats.hdf5.attributes import RESERVED, is_same_attr, read_attrs
+from slabio.file_formats.hdf5.pipeline import FilterPipeline, plugins
 from slabio.file_formats.hdf5.scales import BARE_DIMENSION, NOT_A_COORDINATE, is_bare
 from slabio.schema import Attrs, Schema, group_of, leaf_of
 
@@ -80,6 +81,9 @@ class Original:
     def __init__(self, plan: Plan, origin: Origin, path: str, *, netcdf: bool) -> None:
         assert origin.file is not None
         self._plan, self._origin, self._path, self._netcdf = plan, origin, path, netcdf
+        pipelines = (s.encoding and s.encoding.exact for s in plan.created.values())
+        if any(isinstance(found, FilterPipeline) and found.needs_plugins for found in pipelines):
+            plugins()  # HDF5 does not replace a filter once a dataset that has it is open.
         self._file, self._stack = origin.file, ExitStack()
         self.h5, _ = self._stack.enter_context(opened_file(origin.file))
         try:
@@ -190,11 +194,11 @@ class Original:
             for name, schema in self._plan.created.items()
             if schema.encoding and schema.encoding.name != name
         }
-        for name, (source, target) in self._groups.items():
+        for path, (source, target) in self._groups.items():
             leaves = list(links_of(source))
             ranks = {leaf: rank for rank, leaf in enumerate(leaves)}
             for rank, leaf in enumerate(leaves) if renamed else ():
-                if new := renamed.get(posixpath.join(name, leaf.decode(errors="replace"))):
+                if new := renamed.get(posixpath.join(path, leaf.decode(errors="replace"))):
                     ranks.setdefault(new, rank)
             put_in_order(target, ranks)
 

@@ -73,6 +73,10 @@ class FilterPipeline:
         return all(entry.code in _ENCODED for entry in self.entries)
 
     @property
+    def needs_plugins(self) -> bool:
+        return any(entry.code not in _BUILT_IN for entry in self.entries)
+
+    @property
     def may_be_skipped(self) -> bool:
         """Whether a filter may give up on a chunk, which HDF5 then notes in the chunk's mask."""
         return any(
@@ -100,9 +104,9 @@ class FilterPipeline:
 
     def set_in(self, properties: Any) -> None:
         """Make this the pipeline of a creation property list that has none."""
+        if self.needs_plugins:
+            plugins()
         for code, flags, values, _ in self.entries:
-            if code not in _BUILT_IN:
-                plugins()
             properties.set_filter(code, flags, values[_CHOSEN.get(code, slice(None))])
 
     def lossy(self) -> str | None:

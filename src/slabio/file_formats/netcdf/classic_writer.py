@@ -290,7 +290,7 @@ def _like_source(header: Header, plan: Plan) -> Header:
     from slabio.file_formats.netcdf.dimensions import inherited_outline  # It imports h5py.
 
     inherited, order = inherited_outline(plan)
-    dims = {}
+    dims: dict[str, int] = {}
     for dim, (length, grows) in inherited.items():
         is_free = 0 not in (*dims.values(), *header.dims.values())
         if dim in header.dims or length or is_free:

@@ -30,7 +30,7 @@ HIDDEN_ATTRS = frozenset(
 )
 """The attribute names that the netCDF library reserves, and hides in a netCDF-4 file."""
 _LONGEST = 255
-_LEGAL = re.compile(r"[\w\x80-\U0010ffff]([^\x00-\x1f/\x7f]*[^\x00-\x20/\x7f])?")
+_LEGAL = re.compile(r"[^\x00-/:-@\[-^`{-\x7f]([^\x00-\x1f/\x7f]*[^\x00-\x20/\x7f])?")
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 

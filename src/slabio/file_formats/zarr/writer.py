@@ -121,7 +121,7 @@ class ZarrWriter(FileWriter):
         for name, key in names.items():
             node = self._node(key)
             assert node is not None
-            if name in plan.changed:
+            if name in plan.changed and name not in plan.created:
                 document, appends = join(key, node.mark), key in self._grown
                 is_lone = len(names) == 1 and _is_one_object(plan.changed[name], node)
                 target = self._stage.change(document, appends=appends, is_one_object=is_lone)

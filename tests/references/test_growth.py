@@ -115,6 +115,7 @@ def test_an_index_moves_alone_and_takes_no_other_file_for_its_own(archive, tmp_p
         slabio.open(tmp_path / "all.json")["tas"][0]
 
 
-def test_an_index_is_served_with_its_files(archive, tmp_path, web):
-    archive[0].rename(tmp_path / "served")
-    assert_same(slabio.load(f"{web.url}/served/all.json").local, archive[1])
+def test_indexing_an_index_brings_its_paths_up_to_date(archive, tmp_path):
+    index = archive[0].rename(tmp_path / "new") / "all.json"
+    slabio.index(index, index)
+    assert_same(by_fsspec(index, "tas"), archive[1])

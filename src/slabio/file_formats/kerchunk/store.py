@@ -10,11 +10,10 @@ import errno
 import os
 import stat
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
-from urllib.parse import quote
 
 import numpy as np
 
@@ -114,27 +113,21 @@ class Targets:
         raise FormatError(f"{self.table.where} is damaged: its note on {path} is unusable")
 
     def _moved(self, path: str) -> File | None:
-        """Return a local file at its new place, if it has come along with the index."""
-        notes, here = self.table.notes, os.path.dirname(self.path.rstrip("/"))
+        """Return a local file at its new place, if it has come along with a local index."""
+        notes, here = self.table.notes, os.path.dirname(self.path)
         mark, recorded = notes.get("marks", {}).get(path), self._recorded(path)
-        if not (mark and recorded) or notes.get("home", here) == here:
+        if not (self.folder and mark and recorded) or notes.get("home", here) == here:
             return None
-        file: File | None = None
-        relative = os.path.relpath(path, notes["home"])
-        with suppress(FileNotFoundError, NotADirectoryError):
-            if self.folder is not None:
-                beside = os.path.normpath(os.path.join(self.folder, here, relative))
-                file = FileRef.of(beside) if is_file(beside) else None
-                if file == FileRef(beside, *recorded):
-                    return file
-            elif ".." not in relative.split(os.sep):
-                name = quote(relative) if here.startswith("http") else relative
-                file = RemoteFile.of(self._object(f"{here}/{name}"), "")
+        beside = os.path.normpath(os.path.join(here, os.path.relpath(path, notes["home"])))
+        if not is_file(beside):
+            return None
+        if (file := FileRef.of(beside))[1:] == recorded:
+            return file
         # The index may have been moved alone, to a folder that has another file of this name.
-        if file is None or (self.folder and is_file(path) and FileRef.of(path)[1:] == recorded):
+        if is_file(path) and FileRef.of(path)[1:] == recorded:
             return None
         if file.size != recorded[0] or fingerprint(file) != mark:
-            raise file_changed(file.path)
+            raise file_changed(beside)
         return file
 
     def _local(self, path: str) -> File:
@@ -149,9 +142,6 @@ class Targets:
         return FileRef(local, *recorded) if recorded else FileRef.of(local, status)
 
     def _remote(self, url: str) -> File:
-        return RemoteFile(self._object(url), "", *self._recorded(url) or (UNKNOWN_SIZE, None))
-
-    def _object(self, url: str) -> Remote:
         store = str(store_of(url))
         if (
             store not in self.options
@@ -164,7 +154,8 @@ class Targets:
                 f'remote_options={{"{store}": {{...}}}}, with an empty dict for the defaults'
             )
         named = Remote.at(url, self.options.get(store))
-        return replace(named, user=named.user or self.users.get(store, ""))
+        named = replace(named, user=named.user or self.users.get(store, ""))
+        return RemoteFile(named, "", *self._recorded(url) or (UNKNOWN_SIZE, None))
 
 
 def _by_store(given: Any, where: str) -> dict[str, Mapping[str, Any]]:

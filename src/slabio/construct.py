@@ -79,7 +79,7 @@ def from_local(
         labels = make_labels(local.shape, own, name, dims, attrs, coords, checked=False)
         prepared.append((local, labels, parse_split(split, labels.dims)))
         named = None if team.rank else {"name": labels.name, "attrs": labels.attrs}
-        return local.shape, zlib.crc32(repr(facts()).encode()), named
+        return local.shape, zlib.crc32(repr(facts()).encode()) if team.size > 1 else 0, named
 
     with team.together():
         shapes, codes, (named, *_) = zip(*team.from_all(report), strict=True)
@@ -96,7 +96,8 @@ def from_local(
             labels = replace(
                 labels, coords=joined_coordinates(team, labels, partition.shape, boxes)
             )
-        return DistArray(local, partition, replace(labels, **named), communicator)
+        labels = replace(labels, **named) if team.rank else labels
+        return DistArray(local, partition, labels, communicator)
 
 
 def _from_dtensor(tensor: Any, comm: Any, **given: Any) -> DistArray:

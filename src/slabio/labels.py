@@ -195,8 +195,15 @@ def make_labels(
             )
     merged = {**own.attrs, **(attrs or {})}
     name, is_given = name or own.name, gives_range(attrs)
-    own = replace(own, coords=found, split_coords=split)
-    return replace(own, name=name, dims=names, attrs=merged, is_range_given=is_given)
+    return replace(
+        own,
+        name=name,
+        dims=names,
+        attrs=merged,
+        coords=found,
+        split_coords=split,
+        is_range_given=is_given,
+    )
 
 
 def _is_split(value: Any) -> bool:

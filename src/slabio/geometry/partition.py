@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from slabio.geometry.grid import Grid, Overlap, edges_of, even_edges
+from slabio.geometry.grid import Grid, Overlap, even_edges
 from slabio.geometry.index import Box, Index, Shape
 from slabio.geometry.selection import find_axis
 
@@ -80,15 +80,16 @@ class Partition:
         for position, axis in enumerate(axes):
             stride = math.prod(parts[position + 1 :])
             counts[axis] = [shapes[i * stride][axis] for i in range(parts[position])]
-        grid = Grid(tuple(sum(c) for c in counts), tuple(edges_of(c) for c in counts))
-        partition = cls(grid, axes)
-        for rank, shape in enumerate(shapes):
-            if shape != (expected := partition.local_shape(rank)):
+        blocks = itertools.product(*(counts[axis] for axis in axes)) if axes else [()] * len(shapes)
+        for rank, (shape, lengths) in enumerate(zip(shapes, blocks, strict=True)):
+            split = dict(zip(axes, lengths, strict=True))
+            if shape != (expected := tuple(map(split.get, range(len(counts)), shapes[0]))):
                 raise ValueError(
                     f"the blocks do not join along {axes}: rank {rank} has shape {shape} "
                     f"where its neighbours call for {expected}"
                 )
-        return partition
+        edges = tuple(np.array([0, *itertools.accumulate(c)], np.int64) for c in counts)
+        return cls(Grid(tuple(map(sum, counts)), edges), axes)
 
     @classmethod
     def of_boxes(cls, shape: Shape, boxes: Sequence[Box]) -> Partition | None:

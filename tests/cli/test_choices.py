@@ -61,9 +61,9 @@ def test_stations(cli, archive):
 
 
 def test_a_file_of_points_as_spreadsheets_save_it(tmp_path):
-    text = '\ufeff;id; lat;height;code\r\n0;12;"1.5";3;01\r\n\r\n1;13;-2;4;2\r\n;;;;\r\n'
+    text = '\ufeff;id; lat;height;code\r\n0;12;"1.5";3,25;01\r\n\r\n1;13;-2;4;2\r\n;;;;\r\n'
     (path := tmp_path / "p.csv").write_text(text)
-    expected = {"id": ["12", "13"], "lat": [1.5, -2], "height": [3, 4], "code": ["01", "2"]}
+    expected = {"id": ["12", "13"], "lat": [1.5, -2], "height": [3.25, 4], "code": ["01", "2"]}
     assert read_points(path) == expected
     for text in (b"", b"lat,lon\n", b"1,2\n3,4\n", b"lat,lat\n1,2\n", b"a,b\n1\n", b"a\n\xff\n"):
         path.write_bytes(text)

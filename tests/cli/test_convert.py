@@ -164,3 +164,10 @@ def test_a_classic_netcdf_format(cli, climate):
     with netCDF4.Dataset("out.nc") as file:
         assert file.data_model == "NETCDF3_64BIT_OFFSET"
         assert_same(file["tas"][:].filled(np.nan), climate)
+
+
+def test_an_unknown_extension_that_the_source_has_too_stands_for_its_format(cli, climate):
+    os.rename("climate.nc", "mesh.exo")
+    cli("convert mesh.exo copy.exo")
+    cli("diff mesh.exo copy.exo --attrs")
+    assert "--to" in cli("convert mesh.exo copy.mnc", status=2).err

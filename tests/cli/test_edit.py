@@ -2,6 +2,7 @@
 
 import shutil
 
+import h5py
 import netCDF4
 import numpy as np
 import pytest
@@ -64,3 +65,16 @@ def test_a_passing_diff_gives_the_largest_error(cli, monkeypatch):
     assert cli("diff a.npy b.npy --atol 3").out.endswith("largest error is 2, in data at dim_0=3\n")
     assert cli("diff a.npy a.npy --atol 3").out.endswith("the largest error is 0\n")
     assert "at dim_0=0" in cli("diff a.npy b.npy --rtol 0.01", status=1).out
+
+
+def test_references_are_compared_by_what_they_point_to(cli):
+    for name, order, other, stop in (("a", "xy", "y", 1), ("b", "yx", "y", 1), ("c", "xy", "x", 2)):
+        with h5py.File(f"{name}.h5", "w") as file:
+            for key in order:
+                file[key] = [1, 2]
+            references = [file["x"].ref, file[other].ref, h5py.Reference()]
+            file["objects"] = np.array(references, h5py.ref_dtype)
+            file["regions"] = np.array([file["x"].regionref[:stop]], h5py.regionref_dtype)
+    cli("diff a.h5 b.h5")
+    objects, regions = cli("diff a.h5 c.h5", status=1).out.splitlines()
+    assert objects.endswith("dim_0=1: '/y' against '/x'") and regions.startswith("regions: 1 of 1")

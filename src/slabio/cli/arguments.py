@@ -81,13 +81,18 @@ def read_points(path: str) -> dict[str, list[Any]]:
         if len(row) != len(table[0]):
             raise ValueError(f"{path}: the header has {len(table[0])} fields, unlike the row {row}")
     # pandas gives no name to the column of its row numbers.
-    return {name: _column(name, texts) for name, *texts in zip(*table, strict=True) if name}
+    return {
+        name: _column(name, texts, separator) for name, *texts in zip(*table, strict=True) if name
+    }
 
 
-def _column(name: str, texts: list[str]) -> list[Any]:
-    if name.lower() in _TEXT_COLUMNS or not all(map(_DECIMAL.fullmatch, texts)):
+def _column(name: str, texts: list[str], separator: str) -> list[Any]:
+    # Spreadsheets separate fields by semicolons where the comma is the decimal mark.
+    has_commas = separator == ";" and not any("." in text for text in texts)
+    numbers = [text.replace(",", ".") for text in texts] if has_commas else texts
+    if name.lower() in _TEXT_COLUMNS or not all(map(_DECIMAL.fullmatch, numbers)):
         return texts
-    return [float(text) if "." in text else int(text) for text in texts]
+    return [float(text) if "." in text else int(text) for text in numbers]
 
 
 def parse_renames(items: Iterable[str]) -> dict[str, str]:

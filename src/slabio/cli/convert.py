@@ -22,7 +22,7 @@ from slabio.saving.lossy import Losses
 def run_convert(wanted: Wanted, target: str, progress: bool | None, **settings: Any) -> int:
     comm = process.ranks()
     team = team_of(comm)
-    team.from_root(lambda: _check_target(target, settings["format"]))
+    team.from_root(lambda: _check_target(wanted, target, settings["format"]))
     if settings["append"] and "duplicates" in wanted.options:
         # It also settles the steps that the target has, and so needs no join.
         options = dict(wanted.options)
@@ -81,9 +81,12 @@ def _largest_error(losses: Losses) -> str:
     return f", largest error {losses.errors[name]:.3g} in {name}"
 
 
-def _check_target(target: str, format: str | None) -> None:
+def _check_target(wanted: Wanted, target: str, format: str | None) -> None:
+    """Raise the error for an unknown format with the flag ``--to``, and not ``--format``."""
     path = as_path(target)
-    if not (format or registry.by_suffix(path) or registry.is_url(path) or os.path.exists(path)):
+    if format or registry.by_suffix(path) or registry.is_url(path) or os.path.exists(path):
+        return
+    if not (suffix := os.path.splitext(path)[1]) or not wanted.files()[0].endswith(suffix):
         names = ", ".join(registry.formats())
         raise ValueError(
             f"cannot tell the format of {target}; give it an extension such as .nc, .h5 or .zarr, "

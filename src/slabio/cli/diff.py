@@ -16,6 +16,7 @@ from slabio.cli import output, process
 from slabio.cli.arguments import Wanted, require_cells
 from slabio.cli.cells import TileScanner, is_missing
 from slabio.engine.source import Source
+from slabio.engine.storage.ranges import File
 from slabio.errors import FormatError
 from slabio.file_formats.base import UNNAMED, Catalog, Format
 from slabio.geometry.index import Array, Box
@@ -39,6 +40,11 @@ class _Side:
     @property
     def data(self) -> list[str]:
         return data_variables(self.catalog)
+
+    @property
+    def file(self) -> File | None:
+        """The one HDF5 file in which the references among its values are addresses, if any."""
+        return None if self.wanted.request().joins else self.catalog.file
 
     def bounds(self, name: str) -> str | None:
         """Return the name of a coordinate's cell bounds, if it has any."""
@@ -80,7 +86,7 @@ def run(
         findings += team.agree(lambda: list(_different_metadata(*stored)))
     pairs = team.agree(lambda: [_aligned(pair) for pair in pairs])
     selections = team.agree(lambda: _selections(pairs, select))
-    sound, errors = [], []
+    sound, errors, files = [], [], (a.file, b.file)
     for pair, selection in zip(pairs, selections, strict=True):
         if mismatch := _mismatch(pair):
             findings.append(f"{pair.name}: {mismatch}")
@@ -89,7 +95,7 @@ def run(
     with output.progress_bar("comparing", progress) as advance:
         stream = TileScanner(team, [s for _, _, sources in sound for s in sources], advance)
         for pair, selection, sources in sound:
-            parts = stream.scan(sources, partial(_compare, pair, tolerance, decode))
+            parts = stream.scan(sources, partial(_compare, pair, files, tolerance, decode))
             if (difference := sum(parts, Difference())).count:
                 findings.append(_describe(pair, selection, difference))
             elif worst := difference.worst:
@@ -294,13 +300,37 @@ def _mismatch(pair: _Pair) -> str | None:
 
 
 def _compare(
-    pair: _Pair, tolerance: Tolerance, decode: bool, box: Box, tiles: list[Array]
+    pair: _Pair,
+    files: tuple[File | None, ...],
+    tolerance: Tolerance,
+    decode: bool,
+    box: Box,
+    tiles: list[Array],
 ) -> Difference:
+    tiles = list(map(_with_names, tiles, files))
     if pair.is_place and all(tile.dtype.kind in "iuf" for tile in tiles):
         tolerance = replace(tolerance, most=closeness.tolerance(tiles))
     sides = zip(tiles, (pair.a.schema, pair.b.schema), strict=True)
     a, b = (_with_nan(tile, schema) if decode else tile for tile, schema in sides)
     return Difference.of(box, a, b, tolerance)
+
+
+def _with_names(values: Array, file: File | None) -> Array:
+    """Return HDF5's references as what they point to, and other values as they are."""
+    if file is None or type(values.flat[0]).__name__ not in ("Reference", "RegionReference"):
+        return values
+    import h5py
+
+    from slabio.file_formats.hdf5.access import opened_file
+
+    def target(reference: Any) -> str:
+        name = h5[reference].name if reference else "nothing"
+        if reference and isinstance(reference, h5py.RegionReference):
+            return f"{name}, region {h5py.h5r.get_region(reference, h5.id).encode().hex()}"
+        return str(name)
+
+    with opened_file(file) as (h5, _):
+        return np.array(list(map(target, values.flat)), object).reshape(values.shape)
 
 
 def _with_nan(values: Array, schema: Schema) -> Array:

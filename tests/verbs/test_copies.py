@@ -160,6 +160,28 @@ def test_progress_counts_what_the_library_copies(tmp_path):
         assert seen[-1] == (nbytes, nbytes)
 
 
+@pytest.mark.parametrize("options", [{}, {"chunks": 1}])
+def test_big_endian_cells_of_any_length_keep_their_values(tmp_path, options):
+    dtype, cells = h5py.vlen_dtype(np.dtype(">u8")), np.empty(2, object)
+    cells[:] = np.array([1, 2], ">u8"), np.array([42], ">u8")
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("v", data=cells, dtype=dtype).attrs.create("a", cells, dtype=dtype)
+    slabio.convert(tmp_path / "a.h5", tmp_path / "b.h5", **options)
+    assert tool("h5dump", tmp_path / "b.h5").count(b"(1, 2), (42)") == 2
+    loaded = slabio.load(tmp_path / "b.h5")
+    for found in (loaded.local, loaded.attrs["a"]):
+        assert [cell.tolist() for cell in found] == [[1, 2], [42]]
+
+
+def test_an_array_type_can_be_appended_to(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("v", (3,), np.dtype(("i4", (2,))))[...] = np.arange(6).reshape(3, 2)
+    for _ in range(2):
+        slabio.convert(tmp_path / "a.h5", tmp_path / "b.h5", append="dim_0")
+    with h5py.File(tmp_path / "b.h5") as file:
+        assert (file["v"].shape, file["v"][...].ravel().tolist()) == ((6,), [*range(6)] * 2)
+
+
 def test_a_user_block_is_not_dropped_in_silence(tmp_path):
     with h5py.File(tmp_path / "a.h5", "w", userblock_size=512) as file:
         file["v"] = [1.0]
@@ -448,6 +470,24 @@ def test_an_appended_file_may_not_hold_the_targets_marker_as_data(tmp_path, dtyp
             file.createVariable("v", dtype, "time", fill_value=fill)[:] = [-99, 2]
     with pytest.raises(ValueError, match="would be read back as missing"):
         slabio.convert(tmp_path / "b.nc", tmp_path / "a.nc", append="time")
+
+
+@pytest.mark.parametrize("suffix", [".nc", ".zarr"])
+def test_a_coordinate_that_an_append_creates_has_room_for_fractions(tmp_path, suffix):
+    for number, time in enumerate([[0, 1], [2.5]]):
+        source = tmp_path / f"{number}{suffix}"
+        slabio.save(xr.DataArray(np.ones(len(time)), {"time": time}, "time"), source, "v")
+        slabio.convert(source, tmp_path / f"all{suffix}", append="time")
+    assert slabio.load(tmp_path / f"all{suffix}", "time").local.tolist() == [0, 1, 2.5]
+
+
+def test_a_join_inherits_no_filter_that_holds_only_the_first_files_values(tmp_path):
+    for name, scale, stored, value in (("a.zarr", 1, "u1", 3.0), ("b.zarr", 8, "i4", 300.125)):
+        codec = {"id": "fixedscaleoffset", "offset": 0, "scale": scale, "dtype": "f8"}
+        filters = [codec | {"astype": stored}]
+        zarr.create_array(tmp_path / name, data=np.full(2, value), filters=filters, zarr_format=2)
+    slabio.convert([tmp_path / "a.zarr", tmp_path / "b.zarr"], tmp_path / "c.zarr", concat=0)
+    assert zarr.open(tmp_path / "c.zarr")[:].tolist() == [3, 3, 300.125, 300.125]
 
 
 def ncdump(path):

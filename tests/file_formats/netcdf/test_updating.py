@@ -168,8 +168,9 @@ def test_an_append_that_fails_half_way_is_undone(folder):
 KILLED = """
 import os, sys, slabio
 from slabio.engine.commit.transaction import Stage
+from slabio.engine.storage.undo import AppendLog
 from tests.file_formats.netcdf.test_updating import RECORDS, steps
-owner, method = {"data": (Stage, "commit"), "count": (os, "rename")}[sys.argv[2]]
+owner, method = {"data": (Stage, "commit"), "count": (AppendLog, "retire")}[sys.argv[2]]
 setattr(owner, method, lambda *_: os._exit(9))
 slabio.save(steps(RECORDS, 8, 11), sys.argv[1], append="t")
 """

@@ -12,6 +12,7 @@ import numpy as np
 
 from slabio.cf.missing import DEFAULT_FILLS
 from slabio.file_formats.base import MEANING_ATTRS
+from slabio.file_formats.hdf5.types import with_true_byte_order
 from slabio.geometry.index import Array
 from slabio.schema import Attrs
 
@@ -67,7 +68,8 @@ def read_attrs(
         if name in RESERVED:
             reserved[name] = value
         elif (value := _plain(value, netcdf, name)) is not None:
-            attrs[name] = value
+            is_ragged = isinstance(value, np.ndarray) and value.dtype.hasobject
+            attrs[name] = with_true_byte_order(value, value.dtype) if is_ragged else value
         else:
             opaque.append(name)
     if isinstance(attrs.get("CLASS"), str) and attrs["CLASS"] == "DIMENSION_SCALE":

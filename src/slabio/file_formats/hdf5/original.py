@@ -29,6 +29,7 @@ from slabio.file_formats.hdf5.access import is_complaint, is_live, links_of, ope
 from slabio.file_formats.hdf5.attributes import RESERVED, is_same_attr, read_attrs
 from slabio.file_formats.hdf5.pipeline import FilterPipeline, plugins
 from slabio.file_formats.hdf5.scales import BARE_DIMENSION, NOT_A_COORDINATE, is_bare
+from slabio.file_formats.hdf5.types import with_true_byte_order
 from slabio.schema import Attrs, Schema, group_of, leaf_of
 
 _Address: TypeAlias = tuple[Any, Any]
@@ -541,7 +542,7 @@ def _behind(reference: Any, near: Any) -> Any:
 def _values_of(attribute: h5a.AttrID) -> Any:
     values = np.zeros(attribute.shape, attribute.dtype)
     attribute.read(values, h5t.py_create(attribute.dtype))
-    return values
+    return with_true_byte_order(values, attribute.dtype.base)
 
 
 def _group_like(model: h5g.GroupID, parent: h5g.GroupID, leaf: bytes) -> h5g.GroupID:

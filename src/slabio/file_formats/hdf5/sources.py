@@ -49,6 +49,7 @@ from slabio.file_formats.hdf5.storage import (
     storage_of,
     unwritten_value,
 )
+from slabio.file_formats.hdf5.types import with_true_byte_order
 from slabio.file_formats.hdf5.virtual import virtual_source
 from slabio.geometry.grid import BlockIndex, Grid, block_of, common_part, outer_of
 from slabio.geometry.index import (
@@ -309,6 +310,7 @@ def _read_tile(dataset: h5py.Dataset, cells: Indices, out: Array) -> None:
         _read_numbers(dataset, tuple(box), values)
     else:
         values = np.asarray(dataset[(*box[: dataset.ndim], ...)], out.dtype)
+        values = with_true_byte_order(values, dataset.dtype.base)
     # The axes of an array type come last, and h5py gives them whole.
     out[...] = take(view(values, [slice(None)] * dataset.ndim + box[dataset.ndim :]), picks)
 

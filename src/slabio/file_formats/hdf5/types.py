@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import io
 from typing import Any
 
 import h5py
@@ -12,6 +14,27 @@ def ragged_type(dtype: np.dtype[Any]) -> np.dtype[Any] | None:
     """Return the element type of a variable-length array type, and None for any other type."""
     found = h5py.check_vlen_dtype(dtype)
     return found if isinstance(found, np.dtype) else None
+
+
+def with_true_byte_order(values: Any, dtype: np.dtype[Any]) -> Any:
+    """Mend, in place, the arrays of variable length that h5py has read from the type `dtype`.
+
+    h5py labels them as native without swapping their bytes.
+    """
+    for field in dtype.names or () if dtype.hasobject else ():
+        with_true_byte_order(values[field], dtype[field].base)
+    if (inner := ragged_type(dtype)) is not None and not inner.isnative and _leaves_unswapped():
+        for cell in values.flat if values.dtype.hasobject else [values]:
+            cell.byteswap(inplace=True)
+    return values
+
+
+@functools.cache
+def _leaves_unswapped() -> bool:
+    with h5py.File(io.BytesIO(), "w") as h5:
+        probe = h5.create_dataset("probe", (1,), h5py.vlen_dtype(np.dtype("i4").newbyteorder()))
+        probe[0] = np.array([1, 2], "i4")
+        return bool(probe[0][0] != 1)
 
 
 def holds_references(dtype: np.dtype[Any]) -> bool:

@@ -49,7 +49,7 @@ from slabio.file_formats.hdf5.types import holds_references, stored_type
 from slabio.geometry.grid import BlockIndex, Grid, Overlap, default_chunks
 from slabio.geometry.index import Array, Shape
 from slabio.parallel import interrupts
-from slabio.schema import Attrs, Schema, group_of, leaf_of
+from slabio.schema import Attrs, Schema, group_of, leaf_of, native
 
 _CHUNK_BYTES = 2**20
 _LARGEST_CHUNK = 2**31 - 2**26
@@ -387,6 +387,7 @@ class Hdf5Writer(FileWriter):
 
     def resize(self, name: str, shape: Shape) -> None:
         dataset = self.datasets[name]
+        shape = shape[: dataset.ndim]  # The axes of an array type are no axes of its dataset.
         if dataset.shape != shape:
             limits = zip(shape, dataset.maxshape, strict=True)
             if any(limit is not None and n > limit for n, limit in limits):
@@ -483,8 +484,9 @@ class Hdf5Writer(FileWriter):
 
 
 def _has_cells_of(schema: Schema, dtype: np.dtype[Any]) -> bool:
-    """Tell whether a variable's last axes are still those of an array type, if `dtype` is one."""
-    return schema.shape[schema.ndim - dtype.ndim :] == dtype.shape
+    """Tell whether a variable has cells of `dtype`, whose last axes an array type takes."""
+    has_axes = schema.shape[schema.ndim - dtype.ndim :] == dtype.shape
+    return has_axes and schema.dtype == native(dtype.base)
 
 
 def _limits(schema: Schema, shape: Shape, old: Shape, old_limits: _Limits = ()) -> _Limits:

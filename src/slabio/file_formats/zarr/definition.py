@@ -19,7 +19,7 @@ from slabio.file_formats.zarr.metadata import DIMENSIONS, FILL, dims_of, marker_
 from slabio.file_formats.zarr.nodes import DOCUMENTS, Json, Node, is_inside
 from slabio.geometry.grid import default_chunks
 from slabio.geometry.index import Shape
-from slabio.schema import Encoding, Schema
+from slabio.schema import Encoding, Schema, native
 
 _CHUNK_BYTES = 2**20
 _LARGEST_CHUNK = 2**31 - 2**26
@@ -137,8 +137,10 @@ def _source_of(schema: Schema) -> Node | None:
 
 
 def is_of(schema: Schema, version: int) -> bool:
-    """Tell whether a variable is copied from an array of this version of Zarr."""
-    return (source := _source_of(schema)) is not None and source.version == version
+    """Tell whether a variable is copied from an array of this version, and keeps its type."""
+    if (source := _source_of(schema)) is None or schema.encoding is None:
+        return False
+    return source.version == version and schema.dtype == native(schema.encoding.dtype)
 
 
 def define_copy(schema: Schema, shards: Shape | None, shuffle: Any, where: str) -> Node:

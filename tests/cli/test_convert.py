@@ -168,6 +168,6 @@ def test_a_classic_netcdf_format(cli, climate):
 
 def test_an_unknown_extension_that_the_source_has_too_stands_for_its_format(cli, climate):
     os.rename("climate.nc", "mesh.exo")
-    cli("convert mesh.exo copy.exo")
+    assert ": 0 B" not in cli("convert mesh.exo copy.exo").out
     cli("diff mesh.exo copy.exo --attrs")
     assert "--to" in cli("convert mesh.exo copy.mnc", status=2).err

@@ -48,7 +48,8 @@ def run_convert(wanted: Wanted, target: str, progress: bool | None, **settings: 
             **settings,
             **wanted.choice,
         )
-    seconds, written = time.monotonic() - start, report.done
+    # Small variables that the format's library copies take no rounds, and so report no progress.
+    seconds, written = time.monotonic() - start, report.done or losses.given_bytes
     if settings["append"] and not written:
         output.say(f"{target} has all these steps already")
         return 0

@@ -29,7 +29,10 @@ def rows(folder):
         write(part, values[number * steps : (number + 1) * steps], number * steps)
 
     def check(path, _):
-        with xr.open_dataset(path) as dataset:
+        engine = (
+            {"engine": "zarr", "consolidated": False} if path.is_dir() else {"engine": "netcdf4"}
+        )
+        with xr.open_dataset(path, **engine) as dataset:
             equal_to(values)(dataset["t"].values)
 
     options = {"check": partial(check, copy), "before": partial(remove, copy)}
@@ -63,7 +66,7 @@ def write(path, values, start):
 
 
 def join_with_xarray(parts, store):
-    with xr.open_mfdataset(parts, combine="nested", concat_dim="time") as dataset:
+    with xr.open_mfdataset(parts, engine="netcdf4", combine="nested", concat_dim="time") as dataset:
         dataset.to_zarr(store, consolidated=False)
 
 

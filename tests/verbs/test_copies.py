@@ -8,6 +8,7 @@ from functools import partial
 
 import h5py
 import netCDF4
+import numcodecs
 import numpy as np
 import pytest
 import xarray as xr
@@ -237,6 +238,40 @@ def test_netcdf_keeps_its_variant_order_and_storage_through_joins_and_selections
     slabio.convert(part, folder / "copy.nc")
     expected, actual = on_root(lambda: (netcdf_facts(b), netcdf_facts(folder / "copy.nc")))
     assert actual == expected
+
+
+def draw_netcdf(draw, file):
+    """Dimensions, variables and attributes in any order, with any storage that the variant has."""
+    lengths = {"t": None, "x": 3, "y": 5, "z": 2}
+    for dim in draw(st.permutations(list(lengths))):
+        file.createDimension(dim, lengths[dim])
+    types = ["i1", "i2", "i4", "f4", "f8"] + ["u2", "i8"] * (file.data_model in VARIANTS[::4])
+    for name in draw(st.permutations(["x", "a", "y", "b"]))[:3]:
+        dims = draw(st.sampled_from([(), ("x",), ("y", "x"), ("t", "y"), ("t",)]))
+        dtype, options = np.dtype(draw(st.sampled_from(types))), {}
+        if file.data_model.startswith("NETCDF4") and dims:
+            options = {key: draw(st.booleans()) for key in ("zlib", "shuffle", "fletcher32")}
+            options |= {"complevel": draw(st.integers(1, 9))}
+            if draw(st.booleans()):
+                dtype, options["endian"] = dtype.newbyteorder(">"), "big"
+        fill = draw(st.sampled_from([None, False, 7]))
+        variable = file.createVariable(name, dtype, dims, fill_value=fill, **options)
+        shape = [lengths[dim] or 4 for dim in dims]
+        variable[...] = np.arange(np.prod(shape, dtype=int)).reshape(shape)
+        attrs = {"m": "text", "k": "", "n": np.int8(1), "l": np.array([1, 2], "f4")}
+        variable.setncatts({key: attrs[key] for key in draw(st.permutations(list(attrs)))})
+
+
+@pytest.mark.sweep
+@DRAWN
+@given(data=st.data(), variant=st.sampled_from(VARIANTS), joined=st.booleans())
+def test_a_drawn_netcdf_file_equals_its_copy(tmp_path_factory, data, variant, joined):
+    source, copy = (tmp_path_factory.mktemp("drawn") / name for name in ("a.nc", "b.nc"))
+    with netCDF4.Dataset(source, "w", format=variant) as file:
+        draw_netcdf(data.draw, file)
+        joined &= any(variable.dimensions[:1] == ("t",) for variable in file.variables.values())
+    slabio.convert([source], copy, concat="t" if joined else None)
+    assert netcdf_facts(copy) == netcdf_facts(source)
 
 
 @pytest.mark.parametrize("variant", VARIANTS[:3])
@@ -484,7 +519,7 @@ def test_a_coordinate_that_an_append_creates_has_room_for_fractions(tmp_path, su
 def test_a_join_inherits_no_filter_that_holds_only_the_first_files_values(tmp_path):
     for name, scale, stored, value in (("a.zarr", 1, "u1", 3.0), ("b.zarr", 8, "i4", 300.125)):
         codec = {"id": "fixedscaleoffset", "offset": 0, "scale": scale, "dtype": "f8"}
-        filters = [codec | {"astype": stored}]
+        filters = [numcodecs.get_codec(codec | {"astype": stored})]
         zarr.create_array(tmp_path / name, data=np.full(2, value), filters=filters, zarr_format=2)
     slabio.convert([tmp_path / "a.zarr", tmp_path / "b.zarr"], tmp_path / "c.zarr", concat=0)
     assert zarr.open(tmp_path / "c.zarr")[:].tolist() == [3, 3, 300.125, 300.125]

@@ -171,7 +171,7 @@ from slabio.engine.commit.transaction import Stage
 from slabio.engine.storage.undo import AppendLog
 from tests.file_formats.netcdf.test_updating import RECORDS, steps
 owner, method = {"data": (Stage, "commit"), "count": (AppendLog, "retire")}[sys.argv[2]]
-setattr(owner, method, lambda *_: os._exit(9))
+setattr(owner, method, lambda *_, **__: os._exit(9))
 slabio.save(steps(RECORDS, 8, 11), sys.argv[1], append="t")
 """
 

@@ -265,6 +265,25 @@ def test_a_new_numbered_file_is_checked_against_those_before(folder):
     assert slabio.open(folder / "1.nc")["time"].attrs["units"] == "hours since 2000-01-01"
 
 
+def test_numbered_files_pass_over_the_steps_that_they_have(folder):
+    options = {"steps_per_file": 3, "mode": "a", "duplicates": "first"}
+    for numbers in (range(7), [1, 5, 6, 7, 0, 8, 3, 9]):
+        with slabio.Writer(folder / "%d.nc", **options) as out:
+            write(out, numbers)
+    with slabio.Writer(folder / "%d.nc", **options) as out:
+        many = {"h": field(RUN), "u": field(-RUN)}
+        many["mass"] = slabio.distribute(np.arange(12) * 1.5, None, dims=("time",))
+        out.write(many, at=np.arange(12) / 2)
+    for number in range(4):
+        assert_steps(folder / f"{number}.nc", range(3 * number, 3 * number + 3))
+
+
+def test_a_percent_sign_before_a_word_is_text(folder):
+    with slabio.Writer(folder / "50%done.nc") as out:
+        write(out, range(2))
+    assert names(folder) == ["50%done.nc"]
+
+
 @pytest.mark.parametrize("split", ["time", "y"])
 def test_many_steps_of_one_write_fill_several_files(folder, split):
     with slabio.Writer(folder / "%d.zarr", steps_per_file=5) as out:

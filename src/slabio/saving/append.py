@@ -531,19 +531,19 @@ class Appender:
     def _plan_file_by_file(self, contents: Contents, dim: str, is_due: bool) -> None:
         options = self._options._replace(attrs=None)._asdict()
         facts = {"path": self.name, "along": dim, **options}
-        self._votes.same(lambda: facts | {"the number of steps": count_steps(contents, dim, "")})
-        count, done = count_steps(contents, dim, self.name), 0
+        count, done = self._votes.agree(partial(count_steps, contents, dim, self.name)), 0
+        self._votes.same(lambda: facts | {"the number of steps": count})
         if self._files is None or count <= (self._room(dim) or self._files.steps):
-            return self._plan_anew(contents, dim, is_due)
+            return self._plan_anew(contents, count, dim, is_due)
         while done < count:
             some = slice(done, done := min(done + (self._room(dim) or self._files.steps), count))
             part = self._votes.agree(partial(some_steps, contents, dim, some, self._votes.rank))
-            self._plan_anew(part, dim, is_due and done == count)
+            self._plan_anew(part, done - some.start, dim, is_due and done == count)
         return None
 
-    def _plan_anew(self, contents: Contents, dim: str, is_due: bool) -> None:
+    def _plan_anew(self, contents: Contents, count: int, dim: str, is_due: bool) -> None:
         """Commit the session so far, so that a step which the next one refuses loses nothing."""
-        count, is_full = count_steps(contents, dim, self.name), not self._room(dim)
+        is_full = not self._room(dim)
         is_plain = self._queue is not None and self.has_path and list(self._streams) == [dim]
         if is_plain and set(contents.items) == self._written_whole:
             own = self._votes.agree(partial(copied, contents))
@@ -563,7 +563,12 @@ class Appender:
         if self._files is not None and is_full:
             path = self._files.path(number)
             settings, others = replace(settings, path=path, mode="x", replaces=True), {}
-        whole = self._as_written(contents, replace(settings, append=dim), number)
+        whole, repeated = self._as_written(contents, replace(settings, append=dim), number)
+        if repeated:
+            for step in sorted(set(range(count)) - repeated):
+                some = partial(some_steps, contents, dim, slice(step, step + 1), self._votes.rank)
+                self._plan_anew(self._votes.agree(some), 1, dim, is_due)
+            return None
         if self._rewind is not None:
             self._try_after_rewind(whole, self._narrowed(settings, whole, dim), budget)
             settings = settings if is_full else self._settings
@@ -594,20 +599,25 @@ class Appender:
                 self._commit(self.length, stay_open=session.stepper is not None)
         return None
 
-    def _as_written(self, contents: Contents, settings: Settings, number: int) -> Contents:
-        """Add to the steps what is static, and check both against the numbered files before."""
-        team, files, static = self._team, self._files, self._static
+    def _as_written(
+        self, contents: Contents, settings: Settings, number: int
+    ) -> tuple[Contents, set[int]]:
+        """Add to the steps what is static, and check both against the numbered files before.
+
+        Also return the steps to pass over, because those files have them.
+        """
+        team, files, static, repeated = self._team, self._files, self._static, set[int]()
         if files is not None and files.can_grow and number:
-            earlier = team.from_root(partial(files.check_times, number, contents, settings))
-            contents = with_inherited_attrs(contents, earlier)
+            attrs, repeated = team.from_root(partial(files.earlier, number, contents, settings))
+            contents = with_inherited_attrs(contents, attrs)
             if static is not None and not self.has_begun:
                 stored = team.from_root(partial(files.last_of, number, static, settings))
-                team.agree(
-                    partial(check_own_cells, surveyed(team, static, settings), stored, settings)
-                )
+                with team.together(ends_with_collective=True):
+                    static = surveyed(team, static, settings)
+                    team.agree(partial(check_own_cells, static, stored, settings))
         if static is None or (self.has_begun and not settings.replaces):
-            return contents
-        return team.agree(partial(_with_static, contents, static))
+            return contents, repeated
+        return team.agree(partial(_with_static, contents, static)), repeated
 
     def _narrowed(self, settings: Settings, contents: Contents, dim: str) -> Settings:
         """Return the settings for steps along `dim`, without the options of other streams."""
@@ -648,7 +658,13 @@ class Appender:
         stream = self._streams[dim]
         copies, stream.stepper = self._queue is not None, session.stepper
         stream.signature = Signature(
-            contents, session, dim, stream.signature, copies, self._room(dim)
+            contents,
+            session,
+            dim,
+            stream.signature,
+            copies,
+            self._room(dim),
+            bool(self._file_number),
         )
         self._watch(size is not None, size)
         is_whole = session.stepper is None and not (self._settings.duplicates or self._files)

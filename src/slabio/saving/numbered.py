@@ -6,6 +6,7 @@ import glob
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from slabio.engine.source import MemorySource, Source, read
 from slabio.engine.storage.files import exists
 from slabio.file_formats.base import Catalog
 from slabio.file_formats.pfb.writer import NUMBER, files_of
-from slabio.geometry.index import whole
+from slabio.geometry.index import Array, whole
 from slabio.geometry.selection import parse_selection
 from slabio.saving import ragged
 from slabio.saving.encode import recount_into
@@ -29,9 +30,22 @@ from slabio.views.decoded import decoded
 from slabio.views.labelled import selected
 
 
-def places_for_number(path: str) -> int:
-    """Return how many places such as ``%04d`` the name of a file has."""
-    return len(NUMBER.findall(os.path.basename(path)))
+def places_for_number(path: str, *, is_asked: bool) -> int:
+    """Return how many places such as ``%04d`` the name of a file has.
+
+    Unless numbered files are asked for, one that begins a word, as in ``50%done``, is only text.
+    """
+    name = os.path.basename(path)
+    return sum(is_asked or not name[m.end() : m.end() + 1].isalpha() for m in NUMBER.finditer(name))
+
+
+class Earlier(NamedTuple):
+    """What the finished files say of some new steps."""
+
+    attrs: dict[str, Attrs]
+    """Those of the steps' coordinates, whose units a caller may give with the first step only."""
+    repeated: set[int]
+    """The positions of the steps that they have already."""
 
 
 @dataclass(frozen=True)
@@ -66,46 +80,48 @@ class NumberedFiles:
         found = {name: last.variables[name] for name in static.items if name in last.variables}
         return {name: source.located(whole(source.schema.shape)) for name, source in found.items()}
 
-    def check_times(self, number: int, contents: Contents, settings: Settings) -> dict[str, Attrs]:
-        """Refuse a time that a file before `number` has.
-
-        Return the attributes that the steps' coordinates have there, since a caller may give their
-        units with the first step only.
-        """
-        dim, found = settings.append, dict[str, Attrs]()
+    def earlier(self, number: int, contents: Contents, settings: Settings) -> Earlier:
+        """Compare the times of some steps with those of the files before `number`."""
+        dim, found = settings.append, Earlier({}, set())
         names = [n for n, item in contents.items.items() if leaf_of(n) == dim and item.is_label]
         for catalog in self.before(number, names, settings) if names else ():
             for name in [name for name in names if name in catalog.variables]:
                 what, item = f"{self.pattern}: {name}", contents.items[name]
                 stored = decoded(catalog.variables[name], what)
-                found.setdefault(name, stored.schema.attrs)
-                if not _may_be_earlier(name, item, stored, what):
+                found.attrs.setdefault(name, stored.schema.attrs)
+                old, new = _times(name, item, stored, what)
+                found.repeated.update(np.flatnonzero(is_repeated := np.isin(new, old)).tolist())
+                if is_repeated.any() and settings.duplicates != "first":
+                    raise ValueError(
+                        f"{what} has the time {new[is_repeated][0]} in an earlier file, which is "
+                        'finished. To go on from a checkpoint, use mode="a" and rewind=; to pass '
+                        'over such steps, duplicates="first"'
+                    )
+                if not len(new) or (len(old) and _lies_beyond(new, old)):
                     names.remove(name)
             if not names:
                 break
         return found
 
 
-def _may_be_earlier(name: str, item: Item, stored: Source, what: str) -> bool:
-    """Raise if `stored` has a time of `item`, and else tell whether a file before it might."""
-    if not (isinstance(item.data, Source) and is_time_coordinate(name, stored.schema)):
-        return False
-    if stored.schema.dtype.kind not in "iuf" or item.schema.dtype.kind not in "iuf":
-        return False
+def _times(name: str, item: Item, stored: Source, what: str) -> tuple[Array, Array]:
+    """Return the times of a file and those of an item, in the same units; none if they are not."""
+    are_numbers = {stored.schema.dtype.kind, item.schema.dtype.kind} <= set("iuf")
+    if not (
+        are_numbers and isinstance(item.data, Source) and is_time_coordinate(name, stored.schema)
+    ):
+        return np.empty(0), np.empty(0)
     recount, old, new = recount_into(item, stored.schema, what), read(stored), read(item.data)
-    new = snapped(np.ravel(new if recount is None else recount(new)), old)
-    if len(repeated := new[np.isin(new, old)]):
-        raise ValueError(
-            f"{what} has the time {repeated[0]} in an earlier file already. To go on from a "
-            'checkpoint, use mode="a" and rewind='
-        )
-    if not (len(old) and len(new)):
-        return bool(len(new))
-    return bool(new.max() > old.min() if old[-1] < old[0] else new.min() < old.max())
+    return old, snapped(np.ravel(new if recount is None else recount(new)), old)
+
+
+def _lies_beyond(new: Array, old: Array) -> bool:
+    """Tell whether times follow a file's in its direction, so that no earlier one has them."""
+    return bool(new.max() <= old.min() if old[-1] < old[0] else new.min() >= old.max())
 
 
 def with_inherited_attrs(contents: Contents, earlier: dict[str, Attrs]) -> Contents:
-    """Give coordinates that come without units the attributes that `check_times` has found."""
+    """Give coordinates that come without units the attributes that earlier files have for them."""
     items = dict(contents.items)
     for name, attrs in earlier.items():
         if "units" not in (own := items[name].schema.attrs):

@@ -86,8 +86,8 @@ class Session:
             team.same(lambda: facts_of(contents, settings) | {"SLABIO_IO": str(self._mpiio)})
         if settings.region is not None:
             contents = team.agree(partial(detached_from, settings.path, contents))
-        contents = surveyed(team, contents, settings)
         with self._guarded():
+            contents = surveyed(team, contents, settings)
             if settings.updates and (split := _split_constants(contents)):
                 find = partial(self._target.counterparts, contents, split)
                 stored = team.from_root(self._naming()(find))
@@ -97,9 +97,10 @@ class Session:
             self.jobs = {name: job for name, (job, _) in jobs.items()}
             self._is_laid_out = self.has_changes = True
             team.agree(partial(self._check_start, folder))
-            activity.count(
-                "data", sum(contents.items[j.item].schema.nbytes for j, _ in jobs.values())
-            )
+            copied = contents.bytes_copied_beside(jobs)
+            written = sum(contents.items[j.item].schema.nbytes for j, _ in jobs.values())
+            activity.count("data", copied + written)
+            progress = progress and partial(_with_head_start, progress, copied)
             whole = {name: pair for name, pair in jobs.items() if pair[0].stored is None}
             if whole or not jobs:
                 self._write_once(contents, whole, progress, has_folder=folder is not None)
@@ -275,6 +276,11 @@ class Session:
                     with self.team.together():
                         self._target.close()
                 raise
+
+
+def _with_head_start(progress: Progress, copied: int, done: int, total: int) -> None:
+    """Report as done the bytes that the format's library has copied while it laid the file out."""
+    progress(copied + done, copied + total)
 
 
 def _split_constants(contents: Contents) -> list[str]:

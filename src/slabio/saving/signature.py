@@ -84,7 +84,8 @@ class Signature:
 
     It keeps no reference to the values of the caller's variables. `first` is an earlier signature
     of the same writer. With `copies`, the steps will be copied anyway, so any number of them may
-    be converted at a time. `room` is the most steps that may follow in this file.
+    be converted at a time. `room` is the most steps that may follow in this file, and
+    `follows` tells that earlier files have times too.
     """
 
     def __init__(
@@ -95,12 +96,14 @@ class Signature:
         first: Signature | None = None,
         copies: bool = False,
         room: int = sys.maxsize,
+        follows: bool = False,
     ) -> None:
         self._settings, self._is_shared = session.settings, session.team.size > 1
         self._dim, items = dim, contents.items
         self._samples = set(ragged.counts_in(items, self._dim).values())
         likes = {name: without_values(item) for name, item in items.items()}
         self._first: dict[str, Item] = first._first if first else _data_of(likes)
+        self._follows = follows
         self._entries: dict[str, _Entry] = {}
         self._labels: dict[str, Item] = {}
         self._made_by_at: list[str] = []
@@ -263,7 +266,7 @@ class Signature:
             if len(new) == 1 and new[0] > greatest + slack:
                 fitted.times[name] = _Times(least, new[0], new[0])
                 continue
-            is_within = (new >= least - slack) & (new <= greatest + slack)
+            is_within = (self._follows | (new >= least - slack)) & (new <= greatest + slack)
             if is_within.any() or len(np.unique(new)) < len(new):
                 return None
             fitted.times[name] = _with((least, greatest), new)

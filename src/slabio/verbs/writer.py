@@ -246,7 +246,7 @@ def _is_count(number: Any) -> bool:
 def _numbered_files(settings: Settings, steps: Any) -> NumberedFiles | None:
     """None for one file, and for a format that numbers its files itself."""
     path = settings.path
-    places = 0 if registry.is_url(path) else places_for_number(path)
+    places = 0 if registry.is_url(path) else places_for_number(path, is_asked=steps is not None)
     if steps is not None and not _is_count(steps):
         raise ValueError(f"{path}: steps_per_file takes a number from 1 up, not {steps!r}")
     if places > 1 or (steps is not None and not places):

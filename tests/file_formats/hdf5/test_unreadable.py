@@ -62,7 +62,7 @@ def with_bad_object(path, kind):
 def test_the_other_objects_can_be_read(tmp_path, kind, reason):
     path = with_bad_object(tmp_path / "a.h5", kind)
     assert slabio.load(path, "a").local.tolist() == [1, 2]
-    with pytest.warns(UserWarning, match=f"bad.* is left out: .*{reason}"):
+    with pytest.warns(UserWarning, match=f"bad.* is left out.*: .*{reason}"):
         opened = slabio.open(path)
     assert {name: opened[name][...].tolist() for name in opened} == {"a": [1, 2], "z/v": [3]}
     with pytest.raises(slabio.FormatError, match=f"bad.* cannot be read: .*{reason}"):

@@ -109,7 +109,8 @@ def is_same_attr(a: Any, b: Any) -> bool:
         if (a.dtype, a.shape) != (b.dtype, b.shape):
             return False
         if fields := a.dtype.names:  # The padding between them holds anything.
-            return all(is_same_attr(np.asarray(a)[field], np.asarray(b)[field]) for field in fields)
+            pair: list[Any] = [a, b]
+            return all(is_same_attr(pair[0][field], pair[1][field]) for field in fields)
         return bool(a.tobytes() == b.tobytes())
     return bool(a == b)
 

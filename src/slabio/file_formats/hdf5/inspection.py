@@ -217,7 +217,10 @@ class _Hdf5Inspection:
         is_netcdf4 = self._written_by_netcdf or self._has_numbered_scales()
         for source in variables.values() if self._netcdf or is_netcdf4 else ():
             source.schema = replace(source.schema, implied_fill=default_fill(source.schema.dtype))
-        left_out = [f"{self._file.path}: {n} is left out: {w}" for n, w in self._unreadable.items()]
+        left_out = [
+            f"{self._file.path}: {n} is left out of the variables: {w}"
+            for n, w in self._unreadable.items()
+        ]
         return Catalog(
             variables,
             self._groups,
@@ -346,8 +349,8 @@ class _Hdf5Inspection:
     def _warn_if_dangling(self, group: h5py.Group, leaf: str, name: str) -> None:
         if isinstance(link := group.get(leaf, getlink=True), h5py.ExternalLink):
             self._warnings.append(
-                f"{self._file.path}: {name} is left out: it links to {link.path} in "
-                f"{link.filename}, which cannot be opened"
+                f"{self._file.path}: {name} is left out of the variables: it links to "
+                f"{link.path} in {link.filename}, which cannot be opened"
             )
 
     def _member(self, group: h5py.Group, link: str, name: str) -> h5py.Dataset | h5py.Group | None:

@@ -20,7 +20,7 @@ def test_a_job_under_torchrun(mpi, tmp_path, ranks):
         port = probe.getsockname()[1]
     env = {
         "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
-        "PYTHONPATH": os.pathsep.join([str(ROOT / "src"), str(ROOT)]),
+        "PYTHONPATH": os.pathsep.join([str(ROOT / "src"), str(ROOT), *sys.path]),
     }
     launch = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
     address = ["--master-addr=127.0.0.1", f"--master-port={port}"]

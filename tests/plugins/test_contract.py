@@ -4,6 +4,7 @@ import io
 import json
 import zlib
 
+import h5py
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -117,6 +118,16 @@ def test_an_index_refers_to_strided_bytes_and_chunks(tmp_path):
     path, expected = write_all_kinds(tmp_path)
     slabio.index(path, tmp_path / "index.json", "chunks")
     assert_same(slabio.load(tmp_path / "index.json", "chunks").local, expected["chunks"])
+
+
+@pytest.mark.parametrize("suffix", [".h5", ".nc"])
+def test_a_copy_keeps_the_chunks_and_the_codec(tmp_path, suffix):
+    path, expected = write_all_kinds(tmp_path)
+    slabio.convert(path, tmp_path / f"copy{suffix}")
+    with h5py.File(tmp_path / f"copy{suffix}") as file:
+        copy = file["chunks"]
+        assert (copy.chunks, copy.compression, copy.shuffle) == ((3, 4), "gzip", True)
+        assert_same(copy[...].astype("f4"), expected["chunks"])
 
 
 @settings(max_examples=60)

@@ -37,7 +37,7 @@ from slabio.geometry.index import (
     take,
     view,
 )
-from slabio.schema import MOST_DIMS, Schema, default_dims, native
+from slabio.schema import MOST_DIMS, Encoding, Schema, default_dims, native
 
 __all__ = [
     "Contents",
@@ -62,6 +62,10 @@ _FILTERS = {
     "crc32c": "Crc32c",
     "fletcher32": "Fletcher32",
 }
+_KINDRED = {"zstd": "zstd", "blosc": "blosc", "lz4": "blosc"} | dict.fromkeys(
+    ("zlib", "gzip", "bz2", "lzma"), "gzip"
+)
+"""For each codec, the ``compression=`` that a copy gets."""
 
 
 def register(plugin: type[Plugin]) -> None:
@@ -218,8 +222,13 @@ def chunked(
             )
         check_extent(file._file, offset + size, f"chunk {position}")
         found.add((tuple(map(operator.mul, position, block)), 0, offset, size))
+    codec = next((_KINDRED[name] for name in filters if name in _KINDRED), None)
+    has_checksum = not {"crc32c", "fletcher32"}.isdisjoint(filters)
+    encoding = Encoding(
+        stored, schema.dims, block, codec, shuffle="shuffle" in filters, checksum=has_checksum
+    )
     return ChunkedDataset(
-        replace(schema, chunks=block, fill_value=fill[()]),
+        replace(schema, chunks=block, compression=codec, fill_value=fill[()], encoding=encoding),
         file._file,
         "a plug-in's variable",
         ChunkCodec(block, stored, chain, fill),

@@ -210,6 +210,8 @@ class Overlay(io.RawIOBase):
         self.file.close()
 
     def abandon(self) -> None:
+        # An earlier error goes too: its traceback could keep HDF5 objects alive past the exit.
+        self.error = OSError("the update was abandoned")
         with suppress(OSError):
             self._held.close()
         self.file.abandon()
@@ -245,8 +247,7 @@ class Editor:
 
     def close(self) -> None:
         """Drop whatever is not finished."""
-        # An earlier error goes too: its traceback could keep HDF5 objects alive past the exit.
-        self.overlay.error = OSError("the update was abandoned")
+        self.overlay.error = OSError("the update was abandoned")  # HDF5's writes are now dropped.
         with suppress(Exception):
             self.h5.close()
         self.overlay.abandon()

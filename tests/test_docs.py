@@ -147,3 +147,12 @@ def test_links_lead_somewhere(page):
 def test_no_page_installs_slabio_from_an_index(page):
     """No package index has slabio, so such a command would fail, or install a stranger's."""
     assert not re.search(r"""pip install ["']?slabio(?!-\d|-\*)""", page.read_text())
+
+
+@pytest.mark.parametrize("page", ["architecture.md", "internals.md"])
+def test_the_source_files_that_a_page_names_exist(page):
+    files = [str(path) for path in (ROOT / "src/slabio").rglob("*")]
+    files += [str(path) for path in (ROOT / "tests").rglob("*.py")]
+    named = re.findall(r"`([\w/]+\.(?:py|c|h))`", (ROOT / "docs" / page).read_text())
+    assert named
+    assert [name for name in named if not any(file.endswith(f"/{name}") for file in files)] == []

@@ -65,68 +65,61 @@ class Swarm(Run):
     """Seven fields of about `size` particles, whose number changes by a tenth from step to step."""
 
     def __post_init__(self):
-        rank, ranks = (self.comm.rank, self.comm.size) if self.comm else (0, 1)
-        shares = np.random.default_rng(0).uniform(0.9, 1.1, (self.steps, ranks)) / ranks
-        self.counts = (self.size * shares).astype(int)
-        self.rank, self.nbytes = rank, 7 * 8 * int(self.counts.sum())
+        self.counts = (self.size * np.random.default_rng(0).uniform(0.9, 1.1, self.steps)).astype(
+            int
+        )
         self.whole = precise_field((7, 1, self.counts.max()))[:, 0].astype("f8")
 
     def advance(self):
-        """Yield each step's number, this rank's fields, their first cell and the cells so far."""
-        for step, counts in enumerate(self.counts):
-            own = {f"v{n}": values[: counts[self.rank]] for n, values in enumerate(self.whole)}
-            start = int(self.counts[:step].sum())
-            yield step, own, start + int(counts[: self.rank].sum()), start + int(counts.sum())
+        """Yield each step's number and fields."""
+        for step, count in enumerate(self.counts):
+            yield step, {f"v{n}": values[:count] for n, values in enumerate(self.whole)}
 
     def check(self, _=None):
-        found = READERS[self.path.suffix](self.path, "v6")
-        expected = np.concatenate([self.whole[6, :count] for count in self.counts.ravel()])
-        if not np.array_equal(found, expected):
+        expected = np.concatenate([fields["v6"] for _, fields in self.advance()])
+        if not np.array_equal(READERS[self.path.suffix](self.path, "v6"), expected):
             raise AssertionError("a contender wrote wrong values")
 
 
 def swarm_with_slabio(run, ragged=True):
     import slabio
 
-    labels = {"dims": ("particle",), "comm": run.comm or slabio.SELF}
+    labels = {"dims": ("particle",), "comm": slabio.SELF}
     options = {"ragged": "particle"} if ragged else {"append": "particle"}
     with slabio.Writer(run.path, mode="w", durable=False, compression="none", **options) as out:
-        for step, own, _, _ in run.advance():
-            data = {name: slabio.from_local(values, **labels) for name, values in own.items()}
+        for step, fields in run.advance():
+            data = {name: slabio.from_local(values, **labels) for name, values in fields.items()}
             out.write(data, at=float(step) if ragged else None)
 
 
 def swarm_with_h5py(run):
     import h5py
 
-    parallel = {"driver": "mpio", "comm": run.comm} if run.comm else {}
-    settings = {"maxshape": (None,), "chunks": (2**16,), "fill_time": "never"}
-    with h5py.File(run.path, "w", **parallel) as file:
+    settings, stop = {"maxshape": (None,), "chunks": (2**16,), "fill_time": "never"}, 0
+    with h5py.File(run.path, "w") as file:
         stored = [file.create_dataset(f"v{n}", (0,), "f8", **settings) for n in range(7)]
-        for _, own, first, stop in run.advance():
-            for dataset, values in zip(stored, own.values(), strict=True):
+        for _, fields in run.advance():
+            start, stop = stop, stop + len(fields["v0"])
+            for dataset, values in zip(stored, fields.values(), strict=True):
                 dataset.resize(stop, 0)
-                dataset[first : first + len(values)] = values
+                dataset[start:stop] = values
 
 
 def swarm_with_adios2(run):
     import adios2
 
-    with adios2.Stream(str(run.path), "w", *filter(None, [run.comm])) as stream:
-        for step, own, first, stop in run.advance():
-            total = int(run.counts[step].sum())
+    with adios2.Stream(str(run.path), "w") as stream:
+        for _, fields in run.advance():
             stream.begin_step()
-            for name, values in own.items():
-                stream.write(name, values, [total], [first - (stop - total)], values.shape)
+            for name, values in fields.items():
+                stream.write(name, values, values.shape, [0], values.shape)
             stream.end_step()
 
 
 def bare_swarm(run):
-    descriptor = os.open(run.path, os.O_WRONLY | os.O_CREAT)
-    for _, own, first, _ in run.advance():
-        for number, values in enumerate(own.values()):
-            os.pwrite(descriptor, values, 8 * (7 * first + number * len(values)))
-    os.close(descriptor)
+    with open(run.path, "wb", 0) as file:
+        for _, fields in run.advance():
+            file.writelines(fields.values())
 
 
 def _layout(run):

@@ -63,11 +63,9 @@ def contender(library, path, size, steps, sync, comm=None):
     return partial(work, run), bool if library == "bare" else run.check, partial(remove, path)
 
 
-def swarm_contender(library, path, size, steps, comm=None):
-    """`contender` for particles."""
-    if comm:
-        from mpi4py.MPI import COMM_WORLD as comm
-    run = Swarm(Path(path), size, steps, comm or None)
+def swarm_contender(library, path, size, steps):
+    """`contender` for particles, in one process. layouts.py has them on two ranks."""
+    run = Swarm(Path(path), size, steps)
     work = {
         "ragged": writers.swarm_with_slabio,
         "appends": partial(writers.swarm_with_slabio, ragged=False),
@@ -114,15 +112,9 @@ def steps_row(folder, name, ours, suffix, peers, size, sync, ranks=1, steps=None
     )
 
 
-def swarm_row(folder, name, ours, peers, size, steps, ranks=1):
+def swarm_row(folder, name, ours, peers, size, steps):
     def of(library, suffix):
-        arguments = library, folder / f"swarm{suffix}", size, steps
-        if ranks == 1:
-            return alone(*arguments, make=swarm_contender)
-        python = {"python": os.environ["SLABIO_PHDF5_PYTHON"]} if library in PEERS else {}
-        return elsewhere(
-            "benchmarks.steps:swarm_contender", *arguments, True, ranks=ranks, **python
-        )
+        return alone(library, folder / f"swarm{suffix}", size, steps, make=swarm_contender)
 
     return race(
         name,
@@ -132,7 +124,6 @@ def swarm_row(folder, name, ours, peers, size, steps, ranks=1):
         limit=of("bare", ".bare"),
         nbytes=7 * 8 * size * steps,
         lists_peers=True,
-        turns=3 if ranks > 1 else None,
     )
 
 
@@ -199,9 +190,8 @@ def rows(folder):
     for size, steps in ((10_000, 200), (1_000_000, 6)):
         name = f"HDF5, appends of about {size:,} cells to 7 fields"
         yield swarm_row(folder, name, "appends", ["h5py"], size, steps)
-    for ranks in (1, 2)[: 1 + has_mpi]:
-        name = "HDF5, ragged steps of about a million particles" + ", 2 ranks" * (ranks > 1)
-        yield swarm_row(folder, name, "ragged", ["h5py", "ADIOS2"], 1_000_000, 6, ranks)
+    name = "HDF5, ragged steps of about a million particles"
+    yield swarm_row(folder, name, "ragged", ["h5py", "ADIOS2"], 1_000_000, 6)
     for call in ("a background write", "save_async"):
         yield blocking_row(folder, call)
     for suffix in (".nc", ".zarr"):

@@ -17,6 +17,7 @@ MODULES = [
     "calls",
     "copies",
     "archive",
+    "command",
     "hdf5",
     "filters",
     "compression",

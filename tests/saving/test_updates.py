@@ -11,8 +11,9 @@ import pytest
 import xarray
 
 import slabio
+from slabio.saving.aliasing import detached
 from slabio.saving.inputs import collect
-from slabio.saving.update import detached_from
+from slabio.saving.options import Settings
 from tests.counting import io_counters
 from tests.support import assert_holds, assert_same, on_root, sample, snapshot
 
@@ -208,7 +209,7 @@ def test_a_memory_map_of_another_file_is_not_copied(tmp_path):
         np.save(tmp_path / name, np.zeros(9))
     mapped = np.load(tmp_path / "b.npy", mmap_mode="r")
     for name, is_shared in (("a.npy", True), ("b.npy", False)):
-        contents = detached_from(str(tmp_path / name), collect(mapped, "v", None))
+        contents = detached(collect(mapped, "v", None), Settings(str(tmp_path / name), region=...))
         assert np.shares_memory(contents.items["v"].data.values, mapped) == is_shared
 
 

@@ -74,7 +74,8 @@ def owned_units(
     for index, source, edges, part in zip(target, order, grid.edges, slab, strict=True):
         in_order = is_whole(source, len(index))
         start, stop = (part.start, part.stop) if in_order else (0, len(index))
-        spans.append(spans_between(index, edges, start, stop))
+        # The slabs may reach further than the cells that are written.
+        spans.append(spans_between(index, edges, min(start, len(index)), min(stop, len(index))))
 
     def along(axis: int, values: list[int]) -> NDArray[np.int64]:
         return np.array(values, np.int64).reshape([-1] + [1] * (len(spans) - axis - 1))

@@ -9,7 +9,10 @@ next commit. So it gets through however fast the file grows, and the writer neve
 from __future__ import annotations
 
 import math
+import os
+import weakref
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -32,6 +35,16 @@ from slabio.views.closeness import same_value
 _TILE_BYTES = 32 * 2**20
 _FIXED_ATTRS = set(MEANING_ATTRS) - {"actual_range", *ROUNDING_RECORDS}
 """The attributes that an append leaves as they are."""
+_open_files: weakref.WeakValueDictionary[int, _GrowingFile] = weakref.WeakValueDictionary()
+
+
+def is_open_here(path: str) -> bool:
+    """Tell whether some lazy variable of this process reads the local file at `path`."""
+    for reference in _open_files.valuerefs():
+        with suppress(OSError):
+            if (file := reference()) is not None and os.path.samefile(file.path, path):
+                return True
+    return False
 
 
 def followed(
@@ -43,6 +56,7 @@ def followed(
     """
     parts = catalog.more and list(catalog.variables)
     file = _GrowingFile(path, version, _growing_cells(catalog), inspect, parts)
+    _open_files[id(file)] = file
     variables = {
         name: source
         if isinstance(source, MemorySource)

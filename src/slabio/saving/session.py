@@ -26,12 +26,13 @@ from slabio.loading.catalogs import warn
 from slabio.loading.digest import summary
 from slabio.parallel import interrupts
 from slabio.parallel.comm import Team
+from slabio.saving.aliasing import detached
 from slabio.saving.inputs import Contents
 from slabio.saving.jobs import Budget, Job, next_steps
 from slabio.saving.options import Settings
 from slabio.saving.survey import surveyed
 from slabio.saving.target import Target, naming_errors
-from slabio.saving.update import check_own_cells, detached_from
+from slabio.saving.update import check_own_cells
 
 
 class Session:
@@ -84,8 +85,8 @@ class Session:
         team, settings = self.team, self.settings
         if team.size > 1:
             team.same(lambda: facts_of(contents, settings) | {"SLABIO_IO": str(self._mpiio)})
-        if settings.region is not None:
-            contents = team.agree(partial(detached_from, settings.path, contents))
+        if settings.updates:
+            contents = team.agree(partial(detached, contents, settings))
         with self._guarded():
             contents = surveyed(team, contents, settings)
             if settings.updates and (split := _split_constants(contents)):

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import mmap
-import os
 import posixpath
 import re
-import sys
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -14,14 +11,13 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import byte_bounds
 
 from slabio.cf import missing
 from slabio.cf.references import referred_to
 from slabio.cf.times import is_time_coordinate as is_time
 from slabio.cf.times import time_order_warning, units_of_bounds
 from slabio.engine.collective.schedule import Placement, Slabs
-from slabio.engine.source import MemorySource, Source, check_fits, read, tiles
+from slabio.engine.source import MemorySource, Source, read, tiles
 from slabio.errors import naming
 from slabio.file_formats.base import Catalog, Change, Format
 from slabio.geometry.index import (
@@ -654,36 +650,3 @@ def _check_region(
             f"{what} has the values {shown(values.ravel())} in this region, but the data has "
             f"{given}; choose the region that the data belongs to, or pass the bare values"
         )
-
-
-def detached_from(path: str, contents: Contents) -> Contents:
-    """Return `contents` with a copy of each array that is a memory map of the file `path`.
-
-    A ``region=`` overwrites the file in place, round by round, so such data would change while it
-    is being saved.
-    """
-
-    def detached(item: Item) -> Item:
-        if (local := item.local) is None or not _maps_file(local, path):
-            return item
-        check_fits(local.shape, local.dtype)
-        return item.with_local(local.copy())
-
-    return replace(contents, items={name: detached(item) for name, item in contents.items.items()})
-
-
-def _maps_file(array: Array, path: str) -> bool:
-    """Tell whether an array's memory is mapped from the file. Except on Linux, any map counts."""
-    owner: Any = array
-    while isinstance(owner, np.ndarray | memoryview):
-        owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
-    if owner is None or not os.path.isfile(path):
-        return False
-    if sys.platform != "linux":
-        return isinstance(owner, mmap.mmap)
-    # The kernel's table also finds a map that is wrapped in a tensor, or made through a link.
-    (low, high), inode = byte_bounds(array), os.stat(path).st_ino
-    with open("/proc/self/maps", "rb") as maps:
-        spans = [fields[0] for fields in map(bytes.split, maps) if int(fields[4]) == inode]
-    bounds = [[int(address, 16) for address in span.split(b"-")] for span in spans]
-    return any(start < high and low < stop for start, stop in bounds)

@@ -46,7 +46,7 @@ KINDS = {
     "a.zarr": {},
 }
 SOURCES = [f"/proc/self/cwd/{day}.nc" for day in range(2)]
-"""An index names its sources by absolute paths, and these hold in any working folder."""
+"""An index names its sources and its folder by absolute paths; these hold in any working folder."""
 MODIFIED = 10**18
 """The time of the sources, which an index records and git does not."""
 
@@ -70,7 +70,7 @@ def write_indexes():
         slabio.save(steps(day), source, "v", compression="gzip")
         os.utime(source, ns=(MODIFIED, MODIFIED))
     for name in ("all.json", "all.parq"):
-        slabio.index(SOURCES, name, concat="time")
+        slabio.index(SOURCES, f"/proc/self/cwd/{name}", concat="time")
 
 
 def visible():

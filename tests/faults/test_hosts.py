@@ -1,8 +1,9 @@
-"""The solver of the examples on two hosts: network namespaces with names of their own.
+"""Writing from two hosts: network namespaces with names of their own.
 
 They are joined by a virtual cable and by nothing else, and MPI runs over TCP between them.
 """
 
+import json
 import os
 import shutil
 import subprocess
@@ -11,6 +12,7 @@ import time
 
 import pytest
 
+from tests.engine.collective.test_stripes import SCRIPT, assert_few_writers
 from tests.support import SOAK, launcher
 from tests.test_examples import CHECKPOINTS, assert_same_runs
 
@@ -51,7 +53,9 @@ def hosts():
             ip("netns", "delete", name)
 
 
-def test_the_solver_restarts_across_two_hosts(mpi, tmp_path, hosts):
+@pytest.fixture
+def run(tmp_path, hosts):
+    """Run Python on ranks that are dealt out to the two hosts in turn; return what it prints."""
     if b"HYDRA" not in subprocess.run([launcher(), "--version"], capture_output=True).stdout:
         pytest.skip("this needs MPICH's launcher")
     # It stands in for ssh: its arguments are an option, a host and a command line.
@@ -70,6 +74,17 @@ def test_the_solver_restarts_across_two_hosts(mpi, tmp_path, hosts):
         assert done.returncode == 0, done.stderr
         return done.stdout
 
+    return run
+
+
+def test_two_writers_of_each_host_own_the_stripes(run, tmp_path):
+    report = json.loads(run(6, SCRIPT, tmp_path))
+    print(report)
+    assert report.pop("hosts") == 2
+    assert_few_writers(report, [0, 1, 2, 3])
+
+
+def test_the_solver_restarts_across_two_hosts(mpi, tmp_path, hosts, run):
     # One string, so that the ranks' words are not interleaved.
     survey = "import slabio, socket as s; print(f'{s.gethostname()} {slabio.world()._team.hosts} ')"
     assert set(run(2, "-c", survey).split()) == {*hosts, "2"}

@@ -1,5 +1,6 @@
 """What a join checks, warns of and puts in order."""
 
+import h5py
 import netCDF4
 import numpy as np
 import pytest
@@ -210,3 +211,16 @@ def test_a_folder_of_tables_without_extensions(tmp_path):
     for number in (1, 2):
         (tmp_path / f"gauge{number}").write_text(f"{number},5\n")
     assert slabio.load(tmp_path, concat=0, format="csv").local.tolist() == [[1, 5], [2, 5]]
+
+
+def test_padded_records_are_joined(tmp_path):
+    fields = {"names": ["a", "b"], "formats": [">i2", "<f8"], "offsets": [10, 0], "itemsize": 16}
+    rows, paths = [(1, 2.5), (3, 4.0)], [tmp_path / f"{n}.h5" for n in range(2)]
+
+    def make():
+        for path in paths:
+            with h5py.File(path, "w") as file:
+                file["v"] = np.array(rows, np.dtype(fields))
+
+    on_root(make)
+    assert slabio.load(paths, "v", concat=0, split=None).local.tolist() == rows * 2

@@ -76,8 +76,10 @@ def harmonised(
                 f"{members[0]}"
             )
     if dtype is None:
+        types = {part.schema.dtype for part in parts}
         try:
-            common = np.result_type(*{part.schema.dtype for part in parts})
+            # NumPy would take the padding out of a type of records, even beside itself.
+            common = np.result_type(*types) if len(types) > 1 else types.pop()
         except TypeError as error:
             raise TypeError(f"{names[0]} and the others have no common type: {error}") from None
     parts = [

@@ -581,3 +581,17 @@ def test_files_of_other_fields_equal_their_copies(data, tmp_path, name, options)
         tool("h5diff", source, copy)
     if not options or source.suffix != ".h5":  # PyTables names another class for chunked arrays.
         assert read_with_own_reader(copy) == read_with_own_reader(source)
+
+
+@pytest.mark.filterwarnings("ignore:.*left out of the variables")
+def test_a_group_whose_name_is_not_utf8_keeps_its_members(tmp_path):
+    def make():
+        with h5py.File(tmp_path / "a.h5", "w") as file:
+            file["v"] = [1]
+            group = file.create_group(b"caf\xe9")
+            group["w"], group["deep/x"], group["link"] = [2], [3], h5py.SoftLink("/v")
+
+    on_root(make)
+    slabio.convert(tmp_path / "a.h5", tmp_path / "b.h5")
+    with h5py.File(tmp_path / "b.h5") as file:
+        assert [file[b"caf\xe9"][name][0] for name in ("w", "deep/x", "link")] == [2, 3, 1]

@@ -229,7 +229,8 @@ static void fetch_together(const Work *work, Task *first, Task *end, Worker *wor
         if (task->offset + task->size > stop) stop = task->offset + task->size;
         count++, wanted += task->size;
     }
-    if (count < 2 || wanted > 4 * BATCH_BYTES || stop - start > wanted + GAP) return;
+    /* HDF5 puts the nodes of its index between the chunks. */
+    if (count < 2 || wanted > 4 * BATCH_BYTES || stop - start > wanted + wanted / 2 + GAP) return;
     uint8_t *bytes = reserve(&worker->batch, (size_t)(stop - start));
     if (!read_whole(work->descriptor, bytes, stop - start, start)) return;
     for (Task *task = first; task < end; task++)

@@ -53,7 +53,7 @@ from slabio.schema import Attrs, Encoding, Schema, default_dims, group_of, leaf_
 if TYPE_CHECKING:
     from slabio.file_formats.hdf5.template import Template
 
-_DEEPEST_WALK = 100
+DEEPEST_WALK = 100
 _MOST_REVISITS = 10_000
 _ELSEWHERE = "its values lie in other files, which only a file on a local disk can lead to"
 
@@ -310,8 +310,8 @@ class _Hdf5Inspection:
 
         A link back to one of the groups `above` is not followed.
         """
-        if path.count("/") >= _DEEPEST_WALK:
-            raise FormatError(f"it is nested more than {_DEEPEST_WALK} deep; name the variable")
+        if path.count("/") >= DEEPEST_WALK:
+            raise FormatError(f"it is nested more than {DEEPEST_WALK} deep; name the variable")
         names, links = [], links_of(group.id)
         self._listings[path] = set(links)
         for link in links:

@@ -27,6 +27,7 @@ from slabio.errors import FormatError
 from slabio.file_formats.base import Origin, Plan
 from slabio.file_formats.hdf5.access import is_complaint, is_live, links_of, opened_file
 from slabio.file_formats.hdf5.attributes import RESERVED, is_same_attr, read_attrs
+from slabio.file_formats.hdf5.inspection import DEEPEST_WALK
 from slabio.file_formats.hdf5.pipeline import FilterPipeline, plugins
 from slabio.file_formats.hdf5.scales import BARE_DIMENSION, NOT_A_COORDINATE, is_bare
 from slabio.file_formats.hdf5.types import with_true_byte_order
@@ -223,7 +224,12 @@ class Original:
                     self._link(link, copy)
             elif found.type == h5g.TYPE:
                 self.copy_by_library(h5o.open(source, leaf), target, leaf, with_attrs=True)
-            elif name in self._wanted or name in self._origin.unreadable:
+            elif name in self._wanted or self._is_unreadable(name):
+                if name.count("/") >= DEEPEST_WALK:
+                    raise FormatError(
+                        f"{self._file.path} has groups nested more than {DEEPEST_WALK} deep; "
+                        'pass unsupported="skip" to copy the rest'
+                    )
                 member = h5g.open(source, leaf)
                 self._copy_group(name, member, _group_like(member, target, leaf))
 
@@ -297,9 +303,14 @@ class Original:
         h5a.delete(made.id, b"NAME")
         made.make_scale(f"{BARE_DIMENSION}{length:10d}")
 
+    def _is_unreadable(self, name: str) -> bool:
+        """Tell whether the inspection has failed on an object, or on a group above it."""
+        unreadable = self._origin.unreadable
+        return bool(unreadable) and not unreadable.isdisjoint([name, *_groups_above(name)])
+
     def _is_unlisted(self, link: _Link) -> bool:
         """Tell whether a dataset is absent from the catalog, and not left out by the caller."""
-        if link.name in self._origin.unreadable:
+        if self._is_unreadable(link.name):
             return True
         model = None if link.name in self._plan.created else self._dataset(link.name)
         return model is not None and (model.shape is None or (not self._netcdf and is_bare(model)))
@@ -326,7 +337,7 @@ class Original:
             below = [n for n in plan.created if f"{n}/".startswith(f"{link.name}/")]
             found = _opened(link.source, link.leaf)
             is_variable = isinstance(found, h5d.DatasetID) and found.shape is not None
-            is_unlisted = link.name in origin.unreadable or not is_variable
+            is_unlisted = self._is_unreadable(link.name) or not is_variable
             if not (below or (origin.is_whole and is_unlisted)):
                 continue
             value, properties = link.source.links.get_val(link.leaf), link_properties(link.leaf)

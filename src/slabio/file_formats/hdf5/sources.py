@@ -138,6 +138,9 @@ class ChunkedDataset(Source):
         """
         if self.file.access.requests or self.schema.compression not in (None, "gzip"):
             return False
+        # HDF5 is asked for a box, and would decode the chunks in any gap.
+        if not all(isinstance(index, range) and index.step == 1 for index in indices):
+            return False
         allowance = _BYTES_PER_ENTRY * (math.prod((grid := self.grain()).counts) - _SHORT_INDEX)
         corners = _few_corners(grid, indices) if allowance > 0 else None
         return corners is not None and len(corners) * self.codec.nbytes < allowance

@@ -82,7 +82,7 @@ def test_other_programs_steps_and_a_new_file_under_the_name(tmp_path):
 
 def test_what_a_new_plan_refuses_a_resumed_one_does_too(tmp_path):
     append(path := tmp_path / "a.nc", range(3), dtype="f4")
-    with pytest.raises(ValueError, match=r"has the time 2(.0)? already"):
+    with pytest.raises(ValueError, match=r"has the time 2030-01-03 already"):
         append(path, [2], dtype="f4")
     with pytest.raises(ValueError, match="float32"):
         huge = field(np.full(RUN[0].shape, 1e300), coords={"time": 3})

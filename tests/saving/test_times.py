@@ -140,7 +140,7 @@ def test_calendars(tmp_path, how, first, second, expected):
         with pytest.raises(ValueError, match="calendar"):
             slabio.convert(source, target, **{how: "time"})
     elif how == "append" and len(set(expected)) < len(expected):
-        with pytest.raises(ValueError, match="has the time 0"):
+        with pytest.raises(ValueError, match="has the time 0001-01-0"):
             slabio.convert(source, target, append="time")
     else:
         slabio.convert(source, target, **{how: "time"})

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from slabio.cf import missing
+from slabio.cf.dates import format_values
 from slabio.cf.references import referred_to
 from slabio.cf.times import is_time_coordinate as is_time
 from slabio.cf.times import time_order_warning, units_of_bounds
@@ -375,7 +376,14 @@ def _plan_along(
             continue
         old = read(existing.variables[index])[: settings.rewound]
         new = snapped(job.conversion(read(given)).ravel(), old)
-        steps, order = _places_of_times(old, new, settings, f"{path}: {index}")
+        if not is_asked and len(repeated := new[np.isin(new, old)]):
+            (time,) = format_values(repeated[:1], existing.variables[index].schema.attrs)
+            raise ValueError(
+                f"{path}: {index} has the time {time} already. To go on from a checkpoint, use a "
+                'Writer with mode="a" and rewind=; to keep or to overwrite the steps that the file '
+                'has, pass duplicates="first" or duplicates="last"'
+            )
+        steps, order = _places_of_times(old, new, settings)
         added = new[order][steps >= len(old)]
         if is_time(index, existing.variables[index].schema):
             jobs[index] = _with_known_times(job, old, added, path, index)
@@ -396,7 +404,7 @@ def without_duplicates(
     for index, names in groups.items():
         if isinstance(given := contents.items[index].data, Source):
             new = read(given).ravel()
-            steps, order = _places_of_times(new[:0], new, settings, "")
+            steps, order = _places_of_times(new[:0], new, settings)
             for name in names if len(steps) < len(new) else ():
                 change = Change(created[name].shape, whole(created[name].shape))
                 change, jobs[name] = _placed(change, jobs[name], 0, steps, order)
@@ -436,19 +444,13 @@ def snapped(new: Array, old: Array) -> Array:
     return np.where(np.abs(near - new) <= slack, near, new)
 
 
-def _places_of_times(old: Array, new: Array, settings: Settings, what: str) -> tuple[Array, Array]:
+def _places_of_times(old: Array, new: Array, settings: Settings) -> tuple[Array, Array]:
     """Return the steps of the file to write, ascending, and the step of the data for each.
 
     With the times ``[0, 1]`` in the file and ``[1, 2]`` in the data, they are ``[2]`` and ``[1]``
     for ``duplicates="first"``, and ``[1, 2]`` and ``[0, 1]`` for ``"last"``.
     """
     if settings.duplicates is None:
-        if len(repeated := new[np.isin(new, old)]):
-            raise ValueError(
-                f"{what} has the time {repeated[0]} already. To go on from a checkpoint, use a "
-                'Writer with mode="a" and rewind=; to keep or to overwrite the steps that the file '
-                'has, pass duplicates="first" or duplicates="last"'
-            )
         return len(old) + np.arange(len(new)), np.arange(len(new))
     _, firsts, kinds = np.unique(
         np.concatenate([old, new]), return_index=True, return_inverse=True, equal_nan=False

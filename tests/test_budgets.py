@@ -18,6 +18,8 @@ import sys, slabio
 from tests.counting import memory_growth
 source, target, memory, options = sys.argv[1], sys.argv[2], int(sys.argv[3]), eval(sys.argv[4])
 
+options["mode"] = "w"
+
 def process(select):
     with slabio.open(source) as dataset, slabio.Writer(target, "time", **options) as out:
         for block in dataset["v"].stream("time", memory=f"{memory}MiB", select=select):

@@ -15,7 +15,7 @@ import sys
 from collections import Counter
 
 from slabio.saving.append import _close_all
-from tests.faults.runs import KEPT, runs
+from tests.faults.runs import KEPT, runs, stride_in
 from tests.faults.sweep import connect, gathered, world
 
 STOP = KEPT + 4
@@ -120,7 +120,7 @@ def main(folder, stride, *kinds):
     for run in runs(folder, kinds, world):
         if run.call in ("foreground", "background"):
             gathered(world.rank or run.build())
-            sweep(run, int(stride), choose, counts)
+            sweep(run, stride_in(run, stride), choose, counts)
     faulthandler.cancel_dump_traceback_later()
     if world.rank == 0:
         print(json.dumps(counts))

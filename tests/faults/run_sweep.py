@@ -14,7 +14,7 @@ from collections import Counter
 
 from slabio.saving import background
 from tests.faults.injection import FAULTS, Injector
-from tests.faults.runs import KEPT, runs
+from tests.faults.runs import KEPT, runs, stride_in
 from tests.faults.sweep import connect, gathered, world
 
 STOP = KEPT + 4
@@ -87,7 +87,7 @@ def main(folder, fault, stride, *kinds):
         if world.rank == 0:
             run.build()
         gathered(None)
-        sweep(run, injector, fault, int(stride), choose, counts)
+        sweep(run, injector, fault, stride_in(run, stride), choose, counts)
     faulthandler.cancel_dump_traceback_later()
     if world.rank == 0:
         print(json.dumps(counts))

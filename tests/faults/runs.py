@@ -18,6 +18,7 @@ import zarr
 
 import slabio
 from tests.faults.scenes import read_pfb
+from tests.support import SOAK
 
 SHAPE = (2, 4, 6)
 KINDS = {
@@ -30,6 +31,8 @@ KINDS = {
     "zarr-streams": ("v.zarr", {"ragged": "particle", "chunks": {"particle": 4}}),
     "numbered": ("v.%02d.nc", {"ragged": "particle", "steps_per_file": 2}),
 }
+LENGTHS = {"streams": 5, "zarr-streams": 7, "numbered": 23}
+"""These runs are so long that a sample of their steps takes so many times the stride."""
 CALLS = ("foreground", "background", "rewind", "save_async")
 KEPT, STALE = 3, 2
 
@@ -167,6 +170,10 @@ class Run:
 def calls_of(kind):
     """``save_async`` has no streams, and cannot number files."""
     return CALLS[: -1 if kind == "series" or "ragged" in KINDS[kind][1] else None]
+
+
+def stride_in(run, stride):
+    return int(stride) * (1 if SOAK else LENGTHS.get(run.kind, 1))
 
 
 def runs(folder, kinds=(), comm=slabio.SELF):

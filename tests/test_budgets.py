@@ -90,6 +90,8 @@ def test_a_stream_and_other_writers(mpi, tmp_path, ranks, memory, target, option
 @pytest.mark.sweep
 @pytest.mark.parametrize("dask", [None, {"time": 2}])
 @pytest.mark.parametrize(("target", "options"), [("b.zarr", {}), ("b.nc", {"append": "time"})])
-def test_saving_a_lazy_variable(mpi, tmp_path, target, options, dask):
+def test_saving_a_lazy_variable(mpi, tmp_path, monkeypatch, target, options, dask):
+    if dask:  # Or glibc would keep some 15 MiB that each of dask's threads has freed.
+        monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", str(2**18))
     peak = peak_of(LAZY, mpi, tmp_path, 2, 8, target, options | {"dask": dask})
     assert peak <= 1.5 * 8 + 32

@@ -473,6 +473,8 @@ def test_the_engine_fills_the_encoding_as_xarrays_own_do(tmp_path):
             expected = {
                 k: v for k, v in stock.field.encoding.items() if k not in ("source", "_FillValue")
             }
+            # Some releases of xarray prefer a Zarr array's shards, and others its chunks.
+            expected["preferred_chunks"] = {"time": 2, "y": 10, "x": 40}
             assert {key: ours.get(key) for key in expected} == expected
     xr.open_dataset(tmp_path / "a.nc", engine="slabio").to_netcdf(tmp_path / "b.nc")
     old, new = netcdf_facts(tmp_path / "a.nc"), netcdf_facts(tmp_path / "b.nc")

@@ -101,7 +101,8 @@ def test_the_file_is_the_same_from_any_split(folder, monkeypatch, cells, round_b
 @pytest.mark.collective
 @pytest.mark.parametrize("name", ["a.csv", "a.csv.gz"])
 @pytest.mark.parametrize("lengths", [(2000, 2001, 1999), (0, 5000, 1), (3000, 0, 4000), (9, 9, 0)])
-def test_rows_that_fit_in_a_round_do_not_travel(folder, comm, name, lengths):
+def test_rows_that_fit_in_a_round_do_not_travel(folder, comm, name, lengths, monkeypatch):
+    monkeypatch.setenv("SLABIO_WRITERS", "0")  # On several hosts the bytes would go to the writers.
     if comm.size == 1:
         pytest.skip("needs several ranks")
     edges = np.cumsum([0, *np.resize(lengths, comm.size)])

@@ -51,6 +51,7 @@ def test_a_full_disk_closes_the_writer_at_its_last_commit(folder, comm, monkeypa
             write(out, range(2, 6))
             out.flush()
 
+    monkeypatch.setenv("SLABIO_WRITERS", "0")  # The writers of stripes do not call `write_parts`.
     out = slabio.Writer(path := folder / "a.h5", background=background, chunks={"time": 1, "y": 1})
     with pytest.raises(OSError, match="No space"):
         solve(out)

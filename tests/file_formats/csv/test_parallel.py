@@ -110,7 +110,7 @@ def test_rows_that_fit_in_a_round_do_not_travel(folder, comm, name, lengths, mon
     array = slabio.from_local(values[edges[comm.rank] : edges[comm.rank + 1]])
     with counting() as counts:
         slabio.save(array, folder / name)
-    assert counts["sent"] < values[0].nbytes * 4  # The units' sizes and offsets.
+    assert counts["sent"] < 256 * max(comm.size, 3)  # The sizes and offsets of the units.
     np.testing.assert_array_equal(on_root(lambda: np.loadtxt(folder / name, delimiter=",")), values)
 
 

@@ -80,6 +80,7 @@ def test_a_write_commits_once_the_time_has_passed(folder, monkeypatch):
 def test_a_step_makes_at_most_six_collective_calls(
     folder, comm, monkeypatch, name, count, is_small
 ):
+    monkeypatch.setenv("SLABIO_WRITERS", "0")  # test_stripes.py counts the calls with writers.
     monkeypatch.setattr(append, "_MOST_GATHERED", 8 * is_small)
     if comm.size == 1:
         pytest.skip("needs several ranks")

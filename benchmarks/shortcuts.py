@@ -43,7 +43,7 @@ def nothing(*_):
 
 SWITCHES = {
     "small variables in one write": {"engine.collective.schedule:_SMALL": 0},
-    "the paused session of an append": {"saving.append:_MOST_VARIABLES": -1},
+    "the paused session of an append": {"saving.driver:_MOST_VARIABLES": -1},
     "a writer's last items": {"saving.signature:_traits_of": nothing},
     "equal headers": {"engine.storage.header_cache:LastInspection.recall": nothing},
     "the template of a series": {

@@ -14,7 +14,7 @@ import signal
 import sys
 from collections import Counter
 
-from slabio.saving.append import _close_all
+from slabio.saving.writers import close_all
 from tests.faults.runs import KEPT, runs, stride_in
 from tests.faults.sweep import connect, gathered, world
 
@@ -70,7 +70,7 @@ def attempt(run, action=None, at=None):
         finally:
             sys.setprofile(None)
             # What the end of the process would do. An exit may have come just before `close` began.
-            _close_all()
+            close_all()
     except (SystemExit, RuntimeError) as caught:
         error = type(caught).__name__
     if os.getpid() != PROCESS:

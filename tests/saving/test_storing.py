@@ -10,8 +10,7 @@ import numpy as np
 import pytest
 
 import slabio
-from slabio.saving import append as driver
-from slabio.saving import target
+from slabio.saving import driver, target
 from tests.support import assert_same, on_root
 from tests.verbs.steps import RUN, field, theirs
 

@@ -1,11 +1,8 @@
-"""The driver of sessions: for one ``save`` or ``convert``, and for the life of a `Writer`.
+"""What lies behind a `Writer`: sessions that follow one another, and when to commit them.
 
 Every call begins with one vote. In it each rank checks and converts its data, so a step that cannot
 be stored is refused before any of it is written. Steps that fit the `Signature` of the last plan
 are appended by that plan, and anything else begins a new session.
-
-Between its calls a writer keeps its session open. A loop of ``save(append=)`` has its session
-paused instead, without a lock, a descriptor or data, and resumes it if nobody has touched the file.
 
 A writer may have steps along several dimensions, each a *stream* with a plan of its own. One
 session takes the steps of all, so they are committed together.
@@ -24,7 +21,6 @@ import sys
 import threading
 import time
 import warnings
-import weakref
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping
@@ -38,19 +34,16 @@ import numpy as np
 from slabio import activity
 from slabio.engine.collective.schedule import ROUND_BYTES
 from slabio.engine.collective.stepper import Stepper, Steps
-from slabio.engine.collective.write import Progress
 from slabio.engine.commit.lineage import Witness
 from slabio.engine.storage.files import exists, status
 from slabio.errors import FileChangedError, user_stacklevel
 from slabio.geometry.index import Array
 from slabio.labels import step_coordinate
 from slabio.loading.catalogs import warn
-from slabio.loading.digest import summary
-from slabio.lru import LRU
 from slabio.parallel import interrupts
 from slabio.parallel.comm import SELF, Comm, Team, team_of
-from slabio.saving import background, ragged
-from slabio.saving.background import MOST_WAITING, SAVES, Queue, overlap
+from slabio.saving import background, ragged, writers
+from slabio.saving.background import MOST_WAITING, SAVES, Queue
 from slabio.saving.inputs import Contents, check_same_values, collect, copied
 from slabio.saving.jobs import Budget
 from slabio.saving.numbered import NumberedFiles, some_steps, with_inherited_attrs
@@ -59,6 +52,7 @@ from slabio.saving.rewind import Ending, continued
 from slabio.saving.session import Session, facts_of
 from slabio.saving.signature import Fitted, Signature, count_steps
 from slabio.saving.survey import surveyed
+from slabio.saving.target import After
 from slabio.saving.update import check_own_cells, with_static_variables
 from slabio.schema import Attrs, leaf_of
 
@@ -71,129 +65,19 @@ _MOST_KEPT = 2**28
 """The bytes of steps that a rank keeps back for unfinished chunks, before it asks for a commit."""
 _VIEWED_BYTES_A_SECOND = 2**26
 """A commit that would have to copy a file for a viewer is put off in proportion to its size."""
-_SMALL_BYTES = 8 * 2**20
-"""On a rank: the steps that are gathered, and a step whose session may be paused."""
+_GATHERED_BYTES = 8 * 2**20
+"""The bytes of the steps that a rank gathers for one write."""
 _FEWEST_GATHERED, _MOST_GATHERED = 4, 256
-_MOST_PAUSED, _MOST_VARIABLES = 8, 256
-"""A session with more variables would hold too many buffers and HDF5 objects to be paused."""
 
 
 class _Need(enum.IntEnum):
     """What a rank asks for in a vote. The greatest counts."""
 
-    GATHER, STEPS, PLAN, METER, MAKE_WAY, FLUSH, CLOSE, FLUSH_IN_HANDLER, LEAVE = range(9)
+    GATHER, STEPS, PLAN, FLUSH, CLOSE, FLUSH_IN_HANDLER, LEAVE = range(7)
 
 
-class _Paused(NamedTuple):
-    session: Session
-    signature: Signature
-    settings: str
-    """Their summary, which does not change with the caller's dicts."""
-    process: int
-
-    def fit(self, team: Team, contents: Contents, settings: Settings) -> Fitted | None:
-        is_own = team is self.session.team and self.process == os.getpid()
-        if is_own and summary(vars(settings)) == self.settings:
-            # The file may have been replaced, so only a new plan can tell whether they are wrong.
-            with suppress(ValueError, TypeError, OverflowError):
-                contents = with_static_variables(contents, settings.append)
-                self.signature.check(contents)
-                return self.signature.fit(
-                    contents, count_steps(contents, str(settings.append), settings.path)
-                )
-        return None
-
-
-_paused: LRU[str, _Paused] = LRU(_MOST_PAUSED, on_evict=lambda paused: paused.session.abandon())
-"""By path. A save takes its session out while it uses it."""
-atexit.register(_paused.clear)  # HDF5 would close its files through an interpreter that is gone.
-_unstarted: weakref.WeakValueDictionary[int, Appender] = weakref.WeakValueDictionary()
-_started: dict[tuple[Team, int], Appender] = {}
-"""The open writers that have been given steps, by their communicator and their path's number."""
 _votes: dict[Hashable, Team] = {}
 """The communicator of the writers of each group of ranks, until a rank gives up waiting on it."""
-
-
-def store(
-    team: Team, contents: Contents, settings: Settings, progress: Progress | None = None
-) -> None:
-    """Write and commit one save. Collective."""
-    paused = _paused.pop(settings.path)
-    is_metered = progress is not None or settings.losses is not None
-
-    def choose() -> tuple[Fitted | None, int, int]:
-        if _in_the_way(team, settings.path):
-            return None, _Need.MAKE_WAY, 0
-        if is_metered or not paused or not (fitted := paused.fit(team, contents, settings)):
-            return None, _Need.METER if is_metered else _Need.PLAN, 0
-        return fitted, _Need.STEPS, fitted.fingerprint ^ zlib.crc32(paused.settings.encode())
-
-    try:
-        fitted, need, is_alike = team.vote(choose)
-        if need == _Need.STEPS and is_alike and paused and fitted and paused.session.resume():
-            (kept,) = paused.session.steppers
-            paused.session.prepare(kept, fitted.steps, lambda: warn(fitted.warnings))
-            paused.signature.advance(fitted)
-            paused.session.append(kept, fitted.steps, drain=True)
-            if paused.session.commit_and_pause():
-                _paused.put(settings.path, paused)
-                paused = None
-            _overtake(settings)
-            return
-    finally:
-        if paused is not None:
-            paused.session.abandon()
-    if need == _Need.MAKE_WAY:
-        make_way(team, settings.path)
-    budget = Budget(min(settings.round_bytes, ROUND_BYTES), ROUND_BYTES)
-    session = Session(team, settings)
-    session.begin(contents, None if need > _Need.PLAN else budget, progress=progress, drain=True)
-    stepper = session.stepper
-    if not stepper or stepper.slab_bytes > _SMALL_BYTES or len(stepper.tracks) > _MOST_VARIABLES:
-        session.commit()
-    elif session.commit_and_pause():
-        dim = str(settings.append)
-        try:
-            signature = Signature(with_static_variables(contents, dim), session, dim)
-            paused = _Paused(session, signature, summary(vars(settings)), os.getpid())
-            _paused.put(settings.path, paused)
-        except MemoryError:  # The save is committed, so it must not fail any more.
-            session.abandon()
-    _overtake(settings)
-    if settings.losses is not None:
-        settings.losses.gather(team, contents, session.jobs)
-
-
-def make_way(team: Team, path: str, new: Appender | None = None) -> None:
-    """Have this process's writers of `path` commit and let go of it. Collective.
-
-    They go on afterwards, unless the file was replaced. A `new` writer closes that of its path.
-    """
-    found, most, _ = team.vote(lambda: (own := _in_the_way(team, path, new), len(own), 0))
-    if most:
-        team.same(lambda: {"the open writers": [writer.path for writer in found]})
-        for writer in found:
-            writer.let_go(for_good=new is not None and writer.is_at(path))
-
-
-def _in_the_way(team: Team, path: str, new: Appender | None = None) -> list[Appender]:
-    found = [
-        writer
-        for writer in list(_started.values())
-        if writer is not new and not writer.is_inherited
-        if (writer.has_path and overlap(writer.path, path)) or (new and writer.is_at(path))
-    ]
-    if any(writer.group != team.group for writer in found):
-        raise ValueError(f"{path} has an open Writer on other ranks than this call; close it first")
-    return found
-
-
-def _overtake(settings: Settings) -> None:
-    """After a write, mark the writers of its path that have not begun, or whose file is gone."""
-    path, unstarted = settings.path, filter(None, (ref() for ref in _unstarted.valuerefs()))
-    for writer in [*unstarted, *(() if settings.updates else _started.values())]:
-        if writer.is_at(path) or path.startswith(f"{writer.path}/"):
-            writer.is_overtaken = True
 
 
 class _Gathering:
@@ -204,7 +88,7 @@ class _Gathering:
     """
 
     def __init__(self, stepper: Stepper) -> None:
-        fitting = _SMALL_BYTES // max(stepper.slab_bytes, 1)
+        fitting = _GATHERED_BYTES // max(stepper.slab_bytes, 1)
         self.capacity = min(fitting, stepper.most_at_once, _MOST_GATHERED)
         self._tracks, self.count = stepper.tracks, 0
         self._buffers: dict[str, Array] = {}
@@ -250,10 +134,7 @@ class WriterOptions(NamedTuple):
 
 
 class Appender:
-    """What lies behind a `Writer`: sessions that follow one another, and when to commit them.
-
-    Its calls are collective. `static` is written with the first step of each file.
-    """
+    """The state of a `Writer`. Its calls are collective. `static` goes into each new file."""
 
     def __init__(self, settings: Settings, options: WriterOptions, static: Contents | None) -> None:
         self.name: str = settings.path
@@ -285,7 +166,7 @@ class Appender:
         self._written_whole: set[str] | None = None
         """The items of the last write, if no `Stepper` could take them, as in a series of files."""
         self._commit_time, self._has_failed_in_background = time.monotonic(), False
-        _unstarted[id(self)] = self
+        writers.unstarted[id(self)] = self
 
     @property
     def path(self) -> str:
@@ -302,7 +183,7 @@ class Appender:
 
     def continue_file(self, team: Team, rewind: Any) -> None:
         """For ``mode="a"``: find out how many steps there are, but for those beyond `rewind`."""
-        make_way(team, self.name, self)
+        writers.make_way(team, self.name, self)
         look = partial(continued, self._settings, rewind, self._files, drop=False)
         self._go_on_from(ending := team.from_root(look))
         if isinstance(rewind, Mapping):
@@ -388,7 +269,7 @@ class Appender:
             self._votes = self._team = votes
             self.group, self._process = team.group, os.getpid()
             self._ledger = activity.Ledger(self.name, team)
-            team.before_finalize(_close_all)
+            team.before_finalize(writers.close_all)
 
     def _check_open(self) -> None:
         if self._error is not None:
@@ -419,9 +300,9 @@ class Appender:
             fitted = signature.fit_dict(data, None if at is None else step_coordinate(dim, at))
         if fitted is None:
             contents = self._collect(data, at, dim)
-            if signature is not None:
-                signature.check(contents)
-            count = count_steps(contents, dim, self.name)
+            count = (
+                signature.count(contents) if signature else count_steps(contents, dim, self.name)
+            )
             if not (signature and stepper) or (fitted := signature.fit(contents, count)) is None:
                 return (contents, None), _Need.PLAN, 0
             signature.remember(data, self._options.name or "", contents, count, at is not None)
@@ -466,7 +347,7 @@ class Appender:
                 if is_urgent:  # Another rank's step was refused in this very vote.
                     continue
                 raise
-            writer = _started.get((votes, number), self if number == self._number else None)
+            writer = writers.started.get((votes, number), self if number == self._number else None)
             if writer is not None and need == _Need.LEAVE:
                 writer._finish()
             elif writer is not None:
@@ -553,7 +434,7 @@ class Appender:
         others = {n: replace(s) for n, s in self._streams.items() if s.stepper and n != dim}
         self._commit_all(stay_open=False)
         self._votes.agree(self._check_start)
-        make_way(self._votes, self.path, None if self.has_begun else self)
+        writers.make_way(self._votes, self.path, None if self.has_begun else self)
         in_background = self._options.in_background and self._queue is None
         if in_background and background.is_possible(self._votes):
             self._queue, self._team = Queue(), self._votes.duplicate()
@@ -578,13 +459,17 @@ class Appender:
             self._team, self._narrowed(settings, whole, dim), adds=True, obsolete=obsolete
         )
         session.begin(whole, budget, drain=is_due)
-        self._session, self.has_path, _started[self._votes, self._number] = session, True, self
+        self._session, self.has_path, writers.started[self._votes, self._number] = (
+            session,
+            True,
+            self,
+        )
         self._settings, self._file_number, self.has_begun = settings, number, True
         self._steps_before = self.length if is_full else self._steps_before
         self._static = self._static if self._files else None
         self._unused -= {dim, *_named_in(session.settings)}
-        _unstarted.pop(id(self), None)
-        _overtake(self._settings)
+        writers.unstarted.pop(id(self), None)
+        writers.overtake(self._settings)
         self.is_overtaken = False
         with self._fatal():
             end = _end_of(session, whole) if session.settings.append else count
@@ -674,8 +559,8 @@ class Appender:
             stream.gathering = gathering if gathering.capacity >= _FEWEST_GATHERED else None
         if any(item.schema.dtype.kind in "OSUTV" for item in contents.items.values()):
             # h5py, which may have been imported just now, can store no text after its exit handler.
-            atexit.unregister(_close_all)
-            atexit.register(_close_all)
+            atexit.unregister(writers.close_all)
+            atexit.register(writers.close_all)
 
     def _try_after_rewind(self, contents: Contents, settings: Settings, budget: Budget) -> None:
         """Drop the steps beyond ``rewind=``, once the new ones have been appended on trial."""
@@ -718,10 +603,13 @@ class Appender:
     def _append(self, stream: _Stream, steps: Steps, is_due: bool, length: int) -> None:
         session, stepper = self._session, stream.stepper
         assert session is not None and stepper is not None
-        if self._queue is not None or stream.gathering is not None:
-            session.prepare(stepper, steps, self._check_file)
+        is_packed = self._queue is None and stream.gathering is None
         if session.append(
-            stepper, steps, drain=is_due, wish=lambda: is_due or self._wishes_commit()
+            stepper,
+            steps,
+            drain=is_due,
+            check=None if is_packed else self._check_file,
+            wish=lambda: is_due or self._wishes_commit(),
         ):
             self._commit(length, stay_open=True)
 
@@ -768,7 +656,7 @@ class Appender:
     def _commit(self, length: int, *, stay_open: bool) -> None:
         if (session := self._session) is not None:
             has_changes, self._session = session.has_changes, session if stay_open else None
-            session.commit(stay_open=stay_open)
+            session.commit(After.STAY_OPEN if stay_open else After.CLOSE)
             if has_changes:
                 self._ledger.report("commit", f"steps {self._committed} to {length - 1}")
                 self._committed, self._commit_time = length, time.monotonic()
@@ -817,9 +705,9 @@ class Appender:
 
     def _release(self) -> None:
         self.is_closed, self._streams, self._static = True, {}, None
-        _unstarted.pop(id(self), None)
-        if _started.get(key := (self._votes, self._number)) is self:
-            del _started[key]
+        writers.unstarted.pop(id(self), None)
+        if writers.started.get(key := (self._votes, self._number)) is self:
+            del writers.started[key]
         if self._queue is not None:
             self._queue.close()
         self._watch(False)
@@ -887,14 +775,3 @@ def _end_of(session: Session, contents: Contents) -> int:
         if job.axis is not None and samples.isdisjoint(contents.items[job.item].schema.dims)
     ]
     return max((int(steps[-1]) + 1 for steps in targets if len(steps)), default=0)
-
-
-@atexit.register
-def _close_all() -> None:
-    """Commit the writers that the program has not closed."""
-    with interrupts.postponed():
-        for writer in reversed(list(_started.values())):
-            try:
-                writer.close(alone=True)
-            except Exception as error:
-                background.fail_at_exit(f"{writer.path} has lost its last steps: {error}")

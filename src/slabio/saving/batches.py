@@ -24,7 +24,7 @@ from slabio.join.inputs import index_coordinate
 from slabio.loading.catalogs import open_catalog
 from slabio.loading.request import Request
 from slabio.parallel.comm import Team
-from slabio.saving.append import store
+from slabio.saving.driver import store
 from slabio.saving.inputs import Contents, Item
 from slabio.saving.lossy import Losses
 from slabio.saving.numbered import some_steps

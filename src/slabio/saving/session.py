@@ -31,7 +31,7 @@ from slabio.saving.inputs import Contents
 from slabio.saving.jobs import Budget, Job, next_steps
 from slabio.saving.options import Settings
 from slabio.saving.survey import surveyed
-from slabio.saving.target import Target, naming_errors
+from slabio.saving.target import After, Target, naming_errors
 from slabio.saving.update import check_own_cells
 
 
@@ -119,20 +119,19 @@ class Session:
         """
         self.steppers += steppers
 
-    def prepare(self, stepper: Stepper, steps: Steps, check: Callable[[], object] = bool) -> None:
-        """`Stepper.pack` as a collective of its own, unless `check` raises."""
-
-        def pack() -> None:
-            check()
-            stepper.pack(steps)
-
-        with self._guarded():
-            self.team.agree(pack)
-
     def append(
-        self, stepper: Stepper, steps: Steps, *, drain: bool, wish: Callable[[], bool] = bool
+        self,
+        stepper: Stepper,
+        steps: Steps,
+        *,
+        drain: bool,
+        check: Callable[[], object] | None,
+        wish: Callable[[], bool] = bool,
     ) -> bool:
-        """Write further steps, as `Stepper.write` does, after `Stepper.pack`."""
+        """Write further steps, as `Stepper.write` does, unless `check` raises on some rank.
+
+        Without a `check`, the last collective must have called `Stepper.pack`.
+        """
 
         def lay_out() -> dict[str, Sink]:
             added = {track: 0 for one in self.steppers for track in one.tracks}
@@ -140,33 +139,32 @@ class Session:
             return self._target.lay_out_further(added)
 
         with self._guarded():
+            if check is not None:
+                self.team.agree(lambda: (check(), stepper.pack(steps)))
             if not self._is_laid_out:
                 self._continue_in(self.team.from_root(self._naming()(lay_out)))
             self.has_changes = True
             activity.count("data", stepper.bytes_of(steps))
             return stepper.write(steps, self._files, self._target.writer, drain=drain, wish=wish)
 
-    def commit(self, *, stay_open: bool = False) -> None:
-        """Make all that was written visible. Unless it is to `stay_open`, let go of the file."""
+    def commit(self, after: After) -> bool:
+        """Make all that was written visible. True if the format's writer lives on."""
         with self._guarded():
-            if self.has_changes:
-                self._finish_writing()
-                commit = partial(self._target.commit, self.steppers, stay_open=stay_open)
-                sinks = self.team.from_root(self._naming()(commit))
-                self.has_changes = False
-                if sinks is not None:
-                    self._continue_in(sinks)
-            if not stay_open:
-                self.team.agree(self._target.close)
-
-    def commit_and_pause(self) -> bool:
-        """Commit, and let go of the file. False if the session has ended, so it cannot `resume`."""
-        with self._guarded():
-            assert self.stepper is not None
-            self._finish_writing()
-            commit = self._naming()(partial(self._target.commit_and_pause, self.stepper))
-            self.has_changes = False
-            return bool(self.team.most(lambda: not self.team.rank and commit()))
+            if not self.has_changes:
+                if after is After.CLOSE:
+                    self.team.agree(self._target.close)
+                return after is not After.CLOSE
+            for stepper in self.steppers:
+                stepper.drain(self._files, self._target.writer)
+            self.team.agree(self._naming()(self._files.close))
+            self._files, self._is_laid_out = self._new_files(), False
+            commit = partial(self._target.commit, self.steppers, after)
+            sinks, self.has_changes = self.team.from_root(self._naming()(commit)), False
+            if sinks:
+                self._continue_in(sinks)
+            else:
+                self.team.agree(lambda: None)
+            return sinks is not None
 
     def resume(self) -> bool:
         """Take the file again. False if it has changed since the pause; the session then ends."""
@@ -184,12 +182,6 @@ class Session:
         """Undo what is not committed, without a word to the other ranks."""
         self._files.abandon()
         self._target.close()
-
-    def _finish_writing(self) -> None:
-        for stepper in self.steppers:
-            stepper.drain(self._files, self._target.writer)
-        self.team.agree(self._naming()(self._files.close))
-        self._files, self._is_laid_out = self._new_files(), False
 
     def _check_start(self, folder: str | None) -> None:
         warn(message for job in self.jobs.values() for message in job.warnings)

@@ -142,8 +142,8 @@ class Signature:
         if self._settings.duplicates is not None and not self._times:
             self._room = 0  # Only a plan compares other labels than times with the file's.
 
-    def check(self, contents: Contents) -> None:
-        """Refuse steps with other variables, shapes or types than the first."""
+    def count(self, contents: Contents) -> int:
+        """Return the number of steps. Refuse other variables, shapes or types than the first's."""
         items, path = _data_of(contents.items), self._settings.path
         if items.keys() != self._first.keys():
             raise ValueError(
@@ -164,6 +164,7 @@ class Signature:
                     f"{path}: {name} had the type {dtype} in the first step, but has "
                     f"{item.schema.dtype}"
                 )
+        return count_steps(contents, self._dim, path)
 
     def fit(self, contents: Contents, count: int) -> Fitted | None:
         """Return `count` steps in their stored types, or None if they need a new plan.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import errno
 import os
 import posixpath
@@ -39,6 +40,12 @@ from slabio.saving.options import Settings
 from slabio.saving.plan import make_plan
 from slabio.saving.update import counterparts
 from slabio.schema import group_of
+
+
+class After(enum.Enum):
+    """What follows a commit. A paused session lets other writers in, until it is resumed."""
+
+    CLOSE, STAY_OPEN, PAUSE = range(3)
 
 
 @contextmanager
@@ -146,41 +153,26 @@ class Target:
         return self._stage is not None and self._stage.would_wait()
 
     @interrupts.held()
-    def commit(self, steppers: Sequence[Stepper], *, stay_open: bool) -> dict[str, Sink] | None:
-        """If the file is to `stay_open` and its format allows that, give the next sinks."""
-        if self.writer is None or self._stage is None:  # The file has all the steps already.
-            self.close()
-            return None
-        for stepper in steppers:
-            stepper.extend_all(self.writer)
-        if not stay_open:
-            self.writer.finish()
-        resumes = stay_open and self.writer.flush()
-        self._stage.commit()
-        if resumes:
-            self._stage.renew()
-            return dict(self.writer.resume(self._stage))
+    def commit(self, steppers: Sequence[Stepper], after: After) -> dict[str, Sink] | None:
+        """Return the sinks of the next transaction: none for a pause, and None after a close."""
+        writer, stage = self.writer, self._stage
+        if writer is not None and stage is not None:  # Else the file has all the steps already.
+            for stepper in steppers:
+                stepper.extend_all(writer)
+            # After the save that creates a file, nothing says yet that a loop of appends follows.
+            if is_last := after is After.CLOSE or (after is After.PAUSE and self._is_new):
+                writer.finish()
+            resumes = not is_last and writer.flush()
+            stage.commit()
+            if resumes and after is After.STAY_OPEN:
+                stage.renew()
+                return dict(writer.resume(stage))
+            if resumes and (seal := stage.seal()) is not None:
+                self._seal, self._stage = seal, None
+                stage.close()
+                return {}
         self.close()
         return None
-
-    @interrupts.held()
-    def commit_and_pause(self, stepper: Stepper) -> bool:
-        """Commit and let other writers in. True if the format's writer is kept for `resume`."""
-        writer, stage = self.writer, self._stage
-        assert writer is not None and stage is not None
-        if self._is_new:  # Nothing says yet that this is a loop.
-            self.commit([stepper], stay_open=False)
-            return False
-        stepper.extend_all(writer)
-        resumes = writer.flush()
-        stage.commit()
-        self._seal = stage.seal() if resumes else None
-        if self._seal is None:
-            self.close()
-            return False
-        self._stage = None
-        stage.close()
-        return True
 
     @interrupts.held()
     def resume(self) -> dict[str, Sink] | None:

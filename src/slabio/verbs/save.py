@@ -9,8 +9,8 @@ from slabio.construct import with_distarrays
 from slabio.loading.paths import PathLike
 from slabio.parallel.comm import Comm, collective_call
 from slabio.parallel.launch import as_comm, warn_if_presumed_alone
-from slabio.saving.append import store
 from slabio.saving.background import SAVES
+from slabio.saving.driver import store
 from slabio.saving.inputs import Contents, arrays_in, collect
 from slabio.saving.options import Settings
 

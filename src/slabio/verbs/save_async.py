@@ -13,10 +13,11 @@ from slabio.construct import with_distarrays
 from slabio.loading.paths import PathLike
 from slabio.parallel.comm import Team, team_of
 from slabio.saving import background
-from slabio.saving.append import make_way, store
 from slabio.saving.background import MOST_WAITING, SAVES
+from slabio.saving.driver import store
 from slabio.saving.inputs import Contents, collect, copied
 from slabio.saving.options import Settings
+from slabio.saving.writers import make_way
 from slabio.verbs.save import check_communicators, communicator_of, settings_of
 
 _unseen_errors: dict[Future[None], str] = {}

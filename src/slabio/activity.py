@@ -22,8 +22,9 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar, copy_context
-from dataclasses import dataclass
 from typing import Any, Literal, Protocol, TypeAlias, get_args
+
+from slabio.structs import dataclass
 
 Phase: TypeAlias = Literal["waiting", "exchanging", "reading", "codec", "writing", "syncing"]
 

@@ -6,7 +6,7 @@ import datetime
 import itertools
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from slabio.cf.missing import VALID
 from slabio.file_formats.grid_attributes import attrs_for_coords
 from slabio.geometry.index import Array, Shape
 from slabio.schema import Coordinate, Schema, default_dims, native, own_copy
+from slabio.structs import dataclass
 from slabio.views import xarrays
 
 if TYPE_CHECKING:

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from slabio.geometry.index import Array, Shape
+from slabio.structs import dataclass
 
 Attrs: TypeAlias = Mapping[str, Any]
 
@@ -147,7 +149,7 @@ class Schema:
         return self.dims != default_dims(self.ndim)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Coordinate:
     """The labels along some dimensions of an array. Every rank holds all of them.
 

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import warnings
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from slabio.geometry.index import Array
 from slabio.schema import Attrs, native
+from slabio.structs import dataclass
 
 _NUMBERS = "biufc"
 _TEXT = "OUT"

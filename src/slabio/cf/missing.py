@@ -14,7 +14,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,7 @@ import numpy as np
 from slabio.cf.casts import ROUNDING_RECORDS, Cast, meant_type, without_records
 from slabio.geometry.index import Array
 from slabio.schema import Attrs, Schema
+from slabio.structs import dataclass
 
 MISSING = ("_FillValue", "missing_value")
 VALID = ("valid_min", "valid_max", "valid_range")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ from slabio.cf.missing import (
 from slabio.errors import FormatError
 from slabio.geometry.index import Array
 from slabio.schema import Attrs, Schema
+from slabio.structs import dataclass
 
 PACKING = ("scale_factor", "add_offset", "_Unsigned")
 

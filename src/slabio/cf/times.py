@@ -7,7 +7,6 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
@@ -16,6 +15,7 @@ import numpy as np
 from slabio.cf.references import bounds_of
 from slabio.geometry.index import Array
 from slabio.schema import Attrs, Schema, leaf_of
+from slabio.structs import dataclass
 
 NOT_A_TIME = np.int64(np.iinfo(np.int64).min)
 """The integer that NumPy's NaT is stored as."""

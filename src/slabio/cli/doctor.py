@@ -12,7 +12,7 @@ import subprocess
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import field
 
 import slabio
 from slabio.cli import output, process
@@ -23,6 +23,7 @@ from slabio.file_formats.zarr import internals as zarr_internals
 from slabio.parallel import cores
 from slabio.parallel.comm import Team, team_of
 from slabio.parallel.launch import launcher
+from slabio.structs import dataclass
 
 _LIBRARIES = ("numpy", "h5py", "zarr", "numcodecs", "imagecodecs", "isal", "polars")
 _EXTRAS = {"mpi4py": "mpi", "xarray": "xarray", "matplotlib": "plot", "obstore": "remote"}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -23,6 +23,7 @@ from slabio.geometry.index import Array, Box
 from slabio.loading.request import Decoding, find_variable
 from slabio.parallel.comm import Team, team_of
 from slabio.schema import Schema, leaf_of
+from slabio.structs import dataclass
 from slabio.views.decoded import decoded
 
 Report = dict[str, Any]

@@ -10,10 +10,10 @@ import sys
 import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
-from dataclasses import dataclass
 
 from slabio.parallel.launch import launcher
 from slabio.parallel.protocol import describe
+from slabio.structs import dataclass
 
 _RANK_VARIABLES = (
     "OMPI_COMM_WORLD_RANK",

@@ -8,7 +8,6 @@ import os
 import textwrap
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -28,6 +27,7 @@ from slabio.geometry.selection import parse_selection
 from slabio.loading.request import find_variable
 from slabio.parallel.comm import team_of
 from slabio.schema import Attrs, Coordinate, Schema
+from slabio.structs import dataclass
 from slabio.views.labelled import Labelled
 
 _KINDS = ("png", "svg", "pdf", "jpg", "jpeg")

@@ -13,7 +13,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Generator, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from slabio import activity
@@ -30,6 +30,7 @@ from slabio.labels import Labels
 from slabio.parallel.comm import Comm, Team, team_of
 from slabio.parallel.scratch import Scratch
 from slabio.schema import Coordinate
+from slabio.structs import dataclass
 from slabio.views.labelled import Labelled
 
 _BLOCKS_IN_BUDGET = 4

@@ -7,7 +7,6 @@ import math
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
@@ -34,6 +33,7 @@ from slabio.geometry.index import (
 )
 from slabio.parallel.scratch import Arena, Scratch
 from slabio.schema import Schema
+from slabio.structs import dataclass
 
 if TYPE_CHECKING:
     from slabio.engine.readcache.holding import Holding

@@ -8,7 +8,7 @@ from __future__ import annotations
 import enum
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -20,6 +20,7 @@ from slabio.file_formats.capacity import Capacity
 from slabio.geometry.grid import BlockIndex, Overlap
 from slabio.geometry.index import Array, Indices, Shape
 from slabio.schema import Attrs, Schema
+from slabio.structs import dataclass
 
 if TYPE_CHECKING:
     from slabio.engine.commit.transaction import Transaction

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, Literal
 
 from slabio.cf.times import is_time_coordinate, is_time_name
@@ -12,6 +12,7 @@ from slabio.file_formats.base import Catalog
 from slabio.geometry.index import Array
 from slabio.join.variables import in_common_time_units
 from slabio.schema import leaf_of
+from slabio.structs import dataclass
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ import os
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -30,6 +30,7 @@ from slabio.geometry.index import Array, Box, Indices, cells_of, compose, view, 
 from slabio.loading.request import Parts
 from slabio.parallel.scratch import Scratch
 from slabio.schema import Schema
+from slabio.structs import dataclass
 from slabio.views.closeness import same_value
 
 _TILE_BYTES = 32 * 2**20

@@ -6,7 +6,7 @@ import enum
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -24,6 +24,7 @@ from slabio.loading.choice import Choice, listed, matches
 from slabio.loading.locations import StorageOptions, is_local, locate
 from slabio.loading.paths import Nesting, Order, as_paths, expand, is_pattern, nesting_of
 from slabio.schema import group_of, leaf_of
+from slabio.structs import dataclass
 from slabio.views.decoded import decoded, with_invalid_marked
 
 Concat: TypeAlias = int | str | tuple[int | str, ...] | None

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -18,6 +17,7 @@ from slabio.file_formats.kerchunk.store import References
 from slabio.file_formats.zarr.source import ZarrArray
 from slabio.geometry.index import Array, Indices, c_strides, cells_of, whole
 from slabio.schema import Schema
+from slabio.structs import dataclass
 
 
 @dataclass(eq=False)

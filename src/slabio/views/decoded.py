@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from slabio.engine.source import Source
 from slabio.errors import FormatError
 from slabio.geometry.index import Array
 from slabio.schema import Schema
+from slabio.structs import dataclass
 from slabio.views.mapped import Mapped
 
 

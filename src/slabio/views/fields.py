@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from slabio.engine.source import Source, View
 from slabio.geometry.grid import Grid, regular_edges
 from slabio.geometry.index import Array, Box, Indices, as_key, take, view
 from slabio.schema import Schema, native
+from slabio.structs import dataclass
 from slabio.views.mapped import for_each_tile
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ from slabio.geometry.index import Array, Indices, Shape, are_runs, as_array, as_
 from slabio.geometry.selection import Selection, parse_selection
 from slabio.parallel.scratch import Arena
 from slabio.schema import Coordinate, Schema, default_dims, leaf_of, own_copy
+from slabio.structs import dataclass
 
 
 def relabelled(source: Source, **changes: Any) -> Source:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -17,6 +16,7 @@ from slabio.geometry.index import Array, Box, Indices, cells_of, compose, length
 from slabio.parallel.cores import threads
 from slabio.parallel.scratch import Scratch
 from slabio.schema import Schema
+from slabio.structs import dataclass
 
 _CELLS_IN_CACHE = 2**18
 """The cells that one call of the function gets. With fewer, threads contend for the GIL."""

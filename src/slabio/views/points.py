@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from slabio.engine.source import Source, View
 from slabio.geometry.grid import Grid
 from slabio.geometry.index import Array, Box, Index, Indices, Shape, as_array, simplify
 from slabio.schema import Schema
+from slabio.structs import dataclass
 from slabio.views.mapped import for_each_tile
 
 

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -23,6 +22,7 @@ from slabio.file_formats.encodings import codec_fields
 from slabio.geometry.grid import Grid, edges_of
 from slabio.geometry.index import Array, Indices, Shape, as_key
 from slabio.schema import Encoding, Schema, native
+from slabio.structs import dataclass
 
 _WORTH_STREAMING = 2**20
 """A lazy variable of more bytes than this is not loaded whole."""

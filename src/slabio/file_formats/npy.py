@@ -5,7 +5,6 @@ from __future__ import annotations
 import io
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
 from tokenize import TokenError
 from typing import Any
 
@@ -24,6 +23,7 @@ from slabio.file_formats.base import UNNAMED, Ability, Catalog, FileWriter, Plan
 from slabio.file_formats.single import FileFormat
 from slabio.geometry.index import Shape, c_strides
 from slabio.schema import Schema, default_dims, native
+from slabio.structs import dataclass
 
 _LONGEST_HEADER = 2**20
 _PARSING_ERRORS = (

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
@@ -28,6 +28,7 @@ from slabio.geometry.grid import (
 )
 from slabio.geometry.index import Array, Shape, view
 from slabio.parallel.scratch import Scratch
+from slabio.structs import dataclass
 
 if TYPE_CHECKING:
     from slabio.engine.sink import Batch

@@ -9,7 +9,6 @@ import itertools
 import math
 import struct
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import imagecodecs
@@ -19,6 +18,7 @@ from slabio.engine.chunked.filters import Filter, Routine, as_bytes, check_size
 from slabio.engine.native import kernels
 from slabio.engine.native.symbols import addresses
 from slabio.geometry.index import Array, Shape
+from slabio.structs import dataclass
 
 _HEADER = struct.Struct(">QI")
 """Starts a chunk of LZ4 or bitshuffle: its decoded size and that of a block, both in bytes."""

@@ -14,7 +14,7 @@ import struct
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import field
 from itertools import repeat
 from operator import eq
 from typing import NamedTuple, TypeAlias
@@ -27,6 +27,7 @@ from slabio.engine.threads import run
 from slabio.errors import FileChangedError, FormatError
 from slabio.geometry.index import Array
 from slabio.parallel.scratch import Scratch
+from slabio.structs import dataclass
 
 Buffer: TypeAlias = Array | bytes | bytearray | memoryview
 """Contiguous bytes. An array must be 1-D and of uint8."""

@@ -10,7 +10,6 @@ import stat
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -20,6 +19,7 @@ from slabio.engine.storage.stores import Opened, Store, Upload
 from slabio.errors import FormatError
 from slabio.geometry.index import Array
 from slabio.parallel.scratch import Scratch
+from slabio.structs import dataclass
 
 try:
     from slabio.engine.native import _objects

@@ -7,10 +7,10 @@ the same, parsing them again would give the same result, so the last one is reus
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable
-from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from slabio.engine.storage.ranges import File
+from slabio.structs import dataclass
 
 T = TypeVar("T")
 

@@ -10,7 +10,6 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -24,6 +23,7 @@ from slabio.errors import FileChangedError
 from slabio.geometry.index import Array, Indices, Shape, are_runs, as_key, lengths, shift, view
 from slabio.parallel.scratch import Scratch
 from slabio.schema import Schema
+from slabio.structs import dataclass
 
 _TILE = 2**20
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -33,6 +32,7 @@ from slabio.geometry.index import (
 from slabio.parallel.cores import threads
 from slabio.parallel.scratch import Scratch
 from slabio.schema import Schema
+from slabio.structs import dataclass
 
 _TASK = 2**26
 """Long calls keep the disk reading ahead, and two threads from clearing the same fresh page."""

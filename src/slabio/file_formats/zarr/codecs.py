@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -23,6 +22,7 @@ from slabio.file_formats.zarr import internals
 from slabio.geometry.grid import inner_of
 from slabio.geometry.index import Array, Box, Shape, put
 from slabio.parallel.scratch import Scratch
+from slabio.structs import dataclass
 
 if TYPE_CHECKING:
     from slabio.file_formats.zarr.internals import ArraySpec

@@ -10,7 +10,7 @@ import json
 import math
 import os
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -25,6 +25,7 @@ from slabio.engine.threads import borrowed_scratch
 from slabio.errors import FormatError
 from slabio.file_formats.zarr import MARKS
 from slabio.geometry.index import Array
+from slabio.structs import dataclass
 
 Json: TypeAlias = dict[str, Any]
 DOCUMENTS = frozenset({*MARKS, ".zattrs", ".zmetadata"})

@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +21,7 @@ from slabio.file_formats.zarr.shards import Shard, ShardWriter
 from slabio.geometry.grid import Grid, Overlap, block_of, covers, project, regular_edges
 from slabio.geometry.index import Array, Box, as_index
 from slabio.parallel.scratch import Scratch
+from slabio.structs import dataclass
 
 _BATCH_BYTES = 2**20
 

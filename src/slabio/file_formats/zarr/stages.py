@@ -10,7 +10,6 @@ import tempfile
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn, Self
@@ -35,6 +34,7 @@ from slabio.file_formats.zarr.nodes import (
     join,
     together,
 )
+from slabio.structs import dataclass
 
 
 class StoreStage(Transaction):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -15,6 +14,7 @@ from slabio.engine.source import Source
 from slabio.geometry.index import Array, Indices
 from slabio.labels import Labels, make_labels
 from slabio.schema import Schema
+from slabio.structs import dataclass
 
 
 @dataclass(eq=False, repr=False)

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Collection
-from dataclasses import dataclass
 
 import numpy as np
 
 from slabio.geometry.index import Array
+from slabio.structs import dataclass
 
 HOLE = -1
 """The supplier of a block that lies in no box."""

@@ -10,12 +10,12 @@ import itertools
 import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from slabio.geometry.index import Box, Index, Key, Shape, as_array, as_key, shift, simplify
+from slabio.structs import dataclass
 
 Edges: TypeAlias = Index
 """Block ``b`` covers ``edges[b]:edges[b + 1]``. Blocks may be empty, or reach past the array."""

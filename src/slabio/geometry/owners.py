@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from bisect import bisect_left
-from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +10,7 @@ from numpy.typing import NDArray
 from slabio.geometry.grid import Edges, Grid, Overlap, Span, block_at, project
 from slabio.geometry.index import Index, Indices, as_array, is_whole
 from slabio.geometry.partition import Partition
+from slabio.structs import dataclass
 
 # The fractional part of the golden ratio in 32 bits. Its multiples are evenly distributed.
 _GOLDEN = 0x9E3779B9

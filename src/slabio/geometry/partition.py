@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -14,6 +13,7 @@ import numpy as np
 from slabio.geometry.grid import Grid, Overlap, even_edges
 from slabio.geometry.index import Box, Index, Shape
 from slabio.geometry.selection import find_axis
+from slabio.structs import dataclass
 
 _CELLS_A_RANK = 8
 """An axis is long enough to be split evenly if it has this many cells for each rank."""

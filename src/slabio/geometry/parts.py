@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -12,6 +11,7 @@ import numpy as np
 
 from slabio.geometry.index import Array, Box, Index, Indices, Shape, are_runs, as_array, simplify
 from slabio.geometry.selection import find_axis, parse_selection
+from slabio.structs import dataclass
 
 _ALL = slice(None)
 

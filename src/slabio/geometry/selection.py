@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from slabio.geometry.index import Index, Indices, Shape, compose, is_whole, simplify, whole
+from slabio.structs import dataclass
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,7 +12,6 @@ import pickle
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
 from operator import itemgetter
 from typing import Any, TypeVar
@@ -22,6 +21,7 @@ import numpy as np
 from slabio.geometry.index import Array
 from slabio.parallel import interrupts
 from slabio.parallel.comm import Runs, Team
+from slabio.structs import dataclass
 
 T = TypeVar("T")
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -37,6 +37,7 @@ from slabio.parallel import exchange
 from slabio.parallel.comm import Team
 from slabio.parallel.exchange import Streams, Transfer
 from slabio.parallel.scratch import Arena, Scratch
+from slabio.structs import dataclass
 
 Blocks: TypeAlias = Mapping[str, Array]
 """This rank's values of the tracks that lie in memory, by name."""

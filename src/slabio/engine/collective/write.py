@@ -13,7 +13,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -48,6 +48,7 @@ from slabio.geometry.index import (
 )
 from slabio.parallel.comm import Team
 from slabio.parallel.scratch import Arena, Scratch
+from slabio.structs import dataclass
 
 Progress: TypeAlias = Callable[[int, int], object]
 _Place: TypeAlias = Callable[[int, Sequence[BlockIndex], Sequence[int]], Sequence[int]]

@@ -27,6 +27,21 @@ _LEVELS = {"gzip": range(10), "zstd": range(-7, 23), "blosc": range(10)}
 _LOSSY = ("keepbits", "max_error", "pack", "least_significant_digit")
 _PER_VARIABLE = ("dtype", "chunks", "compression", "level", "shuffle", "fill_value", *_LOSSY)
 _FORMAT_OPTIONS = ("shuffle", "least_significant_digit")
+_STORAGE = tuple(key for key in _PER_VARIABLE if key not in _FORMAT_OPTIONS)
+ARGUMENTS = frozenset(
+    {
+        *_STORAGE,
+        "mode",
+        "append",
+        "duplicates",
+        "region",
+        "variables",
+        "memory",
+        "durable",
+        "format",
+    }
+)
+"""The keyword arguments of a save that are not the format's."""
 
 
 @dataclass(frozen=True)
@@ -106,6 +121,12 @@ class Settings:
         """Whether the file must exist already."""
         return self.region is not None and not isinstance(self.region, GrowingRegion)
 
+    @classmethod
+    def given(cls, path: Any, **arguments: Any) -> Settings:
+        """Return the checked settings for keyword arguments. Unknown ones go to the format."""
+        own = {key: arguments.pop(key) for key in ARGUMENTS.intersection(arguments)}
+        return cls(path, options=arguments, **own).normalised()
+
     def normalised(self) -> Settings:
         """Return the settings in canonical form, after every check that needs no file."""
         path = as_path(self.path)
@@ -121,7 +142,7 @@ class Settings:
             raise ValueError(f"{path}: duplicates= is about repeated times, so it needs append=")
         if self.memory is not None:
             parse_size(self.memory)
-        storage = {key: getattr(self, key) for key in _PER_VARIABLE if key not in _FORMAT_OPTIONS}
+        storage = {key: getattr(self, key) for key in _STORAGE}
         variables = _checked_variables(self.variables, path)
         return replace(self, path=path, variables=variables, **_checked_storage(storage, path))
 
@@ -138,17 +159,18 @@ class Settings:
 
     def own(self, name: str) -> Mapping[str, Any]:
         """Return the options that ``variables=`` gives a variable, by its full or its bare name."""
-        variables = self.variables or {}
-        return variables.get(name, variables.get(leaf_of(name), {}))
+        variables = self.variables
+        return variables.get(name, variables.get(leaf_of(name), {})) if variables else {}
 
     def of(self, name: str, item: Item) -> Settings:
         """Return the settings of one variable: its own, over those of the call that apply to it."""
-        own = self.own(name)
-        passed: tuple[str, ...] = ("dtype", "fill_value") if item.is_label or item.is_dates else ()
-        if item.is_label:
+        own, settings = self.own(name), self
+        if item.is_label or item.is_dates:
+            passed = ["dtype", "fill_value", *["chunks"] * item.is_label]
             # A 1-D coordinate is read whole and often, so it is not worth compressing.
-            passed += ("chunks",) if item.schema.ndim > 1 else ("chunks", "compression", "level")
-        settings = self._with(dict.fromkeys(passed))._with_own(own)
+            passed += ["compression", "level"] * (item.is_label and item.schema.ndim <= 1)
+            settings = self._with(dict.fromkeys(passed))
+        settings = settings._with_own(own) if own else settings
         for option in settings._lossy():
             if reason := _obstacle(option, item, settings):
                 if option in own:
@@ -167,8 +189,8 @@ class Settings:
 
     def _lossy(self) -> dict[str, Any]:
         """Return the lossy options that are set, with their values."""
-        asked = {k: self.options.get(k) if k in _FORMAT_OPTIONS else vars(self)[k] for k in _LOSSY}
-        return {key: value for key, value in asked.items() if value is not None}
+        asked = self.keepbits, self.max_error, self.pack, self.options.get(_LOSSY[-1])
+        return {key: value for key, value in zip(_LOSSY, asked, strict=True) if value is not None}
 
     def _with_own(self, own: Mapping[str, Any]) -> Settings:
         """Apply a variable's own options.
@@ -182,8 +204,6 @@ class Settings:
         return self._with({**dict.fromkeys(dropped), **own})
 
     def _with(self, changes: Mapping[str, Any]) -> Settings:
-        if not changes:
-            return self
         fields = {key: value for key, value in changes.items() if key not in _FORMAT_OPTIONS}
         options = {key: value for key, value in self.options.items() if key not in changes}
         options |= {key: changes[key] for key in _FORMAT_OPTIONS if changes.get(key) is not None}

@@ -14,21 +14,6 @@ from slabio.saving.driver import store
 from slabio.saving.inputs import Contents, arrays_in, collect
 from slabio.saving.options import Settings
 
-_SETTINGS = (
-    *(
-        "mode",
-        "append",
-        "duplicates",
-        "region",
-        "dtype",
-        "chunks",
-        "compression",
-        "level",
-        "fill_value",
-    ),
-    *("keepbits", "max_error", "pack", "variables", "memory", "durable", "format"),
-)
-
 
 def save(
     data: Any,
@@ -125,7 +110,7 @@ def save(
 
     def check() -> tuple[Contents, Settings]:
         check_communicators(data, comm, communicator)
-        settings = settings_of(
+        settings = Settings.given(
             path,
             mode=mode,
             append=append,
@@ -150,12 +135,6 @@ def save(
 
     with collective_call("save", path, communicator) as team:
         store(team, *team.agree(check))
-
-
-def settings_of(path: PathLike, **arguments: Any) -> Settings:
-    """The checked settings for keyword arguments of `save`. Unknown ones go to the format."""
-    own = {key: arguments.pop(key) for key in _SETTINGS if key in arguments}
-    return Settings(path, options=arguments, **own).normalised()
 
 
 def communicator_of(data: Any, comm: Any) -> Comm:

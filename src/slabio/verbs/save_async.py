@@ -18,7 +18,7 @@ from slabio.saving.driver import store
 from slabio.saving.inputs import Contents, collect, copied
 from slabio.saving.options import Settings
 from slabio.saving.writers import make_way
-from slabio.verbs.save import check_communicators, communicator_of, settings_of
+from slabio.verbs.save import check_communicators, communicator_of
 
 _unseen_errors: dict[Future[None], str] = {}
 """The failed saves whose `wait` nobody has called, each with its path."""
@@ -86,7 +86,7 @@ def save_async(data: Any, path: PathLike, name: str | None = None, **options: An
 
     def check() -> tuple[Contents, Settings]:
         check_communicators(data, comm, communicator)
-        settings = settings_of(path, **options)
+        settings = Settings.given(path, **options)
         SAVES.shorten(MOST_WAITING - 1)
         return copied(collect(data, name, attrs)), settings
 

@@ -22,7 +22,7 @@ from slabio.saving.inputs import Contents, arrays_in, collect, copied
 from slabio.saving.numbered import NumberedFiles, places_for_number
 from slabio.saving.options import Settings
 from slabio.schema import leaf_of
-from slabio.verbs.save import check_communicators, communicator_of, settings_of
+from slabio.verbs.save import check_communicators, communicator_of
 
 
 class Writer:
@@ -105,7 +105,7 @@ class Writer:
 
         def check() -> Settings:
             given = {"durable": True, **options, "mode": "x" if mode is None else mode}
-            settings = settings_of(path, append=append, **given)
+            settings = Settings.given(path, append=append, **given)
             files = _numbered_files(settings, steps_per_file)
             own = WriterOptions(
                 name, attrs, flush_every, bool(background), _ragged_dims(ragged, settings), files

@@ -23,7 +23,14 @@ from slabio.engine.commit.locks import FileLock, patience
 from slabio.engine.commit.recovery import WAIT_FOR_WRITER, HiddenFolder, Work
 from slabio.engine.storage import undo
 from slabio.engine.storage.files import FileVersion, exists, is_folder, privacy, status, sync_path
-from slabio.engine.storage.output import Output, OutputFile, mpiio_hints, stripe_of, take_deferred
+from slabio.engine.storage.output import (
+    Output,
+    OutputFile,
+    deferred_here,
+    mpiio_hints,
+    stripe_of,
+    take_deferred,
+)
 from slabio.parallel import interrupts
 
 
@@ -79,6 +86,8 @@ class Transaction(ABC):
 _LEAST_WAIT_FOR_READERS = 0.5
 _COPIED_A_SECOND = 2**29
 """Bytes. A commit waits for readers about as long as a copy of the file would take."""
+_SYNCED_WITHOUT_READERS = 2**23
+"""So many new bytes go to disk with the commit's own sync, during which readers are kept out."""
 _ACL, _DEFAULT_ACL = "system.posix_acl_access", "system.posix_acl_default"
 
 
@@ -233,6 +242,7 @@ class Stage(Transaction):
             self._witness = lineage.Witness(self.path, output.kept)
             if self._appends:
                 lineage.begin(self.path)
+                deferred_here[self._work] = []
                 self._in_place = replace(output, sync=self._hosts > 1, deferred=self._work)
             else:
                 lineage.cut(self.path)
@@ -306,6 +316,7 @@ class Stage(Transaction):
                     os.truncate(self.path, kept)
         finally:
             self._in_place = self._log = None
+            deferred_here.pop(self._work, None)
             self._release_witness()
             if self._appends and self._file_lock is not None:
                 lineage.end(self.path)
@@ -331,8 +342,9 @@ class Stage(Transaction):
         lock, hidden = self._file_lock, self._journal.folder
         assert lock is not None and self._witness is not None
         self._witness.check()
-        sync_path(self.path)  # The bulk goes to disk while readers are still welcome.
-        seconds = max(os.path.getsize(self.path) / _COPIED_A_SECOND, _LEAST_WAIT_FOR_READERS)
+        if (size := os.path.getsize(self.path)) - appended.kept > _SYNCED_WITHOUT_READERS:
+            sync_path(self.path)  # The bulk goes to disk while readers are still welcome.
+        seconds = max(size / _COPIED_A_SECOND, _LEAST_WAIT_FOR_READERS)
         if not lock.exclude_readers(hidden, seconds) and (copy := self._copy()):
             with OutputFile(copy) as file:
                 for offset, data in take_deferred(self._work):

@@ -10,7 +10,6 @@ import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from types import TracebackType
 from typing import Protocol, Self
 
 import numpy as np
@@ -125,14 +124,16 @@ class OutputFile:
     Leaving the ``with`` block without an error completes all writes.
     """
 
-    _transport: _Transport
-
     def __init__(self, output: Output) -> None:
         self.output = output
         self._pending: list[tuple[Sequence[int], memoryview]] = []
         self._pending_bytes = 0
         self._turn = threading.Lock()
-        self._open(os.O_RDWR)
+        try:
+            self._descriptor = os.open(output.path, os.O_RDWR)
+        except OSError as error:
+            raise self._named(error) from error
+        self._transport: _Transport = _Posix(self._descriptor)
         if output.mpiio:
             try:
                 from slabio.parallel.mpi import MpiFile
@@ -142,23 +143,11 @@ class OutputFile:
                 os.close(self._descriptor)
                 raise
 
-    def _open(self, flags: int) -> None:
-        try:
-            self._descriptor = os.open(self.output.path, flags)
-        except OSError as error:
-            raise self._named(error) from error
-        self._transport = _Posix(self._descriptor)
-
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
-    ) -> None:
-        if error is None:
-            self.close()
-        else:
-            self.abandon()
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        (self.close if kind is None else self.abandon)()
 
     def size(self) -> int:
         return os.fstat(self._descriptor).st_size
@@ -194,7 +183,8 @@ class OutputFile:
         old = min(max(self.output.kept - offset, 0), len(view))
         if old:
             self.overwrite([offset], view[:old])
-        self._write(view[old:], offset + old)
+        if old < len(view):
+            self._write(view[old:], offset + old)
 
     def overwrite(self, offsets: Sequence[int], buffer: Buffer) -> None:
         """Replace old bytes: ascending extents of one size, which `buffer` has back to back."""
@@ -224,6 +214,9 @@ class OutputFile:
 
     def close(self) -> None:
         try:
+            if (held := deferred_here.get(self.output.deferred)) is not None:
+                held += _extents(self._pending)
+                self._pending = []
             self._write_pending()
             if self.output.sync:
                 with activity.phase("syncing"):
@@ -361,18 +354,21 @@ class Outputs:
 
 _EXTENT = struct.Struct("<QQ")
 _PREFIX = "deferred-"
+deferred_here: dict[str, list[tuple[int, memoryview]]] = {}
+"""By the folder of an append that this process will commit: deferred writes that need no file."""
 
 
 def _set_aside(folder: str, writes: Iterable[tuple[int, memoryview]]) -> None:
-    """Keep writes, each an offset and its new bytes."""
+    """Keep writes, each an offset and its new bytes, where the rank that commits can find them."""
     with open(os.path.join(folder, _PREFIX + os.urandom(8).hex()), "xb") as file:
         for offset, data in writes:
             file.write(_EXTENT.pack(offset, len(data)))
             file.write(data)
 
 
-def take_deferred(folder: str) -> Iterator[tuple[int, bytes]]:
+def take_deferred(folder: str) -> Iterator[tuple[int, bytes | memoryview]]:
     """Remove and yield the writes that were set aside. They are disjoint, so any order will do."""
+    yield from deferred_here.pop(folder, ())
     for name in os.listdir(folder):
         if name.startswith(_PREFIX):
             with open(path := os.path.join(folder, name), "rb") as file:

@@ -34,11 +34,14 @@ _EXTENT = struct.Struct("<QQ")
 _CHECKSUM = struct.Struct("<I")
 _BATCH_BYTES = 16 * 2**20
 
+_Write = tuple[int, bytes | memoryview]
+"""An offset, and the new bytes for it."""
 
-def begin(folder: str, path: str) -> None:
+
+def begin(folder: str, path: str, head_bytes: int = _HEAD_BYTES) -> None:
     """Create the undo log `folder` for the file `path`, as yet without records."""
     with open(path, "rb") as file:
-        head = file.read(_HEAD_BYTES)
+        head = file.read(head_bytes)
     os.mkdir(folder, privacy(path))
     with open(os.path.join(folder, "head"), "wb") as file:
         file.write(_SIGNATURE + head)
@@ -66,19 +69,17 @@ class AppendLog:
     """The undo log of an append, for all of its commits. Its folder is synced only once."""
 
     def __init__(self, folder: str, path: str) -> None:
-        os.mkdir(folder, privacy(path))
-        with open(os.path.join(folder, "head"), "wb") as file:
-            file.write(_SIGNATURE)
+        begin(folder, path, 0)
         self._path, self._log = path, os.path.join(folder, "log-appends")
         open(self._log, "xb").close()
         _sync_folder(folder)
         self.is_retired = True
         """Whether there is nothing to undo."""
 
-    def overwrite(self, writes: Iterable[tuple[int, bytes]]) -> None:
+    def overwrite(self, writes: Iterable[_Write]) -> None:
         """Replace disjoint extents of the file, each once it is recorded, and sync the file."""
         self.is_retired = False
-        with open(self._path, "r+b", 0) as file, open(self._log, "wb") as log:
+        with open(self._path, "r+b", 0) as file, open(self._log, "wb", 2**18) as log:
             for batch in _batches(file.fileno(), writes):
                 for offset, data in batch:
                     log.writelines(_record(offset, _read(file.fileno(), len(data), offset)))
@@ -107,12 +108,10 @@ class AppendLog:
                 os.close(descriptor)
 
 
-def _batches(
-    descriptor: int, writes: Iterable[tuple[int, bytes]]
-) -> Iterator[list[tuple[int, bytes]]]:
+def _batches(descriptor: int, writes: Iterable[_Write]) -> Iterator[list[_Write]]:
     """Group writes by their size. Those to the head of the file come last, as one of all of it."""
     head, size = bytearray(os.pread(descriptor, _HEAD_BYTES, 0)), 0
-    batch: list[tuple[int, bytes]] = []
+    batch: list[_Write] = []
     for offset, data in writes:
         if (inside := min(len(head) - offset, len(data))) > 0:
             head[offset : offset + inside] = data[:inside]
@@ -135,7 +134,7 @@ def _read(descriptor: int, size: int, offset: int) -> bytes:
     return data
 
 
-def _write(descriptor: int, data: bytes, offset: int) -> None:
+def _write(descriptor: int, data: bytes | memoryview, offset: int) -> None:
     view = memoryview(data)
     while view:
         if not (count := os.pwrite(descriptor, view, offset)):

@@ -276,4 +276,4 @@ def test_new_data_is_on_disk_before_the_old_is_given_up(tmp_path, monkeypatch):
             out.write({"a": 1.0})
         events = [event for event, _ in itertools.groupby(events)]
         commit = ["sync log", "write a.nc", "sync a.nc", "write log", "sync log"]
-        assert events == ["write a.nc", *commit]
+        assert events == commit

@@ -25,7 +25,7 @@ import zlib
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -44,9 +44,10 @@ from slabio.parallel import interrupts
 from slabio.parallel.comm import SELF, Comm, Team, team_of
 from slabio.saving import background, ragged, writers
 from slabio.saving.background import MOST_WAITING, SAVES, Queue
+from slabio.saving.batches import some_steps
 from slabio.saving.inputs import Contents, check_same_values, collect, copied
 from slabio.saving.jobs import Budget
-from slabio.saving.numbered import NumberedFiles, some_steps, with_inherited_attrs
+from slabio.saving.numbered import NumberedFiles, with_inherited_attrs
 from slabio.saving.options import Settings
 from slabio.saving.rewind import Ending, continued
 from slabio.saving.session import Session, facts_of
@@ -55,6 +56,7 @@ from slabio.saving.survey import surveyed
 from slabio.saving.target import After
 from slabio.saving.update import check_own_cells, with_static_variables
 from slabio.schema import Attrs, leaf_of
+from slabio.structs import dataclass
 
 T = TypeVar("T")
 

@@ -12,10 +12,13 @@ import threading
 import warnings
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Executor, Future, wait
+from typing import TYPE_CHECKING
 
 from slabio import activity
 from slabio.parallel.comm import Team
+
+if TYPE_CHECKING:
+    from concurrent.futures import Executor, Future
 
 MOST_WAITING = 2
 """The number of tasks, each with its copy of the data, that may be unfinished at a time."""
@@ -83,14 +86,16 @@ class Queue:
         self._forget_parent()
         finished = []
         while len(self._tasks) > length:
-            wait([self._tasks[0][1]])
+            self._tasks[0][1].exception()
             finished.append(self._tasks.popleft()[1])
         return finished
 
     def wait_for(self, path: str) -> None:
         """Wait for the tasks whose paths overlap `path`."""
         self._forget_parent()
-        wait([future for other, future in list(self._tasks) if overlap(other, path)])
+        for other, future in list(self._tasks):
+            if overlap(other, path):
+                future.exception()
 
     def close(self) -> None:
         self._forget_parent()

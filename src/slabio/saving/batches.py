@@ -16,19 +16,22 @@ from functools import partial
 import numpy as np
 
 from slabio.cf.times import Recount, is_time
+from slabio.engine.collective.stepper import cut_slabs
 from slabio.engine.collective.write import Progress
-from slabio.engine.source import Source, read
+from slabio.engine.source import MemorySource, Source, read
 from slabio.file_formats.base import Catalog
 from slabio.geometry.index import Array
+from slabio.geometry.selection import parse_selection
 from slabio.join.inputs import index_coordinate
 from slabio.loading.catalogs import open_catalog
 from slabio.loading.request import Request
 from slabio.parallel.comm import Team
+from slabio.saving import ragged
 from slabio.saving.driver import store
 from slabio.saving.inputs import Contents, Item
 from slabio.saving.lossy import Losses
-from slabio.saving.numbered import some_steps
 from slabio.saving.options import Settings
+from slabio.views.labelled import selected
 
 BATCH_BYTES = 256 * 2**20
 """The new values that each rank writes between two commits, unless ``memory=`` is smaller."""
@@ -118,3 +121,32 @@ def _chunk_depth(name: str, item: Item, settings: Settings, target: Catalog) -> 
         chunks = dict(zip(dims, chunks, strict=False))
     depth = chunks.get(dim) if isinstance(chunks, Mapping) and not item.is_label else 1
     return depth if isinstance(depth, int) and depth > 0 else 1
+
+
+def some_steps(contents: Contents, dim: str, steps: slice, rank: int) -> Contents:
+    """Return a run of the steps in `contents`, with their share of any ragged variable."""
+    cuts = {dim: steps}
+    for name, sample in ragged.counts_in(contents.items, dim).items():
+        counts = ragged.counts_of(contents.items[name], name)
+        cuts[sample] = slice(int(counts[: steps.start].sum()), int(counts[: steps.stop].sum()))
+    items = dict(contents.items)
+    for name, item in items.items():
+        if (own := ragged.dim_of(item, dim, cuts)) in item.schema.dims:
+            items[name] = _cut(item, item.schema.dims.index(own), cuts[own], rank)
+    return replace(contents, items=items)
+
+
+def _cut(item: Item, axis: int, cells: slice, rank: int) -> Item:
+    def of_source(source: Source) -> Source:
+        key = (*[slice(None)] * axis, cells)
+        return selected(source, parse_selection(key, source.schema.shape, source.schema.dims))
+
+    data, shape = item.data, list(item.schema.shape)
+    shape[axis] = cells.stop - cells.start
+    item = replace(item, schema=replace(item.schema, shape=tuple(shape)))
+    if isinstance(data, Source):
+        characters = item.characters and of_source(item.characters)
+        assert characters is None or isinstance(characters, MemorySource)
+        return replace(item, data=of_source(data), characters=characters)
+    run = range(cells.start, cells.stop)
+    return replace(item, data=cut_slabs(data.partition, data.local, rank, axis, run))

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -29,6 +29,7 @@ from slabio.saving.inputs import Contents, Item
 from slabio.saving.lossy import RECORDS, Asked, ErrorMeter, Rounding, recorded_in
 from slabio.saving.options import Settings, UnmarkedFill
 from slabio.schema import Attrs, Schema
+from slabio.structs import dataclass
 from slabio.views.closeness import other_units, same_value
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import posixpath
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,7 @@ from slabio.geometry.index import Array
 from slabio.labels import Labels, as_block, coordinate_of, is_xarray, labels_of, make_labels
 from slabio.loading.digest import summary
 from slabio.schema import Attrs, Coordinate, Schema, group_of, leaf_of, native, own_copy
+from slabio.structs import dataclass
 from slabio.views import xarrays
 from slabio.views.closeness import other_units, same_attrs, same_value
 from slabio.views.labelled import expanded

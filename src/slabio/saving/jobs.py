@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from slabio.engine.collective.schedule import Placement, Slabs
@@ -14,6 +14,7 @@ from slabio.saving.encode import Conversion
 from slabio.saving.inputs import Contents, Item
 from slabio.saving.ragged import counts_in
 from slabio.schema import Schema
+from slabio.structs import dataclass
 
 _MANY_STEPS = 1024
 

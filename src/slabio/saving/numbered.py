@@ -5,29 +5,26 @@ from __future__ import annotations
 import glob
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from slabio.cf.times import is_time_coordinate
-from slabio.engine.collective.stepper import cut_slabs
 from slabio.engine.commit.recovery import recover, settled
-from slabio.engine.source import MemorySource, Source, read
+from slabio.engine.source import Source, read
 from slabio.engine.storage.files import exists
 from slabio.file_formats.base import Catalog
 from slabio.file_formats.pfb.writer import NUMBER, files_of
 from slabio.geometry.index import Array, whole
-from slabio.geometry.selection import parse_selection
-from slabio.saving import ragged
 from slabio.saving.encode import recount_into
 from slabio.saving.inputs import Contents, Item
 from slabio.saving.options import Settings
 from slabio.saving.target import outline
 from slabio.saving.update import snapped
 from slabio.schema import Attrs, leaf_of
+from slabio.structs import dataclass
 from slabio.views.decoded import decoded
-from slabio.views.labelled import selected
 
 
 def places_for_number(path: str, *, is_asked: bool) -> int:
@@ -127,32 +124,3 @@ def with_inherited_attrs(contents: Contents, earlier: dict[str, Attrs]) -> Conte
         if "units" not in (own := items[name].schema.attrs):
             items[name] = items[name].with_attrs({**attrs, **own})
     return replace(contents, items=items)
-
-
-def some_steps(contents: Contents, dim: str, steps: slice, rank: int) -> Contents:
-    """Return a run of the steps in `contents`, with their share of any ragged variable."""
-    cuts = {dim: steps}
-    for name, sample in ragged.counts_in(contents.items, dim).items():
-        counts = ragged.counts_of(contents.items[name], name)
-        cuts[sample] = slice(int(counts[: steps.start].sum()), int(counts[: steps.stop].sum()))
-    items = dict(contents.items)
-    for name, item in items.items():
-        if (own := ragged.dim_of(item, dim, cuts)) in item.schema.dims:
-            items[name] = _cut(item, item.schema.dims.index(own), cuts[own], rank)
-    return replace(contents, items=items)
-
-
-def _cut(item: Item, axis: int, cells: slice, rank: int) -> Item:
-    def of_source(source: Source) -> Source:
-        key = (*[slice(None)] * axis, cells)
-        return selected(source, parse_selection(key, source.schema.shape, source.schema.dims))
-
-    data, shape = item.data, list(item.schema.shape)
-    shape[axis] = cells.stop - cells.start
-    item = replace(item, schema=replace(item.schema, shape=tuple(shape)))
-    if isinstance(data, Source):
-        characters = item.characters and of_source(item.characters)
-        assert characters is None or isinstance(characters, MemorySource)
-        return replace(item, data=of_source(data), characters=characters)
-    run = range(cells.start, cells.stop)
-    return replace(item, data=cut_slabs(data.partition, data.local, rank, axis, run))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from numbers import Integral, Real
 from typing import Any
 
@@ -22,6 +22,7 @@ from slabio.loading.paths import as_path
 from slabio.saving.inputs import Item
 from slabio.saving.lossy import Losses, Pack
 from slabio.schema import leaf_of
+from slabio.structs import dataclass
 
 _LEVELS = {"gzip": range(10), "zstd": range(-7, 23), "blosc": range(10)}
 _LOSSY = ("keepbits", "max_error", "pack", "least_significant_digit")

@@ -26,7 +26,6 @@ from slabio.loading.catalogs import warn
 from slabio.loading.digest import summary
 from slabio.parallel import interrupts
 from slabio.parallel.comm import Team
-from slabio.saving.aliasing import detached
 from slabio.saving.inputs import Contents
 from slabio.saving.jobs import Budget, Job, next_steps
 from slabio.saving.options import Settings
@@ -86,7 +85,7 @@ class Session:
         if team.size > 1:
             team.same(lambda: facts_of(contents, settings) | {"SLABIO_IO": str(self._mpiio)})
         if settings.updates:
-            contents = team.agree(partial(detached, contents, settings))
+            contents = team.agree(partial(_detached, contents, settings))
         with self._guarded():
             contents = surveyed(team, contents, settings)
             if settings.updates and (split := _split_constants(contents)):
@@ -269,6 +268,12 @@ class Session:
                     with self.team.together():
                         self._target.close()
                 raise
+
+
+def _detached(contents: Contents, settings: Settings) -> Contents:
+    from slabio.saving.aliasing import detached  # Its imports are many, and only updates need it.
+
+    return detached(contents, settings)
 
 
 def _with_head_start(progress: Progress, copied: int, done: int, total: int) -> None:

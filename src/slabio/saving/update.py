@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 
 from slabio.cf import missing
-from slabio.cf.dates import format_values
 from slabio.cf.references import referred_to
 from slabio.cf.times import is_time_coordinate as is_time
 from slabio.cf.times import time_order_warning, units_of_bounds
@@ -377,6 +376,8 @@ def _plan_along(
         old = read(existing.variables[index])[: settings.rewound]
         new = snapped(job.conversion(read(given)).ravel(), old)
         if not is_asked and len(repeated := new[np.isin(new, old)]):
+            from slabio.cf.dates import format_values
+
             (time,) = format_values(repeated[:1], existing.variables[index].schema.attrs)
             raise ValueError(
                 f"{path}: {index} has the time {time} already. To go on from a checkpoint, use a "

@@ -8,10 +8,8 @@ A cache keeps its index there too, so its folder stays.
 from __future__ import annotations
 
 import errno
-import glob
 import itertools
 import os
-import shutil
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -175,38 +173,38 @@ class Work:
 
     def clear(self) -> None:
         """Remove what a commit has left here, and keep the folder for the next."""
+        # The manifest goes first, or it could be resumed with some of its files missing.
         remove(os.path.join(self.path, renames.MANIFEST))
         with suppress(OSError):
             for entry in list(os.scandir(self.path)):
-                if entry.is_dir():
-                    shutil.rmtree(entry.path)
+                if entry.is_dir(follow_symlinks=False):
+                    import shutil  # With its compressors, it would add to every script's start.
+
+                    shutil.rmtree(entry.path, ignore_errors=True)
                 elif not entry.name.startswith("owner"):
-                    os.unlink(entry.path)
+                    remove(entry.path)
 
     def remove(self) -> None:
-        """Remove the folder.
-
-        Errors are ignored: the save is over, and the next clears what stays.
-        """
-        # The manifest goes first, or it could be resumed with some of its files missing.
-        remove(os.path.join(self.path, renames.MANIFEST))
-        # The lock goes next, since NFS keeps a folder while a file in it is open. Whoever takes
-        # the folder for a dead writer's from here on can only help to remove it.
+        """Remove the folder. Errors are ignored: the save is over, and the next clears up."""
+        self.clear()
+        # NFS keeps a folder while a file in it is open. Whoever takes the folder for a dead
+        # writer's from here on can only help to remove it.
         self.release()
-        for _ in range(2):
-            with suppress(OSError):
-                shutil.rmtree(self.path, ignore_errors=True)
-                if not exists(self.path):
-                    return
+        if not _remove_if_empty(self.path):
+            self.clear()
+            _remove_if_empty(self.path)
 
 
-def _remove_if_empty(folder: str) -> None:
+def _remove_if_empty(folder: str) -> bool:
+    """Tell whether the folder is gone. A passing error gets a second try."""
     for _ in range(2):
         try:
-            return os.rmdir(folder)
+            os.rmdir(folder)
+            return True
         except OSError as error:
             if error.errno in (errno.ENOTEMPTY, errno.ENOENT):
-                return
+                return error.errno == errno.ENOENT
+    return False
 
 
 def recover(path: str | os.PathLike[str]) -> None:
@@ -270,5 +268,7 @@ def _is_unchanged(path: str, before: os.stat_result | None) -> bool:
 
 def recover_series(folder: str) -> None:
     """Likewise for numbered files, whose one journal is named after their pattern."""
+    import glob
+
     for name in glob.glob(".*%*.slabio", root_dir=folder):
         recover(os.path.join(folder, name[1:].removesuffix(".slabio")))

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import ctypes
 import errno
-import json
 import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -72,6 +71,8 @@ def apply(moves: Sequence[Move], work: str, *, sync: bool) -> None:
 
 def resume(work: str, home: str) -> None:
     """Complete the moves of a killed writer, unless their targets have been changed since."""
+    import json
+
     try:
         with open(os.path.join(work, MANIFEST), encoding="utf-8") as file:
             manifest = json.load(file)
@@ -130,6 +131,8 @@ def _relative(path: str, folder: str) -> str:
 
 
 def _write_manifest(path: str, moves: Sequence[Move], work: str, sync: bool) -> None:
+    import json
+
     home = os.path.dirname(os.path.dirname(work))
     entries = [
         [

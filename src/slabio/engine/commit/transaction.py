@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import errno
 import os
-import shutil
 import stat
 import sys
 from abc import ABC, abstractmethod
@@ -362,6 +361,8 @@ class Stage(Transaction):
 
     def _copy(self) -> Output | None:
         """Copy the file, for the commit to rename over it. Return None if the disk is too full."""
+        import shutil
+
         copy = replace(self.new_file(), mpiio=False)
         try:
             shutil.copyfile(self.path, copy.path)

@@ -9,7 +9,6 @@ import struct
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
 from typing import Protocol, Self
 
 import numpy as np
@@ -20,6 +19,7 @@ from slabio.engine.storage import undo
 from slabio.engine.storage.files import Buffer, sync_files
 from slabio.errors import FormatError
 from slabio.geometry.index import Array
+from slabio.structs import dataclass
 
 _PENDING_BYTES = 16 * 2**20
 _MOST_PARTS = 1024

@@ -770,7 +770,7 @@ def _with_static(contents: Contents, static: Contents) -> Contents:
 
 def _end_of(session: Session, contents: Contents) -> int:
     """Return the position in the file after the last step that a session has begun with."""
-    samples = set(ragged.counts_in(contents.items, session.settings.append).values())
+    samples = ragged.samples_in(contents.items, session.settings.append)
     targets = [
         job.placement.target[job.axis]
         for job in session.jobs.values()

@@ -12,7 +12,7 @@ from slabio.file_formats.base import Plan
 from slabio.geometry.index import Array, lengths
 from slabio.saving.encode import Conversion
 from slabio.saving.inputs import Contents, Item
-from slabio.saving.ragged import counts_in
+from slabio.saving.ragged import samples_in
 from slabio.schema import Schema
 from slabio.structs import dataclass
 
@@ -63,7 +63,7 @@ def with_stepping(
     """The plan and jobs of an append, made ready for further steps if all variables allow it."""
     growing = {name: job for name, job in jobs.items() if job.axis is not None}
     known = {n: s.schema for n, s in plan.existing.variables.items()} if plan.existing else {}
-    stored, samples = {**known, **plan.created}, set(counts_in(contents.items, dim).values())
+    stored, samples = {**known, **plan.created}, samples_in(contents.items, dim)
     data = converted = 0
     counts, stepping, ragged, is_cut = set(), {}, set(), False
     for name, job in growing.items():

@@ -7,6 +7,7 @@ import posixpath
 import re
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from slabio.cf.missing import markers_in
 from slabio.cf.packing import Packing
 from slabio.engine.collective.schedule import Placement
 from slabio.engine.source import MemorySource, Source
-from slabio.file_formats.base import Ability, Catalog, Change, Format, Plan
+from slabio.file_formats.base import Ability, Catalog, Format, Plan
 from slabio.geometry.grid import default_chunks
 from slabio.geometry.index import lengths, whole
 from slabio.saving import ragged, update
@@ -45,91 +46,93 @@ def make_plan(
     """
     if isinstance(settings.region, GrowingRegion):
         return _plan_growing_region(contents, settings, format, existing)
-    path = settings.path
     settings.check_names({*contents.items, *(existing.variables if existing else ())})
-    given = contents.items
-    stored = existing and update.with_inherited_units(existing)
+    given, stored = contents.items, existing and update.with_inherited_units(existing)
     contents = adapted(update.with_static_variables(contents, settings.append), format, stored)
-    ragged.check_counts(contents.items, settings.append, path)
-    samples = set(ragged.counts_in(contents.items, settings.append).values())
+    ragged.check_counts(contents.items, settings.append, settings.path)
+    samples = ragged.samples_in(contents.items, settings.append)
     if samples and settings.duplicates is not None:
-        raise ValueError(f"{path}: duplicates= cannot choose among ragged steps")
+        raise ValueError(f"{settings.path}: duplicates= cannot choose among ragged steps")
+    create = partial(_created, contents, settings, format, existing, stored)
     created: dict[str, Schema] = {}
-    changed: dict[str, Change] = {}
-    jobs: dict[str, Job] = {}
-    if settings.region is not None:
-        assert stored is not None
+    if stored is not None and settings.region is not None:
         changed, jobs = update.plan_region(contents, settings, stored)
-    else:
-        new = contents.items
-        if is_append := stored is not None and update.extends(contents, settings, stored):
-            assert stored is not None
-            new = update.new_items(contents, settings, stored) if adds else {}
-            changed, jobs = update.plan_append(contents, new, settings, format, stored)
-        else:
-            _check_named_dims(contents, settings)
-        shaped = {n: _shaped(n, i, settings, samples) for n, i in contents.items.items() if new}
-        for name, item in new.items():
-            if stored is not None and name in stored.variables:
-                item = update.as_companion(name, item, stored)
-                update.check_already_there(name, item, stored, settings)
-            else:
-                make = _new_blank if isinstance(item.data, Blank) else new_variable
-                created[name], conversion = make(name, shaped, settings, format, existing)
-                new_axes = (0,) if created[name].ndim > item.schema.ndim else ()
-                cells = whole(created[name].shape)
-                dims = created[name].dims
-                along = settings.append and ragged.dim_of(item, settings.append, samples)
-                axis = dims.index(along) if along in dims else None
-                jobs[name] = Job(name, new_axes, Placement(cells, cells), conversion, axis=axis)
-                is_sharded = settings.options.get("shards") is not None
-                if (
-                    along in samples
-                    and not is_sharded
-                    and format.takes_chunks(path, settings.options, existing)
-                ):
-                    created[name] = _with_ragged_chunks(created[name], along)
-            if Ability.LABELS in format.abilities:
-                check_listed_coordinates(name, contents.items, path)
-        if settings.duplicates is not None and settings.first_step is None and not is_append:
-            update.without_duplicates(contents, settings, created, jobs)
-        for name in created if is_append else ():
-            assert stored is not None
-            if late := update.started_late(
-                created[name], jobs[name], changed, jobs, stored, settings
-            ):
+    elif stored is not None and update.extends(contents, settings, stored):
+        new = update.new_items(contents, settings, stored) if adds else {}
+        changed, jobs = update.plan_append(contents, new, settings, format, stored)
+        created = create(new, jobs)
+        for name, schema in created.items():
+            if late := update.started_late(schema, jobs[name], changed, jobs, stored, settings):
                 created[name], changed[name], jobs[name] = late
-        if created and format.shares_dims and not (contents.is_verbatim and existing is None):
-            created = _with_shared_dims(created, existing, path)
+    else:
+        _check_named_dims(contents, settings)
+        changed, jobs = {}, {}
+        created = create(contents.items, jobs)
+        if settings.duplicates is not None and settings.first_step is None:
+            update.without_duplicates(contents, settings, created, jobs)
+    if created and format.shares_dims and not (contents.is_verbatim and existing is None):
+        created = _with_shared_dims(created, existing, settings.path)
+    items = contents.items
     for name, job in jobs.items():
-        if (schema := contents.items[job.item].schema).ndim > given[job.item].schema.ndim:
-            jobs[name] = replace(job, width=schema.shape[-1])
+        if (item := items[job.item]).characters and item.schema.ndim > given[job.item].schema.ndim:
+            job = jobs[name] = replace(job, width=item.schema.shape[-1])
         if settings.losses is not None and (job.conversion.rounding or job.conversion.packing):
-            target = (
-                created[name] if name in created or not stored else stored.variables[name].schema
-            )
-            meter = ErrorMeter(Packing.of(target, f"{path}: {name}"))
+            found = stored.variables[name].schema if stored and name not in created else None
+            meter = ErrorMeter(Packing.of(found or created[name], f"{settings.path}: {name}"))
             jobs[name] = replace(job, conversion=replace(job.conversion, meter=meter))
-    own = {n: settings.of(n, contents.items[n]).options for n in created if settings.variables}
-    labels = {
-        n: i.data for n, i in contents.items.items() if i.is_label and isinstance(i.data, Source)
-    }
-    groups = {name: attrs for name, attrs in contents.groups.items() if attrs or existing is None}
-    growing = frozenset(filter(None, {*_unlimited(settings), settings.append, *samples}))
     return Plan(
         created,
         changed,
-        groups,
+        {name: attrs for name, attrs in contents.groups.items() if attrs or existing is None},
         settings.options,
         existing,
         contents.nameless,
-        labels,
-        own,
-        growing,
+        {n: i.data for n, i in items.items() if i.is_label and isinstance(i.data, Source)},
+        {n: settings.of(n, items[n]).options for n in created if settings.variables},
+        frozenset(filter(None, {*_unlimited(settings), settings.append, *samples})),
         mode=settings.mode,
         origin=contents.origin if existing is None else None,
-        blank=frozenset(n for n in created if isinstance(contents.items[n].data, Blank)),
+        blank=frozenset(name for name in created if type(items[name].data) is Blank),
     ), jobs
+
+
+def _created(
+    contents: Contents,
+    settings: Settings,
+    format: Format,
+    existing: Catalog | None,
+    stored: Catalog | None,
+    new: Mapping[str, Item],
+    jobs: dict[str, Job],
+) -> dict[str, Schema]:
+    """Return the schemas of those `new` items that the file lacks, and add their `jobs`.
+
+    `stored` is `existing`, with the units of each time on its cell bounds too.
+    """
+    path, dim, created = settings.path, settings.append, {}
+    samples, growing = ragged.samples_in(contents.items, dim), _unlimited(settings)
+    growing |= {*samples, *filter(None, [dim])}
+    shaped = {
+        n: _shaped(n, i, settings, samples, growing) for n, i in contents.items.items() if new
+    }
+    for name, item in new.items():
+        if item.schema.coords and Ability.LABELS in format.abilities:
+            check_listed_coordinates(name, contents.items, path)
+        if stored is not None and name in stored.variables:
+            item = update.as_companion(name, item, stored)
+            update.check_already_there(name, item, stored, settings)
+            continue
+        make = _new_blank if type(item.data) is Blank else new_variable
+        schema, conversion = make(name, shaped, settings, format, existing)
+        along, cells = dim and ragged.dim_of(item, dim, samples), whole(schema.shape)
+        axis = schema.dims.index(along) if along in schema.dims else None
+        new_axes = (0,) * (schema.ndim > item.schema.ndim)
+        jobs[name] = Job(name, new_axes, Placement(cells, cells), conversion, axis=axis)
+        is_ragged = along in samples and settings.options.get("shards") is None
+        if along and is_ragged and format.takes_chunks(path, settings.options, existing):
+            schema = _with_ragged_chunks(schema, along)
+        created[name] = schema
+    return created
 
 
 def _new_blank(
@@ -190,6 +193,8 @@ def _unlimited(settings: Settings) -> set[str]:
 
 def _check_named_dims(contents: Contents, settings: Settings) -> None:
     """Refuse ``chunks=`` or ``unlimited=`` if it applies to no variable."""
+    if settings.chunks is None and not settings.options:
+        return
     schemas = [contents.items[name].schema for name in contents.data]
     dims = {dim for schema in schemas for dim in schema.dims}
     chunks = settings.chunks
@@ -218,14 +223,12 @@ def _with_ragged_chunks(schema: Schema, dim: str) -> Schema:
     return replace(schema, chunks=default_chunks(shape, nbytes, growing, 2**20))
 
 
-def _shaped(name: str, item: Item, settings: Settings, samples: set[str]) -> Item:
+def _shaped(
+    name: str, item: Item, settings: Settings, samples: set[str], growing: set[str]
+) -> Item:
     """The item with the axes of the variable that it creates, and their limits checked."""
     what, dim = f"{settings.path}: {name}", settings.append
-    if (
-        dim is not None
-        and samples.isdisjoint(item.schema.dims)
-        and update.is_one_step(name, item, dim)
-    ):
+    if dim and samples.isdisjoint(item.schema.dims) and update.is_one_step(name, item, dim):
         item = item.with_axis(0, dim)
     schema = item.schema
     if schema.ndim > MOST_DIMS:
@@ -235,7 +238,7 @@ def _shaped(name: str, item: Item, settings: Settings, samples: set[str]) -> Ite
             f"{settings.path}: a variable is nested {depth} groups deep, and a file holds "
             f"{DEEPEST_GROUP}"
         )
-    unlimited = frozenset(schema.dims) & {*schema.unlimited, *_unlimited(settings), dim, *samples}
+    unlimited = (schema.unlimited | growing).intersection(schema.dims)
     if unlimited != schema.unlimited:
         item = replace(item, schema=replace(schema, unlimited=unlimited))
     if settings.variables:

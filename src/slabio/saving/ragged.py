@@ -28,7 +28,12 @@ def counted_dim(schema: Schema, dim: str | None) -> str | None:
 
 def counts_in(items: Mapping[str, Item], dim: str | None) -> dict[str, str]:
     """Map the name of each count variable of an append along `dim` to its sample dimension."""
-    return {name: found for name, i in items.items() if (found := counted_dim(i.schema, dim))}
+    return {n: found for n, i in items.items() if dim and (found := counted_dim(i.schema, dim))}
+
+
+def samples_in(items: Mapping[str, Item], dim: str | None) -> set[str]:
+    """Return the sample dimensions of an append along `dim`."""
+    return set(counts_in(items, dim).values())
 
 
 def dim_of(item: Item, dim: str, samples: Collection[str]) -> str:
@@ -90,7 +95,7 @@ def with_counts(contents: Contents, dim: str, samples: Collection[str]) -> Conte
 
 def at_ragged_step(contents: Contents, dim: str, coord: Coordinate) -> Contents:
     """`at_step`, which leaves the ragged variables without the coordinate."""
-    samples = set(counts_in(contents.items, dim).values())
+    samples = samples_in(contents.items, dim)
     ragged = {n: i for n, i in contents.items.items() if dim_of(i, dim, samples) != dim}
     passed = {name: replace(item, is_static=True) for name, item in ragged.items()}
     contents = at_step(replace(contents, items={**contents.items, **passed}), dim, coord)

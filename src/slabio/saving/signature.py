@@ -100,7 +100,7 @@ class Signature:
     ) -> None:
         self._settings, self._is_shared = session.settings, session.team.size > 1
         self._dim, items = dim, contents.items
-        self._samples = set(ragged.counts_in(items, self._dim).values())
+        self._samples = ragged.samples_in(items, self._dim)
         likes = {name: without_values(item) for name, item in items.items()}
         self._first: dict[str, Item] = first._first if first else _data_of(likes)
         self._follows = follows
@@ -312,7 +312,7 @@ class Signature:
 
 def count_steps(contents: Contents, dim: str, path: str) -> int:
     """Return the number of steps in `contents`, which must be the same in all variables."""
-    samples = set(ragged.counts_in(contents.items, dim).values())
+    samples = ragged.samples_in(contents.items, dim)
     ragged.check_counts(contents.items, dim, path)
     counts = {
         name: _count_of(item, dim)

@@ -129,10 +129,7 @@ def counterparts(
     names: Iterable[str], contents: Contents, settings: Settings, existing: Catalog
 ) -> dict[str, Source]:
     """Return the cells of the file that each of these items must equal, if it has them."""
-    found, growing = (
-        {},
-        {settings.append, *ragged.counts_in(contents.items, settings.append).values()},
-    )
+    found, growing = {}, {settings.append, *ragged.samples_in(contents.items, settings.append)}
     for name in names:
         item, region = contents.items[name], None
         users = [n for n in contents.data if name in contents.items[n].schema.coords]
@@ -213,7 +210,7 @@ def new_items(contents: Contents, settings: Settings, existing: Catalog) -> dict
     if contents.nameless or existing.nameless or all(item.is_label for item in lacking.values()):
         return {}
     dim = str(settings.append)
-    samples = set(ragged.counts_in(contents.items, dim).values())
+    samples = ragged.samples_in(contents.items, dim)
 
     def has_earlier_cells(name: str, item: Item) -> bool:
         if (along := ragged.dim_of(item, dim, samples)) == dim:
@@ -305,7 +302,7 @@ def plan_append(
     The items `new` are left out.
     """
     dim, changes, jobs = str(settings.append), dict[str, Change](), dict[str, Job]()
-    samples = set(ragged.counts_in(contents.items, dim).values())
+    samples = ragged.samples_in(contents.items, dim)
     old = {name: item for name, item in contents.items.items() if name not in new}
     for along in (dim, *sorted(samples)):
         part = {n: item for n, item in old.items() if ragged.dim_of(item, dim, samples) == along}

@@ -23,6 +23,8 @@ from slabio.structs import dataclass
 
 _PENDING_BYTES = 16 * 2**20
 _MOST_PARTS = 1024
+_WORTH_ALLOCATING = 2**20
+"""Writes of so many bytes are nearly twice as fast into space that is allocated already."""
 _READ_OVER = 2**14
 """Extents that start fewer bytes apart than this are read with one call, gaps included."""
 _OFFSET_BYTES = 40
@@ -155,7 +157,7 @@ class OutputFile:
     def allocate(self, offset: int, size: int) -> None:
         """Reserve an extent: a full disk shows at once, and writing into it is faster."""
         try:
-            if size and hasattr(os, "posix_fallocate") and _allocates_quickly(self._descriptor):
+            if size and _allocates_quickly(self._descriptor):
                 os.posix_fallocate(self._descriptor, offset, size)
             elif self.size() < offset + size:
                 os.ftruncate(self._descriptor, offset + size)
@@ -198,6 +200,10 @@ class OutputFile:
     def write_parts(self, parts: Sequence[Buffer], offset: int) -> None:
         """Write bytes that follow one another, with as few calls as the system allows."""
         is_plain = not self.output.mpiio and offset >= self.output.kept
+        size = sum(map(len, parts)) if is_plain else 0
+        if size >= _WORTH_ALLOCATING and _allocates_quickly(self._descriptor):
+            with suppress(OSError):  # The write will report what is wrong.
+                os.posix_fallocate(self._descriptor, offset, size)
         for first in range(0, len(parts), _MOST_PARTS):
             some, done = [_view(part) for part in parts[first : first + _MOST_PARTS]], 0
             if is_plain and len(some) > 1:
@@ -296,7 +302,8 @@ def _allocates_quickly(descriptor: int) -> bool:
     far larger blocks.
     """
     status = os.fstat(descriptor)
-    return os.major(status.st_dev) != 0 and status.st_blksize <= 4096
+    is_local = os.major(status.st_dev) != 0 and status.st_blksize <= 4096
+    return is_local and hasattr(os, "posix_fallocate")
 
 
 class Outputs:

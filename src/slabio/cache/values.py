@@ -8,7 +8,6 @@ import json
 import struct
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -17,6 +16,7 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64, xxh3_64_intdigest
 
 from slabio.errors import require
+from slabio.structs import dataclass
 
 ARRAY = "array"
 CSR = "csr_array"

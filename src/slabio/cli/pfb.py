@@ -11,7 +11,6 @@ import math
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -25,6 +24,7 @@ from slabio.file_formats.pfb.writer import Field
 from slabio.geometry.index import Shape
 from slabio.loading.paths import as_path, expand
 from slabio.parallel.comm import team_of
+from slabio.structs import dataclass
 from slabio.verbs.convert import convert
 
 _VELOCITY = re.compile(r"\.vel([xyz])\.")

@@ -8,7 +8,7 @@ from __future__ import annotations
 import enum
 import os
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from numbers import Integral
 from types import NoneType
 from typing import Any, TypeAlias
@@ -23,6 +23,7 @@ from slabio.labels import as_numpy
 from slabio.loading.digest import summary
 from slabio.parallel.comm import Comm, Team, team_of
 from slabio.parallel.launch import as_comm
+from slabio.structs import dataclass
 from slabio.tensors import import_heat
 
 _PATH = ("a str or os.PathLike", (str, os.PathLike))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import operator
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -38,6 +37,7 @@ from slabio.loading.paths import PathLike, as_path
 from slabio.parallel.comm import Team, team_of
 from slabio.saving.options import GrowingRegion, UnmarkedFill
 from slabio.schema import Schema, group_of, leaf_of
+from slabio.structs import dataclass
 from slabio.tensors import import_heat
 from slabio.verbs.save import save
 

@@ -3,7 +3,6 @@
 import codecs
 import operator
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -12,6 +11,7 @@ from slabio.engine.storage.inflated import MAX_INFLATED
 from slabio.file_formats.csv.notation import MISSING, Marks, is_number
 from slabio.file_formats.csv.text import ALIGNED, Grammar, grammar_of
 from slabio.geometry.index import Array
+from slabio.structs import dataclass
 
 Names = tuple[str, ...] | None
 COMMENT_OR_ROW = (

@@ -1,7 +1,6 @@
 """The `transform` option: a file as a polars table, and the user's table as an array."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -17,6 +16,7 @@ from slabio.file_formats.csv.text import TextFile
 from slabio.geometry.grid import Grid
 from slabio.geometry.index import Array, Indices, as_key, take
 from slabio.schema import Schema
+from slabio.structs import dataclass
 
 with sized_pool():
     import polars as pl

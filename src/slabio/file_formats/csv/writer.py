@@ -7,7 +7,6 @@ import itertools
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
@@ -27,6 +26,7 @@ from slabio.geometry.grid import BlockIndex, Grid, Overlap, row_block
 from slabio.geometry.index import Array
 from slabio.parallel.scratch import Scratch
 from slabio.schema import Schema, leaf_of
+from slabio.structs import dataclass
 
 UNIT_CELLS = 2**15
 """The most cells that are formatted as one unit."""

@@ -6,7 +6,6 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 
 from slabio.errors import FormatError
 from slabio.file_formats.parflow.metadata import ListedField, Metadata
@@ -19,6 +18,7 @@ from slabio.file_formats.pfb.planes import (
 )
 from slabio.file_formats.pfb.writer import NUMBER
 from slabio.schema import Attrs
+from slabio.structs import dataclass
 
 _COORDINATES = {"x", "y", "z", "dz", "time", "step"}
 _UNLISTED = re.compile(r"(\w+)(?:\.(\d{5,10})(\.C)?)?\.pfb", re.ASCII)

@@ -7,12 +7,12 @@ import math
 import os
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
 from slabio.errors import FormatError
 from slabio.geometry.index import Shape
+from slabio.structs import dataclass
 
 T = TypeVar("T")
 

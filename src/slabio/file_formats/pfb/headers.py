@@ -10,7 +10,6 @@ import functools
 import itertools
 import math
 import struct
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +19,7 @@ from slabio.engine.strided.layout import RawLayout
 from slabio.errors import FormatError
 from slabio.geometry.grid import Grid
 from slabio.geometry.index import Array, Shape
+from slabio.structs import dataclass
 
 FILE_HEADER = struct.Struct(">3d3i3di")
 SUBGRID_HEADER = struct.Struct(">9i")

@@ -12,7 +12,6 @@ import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -39,6 +38,7 @@ from slabio.geometry.grid import Grid, block_of, even_edges, outer_of, regular_e
 from slabio.geometry.index import Array, Shape, cells_of, view
 from slabio.parallel.scratch import Scratch
 from slabio.schema import Schema, leaf_of
+from slabio.structs import dataclass
 
 AXES = {"z": 0, "y": 1, "x": 2, "z_face": 0, "y_face": 1, "x_face": 2}
 NUMBER = re.compile(r"%(0\d{1,2})?d")

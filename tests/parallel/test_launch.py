@@ -121,30 +121,50 @@ def test_a_job_that_a_rank_launches_is_a_world_of_its_own(mpi):
 
 
 @pytest.mark.sweep
-def test_a_wrapper_that_closes_the_launchers_socket_is_warned_of(mpi, tmp_path):
+def test_a_wrapper_that_closes_the_launchers_socket_is_refused(mpi, tmp_path):
     needs_hydra()
     script = f"import subprocess, sys; subprocess.run([sys.executable, '-c', {SAVE!r}], check=True)"
-    assert mpi(2, "-c", script, cwd=tmp_path).stderr.count("closed the connection") == 2
+    assert "closed the connection" in mpi(2, "-c", script, cwd=tmp_path, check=False).stderr
 
 
 TORCHRUN = {"RANK": "1", "WORLD_SIZE": "2", "TORCHELASTIC_RUN_ID": "x"}
 
 
 @pytest.mark.parametrize("above", [{}, {"SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_ID": "0"}])
-def test_under_torchrun_parts_need_a_comm_and_a_save_warns_once(mpi, tmp_path, above):
+def test_under_torchrun_parts_and_saves_need_a_comm(mpi, tmp_path, above):
     script = """
-import pytest, slabio
+import os, pytest, slabio
 slabio.save(slabio.from_local([1], comm=slabio.SELF), "a.npy")
 slabio.save(slabio.load("a.npy"), "b.npy", comm=slabio.SELF)
-slabio.save(slabio.load("a.npy"), "b.npy")
-slabio.save([1], "b.npy")
-for call in slabio.from_local, slabio.Layout:
+for call in (
+    lambda: slabio.from_local([1]),
+    lambda: slabio.Layout((1,)),
+    lambda: slabio.save([2], "b.npy"),
+    lambda: slabio.save(slabio.load("a.npy"), "c.npy"),
+    lambda: slabio.save_async([2], "c.npy"),
+    lambda: slabio.Writer("c.h5").write({"a": 1}),
+):
     with pytest.raises(RuntimeError, match=r"group.WORLD.*slabio.SELF"):
-        call((1,))
+        call()
+os.environ["RANK"] = "0"
+slabio.save([3], "first.npy")
 """
-    result = mpi(0, "-W", "always", "-c", script, env=TORCHRUN | above, cwd=tmp_path)
-    (warning,) = result.stderr.split("\n<")
-    assert warning.startswith("<string>:5: UserWarning") and "comm=torch.distributed" in warning
+    mpi(0, "-W", "error", "-c", script, env=TORCHRUN | above, cwd=tmp_path)
+    saved = {path.stem: np.load(path).tolist() for path in tmp_path.iterdir()}
+    assert saved == {"a": [1], "b": [1], "first": [3]}
+
+
+def test_a_forked_child_may_exit_as_any_program_does(mpi):
+    needs_hydra()
+    script = """
+import os, sys, slabio
+world = slabio.world()
+if not (child := os.fork()):
+    sys.exit(3)
+status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+print(world.mpi.allreduce(status), end="")
+"""
+    assert mpi(2, "-c", script).stdout == "66"
 
 
 @pytest.mark.parametrize("env", [{}, TORCHRUN])

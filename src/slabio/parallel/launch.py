@@ -8,18 +8,16 @@ difference is whether a process between the launcher and this one has loaded MPI
 
 from __future__ import annotations
 
+import atexit
 import functools
 import os
 import re
 import stat
 import sys
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import Any
 
-from slabio.errors import user_stacklevel
 from slabio.parallel.comm import SELF, Comm
 
 # The variables in which launchers give the number of ranks. SLURM_NTASKS is not among them:
@@ -38,7 +36,7 @@ _SLURM_INTERACTIVE_STEP = "4294967290"
 _PREFIXES = ("PMI", "OMPI_", "MV2_COMM", "MPI_LOCAL", "HYDRA_", "SLURM_", "PALS_", "ALPS_")
 """Of all variables by which an MPI library finds its launcher."""
 # A launcher that a rank has started carries that rank's variables, and may set the same values.
-_LAUNCHERS = ("hydra", "mpiexec", "mpirun", "orte", "prte")
+_LAUNCHERS = (b"hydra", b"mpiexec", b"mpirun", b"orte", b"prte")
 
 _world: Comm | None = None
 _PRESUMED_ALONE = Comm()
@@ -78,16 +76,20 @@ def _is_subprocess() -> bool:
     settings = {os.fsencode(f"{name}={os.environ[name]}") for name in names}
     # A preloaded profiler draws the MPI library into every process, wrappers included.
     libraries = rb"/mpi4py/MPI\." + (b"" if os.environ.get("LD_PRELOAD") else rb"|/libmpi[._c]")
-    process = Path("/proc", str(os.getppid()))
+    process = b"%d" % os.getppid()
+
+    def about(subject: bytes) -> bytes:
+        with open(b"/proc/%b/%b" % (process, subject), "rb") as file:
+            return file.read()
+
     with suppress(OSError):  # The chain ends at process 0, or at one of another user.
-        while settings <= set((process / "environ").read_bytes().split(b"\0")):
-            status = (process / "stat").read_text(errors="replace")
-            name, _, fields = status.partition("(")[2].rpartition(")")
+        while settings <= set(about(b"environ").split(b"\0")):
+            name, _, fields = about(b"stat").partition(b"(")[2].rpartition(b")")
             if name.startswith(_LAUNCHERS):
                 break
-            if re.search(libraries, (process / "maps").read_bytes()):
+            if re.search(libraries, about(b"maps")):
                 return True
-            process = Path("/proc", fields.split()[1])
+            process = fields.split()[1]
     return False
 
 
@@ -145,20 +147,19 @@ def comm_of_parts(comm: Any) -> Comm:
     return found
 
 
-def warn_if_presumed_alone(comm: Comm) -> None:
-    """Warn once if ``comm=None`` made this process work alone although it has siblings."""
-    if comm is _PRESUMED_ALONE:
-        _warn_once()
+def check_sole_writer(comm: Comm) -> None:
+    """Refuse a save without ``comm=`` that this process's siblings may be making too.
+
+    They cannot compare their paths, so only the first may go on, as in ``if rank == 0: save(...)``.
+    """
+    if comm is _PRESUMED_ALONE and os.environ.get("RANK", os.environ.get("PMI_RANK")) != "0":
+        raise RuntimeError(
+            f"saves to one path would overwrite each other: {_unreachable_siblings()}. To write "
+            "a file of this process's own, pass comm=slabio.SELF"
+        )
 
 
-@functools.cache
-def _warn_once() -> None:
-    warnings.warn(
-        "each process takes itself for the whole world, and saves to one path overwrite each "
-        f"other: {_unreachable_siblings()}. To work alone, pass comm=slabio.SELF",
-        UserWarning,
-        stacklevel=user_stacklevel(),
-    )
+warn_if_presumed_alone = check_sole_writer
 
 
 def world() -> Comm:
@@ -250,6 +251,24 @@ def _leave_world() -> None:
     global _world
     if _world is not None or _launcher_in_environment():
         _world = SELF
+    if "mpi4py.MPI" in sys.modules:
+        atexit.register(_prevent_finalize)
+
+
+def _prevent_finalize() -> None:
+    """Keep a forked child that exits from finalising MPI, which would end its parent's job.
+
+    mpi4py calls ``MPI_Finalize`` after the interpreter has shut down, and has no switch for that
+    once it is imported. The call begins by deleting the attributes of ``COMM_SELF``, and stops if a
+    delete function fails. That must be a C function, and ``getpid`` never returns ``MPI_SUCCESS``.
+    """
+    import ctypes
+
+    mpi = sys.modules["mpi4py.MPI"]
+    if mpi.Is_initialized() and not mpi.Is_finalized():
+        library, fail, key = ctypes.CDLL(mpi.__file__), ctypes.CDLL(None).getpid, ctypes.c_int()
+        library.MPI_Comm_create_keyval(fail, fail, ctypes.byref(key), None)
+        library.MPI_Comm_set_attr(ctypes.c_void_p(mpi.COMM_SELF.handle), key, None)
 
 
 os.register_at_fork(after_in_child=_leave_world)

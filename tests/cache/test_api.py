@@ -1,10 +1,12 @@
 """The interface, in one process."""
 
 import copy
+import linecache
 import os
 import pickle
 import shutil
 import struct
+import sys
 import tracemalloc
 from functools import partial
 
@@ -198,18 +200,83 @@ def test_closures_and_instances_are_functions_of_their_own(path, make):
         cache.memoize(make(3))
 
 
-def test_a_function_stays_itself_if_it_is_edited_or_moved(path, tmp_path, mpi):
-    def run(script, body, **options):
-        (tmp_path / script).write_text(
-            "import slabio\nwith slabio.Cache('study.h5') as cache:\n    @cache.memoize\n"
-            f"    def model(x): {body}\n    print(model(1)['y'])"
-        )
-        return mpi(0, script, cwd=tmp_path, **options)
+def model_in(file, body):
+    """Define ``model`` as the script `file` would."""
+    file.write_text(f"def model(x):\n    {body}\n")
+    linecache.clearcache()
+    exec(compile(file.read_text(), file, "exec"), names := {"__name__": file.stem})
+    return names["model"]
 
-    assert run("a.py", "return {'y': 2 * x}").stdout == "2\n"
-    assert run("a.py", "print('running'); return {'y': 2 * x}").stdout == "2\n"
-    assert run("b.py", "return {'y': 2 * x}").stdout == "2\n"
-    assert "b:model is another" in run("b.py", "return {'y': 3 * x}", check=False).stderr
+
+@pytest.mark.parametrize("is_flushed", [False, True])
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ("2 * x", "3 * x"),
+        ("2 * x", "2 + x"),
+        ("max(x, 2)", "min(x, 2)"),
+        ("dict(a=2).get('a')", "dict(b=2).get('a')"),
+        ("(1, 2)[x]", "(1, 3)[x]"),
+        ("sum(2 * n for n in [x])", "sum(3 * n for n in [x])"),
+        ("2 * (x in {1, 5})", "2 * (x in {4, 5})"),
+    ],
+)
+def test_results_from_before_an_edit_are_not_served(path, tmp_path, before, after, is_flushed):
+    cache, file = Cache(path), tmp_path / "a.py"
+    assert cache.memoize(model_in(file, f"return dict(y={before})"))(1) == {"y": 2}
+    if is_flushed:
+        cache.close()
+        path = alone(path)
+    edited = model_in(file, f"return dict(y={after})")
+    for cache in Cache(path, readonly=True), Cache(path):
+        with pytest.raises(ValueError, match=r"before its code changed.*clear.*version=1"):
+            cache.memoize(edited)
+    assert Cache(path, readonly=True).memoize(edited, version=1)(1) == {"y": 2}
+    with Cache(path) as cache:
+        assert cache.memoize(version=1)(edited)(1) == {"y": 2}
+    cache = Cache(alone(path))
+    assert cache.memoize(model_in(file, "raise Exception"), version=1)(1) == {"y": 2}
+    for version in None, 2:
+        with pytest.raises(ValueError, match="another version="):
+            cache.memoize(edited, version=version)
+    cache.clear()
+    assert cache.memoize(edited, version=2)(1) == edited(1)
+
+
+@pytest.mark.parametrize("python", [sys.implementation.cache_tag, "another"])
+def test_comments_moves_and_another_python_are_no_edits(path, tmp_path, monkeypatch, python):
+    cache, a, b = Cache(path), tmp_path / "a.py", tmp_path / "b.py"
+    cache.memoize(model_in(a, "return {'y': 2 * x}"))
+    cache.store({"x": 1}, {"y": "stored"})
+    monkeypatch.setattr(sys.implementation, "cache_tag", python)
+    for file in a, b:
+        same = model_in(file, '"""Twice."""\n    # Why.\n    return {"y": (2*x)}')
+        assert cache.memoize(same)(1) == {"y": "stored"}
+    with pytest.raises(ValueError, match="before its code changed"):
+        cache.memoize(model_in(a, "return {'y': 3 * x}"))
+    with pytest.raises(ValueError, match="b:model is another"):
+        cache.memoize(model_in(b, "return {'y': 3 * x}"))
+
+
+def test_an_empty_node_takes_an_edit_but_then_no_result_of_the_old_code(path, tmp_path):
+    cache, file = Cache(path), tmp_path / "a.py"
+    old = model_in(file, "return {'y': meanwhile()}")
+    running = cache.memoize(old)
+    new = model_in(file, "return {'y': 3 * x}")
+    old.__globals__["meanwhile"] = lambda: Cache(path).memoize(new)(2)["y"]
+    with pytest.raises(ValueError, match="code changed"):
+        running(1)
+    assert [entry.outputs for entry in cache] == [{"y": 6}]
+
+
+def test_a_function_that_was_stored_without_marks_gains_them(path, tmp_path):
+    with Cache(path) as cache:
+        cache.store({"x": 1}, {"y": 2})
+    with h5py.File(path, "r+") as file:
+        file["node"].attrs["slabio.function"] = np.bytes_(b"a:model 0123456789abcdef")
+    assert Cache(path).memoize(model_in(tmp_path / "a.py", "return {}"))(1) == {"y": 2}
+    with pytest.raises(ValueError, match="code changed"):
+        Cache(alone(path)).memoize(model_in(tmp_path / "a.py", "return {'y': 3}"))
 
 
 def test_clear_frees_a_node_and_update_carries_its_function(path):

@@ -5,7 +5,8 @@ them into the HDF5 file. A *node* is the HDF5 group that holds the entries of on
 
 ``values`` copies what users give into immutable bytes, which ``matching`` compares. ``layout``
 reads and writes the HDF5 file, and ``journal`` the SQLite file. ``handle`` shows the two as one
-list of entries, under the lock of ``files``, and ``api`` is the public interface.
+list of entries, under the lock of ``files``. ``api`` is the public interface, and ``functions``
+keeps each node to the function that is memoized on it.
 """
 
 from slabio.cache.api import Cache

@@ -7,9 +7,10 @@ import numbers
 import operator
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, ParamSpec, Self
+from typing import TYPE_CHECKING, Any, ParamSpec, Self, overload
 
 from slabio.cache import layout, matching
+from slabio.cache.functions import Function
 from slabio.cache.handle import CacheHandle, upgrade
 from slabio.cache.values import Entry, Record, Value, freeze_inputs, freeze_record
 
@@ -74,7 +75,7 @@ class Cache:
         self.tolerance = tolerance
         self._handle = CacheHandle(path, readonly=readonly, durable=durable, locking=locking)
         self._handle.attach(self._node)
-        self._memoized: matching.Function | None = None
+        self._memoized: Function | None = None
 
     @property
     def path(self) -> str:
@@ -165,12 +166,31 @@ class Cache:
             record = node.read(index)
         return record.entry(index)
 
-    def memoize(self, function: Callable[_P, Mapping[str, Any]]) -> Callable[_P, dict[str, Any]]:
+    @overload
+    def memoize(
+        self, function: Callable[_P, Mapping[str, Any]], *, version: str | int | None = None
+    ) -> Callable[_P, dict[str, Any]]: ...
+    @overload
+    def memoize(
+        self, *, version: str | int | None = None
+    ) -> Callable[[Callable[_P, Mapping[str, Any]]], Callable[_P, dict[str, Any]]]: ...
+    def memoize(self, function: Any = None, *, version: str | int | None = None) -> Any:
         """Decorate a function so that it runs only for inputs that the cache has no outputs for.
 
-        Its arguments by name, defaults included, are the inputs. It must return a dict of
-        outputs, which are stored unless the cache is read-only. A node keeps the results of one
-        function, so another is refused with `ValueError`, in later runs too.
+        Parameters
+        ----------
+        function : callable
+            Its arguments by name, defaults included, are the inputs. It must return a dict of
+            outputs, which are stored unless the cache is read-only.
+        version : str or int, optional
+            Stands for the function's code, as in ``@cache.memoize(version=1)``: the entries then
+            outlast any edit, until the version changes. A node without one keeps its entries.
+
+        Raises
+        ------
+        ValueError
+            If the node belongs to another function, or has results from before an edit to this
+            one's own code. Changes to the globals and functions that it uses are not seen.
 
         Examples
         --------
@@ -183,13 +203,15 @@ class Cache:
         computing
         ({'lift': 1.6}, {'lift': 1.6})
         """
+        if function is None:
+            return functools.partial(self.memoize, version=version)
         signature = inspect.signature(function)
         kinds = {parameter.kind: name for name, parameter in signature.parameters.items()}
         label = f"{self.path}: {getattr(function, '__name__', function)}"
         if rest := kinds.get(inspect.Parameter.VAR_POSITIONAL):
             raise TypeError(f"{label} takes *{rest}, but inputs need names; name each argument")
         keywords = kinds.get(inspect.Parameter.VAR_KEYWORD)
-        identity = matching.Function.of(function)
+        identity = Function.of(function, version)
         owner = self._handle.claim(self._node, identity)
         bound_before = (self._memoized or identity).bound
         if list(map(id, bound_before)) != list(map(id, identity.bound)):
@@ -200,7 +222,7 @@ class Cache:
         self._memoized = identity
 
         @functools.wraps(function)
-        def memoized(*args: _P.args, **kwargs: _P.kwargs) -> dict[str, Any]:
+        def memoized(*args: Any, **kwargs: Any) -> dict[str, Any]:
             nonlocal owner
             bound = signature.bind(*args, **kwargs)
             bound.apply_defaults()
@@ -223,7 +245,8 @@ class Cache:
                     f"{label} must return a dict of outputs by name, not a {type(outputs).__name__}"
                 )
             if not self._handle.readonly:
-                self._handle.store(self._node, freeze_record(self.path, inputs, outputs, None))
+                record = freeze_record(self.path, inputs, outputs, None)
+                self._handle.store(self._node, record, identity)
             return dict(outputs)
 
         return memoized
@@ -243,7 +266,7 @@ class Cache:
             with other._handle.reading(other._node) as node:
                 function = node.function()
             if function is not None:
-                self._handle.claim(self._node, matching.Function(function))
+                self._handle.claim(self._node, Function(function))
         for entry in other:
             if not isinstance(entry, Entry):
                 raise TypeError(

@@ -23,8 +23,8 @@ import h5py
 
 from slabio.cache import layout, matching
 from slabio.cache.files import PROCESS_LOCK, CacheFiles, LazyFile
+from slabio.cache.functions import Function
 from slabio.cache.journal import CacheJournal, NodeState, explain, generation
-from slabio.cache.matching import Function
 from slabio.cache.values import Record, Value, pack, unpack
 from slabio.errors import FormatError
 
@@ -62,9 +62,11 @@ class CacheNode:
 
     def function(self) -> str | None:
         """Return the `Function.text` of the function whose results the node holds, if known."""
+        return self.function_in_file() or self.journal.functions().get(self.name)
+
+    def function_in_file(self) -> str | None:
         with layout.damage_reported(self._path):
-            stored = layout.read_function(self.file(), self.name)
-        return stored or self.journal.functions().get(self.name)
+            return layout.read_function(self.file(), self.name)
 
     def hash_of(self, inputs: Mapping[str, Value]) -> int:
         return layout.hash_of(inputs, self.version)
@@ -239,10 +241,13 @@ class CacheHandle:
                 counts[name] = len(node)
         return dict(sorted(counts.items()))
 
-    def store(self, name: str, record: Record) -> int:
+    def store(self, name: str, record: Record, function: Function | None = None) -> int:
+        """Add a record, and return its index. If `function` made it, the node must be its own."""
         self._require_writable()
 
         def add(node: CacheNode) -> int:
+            if function and (owner := node.journal.functions().get(name)) != function.text:
+                self._reserve(node, function, owner or node.function())
             digest = node.hash_of(record.inputs)
             index, whole = node.plan(record, digest)
             if whole is None:
@@ -266,20 +271,18 @@ class CacheHandle:
 
     def claim(self, name: str, function: Function) -> str:
         """Reserve a node for a function, and return the text by which the journal knows it."""
+        return self._change(name, lambda node: self._reserve(node, function, node.function()))
 
-        def reserve(node: CacheNode) -> str:
-            owner = node.function() or function.text
-            if not function.matches(owner):
-                raise ValueError(
-                    f"{self.path}: node {name!r} is for the results of {owner.split()[0]}, and "
-                    f"{function.text.split()[0]} is another function; give it a node of its own, "
-                    "or clear() this one. If it is the same under a new name, copy the entries "
-                    "to a new node with new.update(list(old))"
-                )
-            node.journal.set_function(name, owner)
-            return owner
-
-        return self._change(name, reserve)
+    def _reserve(self, node: CacheNode, function: Function, stored: str | None) -> str:
+        try:
+            owner = function.succeeding(stored, len(node) > 0) if stored else function.text
+        except ValueError as error:
+            raise ValueError(f"{self.path}: node {node.name!r} {error}") from None
+        node.journal.set_function(node.name, owner)
+        if stored not in (owner, None) and not self.readonly and node.function_in_file():
+            with self._flushing(node) as file:
+                layout.delete_function(file, node.name)
+        return owner
 
     def flush(self, name: str) -> None:
         def write_pending(node: CacheNode) -> None:

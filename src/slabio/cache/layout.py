@@ -310,13 +310,16 @@ def write_function(file: h5py.File, node: str, function: str) -> None:
         file[node].attrs[_FUNCTION] = np.bytes_(function.encode())
 
 
+def delete_function(file: h5py.File, node: str) -> None:
+    file[node].attrs.pop(_FUNCTION, None)
+
+
 def delete_entries(file: h5py.File, node: str) -> None:
     """Delete the entries of a node, but not the nodes nested in it."""
     if node not in file:
         return
     group = file[node]
-    if _FUNCTION in group.attrs:
-        del group.attrs[_FUNCTION]
+    delete_function(file, node)
     for index in _indices(group.id):
         del group[str(index)]
     while node and not len(file[node]) and not file[node].attrs:

@@ -1,4 +1,4 @@
-"""When functions and inputs match, and how near matches are found without a scan.
+"""When inputs match, and how near matches are found without a scan.
 
 A *point* holds the float elements of an entry's inputs. Its *family* is a digest of all that must
 match exactly: the names, types and shapes, and the values that are not floats.
@@ -8,62 +8,17 @@ On that scale every tolerance is a fixed distance, whatever the magnitude of ``x
 matches lie in one short range of positions.
 """
 
-import functools
-import inspect
 import math
-import sys
 from collections.abc import Mapping, Sequence
-from pathlib import PurePath
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from xxhash import xxh3_64_hexdigest, xxh3_128
+from xxhash import xxh3_128
 
 from slabio.cache.values import Value
 
 _ROUNDING = 1e-9
-
-
-class Function(NamedTuple):
-    """What tells a memoized function from others, so that each keeps to its own node."""
-
-    text: str
-    """``module:qualified.name digest``, with the digest of its code. This is what is stored."""
-    bound: tuple[Any, ...] = ()
-    """The objects that it carries: its instance, a partial's arguments, a closure's cells."""
-
-    @classmethod
-    def of(cls, function: Any) -> "Function":
-        arguments: tuple[Any, ...] = ()
-        while isinstance(
-            function := inspect.unwrap(function, stop=inspect.ismethod), functools.partial
-        ):
-            function, arguments = function.func, function.args + arguments
-        named = function if hasattr(function, "__qualname__") else type(function)
-        # A script is __main__ when it runs, and has the name of its file when it is imported.
-        file = getattr(sys.modules.get(named.__module__), "__file__", None)
-        module = PurePath(file).stem if file else named.__module__
-        name = named.__qualname__ + (str(_constants(arguments)) if arguments else "")
-        code = getattr(function, "__code__", None)
-        body = code and (code.co_code, code.co_names, _constants(code.co_consts))
-        label = ascii(f"{module}:{name}")[1:-1].replace(" ", "")
-        instance = getattr(function, "__self__", None) if named is function else function
-        bound = (instance, *arguments, *(getattr(function, "__closure__", None) or ()))
-        return cls(f"{label} {xxh3_64_hexdigest(ascii(body or module).encode())}", bound)
-
-    def matches(self, text: str) -> bool:
-        """Tell whether `text` describes this function, perhaps edited or in another module."""
-        (module, name, code), (their_module, their_name, their_code) = (
-            (*one.split()[0].partition(":")[::2], one.split()[-1]) for one in (self.text, text)
-        )
-        is_edited = module == their_module and "<lambda>" not in name
-        return name == their_name and (code == their_code or is_edited)
-
-
-def _constants(items: Sequence[Any]) -> list[Any]:
-    """Return the items whose text is the same in every process."""
-    return [item for item in items if isinstance(item, int | float | complex | str | bytes)]
 
 
 class Point(NamedTuple):

@@ -215,7 +215,7 @@ def model_in(file, body):
         ("2 * x", "3 * x"),
         ("2 * x", "2 + x"),
         ("max(x, 2)", "min(x, 2)"),
-        ("dict(a=2).get('a')", "dict(b=2).get('a')"),
+        ("dict(a=2).get('a', 0)", "dict(b=2).get('a', 0)"),
         ("(1, 2)[x]", "(1, 3)[x]"),
         ("sum(2 * n for n in [x])", "sum(3 * n for n in [x])"),
         ("2 * (x in {1, 5})", "2 * (x in {4, 5})"),

@@ -199,7 +199,7 @@ class Target:
         settings = self._settings
         format = self._format = settings.choose_format()
         settings.check(format, len(contents.data), bool(contents.groups.get("")))
-        stage = self._enter(settings)
+        stage = self._enter(settings, brief=_is_small(contents) and settings.append is None)
         if settings.updates and stage.exists():
             self._existing = _inspect(stage.path, contents, settings, format)
         elif settings.needs_file:
@@ -210,7 +210,7 @@ class Target:
             _check_nothing_vanishes(stage.path, contents, settings, format)
         return stage
 
-    def _enter(self, settings: Settings) -> Transaction:
+    def _enter(self, settings: Settings, *, brief: bool = False) -> Transaction:
         self._stage = self._format.stage(
             settings.path,
             settings.options,
@@ -219,6 +219,7 @@ class Target:
             durable=settings.durable,
             mpiio=self._mpiio,
             appends=settings.append is not None and settings.duplicates != "last",
+            brief=brief,
             hosts=self._hosts,
         ).__enter__()
         return self._stage
@@ -226,6 +227,12 @@ class Target:
     def _start(self, stage: Transaction, plan: Plan) -> dict[str, Sink]:
         self.writer = self._format.writer(stage, plan)
         return dict(self.writer.lay_out())
+
+
+def _is_small(contents: Contents) -> bool:
+    """Tell whether the values lie in memory, and take only milliseconds to write."""
+    items = contents.items.values()
+    return all(i.local is not None for i in items) and sum(i.schema.nbytes for i in items) <= 2**25
 
 
 def _inspect(path: str, contents: Contents, settings: Settings, format: Format) -> Catalog:

@@ -8,7 +8,7 @@ from typing import Any
 from slabio.construct import with_distarrays
 from slabio.loading.paths import PathLike
 from slabio.parallel.comm import Comm, collective_call
-from slabio.parallel.launch import as_comm, warn_if_presumed_alone
+from slabio.parallel.launch import as_comm, check_sole_writer
 from slabio.saving.background import SAVES
 from slabio.saving.driver import store
 from slabio.saving.inputs import Contents, arrays_in, collect
@@ -142,7 +142,7 @@ def communicator_of(data: Any, comm: Any) -> Comm:
     arrays = arrays_in(data)
     communicator = arrays[0].comm if arrays else as_comm(comm)
     if comm is None:
-        warn_if_presumed_alone(communicator)
+        check_sole_writer(communicator)
     return communicator
 
 

@@ -67,14 +67,15 @@ class HiddenFolder:
             )
         if not self._lock.held:
             return
-        remove(os.path.join(self.folder, locks.WAITING))
-        if is_folder(self.undo):
+        names = os.listdir(self.folder)
+        if locks.WAITING in names:
+            remove(f"{self.folder}/{locks.WAITING}")
+        if "undo" in names and is_folder(self.undo):
             self.roll_back()
-        for path in self._work_folders():
-            work = Work(path)
-            if work.try_own():
+        for name in names:
+            if name.startswith("work-") and (work := Work(f"{self.folder}/{name}")).try_own():
                 try:
-                    renames.resume(path, self.home)
+                    renames.resume(work.path, self.home)
                     work.remove()
                 finally:
                     work.release()
@@ -131,10 +132,6 @@ class HiddenFolder:
         except PermissionError:
             return exists(self.folder)  # Another user's, so there is no telling.
 
-    def _work_folders(self) -> list[str]:
-        names = os.listdir(self.folder)
-        return [os.path.join(self.folder, name) for name in names if name.startswith("work-")]
-
     def _try_lock(self) -> bool:
         for _ in range(3):
             with suppress(FileExistsError):
@@ -173,26 +170,30 @@ class Work:
 
     def clear(self) -> None:
         """Remove what a commit has left here, and keep the folder for the next."""
-        # The manifest goes first, or it could be resumed with some of its files missing.
         remove(os.path.join(self.path, renames.MANIFEST))
         with suppress(OSError):
             for entry in list(os.scandir(self.path)):
-                if entry.is_dir(follow_symlinks=False):
-                    import shutil  # With its compressors, it would add to every script's start.
-
-                    shutil.rmtree(entry.path, ignore_errors=True)
-                elif not entry.name.startswith("owner"):
-                    remove(entry.path)
+                if not entry.name.startswith("owner"):
+                    (_remove_tree if entry.is_dir() else remove)(entry.path)
 
     def remove(self) -> None:
         """Remove the folder. Errors are ignored: the save is over, and the next clears up."""
-        self.clear()
-        # NFS keeps a folder while a file in it is open. Whoever takes the folder for a dead
-        # writer's from here on can only help to remove it.
+        # The manifest goes first, or it could be resumed with some of its files missing.
+        remove(os.path.join(self.path, renames.MANIFEST))
+        # The lock goes next, since NFS keeps a folder while a file in it is open. Whoever takes
+        # the folder for a dead writer's from here on can only help to remove it.
         self.release()
-        if not _remove_if_empty(self.path):
-            self.clear()
-            _remove_if_empty(self.path)
+        _remove_tree(self.path)
+
+
+def _remove_tree(folder: str) -> None:
+    for _ in range(2):
+        if _remove_if_empty(folder):
+            return
+        import shutil  # With its compressors, it would add to the start of every script.
+
+        with suppress(OSError):
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 def _remove_if_empty(folder: str) -> bool:

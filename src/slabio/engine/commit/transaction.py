@@ -105,6 +105,8 @@ class Stage(Transaction):
     appends
         An update in place leaves the old bytes alone until the commit, so that other programs
         can read the file meanwhile.
+    brief
+        The save takes a moment. If it makes a new file, it keeps the lock until its commit.
     hosts
         How many hosts write. Where it is one, rank 0's sync of an append serves all ranks.
     wait
@@ -120,10 +122,11 @@ class Stage(Transaction):
         durable: bool = False,
         mpiio: bool = False,
         appends: bool = False,
+        brief: bool = False,
         hosts: int = 1,
         wait: float | None = None,
     ) -> None:
-        self._appends, self._hosts = appends, hosts
+        self._appends, self._is_brief, self._hosts = appends, brief, hosts
         self._journal = HiddenFolder(os.fspath(path))
         self.path = self._journal.path
         self.update, self.exclusive, self.durable = update, exclusive, durable
@@ -147,13 +150,16 @@ class Stage(Transaction):
             )
         try:
             self._journal.lock(self._wait)
-            self.check_target(self.path)
-            os.mkdir(self._work, privacy(self._journal.path))
-            self._own.try_own()
-            if is_folder(self._journal.path):  # Drafts inherit what the store's own files would.
+            if is_taken := exists(self._journal.path):
+                self.check_target(self.path)
+            os.mkdir(self._work, privacy(self._journal.path) if is_taken else 0o777)
+            if is_taken and is_folder(self._journal.path):
+                # Drafts inherit what the store's own files would.
                 _copy_xattrs(self._journal.path, self._work, _DEFAULT_ACL.__eq__)
-            if not self.update:
-                self._journal.unlock()
+            if is_taken or self.update or not self._is_brief:
+                self._own.try_own()  # Whoever has the lock next must not clear this work away.
+                if not self.update:
+                    self._journal.unlock()
             interrupts.deliver()
         except BaseException as error:
             self.close()
@@ -205,9 +211,9 @@ class Stage(Transaction):
     def new_file(self, target: str | None = None, *, companion: bool = False) -> Output:
         """Create an empty file that the commit renames to `target`, by default the stage's path."""
         target = target or self.path
-        if is_folder(target):
+        if (is_taken := exists(target)) and is_folder(target):
             raise IsADirectoryError(errno.EISDIR, f"{target} is a folder; a file cannot replace it")
-        if not companion:
+        if is_taken and not companion:
             self.check_target(target)
         output = self.scratch_file()
         self.move(output.path, target, companion=companion)
@@ -258,7 +264,7 @@ class Stage(Transaction):
         interrupts.deliver()
         if self._in_place is not None and self._appends:
             self._make_deferred_writes(self._in_place)
-        elif self._log is None and is_folder(self._journal.undo):
+        elif self._in_place is not None:
             done = self.new_path()
             os.rename(self._journal.undo, done)
             try:

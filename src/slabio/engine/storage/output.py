@@ -157,7 +157,7 @@ class OutputFile:
     def allocate(self, offset: int, size: int) -> None:
         """Reserve an extent: a full disk shows at once, and writing into it is faster."""
         try:
-            if size and _allocates_quickly(self._descriptor):
+            if size >= _WORTH_ALLOCATING and _allocates_quickly(self._descriptor):
                 os.posix_fallocate(self._descriptor, offset, size)
             elif self.size() < offset + size:
                 os.ftruncate(self._descriptor, offset + size)

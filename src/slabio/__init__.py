@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from slabio.blank import empty
     from slabio.cache import Cache
     from slabio.construct import distribute, from_local
-    from slabio.dataset import Dataset, Variable, open
+    from slabio.dataset.dataset import Dataset, Variable
     from slabio.errors import FormatError
     from slabio.file_formats.registry import formats
     from slabio.layout import Layout
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from slabio.verbs.edit import edit
     from slabio.verbs.index import index
     from slabio.verbs.load import load
+    from slabio.verbs.open import open
     from slabio.verbs.save import save
     from slabio.verbs.save_async import save_async
     from slabio.verbs.writer import Writer
@@ -57,11 +58,11 @@ __all__ = [
 _MODULES = {
     "Cache": "cache",
     "Coordinate": "schema",
-    "Dataset": "dataset",
+    "Dataset": "dataset.dataset",
     "DistArray": "array",
     "FormatError": "errors",
     "Layout": "layout",
-    "Variable": "dataset",
+    "Variable": "dataset.dataset",
     "Writer": "verbs.writer",
     "convert": "verbs.convert",
     "distribute": "construct",
@@ -71,7 +72,7 @@ _MODULES = {
     "from_local": "construct",
     "index": "verbs.index",
     "load": "verbs.load",
-    "open": "dataset",
+    "open": "verbs.open",
     "save": "verbs.save",
     "save_async": "verbs.save_async",
 }

@@ -18,7 +18,7 @@ from xarray.backends.store import StoreBackendEntrypoint
 from xarray.core import indexing
 
 from slabio.cf.references import named_in
-from slabio.dataset import DEFAULT_CACHE, Dataset
+from slabio.dataset.dataset import DEFAULT_CACHE, Dataset
 from slabio.dataset.indexer import Indexer
 from slabio.engine.readcache.holding import Holding
 from slabio.engine.sizes import parse_cache

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, Literal
 
 from slabio.array import DistArray, Split
-from slabio.dataset import load_variables
+from slabio.dataset.slabs import load_variables
 from slabio.loading.catalogs import agree_on, read_latest
 from slabio.loading.paths import Sources
 from slabio.loading.request import Concat, Request

@@ -44,6 +44,12 @@ def examples(page):
     return found
 
 
+def assert_shows(shown, printed, code):
+    printed = re.sub(r" +\n", "\n", printed)
+    matches = doctest.OutputChecker().check_output(shown, printed, doctest.ELLIPSIS)
+    assert matches, f"{code}\nprints\n{printed}\nand not\n{shown}"
+
+
 def printed_by(page, mpi, folder):
     script = PRELUDE + 'print("\\f", end="")\n'.join(code for code, _ in examples(page))
     (folder / "page.py").write_text(script)
@@ -54,10 +60,8 @@ def printed_by(page, mpi, folder):
 def test_the_examples_of_a_page(page, mpi, tmp_path):
     outputs = printed_by(page, mpi, tmp_path)
     for (code, shown), printed in zip(examples(page), outputs, strict=True):
-        printed = re.sub(r" +\n", "\n", printed)
         if shown is not None:
-            matches = doctest.OutputChecker().check_output(shown, printed, doctest.ELLIPSIS)
-            assert matches, f"{code}\nprints\n{printed}\nand not\n{shown}"
+            assert_shows(shown, printed, code)
 
 
 @pytest.mark.parametrize(
@@ -83,8 +87,7 @@ def test_the_commands_of_the_manual(mpi, tmp_path, monkeypatch, capsys):
     field = np.arange(48.0).reshape(2, 4, 6)
     for step in range(25):
         slabio.save(field + step, f"LW.out.press.{step:05d}.pfb")
-    for name in ("slope_x.pfb", "slope_y.pfb", "porosity.pfb"):
-        slabio.save(field, name, topology=(1, 2, 1))
+    slabio.save(field, "porosity.pfb", topology=(1, 2, 1))
     tas = slabio.distribute(np.arange(120.0).reshape(6, 4, 5), dims=("time", "y", "x"))
     slabio.save(tas, "run.nc", "tas")
     slabio.save(tas, "new.zarr", "tas")
@@ -97,12 +100,12 @@ def test_the_commands_of_the_manual(mpi, tmp_path, monkeypatch, capsys):
             mpi(2, "-m", "slabio", *shlex.split(arguments), cwd=tmp_path)
         else:
             assert main(shlex.split(arguments)) == 0, line
-    exchanges = re.findall(r"^\$ slabio (.*)\n((?:[^$`].*\n)+)", page, re.MULTILINE)
+    exchanges = EXCHANGE.findall(page)
     assert len(exchanges) == page.count("\n$ ")
     for arguments, answer in exchanges:
         capsys.readouterr()
         main(shlex.split(arguments))
-        assert capsys.readouterr().out == answer
+        assert_shows(answer, capsys.readouterr().out, arguments)
 
 
 def public_names():

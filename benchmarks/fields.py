@@ -5,6 +5,7 @@ SLABIO_TEST_DATA names the folder with the real fields; without it their rows ar
 
 import math
 import os
+import re
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -60,11 +61,20 @@ def forcing(data):
 
 
 def archived(data):
-    """Yield the largest data variable of each real file, as it is stored."""
-    for path in sorted([*data.glob("fields/*.nc"), *data.parent.glob("samples/fields/*.nc")]):
+    """Yield the real fields as they are stored: the data variables of at least 64 KiB.
+
+    Of ParFlow's series, the last file stands for all. Constant fields and times are left out.
+    """
+    paths = [*data.glob("fields/*.nc"), *data.parent.glob("samples/fields/*.nc")]
+    fields = []
+    for path in sorted([*paths, *data.glob("corpus/test_lcc.nc")]):
         with slabio.open(path, decode=False) as file:
-            names = [name for name in file.data_variables if not name.startswith("time")]
-            yield max((file[name][...] for name in names), key=np.size)
+            fields += [file[name][...] for name in file.data_variables if "time" not in name]
+    for folder in ("forcing", "little-washita", "single"):
+        files = sorted(data.glob(f"parflow/{folder}/*.pfb"))
+        series = {re.sub(r"\d", "", path.name): path for path in files}
+        fields += [slabio.load(path).local for path in series.values()]
+    yield from (v for v in fields if v.nbytes >= 2**16 and len(np.unique(v)) > 2)
 
 
 def rows_by_field(rows_of):

@@ -13,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import slabio
+from benchmarks.fields import archived
 from slabio.engine.chunked import filters
 from slabio.engine.native import kernels, symbols
 from tests.support import assert_same, on_root
@@ -33,6 +34,7 @@ FIELDS = {
     "unpacked": (NOISY * 500).round() / 500,
     "masked": np.where(np.sin(SMOOTH * 2) > 0, NOISY, np.nan).astype("f4"),
     "padded": np.where(np.arange(64)[:, None] < 52, NOISY, 0),
+    "saturated at the top": np.where(np.arange(8640) < 7200, NOISY.ravel()[:8640], 1),
     "repeated rows": np.broadcast_to(NOISY[:1], SHAPE),
     "integers": (NOISY * 100).astype("i4"),
     "counts": RANDOM.poisson(3, SHAPE).astype("i2"),
@@ -92,6 +94,20 @@ def test_real_fields_stay_near_zlibs_size(data, file, name, chunks):
     for field in (values, values.astype("f4"), stored):
         chunk = field.reshape(-1, *field.shape[-2:])[tuple(map(slice, chunks))]
         assert len(encoded(chunk)) <= 1.03 * len(zlib.compress(shuffled(chunk), 4))
+
+
+@needs_kernel
+def test_no_real_field_is_3_percent_larger_than_zlib_makes_it(data, tmp_path):
+    growths = []
+    for values in archived(data):
+        slabio.save(values, tmp_path / "a.h5", "v", compression="gzip")
+        with h5py.File(tmp_path / "a.h5") as file:
+            stored, streams = file["v"].id, []
+            for number in range(stored.get_num_chunks()):
+                streams += stored.read_direct_chunk(stored.get_chunk_info(number).chunk_offset)[1:]
+        by_zlib = sum(len(zlib.compress(zlib.decompress(stream), 4)) for stream in streams)
+        growths.append(sum(map(len, streams)) / by_zlib - 1)
+    assert len(growths) > 12 and max(growths) <= 0.03
 
 
 @needs_kernel

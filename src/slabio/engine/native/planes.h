@@ -119,15 +119,16 @@ static bool is_periodic(const uint8_t *plane)
 static Survey survey(const uint8_t *plane, size_t size, const uint8_t **seen)
 {
     size_t stretches = size < STRETCH ? 1 : size / STRETCH, length = size / stretches;
-    size_t step = (length / SAMPLES - 1) | 1; /* An odd step does not keep pace with the rows. */
+    /* In units of 1/SAMPLES. The samples span the stretch, and do not keep pace with its rows. */
+    size_t step = (length - length / 149) | 1;
     double bits = 0, pairs = 0, twins = 0;
     double rest = 0, rest_pairs = 0, rest_equal = 0; /* Without each stretch's commonest value. */
     for (size_t stretch = 0; stretch < stretches; stretch++) {
         /* Four histograms and four sums, so that no addition waits for the one before. */
         uint16_t counts[4][256] = {{0}};
         uint32_t equal = 0, neighbours = 0, most = 0;
-        const uint8_t *at = plane + stretch * length;
-        for (size_t i = 0; i < SAMPLES; i++, at += step) {
+        for (size_t i = 0; i < SAMPLES; i++) {
+            const uint8_t *at = plane + stretch * length + i * step / SAMPLES;
             counts[i % 4][*at]++;
             neighbours += at[0] == at[1];
         }
@@ -378,6 +379,13 @@ static bool try_both(Deflater *d, const uint8_t *plane, size_t length, double re
     return slow;
 }
 
+/* Whether two planes hold the same mix of fill, repeats and noise, as a float's low bytes do. */
+static bool are_alike(Survey a, Survey b)
+{
+    double entropy = a.entropy - b.entropy, repeats = a.repeats - b.repeats;
+    return a.entropy > 0.3 && entropy * entropy < 0.015 * 0.015 && repeats * repeats < 0.05 * 0.05;
+}
+
 /* How many planes, with a fraction, can take shortcuts by the measure of a trial on each. */
 static double planes_by_trial(Deflater *d, Chunk *c)
 {
@@ -385,7 +393,10 @@ static double planes_by_trial(Deflater *d, Chunk *c)
     for (int n = 0; n < c->planes; n++) {
         const uint8_t *plane = c->from + (size_t)n * c->length;
         double repeats = c->surveys[n].repeats;
-        if (c->by_isal[n] && !try_both(d, plane, c->length, repeats, &c->costs[n])) return 0;
+        if (c->by_isal[n] && n && c->by_isal[n - 1] && are_alike(c->surveys[n], c->surveys[n - 1]))
+            c->costs[n] = c->costs[n - 1];
+        else if (c->by_isal[n] && !try_both(d, plane, c->length, repeats, &c->costs[n]))
+            return 0;
         allowance += TRUST * d->tolerance * c->costs[n].ratio;
     }
     /* ISA-L beats libdeflate on some planes, which then pay for earlier ones. */

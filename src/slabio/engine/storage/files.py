@@ -11,11 +11,11 @@ import errno
 import os
 import stat
 import struct
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import field
-from itertools import repeat
+from itertools import islice, repeat
 from operator import eq
 from typing import NamedTuple, TypeAlias
 
@@ -240,9 +240,11 @@ def sync_path(path: str) -> None:
         os.close(descriptor)
 
 
-def sync_paths(folder: str, paths: Collection[str]) -> None:
+def sync_paths(folder: str, paths: Iterable[str]) -> None:
     """Sync those of `paths` that exist. If they are many, sync the file system of `folder`."""
-    if len(paths) > _SYNCED_ONE_BY_ONE and _sync_file_system(folder):
+    rest = iter(paths)
+    first = list(islice(rest, _SYNCED_ONE_BY_ONE + 1))
+    if len(first) > _SYNCED_ONE_BY_ONE and _sync_file_system(folder):
         return
 
     def sync(path: str, _: Scratch) -> None:
@@ -250,7 +252,7 @@ def sync_paths(folder: str, paths: Collection[str]) -> None:
             sync_path(path)
 
     # A file system commits the syncs that wait side by side as one.
-    run(sync, sorted(paths), workers=8)
+    run(sync, sorted([*first, *rest]), workers=8)
 
 
 def sync_files(folder: str, keys: Iterable[str]) -> None:
@@ -260,6 +262,14 @@ def sync_files(folder: str, keys: Iterable[str]) -> None:
         while key and (key := os.path.dirname(key)) not in names:
             names.add(key)
     sync_paths(folder, [os.path.join(folder, name) for name in names])
+
+
+def tree_of(path: str) -> Iterator[str]:
+    """Yield a path and, if it is a folder, all that lies below it."""
+    yield path
+    if is_folder(path):
+        for name in os.listdir(path):
+            yield from tree_of(f"{path}/{name}")
 
 
 def _sync_file_system(folder: str) -> bool:

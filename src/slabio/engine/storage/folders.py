@@ -158,16 +158,28 @@ class Draft(Folder):
     """
 
     hidden: str
+    aliases: tuple[tuple[str, str], ...] = (("", ""),)
+    """Beginnings of keys, each with the text that replaces it under `hidden`. The first match wins.
+
+    With ``("temp/c/", "at0-")``, the key ``temp/c/7/0`` is drafted as ``at0-7/0``. That saves
+    making and removing copies of the folders that exist already.
+    """
+    syncs: bool = False
+    """Whether each rank must sync the files that it writes."""
+
+    def drafted(self, key: str) -> str:
+        """Return the name of an object's file under `hidden`."""
+        return next(new + key[len(old) :] for old, new in self.aliases if key.startswith(old))
 
     def create(self, key: str) -> AbstractContextManager[Upload]:  # type: ignore[override]
-        return NewFile(f"{self.hidden}/{key}", self.name(key))
+        return NewFile(f"{self.hidden}/{self.drafted(key)}", self.name(key))
 
     def _paths(self, key: str) -> tuple[bytes, bytes]:
-        return os.fsencode(f"{self.hidden}/{key}"), b""
+        return os.fsencode(f"{self.hidden}/{self.drafted(key)}"), b""
 
     def remove(self, key: str) -> None:
         if exists(self.name(key)):
-            os.close(_create(f"{self.hidden}/{key}"))
+            os.close(_create(f"{self.hidden}/{self.drafted(key)}"))
 
 
 def _beside(path: str) -> str:

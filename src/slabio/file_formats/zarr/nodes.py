@@ -33,7 +33,6 @@ _DOCUMENT_BYTES = 2**28
 _DEEPEST = 100
 _INLINE = "consolidated_metadata"
 _MARKS_OF = {2: MARKS[1:], 3: MARKS[:1], None: MARKS}
-_MOST_INDENTED = 64
 
 
 def join(*parts: str) -> str:
@@ -50,9 +49,8 @@ def _listed(summary: Json) -> Json:
 
 
 def encoded(document: Json) -> Array:
-    # Python's json module is twenty times as fast without indentation.
-    is_long = len(_listed(document.get(_INLINE) or document)) > _MOST_INDENTED
-    return np.frombuffer(json.dumps(document, indent=None if is_long else 2).encode(), np.uint8)
+    """Return a document's bytes, not indented, since that makes `json` twenty times as slow."""
+    return np.frombuffer(json.dumps(document).encode(), np.uint8)
 
 
 OnDisk: TypeAlias = tuple[int, FileVersion]
@@ -93,6 +91,11 @@ class Node:
         if self.version == 2:
             return list(self.document["chunks"])
         return list(self.document["chunk_grid"]["configuration"]["chunk_shape"])
+
+    @property
+    def definition(self) -> str:
+        """Its main document as text, in which NaN equals NaN."""
+        return json.dumps(self.document, sort_keys=True)
 
     def documents(self, name: str) -> dict[str, Json]:
         """Return its documents by key, for the node `name`. The one that makes it exist is last."""

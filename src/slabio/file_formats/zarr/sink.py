@@ -11,6 +11,7 @@ import numpy as np
 
 from slabio.engine.chunked.chunks import Describe, unmasked
 from slabio.engine.sink import Batch, DirectSink
+from slabio.engine.storage.folders import Draft
 from slabio.engine.storage.output import Outputs
 from slabio.engine.storage.stores import Store
 from slabio.engine.stored import ChunkForm, Encoded
@@ -160,8 +161,6 @@ class ObjectSink(DirectSink):
     keys: str
     """The pattern of the objects' keys: ``keys % position``, for a position in the grid."""
     objects: ObjectWriter
-    synced: str | None
-    """The folder in which each rank syncs its files at the end."""
 
     def __post_init__(self) -> None:
         form = self.objects.form
@@ -177,8 +176,7 @@ class ObjectSink(DirectSink):
         else:
             for key, (unit, block, whole, *_) in zip(keys, edits, strict=True):
                 objects.write_shard(key, self._edits(unit, block), whole, scratch)
-        if self.synced is not None:
-            files.sync_at_end(self.synced, keys)
+        self._sync_at_end(keys, files)
 
     def chunk_form(self) -> ChunkForm | None:
         return self.objects.form.of_objects()
@@ -196,8 +194,11 @@ class ObjectSink(DirectSink):
         keys = [self.keys % block_of(unit) for unit, _ in units]
         objects = [None if data is None else np.frombuffer(data, np.uint8) for _, (data,) in units]
         self.objects.put(keys, objects)
-        if self.synced is not None:
-            files.sync_at_end(self.synced, keys)
+        self._sync_at_end(keys, files)
+
+    def _sync_at_end(self, keys: Sequence[str], files: Outputs) -> None:
+        if isinstance(target := self.objects.target, Draft) and target.syncs:
+            files.sync_at_end(target.hidden, list(map(target.drafted, keys)))
 
     def _edit(self, unit: Overlap, block: Array) -> Edit:
         if self.objects.old is None:

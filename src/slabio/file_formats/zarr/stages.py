@@ -6,6 +6,7 @@ import errno
 import itertools
 import os
 import shutil
+import stat
 import tempfile
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
@@ -17,7 +18,7 @@ from typing import Any, NoReturn, Self
 import numpy as np
 
 from slabio.engine.commit.transaction import Stage, Transaction
-from slabio.engine.storage.files import exists, is_folder, sync_files
+from slabio.engine.storage.files import exists, is_folder, sync_paths, tree_of
 from slabio.engine.storage.folders import Draft, Folder
 from slabio.engine.storage.remote import Remote
 from slabio.engine.storage.stores import Store
@@ -32,8 +33,10 @@ from slabio.file_formats.zarr.nodes import (
     enclosing,
     encoded,
     join,
+    parents,
     together,
 )
+from slabio.schema import group_of
 from slabio.structs import dataclass
 
 
@@ -68,10 +71,6 @@ class StoreStage(Transaction):
         """Let other writers in until `lock`. False if the store has no lock to give up."""
         return False
 
-    def folder_to_sync(self) -> str | None:
-        """Return the folder whose new files the ranks must sync, if they must."""
-        return None
-
     def occupied(self) -> FileExistsError:
         return FileExistsError(
             errno.EEXIST, f'{self.path} exists; mode="w" would replace it, and mode="a" add to it'
@@ -104,8 +103,11 @@ class FolderStage(Stage, StoreStage):
         self._root = self.path
         self.store = Folder(self._root)
         self.path = self.store.name(self.prefix)
-        self._draft = Draft(self._root, self.new_path())
-        self._whole: set[str] = set()
+        self._new = os.path.basename(self.new_path())
+        """The folder, within the work folder, in which new nodes are drafted under their keys."""
+        self._aliases: dict[str, str] = {}
+        """For existing folders of the store: the text that starts the names of their drafts."""
+        self._replaces = False
         self._overwritten: list[str] = []
 
     def exists(self) -> bool:
@@ -117,9 +119,6 @@ class FolderStage(Stage, StoreStage):
 
     def needs_sync(self, target: str | None = None) -> bool:
         return self.durable or self.exists()
-
-    def folder_to_sync(self) -> str | None:
-        return self._draft.hidden if self.needs_sync() else None
 
     def lock(self) -> None:
         self._journal.lock(self._wait)
@@ -134,59 +133,75 @@ class FolderStage(Stage, StoreStage):
 
     def replace(self) -> Store:
         self._check_replaceable()
-        self._whole.add(self.prefix)
-        return self._made_draft()
+        self._replaces = True
+        return self._new_draft()
 
     def add(self, name: str) -> Store:
         path = self.store.name(name)
         if exists(path) and (not is_folder(path) or os.listdir(path)):
             raise FileExistsError(errno.EEXIST, f"{path} exists and is not a Zarr array")
-        return self._made_draft()
+        return self._new_draft()
 
     def change(self, document: str, *, appends: bool, is_one_object: bool) -> Store:
         if not appends:
             self._overwritten.append(document)
-        return self._made_draft()
+        array = group_of(document)
+        return self._draft_within(join(array, "c"), array)
 
-    def _made_draft(self) -> Draft:
+    def _draft(self, *aliases: tuple[str, str]) -> Draft:
+        # On one host, rank 0 syncs the files of all ranks together with the documents.
+        return Draft(self._root, self._work, aliases, self._hosts > 1 and self.needs_sync())
+
+    def _new_draft(self) -> Draft:
         with suppress(FileExistsError):
-            os.mkdir(self._draft.hidden)
-        return self._draft
+            os.mkdir(f"{self._work}/{self._new}")
+        return self._draft(("", f"{self._new}/"))
+
+    def _draft_within(self, *folders: str) -> Draft:
+        """Return a draft for objects that lie in those of `folders` that exist, or elsewhere."""
+        known = self._aliases
+        found = [name for name in folders if name in known or is_folder(self.store.name(name))]
+        aliases = [(f"{n}/".lstrip("/"), known.setdefault(n, f"at{len(known)}-")) for n in found]
+        return self._draft(*aliases, ("", f"{self._new}/"))
 
     def publish(self, documents: Mapping[str, Json]) -> None:
-        draft = self._made_draft()
-        if self._whole:
+        if self._replaces:
             self.lock()
             self._check_replaceable()
-        for key, document in documents.items():
-            draft.put(key, encoded(document))
+        contents = {key: encoded(document) for key, document in documents.items()}
         order = {key: number for number, key in enumerate(documents)}
         # A fresh copy of an array's document goes ahead of its chunks, and so tells whoever is
         # reading them to start again.
         for key in set(self._overwritten) - set(documents):
-            draft.put(key, np.fromfile(self.store.name(key), np.uint8))
-            order[key] = -2
+            contents[key], order[key] = np.fromfile(self.store.name(key), np.uint8), -2
+        for key, data in contents.items():
+            is_new = self._replaces and self.prefix in parents(key)
+            self._draft_within(*[] if is_new else [group_of(key)]).put(key, data)
+        drafts = sorted(self._drafts(), key=lambda draft: (order.get(draft[0], -1), draft[0]))
         if self.needs_sync():
-            sync_files(draft.hidden, list(order))
-        for key, removes in sorted(self._entries(""), key=lambda e: order.get(e[0], -1)):
-            source = os.path.join(draft.hidden, key) if key else draft.hidden
-            self.move(None if removes else source, self.store.name(key))
+            sync_paths(self._work, (path for _, top in drafts if top for path in tree_of(top)))
+        for key, source in drafts:
+            self.move(source, self.store.name(key))
 
-    def _entries(self, key: str) -> Iterator[tuple[str, bool]]:
-        """Yield the keys to move for a folder of the draft, and whether each is a removal.
+    def _drafts(self) -> Iterator[tuple[str, str | None]]:
+        """Yield the keys that the commit changes, each with its draft, or None for a removal."""
+        folders = {alias: folder for folder, alias in self._aliases.items()}
+        for name in os.listdir(self._work):
+            path, (alias, _, leaf) = f"{self._work}/{name}", name.partition("-")
+            if name == self._new:
+                yield from self._drafts_at("", path)
+            elif (folder := folders.get(f"{alias}-")) is not None:
+                yield from self._drafts_at(join(folder, leaf), path)
 
-        A new folder moves as a whole. An empty file stands for an object to be removed.
-        """
-        if key in self._whole or not is_folder(self.store.name(key)):
-            yield key, False
-            return
-        with os.scandir(os.path.join(self._draft.hidden, key)) as entries:
-            found = [(e.name, e.is_dir(), not e.stat().st_size) for e in entries]
-        for name, has_parts, is_empty in sorted(found):
-            if has_parts:
-                yield from self._entries(join(key, name))
-            else:
-                yield join(key, name), is_empty
+    def _drafts_at(self, key: str, path: str) -> Iterator[tuple[str, str | None]]:
+        """A new folder moves as a whole. An empty file stands for an object to be removed."""
+        if not stat.S_ISDIR((found := os.stat(path)).st_mode):
+            yield key, path if found.st_size else None
+        elif (self._replaces and key == self.prefix) or not is_folder(self.store.name(key)):
+            yield key, path
+        else:
+            for name in os.listdir(path):
+                yield from self._drafts_at(join(key, name), f"{path}/{name}")
 
 
 _WORK = ".slabio-"

@@ -41,9 +41,12 @@ class ZarrWriter(FileWriter):
         self._store, self._prefix = stage.store, stage.prefix
         self._tree = Hierarchy(stage.store, plan.existing.version if plan.existing else None)
         self._edited: dict[str, Node] = {}
-        self._new: set[str] = set()
+        self._replaces = plan.existing is None
         self._grown: set[str] = set()
         self._keys: dict[str, str] = {}
+        self._sinks: dict[str, ObjectSink] = {}
+        self._stepping: dict[str, Node] = {}
+        """The variables that may get further steps, as `finish` has left them."""
         self._unlocked: dict[str, Node | None] = {}
         """The arrays whose objects are written while other jobs may commit, as they were found."""
         self._dropped: list[Iterator[str]] = []
@@ -76,7 +79,7 @@ class ZarrWriter(FileWriter):
 
     def _stored(self, name: str) -> Node | None:
         """Return the node as it is in the store, or None if this save replaces it."""
-        replaced = self._plan.existing is None and self._prefix in (*parents(name), name)
+        replaced = self._replaces and self._prefix in (*parents(name), name)
         return None if replaced else self._tree.get(name)
 
     def lay_out(self) -> Mapping[str, Sink]:
@@ -117,7 +120,6 @@ class ZarrWriter(FileWriter):
         for name, attrs in plan.groups.items():
             self._set_attrs(self._prefix if is_bare else join(self._prefix, name), attrs)
         fresh = None if plan.existing else self._stage.replace()
-        sinks = {}
         for name, key in names.items():
             node = self._node(key)
             assert node is not None
@@ -128,11 +130,11 @@ class ZarrWriter(FileWriter):
             else:
                 target = fresh or self._stage.add(key)
             if name not in plan.blank:
-                sinks[name] = self._sink(name, node, target)
+                self._sinks[name] = self._sink(name, node, target)
         if plan.changed and not self._edited and all(map(self._is_overwritten, plan.changed)):
             keys = names.values() if self._stage.unlock() else ()
             self._unlocked = {key: self._node(key) for key in keys}
-        return sinks
+        return self._sinks
 
     def _is_overwritten(self, name: str) -> bool:
         """Tell whether a change covers each object that it touches, and so reads no old cell."""
@@ -157,7 +159,6 @@ class ZarrWriter(FileWriter):
         if self._node(name) is not None:
             raise ValueError(f"{self._path}: {name!r} would be both a group and a variable")
         self._edited[name] = node
-        self._new.add(name)
 
     def _group(self, name: str) -> Node:
         node = self._node(name)
@@ -195,21 +196,20 @@ class ZarrWriter(FileWriter):
         node = node or self._group(name)
         self._edited[name] = replace(node, attrs=node.attrs | to_json(attrs, self._path))
 
-    def _sink(self, name: str, node: Node, target: Store) -> Sink:
+    def _sink(self, name: str, node: Node, target: Store) -> ObjectSink:
         key, is_new = self._keys[name], name in self._plan.created
         found = describe(self._store, key, node)
         return ObjectSink(
             Grid.regular(self._plan.reach(name, found.schema.shape), found.form.object_shape),
             found.keys,
             ObjectWriter(found.form, target, None if is_new else self._store),
-            self._stage.folder_to_sync(),
         )
 
     def finish(self) -> None:
         self._stage.lock()
         names = {group for name in self._edited for group in (*parents(name), name)}
         known, self._tree = self._tree, Hierarchy(self._store, self._tree.version)
-        if self._plan.existing is not None:
+        if not self._replaces:
             self._tree.read(names)
             self._check_unchanged(known)
         for key, node in self._unlocked.items():
@@ -228,6 +228,26 @@ class ZarrWriter(FileWriter):
             elif name in self._edited:
                 documents |= node.documents(name)
         self._stage.publish(documents)
+        stepping = self._plan.stepping.keys() & self._sinks.keys()
+        self._stepping = {n: node for n in stepping if (node := self._node(self._keys[n]))}
+
+    def can_resume(self, path: str) -> bool:
+        """Tell whether only the attributes of the growing arrays have changed since `finish`."""
+        self._tree = Hierarchy(self._store, self._version)
+        self._tree.read(self._keys[name] for name in self._stepping)
+        return all(
+            (now := self._tree.get(self._keys[name])) and now.definition == node.definition
+            for name, node in self._stepping.items()
+        )
+
+    def resume(self, stage: StoreStage) -> Mapping[str, Sink]:
+        self._stage, self._replaces, self._edited, sinks = stage, False, {}, {}
+        for name, node in self._stepping.items():
+            document, sink = join(self._keys[name], node.mark), self._sinks[name]
+            target = stage.change(document, appends=True, is_one_object=False)
+            objects = replace(sink.objects, target=target, old=self._store)
+            sinks[name] = replace(sink, objects=objects)
+        return sinks
 
     def _check_unchanged(self, known: Hierarchy) -> None:
         """Raise if another job has made or resized one of the arrays, as only a lock prevents."""
@@ -256,7 +276,7 @@ class ZarrWriter(FileWriter):
         members = {join(group, name): node for name, node in members.items()}
         if stored is not None and len(members) <= FEW_OBJECTS:
             members = self._tree.walk(group) or {}
-        if self._plan.existing is None:
+        if self._replaces:
             members = {n: node for n, node in members.items() if self._prefix not in parents(n)}
         return {
             name.removeprefix(group).lstrip("/"): node

@@ -5,7 +5,6 @@ from __future__ import annotations
 import errno
 import posixpath
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -22,6 +21,7 @@ from slabio.parallel.comm import collective_call
 from slabio.parallel.launch import as_comm
 from slabio.saving.target import naming_errors
 from slabio.schema import group_of
+from slabio.structs import dataclass
 
 
 def edit(

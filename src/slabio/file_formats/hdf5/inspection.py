@@ -10,7 +10,7 @@ import math
 import posixpath
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -49,6 +49,7 @@ from slabio.file_formats.hdf5.types import type_name_of
 from slabio.file_formats.hdf5.virtual import names_other_files
 from slabio.lru import LRU
 from slabio.schema import Attrs, Encoding, Schema, default_dims, group_of, leaf_of
+from slabio.structs import dataclass
 
 if TYPE_CHECKING:
     from slabio.file_formats.hdf5.template import Template

@@ -6,7 +6,6 @@ import ctypes
 import functools
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +15,7 @@ from slabio.engine.chunked import filters
 from slabio.file_formats.encodings import codec_fields
 from slabio.geometry.index import Shape
 from slabio.schema import Encoding, Schema
+from slabio.structs import dataclass
 
 _BZIP2, _BLOSC, _LZ4, _BITSHUFFLE, _ZSTD, _BLOSC2 = 307, 32001, 32004, 32008, 32015, 32026
 _COMPRESSION = {h5z.FILTER_DEFLATE: "gzip", _BLOSC: "blosc", _ZSTD: "zstd"}

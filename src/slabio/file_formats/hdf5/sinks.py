@@ -10,7 +10,6 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from functools import partial
 
 import h5py
@@ -34,6 +33,7 @@ from slabio.file_formats.hdf5.types import ragged_type
 from slabio.geometry.grid import Grid, Overlap, block_of, covers, inner_of, row_block
 from slabio.geometry.index import Array, Box, Shape, as_index, as_key, put, shift, whole
 from slabio.parallel.scratch import Scratch
+from slabio.structs import dataclass
 
 
 @dataclass(eq=False)

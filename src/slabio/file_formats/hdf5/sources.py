@@ -10,7 +10,7 @@ import itertools
 import math
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -65,6 +65,7 @@ from slabio.geometry.index import (
 )
 from slabio.parallel.scratch import Arena
 from slabio.schema import Schema, default_dims, native
+from slabio.structs import dataclass
 
 _FEW_CHUNKS = 16
 """Up to so many chunks are looked up singly. Each takes a twentieth of the time to list all."""

@@ -5,7 +5,6 @@ from __future__ import annotations
 import array
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import h5py
@@ -20,6 +19,7 @@ from slabio.file_formats.hdf5.pipeline import FilterPipeline
 from slabio.geometry.grid import BlockIndex
 from slabio.geometry.index import Array, Shape
 from slabio.parallel.scratch import Scratch
+from slabio.structs import dataclass
 
 _ADDRESSES_COUNT_USER_BLOCK = (1, 14, 4)
 """Older versions of HDF5 report a chunk's address from the end of the user block."""

@@ -8,7 +8,7 @@ from __future__ import annotations
 import errno
 import os
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
 
 import h5py
@@ -23,6 +23,7 @@ from slabio.file_formats.hdf5.access import is_live, opened
 from slabio.file_formats.hdf5.storage import has_plain_type, unwritten_value
 from slabio.geometry.index import Array, Index, Indices, Shape, as_array, lengths
 from slabio.schema import Schema
+from slabio.structs import dataclass
 
 Resolve: TypeAlias = Callable[[h5py.Dataset, h5py.File, File, str], Source]
 

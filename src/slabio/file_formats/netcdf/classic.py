@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, TypeVar
 
@@ -26,6 +26,7 @@ from slabio.errors import FormatError
 from slabio.file_formats.base import Catalog
 from slabio.geometry.index import Array, Shape, c_strides
 from slabio.schema import Encoding, Schema, native
+from slabio.structs import dataclass
 
 T = TypeVar("T")
 

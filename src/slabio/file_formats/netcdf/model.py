@@ -6,7 +6,6 @@ import json
 import re
 import unicodedata
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,7 @@ from slabio.file_formats.capacity import Capacity
 from slabio.file_formats.netcdf.classic import types_of
 from slabio.geometry.index import Array
 from slabio.schema import Attrs, Schema
+from slabio.structs import dataclass
 
 HIDDEN_ATTRS = frozenset(
     {

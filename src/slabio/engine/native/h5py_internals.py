@@ -1,8 +1,9 @@
 """Everything that slabio takes from h5py beyond the interface that every h5py has.
 
-That is h5py's global lock, two functions of HDF5 that h5py does not wrap, and `chunk_iter`, which
-is missing if h5py was built on an old HDF5. Where one is missing, the answer here is the cautious
-one: the work goes through h5py or stays on one thread, which is slower and gives the same result.
+That is h5py's global lock and exit handler, two functions of HDF5 that h5py does not wrap, and
+`chunk_iter`, which is missing if h5py was built on an old HDF5. Where one is missing, the answer
+here is the cautious one: the work goes through h5py or stays on one thread, which is slower and
+gives the same result.
 
 Only `lost_fast_paths` imports h5py, so that programs which use no HDF5 do not pay for it.
 """
@@ -10,6 +11,7 @@ Only `lost_fast_paths` imports h5py, so that programs which use no HDF5 do not p
 from __future__ import annotations
 
 import ctypes
+import functools
 import gc
 import importlib
 import sys
@@ -52,6 +54,21 @@ def collector_paused() -> Iterator[None]:
             gc.enable()
 
 
+class ExitHandler:
+    """Runs h5py's exit handler when Python frees this object, as it shuts down.
+
+    h5py registers the handler when it is imported, and Python ignores that if it is running the
+    exit handlers already. HDF5's own clean-up would then call into a Python that is gone, and
+    crash. A second run of the handler does nothing.
+    """
+
+    def __init__(self) -> None:
+        self._run = getattr(sys.modules["h5py"], "_unregister_converters", bool)
+
+    def __del__(self) -> None:
+        self._run()
+
+
 def has_chunk_iter() -> bool:
     return hasattr(sys.modules["h5py"].h5d.DatasetID, "chunk_iter")
 
@@ -90,6 +107,7 @@ def _lock() -> Any:
     return lock if hasattr(lock, "_is_owned") and hasattr(lock, "__enter__") else None
 
 
+@functools.cache
 def _function(name: str) -> Any:
     """Return a function of the HDF5 library that h5py is linked to, or None."""
     try:

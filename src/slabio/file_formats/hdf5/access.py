@@ -23,6 +23,7 @@ from h5py import h5f, h5g, h5l
 
 from slabio.engine.commit.locks import NO_LOCKS, patience, retry
 from slabio.engine.commit.recovery import WAIT_FOR_WRITER, HiddenFolder, recover
+from slabio.engine.native.h5py_internals import ExitHandler
 from slabio.engine.overlap import share_of
 from slabio.engine.storage.fileobj import FileObject
 from slabio.engine.storage.files import FileRef
@@ -32,6 +33,8 @@ from slabio.file_formats.hdf5 import SIGNATURE
 
 T = TypeVar("T")
 
+ELSEWHERE = "its values lie in other files, which only a file on a local disk can lead to"
+_AT_EXIT = ExitHandler()
 _MOST_ATTEMPTS = 24
 _LINKS_TO_A_NODE = 64
 """Twice HDF5's default ``K`` for the B-tree of a chunk index."""
@@ -147,11 +150,6 @@ def is_live(h5: h5py.File) -> bool:
     return bool(h5.id.get_intent() & h5f.ACC_SWMR_READ)
 
 
-def is_written_here(h5: h5py.File) -> bool:
-    """Tell whether this process also has the file open for writing."""
-    return bool(h5.id.get_intent() & h5f.ACC_RDWR)
-
-
 def flush_writers(path: str) -> bool:
     """Flush what this process has written to the file with h5py; tell whether it has it open."""
     is_target: dict[Any, bool] = {}
@@ -198,7 +196,7 @@ def _writes(file: h5f.FileID, path: str) -> bool:
 
 def _open(path: str) -> h5py.File:
     try:
-        return h5py.File(path, "r")
+        return h5py.File(h5f.open(os.fsencode(path), h5f.ACC_RDONLY))  # Half the cost of "r".
     except BlockingIOError:
         raise
     except OSError as error:

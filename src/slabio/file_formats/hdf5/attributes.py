@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
+from h5py import h5a
 
 from slabio.cf.missing import DEFAULT_FILLS
 from slabio.file_formats.base import MEANING_ATTRS
-from slabio.file_formats.hdf5.types import with_true_byte_order
+from slabio.file_formats.hdf5.types import cell_type, ragged_type, with_true_byte_order
 from slabio.geometry.index import Array
 from slabio.schema import Attrs
 
@@ -28,10 +28,10 @@ RESERVED = frozenset(
     }
 )
 """The attributes that describe dimensions. On a scale, ``CLASS`` and ``NAME`` do so too."""
-_ESCAPED_BYTE = re.compile(r"[\udc80-\udcff]")
+_ESCAPED_BYTE = r"[\udc80-\udcff]"
 """Matches the surrogates that h5py puts in place of bytes that are not valid UTF-8."""
 _LONGEST_NAME = 2**16 - 2
-_UNSTORABLE = re.compile(r"[\0\ud800-\udfff]")
+_UNSTORABLE = r"[\0\ud800-\udfff]"
 
 
 def text_of(value: bytes) -> str | bytes:
@@ -42,24 +42,46 @@ def text_of(value: bytes) -> str | bytes:
         return bytes(value)
 
 
-def read_attrs(
-    node: h5py.HLObject, *, netcdf: bool, opaque: list[str] | None = None
-) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Return the user's attributes, and the reserved ones that describe dimensions.
+def attr_names(node: Any) -> list[bytes]:
+    """Return the attribute names of an object's id, in the order of creation if that is kept."""
+    names: list[bytes] = []
+    if count := h5a.get_num_attrs(node):
+        is_ordered = count > 1 and node.get_create_plist().get_attr_creation_order()
+        index = h5py.h5.INDEX_CRT_ORDER if is_ordered else h5py.h5.INDEX_NAME
+        h5a.iterate(node, names.append, index_type=index)
+    return names
 
-    References, which mean nothing outside their file, and types that NumPy lacks are left out.
-    Their names are added to `opaque`.
-    """
-    opaque = [] if opaque is None else opaque
-    attrs: dict[str, Any] = {}
-    reserved: dict[str, Any] = {}
-    stored = node.attrs
-    for name in stored:
-        if name in RESERVED and not name.startswith("DIMENSION_"):
-            reserved[name] = None  # Its value is seldom needed, and each costs a call.
+
+def values_of(attribute: h5a.AttrID) -> Any:
+    """Return an attribute as an array, with text as bytes; `h5py.Empty` if it has no dataspace."""
+    dtype, in_memory, _ = cell_type(attribute)
+    if (shape := attribute.shape) is None:
+        return h5py.Empty(dtype)
+    attribute.read(values := np.zeros(shape, dtype), in_memory)
+    return with_true_byte_order(values, dtype.base) if dtype.hasobject else values
+
+
+class Attributes(NamedTuple):
+    """The attributes of an object, by what they are to slabio."""
+
+    plain: dict[Any, Any]
+    reserved: dict[str, Any]
+    """Those that describe dimensions. Only those of the scales and the labels have their values."""
+    opaque: tuple[str, ...]
+    """The names of references, which mean nothing in another file, and of types NumPy lacks."""
+
+
+def read_attrs(node: Any, *, netcdf: bool) -> Attributes:
+    """Return the attributes of the object with the id `node`."""
+    attrs: dict[Any, Any] = {}
+    reserved: dict[Any, Any] = {}
+    opaque: list[Any] = []
+    for stored in attr_names(node):
+        if (name := text_of(stored)) in RESERVED and not stored.startswith(b"DIMENSION_"):
+            reserved[name] = None
             continue
         try:
-            value = stored[name]
+            value = values_of(h5a.open(node, stored))
         except (TypeError, ValueError, OSError):
             if name in MEANING_ATTRS:
                 raise  # Without it the values would be wrong.
@@ -68,33 +90,30 @@ def read_attrs(
         if name in RESERVED:
             reserved[name] = value
         elif (value := _plain(value, netcdf, name)) is not None:
-            is_ragged = isinstance(value, np.ndarray) and value.dtype.hasobject
-            attrs[name] = with_true_byte_order(value, value.dtype) if is_ragged else value
+            attrs[name] = value
         else:
             opaque.append(name)
     if isinstance(attrs.get("CLASS"), str) and attrs["CLASS"] == "DIMENSION_SCALE":
         reserved["CLASS"], reserved["NAME"] = attrs.pop("CLASS"), attrs.pop("NAME", "")
-    return attrs, reserved
+    return Attributes(attrs, reserved, tuple(opaque))
 
 
-def _plain(value: Any, netcdf: bool, name: str) -> Any:
-    """Convert an attribute from h5py to a plain value, or to None if it holds references."""
-    if isinstance(value, h5py.Empty):
-        return "" if value.dtype.kind in "SO" else np.empty(0, value.dtype)
-    if isinstance(value, np.ndarray):
-        if netcdf and value.shape == (1,):
-            return _plain(value[0], netcdf, name)
-        if value.dtype.kind == "S" or h5py.check_string_dtype(value.dtype):
-            return [_plain(item, False, name) for item in value]
-        if value.dtype.hasobject and not isinstance(h5py.check_vlen_dtype(value.dtype), np.dtype):
-            return None
-        if value.dtype.hasobject and any(item.dtype.hasobject for item in value.flat):
-            return None
-    if isinstance(value, bytes):
-        return bytes(value) if name == "_FillValue" else text_of(value)
-    if isinstance(value, h5py.Reference) or (isinstance(value, np.void) and value.dtype.hasobject):
+def _plain(values: Any, netcdf: bool, name: str | bytes) -> Any:
+    """Convert the result of `values_of` to a plain value, or to None if it holds references."""
+    dtype = values.dtype
+    if isinstance(values, h5py.Empty):
+        return "" if dtype.kind in "SO" else np.empty(0, dtype)
+    if netcdf and values.shape == (1,):
+        values = values.reshape(())
+    if dtype.kind == "S" or (dtype.hasobject and h5py.check_string_dtype(dtype)):
+        if values.ndim:
+            return [_plain(values[row, ...], False, name) for row in range(len(values))]
+        if dtype.hasobject:
+            return values.item().decode(errors="surrogateescape")
+        return values.item() if name == "_FillValue" else text_of(values.item())
+    if dtype.hasobject and ((inner := ragged_type(dtype)) is None or inner.hasobject):
         return None
-    return value
+    return values if values.ndim else values[()]
 
 
 def is_same_attr(a: Any, b: Any) -> bool:
@@ -117,7 +136,7 @@ def is_same_attr(a: Any, b: Any) -> bool:
 
 def check_name(name: Any, of: str) -> None:
     """Refuse a name that HDF5 would cut short, or could not encode."""
-    if not isinstance(name, str) or not name or _UNSTORABLE.search(name):
+    if not isinstance(name, str) or not name or re.search(_UNSTORABLE, name):
         rule = "HDF5 takes Unicode text that is not empty and has no NUL"
     elif (size := len(name.encode())) > _LONGEST_NAME:
         rule = f"it has {size} bytes, and HDF5's limit is {_LONGEST_NAME}"
@@ -130,7 +149,7 @@ def create_attr(node: h5py.HLObject, name: str, values: Array) -> None:
     """Add an attribute that `node` lacks, at a fraction of the cost of h5py's ``attrs``."""
     stored_type = h5py.h5t.py_create(values.dtype, logical=True)
     space = h5py.h5s.create_simple(values.shape)
-    h5py.h5a.create(node.id, name.encode(), stored_type, space).write(values)
+    h5a.create(node.id, name.encode(), stored_type, space).write(values)
 
 
 def write_attrs(node: h5py.HLObject, attrs: Attrs, *, netcdf: bool) -> None:
@@ -142,7 +161,7 @@ def write_attrs(node: h5py.HLObject, attrs: Attrs, *, netcdf: bool) -> None:
         try:
             stored = storable(value, netcdf)
             is_plain = isinstance(stored, np.ndarray | np.bytes_) and stored.dtype.kind in "iufS"
-            if is_plain and stored.size and not h5py.h5a.exists(node.id, name.encode()):
+            if is_plain and stored.size and not h5a.exists(node.id, name.encode()):
                 create_attr(node, name, np.asarray(stored, order="C"))
             else:
                 node.attrs[name] = stored
@@ -152,7 +171,7 @@ def write_attrs(node: h5py.HLObject, attrs: Attrs, *, netcdf: bool) -> None:
 
 def storable(value: Any, netcdf: bool) -> Any:
     """Convert an attribute to a value that h5py stores; raise `TypeError` if netCDF cannot."""
-    if isinstance(value, str) and _ESCAPED_BYTE.search(value):
+    if isinstance(value, str) and not value.isascii() and re.search(_ESCAPED_BYTE, value):
         value = value.encode(errors="surrogateescape")
     if isinstance(value, str | bytes):
         if not netcdf:
@@ -164,6 +183,8 @@ def storable(value: Any, netcdf: bool) -> Any:
         texts = [v if isinstance(v, bytes) else v.encode(errors="surrogateescape") for v in value]
         return np.array(texts, h5py.string_dtype())
     if value is None or isinstance(value, Mapping) or _is_mixed(value):
+        import json
+
         # Zarr's attributes may be any JSON; HDF5 has no type for these but their text.
         return storable(json.dumps(value, ensure_ascii=False), netcdf)
     array = np.asarray(value)

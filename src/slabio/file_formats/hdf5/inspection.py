@@ -6,20 +6,21 @@ cannot be read is noted with the reason, and keeps nobody from the others.
 
 from __future__ import annotations
 
+import itertools
 import math
 import posixpath
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import h5py
 import numpy as np
+from h5py import h5d, h5g, h5l, h5o
 
 from slabio.cf.missing import default_fill
 from slabio.cf.references import bounds_of, coordinates_of, places_of
-from slabio.engine.composite import padded
 from slabio.engine.source import Source
 from slabio.engine.storage.files import FileRef
 from slabio.engine.storage.header_cache import LastInspection
@@ -28,6 +29,7 @@ from slabio.engine.strided.source import RawSource
 from slabio.errors import FormatError
 from slabio.file_formats.base import FEW_OBJECTS, OUTLINE, Catalog
 from slabio.file_formats.hdf5.access import (
+    ELSEWHERE,
     flush_writers,
     is_complaint,
     is_live,
@@ -43,20 +45,18 @@ from slabio.file_formats.hdf5.scales import (
     dimension_length,
     name_of_scale,
 )
-from slabio.file_formats.hdf5.sources import ChunkedDataset, source_of
-from slabio.file_formats.hdf5.storage import netcdf_padding
-from slabio.file_formats.hdf5.types import type_name_of
-from slabio.file_formats.hdf5.virtual import names_other_files
+from slabio.file_formats.hdf5.sources import ChunkedDataset, LibraryDataset, schema_of, source_of
+from slabio.file_formats.hdf5.storage import extent_of, netcdf_padding, storage_of
+from slabio.file_formats.hdf5.types import is_user_defined, name_of
 from slabio.lru import LRU
-from slabio.schema import Attrs, Encoding, Schema, default_dims, group_of, leaf_of
-from slabio.structs import dataclass
+from slabio.schema import Attrs, Schema, default_dims, group_of, leaf_of, native
 
 if TYPE_CHECKING:
     from slabio.file_formats.hdf5.template import Template
 
 DEEPEST_WALK = 100
+_NETCDF_MARKS = (b"_NCProperties", b"_nc3_strict")
 _MOST_REVISITS = 10_000
-_ELSEWHERE = "its values lie in other files, which only a file on a local disk can lead to"
 
 _last: LastInspection[Catalog] = LastInspection()
 """The catalog of the file before, which serves a file whose bytes differ only in values."""
@@ -121,7 +121,7 @@ def _extents_of_values(catalog: Catalog) -> list[tuple[int, int]] | None:
     extents = set()
     for source in catalog.variables.values():
         if isinstance(source, RawSource):
-            extents.add((int(source.layout.offsets.max()), source.schema.nbytes))
+            extents.add((source.layout.offsets.item(), source.schema.nbytes))
         elif isinstance(source, ChunkedDataset) and source.index is not None:
             extents.update(map(tuple, source.index.entries[1:3, :-1].T.tolist()))
         else:
@@ -129,23 +129,19 @@ def _extents_of_values(catalog: Catalog) -> list[tuple[int, int]] | None:
     return list(extents)
 
 
-@dataclass
 class _Node:
-    """A dataset with its attributes: the user's, and those reserved for dimensions."""
+    """A dataset with its extent and attributes. h5py's own objects cost more than all of this."""
 
-    dataset: h5py.Dataset
-    attrs: dict[str, Any]
-    reserved: dict[str, Any]
-    opaque: list[str]
-    """The names of the attributes that have no plain value."""
-
-    @property
-    def is_scale(self) -> bool:
-        return "CLASS" in self.reserved
+    def __init__(self, dataset: h5d.DatasetID, netcdf: bool) -> None:
+        self.id = dataset
+        self.shape, self.growing = extent_of(dataset)
+        self.attrs, self.reserved, self.opaque = read_attrs(dataset, netcdf=netcdf)
+        self.is_scale = "CLASS" in self.reserved
+        self.is_bare_dimension = str(self.reserved.get("NAME", "")).startswith(BARE_DIMENSION)
 
     @property
-    def is_bare_dimension(self) -> bool:
-        return str(self.reserved.get("NAME", "")).startswith(BARE_DIMENSION)
+    def dataset(self) -> h5py.Dataset:
+        return h5py.Dataset(self.id, readonly=True)
 
 
 class _Hdf5Inspection:
@@ -154,18 +150,21 @@ class _Hdf5Inspection:
     def __init__(self, h5: h5py.File, file: File, netcdf: bool) -> None:
         self._h5, self._file = h5, file
         self._more = partial(_inspect_parts, file, netcdf)
-        self._written_by_netcdf = "_NCProperties" in h5.attrs or "_nc3_strict" in h5.attrs
+        self._root = root = h5g.open(h5.id, b"/")
+        self._number = root.fileno
+        self._written_by_netcdf = any(h5py.h5a.exists(root, mark) for mark in _NETCDF_MARKS)
         self._netcdf = netcdf or self._written_by_netcdf
         self._groups: dict[str, Attrs] = {}
         self._opaque: dict[str, list[str]] = {}
-        self._note_group("", h5)
+        self._note_group("", root)
         self._nodes: dict[str, _Node | None] = {}
         self._sources: dict[str, Source | None] = {}
-        self._names: dict[h5py.h5d.DatasetID, str] = {}
+        self._names: dict[h5d.DatasetID, str] = {}
+        """The names of the scales."""
         self._scale_dims: dict[str, str] = {}
         self._lengths: dict[str, int] = {}
         self._listings: dict[str, set[bytes]] = {}
-        self._visited: set[h5py.h5g.GroupID] = set()
+        self._visited: set[h5g.GroupID] = set()
         self._revisits = 0
         self._warnings: list[str] = []
         self._unreadable: dict[str, str] = {}
@@ -178,13 +177,13 @@ class _Hdf5Inspection:
 
     def catalog(self, wanted: str | None) -> Catalog:
         """Return the catalog of the variable `wanted` if that exists, and else of the file."""
-        if wanted == OUTLINE and not _has_few_objects(self._h5.id):
+        if wanted == OUTLINE and not _has_few_objects(self._root):
             return self.parts([])
         if (name := (wanted or "").strip("/")) and self._source(name) is not None:
             return self.parts([name])
         if name in self._unreadable:
             raise FormatError(self._reason(name))
-        return self._catalog(self._walk(self._h5, "", {self._h5.id}))
+        return self._catalog(self._walk(self._root, "", {self._root}))
 
     def parts(self, wanted: Sequence[str]) -> Catalog:
         """Return the catalog of variables, dimensions, and groups, whose names end in a slash."""
@@ -201,22 +200,22 @@ class _Hdf5Inspection:
                 if any(other and other.is_scale for other in above):
                     # A new dimension of this name would hide one that the group may be using.
                     names += self._list(group_of(name))
-            elif node.is_scale and node.dataset.ndim:
+            elif node.is_scale and node.shape:
                 dims[name] = self._length(name, 0)
-        return replace(self._catalog(names), dims=dims, more=self._more)
+        return self._catalog(names, dims=dims, more=self._more)
 
-    def _catalog(self, names: list[str]) -> Catalog:
+    def _catalog(self, names: list[str], **fields: Any) -> Catalog:
         # Scales learn the name of their dimension from the datasets that use them.
         for name in sorted(names, key=lambda name: bool((n := self._node(name)) and n.is_scale)):
             self._source(name)
         variables: dict[str, Source] = {}
         for name in names:
             if name not in variables and (source := self._source(name)) is not None:
-                source.schema = coordinates_of(name, source.schema, self._schema)
                 variables[name] = source
+                source.schema = coordinates_of(name, source.schema, self._schema)
                 names += [*source.schema.coords, *bounds_of(name, source.schema)]
         is_netcdf4 = self._written_by_netcdf or self._has_numbered_scales()
-        for source in variables.values() if self._netcdf or is_netcdf4 else ():
+        for source in variables.values() if is_netcdf4 and not self._netcdf else ():
             source.schema = replace(source.schema, implied_fill=default_fill(source.schema.dtype))
         left_out = [
             f"{self._file.path}: {n} is left out of the variables: {w}"
@@ -229,8 +228,9 @@ class _Hdf5Inspection:
             unreadable={name: self._reason(name) for name in self._unreadable},
             is_netcdf4=is_netcdf4,
             file=self._file,
-            user_block=self._h5.userblock_size,
+            user_block=self._h5.id.get_create_plist().get_userblock(),
             opaque={group: tuple(parts) for group, parts in self._opaque.items() if parts},
+            **fields,
         )
 
     def _reason(self, name: str) -> str:
@@ -246,8 +246,8 @@ class _Hdf5Inspection:
             source = self._source(name.decode(errors="backslashreplace"))
             return True if source is not None and source.schema.ndim else None
 
-        is_settled = any(node and node.dataset.ndim for node in self._nodes.values())
-        if not is_settled and self._h5["/"].id.get_create_plist().get_link_creation_order():
+        is_settled = any(node and node.shape for node in self._nodes.values())
+        if not is_settled and self._root.get_create_plist().get_link_creation_order():
             self._h5.id.links.visit(has_axis, order=h5py.h5.ITER_NATIVE)
         return any(node and "_Netcdf4Dimid" in node.reserved for node in self._nodes.values())
 
@@ -267,122 +267,124 @@ class _Hdf5Inspection:
             scales = self._scales(name, node)
             if source and (node.is_scale and len(scales) > 1):
                 return None  # Its further dimensions are listed by number.
-            datasets[name] = KnownDataset(node.dataset, source.schema if source else None, scales)
+            datasets[name] = KnownDataset(node.id, source.schema if source else None, scales)
         used = {scale for known in datasets.values() for axis in known.scales for scale in axis}
         if not self.is_reusable or not used <= datasets.keys():
             return None
         return Template(catalog, self._netcdf, datasets, absent, self._listings)
 
-    @contextmanager
-    def _reading(self, name: str) -> Iterator[None]:
-        """Note the object `name` as unreadable if the block fails. A `FormatError` says why."""
-        try:
-            yield
-        except FormatError as error:
-            self._unreadable[name] = str(error)
-        except Exception as error:
-            if not is_complaint(error):
-                raise
-            self._unreadable[name] = f"it is damaged: {error}"
+    def _note_failure(self, name: str, error: Exception) -> None:
+        """Note the object `name` as unreadable, or raise an error that is not about it."""
+        if not (isinstance(error, FormatError) or is_complaint(error)):
+            raise error
+        is_explained = isinstance(error, FormatError)
+        self._unreadable[name] = str(error) if is_explained else f"it is damaged: {error}"
 
-    def _note_group(self, path: str, group: h5py.Group) -> None:
-        opaque: list[str] = []
-        self._groups[path] = read_attrs(group, netcdf=self._netcdf, opaque=opaque)[0]
+    def _note_group(self, path: str, group: h5g.GroupID) -> None:
+        self._groups[path], _, opaque = read_attrs(group, netcdf=self._netcdf)
         self._opaque[path] = [
             f"the attribute {key!r} of the group {f'/{path}'!r}" for key in opaque
         ]
 
-    def _enter(self, path: str) -> h5py.Group | None:
+    def _enter(self, path: str) -> h5g.GroupID | None:
         """Return a group if it exists, having noted its attributes and those of the ones above."""
-        group = self._h5.get(f"/{path}")
-        if not isinstance(group, h5py.Group):
+        if not path:
+            return self._root
+        if not isinstance(group := self._h5.get(f"/{path}"), h5py.Group):
             return None
         if path not in self._groups:
             self._enter(group_of(path))
-            self._note_group(path, group)
-        return group
+            self._note_group(path, group.id)
+        return group.id
 
     def _list(self, path: str) -> list[str]:
         """Return the variables that lie directly in a group."""
         return [] if (group := self._enter(path)) is None else self._walk(group, path, None)
 
-    def _walk(self, group: h5py.Group, path: str, above: set[Any] | None) -> list[str]:
+    def _walk(self, group: h5g.GroupID, path: str, above: set[Any] | None) -> list[str]:
         """Return the variables in `group`, and unless `above` is None those in its subgroups.
 
         A link back to one of the groups `above` is not followed.
         """
         if path.count("/") >= DEEPEST_WALK:
             raise FormatError(f"it is nested more than {DEEPEST_WALK} deep; name the variable")
-        names, links = [], links_of(group.id)
+        names, links, prefix = [], links_of(group), path and f"{path}/"
         self._listings[path] = set(links)
         for link in links:
-            name = posixpath.join(path, leaf := link.decode(errors="backslashreplace"))
-            with self._reading(name):
+            name = prefix + (leaf := link.decode(errors="backslashreplace"))
+            try:
                 if leaf.encode() != link:
                     raise FormatError("its name is not UTF-8; rename it")
-                member = self._member(group, leaf, name)
-                if isinstance(member, h5py.Dataset) and member.shape is None:
+                member = self._member(group, link, name)
+                if isinstance(member, _Node) and member.shape is None:
                     self._opaque[path].append(f"{name!r}, which has no dataspace")
-                elif isinstance(member, h5py.Dataset):
-                    names.append(posixpath.join(path, leaf.removeprefix(NOT_A_COORDINATE)))
+                elif isinstance(member, _Node):
+                    names.append(prefix + leaf.removeprefix(NOT_A_COORDINATE))
                 elif member is None:
-                    self._warn_if_dangling(group, leaf, name)
-                elif above is not None and member.id not in above and self._may_enter(member):
+                    self._note_other_link(h5py.Group(group).get(leaf, getlink=True), name)
+                elif above is not None and member not in above and self._may_enter(member):
                     self._note_group(name, member)
-                    names += self._walk(member, name, {*above, member.id})
+                    names += self._walk(member, name, {*above, member})
+            except Exception as error:
+                self._note_failure(name, error)
         return names
 
-    def _may_enter(self, group: h5py.Group) -> bool:
+    def _may_enter(self, group: h5g.GroupID) -> bool:
         """Tell whether to list a group that may have been seen under another name already.
 
         Nested links multiply a group's names, so such repeats are limited.
         """
-        self._revisits += group.id in self._visited
-        if group.id in self._visited and self._revisits > _MOST_REVISITS:
+        self._revisits += group in self._visited
+        if group in self._visited and self._revisits > _MOST_REVISITS:
             self._warnings.append(
                 f"{self._file.path} has more than {_MOST_REVISITS} further names for its groups; "
                 "the rest are not listed, but their variables can be loaded by name"
             )
             return False
-        self._visited.add(group.id)
+        self._visited.add(group)
         return True
 
-    def _warn_if_dangling(self, group: h5py.Group, leaf: str, name: str) -> None:
-        if isinstance(link := group.get(leaf, getlink=True), h5py.ExternalLink):
+    def _note_other_link(self, link: Any, name: str) -> None:
+        """Note a link that leads to neither a dataset nor a group."""
+        if isinstance(link, h5py.ExternalLink):
             self._warnings.append(
                 f"{self._file.path}: {name} is left out of the variables: it links to "
                 f"{link.path} in {link.filename}, which cannot be opened"
             )
+        if not isinstance(link, h5py.HardLink):
+            self._opaque[group_of(name)].append(f"the link {name!r}, which leads to no variable")
 
-    def _member(self, group: h5py.Group, link: str, name: str) -> h5py.Dataset | h5py.Group | None:
-        """Return ``group.get(link)``, whose full name is `name`. A dataset becomes a node."""
+    def _member(self, group: h5g.GroupID, link: bytes, name: str) -> _Node | h5g.GroupID | None:
+        """Return the dataset or the group behind a link, whose full name is `name`."""
         try:
-            identifier = h5py.h5o.open(group.id, link.encode())  # Far cheaper than `get`.
+            identifier = h5o.open(group, link)
         except KeyError:
             # h5py says the same of a damaged object as of a missing one or a dangling link.
-            if link in group and isinstance(group.get(link, getlink=True), h5py.HardLink):
+            if (is_linked := link in group) and group.links.get_info(link).type == h5l.TYPE_HARD:
                 raise
-            self._has_outside_links |= link in group
+            self._has_outside_links |= is_linked
             return None
-        if identifier.fileno != self._h5.id.fileno:
+        if identifier.fileno != self._number:
             self._has_outside_links = True
             if not isinstance(self._file, FileRef):
-                raise FormatError(_ELSEWHERE)
-        if not isinstance(identifier, h5py.h5d.DatasetID):
-            return h5py.Group(identifier) if isinstance(identifier, h5py.h5g.GroupID) else None
-        dataset = h5py.Dataset(identifier, readonly=True)
-        opaque: list[str] = []
-        attrs, reserved = read_attrs(dataset, netcdf=self._netcdf, opaque=opaque)
-        self._nodes[name] = _Node(dataset, attrs, reserved, opaque)
-        self._names.setdefault(identifier, name)
-        return dataset
+                raise FormatError(ELSEWHERE)
+        if not isinstance(identifier, h5d.DatasetID):
+            return identifier if isinstance(identifier, h5g.GroupID) else None
+        node = self._nodes[name] = _Node(identifier, self._netcdf)
+        if node.is_scale:
+            self._names.setdefault(identifier, name)
+        return node
 
     def _node(self, name: str) -> _Node | None:
         if name not in self._nodes:
             self._nodes[name] = None
-            if name and "\0" not in name:
-                with self._reading(name):
-                    self._member(self._h5, name, name)
+            try:
+                # Asking is far cheaper than failing to open, and most candidates are absent.
+                link = name.encode()
+                if name and "\0" not in name and ("/" in name or self._root.links.exists(link)):
+                    self._member(self._root, link, name)
+            except Exception as error:
+                self._note_failure(name, error)
         return self._nodes[name]
 
     def _schema(self, name: str) -> Schema | None:
@@ -397,53 +399,55 @@ class _Hdf5Inspection:
                 other = posixpath.join(group_of(name), NOT_A_COORDINATE + leaf_of(name))
                 if self._node(other) is not None:
                     stored, node = other, self._node(other)
-            if node is not None and not node.is_bare_dimension and node.dataset.shape is not None:
-                with self._reading(name):
+            if node is not None and not node.is_bare_dimension and node.shape is not None:
+                try:
                     self._sources[name] = self._describe(stored, node)
+                except Exception as error:
+                    self._note_failure(name, error)
         return self._sources[name]
 
     def _describe(self, name: str, node: _Node) -> Source:
         """Return a dataset's source, with its dimensions, attributes and coordinates."""
-        dataset = node.dataset
-        if not isinstance(self._file, FileRef) and (
-            dataset.external or (dataset.is_virtual and names_other_files(dataset))
-        ):
-            raise FormatError(_ELSEWHERE)
-        try:
-            dtype = dataset.dtype
-        except (TypeError, ValueError) as error:
-            raise FormatError(f"it has a type that NumPy lacks: {error}") from error
-        if math.prod(n or 1 for n in dataset.shape) * dtype.itemsize >= 2**62:
-            raise FormatError(f"it claims the shape {dataset.shape}, which no array can have")
-        scales = self._scales(name, node)
-        dims = self._dims(node, scales, len(dataset.shape + dtype.shape))
-        growing = [limit is None for limit in dataset.maxshape]
-        shape = tuple(
-            self._length(found[0], n) if grows and found and self._netcdf else n
-            for n, grows, found in zip(dataset.shape, growing, scales, strict=True)
-        )
-        source = source_of(dataset, self._h5, self._file, name)
-        if shape != dataset.shape:
-            source = padded(source, shape + dtype.shape, netcdf_padding(dataset))
-        encoding = source.schema.encoding or Encoding(dtype, dims)
-        source.schema = replace(
-            source.schema,
-            encoding=encoding._replace(
-                dims=dims, name=name, stored_dims=dims, opaque_attrs=tuple(node.opaque)
-            ),
-            dims=dims,
-            attrs=node.attrs,
-            type_name=type_name_of(dataset) if self._netcdf else None,
-            coords=tuple(scale for found in scales for scale in found if scale != name),
-            unlimited=frozenset(dim for dim, grows in zip(dims, growing, strict=False) if grows),
-        )
-        return source
+        storage = storage_of(node.id, node.shape)
+        dtype = storage.dtype
+        if math.prod([n or 1 for n in node.shape]) * dtype.itemsize >= 2**62:
+            raise FormatError(f"it claims the shape {node.shape}, which no array can have")
+        dims = default_dims(len(node.shape + dtype.shape))
+        fields: dict[str, Any] = {"attrs": node.attrs}
+        scales = self._scales(name, node) if node.reserved else []
+        if scales:
+            dims = self._dims(node, scales, dims)
+            fields["coords"] = tuple(scale for found in scales for scale in found if scale != name)
+        if any(node.growing):
+            fields["unlimited"] = frozenset(itertools.compress(dims, node.growing))
+        if self._netcdf:
+            fields["implied_fill"] = default_fill(native(dtype.base))
+        if self._netcdf and is_user_defined(dtype):
+            fields["type_name"] = name_of(node.dataset.parent, node.id.get_type())
+        schema = schema_of(storage, name, dims, node.opaque, **fields)
+        library = LibraryDataset(schema, self._file, name)
+        source = source_of(node.id, storage, library, self._h5, [])
+        return self._as_long_as_its_dimensions(source, node, scales) if self._netcdf else source
+
+    def _as_long_as_its_dimensions(
+        self, source: Source, node: _Node, scales: list[list[str]]
+    ) -> Source:
+        """Pad a netCDF variable that is shorter than one of its unlimited dimensions."""
+        shape = list(source.schema.shape)
+        for axis, found in enumerate(scales):
+            if found and node.growing[axis]:
+                shape[axis] = self._length(found[0], shape[axis])
+        if tuple(shape) == source.schema.shape:
+            return source
+        from slabio.engine.composite import padded
+
+        return padded(source, tuple(shape), netcdf_padding(node.dataset))
 
     def _scales(self, name: str, node: _Node) -> list[list[str]]:
         """Return for each axis the names of its dimension scales."""
-        ndim = node.dataset.ndim
+        ndim = len(node.growing)
         lists = node.reserved.get("DIMENSION_LIST")
-        if lists is not None and node.dataset.id.fileno != self._h5.id.fileno:
+        if lists is not None and node.id.fileno != self._number:
             lists = None  # Behind an external link, references are addresses in the other file.
         if lists is not None and np.shape(lists) == (ndim,):
             return [[found for ref in refs if (found := self._scale(ref, name))] for refs in lists]
@@ -470,8 +474,10 @@ class _Hdf5Inspection:
             self._names[scale] = name_of_scale(scale, user)
         return self._names.get(scale)
 
-    def _dims(self, node: _Node, scales: list[list[str]], ndim: int) -> tuple[str, ...]:
-        dims = list(default_dims(ndim))
+    def _dims(
+        self, node: _Node, scales: list[list[str]], unnamed: tuple[str, ...]
+    ) -> tuple[str, ...]:
+        dims = list(unnamed)
         labels = node.reserved.get("DIMENSION_LABELS", ())
         for axis, found in enumerate(scales):
             label = labels[axis] if axis < len(labels) else ""
@@ -486,22 +492,22 @@ class _Hdf5Inspection:
 
     def _length(self, scale: str, known: int) -> int:
         """Return the length of a netCDF dimension, along which some variable is `known` long."""
-        if scale not in self._lengths and (node := self._node(scale)) and node.dataset.ndim:
-            is_placeholder = node.is_bare_dimension and node.dataset.maxshape[0] is None
-            own = 0 if is_placeholder else node.dataset.shape[0]
+        if scale not in self._lengths and (node := self._node(scale)) and node.shape:
+            is_placeholder = node.is_bare_dimension and node.growing[0]
+            own = 0 if is_placeholder else node.shape[0]
             self._lengths[scale] = dimension_length(node.dataset, max(own, known))
         return max(self._lengths.get(scale, 0), known)
 
 
-def _has_few_objects(root: h5py.h5f.FileID) -> bool:
+def _has_few_objects(root: h5g.GroupID) -> bool:
     """Tell whether a file has at most `FEW_OBJECTS` links, without visiting more than that."""
-    groups, count = [h5py.h5g.open(root, b"/")], 0
+    groups, count = [root], 0
     for group in groups:
         links = links_of(group, FEW_OBJECTS + 1)
         if (count := count + len(links)) > FEW_OBJECTS:
             return False
         for leaf, address in links.items():
             with suppress(KeyError):  # The walk reports a damaged member.
-                member = address and h5py.h5o.open(group, leaf)
-                groups += [member] if isinstance(member, h5py.h5g.GroupID) else []
+                member = address and h5o.open(group, leaf)
+                groups += [member] if isinstance(member, h5g.GroupID) else []
     return True

@@ -26,11 +26,17 @@ from slabio.engine.storage.files import FileRef
 from slabio.errors import FormatError
 from slabio.file_formats.base import Origin, Plan
 from slabio.file_formats.hdf5.access import is_complaint, is_live, links_of, opened_file
-from slabio.file_formats.hdf5.attributes import RESERVED, is_same_attr, read_attrs
+from slabio.file_formats.hdf5.attributes import (
+    RESERVED,
+    attr_names,
+    is_same_attr,
+    read_attrs,
+    text_of,
+    values_of,
+)
 from slabio.file_formats.hdf5.inspection import DEEPEST_WALK
 from slabio.file_formats.hdf5.pipeline import FilterPipeline, plugins
 from slabio.file_formats.hdf5.scales import BARE_DIMENSION, NOT_A_COORDINATE, is_bare
-from slabio.file_formats.hdf5.types import with_true_byte_order
 from slabio.schema import Attrs, Schema, group_of, leaf_of
 
 _Address: TypeAlias = tuple[Any, Any]
@@ -189,7 +195,7 @@ class Original:
                 values = self._translated(h5py.Dataset(source)[...], source)
                 target.write(h5s.ALL, h5s.ALL, values, h5t.py_create(source.dtype))
             else:
-                values = self._translated(_values_of(attribute := h5a.open(source, name)), source)
+                values = self._translated(values_of(attribute := h5a.open(source, name)), source)
                 h5a.open(target, name).write(values, h5t.py_create(attribute.dtype))
         renamed = {
             schema.encoding.name: leaf_of(name).encode()
@@ -408,17 +414,15 @@ class Original:
         that has no plain value. Those that describe dimensions are copied only if it `is_alike`.
         """
         self._copies.setdefault(_address(source.id), target.id)
-        names: list[bytes] = []
-        if h5a.get_num_attrs(source.id):
-            is_ordered = source.id.get_create_plist().get_attr_creation_order()
-            index = h5py.h5.INDEX_CRT_ORDER if is_ordered else h5py.h5.INDEX_NAME
-            h5a.iterate(source.id, names.append, index_type=index)
-        old, reserved = (
-            read_attrs(source, netcdf=self._netcdf) if names and attrs is not None else ({}, {})
+        names = attr_names(source.id)
+        old, reserved, _ = (
+            read_attrs(source.id, netcdf=self._netcdf)
+            if names and attrs is not None
+            else ({}, {}, ())
         )
         new = dict(attrs or {})
         for name in names:
-            key = name.decode(errors="surrogateescape")
+            key: Any = text_of(name)
             if key in RESERVED or key in reserved:
                 if not is_alike or name in self.omitted:
                     continue
@@ -454,7 +458,7 @@ class Original:
                 )
             self._referring.append((source, target, name))
         elif values is not None or (dtype is not None and dtype.hasobject):
-            copy.write(_values_of(attribute) if values is None else values, h5t.py_create(dtype))
+            copy.write(values_of(attribute) if values is None else values, h5t.py_create(dtype))
         else:
             attribute.read(data := np.empty(attribute.shape, f"V{stored.get_size()}"), stored)
             copy.write(data, stored)
@@ -462,7 +466,7 @@ class Original:
     def _tie_scales(self) -> None:
         """Copy the attributes between datasets and their scales, for those that the copy has."""
         tied = {_address(source) for source, _, name in self._ties if name == b"DIMENSION_LIST"}
-        ties = [(*tie, _values_of(h5a.open(tie[0], tie[2]))) for tie in self._ties]
+        ties = [(*tie, values_of(h5a.open(tie[0], tie[2]))) for tie in self._ties]
         # Programs for the classic model expect the ids of the dimensions to count up from 0.
         scales = [c for c in self._copies.values() if isinstance(c, h5d.DatasetID)]
         scales = list(filter(h5py.h5ds.is_scale, scales)) if ties else []
@@ -548,12 +552,6 @@ def _behind(reference: Any, near: Any) -> Any:
     with suppress(KeyError, RuntimeError, ValueError, OSError):
         return h5r.dereference(reference, near) if reference else None
     return None
-
-
-def _values_of(attribute: h5a.AttrID) -> Any:
-    values = np.zeros(attribute.shape, attribute.dtype)
-    attribute.read(values, h5t.py_create(attribute.dtype))
-    return with_true_byte_order(values, attribute.dtype.base)
 
 
 def _group_like(model: h5g.GroupID, parent: h5g.GroupID, leaf: bytes) -> h5g.GroupID:

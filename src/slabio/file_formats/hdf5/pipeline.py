@@ -13,7 +13,6 @@ from h5py import h5z
 
 from slabio.engine.chunked import filters
 from slabio.file_formats.encodings import codec_fields
-from slabio.geometry.index import Shape
 from slabio.schema import Encoding, Schema
 from slabio.structs import dataclass
 
@@ -88,13 +87,11 @@ class FilterPipeline:
         chain = [_filter(entry.code, entry.values, itemsize) for entry in self.entries]
         return None if None in chain else tuple(filter(None, chain))
 
-    def encoding(self, dtype: np.dtype[Any], chunks: Shape | None) -> Encoding:
-        """Describe a dataset with this pipeline, as yet without its name and its dimensions."""
-        if chunks is None:
-            return Encoding(dtype, ())
-        chain = (_filter(entry.code, entry.values, dtype.itemsize) for entry in self.entries)
+    def encoding_fields(self, itemsize: int) -> dict[str, Any]:
+        """Return the fields of an `Encoding` that describe this pipeline."""
+        chain = [_filter(entry.code, entry.values, itemsize) for entry in self.entries]
         lossy = tuple(entry[::2] for entry in self.entries if entry.code not in _LOSSLESS)
-        return Encoding(dtype, (), chunks, exact=self, value_filters=lossy, **codec_fields(chain))
+        return {"exact": self, "value_filters": lossy} | (codec_fields(chain) if chain else {})
 
     def can_repeat(self, dtype: np.dtype[Any]) -> bool:
         """Tell whether values that came through these filters pass them again unchanged."""

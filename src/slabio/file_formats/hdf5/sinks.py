@@ -24,12 +24,11 @@ from slabio.engine.stored import ChunkForm, Encoded
 from slabio.file_formats.hdf5.pipeline import FilterPipeline
 from slabio.file_formats.hdf5.storage import (
     ChunkIndex,
-    has_plain_type,
     is_filled,
     netcdf_padding,
     unwritten_value,
 )
-from slabio.file_formats.hdf5.types import ragged_type
+from slabio.file_formats.hdf5.types import cell_type, ragged_type
 from slabio.geometry.grid import Grid, Overlap, block_of, covers, inner_of, row_block
 from slabio.geometry.index import Array, Box, Shape, as_index, as_key, put, shift, whole
 from slabio.parallel.scratch import Scratch
@@ -171,7 +170,7 @@ def _put(dataset: h5py.Dataset, box: Box, unit: Overlap, block: Array, what: str
         values = dataset[around]
         put(values, [as_key(shift(index, -int(index[0]))) for index in cells], block)
         block = values
-    if dataset.dtype == "S1" and has_plain_type(dataset):
+    if dataset.dtype == "S1" and cell_type(dataset.id).is_plain:
         _put_bytes(dataset, [int(index[0]) for index in cells], block)
     elif ragged_type(dataset.dtype) is not None:
         # If all cells are equally long, h5py's assignment sees one more axis and refuses them.
@@ -198,8 +197,9 @@ def keep_padding(dataset: h5py.Dataset, before: Shape, padded: Shape, what: str)
     """
     if all(map(int.__ge__, before, padded)) or dataset.dtype.hasobject or dataset.dtype.subdtype:
         return False
-    padding = netcdf_padding(dataset)
-    if is_filled(dataset) and padding.tobytes() == unwritten_value(dataset).tobytes():
+    padding, properties = netcdf_padding(dataset), dataset.id.get_create_plist()
+    unwritten = unwritten_value(properties, dataset.dtype)
+    if is_filled(properties) and padding.tobytes() == unwritten.tobytes():
         return False
     _fill_between(dataset, before, padded, padding, what)
     return True
@@ -219,7 +219,7 @@ def _limit(dataset: h5py.Dataset) -> str | None:
     """Name the type or filter that may change values written to the dataset, if there is one."""
     if dataset.dtype.hasobject or dataset.dtype.subdtype:
         return None
-    if not has_plain_type(dataset):
+    if not cell_type(dataset.id).is_plain:
         stored = dataset.id.get_type()
         bits = stored.get_precision() if dataset.dtype.kind in "iuf" else None
         return f"{bits} bits a value" if bits else f"a type that differs from {dataset.dtype}"

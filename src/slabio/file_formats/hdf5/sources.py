@@ -9,15 +9,14 @@ from __future__ import annotations
 import itertools
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import h5py
 import numpy as np
 
-from slabio.engine.chunked.chunks import ChunkCodec, Stored, copy_chunks, read_chunks
 from slabio.engine.overlap import share_of
 from slabio.engine.readcache.holding import Holding
 from slabio.engine.readcache.plans import read_chunks_once
@@ -29,15 +28,13 @@ from slabio.engine.strided.source import RawSource, check_extent
 from slabio.engine.threads import batch_size, batched
 from slabio.errors import FormatError
 from slabio.file_formats.hdf5.access import (
+    ELSEWHERE,
     flush_writers,
     is_live,
-    is_written_here,
     opened,
     opened_file,
     without_waiting,
 )
-from slabio.file_formats.hdf5.frames import fits_blosc_frame, in_blosc_frame
-from slabio.file_formats.hdf5.pipeline import FilterPipeline, plugins
 from slabio.file_formats.hdf5.storage import (
     ChunkIndex,
     ChunkList,
@@ -50,7 +47,6 @@ from slabio.file_formats.hdf5.storage import (
     unwritten_value,
 )
 from slabio.file_formats.hdf5.types import with_true_byte_order
-from slabio.file_formats.hdf5.virtual import virtual_source
 from slabio.geometry.grid import BlockIndex, Grid, block_of, common_part, outer_of
 from slabio.geometry.index import (
     Array,
@@ -64,8 +60,11 @@ from slabio.geometry.index import (
     view,
 )
 from slabio.parallel.scratch import Arena
-from slabio.schema import Schema, default_dims, native
+from slabio.schema import Encoding, Schema, default_dims, native
 from slabio.structs import dataclass
+
+if TYPE_CHECKING:  # A contiguous dataset is read without importing any codec.
+    from slabio.engine.chunked.chunks import ChunkCodec, Stored
 
 _FEW_CHUNKS = 16
 """Up to so many chunks are looked up singly. Each takes a twentieth of the time to list all."""
@@ -107,6 +106,8 @@ class ChunkedDataset(Source):
             with self.file.open() as reader:
                 if read_chunks_once(self, self.codec, index.entries, reader, indices, out):
                     return
+        from slabio.engine.chunked.chunks import read_chunks
+
         spans = self.grain().project(indices)
         count = math.prod(map(len, spans))
         size = batch_size(count, self.codec.nbytes)
@@ -149,6 +150,9 @@ class ChunkedDataset(Source):
     def stored_chunks(
         self, boxes: Sequence[tuple[range, ...]], form: ChunkForm, arena: Arena
     ) -> list[Encoded | None]:
+        from slabio.engine.chunked.chunks import copy_chunks
+        from slabio.file_formats.hdf5.frames import fits_blosc_frame, in_blosc_frame
+
         def fetch(cells: Sequence[BlockIndex]) -> Sequence[Stored | None]:
             self._table()
             assert self.index is not None
@@ -179,7 +183,7 @@ class ChunkedDataset(Source):
             dataset, chunks = h5[self.name], self.codec.shape
             corners = _few_corners(self.grain(), indices)
             if corners is None:
-                self.list_chunks(dataset)
+                self.list_chunks(dataset.id)
                 return self
             inside = [
                 c for c in corners if all(a < n for a, n in zip(c, dataset.shape, strict=True))
@@ -201,14 +205,14 @@ class ChunkedDataset(Source):
         def look() -> None:
             with opened_file(self.file) as (h5, _):
                 self.file.check()
-                self.list_chunks(h5[self.name])
+                self.list_chunks(h5[self.name].id)
 
         if self.index is None:
             without_waiting(self.file, look)
         assert self.index is not None
         return self.index.entries
 
-    def list_chunks(self, dataset: h5py.Dataset) -> None:
+    def list_chunks(self, dataset: h5py.h5d.DatasetID) -> None:
         """Keep the whole index for all later reads."""
         found = all_chunks(dataset)
         self.index = ChunkIndex.of(self.schema.shape, self.codec.shape, found, self.file.size)
@@ -234,6 +238,8 @@ class LibraryDataset(Source):
     name: str
 
     def read(self, indices: Indices, out: Array) -> None:
+        from slabio.file_formats.hdf5.pipeline import FilterPipeline, plugins
+
         plugins()
         with opened_file(self.file) as (h5, _):
             dataset = self._dataset(h5)
@@ -248,6 +254,7 @@ class LibraryDataset(Source):
                 raise
 
     def held(self, holding: Holding) -> Source:
+        from slabio.engine.chunked.chunks import ChunkCodec
         from slabio.engine.readcache.sources import HeldChunks
 
         chunks, dtype = self.schema.chunks, self.schema.dtype
@@ -277,8 +284,9 @@ def _read_numbers(dataset: h5py.Dataset, box: tuple[Key, ...], out: Array) -> No
     """Read a box into a C-contiguous array of the dataset's type."""
     # HDF5 fills a virtual dataset's gaps only if the cells of its mappings do not add up to those
     # of the box, which overlapping mappings can do by chance.
-    if dataset.is_virtual or not is_filled(dataset):
-        out[...] = unwritten_value(dataset)
+    properties = dataset.id.get_create_plist()
+    if dataset.is_virtual or not is_filled(properties):
+        out[...] = unwritten_value(properties, dataset.dtype)
     dataset.read_direct(out.view(dataset.dtype), box)
 
 
@@ -355,58 +363,94 @@ class Flushed(View):
         self.base.read(indices, out)
 
 
+def schema_of(
+    storage: Storage,
+    name: str | None = None,
+    dims: tuple[str, ...] | None = None,
+    opaque_attrs: tuple[str, ...] = (),
+    **fields: Any,
+) -> Schema:
+    """Return a dataset's schema: what follows from its storage, and any further `fields`."""
+    dtype, pipeline = storage.dtype, storage.pipeline
+    shape, chunks = storage.shape + dtype.shape, storage.chunks and storage.chunks + dtype.shape
+    dims = dims or default_dims(len(shape))
+    is_text = dtype.base.kind == "O" and h5py.check_string_dtype(dtype.base)
+    codec = pipeline.encoding_fields(dtype.itemsize) if pipeline else {}
+    return Schema(
+        shape,
+        np.dtype(object) if is_text else native(dtype.base),
+        dims,
+        chunks=chunks,
+        compression=pipeline.compression if pipeline else None,
+        fill_value=storage.codec and storage.codec.fill[()],
+        encoding=Encoding(
+            dtype, dims, chunks, name=name, stored_dims=dims, opaque_attrs=opaque_attrs, **codec
+        ),
+        **fields,
+    )
+
+
 def source_of(
-    dataset: h5py.Dataset, h5: h5py.File, file: File, name: str, entered: list[Any] | None = None
+    dataset: h5py.h5d.DatasetID,
+    storage: Storage,
+    library: LibraryDataset,
+    h5: h5py.File,
+    entered: list[Any],
 ) -> Source:
-    """Return the source of ``h5[name]``, as yet without dimension names or attributes.
+    """Return the best source of a dataset that `h5` leads to, and that `library` would read.
 
     `entered` holds the virtual datasets that have led to this one.
     """
-    storage, dtype, entered = storage_of(dataset), dataset.dtype, entered or []
-    shape = dataset.shape + dtype.shape
-    is_text = dtype.base.kind == "O" and h5py.check_string_dtype(dtype.base)
-    schema = Schema(
-        shape,
-        np.dtype(object) if is_text else native(dtype.base),
-        default_dims(len(shape)),
-        chunks=storage.chunks and storage.chunks + dtype.shape,
-        compression=storage.pipeline.compression,
-        fill_value=storage.codec and storage.codec.fill[()],
-        encoding=storage.pipeline.encoding(dtype, storage.chunks and storage.chunks + dtype.shape),
-    )
-    source: Source = LibraryDataset(schema, file, name)
-    if is_live(h5):
-        source = LiveDataset(schema, file, name, FileVersion.of(file.path).inode)
-    if dataset.id.fileno != h5.id.fileno:
-        source = source if is_live(h5) else _linked(dataset, entered) or source
-    elif dataset.is_virtual and isinstance(file, FileRef):
-        resolve = partial(source_of, entered=entered)
-        source = virtual_source(dataset, source, name, resolve, entered)
-    elif not is_live(h5):
-        source = addressed(lambda: dataset, storage, schema, file, name) or source
-    return Flushed(source.schema, file.path, source) if is_written_here(h5) else source
+    schema, file, name, intent = library.schema, library.file, library.name, h5.id.get_intent()
+    if is_shared := intent & h5py.h5f.ACC_SWMR_READ:
+        library = LiveDataset(schema, file, name, FileVersion.of(file.path).inode)
+    is_linked, source = dataset.fileno != h5.id.fileno, None
+    if (is_linked or storage.is_external) and not isinstance(file, FileRef):
+        raise FormatError(ELSEWHERE)
+    if is_linked:
+        source = None if is_shared else _linked(h5py.Dataset(dataset), schema, entered)
+    elif storage.is_virtual:
+        from slabio.file_formats.hdf5.virtual import virtual_source
+
+        resolve = partial(_bare_source, entered=entered)
+        source = virtual_source(h5py.Dataset(dataset, readonly=True), library, resolve, entered)
+    elif not is_shared:
+        source = addressed(dataset, storage, schema, file, name)
+    source = source or library
+    return Flushed(source.schema, file.path, source) if intent & h5py.h5f.ACC_RDWR else source
 
 
-def _linked(dataset: h5py.Dataset, entered: list[Any]) -> Source | None:
+def _bare_source(
+    dataset: h5py.Dataset,
+    h5: h5py.File,
+    file: File,
+    name: str,
+    entered: list[Any],
+    schema: Schema | None = None,
+) -> Source:
+    """Return the source of a dataset that holds another one's values."""
+    storage = storage_of(dataset.id, dataset.shape)
+    library = LibraryDataset(schema or schema_of(storage), file, name)
+    return source_of(dataset.id, storage, library, h5, entered)
+
+
+def _linked(dataset: h5py.Dataset, schema: Schema, entered: list[Any]) -> Source | None:
     """Return the source of a dataset that was reached through an external link."""
     with opened(os.path.abspath(dataset.file.filename)) as (h5, file):
         same = h5.get(dataset.name)
         if isinstance(same, h5py.Dataset) and same.id == dataset.id:
-            return source_of(same, h5, file, dataset.name.lstrip("/"), entered)
+            return _bare_source(same, h5, file, dataset.name.lstrip("/"), entered, schema)
     return None
 
 
 def addressed(
-    find: Callable[[], h5py.Dataset], storage: Storage, schema: Schema, file: File, name: str
+    dataset: h5py.h5d.DatasetID, storage: Storage, schema: Schema, file: File, name: str
 ) -> Source | None:
-    """Return the engine's source, if the dataset's bytes can be found and decoded without HDF5.
-
-    `find` gives the dataset, which only chunked storage needs.
-    """
+    """Return the engine's source, if the dataset's bytes can be found and decoded without HDF5."""
     if storage.layout is not None:
-        check_extent(file, int(storage.layout.offsets.max()) + schema.nbytes, name)
+        check_extent(file, storage.layout.offsets.item() + schema.nbytes, name)
         return RawSource(schema, file, storage.layout)
-    if storage.codec is None or not can_list_chunks(dataset := find()):
+    if storage.codec is None or not can_list_chunks(dataset):
         return None
     source = ChunkedDataset(schema, file, name, storage.codec)
     # In a remote file, the index may cost a request, and the variable may never be read.

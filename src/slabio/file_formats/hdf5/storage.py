@@ -5,66 +5,79 @@ from __future__ import annotations
 import array
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import h5py
 import numpy as np
-from h5py import h5d, h5t
+from h5py import h5d, h5s, h5t
 
 from slabio.cf.missing import DEFAULT_FILLS
-from slabio.engine.chunked.chunks import ChunkCodec, Stored
 from slabio.engine.native import h5py_internals
 from slabio.engine.strided.layout import RawLayout
-from slabio.file_formats.hdf5.pipeline import FilterPipeline
+from slabio.errors import FormatError
+from slabio.file_formats.hdf5.types import cell_type
 from slabio.geometry.grid import BlockIndex
 from slabio.geometry.index import Array, Shape
 from slabio.parallel.scratch import Scratch
 from slabio.structs import dataclass
 
+if TYPE_CHECKING:
+    from slabio.engine.chunked.chunks import ChunkCodec, Stored
+    from slabio.file_formats.hdf5.pipeline import FilterPipeline
+
 _ADDRESSES_COUNT_USER_BLOCK = (1, 14, 4)
 """Older versions of HDF5 report a chunk's address from the end of the user block."""
-_NO_FILTERS = FilterPipeline(())
 
 
-@dataclass(frozen=True)
-class Storage:
+class Storage(NamedTuple):
     """How a dataset is stored: contiguously by `layout`, or in chunks behind `codec`.
 
     If it has neither, its values must go through h5py.
     """
 
+    dtype: np.dtype[Any]
+    shape: Shape
     layout: RawLayout | None = None
     codec: ChunkCodec | None = None
     chunks: Shape | None = None
-    pipeline: FilterPipeline = _NO_FILTERS
+    pipeline: FilterPipeline | None = None
+    is_virtual: bool = False
+    is_external: bool = False
+    """Whether the values lie in raw files that the dataset names."""
+
+    @property
+    def is_encodable(self) -> bool:
+        """Whether the engine can write the chunks, and not only read them."""
+        return bool(self.codec and self.pipeline and self.pipeline.can_encode)
 
 
-def storage_of(dataset: h5py.Dataset) -> Storage:
-    properties, dtype = dataset.id.get_create_plist(), dataset.dtype
-    kind = properties.get_layout()
-    if kind == h5d.CONTIGUOUS and has_plain_type(dataset) and not properties.get_external_count():
-        if dataset.id.get_storage_size():
-            return Storage(RawLayout.single(dataset.shape, dtype, dataset.id.get_offset()))
-    elif kind == h5d.CHUNKED:
-        chunks, pipeline, codec = properties.get_chunk(), FilterPipeline.of(properties), None
-        chain = pipeline.filters(dtype.itemsize) if has_plain_type(dataset) else None
-        if chain is not None and not (
-            chain and h5py_internals.may_skip_filters_at_edges(properties)
-        ):
-            codec = ChunkCodec(chunks, dtype, chain, unwritten_value(dataset))
-        return Storage(None, codec, chunks, pipeline)
-    return Storage()
+def extent_of(dataset: h5d.DatasetID) -> tuple[Any, tuple[bool, ...]]:
+    """Return a dataset's shape, None without a dataspace, and whether each axis is unlimited."""
+    space = dataset.get_space()
+    limits = space.get_simple_extent_dims(True) or ()
+    return space.get_simple_extent_dims(), tuple([n == h5s.UNLIMITED for n in limits])
 
 
-def has_plain_type(dataset: h5py.Dataset) -> bool:
-    """Tell whether the stored type is exactly NumPy's, so that the stored bytes are the values."""
-    dtype, stored = dataset.dtype, dataset.id.get_type()
-    if dtype == "S1":
-        # netCDF's characters are declared as ending in NUL, though they have no byte left for it.
-        return bool(stored.get_strpad() != h5t.STR_SPACEPAD)
-    if dtype.hasobject or dtype.subdtype:
-        return False
-    return bool(stored == h5t.py_create(dtype, logical=True))
+def storage_of(dataset: h5d.DatasetID, shape: Shape) -> Storage:
+    try:
+        dtype, _, is_plain = cell_type(dataset)
+    except (TypeError, ValueError) as error:
+        raise FormatError(f"it has a type that NumPy lacks: {error}") from error
+    # Only contiguous values in the file itself have an offset. It means nothing without storage.
+    if is_plain and (offset := dataset.get_offset()) is not None and dataset.get_storage_size():
+        return Storage(dtype, shape, RawLayout.single(shape, dtype, offset))
+    properties = dataset.get_create_plist()
+    if (kind := properties.get_layout()) != h5d.CHUNKED:
+        is_external = bool(properties.get_external_count())
+        return Storage(dtype, shape, is_virtual=kind == h5d.VIRTUAL, is_external=is_external)
+    from slabio.engine.chunked.chunks import ChunkCodec
+    from slabio.file_formats.hdf5.pipeline import FilterPipeline
+
+    chunks, pipeline, codec = properties.get_chunk(), FilterPipeline.of(properties), None
+    chain = pipeline.filters(dtype.itemsize) if is_plain else None
+    if chain is not None and not (chain and h5py_internals.may_skip_filters_at_edges(properties)):
+        codec = ChunkCodec(chunks, dtype, chain, unwritten_value(properties, dtype))
+    return Storage(dtype, shape, None, codec, chunks, pipeline)
 
 
 def has_bytes_of_numpy(stored: h5t.TypeID) -> bool:
@@ -84,19 +97,20 @@ def has_bytes_of_numpy(stored: h5t.TypeID) -> bool:
     return not stored.dtype.hasobject and stored == h5t.py_create(stored.dtype, logical=True)
 
 
-def is_filled(dataset: h5py.Dataset) -> bool:
+def is_filled(properties: Any) -> bool:
     """Tell whether HDF5 gives unwritten cells the fill value. If not, h5py reads zero bytes."""
-    properties = dataset.id.get_create_plist()
     return bool(
         properties.get_fill_time() != h5d.FILL_TIME_NEVER
         and properties.fill_value_defined() != h5d.FILL_VALUE_UNDEFINED
     )
 
 
-def unwritten_value(dataset: h5py.Dataset) -> Array:
-    """Return what h5py reads in cells that were never written, as a 0-d array."""
-    dtype = dataset.dtype
-    return np.array(dataset.fillvalue, dtype) if is_filled(dataset) else np.zeros((), dtype)
+def unwritten_value(properties: Any, dtype: np.dtype[Any]) -> Array:
+    """Return what h5py reads in cells that were never written, given the creation properties."""
+    value = np.zeros(1, dtype)
+    if is_filled(properties):
+        properties.get_fill_value(value)
+    return value.reshape(())
 
 
 def netcdf_padding(dataset: h5py.Dataset) -> Array:
@@ -118,20 +132,20 @@ def netcdf_padding(dataset: h5py.Dataset) -> Array:
     return value
 
 
-def can_list_chunks(dataset: h5py.Dataset) -> bool:
+def can_list_chunks(dataset: h5d.DatasetID) -> bool:
     """Tell whether HDF5 is known to report the right coordinates and addresses of these chunks."""
     if not h5py_internals.has_chunk_iter():
         return False
     if (
         h5py.version.hdf5_version_tuple < _ADDRESSES_COUNT_USER_BLOCK
-        and dataset.file.userblock_size
+        and h5py.h5i.get_file_id(dataset).get_create_plist().get_userblock()
     ):
         return False
     # An extensible array numbers the chunks with the unlimited axis first, and HDF5 does not put
     # that axis back when it turns the numbers into coordinates.
-    limits = dataset.maxshape
-    is_reordered = limits.count(None) == 1 and limits[0] is not None
-    return not (is_reordered and h5py_internals.may_have_extensible_array(dataset.id))
+    growing = extent_of(dataset)[1]
+    is_reordered = sum(growing) == 1 and not growing[0]
+    return not (is_reordered and h5py_internals.may_have_extensible_array(dataset))
 
 
 class ChunkList:
@@ -191,7 +205,7 @@ class ChunkIndex:
         return [None if data is None else (data, mask) for data, mask in found]
 
 
-def all_chunks(dataset: h5py.Dataset) -> ChunkList:
+def all_chunks(dataset: h5d.DatasetID) -> ChunkList:
     found = ChunkList()
-    dataset.id.chunk_iter(found.add)
+    dataset.chunk_iter(found.add)
     return found

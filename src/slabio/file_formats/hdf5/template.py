@@ -17,7 +17,7 @@ from typing import Any
 
 import h5py
 import numpy as np
-from h5py import h5a, h5d, h5f, h5g, h5o, h5r, h5s, h5t
+from h5py import h5a, h5d, h5f, h5g, h5o, h5r, h5t
 
 from slabio.cf.references import REFERRING_ATTRS
 from slabio.engine.source import Source
@@ -28,7 +28,7 @@ from slabio.file_formats.hdf5.access import links_of, opened_root
 from slabio.file_formats.hdf5.attributes import read_attrs
 from slabio.file_formats.hdf5.scales import BARE_DIMENSION, dimension_length
 from slabio.file_formats.hdf5.sources import addressed
-from slabio.file_formats.hdf5.storage import Storage, storage_of
+from slabio.file_formats.hdf5.storage import extent_of, storage_of
 from slabio.geometry.index import Shape
 from slabio.lru import LRU
 from slabio.schema import Schema
@@ -93,20 +93,19 @@ class KnownDataset:
     """A dataset of the template. It has no `schema` if it is a dimension without a variable."""
 
     def __init__(
-        self, dataset: h5py.Dataset, schema: Schema | None, scales: Sequence[Sequence[str]]
+        self, dataset: h5d.DatasetID, schema: Schema | None, scales: Sequence[Sequence[str]]
     ) -> None:
-        identifier = dataset.id
         self.schema, self.scales = schema, scales
-        self.shape, self.growing = _extent(identifier)
-        self._type, self._storage = identifier.get_type().copy(), storage_of(dataset)
-        self._properties = identifier.get_create_plist()
-        self._names = _noted_attributes(identifier)
+        self.shape, self.growing = extent_of(dataset)
+        self._type, self._storage = dataset.get_type().copy(), storage_of(dataset, self.shape)
+        self._properties = dataset.get_create_plist()
+        self._names = _noted_attributes(dataset)
         # NAME tells a coordinate from a mere dimension, but is slow to read. A mere dimension has
         # no storage, unless parallel netCDF wrote it as >f4; type and storage are checked anyway.
         is_stored = schema is not None and self._storage.layout is not None
         read = self._names & (_READ - {b"NAME"} if is_stored and dataset.dtype != ">f4" else _READ)
-        self._attributes = [_Attribute.of(identifier, name) for name in read]
-        self._list = _Attribute.of(identifier, _SCALES) if _SCALES in self._names else None
+        self._attributes = [_Attribute.of(dataset, name) for name in read]
+        self._list = _Attribute.of(dataset, _SCALES) if _SCALES in self._names else None
         self._schemas: LRU[Shape, Schema] = LRU(64)
         """Files that share a schema object also share the work of decoding it."""
 
@@ -123,13 +122,13 @@ class KnownDataset:
         _expect(_noted_attributes(dataset) == self._names)
         changed = {a.name for a in self._attributes if not a.is_same_in(dataset)}
         _expect(changed.isdisjoint(_STRUCTURE))
-        attrs, reserved = read_attrs(h5py.Dataset(dataset), netcdf=netcdf) if changed else ({}, {})
+        attrs, reserved, _ = read_attrs(dataset, netcdf=netcdf) if changed else ({}, {}, ())
         if self.schema is None:
             # The name of a mere dimension ends with its length.
             _expect(not changed or str(reserved.get("NAME")).startswith(BARE_DIMENSION))
             return None
-        shape, growing = _extent(dataset)
-        _expect(b"NAME" not in changed and growing == self.growing)
+        shape, growing = extent_of(dataset)
+        _expect(b"NAME" not in changed and shape is not None and growing == self.growing)
         _expect(dataset.get_type().equal(self._type))
         if shape != (schema := self.schema).shape:
             schema = self._schemas.get_or_make(shape, partial(replace, schema, shape=shape))
@@ -140,15 +139,12 @@ class KnownDataset:
         storage = self._storage
         if storage.layout is not None:
             _expect(dataset.get_storage_size() and (offset := dataset.get_offset()) is not None)
-            storage = Storage(_single_layout(schema.shape, storage.layout.dtype, offset))
+            storage = storage._replace(layout=_single_layout(schema.shape, storage.dtype, offset))
         else:
             properties = dataset.get_create_plist()
             # HDF5's comparison of property lists overlooks the last axis of the chunks.
             _expect(properties.equal(self._properties) and properties.get_chunk() == storage.chunks)
-        source = addressed(
-            lambda: h5py.Dataset(dataset, readonly=True), storage, schema, file, name
-        )
-        if source is None:
+        if (source := addressed(dataset, storage, schema, file, name)) is None:
             raise _MismatchError
         return source
 
@@ -224,10 +220,3 @@ def _noted_attributes(dataset: h5d.DatasetID) -> set[bytes]:
     names: set[bytes] = set()
     h5a.iterate(dataset, names.add)
     return names & _NOTED
-
-
-def _extent(dataset: h5d.DatasetID) -> tuple[Shape, tuple[bool, ...]]:
-    """Return a dataset's shape, and for each axis whether it is unlimited."""
-    space = dataset.get_space()
-    _expect((shape := space.get_simple_extent_dims()) is not None)
-    return shape, tuple([n == h5s.UNLIMITED for n in space.get_simple_extent_dims(True)])

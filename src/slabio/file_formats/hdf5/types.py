@@ -4,10 +4,41 @@ from __future__ import annotations
 
 import functools
 import io
-from typing import Any
+from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
+from h5py import h5t
+
+from slabio.lru import LRU
+
+
+class CellType(NamedTuple):
+    """What h5py makes of a stored type."""
+
+    dtype: np.dtype[Any]
+    in_memory: h5t.TypeID
+    """The type that HDF5 converts to when it reads into an array of `dtype`."""
+    is_plain: bool
+    """Whether the stored type is exactly NumPy's, so that the stored bytes are the values."""
+
+
+_described: LRU[bytes, CellType] = LRU(256)
+
+
+def cell_type(owner: h5py.h5d.DatasetID | h5py.h5a.AttrID) -> CellType:
+    """Describe a dataset's or attribute's type. `TypeError` or `ValueError` if NumPy lacks it."""
+    stored = owner.get_type()
+    return _described.get_or_make(stored.encode(), lambda: _cell_type(stored))
+
+
+def _cell_type(stored: h5t.TypeID) -> CellType:
+    if (dtype := stored.dtype) == "S1":
+        # netCDF's characters are declared as ending in NUL, though they have no byte left for it.
+        is_plain = stored.get_strpad() != h5t.STR_SPACEPAD
+    else:
+        is_plain = not (dtype.hasobject or dtype.subdtype) and stored == h5t.py_create(dtype, True)
+    return CellType(dtype, h5t.py_create(dtype), is_plain)
 
 
 def ragged_type(dtype: np.dtype[Any]) -> np.dtype[Any] | None:
@@ -55,20 +86,18 @@ def stored_type(dtype: np.dtype[Any]) -> np.dtype[Any]:
     if dtype.kind in "OUT" and ragged_type(dtype) is None:
         dtype = h5py.string_dtype()
     try:
-        h5py.h5t.py_create(dtype, logical=True)
+        h5t.py_create(dtype, logical=True)
     except TypeError:
         raise TypeError(f"HDF5 has no type for {dtype}") from None
     return dtype
 
 
-def type_name_of(dataset: h5py.Dataset) -> str | None:
-    """Return the name of a dataset's user-defined type, if the file has one for it."""
-    dtype = dataset.dtype
-    is_plain = not (dtype.names or h5py.check_enum_dtype(dtype)) and ragged_type(dtype) is None
-    return None if is_plain else name_of(dataset.parent, dataset.id.get_type())
+def is_user_defined(dtype: np.dtype[Any]) -> bool:
+    """Tell whether netCDF gives a type a name: a compound, an enum, or arrays of any length."""
+    return bool(dtype.names or h5py.check_enum_dtype(dtype)) or ragged_type(dtype) is not None
 
 
-def name_of(group: h5py.Group, wanted: h5py.h5t.TypeID) -> str | None:
+def name_of(group: h5py.Group, wanted: h5t.TypeID) -> str | None:
     """Return the name of the committed type equal to `wanted`, in `group` or one above it."""
     for name in group:
         if isinstance(found := group.get(name), h5py.Datatype) and found.id == wanted:

@@ -9,7 +9,7 @@ import errno
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import h5py
 import numpy as np
@@ -17,13 +17,18 @@ from h5py import h5s
 
 from slabio.engine.composite import Component, Composite, Ranges
 from slabio.engine.source import Source, View
+from slabio.engine.storage.files import FileRef
 from slabio.engine.storage.ranges import File
 from slabio.errors import FormatError
-from slabio.file_formats.hdf5.access import is_live, opened
-from slabio.file_formats.hdf5.storage import has_plain_type, unwritten_value
+from slabio.file_formats.hdf5.access import ELSEWHERE, is_live, opened
+from slabio.file_formats.hdf5.storage import unwritten_value
+from slabio.file_formats.hdf5.types import cell_type
 from slabio.geometry.index import Array, Index, Indices, Shape, as_array, lengths
 from slabio.schema import Schema
 from slabio.structs import dataclass
+
+if TYPE_CHECKING:
+    from slabio.file_formats.hdf5.sources import LibraryDataset
 
 Resolve: TypeAlias = Callable[[h5py.Dataset, h5py.File, File, str], Source]
 
@@ -82,29 +87,31 @@ class _Incomplete(View):
 
 
 def virtual_source(
-    dataset: h5py.Dataset, library: Source, name: str, resolve: Resolve, entered: list[Any]
+    dataset: h5py.Dataset, library: LibraryDataset, resolve: Resolve, entered: list[Any]
 ) -> Source:
-    """Return the source of the virtual dataset `name`.
+    """Return the source of a virtual dataset.
 
     The engine reads it if its mappings are boxes that do not overlap, and otherwise `library` does.
     `resolve` gives the source of any dataset. `entered` holds the virtual datasets that led here.
     """
-    schema, master = library.schema, os.path.abspath(dataset.file.filename)
+    schema, name, master = library.schema, library.name, library.file.path
     if dataset.id in entered:
         raise FormatError(f"{master}: the virtual dataset {name} is its own source")
     links = list(_links(dataset))
+    if not isinstance(library.file, FileRef) and any(link.file_name != "." for link in links):
+        raise FormatError(ELSEWHERE)
     entered.append(dataset.id)
     try:
-        sources = _sources(links, master, resolve)
+        sources = _sources(links, dataset.file, library.file, resolve)
     finally:
         entered.pop()
     pairs = [(link, sources[link[:2]]) for link in links]
     found = [_part(link, s, library) for link, s in pairs if not isinstance(s, str)]
     parts = [part for part in found if part]
-    is_plain = schema.ndim and has_plain_type(dataset) and not is_live(dataset.file)
-    result = library
+    is_plain = schema.ndim and cell_type(dataset.id).is_plain and not is_live(dataset.file)
+    result: Source = library
     if is_plain and len(parts) == len(found) and not _overlap([part.place for part in parts]):
-        fill = unwritten_value(dataset)
+        fill = unwritten_value(dataset.id.get_create_plist(), dataset.dtype)
         result = Composite.of(replace(schema, fill_value=fill[()]), parts, fill)
     else:
         # HDF5 would not report what a virtual source lacks, so all of such a source counts as lost.
@@ -116,13 +123,6 @@ def virtual_source(
         for slab in link.place
     ]
     return _Incomplete(result.schema, result, lost) if lost else result
-
-
-def names_other_files(dataset: h5py.Dataset) -> bool:
-    """Tell whether a virtual dataset has a source in another file."""
-    properties = dataset.id.get_create_plist()
-    numbers = range(properties.get_virtual_count())
-    return any(properties.get_virtual_filename(number) != "." for number in numbers)
 
 
 def _links(dataset: h5py.Dataset) -> Iterator[_Link]:
@@ -203,40 +203,43 @@ def _overlap(boxes: Sequence[Ranges]) -> bool:
 
 
 def _sources(
-    links: list[_Link], master: str, resolve: Resolve
+    links: list[_Link], own: h5py.File, master: File, resolve: Resolve
 ) -> dict[tuple[str, str], Source | str]:
     """Return for each named dataset its source, or the reason why it is missing."""
     wanted: dict[str, dict[str, None]] = {}
     for link in links:
         wanted.setdefault(link.file_name, {})[link.dataset_name] = None
     sources: dict[tuple[str, str], Source | str] = {}
+
+    def look_in(h5: h5py.File, file: File, file_name: str) -> None:
+        for name in wanted[file_name]:
+            is_there = isinstance(d := h5.get(name), h5py.Dataset) and d.shape is not None
+            found = resolve(d, h5, file, name) if is_there else _why_missing(h5, file, name)
+            sources[file_name, name] = found
+
     for file_name, names in wanted.items():
-        if (path := _find_file(file_name, master)) is None:
+        path = master.path if file_name == "." else _find_file(file_name, master.path)
+        if path in (master.path, os.path.abspath(master.path)):
+            look_in(own, master, file_name)
+        elif path is None:
             sources |= {(file_name, name): f"{file_name} was not found" for name in names}
-            continue
-        try:
-            with opened(path) as (h5, file):
-                for name in names:
-                    is_there = isinstance(d := h5.get(name), h5py.Dataset) and d.shape is not None
-                    found = resolve(d, h5, file, name) if is_there else _why_missing(h5, name)
-                    sources[file_name, name] = found
-        except (FormatError, OSError) as error:
-            if path == master:
-                raise
-            sources = {(file_name, name): str(error) for name in names} | sources
+        else:
+            try:
+                with opened(path) as (h5, file):
+                    look_in(h5, file, file_name)
+            except (FormatError, OSError) as error:
+                sources = {(file_name, name): str(error) for name in names} | sources
     return sources
 
 
-def _why_missing(h5: h5py.File, name: str) -> str:
+def _why_missing(h5: h5py.File, file: File, name: str) -> str:
     if name in h5 and isinstance(link := h5.get(name, getlink=True), h5py.ExternalLink):
         return f"{link.path} in {link.filename} cannot be opened"
-    return f"{h5.filename} has no dataset {name}"
+    return f"{file.path} has no dataset {name}"
 
 
 def _find_file(name: str, master: str) -> str | None:
     """Return the path at which HDF5 finds the source file `name` of a dataset in `master`."""
-    if name == ".":
-        return master
     home = os.path.dirname(os.path.abspath(master))
     prefixes = os.environ.get("HDF5_VDS_PREFIX", "").replace("${ORIGIN}", home).split(os.pathsep)
     folders = [*filter(None, prefixes), home, os.curdir, os.path.dirname(os.path.realpath(master))]

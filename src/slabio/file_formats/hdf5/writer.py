@@ -152,7 +152,7 @@ class Hdf5Writer(FileWriter):
 
     def flush(self) -> bool:
         # Resuming needs a chunk index that can be listed. That is checked at the first commit.
-        unchecked = () if self._has_resumed else map(self.datasets.get, self.plan.stepping)
+        unchecked = () if self._has_resumed else (self.datasets[n].id for n in self.plan.stepping)
         if self._editor.marks_itself or not all(map(can_list_chunks, unchecked)):
             return super().flush()
         self.resize_dimensions(self._extended)
@@ -351,8 +351,8 @@ class Hdf5Writer(FileWriter):
         is_local = isinstance(self.plan.origin.file, FileRef)
         if is_local and model.nbytes <= _SMALL_BYTES:
             return True
-        storage = storage_of(model)
-        return storage.layout is None and not (storage.codec and storage.pipeline.can_encode)
+        storage = storage_of(model.id, model.shape)
+        return storage.layout is None and not storage.is_encodable
 
     def _create_contiguous(
         self, group: h5py.Group, leaf: str, shape: Shape, dtype: np.dtype[Any], fill: Any
@@ -432,7 +432,7 @@ class Hdf5Writer(FileWriter):
     def _sink(self, name: str, change: Change | None = None, before: Shape = ()) -> Sink:
         """Return a dataset's sink. For a `change`, `before` is the shape that it had."""
         dataset = self.datasets[name]
-        storage, reach = storage_of(dataset), dataset.shape
+        storage = storage_of(dataset.id, reach := dataset.shape)
         if name in self.plan.stepping:
             limits = zip(self.plan.reach(name, reach), dataset.maxshape, strict=True)
             reach = tuple(n if limit is None else min(n, limit) for n, limit in limits)
@@ -444,12 +444,12 @@ class Hdf5Writer(FileWriter):
             if change is None:
                 self._allocate([storage.layout])
             return RawSink(self._output, storage.layout)
-        if storage.codec is None or not storage.pipeline.can_encode:
+        if storage.codec is None or not storage.is_encodable:
             return _library_sink(dataset, reach)
         grid, old = Grid.regular(reach, storage.codec.shape), None
         self._chunks[name] = storage.codec.shape
         if change is not None and (starts := _starts_of_kept_chunks(grid, change, before)):
-            if not can_list_chunks(dataset):
+            if not can_list_chunks(dataset.id):
                 return _library_sink(dataset, reach)
             old = self._find_chunks(dataset, starts, reach)
         return ChunkSink(grid, self._output, name, storage.codec, old, is_new=change is None)
@@ -463,7 +463,7 @@ class Hdf5Writer(FileWriter):
             return None
         chunks = dataset.chunks
         if math.prod(map(len, starts)) * math.prod(chunks) * dataset.dtype.itemsize > _PROBED_BYTES:
-            found = all_chunks(dataset)
+            found = all_chunks(dataset.id)
         else:
             found = ChunkList(self._probe(dataset, corner) for corner in itertools.product(*starts))
         return ChunkIndex.of(reach, chunks, found, self._output.kept)

@@ -117,7 +117,7 @@ def _transposed(data: Array, out: Array, rows: int, columns: int) -> Array:
     return out[: len(data)]
 
 
-_TOLERANCES = {1: 0.18, 2: 0.1, 3: 0.05, 4: 0.027}
+_TOLERANCES = {1: 0.16, 2: 0.1, 3: 0.05, 4: 0.027}
 """By level, the fraction by which a chunk may grow if the faster ISA-L replaces libdeflate.
 
 The growth is estimated from a sample; see ``planes.h``.

@@ -6,7 +6,6 @@ import re
 import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
-from urllib.parse import unquote
 
 _PARTS = re.compile(r"([a-z][a-z0-9+]+://)(?:([^/?#]*)@)?(.*)", re.DOTALL)
 _SECRET_NAME = re.compile("key|secret|token|password|header|sas|proxy_url", re.IGNORECASE)
@@ -79,6 +78,8 @@ def secrets_in(settings: Mapping[Any, Any], *, is_secret: bool = False) -> Itera
 
 def redacted(message: str, secrets: list[str]) -> str:
     """Return a message without `secrets`, and without the users and queries of its URLs."""
+    from urllib.parse import unquote  # A local load does without it.
+
     message = re.sub(r"(?<=://)[^/\s]*@", "", message)
     message = re.sub(r"(://[^\s?]*)\?\S*", r"\1", message)
     for secret in sorted({*secrets, *map(unquote, secrets)}, key=len, reverse=True):

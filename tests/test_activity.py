@@ -181,7 +181,7 @@ def come_late(flag):
         def note(record):
             open(flag, "w").close()
             return True
-        activity.logger.filters = [note]
+        logging.getLogger("slabio").filters = [note]
         return
     activity.PATIENCE = 600
     while not os.path.exists(flag):

@@ -7,7 +7,9 @@ import pytest
 from slabio import structs
 
 
-def behaviour(decorator, options):
+def behaviour(module, options):
+    decorator = module.dataclass
+
     @decorator(**options)
     class Pair:
         a: int
@@ -19,7 +21,7 @@ def behaviour(decorator, options):
         pass
 
     one = Pair(1, (2,), "x")
-    others = [one, Pair(1, (2,), "y"), dataclasses.replace(one, a=2), Other(1, (2,)), (1, (2,))]
+    others = [one, Pair(1, (2,), "y"), module.replace(one, a=2), Other(1, (2,)), (1, (2,))]
     hashes = Pair.__hash__ and [other in {one} for other in others]
     return repr(one), [one == other for other in others], hashes
 
@@ -28,4 +30,4 @@ def behaviour(decorator, options):
 @pytest.mark.parametrize("eq", [True, False])
 def test_instances_print_compare_and_hash_alike(frozen, eq):
     options = {"frozen": frozen, "eq": eq}
-    assert behaviour(structs.dataclass, options) == behaviour(dataclasses.dataclass, options)
+    assert behaviour(structs, options) == behaviour(dataclasses, options)

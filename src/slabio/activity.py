@@ -11,7 +11,7 @@ thread, the innermost counts.
 
 from __future__ import annotations
 
-import logging
+import functools
 import os
 import re
 import sys
@@ -22,16 +22,41 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar, copy_context
-from typing import Any, Literal, Protocol, TypeAlias, get_args
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias, get_args
 
 from slabio.structs import dataclass
+
+if TYPE_CHECKING:
+    import logging
 
 Phase: TypeAlias = Literal["waiting", "exchanging", "reading", "codec", "writing", "syncing"]
 
 PATIENCE = 60.0
 """The seconds that a rank waits for the others before it says so."""
 
-logger = logging.getLogger("slabio")
+_DEBUG, _INFO = 10, 20
+
+
+@functools.cache
+def _logger() -> logging.Logger:
+    import logging
+
+    return logging.getLogger("slabio")
+
+
+def _is_logged(level: int) -> bool:
+    """A program that has not imported `logging` has enabled nothing, and is spared the import."""
+    return "logging" in sys.modules and _logger().isEnabledFor(level)
+
+
+def log_error(message: str) -> None:
+    _logger().error("%s", message)
+
+
+def __getattr__(name: str) -> Any:
+    if name == "logger":
+        return _logger()
+    raise AttributeError(name)
 
 
 class _Ranks(Protocol):
@@ -44,7 +69,7 @@ class Ledger:
 
     def __init__(self, path: Any, ranks: _Ranks) -> None:
         self.path, self.ranks = path, ranks
-        self._level = logging.DEBUG if ranks.rank else logging.INFO
+        self._level = _DEBUG if ranks.rank else _INFO
         self._lock = threading.Lock()
         self._threads: dict[str, int] = {}
         self._since: dict[str, float] = {}
@@ -54,7 +79,7 @@ class Ledger:
     @contextmanager
     def during(self, name: str) -> Iterator[None]:
         """Charge the block's work to this ledger. `name` is the call, as its user knows it."""
-        is_measured = logger.isEnabledFor(self._level)
+        is_measured = _is_logged(self._level)
         token = _call.set(_Call(name, self, is_measured))
         if is_measured:
             self._change("total", 1)
@@ -67,7 +92,7 @@ class Ledger:
 
     def report(self, what: str, remark: str = "") -> None:
         """Log one line and start again from nothing: rank 0 as info, the others as debug."""
-        if not logger.isEnabledFor(self._level):
+        if not _is_logged(self._level):
             return
         with self._lock:
             now = time.perf_counter()
@@ -83,7 +108,7 @@ class Ledger:
             "bytes": {key: nbytes.get(key, 0) for key in ("data", *get_args(Phase))},
             "seconds": {key: seconds.get(key, 0.0) for key in ("total", *get_args(Phase))},
         }
-        logger.log(self._level, "%s", _line(figures, remark), extra={"slabio": figures})
+        _logger().log(self._level, "%s", _line(figures, remark), extra={"slabio": figures})
 
     def _add(self, key: str, nbytes: int) -> None:
         with self._lock:
@@ -165,7 +190,10 @@ def phase(key: Phase, nbytes: int = 0) -> AbstractContextManager[None]:
 
 
 def count(key: Phase | Literal["data"], nbytes: int) -> None:
-    """Add bytes without time. Those of ``"data"`` are the arrays' own, on all ranks together."""
+    """Charge bytes to the current call, for work that is timed elsewhere or not at all.
+
+    The key ``"data"`` counts the size of the arrays themselves, on all ranks together.
+    """
     current = _call.get()
     if current is not None and current.is_measured:
         current.ledger._add(key, nbytes)
@@ -178,7 +206,7 @@ def warn_of_waiting() -> None:
 
 @contextmanager
 def watched() -> Iterator[None]:
-    """A wait for other ranks that cannot be polled. It costs a thread, so it must be rare."""
+    """Warn if a blocking wait for other ranks lasts long. Each use starts a timer thread."""
     timer = threading.Timer(PATIENCE, _warn, (_call.get(), threading.get_ident()))
     timer.start()
     try:
@@ -203,7 +231,7 @@ def _warn(current: _Call | None, thread_id: int) -> None:
         current.has_warned, ranks = True, current.ledger.ranks
         who = f"rank {ranks.rank} of {ranks.size}"
         where = f"{current.name} of {_name_of(current.ledger.path)}"
-    logger.warning(
+    _logger().warning(
         "%s has waited %g s for the other ranks in slabio's %s, and goes on waiting. They may be "
         "slow; if they never make this call, pass comm=slabio.SELF to work alone",
         *(who, PATIENCE, where),
@@ -218,7 +246,7 @@ def _outermost_function(thread_id: int) -> str:
 
 
 def _name_of(path: Any) -> str:
-    """Of many paths the first, and of a URL neither the password nor the signature."""
+    """Return a source's name for the log: its first path, without a URL's password or query."""
     if isinstance(path, list | tuple) and path:
         return _name_of(path[0]) + (f" and {len(path) - 1} more" if len(path) > 1 else "")
     if not isinstance(path, str | bytes | os.PathLike):
@@ -227,20 +255,21 @@ def _name_of(path: Any) -> str:
     return re.sub(r"(?<=://)[^/]*@|\?[^/]*=.*", "", text) if "://" in text else text
 
 
-def _size(nbytes: int) -> str:
-    power = min(max(nbytes.bit_length() - 1, 0) // 10, 4)
-    return f"{nbytes / 1024**power:.1f} {' KMGT'[power]}iB" if power else f"{nbytes} B"
+def format_size(nbytes: float) -> str:
+    """Format a number of bytes with a binary prefix."""
+    power = min(max(int(nbytes).bit_length() - 1, 0) // 10, 5)
+    return f"{nbytes / 1024**power:.1f} {' KMGTP'[power]}iB" if power else f"{nbytes:.0f} B"
 
 
 def _line(figures: dict[str, Any], remark: str) -> str:
     nbytes, seconds = figures["bytes"], figures["seconds"]
     phases = ", ".join(
-        f"{key} {seconds[key]:.3f} s" + (f" ({_size(nbytes[key])})" if nbytes[key] else "")
+        f"{key} {seconds[key]:.3f} s" + (f" ({format_size(nbytes[key])})" if nbytes[key] else "")
         for key in get_args(Phase)
     )
     return (
         f"{figures['call']} {figures['path']}{f' ({remark})' if remark else ''}: "
-        f"{_size(nbytes['data'])} in {seconds['total']:.3f} s; "
+        f"{format_size(nbytes['data'])} in {seconds['total']:.3f} s; "
         f"rank {figures['rank']} of {figures['ranks']}: {phases}"
     )
 
@@ -252,7 +281,9 @@ def _configure(setting: str) -> None:
             f"SLABIO_LOG must be debug, info, warning or error, not {setting!r}", stacklevel=2
         )
         return
-    handler = logging.StreamHandler()
+    import logging
+
+    logger, handler = _logger(), logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(asctime)s slabio: %(message)s"))
     logger.addHandler(handler)
     logger.setLevel(setting.upper())

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -21,6 +20,7 @@ from slabio.parallel.comm import Comm, Team, team_of
 from slabio.parallel.exchange import Streams, transfer
 from slabio.parallel.scratch import Scratch
 from slabio.schema import Coordinate
+from slabio.structs import replace
 from slabio.tensors import as_dndarray, as_tensor
 
 if TYPE_CHECKING:

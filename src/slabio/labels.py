@@ -6,7 +6,7 @@ import datetime
 import itertools
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import field, replace
+from dataclasses import field
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,8 +15,7 @@ from slabio.cf.missing import VALID
 from slabio.file_formats.grid_attributes import attrs_for_coords
 from slabio.geometry.index import Array, Shape
 from slabio.schema import Coordinate, Schema, default_dims, native, own_copy
-from slabio.structs import dataclass
-from slabio.views import xarrays
+from slabio.structs import dataclass, replace
 
 if TYPE_CHECKING:
     from slabio.array import DistArray
@@ -123,6 +122,8 @@ def labels_of(block: Any) -> tuple[Any, Labels | None]:
         block = sys.modules["xarray"].DataArray(block)
     if not is_xarray(block, "DataArray"):
         return block, None
+    from slabio.views import xarrays
+
     variable = xarrays.encoded(block.variable)
     coords = {str(name): coordinate_of(name, coord) for name, coord in block.coords.items()}
     attrs = attrs_for_coords(variable.attrs, {name: c.values for name, c in coords.items()})
@@ -134,6 +135,8 @@ def labels_of(block: Any) -> tuple[Any, Labels | None]:
 
 def coordinate_of(name: Any, coord: Any) -> Coordinate:
     """Convert an xarray coordinate to a `Coordinate`."""
+    from slabio.views import xarrays
+
     if coord.variable.ndim == 1 and getattr(coord.variable, "level_names", None):
         raise TypeError(f"no file can hold the MultiIndex {name!r}; call reset_index({name!r})")
     variable = xarrays.encoded(coord.variable)

@@ -7,13 +7,14 @@ instances three times as fast to create. Public classes use the standard decorat
 """
 
 import dataclasses
+import functools
 import operator
 from typing import TYPE_CHECKING
 
-__all__ = ["dataclass"]
+__all__ = ["dataclass", "replace"]
 
 if TYPE_CHECKING:
-    from dataclasses import dataclass
+    from dataclasses import dataclass, replace
 else:
 
     def dataclass(cls=None, /, *, frozen=False, eq=True, repr=True, **options):
@@ -30,6 +31,16 @@ else:
             return cls
 
         return define if cls is None else define(cls)
+
+    def replace(instance, /, **changes):
+        """The standard function goes through the fields' descriptions in every call."""
+        names, values = _arguments(type(instance))
+        return type(instance)(**dict(zip(names, values(instance), strict=False), **changes))
+
+    @functools.cache
+    def _arguments(cls):
+        names = [field.name for field in dataclasses.fields(cls) if field.init]
+        return names, operator.attrgetter(*names, "__class__")  # A tuple, even for one name.
 
     def _repr(self):
         names = [field.name for field in dataclasses.fields(self) if field.repr]

@@ -14,7 +14,6 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -22,7 +21,7 @@ import numpy as np
 from slabio.cf.casts import ROUNDING_RECORDS, Cast, meant_type, without_records
 from slabio.geometry.index import Array
 from slabio.schema import Attrs, Schema
-from slabio.structs import dataclass
+from slabio.structs import dataclass, replace
 
 MISSING = ("_FillValue", "missing_value")
 VALID = ("valid_min", "valid_max", "valid_range")
@@ -90,8 +89,8 @@ def markers_of(schema: Schema) -> tuple[Any, ...]:
     """Return all values but NaN that mark a variable's missing cells, in its stored type."""
     if schema.dtype.kind not in "iuf":
         return ()
-    found = [*markers_in(schema.attrs, schema.dtype), implied_marker(schema)]
-    return tuple(dict.fromkeys(marker for marker in found if marker is not None))
+    found = [*_declared(schema.attrs, schema.dtype), implied_marker(schema)]
+    return tuple(dict.fromkeys([m for m in found if m is not None and m == m]))
 
 
 def fill_of(schema: Schema) -> Any:
@@ -147,8 +146,13 @@ def _lacks(values: Array, marker: Any) -> bool:
 def masked(values: Array, schema: Schema) -> Array:
     """Return values that were read as the user is to get them, without a copy.
 
-    Decoded integers with missing cells become a masked array; all else is returned as it is.
+    Decoded integers with missing cells become a masked array; all else is returned as it is. A
+    masked array, which is the user's ``out=``, gets the new mask.
     """
+    # The first test spares a short script the import of numpy.ma.
+    if type(values) is not np.ndarray and isinstance(values, np.ma.MaskedArray):
+        values.mask = np.ma.getmaskarray(masked(values.data, schema))
+        return values
     if not schema.is_decoded or values.dtype.kind not in "iu":
         return values
     markers = markers_of(schema)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -20,7 +19,7 @@ from slabio.cf.missing import (
 from slabio.errors import FormatError
 from slabio.geometry.index import Array
 from slabio.schema import Attrs, Schema
-from slabio.structs import dataclass
+from slabio.structs import dataclass, replace
 
 PACKING = ("scale_factor", "add_offset", "_Unsigned")
 
@@ -44,6 +43,8 @@ class Packing:
     @classmethod
     def of(cls, schema: Schema, what: str) -> Packing | None:
         """Return the packing of a variable, or None if it is not packed and has no markers."""
+        if not schema.attrs and schema.implied_fill is None:
+            return None
         attrs, stored, markers = schema.attrs, schema.dtype, markers_of(schema)
         if stored.kind not in "iuf" or not (markers or any(k in attrs for k in PACKING + MISSING)):
             return None

@@ -6,11 +6,11 @@ import functools
 import posixpath
 import re
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from slabio.engine.source import Source
 from slabio.schema import Attrs, Schema, group_of, leaf_of
+from slabio.structs import replace
 
 if TYPE_CHECKING:
     from slabio.file_formats.base import Catalog
@@ -40,7 +40,7 @@ _PLACING_UNITS = re.compile(r"^degrees?[_ ]?(north|east|n|e)$|\ssince\s", re.IGN
 
 def named_in(attrs: Attrs, *keys: str) -> list[str]:
     """Return the names that the attributes `keys`, such as ``coordinates``, list."""
-    texts = [attrs.get(key) for key in keys]
+    texts = map(attrs.get, keys)
     return [word.rstrip(":") for text in texts if isinstance(text, str) for word in text.split()]
 
 
@@ -68,10 +68,13 @@ def places_of(reference: str, name: str) -> Iterator[str]:
 
     By CF's rule, the search starts in the variable's group and goes up to the root.
     """
-    group = name
+    group, is_path = name, "/" in reference or not reference.strip(".")
     while group:
         group = group_of(group)
-        yield posixpath.normpath(posixpath.join("/", group, reference)).lstrip("/")
+        if is_path:
+            yield posixpath.normpath(posixpath.join("/", group, reference)).lstrip("/")
+        else:
+            yield f"{group}/{reference}" if group else reference
 
 
 def bounds_of(name: str, schema: Schema) -> list[str]:
@@ -94,7 +97,8 @@ def coordinates_of(name: str, schema: Schema, find: Callable[[str], Schema | Non
     listed = listed_coordinates(schema.attrs, lambda word: any(map(fits, places_of(word, name))))
     for reference in (*schema.dims, *listed, *named_in(schema.attrs, "grid_mapping")):
         found += [place for place in places_of(reference, name) if fits(place)][:1]
-    return replace(schema, coords=tuple(dict.fromkeys(found)))
+    coords = tuple(dict.fromkeys(found))
+    return schema if coords == schema.coords else replace(schema, coords=coords)
 
 
 def with_listed_coordinates(name: str, schemas: Mapping[str, Schema]) -> Schema:
@@ -153,8 +157,8 @@ def _data_among(schemas: tuple[tuple[str, Schema], ...]) -> list[str]:
     labels: set[str] = set()
     for name, schema in schemas:
         labels.update(schema.coords)
-        labels.update(bounds_of(name, schema))
-        if schema.dims == (posixpath.basename(name),):
+        labels.update(bounds_of(name, schema) if schema.attrs else ())
+        if schema.dims == (leaf_of(name),):
             labels.add(name)
     return [name for name, _ in schemas if name not in labels] or [name for name, _ in schemas]
 

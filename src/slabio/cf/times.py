@@ -28,8 +28,7 @@ _SYNONYMS = {"gregorian": "standard", "proleptic_gregorian": "standard"}
 _SYNONYMS |= {"365_day": "noleap", "366_day": "all_leap"}
 _SINCE = re.compile(r"\s+since\s+", re.IGNORECASE)
 _TIME_NAME = re.compile(r"t|step|date|year|month|day|hour|.*time.*", re.IGNORECASE)
-_ORIGIN = re.compile(
-    r"""
+_ORIGIN = r"""(?ix)
     (?P<year>[+-]?\d{4}(?=\d{4}(?!\d))|[+-]?\d{1,4}(?!\d)|[+-]?\d{5,6}(?=-))
     (?:-?(?P<month>\d\d?)(?:-?(?P<day>\d\d?))?)?
     (?:
@@ -40,9 +39,7 @@ _ORIGIN = re.compile(
         (?:\s*(?:UTC|GMT)?(?P<sign>[+-]|\s)(?P<zone_hour>\d\d?)(?::?(?P<zone_minute>\d\d))?)?
     )?
     \s*(?:Z|UTC|GMT)?
-    """,
-    re.VERBOSE | re.IGNORECASE,
-)
+    """
 
 
 @dataclass(frozen=True)
@@ -144,7 +141,7 @@ def _parse_origin(text: str, calendar: str) -> int:
     """
     import cftime
 
-    match = _ORIGIN.fullmatch(text)
+    match = re.fullmatch(_ORIGIN, text)
     if match is None:
         raise ValueError(f"the origin {text!r} is not a date such as '2020-01-31 06:00:00 +01:00'")
     hour, minute, second, zone_hour, zone_minute = (

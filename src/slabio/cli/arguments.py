@@ -11,7 +11,7 @@ import os
 import re
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import field, replace
+from dataclasses import field
 from types import EllipsisType
 from typing import Any, TypeAlias, TypeVar
 
@@ -23,7 +23,7 @@ from slabio.loading.catalogs import agree_on, open_catalog
 from slabio.loading.paths import natural
 from slabio.loading.request import Concat, Decoding, Names, Request
 from slabio.parallel.comm import Team
-from slabio.structs import dataclass
+from slabio.structs import dataclass, replace
 
 T = TypeVar("T")
 Pick: TypeAlias = int | slice | list[int] | EllipsisType

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import os
 import time
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import slabio
+from slabio.activity import format_size
 from slabio.cli import output, process
 from slabio.cli.arguments import Select, Wanted, require_cells
 from slabio.file_formats import registry
@@ -17,6 +17,7 @@ from slabio.loading.paths import as_path
 from slabio.loading.request import Decoding, find_variable
 from slabio.parallel.comm import team_of
 from slabio.saving.lossy import Losses
+from slabio.structs import replace
 
 
 def run_convert(wanted: Wanted, target: str, progress: bool | None, **settings: Any) -> int:
@@ -58,11 +59,11 @@ def run_convert(wanted: Wanted, target: str, progress: bool | None, **settings: 
         0 if settings["mode"] == "a" else team.from_root(lambda: _size_on_disk(as_path(target)))
     )
     output.say(
-        f"wrote {target}: {output.size(written)} of values in {seconds:.1f} s "
-        f"({output.size(written / seconds)}/s) on {output.counted(comm.size, 'rank')}"
+        f"wrote {target}: {format_size(written)} of values in {seconds:.1f} s "
+        f"({format_size(written / seconds)}/s) on {output.counted(comm.size, 'rank')}"
         + _largest_error(losses)
         + (f", size ratio {losses.given_bytes / stored:.2f}" if stored else "")
-        + (f", {output.size(stored)} on disk" if stored else "")
+        + (f", {format_size(stored)} on disk" if stored else "")
     )
     return 0
 

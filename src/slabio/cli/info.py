@@ -5,12 +5,12 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from slabio.activity import format_size
 from slabio.cf.dates import Span, span_of
 from slabio.cf.references import data_variables
 from slabio.cli import output, process
@@ -23,7 +23,7 @@ from slabio.geometry.index import Array, Box
 from slabio.loading.request import Decoding, find_variable
 from slabio.parallel.comm import Team, team_of
 from slabio.schema import Schema, leaf_of
-from slabio.structs import dataclass
+from slabio.structs import dataclass, replace
 from slabio.views.decoded import decoded
 
 Report = dict[str, Any]
@@ -241,7 +241,7 @@ def _heading(variable: Report) -> tuple[str, ...]:
     storage = [f"chunks {'x'.join(map(str, variable['chunks']))}"] if variable["chunks"] else []
     storage += [variable["compression"]] if variable["compression"] else []
     dtype = "text" if variable["dtype"] == "object" else variable["dtype"]
-    return f"({axes})", dtype, output.size(variable["nbytes"]), ", ".join(storage)
+    return f"({axes})", dtype, format_size(variable["nbytes"]), ", ".join(storage)
 
 
 def _stats_line(stats: Report, cells: int) -> str:

@@ -11,6 +11,7 @@ import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 
+from slabio.activity import format_size
 from slabio.parallel.launch import launcher
 from slabio.parallel.protocol import describe
 from slabio.structs import dataclass
@@ -129,12 +130,6 @@ def _width(text: str) -> int:
     return cell_len(text)
 
 
-def size(nbytes: float) -> str:
-    """Format a number of bytes with a binary prefix."""
-    power = min(max(int(nbytes).bit_length() - 1, 0) // 10, 5)
-    return f"{nbytes / 1024**power:.1f} {' KMGTP'[power]}iB" if power else f"{nbytes:.0f} B"
-
-
 def counted(count: int, noun: str, plural: str = "") -> str:
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
 
@@ -180,7 +175,7 @@ def progress_bar(label: str, shown: bool | None, unit: str = "") -> Iterator[Pro
     def advance(done: int, total: int) -> None:
         bar.update(task, completed=done, total=total)
         if speed := bar.tasks[0].speed:
-            bar.update(task, speed=f"{speed:.0f} {unit}/s" if unit else f"{size(speed)}/s")
+            bar.update(task, speed=f"{speed:.0f} {unit}/s" if unit else f"{format_size(speed)}/s")
 
     with bar:
         yield Progress(advance)

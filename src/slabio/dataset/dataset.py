@@ -9,7 +9,6 @@ from __future__ import annotations
 import pickle
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from types import EllipsisType
 from typing import TYPE_CHECKING, Any, Self
@@ -32,6 +31,7 @@ from slabio.loading.digest import summary
 from slabio.loading.request import Decoding, Parts, Request, no_such_variable
 from slabio.parallel.comm import Comm, collective_call, team_of
 from slabio.schema import Coordinate, group_of, leaf_of, own_copy
+from slabio.structs import replace
 from slabio.views.decoded import cast, decoded
 from slabio.views.fields import field_of
 from slabio.views.labelled import Labelled

@@ -12,7 +12,6 @@ from slabio.cf.missing import markers_of, masked
 from slabio.engine.readcache.holding import Holding
 from slabio.engine.source import Source, allocate, read_into, read_scattered
 from slabio.engine.threads import run
-from slabio.errors import naming
 from slabio.geometry.grid import Edges, block_at
 from slabio.geometry.index import (
     Array,
@@ -23,10 +22,11 @@ from slabio.geometry.index import (
     simplify,
 )
 from slabio.geometry.selection import Selection, parse_selection
+from slabio.loading.catalogs import naming_errors
 from slabio.parallel.scratch import Scratch
-from slabio.schema import Schema
 
 _ALL = slice(None)
+as_result = masked
 
 
 class Indexer:
@@ -53,7 +53,7 @@ class Indexer:
             selection = self._parse(select)
             result = self._buffer(selection.shape, out)
             read_into(self._hold(), selection.indices, _with_all_axes(result, selection))
-        return as_result(result, self.source.schema) if self._may_be_masked else result
+        return masked(result, self.source.schema) if self._may_be_masked else result
 
     def read_many(self, selections: Iterable[Any], out: Array | None = None) -> Array:
         """Return the results of selections of one shape, stacked along a new first axis."""
@@ -64,7 +64,7 @@ class Indexer:
         keys = tuple([self._as_key(key) if type(key) is dict else key for key in selections])
         if (result := self._hold().pick(keys, True, out)) is None:
             result = self._read_batch(keys, out)
-        return as_result(result, self.source.schema) if self._may_be_masked else result
+        return masked(result, self.source.schema) if self._may_be_masked else result
 
     def _read_batch(self, keys: tuple[Any, ...], out: Array | None) -> Array:
         """Read on the threads. Selections within the same chunks are read together."""
@@ -108,10 +108,8 @@ class Indexer:
 
     def _parse(self, select: Any) -> Selection:
         schema = self.source.schema
-        try:
+        with naming_errors(self._path):
             return parse_selection(select, schema.shape, schema.dims)
-        except (IndexError, KeyError, ValueError) as error:
-            raise naming(self._path, error) from None
 
     def _check_type(self, out: Any) -> None:
         if not isinstance(out, np.ndarray):
@@ -123,18 +121,6 @@ class Indexer:
             )
         if not out.flags.writeable:
             raise ValueError("out is read-only")
-
-
-def as_result(values: Array, schema: Schema) -> Array:
-    """Return values that were read as the user gets them: integers with missing cells are masked.
-
-    Every read ends here. A masked array that was the user's ``out=`` gets the new mask.
-    """
-    # The first test spares a short script the import of numpy.ma.
-    if type(values) is np.ndarray or not isinstance(values, np.ma.MaskedArray):
-        return masked(values, schema)
-    values.mask = np.ma.getmaskarray(masked(values.data, schema))
-    return values
 
 
 def _with_all_axes(values: Array, selection: Selection) -> Array:

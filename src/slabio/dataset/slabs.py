@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 
 from slabio.array import DistArray, Split
-from slabio.dataset.indexer import as_result
+from slabio.cf.missing import masked
 from slabio.engine.collective.reading import read_slab
 from slabio.engine.source import Source, check_fits
 from slabio.geometry.index import Array, cells_of
@@ -16,6 +15,7 @@ from slabio.labels import Labels
 from slabio.loading.catalogs import naming_errors
 from slabio.parallel.comm import Comm, Team, team_of
 from slabio.schema import Coordinate, own_copy
+from slabio.structs import replace
 from slabio.views.labelled import Labelled
 from slabio.views.points import Points
 
@@ -49,7 +49,7 @@ def load_variables(
         sources = team.agree(partial(fetched_together, list(zip(sources, slabs, strict=True))))
     for (_, labels, _), partition in zip(prepared, partitions, strict=True):
         source = sources.pop(0)  # What it has fetched is freed after its turn.
-        local = as_result(_read_slab(team, source, partition), source.schema)
+        local = masked(_read_slab(team, source, partition), source.schema)
         if len(prepared) > 1:
             labels = replace(labels, coords={n: _shared(c) for n, c in labels.coords.items()})
         arrays.append(DistArray(local, partition, labels, comm))

@@ -13,12 +13,11 @@ from bisect import bisect_right
 from collections.abc import Callable, Generator, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 from slabio import activity
 from slabio.array import DistArray
-from slabio.dataset.indexer import as_result
+from slabio.cf.missing import masked
 from slabio.engine.collective.reading import SlabRead
 from slabio.engine.native import h5py_internals
 from slabio.engine.sizes import parse_size
@@ -30,7 +29,7 @@ from slabio.labels import Labels
 from slabio.parallel.comm import Comm, Team, team_of
 from slabio.parallel.scratch import Scratch
 from slabio.schema import Coordinate
-from slabio.structs import dataclass
+from slabio.structs import dataclass, replace
 from slabio.views.labelled import Labelled
 
 _BLOCKS_IN_BUDGET = 4
@@ -138,7 +137,7 @@ class _Block:
         return Labels.of(self._part.name, self._part.source.schema, coords)
 
     def finish(self, labels: Labels, comm: Comm, scratch: Scratch) -> DistArray:
-        local = as_result(self._slab.finish(scratch), self._part.source.schema)
+        local = masked(self._slab.finish(scratch), self._part.source.schema)
         return DistArray(local, self._partition, labels, comm)
 
 

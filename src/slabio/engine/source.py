@@ -51,6 +51,12 @@ class Source(ABC):
 
     schema: Schema
 
+    def __copy__(self) -> Self:
+        """The default goes through the pickle protocol, which is several times slower."""
+        result = type(self).__new__(type(self))
+        vars(result).update(vars(self))
+        return result
+
     @abstractmethod
     def read(self, indices: Indices, out: Array) -> None:
         """Fill `out` with the cells at `indices`.
@@ -175,6 +181,13 @@ class View(Source):
     ) -> list[Encoded | None]:
         forward = self.base.stored_chunks if self.is_transparent else super().stored_chunks
         return forward(boxes, form, arena)
+
+
+def with_schema(source: Source, schema: Schema) -> Source:
+    """Return a source with the same values and another description."""
+    result = copy.copy(source)
+    result.schema = schema
+    return result
 
 
 def read_into(source: Source, indices: Indices, out: Array) -> None:

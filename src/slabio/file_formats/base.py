@@ -8,7 +8,7 @@ from __future__ import annotations
 import enum
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import field, replace
+from dataclasses import field
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -20,7 +20,7 @@ from slabio.file_formats.capacity import Capacity
 from slabio.geometry.grid import BlockIndex, Overlap
 from slabio.geometry.index import Array, Indices, Shape
 from slabio.schema import Attrs, Schema
-from slabio.structs import dataclass
+from slabio.structs import dataclass, replace
 
 if TYPE_CHECKING:
     from slabio.engine.commit.transaction import Transaction
@@ -323,15 +323,6 @@ class Format(ABC):
         If the variable `name` exists, the catalog needs only it and its coordinates; for `OUTLINE`
         it needs no variable. A catalog that is not whole says how to get `Catalog.more`.
         """
-
-    def inspect_in_series(
-        self, path: str, name: str | None, options: Mapping[str, Any]
-    ) -> Catalog | Survey:
-        """Like `inspect`, for one of many files of a join.
-
-        It may put off checks until the values are read, and return an abridged catalog.
-        """
-        return self.inspect(path, name, options)
 
     def label_type(
         self, schema: Schema, path: str, options: Mapping[str, Any], existing: Catalog | None

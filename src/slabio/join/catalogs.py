@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,7 +23,7 @@ from slabio.join.inputs import JoinInput, JoinOptions, coordinate_values, index_
 from slabio.join.tiles import place
 from slabio.join.variables import concatenated, packed_alike, same_as, stacked
 from slabio.schema import group_of, leaf_of
-from slabio.structs import dataclass
+from slabio.structs import dataclass, replace
 from slabio.views.closeness import are_close, other_units, ranks_of, tolerance
 from slabio.views.decoded import cast, decoded
 from slabio.views.labelled import relabelled

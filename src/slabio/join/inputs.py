@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
 from typing import Any, Literal
 
 from slabio.cf.times import is_time_coordinate, is_time_name
@@ -12,7 +11,7 @@ from slabio.file_formats.base import Catalog
 from slabio.geometry.index import Array
 from slabio.join.variables import in_common_time_units
 from slabio.schema import leaf_of
-from slabio.structs import dataclass
+from slabio.structs import dataclass, replace
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import field, replace
+from dataclasses import field
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,7 @@ from slabio.geometry.index import Array, lengths
 from slabio.join.inputs import JoinInput, coordinate_values, index_coordinate
 from slabio.join.variables import check_shapes, harmonised
 from slabio.schema import Schema
-from slabio.structs import dataclass
+from slabio.structs import dataclass, replace
 from slabio.views.closeness import ranks_of, tolerance
 from slabio.views.decoded import declared
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -19,6 +18,7 @@ from slabio.engine.overlap import overlap
 from slabio.engine.source import MemorySource, Source, read, tiles
 from slabio.geometry.index import Array, cells_of, whole
 from slabio.schema import Attrs, Schema, default_dims
+from slabio.structs import replace
 from slabio.views.closeness import are_close, other_units, same_value
 from slabio.views.decoded import cast, decoded
 from slabio.views.mapped import Mapped

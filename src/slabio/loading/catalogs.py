@@ -6,7 +6,6 @@ import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
@@ -26,6 +25,7 @@ from slabio.loading.following import followed
 from slabio.loading.locations import is_local
 from slabio.loading.request import Parts, Request, find_variable
 from slabio.parallel.comm import Team
+from slabio.structs import replace
 from slabio.views.decoded import cast
 from slabio.views.labelled import Labelled, selected
 from slabio.views.ragged import with_samples
@@ -79,9 +79,9 @@ def open_catalog(
         # Each rank builds this survey itself, since ``order=`` may be a function.
         catalog = replace(finish_together(team, many.Files(request, found)), more=None)
     else:
-        single, request = finish_together(team, found), replace(request, order=None)
-        single = replace(single, more=None) if parts is None else single
-        catalog = team.agree(partial(_interpret, request, single))
+        request = replace(request, order=None) if request.order else request
+        single = finish_together(team, found)
+        catalog = team.agree(partial(_interpret, request, single, parts is not None))
         is_cheap = isinstance(found, Catalog) and catalog.plain is None
         if follow and can_travel and is_cheap and origin is not None:
             catalog = followed(catalog, *origin, partial(_inspect_again, request, origin[0]))
@@ -223,8 +223,8 @@ def _scan_share(survey: Survey, rank: int, ranks: int) -> list[Any]:
     return survey.scan_all(parts[start:stop])
 
 
-def _interpret(request: Request, catalog: Catalog) -> Catalog:
-    """Choose, decode and cast the variables of a single file."""
+def _interpret(request: Request, catalog: Catalog, is_lazy: bool = True) -> Catalog:
+    """Choose, decode and cast the variables of a single file. Only a lazy result has `more`."""
     if request.choice.names or request.choice.drop:
         request.choice.check_names([*catalog.variables, *catalog.unreadable], request.label)
         catalog = request.choice.variables_of(catalog)
@@ -239,17 +239,19 @@ def _interpret(request: Request, catalog: Catalog) -> Catalog:
                 f"{request.name!r} matches {len(matches)} variables of {request.label}"
             )
         variables = {**variables, str(request.name): variables[matches[0]]}
-    data = {request.name} if request.name in variables else set(data_variables(catalog))
+    data: set[str | None] = set()
+    if request.dtype is not None or request.masks:  # Nothing else treats data and labels apart.
+        data = {request.name} if request.name in variables else {*data_variables(catalog)}
 
     def interpreted(name: str, source: Any, is_data: bool) -> Any:
         what = f"{request.label}: {name}"
         source = request.decoded(source, what, is_data=is_data)
-        dtype = applicable(request.dtype, source.schema.dtype, len(data))
-        return cast(source, dtype, what) if is_data else source
+        dtype = applicable(request.dtype, source.schema.dtype, len(data)) if is_data else None
+        return cast(source, dtype, what)
 
     return replace(
         catalog,
         variables={name: interpreted(name, s, name in data) for name, s in variables.items()},
         plain=catalog.plain and interpreted("data", catalog.plain, True),
-        more=catalog.more and partial(_interpret_more, request, catalog.more),
+        more=partial(_interpret_more, request, catalog.more) if is_lazy and catalog.more else None,
     )

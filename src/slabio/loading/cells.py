@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping
-from dataclasses import field, replace
+from dataclasses import field
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,7 @@ from slabio.geometry.sphere import nearest_cells
 from slabio.join.inputs import index_coordinate
 from slabio.loading.lookup import Found, Lookup, as_list, geographic_kind, is_single
 from slabio.schema import Schema, default_dims, group_of, leaf_of
-from slabio.structs import dataclass
+from slabio.structs import dataclass, replace
 from slabio.views.decoded import decoded
 from slabio.views.labelled import Labelled, relabelled
 from slabio.views.points import at_points

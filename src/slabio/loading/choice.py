@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import fnmatch
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -19,7 +18,7 @@ from slabio.file_formats.base import Catalog
 from slabio.geometry.index import Array
 from slabio.loading.paths import natural
 from slabio.schema import group_of, leaf_of
-from slabio.structs import dataclass
+from slabio.structs import dataclass, replace
 from slabio.views.labelled import relabelled
 from slabio.views.ragged import counts_of
 

@@ -13,14 +13,12 @@ import os
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from slabio.cf.casts import ROUNDING_RECORDS
 from slabio.engine.commit import lineage
 from slabio.engine.commit.recovery import HiddenFolder, settled
-from slabio.engine.readcache.holding import Holding
 from slabio.engine.source import MemorySource, Source, View, tiles
 from slabio.engine.storage.files import FileVersion, file_changed
 from slabio.errors import FileChangedError
@@ -30,8 +28,10 @@ from slabio.geometry.index import Array, Box, Indices, cells_of, compose, view, 
 from slabio.loading.request import Parts
 from slabio.parallel.scratch import Scratch
 from slabio.schema import Schema
-from slabio.structs import dataclass
-from slabio.views.closeness import same_value
+from slabio.structs import dataclass, replace
+
+if TYPE_CHECKING:
+    from slabio.engine.readcache.holding import Holding
 
 _TILE_BYTES = 32 * 2**20
 _FIXED_ATTRS = set(MEANING_ATTRS) - {"actual_range", *ROUNDING_RECORDS}
@@ -171,6 +171,8 @@ def _growing_cells(catalog: Catalog) -> int | None:
 
 def _continues(old: Schema, shape: tuple[int, ...], new: Schema) -> bool:
     """Whether `new` has the cells of `shape`, and they mean what they meant in `old`."""
+    from slabio.views.closeness import same_value  # Only a file that has grown needs it.
+
     return (
         (old.dtype, old.ndim) == (new.dtype, new.ndim)
         and all(before <= after for before, after in zip(shape, new.shape, strict=True))

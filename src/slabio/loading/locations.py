@@ -6,7 +6,7 @@ import errno
 import fnmatch
 import glob
 import posixpath
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -93,19 +93,26 @@ def _files_in(root: Remote, key: str, format: str | None) -> list[str]:
     names = root.entries(key)
     if not {"zarr.json", ".zarray", ".zgroup"}.isdisjoint(names):
         return []
-    by_format: dict[str, list[str]] = {}
-    for name in names:
-        if not name.startswith(".") and (found := registry.by_suffix(name)) is not None:
-            by_format.setdefault(found.name, []).append(Url.of(root.within(key).name(name)))
-    if format and wanted is not None:
-        return by_format.get(wanted.name, [])
-    main = {name: v for name, v in by_format.items() if not registry.by_name(name).is_incidental}
-    if len(by_format := main or by_format) > 1:
+    urls = [Url.of(root.within(key).name(name)) for name in names if not name.startswith(".")]
+    return array_files(urls, format, root.name(key))
+
+
+def array_files(paths: Sequence[str], format: str | None, folder: str) -> list[str]:
+    """Pick a folder's array files by their extensions: those of `format`, or of its only format."""
+    by_format: dict[Format, list[str]] = {}
+    for path in paths:
+        if found := registry.by_suffix(path):
+            by_format.setdefault(found, []).append(path)
+    if format is not None:
+        return by_format.get(registry.by_name(format), [])
+    main = [found for found in by_format if not found.is_incidental] or list(by_format)
+    if len(main) > 1:
+        names = ", ".join(sorted(found.name for found in main))
         raise ValueError(
-            f"the folder {root.name(key)} holds files of several formats "
-            f"({', '.join(sorted(by_format))}); pass format=, or use a glob"
+            f"the folder {folder} holds files of several formats ({names}); pass format=, or use "
+            "a glob"
         )
-    return next(iter(by_format.values()), [])
+    return by_format[main[0]] if main else []
 
 
 def _matches(root: Remote, parts: list[str]) -> list[str]:

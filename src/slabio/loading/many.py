@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import posixpath
 from collections.abc import Sequence
-from dataclasses import replace
 
 from slabio.cf.references import companions_of, data_variables, named_in
 from slabio.cf.times import units_of_bounds
@@ -19,7 +18,7 @@ from slabio.join.inputs import JoinInput, JoinOptions, index_coordinate, without
 from slabio.loading.choice import Choice, nothing_left
 from slabio.loading.request import Decoding, Request, find_variable, no_such_variable
 from slabio.schema import group_of, leaf_of
-from slabio.structs import dataclass
+from slabio.structs import dataclass, replace
 from slabio.views.labelled import relabelled
 from slabio.views.ragged import counts_along, counts_of
 

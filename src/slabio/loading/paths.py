@@ -15,7 +15,7 @@ from slabio.engine.storage.fileobj import OpenFileName
 from slabio.engine.storage.files import exists, is_file, is_folder
 from slabio.engine.storage.urls import StoreUrl, Url
 from slabio.file_formats import registry
-from slabio.loading.locations import StorageOptions, is_local, urls_of
+from slabio.loading.locations import StorageOptions, array_files, is_local, urls_of
 
 PathLike: TypeAlias = str | os.PathLike[str]
 Sources: TypeAlias = "PathLike | IO[bytes] | Iterable[Sources | None]"
@@ -175,27 +175,16 @@ def _without_sidecars(names: list[str]) -> list[str]:
 def _files_in(folder: str, format: str | None, target: str | None) -> list[str]:
     """List the array files of a folder, which must be of one format unless `format` picks one."""
     recover_series(folder)
-    by_format: dict[str, list[str]] = {}
-    unknown: list[str] = []
     visible = [os.path.join(folder, n) for n in os.listdir(folder) if not n.startswith(".")]
-    for path in _apart_from(target, visible):
-        found = registry.by_suffix(path)
-        (by_format.setdefault(found.name, []) if found else unknown).append(path)
-    if format is not None:
-        wanted = registry.by_name(format).name
-        if paths := by_format.get(wanted) or _of_format(_without_sidecars(unknown), wanted):
-            return paths
-        raise FileNotFoundError(errno.ENOENT, f"the folder {folder} holds no {format} files")
-    if not by_format:
-        hint = "; for files without a known extension, pass format=" if unknown else ""
-        raise FileNotFoundError(errno.ENOENT, f"the folder {folder} holds no array files{hint}")
-    main = {name: v for name, v in by_format.items() if not registry.by_name(name).is_incidental}
-    if len(by_format := main or by_format) > 1:
-        raise ValueError(
-            f"the folder {folder} holds files of several formats ({', '.join(sorted(by_format))}); "
-            "pass format=, or use a glob"
-        )
-    return next(iter(by_format.values()))
+    if paths := array_files(visible := _apart_from(target, visible), format, folder):
+        return paths
+    unknown = _without_sidecars([path for path in visible if not registry.by_suffix(path)])
+    if format is not None and (paths := _of_format(unknown, format)):
+        return paths
+    hint = "; for files without a known extension, pass format=" if unknown and not format else ""
+    raise FileNotFoundError(
+        errno.ENOENT, f"the folder {folder} holds no {format or 'array'} files{hint}"
+    )
 
 
 def _of_format(paths: list[str], name: str) -> list[str]:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import enum
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import field, replace
+from dataclasses import field
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -15,16 +15,17 @@ from slabio.cf.packing import PACKING
 from slabio.cf.references import companions_of, data_variables, named_in, places_of, references_in
 from slabio.engine.commit.recovery import recover, settled
 from slabio.engine.source import Source
+from slabio.engine.storage.files import FileRef
 from slabio.engine.storage.ranges import File
 from slabio.errors import FormatError
 from slabio.file_formats import registry
-from slabio.file_formats.base import OUTLINE, Catalog, Format, Survey, finish_alone
+from slabio.file_formats.base import OUTLINE, Catalog, Format, Survey
 from slabio.file_formats.single import FileFormat
 from slabio.loading.choice import Choice, listed, matches
 from slabio.loading.locations import StorageOptions, is_local, locate
 from slabio.loading.paths import Nesting, Order, as_paths, expand, is_pattern, nesting_of
 from slabio.schema import group_of, leaf_of
-from slabio.structs import dataclass
+from slabio.structs import dataclass, replace
 from slabio.views.decoded import decoded, with_invalid_marked
 
 Concat: TypeAlias = int | str | tuple[int | str, ...] | None
@@ -170,10 +171,10 @@ class Request:
         registry.check_options(path, format, self.options, format.read_options, "storage_options")
 
         def inspect(name: str | None) -> Catalog | Survey:
-            if file is not None and isinstance(format, FileFormat):
-                return format.inspect_file(file, name, self.options, in_series=in_series)
-            look = format.inspect_in_series if in_series else format.inspect
-            return look(path, name, self.options)
+            if not isinstance(format, FileFormat):
+                return format.inspect(path, name, self.options)
+            own = file or FileRef.of(path)
+            return format.inspect_file(own, name, self.options, in_series=in_series)
 
         if parts is not None:
             found = inspect(OUTLINE)
@@ -190,11 +191,11 @@ class Request:
                 if schema.unlimited or "featureType" in found.groups.get("", {}):
                     # It may be ragged, and then a neighbour has its counts.
                     found = found.including([f"{group_of(name)}/"])
-                found = _with_companions(found, name, inspect)
+                found = _with_companions(found, name)
             return found
         found = inspect(None if self.choice.drop else self.name)
         if self.companions and isinstance(found, Catalog) and self.name in found.variables:
-            return _with_companions(found, str(self.name), inspect)
+            return _with_companions(found, str(self.name))
         return found
 
     def decoded(self, source: Source, what: str, *, is_data: bool) -> Source:
@@ -216,13 +217,10 @@ class Request:
         return matches(self.name, catalog.variables)
 
 
-def _with_companions(
-    catalog: Catalog, name: str, inspect: Callable[[str], Catalog | Survey]
-) -> Catalog:
-    """Add to the catalog of the variable `name` all that its attributes refer to, recursively.
-
-    `inspect` returns the same file's catalog for another variable, if `Catalog.more` cannot.
-    """
+def _with_companions(catalog: Catalog, name: str) -> Catalog:
+    """Add to the catalog of the variable `name` all that its attributes refer to, recursively."""
+    if catalog.more is None:
+        return catalog
     variables, groups = dict(catalog.variables), dict(catalog.groups)
     tried = set(named_in(groups.get("", {}), "external_variables"))
     while wanted := [
@@ -235,7 +233,7 @@ def _with_companions(
     ]:
         tried.add(wanted[0])
         with suppress(KeyError):  # The variable is absent from a store that cannot be listed.
-            more = catalog.more(wanted[:1]) if catalog.more else finish_alone(inspect(wanted[0]))
+            more = catalog.more(wanted[:1])
             variables |= {n: s for n, s in more.variables.items() if n not in variables}
             groups = {**more.groups, **groups}
     return replace(catalog, variables=variables, groups=groups)

@@ -10,7 +10,6 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
 from typing import Any, cast
 
 import numpy as np
@@ -26,7 +25,7 @@ from slabio.file_formats.pfb.planes import Planes
 from slabio.file_formats.zarr.nodes import Json
 from slabio.geometry.index import Array, Index, Shape, as_array, c_strides, whole
 from slabio.references.earlier import Indexed, with_addresses
-from slabio.structs import dataclass
+from slabio.structs import dataclass, replace
 from slabio.views.labelled import Selected
 
 _RAW_CHUNK = 4 * 2**20

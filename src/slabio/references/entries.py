@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import field, replace
+from dataclasses import field
 from typing import Any
 
 import numcodecs
@@ -42,7 +42,7 @@ from slabio.references.addresses import (
 )
 from slabio.references.earlier import Indexed
 from slabio.schema import Schema, group_of, leaf_of
-from slabio.structs import dataclass
+from slabio.structs import dataclass, replace
 from slabio.views.labelled import relabelled
 
 _MOST_COPIED = 16 * 2**20

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import field, replace
+from dataclasses import field
 from functools import partial
 
 from slabio.cf.missing import MISSING
@@ -21,7 +21,7 @@ from slabio.loading.request import Request
 from slabio.parallel.comm import Team
 from slabio.references.addresses import located
 from slabio.references.entries import refusals
-from slabio.structs import dataclass
+from slabio.structs import dataclass, replace
 from slabio.views.closeness import same_value
 
 _ROUNDS = 20

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,6 +11,7 @@ from slabio.loading.paths import PathLike, Sources, as_path
 from slabio.loading.request import Concat, Decoding, Names, Request
 from slabio.parallel.comm import collective_call
 from slabio.parallel.launch import as_comm
+from slabio.structs import replace
 
 
 def index(

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,11 +11,11 @@ import numpy as np
 from slabio.cf import missing
 from slabio.cf.casts import Cast, cast_attrs, meant_type, parse_dtype
 from slabio.cf.packing import PACKING, Packing, with_unpacked_limits
-from slabio.engine.source import Source
+from slabio.engine.source import Source, with_schema
 from slabio.errors import FormatError
 from slabio.geometry.index import Array
 from slabio.schema import Schema
-from slabio.structs import dataclass
+from slabio.structs import dataclass, replace
 from slabio.views.mapped import Mapped
 
 
@@ -35,7 +33,7 @@ def decoded(source: Source, what: str, dtype: Any = None) -> Source:
         result, packing = _decoding(schema, wanted)
     except FormatError as error:
         raise FormatError(f"{what}{error}") from None
-    return _with_schema(source, result) if packing is None else Mapped(result, source, packing)
+    return with_schema(source, result) if packing is None else Mapped(result, source, packing)
 
 
 @functools.lru_cache(maxsize=64)
@@ -130,7 +128,7 @@ def declared(source: Source) -> Source:
     if "missing_value" in schema.attrs and (fill := missing.fill_of(result)) is not None:
         # xarray cannot write a variable whose ``_FillValue`` and ``missing_value`` differ.
         return Mapped(result, source, _Marking(fill, (implied,)))
-    return _with_schema(source, replace(result, attrs={**schema.attrs, "_FillValue": implied}))
+    return with_schema(source, replace(result, attrs={**schema.attrs, "_FillValue": implied}))
 
 
 def with_invalid_marked(source: Source) -> Source:
@@ -154,12 +152,5 @@ def with_invalid_marked(source: Source) -> Source:
         return source
     schema = replace(schema, attrs={**attrs, "_FillValue": marker})
     if valid is None:
-        return _with_schema(source, schema)
+        return with_schema(source, schema)
     return Mapped(schema, source, _Marking(marker, (), valid))
-
-
-def _with_schema(source: Source, schema: Schema) -> Source:
-    if schema is not source.schema:
-        source = copy.copy(source)
-        source.schema = schema
-    return source

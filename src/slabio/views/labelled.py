@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import copy
+import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import field, replace
+from dataclasses import field
 from typing import Any
 
 import numpy as np
 
-from slabio.engine.composite import end_to_end
-from slabio.engine.source import MemorySource, Source, View, read, read_into
+from slabio.engine.source import MemorySource, Source, View, read, read_into, with_schema
 from slabio.engine.stored import ChunkForm, Encoded
 from slabio.file_formats.base import Catalog
 from slabio.file_formats.grid_attributes import attrs_of_selection
@@ -19,14 +18,12 @@ from slabio.geometry.index import Array, Indices, Shape, are_runs, as_array, as_
 from slabio.geometry.selection import Selection, parse_selection
 from slabio.parallel.scratch import Arena
 from slabio.schema import Coordinate, Schema, default_dims, leaf_of, own_copy
-from slabio.structs import dataclass
+from slabio.structs import dataclass, replace
 
 
 def relabelled(source: Source, **changes: Any) -> Source:
     """Return a source with the same values, and these fields of its schema replaced."""
-    result = copy.copy(source)
-    result.schema = replace(source.schema, **changes)
-    return result
+    return with_schema(source, replace(source.schema, **changes))
 
 
 def selected(source: Source, selection: Selection) -> Source:
@@ -45,11 +42,11 @@ def selected(source: Source, selection: Selection) -> Source:
 
 def expanded(source: Source, axis: int, dim: str) -> Source:
     """Return `source` with a new axis of length one."""
+    from slabio.engine.composite import end_to_end  # A plain load has no use for it.
+
     old = source.schema
-    shape, dims = (
-        (*old.shape[:axis], 1, *old.shape[axis:]),
-        (*old.dims[:axis], dim, *old.dims[axis:]),
-    )
+    shape = (*old.shape[:axis], 1, *old.shape[axis:])
+    dims = (*old.dims[:axis], dim, *old.dims[axis:])
     schema = replace(old, shape=shape, dims=dims, chunks=None)
     if isinstance(source, MemorySource):
         return MemorySource(schema, np.expand_dims(source.values, axis))
@@ -130,13 +127,8 @@ class Labelled:
         attrs = attrs_of_selection(schema.attrs, zip(schema.dims, selection.indices, strict=True))
         if attrs is not schema.attrs:
             source = relabelled(source, attrs=attrs)
-        renamed = dict(
-            zip(
-                np.array(schema.dims)[list(selection.kept)].tolist(),
-                source.schema.dims,
-                strict=True,
-            )
-        )
+        kept = itertools.compress(schema.dims, selection.kept)
+        renamed = dict(zip(kept, source.schema.dims, strict=True))
         coords, dropped = {}, {}
         for name, coord in self.coords.items():
             found = [_axis_of(dim, schema, selection) for dim in coord.schema.dims]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ from slabio.engine.source import Source, View
 from slabio.geometry.grid import Grid
 from slabio.geometry.index import Array, Box, Index, Indices, Shape, as_array, simplify
 from slabio.schema import Schema
-from slabio.structs import dataclass
+from slabio.structs import dataclass, replace
 from slabio.views.mapped import for_each_tile
 
 

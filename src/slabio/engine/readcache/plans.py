@@ -17,7 +17,6 @@ from slabio.geometry.index import (
     Array,
     Indices,
     are_ranges,
-    as_array,
     as_key,
     cells_of,
     compose,
@@ -171,8 +170,9 @@ def strided_plan(schema: Schema, layout: RawLayout, base: int) -> ReadPlan | Non
     if not suits(schema, layout.dtype) or grid.shape != schema.shape:
         return None
     axes = [(n, 0, count) for n, count in zip(grid.shape, grid.counts, strict=True)]
-    edges = b"".join([packed(as_array(edges)[:-1]) for edges in grid.edges])
-    tables = packed(axes), edges, packed(layout.strides), packed(layout.offsets + base)
+    starts = [start for edges in grid.edges for start in edges[:-1]]
+    offsets = layout.offsets + base if base else layout.offsets
+    tables = packed(axes), packed(starts), packed(layout.strides), packed(offsets)
     return ReadPlan(Kind.STRIDED, *cell_fields(schema, layout.dtype), *tables, _MOST_STRIDED)
 
 

@@ -11,7 +11,7 @@ import os
 import stat
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import field, replace
+from dataclasses import field
 from functools import cached_property
 from typing import Any
 
@@ -36,7 +36,7 @@ from slabio.file_formats.zarr.catalog import inspect_store
 from slabio.file_formats.zarr.nodes import store_at
 from slabio.geometry.index import Array
 from slabio.parallel.scratch import Scratch
-from slabio.structs import dataclass
+from slabio.structs import dataclass, replace
 
 _LOCAL = "file://"
 

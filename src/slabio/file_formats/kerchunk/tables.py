@@ -28,7 +28,6 @@ import re
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, TextIO, TypeAlias
 
@@ -49,7 +48,7 @@ from slabio.file_formats.zarr.nodes import DOCUMENTS, Json, Node, is_inside, rea
 from slabio.geometry.index import Array
 from slabio.lru import LRU
 from slabio.schema import Attrs, Schema
-from slabio.structs import dataclass
+from slabio.structs import dataclass, replace
 
 NOTES = "slabio"
 """The top-level key of what only slabio records. Other readers pass over it."""

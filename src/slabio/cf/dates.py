@@ -69,7 +69,7 @@ def period_of(date: Any, attrs: Attrs) -> Period | None:
     return Period(start, counted(year, month, day, 0 if finest == "second" else _SECONDS[finest]))
 
 
-class Span(NamedTuple):
+class Ends(NamedTuple):
     """A coordinate's first value, last value and step, as text. Uneven values have no step."""
 
     first: str
@@ -98,7 +98,7 @@ def format_values(values: Array, attrs: Attrs) -> list[str]:
     return [text[: len(text) - unused] if text else "NaT" for text in texts]
 
 
-def span_of(values: Array, attrs: Attrs) -> Span:
+def span_of(values: Array, attrs: Attrs) -> Ends:
     """Describe a coordinate that is not empty. With several dimensions its extremes are the ends.
 
     >>> print(span_of(np.array([15.5, 45, 74.5]), {"units": "days since 2001-01-01"}))
@@ -107,11 +107,11 @@ def span_of(values: Array, attrs: Attrs) -> Span:
     values = np.asarray(values)
     if values.ndim > 1 and values.dtype.kind in "iufMm" and (known := values == values).any():
         first, last = format_values(np.array([values[known].min(), values[known].max()]), attrs)
-        return Span(first, last, None)
+        return Ends(first, last, None)
     values = values.ravel()
     first, last = format_values(values[[0, -1]], attrs)
     has_steps = len(values) > 1 and values.dtype.kind in "iufM"
-    return Span(first, last, _step(values, attrs) if has_steps else None)
+    return Ends(first, last, _step(values, attrs) if has_steps else None)
 
 
 def _format_cell(value: Any) -> str:

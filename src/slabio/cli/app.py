@@ -44,7 +44,7 @@ class _Command(click.Command):
         return super().invoke(ctx)
 
 
-class _Group(click.Group):
+class _Commands(click.Group):
     command_class = _Command
     group_class = type
 
@@ -160,7 +160,7 @@ def _reading(command: Subcommand) -> Subcommand:
     )(run)
 
 
-@click.group(cls=_Group, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(slabio.__version__, message="slabio %(version)s", help="Show the version.")
 def app() -> None:
     """Inspect, convert, edit, compare and plot large arrays, alone or under mpiexec.

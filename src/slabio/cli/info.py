@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from slabio.activity import format_size
-from slabio.cf.dates import Span, span_of
+from slabio.cf.dates import Ends, span_of
 from slabio.cf.references import data_variables
 from slabio.cli import output, process
 from slabio.cli.arguments import Wanted
@@ -34,7 +34,7 @@ _MOST_CELLS = 2**22
 
 
 @dataclass(frozen=True)
-class Summary:
+class Statistics:
     """The count, extremes and sum of the cells that are not missing."""
 
     count: int = 0
@@ -44,7 +44,7 @@ class Summary:
     total: Any = 0
 
     @classmethod
-    def of(cls, values: Array, missing: Array) -> Summary:
+    def of(cls, values: Array, missing: Array) -> Statistics:
         good = values[~missing] if missing.any() else values
         if not good.size:
             return cls(missing=values.size)
@@ -53,10 +53,10 @@ class Summary:
             total = np.longdouble(total) if np.isfinite(total) else good.sum(dtype=np.longdouble)
         return cls(good.size, values.size - good.size, good.min(), good.max(), total)
 
-    def __add__(self, other: Summary) -> Summary:
+    def __add__(self, other: Statistics) -> Statistics:
         both = [part for part in (self, other) if part.count]
         with np.errstate(all="ignore"):
-            return Summary(
+            return Statistics(
                 self.count + other.count,
                 self.missing + other.missing,
                 min((part.minimum for part in both), default=None),
@@ -175,13 +175,13 @@ def _statistics(
     stream = TileScanner(team, sources.values(), advance)
     for name, source in sources.items():
         measure = partial(_summarise, source.schema, missing)
-        found = sum(stream.scan([source], measure), Summary())
+        found = sum(stream.scan([source], measure), Statistics())
         facts = {"min": found.minimum, "mean": found.mean, "max": found.maximum}
         yield name, _plain(facts | {"missing": found.missing})
 
 
-def _summarise(schema: Schema, further: Sequence[float], _: Box, tiles: list[Array]) -> Summary:
-    return Summary.of(tiles[0], is_missing(tiles[0], schema, further))
+def _summarise(schema: Schema, further: Sequence[float], _: Box, tiles: list[Array]) -> Statistics:
+    return Statistics.of(tiles[0], is_missing(tiles[0], schema, further))
 
 
 def _plain(value: Any) -> Any:
@@ -218,7 +218,7 @@ def _lines(report: Report) -> Iterator[str]:
         for head, variable in zip(heads, variables.values(), strict=True):
             yield head
             if "values" in variable:
-                yield f"      {Span(**variable['values'])}"
+                yield f"      {Ends(**variable['values'])}"
             if "error" in variable:
                 yield f"      cannot be read: {variable['error']}"
             if "stats" in variable:

@@ -79,6 +79,8 @@ class Catalog:
     """The HDF5 or netCDF file, or the first of a join, from which a copy takes its structure."""
     opaque: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     """By group, a phrase for each attribute or member that only the same format can hold."""
+    extras: tuple[str, ...] = ()
+    """A phrase for each thing without values that other formats lack, such as a dangling link."""
     user_block: int = 0
     """The bytes before an HDF5 file's superblock, which belong to another program."""
     more: Callable[[Sequence[str] | None], Catalog] | None = None
@@ -107,6 +109,7 @@ class Catalog:
             unreadable={**found.unreadable, **self.unreadable},
             opaque={**found.opaque, **self.opaque},
             dims={**found.dims, **self.dims},
+            extras=tuple(dict.fromkeys(self.extras + found.extras)),
             warnings=tuple(dict.fromkeys(self.warnings + found.warnings)),
             is_netcdf4=self.is_netcdf4 or found.is_netcdf4,
             more=found.more and self.more,
@@ -169,6 +172,10 @@ class Origin:
     """The variables that keep their type and their stored values, if joined or selected."""
     untouched: Mapping[str, File] = field(default_factory=dict)
     """Those of them that are neither joined nor selected, each with the file that holds it."""
+    homes: Mapping[str, File] = field(default_factory=dict)
+    """The first file that holds each variable, where that is not `file`, as in a merge."""
+    unplanned: frozenset[str] = frozenset()
+    """In a copy that changes nothing: small datasets that HDF5 copies without their inspection."""
 
 
 @dataclass(frozen=True, eq=False)

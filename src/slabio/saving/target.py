@@ -86,6 +86,8 @@ class Target:
         self._existing: Catalog | None = None
         self._settings, self._mpiio, self._hosts, self._ranks = settings, mpiio, hosts, ranks
         self.writer: FileWriter | None = None
+        self._last_writer: FileWriter | None = None
+        """The writer whose commit has closed the file, if further steps are to come."""
         self._stage: Transaction | None = None
         self._is_new, self._process = False, os.getpid()
         self._seal: FileVersion | None = None
@@ -126,6 +128,10 @@ class Target:
         """
         settings = replace(self._settings, mode="a", replaces=False)
         stage, changes = self._enter(settings), {}
+        last, self._last_writer = self._last_writer, None
+        if last is not None and last.can_resume(stage.path):
+            self.writer = last
+            return dict(last.resume(stage))
         existing = outline(stage.path, settings, self._format).including(t.name for t in tracks)
         for track, count in tracks.items():
             found = existing.variables.get(track.name)
@@ -172,6 +178,7 @@ class Target:
                 stage.close()
                 return {}
         self.close()
+        self._last_writer = writer if after is After.STAY_OPEN else None
         return None
 
     @interrupts.held()
@@ -261,7 +268,8 @@ def _check_nothing_vanishes(
     except (FormatError, FileNotFoundError):
         return  # An empty or broken file, such as a crashed program leaves, has no variables.
     names = [*data_variables(existing), *existing.unreadable]
-    if lost := [name for name in names if name not in contents.items]:
+    copied = contents.origin.unplanned | contents.origin.unreadable if contents.origin else ()
+    if lost := [name for name in names if name not in contents.items and name not in copied]:
         more = f" and {len(lost) - 10} more" if len(lost) > 10 else ""
         raise FileExistsError(
             errno.EEXIST,

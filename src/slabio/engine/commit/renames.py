@@ -11,7 +11,7 @@ import errno
 import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 from slabio import activity
@@ -195,6 +195,7 @@ def _replace(source: str, target: str, old: str, undo: _Undo, listed: bool) -> b
     return True
 
 
+@cache
 def _renameat2() -> Callable[..., Any] | None:
     return getattr(ctypes.CDLL(None, use_errno=True), "renameat2", None)
 

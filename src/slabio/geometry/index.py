@@ -7,15 +7,15 @@ from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias, TypeGuard
 
 import numpy as np
-from numpy.typing import NDArray
 
-Array: TypeAlias = NDArray[Any]
+Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
+Integers: TypeAlias = np.ndarray[Any, np.dtype[np.int64]]
 Shape: TypeAlias = tuple[int, ...]
-Index: TypeAlias = range | NDArray[np.int64]
+Index: TypeAlias = range | Integers
 """The non-negative numbers of some cells along one axis."""
 Indices: TypeAlias = tuple[Index, ...]
 """An `Index` for each axis. It selects their outer product."""
-Key: TypeAlias = slice | NDArray[np.int64]
+Key: TypeAlias = slice | Integers
 """An `Index` in the form that NumPy subscripts take."""
 Box: TypeAlias = tuple[slice, ...]
 """A rectangular part of an array: a slice for each axis, with explicit start and stop."""
@@ -58,7 +58,7 @@ def simplify(index: Index) -> Index:
     return index
 
 
-def as_array(index: Index) -> NDArray[np.int64]:
+def as_array(index: Index) -> Integers:
     if isinstance(index, range):
         return np.arange(index.start, index.stop, index.step, dtype=np.int64)
     return index

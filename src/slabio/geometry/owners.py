@@ -5,10 +5,9 @@ from __future__ import annotations
 from bisect import bisect_left
 
 import numpy as np
-from numpy.typing import NDArray
 
 from slabio.geometry.grid import Edges, Grid, Overlap, Span, block_at, project
-from slabio.geometry.index import Index, Indices, as_array, is_whole
+from slabio.geometry.index import Index, Indices, Integers, as_array, is_whole
 from slabio.geometry.partition import Partition
 from slabio.structs import dataclass
 
@@ -21,7 +20,7 @@ class Units:
     """Some blocks of a grid, kept as numbers because an `Overlap` each takes much memory."""
 
     spans: list[list[Span]]
-    numbers: NDArray[np.int64]
+    numbers: Integers
     """The blocks' positions in the C-ordered product of `spans`."""
 
     def __len__(self) -> int:
@@ -77,7 +76,7 @@ def owned_units(
         # The slabs may reach further than the cells that are written.
         spans.append(spans_between(index, edges, min(start, len(index)), min(stop, len(index))))
 
-    def along(axis: int, values: list[int]) -> NDArray[np.int64]:
+    def along(axis: int, values: list[int]) -> Integers:
         return np.array(values, np.int64).reshape([-1] + [1] * (len(spans) - axis - 1))
 
     number = np.zeros((), np.int64)

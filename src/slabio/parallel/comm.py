@@ -108,9 +108,14 @@ class Team:
         """Run `work` on every rank, and give every rank all results."""
         return [interrupts.allowing(work)]
 
-    def route(self, work: Callable[[], Mapping[int, T]]) -> dict[int, T]:
-        """Deliver the messages that `work` addresses to ranks. The result is by sender."""
-        return dict(interrupts.allowing(work))
+    def route(
+        self, work: Callable[[], Mapping[int, T]], receive: Callable[[Mapping[int, T]], int | None]
+    ) -> int:
+        """Deliver the messages that `work` addresses to ranks, and pass them to `receive`.
+
+        It gets them by sender. As in `most`, every rank learns the largest number that it returns.
+        """
+        return interrupts.allowing(lambda: receive(work())) or 0
 
     def vote(self, work: Callable[[], tuple[T, int, int]]) -> tuple[T, int, bool]:
         """Run `work`, which gives a result, a number and a fingerprint of 62 bits, on every rank.
@@ -187,10 +192,12 @@ class Team:
 
     def ask_root(self, work: Callable[[], T], answer: Callable[[list[T]], Sequence[U]]) -> U:
         """Send each rank's result to rank 0, which gives each its own answer."""
-        asked = self.route(lambda: {0: work()})
-        return self.route(
-            lambda: dict(enumerate(answer(list(asked.values())))) if self.rank == 0 else {}
-        )[0]
+        asked, answers = dict[int, T](), dict[int, U]()
+        self.route(lambda: {0: work()}, asked.update)
+        self.route(
+            lambda: {} if self.rank else dict(enumerate(answer([*asked.values()]))), answers.update
+        )
+        return answers[0]
 
     def same(self, work: Callable[[], Mapping[str, Any]]) -> None:
         """Raise `ValueError` unless `work` gives equal facts, by name, on every rank."""

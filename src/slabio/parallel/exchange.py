@@ -27,7 +27,7 @@ def transfer(
     plan: Callable[[], tuple[Streams, Streams]],
     scratch: Scratch,
 ) -> None:
-    """Copy arrays between ranks. Collective.
+    """Copy arrays between ranks. Collective. Unless `dtype` has objects, none of them may.
 
     `plan` returns this rank's outgoing and incoming streams. What rank a lists as outgoing to b
     must have as many cells as what b lists as incoming from a.
@@ -35,14 +35,15 @@ def transfer(
     planned: list[Transfer] = []
 
     def count_rounds() -> int:
-        planned.append(Transfer(team, *plan(), scratch))
-        return rounds_for(planned[0].nbytes)
+        planned.append(cells := Transfer(team, *plan(), scratch, has_objects=dtype.hasobject))
+        if (rounds := rounds_for(cells.nbytes)) <= 1 < team.size:
+            cells.pack(0, 1)
+        return rounds
 
     rounds = team.most(count_rounds)
-    if dtype.hasobject:
-        planned[0].send_objects(rounds)
-    else:
-        planned[0].send(rounds)
+    if rounds > 1:
+        team.agree(partial(planned[0].pack, 0, rounds))
+    planned[0].send(rounds)
 
 
 def rounds_for(nbytes: int) -> int:
@@ -51,66 +52,76 @@ def rounds_for(nbytes: int) -> int:
 
 
 class Transfer:
-    """Arrays, of any types, on their way between ranks. This rank's own are copied at once."""
+    """Arrays, of any types, on their way between ranks. This rank's own are copied at once.
 
-    def __init__(self, team: Team, outgoing: Streams, incoming: Streams, scratch: Scratch) -> None:
+    `has_objects` says on all ranks alike whether any may send cells without a fixed size, such as
+    text. Those are pickled, and all others travel as raw bytes.
+    """
+
+    def __init__(
+        self,
+        team: Team,
+        outgoing: Streams,
+        incoming: Streams,
+        scratch: Scratch,
+        *,
+        has_objects: bool = False,
+    ) -> None:
         own = outgoing.get(team.rank, ()), incoming.get(team.rank, ())
         for source, target in zip(*own, strict=True):
             if target is not source:
                 target[...] = source
-        self._team, self._scratch = team, scratch
-        self._outgoing, self._incoming = (
+        self._team, self._scratch, self._has_objects = team, scratch, has_objects
+        self._sides = [
             {rank: arrays for rank, arrays in sorted(side.items()) if rank != team.rank}
             for side in (outgoing, incoming)
-        )
-        self._packed: tuple[Runs, Runs, Streams] | None = None
+        ]
 
     @property
     def nbytes(self) -> int:
         """What this rank sends or receives, whichever is more."""
-        sides = self._outgoing, self._incoming
-        return max(sum(a.nbytes for arrays in side.values() for a in arrays) for side in sides)
+        return max(sum(a.nbytes for run in side.values() for a in run) for side in self._sides)
 
     def pack(self, turn: int, rounds: int) -> None:
-        """Prepare the messages of a round.
-
-        A caller that does this for round 0 in the collective call just before `send` spares one.
-        """
-        outgoing, incoming = (_share(s, turn, rounds) for s in (self._outgoing, self._incoming))
+        """Prepare the messages of a round."""
+        outgoing, incoming = (_share(side, turn, rounds) for side in self._of_kind(objects=False))
         if (sent := _without_packing(outgoing, self._team.size)) is None:
             sent = self._buffer("sent", outgoing)
             for array, place in _packed(sent.buffer, outgoing):
                 place[...] = array
-        if (received := _without_packing(incoming, self._team.size)) is None:
-            self._packed = sent, self._buffer("received", incoming), incoming
-        else:
-            self._packed = sent, received, {}
+        received = _without_packing(incoming, self._team.size)
+        self._to_unpack = incoming if received is None else {}
+        self._sent, self._received = sent, received or self._buffer("received", incoming)
 
     def send(self, rounds: int) -> None:
-        """Move the cells as raw bytes. Collective."""
+        """Move the cells. It must directly follow the collective call that has packed round 0."""
         for turn in range(rounds):
-            if self._packed is None:
+            if turn:
                 self._team.agree(partial(self.pack, turn, rounds))
-            assert self._packed is not None
-            (sent, received, to_unpack), self._packed = self._packed, None
-            self._team.swap(sent, received)
-            for array, place in _packed(received.buffer, to_unpack):
+            self._team.swap(self._sent, self._received)
+            for array, place in _packed(self._received.buffer, self._to_unpack):
                 array[...] = place
+            if self._has_objects:
+                self._send_objects(turn, rounds)
 
-    def send_objects(self, rounds: int) -> None:
-        """Move cells that have no fixed size, such as text, as pickled objects. Collective."""
-
-        def cells_of(turn: int) -> dict[int, list[Any]]:
-            outgoing = _share(self._outgoing, turn, rounds)
+    def _send_objects(self, turn: int, rounds: int) -> None:
+        def cells() -> dict[int, list[Any]]:
+            outgoing = _share(self._of_kind(objects=True)[0], turn, rounds)
             return {r: [cell for a in arrays for cell in a.flat] for r, arrays in outgoing.items()}
 
-        for turn in range(rounds):
-            received = self._team.route(partial(cells_of, turn))
-            for rank, arrays in _share(self._incoming, turn, rounds).items():
-                cells = iter(received[rank])
+        def store(received: Mapping[int, list[Any]]) -> None:
+            for rank, arrays in _share(self._of_kind(objects=True)[1], turn, rounds).items():
+                cells = iter(received.get(rank, ()))
                 for array in arrays:
-                    for position in np.ndindex(array.shape):
-                        array[position] = next(cells)
+                    array[...] = np.fromiter(cells, object, array.size).reshape(array.shape)
+
+        self._team.route(cells, store)
+
+    def _of_kind(self, *, objects: bool) -> Sequence[Streams]:
+        return [
+            {r: [a for a in arrays if a.dtype.hasobject == objects] for r, arrays in side.items()}
+            for side in self._sides
+        ]
 
     def _buffer(self, name: str, streams: Streams) -> Runs:
         sizes = _sizes(streams, self._team.size)

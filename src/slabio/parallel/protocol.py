@@ -28,6 +28,8 @@ T = TypeVar("T")
 _LARGEST_MESSAGE = 2**30
 _SMALL_MESSAGE = 2**16
 """A buffer of up to this size is allocated without agreeing on a `MemoryError`."""
+_USUAL_QUESTION = 2048
+"""The buffer of `ask_root_numbers` holds so many numbers a rank from the start."""
 
 
 def _buffer_for(sizes: Array) -> Runs:
@@ -62,7 +64,7 @@ class ParallelTeam(Team, ABC):
     """The seconds after which `_maximum`, which begins each collective, raises `TimeoutError`."""
     _widest = 0
     _rows: Array
-    """The buffer of `ask_root_numbers`, for questions of up to `_widest` numbers."""
+    """The buffer of `ask_root_numbers`, with `_widest` numbers a rank."""
 
     @abstractmethod
     def _maximum(self, numbers: Array) -> None:
@@ -111,7 +113,9 @@ class ParallelTeam(Team, ABC):
         self._gather(pickled, received)
         return self.agree(lambda: [pickle.loads(received.of(r).data) for r in range(self.size)])
 
-    def route(self, work: Callable[[], Mapping[int, T]]) -> dict[int, T]:
+    def route(
+        self, work: Callable[[], Mapping[int, T]], receive: Callable[[Mapping[int, T]], int | None]
+    ) -> int:
         sent_sizes, sizes = np.zeros(self.size, np.int64), np.empty(self.size, np.int64)
 
         def prepare() -> Runs:
@@ -120,13 +124,15 @@ class ParallelTeam(Team, ABC):
             joined = b"".join(pickles[rank] for rank in sorted(pickles))
             return Runs.in_turn(np.frombuffer(joined, np.uint8), sent_sizes)
 
+        def unpack() -> int:
+            senders = np.flatnonzero(sizes).tolist()
+            return receive({rank: pickle.loads(received.of(rank).data) for rank in senders}) or 0
+
         sent, _ = self._settle(_Kind.ROUTE, prepare)
         self._swap_sizes(sent_sizes, sizes)
         received = self.agree(lambda: _buffer_for(sizes))
         self.swap(sent, received)
-        return self.agree(
-            lambda: {r: pickle.loads(received.of(r).data) for r in np.flatnonzero(sizes).tolist()}
-        )
+        return self.most(unpack)
 
     def vote(self, work: Callable[[], tuple[T, int, int]]) -> tuple[T, int, bool]:
         (result, *_), number, is_alike = self._reduce(_Kind.VOTE, work, itemgetter(1, 2))
@@ -135,12 +141,20 @@ class ParallelTeam(Team, ABC):
     def ask_root_numbers(
         self, work: Callable[[], list[int]], answer: Callable[[list[list[int]]], list[list[int]]]
     ) -> list[int]:
-        question, longest = self._settle(_Kind.ASK, work, len)
-        width, count = longest + 1, 0 if self.rank else self.size
-        if width > self._widest:
+        count = 0 if self.rank else self.size
+
+        def widen(width: int) -> None:
+            self._rows, self._widest = np.empty(width * (count + 1), np.int64), width
+
+        def ask() -> list[int]:
+            if not self._widest:
+                widen(_USUAL_QUESTION)
+            return work()
+
+        question, longest = self._settle(_Kind.ASK, ask, len)
+        if (width := longest + 1) > _USUAL_QUESTION:
             # A rank that failed between two messages could not tell the others.
-            self._rows = self.agree(lambda: np.empty(2 * width * (count + 1), np.int64))
-            self._widest = 2 * width
+            self.agree(lambda: widen(2 * width) if width > self._widest else None)
         # Each row has a count, and then that many numbers.
         own, flat = self._rows[:width], self._rows[width : width * (count + 1)]
         rows, ranks = flat.reshape(count, width), np.arange(self.size)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -91,14 +91,13 @@ class Rearrangement:
             self._in_blocks, asked = cut_part(part, partition, team.rank, owned=owned)
             return asked.by_rank()
 
-        def count() -> int:
+        def count(asked: Mapping[int, Pieces]) -> int:
             named = [p._replace(ranks=np.full_like(p.ranks, r)) for r, p in sorted(asked.items())]
             self.in_slab = Pieces.joined([self._in_blocks.where(slice(0)), *named])
             ends = self._in_blocks, self.in_slab
             return max(int(end.sizes[end.ranks != team.rank].prod(1).sum()) for end in ends)
 
-        asked = team.route(ask)
-        self._most_cells, self._shape = team.most(count), part.shape
+        self._most_cells, self._shape = team.route(ask, count), part.shape
         self._scratch = Scratch()
         self.message = functools.lru_cache(_MOST_FORMS)(self._message)
         self.route = functools.lru_cache(_MOST_FORMS)(self._route)
@@ -233,9 +232,13 @@ class Move:
         route = self._plan.route(field.form, self._rounds)
         ends = route.in_blocks[turn], route.in_slab[turn]
         sent, awaited = ends if self._to_slab else ends[::-1]
-        received = self._team.route(
-            lambda: {r: [take(sources[p.block], p.subscript) for p in s] for r, s in sent.items()}
-        )
-        for rank, pieces in awaited.items():
-            for piece, values in zip(pieces, received[rank], strict=True):
-                targets[piece.block][piece.subscript] = values
+
+        def cells() -> dict[int, list[Array]]:
+            return {r: [take(sources[p.block], p.subscript) for p in s] for r, s in sent.items()}
+
+        def store(received: Mapping[int, list[Array]]) -> None:
+            for rank, pieces in awaited.items():
+                for piece, values in zip(pieces, received[rank], strict=True):
+                    targets[piece.block][piece.subscript] = values
+
+        self._team.route(cells, store)

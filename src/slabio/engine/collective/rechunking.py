@@ -77,9 +77,8 @@ def read_from_copies(team: Team, copies: dict[Track, Track], files: Outputs) -> 
             assert track.source is not None
             track.source = RawSource(track.source.schema, FileRef.of(sink.output.path), sink.layout)
 
-    if sinks:
-        team.agree(partial(files.release, [sink.output for sink in sinks.values()]))
-        team.agree(take)
+    team.agree(partial(files.release, [sink.output for sink in sinks.values()]))
+    team.agree(take)
 
 
 def _fitted(track: Track) -> Track:

@@ -81,11 +81,10 @@ def as_records(
     assert sink.records is not None
     start, blank, _ = sink.records
     dtype, rows = np.dtype((np.void, len(blank))), first.placement.target[0]
+    sources = [track.source or _held(track.values_in(blocks)) for track in sinks]
     fields = [
-        _Field(
-            t.source or _held(blocks[t.name]), t.convert, s.layout.offsets.item() - start, s.layout
-        )
-        for t, s in sinks.items()
+        _Field(source, track.convert, own.layout.offsets.item() - start, own.layout)
+        for source, (track, own) in zip(sources, sinks.items(), strict=True)
     ]
     schema = Schema(fields[0].source.schema.shape[:1], dtype, ("record",), chunks=_depth(sinks))
     source = _Records(schema, fields, blank)

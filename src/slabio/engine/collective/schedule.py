@@ -13,14 +13,14 @@ from __future__ import annotations
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import field, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from slabio.engine.sink import LibrarySink, PackedSink, Sink
+from slabio.engine.sink import Allocator, LibrarySink, PackedSink, Sink
 from slabio.engine.source import Source
 from slabio.geometry.grid import Grid, Overlap, inner_of, outer_of
 from slabio.geometry.index import (
@@ -58,6 +58,8 @@ _SMALL = 2**18
 """A variable of up to this many bytes is written with one call, if its sink allows that."""
 
 Keys: TypeAlias = tuple[Key, ...]
+Blocks: TypeAlias = Mapping[str, Array]
+"""This rank's values of the tracks that lie in memory, by name."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,6 +107,8 @@ class Track:
     """The boxes of whole units in which a source is read, if they are chosen already."""
     is_located: bool = False
     """Whether the source needs no look into a file, so that rank 0 need not send it to all."""
+    is_whole: bool = False
+    """Whether the schedule has found it so small that it is one unit, for `Sink.write_whole`."""
 
     @property
     def itemsize(self) -> int:
@@ -113,7 +117,7 @@ class Track:
 
     @property
     def cells(self) -> int:
-        return math.prod(lengths(self.placement.target))
+        return math.prod(map(len, self.placement.target))
 
     @property
     def grid(self) -> Grid:
@@ -137,6 +141,12 @@ class Track:
         """Return how many of the first ranks can write its units."""
         return 1 if isinstance(self.sink, LibrarySink) else ranks
 
+    def values_in(self, blocks: Blocks) -> Array:
+        return blocks[self.name]
+
+    def extend(self, root: Allocator) -> None:
+        """Lengthen the stored variable, if it grows, before units are placed in it."""
+
     def with_steps(self, values: Sequence[Any], steps: Any = slice(None)) -> tuple[Any, ...]:
         """Return a subscript or shape of the schedule as it is for a write of many steps."""
         return tuple(values)
@@ -154,7 +164,7 @@ class Track:
 class GrowingTrack(Track):
     """A variable that grows along `axis`, by steps that are in memory and in their stored type.
 
-    `length` is the number of its steps so far. The slabs are not cut along `axis`.
+    `length` counts its steps, with those being written. The slabs are not cut along `axis`.
     """
 
     def __init__(
@@ -166,7 +176,7 @@ class GrowingTrack(Track):
         dtype: np.dtype[Any],
         partition: Partition | None,
     ) -> None:
-        self.axis, self.length = axis, length
+        self.axis, self.length, self._extended = axis, length, -1
         self.before_steps = (slice(None),) * axis
         """The start of a subscript whose next item selects steps."""
         cells = whole(self.with_steps(sink.grid.shape, 1))
@@ -179,6 +189,11 @@ class GrowingTrack(Track):
 
     def with_steps(self, values: Sequence[Any], steps: Any = slice(None)) -> tuple[Any, ...]:
         return (*values[: self.axis], steps, *values[self.axis + 1 :])
+
+    def extend(self, root: Allocator) -> None:
+        if self._extended != self.length:
+            root.extend(self.name, self.shape_with(self.length))
+            self._extended = self.length
 
     def shape_with(self, steps: int) -> Shape:
         return self.with_steps(self.sink.grid.shape, steps)
@@ -215,8 +230,6 @@ class Lane:
     units: list[Overlap]
     places: list[Box | Spread]
     """For each unit, its box in the tile, or else where its cells lie."""
-    is_whole: bool = False
-    """Whether the tile is all of a small variable, which is not cut into units."""
 
 
 @dataclass(eq=False)
@@ -249,9 +262,9 @@ class _Share(NamedTuple):
     weight: int
     """How much of a round it fills, in bytes."""
     held_bytes: int
-    lane: Callable[[int, int], Lane]
-    """Makes the lane number ``n`` of ``count`` equal ones."""
+    lane: Callable[..., Lane]
     is_divisible: bool = False
+    """Whether ``lane(n, count)`` makes the lane number ``n`` of ``count`` equal ones."""
 
 
 def schedule(team: Team, tracks: Sequence[Track], nbytes: int, count: int = 1) -> Iterator[Round]:
@@ -262,7 +275,7 @@ def schedule(team: Team, tracks: Sequence[Track], nbytes: int, count: int = 1) -
     """
     limit = max(min(nbytes, ROUND_BYTES), 1)
     shares: list[_Share] = []
-    groups: list[list[tuple[int, Callable[[], Lane]]]] = []
+    groups = [shares]
 
     def least_rounds() -> int:
         turns = itertools.count()
@@ -271,61 +284,56 @@ def schedule(team: Team, tracks: Sequence[Track], nbytes: int, count: int = 1) -
         return -(-sum(share.weight for share in shares) // limit)
 
     def group() -> int:
-        groups.extend(_grouped(shares, limit, least))
+        groups[:] = _grouped(shares, limit, least)
         return len(groups)
 
     least = team.most(least_rounds)
-    rounds = team.most(group)
-    for number in range(rounds):
+    for number in range(least if least <= 1 else team.most(group)):
         yield _round(team, tracks, groups[number] if number < len(groups) else [])
 
 
-def _grouped(
-    shares: Sequence[_Share], limit: int, rounds: int
-) -> Iterator[list[tuple[int, Callable[[], Lane]]]]:
+def _grouped(shares: Sequence[_Share], limit: int, rounds: int) -> Iterator[list[_Share]]:
     """Pack shares into about `rounds` equal groups, so that no rank idles while others work."""
-    even = max(-(-sum(share.weight for share in shares) // max(rounds, 1)), 1)
-    group: list[tuple[int, Callable[[], Lane]]] = []
-    weight = 0
+    even = max(-(-sum(share.weight for share in shares) // rounds), 1)
+    group, weight = list[_Share](), 0
     for share in shares:
         parts = -(-share.weight // even) if share.is_divisible else 1
         for part in range(parts):
             if group and weight + share.weight // parts > min(limit, even * 3 // 2):
                 yield group
                 group, weight = [], 0
-            group.append((share.held_bytes // parts, partial(share.lane, part, parts)))
+            lane = partial(share.lane, part, parts) if share.is_divisible else share.lane
+            group.append(_Share(share.weight // parts, share.held_bytes // parts, lane))
             weight += share.weight // parts
     if group:
         yield group
 
 
-def _round(
-    team: Team, tracks: Sequence[Track], group: list[tuple[int, Callable[[], Lane]]]
-) -> Round:
+def _round(team: Team, tracks: Sequence[Track], shares: Sequence[_Share]) -> Round:
     """Make the lanes of a round, and tell the other ranks which cells they need. Collective."""
-    result = Round([], sum(held for held, _ in group))
+    result = Round([], sum(share.held_bytes for share in shares))
+    numbers = {track: n for n, track in enumerate(tracks) if track.partition and team.size > 1}
     received = 0
 
     def ask() -> dict[int, list[tuple[int, Keys]]]:
         nonlocal received
-        numbers, wanted = {track: n for n, track in enumerate(tracks)}, defaultdict(list)
-        result.lanes = [lane for _, make in group if (lane := make()).units or lane.is_whole]
-        for lane in result.lanes:
-            for place in lane.places if lane.track.partition else ():
+        result.lanes = [lane for share in shares if (lane := share.lane()).units]
+        wanted = defaultdict(list)
+        for lane in filter(lambda lane: lane.track in numbers, result.lanes):
+            for place in lane.places:
                 for patch in place.patches if isinstance(place, Spread) else ():
                     if patch.rank != team.rank:
                         wanted[patch.rank].append((numbers[lane.track], patch.in_slab))
                         received += _bytes_of(lane.track, patch.in_slab)
         return wanted
 
-    def answer() -> int:
+    def answer(asked: Mapping[int, list[tuple[int, Keys]]]) -> int:
         result.sent = [(rank, tracks[n], keys) for rank in asked for n, keys in asked[rank]]
         return max(received, sum(_bytes_of(track, keys) for _, track, keys in result.sent))
 
-    if any(track.partition for track in tracks):
-        asked = team.route(ask)
-        result.moved_bytes = team.most(answer)
-        result.has_objects = any(track.partition and track.dtype.hasobject for track in tracks)
+    if numbers:
+        result.moved_bytes = team.route(ask, answer)
+        result.has_objects = any(track.dtype.hasobject for track in numbers)
     else:
         team.agree(ask)
     return result
@@ -339,15 +347,13 @@ def _shares_of(
     track: Track, team: Team, nbytes: int, count: int, salt: int, turns: Iterator[int]
 ) -> Iterator[_Share]:
     """Yield this rank's shares of a track. `turns` deals tiles to the ranks across all tracks."""
-    if not track.cells:
+    if not (size := track.cells * track.itemsize):
         return
-    if _is_small(track):
-        held = 0 if track.source is None else track.cells * track.itemsize
-        if team.rank == (next(turns) % team.size if held else 0):
+    if size <= _SMALL and _can_be_whole(track):
+        track.is_whole, held = True, 0 if track.source is None and team.hosts == 1 else size
+        if team.rank == (0 if track.source is None else next(turns) % team.size):
             tile = tuple(map(as_key, track.placement.order))
-            yield _Share(
-                held + _UNIT_BYTES, held, lambda *_: Lane(track, tile, [], [], is_whole=True)
-            )
+            yield _Share(held + _UNIT_BYTES, held, partial(Lane, track, tile, [()], []))
         return
     track.align_units()
     if track.partition and not (track.is_ordered or isinstance(track.sink, LibrarySink)):
@@ -356,15 +362,14 @@ def _shares_of(
         yield from _shares_in_turn(track, team, nbytes, count, turns)
 
 
-def _is_small(track: Track) -> bool:
-    """Tell whether to write a track with one call. Cutting it into units would cost far more."""
+def _can_be_whole(track: Track) -> bool:
+    """Tell whether one rank can write a track with one call, without cutting it into units."""
     target, order = track.placement.target, track.placement.order
     return (
         track.partition is None
         and not isinstance(track, GrowingTrack)
-        and track.cells * track.itemsize <= _SMALL
         and track.sink.takes_whole(target)
-        and all(map(is_whole, order, lengths(target)))
+        and (order is target or all(map(is_whole, order, lengths(target))))
     )
 
 
@@ -379,7 +384,7 @@ def _shares_in_place(
     target, order, slab = track.placement.target, track.placement.order, slabs.box(team.rank)
     units = owned_units(track.grid, target, order, slabs, team.rank, salt)
 
-    def lane(part: int, parts: int) -> Lane:
+    def lane(part: int = 0, parts: int = 1) -> Lane:
         return _lane_of_slabs(track, slabs, order, units.share(part, parts), team.rank)
 
     if len(units):
@@ -448,7 +453,7 @@ def tiles_of(track: Track, nbytes: int, ranks: int, count: int = 1) -> Grid:
     return min(choices, key=lambda choice: max(choice.amplification(grain), 1.1))
 
 
-def lane_of_tile(track: Track, tiles: Grid, number: int, rank: int, *_: int) -> Lane:
+def lane_of_tile(track: Track, tiles: Grid, number: int, rank: int) -> Lane:
     """Return the lane of the units in one of `tiles`."""
     positions = cells_of(tiles.nth_box(number))
     cells = tuple(map(compose, track.placement.order, positions))

@@ -9,15 +9,16 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from slabio.engine.collective.schedule import (
     ROUND_BYTES,
+    Blocks,
     GrowingTrack,
     Lane,
     Placement,
@@ -27,7 +28,6 @@ from slabio.engine.collective.schedule import (
     schedule,
 )
 from slabio.engine.collective.values import (
-    Blocks,
     Patchwork,
     Pending,
     RoundValues,
@@ -39,20 +39,18 @@ from slabio.engine.collective.write import Executor, write
 from slabio.engine.sink import Allocator, Sink
 from slabio.engine.storage.output import Outputs
 from slabio.engine.strided.sink import RawSink
-from slabio.geometry.grid import BlockIndex, Grid, Overlap, Span, block_at, project
-from slabio.geometry.index import Array, Box, as_array, whole
+from slabio.geometry.grid import Grid, Overlap, Span, block_at, common_part, outer_of, project
+from slabio.geometry.index import Array, as_array, as_key, shift, whole
 from slabio.geometry.partition import Partition
 from slabio.parallel.comm import Team
+from slabio.parallel.exchange import Streams, transfer
+from slabio.parallel.scratch import Scratch
 
 _TAIL_BYTES = 2**19
 """Fewer bytes of a varying track are not worth a schedule, and wait for more."""
 
-_TAIL = "/"
-"""Added to the name of a variable, it names its kept cells, which share a write with others."""
-
-_Patches: TypeAlias = list[tuple[Box, Array]]
-_Part: TypeAlias = tuple[Track, Array]
-"""Some cells of a varying track, with this rank's values of them."""
+_Ends: TypeAlias = tuple[dict[int, list[Array]], dict[int, list[Array]]]
+"""The outgoing and the incoming streams of the cells that rank 0 is to keep."""
 
 
 class VaryingTrack(GrowingTrack):
@@ -81,8 +79,8 @@ class Stepper:
         self.team, self.tracks, self._expected = team, tracks, count
         steady = self._steady = [t for t in tracks if not isinstance(t, VaryingTrack)]
         self._tails = [_Tail(track) for track in tracks if isinstance(track, VaryingTrack)]
-        self._rounds = list(schedule(team, steady, ROUND_BYTES, count)) if steady else []
-        busiest = team.most(lambda: max((one.held_bytes for one in self._rounds), default=0))
+        self._rounds = [*schedule(team, steady, ROUND_BYTES, count)] or [Round([])]
+        busiest = team.most(lambda: max(one.held_bytes for one in self._rounds))
         self.most_at_once = max(count, ROUND_BYTES * count // max(busiest, 1))
         """The largest number of steps that one write may bring."""
         self.slab_bytes = sys.maxsize if self._tails else sum(map(_largest_slab_bytes, tracks))
@@ -90,7 +88,7 @@ class Stepper:
         self._step_bytes = sum(track.cells * track.dtype.itemsize for track in steady)
         self._executor = Executor(team, steady)
         self._backlogs = {lane: _Backlog(lane) for one in self._rounds for lane in one.lanes}
-        self._extended: dict[Track, int] = {}
+        self._scratch = Scratch()
         self._next: tuple[list[Round], RoundValues] | None = None
         self._is_drained = True
 
@@ -120,8 +118,7 @@ class Stepper:
         if merged > 1:  # With fewer steps than expected, several rounds fit in one.
             starts = range(0, len(rounds), merged)
             rounds = [sum(rounds[at : at + merged], Round([])) for at in starts]
-        if rounds:
-            self._next = rounds, self._executor.pack(rounds[0], steps.blocks, steps.length)
+        self._next = rounds, self._executor.pack(rounds[0], steps.blocks, steps.length)
 
     def write(
         self,
@@ -136,101 +133,53 @@ class Stepper:
 
         With `drain`, no step is kept back. True if `wish` is true afterwards on any rank.
         """
-        packed, self._next, self._is_drained = self._next, None, drain
-        count = steps.length
+        assert self._next is not None
+        (rounds, cells), self._next, self._is_drained = self._next, None, drain
 
-        def finish() -> bool:
-            for track in self._steady:
-                track.length += count
-            return wish()
+        def due(cells: RoundValues) -> Iterator[tuple[Track, Pending]]:
+            for lane, values in cells:
+                yield lane.track, self._backlogs[lane].due(values, steps.length, drain=drain)
 
-        def batch_of(lane: Lane, values: Values) -> Pending:
-            return self._backlogs[lane].due(values, count, drain=drain)
-
-        if packed is None:
-            self._write_varying(steps, files, root, drain=drain)
-            return bool(self.team.most(wish))
-        rounds, cells = packed
         cells.exchange()
-        self._write_varying(steps, files, root, drain=drain)
-        extend = partial(self._extend_steady, root, count)
+        if self._tails:
+            self._write_varying(steps, files, root, drain=drain)
+        for track in self._steady:
+            track.length += steps.length
         for following in rounds[1:]:
-            self._executor.run(cells, files, root, batch_of, extend)
-            cells = self._executor.fetch(following, steps.blocks, count)
-        return self._executor.run(cells, files, root, batch_of, extend, finish)
+            self._executor.run(due(cells), files, root)
+            cells = self._executor.fetch(following, steps.blocks, steps.length)
+        return self._executor.run(due(cells), files, root, wish)
 
     def drain(self, files: Outputs, root: Allocator | None) -> None:
         """Write the steps that are kept back. Collective."""
         if self._is_drained:
             return
         self._is_drained = True
-        self._write_once([tail.take() for tail in self._tails if tail.cells], files, root)
-        nothing: list[tuple[Lane, Values]] = [(lane, []) for lane in self._backlogs]
-        extend = partial(self._extend_steady, root, 0)
-        self._executor.run(nothing, files, root, lambda n, _: self._backlogs[n].release(), extend)
+        if parts := [tail.take() for tail in self._tails if tail.cells]:
+            write(self.team, parts, {}, files, root, ROUND_BYTES)
+        kept = ((lane.track, backlog.release()) for lane, backlog in self._backlogs.items())
+        self._executor.run(kept, files, root)
 
     def extend_all(self, root: Allocator) -> None:
         """Give every variable the length of its track, before a commit."""
         for track in self.tracks:
-            self._extend(root, track, track.length)
-
-    def _extend_steady(self, root: Allocator | None, count: int, number: int) -> None:
-        self._extend(root, track := self._steady[number], track.length + count)
-
-    def _extend(self, root: Allocator | None, track: GrowingTrack, length: int) -> None:
-        if root is not None and self._extended.get(track) != length:
-            root.extend(track.name, track.shape_with(length))
-            self._extended[track] = length
+            track.extend(root)
 
     def _write_varying(
         self, steps: Steps, files: Outputs, root: Allocator | None, *, drain: bool
     ) -> None:
         """Write whole chunks from the slabs. The cells before and after them go to rank 0."""
-        if not self._tails:
-            return
-        rank, parts = self.team.rank, list[_Part]()
-        cuts = {tail: tail.cut(steps.added_to(tail.track), drain=drain) for tail in self._tails}
+        parts: list[Track] = []
 
-        def ends() -> dict[int, list[tuple[_Patches, _Patches]]]:
-            own = []
-            for tail, (before, _, after) in cuts.items():
-                self._extend(root, tail.track, after.stop)
-                own.append((tail.patches(steps, before, rank), tail.patches(steps, after, rank)))
-            return {0: own} if any(map(any, own)) else {}
+        def plan() -> tuple[Streams, Streams]:
+            ends: _Ends = defaultdict(list), defaultdict(list)
+            for tail in self._tails:
+                parts.extend(tail.add(steps, self.team, ends, drain=drain))
+            return ends
 
-        def arrange() -> None:
-            for number, (tail, (before, middle, after)) in enumerate(cuts.items()):
-                tail.keep(before, [patch for own in sent.values() for patch in own[number][0]])
-                if tail.cells and (drain or tail.is_complete):
-                    parts.append(tail.take())
-                if middle:
-                    parts.append(tail.middle(steps, middle, rank))
-                tail.keep(after, [patch for own in sent.values() for patch in own[number][1]])
-                tail.track.length = after.stop
-
-        sent = self.team.route(ends)
-        self.team.agree(arrange)
-        self._write_once(parts, files, root)
-
-    def _write_once(self, parts: Sequence[_Part], files: Outputs, root: Allocator | None) -> None:
+        transfer(self.team, np.dtype(np.uint8), plan, self._scratch)
         if parts:
-            tracks, blocks = [t for t, _ in parts], {t.name: values for t, values in parts}
-            write(self.team, tracks, blocks, files, root and _TailAllocator(root), ROUND_BYTES)
-
-
-class _TailAllocator:
-    """Passes requests on to the format's writer, which knows a tail by its variable's name."""
-
-    def __init__(self, root: Allocator) -> None:
-        self._root, self.extend = root, root.extend
-
-    def reserve(
-        self, name: str, cells: Sequence[BlockIndex], sizes: Sequence[int]
-    ) -> Sequence[int]:
-        return self._root.reserve(name.removesuffix(_TAIL), cells, sizes)
-
-    def put(self, name: str, unit: Overlap, block: Array) -> None:
-        self._root.put(name.removesuffix(_TAIL), unit, block)
+            write(self.team, parts, {}, files, root, ROUND_BYTES)
 
 
 def cut_slabs(partition: Partition, local: Array, rank: int, axis: int, cells: range) -> Slabs:
@@ -249,17 +198,36 @@ def _largest_slab_bytes(track: Track) -> int:
 
 
 class _Passing(Track):
-    """Cells of a varying track in one write. They leave the sink's units as they are."""
+    """Some `cells` of a varying track, with this rank's values of them.
 
-    def align_units(self) -> None:
-        pass
+    Without a partition, only rank 0 is sure to have the values if they are `kept`.
+    """
 
-
-class _OnRoot(_Passing):
-    """Such cells that only rank 0 holds."""
+    def __init__(
+        self,
+        of: VaryingTrack,
+        cells: range,
+        values: Array,
+        partition: Partition | None = None,
+        *,
+        kept: bool = False,
+    ) -> None:
+        every = whole(of.shape_with(len(cells)))
+        placement = Placement(of.with_steps(every, cells), every)
+        super().__init__(of.name, of.sink, placement, of.dtype, partition)
+        self._of, self._values, self._is_kept = of, values, kept
 
     def writers(self, ranks: int) -> int:
-        return 1
+        return 1 if self._is_kept else super().writers(ranks)
+
+    def values_in(self, blocks: Blocks) -> Array:
+        return self._values
+
+    def extend(self, root: Allocator) -> None:
+        self._of.extend(root)
+
+    def align_units(self) -> None:
+        """Leave the units as they are, since the next write has other slabs."""
 
 
 class _Tail:
@@ -271,63 +239,58 @@ class _Tail:
         depth = track.sink.grid.largest_block[track.axis]
         self._run = max(_TAIL_BYTES // max(depth * track.cells * track.itemsize, 1), 1)
 
-    @property
-    def is_complete(self) -> bool:
-        return self._chunks_at(self.cells.stop).start == self.cells.stop
+    def add(self, steps: Steps, team: Team, ends: _Ends, *, drain: bool) -> Iterator[Track]:
+        """Lengthen the track by `steps`, and yield the cells to write once `ends` have travelled.
 
-    def cut(self, count: int, *, drain: bool) -> tuple[range, range, range]:
-        """Cut the next cells into those for the kept chunk, those to write, and those to keep."""
-        start, stop = self.track.length, self.track.length + count
-        first = min(self._chunks_at(start).stop, stop) if self.cells else start
-        has_chunks = not isinstance(self.track.sink, RawSink)
-        last = stop if drain or not has_chunks else max(self._chunks_at(stop).start, first)
-        return range(start, first), range(first, last), range(last, stop)
+        The first cells fill the kept chunks, the next are whole chunks, and the last are kept.
+        """
+        track, values = self.track, steps.blocks[self.track.name]
+        partition = steps.partitions.get(track.name) if team.size > 1 else None
+        start, stop = track.length, track.length + steps.added_to(track)
+        end = self._chunks_at(start).stop if self.cells else start
+        first = last = min(end, stop)
+        if first < stop:
+            is_open = not (drain or isinstance(track.sink, RawSink))
+            last = max(self._chunks_at(stop).start, first) if is_open else stop
+        self._keep(range(start, first), values, partition, team.rank, ends)
+        if self.cells and (drain or first == end):
+            yield self.take()
+        if middle := range(first - start, last - start):
+            if partition is None:
+                some = values[(*track.before_steps, as_key(middle))]
+                yield _Passing(track, range(first, last), some)
+            else:
+                slabs = cut_slabs(partition, values, team.rank, track.axis, middle)
+                yield _Passing(track, range(first, last), slabs.local, slabs.partition)
+        self._keep(range(last, stop), values, partition, team.rank, ends)
+        track.length = stop
 
-    def patches(self, steps: Steps, cells: range, rank: int) -> _Patches:
-        """Return this rank's part of `cells`, if it has one, with its box in the variable."""
-        track, block = self.track, steps.blocks[self.track.name]
-        partition = steps.partitions.get(track.name)
-        box = partition.box(rank) if partition else tuple(slice(0, n) for n in block.shape)
-        first = track.length + box[track.axis].start
-        start, stop = max(cells.start, first), min(cells.stop, first + block.shape[track.axis])
-        if start >= stop or not block.size or (rank and not partition):
-            return []
-        values = block[(*track.before_steps, slice(start - first, stop - first))]
-        return [(track.with_steps(box, slice(start, stop)), values)]
+    def take(self) -> Track:
+        """Remove and return the kept cells."""
+        cells, values, self.cells, self._values = self.cells, self._values, range(0), np.empty(0)
+        return _Passing(self.track, cells, values, kept=True)
 
-    def keep(self, cells: range, patches: _Patches) -> None:
-        """Add `cells` to the kept ones. Their `patches` are given on rank 0 only."""
+    def _keep(
+        self, cells: range, values: Array, partition: Partition | None, rank: int, ends: _Ends
+    ) -> None:
+        """Add `cells` to the kept ones, from the steps of which this rank has `values`."""
         if not cells:
             return
         track, start = self.track, self.cells.start if self.cells else cells.start
-        if patches and not self.cells:
+        if not (rank or self.cells):
             shape = track.shape_with(self._chunks_at(start).stop - start)
             self._values = np.empty(shape, track.dtype)
-        for box, values in patches:
-            own = box[track.axis]
-            self._values[track.with_steps(box, slice(own.start - start, own.stop - start))] = values
-        self.cells = range(start, cells.stop)
-
-    def take(self) -> _Part:
-        """Remove and return the kept cells. The values may be followed by unused space."""
-        cells, values, self.cells, self._values = self.cells, self._values, range(0), np.empty(0)
-        track = self.track
-        return _OnRoot(track.name + _TAIL, track.sink, self._to(cells), track.dtype), values
-
-    def middle(self, steps: Steps, cells: range, rank: int) -> _Part:
-        """Return those `cells` of the steps that are written straight from the slabs."""
-        track, values = self.track, steps.blocks[self.track.name]
-        start, stop = cells.start - track.length, cells.stop - track.length
-        if (partition := steps.partitions.get(track.name)) is None:
-            values = values[(*track.before_steps, slice(start, stop))]
-        else:
-            slabs = cut_slabs(partition, values, rank, track.axis, range(start, stop))
-            partition, values = slabs.partition, slabs.local
-        return _Passing(track.name, track.sink, self._to(cells), track.dtype, partition), values
-
-    def _to(self, cells: range) -> Placement:
-        every = whole(self.track.shape_with(len(cells)))
-        return Placement(self.track.with_steps(every, cells), every)
+        self.cells, new = range(start, cells.stop), shift(cells, -track.length)
+        place = (*track.before_steps, slice(cells.start - start, cells.stop - start))
+        if partition is None:
+            if not rank:
+                self._values[place] = values[(*track.before_steps, as_key(new))]
+            return
+        wanted = track.with_steps(whole(partition.shape), new)
+        if (own := values[common_part((*map(as_key, wanted),), partition.box(rank))]).size:
+            ends[0][0].append(own)
+        for holder, overlap in () if rank else partition.holders(wanted):
+            ends[1][holder].append(self._values[place][outer_of(overlap)])
 
     def _chunks_at(self, cell: int) -> range:
         """Return the cells of the run of chunks that has `cell`, which is written in one go."""
@@ -357,10 +320,10 @@ class _Backlog:
         return steps * sum(kept.nbytes // kept.shape[axis] for kept in self._kept)
 
     def due(self, values: Values, count: int, *, drain: bool) -> Pending:
-        """Return the units to write now, given the next `count` steps of each of the lane's."""
+        """Return the units to write now, given the last `count` steps of each of the lane's."""
         track, batch = self._track, list[tuple[Overlap, UnitValues]]()
         edges = track.sink.grid.edges[track.axis]
-        spans = project(range(track.length, track.length + count), edges)
+        spans = project(range(track.length - count, track.length), edges)
         if isinstance(edges, range) and edges.step == 1:  # Each step completes its chunks.
             axis, before = track.axis, track.before_steps
             return [

@@ -11,7 +11,7 @@ from __future__ import annotations
 import os
 import threading
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -84,37 +84,43 @@ class RelayedOutputs(Outputs):
         team, writers = self._team, self._writers
         waiting, self._waiting[:] = self._waiting[:], []
         outgoing: dict[int, list[tuple[_Extent, Array]]] = defaultdict(list)
+        announced, runs, turns = dict[int, list[_Extent]](), list[tuple[_Extent, Array]](), 1
+        transfer = Transfer(team, {}, {}, self._scratch)
 
         def announce() -> dict[int, list[_Extent]]:
             for extent, data in waiting:
                 outgoing[writers[extent.stripe % len(writers)]].append((extent, data))
             return {rank: [extent for extent, _ in some] for rank, some in outgoing.items()}
 
-        announced = team.route(announce)
-        nbytes = sum(extent.size for extents in announced.values() for extent in extents)
-        turns = team.most(lambda: -(-nbytes // ROUND_BYTES))
-
-        def prepare(turn: int) -> tuple[Transfer, list[tuple[_Extent, Array]]]:
+        def prepare(turn: int) -> None:
             def is_due(extent: _Extent) -> bool:
                 return extent.stripe // len(writers) % turns == turn
 
+            nonlocal transfer, runs
             due = {rank: list(filter(is_due, extents)) for rank, extents in announced.items()}
-            places, runs = _laid_out(
-                [e for extents in due.values() for e in extents], self._scratch
-            )
+            places, runs = _laid_out([e for some in due.values() for e in some], self._scratch)
             sent = {r: [data for e, data in some if is_due(e)] for r, some in outgoing.items()}
             received = {rank: [places[extent] for extent in some] for rank, some in due.items()}
             (transfer := Transfer(team, sent, received, self._scratch)).pack(0, 1)
-            return transfer, runs
 
+        def count_turns(extents: Mapping[int, list[_Extent]]) -> int:
+            announced.update(extents)
+            nbytes = sum(extent.size for some in extents.values() for extent in some)
+            if nbytes <= ROUND_BYTES:  # If one turn is enough for all, this spares a message.
+                prepare(0)
+            return -(-nbytes // ROUND_BYTES)
+
+        def write(turn: int) -> None:
+            for (output, offset, _), data in runs:
+                Outputs.get(self, output).write(data, offset)
+            if turn + 1 < turns:
+                prepare(turn + 1)
+
+        if (turns := team.route(announce, count_turns)) > 1:
+            team.agree(partial(prepare, 0))
         for turn in range(turns):
-            transfer, runs = team.agree(partial(prepare, turn))
             transfer.send(1)
-            team.agree(partial(self._write, runs))
-
-    def _write(self, runs: Sequence[tuple[_Extent, Array]]) -> None:
-        for (output, offset, _), data in runs:
-            super().get(output).write(data, offset)
+            team.agree(partial(write, turn))
 
 
 def _laid_out(

@@ -4,19 +4,14 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import field
 from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from slabio.engine.collective.schedule import (
-    Keys,
-    Lane,
-    Round,
-    Spread,
-)
+from slabio.engine.collective.schedule import Blocks, Keys, Lane, Round, Spread
 from slabio.engine.native import kernels
 from slabio.engine.overlap import overlapped_map
 from slabio.engine.source import Source, check_fits, read_into
@@ -38,9 +33,6 @@ from slabio.parallel.comm import Team
 from slabio.parallel.exchange import Streams, Transfer
 from slabio.parallel.scratch import Arena, Scratch
 from slabio.structs import dataclass
-
-Blocks: TypeAlias = Mapping[str, Array]
-"""This rank's values of the tracks that lie in memory, by name."""
 
 
 @dataclass(eq=False)
@@ -100,7 +92,7 @@ def _with_patches(blocks: Sequence[Patchwork], name: str, scratch: Scratch) -> l
 
 def _cut(lane: Lane, tile: Array) -> list[Array]:
     boxes: list[Any] = lane.places
-    return [tile] if lane.is_whole else [view(tile, box) for box in boxes]
+    return [tile] if lane.track.is_whole else [view(tile, box) for box in boxes]
 
 
 def _read_lanes(lanes: Sequence[Lane], arena: Arena) -> list[Values]:
@@ -147,7 +139,7 @@ class RoundValues:
         scratch: Scratch,
         arena: Arena,
     ) -> None:
-        self._has_objects, self._arena = current.has_objects, arena
+        self._arena = arena
         self._team, self._blocks, self._count, self._scratch = team, blocks, count, scratch
         self._lanes, self._rounds = current.lanes, exchange.rounds_for(current.moved_bytes * count)
         self._awaited: dict[int, list[tuple[Patchwork, Box]]] = defaultdict(list)
@@ -157,19 +149,16 @@ class RoundValues:
         if self._rounds:
             outgoing = defaultdict(list)
             for rank, track, keys in current.sent:
-                outgoing[rank].append(take(blocks[track.name], keys))
-            incoming = self._incoming()
-            self._raw, self._objects = (
-                Transfer(team, _of_kind(outgoing, objects), _of_kind(incoming, objects), scratch)
-                for objects in (False, True)
+                outgoing[rank].append(take(track.values_in(blocks), keys))
+            self._transfer = Transfer(
+                team, outgoing, self._incoming(), scratch, has_objects=current.has_objects
             )
-            self._raw.pack(0, self._rounds)
+            self._transfer.pack(0, self._rounds)
 
     def exchange(self) -> None:
         """Send and receive. It must directly follow the collective call that made these cells."""
         if self._rounds:
-            self._raw.send(self._rounds)
-            self._objects.send_objects(self._rounds * self._has_objects)
+            self._transfer.send(self._rounds)
 
     def __iter__(self) -> Iterator[tuple[Lane, Values]]:
         """Yield each lane with the values of its units. Sources are read now."""
@@ -177,11 +166,11 @@ class RoundValues:
         of_sources = dict(zip(lazy, _read_lanes(lazy, self._arena), strict=True)) if lazy else {}
         for lane in self._lanes:
             if (values := self._of_slabs.get(lane) or of_sources.get(lane)) is None:
-                values = _cut(lane, take(self._blocks[lane.track.name], lane.tile))
+                values = _cut(lane, take(lane.track.values_in(self._blocks), lane.tile))
             yield lane, values
 
     def _in_slabs(self, lane: Lane) -> Values:
-        track, slab = lane.track, self._blocks[lane.track.name]
+        track, slab = lane.track, lane.track.values_in(self._blocks)
         values: list[Array | Patchwork] = []
         for place in lane.places:
             if not isinstance(place, Spread):
@@ -218,7 +207,3 @@ class RoundValues:
             if block not in buffers:
                 block.patches.append((box, incoming[rank][-1]))
         return incoming
-
-
-def _of_kind(streams: Streams, objects: bool) -> Streams:
-    return {r: [a for a in arrays if a.dtype.hasobject == objects] for r, arrays in streams.items()}

@@ -21,31 +21,16 @@ import numpy as np
 
 from slabio.engine.collective.rechunking import prepare_sources, read_from_copies
 from slabio.engine.collective.records import as_records
-from slabio.engine.collective.schedule import (
-    Lane,
-    Round,
-    Track,
-    lane_of_tile,
-    schedule,
-)
-from slabio.engine.collective.values import (
-    Blocks,
-    Pending,
-    RoundValues,
-    Values,
-    assembled,
-)
+from slabio.engine.collective.schedule import Blocks, Lane, Round, Track, lane_of_tile, schedule
+from slabio.engine.collective.values import Pending, RoundValues, Values, assembled
 from slabio.engine.graphs import Computed, TileWork, computed_tiles
-from slabio.engine.sink import Allocator, Batch, DirectSink, PackedSink
+from slabio.engine.sink import Allocator, Batch, DirectSink, LibrarySink, PackedSink
 from slabio.engine.storage.files import Buffer
 from slabio.engine.storage.output import Output, Outputs
 from slabio.engine.stored import Encoded
 from slabio.engine.threads import batch_size, batched, borrowed_scratch, run, unthreaded
 from slabio.geometry.grid import BlockIndex, Overlap, block_of, outer_of
-from slabio.geometry.index import (
-    Array,
-    view,
-)
+from slabio.geometry.index import Array, view
 from slabio.parallel.comm import Team
 from slabio.parallel.scratch import Arena, Scratch
 from slabio.structs import dataclass
@@ -70,31 +55,42 @@ def write(
     `root` and `scratch_file` are used on rank 0 only. `progress` gets the bytes written by all
     ranks, and the total.
     """
-    tracks, blocks = team.agree(partial(as_records, tracks, blocks))
-    done, total = 0, sum(track.cells * track.stored_itemsize for track in tracks)
-    is_watched = team.most(lambda: progress is not None)
+    done = 0
+
+    def join_records() -> bool:
+        nonlocal tracks, blocks
+        tracks, blocks = as_records(tracks, blocks)
+        return progress is not None
 
     def report(lanes: Sequence[Lane]) -> None:
         nonlocal done
         if is_watched:
-            own = sum(_cells_in(lane) * lane.track.stored_itemsize for lane in lanes)
-            done += sum(team.from_all(lambda: own))
+            done += sum(team.from_all(lambda: sum(map(_stored_bytes, lanes))))
             team.agree(lambda: progress and progress(done, total))
 
     def write_scheduled(some: Sequence[Track]) -> None:
-        executor = Executor(team, some)
-        for current in schedule(team, some, nbytes) if some else ():
-            executor.run(executor.fetch(current, blocks, 1), files, root)
-            report(current.lanes)
+        if some:
+            executor = Executor(team, some)
+            for current in schedule(team, some, nbytes):
+                executor.run(_batches(executor.fetch(current, blocks, 1)), files, root)
+                report(current.lanes)
 
+    is_watched = team.most(join_records)
+    total = sum(track.cells * track.stored_itemsize for track in tracks) if is_watched else 0
     report([])
     copies = prepare_sources(team, tracks, nbytes, scratch_file)
-    first = [copies.get(track, track) for track in tracks]
-    computed = [track for track in first if track.cells and isinstance(track.source, Computed)]
-    _write_computed(team, computed, files, root, report)
-    write_scheduled([track for track in copies.values() if track not in computed])
-    read_from_copies(team, copies, files)
+    computed = [copies.get(t, t) for t in tracks if isinstance(t.source, Computed) and t.cells]
+    if computed:
+        _write_computed(team, computed, files, root, report)
+    if copies:
+        write_scheduled([track for track in copies.values() if track not in computed])
+        read_from_copies(team, copies, files)
     write_scheduled([track for track in tracks if not isinstance(track.source, Computed)])
+
+
+def _batches(cells: RoundValues) -> Iterator[tuple[Track, Pending]]:
+    for lane, values in cells:
+        yield lane.track, [*zip(lane.units, values, strict=True)]
 
 
 def _write_computed(
@@ -114,19 +110,18 @@ def _write_computed(
         works.append(TileWork(track.source, track.tiles, own, task))
     left, lanes = sum(len(work.numbers) for work in works), list[Lane]()
 
-    def next_tile() -> Iterator[tuple[Lane, Values]]:
+    def next_tile() -> Iterator[tuple[Track, Pending]]:
         nonlocal left
         lanes.clear()
         for number, (units, values) in itertools.islice(results, 1 if left else 0):
             left -= 1
             lanes.append(Lane(tracks[number], (), units, []))
-            yield lanes[0], values
+            yield tracks[number], [*zip(units, values, strict=True)]
 
     with closing(computed_tiles(works)) as results:
-        is_unfinished = bool(tracks)
-        while is_unfinished:
-            is_unfinished = executor.run(next_tile(), files, root, finish=lambda: left > 0)
+        while executor.run(next_tile(), files, root, lambda: left > 0):
             report(lanes)
+        report(lanes)
 
 
 def _encode_tile(track: Track, number: int, tile: Array) -> tuple[list[Overlap], Values]:
@@ -143,10 +138,9 @@ def _encode_tile(track: Track, number: int, tile: Array) -> tuple[list[Overlap],
     return lane.units, encoded
 
 
-def _cells_in(lane: Lane) -> int:
-    if lane.is_whole:
-        return lane.track.cells
-    return sum(math.prod(span.size for span in unit) for unit in lane.units)
+def _stored_bytes(lane: Lane) -> int:
+    cells = sum(math.prod(span.size for span in unit) for unit in lane.units)
+    return (lane.track.cells if lane.track.is_whole else cells) * lane.track.stored_itemsize
 
 
 class Executor:
@@ -171,42 +165,35 @@ class Executor:
 
     def run(
         self,
-        cells: Iterable[tuple[Lane, Values]],
+        batches: Iterable[tuple[Track, Pending]],
         files: Outputs,
         root: Allocator | None,
-        batch_of: Callable[[Lane, Values], Pending] | None = None,
-        extend: Callable[[int], object] = bool,
         finish: Callable[[], bool] = bool,
     ) -> bool:
         """Write a round. Collective. True if `finish`, which comes last, is true on any rank.
 
-        `batch_of` picks the units to write, and `extend` lengthens a track before it gets any.
+        `batches` is iterated within a collective, so it may fail on any rank.
         """
 
         def place(number: int, units: Sequence[BlockIndex], sizes: Sequence[int]) -> Sequence[int]:
             assert root is not None
-            extend(number)
-            return root.reserve(self._tracks[number].name, units, sizes)
+            (track := self._tracks[number]).extend(root)
+            return root.reserve(track.name, units, sizes)
 
         work = _Work(files, place if self._team.size == 1 else None)
 
         def encode() -> list[int]:
-            for lane, values in cells:
-                track, number = lane.track, self._numbers[lane.track]
-                if lane.is_whole:
-                    assert isinstance(values[0], np.ndarray)
-                    track.sink.write_whole((track.convert or np.asarray)(values[0]), files)
-                    continue
-                units = (
-                    batch_of(lane, values) if batch_of else [*zip(lane.units, values, strict=True)]
-                )
-                if isinstance(track.sink, DirectSink | PackedSink):
-                    work.add(number, track, units)
-                    continue
-                for unit in units:
+            for track, units in batches:
+                if track.is_whole:
+                    values: Any = units[0][1]
+                    track.sink.write_whole((track.convert or np.asarray)(values), files)
+                elif not isinstance(track.sink, LibrarySink):
+                    work.add(self._numbers[track], track, units)
+                elif units:
                     assert root is not None
-                    extend(number)
-                    root.put(track.name, *_Task(number, track, [unit]).stored(Scratch())[0])
+                    track.extend(root)
+                    for unit in units:
+                        root.put(track.name, *_Task(0, track, [unit]).stored(Scratch())[0])
             return work.encode()
 
         def answer(questions: list[list[int]]) -> list[list[int]]:

@@ -42,7 +42,7 @@ def make_up(path, shape=(16, 900, 1200)):
         dims=("z", "y", "x"),
         attrs={"units": "m"},
     )
-    slabio.save(head, path)
+    slabio.save(head, path, mode="w")
 
 
 def largest_variable(path):
@@ -124,7 +124,7 @@ def main(source):
     list_slabs(loaded)
 
     start = time.perf_counter()
-    slabio.save(loaded, saved, variable.name, compression="gzip")
+    slabio.save(loaded, saved, variable.name, mode="w", compression="gzip")
     report("2. save with gzip", loaded, start)
     say(f"    {saved} takes {saved.stat().st_size / array_bytes(loaded):.0%} of that")
 

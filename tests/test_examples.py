@@ -33,6 +33,9 @@ def test_demo(mpi, tmp_path):
 @pytest.mark.sweep
 def test_demo_on_a_file_of_the_user(mpi, tmp_path):
     np.save(tmp_path / "line.npy", np.arange(5))
+    (tmp_path / "out").mkdir()
+    with h5py.File(tmp_path / "out/demo.h5", "w") as earlier_run:
+        earlier_run["head"] = [1.0]
     assert "all 5 cells are the same" in mpi(2, DEMO, "line.npy", cwd=tmp_path).stdout
     assert (tmp_path / "out/demo.png").exists()
     failed = mpi(2, DEMO, "absent.nc", cwd=tmp_path, check=False)

@@ -1,5 +1,7 @@
 """A copy equals its source by the format's own library and tools, whatever rewrites its values."""
 
+import itertools
+import math
 import shutil
 import subprocess
 import sys
@@ -18,6 +20,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import slabio
+from slabio.cli import main
+from slabio.file_formats.hdf5 import inspection
 from tests.file_formats.hdf5 import drawn
 from tests.support import on_root, sample
 from tests.verbs.copy_facts import hdf5_facts, netcdf_facts, zarr_documents
@@ -597,3 +601,157 @@ def test_a_group_whose_name_is_not_utf8_keeps_its_members(tmp_path):
     slabio.convert(tmp_path / "a.h5", tmp_path / "b.h5")
     with h5py.File(tmp_path / "b.h5") as file:
         assert [file[b"caf\xe9"][name][0] for name in ("w", "deep/x", "link")] == [2, 3, 1]
+
+
+def add_many(file):
+    for number in range(70):
+        file[f"many/v{number}"] = np.arange(number, dtype=">i2")
+    file["many/v3"].attrs["label"] = np.array(b"Zone", "S33")
+
+
+@pytest.mark.collective
+def test_small_datasets_are_copied_without_being_inspected(folder, monkeypatch):
+    def write():
+        write_hdf5(folder / "a.h5")
+        with h5py.File(folder / "a.h5", "r+") as file:
+            for name in ("hard", "z/loop", "z/again", "external"):
+                del file[name]
+            add_many(file)
+            file["z/large"].attrs["bare"], file["short"] = file["many/v5"].ref, h5py.SoftLink("x")
+            file.create_dataset("zipped", data=np.ones(99), **drawn.FILTERS["blosc"]())
+            file.create_group("empty")
+            for name in (b"empty", b"z/large", b"many/v9"):
+                file.id.set_comment(name, b"on " + name)
+
+    on_root(write)
+    described, describe, seen = [], inspection._Hdf5Inspection._describe, []
+    monkeypatch.setattr(
+        inspection._Hdf5Inspection,
+        "_describe",
+        lambda self, name, node: described.append(name) or describe(self, name, node),
+    )
+    slabio.convert(folder / "a.h5", folder / "b.h5", progress=lambda *now: seen.append(now))
+    assert not any(name.startswith("many/") for name in described)
+    expected, actual = (on_root(lambda n=n: hdf5_facts(folder / n)) for n in ("a.h5", "b.h5"))
+    assert actual == expected
+    with h5py.File(folder / "b.h5") as file:
+        for name in (b"empty", b"z/large", b"many/v9"):
+            assert file.id.get_comment(name) == b"on " + name
+    with slabio.open(folder / "a.h5") as source:
+        total = sum(math.prod(v.shape) * v.dtype.itemsize for v in source.values())
+    assert seen[-1][0] == seen[-1][1] == pytest.approx(total, rel=0.5)
+    slabio.convert(folder / "a.h5", folder / "b.h5")  # No variable of the target vanishes.
+
+
+@pytest.mark.parametrize("variant", VARIANTS[:2])
+@pytest.mark.parametrize("rows", [30, 3000])
+def test_a_netcdf_file_of_many_variables_equals_its_copy(tmp_path, variant, rows):
+    write_netcdf(tmp_path / "a.nc", variant)
+    with netCDF4.Dataset(tmp_path / "a.nc", "a") as file:
+        file.createDimension("row", rows)
+        for number in range(70):
+            dims = ("time", "row", "x") if number == 9 else ("time", "x")
+            file.createVariable(f"v{number}", "i2", dims)[: 4 - number % 2] = number
+        file.createVariable("y", "f4", ("row", "x"))[:] = 1  # Not the coordinate of y.
+    seen = []
+    slabio.convert(tmp_path / "a.nc", tmp_path / "b.nc", progress=lambda *now: seen.append(now))
+    assert netcdf_facts(tmp_path / "b.nc") == netcdf_facts(tmp_path / "a.nc")
+    assert ncdump(tmp_path / "b.nc") == ncdump(tmp_path / "a.nc")
+    assert seen[-1][0] == seen[-1][1] > 69 * 3 * 40 * 2
+
+
+def test_a_copy_leaves_the_bytes_of_a_dropped_variable_behind(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["secret"] = np.bytes_("swordfish")
+        add_many(file)
+    slabio.edit(tmp_path / "a.h5", drop="secret")
+    slabio.convert(tmp_path / "a.h5", tmp_path / "b.h5")
+    assert b"swordfish" in (tmp_path / "a.h5").read_bytes()
+    assert b"swordfish" not in (tmp_path / "b.h5").read_bytes()
+    assert hdf5_facts(tmp_path / "b.h5") == hdf5_facts(tmp_path / "a.h5")
+
+
+@pytest.mark.parametrize("target", ["b.nc", "b.zarr"])
+def test_dangling_links_and_named_types_are_not_dropped_in_silence(tmp_path, target):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["v"], file["g/lost"], file["kind"] = [1.0], h5py.SoftLink("/gone"), np.dtype("i4")
+    with warnings.catch_warnings(action="error"), pytest.raises(UserWarning, match=r"g/lost.*kind"):
+        slabio.convert(tmp_path / "a.h5", tmp_path / target)
+    assert not (tmp_path / target).exists()
+
+
+@pytest.mark.parametrize("variant", VARIANTS[:3])
+@pytest.mark.parametrize("target", ["b.h5", "b.zarr"])
+def test_an_unused_dimension_is_not_dropped_in_silence(tmp_path, variant, target):
+    write_netcdf(tmp_path / "a.nc", variant)
+    with pytest.warns(UserWarning, match="keep the dimension 'unused', which no variable has$"):
+        slabio.convert(tmp_path / "a.nc", tmp_path / target)
+    with warnings.catch_warnings(action="error"):
+        slabio.convert(tmp_path / "a.nc", tmp_path / "b.nc", netcdf_format="netcdf4")
+
+
+def test_a_checksum_is_not_dropped_in_silence(tmp_path):
+    write_netcdf(tmp_path / "a.nc")
+    with pytest.warns(UserWarning, match="the checksums of 'field'"):
+        slabio.convert(tmp_path / "a.nc", tmp_path / "b.zarr", "field", zarr_format=2)
+
+
+@pytest.mark.parametrize(("chunks", "codec"), [(2, "gzip"), (16, "szip")])
+def test_chunks_too_small_for_szip_get_gzip(tmp_path, chunks, codec):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("v", data=np.arange(100), compression="szip")
+    slabio.convert(tmp_path / "a.h5", tmp_path / "b.h5", chunks=chunks)
+    with h5py.File(tmp_path / "b.h5") as file:
+        assert (file["v"].chunks, file["v"].compression) == ((chunks,), codec)
+        assert file["v"][:].tolist() == list(range(100))
+
+
+def test_virtual_and_external_datasets_are_stored_with_a_warning(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        add_many(file)
+        layout = h5py.VirtualLayout((4,), ">i2")
+        layout[:] = h5py.VirtualSource(file["many/v4"])
+        file.create_virtual_dataset("view", layout)
+        file.create_dataset("raw", data=[7, 8], external=[(tmp_path / "raw.bin", 0, 16)])
+    with pytest.warns(UserWarning, match="the copy holds its values") as caught:
+        slabio.convert(tmp_path / "a.h5", tmp_path / "b.h5")
+    assert "'raw' has external storage" in str(caught[0].message)
+    assert "'view' is virtual" in str(caught[1].message)
+    (tmp_path / "raw.bin").unlink()
+    with h5py.File(tmp_path / "b.h5") as file:
+        assert (file["view"][:].tolist(), file["raw"][:].tolist()) == ([0, 1, 2, 3], [7, 8])
+
+
+@pytest.mark.parametrize("options", [{}, {"concat": "time"}])
+def test_a_merge_keeps_the_attribute_types_of_every_file(tmp_path, options):
+    paths = []
+    for name, time in itertools.product("uv", (0.0, 1.0)[: 1 + len(options)]):
+        paths.append(tmp_path / f"{name}{time:.0f}.h5")
+        slabio.save(xr.DataArray([time], {"time": [time]}, "time"), paths[-1], name)
+        with h5py.File(paths[-1], "r+") as file:
+            file[name].attrs["label"] = np.array(b"Zone", "S33")
+    slabio.convert(paths, tmp_path / "b.h5", **options)
+    with h5py.File(tmp_path / "b.h5") as file:
+        for name in "uv":
+            assert file[name].attrs.get_id("label").dtype == "S33"
+            assert file[name].dims[0][0] == file["time"]
+
+
+def test_an_attribute_whose_name_is_not_utf8_is_copied(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("v", data=[1]).attrs[b"caf\xe9"] = 2
+    slabio.convert(tmp_path / "a.h5", tmp_path / "b.h5")
+    with h5py.File(tmp_path / "b.h5") as file:
+        assert dict(file["v"].attrs) == {b"caf\xe9": 2}
+
+
+def test_diff_follows_references_within_records(tmp_path, capsys):
+    for name, padding, target in (("a.h5", 1, "x"), ("b.h5", 999, "x"), ("c.h5", 1, "y")):
+        with h5py.File(tmp_path / name, "w") as file:
+            file.attrs["padding"] = np.zeros(padding)  # It moves the objects to other addresses.
+            file["x"], file["y"] = [1], [2]
+            pair = np.dtype([("to", h5py.ref_dtype), ("n", "i4")])
+            file["pairs"] = np.array([(file[target].ref, 7), (h5py.Reference(), 8)], pair)
+    assert not main(["diff", str(tmp_path / "a.h5"), str(tmp_path / "b.h5")])
+    assert main(["diff", str(tmp_path / "a.h5"), str(tmp_path / "c.h5")]) == 1
+    assert "pairs: 1 of 2 cells differs" in capsys.readouterr().out

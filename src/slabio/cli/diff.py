@@ -308,7 +308,7 @@ def _compare(
     box: Box,
     tiles: list[Array],
 ) -> Difference:
-    tiles = list(map(_with_names, tiles, files))
+    tiles = list(map(_with_names, tiles, files, (pair.a.schema, pair.b.schema)))
     if pair.is_place and all(tile.dtype.kind in "iuf" for tile in tiles):
         tolerance = replace(tolerance, most=closeness.tolerance(tiles))
     sides = zip(tiles, (pair.a.schema, pair.b.schema), strict=True)
@@ -316,22 +316,28 @@ def _compare(
     return Difference.of(box, a, b, tolerance)
 
 
-def _with_names(values: Array, file: File | None) -> Array:
+def _with_names(values: Array, file: File | None, schema: Schema) -> Array:
     """Return HDF5's references as what they point to, and other values as they are."""
-    if file is None or type(values.flat[0]).__name__ not in ("Reference", "RegionReference"):
+    if file is None or not values.dtype.hasobject:
         return values
     import h5py
 
     from slabio.file_formats.hdf5.access import opened_file
+    from slabio.file_formats.hdf5.types import holds_references, with_references_replaced
 
     def target(reference: Any) -> str:
-        name = h5[reference].name if reference else "nothing"
-        if reference and isinstance(reference, h5py.RegionReference):
+        try:
+            name = h5[reference].name
+        except (KeyError, ValueError):  # It is null, or its object was deleted.
+            return "nothing"
+        if isinstance(reference, h5py.RegionReference):
             return f"{name}, region {h5py.h5r.get_region(reference, h5.id).encode().hex()}"
         return str(name)
 
+    if not holds_references(schema.dtype):
+        return values
     with opened_file(file) as (h5, _):
-        return np.array(list(map(target, values.flat)), object).reshape(values.shape)
+        return np.asarray(with_references_replaced(values, target))
 
 
 def _with_nan(values: Array, schema: Schema) -> Array:

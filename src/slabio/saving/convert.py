@@ -14,7 +14,6 @@ from slabio.cf.references import bounds_of, companions_of, data_variables, named
 from slabio.errors import FormatError, naming
 from slabio.file_formats.base import UNNAMED, Ability, Catalog, Format, Origin
 from slabio.file_formats.capacity import Capacity
-from slabio.file_formats.zarr.ome import demands_of, with_levels
 from slabio.geometry.index import as_key
 from slabio.geometry.selection import parse_selection
 from slabio.loading.catalogs import warn
@@ -82,8 +81,14 @@ def fitted(
         )
     if skip and contents.origin is not None:
         contents = replace(contents, origin=replace(contents.origin, unreadable=frozenset()))
-    if catalog.user_block and is_whole and not by_library:
-        warn([f"{settings.path}: the source's user block is kept only in a new HDF5 file"])
+    lost = list(catalog.extras) if is_whole and not by_library else []
+    if own is not None and own.name == "netcdf":
+        lost = []  # Every variant keeps its dimensions, and an update adds only variables.
+    if own is None and settings.options.get("zarr_format") == 2:
+        encodings = {name: item.schema.encoding for name, item in contents.items.items()}
+        lost += [f"the checksums of {n!r}" for n, e in encodings.items() if e and e.checksum]
+    if lost:
+        warn([f"{settings.path}: the copy cannot keep {_listed(lost)}"])
     opaque = [] if by_library else _opaque_parts(contents, catalog, is_whole)
     return screened(contents, settings, writer, skip, opaque, by_library), settings
 
@@ -100,6 +105,10 @@ def _opaque_parts(contents: Contents, catalog: Catalog, is_whole: bool) -> list[
 
 def _with_copied_levels(group: str, attrs: Attrs, items: Mapping[str, Item]) -> Attrs:
     """Remove from an OME-Zarr image's attributes the resolution levels that are not copied."""
+    if "ome" not in attrs and "multiscales" not in attrs:
+        return attrs
+    from slabio.file_formats.zarr.ome import demands_of, with_levels
+
     if demands_of([attrs]) is None:
         return attrs
     return with_levels(attrs, lambda path: posixpath.join(group, path) in items)
@@ -202,6 +211,11 @@ _NAMED = 50
 """The most variables and attributes that one message names."""
 
 
+def _listed(phrases: Sequence[str]) -> str:
+    more = f"; and {len(phrases) - _NAMED} more" if len(phrases) > _NAMED else ""
+    return "; ".join(phrases[:_NAMED]) + more
+
+
 def screened(
     contents: Contents,
     settings: Settings,
@@ -231,9 +245,8 @@ def screened(
     kept = contents if settings.updates and not skip else screen.contents(contents)
     if not screen.refusals:
         return kept
-    listed = [f"{what} ({error})" for what, error in screen.refusals.items()]
-    more = f"; and {len(listed) - _NAMED} more" if len(listed) > _NAMED else ""
-    problem = f"{settings.path}: {format.name} cannot hold {'; '.join(listed[:_NAMED])}{more}"
+    listed = _listed([f"{what} ({error})" for what, error in screen.refusals.items()])
+    problem = f"{settings.path}: {format.name} cannot hold {listed}"
     is_type = any(isinstance(error, TypeError) for error in screen.refusals.values())
     if contents.data and not kept.data:
         raise (TypeError if is_type else ValueError)(problem)

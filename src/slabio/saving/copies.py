@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from slabio.cf.missing import default_fill
-from slabio.engine.source import Source
+from slabio.engine.source import Source, View
 from slabio.engine.storage.files import is_file
 from slabio.file_formats import registry
 from slabio.file_formats.base import Catalog, Format, Origin
@@ -74,13 +74,22 @@ def as_copy(
     # Only a format's own sources have a file; the views and joins above them have none.
     files = {name: getattr(items[name].data, "file", None) for name in verbatim}
     untouched = {name: file for name, file in files.items() if file and settings.append is None}
+    firsts = {name: _first_file(item.data) for name, item in items.items()}
+    homes = {name: file for name, file in firsts.items() if file not in (None, catalog.file)}
     unreadable = frozenset(catalog.unreadable)
-    origin = Origin(catalog.file, catalog.version, is_whole, unreadable, verbatim, untouched)
+    origin = Origin(catalog.file, catalog.version, is_whole, unreadable, verbatim, untouched, homes)
     contents = replace(contents, is_verbatim=True, origin=origin)
     version = catalog.version if own.name == "netcdf" and not is_update(settings) else None
     if version and (variant := _classic_variant(contents, settings, version)):
         settings = replace(settings, options={"netcdf_format": variant, **settings.options})
     return contents, replace(settings, format=own.name)
+
+
+def _first_file(source: Any) -> Any:
+    """Return the first file below the views and joins of a source, if it has one."""
+    if parts := getattr(source, "parts", None):
+        return _first_file(parts[0].source)
+    return _first_file(source.base) if isinstance(source, View) else getattr(source, "file", None)
 
 
 def is_update(settings: Settings) -> bool:

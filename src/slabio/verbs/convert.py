@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import fields, replace
+from dataclasses import replace
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from slabio.cf.casts import applicable, parse_dtype
 from slabio.cf.packing import PACKING
-from slabio.dataset import Dataset, Variable
 from slabio.engine.source import Source
-from slabio.engine.storage.files import is_file
+from slabio.engine.storage.files import FileRef, is_file
 from slabio.file_formats import registry
 from slabio.file_formats.base import Ability, Catalog, Format
-from slabio.loading.catalogs import agree_on, open_catalog
+from slabio.loading.catalogs import agree_on, including, open_catalog
 from slabio.loading.choice import renamed
 from slabio.loading.paths import PathLike, Sources
 from slabio.loading.request import Concat, Decoding, Names, Request, is_file_order
@@ -24,14 +24,28 @@ from slabio.parallel.launch import as_comm
 from slabio.saving.batches import store_in_batches, target_of
 from slabio.saving.convert import contents_of, fitted
 from slabio.saving.inputs import Contents
-from slabio.saving.options import Settings
+from slabio.saving.options import ARGUMENTS, Settings
 from slabio.schema import Attrs, leaf_of
 from slabio.views.closeness import same_value
 from slabio.views.decoded import decoded
 from slabio.views.labelled import relabelled
 from slabio.views.ragged import check_counts, counts_of, with_samples
 
-_SETTINGS = {field.name for field in fields(Settings)} - {"path", "dtype", "format", "options"}
+if TYPE_CHECKING:
+    from slabio.dataset.dataset import Dataset, Variable
+
+_SETTINGS = {*ARGUMENTS, "losses"} - {"dtype", "format"}
+_CHANGES = (
+    "chunks",
+    "compression",
+    "level",
+    "fill_value",
+    "keepbits",
+    "max_error",
+    "pack",
+    "variables",
+)
+"""The settings that change how a variable is stored."""
 _STORAGE = "storage_options"
 
 
@@ -135,7 +149,19 @@ def convert(
         )
         if settings.updates:
             team.from_root(partial(_check_apart, request, settings.path))
-        catalog, request, rename = _opened(team, request, rename)
+        asked = (select, rename, decode, dtype)
+        if (
+            reader is writer
+            and all(a is None for a in asked)
+            and _changes_nothing(request, settings)
+        ):
+            catalog, unplanned, head_start = _opened_for_plain_copy(team, request, settings)
+        else:
+            (catalog, request, rename), unplanned, head_start = (
+                _opened(team, request, rename),
+                None,
+                0,
+            )
         stored = _packings(team, catalog, settings) if decode is None else {}
 
         def prepare() -> tuple[Contents, Settings]:
@@ -146,9 +172,15 @@ def convert(
             contents = _unpacked(contents_of(*named, attrs, writer, settings.append), stored)
             cast = _with_cast(settings, dtype if casts_late else None, contents)
             is_whole = request.name is None and not request.choice.names
-            return fitted(contents, cast, named[0], (reader, writer), is_whole=is_whole, skip=skip)
+            contents, cast = fitted(
+                contents, cast, named[0], (reader, writer), is_whole=is_whole, skip=skip
+            )
+            if unplanned and contents.origin:
+                contents = replace(contents, origin=replace(contents.origin, unplanned=unplanned))
+            return contents, cast
 
-        store_in_batches(team, *team.agree(prepare), progress)
+        report = progress and (lambda done, total: progress(head_start + done, head_start + total))
+        store_in_batches(team, *team.agree(prepare), report)
 
 
 def _settings(
@@ -178,6 +210,40 @@ def _opened(team: Team, request: Request, rename: Any) -> tuple[Catalog, Request
         if counts_of(name, (found := open_catalog(team, listed)).variables):
             return found, listed, {name: rename} if isinstance(rename, str) else rename
     return catalog, request, rename
+
+
+def _changes_nothing(request: Request, settings: Settings) -> bool:
+    """Tell whether all variables of one file are to be stored as they are, in a new file."""
+    is_whole = request.name is None and not (request.choice or request.joins or request.masks)
+    is_plain = request.dtype is None and not (settings.options or settings.updates)
+    return is_whole and is_plain and all(getattr(settings, key) is None for key in _CHANGES)
+
+
+def _opened_for_plain_copy(
+    team: Team, request: Request, settings: Settings
+) -> tuple[Catalog, frozenset[str], int]:
+    """Open the source of a copy that changes nothing, without the datasets that HDF5 will copy.
+
+    Return its catalog, their names and their bytes.
+    """
+
+    def complete(outline: Catalog) -> tuple[Catalog, frozenset[str], int]:
+        found = None
+        # Without mode=, a target that exists is compared with the names of all variables.
+        is_free = settings.mode is not None or not is_file(settings.path)
+        if is_free and isinstance(outline.file, FileRef) and outline.version is None:
+            from slabio.file_formats.hdf5.original import divide
+
+            found = divide(outline.file)
+        if found is None or not found.unplanned:
+            return including(outline, None, request.label), frozenset(), 0
+        catalog = replace(including(outline, found.planned, request.label), more=None)
+        listed = found.unplanned.keys() & catalog.variables.keys()  # Coordinates come along.
+        nbytes = sum(size for name, size in found.unplanned.items() if name not in listed)
+        return catalog, frozenset(found.unplanned), nbytes
+
+    outline = open_catalog(team, request, parts=[])
+    return team.from_root(partial(complete, outline)) if outline.more else (outline, frozenset(), 0)
 
 
 def _packings(team: Team, catalog: Catalog, settings: Settings) -> dict[str, Attrs]:
@@ -239,7 +305,7 @@ class _Wanted(NamedTuple):
         settings: Settings,
         options: Mapping[str, Any],
     ) -> Request:
-        if not isinstance(self.source, Dataset | Variable):
+        if not _is_open(self.source):
             source, name, choice, concat, stack, format = self
             options = {**options, **choice}
             request = Request.of(source, name, dtype, decoding, concat, stack, format, options)
@@ -252,10 +318,18 @@ class _Wanted(NamedTuple):
         return replace(request, companions=companions, target=settings.path, choice=chosen)
 
 
+def _is_open(source: Any) -> bool:
+    """Tell whether the source is a `Dataset` or a `Variable`. A path imports neither."""
+    module = sys.modules.get("slabio.dataset.dataset")
+    return module is not None and isinstance(source, module.Dataset | module.Variable)
+
+
 def _reopened(
     opened: Dataset | Variable, name: Names, choice: Mapping[str, Any], dtype: Any, decoding: Any
 ) -> Request:
     """Return the request that reads the files of an open dataset, or one of its variables."""
+    from slabio.dataset.dataset import Dataset, Variable
+
     dataset = opened if isinstance(opened, Dataset) else opened._dataset
     if (earlier := dataset._request) is None:
         raise ValueError("this dataset was pickled without its order=; open its files again")

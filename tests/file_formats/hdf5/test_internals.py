@@ -1,6 +1,7 @@
 """An h5py that lacks a private name, or reads in another order, costs speed and nothing else."""
 
 import gc
+import subprocess
 import sys
 import threading
 from types import ModuleType
@@ -100,3 +101,22 @@ def test_requests_under_the_lock_survive_garbage_of_h5py(tmp_path):
         file["v"] = [1]
         file.visit(visit)
     assert helpers == [(False, 5000)] and gc.isenabled()
+
+
+def test_h5py_may_first_be_used_in_an_exit_handler(tmp_path):
+    script = "import atexit, slabio, sys; atexit.register(slabio.save, [1, 2], sys.argv[1], 'v')"
+    subprocess.run([sys.executable, "-c", script, tmp_path / "a.h5"], check=True, timeout=60)
+    with h5py.File(tmp_path / "a.h5") as file:
+        assert file["v"][:].tolist() == [1, 2]
+
+
+def test_a_virtual_dataset_in_an_open_file_reports_a_missing_source(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["here"], layout = [1, 2], h5py.VirtualLayout((4,), "i8")
+        layout[:2] = h5py.VirtualSource(".", "here", (2,))
+        layout[2:] = h5py.VirtualSource(".", "gone", (2,))
+        file.create_virtual_dataset("v", layout)
+    with open(tmp_path / "a.h5", "rb") as stream:
+        assert slabio.load(stream, "v", select=slice(2)).local.tolist() == [1, 2]
+        with pytest.raises(FileNotFoundError, match="has no dataset gone"):
+            slabio.load(stream, "v")

@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import math
 import posixpath
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -167,6 +167,8 @@ class _Hdf5Inspection:
         self._visited: set[h5g.GroupID] = set()
         self._revisits = 0
         self._warnings: list[str] = []
+        self._dangling: list[str] = []
+        self._types: list[str] = []
         self._unreadable: dict[str, str] = {}
         self._has_outside_links = False
 
@@ -228,10 +230,21 @@ class _Hdf5Inspection:
             unreadable={name: self._reason(name) for name in self._unreadable},
             is_netcdf4=is_netcdf4,
             file=self._file,
-            user_block=self._h5.id.get_create_plist().get_userblock(),
+            extras=tuple(self._extras(variables) if "more" not in fields else ()),
             opaque={group: tuple(parts) for group, parts in self._opaque.items() if parts},
             **fields,
         )
+
+    def _extras(self, variables: Mapping[str, Source]) -> Iterator[str]:
+        """Yield the `Catalog.extras` of the whole file."""
+        if self._h5.id.get_create_plist().get_userblock():
+            yield "the user block"
+        yield from (f"the link {name!r}, which leads to nothing" for name in self._dangling)
+        used = {source.schema.type_name for source in variables.values()}
+        yield from (f"the named type {name!r}" for name in self._types if leaf_of(name) not in used)
+        for name, node in self._nodes.items():
+            if node and node.is_bare_dimension and name not in self._scale_dims:
+                yield f"the dimension {name!r}, which no variable has"
 
     def _reason(self, name: str) -> str:
         return f"{self._file.path}: {name} cannot be read: {self._unreadable[name]}"
@@ -351,8 +364,8 @@ class _Hdf5Inspection:
                 f"{self._file.path}: {name} is left out of the variables: it links to "
                 f"{link.path} in {link.filename}, which cannot be opened"
             )
-        if not isinstance(link, h5py.HardLink):
-            self._opaque[group_of(name)].append(f"the link {name!r}, which leads to no variable")
+        else:
+            (self._types if self._h5.get(name) else self._dangling).append(name)
 
     def _member(self, group: h5g.GroupID, link: bytes, name: str) -> _Node | h5g.GroupID | None:
         """Return the dataset or the group behind a link, whose full name is `name`."""

@@ -7,6 +7,9 @@ plan says which variables to make and how; everything else is made as it is ther
 
 A variable that keeps its name and its dimensions also keeps the attributes that tie it to its
 scales. Any other is left to the writer, which defines it as it would in an update.
+
+If a copy changes nothing, its small datasets need no plan at all: `divide` sets them apart, and the
+walk has HDF5 copy them.
 """
 
 from __future__ import annotations
@@ -15,6 +18,7 @@ import os
 import posixpath
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import h5py
@@ -23,6 +27,7 @@ from h5py import h5a, h5d, h5g, h5i, h5l, h5o, h5p, h5r, h5s, h5t
 
 from slabio.cf.references import places_of
 from slabio.engine.storage.files import FileRef
+from slabio.engine.storage.ranges import File
 from slabio.errors import FormatError
 from slabio.file_formats.base import Origin, Plan
 from slabio.file_formats.hdf5.access import is_complaint, is_live, links_of, opened_file
@@ -37,11 +42,14 @@ from slabio.file_formats.hdf5.attributes import (
 from slabio.file_formats.hdf5.inspection import DEEPEST_WALK
 from slabio.file_formats.hdf5.pipeline import FilterPipeline, plugins
 from slabio.file_formats.hdf5.scales import BARE_DIMENSION, NOT_A_COORDINATE, is_bare
+from slabio.file_formats.hdf5.types import cell_type, with_references_replaced
 from slabio.schema import Attrs, Schema, group_of, leaf_of
 
 _Address: TypeAlias = tuple[Any, Any]
 _MERGE_COMMITTED_TYPES = 0x40
 """HDF5's ``H5O_COPY_MERGE_COMMITTED_DTYPE_FLAG``, which h5py does not name."""
+SMALL_BYTES = 2**18
+"""HDF5 copies a dataset of up to so many bytes in less time than planning its copy takes."""
 _TIES = (b"DIMENSION_LIST", b"REFERENCE_LIST", b"_Netcdf4Coordinates", b"_Netcdf4Dimid")
 """The attributes that point to other datasets, by address or by the id of a dimension."""
 
@@ -83,6 +91,58 @@ def put_in_order(group: h5g.GroupID, ranks: Mapping[bytes, int]) -> None:
             group.links.move(spare, group, leaf, lcpl=link_properties(leaf))
 
 
+class Division(NamedTuple):
+    """The datasets of a copy that changes nothing, by what copies them."""
+
+    planned: list[str]
+    unplanned: dict[str, int]
+    """The small ones of plain types, which HDF5 copies exactly, with the bytes of their values."""
+
+
+def divide(file: File) -> Division | None:
+    """Sort a file's datasets without inspecting them. None if its links call for an inspection."""
+    planned, sizes, seen = [], {}, set()
+
+    def sort(link: bytes, info: h5l.LinkInfo) -> bool | None:  # True ends the visit.
+        if info.type != h5l.TYPE_HARD:
+            return info.type != h5l.TYPE_SOFT or None
+        if info.u in seen or link.count(b"/") >= DEEPEST_WALK:
+            return True
+        seen.add(info.u)
+        name, found = link.decode(), h5o.open(root, link)
+        if isinstance(found, h5d.DatasetID):
+            if (nbytes := _size_if_small(found)) is not None:
+                sizes[name] = nbytes
+            else:
+                planned.append(_variable_name(name))
+        return None
+
+    with opened_file(file) as (h5, _):
+        root = h5.id
+        try:
+            if is_live(h5) or root.links.visit(sort, info=True):
+                return None
+        except Exception as error:
+            if not is_complaint(error):
+                raise
+            return None
+    file.check()
+    return Division(planned, sizes)
+
+
+def _size_if_small(dataset: h5d.DatasetID) -> int | None:
+    """Return the bytes of a small dataset's values, if they are plain and lie in its own file."""
+    dtype, _, is_plain = cell_type(dataset)
+    nbytes: int = dataset.get_space().get_simple_extent_npoints() * dtype.itemsize
+    if nbytes > SMALL_BYTES or not is_plain or dataset.get_type().committed():
+        return None
+    if dataset.get_offset() is None or not dataset.get_storage_size():
+        properties = dataset.get_create_plist()
+        if properties.get_layout() == h5d.VIRTUAL or properties.get_external_count():
+            return None
+    return nbytes
+
+
 class Original:
     """The source of a copy, open for reading while the copy is laid out."""
 
@@ -109,6 +169,7 @@ class Original:
         self._aliases: set[str] = set()
         """The links that stand for whatever the plan has under their names."""
         self._models: dict[str, h5py.Dataset | None] = {}
+        self._others: dict[File, h5py.File | None] = {}
         self._ties: list[tuple[Any, Any, bytes]] = []
         self._referring: list[tuple[Any, Any, bytes | None]] = []
         """Objects and their copies, with the attribute that holds references; None for values."""
@@ -136,10 +197,18 @@ class Original:
         has_old_superblock = self._head[-1] < 2
         return settings | ({"libver": ("earliest", "latest")} if has_old_superblock else {})
 
-    def model_of(self, schema: Schema) -> h5py.Dataset | None:
-        """Return the dataset that a variable comes from, if it lies in this file."""
-        name = schema.encoding and schema.encoding.name
-        return self._dataset(name) if name else None
+    def model_of(self, name: str, schema: Schema) -> h5py.Dataset | None:
+        """Return the dataset that a variable comes from. In a merge it may lie in another file."""
+        if not (stored := schema.encoding and schema.encoding.name):
+            return None
+        if (model := self._dataset(stored)) is not None or name not in self._origin.homes:
+            return model
+        if (home := self._origin.homes[name]) not in self._others:
+            self._others[home] = None
+            with suppress(FormatError):  # It is a classic file.
+                self._others[home] = self._stack.enter_context(opened_file(home))[0]
+        found = h5.get(stored) if (h5 := self._others[home]) else None
+        return found if isinstance(found, h5py.Dataset) else None
 
     def _dataset(self, name: str) -> h5py.Dataset | None:
         if name not in self._models:
@@ -162,25 +231,37 @@ class Original:
         self._wanted = {*plan.groups, *(g for name in plan.created for g in _groups_above(name))}
         self._copy_group("", h5g.open(self.h5.id, b"/"), self._root)
         for name, (source, target) in self._groups.items():
-            self.copy_attrs(h5py.Group(source), h5py.Group(target), plan.groups.get(name), True)
+            self.copy_attrs(source, target, plan.groups.get(name), True)
+        unplanned = self._origin.unplanned
         alike = {name: s for name, s in plan.created.items() if self._keeps_axes(name, s)}
-        lengths = self._dimension_lengths(alike) if self._netcdf else {}
+        lengths = self._dimension_lengths(alike) if self._netcdf and not unplanned else {}
         rest, first = dict(plan.created), dict[_Address, Schema]()
         for link in self._datasets:
-            name = posixpath.join(group_of(link.name), _unprefixed(leaf_of(link.name)))
-            schema = alike.get(name)
+            schema = alike.get(name := _variable_name(link.name))
             if schema and schema.encoding and schema.encoding.name == link.name:
                 model = self._dataset(link.name)
                 assert model is not None
-                if _is_stored_like(first.setdefault(address := _address(model.id), schema), schema):
+                earlier = first.setdefault(address := _address(model.id), schema)
+                if earlier is not schema and _is_same_variable(earlier, schema):
                     self._link(link, self._copies[address])
                 else:
                     made = create(name, h5py.Group(link.target), leaf_of(link.name))
-                    self.copy_attrs(model, made, schema.attrs, True)
+                    self.copy_attrs(model.id, made.id, schema.attrs, True)
+                    _copy_comment(link)
                 del rest[name]
             elif link.name in lengths:
                 self._copy_dimension(link, lengths[link.name])
-            elif self._origin.is_whole and self._is_unlisted(link):
+            elif (
+                (other := plan.created.get(name))
+                and other.encoding
+                and other.encoding.name == link.name
+            ):
+                continue  # The writer defines it.
+            elif link.name in unplanned and not h5o.get_info(link.source, link.leaf).num_attrs:
+                # Neither is opened, unless a reference leads to it.
+                properties = link_properties(link.leaf)
+                h5o.copy(link.source, link.leaf, link.target, link.leaf, None, properties)
+            elif unplanned or (self._origin.is_whole and self._is_unlisted(link)):
                 self._copy_unlisted(link)
         self._tie_scales()
         self._copy_symbolic_links()
@@ -191,18 +272,21 @@ class Original:
         """Once every object exists: point the references at the copies, and order the links."""
         while self._referring:
             source, target, name = self._referring.pop()
+            stored = h5py.Dataset(source) if name is None else h5a.open(source, name)
+            values = stored[...] if name is None else values_of(stored)
+            values = with_references_replaced(values, partial(self._reference, near=source))
             if name is None:
-                values = self._translated(h5py.Dataset(source)[...], source)
-                target.write(h5s.ALL, h5s.ALL, values, h5t.py_create(source.dtype))
+                target.write(h5s.ALL, h5s.ALL, values, h5t.py_create(stored.dtype))
             else:
-                values = self._translated(values_of(attribute := h5a.open(source, name)), source)
-                h5a.open(target, name).write(values, h5t.py_create(attribute.dtype))
+                h5a.open(target, name).write(values, h5t.py_create(stored.dtype))
         renamed = {
             schema.encoding.name: leaf_of(name).encode()
             for name, schema in self._plan.created.items()
             if schema.encoding and schema.encoding.name != name
         }
         for path, (source, target) in self._groups.items():
+            if not source.get_create_plist().get_link_creation_order():
+                continue
             leaves = list(links_of(source))
             ranks = {leaf: rank for rank, leaf in enumerate(leaves)}
             for rank, leaf in enumerate(leaves) if renamed else ():
@@ -213,14 +297,15 @@ class Original:
     def _copy_group(self, path: str, source: h5g.GroupID, target: h5g.GroupID) -> None:
         """Make the groups and named types within a group, and list its other links for later."""
         self._groups[path], self._copies[_address(source)] = (source, target), target
+        unplanned, prefix = self._origin.unplanned, path and f"{path}/"
         for leaf, address in links_of(source).items():
-            name = posixpath.join(path, leaf.decode(errors="backslashreplace"))
+            name = prefix + leaf.decode(errors="backslashreplace")
             link = _Link(name, leaf, source, target)
             if address is None:
                 self._symbolic.append(link)
                 continue
             try:
-                found = h5g.get_objinfo(source, leaf)
+                found = None if name in unplanned else h5g.get_objinfo(source, leaf)
             except (KeyError, RuntimeError, ValueError):
                 found = None  # It is damaged, which matters only if it is to be copied.
             if found is None or found.type == h5g.DATASET:
@@ -230,7 +315,7 @@ class Original:
                     self._link(link, copy)
             elif found.type == h5g.TYPE:
                 self.copy_by_library(h5o.open(source, leaf), target, leaf, with_attrs=True)
-            elif name in self._wanted or self._is_unreadable(name):
+            elif unplanned or name in self._wanted or self._is_unreadable(name):
                 if name.count("/") >= DEEPEST_WALK:
                     raise FormatError(
                         f"{self._file.path} has groups nested more than {DEEPEST_WALK} deep; "
@@ -238,6 +323,7 @@ class Original:
                     )
                 member = h5g.open(source, leaf)
                 self._copy_group(name, member, _group_like(member, target, leaf))
+                _copy_comment(link)
 
     def _link(self, link: _Link, copy: Any) -> None:
         h5o.link(copy, link.target, link.leaf, lcpl=link_properties(link.leaf))
@@ -252,12 +338,14 @@ class Original:
 
     def _keeps_axes(self, name: str, schema: Schema) -> bool:
         """Tell whether a variable has the name, dimensions and unlimited axes of its dataset."""
-        if schema.encoding is None or (model := self.model_of(schema)) is None:
+        if (
+            schema.encoding is None
+            or (model := self._dataset(stored := schema.encoding.name or "/")) is None
+        ):
             return False
-        stored = str(schema.encoding.name)
         growing = [dim in schema.unlimited for dim in schema.dims[: model.ndim]]
         return (
-            name == posixpath.join(group_of(stored), _unprefixed(leaf_of(stored)))
+            name == _variable_name(stored)
             and schema.dims == schema.encoding.stored_dims
             and growing == [limit is None for limit in model.maxshape]
         )
@@ -283,7 +371,7 @@ class Original:
             for axis, (dim, n) in enumerate(zip(schema.dims, schema.shape, strict=True)):
                 if (place := scale_of(dim, name)) is None:
                     continue
-                scale, model = scales[place], self.model_of(schema)
+                scale, model = scales[place], self.model_of(name, schema)
                 grows = scale.maxshape[0] is None
                 fits = grows == (dim in schema.unlimited)
                 if model is not None and name in alike:
@@ -298,14 +386,13 @@ class Original:
         model = self._dataset(link.name)
         assert model is not None
         if length in (None, len(model)):
-            copy = self.copy_by_library(model.id, link.target, link.leaf)
-            self.copy_attrs(model, h5py.Dataset(copy), None, True)
+            self.copy_by_library(model.id, link.target, link.leaf, with_attrs=True)
             return
         growing = {"maxshape": (None,), "chunks": model.chunks} if model.chunks else {}
         made = h5py.Group(link.target).create_dataset(
             leaf_of(link.name), (length,), model.dtype, track_order=True, **growing
         )
-        self.copy_attrs(model, made, None, True)
+        self.copy_attrs(model.id, made.id, None, True)
         h5a.delete(made.id, b"NAME")
         made.make_scale(f"{BARE_DIMENSION}{length:10d}")
 
@@ -343,7 +430,7 @@ class Original:
             below = [n for n in plan.created if f"{n}/".startswith(f"{link.name}/")]
             found = _opened(link.source, link.leaf)
             is_variable = isinstance(found, h5d.DatasetID) and found.shape is not None
-            is_unlisted = self._is_unreadable(link.name) or not is_variable
+            is_unlisted = origin.unplanned or self._is_unreadable(link.name) or not is_variable
             if not (below or (origin.is_whole and is_unlisted)):
                 continue
             value, properties = link.source.links.get_val(link.leaf), link_properties(link.leaf)
@@ -401,24 +488,19 @@ class Original:
         ):
             self._referring.append((source, copy, None))
         if with_attrs:
-            wrap = h5py.Dataset if is_dataset else h5py.Datatype
-            self.copy_attrs(wrap(source), wrap(copy), None, True)
+            self.copy_attrs(source, copy, None, True)
         return copy
 
-    def copy_attrs(
-        self, source: h5py.HLObject, target: h5py.HLObject, attrs: Attrs | None, is_alike: bool
-    ) -> None:
+    def copy_attrs(self, source: Any, target: Any, attrs: Attrs | None, is_alike: bool) -> None:
         """Give `target` the attributes `attrs`, or for None all those of `source`.
 
         Any that `source` has with the same value keeps its exact type and shape, and so does any
         that has no plain value. Those that describe dimensions are copied only if it `is_alike`.
         """
-        self._copies.setdefault(_address(source.id), target.id)
-        names = attr_names(source.id)
+        self._copies.setdefault(_address(source), target)
+        names = attr_names(source)
         old, reserved, _ = (
-            read_attrs(source.id, netcdf=self._netcdf)
-            if names and attrs is not None
-            else ({}, {}, ())
+            read_attrs(source, netcdf=self._netcdf) if names and attrs is not None else ({}, {}, ())
         )
         new = dict(attrs or {})
         for name in names:
@@ -427,16 +509,17 @@ class Original:
                 if not is_alike or name in self.omitted:
                     continue
                 if name in _TIES:
-                    self._ties.append((source.id, target.id, name))
+                    self._ties.append((source, target, name))
                     continue
             elif key in old and key not in new:
                 continue
             elif key in new and not (key in old and is_same_attr(old[key], new[key])):
-                self._write_attrs(target, {key: new.pop(key)})
+                self._write_attrs(h5py.HLObject(target), {key: new.pop(key)})
                 continue
             new.pop(key, None)
-            self._copy_attr(source.id, target.id, name)
-        self._write_attrs(target, new)
+            self._copy_attr(source, target, name)
+        if new:
+            self._write_attrs(h5py.HLObject(target), new)
 
     def _copy_attr(self, source: Any, target: Any, name: bytes, values: Any = None) -> None:
         """Copy one attribute in its own type, with other `values` if they are given."""
@@ -494,17 +577,6 @@ class Original:
             return h5py.Reference()
         return h5r.create(self._copies[address], b".", h5r.OBJECT)
 
-    def _translated(self, values: Any, near: Any) -> Any:
-        """Return the values with each reference into the source replaced by one into the copy."""
-        if isinstance(values, h5py.Reference):
-            return self._reference(values, near)
-        if isinstance(values, np.ndarray) and values.dtype.hasobject:
-            for field in values.dtype.names or ():
-                self._translated(values[field], near)
-            for index in () if values.dtype.names else np.ndindex(values.shape):
-                values[index] = self._translated(values[index], near)
-        return values
-
     def _reference(self, reference: Any, near: Any) -> Any:
         if (source := _behind(reference, near)) is None:
             return type(reference)()
@@ -523,21 +595,23 @@ class Original:
     def _bring(self, source: Any) -> Any:
         """Copy an object that is not in the plan but that a reference leads to, to its own path."""
         path = h5i.get_name(source) or b""
-        group, parent = self._root, h5g.open(self.h5.id, b"/")
+        if path[1:].decode(errors="replace") in self._origin.unplanned:
+            return h5o.open(self._root, path)
+        group, parent = self._root, h5g.open(source, b"/")
         *above, leaf = path.strip(b"/").split(b"/")
         for part in above:
             parent = h5g.open(parent, part)
             group = self._copies.get(_address(parent)) or self._bring(parent)
         if not leaf or group.links.exists(leaf):
             raise ValueError(f"{self._path}: a reference leads to {path!r}, whose name is taken")
-        if not isinstance(source, h5g.GroupID):
-            copy = self.copy_by_library(source, group, leaf)
-            self.copy_attrs(h5py.Dataset(source), h5py.Dataset(copy), None, False)
-            return copy
-        self.copy_attrs(
-            h5py.Group(source), h5py.Group(copy := _group_like(source, group, leaf)), None, False
-        )
+        make = _group_like if isinstance(source, h5g.GroupID) else self.copy_by_library
+        self.copy_attrs(source, copy := make(source, group, leaf), None, False)
         return copy
+
+
+def _copy_comment(link: _Link) -> None:
+    if comment := link.source.get_comment(link.leaf):
+        link.target.set_comment(link.leaf, comment)
 
 
 def _opened(group: Any, name: bytes) -> Any:
@@ -567,13 +641,9 @@ def _groups_above(name: str) -> list[str]:
     return ["/".join(parts[:depth]) for depth in range(len(parts))]
 
 
-def _unprefixed(leaf: str) -> str:
-    return leaf.removeprefix(NOT_A_COORDINATE)
-
-
-def _is_stored_like(first: Schema, other: Schema) -> bool:
-    """Tell whether a further name of a dataset is to be stored as the first is."""
-    return first is not other and _is_same_variable(first, other)
+def _variable_name(link: str) -> str:
+    group, slash, leaf = link.rpartition("/")
+    return group + slash + leaf.removeprefix(NOT_A_COORDINATE)
 
 
 def _is_same_variable(a: Schema | None, b: Schema | None) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import math
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from h5py import h5z
 
 from slabio.engine.chunked import filters
 from slabio.file_formats.encodings import codec_fields
+from slabio.geometry.index import Shape
 from slabio.schema import Encoding, Schema
 from slabio.structs import dataclass
 
@@ -93,8 +95,11 @@ class FilterPipeline:
         lossy = tuple(entry[::2] for entry in self.entries if entry.code not in _LOSSLESS)
         return {"exact": self, "value_filters": lossy} | (codec_fields(chain) if chain else {})
 
-    def can_repeat(self, dtype: np.dtype[Any]) -> bool:
+    def can_repeat(self, dtype: np.dtype[Any], chunks: Shape) -> bool:
         """Tell whether values that came through these filters pass them again unchanged."""
+        blocks = [entry.values[1] for entry in self.entries if entry.code == h5z.FILTER_SZIP]
+        if math.prod(chunks) < max(blocks, default=0):
+            return False  # szip refuses a chunk that has fewer cells than one of its blocks.
         exact = {*_LOSSLESS, _BLOSC2, h5z.FILTER_SZIP, h5z.FILTER_NBIT}
         exact |= {h5z.FILTER_SCALEOFFSET} if dtype.kind in "iu" else set()
         return all(entry.code in exact for entry in self.entries)

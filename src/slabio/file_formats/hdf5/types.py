@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import io
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import h5py
@@ -75,6 +76,18 @@ def holds_references(dtype: np.dtype[Any]) -> bool:
     if (inner := ragged_type(dtype)) is not None:
         return holds_references(inner)
     return h5py.check_ref_dtype(dtype) is not None
+
+
+def with_references_replaced(values: Any, new: Callable[[h5py.Reference], Any]) -> Any:
+    """Replace each reference among the values, in place, also within records and ragged cells."""
+    if isinstance(values, h5py.Reference):
+        return new(values)
+    if isinstance(values, np.ndarray) and values.dtype.hasobject:
+        for field in values.dtype.names or ():
+            with_references_replaced(values[field], new)
+        for index in () if values.dtype.names else np.ndindex(values.shape):
+            values[index] = with_references_replaced(values[index], new)
+    return values
 
 
 def stored_type(dtype: np.dtype[Any]) -> np.dtype[Any]:

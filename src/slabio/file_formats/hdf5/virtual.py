@@ -59,7 +59,7 @@ class _Stripes(NamedTuple):
 Hyperslab: TypeAlias = tuple[_Stripes, ...]
 
 
-class _Link(NamedTuple):
+class _Mapping(NamedTuple):
     """One mapping: the dataspace `origin` of a source appears at the hyperslabs `place`."""
 
     file_name: str
@@ -97,7 +97,7 @@ def virtual_source(
     schema, name, master = library.schema, library.name, library.file.path
     if dataset.id in entered:
         raise FormatError(f"{master}: the virtual dataset {name} is its own source")
-    links = list(_links(dataset))
+    links = list(_mappings(dataset))
     if not isinstance(library.file, FileRef) and any(link.file_name != "." for link in links):
         raise FormatError(ELSEWHERE)
     entered.append(dataset.id)
@@ -125,7 +125,7 @@ def virtual_source(
     return _Incomplete(result.schema, result, lost) if lost else result
 
 
-def _links(dataset: h5py.Dataset) -> Iterator[_Link]:
+def _mappings(dataset: h5py.Dataset) -> Iterator[_Mapping]:
     """Iterate over the mappings. One with ``%b`` in a name stands for one a block, numbered."""
     properties, shape = dataset.id.get_create_plist(), dataset.shape
     for n in range(properties.get_virtual_count()):
@@ -145,7 +145,7 @@ def _links(dataset: h5py.Dataset) -> Iterator[_Link]:
                 "%".join(text.replace("%b", str(number)) for text in name.split("%%"))
                 for name in names
             )
-            yield _Link(file_name, dataset_name, properties.get_virtual_srcspace(n), place)
+            yield _Mapping(file_name, dataset_name, properties.get_virtual_srcspace(n), place)
 
 
 def _hyperslabs(space: Any, shape: Shape) -> list[Hyperslab]:
@@ -171,7 +171,7 @@ def _box(slabs: list[Hyperslab], shape: Shape) -> Ranges | None:
     return tuple(stripes.cells for stripes in slabs[0]) if is_box else None
 
 
-def _part(link: _Link, source: Source, library: Source) -> Component | None:
+def _part(link: _Mapping, source: Source, library: Source) -> Component | None:
     """Return a mapping as a part, or None if HDF5 must read, convert or reshape its cells."""
     schema, shape = library.schema, source.schema.shape
     origin, place = _box(_hyperslabs(link.origin, shape), shape), _box(link.place, schema.shape)
@@ -203,7 +203,7 @@ def _overlap(boxes: Sequence[Ranges]) -> bool:
 
 
 def _sources(
-    links: list[_Link], own: h5py.File, master: File, resolve: Resolve
+    links: list[_Mapping], own: h5py.File, master: File, resolve: Resolve
 ) -> dict[tuple[str, str], Source | str]:
     """Return for each named dataset its source, or the reason why it is missing."""
     wanted: dict[str, dict[str, None]] = {}

@@ -6,6 +6,7 @@ import itertools
 import math
 import operator
 import os
+import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, TypeAlias
@@ -20,13 +21,13 @@ from slabio.engine.storage.files import FileRef
 from slabio.engine.storage.output import OutputFile
 from slabio.engine.strided.layout import RawLayout
 from slabio.engine.strided.sink import RawSink
-from slabio.errors import naming
+from slabio.errors import naming, user_stacklevel
 from slabio.file_formats.base import Change, FileWriter, Plan
 from slabio.file_formats.capacity import Capacity
 from slabio.file_formats.hdf5.access import flush_writers
 from slabio.file_formats.hdf5.attributes import check_name, storable, write_attrs
 from slabio.file_formats.hdf5.editor import Editor
-from slabio.file_formats.hdf5.original import Original, link_properties
+from slabio.file_formats.hdf5.original import SMALL_BYTES, Original, link_properties
 from slabio.file_formats.hdf5.pipeline import FilterPipeline, pipeline_for, plugins
 from slabio.file_formats.hdf5.scales import attach_scales
 from slabio.file_formats.hdf5.sinks import (
@@ -55,8 +56,6 @@ _CHUNK_BYTES = 2**20
 _LARGEST_CHUNK = 2**31 - 2**26
 _PROBED_BYTES = 2**24
 """If the chunks to be found hold more than this, the whole index is listed instead."""
-_SMALL_BYTES = 2**18
-"""HDF5 copies a dataset of up to so many bytes in less time than planning its copy takes."""
 _Limits: TypeAlias = tuple[int | None, ...]
 
 
@@ -245,8 +244,11 @@ class Hdf5Writer(FileWriter):
         if has_link(group, leaf):
             raise ValueError(f"{self.path} already has something named {name!r}")
         dataset, attrs = self._create(name, group, leaf, schema), dict(schema.attrs)
-        if self.original is not None and (model := self.original.model_of(schema)) is not None:
-            self.original.copy_attrs(model, dataset, attrs, False)
+        if (
+            self.original is not None
+            and (model := self.original.model_of(name, schema)) is not None
+        ):
+            self.original.copy_attrs(model.id, dataset.id, attrs, False)
             return dataset
         fill, dtype = attrs.get("_FillValue"), dataset.dtype
         if self.netcdf and dtype.hasobject and isinstance(fill, str | bytes):
@@ -263,7 +265,7 @@ class Hdf5Writer(FileWriter):
         schema, origin = schema or self.plan.created[name], self.plan.origin
         model = None
         if self.original is not None and origin is not None and name in origin.verbatim:
-            model = self.original.model_of(schema)
+            model = self.original.model_of(name, schema)
         if model is not None and _has_cells_of(schema, model.dtype):
             dataset = self._create_like(model, name, schema, group, leaf.encode())
         else:
@@ -318,9 +320,12 @@ class Hdf5Writer(FileWriter):
             return h5py.Dataset(self.original.copy_by_library(model.id, group.id, leaf))
         if holds_references(dtype):
             raise TypeError(f"{self.path}: {name!r} holds references, so it is copied only whole")
-        if not pipeline.can_repeat(dtype):
+        if not pipeline.can_repeat(dtype, chunks or ()):
             pipeline = pipeline_for(schema, options, is_exact=False)
         if not is_here:
+            kind = "is virtual" if layout == h5d.VIRTUAL else "has external storage"
+            message = f"{self.path}: {name!r} {kind} in the source, and the copy holds its values"
+            warnings.warn(message, stacklevel=user_stacklevel())
             properties = h5p.create(h5p.DATASET_CREATE)
             if not (dtype.hasobject or dtype.subdtype):
                 properties.set_fill_value(np.array(model.fillvalue, dtype))
@@ -349,7 +354,7 @@ class Hdf5Writer(FileWriter):
             return False  # HDF5 would leave the fill value pointing into the source's heap.
         assert self.plan.origin is not None
         is_local = isinstance(self.plan.origin.file, FileRef)
-        if is_local and model.nbytes <= _SMALL_BYTES:
+        if is_local and model.nbytes <= SMALL_BYTES:
             return True
         storage = storage_of(model.id, model.shape)
         return storage.layout is None and not storage.is_encodable

@@ -299,12 +299,15 @@ def inspect(file: File, wanted: str | None) -> Catalog:
             variables[name] = found[name]
             variables[name].schema = coordinates_of(name, schema, describe)
             names += [*variables[name].schema.coords, *bounds_of(name, schema)]
+    used = {dim for variable in header.variables.values() for dim in variable.dims}
+    unused = [dim for dim in header.dims if dim not in used]
     return Catalog(
         variables,
         {"": plain_attrs(header.attrs)},
         details={"version": f"CDF-{header.version}"},
         version=header.version,
         file=file,
+        extras=tuple(f"the dimension {dim!r}, which no variable has" for dim in unused),
         more=partial(_inspect_whole, file) if is_part else None,
     )
 

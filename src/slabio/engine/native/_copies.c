@@ -18,8 +18,8 @@
 
 enum { MOST_AXES = 8, MOST_RUNS = 1024 };
 enum { CACHE_LINE = 64, SHORT_ROW = 2048, AHEAD = 2048 };
-/* A transposing copy goes by blocks of so many rows and columns, whose lines stay in the cache. */
-enum { BLOCK_ROWS = 128, BLOCK_COLUMNS = 8 };
+/* A transposing copy goes by squares of one cache line a side, in bands of so many columns. */
+enum { BAND = 256 };
 
 /* The cells that one key picks, as distances in bytes from the first cell of its array. */
 typedef struct {
@@ -96,25 +96,27 @@ static void join_rows(Axis *rows)
     rows[0] = (Axis){rows[0].count * rows[1].count, rows[0].start + rows[1].start, rows[1].step};
 }
 
-/* Tells whether one array is contiguous along another axis than the last, as in Fortran order. That
- * axis is then moved before the last, so that each plane holds whole cache lines of both arrays. */
+/* Tells whether the arrays are contiguous along different axes, as in C and Fortran order. The
+ * target's axis then becomes the last, and the source's the one before. */
 static bool arrange_transpose(Job *job)
 {
     Axis *to = job->target.axes, *from = job->source.axes;
-    const int last = job->last_axis;
     const Py_ssize_t size = job->target.view.itemsize;
-    for (int i = 0; i <= last; i++)
+    int last = job->last_axis, along[2] = {-1, -1};
+    for (int i = 0; i <= last; i++) {
         if (to[i].listed || from[i].listed) return false;
-    const Axis *across = to[last].step == size ? from : to;
-    if ((size != 4 && size != 8) || across[last].step < CACHE_LINE) return false;
-    for (int i = 0; i < last; i++) {
-        if (across[i].step != size || across[i].count < 2) continue;
-        const Axis place = to[i], pick = from[i];
-        to[i] = to[last - 1], from[i] = from[last - 1];
-        to[last - 1] = place, from[last - 1] = pick;
-        return true;
+        if (to[i].step == size && to[i].count * size >= CACHE_LINE) along[0] = i;
+        if (from[i].step == size && from[i].count * size >= CACHE_LINE) along[1] = i;
     }
-    return false;
+    if ((size != 4 && size != 8) || along[0] < 0 || along[1] < 0 || along[0] == along[1])
+        return false;
+    if (along[1] == last) along[1] = along[0];
+    for (int n = 0; n < 2; n++, last--) {
+        const Axis place = to[along[n]], pick = from[along[n]];
+        to[along[n]] = to[last], from[along[n]] = from[last];
+        to[last] = place, from[last] = pick;
+    }
+    return true;
 }
 
 static bool parse_copy(PyObject *copy, bool swap, Job *job)
@@ -236,27 +238,46 @@ static void copy_plane(int axis, const Job *job, char *to, const char *from, boo
     }
 }
 
-#define COPY_BLOCK(bits)                                                                        \
-    for (Py_ssize_t i = row; i < row_end; i++)                                                  \
-        for (Py_ssize_t j = column; j < column_end; j++)                                        \
-            MOVE(bits, to + i * a[0].step + j * a[1].step, from + i * b[0].step + j * b[1].step, \
-                 swap)
+/* The vectoriser turns these loops into shuffles of registers. */
+#define TRANSPOSE_SQUARE(bits)                                                                  \
+    {                                                                                           \
+        enum { SIDE = 8 * CACHE_LINE / bits };                                                  \
+        uint##bits##_t columns[SIDE][SIDE], rows[SIDE][SIDE];                                   \
+        for (int j = 0; j < SIDE; j++) memcpy(columns[j], from + j * from_step, CACHE_LINE);    \
+        for (int i = 0; i < SIDE; i++)                                                          \
+            for (int j = 0; j < SIDE; j++) rows[i][j] = columns[j][i];                          \
+        for (int i = 0; swap && i < SIDE; i++)                                                  \
+            for (int j = 0; j < SIDE; j++) rows[i][j] = __builtin_bswap##bits(rows[i][j]);      \
+        for (int i = 0; i < SIDE; i++) memcpy(to + i * to_step, rows[i], CACHE_LINE);           \
+    }
 
+VECTORISED static void transpose_square(char *to, Py_ssize_t to_step, const char *from,
+                                        Py_ssize_t from_step, Py_ssize_t size, bool swap)
+{
+    if (size == 8) TRANSPOSE_SQUARE(64)
+    else TRANSPOSE_SQUARE(32)
+}
+
+/* The last square along each axis overlaps the one before, so all squares are whole. The
+ * lines of the square below are asked for early, since the processor foresees no such jumps. */
 static void transpose_plane(int axis, const Job *job, char *to, const char *from, bool swap)
 {
-    const Axis a[] = {job->target.axes[axis], job->target.axes[axis + 1]};
-    const Axis b[] = {job->source.axes[axis], job->source.axes[axis + 1]};
-    const Py_ssize_t size = job->target.view.itemsize, rows = a->count, columns = a[1].count;
+    const Axis *a = &job->target.axes[axis], *b = &job->source.axes[axis];
+    const Py_ssize_t size = job->target.view.itemsize, side = CACHE_LINE / size;
+    const Py_ssize_t rows = a[0].count, columns = a[1].count;
     to += a[0].start + a[1].start;
     from += b[0].start + b[1].start;
-    for (Py_ssize_t row = 0; row < rows; row += BLOCK_ROWS) {
-        const Py_ssize_t row_end = Py_MIN(row + BLOCK_ROWS, rows);
-        for (Py_ssize_t column = 0; column < columns; column += BLOCK_COLUMNS) {
-            const Py_ssize_t column_end = Py_MIN(column + BLOCK_COLUMNS, columns);
-            if (size == 8) COPY_BLOCK(64)
-            else COPY_BLOCK(32)
-        }
-    }
+    for (Py_ssize_t band = 0; band < columns; band += BAND)
+        for (Py_ssize_t row = 0; row < rows; row += side)
+            for (Py_ssize_t column = band; column < Py_MIN(band + BAND, columns); column += side) {
+                Py_ssize_t i = Py_MIN(row, rows - side), j = Py_MIN(column, columns - side);
+                for (Py_ssize_t k = 0; k < side && i + 2 * side <= rows; k++) {
+                    __builtin_prefetch(from + (i + side) * size + (j + k) * b[1].step, 0, 2);
+                    __builtin_prefetch(to + (i + side + k) * a[0].step + j * size, 1, 2);
+                }
+                transpose_square(to + i * a[0].step + j * size, a[0].step,
+                                 from + i * size + j * b[1].step, b[1].step, size, swap);
+            }
 }
 
 static void copy_from(int axis, const Job *job, char *to, const char *from, bool swap)

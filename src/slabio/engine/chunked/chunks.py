@@ -40,6 +40,8 @@ Describe: TypeAlias = Callable[[int], str]
 Address = TypeVar("Address")
 
 _SMALL_BUFFERS = 2**22
+_DECODED_ALONE = 2**19
+"""Decoding fewer bytes than this takes less time than a second thread would save."""
 
 
 class Points(tuple[Span, ...]):
@@ -266,7 +268,8 @@ def read_chunks(
         return overlap(request, batches, requests)
     # Further threads are worth starting only if the buffers of each take little memory.
     may_grow = codec.nbytes <= _SMALL_BUFFERS
-    run(work, batches, nbytes=count * codec.nbytes, decodes=may_grow)
+    nbytes = count * codec.nbytes
+    run(work, batches, nbytes=0 if nbytes < _DECODED_ALONE else nbytes, decodes=may_grow)
 
 
 def copy_chunks(

@@ -17,18 +17,20 @@
 #include "vectorised.h"
 
 enum { MOST_AXES = 8, MOST_RUNS = 1024 };
-enum { CACHE_LINE = 64, SHORT_ROW = 2048, AHEAD = 2048 };
+enum { CACHE_LINE = 64, SHORT_ROW = 2048, AHEAD = 2048, CELLS_AHEAD = 64 };
 /* A transposing copy goes by squares of one cache line a side, in bands of so many columns. */
 enum { BAND = 256 };
 
-/* The cells that one key picks, as distances in bytes from the first cell of its array. */
+/* The cells that one key picks. `start` and `step` are in bytes; `listed` counts in steps. */
 typedef struct {
-    Py_ssize_t count, start, step, *listed;
+    Py_ssize_t count, start, step;
+    const int64_t *listed;
 } Axis;
 
 typedef struct {
     Py_buffer view;
     Axis axes[MOST_AXES];
+    Py_buffer *lists; /* One for each axis, if any key is an array. */
 } Cells;
 
 typedef struct {
@@ -42,22 +44,27 @@ typedef struct {
 
 static inline Py_ssize_t distance(const Axis *axis, Py_ssize_t i)
 {
-    return axis->listed ? axis->listed[i] : axis->start + i * axis->step;
+    return axis->start + (axis->listed ? axis->listed[i] : i) * axis->step;
 }
 
-static bool parse_list(PyObject *key, Py_ssize_t length, Axis *axis)
+VECTORISED static bool are_below(const int64_t *cells, Py_ssize_t count, Py_ssize_t length)
 {
-    Py_buffer cells;
-    if (PyObject_GetBuffer(key, &cells, PyBUF_ND | PyBUF_FORMAT)) return false;
-    bool fits = cells.ndim == 1 && cells.itemsize == 8
-                && (!strcmp(cells.format, "l") || !strcmp(cells.format, "q"))
-                && (axis->listed = malloc((size_t)cells.shape[0] * sizeof *axis->listed));
-    for (; fits && axis->count < cells.shape[0]; axis->count++) {
-        int64_t cell = ((const int64_t *)cells.buf)[axis->count];
-        if ((fits = 0 <= cell && cell < length)) axis->listed[axis->count] = cell * axis->step;
-    }
-    PyBuffer_Release(&cells);
-    return fits;
+    uint64_t beyond = 0;
+    for (Py_ssize_t i = 0; i < count; i++) beyond |= (uint64_t)cells[i] >= (uint64_t)length;
+    return !beyond;
+}
+
+/* The positions stay in the key's own memory: a copy would take as long as moving the cells. */
+static bool parse_list(PyObject *key, Cells *cells, int axis)
+{
+    if (!cells->lists && !(cells->lists = calloc(MOST_AXES, sizeof *cells->lists))) return false;
+    Py_buffer *list = &cells->lists[axis];
+    if (PyObject_GetBuffer(key, list, PyBUF_ND | PyBUF_FORMAT) || list->ndim != 1
+        || list->itemsize != 8 || (strcmp(list->format, "l") && strcmp(list->format, "q")))
+        return false;
+    cells->axes[axis].listed = list->buf;
+    cells->axes[axis].count = list->shape[0];
+    return are_below(list->buf, list->shape[0], cells->view.shape[axis]);
 }
 
 /* `keys` has a slice or an array of positions for each axis, or is None for all cells. */
@@ -79,7 +86,7 @@ static bool parse_cells(PyObject *array, PyObject *keys, int flags, Cells *cells
             axis->count = PySlice_AdjustIndices(view->shape[i], &start, &stop, step);
             axis->start = start * axis->step;
             axis->step *= axis->count > 1 ? step : 1;
-        } else if (!parse_list(key, view->shape[i], axis)) {
+        } else if (!parse_list(key, cells, i)) {
             return false;
         }
     }
@@ -156,16 +163,19 @@ static bool parse_read(PyObject *read, Job *job)
     return !PyErr_Occurred();
 }
 
+static void release_cells(Cells *cells)
+{
+    for (int i = 0; cells->lists && i < MOST_AXES; i++) PyBuffer_Release(&cells->lists[i]);
+    free(cells->lists);
+    PyBuffer_Release(&cells->view);
+}
+
 static void release(Job *job)
 {
-    for (int i = 0; i < MOST_AXES; i++) {
-        free(job->target.axes[i].listed);
-        free(job->source.axes[i].listed);
-    }
     free(job->offsets);
     PyBuffer_Release(&job->buffer);
-    PyBuffer_Release(&job->target.view);
-    PyBuffer_Release(&job->source.view);
+    release_cells(&job->target);
+    release_cells(&job->source);
 }
 
 #define MOVE(bits, to, from, swap)                                                              \
@@ -179,6 +189,13 @@ static void release(Job *job)
 #define COPY_ROW(bits)                                                                          \
     if (is_run)                                                                                 \
         for (Py_ssize_t i = 0; i < bytes; i += bits / 8) MOVE(bits, to + i, from + i, true)     \
+    else if (a.listed || b.listed)                                                              \
+        for (Py_ssize_t i = 0; i < a.count; i++) {                                              \
+            const Py_ssize_t later = Py_MIN(i + CELLS_AHEAD, a.count - 1);                      \
+            __builtin_prefetch(to + distance(&a, later), 1);                                    \
+            __builtin_prefetch(from + distance(&b, later));                                     \
+            MOVE(bits, to + distance(&a, i), from + distance(&b, i), swap)                      \
+        }                                                                                       \
     else                                                                                        \
         for (Py_ssize_t i = 0; i < a.count; i++)                                                \
             MOVE(bits, to + distance(&a, i), from + distance(&b, i), swap)

@@ -14,6 +14,8 @@ import zarr
 
 import slabio
 from slabio.engine.storage import files
+from slabio.file_formats.zarr import FORMAT as ZARR
+from slabio.file_formats.zarr.stages import FolderStage
 from tests.support import SOAK, assert_same, on_root, sample, snapshot
 
 pytestmark = pytest.mark.filterwarnings("ignore::zarr.errors.ZarrUserWarning")
@@ -267,8 +269,8 @@ def test_old_data_is_given_up_only_for_synced_data(tmp_path, monkeypatch, chunks
     assert not synced
     for options in ({}, {"region": ...}):
         slabio.save(np.ones(100), path, chunks=chunks, **options)
-        names = {Path(name).name for name in synced}
-        assert names >= {"zarr.json", *(("0", "1", "c") if chunks == 50 else ("all",))}
+        names = {Path(name).name.rpartition("-")[2] for name in synced}
+        assert names >= ({"zarr.json", "0", "1", "c"} if chunks == 50 else {"all"})
         synced.clear()
 
 
@@ -401,3 +403,39 @@ def test_text_that_a_nested_transpose_would_misplace_is_refused_or_kept_in_place
         assert "cannot store b exactly" in str(error)
         expected = [["", ""], ["", ""]]
     assert array[...].tolist() == expected
+
+
+def step_of(number):
+    return {name: xr.DataArray(np.full(4, number + 0.5), dims="x") for name in "ab"}
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_writer_commits_again_without_planning_or_copies_of_folders(
+    tmp_path, monkeypatch, version
+):
+    path, moved = tmp_path / "a.zarr", []
+    with slabio.Writer(path, flush_every=1, zarr_format=version, chunks={"time": 2}) as out:
+        out.write(step_of(0), at=0)
+        zarr.open_array(path / "a", mode="r+").attrs["seen"] = 0  # This adds default fields too.
+        out.write(step_of(1), at=1)
+        monkeypatch.setattr(type(ZARR), "inspect", None)
+        move = FolderStage.move
+        monkeypatch.setattr(FolderStage, "move", lambda *a: moved.append(a[1]) or move(*a))
+        for number in range(2, 5):
+            out.write(step_of(number), at=number)
+            zarr.open_array(path / "a", mode="r+").attrs["seen"] = number
+    assert {Path(source).relative_to(tmp_path).parts[2][:2] for source in moved} == {"at"}
+    found = xr.open_zarr(path, consolidated=False)
+    assert found["b"].values[:, 0].tolist() == [0.5, 1.5, 2.5, 3.5, 4.5]
+    assert (found["time"].values.tolist(), found["a"].attrs["seen"]) == ([0, 1, 2, 3, 4], 4)
+    assert xr.open_zarr(path, consolidated=True).sizes["time"] == 5
+
+
+def test_a_writer_follows_an_array_that_gets_other_codecs_between_commits(tmp_path):
+    with slabio.Writer(path := tmp_path / "a.zarr", flush_every=1) as out:
+        out.write(step_of(0), at=0)
+        old = zarr.open_array(path / "a")
+        like = {"chunks": old.chunks, "dimension_names": ("time", "x"), "compressors": None}
+        zarr.create_array(path / "a", data=old[...], overwrite=True, **like)
+        out.write(step_of(1), at=1)
+    assert zarr.open_array(path / "a")[:, 0].tolist() == [0.5, 1.5]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -147,9 +148,15 @@ def check_name(name: Any, of: str) -> None:
 
 def create_attr(node: h5py.HLObject, name: str, values: Array) -> None:
     """Add an attribute that `node` lacks, at a fraction of the cost of h5py's ``attrs``."""
-    stored_type = h5py.h5t.py_create(values.dtype, logical=True)
-    space = h5py.h5s.create_simple(values.shape)
-    h5a.create(node.id, name.encode(), stored_type, space).write(values)
+    is_tagged = values.dtype.metadata or values.dtype.names  # Equal types may then still differ.
+    create = _types_for.__wrapped__ if is_tagged else _types_for
+    (stored, in_memory), space = create(values.dtype), h5py.h5s.create_simple(values.shape)
+    h5a.create(node.id, name.encode(), stored, space).write(values, in_memory)
+
+
+@functools.lru_cache(maxsize=64)
+def _types_for(dtype: np.dtype[Any]) -> tuple[h5py.h5t.TypeID, h5py.h5t.TypeID]:
+    return h5py.h5t.py_create(dtype, logical=True), h5py.h5t.py_create(dtype)
 
 
 def write_attrs(node: h5py.HLObject, attrs: Attrs, *, netcdf: bool) -> None:

@@ -7,10 +7,10 @@ from __future__ import annotations
 
 import io
 import os
-import tempfile
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
+from functools import cached_property
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -37,8 +37,13 @@ class HeldWrites:
 
     def __init__(self, folder: str | None) -> None:
         self._extents: list[_HeldExtent] = []
-        self._spool = tempfile.SpooledTemporaryFile(_IN_MEMORY, dir=folder)  # noqa: SIM115
-        self._end = 0
+        self._folder, self._end = folder, 0
+
+    @cached_property
+    def _spool(self) -> Any:
+        import tempfile  # A new file holds nothing back.
+
+        return tempfile.SpooledTemporaryFile(_IN_MEMORY, dir=self._folder)
 
     def write(self, data: memoryview, offset: int) -> None:
         """Hold a write back. It replaces any earlier one to the same bytes."""
@@ -83,7 +88,8 @@ class HeldWrites:
         self._end = 0
 
     def close(self) -> None:
-        self._spool.close()
+        if "_spool" in vars(self):
+            self._spool.close()
 
     def _touching(self, start: int, stop: int) -> slice:
         return slice(
@@ -149,12 +155,14 @@ class Overlay(io.RawIOBase):
         self.size = max(self.size, self._position)
         if size == self._awaited and view[:16] == self._token[:size]:
             self._reserved = offset
-        elif self.error is None:
+        elif self.error is None and size:
             # HDF5 cannot close a file after a failed write, so it is not told; `check` raises.
             try:
-                if old := min(max(self._kept - offset, 0), size):
+                if (old := self._kept - offset) > 0:
                     self._held.write(view[:old], offset)
-                self.file.write(view[old:], offset + old)
+                    view, offset = view[old:], self._kept
+                if view:
+                    self.file.write(view, offset)
             except BaseException as error:
                 self.error = error
         return size
@@ -254,13 +262,21 @@ class Editor:
 
 
 @contextmanager
+def editing(stage: Stage) -> Iterator[h5py.File]:
+    """Yield the stage's existing file. It is ready for the commit unless the block raises."""
+    with closing(Editor(stage.in_place())) as editor:
+        try:
+            yield editor.h5
+        except Exception:
+            editor.overlay.check()  # A failed write explains whatever came after it.
+            raise
+        editor.finish()
+
+
+@contextmanager
 def edit(path: str | os.PathLike[str], wait: float | None = None) -> Iterator[h5py.File]:
     """Change an existing file all-or-nothing, on this process alone, and sync it."""
     with Stage(path, update=True, durable=True, wait=wait) as stage:
-        editor = Editor(stage.in_place())
-        try:
-            yield editor.h5
-            editor.finish()
-        finally:
-            editor.close()
+        with editing(stage) as h5:
+            yield h5
         stage.commit()

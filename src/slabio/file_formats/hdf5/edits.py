@@ -18,18 +18,21 @@ import numpy as np
 from slabio.engine.commit.transaction import Stage
 from slabio.errors import naming
 from slabio.file_formats.edits import Edit, check_deletions
+from slabio.file_formats.hdf5.access import has_link
 from slabio.file_formats.hdf5.attributes import RESERVED, check_name, create_attr, write_attrs
-from slabio.file_formats.hdf5.editor import Editor
+from slabio.file_formats.hdf5.editor import editing
 from slabio.file_formats.hdf5.scales import (
-    BARE_DIMENSION,
+    DIMENSION_ID,
     NOT_A_COORDINATE,
+    create_placeholder,
     dataset_at,
     dimension_length,
-    take_over,
+    is_bare,
+    make_dimension,
     users_of,
 )
 from slabio.file_formats.netcdf import model
-from slabio.file_formats.netcdf.dimensions import DIMENSION_ID, number_all_scales
+from slabio.file_formats.netcdf.dimensions import number_all_scales
 from slabio.schema import Attrs, group_of, leaf_of
 
 _CLASSIC = model.ClassicModel("netCDF-4 classic model", 1, "give text or numbers of its types")
@@ -38,16 +41,8 @@ _MOST_SOFT_LINKS = 16
 
 
 def apply(stage: Stage, edit: Edit, *, netcdf: bool) -> None:
-    editor = Editor(stage.in_place())
-    try:
-        try:
-            _EditedFile(editor.h5, stage.path, netcdf).change(edit)
-        except Exception:
-            editor.overlay.check()  # A failed write explains whatever came after it.
-            raise
-        editor.finish()
-    finally:
-        editor.close()
+    with editing(stage) as h5:
+        _EditedFile(h5, stage.path, netcdf).change(edit)
 
 
 class _EditedFile:
@@ -125,10 +120,7 @@ class _EditedFile:
             return value.encode() if is_fixed and is_text else value
         model.check_name(key)
         if "_nc3_strict" in self._h5.attrs:
-            stored = _CLASSIC.stored_attrs({key: value}, self._path)[key]
-            return (
-                stored.tobytes() if stored.dtype.kind == "S" else stored.astype(stored.dtype.type)
-            )
+            return _CLASSIC.narrowed({key: value}, self._path)[key]
         is_string = isinstance(node, h5py.Dataset) and node.dtype.hasobject
         return [value] if key == "_FillValue" and is_string and isinstance(value, str) else value
 
@@ -174,12 +166,14 @@ class _EditedFile:
         # A link that is moved goes last. By way of other names, two variables can swap theirs.
         first = min(map(order.index, names))
         is_ordered = group.id.get_create_plist().get_link_creation_order()
-        moved = [leaf for leaf in (order[first:] if is_ordered else renamed) if _has(group, leaf)]
+        moved = [
+            leaf for leaf in (order[first:] if is_ordered else renamed) if has_link(group, leaf)
+        ]
         aside = {leaf: os.urandom(8).hex() for leaf in moved}
         for leaf, temporary in aside.items():
             group.move(leaf, temporary)
         for leaf, temporary in aside.items():
-            if _has(group, new := renamed.get(leaf, leaf)):
+            if has_link(group, new := renamed.get(leaf, leaf)):
                 raise ValueError(f"{self._path} already has something named {new!r}")
             group.move(temporary, new)
 
@@ -192,10 +186,9 @@ class _EditedFile:
         users = list(users_of(dataset)) if dataset.is_scale else []
         if self._netcdf and dataset.is_scale and dataset.ndim:
             length, number = dimension_length(dataset, len(dataset)), dataset.attrs[DIMENSION_ID]
-            growing = {"maxshape": (None,), "chunks": (1024,)} if not dataset.maxshape[0] else {}
+            grows = dataset.maxshape[0] is None
             _delete(group, leaf, dataset)
-            bare = group.create_dataset(leaf, (length,), ">f4", track_order=True, **growing)
-            _make_dimension(bare, f"{BARE_DIMENSION}{length:10d}", number, users)
+            make_dimension(create_placeholder(group, leaf, length, grows), number, users)
             return
         for user, axis in users:
             listed = user.attrs["DIMENSION_LIST"]
@@ -220,14 +213,15 @@ class _EditedFile:
             if dataset.attrs.get("NAME") == old.encode():
                 del dataset.attrs["NAME"]
                 dataset.make_scale(new)
-        elif dataset.ndim == 1 and (bare := _own_dataset(group, new)) and _is_bare(bare):
+        elif dataset.ndim == 1 and is_bare(bare := _own_dataset(group, new)):
             users = list(users_of(bare))
             if (dataset, 0) in users:
                 users.remove((dataset, 0))
                 number = bare.attrs[DIMENSION_ID]
                 del dataset.attrs["DIMENSION_LIST"]
                 _delete(group, new, bare)
-                _make_dimension(dataset, new, number, users)
+                dataset.make_scale(new)
+                make_dimension(dataset, number, users)
 
 
 def _delete(group: h5py.Group, leaf: str, dataset: h5py.Dataset) -> None:
@@ -240,27 +234,10 @@ def _absolute(group: str, target: str) -> str:
     return posixpath.normpath(posixpath.join("/", group, target)).lstrip("/")
 
 
-def _has(group: h5py.Group, leaf: str | bytes) -> bool:
-    return bool(group.id.links.exists(leaf if isinstance(leaf, bytes) else leaf.encode()))
-
-
 def _own_dataset(group: h5py.Group, leaf: str) -> h5py.Dataset | None:
     """Return the dataset behind a hard link, and None for any other member."""
     found = group[leaf] if isinstance(group.get(leaf, getlink=True), h5py.HardLink) else None
     return found if isinstance(found, h5py.Dataset) else None
-
-
-def _is_bare(dataset: h5py.Dataset) -> bool:
-    label = dataset.attrs.get("NAME")
-    return isinstance(label, bytes) and label.startswith(BARE_DIMENSION.encode())
-
-
-def _make_dimension(
-    scale: h5py.Dataset, label: str, number: int, users: list[tuple[h5py.Dataset, int]]
-) -> None:
-    scale.make_scale(label)
-    scale.attrs[DIMENSION_ID] = np.int32(number)
-    take_over(scale, users)
 
 
 def _leave_scales(dataset: h5py.Dataset) -> None:

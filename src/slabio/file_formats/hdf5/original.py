@@ -41,7 +41,12 @@ from slabio.file_formats.hdf5.attributes import (
 )
 from slabio.file_formats.hdf5.inspection import DEEPEST_WALK
 from slabio.file_formats.hdf5.pipeline import FilterPipeline, plugins
-from slabio.file_formats.hdf5.scales import BARE_DIMENSION, NOT_A_COORDINATE, is_bare
+from slabio.file_formats.hdf5.scales import (
+    NOT_A_COORDINATE,
+    create_placeholder,
+    is_bare,
+    object_at,
+)
 from slabio.file_formats.hdf5.types import cell_type, with_references_replaced
 from slabio.schema import Attrs, Schema, group_of, leaf_of
 
@@ -388,13 +393,10 @@ class Original:
         if length in (None, len(model)):
             self.copy_by_library(model.id, link.target, link.leaf, with_attrs=True)
             return
-        growing = {"maxshape": (None,), "chunks": model.chunks} if model.chunks else {}
-        made = h5py.Group(link.target).create_dataset(
-            leaf_of(link.name), (length,), model.dtype, track_order=True, **growing
-        )
-        self.copy_attrs(model.id, made.id, None, True)
-        h5a.delete(made.id, b"NAME")
-        made.make_scale(f"{BARE_DIMENSION}{length:10d}")
+        group, grows = h5py.Group(link.target), model.maxshape[0] is None
+        made = create_placeholder(group, leaf_of(link.name), length or 0, grows)
+        self._copies[_address(model.id)] = made.id
+        self._ties += [(model.id, made.id, name) for name in attr_names(model.id) if name in _TIES]
 
     def _is_unreadable(self, name: str) -> bool:
         """Tell whether the inspection has failed on an object, or on a group above it."""
@@ -572,13 +574,13 @@ class Original:
 
     def _copied_reference(self, reference: Any, near: Any, among: Any = None) -> Any:
         """Return a reference to the copy of an object; a null one if it has none `among` these."""
-        address = None if (found := _behind(reference, near)) is None else _address(found)
+        address = None if (found := object_at(reference, near)) is None else _address(found)
         if address not in self._copies or (among is not None and address not in among):
             return h5py.Reference()
         return h5r.create(self._copies[address], b".", h5r.OBJECT)
 
     def _reference(self, reference: Any, near: Any) -> Any:
-        if (source := _behind(reference, near)) is None:
+        if (source := object_at(reference, near)) is None:
             return type(reference)()
         copy = self._copies.get(_address(source)) or self._bring(source)
         if not isinstance(reference, h5py.RegionReference):
@@ -618,13 +620,6 @@ def _opened(group: Any, name: bytes) -> Any:
     """Return the object of this name, or None if the link is missing or leads nowhere."""
     with suppress(KeyError, RuntimeError, ValueError, OSError):
         return h5o.open(group, name)
-    return None
-
-
-def _behind(reference: Any, near: Any) -> Any:
-    """Return the object behind a reference; None if it is null, or the object was deleted."""
-    with suppress(KeyError, RuntimeError, ValueError, OSError):
-        return h5r.dereference(reference, near) if reference else None
     return None
 
 

@@ -122,11 +122,16 @@ class FilterPipeline:
         )
 
 
+NO_FILTERS = FilterPipeline(())
+
+
 def pipeline_for(schema: Schema, options: Mapping[str, Any], *, is_exact: bool) -> FilterPipeline:
     """Return the filters of a new dataset: its source's, as far as no option names others.
 
     Unless `is_exact`, only filters that the engine encodes are taken over as they are.
     """
+    if not (schema.encoding or options) and schema.compression in (None, "none"):
+        return NO_FILTERS
     encoding = schema.encoding or Encoding(schema.dtype, (), shuffle=None)
     old = encoding.exact if encoding.keeps_codec else None
     if isinstance(old, FilterPipeline) and (is_exact or old.can_encode):

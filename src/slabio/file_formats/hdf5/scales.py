@@ -25,23 +25,31 @@ BARE_DIMENSION = "This is a netCDF dimension but not a netCDF variable."
 """The start of the attribute ``NAME`` of a netCDF dimension that has no coordinate variable."""
 NOT_A_COORDINATE = "_nc4_non_coord_"
 """The prefix of a variable that has a dimension's name without being its coordinate."""
+DIMENSION_ID = "_Netcdf4Dimid"
 _SCALES = h5py.vlen_dtype(h5py.ref_dtype)
 _USERS = np.dtype([("dataset", h5py.ref_dtype), ("dimension", np.int32)], align=True)
 
 
-def is_bare(dataset: h5py.Dataset) -> bool:
-    """Tell whether a scale is only the placeholder of a dimension without a coordinate."""
-    label = dataset.attrs.get("NAME")
+def is_scale(node: Any) -> bool:
+    return isinstance(node, h5py.Dataset) and node.is_scale
+
+
+def is_bare(node: Any) -> bool:
+    """Tell whether an object is only the placeholder of a dimension without a coordinate."""
+    label = node.attrs.get("NAME") if isinstance(node, h5py.Dataset) else None
     return isinstance(label, bytes) and label.startswith(BARE_DIMENSION.encode())
 
 
-def dataset_at(reference: h5py.Reference, file: Any) -> h5d.DatasetID | None:
-    """Return the dataset behind a reference, if there still is one. `file` is any id in it."""
+def object_at(reference: h5py.Reference, file: Any) -> Any:
+    """Return the id of the object behind a reference, if there is one. `file` is any id in it."""
     try:
-        found = h5r.dereference(reference, file)
+        return h5r.dereference(reference, file)
     except (KeyError, OSError, RuntimeError, ValueError):
         return None
-    return found if isinstance(found, h5d.DatasetID) else None
+
+
+def dataset_at(reference: h5py.Reference, file: Any) -> h5d.DatasetID | None:
+    return found if isinstance(found := object_at(reference, file), h5d.DatasetID) else None
 
 
 def name_of_scale(scale: h5d.DatasetID, user: str) -> str:
@@ -92,27 +100,38 @@ def attach_scales(uses: Iterable[tuple[h5py.Dataset, Sequence[h5py.Dataset | Non
     HDF5's own call rewrites a scale's list for every dataset, which takes quadratic time, and it
     refuses a dataset that has an attribute named ``CLASS``.
     """
-    users: dict[h5py.Dataset, list[tuple[Any, int]]] = {}
-    references: dict[h5py.Dataset, Any] = {}
+    users: dict[int, tuple[h5py.Dataset, Any, list[tuple[Any, int]]]] = {}
+    """By `id`, since h5py hashes slowly: a scale, the list of it alone, and its new users."""
     for dataset, scales in uses:
         if all(scale is None for scale in scales):
             continue
-        listed = np.empty(len(scales), _SCALES)
+        listed, reference = np.empty(len(scales), _SCALES), h5r.create(dataset.id, b".", h5r.OBJECT)
         for axis, scale in enumerate(scales):
             listed[axis] = np.empty(0, h5py.ref_dtype)
             if scale is not None:
-                if scale not in users:
-                    references[scale] = np.array([scale.ref], h5py.ref_dtype)
-                listed[axis] = references[scale]
-                users.setdefault(scale, []).append((dataset.ref, axis))
+                if id(scale) not in users:
+                    users[id(scale)] = scale, np.array([scale.ref], h5py.ref_dtype), []
+                _, listed[axis], added = users[id(scale)]
+                added.append((reference, axis))
         create_attr(dataset, "DIMENSION_LIST", listed)
-    for scale, added in users.items():
+    for scale, _, added in users.values():
         known = [tuple(user) for user in scale.attrs.get("REFERENCE_LIST", ())]
         scale.attrs["REFERENCE_LIST"] = np.array(known + added, _USERS)
 
 
-def take_over(scale: h5py.Dataset, users: Sequence[tuple[h5py.Dataset, int]]) -> None:
-    """Make a new scale the only one of these axes, whose former scale has been deleted."""
+def create_placeholder(group: h5py.Group, leaf: str, length: int, grows: bool) -> h5py.Dataset:
+    """Create the scale of a netCDF dimension that has no coordinate, as yet without its id."""
+    growing = {"maxshape": (None,), "chunks": (1024,)} if grows else {}
+    scale = group.create_dataset(leaf, (length,), ">f4", track_order=True, **growing)
+    scale.make_scale(f"{BARE_DIMENSION}{length:10d}")
+    return scale
+
+
+def make_dimension(
+    scale: h5py.Dataset, number: int, users: Sequence[tuple[h5py.Dataset, int]] = ()
+) -> None:
+    """Give a new scale its netCDF id, and make it the only one of the axes of a deleted scale."""
+    scale.attrs[DIMENSION_ID] = np.int32(number)
     for user, axis in users:
         listed = user.attrs["DIMENSION_LIST"]
         listed[axis] = np.array([scale.ref], h5py.ref_dtype)

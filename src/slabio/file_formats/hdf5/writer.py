@@ -24,11 +24,11 @@ from slabio.engine.strided.sink import RawSink
 from slabio.errors import naming, user_stacklevel
 from slabio.file_formats.base import Change, FileWriter, Plan
 from slabio.file_formats.capacity import Capacity
-from slabio.file_formats.hdf5.access import flush_writers
+from slabio.file_formats.hdf5.access import flush_writers, has_link
 from slabio.file_formats.hdf5.attributes import check_name, storable, write_attrs
 from slabio.file_formats.hdf5.editor import Editor
 from slabio.file_formats.hdf5.original import SMALL_BYTES, Original, link_properties
-from slabio.file_formats.hdf5.pipeline import FilterPipeline, pipeline_for, plugins
+from slabio.file_formats.hdf5.pipeline import NO_FILTERS, FilterPipeline, pipeline_for, plugins
 from slabio.file_formats.hdf5.scales import attach_scales
 from slabio.file_formats.hdf5.sinks import (
     ChunkSink,
@@ -54,6 +54,8 @@ from slabio.schema import Attrs, Schema, group_of, leaf_of, native
 
 _CHUNK_BYTES = 2**20
 _LARGEST_CHUNK = 2**31 - 2**26
+_ALLOCATED_BYTES = 2**20
+"""From so many bytes on, chunks are written faster if their space on disk is allocated first."""
 _PROBED_BYTES = 2**24
 """If the chunks to be found hold more than this, the whole index is listed instead."""
 _Limits: TypeAlias = tuple[int | None, ...]
@@ -90,6 +92,8 @@ class Hdf5Writer(FileWriter):
         self._step_sinks: dict[str, Sink] = {}
         self._extended: dict[str, Shape] = {}
         self._chunks: dict[str, Shape] = {}
+        self._last_chunks: dict[str, tuple[list[list[int]], ChunkIndex | None]] = {}
+        """The corners and the index of chunks that steps are filling. Unfiltered, they stay put."""
 
     def lay_out(self) -> Mapping[str, Sink]:
         self._groups[""] = self.h5["/"]
@@ -128,10 +132,16 @@ class Hdf5Writer(FileWriter):
     ) -> Sequence[int]:
         dataset, chunks = self.datasets[name].id, self._chunks[name]
         reserve = self._editor.overlay.reserve_chunk
-        return [
-            reserve(dataset, tuple(map(operator.mul, block, chunks)), size)
-            for block, size in zip(cells, sizes, strict=True)
-        ]
+        end, offsets = (
+            self._editor.overlay.size,
+            [
+                reserve(dataset, tuple(map(operator.mul, block, chunks)), size)
+                for block, size in zip(cells, sizes, strict=True)
+            ],
+        )
+        if (added := self._editor.overlay.size - end) >= _ALLOCATED_BYTES:
+            self._editor.overlay.file.allocate(end, added)
+        return offsets
 
     def extend(self, name: str, shape: Shape) -> None:
         self.datasets[name].id.set_extent(shape)
@@ -175,7 +185,12 @@ class Hdf5Writer(FileWriter):
         if incomplete := shape[axis] % sink.codec.shape[axis]:
             starts = [list(range(0, n, c)) for n, c in zip(shape, sink.codec.shape, strict=True)]
             starts[axis] = [shape[axis] - incomplete]
-            old = self._find_chunks(dataset, starts, sink.grid.shape)
+            known, old = self._last_chunks.get(name, (None, None))
+            if known != starts:
+                old = self._find_chunks(dataset, starts, sink.grid.shape)
+                is_complete = old is not None and old.entries.shape[1] > math.prod(map(len, starts))
+                if is_complete and not sink.codec.filters:
+                    self._last_chunks[name] = starts, old
         return ChunkSink(sink.grid, self._output, name, sink.codec, old)
 
     def free_space(self) -> None:
@@ -250,11 +265,11 @@ class Hdf5Writer(FileWriter):
         ):
             self.original.copy_attrs(model.id, dataset.id, attrs, False)
             return dataset
-        fill, dtype = attrs.get("_FillValue"), dataset.dtype
-        if self.netcdf and dtype.hasobject and isinstance(fill, str | bytes):
-            attrs["_FillValue"] = [fill]  # netCDF wants a string here, not characters.
-        elif self.netcdf and fill is not None and h5py.check_enum_dtype(dtype):
-            attrs["_FillValue"] = np.array([fill], dtype)
+        if self.netcdf and (fill := attrs.get("_FillValue")) is not None:
+            if dataset.dtype.hasobject and isinstance(fill, str | bytes):
+                attrs["_FillValue"] = [fill]  # netCDF wants a string here, not characters.
+            elif h5py.check_enum_dtype(dataset.dtype):
+                attrs["_FillValue"] = np.array([fill], dataset.dtype)
         self._write_attrs(dataset, attrs)
         return dataset
 
@@ -279,7 +294,7 @@ class Hdf5Writer(FileWriter):
         except TypeError as error:
             raise naming(f"{self.path}: {name!r}", error) from None
         fill = None if dtype.hasobject else self.fill_value(schema)
-        pipeline = FilterPipeline(())
+        pipeline = NO_FILTERS
         if schema.ndim and not dtype.hasobject:
             pipeline = pipeline_for(schema, self.plan.options_of(name), is_exact=False)
         limits = _limits(schema, schema.shape, schema.shape)
@@ -308,7 +323,7 @@ class Hdf5Writer(FileWriter):
         limits = _limits(schema, shape, model.shape, model.maxshape)
         pipeline = pipeline_for(schema, options, is_exact=True) if shape else old
         if dtype.hasobject and pipeline != old:
-            pipeline = FilterPipeline(())  # Filters would see only the addresses of the cells.
+            pipeline = NO_FILTERS  # Filters would see only the addresses of the cells.
         chunks = self._chunks_for(name, schema, limits, dtype.itemsize, pipeline)
         is_here = layout != h5d.VIRTUAL and not properties.get_external_count()
         is_untouched = is_here and self.plan.origin.untouched.get(name) == self.plan.origin.file
@@ -525,11 +540,6 @@ def _library_sink(dataset: h5py.Dataset, reach: Shape) -> Sink:
     if cell := dataset.dtype.shape:
         grid = Grid(grid.shape + cell, grid.edges + Grid.regular(cell, cell).edges)
     return LibrarySink(grid)
-
-
-def has_link(group: h5py.Group, leaf: str) -> bool:
-    """Tell whether the name is taken in `group`, even by a link that leads nowhere."""
-    return bool(group.id.links.exists(leaf.encode()))
 
 
 def _starts_of_kept_chunks(grid: Grid, change: Change, before: Shape) -> list[list[int]]:

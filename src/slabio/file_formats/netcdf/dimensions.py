@@ -21,11 +21,15 @@ from h5py import h5a, h5d, h5ds, h5g, h5o
 from slabio.engine.storage.files import FileRef, FileVersion
 from slabio.file_formats.base import Plan
 from slabio.file_formats.hdf5.access import links_of, opened, opened_file
-from slabio.file_formats.hdf5.scales import NOT_A_COORDINATE, dimension_length
+from slabio.file_formats.hdf5.attributes import values_of
+from slabio.file_formats.hdf5.scales import (
+    DIMENSION_ID,
+    NOT_A_COORDINATE,
+    dimension_length,
+    is_scale,
+)
 from slabio.file_formats.netcdf.classic import is_classic, read_header
 from slabio.lru import LRU
-
-DIMENSION_ID = "_Netcdf4Dimid"
 
 next_ids: LRU[FileVersion, int] = LRU(64)
 """For the versions of files that this process wrote, an id above those of all their scales."""
@@ -49,7 +53,7 @@ def visible_dimensions(path: str, group: str) -> dict[str, Dimension]:
             for found in groups
             if isinstance(found, h5py.Group)
             for name, node in found.items()
-            if isinstance(node, h5py.Dataset) and node.ndim and node.is_scale
+            if is_scale(node) and node.ndim
         }
 
 
@@ -68,7 +72,7 @@ def inherited_outline(plan: Plan) -> tuple[dict[str, Dimension], list[str]]:
     else:
         with opened_file(origin.file) as (h5, _):
             nodes = {name: h5.get(name) for name in h5}
-            scales = {n: d for n, d in nodes.items() if isinstance(d, h5py.Dataset) and d.is_scale}
+            scales = {n: d for n, d in nodes.items() if is_scale(d)}
             dims = {
                 dim: Dimension(len(scales[dim]), scales[dim].maxshape[0] is None)
                 for dim in sorted(scales, key=lambda n: scales[n].attrs.get(DIMENSION_ID, 0))
@@ -88,9 +92,7 @@ def number_all_scales(file: h5py.File) -> int:
     following = 0
     for scale in _scales(h5g.open(file.id, b"/"), set()):
         if h5a.exists(scale, DIMENSION_ID.encode()):
-            value = np.empty((), np.int64)
-            h5a.open(scale, DIMENSION_ID.encode()).read(value)
-            stated.add(number := int(value))
+            stated.add(number := int(values_of(h5a.open(scale, DIMENSION_ID.encode())).item()))
         else:
             counted.append((h5py.Dataset(scale), number := following))
         following = max(following, number + 1)

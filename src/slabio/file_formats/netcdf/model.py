@@ -151,6 +151,13 @@ class ClassicModel(Capacity):
             for name, value in attrs.items()
         }
 
+    def narrowed(self, attrs: Attrs, what: str) -> dict[str, Any]:
+        """Return attributes in the model's types, as a netCDF-4 file takes them."""
+        return {
+            key: value.tobytes() if value.dtype.kind == "S" else value.astype(value.dtype.type)
+            for key, value in self.stored_attrs(attrs, what).items()
+        }
+
     def has(self, dtype: np.dtype[Any]) -> bool:
         return dtype.kind in "iufS" and dtype.newbyteorder(">") in types_of(self.version)
 

@@ -21,21 +21,23 @@ from slabio.engine.sink import Sink
 from slabio.engine.storage.files import FileVersion
 from slabio.file_formats.base import Plan
 from slabio.file_formats.capacity import Capacity
+from slabio.file_formats.hdf5.access import has_link
 from slabio.file_formats.hdf5.attributes import create_attr, storable
 from slabio.file_formats.hdf5.original import put_in_order
 from slabio.file_formats.hdf5.scales import (
-    BARE_DIMENSION,
+    DIMENSION_ID,
     NOT_A_COORDINATE,
     attach_scales,
+    create_placeholder,
     dimension_length,
     is_bare,
-    take_over,
+    is_scale,
+    make_dimension,
     users_of,
 )
 from slabio.file_formats.hdf5.types import name_of, ragged_type, stored_type
-from slabio.file_formats.hdf5.writer import Hdf5Writer, has_link
+from slabio.file_formats.hdf5.writer import Hdf5Writer
 from slabio.file_formats.netcdf.dimensions import (
-    DIMENSION_ID,
     Dimension,
     inherited_outline,
     next_ids,
@@ -106,7 +108,7 @@ class NetcdfWriter(Hdf5Writer):
         self._next_id = len(self._inherited)
         sinks = super().lay_out()
         for dim, (length, grows) in self._inherited.items():
-            if not _is_scale(self.h5.get(dim)):
+            if not is_scale(self.h5.get(dim)):
                 self._new_dimension("", dim, length, grows)
         ranks = {name.encode(): rank for rank, name in enumerate(order)}
         ranks |= {NOT_A_COORDINATE.encode() + leaf: rank for leaf, rank in ranks.items()}
@@ -114,7 +116,9 @@ class NetcdfWriter(Hdf5Writer):
         return sinks
 
     def _write_attrs(self, node: h5py.HLObject, attrs: Attrs) -> None:
-        super()._write_attrs(node, _narrowed(attrs, self.path) if self._is_classic else attrs)
+        super()._write_attrs(
+            node, _CLASSIC.narrowed(attrs, self.path) if self._is_classic else attrs
+        )
 
     def finish(self) -> None:
         super().finish()
@@ -199,7 +203,7 @@ class NetcdfWriter(Hdf5Writer):
     def _check_unlimited(self, created: Mapping[str, Schema]) -> None:
         """Enforce the classic model's one unlimited dimension, which must be the first axis."""
         members = (self.h5.get(name) for name in self.h5)
-        count = sum(_is_scale(node) and node.maxshape[:1] == (None,) for node in members)
+        count = sum(is_scale(node) and node.maxshape[:1] == (None,) for node in members)
         for name, schema in created.items():
             for axis, limit in enumerate(self.datasets[name].maxshape):
                 if limit is None and (axis or count > 1):
@@ -222,7 +226,7 @@ class NetcdfWriter(Hdf5Writer):
         """Create a coordinate variable as its dimension's scale, replacing any placeholder."""
         bare, users = self.h5.get(name), []
         grows = (group_of(name), leaf_of(name)) in self._growing
-        if isinstance(bare, h5py.Dataset) and is_bare(bare):
+        if is_bare(bare):
             self._check_length(bare, name, leaf_of(name), schema.shape[0])
             self._number_old_scales()
             number, grows = bare.attrs[DIMENSION_ID], bare.maxshape == (None,)
@@ -232,15 +236,15 @@ class NetcdfWriter(Hdf5Writer):
             number = self._new_id(name)
         unlimited = frozenset(schema.dims if grows else ())
         scale = self.create(name, replace(schema, unlimited=unlimited))
-        _make_dimension(scale, leaf_of(name), number)
-        take_over(scale, users)
+        scale.make_scale(leaf_of(name))
+        make_dimension(scale, number, users)
 
     def _dimension(self, name: str, dim: str, length: int) -> h5py.Dataset:
         """Return the nearest dimension of this name if it fits, or else a new one in the group."""
         own = posixpath.join(group_of(name), dim)
         for place in places_of(dim, name):
             scale = self.h5.get(place)
-            if _is_scale(scale):
+            if is_scale(scale):
                 if place == own:
                     self._check_length(scale, name, dim, length)
                 if dimension_length(scale, len(scale)) == length:
@@ -254,9 +258,7 @@ class NetcdfWriter(Hdf5Writer):
         group, number = self.group(path), self._new_id(posixpath.join(path, dim))
         if dim in group:
             group.move(dim, NOT_A_COORDINATE + dim)
-        growing = {"maxshape": (None,), "chunks": (1024,)} if grows else {}
-        scale = group.create_dataset(dim, (length,), ">f4", track_order=True, **growing)
-        _make_dimension(scale, f"{BARE_DIMENSION}{length:10d}", number)
+        make_dimension(scale := create_placeholder(group, dim, length, grows), number)
         return scale
 
     def _check_length(self, scale: h5py.Dataset, name: str, dim: str, length: int) -> None:
@@ -268,10 +270,10 @@ class NetcdfWriter(Hdf5Writer):
     def _define_variable(self, name: str, schema: Schema, dims: list[_Scale]) -> None:
         unlimited = frozenset(n for n, dim in zip(schema.dims, dims, strict=True) if dim.grows)
         group, leaf = self.group(group_of(name)), leaf_of(name)
-        namesake = group.get(leaf) if has_link(group, leaf) else None
-        if isinstance(namesake, h5py.Dataset) and is_bare(namesake):
+        if has_link(group, leaf) and is_bare(group.get(leaf)):
             leaf = NOT_A_COORDINATE + leaf
-        dataset = self.create(name, replace(schema, unlimited=unlimited), leaf)
+        schema = schema if unlimited == schema.unlimited else replace(schema, unlimited=unlimited)
+        dataset = self.create(name, schema, leaf)
         if dims and all(dim.number is not None for dim in dims):
             numbers = np.array([dim.number for dim in dims], np.int32)
             create_attr(dataset, "_Netcdf4Coordinates", numbers)
@@ -294,27 +296,10 @@ def _fits_classic_model(plan: Plan) -> bool:
     growing = {dim for schema in schemas for dim in schema.unlimited}
     try:
         _CLASSIC.check(plan, "")
-        _narrowed(plan.groups.get("", {}), "")
+        _CLASSIC.narrowed(plan.groups.get("", {}), "")
     except (TypeError, ValueError):
         return False
     return len(growing) < 2 and "netcdf_format" not in plan.options
-
-
-def _narrowed(attrs: Attrs, what: str) -> Attrs:
-    """Return attributes in the classic model's types."""
-    return {
-        key: value.tobytes() if value.dtype.kind == "S" else value.astype(value.dtype.type)
-        for key, value in _CLASSIC.stored_attrs(attrs, what).items()
-    }
-
-
-def _make_dimension(scale: h5py.Dataset, label: str, number: int) -> None:
-    scale.make_scale(label)
-    scale.attrs[DIMENSION_ID] = np.int32(number)
-
-
-def _is_scale(node: Any) -> bool:
-    return isinstance(node, h5py.Dataset) and node.is_scale
 
 
 def _not_a_coordinate(name: str) -> str:

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from pathlib import Path
 
 import fsspec
 import h5py
@@ -113,6 +114,40 @@ def test_an_index_moves_alone_and_takes_no_other_file_for_its_own(archive, tmp_p
     shutil.rmtree(old)
     with pytest.raises(OSError, match="has changed since"):
         slabio.open(tmp_path / "all.json")["tas"][0]
+
+
+@pytest.mark.parametrize("name", ["all.json", "all.parq"])
+def test_an_index_is_uploaded_with_its_files(archive, bucket, name):
+    old, expected = archive
+    for path in filter(Path.is_file, old.rglob("*")):
+        bucket.client().put(f"copy/{path.relative_to(old)}", path.read_bytes())
+    assert_same(slabio.load(url := bucket.url(f"copy/{name}")).local, expected)
+    # The local files are still there, and must not stand in for one that is changed or lost.
+    key = "copy/the files/tas_2001.nc"
+    bucket.client().put(key, bytes((old / "the files/tas_2001.nc").stat().st_size))
+    with pytest.raises(OSError, match="has changed since"):
+        slabio.open(url)["tas"][-1]
+    bucket.client().delete(key)
+    with pytest.raises(slabio.FormatError, match="upload the files"):
+        slabio.open(url)["tas"][-1]
+    assert_same(slabio.open(url)["tas"][0], expected[0])
+
+
+def test_an_index_on_a_web_server_finds_its_files_and_grows(archive, tmp_path, web):
+    expected = archive[1]
+    archive[0].rename(tmp_path / "new")
+    assert_same(slabio.load(url := f"{web.url}/new/all.json").local, expected)
+    write_archive(tmp_path, ["tas"], [2002], (1, 3, 36, 48))
+    slabio.index([url, f"{web.url}/tas_2002.nc"], tmp_path / "more.json", concat="time")
+    assert_same(slabio.load(tmp_path / "more.json").local[:24], expected)
+
+
+def test_an_uploaded_index_does_not_lead_out_of_its_bucket(archive, tmp_path, bucket):
+    (deep := tmp_path / "a/b").mkdir(parents=True)
+    slabio.index(archive[0] / "the files", deep / "all.json", concat="time")
+    bucket.client().put("all.json", (deep / "all.json").read_bytes())
+    with pytest.raises(slabio.FormatError, match="may not refer to the local file"):
+        slabio.open(bucket.url("all.json"))["tas"][0]
 
 
 def test_indexing_an_index_brings_its_paths_up_to_date(archive, tmp_path):

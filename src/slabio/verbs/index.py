@@ -32,7 +32,7 @@ def index(
     """Write where every chunk of a file or a join lies, as kerchunk references. Collective.
 
     `open` and `load` read the index in place of the files, and so does fsspec with xarray.
-    slabio also finds local files that have been moved or copied together with the index.
+    slabio also finds local files that have been moved, copied or uploaded together with the index.
 
     Parameters
     ----------

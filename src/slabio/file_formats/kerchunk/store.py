@@ -10,10 +10,11 @@ import errno
 import os
 import stat
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import field
 from functools import cached_property
 from typing import Any
+from urllib.parse import quote
 
 import numpy as np
 
@@ -114,27 +115,40 @@ class Targets:
         raise FormatError(f"{self.table.where} is damaged: its note on {path} is unusable")
 
     def _moved(self, path: str) -> File | None:
-        """Return a local file at its new place, if it has come along with a local index."""
-        notes, here = self.table.notes, os.path.dirname(self.path)
+        """Return a file that was local at its new place, if it has come along with the index."""
+        notes, here = self.table.notes, os.path.dirname(self.path.rstrip("/"))
         mark, recorded = notes.get("marks", {}).get(path), self._recorded(path)
-        if not (self.folder and mark and recorded) or notes.get("home", here) == here:
+        if not (mark and recorded) or notes.get("home", here) == here:
             return None
-        beside = os.path.normpath(os.path.join(here, os.path.relpath(path, notes["home"])))
-        if not is_file(beside):
+        relative = os.path.relpath(path, notes["home"])
+        if self.folder is None:
+            return self._uploaded(here, relative, recorded[0], mark)
+        if not is_file(beside := os.path.normpath(os.path.join(here, relative))):
             return None
         if (file := FileRef.of(beside))[1:] == recorded:
             return file
         # The index may have been moved alone, to a folder that has another file of this name.
         if is_file(path) and FileRef.of(path)[1:] == recorded:
             return None
-        if file.size != recorded[0] or fingerprint(file) != mark:
-            raise file_changed(beside)
-        return file
+        return _checked(file, recorded[0], mark)
+
+    def _uploaded(self, folder: str, relative: str, size: int, mark: str) -> File | None:
+        """Return a file by its path from the `folder` of a remote index, within the same store."""
+        store = str(store_of(self.path))
+        if store.startswith("http"):
+            relative = quote(relative)
+        key = os.path.normpath(os.path.join(folder.removeprefix(store).lstrip("/"), relative))
+        if key.partition("/")[0] == "..":
+            return None
+        with suppress(FileNotFoundError):
+            return _checked(RemoteFile.of(self._object(f"{store}/{key}"), ""), size, mark)
+        return None
 
     def _local(self, path: str) -> File:
         if self.folder is None:
             raise FormatError(
-                f"{self.table.where} came from a URL, and may not refer to the local file {path}"
+                f"{self.table.where} came from a URL, and may not refer to the local file {path}; "
+                "upload the files to the same places beside it, or index their URLs"
             )
         local = os.path.join(self.folder, path.removeprefix(_LOCAL))
         if not stat.S_ISREG((status := os.stat(local)).st_mode):
@@ -143,6 +157,9 @@ class Targets:
         return FileRef(local, *recorded) if recorded else FileRef.of(local, status)
 
     def _remote(self, url: str) -> File:
+        return RemoteFile(self._object(url), "", *self._recorded(url) or (UNKNOWN_SIZE, None))
+
+    def _object(self, url: str) -> Remote:
         store = str(store_of(url))
         if (
             store not in self.options
@@ -155,8 +172,14 @@ class Targets:
                 f'remote_options={{"{store}": {{...}}}}, with an empty dict for the defaults'
             )
         named = Remote.at(url, self.options.get(store))
-        named = replace(named, user=named.user or self.users.get(store, ""))
-        return RemoteFile(named, "", *self._recorded(url) or (UNKNOWN_SIZE, None))
+        return replace(named, user=named.user or self.users.get(store, ""))
+
+
+def _checked(file: File, size: int, mark: str) -> File:
+    """Return a file if it is a copy of the one that was indexed with this size and fingerprint."""
+    if file.size != size or fingerprint(file) != mark:
+        raise file_changed(file.path)
+    return file
 
 
 def _by_store(given: Any, where: str) -> dict[str, Mapping[str, Any]]:

@@ -12,7 +12,7 @@ unlimited dimensions, the marker that their format implies, and the types of att
 
 References name local files by absolute paths, as other readers need. The notes also have the
 folder that the index was written to and a fingerprint of each file, by which slabio finds the files
-again when they have been moved or copied together with the index.
+again when they have been moved, copied or uploaded together with the index.
 """
 
 from __future__ import annotations

@@ -7,7 +7,7 @@ import pytest
 import xarray as xr
 
 import slabio
-from tests.support import assert_holds, on_root
+from tests.support import assert_holds, assert_same, on_root
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -224,3 +224,33 @@ def test_padded_records_are_joined(tmp_path):
 
     on_root(make)
     assert slabio.load(paths, "v", concat=0, split=None).local.tolist() == rows * 2
+
+
+def flagged_files(folder, *tables):
+    for step, table in enumerate(tables):
+        with netCDF4.Dataset(folder / f"{step}.nc", "w") as file:
+            file.createDimension("time", None)
+            file.createVariable("time", "f8", "time")[:] = [step]
+            file.createVariable("quality", "i1", "time")[:] = [1]
+            if table:
+                file["quality"].flag_values = np.array(list(table), "i1")
+                file["quality"].flag_meanings = " ".join(table.values())
+
+
+@pytest.mark.parametrize("name", [None, "quality"])
+def test_a_join_has_the_flags_of_all_files(tmp_path, name):
+    old, new = {0: "good", 1: "bad"}, {2: "iced", 0: "good", 1: "bad"}
+    flagged_files(tmp_path, None, old, old, new)
+    slabio.index(tmp_path, index := tmp_path / "a.json", name, concat="time")
+    for found in (slabio.load(tmp_path, name, concat="time"), slabio.load(index)):
+        assert_same(found.attrs["flag_values"], np.array([0, 1, 2], "i1"))
+        assert found.attrs["flag_meanings"] == "good bad iced"
+
+
+def test_flags_that_change_their_meaning_are_refused(tmp_path):
+    old, new = {0: "good", 1: "bad"}, {0: "bad", 1: "good"}
+    flagged_files(tmp_path, old, old, old, new)
+    with pytest.raises(ValueError, match=r"3.nc: quality does not fit: its flags .*bad good"):
+        slabio.load(tmp_path, concat="time")
+    found = slabio.load(tmp_path, concat="time", join="override")
+    assert found.attrs["flag_meanings"] == "good bad"

@@ -36,6 +36,7 @@ MOST_STEPS = 2**31 - 1
 MEANING_ATTRS = (
     *("scale_factor", "add_offset", "_Unsigned", "_FillValue", "missing_value"),
     *("valid_range", "valid_min", "valid_max", "actual_range", "units", "calendar"),
+    *("flag_values", "flag_masks", "flag_meanings"),
     *ROUNDING_RECORDS,
 )
 """The attributes that say what a variable's numbers mean, which a join reads in every file."""

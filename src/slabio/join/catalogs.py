@@ -21,7 +21,7 @@ from slabio.file_formats.base import Catalog, Survey
 from slabio.join import series
 from slabio.join.inputs import JoinInput, JoinOptions, coordinate_values, index_coordinate
 from slabio.join.tiles import place
-from slabio.join.variables import concatenated, packed_alike, same_as, stacked
+from slabio.join.variables import all_flags, concatenated, packed_alike, same_as, stacked
 from slabio.schema import group_of, leaf_of
 from slabio.structs import dataclass, replace
 from slabio.views.closeness import are_close, other_units, ranks_of, tolerance
@@ -156,6 +156,11 @@ class _Joiner:
                     _Counterparts(name, self._inputs[used], self._inputs[n]) for n in others
                 ]
         joined = self._joined(sources, _dtype(self._options, first, name))
+        labels = [f"{label}: {name}" for label in self._labels]
+        if not self._options.overrides and (
+            flags := all_flags(sources, labels, joined.schema.dtype)
+        ):
+            joined = relabelled(joined, attrs={**joined.schema.attrs, **flags})
         is_index = not is_data and schema.ndim == 1
         return MemorySource(joined.schema, read(joined)) if is_index else joined
 

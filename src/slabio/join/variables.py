@@ -25,6 +25,8 @@ from slabio.views.mapped import Mapped
 
 _MEANING = (*PACKING, *MISSING, "units", "calendar")
 """Attributes that say what the numbers mean, so that all parts must agree on them."""
+_FLAG_NUMBERS = ("flag_masks", "flag_values")
+_FLAGS = (*_FLAG_NUMBERS, "flag_meanings")
 
 
 def stacked(parts: Sequence[Source], names: Sequence[str], dim: str, dtype: Any = None) -> Source:
@@ -182,6 +184,42 @@ def _common_attrs(parts: Sequence[Source], names: Sequence[str]) -> Attrs:
                 f"{name} does not fit: its {key} is {b!r}, but that of {names[0]} is {a!r}{remedy}"
             )
     return missing.with_widest_limits([part.schema.attrs for part in parts])
+
+
+def all_flags(parts: Sequence[Source], names: Sequence[str], dtype: Any) -> dict[str, Any]:
+    """Return the flag attributes that explain the values of all parts, if the first's do not.
+
+    Later files of a product often add flags. One that gives a value another meaning is refused.
+    `dtype` is the type of the join.
+    """
+    flagged = {
+        id(attrs): (attrs, name)
+        for attrs, name in zip((part.schema.attrs for part in parts), names, strict=True)
+        if "flag_meanings" in attrs
+    }
+    if not flagged:
+        return {}
+    first, home = next(iter(flagged.values()))
+    keys = [key for key in _FLAG_NUMBERS if key in first]
+    if all(same_value(first.get(k), a.get(k)) for a, _ in flagged.values() for k in _FLAGS):
+        return {} if first is parts[0].schema.attrs else {k: first[k] for k in _FLAGS if k in first}
+    table: dict[tuple[Any, ...], str] = {}
+    for attrs, name in flagged.values():
+        words = " ".join(map(str, np.ravel(attrs["flag_meanings"]))).split()
+        columns = [missing.numbers_in(attrs[key]).tolist() for key in _FLAG_NUMBERS if key in attrs]
+        is_table = all(key in attrs for key in keys) and [*map(len, columns)] == [len(words)] * len(
+            keys
+        )
+        rows = zip(zip(*columns, strict=True), words, strict=True)
+        if not (keys and is_table) or any(table.setdefault(n, word) != word for n, word in rows):
+            ours, theirs = ({key: a[key] for key in _FLAGS if key in a} for a in (attrs, first))
+            raise ValueError(
+                f"{name} does not fit: its flags {ours} contradict those of the files before it, "
+                f'such as {theirs} of {home}; pass join="override" to use the first'
+            )
+    numbers = zip(keys, zip(*table, strict=True), strict=True)
+    found = {key: np.array(column).astype(dtype) for key, column in numbers}
+    return found | {"flag_meanings": " ".join(table.values())}
 
 
 def in_common_time_units(parts: Sequence[Source], names: Sequence[str]) -> Sequence[Source]:

@@ -251,6 +251,29 @@ def test_real_files_against_cdo(data, tmp_path, path, name, operators, sel):
         assert np.allclose(a["lon"][:] % 360, b["lon"][:] % 360)
 
 
+def test_a_box_wraps_round_the_edge_of_a_real_ocean_grid(data, tmp_path):
+    """The edge lies near 165 degrees east, and the first and last columns repeat inner ones."""
+    path = data.parent / "samples/fields/tos_ocean_bipolar_grid.nc"
+    slabio.convert(path, tmp_path / "a.nc", sel={"lon": S(145, -175), "lat": S(-30, 10)})
+    grid, found = xr.load_dataset(path).isel(x=S(1, -1)), xr.load_dataset(tmp_path / "a.nc")
+    grid = grid.roll(x=100, roll_coords=True)
+    is_inside = (abs(grid["lon"] - 165) <= 20) & (abs(grid["lat"] + 10) <= 20)
+    box = [S(at.min(), at.max() + 1) for at in np.nonzero(is_inside.values)]
+    assert found.sizes["x"] < 30 and (found["lon"].diff("x") > 0).all()
+    assert_same(found["tos"].values[0], grid["tos"].values[0][tuple(box)])
+
+
+@pytest.mark.parametrize(("step", "cells"), [(30, [10, 11, 0, 1]), (15, list(range(12)))])
+def test_only_a_grid_that_circles_the_globe_wraps(tmp_path, step, cells):
+    """The regional grid is bent, so that both its ends reach into the range."""
+    lat = np.array([[0.0] * 2 + [50.0] * 8 + [0.0] * 2] * 2)
+    coords = {"lat": (("y", "x"), lat), "lon": (("y", "x"), 0 * lat + step * np.arange(12))}
+    field = slabio.distribute(np.tile(np.arange(12), (2, 1)), dims=("y", "x"), coords=coords)
+    slabio.save(field, path := tmp_path / "a.nc", "v")
+    found = slabio.load(path, sel={"lat": S(-5, 5), "lon": S(-180, 180)})
+    assert found.local[0].tolist() == cells
+
+
 @pytest.mark.parametrize(
     ("file", "name", "sel"),
     [

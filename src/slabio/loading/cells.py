@@ -189,8 +189,9 @@ def _cut_by_values(wanted: list[tuple[Lookup, Any]]) -> _Cut:
             names = " and ".join(repr(lookup.name) for lookup in lookups)
             raise lookups[0].error(f"no cell has both the chosen {names}")
         if len(dims) > 1:
-            places = zip(dims, np.unravel_index(cells, shape), strict=True)
-            cut.by_dim |= {dim: np.arange(at.min(), at.max() + 1) for dim, at in places}
+            for axis, places in enumerate(np.unravel_index(cells, shape)):
+                ring = next(filter(None, (lookup.ring(axis) for lookup in lookups)), None)
+                cut.by_dim[dims[axis]] = _shortest_run(places, shape[axis], ring)
             continue
         is_kept = len(cells) > 1 or all(one.is_kept for one in found)
         cut.by_dim[dims[0]] = cells if is_kept else cells[0]
@@ -199,6 +200,19 @@ def _cut_by_values(wanted: list[tuple[Lookup, Any]]) -> _Cut:
                 turns = _turns_of(one, cells)
                 cut.turns[lookup.name] = turns if is_kept else turns[0]
     return cut
+
+
+def _shortest_run(cells: Array, length: int, ring: range | None) -> Array:
+    """Return the fewest consecutive cells that hold `cells`, going round the `Lookup.ring` if any.
+
+    >>> _shortest_run(np.array([0, 1, 6]), 8, range(8))
+    array([6, 7, 0, 1])
+    """
+    used = np.flatnonzero(np.bincount(cells))
+    widest = np.diff(used, prepend=used[-1] - length).argmax()
+    if ring is None or not widest:
+        return np.arange(used[0], used[-1] + 1)
+    return np.r_[used[widest] : ring.stop, ring.start : used[widest - 1] + 1]
 
 
 def _turns_of(found: Found, cells: Array) -> Array:

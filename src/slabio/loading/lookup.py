@@ -143,7 +143,7 @@ class Lookup:
             values = np.unwrap(values, period=360) if self.is_axis else values
             centre = (values.min() + values.max()) / 2
             is_far = (targets < values.min()) | (targets > values.max())
-            targets = np.where(is_far, (targets - centre + 180) % 360 - 180 + centre, targets)
+            targets = np.where(is_far, _turn(targets - centre) + centre, targets)
         values, firsts = np.unique(values, return_index=True)
         found = np.searchsorted((values[1:] + values[:-1]) / 2, targets, "right")
         below, above = np.diff(values)[[0, -1]] if len(values) > 1 else (0, 0)
@@ -165,6 +165,24 @@ class Lookup:
         values = self.values[self._is_known].astype(np.float64)
         steps = np.diff(np.unwrap(values, period=360) if self.kind == "longitude" else values)
         return bool((steps > 0).all() or (steps < 0).all())
+
+    def ring(self, axis: int) -> range | None:
+        """If it is a longitude that circles the globe along an axis, return one turn's cells.
+
+        Ocean models repeat a column or two at the ends of such an axis, which are left out.
+        """
+        if self.kind != "longitude":
+            return None
+        degrees = np.where(self._is_known & (np.abs(self.values) <= 720), self.values, np.nan)
+        rows, length = np.moveaxis(degrees.reshape(self.shape), axis, 0), self.shape[axis]
+        # Some leave the positions of land unset, so the row that goes furthest decides.
+        reach = np.abs(np.nansum(_turn(np.diff(rows, axis=0)), 0)).max()
+        if reach <= 360 * max(1 - 2 / length, 0.7):
+            return None
+        for twice in range(1, min(length // 2, 5)):
+            if (np.abs(_turn(rows[-twice:] - rows[:twice])) < 1e-3).mean() > 0.5:
+                return range(twice // 2, length - twice + twice // 2)
+        return range(length)
 
     def _period(self, wanted: Any) -> Period:
         """Return a user's value in the coordinate's units. A number is an instant."""
@@ -236,6 +254,11 @@ class Lookup:
             is_westward = np.unwrap(values, period=360)[-1] < values[0]
             cells = cells[::-1] if is_westward else cells
         return cells, turns[cells].astype(np.int16)
+
+
+def _turn(degrees: Array) -> Array:
+    """Return differences of longitude the short way round, from -180 to 180."""
+    return (degrees + 180) % 360 - 180
 
 
 def is_single(value: Any) -> bool:

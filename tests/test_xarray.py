@@ -397,3 +397,29 @@ def test_a_multi_index_is_refused_with_the_remedy(tmp_path):
 def test_a_dataset_that_every_rank_holds_is_saved(folder):
     slabio.save(weather(), folder / "a.nc")
     xr.testing.assert_identical(xr.load_dataset(folder / "a.nc", engine="netcdf4"), weather())
+
+
+@pytest.mark.parametrize("route", ["engine", "to_xarray"])
+def test_unwritten_integers_are_never_shown_as_numbers(tmp_path, route):
+    with netCDF4.Dataset(path := tmp_path / "a.nc", "w") as file:
+        file.createDimension("short", 3)
+        file.createDimension("long", 2**19)
+        file.createVariable("whole", "i4", "short")[:] = [1, 2, 3]
+        file.createVariable("holed", "i4", "short")[::2] = [1, 3]
+        file.createVariable("cut", "i4", "long")[:2] = 1
+        file.createVariable("hidden", "i4", "long")[[0, -1]] = 1
+
+    def opened(**options):
+        if route == "engine":
+            return xr.open_dataset(path, engine="slabio", **options)
+        return slabio.open(path).to_xarray(**options)
+
+    found = opened()
+    assert found["whole"].dtype == "i4"
+    np.testing.assert_equal(found["holed"].values, [1, np.nan, 3])
+    assert (found["cut"].sum(), found["hidden"][0]) == (2, 1)
+    with pytest.raises(ValueError, match=r"hidden has unwritten.*mask_and_scale=\{'hidden': True"):
+        found["hidden"].sum()
+    assert opened(mask_and_scale={"hidden": True})["hidden"].sum() == 2
+    for stored in (False, {"holed": False}):
+        assert opened(mask_and_scale=stored)["holed"][1] == -2147483647

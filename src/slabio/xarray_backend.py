@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,15 +18,17 @@ from xarray.backends import AbstractDataStore, BackendArray, BackendEntrypoint
 from xarray.backends.store import StoreBackendEntrypoint
 from xarray.core import indexing
 
+from slabio.cf.missing import implied_marker, marked
 from slabio.cf.references import named_in
 from slabio.dataset.dataset import DEFAULT_CACHE, Dataset
 from slabio.dataset.indexer import Indexer
+from slabio.engine.overlap import overlapped_map
 from slabio.engine.readcache.holding import Holding
 from slabio.engine.sizes import parse_cache
 from slabio.engine.source import Source, read
 from slabio.file_formats import registry
 from slabio.file_formats.base import UNNAMED, Catalog
-from slabio.geometry.index import Array, simplify
+from slabio.geometry.index import Array, simplify, whole
 from slabio.loading.catalogs import open_catalog
 from slabio.loading.paths import as_path, is_pattern
 from slabio.loading.request import Decoding, Request, find_variable
@@ -32,6 +36,7 @@ from slabio.parallel.comm import Team
 from slabio.schema import Schema, default_dims, group_of, leaf_of
 from slabio.structs import dataclass, replace
 from slabio.views.decoded import cast, declared
+from slabio.views.mapped import Mapped
 from slabio.views.points import Points
 
 __all__ = ["SlabioBackend"]
@@ -47,6 +52,11 @@ _DECODERS = (
 )
 _CLAIMED_SUFFIXES = (".pfb", ".pfsb", ".pfmetadata", ".npy")
 """The extensions that this engine opens without ``engine=``: array files that xarray cannot."""
+_MADE_FLOAT_BY = ("scale_factor", "add_offset", "missing_value")
+_CONTAINERS = ("grid_mapping_name", "cf_role", "geometry_type")
+"""These mark a scalar that exists only to hold attributes, and is seldom given a value."""
+_SEARCHED_BYTES = 2**20
+"""Integers of up to this size are searched for unwritten cells on opening."""
 
 
 class SlabioBackend(BackendEntrypoint):
@@ -56,6 +66,10 @@ class SlabioBackend(BackendEntrypoint):
     ``concat``, ``stack``, ``format``, and the options of a join and of the format, as `slabio.open`
     does. The ``cache`` of that function is ``chunk_cache`` here, since xarray takes that name
     itself. Each variable's ``encoding`` has its chunks and compression, as with xarray's engines.
+
+    netCDF's unwritten cells become NaN, so integers that have any become floats. Of integers over
+    1 MiB, only the first and the last cell are looked at for that. If others turn out to be
+    unwritten, reading them is an error, unless ``mask_and_scale={name: True}`` asks for floats.
 
     Examples
     --------
@@ -139,7 +153,7 @@ def _open(
     stores, unnamed = {}, dict[str, int]()
     for full in dict.fromkeys([top, *inside] if below else [top]):
         variables, attrs = members.get(full, {}), catalog.groups.get(full, {})
-        dims, masks = _shared_dims(variables, unnamed), decoders.get("mask_and_scale") is not False
+        dims, masks = _shared_dims(variables, unnamed), decoders.get("mask_and_scale")
         store = _Group(request.label, variables, dims, attrs, holding, masks)
         stores[full.removeprefix(top).strip("/")] = store
     return stores, decoders
@@ -164,8 +178,8 @@ class _Group(AbstractDataStore):
     dims: Mapping[str, list[str]]
     attrs: Mapping[str, Any]
     holding: Holding
-    masks: bool
-    """Whether xarray will mask missing cells. If not, it gets the attributes as they are stored."""
+    masks: Any
+    """xarray's ``mask_and_scale``. Where it is off, the attributes are as they are stored."""
 
     def close(self) -> None:
         self.holding.release()
@@ -179,9 +193,14 @@ class _Group(AbstractDataStore):
 
     def get_variables(self) -> dict[str, xarray.Variable]:
         variables = {}
-        for name, stored in self.variables.items():
-            what = f"{self.path}: {name}"
-            dims, source = self.dims[name], _for_xarray(stored, what, self.masks)
+        requests = max((s.access().requests or 1 for s in self.variables.values()), default=1)
+        sources = overlapped_map(
+            lambda name: _for_xarray(self.variables[name], name, self.path, self.masks),
+            list(self.variables),
+            requests,
+        )
+        for (name, stored), source in zip(self.variables.items(), sources, strict=True):
+            dims, what = self.dims[name], f"{self.path}: {name}"
             encoding = {"source": self.path, **_chunking(source, dims), **_storage(stored.schema)}
             if stored.schema.implied_fill is not None:
                 encoding["original_shape"] = source.schema.shape  # As xarray's netCDF engines do.
@@ -323,11 +342,40 @@ def _unbroadcast(index: Array) -> Array:
     return index
 
 
-def _for_xarray(source: Source, what: str, masks: bool) -> Source:
-    """Return a variable with the types and the markers of missing cells that xarray knows."""
-    dtype, attrs = source.schema.dtype, source.schema.attrs
+def _for_xarray(source: Source, name: str, path: str, masks: Any) -> Source:
+    """Return a variable with the types and the markers of missing cells that xarray knows.
+
+    `masks` is xarray's ``mask_and_scale``, which may be a dict by variable.
+    """
+    dtype, attrs, what = source.schema.dtype, source.schema.attrs, f"{path}: {name}"
     if dtype.kind in "Mm" and np.datetime_data(dtype)[0] not in ("s", "ms", "us", "ns"):
         return cast(source, np.dtype(f"{dtype.kind}8[s]"), what)
-    # A ``_FillValue`` would make xarray turn every integer variable of a netCDF file into floats.
-    is_float = dtype.kind == "f" or "scale_factor" in attrs or "add_offset" in attrs
-    return declared(source) if masks and is_float else source
+    asked = masks.get(name) if isinstance(masks, Mapping) else None
+    if masks is False or asked is False or (marker := implied_marker(source.schema)) is None:
+        return source
+    is_float = dtype.kind == "f" or not attrs.keys().isdisjoint(_MADE_FLOAT_BY)
+    if not (is_float or asked or attrs.keys().isdisjoint(_CONTAINERS)) and not source.schema.ndim:
+        return source
+    if is_float or asked or _shows(source, marker):
+        return declared(source)
+    # With a ``_FillValue``, xarray would turn every integer variable of a netCDF file into floats.
+    return Mapped(source.schema, source, partial(_refuse_unwritten, name, what, marker))
+
+
+def _shows(source: Source, marker: Any) -> bool:
+    """Tell whether `marker` is in a small variable, or in the first or last cell of a large one."""
+    shape = source.schema.shape
+    corners = [whole([1] * len(shape)), tuple(range(n - 1, n) for n in shape)]
+    with suppress(OSError, ValueError):  # The user's own read will report it.
+        parts = [whole(shape)] if source.schema.nbytes <= _SEARCHED_BYTES else corners
+        return any((read(source, cells) == marker).any() for cells in parts)
+    return False
+
+
+def _refuse_unwritten(name: str, what: str, marker: Any, values: Array, out: Array) -> None:
+    if marked(values, [marker]) is not None:
+        raise ValueError(
+            f"{what} has unwritten cells, which xarray's integers cannot show; open it with "
+            f"mask_and_scale={{{name!r}: True}} for floats with NaN, or with False for {marker}"
+        )
+    out[...] = values

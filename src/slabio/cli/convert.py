@@ -12,7 +12,7 @@ from slabio.activity import format_size
 from slabio.cli import output, process
 from slabio.cli.arguments import Select, Wanted, require_cells
 from slabio.file_formats import registry
-from slabio.file_formats.base import Catalog
+from slabio.file_formats.base import Ability, Catalog
 from slabio.loading.paths import as_path
 from slabio.loading.request import Decoding, find_variable
 from slabio.parallel.comm import team_of
@@ -89,7 +89,7 @@ def _check_target(wanted: Wanted, target: str, format: str | None) -> None:
     if format or registry.by_suffix(path) or registry.is_url(path) or os.path.exists(path):
         return
     if not (suffix := os.path.splitext(path)[1]) or not wanted.files()[0].endswith(suffix):
-        names = ", ".join(registry.formats())
+        names = ", ".join(f.name for f in registry.built_in() if Ability.WRITE in f.abilities)
         raise ValueError(
             f"cannot tell the format of {target}; give it an extension such as .nc, .h5 or .zarr, "
             f"or pass --to ({names})"

@@ -5,11 +5,21 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 
+from slabio import activity
 from slabio.array import DistArray, Split
 from slabio.cf.missing import masked
 from slabio.engine.collective.reading import read_slab
-from slabio.engine.source import Source, check_fits
-from slabio.geometry.index import Array, cells_of
+from slabio.engine.source import (
+    TILE_BYTES,
+    BlockOrder,
+    Source,
+    allocate,
+    check_fits,
+    read,
+    share_of_tile,
+    tiles,
+)
+from slabio.geometry.index import Array, Box, Key, cells_of, put, whole
 from slabio.geometry.partition import Partition, parse_split
 from slabio.labels import Labels
 from slabio.loading.catalogs import naming_errors
@@ -17,7 +27,6 @@ from slabio.parallel.comm import Comm, Team, team_of
 from slabio.schema import Coordinate, own_copy
 from slabio.structs import replace
 from slabio.views.labelled import Labelled
-from slabio.views.points import Points
 
 
 def load_variables(
@@ -29,13 +38,12 @@ def load_variables(
     def prepare() -> list[tuple[Source, Labels, tuple[int, ...]]]:
         with naming_errors(path):
             chosen = [(v, parse_split(split, v.source.schema.dims)) for v, split in choose()]
-        prepared, known = [], dict[int, Coordinate]()
+        prepared, known = [], dict[Source, Coordinate]()
         for variable, axes in chosen:
             schema = variable.source.schema
-            check_fits(team.balanced(schema.shape, axes).local_shape(0), schema.dtype)
-            new = {name: c for name, c in variable.coords.items() if id(c) not in known}
-            known |= {id(new[n]): c for n, c in replace(variable, coords=new).read_coords().items()}
-            coords = {name: known[id(coord)] for name, coord in variable.coords.items()}
+            if schema.nbytes > TILE_BYTES:  # Before the chunks are looked up, which may take long.
+                check_fits(team.balanced(schema.shape, axes).local_shape(0), schema.dtype)
+            coords = variable.read_coords(known)
             prepared.append((variable.located(), Labels.of(variable.name, schema, coords), axes))
         return prepared
 
@@ -49,19 +57,39 @@ def load_variables(
         sources = team.agree(partial(fetched_together, list(zip(sources, slabs, strict=True))))
     for (_, labels, _), partition in zip(prepared, partitions, strict=True):
         source = sources.pop(0)  # What it has fetched is freed after its turn.
-        local = masked(_read_slab(team, source, partition), source.schema)
+        if points := team.size > 1 and source.schema.nbytes and source.by_block():
+            local = masked(_read_points(team, points, partition), source.schema)
+        else:
+            local = masked(read_slab(team, source, partition), source.schema)
         if len(prepared) > 1:
             labels = replace(labels, coords={n: _shared(c) for n, c in labels.coords.items()})
         arrays.append(DistArray(local, partition, labels, comm))
     return arrays
 
 
-def _read_slab(team: Team, source: Source, partition: Partition) -> Array:
-    """Read this rank's slab. Points are read in the order of their chunks, for ranks to share."""
-    if team.size == 1 or not isinstance(source, Points) or source.axis in partition.axes:
-        return read_slab(team, source, partition)
-    in_order, back = source.by_block()
-    return read_slab(team, in_order, partition).take(back, source.axis)
+def _read_points(team: Team, points: BlockOrder, partition: Partition) -> Array:
+    """Return this rank's slab. The ranks take the stored blocks in turn, and pass on the points."""
+    source, axis, back = points
+    schema = source.schema
+    share = min(TILE_BYTES, -(-schema.nbytes // team.size))
+    boxes = list(tiles(source, whole(schema.shape), share).boxes())
+    slab = team.agree(partial(allocate, partition.local_shape(team.rank), schema.dtype))
+
+    def send(mine: list[Box]) -> dict[int, tuple[list[Key], Array]]:
+        shares = {}
+        for box in mine:
+            tile = read(source, cells_of(box))
+            for rank in range(team.size):
+                wanted = list(cells_of(cells := partition.box(rank)))
+                wanted[axis] = back[cells[axis]]
+                shares[rank] = share_of_tile(tile, box, tuple(wanted))
+        return {rank: share for rank, share in shares.items() if share[1].size}
+
+    for first in range(0, len(boxes), team.size):
+        for places, values in team.route(partial(send, boxes[first + team.rank :][:1])).values():
+            put(slab, places, values)
+    activity.count("data", schema.nbytes)
+    return slab
 
 
 def _shared(coord: Coordinate) -> Coordinate:

@@ -241,6 +241,9 @@ class Composite(Source):
             found[axis] = tuple(np.diff(sorted({0, *ends, self.schema.shape[axis]})).tolist())
         return found
 
+    def by_block(self) -> None:
+        return None  # Points are picked from a join, and never joined.
+
     def located(self, indices: Indices) -> Source:
         """Keep the parts near `indices`. The chunks of many files are left to their readers."""
         if not all(map(len, indices)):

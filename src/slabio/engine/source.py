@@ -7,7 +7,7 @@ import math
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
@@ -40,6 +40,15 @@ if TYPE_CHECKING:
 
 TILE_BYTES = 8 * 2**20
 """The size of a tile: the buffer for cells that cannot be read straight into their place."""
+
+
+class BlockOrder(NamedTuple):
+    """Scattered cells, sorted so that those of one stored block are adjacent along `axis`."""
+
+    source: Source
+    axis: int
+    back: Array
+    """For each cell along `axis` in the original order, its position in `source`."""
 
 
 class Source(ABC):
@@ -94,6 +103,14 @@ class Source(ABC):
         """Return, for each axis along which files are joined, the length that each supplies."""
         return {}
 
+    def by_block(self) -> BlockOrder | None:
+        """If the source picks a few cells out of each stored block, return them sorted by block.
+
+        Reading it costs far more than its size suggests. The grain of the sorted source tells how
+        tiles and ranks can share the work without decoding a block twice.
+        """
+        return None
+
     def located(self, indices: Indices) -> Source:
         """Return this source with the chunks within `indices` looked up in the file's index.
 
@@ -127,7 +144,7 @@ class View(Source):
     """A source that wraps another, `base`, and forwards every hook to it.
 
     A subclass defines `read`. If it moves cells, as a selection does, it also overrides
-    `base_indices`, `grain` and `file_lengths`.
+    `base_indices`, `grain`, `file_lengths` and `by_block`.
     """
 
     base: Source
@@ -166,6 +183,10 @@ class View(Source):
 
     def file_lengths(self) -> dict[int, Shape]:
         return self.base.file_lengths()
+
+    def by_block(self) -> BlockOrder | None:
+        found = self.base.by_block()
+        return found and found._replace(source=self.with_base(found.source))
 
     def located(self, indices: Indices) -> Source:
         return self.with_base(self.base.located(self.base_indices(indices)))
@@ -212,14 +233,18 @@ def read_scattered(
         tile = np.empty(lengths(cells_of(box)), source.schema.dtype)
         source.read(tuple(map(compose, ascending, cells_of(box))), tile)
         for back, out in targets:
-            places: list[Key] = []
-            picks: list[Key] = []
-            for order, part in zip(back, box, strict=True):
-                positions = as_array(order)
-                place = np.flatnonzero((part.start <= positions) & (positions < part.stop))
-                places.append(as_key(simplify(place)))
-                picks.append(as_key(simplify(positions[place] - part.start)))
-            put(out, places, take(tile, picks))
+            put(out, *share_of_tile(tile, box, back))
+
+
+def share_of_tile(tile: Array, box: Box, wanted: Indices) -> tuple[list[Key], Array]:
+    """Return which of the `wanted` cells lie in a tile at `box`, as positions, and their values."""
+    places: list[Key] = []
+    picks: list[Key] = []
+    for cells, part in zip(map(as_array, wanted), box, strict=True):
+        place = np.flatnonzero((part.start <= cells) & (cells < part.stop))
+        places.append(as_key(simplify(place)))
+        picks.append(as_key(simplify(cells[place] - part.start)))
+    return places, take(tile, picks)
 
 
 def read(source: Source, indices: Indices | None = None) -> Array:

@@ -9,12 +9,30 @@ from typing import Any
 
 import numpy as np
 
-from slabio.engine.source import MemorySource, Source, View, read, read_into, with_schema
+from slabio.engine.source import (
+    BlockOrder,
+    MemorySource,
+    Source,
+    View,
+    read,
+    read_into,
+    with_schema,
+)
 from slabio.engine.stored import ChunkForm, Encoded
 from slabio.file_formats.base import Catalog
 from slabio.file_formats.grid_attributes import attrs_of_selection
 from slabio.geometry.grid import Grid, edges_of, edges_within
-from slabio.geometry.index import Array, Indices, Shape, are_runs, as_array, as_key, take, whole
+from slabio.geometry.index import (
+    Array,
+    Indices,
+    Shape,
+    are_runs,
+    as_array,
+    as_key,
+    simplify,
+    take,
+    whole,
+)
 from slabio.geometry.selection import Selection, parse_selection
 from slabio.parallel.scratch import Arena
 from slabio.schema import Coordinate, Schema, default_dims, leaf_of, own_copy
@@ -72,6 +90,15 @@ class Selected(View):
         edges = self.base.grain().within(self.selection.indices).edges
         kept = tuple(e for e, keep in zip(edges, self.selection.kept, strict=True) if keep)
         return Grid(self.schema.shape, kept)
+
+    def by_block(self) -> BlockOrder | None:
+        indices, kept = list(self.selection.indices), self.selection.kept
+        if (found := self.base.by_block()) is None or not kept[found.axis]:
+            return None
+        cells = found.back[as_key(indices[found.axis])]
+        indices[found.axis] = simplify(cells[order := np.argsort(cells)])
+        source = Selected(self.schema, found.source, Selection(tuple(indices), kept))
+        return BlockOrder(source, sum(kept[: found.axis]), np.argsort(order))
 
     def stored_chunks(
         self, boxes: Sequence[tuple[range, ...]], form: ChunkForm, arena: Arena
@@ -148,17 +175,15 @@ class Labelled:
         """Return the source with all its chunks looked up, ready to be sent to other ranks."""
         return self.source.located(whole(self.source.schema.shape))
 
-    def read_coords(self) -> dict[str, Coordinate]:
-        return {
-            name: Coordinate(
-                read(coord),
-                coord.schema.dims,
-                own_copy(coord.schema.attrs),
-                self.dropped.get(name, frozenset()),
-                coord.schema.implied_fill,
-            )
-            for name, coord in self.coords.items()
-        }
+    def read_coords(self, known: dict[Source, Coordinate] | None = None) -> dict[str, Coordinate]:
+        """Read the coordinates that are not yet `known`, and add them to it."""
+        known = {} if known is None else known
+        for name, coord in self.coords.items():
+            if coord not in known:
+                schema, dropped = coord.schema, self.dropped.get(name, frozenset())
+                attrs, implied = own_copy(schema.attrs), schema.implied_fill
+                known[coord] = Coordinate(read(coord), schema.dims, attrs, dropped, implied)
+        return {name: known[coord] for name, coord in self.coords.items()}
 
 
 def _axis_of(dim: str, schema: Schema, selection: Selection) -> int | None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from slabio.engine.source import Source, View
+from slabio.engine.source import BlockOrder, Source, View
 from slabio.geometry.grid import Grid
 from slabio.geometry.index import Array, Box, Index, Indices, Shape, as_array, simplify
 from slabio.schema import Schema
@@ -104,13 +104,10 @@ class Points(View):
         others = enumerate(self._others)
         return {n + (n >= self.axis): lengths[axis] for n, axis in others if axis in lengths}
 
-    def by_block(self) -> tuple[Points, Array]:
-        """Return the points sorted by their blocks, and the positions that restore their order.
-
-        Sorted points have a finer grain, so ranks can share blocks that span all other axes.
-        """
+    def by_block(self) -> BlockOrder:
         order = np.lexsort(self._blocks()[::-1])
-        return replace(self, cells={a: c[order] for a, c in self.cells.items()}), np.argsort(order)
+        cells = {axis: along[order] for axis, along in self.cells.items()}
+        return BlockOrder(replace(self, cells=cells), self.axis, np.argsort(order))
 
 
 def _groups(blocks: Array, points: Array) -> Iterator[Array]:

@@ -8,7 +8,7 @@ import netCDF4
 import numpy as np
 import pytest
 import xarray as xr
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import slabio
@@ -197,6 +197,15 @@ ROUTES = {
         )
     },
 }
+
+
+def test_missing_cells_go_back_into_a_packed_variable_without_a_fill_value(tmp_path):
+    packing = {"scale_factor": np.float32(0.5)}
+    marking = Marking("NETCDF4", "i2", None, None, packing, False, [0] * 5 + [1], [4] * 6)
+    found = into_region(marking.write(tmp_path / "in.nc"), tmp_path, {})
+    assert found.tolist() == [[2, 2, 2], [2, 2, None]]
+
+
 OFTEN = ("load", "load and save", "convert", "convert and pack", "copy through .h5")
 
 
@@ -206,6 +215,8 @@ OFTEN = ("load", "load and save", "convert", "convert and pack", "copy through .
 @settings(max_examples=500 if SOAK else 40)
 @given(marking=markings())
 def test_netcdf4_masks_the_same_cells(route, marking):
+    # A save drops a valid range that leaves no cell at all.
+    assume(route != "undecoded" or 0 in marking.kinds)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         expected = judged(source := marking.write(folder / "in.nc"))

@@ -63,7 +63,8 @@ class Filling:
         has_markers = bool(declared) or (fill in own and not is_recoded)
         means_missing = given.dtype.kind == "f" and (item.is_array or not has_markers)
         is_time = given.dtype.kind in "Mm" and stored.dtype.kind in "iuf"
-        if is_time or (means_missing and fill not in (None, implied) and fill == fill):
+        takes_nan = fill is not None and fill == fill and (is_recoded or fill != implied)
+        if is_time or (means_missing and takes_nan):
             markers.append(np.nan)
         # Data that has no markers of its own may use those that the variable declares.
         is_foreign = not is_recoded and any(marker not in theirs for marker in declared)

@@ -268,7 +268,7 @@ def _check_nothing_vanishes(
     except (FormatError, FileNotFoundError):
         return  # An empty or broken file, such as a crashed program leaves, has no variables.
     names = [*data_variables(existing), *existing.unreadable]
-    copied = contents.origin.unplanned | contents.origin.unreadable if contents.origin else ()
+    copied = contents.origin.unreadable if contents.origin else ()
     if lost := [name for name in names if name not in contents.items and name not in copied]:
         more = f" and {len(lost) - 10} more" if len(lost) > 10 else ""
         raise FileExistsError(

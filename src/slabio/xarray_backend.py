@@ -53,8 +53,6 @@ _DECODERS = (
 _CLAIMED_SUFFIXES = (".pfb", ".pfsb", ".pfmetadata", ".npy")
 """The extensions that this engine opens without ``engine=``: array files that xarray cannot."""
 _MADE_FLOAT_BY = ("scale_factor", "add_offset", "missing_value")
-_CONTAINERS = ("grid_mapping_name", "cf_role", "geometry_type")
-"""These mark a scalar that exists only to hold attributes, and is seldom given a value."""
 _SEARCHED_BYTES = 2**20
 """Integers of up to this size are searched for unwritten cells on opening."""
 
@@ -354,8 +352,8 @@ def _for_xarray(source: Source, name: str, path: str, masks: Any) -> Source:
     if masks is False or asked is False or (marker := implied_marker(source.schema)) is None:
         return source
     is_float = dtype.kind == "f" or not attrs.keys().isdisjoint(_MADE_FLOAT_BY)
-    if not (is_float or asked or attrs.keys().isdisjoint(_CONTAINERS)) and not source.schema.ndim:
-        return source
+    if not (is_float or asked or source.schema.ndim or "units" in attrs):
+        return source  # Such a scalar, like a grid mapping, exists only to hold attributes.
     if is_float or asked or _shows(source, marker):
         return declared(source)
     # With a ``_FillValue``, xarray would turn every integer variable of a netCDF file into floats.

@@ -19,9 +19,8 @@ import numpy as np
 from slabio import activity
 from slabio.array import DistArray, Split
 from slabio.cf.casts import Cast, parse_dtype
-from slabio.cf.missing import with_fill
+from slabio.cf.missing import masked, with_fill
 from slabio.construct import joined_coordinates
-from slabio.dataset.indexer import as_result
 from slabio.engine.collective.reading import read_slab
 from slabio.engine.collective.rearrangement import Field, FieldForm, Move, Rearrangement
 from slabio.engine.source import Source, allocate, check_fits, read
@@ -408,7 +407,7 @@ class Layout:
             geometry = self._geometry(names, tuple(schema.shape[axis] for axis in order))
             blocks = team.agree(lambda: self._blocks(geometry, schema.dtype, given, fill))
             self._read_blocks(stored, order, geometry, blocks)
-            return self._as_given([as_result(block, schema) for block in given or blocks])
+            return self._as_given([masked(block, schema) for block in given or blocks])
 
         with activity.call("Layout.load", source, team), team.together():
             if self._has_idle_ranks:  # A rank without blocks cannot tell the type of ``out=``.

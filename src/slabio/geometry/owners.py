@@ -32,13 +32,9 @@ class Units:
         Each takes a run from every quarter, so that no rank has only cheap units, such as those
         on an edge, in a round in which another has only costly ones.
         """
-        size, longer = divmod(len(self), 4 * parts)
-        numbers = np.concatenate(
-            [
-                self.numbers[run * size + min(run, longer) :][: size + (run < longer)]
-                for run in range(part, 4 * parts, parts)
-            ]
-        )
+        numbers = self.numbers
+        if parts > 1:
+            numbers = np.concatenate(np.array_split(numbers, 4 * parts)[part::parts])
         if not len(numbers):
             return []
         positions = np.unravel_index(numbers, [len(spans) for spans in self.spans])

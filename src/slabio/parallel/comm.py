@@ -14,8 +14,6 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
-import numpy as np
-
 from slabio import activity
 from slabio.geometry.index import Array, Shape
 from slabio.geometry.partition import Partition
@@ -64,7 +62,7 @@ class Runs(NamedTuple):
 
     @classmethod
     def in_turn(cls, buffer: Array, sizes: Array) -> Runs:
-        return cls(buffer, sizes, np.cumsum(sizes) - sizes)
+        return cls(buffer, sizes, sizes.cumsum() - sizes)
 
     def of(self, rank: int) -> Array:
         return self.buffer[self.starts[rank] :][: self.sizes[rank]]

@@ -28,6 +28,8 @@ T = TypeVar("T")
 _LARGEST_MESSAGE = 2**30
 _SMALL_MESSAGE = 2**16
 """A buffer of up to this size is allocated without agreeing on a `MemoryError`."""
+_PADDED = 256
+"""`from_all` pads pickles of up to this size to one length, which spares exchanging the lengths."""
 _USUAL_QUESTION = 2048
 """The buffer of `ask_root_numbers` holds so many numbers a rank from the start."""
 
@@ -105,11 +107,15 @@ class ParallelTeam(Team, ABC):
 
     def from_all(self, work: Callable[[], T]) -> list[T]:
         # Allocated first: a rank that failed between two messages could not tell the others.
-        sizes = np.zeros(self.size, np.int64)
-        pickled, _ = self._settle(_Kind.FROM_ALL, lambda: _dumps(work()))
-        sizes[self.rank] = len(pickled)
-        self._maximum(sizes)
-        received = self.agree(lambda: _buffer_for(sizes))
+        sizes, buffer = np.zeros(self.size, np.int64), np.empty(self.size * _PADDED, np.uint8)
+        pickled, longest = self._settle(_Kind.FROM_ALL, lambda: _dumps(work()), len)
+        if longest <= _PADDED:
+            sizes[:], pickled = longest, pickled.ljust(longest)
+            received = Runs.in_turn(buffer[: self.size * longest], sizes)
+        else:
+            sizes[self.rank] = len(pickled)
+            self._maximum(sizes)
+            received = self.agree(lambda: _buffer_for(sizes))
         self._gather(pickled, received)
         return self.agree(lambda: [pickle.loads(received.of(r).data) for r in range(self.size)])
 

@@ -469,11 +469,21 @@ def _lane_of_slabs(
 ) -> Lane:
     """Return the lane for `units`, whose outer slices are positions among the data's `cells`."""
     slab, places = slabs.box(rank), list[Box | Spread]()
+    frames = [
+        (index.start - part.start, part.stop - part.start)
+        for index, part in zip(cells, slab, strict=True)
+        if isinstance(index, range) and index.step == 1
+    ]
     for unit in units:
-        wanted = tuple(map(compose, cells, cells_of(outer_of(unit))))
-        if (box := _inside(wanted, slab)) is not None:
+        box = [
+            slice(start, start + span.size)
+            for span, (offset, length) in zip(unit, frames, strict=False)
+            if 0 <= (start := span.outer.start + offset) <= length - span.size
+        ]
+        if len(box) == len(slab):  # The unit is a box inside this rank's slab.
             places.append(track.with_steps(box))
             continue
+        wanted = tuple(map(compose, cells, cells_of(outer_of(unit))))
         ascending, back = zip(*map(sort_for_reading, wanted), strict=True)
         patches = [
             Patch(holder, track.with_steps(outer_of(part)), track.with_steps(inner_of(part)))
@@ -484,15 +494,3 @@ def _lane_of_slabs(
             Spread(lengths(ascending), patches, None if is_sorted else (*map(as_key, back),))
         )
     return Lane(track, (slice(None),) * len(slab), units, places)
-
-
-def _inside(indices: Indices, slab: Box) -> Box | None:
-    """Return the slices of the slab that hold `indices`, if they are a box inside it."""
-    keys = []
-    for index, part in zip(indices, slab, strict=True):
-        if not isinstance(index, range) or index.step != 1:
-            return None
-        if index.start < part.start or index.stop > part.stop:
-            return None
-        keys.append(slice(index.start - part.start, index.stop - part.start))
-    return tuple(keys)

@@ -98,6 +98,9 @@ def _is_wasteful(track: Track, nbytes: int, ranks: int) -> bool:
     schema, grain = track.source.schema, track.source.grain()
     if isinstance(track.source, Computed):
         return track.is_ordered or _snapped(track, nbytes) is None
+    if track.source.by_block() and not schema.dtype.hasobject:
+        # Copying a few points costs nothing beside decoding their chunks.
+        return ranks > 1 or tiles_of(track, nbytes, ranks).amplification(grain) > 1
     is_in_order = all(map(is_whole, track.placement.order, schema.shape))
     if schema.nbytes <= nbytes or schema.dtype.hasobject or not is_in_order:
         return False
@@ -138,8 +141,13 @@ def _copy_of(track: Track, output: Output, nbytes: int, ranks: int) -> Track:
     source = track.source
     assert source is not None
     cells, dtype = whole(source.schema.shape), source.schema.dtype
-    stored = source.grain() if isinstance(source, Computed) else tiles(source, cells, nbytes)
     track.tiles = tiles_of(track, nbytes, ranks)
+    if points := source.by_block():
+        order = list(track.placement.order)
+        order[points.axis] = compose(points.back, order[points.axis])
+        track.placement = Placement(track.placement.target, tuple(order))
+        source, nbytes = points.source, min(nbytes, -(-source.schema.nbytes // ranks))
+    stored = source.grain() if isinstance(source, Computed) else tiles(source, cells, nbytes)
     sink = RawSink(output, RawLayout.packed(_cut_at_both(stored, track.tiles), dtype))
     return Track(track.name, sink, Placement(cells, cells), dtype, source=source, tiles=stored)
 

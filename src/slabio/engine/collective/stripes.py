@@ -19,7 +19,7 @@ import numpy as np
 
 from slabio.engine.collective.schedule import ROUND_BYTES
 from slabio.engine.storage.files import Buffer
-from slabio.engine.storage.output import Output, OutputFile, Outputs
+from slabio.engine.storage.output import Output, OutputFile, Outputs, _Posix
 from slabio.geometry.index import Array
 from slabio.parallel.comm import Team
 from slabio.parallel.exchange import Transfer
@@ -148,7 +148,8 @@ class _Relayed(OutputFile):
     def read_some(self, buffer: Buffer, offset: int) -> int:
         with self._turn:
             if self._descriptor < 0:
-                self._open(os.O_RDONLY)
+                self._descriptor = os.open(self.output.path, os.O_RDONLY)
+                self._transport = _Posix(self._descriptor)
         return super().read_some(buffer, offset)
 
     def write(self, buffer: Buffer, offset: int) -> None:

@@ -108,7 +108,8 @@ class SlabRead:
         if rank >= len(boxes):
             return {}, incoming
         holders = dict(self._partition.holders(cells_of(boxes[rank])))
-        parts = [(outer_of(o), awaited[rank] if r == rank else None) for r, o in holders.items()]
+        own = {rank: awaited[rank]} if awaited[rank].flags.c_contiguous else {}
+        parts = [(outer_of(overlap), own.get(holder)) for holder, overlap in holders.items()]
         if self._buffers:
             tile = self._buffers.pop(0)[1]
             dealt = [tile[place] for place, _ in parts]

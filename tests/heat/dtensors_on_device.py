@@ -22,5 +22,4 @@ slabio.save({k: distribute_tensor(whole, mesh, [p]) for k, p in placements.items
 slab = slabio.load("model.h5", "rows", split=1, comm=group).to_torch(device)
 assert slab.device.type == device
 slabio.save(slabio.from_local(slab, 1, comm=group), "model.h5", "again", mode="a")
-dist.barrier()
 dist.destroy_process_group()

@@ -131,6 +131,5 @@ if __name__ == "__main__":
     ):
         check(dist.group.WORLD)
     assert "mpi4py" not in sys.modules
-    dist.barrier()
     dist.destroy_process_group()
     print("passed")

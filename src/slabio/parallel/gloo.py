@@ -9,8 +9,9 @@ from __future__ import annotations
 
 import math
 import socket
+import time
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from datetime import timedelta
 from functools import cached_property
 from typing import Any, cast
@@ -30,6 +31,7 @@ _TIMEOUT = timedelta(days=14)
 
 A rank that has died is noticed without it.
 """
+_RELEASE_SECONDS = 1.0
 _connected: weakref.WeakKeyDictionary[Any, dict[tuple[int, ...], Team]]
 _connected = weakref.WeakKeyDictionary()
 """For each default process group, the collectives of its subsets by their global ranks."""
@@ -118,13 +120,13 @@ class GlooTeam(ParallelTeam):
         options = dist.AllreduceOptions()
         options.reduceOp = dist.ReduceOp.MAX
         with activity.phase("waiting"):
-            _wait(self._gloo.allreduce([_tensor(numbers)], options), self._limit)
+            _run(lambda tensor: self._gloo.allreduce([tensor], options), numbers, limit=self._limit)
 
     def _send_from(self, root: int, data: memoryview) -> None:
         options = dist.BroadcastOptions()
         options.rootRank = root
         with activity.phase("exchanging"):
-            _wait(self._gloo.broadcast([_tensor(np.frombuffer(data, np.uint8))], options))
+            _run(lambda one: self._gloo.broadcast([one], options), np.frombuffer(data, np.uint8))
 
     def _swap_sizes(self, sent: Array, received: Array) -> None:
         self._all_to_all(sent, [1] * self.size, received, [1] * self.size)
@@ -134,12 +136,29 @@ class GlooTeam(ParallelTeam):
         self.swap(Runs.in_turn(copies, np.full(self.size, len(data))), received)
 
     def _all_to_all(self, sent: Array, sizes: list[int], out: Array, out_sizes: list[int]) -> None:
-        tensors = _tensor(out[: sum(out_sizes)]), _tensor(sent[: sum(sizes)])
+        def start(*tensors: Any) -> Any:
+            return self._gloo.alltoall_base(*tensors, out_sizes, sizes, dist.AllToAllOptions())
+
         with activity.phase("exchanging", sum(sizes)):
-            _wait(self._gloo.alltoall_base(*tensors, out_sizes, sizes, dist.AllToAllOptions()))
+            _run(start, out[: sum(out_sizes)], sent[: sum(sizes)])
 
 
-def _wait(work: Any, limit: float = math.inf) -> None:
+def _run(start: Callable[..., Any], *arrays: Array, limit: float = math.inf) -> None:
+    """Start an operation on the arrays as tensors, and wait until Gloo has let go of them.
+
+    Gloo's thread drops the tensors a moment after it has reported the end, and needs the GIL for
+    that. If the interpreter has begun to shut down by then, the process aborts.
+    """
+    views = [array.view() if array.flags.writeable else array.copy() for array in arrays]
+    lent = list(map(weakref.ref, views))
+    _wait(start(*map(torch.from_numpy, views)), limit)
+    del views
+    deadline = time.monotonic() + _RELEASE_SECONDS
+    while any(view() is not None for view in lent) and time.monotonic() < deadline:
+        time.sleep(1e-5)
+
+
+def _wait(work: Any, limit: float) -> None:
     try:
         work.wait(timedelta(seconds=min(activity.PATIENCE, limit)))
     except RuntimeError:  # A time-out leaves the operation running. A failure is raised again.
@@ -152,8 +171,3 @@ def _wait(work: Any, limit: float = math.inf) -> None:
 
 def _is_in_turn(runs: Runs) -> bool:
     return bool(((runs.starts == np.cumsum(runs.sizes) - runs.sizes) | (runs.sizes == 0)).all())
-
-
-def _tensor(values: Array) -> Any:
-    """Wrap an array as a tensor, copying it if it is read-only, which tensors cannot be."""
-    return torch.from_numpy(values if values.flags.writeable else values.copy())

@@ -576,3 +576,17 @@ def test_large_entries_wait_in_a_file_beside_the_journal(path):
         damage()
         with pytest.raises(slabio.FormatError, match=r"journal .* is damaged"):
             cache.lookup({"x": 9})
+
+
+def test_constant_inputs_are_stored_once_and_come_back_in_their_own_form(path):
+    mesh = np.arange(10_000.0)
+    forms = [1.5, 1.5, np.array([1.5]), [1.5], [1.5], 2.5, 1.5]
+    with Cache(path) as cache:
+        for n, form in enumerate(forms):
+            cache.store({"n": n, "mesh": mesh, "é/": form}, {"y": 0.0})
+    assert path.stat().st_size < 2 * mesh.nbytes
+    with h5py.File(path, "r+") as file:
+        del file["node/1"]
+        assert file["node/2/outputs/y"] != file["node/3/outputs/y"]
+    for entry, form in zip(Cache(alone(path)), forms[1:], strict=True):
+        assert repr(entry.inputs["é/"]) == repr(form) and (entry.inputs["mesh"] == mesh).all()

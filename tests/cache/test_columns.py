@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 import scipy.sparse as sp
 
-from slabio.cache import Cache
+import slabio
+from slabio.cache import Cache, layout
 from tests.cache.support import assert_same
 
 
@@ -59,3 +60,13 @@ def test_fill_value_stands_in(cache):
 def test_what_makes_no_array_is_refused(cache, name, options, error, message):
     with pytest.raises(error, match=message):
         cache.load(name, **options)
+
+
+def test_only_the_variable_that_is_asked_for_is_read(path, monkeypatch):
+    with Cache(path) as cache:
+        for n in range(3):
+            cache.store({"x": n}, {"a": np.full(900, n), "b": np.zeros(5)})
+    read, shapes = layout._read_array, []
+    monkeypatch.setattr(layout, "_read_array", lambda one: shapes.append(one.shape) or read(one))
+    column = Cache(path).load("outputs/a", comm=slabio.SELF)
+    assert column.local[:, -1].tolist() == [0, 1, 2] and shapes == [(900,)] * 3

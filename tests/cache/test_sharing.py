@@ -119,7 +119,7 @@ def test_a_call_from_within_a_call_is_refused_and_undone(path, monkeypatch):
     cache = Cache(path)
     fill(cache, [1])
     with monkeypatch.context() as patch:
-        patch.setattr(layout, "write_entry", lambda *args: len(cache))
+        patch.setattr(layout.NodeWriter, "write", lambda *args: len(cache))
         with pytest.raises(OSError, match="signal handler"):
             cache.flush()
     cache.close()

@@ -20,10 +20,6 @@ if TYPE_CHECKING:
 _P = ParamSpec("_P")
 
 
-class _UnclaimedError(Exception):
-    """The journal does not have the node as reserved for the function that asks."""
-
-
 class Cache:
     """A cache of an expensive function's results by its inputs, kept in an HDF5 file.
 
@@ -212,7 +208,7 @@ class Cache:
             raise TypeError(f"{label} takes *{rest}, but inputs need names; name each argument")
         keywords = kinds.get(inspect.Parameter.VAR_KEYWORD)
         identity = Function.of(function, version)
-        owner = self._handle.claim(self._node, identity)
+        self._handle.claim(self._node, identity)
         bound_before = (self._memoized or identity).bound
         if list(map(id, bound_before)) != list(map(id, identity.bound)):
             raise ValueError(
@@ -223,7 +219,6 @@ class Cache:
 
         @functools.wraps(function)
         def memoized(*args: Any, **kwargs: Any) -> dict[str, Any]:
-            nonlocal owner
             bound = signature.bind(*args, **kwargs)
             bound.apply_defaults()
             named = dict(bound.arguments)
@@ -232,11 +227,7 @@ class Cache:
                 raise TypeError(f"{label} was given two inputs named {min(twice)!r}")
             # The inputs are copied before the call, which may change its arguments.
             inputs = freeze_inputs(self.path, named | extra)
-            try:
-                found = self._match(inputs, ("inputs", "outputs"), owner)
-            except _UnclaimedError:
-                owner = self._handle.claim(self._node, identity)
-                found = self._match(inputs, ("inputs", "outputs"))
+            found = self._match(inputs, ("inputs", "outputs"), identity)
             if found and found[1].outputs:
                 return Record({}, found[1].outputs, {}).entry(found[0]).outputs
             outputs = function(*args, **kwargs)
@@ -388,12 +379,12 @@ class Cache:
         return f"slabio.Cache({self.path!r}, node={self._node!r}, tolerance={self._tolerance})"
 
     def _match(
-        self, inputs: dict[str, Value], parts: tuple[str, ...], owner: str | None = None
+        self, inputs: dict[str, Value], parts: tuple[str, ...], function: Function | None = None
     ) -> tuple[int, Record] | None:
         """Return the index and record of the exact match for `inputs`, or else of the nearest."""
         with self._handle.reading(self._node) as node:
-            if owner is not None and node.journal.functions().get(self._node) != owner:
-                raise _UnclaimedError
+            if function:
+                node.admit(function)
             found = node.find(inputs, node.hash_of(inputs), parts)
         # NaNs with different bits hash differently, so only the search by tolerance finds them.
         if found or not (self._tolerance or matching.has_nan(inputs)):

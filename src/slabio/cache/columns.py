@@ -6,7 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slabio.array import DistArray
-from slabio.cache.handle import CacheHandle
+from slabio.cache.handle import CacheHandle, CacheNode
+from slabio.cache.layout import path_of
 from slabio.cache.values import SCALAR_FORMS, Record, Value, freeze
 from slabio.construct import from_local
 from slabio.geometry.grid import even_edges
@@ -63,18 +64,15 @@ def load_column(
     def read_share() -> dict[_Kind, int]:
         edges = even_edges(len(indices), comm.size)
         share = indices[edges[comm.rank] : edges[comm.rank + 1]].tolist()
-        part, _, wanted = name.partition("/")
         kinds: dict[_Kind, int] = {}
 
-        def take(index: int, record: Record) -> None:
-            value = _pick(label, index, getattr(record, part), wanted, fill_value)
+        def take(current: CacheNode, index: int) -> None:
+            value = _pick(label, current, index, name, fill_value)
             rows.add(None if value is None else value.dense(), len(share))
             if value is not None:
                 kinds.setdefault(_Kind(value.dtype, value.shape, value.form in SCALAR_FORMS), index)
 
-        done = 0
-        while done < len(share):
-            done = handle.visit(node, share, done, (part,), take)
+        list(handle.visit(node, share, take))
         return kinds
 
     # Agreeing also waits for every rank, so what they stored before this call is listed.
@@ -94,15 +92,15 @@ def load_column(
     return column if split in (0, "entry") else column.resplit(split)
 
 
-def _pick(
-    label: str, index: int, values: dict[Any, Value], wanted: str, fill_value: Any
-) -> Value | None:
-    """Return the value `wanted` of one entry, or None if `fill_value` is to stand in for it."""
-    names = [key if isinstance(key, str) else "/".join(key) for key in values]
-    found = [value for name, value in zip(names, values.values(), strict=True) if name == wanted]
+def _pick(label: str, node: CacheNode, index: int, name: str, fill_value: Any) -> Value | None:
+    """Return the variable `name` of one entry, or None if `fill_value` is to stand in for it."""
+    part, _, wanted = name.partition("/")
+    values = getattr(node.read(index, (part,), wanted), part)
+    found = [value for key, value in values.items() if path_of(key) == wanted]
     if len(found) > 1:
         raise ValueError(f"{label} fits several blocks of entry {index}; iterate over the cache")
     if not found and fill_value is None:
+        names = list(map(path_of, getattr(node.read(index, (part,)), part)))
         raise KeyError(
             f"{label} is not in entry {index}, which has {names or 'nothing there'}; "
             "pass fill_value to stand in for it"

@@ -7,12 +7,13 @@ import stat
 import struct
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
 
 import h5py
 
 from slabio.cache import layout
+from slabio.cache.values import Data
 from slabio.engine.commit import locks, recovery
 from slabio.engine.commit.transaction import Stage
 from slabio.engine.storage.files import ABSENT, FileVersion, sync_path
@@ -165,14 +166,14 @@ class CacheFiles:
         for path in self._journal_files:
             locks.remove(path)
 
-    def append_overflow(self, data: bytes, *, sync: bool) -> int:
+    def append_overflow(self, pieces: Iterable[Data], *, sync: bool) -> int:
         """Append a large entry of the journal to the overflow file, and return its offset."""
         if not os.path.exists(self._overflow):
             os.close(self._create(self._overflow))
         try:
             with open(self._overflow, "ab") as file:
                 offset = file.tell()
-                file.write(data)
+                file.writelines(pieces)
         except OSError as error:
             message = f"{self.path}: cannot use its journal {self._overflow} ({error.strerror})"
             raise OSError(error.errno, message) from error

@@ -16,7 +16,7 @@ import os
 import sqlite3
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from typing import TypeVar
 
 import h5py
@@ -53,11 +53,18 @@ class CacheNode:
     def indices(self, first: int = 1, last: int | None = None) -> list[int]:
         return self.journal.indices(self.id, first, self.last if last is None else last)
 
-    def read(self, index: int, parts: tuple[str, ...] = Record._fields) -> Record:
-        """Return an entry with at least these parts, or raise `KeyError`."""
-        packed = self.journal.packed(self.id, index)
+    def read(
+        self, index: int, parts: tuple[str, ...] = Record._fields, only: str | None = None
+    ) -> Record:
+        """Return an entry with at least these parts, and of them at least the value `only`."""
+        try:
+            packed = self.journal.packed(self.id, index)
+        except KeyError:
+            raise RuntimeError(
+                f"{self._path}: node {self.name!r} was cleared while it was being read"
+            ) from None
         if packed is None:
-            return layout.read_entry(self._path, self.file(), self.name, index, parts)
+            return layout.read_entry(self._path, self.file(), self.name, index, parts, only)
         return unpack_row(packed)
 
     def function(self) -> str | None:
@@ -67,6 +74,16 @@ class CacheNode:
     def function_in_file(self) -> str | None:
         with layout.damage_reported(self._path):
             return layout.read_function(self.file(), self.name)
+
+    def admit(self, function: Function, stored: str | None = None) -> str:
+        """Refuse a function whose results the node may not hold, or return the text to record."""
+        stored = stored or self.journal.functions().get(self.name) or self.function_in_file()
+        if stored is None or stored == function.text:
+            return function.text
+        try:
+            return function.succeeding(stored, len(self) > 0)
+        except ValueError as error:
+            raise ValueError(f"{self._path}: node {self.name!r} {error}") from None
 
     def hash_of(self, inputs: Mapping[str, Value]) -> int:
         return layout.hash_of(inputs, self.version)
@@ -178,53 +195,44 @@ class CacheHandle:
     @contextmanager
     def reading(self, name: str, *, with_points: bool = False) -> Iterator[CacheNode]:
         """Open a transaction for lookups. A lookup with a tolerance needs `with_points`."""
-        with self._locked(exclusive=False), ExitStack() as stack:
-            journal, state = self._begin_reading(name, stack)
-            if journal and state and (not with_points or state.last_point == state.last):
-                with closing(LazyFile(self._files)) as file:
-                    yield CacheNode(self.path, name, journal, state, file)
-                return
+        with self._locked(exclusive=False):
+            if journal := self._journal_to_read():
+                with journal:
+                    state = journal.state(name, self._files.stamp())
+                    if state and (not with_points or state.last_point == state.last):
+                        with closing(LazyFile(self._files)) as file:
+                            yield CacheNode(self.path, name, journal, state, file)
+                        return
         with self._updating(name) as node:
             if with_points:
                 node.add_points()
             yield node
 
     def visit(
-        self,
-        name: str,
-        indices: Sequence[int],
-        start: int,
-        parts: tuple[str, ...],
-        take: Callable[[int, Record], object],
-    ) -> int:
-        """Pass `indices[start:]` to `take` for one short transaction; return where to go on.
+        self, name: str, indices: Sequence[int], take: Callable[[CacheNode, int], object]
+    ) -> Iterator[None]:
+        """Call `take` for each index, in short transactions, and yield after each of them.
 
-        It ends early if `take` returns true. The lock is held, so `take` must not be a user's.
+        One ends early if `take` returns true. The lock is held, so `take` must not be a user's.
         """
-        with self.reading(name) as node:
-            for index in indices[start : start + _BATCH_ENTRIES]:
-                start += 1
-                try:
-                    record = node.read(index, parts)
-                except KeyError:
-                    raise RuntimeError(
-                        f"{self.path}: node {name!r} was cleared while it was being read"
-                    ) from None
-                if take(index, record):
-                    break
-        return start
+        done = 0
+        while done < len(indices):
+            with self.reading(name) as node:
+                for index in indices[done : done + _BATCH_ENTRIES]:
+                    done += 1
+                    if take(node, index):
+                        break
+            yield
 
     def records(self, name: str, indices: Sequence[int]) -> Iterator[tuple[int, Record]]:
         """Yield entries, which are read in batches so that the caller never holds the lock."""
         batch: dict[int, Record] = {}
 
-        def take(index: int, record: Record) -> bool:
-            batch[index] = record
-            return record.nbytes() * len(batch) > _BATCH_BYTES
+        def take(node: CacheNode, index: int) -> bool:
+            batch[index] = node.read(index)
+            return batch[index].nbytes() * len(batch) > _BATCH_BYTES
 
-        done = 0
-        while done < len(indices):
-            done = self.visit(name, indices, done, Record._fields, take)
+        for _ in self.visit(name, indices, take):
             yield from batch.items()
             batch.clear()
 
@@ -246,8 +254,8 @@ class CacheHandle:
         self._require_writable()
 
         def add(node: CacheNode) -> int:
-            if function and (owner := node.journal.functions().get(name)) != function.text:
-                self._reserve(node, function, owner or node.function())
+            if function:
+                self._reserve(node, function)
             digest = node.hash_of(record.inputs)
             index, whole = node.plan(record, digest)
             if whole is None:
@@ -257,7 +265,7 @@ class CacheHandle:
                 self._unflushed += nbytes
             else:
                 with self._flushing(node) as file:
-                    layout.write_entry(layout.require_node(file, name), index, digest, whole)
+                    layout.NodeWriter(file, name).write(index, digest, whole)
                     node.journal.put(node.id, index, digest, None)
             return index
 
@@ -269,20 +277,15 @@ class CacheHandle:
                 self.flush(name)
         return index
 
-    def claim(self, name: str, function: Function) -> str:
-        """Reserve a node for a function, and return the text by which the journal knows it."""
-        return self._change(name, lambda node: self._reserve(node, function, node.function()))
+    def claim(self, name: str, function: Function) -> None:
+        """Reserve a node for a function, or raise `ValueError`."""
+        self._change(name, lambda node: self._reserve(node, function, node.function_in_file()))
 
-    def _reserve(self, node: CacheNode, function: Function, stored: str | None) -> str:
-        try:
-            owner = function.succeeding(stored, len(node) > 0) if stored else function.text
-        except ValueError as error:
-            raise ValueError(f"{self.path}: node {node.name!r} {error}") from None
-        node.journal.set_function(node.name, owner)
-        if stored not in (owner, None) and not self.readonly and node.function_in_file():
+    def _reserve(self, node: CacheNode, function: Function, in_file: str | None = None) -> None:
+        node.journal.set_function(node.name, owner := node.admit(function, in_file))
+        if in_file not in (owner, None) and not self.readonly:
             with self._flushing(node) as file:
                 layout.delete_function(file, node.name)
-        return owner
 
     def flush(self, name: str) -> None:
         def write_pending(node: CacheNode) -> None:
@@ -390,9 +393,9 @@ class CacheHandle:
             journal.commit_stamp("", node.version)
             layout.set_version(file)
             for number, name in journal.pending_nodes():
-                group = layout.require_node(file, name)
+                writer = layout.NodeWriter(file, name)
                 for index, digest, packed in journal.pending(number):
-                    layout.write_entry(group, index, digest, unpack_row(packed))
+                    writer.write(index, digest, unpack_row(packed))
             yield file
             for name, function in journal.functions().items():
                 layout.write_function(file, name, function)
@@ -401,21 +404,19 @@ class CacheHandle:
         journal.shrink()
         self._files.delete_overflow()
 
-    def _begin_reading(
-        self, name: str, stack: ExitStack
-    ) -> tuple[CacheJournal | None, NodeState | None]:
-        """Begin a transaction on the shared journal, unless that would need a write."""
+    def _journal_to_read(self) -> CacheJournal | None:
+        """Return the shared journal, unless it would take a write to read it."""
         try:
             journal = self._shared_journal(create=False)
             if journal.is_ready():
-                return stack.enter_context(journal), journal.state(name, self._files.stamp())
+                return journal
         except FileNotFoundError:
             pass
         except sqlite3.OperationalError:
             # A killed transaction has to be undone first, which a reader does in its own copy.
             if not self.readonly:
                 raise
-        return None, None
+        return None
 
     def _shared_journal(self, *, create: bool = True) -> CacheJournal:
         """Return this process's connection to the journal that all processes use."""

@@ -17,12 +17,13 @@ import shutil
 import sqlite3
 import tempfile
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 from urllib.parse import quote
 
 from slabio.cache.files import CacheFiles
 from slabio.cache.matching import Point
+from slabio.cache.values import Data
 from slabio.errors import FormatError
 
 _VERSION = 2
@@ -213,11 +214,13 @@ class CacheJournal:
         self._db.execute("DELETE FROM nodes")
         return nodes
 
-    def put(self, node: int, index: int, digest: int, packed: bytes | None) -> None:
+    def put(self, node: int, index: int, digest: int, packed: Sequence[Data] | None) -> None:
         """Add or replace a pending entry, or, if `packed` is None, one that is in the HDF5 file."""
-        held: bytes | str | None = packed
-        if packed is not None and len(packed) > _OVERFLOW_BYTES and not self._is_private:
-            held = f"{self._files.append_overflow(packed, sync=self._durable)} {len(packed)}"
+        held: bytes | str | None
+        if (size := sum(map(len, packed or ()))) <= _OVERFLOW_BYTES or self._is_private:
+            held = None if packed is None else b"".join(packed)
+        else:
+            held = f"{self._files.append_overflow(packed or (), sync=self._durable)} {size}"
             if self._version() < _VERSION:
                 self._db.execute(f"PRAGMA user_version = {_VERSION}")
         row = (node, index, digest - _BIAS, packed is not None, held)

@@ -14,7 +14,7 @@ import errno
 import itertools
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache, lru_cache
 from typing import Any
@@ -67,12 +67,18 @@ _SEPARATOR = "!d$_$d!"
 _UNSAFE = re.compile(r"[/\0!\ud800-\udfff]|^\.$")
 
 
+def path_of(key: Key) -> str:
+    """Return the name by which `Cache.load` asks for a value."""
+    return key if isinstance(key, str) else "/".join(key)
+
+
 def _plain_link(key: Key) -> str:
     """Return the link that GEMSEO would use."""
     return key if isinstance(key, str) else _SEPARATOR.join(key)
 
 
-def _new_links(keys: Iterable[Key], existing: Iterable[str] = ()) -> list[str]:
+@lru_cache(maxsize=64)
+def _new_links(keys: tuple[Key, ...], existing: tuple[str, ...] = ()) -> list[str]:
     """Return a valid link for each key, different from the others and from the `existing` ones."""
     taken = {link.partition("/")[0] for link in existing}
     links = []
@@ -103,7 +109,7 @@ def hash_of(inputs: Mapping[str, Value], version: int) -> int:
         data = {name: value.data for name, value in inputs.items()}
     else:
         # GEMSEO 7 computes the hashes of an older file from its datasets, so it sees their links.
-        data = dict(zip(_new_links(inputs), map(_canonical, inputs.values()), strict=True))
+        data = dict(zip(_new_links(tuple(inputs)), map(_canonical, inputs.values()), strict=True))
     digests = [_digest(name) + xxh3_64_hexdigest(data[name]) for name in sorted(data)]
     # str.encode would import the codec, and a fork during that import hangs the child.
     return xxh3_64_intdigest(codecs.utf_32_le_encode("".join(digests))[0])
@@ -125,6 +131,7 @@ def _canonical(value: Value) -> bytes:
     return floats.tobytes()
 
 
+@lru_cache(maxsize=1024)
 def _digest(name: str) -> str:
     return xxh3_64_hexdigest(name.encode("utf-8", "surrogatepass"))
 
@@ -253,15 +260,15 @@ def read_hashes(path: str, file: h5py.File, node: str) -> list[tuple[int, int]]:
 
 
 def read_entry(
-    path: str, file: h5py.File, node: str, index: int, parts: tuple[str, ...] = Record._fields
+    path: str, file: h5py.File, node: str, index: int, parts: tuple[str, ...], only: str | None
 ) -> Record:
-    """Read those of an entry's inputs, outputs and Jacobian that `parts` names."""
+    """Read those of an entry's inputs, outputs and Jacobian that `parts` names, or `only` one."""
     where = f"/{node}/{index}"
     with damage_reported(path, where):
         entry = h5g.open(file.id, where.encode())
         record = Record(
             *(
-                _read_part(h5g.open(entry, part.encode()), part == "jacobian")
+                _read_part(h5g.open(entry, part.encode()), part == "jacobian", only)
                 if part in parts and entry.links.exists(part.encode())
                 else {}
                 for part in Record._fields
@@ -270,32 +277,55 @@ def read_entry(
         # GEMSEO writes the hash first, so that is all it leaves when it fails or is killed.
         if (
             "inputs" in parts
-            and not record.inputs
+            and not (record.inputs or only)
             and _read_hash(entry) != hash_of({}, NEW_VERSION)
         ):
             raise ValueError("it has no inputs")
         return record
 
 
-def require_node(file: h5py.File, node: str) -> Any:
-    """Return the low-level group of a node, creating it if need be."""
-    group = file.id
-    for name in node.split("/"):
-        group, _ = _require_group(group, name.encode())
-    return group
+class NodeWriter:
+    """Writes entries into the group of a node, which it creates if need be.
 
+    A study holds most inputs constant. So an input that equals the last one written under its name
+    becomes a hard link to that dataset, which takes an eighth of the time, and no space.
+    """
 
-def write_entry(node: Any, index: int, digest: int, record: Record) -> None:
-    """Write an entry into a node's group, or add what the entry in it lacks."""
-    entry, created = _require_group(node, b"%d" % index)
-    if created:
-        _write_hash(entry, digest)
-    elif not entry.links.exists(b"hash") or _read_hash(entry) != digest:
-        raise StaleError
-    for part, values in record._asdict().items():
-        if values or part == "inputs":
-            group, created = _require_group(entry, part.encode())
-            _write_part(group, created, values, part == "jacobian")
+    def __init__(self, file: h5py.File, node: str) -> None:
+        self._group = file.id
+        for name in node.split("/"):
+            self._group, _ = _require_group(self._group, name.encode())
+        self._last_inputs: dict[str, tuple[Value, Any, Note]] = {}
+
+    def write(self, index: int, digest: int, record: Record) -> None:
+        """Write an entry, or add what the entry in the file lacks."""
+        entry, is_new = _require_group(self._group, b"%d" % index)
+        if is_new:
+            _write_hash(entry, digest)
+        elif not entry.links.exists(b"hash") or _read_hash(entry) != digest:
+            raise StaleError
+        for part, values in zip(Record._fields, record, strict=True):
+            if values or part == "inputs":
+                self._write_part(entry, part, values)
+
+    def _write_part(self, entry: Any, part: str, values: Any) -> None:
+        """Write the values that the group of an entry's inputs, outputs or Jacobian lacks."""
+        group, is_new = _require_group(entry, part.encode())
+        notes, links, missing = {}, tuple[str, ...](), tuple(values)
+        if not is_new:
+            notes, links = _read_notes(group), tuple(link for link, _ in _datasets(group))
+            present = {_key(link, notes.get(link, {}), part == "jacobian") for link in links}
+            missing = tuple(key for key in values if key not in present)
+        written, added = self._last_inputs if part == "inputs" else {}, {}
+        for key, link in zip(missing, _new_links(missing, links), strict=True):
+            if link in written and written[link][0] == values[key]:
+                h5o.link(written[link][1], group, link.encode(), _link_properties(link.isascii()))
+            else:
+                written[link] = values[key], *_write_value(group, link.encode(), values[key])
+            if note := written[link][2] | ({} if link == _plain_link(key) else {"name": key}):
+                added[link] = note
+        if added:
+            _write_notes(group, notes | added)
 
 
 def read_function(file: h5py.File, node: str) -> str | None:
@@ -375,7 +405,7 @@ def _require_group(parent: Any, link: bytes) -> tuple[Any, bool]:
     """Open or create a group; return it, and whether it was created."""
     if parent.links.exists(link):
         return h5g.open(parent, link), False
-    return h5g.create(parent, link, lcpl=_utf8_links(), gcpl=_ordered_group()), True
+    return h5g.create(parent, link, lcpl=_link_properties(False), gcpl=_ordered_group()), True
 
 
 @cache
@@ -402,31 +432,15 @@ def _write_hash(entry: Any, digest: int) -> None:
     _write_array(entry, b"hash", np.array([b"%d" % digest]))
 
 
-def _read_part(group: Any, paired: bool) -> dict[Any, Value]:
+def _read_part(group: Any, paired: bool, only: str | None = None) -> dict[Any, Value]:
     """Read an entry's inputs, outputs or Jacobian. The last is `paired`: its keys are pairs."""
     notes = _read_notes(group)
     values = {}
     for link, dataset in _datasets(group):
-        note = notes.get(link, {})
-        values[_key(link, note, paired)] = _read_value(dataset, note)
+        key = _key(link, note := notes.get(link, {}), paired)
+        if only in (None, path_of(key)):
+            values[key] = _read_value(dataset, note)
     return values
-
-
-def _write_part(group: Any, created: bool, values: Mapping[Any, Value], paired: bool) -> None:
-    """Write the values that the group of an entry's inputs, outputs or Jacobian lacks."""
-    notes = {} if created else _read_notes(group)
-    links = set() if created else {link for link, _ in _datasets(group)}
-    present = {_key(link, notes.get(link, {}), paired) for link in links}
-    missing = [key for key in values if key not in present]
-    added = {}
-    for key, link in zip(missing, _new_links(missing, links), strict=True):
-        note = _write_value(group, link.encode(), values[key])
-        if link != _plain_link(key):
-            note["name"] = key
-        if note:
-            added[link] = note
-    if added:
-        _write_notes(group, notes | added)
 
 
 def _key(link: str, note: Note, paired: bool) -> Key:
@@ -472,13 +486,13 @@ def _write_notes(group: Any, notes: dict[str, Note]) -> None:
         h5a.create(group, _NOTES % number, stored, _ONE).write(piece, stored)
 
 
-def _write_value(group: Any, link: bytes, value: Value) -> Note:
-    """Create a dataset in a low-level group, and return the note that reading it back needs."""
+def _write_value(group: Any, link: bytes, value: Value) -> tuple[Any, Note]:
+    """Create a dataset in a low-level group; return it, and the note that reading it back needs."""
     if value.form in SPARSE_FORMS:
         nonzeros, indices, indptr = value.csr()
         dataset = h5py.Dataset(_write_array(group, link, nonzeros, large_attributes=True))
         dataset.attrs.update(indices=indices, indptr=indptr, shape=value.shape, sparse=True)
-        return {} if value.form == CSR else {"form": value.form}
+        return dataset.id, {} if value.form == CSR else {"form": value.form}
     note = {} if value.form == ARRAY else {"form": value.form}
     array = value.array()
     if array.dtype.kind in "SU":
@@ -486,13 +500,12 @@ def _write_value(group: Any, link: bytes, value: Value) -> Note:
             array = _encode_text(array)
         if value.dtype != f"<U{array.itemsize}":
             note["dtype"] = value.dtype
-    _write_array(group, link, array)
-    return note
+    return _write_array(group, link, array), note
 
 
 def _read_value(dataset: Any, note: Note) -> Value:
     """Read a low-level dataset, or raise `ValueError` if it is no value."""
-    array = _read_array(dataset)
+    array, data = _read_array(dataset)
     if h5a.exists(dataset, b"sparse") and (attrs := h5py.Dataset(dataset).attrs)["sparse"]:
         form = note.get("form", CSR)
         if form not in SPARSE_FORMS:
@@ -506,8 +519,8 @@ def _read_value(dataset: Any, note: Note) -> Value:
     if form not in DENSE_FORMS or (form in SCALAR_FORMS and array.size != 1):
         raise ValueError(f"an array of shape {array.shape} is marked as {form!r}")
     if array.dtype.kind == "S":
-        array = _decode_text(array, note.get("dtype"))
-    return from_array(array, form)
+        return from_array(_decode_text(array, note.get("dtype")), form)
+    return from_array(array, form, data)
 
 
 def _write_array(
@@ -515,13 +528,13 @@ def _write_array(
 ) -> Any:
     stored, space = _file_type(array.dtype.str, bool(array.dtype.metadata)), _space(array.shape)
     properties = _properties(0 < array.nbytes <= _COMPACT_BYTES, large_attributes)
-    names = None if link.isascii() else _utf8_links()
-    dataset = h5d.create(group, link, stored, space, dcpl=properties, lcpl=names)
+    dataset = h5d.create(group, link, stored, space, properties, _link_properties(link.isascii()))
     dataset.write(h5s.ALL, h5s.ALL, array, stored)
     return dataset
 
 
-def _read_array(dataset: Any) -> NDArray[Any]:
+def _read_array(dataset: Any) -> tuple[NDArray[Any], bytearray]:
+    """Return the values of a dataset, and the buffer that they lie in."""
     dtype, memory_type = _memory_type(dataset.get_type())
     shape = dataset.get_space().get_simple_extent_dims()
     if shape is None:
@@ -533,16 +546,15 @@ def _read_array(dataset: Any) -> NDArray[Any]:
         stored = min(dataset.get_storage_size(), h5py.h5i.get_file_id(dataset).get_filesize())
         if nbytes > stored * ratio:
             raise ValueError(f"a dataset of shape {shape} has only {stored} bytes")
-    array = np.zeros(shape, dtype)
+    array = np.ndarray(shape, dtype, data := bytearray(nbytes))
     dataset.read(h5s.ALL, h5s.ALL, array, memory_type)
-    return array
+    return array, data
 
 
 @cache
-def _utf8_links() -> Any:
-    """Return the link creation properties for names in UTF-8."""
+def _link_properties(is_ascii: bool) -> Any:
     properties = h5p.create(h5p.LINK_CREATE)
-    properties.set_char_encoding(h5t.CSET_UTF8)
+    properties.set_char_encoding(h5t.CSET_ASCII if is_ascii else h5t.CSET_UTF8)
     return properties
 
 

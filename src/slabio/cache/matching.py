@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_128
 
-from slabio.cache.values import Value
+from slabio.cache.values import Data, Value
 
 _ROUNDING = 1e-9
 
@@ -38,11 +38,11 @@ def narrowed(inputs: Mapping[str, Value]) -> dict[str, Value]:
 
 
 def has_nan(inputs: Mapping[str, Value]) -> bool:
-    joined: dict[str, list[bytes]] = {}
+    joined: dict[str, list[Data]] = {}
     for value in inputs.values():
         if value.dtype[1] == "f":
             joined.setdefault(value.dtype, []).append(value.data)
-    return any(np.isnan(np.frombuffer(b"".join(v), k)).any() for k, v in joined.items())
+    return any(1 in np.isnan(np.frombuffer(b"".join(v), k)).tobytes() for k, v in joined.items())
 
 
 def point_of(inputs: Mapping[str, Value]) -> Point:

@@ -31,6 +31,9 @@ SCALAR_FORMS = frozenset({"python", "numpy", "0-d", _NUL_ENDED})
 DENSE_FORMS = SCALAR_FORMS | {ARRAY, "list", "tuple", "stringdtype"}
 KINDS = "biufcSU"
 
+Data = bytes | bytearray
+"""The bytes of a value. Those read from HDF5 stay in the buffer that they were read into."""
+
 _HDF5_MAX_DIMENSIONS = 32
 _PLAIN = {dtype: dtype.str for dtype in map(np.dtype, "?bhilqBHILQefdFD")}
 
@@ -45,10 +48,10 @@ class Value(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
     form: str
-    data: bytes
+    data: Data
 
     def array(self) -> NDArray[Any]:
-        """Return a read-only view of a dense value."""
+        """Return a view of a dense value."""
         return np.frombuffer(self.data, self.dtype).reshape(self.shape)
 
     def csr(self) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
@@ -76,7 +79,7 @@ class Value(NamedTuple):
         array = np.array(self.array().ravel().tolist(), str)
         return self._replace(dtype=array.dtype.str, data=array.tobytes())
 
-    def identity(self) -> tuple[str, tuple[int, ...], bool, bytes]:
+    def identity(self) -> tuple[str, tuple[int, ...], bool, Data]:
         """Return the key by which inputs are compared. ``1.5`` and ``array([1.5])`` share one."""
         return self.dtype, self.shape, self.form == _NUL_ENDED, self.data
 
@@ -133,12 +136,12 @@ def thaw(value: Value) -> Any:
         case "stringdtype":
             return array.astype(np.dtypes.StringDType())
     if array.dtype.kind == "S":
-        return value.data
+        return bytes(value.data)
     return array.item().ljust(array.itemsize // 4, "\0")
 
 
-def from_array(array: NDArray[Any], form: str) -> Value:
-    """Freeze an array, having checked that HDF5 can hold it."""
+def from_array(array: NDArray[Any], form: str, data: Data | None = None) -> Value:
+    """Freeze an array, having checked that HDF5 can hold it. `data` are its bytes, if at hand."""
     dtype = array.dtype
     if dtype.kind not in KINDS:
         raise TypeError(
@@ -146,7 +149,7 @@ def from_array(array: NDArray[Any], form: str) -> Value:
         )
     if array.ndim > _HDF5_MAX_DIMENSIONS:
         raise ValueError(f"HDF5 holds at most {_HDF5_MAX_DIMENSIONS} dimensions, not {array.ndim}")
-    data = array.tobytes()
+    data = array.tobytes() if data is None else data
     if dtype.kind == "U":
         if np.frombuffer(data, dtype.str[0] + "u4").max(initial=0) > sys.maxunicode:
             raise ValueError("the text array holds numbers that are not Unicode characters")
@@ -315,7 +318,7 @@ def _freeze_all(path: str, label: str, values: object) -> dict[str, Value]:
 
 
 def _by_name(path: str, label: str, values: object) -> Mapping[str, object]:
-    if not isinstance(values, Mapping):
+    if not isinstance(values, (dict, Mapping)):
         raise TypeError(f"{path}: {label} must be a dict by name, not a {type(values).__name__}")
     for name in values:
         if not isinstance(name, str):
@@ -323,23 +326,17 @@ def _by_name(path: str, label: str, values: object) -> Mapping[str, object]:
     return values
 
 
-def pack(record: Record) -> bytes:
-    """Serialise a record: a checksum, the length of a JSON header, the header, the data."""
-    header = dump_json(
-        tuple(
-            [
-                tuple([(k, v.dtype, v.shape, v.form, len(v.data)) for k, v in part.items()])
-                for part in record
-            ]
-        )
-    )
-    pieces, checksum = (
-        [header, *[value.data for part in record for value in part.values()]],
-        xxh3_64(),
-    )
+def pack(record: Record) -> list[Data]:
+    """Serialise a record in pieces: a checksum, the length of a JSON header, the header, data."""
+    described = [
+        tuple([(k, v.dtype, v.shape, v.form, len(v.data)) for k, v in part.items()])
+        for part in record
+    ]
+    header, checksum = _dump_header(tuple(described)), xxh3_64()
+    pieces = [header, *[value.data for part in record for value in part.values()]]
     for piece in pieces:
         checksum.update(piece)
-    return b"".join([_PREFIX.pack(checksum.intdigest(), len(header)), *pieces])
+    return [_PREFIX.pack(checksum.intdigest(), len(header)), *pieces]
 
 
 def unpack(packed: bytes) -> Record:
@@ -370,6 +367,9 @@ def load_json(text: bytes) -> Any:
 
 
 # The entries of a study mostly share one header.
+_dump_header = lru_cache(maxsize=64)(dump_json)
+
+
 @lru_cache(maxsize=64)
 def _parse_header(text: bytes) -> _Header:
     return tuple(

@@ -130,7 +130,7 @@ def labelled_cases(folder):
     form = DATES["ISO dates"]
     yield (
         "CSV write, a column of dates",
-        partial(slabio.save, table, path, mode="w"),
+        partial(slabio.save, table, path),
         partial(dated.write_csv, path, datetime_format=form),
         lambda _: all_equal_to(values, dates)(polars_table(path, form)),
     )
@@ -138,7 +138,9 @@ def labelled_cases(folder):
 
 def rows(folder: Path):
     for name, ours, peer, check in labelled_cases(folder):
-        yield race(name, ours, {"polars": peer}, check=check)
+        yield race(
+            name, ours, {"polars": peer}, check=check, before=partial(remove, folder / "w.csv")
+        )
     target = folder / "written.csv"
     for kind in TABLES:
         values, source = table(kind), folder / f"{kind}.csv"

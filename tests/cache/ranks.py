@@ -24,8 +24,8 @@ def main(path):
         work(cache, world.rank)
 
         read, read_entry = [], CacheNode.read
-        CacheNode.read = lambda node, index, parts: (
-            read.append(index) or read_entry(node, index, parts)
+        CacheNode.read = lambda node, index, *parts: (
+            read.append(index) or read_entry(node, index, *parts)
         )
         y = cache.load("outputs/y")
         CacheNode.read = read_entry

@@ -15,7 +15,7 @@ from slabio.parallel import as_comm
 from slabio.parallel.comm import team_of
 
 
-class _Kind(NamedTuple):
+class _ValueType(NamedTuple):
     """The type and shape that the variable has in some entry."""
 
     dtype: str
@@ -61,16 +61,18 @@ def load_column(
         with handle.reading(node) as current:
             return np.array(current.indices(), np.int64)
 
-    def read_share() -> dict[_Kind, int]:
+    def read_share() -> dict[_ValueType, int]:
         edges = even_edges(len(indices), comm.size)
         share = indices[edges[comm.rank] : edges[comm.rank + 1]].tolist()
-        kinds: dict[_Kind, int] = {}
+        kinds: dict[_ValueType, int] = {}
 
         def take(current: CacheNode, index: int) -> None:
             value = _pick(label, current, index, name, fill_value)
             rows.add(None if value is None else value.dense(), len(share))
             if value is not None:
-                kinds.setdefault(_Kind(value.dtype, value.shape, value.form in SCALAR_FORMS), index)
+                kinds.setdefault(
+                    _ValueType(value.dtype, value.shape, value.form in SCALAR_FORMS), index
+                )
 
         list(handle.visit(node, share, take))
         return kinds
@@ -108,7 +110,7 @@ def _pick(label: str, node: CacheNode, index: int, name: str, fill_value: Any) -
     return found[0] if found else None
 
 
-def _stack(label: str, rows: _Rows, kinds: dict[_Kind, int], fill_value: Any) -> NDArray[Any]:
+def _stack(label: str, rows: _Rows, kinds: dict[_ValueType, int], fill_value: Any) -> NDArray[Any]:
     """Stack this rank's values into one array. `kinds` has the kinds found on all ranks."""
     if not kinds:
         raise KeyError(f"{label} is in no entry")

@@ -47,7 +47,7 @@ def parse_dist(text: bytes, ranks: int) -> list[int]:
 
 
 @dataclass(frozen=True)
-class InputFile:
+class RunInput:
     """A PFB file as the input of a run."""
 
     name: str
@@ -56,7 +56,7 @@ class InputFile:
     """The axis on whose faces the values lie, if the file is a velocity."""
 
     @classmethod
-    def read(cls, name: str, faces: str | None) -> InputFile:
+    def read(cls, name: str, faces: str | None) -> RunInput:
         recover(name)
         headers = open_field(name)[1]
         return cls(name, headers, _face_axis(name, headers, faces))
@@ -172,7 +172,7 @@ def _verdict(name: str, topology: Topology, faces: str | None) -> tuple[str, boo
     """Return the line that ``check`` prints for a file, and whether the file is right."""
     wrong = f"wrong for {_text(topology)}"
     try:
-        file = InputFile.read(name, faces)
+        file = RunInput.read(name, faces)
     except FormatError as error:
         return f"{wrong}: {str(error).replace(name, 'it', 1)}", False
     if misfit := file.misfit(topology):
@@ -184,9 +184,9 @@ def _verdict(name: str, topology: Topology, faces: str | None) -> tuple[str, boo
     return ", ".join([f"right for {_text(topology)}", *notes]), True
 
 
-def _plan(name: str, topology: Topology, faces: str | None) -> tuple[InputFile, bool]:
+def _plan(name: str, topology: Topology, faces: str | None) -> tuple[RunInput, bool]:
     """Check that a file can be rewritten; return it, and whether it is right already."""
-    file = InputFile.read(name, faces)
+    file = RunInput.read(name, faces)
     if misfit := file.misfit(topology):
         raise ValueError(f"{name}: {misfit}")
     is_right = file.problem(topology) is None

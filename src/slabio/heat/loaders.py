@@ -187,7 +187,7 @@ def load_csv(
         check_separator(sep)
     except ValueError:
         return reading.from_blocks(lambda: _rows_between(reading, **options), axis=0)
-    return reading.read(reading.one("csv", decimal=".", index=False, **options))
+    return reading.read(reading.one("csv", decimal=".", index=False, empty_rows=True, **options))
 
 
 def _rows_between(reading: Reading, header_lines: int, sep: str, encoding: str) -> list[Array]:
@@ -237,7 +237,7 @@ def load_csv_from_folder(
     paths = reading.team.from_root(lambda: _files(reading.path, ".csv"))
     if func is None:
         options = {"sep": ",", "decimal": ".", "header_lines": 1, "index": False}
-        return reading.read(reading.many(paths, "csv", None, **options))
+        return reading.read(reading.many(paths, "csv", None, empty_rows=True, **options))
     return reading.from_blocks(lambda: [_transformed(p, func) for p in reading.share(paths)])
 
 

@@ -76,7 +76,7 @@ VARIANTS = {
     "code fence": f"```csv\n{CLEAN}```\n",
     "sep line": "sep=;\n" + GERMAN,
     "blank rows": "\n \n" + CLEAN.replace("\n", "\n\n") + " \t\n",
-    "empty rows": CLEAN.replace("\n2", '\n,,\n"","",""\n , , \n2') + ",,\n,,",
+    "empty rows at the end": CLEAN + ',,\n"","",""\n , , \n,,',
     "trailing separator": CLEAN.replace("\n", ",\n"),
     "trailing separator in the data": CLEAN.replace("5\n", "5,\n"),
     "quoted": each_cell('"{}"'),

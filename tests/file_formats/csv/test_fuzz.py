@@ -56,7 +56,7 @@ def saved_tables(draw):
 @given(saved_tables(), pieces)
 def test_any_saved_table_is_read_exactly(load_text, table, piece):
     content, values, names = table
-    array = load_text(content, piece)
+    array = load_text(content, piece, empty_rows=False)
     assert_identical(array.local, values)
     assert labels(array) == names
 
@@ -65,7 +65,7 @@ TOKENS = ["1", "23", "456", "0", ".", ",", ";", "\t", " ", "|", "\n", "\n", "\r"
 TOKENS += ["-", "+", "e", "D", "a", "NA", "nan", "inf", "é", "\0", "\x1a", "sep=", "9" * 19]
 soup = st.lists(st.sampled_from(TOKENS), max_size=14).map("".join)
 TOPS = ["", "a,b\n", "a,b\n1,2\n", "1.5,2\n", "x\n1\n", "1 2\n", "0,5;2\n", "1\t2\n"]
-TOPS += ["s,v\nx,1.5\n", 's,n,v\n"x",1,1.5\n', "t;v\n1.2.2020;0,5\n"]
+TOPS += ["s,v\nx,1.5\n", 's,n,v\n"x",1,1.5\n', "t;v\n1.2.2020;0,5\n", "2020-02-28,1.5\n"]
 
 
 @st.composite

@@ -1,5 +1,7 @@
 """Columns of dates or text become coordinates along the rows, and `index=` writes them back."""
 
+import csv
+
 import cftime
 import numpy as np
 import pandas as pd
@@ -282,3 +284,32 @@ def test_series_at_stations_become_a_column_of_dates_and_one_for_each_station(tm
     assert (tmp_path / "a.csv").read_text() == expected
     slabio.convert(tmp_path / "a.nc", tmp_path / "a.csv", index=False, header=False)
     assert (tmp_path / "a.csv").read_text() == "1.5,2.0\n3.0,4.0\n"
+
+
+@pytest.mark.parametrize("form", ["%Y-%m-%d %H:%M:%S", "%d.%m.%Y %H:%M:%S", "%Y%m%dT%H%M%S+01:30"])
+def test_dates_of_one_width_are_those_of_numpy(load_text, engine, form):
+    seconds = np.random.default_rng(0).integers(-(10**10), 2 * 10**10, 3000).astype("M8[s]")
+    ends = np.array(["1900-03", "2000-03", "2024-03", "2100-03", "1970-01"], "M8[s]")
+    dates = np.concatenate([seconds, ends - 1, ends])
+    table = load_text("t,v\n" + "".join(f"{date:{form}},1.5\n" for date in dates.tolist()))
+    assert_identical(table.coords["t"].values.view("i8"), dates.view("i8") - 5400 * ("+" in form))
+
+
+@pytest.mark.parametrize("date", ["2100-02-29 00:00", "2024-13-01 00:00", "2024-04-00 00:00"])
+def test_an_impossible_date_among_dates_of_one_width(load_text, date):
+    with pytest.raises(slabio.FormatError, match=r"line 12,.*is not a date"):
+        load_text("t,v\n{0}{1},1.5\n{0}".format("2024-01-31 06:00,1.5\n" * 10, date))
+
+
+@pytest.mark.parametrize("sep", ", ")
+def test_dates_and_numbers_are_written_before_their_rows(tmp_path, engine, sep):
+    dates = np.array(["2024-01-31T06", "NaT", "1969-12-31T23"], "M8[s]")
+    coords = {"t": ("row", dates), "n": ("row", [5, -100, 20])}
+    table = slabio.from_local([[1], [2], [3]], dims=("row", "x"), coords=coords, comm=slabio.SELF)
+    slabio.save(table, tmp_path / "a.csv", sep=sep, index=["t", "n"], header=False)
+    with open(tmp_path / "a.csv") as file:
+        assert list(csv.reader(file, delimiter=sep)) == [
+            ["2024-01-31 06:00:00", "5", "1"],
+            ["", "-100", "2"],
+            ["1969-12-31 23:00:00", "20", "3"],
+        ]

@@ -3,7 +3,7 @@
 A read finds the table and its dialect from the file's first and last lines (`outline`). The ranks
 then count its rows and settle its type, and later parse the rows that a slab needs (`survey`). Both
 passes work on *pieces*: runs of whole rows of about a megabyte. The C `routines` parse plain
-numbers, and polars parses everything else (`fields`).
+numbers and dates, and polars parses everything else (`fields`).
 """
 
 from collections.abc import Mapping
@@ -24,10 +24,10 @@ class Csv(FileFormat):
     abilities = Ability.WRITE | Ability.MISSING
     read_options = frozenset(
         {"sep", "decimal", "encoding", "header_lines", "footer_lines", "comments", "columns"}
-        | {"index", "dayfirst", "missing", "transform", "max_inflated"}
+        | {"index", "dayfirst", "missing", "transform", "max_inflated", "empty_rows"}
     )
     write_options = frozenset(
-        {"sep", "decimal", "encoding", "header", "decimals", "preamble", "index"}
+        {"sep", "decimal", "encoding", "header", "decimals", "preamble", "footer", "index"}
     )
 
     def inspect_file(

@@ -346,3 +346,31 @@ PyObject *slabio_format(PyObject *self, PyObject *args)
     PyBuffer_Release(&out);
     return size < 0 ? Py_BuildValue("") : PyLong_FromSsize_t(size);
 }
+
+/* Put a label and a separator before each line of the text, and return the new length. The labels
+ * are padded with zeros to `width` bytes, and `out` has room for all of them. */
+PyObject *slabio_label(PyObject *self, PyObject *args)
+{
+    Py_buffer text, labels, out;
+    Py_ssize_t width;
+    int sep;
+    if (!PyArg_ParseTuple(args, "y*y*nCw*", &text, &labels, &width, &sep, &out)) return NULL;
+    const char *line = text.buf, *end = line + text.len, *label = labels.buf;
+    char *p = out.buf;
+    Py_ssize_t rows = width > 0 ? labels.len / width : 0;
+    Py_BEGIN_ALLOW_THREADS
+    for (rows *= out.len >= text.len + labels.len + rows; rows--; label += width) {
+        const char *stop = memchr(line, '\n', end - line);
+        size_t length = stop ? stop + 1 - line : end - line;
+        p = (char *)memcpy(p, label, width) + strnlen(label, width);
+        *p++ = sep;
+        p = (char *)memcpy(p, line, length) + length;
+        line += length;
+    }
+    Py_END_ALLOW_THREADS
+    Py_ssize_t size = p - (char *)out.buf;
+    PyBuffer_Release(&text);
+    PyBuffer_Release(&labels);
+    PyBuffer_Release(&out);
+    return PyLong_FromSsize_t(size);
+}

@@ -1,4 +1,4 @@
-/* Count, examine and parse rows of plain numbers, without the GIL.
+/* Count, examine and parse rows of plain numbers and dates, without the GIL.
  *
  * This module is optional. It gives up at anything unusual, and polars, in fields.py, takes over
  * and alone decides what is an error. Text must end with a line feed: no loop reads past one.
@@ -346,12 +346,13 @@ static bool count_rows(Text p, Text end, unsigned char sep, Py_ssize_t *rows, Py
     if (memchr(p, '#', end - p) || !has_simple_quotes(p, end, sep) || has_lone_return(p, end))
         return false;
     for (; p < end; ++*lines) {
-        while (*p == ' ' || *p == '\t' || *p == sep) p++;
+        bool has_fields = false;
+        for (; *p == ' ' || *p == '\t' || *p == sep; p++) has_fields |= *p == sep && sep != ' ';
         /* Quotes around nothing may leave the row blank. */
         Text first = p + (*p == '"');
         if (*first > ' ' && *first != '"')
             ++*rows;
-        else if (!is_line_end(p))
+        else if (has_fields || !is_line_end(p))
             return false;
         p = (Text)memchr(p, '\n', end - p) + 1;
     }
@@ -495,13 +496,59 @@ static PyObject *parse(PyObject *self, PyObject *args)
     return PyBool_FromLong(done && output.rows == rows);
 }
 
+/* Parse lines that all have the form of `model`, in which the bytes 1 to 6 stand for the digits of
+ * the year, month, day, hour, minute and second. Give up at any other line, or impossible date. */
+static bool read_dates(Text p, Text model, Py_ssize_t length, int64_t *out, Py_ssize_t count)
+{
+    static const int BEFORE[] = {0, 31, 59, 90, 120, 151, 181, 212, 243, 273, 304, 334, 365};
+    for (; count--; p += length) {
+        unsigned parts[7] = {0}, number = 0, wrong = 0;
+        for (Py_ssize_t i = 0; i < length; i++) {
+            if (model[i] > 6) {
+                wrong |= p[i] != model[i];
+                continue;
+            }
+            wrong |= !is_digit(p[i]);
+            number = 10 * number + p[i] - '0';
+            if (model[i + 1] != model[i]) parts[model[i]] = number, number = 0;
+        }
+        unsigned year = parts[1], month = parts[2] - 1, day = parts[3] - 1;
+        bool is_leap = year % 4 == 0 && (year % 100 || year % 400 == 0);
+        if (wrong || year < 1000 || month > 11 || parts[4] > 23 || parts[5] > 59 || parts[6] > 59
+            || day >= (unsigned)(BEFORE[month + 1] - BEFORE[month] + (is_leap && month == 1)))
+            return false;
+        int64_t past = year - 1, days = 365 * past + past / 4 - past / 100 + past / 400 - 719162;
+        days += BEFORE[month] + (is_leap && month > 1) + day;
+        *out++ = 86400 * days + 3600 * parts[4] + 60 * parts[5] + parts[6];
+    }
+    return true;
+}
+
+/* Fill `out` with seconds since 1970, and tell whether the text had exactly as many dates. */
+static PyObject *dates(PyObject *self, PyObject *args)
+{
+    Py_buffer text, model, out;
+    if (!PyArg_ParseTuple(args, "y*y*w*", &text, &model, &out)) return NULL;
+    bool done = ends_with_line_feed(&model) && text.len == out.len / 8 * model.len;
+    Py_BEGIN_ALLOW_THREADS
+    done = done && read_dates(text.buf, model.buf, model.len, out.buf, out.len / 8);
+    Py_END_ALLOW_THREADS
+    PyBuffer_Release(&text);
+    PyBuffer_Release(&model);
+    PyBuffer_Release(&out);
+    return PyBool_FromLong(done);
+}
+
 PyObject *slabio_format(PyObject *self, PyObject *args);
+PyObject *slabio_label(PyObject *self, PyObject *args);
 
 static PyMethodDef methods[] = {
     {"count", count, METH_VARARGS, NULL},
     {"examine", examine, METH_VARARGS, NULL},
     {"parse", parse, METH_VARARGS, NULL},
+    {"dates", dates, METH_VARARGS, NULL},
     {"format", slabio_format, METH_VARARGS, NULL},
+    {"label", slabio_label, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 

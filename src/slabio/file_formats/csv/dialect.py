@@ -43,6 +43,7 @@ class ReadOptions:
     header_lines: int | None = None
     footer_lines: int | None = None
     comments: bool | None = None
+    empty_rows: bool | None = None
     columns: tuple[int | str, ...] | None = None
     index: tuple[int | str, ...] | bool = True
     """The columns that become coordinates; True for all that hold only dates, text or ids."""
@@ -146,7 +147,7 @@ class Fault(NamedTuple):
     """Whether the cause may be that the line is no part of the table."""
 
 
-class Labels(NamedTuple):
+class IndexValues(NamedTuple):
     """The values of one index column in one piece."""
 
     values: Array | None
@@ -165,11 +166,13 @@ class Tally(NamedTuple):
     rows: int = 0
     lines: int = 0
     traits: bytes = b""
-    labels: Mapping[int, Labels] = {}
+    labels: Mapping[int, IndexValues] = {}
     fault: Fault | None = None
     marks: Marks = Marks()
     doubt: Fault | None = None
     """A field such as `1,234`, which is an error unless another piece shows the decimal mark."""
+    empty_row: Fault | None = None
+    """The first row of only separators, which may be a blank line or a row of missing values."""
     start: int = 0
     stop: int = 0
 
@@ -282,6 +285,7 @@ _CHECKS: dict[str, Any] = {
     "header_lines": check_count,
     "footer_lines": check_count,
     "comments": _check_flag,
+    "empty_rows": _check_flag,
     "columns": _check_columns,
     "index": _check_columns,
     "dayfirst": _check_flag,

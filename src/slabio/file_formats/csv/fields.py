@@ -14,7 +14,7 @@ from slabio.file_formats.csv.dialect import (
     COMMENT_OR_ROW,
     Dialect,
     Fault,
-    Labels,
+    IndexValues,
     Tally,
     Trait,
     shown,
@@ -33,6 +33,10 @@ _UNDECODED = "\N{REPLACEMENT CHARACTER}"
 _ANY_NUMBER = f"^(?:{number_pattern('.', True)}|{number_pattern(',', True)})$"
 _Placer = Callable[..., Fault]
 """Takes a row, a column, a cause and `is_about_row`, and finds the row's line."""
+_EMPTY_ROW = (
+    "all fields are empty, as in a row of NaN from pandas or a blank row of a spreadsheet; pass "
+    "empty_rows=True to read such rows as missing, or empty_rows=False to skip them"
+)
 _CENTURY = np.timedelta64(36525, "D")
 
 
@@ -62,6 +66,11 @@ class Table:
             self._fields = inner.str.strip_chars(_PADDING).zip_with(is_quoted, self._fields)
         filled = np.concatenate(([0], np.cumsum((self._fields != "").to_numpy())))
         is_row |= filled[ends] > filled[starts]
+        is_empty, self.empty_row = ~is_row & (ends - starts >= max(width, 2)), None
+        if dialect.options.empty_rows:
+            is_row |= is_empty
+        elif dialect.options.empty_rows is None and is_empty.any():
+            self.empty_row = Fault(self._line(int(starts[is_empty][0])), 0, _EMPTY_ROW, False)
         starts, ends = starts[is_row], ends[is_row]
         self.rows = len(starts)
         ragged = (ends - starts < width) | (filled[ends] > filled[np.minimum(starts + width, ends)])
@@ -252,10 +261,10 @@ def examine(data: bytes, dialect: Dialect) -> Tally:
         doubt = table.fault(row, used[place], _explain(marks.doubt, 0, dialect), False)
     labels = {c: _read_labels(table.texts(c), c, dialect, table.fault) for c in dialect.index}
     lines, fault = table.data.count(b"\n"), min(table.faults, default=None)
-    return Tally(table.rows, lines, traits.tobytes(), labels, fault, marks, doubt)
+    return Tally(table.rows, lines, traits.tobytes(), labels, fault, marks, doubt, table.empty_row)
 
 
-def plain_labels(lines: bytes, dialect: Dialect) -> Mapping[int, Labels] | None:
+def plain_labels(lines: bytes, dialect: Dialect) -> Mapping[int, IndexValues] | None:
     """Read the labels that the C routines have set apart, or give None if they cannot be decoded.
 
     Their faults are placed as if each row were one line.
@@ -270,17 +279,17 @@ def plain_labels(lines: bytes, dialect: Dialect) -> Mapping[int, Labels] | None:
     }
 
 
-def _read_labels(fields: pl.Series, column: int, dialect: Dialect, fault: _Placer) -> Labels:
+def _read_labels(fields: pl.Series, column: int, dialect: Dialect, fault: _Placer) -> IndexValues:
     if dialect.index[column].startswith("dates"):
         return _read_dates(fields, column, dialect, fault)
     if dialect.index[column] == "numbers":
         numbers = Numbers(fields.str.strip_chars(), dialect)
         if len(numbers.wrong) or numbers.fields.str.contains("^0[0-9]").any():
-            return Labels(None, retry="text")
+            return IndexValues(None, retry="text")
         if not (integers := numbers.cast(pl.Int64)).has_nulls():
-            return Labels(integers.to_numpy())
+            return IndexValues(integers.to_numpy())
         is_rounded = (numbers.traits() & Trait.ROUNDED).any()
-        return Labels(numbers.reals.to_numpy(), retry="text" if is_rounded else None)
+        return IndexValues(numbers.reals.to_numpy(), retry="text" if is_rounded else None)
     distinct = fields.unique(maintain_order=True)
     values, are_words = (
         distinct.to_numpy(),
@@ -294,14 +303,14 @@ def _read_labels(fields: pl.Series, column: int, dialect: Dialect, fault: _Place
                 f"pass {dialect.as_labels(column)} if all are labels, or else "
                 f"{dialect.as_missing(dialect.words[column])}"
             )
-            return Labels(None, fault(fields.index_of(values[place]), column, cause, False))
+            return IndexValues(None, fault(fields.index_of(values[place]), column, cause, False))
         values[place] = notation.unguard(values[place].strip())
     if len(values) < len(fields):
         values = values[fields.cast(pl.Enum(distinct)).to_physical().to_numpy()]
-    return Labels(values)
+    return IndexValues(values)
 
 
-def _read_dates(fields: pl.Series, column: int, dialect: Dialect, fault: _Placer) -> Labels:
+def _read_dates(fields: pl.Series, column: int, dialect: Dialect, fault: _Placer) -> IndexValues:
     """Parse all dates that are written like the first, and then the rest in the same way."""
     options = dialect.options
     dayfirst = dialect.index[column].endswith("day first") or options.dayfirst
@@ -332,7 +341,9 @@ def _read_dates(fields: pl.Series, column: int, dialect: Dialect, fault: _Placer
             elif form:
                 cause += f", or the column as text with {dialect.as_labels(column)}"
                 retry = "dates, day first" if form.may_swap else "text"
-            return Labels(None, fault(int(rows[0]), column, cause), retry, None, proof < rows[0])
+            return IndexValues(
+                None, fault(int(rows[0]), column, cause), retry, None, proof < rows[0]
+            )
         if not failed.any():
             break
         fields, rows = fields.filter(failed), rows[failed]
@@ -342,7 +353,7 @@ def _read_dates(fields: pl.Series, column: int, dialect: Dialect, fault: _Placer
             fields = fields.filter(is_filled).str.replace(r"(?i)(sep)t([^e])", "${1}${2}")
             rows = rows[is_filled.to_numpy()]
     dates = notation.coarsest(dates, ("s", "ms", "us"))
-    return Labels(dates, None, None, doubt, proof < len(dates))
+    return IndexValues(dates, None, None, doubt, proof < len(dates))
 
 
 def _in_one_format(fields: pl.Series, form: notation.DateFormat) -> Array:

@@ -83,7 +83,7 @@ class Row:
 
 
 @dataclass
-class Run:
+class RowRun:
     """Rows whose kinds agree."""
 
     pattern: str
@@ -133,14 +133,14 @@ class Run:
         return weight * (len(self.rows) + self.is_headed - 0.99)
 
 
-def _best_run(rows: Sequence[Row]) -> Run | None:
-    by_width: dict[int, list[Run]] = {}
+def _best_run(rows: Sequence[Row]) -> RowRun | None:
+    by_width: dict[int, list[RowRun]] = {}
     for above, row in zip([None, *rows], rows, strict=False):
         runs = by_width.setdefault(row.width, [])
         if row.has_data and not any(run.take(row) for run in runs[:-5:-1]):
             is_headed = above and not above.values and row.filled <= above.filled <= row.width
-            runs.append(Run(row.pattern, [row], bool(is_headed)))
-    return max((run for runs in by_width.values() for run in runs), key=Run.score, default=None)
+            runs.append(RowRun(row.pattern, [row], bool(is_headed)))
+    return max((run for runs in by_width.values() for run in runs), key=RowRun.score, default=None)
 
 
 class Sample:
@@ -156,7 +156,7 @@ class Sample:
         # A table without numbers has the width of most rows, and the first of them is its header.
         widths = Counter(row.width for row in reversed(self.rows))
         width = max(widths, key=widths.__getitem__, default=0)
-        self.run = _best_run(self.rows) or Run("t" * width, [], False)
+        self.run = _best_run(self.rows) or RowRun("t" * width, [], False)
 
     def cut(self, start: int, data: bytes) -> list[Row]:
         """Return the rows that are neither blank nor comments."""
@@ -433,11 +433,17 @@ class _Outline:
     def _note(self, data: bytes) -> str:
         padding = b" \t" + self.sample.sep.encode()
         lines = [line.rstrip(padding) for line in data.splitlines() if line.strip(padding + b'"')]
+        lines = [unquoted(line) if line.startswith(b'"') else line for line in lines]
         return b"\n".join(lines).decode(self.text.encoding, "backslashreplace")
 
-    def _bounds(self, has_labels: bool) -> Bounds:
+    def _bounds(self, has_labels: bool, has_names: bool) -> Bounds:
         """Return where the rows lie. Beside labels, comments at both ends may be rows too."""
         text, options, start, stop = self.text, self.options, self.start, self.stop
+        # Under a title and at the end, rows of only separators are a spreadsheet's padding.
+        if options.header_lines is None and (has_names or not self.above or options.empty_rows):
+            start -= self._empty_rows(text.read(self.top, start).splitlines(True)[::-1])
+        if options.footer_lines is None and options.empty_rows:
+            stop += self._empty_rows(text.read(stop, text.end).splitlines(True))
         if has_labels and options.comments is None:
             if self.above and options.header_lines is None:
                 start = min(self.above[-1].stop, start)
@@ -445,6 +451,12 @@ class _Outline:
                 notes = self.sample.cut(stop, text.read(stop, text.end))
                 stop = notes[0].start if notes else text.end
         return Bounds(start, stop, text.line(start), len(text.read(stop, text.end).splitlines()))
+
+    def _empty_rows(self, lines: list[bytes]) -> int:
+        """Return the length of the blank lines that come first, if any of them has separators."""
+        sep = self.sample.sep.encode()
+        blank = b"".join(takewhile(lambda line: not line.strip(b' \t\r\n"' + sep), lines))
+        return len(blank) * (sep in blank)
 
     def _checked(self, row: Row, fields: list[str]) -> tuple[str, ...]:
         try:
@@ -527,7 +539,10 @@ class _Outline:
             joined = "\n" + "\n".join(fields[column])
             is_real = marks.decimal is not None and marks.decimal in joined
             traits[column] = Trait.REAL * is_real | Trait.NEGATIVE * ("\n-" in joined)
-        used, bounds = tuple(c for c in used if c not in index), self._bounds(0 in words)
+        used, bounds = (
+            tuple(c for c in used if c not in index),
+            self._bounds(0 in words, bool(names)),
+        )
         layout = self.text.encoding, sep, width, names, units
         return Dialect(options, *layout, used, index, words, marks, bytes(traits), bounds)
 

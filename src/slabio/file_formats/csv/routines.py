@@ -1,16 +1,20 @@
-"""The optional C routines, which count, examine, parse and format rows of plain numbers.
+"""The optional C routines, which count, examine, parse and format plain numbers and dates.
 
 Each function gives up at anything unusual, or if the routines were not compiled, and none reports
 an error. polars then parses the rows, or Python formats them, with the same result.
 """
 
 import importlib
+import re
+from collections.abc import Sequence
 from functools import cache
 from types import ModuleType
 
 import numpy as np
 
-from slabio.file_formats.csv.dialect import Dialect, Tally, Trait
+from slabio.engine.storage.files import Buffer
+from slabio.file_formats.csv.dialect import Dialect, IndexValues, Tally, Trait
+from slabio.file_formats.csv.notation import date_format
 from slabio.file_formats.csv.text import terminated
 from slabio.geometry.index import Array
 from slabio.parallel.scratch import Scratch
@@ -24,6 +28,7 @@ except ImportError:
 LONGEST_FIELD = 25
 """The most bytes that `format_rows` writes for a number and its separator."""
 _OVERRUN = 64
+_DATE_DIGITS = {"%Y": "\1" * 4} | {"%" + code: chr(n) * 2 for n, code in enumerate("mdHMS", 2)}
 
 
 def examine(data: bytes, dialect: Dialect, scratch: Scratch) -> tuple[Tally, bytes] | None:
@@ -59,6 +64,22 @@ def parse_rows(data: bytes, dialect: Dialect, out: Array) -> bool:
     return done
 
 
+def parse_dates(lines: bytes, rows: int, dialect: Dialect) -> dict[int, IndexValues] | None:
+    """Parse the only index column, if it holds dates that are all written alike, in digits."""
+    (column, kind), *others = dialect.index.items()
+    if compiled is None or others or not kind.startswith("dates"):
+        return None
+    first = lines[: lines.find(b"\n")].decode("latin-1")
+    form = date_format(first, kind.endswith("day first") or dialect.options.dayfirst)
+    if not form or form.may_swap:
+        return None
+    model = re.sub("%.", lambda code: _DATE_DIGITS.get(code[0], "%"), form.pattern)
+    dates = np.empty(rows, "M8[s]")
+    if not compiled.dates(lines, f"{model}\n".encode(), dates.view(np.int64)):
+        return None
+    return {column: IndexValues(dates + np.timedelta64(form.shift, "m"))}
+
+
 def format_rows(block: Array, sep: str, decimal: str, decimals: int | None) -> Array | None:
     """Format a C-ordered 2-D block of float32, float64, int64 or uint64 as ASCII."""
     if compiled is None:
@@ -71,6 +92,16 @@ def format_rows(block: Array, sep: str, decimal: str, decimals: int | None) -> A
         return None
     out.resize(size, refcheck=False)
     return out
+
+
+def label_rows(text: Buffer, columns: Sequence[Array], sep: str) -> Buffer | None:
+    """Put fields before the lines of a text, unless a column holds Python objects."""
+    if compiled is None or any(column.dtype.kind != "S" for column in columns):
+        return None
+    for column in reversed(columns):
+        out = np.empty(len(text) + column.nbytes + len(column), np.uint8)
+        text = out[: compiled.label(text, column, column.itemsize, sep, out)]
+    return text
 
 
 @cache

@@ -20,7 +20,7 @@ from slabio.engine.storage.ranges import Access
 from slabio.errors import FileChangedError, FormatError
 from slabio.file_formats.base import UNNAMED, Catalog, Survey
 from slabio.file_formats.csv import routines
-from slabio.file_formats.csv.dialect import Dialect, Fault, Labels, Tally, Trait
+from slabio.file_formats.csv.dialect import Dialect, Fault, IndexValues, Tally, Trait
 from slabio.file_formats.csv.lazy_polars import with_polars
 from slabio.file_formats.csv.notation import Marks
 from slabio.file_formats.csv.text import Text, TextFile
@@ -106,7 +106,8 @@ class CsvSurvey(Survey):
             return None if dialect.sep == ";" else tally._replace(marks=marks)
         if not dialect.index:
             return tally
-        if not (labels := with_polars(_fields().plain_labels, lines, dialect)):
+        labels = routines.parse_dates(lines, tally.rows, dialect)
+        if not (labels := labels or with_polars(_fields().plain_labels, lines, dialect)):
             return None
         is_misplaced = tally.rows < tally.lines and any(x.fault or x.doubt for x in labels.values())
         return None if is_misplaced else tally._replace(labels=labels)
@@ -129,7 +130,12 @@ class CsvSurvey(Survey):
         else:
             self._raise_first([tally.doubt for tally in tallies], tallies)
             dialect = _with_labels_apart(dialect, tallies)
-        return tallies if dialect is self.dialect else replace(self, dialect=dialect, found={})
+        if dialect is not self.dialect:
+            return replace(self, dialect=dialect, found={})
+        # Where rows have labels, one without any holds nothing, and skipping it moves no other.
+        if not (dialect.index or dialect.words):
+            self._raise_first([tally.empty_row for tally in tallies], tallies)
+        return tallies
 
     def lines(self, tallies: Sequence[Tally]) -> list[int]:
         """Return the number of each piece's first line, and of the line after the table."""
@@ -281,7 +287,7 @@ def _with_labels_apart(dialect: Dialect, tallies: Sequence[Tally]) -> Dialect:
     return replace(dialect, index=dict(sorted(index.items())) if is_free else index, used=used)
 
 
-def _retry(parts: Sequence[Labels]) -> str | None:
+def _retry(parts: Sequence[IndexValues]) -> str | None:
     """Return what an index column may hold, if its pieces show that it is not what it seemed."""
     is_month_first = False
     for part in parts:

@@ -6,7 +6,7 @@ import gzip
 import itertools
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -22,6 +22,7 @@ from slabio.file_formats.base import FileWriter, Plan
 from slabio.file_formats.csv import dialect, routines
 from slabio.file_formats.csv.notation import coarsest, is_misleading, kind_of, unguard
 from slabio.file_formats.csv.survey import ROW, UNITS
+from slabio.file_formats.csv.text import grammar_of
 from slabio.geometry.grid import BlockIndex, Grid, Overlap, row_block
 from slabio.geometry.index import Array
 from slabio.parallel.scratch import Scratch
@@ -91,12 +92,14 @@ class RowFormat:
         fields[mask.all(axis=1), 0] = b'""' if is_plain else b"NA"
         return b"".join(self.sep.encode().join(row) + b"\n" for row in fields.tolist())
 
-    def labels(self, values: Array) -> list[bytes]:
+    def labels(self, values: Array) -> Array:
         """Return a field in UTF-8 for each value of an index column."""
         if values.dtype.kind == "O":
-            return list(values)
+            return values
         if values.dtype.kind != "M":
-            return bytes(RowFormat(self.sep, self.decimal).format(values[:, None])).split()
+            return np.array(
+                bytes(RowFormat(self.sep, self.decimal).format(values[:, None])).split()
+            )
         # NumPy is slow to format dates, so it gets each day once, and the times from a table.
         days = values.astype("M8[D]")
         distinct, codes = np.unique(days, return_inverse=True)
@@ -106,7 +109,7 @@ class RowFormat:
         elif values.dtype != days.dtype:
             fields = np.char.replace(values.astype("S"), b"T", b" ")
         fields[np.isnat(values)] = b""
-        return [b'"%b"' % field for field in fields] if self.sep in " :" else list(fields.tolist())
+        return np.char.add(np.char.add(b'"', fields), b'"') if self.sep in " :" else fields
 
     def field(self, text: str, is_guarded: bool = False) -> str:
         """Quote text where needed, with an apostrophe before what looks like a formula or a number.
@@ -190,16 +193,17 @@ class _RowSink(PackedSink):
             text = bytes(text[:-1]) + sep
         if self.index and not (len(unit) == 2 and unit[1].block):
             start, stop = self.grid.edges[0][unit[0].block : unit[0].block + 2]
-            labels: list[Any] = [None] * (len(block) * len(self.index))
-            for place, values in enumerate(self.index):
-                labels[place :: len(self.index)] = self.rows.labels(
-                    values[start:stop][unit[0].inner]
-                )
-            # Formatting puts the labels before all rows in one step.
-            slots = (b"%b" + sep.replace(b"%", b"%%")) * len(self.index)
-            rows = bytes(text).replace(b"%", b"%%").replace(b"\n", b"\n" + slots, len(block) - 1)
-            text = (slots + rows) % tuple(labels)
+            labels = [self.rows.labels(values[start:stop][unit[0].inner]) for values in self.index]
+            done = routines.label_rows(text, labels, self.rows.sep)
+            text = _label_rows(bytes(text), labels, sep) if done is None else done
         return self.encoder.rows(text)
+
+
+def _label_rows(text: bytes, columns: Sequence[Array], sep: bytes) -> bytes:
+    """Put fields before the lines of a text, by one call of ``%``."""
+    slots = (b"%b" + sep.replace(b"%", b"%%")) * len(columns)
+    rows = text.replace(b"%", b"%%").replace(b"\n", b"\n" + slots, len(columns[0]) - 1)
+    return (slots + rows) % tuple(np.stack(columns, axis=1).ravel().tolist())
 
 
 @dataclass
@@ -209,6 +213,7 @@ class CsvWriter(FileWriter):
     stage: Stage
     plan: Plan
     _end: int = 0
+    _footer: tuple[Output, Buffer] | None = None
 
     def lay_out(self) -> Mapping[str, Sink]:
         path, options = self.stage.path, self.plan.options
@@ -220,8 +225,10 @@ class CsvWriter(FileWriter):
             encoder = _Encoder(encoding, path.lower().endswith(".gz"))
             chosen = self._index(schema.dims[0])
             index = [_index_values(source, rows, encoding) for source in chosen.values()]
-            above = _preamble(options.get("preamble") or ())
             names = "".join(map(rows.header_line, self._header(name, schema, rows.sep, chosen)))
+            width = len(index) + math.prod(schema.shape[1:])
+            above = self._notes("preamble", rows.sep, [width] if names else range(2 * width + 1))
+            footer = encoder.rows((below := self._notes("footer", rows.sep, [width])).encode())
             header = encoder.header(above + names if names else _sep_line(schema, rows) + above)
         except UnicodeEncodeError as error:
             text = error.object[error.start : error.end]
@@ -237,7 +244,7 @@ class CsvWriter(FileWriter):
         output = self.stage.new_file()
         with OutputFile(output) as file:
             file.write(header, 0)
-        self._end = len(header)
+        self._end, self._footer = len(header), (output, footer) if below else None
         grid = Grid.regular(schema.shape, row_block(schema.shape, UNIT_CELLS))
         # The bytes of text for each byte of the array, which size the rounds of the save.
         texts = sum(
@@ -255,6 +262,29 @@ class CsvWriter(FileWriter):
         *offsets, self._end = itertools.accumulate(sizes, initial=self._end)
         return offsets
 
+    def finish(self) -> None:
+        if self._footer:
+            with OutputFile(self._footer[0]) as file:
+                file.write(self._footer[1], self._end)
+
+    def _notes(self, key: str, sep: str, widths: Container[int]) -> str:
+        """Return the text above or below the table: as given, or else from its attribute.
+
+        The attribute may come from a file with another separator. So a line is quoted if its number
+        of fields is one of `widths`, with which it could pass for a row or a header.
+        """
+        if (option := self.plan.options.get(key) or ()) is not True:
+            lines = dialect.as_list(option)
+            if not all(isinstance(line, str) for line in lines):
+                raise TypeError(f"{key} takes True or lines of text, not {lines!r}")
+        elif lines := str(self.plan.only[1].attrs.get(key, "")).splitlines():
+            for place, line in enumerate(lines):
+                count = len(grammar_of(sep, True, False).split(line.encode() + b"\n"))
+                if line[:1] == '"' or (line[:1] != "#" and count > 1 and count in widths):
+                    lines[place] = '"' + line.replace('"', '""') + '"'
+            lines.insert(0 if key == "footer" else len(lines), "")
+        return "".join(line.removesuffix("\n") + "\n" for line in lines)
+
     def _along(self, *dims: str) -> dict[str, Source]:
         """Return the coordinates along some dimensions, with the dimension's own one first."""
         found = {leaf_of(n): c for n, c in self.plan.coordinates.items() if c.schema.dims == dims}
@@ -267,13 +297,7 @@ class CsvWriter(FileWriter):
         """
         option, along = self.plan.options.get("index"), self._along(dim)
         if option is None:
-            return {
-                name: source
-                for name, source in along.items()
-                if dim == ROW
-                or source.schema.dtype.kind in "MOSUT"
-                or times.is_time(source.schema.attrs)
-            }
+            return {name: one for name, one in along.items() if dim == ROW or _is_label(one.schema)}
         if isinstance(option, bool):
             return along if option else {}
         if not isinstance(option, Iterable):
@@ -294,11 +318,11 @@ class CsvWriter(FileWriter):
         units = along.pop(UNITS, None)
         first = [_index_name(key, source.schema) for key, source in index.items()]
         if header is None or header is True:
-            texts = [source for source in along.values() if source.schema.dtype.kind in "OSUT"]
+            texts = [source for source in along.values() if _is_label(source.schema)]
             if not (header or texts or units or any(not n.startswith("column_") for n in first)):
                 return []
             made_up = [leaf_of(name)] if schema.ndim == 1 else [f"column_{n}" for n in range(width)]
-            header = next(map(read, texts or along.values()), made_up)
+            header = next(map(_read_labels, texts or along.values()), made_up)
         elif isinstance(header, str):
             header = next(csv.reader([header], delimiter=sep)) if width > 1 or index else [header]
         elif header is False:
@@ -331,14 +355,22 @@ def _as_text(label: object) -> str:
     return label.decode(errors="replace") if isinstance(label, bytes) else str(label)
 
 
-def _index_values(coordinate: Source, rows: RowFormat, encoding: str) -> Array:
-    """Read a coordinate as numbers or dates, or else as its fields in UTF-8."""
+def _is_label(coordinate: Schema) -> bool:
+    """Tell whether a coordinate holds dates or text, which no reader takes for data."""
+    return coordinate.dtype.kind in "MOSUT" or times.is_time(coordinate.attrs)
+
+
+def _read_labels(coordinate: Source) -> Array:
+    """Read a coordinate, with CF times as dates, and dates in the coarsest unit that holds them."""
     values = read(coordinate)
     if values.dtype.kind in "iuf" and times.is_time(coordinate.schema.attrs) and len(values):
         values = _as_dates(values, coordinate.schema)
-    if values.dtype.kind == "M":
-        return coarsest(values, ("D", "s", "ms", "us"))
-    if values.dtype.kind in "biuf":
+    return coarsest(values, ("D", "s", "ms", "us")) if values.dtype.kind == "M" else values
+
+
+def _index_values(coordinate: Source, rows: RowFormat, encoding: str) -> Array:
+    """Read a coordinate as numbers or dates, or else as its fields in UTF-8."""
+    if (values := _read_labels(coordinate)).dtype.kind in "Mbiuf":
         return values
     labels = values.tolist()
     texts = {label: _as_text(label) for label in set(labels)}
@@ -374,13 +406,6 @@ def _as_dates(numbers: Array, schema: Schema) -> Array:
 
     dates: Any = cftime.num2date(counts, wanted["units"], calendar)
     return np.where(is_missing, "", np.array([date.isoformat() for date in dates], object))
-
-
-def _preamble(option: Any) -> str:
-    lines = dialect.as_list(option)
-    if not all(isinstance(line, str) for line in lines):
-        raise TypeError(f"preamble takes lines of text, not {lines!r}")
-    return "".join(line.removesuffix("\n") + "\n" for line in lines)
 
 
 def _sep_line(schema: Schema, rows: RowFormat) -> str:

@@ -1,15 +1,20 @@
 """An archive of gzip netCDF files with one variable each, beside CDO, NCO and xarray.
 
-The first rows time whole processes, start-up included. SLABIO_BENCH_ARCHIVE gives the archive's
-size as ``MiB,files``; the default is ``1024,48``, and ``1024,480`` has ten times the files.
+The rows of the archive time whole processes, start-up included. SLABIO_BENCH_ARCHIVE gives its size
+in MiB, and the numbers of files to cut it into; the default is ``1024,48,480``. zlib compresses it,
+as it does real archives. xarray takes so long that it runs only once in each of these rows.
 """
 
+import functools
+import itertools
 import os
 import shutil
 import subprocess
 import sys
 import time
+from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 import h5py
 import netCDF4
@@ -17,17 +22,14 @@ import numpy as np
 import xarray
 
 import slabio
-from benchmarks.harness import MIB, Timing, equal_to, field, race, remove
+from benchmarks.harness import MIB, TURNS, Timing, equal_to, field, measure, race, remove
 from benchmarks.server import serving
 
-SIZE, FILES = map(int, os.environ.get("SLABIO_BENCH_ARCHIVE", "1024,48").split(","))
+SIZE, *FILE_COUNTS = map(int, os.environ.get("SLABIO_BENCH_ARCHIVE", "1024,48,480").split(","))
 NAMES = ("tas", "pr", "psl", "huss")
 LAT, LON = np.arange(-89.5, 90), np.arange(0.5, 360)
-PERIODS = max(FILES // len(NAMES), 2)
-DAYS = max(SIZE * MIB // (len(NAMES) * PERIODS * LAT.size * LON.size * 4), 1)
-"""The steps of one file."""
-SLOW = {"turns": 1 if SIZE > 512 else None, "lists_peers": True}
-"""The peers take many seconds over a large archive."""
+EUROPE = (slice(120, 150), np.r_[350:360, 0:40])
+"""The cells from 30 to 60 degrees north, and from 10 west to 40 east."""
 
 XARRAY = """
 import glob, numpy as np, xarray as xr
@@ -53,13 +55,50 @@ def write(path, name, first, values):
         file.createVariable(name, "f4", tuple(axes), **storage)[:] = values
 
 
-def write_archive(folder, values):
-    """Every file holds `values`. They are compressed once for each variable, to save time."""
-    for name in NAMES:
-        write(first := folder / f"{name}_0000.nc", name, 0, values)
-        for period in range(1, PERIODS):
-            with netCDF4.Dataset(shutil.copy(first, folder / f"{name}_{period:04}.nc"), "a") as f:
-                f["time"][:], f.history = f["time"][:] + period * DAYS, f"period {period}"
+@dataclass(frozen=True)
+class Archive:
+    """For each of `NAMES`, `periods` files that all hold `values`."""
+
+    folder: Path
+    periods: int
+    values: np.ndarray
+
+    @classmethod
+    def write(cls, folder, files):
+        """The values are compressed once, and the other files are edited copies."""
+        periods = max(files // len(NAMES), 2)
+        days = max(round(SIZE * MIB / (len(NAMES) * periods * LAT.size * LON.size * 4)), 1)
+        folder.mkdir()
+        write(model := folder / "model", "v", 0, values := field((days, len(LAT), len(LON)), "f4"))
+        for name, period in itertools.product(NAMES, range(periods)):
+            with netCDF4.Dataset(shutil.copy(model, folder / f"{name}_{period:04}.nc"), "a") as f:
+                f["time"][:], f.history = f["time"][:] + period * days, f"period {period}"
+                f.renameVariable("v", name)
+        return cls(folder, periods, values)
+
+    @property
+    def days(self):
+        return self.periods * len(self.values)
+
+    def race(self, job, ours, peers, target, name, steps, last, **options):
+        """Race processes that write `steps` of the variable `name`, which end with `last`."""
+
+        def check(_):
+            engine = "zarr" if target.endswith(".zarr") else "netcdf4"
+            with xarray.open_dataset(self.folder / target, engine=engine) as found:
+                equal_to(steps)(found.sizes["time"])
+                equal_to(last)(found[name][-1].values)
+
+        return race(
+            f"archive of {len(NAMES) * self.periods} files: {job}",
+            python(self.folder, f"import slabio; slabio.convert({ours}, concat='time')"),
+            peers,
+            check=check,
+            before=lambda: remove(self.folder / target, *self.folder.glob("*.part")),
+            turns=min(TURNS, 3),
+            lists_peers=True,
+            **options,
+        )
 
 
 def process(folder, *command):
@@ -70,72 +109,68 @@ def python(folder, code):
     return process(folder, sys.executable, "-c", code)
 
 
-def holding(path, name, expected):
-    """Return a check of the file that a process has written."""
-
-    def check(_):
-        engine = "zarr" if path.suffix == ".zarr" else "netcdf4"
-        with xarray.open_dataset(path, engine=engine) as found:
-            if found.sizes["time"] != len(expected[0]):
-                raise AssertionError("a contender wrote the wrong number of steps")
-            equal_to(expected[1])(found[name][-1].values)
-
-    return check
+def once(work):
+    """A slow contender that is run and checked once. Its time then stands for every turn."""
+    return functools.cache(lambda: measure(work)[0])
 
 
-def box_row(folder, values):
-    days = np.arange(PERIODS * DAYS // 4, PERIODS * DAYS * 3 // 4)
+def box_row(archive, names):
+    """Half of the days, over Europe. CDO and NCO get a process for each variable, side by side."""
+    folder, days = archive.folder, np.arange(archive.days // 4, archive.days * 3 // 4)
     first, last = map(str, np.datetime64("2000-01-01") + days[[0, -1]])
-    sel = f"dict(time=slice({first!r}, {last!r}), lat=slice(30, 60), lon=slice(0, 40))"
-    paths = sorted(path.name for path in folder.glob("tas_*.nc"))
-    peers = {"xarray": python(folder, f"{XARRAY}\nopened('tas_*').sel({sel}).to_netcdf('o.nc')")}
+    sel = f"time=slice({first!r}, {last!r}), lat=slice(30, 60)"
+    script = f"""{XARRAY}
+parts = [opened(name + "_*").sel({sel}).isel(lon={EUROPE[1].tolist()}) for name in {names}]
+xr.merge(parts, compat="override", join="override").to_netcdf("o.nc")"""
+    peers, parts = {"xarray": once(python(folder, script))}, [f"{name}.part" for name in names]
+
+    def shell(cut, merge):
+        cuts = "".join(f"{cut} {name}_*.nc {name}.part & " for name in names)
+        return process(folder, "sh", "-ec", f"{cuts}wait; {merge}")
+
+    rename = f"mv {parts[0]} o.nc"
     if shutil.which("cdo"):
         dates = f"-select,startdate={first}T00:00:00,enddate={last}T23:59:59"
-        box = "-sellonlatbox,0,40,30,60"
-        peers["CDO"] = process(folder, "cdo", "-z", "zip_1", box, dates, *paths, "o.nc")
+        cdo = "cdo" if len(names) > 1 else "cdo -z zip_1"
+        merge = f"cdo -z zip_1 merge {' '.join(parts)} o.nc" if len(names) > 1 else rename
+        peers["CDO"] = shell(f"{cdo} -sellonlatbox,-10,40,30,60 {dates}", merge)
     if shutil.which("ncrcat"):
-        limits = [f"time,{first},{last} 23:59:59", "lat,30.,60.", "lon,0.,40."]
-        flags = [word for limit in limits for word in ("-d", limit)]
-        peers["ncrcat"] = process(folder, "ncrcat", "-h", *flags, *paths, "o.nc")
-    return race(
-        f"archive of {FILES} files: a date range and a box into one netCDF",
-        python(folder, f"import slabio; slabio.convert('tas_*', 'o.nc', concat='time', sel={sel})"),
+        cut = f"ncrcat -h -d 'time,{first},{last} 23:59:59' -d lat,30.,60. -d lon,350.,40."
+        merge = "; ".join([rename, *(f"ncks -h -A {part} o.nc" for part in parts[1:])])
+        peers["ncrcat"] = shell(cut, merge)
+    pattern, which = ("*_*.nc", "all variables") if len(names) > 1 else ("tas_*", "one variable")
+    return archive.race(
+        f"a date range and a box of {which} into one netCDF",
+        f"{pattern!r}, 'o.nc', sel=dict({sel}, lon=slice(-10, 40))",
         peers,
-        check=holding(folder / "o.nc", "tas", (days, values[days[-1] % DAYS, 120:150, :40])),
-        before=partial(remove, folder / "o.nc"),
-        **SLOW,
+        *("o.nc", names[-1], len(days), archive.values[days[-1] % len(archive.values)][EUROPE]),
     )
 
 
-def stations_row(folder, values):
+def stations_row(archive):
     rows, columns = np.random.default_rng(0).integers(0, (len(LAT), len(LON)), (500, 2)).T
     points = {"lat": (LAT[rows] + 0.2).tolist(), "lon": (LON[columns] - 0.2).tolist()}
-    ours = f"import slabio; slabio.convert('tas_*', 'o.nc', concat='time', points={points})"
     theirs = f"""{XARRAY}
 points = {{key: xr.DataArray(at, dims="point") for key, at in {points}.items()}}
 opened("tas_*").sel(points, method="nearest").compute().to_netcdf("o.nc")"""
-    return race(
-        f"archive of {FILES} files: 500 stations' series",
-        python(folder, ours),
-        {"xarray on dask": python(folder, theirs)},
-        check=holding(folder / "o.nc", "tas", (range(PERIODS * DAYS), values[-1, rows, columns])),
-        before=partial(remove, folder / "o.nc"),
-        **SLOW,
+    return archive.race(
+        "500 stations' series",
+        f"'tas_*', 'o.nc', points={points}",
+        {"xarray on dask": once(python(archive.folder, theirs))},
+        *("o.nc", "tas", archive.days, archive.values[-1, rows, columns]),
     )
 
 
-def store_row(folder, values):
+def store_row(archive):
     theirs = f"""{XARRAY}
 merged = xr.merge([opened(name + "_*") for name in {NAMES}], compat="override", join="override")
 merged.to_zarr("o.zarr", encoding={{name: {{"chunks": (1, 180, 360)}} for name in {NAMES}}})"""
-    return race(
-        f"archive of {FILES} files: all into one Zarr store",
-        python(folder, "import slabio; slabio.convert('*_*.nc', 'o.zarr', concat='time')"),
-        {"xarray on dask": python(folder, theirs)},
-        check=holding(folder / "o.zarr", "pr", (range(PERIODS * DAYS), values[-1])),
-        before=partial(remove, folder / "o.zarr"),
-        nbytes=len(NAMES) * PERIODS * values.nbytes,
-        **SLOW,
+    return archive.race(
+        "all into one Zarr store",
+        "'*_*.nc', 'o.zarr'",
+        {"xarray on dask": once(python(archive.folder, theirs))},
+        *("o.zarr", "pr", archive.days, archive.values[-1]),
+        nbytes=len(NAMES) * archive.periods * archive.values.nbytes,
     )
 
 
@@ -171,13 +206,14 @@ def update_row(folder, step):
     return row
 
 
-def join_rows(folder, values):
+def join_rows(archive):
     """Patches and stations' series, each from newly opened files."""
+    folder, values, days = archive.folder, archive.values, len(archive.values)
     paths, random = sorted(folder.glob("tas_*.nc")), np.random.default_rng(1)
-    corners = random.integers(0, (PERIODS * DAYS, 148, 328), (200, 3)).tolist()
+    corners = random.integers(0, (archive.days, 148, 328), (200, 3)).tolist()
     patches = [np.s_[t, y : y + 32, x : x + 32] for t, y, x in corners]
     rows, columns = random.integers(0, (len(LAT), len(LON)), (36, 2)).T
-    few = paths[: max(250 // DAYS, 2)]
+    few = paths[: max(250 // days, 2)]
 
     def by_slabio(paths, keys):
         with slabio.open(paths, "tas", concat="time", cache=0) as dataset:
@@ -185,7 +221,7 @@ def join_rows(folder, values):
 
     def patches_by_h5py():
         opened = [h5py.File(path)["tas"] for path in paths]
-        return np.stack([opened[t // DAYS][t % DAYS, y, x] for t, y, x in patches])
+        return np.stack([opened[t // days][t % days, y, x] for t, y, x in patches])
 
     def series_by_h5py():
         return np.concatenate([h5py.File(path)["tas"][...][:, rows, columns] for path in few]).T
@@ -194,7 +230,7 @@ def join_rows(folder, values):
         "join: 200 patches",
         partial(by_slabio, paths, patches),
         {"h5py": patches_by_h5py},
-        check=equal_to(np.stack([values[t % DAYS, y, x] for t, y, x in patches])),
+        check=equal_to(np.stack([values[t % days, y, x] for t, y, x in patches])),
     )
     yield race(
         "join: 36 stations' series by read_many",
@@ -260,12 +296,16 @@ def refresh_row(folder):
 
 
 def rows(folder):
-    values = field((DAYS, len(LAT), len(LON)), "f4")
-    write_archive(folder, values)
-    yield box_row(folder, values)
-    yield stations_row(folder, values)
-    yield store_row(folder, values)
-    yield update_row(folder, values[:1])
-    yield from join_rows(folder, values)
+    python(folder, "import dask.array, xarray, zarr")()  # No peer starts from a cold disk.
+    for files in FILE_COUNTS:
+        archive = Archive.write(folder / f"{files} files", files)
+        yield box_row(archive, NAMES)
+        yield box_row(archive, NAMES[:1])
+        yield stations_row(archive)
+        yield store_row(archive)
+        if files == FILE_COUNTS[0]:
+            yield from join_rows(archive)
+        remove(archive.folder)
+    yield update_row(folder, field((1, len(LAT), len(LON)), "f4"))
     yield from dataset_rows(folder)
     yield refresh_row(folder)

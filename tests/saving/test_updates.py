@@ -254,3 +254,17 @@ def test_the_calls_of_an_append_are_linear_in_the_number_of_variables(tmp_path):
         return pstats.Stats(profile).total_calls
 
     assert calls(150) < 10.5 * calls(15)
+
+
+@pytest.mark.parametrize("update", [{"append": "time"}, {"region": 0}])
+def test_flags_that_mean_something_else_in_the_file_are_refused(tmp_path, update):
+    def flags(meanings):
+        attrs = {"flag_values": np.int8([0, 1]), "flag_meanings": meanings}
+        return slabio.from_local(np.int8([0, 1]), dims=["x"], attrs=attrs, comm=slabio.SELF)
+
+    slabio.save(flags("sea land"), path := tmp_path / "a.nc", "mask", append="time")
+    slabio.save(flags("sea land"), path, "mask", **update)
+    with pytest.raises(
+        ValueError, match=r"'sea land'.* in the file, but the data has .*'land sea'"
+    ):
+        slabio.save(flags("land sea"), path, "mask", **update)

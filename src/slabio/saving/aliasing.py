@@ -7,7 +7,6 @@ import mmap
 import os
 import sys
 import tempfile
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -19,6 +18,7 @@ from slabio.geometry.index import Array, cells_of, view, whole
 from slabio.loading.following import Following, is_open_here
 from slabio.saving.inputs import Contents, Item
 from slabio.saving.options import Settings
+from slabio.structs import replace
 from slabio.views.xarrays import LazyVariable
 
 

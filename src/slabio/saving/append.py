@@ -25,7 +25,6 @@ import zlib
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -56,7 +55,7 @@ from slabio.saving.survey import surveyed
 from slabio.saving.target import After
 from slabio.saving.update import check_own_cells, with_static_variables
 from slabio.schema import Attrs, leaf_of
-from slabio.structs import dataclass
+from slabio.structs import dataclass, replace
 
 T = TypeVar("T")
 

@@ -59,7 +59,7 @@ def fail_at_exit(message: str) -> None:
     Python ignores what such a handler raises, and `os._exit` would skip the other handlers and
     lose what files have buffered. So the C library is told to call ``exit(1)`` when it exits.
     """
-    activity.logger.error("%s", message)
+    activity.log_error(message)
     libc = ctypes.CDLL(None)
     libc["__cxa_atexit"](libc.exit, ctypes.c_void_p(1), None)
 

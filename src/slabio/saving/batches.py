@@ -10,7 +10,6 @@ import itertools
 import math
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -31,6 +30,7 @@ from slabio.saving.driver import store
 from slabio.saving.inputs import Contents, Item
 from slabio.saving.lossy import Losses
 from slabio.saving.options import Settings
+from slabio.structs import replace
 from slabio.views.labelled import selected
 
 BATCH_BYTES = 256 * 2**20

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -29,7 +28,7 @@ from slabio.saving.inputs import Contents, Item
 from slabio.saving.lossy import RECORDS, Asked, ErrorMeter, Rounding, recorded_in
 from slabio.saving.options import Settings, UnmarkedFill
 from slabio.schema import Attrs, Schema
-from slabio.structs import dataclass
+from slabio.structs import dataclass, replace
 from slabio.views.closeness import other_units, same_value
 
 
@@ -437,6 +436,19 @@ def recount_into(item: Item, stored: Schema, what: str) -> Recount | None:
     return None
 
 
+def _check_flags(given: Schema, stored: Schema, what: str) -> None:
+    """Refuse flags whose numbers mean something else in the file."""
+    from slabio.join.variables import all_flags
+
+    try:
+        all_flags([MemorySource(s, np.empty(0)) for s in (stored, given)], ["", ""], stored.dtype)
+    except ValueError:
+        old, new = ({k: v for k, v in s.attrs.items() if "flag_" in k} for s in (stored, given))
+        raise ValueError(
+            f"{what} has the flags {old} in the file, but the data has {new}"
+        ) from None
+
+
 def _check_fill_value(asked: Any, stored: Schema, what: str) -> None:
     known = stored.attrs.get("_FillValue", stored.fill_value)
     with suppress(TypeError, ValueError):
@@ -453,6 +465,8 @@ def conversion_into(item: Item, stored: Schema, settings: Settings, what: str) -
     """
     given = item.schema
     recount = recount_into(item, stored, what)
+    if "flag_meanings" in given.attrs:
+        _check_flags(given, stored, what)
     fill = settings.fill_value
     if fill is not None and fill is not False and stored.dtype.kind in "iuf":
         _check_fill_value(fill, stored, what)

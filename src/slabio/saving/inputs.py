@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import posixpath
+import sys
 from collections.abc import Collection, Mapping
-from dataclasses import field, replace
-from typing import Any
+from dataclasses import field
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -13,7 +14,6 @@ from slabio.array import DistArray
 from slabio.blank import Blank
 from slabio.cf.references import coordinates_of, with_listed_coordinates
 from slabio.cf.times import as_cf_times
-from slabio.dataset import Dataset, Variable
 from slabio.engine.collective.schedule import Slabs
 from slabio.engine.graphs import Computed, is_dask_array
 from slabio.engine.source import MemorySource, Source, read
@@ -23,10 +23,13 @@ from slabio.geometry.index import Array
 from slabio.labels import Labels, as_block, coordinate_of, is_xarray, labels_of, make_labels
 from slabio.loading.digest import summary
 from slabio.schema import Attrs, Coordinate, Schema, group_of, leaf_of, native, own_copy
-from slabio.structs import dataclass
+from slabio.structs import dataclass, replace
 from slabio.views import xarrays
 from slabio.views.closeness import other_units, same_attrs, same_value
 from slabio.views.labelled import expanded
+
+if TYPE_CHECKING:
+    from slabio.dataset.dataset import Dataset
 
 
 @dataclass(frozen=True, eq=False)
@@ -200,8 +203,14 @@ def collect(data: Any, name: str | None, attrs: Attrs | None) -> Contents:
     return Contents(with_coordinates(items), groups, nameless, _is_dataset(data))
 
 
+def is_opened(data: Any, kind: str) -> bool:
+    """Tell whether `data` is of the class `kind`, `Dataset` or `Variable`, without importing it."""
+    module = sys.modules.get("slabio.dataset.dataset")
+    return module is not None and isinstance(data, getattr(module, kind, ()))
+
+
 def _is_dataset(data: Any) -> bool:
-    return isinstance(data, Dataset) or is_xarray(data, "Dataset") or is_xarray(data, "DataTree")
+    return is_opened(data, "Dataset") or is_xarray(data, "Dataset") or is_xarray(data, "DataTree")
 
 
 def _add_group(
@@ -212,7 +221,7 @@ def _add_group(
         for node in data.subtree:
             path = posixpath.normpath(f"/{group}/{node.relative_to(data)}").strip("/")
             groups[path] = _add_dataset(items, path, node.to_dataset(), node.encoding)
-    elif isinstance(data, Dataset):
+    elif is_opened(data, "Dataset"):
         groups |= _add_opened(items, group, data)
     elif is_xarray(data, "Dataset"):
         groups[group] = _add_dataset(items, group, data, data.encoding)
@@ -313,7 +322,7 @@ def _item(value: Any) -> tuple[Item, Labels]:
     """Make the item for one array of any kind, and return it with the array's labels."""
     if isinstance(value, Blank):
         return Item(value.schema, value, is_array=True), value.labels
-    if isinstance(value, Variable):
+    if is_opened(value, "Variable"):
         variable = value._labelled()
         schema = replace(variable.source.schema, coords=())
         name = variable.name and leaf_of(variable.name)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from slabio.engine.collective.schedule import Placement, Slabs
@@ -14,7 +13,7 @@ from slabio.saving.encode import Conversion
 from slabio.saving.inputs import Contents, Item
 from slabio.saving.ragged import samples_in
 from slabio.schema import Schema
-from slabio.structs import dataclass
+from slabio.structs import dataclass, replace
 
 _MANY_STEPS = 1024
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import glob
 import os
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -23,7 +22,7 @@ from slabio.saving.options import Settings
 from slabio.saving.target import outline
 from slabio.saving.update import snapped
 from slabio.schema import Attrs, leaf_of
-from slabio.structs import dataclass
+from slabio.structs import dataclass, replace
 from slabio.views.decoded import decoded
 
 

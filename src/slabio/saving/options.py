@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Mapping
-from dataclasses import field, replace
+from dataclasses import field
 from numbers import Integral, Real
 from typing import Any
 
@@ -22,7 +22,7 @@ from slabio.loading.paths import as_path
 from slabio.saving.inputs import Item
 from slabio.saving.lossy import Losses, Pack
 from slabio.schema import leaf_of
-from slabio.structs import dataclass
+from slabio.structs import dataclass, replace
 
 _LEVELS = {"gzip": range(10), "zstd": range(-7, 23), "blosc": range(10)}
 _LOSSY = ("keepbits", "max_error", "pack", "least_significant_digit")

@@ -6,7 +6,6 @@ import math
 import posixpath
 import re
 from collections.abc import Mapping
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -26,6 +25,7 @@ from slabio.saving.jobs import Job
 from slabio.saving.lossy import ErrorMeter
 from slabio.saving.options import GrowingRegion, Settings
 from slabio.schema import DEEPEST_GROUP, MOST_DIMS, Schema, group_of, leaf_of
+from slabio.structs import replace
 
 _UNNAMED_DIM = re.compile(r"dim_\d+")
 _LEAST_RAGGED_BYTES = 2**16

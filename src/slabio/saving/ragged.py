@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import posixpath
 from collections.abc import Collection, Mapping
-from dataclasses import replace
 
 import numpy as np
 
@@ -17,6 +16,7 @@ from slabio.engine.source import MemorySource, Source, read
 from slabio.geometry.index import Array
 from slabio.saving.inputs import Contents, Item, at_step
 from slabio.schema import Coordinate, Schema, group_of, leaf_of
+from slabio.structs import replace
 
 
 def counted_dim(schema: Schema, dim: str | None) -> str | None:

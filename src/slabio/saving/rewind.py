@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from contextlib import closing
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,6 +24,7 @@ from slabio.saving.options import Settings
 from slabio.saving.ragged import counted_dim
 from slabio.saving.target import inspect_whole
 from slabio.schema import Coordinate, Schema, group_of
+from slabio.structs import replace
 from slabio.views.decoded import decoded
 
 

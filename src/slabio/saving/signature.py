@@ -10,7 +10,6 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,6 +30,7 @@ from slabio.saving.jobs import Job, converted_bytes
 from slabio.saving.session import Session
 from slabio.saving.update import ROUNDING, guarding_marker
 from slabio.schema import Attrs, Coordinate, leaf_of, own_copy
+from slabio.structs import replace
 from slabio.views.closeness import same_attrs
 
 

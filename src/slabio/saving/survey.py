@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import field, replace
+from dataclasses import field
 from functools import cache, partial, reduce
 from itertools import islice
 from typing import Any, NamedTuple, TypeVar
@@ -30,7 +30,7 @@ from slabio.parallel.comm import Team
 from slabio.saving.inputs import Contents, Item
 from slabio.saving.options import Settings
 from slabio.schema import Schema
-from slabio.structs import dataclass
+from slabio.structs import dataclass, replace
 
 T = TypeVar("T")
 

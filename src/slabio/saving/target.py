@@ -8,7 +8,6 @@ import os
 import posixpath
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
 
 from slabio.cf.references import data_variables
@@ -40,6 +39,7 @@ from slabio.saving.options import Settings
 from slabio.saving.plan import make_plan
 from slabio.saving.update import counterparts
 from slabio.schema import group_of
+from slabio.structs import replace
 
 
 class After(enum.Enum):

@@ -6,7 +6,6 @@ import posixpath
 import re
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -40,6 +39,7 @@ from slabio.saving.inputs import Contents, Item, check_same_values
 from slabio.saving.jobs import Job
 from slabio.saving.options import Settings
 from slabio.schema import Schema, default_dims, group_of, leaf_of
+from slabio.structs import replace
 from slabio.views.closeness import same_value
 from slabio.views.decoded import decoded
 from slabio.views.labelled import relabelled, selected
@@ -621,9 +621,10 @@ def _resolved_region(
         order = np.argsort(labels, kind="stable")
         first, stop = (np.searchsorted(labels, values, s, order) for s in ("left", "right"))
         if (wrong := np.ravel(stop - first != 1)).any():
+            ends = [*labels[:1], *labels[-1:]]
             raise ValueError(
                 f"{what} has the value {values.flat[wrong.argmax()]} in the data, and must have it "
-                f"exactly once in the file, where it runs from {labels[:1]} to {labels[-1:]}"
+                f"exactly once in the file, where it runs from {' to '.join(map(str, ends))}"
             )
         return order[first] if values.ndim else int(order[first])
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import errno
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from numbers import Integral
 from typing import Any, Self
 
@@ -22,6 +21,7 @@ from slabio.saving.inputs import Contents, arrays_in, collect, copied
 from slabio.saving.numbered import NumberedFiles, places_for_number
 from slabio.saving.options import Settings
 from slabio.schema import leaf_of
+from slabio.structs import replace
 from slabio.verbs.save import check_communicators, communicator_of
 
 

@@ -14,7 +14,6 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
 from typing import Self
 
 from slabio.engine.commit import lineage, renames
@@ -31,6 +30,7 @@ from slabio.engine.storage.output import (
     take_deferred,
 )
 from slabio.parallel import interrupts
+from slabio.structs import replace
 
 
 class Transaction(ABC):

@@ -2,7 +2,7 @@
 
     mpiexec -n 4 python examples/checkpoints.py --steps 100000    # end it with Ctrl-C, or kill it
     mpiexec -n 3 python examples/checkpoints.py --steps 100000    # goes on from its checkpoint
-    slabio plot out/plate.nc temperature -o out/plate.png
+    slabio plot out/plate.nc -v temperature -o out/plate.png
 
 Heat spreads from two spots through a plate that is periodic in x and kept cold at both ends of y.
 The output is float32, so a restart needs a checkpoint of its own, with every bit of the state.

@@ -49,7 +49,7 @@ def summarise(run):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("run", help="the run's RUN.out.pfmetadata")
-    parser.add_argument("target", help="the netCDF file to write")
+    parser.add_argument("target", help="the netCDF file to write or replace")
     parser.add_argument("--time-units", help='such as "hours since 2020-10-01"')
     parser.add_argument("--memory", default="256MiB", help="for the conversion, on each rank")
     arguments = parser.parse_args()
@@ -59,6 +59,7 @@ def main():
     slabio.convert(
         arguments.run,
         arguments.target,
+        mode="w",
         time_units=arguments.time_units,
         compression="gzip",
         memory=arguments.memory,

@@ -19,7 +19,6 @@ from slabio.engine.source import Source, View
 from slabio.engine.storage.files import is_file
 from slabio.file_formats import registry
 from slabio.file_formats.base import Catalog, Format, Origin
-from slabio.file_formats.netcdf.model import ClassicModel
 from slabio.geometry.grid import default_chunks
 from slabio.geometry.index import Shape
 from slabio.saving.inputs import Contents, Item
@@ -134,6 +133,8 @@ def _with_level_of_own_codec(settings: Settings, items: Mapping[str, Item]) -> S
 
 def _classic_variant(contents: Contents, settings: Settings, version: int) -> str | None:
     """Return the source's classic variant or a later one; None if only netCDF-4 will do."""
+    from slabio.file_formats.netcdf.model import ClassicModel
+
     owns = {name: settings.of(name, item) for name, item in contents.items.items()}
     for own in (settings, *owns.values()):
         has_filter = own.options.get("shuffle") or own.options.get("fletcher32")

@@ -209,7 +209,7 @@ class Overlay(io.RawIOBase):
     def finish(self) -> None:
         """Write what was held back, once HDF5 has flushed or closed the file."""
         self.check()
-        if self.size > self._kept:
+        if self.size > self._kept and self.size != self.file.size():
             self.file.truncate(self.size)
         for data, offset in self._held.drain():
             self.file.write(data, offset)

@@ -31,7 +31,7 @@ from slabio.file_formats.hdf5.scales import (
     make_dimension,
     users_of,
 )
-from slabio.file_formats.netcdf import model
+from slabio.file_formats.netcdf import HIDDEN_ATTRS, model
 from slabio.file_formats.netcdf.dimensions import number_all_scales
 from slabio.schema import Attrs, group_of, leaf_of
 
@@ -96,7 +96,7 @@ class _EditedFile:
 
     def _set_attrs(self, name: str, changes: Attrs) -> None:
         node, what = self._open(name), f"{self._path}: /{name}"
-        hidden = RESERVED | (model.HIDDEN_ATTRS if self._netcdf else set())
+        hidden = RESERVED | (HIDDEN_ATTRS if self._netcdf else set())
         if isinstance(node, h5py.Dataset) and node.is_scale:
             hidden |= {"CLASS", "NAME"}
         if reserved := hidden.intersection(changes):

@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import math
 import posixpath
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -60,6 +60,8 @@ _MOST_REVISITS = 10_000
 
 _last: LastInspection[Catalog] = LastInspection()
 """The catalog of the file before, which serves a file whose bytes differ only in values."""
+_sizes: LRU[Hashable, bool] = LRU(1)
+"""The size of the file before. Keeping a catalog has its cost, so it waits for a size to repeat."""
 _templates: LRU[tuple[str | None, bool], Template] = LRU(8)
 """The latest template for each variable name and format, for the files of a series."""
 
@@ -87,7 +89,9 @@ def _inspect(file: File, name: str | None, netcdf: bool, in_series: bool) -> Cat
         template = inspection.template(catalog) if in_series else None
     if template is not None:  # Only now is it certain that no read has failed.
         _templates.put(key, template)
-    if is_near and inspection.is_reusable and (values := _extents_of_values(catalog)):
+    is_repeat = (file.size, key) in _sizes
+    _sizes.put((file.size, key), True)
+    if is_near and is_repeat and inspection.is_reusable and (values := _extents_of_values(catalog)):
         _last.remember(file, key, values, _for_file(catalog, file, netcdf))
     return catalog
 

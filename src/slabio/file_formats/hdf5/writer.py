@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import operator
@@ -55,7 +56,7 @@ from slabio.schema import Attrs, Schema, group_of, leaf_of, native
 _CHUNK_BYTES = 2**20
 _LARGEST_CHUNK = 2**31 - 2**26
 _ALLOCATED_BYTES = 2**20
-"""From so many bytes on, chunks are written faster if their space on disk is allocated first."""
+"""From so many bytes on, writes are faster if their space on disk is allocated first."""
 _PROBED_BYTES = 2**24
 """If the chunks to be found hold more than this, the whole index is listed instead."""
 _Limits: TypeAlias = tuple[int | None, ...]
@@ -87,7 +88,6 @@ class Hdf5Writer(FileWriter):
         """The variables whose values go into their source's type as they are."""
         self.datasets: dict[str, h5py.Dataset] = {}
         self._groups: dict[str, h5py.Group] = {}
-        self._kinds: dict[tuple[str, bytes | None], tuple[h5t.TypeID, h5p.PropDCID]] = {}
         self._layouts: dict[str, RawLayout] = {}
         self._step_sinks: dict[str, Sink] = {}
         self._extended: dict[str, Shape] = {}
@@ -96,7 +96,7 @@ class Hdf5Writer(FileWriter):
         """The corners and the index of chunks that steps are filling. Unfiltered, they stay put."""
 
     def lay_out(self) -> Mapping[str, Sink]:
-        self._groups[""] = self.h5["/"]
+        self._groups[""] = h5py.Group(h5py.h5g.open(self.h5.id, b"/"))
         created, groups = self.plan.created, self.plan.groups
         if self.original is not None:
             self._editor.overlay.file.write(self.original.user_block, 0)
@@ -132,13 +132,9 @@ class Hdf5Writer(FileWriter):
     ) -> Sequence[int]:
         dataset, chunks = self.datasets[name].id, self._chunks[name]
         reserve = self._editor.overlay.reserve_chunk
-        end, offsets = (
-            self._editor.overlay.size,
-            [
-                reserve(dataset, tuple(map(operator.mul, block, chunks)), size)
-                for block, size in zip(cells, sizes, strict=True)
-            ],
-        )
+        end = self._editor.overlay.size
+        corners = (tuple(map(operator.mul, block, chunks)) for block in cells)
+        offsets = [reserve(dataset, *chunk) for chunk in zip(corners, sizes, strict=True)]
         if (added := self._editor.overlay.size - end) >= _ALLOCATED_BYTES:
             self._editor.overlay.file.allocate(end, added)
         return offsets
@@ -304,9 +300,12 @@ class Hdf5Writer(FileWriter):
             limits = tuple(limit or None for limit in limits)
             settings |= {"dcpl": properties, "chunks": chunks, "maxshape": limits}
         elif dtype.kind in "biufc" and not dtype.metadata and all(schema.shape):
-            dataset = self._create_contiguous(group, leaf, schema.shape, dtype, fill)
-            self._layouts[name] = RawLayout.single(schema.shape, dtype, dataset.id.get_offset())
-            return dataset
+            cell = None if fill is None else np.array(fill, dtype).tobytes()
+            stored, properties = _contiguous(dtype, cell, self.netcdf)
+            space, link = h5s.create_simple(schema.shape), leaf.encode()
+            made = h5d.create(group.id, link, stored, space, properties, link_properties(link))
+            self._layouts[name] = RawLayout.single(schema.shape, dtype, made.get_offset())
+            return h5py.Dataset(made)
         elif not dtype.hasobject:
             settings |= {"dcpl": _allocated_at_once(), "fill_time": "never"}
         return group.create_dataset(leaf, schema.shape, dtype, **settings)
@@ -374,25 +373,6 @@ class Hdf5Writer(FileWriter):
         storage = storage_of(model.id, model.shape)
         return storage.layout is None and not storage.is_encodable
 
-    def _create_contiguous(
-        self, group: h5py.Group, leaf: str, shape: Shape, dtype: np.dtype[Any], fill: Any
-    ) -> h5py.Dataset:
-        """Create a dataset of plain numbers, sharing its type and properties with others like it.
-
-        h5py's ``create_dataset`` builds them anew, which takes longer than writing a small dataset.
-        """
-        kind = dtype.str, None if fill is None else np.array(fill, dtype).tobytes()
-        if kind not in self._kinds:
-            properties = _allocated_at_once()
-            if self.netcdf:
-                properties.set_attr_creation_order(h5p.CRT_ORDER_TRACKED | h5p.CRT_ORDER_INDEXED)
-            if fill is not None:
-                properties.set_fill_value(np.array(fill, dtype))
-            self._kinds[kind] = h5t.py_create(dtype, logical=True), properties
-        (stored, properties), link = self._kinds[kind], link_properties(leaf.encode())
-        space = h5s.create_simple(shape)
-        return h5py.Dataset(h5d.create(group.id, leaf.encode(), stored, space, properties, link))
-
     def _write_attrs(self, node: h5py.HLObject, attrs: Attrs) -> None:
         try:
             write_attrs(node, attrs, netcdf=self.netcdf)
@@ -446,8 +426,10 @@ class Hdf5Writer(FileWriter):
         for extent in extents:
             self._editor.overlay.yield_extent(*extent)
         if extents:
-            start = max(min(extents)[0], self._output.kept)
-            self._editor.overlay.file.allocate(start, max(sum(max(extents)) - start, 0))
+            start, stop = max(min(extents)[0], self._output.kept), sum(max(extents))
+            # A change of some cells reads those between them, which must then exist.
+            if stop - start >= (0 if self.plan.changed else _ALLOCATED_BYTES):
+                self._editor.overlay.file.allocate(start, stop - start)
 
     def _sink(self, name: str, change: Change | None = None, before: Shape = ()) -> Sink:
         """Return a dataset's sink. For a `change`, `before` is the shape that it had."""
@@ -518,6 +500,22 @@ def _limits(schema: Schema, shape: Shape, old: Shape, old_limits: _Limits = ()) 
                 limits[axis] = max(limit, shape[axis])
     dims = zip(schema.dims, limits, strict=False)
     return tuple(None if dim in schema.unlimited else n for dim, n in dims)
+
+
+@functools.lru_cache(maxsize=64)
+def _contiguous(
+    dtype: np.dtype[Any], fill: bytes | None, netcdf: bool
+) -> tuple[h5t.TypeID, h5p.PropDCID]:
+    """Return the type and the creation properties of a contiguous dataset of plain numbers.
+
+    h5py's ``create_dataset`` builds them anew, which takes longer than writing a small dataset.
+    """
+    properties = _allocated_at_once()
+    if netcdf:
+        properties.set_attr_creation_order(h5p.CRT_ORDER_TRACKED | h5p.CRT_ORDER_INDEXED)
+    if fill is not None:
+        properties.set_fill_value(np.frombuffer(fill, dtype))
+    return h5t.py_create(dtype, logical=True), properties
 
 
 def _allocated_at_once(properties: h5p.PropDCID | None = None) -> h5p.PropDCID:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import struct
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
@@ -24,13 +25,13 @@ from slabio.engine.strided.layout import RawLayout
 from slabio.engine.strided.source import RawSource, check_extent
 from slabio.errors import FormatError
 from slabio.file_formats.base import Catalog
+from slabio.file_formats.netcdf import SIGNATURES, starts_as_classic
 from slabio.geometry.index import Array, Shape, c_strides
 from slabio.schema import Encoding, Schema, native
 from slabio.structs import dataclass
 
 T = TypeVar("T")
 
-SIGNATURES = (b"CDF\x01", b"CDF\x02", b"CDF\x05")
 DIMENSIONS, VARIABLES, ATTRIBUTES = 10, 11, 12
 """The tags of the header's lists."""
 TYPES = tuple(
@@ -193,16 +194,18 @@ class _Parser:
         return Header(self._version, records, dims, attrs, variables, is_streaming)
 
     def _take(self, size: int) -> bytes:
-        if self.at + size > self._size:
-            raise FormatError(
-                f"{self._reader.path} is cut short: its header needs {self.at + size} bytes or "
-                f"more, but the file has {self._size}"
-            )
-        if self.at + size > self._start + len(self._buffer):
+        first = self.at - self._start
+        if len(data := self._buffer[first : first + size]) < size:
+            if self.at + size > self._size:
+                raise FormatError(
+                    f"{self._reader.path} is cut short: its header needs {self.at + size} bytes or "
+                    f"more, but the file has {self._size}"
+                )
             ahead = min(max(size, _READ_AHEAD), self._size - self.at)
             self._buffer, self._start = self._reader.read(self.at, ahead), self.at
+            data = self._buffer[:size]
         self.at += size
-        return self._buffer[self.at - size - self._start : self.at - self._start]
+        return data
 
     def _count(self) -> int:
         return int.from_bytes(self._take(self._count_width))
@@ -246,11 +249,11 @@ class _Parser:
         ndim = self._count()
         if ndim > MOST_AXES:
             raise self.damaged(f"a variable claims {ndim} axes, and the limit is {MOST_AXES}")
-        numbers = [self._count() for _ in range(ndim)]
-        if any(number >= len(dims) for number in numbers):
+        code = "Q" if self._count_width == 8 else "I"
+        numbers = struct.unpack(f">{ndim}{code}", self._take(ndim * self._count_width))
+        if numbers and max(numbers) >= len(dims):
             raise self.damaged(f"a variable uses dimension {max(numbers)} of {len(dims)}")
-        names = tuple(dims[number][0] for number in numbers)
-        lengths = tuple(dims[number][1] for number in numbers)
+        names, lengths = zip(*[dims[n] for n in numbers], strict=True) if ndim else ((), ())
         if 0 in lengths[1:]:
             raise self.damaged(f"the unlimited dimension is not the first of {names}")
         attrs, dtype = self._list(ATTRIBUTES, self._attribute), self._type()
@@ -261,13 +264,8 @@ class _Parser:
         return HeaderVariable(names, lengths, attrs, dtype, begin)
 
 
-def has_signature(file: File) -> bool:
-    with file.open() as reader:
-        return reader.read(0, min(4, file.size)) in SIGNATURES
-
-
 def is_classic(path: str) -> bool:
-    return has_signature(FileRef.of(path))
+    return starts_as_classic(FileRef.of(path))
 
 
 def inspect(file: File, wanted: str | None) -> Catalog:
@@ -276,17 +274,15 @@ def inspect(file: File, wanted: str | None) -> Catalog:
 
     def describe(name: str) -> Schema | None:
         if name not in found and (variable := header.variables.get(name)) is not None:
-            layout = header.layout(variable)
+            layout, dtype, dims = header.layout(variable), native(variable.dtype), variable.dims
             schema = Schema(
                 layout.grid.shape,
-                native(variable.dtype),
-                variable.dims,
+                dtype,
+                dims,
                 plain_attrs(variable.attrs),
-                unlimited=frozenset(variable.dims[: variable.has_records]),
-                implied_fill=default_fill(native(variable.dtype)),
-                encoding=Encoding(
-                    native(variable.dtype), variable.dims, name=name, stored_dims=variable.dims
-                ),
+                unlimited=frozenset(dims[: variable.has_records]),
+                implied_fill=default_fill(dtype),
+                encoding=Encoding(dtype, dims, name=name, stored_dims=dims),
             )
             found[name] = RawSource(schema, file, layout)
         return found[name].schema if name in found else None

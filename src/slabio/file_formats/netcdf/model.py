@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import re
 import unicodedata
 from collections.abc import Mapping
@@ -10,28 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from slabio.file_formats.base import Catalog, Plan
+from slabio.file_formats.base import Plan
 from slabio.file_formats.capacity import Capacity
 from slabio.file_formats.netcdf.classic import types_of
 from slabio.geometry.index import Array
 from slabio.schema import Attrs, Schema
 from slabio.structs import dataclass
 
-HIDDEN_ATTRS = frozenset(
-    {
-        "CLASS",
-        "NAME",
-        "_ARRAY_DIMENSIONS",
-        "_Codecs",
-        "_Format",
-        "_IsNetcdf4",
-        "_SuperblockVersion",
-    }
-)
-"""The attribute names that the netCDF library reserves, and hides in a netCDF-4 file."""
 _LONGEST = 255
 _LEGAL = re.compile(r"[^\x00-/:-@\[-^`{-\x7f]([^\x00-\x1f/\x7f]*[^\x00-\x20/\x7f])?")
-_SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
 def check_names(plan: Plan, path: str) -> None:
@@ -50,7 +36,7 @@ def check_names(plan: Plan, path: str) -> None:
 
 
 def check_name(name: Any, what: str = "") -> None:
-    if not isinstance(name, str) or _SURROGATE.search(name):
+    if not isinstance(name, str) or re.search(r"[\ud800-\udfff]", name):
         rule = "a name is Unicode text"
     elif len(name.encode()) > _LONGEST:
         rule = f"it has {len(name.encode())} bytes, and the limit is {_LONGEST}"
@@ -69,26 +55,7 @@ def check_name(name: Any, what: str = "") -> None:
 
 RECODED = "bMm"
 """The dtype kinds that are stored as numbers: booleans, dates and durations."""
-_VERSIONS = {"netcdf4": None, "cdf1": 1, "cdf2": 2, "cdf5": 5}
 _TIME_UNITS = re.compile(r".* since |\w*seconds$|minutes$|hours$|days$")
-
-
-def classic_version(path: str, options: Mapping[str, Any], existing: Catalog | None) -> int | None:
-    """Return the version to write: 1, 2 or 5 for a classic file, and None for netCDF-4."""
-    asked = options.get("netcdf_format")
-    if asked not in (None, *_VERSIONS):
-        raise ValueError(
-            f"{path}: netcdf_format must be one of {', '.join(_VERSIONS)}, not {asked!r}"
-        )
-    if existing is None:
-        return _VERSIONS[asked or "netcdf4"]
-    own = "netcdf4" if existing.version is None else f"cdf{existing.version}"
-    if asked not in (None, own):
-        raise ValueError(
-            f"{path} is {own}, and an update keeps that format; leave out netcdf_format={asked!r}, "
-            "or make a copy in that format with slabio.convert"
-        )
-    return _VERSIONS[own]
 
 
 def label_type(schema: Schema, version: int | None) -> np.dtype[Any]:
@@ -163,6 +130,8 @@ class ClassicModel(Capacity):
 
     def _stored(self, value: Any, what: str) -> Array:
         if value is None or isinstance(value, Mapping):
+            import json
+
             value = json.dumps(value, ensure_ascii=False)
         try:
             if isinstance(value, str | bytes):

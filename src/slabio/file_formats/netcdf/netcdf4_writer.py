@@ -37,6 +37,7 @@ from slabio.file_formats.hdf5.scales import (
 )
 from slabio.file_formats.hdf5.types import name_of, ragged_type, stored_type
 from slabio.file_formats.hdf5.writer import Hdf5Writer
+from slabio.file_formats.netcdf import HIDDEN_ATTRS
 from slabio.file_formats.netcdf.dimensions import (
     Dimension,
     inherited_outline,
@@ -44,7 +45,6 @@ from slabio.file_formats.netcdf.dimensions import (
     number_all_scales,
 )
 from slabio.file_formats.netcdf.model import (
-    HIDDEN_ATTRS,
     RECODED,
     ClassicModel,
     check_name,

@@ -755,3 +755,16 @@ def test_diff_follows_references_within_records(tmp_path, capsys):
     assert not main(["diff", str(tmp_path / "a.h5"), str(tmp_path / "b.h5")])
     assert main(["diff", str(tmp_path / "a.h5"), str(tmp_path / "c.h5")]) == 1
     assert "pairs: 1 of 2 cells differs" in capsys.readouterr().out
+
+
+@pytest.mark.filterwarnings("ignore:.*cannot keep the dimension")
+@pytest.mark.parametrize(("name", "target"), [("mixed.exo", "b.zarr"), ("small.mnc", "b.nc")])
+def test_diff_proves_a_copy_into_another_format(data, tmp_path, name, target):
+    if not (source := data.parent / "samples/formats" / name).exists():
+        pytest.skip(f"there is no {source}")
+    slabio.convert(source, copy := tmp_path / target)
+    assert not main(["diff", "--attrs", str(source), str(copy)])
+    variable = next(n for n, v in slabio.open(copy).items() if v.dtype == "f8")
+    slabio.edit(copy, variable, attrs={"_FillValue": -123.0, "missing_value": -123.0})
+    slabio.edit(copy, variable, attrs={"missing_value": None})
+    assert main(["diff", "--attrs", "--no-decode", str(source), str(copy)]) == 1

@@ -25,7 +25,7 @@ from slabio.loading.choice import Choice, nothing_left
 from slabio.loading.paths import is_pattern
 from slabio.loading.request import Decoding, find_variable
 from slabio.parallel.comm import Team, team_of
-from slabio.schema import Schema, leaf_of
+from slabio.schema import Attrs, Schema, leaf_of
 from slabio.structs import dataclass
 from slabio.views import closeness
 from slabio.views.labelled import expanded, selected
@@ -205,7 +205,12 @@ def _match(a: _Side, b: _Side) -> tuple[list[_Pair], list[str]]:
 
 def _different_metadata(a: _Side, b: _Side) -> Iterator[str]:
     """Yield a message for each attribute that differs, and each coordinate that one side lacks."""
-    owners = {pair.name: (pair.a.schema.attrs, pair.b.schema.attrs) for pair in _match(a, b)[0]}
+    owners = {}
+    for pair in _match(a, b)[0]:
+        schemas = pair.a.schema, pair.b.schema
+        owners[pair.name] = pair.a.schema.attrs, pair.b.schema.attrs
+        if a.wanted.format != b.wanted.format:
+            owners[pair.name] = _own_attrs(*schemas), _own_attrs(*schemas[::-1])
     if not a.wanted.variable:
         ours, others = a.catalog.groups, b.catalog.groups
         owners |= {f"/{g}": (ours.get(g, {}), others.get(g, {})) for g in {**ours, **others}}
@@ -219,6 +224,19 @@ def _different_metadata(a: _Side, b: _Side) -> Iterator[str]:
                 yield f"{owner}: the attribute {key} is only in {holder.wanted.label}"
             elif contrast := _attribute_contrast(x[key], y[key]):
                 yield f"{owner}: the attribute {key} differs: {contrast}"
+
+
+def _own_attrs(schema: Schema, other: Schema) -> Attrs:
+    """Return the attributes without a ``_FillValue`` that only says what the `other` side implies.
+
+    A copy into another format states NaN, or netCDF's default fill value, to keep their meaning.
+    """
+    fill = _plain_attribute(schema.attrs.get("_FillValue"))
+    is_implied = "_FillValue" not in other.attrs and fill in (
+        "NaN",
+        _plain_attribute(other.implied_fill),
+    )
+    return {key: v for key, v in schema.attrs.items() if key != "_FillValue" or not is_implied}
 
 
 def _attribute_contrast(a: Any, b: Any) -> str | None:

@@ -68,6 +68,8 @@ def fitted(
     It keeps all that the target can hold, and the rest is named in an error, or with `skip` in a
     warning. `is_whole` says that the caller chose no variables by name.
     """
+    if formats[0].name == formats[1].name == "csv":  # The notes around the table stay.
+        settings = replace(settings, options={"preamble": True, "footer": True, **settings.options})
     own = format_of_copy(catalog, *formats)
     contents, settings = as_copy(contents, settings, catalog, own, is_whole=is_whole)
     writer = own or formats[1]

@@ -132,12 +132,8 @@ class Hdf5Writer(FileWriter):
     ) -> Sequence[int]:
         dataset, chunks = self.datasets[name].id, self._chunks[name]
         reserve = self._editor.overlay.reserve_chunk
-        end = self._editor.overlay.size
         corners = (tuple(map(operator.mul, block, chunks)) for block in cells)
-        offsets = [reserve(dataset, *chunk) for chunk in zip(corners, sizes, strict=True)]
-        if (added := self._editor.overlay.size - end) >= _ALLOCATED_BYTES:
-            self._editor.overlay.file.allocate(end, added)
-        return offsets
+        return [reserve(dataset, *chunk) for chunk in zip(corners, sizes, strict=True)]
 
     def extend(self, name: str, shape: Shape) -> None:
         self.datasets[name].id.set_extent(shape)

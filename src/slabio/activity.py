@@ -53,12 +53,6 @@ def log_error(message: str) -> None:
     _logger().error("%s", message)
 
 
-def __getattr__(name: str) -> Any:
-    if name == "logger":
-        return _logger()
-    raise AttributeError(name)
-
-
 class _Ranks(Protocol):
     rank: int
     size: int

@@ -69,7 +69,9 @@ def as_numpy(block: Any, *, contiguous: bool = False) -> Array:
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(block, torch.Tensor):
         block = block.float() if any(name in str(block.dtype) for name in _WIDENED) else block
-        block = (block.cfloat() if block.dtype == torch.complex32 else block).numpy(force=True)
+        block = block.cfloat() if block.dtype == torch.complex32 else block
+        # Not ``force=True``, which the result of an asynchronous collective does not take.
+        block = block.detach().cpu().resolve_conj().resolve_neg().numpy()
     elif hasattr(block, "__cuda_array_interface__") and hasattr(block, "get"):
         block = block.get()  # CuPy does not copy to the host implicitly.
     # Masks are removed twice: ``__array__`` itself may return a masked array, as netCDF4's does.

@@ -6,6 +6,7 @@ import pytest
 import xarray as xr
 
 import slabio
+from slabio.file_formats.hdf5.sources import ChunkedDataset
 from slabio.geometry.sphere import nearest_cells
 from tests.counting import io_counters
 from tests.loading.archive import by_xarray, write_archive
@@ -91,19 +92,55 @@ def test_each_chunk_is_read_once_and_no_other(tmp_path, chunks):
         assert read({"lat": [80, 0.1, -80], "lon": [10, 100, 200]}) < 4 / 48 * size
 
 
+def read_tas(path):
+    return xr.load_dataset(path, engine="zarr" if path.is_dir() else "netcdf4")["tas"]
+
+
+@pytest.fixture
+def decoded_chunks(monkeypatch):
+    """A list that gains an item for each chunk that this rank reads from an HDF5 file."""
+    found, read = [], ChunkedDataset.read
+
+    def counted(source, indices, out):
+        if source.schema.ndim == 4:
+            found.extend(source.grain().overlaps(indices))
+        read(source, indices, out)
+
+    monkeypatch.setattr(ChunkedDataset, "read", counted)
+    return found
+
+
 @pytest.mark.collective
-@pytest.mark.parametrize("split", [0, "point"])
-@pytest.mark.parametrize("chunks", [(1, 3, 36, 48), (12, 3, 6, 6)])
-def test_ranks_share_the_chunks(folder, comm, chunks, split):
+@pytest.mark.parametrize("split", [0, "point", None])
+@pytest.mark.parametrize(("chunks", "count"), [((1, 3, 36, 48), 12), ((12, 3, 12, 12), 12)])
+def test_ranks_share_the_chunks(folder, comm, decoded_chunks, chunks, count, split):
     on_root(lambda: write_archive(folder, ["tas"], [2000], chunks))
-    points, size = stations(600), (folder / "tas_2000.nc").stat().st_size
+    points, some = stations(200), {"point": [*range(199, 20, -1), 50], "lev": 1}
     variable = slabio.open(folder / "tas_2000.nc", points=points)["tas"]
-    assert_same(variable.load(split).gather(), nearest(by_xarray(folder), points).values)
-    with io_counters() as counted:
-        variable.load(split)
-    assert sum(from_all(counted["rchar"])) < 1.6 * size
+    expected = nearest(by_xarray(folder), points)
+    for options, values in [({}, expected), ({"select": some, "dtype": "f8"}, expected[some])]:
+        decoded_chunks.clear()
+        assert np.array_equal(variable.load(split, **options).gather(), values)
+        assert sum(counts := from_all(len(decoded_chunks))) == count
+        assert max(counts) < count or comm.size == 1
     with pytest.raises(ValueError, match="point 1"):
         slabio.load(folder / "tas_2000.nc", points={"lev": [850, 5]})
+
+
+@pytest.mark.collective
+@pytest.mark.parametrize("memory", ["1GiB", "96KiB"])
+@pytest.mark.parametrize("suffix", [".nc", ".zarr", ".csv"])
+@pytest.mark.parametrize("chunks", [(1, 3, 36, 48), (12, 3, 12, 12)])
+def test_a_conversion_decodes_each_chunk_once(folder, comm, decoded_chunks, chunks, suffix, memory):
+    on_root(lambda: write_archive(folder, ["tas"], chunks=chunks))
+    points, target = stations(900), folder / f"series{suffix}"
+    options = {"points": points, "select": {"lev": 1}, "memory": memory}
+    options |= {} if suffix == ".csv" else {"chunks": (6, 100)}
+    slabio.convert(f"{folder}/tas*.nc", target, "tas", concat="time", **options)
+    assert sum(counts := from_all(len(decoded_chunks))) == 24
+    assert max(counts) < 24 or comm.size == 1
+    found = pd.read_csv(target, index_col=0) if suffix == ".csv" else read_tas(target)
+    assert_same(found.values.astype("f4"), nearest(by_xarray(folder), points).values[:, 1])
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,6 @@ from slabio.loading.catalogs import naming_errors
 from slabio.parallel.scratch import Scratch
 
 _ALL = slice(None)
-as_result = masked
 
 
 class Indexer:

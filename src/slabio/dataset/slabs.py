@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 
 from slabio import activity
@@ -85,9 +85,12 @@ def _read_points(team: Team, points: BlockOrder, partition: Partition) -> Array:
                 shares[rank] = share_of_tile(tile, box, tuple(wanted))
         return {rank: share for rank, share in shares.items() if share[1].size}
 
-    for first in range(0, len(boxes), team.size):
-        for places, values in team.route(partial(send, boxes[first + team.rank :][:1])).values():
+    def receive(shares: Mapping[int, tuple[list[Key], Array]]) -> None:
+        for places, values in shares.values():
             put(slab, places, values)
+
+    for first in range(0, len(boxes), team.size):
+        team.route(partial(send, boxes[first + team.rank :][:1]), receive)
     activity.count("data", schema.nbytes)
     return slab
 

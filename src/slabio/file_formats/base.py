@@ -82,8 +82,6 @@ class Catalog:
     """By group, a phrase for each attribute or member that only the same format can hold."""
     extras: tuple[str, ...] = ()
     """A phrase for each thing without values that other formats lack, such as a dangling link."""
-    user_block: int = 0
-    """The bytes before an HDF5 file's superblock, which belong to another program."""
     more: Callable[[Sequence[str] | None], Catalog] | None = None
     """Inspects further parts of the same file; None if this catalog is whole. It is picklable.
 

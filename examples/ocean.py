@@ -2,7 +2,7 @@
 
     mpiexec -n 4 python examples/ocean.py --hours 100000    # end it with Ctrl-C, or kill it
     mpiexec -n 3 python examples/ocean.py --hours 100000    # goes on from its checkpoint
-    slabio plot out/ocean.nc height -o out/ocean.png
+    slabio plot out/ocean.nc -v height -o out/ocean.png
 
 The grid is cut into square blocks. Those that are all land belong to no rank, and the others are
 dealt out in turn. The height of the surface lies in the middle of the cells. The currents lie on

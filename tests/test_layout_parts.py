@@ -398,3 +398,8 @@ def test_a_split_coordinate_costs_later_steps_no_message_and_no_write(folder, co
 def test_from_local_makes_few_collective_calls(comm, messages):
     array = slabio.from_local(np.zeros(comm.rank), dims=["particle"], attrs={"from": comm.rank})
     assert array.attrs == {"from": 0} and len(messages) <= 4
+
+
+def test_from_local_widens_text_to_the_longest_of_any_rank(comm):
+    names = slabio.from_local(np.array(["é" * (comm.rank + 1)] * 2))
+    assert names.gather().tolist() == ["é" * (n // 2 + 1) for n in range(2 * comm.size)]

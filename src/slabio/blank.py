@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ from slabio.cf import missing
 from slabio.cf.casts import parse_dtype
 from slabio.engine.source import Source
 from slabio.geometry.index import Array, Indices
+from slabio.geometry.selection import parse_shape
 from slabio.labels import Labels, make_labels
 from slabio.schema import Schema
 from slabio.structs import dataclass
@@ -69,9 +69,7 @@ def empty(
     >>> slabio.open("ensemble.zarr")["T"][:, 0]
     array([nan,  1., nan], dtype=float32)
     """
-    lengths = tuple(map(operator.index, shape if isinstance(shape, Sequence) else [shape]))
-    if min(lengths, default=0) < 0:
-        raise ValueError(f"a shape has no negative length, unlike {lengths}")
+    lengths = parse_shape(shape)
     kind = np.dtype(object) if dtype in (str, object) else parse_dtype(dtype)
     labels = make_labels(lengths, None, name, dims, attrs, coords)
     marker = missing.default_fill(kind) if kind.kind in "iu" else None

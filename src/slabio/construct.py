@@ -69,7 +69,8 @@ def from_local(
 
     def facts() -> dict[str, Any]:
         ((local, labels, axes),) = prepared
-        found = {"the type": local.dtype, "dims": labels.dims, "split": axes, "grid": grid}
+        kind = local.dtype.kind if local.dtype.kind in "SU" else local.dtype
+        found = {"the type": kind, "dims": labels.dims, "split": axes, "grid": grid}
         return {**found, "coords": sorted({*labels.coords, *labels.split_coords})}
 
     def report() -> tuple[Shape, int, dict[str, Any] | None]:
@@ -86,6 +87,9 @@ def from_local(
         if len(set(codes)) > 1:
             team.same(facts)
         ((local, labels, axes),) = prepared
+        if local.dtype.kind in "SU":  # Each rank's text is as wide as its own longest.
+            widest = np.result_type(*team.from_all(lambda: local.dtype))
+            local = local.astype(widest, copy=False)
         default = process_grid(team.size, len(axes), team.topology)
         parts = default if grid is None else tuple(grid)
         if axes and (len(parts) != len(axes) or math.prod(parts) != team.size or min(parts) < 1):

@@ -1,16 +1,14 @@
 """`Layout`: the caller's own decomposition of a grid, checked and planned once.
 
-The engine reads and writes by a `Partition`: a grid with at most one block for each rank. If the
-cells that the ranks own form a grid, they are that partition. Otherwise a partition is made with
-slabs in proportion to the parts, and cells are exchanged between the parts and the slabs.
+This module takes the caller's arguments and labels; the cells are moved by a `Decomposition`.
 """
 
 from __future__ import annotations
 
 import functools
-import operator
 import zlib
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, NamedTuple, overload
 
@@ -21,10 +19,10 @@ from slabio.array import DistArray, Split
 from slabio.cf.casts import Cast, parse_dtype
 from slabio.cf.missing import masked, with_fill
 from slabio.construct import joined_coordinates
-from slabio.engine.collective.reading import read_slab
-from slabio.engine.collective.rearrangement import Field, FieldForm, Move, Rearrangement
+from slabio.engine.collective.decomposition import Decomposition, FieldGeometry
+from slabio.engine.collective.rearrangement import FieldArrays, FieldForm, Passage
 from slabio.engine.source import Source, allocate, check_fits, read
-from slabio.geometry.index import Array, Box, Indices, Shape
+from slabio.geometry.index import Array, Box, Indices, Shape, whole
 from slabio.geometry.partition import Partition, parse_split
 from slabio.geometry.parts import (
     Part,
@@ -34,7 +32,7 @@ from slabio.geometry.parts import (
     parse_owned,
     parse_periodic,
 )
-from slabio.geometry.pieces import check_cover
+from slabio.geometry.selection import parse_shape
 from slabio.labels import Labels, as_block, dims_of_coord, gives_range, make_labels, names_dims
 from slabio.loading.catalogs import agree_on, read_latest
 from slabio.loading.paths import Sources
@@ -48,43 +46,11 @@ from slabio.views.closeness import are_close
 from slabio.views.decoded import decoded
 from slabio.views.labelled import Labelled
 
-_MOST_SHAPES = 64
-"""For so many shapes of field, a layout keeps what it has worked out."""
 _PLAIN_TYPES = frozenset(map(np.dtype, "?bBhHiIlLqQefdFD"))
 """The types of NumPy arrays that `as_block` would return as they are."""
 _Dims = str | Sequence[str] | None
 _Traits = tuple[np.dtype[Any], Shape]
 """The type and the global shape of a field."""
-
-
-class _Report(NamedTuple):
-    """What each rank tells all others of its part."""
-
-    hull: Box
-    owned_cells: int
-    boxes: int
-    is_list: bool
-    is_one_box: bool
-    loads_what_it_owns: bool
-    scattered_axis: int | None
-    cut_axes: set[int]
-    frame: Box
-    """The cells for which it may give a coordinate's values, if it does not give all."""
-
-
-class _Geometry(NamedTuple):
-    """Where the cells of the fields with some dimensions and shape lie on this rank."""
-
-    form: FieldForm
-    partition: Partition
-    slab_shape: Shape
-    block_shapes: list[Shape]
-    bare_shapes: list[Shape]
-    """Those of the blocks without their ghost cells."""
-    owned: Box
-    """Where the part is one box: its owned cells in the block."""
-    bare_owned: Box
-    coords: dict[str, Coordinate]
 
 
 class _Given(NamedTuple):
@@ -162,84 +128,42 @@ class Layout:
         team = self._team = team_of(self._comm)
 
         def parse() -> tuple[Labels, Part, Partition | None]:
-            whole = _parse_shape(shape)
-            labels = make_labels(whole, None, dims=dims, coords=coords, checked=False)
+            if not (lengths := parse_shape(shape)):
+                raise ValueError("a layout needs one axis or more")
+            labels = make_labels(lengths, None, dims=dims, coords=coords, checked=False)
             if labels.split_coords:
                 raise TypeError("a coordinate that is split over ranks goes to wrap, not to Layout")
             names, self._gaps, self._is_list = labels.dims, bool(gaps), is_list_of_boxes(part)
-            balanced = team.balanced(whole, parse_split(split, names)) if part is None else None
+            balanced = team.balanced(lengths, parse_split(split, names)) if part is None else None
             if balanced and owned is not None:
                 raise ValueError("owned= needs part=, since a balanced part shares no cells")
             boxes = part if self._is_list else [balanced.box(team.rank) if balanced else part]
-            cells = parse_boxes(boxes, whole, names)
+            cells = parse_boxes(boxes, lengths, names)
             around = parse_halo(halo, names), parse_periodic(periodic, names)
-            return labels, Part(whole, cells, parse_owned(owned, cells, names), *around), balanced
+            return labels, Part(lengths, cells, parse_owned(owned, cells, names), *around), balanced
 
         with team.together():
             labels, self._part, balanced = team.agree(parse)
             self._dims = labels.dims
             facts = {"shape": self.shape, "dims": self.dims, "halo": self.halo, "gaps": self._gaps}
+            facts["coords"] = sorted(labels.coords)
             axes = balanced.axes if balanced else "part="
             team.same(lambda: {**facts, "periodic": self.periodic, "split": axes})
-            reports = team.from_all(self._report)
-            self._plan(reports, balanced)
-            frames = [report.frame for report in reports]
+            # On one axis, ``[]`` beside other ranks' lists of indices is no indices, not no boxes.
+            has_indices = len(self.shape) == 1 and team.most(lambda: not self._is_list)
+            if has_indices and not self._part.cells:
+                nothing, self._is_list = [(np.empty(0, np.int64),)], False
+                self._part = replace(self._part, cells=nothing, owned=[(range(0),)])
+            self._parts = Decomposition(team, self._part, self.dims, balanced, gaps=self._gaps)
+            frames = team.from_all(self._frame) if labels.coords else []
             self._coords = joined_coordinates(team, labels, self.shape, frames)
-            self._geometry = functools.lru_cache(_MOST_SHAPES)(self._geometry_of)
-            self._own_geometry = self._geometry(self._dims, self.shape)
-        self._traits: dict[int, list[_Traits]] = {}
+            self._own_geometry = self._parts.geometry(self.dims, self.shape)
 
-    def _report(self) -> _Report:
-        part = self._part
-        frame = [slice(0, n) for n in self.shape]
-        for axis, index in enumerate(() if self._is_list else part.cells[0]):
-            frame[axis] = slice(index.start, index.stop) if type(index) is range else frame[axis]
-        cells, kind = int(part.owned_sizes.prod(1).sum()), (self._is_list, part.is_one_box)
-        axes = part.scattered_axis, part.cut_axes()
-        return _Report(
-            part.hull(), cells, len(part.cells), *kind, part.loads_what_it_owns, *axes, tuple(frame)
-        )
-
-    def _plan(self, reports: Sequence[_Report], balanced: Partition | None) -> None:
-        """Choose the partition, plan the way into its slabs, and check the cover. Collective."""
-        team, shape = self._team, self.shape
-        scattered = team.agree(partial(self._scattered_axis, {r.scattered_axis for r in reports}))
-        hulls = [report.hull for report in reports]
-        grid = balanced or team.agree(partial(Partition.of_boxes, shape, hulls))
-        cut = set(balanced.axes if balanced else ()).union(*(report.cut_axes for report in reports))
-        self._scattered = scattered if scattered in cut else None
-        choices = sorted(cut or range(len(shape))) if self._scattered is None else [self._scattered]
-        self._partition = grid or Partition.weighted(
-            shape, [report.owned_cells for report in reports], choices
-        )
-        self._cut = cut | {a for a, n in enumerate(self._partition.grid.counts) if n != 1}
-        self._has_idle_ranks = not all(report.boxes for report in reports)
-        self._loads_what_it_owns = all(report.loads_what_it_owns for report in reports)
-        # On one axis, ``[]`` beside other ranks' lists of indices is no indices, not no boxes.
-        if len(shape) == 1 and not self._part.cells and not all(r.is_list for r in reports):
-            self._is_list, nothing = False, [(np.empty(0, np.int64),)]
-            self._part = Part(shape, nothing, [(range(0),)], self._part.halo, self._part.periodic)
-        self._rearrange = partial(Rearrangement, team, self._part, self._partition, self._scattered)
-        self._loaded: Rearrangement | None = None
-        is_view = grid and all(report.is_one_box for report in reports)
-        self._saved = saved = None if is_view else self._rearrange(owned=True)
-        self._slab_has_gaps = saved is not None and team.agree(
-            lambda: check_cover(
-                self._partition.box(team.rank), saved.in_slab, self._scattered, gaps=self._gaps
-            )
-        )
-
-    def _scattered_axis(self, found: set[int | None]) -> int | None:
-        axes = sorted(axis for axis in found if axis is not None)
-        names = [self.dims[axis] for axis in axes]
-        if len(axes) > 1:
-            raise ValueError(f"the parts have scattered indices along {names}; only one axis can")
-        if names and any(self.halo[names[0]]):
-            raise ValueError(
-                f"{names[0]!r} has scattered indices, so it cannot have a halo; list the ghost "
-                "cells in the part, and leave them out of owned="
-            )
-        return min(axes, default=None)
+    def _frame(self) -> Box:
+        """Return the cells for which this rank may give a coordinate, if it does not give all."""
+        cells = whole(self.shape) if self._is_list else self._part.cells[0]
+        pairs = zip(cells, self.shape, strict=True)
+        return tuple(slice(i.start, i.stop) if type(i) is range else slice(0, n) for i, n in pairs)
 
     @property
     def shape(self) -> Shape:
@@ -311,39 +235,6 @@ class Layout:
         held = f"[{cells}]" if len(boxes) == 1 else f"{len(boxes)} boxes"
         return f"<Layout ({axes}); rank {self.comm.rank} of {self.comm.size} has {held}>"
 
-    def _geometry_of(self, dims: tuple[str, ...], shape: Shape) -> _Geometry:
-        """Work out the geometry of a field, and refuse one that does not fit. Not collective."""
-        part, names = self._part, self._dims
-        axes = tuple(names.index(dim) if dim in names else None for dim in dims)
-        if lacking := [names[axis] for axis in sorted(self._cut) if axis not in axes]:
-            raise ValueError(f"the ranks divide {lacking[0]!r}, which is not among {dims}")
-        if not set(dims) & set(names) or len(set(dims)) < len(dims):
-            raise ValueError(f"{dims} must have one of {names} or more, and no name twice")
-
-        def per_box(table: Array, others: Sequence[int]) -> list[Shape]:
-            rows = np.tile(others, (len(table), 1))
-            for column, axis in enumerate(axes):
-                rows[:, column] = rows[:, column] if axis is None else table[:, axis]
-            return [*map(tuple, rows.tolist())]
-
-        def owned(starts: Array) -> Box:
-            if not part.is_one_box:
-                return ()
-            corners = per_box(starts, [0] * len(axes)), per_box(starts + part.owned_sizes, shape)
-            return tuple(map(slice, corners[0][0], corners[1][0]))
-
-        partition = self._partition.for_axes(axes, shape)
-        return _Geometry(
-            FieldForm(axes, shape),
-            partition,
-            partition.local_shape(self._team.rank),
-            per_box(part.block_sizes, shape),
-            per_box(part.sizes, shape),
-            owned(part.owned_starts + np.array(part.halo)[:, 0]),
-            owned(part.owned_starts),
-            {name: coord for name, coord in self._coords.items() if set(coord.dims) <= set(dims)},
-        )
-
     def load(
         self,
         source: Sources,
@@ -404,14 +295,14 @@ class Layout:
         def read(choose: Callable[[], Labelled]) -> Any:
             stored, names, order = team.from_root(lambda: self._locate(choose(), dims, request))
             schema = stored.schema
-            geometry = self._geometry(names, tuple(schema.shape[axis] for axis in order))
+            geometry = self._parts.geometry(names, tuple(schema.shape[axis] for axis in order))
             blocks = team.agree(lambda: self._blocks(geometry, schema.dtype, given, fill))
-            self._read_blocks(stored, order, geometry, blocks)
+            self._parts.read(stored, order, geometry, blocks)
             return self._as_given([masked(block, schema) for block in given or blocks])
 
         with activity.call("Layout.load", source, team), team.together():
-            if self._has_idle_ranks:  # A rank without blocks cannot tell the type of ``out=``.
-                dtype = next((t for t in team.from_all(wanted_type) if t is not None), None)
+            if 0 < len(busy := self._parts.busy_ranks) < team.size:
+                dtype = team.from_root(wanted_type, busy[0])  # The others have no ``out=``.
             request = agree_on(team, make, select=select, layout=self.shape, dims=dims)
             return read_latest(team, request, select, read)
 
@@ -435,12 +326,13 @@ class Layout:
                 raise ValueError("dims= must name each axis of the variable")
             if unequal := [d for d, n in zip(names, shape, strict=True) if own.get(d, n) != n]:
                 raise ValueError(f"they differ along {unequal[0]!r}")
-            coords = self._geometry(names, shape).coords
+            self._parts.geometry(names, shape)
         except ValueError as error:
             raise ValueError(
                 f"{what} has the dimensions {schema.dims} and shape {schema.shape}, but the "
                 f"layout has {self.dims} and {self.shape}: {error}"
             ) from None
+        coords = self._coords_of(names)
         for key in coords.keys() & variable.coords.keys():
             _check_coordinate(coords[key], variable.coords[key], f"{request.label}: {key}")
         return variable.located(), names, order
@@ -455,7 +347,7 @@ class Layout:
         return schema.dims if are_named else self.dims
 
     def _blocks(
-        self, geometry: _Geometry, dtype: np.dtype[Any], given: list[Array], fill: Any
+        self, geometry: FieldGeometry, dtype: np.dtype[Any], given: list[Array], fill: Any
     ) -> list[Array]:
         """Return the blocks to read into: the `given` ones, or new ones with their outer ghosts."""
         part, shapes, axes = self._part, geometry.block_shapes, geometry.form.axes
@@ -474,31 +366,11 @@ class Layout:
             blocks[number][(*[slice(None)] * axis, cells)] = value
         return blocks
 
-    def _read_blocks(
-        self, stored: Source, order: list[int], geometry: _Geometry, blocks: list[Array]
-    ) -> None:
-        """Read the slab, and fill the blocks from all slabs. Collective."""
-        team, schema, back = self._team, stored.schema, np.argsort(order).tolist()
-        if self._saved is None:  # Only an empty part differs from its slab.
-            slab = blocks[0][geometry.owned]
-            slab = slab if slab.size else slab.reshape(geometry.slab_shape)
-        else:
-            slab = team.agree(partial(allocate, geometry.slab_shape, schema.dtype))
-        partition = geometry.partition.for_axes(back, schema.shape)
-        read_slab(team, stored, partition, slab.transpose(back))
-        if not (self._loads_what_it_owns or self._loaded):
-            self._loaded = self._rearrange(owned=False)
-        if plan := self._loaded or self._saved:
-            fields = [Field(geometry.form, blocks, slab)]
-            in_place = (
-                None
-                if self._saved
-                else tuple(
-                    slice(None) if axis is None else cells
-                    for axis, cells in zip(geometry.form.axes, geometry.owned, strict=True)
-                )
-            )
-            team.agree(lambda: Move(plan, fields, to_slab=False, in_place=in_place)).finish()
+    def _coords_of(self, dims: tuple[str, ...]) -> dict[str, Coordinate]:
+        """Return those of the layout's coordinates that fit a field."""
+        if dims is self._dims:
+            return dict(self._coords)
+        return {name: coord for name, coord in self._coords.items() if set(coord.dims) <= set(dims)}
 
     def _each(self, blocks: Any, what: str) -> list[Any]:
         """Return the argument `what` as a list with an item for each box."""
@@ -566,7 +438,7 @@ class Layout:
           lat (cell: 3) float64
         """
         if not isinstance(block, dict):
-            if self._saved is None:
+            if self._parts.saved is None:
                 return self._viewed((block, dims, name, attrs), coords)
             return self._copied(lambda: [_Given(block, dims, name, attrs)], coords)[0]
 
@@ -575,7 +447,7 @@ class Layout:
                 raise TypeError("the keys of a dict are the names of its fields; pass no name=")
             return [_given(key, value, dims, attrs) for key, value in block.items()]
 
-        if self._saved is None:
+        if self._parts.saved is None:
             arrays = [self._viewed(field, coords, is_shared=True) for field in fields()]
         else:
             arrays = self._copied(fields, coords, is_shared=True)
@@ -599,13 +471,9 @@ class Layout:
             (block,) = self._as_arrays(block)
         geometry, names = self._own_geometry, self._dims if dims is None else _names(dims)
         if dims is not None or block.ndim != len(names):
-            geometry = self._geometry(names, self._shape_of(names, block))
-        has_halo = block.shape == geometry.block_shapes[0] or _has_halo([block], geometry)
-        local = block[geometry.owned if has_halo else geometry.bare_owned]
-        if local.shape != geometry.slab_shape:  # Only an empty part differs from its slab.
-            local = local.reshape(geometry.slab_shape)
-        labels = _labels(name, names, attrs, geometry, coords, is_shared)
-        return DistArray(local, geometry.partition, labels, self._comm)
+            geometry = self._parts.geometry(names, self._shape_of(names, block))
+        labels = self._labels(name, names, attrs, geometry.form.shape, coords, is_shared)
+        return DistArray(geometry.slab_in(block), geometry.partition, labels, self._comm)
 
     def _copied(
         self,
@@ -615,18 +483,17 @@ class Layout:
         is_shared: bool = False,
     ) -> list[DistArray]:
         """`wrap` where the cells must be copied into slabs. Collective."""
-        team, plan = self._team, self._saved
-        assert plan is not None
+        team, parts = self._team, self._parts
         checked: list[tuple[_Given, tuple[str, ...], list[Array]]] = []
         traits: list[_Traits] = []
-        fields: list[Field] = []
+        fields: list[FieldArrays] = []
         labelled: list[tuple[Partition, Labels]] = []
 
-        def check() -> None:
-            for given in listed():
+        def check() -> list[_Traits]:
+            for given in () if checked else listed():
                 dims = self._dims if given.dims is None else _names(given.dims)
                 checked.append((given, dims, self._as_arrays(given.blocks)))
-            traits.extend((b[0].dtype, self._shape_of(dims, b[0])) for _, dims, b in checked if b)
+            return [(b[0].dtype, self._shape_of(dims, b[0])) for _, dims, b in checked if b]
 
         def facts() -> dict[str, Any]:
             found: dict[str, Any] = {"the fields": [g.name for g, _, _ in checked if is_shared]}
@@ -635,65 +502,55 @@ class Layout:
                 found[f"the type, dimensions and shape of {field}"] = dtype, dims, shape
             return found
 
-        def start() -> tuple[Move, int, int]:
-            if not self._has_idle_ranks:
-                check()
-            is_masked = False
-            for (given, dims, blocks), (dtype, shape) in zip(checked, traits, strict=True):
-                geometry = self._geometry(dims, shape)
-                form = geometry.form._replace(has_halo=_has_halo(blocks, geometry))
+        def start() -> tuple[Passage, int, int]:
+            traits[:], is_masked = check() or traits, False
+            if checked and not parts.busy_ranks:
+                raise ValueError("no rank has a block, so the type of the field is unknown")
+            for (given, dims, blocks), (dtype, shape) in zip(checked, traits, strict=False):
+                geometry = parts.geometry(dims, shape)
+                form = FieldForm(geometry.form.axes, shape, geometry.has_halo(blocks))
                 slab = allocate(geometry.slab_shape, dtype)
-                if self._slab_has_gaps:
+                if parts.slab_has_gaps:
                     slab[...] = with_fill(Schema((), dtype, ()))[1]
-                fields.append(Field(form, blocks, slab))
-                labels = _labels(given.name, dims, given.attrs, geometry, coords, is_shared)
+                fields.append(FieldArrays(form, blocks, slab))
+                labels = self._labels(given.name, dims, given.attrs, shape, coords, is_shared)
                 labelled.append((geometry.partition, labels))
                 is_masked |= dtype.kind in "iu" and np.ma.MaskedArray in map(type, blocks)
             named = [(given.name if is_shared else None, dims) for given, dims, _ in checked]
-            return Move(plan, fields, to_slab=True), is_masked, _code(traits, named)
+            types = [(dtype.descr if dtype.names else dtype.str, shape) for dtype, shape in traits]
+            assert parts.saved is not None
+            passage = Passage(parts.saved, fields, to_slab=True)
+            return passage, is_masked, zlib.crc32(repr((types, named)).encode())
 
         with team.together():
-            if self._has_idle_ranks:
-                traits[:] = self._shared_traits(check, traits)
-            move, is_masked, is_alike = team.vote(start)
+            if 0 < len(parts.busy_ranks) < team.size:  # The others cannot tell types or lengths.
+                traits[:] = team.from_root(check, parts.busy_ranks[0])
+            passage, is_masked, is_alike = team.vote(start)
             if not is_alike:
                 team.same(facts)
-            move.finish()
-            slabs = self._masked(plan, fields, exchange=bool(is_masked))
-            pairs = zip(slabs, labelled, strict=True)
+            passage.finish()
+            pairs = zip(parts.masked_slabs(fields, exchange=bool(is_masked)), labelled, strict=True)
             return [DistArray(slab, *labels, self._comm) for slab, labels in pairs]
 
-    def _shared_traits(self, check: Callable[[], None], own: list[_Traits]) -> list[_Traits]:
-        """Run `check`, which fills `own`, and tell those to ranks without blocks. Collective."""
-
-        def code() -> int:
-            check()
-            return _code(own) + 1 if self._part.cells else 0
-
-        if (highest := self._team.most(code)) not in self._traits:
-            found = self._team.from_all(lambda: own if self._part.cells else None)
-            known = [t for t in found if t is not None and _code(t) + 1 == highest]
-            if not known:
-                raise ValueError("no rank has a block, so the type of the field is unknown")
-            self._traits = {**dict([*self._traits.items()][-_MOST_SHAPES:]), highest: known[0][:]}
-        return own if self._part.cells else self._traits[highest]
-
-    def _masked(self, plan: Rearrangement, fields: list[Field], *, exchange: bool) -> list[Array]:
-        """Return the slabs, those of integers with a mask over their gaps and masked cells.
-
-        With `exchange`, some rank has masked cells, and the call is collective.
-        """
-        masks = {}
-        for number, (form, blocks, slab) in enumerate(fields):
-            if slab.dtype.kind in "iu" and (exchange or self._slab_has_gaps):
-                own = [*map(np.ma.getmaskarray, blocks)] if exchange else []
-                masks[number] = Field(form, own, plan.gaps(form, slab.shape).copy())
-        if exchange:
-            self._team.agree(lambda: Move(plan, [*masks.values()], to_slab=True)).finish()
-        slabs = [field.slab for field in fields]
-        for number, (_, _, mask) in masks.items():
-            slabs[number] = np.ma.MaskedArray(slabs[number], mask) if mask.any() else slabs[number]
-        return slabs
+    def _labels(
+        self,
+        name: str | None,
+        dims: tuple[str, ...],
+        attrs: Attrs | None,
+        shape: Shape,
+        coords: Mapping[str, Any] | None,
+        is_shared: bool,
+    ) -> Labels:
+        """Return the labels of a field. Of `coords` that are shared, it takes those that fit it."""
+        found, split = self._coords_of(dims), {}
+        if coords and is_shared:
+            coords = {k: c for k, c in coords.items() if set(dims_of_coord(k, c)) <= set(dims)}
+        if coords or not (name is None or type(name) is str):
+            own = make_labels(shape, None, name, dims, None, coords)
+            split = dict(own.split_coords)
+            found = {key: c for key, c in (found | dict(own.coords)).items() if key not in split}
+        attrs, has_range = dict(attrs or ()), gives_range(attrs)
+        return Labels(name, dims, attrs, found, is_range_given=has_range, split_coords=split)
 
     def _as_arrays(self, given: Any) -> list[Array]:
         """Return the blocks of a field as NumPy arrays of one type."""
@@ -718,13 +575,6 @@ class Layout:
         return tuple(map(dict(zip(self._dims, self.shape, strict=True)).get, dims, block.shape))
 
 
-def _parse_shape(shape: Any) -> Shape:
-    found = tuple(map(operator.index, shape if np.ndim(shape) else (shape,)))
-    if not found or min(found) < 0:
-        raise ValueError(f"a layout needs one axis or more, and no negative length: {shape!r}")
-    return found
-
-
 def _names(dims: str | Sequence[str]) -> tuple[str, ...]:
     names = (dims,) if isinstance(dims, str) else tuple(dims)
     if not all(isinstance(dim, str) and dim for dim in names):
@@ -741,45 +591,6 @@ def _given(name: str, value: Any, dims: _Dims, attrs: Attrs | None) -> _Given:
     if isinstance(value, tuple) and len(value) in (2, 3) and names_dims(*value[:2]):
         return _Given(value[1], value[0], name, {**(attrs or {}), **dict(*value[2:])})
     return _Given(value, dims, name, attrs)
-
-
-def _has_halo(blocks: Sequence[Array], geometry: _Geometry) -> bool:
-    """Tell whether the blocks have their ghost cells, or raise `ValueError` if they do not fit."""
-    shapes, full, bare = [b.shape for b in blocks], geometry.block_shapes, geometry.bare_shapes
-    if shapes not in (full, bare):
-        expected = bare if shapes[0] == bare[0] else full
-        n = next(n for n, shape in enumerate(shapes) if shape != expected[n])
-        raise ValueError(
-            f"{f'block {n}' if len(shapes) > 1 else 'the block'} has shape {shapes[n]}, but its "
-            f"part has {bare[n]}, and {full[n]} with its ghost cells"
-        )
-    return shapes == full
-
-
-def _labels(
-    name: str | None,
-    dims: tuple[str, ...],
-    attrs: Attrs | None,
-    geometry: _Geometry,
-    coords: Mapping[str, Any] | None,
-    is_shared: bool,
-) -> Labels:
-    """Return the labels of a field. Of `coords` that are shared, it takes those that fit it."""
-    found, split = dict(geometry.coords), {}
-    if coords and is_shared:
-        coords = {key: c for key, c in coords.items() if set(dims_of_coord(key, c)) <= set(dims)}
-    if coords or not (name is None or type(name) is str):
-        own = make_labels(geometry.form.shape, None, name, dims, None, coords)
-        split = dict(own.split_coords)
-        found = {key: c for key, c in (found | dict(own.coords)).items() if key not in split}
-    is_given = gives_range(attrs)
-    return Labels(name, dims, dict(attrs or ()), found, is_range_given=is_given, split_coords=split)
-
-
-def _code(traits: Sequence[_Traits], *others: object) -> int:
-    """Return a number that is equal on ranks whose fields are alike."""
-    types = [(dtype.descr if dtype.names else dtype.str, shape) for dtype, shape in traits]
-    return zlib.crc32(repr((types, others)).encode())
 
 
 def _type_of(blocks: Sequence[Any], dtype: Any) -> np.dtype[Any]:

@@ -53,6 +53,14 @@ def parse_selection(select: Any, shape: Shape, dims: Sequence[str]) -> Selection
     return Selection(tuple(index for index, _ in axes), tuple(kept for _, kept in axes))
 
 
+def parse_shape(shape: Any) -> Shape:
+    """Return a shape that was given as lengths, or as one."""
+    lengths = tuple(map(operator.index, shape if np.ndim(shape) else (shape,)))
+    if min(lengths, default=0) < 0:
+        raise ValueError(f"a shape has no negative length, unlike {lengths}")
+    return lengths
+
+
 def find_axis(axis: Any, dims: Sequence[str], role: str) -> int:
     """Return the number of an axis given by number or name. `role` names the argument in errors."""
     if isinstance(axis, str):
@@ -110,13 +118,3 @@ def _check_bounds(lowest: int, highest: int, length: int, name: str) -> None:
     if lowest < -length or highest >= length:
         cell = highest if highest >= length else lowest
         raise IndexError(f"index {cell} is out of range for dimension {name!r} of length {length}")
-
-
-def integer_at(key: Any, axis: int) -> tuple[tuple[Any, ...], int, tuple[Any, ...]] | None:
-    """If a selection by position has an integer for `axis`, return it between the other items."""
-    items = key if type(key) is tuple else (key,)
-    if len(items) <= axis or (axis and any(item is Ellipsis for item in items[:axis])):
-        return None
-    if type(item := items[axis]) is not int and not isinstance(item, np.integer):
-        return None
-    return items[:axis], int(item), items[axis + 1 :]

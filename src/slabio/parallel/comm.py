@@ -98,8 +98,8 @@ class Team:
         """Run `work` on every rank, and give all of them the largest result."""
         return interrupts.allowing(work)
 
-    def from_root(self, work: Callable[[], T]) -> T:
-        """Run `work` on rank 0, and give every rank its result."""
+    def from_root(self, work: Callable[[], T], root: int = 0) -> T:
+        """Run `work` on the rank `root`, and give every rank its result."""
         return interrupts.allowing(work)
 
     def from_all(self, work: Callable[[], T]) -> list[T]:

@@ -90,19 +90,19 @@ class ParallelTeam(Team, ABC):
     def most(self, work: Callable[[], int]) -> int:
         return self._settle(_Kind.MOST, work, int)[1]
 
-    def from_root(self, work: Callable[[], T]) -> T:
-        def prepare() -> tuple[Any, bytes]:
-            result = work() if self.rank == 0 else None
-            return result, _dumps(result) if self.rank == 0 else b""
+    def from_root(self, work: Callable[[], T], root: int = 0) -> T:
+        is_root = self.rank == root
 
-        (result, pickled), size = self._settle(_Kind.FROM_ROOT, prepare, lambda both: len(both[1]))
+        def prepare() -> tuple[Any, bytes]:
+            return (result := work(), _dumps(result)) if is_root else (None, b"")
 
         def allocate() -> bytes | bytearray:
-            return pickled if self.rank == 0 else bytearray(size)
+            return pickled if is_root else bytearray(size)
 
+        (result, pickled), size = self._settle(_Kind.FROM_ROOT, prepare, lambda both: len(both[1]))
         received = self.agree(allocate) if size > _SMALL_MESSAGE else allocate()
-        self._broadcast(received, 0)
-        value: T = self.agree(lambda: result if self.rank == 0 else pickle.loads(received))
+        self._broadcast(received, root)
+        value: T = self.agree(lambda: result if is_root else pickle.loads(received))
         return value
 
     def from_all(self, work: Callable[[], T]) -> list[T]:

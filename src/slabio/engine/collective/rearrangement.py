@@ -24,8 +24,8 @@ from slabio.parallel.comm import Runs, Team
 from slabio.parallel.exchange import ROUND_BYTES
 from slabio.parallel.scratch import Scratch
 
-_MOST_FORMS = 64
-"""For so many forms of field, the subscripts of all pieces are kept."""
+MOST_FORMS = 64
+"""For so many forms of field, a layout keeps what it has worked out."""
 
 
 class FieldForm(NamedTuple):
@@ -36,8 +36,16 @@ class FieldForm(NamedTuple):
     shape: Shape
     has_halo: bool = True
 
+    def shapes_of(self, sizes: Array) -> list[Shape]:
+        """Return the field's shape in each box of a table with a column for each layout axis."""
+        shapes = np.tile(self.shape, (len(sizes), 1))
+        for column, axis in enumerate(self.axes):
+            if axis is not None:
+                shapes[:, column] = sizes[:, axis]
+        return [*map(tuple, shapes.tolist())]
 
-class Field(NamedTuple):
+
+class FieldArrays(NamedTuple):
     """The arrays of one field on this rank."""
 
     form: FieldForm
@@ -49,7 +57,6 @@ class _Piece(NamedTuple):
     block: int
     subscript: tuple[Key, ...]
     shape: Shape
-    cells: int
 
 
 _ByRank = dict[int, list[_Piece]]
@@ -99,11 +106,11 @@ class Rearrangement:
 
         self._most_cells, self._shape = team.route(ask, count), part.shape
         self._scratch = Scratch()
-        self.message = functools.lru_cache(_MOST_FORMS)(self._message)
-        self.route = functools.lru_cache(_MOST_FORMS)(self._route)
-        self.gaps = functools.lru_cache(_MOST_FORMS)(self._gaps)
+        self.message = functools.lru_cache(MOST_FORMS)(self._message)
+        self.route = functools.lru_cache(MOST_FORMS)(self._route)
+        self.gaps = functools.lru_cache(MOST_FORMS)(self._gaps)
 
-    def rounds_for(self, fields: Sequence[Field]) -> int:
+    def rounds_for(self, fields: Sequence[FieldArrays]) -> int:
         """Return the rounds in which the busiest rank's cells travel. All ranks get one result."""
         depth = sum(math.prod(field.form.shape) * field.slab.itemsize for field in fields)
         return -(-self._most_cells * depth // (max(math.prod(self._shape), 1) * ROUND_BYTES))
@@ -122,7 +129,7 @@ class Rearrangement:
         sizes = np.zeros(self.team.size, np.int64)
         for (_, dtype), by_rank in zip(kinds, ends, strict=True):
             for rank, pieces in by_rank.items():
-                sizes[rank] += sum(piece.cells for piece in pieces) * dtype.itemsize
+                sizes[rank] += sum(math.prod(piece.shape) for piece in pieces) * dtype.itemsize
         held = self._scratch.nbytes
         runs = Runs.in_turn(self._scratch.bytes(of_blocks, int(sizes.sum())), sizes)
         if self._scratch.nbytes != held:  # Earlier messages would keep the old buffer alive.
@@ -130,10 +137,10 @@ class Rearrangement:
         offsets, message = runs.starts.tolist(), _Message(runs, [[] for _ in kinds])
         for (_, dtype), by_rank, placed in zip(kinds, ends, message.pieces, strict=True):
             for rank, pieces in by_rank.items():
-                for block, subscript, shape, cells in pieces:
+                for block, subscript, shape in pieces:
                     packed = np.ndarray(shape, dtype, runs.buffer, offsets[rank])
                     placed.append((block, subscript, packed))
-                    offsets[rank] += cells * dtype.itemsize
+                    offsets[rank] += packed.nbytes
         return message
 
     def _route(self, form: FieldForm, rounds: int) -> _Route:
@@ -158,17 +165,11 @@ class Rearrangement:
     def _listed(self, pieces: Pieces | None, form: FieldForm) -> list[_Piece]:
         if pieces is None:
             return []
-        shapes = np.tile(form.shape, (len(pieces.ranks), 1))
-        for column, axis in enumerate(form.axes):
-            if axis is not None:
-                shapes[:, column] = pieces.sizes[:, axis]
-        subscripts, cells = pieces.subscripts(form.axes, self._scattered), shapes.prod(1).tolist()
-        return [
-            *map(_Piece, pieces.blocks.tolist(), subscripts, map(tuple, shapes.tolist()), cells)
-        ]
+        subscripts = pieces.subscripts(form.axes, self._scattered)
+        return [*map(_Piece, pieces.blocks.tolist(), subscripts, form.shapes_of(pieces.sizes))]
 
 
-class Move:
+class Passage:
     """One run of a `Rearrangement`, for any number of fields: into the slabs, or out of them.
 
     Making it copies the cells that stay on this rank and packs the first message. That must be the
@@ -179,7 +180,7 @@ class Move:
     def __init__(
         self,
         plan: Rearrangement,
-        fields: Sequence[Field],
+        fields: Sequence[FieldArrays],
         *,
         to_slab: bool,
         in_place: tuple[slice, ...] | None = None,
@@ -208,7 +209,7 @@ class Move:
             for field in self._objects:
                 self._send_objects(field, turn)
 
-    def _arrays(self, field: Field, *, sends: bool) -> Sequence[Array]:
+    def _arrays(self, field: FieldArrays, *, sends: bool) -> Sequence[Array]:
         """Return the arrays of a field that this rank sends from, or receives into."""
         return field.blocks if sends == self._to_slab else [field.slab]
 
@@ -226,7 +227,7 @@ class Move:
             arrays = self._arrays(field, sends=False)
             copy_all([(arrays[n], subscript, packed, None) for n, subscript, packed in pieces])
 
-    def _send_objects(self, field: Field, turn: int) -> None:
+    def _send_objects(self, field: FieldArrays, turn: int) -> None:
         """Move cells that have no fixed size, such as text, as pickled arrays. Collective."""
         sources, targets = self._arrays(field, sends=True), self._arrays(field, sends=False)
         route = self._plan.route(field.form, self._rounds)

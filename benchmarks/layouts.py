@@ -3,20 +3,30 @@
 The peers need SLABIO_PHDF5_PYTHON, as those of steps.py do. This module also runs in that
 environment, so each library is imported where it is used. Nobody syncs. What a program works out
 once, such as a layout or a peer's lists of cells to send, is off the clock.
+
+Starting MPI takes longer than most rows, so a turn is one launch for each environment, which times
+all of its contenders.
 """
 
+import json
 import os
-from functools import partial
+import shutil
+import subprocess
+import sys
+from functools import cache, partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from benchmarks.harness import Row, elsewhere, equal_to, precise_field, race, remove
+from benchmarks import harness, worker
+from benchmarks.harness import ROOT, TURNS, Row, Timing, equal_to, race, remove
 from benchmarks.step_writers import FIELDS, READERS
 
 RANKS, BOXES_A_RANK = 2, 64
 MESH_CELLS = 2**22
 PARTICLES, PARTICLE_STEPS = 2**20, 6
+precise_field = cache(harness.precise_field)
 
 
 def world():
@@ -106,6 +116,7 @@ def adios2_boxes(path, size, boxes, fields, steps, gzip):
     return work
 
 
+@cache
 class Mesh:
     """Cells that are dealt to the ranks at random, and the lists by which a peer exchanges them."""
 
@@ -279,39 +290,75 @@ def particles_task(library, path):
     return work, bool if library == "bare" else check, partial(remove, path)
 
 
-def row(folder, name, task, peers, *arguments, suffix=".h5", limit=None, nbytes=None):
-    def of(library):
-        path = folder / ("layouts.bp" if library == "ADIOS2" else f"layouts{suffix}")
-        python = {"python": os.environ["SLABIO_PHDF5_PYTHON"]} if library in peers else {}
-        name = f"benchmarks.layouts:{task.__name__}"
-        return elsewhere(name, library, path, *arguments, ranks=RANKS, **python)
+class Race(NamedTuple):
+    name: str
+    task: object
+    arguments: tuple
+    peers: list
+    nbytes: int
+    suffix: str = ".h5"
+    limit: str | None = None
 
-    return race(
-        f"{name}, {RANKS} ranks",
-        of("slabio"),
-        {peer: of(peer) for peer in peers},
-        check=bool,  # Each contender checks its own result.
-        limit=limit and of(limit),
-        nbytes=nbytes,
-        lists_peers=True,
-        turns=2,
+
+def races():
+    for size, steps, gzip in ((256, 24, False), (1024, 6, False), (512, 4, True)):
+        name = f"netCDF{' gzip' * gzip}, steps of {size}² from {BOXES_A_RANK} boxes a rank"
+        peers, nbytes = ["netCDF4", "ADIOS2"][: 2 - gzip], FIELDS * size**2 * 4 * steps
+        yield Race(name, boxes_task, (size, steps, gzip), peers, nbytes, ".nc")
+    name, nbytes = "Steps of a million particles, 7 fields", PARTICLES * PARTICLE_STEPS * 56
+    yield Race(name, particles_task, (), ["h5py", "ADIOS2"], nbytes, ".nc", "bare")
+    peers, nbytes = ["h5py with mpi4py", "h5py, reading all"], MESH_CELLS * 8
+    yield Race("Load scattered cells of a mesh", mesh_load_task, (1,), peers, nbytes)
+    yield Race("Save scattered cells of a mesh", mesh_save_task, (1,), peers[:1], nbytes)
+    yield Race("Load scattered columns of 16 levels", mesh_load_task, (16,), peers, nbytes)
+    for dim, axis in (("y", 1), ("x", 2)):
+        yield Race(f"Load with halos along {dim}", halo_task, (axis,), peers[:1], 2**26)
+
+
+def contenders(of_peers):
+    for one in races():
+        for library in one.peers if of_peers else filter(None, ["slabio", one.limit]):
+            yield one, library
+
+
+def launch(folder, python, of_peers):
+    """Return a `Timing` for each row and library of one environment."""
+    launcher = shutil.which("mpiexec", path=os.path.dirname(python)) or "mpiexec"
+    command = [launcher, "-n", str(RANKS), python, "-m", __name__, folder, str(int(of_peers))]
+    done = subprocess.run(
+        command, cwd=ROOT, stdout=subprocess.PIPE, stdin=subprocess.DEVNULL, timeout=900, check=True
     )
+    lines = [line for line in done.stdout.splitlines() if line.startswith(b"[")]
+    pairs = zip(contenders(of_peers), lines, strict=True)
+    return {(one.name, library): Timing(*json.loads(line)) for (one, library), line in pairs}
 
 
 def rows(folder):
-    if not os.path.exists(os.environ.get("SLABIO_PHDF5_PYTHON", "")):
+    if not os.path.exists(python := os.environ.get("SLABIO_PHDF5_PYTHON", "")):
         yield Row("Boxes, meshes, halos and particles", note="needs SLABIO_PHDF5_PYTHON")
         return
-    timed = partial(row, folder)
-    for size, steps, gzip in ((256, 24, False), (1024, 6, False), (512, 2, True)):
-        name = f"netCDF{' gzip' * gzip}, steps of {size}² from {BOXES_A_RANK} boxes a rank"
-        peers, nbytes = ["netCDF4", "ADIOS2"][: 2 - gzip], FIELDS * size**2 * 4 * steps
-        yield timed(name, boxes_task, peers, size, steps, gzip, suffix=".nc", nbytes=nbytes)
-    name, nbytes = "Steps of a million particles, 7 fields", PARTICLES * PARTICLE_STEPS * 56
-    yield timed(name, particles_task, ["h5py", "ADIOS2"], suffix=".nc", limit="bare", nbytes=nbytes)
-    peers, nbytes = ["h5py with mpi4py", "h5py, reading all"], MESH_CELLS * 8
-    yield timed("Load scattered cells of a mesh", mesh_load_task, peers, 1, nbytes=nbytes)
-    yield timed("Save scattered cells of a mesh", mesh_save_task, peers[:1], 1, nbytes=nbytes)
-    yield timed("Load scattered columns of 16 levels", mesh_load_task, peers, 16, nbytes=nbytes)
-    for dim, axis in (("y", 1), ("x", 2)):
-        yield timed(f"Load with halos along {dim}", halo_task, peers[:1], axis, nbytes=2**26)
+    turns = [
+        launch(folder, sys.executable, False) | launch(folder, python, True) for _ in range(TURNS)
+    ]
+
+    def replayed(name, library):
+        """`race` does not count its first turn."""
+        return iter([turn[name, library] for turn in (turns[0], *turns)]).__next__
+
+    for one in races():
+        yield race(
+            f"{one.name}, {RANKS} ranks",
+            replayed(one.name, "slabio"),
+            {peer: replayed(one.name, peer) for peer in one.peers},
+            check=bool,  # Each contender has checked its own result.
+            limit=one.limit and replayed(one.name, one.limit),
+            nbytes=one.nbytes,
+            lists_peers=True,
+        )
+
+
+if __name__ == "__main__":
+    for one, library in contenders(int(sys.argv[2])):
+        path = Path(sys.argv[1], "layouts.bp" if library == "ADIOS2" else f"layouts{one.suffix}")
+        arguments = json.dumps([library, str(path), *one.arguments])
+        worker.main(f"__main__:{one.task.__name__}", arguments)

@@ -5,6 +5,7 @@ Run those for the GPU with ``.ci/heat -k cuda``.
 
 import os
 import sys
+import threading
 
 import h5py
 import numpy as np
@@ -86,3 +87,49 @@ def test_dtensors_on_the_device_are_saved_whole(mpi, tmp_path, device):
         assert set(file) == {"rows", "columns", "copies", "again"}
         for dataset in file.values():
             assert_same(dataset[...], np.arange(35.0).reshape(5, 7))
+
+
+class Remote(torch.Tensor):
+    """Like a CUDA tensor, this gives its values only as a copy, and only when that is asked for."""
+
+    def numpy(self, *, force=False):
+        assert force, "NumPy cannot see this memory"
+        return self.cpu().numpy()
+
+    def cpu(self):
+        # Only the caller's thread has the CUDA stream that computed the values.
+        assert threading.current_thread() is threading.main_thread()
+        return self.as_subclass(torch.Tensor).clone()
+
+
+def test_every_entry_copies_a_tensor_to_the_host_before_it_returns(folder):
+    whole = torch.tensor(TABLE).as_subclass(Remote)
+    layout, rows = slabio.Layout(TABLE.shape, dims=("y", "x")), TABLE[:, 0]
+    spread = slabio.distribute(whole, dims=("y", "x"), coords={"y": whole[:, 0]})
+    slabio.save_async({"a": spread, "b": whole}, folder / "state.h5").wait()
+    with slabio.Writer(folder / "run.h5", static={"c": whole[0]}, background=True) as out:
+        for _ in range(3):
+            out.write({"v": layout.wrap(whole[layout.part]), "s": whole[0, 0]}, at=whole[0, 0])
+            whole += 1
+    with pytest.raises(TypeError, match="out must be a NumPy array"):
+        layout.load(folder / "state.h5", "a", out=whole[layout.part])
+    with h5py.File(folder / "state.h5") as state, h5py.File(folder / "run.h5") as run:
+        for found, expected in (state["a"], TABLE), (state["b"], TABLE), (state["y"], rows):
+            assert_same(found[...], expected)
+        assert_same(run["v"][...], TABLE + np.arange(3.0)[:, None, None])
+
+
+def test_a_slab_goes_to_any_device_and_one_without_values_is_not_saved(folder):
+    array = slabio.distribute(TABLE)
+    tensor = array.to_torch("meta")
+    assert (tensor.is_meta, tensor.shape, tensor.dtype) == (True, array.local.shape, torch.float64)
+    with pytest.raises(NotImplementedError, match="meta tensor"):
+        slabio.save(tensor, folder / "a.npy")
+    assert not (folder / "a.npy").exists()
+
+
+def test_the_result_of_an_asynchronous_collective_is_saved(folder):
+    from torch.distributed._functional_collectives import AsyncCollectiveTensor
+
+    slabio.save(AsyncCollectiveTensor(torch.tensor(TABLE)), folder / "a.npy")
+    assert_same(np.load(folder / "a.npy"), TABLE)

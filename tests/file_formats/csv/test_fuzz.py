@@ -14,7 +14,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import slabio
-from slabio.file_formats.csv import routines
+from slabio.engine.source import read
+from slabio.engine.storage.files import FileRef
+from slabio.file_formats.csv import FORMAT, routines, survey
 from tests.counting import memory_cap
 from tests.file_formats.csv.support import assert_identical, examples, labels
 
@@ -94,6 +96,42 @@ def test_garbage_has_one_outcome_whatever_the_engine_and_the_borders(load_text, 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(routines, "compiled", None)
         assert outcome(load_text, content, 2**20) == expected
+
+
+FIELDS = ["1.5", "-2", "3", "007", "", "NA", "Total", "9" * 18, "2024-01-31", "01/02/2024", "1,5"]
+
+
+@given(
+    st.sampled_from(["a,b\n1.5,2\n", "Site 4\nt,b\nday,m\n2024-01-30,2\n", "a\tb\n1\t2\n"]),
+    st.lists(st.tuples(st.sampled_from(FIELDS), st.sampled_from(FIELDS)), max_size=3),
+    st.just("") | soup,
+)
+def test_a_file_reads_in_a_series_as_it_does_alone(tmp_path_factory, first, rows, end):
+    folder, sep = tmp_path_factory.mktemp("series"), "\t" if "\t" in first else ","
+    (folder / "1.csv").write_text(first)
+    (folder / "2.csv").write_text(first + "".join(sep.join(row) + "\n" for row in rows) + end)
+
+    def found(name, in_series):
+        try:
+            catalog = FORMAT.inspect_file(
+                FileRef.of(str(folder / name)), None, {}, in_series=in_series
+            )
+            return repr([(n, one.schema.attrs, read(one)) for n, one in catalog.variables.items()])
+        except slabio.FormatError:
+            return None
+
+    assert found("1.csv", True) and found("2.csv", True) == found("2.csv", False)
+
+
+def test_the_table_of_a_series_is_found_once(tmp_path, monkeypatch):
+    if routines.compiled is None:
+        pytest.skip("the C routines of CSV were not compiled")
+    for n in range(5):
+        (tmp_path / f"{n}.csv").write_text(f"t,a\n2024-01-1{n},{n}\n2024-02-1{n},0.5\n")
+    find, calls = survey.find_table, []
+    monkeypatch.setattr(survey, "find_table", lambda *given: calls.append(1) or find(*given))
+    table = slabio.load(tmp_path / "*.csv", concat="row", comm=slabio.SELF)
+    assert table.local[::2, 0].tolist() == [0, 1, 2, 3, 4] and len(calls) <= 2
 
 
 @given(st.lists(soup, min_size=1, max_size=4), pieces)

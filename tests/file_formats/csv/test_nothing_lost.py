@@ -62,6 +62,13 @@ def test_times_along_the_columns_become_the_header(tmp_path):
     assert labels(slabio.load(tmp_path / "a.csv")) == ["1991-01-31", "1991-02-01"]
 
 
+def test_a_copy_keeps_the_notes(tmp_path):
+    (tmp_path / "a.csv").write_text(text := "Gauge 7\n\na,b\n1.5,2.5\n\nUnchecked\n")
+    slabio.convert(tmp_path / "a.csv", tmp_path / "b.csv")
+    slabio.convert(tmp_path / "a.csv", tmp_path / "c.csv", preamble=False, footer=False)
+    assert [(tmp_path / f"{n}.csv").read_text() for n in "bc"] == [text, "a,b\n1.5,2.5\n"]
+
+
 @pytest.mark.collective
 def test_a_footer_follows_the_rows_of_all_ranks(folder):
     slabio.save(slabio.distribute(np.arange(5)), folder / "a.csv.gz", footer=["", "The end"])

@@ -11,7 +11,7 @@ from typing import Any
 
 from slabio.engine.commit.transaction import Stage
 from slabio.engine.storage.ranges import File
-from slabio.file_formats.base import Ability, Catalog, FileWriter, Plan, Survey, finish_alone
+from slabio.file_formats.base import Ability, Catalog, FileWriter, Plan, Survey
 from slabio.file_formats.single import FileFormat
 
 _SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".dat")
@@ -42,12 +42,12 @@ class Csv(FileFormat):
         except (TypeError, ValueError) as error:
             raise type(error)(f"{file.path}: {error}") from None
         with text.open_text(file, checked.encoding, checked.max_inflated) as (content, opened):
+            if (transform := options.get("transform")) is None:
+                return survey.inspect(content, opened, checked, in_series)
             found = survey.CsvSurvey.of(content, *outline.find_table(opened, checked))
-        if options.get("transform") is not None:
-            from slabio.file_formats.csv.transform import inspect_transformed
+        from slabio.file_formats.csv.transform import inspect_transformed
 
-            return inspect_transformed(found, options["transform"])
-        return found if len(found.parts) > 1 else finish_alone(found)
+        return inspect_transformed(found, transform)
 
     def writer(self, stage: Stage, plan: Plan) -> FileWriter:
         from slabio.file_formats.csv.writer import CsvWriter

@@ -18,11 +18,12 @@ from slabio.engine.overlap import overlap
 from slabio.engine.source import MemorySource, Source
 from slabio.engine.storage.ranges import Access
 from slabio.errors import FileChangedError, FormatError
-from slabio.file_formats.base import UNNAMED, Catalog, Survey
+from slabio.file_formats.base import UNNAMED, Catalog, Survey, finish_alone
 from slabio.file_formats.csv import routines
-from slabio.file_formats.csv.dialect import Dialect, Fault, IndexValues, Tally, Trait
+from slabio.file_formats.csv.dialect import Dialect, Fault, IndexValues, ReadOptions, Tally, Trait
 from slabio.file_formats.csv.lazy_polars import with_polars
 from slabio.file_formats.csv.notation import Marks
+from slabio.file_formats.csv.outline import find_table
 from slabio.file_formats.csv.text import Text, TextFile
 from slabio.geometry.grid import Grid, Span, project, regular_edges
 from slabio.geometry.index import Array, Indices, as_key, take
@@ -38,6 +39,54 @@ PIECE = 2**20
 _MOST_PIECES = 2**16
 _NEAR_AN_END = 100
 """Within this many lines of the table's start or end, a damaged row may be no part of it."""
+
+
+_last: tuple[bytes, Dialect, Attrs] | None = None
+"""The lines above the rows of the latest file of a series, and what was found in that file."""
+
+
+def inspect(file: TextFile, text: Text, options: ReadOptions, in_series: bool) -> Catalog | Survey:
+    """Find a file's table. Return its catalog, or the first pass if that is worth sharing."""
+    global _last
+    if in_series and (catalog := _like_last(file, text, options)):
+        return catalog
+    dialect, attrs = find_table(text, options)
+    # Beside text, or where a comma may be the decimal mark, each file has doubts of its own.
+    has_one_mark = options.decimal or (dialect.sep != ";" and dialect.decimal == ".")
+    if in_series and dialect.names and has_one_mark and not dialect.words:
+        has_footer = dialect.bounds.stop < text.end
+        _last = None if has_footer else (text.read(0, dialect.bounds.start), dialect, attrs)
+    survey = CsvSurvey.of(file, dialect, attrs)
+    return survey if len(survey.parts) > 1 else finish_alone(survey)
+
+
+def _like_last(file: TextFile, text: Text, options: ReadOptions) -> Catalog | None:
+    """Return the catalog of a small file that has the last one's header, above only plain rows.
+
+    Finding the table again would take as long as reading such a file twice.
+    """
+    if (last := _last) is None or text.end > PIECE:
+        return None
+    head, dialect, attrs = last
+    if (dialect.options, dialect.encoding, head) != (
+        options,
+        text.encoding,
+        text.read(0, len(head)),
+    ):
+        return None
+    bounds = dialect.bounds._replace(stop=text.end)
+    # Without traits to start from, every field is examined.
+    dialect = replace(dialect, bounds=bounds, traits=bytes(dialect.width))
+    survey = CsvSurvey.of(file, dialect, dict(attrs))
+    tally = survey.tally_plain(text.read(bounds.start, bounds.stop), Scratch())
+    if (
+        not tally
+        or not 1 < tally.rows == tally.lines
+        or any(x.fault for x in tally.labels.values())
+    ):
+        return None
+    found = survey.finish([tally._replace(start=bounds.start, stop=bounds.stop)])
+    return found if isinstance(found, Catalog) else None
 
 
 class Segment(NamedTuple):
@@ -90,12 +139,12 @@ class CsvSurvey(Survey):
         if start >= segment.stop:
             return Tally(start=start, stop=start)
         data = text.read(start, text.line_border(segment.stop))
-        if not (tally := self._tally_plain(data, scratch)):
+        if not (tally := self.tally_plain(data, scratch)):
             data = text.whole_rows(start, data, self.dialect.grammar)
             tally = with_polars(_fields().examine, data, self.dialect)
         return tally._replace(start=start, stop=start + len(data))
 
-    def _tally_plain(self, data: bytes, scratch: Scratch) -> Tally | None:
+    def tally_plain(self, data: bytes, scratch: Scratch) -> Tally | None:
         """Tally a piece with the C routines, if its numbers are plain."""
         if not (found := routines.examine(data, dialect := self.dialect, scratch)):
             return None

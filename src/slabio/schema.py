@@ -30,7 +30,7 @@ def native(dtype: Any) -> np.dtype[Any]:
 
 def own_copy(attrs: Attrs) -> dict[str, Any]:
     """Return a deep copy of attributes for a user, since schemas are shared and must not change."""
-    return copy.deepcopy(dict(attrs))
+    return {k: v if isinstance(v, str | np.number) else copy.deepcopy(v) for k, v in attrs.items()}
 
 
 def group_of(name: str) -> str:

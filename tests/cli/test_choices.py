@@ -103,7 +103,7 @@ def test_wrong_choices_write_nothing(cli, archive, options, message):
 def test_info_gives_the_ends_and_the_step_of_coordinates(cli, archive, monkeypatch):
     lines = [line.strip() for line in cli("info 'in_*' --concat time -v t -v u").out.splitlines()]
     assert {"2000-01-30 to 2001-12-30 by 1 month", "60 to 15 by -15", "1000 to 500"} <= set(lines)
-    monkeypatch.setattr("slabio.cli.info._MOST_CELLS", 5)
+    monkeypatch.setattr("slabio.views.display._MOST_CELLS", 5)
     variables = json.loads(cli("info all.nc --json -x u --sel lat=20..50").out)["variables"]
     assert variables["lat"]["values"] == {"first": "45", "last": "30", "step": "-15"}
     assert variables["lon"]["values"] == {"first": "0", "last": "300", "step": None}

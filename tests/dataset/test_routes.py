@@ -1,6 +1,7 @@
 """What holds on every route by which values are read: missing cells, and each byte read once."""
 
 import os
+import threading
 import time
 
 import netCDF4
@@ -10,6 +11,7 @@ import xarray as xr
 
 import slabio
 from tests.counting import io_counters
+from tests.servers import WebServer
 from tests.support import assert_same, on_root, orthogonal, sample
 
 ALL = slice(None)
@@ -142,3 +144,16 @@ def test_the_xarray_engine_keeps_chunks_until_it_is_closed(tmp_path):
         assert bytes_for(lazy, range(20)) < size / 10
     assert bytes_for(lazy, [0]) > size / 2
     assert bytes_for(xr.open_dataset(path, engine="slabio", chunk_cache=0), range(4)) > 2 * size
+
+
+@pytest.mark.collective
+def test_small_remote_variables_are_fetched_side_by_side(folder, comm, loopback):
+    arrays = {f"v{n}": sample((300, 40), "f8", seed=n) for n in range(4)}
+    slabio.save(arrays, folder / "a.zarr", chunks=(300, 40))
+    with WebServer(folder) as web:
+        loopback(web.url)
+        dataset, all_four = slabio.open(f"{web.url}/a.zarr"), threading.Barrier(4, timeout=20)
+        # No chunk is served until this rank has asked for all of them.
+        web.fault = lambda key, _: None if "/c/" not in key or all_four.wait() >= 0 else 500
+        for name, array in dataset.load().items():
+            assert_same(array.gather(), arrays[name])

@@ -195,3 +195,16 @@ def test_the_command_joins_tiles(tmp_path):
     assert main(["convert", *map(str, paths.flat), str(tmp_path / "all.nc"), *options]) == 0
     with xr.open_dataset(tmp_path / "all.nc", decode_times=False) as joined:
         xr.testing.assert_identical(joined, OCEAN)
+
+
+def test_variables_at_two_rates_are_joined_without_a_warning(tmp_path, recwarn):
+    with slabio.Writer(f"{tmp_path}/h.%02d.nc", steps_per_file=2) as out:
+        for hour in range(6):
+            out.write({"x": 1.0 * hour}, at=hour)
+            if hour % 2:
+                out.write({"d": 1.0 * hour}, at=hour // 2, along="day")
+    with pytest.raises(ValueError, match=r"pass concat=\('time', 'day'\)"):
+        slabio.open(tmp_path, concat="time")
+    found = slabio.open(tmp_path, concat=("time", "day"))
+    assert (found["x"][:].tolist(), found["d"][:].tolist()) == ([0, 1, 2, 3, 4, 5], [1, 3, 5])
+    assert not recwarn.list

@@ -192,7 +192,7 @@ def test_a_mesh_without_rows():
         ({"lat": [1, 2], "lon": [1]}, "lists of one length"),
         ({"lat": [], "lon": []}, "at least 1"),
         ({"y": [1], "x": [1]}, "no coordinate 'y' or 'x'; the coordinates are"),
-        ({"lat": [np.nan], "lon": [1]}, "is not a number"),
+        ({"lat": [np.nan], "lon": [1]}, r"point 0 \(lat=nan, lon=1\) has no lat"),
         ({"lat": [1], "lon": [1], "height": [5]}, "column 'height', which is the name of a var"),
         ({"lat": [1, 100], "lon": [1, 1]}, r"point 1 \(lat=100, lon=1\).*87.5 to -87.5"),
     ],

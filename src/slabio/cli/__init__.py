@@ -26,6 +26,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         # At its exit Python searches all modules' objects for cycles, which takes a tenth of the
         # time of a short command. Every file is closed by then.
         atexit.register(gc.freeze)
+        gc.set_threshold(50_000)  # Imports make many objects, and no garbage.
     with output.from_first_rank(), warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: output.warn(str(message))
         try:

@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 
 from slabio.activity import format_size
-from slabio.cf.dates import Ends, span_of
+from slabio.cf.dates import Ends
 from slabio.cf.references import data_variables
 from slabio.cli import output, process
 from slabio.cli.arguments import Wanted
 from slabio.cli.cells import TileScanner, is_missing
-from slabio.engine.source import Source, read
+from slabio.engine.source import Source
 from slabio.errors import FormatError
 from slabio.file_formats.base import UNNAMED, Catalog
 from slabio.geometry.index import Array, Box
@@ -25,12 +25,11 @@ from slabio.parallel.comm import Team, team_of
 from slabio.schema import Schema, leaf_of
 from slabio.structs import dataclass, replace
 from slabio.views.decoded import decoded
+from slabio.views.display import ends_of
 
 Report = dict[str, Any]
 
 _LONGEST_VALUE = 120
-_MOST_CELLS = 2**22
-"""Of a coordinate with more cells, only the ends are read."""
 
 
 @dataclass(frozen=True)
@@ -147,20 +146,12 @@ def _spans(catalog: Catalog) -> dict[str, Report]:
     coords = {coord for schema in schemas.values() for coord in schema.coords}
     found: dict[str, Report] = {}
     for name, schema in schemas.items():
-        is_coord = name in coords or schema.dims == (leaf_of(name),)
-        cells = math.prod(schema.shape)
-        is_shown = schema.ndim < 2 or (schema.dtype.kind in "iufM" and cells <= _MOST_CELLS)
-        if not (is_coord and cells and is_shown) or "grid_mapping_name" in schema.attrs:
-            continue
         try:
-            source = decoded(catalog.variables[name], name)
-            ends = range(0, cells, max(cells - 1, 1))
-            values = read(source, (ends,)) if cells > _MOST_CELLS else read(source)
+            is_coord = name in coords or schema.dims == (leaf_of(name),)
+            if is_coord and (ends := ends_of(name, catalog.variables[name])):
+                found[name] = {"values": ends._asdict()}
         except (FormatError, FileNotFoundError) as error:
             found[name] = {"error": output.explain(error)}
-            continue
-        span = span_of(values, source.schema.attrs)
-        found[name] = {"values": span._asdict() | ({"step": None} if cells > _MOST_CELLS else {})}
     return found
 
 

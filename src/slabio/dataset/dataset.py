@@ -265,18 +265,15 @@ class Dataset(Mapping[str, "Variable"]):
         wanted = split if isinstance(split, tuple | list) else () if split is None else (split,)
 
         def choose() -> list[tuple[Labelled, Split]]:
-            variables = dict(zip(keys, self._labelled(keys, sel=sel), strict=True))
-            dims = {dim for variable in variables.values() for dim in variable.source.schema.dims}
-            cells = select
-            if isinstance(select, Mapping):
-                near = Choice.of(None, {"sel": sel}).cells_of(self._with_neighbours(keys), None)
-                counts = counts_along(near.variables, select)
-                dims |= {near.variables[n].schema.dims[0] for n, d in counts.items() if d in dims}
-                cells = with_samples(select, near.variables)
+            catalog = self._cut(keys, select, sel)
+            variables = [self._labelled(catalog, key) for key in keys]
+            dims = {dim for variable in variables for dim in variable.source.schema.dims}
+            counts = counts_along(catalog.variables, select if isinstance(select, Mapping) else ())
+            dims |= {catalog.variables[n].schema.dims[0] for n, d in counts.items() if d in dims}
             for dim in [*wanted, *(select if isinstance(select, Mapping) else ())]:
                 if isinstance(dim, str) and dim not in dims:
                     raise ValueError(f"{dim!r} is not among the dimensions {sorted(dims)}")
-            chosen = _selected_alike(variables.values(), cells)
+            chosen = _selected_alike(variables, with_samples(select, catalog.variables))
             return [(v, [a for a in wanted if _has_axis(v.source.schema.dims, a)]) for v in chosen]
 
         with collective_call("Dataset.load", self._path, self.comm) as team:
@@ -292,29 +289,26 @@ class Dataset(Mapping[str, "Variable"]):
         self._inspected([name.strip("/") for name in names if isinstance(name, str)])
         return list(dict.fromkeys(self[name].name for name in names))
 
-    def _labelled(self, names: Sequence[str], dtype: Any = None, sel: Any = None) -> list[Labelled]:
-        """Return variables with their coordinates, cast to `dtype` and cut by `sel`."""
+    def _cut(self, names: Sequence[str], select: Any, sel: Any) -> Catalog:
+        """Return a catalog of these variables, cut by `sel`, that has all which `select` needs."""
         self._check_open()
-        found = [self._source_of(name.strip("/"))[0] for name in names]
         keys = [self._aliases.get(name, name) for name in names]
-        if found and (choice := Choice.of(None, {"sel": sel})):
-            own = self._with_neighbours(keys)
-            found = [choice.cells_of(own, keys[0] if len(keys) == 1 else None)] * len(keys)
-        variables = []
-        for name, key, catalog in zip(names, keys, found, strict=True):
-            source, what = catalog.variables[key], f"{self._path}: {name}"
-            if dtype is not None and self._decodes:
-                source = decoded(source, what, dtype)
-            is_named = not catalog.nameless or name in self._aliases.values()
-            label = name if is_named else None
-            variables.append(Labelled.of(catalog, label, cast(source, dtype, what)))
-        return variables
+        dims = [set(self._source_of(key)[1].schema.dims) for key in keys]
+        catalog = self._inspected(keys)
+        # Another variable of the group may be the coordinate that is meant, or count ragged steps.
+        if sel or (isinstance(select, Mapping) and any(select.keys() - own for own in dims)):
+            with suppress(ValueError):  # A store on a web server may have no list of variables.
+                catalog = self._inspected([*keys, *(f"{group_of(key)}/" for key in keys)])
+        choice = Choice.of(None, {"sel": sel})
+        return choice.cells_of(catalog, keys[0] if len(keys) == 1 else None) if choice else catalog
 
-    def _with_neighbours(self, names: Sequence[str]) -> Catalog:
-        """Return a catalog of these variables and of all others in their groups."""
-        with suppress(ValueError):  # A store on a web server may have no list of variables.
-            return self._inspected([f"{group_of(name)}/" for name in names])
-        return self._catalog
+    def _labelled(self, catalog: Catalog, name: str, dtype: Any = None) -> Labelled:
+        """Return a variable with its coordinates, cast to `dtype`."""
+        source, what = catalog.variables[self._aliases.get(name, name)], f"{self._path}: {name}"
+        if dtype is not None and self._decodes:
+            source = decoded(source, what, dtype)
+        is_named = not catalog.nameless or name in self._aliases.values()
+        return Labelled.of(catalog, name if is_named else None, cast(source, dtype, what))
 
     def _check_open(self) -> None:
         if self._closed:
@@ -457,9 +451,8 @@ class Variable:
         >>> slabio.open("rows.npy", "rows")["rows"].read(1, out=row)
         array([3, 4, 5])
         """
-        if sel is None:
-            key = self._with_samples(select) if type(select) is dict else select
-            return self._indexer().read(key, out)
+        if sel is None and (type(select) is not dict or select.keys() <= set(self.dims)):
+            return self._indexer().read(select, out)
         dataset = self._dataset
         with naming_errors(dataset._path):
             source = self._labelled(None, sel, select).source
@@ -499,7 +492,7 @@ class Variable:
         """
         if type(select) is str or (type(select) is tuple and select and type(select[0]) is str):
             return self._read_field(*([select] if type(select) is str else select))
-        return self._indexer().read(self._with_samples(select) if type(select) is dict else select)
+        return self.read(select) if type(select) is dict else self._indexer().read(select)
 
     def _read_field(self, name: str, *select: Any) -> Array:
         dataset = self._dataset
@@ -589,18 +582,10 @@ class Variable:
         return streaming.blocks(dataset.comm, plan, ledger, dataset._check_open)
 
     def _labelled(self, dtype: Any = None, sel: Any = None, select: Any = None) -> Labelled:
-        (variable,) = self._dataset._labelled([self.name], dtype, sel)
-        return variable.select(self._with_samples(select, sel))
-
-    def _with_samples(self, select: Any, sel: Any = None) -> Any:
-        """Translate a ``select=`` dict that chooses steps of a ragged variable."""
-        if not isinstance(select, Mapping) or select.keys() <= set(self.dims):
-            return select
-        catalog = self._dataset._with_neighbours([self.name])
-        catalog = Choice.of(None, {"sel": sel}).cells_of(catalog, None)
-        return with_samples(
-            select, catalog.variables, self._dataset._aliases.get(self.name, self.name)
-        )
+        dataset, key = self._dataset, self._dataset._aliases.get(self.name, self.name)
+        catalog = dataset._cut([key], select, sel)
+        variable = dataset._labelled(catalog, self.name, dtype)
+        return variable.select(with_samples(select, catalog.variables, key))
 
 
 def _selected_alike(variables: Iterable[Labelled], select: Any) -> Iterator[Labelled]:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from functools import partial
 
 from slabio import activity
 from slabio.array import DistArray, Split
 from slabio.cf.missing import masked
-from slabio.engine.collective.reading import read_slab
+from slabio.engine.collective.reading import SlabRead, read_slab
+from slabio.engine.overlap import overlapped_map
 from slabio.engine.source import (
     TILE_BYTES,
     BlockOrder,
@@ -24,9 +26,12 @@ from slabio.geometry.partition import Partition, parse_split
 from slabio.labels import Labels
 from slabio.loading.catalogs import naming_errors
 from slabio.parallel.comm import Comm, Team, team_of
+from slabio.parallel.scratch import Scratch
 from slabio.schema import Coordinate, own_copy
 from slabio.structs import replace
 from slabio.views.labelled import Labelled
+
+_FEW_BLOCKS = 64
 
 
 def load_variables(
@@ -50,21 +55,39 @@ def load_variables(
     arrays, prepared = [], team.from_root(prepare)
     sources = [source for source, _, _ in prepared]
     partitions = [team.balanced(source.schema.shape, axes) for source, _, axes in prepared]
+    begun: dict[int, SlabRead] = {}
     if len(prepared) > 1:
         from slabio.engine.strided.records import fetched_together
 
         slabs = [cells_of(partition.box(team.rank)) for partition in partitions]
         sources = team.agree(partial(fetched_together, list(zip(sources, slabs, strict=True))))
-    for (_, labels, _), partition in zip(prepared, partitions, strict=True):
+        begun = team.agree(partial(_begin_remote_reads, team, sources, partitions))
+    for number, ((_, labels, _), partition) in enumerate(zip(prepared, partitions, strict=True)):
         source = sources.pop(0)  # What it has fetched is freed after its turn.
-        if points := team.size > 1 and source.schema.nbytes and source.by_block():
-            local = masked(_read_points(team, points, partition), source.schema)
+        if number in begun:
+            local = begun.pop(number).finish(Scratch())
+        elif points := team.size > 1 and source.schema.nbytes and source.by_block():
+            local = _read_points(team, points, partition)
         else:
-            local = masked(read_slab(team, source, partition), source.schema)
+            local = read_slab(team, source, partition)
         if len(prepared) > 1:
             labels = replace(labels, coords={n: _shared(c) for n, c in labels.coords.items()})
-        arrays.append(DistArray(local, partition, labels, comm))
+        arrays.append(DistArray(masked(local, source.schema), partition, labels, comm))
     return arrays
+
+
+def _begin_remote_reads(
+    team: Team, sources: list[Source], partitions: list[Partition]
+) -> dict[int, SlabRead]:
+    """Read side by side the remote variables that are too small to keep the connections busy."""
+    reads, requests = {}, 1
+    for number, source in enumerate(sources):
+        is_small = source.access().requests and source.schema.nbytes <= TILE_BYTES
+        if is_small and not source.by_block() and math.prod(source.grain().counts) <= _FEW_BLOCKS:
+            reads[number] = SlabRead(team, source, partitions[number], ahead=True)
+            requests = source.access().requests or 1
+    overlapped_map(SlabRead.read, reads.values(), requests)
+    return reads
 
 
 def _read_points(team: Team, points: BlockOrder, partition: Partition) -> Array:

@@ -221,7 +221,8 @@ class Composite(Source):
             parts = {part.place[axis]: part for part in self.parts}
             inner = [as_array(_block_edges(part, axis)) for part in parts.values()]
             starts = [found[:-1] + place.start for found, place in zip(inner, parts, strict=True)]
-            edges.append(np.unique(np.concatenate([*starts, [0, length], [p.stop for p in parts]])))
+            cuts = np.concatenate([*starts, [0, length], [p.stop for p in parts]])
+            edges.append(np.array(sorted(set(cuts.tolist()))))  # np.unique would import numpy.ma.
             if self.holes:
                 largest[axis] = max(int(np.diff(found).max()) for found in inner)
         grid = Grid(self.schema.shape, tuple(edges))

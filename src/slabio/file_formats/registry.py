@@ -11,7 +11,6 @@ import importlib
 import os
 import stat
 from collections.abc import Iterable, Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 from slabio.engine.storage.files import FileRef
@@ -166,6 +165,7 @@ def _signed_as(file: File, head: bytes) -> list[Format]:
     if suggested is not None and suggested.recognises(file.path, head):
         return [suggested]
     formats = list(built_in() if suggested and suggested.name in _BUILT_IN else _all())
+    formats.sort(key=lambda format: not file.path.lower().endswith(format.suffixes))
     return [format for format in formats if format.recognises(file.path, head)] or [
         format
         for format in formats
@@ -174,12 +174,8 @@ def _signed_as(file: File, head: bytes) -> list[Format]:
 
 
 def by_signature(path: str) -> Format | None:
-    """Return the format whose signature a file has, if any.
-
-    Where two formats share a signature, as HDF5 and netCDF-4 do, the suffix decides.
-    """
-    matches = signed_as(path)
-    return (by_suffix(path, matches) or matches[0]) if matches else None
+    """Return the format whose signature a file has. Between HDF5 and netCDF, its suffix decides."""
+    return next(iter(signed_as(path)), None)
 
 
 def archive_of(format: Format, path: str) -> Format | None:
@@ -194,8 +190,7 @@ def of_file(file: File, name: str | None) -> FileFormat:
     if format is None or archive_of(format, file.path):
         with file.open() as reader:
             head = reader.read(0, min(HEAD_BYTES, file.size))
-        matches = _signed_as(file, head) if head else []
-        format = by_suffix(file.path, matches) or next(iter(matches), format)
+        format = next(iter(_signed_as(file, head) if head else []), format)
     if format is None:
         raise _unknown(file.path)
     if not isinstance(format, FileFormat):
@@ -242,8 +237,9 @@ def choose(path: str, name: str | None, *, existing: bool) -> Format:
 
 def _lies_in_store(path: str) -> bool:
     """Tell whether the nearest existing folder above a path is a Zarr group."""
-    above = next((folder for folder in Path(path).absolute().parents if folder.is_dir()), "/")
-    return by_name("zarr").recognises(str(above), b"")
+    while not os.path.isdir(path := os.path.dirname(os.path.abspath(path))):
+        pass
+    return by_name("zarr").recognises(path, b"")
 
 
 def check_options(

@@ -313,6 +313,9 @@ class _Comparison(Survey):
                 warnings.setdefault(name, f"{problem}, which is used")
                 continue
             remedy = "if they are tiles, name all their dimensions in concat="
+            schema = used.catalog.variables[name].schema
+            if growing := [dim for dim in schema.dims if dim in schema.unlimited]:
+                remedy = f"to join it too, pass concat={(*used.dims, *growing)}"
             raise ValueError(
                 f"{problem}, and is not joined; {remedy if used.dims else 'pass concat= or stack='}"
                 ', or pass join="override" to use the first'

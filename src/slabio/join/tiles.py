@@ -74,6 +74,10 @@ class TilePlacement:
     def check_times(self) -> list[str]:
         """Refuse repeated times, and warn of missing ones. In space, both are normal."""
         found, label = [], self.tiles[0].label
+        sources = filter(
+            None, [(catalog := self.tiles[0].catalog).plain, *catalog.variables.values()]
+        )
+        kinds = {tuple(dim for dim in s.schema.dims if dim in self.dims) for s in sources}
         for axis, dim in enumerate(self.dims):
             if dim not in self.times:
                 continue
@@ -82,13 +86,17 @@ class TilePlacement:
                     f"{self.tiles[number].label} repeats times along {dim!r} that another tile "
                     'has; pass duplicates="first" or "last" to choose'
                 )
-            holes = self._cover(self.dims)[2].suppliers == HOLE
-            if (holes.any(axis) != holes.all(axis)).any():
+            if any(self._has_gaps(dims, dim) for dims in kinds if dim in dims):
                 found.append(
                     f"{label}, ...: a tile is there at some times along {dim!r} but not at others, "
                     "where its cells are missing"
                 )
         return found
+
+    def _has_gaps(self, dims: tuple[str, ...], time: str) -> bool:
+        """Tell whether a variable with `dims` lacks some cell at some times, but not at all."""
+        holes, axis = self._cover(dims)[2].suppliers == HOLE, dims.index(time)
+        return bool((holes.any(axis) != holes.all(axis)).any())
 
     def _repeating(self, axis: int) -> int | None:
         """Return the number of a tile that repeats times along `axis`, if there is one.

@@ -128,16 +128,10 @@ def _mark(name: str, old: Any, new: Any, values: Array, out: Array) -> None:
 def check_shapes(parts: Sequence[Source], names: Sequence[str], axes: Sequence[int]) -> None:
     """Refuse parts that differ in their dimensions, or in a length other than along `axes`."""
     first = parts[0].schema
+    fixed = [axis for axis in range(first.ndim) if axis not in axes]
     for part, name in zip(parts, names, strict=True):
         schema = part.schema
-        if schema.shape != first.shape and (
-            schema.ndim != first.ndim
-            or any(
-                a != b
-                for i, (a, b) in enumerate(zip(schema.shape, first.shape, strict=True))
-                if i not in axes
-            )
-        ):
+        if schema.ndim != first.ndim or any(schema.shape[a] != first.shape[a] for a in fixed):
             raise ValueError(
                 f"{name} does not fit: its shape is {schema.shape}, but that of {names[0]} is "
                 f"{first.shape}"
@@ -149,15 +143,14 @@ def check_shapes(parts: Sequence[Source], names: Sequence[str], axes: Sequence[i
             )
 
 
+def other_packing(a: Attrs, b: Attrs) -> str | None:
+    """Return the first attribute of packing or missing values in which two variables differ."""
+    keys = () if a is b else PACKING + MISSING
+    return next((key for key in keys if not same_value(a.get(key), b.get(key))), None)
+
+
 def packed_alike(parts: Sequence[Source]) -> bool:
-    """Tell whether all parts have the same packing and the same missing values."""
-    first = parts[0].schema.attrs
-    return all(
-        first.get(key) is attrs.get(key) or same_value(first.get(key), attrs.get(key))
-        for attrs in (part.schema.attrs for part in parts)
-        if attrs is not first
-        for key in PACKING + MISSING
-    )
+    return not any(other_packing(parts[0].schema.attrs, part.schema.attrs) for part in parts)
 
 
 def _common_attrs(parts: Sequence[Source], names: Sequence[str]) -> Attrs:

@@ -21,7 +21,6 @@ from slabio.geometry.index import whole
 from slabio.geometry.selection import Selection
 from slabio.loading.choice import Choice, nothing_left
 from slabio.loading.digest import summary
-from slabio.loading.following import followed
 from slabio.loading.locations import is_local
 from slabio.loading.request import Parts, Request, find_variable
 from slabio.parallel.comm import Team
@@ -84,6 +83,8 @@ def open_catalog(
         catalog = team.agree(partial(_interpret, request, single, parts is not None))
         is_cheap = isinstance(found, Catalog) and catalog.plain is None
         if follow and can_travel and is_cheap and origin is not None:
+            from slabio.loading.following import followed
+
             catalog = followed(catalog, *origin, partial(_inspect_again, request, origin[0]))
     if catalog.warnings:
         # A filter may turn warnings into errors on some ranks only.
@@ -157,14 +158,14 @@ def read_latest(
                 return variable.select(with_samples(select, near, found[0]))
             return variable.select(select)
 
-    def attempt() -> T:
-        return read(partial(choose, open_catalog(team, request, follow=True)))
+    def attempt(follow: bool) -> T:
+        return read(partial(choose, open_catalog(team, request, follow=follow)))
 
     for pause in _PAUSES:
         with suppress(FileChangedError):
-            return attempt()
+            return attempt(follow=pause > 0)  # Few files change, so the first attempt goes without.
         team.agree(partial(time.sleep, pause))
-    return attempt()
+    return attempt(follow=True)
 
 
 @contextmanager

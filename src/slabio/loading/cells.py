@@ -12,6 +12,8 @@ from typing import Any
 
 import numpy as np
 
+from slabio.cf.missing import LIMITS
+from slabio.cf.packing import PACKING
 from slabio.cf.references import bounds_of, data_variables, places_of
 from slabio.engine.source import MemorySource, Source, read
 from slabio.file_formats.base import Catalog
@@ -30,13 +32,8 @@ POINT = "point"
 _PLAIN = "/"
 """The name under which a catalog's `plain` is cut along with its variables."""
 _SHORT_NAMES = {"lat": "latitude", "lon": "longitude"}
-_COLUMN_NAMES = _SHORT_NAMES | {
-    "latitude": "latitude",
-    "longitude": "longitude",
-    "long": "longitude",
-    "lng": "longitude",
-}
-_RANGES = ("actual_range", "valid_range", "valid_min", "valid_max")
+_COLUMN_NAMES = {**_SHORT_NAMES, "latitude": "latitude"}
+_COLUMN_NAMES |= dict.fromkeys(["longitude", "long", "lng"], "longitude")
 _NAMED_POINTS = 5
 
 
@@ -223,10 +220,10 @@ def _turns_of(found: Found, cells: Array) -> Array:
 
 def _turned(source: Source, name: str, turns: Array) -> Source:
     """Return longitudes or their bounds with whole turns added along the first axis."""
-    if any(key in source.schema.attrs for key in ("scale_factor", "add_offset", "_Unsigned")):
+    if any(key in source.schema.attrs for key in PACKING):
         source = decoded(source, name)
     values = np.asarray((read(source).T + 360 * turns).T, order="C")
-    attrs = {key: value for key, value in source.schema.attrs.items() if key not in _RANGES}
+    attrs = {key: value for key, value in source.schema.attrs.items() if key not in LIMITS}
     return MemorySource(replace(source.schema, dtype=values.dtype, attrs=attrs), values)
 
 
@@ -248,13 +245,14 @@ def _nearest(lookups: list[Lookup], columns: list[list[Any]]) -> Array:
     return lookups[0].nearest(columns[0])
 
 
+def _point(points: Mapping[str, Any], number: Any) -> str:
+    return f"point {number} ({', '.join(f'{k}={column[number]}' for k, column in points.items())})"
+
+
 def _check_inside(outside: Array, points: Mapping[str, Any], lookups: list[Lookup]) -> None:
     if not len(numbers := np.flatnonzero(outside)):
         return
-    named = [
-        f"point {n} ({', '.join(f'{key}={column[n]}' for key, column in points.items())})"
-        for n in numbers[:_NAMED_POINTS]
-    ]
+    named = [_point(points, n) for n in numbers[:_NAMED_POINTS]]
     named += [f"{len(numbers) - len(named)} more"] * (len(numbers) > len(named))
     problem = f"{', '.join(named)} {'lie' if len(numbers) > 1 else 'lies'} outside the grid"
     raise ValueError(functools.reduce(lambda text, one: str(one.error(text)), lookups, problem))
@@ -308,6 +306,9 @@ def _cut_by_points(lookups: Mapping[str, Lookup], points: Mapping[str, Array]) -
     cut, by_dims = _Cut(), dict[tuple[str, ...], list[str]]()
     for key, lookup in lookups.items():
         by_dims.setdefault(lookup.dims, []).append(key)
+    for key in lookups:
+        for n in np.flatnonzero((points[key] != points[key]) | (points[key].astype(str) == "")):
+            raise ValueError(f"{_point(points, n)} has no {key}")
     found = {
         dims: _nearest([lookups[key] for key in keys], [as_list(points[key]) for key in keys])
         for dims, keys in by_dims.items()

@@ -54,7 +54,9 @@ class Lookup:
         self.name, schema = name, (source := decoded(source, name)).schema
         values, self._attrs = masked(read(source), schema), schema.attrs
         self.dims, self.kind = schema.dims, geographic_kind(name, schema)
-        self._is_known: Array = ~np.ma.getmaskarray(values).ravel()
+        self._is_known: Array = ~np.broadcast_to(
+            getattr(values, "mask", False), values.shape
+        ).ravel()
         values = np.asarray(values)
         if values.dtype == "S1" and values.ndim == 2:  # netCDF's array of characters
             self.dims, values = self.dims[:1], np.array([b"".join(row) for row in values], "S")
@@ -189,6 +191,8 @@ class Lookup:
         is_dated = is_time(self._attrs)
         if hasattr(wanted, "__array__") and not isinstance(wanted, np.generic):
             wanted = np.asarray(wanted)[()]
+        if isinstance(wanted, np.number) and not isinstance(wanted, np.timedelta64):
+            wanted = wanted.item()
         try:
             if isinstance(wanted, timedelta | np.timedelta64):
                 count, attrs = as_cf_times(np.array(np.timedelta64(wanted)))
@@ -199,10 +203,9 @@ class Lookup:
         except ValueError as error:
             raise self.error(str(error)) from None
         try:
-            number = wanted.item() if isinstance(wanted, np.number) else wanted
-            if isinstance(number, bool) or not isinstance(number, str | Real):
-                raise ValueError(number)
-            exact = Fraction(number)  # type: ignore[arg-type]
+            if isinstance(wanted, bool) or not isinstance(wanted, str | Real):
+                raise ValueError(wanted)
+            exact = Fraction(wanted)  # type: ignore[arg-type]
         except (ValueError, ArithmeticError):
             kind = "a date such as '2000-06-15 12:00'" if is_dated else "a number"
             raise self.error(f"{wanted!r} is not {kind}") from None

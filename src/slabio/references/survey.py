@@ -7,14 +7,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import field
 from functools import partial
 
-from slabio.cf.missing import MISSING
-from slabio.cf.packing import PACKING
 from slabio.engine.source import MemorySource, Source, read
 from slabio.engine.storage.fileobj import OpenFileName
 from slabio.engine.storage.urls import StoreUrl, Url, is_url
 from slabio.file_formats.base import Catalog, Survey
 from slabio.geometry.grid import even_edges
 from slabio.join.inputs import JoinInput, without
+from slabio.join.variables import other_packing
 from slabio.loading.catalogs import finish_together, open_catalog, warn
 from slabio.loading.many import Files
 from slabio.loading.request import Request
@@ -22,7 +21,6 @@ from slabio.parallel.comm import Team
 from slabio.references.addresses import located
 from slabio.references.entries import refusals
 from slabio.structs import dataclass, replace
-from slabio.views.closeness import same_value
 
 _ROUNDS = 20
 _REMOTE_SHARE = 256
@@ -108,10 +106,8 @@ def _difference(first: Source, other: Source) -> tuple[str, object, object] | No
     a, b = first.schema, other.schema
     if a.dtype != b.dtype:
         return "type", a.dtype, b.dtype
-    for key in () if a.attrs is b.attrs else (*PACKING, *MISSING):
-        if not same_value(a.attrs.get(key), b.attrs.get(key)):
-            return key, a.attrs.get(key, "not set"), b.attrs.get(key, "not set")
-    return None
+    key = other_packing(a.attrs, b.attrs)
+    return (key, a.attrs.get(key, "not set"), b.attrs.get(key, "not set")) if key else None
 
 
 def _check_sources(paths: Sequence[str], request: Request) -> list[str]:

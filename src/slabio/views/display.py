@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from slabio.cf.dates import span_of
+from slabio.cf.dates import Ends, span_of
 from slabio.cf.times import is_time
 from slabio.engine.source import Source, read
 from slabio.geometry.index import Array, Shape
@@ -20,11 +20,23 @@ from slabio.views.decoded import decoded
 
 MOST_ROWS = 100
 """The variables, and the attributes of one, that are shown."""
-_MOST_CELLS = 2**21
-"""A larger coordinate is not read just to show its range."""
+_MOST_CELLS = 2**22
+"""Of a coordinate with more cells, only the ends are read."""
 _LONGEST_TEXT = 300
 _CELL = "padding:2px 10px 2px 0;text-align:left;vertical-align:top;"
 _FAINT = "opacity:0.65;"
+
+
+def ends_of(name: str, source: Source) -> Ends | None:
+    """Read a coordinate's first value, last value and step. None if they would say nothing."""
+    schema, cells = source.schema, math.prod(source.schema.shape)
+    is_shown = schema.ndim < 2 or (schema.dtype.kind in "iufM" and cells <= _MOST_CELLS)
+    if not (cells and is_shown) or "grid_mapping_name" in schema.attrs:
+        return None
+    if cells <= _MOST_CELLS:
+        return span_of(read(decoded(source, name)), schema.attrs)
+    ends = read(decoded(source, name), (range(0, cells, cells - 1),))
+    return span_of(ends, schema.attrs)._replace(step=None)
 
 
 class Summary(NamedTuple):
@@ -48,10 +60,8 @@ class Summary(NamedTuple):
         """A coordinate that cannot be read any more is shown without its range."""
         schema = source.schema
         summary = cls(name, schema.dims, schema.shape, schema.dtype, schema.attrs)
-        if with_span and 0 < math.prod(schema.shape) <= _MOST_CELLS:
-            with suppress(OSError, ValueError):
-                span = span_of(read(decoded(source, name)), schema.attrs)
-                return summary._replace(span=str(span))
+        with suppress(OSError, ValueError):
+            return summary._replace(span=str((with_span and ends_of(name, source)) or ""))
         return summary
 
     @property

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from slabio.engine.overlap import overlapped_map
 from slabio.engine.source import (
     BlockOrder,
     MemorySource,
@@ -178,11 +179,15 @@ class Labelled:
     def read_coords(self, known: dict[Source, Coordinate] | None = None) -> dict[str, Coordinate]:
         """Read the coordinates that are not yet `known`, and add them to it."""
         known = {} if known is None else known
-        for name, coord in self.coords.items():
-            if coord not in known:
-                schema, dropped = coord.schema, self.dropped.get(name, frozenset())
-                attrs, implied = own_copy(schema.attrs), schema.implied_fill
-                known[coord] = Coordinate(read(coord), schema.dims, attrs, dropped, implied)
+        new = {name: coord for name, coord in self.coords.items() if coord not in known}
+        requests = self.source.access().requests if len(new) > 1 else None
+        found = (
+            overlapped_map(read, new.values(), requests) if requests else map(read, new.values())
+        )
+        for (name, coord), values in zip(new.items(), found, strict=True):
+            schema, dropped = coord.schema, self.dropped.get(name, frozenset())
+            attrs = own_copy(schema.attrs)
+            known[coord] = Coordinate(values, schema.dims, attrs, dropped, schema.implied_fill)
         return {name: known[coord] for name, coord in self.coords.items()}
 
 

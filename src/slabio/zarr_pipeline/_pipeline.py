@@ -63,16 +63,18 @@ class Pipeline(BatchedCodecPipeline):
     def _transfer(
         self, batch: list[Any], values: NDBuffer, drop_axes: tuple[int, ...], *, writes: bool
     ) -> Any:
-        """Return the `Transfer` for a batch, or None if zarr's own pipeline must handle it."""
+        """Return the `PipelineCall` for a batch, or None if zarr's own pipeline must handle it."""
         # zarr's sharding codec comes here too, with parts of a shard that it holds in memory.
         if not batch or not isinstance(batch[0][0], StorePath):
             return None
         if writes and batch[0][0].store.read_only:
             return None  # zarr has its own error for this.
-        from slabio.zarr_pipeline._transfer import Transfer, UnsupportedError
+        from slabio.zarr_pipeline._transfer import PipelineCall, UnsupportedError
 
         try:
-            return Transfer(tuple(self), batch, values.as_ndarray_like(), drop_axes, writes=writes)
+            return PipelineCall(
+                tuple(self), batch, values.as_ndarray_like(), drop_axes, writes=writes
+            )
         except UnsupportedError as error:
             if self._strict or _is_strict():
                 raise NotImplementedError(

@@ -15,16 +15,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from zarr.abc.codec import Codec
 
-from slabio.engine.chunked.chunks import Points
+from slabio.engine.chunked.chunks import PointOverlap
 from slabio.engine.storage.files import exists
 from slabio.engine.storage.folders import Folder
 from slabio.engine.threads import batch_size, batched, run
 from slabio.errors import FormatError
 from slabio.file_formats.zarr.bridge import adopt
-from slabio.file_formats.zarr.codecs import PickledError, StoredForm, form_of
+from slabio.file_formats.zarr.codecs import PickleCodecError, StoredForm, form_of
 from slabio.file_formats.zarr.internals import IncompatibleZarrError
 from slabio.file_formats.zarr.shards import span, split
-from slabio.file_formats.zarr.sink import Edit, ObjectWriter
+from slabio.file_formats.zarr.sink import ChunkUpdate, ObjectWriter
 from slabio.file_formats.zarr.source import read_objects
 from slabio.geometry.grid import Overlap, Span, is_box, outer_of
 from slabio.geometry.index import (
@@ -116,14 +116,14 @@ class Translator:
             inner, outer = inner[order], outer[order]
         return span(0, as_key(simplify(inner)), as_key(simplify(outer)), len(inner))
 
-    def _points(self, cells: Any, places: Any) -> Points:
+    def _points(self, cells: Any, places: Any) -> PointOverlap:
         outer = _cells(places, _ANY_LENGTH)
         if self._writes:
             if not isinstance(outer, range):
                 order = np.argsort(outer)  # As in NumPy, the last value wins.
                 cells, outer = [key[order] for key in cells], outer[order]
             self.extent[0] = max(self.extent[0], int(outer[-1]) + 1)
-        return Points([span(0, key, as_key(outer), len(outer)) for key in cells])
+        return PointOverlap([span(0, key, as_key(outer), len(outer)) for key in cells])
 
 
 _BRIEF_BYTES = 128 * 1024
@@ -152,7 +152,7 @@ class _Request(NamedTuple):
     covers: bool
 
 
-class Transfer:
+class PipelineCall:
     """One read or write of many objects.
 
     It is created on zarr's event loop, but must be run on another thread unless it `is_brief`.
@@ -203,7 +203,7 @@ class Transfer:
         own = type(spec)(shape, spec.dtype, spec.fill_value, spec.config, spec.prototype)
         try:
             form = form_of(codecs, own)
-        except PickledError as error:
+        except PickleCodecError as error:
             raise FormatError(f"{self._store.name(self.keys[0])} is not used: {error}") from None
         except (ValueError, IncompatibleZarrError) as error:
             raise UnsupportedError(f"this array ({error})") from None
@@ -279,10 +279,10 @@ class Transfer:
         """Return the lock for a read-modify-write of an object. A complete overwrite needs none."""
         return nullcontext() if covers else _locks[hash(key) % len(_locks)]
 
-    def _edit(self, part: Overlap, covers: bool, shape: Shape) -> Edit:
-        if isinstance(part, Points):
-            return Edit(part, self._values[part[0].outer], False)
+    def _edit(self, part: Overlap, covers: bool, shape: Shape) -> ChunkUpdate:
+        if isinstance(part, PointOverlap):
+            return ChunkUpdate(part, self._values[part[0].outer], False)
         outer = outer_of(part)
         key: Any = (*outer, ...)
         block = self._values[key] if is_box(part) else take(self._values, outer)
-        return Edit(part, block, covers or block.shape == shape)
+        return ChunkUpdate(part, block, covers or block.shape == shape)

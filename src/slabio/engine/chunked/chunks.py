@@ -18,14 +18,7 @@ from slabio.engine.storage.files import bytes_of
 from slabio.engine.stored import ChunkForm, Encoded
 from slabio.engine.threads import batched, run
 from slabio.errors import FormatError
-from slabio.geometry.grid import (
-    BlockIndex,
-    Overlap,
-    Span,
-    inner_of,
-    is_box,
-    outer_of,
-)
+from slabio.geometry.grid import BlockIndex, Overlap, Span, inner_of, is_box, outer_of
 from slabio.geometry.index import Array, Shape, view
 from slabio.parallel.scratch import Scratch
 from slabio.structs import dataclass
@@ -44,7 +37,7 @@ _DECODED_ALONE = 2**19
 """Decoding fewer bytes than this takes less time than a second thread would save."""
 
 
-class Points(tuple[Span, ...]):
+class PointOverlap(tuple[Span, ...]):
     """Scattered cells of a chunk: the n-th entries of all its spans together name one cell.
 
     Their values lie in a 1-D array, at the positions that every span has as `outer`.
@@ -161,7 +154,7 @@ class ChunkCodec:
         describe: Describe,
     ) -> None:
         """Decode chunks, and copy their parts of a selection to `out`, by keys of any kind."""
-        if isinstance(overlaps[0], Points):
+        if isinstance(overlaps[0], PointOverlap):
             for chunk, points in zip(self.decode(chunks, scratch, describe), overlaps, strict=True):
                 out[points[0].outer] = chunk[inner_of(points)]
             return
@@ -191,7 +184,7 @@ class ChunkCodec:
         backgrounds: list[kernels.Copy] = []
         blocks: list[kernels.Copy] = []
         for number, (unit, block) in enumerate(batch):
-            if isinstance(unit, Points):
+            if isinstance(unit, PointOverlap):
                 chunk = self.view(assembled[number])
                 chunk[...] = around[number]
                 chunk[inner_of(unit)] = block

@@ -9,7 +9,7 @@ import shutil
 import stat
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 
 import numpy as np
 
@@ -63,17 +63,12 @@ class Folder(Store):
         return found
 
     def _read(self, key: str, limit: int, scratch: Scratch) -> Array | None:
-        path = self.name(key)
-        if (found := _open(path)) is None:
+        if (found := self.open(key, 0)) is None:
             return None
-        descriptor, size = found
-        try:
-            if size > limit:
-                raise self.too_large(key, size, limit)
-            data = scratch.bytes("stored", size)
-            Reader(path, descriptor).read_into(data, 0)
-        finally:
-            os.close(descriptor)
+        with found.reader as reader:
+            if found.size > limit:
+                raise self.too_large(key, found.size, limit)
+            reader.read_into(data := scratch.bytes("stored", found.size), 0)
         return data
 
     def put(self, key: str, data: Array) -> None:
@@ -83,7 +78,7 @@ class Folder(Store):
         done = 0
         while done < len(objects):
             if compiled:
-                files = [(*self._paths(key), data) for key, data in objects[done:]]
+                files = [(*map(os.fsencode, self._paths(k)), data) for k, data in objects[done:]]
                 with activity.phase("writing"):
                     count = _objects.write_files(files)
                 activity.count("writing", sum(len(file[-1]) for file in files[:count]))
@@ -94,33 +89,36 @@ class Folder(Store):
                     upload.write(data, 0)
                 done += 1
 
-    def _paths(self, key: str) -> tuple[bytes, bytes]:
-        """Where an object is written, and what it is then renamed to, if anything."""
-        path = self.name(key)
-        return os.fsencode(_beside(path)), os.fsencode(path)
+    def _paths(self, key: str) -> tuple[str, str]:
+        """Return where an object is written, and what it is then renamed to, if anything."""
+        return _beside(path := self.name(key)), path
 
     def open(self, key: str, edge: int) -> Opened | None:
         path = self.name(key)
-        if (found := _open(path)) is None:
-            return None
-        reader, size = Reader(path, found[0]), found[1]
         try:
-            data = np.empty(min(abs(edge), size), np.uint8)
-            reader.read_into(data, size - len(data) if edge < 0 else 0)
+            reader = Reader(path, os.open(path, _READING))
+        except FileNotFoundError:
+            return None
+        except NotADirectoryError:
+            raise FormatError(f"{path} is damaged: one of its folders is a file") from None
+        try:
+            if not stat.S_ISREG((status := os.fstat(reader.descriptor)).st_mode):
+                raise FormatError(f"{path} is damaged: it is not a regular file")
+            data = np.empty(min(abs(edge), status.st_size), np.uint8)
+            reader.read_into(data, status.st_size - len(data) if edge < 0 else 0)
         except BaseException:
             reader.close()
             raise
-        return Opened(reader, size, data)
+        return Opened(reader, status.st_size, data)
 
     @contextmanager
     def create(self, key: str) -> Iterator[Upload]:
-        path = self.name(key)
-        draft = _beside(path)
+        draft, target = self._paths(key)
         try:
-            with NewFile(draft, path) as file:
+            with closing(file := _NewFile(draft, self.name(key))):
                 yield file
-            if file.exists:
-                os.rename(draft, path)
+            if file.exists and target:
+                os.rename(draft, target)
         except BaseException:
             with suppress(OSError):
                 os.unlink(draft)
@@ -171,15 +169,12 @@ class Draft(Folder):
         """Return the name of an object's file under `hidden`."""
         return next(new + key[len(old) :] for old, new in self.aliases if key.startswith(old))
 
-    def create(self, key: str) -> AbstractContextManager[Upload]:  # type: ignore[override]
-        return NewFile(f"{self.hidden}/{self.drafted(key)}", self.name(key))
-
-    def _paths(self, key: str) -> tuple[bytes, bytes]:
-        return os.fsencode(f"{self.hidden}/{self.drafted(key)}"), b""
+    def _paths(self, key: str) -> tuple[str, str]:
+        return f"{self.hidden}/{self.drafted(key)}", ""
 
     def remove(self, key: str) -> None:
         if exists(self.name(key)):
-            os.close(_create(f"{self.hidden}/{self.drafted(key)}"))
+            os.close(_create(self._paths(key)[0]))
 
 
 def _beside(path: str) -> str:
@@ -198,24 +193,6 @@ def _merge(source: str, target: str) -> None:
             _merge(f"{source}/{name}", f"{target}/{name}")
 
 
-def _open(path: str) -> tuple[int, int] | None:
-    """A descriptor and the file's size."""
-    try:
-        descriptor = os.open(path, _READING)
-    except FileNotFoundError:
-        return None
-    except NotADirectoryError:
-        raise FormatError(f"{path} is damaged: one of its folders is a file") from None
-    try:
-        status = os.fstat(descriptor)
-        if not stat.S_ISREG(status.st_mode):
-            raise FormatError(f"{path} is damaged: it is not a regular file")
-    except BaseException:
-        os.close(descriptor)
-        raise
-    return descriptor, status.st_size
-
-
 def _create(path: str) -> int:
     flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
     try:
@@ -226,7 +203,7 @@ def _create(path: str) -> int:
         return os.open(path, flags, 0o666)
 
 
-class NewFile:
+class _NewFile:
     """A file that is created by its first write. Errors name `target`."""
 
     def __init__(self, path: str, target: str) -> None:
@@ -237,10 +214,7 @@ class NewFile:
     def exists(self) -> bool:
         return self._descriptor >= 0
 
-    def __enter__(self) -> NewFile:
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         if self.exists:
             os.close(self._descriptor)
 

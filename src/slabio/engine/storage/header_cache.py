@@ -10,43 +10,32 @@ from collections.abc import Hashable, Iterable
 from typing import Generic, TypeVar
 
 from slabio.engine.storage.ranges import File
-from slabio.structs import dataclass
 
 T = TypeVar("T")
 
 _MOST_BYTES = 2**18
 
 
-@dataclass(frozen=True)
-class _Entry(Generic[T]):
-    key: tuple[int, Hashable]
-    offsets: list[int]
-    parts: list[bytes]
-    found: T
-
-
 class LastInspection(Generic[T]):
     """The result of the latest inspection, for reuse. `key` is whatever else it depends on."""
 
     def __init__(self) -> None:
-        self._entry: _Entry[T] | None = None
+        self._last: tuple[Hashable, list[int], list[bytes], T] | None = None
+        """The file's size with the key, the offsets and bytes of its metadata, and the result."""
 
     def recall(self, file: File, key: Hashable) -> T | None:
         """Return the remembered result if `file` has the same size and metadata, and else None."""
-        entry = self._entry
-        if entry is None or entry.key != (file.size, key):
+        if (last := self._last) is None or last[0] != (file.size, key):
             return None
+        _, offsets, parts, found = last
         with file.open() as reader:
-            return entry.found if reader.holds(entry.offsets, entry.parts) else None
+            return found if reader.holds(offsets, parts) else None
 
     def remember(
         self, file: File, key: Hashable, values: Iterable[tuple[int, int]], found: T
     ) -> None:
-        """Keep a result.
-
-        `values` are the offsets and sizes of the extents that are not metadata.
-        """
-        self._entry = None
+        """Keep a result. `values` are the offsets and sizes of all extents that are no metadata."""
+        self._last = None
         gaps, at = [], 0
         for offset, size in [*sorted(values), (file.size, 0)]:
             if offset < at:
@@ -57,4 +46,4 @@ class LastInspection(Generic[T]):
         if sum(size for _, size in gaps) <= _MOST_BYTES:
             with file.open() as reader:
                 parts = [reader.read(offset, size) for offset, size in gaps]
-            self._entry = _Entry((file.size, key), [offset for offset, _ in gaps], parts, found)
+            self._last = (file.size, key), [offset for offset, _ in gaps], parts, found

@@ -249,12 +249,7 @@ class RemoteReader(RequestReader):
             self._ahead = min(2 * self._ahead, _MOST_AHEAD) if goes_on else _LEAST_AHEAD
             self._fetched_to = -(-(offset + size + self._ahead) // BLOCK) * BLOCK
             self.prefetch([(offset, size + self._ahead)])
-        return self.peek(offset, size) or self._range_exactly(offset, size)
-
-    def _range_exactly(self, offset: int, size: int) -> bytes:
-        (data,) = self.read_extents([offset], [size], Scratch())
-        assert data is not None
-        return data.tobytes()
+        return self.peek(offset, size) or super().read(offset, size)
 
     def prefetch(self, extents: Sequence[tuple[int, int]]) -> None:
         def fetch(group: tuple[int, int, list[int]]) -> None:
@@ -390,13 +385,12 @@ class Remote(Store):
         self._bucket.copy(self._path(source), self._path(target))
 
     def children(self, key: str) -> list[str]:
-        found = self._bucket.listing(self._path(key), deep=False)
-        return sorted(path.rpartition("/")[2] for path, size in found if size is None)
+        return self.entries(key, objects=False)
 
-    def entries(self, key: str) -> list[str]:
-        """Return the names of the objects and folders directly under `key`."""
+    def entries(self, key: str, *, objects: bool = True) -> list[str]:
+        """Return the names of the folders, and of the objects, directly under `key`."""
         found = self._bucket.listing(self._path(key), deep=False)
-        return sorted({path.rpartition("/")[2] for path, _ in found})
+        return sorted({path.rpartition("/")[2] for path, size in found if objects or size is None})
 
     def objects(self, key: str) -> Iterator[tuple[str, int | None]]:
         """Yield the keys and sizes of all objects under `key`."""

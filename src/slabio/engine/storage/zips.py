@@ -28,8 +28,8 @@ from slabio.geometry.index import Array
 from slabio.parallel.scratch import Scratch
 from slabio.structs import dataclass
 
-SIGNATURES = (b"PK\x03\x04", b"PK\x05\x06")
-"""Of an archive with members, and of an empty one."""
+_LOCAL = b"PK\x03\x04"
+"""The signature of a member's local header."""
 _HEADER = struct.Struct("<4s22xHH")
 """A local header: the signature, and the lengths of the name and the extra field that follow."""
 _LONGEST_HEADER = _HEADER.size + 2 * 0xFFFF
@@ -192,7 +192,7 @@ class Archive(PackedStore):
     def _header_size(self, key: str, member: Member, header: bytes) -> int:
         signature, *lengths = _HEADER.unpack(header)
         size: int = _HEADER.size + sum(lengths)
-        if signature != SIGNATURES[0] or member.start + size + member.stored_size > member.stop:
+        if signature != _LOCAL or member.start + size + member.stored_size > member.stop:
             raise FormatError(f"{self.name(key)} is damaged: its header does not fit the directory")
         return size
 

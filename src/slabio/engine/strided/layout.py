@@ -9,13 +9,7 @@ from typing import Any
 import numpy as np
 
 from slabio.geometry.grid import Grid, block_of, inner_of, row_block
-from slabio.geometry.index import (
-    Array,
-    Box,
-    Shape,
-    c_strides,
-    cells_of,
-)
+from slabio.geometry.index import Array, Box, Shape, c_strides, cells_of
 from slabio.structs import dataclass
 
 
@@ -43,7 +37,8 @@ class RawLayout:
     ) -> RawLayout:
         """Return the layout of one block at `offset`, by default in C order."""
         steps = c_strides(shape, dtype.itemsize) if strides is None else strides
-        grid, table = _one_block(shape, steps)
+        grid = Grid(shape, tuple(range(0, 2 * max(n, 1), max(n, 1)) for n in shape))
+        table = np.array(steps, np.int64, ndmin=len(shape) + 1)
         return cls(grid, dtype, np.array(offset, np.int64, ndmin=len(shape)), table)
 
     @classmethod
@@ -82,13 +77,6 @@ class RawLayout:
             run_bytes *= dense[axis]
         block = row_block([dense[axis] for axis in axes], nbytes // max(self.dtype.itemsize, 1))
         return self.grid.refined([block[axes.index(axis)] for axis in range(len(shape))])
-
-
-def _one_block(shape: Shape, strides: Shape) -> tuple[Grid, Array]:
-    """Return the grid and strides of a one-block layout, which variables of one shape share."""
-    table = np.array(strides, np.int64, ndmin=len(shape) + 1)
-    table.flags.writeable = False
-    return Grid(shape, tuple(range(0, 2 * max(n, 1), max(n, 1)) for n in shape)), table
 
 
 def slowest_first(strides: Sequence[int]) -> list[int]:

@@ -35,7 +35,7 @@ _SPACING, _SPACING_WITH_MPIIO = 2**9, 2**16
 """Runs of cells that start at least this many bytes apart are worth a system call each."""
 
 
-class _Extent(NamedTuple):
+class _Located(NamedTuple):
     """The bytes of the file from the first cell that a unit writes to its last."""
 
     offset: int
@@ -105,13 +105,13 @@ class RawSink(DirectSink):
         for run in _runs(gathered, _GATHERED):
             self._gather(file, run, scratch)
 
-    def _stored_bytes(self, extent: _Extent) -> Array | None:
+    def _stored_bytes(self, extent: _Located) -> Array | None:
         """Return the block's own memory if that is exactly the extent's bytes, and else None."""
         block = extent.block.transpose(slowest_first(extent.strides))
         is_stored_form = block.dtype == self.layout.dtype and block.flags.c_contiguous
         return bytes_of(block) if is_stored_form and extent.size == block.nbytes else None
 
-    def _gather(self, file: OutputFile, run: list[_Extent], scratch: Scratch) -> None:
+    def _gather(self, file: OutputFile, run: list[_Located], scratch: Scratch) -> None:
         start, dtype = run[0].offset, self.layout.dtype
         buffer = scratch.bytes("raw", run[-1].offset + run[-1].size - start)
         kernels.copy_all(
@@ -122,7 +122,7 @@ class RawSink(DirectSink):
         )
         file.write(buffer, start)
 
-    def _scatter(self, file: OutputFile, extent: _Extent) -> bool:
+    def _scatter(self, file: OutputFile, extent: _Located) -> bool:
         """Overwrite each run of adjacent cells by itself, or return False if they lie too densely.
 
         The bytes between the runs are then neither written nor copied to the undo log.
@@ -149,7 +149,7 @@ class RawSink(DirectSink):
         file.overwrite(offsets.ravel().tolist(), bytes_of(stored))
         return True
 
-    def _patch(self, file: OutputFile, extent: _Extent, scratch: Scratch) -> None:
+    def _patch(self, file: OutputFile, extent: _Located, scratch: Scratch) -> None:
         """Read the whole extent, put the new cells into it, and write it back."""
         buffer = scratch.bytes("raw", extent.size)
         file.read_into(buffer, extent.offset)
@@ -158,7 +158,7 @@ class RawSink(DirectSink):
         put(np.ndarray(reach, self.layout.dtype, buffer, 0, extent.strides), keys, extent.block)
         file.write(buffer, extent.offset)
 
-    def _locate(self, unit: Overlap, block: Array) -> _Extent:
+    def _locate(self, unit: Overlap, block: Array) -> _Located:
         stored = self.layout.grid.edges
         corner = [int(edges[span.block]) for span, edges in zip(unit, self.grid.edges, strict=True)]
         cell = tuple(map(block_at, stored, corner))
@@ -168,12 +168,12 @@ class RawSink(DirectSink):
         for axis, (index, stride) in enumerate(zip(cells, strides, strict=True)):
             offset += int(corner[axis] - stored[axis][cell[axis]] + index[0]) * stride
             size += int(index[-1] - index[0]) * stride
-        return _Extent(offset, size, strides, cells, block)
+        return _Located(offset, size, strides, cells, block)
 
 
-def _runs(extents: list[_Extent], nbytes: int) -> Iterator[list[_Extent]]:
+def _runs(extents: list[_Located], nbytes: int) -> Iterator[list[_Located]]:
     """Group extents that follow one another in the file, into runs of up to `nbytes`."""
-    run: list[_Extent] = []
+    run: list[_Located] = []
     for extent in sorted(extents, key=lambda extent: extent.offset):
         if run and (
             extent.offset != run[-1].offset + run[-1].size

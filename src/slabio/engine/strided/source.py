@@ -21,14 +21,7 @@ from slabio.engine.strided.layout import RawLayout
 from slabio.engine.threads import batched, run
 from slabio.errors import FormatError
 from slabio.geometry.grid import Grid
-from slabio.geometry.index import (
-    Array,
-    Box,
-    Indices,
-    cells_of,
-    lengths,
-    view,
-)
+from slabio.geometry.index import Array, Box, Indices, cells_of, lengths, view
 from slabio.parallel.cores import threads
 from slabio.parallel.scratch import Scratch
 from slabio.schema import Schema

@@ -91,19 +91,19 @@ class StoredForm:
         return data[:size].tobytes() == fill and bool((data[size:] == data[:-size]).all())
 
 
-class PickledError(ValueError):
+class PickleCodecError(ValueError):
     """An array's codecs would unpickle its chunks."""
 
 
 def refuse_pickle(description: Any) -> None:
-    """Raise `PickledError` if the JSON of some codecs names one that unpickles chunks."""
+    """Raise `PickleCodecError` if the JSON of some codecs names one that unpickles chunks."""
     if isinstance(description, Mapping):
         description = list(description.values())
     if isinstance(description, list | tuple):
         for item in description:
             refuse_pickle(item)
     elif isinstance(description, str) and "pickle" in description.lower():
-        raise PickledError(
+        raise PickleCodecError(
             "its chunks are pickled, and unpickling can run any code; if you trust the store, "
             "rewrite it with zarr-python and another codec"
         )

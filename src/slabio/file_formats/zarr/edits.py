@@ -13,21 +13,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from slabio.engine.storage.files import exists, sync_path, sync_paths
-from slabio.file_formats.base import FEW_OBJECTS
 from slabio.file_formats.edits import Edit, check_deletions
 from slabio.file_formats.zarr.definition import check_name
 from slabio.file_formats.zarr.metadata import DIMENSIONS, FILL, describe, marker_to_json, to_json
-from slabio.file_formats.zarr.nodes import (
-    DOCUMENTS,
-    Hierarchy,
-    Json,
-    Node,
-    consolidated,
-    encoded,
-    join,
-    parents,
-)
-from slabio.file_formats.zarr.stages import FolderStage, StoreStage
+from slabio.file_formats.zarr.nodes import DOCUMENTS, Hierarchy, Json, Node, encoded, join, parents
+from slabio.file_formats.zarr.stages import FolderStage, StoreStage, not_an_array
 from slabio.schema import Attrs
 
 _CANNOT_LINK = (errno.EPERM, errno.EXDEV, errno.EMLINK, errno.ENOSYS, errno.EOPNOTSUPP)
@@ -46,7 +36,7 @@ def apply(stage: StoreStage, edit: Edit, *, is_bare: bool) -> None:
     names = {
         join(stage.prefix, old): new and join(stage.prefix, new) for old, new in edit.names.items()
     }
-    documents = _documents(tree, edited, names)
+    documents = tree.documents(edited, names)
     if not names:
         stage.publish(documents)
     elif isinstance(stage, FolderStage):
@@ -82,32 +72,6 @@ def _with_dims(node: Node, dims: tuple[str, ...]) -> Node:
     return node
 
 
-def _documents(
-    tree: Hierarchy, edited: Mapping[str, Node], names: Mapping[str, str | None]
-) -> dict[str, Json]:
-    """Return the documents to write, under the new names. A group comes after its members."""
-    affected = {group for key in edited for group in (*parents(key), key)}
-    tree.read(affected)
-    documents: dict[str, Json] = {}
-    for key in sorted(affected, key=lambda key: (-len(parents(key)), key)):
-        node, new = edited.get(key) or tree.get(key), names.get(key, key)
-        if node is None or new is None:
-            continue
-        if node.is_array or (listed := tree.listing(key, node)) is None:
-            documents |= node.documents(new) if key in edited else {}
-            continue
-        members = {join(key, name): member for name, member in listed.items()}
-        if len(members) <= FEW_OBJECTS:  # As in a save, a short listing is made anew.
-            members = tree.walk(key) or {}
-        members = {
-            place.removeprefix(key).lstrip("/"): member
-            for name, member in {**members, **edited}.items()
-            if key in parents(name) and (place := names.get(name, name))
-        }
-        documents |= consolidated(key, node, members)
-    return documents
-
-
 def _check_names(stage: FolderStage, tree: Hierarchy, names: Mapping[str, str | None]) -> None:
     for old, new in names.items():
         stage.check_target(stage.store.name(old))
@@ -121,7 +85,7 @@ def _check_names(stage: FolderStage, tree: Hierarchy, names: Mapping[str, str | 
         if new is not None:
             check_name(new, tree.version or 3, stage.path)
             if new not in names and exists(path := stage.store.name(new)):
-                raise FileExistsError(errno.EEXIST, f"{path} exists and is not a Zarr array")
+                raise not_an_array(path)
 
 
 def _publish_with_new_names(

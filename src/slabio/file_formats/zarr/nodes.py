@@ -23,6 +23,7 @@ from slabio.engine.storage.stores import PackedStore, Store
 from slabio.engine.storage.urls import StoreUrl, is_url
 from slabio.engine.threads import borrowed_scratch
 from slabio.errors import FormatError
+from slabio.file_formats.base import FEW_OBJECTS
 from slabio.file_formats.zarr import MARKS
 from slabio.geometry.index import Array
 from slabio.structs import dataclass
@@ -280,6 +281,58 @@ class Hierarchy:
                 return found
         raise FormatError(f"{store.name(top)} has groups nested more than {_DEEPEST} deep")
 
+    def documents(
+        self,
+        edited: Mapping[str, Node],
+        places: Mapping[str, str | None],
+        replaced: str | None = None,
+        consolidates: bool = False,
+    ) -> dict[str, Json]:
+        """Return the documents of the `edited` nodes, and the consolidated metadata above them.
+
+        A group comes after its members, so that it never lists what is not there yet. `places` has
+        the new names of nodes that move, and None for those that go. All that lies at `replaced`
+        goes too. If that is the root, `consolidates` says whether it gets consolidated metadata.
+        """
+
+        def is_kept(name: str) -> bool:
+            return replaced not in (*parents(name), name)
+
+        affected = {group for name in edited for group in (*parents(name), name)}
+        self.read(filter(is_kept, affected))
+        documents: dict[str, Json] = {}
+        for name in sorted(affected, key=lambda name: (-len(parents(name)), name)):
+            stored = self.get(name) if is_kept(name) else None
+            node, place = edited.get(name) or stored, places.get(name, name)
+            if node is None or place is None:
+                continue
+            listed: dict[str, Node] | None = {} if consolidates and not (name or stored) else None
+            if stored is not None and not node.is_array:
+                listed = self._members(name, stored)
+            if node.is_array or listed is None:
+                documents |= node.documents(place) if name in edited else {}
+                continue
+            members = {member: kept for member, kept in listed.items() if is_kept(member)}
+            members = {
+                moved.removeprefix(name).lstrip("/"): member
+                for key, member in {**members, **edited}.items()
+                if name in parents(key) and (moved := places.get(key, key))
+            }
+            documents |= _consolidated(name, node, members)
+        return documents
+
+    def _members(self, name: str, group: Node) -> dict[str, Node] | None:
+        """Return the nodes below a group by their full names, if it has consolidated metadata.
+
+        A short listing is made anew, which mends what other programs have left stale. A long one
+        is taken as it is, so that an update need not read all the other nodes.
+        """
+        if (listed := self.listing(name, group)) is None:
+            return None
+        if len(listed) <= FEW_OBJECTS:
+            return self.walk(name) or {}
+        return {join(name, member): node for member, node in listed.items()}
+
 
 class UnlistedError(ValueError):
     """Neither the store nor its consolidated metadata can tell which nodes there are."""
@@ -298,7 +351,7 @@ def parents(name: str) -> list[str]:
     return ["/".join(parts[:count]) for count in range(len(parts))]
 
 
-def consolidated(name: str, group: Node, members: Mapping[str, Node]) -> dict[str, Json]:
+def _consolidated(name: str, group: Node, members: Mapping[str, Node]) -> dict[str, Json]:
     """Return the documents of a group with consolidated metadata for its `members`."""
     ordered = sorted(members.items(), key=lambda item: (item[0].count("/"), item[0].split("/")))
     if group.version == 2:

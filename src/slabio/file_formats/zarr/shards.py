@@ -10,7 +10,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from slabio.engine.chunked.chunks import Points, damaged
+from slabio.engine.chunked.chunks import PointOverlap, damaged
 from slabio.engine.storage.stores import Opened, Store, Upload
 from slabio.errors import FormatError
 from slabio.file_formats.zarr.codecs import Sharding, StoredForm
@@ -21,7 +21,7 @@ from slabio.parallel.scratch import Scratch
 _ABSENT = 2**64 - 1
 
 
-def parse_index(sharding: Sharding, data: Array, size: int, limit: int) -> Array:
+def _parse_index(sharding: Sharding, data: Array, size: int, limit: int) -> Array:
     """A row of offset and size for each chunk, in C order. A missing chunk has (-1, 0).
 
     `size` is the shard's. Raises `ValueError` unless every chunk lies within it.
@@ -60,24 +60,23 @@ class Shard:
     def __init__(
         self, store: Store, key: str, form: StoredForm, uses: int = -1, wanted: int = 0
     ) -> None:
-        self._wanted = wanted
-        self.key, self._store, self._form, self._uses = key, store, form, uses
+        assert form.sharding is not None
+        self.key, self._store, self._uses, self._wanted = key, store, uses, wanted
+        self._sharding, self._limit = form.sharding, form.limit
         self._turn = threading.Lock()
         self._opened: Opened | None = None
         self._extents: Array | None = None
         self.is_missing = False
 
     def describe(self, slot: int) -> str:
-        assert self._form.sharding is not None
-        cell = tuple(map(int, np.unravel_index(slot, self._form.sharding.counts)))
+        cell = tuple(map(int, np.unravel_index(slot, self._sharding.counts)))
         return f"chunk {cell} of the shard {self._store.name(self.key)}"
 
     def fetch(self, slots: Sequence[int], scratch: Scratch) -> list[Array | None]:
         """Chunks by their numbers in the shard, valid until `scratch` reads again."""
-        self._ensure_open()
         chunks: list[Array | None] = [None] * len(slots)
-        if self._opened is not None and self._extents is not None:
-            offsets, sizes = self._extents[slots].T.tolist()
+        if (extents := self.extents()) is not None and self._opened is not None:
+            offsets, sizes = extents[slots].T.tolist()
             chunks = self._opened.reader.read_extents(offsets, sizes, scratch)
         with self._turn:
             self._uses -= 1
@@ -86,25 +85,26 @@ class Shard:
         return chunks
 
     def present(self) -> list[int]:
-        """The numbers of the chunks that it holds."""
-        self._ensure_open()
-        return [] if self._extents is None else np.flatnonzero(self._extents[:, 0] >= 0).tolist()
+        """Return the numbers of the chunks that it holds."""
+        return (
+            [] if (found := self.extents()) is None else np.flatnonzero(found[:, 0] >= 0).tolist()
+        )
 
-    def _ensure_open(self) -> None:
+    def extents(self) -> Array | None:
+        """Return each chunk's offset and size, as (-1, 0) if absent. None if there is no shard."""
         with self._turn:
             if self._extents is None and not self.is_missing:
                 self._open()
+            return self._extents
 
     def _open(self) -> None:
-        sharding = self._form.sharding
-        assert sharding is not None
         self.close()
-        edge = sharding.index_bytes * (1 if sharding.index_first else -1)
+        edge = self._sharding.index_bytes * (1 if self._sharding.index_first else -1)
         opened = self._opened = self._store.open(self.key, edge)
         self.is_missing = opened is None
         if opened is not None:
             try:
-                self._extents = parse_index(sharding, opened.edge, opened.size, self._form.limit)
+                self._extents = _parse_index(self._sharding, opened.edge, opened.size, self._limit)
             except ValueError as error:
                 raise damaged(f"the shard {self._store.name(self.key)}", error) from error
             if self._wanted >= np.count_nonzero(self._extents[:, 0] >= 0):
@@ -172,7 +172,7 @@ def split(part: Overlap, chunks: Shape, counts: Shape) -> dict[int, Overlap]:
 
     `chunks` is the shape of a chunk, and `counts` the number of chunks along each axis.
     """
-    if isinstance(part, Points):
+    if isinstance(part, PointOverlap):
         return _split_points(part, chunks, counts)
     axes, slots = [], []
     for axis, (along, step) in enumerate(zip(part, chunks, strict=True)):
@@ -188,7 +188,7 @@ def split(part: Overlap, chunks: Shape, counts: Shape) -> dict[int, Overlap]:
     return dict(zip(map(sum, itertools.product(*slots)), itertools.product(*axes), strict=True))
 
 
-def _split_points(part: Points, chunks: Shape, counts: Shape) -> dict[int, Overlap]:
+def _split_points(part: PointOverlap, chunks: Shape, counts: Shape) -> dict[int, Overlap]:
     pairs = [np.divmod(as_array(as_index(s.inner)), n) for s, n in zip(part, chunks, strict=True)]
     slots = np.ravel_multi_index([blocks for blocks, _ in pairs], counts)
     order = np.argsort(slots, kind="stable")
@@ -196,6 +196,6 @@ def _split_points(part: Points, chunks: Shape, counts: Shape) -> dict[int, Overl
     cells = [inner[order] for _, inner in pairs]
     cuts = [0, *(np.flatnonzero(np.diff(slots)) + 1).tolist(), len(slots)]
     return {
-        int(slots[a]): Points([span(0, along[a:b], outer[a:b], b - a) for along in cells])
+        int(slots[a]): PointOverlap([span(0, along[a:b], outer[a:b], b - a) for along in cells])
         for a, b in itertools.pairwise(cuts)
     }

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -18,16 +17,16 @@ from slabio.engine.stored import ChunkForm, Encoded
 from slabio.engine.threads import batch_size, batched, run
 from slabio.errors import naming
 from slabio.file_formats.zarr.codecs import LibraryCodec, StoredForm
-from slabio.file_formats.zarr.shards import Shard, ShardWriter
-from slabio.geometry.grid import Grid, Overlap, block_of, covers, project, regular_edges
-from slabio.geometry.index import Array, Box, as_index
+from slabio.file_formats.zarr.shards import Shard, ShardWriter, split
+from slabio.geometry.grid import Grid, Overlap, block_of, covers, outer_of
+from slabio.geometry.index import Array, Box
 from slabio.parallel.scratch import Scratch
 from slabio.structs import dataclass
 
 _BATCH_BYTES = 2**20
 
 
-class Edit(NamedTuple):
+class ChunkUpdate(NamedTuple):
     """New values for some cells of one chunk."""
 
     where: Overlap
@@ -50,7 +49,9 @@ class ObjectWriter:
     None if there are none.
     """
 
-    def write_chunks(self, keys: Sequence[str], edits: Sequence[Edit], scratch: Scratch) -> None:
+    def write_chunks(
+        self, keys: Sequence[str], edits: Sequence[ChunkUpdate], scratch: Scratch
+    ) -> None:
         """Write one edited chunk under each key. A chunk of only the fill value may be removed."""
         old, stored = self.old, dict[str, Array | None]()
         if old is not None:
@@ -75,7 +76,7 @@ class ObjectWriter:
                 self.target.remove(key)
 
     def write_shard(
-        self, key: str, edits: Mapping[int, Edit], covers: bool, scratch: Scratch
+        self, key: str, edits: Mapping[int, ChunkUpdate], covers: bool, scratch: Scratch
     ) -> None:
         """Write a shard with `edits`, which are keyed by the chunks' numbers.
 
@@ -108,7 +109,7 @@ class ObjectWriter:
         self,
         key: str,
         slots: list[int],
-        edits: Mapping[int, Edit],
+        edits: Mapping[int, ChunkUpdate],
         old: Shard | None,
         scratch: Scratch,
     ) -> tuple[list[int], list[int], Array]:
@@ -135,7 +136,7 @@ class ObjectWriter:
     def encode(
         self,
         key: str,
-        edits: Sequence[Edit],
+        edits: Sequence[ChunkUpdate],
         old: Sequence[Array | None],
         scratch: Scratch,
         describe: Describe,
@@ -170,7 +171,7 @@ class ObjectSink(DirectSink):
     def write(self, batch: Batch, files: Outputs, scratch: Scratch) -> None:
         objects = self.objects
         keys = [self.keys % block_of(unit) for unit, _ in batch]
-        edits = [self._edit(unit, block) for unit, block in batch]
+        edits = [self._update(self.grid, unit, block) for unit, block in batch]
         if objects.form.sharding is None:
             objects.write_chunks(keys, edits, scratch)
         else:
@@ -186,7 +187,8 @@ class ObjectSink(DirectSink):
         return is_whole and self.objects.form.sharding is None
 
     def encoded(self, batch: Batch, scratch: Scratch) -> list[Encoded]:
-        key, edits = self.keys % block_of(batch[0][0]), [self._edit(*pair) for pair in batch]
+        key = self.keys % block_of(batch[0][0])
+        edits = [self._update(self.grid, unit, block) for unit, block in batch]
         chunks = self.objects.encode(key, edits, [None] * len(edits), scratch, str)
         return [Encoded(None if data is None else data.copy()) for data in chunks]
 
@@ -200,32 +202,23 @@ class ObjectSink(DirectSink):
         if isinstance(target := self.objects.target, Draft) and target.syncs:
             files.sync_at_end(target.hidden, list(map(target.drafted, keys)))
 
-    def _edit(self, unit: Overlap, block: Array) -> Edit:
+    def _update(self, grid: Grid, unit: Overlap, block: Array) -> ChunkUpdate:
         if self.objects.old is None:
-            return Edit(unit, block, True)
-        return Edit(unit, block, covers(self.grid, unit), inside=self._inside(unit))
+            return ChunkUpdate(unit, block, True)
+        return ChunkUpdate(unit, block, covers(grid, unit), _inside(grid, unit))
 
-    def _inside(self, unit: Overlap) -> Box:
-        return tuple([slice(part.stop - part.start) for part in self.grid.box(block_of(unit))])
-
-    def _edits(self, unit: Overlap, block: Array) -> dict[int, Edit]:
-        """Cut a shard's block into an `Edit` for each chunk, keyed by the chunk's number."""
-        form = self.objects.form
-        assert form.sharding is not None
-        counts, spans, slots, ends = form.sharding.counts, [], [], []
-        for axis, (span, box) in enumerate(zip(unit, self.grid.box(block_of(unit)), strict=True)):
-            step, length = form.codec.shape[axis], box.stop - box.start
-            parts = project(as_index(span.inner), regular_edges(length, step))
-            spans.append(parts)
-            slots.append([part.block * math.prod(counts[axis + 1 :]) for part in parts])
-            ends.append([slice(min(step, length - part.block * step)) for part in parts])
-        boxes = [[part.outer for part in parts] for parts in spans]
-        whole = [
-            [part.size == end.stop for part, end in zip(parts, along, strict=True)]
-            for parts, along in zip(spans, ends, strict=True)
-        ]
-        columns = (itertools.product(*column) for column in (slots, spans, boxes, whole, ends))
+    def _edits(self, unit: Overlap, block: Array) -> dict[int, ChunkUpdate]:
+        """Cut a shard's block into an `ChunkUpdate` for each chunk, keyed by the chunk's number."""
+        codec, sharding = self.objects.form.codec, self.objects.form.sharding
+        assert sharding is not None
+        own = tuple(span._replace(outer=slice(0, span.size)) for span in unit)
+        grid = Grid.regular(tuple(part.stop for part in _inside(self.grid, unit)), codec.shape)
         return {
-            sum(slot): Edit(where, block[box], all(flags), inside)
-            for slot, where, box, flags, inside in zip(*columns, strict=True)
+            slot: self._update(grid, where, block[outer_of(where)])
+            for slot, where in split(own, codec.shape, sharding.counts).items()
         }
+
+
+def _inside(grid: Grid, unit: Overlap) -> Box:
+    """Return the part of a unit's block that lies inside the array."""
+    return tuple([slice(part.stop - part.start) for part in grid.box(block_of(unit))])

@@ -30,7 +30,7 @@ from slabio.errors import FormatError
 from slabio.file_formats.base import MEANING_ATTRS
 from slabio.file_formats.zarr.codecs import StoredForm
 from slabio.file_formats.zarr.nodes import Hierarchy, Node, join, on_disk
-from slabio.file_formats.zarr.shards import Shard, parse_index, split
+from slabio.file_formats.zarr.shards import Shard, split
 from slabio.geometry.grid import BlockIndex, Grid, Overlap, block_of
 from slabio.geometry.index import Array, Indices, as_key, c_strides
 from slabio.parallel.scratch import Arena, Scratch
@@ -99,7 +99,7 @@ class ZarrArray(Source):
         limit = self.form.limit * math.prod(self.form.sharding.counts if self.form.sharding else ())
         requests = self.store.workers(math.prod(own.shape) * self.schema.dtype.itemsize)
         found = copy_chunks(own, self.schema.shape, boxes, form, fetch=fetch, requests=requests)
-        if any(found) and (self.document or any(c and c.data is None for c in found)):
+        if any(found) and (self.node.on_disk or any(c and c.data is None for c in found)):
             self.check_version()
         return found
 
@@ -139,13 +139,8 @@ def read_objects(
     store: Store, form: StoredForm, parts: Iterable[tuple[str, Overlap]], count: int, out: Array
 ) -> set[str]:
     """Read a part of each of `count` objects into `out`; return the keys of the missing ones."""
-    read = _read_chunks if form.sharding is None else _read_shards
-    return read(store, form, parts, count, out)
-
-
-def _read_chunks(
-    store: Store, form: StoredForm, parts: Iterable[tuple[str, Overlap]], count: int, out: Array
-) -> set[str]:
+    if form.sharding is not None:
+        return _read_shards(store, form, parts, count, out)
     codec, missing = form.codec, set[str]()
 
     def fetch(keys: Sequence[str], scratch: Scratch) -> list[Stored | None]:
@@ -276,15 +271,12 @@ class HeldObjects(HeldChunks):
         assert sharding is not None
         if math.prod(sharding.counts) * _EXTENT.size > _shard_indexes.capacity // 4:
             return None
-        stamp, extents = FileVersion.at(self._store.name(key)).stamp, b""
-        edge = sharding.index_bytes * (1 if sharding.index_first else -1)
-        if (opened := self._store.open(key, edge)) is not None:
-            with closing(opened.reader):
-                try:
-                    index = parse_index(sharding, opened.edge, opened.size, self._form.limit)
-                except ValueError:
-                    return None
-            extents = index.tobytes()
+        stamp = FileVersion.at(self._store.name(key)).stamp
+        try:
+            with closing(Shard(self._store, key, self._form)) as shard:
+                extents = b"" if (index := shard.extents()) is None else index.tobytes()
+        except FormatError:
+            return None  # The general read reports the damage.
         _shard_indexes.keep([((self._token, first), (stamp, extents))], began)
         return _shard_indexes.entries.get((self._token, first))
 

@@ -13,6 +13,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, NoReturn, Self
 
 import numpy as np
@@ -47,6 +48,7 @@ class StoreStage(Transaction):
     prefix: str
     """The node's name in `store`."""
     can_consolidate = True
+    _documents: Mapping[str, Json] = MappingProxyType({})
 
     @abstractmethod
     def replace(self) -> Store:
@@ -60,9 +62,9 @@ class StoreStage(Transaction):
     def change(self, document: str, *, appends: bool, is_one_object: bool) -> Store:
         """Return the store for new versions of objects of the array that `document` describes."""
 
-    @abstractmethod
     def publish(self, documents: Mapping[str, Json]) -> None:
         """Have the commit put all objects in place, and then these documents in their order."""
+        self._documents = documents
 
     def lock(self) -> None:
         """From now on, keep other writers from changing the hierarchy, if the store can."""
@@ -76,10 +78,15 @@ class StoreStage(Transaction):
             errno.EEXIST, f'{self.path} exists; mode="w" would replace it, and mode="a" add to it'
         )
 
-    def not_a_store(self, path: str) -> FileExistsError:
-        return FileExistsError(
-            errno.EEXIST, f"{path} exists and is not a Zarr store; remove it, or save elsewhere"
-        )
+
+def _not_a_store(path: str) -> FileExistsError:
+    return FileExistsError(
+        errno.EEXIST, f"{path} exists and is not a Zarr store; remove it, or save elsewhere"
+    )
+
+
+def not_an_array(path: str) -> FileExistsError:
+    return FileExistsError(errno.EEXIST, f"{path} exists and is not a Zarr array")
 
 
 def stage_for(path: str, options: Any, settings: Mapping[str, Any]) -> StoreStage:
@@ -129,7 +136,7 @@ class FolderStage(Stage, StoreStage):
 
     def _check_replaceable(self) -> None:
         if self.exists() and not is_node(self.path):
-            raise self.not_a_store(self.path)
+            raise _not_a_store(self.path)
 
     def replace(self) -> Store:
         self._check_replaceable()
@@ -139,7 +146,7 @@ class FolderStage(Stage, StoreStage):
     def add(self, name: str) -> Store:
         path = self.store.name(name)
         if exists(path) and (not is_folder(path) or os.listdir(path)):
-            raise FileExistsError(errno.EEXIST, f"{path} exists and is not a Zarr array")
+            raise not_an_array(path)
         return self._new_draft()
 
     def change(self, document: str, *, appends: bool, is_one_object: bool) -> Store:
@@ -234,7 +241,6 @@ class RemoteStage(StoreStage):
         if self._node.is_web:
             raise ValueError(f"{url} cannot be written over HTTP; save to an s3:// URL")
         self.path, self.update, self.exclusive = url, update, exclusive
-        self._documents: Mapping[str, Json] = {}
         self._added: list[str] = []
         self._is_marked = self._has_waiting = self._replaces = self._holds_only_copy = False
         self._left: list[str] | None = None
@@ -293,16 +299,14 @@ class RemoteStage(StoreStage):
             self._added.append(self.prefix)
             return self.store
         if not (self._exists or self._other_work()):
-            raise self.not_a_store(self.path)
+            raise _not_a_store(self.path)
         self._replaces = True
         return self._waiting()
 
     def add(self, name: str) -> Store:
         if not _is_empty(self.store, name):
             if not self._other_work():
-                raise FileExistsError(
-                    errno.EEXIST, f"{self.store.name(name)} exists and is not a Zarr array"
-                )
+                raise not_an_array(self.store.name(name))
             self._remove(self._keys(name, self._work))
         self._mark()
         self._added.append(name)
@@ -311,9 +315,6 @@ class RemoteStage(StoreStage):
     def change(self, document: str, *, appends: bool, is_one_object: bool) -> Store:
         # A chunk that an append rewrites keeps the cells that readers can see.
         return self.store if appends or is_one_object else self._waiting()
-
-    def publish(self, documents: Mapping[str, Json]) -> None:
-        self._documents = documents
 
     def commit(self) -> None:
         if self._replaces:
@@ -423,7 +424,6 @@ class ObjectStage(StoreStage):
     def __init__(self, path: str, store: Bridge, exclusive: bool) -> None:
         self.path, self.store, self._exclusive = path, store, exclusive
         self.can_consolidate = store.store.supports_consolidated_metadata
-        self._documents: Mapping[str, Json] = {}
         self._replaces = False
 
     def __enter__(self) -> Self:
@@ -444,14 +444,11 @@ class ObjectStage(StoreStage):
 
     def add(self, name: str) -> Store:
         if not self.store.wait(self.store.store.is_empty(name))[0]:
-            raise self.not_a_store(self.store.name(name))
+            raise _not_a_store(self.store.name(name))
         return self._staged
 
     def change(self, document: str, *, appends: bool, is_one_object: bool) -> Store:
         return self._staged
-
-    def publish(self, documents: Mapping[str, Json]) -> None:
-        self._documents = documents
 
     def commit(self) -> None:
         store, folder = self.store, Path(self._staged.hidden)

@@ -10,11 +10,11 @@ from typing import Any
 from slabio.engine.sink import Sink
 from slabio.engine.storage.stores import Store
 from slabio.errors import FileChangedError
-from slabio.file_formats.base import FEW_OBJECTS, Change, FileWriter, Plan
-from slabio.file_formats.zarr import nodes, ome
+from slabio.file_formats.base import Change, FileWriter, Plan
+from slabio.file_formats.zarr import ome
 from slabio.file_formats.zarr.definition import check_name, define, define_copy, is_of, shards_for
 from slabio.file_formats.zarr.metadata import FILL, describe, to_json
-from slabio.file_formats.zarr.nodes import Hierarchy, Json, Node, join, parents
+from slabio.file_formats.zarr.nodes import Hierarchy, Node, join, parents
 from slabio.file_formats.zarr.sink import ObjectSink, ObjectWriter
 from slabio.file_formats.zarr.source import ZarrArray
 from slabio.file_formats.zarr.stages import StoreStage
@@ -207,10 +207,9 @@ class ZarrWriter(FileWriter):
 
     def finish(self) -> None:
         self._stage.lock()
-        names = {group for name in self._edited for group in (*parents(name), name)}
         known, self._tree = self._tree, Hierarchy(self._store, self._tree.version)
         if not self._replaces:
-            self._tree.read(names)
+            self._tree.read(group for name in self._edited for group in (*parents(name), name))
             self._check_unchanged(known)
         for key, node in self._unlocked.items():
             if self._tree.get(key) != node:
@@ -218,16 +217,9 @@ class ZarrWriter(FileWriter):
                     f"another job has changed the array {self._store.name(key)} during this save; "
                     "nothing was stored, so save the region again"
                 )
-        documents: dict[str, Json] = {}
-        # A group comes after its members, so that it never lists what is not there yet.
-        for name in sorted(names, key=lambda name: (-len(parents(name)), name)):
-            if (node := self._node(name)) is None:
-                continue
-            if not node.is_array and (members := self._members(name)) is not None:
-                documents |= nodes.consolidated(name, node, members)
-            elif name in self._edited:
-                documents |= node.documents(name)
-        self._stage.publish(documents)
+        consolidates = self._plan.options.get("consolidated", self._stage.can_consolidate)
+        replaced = self._prefix if self._replaces else None
+        self._stage.publish(self._tree.documents(self._edited, {}, replaced, consolidates))
         stepping = self._plan.stepping.keys() & self._sinks.keys()
         self._stepping = {n: node for n in stepping if (node := self._node(self._keys[n]))}
 
@@ -259,27 +251,3 @@ class ZarrWriter(FileWriter):
                     f"another job has changed {self._store.name(name)} during this save, and the "
                     "new cells of the two may be mixed; write them again from one job"
                 )
-
-    def _members(self, group: str) -> dict[str, Node] | None:
-        """Return the nodes for a group's consolidated metadata, or None if it is to have none.
-
-        A short listing is made anew, which mends what other programs have left stale. In a long
-        one only this save's nodes are replaced, so that an update need not read all the others.
-        """
-        members: dict[str, Node] | None = {}
-        if (stored := self._stored(group)) is not None:
-            members = self._tree.listing(group, stored)
-        elif group or not self._plan.options.get("consolidated", self._stage.can_consolidate):
-            members = None
-        if members is None:
-            return None
-        members = {join(group, name): node for name, node in members.items()}
-        if stored is not None and len(members) <= FEW_OBJECTS:
-            members = self._tree.walk(group) or {}
-        if self._replaces:
-            members = {n: node for n, node in members.items() if self._prefix not in parents(n)}
-        return {
-            name.removeprefix(group).lstrip("/"): node
-            for name, node in (members | self._edited).items()
-            if group in parents(name)
-        }

@@ -296,8 +296,8 @@ class Layout:
             stored, names, order = team.from_root(lambda: self._locate(choose(), dims, request))
             schema = stored.schema
             geometry = self._parts.geometry(names, tuple(schema.shape[axis] for axis in order))
-            blocks = team.agree(lambda: self._blocks(geometry, schema.dtype, given, fill))
-            self._parts.read(stored, order, geometry, blocks)
+            make_blocks = partial(self._blocks, geometry, schema.dtype, given, fill)
+            blocks = self._parts.read(stored, order, geometry, make_blocks)
             return self._as_given([masked(block, schema) for block in given or blocks])
 
         with activity.call("Layout.load", source, team), team.together():

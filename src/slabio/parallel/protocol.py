@@ -9,6 +9,7 @@ from __future__ import annotations
 import enum
 import math
 import pickle
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -56,7 +57,7 @@ def _raise_any(error: BaseException | None) -> None:
 class _Kind(enum.IntEnum):
     """The kind of a collective. Its first reduction checks that all ranks are in the same."""
 
-    AGREE, MOST, FROM_ROOT, FROM_ALL, ROUTE, VOTE, ASK = range(7)
+    AGREE, MOST, FROM_ROOT, FROM_ALL, ROUTE, VOTE, ASK, SAME = range(8)
 
 
 class ParallelTeam(Team, ABC):
@@ -143,6 +144,20 @@ class ParallelTeam(Team, ABC):
     def vote(self, work: Callable[[], tuple[T, int, int]]) -> tuple[T, int, bool]:
         (result, *_), number, is_alike = self._reduce(_Kind.VOTE, work, itemgetter(1, 2))
         return result, number, is_alike
+
+    def same(self, work: Callable[[], Mapping[str, Any]]) -> None:
+        def compare() -> None:
+            for name in {**first, **mine}:
+                if mine.get(name) != first.get(name):
+                    raise ValueError(
+                        f"the ranks disagree on {name}: rank 0 has {first.get(name)}, rank "
+                        f"{self.rank} has {mine.get(name)}; every rank must make the same call"
+                    )
+
+        mine, _, is_alike = self._reduce(_Kind.SAME, work, lambda own: (0, zlib.crc32(_dumps(own))))
+        if not is_alike:  # Equal facts may still have been pickled differently.
+            first = self.from_root(lambda: mine)
+            self.agree(compare)
 
     def ask_root_numbers(
         self, work: Callable[[], list[int]], answer: Callable[[list[list[int]]], list[list[int]]]

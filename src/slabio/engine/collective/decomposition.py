@@ -8,13 +8,13 @@ slabs in proportion to the parts, and cells are exchanged between the parts and 
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from slabio.engine.collective.reading import read_slab
+from slabio.engine.collective.reading import SlabRead
 from slabio.engine.collective.rearrangement import (
     MOST_FORMS,
     FieldArrays,
@@ -28,6 +28,7 @@ from slabio.geometry.partition import Partition
 from slabio.geometry.parts import Part
 from slabio.geometry.pieces import check_cover
 from slabio.parallel.comm import Team
+from slabio.parallel.scratch import Scratch
 
 
 class _Report(NamedTuple):
@@ -155,23 +156,33 @@ class Decomposition:
         )
 
     def read(
-        self, stored: Source, order: list[int], geometry: FieldGeometry, blocks: list[Array]
-    ) -> None:
-        """Fill the blocks, whose axis ``i`` is the axis ``order[i]`` of `stored`. Collective."""
+        self,
+        stored: Source,
+        order: list[int],
+        geometry: FieldGeometry,
+        make_blocks: Callable[[], list[Array]],
+    ) -> list[Array]:
+        """Make blocks and fill them. Their axis ``i`` is ``order[i]`` of `stored`. Collective."""
         team, schema, back = self._team, stored.schema, np.argsort(order).tolist()
-        if self.saved is None:
-            slab = geometry.slab_in(blocks[0])
-            pairs = zip(geometry.form.axes, geometry.owned, strict=True)
-            in_place = tuple(slice(None) if axis is None else cells for axis, cells in pairs)
-        else:
-            slab, in_place = team.agree(partial(allocate, geometry.slab_shape, schema.dtype)), None
-        partition = geometry.partition.for_axes(back, schema.shape)
-        read_slab(team, stored, partition, slab.transpose(back))
+
+        def start() -> tuple[FieldArrays, SlabRead]:
+            blocks, partition = make_blocks(), geometry.partition.for_axes(back, schema.shape)
+            if self.saved is None:
+                slab = geometry.slab_in(blocks[0])
+            else:
+                slab = allocate(geometry.slab_shape, schema.dtype)
+            (reading := SlabRead(team, stored, partition, slab.transpose(back))).read()
+            return FieldArrays(geometry.form, blocks, slab), reading
+
+        field, reading = team.agree(start)
+        reading.finish(Scratch())
         if not (self._loads_what_it_owns or self._loaded):
             self._loaded = self._rearrange(owned=False)
         if plan := self._loaded or self.saved:
-            fields = [FieldArrays(geometry.form, blocks, slab)]
-            team.agree(lambda: Passage(plan, fields, to_slab=False, in_place=in_place)).finish()
+            pairs = zip(geometry.form.axes, geometry.owned, strict=False)
+            own = None if self.saved else (*(slice(None) if a is None else c for a, c in pairs),)
+            team.agree(lambda: Passage(plan, [field], to_slab=False, in_place=own)).finish()
+        return [*field.blocks]
 
     def masked_slabs(self, fields: list[FieldArrays], *, exchange: bool) -> list[Array]:
         """Return the filled slabs, those of integers with a mask over gaps and masked cells.

@@ -20,7 +20,7 @@ from slabio import activity
 from slabio.geometry.index import Array
 from slabio.parallel import cores, interrupts
 from slabio.parallel.comm import Comm, Runs, Team
-from slabio.parallel.launch import starting_mpi
+from slabio.parallel.environment import starting_mpi
 from slabio.parallel.protocol import ParallelTeam, agreed
 
 with starting_mpi():  # PyTorch's ranks need MPI-IO too.

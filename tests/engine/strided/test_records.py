@@ -45,6 +45,22 @@ def test_the_file_is_read_once(tmp_path, monkeypatch):
     np.testing.assert_equal(dict(zip(variables, found, strict=True)), expected(path, ...))
 
 
+def test_values_are_decoded_where_they_were_fetched(tmp_path):
+    with netCDF4.Dataset(path := tmp_path / "a.nc", "w", format="NETCDF3_CLASSIC") as file:
+        file.createDimension("time", None)
+        for number in range(20):
+            variable = file.createVariable(f"v{number}", "f4" if number else "i2", ("time",))
+            variable.scale_factor = np.float32(2)
+            variable[:] = np.arange(0, 200, 2) * number
+    request = Request.of(path, None, None, True, None, None, None, {})
+    variables = open_catalog(Team(), request, follow=True).variables.values()
+    packed, *sources = records.fetched_together([(v, (range(100),)) for v in variables])
+    assert records.fetched_array(packed) is None
+    for number, source in enumerate(sources, 1):
+        source.read((range(100),), out := records.fetched_array(source))
+        assert out.tolist() == list(range(0, 200 * number, 2 * number))
+
+
 @pytest.mark.collective
 @pytest.mark.parametrize("key", [np.s_[:], np.s_[5:40], np.s_[::-3], np.s_[3:3], [7, 2, 30]])
 @pytest.mark.parametrize("split", ["time", "x", None])

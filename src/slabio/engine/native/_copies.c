@@ -141,6 +141,11 @@ static bool parse_copy(PyObject *copy, bool swap, Job *job)
     for (job->last_axis = to->ndim - 1; job->last_axis; job->last_axis--) {
         Axis *places = &job->target.axes[job->last_axis - 1];
         Axis *picks = &job->source.axes[job->last_axis - 1];
+        if (places[1].count == 1) { /* A row of one cell is not worth a call. */
+            places->start += distance(places + 1, 0);
+            picks->start += distance(picks + 1, 0);
+            continue;
+        }
         if (!rows_abut(places) || !rows_abut(picks)) break;
         join_rows(places);
         join_rows(picks);

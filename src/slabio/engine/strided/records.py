@@ -51,6 +51,7 @@ class _Fetched(View):
     def read(self, indices: Indices, out: Array) -> None:
         pairs = list(zip(indices, self.box, strict=True))
         if are_runs(indices) and all(i[0] in held and i[-1] in held for i, held in pairs):
+            # NumPy copies nothing where both sides are the same cells.
             out[...] = self.values[tuple(as_key(shift(i, -held.start)) for i, held in pairs)]
         else:
             self.base.read(indices, out)
@@ -68,6 +69,19 @@ def fetched_together(reads: Sequence[tuple[Source, Indices]]) -> list[Source]:
             for number, fetched in zip(group, _fetch(list(group.values())), strict=False):
                 sources[number] = _over(sources[number], fetched)
     return sources
+
+
+def fetched_array(source: Source) -> Array | None:
+    """Return the fetched cells of a source, if its read of them may have that array as `out`.
+
+    That saves a copy. It is so unless a view moves the cells or changes their type.
+    """
+    dtype = source.schema.dtype
+    while isinstance(source, View) and type(source).base_indices is View.base_indices:
+        if isinstance(source, _Fetched):
+            return source.values if source.values.dtype == dtype else None
+        source = source.base
+    return None
 
 
 def _member(source: Source, indices: Indices) -> _Member | None:

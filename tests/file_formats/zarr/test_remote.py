@@ -253,6 +253,18 @@ def test_a_region_within_one_object_is_put_straight_in_its_place(bucket, monkeyp
     assert_same(zarr.open_array(bucket.store("a.zarr/v"), mode="r")[2:4], VALUES[:2])
 
 
+def test_one_process_commits_a_region_without_listing_its_own_drafts(bucket, monkeypatch):
+    url, listing, listed = bucket.url("a.zarr"), BucketClient.listing, []
+    slabio.save(VALUES, url, "v", chunks=(2, 8))
+    monkeypatch.setattr(
+        BucketClient, "listing", lambda c, path, **k: listed.append(path) or listing(c, path, **k)
+    )
+    slabio.save(VALUES[:4] + 1, url, "v", region=slice(0, 4))
+    assert not any(".slabio" in path for path in listed)
+    assert not any(".slabio" in key for key, _ in Remote.at(url, None).objects(""))
+    assert_same(zarr.open_array(bucket.store("a.zarr/v"), mode="r")[:4], VALUES[:4] + 1)
+
+
 def test_the_nodes_of_a_store_are_read_side_by_side(web):
     slabio.save(dict.fromkeys("abcdef", VALUES), web.folder / "a.zarr")
     together = threading.Barrier(6, timeout=30)

@@ -11,6 +11,7 @@ import tempfile
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import field
 from functools import partial
 from pathlib import Path
 from types import MappingProxyType
@@ -37,6 +38,7 @@ from slabio.file_formats.zarr.nodes import (
     parents,
     together,
 )
+from slabio.geometry.index import Array
 from slabio.schema import group_of
 from slabio.structs import dataclass
 
@@ -219,6 +221,17 @@ _NOTHING = np.empty(0, np.uint8)
 class _Waiting(Remote):
     """Objects that wait for the commit. An empty one stands for a removal."""
 
+    written: list[tuple[str, int] | None] = field(default_factory=list, compare=False)
+    """The keys and sizes of the objects. None says that other processes may have added more."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        self.written.append(None)
+        return {**super().__getstate__(), "written": []}
+
+    def put(self, key: str, data: Array) -> None:
+        super().put(key, data)
+        self.written.append((key, len(data)))
+
     def remove(self, key: str) -> None:
         self.put(key, _NOTHING)
 
@@ -242,7 +255,8 @@ class RemoteStage(StoreStage):
             raise ValueError(f"{url} cannot be written over HTTP; save to an s3:// URL")
         self.path, self.update, self.exclusive = url, update, exclusive
         self._added: list[str] = []
-        self._is_marked = self._has_waiting = self._replaces = self._holds_only_copy = False
+        self._is_marked = self._replaces = self._holds_only_copy = False
+        self._waiting: _Waiting | None = None
         self._left: list[str] | None = None
         """The objects in the work folder, once the commit has listed them."""
 
@@ -275,8 +289,8 @@ class RemoteStage(StoreStage):
         """Install a complete replacement whose commit failed."""
         for work in self._other_work():
             if _is_node(self.store, join(work, "new", self.prefix)):
-                documents = self._install(work, replaces=True)
-                for key in sorted(documents, key=_writing_order):
+                self._install(work, waiting := self._waiting_in(work), replaces=True)
+                for key in sorted(filter(_is_document, waiting), key=_writing_order):
                     self.store.copy(f"{work}/new/{key}", key)
                 self._remove(key for key, _ in self.store.objects(work))
                 self._exists = True
@@ -288,10 +302,12 @@ class RemoteStage(StoreStage):
             self._is_marked = True
             self.store.put(f"{self._work}/begun", _NOTHING)
 
-    def _waiting(self) -> Store:
-        self._has_waiting = True
-        waiting = self.store.within(f"{self._work}/new")
-        return _Waiting(waiting.origin, waiting.prefix, waiting.options)
+    def _wait(self) -> _Waiting:
+        """Return the store for the objects that the commit is to put in place."""
+        if self._waiting is None:
+            work = self.store.within(f"{self._work}/new")
+            self._waiting = _Waiting(work.origin, work.prefix, work.options)
+        return self._waiting
 
     def replace(self) -> Store:
         if not self._exists and (self._is_blank or _is_empty(self.store, self.prefix)):
@@ -301,7 +317,7 @@ class RemoteStage(StoreStage):
         if not (self._exists or self._other_work()):
             raise _not_a_store(self.path)
         self._replaces = True
-        return self._waiting()
+        return self._wait()
 
     def add(self, name: str) -> Store:
         if not _is_empty(self.store, name):
@@ -314,16 +330,19 @@ class RemoteStage(StoreStage):
 
     def change(self, document: str, *, appends: bool, is_one_object: bool) -> Store:
         # A chunk that an append rewrites keeps the cells that readers can see.
-        return self.store if appends or is_one_object else self._waiting()
+        return self.store if appends or is_one_object else self._wait()
 
     def commit(self) -> None:
         if self._replaces:
             inside = f"{self.prefix}/".lstrip("/")
-            self._put_documents(self._waiting(), inside)
+            self._put_documents(self._wait(), inside)
             self._holds_only_copy = True
         try:
-            if self._has_waiting:
-                self._install(self._work, replaces=self._replaces)
+            if self._waiting is not None:
+                waiting = dict(filter(None, written := self._waiting.written))
+                waiting = self._waiting_in(self._work) if None in written else waiting
+                self._left = [f"{self._work}/new/{key}" for key in waiting]
+                self._install(self._work, waiting, replaces=self._replaces)
             self._put_documents(self.store, "")
         except OSError as error:
             if self._replaces:
@@ -339,11 +358,14 @@ class RemoteStage(StoreStage):
         for _, level in itertools.groupby(keys, _writing_order):
             together(store, [partial(store.put, k, encoded(self._documents[k])) for k in level])
 
-    def _install(self, work: str, *, replaces: bool) -> list[str]:
-        """Copy the chunks that wait in `work` into place, and list the documents that wait."""
+    def _waiting_in(self, work: str) -> dict[str, int]:
+        """Return the keys and sizes of the objects that wait in a work folder."""
+        new = f"{work}/new/"
+        return {key.removeprefix(new): size or 0 for key, size in self.store.objects(new)}
+
+    def _install(self, work: str, waiting: Mapping[str, int], *, replaces: bool) -> None:
+        """Copy the chunks that wait in `work` into place."""
         store, new = self.store, f"{work}/new/"
-        waiting = {key.removeprefix(new): size for key, size in store.objects(new)}
-        self._left = [new + key for key in waiting] if work == self._work else None
         chunks = {key: size for key, size in waiting.items() if not _is_document(key)}
         if replaces:
             # Without its metadata, no reader takes the mix of old and new chunks for an array.
@@ -354,7 +376,6 @@ class RemoteStage(StoreStage):
         store.remove_all([key for key, size in chunks.items() if not size])
         copied = [key for key, size in chunks.items() if size]
         run(lambda key, _: store.copy(new + key, key), copied, workers=store.requests)
-        return [key for key in waiting if key not in chunks]
 
     def _keys(self, name: str, work: str) -> list[str]:
         """The keys under `name`, apart from those in the work folder `work`."""
@@ -373,11 +394,10 @@ class RemoteStage(StoreStage):
                 self._remove(self._keys(name, self._work))
             if not self._holds_only_copy:
                 left = self._left or []
-                if self._has_waiting and self._left is None:
+                if self._waiting is not None and self._left is None:
                     left = [key for key, _ in self.store.objects(self._work)]
                 self._remove([*left, *[f"{self._work}/begun"] * self._is_marked])
-        self._added, self._left = [], None
-        self._is_marked = self._has_waiting = False
+        self._added, self._left, self._waiting, self._is_marked = [], None, None, False
 
 
 def _is_node(store: Remote, name: str) -> bool:

@@ -16,7 +16,7 @@ from contextlib import contextmanager
 from typing import TypeVar
 
 from slabio.engine.native import h5py_internals
-from slabio.engine.threads import Crew, run, unthreaded
+from slabio.engine.threads import Crew, run
 from slabio.parallel.cores import threads
 from slabio.parallel.scratch import Scratch
 
@@ -81,8 +81,7 @@ def _side_by_side(
         finally:
             _allowance.share = before
 
-    with unthreaded():
-        Crew(work_within_share, tasks, count).finish(count)
+    Crew(work_within_share, tasks, count).finish(count)
 
 
 def overlapped_map(function: Callable[[T], R], items: Iterable[T], requests: int) -> list[R]:

@@ -69,15 +69,17 @@ def run(
     overrides the number of threads, for tasks that mostly wait. `decodes` says that tasks both read
     and compute: if their reads turn out to wait for a disk, twice as many threads are used.
     """
-    if _role.crowded or (workers is None and nbytes is not None and nbytes < _WORTH_A_THREAD):
-        return _run_here(work, tasks)
-    count = workers or threads()
-    is_watched = decodes and not workers and not threads_are_set()
+    is_small = workers is None and nbytes is not None and nbytes < _WORTH_A_THREAD
     remaining = iter(tasks)
-    first = list(itertools.islice(remaining, count * 2 if is_watched else count))
-    if len(first) <= 1 or h5py_internals.holds_lock():
-        return _run_here(work, itertools.chain(first, remaining))
-    Crew(work, itertools.chain(first, remaining), len(first)).finish(min(count, len(first)))
+    first = [] if _role.crowded or is_small else list(itertools.islice(remaining, 2))
+    count = (workers or threads()) if len(first) > 1 and not h5py_internals.holds_lock() else 0
+    most = count * 2 if count and decodes and not workers and not threads_are_set() else count
+    if most > 1:
+        first += itertools.islice(remaining, most - 2)
+        return Crew(work, itertools.chain(first, remaining), len(first)).finish(count)
+    with borrowed_scratch() as scratch:
+        for task in itertools.chain(first, remaining):
+            work(task, scratch)
 
 
 class Crew(Generic[T]):
@@ -92,7 +94,7 @@ class Crew(Generic[T]):
     def finish(self, size: int) -> None:
         """Run all tasks, starting with `size` threads. More are added if reads wait for a disk."""
         try:
-            self._grow(size)
+            self._grow(min(size, self._most))
             self._serve(_blocks_read() if size < self._most else None)
             for helper in self._helpers:
                 helper.join()
@@ -113,9 +115,9 @@ class Crew(Generic[T]):
                 self._helpers.append(helper)
 
     def _serve(self, blocks_read: int | None = None) -> None:
-        number, _role.crowded = -1, True
+        number = -1
         try:
-            with borrowed_scratch() as scratch:
+            with unthreaded(), borrowed_scratch() as scratch:
                 while not self._errors:
                     with self._turn:
                         item = next(self._queue, None)
@@ -128,19 +130,11 @@ class Crew(Generic[T]):
                         self._grow(self._most)
         except BaseException as error:
             self._errors.append((number if isinstance(error, Exception) else -1, error))
-        finally:
-            _role.crowded = False
 
 
 def _blocks_read() -> int:
     """Return the blocks that this process has read from a disk, not counting the page cache."""
     return resource.getrusage(resource.RUSAGE_SELF).ru_inblock
-
-
-def _run_here(work: Callable[[T, Scratch], object], tasks: Iterable[T]) -> None:
-    with borrowed_scratch() as scratch:
-        for task in tasks:
-            work(task, scratch)
 
 
 def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:

@@ -175,6 +175,10 @@ def unusual_types(folder):
     words = np.array([f"station {n}" for n in range(100_000)], object)
     masked = np.ma.masked_less(numbers.astype("i2"), 280)
     npy = np.save, np.load
+    transposing = (
+        lambda path, values: np.save(path, np.ascontiguousarray(values)),
+        lambda path: np.ascontiguousarray(np.load(path)),
+    )
     for name, values, suffix, peer, write, read in [
         ("Text", words, ".h5", "h5py", write_h5py, read_text),
         ("Masked integers", masked, ".nc", "netCDF4", write_masked, read_masked),
@@ -182,6 +186,7 @@ def unusual_types(folder):
         ("Records", np.asarray(table), ".h5", "h5py", write_h5py, read_h5py),
         ("Fortran order", np.asfortranarray(numbers), ".h5", "h5py", write_h5py, read_h5py),
         ("Fortran order", np.asfortranarray(numbers), ".npy", "NumPy", *npy),
+        ("Fortran to C order", np.asfortranarray(numbers), ".npy", "NumPy", *transposing),
     ]:
         path, is_right = folder / f"type{suffix}", equal_to(np.ma.filled(values, -1))
         yield race(
@@ -191,7 +196,7 @@ def unusual_types(folder):
             check=lambda _, p=path, read=read, ok=is_right: ok(np.ma.filled(read(p), -1)),
             before=partial(remove, path),
         )
-        write(path, values)
+        (np.save if suffix == ".npy" else write)(path, values)
         if suffix == ".h5" and not values.flags.c_contiguous:
             continue  # HDF5 stores C order, so there is nothing special to read.
         yield race(

@@ -149,7 +149,7 @@ def _sought(item: Item, is_exact: bool, is_netcdf: Callable[[], bool]) -> list[A
     """
     schema, is_float = item.schema, item.schema.dtype.kind == "f"
     implied, default = missing.implied_marker(schema), missing.default_fill(schema.dtype)
-    if "_FillValue" in schema.attrs:
+    if "_FillValue" in schema.attrs or item.holds_default is False:
         return []
     if is_float and not is_exact:
         return [implied] if implied is not None and item.local is not None else []

@@ -126,7 +126,8 @@ class Stage(Transaction):
         hosts: int = 1,
         wait: float | None = None,
     ) -> None:
-        self._appends, self._is_brief, self._hosts = appends, brief, hosts
+        self._appends, self._is_brief, self.hosts = appends, brief, hosts
+        self._hosts = hosts
         self._journal = HiddenFolder(os.fspath(path))
         self.path = self._journal.path
         self.update, self.exclusive, self.durable = update, exclusive, durable
@@ -222,7 +223,7 @@ class Stage(Transaction):
     def scratch_file(self) -> Output:
         """Create an empty file that all ranks can use, and that is removed at the end."""
         path = self.new_path()
-        if self._hosts > 1 and (hints := mpiio_hints()):
+        if self.hosts > 1 and (hints := mpiio_hints()):
             from slabio.parallel.mpi import create_file
 
             create_file(path, hints)
@@ -231,7 +232,7 @@ class Stage(Transaction):
         return self._striped(Output(path, self.path, mpiio=self.mpiio))
 
     def _striped(self, output: Output) -> Output:
-        return replace(output, stripe=stripe_of(output.path)) if self._hosts > 1 else output
+        return replace(output, stripe=stripe_of(output.path)) if self.hosts > 1 else output
 
     @interrupts.held()
     def in_place(self) -> Output:
@@ -248,7 +249,7 @@ class Stage(Transaction):
             if self._appends:
                 lineage.begin(self.path)
                 deferred_here[self._work] = []
-                self._in_place = replace(output, sync=self._hosts > 1, deferred=self._work)
+                self._in_place = replace(output, sync=self.hosts > 1, deferred=self._work)
             else:
                 lineage.cut(self.path)
                 self._in_place = replace(output, journal=self._journal.undo)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import zlib
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any, overload
 
@@ -82,7 +83,7 @@ def from_local(
         named = None if team.rank else {"name": labels.name, "attrs": labels.attrs}
         return local.shape, zlib.crc32(repr(facts()).encode()) if team.size > 1 else 0, named
 
-    with team.together():
+    with team.together() if team.size > 1 else nullcontext():
         shapes, codes, (named, *_) = zip(*team.from_all(report), strict=True)
         if len(set(codes)) > 1:
             team.same(facts)

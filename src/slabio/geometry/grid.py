@@ -98,6 +98,8 @@ def common_part(box: Box, frame: Box) -> Box:
 
 def even_edges(length: int, parts: int) -> Edges:
     """Return the edges of `parts` blocks; the first ``length % parts`` are one cell longer."""
+    if parts == 1:
+        return np.array([0, length], np.int64)
     steps = np.arange(parts + 1, dtype=np.int64)
     return steps * (length // parts) + np.minimum(steps, length % parts)
 

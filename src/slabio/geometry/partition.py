@@ -76,6 +76,8 @@ class Partition:
     @classmethod
     def of_blocks(cls, shapes: Sequence[Shape], axes: tuple[int, ...], parts: Shape) -> Partition:
         """Return the partition with the process grid `parts` where rank ``r`` has ``shapes[r]``."""
+        if len(shapes) == 1:
+            return cls(Grid(shapes[0], tuple([even_edges(n, 1) for n in shapes[0]])), axes)
         counts = [[n] for n in shapes[0]]
         for position, axis in enumerate(axes):
             stride = math.prod(parts[position + 1 :])

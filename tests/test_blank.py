@@ -66,6 +66,7 @@ def test_terabytes_cost_as_little_as_megabytes(tmp_path, name, options, dtype):
 
 
 def test_formats_without_chunks_and_wrong_arguments(tmp_path):
+    assert slabio.empty(np.array([2, 3])).schema.shape == (2, 3)
     slabio.save(slabio.empty(3), tmp_path / "a.npy")
     assert np.isnan(np.load(tmp_path / "a.npy")).tolist() == [True] * 3
     slabio.save(slabio.empty((), "f4"), tmp_path / "a.h5", "v")

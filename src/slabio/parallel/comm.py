@@ -124,10 +124,13 @@ class Team:
         return result, number, True
 
     def ask_root_numbers(
-        self, work: Callable[[], list[int]], answer: Callable[[list[list[int]]], list[list[int]]]
+        self, work: Callable[[], tuple[T, int]], answer: Callable[[T], list[int]]
     ) -> list[int]:
-        """`ask_root` in three messages, for integers. No answer is longer than its question."""
-        return interrupts.allowing(lambda: answer([work()])[0])
+        """`ask_root` in three messages, for short questions whose answers are integers.
+
+        `work` gives the question and the length of its answer. Rank 0 answers rank by rank.
+        """
+        return interrupts.allowing(lambda: answer(work()[0]))
 
     def duplicate(self) -> Team:
         """The same ranks, with messages that never mix with these. Collective."""

@@ -160,40 +160,42 @@ class ParallelTeam(Team, ABC):
             self.agree(compare)
 
     def ask_root_numbers(
-        self, work: Callable[[], list[int]], answer: Callable[[list[list[int]]], list[list[int]]]
+        self, work: Callable[[], tuple[T, int]], answer: Callable[[T], list[int]]
     ) -> list[int]:
-        count = 0 if self.rank else self.size
+        askers = 0 if self.rank else self.size
 
         def widen(width: int) -> None:
-            self._rows, self._widest = np.empty(width * (count + 1), np.int64), width
+            if width > self._widest:
+                self._rows, self._widest = np.empty(width * (askers + 1), np.int64), width
 
-        def ask() -> list[int]:
-            if not self._widest:
-                widen(_USUAL_QUESTION)
-            return work()
+        def ask() -> tuple[bytes, int]:
+            widen(_USUAL_QUESTION)
+            question, count = work()
+            return _dumps(question), count
 
-        question, longest = self._settle(_Kind.ASK, ask, len)
-        if (width := longest + 1) > _USUAL_QUESTION:
+        # A row has a pickled question, and then in its place a flag of failure and the answer.
+        (pickled, count), width = self._settle(
+            _Kind.ASK, ask, lambda both: max(len(both[0]) // 8, both[1]) + 1
+        )
+        if width > _USUAL_QUESTION:
             # A rank that failed between two messages could not tell the others.
-            self.agree(lambda: widen(2 * width) if width > self._widest else None)
-        # Each row has a count, and then that many numbers.
-        own, flat = self._rows[:width], self._rows[width : width * (count + 1)]
-        rows, ranks = flat.reshape(count, width), np.arange(self.size)
-        own[: len(question) + 1] = [len(question), *question]
+            self.agree(partial(widen, width))
+        own, flat = self._rows[:width], self._rows[width : width * (askers + 1)]
+        rows, ranks, error = flat.reshape(askers, width), np.arange(self.size), None
         mine = Runs.in_turn(own.view(np.uint8), (ranks == 0) * own.nbytes)
-        at_root = Runs.in_turn(flat.view(np.uint8), (ranks < count) * own.nbytes)
+        at_root = Runs.in_turn(flat.view(np.uint8), (ranks < askers) * own.nbytes)
+        mine.buffer.data[: len(pickled)] = pickled
         self.swap(mine, at_root)
-        error = None
         try:
-            questions = [row[1 : row[0] + 1].tolist() for row in rows]
-            for row, numbers in zip(rows, answer(questions) if questions else (), strict=True):
-                row[: len(numbers) + 1] = [len(numbers), *numbers]
+            for row in rows:
+                numbers = answer(pickle.loads(row.data))
+                row[: len(numbers) + 1] = [0, *numbers]
         except BaseException as caught:
-            error, rows[:, 0], own[0] = caught, -1, -1
+            error, rows[:, 0] = caught, 1
         self.swap(at_root, mine)
-        if error is not None or own[0] < 0:
+        if own[0]:
             self.agree(partial(_raise_any, error))
-        answered: list[int] = own[1 : own[0] + 1].tolist()
+        answered: list[int] = own[1 : count + 1].tolist()
         return answered
 
     @contextmanager

@@ -12,9 +12,11 @@ import numpy as np
 from mpi4py import MPI
 
 import slabio
+from slabio.engine.collective import stripes as relay
 from slabio.engine.storage.output import OutputFile
 from slabio.parallel.comm import team_of
 
+CALLS = "agreements", "exchanges", "broadcast"
 seen = defaultdict(list)
 
 
@@ -26,6 +28,14 @@ class Counting(MPI.Intracomm):
     def Iallreduce(self, *arguments):
         seen["agreements"].append(1)
         return super().Iallreduce(*arguments)
+
+    def Ialltoall(self, *arguments):
+        seen["exchanges"].append(1)
+        return super().Ialltoall(*arguments)
+
+    def Ialltoallv(self, *arguments):
+        seen["exchanges"].append(1)
+        return super().Ialltoallv(*arguments)
 
     def Idup(self, info=None):
         return Counting(self.Dup()), MPI.Request()
@@ -63,6 +73,7 @@ def counting(name):
             "shared stripes": sum(len(some) > 1 for some in writers.values()),
             "broadcast": sum(ranks[0].get("broadcast", ())),
             "agreements": len(ranks[0]["agreements"]),
+            "calls": sum(len(ranks[0].get(key, ())) for key in CALLS),
         }
 
 
@@ -93,8 +104,14 @@ with slabio.Writer(folder / "run.nc", compression="gzip", flush_every=1, comm=gr
     for step in range(3):
         with counting("commit"):
             out.write({f"v{n}": small for n in range(20)}, at=step)
+with slabio.Writer(folder / "long.nc", compression="gzip", flush_every=9, comm=grid.comm) as out:
+    for step in range(3):
+        with counting("step"):
+            out.write({"v": field}, at=step)
+relay.ROUND_BYTES = 2**20  # The writers take their stripes in several turns.
+slabio.save(field, folder / "turns.h5", "v")
 if not MPI.COMM_WORLD.rank:
-    for name in ("gzip.h5", "contiguous.h5", "run.nc"):
+    for name in ("turns.h5", "gzip.h5", "contiguous.h5", "run.nc"):
         with h5py.File(folder / name) as file:
             stored = file["v19"][2] if name == "run.nc" else file["v"][...]
         assert (stored == whole[: len(stored), : stored.shape[1]]).all()

@@ -36,8 +36,10 @@ from slabio.parallel.scratch import Arena, Scratch
 from slabio.structs import dataclass
 
 Progress: TypeAlias = Callable[[int, int], object]
-_Place: TypeAlias = Callable[[int, Sequence[BlockIndex], Sequence[int]], Sequence[int]]
-"""Finds offsets for units, given the number of their track, their positions and their sizes."""
+_Request: TypeAlias = tuple[int, list[BlockIndex], list[int]]
+"""Units that need a place in the file: the number of their track, their positions and sizes."""
+_Place: TypeAlias = Callable[[list[_Request]], list[int]]
+"""Finds the offsets of those units, on rank 0."""
 
 
 def write(
@@ -175,14 +177,17 @@ class Executor:
         `batches` is iterated within a collective, so it may fail on any rank.
         """
 
-        def place(number: int, units: Sequence[BlockIndex], sizes: Sequence[int]) -> Sequence[int]:
+        def place(requests: list[_Request]) -> list[int]:
             assert root is not None
-            (track := self._tracks[number]).extend(root)
-            return root.reserve(track.name, units, sizes)
+            offsets = list[int]()
+            for number, units, sizes in requests:
+                (track := self._tracks[number]).extend(root)
+                offsets += root.reserve(track.name, units, sizes)
+            return offsets
 
         work = _Work(files, place if self._team.size == 1 else None)
 
-        def encode() -> list[int]:
+        def encode() -> tuple[list[_Request], int]:
             for track, units in batches:
                 if track.is_whole:
                     values: Any = units[0][1]
@@ -194,33 +199,19 @@ class Executor:
                     track.extend(root)
                     for unit in units:
                         root.put(track.name, *_Task(0, track, [unit]).stored(Scratch())[0])
-            return work.encode()
-
-        def answer(questions: list[list[int]]) -> list[list[int]]:
-            return [self._places(question, place) for question in questions]
+            requests = work.encode()
+            return requests, sum(len(sizes) for _, _, sizes in requests)
 
         def write() -> bool:
-            work.write(encode() if offsets is None else offsets)
+            if not self._needs_places:
+                encode()
+            work.write(offsets)
             return finish()
 
-        offsets = self._team.ask_root_numbers(encode, answer) if self._needs_places else None
+        offsets = self._team.ask_root_numbers(encode, place) if self._needs_places else []
         outcome = bool(self._team.most(write))
         files.deliver()
         return outcome
-
-    def _places(self, question: list[int], place: _Place) -> list[int]:
-        """Return the offsets of the units that `_Work.encode` has listed on one rank."""
-        offsets: list[int] = []
-        at = 0
-        while at < len(question):
-            number, count = question[at : at + 2]
-            ndim, first = len(self._tracks[number].sink.grid.shape), at + 2 + count
-            units = [
-                tuple(question[first + n * ndim : first + (n + 1) * ndim]) for n in range(count)
-            ]
-            offsets += place(number, units, question[at + 2 : first])
-            at = first + count * ndim
-        return offsets
 
 
 @dataclass(eq=False)
@@ -238,6 +229,12 @@ class _Task:
     def sink(self) -> PackedSink:
         assert isinstance(self.track.sink, PackedSink)
         return self.track.sink
+
+    def request(self) -> _Request:
+        units = [block_of(unit) for unit, _ in self.units]
+        if self.encoded is None:
+            return self.number, units, [self.sink.unit_bytes or 0] * len(units)
+        return self.number, units, [*map(len, self.encoded)]
 
     def stored(self, scratch: Scratch) -> Batch:
         """Return the units with their values assembled and converted."""
@@ -284,12 +281,8 @@ class _Work:
             encoded: list[Any] = [block.data for _, block in stored]
             self._copied.append(_Task(number, track, stored, encoded))
 
-    def encode(self) -> list[int]:
-        """Write the units that have their place, and encode those whose size is not yet known.
-
-        The result lists the units that need a place, task by task: the number of the track, how
-        many units there are, their sizes, and their positions in the grid.
-        """
+    def encode(self) -> list[_Request]:
+        """Write the units that have their place, and encode those whose size is not yet known."""
         count = sum(len(batch.units) for batch in self._batches)
         shared, sized = list[_Task](), list[_Task]()
         for batch in self._batches:
@@ -306,13 +299,7 @@ class _Work:
         _share_out(self._start, shared + [task for task in self._copied if not task.encoded])
         self._unplaced = self._unplaced[self._placed :] + sized
         self._unplaced += [task for task in self._copied if task.encoded]
-        question: list[int] = []
-        for task in self._unplaced:
-            sizes = [task.sink.unit_bytes or 0] * len(task.units)
-            question += task.number, len(task.units)
-            question += sizes if task.encoded is None else map(len, task.encoded)
-            question += [span.block for unit, _ in task.units for span in unit]
-        return question
+        return [task.request() for task in self._unplaced]
 
     def write(self, offsets: Sequence[int]) -> None:
         """Write the units that `encode` has listed, at these offsets."""
@@ -334,8 +321,7 @@ class _Work:
             while self._place and self._placed < len(self._unplaced):
                 if (first := self._unplaced[self._placed]).encoded is None:
                     break
-                units = [block_of(unit) for unit, _ in first.units]
-                first.offsets = self._place(first.number, units, list(map(len, first.encoded)))
+                first.offsets = self._place([first.request()])
                 self._placed += 1
                 due.append(first)
         self._write_encoded(due)

@@ -22,6 +22,7 @@ from hypothesis import strategies as st
 import slabio
 from slabio.cli import main
 from slabio.file_formats.hdf5 import inspection
+from tests.counting import io_counters
 from tests.file_formats.hdf5 import drawn
 from tests.support import on_root, sample
 from tests.verbs.copy_facts import hdf5_facts, netcdf_facts, zarr_documents
@@ -768,3 +769,36 @@ def test_diff_proves_a_copy_into_another_format(data, tmp_path, name, target):
     slabio.edit(copy, variable, attrs={"_FillValue": -123.0, "missing_value": -123.0})
     slabio.edit(copy, variable, attrs={"missing_value": None})
     assert main(["diff", "--attrs", "--no-decode", str(source), str(copy)]) == 1
+
+
+def write_integers(path, last):
+    values = np.arange(2**22, dtype="i4")
+    values[-1] = last
+    if path.suffix == ".h5":
+        with h5py.File(path, "w") as file:
+            file["v"] = values
+    else:
+        with netCDF4.Dataset(path, "w") as file:
+            file.createDimension("x", len(values))
+            file.createVariable("v", "i4", "x")[:] = values
+
+
+@pytest.mark.parametrize(("source", "target"), [("a.nc", "b.zarr"), ("a.h5", "b.nc")])
+def test_large_integers_are_read_once_across_formats(tmp_path, source, target):
+    write_integers(tmp_path / source, 0)
+    slabio.convert(tmp_path / source, tmp_path / target)  # It imports what it needs.
+    with io_counters() as counted:
+        slabio.convert(tmp_path / source, tmp_path / target, mode="w")
+    assert counted["rchar"] < 1.2 * 2**24
+    with xr.open_dataset(tmp_path / target) as copy:
+        assert (copy.v.dtype, copy.v[-2:].values.tolist()) == ("i4", [2**22 - 2, 0])
+
+
+@pytest.mark.collective
+@pytest.mark.parametrize(("source", "target"), [("a.nc", "b.zarr"), ("a.h5", "b.nc")])
+def test_a_late_default_fill_value_keeps_its_meaning(folder, source, target):
+    default = netCDF4.default_fillvals["i4"]
+    on_root(lambda: write_integers(folder / source, default))
+    slabio.convert(folder / source, folder / target)
+    last = on_root(lambda: xr.load_dataset(folder / target).v[-2:].values)
+    np.testing.assert_equal(last, [2**22 - 2, np.nan if source == "a.nc" else default])

@@ -4,26 +4,37 @@ from __future__ import annotations
 
 import posixpath
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from slabio.cf.missing import default_fill, implied_marker, marked
+from slabio.cf.packing import is_scaled
 from slabio.cf.references import bounds_of, companions_of, data_variables, named_in
+from slabio.engine.collective.write import Progress
+from slabio.engine.source import Source
 from slabio.errors import FormatError, naming
-from slabio.file_formats.base import UNNAMED, Ability, Catalog, Format, Origin
+from slabio.file_formats.base import UNNAMED, Ability, Catalog, Format
 from slabio.file_formats.capacity import Capacity
-from slabio.geometry.index import as_key
+from slabio.geometry.index import Array, as_key
 from slabio.geometry.selection import parse_selection
 from slabio.loading.catalogs import warn
 from slabio.loading.paths import is_pattern
 from slabio.loading.request import Request, find_variable
-from slabio.saving.copies import as_copy, format_of_copy, is_update
+from slabio.parallel.comm import Team
+from slabio.saving.batches import store_in_batches
+from slabio.saving.copies import as_copy, as_stored, format_of_copy, is_update
 from slabio.saving.inputs import Contents, Item, check_name, with_coordinates
 from slabio.saving.options import Settings
 from slabio.schema import Attrs, group_of, leaf_of
 from slabio.views.labelled import Labelled
+from slabio.views.mapped import Mapped
+
+_LARGE = 2**23
+"""The bytes from which a second read of a variable costs more than the rest of its copy."""
 
 
 def contents_of(
@@ -93,6 +104,56 @@ def fitted(
         warn([f"{settings.path}: the copy cannot keep {_listed(lost)}"])
     opaque = [] if by_library else _opaque_parts(contents, catalog, is_whole)
     return screened(contents, settings, writer, skip, opaque, by_library), settings
+
+
+def store_copy(
+    team: Team, contents: Contents, settings: Settings, progress: Progress | None
+) -> None:
+    """Save the result of `fitted`. Collective.
+
+    Across formats, integers need a ``_FillValue`` only if some cell holds netCDF's default fill
+    value, and a save reads them once more to find out. Few large variables do. So those are
+    checked as they are written, and the copy starts over if one does.
+    """
+    items = contents.items.items()
+    hopeful = team.agree(lambda: {name: _unmarked(i, settings.of(name, i)) for name, i in items})
+    with suppress(_HoldsDefaultError):
+        return store_in_batches(team, replace(contents, items=hopeful), settings, progress)
+    return store_in_batches(team, contents, settings, progress)
+
+
+class _HoldsDefaultError(Exception):
+    """A cell holds netCDF's default fill value, though its variable was planned without it."""
+
+
+def _unmarked(item: Item, own: Settings) -> Item:
+    """Return a large item of integers as one without netCDF's default, and any other as it is."""
+    schema, data = item.schema, item.data
+    if schema.dtype.kind not in "iu" or schema.nbytes < _LARGE or item.is_verbatim:
+        return item
+    # Chunks that can be moved are better decoded for a look than encoded anew.
+    may_move = (
+        schema.encoding and schema.encoding.compression and not (own.compression or own.chunks)
+    )
+    is_recoded = own.dtype is not None or own.pack or own.fill_value is not None or own.updates
+    is_marked = "_FillValue" in schema.attrs or schema.is_decoded or is_scaled(schema.attrs)
+    default, implied = default_fill(schema.dtype), implied_marker(schema)
+    format = own.choose_format()
+    is_crossing = (implied is None) == format.has_netcdf_types and implied in (None, default)
+    if may_move or is_recoded or is_marked or default is None or not is_crossing:
+        return item
+    if Ability.LABELS not in format.abilities or not isinstance(data, Source):
+        return item
+    schema = replace(schema, implied_fill=None)
+    checked = Mapped(schema, data, partial(_copy_unless_held, default))
+    return replace(item, schema=schema, data=checked, holds_default=False)
+
+
+def _copy_unless_held(default: Any, values: Array, out: Array) -> None:
+    if marked(values, [default]) is not None:
+        raise _HoldsDefaultError
+    if out is not values:
+        out[...] = values
 
 
 def _opaque_parts(contents: Contents, catalog: Catalog, is_whole: bool) -> list[str]:
@@ -241,15 +302,57 @@ def screened(
         for name, item in items.items()
         if not contents.is_verbatim and (loss := capacity.loss_of(item.schema))
     )
-    screen = _Screen(settings, capacity, format.hidden_attrs, contents.origin, by_library)
-    screen.refusals |= dict.fromkeys(opaque, TypeError("only a copy to a new HDF5 file keeps it"))
+    refusals: dict[str, Exception] = dict.fromkeys(
+        opaque, TypeError("only a copy to a new HDF5 file keeps it")
+    )
+
+    def passes(what: str, check: Callable[..., None], *arguments: Any) -> bool:
+        try:
+            check(*arguments)
+        except (TypeError, ValueError) as error:
+            refusals[what] = error
+        return what not in refusals
+
+    def check_attribute(key: str, value: Any) -> None:
+        if key in format.hidden_attrs:
+            raise ValueError("the format keeps that name for itself")
+        if key != "_FillValue":  # It has its variable's type, and is stored in its own way.
+            capacity.check_attribute(key, value)
+
+    def held_attrs(owner: str, attrs: Attrs) -> Attrs:
+        return {
+            key: value
+            for key, value in attrs.items()
+            if by_library
+            or passes(f"the attribute {key!r} of {owner}", check_attribute, key, value)
+        }
+
+    def holds(name: str, item: Item) -> bool:
+        if name in untouched or (item.is_verbatim and capacity.keeps(item.schema)):
+            return True
+        schema = as_stored(item, settings.of(name, item))
+        return passes(repr(name), capacity.check_variable, name, schema, item.is_label)
+
+    untouched, kept = contents.origin.untouched if contents.origin and by_library else {}, contents
     # In an update the variables in the file decide what fits, and the plan checks that.
-    kept = contents if settings.updates and not skip else screen.contents(contents)
-    if not screen.refusals:
+    if skip or not settings.updates:
+        items = {name: item for name, item in items.items() if holds(name, item)}
+        gone = {leaf_of(name) for name in contents.items} - set(map(leaf_of, items))
+        for name, item in items.items():
+            attrs = _without_coordinates(held_attrs(repr(name), item.schema.attrs), gone)
+            coords = tuple(coord for coord in item.schema.coords if coord in items)
+            items[name] = replace(item, schema=replace(item.schema, attrs=attrs, coords=coords))
+        groups = {
+            name: held_attrs(f"the group {f'/{name}'!r}", attrs)
+            for name, attrs in contents.groups.items()
+            if not name or passes(f"the group {name!r}", capacity.check_group, name)
+        }
+        kept = replace(contents, items=items, groups=groups)
+    if not refusals:
         return kept
-    listed = _listed([f"{what} ({error})" for what, error in screen.refusals.items()])
+    listed = _listed([f"{what} ({error})" for what, error in refusals.items()])
     problem = f"{settings.path}: {format.name} cannot hold {listed}"
-    is_type = any(isinstance(error, TypeError) for error in screen.refusals.values())
+    is_type = any(isinstance(error, TypeError) for error in refusals.values())
     if contents.data and not kept.data:
         raise (TypeError if is_type else ValueError)(problem)
     if not skip:
@@ -257,70 +360,6 @@ def screened(
         raise (TypeError if is_type else ValueError)(f"{problem}; {remedy}")
     warn([f"{problem}; these are left out"])
     return kept
-
-
-class _Screen:
-    """Drops what the format refuses, and collects the reasons."""
-
-    def __init__(
-        self,
-        settings: Settings,
-        capacity: Capacity,
-        reserved: frozenset[str],
-        origin: Origin | None,
-        by_library: bool,
-    ) -> None:
-        self._by_library = by_library
-        self._untouched = origin.untouched if origin and by_library else {}
-        self._settings, self._capacity, self._reserved = settings, capacity, reserved
-        self.refusals: dict[str, Exception] = {}
-
-    def contents(self, contents: Contents) -> Contents:
-        held = {name: item for name, item in contents.items.items() if self._holds(name, item)}
-        gone = {leaf_of(name) for name in contents.items} - set(map(leaf_of, held))
-        items = {}
-        for name, item in held.items():
-            attrs = _without_coordinates(self._attrs(repr(name), item.schema.attrs), gone)
-            coords = tuple(coord for coord in item.schema.coords if coord in held)
-            items[name] = replace(item, schema=replace(item.schema, attrs=attrs, coords=coords))
-        check = self._capacity.check_group
-        groups = {
-            name: self._attrs(f"the group {f'/{name}'!r}", attrs)
-            for name, attrs in contents.groups.items()
-            if not name or self._passes(f"the group {name!r}", partial(check, name))
-        }
-        return replace(contents, items=items, groups=groups)
-
-    def _holds(self, name: str, item: Item) -> bool:
-        if name in self._untouched or (item.is_verbatim and self._capacity.keeps(item.schema)):
-            return True
-        own = self._settings.of(name, item)
-        dtype = own.pack.dtype if own.pack else own.dtype
-        schema = item.schema if dtype is None else replace(item.schema, dtype=dtype)
-        return self._passes(
-            repr(name), lambda: self._capacity.check_variable(name, schema, item.is_label)
-        )
-
-    def _attrs(self, owner: str, attrs: Attrs) -> Attrs:
-        def check(key: str, value: Any) -> None:
-            if key in self._reserved:
-                raise ValueError("the format keeps that name for itself")
-            self._capacity.check_attribute(key, value)
-
-        return {
-            key: value
-            for key, value in attrs.items()
-            if self._by_library
-            or key == "_FillValue"  # It has its variable's type, and is stored in its own way.
-            or self._passes(f"the attribute {key!r} of {owner}", partial(check, key, value))
-        }
-
-    def _passes(self, what: str, check: Callable[[], None]) -> bool:
-        try:
-            check()
-        except (TypeError, ValueError) as error:
-            self.refusals[what] = error
-        return what not in self.refusals
 
 
 def _without_coordinates(attrs: Attrs, gone: set[str]) -> Attrs:

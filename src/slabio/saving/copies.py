@@ -91,6 +91,12 @@ def _first_file(source: Any) -> Any:
     return _first_file(source.base) if isinstance(source, View) else getattr(source, "file", None)
 
 
+def as_stored(item: Item, own: Settings) -> Schema:
+    """Return the item's schema with the type that its settings ask for."""
+    dtype = own.pack.dtype if own.pack else own.dtype
+    return item.schema if dtype is None else replace(item.schema, dtype=dtype)
+
+
 def is_update(settings: Settings) -> bool:
     """Tell whether a conversion goes into a single file that is there already, and stays."""
     return settings.updates and is_file(settings.path)
@@ -155,10 +161,7 @@ def _classic_variant(contents: Contents, settings: Settings, version: int) -> st
         model = ClassicModel("", candidate, "")
         try:
             for name, item in contents.items.items():
-                own = owns[name]
-                dtype = own.pack.dtype if own.pack else own.dtype
-                schema = item.schema if dtype is None else replace(item.schema, dtype=dtype)
-                model.check_variable(name, schema, item.is_label)
+                model.check_variable(name, as_stored(item, owns[name]), item.is_label)
             model.stored_attrs(contents.groups.get("", {}), "")
         except (TypeError, ValueError):
             continue

@@ -21,8 +21,8 @@ from slabio.loading.paths import PathLike, Sources
 from slabio.loading.request import Concat, Decoding, Names, Request, is_file_order
 from slabio.parallel.comm import Team, collective_call
 from slabio.parallel.launch import as_comm
-from slabio.saving.batches import store_in_batches, target_of
-from slabio.saving.convert import contents_of, fitted
+from slabio.saving.batches import target_of
+from slabio.saving.convert import contents_of, fitted, store_copy
 from slabio.saving.inputs import Contents
 from slabio.saving.options import ARGUMENTS, Settings
 from slabio.schema import Attrs, leaf_of
@@ -121,12 +121,18 @@ def convert(
     <Variable 'n' (dim_0: 2, dim_1: 3) float32>
     """
     with collective_call("convert", target, as_comm(comm)) as team:
-        joins = concat is not None or stack is not None
-        settings = team.agree(partial(_settings, target, format, memory, joins, options))
-        skip = team.agree(partial(_skips, unsupported))
 
-        # Listed once, because an iterator of paths would be used up by the first request.
-        source = team.agree(partial(_listed, source))
+        def check() -> tuple[Settings, Any]:
+            if unsupported not in ("error", "skip"):
+                raise ValueError(f'unsupported takes "error" or "skip", not {unsupported!r}')
+            joins = concat is not None or stack is not None
+            # An iterator of paths would be used up by the first request.
+            is_once = isinstance(source, Iterator) and not hasattr(source, "read")
+            return _settings(target, format, memory, joins, options), [
+                *source
+            ] if is_once else source
+
+        settings, source = team.agree(check)
         choice = {"drop": drop, "sel": sel, "points": points}
         wanted = _Wanted(source, name, choice, concat, stack, source_format)
         access = {k: v for k, v in (options | dict(source_options or {})).items() if k == _STORAGE}
@@ -149,19 +155,11 @@ def convert(
         )
         if settings.updates:
             team.from_root(partial(_check_apart, request, settings.path))
-        asked = (select, rename, decode, dtype)
-        if (
-            reader is writer
-            and all(a is None for a in asked)
-            and _changes_nothing(request, settings)
-        ):
-            catalog, unplanned, head_start = _opened_for_plain_copy(team, request, settings)
+        is_plain = reader is writer and select is None and rename is None and decode is None
+        if is_plain and dtype is None and _changes_nothing(request, settings):
+            catalog, unplanned = _opened_for_plain_copy(team, request, settings)
         else:
-            (catalog, request, rename), unplanned, head_start = (
-                _opened(team, request, rename),
-                None,
-                0,
-            )
+            (catalog, request, rename), unplanned = _opened(team, request, rename), {}
         stored = _packings(team, catalog, settings) if decode is None else {}
 
         def prepare() -> tuple[Contents, Settings]:
@@ -173,14 +171,22 @@ def convert(
             cast = _with_cast(settings, dtype if casts_late else None, contents)
             is_whole = request.name is None and not request.choice.names
             contents, cast = fitted(
-                contents, cast, named[0], (reader, writer), is_whole=is_whole, skip=skip
+                contents,
+                cast,
+                named[0],
+                (reader, writer),
+                is_whole=is_whole,
+                skip=unsupported == "skip",
             )
             if unplanned and contents.origin:
-                contents = replace(contents, origin=replace(contents.origin, unplanned=unplanned))
+                contents = replace(
+                    contents, origin=replace(contents.origin, unplanned=frozenset(unplanned))
+                )
             return contents, cast
 
-        report = progress and (lambda done, total: progress(head_start + done, head_start + total))
-        store_in_batches(team, *team.agree(prepare), report)
+        copied = sum(unplanned.values())
+        report = progress and (lambda done, total: progress(copied + done, copied + total))
+        store_copy(team, *team.agree(prepare), report)
 
 
 def _settings(
@@ -221,29 +227,23 @@ def _changes_nothing(request: Request, settings: Settings) -> bool:
 
 def _opened_for_plain_copy(
     team: Team, request: Request, settings: Settings
-) -> tuple[Catalog, frozenset[str], int]:
-    """Open the source of a copy that changes nothing, without the datasets that HDF5 will copy.
+) -> tuple[Catalog, dict[str, int]]:
+    """Return the catalog of the variables to plan, and the bytes of each that HDF5 will copy."""
 
-    Return its catalog, their names and their bytes.
-    """
-
-    def complete(outline: Catalog) -> tuple[Catalog, frozenset[str], int]:
-        found = None
+    def complete() -> tuple[Catalog, dict[str, int]]:
         # Without mode=, a target that exists is compared with the names of all variables.
         is_free = settings.mode is not None or not is_file(settings.path)
         if is_free and isinstance(outline.file, FileRef) and outline.version is None:
             from slabio.file_formats.hdf5.original import divide
 
-            found = divide(outline.file)
-        if found is None or not found.unplanned:
-            return including(outline, None, request.label), frozenset(), 0
-        catalog = replace(including(outline, found.planned, request.label), more=None)
-        listed = found.unplanned.keys() & catalog.variables.keys()  # Coordinates come along.
-        nbytes = sum(size for name, size in found.unplanned.items() if name not in listed)
-        return catalog, frozenset(found.unplanned), nbytes
+            planned, small = divide(outline.file)
+            catalog = including(outline, planned, request.label)  # Coordinates come along.
+            if small := {name: n for name, n in small.items() if name not in catalog.variables}:
+                return replace(catalog, more=None), small
+        return including(outline, None, request.label), {}
 
     outline = open_catalog(team, request, parts=[])
-    return team.from_root(partial(complete, outline)) if outline.more else (outline, frozenset(), 0)
+    return team.from_root(complete) if outline.more else (outline, {})
 
 
 def _packings(team: Team, catalog: Catalog, settings: Settings) -> dict[str, Attrs]:
@@ -360,12 +360,6 @@ def _by_side(
     return reading, writing
 
 
-def _skips(unsupported: Any) -> bool:
-    if unsupported not in ("error", "skip"):
-        raise ValueError(f'unsupported takes "error" or "skip", not {unsupported!r}')
-    return bool(unsupported == "skip")
-
-
 def _with_cast(settings: Settings, dtype: Any, contents: Contents) -> Settings:
     """Return the settings with `dtype` as an option of each data variable that has none."""
     if dtype is None:
@@ -415,7 +409,3 @@ def _formats(
         if not (suffix := os.path.splitext(first)[1]) or not settings.path.endswith(suffix):
             raise
         return (reader, reader), reader
-
-
-def _listed(source: Any) -> Any:
-    return list(source) if isinstance(source, Iterator) and not hasattr(source, "read") else source

@@ -14,7 +14,7 @@ from __future__ import annotations
 import errno
 import os
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 import h5py
@@ -82,17 +82,6 @@ def opened_file(file: File) -> Iterator[tuple[h5py.File, File]]:
             failure, stream.error = stream.error, None
         if failure is not None:
             raise failure
-
-
-@contextmanager
-def opened_root(file: File) -> Iterator[h5f.FileID]:
-    """Like `opened_file`, but yield the low-level handle, and do not wait for a writer."""
-    if isinstance(file, FileRef):
-        with closing(h5f.open(os.fsencode(file.path), h5f.ACC_RDONLY)) as root:
-            yield root
-    else:
-        with opened_file(file) as (h5, _):
-            yield h5.id
 
 
 def without_waiting(file: File, look: Callable[[], T]) -> T:

@@ -96,17 +96,13 @@ def put_in_order(group: h5g.GroupID, ranks: Mapping[bytes, int]) -> None:
             group.links.move(spare, group, leaf, lcpl=link_properties(leaf))
 
 
-class Division(NamedTuple):
-    """The datasets of a copy that changes nothing, by what copies them."""
+def divide(file: File) -> tuple[list[str], dict[str, int]]:
+    """Return the variables that a plain copy must plan, and the bytes of each other dataset.
 
-    planned: list[str]
-    unplanned: dict[str, int]
-    """The small ones of plain types, which HDF5 copies exactly, with the bytes of their values."""
-
-
-def divide(file: File) -> Division | None:
-    """Sort a file's datasets without inspecting them. None if its links call for an inspection."""
-    planned, sizes, seen = [], {}, set()
+    Those are the small ones of plain types. Both are empty if the file is damaged, has external
+    links or gives an object two names, since only an inspection can deal with these.
+    """
+    planned, sizes, seen = list[str](), dict[str, int](), set[int]()
 
     def sort(link: bytes, info: h5l.LinkInfo) -> bool | None:  # True ends the visit.
         if info.type != h5l.TYPE_HARD:
@@ -122,17 +118,11 @@ def divide(file: File) -> Division | None:
                 planned.append(_variable_name(name))
         return None
 
-    with opened_file(file) as (h5, _):
-        root = h5.id
-        try:
-            if is_live(h5) or root.links.visit(sort, info=True):
-                return None
-        except Exception as error:
-            if not is_complaint(error):
-                raise
-            return None
-    file.check()
-    return Division(planned, sizes)
+    with suppress(FormatError), opened_file(file) as (h5, _):
+        file.check()
+        if not (is_live(h5) or (root := h5.id).links.visit(sort, info=True)):
+            return planned, sizes
+    return [], {}
 
 
 def _size_if_small(dataset: h5d.DatasetID) -> int | None:
@@ -534,7 +524,7 @@ class Original:
             return
         dtype = None
         with suppress(TypeError, ValueError):
-            dtype = attribute.dtype
+            dtype = cell_type(attribute).dtype
         if values is None and stored.detect_class(h5t.REFERENCE):
             if dtype is None:
                 raise TypeError(

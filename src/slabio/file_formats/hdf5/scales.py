@@ -14,11 +14,11 @@ from typing import Any
 
 import h5py
 import numpy as np
-from h5py import h5d, h5g, h5i, h5r
+from h5py import h5a, h5d, h5g, h5i, h5r
 
 from slabio.cf.references import places_of
 from slabio.file_formats.hdf5.access import links_of
-from slabio.file_formats.hdf5.attributes import create_attr
+from slabio.file_formats.hdf5.attributes import create_attr, values_of
 from slabio.schema import group_of
 
 BARE_DIMENSION = "This is a netCDF dimension but not a netCDF variable."
@@ -72,13 +72,17 @@ def name_of_scale(scale: h5d.DatasetID, user: str) -> str:
     return str((h5i.get_name(scale) or b"").decode(errors="backslashreplace").lstrip("/"))
 
 
+def _listed(dataset: h5d.DatasetID, name: bytes) -> Any:
+    return values_of(h5a.open(dataset, name)) if h5a.exists(dataset, name) else ()
+
+
 def users_of(scale: h5py.Dataset, longer_than: int = -1) -> Iterator[tuple[h5py.Dataset, int]]:
     """Yield each dataset and axis that has this scale, and is `longer_than` so many cells."""
-    for reference, axis in scale.attrs.get("REFERENCE_LIST", ()):
+    for reference, axis in _listed(scale.id, b"REFERENCE_LIST"):
         found = dataset_at(reference, scale.id)
         if found and 0 <= axis < found.rank and found.shape[axis] > longer_than:
             user = h5py.Dataset(found)
-            lists = itertools.islice(user.attrs.get("DIMENSION_LIST", ()), axis, axis + 1)
+            lists = itertools.islice(_listed(found, b"DIMENSION_LIST"), axis, axis + 1)
             scales = [dataset_at(ref, found) for refs in lists for ref in refs]
             # The header of a deleted dataset may still be intact, but no link leads to it.
             if scale.id in scales and user.name:

@@ -17,7 +17,7 @@ from slabio.engine.strided.layout import RawLayout
 from slabio.errors import FormatError
 from slabio.file_formats.hdf5.types import cell_type
 from slabio.geometry.grid import BlockIndex
-from slabio.geometry.index import Array, Shape
+from slabio.geometry.index import Array, Shape, c_strides
 from slabio.parallel.scratch import Scratch
 from slabio.structs import dataclass
 
@@ -180,15 +180,18 @@ class ChunkIndex:
         counts = [-(-n // c) for n, c in zip(shape, chunks, strict=True)]
         if math.prod(counts) >= 2**62:
             raise OSError(f"a grid of {counts} chunks cannot be real")
-        strides = np.array([math.prod(counts[axis + 1 :]) for axis in range(len(counts))])
-        table = np.frombuffer(found.numbers, np.uint64).reshape(-1, len(shape) + 3)
-        table = table[(table[:, :-3] < np.array(shape, np.uint64)).all(axis=1)]
-        if (table[:, -3:-1] > end).any() or (table[:, -3] + table[:, -2] > end).any():
+        strides = np.array(c_strides(tuple(counts), 1))
+        # As signed numbers, the corners and extents of a damaged index may be negative.
+        table = np.frombuffer(found.numbers, np.int64).reshape(-1, len(shape) + 3)
+        table = table[((table[:, :-3] < shape) & (table[:, :-3] >= 0)).all(axis=1)]
+        extents = table[:, -3:-1]
+        if len(table) and max(extents.view(np.uint64).max(), extents.sum(axis=1).max()) > end:
             raise OSError(f"a chunk lies beyond the file's {end} bytes")
-        signed = table.astype(np.int64)
-        entries = np.column_stack([signed[:, :-3] // chunks @ strides, signed[:, -3:]])
-        entries = np.vstack([entries[np.argsort(entries[:, 0])], [2**62, -1, 0, 0]])
-        return cls(strides, entries.T.copy())
+        numbers = table[:, :-3] // chunks @ strides
+        entries, order = np.empty((4, len(table) + 1), np.int64), numbers.argsort()
+        entries[0, :-1], entries[1:, :-1] = numbers[order], table[order, -3:].T
+        entries[:, -1] = 2**62, -1, 0, 0
+        return cls(strides, entries)
 
     def read(
         self,

@@ -16,16 +16,15 @@ from functools import lru_cache, partial
 from typing import Any
 
 import h5py
-import numpy as np
-from h5py import h5a, h5d, h5f, h5g, h5o, h5r, h5t
+from h5py import h5a, h5d, h5f, h5g, h5o, h5r
 
 from slabio.cf.references import REFERRING_ATTRS
 from slabio.engine.source import Source
 from slabio.engine.storage.ranges import File
 from slabio.engine.strided.layout import RawLayout
 from slabio.file_formats.base import MEANING_ATTRS, Catalog
-from slabio.file_formats.hdf5.access import links_of, opened_root
-from slabio.file_formats.hdf5.attributes import read_attrs
+from slabio.file_formats.hdf5.access import is_live, links_of, opened_file
+from slabio.file_formats.hdf5.attributes import read_attrs, values_of
 from slabio.file_formats.hdf5.scales import BARE_DIMENSION, dimension_length
 from slabio.file_formats.hdf5.sources import addressed
 from slabio.file_formats.hdf5.storage import extent_of, storage_of
@@ -51,42 +50,12 @@ def _expect(condition: object) -> None:
         raise _MismatchError
 
 
-@dataclass(frozen=True, eq=False)
-class _Attribute:
-    """An attribute of the template, with the HDF5 types for reading it from another file."""
-
-    name: bytes
-    stored_type: h5t.TypeID
-    memory_type: h5t.TypeID
-    values: np.ndarray[Any, Any]
-
-    @classmethod
-    def of(cls, dataset: h5d.DatasetID, name: bytes) -> _Attribute:
-        attribute = h5a.open(dataset, name)
-        values = np.zeros(attribute.shape or (), attribute.dtype)
-        memory_type = h5t.py_create(attribute.dtype)
-        if attribute.shape is not None:
-            attribute.read(values, memory_type)
-        return cls(name, attribute.get_type().copy(), memory_type, values)
-
-    def read_in(self, dataset: h5d.DatasetID) -> np.ndarray[Any, Any] | None:
-        """Return the attribute's values in another dataset, or None if type or shape differ."""
-        attribute = h5a.open(dataset, self.name)
-        values = np.zeros(self.values.shape, self.values.dtype)
-        if not attribute.get_type().equal(self.stored_type):
-            return None
-        try:
-            attribute.read(values, self.memory_type)
-        except TypeError:
-            return None
-        return values
-
-    def is_same_in(self, dataset: h5d.DatasetID) -> bool:
-        if (values := self.read_in(dataset)) is None:
-            return False
-        if values.dtype.hasobject:
-            return bool(values.tolist() == self.values.tolist())
-        return values.tobytes() == self.values.tobytes()
+def _attribute(dataset: h5d.DatasetID, name: bytes) -> Any:
+    """Return an attribute's type, shape and value, in a form that can be compared."""
+    if isinstance(values := values_of(h5a.open(dataset, name)), h5py.Empty):
+        return values.dtype
+    contents = values.tolist() if values.dtype.hasobject else values.tobytes()
+    return values.dtype, values.shape, contents
 
 
 class KnownDataset:
@@ -104,23 +73,21 @@ class KnownDataset:
         # no storage, unless parallel netCDF wrote it as >f4; type and storage are checked anyway.
         is_stored = schema is not None and self._storage.layout is not None
         read = self._names & (_READ - {b"NAME"} if is_stored and dataset.dtype != ">f4" else _READ)
-        self._attributes = [_Attribute.of(dataset, name) for name in read]
-        self._list = _Attribute.of(dataset, _SCALES) if _SCALES in self._names else None
+        self._attributes = {name: _attribute(dataset, name) for name in read}
         self._schemas: LRU[Shape, Schema] = LRU(64)
         """Files that share a schema object also share the work of decoding it."""
 
     def check_scales(self, dataset: h5d.DatasetID, opened: Mapping[str, h5d.DatasetID]) -> None:
         """Raise `_MismatchError` unless another file's dataset has the same dimension scales."""
-        if self._list is not None:
-            if (lists := self._list.read_in(dataset)) is None:
-                raise _MismatchError
+        if _SCALES in self._names:
+            lists = values_of(h5a.open(dataset, _SCALES))
             found = [[h5r.dereference(ref, dataset) for ref in refs] for refs in lists]
             _expect(found == [[opened[name] for name in names] for names in self.scales])
 
     def schema_in(self, dataset: h5d.DatasetID, netcdf: bool) -> Schema | None:
         """Return the schema of this dataset's counterpart in another file."""
         _expect(_noted_attributes(dataset) == self._names)
-        changed = {a.name for a in self._attributes if not a.is_same_in(dataset)}
+        changed = {n for n, known in self._attributes.items() if _attribute(dataset, n) != known}
         _expect(changed.isdisjoint(_STRUCTURE))
         attrs, reserved, _ = read_attrs(dataset, netcdf=netcdf) if changed else ({}, {}, ())
         if self.schema is None:
@@ -164,8 +131,9 @@ class Template:
     def catalog_of(self, file: File) -> Catalog | None:
         """Return the abridged catalog of another file, or None if that needs a full inspection."""
         try:
-            with opened_root(file) as root:
-                variables = self._variables(root, file)
+            with opened_file(file) as (h5, _):
+                _expect(not is_live(h5))
+                variables = self._variables(h5.id, file)
             file.check()
         except (_MismatchError, OSError, LookupError, RuntimeError, ValueError, TypeError):
             return None  # If the file is damaged, the full inspection says how.

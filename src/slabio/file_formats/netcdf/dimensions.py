@@ -28,7 +28,7 @@ from slabio.file_formats.hdf5.scales import (
     dimension_length,
     is_scale,
 )
-from slabio.file_formats.netcdf.classic import is_classic, read_header
+from slabio.file_formats.netcdf.classic import Header, is_classic, read_header
 from slabio.lru import LRU
 
 next_ids: LRU[FileVersion, int] = LRU(64)
@@ -43,18 +43,25 @@ class Dimension(NamedTuple):
 def visible_dimensions(path: str, group: str) -> dict[str, Dimension]:
     """Return the dimensions that a variable in `group` can use: its own and its ancestors'."""
     if is_classic(path):
-        header = read_header(FileRef.of(path))
-        return {dim: Dimension(n or header.records, not n) for dim, n in header.dims.items()}
+        return _classic_dimensions(read_header(FileRef.of(path)))
     parts = group.split("/") if group else []
     with opened(path) as (h5, _):
         groups = [h5.get("/" + "/".join(parts[:depth])) for depth in range(len(parts) + 1)]
-        return {
-            name: Dimension(dimension_length(node, len(node)), node.maxshape[0] is None)
-            for found in groups
-            if isinstance(found, h5py.Group)
-            for name, node in found.items()
-            if is_scale(node) and node.ndim
-        }
+        found = [_dimensions_in(one) for one in groups if isinstance(one, h5py.Group)]
+    return {name: dimension for own in found for name, dimension in own.items()}
+
+
+def _classic_dimensions(header: Header) -> dict[str, Dimension]:
+    return {dim: Dimension(n or header.records, not n) for dim, n in header.dims.items()}
+
+
+def _dimensions_in(group: h5py.Group) -> dict[str, Dimension]:
+    """Return the dimensions that a group defines, in the order of their ids."""
+    scales = {name: node for name, node in group.items() if is_scale(node) and node.ndim}
+    return {
+        name: Dimension(dimension_length(scale, len(scale)), scale.maxshape[0] is None)
+        for name, scale in sorted(scales.items(), key=lambda i: i[1].attrs.get(DIMENSION_ID, 0))
+    }
 
 
 def inherited_outline(plan: Plan) -> tuple[dict[str, Dimension], list[str]]:
@@ -67,17 +74,10 @@ def inherited_outline(plan: Plan) -> tuple[dict[str, Dimension], list[str]]:
     assert origin.file is not None
     if origin.version is not None:
         header = read_header(origin.file)
-        dims = {dim: Dimension(n or header.records, not n) for dim, n in header.dims.items()}
-        order = list(header.variables)
+        dims, order = _classic_dimensions(header), list(header.variables)
     else:
         with opened_file(origin.file) as (h5, _):
-            nodes = {name: h5.get(name) for name in h5}
-            scales = {n: d for n, d in nodes.items() if is_scale(d)}
-            dims = {
-                dim: Dimension(len(scales[dim]), scales[dim].maxshape[0] is None)
-                for dim in sorted(scales, key=lambda n: scales[n].attrs.get(DIMENSION_ID, 0))
-            }
-            order = [name.removeprefix(NOT_A_COORDINATE) for name in nodes]
+            dims, order = _dimensions_in(h5), [name.removeprefix(NOT_A_COORDINATE) for name in h5]
     schemas = plan.created.values()
     used = {dim for schema in schemas for dim in schema.dims}
     gone = {dim for schema in schemas if schema.encoding for dim in schema.encoding.stored_dims}

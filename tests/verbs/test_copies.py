@@ -152,6 +152,8 @@ def test_an_external_link_still_leads_to_its_values(tmp_path, target, kind):
 
 def test_a_plugins_filter_can_be_the_first_that_a_process_meets(tmp_path):
     with h5py.File(tmp_path / "a.h5", "w") as file:
+        add_many(file)
+        file.create_dataset("small", data=np.arange(100), **drawn.FILTERS["blosc"]())
         file.create_dataset("v", data=np.arange(10**5), **drawn.FILTERS["blosc"]())
     tool(sys.executable, "-m", "slabio", "convert", tmp_path / "a.h5", tmp_path / "b.h5")
     assert hdf5_facts(tmp_path / "b.h5") == hdf5_facts(tmp_path / "a.h5")
@@ -205,7 +207,7 @@ def test_a_link_takes_the_values_when_its_target_is_dropped(tmp_path):
 
 
 @pytest.mark.parametrize("suffix", [".nc", ".zarr"])
-def test_what_only_hdf5_holds_is_named_before_any_work(tmp_path, suffix):
+def test_what_only_hdf5_holds_is_named_before_any_work(tmp_path, capsys, suffix):
     with h5py.File(tmp_path / "a.h5", "w") as file:
         file["codes"], file["labels"], file["nothing"] = [1, 0], ["a", "b"], h5py.Empty("f4")
         file["codes"].attrs["categories"] = file.attrs["main"] = file["labels"].ref
@@ -219,6 +221,9 @@ def test_what_only_hdf5_holds_is_named_before_any_work(tmp_path, suffix):
     with pytest.warns(UserWarning, match=names):
         slabio.convert(tmp_path / "a.h5", target, unsupported="skip")
     assert set(slabio.open(target)) == {"codes", "labels"}
+    assert main(["diff", "--attrs", str(tmp_path / "a.h5"), str(target)]) == 1
+    found = capsys.readouterr().out
+    assert all(name in found for name in ("attribute categories", "'main'", "'nothing'"))
 
 
 @pytest.mark.sweep
@@ -802,3 +807,15 @@ def test_a_late_default_fill_value_keeps_its_meaning(folder, source, target):
     slabio.convert(folder / source, folder / target)
     last = on_root(lambda: xr.load_dataset(folder / target).v[-2:].values)
     np.testing.assert_equal(last, [2**22 - 2, np.nan if source == "a.nc" else default])
+
+
+@pytest.mark.filterwarnings("ignore:.*left out of the variables")
+def test_a_small_dataset_with_a_damaged_index_is_named(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        add_many(file)
+        file.create_dataset("bad", data=np.arange(9), chunks=(3,))
+    (tmp_path / "a.h5").write_bytes((tmp_path / "a.h5").read_bytes().replace(b"TREE\1", b"FREE\1"))
+    with pytest.raises(slabio.FormatError, match=r"bad cannot be read.*skip"):
+        slabio.convert(tmp_path / "a.h5", tmp_path / "b.h5")
+    slabio.convert(tmp_path / "a.h5", tmp_path / "b.h5", unsupported="skip")
+    assert len(slabio.open(tmp_path / "b.h5")) == 70

@@ -208,15 +208,16 @@ def _different_metadata(a: _Side, b: _Side) -> Iterator[str]:
     owners = {}
     for pair in _match(a, b)[0]:
         schemas = pair.a.schema, pair.b.schema
-        owners[pair.name] = pair.a.schema.attrs, pair.b.schema.attrs
-        if a.wanted.format != b.wanted.format:
-            owners[pair.name] = _own_attrs(*schemas), _own_attrs(*schemas[::-1])
+        is_mixed = a.wanted.format != b.wanted.format
+        owners[pair.name] = _own_attrs(*schemas, is_mixed), _own_attrs(*schemas[::-1], is_mixed)
     if not a.wanted.variable:
         ours, others = a.catalog.groups, b.catalog.groups
         owners |= {f"/{g}": (ours.get(g, {}), others.get(g, {})) for g in {**ours, **others}}
         for side, other in ((a, b), (b, a)):
             labels = side.catalog.variables.keys() - other.catalog.variables.keys() - {*side.data}
             yield from (f"{name}: only in {side.wanted.label}" for name in sorted(labels))
+            own, theirs = ({p for g in s.catalog.opaque.values() for p in g} for s in (side, other))
+            yield from (f"{part}: only in {side.wanted.label}" for part in sorted(own - theirs))
     for owner, (x, y) in owners.items():
         for key in {**x, **y}:
             if key not in x or key not in y:
@@ -226,17 +227,22 @@ def _different_metadata(a: _Side, b: _Side) -> Iterator[str]:
                 yield f"{owner}: the attribute {key} differs: {contrast}"
 
 
-def _own_attrs(schema: Schema, other: Schema) -> Attrs:
-    """Return the attributes without a ``_FillValue`` that only says what the `other` side implies.
+def _own_attrs(schema: Schema, other: Schema, is_mixed: bool) -> Attrs:
+    """Return the attributes to compare. Of those without a plain value, only the name counts.
 
-    A copy into another format states NaN, or netCDF's default fill value, to keep their meaning.
+    If the formats are mixed, a ``_FillValue`` that says what the `other` side implies is left out:
+    a copy states NaN, or netCDF's default fill value, to keep their meaning.
     """
-    fill = _plain_attribute(schema.attrs.get("_FillValue"))
-    is_implied = "_FillValue" not in other.attrs and fill in (
-        "NaN",
-        _plain_attribute(other.implied_fill),
-    )
-    return {key: v for key, v in schema.attrs.items() if key != "_FillValue" or not is_implied}
+    opaque = schema.encoding.opaque_attrs if schema.encoding else ()
+    attrs = {**dict.fromkeys(opaque, "a reference, or a type that NumPy lacks"), **schema.attrs}
+    implied = "NaN", _plain_attribute(other.implied_fill)
+    if is_mixed and "_FillValue" not in other.attrs:
+        return {
+            k: v
+            for k, v in attrs.items()
+            if k != "_FillValue" or _plain_attribute(v) not in implied
+        }
+    return attrs
 
 
 def _attribute_contrast(a: Any, b: Any) -> str | None:

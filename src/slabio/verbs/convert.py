@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal
 
 from slabio.cf.casts import applicable, parse_dtype
 from slabio.cf.packing import PACKING
@@ -126,15 +126,17 @@ def convert(
             if unsupported not in ("error", "skip"):
                 raise ValueError(f'unsupported takes "error" or "skip", not {unsupported!r}')
             joins = concat is not None or stack is not None
-            # An iterator of paths would be used up by the first request.
-            is_once = isinstance(source, Iterator) and not hasattr(source, "read")
-            return _settings(target, format, memory, joins, options), [
-                *source
-            ] if is_once else source
+            settings = _settings(target, format, memory, joins, options)
+            if isinstance(source, Iterator) and not hasattr(source, "read"):
+                return settings, list(source)  # The first request would use its paths up.
+            return settings, source
 
         settings, source = team.agree(check)
-        choice = {"drop": drop, "sel": sel, "points": points}
-        wanted = _Wanted(source, name, choice, concat, stack, source_format)
+        choice, joining = (
+            {"drop": drop, "sel": sel, "points": points},
+            (concat, stack, source_format),
+        )
+        wanted = partial(_request, source, name, choice, joining, settings)
         access = {k: v for k, v in (options | dict(source_options or {})).items() if k == _STORAGE}
         names, format = team.from_root(partial(_formats, wanted, settings, access))
         reader, writer = map(registry.by_name, names)
@@ -142,7 +144,7 @@ def convert(
         # A cast while reading would come before a variable's own dtype, and outside max_error.
         casts_late = bool(settings.variables or settings.rounding or settings.pack)
         decoding = _decoding(decode, dtype, writer)
-        make = partial(wanted.request, None if casts_late else dtype, decoding, writer, settings)
+        make = partial(wanted, None if casts_late else dtype, decoding, writer)
         reading, writing = _by_side(options, reader, writer)
         settings = replace(settings, format=format, options=writing | dict(target_options or {}))
         request = agree_on(
@@ -156,7 +158,12 @@ def convert(
         if settings.updates:
             team.from_root(partial(_check_apart, request, settings.path))
         is_plain = reader is writer and select is None and rename is None and decode is None
-        if is_plain and dtype is None and _changes_nothing(request, settings):
+        if (
+            is_plain
+            and unsupported == "error"
+            and dtype is None
+            and _changes_nothing(request, settings)
+        ):
             catalog, unplanned = _opened_for_plain_copy(team, request, settings)
         else:
             (catalog, request, rename), unplanned = _opened(team, request, rename), {}
@@ -287,41 +294,28 @@ def _with_new_names(
     )
 
 
-class _Wanted(NamedTuple):
-    """The arguments of a conversion that say what to read."""
-
-    source: Any
-    name: Names
-    choice: Mapping[str, Any]
-    concat: Concat
-    stack: str | None
-    format: str | None
-
-    def request(
-        self,
-        dtype: Any,
-        decoding: Any,
-        writer: Format | None,
-        settings: Settings,
-        options: Mapping[str, Any],
-    ) -> Request:
-        if not _is_open(self.source):
-            source, name, choice, concat, stack, format = self
-            options = {**options, **choice}
-            request = Request.of(source, name, dtype, decoding, concat, stack, format, options)
-        elif self[3:] != (None, None, None) or options.keys() - {_STORAGE}:
-            raise ValueError("an open dataset is read as it was opened; pass such options to open")
-        else:
-            request = _reopened(self.source, self.name, self.choice, dtype, decoding)
-        companions = request.name is not None and (not writer or Ability.LABELS in writer.abilities)
-        chosen = replace(request.choice, kept=settings.append)
-        return replace(request, companions=companions, target=settings.path, choice=chosen)
-
-
-def _is_open(source: Any) -> bool:
-    """Tell whether the source is a `Dataset` or a `Variable`. A path imports neither."""
-    module = sys.modules.get("slabio.dataset.dataset")
-    return module is not None and isinstance(source, module.Dataset | module.Variable)
+def _request(
+    source: Any,
+    name: Names,
+    choice: Mapping[str, Any],
+    joining: tuple[Concat, str | None, str | None],
+    settings: Settings,
+    dtype: Any,
+    decoding: Any,
+    writer: Format | None,
+    options: Mapping[str, Any],
+) -> Request:
+    """Return what to read. `joining` is ``concat``, ``stack`` and ``source_format``."""
+    opened = sys.modules.get("slabio.dataset.dataset")  # A path needs no import of it.
+    if opened is None or not isinstance(source, opened.Dataset | opened.Variable):
+        request = Request.of(source, name, dtype, decoding, *joining, {**options, **choice})
+    elif joining != (None, None, None) or options.keys() - {_STORAGE}:
+        raise ValueError("an open dataset is read as it was opened; pass such options to open")
+    else:
+        request = _reopened(source, name, choice, dtype, decoding)
+    companions = request.name is not None and (not writer or Ability.LABELS in writer.abilities)
+    chosen = replace(request.choice, kept=settings.append)
+    return replace(request, companions=companions, target=settings.path, choice=chosen)
 
 
 def _reopened(
@@ -394,13 +388,13 @@ def _check_apart(request: Request, target: str) -> None:
 
 
 def _formats(
-    wanted: _Wanted, settings: Settings, access: Mapping[str, Any]
+    wanted: Callable[..., Request], settings: Settings, access: Mapping[str, Any]
 ) -> tuple[tuple[str, str], str | None]:
     """Return the names of the source's and the target's formats, and the ``format=`` to save with.
 
     A target with the source's extension, such as ``.h5ad``, is a copy in the source's format.
     """
-    request = wanted.request(None, Decoding.NONE, None, settings, access)
+    request = wanted(None, Decoding.NONE, None, access)
     paths = replace(request, order=None).paths()
     reader = request.format_of(first := paths if isinstance(paths, str) else paths[0]).name
     try:

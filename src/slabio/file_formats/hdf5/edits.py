@@ -213,7 +213,7 @@ class _EditedFile:
             if dataset.attrs.get("NAME") == old.encode():
                 del dataset.attrs["NAME"]
                 dataset.make_scale(new)
-        elif dataset.ndim == 1 and is_bare(bare := _own_dataset(group, new)):
+        elif dataset.ndim == 1 and (bare := _own_dataset(group, new)) and is_bare(bare):
             users = list(users_of(bare))
             if (dataset, 0) in users:
                 users.remove((dataset, 0))

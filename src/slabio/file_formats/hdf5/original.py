@@ -252,10 +252,6 @@ class Original:
                 and other.encoding.name == link.name
             ):
                 continue  # The writer defines it.
-            elif link.name in unplanned and not h5o.get_info(link.source, link.leaf).num_attrs:
-                # Neither is opened, unless a reference leads to it.
-                properties = link_properties(link.leaf)
-                h5o.copy(link.source, link.leaf, link.target, link.leaf, None, properties)
             elif unplanned or (self._origin.is_whole and self._is_unlisted(link)):
                 self._copy_unlisted(link)
         self._tie_scales()
@@ -402,8 +398,12 @@ class Original:
 
     def _copy_unlisted(self, link: _Link) -> None:
         try:
-            source = h5o.open(link.source, link.leaf)
-            if (copy := self._copies.get(_address(source))) is not None:
+            is_unplanned = link.name in self._origin.unplanned
+            if is_unplanned and not h5o.get_info(link.source, link.leaf).num_attrs:
+                # Neither is opened, unless a reference leads to it.
+                properties = link_properties(link.leaf)
+                h5o.copy(link.source, link.leaf, link.target, link.leaf, None, properties)
+            elif copy := self._copies.get(_address(source := h5o.open(link.source, link.leaf))):
                 self._link(link, copy)
             else:
                 self.copy_by_library(source, link.target, link.leaf, with_attrs=True)

@@ -69,7 +69,7 @@ class Hdf5Writer(FileWriter):
     _has_resumed = False
 
     def __init__(self, stage: Stage, plan: Plan) -> None:
-        self.path, self.plan = stage.path, plan
+        self.path, self.plan, self._hosts = stage.path, plan, stage.hosts
         self._output = stage.new_file() if plan.existing is None else stage.in_place()
         self.original: Original | None = None
         settings: dict[str, Any] = {"track_order": self.netcdf}
@@ -92,6 +92,7 @@ class Hdf5Writer(FileWriter):
         self._step_sinks: dict[str, Sink] = {}
         self._extended: dict[str, Shape] = {}
         self._chunks: dict[str, Shape] = {}
+        self._spacers: list[h5d.DatasetID] = []
         self._last_chunks: dict[str, tuple[list[list[int]], ChunkIndex | None]] = {}
         """The corners and the index of chunks that steps are filling. Unfiltered, they stay put."""
 
@@ -123,6 +124,8 @@ class Hdf5Writer(FileWriter):
             sinks[name] = self._sink(name, change, before)
         self.resize_dimensions({name: change.shape for name, change in self.plan.changed.items()})
         self._editor.overlay.check()
+        if self._hosts > 1:
+            self._spacers = [_spacer(self.h5) for name in self._chunks if name in self.plan.created]
         self._step_sinks = {name: sinks[name] for name in self.plan.stepping}
         return sinks
 
@@ -133,7 +136,9 @@ class Hdf5Writer(FileWriter):
         dataset, chunks = self.datasets[name].id, self._chunks[name]
         reserve = self._editor.overlay.reserve_chunk
         corners = (tuple(map(operator.mul, block, chunks)) for block in cells)
-        return [reserve(dataset, *chunk) for chunk in zip(corners, sizes, strict=True)]
+        offsets = [reserve(dataset, *chunk) for chunk in zip(corners, sizes, strict=True)]
+        self._spacers.clear()  # Before a chunk followed them, HDF5 would only shorten the file.
+        return offsets
 
     def extend(self, name: str, shape: Shape) -> None:
         self.datasets[name].id.set_extent(shape)
@@ -526,6 +531,16 @@ def _allocated_at_once(properties: h5p.PropDCID | None = None) -> h5p.PropDCID:
     if would_fill:
         properties.set_fill_time(h5d.FILL_TIME_NEVER)
     return properties
+
+
+def _spacer(file: h5py.File) -> h5d.DatasetID:
+    """Return a nameless dataset which, once closed, leaves room for the root of a chunk index.
+
+    HDF5 would otherwise put each root before its dataset's first chunk, and so rank 0 would write
+    into the stripes of other hosts. ``meta_block_size`` has no effect on a Python file object.
+    """
+    (properties := h5p.create(h5p.DATASET_CREATE)).set_layout(h5d.COMPACT)
+    return h5d.create(file.id, None, h5t.NATIVE_UINT8, h5s.create_simple((3500,)), properties)
 
 
 def _library_sink(dataset: h5py.Dataset, reach: Shape) -> Sink:

@@ -61,7 +61,7 @@ class Scratch:
         self, name: object, shapes: Sequence[Sequence[int]], dtype: np.dtype[Any]
     ) -> list[Array]:
         """Return uninitialised arrays of these shapes, back to back in the buffer `name`."""
-        return cut(self.array(name, [sum(map(math.prod, shapes))], dtype), shapes)
+        return self.mixed(name, [(shape, dtype) for shape in shapes])
 
     def mixed(
         self, name: object, wanted: Sequence[tuple[Sequence[int], np.dtype[Any]]], align: int = 1
@@ -94,9 +94,3 @@ class Arena(Scratch):
         """Reuse the memory. There is now as much in one piece as was last asked for."""
         super().bytes("all", self._asked)
         self._free, self._asked = self._buffers["all"], 0
-
-
-def cut(cells: Array, shapes: Sequence[Sequence[int]]) -> list[Array]:
-    """Cut a 1-D array into consecutive views of these shapes."""
-    start = 0
-    return [cells[start : (start := start + math.prod(shape))].reshape(shape) for shape in shapes]

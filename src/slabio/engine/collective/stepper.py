@@ -40,7 +40,7 @@ from slabio.engine.sink import Allocator, Sink
 from slabio.engine.storage.output import Outputs
 from slabio.engine.strided.sink import RawSink
 from slabio.geometry.grid import Grid, Overlap, Span, block_at, common_part, outer_of, project
-from slabio.geometry.index import Array, as_array, as_key, shift, whole
+from slabio.geometry.index import Array, as_array, as_key, shift, view, whole
 from slabio.geometry.partition import Partition
 from slabio.parallel.comm import Team
 from slabio.parallel.exchange import Streams, transfer
@@ -287,7 +287,8 @@ class _Tail:
                 self._values[place] = values[(*track.before_steps, as_key(new))]
             return
         wanted = track.with_steps(whole(partition.shape), new)
-        if (own := values[common_part((*map(as_key, wanted),), partition.box(rank))]).size:
+        box = tuple(slice(index.start, index.stop) for index in wanted)
+        if (own := view(values, common_part(box, partition.box(rank)))).size:
             ends[0][0].append(own)
         for holder, overlap in () if rank else partition.holders(wanted):
             ends[1][holder].append(self._values[place][outer_of(overlap)])

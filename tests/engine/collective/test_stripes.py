@@ -34,7 +34,9 @@ def assert_few_writers(report, writers):
     for name in ("gzip", "contiguous"):
         assert report[name]["opens to write"] == writers
         assert report[name]["stripes"] > 25
-        assert report[name]["shared stripes"] <= report[name]["stripes"] / 10
+    for name in ("gzip", "contiguous", "2 variables", "20 variables", "commit"):
+        assert report[name]["shared stripes"] <= report[name]["stripes"] / 10, name
+    assert report["step"]["calls"] <= 13
     assert set(report["commit"]["opens"]) <= set(writers)
     assert 0 < report["commit"]["broadcast"] < 100_000
     assert report["2 variables"]["agreements"] == report["20 variables"]["agreements"]

@@ -8,52 +8,31 @@ import importlib
 from typing import TYPE_CHECKING
 
 # Imported at once, since it must see every fork: the child of a rank is no rank.
-from slabio.parallel import SELF, world
+from slabio.parallel import SELF as SELF
+from slabio.parallel import world as world
 
 if TYPE_CHECKING:
-    from slabio.array import DistArray
-    from slabio.blank import empty
-    from slabio.cache import Cache
-    from slabio.construct import distribute, from_local
-    from slabio.dataset.dataset import Dataset, Variable
-    from slabio.errors import FormatError
-    from slabio.file_formats.registry import formats
-    from slabio.layout import Layout
-    from slabio.schema import Coordinate
-    from slabio.verbs.convert import convert
-    from slabio.verbs.edit import edit
-    from slabio.verbs.index import index
-    from slabio.verbs.load import load
-    from slabio.verbs.open import open
-    from slabio.verbs.save import save
-    from slabio.verbs.save_async import save_async
-    from slabio.verbs.writer import Writer
+    from slabio.array import DistArray as DistArray
+    from slabio.blank import empty as empty
+    from slabio.cache import Cache as Cache
+    from slabio.construct import distribute as distribute
+    from slabio.construct import from_local as from_local
+    from slabio.dataset.dataset import Dataset as Dataset
+    from slabio.dataset.dataset import Variable as Variable
+    from slabio.errors import FormatError as FormatError
+    from slabio.file_formats.registry import formats as formats
+    from slabio.layout import Layout as Layout
+    from slabio.schema import Coordinate as Coordinate
+    from slabio.verbs.convert import convert as convert
+    from slabio.verbs.edit import edit as edit
+    from slabio.verbs.index import index as index
+    from slabio.verbs.load import load as load
+    from slabio.verbs.open import open as open
+    from slabio.verbs.save import save as save
+    from slabio.verbs.save_async import save_async as save_async
+    from slabio.verbs.writer import Writer as Writer
 
 __version__ = "0.3.0"
-
-__all__ = [
-    "SELF",
-    "Cache",
-    "Coordinate",
-    "Dataset",
-    "DistArray",
-    "FormatError",
-    "Layout",
-    "Variable",
-    "Writer",
-    "convert",
-    "distribute",
-    "edit",
-    "empty",
-    "formats",
-    "from_local",
-    "index",
-    "load",
-    "open",
-    "save",
-    "save_async",
-    "world",
-]
 
 _MODULES = {
     "Cache": "cache",
@@ -81,6 +60,7 @@ not pay for the code that saves."""
 _SUBMODULES = ("heat", "plugins", "zarr_pipeline")
 
 if not TYPE_CHECKING:  # A type checker that saw this function would accept any misspelt name.
+    __all__ = sorted([*_MODULES, "SELF", "world"])
 
     def __getattr__(name: str) -> object:
         if name in _SUBMODULES:
@@ -90,6 +70,5 @@ if not TYPE_CHECKING:  # A type checker that saw this function would accept any 
         found = globals()[name] = getattr(importlib.import_module(f"slabio.{_MODULES[name]}"), name)
         return found
 
-
-def __dir__() -> list[str]:
-    return [*__all__, "__version__"]
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

@@ -139,7 +139,7 @@ def test_dist_vets_all_files_before_it_touches_one(cli):
     slabio.save(np.ones((4, 2)), "b.pfb")
     Path("link.pfb").symlink_to("a.pfb")
     before = snapshot(".")
-    assert "x, y, z and none" in cli("pfb dist a.pfb --topology 1,1,1 --faces w", status=2).err
+    assert "'x', 'y', 'z', 'none'" in cli("pfb dist a.pfb --topology 1,1,1 --faces w", status=2).err
     assert "cannot be cut in 3" in cli("pfb dist a.pfb b.pfb --topology 3,1,1", status=2).err
     assert "is a link" in cli("pfb dist b.pfb link.pfb --topology 2,1,1", status=2).err
     assert snapshot(".") == before

@@ -14,7 +14,6 @@ from slabio.cli.arguments import (
     combined,
     parse_chunks,
     parse_concat,
-    parse_faces,
     parse_pack,
     parse_renames,
     parse_sel,
@@ -121,10 +120,10 @@ _topology = functools.partial(
 _pfb_files = _all_of(
     argument("files", metavar="FILE...", nargs=-1, required=True),
     _topology(required=True),
-    _option(
-        "--faces x|y|z|none",
-        "The axis of a velocity's faces. By default told from the file.",
-        parse_faces,
+    click.option(
+        "--faces",
+        type=click.Choice(["x", "y", "z", "none"]),
+        help="The axis of a velocity's faces. By default told from the file.",
     ),
 )
 

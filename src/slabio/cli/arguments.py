@@ -122,12 +122,6 @@ def parse_topology(text: str) -> tuple[int, int, int]:
     return p, q, r
 
 
-def parse_faces(text: str) -> str:
-    if text not in ("x", "y", "z", "none"):
-        raise ValueError(f"{text!r} is not one of x, y, z and none")
-    return text
-
-
 def parse_concat(text: str) -> int | str | tuple[int | str, ...]:
     """Parse a dimension or an axis number, or for tiles several with commas between them."""
     axes = tuple(int(item) if _INTEGER.fullmatch(item) else item for item in text.split(","))
@@ -271,16 +265,8 @@ class Wanted:
         return self.request().format_of(self.files()[0])
 
     def request(self, decoding: Decoding = Decoding.ALL) -> Request:
-        return Request.of(
-            self.source,
-            self.names,
-            None,
-            decoding,
-            self.concat,
-            self.stack,
-            self.format,
-            {**self.options, **self.choice},
-        )
+        joining, options = (self.concat, self.stack), {**self.options, **self.choice}
+        return Request.of(self.source, self.names, None, decoding, *joining, self.format, options)
 
     def open(self, team: Team, decoding: Decoding = Decoding.ALL, **changes: Any) -> Catalog:
         """Return the catalog. `changes` are further fields of the `Request`. Collective."""

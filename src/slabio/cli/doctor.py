@@ -22,7 +22,7 @@ from slabio.file_formats import registry
 from slabio.file_formats.zarr import internals as zarr_internals
 from slabio.parallel import cores
 from slabio.parallel.comm import Team, team_of
-from slabio.parallel.launch import launcher
+from slabio.parallel.environment import launcher
 from slabio.structs import dataclass
 
 _LIBRARIES = ("numpy", "h5py", "zarr", "numcodecs", "imagecodecs", "isal", "polars")

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 
 from slabio.activity import format_size
-from slabio.parallel.launch import launcher
+from slabio.parallel.environment import launcher
 from slabio.parallel.protocol import describe
 from slabio.structs import dataclass
 

@@ -13,7 +13,8 @@ from typing import Any
 
 from slabio.parallel import interrupts
 from slabio.parallel.comm import Comm, team_of
-from slabio.parallel.launch import launcher, world
+from slabio.parallel.environment import launcher
+from slabio.parallel.launch import world
 
 SIGNALS: dict[int, str] = {
     signal.SIGINT: "interrupted",

@@ -57,7 +57,7 @@ def load_variables(
     partitions = [team.balanced(source.schema.shape, axes) for source, _, axes in prepared]
     begun: dict[int, SlabRead] = {}
     if len(prepared) > 1:
-        from slabio.engine.strided.records import fetched_together
+        from slabio.engine.strided.records import fetched_array, fetched_together
 
         slabs = [cells_of(partition.box(team.rank)) for partition in partitions]
         sources = team.agree(partial(fetched_together, list(zip(sources, slabs, strict=True))))
@@ -69,7 +69,8 @@ def load_variables(
         elif points := team.size > 1 and source.schema.nbytes and source.by_block():
             local = _read_points(team, points, partition)
         else:
-            local = read_slab(team, source, partition)
+            out = fetched_array(source) if len(prepared) > 1 else None
+            local = read_slab(team, source, partition, out)
         if len(prepared) > 1:
             labels = replace(labels, coords={n: _shared(c) for n, c in labels.coords.items()})
         arrays.append(DistArray(masked(local, source.schema), partition, labels, comm))

@@ -11,7 +11,6 @@ import math
 import threading
 from bisect import bisect_right
 from collections.abc import Callable, Generator, Mapping
-from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
 
@@ -106,7 +105,7 @@ class _Block:
         self._partition = team.balanced(part.source.schema.shape, plan.split)
         self._slab = SlabRead(team, part.source, self._partition, ahead=True)
         self._thread: threading.Thread | None = None
-        self._labels: Future[Labels] = Future()
+        self._labels: Labels | None = None
 
     def read_ahead(self) -> None:
         # A thread that needs h5py's lock would wait forever for a caller that holds it.
@@ -120,15 +119,13 @@ class _Block:
             self._thread.join()
 
     def read(self) -> Labels:
-        """Do all that needs no other rank, or wait until the thread has."""
+        """Do all that needs no other rank, unless the thread has."""
         self.wait()
-        return self._labels.result() if self._thread else self._read()
+        return self._labels or self._read()
 
     def _read_on_thread(self) -> None:
-        try:
-            self._labels.set_result(self._read())
-        except BaseException as error:
-            self._labels.set_exception(error)
+        with suppress(Exception):  # The caller's own read then meets the same error.
+            self._labels = self._read()
 
     def _read(self) -> Labels:
         self._slab.read()

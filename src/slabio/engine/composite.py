@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 import numpy as np
 
 from slabio.engine.overlap import overlap
-from slabio.engine.source import TILE_BYTES, Source
+from slabio.engine.source import TILE_BYTES, MemorySource, Source
 from slabio.engine.storage.ranges import Access
 from slabio.engine.stored import ChunkForm, Encoded
 from slabio.engine.threads import run
@@ -201,10 +201,10 @@ class Composite(Source):
     def deal(
         self, box: Box, parts: Sequence[tuple[Box, Array | None]], scratch: Scratch
     ) -> list[Array]:
-        match self._reads(indices := cells_of(box)):
-            case [(part, cells, _)] if lengths(cells) == lengths(indices) and not part.owned:
-                inner = tuple(slice(index[0], index[-1] + 1) for index in cells)
-                return self._source(part).deal(inner, parts, scratch)
+        found = self._in_one_part(indices := cells_of(box))
+        if found and len(found.cells) == len(indices) and None not in found.part.axes:
+            inner = tuple(slice(index[0], index[-1] + 1) for index in found.cells)
+            return self._source(found.part).deal(inner, parts, scratch)
         return super().deal(box, parts, scratch)
 
     def grain(self) -> Grid:
@@ -261,11 +261,11 @@ class Composite(Source):
 
     def pick(self, key: Any, stacked: bool, out: Array | None) -> Array | None:
         if not stacked:
-            found = self._in_one_part(key)
+            found = self._translated(key)
             return found and found[0].pick(found[1], False, out)
         batches: dict[Source, dict[int, Any]] = {}
         for number, item in enumerate(key):
-            if (found := self._in_one_part(item)) is None:
+            if (found := self._translated(item)) is None:
                 return None
             batches.setdefault(found[0], {})[number] = found[1]
         for source, keys in batches.items():
@@ -282,14 +282,11 @@ class Composite(Source):
     ) -> list[Encoded | None]:
         asked: dict[tuple[Source, Shape], dict[int, Any]] = {}
         for number, box in enumerate(boxes):
-            match self._reads(box):
-                case [(part, cells, _)] if not part.owned and _cells(cells) == _cells(box):
-                    shape = [1] * len(cells)
-                    for own, length in zip(part.axes, form.shape, strict=True):
-                        if own is not None:
-                            shape[own] = length
-                    if math.prod(shape) == math.prod(form.shape) and are_runs(cells):
-                        asked.setdefault((self._source(part), (*shape,)), {})[number] = cells
+            if (one := self._in_one_part(box)) and are_runs(one.cells):
+                given = dict(zip(one.part.axes, form.shape, strict=True))
+                shape = tuple(given.get(axis, 1) for axis in range(len(one.cells)))
+                if math.prod(shape) == math.prod(form.shape):
+                    asked.setdefault((self._source(one.part), shape), {})[number] = one.cells
         found: dict[int, Encoded | None] = {}
 
         def ask(item: tuple[tuple[Source, Shape], dict[int, Any]], _: object = None) -> None:
@@ -300,49 +297,35 @@ class Composite(Source):
         overlap(ask, asked.items(), self.access().requests or 1)
         return list(map(found.get, range(len(boxes))))
 
-    def _in_one_part(self, key: Any) -> tuple[Source, tuple[Any, ...]] | None:
+    def _in_one_part(self, indices: Indices) -> _Read | None:
+        """Return the read of the part that supplies all cells at `indices`, if one does."""
+        match self._reads(indices):
+            case [one] if not one.part.owned and _cells(one.cells) == _cells(indices):
+                return one
+        return None
+
+    def _translated(self, key: Any) -> tuple[Source, tuple[Any, ...]] | None:
         """If one part supplies all cells of a user's key, return its source and the key there."""
         shape, items = self.schema.shape, key if type(key) is tuple else (key,)
-        if len(items) > len(shape) or not all(map(_is_plain, items)):
+        if not all(type(item) in (int, slice) or isinstance(item, np.integer) for item in items):
             return None
         items += (_ALL,) * (len(shape) - len(items))
         try:
-            chosen = {axis: range(shape[axis])[items[axis]] for axis in self.cut}
+            chosen = [range(length)[item] for length, item in zip(shape, items, strict=True)]
         except (IndexError, TypeError, ValueError):
             return None
-        runs = {a: c if isinstance(c, range) else range(c, c + 1) for a, c in chosen.items()}
-        if not all(run and run.step > 0 for run in runs.values()):
+        runs = tuple([c if isinstance(c, range) else range(c, c + 1) for c in chosen])
+        if not all(run and run.step > 0 for run in runs) or not (one := self._in_one_part(runs)):
             return None
-        for part in self._near(runs[self.cut[0]][:1]):
-            if all(r[0] in part.place[a] and r[-1] in part.place[a] for a, r in runs.items()):
-                inner = None if part.owned else _key_in(part, items, runs)
-                return None if inner is None else (self._source(part), inner)
-        return None
-
-
-def _key_in(
-    part: Component, items: Sequence[Any], runs: dict[int, range]
-) -> tuple[Any, ...] | None:
-    """Translate a key for a part's source. `runs` are its cells along the axes that are cut."""
-    inner: list[Any] = [cells.start for cells in part.origin]
-    for axis, (own, item) in enumerate(zip(part.axes, items, strict=True)):
-        if own is None:
-            if type(item) is slice:
-                return None  # The result has an axis that the source lacks.
-        elif axis in runs:
-            cells = shift(runs[axis], inner[own] - part.place[axis].start)
-            inner[own] = as_key(cells) if type(item) is slice else cells[0]
-        else:
-            inner[own] = item
-    return tuple(inner)
+        kept = [own for own, item in zip(one.part.axes, items, strict=True) if type(item) is slice]
+        if None in kept:
+            return None  # The result has an axis that the source lacks.
+        inner = [as_key(cells) if a in kept else cells[0] for a, cells in enumerate(one.cells)]
+        return self._source(one.part), tuple(inner)
 
 
 def _cells(indices: Indices) -> int:
-    return math.prod(lengths(indices))
-
-
-def _is_plain(item: Any) -> bool:
-    return type(item) in (int, slice) or isinstance(item, np.integer)
+    return math.prod(map(len, indices))
 
 
 def _spans(part: Component, axis: int, length: int) -> bool:
@@ -364,13 +347,17 @@ def _block_edges(part: Component, axis: int) -> Edges:
     return edges_within(part.origin[own], part.source.grain().edges[own])
 
 
-def end_to_end(schema: Schema, sources: Sequence[Source], axis: int) -> Composite:
+def end_to_end(schema: Schema, sources: Sequence[Source], axis: int) -> Source:
     """Concatenate `sources` along `axis`, or stack them if they lack that axis of `schema`."""
+    is_stack = sources[0].schema.ndim < schema.ndim
+    values = [source.values for source in sources if isinstance(source, MemorySource)]
+    if len(values) == len(sources):
+        return MemorySource(schema, (np.stack if is_stack else np.concatenate)(values, axis))
     axes: Axes = tuple(range(schema.ndim))
     cells, parts, start = whole(schema.shape), [], 0
     before, after = cells[:axis], cells[axis + 1 :]
     origin, count = before + after, 1
-    if is_stack := sources[0].schema.ndim < schema.ndim:
+    if is_stack:
         axes = (*axes[:axis], None, *axes[axis:-1])
     for source in sources if all(cells) else ():
         if not is_stack:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import math
 import os
+import pickle
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
@@ -202,6 +203,18 @@ class View(Source):
     ) -> list[Encoded | None]:
         forward = self.base.stored_chunks if self.is_transparent else super().stored_chunks
         return forward(boxes, form, arena)
+
+
+class SentByValue(Source):
+    """A source that may hold lambdas and closures, which only cloudpickle can send to a rank."""
+
+    def __getstate__(self) -> bytes:
+        import cloudpickle
+
+        return bytes(cloudpickle.dumps(vars(self)))
+
+    def __setstate__(self, state: bytes) -> None:
+        vars(self).update(pickle.loads(state))
 
 
 def with_schema(source: Source, schema: Schema) -> Source:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from slabio.cf.references import bounds_of
 from slabio.engine.source import MemorySource, Source, read
 from slabio.file_formats.base import Catalog, Survey
 from slabio.join import series
-from slabio.join.inputs import JoinInput, JoinOptions, coordinate_values, index_coordinate
+from slabio.join.inputs import JoinInput, coordinate_values, index_coordinate
 from slabio.join.tiles import place
 from slabio.join.variables import all_flags, concatenated, packed_alike, same_as, stacked
 from slabio.schema import group_of, leaf_of
@@ -27,6 +27,9 @@ from slabio.structs import dataclass, replace
 from slabio.views.closeness import are_close, other_units, ranks_of, tolerance
 from slabio.views.decoded import cast, decoded
 from slabio.views.labelled import relabelled
+
+if TYPE_CHECKING:
+    from slabio.loading.request import Request
 
 _PLAIN = ""
 """The name under which a catalog's `plain` is kept among its variables during the join."""
@@ -41,7 +44,7 @@ class _Counterparts(NamedTuple):
 
 
 def join(
-    options: JoinOptions,
+    request: Request,
     inputs: Sequence[JoinInput],
     in_full: Callable[[JoinInput], JoinInput],
     warnings: list[str],
@@ -53,22 +56,22 @@ def join(
     """
     pairs: list[_Counterparts] = []
     pieces, seen = [], set[str]()
-    for family, is_joined in _families(inputs, options.stack):
+    for family, is_joined in _families(inputs, request.stack):
         one = family[0]
         if is_joined:
-            one = _Joiner(options, family, in_full, pairs, warnings).result()
+            one = _Joiner(request, family, in_full, pairs, warnings).result()
         elif one.catalog.is_abridged and not seen.issuperset(one.catalog.variables):
             one = in_full(one)
         seen.update(one.catalog.variables)
         pieces.append(one)
     catalog = replace(
-        _merged(options, pieces, pairs, inputs),
+        _merged(request, pieces, pairs, inputs),
         details={"files": len(inputs)},
         step=None,
         steps=None,
         warnings=tuple(warnings),
     )
-    return _Comparison(catalog, pairs) if pairs and not options.overrides else catalog
+    return _Comparison(catalog, pairs) if pairs and request.join != "override" else catalog
 
 
 def _families(
@@ -106,16 +109,16 @@ class _Joiner:
 
     def __init__(
         self,
-        options: JoinOptions,
+        request: Request,
         inputs: Sequence[JoinInput],
         in_full: Callable[[JoinInput], JoinInput],
         pairs: list[_Counterparts],
         warnings: list[str],
     ) -> None:
-        self._options, self._pairs, self._warnings = options, pairs, warnings
-        self._tiles = place(inputs, options.duplicates) if options.are_tiles else None
+        self._request, self._pairs, self._warnings = request, pairs, warnings
+        self._tiles = place(inputs, request.duplicates) if request.joins_tiles else None
         inputs, self._direction = (
-            (self._tiles.tiles, 0) if self._tiles else series.in_order(options, inputs)
+            (self._tiles.tiles, 0) if self._tiles else series.in_order(request, inputs)
         )
         self._first = in_full(inputs[0]) if inputs[0].catalog.is_abridged else inputs[0]
         self._inputs = [self._first, *inputs[1:]]
@@ -133,7 +136,7 @@ class _Joiner:
         variables = {name: found[name] for name in names}
         plains = [one.catalog.plain for one in self._inputs if one.catalog.plain]
         if len(plains) == len(self._inputs):
-            variables[_PLAIN] = self._joined(plains, self._options.dtype)
+            variables[_PLAIN] = self._joined(plains, self._request.dtype)
         if not self._tiles:
             variables = self._as_series(variables)
         catalog = replace(first.catalog, plain=variables.pop(_PLAIN, None), variables=variables)
@@ -141,7 +144,7 @@ class _Joiner:
         return replace(first, label=label, catalog=catalog)
 
     def _variable(self, name: str) -> Source:
-        first, tiles, stack = self._first, self._tiles, self._options.stack
+        first, tiles, stack = self._first, self._tiles, self._request.stack
         sources = [one.catalog.variables[name] for one in self._inputs]
         schema, is_data = sources[0].schema, name in first.data
         if stack and not is_data and not schema.ndim:
@@ -155,9 +158,9 @@ class _Joiner:
                 self._pairs += [
                     _Counterparts(name, self._inputs[used], self._inputs[n]) for n in others
                 ]
-        joined = self._joined(sources, _dtype(self._options, first, name))
+        joined = self._joined(sources, _dtype(self._request, first, name))
         labels = [f"{label}: {name}" for label in self._labels]
-        if not self._options.overrides and (
+        if self._request.join != "override" and (
             flags := all_flags(sources, labels, joined.schema.dtype)
         ):
             joined = relabelled(joined, attrs={**joined.schema.attrs, **flags})
@@ -166,11 +169,11 @@ class _Joiner:
 
     def _joined(self, sources: Sequence[Source], dtype: Any) -> Source:
         """Stack, tile or concatenate the sources, decoding them first if their packing differs."""
-        options, labels, dims = self._options, self._labels, sources[0].schema.dims
-        if options.may_decode and not packed_alike(sources):
+        request, labels, dims = self._request, self._labels, sources[0].schema.dims
+        if request.may_decode and not packed_alike(sources):
             sources = [decoded(*pair, np.float64) for pair in zip(sources, labels, strict=True)]
-        if options.stack is not None:
-            return stacked(sources, labels, options.stack, dtype)
+        if request.stack is not None:
+            return stacked(sources, labels, request.stack, dtype)
         if self._tiles:
             return self._tiles.join(sources, dtype)
         dim = next(dim for dim in (*self._first.dims, *self._first.samples) if dim in dims)
@@ -189,30 +192,30 @@ class _Joiner:
 
     def _as_series(self, variables: dict[str, Source]) -> dict[str, Source]:
         """Finish a join along one dimension: number the steps, drop duplicates, check the order."""
-        options, (dim,) = self._options, self._first.dims
-        is_unlabelled = options.stack is not None and dim not in variables
+        request, (dim,) = self._request, self._first.dims
+        is_unlabelled = request.stack is not None and dim not in variables
         if steps := series.step_numbers(self._inputs, dim) if is_unlabelled else None:
             for name in {*self._first.data, _PLAIN}.intersection(variables):
                 coords = (dim, *variables[name].schema.coords)
                 variables[name] = relabelled(variables[name], coords=coords)
             variables[dim] = steps
         self._warnings += series.gap_warnings(self._inputs, steps.values if steps else None)
-        variables = series.arranged(options, variables, dim, self._direction)
+        variables = series.arranged(request, variables, dim, self._direction)
         # Steps that are numbered by the files' names are in the order that the caller chose.
         if steps is None:
-            self._warnings += series.order_warnings(variables, dim, options.label)
+            self._warnings += series.order_warnings(variables, dim, request.label)
         return variables
 
 
-def _dtype(options: JoinOptions, one: JoinInput, name: str) -> Any:
+def _dtype(request: Request, one: JoinInput, name: str) -> Any:
     """Return the requested type if it applies to the variable `name`, and else None."""
-    asked = [options.name] if options.name in one.data else one.data
+    asked = [request.name] if request.name in one.data else one.data
     stored = one.catalog.variables[name].schema.dtype
-    return applicable(options.dtype, stored, len(asked)) if name in asked else None
+    return applicable(request.dtype, stored, len(asked)) if name in asked else None
 
 
 def _merged(
-    options: JoinOptions,
+    request: Request,
     pieces: Sequence[JoinInput],
     pairs: list[_Counterparts],
     inputs: Sequence[JoinInput],
@@ -234,7 +237,7 @@ def _merged(
                 _check_same_steps(other, one, dim, known, length)
         for name, source in one.catalog.variables.items():
             if (owner := owners.setdefault(name, one)) is one:
-                variables[name] = cast(source, _dtype(options, one, name), f"{one.label}: {name}")
+                variables[name] = cast(source, _dtype(request, one, name), f"{one.label}: {name}")
             else:
                 pairs.append(_Counterparts(name, owner, one))
     # A variable keeps the coordinates that it has in any input.

@@ -1,9 +1,9 @@
-"""The options of a join, and its inputs: files, or the variables that a wildcard matches."""
+"""The inputs of a join: files, or the variables that a wildcard matches."""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, Literal
+from typing import Any
 
 from slabio.cf.times import is_time_coordinate, is_time_name
 from slabio.engine.source import Source, read
@@ -12,25 +12,6 @@ from slabio.geometry.index import Array
 from slabio.join.variables import in_common_time_units
 from slabio.schema import leaf_of
 from slabio.structs import dataclass, replace
-
-
-@dataclass(frozen=True)
-class JoinOptions:
-    """How the caller asks the inputs to be joined."""
-
-    label: str
-    """The name of the whole source in messages."""
-    name: str | None
-    dtype: Any
-    stack: str | None
-    are_tiles: bool
-    order: Literal["given", "coords", "found"]
-    """``"found"`` is for a glob or folder, which is sorted only if a coordinate gives an order."""
-    duplicates: str | None
-    overrides: bool
-    """Whether what is not joined is taken from the first input that has it, unchecked."""
-    may_decode: bool
-    """Whether variables whose inputs are packed differently are decoded, and not refused."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,28 +4,32 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from slabio.cf.times import is_time_coordinate, time_order_warning
 from slabio.engine.source import MemorySource, Source, read
 from slabio.geometry.index import Array, simplify
-from slabio.geometry.selection import parse_selection
-from slabio.join.inputs import JoinInput, JoinOptions, coordinate_values, index_coordinate
+from slabio.join.inputs import JoinInput, coordinate_values, index_coordinate
 from slabio.schema import Schema
 from slabio.views.closeness import ranks_of, tolerance
-from slabio.views.labelled import selected
+from slabio.views.labelled import Labelled
 from slabio.views.ragged import with_samples
 
+if TYPE_CHECKING:
+    from slabio.loading.request import Request
 
-def in_order(options: JoinOptions, inputs: Sequence[JoinInput]) -> tuple[Sequence[JoinInput], int]:
-    """Sort the inputs by their first value of the joined coordinate, where the options say so.
+
+def in_order(request: Request, inputs: Sequence[JoinInput]) -> tuple[Sequence[JoinInput], int]:
+    """Sort the inputs by their first value of the joined coordinate, where the request says so.
 
     The order is descending if the coordinate descends within the inputs. Also return the direction
     in which `arranged` is to sort the steps of a glob or folder: 1, -1, or 0 for none.
     """
-    first, dim, is_asked = inputs[0], inputs[0].dims[0], options.order == "coords"
-    if options.order == "given" or (first.catalog.has_nominal_coords and not is_asked):
+    first, dim, is_asked = inputs[0], inputs[0].dims[0], request.order == "coords"
+    is_found = isinstance(request.source, str) and request.order is None  # By a glob or a folder.
+    if not is_asked and (first.catalog.has_nominal_coords or not is_found):
         return inputs, 0
     if (name := index_coordinate(first.catalog.variables, dim)) is not None:
         values = coordinate_values(inputs, name)
@@ -44,7 +48,7 @@ def in_order(options: JoinOptions, inputs: Sequence[JoinInput]) -> tuple[Sequenc
             is_ordered and all((p[1:] >= p[:-1]).all() for p in (p[::direction] for p in long))
         ):
             return inputs, 0
-        if options.duplicates:
+        if request.duplicates:
             return inputs, direction  # The names tell which run came last, and the times do not.
     filled = [number for number, part in enumerate(values) if len(part)]
     order = sorted(filled, key=lambda number: values[number][0], reverse=direction < 0)
@@ -53,7 +57,7 @@ def in_order(options: JoinOptions, inputs: Sequence[JoinInput]) -> tuple[Sequenc
 
 
 def arranged(
-    options: JoinOptions, variables: dict[str, Source], dim: str, direction: int
+    request: Request, variables: dict[str, Source], dim: str, direction: int
 ) -> dict[str, Source]:
     """Apply ``duplicates=``, and sort the steps in `direction` unless some are still repeated.
 
@@ -61,27 +65,22 @@ def arranged(
     """
     name = index_coordinate(variables, dim)
     if name is None or not variables[name].schema.ndim:
-        if options.duplicates:
-            raise _no_coordinate("duplicates=", options.label, dim)
+        if request.duplicates:
+            raise _no_coordinate("duplicates=", request.label, dim)
         return variables
-    if not (options.duplicates or direction):
+    if not (request.duplicates or direction):
         return variables
     values = read(variables[name])
     ranks = ranks_of(values, tolerance([values], single=False))
     kept = firsts = np.unique(ranks, return_index=True)[1]
-    if len(kept) < len(values) and not options.duplicates:
+    if len(kept) < len(values) and not request.duplicates:
         return variables
-    if options.duplicates == "last":
+    if request.duplicates == "last":
         kept = len(ranks) - 1 - np.unique(ranks[::-1], return_index=True)[1]
     steps = simplify(kept[::direction] if direction else kept[np.argsort(firsts)])
     select = with_samples({dim: steps}, variables)
 
-    def chosen(source: Source) -> Source:
-        shape, dims = source.schema.shape, source.schema.dims
-        own = {key: cells for key, cells in select.items() if key in dims}
-        return selected(source, parse_selection(own or None, shape, dims))
-
-    return {name: chosen(source) for name, source in variables.items()}
+    return {n: Labelled(n, s, {}).select(select, lenient=True).source for n, s in variables.items()}
 
 
 def order_warnings(variables: Mapping[str, Source], dim: str, label: str) -> list[str]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -38,7 +38,7 @@ def stacked(parts: Sequence[Source], names: Sequence[str], dim: str, dtype: Any 
     parts, schema = harmonised(parts, names, dtype)
     dims = dims if schema.has_named_dims else default_dims(len(dims) + 1)[1:]
     schema = replace(schema, shape=(len(parts), *schema.shape), dims=(dim, *dims))
-    return _end_to_end(schema, parts, 0, np.stack)
+    return end_to_end(schema, parts, 0)
 
 
 def concatenated(
@@ -49,15 +49,6 @@ def concatenated(
     parts, schema = harmonised(parts, names, dtype)
     length = sum([part.schema.shape[axis] for part in parts])
     schema = replace(schema, shape=(*schema.shape[:axis], length, *schema.shape[axis + 1 :]))
-    return _end_to_end(schema, parts, axis, np.concatenate)
-
-
-def _end_to_end(
-    schema: Schema, parts: Sequence[Source], axis: int, in_memory: Callable[..., Array]
-) -> Source:
-    values = [part.values for part in parts if isinstance(part, MemorySource)]
-    if len(values) == len(parts):
-        return MemorySource(schema, in_memory(values, axis))
     return end_to_end(schema, parts, axis)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, TypeAlias, TypeVar
@@ -21,7 +21,7 @@ from slabio.geometry.index import whole
 from slabio.geometry.selection import Selection
 from slabio.loading.choice import Choice, nothing_left
 from slabio.loading.digest import summary
-from slabio.loading.locations import is_local
+from slabio.loading.paths import is_local
 from slabio.loading.request import Parts, Request, find_variable
 from slabio.parallel.comm import Team
 from slabio.structs import replace
@@ -208,20 +208,17 @@ def _interpret_more(request: Request, more: Callable[[Parts], Catalog], parts: P
 
 
 def finish_together(team: Team, found: Catalog | Survey) -> Catalog:
-    """Run a survey, with its parts divided among the ranks, until it gives a catalog.
-
-    Collective.
-    """
+    """Run a survey, with its parts divided among the ranks, until it gives a catalog."""
     while isinstance(found, Survey):
-        shares = team.from_all(partial(_scan_share, found, team.rank, team.size))
-        found = team.agree(partial(found.finish, [item for share in shares for item in share]))
+        found = team.agree(partial(found.finish, scan_together(team, found, found.parts)))
     return found
 
 
-def _scan_share(survey: Survey, rank: int, ranks: int) -> list[Any]:
-    parts = survey.parts
-    start, stop = even_edges(len(parts), ranks)[rank : rank + 2]
-    return survey.scan_all(parts[start:stop])
+def scan_together(team: Team, survey: Survey, parts: Sequence[Any]) -> list[Any]:
+    """Divide some parts of a survey among the ranks, and give every rank all results."""
+    start, stop = even_edges(len(parts), team.size)[team.rank : team.rank + 2]
+    shares = team.from_all(partial(survey.scan_all, parts[start:stop]))
+    return [result for share in shares for result in share]
 
 
 def _interpret(request: Request, catalog: Catalog, is_lazy: bool = True) -> Catalog:

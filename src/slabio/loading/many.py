@@ -14,9 +14,9 @@ from slabio.engine.storage.urls import is_url
 from slabio.file_formats.base import UNNAMED, Catalog, Survey, finish_alone
 from slabio.geometry.selection import find_axis
 from slabio.join.catalogs import join
-from slabio.join.inputs import JoinInput, JoinOptions, index_coordinate, without
+from slabio.join.inputs import JoinInput, index_coordinate, without
 from slabio.loading.choice import Choice, nothing_left
-from slabio.loading.request import Decoding, Request, find_variable, no_such_variable
+from slabio.loading.request import Request, find_variable, no_such_variable
 from slabio.schema import group_of, leaf_of
 from slabio.structs import dataclass, replace
 from slabio.views.labelled import relabelled
@@ -75,21 +75,9 @@ class Files(Survey):
             if isinstance(axis, str) and not any(axis in one.dims for one in inputs):
                 first = inputs[0]
                 _dimension(axis, [first.catalog.variables[n] for n in first.data], first.label)
-        is_found = isinstance(request.source, str) and request.order is None
-        options = JoinOptions(
-            request.label,
-            request.name,
-            request.dtype,
-            request.stack,
-            request.joins_tiles,
-            "found" if is_found else "coords" if request.order == "coords" else "given",
-            request.duplicates,
-            request.join == "override",
-            request.decoding in (Decoding.WHERE_NEEDED, Decoding.PACKED),
-        )
         # Also those of files that were passed over: one may say that the variable's link is broken.
         warnings = [text for found in results for one in found for text in one.catalog.warnings]
-        return join(options, inputs, self._in_full, [*dict.fromkeys(warnings), *self.warnings])
+        return join(request, inputs, self._in_full, [*dict.fromkeys(warnings), *self.warnings])
 
     def inputs(self, results: Sequence[list[JoinInput]]) -> list[JoinInput]:
         """Return the inputs to join: those that hold what was asked for, under the same names."""

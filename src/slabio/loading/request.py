@@ -22,8 +22,17 @@ from slabio.file_formats import registry
 from slabio.file_formats.base import OUTLINE, Catalog, Format, Survey
 from slabio.file_formats.single import FileFormat
 from slabio.loading.choice import Choice, listed, matches
-from slabio.loading.locations import StorageOptions, is_local, locate
-from slabio.loading.paths import Nesting, Order, as_paths, expand, is_pattern, nesting_of
+from slabio.loading.paths import (
+    Nesting,
+    Order,
+    StorageOptions,
+    as_paths,
+    expand,
+    is_local,
+    is_pattern,
+    locate,
+    nesting_of,
+)
 from slabio.schema import group_of, leaf_of
 from slabio.structs import dataclass, replace
 from slabio.views.decoded import decoded, with_invalid_marked
@@ -123,6 +132,11 @@ class Request:
     @property
     def joins_tiles(self) -> bool:
         return isinstance(self.concat, tuple)
+
+    @property
+    def may_decode(self) -> bool:
+        """Whether a join decodes variables whose files are packed differently, or refuses them."""
+        return self.decoding in (Decoding.WHERE_NEEDED, Decoding.PACKED)
 
     @property
     def axes(self) -> tuple[int | str, ...]:

@@ -9,28 +9,108 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, cast
 
 import numpy as np
 
 from slabio.engine.chunked import filters
+from slabio.engine.chunked.chunks import ChunkCodec
 from slabio.engine.composite import Axes, Component, Composite, Ranges
-from slabio.engine.source import Source, View
+from slabio.engine.source import Source, View, read
 from slabio.engine.storage.inflated import Inflated
 from slabio.engine.storage.ranges import File, Window
+from slabio.engine.strided.layout import RawLayout
 from slabio.engine.strided.source import RawSource
 from slabio.file_formats.hdf5.sources import ChunkedDataset, Flushed
+from slabio.file_formats.kerchunk.store import References
 from slabio.file_formats.pfb.planes import Planes
 from slabio.file_formats.zarr.nodes import Json
-from slabio.geometry.index import Array, Index, Shape, as_array, c_strides, whole
-from slabio.references.earlier import Indexed, with_addresses
+from slabio.file_formats.zarr.source import ZarrArray
+from slabio.geometry.index import (
+    Array,
+    Index,
+    Indices,
+    Shape,
+    as_array,
+    c_strides,
+    cells_of,
+    lengths,
+    shift,
+    whole,
+)
+from slabio.schema import Schema
 from slabio.structs import dataclass, replace
 from slabio.views.labelled import Selected
 
 _RAW_CHUNK = 4 * 2**20
 _SMALLEST_RAW_CHUNK = 2**16
 _MOST_CHUNKS = 10**9
+
+
+@dataclass(eq=False)
+class Indexed(View):
+    """A variable of an index, with the addresses of all its chunks."""
+
+    schema: Schema
+    base: Source
+    codec: ChunkCodec
+    files: list[File]
+    rows: Array
+    """For each stored chunk: its number in C order, the number of its file, offset and size."""
+    fills: list[Array]
+    """What the other chunks read as."""
+    marks: Mapping[str, str]
+    """The fingerprints that the index has of its files, by their present paths."""
+
+    @property
+    def file(self) -> File:
+        """The file that messages name."""
+        return self.files[0]
+
+    def read(self, indices: Indices, out: Array) -> None:
+        self.base.read(indices, out)
+
+    def raw_parts(self) -> list[Component]:
+        """Return each chunk, which must be uncompressed, as a variable of its own."""
+        codec, grid, parts = self.codec, self.base.grain(), []
+        step = 1 if codec.axes is None else -1
+        strides = c_strides(codec.shape[::step], codec.dtype.itemsize)[::step]
+        schema = Schema(codec.shape, self.schema.dtype, self.schema.dims)
+        for number, file, offset, _ in self.rows.tolist():
+            layout = RawLayout.single(codec.shape, codec.dtype, offset, strides)
+            place = tuple(range(cells.start, cells.stop) for cells in grid.nth_box(number))
+            origin, source = whole(lengths(place)), RawSource(schema, self.files[file], layout)
+            parts.append(Component(source, origin, place, tuple(range(len(place)))))
+        return parts
+
+
+def with_addresses(source: Source) -> Source:
+    """Return a variable of an index as `Indexed`, unless the index itself holds its values."""
+    if not (isinstance(source, ZarrArray) and isinstance(store := source.store, References)):
+        return source
+    if source.form.sharding or (source.form.codec.axes and source.form.codec.filters):
+        return source
+    grid, codec = source.grain(), source.form.codec
+    paths: dict[str, int] = {}
+    rows, held = [], dict[bytes | None, int]()
+    for number, cell in enumerate(np.ndindex(grid.counts)):
+        reference = store.table.get(source.keys % cell)
+        if isinstance(reference, tuple):
+            path, offset, size = store.extent(reference)
+            rows.append((number, paths.setdefault(path, len(paths)), offset, size))
+        else:
+            held.setdefault(reference, number)
+    # An index holds one chunk of fill values for all that were never written.
+    blanks = [read(source, cells_of(grid.nth_box(number))).ravel() for number in held.values()]
+    if not rows or any(b.tobytes() != b[:1].tobytes() * math.prod(b.shape) for b in blanks):
+        return source
+    files, marks = [store.file(path) for path in paths], store.table.notes.get("marks", {})
+    known = {
+        file.path: marks[path] for path, file in zip(paths, files, strict=True) if path in marks
+    }
+    fills = [blank[:1].reshape(()) for blank in blanks]
+    return Indexed(source.schema, source, codec, files, np.array(rows, np.int64), fills, known)
 
 
 def stored_parts(source: Source, fills: list[Any]) -> list[Component]:
@@ -55,12 +135,7 @@ def stored_parts(source: Source, fills: list[Any]) -> list[Component]:
         case Planes():
             own = (0, 1, 2) if len(source.planes) > 1 else (1, 2)
             axes = (None,) * (len(cells) - len(own)) + own
-            part = Component(
-                source.base,
-                (source.planes, *cells[-2:]),
-                cells,
-                axes,
-            )
+            part = Component(source.base, (source.planes, *cells[-2:]), cells, axes)
             return _moved(stored_parts(part.source, fills), part)
     return [Component(located(source), cells, cells, same)]
 
@@ -96,7 +171,7 @@ def _within(part: Component, box: Ranges) -> Component:
     origin = list(part.origin)
     for own, old, new in zip(part.axes, part.place, box, strict=True):
         if own is not None:
-            origin[own] = _shifted(new, origin[own].start - old.start)
+            origin[own] = shift(new, origin[own].start - old.start)
     return Component(part.source, tuple(origin), box, part.axes)
 
 
@@ -107,16 +182,12 @@ def _moved(parts: Iterable[Component], outer: Component) -> list[Component]:
         pairs = zip(part.place, outer.origin, strict=True)
         if all(kept := tuple(range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in pairs)):
             place = tuple(
-                to if axis is None else _shifted(kept[axis], to.start - outer.origin[axis].start)
+                to if axis is None else shift(kept[axis], to.start - outer.origin[axis].start)
                 for to, axis in zip(outer.place, outer.axes, strict=True)
             )
             axes = tuple(None if axis is None else part.axes[axis] for axis in outer.axes)
             moved.append(Component(part.source, _within(part, kept).origin, place, axes))
     return moved
-
-
-def _shifted(cells: range, distance: int) -> range:
-    return range(cells.start + distance, cells.stop + distance)
 
 
 class InexpressibleError(ValueError):
@@ -192,14 +263,14 @@ def _check_alike(parts: Sequence[Component], what: str, fact: Callable[[Any], ob
             )
 
 
-def _grid_strides(shape: Shape, chunks: Shape, path: str) -> list[int]:
-    """A chunk's position in the grid, times these, is its number in C order."""
+def _grid_strides(shape: Shape, chunks: Shape, path: str) -> Shape:
+    """Return the factors that turn a chunk's position in the grid into its number in C order."""
     counts = [-(-n // c) for n, c in zip(shape, chunks, strict=True)]
     if math.prod(counts) > _MOST_CHUNKS:
         raise InexpressibleError(
             f"chunks of the shape {chunks}, as in {path}, would be more than {_MOST_CHUNKS:,}"
         )
-    return [math.prod(counts[axis + 1 :]) for axis in range(len(counts))]
+    return c_strides(tuple(counts), 1)
 
 
 def _chunk_shape(part: Any) -> Shape:

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import field
 from typing import Any
 
 import numcodecs
@@ -18,13 +17,11 @@ from slabio.cf.missing import default_fill, implied_marker, markers_of
 from slabio.cf.references import data_variables, with_listed_coordinates
 from slabio.engine.composite import Component
 from slabio.engine.source import MemorySource, Source, read
-from slabio.engine.storage.ranges import File
 from slabio.file_formats.base import Catalog
 from slabio.file_formats.kerchunk.tables import (
     COPIED,
     IndexContents,
     IndexedArray,
-    notes_for_a_move,
     notes_on,
     write,
 )
@@ -35,12 +32,12 @@ from slabio.geometry.index import Array
 from slabio.loading.request import Request, find_variable
 from slabio.references.addresses import (
     Addresses,
+    Indexed,
     InexpressibleError,
     addresses_of,
     has_addresses,
     stored_parts,
 )
-from slabio.references.earlier import Indexed
 from slabio.schema import Schema, group_of, leaf_of
 from slabio.structs import dataclass, replace
 from slabio.views.labelled import relabelled
@@ -53,17 +50,7 @@ _WORTH_COMPRESSING = 1024
 _NAMED_IN_AN_ERROR = 10
 
 
-@dataclass(frozen=True, eq=False)
-class IndexEntry:
-    """One variable of an index, with the files that it refers to."""
-
-    array: IndexedArray
-    files: Sequence[File] = ()
-    marks: Mapping[str, str] = field(default_factory=dict)
-    """The fingerprints of those that earlier indexes have, by path."""
-
-
-def entry_of(name: str, source: Source, is_data: bool, label: str) -> IndexEntry:
+def entry_of(name: str, source: Source, is_data: bool, label: str) -> IndexedArray:
     """Return a variable's entry, or raise `InexpressibleError`. `label` names the whole source."""
     schema = source.schema
     try:
@@ -72,7 +59,7 @@ def entry_of(name: str, source: Source, is_data: bool, label: str) -> IndexEntry
     except (TypeError, ValueError) as error:
         raise InexpressibleError(str(error)) from None
     if not math.prod(schema.shape):
-        return IndexEntry(IndexedArray(node, [], np.empty((0, 4), np.int64)))
+        return IndexedArray(node, [], np.empty((0, 4), np.int64))
     is_small = schema.nbytes <= _MOST_COPIED
     is_label = isinstance(source, MemorySource) or schema.dims in ((), (leaf_of(name),))
     # A join reads such coordinates and bounds, and an index that grows must spare its old files.
@@ -123,7 +110,7 @@ def _encoded(values: Any, codecs: Sequence[Json]) -> bytes:
     return bytes(numcodecs.compat.ensure_bytes(values))
 
 
-def _copied(node: Node, source: Source, label: str) -> IndexEntry:
+def _copied(node: Node, source: Source, label: str) -> IndexedArray:
     values = read(source).reshape(-1)
     if values.dtype.hasobject:
         try:
@@ -137,10 +124,10 @@ def _copied(node: Node, source: Source, label: str) -> IndexEntry:
     if len(data) >= _WORTH_COMPRESSING:
         node = node.with_fields(compressor={"id": "zlib", "level": 4})
         data = _encoded(data, [node.document["compressor"]])
-    return IndexEntry(IndexedArray(node, [], np.array([[0, COPIED, 0, 0]]), data))
+    return IndexedArray(node, [], np.array([[0, COPIED, 0, 0]]), data)
 
 
-def _referenced(schema: Schema, found: Addresses, fills: Sequence[Any], label: str) -> IndexEntry:
+def _referenced(schema: Schema, found: Addresses, fills: Sequence[Any], label: str) -> IndexedArray:
     rows, copy, marker = found.rows, None, None
     if (fill := _foreign_fill(schema, fills, label)) is not None:
         # Zarr v2 has one value for both unwritten chunks and missing cells.
@@ -163,8 +150,7 @@ def _referenced(schema: Schema, found: Addresses, fills: Sequence[Any], label: s
         filters=found.codecs[:-1] or None,
         compressor=found.codecs[-1] if found.codecs else None,
     )
-    paths = [file.path for file in found.files]
-    return IndexEntry(IndexedArray(node, paths, rows[np.argsort(rows[:, 0])], copy), found.files)
+    return IndexedArray(node, found.files, rows[np.argsort(rows[:, 0])], copy)
 
 
 def _foreign_fill(schema: Schema, fills: Sequence[Any], label: str) -> Array | None:
@@ -199,9 +185,9 @@ class IndexDraft:
             data = [request.name]
         return cls(request.label, catalog.groups, _as_in_zarr(variables), frozenset(data))
 
-    def entries(self, rank: int, ranks: int) -> dict[str, IndexEntry | str]:
+    def entries(self, rank: int, ranks: int) -> dict[str, IndexedArray | str]:
         """For this rank's share of the variables, the entry or the reason why there is none."""
-        found: dict[str, IndexEntry | str] = {}
+        found: dict[str, IndexedArray | str] = {}
         for name in list(self.variables)[rank::ranks]:
             try:
                 found[name] = entry_of(name, self.variables[name], name in self.data, self.label)
@@ -210,14 +196,13 @@ class IndexDraft:
         return found
 
     def write(
-        self, shares: Sequence[Mapping[str, IndexEntry | str]], path: str, mode: str, skip: bool
+        self, shares: Sequence[Mapping[str, IndexedArray | str]], path: str, mode: str, skip: bool
     ) -> list[Sequence[str]]:
         """Write the index from the `entries` of all ranks, and return the warnings for each."""
         found = {name: entry for share in shares for name, entry in share.items()}
         reasons = {name: r for name in self.variables if isinstance(r := found[name], str)}
         warnings = refusals(reasons, skip)
-        entries = {name: entry for name, entry in found.items() if not isinstance(entry, str)}
-        arrays = {name: entries[name].array for name in self.variables if name in entries}
+        arrays = {n: entry for n in self.variables if not isinstance(entry := found[n], str)}
         if not arrays:
             raise ValueError(f"{self.label} has no variable that references can express")
         names = [*self.groups, *(above for name in arrays for above in parents(name))]
@@ -225,10 +210,8 @@ class IndexDraft:
             name: replace(Node.group(2), attrs=to_json(self.groups.get(name, {}), self.label))
             for name in dict.fromkeys(["", *names])
         }
-        files = [file for entry in entries.values() for file in entry.files]
         schemas = {name: self.variables[name].schema for name in arrays}
-        marks = {name: mark for entry in entries.values() for name, mark in entry.marks.items()}
-        notes = notes_on(files, schemas, self.groups) | notes_for_a_move(path, files, marks)
+        notes = notes_on(path, arrays.values(), schemas, self.groups)
         write(IndexContents(groups, arrays, notes), path, mode == "x")
         return [warnings] * len(shares)
 

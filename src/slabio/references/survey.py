@@ -10,11 +10,10 @@ from functools import partial
 from slabio.engine.source import MemorySource, Source, read
 from slabio.engine.storage.fileobj import OpenFileName
 from slabio.engine.storage.urls import StoreUrl, Url, is_url
-from slabio.file_formats.base import Catalog, Survey
-from slabio.geometry.grid import even_edges
+from slabio.file_formats.base import Catalog
 from slabio.join.inputs import JoinInput, without
 from slabio.join.variables import other_packing
-from slabio.loading.catalogs import finish_together, open_catalog, warn
+from slabio.loading.catalogs import finish_together, open_catalog, scan_together, warn
 from slabio.loading.many import Files
 from slabio.loading.request import Request
 from slabio.parallel.comm import Team
@@ -47,7 +46,12 @@ def catalog_to_index(
         team.agree(partial(progress, 1, 1))
         return catalog
     files = _IndexedFiles(request, paths, skip=skip)
-    catalog = finish_together(team, files.in_rounds(team, progress))
+    share = max(-(-len(paths) // (_ROUNDS * team.size)), _REMOTE_SHARE * is_url(paths[0]))
+    results = []
+    for start in range(0, len(paths), share * team.size):
+        results += scan_together(team, files, paths[start : start + share * team.size])
+        team.agree(partial(progress, len(results), len(paths)))
+    catalog = finish_together(team, team.agree(partial(files.finish, results)))
     team.agree(partial(warn, catalog.warnings))
     return catalog
 
@@ -66,19 +70,6 @@ class _IndexedFiles(Files):
             for name, source in one.catalog.variables.items()
         }
         return replace(one, catalog=replace(one.catalog, variables=variables))
-
-    def in_rounds(self, team: Team, progress: Callable[[int, int], object]) -> Catalog | Survey:
-        """Scan all files and join them. Collective."""
-        count, results = len(self.paths), list[list[JoinInput]]()
-        share = -(-count // (_ROUNDS * team.size))
-        size = team.size * (max(share, _REMOTE_SHARE) if is_url(self.paths[0]) else share)
-        for start in range(0, count, size):
-            edges = even_edges(min(size, count - start), team.size)
-            mine = self.paths[start + edges[team.rank] : start + edges[team.rank + 1]]
-            for found in team.from_all(partial(self.scan_all, mine)):
-                results += found
-            team.agree(partial(progress, len(results), count))
-        return team.agree(partial(self.finish, results))
 
     def inputs(self, results: Sequence[list[JoinInput]]) -> list[JoinInput]:
         """Variables that a join would have to unpack or cast are refused, or left out."""

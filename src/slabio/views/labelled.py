@@ -66,10 +66,7 @@ def expanded(source: Source, axis: int, dim: str) -> Source:
     old = source.schema
     shape = (*old.shape[:axis], 1, *old.shape[axis:])
     dims = (*old.dims[:axis], dim, *old.dims[axis:])
-    schema = replace(old, shape=shape, dims=dims, chunks=None)
-    if isinstance(source, MemorySource):
-        return MemorySource(schema, np.expand_dims(source.values, axis))
-    return end_to_end(schema, [source], axis)
+    return end_to_end(replace(old, shape=shape, dims=dims, chunks=None), [source], axis)
 
 
 @dataclass(eq=False)

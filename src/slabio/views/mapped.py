@@ -75,8 +75,10 @@ class Mapped(View):
             for_each_tile(self.base, indices, lambda box, tile: self._apply(tile, view(out, box)))
 
     def _apply(self, values: Array, out: Array) -> None:
+        if out.size <= _CELLS_IN_CACHE:
+            return self.function(values, out)
         pieces = Grid.regular(out.shape, row_block(out.shape, _CELLS_IN_CACHE)).boxes()
-        run(lambda box, _: self.function(view(values, box), view(out, box)), pieces)
+        return run(lambda box, _: self.function(view(values, box), view(out, box)), pieces)
 
     def pick(self, key: Any, stacked: bool, out: Array | None) -> Array | None:
         dtype = self.schema.dtype
@@ -86,5 +88,5 @@ class Mapped(View):
             return None
         if out is None:
             out = stored if is_in_place else np.empty(stored.shape, dtype)
-        (self.function if out.size <= _CELLS_IN_CACHE else self._apply)(stored, out)
+        self._apply(stored, out)
         return out

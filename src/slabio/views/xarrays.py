@@ -17,7 +17,7 @@ from slabio.cf.missing import MISSING, default_fill, markers_in
 from slabio.cf.packing import PACKING, Packing, with_unpacked_limits
 from slabio.cf.references import named_in
 from slabio.cf.times import NOT_A_TIME
-from slabio.engine.source import MemorySource, Source
+from slabio.engine.source import MemorySource, SentByValue
 from slabio.file_formats.encodings import codec_fields
 from slabio.geometry.grid import Grid, edges_of
 from slabio.geometry.index import Array, Indices, Shape, as_key
@@ -257,7 +257,7 @@ def is_worth_streaming(variable: Any) -> bool:
 
 
 @dataclass(eq=False)
-class LazyVariable(Source):
+class LazyVariable(SentByValue):
     """A lazy xarray variable, of which each rank reads or computes only the tiles it writes."""
 
     schema: Schema
@@ -271,13 +271,3 @@ class LazyVariable(Source):
             return super().grain()
         edges = (np.unique(edges_of(lengths)) for lengths in self.variable.chunks)
         return Grid(self.schema.shape, tuple(edges))
-
-    def __getstate__(self) -> bytes:
-        import cloudpickle  # A dask graph may hold lambdas.
-
-        return bytes(cloudpickle.dumps(vars(self)))
-
-    def __setstate__(self, state: bytes) -> None:
-        import cloudpickle
-
-        vars(self).update(cloudpickle.loads(state))

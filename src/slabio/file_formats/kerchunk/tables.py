@@ -27,7 +27,8 @@ import os
 import re
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import field
 from functools import cached_property, partial
 from typing import Any, TextIO, TypeAlias
 
@@ -76,11 +77,13 @@ Reference: TypeAlias = bytes | tuple[str, int, int | None]
 @dataclass(frozen=True, eq=False)
 class IndexedArray:
     node: Node
-    paths: Sequence[str]
+    files: Sequence[File]
     rows: Array
-    """For each chunk: its number in C order (ascending), its place in `paths`, offset and size."""
+    """For each chunk: its number in C order (ascending), its place in `files`, offset and size."""
     copy: bytes | None = None
     """The bytes of every chunk that is `COPIED`."""
+    marks: Mapping[str, str] = field(default_factory=dict)
+    """The fingerprints that earlier indexes have of its files, by path."""
 
     @property
     def counts(self) -> list[int]:
@@ -96,10 +99,6 @@ class IndexContents:
     def documents(self) -> dict[str, Json]:
         nodes = {**self.groups, **{name: array.node for name, array in self.arrays.items()}}
         return {key: d for name, node in nodes.items() for key, d in node.documents(name).items()}
-
-    @property
-    def most_chunks(self) -> int:
-        return max((math.prod(array.counts) for array in self.arrays.values()), default=0)
 
 
 class ReferenceTable(ABC):
@@ -135,10 +134,19 @@ def chunk_counts(document: Json) -> list[int]:
 
 
 def notes_on(
-    files: Iterable[File], schemas: Mapping[str, Schema], groups: Mapping[str, Attrs]
+    path: str,
+    arrays: Collection[IndexedArray],
+    schemas: Mapping[str, Schema],
+    groups: Mapping[str, Attrs],
 ) -> Json:
+    """Return the notes for an index at `path`. Files whose fingerprint is known are not read."""
+    files = {file.path: file for array in arrays for file in array.files}
+    known = {name: mark for array in arrays for name, mark in array.marks.items()}
+    local = [name for name, file in files.items() if isinstance(file, FileRef)]
     return {
-        "sources": {file.path: [file.size, file.version] for file in files},
+        "sources": {name: [file.size, file.version] for name, file in files.items()},
+        "home": os.path.dirname(path),
+        "marks": {name: known.get(name) or fingerprint(files[name]) for name in local},
         "variables": {
             name: {
                 "types": _types(schema.attrs),
@@ -149,13 +157,6 @@ def notes_on(
         },
         "groups": {name: {"types": _types(attrs)} for name, attrs in groups.items()},
     }
-
-
-def notes_for_a_move(path: str, files: Iterable[File], known: Mapping[str, str]) -> Json:
-    """Return the notes for an index at `path`. Files whose fingerprint is `known` are not read."""
-    local = {file.path: file for file in files if isinstance(file, FileRef)}
-    marks = {name: known.get(name) or fingerprint(file) for name, file in local.items()}
-    return {"home": os.path.dirname(path), "marks": marks}
 
 
 def fingerprint(file: File) -> str:
@@ -222,7 +223,7 @@ def _write_json(contents: IndexContents, file: TextIO) -> None:
 def _json_members(name: str, array: IndexedArray) -> Iterator[str]:
     """The members of ``refs`` for an array's chunks, each behind a comma."""
     key = json.dumps(name + "/")[:-1].replace("%", "%%") + ".".join(["%d"] * len(array.counts))
-    paths = list(map(json.dumps, array.paths))
+    paths = [json.dumps(file.path) for file in array.files]
     copy = json.dumps(_BASE64 + base64.b64encode(array.copy or b"").decode())
     for start in range(0, len(array.rows), _ROWS_AT_ONCE):
         rows = array.rows[start : start + _ROWS_AT_ONCE]
@@ -304,7 +305,8 @@ def _polars(where: str) -> Any:
 
 def _write_parquet(contents: IndexContents, folder: str, where: str) -> Iterator[str]:
     """Fill a new folder, and give the key of each file once it is written."""
-    polars, size = _polars(where), max(min(contents.most_chunks, _RECORD_SIZE), 1)
+    most = max(math.prod(array.counts) for array in contents.arrays.values())
+    polars, size = _polars(where), max(min(most, _RECORD_SIZE), 1)
     # Each record carries this too, so that one of an index that replaced this one is noticed.
     identity = os.urandom(8).hex()
     for name, array in contents.arrays.items():
@@ -321,8 +323,8 @@ def _write_parquet(contents: IndexContents, folder: str, where: str) -> Iterator
 
 
 def _records(polars: Any, array: IndexedArray, size: int) -> Iterator[Any]:
-    none = len(array.paths)
-    paths = polars.Series("path", [*array.paths, None], polars.String)
+    none = len(array.files)
+    paths = polars.Series("path", [*(file.path for file in array.files), None], polars.String)
     copies = polars.Series("raw", [None, array.copy], polars.Binary)
     for start in range(0, math.prod(array.counts), size):
         rows = array.rows[slice(*np.searchsorted(array.rows[:, 0], [start, start + size]))]

@@ -313,3 +313,9 @@ def test_real_files_against_xarray(data, file, name, sel):
 )
 def test_spans(values, attrs, text):
     assert str(span_of(np.asarray(values), attrs)) == text
+
+
+def test_stations_are_chosen_by_names_that_are_stored_as_characters(tmp_path):
+    flows = xr.DataArray([1.0, 2.0], {"name": ("station", ["Oslo", "Bergen"])}, "station", "q")
+    flows.to_netcdf(path := tmp_path / "a.nc", format="NETCDF3_CLASSIC")
+    assert slabio.load(path, sel={"name": "Bergen"}).local == 2

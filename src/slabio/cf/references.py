@@ -31,9 +31,9 @@ _LISTS = (
     "part_node_count",
     "quantization",
 )
-_TERMS = ("cell_measures", "formula_terms")
+TERMS = ("cell_measures", "formula_terms")
 """The attributes that hold pairs such as ``area: cell_area``, whose second word is a variable."""
-REFERRING_ATTRS = _LISTS + _TERMS
+REFERRING_ATTRS = _LISTS + TERMS
 _PLACING_UNITS = re.compile(r"^degrees?[_ ]?(north|east|n|e)$|\ssince\s", re.IGNORECASE)
 """Matches the units of latitudes, longitudes and times."""
 
@@ -154,10 +154,13 @@ def data_variables(catalog: Catalog) -> list[str]:
 @functools.lru_cache(maxsize=1)
 def _data_among(schemas: tuple[tuple[str, Schema], ...]) -> list[str]:
     """Pick the data variables. It is cached, because the files of a series share their schemas."""
-    labels: set[str] = set()
+    labels, characters = set[str](), {name for name, schema in schemas if schema.dtype == "S1"}
     for name, schema in schemas:
         labels.update(schema.coords)
         labels.update(bounds_of(name, schema) if schema.attrs else ())
+        for reference in named_in(schema.attrs, "coordinates"):
+            # Classic netCDF holds text as characters, along a dimension that the data lacks.
+            labels.update(characters.intersection(places_of(reference, name)))
         if schema.dims == (leaf_of(name),):
             labels.add(name)
     return [name for name, _ in schemas if name not in labels] or [name for name, _ in schemas]
@@ -166,7 +169,7 @@ def _data_among(schemas: tuple[tuple[str, Schema], ...]) -> list[str]:
 def references_in(attrs: Attrs, *ignored: str) -> list[str]:
     """Return the names of the variables that CF attributes refer to, as they are written."""
     attrs = {key: attrs[key] for key in REFERRING_ATTRS if key in attrs and key not in ignored}
-    texts = [text for key in _TERMS if isinstance(text := attrs.get(key), str)]
+    texts = [text for key in TERMS if isinstance(text := attrs.get(key), str)]
     words = [word for text in texts for word in text.replace(":", ": ").split()]
     return named_in(attrs, *_LISTS) + [word for word in words if not word.endswith(":")]
 

@@ -5,11 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Mapping
 
-from slabio.cf.references import REFERRING_ATTRS, places_of
+from slabio.cf.references import REFERRING_ATTRS, TERMS, places_of
 from slabio.schema import Attrs, group_of, leaf_of
-
-_PAIRS = ("cell_measures", "formula_terms")
-"""In these, a word before a colon is a term such as ``area``, and only the next is a variable."""
 
 
 def with_new_names(
@@ -41,12 +38,12 @@ def with_new_names(
         for word in (old := text.replace(":", ": ").split()):
             if word.endswith(":"):
                 # In ``grid_mapping``, it is a variable, which the coordinates after it belong to.
-                label = word[:-1] if key in _PAIRS else new_name(word[:-1])
+                label = word[:-1] if key in TERMS else new_name(word[:-1])
                 is_orphan = label is None
                 words += [f"{label}:"] * (not is_orphan)
             elif not is_orphan and (new := new_name(word)) is not None:
                 words.append(new)
-            elif key in _PAIRS:
+            elif key in TERMS:
                 del words[-1:]
         return text if words == old else " ".join(words)
 

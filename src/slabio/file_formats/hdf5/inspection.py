@@ -12,7 +12,7 @@ import posixpath
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import h5py
@@ -136,12 +136,17 @@ def _extents_of_values(catalog: Catalog) -> list[tuple[int, int]] | None:
 class _Node:
     """A dataset with its extent and attributes. h5py's own objects cost more than all of this."""
 
-    def __init__(self, dataset: h5d.DatasetID, netcdf: bool) -> None:
-        self.id = dataset
+    def __init__(self, dataset: h5d.DatasetID, root: h5g.GroupID, name: str, netcdf: bool) -> None:
+        self.id, self._root, self._name = dataset, root, name
         self.shape, self.growing = extent_of(dataset)
         self.attrs, self.reserved, self.opaque = read_attrs(dataset, netcdf=netcdf)
         self.is_scale = "CLASS" in self.reserved
         self.is_bare_dimension = str(self.reserved.get("NAME", "")).startswith(BARE_DIMENSION)
+
+    @cached_property
+    def id(self) -> h5d.DatasetID:
+        """Deleting it closes the dataset. With many open, HDF5 takes twice as long for each."""
+        return h5o.open(self._root, self._name.encode())
 
     @property
     def dataset(self) -> h5py.Dataset:
@@ -337,6 +342,9 @@ class _Hdf5Inspection:
                     self._opaque[path].append(f"{name!r}, which has no dataspace")
                 elif isinstance(member, _Node):
                     names.append(prefix + leaf.removeprefix(NOT_A_COORDINATE))
+                    if not member.reserved and names[-1] == name:  # It depends on no other.
+                        self._source(name)
+                        del member.id
                 elif member is None:
                     self._note_other_link(h5py.Group(group).get(leaf, getlink=True), name)
                 elif above is not None and member not in above and self._may_enter(member):
@@ -387,7 +395,7 @@ class _Hdf5Inspection:
                 raise FormatError(ELSEWHERE)
         if not isinstance(identifier, h5d.DatasetID):
             return identifier if isinstance(identifier, h5g.GroupID) else None
-        node = self._nodes[name] = _Node(identifier, self._netcdf)
+        node = self._nodes[name] = _Node(identifier, self._root, name, self._netcdf)
         if node.is_scale:
             self._names.setdefault(identifier, name)
         return node

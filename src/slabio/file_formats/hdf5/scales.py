@@ -18,7 +18,7 @@ from h5py import h5a, h5d, h5g, h5i, h5r
 
 from slabio.cf.references import places_of
 from slabio.file_formats.hdf5.access import links_of
-from slabio.file_formats.hdf5.attributes import create_attr, values_of
+from slabio.file_formats.hdf5.attributes import values_of
 from slabio.schema import group_of
 
 BARE_DIMENSION = "This is a netCDF dimension but not a netCDF variable."
@@ -106,6 +106,7 @@ def attach_scales(uses: Iterable[tuple[h5py.Dataset, Sequence[h5py.Dataset | Non
     """
     users: dict[int, tuple[h5py.Dataset, Any, list[tuple[Any, int]]]] = {}
     """By `id`, since h5py hashes slowly: a scale, the list of it alone, and its new users."""
+    stored, in_memory = h5py.h5t.py_create(_SCALES, logical=True), h5py.h5t.py_create(_SCALES)
     for dataset, scales in uses:
         if all(scale is None for scale in scales):
             continue
@@ -117,7 +118,8 @@ def attach_scales(uses: Iterable[tuple[h5py.Dataset, Sequence[h5py.Dataset | Non
                     users[id(scale)] = scale, np.array([scale.ref], h5py.ref_dtype), []
                 _, listed[axis], added = users[id(scale)]
                 added.append((reference, axis))
-        create_attr(dataset, "DIMENSION_LIST", listed)
+        space = h5py.h5s.create_simple(listed.shape)
+        h5a.create(dataset.id, b"DIMENSION_LIST", stored, space).write(listed, in_memory)
     for scale, _, added in users.values():
         known = [tuple(user) for user in scale.attrs.get("REFERENCE_LIST", ())]
         scale.attrs["REFERENCE_LIST"] = np.array(known + added, _USERS)

@@ -114,8 +114,7 @@ class Hdf5Writer(FileWriter):
             if name in self._layouts
             else self._sink(name)
             for name in self.plan.created
-            if name in self.datasets and name not in self._copied
-            if name not in self.plan.blank or self.datasets[name].chunks is None
+            if name in self._layouts or self._needs_values(name)
         }
         for name, change in self.plan.changed.items():
             self.datasets[name] = self.find(name)
@@ -128,6 +127,12 @@ class Hdf5Writer(FileWriter):
             self._spacers = [_spacer(self.h5) for name in self._chunks if name in self.plan.created]
         self._step_sinks = {name: sinks[name] for name in self.plan.stepping}
         return sinks
+
+    def _needs_values(self, name: str) -> bool:
+        """Tell whether a new variable has a dataset of its own, which the ranks are to fill."""
+        if name not in self.datasets or name in self._copied:
+            return False
+        return name not in self.plan.blank or self.datasets[name].chunks is None
 
     @interrupts.held()
     def reserve(
@@ -240,14 +245,23 @@ class Hdf5Writer(FileWriter):
                         f"{min(taken)!r} to say so; rename the attribute"
                     )
                 dataset.make_scale(leaf_of(name))
+            if not schema.coords:
+                self.release(name)
         coords = {coord for schema in created.values() for coord in schema.coords}
         scales = {coord: found for coord in coords if (found := self.h5[coord]).is_scale}
         uses = []
         for name, schema in created.items() if scales else ():
             own = {leaf_of(coord): scales.get(coord) for coord in schema.coords}
-            if schema.dims != (leaf_of(name),):
+            if own and schema.dims != (leaf_of(name),):
                 uses.append((self.datasets[name], [own.get(dim) for dim in schema.dims]))
         attach_scales(uses)
+
+    def release(self, name: str) -> h5py.Dataset:
+        """Return a new dataset, and forget it if it is contiguous and so needs HDF5 no more.
+
+        With many datasets open, HDF5 takes twice as long for each.
+        """
+        return self.datasets.pop(name) if name in self._layouts else self.datasets[name]
 
     def create(self, name: str, schema: Schema, leaf: str | None = None) -> h5py.Dataset:
         """Create the variable's dataset, under the name `leaf` in its group if that is given."""

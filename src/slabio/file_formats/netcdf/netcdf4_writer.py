@@ -152,11 +152,10 @@ class NetcdfWriter(Hdf5Writer):
                 if (key := (group_of(name), dim, length)) not in dimensions:
                     dimensions[key] = _Scale.of(self._dimension(name, dim, length))
                 along[name].append(dimensions[key])
-        for name, schema in created.items():
-            if name in along:
-                self._define_variable(name, schema, along[name])
         attach_scales(
-            (self.datasets[name], [d.scale for d in dims]) for name, dims in along.items()
+            (self._define_variable(name, schema, along[name]), [d.scale for d in along[name]])
+            for name, schema in created.items()
+            if name in along
         )
         if self._is_classic and self.original is None:
             self._check_unlimited(created)
@@ -205,7 +204,7 @@ class NetcdfWriter(Hdf5Writer):
         members = (self.h5.get(name) for name in self.h5)
         count = sum(is_scale(node) and node.maxshape[:1] == (None,) for node in members)
         for name, schema in created.items():
-            for axis, limit in enumerate(self.datasets[name].maxshape):
+            for axis, limit in enumerate(self.find(name).maxshape):
                 if limit is None and (axis or count > 1):
                     raise _CLASSIC.not_unlimited(schema.dims[axis], f"{self.path}: {name}")
 
@@ -267,7 +266,7 @@ class NetcdfWriter(Hdf5Writer):
                 f"{self.path}: the dimension {dim!r} has length {stored}, but {length} in {name!r}"
             )
 
-    def _define_variable(self, name: str, schema: Schema, dims: list[_Scale]) -> None:
+    def _define_variable(self, name: str, schema: Schema, dims: list[_Scale]) -> h5py.Dataset:
         unlimited = frozenset(n for n, dim in zip(schema.dims, dims, strict=True) if dim.grows)
         group, leaf = self.group(group_of(name)), leaf_of(name)
         if has_link(group, leaf) and is_bare(group.get(leaf)):
@@ -277,6 +276,7 @@ class NetcdfWriter(Hdf5Writer):
         if dims and all(dim.number is not None for dim in dims):
             numbers = np.array([dim.number for dim in dims], np.int32)
             create_attr(dataset, "_Netcdf4Coordinates", numbers)
+        return self.release(name)
 
 
 def _check_visible(plan: Plan, path: str) -> None:

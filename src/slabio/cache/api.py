@@ -255,7 +255,7 @@ class Cache:
         """
         if isinstance(other, Cache):
             with other._handle.reading(other._node) as node:
-                function = node.function()
+                function = node.function_in_file() or node.journal.functions().get(node.name)
             if function is not None:
                 self._handle.claim(self._node, Function(function))
         for entry in other:

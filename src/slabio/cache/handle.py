@@ -25,7 +25,7 @@ from slabio.cache import layout, matching
 from slabio.cache.files import PROCESS_LOCK, CacheFiles, LazyFile
 from slabio.cache.functions import Function
 from slabio.cache.journal import CacheJournal, NodeState, explain, generation
-from slabio.cache.values import Record, Value, pack, unpack
+from slabio.cache.values import Record, Value, pack
 from slabio.errors import FormatError
 
 # A larger entry bypasses the journal: SQLite limits a row's size, and this saves a second write.
@@ -58,20 +58,15 @@ class CacheNode:
     ) -> Record:
         """Return an entry with at least these parts, and of them at least the value `only`."""
         try:
-            packed = self.journal.packed(self.id, index)
+            record = self.journal.record(self.id, index)
         except KeyError:
             raise RuntimeError(
                 f"{self._path}: node {self.name!r} was cleared while it was being read"
             ) from None
-        if packed is None:
-            return layout.read_entry(self._path, self.file(), self.name, index, parts, only)
-        return unpack_row(packed)
-
-    def function(self) -> str | None:
-        """Return the `Function.text` of the function whose results the node holds, if known."""
-        return self.function_in_file() or self.journal.functions().get(self.name)
+        return record or layout.read_entry(self._path, self.file(), self.name, index, parts, only)
 
     def function_in_file(self) -> str | None:
+        """Return the `Function.text` that the HDF5 file has for the node, if any."""
         with layout.damage_reported(self._path):
             return layout.read_function(self.file(), self.name)
 
@@ -141,15 +136,7 @@ class CacheNode:
 
         In version 3 the width of a text type does not count, since GEMSEO 7 does not store it.
         """
-        return inputs if self.version == 2 else matching.narrowed(inputs)
-
-
-def unpack_row(packed: bytes) -> Record:
-    """Unpack a record from the journal, and report damage as an error of the database."""
-    try:
-        return unpack(packed)
-    except (ValueError, TypeError, AttributeError) as error:
-        raise sqlite3.DatabaseError(error) from error
+        return inputs if self.version == 2 else {k: v.narrowed() for k, v in inputs.items()}
 
 
 class CacheHandle:
@@ -188,7 +175,7 @@ class CacheHandle:
             with self._locked(exclusive=False):
                 self._files.recover(writer=not self.readonly)
                 with self._files.read() as file:
-                    self._check(file)
+                    layout.checked_version(self.path, file)
         with self.reading(name):
             pass
 
@@ -301,7 +288,7 @@ class CacheHandle:
     def clear(self, name: str) -> None:
         def delete(node: CacheNode) -> None:
             node.journal.set_function(name, None)
-            if len(node) or node.function():
+            if len(node) or node.function_in_file():
                 node.journal.drop_node(node.id)
                 with self._flushing(node) as file:
                     layout.delete_entries(file, name)
@@ -358,29 +345,24 @@ class CacheHandle:
         if self._files.is_blank() and not self.readonly:
             self._files.create()
         stamp = self._files.stamp()
-        version = self._check(file())
+        version = layout.checked_version(self.path, file())
+
+        def scan(node: str) -> NodeState:
+            return journal.add_node(node, layout.read_hashes(self.path, file(), node), version)
+
         if not journal.describes(stamp, version):
             for pending_id, other in journal.reset_to_pending():
-                state = self._scan(journal, other, file(), version)
+                state = scan(other)
                 node = CacheNode(self.path, other, journal, state, file)
-                for _, _, packed in journal.pending(pending_id):
+                for _, _, record in journal.pending(pending_id):
                     # The recorded hash may be for a version that the file has since left behind.
-                    record = unpack_row(packed)
                     digest = node.hash_of(record.inputs)
                     index, whole = node.plan(record, digest)
                     if whole is not None:
                         node.add_pending(index, digest, whole)
                 journal.drop_node(pending_id)
             journal.commit_stamp(stamp, version)
-        return journal.state(name, stamp) or self._scan(journal, name, file(), version)
-
-    def _scan(self, journal: CacheJournal, name: str, file: h5py.File, version: int) -> NodeState:
-        return journal.add_node(name, layout.read_hashes(self.path, file, name), version)
-
-    def _check(self, file: h5py.File) -> int:
-        """Return the version of the file, or refuse it."""
-        with layout.damage_reported(self.path):
-            return layout.checked_version(self.path, file)
+        return journal.state(name, stamp) or scan(name)
 
     @contextmanager
     def _flushing(self, node: CacheNode) -> Iterator[h5py.File]:
@@ -394,8 +376,8 @@ class CacheHandle:
             layout.set_version(file)
             for number, name in journal.pending_nodes():
                 writer = layout.NodeWriter(file, name)
-                for index, digest, packed in journal.pending(number):
-                    writer.write(index, digest, unpack_row(packed))
+                for entry in journal.pending(number):
+                    writer.write(*entry)
             yield file
             for name, function in journal.functions().items():
                 layout.write_function(file, name, function)
@@ -431,10 +413,7 @@ class CacheHandle:
         identity = os.getpid(), inode
         if not self._shared or self._shared[0] != identity:
             self._shared = None
-            locking = self._files.locking
-            journal = CacheJournal.open(
-                path, self._files, readonly=self.readonly, locking=locking, durable=self.durable
-            )
+            journal = CacheJournal(self._files, path, readonly=self.readonly, durable=self.durable)
             self._shared = identity, journal
         return self._shared[1]
 
@@ -496,20 +475,20 @@ def upgrade(path: str | os.PathLike[str]) -> None:
     with files.lock(exclusive=False, writer=False):
         files.recover(writer=True)
         with files.read() as file:
-            if not _entries_to_upgrade(files.path, file):
+            if not _nodes_to_upgrade(files.path, file):
                 return
-    with files.lock(exclusive=False, writer=False), files.edit() as file:
-        for node, index in _entries_to_upgrade(files.path, file):
-            layout.rehash(files.path, file, node, index)
-        layout.set_version(file)
+        with files.edit() as file:
+            for node, indices in _nodes_to_upgrade(files.path, file).items():
+                for index in indices:
+                    layout.rehash(files.path, file, node, index)
+            layout.set_version(file)
 
 
-def _entries_to_upgrade(path: str, file: h5py.File) -> list[tuple[str, int]]:
+def _nodes_to_upgrade(path: str, file: h5py.File) -> dict[str, list[int]]:
     with layout.damage_reported(path):
         layout.refuse_newer(path, file)
         if layout.version_of(file) in layout.VERSIONS or not len(file):
-            return []
-        nodes = layout.find_nodes(file)
-    if not nodes:
-        raise FormatError(f"{path} holds no cache entries, so there is nothing to upgrade")
-    return [(node, index) for node, indices in nodes.items() for index in indices]
+            return {}
+        if nodes := layout.find_nodes(file):
+            return nodes
+    raise FormatError(f"{path} holds no cache entries, so there is nothing to upgrade")

@@ -23,7 +23,7 @@ from urllib.parse import quote
 
 from slabio.cache.files import CacheFiles
 from slabio.cache.matching import Point
-from slabio.cache.values import Data
+from slabio.cache.values import Data, Record, unpack
 from slabio.errors import FormatError
 
 _VERSION = 2
@@ -74,8 +74,15 @@ class NodeState(NamedTuple):
 class CacheJournal:
     """A connection to the journal. The caller holds the cache's lock around all use."""
 
-    def __init__(self, uri: str, files: CacheFiles, *, durable: bool = False) -> None:
-        self._files, self._durable, self._is_private = files, durable, not uri
+    def __init__(
+        self, files: CacheFiles, path: str | None, *, readonly: bool = False, durable: bool = False
+    ) -> None:
+        """Connect to the journal at `path`, or else to a temporary one."""
+        self._files, self._durable, self._is_private = files, durable, path is None
+        # With nolock=1 instead, SQLite would still ask whether another holds a lock.
+        vfs = "unix" if files.locking and path == files.journal_path else "unix-none"
+        mode = "ro" if readonly else "rwc"
+        uri = f"file://{quote(os.fsencode(path))}?mode={mode}&vfs={vfs}" if path else ""
         self._db = sqlite3.connect(
             uri, timeout=_BUSY_SECONDS, uri=True, isolation_level=None, check_same_thread=False
         )
@@ -89,26 +96,16 @@ class CacheJournal:
         self._ready = False
 
     @classmethod
-    def open(
-        cls, path: str, files: CacheFiles, *, readonly: bool, locking: bool, durable: bool
-    ) -> "CacheJournal":
-        # With nolock=1 instead, SQLite would still ask whether another holds a lock.
-        options = f"mode={'ro' if readonly else 'rwc'}&vfs={'unix' if locking else 'unix-none'}"
-        return cls(f"file://{quote(os.fsencode(path))}?{options}", files, durable=durable)
-
-    @classmethod
     def private_copy(cls, files: CacheFiles) -> "CacheJournal":
         """Return a temporary journal, filled from the cache's journal if there is one."""
-        copy, path = cls("", files), files.journal_path
+        copy, path = cls(files, None), files.journal_path
         if os.path.exists(path):
             # Copied as files, because a killed transaction can only be undone by writing.
             with tempfile.TemporaryDirectory(prefix="slabio-") as folder:
                 for suffix in ("", "-journal"):
                     if os.path.exists(path + suffix):
                         shutil.copyfile(path + suffix, f"{folder}/copy{suffix}")
-                source = cls.open(
-                    f"{folder}/copy", files, readonly=False, locking=False, durable=False
-                )
+                source = cls(files, f"{folder}/copy")
                 source._db.backup(copy._db)
                 source.close()
         return copy
@@ -131,7 +128,10 @@ class CacheJournal:
     def _version(self) -> int:
         (version,) = self._db.execute("PRAGMA user_version").fetchone()
         if version > _VERSION:
-            raise NewerJournalError(version)
+            raise FormatError(
+                f"{self._files.path}: its journal {self._files.journal_path} has version "
+                f"{version}, newer than {_VERSION}; upgrade slabio"
+            )
         return int(version)
 
     def __enter__(self) -> "CacheJournal":
@@ -234,29 +234,29 @@ class CacheJournal:
         query = "SELECT idx FROM entries WHERE node = ? AND idx BETWEEN ? AND ? ORDER BY idx"
         return [index for (index,) in self._db.execute(query, (node, first, last))]
 
-    def packed(self, node: int, index: int) -> bytes | None:
+    def record(self, node: int, index: int) -> Record | None:
         """Return the copy of an entry, or None if it has none; `KeyError` if there is no entry."""
         query = "SELECT packed FROM entries WHERE node = ? AND idx = ?"
         row = self._db.execute(query, (node, index)).fetchone()
         if row is None:
             raise KeyError(index)
-        return None if row[0] is None else self._bytes_of(row[0])
+        return None if row[0] is None else self._unpack(row[0])
 
-    def pending(self, node: int) -> Iterator[tuple[int, int, bytes]]:
+    def pending(self, node: int) -> Iterator[tuple[int, int, Record]]:
         """Yield the index, hash and copy of each entry that the HDF5 file lacks, in order."""
         for index, digest, packed in self._db.execute(
             "SELECT idx, hash, packed FROM entries INDEXED BY unfolded"
             " WHERE node = ? AND pending ORDER BY idx",
             (node,),
         ):
-            yield index, digest + _BIAS, self._bytes_of(packed)
+            yield index, digest + _BIAS, self._unpack(packed)
 
-    def _bytes_of(self, held: bytes | str) -> bytes:
-        if not isinstance(held, str):
-            return held
+    def _unpack(self, held: bytes | str) -> Record:
         try:
-            return self._files.read_overflow(*map(int, held.split()))
-        except (FileNotFoundError, ValueError, TypeError) as error:
+            if isinstance(held, str):
+                held = self._files.read_overflow(*map(int, held.split()))
+            return unpack(held)
+        except (FileNotFoundError, ValueError, TypeError, AttributeError) as error:
             raise sqlite3.DatabaseError(error) from error
 
     def mark_flushed(self) -> None:
@@ -291,17 +291,8 @@ class CacheJournal:
             yield rows
 
 
-class NewerJournalError(sqlite3.Error):
-    """The journal has a layout that this version does not know."""
-
-
 def explain(error: sqlite3.Error, cache: str, journal: str) -> Exception:
     """Return the error that a user should see for one of SQLite's."""
-    if isinstance(error, NewerJournalError):
-        return FormatError(
-            f"{cache}: its journal {journal} has version {error}, newer than {_VERSION}; "
-            "upgrade slabio"
-        )
     code = getattr(error, "sqlite_errorcode", 0) & 0xFF
     number = {
         sqlite3.SQLITE_FULL: errno.ENOSPC,

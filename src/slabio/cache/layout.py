@@ -201,11 +201,12 @@ def refuse_newer(path: str, file: h5py.File) -> None:
 
 def checked_version(path: str, file: h5py.File) -> int:
     """Return the version to use for a file, or refuse the file as too old or too new."""
-    refuse_newer(path, file)
-    version = version_of(file)
+    with damage_reported(path):
+        refuse_newer(path, file)
+        version, is_empty = version_of(file), not len(file)
     if version is not None and version in VERSIONS:
         return version
-    if len(file):
+    if not is_empty:
         found = "has no version attribute" if version is None else f"has version {version}"
         raise FormatError(
             f"{path} {found}, so it is no cache of version 2 or 3; if it is an older cache, "

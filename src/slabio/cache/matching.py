@@ -32,11 +32,6 @@ def identical(a: Mapping[str, Value], b: Mapping[str, Value]) -> bool:
     return a.keys() == b.keys() and all(v.identity() == b[k].identity() for k, v in a.items())
 
 
-def narrowed(inputs: Mapping[str, Value]) -> dict[str, Value]:
-    """Return the inputs with each text array in the narrowest type that holds its strings."""
-    return {name: value.narrowed() for name, value in inputs.items()}
-
-
 def has_nan(inputs: Mapping[str, Value]) -> bool:
     joined: dict[str, list[Data]] = {}
     for value in inputs.values():

@@ -9,7 +9,6 @@ from typing import Any
 
 from slabio.parallel.comm import SELF, Comm
 from slabio.parallel.environment import launcher, launcher_in_environment, unreachable_siblings
-from slabio.parallel.environment import starting_mpi as starting_mpi
 
 _world: Comm | None = None
 _PRESUMED_ALONE = Comm()

@@ -50,18 +50,18 @@ __all__ = [
     "strided",
 ]
 
-_FILTERS = {
-    "shuffle": "Shuffle",
-    "zlib": "Zlib",
-    "gzip": "Gzip",
-    "zstd": "Zstd",
-    "blosc": "Blosc",
-    "lz4": "Lz4",
-    "bz2": "Bz2",
-    "lzma": "Lzma",
-    "crc32c": "Crc32c",
-    "fletcher32": "Fletcher32",
-}
+_FILTERS = (
+    "shuffle",
+    "zlib",
+    "gzip",
+    "zstd",
+    "blosc",
+    "lz4",
+    "bz2",
+    "lzma",
+    "crc32c",
+    "fletcher32",
+)
 _KINDRED = {"zstd": "zstd", "blosc": "blosc", "lz4": "blosc"} | dict.fromkeys(
     ("zlib", "gzip", "bz2", "lzma"), "gzip"
 )
@@ -209,7 +209,9 @@ def chunked(
     if unknown := [name for name in filters if name not in _FILTERS]:
         raise ValueError(f"there is no filter {unknown[0]!r}; they are {', '.join(_FILTERS)}")
     chain = tuple(
-        codecs.Shuffle(stored.itemsize) if name == "shuffle" else getattr(codecs, _FILTERS[name])()
+        codecs.Shuffle(stored.itemsize)
+        if name == "shuffle"
+        else getattr(codecs, name.capitalize())()
         for name in filters
     )
     counts, found = Grid.regular(schema.shape, block).counts, ChunkList()

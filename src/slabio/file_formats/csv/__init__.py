@@ -33,7 +33,7 @@ class Csv(FileFormat):
     def inspect_file(
         self, file: File, name: str | None, options: Mapping[str, Any], *, in_series: bool = False
     ) -> Catalog | Survey:
-        from slabio.file_formats.csv import dialect, outline, survey, text
+        from slabio.file_formats.csv import dialect, survey, text
 
         try:
             checked = dialect.ReadOptions.check(
@@ -42,12 +42,11 @@ class Csv(FileFormat):
         except (TypeError, ValueError) as error:
             raise type(error)(f"{file.path}: {error}") from None
         with text.open_text(file, checked.encoding, checked.max_inflated) as (content, opened):
-            if (transform := options.get("transform")) is None:
+            if (function := options.get("transform")) is None:
                 return survey.inspect(content, opened, checked, in_series)
-            found = survey.CsvSurvey.of(content, *outline.find_table(opened, checked))
-        from slabio.file_formats.csv.transform import inspect_transformed
+            from slabio.file_formats.csv import transform
 
-        return inspect_transformed(found, transform)
+            return transform.inspect(content, opened, checked, function)
 
     def writer(self, stage: Stage, plan: Plan) -> FileWriter:
         from slabio.file_formats.csv.writer import CsvWriter

@@ -1,5 +1,6 @@
 """The `transform` option: a file as a polars table, and the user's table as an array."""
 
+import pickle
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,12 +8,13 @@ import numpy as np
 
 from slabio.engine.source import Source
 from slabio.file_formats.base import Catalog
-from slabio.file_formats.csv.dialect import Dialect
+from slabio.file_formats.csv.dialect import Dialect, ReadOptions
 from slabio.file_formats.csv.fields import Numbers, Table
 from slabio.file_formats.csv.lazy_polars import sized_pool, with_polars
 from slabio.file_formats.csv.notation import is_number
+from slabio.file_formats.csv.outline import find_table
 from slabio.file_formats.csv.survey import DIMS, CsvSurvey, error
-from slabio.file_formats.csv.text import TextFile
+from slabio.file_formats.csv.text import Text, TextFile
 from slabio.geometry.grid import Grid
 from slabio.geometry.index import Array, Indices, as_key, take
 from slabio.schema import Schema
@@ -22,45 +24,44 @@ with sized_pool():
     import polars as pl
 
 
-@dataclass(frozen=True)
-class _Function:
-    """Sends a function to other ranks by value, so that it may be a lambda or a closure."""
+@dataclass(eq=False)
+class _Transformed(Source):
+    """A transformed table. It is computed for each read, or every rank would hold every file."""
 
-    call: Callable[[Any], Any]
+    schema: Schema
+    file: TextFile
+    dialect: Dialect
+    lines: Sequence[int]
+    function: Callable[[Any], Any]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        import cloudpickle
+        import cloudpickle  # The function may be a lambda or a closure.
 
         try:
-            return _unpickle, (cloudpickle.dumps(self.call),)
+            return _unpickle, (cloudpickle.dumps(vars(self)),)
         except Exception as error:
             raise TypeError(
                 f"transform cannot be sent to the other ranks ({error}); "
                 "let it refer to no open files, locks or communicators"
             ) from error
 
+    def grain(self) -> Grid:
+        return Grid.regular(self.schema.shape, self.schema.shape)
 
-def _unpickle(data: bytes) -> _Function:
-    import cloudpickle
-
-    return _Function(cloudpickle.loads(data))
-
-
-@dataclass(frozen=True)
-class _Transformation:
-    """The user's function, with what it takes to read the table that it is given."""
-
-    file: TextFile
-    dialect: Dialect
-    lines: Sequence[int]
-    function: _Function
+    def read(self, indices: Indices, out: Array) -> None:
+        values, _ = self.evaluate()
+        if (values.shape, values.dtype) != (self.schema.shape, self.schema.dtype):
+            raise ValueError(
+                f"{self.file.file.path}: transform gave {self.schema.dtype} of shape "
+                f"{self.schema.shape}, and then {values.dtype} of shape {values.shape}; "
+                "it must give the same table each time"
+            )
+        out[...] = take(values, [as_key(index) for index in indices])
 
     def evaluate(self) -> tuple[Array, list[str]]:
         """Return the values of the transformed table, and the names of its columns."""
         with self.file.open(self.dialect.bounds.stop) as text:
-            return with_polars(
-                self._apply, text.read(self.dialect.bounds.start, self.dialect.bounds.stop)
-            )
+            return with_polars(self._apply, text.read(self.dialect.bounds.start, text.end))
 
     def _apply(self, data: bytes) -> tuple[Array, list[str]]:
         path, rows = self.file.file.path, Table(data, self.dialect)
@@ -69,7 +70,7 @@ class _Transformation:
         if rows.faults:
             raise error(self.file, self.dialect, min(rows.faults), self.lines)
         try:
-            table = self.function.call(table)
+            table = self.function(table)
             table = table.collect() if isinstance(table, pl.LazyFrame) else table
         except Exception as failure:
             failure.add_note(f"while transforming {path}")
@@ -79,6 +80,10 @@ class _Transformation:
             kind = "no columns" if isinstance(table, pl.DataFrame) else type(table).__name__
             raise TypeError(f"{path}: transform must return a polars table, but gave {kind}")
         return _values(path, table), table.columns
+
+
+def _unpickle(data: bytes) -> _Transformed:
+    return _Transformed(**pickle.loads(data))
 
 
 def _typed(table: Table, column: int) -> pl.Series:
@@ -127,36 +132,15 @@ def _values(path: str, table: pl.DataFrame) -> Array:
     return reals.to_numpy()
 
 
-@dataclass(eq=False)
-class _TransformedSource(Source):
-    """A transformed table. It is computed for each read, or every rank would hold every file."""
-
-    schema: Schema
-    transformation: _Transformation
-
-    def grain(self) -> Grid:
-        return Grid.regular(self.schema.shape, self.schema.shape)
-
-    def read(self, indices: Indices, out: Array) -> None:
-        values, _ = self.transformation.evaluate()
-        if (values.shape, values.dtype) != (self.schema.shape, self.schema.dtype):
-            raise ValueError(
-                f"{self.transformation.file.file.path}: transform gave {self.schema.dtype} of "
-                f"shape {self.schema.shape}, and then {values.dtype} of shape {values.shape}; "
-                "it must give the same table each time"
-            )
-        out[...] = take(values, [as_key(index) for index in indices])
-
-
-def inspect_transformed(survey: CsvSurvey, function: Callable[[Any], Any]) -> Catalog:
+def inspect(file: TextFile, text: Text, options: ReadOptions, function: Any) -> Catalog:
     """Settle the dialect, and run the function once to learn the shape, type and names."""
+    survey = CsvSurvey.of(file, *find_table(text, options))
     while isinstance(settled := survey.settle(survey.scan_all(survey.parts)), CsvSurvey):
         survey = settled
     dialect, lines = survey.dialect, survey.lines(settled)
-    transformation = _Transformation(
-        survey.file, dialect, [lines[0], lines[-1]], _Function(function)
-    )
-    values, names = transformation.evaluate()
-    schema = Schema(values.shape, np.dtype(values.dtype), DIMS, survey.attrs)
+    unknown = Schema((0, 0), np.dtype(float), DIMS)
+    source = _Transformed(unknown, survey.file, dialect, [lines[0], lines[-1]], function)
+    values, names = source.evaluate()
+    source.schema = Schema(values.shape, np.dtype(values.dtype), DIMS, survey.attrs)
     is_named = dialect.names is not None or not set(names) <= set(_names(dialect))
-    return survey.catalog(_TransformedSource(schema, transformation), names if is_named else None)
+    return survey.catalog(source, names if is_named else None)

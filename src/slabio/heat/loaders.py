@@ -83,8 +83,8 @@ def load_hdf5(
     >>> slabio.heat.load_hdf5("count.h5", "n", slices=[slice(1, None, 4)], split=0).numpy()
     array([1, 5, 9])
     """
-    reading = Reading(path, dtype, split, device, comm, dataset=dataset)
-    select = reading.select(slices)
+    select = team_of(comm_for(comm)).agree(lambda: as_slices(slices))
+    reading = Reading(path, dtype, split, device, comm, dataset=dataset, slices=select)
     with _raising({FormatError: OSError}):
         source = reading.one("hdf5", dataset)
         return reading.read(source, select[: source.schema.ndim])
@@ -380,11 +380,6 @@ class Reading:
         check(self.team, path=self.path, dtype=self._dtype, split=split, **others)
         self._split = split
         self._cast = (WatchedCast if isinstance(dtype, Default) else HeatCast)(self.path)
-
-    def select(self, slices: Any) -> tuple[slice, ...]:
-        select = self.team.agree(lambda: as_slices(slices))
-        check(self.team, slices=select)
-        return select
 
     def one(self, format: str, name: str | None = None, **options: Any) -> Source:
         """Return the source of a variable in the file at `path`, without decoding."""

@@ -37,11 +37,11 @@ from slabio.loading.paths import PathLike, as_path
 from slabio.parallel.comm import Team, team_of
 from slabio.saving.options import GrowingRegion, UnmarkedFill
 from slabio.schema import Schema, group_of, leaf_of
-from slabio.structs import dataclass
 from slabio.tensors import import_heat
 from slabio.verbs.save import save
 
 _EVERYTHING = slice(None)
+_DIGITS = "least_significant_digit"
 
 
 def save_hdf5(
@@ -135,9 +135,29 @@ def save_netcdf(
     dims = [dimension_names] if isinstance(dimension_names, str) else dimension_names
 
     def translate() -> tuple[list[int], dict[str, Any]]:
-        target = as_path(path), variable.strip("/"), _mode(mode, path)
-        assignment = Assignment(*target, file_slices, dims, is_unlimited, kwargs)
-        return assignment.translate(array.shape, array.dtype)
+        target, name, arguments = as_path(path), variable.strip("/"), for_netcdf(str(path), kwargs)
+        is_fresh = _mode(mode, path) == "w" or not os.path.exists(target)
+        known = {} if is_fresh else settled(target, lambda: _in_file(target, name))
+        if isinstance(known, Schema):
+            stored, arguments = known, {_DIGITS: arguments[_DIGITS]}
+        else:
+            names = checked_dims(dims, array.ndim, target)
+            stored = _new_variable(array, names, is_unlimited, known)
+        dropped, cells, needed, is_whole = _assignment(
+            f"{target}: {name}", stored, file_slices, array.shape
+        )
+        if stored is not known:
+            arguments["unlimited"] = sorted(stored.unlimited)
+            # HDF5 reads unwritten chunks as the fill value, but not unwritten contiguous bytes.
+            needs_chunks = arguments["chunks"] is None and (stored.unlimited or not is_whole)
+            if needs_chunks and (is_fresh or not is_classic(target)):
+                growing = [dim in stored.unlimited for dim in stored.dims]
+                arguments["chunks"] = chunks_for(needed, stored.dtype, growing)
+        # A scaled variable packs the data itself.
+        packing = Packing.of(stored, f"{target}: {name}")
+        dtype = stored.dtype if packing is None else None if packing.is_scaled else packing.signed
+        region = GrowingRegion(cells, needed, stored.dims, stored.shape)
+        return dropped, {**arguments, "region": region, "dtype": dtype}
 
     dropped, arguments = team.from_root(translate)
     data = squeezed(array, dropped)
@@ -299,7 +319,7 @@ def for_netcdf(path: str, given: Mapping[str, Any]) -> dict[str, Any]:
         "fletcher32": bool(rest.pop("fletcher32", False)),
         "chunks": rest.pop("chunksizes", None),
         "fill_value": None if fill is False else fill,
-        "least_significant_digit": rest.pop("least_significant_digit", None),
+        _DIGITS: rest.pop(_DIGITS, None),
     }
     _refuse(path, "save_netcdf", rest, "contiguous", "chunk_cache", "endian", "blosc_shuffle")
     return settings
@@ -342,88 +362,47 @@ def _refuse(path: str, function: str, rest: Mapping[str, Any], *accepted: str) -
         raise TypeError(f"{path}: slabio's {function} has no option {unknown[0]!r}")
 
 
-@dataclass(frozen=True)
-class Assignment:
-    """One call of ``save_netcdf``, which works as netCDF4-python's ``variable[key] = data``.
+def _in_file(path: str, name: str) -> Schema | Mapping[str, tuple[int, bool]]:
+    """Return the schema of a netCDF variable, or if it is absent the dimensions that it can use."""
+    from slabio.file_formats.netcdf.dimensions import visible_dimensions
 
-    Such an assignment may reach beyond the end of an unlimited dimension, and the data may have
-    axes of length one that the variable lacks. Rank 0 looks at the file and translates it.
+    format = registry.choose(path, "netcdf", existing=True)
+    variables = finish_alone(format.inspect(path, name, {})).variables
+    return variables[name].schema if name in variables else visible_dimensions(path, group_of(name))
+
+
+def _new_variable(
+    data: DistArray, dims: tuple[str, ...], can_grow: bool, known: Mapping[str, tuple[int, bool]]
+) -> Schema:
+    """Return the schema of a new variable, before anything is written to it.
+
+    `known` has the length of each of the file's dimensions, and whether it is unlimited.
     """
+    found = dict(known)
+    for dim, n in zip(dims, data.shape, strict=True):
+        found.setdefault(dim, (0, True) if can_grow else (n, False))
+    dtype = np.dtype(np.uint8) if data.dtype.kind == "b" else data.dtype
+    unlimited = frozenset(dim for dim in dims if found[dim][1])
+    return Schema(tuple(found[dim][0] for dim in dims), dtype, dims, unlimited=unlimited)
 
-    path: str
-    name: str
-    mode: str
-    key: Any
-    dims: Sequence[str]
-    """The dimensions of the variable, if it has to be created."""
-    is_unlimited: bool
-    """Whether the dimensions that have to be created can grow."""
-    keywords: Mapping[str, Any]
-    """The keyword arguments for netCDF4's ``createVariable``."""
 
-    def translate(self, shape: Shape, dtype: np.dtype[Any]) -> tuple[list[int], dict[str, Any]]:
-        """Return the axes to drop from data of this shape and type, and the arguments of `save`."""
-        arguments = for_netcdf(self.path, self.keywords)
-        if self.mode == "w" or not os.path.exists(self.path):
-            variable, is_new = self._new_variable(shape, dtype, {}), True
-            can_chunk = True
-        else:
-            variable, is_new = settled(self.path, lambda: self._in_file(shape, dtype))
-            can_chunk = not is_classic(self.path)
-        try:
-            items = _items_of(self.key, variable.ndim)
-            dropped = _extra_axes(items, variable, shape)
-            remaining = tuple(n for axis, n in enumerate(shape) if axis not in dropped)
-            cells, needed = _reach(items, variable, remaining)
-            written = parse_selection(cells, needed, variable.dims).indices
-        except (IndexError, TypeError, ValueError) as error:
-            raise naming(f"{self.path}: {self.name}", error) from None
-        if is_new:
-            arguments["unlimited"] = sorted(variable.unlimited)
-            # HDF5 reads unwritten chunks as the fill value, but not unwritten contiguous bytes.
-            needs_chunks = variable.unlimited or tuple(map(len, written)) != needed
-            if needs_chunks and can_chunk and arguments["chunks"] is None:
-                growing = [dim in variable.unlimited for dim in variable.dims]
-                arguments["chunks"] = chunks_for(needed, variable.dtype, growing)
-        else:
-            arguments = {"least_significant_digit": arguments["least_significant_digit"]}
-        region = GrowingRegion(cells, needed, variable.dims, variable.shape)
-        return dropped, {**arguments, "region": region, "dtype": self._type_for(variable)}
+def _assignment(
+    what: str, variable: Schema, key: Any, data: Shape
+) -> tuple[list[int], tuple[Any, ...], Shape, bool]:
+    """Work out netCDF4-python's ``variable[key] = data``, which may lengthen unlimited dimensions.
 
-    def _in_file(self, shape: Shape, dtype: np.dtype[Any]) -> tuple[Schema, bool]:
-        """Return the variable's schema in an existing file, and whether it is yet to be created."""
-        from slabio.file_formats.netcdf.dimensions import visible_dimensions
-
-        format = registry.choose(self.path, "netcdf", existing=True)
-        variables = finish_alone(format.inspect(self.path, self.name, {})).variables
-        if self.name in variables:
-            return variables[self.name].schema, False
-        known = visible_dimensions(self.path, group_of(self.name))
-        return self._new_variable(shape, dtype, known), True
-
-    def _new_variable(
-        self, shape: Shape, dtype: np.dtype[Any], known: Mapping[str, tuple[int, bool]]
-    ) -> Schema:
-        """Return the schema of a new variable, before anything is written to it.
-
-        `known` has the length of each of the file's dimensions, and whether it is unlimited.
-        """
-        dims, known = checked_dims(self.dims, len(shape), self.path), dict(known)
-        for dim, n in zip(dims, shape, strict=True):
-            known.setdefault(dim, (0, True) if self.is_unlimited else (n, False))
-        return Schema(
-            tuple(known[dim][0] for dim in dims),
-            np.dtype(np.uint8) if dtype.kind == "b" else dtype,
-            dims,
-            unlimited=frozenset(dim for dim in dims if known[dim][1]),
-        )
-
-    def _type_for(self, variable: Schema) -> np.dtype[Any] | None:
-        """Return the type to cast the data to, or None if the variable is scaled and packs it."""
-        packing = Packing.of(variable, f"{self.path}: {self.name}")
-        if packing is None:
-            return variable.dtype
-        return None if packing.is_scaled else packing.signed
+    Return the axes of length one to drop from the data, the cells to write, the shape that the
+    variable needs for them, and whether they fill it.
+    """
+    try:
+        items = _items_of(key, variable.ndim)
+        dropped = _extra_axes(items, variable, data)
+        remaining = tuple(n for axis, n in enumerate(data) if axis not in dropped)
+        cells, needed = _reach(items, variable, remaining)
+        written = parse_selection(cells, needed, variable.dims).indices
+    except (IndexError, TypeError, ValueError) as error:
+        raise naming(what, error) from None
+    return dropped, cells, needed, tuple(map(len, written)) == needed
 
 
 def _items_of(key: Any, ndim: int) -> list[Any]:

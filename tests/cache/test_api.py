@@ -196,7 +196,7 @@ def test_a_node_keeps_to_one_function(path, pair, where):
 def test_closures_and_instances_are_functions_of_their_own(path, make):
     cache, first = Cache(path), make(2)
     assert cache.memoize(first)(1.0) == cache.memoize(first)(1.0)
-    with pytest.raises(ValueError, match="another instance or closure"):
+    with pytest.raises(ValueError, match=r"another (instance or closure|function)"):
         cache.memoize(make(3))
 
 
@@ -256,6 +256,21 @@ def test_comments_moves_and_another_python_are_no_edits(path, tmp_path, monkeypa
         cache.memoize(model_in(a, "return {'y': 3 * x}"))
     with pytest.raises(ValueError, match="b:model is another"):
         cache.memoize(model_in(b, "return {'y': 3 * x}"))
+
+
+@pytest.mark.parametrize("factors", [(2, 3), (np.zeros(2000), np.eye(1, 2000, 999)[0])])
+def test_a_captured_value_counts_as_code_but_a_counter_does_not(path, factors):
+    def study(factor, calls):
+        def model(x):
+            nonlocal calls
+            calls += 1
+            return {"y": np.sum(factor * x), "calls": calls}
+
+        return Cache(path).memoize(model)(1)["calls"]
+
+    assert study(factors[0], 0) == study(factors[0], 7) == 1
+    with pytest.raises(ValueError, match="a value that it captures"):
+        study(factors[1], 0)
 
 
 def test_an_empty_node_takes_an_edit_but_then_no_result_of_the_old_code(path, tmp_path):

@@ -3,8 +3,9 @@
 A node stores its function as one line: ``module:name``, some *marks*, and a digest of the raw
 bytecode. Each mark is ``kind=digest``. The kind ``version`` is for the caller's ``version=``, which
 then stands alone. Otherwise there is one mark for the instructions, whose kind names this Python,
-and one for the syntax tree, which decides between different Pythons. Neither changes with comments,
-the docstring or the place in the file. The lines that slabio 0.3 stored have no marks.
+and one for the syntax tree, which decides between different Pythons. Both cover the values that a
+closure has captured. Neither changes with comments, the docstring or the place in the file. The
+lines that slabio 0.3 stored have no marks.
 """
 
 import ast
@@ -20,6 +21,8 @@ from types import CodeType
 from typing import Any, NamedTuple
 
 from xxhash import xxh3_64_hexdigest
+
+from slabio.cache.values import freeze
 
 
 class Function(NamedTuple):
@@ -47,7 +50,8 @@ class Function(NamedTuple):
         raw = code and (code.co_code, code.co_names, _constants(code.co_consts))
         marks: dict[str, Any] = {"version": str(version)}
         if version is None:
-            marks = _marks(code or getattr(inspect.unwrap(named.__call__), "__code__", None))
+            own = code or getattr(inspect.unwrap(named.__call__), "__code__", None)
+            marks = {kind: (mark, _captured(function)) for kind, mark in _marks(own).items()}
         words = [f"{kind}={_digest(mark)}" for kind, mark in marks.items()]
         instance = getattr(function, "__self__", None) if named is function else function
         bound = (instance, *arguments, *(getattr(function, "__closure__", None) or ()))
@@ -73,7 +77,10 @@ class Function(NamedTuple):
         if "version" in old_marks:
             cause, remedy = "with another version=", "pass the version that they were stored with"
         else:
-            cause, remedy = "from before its code changed", "say so with memoize(version=1)"
+            cause, remedy = (
+                "from before its code changed, or a value that it captures",
+                "say so with memoize(version=1)",
+            )
         raise ValueError(
             f"has results of {label} {cause}; if they are out of date, clear() the node or "
             f"use another, and if they still hold, {remedy}"
@@ -92,6 +99,21 @@ def _digest(item: object) -> str:
 def _constants(items: Sequence[Any]) -> list[Any]:
     """Return the items whose text is the same in every process."""
     return [item for item in items if isinstance(item, int | float | complex | str | bytes)]
+
+
+def _captured(function: Any) -> list[Any]:
+    """Return the numbers, strings and arrays that a closure reads from its enclosing function."""
+    found: list[Any] = []
+    for place, cell in enumerate(getattr(function, "__closure__", None) or ()):
+        written = ("STORE_DEREF", function.__code__.co_freevars[place]) in _operand(
+            function.__code__
+        )
+        with suppress(TypeError, ValueError):  # The cell is empty, or holds another object.
+            # A list is left out, like a name that the function sets: such keep count of its calls.
+            if not written and not isinstance(cell.cell_contents, list):
+                *form, data = freeze(cell.cell_contents)
+                found.append((*form, xxh3_64_hexdigest(data)))
+    return found
 
 
 def _marks(code: CodeType | None) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from slabio.engine.source import TILE_BYTES, MemorySource, Source
+from slabio.engine.source import TILE_BYTES, MemorySource, SentByValue, Source
 from slabio.engine.strided.layout import RawLayout
 from slabio.engine.strided.source import RawSource, check_extent
 from slabio.errors import FormatError
@@ -286,19 +286,9 @@ def callback(
 
 
 @dataclass(eq=False)
-class _Callback(Source):
+class _Callback(SentByValue):
     schema: Schema
     function: Callable[[tuple[slice, ...]], ArrayLike]
-
-    def __getstate__(self) -> bytes:
-        import cloudpickle
-
-        return bytes(cloudpickle.dumps(vars(self)))
-
-    def __setstate__(self, state: bytes) -> None:
-        import cloudpickle
-
-        vars(self).update(cloudpickle.loads(state))
 
     def read(self, indices: Indices, out: Array) -> None:
         shape, cells = self.schema.shape, TILE_BYTES // max(out.itemsize, 1)

@@ -1,12 +1,11 @@
 """The `transform` option: a file as a polars table, and the user's table as an array."""
 
-import pickle
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from slabio.engine.source import Source
+from slabio.engine.source import SentByValue
 from slabio.file_formats.base import Catalog
 from slabio.file_formats.csv.dialect import Dialect, ReadOptions
 from slabio.file_formats.csv.fields import Numbers, Table
@@ -25,7 +24,7 @@ with sized_pool():
 
 
 @dataclass(eq=False)
-class _Transformed(Source):
+class _Transformed(SentByValue):
     """A transformed table. It is computed for each read, or every rank would hold every file."""
 
     schema: Schema
@@ -34,11 +33,9 @@ class _Transformed(Source):
     lines: Sequence[int]
     function: Callable[[Any], Any]
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        import cloudpickle  # The function may be a lambda or a closure.
-
+    def __getstate__(self) -> bytes:
         try:
-            return _unpickle, (cloudpickle.dumps(vars(self)),)
+            return super().__getstate__()
         except Exception as error:
             raise TypeError(
                 f"transform cannot be sent to the other ranks ({error}); "
@@ -80,10 +77,6 @@ class _Transformed(Source):
             kind = "no columns" if isinstance(table, pl.DataFrame) else type(table).__name__
             raise TypeError(f"{path}: transform must return a polars table, but gave {kind}")
         return _values(path, table), table.columns
-
-
-def _unpickle(data: bytes) -> _Transformed:
-    return _Transformed(**pickle.loads(data))
 
 
 def _typed(table: Table, column: int) -> pl.Series:

@@ -18,7 +18,6 @@ import zarr
 
 import slabio
 from tests.faults.scenes import read_pfb
-from tests.support import SOAK
 
 SHAPE = (2, 4, 6)
 KINDS = {
@@ -173,7 +172,7 @@ def calls_of(kind):
 
 
 def stride_in(run, stride):
-    return int(stride) * (1 if SOAK else LENGTHS.get(run.kind, 1))
+    return int(stride) * LENGTHS.get(run.kind, 1)
 
 
 def runs(folder, kinds=(), comm=slabio.SELF):

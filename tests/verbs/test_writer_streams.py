@@ -128,6 +128,18 @@ def test_what_cannot_be_a_second_rate_is_refused_and_loses_nothing(folder):
     assert_steps(folder / "a.nc", range(4))
 
 
+def test_a_rewind_may_name_a_rate_that_has_not_begun_but_not_a_misspelt_one(folder, recwarn):
+    with slabio.Writer(path := folder / "a.nc") as out:
+        two_rates(out, [0])
+    with slabio.Writer(path, mode="a", rewind={"time": 0, "day": 0}) as out:
+        two_rates(out, [1])
+    assert not [warning for warning in recwarn if "an option names" in str(warning.message)]
+    out = slabio.Writer(path, mode="a", rewind={"time": 1, "dya": 0})
+    two_rates(out, [2])
+    with pytest.warns(UserWarning, match="names 'dya'"):
+        out.close()
+
+
 def test_options_that_no_step_has_used_are_reported(folder):
     out = slabio.Writer(folder / "a.nc", variables={"hh": {"keepbits": 3}})
     write(out, range(2))

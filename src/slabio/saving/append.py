@@ -161,6 +161,8 @@ class Appender:
         self._rewind: Any = None
         """The value of ``rewind=``, while the file still has steps beyond it."""
         self._rewound: dict[str, int] = {}
+        self._unrewound: set[str] = set()
+        """The dimensions in ``rewind=`` without steps: not yet begun, or misspelt."""
         self._queue: Queue | None = None
         self._session: Session | None = None
         self._witness: Witness | None = None
@@ -187,8 +189,7 @@ class Appender:
         writers.make_way(team, self.name, self)
         look = partial(continued, self._settings, rewind, self._files, drop=False)
         self._go_on_from(ending := team.from_root(look))
-        if isinstance(rewind, Mapping):
-            self._unused |= {dim for dim in rewind if not ending.lengths.get(dim)} - {self._dim}
+        self._unrewound = {dim for dim, length in ending.lengths.items() if not length}
         self._team, self._rewind = team, rewind if ending.has_later else None
 
     def write(
@@ -468,6 +469,8 @@ class Appender:
         self._settings, self._file_number, self.has_begun = settings, number, True
         self._steps_before = self.length if is_full else self._steps_before
         self._static = self._static if self._files else None
+        if dim not in self._rewound:
+            self._unused |= self._unrewound - {self._dim, *self._streams}
         self._unused -= {dim, *_named_in(session.settings)}
         writers.unstarted.pop(id(self), None)
         writers.overtake(self._settings)

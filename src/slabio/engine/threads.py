@@ -143,8 +143,20 @@ def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
         yield batch
 
 
+def grouped(items: Iterable[T], joins: Callable[[list[T], T], bool]) -> Iterator[list[T]]:
+    """Cut items into groups of neighbours. ``joins(group, item)`` tells whether one is added."""
+    group: list[T] = []
+    for item in items:
+        if group and not joins(group, item):
+            yield group
+            group = []
+        group.append(item)
+    if group:
+        yield group
+
+
 def batch_size(count: int, item_bytes: int, batch_bytes: int = 2**20) -> int:
     """Return how many items make a task: enough to hide its overhead, few enough to share out."""
     item_bytes = max(item_bytes, 1)
-    share = max(count // (4 * threads()), _WORTH_A_THREAD // item_bytes)
+    share = max(count > 3 and count // (4 * threads()), _WORTH_A_THREAD // item_bytes)
     return max(min(batch_bytes // item_bytes, share, 256), 1)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import math
 import os
-import posixpath
 import threading
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -16,7 +15,6 @@ import numpy as np
 from zarr.abc.codec import Codec
 
 from slabio.engine.chunked.chunks import PointOverlap
-from slabio.engine.storage.files import exists
 from slabio.engine.storage.folders import Folder
 from slabio.engine.threads import batch_size, batched, run
 from slabio.errors import FormatError
@@ -234,52 +232,38 @@ class PipelineCall:
 
     def write(self) -> None:
         for form, requests in self._groups:
-            store, keys = self._store, [request.key for request in requests]
-            folder = posixpath.commonpath([min(keys), max(keys)])
-            if (
-                isinstance(store, Folder)
-                and folder
-                and len(keys) > 1
-                and all(request.covers for request in requests)
-                and not exists(store.name(folder))
-            ):
-                with store.building(folder) as draft:
-                    self._write(ObjectWriter(form, draft, None), requests)
-            else:
-                self._write(ObjectWriter(form, store, store), requests)
+            self._write(ObjectWriter(form, self._store, self._store), requests)
 
-    def _write(self, storing: ObjectWriter, requests: list[_Request]) -> None:
-        codec, sharding = storing.form.codec, storing.form.sharding
+    def _write(self, writer: ObjectWriter, requests: list[_Request]) -> None:
+        codec, sharding = writer.form.codec, writer.form.sharding
 
-        def work(batch: list[_Request], scratch: Scratch) -> None:
-            if sharding is None and all(request.covers for request in batch):
-                whole = [self._edit(request.part, True, codec.shape) for request in batch]
-                storing.write_chunks([request.key for request in batch], whole, scratch)
-                return
+        def write_chunks(batch: list[_Request], scratch: Scratch) -> None:
+            for some in [batch] if all(r.covers for r in batch) else batched(batch, 1):
+                updates = [self._update(r.part, r.covers, codec.shape) for r in some]
+                with self._turn(some[0].key, some[0].covers):
+                    writer.write_chunks([request.key for request in some], updates, scratch)
+
+        def write_shards(batch: list[_Request], scratch: Scratch) -> None:
+            assert sharding is not None
             for key, part, covers in batch:
-                if sharding is not None:
-                    # zarr keeps the cells of a shard beyond the array's end, for a later resize.
-                    covers = covers and tuple(span.size for span in part) == sharding.shape
+                # zarr keeps the cells of a shard beyond the array's end, for a later resize.
+                covers = covers and tuple(span.size for span in part) == sharding.shape
+                parts = split(part, codec.shape, sharding.counts)
+                updates = {n: self._update(p, covers, codec.shape) for n, p in parts.items()}
                 with self._turn(key, covers):
-                    if sharding is None:
-                        storing.write_chunks(
-                            [key], [self._edit(part, covers, codec.shape)], scratch
-                        )
-                        continue
-                    parts = split(part, codec.shape, sharding.counts)
-                    edits = {n: self._edit(p, covers, codec.shape) for n, p in parts.items()}
-                    storing.write_shard(key, edits, covers, scratch)
+                    writer.write_shard(key, updates, covers, scratch)
 
-        nbytes = math.prod(storing.form.object_shape) * codec.dtype.itemsize
+        nbytes = math.prod(writer.form.object_shape) * codec.dtype.itemsize
         workers = self._store.workers(nbytes)
-        size = 1 if workers else batch_size(len(requests), nbytes)
-        run(work, batched(requests, size), nbytes=len(requests) * nbytes, workers=workers)
+        batches = batched(requests, 1 if workers else batch_size(len(requests), nbytes))
+        work = write_chunks if sharding is None else write_shards
+        run(work, batches, nbytes=len(requests) * nbytes, workers=workers)
 
     def _turn(self, key: str, covers: bool) -> AbstractContextManager[Any]:
         """Return the lock for a read-modify-write of an object. A complete overwrite needs none."""
         return nullcontext() if covers else _locks[hash(key) % len(_locks)]
 
-    def _edit(self, part: Overlap, covers: bool, shape: Shape) -> ChunkUpdate:
+    def _update(self, part: Overlap, covers: bool, shape: Shape) -> ChunkUpdate:
         if isinstance(part, PointOverlap):
             return ChunkUpdate(part, self._values[part[0].outer], False)
         outer = outer_of(part)

@@ -72,18 +72,3 @@ def test_draft_leaves_its_folder_alone(tmp_path):
     draft.remove("1")
     draft.put("2", np.uint8([2]))
     assert snapshot(tmp_path) == {"real/0": b"\1", "hidden/0": b"", "hidden/2": b"\2"}
-
-
-def test_built_folder_appears_at_the_end_beside_what_others_wrote(tmp_path):
-    store = Folder(str(tmp_path))
-    with pytest.raises(KeyError), store.building("a/c") as draft:
-        draft.put("a/c/0/0", np.uint8([9]))
-        raise KeyError
-    assert not snapshot(tmp_path)
-    with store.building("a/c") as draft:
-        for key in ("a/c/0/0", "a/c/1/0"):
-            draft.put(key, np.uint8([1]))
-        assert not (tmp_path / "a/c").exists()
-        store.put("a/c/0/1", np.uint8([2]))
-    assert snapshot(tmp_path) == {"a/c/0/0": b"\1", "a/c/1/0": b"\1", "a/c/0/1": b"\2"}
-    assert os.listdir(tmp_path / "a") == ["c"]

@@ -147,9 +147,7 @@ class _Deflate(Filter):
         return replace(self, level=2 if dtype.kind in "fc" else 4, tolerance=tolerance)
 
     def decoding_kernel(self) -> Routine | None:
-        return "inflate" if self.wrapper == "zlib" else "gunzip", addresses(
-            f"{self.wrapper} decoding"
-        )
+        return "inflate", addresses(f"{self.wrapper} decoding")
 
     def encoding_kernel(self) -> Routine | None:
         functions = addresses(f"{self.wrapper} encoding"), addresses("deflating floats") or NO_ISAL
@@ -283,9 +281,7 @@ class Bz2(Filter):
         return read_stream(bz2.BZ2File(io.BytesIO(data.data)), out)
 
     def _encode(self, data: Array, out: Array) -> Array:
-        import bz2
-
-        return as_bytes(bz2.compress(data.data, self.level))
+        return as_bytes(imagecodecs.bz2_encode(data, self.level))
 
 
 @dataclass(frozen=True)

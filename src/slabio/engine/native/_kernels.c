@@ -88,17 +88,8 @@ static size_t deflate_one(Settings *s, const uint8_t *from, size_t size, uint8_t
     return head + made + tail;
 }
 
+/* For zlib or gzip. libdeflate stops after the first member, and a gzip stream may have several. */
 static size_t inflate_one(Settings *s, const uint8_t *from, size_t size, uint8_t *to, size_t space)
-{
-    size_t made = 0;
-    if (!s->state && !(s->state = CALL(s->create, void *, void)())) return 0;
-    int failure = CALL(s->code, int, void *, const void *, size_t, void *, size_t,
-                       size_t *)(s->state, from, size, to, space, &made);
-    return failure ? 0 : made;
-}
-
-/* libdeflate stops after the first member, and a gzip stream may have several. */
-static size_t gunzip_one(Settings *s, const uint8_t *from, size_t size, uint8_t *to, size_t space)
 {
     size_t taken = 0, made = 0;
     if (!s->state && !(s->state = CALL(s->create, void *, void)())) return 0;
@@ -284,7 +275,6 @@ DEFINE_FILTER(deflate, "(KKKK)(KK)piid", &s.create, &s.code, &s.destroy, &s.chec
               &s.isal_deflate, &s.is_gzip, &s.deflater.level, &s.deflater.planes,
               &s.deflater.tolerance)
 DEFINE_FILTER(inflate, "(KKK)", &s.create, &s.code, &s.destroy)
-DEFINE_FILTER(gunzip, "(KKK)", &s.create, &s.code, &s.destroy)
 DEFINE_FILTER(zstd, "(KKK)i", &s.create, &s.code, &s.destroy, &s.level)
 DEFINE_FILTER(unzstd, "(KKK)", &s.create, &s.code, &s.destroy)
 DEFINE_FILTER(blosc, "(K)iisii", &s.code, &s.itemsize, &s.level, &s.compressor, &s.shuffle,
@@ -332,7 +322,7 @@ static PyMethodDef methods[] = {
     {"round_bits", round_bits, METH_VARARGS, NULL},
     FILTER(shuffle), FILTER(deflate), FILTER(inflate), FILTER(blosc), FILTER(unblosc),
     FILTER(zstd), FILTER(unzstd), FILTER(unlzf), FILTER(unlz4_blocks), FILTER(unbitshuffle_lz4),
-    FILTER(unbitshuffle_zstd), FILTER(gunzip),
+    FILTER(unbitshuffle_zstd),
     {NULL, NULL, 0, NULL},
 };
 

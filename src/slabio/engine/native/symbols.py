@@ -69,7 +69,7 @@ def _through_isal(functions: Addresses) -> bytes:
 
 
 _DEFLATE = "libdeflate_alloc_compressor libdeflate_deflate_compress libdeflate_free_compressor"
-_INFLATE = "libdeflate_alloc_decompressor libdeflate_{} libdeflate_free_decompressor"
+_INFLATE = "libdeflate_alloc_decompressor libdeflate_{}_decompress_ex libdeflate_free_decompressor"
 _JOBS: dict[str, tuple[str, str, RoundTrip]] = {
     "bitshuffle decoding": ("_bitshuffle", "bshuf_untrans_bit_elem", _through_bitshuffle),
     "blosc decoding": ("_blosc", "blosc_decompress_ctx", _decodes("unblosc", "blosc_encode")),
@@ -83,11 +83,7 @@ _JOBS: dict[str, tuple[str, str, RoundTrip]] = {
         "isal_deflate_stateless_init isal_deflate_stateless",
         _through_isal,
     ),
-    "gzip decoding": (
-        "_deflate",
-        _INFLATE.format("gzip_decompress_ex"),
-        _decodes("gunzip", "gzip_encode"),
-    ),
+    "gzip decoding": ("_deflate", _INFLATE.format("gzip"), _decodes("inflate", "gzip_encode")),
     "gzip encoding": (
         "_deflate",
         f"{_DEFLATE} libdeflate_crc32",
@@ -95,11 +91,7 @@ _JOBS: dict[str, tuple[str, str, RoundTrip]] = {
     ),
     "lz4 decoding": ("_lz4", "LZ4_decompress_safe", _decodes("unlz4_blocks", "lz4h5_encode")),
     "lzf decoding": ("_lzf", "lzf_decompress", _decodes("unlzf", "lzf_encode")),
-    "zlib decoding": (
-        "_deflate",
-        _INFLATE.format("zlib_decompress"),
-        _decodes("inflate", "deflate_encode"),
-    ),
+    "zlib decoding": ("_deflate", _INFLATE.format("zlib"), _decodes("inflate", "deflate_encode")),
     "zlib encoding": (
         "_deflate",
         f"{_DEFLATE} libdeflate_adler32",

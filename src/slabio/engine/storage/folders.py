@@ -5,7 +5,6 @@ from __future__ import annotations
 import errno
 import os
 import random
-import shutil
 import stat
 import threading
 from collections.abc import Iterator, Sequence
@@ -128,17 +127,6 @@ class Folder(Store):
         with suppress(FileNotFoundError):
             os.unlink(self.name(key))
 
-    @contextmanager
-    def building(self, folder: str) -> Iterator[Store]:
-        """For objects under a `folder` that is not there yet: one rename then serves them all."""
-        hidden = _beside(self.name(folder))
-        try:
-            yield Draft(self.path, hidden)
-            if exists(built := f"{hidden}/{folder}"):
-                _merge(built, self.name(folder))
-        finally:
-            shutil.rmtree(hidden, ignore_errors=True)
-
     def children(self, key: str) -> list[str]:
         with os.scandir(self.name(key)) as entries:
             return sorted(entry.name for entry in entries if entry.is_dir())
@@ -180,17 +168,6 @@ class Draft(Folder):
 def _beside(path: str) -> str:
     """The name of a file until it is whole. zarr-python's end in the same word."""
     return f"{path}.{_names.getrandbits(48):012x}.partial"
-
-
-def _merge(source: str, target: str) -> None:
-    """Rename a file or folder. If another writer has made the folder meanwhile, add to it."""
-    try:
-        os.rename(source, target)
-    except OSError as error:
-        if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
-            raise
-        for name in os.listdir(source):
-            _merge(f"{source}/{name}", f"{target}/{name}")
 
 
 def _create(path: str) -> int:

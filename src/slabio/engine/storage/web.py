@@ -9,7 +9,6 @@ from __future__ import annotations
 import base64
 import errno
 import http.cookiejar
-import itertools
 import logging
 import netrc
 import os
@@ -79,12 +78,8 @@ class WebClient:
         retry = options.get("retry_config") or {}
         backoff = {"init_backoff": 0.1, "max_backoff": 15, "base": 2, **retry.get("backoff", {})}
         first, most = _seconds(backoff["init_backoff"]), _seconds(backoff["max_backoff"])
-        growing = itertools.accumulate(
-            itertools.repeat(backoff["base"]),
-            lambda last, base: min(last * base, most),
-            initial=first,
-        )
-        self._pauses = list(itertools.islice(growing, retry.get("max_retries", 10)))
+        powers = (backoff["base"] ** min(n, 64) for n in range(retry.get("max_retries", 10)))
+        self._pauses = [min(first * power, most) for power in powers]
         self._patience = _seconds(retry.get("retry_timeout", 180))
         self._cookies = http.cookiejar.CookieJar()
         self._routes = LRU[str, tuple[urllib3.PoolManager, Mapping[str, str]]](16)

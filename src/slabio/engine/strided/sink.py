@@ -13,6 +13,7 @@ from slabio.engine.sink import Batch, DirectSink
 from slabio.engine.storage.files import bytes_of
 from slabio.engine.storage.output import Output, OutputFile, Outputs
 from slabio.engine.strided.layout import RawLayout, is_dense, slowest_first
+from slabio.engine.threads import grouped
 from slabio.geometry.grid import Grid, Overlap, block_at
 from slabio.geometry.index import (
     Array,
@@ -173,14 +174,9 @@ class RawSink(DirectSink):
 
 def _runs(extents: list[_Located], nbytes: int) -> Iterator[list[_Located]]:
     """Group extents that follow one another in the file, into runs of up to `nbytes`."""
-    run: list[_Located] = []
-    for extent in sorted(extents, key=lambda extent: extent.offset):
-        if run and (
-            extent.offset != run[-1].offset + run[-1].size
-            or extent.offset + extent.size - run[0].offset > nbytes
-        ):
-            yield run
-            run = []
-        run.append(extent)
-    if run:
-        yield run
+
+    def follows(run: list[_Located], extent: _Located) -> bool:
+        is_next = extent.offset == run[-1].offset + run[-1].size
+        return is_next and extent.offset + extent.size - run[0].offset <= nbytes
+
+    return grouped(sorted(extents, key=lambda extent: extent.offset), follows)

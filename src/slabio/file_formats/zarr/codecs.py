@@ -148,9 +148,7 @@ def _chunk_codec(codecs: Sequence[Codec], spec: ArraySpec) -> ChunkCodec:
     first: Any = codecs[0]
     if hasattr(first, "compressor"):  # All the codecs of version 2 come as one.
         steps = [*(first.filters or ()), *([first.compressor] if first.compressor else [])]
-        configs = [dict(step.get_config()) for step in steps]
-        refuse_pickle(configs)
-        known = _known_tail([(str(c.pop("id")), c) for c in configs], dtype.itemsize)
+        known = _known_tail(list(map(_described, steps)), dtype.itemsize)
         if len(known) == len(steps) and not dtype.hasobject:
             axes = tuple(reversed(range(len(spec.shape)))) if spec.order == "F" else None
             return ChunkCodec(spec.shape, dtype, known, fill, axes or None)
@@ -158,9 +156,7 @@ def _chunk_codec(codecs: Sequence[Codec], spec: ArraySpec) -> ChunkCodec:
     else:
         if (codec := _direct(codecs, spec.shape, fill)) is not None:
             return codec
-        described = [_described(step) for step in codecs]
-        refuse_pickle(described)
-        known = _known_tail(described, dtype.itemsize)
+        known = _known_tail(list(map(_described, codecs)), dtype.itemsize)
         rest = codecs[: len(codecs) - len(known)]
         order, _ = _transposed(rest, len(spec.shape))
     return LibraryCodec(spec.shape, fill.dtype, known, fill, None, tuple(rest), spec, order)
@@ -193,18 +189,23 @@ def _transposed(
     return None if axes == in_order else axes, steps
 
 
-def _described(codec: Codec) -> tuple[str, Mapping[str, Any]]:
-    description: Any = codec.to_dict()
-    return description["name"], description.get("configuration") or {}
+def _described(codec: Any) -> tuple[str, Mapping[str, Any]]:
+    """Return the name and settings of a codec of zarr-python's or numcodecs', or of its JSON."""
+    if not isinstance(codec, Mapping):
+        codec = codec.get_config() if hasattr(codec, "get_config") else codec.to_dict()
+    rest = {key: value for key, value in codec.items() if key not in ("name", "id")}
+    name = str(codec.get("id", codec.get("name"))).removeprefix("numcodecs.")
+    return name, rest.get("configuration", rest) or {}
 
 
 def _known_tail(
     steps: Sequence[tuple[str, Mapping[str, Any]]], itemsize: int
 ) -> tuple[Filter, ...]:
     """Return the engine's filters for the last steps of a chain, as far back as it has them."""
+    refuse_pickle(steps)
     known: list[Filter] = []
     for name, config in reversed(steps):
-        if (step := _filter(name.removeprefix("numcodecs."), config, itemsize)) is None:
+        if (step := _filter(name, config, itemsize)) is None:
             break
         known.insert(0, step)
     return tuple(known)
@@ -212,17 +213,8 @@ def _known_tail(
 
 def known_filters(codecs: Sequence[Any], itemsize: int) -> list[Filter]:
     """Return the engine's filters for those of zarr-python's or numcodecs' codecs that it has."""
-    found = []
-    for codec in codecs:
-        if hasattr(codec, "get_config"):
-            config = dict(codec.get_config())
-            found.append(_filter(config.pop("id"), config, itemsize))
-        elif isinstance(codec, Codec | Mapping):
-            named: Any = codec if isinstance(codec, Mapping) else codec.to_dict()
-            name = str(named.get("name", named.get("id"))).removeprefix("numcodecs.")
-            config = {k: v for k, v in named.items() if k not in ("name", "id")}
-            found.append(_filter(name, named.get("configuration", config), itemsize))
-    return [step for step in found if step is not None]
+    named = [c for c in codecs if isinstance(c, Codec | Mapping) or hasattr(c, "get_config")]
+    return [step for codec in named if (step := _filter(*_described(codec), itemsize))]
 
 
 def _filter(name: str, config: Mapping[str, Any], itemsize: int) -> Filter | None:

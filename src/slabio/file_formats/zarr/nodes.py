@@ -45,10 +45,6 @@ def is_inside(name: str) -> bool:
     return all(part.strip(".") and "\0" not in part for part in name.split("/"))
 
 
-def _listed(summary: Json) -> Json:
-    return entries if isinstance(entries := summary.get("metadata"), dict) else {}
-
-
 def encoded(document: Json) -> Array:
     """Return a document's bytes, not indented, since that makes `json` twenty times as slow."""
     return np.frombuffer(json.dumps(document).encode(), np.uint8)
@@ -265,8 +261,9 @@ class Hierarchy:
         """Return the nodes below the group `top`, parents first, or None if there are too many."""
         store, groups, found = self.store, [top], dict[str, Node]()
         summary = node.document.get(_INLINE) if (node := self.nodes.get(top)) else None
-        if store.requests and isinstance(summary, dict) and len(_listed(summary)) <= most:
-            likely = [join(top, name) for name in _listed(summary)]  # This saves a round trip.
+        listed = summary.get("metadata") if isinstance(summary, dict) else None
+        if store.requests and isinstance(listed, dict) and len(listed) <= most:
+            likely = [join(top, name) for name in listed]  # This saves a round trip.
             together(store, [partial(self.children, top), partial(self.read, likely)])
         for _ in range(_DEEPEST):
             inside = together(store, [partial(self.children, group) for group in groups])
@@ -275,9 +272,8 @@ class Hierarchy:
                 return None
             self.read(names)
             found |= {name: node for name in names if (node := self.nodes[name]) is not None}
-            if not (
-                groups := [name for name in names if name in found and not found[name].is_array]
-            ):
+            groups = [name for name in names if name in found and not found[name].is_array]
+            if not groups:
                 return found
         raise FormatError(f"{store.name(top)} has groups nested more than {_DEEPEST} deep")
 

@@ -44,10 +44,7 @@ class ObjectWriter:
     form: StoredForm
     target: Store
     old: Store | None
-    """The store with the old objects, for cells that an edit leaves alone.
-
-    None if there are none.
-    """
+    """The store with the old objects, if there are any, for cells that an edit leaves alone."""
 
     def write_chunks(
         self, keys: Sequence[str], edits: Sequence[ChunkUpdate], scratch: Scratch
@@ -58,12 +55,9 @@ class ObjectWriter:
             needed = [key for key, edit in zip(keys, edits, strict=True) if not edit.covers]
             stored = dict(zip(needed, old.fetch(needed, self.form.limit, scratch), strict=True))
         name = (old or self.target).name
+        found = list(map(stored.get, keys))
         encoded = self.encode(
-            keys[0],
-            edits,
-            list(map(stored.get, keys)),
-            scratch,
-            lambda n: f"the chunk {name(keys[n])}",
+            keys[0], edits, found, scratch, lambda n: f"the chunk {name(keys[n])}"
         )
         self.put(keys, encoded)
 

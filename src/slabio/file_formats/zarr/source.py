@@ -25,7 +25,7 @@ from slabio.engine.storage.files import FileVersion, file_changed
 from slabio.engine.storage.ranges import Access
 from slabio.engine.storage.stores import PackedStore, Store
 from slabio.engine.stored import ChunkForm, Encoded
-from slabio.engine.threads import batch_size, batched
+from slabio.engine.threads import batch_size, batched, grouped
 from slabio.errors import FormatError
 from slabio.file_formats.base import MEANING_ATTRS
 from slabio.file_formats.zarr.codecs import StoredForm
@@ -151,7 +151,8 @@ def read_objects(
     if not form.is_direct:
         batches = batched(parts, 1)  # Chunks that zarr-python decodes may have any size.
     elif store.requests:
-        batches = _by_request(store, parts, _REQUEST_BYTES // codec.nbytes)
+        most = _REQUEST_BYTES // codec.nbytes  # Neighbours in an archive share a request.
+        batches = grouped(parts, lambda b, p: len(b) < most and store.are_near(b[-1][0], p[0]))
     else:
         batches = batched(parts, batch_size(count, codec.nbytes))
     read_chunks(
@@ -164,20 +165,6 @@ def read_objects(
         requests=store.workers(codec.nbytes),
     )
     return missing
-
-
-def _by_request(
-    store: Store, parts: Iterable[tuple[str, Overlap]], most: int
-) -> Iterator[list[tuple[str, Overlap]]]:
-    """Group the chunks into batches of up to `most` that can be fetched with one request."""
-    batch: list[tuple[str, Overlap]] = []
-    for part in parts:
-        if batch and (len(batch) >= most or not store.are_near(batch[-1][0], part[0])):
-            yield batch
-            batch = []
-        batch.append(part)
-    if batch:
-        yield batch
 
 
 def _read_shards(

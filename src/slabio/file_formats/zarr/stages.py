@@ -159,7 +159,7 @@ class FolderStage(Stage, StoreStage):
 
     def _draft(self, *aliases: tuple[str, str]) -> Draft:
         # On one host, rank 0 syncs the files of all ranks together with the documents.
-        return Draft(self._root, self._work, aliases, self._hosts > 1 and self.needs_sync())
+        return Draft(self._root, self._work, aliases, self.hosts > 1 and self.needs_sync())
 
     def _new_draft(self) -> Draft:
         with suppress(FileExistsError):

@@ -7,30 +7,16 @@
 #define Py_LIMITED_API 0x030B0000
 #include <Python.h>
 
-#include <stdbool.h>
-#include <stdint.h>
-#include <stdlib.h>
-#include <string.h>
 #include <sys/uio.h>
-#include <unistd.h>
 
-#include "vectorised.h"
+#include "boxes.h"
 
-enum { MOST_AXES = 8, MOST_RUNS = 1024 };
-enum { CACHE_LINE = 64, SHORT_ROW = 2048, AHEAD = 2048, CELLS_AHEAD = 64 };
-/* A transposing copy goes by squares of one cache line a side, in bands of so many columns. */
-enum { BAND = 256 };
+enum { MOST_RUNS = 1024 };
 
-/* The cells that one key picks. `start` and `step` are in bytes; `listed` counts in steps. */
+/* One side of a copy: an array, the keys that are arrays, and the first cell that the keys pick. */
 typedef struct {
-    Py_ssize_t count, start, step;
-    const int64_t *listed;
-} Axis;
-
-typedef struct {
-    Py_buffer view;
-    Axis axes[MOST_AXES];
-    Py_buffer *lists; /* One for each axis, if any key is an array. */
+    Py_buffer view, *lists;
+    uint8_t *start;
 } Cells;
 
 typedef struct {
@@ -38,14 +24,8 @@ typedef struct {
     Py_ssize_t runs;
     off_t *offsets;
     Cells target, source;
-    int last_axis;
-    bool transposes;
+    Box box;
 } Job;
-
-static inline Py_ssize_t distance(const Axis *axis, Py_ssize_t i)
-{
-    return axis->start + (axis->listed ? axis->listed[i] : i) * axis->step;
-}
 
 VECTORISED static bool are_below(const int64_t *cells, Py_ssize_t count, Py_ssize_t length)
 {
@@ -54,103 +34,63 @@ VECTORISED static bool are_below(const int64_t *cells, Py_ssize_t count, Py_ssiz
     return !beyond;
 }
 
-/* The positions stay in the key's own memory: a copy would take as long as moving the cells. */
-static bool parse_list(PyObject *key, Cells *cells, int axis)
+/* Returns how many cells the key of one axis picks, or -1. It is a slice or an array of positions,
+ * which stay in the key's own memory: a copy would take as long as moving the cells. */
+static int64_t parse_key(PyObject *keys, Cells *cells, int axis, int64_t *step,
+                         const int64_t **listed)
 {
-    if (!cells->lists && !(cells->lists = calloc(MOST_AXES, sizeof *cells->lists))) return false;
+    Py_ssize_t start, stop, stride, length = cells->view.shape[axis];
+    *step = cells->view.strides[axis];
+    if (keys == Py_None) return length;
+    PyObject *key = PyTuple_GetItem(keys, axis);
+    if (PySlice_Check(key)) {
+        if (PySlice_Unpack(key, &start, &stop, &stride)) return -1;
+        length = PySlice_AdjustIndices(length, &start, &stop, stride);
+        cells->start += length ? start * *step : 0;
+        *step *= length > 1 ? stride : 1;
+        return length;
+    }
+    if (!cells->lists && !(cells->lists = calloc(MOST_AXES, sizeof *cells->lists))) return -1;
     Py_buffer *list = &cells->lists[axis];
     if (PyObject_GetBuffer(key, list, PyBUF_ND | PyBUF_FORMAT) || list->ndim != 1
         || list->itemsize != 8 || (strcmp(list->format, "l") && strcmp(list->format, "q")))
-        return false;
-    cells->axes[axis].listed = list->buf;
-    cells->axes[axis].count = list->shape[0];
-    return are_below(list->buf, list->shape[0], cells->view.shape[axis]);
+        return -1;
+    return are_below(*listed = list->buf, list->shape[0], length) ? list->shape[0] : -1;
 }
 
-/* `keys` has a slice or an array of positions for each axis, or is None for all cells. */
+/* `keys` has a key for each axis, or is None for all cells. */
 static bool parse_cells(PyObject *array, PyObject *keys, int flags, Cells *cells)
 {
-    Py_buffer *view = &cells->view;
-    if (PyObject_GetBuffer(array, view, PyBUF_STRIDES | flags)) return false;
-    if (!view->ndim || view->ndim > MOST_AXES) return false;
-    if (keys != Py_None && PyTuple_Size(keys) != view->ndim) return false;
-    for (int i = 0; i < view->ndim; i++) {
-        Axis *axis = &cells->axes[i];
-        PyObject *key = keys == Py_None ? NULL : PyTuple_GetItem(keys, i);
-        Py_ssize_t start, stop, step;
-        axis->step = view->strides[i];
-        if (!key) {
-            axis->count = view->shape[i];
-        } else if (PySlice_Check(key)) {
-            if (PySlice_Unpack(key, &start, &stop, &step)) return false;
-            axis->count = PySlice_AdjustIndices(view->shape[i], &start, &stop, step);
-            axis->start = start * axis->step;
-            axis->step *= axis->count > 1 ? step : 1;
-        } else if (!parse_list(key, cells, i)) {
-            return false;
-        }
-    }
-    return true;
-}
-
-static bool rows_abut(const Axis *rows)
-{
-    return !rows[0].listed && !rows[1].listed && rows[0].step == rows[1].count * rows[1].step;
-}
-
-static void join_rows(Axis *rows)
-{
-    rows[0] = (Axis){rows[0].count * rows[1].count, rows[0].start + rows[1].start, rows[1].step};
-}
-
-/* Tells whether the arrays are contiguous along different axes, as in C and Fortran order. The
- * target's axis then becomes the last, and the source's the one before. */
-static bool arrange_transpose(Job *job)
-{
-    Axis *to = job->target.axes, *from = job->source.axes;
-    const Py_ssize_t size = job->target.view.itemsize;
-    int last = job->last_axis, along[2] = {-1, -1};
-    for (int i = 0; i <= last; i++) {
-        if (to[i].listed || from[i].listed) return false;
-        if (to[i].step == size && to[i].count * size >= CACHE_LINE) along[0] = i;
-        if (from[i].step == size && from[i].count * size >= CACHE_LINE) along[1] = i;
-    }
-    if ((size != 4 && size != 8) || along[0] < 0 || along[1] < 0 || along[0] == along[1])
-        return false;
-    if (along[1] == last) along[1] = along[0];
-    for (int n = 0; n < 2; n++, last--) {
-        const Axis place = to[along[n]], pick = from[along[n]];
-        to[along[n]] = to[last], from[along[n]] = from[last];
-        to[last] = place, from[last] = pick;
-    }
-    return true;
+    if (PyObject_GetBuffer(array, &cells->view, PyBUF_STRIDES | flags)) return false;
+    cells->start = cells->view.buf;
+    return keys == Py_None || PyTuple_Size(keys) == cells->view.ndim;
 }
 
 static bool parse_copy(PyObject *copy, bool swap, Job *job)
 {
     PyObject *target, *places, *source, *picks;
     const Py_buffer *to = &job->target.view, *from = &job->source.view;
+    Box *box = &job->box;
     if (copy == Py_None) return true;
     if (!PyArg_UnpackTuple(copy, "copy", 4, 4, &target, &places, &source, &picks)
         || !parse_cells(target, places, PyBUF_WRITABLE, &job->target)
         || !parse_cells(source, picks, 0, &job->source) || to->ndim != from->ndim
-        || to->itemsize != from->itemsize)
+        || to->ndim > MOST_AXES || to->itemsize != from->itemsize || to->itemsize > INT_MAX)
         return false;
-    for (int i = 0; i < to->ndim; i++)
-        if (job->target.axes[i].count != job->source.axes[i].count) return false;
-    for (job->last_axis = to->ndim - 1; job->last_axis; job->last_axis--) {
-        Axis *places = &job->target.axes[job->last_axis - 1];
-        Axis *picks = &job->source.axes[job->last_axis - 1];
-        if (places[1].count == 1) { /* A row of one cell is not worth a call. */
-            places->start += distance(places + 1, 0);
-            picks->start += distance(picks + 1, 0);
-            continue;
-        }
-        if (!rows_abut(places) || !rows_abut(picks)) break;
-        join_rows(places);
-        join_rows(picks);
+    *box = (Box){to->ndim, (int)to->itemsize, swap};
+    for (int i = 0; i < box->ndim; i++) {
+        BoxAxis *axis = &box->axes[i];
+        axis->count = parse_key(places, &job->target, i, &axis->to_step, &axis->places);
+        if (axis->count < 0
+            || axis->count != parse_key(picks, &job->source, i, &axis->from_step, &axis->picks))
+            return false;
     }
-    job->transposes = arrange_transpose(job);
+    simplify(box);
+    /* Between C and Fortran order, each plane is to hold whole cache lines of both arrays. */
+    for (int i = 0; i < box->ndim - 2; i++) {
+        const BoxAxis axis = box->axes[i];
+        if (is_transposed(box, &axis)) box->axes[i] = box->axes[i + 1], box->axes[i + 1] = axis;
+    }
     return !swap || to->itemsize == 2 || to->itemsize == 4 || to->itemsize == 8;
 }
 
@@ -183,145 +123,14 @@ static void release(Job *job)
     release_cells(&job->source);
 }
 
-#define MOVE(bits, to, from, swap)                                                              \
-    {                                                                                           \
-        uint##bits##_t value;                                                                   \
-        memcpy(&value, from, sizeof value);                                                     \
-        if (swap) value = __builtin_bswap##bits(value);                                         \
-        memcpy(to, &value, sizeof value);                                                       \
-    }
-
-#define COPY_ROW(bits)                                                                          \
-    if (is_run)                                                                                 \
-        for (Py_ssize_t i = 0; i < bytes; i += bits / 8) MOVE(bits, to + i, from + i, true)     \
-    else if (a.listed || b.listed)                                                              \
-        for (Py_ssize_t i = 0; i < a.count; i++) {                                              \
-            const Py_ssize_t later = Py_MIN(i + CELLS_AHEAD, a.count - 1);                      \
-            __builtin_prefetch(to + distance(&a, later), 1);                                    \
-            __builtin_prefetch(from + distance(&b, later));                                     \
-            MOVE(bits, to + distance(&a, i), from + distance(&b, i), swap)                      \
-        }                                                                                       \
-    else                                                                                        \
-        for (Py_ssize_t i = 0; i < a.count; i++)                                                \
-            MOVE(bits, to + distance(&a, i), from + distance(&b, i), swap)
-
-VECTORISED static void copy_row(char *restrict to, const char *restrict from, const Axis *places,
-                                const Axis *picks, Py_ssize_t size, bool swap)
-{
-    const Axis a = *places, b = *picks;
-    const bool is_run = !a.listed && !b.listed && a.step == size && b.step == size;
-    const Py_ssize_t bytes = a.count * size;
-    if (is_run) {
-        to += a.start;
-        from += b.start;
-    }
-    if (is_run && !swap) {
-        memcpy(to, from, (size_t)bytes);
-    } else if (size == 8) {
-        COPY_ROW(64)
-    } else if (size == 4) {
-        COPY_ROW(32)
-    } else if (size == 2) {
-        COPY_ROW(16)
-    } else {
-        for (Py_ssize_t i = 0; i < a.count; i++)
-            memcpy(to + distance(&a, i), from + distance(&b, i), (size_t)size);
-    }
-}
-
-/* The bytes in each row, if rows are short runs with gaps between them, and else 0. The processor
- * does not foresee such jumps, and would wait for memory at the start of every row. */
-static Py_ssize_t short_rows(const Axis *rows, Py_ssize_t size)
-{
-    Py_ssize_t bytes = rows[1].count * size;
-    bool is_run = !rows[1].listed && rows[1].step == size;
-    return is_run && CACHE_LINE <= bytes && bytes <= SHORT_ROW && !rows_abut(rows) ? bytes : 0;
-}
-
-static inline void ask_for(const char *plane, const Axis *rows, Py_ssize_t i, Py_ssize_t bytes)
-{
-    const char *row = plane + distance(rows, i) + rows[1].start;
-    for (Py_ssize_t at = 0; at < bytes; at += CACHE_LINE) __builtin_prefetch(row + at);
-    __builtin_prefetch(row + bytes - 1);
-}
-
-static void copy_plane(int axis, const Job *job, char *to, const char *from, bool swap)
-{
-    const Axis *places = &job->target.axes[axis], *picks = &job->source.axes[axis];
-    const Py_ssize_t size = job->target.view.itemsize;
-    const Py_ssize_t written = short_rows(places, size), read = short_rows(picks, size);
-    const Py_ssize_t ahead = written || read ? 1 + AHEAD / (written ? written : read) : 0;
-    for (Py_ssize_t i = -ahead; i < places->count; i++) {
-        if (written && i + ahead < places->count) ask_for(to, places, i + ahead, written);
-        if (read && i + ahead < places->count) ask_for(from, picks, i + ahead, read);
-        if (i >= 0)
-            copy_row(to + distance(places, i), from + distance(picks, i), places + 1, picks + 1,
-                     size, swap);
-    }
-}
-
-/* The vectoriser turns these loops into shuffles of registers. */
-#define TRANSPOSE_SQUARE(bits)                                                                  \
-    {                                                                                           \
-        enum { SIDE = 8 * CACHE_LINE / bits };                                                  \
-        uint##bits##_t columns[SIDE][SIDE], rows[SIDE][SIDE];                                   \
-        for (int j = 0; j < SIDE; j++) memcpy(columns[j], from + j * from_step, CACHE_LINE);    \
-        for (int i = 0; i < SIDE; i++)                                                          \
-            for (int j = 0; j < SIDE; j++) rows[i][j] = columns[j][i];                          \
-        for (int i = 0; swap && i < SIDE; i++)                                                  \
-            for (int j = 0; j < SIDE; j++) rows[i][j] = __builtin_bswap##bits(rows[i][j]);      \
-        for (int i = 0; i < SIDE; i++) memcpy(to + i * to_step, rows[i], CACHE_LINE);           \
-    }
-
-VECTORISED static void transpose_square(char *to, Py_ssize_t to_step, const char *from,
-                                        Py_ssize_t from_step, Py_ssize_t size, bool swap)
-{
-    if (size == 8) TRANSPOSE_SQUARE(64)
-    else TRANSPOSE_SQUARE(32)
-}
-
-/* The last square along each axis overlaps the one before, so all squares are whole. The
- * lines of the square below are asked for early, since the processor foresees no such jumps. */
-static void transpose_plane(int axis, const Job *job, char *to, const char *from, bool swap)
-{
-    const Axis *a = &job->target.axes[axis], *b = &job->source.axes[axis];
-    const Py_ssize_t size = job->target.view.itemsize, side = CACHE_LINE / size;
-    const Py_ssize_t rows = a[0].count, columns = a[1].count;
-    to += a[0].start + a[1].start;
-    from += b[0].start + b[1].start;
-    for (Py_ssize_t band = 0; band < columns; band += BAND)
-        for (Py_ssize_t row = 0; row < rows; row += side)
-            for (Py_ssize_t column = band; column < Py_MIN(band + BAND, columns); column += side) {
-                Py_ssize_t i = Py_MIN(row, rows - side), j = Py_MIN(column, columns - side);
-                for (Py_ssize_t k = 0; k < side && i + 2 * side <= rows; k++) {
-                    __builtin_prefetch(from + (i + side) * size + (j + k) * b[1].step, 0, 2);
-                    __builtin_prefetch(to + (i + side + k) * a[0].step + j * size, 1, 2);
-                }
-                transpose_square(to + i * a[0].step + j * size, a[0].step,
-                                 from + i * size + j * b[1].step, b[1].step, size, swap);
-            }
-}
-
-static void copy_from(int axis, const Job *job, char *to, const char *from, bool swap)
-{
-    const Axis *places = &job->target.axes[axis], *picks = &job->source.axes[axis];
-    if (axis == job->last_axis)
-        copy_row(to, from, places, picks, job->target.view.itemsize, swap);
-    else if (axis == job->last_axis - 1)
-        (job->transposes ? transpose_plane : copy_plane)(axis, job, to, from, swap);
-    else
-        for (Py_ssize_t i = 0; i < places->count; i++)
-            copy_from(axis + 1, job, to + distance(places, i), from + distance(picks, i), swap);
-}
-
-static bool perform(const Job *job, int descriptor, bool swap)
+static bool perform(const Job *job, int descriptor)
 {
     for (Py_ssize_t i = 0; i < job->runs; i++) {
         Py_ssize_t size = job->buffer.len / job->runs;
         char *buffer = (char *)job->buffer.buf + i * size;
         if (pread(descriptor, buffer, (size_t)size, job->offsets[i]) != size) return false;
     }
-    if (job->target.view.obj) copy_from(0, job, job->target.view.buf, job->source.view.buf, swap);
+    if (job->box.ndim) copy_box(&job->box, 0, job->target.start, job->source.start);
     return true;
 }
 
@@ -341,7 +150,7 @@ static PyObject *copy_all(PyObject *module, PyObject *args)
                && (!reads || parse_read(PyList_GetItem(reads, i), &jobs[i]));
     PyErr_Clear();
     Py_BEGIN_ALLOW_THREADS
-    for (Py_ssize_t i = 0; done && i < count; i++) done = perform(&jobs[i], descriptor, swap);
+    for (Py_ssize_t i = 0; done && i < count; i++) done = perform(&jobs[i], descriptor);
     Py_END_ALLOW_THREADS
     for (Py_ssize_t i = 0; jobs && i < count; i++) release(&jobs[i]);
     free(jobs);

@@ -7,7 +7,6 @@
  * the general path does the work again, and raises.
  */
 #define Py_LIMITED_API 0x030B0000
-#define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
 #include <time.h>
@@ -218,11 +217,11 @@ static bool locate(const Plan *plan, const Work *work, Task *task, Owners *owner
         task->skipped_filters = table[3 * count + row];
     } else if (plan->locate != Py_None) {
         long long offset, size;
-        Py_ssize_t length;
+        PyObject *stamp;
         if (!(owners->place = PyObject_CallFunction(plan->locate, "L", (long long)block))
             || owners->place == Py_None
-            || !PyArg_ParseTuple(owners->place, "yLLz#", &task->path, &offset, &size,
-                                 &task->expected, &length))
+            || !PyArg_ParseTuple(owners->place, "yLLO", &task->path, &offset, &size, &stamp)
+            || (stamp != Py_None && !(task->expected = PyBytes_AsString(stamp))))
             return false;
         task->offset = offset;
         task->size = size;

@@ -276,12 +276,15 @@ class Remote(Store):
     """The scheme with the bucket or host."""
     prefix: str
     """The path from there. A web server's is kept as it was given, escapes included."""
-    options: Mapping[str, Any] = field(repr=False, hash=False)
+    options: Mapping[str, Any] = field(repr=False)
     user: str = field(default="", repr=False)
     query: str = field(default="", repr=False)
     """A web server's, such as a signature. It is sent with every request."""
 
     access = NETWORK
+
+    def __hash__(self) -> int:
+        return hash((self.origin, self.prefix))
 
     @classmethod
     def at(cls, url: str, options: Mapping[str, Any] | None) -> Remote:

@@ -217,11 +217,11 @@ _WORK = ".slabio-"
 _NOTHING = np.empty(0, np.uint8)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Waiting(Remote):
     """Objects that wait for the commit. An empty one stands for a removal."""
 
-    written: list[tuple[str, int] | None] = field(default_factory=list, compare=False)
+    written: list[tuple[str, int] | None] = field(default_factory=list)
     """The keys and sizes of the objects. None says that other processes may have added more."""
 
     def __getstate__(self) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+import tracemalloc
 from collections import Counter
 
 import dask
@@ -135,6 +136,23 @@ def test_the_tasks_encode_and_callbacks_see_them(tmp_path, monkeypatch, name):
     with Callback(posttask=lambda key, *_: finished.append(key)):
         slabio.save(counted(), tmp_path / name, compression="gzip", chunks=(3, 20, 15))
     assert encoders == {"ThreadPoolExecutor"} and len(finished) >= 16
+
+
+@pytest.mark.parametrize("name", ["a.nc", "a.zarr"])
+def test_independent_blocks_stay_within_the_memory(tmp_path, name):
+    def block_of_noise(block, block_id=None):
+        return np.random.default_rng(block_id).random(block.shape)
+
+    array = da.zeros((64, 256, 256), chunks=(1, -1, -1)).map_blocks(block_of_noise, dtype="f8")
+    data = xr.DataArray(array, dims=("time", "y", "x"), name="v")
+    slabio.save(data[:2], tmp_path / name)  # Imports allocate too.
+    with dask.config.set(scheduler="threads", num_workers=2):
+        tracemalloc.start()
+        slabio.save(data, tmp_path / name, memory="12MiB")
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    assert peak < 12 * 2**20 < array.nbytes / 2
+    np.testing.assert_array_equal(slabio.load(tmp_path / name, select=63).local, array[63])
 
 
 def test_a_scheduler_without_callbacks(tmp_path):

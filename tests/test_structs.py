@@ -15,6 +15,7 @@ def behaviour(module, options):
         a: int
         b: tuple = ()
         secret: str = dataclasses.field(default="", repr=False, compare=False)
+        notes: list = dataclasses.field(default_factory=list, hash=False)
 
     @decorator(**options)
     class Other(Pair):

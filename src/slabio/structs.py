@@ -23,11 +23,13 @@ else:
             if repr and "__repr__" not in vars(cls):
                 cls.__repr__ = _repr
             if eq and "__eq__" not in vars(cls):
-                names = [field.name for field in dataclasses.fields(cls) if field.compare]
-                key = operator.attrgetter("__class__", *names)
+                fields = [field for field in dataclasses.fields(cls) if field.compare]
+                key = operator.attrgetter("__class__", *[field.name for field in fields])
+                names = [field.name for field in fields if field.hash is not False]
+                hashed = operator.attrgetter("__class__", *names)
                 cls.__eq__ = lambda a, b: key(a) == key(b) if type(a) is type(b) else NotImplemented
                 if "__hash__" not in vars(cls):
-                    cls.__hash__ = (lambda self: hash(key(self))) if frozen else None
+                    cls.__hash__ = (lambda self: hash(hashed(self))) if frozen else None
             return cls
 
         return define if cls is None else define(cls)

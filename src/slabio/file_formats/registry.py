@@ -190,7 +190,8 @@ def of_file(file: File, name: str | None) -> FileFormat:
     if format is None or archive_of(format, file.path):
         with file.open() as reader:
             head = reader.read(0, min(HEAD_BYTES, file.size))
-        format = next(iter(_signed_as(file, head) if head else []), format)
+        matches = _signed_as(file, head) if head else []
+        format = matches[0] if matches else by_suffix(file.path) or format
     if format is None:
         raise _unknown(file.path)
     if not isinstance(format, FileFormat):

@@ -19,7 +19,7 @@ from xarray.backends.store import StoreBackendEntrypoint
 from xarray.core import indexing
 
 from slabio.cf.missing import implied_marker, marked
-from slabio.cf.references import named_in
+from slabio.cf.references import with_listed_coordinates
 from slabio.dataset.dataset import DEFAULT_CACHE, Dataset
 from slabio.dataset.indexer import Indexer
 from slabio.engine.overlap import overlapped_map
@@ -190,7 +190,7 @@ class _Group(AbstractDataStore):
         return {"source": self.path, "unlimited_dims": unlimited}
 
     def get_variables(self) -> dict[str, xarray.Variable]:
-        variables = {}
+        variables, schemas = {}, {name: source.schema for name, source in self.variables.items()}
         requests = max((s.access().requests or 1 for s in self.variables.values()), default=1)
         sources = overlapped_map(
             lambda name: _for_xarray(self.variables[name], name, self.path, self.masks),
@@ -202,23 +202,13 @@ class _Group(AbstractDataStore):
             encoding = {"source": self.path, **_chunking(source, dims), **_storage(stored.schema)}
             if stored.schema.implied_fill is not None:
                 encoding["original_shape"] = source.schema.shape  # As xarray's netCDF engines do.
+            # xarray learns of coordinates only by the attribute, and only of those in the group.
+            coords = tuple(c for c in map(leaf_of, source.schema.coords) if c in schemas)
+            schemas[name] = replace(source.schema, coords=coords)
+            attrs = with_listed_coordinates(name, schemas).attrs
             lazy = indexing.LazilyIndexedArray(_Array(source, self.holding, what))
-            variables[name] = xarray.Variable(dims, lazy, self._attrs(source.schema), encoding)
+            variables[name] = xarray.Variable(dims, lazy, dict(attrs), encoding)
         return variables
-
-    def _attrs(self, schema: Schema) -> dict[str, Any]:
-        """Return a variable's attributes, with ``coordinates`` listing its non-index coordinates.
-
-        That attribute is the only way in which xarray learns of them.
-        """
-        attrs = dict(schema.attrs)
-        listed = named_in(attrs, "coordinates")
-        known = {*listed, *schema.dims, *named_in(attrs, "grid_mapping")}
-        if more := [
-            c for c in map(leaf_of, schema.coords) if c in self.variables and c not in known
-        ]:
-            attrs["coordinates"] = " ".join(listed + more)
-        return attrs
 
 
 def _shared_dims(variables: Mapping[str, Source], unnamed: dict[str, int]) -> dict[str, list[str]]:

@@ -18,6 +18,7 @@ from slabio.loading.request import Request, find_variable
 from slabio.parallel.scratch import Scratch
 from slabio.views.decoded import cast, decoded
 from slabio.views.labelled import expanded, relabelled, selected
+from slabio.views.points import at_points
 from tests.conformance.cases import CASES
 from tests.counting import io_counters
 from tests.support import assert_same
@@ -61,6 +62,11 @@ VIEWS = {
         {},
     ),
     "expanded": (lambda a, b: expanded(a, 0, "new"), lambda a, b: a[None], {0: (1,)}),
+    "points": (
+        lambda a, b: at_points(a, {a.schema.dims[0]: np.array([0, 5, 1, 4, 2, 3])}, "point", 0),
+        lambda a, b: a[[0, 5, 1, 4, 2, 3]],
+        {},
+    ),
     "concat": (joined, lambda a, b: np.concatenate([a, b]), {0: (6, 6)}),
     "stack": (
         lambda a, b: stacked([a, b], "ab", "new"),
@@ -140,4 +146,5 @@ def test_a_view_keeps_what_its_source_can_do(files, case, name):
     if bare.schema.chunks:
         # A block of the grain is one stored chunk, or a part of one.
         assert as_array(view.grain().edges[-1])[:2].tolist() == [0, bare.schema.chunks[-1]]
-        assert max(view.grain().largest_block) == max(bare.schema.chunks)
+        sorted_view = (points := view.by_block()) and points.source
+        assert max((sorted_view or view).grain().largest_block) == max(bare.schema.chunks)

@@ -350,6 +350,9 @@ class Variable:
         self._dataset, self.name = dataset, name
         self._coords: tuple[Source, dict[str, Coordinate]] | None = None
 
+    def __reduce__(self) -> tuple[type[Variable], tuple[Dataset, str]]:
+        return Variable, (self._dataset, self.name)  # Without the coordinates that it has read.
+
     @property
     def _source(self) -> Source:
         return self._dataset._source_of(self.name)[1]

@@ -29,7 +29,7 @@ _ALL = slice(None)
 
 
 class Indexer:
-    """Threads may share it. It is pickled without what it holds. `path` is for error messages."""
+    """Reads of one source, which threads may share. A pickled copy has no cached chunks."""
 
     def __init__(self, source: Source, holding: Holding, path: str) -> None:
         self.source, self._holding, self._path = source, holding, path

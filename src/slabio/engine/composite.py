@@ -88,7 +88,7 @@ class Composite(Source):
 
     schema: Schema
     parts: Sequence[Component]
-    """None is empty. They are in the order of their places along ``cut[0]``."""
+    """The parts, of which none is empty, in the order of their places along ``cut[0]``."""
     cut: tuple[int, ...]
     """The axes along which the parts differ. Along the others, each spans the whole array."""
     fill: Any = None

@@ -209,7 +209,8 @@ def _shortest_run(cells: Array, length: int, ring: range | None) -> Array:
     widest = np.diff(used, prepend=used[-1] - length).argmax()
     if ring is None or not widest:
         return np.arange(used[0], used[-1] + 1)
-    return np.r_[used[widest] : ring.stop, ring.start : used[widest - 1] + 1]
+    first, last = used[widest], used[widest - 1]
+    return np.append(np.arange(first, ring.stop), np.arange(ring.start, last + 1))
 
 
 def _turns_of(found: Found, cells: Array) -> Array:

@@ -261,7 +261,7 @@ class Lookup:
 
 def _turn(degrees: Array) -> Array:
     """Return differences of longitude the short way round, from -180 to 180."""
-    return (degrees + 180) % 360 - 180
+    return np.asarray((degrees + 180) % 360 - 180)
 
 
 def is_single(value: Any) -> bool:

@@ -36,7 +36,7 @@ class Files(Survey):
     request: Request
     paths: Sequence[str]
     warnings: Sequence[str] = ()
-    """Those of the join as a whole."""
+    """The warnings about the join as a whole, and not about one file."""
 
     @property
     def parts(self) -> Sequence[str]:
@@ -75,7 +75,7 @@ class Files(Survey):
             if isinstance(axis, str) and not any(axis in one.dims for one in inputs):
                 first = inputs[0]
                 _dimension(axis, [first.catalog.variables[n] for n in first.data], first.label)
-        # Also those of files that were passed over: one may say that the variable's link is broken.
+        # A file that was passed over may warn that its link to the variable is broken.
         warnings = [text for found in results for one in found for text in one.catalog.warnings]
         return join(request, inputs, self._in_full, [*dict.fromkeys(warnings), *self.warnings])
 

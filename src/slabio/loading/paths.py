@@ -301,7 +301,7 @@ def array_files(paths: Sequence[str], format: str | None, folder: str) -> list[s
     main = [found for found in by_format if not found.is_incidental] or list(by_format)
     if len(main) > 1:
         names = ", ".join(sorted(found.name for found in main))
-        rarest = min(min((by_format[found] for found in main), key=len))
+        rarest = min((len(by_format[found]), min(by_format[found])) for found in main)[1]
         raise ValueError(
             f"the folder {folder} holds files of several formats ({names}); name one file, such as "
             f"{posixpath.basename(rarest)}, use a glob, or pass format="

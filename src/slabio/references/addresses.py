@@ -36,7 +36,6 @@ from slabio.geometry.index import (
     c_strides,
     cells_of,
     lengths,
-    shift,
     whole,
 )
 from slabio.schema import Schema
@@ -171,7 +170,7 @@ def _within(part: Component, box: Ranges) -> Component:
     origin = list(part.origin)
     for own, old, new in zip(part.axes, part.place, box, strict=True):
         if own is not None:
-            origin[own] = shift(new, origin[own].start - old.start)
+            origin[own] = _shifted(new, origin[own].start - old.start)
     return Component(part.source, tuple(origin), box, part.axes)
 
 
@@ -182,12 +181,16 @@ def _moved(parts: Iterable[Component], outer: Component) -> list[Component]:
         pairs = zip(part.place, outer.origin, strict=True)
         if all(kept := tuple(range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in pairs)):
             place = tuple(
-                to if axis is None else shift(kept[axis], to.start - outer.origin[axis].start)
+                to if axis is None else _shifted(kept[axis], to.start - outer.origin[axis].start)
                 for to, axis in zip(outer.place, outer.axes, strict=True)
             )
             axes = tuple(None if axis is None else part.axes[axis] for axis in outer.axes)
             moved.append(Component(part.source, _within(part, kept).origin, place, axes))
     return moved
+
+
+def _shifted(cells: range, distance: int) -> range:
+    return range(cells.start + distance, cells.stop + distance)
 
 
 class InexpressibleError(ValueError):

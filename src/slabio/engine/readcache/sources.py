@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 
 
 class Held(View):
-    """`file` is the one file with all the cells; a subclass that has none overrides `pick`."""
+    """A held source whose cells lie in `file`. One that has many files overrides `pick`."""
 
     def __init__(self, base: Source, holding: Holding, file: File | None) -> None:
         self.schema, self.base, self._holding = base.schema, base, holding
@@ -156,7 +156,7 @@ class HeldChunks(Held):
 class HeldIndexed(HeldChunks):
     """Chunks in one file. `list_chunks` gives the table of `Kind.INDEXED`, and may take long.
 
-    So the first read goes without it unless it `is_listed` already: it may be the only one.
+    The first read may be the only one, so it has no table unless that `is_listed` already.
     """
 
     def __init__(

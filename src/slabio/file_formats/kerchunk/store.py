@@ -50,21 +50,23 @@ def store_of(path: str) -> str | None:
 
 @dataclass(eq=False)
 class Targets:
+    """The files that the references of an index name, found as they are first read."""
+
     table: ReferenceTable
     path: str
-    """That of the index."""
+    """The index's own path or URL."""
     folder: str | None
     """Where relative paths start, as in fsspec: the working folder. None for a remote index."""
     options: dict[str, Mapping[str, Any]] = field(repr=False)
-    """By store."""
+    """The ``storage_options`` for each bucket or web server."""
     users: dict[str, str] = field(default_factory=dict, repr=False)
     """The login in the URL of the index, under its store."""
     _files: dict[str, File] = field(default_factory=dict, repr=False)
-    """Each stays the version that was first read."""
+    """The files found so far. Each is pinned to the version that was first read."""
 
     @classmethod
     def of(cls, table: ReferenceTable, path: str, own: Any, others: Any) -> Targets:
-        """`own` are the options of the index's store, or for a local one of the store it names."""
+        """`own` are the ``storage_options``, and `others` the ``remote_options``."""
         home = store_of(path)
         targets = cls(table, path, None if home else os.getcwd(), _by_store(others, path))
         if not isinstance(own, Mapping | None):
@@ -197,7 +199,7 @@ def _by_store(given: Any, where: str) -> dict[str, Mapping[str, Any]]:
 
 
 def inspect(path: str, name: str | None, own: Any, others: Any) -> Catalog:
-    """`own` are the ``storage_options``, and `others` the ``remote_options``."""
+    """Return the catalog of an index. The options are those of `Targets.of`."""
     table = _table_at(path, own)
     catalog = inspect_store(References(table, Targets.of(table, path, own, others)), name)
     return with_notes(table.notes, catalog, table.where)

@@ -160,7 +160,7 @@ def notes_on(
 
 
 def fingerprint(file: File) -> str:
-    """Hash the two ends of a file. A copy has another modification time, but the same of these."""
+    """Hash the two ends of a file. A copy has another modification time, but the same hash."""
     size = min(file.size, _MARKED_BYTES)
     with file.open() as reader:
         ends = bytes(reader.read(0, size)) + bytes(reader.read(file.size - size, size))
@@ -422,7 +422,7 @@ class ParquetTable(ReferenceTable):
         return [frame[c].to_list() if c in frame else [None] * len(frame) for c in _COLUMNS]
 
     def some_paths(self) -> set[str]:
-        """Those in the first record of the array with the most chunks, or failing that the next."""
+        """Return the files in the first record of the largest array that refers to any."""
         names = [key.removesuffix("/.zarray") for key in self.documents if "/.zarray" in key]
         try:
             names = sorted(filter(is_inside, names), key=lambda n: -math.prod(self._counts(n)))
@@ -436,7 +436,7 @@ class ParquetTable(ReferenceTable):
 
 
 def check_target(path: str, exclusive: bool) -> None:
-    """Raise now what would otherwise end a long scan."""
+    """Raise if no index can be written to `path`, before the files are scanned in vain."""
     if registry.is_url(path):
         raise ValueError("an index cannot be written to a URL; write it here, and then upload it")
     if not path.lower().endswith(FORMAT.suffixes):

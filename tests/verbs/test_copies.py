@@ -626,6 +626,8 @@ def test_small_datasets_are_copied_without_being_inspected(folder, monkeypatch):
             file["z/large"].attrs["bare"], file["short"] = file["many/v5"].ref, h5py.SoftLink("x")
             file.create_dataset("zipped", data=np.ones(99), **drawn.FILTERS["blosc"]())
             file.create_group("empty")
+            file["z/large"].attrs["coordinates"] = "level"
+            file["height"], file["z/level"] = 2.0, h5py.SoftLink("/height")
             for name in (b"empty", b"z/large", b"many/v9"):
                 file.id.set_comment(name, b"on " + name)
 

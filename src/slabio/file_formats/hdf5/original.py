@@ -438,9 +438,8 @@ class Original:
             path = link.source.links.get_val(link.leaf).decode(errors="backslashreplace")
             path = posixpath.normpath(posixpath.join("/", group_of(link.name), path)).lstrip("/")
             paths = [path + name.removeprefix(link.name) for name in below]
-            if all(
-                map(_is_same_variable, map(plan.created.get, paths), map(plan.created.get, below))
-            ):
+            pairs = map(plan.created.get, paths), map(plan.created.get, below)
+            if origin.unplanned or all(map(_is_same_variable, *pairs)):
                 self._aliases.add(link.name)
             else:
                 link.target.unlink(link.leaf)  # What it led to is gone, so it takes the values.

@@ -5,7 +5,6 @@ from __future__ import annotations
 import io
 import math
 from collections.abc import Mapping
-from tokenize import TokenError
 from typing import Any
 
 import numpy as np
@@ -26,15 +25,6 @@ from slabio.schema import Schema, default_dims, native
 from slabio.structs import dataclass
 
 _LONGEST_HEADER = 2**20
-_PARSING_ERRORS = (
-    SyntaxError,
-    TokenError,
-    ValueError,
-    TypeError,
-    LookupError,
-    RecursionError,
-    MemoryError,
-)
 
 
 class PickledError(FormatError):
@@ -127,7 +117,7 @@ def _read_header(file: File) -> tuple[Shape, np.dtype[Any], bool, int]:
             raise ValueError(f"the shape is {shape}")
         if dtype.subdtype or math.prod(n or 1 for n in shape) * (dtype.itemsize or 1) >= 2**62:
             raise ValueError(f"no array has the shape {shape} and the type {dtype}")
-    except _PARSING_ERRORS as error:
+    except Exception as error:  # NumPy evaluates the text, which can raise all kinds.
         raise FormatError(f"{file.path} has a damaged NPY header: {error}") from error
     return shape, dtype, fortran, at + length
 

@@ -77,7 +77,8 @@ class Folder(Store):
         done = 0
         while done < len(objects):
             if compiled:
-                files = [(*map(os.fsencode, self._paths(k)), data) for k, data in objects[done:]]
+                paths = [(self._paths(key), data) for key, data in objects[done:]]
+                files = [(os.fsencode(a), os.fsencode(b), data) for (a, b), data in paths]
                 with activity.phase("writing"):
                     count = _objects.write_files(files)
                 activity.count("writing", sum(len(file[-1]) for file in files[:count]))
@@ -85,7 +86,7 @@ class Folder(Store):
             if done < len(objects):
                 key, data = objects[done]
                 with self.create(key) as upload:
-                    upload.write(data, 0)
+                    upload(data, 0)
                 done += 1
 
     def _paths(self, key: str) -> tuple[str, str]:
@@ -115,7 +116,7 @@ class Folder(Store):
         draft, target = self._paths(key)
         try:
             with closing(file := _NewFile(draft, self.name(key))):
-                yield file
+                yield file.write
             if file.exists and target:
                 os.rename(draft, target)
         except BaseException:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import errno
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -29,10 +29,8 @@ class Opened(NamedTuple):
     """The bytes asked for at the opening; fewer if the object is shorter."""
 
 
-class Upload(Protocol):
-    """An object while it is written. Threads may share it, for disjoint extents."""
-
-    def write(self, data: Array, offset: int) -> None: ...
+Upload: TypeAlias = Callable[[Array, int], None]
+"""Writes bytes at an offset of an object. Threads may share it, for disjoint extents."""
 
 
 class Store(ABC):
@@ -75,9 +73,10 @@ class Store(ABC):
     @contextmanager
     def create(self, key: str) -> Iterator[Upload]:
         """The object appears when the block ends without an error, unless nothing was written."""
-        yield (assembly := _Assembly())
-        if (data := assembly.joined()) is not None:
-            self.put(key, data)
+        parts: dict[int, Array] = {}
+        yield lambda data, offset: parts.update({offset: data.copy()})
+        if parts:
+            self.put(key, np.concatenate([parts.pop(offset) for offset in sorted(parts)]))
 
     @abstractmethod
     def remove(self, key: str) -> None:
@@ -102,20 +101,6 @@ class Store(ABC):
         return FormatError(
             f"{self.name(key)} is damaged: it has {size} bytes where at most {limit} are expected"
         )
-
-
-class _Assembly:
-    """An upload in memory, for stores that take an object in one piece."""
-
-    def __init__(self) -> None:
-        self._parts: dict[int, Array] = {}
-
-    def write(self, data: Array, offset: int) -> None:
-        self._parts[offset] = data.copy()
-
-    def joined(self) -> Array | None:
-        parts, self._parts = self._parts, {}
-        return np.concatenate([parts[offset] for offset in sorted(parts)]) if parts else None
 
 
 class PackedStore(Store):

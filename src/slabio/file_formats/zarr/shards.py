@@ -149,7 +149,7 @@ class ShardWriter:
         if slots:
             rows, lengths = self._index.reshape(-1, 2), np.array(sizes)
             rows[slots, 0], rows[slots, 1] = offset + np.cumsum(lengths) - lengths, lengths
-            self._upload.write(data, offset)
+            self._upload(data, offset)
 
     def finish(self, scratch: Scratch) -> bool:
         """Write the index, unless the shard holds no chunk. Tells whether it does."""
@@ -158,7 +158,7 @@ class ShardWriter:
         codec = self._sharding.index
         index = self._index.astype(codec.dtype).transpose(codec.axes or range(len(codec.shape)))
         (data,) = codec.encode([np.frombuffer(index.tobytes(), np.uint8)], scratch)
-        self._upload.write(data, 0 if self._sharding.index_first else self._end)
+        self._upload(data, 0 if self._sharding.index_first else self._end)
         return True
 
 

@@ -173,11 +173,8 @@ class Partition:
 
     def with_axis(self, axis: int, length: int) -> Partition:
         """Return the same partition with a new axis that is not split."""
-        shape, edges = list(self.shape), list(self.grid.edges)
-        shape.insert(axis, length)
-        edges.insert(axis, even_edges(length, 1))
-        axes = tuple(a + (a >= axis) for a in self.axes)
-        return Partition(Grid(tuple(shape), tuple(edges)), axes, self.ranks)
+        axes = [*range(axis), None, *range(axis, len(self.shape))]
+        return self.for_axes(axes, (*self.shape[:axis], length, *self.shape[axis:]))
 
     def for_axes(self, axes: Sequence[int | None], shape: Shape) -> Partition:
         """Return the same slabs for an array of `shape` whose axis ``i`` is ``axes[i]`` of this.

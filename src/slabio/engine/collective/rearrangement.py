@@ -205,7 +205,9 @@ class Passage:
             if turn:
                 self._team.agree(partial(self._pack, turn))
             self._team.swap(self._sent, self._received.runs)
-            self._unpack()
+            for field, pieces in zip(self._raw, self._received.pieces, strict=True):
+                arrays = self._arrays(field, sends=False)
+                copy_all([(arrays[n], subscript, packed, None) for n, subscript, packed in pieces])
             for field in self._objects:
                 self._send_objects(field, turn)
 
@@ -221,11 +223,6 @@ class Passage:
         for field, pieces in zip(self._raw, sent.pieces, strict=True):
             arrays = self._arrays(field, sends=True)
             copy_all([(packed, None, arrays[n], subscript) for n, subscript, packed in pieces])
-
-    def _unpack(self) -> None:
-        for field, pieces in zip(self._raw, self._received.pieces, strict=True):
-            arrays = self._arrays(field, sends=False)
-            copy_all([(arrays[n], subscript, packed, None) for n, subscript, packed in pieces])
 
     def _send_objects(self, field: FieldArrays, turn: int) -> None:
         """Move cells that have no fixed size, such as text, as pickled arrays. Collective."""

@@ -369,7 +369,7 @@ def _can_be_whole(track: Track) -> bool:
         track.partition is None
         and not isinstance(track, GrowingTrack)
         and track.sink.takes_whole(target)
-        and (order is target or all(map(is_whole, order, lengths(target))))
+        and all(map(is_whole, order, map(len, target)))
     )
 
 

@@ -331,27 +331,23 @@ class _Work:
 
     def _finish(self, task: _Task, scratch: Scratch) -> None:
         """Units whose size was known are put together only now, in the cache of this core."""
-        encoded = task.sink.encode_in_scratch(task.stored(scratch), self._files, scratch)
-        self._write_runs(task.sink.output, task.offsets, encoded)
+        task.encoded = task.sink.encode_in_scratch(task.stored(scratch), self._files, scratch)
+        self._write_encoded([task])
+        task.encoded = ()
 
     def _write_encoded(self, tasks: Sequence[_Task]) -> None:
+        """Write encoded units. Those that follow one another in the file make one write."""
         by_path: dict[str, list[_Task]] = defaultdict(list)
         for task in tasks:
             by_path[task.sink.output.path].append(task)
         for some in by_path.values():
             offsets = [offset for task in some for offset in task.offsets]
             encoded = [data for task in some for data in task.encoded or ()]
-            self._write_runs(some[0].sink.output, offsets, encoded)
-
-    def _write_runs(
-        self, output: Output, offsets: Sequence[int], encoded: Sequence[Buffer]
-    ) -> None:
-        """Write encoded units. Those that follow one another in the file make one write."""
-        file, start = self._files.get(output), 0
-        for stop, (offset, data) in enumerate(zip(offsets, encoded, strict=True), 1):
-            if stop == len(encoded) or offsets[stop] != offset + len(data):
-                file.write_parts(encoded[start:stop], offsets[start])
-                start = stop
+            file, start = self._files.get(some[0].sink.output), 0
+            for stop, (offset, data) in enumerate(zip(offsets, encoded, strict=True), 1):
+                if stop == len(encoded) or offsets[stop] != offset + len(data):
+                    file.write_parts(encoded[start:stop], offsets[start])
+                    start = stop
 
 
 def _share_out(work: Callable[[_Task, Scratch], object], tasks: Sequence[_Task]) -> None:

@@ -15,6 +15,7 @@ import zarr
 import slabio
 from slabio.engine.storage import files
 from slabio.file_formats.zarr import FORMAT as ZARR
+from slabio.file_formats.zarr import stages
 from slabio.file_formats.zarr.stages import FolderStage
 from tests.support import SOAK, assert_same, on_root, sample, snapshot
 
@@ -439,3 +440,13 @@ def test_a_writer_follows_an_array_that_gets_other_codecs_between_commits(tmp_pa
         zarr.create_array(path / "a", data=old[...], overwrite=True, **like)
         out.write(step_of(1), at=1)
     assert zarr.open_array(path / "a")[:, 0].tolist() == [0.5, 1.5]
+
+
+def test_on_several_hosts_each_rank_syncs_its_own_drafts(tmp_path, monkeypatch):
+    slabio.save(np.ones(4), path := tmp_path / "a.zarr", "v", chunks=2)
+    synced, begin = [], FolderStage.__init__
+    monkeypatch.setattr(FolderStage, "__init__", lambda *a, **k: begin(*a, **k | {"hosts": 2}))
+    monkeypatch.setattr(stages, "sync_paths", lambda *_: None)  # Rank 0's, for the documents.
+    monkeypatch.setattr(files, "sync_path", lambda name: synced.append(os.path.getsize(name)))
+    slabio.save(np.arange(4.0), path, "v", region=...)
+    assert {chunk.stat().st_size for chunk in (path / "v/c").iterdir()} <= set(synced)

@@ -92,9 +92,10 @@ def test_ranks_share_the_files_and_the_errors(folder, shared_web):
 
 @both_forms
 def test_an_index_from_a_url_never_leads_to_local_files(tmp_path, web, form):
-    slabio.index(write_months(tmp_path, **GZIP), tmp_path / f"i{form}", concat="time")
+    slabio.index(write_months(tmp_path, **GZIP), index := tmp_path / f"i{form}", concat="time")
+    os.renames(index, tmp_path / "alone" / index.name)
     with pytest.raises(FormatError, match=r"came from a URL, and may not refer to the local file"):
-        slabio.load(f"{web.url}/i{form}", "U")
+        slabio.load(f"{web.url}/alone/i{form}", "U")
 
 
 @pytest.mark.parametrize("name", ["file://{}/a.nc", "FILE://{}/a.nc", "local://{}/a.nc", "a.nc"])
@@ -102,8 +103,9 @@ def test_nor_by_another_spelling(tmp_path, web, monkeypatch, name):
     monkeypatch.chdir(tmp_path)
     slabio.index(path := write_month(tmp_path / "a.nc", 0), index := tmp_path / "i.json")
     index.write_text(index.read_text().replace(path, name.format(tmp_path)))
+    os.renames(index, tmp_path / "alone" / index.name)
     with pytest.raises(ValueError, match=r"may not refer to the local file|is not an s3://"):
-        slabio.load(f"{web.url}/i.json", "U")
+        slabio.load(f"{web.url}/alone/i.json", "U")
 
 
 @both_forms

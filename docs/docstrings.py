@@ -10,7 +10,7 @@ _NAME = re.compile(r"(?<![`\[])`(?:slabio\.)?(\w+)((?:\.\w+)?)`(?!`)")
 
 class Presentation(griffe.Extension):
     def on_package(self, *, pkg, **_):
-        self._visit(pkg, set(pkg.exports))
+        self._visit(pkg, {name for name, path in pkg.imports.items() if path.startswith("slabio.")})
 
     def _visit(self, owner, public):
         for member in owner.members.values():

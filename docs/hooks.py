@@ -32,8 +32,14 @@ def _exported(module: str) -> list[str]:
     return next(ast.literal_eval(a.value) for a in assignments if a.targets[0].id == "__all__")
 
 
+def _top_names() -> list[str]:
+    """The names that the package imports for type checkers, as ``name as name``."""
+    nodes = ast.walk(ast.parse((ROOT / "src/slabio/__init__.py").read_text()))
+    return sorted(n.name for n in nodes if isinstance(n, ast.alias) and n.asname == n.name)
+
+
 def _public_names() -> dict[str, list[str]]:
-    names = _exported("")
+    names = _top_names()
     return {
         "Functions": [name for name in names if name.islower()],
         "Classes and constants": [name for name in names if not name.islower()],

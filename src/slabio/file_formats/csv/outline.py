@@ -455,7 +455,8 @@ class _Outline:
     def _empty_rows(self, lines: list[bytes]) -> int:
         """Return the length of the blank lines that come first, if any of them has separators."""
         sep = self.sample.sep.encode()
-        blank = b"".join(list(takewhile(lambda line: not line.strip(b' \t\r\n"' + sep), lines)))
+        count = next((n for n, line in enumerate(lines) if line.strip(b' \t\r\n"' + sep)), None)
+        blank = b"".join(lines[:count])
         return len(blank) * (sep in blank)
 
     def _checked(self, row: Row, fields: list[str]) -> tuple[str, ...]:

@@ -12,7 +12,7 @@ import xarray as xr
 import slabio
 from tests.counting import io_counters
 from tests.servers import WebServer
-from tests.support import assert_same, on_root, orthogonal, sample
+from tests.support import assert_same, from_all, on_root, orthogonal, sample
 
 ALL = slice(None)
 
@@ -151,9 +151,9 @@ def test_small_remote_variables_are_fetched_side_by_side(folder, comm, loopback)
     arrays = {f"v{n}": sample((300, 40), "f8", seed=n) for n in range(4)}
     slabio.save(arrays, folder / "a.zarr", chunks=(300, 40))
     with WebServer(folder) as web:
-        loopback(web.url)
-        dataset, all_four = slabio.open(f"{web.url}/a.zarr"), threading.Barrier(4, timeout=20)
-        # No chunk is served until this rank has asked for all of them.
+        loopback(url := from_all(web.url)[0])
+        dataset, all_four = slabio.open(f"{url}/a.zarr"), threading.Barrier(4, timeout=20)
+        # No chunk is served until all four are asked for.
         web.fault = lambda key, _: None if "/c/" not in key or all_four.wait() >= 0 else 500
         for name, array in dataset.load().items():
             assert_same(array.gather(), arrays[name])

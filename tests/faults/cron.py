@@ -59,8 +59,9 @@ def main(archive, killed, spared, trials):
     for trial in range(int(trials)):
         target = killed.format(trial)
         for years, (seconds, steps) in runs.items():
-            for _ in range(2):  # The run that resumes is killed too.
-                at = choose.choice(steps) if trial % 2 and "://" not in target else None
+            # First kills are spread evenly over the run. The run that resumes is killed too.
+            for share in (trial / int(trials), choose.random()):
+                at = steps[int(share * len(steps))] if trial % 2 and "://" not in target else None
                 if Child(victim, target, years, choose.uniform(0.01, seconds), at).wait():
                     counts["kills"] += 1
                     counts["in the midst"] += trial % 2 and in_child(steps_in, target) % 12 > 0

@@ -6,7 +6,6 @@ import math
 import zlib
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import replace
 from typing import Any, overload
 
 import numpy as np
@@ -19,6 +18,7 @@ from slabio.labels import Labels, as_block, as_numpy, is_xarray, labels_of, make
 from slabio.parallel.comm import Team, team_of
 from slabio.parallel.launch import as_comm, comm_of_parts
 from slabio.schema import Coordinate
+from slabio.structs import replace
 
 
 def from_local(

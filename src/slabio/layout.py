@@ -8,7 +8,6 @@ from __future__ import annotations
 import functools
 import zlib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, NamedTuple, overload
 
@@ -42,6 +41,7 @@ from slabio.parallel.launch import comm_of_parts
 from slabio.saving.encode import recount_into
 from slabio.saving.inputs import coordinate_item
 from slabio.schema import Attrs, Coordinate, Schema, default_dims
+from slabio.structs import replace
 from slabio.views.closeness import are_close
 from slabio.views.decoded import decoded
 from slabio.views.labelled import Labelled

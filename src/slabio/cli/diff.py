@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -26,7 +25,7 @@ from slabio.loading.paths import is_pattern
 from slabio.loading.request import Decoding, find_variable
 from slabio.parallel.comm import Team, team_of
 from slabio.schema import Attrs, Schema, leaf_of
-from slabio.structs import dataclass
+from slabio.structs import dataclass, replace
 from slabio.views import closeness
 from slabio.views.labelled import expanded, selected
 

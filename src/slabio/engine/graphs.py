@@ -12,7 +12,6 @@ import queue
 import threading
 import uuid
 from collections.abc import Callable, Collection, Generator, Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -22,7 +21,7 @@ from slabio.engine.source import Source
 from slabio.geometry.grid import Grid, edges_of
 from slabio.geometry.index import Array, Indices, as_array, as_key, take
 from slabio.schema import Schema
-from slabio.structs import dataclass
+from slabio.structs import dataclass, replace
 
 
 @dataclass(eq=False)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -24,7 +23,7 @@ from slabio.file_formats.zarr import MARKS
 from slabio.geometry.index import Array, Box, Indices, lengths
 from slabio.parallel.scratch import Scratch
 from slabio.schema import Schema, group_of, leaf_of
-from slabio.structs import dataclass
+from slabio.structs import dataclass, replace
 
 if TYPE_CHECKING:
     from slabio.engine.storage.inflated import Inflated

@@ -6,7 +6,6 @@ import math
 import posixpath
 from collections import Counter
 from collections.abc import Collection, Mapping
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -18,7 +17,7 @@ from slabio.file_formats.base import Catalog
 from slabio.geometry.index import cells_of, whole
 from slabio.parallel.scratch import Scratch
 from slabio.schema import Attrs, Schema, group_of, leaf_of
-from slabio.structs import dataclass
+from slabio.structs import dataclass, replace
 
 _MARKERS = ("_FillValue", "missing_value")
 _LIKE_THE_VALUES = ("valid_min", "valid_max", "valid_range", "flag_values", "flag_masks")

@@ -10,7 +10,7 @@ import os
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 from urllib.parse import unquote
 
@@ -23,6 +23,7 @@ from slabio.errors import FormatError, naming
 from slabio.file_formats.base import Catalog
 from slabio.file_formats.single import FileFormat
 from slabio.schema import group_of
+from slabio.structs import dataclass
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,6 @@ import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
 from numbers import Integral
 from pathlib import Path
@@ -47,6 +46,7 @@ from slabio.loading.request import Request, find_variable
 from slabio.parallel.comm import team_of
 from slabio.parallel.protocol import describe
 from slabio.schema import default_dims
+from slabio.structs import replace
 from slabio.tensors import as_dndarray, holding_type, import_heat
 from slabio.views.labelled import Labelled, relabelled
 from slabio.views.mapped import Mapped

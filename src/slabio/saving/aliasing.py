@@ -16,14 +16,14 @@ from slabio.engine.graphs import Computed, TileWork, computed_tiles
 from slabio.engine.source import Source, View, check_fits, read, tiles
 from slabio.geometry.index import Array, cells_of, view, whole
 from slabio.loading.following import Following, is_open_here
-from slabio.saving.inputs import Contents, Item
+from slabio.saving.inputs import Item, Payload
 from slabio.saving.options import Settings
 from slabio.structs import replace
 from slabio.views.xarrays import LazyVariable
 
 
-def detached(contents: Contents, settings: Settings) -> Contents:
-    """Return `contents` with a copy of each variable that may read the file being updated.
+def detached(payload: Payload, settings: Settings) -> Payload:
+    """Return `payload` with a copy of each variable that may read the file being updated.
 
     A ``region=`` overwrites the file in place, round by round, so a memory map of it would change
     while it is being saved. A lazy variable would also wait for the lock that its own save holds.
@@ -40,7 +40,7 @@ def detached(contents: Contents, settings: Settings) -> Contents:
             return item.with_local(_values_aside(item.data, path, settings.round_bytes))
         return item
 
-    return replace(contents, items={name: copied(item) for name, item in contents.items.items()})
+    return replace(payload, items={name: copied(item) for name, item in payload.items.items()})
 
 
 def _may_read(source: Source, path: str) -> bool:

@@ -44,7 +44,7 @@ from slabio.parallel.comm import SELF, Comm, Team, team_of
 from slabio.saving import background, ragged, writers
 from slabio.saving.background import MOST_WAITING, SAVES, Queue
 from slabio.saving.batches import some_steps
-from slabio.saving.inputs import Contents, check_same_values, collect, copied
+from slabio.saving.inputs import Payload, check_same_values, collect, copied
 from slabio.saving.jobs import Budget
 from slabio.saving.numbered import NumberedFiles, with_inherited_attrs
 from slabio.saving.options import Settings
@@ -137,7 +137,7 @@ class WriterOptions(NamedTuple):
 class Appender:
     """The state of a `Writer`. Its calls are collective. `static` goes into each new file."""
 
-    def __init__(self, settings: Settings, options: WriterOptions, static: Contents | None) -> None:
+    def __init__(self, settings: Settings, options: WriterOptions, static: Payload | None) -> None:
         self.name: str = settings.path
         """The path as the caller gave it, which for numbered files is their pattern."""
         self._options, self._static, self._dim = options, static, str(settings.append)
@@ -203,7 +203,7 @@ class Appender:
             self._check_open()
             self._settle(MOST_WAITING - 1)
             prepare = partial(self._prepare, data, at, dim, check)
-            (contents, fitted), need, is_alike = self._vote(_Need.STEPS, prepare)
+            (payload, fitted), need, is_alike = self._vote(_Need.STEPS, prepare)
             if need < _Need.PLAN and not is_alike:
                 settings = replace(self._settings, append=dim)
                 self._votes.same(lambda: facts_of(self._collect(data, at, dim), settings))
@@ -211,8 +211,8 @@ class Appender:
                 self._votes.agree(self._disagree)
             is_due = bool(self._flush_every and (self._writes + 1) % self._flush_every == 0)
             if need == _Need.PLAN:
-                contents = self._votes.agree(lambda: contents or self._collect(data, at, dim))
-                self._plan_file_by_file(contents, dim, is_due)
+                payload = self._votes.agree(lambda: payload or self._collect(data, at, dim))
+                self._plan_file_by_file(payload, dim, is_due)
             else:
                 assert fitted is not None
                 self._take(dim, fitted, is_due, is_awaited=need == _Need.STEPS)
@@ -282,32 +282,30 @@ class Appender:
         if self.is_closed:
             raise ValueError(f"the writer of {self.path} is closed{self._closed_by}")
 
-    def _collect(self, data: Any, at: Any, dim: str) -> Contents:
-        contents = collect(data, self._options.name, self._options.attrs)
+    def _collect(self, data: Any, at: Any, dim: str) -> Payload:
+        payload = collect(data, self._options.name, self._options.attrs)
         if samples := self._options.ragged:
-            contents = ragged.with_counts(contents, dim, samples)
-        contents = with_static_variables(contents, dim)
+            payload = ragged.with_counts(payload, dim, samples)
+        payload = with_static_variables(payload, dim)
         if at is None:
-            return contents
-        return ragged.at_ragged_step(contents, dim, step_coordinate(dim, at))
+            return payload
+        return ragged.at_ragged_step(payload, dim, step_coordinate(dim, at))
 
     def _prepare(
         self, data: Any, at: Any, dim: str, check: Callable[[], None]
-    ) -> tuple[tuple[Contents | None, Fitted | None], int, int]:
+    ) -> tuple[tuple[Payload | None, Fitted | None], int, int]:
         """This rank's work in the vote of a write."""
         check()
-        stream, contents, fitted = self._streams[dim], None, None
+        stream, payload, fitted = self._streams[dim], None, None
         signature, stepper, gathering = stream.signature, stream.stepper, stream.gathering
         if signature and stepper:
             fitted = signature.fit_dict(data, None if at is None else step_coordinate(dim, at))
         if fitted is None:
-            contents = self._collect(data, at, dim)
-            count = (
-                signature.count(contents) if signature else count_steps(contents, dim, self.name)
-            )
-            if not (signature and stepper) or (fitted := signature.fit(contents, count)) is None:
-                return (contents, None), _Need.PLAN, 0
-            signature.remember(data, self._options.name or "", contents, count, at is not None)
+            payload = self._collect(data, at, dim)
+            count = signature.count(payload) if signature else count_steps(payload, dim, self.name)
+            if not (signature and stepper) or (fitted := signature.fit(payload, count)) is None:
+                return (payload, None), _Need.PLAN, 0
+            signature.remember(data, self._options.name or "", payload, count, at is not None)
         warn(fitted.warnings)
         need = _Need.STEPS
         if gathering is not None and fitted.steps.length == 1:
@@ -319,7 +317,7 @@ class Appender:
             assert stepper is not None
             self._check_file()
             stepper.pack(fitted.steps)  # This spares a message.
-        return (contents, fitted), need, fitted.fingerprint ^ zlib.crc32(dim.encode())
+        return (payload, fitted), need, fitted.fingerprint ^ zlib.crc32(dim.encode())
 
     def _vote(self, own: _Need, work: Callable[[], tuple[T, int, int]]) -> tuple[T, int, bool]:
         """`Team.vote`, which goes along with ranks that leave a writer or flush one in a handler.
@@ -411,26 +409,26 @@ class Appender:
             return sys.maxsize
         return max(self._steps_before + self._files.steps - self.length, 0)
 
-    def _plan_file_by_file(self, contents: Contents, dim: str, is_due: bool) -> None:
+    def _plan_file_by_file(self, payload: Payload, dim: str, is_due: bool) -> None:
         options = self._options._replace(attrs=None)._asdict()
         facts = {"path": self.name, "along": dim, **options}
-        count, done = self._votes.agree(partial(count_steps, contents, dim, self.name)), 0
+        count, done = self._votes.agree(partial(count_steps, payload, dim, self.name)), 0
         self._votes.same(lambda: facts | {"the number of steps": count})
         if self._files is None or count <= (self._room(dim) or self._files.steps):
-            return self._plan_anew(contents, count, dim, is_due)
+            return self._plan_anew(payload, count, dim, is_due)
         while done < count:
             some = slice(done, done := min(done + (self._room(dim) or self._files.steps), count))
-            part = self._votes.agree(partial(some_steps, contents, dim, some, self._votes.rank))
+            part = self._votes.agree(partial(some_steps, payload, dim, some, self._votes.rank))
             self._plan_anew(part, done - some.start, dim, is_due and done == count)
         return None
 
-    def _plan_anew(self, contents: Contents, count: int, dim: str, is_due: bool) -> None:
+    def _plan_anew(self, payload: Payload, count: int, dim: str, is_due: bool) -> None:
         """Commit the session so far, so that a step which the next one refuses loses nothing."""
         is_full = not self._room(dim)
         is_plain = self._queue is not None and self.has_path and list(self._streams) == [dim]
-        if is_plain and set(contents.items) == self._written_whole:
-            own = self._votes.agree(partial(copied, contents))
-            settings = self._narrowed(self._settings, contents, dim)
+        if is_plain and set(payload.items) == self._written_whole:
+            own = self._votes.agree(partial(copied, payload))
+            settings = self._narrowed(self._settings, payload, dim)
             self._run(partial(self._store, own, settings, self.length + count))
             return self._count(count, self.length + count)
         others = {n: replace(s) for n, s in self._streams.items() if s.stepper and n != dim}
@@ -446,10 +444,10 @@ class Appender:
         if self._files is not None and is_full:
             path = self._files.path(number)
             settings, others = replace(settings, path=path, mode="x", replaces=True), {}
-        whole, repeated = self._as_written(contents, replace(settings, append=dim), number)
+        whole, repeated = self._as_written(payload, replace(settings, append=dim), number)
         if repeated:
             for step in sorted(set(range(count)) - repeated):
-                some = partial(some_steps, contents, dim, slice(step, step + 1), self._votes.rank)
+                some = partial(some_steps, payload, dim, slice(step, step + 1), self._votes.rank)
                 self._plan_anew(self._votes.agree(some), 1, dim, is_due)
             return None
         if self._rewind is not None:
@@ -478,7 +476,7 @@ class Appender:
         with self._fatal():
             end = _end_of(session, whole) if session.settings.append else count
             self._count(count, self._steps_before + end * (dim == self._dim))
-            self._team.agree(partial(self._note_plan, contents, session, dim, size))
+            self._team.agree(partial(self._note_plan, payload, session, dim, size))
             if others:
                 self._commit(self.length, stay_open=False)
                 session.adopt([stream.stepper for stream in others.values() if stream.stepper])
@@ -489,29 +487,29 @@ class Appender:
         return None
 
     def _as_written(
-        self, contents: Contents, settings: Settings, number: int
-    ) -> tuple[Contents, set[int]]:
+        self, payload: Payload, settings: Settings, number: int
+    ) -> tuple[Payload, set[int]]:
         """Add to the steps what is static, and check both against the numbered files before.
 
         Also return the steps to pass over, because those files have them.
         """
         team, files, static, repeated = self._team, self._files, self._static, set[int]()
         if files is not None and files.can_grow and number:
-            attrs, repeated = team.from_root(partial(files.earlier, number, contents, settings))
-            contents = with_inherited_attrs(contents, attrs)
+            attrs, repeated = team.from_root(partial(files.earlier, number, payload, settings))
+            payload = with_inherited_attrs(payload, attrs)
             if static is not None and not self.has_begun:
                 stored = team.from_root(partial(files.last_of, number, static, settings))
                 with team.together(ends_with_collective=True):
                     static = surveyed(team, static, settings)
                     team.agree(partial(check_own_cells, static, stored, settings))
         if static is None or (self.has_begun and not settings.replaces):
-            return contents, repeated
-        return team.agree(partial(_with_static, contents, static)), repeated
+            return payload, repeated
+        return team.agree(partial(_with_static, payload, static)), repeated
 
-    def _narrowed(self, settings: Settings, contents: Contents, dim: str) -> Settings:
+    def _narrowed(self, settings: Settings, payload: Payload, dim: str) -> Settings:
         """Return the settings for steps along `dim`, without the options of other streams."""
-        names = {*contents.items, *map(leaf_of, contents.items)}
-        dims = {dim, *(own for name in contents.data for own in contents.items[name].schema.dims)}
+        names = {*payload.items, *map(leaf_of, payload.items)}
+        dims = {dim, *(own for name in payload.data for own in payload.items[name].schema.dims)}
 
         def only(keys: set[str], given: Any) -> Any:
             is_dict = isinstance(given, Mapping)
@@ -543,11 +541,11 @@ class Appender:
         found = None if self._team.rank else status(self.path, follow=True)
         return found.st_size if found and settings.updates else None
 
-    def _note_plan(self, contents: Contents, session: Session, dim: str, size: int | None) -> None:
+    def _note_plan(self, payload: Payload, session: Session, dim: str, size: int | None) -> None:
         stream = self._streams[dim]
         copies, stream.stepper = self._queue is not None, session.stepper
         stream.signature = Signature(
-            contents,
+            payload,
             session,
             dim,
             stream.signature,
@@ -557,20 +555,20 @@ class Appender:
         )
         self._watch(size is not None, size)
         is_whole = session.stepper is None and not (self._settings.duplicates or self._files)
-        self._written_whole = set(contents.items) if is_whole and dim == self._dim else None
+        self._written_whole = set(payload.items) if is_whole and dim == self._dim else None
         if session.stepper is not None and self._flush_every != 1:
             gathering = _Gathering(session.stepper)
             stream.gathering = gathering if gathering.capacity >= _FEWEST_GATHERED else None
-        if any(item.schema.dtype.kind in "OSUTV" for item in contents.items.values()):
+        if any(item.schema.dtype.kind in "OSUTV" for item in payload.items.values()):
             # h5py, which may have been imported just now, can store no text after its exit handler.
             atexit.unregister(writers.close_all)
             atexit.register(writers.close_all)
 
-    def _try_after_rewind(self, contents: Contents, settings: Settings, budget: Budget) -> None:
+    def _try_after_rewind(self, payload: Payload, settings: Settings, budget: Budget) -> None:
         """Drop the steps beyond ``rewind=``, once the new ones have been appended on trial."""
         mode, kept = "w" if settings.replaces else "a", self._rewound.get(str(settings.append))
         trial = Session(self._team, replace(settings, mode=mode, rewound=kept), adds=True)
-        trial.begin(contents, budget)
+        trial.begin(payload, budget)
         try:  # Rank 0 cuts the file back, so it is the last to let go.
             self._team.agree(lambda: trial.abandon() if self._team.rank else None)
         finally:
@@ -599,9 +597,9 @@ class Appender:
             self.length += count
             self._settings = replace(self._settings, mode="x", first_step=first + count)
 
-    def _store(self, contents: Contents, settings: Settings, length: int) -> None:
+    def _store(self, payload: Payload, settings: Settings, length: int) -> None:
         self._session = Session(self._team, settings, adds=True)
-        self._session.begin(contents, None)
+        self._session.begin(payload, None)
         self._commit(length, stay_open=False)
 
     def _append(self, stream: _Stream, steps: Steps, is_due: bool, length: int) -> None:
@@ -756,26 +754,24 @@ def _named_in(settings: Settings) -> set[str]:
     return {name for own in given if isinstance(own, Mapping) for name in own}
 
 
-def _with_static(contents: Contents, static: Contents) -> Contents:
-    for name in contents.items.keys() & static.items.keys():
-        if not contents.items[name].is_label:
+def _with_static(payload: Payload, static: Payload) -> Payload:
+    for name in payload.items.keys() & static.items.keys():
+        if not payload.items[name].is_label:
             raise ValueError(f"{name!r} is static, so it cannot be in a step too")
-        check_same_values(name, static.items[name], contents.items[name])
+        check_same_values(name, static.items[name], payload.items[name])
     groups = {
-        name: {**static.groups.get(name, {}), **contents.groups.get(name, {})}
-        for name in {**static.groups, **contents.groups}
+        name: {**static.groups.get(name, {}), **payload.groups.get(name, {})}
+        for name in {**static.groups, **payload.groups}
     }
-    return replace(
-        contents, items={**static.items, **contents.items}, groups=groups, nameless=False
-    )
+    return replace(payload, items={**static.items, **payload.items}, groups=groups, nameless=False)
 
 
-def _end_of(session: Session, contents: Contents) -> int:
+def _end_of(session: Session, payload: Payload) -> int:
     """Return the position in the file after the last step that a session has begun with."""
-    samples = ragged.samples_in(contents.items, session.settings.append)
+    samples = ragged.samples_in(payload.items, session.settings.append)
     targets = [
         job.placement.target[job.axis]
         for job in session.jobs.values()
-        if job.axis is not None and samples.isdisjoint(contents.items[job.item].schema.dims)
+        if job.axis is not None and samples.isdisjoint(payload.items[job.item].schema.dims)
     ]
     return max((int(steps[-1]) + 1 for steps in targets if len(steps)), default=0)

@@ -27,7 +27,7 @@ from slabio.loading.request import Request
 from slabio.parallel.comm import Team
 from slabio.saving import ragged
 from slabio.saving.driver import store
-from slabio.saving.inputs import Contents, Item
+from slabio.saving.inputs import Item, Payload
 from slabio.saving.lossy import Losses
 from slabio.saving.options import Settings
 from slabio.structs import replace
@@ -38,16 +38,16 @@ BATCH_BYTES = 256 * 2**20
 
 
 def store_in_batches(
-    team: Team, contents: Contents, settings: Settings, progress: Progress | None
+    team: Team, payload: Payload, settings: Settings, progress: Progress | None
 ) -> None:
-    """Save `contents`: as one commit, or as several if a second run would resume. Collective."""
+    """Save `payload`: as one commit, or as several if a second run would resume. Collective."""
     is_resumable = settings.duplicates is not None and not settings.fits_a_packing
-    edges = team.from_root(partial(_edges, contents, settings, team.size)) if is_resumable else []
+    edges = team.from_root(partial(_edges, payload, settings, team.size)) if is_resumable else []
     if len(edges) <= 2:
-        return store(team, contents, settings, progress)
-    total = sum(item.schema.nbytes for item in contents.items.values())
+        return store(team, payload, settings, progress)
+    total = sum(item.schema.nbytes for item in payload.items.values())
     for start, stop in itertools.pairwise(edges):
-        batch = some_steps(contents, str(settings.append), slice(start, stop), team.rank)
+        batch = some_steps(payload, str(settings.append), slice(start, stop), team.rank)
         # Only the first batch may demand that the target is new.
         own = replace(settings, mode=None) if start and settings.mode == "x" else settings
         own = replace(own, losses=settings.losses and Losses())
@@ -64,10 +64,10 @@ def _report(progress: Progress, begin: float, end: float, total: int, done: int,
     progress(round(total * (end if done >= of else begin + (end - begin) * done / of)), total)
 
 
-def _edges(contents: Contents, settings: Settings, ranks: int) -> list[int]:
+def _edges(payload: Payload, settings: Settings, ranks: int) -> list[int]:
     """Return the steps at which batches begin, and the number of all steps."""
     dim = str(settings.append)
-    items = {name: item for name, item in contents.items.items() if dim in item.schema.dims}
+    items = {name: item for name, item in payload.items.items() if dim in item.schema.dims}
     lengths = {item.schema.shape[item.schema.dims.index(dim)] for item in items.values()}
     budget = ranks * min(BATCH_BYTES, 3 * settings.round_bytes)
     if len(lengths) != 1 or (total := sum(i.schema.nbytes for i in items.values())) <= budget:
@@ -123,17 +123,17 @@ def _chunk_depth(name: str, item: Item, settings: Settings, target: Catalog) -> 
     return depth if isinstance(depth, int) and depth > 0 else 1
 
 
-def some_steps(contents: Contents, dim: str, steps: slice, rank: int) -> Contents:
-    """Return a run of the steps in `contents`, with their share of any ragged variable."""
+def some_steps(payload: Payload, dim: str, steps: slice, rank: int) -> Payload:
+    """Return a run of the steps in `payload`, with their share of any ragged variable."""
     cuts = {dim: steps}
-    for name, sample in ragged.counts_in(contents.items, dim).items():
-        counts = ragged.counts_of(contents.items[name], name)
+    for name, sample in ragged.counts_in(payload.items, dim).items():
+        counts = ragged.counts_of(payload.items[name], name)
         cuts[sample] = slice(int(counts[: steps.start].sum()), int(counts[: steps.stop].sum()))
-    items = dict(contents.items)
+    items = dict(payload.items)
     for name, item in items.items():
         if (own := ragged.dim_of(item, dim, cuts)) in item.schema.dims:
             items[name] = _cut(item, item.schema.dims.index(own), cuts[own], rank)
-    return replace(contents, items=items)
+    return replace(payload, items=items)
 
 
 def _cut(item: Item, axis: int, cells: slice, rank: int) -> Item:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import posixpath
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -27,9 +26,10 @@ from slabio.loading.request import Request, find_variable
 from slabio.parallel.comm import Team
 from slabio.saving.batches import store_in_batches
 from slabio.saving.copies import as_copy, as_stored, format_of_copy, is_update
-from slabio.saving.inputs import Contents, Item, check_name, with_coordinates
+from slabio.saving.inputs import Item, Payload, check_name, with_coordinates
 from slabio.saving.options import Settings
 from slabio.schema import Attrs, group_of, leaf_of
+from slabio.structs import replace
 from slabio.views.labelled import Labelled
 from slabio.views.mapped import Mapped
 
@@ -37,7 +37,7 @@ _LARGE = 2**23
 """The bytes from which a second read of a variable costs more than the rest of its copy."""
 
 
-def contents_of(
+def payload_of(
     catalog: Catalog,
     request: Request,
     select: Any,
@@ -45,7 +45,7 @@ def contents_of(
     attrs: Attrs | None,
     target: Format,
     append: str | None,
-) -> Contents:
+) -> Payload:
     """Return what a conversion writes: one variable with its coordinates, or the whole file."""
     has_labels = Ability.LABELS in target.abilities
     single = (
@@ -56,24 +56,24 @@ def contents_of(
     )
     try:
         if single or catalog.nameless:
-            contents = _one(catalog, request, select, rename, has_labels, append)
+            payload = _one(catalog, request, select, rename, has_labels, append)
         else:
-            contents = Contents(_all(catalog, select), catalog.groups, is_dataset=True)
+            payload = Payload(_all(catalog, select), catalog.groups, is_dataset=True)
     except (IndexError, KeyError, ValueError) as error:
         raise naming(request.label, error) from None
-    groups = dict(contents.groups) if has_labels else {}
-    return replace(contents, groups={**groups, "": {**groups.get("", {}), **(attrs or {})}})
+    groups = dict(payload.groups) if has_labels else {}
+    return replace(payload, groups={**groups, "": {**groups.get("", {}), **(attrs or {})}})
 
 
 def fitted(
-    contents: Contents,
+    payload: Payload,
     settings: Settings,
     catalog: Catalog,
     formats: tuple[Format, Format],
     *,
     is_whole: bool,
     skip: bool,
-) -> tuple[Contents, Settings]:
+) -> tuple[Payload, Settings]:
     """Return what a conversion from the first of `formats` to the second writes, and how.
 
     It keeps all that the target can hold, and the rest is named in an error, or with `skip` in a
@@ -82,7 +82,7 @@ def fitted(
     if formats[0].name == formats[1].name == "csv":  # The notes around the table stay.
         settings = replace(settings, options={"preamble": True, "footer": True, **settings.options})
     own = format_of_copy(catalog, *formats)
-    contents, settings = as_copy(contents, settings, catalog, own, is_whole=is_whole)
+    payload, settings = as_copy(payload, settings, catalog, own, is_whole=is_whole)
     writer = own or formats[1]
     # Between HDF5 files the library copies even what slabio cannot read.
     is_hdf5 = catalog.file is not None and catalog.version is None
@@ -92,34 +92,32 @@ def fitted(
         raise FormatError(
             f'{"; ".join(catalog.unreadable.values())}; pass unsupported="skip" to copy the rest'
         )
-    if skip and contents.origin is not None:
-        contents = replace(contents, origin=replace(contents.origin, unreadable=frozenset()))
+    if skip and payload.origin is not None:
+        payload = replace(payload, origin=replace(payload.origin, unreadable=frozenset()))
     lost = list(catalog.extras) if is_whole and not by_library else []
     if own is not None and own.name == "netcdf":
         lost = []  # Every variant keeps its dimensions, and an update adds only variables.
     if own is None and settings.options.get("zarr_format") == 2:
-        encodings = {name: item.schema.encoding for name, item in contents.items.items()}
+        encodings = {name: item.schema.encoding for name, item in payload.items.items()}
         lost += [f"the checksums of {n!r}" for n, e in encodings.items() if e and e.checksum]
     if lost:
         warn([f"{settings.path}: the copy cannot keep {_listed(lost)}"])
-    opaque = [] if by_library else _opaque_parts(contents, catalog, is_whole)
-    return screened(contents, settings, writer, skip, opaque, by_library), settings
+    opaque = [] if by_library else _opaque_parts(payload, catalog, is_whole)
+    return screened(payload, settings, writer, skip, opaque, by_library), settings
 
 
-def store_copy(
-    team: Team, contents: Contents, settings: Settings, progress: Progress | None
-) -> None:
+def store_copy(team: Team, payload: Payload, settings: Settings, progress: Progress | None) -> None:
     """Save the result of `fitted`. Collective.
 
     Across formats, integers need a ``_FillValue`` only if some cell holds netCDF's default fill
     value, and a save reads them once more to find out. Few large variables do. So those are
     checked as they are written, and the copy starts over if one does.
     """
-    items = contents.items.items()
+    items = payload.items.items()
     hopeful = team.agree(lambda: {name: _unmarked(i, settings.of(name, i)) for name, i in items})
     with suppress(_HoldsDefaultError):
-        return store_in_batches(team, replace(contents, items=hopeful), settings, progress)
-    return store_in_batches(team, contents, settings, progress)
+        return store_in_batches(team, replace(payload, items=hopeful), settings, progress)
+    return store_in_batches(team, payload, settings, progress)
 
 
 class _HoldsDefaultError(Exception):
@@ -156,14 +154,14 @@ def _copy_unless_held(default: Any, values: Array, out: Array) -> None:
         out[...] = values
 
 
-def _opaque_parts(contents: Contents, catalog: Catalog, is_whole: bool) -> list[str]:
+def _opaque_parts(payload: Payload, catalog: Catalog, is_whole: bool) -> list[str]:
     """Return a phrase for each thing that only a new file of the source's format can hold."""
     parts = [
         f"the attribute {key!r} of {name!r}"
-        for name, item in contents.items.items()
+        for name, item in payload.items.items()
         for key in (item.schema.encoding.opaque_attrs if item.schema.encoding else ())
     ]
-    return parts + [part for g in contents.groups if is_whole for part in catalog.opaque.get(g, ())]
+    return parts + [part for g in payload.groups if is_whole for part in catalog.opaque.get(g, ())]
 
 
 def _with_copied_levels(group: str, attrs: Attrs, items: Mapping[str, Item]) -> Attrs:
@@ -184,8 +182,8 @@ def _one(
     rename: str | None,
     has_labels: bool,
     append: str | None,
-) -> Contents:
-    """Return the contents for one variable: it, its coordinates, and what its attributes name."""
+) -> Payload:
+    """Return the payload for one variable: it, its coordinates, and what its attributes name."""
     found, source = find_variable(catalog, request.name, request.label)
     stored_name = next((n for n, other in catalog.variables.items() if other is source), None)
     if found is not None and request.joins and is_pattern(found):
@@ -216,7 +214,7 @@ def _one(
         for g, a in catalog.groups.items()
         if not g or any(n.startswith(f"{g}/") for n in items)
     }
-    return Contents(with_coordinates(items), groups, nameless=not (rename or found))
+    return Payload(with_coordinates(items), groups, nameless=not (rename or found))
 
 
 def _companions(
@@ -280,27 +278,27 @@ def _listed(phrases: Sequence[str]) -> str:
 
 
 def screened(
-    contents: Contents,
+    payload: Payload,
     settings: Settings,
     format: Format,
     skip: bool,
     opaque: Sequence[str] = (),
     by_library: bool = False,
-) -> Contents:
-    """Return `contents` as `format` can hold them.
+) -> Payload:
+    """Return `payload` as `format` can hold them.
 
     All variables and attributes that it cannot hold are named in one error. With `skip` they are
     named in a warning, and left out. The `opaque` parts of the source are among them. With
     `by_library`, whatever is as in the source passes.
     """
     if (capacity := format.capacity(settings.path, settings.options)) is None:
-        return contents
-    items = {name: _with_user_type(name, i, capacity) for name, i in contents.items.items()}
-    contents = replace(contents, items=items)
+        return payload
+    items = {name: _with_user_type(name, i, capacity) for name, i in payload.items.items()}
+    payload = replace(payload, items=items)
     warn(
         f"{settings.path}: {name!r} {loss}"
         for name, item in items.items()
-        if not contents.is_verbatim and (loss := capacity.loss_of(item.schema))
+        if not payload.is_verbatim and (loss := capacity.loss_of(item.schema))
     )
     refusals: dict[str, Exception] = dict.fromkeys(
         opaque, TypeError("only a copy to a new HDF5 file keeps it")
@@ -333,27 +331,27 @@ def screened(
         schema = as_stored(item, settings.of(name, item))
         return passes(repr(name), capacity.check_variable, name, schema, item.is_label)
 
-    untouched, kept = contents.origin.untouched if contents.origin and by_library else {}, contents
+    untouched, kept = payload.origin.untouched if payload.origin and by_library else {}, payload
     # In an update the variables in the file decide what fits, and the plan checks that.
     if skip or not settings.updates:
         items = {name: item for name, item in items.items() if holds(name, item)}
-        gone = {leaf_of(name) for name in contents.items} - set(map(leaf_of, items))
+        gone = {leaf_of(name) for name in payload.items} - set(map(leaf_of, items))
         for name, item in items.items():
             attrs = _without_coordinates(held_attrs(repr(name), item.schema.attrs), gone)
             coords = tuple(coord for coord in item.schema.coords if coord in items)
             items[name] = replace(item, schema=replace(item.schema, attrs=attrs, coords=coords))
         groups = {
             name: held_attrs(f"the group {f'/{name}'!r}", attrs)
-            for name, attrs in contents.groups.items()
+            for name, attrs in payload.groups.items()
             if not name or passes(f"the group {name!r}", capacity.check_group, name)
         }
-        kept = replace(contents, items=items, groups=groups)
+        kept = replace(payload, items=items, groups=groups)
     if not refusals:
         return kept
     listed = _listed([f"{what} ({error})" for what, error in refusals.items()])
     problem = f"{settings.path}: {format.name} cannot hold {listed}"
     is_type = any(isinstance(error, TypeError) for error in refusals.values())
-    if contents.data and not kept.data:
+    if payload.data and not kept.data:
         raise (TypeError if is_type else ValueError)(problem)
     if not skip:
         remedy = 'pass unsupported="skip" to leave these out'

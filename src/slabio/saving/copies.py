@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -21,9 +20,10 @@ from slabio.file_formats import registry
 from slabio.file_formats.base import Catalog, Format, Origin
 from slabio.geometry.grid import default_chunks
 from slabio.geometry.index import Shape
-from slabio.saving.inputs import Contents, Item
+from slabio.saving.inputs import Item, Payload
 from slabio.saving.options import Settings
 from slabio.schema import Encoding, Schema, default_dims, native
+from slabio.structs import replace
 
 _TINY_CHUNK = 2**12
 _MOST_SHRINKING = 64
@@ -42,23 +42,23 @@ def format_of_copy(catalog: Catalog, reader: Format, writer: Format) -> Format |
 
 
 def as_copy(
-    contents: Contents,
+    payload: Payload,
     settings: Settings,
     catalog: Catalog,
     own: Format | None,
     *,
     is_whole: bool,
-) -> tuple[Contents, Settings]:
-    """Return the contents and settings of a conversion that keeps what the target can hold.
+) -> tuple[Payload, Settings]:
+    """Return the payload and settings of a conversion that keeps what the target can hold.
 
     `own` is the result of `format_of_copy`.
     """
-    items = {name: replace(item, keeps_storage=True) for name, item in contents.items.items()}
-    contents = replace(contents, items=items)
+    items = {name: replace(item, keeps_storage=True) for name, item in payload.items.items()}
+    payload = replace(payload, items=items)
     settings = _with_level_of_own_codec(settings, items)
     if own is None:
-        return contents, settings
-    for name, item in contents.items.items():
+        return payload, settings
+    for name, item in payload.items.items():
         if _is_verbatim(item, settings.of(name, item), own):
             item = replace(item, is_verbatim=True)
         if (
@@ -77,11 +77,11 @@ def as_copy(
     homes = {name: file for name, file in firsts.items() if file not in (None, catalog.file)}
     unreadable = frozenset(catalog.unreadable)
     origin = Origin(catalog.file, catalog.version, is_whole, unreadable, verbatim, untouched, homes)
-    contents = replace(contents, is_verbatim=True, origin=origin)
+    payload = replace(payload, is_verbatim=True, origin=origin)
     version = catalog.version if own.name == "netcdf" and not is_update(settings) else None
-    if version and (variant := _classic_variant(contents, settings, version)):
+    if version and (variant := _classic_variant(payload, settings, version)):
         settings = replace(settings, options={"netcdf_format": variant, **settings.options})
-    return contents, replace(settings, format=own.name)
+    return payload, replace(settings, format=own.name)
 
 
 def _first_file(source: Any) -> Any:
@@ -137,18 +137,18 @@ def _with_level_of_own_codec(settings: Settings, items: Mapping[str, Item]) -> S
     return replace(settings, variables=variables, level=level)
 
 
-def _classic_variant(contents: Contents, settings: Settings, version: int) -> str | None:
+def _classic_variant(payload: Payload, settings: Settings, version: int) -> str | None:
     """Return the source's classic variant or a later one; None if only netCDF-4 will do."""
     from slabio.file_formats.netcdf.model import ClassicModel
 
-    owns = {name: settings.of(name, item) for name, item in contents.items.items()}
+    owns = {name: settings.of(name, item) for name, item in payload.items.items()}
     for own in (settings, *owns.values()):
         has_filter = own.options.get("shuffle") or own.options.get("fletcher32")
         if own.chunks is not None or own.compression not in (None, "none") or has_filter:
             return None
     asked = settings.options.get("unlimited") or ()
     growing = {settings.append, *([asked] if isinstance(asked, str) else asked)} - {None}
-    schemas = [item.schema for item in contents.items.values()]
+    schemas = [item.schema for item in payload.items.values()]
     for schema in schemas:
         growing |= {d for d, n in zip(schema.dims, schema.shape, strict=True) if not n}
         growing |= schema.unlimited & set(schema.dims)
@@ -160,9 +160,9 @@ def _classic_variant(contents: Contents, settings: Settings, version: int) -> st
     for candidate in (5,) if is_huge else dict.fromkeys((least, 5)):
         model = ClassicModel("", candidate, "")
         try:
-            for name, item in contents.items.items():
+            for name, item in payload.items.items():
                 model.check_variable(name, as_stored(item, owns[name]), item.is_label)
-            model.stored_attrs(contents.groups.get("", {}), "")
+            model.stored_attrs(payload.groups.get("", {}), "")
         except (TypeError, ValueError):
             continue
         return f"cdf{candidate}"

@@ -21,7 +21,7 @@ from slabio.loading.digest import summary
 from slabio.lru import LRU
 from slabio.parallel.comm import Team
 from slabio.saving import writers
-from slabio.saving.inputs import Contents
+from slabio.saving.inputs import Payload
 from slabio.saving.jobs import Budget
 from slabio.saving.options import Settings
 from slabio.saving.session import Session
@@ -46,13 +46,13 @@ class _Paused(NamedTuple):
     """Their summary, which does not change with the caller's dicts."""
     process: int
 
-    def fit(self, team: Team, contents: Contents, settings: Settings) -> Fitted | None:
+    def fit(self, team: Team, payload: Payload, settings: Settings) -> Fitted | None:
         is_own = team is self.session.team and self.process == os.getpid()
         if is_own and summary(vars(settings)) == self.settings:
             # The file may have been replaced, so only a new plan can tell whether they are wrong.
             with suppress(ValueError, TypeError, OverflowError):
-                contents = with_static_variables(contents, settings.append)
-                return self.signature.fit(contents, self.signature.count(contents))
+                payload = with_static_variables(payload, settings.append)
+                return self.signature.fit(payload, self.signature.count(payload))
         return None
 
 
@@ -62,24 +62,24 @@ atexit.register(_paused.clear)  # HDF5 would close its files through an interpre
 
 
 def store(
-    team: Team, contents: Contents, settings: Settings, progress: Progress | None = None
+    team: Team, payload: Payload, settings: Settings, progress: Progress | None = None
 ) -> None:
     """Write and commit one save. Collective."""
-    if (start := _resume(team, contents, settings, progress)) != _Start.RESUME:
+    if (start := _resume(team, payload, settings, progress)) != _Start.RESUME:
         if start == _Start.MAKE_WAY:
             writers.make_way(team, settings.path)
         budget = Budget(min(settings.round_bytes, ROUND_BYTES), ROUND_BYTES)
         session = Session(team, settings)
         session.begin(
-            contents, budget if start == _Start.PLAN else None, progress=progress, drain=True
+            payload, budget if start == _Start.PLAN else None, progress=progress, drain=True
         )
-        _commit(session, contents)
+        _commit(session, payload)
         if settings.losses is not None:
-            settings.losses.gather(team, contents, session.jobs)
+            settings.losses.gather(team, payload, session.jobs)
     writers.overtake(settings)
 
 
-def _resume(team: Team, contents: Contents, settings: Settings, progress: Progress | None) -> int:
+def _resume(team: Team, payload: Payload, settings: Settings, progress: Progress | None) -> int:
     """Append by the paused session of the path if all ranks can. Else tell how to begin."""
     paused = _paused.pop(settings.path)
 
@@ -88,7 +88,7 @@ def _resume(team: Team, contents: Contents, settings: Settings, progress: Progre
             return None, _Start.MAKE_WAY, 0
         if progress is not None or settings.losses is not None:
             return None, _Start.METER, 0
-        if not paused or not (fitted := paused.fit(team, contents, settings)):
+        if not paused or not (fitted := paused.fit(team, payload, settings)):
             return None, _Start.PLAN, 0
         return fitted, _Start.RESUME, fitted.fingerprint ^ zlib.crc32(paused.settings.encode())
 
@@ -108,7 +108,7 @@ def _resume(team: Team, contents: Contents, settings: Settings, progress: Progre
             paused.session.abandon()
 
 
-def _commit(session: Session, contents: Contents) -> None:
+def _commit(session: Session, payload: Payload) -> None:
     """Commit a new session, and pause it if it is a small append."""
     settings, stepper = session.settings, session.stepper
     if (
@@ -120,7 +120,7 @@ def _commit(session: Session, contents: Contents) -> None:
     elif session.commit(After.PAUSE):
         try:
             dim = str(settings.append)
-            signature = Signature(with_static_variables(contents, dim), session, dim)
+            signature = Signature(with_static_variables(payload, dim), session, dim)
             paused = _Paused(session, signature, summary(vars(settings)), os.getpid())
             _paused.put(settings.path, paused)
         except MemoryError:  # The save is committed, so it must not fail any more.

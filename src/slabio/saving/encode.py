@@ -24,7 +24,7 @@ from slabio.engine.source import MemorySource, Source, read
 from slabio.file_formats.base import Ability, Catalog, Format
 from slabio.geometry.index import Array
 from slabio.saving.copies import with_storage
-from slabio.saving.inputs import Contents, Item
+from slabio.saving.inputs import Item, Payload
 from slabio.saving.lossy import RECORDS, Asked, ErrorMeter, Rounding, recorded_in
 from slabio.saving.options import Settings, UnmarkedFill
 from slabio.schema import Attrs, Schema
@@ -149,24 +149,24 @@ class Conversion:
         return block
 
 
-def adapted(contents: Contents, format: Format, existing: Catalog | None) -> Contents:
-    """Return `contents` adapted to the format and to the variables of the `existing` file.
+def adapted(payload: Payload, format: Format, existing: Catalog | None) -> Payload:
+    """Return `payload` adapted to the format and to the variables of the `existing` file.
 
     Times become numbers and text characters, as in the variable that they go into, or for a new
     variable as is usual in the format.
     """
     stored = {name: s.schema for name, s in existing.variables.items()} if existing else {}
-    placing = placing_variables({name: item.schema for name, item in contents.items.items()})
-    inherited = times.units_of_bounds(contents.items) if stored else {}
+    placing = placing_variables({name: item.schema for name, item in payload.items.items()})
+    inherited = times.units_of_bounds(payload.items) if stored else {}
     items = {}
-    for name, item in contents.items.items():
+    for name, item in payload.items.items():
         if name in inherited and name in stored and item.schema.dtype.kind in "iuf":
             item = item.with_attrs({**inherited[name], **item.schema.attrs})
         item = _with_counted_times(item, format, stored.get(name))
         item = _with_characters(item, format, stored.get(name))
         is_exact = item.is_label or name in placing or item.is_dates
         items[name] = replace(item, is_exact=True) if is_exact else item
-    return replace(contents, items=items)
+    return replace(payload, items=items)
 
 
 def _with_counted_times(item: Item, format: Format, stored: Schema | None) -> Item:

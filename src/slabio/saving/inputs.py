@@ -146,7 +146,7 @@ class Item:
 
 
 @dataclass(frozen=True, eq=False)
-class Contents:
+class Payload:
     """All that one save writes: items by full name, and attributes by group."""
 
     items: Mapping[str, Item]
@@ -180,8 +180,8 @@ def arrays_in(data: Any) -> list[DistArray]:
     return [array for value in (data.values() if is_dict else ()) for array in arrays_in(value)]
 
 
-def collect(data: Any, name: str | None, attrs: Attrs | None) -> Contents:
-    """Turn the ``data``, ``name`` and ``attrs`` of a save into its contents.
+def collect(data: Any, name: str | None, attrs: Attrs | None) -> Payload:
+    """Turn the ``data``, ``name`` and ``attrs`` of a save into its payload.
 
     For a dict or a dataset, `name` is the group that its variables go into.
     """
@@ -200,7 +200,7 @@ def collect(data: Any, name: str | None, attrs: Attrs | None) -> Contents:
         nameless = not (name or labels.name)
         _add_array(items, check_name(name or labels.name or UNNAMED), data, item, labels)
     groups[""].update(attrs or {})
-    return Contents(with_coordinates(items), groups, nameless, _is_dataset(data))
+    return Payload(with_coordinates(items), groups, nameless, _is_dataset(data))
 
 
 def is_opened(data: Any, kind: str) -> bool:
@@ -434,10 +434,10 @@ def check_same_values(name: str, known: Item | None, item: Item) -> None:
         )
 
 
-def at_step(contents: Contents, dim: str, coord: Coordinate) -> Contents:
-    """Return `contents` with `coord` as the coordinate `dim` of all but static variables."""
-    items = dict(contents.items)
-    places = {n: posixpath.join(group_of(n), dim) for n in contents.data if not items[n].is_static}
+def at_step(payload: Payload, dim: str, coord: Coordinate) -> Payload:
+    """Return `payload` with `coord` as the coordinate `dim` of all but static variables."""
+    items = dict(payload.items)
+    places = {n: posixpath.join(group_of(n), dim) for n in payload.data if not items[n].is_static}
     for place in dict.fromkeys(places.values()):
         if place in places:
             raise ValueError(f"the data has a variable {place!r}; pass either that or at=")
@@ -447,16 +447,16 @@ def at_step(contents: Contents, dim: str, coord: Coordinate) -> Contents:
             items[name] = replace(
                 items[name], schema=replace(schema, coords=(*schema.coords, place))
             )
-    return replace(contents, items=with_coordinates(items))
+    return replace(payload, items=with_coordinates(items))
 
 
-def copied(contents: Contents) -> Contents:
-    """Return `contents` with its own copy of all values and attributes that lie in memory."""
+def copied(payload: Payload) -> Payload:
+    """Return `payload` with its own copy of all values and attributes that lie in memory."""
     items = {}
-    for name, item in contents.items.items():
+    for name, item in payload.items.items():
         item = item.with_attrs(own_copy(item.schema.attrs))
         items[name] = item if (local := item.local) is None else item.with_local(local.copy())
-    return replace(contents, items=items, groups=own_copy(contents.groups))
+    return replace(payload, items=items, groups=own_copy(payload.groups))
 
 
 def without_values(item: Item) -> Item:

@@ -10,7 +10,7 @@ from slabio.engine.source import MemorySource, Source
 from slabio.file_formats.base import Plan
 from slabio.geometry.index import Array, lengths
 from slabio.saving.encode import Conversion
-from slabio.saving.inputs import Contents, Item
+from slabio.saving.inputs import Item, Payload
 from slabio.saving.ragged import samples_in
 from slabio.schema import Schema
 from slabio.structs import dataclass, replace
@@ -57,17 +57,17 @@ class Budget(NamedTuple):
 
 
 def with_stepping(
-    plan: Plan, jobs: dict[str, Job], contents: Contents, dim: str, budget: Budget, ranks: int
+    plan: Plan, jobs: dict[str, Job], payload: Payload, dim: str, budget: Budget, ranks: int
 ) -> tuple[Plan, dict[str, Job]]:
     """The plan and jobs of an append, made ready for further steps if all variables allow it."""
     growing = {name: job for name, job in jobs.items() if job.axis is not None}
     known = {n: s.schema for n, s in plan.existing.variables.items()} if plan.existing else {}
-    stored, samples = {**known, **plan.created}, samples_in(contents.items, dim)
+    stored, samples = {**known, **plan.created}, samples_in(payload.items, dim)
     data = converted = 0
     counts, stepping, ragged, is_cut = set(), {}, set(), False
     for name, job in growing.items():
         assert job.axis is not None
-        item, stepping[name] = contents.items[job.item], job.axis
+        item, stepping[name] = payload.items[job.item], job.axis
         if not (_is_in_memory(item, job) and _only_adds(item, job, plan, name)):
             return plan, jobs
         if samples.isdisjoint(item.schema.dims):

@@ -25,7 +25,7 @@ from slabio.schema import Attrs, Schema
 from slabio.structs import dataclass, replace
 
 if TYPE_CHECKING:
-    from slabio.saving.inputs import Contents
+    from slabio.saving.inputs import Payload
     from slabio.saving.jobs import Job
 
 Asked = tuple[str, Any]
@@ -272,10 +272,10 @@ class Losses:
     errors: dict[str, float] = field(default_factory=dict)
     """The largest absolute error in each variable that was rounded or packed."""
 
-    def gather(self, team: Team, contents: Contents, jobs: Mapping[str, Job]) -> None:
+    def gather(self, team: Team, payload: Payload, jobs: Mapping[str, Job]) -> None:
         """Collect the errors of all ranks, once the jobs have been carried out. Collective."""
         meters = {name: job.conversion.meter for name, job in jobs.items()}
         found = team.from_all(lambda: {name: m.largest for name, m in meters.items() if m})
         self.errors = {name: max(share[name] for share in found) for name in found[0]}
-        self.given_bytes = sum(contents.items[job.item].schema.nbytes for job in jobs.values())
-        self.given_bytes += contents.bytes_copied_beside(jobs)
+        self.given_bytes = sum(payload.items[job.item].schema.nbytes for job in jobs.values())
+        self.given_bytes += payload.bytes_copied_beside(jobs)

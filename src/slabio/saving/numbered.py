@@ -17,7 +17,7 @@ from slabio.file_formats.base import Catalog
 from slabio.file_formats.pfb.writer import NUMBER, files_of
 from slabio.geometry.index import Array, whole
 from slabio.saving.encode import recount_into
-from slabio.saving.inputs import Contents, Item
+from slabio.saving.inputs import Item, Payload
 from slabio.saving.options import Settings
 from slabio.saving.target import outline
 from slabio.saving.update import snapped
@@ -70,19 +70,19 @@ class NumberedFiles:
             own = replace(settings, path=path, mode="a", replaces=False)
             yield settled(path, lambda: outline(path, own, own.choose_format()).including(names))  # noqa: B023
 
-    def last_of(self, number: int, static: Contents, settings: Settings) -> dict[str, Source]:
+    def last_of(self, number: int, static: Payload, settings: Settings) -> dict[str, Source]:
         """Return the static variables as the file before `number` has them."""
         last = next(self.before(number, list(static.items), settings), Catalog({}))
         found = {name: last.variables[name] for name in static.items if name in last.variables}
         return {name: source.located(whole(source.schema.shape)) for name, source in found.items()}
 
-    def earlier(self, number: int, contents: Contents, settings: Settings) -> Earlier:
+    def earlier(self, number: int, payload: Payload, settings: Settings) -> Earlier:
         """Compare the times of some steps with those of the files before `number`."""
         dim, found = settings.append, Earlier({}, set())
-        names = [n for n, item in contents.items.items() if leaf_of(n) == dim and item.is_label]
+        names = [n for n, item in payload.items.items() if leaf_of(n) == dim and item.is_label]
         for catalog in self.before(number, names, settings) if names else ():
             for name in [name for name in names if name in catalog.variables]:
-                what, item = f"{self.pattern}: {name}", contents.items[name]
+                what, item = f"{self.pattern}: {name}", payload.items[name]
                 stored = decoded(catalog.variables[name], what)
                 found.attrs.setdefault(name, stored.schema.attrs)
                 old, new = _times(name, item, stored, what)
@@ -116,10 +116,10 @@ def _lies_beyond(new: Array, old: Array) -> bool:
     return bool(new.max() <= old.min() if old[-1] < old[0] else new.min() >= old.max())
 
 
-def with_inherited_attrs(contents: Contents, earlier: dict[str, Attrs]) -> Contents:
+def with_inherited_attrs(payload: Payload, earlier: dict[str, Attrs]) -> Payload:
     """Give coordinates that come without units the attributes that earlier files have for them."""
-    items = dict(contents.items)
+    items = dict(payload.items)
     for name, attrs in earlier.items():
         if "units" not in (own := items[name].schema.attrs):
             items[name] = items[name].with_attrs({**attrs, **own})
-    return replace(contents, items=items)
+    return replace(payload, items=items)

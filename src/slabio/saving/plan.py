@@ -20,7 +20,7 @@ from slabio.geometry.grid import default_chunks
 from slabio.geometry.index import lengths, whole
 from slabio.saving import ragged, update
 from slabio.saving.encode import Conversion, Filling, adapted, new_variable
-from slabio.saving.inputs import Contents, Item, check_listed_coordinates
+from slabio.saving.inputs import Item, Payload, check_listed_coordinates
 from slabio.saving.jobs import Job
 from slabio.saving.lossy import ErrorMeter
 from slabio.saving.options import GrowingRegion, Settings
@@ -33,7 +33,7 @@ _LEAST_RAGGED_BYTES = 2**16
 
 
 def make_plan(
-    contents: Contents,
+    payload: Payload,
     settings: Settings,
     format: Format,
     existing: Catalog | None,
@@ -45,34 +45,34 @@ def make_plan(
     With `adds`, an append creates the variables that the file lacks, where it would refuse them.
     """
     if isinstance(settings.region, GrowingRegion):
-        return _plan_growing_region(contents, settings, format, existing)
-    settings.check_names({*contents.items, *(existing.variables if existing else ())})
-    given, stored = contents.items, existing and update.with_inherited_units(existing)
-    contents = adapted(update.with_static_variables(contents, settings.append), format, stored)
-    ragged.check_counts(contents.items, settings.append, settings.path)
-    samples = ragged.samples_in(contents.items, settings.append)
+        return _plan_growing_region(payload, settings, format, existing)
+    settings.check_names({*payload.items, *(existing.variables if existing else ())})
+    given, stored = payload.items, existing and update.with_inherited_units(existing)
+    payload = adapted(update.with_static_variables(payload, settings.append), format, stored)
+    ragged.check_counts(payload.items, settings.append, settings.path)
+    samples = ragged.samples_in(payload.items, settings.append)
     if samples and settings.duplicates is not None:
         raise ValueError(f"{settings.path}: duplicates= cannot choose among ragged steps")
-    create = partial(_created, contents, settings, format, existing, stored)
+    create = partial(_created, payload, settings, format, existing, stored)
     created: dict[str, Schema] = {}
     if stored is not None and settings.region is not None:
-        changed, jobs = update.plan_region(contents, settings, stored)
-    elif stored is not None and update.extends(contents, settings, stored):
-        new = update.new_items(contents, settings, stored) if adds else {}
-        changed, jobs = update.plan_append(contents, new, settings, format, stored)
+        changed, jobs = update.plan_region(payload, settings, stored)
+    elif stored is not None and update.extends(payload, settings, stored):
+        new = update.new_items(payload, settings, stored) if adds else {}
+        changed, jobs = update.plan_append(payload, new, settings, format, stored)
         created = create(new, jobs)
         for name, schema in created.items():
             if late := update.started_late(schema, jobs[name], changed, jobs, stored, settings):
                 created[name], changed[name], jobs[name] = late
     else:
-        _check_named_dims(contents, settings)
+        _check_named_dims(payload, settings)
         changed, jobs = {}, {}
-        created = create(contents.items, jobs)
+        created = create(payload.items, jobs)
         if settings.duplicates is not None and settings.first_step is None:
-            update.without_duplicates(contents, settings, created, jobs)
-    if created and format.shares_dims and not (contents.is_verbatim and existing is None):
+            update.without_duplicates(payload, settings, created, jobs)
+    if created and format.shares_dims and not (payload.is_verbatim and existing is None):
         created = _with_shared_dims(created, existing, settings.path)
-    items = contents.items
+    items = payload.items
     for name, job in jobs.items():
         if (item := items[job.item]).characters and item.schema.ndim > given[job.item].schema.ndim:
             job = jobs[name] = replace(job, width=item.schema.shape[-1])
@@ -83,21 +83,21 @@ def make_plan(
     return Plan(
         created,
         changed,
-        {name: attrs for name, attrs in contents.groups.items() if attrs or existing is None},
+        {name: attrs for name, attrs in payload.groups.items() if attrs or existing is None},
         settings.options,
         existing,
-        contents.nameless,
+        payload.nameless,
         {n: i.data for n, i in items.items() if i.is_label and isinstance(i.data, Source)},
         {n: settings.of(n, items[n]).options for n in created if settings.variables},
         frozenset(filter(None, {*_unlimited(settings), settings.append, *samples})),
         mode=settings.mode,
-        origin=contents.origin if existing is None else None,
+        origin=payload.origin if existing is None else None,
         blank=frozenset(name for name in created if type(items[name].data) is Blank),
     ), jobs
 
 
 def _created(
-    contents: Contents,
+    payload: Payload,
     settings: Settings,
     format: Format,
     existing: Catalog | None,
@@ -110,14 +110,12 @@ def _created(
     `stored` is `existing`, with the units of each time on its cell bounds too.
     """
     path, dim, created = settings.path, settings.append, {}
-    samples, growing = ragged.samples_in(contents.items, dim), _unlimited(settings)
+    samples, growing = ragged.samples_in(payload.items, dim), _unlimited(settings)
     growing |= {*samples, *filter(None, [dim])}
-    shaped = {
-        n: _shaped(n, i, settings, samples, growing) for n, i in contents.items.items() if new
-    }
+    shaped = {n: _shaped(n, i, settings, samples, growing) for n, i in payload.items.items() if new}
     for name, item in new.items():
         if item.schema.coords and Ability.LABELS in format.abilities:
-            check_listed_coordinates(name, contents.items, path)
+            check_listed_coordinates(name, payload.items, path)
         if stored is not None and name in stored.variables:
             item = update.as_companion(name, item, stored)
             update.check_already_there(name, item, stored, settings)
@@ -158,17 +156,17 @@ def _new_blank(
 
 
 def _plan_growing_region(
-    contents: Contents, settings: Settings, format: Format, existing: Catalog | None
+    payload: Payload, settings: Settings, format: Format, existing: Catalog | None
 ) -> tuple[Plan, dict[str, Job]]:
     """Create the variable if it is missing, lengthen it, and then plan a plain region."""
     region: GrowingRegion = settings.region
-    ((name, item),) = contents.items.items()
+    ((name, item),) = payload.items.items()
     if existing is not None and name in existing.variables:
         plan = Plan({}, {}, {}, settings.options, existing)
         before = existing.variables[name].schema
     else:
         blank = replace(item.schema, shape=region.initial_shape, dims=region.dims)
-        alone = replace(contents, items={name: replace(item, schema=blank)})
+        alone = replace(payload, items={name: replace(item, schema=blank)})
         fill = False if settings.fill_value is None else settings.fill_value
         plan, _ = make_plan(
             alone, replace(settings, region=None, fill_value=fill), format, existing
@@ -176,7 +174,7 @@ def _plan_growing_region(
         before = plan.created[name]
     after = replace(before, shape=tuple(map(max, before.shape, region.shape)))
     grown = Catalog({name: MemorySource(after, np.empty(0))})  # Only the schema is used.
-    changed, jobs = update.plan_region(contents, replace(settings, region=region.cells), grown)
+    changed, jobs = update.plan_region(payload, replace(settings, region=region.cells), grown)
     # netCDF's library stores NaN as it is, whatever the fill value.
     jobs[name] = replace(jobs[name], conversion=replace(jobs[name].conversion, filling=None))
     if plan.created and before.shape == after.shape == lengths(changed[name].target):
@@ -191,11 +189,11 @@ def _unlimited(settings: Settings) -> set[str]:
     return {asked} if isinstance(asked, str) else set(asked)
 
 
-def _check_named_dims(contents: Contents, settings: Settings) -> None:
+def _check_named_dims(payload: Payload, settings: Settings) -> None:
     """Refuse ``chunks=`` or ``unlimited=`` if it applies to no variable."""
     if settings.chunks is None and not settings.options:
         return
-    schemas = [contents.items[name].schema for name in contents.data]
+    schemas = [payload.items[name].schema for name in payload.data]
     dims = {dim for schema in schemas for dim in schema.dims}
     chunks = settings.chunks
     for dim in [*_unlimited(settings), *(chunks if isinstance(chunks, Mapping) else ())]:

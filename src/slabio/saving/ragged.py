@@ -14,7 +14,7 @@ import numpy as np
 
 from slabio.engine.source import MemorySource, Source, read
 from slabio.geometry.index import Array
-from slabio.saving.inputs import Contents, Item, at_step
+from slabio.saving.inputs import Item, Payload, at_step
 from slabio.schema import Coordinate, Schema, group_of, leaf_of
 from slabio.structs import replace
 
@@ -62,14 +62,14 @@ def check_counts(items: Mapping[str, Item], dim: str | None, path: str) -> None:
                 )
 
 
-def with_counts(contents: Contents, dim: str, samples: Collection[str]) -> Contents:
+def with_counts(payload: Payload, dim: str, samples: Collection[str]) -> Payload:
     """Return one step with a count variable for each of `samples` that it has and does not count.
 
     A coordinate `dim` of the ragged variables passes to their count.
     """
-    items = dict(contents.items)
+    items = dict(payload.items)
     counted = {(group_of(name), sample) for name, sample in counts_in(items, dim).items()}
-    for name, item in contents.items.items():
+    for name, item in payload.items.items():
         schema, group = item.schema, group_of(name)
         if (sample := dim_of(item, dim, samples)) == dim:
             continue
@@ -85,21 +85,21 @@ def with_counts(contents: Contents, dim: str, samples: Collection[str]) -> Conte
         value = np.array(schema.shape[schema.dims.index(sample)], np.int64)
         own = Schema((), value.dtype, (), attrs, (time,) if time in items else ())
         items[count] = Item(own, MemorySource(own, value))
-    if not counted and (bare := [n for n in contents.data if "dim_0" in items[n].schema.dims]):
+    if not counted and (bare := [n for n in payload.data if "dim_0" in items[n].schema.dims]):
         raise ValueError(
             f"no variable has a ragged dimension, and {bare[0]!r} has no names for its own; pass "
             f"from_local(values, dims=({min(samples)!r}, ...))"
         )
-    return replace(contents, items=items, nameless=contents.nameless and not counted)
+    return replace(payload, items=items, nameless=payload.nameless and not counted)
 
 
-def at_ragged_step(contents: Contents, dim: str, coord: Coordinate) -> Contents:
+def at_ragged_step(payload: Payload, dim: str, coord: Coordinate) -> Payload:
     """`at_step`, which leaves the ragged variables without the coordinate."""
-    samples = samples_in(contents.items, dim)
-    ragged = {n: i for n, i in contents.items.items() if dim_of(i, dim, samples) != dim}
+    samples = samples_in(payload.items, dim)
+    ragged = {n: i for n, i in payload.items.items() if dim_of(i, dim, samples) != dim}
     passed = {name: replace(item, is_static=True) for name, item in ragged.items()}
-    contents = at_step(replace(contents, items={**contents.items, **passed}), dim, coord)
-    return replace(contents, items={**contents.items, **ragged})
+    payload = at_step(replace(payload, items={**payload.items, **passed}), dim, coord)
+    return replace(payload, items={**payload.items, **ragged})
 
 
 def _without_coordinate(item: Item, name: str) -> Item:

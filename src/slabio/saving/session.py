@@ -26,7 +26,7 @@ from slabio.loading.catalogs import warn
 from slabio.loading.digest import summary
 from slabio.parallel import interrupts
 from slabio.parallel.comm import Team
-from slabio.saving.inputs import Contents
+from slabio.saving.inputs import Payload
 from slabio.saving.jobs import Budget, Job, next_steps
 from slabio.saving.options import Settings
 from slabio.saving.survey import surveyed
@@ -70,44 +70,42 @@ class Session:
 
     def begin(
         self,
-        contents: Contents,
+        payload: Payload,
         budget: Budget | None,
         *,
         progress: Progress | None = None,
         drain: bool = False,
     ) -> None:
-        """Plan, lay out and write `contents`.
+        """Plan, lay out and write `payload`.
 
         An append that stays within `budget` is written by a `Stepper`. `drain` says that a commit
         comes next.
         """
         team, settings = self.team, self.settings
         if team.size > 1:
-            team.same(lambda: facts_of(contents, settings) | {"SLABIO_IO": str(self._mpiio)})
+            team.same(lambda: facts_of(payload, settings) | {"SLABIO_IO": str(self._mpiio)})
         if settings.updates:
-            contents = team.agree(partial(_detached, contents, settings))
+            payload = team.agree(partial(_detached, payload, settings))
         with self._guarded():
-            contents = surveyed(team, contents, settings)
-            if settings.updates and (split := _split_constants(contents)):
-                find = partial(self._target.counterparts, contents, split)
+            payload = surveyed(team, payload, settings)
+            if settings.updates and (split := _split_constants(payload)):
+                find = partial(self._target.counterparts, payload, split)
                 stored = team.from_root(self._naming()(find))
-                team.agree(partial(check_own_cells, contents, stored, settings))
-            lay_out = self._naming()(partial(self._target.lay_out, contents, budget))
+                team.agree(partial(check_own_cells, payload, stored, settings))
+            lay_out = self._naming()(partial(self._target.lay_out, payload, budget))
             jobs, folder = team.from_root(lay_out)
             self.jobs = {name: job for name, (job, _) in jobs.items()}
             self._is_laid_out = self.has_changes = True
             team.agree(partial(self._check_start, folder))
-            copied = contents.bytes_copied_beside(jobs)
-            written = sum(contents.items[j.item].schema.nbytes for j, _ in jobs.values())
+            copied = payload.bytes_copied_beside(jobs)
+            written = sum(payload.items[j.item].schema.nbytes for j, _ in jobs.values())
             activity.count("data", copied + written)
             progress = progress and partial(_with_head_start, progress, copied)
             whole = {name: pair for name, pair in jobs.items() if pair[0].stored is None}
             if whole or not jobs:
-                self._write_once(contents, whole, progress, has_folder=folder is not None)
+                self._write_once(payload, whole, progress, has_folder=folder is not None)
             if len(whole) < len(jobs):
-                self._begin_steps(
-                    contents, {n: p for n, p in jobs.items() if n not in whole}, drain
-                )
+                self._begin_steps(payload, {n: p for n, p in jobs.items() if n not in whole}, drain)
             team.agree(lambda: None)
 
     def adopt(self, steppers: Sequence[Stepper]) -> None:
@@ -132,6 +130,10 @@ class Session:
         Without a `check`, the last collective must have called `Stepper.pack`.
         """
 
+        def pack(check: Callable[[], object]) -> None:
+            check()
+            stepper.pack(steps)
+
         def lay_out() -> dict[str, Sink]:
             added = {track: 0 for one in self.steppers for track in one.tracks}
             added |= {track: steps.added_to(track) for track in stepper.tracks}
@@ -139,7 +141,7 @@ class Session:
 
         with self._guarded():
             if check is not None:
-                self.team.agree(lambda: (check(), stepper.pack(steps)))
+                self.team.agree(partial(pack, check))
             if not self._is_laid_out:
                 self._continue_in(self.team.from_root(self._naming()(lay_out)))
             self.has_changes = True
@@ -194,7 +196,7 @@ class Session:
 
     def _write_once(
         self,
-        contents: Contents,
+        payload: Payload,
         jobs: dict[str, tuple[Job, Sink]],
         progress: Progress | None,
         *,
@@ -202,7 +204,7 @@ class Session:
     ) -> None:
         tracks, blocks, nbytes = [], {}, self.settings.round_bytes
         for name, (job, sink) in jobs.items():
-            data, conversion = job.data_of(contents.items[job.item]), job.conversion
+            data, conversion = job.data_of(payload.items[job.item]), job.conversion
             dtype = data.local.dtype if isinstance(data, Slabs) else data.schema.dtype
             track = Track(
                 name, sink, job.placement, dtype, stored_itemsize=conversion.dtype.itemsize
@@ -219,12 +221,12 @@ class Session:
         write(self.team, tracks, blocks, self._files, root, nbytes, scratch_file, progress)
 
     def _begin_steps(
-        self, contents: Contents, jobs: dict[str, tuple[Job, Sink]], drain: bool
+        self, payload: Payload, jobs: dict[str, tuple[Job, Sink]], drain: bool
     ) -> None:
         tracks, partitions, counts = list[GrowingTrack](), {}, {}
         for name, (job, sink) in jobs.items():
             assert job.axis is not None
-            data, new = job.data_of(contents.items[job.item]), job.placement.target[job.axis]
+            data, new = job.data_of(payload.items[job.item]), job.placement.target[job.axis]
             slabs = data.partition if isinstance(data, Slabs) else None
             if job.varies and slabs:
                 partitions[name], slabs = slabs, None
@@ -237,7 +239,7 @@ class Session:
 
         def pack() -> Steps:
             blocks = {
-                name: job.conversion(next_steps(contents.items[job.item], job))
+                name: job.conversion(next_steps(payload.items[job.item], job))
                 for name, (job, _) in jobs.items()
             }
             stepper.pack(steps := Steps(blocks, count, partitions))
@@ -270,10 +272,10 @@ class Session:
                 raise
 
 
-def _detached(contents: Contents, settings: Settings) -> Contents:
+def _detached(payload: Payload, settings: Settings) -> Payload:
     from slabio.saving.aliasing import detached  # Its imports are many, and only updates need it.
 
-    return detached(contents, settings)
+    return detached(payload, settings)
 
 
 def _with_head_start(progress: Progress, copied: int, done: int, total: int) -> None:
@@ -281,17 +283,17 @@ def _with_head_start(progress: Progress, copied: int, done: int, total: int) -> 
     progress(copied + done, copied + total)
 
 
-def _split_constants(contents: Contents) -> list[str]:
+def _split_constants(payload: Payload) -> list[str]:
     """Return the coordinates and static variables that rank 0 cannot compare with the file's."""
     return [
         name
-        for name, item in contents.items.items()
+        for name, item in payload.items.items()
         if isinstance(item.data, Slabs) and (item.is_label or item.is_static)
     ]
 
 
-def facts_of(contents: Contents, settings: Settings) -> dict[str, str]:
+def facts_of(payload: Payload, settings: Settings) -> dict[str, str]:
     """What must be equal on all ranks, by a name for an error message."""
     facts = {key: summary(value) for key, value in vars(settings).items()}
-    facts["the variables"] = summary(list(contents.items))
-    return facts | {repr(name): item.facts() for name, item in contents.items.items()}
+    facts["the variables"] = summary(list(payload.items))
+    return facts | {repr(name): item.facts() for name, item in payload.items.items()}

@@ -25,7 +25,7 @@ from slabio.join.inputs import index_coordinate
 from slabio.loading.digest import digest
 from slabio.saving import ragged
 from slabio.saving.encode import Conversion, conversion_into
-from slabio.saving.inputs import Contents, Item, coordinate_item, name_in, without_values
+from slabio.saving.inputs import Item, Payload, coordinate_item, name_in, without_values
 from slabio.saving.jobs import Job, converted_bytes
 from slabio.saving.session import Session
 from slabio.saving.update import ROUNDING, guarding_marker
@@ -80,7 +80,7 @@ class _Entry(NamedTuple):
 
 
 class Signature:
-    """What steps must have in common with `contents`, which `session` has just begun with.
+    """What steps must have in common with `payload`, which `session` has just begun with.
 
     It keeps no reference to the values of the caller's variables. `first` is an earlier signature
     of the same writer. With `copies`, the steps will be copied anyway, so any number of them may
@@ -90,7 +90,7 @@ class Signature:
 
     def __init__(
         self,
-        contents: Contents,
+        payload: Payload,
         session: Session,
         dim: str,
         first: Signature | None = None,
@@ -99,7 +99,7 @@ class Signature:
         follows: bool = False,
     ) -> None:
         self._settings, self._is_shared = session.settings, session.team.size > 1
-        self._dim, items = dim, contents.items
+        self._dim, items = dim, payload.items
         self._samples = ragged.samples_in(items, self._dim)
         likes = {name: without_values(item) for name, item in items.items()}
         self._first: dict[str, Item] = first._first if first else _data_of(likes)
@@ -111,7 +111,7 @@ class Signature:
         if (stepper := session.stepper) is None:
             return
         jobs = {name: job for name, job in session.jobs.items() if job.stored is not None}
-        self._names, self._groups = set(items), own_copy(contents.groups)
+        self._names, self._groups = set(items), own_copy(payload.groups)
         self._growing = {
             name: self._expecting(job, items[job.item], job.conversion)
             for name, job in jobs.items()
@@ -142,9 +142,9 @@ class Signature:
         if self._settings.duplicates is not None and not self._times:
             self._room = 0  # Only a plan compares other labels than times with the file's.
 
-    def count(self, contents: Contents) -> int:
+    def count(self, payload: Payload) -> int:
         """Return the number of steps. Refuse other variables, shapes or types than the first's."""
-        items, path = _data_of(contents.items), self._settings.path
+        items, path = _data_of(payload.items), self._settings.path
         if items.keys() != self._first.keys():
             raise ValueError(
                 f"{path}: the first step had the variables {sorted(self._first)}, but this one has "
@@ -164,29 +164,29 @@ class Signature:
                     f"{path}: {name} had the type {dtype} in the first step, but has "
                     f"{item.schema.dtype}"
                 )
-        return count_steps(contents, self._dim, path)
+        return count_steps(payload, self._dim, path)
 
-    def fit(self, contents: Contents, count: int) -> Fitted | None:
+    def fit(self, payload: Payload, count: int) -> Fitted | None:
         """Return `count` steps in their stored types, or None if they need a new plan.
 
         Values that cannot be stored raise here, before any of them is written.
         """
-        self._entries, groups = {}, contents.groups
-        if not self._room or contents.items.keys() != self._names:
+        self._entries, groups = {}, payload.groups
+        if not self._room or payload.items.keys() != self._names:
             return None
         if groups.keys() != self._groups.keys() or not all(
             same_attrs(attrs, self._groups[name]) for name, attrs in groups.items()
         ):
             return None
-        return self._fit(contents.items, {}, count)
+        return self._fit(payload.items, {}, count)
 
-    def remember(self, data: Any, group: str, contents: Contents, count: int, has_at: bool) -> None:
-        """After `fit`: note the dict that `contents` came from, so that `fit_dict` knows its like.
+    def remember(self, data: Any, group: str, payload: Payload, count: int, has_at: bool) -> None:
+        """After `fit`: note the dict that `payload` came from, so that `fit_dict` knows its like.
 
         A solver passes a dict of arrays with the same names and labels at every step, and making
         items of them would cost more than the rest of a small step.
         """
-        entries, labels = {}, dict(contents.items)
+        entries, labels = {}, dict(payload.items)
         for key, value in data.items() if type(data) is dict and not self._varies else ():
             item = labels.pop(name := name_in(group, key), None)
             if (traits := _traits_of(value)) is None or item is None or item.is_label:
@@ -310,13 +310,13 @@ class Signature:
         return self._expecting(job, item, conversion_into(exact, job.stored, settings, what))
 
 
-def count_steps(contents: Contents, dim: str, path: str) -> int:
-    """Return the number of steps in `contents`, which must be the same in all variables."""
-    samples = ragged.samples_in(contents.items, dim)
-    ragged.check_counts(contents.items, dim, path)
+def count_steps(payload: Payload, dim: str, path: str) -> int:
+    """Return the number of steps in `payload`, which must be the same in all variables."""
+    samples = ragged.samples_in(payload.items, dim)
+    ragged.check_counts(payload.items, dim, path)
     counts = {
         name: _count_of(item, dim)
-        for name, item in _data_of(contents.items).items()
+        for name, item in _data_of(payload.items).items()
         if samples.isdisjoint(item.schema.dims)
     }
     if len(set(counts.values())) > 1:

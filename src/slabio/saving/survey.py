@@ -27,7 +27,7 @@ from slabio.engine.source import MemorySource, Source, read, tiles
 from slabio.geometry.grid import Grid, row_block
 from slabio.geometry.index import Array, cells_of, view, whole
 from slabio.parallel.comm import Team
-from slabio.saving.inputs import Contents, Item
+from slabio.saving.inputs import Item, Payload
 from slabio.saving.options import Settings
 from slabio.schema import Schema
 from slabio.structs import dataclass, replace
@@ -76,11 +76,11 @@ class _Findings:
         )
 
 
-def surveyed(team: Team, contents: Contents, settings: Settings) -> Contents:
-    """Return `contents` without masked arrays, and with what the plan needs to know. Collective."""
-    items = dict(contents.items)
-    if not (questions := team.from_root(partial(_questions, contents, settings))):
-        return contents
+def surveyed(team: Team, payload: Payload, settings: Settings) -> Payload:
+    """Return `payload` without masked arrays, and with what the plan needs to know. Collective."""
+    items = dict(payload.items)
+    if not (questions := team.from_root(partial(_questions, payload, settings))):
+        return payload
 
     def combined(looks: Mapping[str, Callable[[Iterable[Array]], T]]) -> dict[str, T]:
         sources = {name: questions[name].source for name in looks}
@@ -106,22 +106,22 @@ def surveyed(team: Team, contents: Contents, settings: Settings) -> Contents:
         for name, is_taken in combined({n: partial(_taken, t) for n, t in types.items()}).items():
             spares[name] = next(iter(_candidates(types[name])[~is_taken]), None)
 
-    def conclude() -> Contents:
+    def conclude() -> Payload:
         for name, question in questions.items():
             what = f"{settings.path}: {name}"
             item = _with_markers(items[name], question, found[name], spares.get(name), what)
             items[name] = _with_ranges(item, question, found[name], grows, what)
-        return replace(contents, items=items)
+        return replace(payload, items=items)
 
     return team.agree(conclude)
 
 
-def _questions(contents: Contents, settings: Settings) -> dict[str, _Question]:
+def _questions(payload: Payload, settings: Settings) -> dict[str, _Question]:
     is_netcdf = cache(lambda: settings.choose_format().has_netcdf_types)
-    schemas = {name: item.schema for name, item in contents.items.items()}
+    schemas = {name: item.schema for name, item in payload.items.items()}
     placing = cache(partial(placing_variables, schemas))
     creates, questions = settings.region is None, {}
-    for name, item in contents.items.items():
+    for name, item in payload.items.items():
         schema, data = item.schema, item.data
         if schema.dtype.kind not in "iuf" or isinstance(data, Blank) or item.is_verbatim:
             continue

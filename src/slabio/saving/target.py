@@ -33,7 +33,7 @@ from slabio.file_formats.base import (
 from slabio.file_formats.registry import is_url
 from slabio.geometry.index import whole
 from slabio.parallel import interrupts
-from slabio.saving.inputs import Contents
+from slabio.saving.inputs import Payload
 from slabio.saving.jobs import Budget, Job, with_stepping
 from slabio.saving.options import Settings
 from slabio.saving.plan import make_plan
@@ -93,27 +93,27 @@ class Target:
         self._seal: FileVersion | None = None
 
     @interrupts.held()
-    def counterparts(self, contents: Contents, names: Sequence[str]) -> dict[str, Source]:
+    def counterparts(self, payload: Payload, names: Sequence[str]) -> dict[str, Source]:
         """Before `lay_out`: return the cells of the file that these items must equal."""
-        self._open(contents)
+        self._open(payload)
         if self._existing is None:
             return {}
-        return counterparts(names, contents, self._settings, self._existing)
+        return counterparts(names, payload, self._settings, self._existing)
 
     @interrupts.held()
     def lay_out(
-        self, contents: Contents, budget: Budget | None
+        self, payload: Payload, budget: Budget | None
     ) -> tuple[dict[str, tuple[Job, Sink]], str | None]:
         """The jobs with their sinks, and the folder that all ranks must see."""
-        stage = self._stage or self._open(contents)
+        stage = self._stage or self._open(payload)
         settings, existing, self._existing = self._settings, self._existing, None
-        plan, jobs = make_plan(contents, settings, self._format, existing, adds=self._adds)
+        plan, jobs = make_plan(payload, settings, self._format, existing, adds=self._adds)
         if existing is not None and not (jobs or plan.groups):
             return {}, stage.shared_folder
         if settings.first_step is not None:
             plan = replace(plan, first_step=settings.first_step)
         elif settings.append is not None and budget is not None:
-            plan, jobs = with_stepping(plan, jobs, contents, settings.append, budget, self._ranks)
+            plan, jobs = with_stepping(plan, jobs, payload, settings.append, budget, self._ranks)
         for path in self._obsolete():
             assert isinstance(stage, Stage)
             stage.move(None, path)
@@ -201,20 +201,20 @@ class Target:
             if stage is not None and os.getpid() == self._process:  # A forked child leaves it be.
                 stage.close()
 
-    def _open(self, contents: Contents) -> Transaction:
+    def _open(self, payload: Payload) -> Transaction:
         """Begin the transaction, and inspect the file that it updates."""
         settings = self._settings
         format = self._format = settings.choose_format()
-        settings.check(format, len(contents.data), bool(contents.groups.get("")))
-        stage = self._enter(settings, brief=_is_small(contents) and settings.append is None)
+        settings.check(format, len(payload.data), bool(payload.groups.get("")))
+        stage = self._enter(settings, brief=_is_small(payload) and settings.append is None)
         if settings.updates and stage.exists():
-            self._existing = _inspect(stage.path, contents, settings, format)
+            self._existing = _inspect(stage.path, payload, settings, format)
         elif settings.needs_file:
             raise FileNotFoundError(
                 errno.ENOENT, f"region= needs an existing file, and there is no {settings.path}"
             )
         elif settings.mode is None and stage.exists():
-            _check_nothing_vanishes(stage.path, contents, settings, format)
+            _check_nothing_vanishes(stage.path, payload, settings, format)
         return stage
 
     def _enter(self, settings: Settings, *, brief: bool = False) -> Transaction:
@@ -236,30 +236,30 @@ class Target:
         return dict(self.writer.lay_out())
 
 
-def _is_small(contents: Contents) -> bool:
+def _is_small(payload: Payload) -> bool:
     """Tell whether the values lie in memory, and take only milliseconds to write."""
-    items = contents.items.values()
+    items = payload.items.values()
     return all(i.local is not None for i in items) and sum(i.schema.nbytes for i in items) <= 2**25
 
 
-def _inspect(path: str, contents: Contents, settings: Settings, format: Format) -> Catalog:
+def _inspect(path: str, payload: Payload, settings: Settings, format: Format) -> Catalog:
     """Return what the file holds, as far as an update needs to know."""
-    names = list(contents.items)
-    for name, item in contents.items.items():
+    names = list(payload.items)
+    for name, item in payload.items.items():
         names += [posixpath.join(group_of(name), dim) for dim in item.schema.dims]
         if settings.append is not None:  # Its neighbours may have to grow with it.
             names.append(f"{group_of(name)}/")
     found = outline(path, settings, format).including(dict.fromkeys(names))
     # An unknown name is an error, whose message lists the names that there are.
-    expected = [*(settings.variables or ()), *(contents.data if settings.needs_file else ())]
-    known = {*found.variables, *(() if settings.needs_file else contents.items)}
-    return found if known.issuperset(expected) and not contents.nameless else found.including(None)
+    expected = [*(settings.variables or ()), *(payload.data if settings.needs_file else ())]
+    known = {*found.variables, *(() if settings.needs_file else payload.items)}
+    return found if known.issuperset(expected) and not payload.nameless else found.including(None)
 
 
 def _check_nothing_vanishes(
-    path: str, contents: Contents, settings: Settings, format: Format
+    path: str, payload: Payload, settings: Settings, format: Format
 ) -> None:
-    """Raise `FileExistsError` if the file has data variables that `contents` would not renew."""
+    """Raise `FileExistsError` if the file has data variables that `payload` would not renew."""
     if Ability.LABELS not in format.abilities:
         return
     look = partial(inspect_whole, path, settings, format)
@@ -268,8 +268,8 @@ def _check_nothing_vanishes(
     except (FormatError, FileNotFoundError):
         return  # An empty or broken file, such as a crashed program leaves, has no variables.
     names = [*data_variables(existing), *existing.unreadable]
-    copied = contents.origin.unreadable if contents.origin else ()
-    if lost := [name for name in names if name not in contents.items and name not in copied]:
+    copied = payload.origin.unreadable if payload.origin else ()
+    if lost := [name for name in names if name not in payload.items and name not in copied]:
         more = f" and {len(lost) - 10} more" if len(lost) > 10 else ""
         raise FileExistsError(
             errno.EEXIST,

@@ -35,7 +35,7 @@ from slabio.join.inputs import index_coordinate
 from slabio.loading.request import find_variable
 from slabio.saving import ragged
 from slabio.saving.encode import Conversion, conversion_into, recount_into
-from slabio.saving.inputs import Contents, Item, check_same_values
+from slabio.saving.inputs import Item, Payload, check_same_values
 from slabio.saving.jobs import Job
 from slabio.saving.options import Settings
 from slabio.schema import Schema, default_dims, group_of, leaf_of
@@ -62,21 +62,21 @@ def is_one_step(name: str, item: Item, dim: str) -> bool:
     )
 
 
-def with_static_variables(contents: Contents, dim: str | None) -> Contents:
+def with_static_variables(payload: Payload, dim: str | None) -> Payload:
     """Mark the variables of a dataset that lack `dim` as static, if others have it.
 
     An append writes a static variable once, instead of adding a step to it.
     """
-    items = contents.items
-    if not contents.is_dataset:
-        return contents
+    items = payload.items
+    if not payload.is_dataset:
+        return payload
     counts = ragged.counts_in(items, dim)
-    steady = [n for n in contents.data if set(counts.values()).isdisjoint(items[n].schema.dims)]
+    steady = [n for n in payload.data if set(counts.values()).isdisjoint(items[n].schema.dims)]
     lacking = [n for n in steady if dim not in {*items[n].schema.dims, *items[n].dropped}]
     if len(lacking) == len(steady) or not (lacking := [n for n in lacking if n not in counts]):
-        return contents
+        return payload
     return replace(
-        contents, items={**items, **{n: replace(items[n], is_static=True) for n in lacking}}
+        payload, items={**items, **{n: replace(items[n], is_static=True) for n in lacking}}
     )
 
 
@@ -89,13 +89,13 @@ def with_inherited_units(existing: Catalog) -> Catalog:
     return replace(existing, variables=variables)
 
 
-def extends(contents: Contents, settings: Settings, existing: Catalog) -> bool:
+def extends(payload: Payload, settings: Settings, existing: Catalog) -> bool:
     """Tell whether the save appends to existing variables, as opposed to creating them."""
     if settings.append is None:
         return False
-    if contents.nameless:
+    if payload.nameless:
         return bool(existing.variables)
-    return any(n in existing.variables and not contents.items[n].is_static for n in contents.data)
+    return any(n in existing.variables and not payload.items[n].is_static for n in payload.data)
 
 
 def as_companion(name: str, item: Item, existing: Catalog) -> Item:
@@ -126,13 +126,13 @@ def check_already_there(name: str, item: Item, existing: Catalog, settings: Sett
 
 
 def counterparts(
-    names: Iterable[str], contents: Contents, settings: Settings, existing: Catalog
+    names: Iterable[str], payload: Payload, settings: Settings, existing: Catalog
 ) -> dict[str, Source]:
     """Return the cells of the file that each of these items must equal, if it has them."""
-    found, growing = {}, {settings.append, *ragged.samples_in(contents.items, settings.append)}
+    found, growing = {}, {settings.append, *ragged.samples_in(payload.items, settings.append)}
     for name in names:
-        item, region = contents.items[name], None
-        users = [n for n in contents.data if name in contents.items[n].schema.coords]
+        item, region = payload.items[name], None
+        users = [n for n in payload.data if name in payload.items[n].schema.coords]
         owners = {n: existing.variables[n].schema for n in users if n in existing.variables}
         places = (c for s in owners.values() for c in s.coords if leaf_of(c) == leaf_of(name))
         source = existing.variables.get(name) or existing.variables.get(next(places, ""))
@@ -140,7 +140,7 @@ def counterparts(
             continue
         schema = source.schema
         for user, owner in owners.items() if settings.needs_file else ():
-            cells = _region_in(user, owner, contents, existing, settings).indices
+            cells = _region_in(user, owner, payload, existing, settings).indices
             region = dict(zip(owner.dims, cells, strict=True))
         if region is not None:
             pairs = zip(schema.dims, schema.shape, strict=True)
@@ -153,10 +153,10 @@ def counterparts(
     return found
 
 
-def check_own_cells(contents: Contents, stored: Mapping[str, Source], settings: Settings) -> None:
+def check_own_cells(payload: Payload, stored: Mapping[str, Source], settings: Settings) -> None:
     """Raise `ValueError` unless this rank's cells of these items equal the stored ones."""
     for name, source in stored.items():
-        item = contents.items[name]
+        item = payload.items[name]
         if isinstance(data := item.data, Slabs) and source.schema.shape == item.schema.shape:
             own = replace(item.schema, shape=data.local.shape)
             item = replace(item, schema=own, data=MemorySource(own, data.local))
@@ -194,23 +194,23 @@ def _rounded_like(values: Array, dtype: np.dtype[Any]) -> Array:
         return values.astype(dtype) if values.dtype.itemsize > dtype.itemsize else values
 
 
-def _stored_names(contents: Contents, existing: Catalog, path: str) -> dict[str, str]:
+def _stored_names(payload: Payload, existing: Catalog, path: str) -> dict[str, str]:
     """Map each data variable of the save to its name in the file."""
-    if contents.nameless or (existing.nameless and len(contents.data) == 1):
+    if payload.nameless or (existing.nameless and len(payload.data) == 1):
         source = find_variable(existing, None, path)[1]
-        return {contents.data[0]: next(n for n, s in existing.variables.items() if s is source)}
-    for name in contents.data:
+        return {payload.data[0]: next(n for n, s in existing.variables.items() if s is source)}
+    for name in payload.data:
         find_variable(replace(existing, nameless=False), name, path)
-    return {name: name for name in contents.data}
+    return {name: name for name in payload.data}
 
 
-def new_items(contents: Contents, settings: Settings, existing: Catalog) -> dict[str, Item]:
+def new_items(payload: Payload, settings: Settings, existing: Catalog) -> dict[str, Item]:
     """Return the variables of an append that the file lacks, with their coordinates."""
-    lacking = {n: item for n, item in contents.items.items() if n not in existing.variables}
-    if contents.nameless or existing.nameless or all(item.is_label for item in lacking.values()):
+    lacking = {n: item for n, item in payload.items.items() if n not in existing.variables}
+    if payload.nameless or existing.nameless or all(item.is_label for item in lacking.values()):
         return {}
     dim = str(settings.append)
-    samples = ragged.samples_in(contents.items, dim)
+    samples = ragged.samples_in(payload.items, dim)
 
     def has_earlier_cells(name: str, item: Item) -> bool:
         if (along := ragged.dim_of(item, dim, samples)) == dim:
@@ -295,28 +295,28 @@ def guarding_marker(
 
 
 def plan_append(
-    contents: Contents, new: Collection[str], settings: Settings, format: Format, existing: Catalog
+    payload: Payload, new: Collection[str], settings: Settings, format: Format, existing: Catalog
 ) -> Updates:
     """Check an append against the file; return the change and the job for each variable.
 
     The items `new` are left out.
     """
     dim, changes, jobs = str(settings.append), dict[str, Change](), dict[str, Job]()
-    samples = ragged.samples_in(contents.items, dim)
-    old = {name: item for name, item in contents.items.items() if name not in new}
+    samples = ragged.samples_in(payload.items, dim)
+    old = {name: item for name, item in payload.items.items() if name not in new}
     for along in (dim, *sorted(samples)):
         part = {n: item for n, item in old.items() if ragged.dim_of(item, dim, samples) == along}
-        more = _plan_along(along, replace(contents, items=part), settings, format, existing)
+        more = _plan_along(along, replace(payload, items=part), settings, format, existing)
         changes, jobs = changes | more[0], jobs | more[1]
     return changes, jobs
 
 
 def _plan_along(
-    dim: str, contents: Contents, settings: Settings, format: Format, existing: Catalog
+    dim: str, payload: Payload, settings: Settings, format: Format, existing: Catalog
 ) -> Updates:
     """`plan_append` for the steps' dimension or a ragged one, and the items that go with it."""
     path, is_ragged = settings.path, dim != settings.append
-    names = _stored_names(contents, existing, path)
+    names = _stored_names(payload, existing, path)
     # The file may keep a coordinate in another group than the variable's.
     places = {
         posixpath.join(group_of(name), leaf_of(coord)): coord
@@ -325,7 +325,7 @@ def _plan_along(
     }
     labels: dict[str, Item] = {}
     planned = set(names.values())
-    for name, item in contents.items.items():
+    for name, item in payload.items.items():
         if item.is_static:
             check_already_there(names.pop(name), item, existing, settings)
         if not item.is_label:
@@ -346,7 +346,7 @@ def _plan_along(
             )
     changes, jobs, extents = {}, {}, {}
     for name, stored_name in names.items():
-        item, stored = contents.items[name], existing.variables[stored_name].schema
+        item, stored = payload.items[name], existing.variables[stored_name].schema
         what = f"{path}: {stored_name}"
         axis = _growing_axis(item.schema, stored, dim, what)
         new_axes = (axis,) if item.schema.ndim < stored.ndim else ()
@@ -368,7 +368,7 @@ def _plan_along(
         raise _without_index(settings)
     for index, timed in groups.items():
         job = jobs[index]
-        if not isinstance(given := contents.items[job.item].data, Source):
+        if not isinstance(given := payload.items[job.item].data, Source):
             continue
         old = read(existing.variables[index])[: settings.rewound]
         new = snapped(job.conversion(read(given)).ravel(), old)
@@ -392,7 +392,7 @@ def _plan_along(
 
 
 def without_duplicates(
-    contents: Contents, settings: Settings, created: dict[str, Schema], jobs: dict[str, Job]
+    payload: Payload, settings: Settings, created: dict[str, Schema], jobs: dict[str, Job]
 ) -> None:
     """Apply ``duplicates=`` to the steps that start an append, by changing the last two."""
     growing = {n: MemorySource(created[n], np.empty(0)) for n in jobs if jobs[n].axis is not None}
@@ -400,7 +400,7 @@ def without_duplicates(
     if not groups:
         raise _without_index(settings)
     for index, names in groups.items():
-        if isinstance(given := contents.items[index].data, Source):
+        if isinstance(given := payload.items[index].data, Source):
             new = read(given).ravel()
             steps, order = _places_of_times(new[:0], new, settings)
             for name in names if len(steps) < len(new) else ():
@@ -539,16 +539,16 @@ def _check_in_step(
         raise ValueError(f"{path}: the variables would get different steps of {dim!r}: {ranges}")
 
 
-def plan_region(contents: Contents, settings: Settings, existing: Catalog) -> Updates:
+def plan_region(payload: Payload, settings: Settings, existing: Catalog) -> Updates:
     """Check a ``region=`` against the file; return the change and the job for each variable.
 
     Only data variables are written. Their coordinates must equal those of the file's region.
     """
     changes, jobs = {}, {}
-    for name, stored_name in _stored_names(contents, existing, settings.path).items():
-        item, stored = contents.items[name], existing.variables[stored_name].schema
+    for name, stored_name in _stored_names(payload, existing, settings.path).items():
+        item, stored = payload.items[name], existing.variables[stored_name].schema
         what = f"{settings.path}: {stored_name}"
-        selection = _region_in(name, stored, contents, existing, settings)
+        selection = _region_in(name, stored, payload, existing, settings)
         # Axes that an integer picks may be left out of the data, or be there with length one.
         present = (
             selection.kept if item.schema.ndim <= sum(selection.kept) else (True,) * stored.ndim
@@ -566,9 +566,9 @@ def plan_region(contents: Contents, settings: Settings, existing: Catalog) -> Up
         by_dim = dict(zip(stored.dims, selection.indices, strict=True))
         for place in stored.coords:
             coord = posixpath.join(group_of(name), leaf_of(place))
-            if coord in contents.items and contents.items[coord].is_label:
-                own = settings.of(coord, contents.items[coord])
-                _check_region(place, existing.variables[place], contents.items[coord], by_dim, own)
+            if coord in payload.items and payload.items[coord].is_label:
+                own = settings.of(coord, payload.items[coord])
+                _check_region(place, existing.variables[place], payload.items[coord], by_dim, own)
         target: list[Index] = []
         order: list[Index] = []
         for axis, index in enumerate(selection.indices):
@@ -584,10 +584,10 @@ def plan_region(contents: Contents, settings: Settings, existing: Catalog) -> Up
 
 
 def _region_in(
-    name: str, stored: Schema, contents: Contents, existing: Catalog, settings: Settings
+    name: str, stored: Schema, payload: Payload, existing: Catalog, settings: Settings
 ) -> Selection:
     """Return the cells of the variable `stored` that ``region=`` chooses for the item `name`."""
-    region = _resolved_region(name, stored, contents, existing, settings)
+    region = _resolved_region(name, stored, payload, existing, settings)
     try:
         return parse_selection(region, stored.shape, stored.dims)
     except (IndexError, KeyError, ValueError) as error:
@@ -595,16 +595,14 @@ def _region_in(
 
 
 def _resolved_region(
-    name: str, stored: Schema, contents: Contents, existing: Catalog, settings: Settings
+    name: str, stored: Schema, payload: Payload, existing: Catalog, settings: Settings
 ) -> Any:
     """Return ``region=`` with ``"auto"``, for all or some dimensions, replaced by their cells."""
     region, places = settings.region, {leaf_of(place): place for place in stored.coords}
-    given = {dim: contents.items.get(posixpath.join(group_of(name), dim)) for dim in stored.dims}
+    given = {dim: payload.items.get(posixpath.join(group_of(name), dim)) for dim in stored.dims}
     if isinstance(region, str) and region == "auto":
         region = {dim: "auto" for dim, item in given.items() if item is not None}
-        if not region and not any(
-            i.schema.dims == (leaf_of(n),) for n, i in contents.items.items()
-        ):
+        if not region and not any(i.schema.dims == (leaf_of(n),) for n, i in payload.items.items()):
             raise ValueError(f'{settings.path}: region="auto" needs data with coordinates')
     if not isinstance(region, Mapping):
         return region

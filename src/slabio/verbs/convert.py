@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -22,10 +21,11 @@ from slabio.loading.request import Concat, Decoding, Names, Request, is_file_ord
 from slabio.parallel.comm import Team, collective_call
 from slabio.parallel.launch import as_comm
 from slabio.saving.batches import target_of
-from slabio.saving.convert import contents_of, fitted, store_copy
-from slabio.saving.inputs import Contents
+from slabio.saving.convert import fitted, payload_of, store_copy
+from slabio.saving.inputs import Payload
 from slabio.saving.options import ARGUMENTS, Settings
 from slabio.schema import Attrs, leaf_of
+from slabio.structs import replace
 from slabio.views.closeness import same_value
 from slabio.views.decoded import decoded
 from slabio.views.labelled import relabelled
@@ -169,27 +169,27 @@ def convert(
             (catalog, request, rename), unplanned = _opened(team, request, rename), {}
         stored = _packings(team, catalog, settings) if decode is None else {}
 
-        def prepare() -> tuple[Contents, Settings]:
+        def prepare() -> tuple[Payload, Settings]:
             if select is not None or sel or points:
                 check_counts(catalog.variables, select)
             cells = with_samples(select, catalog.variables)
             named = _with_new_names(catalog, request, cells, rename)
-            contents = _unpacked(contents_of(*named, attrs, writer, settings.append), stored)
-            cast = _with_cast(settings, dtype if casts_late else None, contents)
+            payload = _unpacked(payload_of(*named, attrs, writer, settings.append), stored)
+            cast = _with_cast(settings, dtype if casts_late else None, payload)
             is_whole = request.name is None and not request.choice.names
-            contents, cast = fitted(
-                contents,
+            payload, cast = fitted(
+                payload,
                 cast,
                 named[0],
                 (reader, writer),
                 is_whole=is_whole,
                 skip=unsupported == "skip",
             )
-            if unplanned and contents.origin:
-                contents = replace(
-                    contents, origin=replace(contents.origin, unplanned=frozenset(unplanned))
+            if unplanned and payload.origin:
+                payload = replace(
+                    payload, origin=replace(payload.origin, unplanned=frozenset(unplanned))
                 )
-            return contents, cast
+            return payload, cast
 
         copied = sum(unplanned.values())
         report = progress and (lambda done, total: progress(copied + done, copied + total))
@@ -263,16 +263,16 @@ def _packings(team: Team, catalog: Catalog, settings: Settings) -> dict[str, Att
     return team.from_root(look) if settings.updates and is_packed else {}
 
 
-def _unpacked(contents: Contents, stored: Mapping[str, Attrs]) -> Contents:
+def _unpacked(payload: Payload, stored: Mapping[str, Attrs]) -> Payload:
     """Decode the variables that are packed otherwise than the `stored` ones that they update."""
-    items = dict(contents.items)
+    items = dict(payload.items)
     for name in items.keys() & stored.keys():
         item, attrs = items[name], items[name].schema.attrs
         is_alike = all(same_value(attrs.get(key), stored[name].get(key)) for key in PACKING)
         if not is_alike and isinstance(item.data, Source):
             source = decoded(relabelled(item.data, **vars(item.schema)), name)
             items[name] = replace(item, schema=source.schema, data=source)
-    return replace(contents, items=items)
+    return replace(payload, items=items)
 
 
 def _with_new_names(
@@ -354,13 +354,13 @@ def _by_side(
     return reading, writing
 
 
-def _with_cast(settings: Settings, dtype: Any, contents: Contents) -> Settings:
+def _with_cast(settings: Settings, dtype: Any, payload: Payload) -> Settings:
     """Return the settings with `dtype` as an option of each data variable that has none."""
     if dtype is None:
         return settings
     variables, wanted = dict(settings.variables or {}), parse_dtype(dtype)
-    for name in contents.data:
-        cast = applicable(wanted, contents.items[name].schema.dtype, len(contents.data))
+    for name in payload.data:
+        cast = applicable(wanted, payload.items[name].schema.dtype, len(payload.data))
         variables[name] = {"dtype": cast, **settings.own(name)}
     return replace(settings, variables=variables)
 

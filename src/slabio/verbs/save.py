@@ -11,7 +11,7 @@ from slabio.parallel.comm import Comm, collective_call
 from slabio.parallel.launch import as_comm, check_sole_writer
 from slabio.saving.background import SAVES
 from slabio.saving.driver import store
-from slabio.saving.inputs import Contents, arrays_in, collect
+from slabio.saving.inputs import Payload, arrays_in, collect
 from slabio.saving.options import Settings
 
 
@@ -108,7 +108,7 @@ def save(
     data = with_distarrays(data, comm)
     communicator = communicator_of(data, comm)
 
-    def check() -> tuple[Contents, Settings]:
+    def check() -> tuple[Payload, Settings]:
         check_communicators(data, comm, communicator)
         settings = Settings.given(
             path,

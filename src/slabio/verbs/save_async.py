@@ -15,7 +15,7 @@ from slabio.parallel.comm import Team, team_of
 from slabio.saving import background
 from slabio.saving.background import MOST_WAITING, SAVES
 from slabio.saving.driver import store
-from slabio.saving.inputs import Contents, collect, copied
+from slabio.saving.inputs import Payload, collect, copied
 from slabio.saving.options import Settings
 from slabio.saving.writers import make_way
 from slabio.verbs.save import check_communicators, communicator_of
@@ -84,7 +84,7 @@ def save_async(data: Any, path: PathLike, name: str | None = None, **options: An
     data = with_distarrays(data, comm)
     communicator = communicator_of(data, comm)
 
-    def check() -> tuple[Contents, Settings]:
+    def check() -> tuple[Payload, Settings]:
         check_communicators(data, comm, communicator)
         settings = Settings.given(path, **options)
         SAVES.shorten(MOST_WAITING - 1)
@@ -92,25 +92,25 @@ def save_async(data: Any, path: PathLike, name: str | None = None, **options: An
 
     team = team_of(communicator)
     with team.together():
-        contents, settings = team.agree(check)
+        payload, settings = team.agree(check)
         make_way(team, settings.path)
         if background.is_possible(team):
             team.before_finalize(_finish_all)
-            task = partial(_save, team.duplicate(), contents, settings, is_duplicate=True)
+            task = partial(_save, team.duplicate(), payload, settings, is_duplicate=True)
             return PendingSave(SAVES.add(settings.path, task), settings.path)
     future: Future[None] = Future()
     try:
-        _save(team, contents, settings, is_duplicate=False)
+        _save(team, payload, settings, is_duplicate=False)
         future.set_result(None)
     except Exception as error:
         future.set_exception(error)
     return PendingSave(future, settings.path)
 
 
-def _save(team: Team, contents: Contents, settings: Settings, *, is_duplicate: bool) -> None:
+def _save(team: Team, payload: Payload, settings: Settings, *, is_duplicate: bool) -> None:
     try:
         with activity.call("save_async", settings.path, team), team.together():
-            store(team, contents, settings)
+            store(team, payload, settings)
     finally:
         if is_duplicate:
             team.free()

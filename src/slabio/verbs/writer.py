@@ -17,7 +17,7 @@ from slabio.parallel.comm import Comm, collective_call
 from slabio.parallel.launch import is_only_process
 from slabio.saving.append import Appender, WriterOptions
 from slabio.saving.background import SAVES
-from slabio.saving.inputs import Contents, arrays_in, collect, copied
+from slabio.saving.inputs import Payload, arrays_in, collect, copied
 from slabio.saving.numbered import NumberedFiles, places_for_number
 from slabio.saving.options import Settings
 from slabio.schema import leaf_of
@@ -110,7 +110,7 @@ class Writer:
             own = WriterOptions(
                 name, attrs, flush_every, bool(background), _ragged_dims(ragged, settings), files
             )
-            constants = _static_contents(static, name, settings)
+            constants = _static_payload(static, name, settings)
             self._settings = _checked(settings, rewind, own, 1 + bool(constants or own.ragged))
             self._files, self._ragged = files, own.ragged
             self._appender = Appender(self._settings, own, constants)
@@ -273,17 +273,17 @@ def _ragged_dims(ragged: Any, settings: Settings) -> tuple[str, ...]:
     return dims
 
 
-def _static_contents(static: Any, group: str | None, settings: Settings) -> Contents | None:
+def _static_payload(static: Any, group: str | None, settings: Settings) -> Payload | None:
     if static is not None and not isinstance(static, Mapping):
         raise TypeError(f"{settings.path}: static takes a dict of variables by name")
     if static is None or not len(static):
         return None
-    contents = copied(collect(static, group, None))
-    for name, item in contents.items.items():
+    payload = copied(collect(static, group, None))
+    for name, item in payload.items.items():
         if settings.append in item.schema.dims or leaf_of(name) == settings.append:
             raise ValueError(f"{settings.path}: {name} is static, so it has no {settings.append!r}")
-    marked = {name: replace(contents.items[name], is_static=True) for name in contents.data}
-    return replace(contents, items={**contents.items, **marked})
+    marked = {name: replace(payload.items[name], is_static=True) for name in payload.data}
+    return replace(payload, items={**payload.items, **marked})
 
 
 def _checked(settings: Settings, rewind: Any, own: WriterOptions, variables: int) -> Settings:

@@ -8,7 +8,6 @@ import os
 import threading
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,6 +36,7 @@ from slabio.geometry.index import (
 )
 from slabio.parallel.scratch import Scratch
 from slabio.schema import native
+from slabio.structs import replace
 
 
 def _cells(key: Any, length: int) -> Index:

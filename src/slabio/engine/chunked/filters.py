@@ -6,7 +6,6 @@ import io
 import struct
 import zlib
 from abc import ABC, abstractmethod
-from dataclasses import replace
 from typing import Any, ClassVar, TypeAlias
 
 import imagecodecs
@@ -15,7 +14,7 @@ import numpy as np
 from slabio.engine.native import kernels
 from slabio.engine.native.symbols import NO_ISAL, addresses
 from slabio.geometry.index import Array
-from slabio.structs import dataclass
+from slabio.structs import dataclass, replace
 
 Routine: TypeAlias = tuple[Any, ...]
 """The name of a C routine of _kernels.c, and its settings. A None among them rules it out."""

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -24,6 +23,7 @@ from slabio.engine.strided.source import RawSource
 from slabio.geometry.grid import Grid
 from slabio.geometry.index import as_array, compose, is_whole, lengths, whole
 from slabio.parallel.comm import Team
+from slabio.structs import replace
 
 _TOLERATED_AMPLIFICATION = 3.0
 """If the source would be read more often than this, a temporary copy costs less."""

@@ -7,7 +7,6 @@ the variables are put together in memory, and written as one array of whole reco
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -21,7 +20,7 @@ from slabio.geometry.grid import Grid
 from slabio.geometry.index import Array, Indices, Shape, is_whole, lengths, whole
 from slabio.geometry.partition import Partition
 from slabio.schema import Schema, default_dims
-from slabio.structs import dataclass
+from slabio.structs import dataclass, replace
 
 _SHORT = 2**16
 """Variables are put together if their average part of a record has fewer bytes than this."""

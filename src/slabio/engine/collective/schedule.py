@@ -14,7 +14,7 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import field, replace
+from dataclasses import field
 from functools import cached_property, partial
 from typing import Any, NamedTuple, TypeAlias
 
@@ -42,7 +42,7 @@ from slabio.geometry.index import (
 from slabio.geometry.owners import Units, owned_units
 from slabio.geometry.partition import Partition
 from slabio.parallel.comm import Team
-from slabio.structs import dataclass
+from slabio.structs import dataclass, replace
 
 ROUND_BYTES = 32 * 2**20
 """The most bytes of values, encoded or not, that a rank holds in one round."""

@@ -11,7 +11,6 @@ import math
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -45,6 +44,7 @@ from slabio.geometry.partition import Partition
 from slabio.parallel.comm import Team
 from slabio.parallel.exchange import Streams, transfer
 from slabio.parallel.scratch import Scratch
+from slabio.structs import replace
 
 _TAIL_BYTES = 2**19
 """Fewer bytes of a varying track are not worth a schedule, and wait for more."""

@@ -13,7 +13,6 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import replace
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -33,7 +32,7 @@ from slabio.geometry.grid import BlockIndex, Overlap, block_of, outer_of
 from slabio.geometry.index import Array, view
 from slabio.parallel.comm import Team
 from slabio.parallel.scratch import Arena, Scratch
-from slabio.structs import dataclass
+from slabio.structs import dataclass, replace
 
 Progress: TypeAlias = Callable[[int, int], object]
 _Request: TypeAlias = tuple[int, list[BlockIndex], list[int]]

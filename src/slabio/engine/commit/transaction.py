@@ -127,7 +127,6 @@ class Stage(Transaction):
         wait: float | None = None,
     ) -> None:
         self._appends, self._is_brief, self.hosts = appends, brief, hosts
-        self._hosts = hosts
         self._journal = HiddenFolder(os.fspath(path))
         self.path = self._journal.path
         self.update, self.exclusive, self.durable = update, exclusive, durable

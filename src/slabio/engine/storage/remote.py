@@ -13,7 +13,7 @@ import posixpath
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import field, replace
+from dataclasses import field
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 from urllib.parse import quote
@@ -40,7 +40,7 @@ from slabio.errors import FileChangedError, require
 from slabio.geometry.index import Array
 from slabio.lru import LRU
 from slabio.parallel.scratch import Scratch
-from slabio.structs import dataclass
+from slabio.structs import dataclass, replace
 
 if TYPE_CHECKING:
     from slabio.engine.storage.buckets import BucketClient

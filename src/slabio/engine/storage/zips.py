@@ -13,7 +13,7 @@ import zipfile
 from collections import Counter, deque
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import field, replace
+from dataclasses import field
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -26,7 +26,7 @@ from slabio.engine.storage.stores import Opened, PackedStore, opened
 from slabio.errors import FormatError
 from slabio.geometry.index import Array
 from slabio.parallel.scratch import Scratch
-from slabio.structs import dataclass
+from slabio.structs import dataclass, replace
 
 _LOCAL = b"PK\x03\x04"
 """The signature of a member's local header."""

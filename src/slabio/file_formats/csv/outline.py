@@ -10,7 +10,6 @@ import codecs
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import lru_cache
 from itertools import accumulate, compress, pairwise, takewhile
 from typing import Any
@@ -30,7 +29,7 @@ from slabio.file_formats.csv.dialect import (
 )
 from slabio.file_formats.csv.notation import SPREADSHEET_ERROR, date_format, is_number, unguard
 from slabio.file_formats.csv.text import ALIGNED, Text, grammar_of, not_text, unquoted
-from slabio.structs import dataclass
+from slabio.structs import dataclass, replace
 
 SAMPLE = 16 * 2**10
 MAX_NOTES = 2**20

@@ -5,7 +5,7 @@ it finds that the dialect is another, as by a late decimal comma or a column of 
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import field, replace
+from dataclasses import field
 from functools import reduce
 from itertools import accumulate, pairwise
 from operator import or_
@@ -29,7 +29,7 @@ from slabio.geometry.grid import Grid, Span, project, regular_edges
 from slabio.geometry.index import Array, Indices, as_key, take
 from slabio.parallel.scratch import Scratch
 from slabio.schema import Attrs, Schema
-from slabio.structs import dataclass
+from slabio.structs import dataclass, replace
 
 DIMS = ROW, COLUMN = ("row", "column")
 UNITS = "units"

@@ -8,7 +8,6 @@ the chunk needs only a header.
 from __future__ import annotations
 
 import struct
-from dataclasses import replace
 
 import numpy as np
 
@@ -18,6 +17,7 @@ from slabio.engine.stored import ChunkForm
 from slabio.file_formats.encodings import SHUFFLED_BLOCK
 from slabio.geometry.index import Array
 from slabio.parallel.scratch import Arena
+from slabio.structs import replace
 
 _HEADER = struct.Struct("<4B5I")
 """Two versions, flags and item size; the sizes of values, block and frame; the block's extent."""

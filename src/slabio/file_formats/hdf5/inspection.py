@@ -11,7 +11,6 @@ import math
 import posixpath
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
@@ -50,6 +49,7 @@ from slabio.file_formats.hdf5.storage import extent_of, netcdf_padding, storage_
 from slabio.file_formats.hdf5.types import is_user_defined, name_of
 from slabio.lru import LRU
 from slabio.schema import Attrs, Schema, default_dims, group_of, leaf_of, native
+from slabio.structs import replace
 
 if TYPE_CHECKING:
     from slabio.file_formats.hdf5.template import Template

@@ -10,7 +10,6 @@ import itertools
 import math
 import os
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -61,7 +60,7 @@ from slabio.geometry.index import (
 )
 from slabio.parallel.scratch import Arena
 from slabio.schema import Encoding, Schema, default_dims, native
-from slabio.structs import dataclass
+from slabio.structs import dataclass, replace
 
 if TYPE_CHECKING:  # A contiguous dataset is read without importing any codec.
     from slabio.engine.chunked.chunks import ChunkCodec, Stored

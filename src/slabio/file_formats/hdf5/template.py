@@ -11,7 +11,6 @@ differs in any other way than lengths, offsets and `MEANING_ATTRS` is inspected 
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
 
@@ -31,7 +30,7 @@ from slabio.file_formats.hdf5.storage import extent_of, storage_of
 from slabio.geometry.index import Shape
 from slabio.lru import LRU
 from slabio.schema import Schema
-from slabio.structs import dataclass
+from slabio.structs import dataclass, replace
 
 _SCALES = b"DIMENSION_LIST"
 _STRUCTURE = {name.encode() for name in (*REFERRING_ATTRS, "DIMENSION_LABELS")}

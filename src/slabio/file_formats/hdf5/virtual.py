@@ -8,7 +8,6 @@ from __future__ import annotations
 import errno
 import os
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import h5py
@@ -25,7 +24,7 @@ from slabio.file_formats.hdf5.storage import unwritten_value
 from slabio.file_formats.hdf5.types import cell_type
 from slabio.geometry.index import Array, Index, Indices, Shape, as_array, lengths
 from slabio.schema import Schema
-from slabio.structs import dataclass
+from slabio.structs import dataclass, replace
 
 if TYPE_CHECKING:
     from slabio.file_formats.hdf5.sources import LibraryDataset

@@ -10,7 +10,6 @@ import itertools
 import math
 import struct
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, TypeVar
 
@@ -28,7 +27,7 @@ from slabio.file_formats.base import Catalog
 from slabio.file_formats.netcdf import SIGNATURES, starts_as_classic
 from slabio.geometry.index import Array, Shape, c_strides
 from slabio.schema import Encoding, Schema, native
-from slabio.structs import dataclass
+from slabio.structs import dataclass, replace
 
 T = TypeVar("T")
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -33,6 +32,7 @@ from slabio.file_formats.netcdf.classic import (
 from slabio.file_formats.netcdf.model import ClassicModel, check_names
 from slabio.geometry.index import Array, Shape, as_array, lengths
 from slabio.schema import Schema
+from slabio.structs import replace
 
 _PIECE = 2**22
 """The most bytes that are copied or filled with one call."""

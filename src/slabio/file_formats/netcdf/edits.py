@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import replace
 
 import numpy as np
 
@@ -21,6 +20,7 @@ from slabio.file_formats.netcdf.classic_writer import (
 )
 from slabio.file_formats.netcdf.model import ClassicModel, check_name
 from slabio.geometry.index import Array
+from slabio.structs import replace
 
 _SPARE_BYTES = 4096
 """The space that a rewritten file gets after its header, so that later edits fit."""

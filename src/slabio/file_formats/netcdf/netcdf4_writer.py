@@ -8,7 +8,6 @@ from __future__ import annotations
 import itertools
 import posixpath
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import h5py
@@ -52,6 +51,7 @@ from slabio.file_formats.netcdf.model import (
 )
 from slabio.geometry.index import Shape
 from slabio.schema import Attrs, Schema, group_of, leaf_of
+from slabio.structs import replace
 
 _CLASSIC = ClassicModel(
     "netCDF-4 classic model",

@@ -6,7 +6,6 @@ import itertools
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -23,7 +22,7 @@ from slabio.file_formats.pfb.planes import CLM_PLANES, INACTIVE, Planes, clm_pla
 from slabio.file_formats.pfb.reader import Positions, open_field
 from slabio.geometry.index import Array, Index, Indices, Shape, as_array, simplify
 from slabio.schema import Attrs, Schema
-from slabio.structs import dataclass
+from slabio.structs import dataclass, replace
 
 THICKNESS = {"long_name": "layer thickness", "units": "m"}
 _FLOAT = np.dtype(np.float64)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 
@@ -12,7 +11,7 @@ from slabio.engine.source import MemorySource, Source, View
 from slabio.geometry.grid import Grid, regular_edges
 from slabio.geometry.index import Array, Indices, compose, whole
 from slabio.schema import Attrs, Schema
-from slabio.structs import dataclass
+from slabio.structs import dataclass, replace
 
 INACTIVE = np.float64(-3.4028234663852886e38)
 """ParFlow's marker for a cell outside the domain."""

@@ -7,7 +7,6 @@ import math
 import os
 import re
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -40,7 +39,7 @@ from slabio.file_formats.pfb.planes import (
 )
 from slabio.geometry.index import Array, Indices, are_ranges, as_array
 from slabio.schema import Schema
-from slabio.structs import dataclass
+from slabio.structs import dataclass, replace
 
 DIMS = ("z", "y", "x")
 _FLOAT = np.dtype(np.float64)

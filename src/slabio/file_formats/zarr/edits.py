@@ -10,7 +10,6 @@ import errno
 import os
 import shutil
 from collections.abc import Mapping
-from dataclasses import replace
 
 from slabio.engine.storage.files import exists, sync_path, sync_paths
 from slabio.file_formats.edits import Edit, check_deletions
@@ -19,6 +18,7 @@ from slabio.file_formats.zarr.metadata import DIMENSIONS, FILL, describe, marker
 from slabio.file_formats.zarr.nodes import DOCUMENTS, Hierarchy, Json, Node, encoded, join, parents
 from slabio.file_formats.zarr.stages import FolderStage, StoreStage, not_an_array
 from slabio.schema import Attrs
+from slabio.structs import replace
 
 _CANNOT_LINK = (errno.EPERM, errno.EXDEV, errno.EMLINK, errno.ENOSYS, errno.EOPNOTSUPP)
 

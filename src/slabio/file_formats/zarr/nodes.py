@@ -10,7 +10,7 @@ import json
 import math
 import os
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import field, replace
+from dataclasses import field
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -26,7 +26,7 @@ from slabio.errors import FormatError
 from slabio.file_formats.base import FEW_OBJECTS
 from slabio.file_formats.zarr import MARKS
 from slabio.geometry.index import Array
-from slabio.structs import dataclass
+from slabio.structs import dataclass, replace
 
 Json: TypeAlias = dict[str, Any]
 DOCUMENTS = frozenset({*MARKS, ".zattrs", ".zmetadata"})

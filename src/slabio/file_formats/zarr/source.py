@@ -11,7 +11,6 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -35,7 +34,7 @@ from slabio.geometry.grid import BlockIndex, Grid, Overlap, block_of
 from slabio.geometry.index import Array, Indices, as_key, c_strides
 from slabio.parallel.scratch import Arena, Scratch
 from slabio.schema import Schema
-from slabio.structs import dataclass
+from slabio.structs import dataclass, replace
 
 _REQUEST_BYTES = 2 * 2**20
 

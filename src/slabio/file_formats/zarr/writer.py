@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from typing import Any
 
 from slabio.engine.sink import Sink
@@ -20,6 +19,7 @@ from slabio.file_formats.zarr.source import ZarrArray
 from slabio.file_formats.zarr.stages import StoreStage
 from slabio.geometry.grid import Grid
 from slabio.geometry.index import Shape
+from slabio.structs import replace
 
 
 def _is_one_object(change: Change, node: Node) -> bool:

@@ -93,10 +93,9 @@ def test_bytes_follow_the_slab_and_calls_come_in_rounds(mpi, folder, ranks):
         for layers in (4 * ranks, 12 * ranks)
     )
     for operation, counts in large.items():
+        assert counts["read"] <= 1.1 * counts["slab"] + 2**18, operation
         # Units straddle the slabs on the last axis only.
         travels = "split=2" in operation
-        passes = 2 if travels and ranks == 2 else 1  # Two ranks share rows in the page cache.
-        assert counts["read"] <= 1.1 * passes * counts["slab"] + 2**18, operation
         assert counts["sent"] <= 1.1 * counts["slab"] * travels + 2**16, operation
         assert counts["calls"] <= small[operation]["calls"] + 8, operation
         assert "Zarr" in operation or counts["opens"] <= small[operation]["opens"] + 1, operation

@@ -27,7 +27,6 @@ pytestmark = pytest.mark.collective
 @pytest.fixture(autouse=True)
 def small_rounds(monkeypatch):
     monkeypatch.setattr(reading, "ROUND_BYTES", 100_000)
-    monkeypatch.setattr(reading, "_TOLERATED_FROM_CACHE", 1.5)
     monkeypatch.setattr(exchange, "ROUND_BYTES", 70_000)
     monkeypatch.setattr(raw_sink, "_UNIT", 20_000)
     monkeypatch.setattr(ChunkSink, "task_bytes", 1)

@@ -20,8 +20,6 @@ from slabio.parallel.scratch import Scratch
 
 _TOLERATED_AMPLIFICATION = 1.5
 """If the ranks would read the data more often than this, they exchange cells instead."""
-_TOLERATED_FROM_CACHE = 2.5
-"""The same for uncompressed bytes on one host, which all but one rank find in the page cache."""
 _SMALL = 2**16
 """An array of up to this many bytes is never worth an exchange."""
 _TILES_AHEAD = 4
@@ -90,11 +88,8 @@ class SlabRead:
         schema, ranks = self._source.schema, self._team.size
         if ranks == 1 or not self._partition.axes or schema.nbytes <= _SMALL:
             return []
-        source, grain = self._source, self._source.grain()
-        is_plain = schema.chunks is None and source.suits_tiles() and not source.access().requests
-        is_cached = is_plain and self._team.hosts == 1
-        tolerated = _TOLERATED_FROM_CACHE if is_cached else _TOLERATED_AMPLIFICATION
-        if self._partition.grid.amplification(grain) <= tolerated:
+        grain = self._source.grain()
+        if self._partition.grid.amplification(grain) <= _TOLERATED_AMPLIFICATION:
             return []
         nbytes = min(ROUND_BYTES, -(-schema.nbytes // (ranks * per_rank)))
         return list(grain.coarsened(max(nbytes // schema.dtype.itemsize, 1)).boxes())

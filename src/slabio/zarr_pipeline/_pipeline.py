@@ -6,7 +6,7 @@ import asyncio
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
-from dataclasses import field
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from zarr import config
@@ -14,7 +14,6 @@ from zarr.abc.buffer import NDBuffer
 from zarr.storage import StorePath
 
 from slabio.file_formats.zarr.internals import BatchedCodecPipeline
-from slabio.structs import dataclass
 
 T = TypeVar("T")
 

@@ -154,9 +154,9 @@ def growth_row(folder, suffix):
     import slabio
 
     run, seconds = Run(folder / f"long{suffix}", 32, 10_010), []
-    with slabio.Writer(
-        run.path, mode="w", compression="none", durable=False, flush_every=100
-    ) as out:
+    # With a chunk for each step, removing a Zarr store's files would take minutes.
+    options = {"compression": "none", "chunks": {"time": 20} if suffix == ".zarr" else None}
+    with slabio.Writer(run.path, mode="w", durable=False, flush_every=100, **options) as out:
         for step in run.advance():
             start = time.perf_counter()
             out.write(run.fields, at=step)

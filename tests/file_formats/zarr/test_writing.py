@@ -275,6 +275,15 @@ def test_old_data_is_given_up_only_for_synced_data(tmp_path, monkeypatch, chunks
         synced.clear()
 
 
+def test_the_folders_above_a_draft_are_synced(tmp_path, monkeypatch):
+    synced, path = set(), tmp_path / "a.zarr"
+    slabio.save({"g/a": np.ones(2)}, path)
+    monkeypatch.setattr(files, "sync_path", lambda name: synced.add(Path(name)))
+    slabio.save({"g/b": np.ones(2)}, path, mode="a")
+    (draft,) = (name for name in synced if name.name == "b")
+    assert {draft.parent, draft.parent.parent} <= synced
+
+
 def save_version(path, how, number):
     array = step(number, t=1 if how == "region" else number)
     pair = {"v": array, "w": array}

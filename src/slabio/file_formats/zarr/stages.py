@@ -188,7 +188,11 @@ class FolderStage(Stage, StoreStage):
             self._draft_within(*[] if is_new else [group_of(key)]).put(key, data)
         drafts = sorted(self._drafts(), key=lambda draft: (order.get(draft[0], -1), draft[0]))
         if self.needs_sync():
-            sync_paths(self._work, (path for _, top in drafts if top for path in tree_of(top)))
+            tops = [top for _, top in drafts if top]
+            # The list of renames leads to a draft by way of these folders.
+            above = {name for top in tops for name in parents(top[len(self._work) + 1 :])[1:]}
+            folders = [f"{self._work}/{name}" for name in above]
+            sync_paths(self._work, itertools.chain(folders, *map(tree_of, tops)))
         for key, source in drafts:
             self.move(source, self.store.name(key))
 

@@ -143,6 +143,9 @@ for call in (
     lambda: slabio.save(slabio.load("a.npy"), "c.npy"),
     lambda: slabio.save_async([2], "c.npy"),
     lambda: slabio.Writer("c.h5").write({"a": 1}),
+    lambda: slabio.convert("a.npy", "c.npy"),
+    lambda: slabio.index("a.npy", "c.json"),
+    lambda: slabio.edit("own.h5", attrs={"title": "mine"}),
 ):
     with pytest.raises(RuntimeError, match=r"group.WORLD.*slabio.SELF"):
         call()

@@ -42,6 +42,14 @@ def check_sole_writer(comm: Comm) -> None:
         )
 
 
+def comm_of_writers(comm: Any) -> Comm:
+    """`as_comm` for a call that writes a file from other files."""
+    found = as_comm(comm)
+    if comm is None:
+        check_sole_writer(found)
+    return found
+
+
 def world() -> Comm:
     """Return the communicator of all launched ranks, or of this process if there is no launcher.
 

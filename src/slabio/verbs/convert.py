@@ -19,7 +19,7 @@ from slabio.loading.choice import renamed
 from slabio.loading.paths import PathLike, Sources
 from slabio.loading.request import Concat, Decoding, Names, Request, is_file_order
 from slabio.parallel.comm import Team, collective_call
-from slabio.parallel.launch import as_comm
+from slabio.parallel.launch import comm_of_writers
 from slabio.saving.batches import target_of
 from slabio.saving.convert import fitted, payload_of, store_copy
 from slabio.saving.inputs import Payload
@@ -120,7 +120,7 @@ def convert(
     >>> slabio.open("small.nc")["n"]
     <Variable 'n' (dim_0: 2, dim_1: 3) float32>
     """
-    with collective_call("convert", target, as_comm(comm)) as team:
+    with collective_call("convert", target, comm_of_writers(comm)) as team:
 
         def check() -> tuple[Settings, Any]:
             if unsupported not in ("error", "skip"):

@@ -18,7 +18,7 @@ from slabio.loading.paths import PathLike, as_path
 from slabio.loading.request import no_such_variable
 from slabio.parallel import interrupts
 from slabio.parallel.comm import collective_call
-from slabio.parallel.launch import as_comm
+from slabio.parallel.launch import comm_of_writers
 from slabio.saving.target import naming_errors
 from slabio.schema import group_of
 from slabio.structs import dataclass
@@ -73,7 +73,7 @@ def edit(
     >>> slabio.load("mend.nc").name, slabio.load("mend.nc").attrs["units"]
     ('tas', 'K')
     """
-    with collective_call("edit", path, as_comm(comm)) as team:
+    with collective_call("edit", path, comm_of_writers(comm)) as team:
         wish = team.agree(partial(_EditRequest.of, path, name, attrs, rename, drop))
         if team.size > 1:
             team.same(lambda: {key: summary(value) for key, value in vars(wish).items()})

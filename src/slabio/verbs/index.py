@@ -10,7 +10,7 @@ from slabio.loading.catalogs import agree_on, warn
 from slabio.loading.paths import PathLike, Sources, as_path
 from slabio.loading.request import Concat, Decoding, Names, Request
 from slabio.parallel.comm import collective_call
-from slabio.parallel.launch import as_comm
+from slabio.parallel.launch import comm_of_writers
 from slabio.structs import replace
 
 
@@ -73,7 +73,7 @@ def index(
         return replace(request, companions=request.name is not None, target=path)
 
     skip = unsupported == "skip"
-    with collective_call("index", target, as_comm(comm)) as team:
+    with collective_call("index", target, comm_of_writers(comm)) as team:
         path = team.agree(partial(as_path, target))
         request = agree_on(team, make, target=path, mode=mode, unsupported=unsupported)
         team.from_root(partial(check_target, path, mode == "x"))

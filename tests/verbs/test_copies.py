@@ -745,6 +745,44 @@ def test_a_merge_keeps_the_attribute_types_of_every_file(tmp_path, options):
             assert file[name].dims[0][0] == file["time"]
 
 
+def test_a_merge_keeps_the_attribute_types_of_groups_that_the_first_file_lacks(tmp_path):
+    for name in "uv":
+        with h5py.File(tmp_path / f"{name}.h5", "w") as file:
+            file[f"{name}/zone/values"] = [1.0]
+            file[name].attrs["label"] = np.array(b"Base", "S33")
+            file[f"{name}/zone"].attrs["main"] = file[f"{name}/zone/values"].ref
+    slabio.convert([tmp_path / "u.h5", tmp_path / "v.h5"], tmp_path / "b.h5")
+    with h5py.File(tmp_path / "b.h5") as file:
+        for name in "uv":
+            assert file[name].attrs.get_id("label").dtype == "S33"
+            assert file[file[f"{name}/zone"].attrs["main"]] == file[f"{name}/zone/values"]
+
+
+@pytest.mark.parametrize(("name", "kind"), [(b"caf\xe9", h5t.STD_I32LE), (b"odd", h5t.UNIX_D32LE)])
+def test_an_unreadable_dataset_among_many_is_copied(tmp_path, name, kind):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        add_many(file)
+        h5d.create(file.id, name, kind, h5s.create_simple((2,)))
+    with pytest.warns(UserWarning, match="left out of the variables"):
+        slabio.convert(tmp_path / "a.h5", tmp_path / "b.h5")
+    with h5py.File(tmp_path / "a.h5") as source, h5py.File(tmp_path / "b.h5") as copy:
+        assert h5d.open(copy.id, name).get_type() == kind
+        assert list(copy["many"]) == list(source["many"])
+
+
+@pytest.mark.parametrize(("dtype", "fill"), [("f4", 0), ("f8", 7), ("i4", -1)])
+def test_a_sparse_dataset_stays_sparse_in_zarr(tmp_path, dtype, fill):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        for name, rows in (("sparse", 1), ("full", 40)):
+            file.create_dataset(name, (40, 5), dtype, chunks=(2, 5), fillvalue=fill)[:rows] = 1
+        expected = file["sparse"][...]
+    slabio.convert(tmp_path / "a.h5", target := tmp_path / "a.zarr")
+    assert [chunk.name for chunk in (target / "sparse/c").iterdir()] == ["0"]
+    np.testing.assert_equal(zarr.open(target)["full"].fill_value, np.nan if "f" in dtype else 0)
+    for values in (slabio.load(target, "sparse").local, xr.open_zarr(target, chunks=None).sparse):
+        np.testing.assert_array_equal(values, expected, strict=True)
+
+
 def test_an_attribute_whose_name_is_not_utf8_is_copied(tmp_path):
     with h5py.File(tmp_path / "a.h5", "w") as file:
         file.create_dataset("v", data=[1]).attrs[b"caf\xe9"] = 2

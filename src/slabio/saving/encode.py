@@ -226,6 +226,8 @@ def new_variable(
     marker = schema.attrs.get("_FillValue")
     fill = marker if schema.dtype.kind in "iuf" and np.isscalar(marker) else None
     is_as_it_was = schema.dtype == item.schema.dtype and settings.fill_value is None
+    if marker is None and is_as_it_was and inherits and _stays_sparse(item, call, format, existing):
+        fill = item.schema.fill_value
     schema = replace(
         stored(schema, inherits=inherits),
         fill_value=asked.value if isinstance(asked := settings.fill_value, UnmarkedFill) else fill,
@@ -244,6 +246,18 @@ def new_variable(
     if item.holds_default is False and is_as_it_was and not schema.unlimited:
         filling = replace(filling, reserved=())  # The survey has seen all values.
     return schema, replace(conversion, filling=filling)
+
+
+def _stays_sparse(item: Item, call: Settings, format: Format, existing: Catalog | None) -> bool:
+    """Tell whether a copy takes the fill value of a source that lacks most of its chunks.
+
+    In netCDF and in version 2 of Zarr that value would come to mean missing.
+    """
+    is_old_zarr = 2 in (call.options.get("zarr_format"), existing and existing.version)
+    if format.has_netcdf_types or is_old_zarr or item.schema.dtype.kind not in "iufc":
+        return False
+    is_sparse = getattr(item.data, "is_sparse", bool)
+    return item.schema.implied_fill is None and is_sparse()
 
 
 def _keeps_type(item: Item, settings: Settings, format: Format, existing: Catalog | None) -> bool:

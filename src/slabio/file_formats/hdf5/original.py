@@ -99,28 +99,28 @@ def put_in_order(group: h5g.GroupID, ranks: Mapping[bytes, int]) -> None:
 def divide(file: File) -> tuple[list[str], dict[str, int]]:
     """Return the variables that a plain copy must plan, and the bytes of each other dataset.
 
-    Those are the small ones of plain types. Both are empty if the file is damaged, has external
-    links or gives an object two names, since only an inspection can deal with these.
+    Those are the small ones of plain types. Both are empty if the file has an object that cannot be
+    read, an external link or two names for one object, which only an inspection can deal with.
     """
-    planned, sizes, seen = list[str](), dict[str, int](), set[int]()
+    planned, sizes, links = list[str](), dict[str, int](), dict[int, bytes]()
 
-    def sort(link: bytes, info: h5l.LinkInfo) -> bool | None:  # True ends the visit.
+    def note(link: bytes, info: h5l.LinkInfo) -> bool | None:
+        """True ends the visit. It must not raise, since h5py would make that a `SystemError`."""
         if info.type != h5l.TYPE_HARD:
             return info.type != h5l.TYPE_SOFT or None
-        if info.u in seen or link.count(b"/") >= DEEPEST_WALK:
-            return True
-        seen.add(info.u)
-        name, found = link.decode(), h5o.open(root, link)
-        if isinstance(found, h5d.DatasetID):
-            if (nbytes := _size_if_small(found)) is not None:
-                sizes[name] = nbytes
-            else:
-                planned.append(_variable_name(name))
-        return None
+        return links.setdefault(info.u, link) != link or link.count(b"/") >= DEEPEST_WALK or None
 
     with suppress(FormatError), opened_file(file) as (h5, _):
         file.check()
-        if not (is_live(h5) or (root := h5.id).links.visit(sort, info=True)):
+        if not (is_live(h5) or (root := h5.id).links.visit(note, info=True)):
+            for link in links.values():
+                name, found = link.decode(), h5o.open(root, link)
+                if not isinstance(found, h5d.DatasetID):
+                    continue
+                if (nbytes := _size_if_small(found)) is not None:
+                    sizes[name] = nbytes
+                else:
+                    planned.append(_variable_name(name))
             return planned, sizes
     return [], {}
 
@@ -198,12 +198,20 @@ class Original:
             return None
         if (model := self._dataset(stored)) is not None or name not in self._origin.homes:
             return model
-        if (home := self._origin.homes[name]) not in self._others:
+        found = self._in_other(self._origin.homes[name], stored)
+        return found if isinstance(found, h5py.Dataset) else None
+
+    def merged_group(self, name: str) -> h5py.Group | None:
+        """Return a group that the first file of a merge lacks, from the next file that has it."""
+        found = (self._in_other(home, name) for home in dict.fromkeys(self._origin.homes.values()))
+        return next((group for group in found if isinstance(group, h5py.Group)), None)
+
+    def _in_other(self, home: File, name: str) -> Any:
+        if home not in self._others:
             self._others[home] = None
             with suppress(FormatError):  # It is a classic file.
                 self._others[home] = self._stack.enter_context(opened_file(home))[0]
-        found = h5.get(stored) if (h5 := self._others[home]) else None
-        return found if isinstance(found, h5py.Dataset) else None
+        return h5.get(name) if (h5 := self._others[home]) else None
 
     def _dataset(self, name: str) -> h5py.Dataset | None:
         if name not in self._models:

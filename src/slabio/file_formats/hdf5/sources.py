@@ -211,6 +211,10 @@ class ChunkedDataset(Source):
         assert self.index is not None
         return self.index.entries
 
+    def is_sparse(self) -> bool:
+        """Tell whether most of the chunks are absent."""
+        return bool(2 * (self._table().shape[1] - 1) < math.prod(self.grain().counts))
+
     def list_chunks(self, dataset: h5py.h5d.DatasetID) -> None:
         """Keep the whole index for all later reads."""
         found = all_chunks(dataset)

@@ -103,7 +103,10 @@ class Hdf5Writer(FileWriter):
             self._editor.overlay.file.write(self.original.user_block, 0)
             created, groups = self.original.lay_out(self.h5, self._create, self._write_attrs)
         for name, attrs in groups.items():
-            self._write_attrs(self.group(name), attrs)
+            if self.original is not None and (model := self.original.merged_group(name)):
+                self.original.copy_attrs(model.id, self.group(name).id, attrs, False)
+            else:
+                self._write_attrs(self.group(name), attrs)
         self.define(created)
         if self.original is not None:
             self.original.finish()

@@ -268,3 +268,13 @@ def test_flags_that_mean_something_else_in_the_file_are_refused(tmp_path, update
         ValueError, match=r"'sea land'.* in the file, but the data has .*'land sea'"
     ):
         slabio.save(flags("land sea"), path, "mask", **update)
+
+
+def test_an_automatic_region_refuses_a_repeated_label(tmp_path):
+    def along(values, x):
+        return slabio.distribute(np.array(values), dims=("x",), coords={"x": x})
+
+    slabio.save(along([1.0, 2.0], [0.1, 0.2]), path := tmp_path / "a.nc", "v")
+    with pytest.raises(ValueError, match="a value twice in the data"):
+        slabio.save(along([5.0, 6.0], [0.1, 0.1]), path, "v", region="auto")
+    assert slabio.load(path, "v").local.tolist() == [1, 2]

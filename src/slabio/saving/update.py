@@ -624,6 +624,8 @@ def _resolved_region(
                 f"{what} has the value {values.flat[wrong.argmax()]} in the data, and must have it "
                 f"exactly once in the file, where it runs from {' to '.join(map(str, ends))}"
             )
+        if len(np.unique(first)) < np.size(first):
+            raise ValueError(f"{what} has a value twice in the data, and one cell for both")
         return order[first] if values.ndim else int(order[first])
 
     return {

@@ -21,6 +21,7 @@ from hypothesis import strategies as st
 
 import slabio
 from slabio.cli import main
+from slabio.engine.commit.recovery import HiddenFolder
 from slabio.file_formats.hdf5 import inspection
 from tests.counting import io_counters
 from tests.file_formats.hdf5 import drawn
@@ -781,6 +782,16 @@ def test_a_sparse_dataset_stays_sparse_in_zarr(tmp_path, dtype, fill):
     np.testing.assert_equal(zarr.open(target)["full"].fill_value, np.nan if "f" in dtype else 0)
     for values in (slabio.load(target, "sparse").local, xr.open_zarr(target, chunks=None).sparse):
         np.testing.assert_array_equal(values, expected, strict=True)
+
+
+def test_a_copy_of_small_datasets_does_not_keep_other_writers_waiting(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        add_many(file)
+    locked, hidden = [], HiddenFolder(str(tmp_path / "b.h5"))
+    slabio.convert(
+        tmp_path / "a.h5", hidden.path, progress=lambda *_: locked.append(hidden.is_written())
+    )
+    assert set(locked) == {False}
 
 
 def test_an_attribute_whose_name_is_not_utf8_is_copied(tmp_path):

@@ -238,6 +238,8 @@ class Target:
 
 def _is_small(payload: Payload) -> bool:
     """Tell whether the values lie in memory, and take only milliseconds to write."""
+    if payload.origin is not None:  # HDF5 may copy any number of datasets beside the items.
+        return False
     items = payload.items.values()
     return all(i.local is not None for i in items) and sum(i.schema.nbytes for i in items) <= 2**25
 

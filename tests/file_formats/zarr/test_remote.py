@@ -401,3 +401,16 @@ def test_a_broken_answer_is_retried_and_never_a_missing_chunk(web, shards, fault
     faults = iter([fault] * 99)
     with pytest.raises(OSError, match=r"a\.zarr/c/0/1"):
         slabio.load(url, storage_options=IMPATIENT)
+
+
+@pytest.mark.parametrize("name", ["a.zarr", "a.zarr/run"])
+def test_a_writer_goes_on_in_the_store_that_it_has_made_or_replaced(bucket, name):
+    url = bucket.url(name)
+    if "/" in name:
+        slabio.save({"other": VALUES}, bucket.url("a.zarr"))
+    for steps in (VALUES[:5], VALUES[3:]):
+        with slabio.Writer(url, mode="w", flush_every=1, chunks={"time": 2}) as out:
+            for count, step in enumerate(steps, 1):
+                out.write({"v": step})
+                assert_same(zarr.open_group(bucket.store(name), mode="r")["v"][:], steps[:count])
+    assert not any(".slabio" in key for key, _ in Remote.at(url, None).objects(""))

@@ -273,6 +273,40 @@ def test_a_captured_value_counts_as_code_but_a_counter_does_not(path, factors):
         study(factors[1], 0)
 
 
+def test_a_captured_list_counts_as_code_unless_the_function_changes_it(path):
+    seen, last, calls = [], [0], [0]
+
+    def study(coefficients):
+        def model(x):
+            seen.append(x)
+            [last.insert(0, x) for _ in range(2)]
+            calls[0] += 1
+            return {"y": coefficients[0] * x + coefficients[1]}
+
+        return Cache(path).memoize(model)(2)["y"]
+
+    assert study([1, 2]) == study([1, 2]) == 4
+    assert seen == [2]
+    with pytest.raises(ValueError, match="a value that it captures"):
+        study([3, 4])
+
+
+@pytest.mark.parametrize("group", [list, tuple])
+def test_captured_arrays_on_disk_are_not_read_to_identify_a_function(path, tmp_path, group):
+    class Lazy:
+        def __array__(self, *args, **kwargs):
+            pytest.fail("it was read")
+
+    lazy, mapped = group([Lazy()]), np.memmap(tmp_path / "map", "f8", "w+", shape=2)
+
+    def model(x):
+        return {"y": len(lazy) + mapped[x]}
+
+    assert Cache(path).memoize(model)(0) == {"y": 1}
+    mapped[1] = 5
+    assert Cache(path).memoize(model)(1) == {"y": 6}
+
+
 def test_an_empty_node_takes_an_edit_but_then_no_result_of_the_old_code(path, tmp_path):
     cache, file = Cache(path), tmp_path / "a.py"
     old = model_in(file, "return {'y': meanwhile()}")

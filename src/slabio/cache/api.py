@@ -186,8 +186,8 @@ class Cache:
         ------
         ValueError
             If the node belongs to another function, or has results from before an edit to this
-            one's own code or to a number, string or array that it captures as a closure. Changes to
-            the globals and functions that it uses are not seen.
+            one's own code or to a number, string, list or array that it captures as a closure.
+            Changes to the globals, functions and other objects that it uses are not seen.
 
         Examples
         --------

@@ -20,9 +20,12 @@ from pathlib import PurePath
 from types import CodeType
 from typing import Any, NamedTuple
 
+import numpy as np
 from xxhash import xxh3_64_hexdigest
 
 from slabio.cache.values import freeze
+
+_CHANGE_A_LIST = {"LOAD_ATTR", "LOAD_METHOD", "STORE_SUBSCR", "STORE_SLICE", "DELETE_SUBSCR"}
 
 
 class Function(NamedTuple):
@@ -102,18 +105,37 @@ def _constants(items: Sequence[Any]) -> list[Any]:
 
 
 def _captured(function: Any) -> list[Any]:
-    """Return the numbers, strings and arrays that a closure reads from its enclosing function."""
+    """Return the numbers, strings, lists and arrays that a closure reads from its enclosing scope.
+
+    A name that it sets and a list that it may change are left out: they keep count of its calls.
+    """
     found: list[Any] = []
     for place, cell in enumerate(getattr(function, "__closure__", None) or ()):
-        written = ("STORE_DEREF", function.__code__.co_freevars[place]) in _operand(
-            function.__code__
-        )
-        with suppress(TypeError, ValueError):  # The cell is empty, or holds another object.
-            # A list is left out, like a name that the function sets: such keep count of its calls.
-            if not written and not isinstance(cell.cell_contents, list):
+        uses = _uses(function.__code__, function.__code__.co_freevars[place])
+        # The cell may be empty, or hold what is no array, such as a list that contains itself.
+        with suppress(TypeError, ValueError, RecursionError):
+            is_log = isinstance(cell.cell_contents, list) and uses & _CHANGE_A_LIST
+            if not (is_log or "STORE_DEREF" in uses) and _is_in_memory(cell.cell_contents):
                 *form, data = freeze(cell.cell_contents)
                 found.append((*form, xxh3_64_hexdigest(data)))
     return found
+
+
+def _is_in_memory(item: Any) -> bool:
+    """Tell a plain value from a memory map or a list of lazy arrays, which `freeze` would read."""
+    if isinstance(item, list | tuple):
+        return all(map(_is_in_memory, item))
+    return np.isscalar(item) or type(item) in (np.ndarray, np.matrix) or hasattr(item, "tocsr")
+
+
+def _uses(code: CodeType, name: str) -> set[str]:
+    """Return the instructions for all expressions that start with the captured variable `name`."""
+    ops = [(op, op.positions and op.positions[::2]) for op in dis.get_instructions(code)]
+    starts = {start for op, start in ops if op.opname.endswith("_DEREF") and op.argval == name}
+    inner = [c for c in code.co_consts if isinstance(c, CodeType) and name in c.co_freevars]
+    return {op.opname for op, start in ops if start in starts}.union(
+        *(_uses(c, name) for c in inner)
+    )
 
 
 def _marks(code: CodeType | None) -> dict[str, Any]:

@@ -5,6 +5,7 @@ import gc
 import os
 import sys
 import tracemalloc
+import weakref
 
 import numpy as np
 import pytest
@@ -218,3 +219,15 @@ def test_without_threads_in_mpi_all_is_written_in_the_foreground_with_one_warnin
     result = mpi(2, "-W", "always", "-c", f"{SOLVER}\n{ending}", tmp_path / "a.nc", "funneled")
     assert result.stderr.count("without MPI_THREAD_MULTIPLE") == 2  # Once on each rank.
     assert_steps(tmp_path / "a.nc", range(4))
+
+
+@pytest.mark.parametrize("background", [False, True])
+@pytest.mark.parametrize("as_data", [lambda values: values, lambda values: {"v": values}])
+def test_a_writer_keeps_no_reference_to_a_step(tmp_path, as_data, background):
+    with slabio.Writer(tmp_path / "a.nc", background=background, comm=slabio.SELF) as out:
+        for _ in range(4):
+            step = weakref.ref(values := np.ones((1200, 1200)))
+            out.write(as_data(values))
+            del values
+            gc.collect()
+            assert step() is None

@@ -186,8 +186,10 @@ class Signature:
         A solver passes a dict of arrays with the same names and labels at every step, and making
         items of them would cost more than the rest of a small step.
         """
+        if type(data) is not dict or self._varies:
+            return
         entries, labels = {}, dict(payload.items)
-        for key, value in data.items() if type(data) is dict and not self._varies else ():
+        for key, value in data.items():
             item = labels.pop(name := name_in(group, key), None)
             if (traits := _traits_of(value)) is None or item is None or item.is_label:
                 return

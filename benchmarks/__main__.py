@@ -47,18 +47,19 @@ def main():
     arguments = parser.parse_args()
     if unknown := sorted(set(arguments.modules) - set(MODULES)):
         parser.error(f"there is no module {unknown[0]}; choose from {', '.join(MODULES)}")
-    rows = []
+    modules = {name: [] for name in arguments.modules or MODULES}
     print(report.HEADER, flush=True)
-    for name in arguments.modules or MODULES:
+    for name, found in modules.items():
         with tempfile.TemporaryDirectory(prefix="slabio-bench-", dir=arguments.folder) as folder:
             for row in importlib.import_module(f"benchmarks.{name}").rows(Path(folder)):
                 print(report.line(row), flush=True)
-                rows.append(row)
+                found.append(row)
+    rows = [row for found in modules.values() for row in found]
     arguments.out.mkdir(parents=True, exist_ok=True)
     (arguments.out / "bench.json").write_text(json.dumps([asdict(row) for row in rows], indent=1))
     (arguments.out / "bench.md").write_text("\n".join([report.HEADER, *map(report.line, rows), ""]))
-    report.draw(rows, arguments.out / "bench.png")
-    print(f"\nThe table and the chart are in {arguments.out}/")
+    report.draw(modules, arguments.out / "bench.png")
+    print(f"\n{report.summary(rows)}\nThe table and the chart are in {arguments.out}/")
 
 
 main()

@@ -1,5 +1,7 @@
 """The table and the chart."""
 
+import statistics
+
 from benchmarks.harness import MIB
 
 HEADER = (
@@ -31,21 +33,36 @@ def line(row):
     return "| " + " | ".join(cells) + " |"
 
 
-def draw(rows, path):
+def against_peers(rows):
+    """Return the ratios of those rows whose peer is another library or tool."""
+    own = ("the same", "the fastest in each", "slabio", "one bulk", "without it")
+    return [row.ratio for row in rows if row.ratio and not row.peer.startswith(own)]
+
+
+def summary(rows):
+    if not (ratios := against_peers(rows)):
+        return ""
+    return (
+        f"Of the {len(ratios)} rows with a peer, {sum(ratio < 1 for ratio in ratios)} are lost. "
+        f"Their geometric mean is {_times(statistics.geometric_mean(ratios))}, and their median "
+        f"{_times(statistics.median(ratios))}."
+    )
+
+
+def draw(modules, path):
+    """Draw a dot for each row with a peer. `modules` has the rows by the name of their module."""
     from matplotlib.figure import Figure
 
-    rows = [row for row in rows if row.ratio][::-1]
-    figure = Figure(figsize=(10, 1.2 + 0.21 * len(rows)), layout="constrained")
+    found = {name: ratios for name, rows in modules.items() if (ratios := against_peers(rows))}
+    figure = Figure(figsize=(9, 1.2 + 0.26 * len(found)), layout="constrained")
     axes = figure.add_subplot()
-    colours = ["#d1731f" if row.ratio < 1 else "#2a6fb0" for row in rows]
-    positions = range(len(rows))
-    axes.barh(positions, [row.ratio - 1 for row in rows], left=1, color=colours)
-    for at, row in enumerate(rows):
-        end = 1.06 * max(row.ratio, 1)
-        axes.text(end, at, f"{_times(row.ratio)} {row.peer}", fontsize=7, va="center")
-    axes.set_yticks(positions, [row.name for row in rows], fontsize=8)
+    for at, ratios in enumerate(found.values()):
+        colours = ["#d1731f" if ratio < 1 else "#2a6fb0" for ratio in ratios]
+        axes.scatter(ratios, [at] * len(ratios), s=22, c=colours, alpha=0.7, linewidths=0)
+    axes.set_yticks(range(len(found)), list(found))
+    axes.invert_yaxis()
     axes.axvline(1, color="grey", linewidth=0.8)
-    ratios = [1, *(row.ratio for row in rows)]
-    axes.set(xscale="log", ylim=(-1, len(rows)), xlim=(min(ratios) / 2, 4 * max(ratios)))
-    axes.set_xlabel("speed relative to the fastest peer (orange: slabio is slower)")
+    axes.grid(axis="y", linewidth=0.3)
+    axes.set(xscale="log", xlabel="speed relative to the fastest peer (orange: slabio is slower)")
+    axes.xaxis.set_major_formatter(lambda ratio, _: _times(ratio))
     figure.savefig(path, dpi=110)

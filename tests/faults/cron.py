@@ -35,7 +35,7 @@ def contents(target):
 def steps_in(target):
     try:
         return len(slabio.open(target)["time"])
-    except FileNotFoundError:
+    except (FileNotFoundError, KeyError):  # On S3 a first commit shows its arrays one by one.
         return 0
 
 

@@ -1,9 +1,11 @@
 """Stores on S3 and on a web server, for load, save and the pipeline."""
 
+import itertools
 import json
 import re
 import shutil
 import threading
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -414,3 +416,43 @@ def test_a_writer_goes_on_in_the_store_that_it_has_made_or_replaced(bucket, name
                 out.write({"v": step})
                 assert_same(zarr.open_group(bucket.store(name), mode="r")["v"][:], steps[:count])
     assert not any(".slabio" in key for key, _ in Remote.at(url, None).objects(""))
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("version", [2, 3])
+@pytest.mark.parametrize("is_first", [True, False])
+def test_an_append_that_dies_at_any_request_ends_the_same_when_run_again(
+    bucket, monkeypatch, version, is_first
+):
+    def append(name, steps):
+        data = labelled(np.tile(VALUES[:1], (steps, 1)))
+        options = {"append": "t", "duplicates": "first", "zarr_format": version}
+        slabio.save({"u": data, "v": data}, bucket.url(name), chunks={"t": 2}, **options)
+
+    def objects(name):
+        found = bucket.listing().items()
+        return {key.partition("/")[2]: tag for key, tag in found if key.startswith(f"{name}/")}
+
+    def mortal(real):
+        def request(self, *arguments):
+            if arguments[0] and next(requests) >= last:
+                raise OSError("unplugged")
+            return real(self, *arguments)
+
+        return request
+
+    for steps in [4] if is_first else [2, 4]:
+        append("spared.zarr", steps)
+    for last in itertools.count():
+        name, requests = f"{last}.zarr", itertools.count()
+        if not is_first:
+            append(name, 2)
+        with monkeypatch.context() as patch, suppress(OSError):
+            for method in ("put", "remove_all"):
+                patch.setattr(Remote, method, mortal(getattr(Remote, method)))
+            append(name, 4)
+        if next(requests) <= last:
+            break
+        append(name, 4)
+        assert objects(name) == objects("spared.zarr"), last
+    assert last > 6

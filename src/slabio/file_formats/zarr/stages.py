@@ -26,7 +26,7 @@ from slabio.engine.storage.remote import Remote
 from slabio.engine.storage.stores import Store
 from slabio.engine.storage.urls import StoreUrl, is_url
 from slabio.engine.threads import run
-from slabio.file_formats.zarr import MARKS, is_node
+from slabio.file_formats.zarr import MARKS, is_node, pending
 from slabio.file_formats.zarr.bridge import Bridge, adopt
 from slabio.file_formats.zarr.nodes import (
     DOCUMENTS,
@@ -36,6 +36,7 @@ from slabio.file_formats.zarr.nodes import (
     encoded,
     join,
     parents,
+    read_document,
     together,
 )
 from slabio.geometry.index import Array
@@ -217,7 +218,6 @@ class FolderStage(Stage, StoreStage):
                 yield from self._drafts_at(join(key, name), f"{path}/{name}")
 
 
-_WORK = ".slabio-"
 _NOTHING = np.empty(0, np.uint8)
 
 
@@ -252,12 +252,20 @@ class RemoteStage(StoreStage):
     store: Remote
 
     def __init__(
-        self, url: str, options: Any, *, update: bool, exclusive: bool, **_: object
+        self,
+        url: str,
+        options: Any,
+        *,
+        update: bool,
+        exclusive: bool,
+        appends: bool = False,
+        **_: object,
     ) -> None:
         self._node = Remote.at(url, options)
         if self._node.is_web:
             raise ValueError(f"{url} cannot be written over HTTP; save to an s3:// URL")
         self.path, self.update, self.exclusive = url, update, exclusive
+        self._appends, self._notes = appends, list[str]()
         self._added: list[str] = []
         self._is_marked = self._replaces = self._holds_only_copy = False
         self._waiting: _Waiting | None = None
@@ -266,15 +274,18 @@ class RemoteStage(StoreStage):
 
     def __enter__(self) -> Self:
         node = self._node
-        (store, self.prefix), self._exists, self._is_blank = together(
+        (store, self.prefix), self._exists, self._is_blank, note = together(
             node,
             [
                 partial(enclosing, node),
                 partial(_is_node, node, ""),
                 lambda: not self.update and _is_empty(node, ""),
+                lambda: self._appends and self.update and read_document(node, pending.NOTE),
             ],
         )
-        self.store, self._work = store, join(self.prefix, _WORK + os.urandom(6).hex())
+        self.store, self._work = store, join(self.prefix, pending.WORK + os.urandom(6).hex())
+        if note and self._exists:
+            pending.complete(store, join(self.prefix, pending.NOTE), note)
         if (self.update or self.exclusive) and not (self._exists or self._is_blank):
             self._finish_interrupted()
         if self.exclusive and self._exists:
@@ -286,7 +297,7 @@ class RemoteStage(StoreStage):
 
     def _other_work(self) -> list[str]:
         """The work folders that interrupted saves left."""
-        names = [name for name in self.store.children(self.prefix) if name.startswith(_WORK)]
+        names = [name for name in self.store.children(self.prefix) if name.startswith(pending.WORK)]
         return [work for name in names if (work := join(self.prefix, name)) != self._work]
 
     def _finish_interrupted(self) -> None:
@@ -347,7 +358,14 @@ class RemoteStage(StoreStage):
                 waiting = self._waiting_in(self._work) if None in written else waiting
                 self._left = [f"{self._work}/new/{key}" for key in waiting]
                 self._install(self._work, waiting, replaces=self._replaces)
+            if self._appends:
+                note, key = (
+                    pending.note_of(self._documents, self._work),
+                    join(self.prefix, pending.NOTE),
+                )
+                self.store.put(key, encoded(note))
             self._put_documents(self.store, "")
+            self._notes = [key] if self._appends else []
         except OSError as error:
             if self._replaces:
                 copy = self.store.name(join(self._work, "new", self.prefix))
@@ -400,8 +418,9 @@ class RemoteStage(StoreStage):
                 left = self._left or []
                 if self._waiting is not None and self._left is None:
                     left = [key for key, _ in self.store.objects(self._work)]
-                self._remove([*left, *[f"{self._work}/begun"] * self._is_marked])
+                self._remove([*left, *[f"{self._work}/begun"] * self._is_marked, *self._notes])
         self._added, self._left, self._waiting, self._is_marked = [], None, None, False
+        self._notes = []
 
 
 def _is_node(store: Remote, name: str) -> bool:

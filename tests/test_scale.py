@@ -98,7 +98,8 @@ def test_bytes_follow_the_slab_and_calls_come_in_rounds(mpi, folder, ranks):
         travels = "split=2" in operation
         assert counts["sent"] <= 1.1 * counts["slab"] * travels + 2**16, operation
         assert counts["calls"] <= small[operation]["calls"] + 8, operation
-        assert "Zarr" in operation or counts["opens"] <= small[operation]["opens"] + 1, operation
+        # A save of over 32 MiB gives up the lock meanwhile, which takes up to four more opens.
+        assert "Zarr" in operation or counts["opens"] <= small[operation]["opens"] + 4, operation
 
 
 @pytest.mark.parametrize("storage", scale.STORAGE)

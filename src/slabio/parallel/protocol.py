@@ -254,7 +254,12 @@ class ParallelTeam(Team, ABC):
         received = pickled if self.rank == failed else bytearray(int(size[0]))
         self._broadcast(received, failed)
         failure: Failure = pickle.loads(received)
-        raise agreed(failure.rebuild()) from error
+        try:
+            raise agreed(failure.rebuild()) from error
+        finally:
+            # The error's traceback leads back to this frame. In a cycle, the failed work's files
+            # and arrays would stay until the garbage collector runs.
+            del error
 
     def _broadcast(self, data: bytes | bytearray, root: int) -> None:
         view = memoryview(data)

@@ -194,7 +194,7 @@ def _writes(file: h5f.FileID, path: str) -> bool:
 
 def _open(path: str) -> h5py.File:
     try:
-        return h5py.File(h5f.open(os.fsencode(path), h5f.ACC_RDONLY))  # Half the cost of "r".
+        identifier = h5f.open(os.fsencode(path), h5f.ACC_RDONLY)  # Half the cost of mode "r".
     except BlockingIOError:
         raise
     except OSError as error:
@@ -202,6 +202,11 @@ def _open(path: str) -> h5py.File:
             for settings in _OTHER_SETTINGS:
                 with suppress(OSError):
                     return h5py.File(path, "r", **settings)
+        raise
+    try:
+        return h5py.File(identifier)
+    except BaseException:
+        identifier.close()  # The traceback would keep the file open, and so locked.
         raise
 
 

@@ -97,6 +97,18 @@ def test_real_fields_stay_near_zlibs_size(data, file, name, chunks):
 
 
 @needs_kernel
+@pytest.mark.parametrize("cells", [2880, 5480, 7500])
+def test_small_chunks_of_rounded_doubles_and_of_resampled_floats_stay_near_zlibs_size(cells):
+    random = np.random.default_rng(cells)
+    for _ in range(30):
+        rounded = random.uniform(256, 512, cells).round(1)
+        resampled = random.normal(280, 5, cells // 4).astype("f4").repeat(4)
+        resampled[: cells // 5] = 0
+        for values in rounded, resampled:
+            assert len(encoded(values)) <= 1.03 * len(zlib.compress(shuffled(values), 4))
+
+
+@needs_kernel
 def test_no_real_field_is_3_percent_larger_than_zlib_makes_it(data, tmp_path):
     growths = []
     for values in archived(data):

@@ -25,7 +25,6 @@
 #define BEST_RATIO (1 / 1032.0) /* Two bits for each match of 258 bytes. */
 #define ANCHOR 0x5B
 #define ANCHOR_BITS 10
-#define TRIED_PLANE 65536   /* An eighth of a shorter plane says too little about the encoders. */
 #define LONGEST_PIECE 32768 /* A trial takes two pieces of a plane. */
 #define TRUST 0.8           /* Short pieces have fewer matches to miss, and so flatter ISA-L. */
 #define LAZY_LEVEL 5
@@ -158,9 +157,13 @@ static Survey survey(const uint8_t *plane, size_t size, const uint8_t **seen)
     bool is_filled = rest > 0.2 && rest < 0.97 && 255 * rest_equal < 1.3 * rest_pairs;
     if (found.entropy > 0.75 || is_filled)
         found.repeats = repeated_share(plane, size, ANCHOR, 4, seen);
+    /* Runs of other values than the commonest, as resampling leaves, may all lack an anchor. */
+    twins /= (double)stretches * SAMPLES;
+    double in_runs = twins - (1 - rest) - 0.5 * rest;
+    if (in_runs > found.repeats && (found.entropy > 0.75 || is_filled)) found.repeats = in_runs;
     found.saving = (chi_square > 0 ? chi_square / 11 : 0) + 0.7 * found.repeats;
     /* Neighbours that are equal more often than by chance form runs, which deflate shortens. */
-    bool has_runs = twins / (double)stretches / SAMPLES > 1.15 * chance + 0.03;
+    bool has_runs = twins > 1.15 * chance + 0.03;
     if (is_filled && found.repeats < 0.05)
         found.forecast = found.noise =
             rest * (1 - (255 * rest_equal / rest_pairs - 1) / 11 - 0.7 * found.repeats);
@@ -436,15 +439,36 @@ static void extend_by_trial(Deflater *d, Chunk *c, int paid, size_t *done, size_
     *done = from, *made = to;
 }
 
+/* Whether a plane is mostly a copy of an earlier one that a match can reach, as in the recurring
+ * mantissas of rounded doubles. A shortcut sees one plane at a time, and would miss that. */
+static bool has_twin_planes(const Chunk *c)
+{
+    enum { PROBES = 64 };
+    for (size_t n = 1; n < (size_t)c->planes; n++)
+        for (size_t back = 1; back <= n && back * c->length <= WINDOW; back++) {
+            int varied = 0, copied = 0;
+            for (size_t i = 0; i < PROBES; i++) {
+                const uint8_t *at = c->from + n * c->length + i * (c->length - 4) / PROBES;
+                bool is_varied = memcmp(at, at + 1, 3);
+                varied += is_varied;
+                copied += is_varied && !memcmp(at, at - back * c->length, 4);
+            }
+            if (copied > 2 && 4 * copied > varied) return true;
+        }
+    return false;
+}
+
 /* A raw deflate stream. Tells its size, or 0 if there is none. `space` is at least bound(size). */
 static size_t deflate_planes(Deflater *d, const uint8_t *from, size_t size, uint8_t *to,
                              size_t space)
 {
     int planes = d->planes <= MOST_PLANES && size % (size_t)d->planes == 0 ? d->planes : 1;
     Chunk c = {from, to, size / (size_t)planes, space, planes};
-    int paid = c.length < SHORTEST_PLANE || !d->level ? 0 : take_shortcuts(d, &c);
+    bool has_shortcuts = c.length >= SHORTEST_PLANE && d->level && !has_twin_planes(&c);
+    int paid = has_shortcuts ? take_shortcuts(d, &c) : 0;
     size_t done = (size_t)paid * c.length, made = c.ends[paid];
-    if (paid < planes && d->tolerance && c.length >= TRIED_PLANE)
+    /* Shorter planes may match each other, and pieces of them say too little about the encoders. */
+    if (has_shortcuts && paid < planes && d->tolerance && c.length > WINDOW)
         extend_by_trial(d, &c, paid, &done, &made);
     if (made && done == size) {
         memcpy(to + made, "\3\0", 2); /* An empty final block. */

@@ -19,6 +19,7 @@ from typing import Any
 import numpy as np
 
 from slabio.cf.casts import ROUNDING_RECORDS, Cast, meant_type, without_records
+from slabio.engine.native import kernels
 from slabio.geometry.index import Array
 from slabio.schema import Attrs, Schema
 from slabio.structs import dataclass, replace
@@ -127,20 +128,17 @@ def marked(values: Array, markers: Sequence[Any]) -> Array | None:
     """
     found = None
     for marker in markers:
-        if values.size > 2**14 and values.dtype.kind in "iuf" and _lacks(values, marker):
+        if values.dtype.kind in "iuf" and not _may_hold(values, marker):
             continue
         if np.count_nonzero(mask := values == marker if marker == marker else values != values):
             found = mask if found is None else found | mask
     return None if found is None else np.asarray(found)
 
 
-def _lacks(values: Array, marker: Any) -> bool:
-    """Rule out a marker by the extreme of the values, which is faster to find than to compare."""
-    if marker != marker:
-        return not np.isnan(values.min())
-    if marker < 0:
-        return bool(np.fmin.reduce(values, axis=None) > marker)
-    return bool(np.fmax.reduce(values, axis=None) < marker)
+def _may_hold(values: Array, marker: Any) -> bool:
+    if marker == marker:
+        return kernels.may_hold(values, marker)
+    return values.size <= 2**14 or bool(np.isnan(values.min()))
 
 
 def masked(values: Array, schema: Schema) -> Array:

@@ -316,10 +316,51 @@ static PyObject *round_bits(PyObject *module, PyObject *args)
     Py_RETURN_NONE;
 }
 
+#define DEFINE_SEARCH(width)                                                                    \
+    VECTORISED static bool holds##width(const uint8_t *cells, size_t size, const void *wanted)  \
+    {                                                                                           \
+        uint##width##_t cell, value, found = 0;                                                 \
+        memcpy(&value, wanted, sizeof value);                                                   \
+        _Pragma("GCC unroll 4") for (size_t i = 0; i < size / sizeof cell; i++) {               \
+            memcpy(&cell, cells + i * sizeof cell, sizeof cell);                                \
+            found |= -(uint##width##_t)(cell == value);                                         \
+        }                                                                                       \
+        return found;                                                                           \
+    }
+
+DEFINE_SEARCH(8)
+DEFINE_SEARCH(16)
+DEFINE_SEARCH(32)
+DEFINE_SEARCH(64)
+
+/* may_hold(cells, value) is false only if no cell of a contiguous buffer has the value's bytes. */
+static PyObject *may_hold(PyObject *module, PyObject *args)
+{
+    enum { STRETCH_BYTES = 65536 }; /* The search ends with the first stretch that has the value. */
+    Py_buffer cells, value;
+    if (!PyArg_ParseTuple(args, "y*y*", &cells, &value)) return NULL;
+    bool (*holds)(const uint8_t *, size_t, const void *) = value.len == 1   ? holds8
+                                                           : value.len == 2 ? holds16
+                                                           : value.len == 4 ? holds32
+                                                           : value.len == 8 ? holds64
+                                                                            : NULL;
+    bool found = !holds;
+    PyThreadState *thread = cells.len < WORTH_A_RELEASE ? NULL : PyEval_SaveThread();
+    for (Py_ssize_t at = 0; !found && at < cells.len; at += STRETCH_BYTES) {
+        size_t size = (size_t)(cells.len - at < STRETCH_BYTES ? cells.len - at : STRETCH_BYTES);
+        found = holds((const uint8_t *)cells.buf + at, size, value.buf);
+    }
+    if (thread) PyEval_RestoreThread(thread);
+    PyBuffer_Release(&cells);
+    PyBuffer_Release(&value);
+    return PyBool_FromLong(found);
+}
+
 #define FILTER(name) {#name, name##_all, METH_VARARGS, NULL}
 
 static PyMethodDef methods[] = {
     {"round_bits", round_bits, METH_VARARGS, NULL},
+    {"may_hold", may_hold, METH_VARARGS, NULL},
     FILTER(shuffle), FILTER(deflate), FILTER(inflate), FILTER(blosc), FILTER(unblosc),
     FILTER(zstd), FILTER(unzstd), FILTER(unlzf), FILTER(unlz4_blocks), FILTER(unbitshuffle_lz4),
     FILTER(unbitshuffle_zstd),

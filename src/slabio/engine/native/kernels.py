@@ -114,6 +114,15 @@ def round_bits(values: Array, keepbits: int) -> Array:
     return rounded
 
 
+def may_hold(values: Array, number: Any) -> bool:
+    """Return False only if no cell equals `number`. That is quicker than making a mask."""
+    # The C routine compares bytes, and those of zero and minus zero differ.
+    is_alike = type(number) is values.dtype.type and values.dtype.isnative
+    if not (compiled and is_alike and values.flags.c_contiguous and number):
+        return True
+    return _kernels.may_hold(values, number)
+
+
 def run_filter(name: str, chunks: list[Array], buffers: Array, *settings: Any) -> list[Array]:
     """Pass each chunk through a filter of ``_kernels.c``, into a row of `buffers`.
 

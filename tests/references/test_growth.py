@@ -1,14 +1,17 @@
 """An index that takes in an earlier one, and one that moves with its files."""
 
+import json
 import os
 import shutil
 from pathlib import Path
 
 import fsspec
 import h5py
+import numcodecs
 import numpy as np
 import pytest
 import xarray as xr
+import zarr
 
 import slabio
 from tests.loading.archive import by_xarray, write_archive
@@ -80,6 +83,54 @@ def test_a_file_with_other_chunks_is_named(tmp_path):
     with pytest.raises(ValueError, match=r"chunk shape is \(1, 1, 6, 6\) in .*tas_2001.nc"):
         slabio.index([index, tmp_path / "tas_2001.nc"], index, concat="time")
     assert index.read_bytes() == before
+
+
+def refer_to_a_store(folder, values, zarr_format, **codecs):
+    """Write `values` with zarr, and return references to the store's objects."""
+    store, refs = folder / "store.zarr", {}
+    chunks = (2, *values.shape[1:])
+    zarr.create_array(
+        store, name="v", data=values, chunks=chunks, zarr_format=zarr_format, **codecs
+    )
+    for path in filter(Path.is_file, store.rglob("*")):
+        is_chunk = path.name[0].isdigit()
+        refs[str(path.relative_to(store))] = [str(path)] if is_chunk else path.read_text()
+    (index := folder / "foreign.json").write_text(json.dumps({"version": 1, "refs": refs}))
+    return index
+
+
+@pytest.mark.parametrize(
+    "codecs",
+    [
+        {"zarr_format": 2, "filters": [numcodecs.Delta("<i4")], "compressors": None},
+        {"zarr_format": 2, "filters": [numcodecs.Delta("<i4")], "compressors": numcodecs.Zlib()},
+        {
+            "zarr_format": 3,
+            "filters": [zarr.codecs.TransposeCodec(order=(0, 2, 1))],
+            "compressors": None,
+        },
+    ],
+    ids=["delta", "delta and zlib", "transpose"],
+)
+def test_no_codec_of_an_earlier_index_is_dropped(tmp_path, codecs):
+    small, large = sample((4, 3, 5), "i4"), sample((4, 90, 70), "i4")
+    slabio.index(refer_to_a_store(tmp_path / "small", small, **codecs), tmp_path / "a.json")
+    assert_same(by_fsspec(tmp_path / "a.json", "v"), small)
+    with pytest.raises(ValueError, match=r"do not lie as plain chunks in .*foreign.json"):
+        slabio.index(refer_to_a_store(tmp_path / "large", large, **codecs), tmp_path / "b.json")
+
+
+@pytest.mark.parametrize("step", [1, -1])
+def test_chunks_in_fortran_order_do_not_join_those_in_c_order(tmp_path, step):
+    values = sample((200, 300), "f4")
+    np.save(tmp_path / "f.npy", np.asfortranarray(values))
+    slabio.index(tmp_path / "f.npy", tmp_path / "f.json")
+    with h5py.File(tmp_path / "c.h5", "w") as file:
+        file.create_dataset("data", data=values, chunks=values.shape)
+    with pytest.raises(ValueError, match=r"its order is (.* )?F in \S*f.npy"):
+        slabio.index(
+            [tmp_path / "f.json", tmp_path / "c.h5"][::step], tmp_path / "a.json", concat=0
+        )
 
 
 @pytest.fixture

@@ -85,12 +85,18 @@ class Indexed(View):
 
 
 def with_addresses(source: Source) -> Source:
-    """Return a variable of an index as `Indexed`, unless the index itself holds its values."""
+    """Return a variable of an index as `Indexed`, if a new index can refer to its chunks.
+
+    It cannot if the index itself holds the values, or if `Addresses` would lose a step of their
+    encoding: shards, a codec that only zarr-python runs, or a transposition other than Fortran
+    order without compression.
+    """
     if not (isinstance(source, ZarrArray) and isinstance(store := source.store, References)):
         return source
-    if source.form.sharding or (source.form.codec.axes and source.form.codec.filters):
-        return source
     grid, codec = source.grain(), source.form.codec
+    is_fortran = codec.axes == tuple(reversed(range(len(codec.shape)))) and not codec.filters
+    if source.form.sharding or not source.form.is_direct or (codec.axes and not is_fortran):
+        return source
     paths: dict[str, int] = {}
     rows, held = [], dict[bytes | None, int]()
     for number, cell in enumerate(np.ndindex(grid.counts)):
@@ -293,6 +299,7 @@ def _chunked(parts: Sequence[Component], shape: Shape) -> Addresses:
     _check_alike(parts, "stored type", lambda part: part.source.codec.dtype.str)
     _check_alike(parts, "chunk shape", _chunk_shape)
     _check_alike(parts, "compression", _chain)
+    _check_alike(parts, "order", lambda part: "F" if len(part.source.codec.axes or ()) > 1 else "C")
     first, chunks = cast(ChunkedDataset, parts[0].source), _chunk_shape(parts[0])
     codecs, strides = _codecs(first), _grid_strides(shape, chunks, first.file.path)
     tables, fills, files = [], [], list[File]()

@@ -28,6 +28,7 @@ from slabio.file_formats.kerchunk.tables import (
 from slabio.file_formats.zarr.definition import check_name, define
 from slabio.file_formats.zarr.metadata import DIMENSIONS, FILL, to_json
 from slabio.file_formats.zarr.nodes import Json, Node, parents
+from slabio.file_formats.zarr.source import ZarrArray
 from slabio.geometry.index import Array
 from slabio.loading.request import Request, find_variable
 from slabio.references.addresses import (
@@ -86,7 +87,7 @@ def entry_of(name: str, source: Source, is_data: bool, label: str) -> IndexedArr
 def _no_addresses(parts: Sequence[Component], label: str) -> InexpressibleError:
     source = parts[0].source if parts else None
     path = source.file.path if source and hasattr(source, "file") else label
-    if source and source.schema.compression:
+    if source and source.schema.compression and not isinstance(source, ZarrArray):
         return InexpressibleError(
             f"Zarr has no codec for its filter {source.schema.compression} in {path}"
         )

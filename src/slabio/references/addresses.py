@@ -102,7 +102,7 @@ def with_addresses(source: Source) -> Source:
     for number, cell in enumerate(np.ndindex(grid.counts)):
         reference = store.table.get(source.keys % cell)
         if isinstance(reference, tuple):
-            path, offset, size = store.extent(reference)
+            path, offset, size = store.targets.extent(*reference)
             rows.append((number, paths.setdefault(path, len(paths)), offset, size))
         else:
             held.setdefault(reference, number)
@@ -110,7 +110,7 @@ def with_addresses(source: Source) -> Source:
     blanks = [read(source, cells_of(grid.nth_box(number))).ravel() for number in held.values()]
     if not rows or any(b.tobytes() != b[:1].tobytes() * math.prod(b.shape) for b in blanks):
         return source
-    files, marks = [store.file(path) for path in paths], store.table.notes.get("marks", {})
+    files, marks = list(map(store.targets.file, paths)), store.table.notes.get("marks", {})
     known = {
         file.path: marks[path] for path, file in zip(paths, files, strict=True) if path in marks
     }

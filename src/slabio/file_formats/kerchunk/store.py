@@ -94,19 +94,41 @@ class Targets:
     def are_remote(self) -> bool:
         return self.folder is None or bool(self._stores)
 
-    def is_recorded(self, path: str) -> bool:
-        return path in self.table.notes.get("sources", ())
+    @contextmanager
+    def reading(self, path: str) -> Iterator[File]:
+        """Yield the file that references mean by `path`. Its errors in the block name the index."""
+        try:
+            if (file := self._files.get(path)) is None:
+                file = self._files.setdefault(path, self._find(path))
+            yield file
+        except FileChangedError:
+            if path not in self.table.notes.get("sources", ()):
+                raise
+            raise FileChangedError(
+                f"{path} has changed since {self.table.where} was made; make the index again"
+            ) from None
+        except FileNotFoundError:
+            raise FileNotFoundError(
+                errno.ENOENT, f"{self.table.where} refers to {shown(path)}, which is not found"
+            ) from None
 
     def file(self, path: str) -> File:
-        if (file := self._files.get(path)) is None:
-            found = self._remote(path) if store_of(path) else self._moved(path) or self._local(path)
-            file = self._files.setdefault(path, found)
-        return file
+        with self.reading(path) as file:
+            return file
 
-    def size_of(self, path: str) -> int:
-        if isinstance(file := self.file(path), RemoteFile) and file.size == UNKNOWN_SIZE:
-            file = self._files[path] = RemoteFile.of(file.store, file.key)
-        return file.size
+    def extent(self, path: str, offset: int, size: int | None) -> tuple[str, int, int]:
+        """Return a reference with its size, which is left out for a whole file."""
+        if size is not None:
+            return path, offset, size
+        with self.reading(path) as file:
+            if isinstance(file, RemoteFile) and file.size == UNKNOWN_SIZE:
+                file = self._files[path] = RemoteFile.of(file.store, file.key)
+            return path, offset, file.size
+
+    def _find(self, path: str) -> File:
+        if store_of(path):
+            return RemoteFile(self._object(path), "", *self._recorded(path) or (UNKNOWN_SIZE, None))
+        return self._moved(path) or self._local(path)
 
     def _recorded(self, path: str) -> tuple[int, Any] | None:
         match self.table.notes.get("sources", {}).get(path):
@@ -157,9 +179,6 @@ class Targets:
             raise FormatError(f"{self.table.where} refers to {path}, which is not a regular file")
         recorded = self._recorded(path)
         return FileRef(local, *recorded) if recorded else FileRef.of(local, status)
-
-    def _remote(self, url: str) -> File:
-        return RemoteFile(self._object(url), "", *self._recorded(url) or (UNKNOWN_SIZE, None))
 
     def _object(self, url: str) -> Remote:
         store = str(store_of(url))
@@ -245,7 +264,7 @@ class References(PackedStore):
             elif reference is None:
                 continue
             else:
-                path, offset, size = self.extent(reference)
+                path, offset, size = self.targets.extent(*reference)
                 wanted.setdefault(path, []).append((number, offset, size))
             if size > limit:
                 raise self.too_large(key, size, limit)
@@ -253,46 +272,18 @@ class References(PackedStore):
             numbers, offsets, sizes = zip(*rows, strict=True)
             if max(offsets) > 2**62:
                 raise FormatError(f"{self.name('')} is damaged: no file has {max(offsets)} bytes")
-            with self._reading(path), self.targets.file(path).open() as reader:
+            with self.targets.reading(path) as file, file.open() as reader:
                 extents = reader.read_extents(offsets, sizes, scratch)
             for number, data in zip(numbers, extents, strict=True):
                 # The next file's extents go into the same buffer.
                 found[number] = data.copy() if data is not None and len(wanted) > 1 else data
         return found
 
-    def file(self, path: str) -> File:
-        """Return the file that references mean by `path`."""
-        with self._reading(path):
-            return self.targets.file(path)
-
-    def extent(self, reference: tuple[str, int, int | None]) -> tuple[str, int, int]:
-        """Return a reference with its size, which is left out for a whole file."""
-        path, offset, size = reference
-        if size is None:
-            with self._reading(path):
-                size = self.targets.size_of(path)
-        return path, offset, size
-
-    @contextmanager
-    def _reading(self, path: str) -> Iterator[None]:
-        try:
-            yield
-        except FileChangedError:
-            if not self.targets.is_recorded(path):
-                raise
-            raise FileChangedError(
-                f"{path} has changed since {self.table.where} was made; make the index again"
-            ) from None
-        except FileNotFoundError:
-            raise FileNotFoundError(
-                errno.ENOENT, f"{self.table.where} refers to {shown(path)}, which is not found"
-            ) from None
-
     def open(self, key: str, edge: int) -> Opened | None:
         if (reference := self.table.get(key)) is None:
             return None
         if isinstance(reference, bytes):
             raise FormatError(f"{self.name(key)} is a shard inside the index, which is unsupported")
-        path, offset, size = self.extent(reference)
-        with self._reading(path):
-            return opened(Window(self.name(key), self.targets.file(path), offset, size), edge)
+        path, offset, size = self.targets.extent(*reference)
+        with self.targets.reading(path) as file:
+            return opened(Window(self.name(key), file, offset, size), edge)

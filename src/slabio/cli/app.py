@@ -292,21 +292,14 @@ def index(
 @_repeatable("--delete KEY", "Delete an attribute.")
 @_repeatable("--rename OLD=NEW", "Rename a variable.")
 @_repeatable("-x --drop NAME", "Remove a variable.")
-def edit(
-    paths: Sequence[str],
-    variable: str | None,
-    settings: list[str],
-    delete: list[str],
-    rename: list[str],
-    drop: list[str],
-) -> int:
+def edit(**given: Any) -> int:
     """Change attributes, rename and drop variables, in place.
 
     Each PATH is HDF5, netCDF or Zarr, and gets all the changes or none.
     """
-    from slabio.cli.edit import parse_attrs, run
+    from slabio.cli.edit import run
 
-    return run(paths, variable, parse_attrs(settings, delete), parse_renames(rename), drop)
+    return run(**given)
 
 
 @app.command()

@@ -15,13 +15,14 @@ from dataclasses import field
 from types import EllipsisType
 from typing import Any, TypeAlias, TypeVar
 
+from slabio.engine.source import Source
 from slabio.engine.storage.urls import shown
 from slabio.file_formats.base import Catalog, Format
 from slabio.geometry.index import Shape
 from slabio.geometry.selection import Selection, parse_selection
 from slabio.loading.catalogs import agree_on, open_catalog
 from slabio.loading.paths import natural
-from slabio.loading.request import Concat, Decoding, Names, Request
+from slabio.loading.request import Concat, Decoding, Names, Request, find_variable
 from slabio.parallel.comm import Team
 from slabio.structs import dataclass, replace
 
@@ -55,10 +56,10 @@ def parse_sel(text: str) -> dict[str, str | slice | list[str]]:
         if not (name and value) or "..." in value or value.count("..") > 1:
             raise ValueError(f"{item!r} is not NAME=VALUE, NAME=FIRST..LAST or NAME=[A,B]")
         if value.startswith("[") and value.endswith("]"):
-            _set_once(sel, name, [cell.strip() for cell in value[1:-1].split(",")])
+            set_once(sel, name, [cell.strip() for cell in value[1:-1].split(",")])
         else:
             first, is_range, last = (part.strip() for part in value.partition(".."))
-            _set_once(sel, name, slice(first or None, last or None) if is_range else value)
+            set_once(sel, name, slice(first or None, last or None) if is_range else value)
     return sel
 
 
@@ -103,7 +104,7 @@ def parse_renames(items: Iterable[str]) -> dict[str, str]:
         old, _, new = (part.strip() for part in pair.partition("="))
         if not (old and new):
             raise ValueError(f"{pair!r} is not OLD=NEW")
-        _set_once(names, old, new)
+        set_once(names, old, new)
     return names
 
 
@@ -140,7 +141,7 @@ def combined(items: Iterable[str], **flags: Any) -> dict[str, Any]:
         key, equals, value = item.partition("=")
         if not equals or not key.isidentifier():
             raise ValueError(f"{item!r} is not KEY=VALUE")
-        _set_once(options, key, _literal(value))
+        set_once(options, key, _literal(value))
     return options
 
 
@@ -162,11 +163,11 @@ def parse_variables(items: Iterable[str]) -> dict[str, dict[str, Any]]:
             raise ValueError(f"{item!r} is not NAME:KEY=VALUE")
         name, key, text = match[1], match[2].replace("-", "_"), match[3]
         parse = _literal if text == "None" else parsers.get(key, _literal)
-        _set_once(variables.setdefault(name, {}), key, parse(text))
+        set_once(variables.setdefault(name, {}), key, parse(text))
     return variables
 
 
-def _set_once(values: dict[str, T], key: str, value: T) -> None:
+def set_once(values: dict[str, T], key: str, value: T) -> None:
     if key in values:
         raise ValueError(f"{key!r} is given twice")
     values[key] = value
@@ -189,7 +190,7 @@ def _by_name_or_position(text: str, parse: Callable[[str], T]) -> dict[str, T] |
     for name, equals, value in items:
         if not name.strip():
             raise ValueError(f"{name + equals + value!r} names no dimension; name all or none")
-        _set_once(named, name.strip(), parse(value))
+        set_once(named, name.strip(), parse(value))
     return named
 
 
@@ -272,6 +273,10 @@ class Wanted:
         """Return the catalog. `changes` are further fields of the `Request`. Collective."""
         request = agree_on(team, lambda: replace(self.request(decoding), **changes))
         return open_catalog(team, request)
+
+    def variable_in(self, catalog: Catalog) -> tuple[str | None, Source]:
+        """Return the name and source of `variable`, or without it of the only one."""
+        return find_variable(catalog, self.variable and self.variable.strip("/"), self.label)
 
 
 def _check_expansion(paths: Sequence[str], target: str, is_order_kept: bool) -> None:

@@ -14,7 +14,7 @@ from slabio.cli.arguments import Select, Wanted, require_cells
 from slabio.file_formats import registry
 from slabio.file_formats.base import Ability, Catalog
 from slabio.loading.paths import as_path
-from slabio.loading.request import Decoding, find_variable
+from slabio.loading.request import Decoding
 from slabio.parallel.comm import team_of
 from slabio.saving.lossy import Losses
 from slabio.structs import replace
@@ -71,7 +71,7 @@ def run_convert(wanted: Wanted, target: str, progress: bool | None, **settings: 
 def _check_selection(catalog: Catalog, wanted: Wanted, select: Select) -> None:
     sources = list(catalog.variables.values())
     if wanted.variable or isinstance(select, tuple):
-        sources = [find_variable(catalog, wanted.request().name, wanted.label)[1]]
+        sources = [wanted.variable_in(catalog)[1]]
     for source in sources:
         require_cells(select, source.schema.shape, source.schema.dims)
 

@@ -22,7 +22,7 @@ from slabio.geometry.index import Array, Box
 from slabio.geometry.selection import Selection, parse_selection
 from slabio.loading.choice import Choice, nothing_left
 from slabio.loading.paths import is_pattern
-from slabio.loading.request import Decoding, find_variable
+from slabio.loading.request import Decoding
 from slabio.parallel.comm import Team, team_of
 from slabio.schema import Attrs, Schema, leaf_of
 from slabio.structs import dataclass, replace
@@ -50,10 +50,6 @@ class _Side:
         """Return the name of a coordinate's cell bounds, if it has any."""
         variables = self.catalog.variables
         return next((n for n in bounds_of(name, variables[name].schema) if n in variables), None)
-
-    def only(self) -> tuple[str | None, Source]:
-        name = self.wanted.variable and self.wanted.variable.strip("/")
-        return find_variable(self.catalog, name, self.wanted.label)
 
 
 @dataclass(frozen=True)
@@ -169,7 +165,7 @@ def _match(a: _Side, b: _Side) -> tuple[list[_Pair], list[str]]:
         or any(one and side.catalog.nameless for one, side in zip(single, sides, strict=True))
         or (any(single) and any(side.catalog.plain for side in sides))
     ):
-        (left, x), (right, y) = a.only(), b.only()
+        (left, x), (right, y) = (side.wanted.variable_in(side.catalog) for side in sides)
         names = [name for name in (left, right) if name not in (None, UNNAMED)] or [UNNAMED]
         pairs = [_Pair(" and ".join(map(str, dict.fromkeys(names))), x, y, is_place=left in places)]
         theirs = {leaf_of(name): name for name in y.schema.coords}
@@ -204,10 +200,9 @@ def _match(a: _Side, b: _Side) -> tuple[list[_Pair], list[str]]:
 
 def _different_metadata(a: _Side, b: _Side) -> Iterator[str]:
     """Yield a message for each attribute that differs, and each coordinate that one side lacks."""
-    owners = {}
+    owners, is_mixed = {}, a.wanted.format != b.wanted.format
     for pair in _match(a, b)[0]:
         schemas = pair.a.schema, pair.b.schema
-        is_mixed = a.wanted.format != b.wanted.format
         owners[pair.name] = _own_attrs(*schemas, is_mixed), _own_attrs(*schemas[::-1], is_mixed)
     if not a.wanted.variable:
         ours, others = a.catalog.groups, b.catalog.groups
@@ -235,12 +230,9 @@ def _own_attrs(schema: Schema, other: Schema, is_mixed: bool) -> Attrs:
     opaque = schema.encoding.opaque_attrs if schema.encoding else ()
     attrs = {**dict.fromkeys(opaque, "a reference, or a type that NumPy lacks"), **schema.attrs}
     implied = "NaN", _plain_attribute(other.implied_fill)
-    if is_mixed and "_FillValue" not in other.attrs:
-        return {
-            k: v
-            for k, v in attrs.items()
-            if k != "_FillValue" or _plain_attribute(v) not in implied
-        }
+    is_unmatched = is_mixed and "_FillValue" in attrs.keys() - other.attrs.keys()
+    if is_unmatched and _plain_attribute(attrs["_FillValue"]) in implied:
+        del attrs["_FillValue"]
     return attrs
 
 
@@ -378,17 +370,15 @@ def _describe(pair: _Pair, selection: Selection, difference: Difference) -> str:
     if difference.one_sided:
         line += f", {difference.one_sided:,} of them missing on one side only"
     where = _place(pair, selection, worst)
-    return f"{line}; the worst{f' is at {where}' if where else ''}: {_contrast(worst)}"
+    line += f"; the worst is at {where}" if where else "; the worst"
+    a, b = (repr(str(v)) if isinstance(v, str) else str(v) for v in (worst.a, worst.b))
+    gap = f", off by {worst.gap:.6g}" if math.isfinite(worst.gap) else ""
+    return f"{line}: {a} against {b}{gap}"
 
 
 def _place(pair: _Pair, selection: Selection, worst: Worst) -> str:
     place = selection.narrow(tuple(range(n, n + 1) for n in worst.cell))
     return ",".join(f"{dim}={at[0]}" for dim, at in zip(_dims(pair), place, strict=True))
-
-
-def _contrast(worst: Worst) -> str:
-    a, b = (repr(str(v)) if isinstance(v, str) else str(v) for v in (worst.a, worst.b))
-    return f"{a} against {b}" + (f", off by {worst.gap:.6g}" if math.isfinite(worst.gap) else "")
 
 
 @dataclass(frozen=True)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from slabio.cli import output, process
+from slabio.cli.arguments import parse_renames, set_once
 from slabio.verbs.edit import edit
 
 _TYPED_KEY = re.compile(r"(.+):(u?int(?:8|16|32|64)|float32|float64)")
@@ -19,17 +20,8 @@ _NUMBERS = (
 """The attributes that CF defines as numbers. Any other is text unless it is given a type."""
 
 
-def parse_attrs(settings: Iterable[str], deletions: Iterable[str]) -> dict[str, Any]:
-    """Parse ``KEY=TEXT`` and ``KEY:TYPE=1,2`` items, and add None for each key to delete."""
-    attrs: dict[str, Any] = {}
-    for key, value in [*map(_attribute, settings), *((key, None) for key in deletions)]:
-        if key in attrs:
-            raise ValueError(f"{key!r} is given twice")
-        attrs[key] = value
-    return attrs
-
-
 def _attribute(item: str) -> tuple[str, Any]:
+    """Parse ``KEY=TEXT`` or ``KEY:TYPE=1,2``."""
     key, equals, text = item.partition("=")
     if not (key and equals):
         raise ValueError(f"{item!r} is not KEY=VALUE")
@@ -50,17 +42,22 @@ def _attribute(item: str) -> tuple[str, Any]:
 
 def run(
     paths: Sequence[str],
-    name: str | None,
-    attrs: Mapping[str, Any],
-    rename: Mapping[str, str],
-    drop: Sequence[str],
+    variable: str | None,
+    settings: list[str],
+    delete: list[str],
+    rename: list[str],
+    drop: list[str],
 ) -> int:
-    if not (attrs or rename or drop):
+    attrs: dict[str, Any] = {}
+    for key, value in [*map(_attribute, settings), *((key, None) for key in delete)]:
+        set_once(attrs, key, value)
+    names = parse_renames(rename)
+    if not (attrs or names or drop):
         raise ValueError("nothing to change; pass --set, --delete, --rename or --drop")
-    if name is not None and not attrs:
+    if variable is not None and not attrs:
         raise ValueError("--variable says whose attributes --set and --delete change; pass one")
     comm = process.ranks()
     for path in paths:
-        edit(path, name, attrs=attrs, rename=rename, drop=drop, comm=comm)
+        edit(path, variable, attrs=attrs, rename=names, drop=drop, comm=comm)
         output.say(f"edited {path}")
     return 0

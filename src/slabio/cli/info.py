@@ -20,7 +20,7 @@ from slabio.engine.source import Source
 from slabio.errors import FormatError
 from slabio.file_formats.base import UNNAMED, Catalog
 from slabio.geometry.index import Array, Box
-from slabio.loading.request import Decoding, find_variable
+from slabio.loading.request import Decoding
 from slabio.parallel.comm import Team, team_of
 from slabio.schema import Schema, leaf_of
 from slabio.structs import dataclass, replace
@@ -106,7 +106,7 @@ def _identify(wanted: Wanted) -> Report:
 def _narrowed(catalog: Catalog, wanted: Wanted) -> Catalog:
     if wanted.variable is None:
         return catalog
-    name, source = find_variable(catalog, wanted.variable.strip("/"), wanted.label)
+    name, source = wanted.variable_in(catalog)
     coords = {coord: catalog.variables[coord] for coord in source.schema.coords}
     return replace(catalog, variables={name or UNNAMED: source} | coords, unreadable={})
 

@@ -8,7 +8,6 @@ import os
 import textwrap
 import warnings
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -24,7 +23,6 @@ from slabio.errors import naming, require
 from slabio.file_formats.base import Catalog
 from slabio.geometry.index import Array, Index, as_array
 from slabio.geometry.selection import parse_selection
-from slabio.loading.request import find_variable
 from slabio.parallel.comm import team_of
 from slabio.schema import Attrs, Coordinate, Schema
 from slabio.structs import dataclass
@@ -186,17 +184,15 @@ def run(wanted: Wanted, path: str, select: Any, scale: Scale, missing: Sequence[
     team.from_root(check)
     catalog = wanted.open(team)
 
-    def render() -> tuple[str, bytes]:
+    def render() -> str:
         try:
             picture = picture_of(catalog, wanted, select, missing)
         except (IndexError, KeyError) as error:
             raise naming(wanted.label, error) from None
-        cells = " x ".join(map(str, picture.values.shape))
-        return f"{picture.title}; {cells} cells", _render(picture, scale, kind)
+        _write(path, _render(picture, scale, kind))
+        return f"{picture.title}; {' x '.join(map(str, picture.values.shape))} cells"
 
-    caption, data = team.from_root(render)
-    team.from_root(partial(_write, path, data))
-    output.say(f"wrote {path}: {caption}")
+    output.say(f"wrote {path}: {team.from_root(render)}")
     return 0
 
 
@@ -208,7 +204,7 @@ def _write(path: str, data: bytes) -> None:
 
 
 def picture_of(catalog: Catalog, wanted: Wanted, select: Any, missing: Sequence[float]) -> Picture:
-    name, source = find_variable(catalog, wanted.request().name, wanted.label)
+    name, source = wanted.variable_in(catalog)
     schema = source.schema
     what = f"{wanted.label}: {name or 'the array'}"
     if schema.dtype.kind not in "biuf":

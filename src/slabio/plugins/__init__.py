@@ -50,22 +50,19 @@ __all__ = [
     "strided",
 ]
 
-_FILTERS = (
-    "shuffle",
-    "zlib",
-    "gzip",
-    "zstd",
-    "blosc",
-    "lz4",
-    "bz2",
-    "lzma",
-    "crc32c",
-    "fletcher32",
-)
-_KINDRED = {"zstd": "zstd", "blosc": "blosc", "lz4": "blosc"} | dict.fromkeys(
-    ("zlib", "gzip", "bz2", "lzma"), "gzip"
-)
-"""For each codec, the ``compression=`` that a copy gets."""
+_FILTERS = {
+    "shuffle": None,
+    "zlib": "gzip",
+    "gzip": "gzip",
+    "zstd": "zstd",
+    "blosc": "blosc",
+    "lz4": "blosc",
+    "bz2": "gzip",
+    "lzma": "gzip",
+    "crc32c": None,
+    "fletcher32": None,
+}
+"""The filters of `chunked`, each with the ``compression=`` that a copy of its variable gets."""
 
 
 def register(plugin: type[Plugin]) -> None:
@@ -224,7 +221,7 @@ def chunked(
             )
         check_extent(file._file, offset + size, f"chunk {position}")
         found.add((tuple(map(operator.mul, position, block)), 0, offset, size))
-    codec = next((_KINDRED[name] for name in filters if name in _KINDRED), None)
+    codec = next(filter(None, map(_FILTERS.get, filters)), None)
     has_checksum = not {"crc32c", "fletcher32"}.isdisjoint(filters)
     encoding = Encoding(
         stored, schema.dims, block, codec, shuffle="shuffle" in filters, checksum=has_checksum

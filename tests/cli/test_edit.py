@@ -24,6 +24,14 @@ def test_text_stays_text_and_numbers_get_their_type(cli, climate):
         assert height.scale_factor.dtype == "f8" and "long_name" not in t.ncattrs()
 
 
+def test_a_range_that_only_uint64_holds_stays_numbers(cli):
+    with h5py.File("a.h5", "w") as file:
+        file["v"] = np.uint64([1, 2])
+    cli(f"edit a.h5 -v v --set valid_range=1,{2**64 - 1}")
+    with h5py.File("a.h5") as file:
+        assert file["v"].attrs["valid_range"].tolist() == [1, 2**64 - 1]
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

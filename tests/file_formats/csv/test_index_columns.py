@@ -313,3 +313,16 @@ def test_dates_and_numbers_are_written_before_their_rows(tmp_path, engine, sep):
             ["", "-100", "2"],
             ["1969-12-31 23:00:00", "20", "3"],
         ]
+
+
+@pytest.mark.parametrize("names", [["NA"], ["nan", "null"], ["flow"], ["flow", "NA"]])
+@pytest.mark.parametrize("sites", [["a", "b"], ["NA", "NA"], ["", ""], ["", "None"], ["NA", "b"]])
+def test_names_and_labels_that_are_words_for_missing_come_back(tmp_path, names, sites):
+    values = np.arange(0.5, 2 * len(names)).reshape(2, -1)
+    coords = {"site": (("row",), np.array(sites)), "column": np.array(names)}
+    table = xr.DataArray(values, coords, ("row", "column"))
+    slabio.save(table, tmp_path / "a.csv")
+    back = slabio.load(tmp_path / "a.csv")
+    assert back.local.tolist() == values.tolist()
+    assert along_rows(back) == {"site": sites}
+    assert back.coords["column"].values.tolist() == names

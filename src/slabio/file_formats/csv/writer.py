@@ -121,10 +121,14 @@ class RowFormat:
         is_guarded = is_guarded or is_misleading(text) or text != unguard(text)
         return '"' + "'" * is_guarded + text.replace('"', '""') + '"'
 
-    def header_line(self, names: Sequence[str]) -> str:
-        """Join names or units into a line that no reader mistakes for a row of data."""
+    def header_line(self, names: Sequence[str], labels: int) -> str:
+        """Join names or units into a line that no reader mistakes for a row of data.
+
+        The first `labels` of them are those of the index columns, where a row has text too.
+        """
         kinds = [kind_of(name.strip()) for name in names]
-        guards = [kind == "d" or "t" not in kinds for kind in kinds]
+        is_like_data = "t" not in kinds[labels:]
+        guards = [k == "d" or "t" not in kinds or (k == "m" and is_like_data) for k in kinds]
         return self.sep.join(map(self.field, names, guards)) + "\n"
 
 
@@ -225,7 +229,8 @@ class CsvWriter(FileWriter):
             encoder = _Encoder(encoding, path.lower().endswith(".gz"))
             chosen = self._index(schema.dims[0])
             index = [_index_values(source, rows, encoding) for source in chosen.values()]
-            names = "".join(map(rows.header_line, self._header(name, schema, rows.sep, chosen)))
+            lines = self._header(name, schema, rows.sep, chosen)
+            names = "".join(rows.header_line(line, len(index)) for line in lines)
             width = len(index) + math.prod(schema.shape[1:])
             above = self._notes("preamble", rows.sep, [width] if names else range(2 * width + 1))
             footer = encoder.rows((below := self._notes("footer", rows.sep, [width])).encode())
@@ -378,8 +383,9 @@ def _index_values(coordinate: Source, rows: RowFormat, encoding: str) -> Array:
     # Ids such as 007 need no apostrophe, since the reader keeps a column of them as text.
     are_ids = all(text.isascii() and text.isdigit() for text in texts.values() if text)
     are_ids = are_ids and any(re.match("0..", text) for text in texts.values())
+    are_gaps = all(kind_of(text.strip()) in "em" for text in texts.values())  # Such as NA alone.
     fields = {
-        label: (text if are_ids and text else rows.field(text)).encode()
+        label: (text if are_ids and text else rows.field(text, are_gaps)).encode()
         for label, text in texts.items()
     }
     return np.fromiter(map(fields.__getitem__, labels), object, len(labels))

@@ -189,6 +189,9 @@ def storable(value: Any, netcdf: bool) -> Any:
     if isinstance(value, list) and value and all(isinstance(v, str | bytes) for v in value):
         texts = [v if isinstance(v, bytes) else v.encode(errors="surrogateescape") for v in value]
         return np.array(texts, h5py.string_dtype())
+    is_integers = isinstance(value, list) and value and all(type(v) is int for v in value)
+    if is_integers and min(value) >= 0 and 2**63 <= max(value) < 2**64:
+        value = np.array(value, np.uint64)  # Beside a small integer, NumPy would make them floats.
     if value is None or isinstance(value, Mapping) or _is_mixed(value):
         import json
 

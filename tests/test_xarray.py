@@ -263,6 +263,7 @@ def test_distribute_to_xarray_and_from_local(folder):
     xr.testing.assert_identical(slab, whole[array.region])
     assert not slab.size or np.shares_memory(slab.values, array.local)
     slabio.save(slabio.from_local(slab.assign_attrs(units="degC"), "x"), folder / "a.nc")
+    del whole["time"].attrs["bounds"]  # The array does not carry that variable.
     with xr.open_dataarray(folder / "a.nc", engine="netcdf4") as stored:
         xr.testing.assert_identical(stored, whole.assign_attrs(units="degC"))
 

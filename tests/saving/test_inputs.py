@@ -92,3 +92,51 @@ def test_a_join_keeps_no_record_of_rounding_that_only_its_first_file_has(tmp_pat
     slabio.convert(paths, tmp_path / "c.nc", concat="x")
     with netCDF4.Dataset(tmp_path / "c.nc") as file:
         assert file["v"].quantization() is None
+
+
+def write_with_bounds(path):
+    with netCDF4.Dataset(path, "w") as file:
+        file.createDimension("time", 2)
+        file.createDimension("ends", 2)
+        file.createVariable("time", "f8", ["time"])[:] = [0.5, 1.5]
+        file["time"].setncatts({"bounds": "time_bnds", "axis": "T"})
+        file.createVariable("time_bnds", "f8", ["time", "ends"])[:] = [[0, 1], [1, 2]]
+        file.createVariable("t", "f4", ["time"])[:] = [3, 4]
+
+
+def attrs_of_time(path):
+    with netCDF4.Dataset(path) as file:
+        return vars(file["time"])
+
+
+@pytest.mark.parametrize(
+    "take",
+    [
+        lambda path: slabio.load(path, "t"),
+        lambda path: slabio.load(path, "time"),
+        lambda path: slabio.open(path)["t"],
+        lambda path: xr.load_dataset(path)["t"],
+    ],
+)
+def test_a_coordinate_does_not_name_bounds_that_the_file_lacks(tmp_path, take):
+    write_with_bounds(tmp_path / "a.nc")
+    slabio.save(take(tmp_path / "a.nc"), tmp_path / "b.nc")
+    assert attrs_of_time(tmp_path / "b.nc") == {"axis": "T"}
+
+
+def test_a_coordinate_names_bounds_that_the_file_has_or_gets(tmp_path):
+    write_with_bounds(tmp_path / "a.nc")
+    t, bounds = (slabio.load(tmp_path / "a.nc", name) for name in ("t", "time_bnds"))
+    slabio.save({"t": t, "time_bnds": bounds}, tmp_path / "gets.nc")
+    slabio.save(slabio.distribute(bounds.local, dims=bounds.dims), tmp_path / "has.nc", "time_bnds")
+    slabio.save(t, tmp_path / "has.nc", mode="a")
+    for name in ("gets.nc", "has.nc"):
+        assert attrs_of_time(tmp_path / name)["bounds"] == "time_bnds"
+
+
+def test_a_copy_keeps_a_reference_that_dangles_in_its_source(tmp_path):
+    write_with_bounds(tmp_path / "a.nc")
+    slabio.edit(tmp_path / "a.nc", "time", attrs={"bounds": "elsewhere"})
+    slabio.convert(tmp_path / "a.nc", tmp_path / "b.zarr")
+    slabio.convert(tmp_path / "b.zarr", tmp_path / "c.nc")
+    assert attrs_of_time(tmp_path / "c.nc")["bounds"] == "elsewhere"

@@ -13,6 +13,7 @@ import numpy as np
 from slabio.blank import Blank
 from slabio.cf.missing import markers_in
 from slabio.cf.packing import Packing
+from slabio.cf.references import bounds_of
 from slabio.engine.collective.schedule import Placement
 from slabio.engine.source import MemorySource, Source
 from slabio.file_formats.base import Ability, Catalog, Format, Plan
@@ -129,8 +130,27 @@ def _created(
         is_ragged = along in samples and settings.options.get("shards") is None
         if along and is_ragged and format.takes_chunks(path, settings.options, existing):
             schema = _with_ragged_chunks(schema, along)
+        is_copy = item.keeps_storage and not item.is_array
+        if (item.is_label or schema.dims == (leaf_of(name),)) and not is_copy:
+            schema = _without_dangling_bounds(name, schema, payload, existing)
         created[name] = schema
     return created
+
+
+def _without_dangling_bounds(
+    name: str, schema: Schema, payload: Payload, existing: Catalog | None
+) -> Schema:
+    """Remove the attribute that names a coordinate's cell bounds, if the file will lack them.
+
+    An array carries its coordinates, but not their bounds.
+    """
+    places = bounds_of(name, schema)
+    if not places or any(place in payload.items for place in places):
+        return schema
+    if existing is not None and existing.including(places).variables.keys() & places:
+        return schema
+    attrs = {k: v for k, v in schema.attrs.items() if k not in ("bounds", "climatology")}
+    return replace(schema, attrs=attrs)
 
 
 def _new_blank(

@@ -2,6 +2,7 @@
 
 import os
 
+import netCDF4
 import numpy as np
 import pytest
 import xarray as xr
@@ -120,3 +121,33 @@ def test_one_more_file_costs_the_same_in_a_long_store(tmp_path, suffix):
     _, short, long = cost(5), cost(10), cost(1000)
     print(short, long)
     assert all(long[key] < 2 * short[key] for key in ("rchar", "wchar", "syscr", "syscw"))
+
+
+def write_counts(path, counts):
+    time = np.arange(float(len(counts)))
+    slabio.save(slabio.distribute(counts, dims=("time", "x"), coords={"time": time}), path, "n")
+
+
+@pytest.mark.collective
+@pytest.mark.parametrize("dtype", ["u2", "i4"])
+@pytest.mark.parametrize("step", [0, -1])
+def test_any_batch_may_hold_the_default_fill_value_of_netcdf_as_data(folder, dtype, step):
+    counts = np.ones((40, 4096), dtype)
+    counts[step, 7] = netCDF4.default_fillvals[dtype]
+    write_counts(folder / "a.zarr", counts)
+    options = {"append": "time", "duplicates": "first", "memory": "64KiB", "chunks": {"time": 1}}
+    slabio.convert(folder / "a.zarr", folder / "b.nc", **options)
+    with netCDF4.Dataset(folder / "b.nc") as file:
+        found = file["n"][:]
+    assert not np.ma.is_masked(found)
+    np.testing.assert_array_equal(found, counts)
+
+
+def test_a_late_batch_may_have_unwritten_cells(tmp_path):
+    counts = np.ones((40, 4096), "i4")
+    write_counts(tmp_path / "a.nc", counts)
+    with netCDF4.Dataset(tmp_path / "a.nc", "a") as file:
+        file["n"][-1, 7] = np.ma.masked
+    options = {"append": "time", "duplicates": "first", "memory": "64KiB", "chunks": {"time": 1}}
+    slabio.convert(tmp_path / "a.nc", tmp_path / "b.zarr", **options)
+    assert np.argwhere(slabio.load(tmp_path / "b.zarr", "n").local.mask).tolist() == [[39, 7]]

@@ -11,6 +11,7 @@ import math
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -30,6 +31,7 @@ from slabio.saving.driver import store
 from slabio.saving.inputs import Item, Payload
 from slabio.saving.lossy import Losses
 from slabio.saving.options import Settings
+from slabio.saving.survey import surveyed
 from slabio.structs import replace
 from slabio.views.labelled import selected
 
@@ -45,6 +47,13 @@ def store_in_batches(
     edges = team.from_root(partial(_edges, payload, settings, team.size)) if is_resumable else []
     if len(edges) <= 2:
         return store(team, payload, settings, progress)
+    if team.from_root(lambda: not target_of(settings).variables.keys() >= set(payload.data)):
+        # The first batch creates the variables, and gives them the markers that its own cells need.
+        # Where later cells need others, only one commit of all steps can store them.
+        payload = surveyed(team, payload, settings)
+        first = some_steps(payload, str(settings.append), slice(0, edges[1]), team.rank)
+        if _markers(surveyed(team, first, settings)) != _markers(payload):
+            return store(team, payload, settings, progress)
     total = sum(item.schema.nbytes for item in payload.items.values())
     for start, stop in itertools.pairwise(edges):
         batch = some_steps(payload, str(settings.append), slice(start, stop), team.rank)
@@ -57,6 +66,11 @@ def store_in_batches(
             errors = settings.losses.errors
             errors |= {n: max(error, errors.get(n, 0)) for n, error in own.losses.errors.items()}
             settings.losses.given_bytes += own.losses.given_bytes
+
+
+def _markers(payload: Payload) -> list[tuple[Any, ...]]:
+    """Return the survey's findings that decide each new variable's ``_FillValue``."""
+    return [(i.holds_default, i.spare, i.schema.implied_fill) for i in payload.items.values()]
 
 
 def _report(progress: Progress, begin: float, end: float, total: int, done: int, of: int) -> None:

@@ -29,7 +29,6 @@ from slabio.parallel.comm import Team
 from slabio.saving import ragged
 from slabio.saving.driver import store
 from slabio.saving.inputs import Item, Payload
-from slabio.saving.lossy import Losses
 from slabio.saving.options import Settings
 from slabio.saving.survey import surveyed
 from slabio.structs import replace
@@ -59,13 +58,8 @@ def store_in_batches(
         batch = some_steps(payload, str(settings.append), slice(start, stop), team.rank)
         # Only the first batch may demand that the target is new.
         own = replace(settings, mode=None) if start and settings.mode == "x" else settings
-        own = replace(own, losses=settings.losses and Losses())
         report = progress and partial(_report, progress, start / edges[-1], stop / edges[-1], total)
         store(team, batch, own, report)
-        if settings.losses is not None and own.losses is not None:
-            errors = settings.losses.errors
-            errors |= {n: max(error, errors.get(n, 0)) for n, error in own.losses.errors.items()}
-            settings.losses.given_bytes += own.losses.given_bytes
 
 
 def _markers(payload: Payload) -> list[tuple[Any, ...]]:

@@ -265,7 +265,7 @@ class ErrorMeter:
 
 @dataclass
 class Losses:
-    """A report that a save fills in, equally on every rank, if its settings hold one."""
+    """A report that each save adds to, equally on every rank, if its settings hold one."""
 
     given_bytes: int = 0
     """The size of the values before they were cast or packed."""
@@ -276,6 +276,7 @@ class Losses:
         """Collect the errors of all ranks, once the jobs have been carried out. Collective."""
         meters = {name: job.conversion.meter for name, job in jobs.items()}
         found = team.from_all(lambda: {name: m.largest for name, m in meters.items() if m})
-        self.errors = {name: max(share[name] for share in found) for name in found[0]}
-        self.given_bytes = sum(payload.items[job.item].schema.nbytes for job in jobs.values())
+        for name in found[0]:
+            self.errors[name] = max(self.errors.get(name, 0.0), *(share[name] for share in found))
+        self.given_bytes += sum(payload.items[job.item].schema.nbytes for job in jobs.values())
         self.given_bytes += payload.bytes_copied_beside(jobs)

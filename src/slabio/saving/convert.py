@@ -103,7 +103,7 @@ def fitted(
     if lost:
         warn([f"{settings.path}: the copy cannot keep {_listed(lost)}"])
     opaque = [] if by_library else _opaque_parts(payload, catalog, is_whole)
-    return screened(payload, settings, writer, skip, opaque, by_library), settings
+    return _screened(payload, settings, writer, skip, opaque, by_library), settings
 
 
 def store_copy(team: Team, payload: Payload, settings: Settings, progress: Progress | None) -> None:
@@ -257,14 +257,11 @@ def _all(catalog: Catalog, select: Any) -> dict[str, Item]:
         if dim not in dims:
             raise KeyError(f"there is no dimension {dim!r}; the dimensions are {sorted(dims)}")
     data = set(data_variables(catalog))
-    chosen = {
-        name: Labelled(name, source, {}).select(select, lenient=True).source
-        for name, source in catalog.variables.items()
-    }
     items = {}
-    for name, source in chosen.items():
-        dropped = frozenset(catalog.variables[name].schema.dims) - set(source.schema.dims)
-        items[name] = Item(source.schema, source, name not in data, dropped)
+    for name, stored in catalog.variables.items():
+        part = Labelled(name, stored, {}).select(select, lenient=True).source
+        dropped = frozenset(stored.schema.dims) - set(part.schema.dims)
+        items[name] = Item(part.schema, part, name not in data, dropped)
     return with_coordinates(items)
 
 
@@ -277,15 +274,15 @@ def _listed(phrases: Sequence[str]) -> str:
     return "; ".join(phrases[:_NAMED]) + more
 
 
-def screened(
+def _screened(
     payload: Payload,
     settings: Settings,
     format: Format,
     skip: bool,
-    opaque: Sequence[str] = (),
-    by_library: bool = False,
+    opaque: Sequence[str],
+    by_library: bool,
 ) -> Payload:
-    """Return `payload` as `format` can hold them.
+    """Return `payload` as `format` can hold it.
 
     All variables and attributes that it cannot hold are named in one error. With `skip` they are
     named in a warning, and left out. The `opaque` parts of the source are among them. With
@@ -298,7 +295,7 @@ def screened(
     warn(
         f"{settings.path}: {name!r} {loss}"
         for name, item in items.items()
-        if not payload.is_verbatim and (loss := capacity.loss_of(item.schema))
+        if payload.origin is None and (loss := capacity.loss_of(item.schema))
     )
     refusals: dict[str, Exception] = dict.fromkeys(
         opaque, TypeError("only a copy to a new HDF5 file keeps it")

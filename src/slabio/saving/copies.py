@@ -77,7 +77,7 @@ def as_copy(
     homes = {name: file for name, file in firsts.items() if file not in (None, catalog.file)}
     unreadable = frozenset(catalog.unreadable)
     origin = Origin(catalog.file, catalog.version, is_whole, unreadable, verbatim, untouched, homes)
-    payload = replace(payload, is_verbatim=True, origin=origin)
+    payload = replace(payload, origin=origin)
     version = catalog.version if own.name == "netcdf" and not is_update(settings) else None
     if version and (variant := _classic_variant(payload, settings, version)):
         settings = replace(settings, options={"netcdf_format": variant, **settings.options})

@@ -155,9 +155,8 @@ class Payload:
     """Whether the caller gave the one data variable no name."""
     is_dataset: bool = False
     """Whether the variables come from one file or `xarray.Dataset`, and so share dimensions."""
-    is_verbatim: bool = False
-    """Whether they come from a store of the target's format, and keep their dimension names."""
     origin: Origin | None = None
+    """Their source, if it has the target's format. They then keep their dimension names."""
 
     @property
     def data(self) -> list[str]:

@@ -153,6 +153,11 @@ class Settings:
         return next((asked for asked in self._lossy().items() if asked[0] != "pack"), None)
 
     @property
+    def changes_storage(self) -> bool:
+        """Whether an option names a type, chunks, a codec, a fill value or a rounding."""
+        return any(getattr(self, key) is not None for key in (*_STORAGE, "variables"))
+
+    @property
     def fits_a_packing(self) -> bool:
         """Whether some variable may have to be packed over the range of its own values."""
         packs = [self.pack, *(own.get("pack") for own in (self.variables or {}).values())]

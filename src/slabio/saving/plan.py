@@ -71,7 +71,7 @@ def make_plan(
         created = create(payload.items, jobs)
         if settings.duplicates is not None and settings.first_step is None:
             update.without_duplicates(payload, settings, created, jobs)
-    if created and format.shares_dims and not (payload.is_verbatim and existing is None):
+    if created and format.shares_dims and (payload.origin is None or existing is not None):
         created = _with_shared_dims(created, existing, settings.path)
     items = payload.items
     for name, job in jobs.items():

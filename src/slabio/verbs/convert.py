@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
@@ -22,7 +21,7 @@ from slabio.parallel.comm import Team, collective_call
 from slabio.parallel.launch import comm_of_writers
 from slabio.saving.batches import target_of
 from slabio.saving.convert import fitted, payload_of, store_copy
-from slabio.saving.inputs import Payload
+from slabio.saving.inputs import Payload, is_opened
 from slabio.saving.options import ARGUMENTS, Settings
 from slabio.schema import Attrs, leaf_of
 from slabio.structs import replace
@@ -35,17 +34,6 @@ if TYPE_CHECKING:
     from slabio.dataset.dataset import Dataset, Variable
 
 _SETTINGS = {*ARGUMENTS, "losses"} - {"dtype", "format"}
-_CHANGES = (
-    "chunks",
-    "compression",
-    "level",
-    "fill_value",
-    "keepbits",
-    "max_error",
-    "pack",
-    "variables",
-)
-"""The settings that change how a variable is stored."""
 _STORAGE = "storage_options"
 
 
@@ -229,7 +217,7 @@ def _changes_nothing(request: Request, settings: Settings) -> bool:
     """Tell whether all variables of one file are to be stored as they are, in a new file."""
     is_whole = request.name is None and not (request.choice or request.joins or request.masks)
     is_plain = request.dtype is None and not (settings.options or settings.updates)
-    return is_whole and is_plain and all(getattr(settings, key) is None for key in _CHANGES)
+    return is_whole and is_plain and not settings.changes_storage
 
 
 def _opened_for_plain_copy(
@@ -286,12 +274,8 @@ def _with_new_names(
     result, names, dims = renamed(catalog, rename, request.label)
     if isinstance(select, Mapping):
         select = {dims.get(dim, dim): cells for dim, cells in select.items()}
-    return (
-        result,
-        replace(request, name=request.name and names.get(request.name, request.name)),
-        select,
-        None,
-    )
+    name = request.name and names.get(request.name, request.name)
+    return result, replace(request, name=name), select, None
 
 
 def _request(
@@ -306,8 +290,7 @@ def _request(
     options: Mapping[str, Any],
 ) -> Request:
     """Return what to read. `joining` is ``concat``, ``stack`` and ``source_format``."""
-    opened = sys.modules.get("slabio.dataset.dataset")  # A path needs no import of it.
-    if opened is None or not isinstance(source, opened.Dataset | opened.Variable):
+    if not (is_opened(source, "Dataset") or is_opened(source, "Variable")):
         request = Request.of(source, name, dtype, decoding, *joining, {**options, **choice})
     elif joining != (None, None, None) or options.keys() - {_STORAGE}:
         raise ValueError("an open dataset is read as it was opened; pass such options to open")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import posixpath
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from typing import TYPE_CHECKING
 
 from slabio.engine.source import Source
@@ -122,6 +122,16 @@ def with_listed_coordinates(name: str, schemas: Mapping[str, Schema]) -> Schema:
         return schema
     own = [text] if isinstance(text := schema.attrs.get("coordinates"), str) and text else []
     return replace(schema, attrs={**schema.attrs, "coordinates": " ".join(own + added)})
+
+
+def without_coordinates(attrs: Attrs, gone: Container[str]) -> Attrs:
+    """Return `attrs` with the variables of the bare names `gone` removed from ``coordinates``."""
+    listed = named_in(attrs, "coordinates")
+    kept = [name for name in listed if leaf_of(name) not in gone]
+    if kept == listed:
+        return attrs
+    others = {key: value for key, value in attrs.items() if key != "coordinates"}
+    return others | ({"coordinates": " ".join(kept)} if kept else {})
 
 
 def placing_variables(schemas: Mapping[str, Schema]) -> set[str]:

@@ -289,7 +289,7 @@ class Appender:
         payload = with_static_variables(payload, dim)
         if at is None:
             return payload
-        return ragged.at_ragged_step(payload, dim, step_coordinate(dim, at))
+        return ragged.at_step(payload, dim, step_coordinate(dim, at))
 
     def _prepare(
         self, data: Any, at: Any, dim: str, check: Callable[[], None]

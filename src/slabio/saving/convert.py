@@ -12,7 +12,13 @@ import numpy as np
 
 from slabio.cf.missing import default_fill, implied_marker, marked
 from slabio.cf.packing import is_scaled
-from slabio.cf.references import bounds_of, companions_of, data_variables, named_in
+from slabio.cf.references import (
+    bounds_of,
+    companions_of,
+    data_variables,
+    named_in,
+    without_coordinates,
+)
 from slabio.engine.collective.write import Progress
 from slabio.engine.source import Source
 from slabio.errors import FormatError, naming
@@ -334,7 +340,7 @@ def _screened(
         items = {name: item for name, item in items.items() if holds(name, item)}
         gone = {leaf_of(name) for name in payload.items} - set(map(leaf_of, items))
         for name, item in items.items():
-            attrs = _without_coordinates(held_attrs(repr(name), item.schema.attrs), gone)
+            attrs = without_coordinates(held_attrs(repr(name), item.schema.attrs), gone)
             coords = tuple(coord for coord in item.schema.coords if coord in items)
             items[name] = replace(item, schema=replace(item.schema, attrs=attrs, coords=coords))
         groups = {
@@ -355,16 +361,6 @@ def _screened(
         raise (TypeError if is_type else ValueError)(f"{problem}; {remedy}")
     warn([f"{problem}; these are left out"])
     return kept
-
-
-def _without_coordinates(attrs: Attrs, gone: set[str]) -> Attrs:
-    """Return `attrs` with the variables `gone` removed from ``coordinates``."""
-    listed = named_in(attrs, "coordinates")
-    kept = [name for name in listed if leaf_of(name) not in gone]
-    if kept == listed:
-        return attrs
-    others = {key: value for key, value in attrs.items() if key != "coordinates"}
-    return others | ({"coordinates": " ".join(kept)} if kept else {})
 
 
 def _with_user_type(name: str, item: Item, capacity: Capacity) -> Item:

@@ -433,22 +433,6 @@ def check_same_values(name: str, known: Item | None, item: Item) -> None:
         )
 
 
-def at_step(payload: Payload, dim: str, coord: Coordinate) -> Payload:
-    """Return `payload` with `coord` as the coordinate `dim` of all but static variables."""
-    items = dict(payload.items)
-    places = {n: posixpath.join(group_of(n), dim) for n in payload.data if not items[n].is_static}
-    for place in dict.fromkeys(places.values()):
-        if place in places:
-            raise ValueError(f"the data has a variable {place!r}; pass either that or at=")
-        items[place] = coordinate_item(coord)
-    for name, place in places.items():
-        if place not in (schema := items[name].schema).coords:
-            items[name] = replace(
-                items[name], schema=replace(schema, coords=(*schema.coords, place))
-            )
-    return replace(payload, items=with_coordinates(items))
-
-
 def copied(payload: Payload) -> Payload:
     """Return `payload` with its own copy of all values and attributes that lie in memory."""
     items = {}

@@ -12,10 +12,11 @@ from collections.abc import Collection, Mapping
 
 import numpy as np
 
+from slabio.cf.references import without_coordinates
 from slabio.engine.source import MemorySource, Source, read
 from slabio.geometry.index import Array
-from slabio.saving.inputs import Item, Payload, at_step
-from slabio.schema import Coordinate, Schema, group_of, leaf_of
+from slabio.saving.inputs import Item, Payload, coordinate_item, with_coordinates
+from slabio.schema import Coordinate, Schema, group_of
 from slabio.structs import replace
 
 
@@ -75,7 +76,9 @@ def with_counts(payload: Payload, dim: str, samples: Collection[str]) -> Payload
             continue
         time = posixpath.join(group, dim)
         if time in schema.coords:
-            items[name] = _without_coordinate(item, time)
+            coords = tuple(coord for coord in schema.coords if coord != time)
+            listed = without_coordinates(schema.attrs, {dim})
+            items[name] = replace(item, schema=replace(schema, attrs=listed, coords=coords))
         if (group, sample) in counted:
             continue
         counted.add((group, sample))
@@ -93,18 +96,18 @@ def with_counts(payload: Payload, dim: str, samples: Collection[str]) -> Payload
     return replace(payload, items=items, nameless=payload.nameless and not counted)
 
 
-def at_ragged_step(payload: Payload, dim: str, coord: Coordinate) -> Payload:
-    """`at_step`, which leaves the ragged variables without the coordinate."""
-    samples = samples_in(payload.items, dim)
-    ragged = {n: i for n, i in payload.items.items() if dim_of(i, dim, samples) != dim}
-    passed = {name: replace(item, is_static=True) for name, item in ragged.items()}
-    payload = at_step(replace(payload, items={**payload.items, **passed}), dim, coord)
-    return replace(payload, items={**payload.items, **ragged})
-
-
-def _without_coordinate(item: Item, name: str) -> Item:
-    attrs = dict(item.schema.attrs)
-    if listed := [c for c in str(attrs.pop("coordinates", "")).split() if c != leaf_of(name)]:
-        attrs["coordinates"] = " ".join(listed)
-    coords = tuple(coord for coord in item.schema.coords if coord != name)
-    return replace(item, schema=replace(item.schema, attrs=attrs, coords=coords))
+def at_step(payload: Payload, dim: str, coord: Coordinate) -> Payload:
+    """Return `payload` with `coord` as the coordinate `dim` of all but static and ragged data."""
+    items, samples = dict(payload.items), samples_in(payload.items, dim)
+    ragged = {name: item for name, item in items.items() if dim_of(item, dim, samples) != dim}
+    users = [name for name in payload.data if not (items[name].is_static or name in ragged)]
+    places = {name: posixpath.join(group_of(name), dim) for name in users}
+    for place in dict.fromkeys(places.values()):
+        if place in places:
+            raise ValueError(f"the data has a variable {place!r}; pass either that or at=")
+        items[place] = coordinate_item(coord)
+    for name, place in places.items():
+        item, schema = items[name], items[name].schema
+        if place not in schema.coords:
+            items[name] = replace(item, schema=replace(schema, coords=(*schema.coords, place)))
+    return replace(payload, items=with_coordinates(items) | ragged)

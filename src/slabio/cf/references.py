@@ -77,6 +77,11 @@ def places_of(reference: str, name: str) -> Iterator[str]:
             yield f"{group}/{reference}" if group else reference
 
 
+def resolve(reference: str, name: str, known: Container[str]) -> str | None:
+    """Return which of the `known` full names a `reference` in the variable `name` means, if any."""
+    return next((place for place in places_of(reference, name) if place in known), None)
+
+
 def bounds_of(name: str, schema: Schema) -> list[str]:
     """Return the full names that the cell bounds of the coordinate `name` may have."""
     references = named_in(schema.attrs, "bounds", "climatology")
@@ -106,11 +111,7 @@ def with_listed_coordinates(name: str, schemas: Mapping[str, Schema]) -> Schema:
 
     Names that are listed already stay, since they may be those of variables in the file.
     """
-
-    def meant_by(reference: str) -> str | None:
-        return next((place for place in places_of(reference, name) if place in schemas), None)
-
-    schema = schemas[name]
+    schema, meant_by = schemas[name], functools.partial(resolve, name=name, known=schemas)
     listed = listed_coordinates(schema.attrs, meant_by) + named_in(schema.attrs, "grid_mapping")
     known = set(map(meant_by, listed))
     added = [
@@ -142,7 +143,8 @@ def placing_variables(schemas: Mapping[str, Schema]) -> set[str]:
         if schema.dims == (leaf_of(name),) or _PLACING_UNITS.search(str(attrs.get("units"))):
             found.add(name)
         for reference in references_in(attrs, "ancillary_variables") if attrs else ():
-            found.update([place for place in places_of(reference, name) if place in schemas][:1])
+            if (place := resolve(reference, name, schemas)) is not None:
+                found.add(place)
     return found
 
 
@@ -187,7 +189,7 @@ def references_in(attrs: Attrs, *ignored: str) -> list[str]:
 def referred_to(name: str, variables: Mapping[str, Source]) -> Iterator[tuple[str, str]]:
     """Iterate over the references of `name` that are among `variables`, with their full names."""
     for reference in references_in(variables[name].schema.attrs):
-        if place := next((p for p in places_of(reference, name) if p in variables), None):
+        if place := resolve(reference, name, variables):
             yield reference, place
 
 
@@ -198,7 +200,7 @@ def companions_of(name: str, variables: Mapping[str, Source]) -> dict[str, str]:
     """
     found, queue = {name: name}, [name]
     for current in queue:
-        coords = [(coord.rpartition("/")[2], coord) for coord in variables[current].schema.coords]
+        coords = [(leaf_of(coord), coord) for coord in variables[current].schema.coords]
         for reference, place in [*referred_to(current, variables), *coords]:
             if place in variables and place not in found:
                 found[place] = reference

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Mapping
 
-from slabio.cf.references import REFERRING_ATTRS, TERMS, places_of
+from slabio.cf.references import REFERRING_ATTRS, TERMS, places_of, resolve
 from slabio.schema import Attrs, group_of, leaf_of
 
 
@@ -24,7 +24,7 @@ def with_new_names(
     home = names.get(owner) or owner
 
     def new_name(reference: str) -> str | None:
-        old = next((place for place in places_of(reference, owner) if place in exists), None)
+        old = resolve(reference, owner, exists)
         if old is None or (old not in names and group_of(home) == group_of(owner)):
             return reference
         if (new := names.get(old, old)) is None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import posixpath
 from collections import Counter
 from collections.abc import Collection, Mapping
@@ -10,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from slabio.cf.missing import marked, markers_of
+from slabio.cf.missing import MISSING, VALID, marked, markers_of
 from slabio.cf.renaming import with_new_names
 from slabio.engine.source import Source, read_tile, tiles
 from slabio.file_formats.base import Catalog
@@ -19,8 +18,7 @@ from slabio.parallel.scratch import Scratch
 from slabio.schema import Attrs, Schema, group_of, leaf_of
 from slabio.structs import dataclass, replace
 
-_MARKERS = ("_FillValue", "missing_value")
-_LIKE_THE_VALUES = ("valid_min", "valid_max", "valid_range", "flag_values", "flag_masks")
+_LIKE_THE_VALUES = (*VALID, "flag_values", "flag_masks")
 
 
 @dataclass(frozen=True)
@@ -133,8 +131,7 @@ def _check_stays_missing(source: Source, changes: Attrs, what: str) -> None:
     if not (lost and schema.nbytes):
         return
     source, scratch = source.located(whole(schema.shape)), Scratch()
-    grid = tiles(source, whole(schema.shape))
-    for box in map(grid.nth_box, range(math.prod(grid.counts))):
+    for box in tiles(source, whole(schema.shape)).boxes():
         if marked(read_tile(source, cells_of(box), scratch), lost) is not None:
             raise ValueError(
                 f"{what} has cells that {lost[0]} marks as missing, and a new _FillValue would "
@@ -148,7 +145,7 @@ def _typed(key: str, value: Any, dtype: np.dtype[Any], what: str) -> Any:
     Otherwise a marker such as 1e20, which is a double, would equal no cell of float32.
     """
     is_untyped = not isinstance(value, np.ndarray | np.generic)
-    if dtype.kind not in "iuf" or not (key in _MARKERS or (key in _LIKE_THE_VALUES and is_untyped)):
+    if dtype.kind not in "iuf" or not (key in MISSING or (key in _LIKE_THE_VALUES and is_untyped)):
         return value
     given = np.asarray(value)
     if given.dtype.kind in "iuf" and (key != "_FillValue" or given.size == 1):
@@ -156,6 +153,6 @@ def _typed(key: str, value: Any, dtype: np.dtype[Any], what: str) -> Any:
             cast = given.astype(dtype.str)
         if np.all(np.isinf(cast) == np.isinf(given) if dtype.kind == "f" else cast == given):
             return cast.ravel()[0] if key == "_FillValue" else cast[()]
-    if key in _MARKERS:
+    if key in MISSING:
         raise ValueError(f"{what}: {key} must be a value of {dtype}, and {value!r:.60} is not")
     return value

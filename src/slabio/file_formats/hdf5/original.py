@@ -25,7 +25,7 @@ import h5py
 import numpy as np
 from h5py import h5a, h5d, h5g, h5i, h5l, h5o, h5p, h5r, h5s, h5t
 
-from slabio.cf.references import places_of
+from slabio.cf.references import resolve
 from slabio.engine.storage.files import FileRef
 from slabio.engine.storage.ranges import File
 from slabio.errors import FormatError
@@ -240,8 +240,9 @@ class Original:
         lengths = self._dimension_lengths(alike) if self._netcdf and not unplanned else {}
         rest, first = dict(plan.created), dict[_Address, Schema]()
         for link in self._datasets:
-            schema = alike.get(name := _variable_name(link.name))
-            if schema and schema.encoding and schema.encoding.name == link.name:
+            found = plan.created.get(name := _variable_name(link.name))
+            is_planned = found and found.encoding and found.encoding.name == link.name
+            if is_planned and (schema := alike.get(name)):
                 model = self._dataset(link.name)
                 assert model is not None
                 earlier = first.setdefault(address := _address(model.id), schema)
@@ -254,11 +255,7 @@ class Original:
                 del rest[name]
             elif link.name in lengths:
                 self._copy_dimension(link, lengths[link.name])
-            elif (
-                (other := plan.created.get(name))
-                and other.encoding
-                and other.encoding.name == link.name
-            ):
+            elif is_planned:
                 continue  # The writer defines it.
             elif unplanned or (self._origin.is_whole and self._is_unlisted(link)):
                 self._copy_unlisted(link)
@@ -357,18 +354,14 @@ class Original:
         names = (link.name for link in self._datasets)
         scales = {n: d for n in names if (d := self._dataset(n)) is not None and d.is_scale}
         bare = {name for name, scale in scales.items() if is_bare(scale)}
-
-        def scale_of(dim: str, user: str) -> str | None:
-            return next((place for place in places_of(dim, user) if place in scales), None)
-
         lengths: dict[str, int | None] = dict.fromkeys(bare if self._origin.is_whole else ())
         for name, schema in self._plan.created.items():
             for dim in schema.encoding.stored_dims if schema.encoding else ():
-                lengths.pop(scale_of(dim, name) or "", None)
+                lengths.pop(resolve(dim, name, scales) or "", None)
         # Coordinates go first, since the other variables follow them.
         for name, schema in sorted(self._plan.created.items(), key=lambda i: i[0] not in scales):
             for axis, (dim, n) in enumerate(zip(schema.dims, schema.shape, strict=True)):
-                if (place := scale_of(dim, name)) is None:
+                if (place := resolve(dim, name, scales)) is None:
                     continue
                 scale, model = scales[place], self.model_of(name, schema)
                 grows = scale.maxshape[0] is None

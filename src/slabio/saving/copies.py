@@ -146,9 +146,7 @@ def _classic_variant(payload: Payload, settings: Settings, version: int) -> str 
         has_filter = own.options.get("shuffle") or own.options.get("fletcher32")
         if own.chunks is not None or own.compression not in (None, "none") or has_filter:
             return None
-    asked = settings.options.get("unlimited") or ()
-    growing = {settings.append, *([asked] if isinstance(asked, str) else asked)} - {None}
-    schemas = [item.schema for item in payload.items.values()]
+    growing, schemas = settings.unlimited, [item.schema for item in payload.items.values()]
     for schema in schemas:
         growing |= {d for d, n in zip(schema.dims, schema.shape, strict=True) if not n}
         growing |= schema.unlimited & set(schema.dims)

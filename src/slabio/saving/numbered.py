@@ -5,7 +5,6 @@ from __future__ import annotations
 import glob
 import os
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 
@@ -33,15 +32,6 @@ def places_for_number(path: str, *, is_asked: bool) -> int:
     """
     name = os.path.basename(path)
     return sum(is_asked or not name[m.end() : m.end() + 1].isalpha() for m in NUMBER.finditer(name))
-
-
-class Earlier(NamedTuple):
-    """What the finished files say of some new steps."""
-
-    attrs: dict[str, Attrs]
-    """Those of the steps' coordinates, whose units a caller may give with the first step only."""
-    repeated: set[int]
-    """The positions of the steps that they have already."""
 
 
 @dataclass(frozen=True)
@@ -76,17 +66,23 @@ class NumberedFiles:
         found = {name: last.variables[name] for name in static.items if name in last.variables}
         return {name: source.located(whole(source.schema.shape)) for name, source in found.items()}
 
-    def earlier(self, number: int, payload: Payload, settings: Settings) -> Earlier:
-        """Compare the times of some steps with those of the files before `number`."""
-        dim, found = settings.append, Earlier({}, set())
+    def earlier(
+        self, number: int, payload: Payload, settings: Settings
+    ) -> tuple[dict[str, Attrs], set[int]]:
+        """Compare the times of some steps with those of the files before `number`.
+
+        Return the attributes that those files have for the steps' coordinates, whose units a caller
+        may give with the first step only, and the positions of the steps that they have already.
+        """
+        dim, attrs, repeated = settings.append, dict[str, Attrs](), set[int]()
         names = [n for n, item in payload.items.items() if leaf_of(n) == dim and item.is_label]
         for catalog in self.before(number, names, settings) if names else ():
             for name in [name for name in names if name in catalog.variables]:
                 what, item = f"{self.pattern}: {name}", payload.items[name]
                 stored = decoded(catalog.variables[name], what)
-                found.attrs.setdefault(name, stored.schema.attrs)
+                attrs.setdefault(name, stored.schema.attrs)
                 old, new = _times(name, item, stored, what)
-                found.repeated.update(np.flatnonzero(is_repeated := np.isin(new, old)).tolist())
+                repeated.update(np.flatnonzero(is_repeated := np.isin(new, old)).tolist())
                 if is_repeated.any() and settings.duplicates != "first":
                     raise ValueError(
                         f"{what} has the time {new[is_repeated][0]} in an earlier file, which is "
@@ -97,7 +93,7 @@ class NumberedFiles:
                     names.remove(name)
             if not names:
                 break
-        return found
+        return attrs, repeated
 
 
 def _times(name: str, item: Item, stored: Source, what: str) -> tuple[Array, Array]:

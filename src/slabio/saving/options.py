@@ -118,6 +118,15 @@ class Settings:
         return ROUND_BYTES if self.memory is None else parse_size(self.memory) // 3
 
     @property
+    def unlimited(self) -> set[str]:
+        """The dimensions that are asked to be able to grow, by ``unlimited=`` or ``append=``."""
+        asked = self.options.get("unlimited") or ()
+        if not isinstance(asked, str | tuple | list | set | frozenset):
+            raise TypeError(f"{self.path}: unlimited takes the names of dimensions, not {asked!r}")
+        dims = {asked} if isinstance(asked, str) else set(asked)
+        return dims if self.append is None else dims | {self.append}
+
+    @property
     def needs_file(self) -> bool:
         """Whether the file must exist already."""
         return self.region is not None and not isinstance(self.region, GrowingRegion)

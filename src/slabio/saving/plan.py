@@ -90,7 +90,7 @@ def make_plan(
         payload.nameless,
         {n: i.data for n, i in items.items() if i.is_label and isinstance(i.data, Source)},
         {n: settings.of(n, items[n]).options for n in created if settings.variables},
-        frozenset(filter(None, {*_unlimited(settings), settings.append, *samples})),
+        frozenset(settings.unlimited | samples),
         mode=settings.mode,
         origin=payload.origin if existing is None else None,
         blank=frozenset(name for name in created if type(items[name].data) is Blank),
@@ -111,8 +111,8 @@ def _created(
     `stored` is `existing`, with the units of each time on its cell bounds too.
     """
     path, dim, created = settings.path, settings.append, {}
-    samples, growing = ragged.samples_in(payload.items, dim), _unlimited(settings)
-    growing |= {*samples, *filter(None, [dim])}
+    samples = ragged.samples_in(payload.items, dim)
+    growing = settings.unlimited | samples
     shaped = {n: _shaped(n, i, settings, samples, growing) for n, i in payload.items.items() if new}
     for name, item in new.items():
         if item.schema.coords and Ability.LABELS in format.abilities:
@@ -202,13 +202,6 @@ def _plan_growing_region(
     return replace(plan, changed=changed), jobs
 
 
-def _unlimited(settings: Settings) -> set[str]:
-    asked = settings.options.get("unlimited") or ()
-    if not isinstance(asked, str | tuple | list | set | frozenset):
-        raise TypeError(f"{settings.path}: unlimited takes the names of dimensions, not {asked!r}")
-    return {asked} if isinstance(asked, str) else set(asked)
-
-
 def _check_named_dims(payload: Payload, settings: Settings) -> None:
     """Refuse ``chunks=`` or ``unlimited=`` if it applies to no variable."""
     if settings.chunks is None and not settings.options:
@@ -216,7 +209,7 @@ def _check_named_dims(payload: Payload, settings: Settings) -> None:
     schemas = [payload.items[name].schema for name in payload.data]
     dims = {dim for schema in schemas for dim in schema.dims}
     chunks = settings.chunks
-    for dim in [*_unlimited(settings), *(chunks if isinstance(chunks, Mapping) else ())]:
+    for dim in [*settings.unlimited, *(chunks if isinstance(chunks, Mapping) else ())]:
         if dim not in dims and dim != settings.append:
             raise ValueError(f"{settings.path}: there is no dimension {dim!r} among {sorted(dims)}")
     if isinstance(chunks, tuple | list):

@@ -196,25 +196,18 @@ def _one(
         found = UNNAMED if is_pattern(leaf_of(found)) else leaf_of(found)
     name = check_name(rename or found or UNNAMED)
     variable = Labelled.of(catalog, name, source).select(select)
-    coords = {
-        posixpath.join(group_of(name), leaf): coord for leaf, coord in variable.coords.items()
-    }
-    if name in coords:
+    items = {}
+    for leaf, coord in variable.coords.items():
+        dropped = variable.dropped.get(leaf, frozenset())
+        item = Item(replace(coord.schema, coords=()), coord, True, dropped)
+        items[posixpath.join(group_of(name), leaf)] = item
+    if name in (coords := tuple(items)):
         raise ValueError(f"{name!r} is the name of one of the variable's coordinates")
-    items = {
-        full: Item(
-            replace(coord.schema, coords=()),
-            coord,
-            True,
-            variable.dropped.get(leaf_of(full), frozenset()),
-        )
-        for full, coord in coords.items()
-    }
     if has_labels and stored_name is not None:
         step_dim = None if append in source.schema.dims else append
         companions = _companions(catalog, stored_name, group_of(name), select, step_dim)
         items |= {full: item for full, item in companions.items() if full not in (*items, name)}
-    items[name] = Item(replace(variable.source.schema, coords=tuple(coords)), variable.source)
+    items[name] = Item(replace(variable.source.schema, coords=coords), variable.source)
     groups = {
         g: _with_copied_levels(g, a, items)
         for g, a in catalog.groups.items()

@@ -128,8 +128,7 @@ class Item:
             return replace(self, schema=schema, data=self.data.with_axis(axis, schema))
         if isinstance(self.data, Source):
             return replace(self, schema=schema, data=expanded(self.data, axis, dim))
-        data = self.data.with_axis(axis)
-        return replace(self, schema=schema, data=data)
+        return replace(self, schema=schema, data=self.data.with_axis(axis))
 
     def facts(self) -> str:
         """Return a description of the variable, which must be equal on all ranks."""

@@ -97,9 +97,8 @@ def converted_bytes(item: Item, job: Job, ranks: int) -> int:
 
 def next_steps(item: Item, job: Job) -> Array:
     """This rank's values of an item that lies in memory, with the axes of the stored variable."""
-    data = item.data
-    assert isinstance(data, Slabs | MemorySource)
-    values = data.local if isinstance(data, Slabs) else data.values
+    values = item.local
+    assert values is not None
     return values[(*(slice(None),) * job.new_axes[0], None, ...)] if job.new_axes else values
 
 

@@ -50,8 +50,6 @@ class Pack:
 
     @classmethod
     def parse(cls, given: Any, what: str) -> Pack:
-        if isinstance(given, Pack):
-            return given
         with suppress(TypeError, ValueError):
             name, *factors = given if isinstance(given, tuple | list) else (given,)
             dtype = np.dtype(np.dtype(name).name)

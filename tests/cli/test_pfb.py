@@ -36,7 +36,7 @@ def as_parflow_reads(path, shape, topology):
         except (IndexError, ValueError, OverflowError, struct.error):
             return None
         spans = zip((k, j, i), (nk, nj, ni), own, strict=True)
-        if any(list(range(at, at + n)) != list(cells) for at, n, cells in spans):
+        if any(n > len(cells) or [*range(at, at + n)] != [*cells] for at, n, cells in spans):
             return None
         field[k : k + nk, j : j + nj, i : i + ni] = values
     return field

@@ -7,6 +7,7 @@ free space, or to an object that has taken that space since.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import posixpath
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,11 +15,12 @@ from typing import Any
 
 import h5py
 import numpy as np
-from h5py import h5a, h5d, h5g, h5i, h5r
+from h5py import h5a, h5d, h5g, h5i, h5r, h5s, h5t
 
 from slabio.cf.references import places_of
 from slabio.file_formats.hdf5.access import links_of
 from slabio.file_formats.hdf5.attributes import values_of
+from slabio.geometry.index import Array
 from slabio.schema import group_of
 
 BARE_DIMENSION = "This is a netCDF dimension but not a netCDF variable."
@@ -28,6 +30,7 @@ NOT_A_COORDINATE = "_nc4_non_coord_"
 DIMENSION_ID = "_Netcdf4Dimid"
 _SCALES = h5py.vlen_dtype(h5py.ref_dtype)
 _USERS = np.dtype([("dataset", h5py.ref_dtype), ("dimension", np.int32)], align=True)
+_TYPES = {b"DIMENSION_LIST": _SCALES, b"REFERENCE_LIST": _USERS, DIMENSION_ID.encode(): np.int32}
 
 
 def is_scale(node: Any) -> bool:
@@ -76,6 +79,24 @@ def _listed(dataset: h5d.DatasetID, name: bytes) -> Any:
     return values_of(h5a.open(dataset, name)) if h5a.exists(dataset, name) else ()
 
 
+def _put(dataset: h5py.Dataset, name: bytes, values: Array) -> None:
+    """Set one of the attributes in `_TYPES`, at a fraction of the cost of h5py's ``attrs``."""
+    if h5a.exists(dataset.id, name):
+        h5a.delete(dataset.id, name)
+    (stored, in_memory), space = _types_of(name), h5s.create_simple(values.shape)
+    h5a.create(dataset.id, name, stored, space).write(values, in_memory)
+
+
+@functools.cache
+def _types_of(name: bytes) -> tuple[h5t.TypeID, h5t.TypeID]:
+    return h5t.py_create(_TYPES[name], logical=True), h5t.py_create(_TYPES[name])
+
+
+def number_of(scale: h5py.Dataset) -> int | None:
+    """Return the netCDF id of a dimension, if it has one."""
+    return next(iter(np.ravel(_listed(scale.id, DIMENSION_ID.encode()))), None)
+
+
 def users_of(scale: h5py.Dataset, longer_than: int = -1) -> Iterator[tuple[h5py.Dataset, int]]:
     """Yield each dataset and axis that has this scale, and is `longer_than` so many cells."""
     for reference, axis in _listed(scale.id, b"REFERENCE_LIST"):
@@ -106,7 +127,6 @@ def attach_scales(uses: Iterable[tuple[h5py.Dataset, Sequence[h5py.Dataset | Non
     """
     users: dict[int, tuple[h5py.Dataset, Any, list[tuple[Any, int]]]] = {}
     """By `id`, since h5py hashes slowly: a scale, the list of it alone, and its new users."""
-    stored, in_memory = h5py.h5t.py_create(_SCALES, logical=True), h5py.h5t.py_create(_SCALES)
     for dataset, scales in uses:
         if all(scale is None for scale in scales):
             continue
@@ -118,11 +138,10 @@ def attach_scales(uses: Iterable[tuple[h5py.Dataset, Sequence[h5py.Dataset | Non
                     users[id(scale)] = scale, np.array([scale.ref], h5py.ref_dtype), []
                 _, listed[axis], added = users[id(scale)]
                 added.append((reference, axis))
-        space = h5py.h5s.create_simple(listed.shape)
-        h5a.create(dataset.id, b"DIMENSION_LIST", stored, space).write(listed, in_memory)
+        _put(dataset, b"DIMENSION_LIST", listed)
     for scale, _, added in users.values():
-        known = [tuple(user) for user in scale.attrs.get("REFERENCE_LIST", ())]
-        scale.attrs["REFERENCE_LIST"] = np.array(known + added, _USERS)
+        known = [tuple(user) for user in _listed(scale.id, b"REFERENCE_LIST")]
+        _put(scale, b"REFERENCE_LIST", np.array(known + added, _USERS))
 
 
 def create_placeholder(group: h5py.Group, leaf: str, length: int, grows: bool) -> h5py.Dataset:
@@ -137,10 +156,10 @@ def make_dimension(
     scale: h5py.Dataset, number: int, users: Sequence[tuple[h5py.Dataset, int]] = ()
 ) -> None:
     """Give a new scale its netCDF id, and make it the only one of the axes of a deleted scale."""
-    scale.attrs[DIMENSION_ID] = np.int32(number)
+    _put(scale, DIMENSION_ID.encode(), np.array(number, np.int32))
     for user, axis in users:
         listed = user.attrs["DIMENSION_LIST"]
         listed[axis] = np.array([scale.ref], h5py.ref_dtype)
-        user.attrs.create("DIMENSION_LIST", listed, dtype=_SCALES)
+        _put(user, b"DIMENSION_LIST", listed)
     if users:
-        scale.attrs["REFERENCE_LIST"] = np.array([(u.ref, axis) for u, axis in users], _USERS)
+        _put(scale, b"REFERENCE_LIST", np.array([(u.ref, axis) for u, axis in users], _USERS))

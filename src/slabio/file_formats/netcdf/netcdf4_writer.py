@@ -32,6 +32,7 @@ from slabio.file_formats.hdf5.scales import (
     is_bare,
     is_scale,
     make_dimension,
+    number_of,
     users_of,
 )
 from slabio.file_formats.hdf5.types import name_of, ragged_type, stored_type
@@ -70,7 +71,7 @@ class _Scale(NamedTuple):
 
     @classmethod
     def of(cls, scale: h5py.Dataset) -> _Scale:
-        return cls(scale, scale.maxshape[0] is None, scale.attrs.get(DIMENSION_ID))
+        return cls(scale, scale.maxshape[0] is None, number_of(scale))
 
 
 class NetcdfWriter(Hdf5Writer):
@@ -95,7 +96,7 @@ class NetcdfWriter(Hdf5Writer):
             if "_nc3_strict" in self.original.h5.attrs and _fits_classic_model(self.plan):
                 self.original.omitted.clear()
                 self._is_classic = True
-        elif "_nc3_strict" in self.h5.attrs:
+        elif self.plan.existing is not None and "_nc3_strict" in self.h5.attrs:
             self._is_classic = True
             _CLASSIC.check(self.plan, self.path)
         elif self.plan.origin is not None:
@@ -128,7 +129,7 @@ class NetcdfWriter(Hdf5Writer):
     def define(self, created: Mapping[str, Schema]) -> None:
         if self.plan.existing is None and self.original is None:
             provenance = f"version=2,slabio=1,hdf5={h5py.version.hdf5_version}"
-            self.h5.attrs["_NCProperties"] = np.bytes_(provenance)
+            create_attr(self.group(""), "_NCProperties", np.array(provenance, "S"))
         if not created:
             return
         # A dimension can grow for all its variables or for none, and an empty one always can.
@@ -221,9 +222,13 @@ class NetcdfWriter(Hdf5Writer):
         self._next_id = number + 1
         return number
 
+    def _at(self, name: str) -> Any:
+        """Return the object of this full name, or None. Asking is far cheaper than failing."""
+        return self.h5.get(name) if "/" in name or has_link(self.group(""), name) else None
+
     def _define_coordinate(self, name: str, schema: Schema) -> None:
         """Create a coordinate variable as its dimension's scale, replacing any placeholder."""
-        bare, users = self.h5.get(name), []
+        bare, users = self._at(name), []
         grows = (group_of(name), leaf_of(name)) in self._growing
         if is_bare(bare):
             self._check_length(bare, name, leaf_of(name), schema.shape[0])
@@ -242,7 +247,7 @@ class NetcdfWriter(Hdf5Writer):
         """Return the nearest dimension of this name if it fits, or else a new one in the group."""
         own = posixpath.join(group_of(name), dim)
         for place in places_of(dim, name):
-            scale = self.h5.get(place)
+            scale = self._at(place)
             if is_scale(scale):
                 if place == own:
                     self._check_length(scale, name, dim, length)
@@ -255,7 +260,7 @@ class NetcdfWriter(Hdf5Writer):
     def _new_dimension(self, path: str, dim: str, length: int, grows: bool) -> h5py.Dataset:
         """Create a dimension without a coordinate in the group `path`."""
         group, number = self.group(path), self._new_id(posixpath.join(path, dim))
-        if dim in group:
+        if has_link(group, dim):
             group.move(dim, NOT_A_COORDINATE + dim)
         make_dimension(scale := create_placeholder(group, dim, length, grows), number)
         return scale

@@ -322,6 +322,10 @@ class Format(ABC):
         """Tell whether a file has this format's signature. `head` is its first 4 KiB, if any."""
         return False
 
+    def finds_signature(self, file: File) -> bool:
+        """Look past the head of a file that no format has recognised by it."""
+        return False
+
     @abstractmethod
     def inspect(self, path: str, name: str | None, options: Mapping[str, Any]) -> Catalog | Survey:
         """Describe a file without reading its values.
@@ -329,6 +333,10 @@ class Format(ABC):
         If the variable `name` exists, the catalog needs only it and its coordinates; for `OUTLINE`
         it needs no variable. A catalog that is not whole says how to get `Catalog.more`.
         """
+
+    def outline_in(self, stage: Transaction, options: Mapping[str, Any]) -> Catalog | Survey:
+        """Return the `OUTLINE` of the file that a transaction has just been entered for."""
+        return self.inspect(stage.path, OUTLINE, options)
 
     def label_type(
         self, schema: Schema, path: str, options: Mapping[str, Any], existing: Catalog | None

@@ -165,12 +165,9 @@ def _signed_as(file: File, head: bytes) -> list[Format]:
     if suggested is not None and suggested.recognises(file.path, head):
         return [suggested]
     formats = list(built_in() if suggested and suggested.name in _BUILT_IN else _all())
-    formats.sort(key=lambda format: not file.path.lower().endswith(format.suffixes))
-    return [format for format in formats if format.recognises(file.path, head)] or [
-        format
-        for format in formats
-        if isinstance(format, FileFormat) and format.finds_signature(file)
-    ]
+    found = [format for format in formats if format.recognises(file.path, head)]
+    found = found or [format for format in formats if format.finds_signature(file)]
+    return sorted(found, key=lambda format: not file.path.lower().endswith(format.suffixes))
 
 
 def by_signature(path: str) -> Format | None:

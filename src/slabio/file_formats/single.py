@@ -14,10 +14,6 @@ from slabio.file_formats.base import Catalog, Format, Survey
 class FileFormat(Format):
     """It reads through `File`, and never opens a path itself."""
 
-    def finds_signature(self, file: File) -> bool:
-        """Look past the head of a file that no format has recognised by it."""
-        return False
-
     @abstractmethod
     def inspect_file(
         self, file: File, name: str | None, options: Mapping[str, Any], *, in_series: bool = False

@@ -62,8 +62,11 @@ def naming_errors(path: str) -> Iterator[None]:
 
 def outline(path: str, settings: Settings, format: Format) -> Catalog:
     """Return the catalog of the file that a save finds, with no variable inspected yet."""
-    options = {k: v for k, v in settings.options.items() if k in format.read_options}
-    return finish_alone(format.inspect(path, OUTLINE, options))
+    return finish_alone(format.inspect(path, OUTLINE, _read_options(settings, format)))
+
+
+def _read_options(settings: Settings, format: Format) -> dict[str, object]:
+    return {k: v for k, v in settings.options.items() if k in format.read_options}
 
 
 def inspect_whole(path: str, settings: Settings, format: Format) -> Catalog:
@@ -208,7 +211,7 @@ class Target:
         settings.check(format, len(payload.data), bool(payload.groups.get("")))
         stage = self._enter(settings, brief=_is_small(payload) and settings.append is None)
         if settings.updates and stage.exists():
-            self._existing = _inspect(stage.path, payload, settings, format)
+            self._existing = _inspect(stage, payload, settings, format)
         elif settings.needs_file:
             raise FileNotFoundError(
                 errno.ENOENT, f"region= needs an existing file, and there is no {settings.path}"
@@ -244,14 +247,15 @@ def _is_small(payload: Payload) -> bool:
     return all(i.local is not None for i in items) and sum(i.schema.nbytes for i in items) <= 2**25
 
 
-def _inspect(path: str, payload: Payload, settings: Settings, format: Format) -> Catalog:
+def _inspect(stage: Transaction, payload: Payload, settings: Settings, format: Format) -> Catalog:
     """Return what the file holds, as far as an update needs to know."""
     names = list(payload.items)
     for name, item in payload.items.items():
         names += [posixpath.join(group_of(name), dim) for dim in item.schema.dims]
         if settings.append is not None:  # Its neighbours may have to grow with it.
             names.append(f"{group_of(name)}/")
-    found = outline(path, settings, format).including(dict.fromkeys(names))
+    found = finish_alone(format.outline_in(stage, _read_options(settings, format)))
+    found = found.including(dict.fromkeys(names))
     # An unknown name is an error, whose message lists the names that there are.
     expected = [*(settings.variables or ()), *(payload.data if settings.needs_file else ())]
     known = {*found.variables, *(() if settings.needs_file else payload.items)}

@@ -10,7 +10,7 @@ import numpy as np
 
 from slabio.engine.commit.transaction import Transaction
 from slabio.engine.storage.files import is_file
-from slabio.file_formats.base import Ability, Catalog, FileWriter, Format, Plan
+from slabio.file_formats.base import Ability, Catalog, FileWriter, Format, Plan, Survey
 from slabio.file_formats.capacity import Capacity
 
 MARKS = ("zarr.json", ".zarray", ".zgroup")
@@ -44,6 +44,14 @@ class Zarr(Format):
         from slabio.file_formats.zarr.nodes import store_at
 
         return inspect_store(store_at(path, options.get("storage_options")), name)
+
+    def outline_in(self, stage: Transaction, options: Mapping[str, Any]) -> Catalog | Survey:
+        from slabio.file_formats.zarr.catalog import outline_of
+        from slabio.file_formats.zarr.stages import StoreStage
+
+        assert isinstance(stage, StoreStage)
+        tree, stage.begun_tree = stage.begun_tree, None
+        return outline_of(tree) if tree else super().outline_in(stage, options)
 
     def capacity(self, path: str, options: Mapping[str, Any]) -> Capacity:
         from slabio.file_formats.zarr.definition import ZarrCapacity

@@ -38,6 +38,11 @@ def inspect_store(store: Store, name: str | None) -> Catalog:
     return _of_one_commit(store, None, lambda inspection: inspection.around(name))
 
 
+def outline_of(tree: Hierarchy) -> Catalog:
+    """Return the outline of a remote store, some of whose nodes have been read."""
+    return _Inspection(tree).around(OUTLINE)
+
+
 def _more(store: Store, version: int | None, inode: int, names: Sequence[str] | None) -> Catalog:
     """The catalog's `more`. `inode` is that of a local store's folder, which a save replaces."""
     if inode and _inode(Hierarchy(store, version).get("")) != inode:

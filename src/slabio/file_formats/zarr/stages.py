@@ -26,6 +26,7 @@ from slabio.engine.storage.remote import Remote
 from slabio.engine.storage.stores import Store
 from slabio.engine.storage.urls import StoreUrl, is_url
 from slabio.engine.threads import run
+from slabio.errors import FormatError
 from slabio.file_formats.zarr import MARKS, is_node, pending
 from slabio.file_formats.zarr.bridge import Bridge, adopt
 from slabio.file_formats.zarr.nodes import (
@@ -51,6 +52,8 @@ class StoreStage(Transaction):
     prefix: str
     """The node's name in `store`."""
     can_consolidate = True
+    begun_tree: Hierarchy | None = None
+    """The node's hierarchy, if entering the stage has read its document already."""
     _documents: Mapping[str, Json] = MappingProxyType({})
 
     @abstractmethod
@@ -274,18 +277,21 @@ class RemoteStage(StoreStage):
 
     def __enter__(self) -> Self:
         node = self._node
-        (store, self.prefix), self._exists, self._is_blank, note = together(
+        (store, self.prefix), self._exists, self._is_blank, note, top = together(
             node,
             [
                 partial(enclosing, node),
                 partial(_is_node, node, ""),
                 lambda: not self.update and _is_empty(node, ""),
                 lambda: self._appends and self.update and read_document(node, pending.NOTE),
+                lambda: self.update and _read_ahead(node),
             ],
         )
         self.store, self._work = store, join(self.prefix, pending.WORK + os.urandom(6).hex())
         if note and self._exists:
             pending.complete(store, join(self.prefix, pending.NOTE), note)
+        elif top:
+            self.begun_tree = top
         if (self.update or self.exclusive) and not (self._exists or self._is_blank):
             self._finish_interrupted()
         if self.exclusive and self._exists:
@@ -425,6 +431,14 @@ class RemoteStage(StoreStage):
 
 def _is_node(store: Remote, name: str) -> bool:
     return any(together(store, [partial(store.has, join(name, mark)) for mark in MARKS]))
+
+
+def _read_ahead(store: Remote) -> Hierarchy | None:
+    """Return the hierarchy of a Zarr 3 node, with its root read. An inspection reports errors."""
+    with suppress(OSError, FormatError):
+        if (tree := Hierarchy(store, 3)).get("") is not None:
+            return tree
+    return None
 
 
 def _is_empty(store: Remote, key: str) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import functools
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import field
@@ -15,8 +16,10 @@ from slabio.geometry.index import Array, Shape
 from slabio.structs import dataclass
 
 Attrs: TypeAlias = Mapping[str, Any]
+_IMMUTABLE = (str, float, int, np.number)
 
 
+@functools.cache
 def default_dims(ndim: int) -> tuple[str, ...]:
     """Return ``dim_0``, ``dim_1``, ...: the names of dimensions that have none."""
     return tuple(f"dim_{axis}" for axis in range(ndim))
@@ -30,7 +33,13 @@ def native(dtype: Any) -> np.dtype[Any]:
 
 def own_copy(attrs: Attrs) -> dict[str, Any]:
     """Return a deep copy of attributes for a user, since schemas are shared and must not change."""
-    return {k: v if isinstance(v, str | np.number) else copy.deepcopy(v) for k, v in attrs.items()}
+    return {key: _own(value) for key, value in attrs.items()}
+
+
+def _own(value: Any) -> Any:
+    if type(value) is tuple:
+        return tuple(map(_own, value))
+    return value if isinstance(value, _IMMUTABLE) else copy.deepcopy(value)
 
 
 def group_of(name: str) -> str:

@@ -36,10 +36,12 @@ class Cast:
 
     def check_types(self, old: np.dtype[Any], new: np.dtype[Any]) -> None:
         """Raise `TypeError` if the types are unrelated, as numbers and text are."""
+        if old == new:
+            return
         kinds = old.kind + new.kind
         related = any(set(kinds) <= set(family) for family in (_NUMBERS, _TEXT, "S", "M", "m"))
         # netCDF stores byte strings as text.
-        if old != new and not related and kinds != "SO":
+        if not related and kinds != "SO":
             raise TypeError(f"{self.what}: {old} cannot be cast to {new}")
 
     def to(self, values: Array, dtype: np.dtype[Any]) -> Array:

@@ -21,6 +21,7 @@ from slabio.geometry.index import (
     Indices,
     Key,
     Shape,
+    are_runs,
     as_array,
     as_key,
     cells_of,
@@ -228,7 +229,10 @@ def read_into(source: Source, indices: Indices, out: Array) -> None:
     """Read any cells of `source`: in any order, and with repeats."""
     if not out.size:
         return
-    ascending, back = zip(*map(sort_for_reading, indices), strict=True) if indices else ((), ())
+    if are_runs(indices):
+        source.read(indices, out)
+        return
+    ascending, back = zip(*map(sort_for_reading, indices), strict=True)
     if all(isinstance(order, range) for order in back):
         source.read(ascending, take(out, [as_key(order) for order in back]))
         return

@@ -23,7 +23,7 @@ Box: TypeAlias = tuple[slice, ...]
 
 def whole(shape: Sequence[int]) -> tuple[range, ...]:
     """Return the indices that select every cell of `shape`."""
-    return tuple(range(n) for n in shape)
+    return tuple(map(range, shape))
 
 
 def is_whole(index: Index, length: int) -> bool:
@@ -33,7 +33,7 @@ def is_whole(index: Index, length: int) -> bool:
 
 def lengths(indices: Sequence[Index]) -> Shape:
     """Return the shape of the array that `indices` select."""
-    return tuple(len(index) for index in indices)
+    return tuple(map(len, indices))
 
 
 def are_ranges(indices: Indices) -> TypeGuard[tuple[range, ...]]:
@@ -82,7 +82,7 @@ def as_index(key: Key) -> Index:
 
 def cells_of(box: Sequence[Key]) -> Indices:
     """Convert a box, or any subscript for each axis, to indices."""
-    return tuple(as_index(key) for key in box)
+    return tuple(map(as_index, box))
 
 
 def shift(index: Index, by: int) -> Index:
@@ -156,4 +156,4 @@ def put(array: Array, keys: Sequence[Key], values: Array) -> None:
 
 def c_strides(shape: Shape, itemsize: int) -> Shape:
     """Return the strides in bytes of a C-ordered array."""
-    return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    return tuple([itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape))])

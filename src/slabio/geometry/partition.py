@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -65,6 +65,7 @@ class Partition:
     """
 
     @classmethod
+    @lru_cache(maxsize=8)  # The variables of a file mostly share a few shapes.
     def balanced(
         cls, shape: Shape, axes: tuple[int, ...], ranks: int, topology: Shape = ()
     ) -> Partition:

@@ -123,7 +123,9 @@ def listed(names: list[str]) -> str:
 
 
 def _as_names(names: Any, option: str) -> tuple[str, ...]:
-    items = [] if names is None else [names] if isinstance(names, str) else names
+    if names is None:
+        return ()
+    items = [names] if isinstance(names, str) else names
     items = list(items) if isinstance(items, Iterable) else [items]
     if all(isinstance(name, str) for name in items):
         items = sorted(items) if isinstance(names, set | frozenset) else items

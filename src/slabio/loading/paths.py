@@ -130,6 +130,8 @@ def expand(
             return found
         paths = _without_sidecars(_apart_from(target, found))
     else:
+        if is_file(source):
+            return source
         if not exists(source):
             recover(source)
         is_plain_folder = is_folder(source) and registry.by_signature(source) is None

@@ -38,13 +38,16 @@ def threads() -> int:
         if not setting.isdigit() or int(setting) < 1:
             raise ValueError(f"SLABIO_THREADS must be a positive integer, not {setting!r}")
         return int(setting)
-    # A sub-communicator shows only some of the neighbours; the launcher knows of all.
-    neighbours = max(int(os.environ.get(name) or 1) for name in _LOCAL_SIZE_VARIABLES)
-    count = min(len(usable()), _host_cores() // neighbours)
+    count = min(len(usable()), _cores_a_rank())
     return max(count if _fair_share is None else min(count, _fair_share), 1)
 
 
 @functools.cache
+def _cores_a_rank() -> int:
+    # A sub-communicator shows only some of the neighbours; the launcher knows of all.
+    return _host_cores() // max(int(os.environ.get(name) or 1) for name in _LOCAL_SIZE_VARIABLES)
+
+
 def _host_cores() -> int:
     """Return the number of this host's cores, or the CPU quota of its container if that is less."""
     count = os.cpu_count() or 1

@@ -45,7 +45,9 @@ def _numbers_in(names: tuple[str, ...]) -> list[tuple[str, int]]:
     return [(name, int(os.environ[name])) for name in names if os.environ.get(name, "").isdigit()]
 
 
+@functools.cache
 def launcher_in_environment() -> tuple[str, int | None] | None:
+    """Like `launcher`, in a subprocess too. A launcher sets its variables before Python starts."""
     is_shell = os.environ.get("SLURM_STEP_ID") == _SLURM_INTERACTIVE_STEP
     if sizes := _numbers_in(_SIZE_VARIABLES[:-1] if is_shell else _SIZE_VARIABLES):
         return sizes[0]

@@ -54,10 +54,11 @@ class SlabRead:
         ahead: bool = False,
     ) -> None:
         self._team, self._source, self._partition, self._out = team, source, partition, out
+        self._box = partition.box(team.rank)
         self._tiles = self._tiles_to_deal(_TILES_AHEAD if ahead else 1)
         self._buffers: list[tuple[Box, Array]] = []
         if not self._tiles:
-            self._buffers = [(partition.box(team.rank), self._slab())]
+            self._buffers = [(self._box, self._slab())]
         elif ahead:
             mine, dtype = self._tiles[team.rank :: team.size], source.schema.dtype
             self._buffers = [(box, allocate(lengths(cells_of(box)), dtype)) for box in mine]
@@ -80,7 +81,7 @@ class SlabRead:
         return slab
 
     def _slab(self) -> Array:
-        shape = self._partition.local_shape(self._team.rank)
+        shape = tuple([part.stop - part.start for part in self._box])
         return allocate(shape, self._source.schema.dtype) if self._out is None else self._out
 
     def _tiles_to_deal(self, per_rank: int) -> list[Box]:
@@ -97,8 +98,7 @@ class SlabRead:
     def _deal(self, boxes: list[Box], slab: Array, scratch: Scratch) -> tuple[Streams, Streams]:
         """Return what to send and to receive in a round in which rank ``r`` reads ``boxes[r]``."""
         rank = self._team.rank
-        mine = self._partition.box(rank)
-        awaited = {reader: slab[common_part(box, mine)] for reader, box in enumerate(boxes)}
+        awaited = {reader: slab[common_part(box, self._box)] for reader, box in enumerate(boxes)}
         incoming = {reader: [part] for reader, part in awaited.items() if part.size}
         if rank >= len(boxes):
             return {}, incoming

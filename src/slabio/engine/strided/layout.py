@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -17,6 +18,14 @@ def is_dense(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> boo
     """Tell whether cells with these strides lie back to back in C order."""
     packed = c_strides(tuple(shape), itemsize)
     return all(n == 1 or a == b for n, a, b in zip(shape, strides, packed, strict=True))
+
+
+@functools.lru_cache(maxsize=8)
+def _one_block(shape: Shape, itemsize: int, strides: Shape | None) -> tuple[Grid, Array]:
+    """Return the grid and the strides of a `RawLayout`, which variables of one shape share."""
+    steps = c_strides(shape, itemsize) if strides is None else strides
+    grid = Grid(shape, tuple([range(0, 2 * max(n, 1), max(n, 1)) for n in shape]))
+    return grid, np.array(steps, np.int64, ndmin=len(shape) + 1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,9 +45,7 @@ class RawLayout:
         cls, shape: Shape, dtype: np.dtype[Any], offset: int, strides: Shape | None = None
     ) -> RawLayout:
         """Return the layout of one block at `offset`, by default in C order."""
-        steps = c_strides(shape, dtype.itemsize) if strides is None else strides
-        grid = Grid(shape, tuple(range(0, 2 * max(n, 1), max(n, 1)) for n in shape))
-        table = np.array(steps, np.int64, ndmin=len(shape) + 1)
+        grid, table = _one_block(shape, dtype.itemsize, strides)
         return cls(grid, dtype, np.array(offset, np.int64, ndmin=len(shape)), table)
 
     @classmethod

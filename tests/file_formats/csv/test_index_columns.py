@@ -326,3 +326,30 @@ def test_names_and_labels_that_are_words_for_missing_come_back(tmp_path, names, 
     assert back.local.tolist() == values.tolist()
     assert along_rows(back) == {"site": sites}
     assert back.coords["column"].values.tolist() == names
+
+
+@pytest.mark.parametrize(
+    ("labels", "expected"),
+    [
+        (np.array(["NaT", "2024-01-31", "2024-02-01"], "M8[D]"), None),
+        (np.array(["NaT"] * 3, "M8[s]"), [""] * 3),
+        (np.array(["01/02/2024", "2024-01-31", "north"]), None),
+    ],
+)
+def test_gaps_and_stray_dates_among_labels_cost_no_row_or_column(tmp_path, labels, expected):
+    """A first row of ``,0`` is also how pandas names the one column of an array."""
+    coords = {"time": ("row", labels), "column": ["count"]}
+    slabio.save(xr.DataArray([[0], [5], [7]], coords, ("row", "column")), tmp_path / "a.csv")
+    back = slabio.load(tmp_path / "a.csv")
+    assert back.local.tolist() == [[0], [5], [7]]
+    np.testing.assert_array_equal(back.coords["time"].values, expected or labels)
+
+
+def test_a_lone_name_of_several_words_is_no_title(tmp_path):
+    coords = {"column": ["air temperature"], "units": ("column", ["K"])}
+    slabio.save(xr.DataArray([[280.5], [281.5]], coords, ("row", "column")), tmp_path / "a.csv")
+    back = slabio.load(tmp_path / "a.csv")
+    assert {name: one.values.tolist() for name, one in back.coords.items()} == {
+        "column": ["air temperature"],
+        "units": ["K"],
+    }

@@ -192,7 +192,7 @@ class Sample:
         first = fitting[0]
         upper = [row for row in headers if row.start < first.start]
         is_named = self._names_asked_for(first) and not any(map(self._names_asked_for, upper))
-        if is_named or _is_pandas_header(fitting):
+        if is_named or (not upper and _is_pandas_header(fitting)):
             return first.stop
         for place in reversed(range(rows.index(first))):
             row = rows[place]
@@ -314,6 +314,8 @@ class Sample:
         """Tell whether a row reads like a sentence, or like a detail such as ``Site:,Bern``."""
         if self.sep == ALIGNED:
             return re.fullmatch(rb"[A-Z][a-z]+( [a-z]{2,})+\W*", row.raw) is not None
+        if row.width == 1 and row.raw.startswith(b'"') and self.sep.encode() not in row.raw:
+            return False  # A spreadsheet would not have quoted it, but a writer of names does.
         gap = b" " if row.width == 1 else self.sep.encode() + b" "
         is_spaced = gap in row.raw.strip() and not any(gap in r.raw for r in self.run.rows[:1])
         return is_spaced or row.fields[0].endswith(":")

@@ -129,7 +129,9 @@ class RowFormat:
         kinds = [kind_of(name.strip()) for name in names]
         is_like_data = "t" not in kinds[labels:]
         guards = [k == "d" or "t" not in kinds or (k == "m" and is_like_data) for k in kinds]
-        return self.sep.join(map(self.field, names, guards)) + "\n"
+        line = self.sep.join(map(self.field, names, guards))
+        is_like_title = len(names) == 1 and " " in line and not line.startswith('"')
+        return f'"{line}"\n' if is_like_title else line + "\n"
 
 
 @cache
@@ -375,7 +377,10 @@ def _read_labels(coordinate: Source) -> Array:
 
 def _index_values(coordinate: Source, rows: RowFormat, encoding: str) -> Array:
     """Read a coordinate as numbers or dates, or else as its fields in UTF-8."""
-    if (values := _read_labels(coordinate)).dtype.kind in "Mbiuf":
+    values = _read_labels(coordinate)
+    if values.dtype.kind == "M" and np.isnat(values).all():
+        values = np.full(len(values), "")  # Bare empty fields would pass for a column of numbers.
+    if values.dtype.kind in "Mbiuf":
         return values
     labels = values.tolist()
     texts = {label: _as_text(label) for label in set(labels)}
@@ -384,9 +389,14 @@ def _index_values(coordinate: Source, rows: RowFormat, encoding: str) -> Array:
     are_ids = all(text.isascii() and text.isdigit() for text in texts.values() if text)
     are_ids = are_ids and any(re.match("0..", text) for text in texts.values())
     are_gaps = all(kind_of(text.strip()) in "em" for text in texts.values())  # Such as NA alone.
+    has_words = any(kind_of(text.strip()) == "t" for text in texts.values())
+
+    def field(text: str) -> str:
+        is_stray_date = has_words and text[:1].isdigit() and kind_of(text) == "d"
+        return rows.field(text, are_gaps or is_stray_date)
+
     fields = {
-        label: (text if are_ids and text else rows.field(text, are_gaps)).encode()
-        for label, text in texts.items()
+        label: (text if are_ids and text else field(text)).encode() for label, text in texts.items()
     }
     return np.fromiter(map(fields.__getitem__, labels), object, len(labels))
 

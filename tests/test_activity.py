@@ -92,7 +92,9 @@ def test_each_call_gets_one_line_with_its_bytes_and_phases(folder, comm, lines, 
         assert line.bytes["data"] == VALUES.nbytes
         total = sum(slabio.from_local([line.bytes[moved]]).gather())
         assert 0.95 * stored < total < 1.05 * stored
-        assert all(0 < line.seconds[phase] < line.seconds["total"] for phase in ("codec", moved))
+        # On several hosts, a rank writes only if it owns one of the file's few stripes.
+        phases = ["codec", moved] if line.bytes[moved] else ["codec"]
+        assert all(0 < line.seconds[phase] < line.seconds["total"] for phase in phases)
         assert (line.seconds["waiting"] > 0) == (comm.size > 1)
     # The slabs of the save cut across its chunks, so values travel.
     assert (save.bytes["exchanging"] > 0) == (comm.size > 1)

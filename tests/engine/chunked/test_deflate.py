@@ -15,10 +15,12 @@ from hypothesis import strategies as st
 import slabio
 from benchmarks.fields import archived
 from slabio.engine.chunked import filters
-from slabio.engine.native import kernels, symbols
+from slabio.engine.native import symbols
 from tests.support import assert_same, on_root
 
-needs_kernel = pytest.mark.skipif(not kernels.compiled, reason="slabio has no C kernels")
+needs_kernel = pytest.mark.skipif(
+    not symbols.addresses("zlib encoding"), reason="no C routines, or an untested imagecodecs"
+)
 SHAPE = (8, 64, 64)
 RANDOM = np.random.default_rng(0)
 SMOOTH = 280 + sum(10 * np.sin(axis / 90) for axis in np.indices(SHAPE))

@@ -73,7 +73,8 @@ def test_a_codec_that_is_not_as_expected_is_not_borrowed(
         monkeypatch.setitem(symbols._JOBS, "zlib encoding", (module, functions, round_trip))
     data, buffers = sample(9000, "u1") // 64, np.empty((1, 20_000), np.uint8)
     assert zlib.decompress(filters.Zlib().encode([data], buffers)[0]) == bytes(data)
-    assert any("zlib encoding" in loss and reason in loss for loss in symbols.lost_fast_paths())
+    (loss,) = (loss for loss in symbols.lost_fast_paths() if reason in loss)
+    assert "zlib encoding" in loss and "deflating floats" in loss
 
 
 @pytest.mark.parametrize("protocol", [4, 5])

@@ -28,6 +28,7 @@ TESTED = {
     "imagecodecs": (
         *("2025.3.30", "2025.8.2", "2025.11.11", "2026.1.1", "2026.1.14", "2026.3.6"),
         *("2026.5.10", "2026.6.6", "2026.6.26", "2026.8.16", "2026.10.10", "2026.11.11"),
+        "2027.1.1",
     ),
     "isal": ("1.7.0", "1.7.1", "1.7.2", "1.8.0", "1.9.0", "1.9.1"),
 }
@@ -117,6 +118,8 @@ def _borrow(job: str) -> Addresses | str:
     module, names, round_trip = _JOBS[job]
     name = "isal" if names.startswith("isal") else "imagecodecs"
     module = f"{name}.{module}"
+    if name == "isal" and isinstance(reason := _borrow("zlib encoding"), str):
+        return reason  # ISA-L only takes some planes of libdeflate's stream.
     try:
         package = importlib.import_module(name)
         if package.__version__ not in TESTED[name]:

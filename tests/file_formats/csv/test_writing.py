@@ -4,7 +4,7 @@ import gzip
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 import slabio
@@ -125,6 +125,7 @@ def test_names_are_quoted_and_never_formulas(path):
     ),
     st.sampled_from(",;\t| "),
 )
+@example([","], ",")
 def test_any_names_come_back(path, names, sep):
     values = np.arange(2 * len(names)).reshape(2, -1)
     slabio.save(values, path, header=names, sep=sep)

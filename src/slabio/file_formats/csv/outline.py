@@ -28,7 +28,7 @@ from slabio.file_formats.csv.dialect import (
     shown,
 )
 from slabio.file_formats.csv.notation import SPREADSHEET_ERROR, date_format, is_number, unguard
-from slabio.file_formats.csv.text import ALIGNED, Text, grammar_of, not_text, unquoted
+from slabio.file_formats.csv.text import ALIGNED, Text, grammar_of, not_text, terminated, unquoted
 from slabio.structs import dataclass, replace
 
 SAMPLE = 16 * 2**10
@@ -455,10 +455,12 @@ class _Outline:
 
     def _empty_rows(self, lines: list[bytes]) -> int:
         """Return the length of the blank lines that come first, if any of them has separators."""
-        sep = self.sample.sep.encode()
-        count = next((n for n, line in enumerate(lines) if line.strip(b' \t\r\n"' + sep)), None)
-        blank = b"".join(lines[:count])
-        return len(blank) * (sep in blank)
+
+        def is_blank(line: bytes) -> bool:
+            return not any(map(unquoted, self.sample.grammar.split(terminated(line))))
+
+        blank = b"".join(takewhile(is_blank, lines))
+        return len(blank) * (self.sample.sep.encode() in blank)
 
     def _checked(self, row: Row, fields: list[str]) -> tuple[str, ...]:
         try:

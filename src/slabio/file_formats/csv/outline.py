@@ -455,11 +455,9 @@ class _Outline:
 
     def _empty_rows(self, lines: list[bytes]) -> int:
         """Return the length of the blank lines that come first, if any of them has separators."""
-
-        def is_blank(line: bytes) -> bool:
-            return not any(map(unquoted, self.sample.grammar.split(terminated(line))))
-
-        blank = b"".join(takewhile(is_blank, lines))
+        rows = (self.sample.grammar.split(terminated(line)) for line in lines)
+        count = next((n for n, fields in enumerate(rows) if any(map(unquoted, fields))), None)
+        blank = b"".join(lines[:count])
         return len(blank) * (self.sample.sep.encode() in blank)
 
     def _checked(self, row: Row, fields: list[str]) -> tuple[str, ...]:

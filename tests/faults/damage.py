@@ -93,7 +93,8 @@ def main(folder, copies):
                 trace = Path(f"{log}.trace").read_text()
                 frame = trace.partition("Current thread")[2].splitlines()[1]
                 how = "loops" if ended == signal.SIGPROF else "crashes"
-                results.append(f"HDF5 {how}" if "h5py" in frame else "wrong")
+                is_in_hdf5 = "h5py" in frame or frame.endswith(" in values_of")  # It calls H5Aread.
+                results.append(f"HDF5 {how}" if is_in_hdf5 else "wrong")
                 print(path.name, seeds[len(results) - 1], ended.name, frame, file=sys.stderr)
             counts.update(results)
             seeds = seeds[len(results) :]

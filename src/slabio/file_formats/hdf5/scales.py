@@ -7,7 +7,6 @@ free space, or to an object that has taken that space since.
 
 from __future__ import annotations
 
-import functools
 import itertools
 import posixpath
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,11 +14,11 @@ from typing import Any
 
 import h5py
 import numpy as np
-from h5py import h5a, h5d, h5g, h5i, h5r, h5s, h5t
+from h5py import h5a, h5d, h5g, h5i, h5r
 
 from slabio.cf.references import places_of
 from slabio.file_formats.hdf5.access import links_of
-from slabio.file_formats.hdf5.attributes import values_of
+from slabio.file_formats.hdf5.attributes import create_attr, values_of
 from slabio.geometry.index import Array
 from slabio.schema import group_of
 
@@ -30,7 +29,6 @@ NOT_A_COORDINATE = "_nc4_non_coord_"
 DIMENSION_ID = "_Netcdf4Dimid"
 _SCALES = h5py.vlen_dtype(h5py.ref_dtype)
 _USERS = np.dtype([("dataset", h5py.ref_dtype), ("dimension", np.int32)], align=True)
-_TYPES = {b"DIMENSION_LIST": _SCALES, b"REFERENCE_LIST": _USERS, DIMENSION_ID.encode(): np.int32}
 
 
 def is_scale(node: Any) -> bool:
@@ -79,17 +77,10 @@ def _listed(dataset: h5d.DatasetID, name: bytes) -> Any:
     return values_of(h5a.open(dataset, name)) if h5a.exists(dataset, name) else ()
 
 
-def _put(dataset: h5py.Dataset, name: bytes, values: Array) -> None:
-    """Set one of the attributes in `_TYPES`, at a fraction of the cost of h5py's ``attrs``."""
-    if h5a.exists(dataset.id, name):
-        h5a.delete(dataset.id, name)
-    (stored, in_memory), space = _types_of(name), h5s.create_simple(values.shape)
-    h5a.create(dataset.id, name, stored, space).write(values, in_memory)
-
-
-@functools.cache
-def _types_of(name: bytes) -> tuple[h5t.TypeID, h5t.TypeID]:
-    return h5t.py_create(_TYPES[name], logical=True), h5t.py_create(_TYPES[name])
+def _put(dataset: h5py.Dataset, name: str, values: Array) -> None:
+    if h5a.exists(dataset.id, name.encode()):
+        h5a.delete(dataset.id, name.encode())
+    create_attr(dataset, name, values)
 
 
 def number_of(scale: h5py.Dataset) -> int | None:
@@ -138,10 +129,10 @@ def attach_scales(uses: Iterable[tuple[h5py.Dataset, Sequence[h5py.Dataset | Non
                     users[id(scale)] = scale, np.array([scale.ref], h5py.ref_dtype), []
                 _, listed[axis], added = users[id(scale)]
                 added.append((reference, axis))
-        _put(dataset, b"DIMENSION_LIST", listed)
+        _put(dataset, "DIMENSION_LIST", listed)
     for scale, _, added in users.values():
         known = [tuple(user) for user in _listed(scale.id, b"REFERENCE_LIST")]
-        _put(scale, b"REFERENCE_LIST", np.array(known + added, _USERS))
+        _put(scale, "REFERENCE_LIST", np.array(known + added, _USERS))
 
 
 def create_placeholder(group: h5py.Group, leaf: str, length: int, grows: bool) -> h5py.Dataset:
@@ -156,10 +147,10 @@ def make_dimension(
     scale: h5py.Dataset, number: int, users: Sequence[tuple[h5py.Dataset, int]] = ()
 ) -> None:
     """Give a new scale its netCDF id, and make it the only one of the axes of a deleted scale."""
-    _put(scale, DIMENSION_ID.encode(), np.array(number, np.int32))
+    _put(scale, DIMENSION_ID, np.array(number, np.int32))
     for user, axis in users:
         listed = user.attrs["DIMENSION_LIST"]
         listed[axis] = np.array([scale.ref], h5py.ref_dtype)
-        _put(user, b"DIMENSION_LIST", listed)
+        _put(user, "DIMENSION_LIST", listed.view(_SCALES))
     if users:
-        _put(scale, b"REFERENCE_LIST", np.array([(u.ref, axis) for u, axis in users], _USERS))
+        _put(scale, "REFERENCE_LIST", np.array([(u.ref, axis) for u, axis in users], _USERS))

@@ -81,7 +81,7 @@ class SlabRead:
         return slab
 
     def _slab(self) -> Array:
-        shape = tuple([part.stop - part.start for part in self._box])
+        shape = lengths(cells_of(self._box))
         return allocate(shape, self._source.schema.dtype) if self._out is None else self._out
 
     def _tiles_to_deal(self, per_rank: int) -> list[Box]:

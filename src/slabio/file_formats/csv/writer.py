@@ -389,7 +389,7 @@ def _index_values(coordinate: Source, rows: RowFormat, encoding: str) -> Array:
     are_ids = all(text.isascii() and text.isdigit() for text in texts.values() if text)
     are_ids = are_ids and any(re.match("0..", text) for text in texts.values())
     are_gaps = all(kind_of(text.strip()) in "em" for text in texts.values())  # Such as NA alone.
-    has_words = any(kind_of(text.strip()) == "t" for text in texts.values())
+    has_words = not are_ids and any(kind_of(text.strip()) == "t" for text in texts.values())
 
     def field(text: str) -> str:
         is_stray_date = has_words and text[:1].isdigit() and kind_of(text) == "d"

@@ -23,19 +23,12 @@ import slabio
 from slabio.cli import main
 from slabio.engine.commit.recovery import HiddenFolder
 from slabio.file_formats.hdf5 import inspection
-from tests.counting import io_counters
 from tests.file_formats.hdf5 import drawn
 from tests.support import on_root, sample
 from tests.verbs.copy_facts import hdf5_facts, netcdf_facts, zarr_documents
+from tests.verbs.copy_sources import VARIANTS, add_many, write_netcdf
 
 DRAWN = settings(max_examples=30, deadline=None, suppress_health_check=list(HealthCheck))
-VARIANTS = [
-    "NETCDF4",
-    "NETCDF4_CLASSIC",
-    "NETCDF3_CLASSIC",
-    "NETCDF3_64BIT_OFFSET",
-    "NETCDF3_64BIT_DATA",
-]
 pytestmark = pytest.mark.filterwarnings("ignore:.*is left out:UserWarning")
 
 
@@ -82,30 +75,6 @@ def write_hdf5(path):
             h5a.create(node.id, b"flag", bit, h5s.create(h5s.SCALAR)).write(np.ones((), "u1"), bit)
     with open(path, "r+b") as file:
         file.write(b"MATLAB 7.3 MAT-file")
-
-
-def write_netcdf(path, variant="NETCDF4", start=0, **storage):
-    with netCDF4.Dataset(path, "w", format=variant) as file:
-        for dim, length in (("unused", 7), ("x", 40), ("time", None), ("letters", 3), ("y", 30)):
-            file.createDimension(dim, length)
-        file.z_first, file.count = "text", np.int16(3)
-        is_hdf5 = variant.startswith("NETCDF4")
-        packed = {"zlib": True, "complevel": 6, "chunksizes": (2, 10, 40), "fletcher32": True}
-        storage = {**packed, **storage} if is_hdf5 else {}
-        field = file.createVariable("field", "f4", ("time", "y", "x"), **storage)
-        field[:] = sample((4, 30, 40), "f4", start)
-        field.setncatts({"valid_max": 1e30, "long_name": "", "units": "K"})
-        file.createVariable("names", "S1", ("x", "letters"))[:] = np.full((40, 3), b"a")
-        order = {"endian": "big"} if is_hdf5 else {}
-        file.createVariable("x", ">i4" if order else "i4", "x", **order)[:] = np.arange(40)
-        file.createVariable("counts", "i2", ("time", "x"))[:] = np.arange(160).reshape(4, 40)
-        file.createVariable("time", "f8", "time")[:] = np.arange(start, start + 4)
-        if variant == "NETCDF4":
-            file.setncattr_string("as_string", "text")
-            below = file.createGroup("below")
-            kind = below.createEnumType("u1", "sky_t", {"clear": 0, "cloudy": 1})
-            below.createVariable("sky", kind, "y", fill_value=0)[:] = np.ones(30, "u1")
-            below.createVariable("notes", str, "y")[3] = "é"
 
 
 @pytest.mark.collective
@@ -191,13 +160,6 @@ def test_an_array_type_can_be_appended_to(tmp_path):
         assert (file["v"].shape, file["v"][...].ravel().tolist()) == ((6,), [*range(6)] * 2)
 
 
-def test_a_user_block_is_not_dropped_in_silence(tmp_path):
-    with h5py.File(tmp_path / "a.h5", "w", userblock_size=512) as file:
-        file["v"] = [1.0]
-    with pytest.warns(UserWarning, match="user block"):
-        slabio.convert(tmp_path / "a.h5", tmp_path / "b.zarr")
-
-
 def test_a_link_takes_the_values_when_its_target_is_dropped(tmp_path):
     with h5py.File(tmp_path / "a.h5", "w") as file:
         file["v"], file["w"] = [1, 2], [3]
@@ -205,26 +167,6 @@ def test_a_link_takes_the_values_when_its_target_is_dropped(tmp_path):
     slabio.convert(tmp_path / "a.h5", tmp_path / "b.h5", drop=["v", "other"])
     with h5py.File(tmp_path / "b.h5") as file:
         assert {name: file[name][:].tolist() for name in file} == {"alias": [1, 2], "w": [3]}
-
-
-@pytest.mark.parametrize("suffix", [".nc", ".zarr"])
-def test_what_only_hdf5_holds_is_named_before_any_work(tmp_path, capsys, suffix):
-    with h5py.File(tmp_path / "a.h5", "w") as file:
-        file["codes"], file["labels"], file["nothing"] = [1, 0], ["a", "b"], h5py.Empty("f4")
-        file["codes"].attrs["categories"] = file.attrs["main"] = file["labels"].ref
-    target, names = (
-        tmp_path / f"b{suffix}",
-        "'categories' of 'codes'.*'main' of the group.*'nothing'",
-    )
-    with pytest.raises(TypeError, match=names):
-        slabio.convert(tmp_path / "a.h5", target)
-    assert not target.exists()
-    with pytest.warns(UserWarning, match=names):
-        slabio.convert(tmp_path / "a.h5", target, unsupported="skip")
-    assert set(slabio.open(target)) == {"codes", "labels"}
-    assert main(["diff", "--attrs", str(tmp_path / "a.h5"), str(target)]) == 1
-    found = capsys.readouterr().out
-    assert all(name in found for name in ("attribute categories", "'main'", "'nothing'"))
 
 
 @pytest.mark.sweep
@@ -361,75 +303,6 @@ def test_chunks_true_asks_for_the_default(tmp_path):
     assert copy.chunks != (2, 10, 40)
 
 
-@pytest.mark.parametrize("version", [2, 3])
-@pytest.mark.parametrize(
-    "storage",
-    [
-        {},
-        {"shuffle": False, "fletcher32": False},
-        {"zlib": False, "compression": "zstd", "fletcher32": False},
-    ],
-)
-def test_chunks_and_codec_cross_to_zarr_and_back(tmp_path, version, storage):
-    a, store, b = (tmp_path / name for name in ("a.nc", "store.zarr", "b.nc"))
-    write_netcdf(a, **storage)
-    slabio.convert(a, store, "field", zarr_format=version)
-    slabio.convert(store, b)
-    with netCDF4.Dataset(a) as old, netCDF4.Dataset(b) as new:
-        kept = old["field"].filters() | ({"fletcher32": False} if version == 2 else {})
-        assert (new["field"].filters(), new["field"].chunking()) == (kept, [2, 10, 40])
-        values = old["field"][:].data
-    np.testing.assert_equal(xr.open_zarr(store).field.values, values)
-    if version == 2 and storage:
-        with h5py.File(a) as file:
-            chunk = file["field"].id.read_direct_chunk((0, 0, 0))[1]
-        assert (store / "field/0.0.0").read_bytes() == chunk
-    tensorstore = pytest.importorskip("tensorstore")
-    spec = {"driver": "zarr" if version == 2 else "zarr3", "kvstore": f"file://{store}/field"}
-    np.testing.assert_equal(tensorstore.open(spec).result().read().result(), values)
-
-
-@pytest.mark.collective
-@pytest.mark.parametrize("version", [2, 3])
-@pytest.mark.parametrize(
-    "values",
-    [
-        np.arange(6000.0).reshape(60, 100),
-        np.random.default_rng(0).integers(0, 2**16, (60, 100), "u2"),  # Deflate makes it longer.
-        np.ones((3, 1), "i4"),
-        np.arange(200, dtype="u1").reshape(50, 4),
-    ],
-)
-def test_shuffled_gzip_moves_into_zarr_undecoded(folder, values, version):
-    def write():
-        with h5py.File(folder / "a.h5", "w") as file:
-            chunks = (len(values) // 2, values.shape[1])
-            stored = file.create_dataset(
-                "v", data=values, chunks=chunks, compression=9, shuffle=True
-            )
-            return stored.id.read_direct_chunk((0, 0))[1]
-
-    chunk, store = on_root(write), folder / "b.zarr"
-    slabio.convert(folder / "a.h5", store, zarr_format=version)
-    assert chunk in (store / ("v/0.0" if version == 2 else "v/c/0/0")).read_bytes()
-    np.testing.assert_equal(zarr.open_array(store / "v")[:], values)
-    np.testing.assert_equal(slabio.load(store).gather(), values)
-    tensorstore = pytest.importorskip("tensorstore")
-    spec = {"driver": "zarr" if version == 2 else "zarr3", "kvstore": f"file://{store}/v"}
-    np.testing.assert_equal(tensorstore.open(spec).result().read().result(), values)
-
-
-def test_a_chunk_that_deflates_to_its_own_length_is_not_taken_for_raw(tmp_path):
-    noise = np.random.default_rng(0).integers(1, 2**16, 200, "u2")
-    rows = np.tril(np.tile(noise, (200, 1)))
-    with h5py.File(tmp_path / "a.h5", "w") as file:
-        stored = file.create_dataset("v", data=rows, chunks=(1, 200), compression=4, shuffle=True)
-        assert 400 in {stored.id.get_chunk_info(n).size for n in range(200)}
-    slabio.convert(tmp_path / "a.h5", tmp_path / "b.zarr")
-    np.testing.assert_equal(zarr.open_array(tmp_path / "b.zarr/v")[:], rows)
-    np.testing.assert_equal(slabio.load(tmp_path / "b.zarr").local, rows)
-
-
 @st.composite
 def zarr_arrays(draw):
     version = draw(st.sampled_from([2, 3]))
@@ -473,41 +346,6 @@ def test_a_drawn_zarr_store_equals_its_copy(tmp_path_factory, drawn, compression
         for key in ("chunks", "shards", "dtype", "filters", "order"):
             assert getattr(copy, key) == getattr(array, key)
         assert "zstd" in type(copy.compressors[0]).__name__.lower()
-
-
-def test_the_engine_fills_the_encoding_as_xarrays_own_do(tmp_path):
-    write_netcdf(tmp_path / "a.nc", "NETCDF4_CLASSIC")
-    slabio.convert(tmp_path / "a.nc", tmp_path / "a.zarr", "field", shards={"time": 4})
-    for name in ("a.nc", "a.zarr"):
-        with xr.open_dataset(tmp_path / name) as stock:
-            ours = xr.open_dataset(tmp_path / name, engine="slabio").field.encoding
-            expected = {
-                k: v for k, v in stock.field.encoding.items() if k not in ("source", "_FillValue")
-            }
-            # Some releases of xarray prefer a Zarr array's shards, and others its chunks.
-            expected["preferred_chunks"] = {"time": 2, "y": 10, "x": 40}
-            assert {key: ours.get(key) for key in expected} == expected
-    xr.open_dataset(tmp_path / "a.nc", engine="slabio").to_netcdf(tmp_path / "b.nc")
-    old, new = netcdf_facts(tmp_path / "a.nc"), netcdf_facts(tmp_path / "b.nc")
-    assert new["/field", "storage"] == old["/field", "storage"]
-
-
-@pytest.mark.parametrize("source", ["a.nc", "a.zarr"])
-@pytest.mark.parametrize("target", ["b.nc", "b.zarr"])
-def test_save_follows_the_encoding_unless_told_otherwise(tmp_path, source, target):
-    write_netcdf(tmp_path / "a.nc")
-    slabio.convert(tmp_path / "a.nc", tmp_path / "a.zarr", "field", shuffle=False)
-
-    def saved(data, **options):
-        slabio.save(data, tmp_path / target, mode="w", **options)
-        with slabio.open(tmp_path / target) as result:
-            return result["field"].chunks, result["field"].compression
-
-    with xr.open_dataset(tmp_path / source) as dataset:
-        field = dataset.field
-        assert saved(dataset[["field"]], shuffle=False) == ((2, 10, 40), "gzip")
-        assert saved(field.isel(time=0, x=slice(20)).T, compression="zstd") == ((20, 10), "zstd")
-        assert saved(field, chunks=(1, 30, 40), compression="none") == ((1, 30, 40), None)
 
 
 @pytest.mark.parametrize("dtype", ["i2", "f4"])
@@ -610,12 +448,6 @@ def test_a_group_whose_name_is_not_utf8_keeps_its_members(tmp_path):
         assert [file[b"caf\xe9"][name][0] for name in ("w", "deep/x", "link")] == [2, 3, 1]
 
 
-def add_many(file):
-    for number in range(70):
-        file[f"many/v{number}"] = np.arange(number, dtype=">i2")
-    file["many/v3"].attrs["label"] = np.array(b"Zone", "S33")
-
-
 @pytest.mark.collective
 def test_small_datasets_are_copied_without_being_inspected(folder, monkeypatch):
     def write():
@@ -680,31 +512,6 @@ def test_a_copy_leaves_the_bytes_of_a_dropped_variable_behind(tmp_path):
     assert hdf5_facts(tmp_path / "b.h5") == hdf5_facts(tmp_path / "a.h5")
 
 
-@pytest.mark.parametrize("target", ["b.nc", "b.zarr"])
-def test_dangling_links_and_named_types_are_not_dropped_in_silence(tmp_path, target):
-    with h5py.File(tmp_path / "a.h5", "w") as file:
-        file["v"], file["g/lost"], file["kind"] = [1.0], h5py.SoftLink("/gone"), np.dtype("i4")
-    with warnings.catch_warnings(action="error"), pytest.raises(UserWarning, match=r"g/lost.*kind"):
-        slabio.convert(tmp_path / "a.h5", tmp_path / target)
-    assert not (tmp_path / target).exists()
-
-
-@pytest.mark.parametrize("variant", VARIANTS[:3])
-@pytest.mark.parametrize("target", ["b.h5", "b.zarr"])
-def test_an_unused_dimension_is_not_dropped_in_silence(tmp_path, variant, target):
-    write_netcdf(tmp_path / "a.nc", variant)
-    with pytest.warns(UserWarning, match="keep the dimension 'unused', which no variable has$"):
-        slabio.convert(tmp_path / "a.nc", tmp_path / target)
-    with warnings.catch_warnings(action="error"):
-        slabio.convert(tmp_path / "a.nc", tmp_path / "b.nc", netcdf_format="netcdf4")
-
-
-def test_a_checksum_is_not_dropped_in_silence(tmp_path):
-    write_netcdf(tmp_path / "a.nc")
-    with pytest.warns(UserWarning, match="the checksums of 'field'"):
-        slabio.convert(tmp_path / "a.nc", tmp_path / "b.zarr", "field", zarr_format=2)
-
-
 @pytest.mark.parametrize(("chunks", "codec"), [(2, "gzip"), (16, "szip")])
 def test_chunks_too_small_for_szip_get_gzip(tmp_path, chunks, codec):
     with h5py.File(tmp_path / "a.h5", "w") as file:
@@ -713,22 +520,6 @@ def test_chunks_too_small_for_szip_get_gzip(tmp_path, chunks, codec):
     with h5py.File(tmp_path / "b.h5") as file:
         assert (file["v"].chunks, file["v"].compression) == ((chunks,), codec)
         assert file["v"][:].tolist() == list(range(100))
-
-
-def test_virtual_and_external_datasets_are_stored_with_a_warning(tmp_path):
-    with h5py.File(tmp_path / "a.h5", "w") as file:
-        add_many(file)
-        layout = h5py.VirtualLayout((4,), ">i2")
-        layout[:] = h5py.VirtualSource(file["many/v4"])
-        file.create_virtual_dataset("view", layout)
-        file.create_dataset("raw", data=[7, 8], external=[(tmp_path / "raw.bin", 0, 16)])
-    with pytest.warns(UserWarning, match="the copy holds its values") as caught:
-        slabio.convert(tmp_path / "a.h5", tmp_path / "b.h5")
-    assert "'raw' has external storage" in str(caught[0].message)
-    assert "'view' is virtual" in str(caught[1].message)
-    (tmp_path / "raw.bin").unlink()
-    with h5py.File(tmp_path / "b.h5") as file:
-        assert (file["view"][:].tolist(), file["raw"][:].tolist()) == ([0, 1, 2, 3], [7, 8])
 
 
 @pytest.mark.parametrize("options", [{}, {"concat": "time"}])
@@ -771,19 +562,6 @@ def test_an_unreadable_dataset_among_many_is_copied(tmp_path, name, kind):
         assert list(copy["many"]) == list(source["many"])
 
 
-@pytest.mark.parametrize(("dtype", "fill"), [("f4", 0), ("f8", 7), ("i4", -1)])
-def test_a_sparse_dataset_stays_sparse_in_zarr(tmp_path, dtype, fill):
-    with h5py.File(tmp_path / "a.h5", "w") as file:
-        for name, rows in (("sparse", 1), ("full", 40)):
-            file.create_dataset(name, (40, 5), dtype, chunks=(2, 5), fillvalue=fill)[:rows] = 1
-        expected = file["sparse"][...]
-    slabio.convert(tmp_path / "a.h5", target := tmp_path / "a.zarr")
-    assert [chunk.name for chunk in (target / "sparse/c").iterdir()] == ["0"]
-    np.testing.assert_equal(zarr.open(target)["full"].fill_value, np.nan if "f" in dtype else 0)
-    for values in (slabio.load(target, "sparse").local, xr.open_zarr(target, chunks=None).sparse):
-        np.testing.assert_array_equal(values, expected, strict=True)
-
-
 def test_a_copy_of_small_datasets_does_not_keep_other_writers_waiting(tmp_path):
     with h5py.File(tmp_path / "a.h5", "w") as file:
         add_many(file)
@@ -812,52 +590,6 @@ def test_diff_follows_references_within_records(tmp_path, capsys):
     assert not main(["diff", str(tmp_path / "a.h5"), str(tmp_path / "b.h5")])
     assert main(["diff", str(tmp_path / "a.h5"), str(tmp_path / "c.h5")]) == 1
     assert "pairs: 1 of 2 cells differs" in capsys.readouterr().out
-
-
-@pytest.mark.filterwarnings("ignore:.*cannot keep the dimension")
-@pytest.mark.parametrize(("name", "target"), [("mixed.exo", "b.zarr"), ("small.mnc", "b.nc")])
-def test_diff_proves_a_copy_into_another_format(data, tmp_path, name, target):
-    if not (source := data.parent / "samples/formats" / name).exists():
-        pytest.skip(f"there is no {source}")
-    slabio.convert(source, copy := tmp_path / target)
-    assert not main(["diff", "--attrs", str(source), str(copy)])
-    variable = next(n for n, v in slabio.open(copy).items() if v.dtype == "f8")
-    slabio.edit(copy, variable, attrs={"_FillValue": -123.0, "missing_value": -123.0})
-    slabio.edit(copy, variable, attrs={"missing_value": None})
-    assert main(["diff", "--attrs", "--no-decode", str(source), str(copy)]) == 1
-
-
-def write_integers(path, last):
-    values = np.arange(2**22, dtype="i4")
-    values[-1] = last
-    if path.suffix == ".h5":
-        with h5py.File(path, "w") as file:
-            file["v"] = values
-    else:
-        with netCDF4.Dataset(path, "w") as file:
-            file.createDimension("x", len(values))
-            file.createVariable("v", "i4", "x")[:] = values
-
-
-@pytest.mark.parametrize(("source", "target"), [("a.nc", "b.zarr"), ("a.h5", "b.nc")])
-def test_large_integers_are_read_once_across_formats(tmp_path, source, target):
-    write_integers(tmp_path / source, 0)
-    slabio.convert(tmp_path / source, tmp_path / target)  # It imports what it needs.
-    with io_counters() as counted:
-        slabio.convert(tmp_path / source, tmp_path / target, mode="w")
-    assert counted["rchar"] < 1.2 * 2**24
-    with xr.open_dataset(tmp_path / target) as copy:
-        assert (copy.v.dtype, copy.v[-2:].values.tolist()) == ("i4", [2**22 - 2, 0])
-
-
-@pytest.mark.collective
-@pytest.mark.parametrize(("source", "target"), [("a.nc", "b.zarr"), ("a.h5", "b.nc")])
-def test_a_late_default_fill_value_keeps_its_meaning(folder, source, target):
-    default = netCDF4.default_fillvals["i4"]
-    on_root(lambda: write_integers(folder / source, default))
-    slabio.convert(folder / source, folder / target)
-    last = on_root(lambda: xr.load_dataset(folder / target).v[-2:].values)
-    np.testing.assert_equal(last, [2**22 - 2, np.nan if source == "a.nc" else default])
 
 
 @pytest.mark.filterwarnings("ignore:.*left out of the variables")

@@ -157,13 +157,16 @@ class _Span:
         _thread.innermost = self.outer
 
 
-@contextmanager
-def call(name: str, path: Any, ranks: _Ranks) -> Iterator[None]:
+def call(name: str, path: Any, ranks: _Ranks) -> AbstractContextManager[None]:
     """A public call, which gets one line. One that is made within another is part of that."""
-    if _call.get() is not None:
-        yield
-        return
-    ledger = Ledger(path, ranks)
+    # Without the log, a ledger serves only to name the call in which a rank waits for others.
+    if _call.get() is not None or (ranks.size == 1 and not _is_logged(_INFO)):
+        return _UNMEASURED
+    return _reported(name, Ledger(path, ranks))
+
+
+@contextmanager
+def _reported(name: str, ledger: Ledger) -> Iterator[None]:
     try:
         with ledger.during(name):
             yield

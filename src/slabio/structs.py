@@ -36,13 +36,16 @@ else:
 
     def replace(instance, /, **changes):
         """The standard function goes through the fields' descriptions in every call."""
-        names, values = _arguments(type(instance))
-        return type(instance)(**dict(zip(names, values(instance), strict=False), **changes))
+        positions, values_of = _arguments(type(instance))
+        cls, *values = values_of(instance)
+        for name in changes:
+            values[positions[name]] = changes[name]
+        return cls(*values)
 
     @functools.cache
     def _arguments(cls):
         names = [field.name for field in dataclasses.fields(cls) if field.init]
-        return names, operator.attrgetter(*names, "__class__")  # A tuple, even for one name.
+        return {name: n for n, name in enumerate(names)}, operator.attrgetter("__class__", *names)
 
     def _repr(self):
         names = [field.name for field in dataclasses.fields(self) if field.repr]

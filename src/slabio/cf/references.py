@@ -84,7 +84,7 @@ def resolve(reference: str, name: str, known: Container[str]) -> str | None:
 
 def bounds_of(name: str, schema: Schema) -> list[str]:
     """Return the full names that the cell bounds of the coordinate `name` may have."""
-    references = named_in(schema.attrs, "bounds", "climatology")
+    references = named_in(schema.attrs, "bounds", "climatology") if schema.attrs else ()
     return [place for reference in references for place in places_of(reference, name)]
 
 
@@ -98,10 +98,12 @@ def coordinates_of(name: str, schema: Schema, find: Callable[[str], Schema | Non
             lengths.get(dim) == n for dim, n in zip(other.dims, other.shape, strict=True)
         )
 
-    found = [candidate for candidate in schema.coords if fits(candidate)]
-    listed = listed_coordinates(schema.attrs, lambda word: any(map(fits, places_of(word, name))))
-    for reference in (*schema.dims, *listed, *named_in(schema.attrs, "grid_mapping")):
-        found += [place for place in places_of(reference, name) if fits(place)][:1]
+    found, references = [*filter(fits, schema.coords)], [*schema.dims]
+    if attrs := schema.attrs:
+        references += listed_coordinates(attrs, lambda word: any(map(fits, places_of(word, name))))
+        references += named_in(attrs, "grid_mapping")
+    for reference in references:
+        found += [*filter(fits, places_of(reference, name))][:1]
     coords = tuple(dict.fromkeys(found))
     return schema if coords == schema.coords else replace(schema, coords=coords)
 
@@ -170,7 +172,7 @@ def _data_among(schemas: tuple[tuple[str, Schema], ...]) -> list[str]:
     for name, schema in schemas:
         labels.update(schema.coords)
         labels.update(bounds_of(name, schema) if schema.attrs else ())
-        for reference in named_in(schema.attrs, "coordinates"):
+        for reference in named_in(schema.attrs, "coordinates") if characters else ():
             # Classic netCDF holds text as characters, along a dimension that the data lacks.
             labels.update(characters.intersection(places_of(reference, name)))
         if schema.dims == (leaf_of(name),):

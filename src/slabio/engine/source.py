@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import math
 import os
 import pickle
@@ -64,8 +63,8 @@ class Source(ABC):
 
     def __copy__(self) -> Self:
         """The default goes through the pickle protocol, which is several times slower."""
-        result = type(self).__new__(type(self))
-        vars(result).update(vars(self))
+        result = object.__new__(type(self))
+        result.__dict__ = self.__dict__.copy()
         return result
 
     @abstractmethod
@@ -164,7 +163,7 @@ class View(Source):
         """Return the same view of another source."""
         if base is self.base:
             return self
-        result = copy.copy(self)
+        result = self.__copy__()
         result.base = base
         return result
 
@@ -220,7 +219,7 @@ class SentByValue(Source):
 
 def with_schema(source: Source, schema: Schema) -> Source:
     """Return a source with the same values and another description."""
-    result = copy.copy(source)
+    result = source.__copy__()
     result.schema = schema
     return result
 

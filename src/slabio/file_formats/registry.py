@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import itertools
 import os
 import stat
 from collections.abc import Iterable, Iterator, Mapping
@@ -135,17 +136,24 @@ def by_name(name: str) -> Format:
 
 def by_suffix(path: str, among: Iterable[Format] | None = None) -> Format | None:
     """Return the format that the path's extension stands for, if any."""
-    name = path.rstrip("/").lower()
-    if "." not in os.path.basename(name):
+    name = path.rstrip("/").rpartition("/")[2].lower()
+    if "." not in name:
         return None
+    if not among and (format := _with_extension(name[name.rindex(".") :])):
+        return format
     return next((format for format in among or _all() if name.endswith(format.suffixes)), None)
+
+
+@functools.lru_cache(maxsize=32)
+def _with_extension(extension: str) -> Format | None:
+    return next((format for format in built_in() if extension in format.suffixes), None)
 
 
 def signed_as(path: str) -> list[Format]:
     """Return the formats whose signature a local file or folder has; see `_signed_as`."""
     status = os.stat(path)
     if stat.S_ISDIR(status.st_mode):
-        return [format for format in built_in() if format.recognises(path, b"")]
+        return [*itertools.islice((f for f in built_in() if f.recognises(path, b"")), 1)]
     if not stat.S_ISREG(status.st_mode):
         raise FormatError(f"{path} is not a regular file")
     descriptor = os.open(path, os.O_RDONLY)
@@ -244,6 +252,6 @@ def check_options(
     path: str, format: Format, options: Mapping[str, Any], known: frozenset[str], *common: str
 ) -> None:
     """Raise `TypeError` if `options` has a key that is not `known` to the format, or `common`."""
-    if unknown := sorted(set(options) - known - set(common)):
+    if options and (unknown := sorted(set(options) - known - set(common))):
         offer = f"its options are {', '.join(sorted(known))}" if known else "it has no options"
         raise TypeError(f"{path}: {format.name} has no option {unknown[0]!r}; {offer}")

@@ -147,7 +147,7 @@ class Grid:
     @property
     def counts(self) -> Shape:
         """The number of blocks along each axis."""
-        return tuple(len(edges) - 1 for edges in self.edges)
+        return tuple([len(edges) - 1 for edges in self.edges])
 
     @property
     def largest_block(self) -> Shape:

@@ -49,6 +49,8 @@ def simplify(index: Index) -> Index:
     """Return an index in canonical form: a range if its cells are evenly spaced."""
     if len(index) == 0:
         return range(0)
+    if isinstance(index, range) and index.step == 1:
+        return index
     first = int(index[0])
     if len(index) == 1:
         return range(first, first + 1)

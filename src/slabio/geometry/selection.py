@@ -94,11 +94,11 @@ def _parse_axis(item: Any, length: int, name: str) -> tuple[Index, bool]:
             return simplify(range(length)[item]), True
         except (TypeError, ValueError) as error:
             raise type(error)(f"bad slice {item} for dimension {name!r}: {error}") from None
-    cells = np.asarray(item, dtype=object if type(item) is int else None)
-    if cells.ndim == 0 and (type(item) is int or cells.dtype.kind in "iu"):
-        cell = operator.index(cells.item())
-        _check_bounds(cell, cell, length, name)
-        return range(cell % length, cell % length + 1), False
+    if type(item) is int:
+        _check_bounds(item, item, length, name)
+        return range(item % length, item % length + 1), False
+    if (cells := np.asarray(item)).ndim == 0 and cells.dtype.kind in "iu":
+        return _parse_axis(cells.item(), length, name)
     if cells.ndim != 1 or (cells.size and cells.dtype.kind not in "biu"):
         raise IndexError(
             f"dimension {name!r} takes an integer, a slice, or a 1-D array of integers or "

@@ -31,7 +31,7 @@ from slabio.views.ragged import with_samples
 
 T = TypeVar("T")
 _Origin: TypeAlias = tuple[str, FileVersion] | None
-"""The path of a single local file, and its version when it was inspected."""
+"""The path of a single local file that is to be followed, and its version when it was inspected."""
 
 _PAUSES = (0, *(2**n / 250 for n in range(9)))
 """The seconds to wait before each retry of a load. They grow, so that a burst of saves can end."""
@@ -71,7 +71,7 @@ def open_catalog(
     needs_all = request.dtype is not None or request.masks or request.choice
     if request.name is not None or needs_all or not can_travel:
         parts = None
-    found, origin = team.from_root(partial(_start, request, parts))
+    found, origin = team.from_root(partial(_start, request, parts, follow))
     if isinstance(found, list):
         from slabio.loading import many  # A single file needs none of the code that joins.
 
@@ -82,7 +82,7 @@ def open_catalog(
         single = finish_together(team, found)
         catalog = team.agree(partial(_interpret, request, single, parts is not None))
         is_cheap = isinstance(found, Catalog) and catalog.plain is None
-        if follow and can_travel and is_cheap and origin is not None:
+        if can_travel and is_cheap and origin is not None:
             from slabio.loading.following import followed
 
             catalog = followed(catalog, *origin, partial(_inspect_again, request, origin[0]))
@@ -183,7 +183,9 @@ def warn(messages: Iterable[str]) -> None:
         warnings.warn(message, UserWarning, stacklevel=user_stacklevel())
 
 
-def _start(request: Request, parts: Parts) -> tuple[list[str] | Catalog | Survey, _Origin]:
+def _start(
+    request: Request, parts: Parts, follow: bool
+) -> tuple[list[str] | Catalog | Survey, _Origin]:
     """Return the paths to join, or else the result of inspecting the single file."""
     paths = request.paths()
     paths = paths if isinstance(paths, list) else [paths]
@@ -193,7 +195,7 @@ def _start(request: Request, parts: Parts) -> tuple[list[str] | Catalog | Survey
         return request.inspect_once(path, parts=parts), None
 
     def look() -> tuple[Catalog | Survey, _Origin]:
-        origin = (path, FileVersion.of(path)) if is_file(path) else None
+        origin = (path, FileVersion.of(path)) if follow and is_file(path) else None
         return request.inspect_once(path, parts=parts), origin
 
     return settled(path, look)
@@ -237,15 +239,15 @@ def _interpret(request: Request, catalog: Catalog, is_lazy: bool = True) -> Cata
                 f"{request.name!r} matches {len(matches)} variables of {request.label}"
             )
         variables = {**variables, str(request.name): variables[matches[0]]}
-    data: set[str | None] = set()
+    data, label = set[str | None](), request.label
     if request.dtype is not None or request.masks:  # Nothing else treats data and labels apart.
         data = {request.name} if request.name in variables else {*data_variables(catalog)}
 
     def interpreted(name: str, source: Any, is_data: bool) -> Any:
-        what = f"{request.label}: {name}"
-        source = request.decoded(source, what, is_data=is_data)
-        dtype = applicable(request.dtype, source.schema.dtype, len(data)) if is_data else None
-        return cast(source, dtype, what)
+        source = request.decoded(source, what := f"{label}: {name}", is_data=is_data)
+        if not is_data:
+            return source
+        return cast(source, applicable(request.dtype, source.schema.dtype, len(data)), what)
 
     return replace(
         catalog,

@@ -39,7 +39,9 @@ class Choice:
     @classmethod
     def of(cls, names: Any, options: dict[str, Any]) -> Choice:
         """Validate the arguments, and take them out of `options`. `names` is a list, or None."""
-        drop, sel, points = (options.pop(key, None) for key in ("drop", "sel", "points"))
+        drop, sel, points = [options.pop(key, None) for key in ("drop", "sel", "points")]
+        if names is drop is sel is points is None:
+            return cls()
         if not (sel is None or (isinstance(sel, Mapping) and all(type(k) is str for k in sel))):
             raise TypeError(f"sel takes a dict by the names of coordinates, not {sel!r}")
         listed = _as_names(names, "name")

@@ -66,8 +66,8 @@ def _as_source(source: Any) -> str:
 
 
 def _is_list(source: Any) -> bool:
-    is_one = isinstance(source, str | os.PathLike | bytes) or _is_open_file(source)
-    return isinstance(source, Iterable) and not is_one
+    is_one = isinstance(source, (str, bytes, os.PathLike)) or _is_open_file(source)
+    return not is_one and isinstance(source, Iterable)
 
 
 def nesting_of(source: Any, depth: int) -> tuple[Any, Nesting | None]:
@@ -98,7 +98,7 @@ def nesting_of(source: Any, depth: int) -> tuple[Any, Nesting | None]:
 
 
 def is_pattern(text: str) -> bool:
-    return any(character in text for character in "*?[")
+    return "*" in text or "?" in text or "[" in text
 
 
 def natural(name: str) -> tuple[Any, ...]:

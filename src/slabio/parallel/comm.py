@@ -8,11 +8,9 @@ between them all the same, as any allocation may, is passed on by `Team.together
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from functools import partial
-from typing import Any, NamedTuple, NoReturn, TypeVar
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, NamedTuple, TypeVar
 
 from slabio import activity
 from slabio.geometry.index import Array, Shape
@@ -165,31 +163,15 @@ class Team:
         """Whether every rank is raising this error, so that they may still communicate."""
         return True
 
-    @contextmanager
-    def together(self, *, ends_with_collective: bool = False) -> Iterator[None]:
+    def together(self, *, ends_with_collective: bool = False) -> AbstractContextManager[None]:
         """A block of collectives that all ranks leave alike, wherever in it one of them raises.
 
         All begin with the same message, so a rank that fails between two can tell the others in
         whichever comes next. Signals wait for the work of a collective. A block that
         `ends_with_collective` needs no further message to close it.
         """
-        earlier = sys.exception()
         interrupts.refuse_within_call()
-        with interrupts.held():
-            try:
-                yield
-            except BaseException as error:
-                if self.is_agreed(error):
-                    raise
-                # Clearing up after an error of all ranks may have failed on this one.
-                cause = error.__context__
-                while cause is not None and cause is not earlier:
-                    if self.is_agreed(cause):
-                        raise cause from error
-                    cause = cause.__context__
-                self.agree(partial(_raise, error))
-            if not ends_with_collective:
-                self.agree(lambda: None)
+        return interrupts.held()
 
     def ask_root(self, work: Callable[[], T], answer: Callable[[list[T]], Sequence[U]]) -> U:
         """Send each rank's result to rank 0, which gives each its own answer."""
@@ -207,10 +189,6 @@ class Team:
 
 def _alone() -> Comm:
     return SELF
-
-
-def _raise(error: BaseException) -> NoReturn:
-    raise error
 
 
 def team_of(comm: Comm) -> Team:

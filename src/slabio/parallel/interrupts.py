@@ -17,9 +17,11 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
-from typing import Any, TypeVar
+from functools import partial, wraps
+from itertools import compress
+from typing import Any, ParamSpec, TypeVar
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 SHORT_CALL_SECONDS = 1.0
@@ -50,10 +52,10 @@ def held() -> Iterator[None]:
             _state.began, _state.have_ranks_met = time.monotonic(), False
         if is_outermost and threading.current_thread() is threading.main_thread():
             of_ctrl_c = _signal.getsignal(_signal.SIGINT)
-            for number, handler in zip(_NUMBERS, map(_signal.getsignal, _NUMBERS), strict=True):
-                if callable(handler):
-                    stand_ins[number] = partial(_catch, handler, handler is of_ctrl_c)
-                    _signal.signal(number, stand_ins[number])
+            for number in compress(_NUMBERS, map(callable, map(_signal.getsignal, _NUMBERS))):
+                handler = _signal.getsignal(number)
+                stand_ins[number] = partial(_catch, handler, handler is of_ctrl_c)
+                _signal.signal(number, stand_ins[number])
         yield
     finally:
         _state.holding = holding
@@ -64,6 +66,19 @@ def held() -> Iterator[None]:
                 _signal.signal(number, stand_in.args[0])
         if not holding:
             deliver()
+
+
+def uninterrupted(function: Callable[P, T]) -> Callable[P, T]:
+    """Decorate a function whose whole body is `held`."""
+
+    @wraps(function)
+    def holding(*args: P.args, **kwargs: P.kwargs) -> T:
+        if _state.holding:
+            return function(*args, **kwargs)
+        with held():
+            return function(*args, **kwargs)
+
+    return holding
 
 
 @contextmanager
@@ -84,7 +99,8 @@ def allowing(work: Callable[[], T]) -> T:
     holding = _state.holding
     try:
         _state.holding = False
-        deliver()
+        if _state.pending:
+            deliver()
         return work()
     finally:
         _state.holding = holding

@@ -9,6 +9,7 @@ from __future__ import annotations
 import enum
 import math
 import pickle
+import sys
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
@@ -208,6 +209,25 @@ class ParallelTeam(Team, ABC):
             raise
         finally:
             self._limit = math.inf
+
+    @contextmanager
+    def together(self, *, ends_with_collective: bool = False) -> Iterator[None]:
+        earlier = sys.exception()
+        with super().together():
+            try:
+                yield
+            except BaseException as error:
+                if self.is_agreed(error):
+                    raise
+                # Clearing up after an error of all ranks may have failed on this one.
+                cause = error.__context__
+                while cause is not None and cause is not earlier:
+                    if self.is_agreed(cause):
+                        raise cause from error
+                    cause = cause.__context__
+                self.agree(partial(_raise_any, error))
+            if not ends_with_collective:
+                self.agree(lambda: None)
 
     def is_agreed(self, error: BaseException) -> bool:
         return "_agreed" in vars(error)

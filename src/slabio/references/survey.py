@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import field
 from functools import partial
 
 from slabio.engine.source import MemorySource, Source, read
@@ -58,7 +57,7 @@ def catalog_to_index(
 
 @dataclass(eq=False)
 class _IndexedFiles(Files):
-    skip: bool = field(default=False, kw_only=True)
+    skip: bool = False
 
     def scan(self, part: str) -> list[JoinInput]:
         return list(map(self._located, super().scan(part)))

@@ -41,7 +41,7 @@ class Ending(NamedTuple):
     """Among numbered files, the number of that file."""
 
 
-@interrupts.held()
+@interrupts.uninterrupted
 def continued(
     settings: Settings, rewind: Any, files: NumberedFiles | None, *, drop: bool
 ) -> Ending:

@@ -95,7 +95,7 @@ class Target:
         self._is_new, self._process = False, os.getpid()
         self._seal: FileVersion | None = None
 
-    @interrupts.held()
+    @interrupts.uninterrupted
     def counterparts(self, payload: Payload, names: Sequence[str]) -> dict[str, Source]:
         """Before `lay_out`: return the cells of the file that these items must equal."""
         self._open(payload)
@@ -103,7 +103,7 @@ class Target:
             return {}
         return counterparts(names, payload, self._settings, self._existing)
 
-    @interrupts.held()
+    @interrupts.uninterrupted
     def lay_out(
         self, payload: Payload, budget: Budget | None
     ) -> tuple[dict[str, tuple[Job, Sink]], str | None]:
@@ -123,7 +123,7 @@ class Target:
         sinks, self._is_new = self._start(stage, plan), existing is None
         return {name: (jobs[name], sink) for name, sink in sinks.items()}, stage.shared_folder
 
-    @interrupts.held()
+    @interrupts.uninterrupted
     def lay_out_further(self, tracks: Mapping[GrowingTrack, int]) -> dict[str, Sink]:
         """Begin a transaction where the last commit has closed the file.
 
@@ -161,7 +161,7 @@ class Target:
     def would_wait(self) -> bool:
         return self._stage is not None and self._stage.would_wait()
 
-    @interrupts.held()
+    @interrupts.uninterrupted
     def commit(self, steppers: Sequence[Stepper], after: After) -> dict[str, Sink] | None:
         """Return the sinks of the next transaction: none for a pause, and None after a close."""
         writer, stage = self.writer, self._stage
@@ -184,7 +184,7 @@ class Target:
         self._last_writer = writer if after is After.STAY_OPEN else None
         return None
 
-    @interrupts.held()
+    @interrupts.uninterrupted
     def resume(self) -> dict[str, Sink] | None:
         """Begin a transaction after a pause, and give its sinks. None if the file has changed."""
         assert self.writer is not None
@@ -194,7 +194,7 @@ class Target:
         self.close()
         return None
 
-    @interrupts.held()
+    @interrupts.uninterrupted
     def close(self) -> None:
         writer, stage, self.writer, self._stage = self.writer, self._stage, None, None
         try:

@@ -81,8 +81,8 @@ class Selected(View):
         return self.selection.narrow(indices)
 
     def read(self, indices: Indices, out: Array) -> None:
-        dropped = tuple(axis for axis, kept in enumerate(self.selection.kept) if not kept)
-        read_into(self.base, self.base_indices(indices), np.expand_dims(out, dropped))
+        axes = [slice(None) if kept else None for kept in self.selection.kept]
+        read_into(self.base, self.base_indices(indices), out[(*axes, ...)])
 
     def grain(self) -> Grid:
         edges = self.base.grain().within(self.selection.indices).edges

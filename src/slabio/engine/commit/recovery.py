@@ -12,7 +12,7 @@ import itertools
 import os
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import nullcontext, suppress
 from typing import TypeVar
 
 from slabio.engine.commit import locks, renames
@@ -84,7 +84,7 @@ class HiddenFolder:
         self._lock.release()
         _remove_if_empty(self.folder)
 
-    @interrupts.held()
+    @interrupts.uninterrupted
     def mend(self) -> None:
         """Wait for a live writer's commit, or clear up after a dead one."""
         try:
@@ -210,12 +210,11 @@ def _remove_if_empty(folder: str) -> bool:
 
 def recover(path: str | os.PathLike[str]) -> None:
     """Make `path` consistent before it is read: wait for a commit, or repair what a kill left."""
-    _recover(HiddenFolder(os.fspath(path)))
+    if exists((journal := HiddenFolder(os.fspath(path))).folder):
+        _recover(journal)
 
 
 def _recover(journal: HiddenFolder) -> None:
-    if not exists(journal.folder):
-        return
     retry(lambda: not locks.is_commit_waiting(journal.folder), _STAND_BACK)
     if not journal.is_unfinished():
         return
@@ -240,10 +239,10 @@ def settled(path: str, look: Callable[[], T]) -> T:
     """
     journal, began = HiddenFolder(path), time.monotonic()
     for looks in itertools.count(1):
-        _recover(journal)
-        with ExitStack() as exits:
-            if (looks > 1 or journal.is_written()) and is_file(path):
-                exits.enter_context(locks.commits_held_off(path, journal.is_appended_to))
+        if has_folder := exists(journal.folder):
+            _recover(journal)
+        is_busy = (looks > 1 or (has_folder and journal.is_written())) and is_file(path)
+        with locks.commits_held_off(path, journal.is_appended_to) if is_busy else nullcontext():
             before = status(path, follow=True)
             try:
                 found = look()

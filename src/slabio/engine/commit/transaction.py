@@ -142,7 +142,7 @@ class Stage(Transaction):
         self._witness: lineage.Witness | None = None
         self._log: undo.AppendLog | None = None
 
-    @interrupts.held()
+    @interrupts.uninterrupted
     def __enter__(self) -> Self:
         if not is_folder(self._journal.home):
             raise FileNotFoundError(
@@ -233,7 +233,7 @@ class Stage(Transaction):
     def _striped(self, output: Output) -> Output:
         return replace(output, stripe=stripe_of(output.path)) if self.hosts > 1 else output
 
-    @interrupts.held()
+    @interrupts.uninterrupted
     def in_place(self) -> Output:
         """Return the existing file, to be changed under an undo log. Needs ``update=True``."""
         if self._in_place is None:
@@ -258,7 +258,7 @@ class Stage(Transaction):
     def would_wait(self) -> bool:
         return self._file_lock is not None and self._appends and self._file_lock.has_readers()
 
-    @interrupts.held()
+    @interrupts.uninterrupted
     def commit(self) -> None:
         self._journal.lock(self._wait)
         interrupts.deliver()
@@ -287,7 +287,7 @@ class Stage(Transaction):
                 self._is_half_made = True
                 raise
 
-    @interrupts.held()
+    @interrupts.uninterrupted
     def renew(self) -> None:
         if self._moves:
             self._release_file()  # The path leads to another file now.
@@ -306,7 +306,7 @@ class Stage(Transaction):
         # Another program may have had the file until the lock was taken.
         return is_unchanged() and bool(self.in_place()) and is_unchanged()
 
-    @interrupts.held()
+    @interrupts.uninterrupted
     def close(self) -> None:
         try:
             if self._log is not None and self._log.is_retired:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+import struct
 from collections.abc import Callable
 from enum import IntEnum
+from itertools import chain
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -127,14 +129,14 @@ def decoders_of(codec: ChunkCodec) -> tuple[bytes, ...] | None:
 def chunk_plan(schema: Schema, codec: ChunkCodec) -> ReadPlan | None:
     """Return a plan that knows the grid of chunks, and as yet no place to find them."""
     axes = [(n, c, -(-n // c)) for n, c in zip(schema.shape, codec.shape, strict=True)]
-    if not suits(schema, codec.dtype) or np.prod([axis[2] for axis in axes], dtype=float) > 2**61:
+    if not suits(schema, codec.dtype) or math.prod([count for _, _, count in axes]) > 2**61:
         return None
     return ReadPlan(
         Kind.CACHED,
         *cell_fields(schema, codec.dtype),
-        axes=packed(axes),
+        axes=packed(*chain(*axes)),
         edges=b"",
-        strides=packed(codec.strides),
+        strides=packed(*codec.strides),
         table=b"",
         most_bytes=_MOST_CHUNKED,
         chunk_bytes=codec.nbytes,
@@ -172,7 +174,7 @@ def strided_plan(schema: Schema, layout: RawLayout, base: int) -> ReadPlan | Non
     axes = [(n, 0, count) for n, count in zip(grid.shape, grid.counts, strict=True)]
     starts = [start for edges in grid.edges for start in edges[:-1]]
     offsets = layout.offsets + base if base else layout.offsets
-    tables = packed(axes), packed(starts), packed(layout.strides), packed(offsets)
+    tables = packed(*chain(*axes)), packed(*starts), layout.strides.tobytes(), offsets.tobytes()
     return ReadPlan(Kind.STRIDED, *cell_fields(schema, layout.dtype), *tables, _MOST_STRIDED)
 
 
@@ -182,8 +184,8 @@ def cell_fields(
     return np.empty, schema.dtype, stored.itemsize, stored != schema.dtype
 
 
-def packed(numbers: Any) -> bytes:
-    return np.asarray(numbers, np.int64).tobytes()
+def packed(*numbers: int) -> bytes:
+    return struct.pack(f"{len(numbers)}q", *numbers)
 
 
 def _give_up(*_: Any) -> Result:
@@ -204,12 +206,13 @@ def read_once(plan: ReadPlan | None, reader: RangeReader, indices: Indices, out:
     return is_done
 
 
-def is_raw_part(source: Source, codec: ChunkCodec, indices: Indices) -> bool:
+def is_raw_part(codec: ChunkCodec, indices: Indices) -> bool:
     """Whether the cells are at most half of their chunks, and no filter makes C read the rest."""
     if codec.filters or not are_ranges(indices):
         return False
-    chunks = math.prod(source.grain().within(indices).counts)
-    return 2 * math.prod(map(len, indices)) <= chunks * math.prod(codec.shape)
+    pairs = zip(indices, codec.shape, strict=True)
+    touched = [min(cells[-1] // n - cells[0] // n + 1, len(cells)) * n for cells, n in pairs]
+    return 2 * math.prod(map(len, indices)) <= math.prod(touched)
 
 
 def read_chunks_once(
@@ -226,11 +229,13 @@ def read_chunks_once(
     """
     if reader.descriptor is None or not are_ranges(indices):
         return False
-    if codec.nbytes >= _TINY_CHUNK and not is_raw_part(source, codec, indices):
+    if codec.nbytes >= _TINY_CHUNK and not is_raw_part(codec, indices):
         return False
     plan = chunk_plan(source.schema, codec)
     plan = plan and indexed(plan, codec, table, reader.base)
+    if out.nbytes <= (most := min(TILE_BYTES, 2**16 * codec.nbytes)):
+        return read_once(plan, reader, indices, out)
     return all(
         read_once(plan, reader, tuple(map(compose, indices, cells_of(box))), view(out, box))
-        for box in tiles(source, indices, min(TILE_BYTES, 2**16 * codec.nbytes)).boxes()
+        for box in tiles(source, indices, most).boxes()
     )

@@ -22,6 +22,12 @@ class LastInspection(Generic[T]):
     def __init__(self) -> None:
         self._last: tuple[Hashable, list[int], list[bytes], T] | None = None
         """The file's size with the key, the offsets and bytes of its metadata, and the result."""
+        self._latest: Hashable = None
+
+    def is_repeat(self, file: File, key: Hashable) -> bool:
+        """Note a file, and tell whether the one before had its size, so that `remember` may pay."""
+        before, self._latest = self._latest, (file.size, key)
+        return before == self._latest
 
     def recall(self, file: File, key: Hashable) -> T | None:
         """Return the remembered result if `file` has the same size and metadata, and else None."""

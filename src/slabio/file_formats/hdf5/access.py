@@ -14,7 +14,7 @@ from __future__ import annotations
 import errno
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any, TypeVar
 
 import h5py
@@ -59,13 +59,13 @@ def opened(path: str) -> Iterator[tuple[h5py.File, FileRef]]:
             file.check()
 
 
-@contextmanager
-def opened_file(file: File) -> Iterator[tuple[h5py.File, File]]:
+def opened_file(file: File) -> AbstractContextManager[tuple[h5py.File, File]]:
     """Like `opened`, for a file in any storage. Of a local file it yields the latest version."""
-    if isinstance(file, FileRef):
-        with opened(file.path) as found:
-            yield found
-        return
+    return opened(file.path) if isinstance(file, FileRef) else _streamed(file)
+
+
+@contextmanager
+def _streamed(file: File) -> Iterator[tuple[h5py.File, File]]:
     from slabio.file_formats.hdf5.stream import Hdf5Stream
 
     with file.open() as reader:

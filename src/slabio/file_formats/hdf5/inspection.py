@@ -9,14 +9,14 @@ from __future__ import annotations
 import itertools
 import math
 import posixpath
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import h5py
 import numpy as np
-from h5py import h5d, h5g, h5l, h5o
+from h5py import h5a, h5d, h5g, h5l, h5o
 
 from slabio.cf.missing import default_fill
 from slabio.cf.references import bounds_of, coordinates_of, places_of
@@ -60,8 +60,6 @@ _MOST_REVISITS = 10_000
 
 _last: LastInspection[Catalog] = LastInspection()
 """The catalog of the file before, which serves a file whose bytes differ only in values."""
-_sizes: LRU[Hashable, bool] = LRU(1)
-"""The size of the file before. Keeping a catalog has its cost, so it waits for a size to repeat."""
 _templates: LRU[tuple[str | None, bool], Template] = LRU(8)
 """The latest template for each variable name and format, for the files of a series."""
 
@@ -74,24 +72,23 @@ def inspect_file(
 
 
 def _inspect(file: File, name: str | None, netcdf: bool, in_series: bool) -> Catalog:
+    key = name, netcdf
     # Comparing the metadata of a remote file with the last one's would cost more than parsing it.
-    is_near = file.access.requests is None
-    is_closed, key = not (isinstance(file, FileRef) and flush_writers(file.path)), (name, netcdf)
-    if is_closed and is_near and (twin := _last.recall(file, key)) is not None:
-        return _for_file(twin, file, netcdf)
-    template = _templates.get(key) if is_closed and in_series else None
-    if template is not None and (abridged := template.catalog_of(file)) is not None:
-        more = abridged.more and partial(_inspect_parts, file, netcdf)
-        return replace(abridged, file=file, more=more)
+    is_repeat = file.access.requests is None and _last.is_repeat(file, key)
+    if (is_repeat or in_series) and not (isinstance(file, FileRef) and flush_writers(file.path)):
+        if is_repeat and (twin := _last.recall(file, key)) is not None:
+            return _for_file(twin, file, netcdf)
+        template = _templates.get(key) if in_series else None
+        if template is not None and (abridged := template.catalog_of(file)) is not None:
+            more = abridged.more and partial(_inspect_parts, file, netcdf)
+            return replace(abridged, file=file, more=more)
     with opened_file(file) as (h5, file):
         inspection = _Hdf5Inspection(h5, file, netcdf)
         catalog = inspection.catalog(name)
         template = inspection.template(catalog) if in_series else None
     if template is not None:  # Only now is it certain that no read has failed.
         _templates.put(key, template)
-    is_repeat = (file.size, key) in _sizes
-    _sizes.put((file.size, key), True)
-    if is_near and is_repeat and inspection.is_reusable and (values := _extents_of_values(catalog)):
+    if is_repeat and inspection.is_reusable and (values := _extents_of_values(catalog)):
         _last.remember(file, key, values, _for_file(catalog, file, netcdf))
     return catalog
 
@@ -136,6 +133,9 @@ def _extents_of_values(catalog: Catalog) -> list[tuple[int, int]] | None:
 class _Node:
     """A dataset with its extent and attributes. h5py's own objects cost more than all of this."""
 
+    is_linked: bool
+    """Whether it lies in another file, behind an external link."""
+
     def __init__(self, dataset: h5d.DatasetID, root: h5g.GroupID, name: str, netcdf: bool) -> None:
         self.id, self._root, self._name = dataset, root, name
         self.shape, self.growing = extent_of(dataset)
@@ -161,7 +161,8 @@ class _Hdf5Inspection:
         self._more = partial(_inspect_parts, file, netcdf)
         self._root = root = h5g.open(h5.id, b"/")
         self._number = root.fileno
-        self._written_by_netcdf = any(h5py.h5a.exists(root, mark) for mark in _NETCDF_MARKS)
+        marks = _NETCDF_MARKS if h5a.get_num_attrs(root) else ()
+        self._written_by_netcdf = any(h5a.exists(root, mark) for mark in marks)
         self._netcdf = netcdf or self._written_by_netcdf
         self._groups: dict[str, Attrs] = {}
         self._opaque: dict[str, list[str]] = {}
@@ -217,7 +218,10 @@ class _Hdf5Inspection:
 
     def _catalog(self, names: list[str], **fields: Any) -> Catalog:
         # Scales learn the name of their dimension from the datasets that use them.
-        for name in sorted(names, key=lambda name: bool((n := self._node(name)) and n.is_scale)):
+        for name in names:
+            if not ((node := self._node(name)) and node.is_scale):
+                self._source(name)
+        for name in names:
             self._source(name)
         variables: dict[str, Source] = {}
         for name in names:
@@ -389,13 +393,14 @@ class _Hdf5Inspection:
                 raise
             self._has_outside_links |= is_linked
             return None
-        if identifier.fileno != self._number:
+        if is_linked := identifier.fileno != self._number:
             self._has_outside_links = True
             if not isinstance(self._file, FileRef):
                 raise FormatError(ELSEWHERE)
         if not isinstance(identifier, h5d.DatasetID):
             return identifier if isinstance(identifier, h5g.GroupID) else None
         node = self._nodes[name] = _Node(identifier, self._root, name, self._netcdf)
+        node.is_linked = is_linked
         if node.is_scale:
             self._names.setdefault(identifier, name)
         return node
@@ -421,7 +426,8 @@ class _Hdf5Inspection:
             self._sources[name] = None
             stored, node = name, self._node(name)
             if node is None or node.is_scale:
-                other = posixpath.join(group_of(name), NOT_A_COORDINATE + leaf_of(name))
+                group, slash, leaf = name.rpartition("/")
+                other = group + slash + NOT_A_COORDINATE + leaf
                 if self._node(other) is not None:
                     stored, node = other, self._node(other)
             if node is not None and not node.is_bare_dimension and node.shape is not None:
@@ -451,7 +457,7 @@ class _Hdf5Inspection:
             fields["type_name"] = name_of(node.dataset.parent, node.id.get_type())
         schema = schema_of(storage, name, dims, node.opaque, **fields)
         library = LibraryDataset(schema, self._file, name)
-        source = source_of(node.id, storage, library, self._h5, [])
+        source = source_of(node.id, storage, library, self._h5, [], is_linked=node.is_linked)
         return self._as_long_as_its_dimensions(source, node, scales) if self._netcdf else source
 
     def _as_long_as_its_dimensions(
@@ -472,7 +478,7 @@ class _Hdf5Inspection:
         """Return for each axis the names of its dimension scales."""
         ndim = len(node.growing)
         lists = node.reserved.get("DIMENSION_LIST")
-        if lists is not None and node.id.fileno != self._number:
+        if node.is_linked:
             lists = None  # Behind an external link, references are addresses in the other file.
         if lists is not None and np.shape(lists) == (ndim,):
             return [[found for ref in refs if (found := self._scale(ref, name))] for refs in lists]

@@ -399,15 +399,18 @@ def source_of(
     library: LibraryDataset,
     h5: h5py.File,
     entered: list[Any],
+    *,
+    is_linked: bool,
 ) -> Source:
     """Return the best source of a dataset that `h5` leads to, and that `library` would read.
 
-    `entered` holds the virtual datasets that have led to this one.
+    `entered` holds the virtual datasets that have led to this one. It `is_linked` if it lies in
+    another file than `h5`.
     """
     schema, file, name, intent = library.schema, library.file, library.name, h5.id.get_intent()
     if is_shared := intent & h5py.h5f.ACC_SWMR_READ:
         library = LiveDataset(schema, file, name, FileVersion.of(file.path).inode)
-    is_linked, source = dataset.fileno != h5.id.fileno, None
+    source = None
     if (is_linked or storage.is_external) and not isinstance(file, FileRef):
         raise FormatError(ELSEWHERE)
     if is_linked:
@@ -434,7 +437,8 @@ def _bare_source(
     """Return the source of a dataset that holds another one's values."""
     storage = storage_of(dataset.id, dataset.shape)
     library = LibraryDataset(schema or schema_of(storage), file, name)
-    return source_of(dataset.id, storage, library, h5, entered)
+    is_linked = dataset.id.fileno != h5.id.fileno
+    return source_of(dataset.id, storage, library, h5, entered, is_linked=is_linked)
 
 
 def _linked(dataset: h5py.Dataset, schema: Schema, entered: list[Any]) -> Source | None:

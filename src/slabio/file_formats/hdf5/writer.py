@@ -137,7 +137,7 @@ class Hdf5Writer(FileWriter):
             return False
         return name not in self.plan.blank or self.datasets[name].chunks is None
 
-    @interrupts.held()
+    @interrupts.uninterrupted
     def reserve(
         self, name: str, cells: Sequence[BlockIndex], sizes: Sequence[int]
     ) -> Sequence[int]:
@@ -152,7 +152,7 @@ class Hdf5Writer(FileWriter):
         self.datasets[name].id.set_extent(shape)
         self._extended[name] = shape
 
-    @interrupts.held()
+    @interrupts.uninterrupted
     def put(self, name: str, unit: Overlap, block: Array) -> None:
         if name in self._unconverted:
             put_unconverted(self.datasets[name], unit, block)

@@ -31,12 +31,14 @@ from slabio.file_formats.zarr.codecs import StoredForm
 from slabio.file_formats.zarr.nodes import Hierarchy, Node, join, on_disk
 from slabio.file_formats.zarr.shards import Shard, split
 from slabio.geometry.grid import BlockIndex, Grid, Overlap, block_of
-from slabio.geometry.index import Array, Indices, as_key, c_strides
+from slabio.geometry.index import Array, Indices, are_ranges, as_key, c_strides
 from slabio.parallel.scratch import Arena, Scratch
 from slabio.schema import Schema
 from slabio.structs import dataclass, replace
 
 _REQUEST_BYTES = 2 * 2**20
+_SMALL = 2**18
+"""A read of up to so many bytes from a local store is one call of the C routine."""
 
 
 def _meaning(node: Node) -> str:
@@ -66,7 +68,8 @@ class ZarrArray(Source):
         return self.store.requests is None
 
     def read(self, indices: Indices, out: Array) -> None:
-        if self.node.on_disk and plans.is_raw_part(self, self.form.codec, indices):
+        is_small = out.nbytes <= _SMALL and are_ranges(indices) and indices
+        if self.node.on_disk and (is_small or plans.is_raw_part(self.form.codec, indices)):
             key = tuple(map(as_key, indices))
             if HeldObjects(self, Holding(0)).pick(key, False, out) is not None:
                 return None

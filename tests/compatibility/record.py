@@ -90,7 +90,7 @@ def killed(call, pattern):
 
     before = visible()
     if not (child := os.fork()):
-        for name in ("fsync", "rename", "unlink"):
+        for name in ("fsync", "fdatasync", "rename", "unlink"):
             setattr(os, name, fatal(getattr(os, name)))
         try:
             call()
@@ -139,6 +139,7 @@ def record(folder, release):
         "killed/undo-region-hdf5": lambda: kill_update("a.h5", "region", "undo/log-*"),
         "killed/undo-region-classic": lambda: kill_update("classic.nc", "region", "undo/log-*"),
         "killed/undo-append-netcdf": lambda: kill_update("a.nc", "append", "undo/log-*"),
+        "killed/undo-append-hdf5": lambda: kill_update("a.h5", "append", "undo/log-*"),
         "killed/leftovers-append-hdf5": lambda: kill_update("a.h5", "append", "work-*"),
         "killed/leftovers-append-classic": lambda: kill_update("classic.nc", "append", "work-*"),
         "killed/renames-append-zarr": lambda: kill_update("a.zarr", "append", "*/moves.json"),

@@ -15,11 +15,12 @@ from slabio.engine.commit import renames
 from slabio.engine.native import kernels
 
 _CALLS = (
-    "open close stat lstat fstat pread preadv pwrite pwritev fsync ftruncate truncate "
+    "open close stat lstat fstat pread preadv pwrite pwritev fsync fdatasync ftruncate truncate "
     "posix_fallocate rename link unlink mkdir rmdir listdir scandir chmod fchmod"
 )
 CHANGING = {"open", "pwrite", "fsync", "ftruncate", "truncate", "posix_fallocate", "rename"}
 CHANGING |= {"pwritev", "link", "unlink", "mkdir", "rmdir", "_exchange", "write", "sync"}
+CHANGING |= {"fdatasync"}
 
 
 class Injector:
@@ -55,7 +56,8 @@ class Injector:
     def _wrap(self, name, function):
         def step(*arguments, **options):
             def call(*others):
-                return None if name == "fsync" else function(*(others or arguments), **options)
+                is_sync = name in ("fsync", "fdatasync")
+                return None if is_sync else function(*(others or arguments), **options)
 
             if self._fault is None:
                 return call()

@@ -116,7 +116,7 @@ def refuse(*_, **__):
 def test_renames_that_go_on_failing(tmp_path, monkeypatch, kind, call, links):
     """On a file system that cannot exchange two names, as NFS cannot."""
     scene, rename = Scene(kind, call, tmp_path).build(), os.rename
-    monkeypatch.setattr(renames, "_renameat2", lambda: None)
+    monkeypatch.setattr(renames, "libc", lambda name: None)
     if not links:
         monkeypatch.setattr(os, "link", refuse)
     versions = []
@@ -257,7 +257,8 @@ def test_new_data_is_on_disk_before_the_old_is_given_up(tmp_path, monkeypatch):
 
     if not os.path.isdir("/proc/self/fd"):
         pytest.skip("needs /proc")
-    note("fsync", lambda descriptor: f"sync {name_of(descriptor)}")
+    for call in ("fsync", "fdatasync"):
+        note(call, lambda descriptor: f"sync {name_of(descriptor)}")
     for call in ("pwrite", "pwritev"):
         note(call, lambda descriptor, *_: f"write {name_of(descriptor)}")
     note("rename", lambda *_: "commit")
@@ -275,5 +276,5 @@ def test_new_data_is_on_disk_before_the_old_is_given_up(tmp_path, monkeypatch):
             events.clear()
             out.write({"a": 1.0})
         events = [event for event, _ in itertools.groupby(events)]
-        commit = ["sync log", "write a.nc", "sync a.nc", "write log", "sync log"]
+        commit = ["write log", "sync log", "write a.nc", "sync a.nc", "write log", "sync log"]
         assert events == commit

@@ -11,11 +11,11 @@ import errno
 import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import cache, partial
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
 from slabio import activity
-from slabio.engine.storage.files import exists, is_folder, status, sync_path, sync_paths
+from slabio.engine.storage.files import exists, is_folder, libc, status, sync_path, sync_paths
 from slabio.errors import FormatError
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
@@ -195,15 +195,9 @@ def _replace(source: str, target: str, old: str, undo: _Undo, listed: bool) -> b
     return True
 
 
-@cache
-def _renameat2() -> Callable[..., Any] | None:
-    return getattr(ctypes.CDLL(None, use_errno=True), "renameat2", None)
-
-
 def _exchange(first: str, second: str) -> bool:
     """Swap two paths atomically; return False if the system cannot."""
-    call = _renameat2()
-    if call is None:
+    if (call := libc("renameat2")) is None:
         return False
     if call(_AT_FDCWD, os.fsencode(first), _AT_FDCWD, os.fsencode(second), _RENAME_EXCHANGE) == 0:
         return True

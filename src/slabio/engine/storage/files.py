@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import errno
+import functools
 import os
 import stat
 import struct
@@ -225,6 +226,13 @@ class Reader(RangeReader):
 
 
 _SYNCED_ONE_BY_ONE = 12
+_SYNC_FILE_RANGE_WRITE = 2
+
+
+@functools.cache
+def libc(name: str) -> Callable[..., int] | None:
+    """Return a function of the C library, if this system has it. It keeps ``errno`` for ctypes."""
+    return getattr(ctypes.CDLL(None, use_errno=True), name, None)
 
 
 def sync_path(path: str) -> None:
@@ -238,6 +246,12 @@ def sync_path(path: str) -> None:
             raise
     finally:
         os.close(descriptor)
+
+
+def start_writeback(descriptor: int, offset: int, size: int) -> None:
+    """Have Linux begin to write an extent to disk. It does not wait, and a sync reports errors."""
+    if (call := libc("sync_file_range")) is not None:
+        call(descriptor, ctypes.c_int64(offset), ctypes.c_int64(size), _SYNC_FILE_RANGE_WRITE)
 
 
 def sync_paths(folder: str, paths: Iterable[str]) -> None:
@@ -274,8 +288,7 @@ def tree_of(path: str) -> Iterator[str]:
 
 def _sync_file_system(folder: str) -> bool:
     """Call Linux's ``syncfs``. False where there is none."""
-    syncfs = getattr(ctypes.CDLL(None, use_errno=True), "syncfs", None)
-    if syncfs is None:
+    if (syncfs := libc("syncfs")) is None:
         return False
     descriptor = os.open(folder, os.O_RDONLY)
     try:

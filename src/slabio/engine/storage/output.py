@@ -9,14 +9,14 @@ import struct
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
-from typing import Protocol, Self
+from typing import Protocol, Self, cast
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from slabio import activity
 from slabio.engine.storage import undo
-from slabio.engine.storage.files import Buffer, sync_files
+from slabio.engine.storage.files import Buffer, start_writeback, sync_files
 from slabio.errors import FormatError
 from slabio.geometry.index import Array
 from slabio.structs import dataclass
@@ -25,6 +25,7 @@ _PENDING_BYTES = 16 * 2**20
 _MOST_PARTS = 1024
 _WORTH_ALLOCATING = 2**20
 """Writes of so many bytes are nearly twice as fast into space that is allocated already."""
+_WORTH_SENDING = 2**18
 _READ_OVER = 2**14
 """Extents that start fewer bytes apart than this are read with one call, gaps included."""
 _OFFSET_BYTES = 40
@@ -190,7 +191,7 @@ class OutputFile:
 
     def overwrite(self, offsets: Sequence[int], buffer: Buffer) -> None:
         """Replace old bytes: ascending extents of one size, which `buffer` has back to back."""
-        view = memoryview(bytes(_view(buffer)))
+        view = memoryview(bytes(buffer))
         with self._turn:
             self._pending.append((offsets, view))
             self._pending_bytes += len(view) + _OFFSET_BYTES * len(offsets)
@@ -205,18 +206,20 @@ class OutputFile:
             with suppress(OSError):  # The write will report what is wrong.
                 os.posix_fallocate(self._descriptor, offset, size)
         for first in range(0, len(parts), _MOST_PARTS):
-            some, done = [_view(part) for part in parts[first : first + _MOST_PARTS]], 0
+            some, done = parts[first : first + _MOST_PARTS], 0
             if is_plain and len(some) > 1:
                 try:
                     with activity.phase("writing"):
-                        done = os.pwritev(self._descriptor, some, offset)
+                        done = os.pwritev(self._descriptor, cast(Sequence[bytes], some), offset)
                     activity.count("writing", done)
                 except OSError as error:
                     raise self._named(error) from error
+                self._send_ahead(offset, done)
             for part in some:
-                if done < len(part):
-                    self.write(part[done:], offset + done)
-                offset, done = offset + len(part), max(done - len(part), 0)
+                if (done := done - (size := len(part))) < 0:
+                    self.write(_view(part)[done:], offset + size + done)
+                    done = 0
+                offset += size
 
     def close(self) -> None:
         try:
@@ -252,9 +255,15 @@ class OutputFile:
                     count = self._transport.write(view, offset)
                 if not count:
                     raise OSError(errno.EIO, "nothing was written")
+                self._send_ahead(offset, count)
                 view, offset = view[count:], offset + count
         except OSError as error:
             raise self._named(error) from error
+
+    def _send_ahead(self, offset: int, size: int) -> None:
+        """Let the disk take an extent while the save goes on, if its commit will wait for that."""
+        if size >= _WORTH_SENDING and (self.output.sync or self.output.deferred):
+            start_writeback(self._descriptor, offset, size)
 
     def _write_pending(self) -> None:
         pending, self._pending, self._pending_bytes = self._pending, [], 0

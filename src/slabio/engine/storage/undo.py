@@ -7,8 +7,10 @@ overwritten, and no byte is overwritten twice, so records may be undone in any o
 may be ignored. A record whose offset has the top bit set is a witness: it holds the first of the
 new bytes, by which a half-written file is told from one changed since.
 
-An append that commits again and again keeps its folder, and empties its one log after each commit.
-Its ``head`` has only the signature, and the file's first bytes are a record with a witness.
+An append that commits again and again keeps its folder, and writes each commit's records over those
+of the last. So that none of those is taken for its own, it begins with a *salt*: a record of random
+bytes, whose CRC-32 starts the checksums of all that follow. Its ``head`` has only the signature,
+and the file's first bytes are a record with a witness.
 """
 
 from __future__ import annotations
@@ -16,6 +18,7 @@ from __future__ import annotations
 import errno
 import os
 import struct
+import sys
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -27,7 +30,10 @@ from slabio import activity
 from slabio.engine.storage.files import exists, privacy, sync_path
 from slabio.errors import FormatError
 
-_SIGNATURE = b"slabio undo 1\n"
+_SIGNATURE = b"slabio undo 2\n"
+_KNOWN_SIGNATURES = (b"slabio undo 1\n", _SIGNATURE)
+"""Version 1 differs only in having no salt."""
+_SALT, _SALT_BYTES = 2**64 - 1, 8
 _HEAD_BYTES = 4096
 _WITNESS, _WITNESS_BYTES = 2**63, 4096
 _EXTENT = struct.Struct("<QQ")
@@ -75,20 +81,26 @@ class AppendLog:
         _sync_folder(folder)
         self.is_retired = True
         """Whether there is nothing to undo."""
+        self._is_retired_on_disk = True
 
     def overwrite(self, writes: Iterable[_Write]) -> None:
         """Replace disjoint extents of the file, each once it is recorded, and sync the file."""
-        self.is_retired = False
-        with open(self._path, "r+b", 0) as file, open(self._log, "wb", 2**18) as log:
-            for batch in _batches(file.fileno(), writes):
+        # A power cut must not leave a part of the last commit's records under a valid first one.
+        mode, salt = "r+b" if self._is_retired_on_disk else "wb", os.urandom(_SALT_BYTES)
+        self.is_retired = self._is_retired_on_disk = False
+        records, seed, end = _record(_SALT, salt), zlib.crc32(salt), 0
+        with open(self._path, "r+b", 0) as file, open(self._log, mode, 0) as log:
+            descriptor = file.fileno()
+            for batch in _batches(descriptor, writes):
                 for offset, data in batch:
-                    log.writelines(_record(offset, _read(file.fileno(), len(data), offset)))
-                    log.writelines(_record(offset | _WITNESS, data[:_WITNESS_BYTES]))
-                log.flush()
-                _sync(log.fileno())
+                    records += _record(offset, _read(descriptor, len(data), offset), seed)
+                    records += _record(offset | _WITNESS, data[:_WITNESS_BYTES], seed)
+                _write(log.fileno(), joined := b"".join(records), end)
+                _sync(log.fileno(), data_only=True)
+                records, end = [], end + len(joined)
                 for offset, data in batch:
-                    _write(file.fileno(), data, offset)
-            _sync(file.fileno())
+                    _write(descriptor, data, offset)
+            _sync(descriptor)
 
     def retire(self, *, sync: bool) -> None:
         """Commit, by spoiling the first record, which hides the rest. An error takes that back."""
@@ -98,11 +110,11 @@ class AppendLog:
             try:
                 _write(descriptor, bytes(~byte & 255 for byte in checksum), _EXTENT.size)
                 if sync:
-                    _sync(descriptor)
+                    _sync(descriptor, data_only=True)
             except BaseException:
                 _write(descriptor, checksum, _EXTENT.size)
                 raise
-            self.is_retired = True
+            self.is_retired, self._is_retired_on_disk = True, sync
         finally:
             with suppress(OSError):
                 os.close(descriptor)
@@ -126,7 +138,7 @@ def _batches(descriptor: int, writes: Iterable[_Write]) -> Iterator[list[_Write]
 
 
 def _read(descriptor: int, size: int, offset: int) -> bytes:
-    data = b""
+    data = os.pread(descriptor, size, offset)
     while len(data) < size:
         if not (more := os.pread(descriptor, size - len(data), offset + len(data))):
             raise OSError(errno.EIO, "a file was cut short during its commit")
@@ -142,14 +154,15 @@ def _write(descriptor: int, data: bytes | memoryview, offset: int) -> None:
         view, offset = view[count:], offset + count
 
 
-def _record(offset: int, data: bytes | memoryview) -> tuple[bytes, bytes | memoryview]:
+def _record(offset: int, data: bytes | memoryview, seed: int = 0) -> list[bytes | memoryview]:
     extent = _EXTENT.pack(offset, len(data))
-    return extent + _CHECKSUM.pack(zlib.crc32(data, zlib.crc32(extent))), data
+    return [extent, _CHECKSUM.pack(zlib.crc32(data, zlib.crc32(extent, seed))), data]
 
 
-def _sync(descriptor: int) -> None:
+def _sync(descriptor: int, *, data_only: bool = False) -> None:
+    """Without the file's times, bytes that replace others need no commit of the disk's journal."""
     with activity.phase("syncing"):
-        os.fsync(descriptor)
+        (os.fdatasync if data_only and sys.platform == "linux" else os.fsync)(descriptor)
 
 
 def _sync_folder(folder: str) -> None:
@@ -171,7 +184,7 @@ def roll_back(folder: str, path: str, *, own: bool = False) -> None:
         return
     with open(os.path.join(folder, "head"), "rb") as file:
         head = file.read(len(_SIGNATURE) + _HEAD_BYTES)
-    if not head.startswith(_SIGNATURE):
+    if not head.startswith(_KNOWN_SIGNATURES):
         raise FormatError(f"{folder} is the journal of a newer slabio; upgrade to open {path}")
     with open(path, "r+b") as file:
         if not own and not _is_as_left(file, folder, head[len(_SIGNATURE) :]):
@@ -210,13 +223,16 @@ def _records(folder: str) -> Iterator[tuple[int, bytes]]:
         if not name.startswith("log-"):
             continue
         with open(os.path.join(folder, name), "rb") as log:
-            size = os.fstat(log.fileno()).st_size
+            size, seed = os.fstat(log.fileno()).st_size, 0
             while log.tell() + _EXTENT.size + _CHECKSUM.size <= size:
                 extent, checksum = log.read(_EXTENT.size), log.read(_CHECKSUM.size)
                 if len(checksum) < _CHECKSUM.size:  # A live writer has emptied the log.
                     break
                 offset, length = _EXTENT.unpack(extent)
                 old = log.read(min(length, size))
-                if _CHECKSUM.pack(zlib.crc32(old, zlib.crc32(extent))) != checksum:
+                if _record(offset, old, seed)[:2] != [extent, checksum]:
                     break
-                yield offset, old
+                if offset == _SALT:
+                    seed = zlib.crc32(old)
+                else:
+                    yield offset, old

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 import zlib
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
@@ -128,6 +129,8 @@ def _from_dtensor(tensor: Any, comm: Any, **given: Any) -> DistArray:
 
 def with_distarrays(data: Any, comm: Any) -> Any:
     """Convert each DTensor in the data of a save to a `DistArray`. Collective if there is one."""
+    if "torch.distributed.tensor" not in sys.modules:
+        return data
     if is_dtensor(data):
         return _from_dtensor(data, comm)
     if isinstance(data, dict) and any(is_dtensor(v) or isinstance(v, dict) for v in data.values()):

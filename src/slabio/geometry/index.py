@@ -141,6 +141,8 @@ def view(array: Array, box: Iterable[slice]) -> Array:
 
 def take(array: Array, keys: Sequence[Key]) -> Array:
     """Apply each key to its own axis. The result is a view if all are slices, and else a copy."""
+    if set(map(type, keys)) <= {slice}:
+        return view(array, keys)  # type: ignore[arg-type]
     part = view(array, [key if isinstance(key, slice) else slice(None) for key in keys])
     for axis, key in enumerate(keys):
         if not isinstance(key, slice):

@@ -16,7 +16,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial, wraps
 from itertools import compress
 from typing import Any, ParamSpec, TypeVar
@@ -43,11 +43,12 @@ _state = _State()
 
 
 @contextmanager
-def held() -> Iterator[None]:
+def held(*, postponing: bool = False) -> Iterator[None]:
     """Defer handlers until `allowing` or the end of the block. A second Ctrl-C acts at once."""
     holding, is_outermost, stand_ins = _state.holding, _state.began is None, {}
+    was_postponing = _state.postponing
     try:
-        _state.holding = True
+        _state.holding, _state.postponing = True, was_postponing or postponing
         if is_outermost:
             _state.began, _state.have_ranks_met = time.monotonic(), False
         if is_outermost and threading.current_thread() is threading.main_thread():
@@ -58,7 +59,7 @@ def held() -> Iterator[None]:
                 _signal.signal(number, stand_ins[number])
         yield
     finally:
-        _state.holding = holding
+        _state.holding, _state.postponing = holding, was_postponing
         if is_outermost:
             _state.began = None
         for number, stand_in in stand_ins.items():
@@ -81,15 +82,9 @@ def uninterrupted(function: Callable[P, T]) -> Callable[P, T]:
     return holding
 
 
-@contextmanager
-def postponed() -> Iterator[None]:
+def postponed() -> AbstractContextManager[None]:
     """Like `held`, but handlers wait for the end of the block even within `allowing`."""
-    with held():
-        before, _state.postponing = _state.postponing, True
-        try:
-            yield
-        finally:
-            _state.postponing = before
+    return held(postponing=True)
 
 
 def allowing(work: Callable[[], T]) -> T:

@@ -173,7 +173,8 @@ class Payload:
 def arrays_in(data: Any) -> list[DistArray]:
     """Return the `DistArray` objects in the data of a save."""
     if isinstance(data, DistArray):
-        return [data, *data._labels.split_coords.values()]
+        split = data._labels.split_coords
+        return [data, *split.values()] if split else [data]
     is_dict = isinstance(data, Mapping) and not _is_dataset(data)
     return [array for value in (data.values() if is_dict else ()) for array in arrays_in(value)]
 

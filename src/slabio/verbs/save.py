@@ -147,7 +147,7 @@ def communicator_of(data: Any, comm: Any) -> Comm:
 
 
 def check_communicators(data: Any, comm: Any, communicator: Comm) -> None:
-    others = [array.comm for array in arrays_in(data)] + ([] if comm is None else [as_comm(comm)])
+    others = [array._comm for array in arrays_in(data)] + ([] if comm is None else [as_comm(comm)])
     for other in others:
         if (
             other is not communicator

@@ -4,6 +4,7 @@ import subprocess
 import sys
 import tracemalloc
 from contextlib import contextmanager
+from unittest import mock
 
 import h5py
 import netCDF4
@@ -254,14 +255,16 @@ def test_a_region_that_h5py_encodes_takes_bounded_memory(path, monkeypatch):
     assert_same(by_h5py(path), values)
 
 
+@pytest.mark.parametrize("in_memory", [0, 20, 2**20])
 @given(st.lists(st.tuples(st.booleans(), st.integers(0, 30), st.integers(1, 10)), max_size=12))
-def test_held_writes_act_as_writes_to_a_copy(steps):
+def test_held_writes_act_as_writes_to_a_copy(in_memory, steps):
     writes, expected = editor.HeldWrites(None), bytearray(40)
     for number, (is_write, start, size) in enumerate(steps):
         data = bytes(range(number * 10 + 1, number * 10 + 1 + size)) if is_write else bytes(size)
         expected[start : start + size] = data
         if is_write:
-            writes.write(memoryview(data), start)
+            with mock.patch.object(editor, "_IN_MEMORY", in_memory):
+                writes.write(memoryview(data), start)
         else:
             writes.forget(start, start + size)
     patched, drained = bytearray(30), bytearray(40)

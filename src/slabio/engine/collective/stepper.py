@@ -11,6 +11,7 @@ import math
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import lru_cache
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -39,7 +40,7 @@ from slabio.engine.sink import Allocator, Sink
 from slabio.engine.storage.output import Outputs
 from slabio.engine.strided.sink import RawSink
 from slabio.geometry.grid import Grid, Overlap, Span, block_at, common_part, outer_of, project
-from slabio.geometry.index import Array, as_array, as_key, shift, view, whole
+from slabio.geometry.index import Array, Box, as_array, as_key, shift, view, whole
 from slabio.geometry.partition import Partition
 from slabio.parallel.comm import Team
 from slabio.parallel.exchange import Streams, transfer
@@ -107,8 +108,9 @@ class Stepper:
         for track in self.tracks:
             before, track.sink = track.sink, sinks[track.name]
             track.align_units()
-            grids = before.grid, track.sink.grid
-            if type(before) is not type(track.sink) or len({g.largest_block for g in grids}) > 1:
+            old, new = before.grid, track.sink.grid
+            is_alike = old is new or old.largest_block == new.largest_block
+            if type(before) is not type(track.sink) or not is_alike:
                 return False
         return True
 
@@ -301,6 +303,13 @@ class _Tail:
         return range(int(edges[first]), int(edges[min(first + self._run, last)]))
 
 
+@lru_cache(maxsize=2)  # The tracks of a write mostly have the same length.
+def _single_steps(first: int, count: int, axis: int) -> list[tuple[Span, Box]]:
+    """Return for steps that each have their own chunks the span, and the subscript in a block."""
+    keys = [(*[slice(None)] * axis, slice(step, step + 1)) for step in range(count)]
+    return [(Span(first + n, slice(0, 1, 1), key[-1], 1), key) for n, key in enumerate(keys)]
+
+
 class _Backlog:
     """The steps of a lane that wait for the rest of their chunks.
 
@@ -311,6 +320,9 @@ class _Backlog:
     def __init__(self, lane: Lane) -> None:
         assert isinstance(lane.track, GrowingTrack)
         self._track, self._units = lane.track, lane.units
+        axis = lane.track.axis
+        self._around = [(unit[:axis], unit[axis + 1 :]) for unit in lane.units]
+        """The spans of each unit along the axes before and after that of the steps."""
         self._kept: list[Array] = []
         self._span: Span | None = None
         """The steps that `_kept` holds, within their chunk."""
@@ -324,15 +336,13 @@ class _Backlog:
         """Return the units to write now, given the last `count` steps of each of the lane's."""
         track, batch = self._track, list[tuple[Overlap, UnitValues]]()
         edges = track.sink.grid.edges[track.axis]
-        spans = project(range(track.length - count, track.length), edges)
         if isinstance(edges, range) and edges.step == 1:  # Each step completes its chunks.
-            axis, before = track.axis, track.before_steps
             return [
-                ((*unit[:axis], span, *unit[axis + 1 :]), steps_in(block, (*before, span.outer)))
-                for span in spans
-                for unit, block in zip(self._units, values, strict=True)
+                ((*before, span, *after), block if count == 1 else steps_in(block, key))
+                for span, key in _single_steps(track.length - count, count, track.axis)
+                for (before, after), block in zip(self._around, values, strict=True)
             ]
-        for span in spans:
+        for span in project(range(track.length - count, track.length), edges):
             depth = int(edges[span.block + 1] - edges[span.block])
             assert isinstance(span.inner, slice)
             is_due = span.inner.stop == depth or drain

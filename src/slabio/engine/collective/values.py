@@ -61,8 +61,9 @@ Pending: TypeAlias = Sequence[tuple[Overlap, UnitValues]]
 
 def steps_in(block: UnitValues, steps: Box) -> UnitValues:
     """Return some steps of a block. The last slice of `steps` selects them."""
-    if not isinstance(block, Patchwork):
-        return np.asarray(block)[steps]
+    if isinstance(block, np.ndarray):
+        return block[steps]
+    assert isinstance(block, Patchwork)
     patches, axis = [(box, cells[steps]) for box, cells in block.patches], len(steps) - 1
     shape = (*block.shape[:axis], patches[0][1].shape[axis], *block.shape[axis + 1 :])
     return Patchwork(shape, block.dtype, block.order, patches)

@@ -14,7 +14,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 
@@ -226,8 +226,7 @@ class _Task:
 
     @property
     def sink(self) -> PackedSink:
-        assert isinstance(self.track.sink, PackedSink)
-        return self.track.sink
+        return cast(PackedSink, self.track.sink)
 
     def request(self) -> _Request:
         units = [block_of(unit) for unit, _ in self.units]
@@ -244,10 +243,11 @@ class _Task:
 
     def as_stored(self) -> list[Buffer] | None:
         """Return the caller's own memory, if it is the encoded form of every unit."""
-        found = []
+        found, as_stored = [], self.sink.as_stored
         for _, block in self.units:
-            is_plain = self.track.convert is None and isinstance(block, np.ndarray)
-            if not is_plain or (data := self.sink.as_stored(np.asarray(block))) is None:
+            if self.track.convert or type(block) is not np.ndarray:
+                return None
+            if (data := as_stored(block)) is None:
                 return None
             found.append(data)
         return found
@@ -273,6 +273,8 @@ class _Work:
         if len(ready) < len(units):
             rest = [pair for pair in units if not isinstance(pair[1], Encoded)] if ready else units
             self._batches.append(_Task(number, track, rest))
+        if not ready:
+            return
         if isinstance(sink := track.sink, DirectSink):
             size = 1 if sink.workers else batch_size(len(ready), track.unit_bytes)
             self._copied += [_Task(number, track, some) for some in batched(ready, size)]
@@ -283,14 +285,16 @@ class _Work:
     def encode(self) -> list[_Request]:
         """Write the units that have their place, and encode those whose size is not yet known."""
         count = sum(len(batch.units) for batch in self._batches)
-        shared, sized = list[_Task](), list[_Task]()
+        shared, sized, sizes = list[_Task](), list[_Task](), dict[tuple[int, int], int]()
         for batch in self._batches:
             sink, (unit, block) = batch.track.sink, batch.units[0]
             is_plain = batch.track.convert is None
             if is_plain and isinstance(block, np.ndarray) and sink.takes_as_it_is(unit, block):
                 self._start(batch, Scratch())  # Threads would only queue for the file.
                 continue
-            size = 1 if sink.workers else batch_size(count, batch.track.unit_bytes, sink.task_bytes)
+            if (kind := (batch.track.unit_bytes, sink.task_bytes)) not in sizes:
+                sizes[kind] = batch_size(count, *kind)
+            size = 1 if sink.workers else sizes[kind]
             tasks = sized if isinstance(sink, PackedSink) and sink.unit_bytes else shared
             for first in range(0, len(batch.units), size):
                 tasks.append(_Task(batch.number, batch.track, batch.units[first : first + size]))

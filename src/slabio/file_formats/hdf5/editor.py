@@ -8,7 +8,7 @@ from __future__ import annotations
 import io
 import os
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from functools import cached_property
 from operator import attrgetter
@@ -23,13 +23,14 @@ from slabio.file_formats.hdf5.access import refuse_other_writers
 
 _IN_MEMORY = 4 * 2**20
 _PIECE = 2**20
+_START, _STOP = attrgetter("start"), attrgetter("stop")
 
 
 class _HeldExtent(NamedTuple):
     start: int
     stop: int
-    position: int
-    """The offset of its new bytes in the spool file."""
+    data: bytes | range
+    """Its new bytes, or their positions in the spill file."""
 
 
 class HeldWrites:
@@ -37,65 +38,72 @@ class HeldWrites:
 
     def __init__(self, folder: str | None) -> None:
         self._extents: list[_HeldExtent] = []
-        self._folder, self._end = folder, 0
+        self._folder, self._nbytes = folder, 0
 
     @cached_property
-    def _spool(self) -> Any:
-        import tempfile  # A new file holds nothing back.
+    def _spill(self) -> Any:
+        import tempfile  # Few updates need it.
 
-        return tempfile.SpooledTemporaryFile(_IN_MEMORY, dir=self._folder)
+        return tempfile.TemporaryFile(dir=self._folder)
 
     def write(self, data: memoryview, offset: int) -> None:
         """Hold a write back. It replaces any earlier one to the same bytes."""
-        stop = offset + len(data)
-        found = self._extents[self._touching(offset, stop)]
-        if len(found) == 1 and found[0].start <= offset and stop <= found[0].stop:
-            position = found[0].position + offset - found[0].start
+        span = self._touching(offset, stop := offset + len(data))
+        if span.start < span.stop:
+            start, end, place = self._extents[span.start]
+            if isinstance(place, range) and start <= offset and stop <= end:
+                self._spill.seek(place[offset - start])
+                self._spill.write(data)
+                return
+            span = self._cut(span, offset, stop)
+        self._nbytes += len(data)
+        if self._nbytes <= _IN_MEMORY:
+            kept: bytes | range = bytes(data)
         else:
-            position, self._end = self._end, self._end + len(data)
-            self.forget(offset, stop)
-            self._extents.insert(
-                self._touching(offset, stop).start, _HeldExtent(offset, stop, position)
-            )
-        self._spool.seek(position)
-        self._spool.write(data)
+            kept = range(end := self._spill.seek(0, os.SEEK_END), end + self._spill.write(data))
+        self._extents.insert(span.start, _HeldExtent(offset, stop, kept))
 
     def patch(self, buffer: memoryview, offset: int) -> None:
         """Apply the pending writes to `buffer`, which was read from the file at `offset`."""
-        for extent in self._extents[self._touching(offset, offset + len(buffer))]:
-            start, stop = max(extent.start, offset), min(extent.stop, offset + len(buffer))
-            self._spool.seek(extent.position + start - extent.start)
-            self._spool.readinto(buffer[start - offset : stop - offset])
+        for start, _, data in self._extents[self._touching(offset, offset + len(buffer))]:
+            part = self._bytes(data[max(offset - start, 0) : offset + len(buffer) - start])
+            buffer[max(start - offset, 0) :][: len(part)] = part
 
     def forget(self, start: int, stop: int) -> None:
         """Drop the pending writes to a byte range."""
-        span = self._touching(start, stop)
-        if found := self._extents[span]:
-            first, last = found[0], found[-1]
-            ends = (
-                first._replace(stop=start),
-                _HeldExtent(stop, last.stop, last.position + stop - last.start),
-            )
-            self._extents[span] = [extent for extent in ends if extent.start < extent.stop]
+        if (span := self._touching(start, stop)).start < span.stop:
+            self._cut(span, start, stop)
 
     def drain(self) -> Iterator[tuple[bytes, int]]:
         """Remove and yield the pending bytes with their offsets, last in the file first."""
         while self._extents:
-            start, stop, position = self._extents.pop()
-            for offset in reversed(range(start, stop, _PIECE)):
-                self._spool.seek(position + offset - start)
-                yield self._spool.read(min(_PIECE, stop - offset)), offset
-        self._end = 0
+            start, _, data = self._extents.pop()
+            for at in reversed(range(0, len(data), _PIECE)):
+                yield self._bytes(data[at : at + _PIECE]), start + at
 
     def close(self) -> None:
-        if "_spool" in vars(self):
-            self._spool.close()
+        if "_spill" in vars(self):
+            self._spill.close()
+
+    def _bytes(self, data: bytes | range) -> bytes:
+        if isinstance(data, bytes):
+            return data
+        self._spill.seek(data.start)
+        return bytes(self._spill.read(len(data)))
 
     def _touching(self, start: int, stop: int) -> slice:
+        extents = self._extents
         return slice(
-            bisect_right(self._extents, start, key=attrgetter("stop")),
-            bisect_left(self._extents, stop, key=attrgetter("start")),
+            bisect_right(extents, start, key=_STOP), bisect_left(extents, stop, key=_START)
         )
+
+    def _cut(self, span: slice, start: int, stop: int) -> slice:
+        """Take a byte range out of the extents in `span`, and return the empty span it leaves."""
+        first, last = self._extents[span.start], self._extents[span.stop - 1]
+        before = _HeldExtent(first.start, start, first.data[: max(start - first.start, 0)])
+        after = _HeldExtent(stop, last.stop, last.data[stop - last.start :])
+        self._extents[span] = [extent for extent in (before, after) if extent.data]
+        return self._touching(start, stop)
 
 
 # Files stay readable by HDF5 1.8, unless they use newer features already.
@@ -113,7 +121,7 @@ class Overlay(io.RawIOBase):
         self.size, self._position = self._kept, 0
         """The size of the file as HDF5 sees it."""
         self._token = os.urandom(16)
-        self._placeholder = np.frombuffer(self._token, np.uint8)
+        self._placeholder = memoryview(self._token)
         self._awaited = -1
         self._reserved = -1
         self.last_read = (-1, 0)
@@ -152,7 +160,8 @@ class Overlay(io.RawIOBase):
         view = memoryview(buffer).cast("B")
         offset, size = self._position, len(view)
         self._position += size
-        self.size = max(self.size, self._position)
+        if self._position > self.size:
+            self.size = self._position
         if size == self._awaited and view[:16] == self._token[:size]:
             self._reserved = offset
         elif self.error is None and size:
@@ -167,33 +176,37 @@ class Overlay(io.RawIOBase):
                 self.error = error
         return size
 
-    def reserve_chunk(self, dataset: Any, corner: tuple[int, ...], size: int) -> int:
-        """Have HDF5 allocate and index a chunk of `size` bytes, and return its offset.
+    def reserve_chunks(
+        self, dataset: Any, corners: Sequence[Sequence[int]], sizes: Sequence[int]
+    ) -> list[int]:
+        """Have HDF5 allocate and index chunks of these sizes in bytes, and return their offsets.
 
-        HDF5 is given a placeholder, whose write is recognised and dropped. The rank that owns the
+        HDF5 is given a placeholder, whose write is recognised and dropped. The rank that owns a
         chunk writes the real bytes.
         """
-        offset = self._place(dataset, corner, size)
-        if offset < self._kept and dataset.get_create_plist().get_nfilters():
-            # Over a chunk of the same size HDF5 leaves the index alone, and with it a filter mask
-            # that may say that the old bytes skipped a filter. Another size makes it start afresh.
-            self._place(dataset, corner, size + 1)
-            offset = self._place(dataset, corner, size)
-        self.yield_extent(offset, size)
-        return offset
+        if len(self._placeholder) <= (largest := max(sizes, default=0)):
+            self._placeholder = np.zeros(2 * largest + 16, np.uint8).data
+            self._placeholder[:16] = self._token
+        offsets = []
+        for corner, size in zip(corners, sizes, strict=True):
+            if (offset := self._place(dataset, corner, size)) < self._kept:
+                if dataset.get_create_plist().get_nfilters():
+                    # Over a chunk of the same size HDF5 leaves the index alone, and with it a mask
+                    # that may say that the old bytes skipped a filter. Another size renews both.
+                    self._place(dataset, corner, size + 1)
+                    offset = self._place(dataset, corner, size)
+                self.yield_extent(offset, size)
+            offsets.append(offset)
+        return offsets
 
-    def _place(self, dataset: Any, corner: tuple[int, ...], size: int) -> int:
-        if len(self._placeholder) < size:
-            self._placeholder = np.zeros(2 * size, np.uint8)
-            self._placeholder[:16] = np.frombuffer(self._token, np.uint8)
+    def _place(self, dataset: Any, corner: Sequence[int], size: int) -> int:
         self._awaited, self._reserved = size, -1
         try:
             dataset.write_direct_chunk(corner, self._placeholder[:size])
         finally:
             self._awaited = -1
-        self.check()
-        if self._reserved < 0:
-            raise OSError(f"HDF5 did not place a chunk in {self.file.output.target}")
+        if self._reserved < 0 or self.error is not None:
+            raise self.error or OSError(f"HDF5 did not place a chunk in {self.file.output.target}")
         return self._reserved
 
     def yield_extent(self, offset: int, size: int) -> None:
@@ -212,7 +225,7 @@ class Overlay(io.RawIOBase):
         if self.size > self._kept and self.size != self.file.size():
             self.file.truncate(self.size)
         for data, offset in self._held.drain():
-            self.file.write(data, offset)
+            self.file.overwrite([offset], data)
         self.error = OSError("the file is not being updated")  # HDF5's writes are now dropped.
         self._held.close()
         self.file.close()

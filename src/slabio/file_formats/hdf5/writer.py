@@ -142,9 +142,8 @@ class Hdf5Writer(FileWriter):
         self, name: str, cells: Sequence[BlockIndex], sizes: Sequence[int]
     ) -> Sequence[int]:
         dataset, chunks = self.datasets[name].id, self._chunks[name]
-        reserve = self._editor.overlay.reserve_chunk
-        corners = (tuple(map(operator.mul, block, chunks)) for block in cells)
-        offsets = [reserve(dataset, *chunk) for chunk in zip(corners, sizes, strict=True)]
+        corners = [tuple(map(operator.mul, block, chunks)) for block in cells]
+        offsets = self._editor.overlay.reserve_chunks(dataset, corners, sizes)
         self._spacers.clear()  # Before a chunk followed them, HDF5 would only shorten the file.
         return offsets
 

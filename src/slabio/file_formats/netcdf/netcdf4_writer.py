@@ -68,10 +68,13 @@ class _Scale(NamedTuple):
     scale: h5py.Dataset
     grows: bool
     number: int | None
+    is_resized: bool
+    """Whether the scale is a placeholder that must grow with the variables."""
 
     @classmethod
     def of(cls, scale: h5py.Dataset) -> _Scale:
-        return cls(scale, scale.maxshape[0] is None, number_of(scale))
+        limits = scale.maxshape
+        return cls(scale, limits[0] is None, number_of(scale), limits == (None,) and is_bare(scale))
 
 
 class NetcdfWriter(Hdf5Writer):
@@ -278,6 +281,7 @@ class NetcdfWriter(Hdf5Writer):
             leaf = NOT_A_COORDINATE + leaf
         schema = schema if unlimited == schema.unlimited else replace(schema, unlimited=unlimited)
         dataset = self.create(name, schema, leaf)
+        self._bare_scales[name] = [(n, dim.scale) for n, dim in enumerate(dims) if dim.is_resized]
         if dims and all(dim.number is not None for dim in dims):
             numbers = np.array([dim.number for dim in dims], np.int32)
             create_attr(dataset, "_Netcdf4Coordinates", numbers)

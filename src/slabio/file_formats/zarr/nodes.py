@@ -89,10 +89,10 @@ class Node:
             return list(self.document["chunks"])
         return list(self.document["chunk_grid"]["configuration"]["chunk_shape"])
 
-    @property
-    def definition(self) -> str:
-        """Its main document as text, in which NaN equals NaN."""
-        return json.dumps(self.document, sort_keys=True)
+    def is_defined_like(self, other: Node) -> bool:
+        """Tell whether their main documents are equal, where NaN equals NaN."""
+        a, b = self.document, other.document
+        return a == b or json.dumps(a, sort_keys=True) == json.dumps(b, sort_keys=True)
 
     def documents(self, name: str) -> dict[str, Json]:
         """Return its documents by key, for the node `name`. The one that makes it exist is last."""

@@ -228,7 +228,7 @@ class ZarrWriter(FileWriter):
         self._tree = Hierarchy(self._store, self._version)
         self._tree.read(self._keys[name] for name in self._stepping)
         return all(
-            (now := self._tree.get(self._keys[name])) and now.definition == node.definition
+            (now := self._tree.get(self._keys[name])) and now.is_defined_like(node)
             for name, node in self._stepping.items()
         )
 

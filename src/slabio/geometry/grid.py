@@ -193,8 +193,10 @@ class Grid:
         """
         factor = 1.0
         for n, edges, blocks in zip(self.shape, self.edges, stored.edges, strict=True):
-            cuts = np.unique(as_array(edges))
-            cuts = cuts[(cuts > 0) & (cuts < n)]
+            if len(edges) <= 2 or (isinstance(blocks, range) and blocks.step == 1):
+                continue
+            cuts = as_array(edges)
+            cuts = cuts[1:][(cuts[1:] > cuts[:-1]) & (cuts[1:] < n)]
             if isinstance(blocks, range):
                 starts = cuts - cuts % blocks.step
                 stops = starts + blocks.step

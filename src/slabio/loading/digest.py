@@ -36,6 +36,8 @@ def _hidden(value: Any) -> str:
 
 def summary(value: Any) -> str:
     """Return short text for an argument, which is equal on ranks that passed equal arguments."""
+    if value is None or type(value) in (str, bool, int):
+        return repr(value)
     if isinstance(value, Mapping):
         items = [
             f"{k!r}: {(_hidden if k == 'storage_options' else summary)(v)}"

@@ -77,8 +77,8 @@ class RawSource(Source):
                 if plans.read_once(plan, reader, indices, out):
                     return None
             share = min(_TASK, max(-(-out.nbytes // threads()), PIECE))
-            is_direct = out.dtype == layout.dtype and out.flags.c_contiguous
-            pieces = pieces_of(layout, indices, max(share, _SHORTEST_CALL) if is_direct else 0)
+            direct = _run_of(out) if out.dtype == layout.dtype else 0
+            pieces = pieces_of(layout, indices, min(max(share, _SHORTEST_CALL), direct))
             return run(work, _tasks(pieces, share), nbytes=out.nbytes)
 
     def deal(
@@ -99,6 +99,13 @@ class RawSource(Source):
                 if offset is not None and kernels.scatter(reader, offset, rows, outs):
                     return outs
         return super().deal(box, parts, scratch)
+
+
+def _run_of(out: Array) -> int:
+    """Return the bytes that one call may read straight into `out`, or 0 if that is not worth it."""
+    if out.flags.c_contiguous:
+        return _TASK
+    return out[0].nbytes if out[0].nbytes >= PIECE and out[0].flags.c_contiguous else 0
 
 
 def _runs_of_each(places: list[Box]) -> int:

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 # Types that are widened to float32, because no file format has them.
 _WIDENED = ("bfloat16", "float8")
+PLAIN_TYPES = frozenset(map(np.dtype, "?bhilqBHILQefdFD"))
+"""The types of the NumPy arrays that `as_numpy` returns as they are."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,6 +68,8 @@ def gives_range(attrs: Mapping[str, Any] | None) -> bool:
 
 def as_numpy(block: Any, *, contiguous: bool = False) -> Array:
     """Return `block` as a NumPy array on the CPU, in native byte order, copying only if needed."""
+    if type(block) is np.ndarray and block.dtype in PLAIN_TYPES:
+        return np.asarray(block, order="C") if contiguous else block
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(block, torch.Tensor):
         block = block.float() if any(name in str(block.dtype) for name in _WIDENED) else block
@@ -118,6 +122,8 @@ def is_xarray(value: Any, kind: str) -> bool:
 
 def labels_of(block: Any) -> tuple[Any, Labels | None]:
     """Separate an xarray array into its values and labels. Any other array has None for labels."""
+    if type(block) is np.ndarray:
+        return block, None
     if is_xarray(block, "Dataset") or is_xarray(block, "DataTree"):
         raise TypeError(f"one array is needed, not a {type(block).__name__}; pick one by its name")
     if is_xarray(block, "Variable"):
@@ -160,7 +166,10 @@ def make_labels(
 
     With ``checked=False``, the lengths of the coordinates are not compared with `shape`.
     """
-    own = own or Labels(None, default_dims(len(shape)), {}, {})
+    if own is None:
+        own = Labels(None, default_dims(len(shape)), {}, {})
+        if name is None and dims is None and not (attrs or coords):
+            return own
     if name is not None and not isinstance(name, str):
         raise TypeError(f"name must be a str, not {name!r}")
     names = own.dims if dims is None else (dims,) if isinstance(dims, str) else tuple(dims)

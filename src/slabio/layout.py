@@ -32,7 +32,15 @@ from slabio.geometry.parts import (
     parse_periodic,
 )
 from slabio.geometry.selection import parse_shape
-from slabio.labels import Labels, as_block, dims_of_coord, gives_range, make_labels, names_dims
+from slabio.labels import (
+    PLAIN_TYPES,
+    Labels,
+    as_block,
+    dims_of_coord,
+    gives_range,
+    make_labels,
+    names_dims,
+)
 from slabio.loading.catalogs import agree_on, read_latest
 from slabio.loading.paths import Sources
 from slabio.loading.request import Concat, Request
@@ -46,8 +54,6 @@ from slabio.views.closeness import are_close
 from slabio.views.decoded import decoded
 from slabio.views.labelled import Labelled
 
-_PLAIN_TYPES = frozenset(map(np.dtype, "?bBhHiIlLqQefdFD"))
-"""The types of NumPy arrays that `as_block` would return as they are."""
 _Dims = str | Sequence[str] | None
 _Traits = tuple[np.dtype[Any], Shape]
 """The type and the global shape of a field."""
@@ -467,7 +473,7 @@ class Layout:
     ) -> DistArray:
         """`wrap` where the owned cells are the slab. A solver calls it for each field and step."""
         block, dims, name, attrs = given
-        if self._is_list or not (type(block) is np.ndarray and block.dtype in _PLAIN_TYPES):
+        if self._is_list or not (type(block) is np.ndarray and block.dtype in PLAIN_TYPES):
             (block,) = self._as_arrays(block)
         geometry, names = self._own_geometry, self._dims if dims is None else _names(dims)
         if dims is not None or block.ndim != len(names):
@@ -556,7 +562,7 @@ class Layout:
         """Return the blocks of a field as NumPy arrays of one type."""
         blocks = self._each(given, "wrap")
         types = {block.dtype if type(block) is np.ndarray else None for block in blocks}
-        if not types <= _PLAIN_TYPES:
+        if not types <= PLAIN_TYPES:
             blocks = [*map(as_block, blocks)]
             types = {block.dtype for block in blocks}
         if len(types) > 1:

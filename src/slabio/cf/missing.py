@@ -41,12 +41,12 @@ DEFAULT_FILLS = {
     "S1": b"",
 }
 """netCDF's default fill value for each of its types."""
+_TYPED_FILLS = {k: np.dtype(k).type(fill) for k, fill in DEFAULT_FILLS.items() if k[1] != "1"}
 
 
 def default_fill(dtype: np.dtype[Any]) -> Any:
     """Return the marker that netCDF implies for a type. Bytes and text have none."""
-    has_one = dtype.itemsize > 1 and dtype.str[1:] in DEFAULT_FILLS
-    return dtype.type(DEFAULT_FILLS[dtype.str[1:]]) if has_one else None
+    return _TYPED_FILLS.get(dtype.str[1:])
 
 
 def numbers_in(value: Any) -> Array:
@@ -88,7 +88,7 @@ def implied_marker(schema: Schema) -> Any:
 @functools.lru_cache(maxsize=256)
 def markers_of(schema: Schema) -> tuple[Any, ...]:
     """Return all values but NaN that mark a variable's missing cells, in its stored type."""
-    if schema.dtype.kind not in "iuf":
+    if schema.dtype.kind not in "iuf" or (not schema.attrs and schema.implied_fill is None):
         return ()
     found = [*_declared(schema.attrs, schema.dtype), implied_marker(schema)]
     return tuple(dict.fromkeys([m for m in found if m is not None and m == m]))

@@ -142,7 +142,8 @@ def placing_variables(schemas: Mapping[str, Schema]) -> set[str]:
     found = set()
     for name, schema in schemas.items():
         attrs = schema.attrs
-        if schema.dims == (leaf_of(name),) or _PLACING_UNITS.search(str(attrs.get("units"))):
+        is_placed = "units" in attrs and _PLACING_UNITS.search(str(attrs["units"]))
+        if is_placed or schema.dims == (leaf_of(name),):
             found.add(name)
         for reference in references_in(attrs, "ancillary_variables") if attrs else ():
             if (place := resolve(reference, name, schemas)) is not None:

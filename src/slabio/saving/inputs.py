@@ -175,8 +175,9 @@ def arrays_in(data: Any) -> list[DistArray]:
     if isinstance(data, DistArray):
         split = data._labels.split_coords
         return [data, *split.values()] if split else [data]
-    is_dict = isinstance(data, Mapping) and not _is_dataset(data)
-    return [array for value in (data.values() if is_dict else ()) for array in arrays_in(value)]
+    if type(data) is np.ndarray or not isinstance(data, Mapping) or _is_dataset(data):
+        return []
+    return [array for value in data.values() for array in arrays_in(value)]
 
 
 def collect(data: Any, name: str | None, attrs: Attrs | None) -> Payload:
@@ -312,9 +313,9 @@ def check_name(name: Any) -> str:
     """Validate the full name of a variable, and return it without outer slashes."""
     if not isinstance(name, str):
         raise TypeError(f"the name of a variable must be a str, not {name!r}")
-    if any(part in ("", ".", "..") or "\0" in part for part in name.strip("/").split("/")):
+    if "\0" in name or not {"", ".", ".."}.isdisjoint((bare := name.strip("/")).split("/")):
         raise ValueError(f"{name!r} cannot be the name of a variable")
-    return name.strip("/")
+    return bare
 
 
 def _item(value: Any) -> tuple[Item, Labels]:

@@ -159,7 +159,9 @@ class Settings:
     @property
     def rounding(self) -> tuple[str, Any] | None:
         """The option that asks for floats to be rounded, with its value."""
-        return next((asked for asked in self._lossy().items() if asked[0] != "pack"), None)
+        lossy = self._lossy()
+        lossy.pop("pack", None)
+        return next(iter(lossy.items()), None)
 
     @property
     def changes_storage(self) -> bool:
@@ -205,6 +207,8 @@ class Settings:
     def _lossy(self) -> dict[str, Any]:
         """Return the lossy options that are set, with their values."""
         asked = self.keepbits, self.max_error, self.pack, self.options.get(_LOSSY[-1])
+        if asked[0] is asked[1] is asked[2] is asked[3] is None:
+            return {}
         return {key: value for key, value in zip(_LOSSY, asked, strict=True) if value is not None}
 
     def _with_own(self, own: Mapping[str, Any]) -> Settings:

@@ -11,7 +11,7 @@ import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import field
-from functools import cache, partial, reduce
+from functools import partial, reduce
 from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
@@ -24,6 +24,7 @@ from slabio.cf.references import placing_variables
 from slabio.engine.collective.schedule import Slabs
 from slabio.engine.graphs import Computed, TileWork, computed_tiles
 from slabio.engine.source import MemorySource, Source, read, tiles
+from slabio.file_formats.base import Format
 from slabio.geometry.grid import Grid, row_block
 from slabio.geometry.index import Array, cells_of, view, whole
 from slabio.parallel.comm import Team
@@ -35,6 +36,8 @@ from slabio.structs import dataclass, replace
 T = TypeVar("T")
 
 _CELLS_IN_CACHE = 2**18
+_MASKED_CELLS = 2**21
+"""Slicing a masked array takes as long as looking at `_CELLS_IN_CACHE` cells."""
 _CANDIDATES = 2**16
 """How many integers, from the extreme of their type, are tried as a marker."""
 
@@ -117,17 +120,21 @@ def surveyed(team: Team, payload: Payload, settings: Settings) -> Payload:
 
 
 def _questions(payload: Payload, settings: Settings) -> dict[str, _Question]:
-    is_netcdf = cache(lambda: settings.choose_format().has_netcdf_types)
-    schemas = {name: item.schema for name, item in payload.items.items()}
-    placing = cache(partial(placing_variables, schemas))
-    creates, questions = settings.region is None, {}
+    placing = placing_variables({name: item.schema for name, item in payload.items.items()})
+    creates, questions, formats = settings.region is None, {}, list[Format]()
+    may_pack = creates and settings.fits_a_packing
+
+    def is_netcdf() -> bool:
+        formats[:] = formats or [settings.choose_format()]
+        return formats[0].has_netcdf_types
+
     for name, item in payload.items.items():
         schema, data = item.schema, item.data
         if schema.dtype.kind not in "iuf" or isinstance(data, Blank) or item.is_verbatim:
             continue
-        is_exact = item.is_label or name in placing()
+        is_exact = item.is_label or name in placing
         sought = _sought(item, is_exact, is_netcdf) if creates else []
-        pack = settings.of(name, item).pack if settings.fits_a_packing and creates else None
+        pack = settings.of(name, item).pack if may_pack else None
         packs = pack is not None and pack.factors is None and not is_exact
         valid = None
         if (packs or (creates and item.is_range_doubtful)) and schema.attrs:
@@ -197,7 +204,8 @@ def _share(item: Item, source: Source | None, rank: int, ranks: int) -> Iterator
         boxes = tiles(source, whole(source.schema.shape)).boxes()
         yield from (read(source, cells_of(box)) for box in islice(boxes, rank, None, ranks))
     elif (local := item.local) is not None and local.size:
-        boxes = Grid.regular(local.shape, row_block(local.shape, _CELLS_IN_CACHE)).boxes()
+        cells = _MASKED_CELLS if np.ma.isMaskedArray(local) else _CELLS_IN_CACHE
+        boxes = Grid.regular(local.shape, row_block(local.shape, cells)).boxes()
         yield from (view(local, box) for box in islice(boxes, rank, None, ranks))
 
 

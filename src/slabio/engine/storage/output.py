@@ -183,11 +183,11 @@ class OutputFile:
 
     def write(self, buffer: Buffer, offset: int) -> None:
         view = _view(buffer)
-        old = min(max(self.output.kept - offset, 0), len(view))
-        if old:
+        if (old := self.output.kept - offset) > 0 and view:
             self.overwrite([offset], view[:old])
-        if old < len(view):
-            self._write(view[old:], offset + old)
+            view, offset = view[old:], offset + old
+        if view:
+            self._write(view, offset)
 
     def overwrite(self, offsets: Sequence[int], buffer: Buffer) -> None:
         """Replace old bytes: ascending extents of one size, which `buffer` has back to back."""

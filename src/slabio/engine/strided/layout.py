@@ -60,6 +60,15 @@ class RawLayout:
         return cls(grid, dtype, ends - sizes, strides)
 
     @property
+    def is_one_extent(self) -> bool:
+        """Whether all cells lie back to back in C order."""
+        if self.offsets.size != 1:
+            return False
+        shape, size = self.grid.shape, self.dtype.itemsize
+        is_usual = self.strides is _one_block(shape, size, None)[1]
+        return is_usual or is_dense(shape, self.strides.ravel().tolist(), size)
+
+    @property
     def largest_strides(self) -> Shape:
         return tuple(self.strides.max(axis=tuple(range(len(self.grid.shape))), initial=0).tolist())
 

@@ -12,7 +12,7 @@ from slabio.engine.native import kernels
 from slabio.engine.sink import Batch, DirectSink
 from slabio.engine.storage.files import bytes_of
 from slabio.engine.storage.output import Output, OutputFile, Outputs
-from slabio.engine.strided.layout import RawLayout, is_dense, slowest_first
+from slabio.engine.strided.layout import RawLayout, slowest_first
 from slabio.engine.threads import grouped
 from slabio.geometry.grid import Grid, Overlap, block_at
 from slabio.geometry.index import (
@@ -68,12 +68,7 @@ class RawSink(DirectSink):
         return self.layout.runs(_UNIT)
 
     def takes_whole(self, cells: Indices) -> bool:
-        layout, shape = self.layout, self.layout.grid.shape
-        return (
-            layout.offsets.size == 1
-            and all(map(is_whole, cells, shape))
-            and is_dense(shape, layout.strides.ravel().tolist(), layout.dtype.itemsize)
-        )
+        return self.layout.is_one_extent and all(map(is_whole, cells, self.layout.grid.shape))
 
     def write_whole(self, values: Array, files: Outputs) -> None:
         stored = np.ascontiguousarray(values, self.layout.dtype)

@@ -137,7 +137,8 @@ def is_same_attr(a: Any, b: Any) -> bool:
 
 def check_name(name: Any, of: str) -> None:
     """Refuse a name that HDF5 would cut short, or could not encode."""
-    if not isinstance(name, str) or not name or re.search(_UNSTORABLE, name):
+    is_text = isinstance(name, str) and name
+    if not is_text or (not name.isprintable() and re.search(_UNSTORABLE, name)):
         rule = "HDF5 takes Unicode text that is not empty and has no NUL"
     elif (size := len(name.encode())) > _LONGEST_NAME:
         rule = f"it has {size} bytes, and HDF5's limit is {_LONGEST_NAME}"

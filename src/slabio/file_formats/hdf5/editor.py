@@ -22,7 +22,7 @@ from slabio.engine.storage.output import Output, OutputFile
 from slabio.file_formats.hdf5.access import refuse_other_writers
 
 _IN_MEMORY = 4 * 2**20
-_PIECE = 2**20
+_PIECE, _SMALL_WRITE = 2**20, 2**14
 _START, _STOP = attrgetter("start"), attrgetter("stop")
 
 
@@ -132,6 +132,8 @@ class Overlay(io.RawIOBase):
         self.file, self._kept = file, file.output.kept
         self.error: BaseException | None = None
         self._held = HeldWrites(file.output.journal or file.output.deferred or None)
+        self._run: bytearray | None = None
+        self._run_start = 0
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
         self._position = offset + (0, self._position, self.size)[whence]
@@ -148,6 +150,8 @@ class Overlay(io.RawIOBase):
         out = np.frombuffer(buffer, np.uint8)
         self.last_read = (self._position, len(out))
         try:
+            if self.error is None:
+                self._write_run()
             out[self.file.read_some(out, self._position) :] = 0
         except BaseException as error:  # h5py may take it for a missing object; `check` raises.
             self.error = self.error or error
@@ -170,11 +174,31 @@ class Overlay(io.RawIOBase):
                 if (old := self._kept - offset) > 0:
                     self._held.write(view[:old], offset)
                     view, offset = view[old:], self._kept
-                if view:
+                if self._run is not None and size <= _SMALL_WRITE:
+                    if offset != self._run_start + len(self._run) or len(self._run) > _PIECE:
+                        self._write_run(offset)
+                    self._run += view
+                elif view:
+                    self._write_run()
                     self.file.write(view, offset)
             except BaseException as error:
                 self.error = error
         return size
+
+    def combine_writes(self) -> None:
+        """Until `finish`, make one write of small ones that follow each other in the file.
+
+        That is for a flush of HDF5's metadata. No rank may write values any more, since a write
+        that comes late could land on space that HDF5 has freed and given to them.
+        """
+        self._run = bytearray()
+
+    def _write_run(self, following: int = 0) -> None:
+        """Write the bytes that have been combined, and begin a run at the offset `following`."""
+        if self._run:
+            self.file.write(self._run, self._run_start)
+            self._run = bytearray()
+        self._run_start = following
 
     def reserve_chunks(
         self, dataset: Any, corners: Sequence[Sequence[int]], sizes: Sequence[int]
@@ -222,6 +246,7 @@ class Overlay(io.RawIOBase):
     def finish(self) -> None:
         """Write what was held back, once HDF5 has flushed or closed the file."""
         self.check()
+        self._write_run()
         if self.size > self._kept and self.size != self.file.size():
             self.file.truncate(self.size)
         for data, offset in self._held.drain():
@@ -258,11 +283,13 @@ class Editor:
 
     def finish(self) -> None:
         """Close the file in HDF5, and apply the writes that were held back."""
+        self.overlay.combine_writes()
         self.h5.close()
         self.overlay.finish()
 
     def flush(self) -> None:
         """Like `finish`, but HDF5 keeps the file open, for the overlay to begin again."""
+        self.overlay.combine_writes()
         self.h5.flush()
         self.overlay.finish()
 

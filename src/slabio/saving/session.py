@@ -90,9 +90,9 @@ class Session:
             payload = surveyed(team, payload, settings)
             if settings.updates and (split := _split_constants(payload)):
                 find = partial(self._target.counterparts, payload, split)
-                stored = team.from_root(self._naming()(find))
+                stored = team.from_root(self._naming(find))
                 team.agree(partial(check_own_cells, payload, stored, settings))
-            lay_out = self._naming()(partial(self._target.lay_out, payload, budget))
+            lay_out = self._naming(partial(self._target.lay_out, payload, budget))
             jobs, folder = team.from_root(lay_out)
             self.jobs = {name: job for name, (job, _) in jobs.items()}
             self._is_laid_out = self.has_changes = True
@@ -143,7 +143,7 @@ class Session:
             if check is not None:
                 self.team.agree(partial(pack, check))
             if not self._is_laid_out:
-                self._continue_in(self.team.from_root(self._naming()(lay_out)))
+                self._continue_in(self.team.from_root(self._naming(lay_out)))
             self.has_changes = True
             activity.count("data", stepper.bytes_of(steps))
             return stepper.write(steps, self._files, self._target.writer, drain=drain, wish=wish)
@@ -157,10 +157,10 @@ class Session:
                 return after is not After.CLOSE
             for stepper in self.steppers:
                 stepper.drain(self._files, self._target.writer)
-            self.team.agree(self._naming()(self._files.close))
+            self.team.agree(self._naming(self._files.close))
             self._files, self._is_laid_out = self._new_files(), False
             commit = partial(self._target.commit, self.steppers, after)
-            sinks, self.has_changes = self.team.from_root(self._naming()(commit)), False
+            sinks, self.has_changes = self.team.from_root(self._naming(commit)), False
             if sinks:
                 self._continue_in(sinks)
             else:
@@ -170,7 +170,7 @@ class Session:
     def resume(self) -> bool:
         """Take the file again. False if it has changed since the pause; the session then ends."""
         with self._guarded():
-            sinks = self.team.from_root(self._naming()(self._target.resume))
+            sinks = self.team.from_root(self._naming(self._target.resume))
             if sinks is not None:
                 self._continue_in(sinks)
             return sinks is not None

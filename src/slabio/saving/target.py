@@ -6,9 +6,9 @@ import enum
 import errno
 import os
 import posixpath
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from typing import TypeVar
 
 from slabio.cf.references import data_variables
 from slabio.engine.collective.schedule import GrowingTrack
@@ -41,6 +41,8 @@ from slabio.saving.update import counterparts
 from slabio.schema import group_of
 from slabio.structs import replace
 
+T = TypeVar("T")
+
 
 class After(enum.Enum):
     """What follows a commit. A paused session lets other writers in, until it is resumed."""
@@ -48,16 +50,19 @@ class After(enum.Enum):
     CLOSE, STAY_OPEN, PAUSE = range(3)
 
 
-@contextmanager
-def naming_errors(path: str) -> Iterator[None]:
-    """Name `path` in a system error that names no file, or one in the hidden folder."""
-    try:
-        yield
-    except OSError as error:
-        is_bare = error.errno and error.strerror == os.strerror(error.errno)
-        if is_bare and (error.filename is None or ".slabio" in str(error.filename)):
-            raise OSError(error.errno, error.strerror, path) from error
-        raise
+def naming_errors(path: str, work: Callable[[], T]) -> Callable[[], T]:
+    """Have `work` name `path` in a system error that names no file, or one in the hidden folder."""
+
+    def named() -> T:
+        try:
+            return work()
+        except OSError as error:
+            is_bare = error.errno and error.strerror == os.strerror(error.errno)
+            if is_bare and (error.filename is None or ".slabio" in str(error.filename)):
+                raise OSError(error.errno, error.strerror, path) from error
+            raise
+
+    return named
 
 
 def outline(path: str, settings: Settings, format: Format) -> Catalog:

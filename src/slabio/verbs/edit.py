@@ -79,7 +79,7 @@ def edit(
             team.same(lambda: {key: summary(value) for key, value in vars(wish).items()})
         options = {"storage_options": storage_options} if storage_options else {}
         with interrupts.held():
-            team.from_root(naming_errors(wish.path)(partial(_run, wish, options)))
+            team.from_root(naming_errors(wish.path, partial(_run, wish, options)))
 
 
 @dataclass(frozen=True)

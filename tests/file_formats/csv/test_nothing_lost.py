@@ -73,3 +73,39 @@ def test_a_copy_keeps_the_notes(tmp_path):
 def test_a_footer_follows_the_rows_of_all_ranks(folder):
     slabio.save(slabio.distribute(np.arange(5)), folder / "a.csv.gz", footer=["", "The end"])
     assert gzip.decompress((folder / "a.csv.gz").read_bytes()) == b"0\n1\n2\n3\n4\n\nThe end\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "values", "names"),
+    [
+        ("west\n-3,5\nNaN\ninf\n", [[-3.5], [np.nan], [np.inf]], ["west"]),
+        ("west\nNaN\nNaN\nNaN\n1,5\n", [[np.nan], [np.nan], [np.nan], [1.5]], ["west"]),
+        ("site flow\nup 12,5\ndown 0,25\n", [[12.5], [0.25]], ["flow"]),
+        ("NA,flow\n1.5,NaN\n2.5,NaN\n", [[1.5, np.nan], [2.5, np.nan]], ["NA", "flow"]),
+        ('site,flow\n"a|b",inf\n', [[np.inf]], ["flow"]),
+        ("site,a,b\n,,K\nBern,1.5,NaN\nThun,2.5,NaN\n", [[1.5, np.nan], [2.5, np.nan]], ["a", "b"]),
+    ],
+)
+def test_nan_among_the_rows_hides_no_number(load_text, text, values, names):
+    table = load_text(text)
+    assert_identical(table.local, values)
+    assert labels(table) == names and not table.attrs
+
+
+def test_rows_of_a_table_without_finite_numbers_never_pass_for_its_units(load_text):
+    text = "site,flow\nBern,NaN\nNA,NaN\n"
+    with pytest.raises(slabio.FormatError, match=r"no finite number.*header_lines="):
+        load_text(text)
+    assert load_text(text, header_lines=1).shape == (2, 1)
+
+
+@pytest.mark.parametrize("names", [["", "b"], ["-", "b"], ["NA", "b"]])
+@pytest.mark.parametrize("units", [["m", "s"], ["None", "K"], ["1.5", "a b"]])
+def test_odd_names_and_units_come_back(tmp_path, names, units):
+    values = [[1.5, np.nan], [2.5, np.nan]]
+    coords = {"column": names, "units": ("column", units)}
+    table = slabio.from_local(values, dims=("row", "column"), coords=coords, comm=slabio.SELF)
+    slabio.save(table, tmp_path / "a.csv")
+    copy = slabio.load(tmp_path / "a.csv", comm=slabio.SELF)
+    assert_identical(copy.local, values)
+    assert (labels(copy), list(copy.coords["units"].values)) == (names, units)

@@ -44,6 +44,7 @@ _EXCEL_LINE = re.compile(rb'"?sep=(.)"?[,;\t ]*(?:\r\n?|\n|\Z)', re.IGNORECASE)
 _TEXT = b"\t\n\v\f\r\x1a\x1b" + bytes(range(32, 256))
 _LABELLED = re.compile(rb"(?m)^#[^\s#].*[,;\t| ][-+.\d]*+(?<=\d)\r?$")
 _LAST_COMMENTS = re.compile(rb"(?m)(?:^#\S.*\n(?=#\S))?^[ \t]*#.*\s*\Z")
+_QUOTED = re.compile(rb'(?m)(?:^|(?<=[,;|\t ]))"(?:[^"\n]|"")*+"(?=[,;|\t ]|\r?$)')
 _SAME_DIGITS = bytes.maketrans(b"023456789", b"111111111")
 _AS_PATTERN = str.maketrans("iem", "n??")
 _SUMMARY = r"(?i)(grand )?(totals?|totale|totaal|sum|summe|somme|gesamt|mean|average|mittelwert):?"
@@ -178,7 +179,7 @@ class Sample:
         sure = [field for field, kind in values if is_headed or kind == "d" or " " not in field]
         digits, count = sum(map(str.isdigit, "".join(sure))), len(run.rows) + run.is_headed
         pure = count * ("t" not in run.pattern and len(sure) == len(values))
-        signs = is_marked and is_headed, not run.is_weak, is_marked
+        signs = is_marked and is_headed, not run.is_weak, is_headed, is_marked
         return digits, (count > 1, pure, *signs, digits, is_split)
 
     def first_row(self) -> int:
@@ -197,7 +198,10 @@ class Sample:
         for place in reversed(range(rows.index(first))):
             row = rows[place]
             if run.fits(row) and not row.values:
-                is_data = bool(upper or not row.filled or re.search(rb"(?i)\bn/?an?\b", row.raw))
+                # A word above a column that has no other is its name, even beside the name NA.
+                is_name = ("t", "?") in zip(row.pattern, run.pattern, strict=False)
+                has_gap = not is_name and re.search(rb"(?i)\bn/?an?\b", row.raw)
+                is_data = bool(upper or not row.filled or has_gap) and not self._has_units(row)
             elif upper and upper[0].raw != row.raw and row.raw in (first.raw, rows[place - 1].raw):
                 is_data = True  # Words such as `n.d.` in row after row are neither names nor units.
             else:
@@ -207,6 +211,11 @@ class Sample:
                 break
             first = row
         return first.start
+
+    def _has_units(self, row: Row) -> bool:
+        """Tell whether a row has only words and empty fields, and a word above a column of NaN."""
+        columns = zip(row.kinds, *(below.kinds for below in self.run.rows[:8]), strict=False)
+        return "m" not in row.kinds and any(c[0] == "t" and {*c[1:]} == {"m"} for c in columns)
 
     def _below_details(self, fitting: list[Row], headers: list[Row]) -> list[Row]:
         """Leave out the details above a header that happen to fit the table."""
@@ -260,7 +269,7 @@ class Sample:
     def _continues(self, row: Row, is_touching: bool) -> bool:
         """Tell whether a row below the last good one is data, even if damaged, and not a note."""
         run, label = self.run, row.fields[0]
-        if run.pattern[0] != "t" and re.fullmatch(_SUMMARY + "|m(in|ax)(imum)?", label):
+        if run.pattern[0] not in "t?" and re.fullmatch(_SUMMARY + "|m(in|ax)(imum)?", label):
             return False
         agrees = run.agreeing(row) > 0
         leads = agrees and (run.pattern[0] in (row.pattern[0], "t") or row.pattern[0] == "?")
@@ -285,7 +294,9 @@ class Sample:
         # A title that a spreadsheet has padded with separators fills its first field alone.
         named = [r for r, f in block.items() if len(f) == 1 or any(f[1:]) or b'""' in r.raw]
         if len(named) > 1:
-            named = [max(named, key=lambda row: self._rank_as_names(row, block[row]))]
+            starts = {field[:2] for row in named for field in self.grammar.split(row.raw)}
+            quotes_all = b"\"'" not in starts and all(start[:1] == b'"' for start in starts)
+            named = [max(named, key=lambda row: self._rank_as_names(row, block[row], quotes_all))]
         header = {row: block[row] for row in named}
         for row in [row for row in block if named and row.start > named[0].start][:1]:
             is_rule = all(re.fullmatch("([-=_*:]{2,})?", field) for field in block[row])
@@ -305,9 +316,14 @@ class Sample:
             fields.pop()
         return fields if len(fields) in widths else None
 
-    def _rank_as_names(self, row: Row, names: list[str]) -> tuple[Any, ...]:
-        """Names beat a sentence, a rule, units in brackets and groups of columns."""
-        words = {n for n in names if re.match(r"(?s)(?![(\[{].*[)\]}]$).*[^\W_]", n)}
+    def _rank_as_names(self, row: Row, names: list[str], quotes_all: bool) -> tuple[Any, ...]:
+        """Names beat a sentence, a rule, units in brackets and groups of columns.
+
+        A field with an apostrophe is a name, and so is an empty one that was quoted on purpose.
+        """
+        words = {n for n in names if re.match(r"(?s)'|(?![(\[{].*[)\]}]$).*[^\W_]", n)}
+        if words and not quotes_all and b'""' in self.grammar.split(row.raw):
+            words.add("")
         return self._names_asked_for(row), bool(words), not self.is_prose(row), len(words)
 
     def is_prose(self, row: Row) -> bool:
@@ -348,6 +364,7 @@ class _Outline:
         self.start = max(text.after_lines(options.header_lines or 0), top)
         self.stop = text.before_lines(options.footer_lines or 0, self.start)
         self.sample, tail = self._search(text._replace(end=self.stop))
+        self._last_rows = tail
         if options.footer_lines is None and (last := self.sample.last_row(tail)):
             self.stop = min(last.stop, self.stop)
         if options.header_lines is None:
@@ -393,6 +410,9 @@ class _Outline:
         options, seen = self.options, data.strip() or text.read(self.top, self.start)
         # One column gets a separator that does not occur in it.
         lone = "," if options.decimal != "," or b'",' in seen else ";"
+        # What is quoted separates nothing, unless a spreadsheet has quoted whole lines.
+        bare = _QUOTED.sub(b"", seen)
+        seen = bare if re.search(rb"[,;|\t ]", bare) else seen
         present = seen.replace(b",", b"") + lone.encode() + b" " * (b"\t" in seen)
         found = [options.sep] if options.sep else [s for s in _SEPARATORS if ord(s) in present]
         samples = [Sample(text, options, sep, self.start, data) for sep in found]
@@ -494,8 +514,16 @@ class _Outline:
 
     def _is_one_column(self) -> bool:
         """Tell one column with decimal commas from two columns of integers, or refuse to."""
-        rows, header = self.rows, self.above[-1] if self.above else None
-        if any(row.kinds not in ("ii", "i", "m") for row in rows) or (header and header.filled > 1):
+
+        def fits(row: Row) -> bool:
+            return row.kinds in ("ii", "i", "m")
+
+        # At commas, the rows of NaN or of whole numbers look like another table than the others.
+        is_open = self.rows and self.options.header_lines is None
+        before = [*takewhile(fits, reversed(self.above))] if is_open else []
+        after = [*takewhile(fits, (row for row in self._last_rows if row.start >= self.stop))]
+        rows, header = [*before[::-1], *self.rows, *after], [None, *self.above][-1 - len(before)]
+        if not all(map(fits, rows)) or (header and header.filled > 1):
             return False
         pairs = [row.raw.decode().strip() for row in rows if row.width == 2]
         if not pairs or not all(map(is_number, pairs)):
@@ -563,6 +591,9 @@ class _Outline:
         if self.options.header_lines is not None:
             return
         skip = f"header_lines={line - 1}"
+        if not self.sample.run.values and any("m" in row.kinds for row in self.above[1:]):
+            cause = "the table has no finite number, so it is unclear where its rows start"
+            raise text.error(self.start, f"{cause}; pass header_lines=")
         if dialect.units and dialect.words:
             units = {dialect.units[column] for column in dialect.used}
             labels = [dialect.units[column] for column in dialect.words]

@@ -121,13 +121,13 @@ class RowFormat:
         is_guarded = is_guarded or is_misleading(text) or text != unguard(text)
         return '"' + "'" * is_guarded + text.replace('"', '""') + '"'
 
-    def header_line(self, names: Sequence[str], labels: int) -> str:
+    def header_line(self, names: Sequence[str], labels: int, are_units: bool) -> str:
         """Join names or units into a line that no reader mistakes for a row of data.
 
         The first `labels` of them are those of the index columns, where a row has text too.
         """
         kinds = [kind_of(name.strip()) for name in names]
-        is_like_data = "t" not in kinds[labels:]
+        is_like_data = are_units or "t" not in kinds[labels:]
         guards = [k == "d" or "t" not in kinds or (k == "m" and is_like_data) for k in kinds]
         line = self.sep.join(map(self.field, names, guards))
         is_like_title = len(names) == 1 and " " in line and not line.startswith('"')
@@ -232,7 +232,7 @@ class CsvWriter(FileWriter):
             chosen = self._index(schema.dims[0])
             index = [_index_values(source, rows, encoding) for source in chosen.values()]
             lines = self._header(name, schema, rows.sep, chosen)
-            names = "".join(rows.header_line(line, len(index)) for line in lines)
+            names = "".join(rows.header_line(f, len(index), n > 0) for n, f in enumerate(lines))
             width = len(index) + math.prod(schema.shape[1:])
             above = self._notes("preamble", rows.sep, [width] if names else range(2 * width + 1))
             footer = encoder.rows((below := self._notes("footer", rows.sep, [width])).encode())

@@ -22,6 +22,7 @@ from slabio.schema import Attrs, Schema
 from slabio.structs import dataclass, replace
 
 PACKING = ("scale_factor", "add_offset", "_Unsigned")
+_DECLARING = frozenset(PACKING + MISSING)
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,15 +44,16 @@ class Packing:
     @classmethod
     def of(cls, schema: Schema, what: str) -> Packing | None:
         """Return the packing of a variable, or None if it is not packed and has no markers."""
-        if not schema.attrs and schema.implied_fill is None:
+        attrs, stored, implied = schema.attrs, schema.dtype, schema.implied_fill
+        if stored.kind not in "iuf":
             return None
-        attrs, stored, markers = schema.attrs, schema.dtype, markers_of(schema)
-        if stored.kind not in "iuf" or not (markers or any(k in attrs for k in PACKING + MISSING)):
-            return None
+        if _DECLARING.isdisjoint(attrs):
+            marker = None if implied is None else stored.type(implied)
+            return None if marker is None else cls(what, stored, stored, None, None, (marker,))
         signed = meant_type(attrs, stored)
         scale, offset = (_factor(attrs, key, what) for key in PACKING[:2])
         is_declared = len(markers_in(attrs, stored)) > 0
-        missing = tuple(marker.view(signed) for marker in markers)
+        missing = tuple(marker.view(signed) for marker in markers_of(schema))
         return cls(what, stored, signed, scale, offset, missing, is_declared)
 
     @property

@@ -159,10 +159,8 @@ class Grid:
 
     def box(self, cell: Sequence[int]) -> Box:
         """Return the box of one block, clipped to the array."""
-        return tuple(
-            slice(int(edges[block]), min(int(edges[block + 1]), n))
-            for block, edges, n in zip(cell, self.edges, self.shape, strict=True)
-        )
+        axes = zip(cell, self.edges, self.shape, strict=True)
+        return tuple([slice(int(edges[b]), min(int(edges[b + 1]), n)) for b, edges, n in axes])
 
     def nth_box(self, number: int) -> Box:
         """Return the box of the block that has this number in C order."""

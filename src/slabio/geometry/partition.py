@@ -155,8 +155,8 @@ class Partition:
         block = rank if self.ranks is None else self._block_of_rank.get(rank)
         if block is None:
             return tuple(slice(0, 0 if a in self.axes else n) for a, n in enumerate(self.shape))
-        position = [0] * len(self.shape)
-        for axis in reversed(self.axes):
+        position = [0] * len(self.grid.shape)
+        for axis in reversed(self.axes) if block else ():
             block, position[axis] = divmod(block, len(self.grid.edges[axis]) - 1)
         return self.grid.box(position)
 

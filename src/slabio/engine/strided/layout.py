@@ -66,10 +66,12 @@ class RawLayout:
             return False
         shape, size = self.grid.shape, self.dtype.itemsize
         is_usual = self.strides is _one_block(shape, size, None)[1]
-        return is_usual or is_dense(shape, self.strides.ravel().tolist(), size)
+        return is_usual or is_dense(shape, self.largest_strides, size)
 
     @property
     def largest_strides(self) -> Shape:
+        if self.offsets.size == 1:
+            return tuple(self.strides.ravel().tolist())
         return tuple(self.strides.max(axis=tuple(range(len(self.grid.shape))), initial=0).tolist())
 
     def offset_of(self, box: Box) -> int | None:

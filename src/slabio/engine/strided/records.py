@@ -49,9 +49,10 @@ class _Fetched(View):
     values: Array
 
     def read(self, indices: Indices, out: Array) -> None:
+        if out is self.values:  # See `fetched_array`.
+            return
         pairs = list(zip(indices, self.box, strict=True))
         if are_runs(indices) and all(i[0] in held and i[-1] in held for i, held in pairs):
-            # NumPy copies nothing where both sides are the same cells.
             out[...] = self.values[tuple(as_key(shift(i, -held.start)) for i, held in pairs)]
         else:
             self.base.read(indices, out)

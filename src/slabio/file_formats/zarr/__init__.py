@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,7 +17,7 @@ MARKS = ("zarr.json", ".zarray", ".zgroup")
 
 
 def is_node(folder: str) -> bool:
-    return any(is_file(os.path.join(folder, name)) for name in MARKS)
+    return any(is_file(f"{folder}/{name}") for name in MARKS)
 
 
 class Zarr(Format):

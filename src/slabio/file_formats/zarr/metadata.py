@@ -118,10 +118,7 @@ class Description(NamedTuple):
 def describe(store: Store, name: str, node: Node) -> Description:
     """Describe the array that lies under `name` in a store."""
     try:
-        with warnings.catch_warnings():
-            # They tell writers that a type or codec is not in the specification.
-            warnings.simplefilter("ignore")
-            return _describe(node, name)
+        return _describe(node, name)
     except internals.IncompatibleZarrError:
         raise
     except Exception as error:  # zarr-python raises all kinds for metadata that it cannot use.
@@ -132,6 +129,12 @@ def describe(store: Store, name: str, node: Node) -> Description:
 @functools.lru_cache(maxsize=64)
 def _parsed(text: str, version: int) -> tuple[StoredForm, Any]:
     """Return the form and the fill value of an array's document, given as JSON."""
+    # The warnings tell writers that a type or codec is not in the specification.
+    with warnings.catch_warnings(action="ignore"):
+        return _parse(text, version)
+
+
+def _parse(text: str, version: int) -> tuple[StoredForm, Any]:
     node, document = Node(version, True, json.loads(text), {}), json.loads(text)
     refuse_pickle([document.get(key) for key in ("codecs", "filters", "compressor")])
     if document.get("storage_transformers"):

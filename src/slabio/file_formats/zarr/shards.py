@@ -34,7 +34,7 @@ def _parse_index(sharding: Sharding, data: Array, size: int, limit: int) -> Arra
         raise ValueError(f"it is cut short, or {error}") from error
     index = table.astype(np.uint64).reshape(-1, 2)
     offsets, sizes = index.T
-    absent = (offsets == _ABSENT) & (sizes == _ABSENT)
+    absent = (offsets & sizes) == _ABSENT
     start = sharding.index_bytes if sharding.index_first else 0
     stop = start + size - sharding.index_bytes
     wrong = (offsets < start) | (offsets > stop) | (sizes > min(size, limit))

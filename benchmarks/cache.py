@@ -169,6 +169,15 @@ def large_outputs(folder, count):
                 file[f"node/{number + 1}/outputs/y"].read_direct(result[number])
         return result
 
+    def twice():
+        """The system calls alone: each output to a journal, and from there to a synced file."""
+        with open(ours / "journal", "w+b", 0) as journal, open(ours / "file", "wb", 0) as file:
+            journal.writelines([output] * count)
+            journal.seek(0)
+            file.writelines(iter(lambda: journal.read(output.nbytes), b""))
+            os.fsync(file.fileno())
+        os.remove(journal.name)
+
     def empty():
         for home in ours, theirs:
             shutil.rmtree(home, ignore_errors=True)
@@ -185,6 +194,7 @@ def large_outputs(folder, count):
         check=lambda _: check(load() if any(ours.iterdir()) else read()),
         before=empty,
         nbytes=nbytes,
+        limit=twice,
         note="h5py neither journals nor syncs",
     )
     for prepare in empty, store, write:

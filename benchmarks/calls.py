@@ -21,6 +21,7 @@ import xarray
 import slabio
 from benchmarks.harness import Row, equal_to, field, race, remove
 from benchmarks.hdf5 import read_h5py, read_netcdf4, write_h5py
+from benchmarks.limits import bare_commit, bare_write
 
 TINY_FILES = 100
 
@@ -72,6 +73,7 @@ def tiny_files(folder):
         {"h5py": lambda: list(map(write_h5py, paths, arrays))},
         check=lambda _: is_all(np.concatenate(list(map(read_h5py, paths)))),
         before=partial(remove, *paths),
+        limit=lambda: list(map(partial(bare_commit, write_h5py), paths, arrays)),
     )
     list(map(write_h5py, paths, arrays))
     yield race(
@@ -188,13 +190,17 @@ def unusual_types(folder):
         ("Fortran order", np.asfortranarray(numbers), ".npy", "NumPy", *npy),
         ("Fortran to C order", np.asfortranarray(numbers), ".npy", "NumPy", *transposing),
     ]:
-        path, is_right = folder / f"type{suffix}", equal_to(np.ma.filled(values, -1))
+        stored = np.ascontiguousarray(np.ma.filled(values, -1))
+        path, is_right = folder / f"type{suffix}", equal_to(stored)
         yield race(
             f"{name}, {suffix}: write",
             partial(slabio.save, values, path, "v"),
             {peer: partial(write, path, values)},
             check=lambda _, p=path, read=read, ok=is_right: ok(np.ma.filled(read(p), -1)),
             before=partial(remove, path),
+            limit=None
+            if values.dtype.hasobject
+            else partial(bare_commit, bare_write, path, stored),
         )
         (np.save if suffix == ".npy" else write)(path, values)
         if suffix == ".h5" and not values.flags.c_contiguous:

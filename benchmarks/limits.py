@@ -1,5 +1,6 @@
 """What no implementation can avoid: the codec on all cores, or the bare system calls."""
 
+import fcntl
 import os
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -38,6 +39,21 @@ def bare_write(path, values, offset=0):
         os.posix_fallocate(file.fileno(), offset, len(data))
         for at in range(0, len(data), 2**22):
             os.pwrite(file.fileno(), data[at : at + 2**22], offset + at)
+
+
+def bare_commit(write, path, *arguments):
+    """``write(draft, *arguments)`` within the system calls of slabio's commit of a new file."""
+    hidden = path.with_name(f".{path.name}.slabio")
+    os.mkdir(hidden)
+    lock = os.open(f"{hidden}/lock", os.O_RDWR | os.O_CREAT)
+    fcntl.flock(lock, fcntl.LOCK_EX)
+    os.mkdir(work := f"{hidden}/work")
+    write(f"{work}/1", *arguments)
+    os.rename(f"{work}/1", path)
+    os.rmdir(work)
+    os.unlink(f"{hidden}/lock")
+    os.close(lock)
+    os.rmdir(hidden)
 
 
 def codec_alone(codec, plain):

@@ -58,6 +58,8 @@ SWITCHES = {
     "the C routine of filters": {"engine.native.kernels:run_filter": lambda *_: []},
     "the C routine of small files": {"engine.storage.folders:compiled": False},
     "the C routine of small reads": {"engine.readcache.plans:compiled": False},
+    "writeback before a commit": {"engine.storage.output:start_writeback": nothing},
+    "combined writes of metadata": {"file_formats.hdf5.editor:Overlay.combine_writes": nothing},
     "the C routine of CSV": {"file_formats.csv.routines:compiled": None},
     "indexes of shards": {"file_formats.zarr.source:HeldObjects._read_index": nothing},
     "clients of stores": {"engine.storage.remote:_clients": LRU(0)},

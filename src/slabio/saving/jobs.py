@@ -39,6 +39,11 @@ class Job:
     varies: bool = False
     """If so, whether each write may split its cells differently, or bring another number."""
 
+    @property
+    def with_step_axis(self) -> tuple[Any, ...]:
+        """The subscript that gives one step's values the axis of the steps; empty if needless."""
+        return (*(slice(None),) * self.new_axes[0], None, ...) if self.new_axes else ()
+
     def data_of(self, item: Item) -> Slabs | Source:
         """The item's values, with the axes of the stored variable."""
         if self.width is not None:
@@ -99,7 +104,7 @@ def next_steps(item: Item, job: Job) -> Array:
     """This rank's values of an item that lies in memory, with the axes of the stored variable."""
     values = item.local
     assert values is not None
-    return values[(*(slice(None),) * job.new_axes[0], None, ...)] if job.new_axes else values
+    return values[job.with_step_axis] if job.new_axes else values
 
 
 def _only_adds(item: Item, job: Job, plan: Plan, name: str) -> bool:

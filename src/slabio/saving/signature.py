@@ -69,6 +69,8 @@ class _Growing(NamedTuple):
     conversion: Conversion
     is_direct: bool
     """Whether the conversion changes nothing."""
+    with_step_axis: tuple[Any, ...]
+    """That of the job, worked out once."""
 
 
 class _Entry(NamedTuple):
@@ -248,8 +250,8 @@ class Signature:
                     growing = self._growing[name] = anew
                 given = item.local
                 assert given is not None
-            if job.new_axes:
-                given = given[(*(slice(None),) * job.new_axes[0], None, ...)]
+            if growing.with_step_axis:
+                given = given[growing.with_step_axis]
             is_direct = growing.is_direct and type(given) is np.ndarray
             block = blocks[name] = given if is_direct else growing.conversion(given)
             if block is given or np.may_share_memory(block, given):
@@ -300,7 +302,8 @@ class Signature:
             conversion, item, job.stored, self._settings.of(job.item, item)
         )
         is_direct = conversion.leaves_alone(item.schema.dtype)
-        return _Growing(job, without_values(item), self._layout(item, job), conversion, is_direct)
+        like, layout = without_values(item), self._layout(item, job)
+        return _Growing(job, like, layout, conversion, is_direct, job.with_step_axis)
 
     def _converting(self, name: str, item: Item, job: Job) -> _Growing | None:
         """For numbers of another type or in other units than the last; None for other values."""
@@ -366,11 +369,11 @@ def _traits_of(value: Any) -> tuple[Any, ...] | None:
         labels, local = value._labels, value._local
         # The item of dates is a copy, which would miss a change that the caller makes in place.
         if local.dtype.kind in "biufc" and type(local) is np.ndarray:
-            coords = tuple(labels.coords.items())  # They compare by identity.
+            coords = (*labels.coords.items(),) if labels.coords else ()  # They compare by identity.
             if not (coords and any(coord.values.dtype.kind in "Mm" for _, coord in coords)):
                 named = labels.name, labels.dims, labels.implied_fill
                 ranged = labels.is_range_given, value._is_as_read()
-                split = tuple(labels.split_coords.items())
+                split = (*labels.split_coords.items(),) if labels.split_coords else ()
                 return value._partition, value._comm, local.dtype, named, ranged, coords, split
     elif type(value) in (int, float, np.ndarray) or isinstance(value, np.number):
         array = np.asarray(value)

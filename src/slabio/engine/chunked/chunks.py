@@ -16,7 +16,7 @@ from slabio.engine.native import kernels
 from slabio.engine.overlap import decoding, fetching, overlap, share_of
 from slabio.engine.storage.files import bytes_of
 from slabio.engine.stored import ChunkForm, Encoded
-from slabio.engine.threads import batched, run
+from slabio.engine.threads import batch_size, batched, run
 from slabio.errors import FormatError
 from slabio.geometry.grid import BlockIndex, Overlap, Span, inner_of, is_box, outer_of
 from slabio.geometry.index import Array, Shape, view
@@ -225,6 +225,12 @@ def unmasked(chunks: Iterable[Array | None]) -> list[Stored | None]:
 
 def damaged(where: str, error: Exception) -> FormatError:
     return FormatError(f"{where} is damaged: {error}")
+
+
+def chunks_a_batch(count: int, codec: ChunkCodec) -> int:
+    """Return the size of the batches of a local read. What one thread decodes is one batch."""
+    is_alone = count * codec.nbytes < _DECODED_ALONE
+    return min(max(count, 1), 256) if is_alone else batch_size(count, codec.nbytes)
 
 
 def read_chunks(

@@ -25,9 +25,12 @@ class LastInspection(Generic[T]):
         self._latest: Hashable = None
 
     def is_repeat(self, file: File, key: Hashable) -> bool:
-        """Note a file, and tell whether the one before had its size, so that `remember` may pay."""
-        before, self._latest = self._latest, (file.size, key)
-        return before == self._latest
+        """Note a file, and tell whether the one before it, or the remembered one, had its size.
+
+        Only then can `recall` succeed, and is `remember` worth its cost.
+        """
+        before, self._latest, last = self._latest, (file.size, key), self._last
+        return (file.size, key) in (before, last and last[0])
 
     def recall(self, file: File, key: Hashable) -> T | None:
         """Return the remembered result if `file` has the same size and metadata, and else None."""

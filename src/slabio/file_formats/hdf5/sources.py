@@ -24,7 +24,7 @@ from slabio.engine.storage.files import FileRef, FileVersion, file_changed
 from slabio.engine.storage.ranges import Access, File
 from slabio.engine.stored import ChunkForm, Encoded
 from slabio.engine.strided.source import RawSource, check_extent
-from slabio.engine.threads import batch_size, batched
+from slabio.engine.threads import batched
 from slabio.errors import FormatError
 from slabio.file_formats.hdf5.access import (
     ELSEWHERE,
@@ -105,11 +105,11 @@ class ChunkedDataset(Source):
             with self.file.open() as reader:
                 if read_chunks_once(self, self.codec, index.entries, reader, indices, out):
                     return
-        from slabio.engine.chunked.chunks import read_chunks
+        from slabio.engine.chunked.chunks import chunks_a_batch, read_chunks
 
         spans = self.grain().project(indices)
         count = math.prod(map(len, spans))
-        size = batch_size(count, self.codec.nbytes)
+        size = chunks_a_batch(count, self.codec)
         if access.requests:
             share = -(-count // share_of(access.requests))
             size = max(min(share, access.request_bytes // self.codec.nbytes), 1)

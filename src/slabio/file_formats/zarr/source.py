@@ -14,7 +14,7 @@ from contextlib import closing, suppress
 from functools import partial
 from typing import Any
 
-from slabio.engine.chunked.chunks import Stored, copy_chunks, read_chunks, unmasked
+from slabio.engine.chunked.chunks import Stored, chunks_a_batch, copy_chunks, read_chunks, unmasked
 from slabio.engine.readcache import plans
 from slabio.engine.readcache.holding import ChunkCache, Entry, Holding
 from slabio.engine.readcache.plans import WHOLE_FILE, Kind, Place
@@ -24,21 +24,19 @@ from slabio.engine.storage.files import FileVersion, file_changed
 from slabio.engine.storage.ranges import Access
 from slabio.engine.storage.stores import PackedStore, Store
 from slabio.engine.stored import ChunkForm, Encoded
-from slabio.engine.threads import batch_size, batched, grouped
+from slabio.engine.threads import batched, grouped
 from slabio.errors import FormatError
 from slabio.file_formats.base import MEANING_ATTRS
 from slabio.file_formats.zarr.codecs import StoredForm
 from slabio.file_formats.zarr.nodes import Hierarchy, Node, join, on_disk
 from slabio.file_formats.zarr.shards import Shard, split
 from slabio.geometry.grid import BlockIndex, Grid, Overlap, block_of
-from slabio.geometry.index import Array, Indices, are_ranges, as_key, c_strides
+from slabio.geometry.index import Array, Indices, as_key, c_strides
 from slabio.parallel.scratch import Arena, Scratch
 from slabio.schema import Schema
 from slabio.structs import dataclass, replace
 
 _REQUEST_BYTES = 2 * 2**20
-_SMALL = 2**18
-"""A read of up to so many bytes from a local store is one call of the C routine."""
 
 
 def _meaning(node: Node) -> str:
@@ -68,8 +66,7 @@ class ZarrArray(Source):
         return self.store.requests is None
 
     def read(self, indices: Indices, out: Array) -> None:
-        is_small = out.nbytes <= _SMALL and are_ranges(indices) and indices
-        if self.node.on_disk and (is_small or plans.is_raw_part(self.form.codec, indices)):
+        if self.node.on_disk and plans.is_raw_part(self.form.codec, indices):
             key = tuple(map(as_key, indices))
             if HeldObjects(self, Holding(0)).pick(key, False, out) is not None:
                 return None
@@ -156,7 +153,7 @@ def read_objects(
         most = _REQUEST_BYTES // codec.nbytes  # Neighbours in an archive share a request.
         batches = grouped(parts, lambda b, p: len(b) < most and store.are_near(b[-1][0], p[0]))
     else:
-        batches = batched(parts, batch_size(count, codec.nbytes))
+        batches = batched(parts, chunks_a_batch(count, codec))
     read_chunks(
         codec,
         batches,
@@ -184,7 +181,7 @@ def _read_shards(
             if store.requests:
                 size = max(_REQUEST_BYTES // codec.nbytes, 1)
             else:
-                size = batch_size(len(chunks) * count, codec.nbytes)
+                size = chunks_a_batch(len(chunks) * count, codec)
             shards.append(shard := Shard(store, key, form, -(-len(chunks) // size), len(chunks)))
             yield from batched([((shard, slot), where) for slot, where in chunks.items()], size)
 

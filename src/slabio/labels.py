@@ -166,17 +166,19 @@ def make_labels(
 
     With ``checked=False``, the lengths of the coordinates are not compared with `shape`.
     """
-    if own is None:
-        own = Labels(None, default_dims(len(shape)), {}, {})
-        if name is None and dims is None and not (attrs or coords):
-            return own
     if name is not None and not isinstance(name, str):
         raise TypeError(f"name must be a str, not {name!r}")
-    names = own.dims if dims is None else (dims,) if isinstance(dims, str) else tuple(dims)
-    if len(names) != len(shape) or not all(isinstance(dim, str) and dim for dim in names):
-        raise ValueError(f"dims={names} must give a name to each of the {len(shape)} axes")
+    names = default_dims(len(shape)) if own is None else own.dims
+    if dims is not None or own is not None:
+        names = names if dims is None else (dims,) if isinstance(dims, str) else tuple(dims)
+        if len(names) != len(shape) or not all(isinstance(dim, str) and dim for dim in names):
+            raise ValueError(f"dims={names} must give a name to each of the {len(shape)} axes")
     if dims is not None and len(set(names)) < len(names):
         raise ValueError(f"dims={names} names two axes alike")
+    if own is None:
+        own = Labels(name or None, names, {}, {})
+        if not (attrs or coords):
+            return own
     renamed = dict(zip(own.dims, names, strict=True))
     found = {
         key: replace(c, dims=tuple(map(renamed.__getitem__, c.dims)))

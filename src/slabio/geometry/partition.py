@@ -23,8 +23,9 @@ def parse_split(split: Any, dims: Sequence[str]) -> tuple[int, ...]:
     """Return the axes that ``split=`` names: none for ``None``, and none for a 0-d array."""
     if split is None or not dims:
         return ()
-    items = split if isinstance(split, tuple | list) else (split,)
-    axes = tuple(find_axis(item, dims, "split") for item in items)
+    if not isinstance(split, (tuple, list)):
+        return (find_axis(split, dims, "split"),)
+    axes = tuple(find_axis(item, dims, "split") for item in split)
     if len(set(axes)) < len(axes):
         raise ValueError(f"split={split!r} names an axis twice")
     return axes

@@ -67,7 +67,7 @@ def find_axis(axis: Any, dims: Sequence[str], role: str) -> int:
         if axis not in dims:
             raise ValueError(f"{role}={axis!r} is not among the dimensions {tuple(dims)}")
         return list(dims).index(axis)
-    if isinstance(axis, bool) or not isinstance(axis, int | np.integer):
+    if isinstance(axis, bool) or not isinstance(axis, (int, np.integer)):
         raise TypeError(f"{role} takes an axis number or a dimension name, not {axis!r}")
     if not -len(dims) <= axis < len(dims):
         raise ValueError(f"{role}={axis} is out of range for an array of {len(dims)} dimensions")

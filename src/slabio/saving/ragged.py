@@ -39,7 +39,7 @@ def samples_in(items: Mapping[str, Item], dim: str | None) -> set[str]:
 
 def dim_of(item: Item, dim: str, samples: Collection[str]) -> str:
     """Return the dimension along which an item grows in an append along `dim`, if it grows."""
-    return next((own for own in item.schema.dims if own in samples), dim)
+    return next((own for own in item.schema.dims if own in samples), dim) if samples else dim
 
 
 def counts_of(item: Item, what: str) -> Array:

@@ -111,9 +111,12 @@ def test_a_used_dataset_pickles_forks_and_serves_threads(tmp_path, kind):
         return [variable[n % 6, n % 10 :].tolist() for n in range(100)]
 
     path, expected = saved(tmp_path, kind), read_all(VALUES)
-    for variable in (warmed(path), warmed(path, cache=2000)):
+    variables = warmed(path), warmed(path, cache=2000)
+    for variable in variables:
         assert read_all(pickle.loads(pickle.dumps(variable))) == expected
         assert in_child(read_all, variable) == expected
+    # Threads come last: a joined one may still hold AddressSanitizer's heap lock during a fork.
+    for variable in variables:
         with ThreadPoolExecutor(8) as pool:
             assert list(pool.map(read_all, [variable] * 16)) == [expected] * 16
 

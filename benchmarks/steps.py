@@ -9,6 +9,7 @@ import statistics
 import time
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -151,20 +152,30 @@ def blocking_row(folder, call):
 
 
 def growth_row(folder, suffix):
+    """A long run and a new one take turns of 100 steps, each of which has one flush."""
     import slabio
 
-    run, seconds = Run(folder / f"long{suffix}", 32, 10_010), []
+    def turn(out, run, steps, count=100):
+        start = time.perf_counter()
+        for step in islice(steps, count):
+            out.write(run.fields, at=step)
+        return (time.perf_counter() - start) / count
+
     # With a chunk for each step, removing a Zarr store's files would take minutes.
     options = {"compression": "none", "chunks": {"time": 20} if suffix == ".zarr" else None}
-    with slabio.Writer(run.path, mode="w", durable=False, flush_every=100, **options) as out:
-        for step in run.advance():
-            start = time.perf_counter()
-            out.write(run.fields, at=step)
-            seconds.append(time.perf_counter() - start)
-    early, late = (statistics.mean(part) for part in (seconds[10:510], seconds[-500:]))
+    writer = partial(slabio.Writer, mode="w", durable=False, flush_every=100, **options)
+    long, new = Run(folder / f"long{suffix}", 32, 10_510), Run(folder / f"new{suffix}", 32, 1010)
+    with writer(long.path) as far, writer(new.path) as near:
+        late = partial(turn, far, long, long.advance())
+        early = partial(turn, near, new, new.advance())
+        late(9510)
+        early(10)
+        turns = [(late(), early()) for _ in range(10)]
+    remove(long.path)
+    remove(new.path)
     name = f"A step of 12 fields of 32² in {suffix}, near step 10,000"
-    remove(run.path)
-    return Row(name, late, note=f"{late / early:.2f} times the cost from step 10 on")
+    note = f"{statistics.median(a / b for a, b in turns):.2f} times the cost from step 10 on"
+    return Row(name, statistics.median(seconds for seconds, _ in turns), note=note)
 
 
 def rows(folder):

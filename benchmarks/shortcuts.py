@@ -67,10 +67,10 @@ SWITCHES = {
     "types of a cache's datasets": {"cache.layout:_memory_types": Forgetful()},
 }
 """By name, what is replaced with what."""
-ONCE_ONLY = {"_warn_once", "plugins", "_registered", "_is_subprocess"}
+ONCE_ONLY = {"plugins", "_is_subprocess"}
 """Memoised functions that must not run twice, whatever that would cost."""
 TOGETHER = dict.fromkeys(
-    ["_loaded", "_coordinates", "_decoding", "_with_axis", "_data_among"],
+    ["_coordinates", "_decoding", "_data_among"],
     "what the files of a series share",
 )
 """Memoised functions that make one shortcut: together they spare each file the same work."""
@@ -78,9 +78,9 @@ TOGETHER = dict.fromkeys(
 
 def memoised():
     """A switch for each function behind `functools.cache`, in every module that has imported it."""
-    skipped = "slabio.heat", "slabio.__main__", "slabio.parallel.", "slabio.dtensors"
+    skipped = "heat", "gemseo_plugin", "__main__", "parallel.", "dtensors"
     for module in pkgutil.walk_packages(slabio.__path__, "slabio."):
-        if not module.name.startswith(skipped):
+        if not module.name.removeprefix("slabio.").startswith(skipped):
             importlib.import_module(module.name)
     found = {}
     for path, module in list(sys.modules.items()):

@@ -73,6 +73,7 @@ def whole_arrays(folder):
         slabio.save(values, folder / name, **options)
         yield f"loading {label}", partial(slabio.load, folder / name)
         yield f"saving {label}", partial(save_anew, values, folder / f"new-{name}", **options)
+    yield "replacing HDF5", partial(slabio.save, values, folder / "again.h5", mode="w")
     yield "loading as float64", partial(slabio.load, folder / "gzip.h5", dtype="f8")
     for label, name in {"gzip HDF5": "gzip.h5", "blosc Zarr": "blosc.zarr"}.items():
         part = {"select": np.s_[:2, :400]}

@@ -67,7 +67,7 @@ SWITCHES = {
     "types of a cache's datasets": {"cache.layout:_memory_types": Forgetful()},
 }
 """By name, what is replaced with what."""
-ONCE_ONLY = {"plugins", "_is_subprocess"}
+ONCE_ONLY = {"_borrow", "plugins", "_is_subprocess"}
 """Memoised functions that must not run twice, whatever that would cost."""
 TOGETHER = dict.fromkeys(
     ["_coordinates", "_decoding", "_data_among"],

@@ -54,6 +54,13 @@ def test_tested_releases_lend_every_codec_and_others_none():
 
 
 @pytest.mark.skipif(not (kernels.compiled and is_tested("imagecodecs")), reason="nothing is lent")
+@pytest.mark.parametrize("job", symbols._JOBS)
+def test_a_codec_that_gives_nothing_is_not_borrowed(monkeypatch, borrowing_anew, job):
+    monkeypatch.setattr(kernels, "run_filter", lambda *_: [])
+    assert "fail the self-test" in symbols._borrow(job)
+
+
+@pytest.mark.skipif(not (kernels.compiled and is_tested("imagecodecs")), reason="nothing is lent")
 @pytest.mark.parametrize(
     ("change", "reason"),
     [

@@ -53,7 +53,11 @@ def _decodes(routine: str, encoder: str) -> RoundTrip:
 
 
 def _encodes(routine: str, decoder: str, *settings: Any) -> RoundTrip:
-    return lambda functions: _public(decoder, _run(routine, _SAMPLE, functions, *settings))
+    """Without a size, imagecodecs enlarges its buffer for a broken stream until memory runs out."""
+    size = len(_SAMPLE)
+    return lambda functions: _public(
+        decoder, _run(routine, _SAMPLE, functions, *settings), out=size
+    )
 
 
 def _through_bitshuffle(functions: Addresses) -> bytes:

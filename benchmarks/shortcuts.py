@@ -12,7 +12,7 @@ import re
 import sys
 import time
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import lru_cache, partial, wraps
 from unittest import mock
 
 import slabio
@@ -86,7 +86,7 @@ def memoised():
     for path, module in list(sys.modules.items()):
         for name, value in vars(module).items() if path.startswith("slabio.") else ():
             if hasattr(value, "cache_clear") and name not in ONCE_ONLY:
-                found.setdefault(value, {})[f"{path[7:]}:{name}"] = value.__wrapped__
+                found.setdefault(value, {})[f"{path[7:]}:{name}"] = lru_cache(0)(value.__wrapped__)
     return found
 
 
@@ -109,7 +109,7 @@ def reaches(switch, job):
     calls = []
 
     def noting(function):
-        return lambda *args, **options: calls.append(1) or function(*args, **options)
+        return wraps(function)(lambda *args, **kw: calls.append(1) or function(*args, **kw))
 
     if not all(map(callable, switch.values())):
         return True

@@ -80,9 +80,15 @@ def visible():
 def killed(call, pattern):
     """Kill `call` once it has changed what is visible and has a hidden file that fits `pattern`."""
 
+    def has_changed():
+        now = visible()
+        if pattern.startswith("undo/"):  # A file that has only grown needs no undo log.
+            return any(not now[path].startswith(old) for path, old in before.items())
+        return now != before
+
     def fatal(function):
         def checked(*arguments, **options):
-            if any(Path().glob(f".*.slabio/{pattern}")) and visible() != before:
+            if any(Path().glob(f".*.slabio/{pattern}")) and has_changed():
                 os.kill(os.getpid(), signal.SIGKILL)
             return function(*arguments, **options)
 

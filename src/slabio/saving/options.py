@@ -159,9 +159,7 @@ class Settings:
     @property
     def rounding(self) -> tuple[str, Any] | None:
         """The option that asks for floats to be rounded, with its value."""
-        lossy = self._lossy()
-        lossy.pop("pack", None)
-        return next(iter(lossy.items()), None)
+        return next((asked for asked in self._lossy().items() if asked[0] != "pack"), None)
 
     @property
     def changes_storage(self) -> bool:

@@ -11,7 +11,7 @@ import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import field
-from functools import partial, reduce
+from functools import cache, partial, reduce
 from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
@@ -24,7 +24,6 @@ from slabio.cf.references import placing_variables
 from slabio.engine.collective.schedule import Slabs
 from slabio.engine.graphs import Computed, TileWork, computed_tiles
 from slabio.engine.source import MemorySource, Source, read, tiles
-from slabio.file_formats.base import Format
 from slabio.geometry.grid import Grid, row_block
 from slabio.geometry.index import Array, cells_of, view, whole
 from slabio.parallel.comm import Team
@@ -121,13 +120,9 @@ def surveyed(team: Team, payload: Payload, settings: Settings) -> Payload:
 
 def _questions(payload: Payload, settings: Settings) -> dict[str, _Question]:
     placing = placing_variables({name: item.schema for name, item in payload.items.items()})
-    creates, questions, formats = settings.region is None, {}, list[Format]()
+    is_netcdf = cache(lambda: settings.choose_format().has_netcdf_types)
+    creates, questions = settings.region is None, {}
     may_pack = creates and settings.fits_a_packing
-
-    def is_netcdf() -> bool:
-        formats[:] = formats or [settings.choose_format()]
-        return formats[0].has_netcdf_types
-
     for name, item in payload.items.items():
         schema, data = item.schema, item.data
         if schema.dtype.kind not in "iuf" or isinstance(data, Blank) or item.is_verbatim:

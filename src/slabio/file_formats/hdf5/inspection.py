@@ -133,11 +133,12 @@ def _extents_of_values(catalog: Catalog) -> list[tuple[int, int]] | None:
 class _Node:
     """A dataset with its extent and attributes. h5py's own objects cost more than all of this."""
 
-    is_linked: bool
-    """Whether it lies in another file, behind an external link."""
-
-    def __init__(self, dataset: h5d.DatasetID, root: h5g.GroupID, name: str, netcdf: bool) -> None:
+    def __init__(
+        self, dataset: h5d.DatasetID, root: h5g.GroupID, name: str, netcdf: bool, is_linked: bool
+    ) -> None:
         self.id, self._root, self._name = dataset, root, name
+        self.is_linked = is_linked
+        """Whether it lies in another file, behind an external link."""
         self.shape, self.growing = extent_of(dataset)
         self.attrs, self.reserved, self.opaque = read_attrs(dataset, netcdf=netcdf)
         self.is_scale = "CLASS" in self.reserved
@@ -399,8 +400,7 @@ class _Hdf5Inspection:
                 raise FormatError(ELSEWHERE)
         if not isinstance(identifier, h5d.DatasetID):
             return identifier if isinstance(identifier, h5g.GroupID) else None
-        node = self._nodes[name] = _Node(identifier, self._root, name, self._netcdf)
-        node.is_linked = is_linked
+        node = self._nodes[name] = _Node(identifier, self._root, name, self._netcdf, is_linked)
         if node.is_scale:
             self._names.setdefault(identifier, name)
         return node
